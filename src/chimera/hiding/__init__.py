@@ -1,0 +1,1 @@
+"""Which paths on this host a policy hides. Engines keep guests from them; `apply` skips them."""

@@ -1,0 +1,168 @@
+"""From the policy and the list of well-known credentials to real paths."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths
+from chimera.hiding import ssh
+from chimera.linux import host, mounts
+from chimera.policy import secrets
+from chimera.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+    from chimera.policy.model import Policy
+
+FOLDER, FILE, MISSING = "folder", "file", "missing"
+
+
+class Hidden(Record):
+    kinds: dict[bytes, str]
+    """Each hidden path, free of symlinks, and what is there now. None lies within another."""
+    links: tuple[bytes, ...]
+    """Symlinks to hidden paths. A guest may see them, but `apply` leaves them alone."""
+    credentials: tuple[bytes, ...]
+    """The existing paths that are hidden by default, which `--show` would reveal."""
+    state: tuple[bytes, ...]
+    """Chimera's state folder, by every path that leads to it."""
+
+    @property
+    def protected(self) -> tuple[bytes, ...]:
+        return (*self.kinds, *self.links)
+
+
+class _Finder:
+    """Resolves paths, most of which don't exist, with one look at each folder on the way."""
+
+    def __init__(self) -> None:
+        self.links: list[bytes] = []
+        self._known = {paths.ROOT: (paths.ROOT, FOLDER)}
+
+    def find(self, path: bytes) -> tuple[bytes, str]:
+        found = self._known.get(path)
+        if found is None:
+            folder, name = paths.split(path)
+            folder, kind = self.find(folder)
+            real = paths.join(folder, name)
+            found = self._known[path] = self._look(real) if kind == FOLDER else (real, MISSING)
+        return found
+
+    def _look(self, path: bytes) -> tuple[bytes, str]:
+        if not os.access(path, os.F_OK, follow_symlinks=False):
+            return path, MISSING
+        if os.path.islink(path):
+            path = os.path.realpath(path)
+        return path, FOLDER if os.path.isdir(path) else FILE if os.path.exists(path) else MISSING
+
+    def hide(self, path: bytes) -> tuple[bytes, str]:
+        real, kind = self.find(path)
+        if real != path:
+            folder, name = paths.split(path)
+            link = paths.join(self.find(folder)[0], name)
+            if link != real:
+                self.links.append(link)
+        return real, kind
+
+
+def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> Hidden:
+    finder = _Finder()
+    shown = {finder.find(path)[0] for path in policy.show}
+    kinds: dict[bytes, str] = {}
+    pending = list(_well_known())
+    while pending:
+        real, kind = finder.hide(pending.pop())
+        if real in kinds or (shown and paths.enclosing(real, shown)):
+            continue
+        if kind == FOLDER and any(paths.within(path, real) for path in shown):
+            pending += [entry.path for entry in _entries(real)]
+            continue
+        kinds[real] = kind
+        if kind == FOLDER:
+            pending += _linked_files(real)
+    credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
+    kinds.update(map(finder.hide, policy.hide))
+    kinds[state] = FOLDER
+
+    devices = [mount.device for mount in table.values()]
+    bound = {point for point, mount in table.items() if devices.count(mount.device) > 1}
+    for path in list(kinds) if bound else ():
+        if paths.enclosing(path, table) in bound:
+            kinds.update(map(finder.find, mounts.aliases(path, table)))
+
+    folders = {path for path, kind in kinds.items() if kind != FILE}
+    outermost = {
+        path: kind
+        for path, kind in kinds.items()
+        if path == paths.ROOT or not paths.enclosing(paths.parent(path), folders)
+    }
+    return Hidden(
+        outermost, tuple(finder.links), credentials, (state, *mounts.aliases(state, table))
+    )
+
+
+def _well_known() -> Iterator[bytes]:
+    environ = os.environb
+    for home in _homes():
+        prefix = home.rstrip(b"/") + b"/"
+        yield from [prefix + name for name in secrets.IN_HOME]
+        yield from [prefix + b".config/" + name for name in secrets.IN_CONFIG]
+        yield from [prefix + b".local/share/" + name for name in secrets.IN_DATA]
+        yield from ssh.private_files(home)
+        for name, marks in secrets.MARKED_IN_HOME:
+            if _holds(prefix + name, marks):
+                yield prefix + name
+    moved = (
+        *secrets.MOVED_BY,
+        *((b"XDG_CONFIG_HOME", b"/" + name) for name in secrets.IN_CONFIG),
+        *((b"XDG_DATA_HOME", b"/" + name) for name in secrets.IN_DATA),
+    )
+    present = set(environ)
+    for variable, rest in moved:
+        for value in environ[variable].split(b":") if variable in present else ():
+            if value.startswith(b"/") and not value.startswith(b"/dev/"):
+                yield os.path.normpath(b"/" + value.lstrip(b"/") + rest)
+    if os.geteuid() == 0:
+        yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
+
+
+def _homes() -> set[bytes]:
+    """$HOME may point elsewhere than the account's home, and sudo has a second user behind it."""
+    import pwd
+
+    homes = {host.home()}
+    for uid in {str(os.geteuid()), os.environ.get("SUDO_UID", "")}:
+        try:
+            homes.add(os.fsencode(pwd.getpwuid(int(uid)).pw_dir))
+        except (KeyError, ValueError, OverflowError):
+            pass
+    return {os.path.normpath(home) for home in homes if home.startswith(b"/")}
+
+
+def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
+    try:
+        with os.scandir(folder) as entries:
+            return list(entries)
+    except OSError:
+        return []
+
+
+def _linked_files(folder: bytes) -> list[bytes]:
+    """Dotfile managers keep the real file elsewhere, and only a symlink in a hidden folder."""
+    found = []
+    for entry in _entries(folder):
+        try:
+            target = entry.stat() if entry.is_symlink() else None
+        except OSError:
+            continue
+        if target and stat.S_ISREG(target.st_mode) and target.st_uid == os.geteuid():
+            found.append(entry.path)
+    return found
+
+
+def _holds(path: bytes, marks: tuple[bytes, ...]) -> bool:
+    content = ssh.read_settings(path)
+    return any(mark in content for mark in marks)

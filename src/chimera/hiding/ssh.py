@@ -1,0 +1,102 @@
+"""Telling ssh's settings, which a guest needs, from its keys, which can have any name."""
+
+from __future__ import annotations
+
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_PUBLIC_STARTS = (b"known_hosts", b"authorized_keys", b"allowed_signers")
+_MOST_FILES = 1000
+
+
+def read_settings(path: bytes) -> bytes:
+    """The start of a regular file, or nothing."""
+    if not os.path.isfile(path):
+        return b""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read(1 << 18)
+    except OSError:
+        return b""
+
+
+def configuration(first: bytes, home: bytes) -> tuple[list[bytes], list[bytes]]:
+    """The files that ssh reads when it starts from `first`, and the keys that they name."""
+    files, keys = [first], []
+    for path in files:
+        for line in read_settings(path).splitlines():
+            if line.lstrip()[:1] not in (b"i", b"I"):
+                continue
+            keyword, *values = line.replace(b"=", b" ", 1).split()
+            named = [_expand(value, home) for value in _words(b" ".join(values))]
+            if keyword.lower() == b"identityfile":
+                keys += [key for key in named if key.startswith(b"/")]
+            elif keyword.lower() == b"include" and len(files) < _MOST_FILES:
+                for pattern in named:
+                    found = _matches(os.path.join(os.path.dirname(first), pattern))
+                    files += [match for match in found if match not in files]
+    return files, keys
+
+
+def _words(rest: bytes) -> list[bytes]:
+    pieces = rest.partition(b" #")[0].split(b'"')
+    return [*pieces[1::2], *b" ".join(pieces[::2]).split()]
+
+
+def _expand(value: bytes, home: bytes) -> bytes:
+    for short in (b"~/", b"%d/", b"${HOME}/"):
+        if value.startswith(short):
+            return os.path.join(home, value[len(short) :])
+    return value
+
+
+def _matches(pattern: bytes) -> list[bytes]:
+    """`glob`, whose import is spared for the one form that nearly everyone writes."""
+    folder, name = os.path.split(pattern)
+    head, star, tail = name.partition(b"*")
+    if any(char in folder + head + tail for char in b"*?["):
+        import glob
+
+        return glob.glob(pattern)
+    if not star:
+        return [pattern]
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    return [os.path.join(folder, n) for n in names if n.startswith(head) and n.endswith(tail)]
+
+
+def private_files(home: bytes) -> Iterator[bytes]:
+    """Every file in ~/.ssh that is not known to be public, and each key that the settings name."""
+    folder = os.path.join(home, b".ssh")
+    if not os.path.isdir(folder):
+        return
+    settings, keys = configuration(folder + b"/config", home)
+    yield from [os.path.normpath(key) for key in keys if not key.endswith(b".pub")]
+    public = set(map(os.path.realpath, settings))
+    pending, visited = [folder], set()
+    while pending:
+        real = os.path.realpath(pending.pop())
+        if real in visited:
+            continue
+        visited.add(real)
+        try:
+            names = os.listdir(real)
+        except OSError:
+            yield real
+            continue
+        for name in names:
+            path = os.path.join(real, name)
+            if os.path.isdir(path):
+                if len(visited) + len(pending) < _MOST_FILES:
+                    pending.append(path)
+                else:
+                    yield path
+            elif name.endswith(b".pub") or name.startswith(_PUBLIC_STARTS):
+                continue
+            elif os.path.isfile(path) and os.path.realpath(path) not in public:
+                yield path

@@ -1,0 +1,1 @@
+"""Typed wrappers for Linux, and its tables. Names follow the kernel's."""

@@ -1,0 +1,43 @@
+"""System calls that the standard library lacks. Imports ctypes, so load it on use."""
+
+import ctypes
+import os
+
+from chimera.linux import abi
+
+RESOLVE_NO_XDEV = 1
+RESOLVE_NO_MAGICLINKS = 2
+RESOLVE_IN_ROOT = 0x10
+
+_syscall = ctypes.CDLL(None, use_errno=True).syscall
+_syscall.restype = ctypes.c_long
+
+
+def _call(name: str, *args: int | bytes, path: bytes | None = None) -> int:
+    wide = [ctypes.c_long(arg) if isinstance(arg, int) else arg for arg in args]
+    result: int = _syscall(ctypes.c_long(abi.SYSCALLS[name]), *wide)
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, os.strerror(number), path)
+    return result
+
+
+def renameat2(old_folder: int, old: bytes, new_folder: int, new: bytes, flags: int) -> None:
+    _call("renameat2", old_folder, old, new_folder, new, flags, path=new)
+
+
+def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
+    how = abi.words(flags | os.O_CLOEXEC, 0, resolve)
+    return _call("openat2", folder, path, how, len(how), path=path)
+
+
+def syncfs(fd: int) -> None:
+    _call("syncfs", fd)
+
+
+def inotify_init() -> int:
+    return _call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
+
+
+def inotify_add_watch(fd: int, path: bytes, events: int) -> None:
+    _call("inotify_add_watch", fd, path, events, path=path)

@@ -1,0 +1,186 @@
+"""Reach files below a root by descriptor, following no symlink, at any depth."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from chimera import paths
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Self
+
+ANCHOR = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
+LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+
+# What a lookup gives when nothing is there, or when something that is no folder is in the way.
+MISSING = (FileNotFoundError, NotADirectoryError)
+
+_MOST_OPEN = 32
+
+
+class Folders:
+    """Paths are absolute, with the root folder as `/`.
+
+    The folders that were used last stay open, so walking a tree costs one `open` a folder.
+    A descriptor from `at` is borrowed, and good until the next call on this object.
+    """
+
+    def __init__(self, root: bytes, inside: int | None = None) -> None:
+        self._root = os.open(root, ANCHOR, dir_fd=inside)
+        self._open: dict[bytes, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.forget()
+        os.close(self._root)
+
+    def forget(self, below: bytes = paths.ROOT) -> None:
+        """Call after a folder was renamed or removed."""
+        for path in [path for path in self._open if paths.within(path, below)]:
+            os.close(self._open.pop(path))
+
+    def at(self, folder: bytes) -> int:
+        fd = self._open.get(folder)
+        if fd is not None:
+            return fd
+        missing = []
+        while folder != paths.ROOT and folder not in self._open:
+            missing.append(folder)
+            folder = paths.parent(folder)
+        fd = self._open.get(folder, self._root)
+        for folder in reversed(missing):
+            fd = self._open[folder] = self._enter(fd, folder)
+            if len(self._open) > _MOST_OPEN:
+                os.close(self._open.pop(next(iter(self._open))))
+        return fd
+
+    def _enter(self, above: int, folder: bytes) -> int:
+        return os.open(paths.split(folder)[1], ANCHOR, dir_fd=above)
+
+    def locate(self, path: bytes) -> tuple[int, bytes]:
+        """The descriptor of the folder that holds `path`, and the name in it."""
+        folder, _, name = path.rpartition(b"/")
+        return self.at(folder or paths.ROOT), name or b"."
+
+    def stat(self, path: bytes) -> os.stat_result | None:
+        try:
+            folder, name = self.locate(path)
+            return os.stat(name, dir_fd=folder, follow_symlinks=False)
+        except MISSING:
+            return None
+
+    def names(self, folder: bytes) -> list[bytes]:
+        return names_in(self.at(folder))
+
+    def open(self, path: bytes) -> int:
+        """Open a regular file or a folder for reading."""
+        folder, name = self.locate(path)
+        return os.open(name, READ, dir_fd=folder)
+
+    def readlink(self, path: bytes) -> bytes:
+        folder, name = self.locate(path)
+        return os.readlink(name, dir_fd=folder)
+
+    def chmod(self, path: bytes, mode: int) -> None:
+        folder, name = self.locate(path)
+        chmod_at(folder, name, mode)
+
+
+def through_proc(fd: int, name: bytes = b".") -> bytes:
+    """A path for calls that take no folder descriptor."""
+    return b"/proc/self/fd/%d/%s" % (fd, name)
+
+
+def names_in(folder: int) -> list[bytes]:
+    fd = os.open(b".", LIST, dir_fd=folder)
+    try:
+        return [os.fsencode(name) for name in os.listdir(fd)]
+    finally:
+        os.close(fd)
+
+
+def chmod_at(folder: int, name: bytes, mode: int) -> None:
+    """chmod that refuses a symlink."""
+    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    try:
+        if stat.S_ISLNK(os.fstat(fd).st_mode):
+            raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), name)
+        os.chmod(b"/proc/self/fd/%d" % fd, mode)
+    finally:
+        os.close(fd)
+
+
+def write_all(fd: int, data: bytes) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(fd, view) :]
+
+
+def replace_file(folder: int, name: bytes, data: bytes, *, sync: bool = False) -> None:
+    """Write a small file so that readers see all of the old one or all of the new."""
+    draft = name + b".new"
+    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+    try:
+        write_all(fd, data)
+        if sync:
+            os.fsync(fd)
+    finally:
+        os.close(fd)
+    os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    if sync:
+        sync_folder(folder)
+
+
+def sync_folder(folder: int) -> None:
+    fd = os.open(b".", LIST, dir_fd=folder)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def remove_tree(folder: int, name: bytes) -> None:
+    """Remove an entry with all below it, whatever the modes. It need not exist."""
+    try:
+        os.unlink(name, dir_fd=folder)
+        return
+    except FileNotFoundError:
+        return
+    except IsADirectoryError:
+        pass
+    with Folders(b".", folder) as top:
+        pending = [(b"/" + name, False)]
+        while pending:
+            path, emptied = pending.pop()
+            if emptied:
+                above, last = top.locate(path)
+                os.rmdir(last, dir_fd=above)
+                continue
+            pending.append((path, True))
+            try:
+                inner = _unlink_files(top.at(path))
+            except PermissionError:
+                top.chmod(path, 0o700)
+                inner = _unlink_files(top.at(path))
+            pending += [(paths.join(path, child), False) for child in inner]
+
+
+def _unlink_files(folder: int) -> list[bytes]:
+    """Unlink what is no folder, and return the names of the rest."""
+    rest = []
+    for name in names_in(folder):
+        try:
+            os.unlink(name, dir_fd=folder)
+        except IsADirectoryError:
+            rest.append(name)
+    return rest

@@ -1,0 +1,69 @@
+"""Who we are and what kernel this is."""
+
+from __future__ import annotations
+
+import os
+
+from chimera.linux import abi
+from chimera.record import Record
+
+
+class Host(Record):
+    uid: int
+    gid: int
+    kernel: tuple[int, int]
+    may_mount: bool = False
+    """Holds CAP_SYS_ADMIN, so needs no user namespace to build a view."""
+    uid_map: bytes = b""
+    """For root, every user id that exists here, mapped to itself."""
+    gid_map: bytes = b""
+
+    @property
+    def sees_below_mounts(self) -> bool:
+        """Whether a folder with mounts below it can be a layer. Only the real root's can."""
+        return self.may_mount and self.uid_map == b"0 0 4294967295\n"
+
+
+def read(path: bytes, folder: int | None = None) -> bytes:
+    """A whole small file, at a third of the cost of `open`."""
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    try:
+        chunks = []
+        while chunk := os.read(fd, 65536):
+            chunks.append(chunk)
+        return b"".join(chunks)
+    finally:
+        os.close(fd)
+
+
+def current() -> Host:
+    major, minor, *_ = os.uname().release.replace("-", ".").split(".")
+    kernel = (int(major), int("".join(filter(str.isdigit, minor))))
+    host = Host(os.geteuid(), os.getegid(), kernel)
+    if host.uid != 0:
+        return host
+    effective = int(read(b"/proc/self/status").partition(b"CapEff:")[2].split()[0], 16)
+    return host._replace(
+        may_mount=bool(effective >> abi.CAP_SYS_ADMIN & 1),
+        uid_map=_identity(b"/proc/self/uid_map"),
+        gid_map=_identity(b"/proc/self/gid_map"),
+    )
+
+
+def _identity(path: bytes) -> bytes:
+    try:
+        rows = [line.split() for line in read(path).splitlines()]
+    except FileNotFoundError:  # a kernel built without user namespaces
+        return b"0 0 4294967295\n"
+    return b"".join(b"%s %s %s\n" % (first, first, length) for first, _, length in rows)
+
+
+def boot_id() -> str:
+    try:
+        return read(b"/proc/sys/kernel/random/boot_id").decode().strip()
+    except OSError:
+        return ""
+
+
+def home() -> bytes:
+    return os.path.realpath(os.path.expanduser(b"~"))

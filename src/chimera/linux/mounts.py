@@ -1,0 +1,74 @@
+"""The mount table, as far as paths can reach it."""
+
+from __future__ import annotations
+
+from chimera import paths
+from chimera.linux import host
+from chimera.record import Record
+
+
+class Mount(Record):
+    point: bytes
+    kind: bytes
+    device: bytes
+    root: bytes
+    """The folder of the file system that shows at `point`."""
+    options: tuple[bytes, ...]
+
+
+def current() -> dict[bytes, Mount]:
+    return parse(host.read(b"/proc/self/mountinfo"))
+
+
+def parse(mountinfo: bytes) -> dict[bytes, Mount]:
+    """Mounts by mount point, without those that another mount covers."""
+    rows = [line.split(b" ") for line in mountinfo.splitlines()]
+    known = {row[0] for row in rows}
+    children: dict[bytes, dict[bytes, list[bytes]]] = {}
+    for row in rows:
+        above = row[1] if row[1] in known and row[1] != row[0] else b""
+        children.setdefault(above, {})[_unescape(row[4])] = row
+
+    # Inside a chroot the table has no row for the root.
+    visible = {paths.ROOT: Mount(paths.ROOT, b"unknown", b"", paths.ROOT, ())}
+    pending = [b""]
+    while pending:
+        siblings = children.get(pending.pop(), {})
+        for point, row in siblings.items():
+            if point != paths.ROOT and paths.enclosing(paths.parent(point), siblings):
+                continue
+            kind = row[row.index(b"-") + 1]
+            options = tuple(row[5].split(b","))
+            visible[point] = Mount(point, kind, row[2], _unescape(row[3]), options)
+            pending.append(row[0])
+    return visible
+
+
+def _unescape(field: bytes) -> bytes:
+    first, *rest = field.split(b"\\")
+    return first + b"".join(bytes([int(part[:3], 8)]) + part[3:] for part in rest)
+
+
+def holding(path: bytes, mounts: dict[bytes, Mount]) -> Mount:
+    return mounts[paths.enclosing(path, mounts) or paths.ROOT]
+
+
+def aliases(path: bytes, mounts: dict[bytes, Mount]) -> list[bytes]:
+    """The other paths at which bind mounts show `path`, or a part of it."""
+    own = holding(path, mounts)
+    inner = _below(own.root, paths.relative(path, own.point))
+    found = []
+    for other in mounts.values():
+        if other.device != own.device or other is own:
+            continue
+        if paths.within(inner, other.root):
+            alias = _below(other.point, paths.relative(inner, other.root))
+            if holding(alias, mounts) is other:
+                found.append(alias)
+        elif paths.within(other.root, inner):
+            found.append(other.point)
+    return found
+
+
+def _below(folder: bytes, rest: bytes) -> bytes:
+    return paths.join(folder, rest) if rest else folder

@@ -1,0 +1,89 @@
+"""The listening end of a seccomp filter: see seccomp_unotify(2)."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+from _struct import pack, unpack
+
+from chimera.linux import abi
+from chimera.record import Record
+
+_RECV = 0xC0502100
+_SEND = 0xC0182101
+_ID_VALID = 0x40082102
+_ADDFD = 0x40182103
+_SET_FLAGS = 0x40082104
+_FLAG_CONTINUE = 1
+_SYNC_WAKE_UP = 1
+
+
+class Notification(Record):
+    id: int
+    thread: int
+    number: int
+    args: tuple[int, ...]
+
+
+class Listener:
+    """The caller may be killed at any moment, so every answer tolerates its absence."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        try:
+            fcntl.ioctl(fd, _SET_FLAGS, _SYNC_WAKE_UP)
+        except OSError:
+            pass  # Before Linux 6.6 a notification just takes a little longer.
+
+    def receive(self) -> Notification | None:
+        buffer = bytearray(80)
+        try:
+            fcntl.ioctl(self.fd, _RECV, buffer)
+        except (FileNotFoundError, InterruptedError):
+            return None
+        fields = unpack("QIIiIQ6Q", buffer)
+        return Notification(fields[0], fields[1], fields[3], fields[6:])
+
+    def is_waiting(self, call: Notification) -> bool:
+        """Whether the thread id still means the caller. Ask after reading through /proc."""
+        return self._request(_ID_VALID, pack("Q", call.id))
+
+    def proceed(self, call: Notification) -> None:
+        """Let the kernel run the call. The guest can still change what its pointers point to."""
+        self._request(_SEND, pack("QqiI", call.id, 0, 0, _FLAG_CONTINUE))
+
+    def answer(self, call: Notification, result: int) -> None:
+        """Finish the call with a value, or with a negated errno."""
+        self._request(_SEND, pack("QqiI", call.id, max(result, 0), min(result, 0), 0))
+
+    def install(self, call: Notification, fd: int, flags: int) -> int:
+        """Give the caller a copy of `fd`, and return its number there."""
+        request = bytearray(pack("QIIII", call.id, 0, fd, 0, flags))
+        return int(fcntl.ioctl(self.fd, _ADDFD, request))
+
+    def _request(self, request: int, argument: bytes) -> bool:
+        while True:
+            try:
+                fcntl.ioctl(self.fd, request, argument)
+            except InterruptedError:
+                continue
+            except FileNotFoundError:
+                return False
+            return True
+
+
+def read_path(call: Notification, address: int) -> bytes:
+    """The string at `address` in the caller's memory. Raises OSError if it can't be read."""
+    fd = os.open(b"/proc/%d/mem" % call.thread, os.O_RDONLY)
+    try:
+        return os.pread(fd, abi.PATH_MAX, address & (1 << 56) - 1).partition(b"\0")[0]
+    finally:
+        os.close(fd)
+
+
+def write_memory(call: Notification, address: int, data: bytes) -> None:
+    fd = os.open(b"/proc/%d/mem" % call.thread, os.O_WRONLY)
+    try:
+        os.pwrite(fd, data, address & (1 << 56) - 1)
+    finally:
+        os.close(fd)

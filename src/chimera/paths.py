@@ -1,0 +1,59 @@
+"""Arithmetic on absolute, normalised paths. Paths are bytes; nothing here looks at a disk."""
+
+from __future__ import annotations
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterator
+
+ROOT = b"/"
+
+
+def join(folder: bytes, name: bytes) -> bytes:
+    return folder + name if folder == ROOT else folder + b"/" + name
+
+
+def split(path: bytes) -> tuple[bytes, bytes]:
+    folder, _, name = path.rpartition(b"/")
+    return folder or ROOT, name
+
+
+def parent(path: bytes) -> bytes:
+    return path.rpartition(b"/")[0] or ROOT
+
+
+def parts(path: bytes) -> list[bytes]:
+    return [] if path == ROOT else path[1:].split(b"/")
+
+
+def within(path: bytes, folder: bytes) -> bool:
+    """Whether `path` is `folder` or lies below it."""
+    return path == folder or folder == ROOT or path.startswith(folder + b"/")
+
+
+def relative(path: bytes, folder: bytes) -> bytes:
+    """The rest of `path` after `folder`, which it lies within; empty if they are equal."""
+    return path[len(folder) :].lstrip(b"/")
+
+
+def ancestors(path: bytes) -> Iterator[bytes]:
+    """The folders above `path`, nearest first."""
+    while path != ROOT:
+        path = parent(path)
+        yield path
+
+
+def enclosing(path: bytes, folders: Container[bytes]) -> bytes | None:
+    """The deepest of `folders` that `path` lies within."""
+    while path not in folders:
+        if path == ROOT:
+            return None
+        path = path.rpartition(b"/")[0] or ROOT
+    return path
+
+
+def is_normal(path: bytes) -> bool:
+    """Whether `path` is absolute and has no empty, `.` or `..` part."""
+    closed = path + b"/"
+    flawed = b"//" in closed or b"/./" in closed or b"/../" in closed or b"\0" in path
+    return path == ROOT or (path.startswith(b"/") and not flawed)

@@ -1,0 +1,131 @@
+"""A Plan: the system calls that make a sandbox, and the protocol that an engine fulfils.
+
+Python cannot run between clone and exec, so it writes down what is to happen there, and the
+launcher carries that out. Any step that fails ends the run.
+"""
+
+from __future__ import annotations
+
+import os
+
+from chimera import text
+from chimera.linux import abi
+from chimera.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+    from typing import Protocol, TypeAlias
+
+    from chimera.hiding.resolve import Hidden
+    from chimera.linux.host import Host
+    from chimera.linux.mounts import Mount
+    from chimera.linux.notify import Listener, Notification
+    from chimera.policy.model import Policy
+    from chimera.workspace.store import Stored
+
+    Argument: TypeAlias = int | bytes | tuple[int | bytes, ...]
+    """A number; a string or struct to point at; or an array of numbers and such pointers."""
+    Trap: TypeAlias = Callable[[Listener, Notification], None]
+    """Answers a system call that seccomp sent to the supervisor."""
+else:
+    Protocol = object
+
+OP_CALL, OP_USERNS, OP_SEND, OP_FOREGROUND, OP_EXEC, OP_PAIR = range(6)
+TOLERATE_ANY = -1
+
+# Descriptor numbers in the launcher. Those that come with a request start at PASSED.
+FD_LOCK, FD_USERNS, FD_RULESET, FD_A, FD_B = range(10, 15)
+PASSED = 128
+
+
+class Step:
+    """One system call, or one of the few operations that native/launcher/wire.h adds."""
+
+    __slots__ = ("args", "into", "name", "op", "subject", "tolerate")
+
+    def __init__(
+        self,
+        name: str,
+        *args: Argument,
+        op: int = OP_CALL,
+        into: int = -1,
+        tolerate: int = 0,
+        subject: bytes = b"",
+    ) -> None:
+        """`into` is the number that a resulting descriptor gets. `subject` is a host path."""
+        self.name, self.args, self.op = name, args, op
+        self.into, self.tolerate, self.subject = into, tolerate, subject
+
+    def __repr__(self) -> str:
+        named = self.subject or next((arg for arg in self.args if isinstance(arg, bytes)), b"")
+        return f"{self.name} {text.show(named)}" if named and b"\0" not in named else self.name
+
+
+def open_as(fd: int, path: bytes, flags: int, mode: int = 0) -> Step:
+    return Step("openat", abi.AT_FDCWD, path, flags | os.O_CLOEXEC, mode, into=fd)
+
+
+def write_file(path: bytes, data: bytes) -> list[Step]:
+    return [open_as(FD_A, path, os.O_WRONLY), Step("write", FD_A, data, len(data), subject=path)]
+
+
+def send(name: str, fd: int) -> Step:
+    """Hand a descriptor to the supervisor, which files it under `name`."""
+    return Step(name, fd, op=OP_SEND)
+
+
+class Situation(Record):
+    """All that a plan is made from."""
+
+    policy: Policy
+    host: Host
+    mounts: dict[bytes, Mount]
+    hidden: Hidden
+    cwd: bytes
+    home: bytes
+    landlock: int
+    """The kernel's Landlock ABI, or 0."""
+    terminal: bytes | None = None
+    """The device of the caller's terminal."""
+    lacking: frozenset[bytes] = frozenset()
+    """The subjects of steps that failed in an earlier attempt, to be done without."""
+
+
+class View(Record):
+    """An engine's part of a plan."""
+
+    steps: list[Step]
+    """Run by init in the new namespaces, before the walls close."""
+    writable: list[bytes]
+    """Where the guest may write, as init then sees it."""
+    refresh: list[Step]
+    """Run by the keeper to make the guest see what has changed on the host."""
+    notes: list[str]
+    """How this view falls short of the host, for the user."""
+
+
+class Engine(Protocol):
+    """Gives one sandbox its copy-on-write view. The walls are not its business."""
+
+    name: str
+    trapped: tuple[str, ...]
+    """The system calls that it wants to hear of."""
+
+    def __init__(self, workspace: Stored) -> None: ...
+
+    def prepare(self, situation: Situation) -> View:
+        """Ready the workspace and plan the view. Raises SetupError if it cannot be had."""
+        ...
+
+    def can_lack(self, step: Step) -> bool:
+        """Whether another attempt could do without this step, which failed."""
+        ...
+
+    def attach(self, descriptors: Mapping[str, int]) -> Trap:
+        """The sandbox is up. `descriptors` has what the view's steps sent."""
+        ...
+
+    def finish(self) -> None:
+        """Every process has ended. Take out of the tree what only the engine needed."""
+        ...

@@ -1,0 +1,169 @@
+"""`Workspace`: the Python front door to what a sandbox wrote."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from chimera import text
+from chimera.errors import UsageError
+from chimera.policy import options
+from chimera.workspace import keeping, opened
+from chimera.workspace.apply import commands
+from chimera.workspace.changes import Delta
+from chimera.workspace.progress import SILENT
+from chimera.workspace.review.groups import Places
+from chimera.workspace.review.risks import Risks
+from chimera.workspace.store import Store, Stored
+
+_Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    kind: str
+    """`A`, `M` or `D`. A deleted folder is one change."""
+    path: str
+    group: str
+    """`project`, `git`, `dependencies`, `scratch` or `elsewhere`."""
+    risk: str | None
+    """Why it could act outside the sandbox later, if it could."""
+
+    def __str__(self) -> str:
+        return f"{self.kind} {text.show(self.path)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    """What an apply did, or with `dry_run` would do."""
+
+    changes: list[Change]
+    left: list[Change]
+    """All that stays in the workspace: not asked for, hidden, or skipped."""
+    conflicts: dict[str, str]
+    """The paths that stood in the way, each with its reason."""
+    merged: list[str]
+
+
+def describe(deltas: Iterable[Delta], places: Places, risks: dict[bytes, str]) -> list[Change]:
+    return [
+        Change(delta.kind, os.fsdecode(delta.path), places.group(delta.path), risks.get(delta.path))
+        for delta in deltas
+    ]
+
+
+def _say(note: str) -> None:
+    print(f"chimera: {note}", file=sys.stderr)
+
+
+class Workspace:
+    """A kept workspace. Get one from `Workspace.open` or `Sandbox.workspace`."""
+
+    def __init__(self, _store: Store, _id: str) -> None:
+        self._store, self._id = _store, _id
+
+    def __repr__(self) -> str:
+        return f"Workspace.open({self._id!r})"
+
+    @staticmethod
+    def open(id: str) -> Workspace:
+        """By id, name or unique prefix of the id."""
+        with Store().open(id) as stored:
+            stored.manifest  # noqa: B018  # A damaged one is refused here.
+            return Workspace(stored.store, stored.id)
+
+    @staticmethod
+    def all() -> list[Workspace]:
+        """Every workspace that can be opened, oldest first."""
+        store = Store()
+        return [Workspace(store, row.id) for row in keeping.rows(store) if row.manifest]
+
+    @staticmethod
+    def import_(file: _Path, *, name: str | None = None) -> Workspace:
+        """A new workspace from what `export` wrote. It keeps its restrictions, not its grants."""
+        store = Store()
+        checked = None if name is None else options.check_name(name)
+        return Workspace(store, keeping.import_file(store, os.fsencode(file), checked, SILENT))
+
+    @property
+    def id(self) -> str:
+        return self._id
+
+    @property
+    def name(self) -> str | None:
+        with self._stored() as stored:
+            return stored.manifest.name
+
+    def _stored(self) -> Stored:
+        return self._store.open(self._id)
+
+    def diff(self, *paths: _Path) -> list[Change]:
+        """The changes at or below `paths`, or all of them, sorted by path."""
+        wanted = list(map(opened.real_place, paths))
+        with self._stored() as stored, opened.reading(stored) as it:
+            deltas, places = it.changes.within(wanted), commands.places_of(it)
+            return describe(deltas, places, Risks(it.changes, places).of(deltas))
+
+    def apply(
+        self,
+        *paths: _Path,
+        all: bool = False,
+        dry_run: bool = False,
+        skip_conflicts: bool = False,
+        force: bool = False,
+        yes: bool = False,
+    ) -> Applied:
+        """Take changes to the host. The keywords mirror `chimera workspace apply`'s options.
+
+        Raises ConflictError, with nothing written, if a path conflicts or cannot be written, or
+        if a change is risky and `yes` is not given. A dry run reports those instead.
+        """
+        if force and skip_conflicts:
+            raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
+        wanted = list(map(opened.real_place, paths))
+        with (
+            self._stored() as stored,
+            commands.applying(stored, SILENT, _say, dry_run=dry_run) as it,
+        ):
+            proposal = commands.propose(it, wanted, everything=all, force=force)
+            plan, places = proposal.plan, commands.places_of(it)
+            obstacles = {path: obstacle.reason for path, obstacle in plan.obstacles.items()}
+            if not dry_run:
+                if obstacles and not skip_conflicts:
+                    way_out = "skip_conflicts=True applies the rest"
+                    raise commands.refusal("nothing was applied", obstacles, way_out)
+                if proposal.risks and not yes:
+                    what = "nothing was applied, since these are risky"
+                    raise commands.refusal(what, proposal.risks, "review them, then pass yes=True")
+                commands.carry_out(it, proposal)
+        left = sorted([*proposal.left, *plan.skipped, *plan.hidden])
+        return Applied(
+            describe(plan.taken, places, proposal.risks),
+            describe(left, places, {}),
+            {os.fsdecode(path): reason for path, reason in obstacles.items()},
+            list(map(os.fsdecode, plan.merged)),
+        )
+
+    def undo(self) -> None:
+        """Restore what the last apply replaced, and put its changes back in the workspace."""
+        with self._stored() as stored:
+            commands.undo(stored, SILENT, _say)
+
+    def branch(self, *, name: str | None = None) -> Workspace:
+        from chimera.workspace.branch import branch
+
+        checked = None if name is None else options.check_name(name)
+        with self._stored() as stored, branch(stored, checked, SILENT) as copy:
+            return Workspace(self._store, copy.id)
+
+    def export(self, file: _Path) -> None:
+        """Write the workspace to a new tar file."""
+        with self._stored() as stored:
+            keeping.export_file(stored, os.fsencode(file), SILENT)
+
+    def remove(self) -> None:
+        with self._stored() as stored:
+            keeping.remove(stored)

@@ -1,0 +1,156 @@
+"""`apply` and `undo` from start to end, for every front door."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from chimera import errors, paths, text
+from chimera.errors import ConflictError, WorkspaceError
+from chimera.events import EventLog
+from chimera.linux import folders
+from chimera.workspace import opened as opening
+from chimera.workspace import store
+from chimera.workspace.apply import planner, retire, selection
+from chimera.workspace.apply.forward import Apply
+from chimera.workspace.apply.journal import Journal
+from chimera.workspace.apply.steps import Plan
+from chimera.workspace.changes import Delta
+from chimera.workspace.opened import Opened
+from chimera.workspace.progress import Progress
+from chimera.workspace.review.groups import Places
+from chimera.workspace.review.risks import Risks
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plan: Plan
+    left: list[Delta]
+    """What was not asked for."""
+    risks: dict[bytes, str]
+    in_scope: Callable[[bytes], bool]
+
+
+@contextmanager
+def applying(
+    stored: store.Stored, progress: Progress, say: Say, *, dry_run: bool = False
+) -> Iterator[Opened]:
+    """Lock a workspace for an apply, after seeing to one that was interrupted."""
+    stored.lock()
+    if dry_run:
+        stored.refuse_unfinished()
+    elif phase := stored.unfinished():
+        with opening.locked(stored, "recover", progress) as opened, Apply(opened, phase) as apply:
+            if phase == store.CLOSING:
+                apply.close(resumed=True)
+                progress.end()
+                say("finished the apply that was interrupted")
+            else:
+                _tell_left(apply.take_back(), progress, say)
+    with opening.locked(stored, "apply", progress) as opened:
+        opened.protect_current_secrets()
+        yield opened
+
+
+def places_of(opened: Opened) -> Places:
+    return Places(opened.stored.manifest.project, opened.stored.manifest.home)
+
+
+def propose(
+    opened: Opened, wanted: Sequence[bytes] = (), *, everything: bool = False, force: bool = False
+) -> Proposal:
+    changes = opened.changes
+    if wanted:
+        chosen, named = selection.by_path(changes, wanted), set(wanted)
+        return propose_these(opened, chosen, force, lambda path: bool(paths.enclosing(path, named)))
+    chosen = changes.deltas if everything else selection.by_default(changes, places_of(opened))
+    return propose_these(opened, chosen, force, lambda _: True)
+
+
+def propose_these(
+    opened: Opened, chosen: list[Delta], force: bool, in_scope: Callable[[bytes], bool]
+) -> Proposal:
+    changes = opened.changes
+    plan = planner.plan(changes, chosen, opened.progress, force=force)
+    asked = {delta.path for delta in chosen}
+    left = [delta for delta in changes.deltas if delta.path not in asked]
+    risks = Risks(changes, places_of(opened)).of(plan.taken)
+    if opened.stored.manifest.suspect and plan.swaps:
+        risks[opened.stored.path] = "the machine went down before this workspace was safely on disk"
+    opened.progress.end()
+    return Proposal(plan, left, risks, in_scope)
+
+
+def refusal(what: str, found: dict[bytes, str], way_out: str) -> ConflictError:
+    listed = text.some([f"{text.show(path)} ({reason})" for path, reason in found.items()], 3)
+    named = {os.fsdecode(path): reason for path, reason in found.items()}
+    return ConflictError(f"{what}: {listed}; {way_out}", named)
+
+
+def carry_out(opened: Opened, proposal: Proposal) -> None:
+    plan, stored = proposal.plan, opened.stored
+    if not plan.taken:
+        return  # And the last apply can still be undone.
+    journal = Journal(os.urandom(4).hex())
+    remaining = retire.plan(opened.changes, plan.taken, proposal.in_scope, journal)
+    try:
+        with Apply(opened, store.STAGING, journal) as apply:
+            apply.commit(plan, remaining)
+            apply.close()
+    except OSError as error:
+        failure = errors.explain(error, f"apply workspace {stored.id}")
+        if stored.unfinished():
+            outcome = "nothing is lost: `apply` again finishes, and `undo` rolls back"
+        else:
+            outcome = "all was applied" if _is_last(stored, journal) else "the host is as it was"
+        raise WorkspaceError(f"{failure}; {outcome}") from error
+    finally:
+        opened.progress.end()
+    _log(stored, "apply", len(plan.taken))
+
+
+def _is_last(stored: store.Stored, journal: Journal) -> bool:
+    try:
+        with folders.Folders(store.UNDO, stored.fd) as last:
+            return Journal.read(last.at(paths.ROOT)).token == journal.token
+    except (OSError, ValueError):
+        return False
+
+
+def undo(stored: store.Stored, progress: Progress, say: Say) -> list[bytes]:
+    """Returns the paths that were restored."""
+    with opening.locked(stored, "undo the apply of", progress) as opened:
+        phase = stored.unfinished() or store.UNDO
+        if not stored.has(phase):
+            raise WorkspaceError(f"workspace {stored.id} has no apply to undo")
+        with Apply(opened, phase) as apply:
+            moved = apply.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
+            if moved:
+                progress.end()
+                way_out = "put those back as they were applied, then undo again"
+                raise refusal("nothing was undone, since the host has moved on", moved, way_out)
+            left = apply.take_back()
+            _tell_left(left, progress, say)
+            restored = [path for path in apply.targets() if path not in left]
+    _log(stored, "undo", len(restored))
+    return restored
+
+
+def _tell_left(left: dict[bytes, bytes | None], progress: Progress, say: Say) -> None:
+    progress.end()
+    for path, place in left.items():
+        saved = f"; its old version is {text.show(place)}" if place else ""
+        say(f"{text.show(path)} has changed since the interrupted apply, and stays as it is{saved}")
+
+
+def _log(stored: store.Stored, kind: str, count: int) -> None:
+    try:
+        events = EventLog(stored.fd)
+    except OSError:
+        return
+    events.write(kind, changes=count)
+    events.close()

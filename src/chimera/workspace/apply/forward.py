@@ -1,0 +1,125 @@
+"""Stages a plan, swaps it in, and keeps what it replaced."""
+
+from __future__ import annotations
+
+import os
+
+from chimera import paths, text
+from chimera.errors import ConflictError
+from chimera.linux import calls, folders
+from chimera.workspace import bases, state, store
+from chimera.workspace.apply import renaming, retire
+from chimera.workspace.apply.backward import Reversible
+from chimera.workspace.apply.journal import KEPT, OLD, Entry, Folder
+from chimera.workspace.apply.staging import Stager
+from chimera.workspace.apply.steps import Plan, Swap, is_git_object
+from chimera.workspace.state import ABSENT, State
+
+
+class Apply(Reversible):
+    def commit(self, plan: Plan, remaining: dict[bytes, State]) -> None:
+        """Raises with the host as it was, or returns with all of the plan on it."""
+        try:
+            self._stage(plan, remaining)
+            self._enter(store.SWAPPING)
+            self._swap_all(plan.swaps)
+            self._sync()
+            self._enter(store.CLOSING)
+        except BaseException:
+            if self._phase != store.CLOSING:
+                self.take_back()
+            raise
+
+    def _stage(self, plan: Plan, remaining: dict[bytes, State]) -> None:
+        journal, own, tree = self._journal, self._own.at(paths.ROOT), self._opened.tree
+        journal.entries = [Entry(swap.path, swap.old, []) for swap in plan.swaps]
+        for path, old, new in sorted(plan.retouches.values()):
+            before = state.folder_xattrs(self._host, path) if new is not old else {}
+            after = state.folder_xattrs(tree, path) if new is not old else {}
+            changed = {
+                name: (before[name].hex() if name in before else None, value.hex())
+                for name, value in after.items()
+                if before.get(name) != value
+            }
+            journal.folders.append(Folder(path, old, new, changed))
+        journal.write(own)
+        folders.sync_folder(self._stored.fd)
+        for name in (OLD, KEPT):
+            os.mkdir(name[1:], 0o700, dir_fd=own)
+        bases.write(own, retire.AFTER, remaining)
+        if self._stored.has(bases.FILE):
+            os.link(bases.FILE, retire.BEFORE, src_dir_fd=self._stored.fd, dst_dir_fd=own)
+
+        self._open_folders()
+        self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
+        stager = Stager(tree, self._host, self._progress)
+        stager.links = set(self._opened.changes.links)
+        for index, swap in enumerate(plan.swaps):
+            journal.entries[index].staged.extend(stager.stage(swap, journal.spare(index)))
+        stager.finish()
+        self._host.forget()
+        journal.write(own)
+        self._progress.begin("syncing")
+        self._sync()
+
+    def _swap_all(self, swaps: list[Swap]) -> None:
+        self._progress.begin("applying", len(swaps))
+        for index, swap in enumerate(swaps):
+            self._progress.tick()
+            if index and is_git_object(swaps[index - 1]) != is_git_object(swap):
+                self._sync()
+            spare = self._journal.spare(index)
+            try:
+                if swap.old.kind == ABSENT:
+                    renaming.put(self._host, spare, swap.path)
+                    continue
+                if swap.pieces:
+                    renaming.exchange(self._host, spare, swap.path)
+                else:
+                    renaming.put(self._host, swap.path, spare)
+                # Only now is it out of everyone's reach, so only now does a check settle it.
+                if self._is_as_planned(swap, spare):
+                    continue
+            except (FileExistsError, *folders.MISSING):
+                pass
+            reason = "changed on the host during the apply"
+            raise ConflictError(
+                f"{text.show(swap.path)} {reason}, so nothing was applied; try again",
+                {os.fsdecode(swap.path): reason},
+            )
+
+    def _is_as_planned(self, swap: Swap, spare: bytes) -> bool:
+        now = state.of(self._host.stat(spare))
+        if now[:4] != swap.old[:4] or now.inode != swap.old.inode:
+            return False
+        if swap.inside is None:
+            return True
+        found = {swap.path + inner: there[:4] for inner, there in self._below(spare) if inner}
+        return found == {path: then[:4] for path, then in swap.inside.items()}
+
+    def close(self, *, resumed: bool = False) -> None:
+        """The host has everything. Tidy it, and the workspace."""
+        journal = self._journal
+        self._open_folders()
+        self._progress.begin("keeping the old versions", len(journal.entries))
+        copied = []
+        for index, entry in enumerate(journal.entries):
+            self._progress.tick()
+            spare = journal.spare(index)
+            if resumed:
+                renaming.mend(self._host, spare, entry.path)
+            if entry.old.kind == ABSENT or (resumed and not self._host.stat(spare)):
+                continue
+            if not renaming.carry(self._host, spare, self._own, b"%s/%d" % (OLD, index)):
+                copied.append(spare)
+        if copied:
+            calls.syncfs(self._stored.fd)
+        for spare in copied:
+            renaming.discard(self._host, spare)
+        self._close_folders(forward=True)
+        retire.retire(self._opened.tree, self._own, self._stored.fd, journal)
+        self._retally()
+        with folders.Folders(b".", self._stored.fd) as workspace:
+            renaming.mend(workspace, b"/" + store.UNDO, b"/" + store.UNDO)
+            renaming.discard(workspace, b"/" + store.UNDO)
+        self._enter(store.UNDO)

@@ -1,0 +1,102 @@
+"""What an apply writes down before it touches the host: enough to finish it or take it back.
+
+The journal lies in a folder of the workspace whose name is the phase (see `store.PHASES`), so
+one rename moves the whole apply on. Each step of each phase can be done twice.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from chimera import paths, text
+from chimera.linux import folders
+from chimera.workspace.state import State
+
+FILE = b"journal.jsonl"
+OLD = b"/old"
+"""What the host had, by the number of its swap."""
+KEPT = b"/kept"
+"""What left the tree, by its number in `retired`."""
+
+
+class Entry(NamedTuple):
+    """One swap."""
+
+    path: bytes
+    old: State
+    staged: list[tuple[bytes, State]]
+    """What was made for it, each by its path below `path`. Empty for a removal."""
+
+
+class Folder(NamedTuple):
+    path: bytes
+    old: State
+    new: State
+    xattrs: dict[str, tuple[str | None, str]]
+    """The old and the new value, in hex."""
+
+
+@dataclass
+class Journal:
+    token: str
+    entries: list[Entry] = field(default_factory=list)
+    folders: list[Folder] = field(default_factory=list)
+    whiteouts: list[bytes] = field(default_factory=list)
+    """Deletions that an opaque folder implied, to be spelled out before it stops being opaque."""
+    opened: list[bytes] = field(default_factory=list)
+    retired: list[bytes] = field(default_factory=list)
+
+    def spare(self, index: int) -> bytes:
+        """Beside the target: first the new version, and after the swap the old one."""
+        name = b".chimera-%s-%d" % (self.token.encode(), index)
+        return paths.join(paths.parent(self.entries[index].path), name)
+
+    def write(self, folder: int) -> None:
+        dumps = json.JSONEncoder(separators=(",", ":")).encode
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with open(
+            os.open(FILE + b".new", flags, 0o600, dir_fd=folder), "w", encoding="ascii"
+        ) as file:
+            file.write(dumps(["token", self.token]) + "\n")
+            for path, old, staged in self.entries:
+                made = [(text.decode(inner), new[:10]) for inner, new in staged]
+                file.write(dumps(["swap", text.decode(path), old[:8], made]) + "\n")
+            for path, *rest in self.folders:
+                file.write(dumps(["folder", text.decode(path), *rest]) + "\n")
+            for kind in ("whiteouts", "opened", "retired"):
+                file.write(dumps([kind, list(map(text.decode, getattr(self, kind)))]) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(FILE + b".new", FILE, src_dir_fd=folder, dst_dir_fd=folder)
+        folders.sync_folder(folder)
+
+    @staticmethod
+    def read(folder: int) -> Journal:
+        """Raises ValueError if it is damaged. One that was never written is empty."""
+        journal = Journal("")
+        try:
+            fd = os.open(FILE, folders.READ, dir_fd=folder)
+        except FileNotFoundError:
+            return journal
+        with open(fd, "rb") as file:
+            try:
+                for line in file:
+                    journal._take(*json.loads(line))
+            except (TypeError, AttributeError, IndexError):
+                raise ValueError("a line has the wrong form") from None
+        return journal
+
+    def _take(self, kind: str, *fields: Any) -> None:
+        if kind == "token":
+            self.token = fields[0]
+        elif kind == "swap":
+            staged = [(text.encode(inner), State(*new)) for inner, new in fields[2]]
+            self.entries.append(Entry(text.encode(fields[0]), State(*fields[1]), staged))
+        elif kind == "folder":
+            path, old, new, xattrs = fields
+            self.folders.append(Folder(text.encode(path), State(*old), State(*new), xattrs))
+        else:
+            getattr(self, kind).extend(map(text.encode, fields[0]))

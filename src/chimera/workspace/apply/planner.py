@@ -1,0 +1,311 @@
+"""Holds each change against the host as it is now, and decides what to do. Writes nothing."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import stat
+from typing import Literal
+
+from chimera import paths, text
+from chimera.linux import mounts
+from chimera.workspace import state
+from chimera.workspace.apply.steps import Obstacle, Piece, Plan, Retouch, Swap, rank
+from chimera.workspace.bases import MOST_COPIED
+from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
+from chimera.workspace.progress import Progress
+from chimera.workspace.review import groups, lines
+from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
+
+_UNPROVEN = "the host changed here during the run, so what the guest started from is not known"
+
+
+class _BlockedError(Exception):
+    def __init__(self, reason: str, *, is_conflict: bool) -> None:
+        self.obstacle = Obstacle(reason, is_conflict)
+
+
+def plan(changes: Changes, deltas: list[Delta], progress: Progress, *, force: bool) -> Plan:
+    """What is in the way is left out, with all that depends on it."""
+    planner = _Planner(changes, progress, force=force)
+    first = planner.run(deltas, set())
+    broken = {repository for path in first.obstacles if (repository := groups.repository(path))}
+    if not broken:
+        return first
+    second = planner.run(deltas, broken)
+    second.obstacles = first.obstacles
+    return second
+
+
+class _Planner:
+    def __init__(self, changes: Changes, progress: Progress, *, force: bool) -> None:
+        self._changes, self._host, self._progress = changes, changes.host, progress
+        self._force = force
+        self._mounts = set(mounts.current())
+        self._above_mounts = {above for point in self._mounts for above in paths.ancestors(point)}
+        self._above_hidden = {
+            above
+            for path in changes.hidden
+            if os.path.lexists(path)
+            for above in paths.ancestors(path)
+        }
+
+    def run(self, deltas: list[Delta], blocked: set[bytes]) -> Plan:
+        self._plan = plan = Plan()
+        self._fresh: dict[bytes, Swap] = {}
+        self._writable: dict[bytes, State] = {}
+        self._idle: set[bytes] = set()
+        hidden = self._changes.hidden
+        self._progress.begin("planning", len(deltas))
+        for path, group in itertools.groupby(deltas, key=lambda delta: delta.path):
+            self._progress.tick()
+            here = list(group)
+            if paths.enclosing(path, hidden):
+                plan.hidden += here
+                continue
+            if blocked and paths.enclosing(path, blocked):
+                plan.skipped += here
+                continue
+            try:
+                self._decide(here[-1], replaces=here[0].kind == REMOVED)
+                plan.taken += here
+                continue
+            except _BlockedError as error:
+                plan.obstacles[path] = error.obstacle
+            except PermissionError:
+                plan.obstacles[path] = Obstacle("the host does not let you look there", False)
+            plan.skipped += here
+            if here[-1].kind == ADDED and here[-1].new.kind == FOLDER:
+                blocked.add(path)
+        plan.swaps.sort(key=rank)
+        return plan
+
+    def _conflict(self, reason: str) -> None:
+        if not self._force:
+            raise _BlockedError(reason, is_conflict=True)
+
+    def _decide(self, delta: Delta, *, replaces: bool) -> None:
+        path, new, base = delta.path, delta.new, delta.base
+        folder = paths.parent(path)
+        if folder in self._fresh:
+            if new.kind != DELETED:
+                self._join(self._fresh[folder], self._piece(path, new))
+            return
+        now = state.of(self._host.stat(path))
+        if now.kind == ABSENT and new.kind == DELETED:
+            return
+        if now.kind == new.kind == FOLDER:
+            self._retouch(delta, now)
+            return
+        self._check_idle(path)
+        if now.kind == ABSENT:
+            if base.kind == UNKNOWN:
+                self._conflict(_UNPROVEN)
+            elif base.kind != ABSENT and not replaces:
+                self._conflict("deleted on the host")
+            self._add(self._piece(path, new))
+        elif now.kind == FOLDER:
+            if base.kind != FOLDER:
+                self._conflict(
+                    _UNPROVEN if base.kind == UNKNOWN else "the host has a folder here now"
+                )
+            self._clear_folder(path, now, new)
+        elif new.kind == DELETED:
+            if not state.is_still(self._host, path, now, base):
+                self._conflict(_UNPROVEN if base.kind == UNKNOWN else "changed on the host")
+            self._swap(path, now, None)
+        elif state.is_still(self._host, path, now, base):
+            self._swap(path, now, self._piece(path, new))
+        else:
+            self._reconcile(delta, now)
+
+    def _check_idle(self, path: bytes) -> None:
+        repository = groups.repository(path)
+        if repository and repository not in self._idle:
+            if self._host.stat(repository + b"/index.lock"):
+                self._conflict("git is at work in this repository on the host (index.lock)")
+            self._idle.add(repository)
+
+    def _piece(self, path: bytes, new: State, merged: bytes | None = None) -> Piece:
+        if new.kind != FOLDER and new.mode & (stat.S_ISUID | stat.S_ISGID):
+            new = new._replace(mode=new.mode & 0o1777)
+            self._plan.disarmed.append(path)
+        for twin in self._changes.links.get(new.inode, ()) if merged is None else ():
+            if twin in self._changes.unchanged:
+                there = state.examined(self._host, twin, self._changes.on_host(twin))
+                if state.same(there, state.examined(self._changes.tree, path, new)):
+                    return Piece(path, new, twin=twin)
+        return Piece(path, new, merged)
+
+    def _join(self, swap: Swap, piece: Piece) -> None:
+        swap.pieces.append(piece)
+        if piece.new.kind == FOLDER:
+            self._fresh[piece.path] = swap
+
+    def _add(self, piece: Piece) -> None:
+        """With --force, folders that the host has lost meanwhile are made again."""
+        chain = [piece]
+        while (folder := paths.parent(chain[-1].path)) not in self._fresh:
+            if folder in self._writable or state.of(self._host.stat(folder)).kind == FOLDER:
+                top = chain.pop()
+                self._swap(
+                    top.path, state.of(self._host.stat(top.path)) if chain else state.NOTHING, top
+                )
+                break
+            self._conflict(f"the host no longer has the folder {text.show(folder)}")
+            status = self._changes.tree.stat(folder)
+            assert status
+            chain.append(Piece(folder, state.in_tree(self._changes.tree, status)))
+        for inner in reversed(chain):
+            self._join(self._fresh[paths.parent(inner.path)], inner)
+
+    def _swap(
+        self, path: bytes, now: State, piece: Piece | None, inside: dict[bytes, State] | None = None
+    ) -> None:
+        folder = self._make_writable(paths.parent(path))
+        if now.kind != ABSENT:
+            if path in self._mounts or path in self._above_mounts:
+                raise _BlockedError("a file system is mounted there", is_conflict=False)
+            mine = os.geteuid() in (0, now.uid)
+            guarded = folder.mode & stat.S_ISVTX and folder.uid != os.geteuid()
+            if not mine and (guarded or (piece and not os.access(path, os.W_OK))):
+                raise _BlockedError("it belongs to another user", is_conflict=False)
+        swap = Swap(path, now, [], inside)
+        self._plan.swaps.append(swap)
+        if piece:
+            self._join(swap, piece)
+
+    def _make_writable(self, folder: bytes) -> State:
+        """A read-only folder is opened for the moment, if the guest met it so and did the same."""
+        if folder not in self._writable:
+            fd = self._host.at(folder)
+            now = state.of(os.fstat(fd))
+            if not os.access(".", os.W_OK | os.X_OK, dir_fd=fd, effective_ids=True):
+                base = self._changes.bases.of(folder)
+                as_met = base.kind == FOLDER and base.mode == now.mode and now.mode & 0o300 != 0o300
+                if not as_met or now.uid != os.geteuid() or os.statvfs(fd).f_flag & os.ST_RDONLY:
+                    reason = f"the folder {text.show(folder)} is not writable"
+                    raise _BlockedError(reason, is_conflict=False)
+                self._plan.retouches.setdefault(folder, Retouch(folder, now, now))
+            self._writable[folder] = now
+        return self._writable[folder]
+
+    def _retouch(self, delta: Delta, now: State) -> None:
+        path, new, base = delta.path, delta.new, delta.base
+        if base.kind not in (FOLDER, UNKNOWN):
+            return  # Both sides made this folder, and the host's stays as it is.
+        wanted = self._merge_attributes(base, now, new)
+        new_xattrs = state.folder_xattrs(self._changes.tree, path)
+        old_xattrs = state.folder_xattrs(self._host, path)
+        adds_xattrs = not new_xattrs.items() <= old_xattrs.items()
+        if adds_xattrs and state.hash_xattrs(old_xattrs) != base.xattrs:
+            self._conflict("its extended attributes changed on both sides")
+        if adds_xattrs or not state.same_attributes(wanted, now):
+            if os.geteuid() not in (0, now.uid):
+                raise _BlockedError("it belongs to another user", is_conflict=False)
+            self._plan.retouches[path] = Retouch(path, now, wanted)
+
+    def _merge_attributes(self, base: State, now: State, new: State) -> State:
+        """`new`, with the host's mode and owner where the guest left them alone."""
+        if state.same_attributes(now, new):
+            return new
+        if base.kind == now.kind and state.same_attributes(base, new):
+            return new._replace(mode=now.mode, uid=now.uid, gid=now.gid)
+        if not (base.kind == now.kind and state.same_attributes(base, now)):
+            self._conflict(_UNPROVEN if base.kind == UNKNOWN else "its mode changed on both sides")
+        return new
+
+    def _clear_folder(self, path: bytes, now: State, new: State) -> None:
+        if path not in self._above_hidden:
+            piece = None if new.kind == DELETED else self._piece(path, new)
+            self._swap(path, now, piece, self._check_inside(path, now))
+            return
+        if new.kind != DELETED:
+            raise _BlockedError("the host's folder holds a hidden path", is_conflict=False)
+        # A hidden path is never moved, so the folders above it stay and the rest goes.
+        mark = len(self._plan.swaps)
+        try:
+            for name in self._host.names(path):
+                inner = paths.join(path, name)
+                if inner in self._changes.hidden:
+                    continue
+                there = state.of(self._host.stat(inner))
+                self._check_deleted(inner, there)
+                if there.kind == FOLDER:
+                    self._clear_folder(inner, there, new)
+                else:
+                    self._swap(inner, there, None)
+        except BaseException:
+            del self._plan.swaps[mark:]
+            raise
+
+    def _check_inside(self, top: bytes, now: State) -> dict[bytes, State]:
+        inside = {}
+        pending = [(top, now)]
+        while pending:
+            folder, status = pending.pop()
+            if os.geteuid() not in (0, status.uid) and not os.access(folder, os.W_OK):
+                raise _BlockedError(
+                    f"{text.show(folder)} belongs to another user", is_conflict=False
+                )
+            for name in self._host.names(folder):
+                path = paths.join(folder, name)
+                there = inside[path] = state.of(self._host.stat(path))
+                self._check_deleted(path, there)
+                if there.kind == FOLDER:
+                    pending.append((path, there))
+        return inside
+
+    def _check_deleted(self, path: bytes, now: State) -> None:
+        base = self._changes.bases.records.get(path, state.NOTHING)
+        if now.kind == base.kind == FOLDER or self._force:
+            return
+        if base.kind == ABSENT:
+            self._conflict(f"the host has added {text.show(path)}")
+        if not state.is_still(self._host, path, now, base):
+            self._conflict(f"the host has changed {text.show(path)}")
+
+    def _reconcile(self, delta: Delta, now: State) -> None:
+        """Both sides have something other than the base, and the host's is no folder."""
+        path, base = delta.path, delta.base
+        tree = self._changes.tree
+        now, new = state.examined(self._host, path, now), state.examined(tree, path, delta.new)
+        if state.same(now, new) or self._equal_though_large(path, now, new):
+            return
+        if base.kind == now.kind == FILE and base.mode & ~now.mode & 0o200:
+            self._conflict("made read-only on the host")
+        merged = None if self._force else self._merge(path, base, now, new)
+        if merged is None:
+            reasons = {UNKNOWN: _UNPROVEN, ABSENT: "made on the host too, with other content"}
+            self._conflict(reasons.get(base.kind, "changed on both sides"))
+            self._swap(path, now, self._piece(path, delta.new))
+            return
+        wanted = self._merge_attributes(base, now, delta.new)
+        self._swap(path, now, self._piece(path, wanted, None if merged is True else merged))
+        self._plan.merged.append(path)
+
+    def _equal_though_large(self, path: bytes, now: State, new: State) -> bool:
+        large = now.kind == new.kind == FILE and now.size == new.size > state.MOST_HASHED
+        alike = large and state.same_attributes(now, new)
+        return alike and state.equal_files(self._changes.tree, self._host, path)
+
+    def _merge(
+        self, path: bytes, base: State, now: State, new: State
+    ) -> bytes | Literal[True] | None:
+        """The merged content; True if that is the guest's own; None if there is none."""
+        if not base.kind == now.kind == new.kind == FILE or groups.repository(path):
+            return None
+        if now.xattrs not in (base.xattrs, new.xattrs):
+            return None
+        if state.same_content(now, base) or state.same_content(now, new):
+            return True
+        if max(now.size, new.size) > 8 * MOST_COPIED or not now.digest:
+            return None
+        theirs = state.read_file(self._host, path, now.size)
+        if state.same_content(new, base):
+            return theirs
+        first = self._changes.bases.content(path, base)
+        ours = state.read_file(self._changes.tree, path, new.size)
+        if first is None or not (lines.is_text(ours) and lines.is_text(theirs)):
+            return None
+        return lines.merge(first, ours, theirs)

@@ -1,0 +1,115 @@
+"""Takes what was applied out of the tree, so that it no longer shadows the host; and back in."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Callable
+
+from chimera import paths
+from chimera.linux import folders
+from chimera.workspace import bases, state
+from chimera.workspace.apply import renaming
+from chimera.workspace.apply.journal import KEPT, Journal
+from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
+from chimera.workspace.state import FOLDER, State
+from chimera.workspace.tree import Tree, is_opaque, is_whiteout
+
+BEFORE, AFTER = b"bases.before", b"bases.after"
+
+
+def plan(
+    changes: Changes, taken: list[Delta], in_scope: Callable[[bytes], bool], journal: Journal
+) -> dict[bytes, State]:
+    """Fills in the journal, and returns the bases of what stays in the tree.
+
+    Entries that were copied up but not changed go too, where they are `in_scope`.
+    """
+    done = {delta.path: delta for delta in taken}
+    pending = {delta.path: delta for delta in changes.deltas if delta.path not in done}
+    staying = {*pending, *(path for path in changes.unchanged if not in_scope(path))}
+    for names in changes.links.values():
+        if not pending.keys().isdisjoint(names):
+            staying.update(name for name in names if name in changes.unchanged)
+    for path in list(staying):
+        while (path := paths.parent(path)) not in staying:
+            staying.add(path)
+    staying.add(paths.ROOT)
+
+    unmade = {path for path, delta in pending.items() if delta.kind == ADDED}
+    opened = (changes.covering & staying) - unmade
+    journal.opened = sorted(opened)
+    journal.whiteouts = [
+        delta.path
+        for delta in changes.deltas
+        if delta.kind == REMOVED and paths.parent(delta.path) in opened
+    ]
+    every = {*(delta.path for delta in changes.deltas), *changes.unchanged}
+    journal.retired = sorted(p for p in every - staying if paths.parent(p) in staying)
+
+    records = {}
+    for path in sorted(staying & every):
+        if path in done:  # a folder that still holds other changes
+            base = state.examined(changes.tree, path, done[path].new)
+        else:
+            base = pending[path].base if path in pending else changes.unchanged[path]
+        records[path] = base._replace(rest="") if path in opened else base
+        if path in pending and pending[path].new.kind != FOLDER:
+            records.update(changes.bases.below(path))
+    return records
+
+
+def retire(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal) -> None:
+    for path in journal.whiteouts:
+        if not tree.stat(path):
+            tree.white_out(path)
+    for folder in journal.opened:
+        tree.set_opaque(folder, False)
+    tree.give_back()
+    for index, path in enumerate(journal.retired):
+        if tree.stat(path):
+            tree.writable(paths.parent(path))
+            renaming.carry(tree, path, phase, b"%s/%d" % (KEPT, index))
+    tree.forget()
+    tree.give_back()
+    if phase.stat(b"/" + AFTER):
+        os.rename(AFTER, bases.FILE, src_dir_fd=phase.at(paths.ROOT), dst_dir_fd=workspace)
+
+
+def reinstate(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal) -> None:
+    """What the guest has done since the apply stays on top."""
+    for index, path in enumerate(journal.retired):
+        kept = b"%s/%d" % (KEPT, index)
+        above = tree.stat(paths.parent(path))
+        if phase.stat(kept) and above and not tree.replaced(paths.parent(path)):
+            _merge(phase, kept, tree, path)
+    tree.forget()
+    tree.give_back()
+    if phase.stat(b"/" + AFTER) or not phase.stat(b"/" + BEFORE):
+        return
+    swapped = {entry.path for entry in journal.entries}
+    since, _ = bases.read(workspace)
+    records = {path: base for path, base in since.items() if not paths.enclosing(path, swapped)}
+    for path, base in bases.read(phase.at(paths.ROOT), BEFORE)[0].items():
+        later = records.get(path)
+        records[path] = base._replace(rest=later.rest) if later and later.rest else base
+    bases.write(workspace, bases.FILE, records)
+
+
+def _merge(phase: folders.Folders, top: bytes, tree: Tree, into: bytes) -> None:
+    pending = [(top, into)]
+    while pending:
+        kept, path = pending.pop()
+        old, later = phase.stat(kept), tree.stat(path)
+        assert old
+        if later is None:
+            tree.writable(paths.parent(path))
+            renaming.carry(phase, kept, tree, path)
+        elif not stat.S_ISDIR(later.st_mode):
+            continue
+        elif not stat.S_ISDIR(old.st_mode):
+            tree.set_opaque(path, is_whiteout(old) or tree.is_opaque(path))
+        elif not tree.is_opaque(path):
+            phase.chmod(kept, 0o700)
+            pending += [(paths.join(kept, n), paths.join(path, n)) for n in phase.names(kept)]
+            tree.set_opaque(path, is_opaque(phase, kept))

@@ -1,0 +1,149 @@
+"""Makes the new versions on the host, under spare names beside their targets.
+
+There they inherit what a file made in that folder would: its group, ACL and security label.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+
+from chimera.linux import folders
+from chimera.workspace import copying, state
+from chimera.workspace.apply.steps import Piece, Swap
+from chimera.workspace.progress import Progress
+from chimera.workspace.state import FILE, FOLDER, LINK, State
+from chimera.workspace.tree import Tree, user_xattrs
+
+_ACL = "system.posix_acl_access"
+_SMALL = 1 << 15
+
+
+class Stager:
+    def __init__(self, tree: Tree, host: folders.Folders, progress: Progress) -> None:
+        self._tree, self._host, self._progress = tree, host, progress
+        self._root = os.geteuid() == 0
+        self._group = os.getegid()
+        self._first_names: dict[tuple[int, int], tuple[bytes, State]] = {}
+        self._folders: list[tuple[bytes, State]] = []
+        self.links: set[int] = set()
+        """The inodes in the tree that have several names."""
+
+    def stage(self, swap: Swap, spare: bytes) -> list[tuple[bytes, State]]:
+        staged = []
+        for piece in swap.pieces:
+            self._progress.tick()
+            inner = piece.path[len(swap.path) :]
+            replaced = swap.old if not inner and swap.old.kind == FILE else None
+            staged.append((inner, self._make(piece, spare + inner, replaced)))
+        return staged
+
+    def finish(self) -> None:
+        """Folders get their modes and times last, and the deepest first."""
+        for path, new in reversed(self._folders):
+            self._set_attributes(path, new)
+
+    def _make(self, piece: Piece, path: bytes, replaced: State | None) -> State:
+        new = piece.new
+        if new.kind == FILE:
+            return self._link(piece, path) or self._write(piece, path, replaced)
+        folder, name = self._host.locate(path)
+        if new.kind == FOLDER:
+            os.mkdir(name, 0o700, dir_fd=folder)
+            _set_xattrs(
+                folders.through_proc(self._host.at(path)),
+                state.folder_xattrs(self._tree, piece.path),
+            )
+            self._folders.append((path, new))
+            return new
+        if new.kind == LINK:
+            os.symlink(self._tree.readlink(piece.path), name, dir_fd=folder)
+        else:
+            os.mkfifo(name, 0o600, dir_fd=folder)
+        self._set_attributes(path, new)
+        return state.examined(self._host, path, state.of(self._host.stat(path)))
+
+    def _link(self, piece: Piece, path: bytes) -> State | None:
+        first = (
+            self._first_names.get((piece.new.inode, piece.new.mode))
+            if piece.merged is None
+            else None
+        )
+        existing = piece.twin or (first[0] if first else None)
+        if existing is None:
+            return None
+        try:
+            copying.link(self._host, existing, path)
+        except OSError as error:
+            if error.errno in (errno.EXDEV, errno.EPERM, errno.EMLINK):
+                return None
+            raise
+        made = state.of(self._host.stat(path))
+        return (
+            first[1]
+            if first and not piece.twin
+            else state.examined(self._host, path, made, piece.path)
+        )
+
+    def _write(self, piece: Piece, path: bytes, replaced: State | None) -> State:
+        new = piece.new
+        source = self._tree.open(piece.path)
+        try:
+            folder, name = self._host.locate(path)
+            fd = os.open(name, folders.CREATE, 0o600, dir_fd=folder)
+            try:
+                digest = _fill(source, fd, piece)
+                xattrs = user_xattrs(source)
+                _set_xattrs(fd, xattrs)
+                if self._root:
+                    os.chown(fd, new.uid, new.gid)
+                if replaced:
+                    self._inherit(fd, piece.path, replaced)
+                os.chmod(fd, new.mode)
+                # A merged file is newer than anything that was built from either side.
+                mtime = new.mtime if piece.merged is None else time.time_ns()
+                os.utime(fd, ns=(mtime, mtime))
+                made = State(*state.of(os.fstat(fd))[:8], digest, state.hash_xattrs(xattrs))
+            finally:
+                os.close(fd)
+        finally:
+            os.close(source)
+        if new.inode in self.links and piece.merged is None:
+            self._first_names[new.inode, new.mode] = (path, made)
+        return made
+
+    def _inherit(self, fd: int, path: bytes, replaced: State) -> None:
+        """Whoever could use the old file through its group or ACL can use the new one."""
+        try:
+            if not self._root and replaced.gid != self._group:
+                os.chown(fd, -1, replaced.gid)
+            if _ACL in os.listxattr(path, follow_symlinks=False):
+                os.setxattr(fd, _ACL, os.getxattr(path, _ACL, follow_symlinks=False))
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
+
+    def _set_attributes(self, path: bytes, new: State) -> None:
+        folder, name = self._host.locate(path)
+        if self._root:
+            os.chown(name, new.uid, new.gid, dir_fd=folder, follow_symlinks=False)
+        os.utime(name, ns=(new.mtime, new.mtime), dir_fd=folder, follow_symlinks=False)
+        if new.kind != LINK:
+            folders.chmod_at(folder, name, new.mode)
+
+
+def _fill(source: int, target: int, piece: Piece) -> str:
+    """Returns the digest, by which `undo` knows the file again."""
+    size = piece.new.size
+    if piece.merged is not None or size <= _SMALL:
+        content = state.read_all(source, size) if piece.merged is None else piece.merged
+        folders.write_all(target, content)
+        return state.hash_content(piece.path, content)
+    copying.copy_content(source, target, size)
+    return state.hash_open_file(piece.path, source, size) if size <= state.MOST_HASHED else ""
+
+
+def _set_xattrs(file: int | bytes, xattrs: dict[str, bytes]) -> None:
+    for name, value in xattrs.items():
+        os.setxattr(file, name, value)

@@ -1,0 +1,125 @@
+"""Carries out a plan so that a crash at any step loses nothing.
+
+    staging   new versions are made under spare names      crash: they are removed
+    swapping  each changes places with its target          crash: they are swapped back
+    closing   old versions move into the workspace         crash: it is finished
+    undo      done; the folder stays until the next apply
+    undoing   old versions are swapped back in             crash: it is finished
+
+Going back never removes anything but an exact copy of what the workspace holds.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterable
+from typing import Self
+
+from chimera import paths
+from chimera.linux import calls, folders
+from chimera.workspace import state
+from chimera.workspace.apply.journal import Journal
+from chimera.workspace.bases import Bases
+from chimera.workspace.opened import Opened, tally
+from chimera.workspace.state import FOLDER, State
+
+
+class Transaction:
+    """What going forward and going back have in common."""
+
+    def __init__(self, opened: Opened, phase: bytes, journal: Journal | None = None) -> None:
+        """With a journal this begins an apply; without, it takes up the one in `phase`."""
+        self._opened, self._stored = opened, opened.stored
+        self._host, self._progress = opened.host, opened.progress
+        self._phase = phase
+        if journal:
+            os.mkdir(phase, 0o700, dir_fd=self._stored.fd)
+        self._own = folders.Folders(phase, self._stored.fd)
+        try:
+            self._journal = journal or Journal.read(self._own.at(paths.ROOT))
+        except ValueError as error:
+            self._own.close()
+            raise self._stored.damaged("apply journal", str(error)) from None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._own.close()
+
+    def targets(self) -> list[bytes]:
+        """Where it changes the host."""
+        retouched = [f.path for f in self._journal.folders if f.old != f.new]
+        return sorted([*(entry.path for entry in self._journal.entries), *retouched])
+
+    def _enter(self, phase: bytes) -> None:
+        fd = self._stored.fd
+        os.rename(self._phase, phase, src_dir_fd=fd, dst_dir_fd=fd)
+        self._phase = phase
+        folders.sync_folder(fd)
+
+    def _sync(self) -> None:
+        """Every file system that the apply touches."""
+        calls.syncfs(self._stored.fd)
+        synced = {os.fstat(self._stored.fd).st_dev}
+        touched = {paths.parent(entry.path) for entry in self._journal.entries}
+        for folder in sorted(touched.union(folder.path for folder in self._journal.folders)):
+            try:
+                device = os.fstat(self._host.at(folder)).st_dev
+                fd = None if device in synced else self._host.open(folder)
+            except (*folders.MISSING, PermissionError):
+                continue
+            if fd is not None:
+                synced.add(device)
+                try:
+                    calls.syncfs(fd)
+                finally:
+                    os.close(fd)
+
+    def _below(self, top: bytes) -> Iterable[tuple[bytes, State]]:
+        """All at and below a host path, by the path from there. A closed folder looks empty."""
+        self._host.forget(top)
+        pending = [b""]
+        while pending:
+            inner = pending.pop()
+            now = state.of(self._host.stat(top + inner))
+            yield inner, now
+            if now.kind == FOLDER and not is_closed(now):
+                pending += [inner + b"/" + name for name in self._host.names(top + inner)]
+
+    def _open_folders(self) -> None:
+        for folder in self._journal.folders:
+            now = state.of(self._host.stat(folder.path))
+            if now.kind == FOLDER and now.mode & 0o700 != 0o700:
+                self._host.chmod(folder.path, now.mode | 0o700)
+
+    def _close_folders(self, *, forward: bool) -> None:
+        for folder in reversed(self._journal.folders):
+            wanted = folder.new if forward else folder.old
+            if state.of(self._host.stat(folder.path)).kind != FOLDER:
+                continue
+            place = folders.through_proc(self._host.at(folder.path))
+            for name, values in folder.xattrs.items():
+                value = values[forward]
+                if value is not None:
+                    os.setxattr(place, name, bytes.fromhex(value))
+                elif name in os.listxattr(place):
+                    os.removexattr(place, name)
+            if os.geteuid() == 0:
+                os.chown(place, wanted.uid, wanted.gid)
+            os.chmod(place, wanted.mode)
+
+    def _retally(self) -> None:
+        entries, size = tally(self._opened.tree, Bases(self._stored))
+        self._opened.tree.give_back()
+        self._sync()
+        manifest = self._stored.manifest
+        suspect = manifest.suspect and entries > 0
+        tallied = manifest._replace(entries=entries, size=size, suspect=suspect)
+        if tallied != manifest:
+            self._stored.save(tallied._replace(boot=""), sync=True)
+
+
+def is_closed(folder: State) -> bool:
+    return os.geteuid() != 0 and folder.mode & (stat.S_IRUSR | stat.S_IXUSR) != 0o500

@@ -1,0 +1,5 @@
+"""A workspace as one tar file. docs/format.md describes it."""
+
+MTIME, XATTRS, OPAQUE = "CHIMERA.mtime", "CHIMERA.xattrs", "CHIMERA.opaque"
+END = b"end"
+MOST_HEADER = 1 << 20

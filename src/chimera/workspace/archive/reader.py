@@ -1,0 +1,245 @@
+"""Reads an archive into a new workspace.
+
+An archive is untrusted. Nothing is made through a symlink or outside the new workspace, and
+devices, setuid bits and the policy's grants do not come in.
+"""
+
+from __future__ import annotations
+
+import base64
+import io
+import json
+import os
+import stat
+import tarfile
+import time
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+from chimera import events, paths, text
+from chimera.errors import WorkspaceError
+from chimera.linux import folders, host
+from chimera.workspace import bases, manifest, opened, state, store
+from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS
+from chimera.workspace.copying import link
+from chimera.workspace.progress import Progress
+from chimera.workspace.tree import OWN_XATTRS, Tree
+
+MOST_ENTRIES = 2_000_000
+MOST_BYTES = 64 << 30
+MOST_APPARENT_SIZE = 1 << 40
+MOST_PATH = 64 << 10
+_MOST_IN_FILE = {
+    manifest.FILE: 16 << 20,
+    bases.FILE: 1 << 30,
+    bases.COPIES: MOST_BYTES,
+    events.FILE: 1 << 30,
+}
+
+
+class _Bounded(tarfile.TarInfo):
+    """tarfile reads an extended header into memory, whatever size it claims."""
+
+    @classmethod
+    def fromtarfile(cls, tar: tarfile.TarFile) -> _Bounded:
+        assert tar.fileobj
+        info = cls.frombuf(tar.fileobj.read(tarfile.BLOCKSIZE), tar.encoding, tar.errors)
+        extended = info.type not in tarfile.SUPPORTED_TYPES or info.type in tarfile.GNU_TYPES
+        if extended and (not 0 <= info.size <= MOST_HEADER or info.type == tarfile.GNUTYPE_SPARSE):
+            raise ValueError("a header is too large, or of a kind that Chimera does not write")
+        info.offset = tar.fileobj.tell() - tarfile.BLOCKSIZE
+        return info._proc_member(tar)  # type: ignore[attr-defined,no-any-return]
+
+    def _proc_gnusparse_10(self, *_: object) -> None:
+        raise ValueError("it uses a sparse format that Chimera does not write")
+
+
+def import_(home: store.Store, source: IO[bytes], name: str | None, progress: Progress) -> str:
+    with home.create() as new:
+        try:
+            with opened.explained("import the archive"):
+                try:
+                    _Importer(new, progress).read(source, name)
+                except (
+                    tarfile.TarError,
+                    ValueError,
+                    EOFError,
+                    OverflowError,
+                    zlib.error,
+                    RecursionError,
+                ) as flaw:
+                    if isinstance(flaw, manifest.NewerFormatError):
+                        raise WorkspaceError(
+                            f"the archive uses {flaw}, which is newer than this Chimera; "
+                            "upgrade chimera-sandbox to import it"
+                        ) from None
+                    raise WorkspaceError(
+                        f"the archive cannot be imported: {text.escape(str(flaw))}; "
+                        "make one with `chimera workspace export`"
+                    ) from None
+        except BaseException:
+            new.discard()
+            raise
+        return new.id
+
+
+class _Importer:
+    def __init__(self, new: store.Stored, progress: Progress) -> None:
+        self._new, self._progress = new, progress
+        self._room = MOST_BYTES
+        self._folders: list[tuple[bytes, tarfile.TarInfo]] = []
+
+    def read(self, source: IO[bytes], name: str | None) -> None:
+        described = None
+        self._progress.begin("importing")
+        with (
+            tarfile.open(fileobj=source, mode="r|*", tarinfo=_Bounded, encoding="utf-8") as tar,
+            Tree(self._new) as tree,
+        ):
+            for info in self._members(tar):
+                spelled = text.encode(info.name)
+                if described is None:
+                    if spelled != manifest.FILE:
+                        raise ValueError("it does not start with a manifest")
+                    content = io.BytesIO()
+                    self._extract(tar, info, content, _MOST_IN_FILE[spelled])
+                    described = manifest.decode(content.getvalue())
+                elif spelled == END:
+                    break
+                elif (
+                    spelled in _MOST_IN_FILE
+                    and not self._new.has(spelled)
+                    and spelled != manifest.FILE
+                ):
+                    fd = os.open(spelled, folders.CREATE, 0o600, dir_fd=self._new.fd)
+                    with open(fd, "wb") as file:
+                        self._extract(tar, info, file, _MOST_IN_FILE[spelled])
+                else:
+                    self._add(tar, info, tree)
+            else:
+                raise ValueError("it is cut short")
+            for path, info in reversed(self._folders):
+                _set_attributes(tree, path, info)
+            self._finish(tree, described, name)
+
+    def _members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+        for _ in range(MOST_ENTRIES):
+            info = tar.next()
+            if info is None:
+                return
+            tar.members.clear()  # type: ignore[attr-defined]
+            self._progress.tick()
+            yield info
+        raise ValueError(f"it has more than {MOST_ENTRIES:,} entries")
+
+    def _extract(
+        self, tar: tarfile.TarFile, info: tarfile.TarInfo, out: IO[bytes], most: int
+    ) -> None:
+        content = tar.extractfile(info) if info.isreg() else None
+        stretches: list[tuple[int, int]] = info.sparse or [(0, info.size)]  # type: ignore[assignment]
+        if content is None or not 0 <= info.size <= most:
+            raise ValueError(
+                f"{text.quote(info.name)} is no file, or larger than {text.size(most)}"
+            )
+        end = 0
+        for start, length in stretches:
+            if not end <= start <= start + length <= info.size:
+                raise ValueError(f"the holes of {text.quote(info.name)} make no sense")
+            end = start + length
+            self._room -= length
+        if self._room < 0:
+            raise ValueError(f"it holds more than {MOST_BYTES >> 30} GiB")
+        for start, length in stretches:
+            content.seek(start)
+            out.seek(start)
+            for offset in range(0, length, state.CHUNK):
+                out.write(content.read(min(state.CHUNK, length - offset)))
+        out.truncate(info.size)
+
+    def _add(self, tar: tarfile.TarFile, info: tarfile.TarInfo, tree: Tree) -> None:
+        path = _in_tree(info.name)
+        if tree.stat(path) or not _is(stat.S_IFDIR, tree.stat(paths.parent(path))):
+            raise ValueError(f"{text.quote(info.name)} comes twice, or is not in a folder")
+        folder, name = tree.locate(path)
+        if info.isdir():
+            os.mkdir(name, 0o700, dir_fd=folder)
+            _set_xattrs(folders.through_proc(tree.at(path)), info)
+            tree.set_opaque(path, OPAQUE in info.pax_headers)
+            self._folders.append((path, info))
+            return
+        if info.islnk():
+            if not _is(stat.S_IFREG, tree.stat(_in_tree(info.linkname))):
+                raise ValueError(f"{text.quote(info.name)} is a link to no file")
+            link(tree, _in_tree(info.linkname), path)
+            return
+        if info.ischr() and (info.devmajor, info.devminor) == (0, 0):
+            tree.white_out(path)
+            return
+        if info.issym():
+            os.symlink(text.encode(info.linkname), name, dir_fd=folder)
+        elif info.isfifo():
+            os.mkfifo(name, 0o600, dir_fd=folder)
+        elif info.isreg():
+            with open(os.open(name, folders.CREATE, 0o600, dir_fd=folder), "wb") as file:
+                self._extract(tar, info, file, MOST_APPARENT_SIZE)
+                _set_xattrs(file.fileno(), info)
+        else:
+            raise ValueError(f"{text.quote(info.name)} is a device, which no workspace holds")
+        _set_attributes(tree, path, info)
+
+    def _finish(self, tree: Tree, described: manifest.Manifest | None, name: str | None) -> None:
+        assert described
+        records, _ = bases.read(self._new.fd)
+        if not all(map(paths.is_normal, records)):
+            raise ValueError("a base has no absolute path")
+        # Inode numbers mean nothing here, so only content can show that a file is unchanged.
+        foreign = {path: base._replace(inode=0, ctime=0) for path, base in records.items()}
+        bases.write(self._new.fd, bases.FILE, foreign)
+        entries, size = opened.tally(tree, bases.Bases(self._new))
+        self._new.save(
+            described._replace(
+                created=time.time(),
+                name=name,
+                policy=described.policy.restrictions(),
+                began=0,
+                boot=host.boot_id(),
+                entries=entries,
+                size=size,
+            )
+        )
+
+
+def _is(kind: int, status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_IFMT(status.st_mode) == kind
+
+
+def _in_tree(name: str) -> bytes:
+    top, _, rest = text.encode(name).partition(b"/")
+    if top != store.TREE or not rest or len(rest) > MOST_PATH or not paths.is_normal(b"/" + rest):
+        raise ValueError(f"{text.quote(name[:200])} has no place in a workspace")
+    return b"/" + rest
+
+
+def _set_xattrs(file: int | bytes, info: tarfile.TarInfo) -> None:
+    spelled = json.loads(info.pax_headers.get(XATTRS, "{}"))
+    if not isinstance(spelled, dict):
+        raise ValueError(f"the xattrs of {text.quote(info.name)} make no sense")
+    for name, value in spelled.items():
+        if (
+            not name.startswith("user.")
+            or name.startswith(OWN_XATTRS)
+            or not isinstance(value, str)
+        ):
+            raise ValueError(f"{text.quote(info.name)} has the forbidden xattr {text.quote(name)}")
+        os.setxattr(file, name, base64.b64decode(value))
+
+
+def _set_attributes(tree: Tree, path: bytes, info: tarfile.TarInfo) -> None:
+    folder, name = tree.locate(path)
+    if os.geteuid() == 0:
+        os.chown(name, info.uid, info.gid, dir_fd=folder, follow_symlinks=False)
+    mtime = int(info.pax_headers.get(MTIME, int(info.mtime) * 10**9))
+    os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
+    if not info.issym():
+        folders.chmod_at(folder, name, info.mode & (0o3777 if info.isdir() else 0o1777))

@@ -1,0 +1,106 @@
+"""Writes a workspace as an archive."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+import tarfile
+from typing import IO
+
+from chimera import events, text
+from chimera.linux import folders
+from chimera.workspace import bases, manifest, opened, state, store
+from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS
+from chimera.workspace.copying import extents
+from chimera.workspace.progress import Progress
+from chimera.workspace.tree import Tree, user_xattrs
+from chimera.workspace.walk import Entry, walk
+
+_TYPES = {
+    state.FILE: tarfile.REGTYPE,
+    state.FOLDER: tarfile.DIRTYPE,
+    state.LINK: tarfile.SYMTYPE,
+    state.FIFO: tarfile.FIFOTYPE,
+    state.DELETED: tarfile.CHRTYPE,
+    state.OTHER: tarfile.CHRTYPE,
+}
+
+
+def export(stored: store.Stored, out: IO[bytes], progress: Progress) -> None:
+    with opened.locked(stored, "export", progress) as it:
+        stored.refuse_unfinished()
+        # Grants mean nothing elsewhere, and --env values may be secrets.
+        portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())
+        _write_file(out, manifest.FILE, portable.encode())
+        for name in filter(stored.has, (bases.FILE, bases.COPIES, events.FILE)):
+            with open(os.open(name, folders.READ, dir_fd=stored.fd), "rb", 0) as file:
+                info = tarfile.TarInfo(text.decode(name))
+                _write_regular(out, info, file.fileno(), os.fstat(file.fileno()).st_size)
+        progress.begin("exporting", stored.manifest.entries)
+        first_names: dict[int, str] = {}
+        for entry in walk(it.tree, it.bases):
+            progress.tick()
+            _write_entry(out, it.tree, entry, first_names)
+        # Without this a reader could not tell a whole archive from one cut between two entries.
+        _write_file(out, END, b"")
+        out.write(bytes(2 * tarfile.BLOCKSIZE))
+
+
+def _header(info: tarfile.TarInfo) -> bytes:
+    return info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def _write_file(out: IO[bytes], name: bytes, content: bytes) -> None:
+    info = tarfile.TarInfo(text.decode(name))
+    info.size = len(content)
+    out.write(_header(info) + content + bytes(-len(content) % tarfile.BLOCKSIZE))
+
+
+def _write_entry(out: IO[bytes], tree: Tree, entry: Entry, first_names: dict[int, str]) -> None:
+    path, new = entry.path, entry.new
+    info = tarfile.TarInfo(text.decode(store.TREE + path))
+    info.type, info.mode, info.uid, info.gid = _TYPES[new.kind], new.mode, new.uid, new.gid
+    info.mtime = max(new.mtime // 10**9, 0)
+    extra = info.pax_headers = {MTIME: str(new.mtime)}
+    if new.kind == state.LINK:
+        info.linkname = text.decode(tree.readlink(path))
+    elif new.kind == state.FILE and new.inode in first_names:
+        info.type, info.linkname = tarfile.LNKTYPE, first_names[new.inode]
+    elif new.kind == state.FOLDER:
+        extra.update(_spell_xattrs(state.folder_xattrs(tree, path)))
+        extra.update({OPAQUE: "y"} if tree.is_opaque(path) else {})
+    if info.type != tarfile.REGTYPE:
+        out.write(_header(info))
+        return
+    if entry.status.st_nlink > 1:
+        first_names[new.inode] = info.name
+    with open(tree.open(path), "rb", 0) as file:
+        extra.update(_spell_xattrs(user_xattrs(file.fileno())))
+        _write_regular(out, info, file.fileno(), new.size)
+
+
+def _spell_xattrs(xattrs: dict[str, bytes]) -> dict[str, str]:
+    spelled = {name: base64.b64encode(value).decode() for name, value in xattrs.items()}
+    return {XATTRS: json.dumps(spelled)} if spelled else {}
+
+
+def _write_regular(out: IO[bytes], info: tarfile.TarInfo, fd: int, size: int) -> None:
+    """A file with holes goes in GNU tar's sparse format 0.1."""
+    stretches = list(extents(fd, size))
+    info.size = sum(length for _, length in stretches)
+    if len(stretches) > MOST_HEADER // 64 or 8**11 <= info.size < size:
+        stretches, info.size = [(0, size)], size
+    if info.size < size:
+        numbers = [number for stretch in (*stretches, (size, 0)) for number in stretch]
+        info.pax_headers = {
+            **info.pax_headers,
+            "GNU.sparse.size": str(size),
+            "GNU.sparse.numblocks": str(len(stretches) + 1),
+            "GNU.sparse.map": ",".join(map(str, numbers)),
+        }
+    out.write(_header(info))
+    for start, length in stretches:
+        for offset in range(start, start + length, state.CHUNK):
+            out.write(os.pread(fd, min(state.CHUNK, start + length - offset), offset))
+    out.write(bytes(-info.size % tarfile.BLOCKSIZE))

@@ -1,0 +1,167 @@
+"""Base records: what the host had at a path when the guest changed it.
+
+A path below a folder that the guest made has no record of its own, nor has a name that a listed
+folder did not hold. `Bases.of` works those out.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+
+from chimera import paths, text
+from chimera.linux import folders
+from chimera.workspace import state
+from chimera.workspace.state import ABSENT, FOLDER, UNKNOWN, State
+from chimera.workspace.store import Stored
+
+FILE = b"bases.jsonl"
+COPIES = b"copies"
+MOST_COPIED = 1 << 20
+
+_KINDS = {
+    kind: kind
+    for kind in (state.FILE, FOLDER, state.LINK, state.FIFO, state.OTHER, ABSENT, UNKNOWN)
+}
+_TYPES = [str, *map(type, state.NOTHING)]
+_BATCH = 1 << 16
+
+
+def encode(records: Iterable[tuple[bytes, State]]) -> Iterator[bytes]:
+    dumps = json.JSONEncoder(separators=(",", ":")).encode
+    for path, base in records:
+        yield dumps((text.decode(path), *base)).encode() + b"\n"
+
+
+def read(folder: int, name: bytes = FILE) -> tuple[dict[bytes, State], int]:
+    """The records, and how many bytes of the file they take. Raises ValueError."""
+    records: dict[bytes, State] = {}
+    length = 0
+    try:
+        fd = os.open(name, folders.READ, dir_fd=folder)
+    except FileNotFoundError:
+        return records, 0
+    with open(fd, "rb") as file:
+        while lines := file.readlines(_BATCH):
+            if not lines[-1].endswith(b"\n"):
+                lines.pop()  # torn by a crash
+            length += sum(map(len, lines))
+            try:
+                rows = json.loads(b"[" + b",".join(lines) + b"]")
+            except RecursionError:
+                raise ValueError("nested too deeply") from None
+            for row in rows:
+                if type(row) is not list or list(map(type, row)) != _TYPES or row[1] not in _KINDS:
+                    raise ValueError("a record has the wrong form")
+                row[1] = _KINDS[row[1]]
+                records[text.encode(row[0])] = State._make(row[1:])
+    return records, length
+
+
+def write(folder: int, name: bytes, records: Mapping[bytes, State]) -> None:
+    flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+    with open(os.open(name + b".new", flags, 0o600, dir_fd=folder), "wb") as file:
+        file.writelines(encode(records.items()))
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(name + b".new", name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def implied_by(base: State) -> State | None:
+    """The base of a name without a record, in a folder that has this base."""
+    if base.kind not in (FOLDER, UNKNOWN):
+        return state.NOTHING
+    if not base.rest:
+        return None
+    return state.NOTHING if base.rest == ABSENT else state.UNPROVEN
+
+
+class Bases:
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        try:
+            self.records, self._length = read(stored.fd)
+        except ValueError as error:
+            raise stored.damaged("list of bases", str(error)) from None
+        self._unsaved: list[bytes] = []
+        self._copies: int | None = None
+        self._children: dict[bytes, list[bytes]] | None = None
+
+    def close(self) -> None:
+        if self._copies is not None:
+            os.close(self._copies)
+
+    def of(self, path: bytes) -> State:
+        if path in self.records:
+            return self.records[path]
+        above = paths.enclosing(path, self.records)
+        return (implied_by(self.records[above]) if above else None) or state.UNPROVEN
+
+    def children(self, folder: bytes) -> list[bytes]:
+        """The recorded paths in `folder` at which the host had something, or may have had."""
+        if self._children is None:
+            self._children = {}
+            for path, base in self.records.items():
+                if base.kind != ABSENT and paths.is_normal(path) and path != paths.ROOT:
+                    self._children.setdefault(paths.parent(path), []).append(path)
+        return self._children.get(folder, [])
+
+    def below(self, folder: bytes) -> Iterator[tuple[bytes, State]]:
+        pending = list(self.children(folder))
+        while pending:
+            path = pending.pop()
+            yield path, self.records[path]
+            pending += self.children(path)
+
+    def add(self, path: bytes, base: State) -> None:
+        self.records[path] = base
+        self._unsaved.append(path)
+        self._children = None
+
+    def save(self) -> None:
+        if not self._unsaved:
+            return
+        fd = os.open(FILE, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._stored.fd)
+        with open(fd, "wb") as file:
+            file.truncate(self._length)
+            file.seek(self._length)
+            file.writelines(encode((path, self.records[path]) for path in self._unsaved))
+            file.flush()
+            self._length = file.tell()
+        self._unsaved.clear()
+
+    def keep_only(self, wanted: set[bytes]) -> None:
+        """Drop the records of paths that left the tree, such as temporary files."""
+        listed = {path for path in wanted if path in self.records and self.records[path].rest}
+        stale = [
+            path
+            for path in self.records
+            if path not in wanted and not paths.enclosing(path, listed)
+        ]
+        if stale:
+            for path in stale:
+                del self.records[path]
+            write(self._stored.fd, FILE, self.records)
+            self._length = os.stat(FILE, dir_fd=self._stored.fd).st_size
+            self._unsaved.clear()
+            self._children = None
+
+    def _copies_file(self) -> int:
+        if self._copies is None:
+            flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
+            self._copies = os.open(COPIES, flags, 0o600, dir_fd=self._stored.fd)
+        return self._copies
+
+    def store_copy(self, content: bytes) -> int:
+        fd = self._copies_file()
+        offset = os.lseek(fd, 0, os.SEEK_END)
+        folders.write_all(fd, content)
+        return offset
+
+    def content(self, path: bytes, base: State) -> bytes | None:
+        """The copy of a small text file, if there is one and it is intact."""
+        if not (0 <= base.copy < 1 << 62 and 0 <= base.size <= MOST_COPIED):
+            return None
+        content = os.pread(self._copies_file(), base.size, base.copy)
+        return content if state.hash_content(path, content) == base.digest else None

@@ -1,0 +1,137 @@
+"""What the guest changed: the tree held against its bases."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from chimera import paths
+from chimera.linux import folders
+from chimera.workspace import gitindex, state
+from chimera.workspace.bases import Bases
+from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, OTHER, UNKNOWN, State
+from chimera.workspace.tree import Tree
+from chimera.workspace.walk import Entry, walk
+
+ADDED, MODIFIED, REMOVED = "A", "M", "D"
+_GONE = State(DELETED)
+
+
+class Delta(NamedTuple):
+    path: bytes
+    kind: str
+    new: State
+    base: State
+
+
+def _order(delta: Delta) -> tuple[bytes, bool]:
+    return delta.path, delta.kind != REMOVED
+
+
+class Changes:
+    """A deleted folder is one delta. A change between folder and file is a D and then an A."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        host: folders.Folders,
+        bases: Bases,
+        hidden: frozenset[bytes],
+        *,
+        live: bool = False,
+        tick: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.tree, self.host, self.bases, self.hidden = tree, host, bases, hidden
+        self.deltas: list[Delta] = []
+        self.unchanged: dict[bytes, State] = {}
+        """The tree's other entries, each with its base: copied up, but as they were."""
+        self.covering: set[bytes] = set()
+        """The tree's folders through which nothing of the host's shows."""
+        self.links: dict[int, list[bytes]] = {}
+        """The names of each of the tree's files that has several."""
+        for entry in walk(tree, bases, live=live):
+            tick()
+            try:
+                self._compare(entry)
+            except folders.MISSING:
+                if not live:
+                    raise
+        self.deltas.sort(key=_order)
+
+    def on_host(self, path: bytes) -> State:
+        """What is there now. A hidden or closed path looks empty, and is never read."""
+        try:
+            hidden = paths.enclosing(path, self.hidden)
+            return state.NOTHING if hidden else state.of(self.host.stat(path))
+        except PermissionError:
+            return state.NOTHING
+
+    def _compare(self, entry: Entry) -> None:
+        path, new = entry.path, entry.new
+        old = base = entry.base or state.UNPROVEN
+        if new.kind == OTHER:
+            new = _GONE  # A socket means nothing once its server has ended.
+        if base.kind == UNKNOWN or (base.kind == ABSENT and entry.new.kind == DELETED):
+            old = state.examined(self.host, path, self.on_host(path))
+            base = state.UNPROVEN._replace(rest=base.rest) if old.kind != ABSENT else base
+        if new.kind == FILE and entry.status.st_nlink > 1:
+            self.links.setdefault(new.inode, []).append(path)
+        if new.kind == FOLDER and entry.covers:
+            self.covering.add(path)
+            if old.kind == FOLDER:
+                self._find_left_out(path)
+
+        if new.kind == DELETED:
+            kinds = "" if old.kind in (ABSENT, entry.new.kind) else REMOVED
+        elif old.kind == ABSENT:
+            kinds = ADDED
+        elif (old.kind == FOLDER) != (new.kind == FOLDER):
+            kinds = REMOVED + ADDED
+        else:
+            kinds = MODIFIED if self._differs(path, new, old) else ""
+        for kind in kinds:
+            self.deltas.append(Delta(path, kind, _GONE if kind == REMOVED else new, base))
+        if not kinds:
+            self.unchanged[path] = base
+
+    def _find_left_out(self, folder: bytes) -> None:
+        for path in self.bases.children(folder):
+            base = self.bases.records[path]
+            if base.kind == UNKNOWN and self.on_host(path).kind == ABSENT:
+                continue
+            if self.tree.stat(path) is None:
+                self.deltas.append(Delta(path, REMOVED, _GONE, base))
+
+    def _differs(self, path: bytes, new: State, old: State) -> bool:
+        if new.kind != old.kind or not state.same_attributes(new, old):
+            return True
+        if new.kind == FOLDER:
+            # An engine's stand-in for a folder may lack its xattrs, so their loss is no change.
+            return state.examined(self.tree, path, new).xattrs not in ("", old.xattrs)
+        if new.kind == FILE and new.size != old.size and not gitindex.is_index(path):
+            return True
+        if new.kind == FILE and not old.digest:
+            intact = state.is_still(self.host, path, self.on_host(path), old)
+            readable = intact and os.access(path, os.R_OK)
+            return not (readable and state.equal_files(self.tree, self.host, path))
+        return not state.same(state.examined(self.tree, path, new), old)
+
+    def within(self, places: Sequence[bytes]) -> list[Delta]:
+        """The deltas at or below any of `places`; all of them if there are none."""
+        if not places:
+            return self.deltas
+        wanted = set(places)
+        found = [delta for delta in self.deltas if paths.enclosing(delta.path, wanted)]
+        deleted = {delta.path for delta in self.deltas if delta.kind == REMOVED}
+        for place in wanted - {paths.ROOT}:
+            above = paths.parent(place)
+            inside = paths.enclosing(above, deleted) and not paths.enclosing(above, wanted)
+            base = self.bases.records.get(place, state.NOTHING)
+            if inside and base.kind != ABSENT:
+                found.append(Delta(place, REMOVED, _GONE, base))
+        return in_order(found)
+
+
+def in_order(deltas: Iterable[Delta]) -> list[Delta]:
+    return sorted(deltas, key=_order)

@@ -1,0 +1,145 @@
+"""Exact copies of files and trees: shared blocks where the file system can, and holes kept."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import stat
+from collections.abc import Callable, Iterator
+
+from chimera import paths
+from chimera.linux import abi, folders
+from chimera.linux.folders import Folders
+from chimera.workspace.state import CHUNK
+from chimera.workspace.tree import Tree
+
+
+def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and length of each stretch of a file that is no hole."""
+    end = 0
+    while end < size:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                raise
+            return
+        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
+        yield start, end - start
+
+
+def copy_content(source: int, target: int, size: int) -> None:
+    try:
+        fcntl.ioctl(target, abi.FICLONE, source)
+        return
+    except OSError:
+        pass
+    for offset, length in extents(source, size):
+        os.lseek(target, offset, os.SEEK_SET)
+        end = offset + length
+        while offset < end and (
+            sent := os.sendfile(target, source, offset, min(end - offset, 64 * CHUNK))
+        ):
+            offset += sent
+    os.ftruncate(target, size)
+
+
+def copy_tree(
+    source: Folders, top: bytes, target: Folders, into: bytes, tick: Callable[[], None]
+) -> None:
+    """Copy the entry `top`, with all below it, to the new path `into`."""
+    first_names: dict[int, bytes] = {}
+    pending = [(top, into)]
+    made: list[tuple[bytes, os.stat_result]] = []
+    while pending:
+        old, new = pending.pop()
+        status = source.stat(old)
+        if status is None:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), old)
+        tick()
+        if stat.S_ISDIR(status.st_mode):
+            if new != paths.ROOT:
+                folder, name = target.locate(new)
+                os.mkdir(name, 0o700, dir_fd=folder)
+            fd = _open(source, old, status)
+            try:
+                _copy_xattrs(fd, folders.through_proc(target.at(new)))
+                names = [os.fsencode(name) for name in os.listdir(fd)]
+            finally:
+                os.close(fd)
+            pending += [(paths.join(old, n), paths.join(new, n)) for n in names]
+            made.append((new, status))
+        elif status.st_ino in first_names:
+            link(target, first_names[status.st_ino], new)
+        else:
+            _copy_leaf(source, old, target, new, status)
+            _finish(source, target, new, status)
+            if status.st_nlink > 1 and stat.S_ISREG(status.st_mode):
+                first_names[status.st_ino] = new
+    for new, status in reversed(made):
+        _finish(source, target, new, status)
+
+
+def link(side: Folders, existing: bytes, new: bytes) -> None:
+    folder, name = side.locate(existing)
+    folder = os.dup(folder)
+    try:
+        new_folder, new_name = side.locate(new)
+        os.link(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder, follow_symlinks=False)
+    finally:
+        os.close(folder)
+
+
+def _open(source: Folders, path: bytes, status: os.stat_result) -> int:
+    """A tree lends itself permissions. Any other source is about to be deleted."""
+    needed = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
+    closed = status.st_mode & needed != needed and status.st_uid == os.geteuid() != 0
+    if closed and not isinstance(source, Tree):
+        source.chmod(path, stat.S_IMODE(status.st_mode) | needed)
+    return source.open(path)
+
+
+def _copy_leaf(
+    source: Folders, old: bytes, target: Folders, new: bytes, status: os.stat_result
+) -> None:
+    folder, name = target.locate(new)
+    if stat.S_ISLNK(status.st_mode):
+        os.symlink(source.readlink(old), name, dir_fd=folder)
+    elif not stat.S_ISREG(status.st_mode):
+        os.mknod(name, stat.S_IFMT(status.st_mode), status.st_rdev, dir_fd=folder)
+    else:
+        with open(_open(source, old, status), "rb", 0) as original:
+            fd = os.open(name, folders.CREATE, 0o600, dir_fd=folder)
+            try:
+                copy_content(original.fileno(), fd, status.st_size)
+                _copy_xattrs(original.fileno(), fd)
+            finally:
+                os.close(fd)
+
+
+def _copy_xattrs(source: int, target: int | bytes) -> None:
+    try:
+        names = os.listxattr(source)
+    except OSError:
+        return
+    for name in names:
+        try:
+            os.setxattr(target, name, os.getxattr(source, name))
+        except OSError:
+            if name.startswith("user."):
+                raise
+
+
+def _finish(source: Folders, target: Folders, path: bytes, status: os.stat_result) -> None:
+    folder, name = target.locate(path)
+    if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
+        try:
+            os.chown(name, status.st_uid, status.st_gid, dir_fd=folder, follow_symlinks=False)
+        except PermissionError:
+            pass
+    times = (status.st_atime_ns, status.st_mtime_ns)
+    os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+    if not stat.S_ISLNK(status.st_mode):
+        mode = source.mode(status) if isinstance(source, Tree) else stat.S_IMODE(status.st_mode)
+        folders.chmod_at(folder, name, mode)

@@ -1,0 +1,102 @@
+"""A workspace's manifest: the format version, the policy and how the last run ended."""
+
+from __future__ import annotations
+
+from chimera import jsontext, paths, text
+from chimera.policy import options
+from chimera.policy.model import Policy
+from chimera.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+FILE = b"manifest.json"
+FORMAT = 1
+SPELLINGS = ("overlay",)
+
+
+class NewerFormatError(ValueError):
+    """Written by a later release."""
+
+
+class Manifest(Record):
+    created: float
+    cwd: bytes
+    project: bytes
+    home: bytes
+    command: tuple[bytes, ...]
+    policy: Policy
+    name: str | None = None
+    spelling: str = "overlay"
+    hidden: tuple[bytes, ...] = ()
+    """What the last run hid."""
+    began: int = 0
+    """When the run began whose changes still lack base records, in nanoseconds; else 0."""
+    boot: str = ""
+    """The boot in which the tree was last written without a sync."""
+    entries: int = 0
+    size: int = 0
+    """With `entries`, a tally of the tree. If it differs after a reboot, data was lost."""
+    suspect: bool = False
+
+    def encode(self) -> bytes:
+        fields = {"format": FORMAT, **self._asdict(), "policy": self.policy.to_json()}
+        return jsontext.dumps(fields).encode() + b"\n"
+
+
+def decode(raw: bytes) -> Manifest:
+    """Raises ValueError, with the flaw as its text."""
+    try:
+        stored = jsontext.loads(raw)
+    except ValueError:
+        raise ValueError("it is not JSON") from None
+    if not isinstance(stored, dict):
+        raise ValueError("it is no JSON object")
+    version = _field(stored, "format", int)
+    if version > FORMAT:
+        raise NewerFormatError(f"format {version}")
+    if version < 1:
+        raise ValueError(f"there is no format {version}")
+    manifest = Manifest(
+        created=float(_field(stored, "created", int, float)),
+        cwd=_path(_field(stored, "cwd", str)),
+        project=_path(_field(stored, "project", str)),
+        home=_path(_field(stored, "home", str)),
+        command=tuple(map(text.encode, _strings(stored, "command"))),
+        policy=Policy.from_json(stored.get("policy")),
+        name=_field(stored, "name", str, type(None)),
+        spelling=_field(stored, "spelling", str),
+        hidden=tuple(map(_path, _strings(stored, "hidden"))),
+        began=_field(stored, "began", int),
+        boot=_field(stored, "boot", str),
+        entries=_field(stored, "entries", int),
+        size=_field(stored, "size", int),
+        suspect=_field(stored, "suspect", bool),
+    )
+    if manifest.spelling not in SPELLINGS:
+        raise NewerFormatError(f"the spelling {text.quote(manifest.spelling)}")
+    if manifest.name is not None and not options.is_name(manifest.name):
+        raise ValueError("its name is not valid")
+    return manifest
+
+
+def _field(stored: dict[str, Any], name: str, *types: type) -> Any:
+    value: Any = stored.get(name)
+    if type(value) not in types or (type(value) in (int, float) and not 0 <= value < 2**63):
+        raise ValueError(f"its field {name} is missing or wrong")
+    return value
+
+
+def _strings(stored: dict[str, Any], name: str) -> list[str]:
+    items: list[str] = _field(stored, name, list)
+    if not all(isinstance(item, str) for item in items):
+        raise ValueError(f"its field {name} is wrong")
+    return items
+
+
+def _path(spelled: str) -> bytes:
+    path = text.encode(spelled)
+    if not paths.is_normal(path):
+        raise ValueError(f"{text.quote(spelled)} is no absolute path")
+    return path

@@ -1,0 +1,75 @@
+"""The journal of a folder that is being moved into the tree, and its recovery.
+
+To rename a host folder, its contents are first moved into a new folder beside it, which then
+takes its name. If that is interrupted, the contents are put back before anyone reads the tree.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import jsontext, paths, text
+from chimera.linux import folders, host
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.workspace.store import Stored
+    from chimera.workspace.tree import Tree
+
+FILE = b"move.json"
+
+
+def begin(stored: Stored, folder: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
+    """`modes` has the true mode of each folder that is opened up for the move."""
+    entry = {"folder": folder, "spare": spare, "modes": modes}
+    folders.replace_file(stored.fd, FILE, jsontext.dumps(entry).encode())
+
+
+def end(stored: Stored) -> None:
+    os.unlink(FILE, dir_fd=stored.fd)
+
+
+def recover(stored: Stored, tree: Tree) -> None:
+    if not stored.has(FILE):
+        return
+    try:
+        entry = jsontext.loads(host.read(FILE, stored.fd))
+    except ValueError:  # torn by a crash of the machine, which marks the workspace as suspect
+        end(stored)
+        return
+    spare = text.encode(entry["spare"])
+    if tree.stat(spare):
+        _put_back(tree, spare, text.encode(entry["folder"]))
+        folders.remove_tree(tree.writable(paths.parent(spare)), paths.split(spare)[1])
+    tree.give_back()
+    tree.forget()
+    for spelled, mode in sorted(entry["modes"].items(), reverse=True):
+        if _is_folder(tree.stat(text.encode(spelled))):
+            tree.chmod(text.encode(spelled), mode)
+    end(stored)
+
+
+def _is_folder(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+def _put_back(tree: Tree, spare: bytes, folder: bytes) -> None:
+    pending = [(spare, folder)]
+    while pending:
+        source, target = pending.pop()
+        for name in tree.names(source):
+            moved, home = paths.join(source, name), paths.join(target, name)
+            is_folder, there = _is_folder(tree.stat(moved)), tree.stat(home)
+            if is_folder and _is_folder(there):
+                pending.append((moved, home))
+            else:
+                if is_folder and there:  # a whiteout: the folder had been emptied and removed
+                    tree.set_opaque(moved, True)
+                    folders.remove_tree(tree.writable(target), name)
+                above = os.dup(tree.writable(source))
+                try:
+                    os.rename(name, name, src_dir_fd=above, dst_dir_fd=tree.writable(target))
+                finally:
+                    os.close(above)
+                tree.forget(moved)

@@ -1,0 +1,137 @@
+"""A workspace opened for review or apply, with whatever a run or a crash left undone finished."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
+from typing import Self
+
+from chimera import errors, paths
+from chimera.errors import ChimeraError, WorkspaceError
+from chimera.hiding import resolve
+from chimera.linux import folders, host, mounts
+from chimera.workspace import moves, store, witness
+from chimera.workspace.bases import Bases
+from chimera.workspace.changes import Changes
+from chimera.workspace.progress import SILENT, Progress
+from chimera.workspace.recorder import Recorder
+from chimera.workspace.state import FILE
+from chimera.workspace.tree import Tree
+from chimera.workspace.walk import walk
+from chimera.workspace.witness import Witness
+
+
+class Opened:
+    """With `live`, someone else holds the lock: the view is a snapshot, and nothing is written."""
+
+    def __init__(self, stored: store.Stored, progress: Progress, *, live: bool = False) -> None:
+        self.stored, self.progress, self.live = stored, progress, live
+        self.hidden = frozenset(stored.manifest.hidden)
+        with ExitStack() as stack:
+            self.tree = stack.enter_context(Tree(stored, locked=not live))
+            self.host = stack.enter_context(folders.Folders(paths.ROOT))
+            self.bases = stack.enter_context(closing(Bases(stored)))
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @cached_property
+    def changes(self) -> Changes:
+        self.progress.begin("comparing", self.stored.manifest.entries)
+        return Changes(
+            self.tree, self.host, self.bases, self.hidden, live=self.live, tick=self.progress.tick
+        )
+
+    def protect_current_secrets(self) -> None:
+        """The workspace may come from elsewhere, and the host may have gained keys since."""
+        now = resolve.resolve(self.stored.manifest.policy, self.stored.store.path, mounts.current())
+        self.hidden = self.hidden.union(now.protected)
+
+    def recover(self) -> None:
+        manifest = self.stored.manifest
+        same_boot = manifest.boot in ("", host.boot_id())
+        if manifest.began:
+            seen = Witness.load(self.stored.fd, manifest.began, same_boot=same_boot)
+            if self.live:
+                recorder = Recorder(self.tree, self.host, self.bases, seen, self.hidden)
+                recorder.keeps_copies = False
+                for _ in recorder.record(live=True):
+                    pass
+            else:
+                self.settle(seen, suspect=not same_boot)
+        elif not same_boot and not self.live and not self.stored.unfinished():
+            lost = tally(self.tree, self.bases) != (manifest.entries, manifest.size)
+            self.stored.save(manifest._replace(boot="", suspect=manifest.suspect or lost))
+
+    def settle(self, seen: Witness, *, suspect: bool = False) -> None:
+        """Close the books of a run whose processes have all ended."""
+        folders.remove_tree(self.stored.fd, store.WORK)
+        moves.recover(self.stored, self.tree)
+        self.progress.begin("recording changes")
+        present, entries, size = set(), 0, 0
+        for entry in Recorder(self.tree, self.host, self.bases, seen, self.hidden).record():
+            self.progress.tick()
+            if entry.path in self.bases.records:
+                present.add(entry.path)
+            entries += 1
+            size += entry.new.size if entry.new.kind == FILE else 0
+        self.bases.keep_only(present)
+        self.bases.save()
+        folders.remove_tree(self.stored.fd, witness.FILE)
+        manifest = self.stored.manifest
+        suspect = suspect or manifest.suspect
+        self.stored.save(manifest._replace(began=0, entries=entries, size=size, suspect=suspect))
+
+
+def tally(tree: Tree, bases: Bases, *, live: bool = False) -> tuple[int, int]:
+    """How many entries the tree has, and how many bytes its files hold."""
+    entries = size = 0
+    for entry in walk(tree, bases, live=live):
+        entries += 1
+        size += entry.new.size if entry.new.kind == FILE else 0
+    return entries, size
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turn a failed system call into an error that a user can act on."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ChimeraError | BrokenPipeError):
+            raise
+        raise WorkspaceError(errors.explain(error, doing)) from error
+
+
+@contextmanager
+def reading(stored: store.Stored, progress: Progress = SILENT) -> Iterator[Opened]:
+    """Open a workspace to look at it, also while it is in use."""
+    live = not stored.try_lock()
+    with explained(f"read workspace {stored.id}"), Opened(stored, progress, live=live) as opened:
+        opened.recover()
+        yield opened
+
+
+@contextmanager
+def locked(stored: store.Stored, doing: str, progress: Progress = SILENT) -> Iterator[Opened]:
+    stored.lock()
+    with explained(f"{doing} workspace {stored.id}"), Opened(stored, progress) as opened:
+        opened.recover()
+        yield opened
+
+
+def real_place(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> bytes:
+    """A path that a user gave, as the tree would spell it. A last symlink means the link."""
+    given = os.fsencode(path)
+    if not given or b"\0" in given:
+        raise errors.UsageError("a path is empty or holds a NUL byte; is a shell variable unset?")
+    folder, name = os.path.split(given)
+    if name in (b"", b".", b".."):
+        return os.path.realpath(given)
+    return paths.join(os.path.realpath(folder or b"."), name)

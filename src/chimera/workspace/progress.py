@@ -1,0 +1,19 @@
+"""How long work tells whoever is watching that it moves."""
+
+from __future__ import annotations
+
+
+class Progress:
+    """Tells nobody. The command line has a subclass that draws on the terminal."""
+
+    def begin(self, doing: str, total: int = 0) -> None:
+        """A new stretch of work, of `total` steps if that is known."""
+
+    def tick(self) -> None:
+        """One step is done."""
+
+    def end(self) -> None:
+        """Something else is about to be printed."""
+
+
+SILENT = Progress()

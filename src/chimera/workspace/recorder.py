@@ -1,0 +1,158 @@
+"""Records bases after the fact, where a witness proves them. It never guesses."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+
+from chimera import paths
+from chimera.linux.folders import Folders
+from chimera.workspace import state
+from chimera.workspace.bases import MOST_COPIED, Bases
+from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
+from chimera.workspace.tree import Tree
+from chimera.workspace.walk import Entry, walk
+from chimera.workspace.witness import Witness
+
+# Deleting a home folder must not make the exit read all of it. Deleted files past this much are
+# known by inode, size and time, so for them a touch on the host counts as a conflict.
+_MOST_DELETED_HASHED = 1 << 30
+_MOST_HASHED_LIVE = 4 << 20
+
+
+class Recorder:
+    def __init__(
+        self, tree: Tree, host: Folders, bases: Bases, witness: Witness, hidden: frozenset[bytes]
+    ) -> None:
+        self._tree, self._host, self._bases = tree, host, bases
+        self._witness = witness
+        self._hidden = hidden
+        self._room = _MOST_DELETED_HASHED
+        self._same: dict[bytes, bool] = {}
+        self.keeps_copies = True
+
+    def record(self, *, live: bool = False, brief: bool = False) -> Iterator[Entry]:
+        """Give every entry a base, yielding each. With `brief`, long work is left for later."""
+        for entry in walk(self._tree, self._bases, live=live):
+            path, base = entry.path, entry.base
+            if base is None and not (brief and self._is_long(entry)):
+                base = self._capture(path, entry.new)
+                self._bases.add(path, base)
+            if base and entry.covers and base.kind in (FOLDER, UNKNOWN) and not base.rest:
+                for _ in self._list(path):
+                    if brief:
+                        yield entry
+            yield entry
+
+    def _is_long(self, entry: Entry) -> bool:
+        now = self._look(entry.path)
+        return now.kind == FILE and now.size > _MOST_HASHED_LIVE
+
+    def _look(self, path: bytes) -> State:
+        try:
+            return state.of(self._host.stat(path))
+        except PermissionError:
+            return state.UNPROVEN
+
+    def _is_same_folder(self, folder: bytes) -> bool:
+        if folder not in self._same:
+            self._same[folder] = self._witness.is_same_folder(self._host, folder)
+        return self._same[folder]
+
+    def _capture(self, path: bytes, new: State) -> State:
+        if paths.enclosing(path, self._hidden):
+            return state.UNPROVEN
+        try:
+            status = self._host.stat(path)
+            now = state.of(status)
+            if status and now.kind == FOLDER:
+                if self._is_same_folder(path):
+                    return self._folder(path, status, new)
+            elif status and self._is_same_folder(paths.parent(path)):
+                proven = self._leaf(path, now, new) if self._witness.is_old(status) else None
+                proven = proven or self._git_index(path)
+                if proven:
+                    return proven
+            # The guest can only have deleted what it saw, whatever was there at first.
+            if new.kind != DELETED and self._witness.was_absent(
+                self._host, path, absent_now=status is None
+            ):
+                return state.NOTHING
+        except PermissionError:
+            pass
+        return state.UNPROVEN
+
+    def _folder(self, path: bytes, status: os.stat_result, new: State) -> State:
+        base = state.examined(self._host, path, state.of(status))
+        if new.kind != FOLDER:
+            return base
+        if os.geteuid() not in (0, base.uid):
+            # An engine stood a folder of the user's in for it. Its mode is not the guest's doing.
+            return base._replace(mode=new.mode)
+        if self._witness.is_old(status) or base.mode == new.mode:
+            return base
+        mode = self._witness.mode(path)
+        return state.UNPROVEN if mode is None else base._replace(mode=mode)
+
+    def _leaf(self, path: bytes, now: State, new: State) -> State | None:
+        if new.kind == DELETED and now.kind == FILE:
+            if now.size > self._room:
+                return now
+            self._room -= now.size
+        base = state.examined(self._host, path, now)
+        if self.keeps_copies and new.kind == now.kind == FILE and base.digest:
+            content = state.read_file(self._host, path, now.size) if _is_small(now) else b"\0"
+            if b"\0" not in content:
+                base = base._replace(copy=self._bases.store_copy(content))
+        return base if self._look(path)[:6] == now[:6] else None
+
+    def _git_index(self, path: bytes) -> State | None:
+        """Git replaces its index and never edits it, so the one held open is the original."""
+        held = self._witness.git_index
+        if held is None or held[0] != path:
+            return None
+        first = state.of(os.fstat(held[1]))
+        if first.mtime > self._witness.began:
+            return None
+        return first._replace(digest=state.hash_open_file(path, held[1], first.size))
+
+    def _list(self, top: bytes) -> Iterator[None]:
+        """Record all that the host has below a folder which the guest deleted or replaced."""
+        pending = [top]
+        listed = []
+        while pending:
+            folder = pending.pop()
+            names, rest = self._names(folder)
+            for name in names:
+                path = paths.join(folder, name)
+                base = self._bases.records.get(path)
+                if base is None and path not in self._hidden:
+                    status = self._tree.stat(path)
+                    new = state.in_tree(self._tree, status) if status else State(DELETED)
+                    base = self._capture(path, new)
+                    self._bases.add(path, base)
+                if base and base.kind in (FOLDER, UNKNOWN) and not base.rest:
+                    pending.append(path)
+                yield
+            listed.append((folder, rest))
+        # The mark goes on last, so that a listing which was cut short is made again.
+        for folder, rest in reversed(listed):
+            self._bases.add(folder, self._bases.records[folder]._replace(rest=rest))
+
+    def _names(self, folder: bytes) -> tuple[set[bytes], str]:
+        if paths.enclosing(folder, self._hidden):
+            return set(), UNKNOWN
+        try:
+            names = set(self._host.names(folder))
+            status = os.fstat(self._host.at(folder))
+        except OSError:
+            return set(), UNKNOWN
+        first = self._witness.names(folder)
+        if first is not None:
+            return names.union(first), ABSENT
+        whole = self._witness.is_old(status) and self._is_same_folder(folder)
+        return names, ABSENT if whole else UNKNOWN
+
+
+def _is_small(file: State) -> bool:
+    return file.size <= MOST_COPIED

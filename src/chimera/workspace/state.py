@@ -1,0 +1,170 @@
+"""What is at a path: in the tree, on the host, or in a base record."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from typing import NamedTuple
+
+from chimera import text
+from chimera.linux.folders import Folders, through_proc
+from chimera.workspace import gitindex
+from chimera.workspace.tree import Tree, is_whiteout, user_xattrs
+
+FILE, FOLDER, LINK, FIFO, OTHER = "file", "folder", "link", "fifo", "other"
+ABSENT, DELETED, UNKNOWN = "absent", "deleted", "unknown"
+
+_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFIFO: FIFO}
+
+MOST_HASHED = 256 << 20
+"""A larger file is known by its inode, size and time alone."""
+CHUNK = 1 << 20
+
+
+class State(NamedTuple):
+    kind: str
+    mode: int = 0
+    size: int = 0
+    mtime: int = 0
+    ctime: int = 0
+    inode: int = 0
+    uid: int = 0
+    gid: int = 0
+    digest: str = ""
+    """The SHA-256 of a file, or the target of a link. Empty if it was not read."""
+    xattrs: str = ""
+    """A hash of the user xattrs. Empty if there are none, or if `digest` is."""
+    copy: int = -1
+    """In a base: where a copy of the content starts in the workspace's file of copies."""
+    rest: str = ""
+    """In the base of a folder that was listed: what its unrecorded names were."""
+
+
+NOTHING = State(ABSENT)
+UNPROVEN = State(UNKNOWN)
+
+
+def of(status: os.stat_result | None) -> State:
+    if status is None:
+        return NOTHING
+    mode = status.st_mode
+    return State(
+        _KINDS.get(mode & 0o170000, OTHER),
+        mode & 0o7777,
+        status.st_size,
+        status.st_mtime_ns,
+        status.st_ctime_ns,
+        status.st_ino,
+        status.st_uid,
+        status.st_gid,
+    )
+
+
+def in_tree(tree: Tree, status: os.stat_result) -> State:
+    if is_whiteout(status):
+        return State(DELETED)
+    state, mode = of(status), tree.mode(status)
+    return state if mode == state.mode else state._replace(mode=mode)
+
+
+def hash_xattrs(xattrs: dict[str, bytes]) -> str:
+    if not xattrs:
+        return ""
+    joined = b"".join(b"%s=%s;" % (os.fsencode(k), v.hex().encode()) for k, v in xattrs.items())
+    return hashlib.sha256(joined).hexdigest()[:32]
+
+
+def hash_content(path: bytes, content: bytes) -> str:
+    """Git rewrites its index whenever it looks at the files, so only the entries count."""
+    if gitindex.is_index(path):
+        content = gitindex.essence(content)
+    return hashlib.sha256(content).hexdigest()
+
+
+def read_all(fd: int, size: int) -> bytes:
+    content = os.pread(fd, size + 1, 0)
+    while len(content) < size and (more := os.pread(fd, size - len(content), len(content))):
+        content += more
+    return content
+
+
+def read_file(side: Folders, path: bytes, size: int) -> bytes:
+    fd = side.open(path)
+    try:
+        return read_all(fd, size)
+    finally:
+        os.close(fd)
+
+
+def hash_open_file(path: bytes, fd: int, size: int) -> str:
+    if size <= CHUNK or gitindex.is_index(path):
+        return hash_content(path, read_all(fd, size))
+    digest = hashlib.sha256()
+    for offset in range(0, size + 1, CHUNK):
+        digest.update(os.pread(fd, CHUNK, offset))
+    return digest.hexdigest()
+
+
+def examined(side: Folders, path: bytes, state: State, known_as: bytes = b"") -> State:
+    """`state` with its digest and xattrs filled in, as far as they can be read."""
+    try:
+        if state.kind == LINK:
+            return state._replace(digest=text.decode(side.readlink(path)))
+        if state.kind == FOLDER:
+            return state._replace(xattrs=hash_xattrs(folder_xattrs(side, path)))
+        if state.kind != FILE or state.size > MOST_HASHED:
+            return state
+        fd = side.open(path)
+    except (PermissionError, FileNotFoundError):
+        return state
+    try:
+        digest = hash_open_file(known_as or path, fd, state.size)
+        return State(*state[:8], digest, hash_xattrs(user_xattrs(fd)))
+    finally:
+        os.close(fd)
+
+
+def folder_xattrs(side: Folders, path: bytes) -> dict[str, bytes]:
+    return user_xattrs(through_proc(side.at(path)))
+
+
+def same_content(one: State, other: State) -> bool:
+    """Both must have been examined."""
+    if one.kind != other.kind:
+        return False
+    return one.kind not in (FILE, LINK) or (one.digest != "" and one.digest == other.digest)
+
+
+def same_attributes(one: State, other: State) -> bool:
+    """Only root can change owners, and only for root does the tree keep them."""
+    if one[6:8] != other[6:8] and os.geteuid() == 0:
+        return False
+    return one.mode == other.mode or one.kind == LINK
+
+
+def same(one: State, other: State) -> bool:
+    return same_content(one, other) and same_attributes(one, other) and one.xattrs == other.xattrs
+
+
+def is_still(host: Folders, path: bytes, now: State, then: State, known_as: bytes = b"") -> bool:
+    """Whether the host's entry, which is no folder, is as it was. A mere touch changes nothing."""
+    if now.kind != then.kind or not same_attributes(now, then):
+        return False
+    untouched = (now.inode, now.size, now.mtime) == (then.inode, then.size, then.mtime)
+    if now.kind == ABSENT or (untouched and now.ctime == then.ctime):
+        return True
+    if then.digest:
+        now = examined(host, path, now, known_as)
+    return untouched if now.kind == FILE and not now.digest else same(now, then)
+
+
+def equal_files(one: Folders, other: Folders, path: bytes) -> bool:
+    """Compare two files of one size that are too large to be hashed."""
+    with open(one.open(path), "rb", 0) as left, open(other.open(path), "rb", 0) as right:
+        if user_xattrs(left.fileno()) != user_xattrs(right.fileno()):
+            return False
+        while chunk := left.read(CHUNK):
+            if chunk != right.read(CHUNK):
+                return False
+    return True

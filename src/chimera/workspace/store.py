@@ -1,0 +1,287 @@
+"""The state folder: making, finding, locking and removing workspaces.
+
+Starting a run lists nothing here, so it takes no longer with many workspaces than with none.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+
+from chimera import errors, text
+from chimera.errors import UsageError, WorkspaceError
+from chimera.linux import folders, host
+from chimera.policy import options
+from chimera.workspace import manifest
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Self
+
+    from chimera.workspace.manifest import Manifest
+
+TREE = b"tree"
+WORK = b"work"
+"""An engine's scratch space. It means nothing once the run has ended."""
+UNDO = b"undo"
+RESCUED = b"rescued"
+"""Old versions that an interrupted apply could not put back, as the host had moved on."""
+STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (
+    b"apply.staging",
+    b"apply.swapping",
+    b"apply.closing",
+    b"apply.undoing",
+)
+"""The names that the folder of an unfinished apply or undo goes through."""
+
+_DISCARDED = b".discarded"
+_ELSEWHERE = "set CHIMERA_HOME to a folder of your own"
+
+
+def location() -> bytes:
+    chosen = os.environb.get(b"CHIMERA_HOME")
+    if not chosen:
+        base = os.environb.get(b"XDG_STATE_HOME", b"")
+        chosen = (base if base.startswith(b"/") else b"~/.local/state") + b"/chimera"
+    return os.path.realpath(os.path.expanduser(chosen))
+
+
+class Store:
+    def __init__(self, path: bytes | None = None) -> None:
+        self.path = path or location()
+        self.workspaces = self.path + b"/workspaces"
+        self.names = self.path + b"/names"
+        self.stage = self.path + b"/stage"
+        """An empty folder on which a sandbox may mount things, in its own namespace."""
+
+    def prepare(self) -> None:
+        """Make the folder if need be, and see that it is this user's alone."""
+        try:
+            if not os.path.isdir(self.stage):
+                os.makedirs(self.path, 0o700, exist_ok=True)
+                self._check_dedicated()
+                for folder in (self.workspaces, self.names, self.stage):
+                    os.makedirs(folder, 0o700, exist_ok=True)
+            status = os.stat(self.path)
+            self._check_owner(status)
+            if status.st_mode & 0o077:
+                os.chmod(self.path, status.st_mode & 0o700)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def _check_owner(self, status: os.stat_result) -> None:
+        if status.st_uid != os.geteuid():
+            raise WorkspaceError(
+                f"the state folder {text.show(self.path)} belongs to another user; {_ELSEWHERE}"
+            )
+
+    def _check_dedicated(self) -> None:
+        """The folder is about to be closed to others and hidden from guests."""
+        self._check_owner(os.stat(self.path))
+        if host.home() == self.path or self.path == b"/":
+            raise WorkspaceError(
+                f"{text.show(self.path)} cannot be the state folder, which guests never see; "
+                "set CHIMERA_HOME to a folder for Chimera alone"
+            )
+
+    def _unwritable(self, error: OSError) -> WorkspaceError:
+        doing = f"write to the state folder {text.show(self.path)}"
+        return WorkspaceError(
+            errors.explain(OSError(error.errno, error.strerror), doing, _ELSEWHERE)
+        )
+
+    def create(self, first: Manifest | None = None) -> Stored:
+        """A new, locked workspace. It stays out of listings until it has a manifest."""
+        self.prepare()
+        stored = None
+        try:
+            while stored is None:
+                workspace_id = os.urandom(4).hex()
+                try:
+                    os.mkdir(self.folder_of(workspace_id), 0o700)
+                except FileExistsError:
+                    continue
+                stored = Stored(self, workspace_id)
+            stored.lock()
+            os.mkdir(TREE, 0o700, dir_fd=stored.fd)
+            if first:
+                stored.save(first)
+        except BaseException as error:
+            if stored:
+                stored.discard()
+                stored.close()
+            if isinstance(error, OSError):
+                raise self._unwritable(error) from None
+            raise
+        return stored
+
+    def folder_of(self, workspace_id: str) -> bytes:
+        return self.workspaces + b"/" + workspace_id.encode()
+
+    def _listing(self) -> list[bytes]:
+        try:
+            return os.listdir(self.workspaces)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise WorkspaceError(
+                errors.explain(error, "read the state folder", _ELSEWHERE)
+            ) from None
+
+    def ids(self) -> list[str]:
+        return sorted(filter(options.is_id, map(text.decode, self._listing())))
+
+    def holder(self, name: str) -> str | None:
+        """The id of the workspace that has this name."""
+        try:
+            workspace_id = os.readlink(self.names + b"/" + name.encode()).decode()
+        except OSError:
+            return None
+        return workspace_id if os.path.isdir(self.folder_of(workspace_id)) else None
+
+    def open(self, reference: str) -> Stored:
+        """Find a workspace by id, name or unique prefix of its id."""
+        if not isinstance(reference, str) or not reference:
+            raise UsageError("a workspace is given by its id or name, and this one is empty")
+        if options.is_id(reference) and os.path.isdir(self.folder_of(reference)):
+            found = [reference]
+        elif options.is_name(reference) and (named := self.holder(reference)):
+            found = [named]
+        else:
+            found = [each for each in self.ids() if each.startswith(reference)]
+        if len(found) > 1:
+            raise WorkspaceError(f"{reference} could be {text.some(found)}; give more of the id")
+        if found:
+            self._check_owner(os.stat(self.path))
+            try:
+                return Stored(self, found[0])
+            except FileNotFoundError:
+                pass
+        raise WorkspaceError(
+            f"there is no workspace {text.quote(reference)}; `chimera workspace list` shows them"
+        )
+
+    def sweep(self) -> None:
+        """Finish removals that were interrupted."""
+        for name in self._listing():
+            if name.endswith(_DISCARDED):
+                with folders.Folders(self.workspaces) as top:
+                    folders.remove_tree(top.at(b"/"), name)
+
+
+class Stored:
+    """One workspace's folder, held open. Whoever changes it holds its lock."""
+
+    def __init__(self, store: Store, workspace_id: str) -> None:
+        self.store = store
+        self.id = workspace_id
+        self.path = store.folder_of(workspace_id)
+        self.fd = os.open(self.path, folders.LIST)
+        self._manifest: Manifest | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        # A fork of this process may still have the descriptor, and must not keep the lock.
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        os.close(self.fd)
+
+    def try_lock(self, patience: float = 0) -> bool:
+        deadline = time.monotonic() + patience
+        while True:
+            try:
+                fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                break
+            except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    return False
+                time.sleep(0.01)
+        if not os.path.isdir(self.path):
+            raise WorkspaceError(f"workspace {self.id} has just been removed")
+        self._manifest = None
+        return True
+
+    def lock(self) -> None:
+        """Waits a moment, since a listing or a sandbox that is being killed lets go soon."""
+        if not self.try_lock(patience=1):
+            raise WorkspaceError(
+                f"workspace {self.id} is in use; wait until the command that uses it has ended"
+            )
+
+    def has(self, name: bytes) -> bool:
+        return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
+
+    def unfinished(self) -> bytes | None:
+        return next((phase for phase in PHASES if self.has(phase)), None)
+
+    def refuse_unfinished(self) -> None:
+        if self.unfinished():
+            raise WorkspaceError(
+                f"an apply or undo of workspace {self.id} was interrupted; first run "
+                f"`chimera workspace apply {self.id}` or `chimera workspace undo {self.id}`"
+            )
+
+    @property
+    def manifest(self) -> Manifest:
+        if self._manifest is None:
+            self._manifest = self._load()
+        return self._manifest
+
+    def _load(self) -> Manifest:
+        try:
+            return manifest.decode(host.read(manifest.FILE, self.fd))
+        except manifest.NewerFormatError as error:
+            raise WorkspaceError(
+                f"workspace {self.id} uses {error}, which is newer than this Chimera; "
+                "upgrade chimera-sandbox to open it"
+            ) from None
+        except (OSError, ValueError) as error:
+            flaw = error.strerror if isinstance(error, OSError) else str(error)
+            raise self.damaged("manifest", flaw or "") from None
+
+    def damaged(self, part: str, flaw: str) -> WorkspaceError:
+        return WorkspaceError(
+            f"the {part} of workspace {self.id} is damaged ({text.escape(flaw)}); its files are "
+            f"in {text.show(self.path)}/tree, and `chimera workspace rm {self.id}` discards them"
+        )
+
+    def save(self, new: Manifest, *, sync: bool = False) -> None:
+        if new.name and self.store.holder(new.name) != self.id:
+            self._claim(new.name)
+        folders.replace_file(self.fd, manifest.FILE, new.encode(), sync=sync)
+        if self._manifest and self._manifest.name != new.name:
+            self._release(self._manifest.name)
+        self._manifest = new
+
+    def _claim(self, name: str) -> None:
+        link = self.store.names + b"/" + name.encode()
+        if os.path.islink(link) and not self.store.holder(name):
+            os.unlink(link)
+        try:
+            os.symlink(self.id, link)
+        except FileExistsError:
+            raise WorkspaceError(
+                f"the name {name} is taken by workspace {self.store.holder(name)}; "
+                f"resume it with `-w {name}`, or choose another name"
+            ) from None
+
+    def _release(self, name: str | None) -> None:
+        if name and self.store.holder(name) == self.id:
+            os.unlink(self.store.names + b"/" + name.encode())
+
+    def discard(self) -> None:
+        """Remove the workspace. It vanishes at once, so nobody can open half of it."""
+        self._release(self._manifest.name if self._manifest else None)
+        with folders.Folders(self.store.workspaces) as top:
+            above, name = top.locate(b"/" + self.id.encode())
+            try:
+                os.rename(name, name + _DISCARDED, src_dir_fd=above, dst_dir_fd=above)
+                name += _DISCARDED
+            except OSError:
+                pass  # Even a new name can need room, and a full disk has none.
+            folders.remove_tree(above, name)

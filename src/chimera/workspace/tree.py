@@ -1,0 +1,174 @@
+"""A workspace's tree: it mirrors host paths and holds what the guest wrote.
+
+This is the one module that knows how deletions are spelled. A deleted path is a character
+device 0:0, a *whiteout*. A folder that replaces the host's instead of merging with it is
+*opaque*: it carries `user.overlay.opaque`.
+
+A guest can close a file or folder even to its owner. To read it all the same, the tree *lends*
+itself the missing permission, notes that in a journal first, and gives it back on closing.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from chimera import jsontext, paths, text
+from chimera.linux import folders, host
+from chimera.workspace import store
+
+OWN_XATTRS = "user.overlay."
+_OPAQUE = "user.overlay.opaque"
+_LENT = b"lent.jsonl"
+
+
+def is_whiteout(status: os.stat_result) -> bool:
+    return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
+
+
+def is_opaque(side: folders.Folders, folder: bytes) -> bool:
+    try:
+        return os.getxattr(folders.through_proc(side.at(folder)), _OPAQUE) == b"y"
+    except OSError as error:
+        if error.errno in (errno.ENODATA, errno.ENOTSUP):
+            return False
+        raise
+
+
+def user_xattrs(file: int | bytes) -> dict[str, bytes]:
+    """The extended attributes that count as part of a file."""
+    try:
+        names = os.listxattr(file)
+    except OSError as error:
+        if error.errno != errno.ENOTSUP:
+            raise
+        return {}
+    return {
+        name: os.getxattr(file, name)
+        for name in sorted(names)
+        if name.startswith("user.") and not name.startswith(OWN_XATTRS)
+    }
+
+
+class Tree(folders.Folders):
+    def __init__(self, stored: store.Stored, *, locked: bool = True) -> None:
+        """Without the lock a sandbox may be running, so nothing is lent or written."""
+        try:
+            super().__init__(store.TREE, stored.fd)
+        except folders.MISSING:
+            raise stored.damaged("tree", "it is missing") from None
+        self._workspace = stored.fd
+        self._lends = locked and os.geteuid() != 0
+        self._lent: dict[int, tuple[bytes, int]] = {}
+        if locked and stored.has(_LENT):
+            for line in host.read(_LENT, stored.fd).split(b"\n")[:-1]:
+                inode, path, mode = jsontext.loads(line)
+                self._lent.setdefault(inode, (text.encode(path), mode))
+            self.give_back()
+
+    def close(self) -> None:
+        try:
+            self.give_back()
+        finally:
+            super().close()
+
+    def _enter(self, above: int, folder: bytes) -> int:
+        fd = super()._enter(above, folder)
+        self._lend(fd, folder, 0o500)
+        return fd
+
+    def _lend(self, fd: int, path: bytes, bits: int) -> None:
+        if not self._lends:
+            return
+        status = os.fstat(fd)
+        mode = stat.S_IMODE(status.st_mode)
+        if mode & bits == bits or stat.S_ISLNK(status.st_mode):
+            return
+        if status.st_ino not in self._lent:
+            flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
+            journal = os.open(_LENT, flags, 0o600, dir_fd=self._workspace)
+            try:
+                line = jsontext.dumps([status.st_ino, path, mode]) + "\n"
+                folders.write_all(journal, line.encode())
+            finally:
+                os.close(journal)
+            self._lent[status.st_ino] = (path, mode)
+        os.chmod(b"/proc/self/fd/%d" % fd, mode | bits)
+
+    def give_back(self) -> None:
+        if not self._lent:
+            return
+        lends, self._lends = self._lends, False
+        for inode, (path, mode) in sorted(self._lent.items(), key=lambda pair: pair[1])[::-1]:
+            try:
+                status = self.stat(path)
+            except PermissionError:
+                continue  # An interrupted attempt had already closed the folder above.
+            if status and status.st_ino == inode:
+                self.chmod(path, mode)
+        os.unlink(_LENT, dir_fd=self._workspace)
+        self._lent.clear()
+        self._lends = lends
+        self.forget()
+
+    def mode(self, status: os.stat_result) -> int:
+        """The permissions that the guest gave to an entry."""
+        lent = self._lent.get(status.st_ino)
+        return lent[1] if lent else stat.S_IMODE(status.st_mode)
+
+    def open(self, path: bytes) -> int:
+        try:
+            return super().open(path)
+        except PermissionError:
+            folder, name = self.locate(path)
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+            try:
+                self._lend(fd, path, 0o400)
+            finally:
+                os.close(fd)
+            return super().open(path)
+
+    def writable(self, folder: bytes) -> int:
+        """`at`, for a folder whose entries or attributes are about to change."""
+        fd = self.at(folder)
+        self._lend(fd, folder, 0o700)
+        return fd
+
+    def is_opaque(self, folder: bytes) -> bool:
+        return is_opaque(self, folder)
+
+    def set_opaque(self, folder: bytes, opaque: bool) -> None:
+        if opaque != self.is_opaque(folder):
+            path = folders.through_proc(self.writable(folder))
+            if opaque:
+                os.setxattr(path, _OPAQUE, b"y")
+            else:
+                os.removexattr(path, _OPAQUE)
+
+    def white_out(self, path: bytes) -> None:
+        folder, name = paths.split(path)
+        os.mknod(name, stat.S_IFCHR, 0, dir_fd=self.writable(folder))
+
+    def replaced(self, path: bytes) -> bytes | None:
+        """The entry, at `path` or above, by which the guest deleted or replaced the host's."""
+        walked = paths.ROOT
+        for name in paths.parts(path):
+            walked = paths.join(walked, name)
+            status = self.stat(walked)
+            if status is None:
+                return None
+            if not stat.S_ISDIR(status.st_mode) or self.is_opaque(walked):
+                return walked
+        return None
+
+
+def can_hold_deletions(folder: int) -> bool:
+    """Whether this file system takes the attribute that marks an opaque folder."""
+    try:
+        os.setxattr(folder, "user.chimera", b"")
+    except OSError as error:
+        if error.errno == errno.ENOTSUP:
+            return False
+        raise
+    return True

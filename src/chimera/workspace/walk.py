@@ -1,0 +1,53 @@
+"""A walk through the tree that pairs each entry with its base."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from chimera import paths
+from chimera.linux import folders
+from chimera.workspace import state
+from chimera.workspace.bases import Bases, implied_by
+from chimera.workspace.state import FOLDER, State
+from chimera.workspace.tree import Tree
+
+
+class Entry(NamedTuple):
+    path: bytes
+    new: State
+    base: State | None
+    """None if it has not been recorded yet."""
+    covers: bool
+    """Whether it hides all that the host has below this path."""
+    status: os.stat_result
+
+
+def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
+    """Folders come before what they hold. A base added meanwhile counts for what follows.
+
+    With `live` a sandbox is at work in the tree, and what vanishes or is closed is passed over.
+    """
+    passed_over = (*folders.MISSING, PermissionError) if live else ()
+    pending: list[tuple[bytes, State | None, bool]] = [(paths.ROOT, None, False)]
+    while pending:
+        folder, base, covered = pending.pop()
+        base = bases.records.get(folder, base)
+        implied = implied_by(base) if base else None
+        prefix = paths.join(folder, b"")
+        try:
+            names = tree.names(folder)
+        except passed_over:
+            continue
+        for name in names:
+            path = prefix + name
+            try:
+                status = os.stat(name, dir_fd=tree.at(folder), follow_symlinks=False)
+                new = state.in_tree(tree, status)
+                covers = new.kind != FOLDER or covered or tree.is_opaque(path)
+            except passed_over:
+                continue
+            yield Entry(path, new, bases.records.get(path, implied), covers, status)
+            if new.kind == FOLDER:
+                pending.append((path, implied, covers))

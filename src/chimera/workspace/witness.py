@@ -1,0 +1,187 @@
+"""Proof of what the host looked like when a run began.
+
+An engine that cannot see a copy-up records the base later, from the host. That is sound only
+for an entry that has not changed since the run began, which its ctime shows. A ctime cannot
+show that a name was absent, or that a folder above was not swapped for another, once anything
+else in that folder has changed. For that, the project's folders are listed while the run starts.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import time
+
+from chimera import jsontext, paths, text
+from chimera.linux import folders, host
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+FILE = b"witness.jsonl"
+
+# Past this the survey stops. What it has not reached is proven by ctimes alone.
+_MOST_BYTES = 4 << 20
+_FOLDER_COST = 300
+
+
+def pass_tick(folder: int, began: int) -> None:
+    """Wait until any change to a file gets a ctime later than `began`.
+
+    File times come from a clock that lags by up to a tick. Since Linux 6.13 a change right
+    after a stat pulls that clock forward, so this does not sleep there.
+    """
+    for attempt in range(100):
+        if os.fstat(folder).st_ctime_ns > began:
+            return
+        if attempt > 1:
+            time.sleep(0.0005)
+        os.utime(folder)
+
+
+class Witness:
+    def __init__(self, began: int) -> None:
+        self.began = began
+        self.git_index: tuple[bytes, int] | None = None
+        """The project's git index, held open. Editors rewrite it all the time."""
+        self._seen: dict[bytes, tuple[int, int, int]] = {}
+        self._names: dict[bytes, bytes] = {}
+
+    def close(self) -> None:
+        if self.git_index:
+            os.close(self.git_index[1])
+            self.git_index = None
+
+    def is_old(self, status: os.stat_result) -> bool:
+        # A whole second suggests a file system that rounds times down, by up to two seconds.
+        slack = 0 if status.st_ctime_ns % 10**9 else 2 * 10**9
+        return status.st_ctime_ns + slack <= self.began
+
+    def anchor(self, places: list[bytes]) -> None:
+        """Note which folders these are, and those above them. Call before the guest starts."""
+        for place in places:
+            for folder in (place, *paths.ancestors(place)):
+                if folder in self._seen:
+                    break
+                try:
+                    status = os.lstat(folder)
+                except OSError:
+                    continue
+                self._seen[folder] = (status.st_dev, status.st_ino, status.st_mode)
+
+    def survey(self, project: bytes, others: list[bytes]) -> Iterator[None]:
+        """List the project and the top of the other anchors. Yields often, so others can run."""
+        with folders.Folders(paths.ROOT) as top:
+            try:
+                index = paths.join(project, b".git/index")
+                self.git_index = (index, top.open(index))
+            except OSError:
+                pass
+            queue = [(project, True), *((other, False) for other in others if other != project)]
+            room = _MOST_BYTES
+            for folder, descend in queue:
+                inner: list[bytes] = []
+                try:
+                    yield from self._list(top, folder, inner)
+                except OSError:
+                    continue
+                inner = inner if descend else []
+                room -= len(self._names.get(folder, b"")) + _FOLDER_COST * len(inner)
+                if room < 0:
+                    return
+                queue += [(paths.join(folder, name), True) for name in inner]
+                yield
+
+    def _list(self, top: folders.Folders, folder: bytes, inner: list[bytes]) -> Iterator[None]:
+        fd = top.open(folder)
+        try:
+            status = os.fstat(fd)
+            if folder in self._seen:
+                if not self._is_seen(folder, status):
+                    return
+            else:
+                above = os.fstat(top.at(paths.parent(folder)))
+                settled = self.is_old(status) or self.is_old(above)
+                if not (settled and self._is_seen(paths.parent(folder), above)):
+                    return
+                mode = status.st_mode if self.is_old(status) else 0
+                self._seen[folder] = (status.st_dev, status.st_ino, mode)
+            names = bytearray(b"/")
+            with os.scandir(fd) as entries:
+                for count, entry in enumerate(entries, 1):
+                    name = os.fsencode(entry.name)
+                    names += name + b"/"
+                    if entry.is_dir(follow_symlinks=False):
+                        inner.append(name)
+                    if len(names) > _MOST_BYTES:
+                        return
+                    if count % 256 == 0:
+                        yield
+            if self.is_old(os.fstat(fd)):
+                self._names[folder] = bytes(names)
+        finally:
+            os.close(fd)
+
+    def _is_seen(self, folder: bytes, status: os.stat_result) -> bool:
+        return self._seen.get(folder, (0, 0))[:2] == (status.st_dev, status.st_ino)
+
+    def mode(self, folder: bytes) -> int | None:
+        seen = self._seen.get(folder)
+        return stat.S_IMODE(seen[2]) if seen and seen[2] else None
+
+    def names(self, folder: bytes) -> list[bytes] | None:
+        names = self._names.get(folder)
+        return None if names is None else names.split(b"/")[1:-1]
+
+    def is_same_folder(self, top: folders.Folders, folder: bytes) -> bool:
+        """Whether the folder that is at this path now was there when the run began."""
+        status = top.stat(folder)
+        while status and stat.S_ISDIR(status.st_mode):
+            if folder in self._seen:
+                return self._is_seen(folder, status)
+            if folder == paths.ROOT:
+                return True
+            folder = paths.parent(folder)
+            above = top.stat(folder)
+            # A rename stamps the folder that moved as well as the one that it moved into.
+            if not (above and (self.is_old(status) or self.is_old(above))):
+                return False
+            status = above
+        return False
+
+    def was_absent(self, top: folders.Folders, path: bytes, *, absent_now: bool) -> bool:
+        while path != paths.ROOT:
+            path, name = paths.split(path)
+            if path in self._names:
+                return b"/" + name + b"/" not in self._names[path]
+            status = top.stat(path)
+            if status and stat.S_ISDIR(status.st_mode) and self.is_same_folder(top, path):
+                return absent_now and self.is_old(status)
+            absent_now = status is None
+        return False
+
+    def save(self, workspace: int) -> Iterator[None]:
+        """Store what is known, for the next open after a crash."""
+        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
+        with open(os.open(FILE, flags, 0o600, dir_fd=workspace), "w", encoding="ascii") as file:
+            file.write(f"{self.began}\n")
+            for folder, seen in list(self._seen.items()):
+                file.write(jsontext.dumps([folder, *seen, self._names.get(folder)]) + "\n")
+                yield
+
+    @staticmethod
+    def load(workspace: int, began: int, *, same_boot: bool) -> Witness:
+        """Whatever can still be trusted of a saved survey. Device numbers change at a reboot."""
+        witness = Witness(began)
+        try:
+            first, *lines = host.read(FILE, workspace).split(b"\n")[:-1]
+            for line in lines if int(first) == began else ():
+                spelled, device, inode, mode, names = jsontext.loads(line)
+                if same_boot:
+                    witness._seen[text.encode(spelled)] = (device, inode, mode)
+                if names is not None:
+                    witness._names[text.encode(spelled)] = text.encode(names)
+        except (OSError, ValueError):
+            pass
+        return witness
