@@ -1,0 +1,85 @@
+"""The `chimera` command. Each subcommand's code is imported only when it is the one asked for."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import chimera
+from chimera import errors, text
+from chimera.cli import console
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import NoReturn
+
+HELP = """\
+Run any command on this machine, and keep what it writes in a workspace.
+
+usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
+       chimera workspace list | diff | review | apply | undo | branch | rm | prune | export | import
+       chimera doctor
+
+examples:
+  chimera run bash                  a shell in which nothing touches your files
+  chimera workspace diff ID         what it changed
+  chimera workspace apply ID        take those changes to the host
+
+Every command takes --help."""
+
+FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
+
+
+def _dispatch(name: str, arguments: list[str]) -> int:
+    if name == "run":
+        from chimera.cli import run
+
+        return run.main(arguments)
+    if name == "workspace":
+        from chimera.cli import workspace
+
+        return workspace.main(arguments)
+    if name == "doctor":
+        from chimera.cli import doctor
+
+        return doctor.main(arguments)
+    if name in ("-h", "--help", "help"):
+        print(HELP)
+        return 0
+    if name == "--version":
+        print(f"chimera {chimera.__version__}")
+        return 0
+    if name in ("list", "diff", "review", "apply", "undo", "branch", "rm", "prune"):
+        raise errors.UsageError(f"there is no command {name}; try `chimera workspace {name}`")
+    raise errors.UsageError(f"there is no command {text.quote(name)}; `chimera --help` lists them")
+
+
+def _status(arguments: list[str]) -> int:
+    if not arguments:
+        print(HELP, file=sys.stderr)
+        return USAGE
+    failure = RUN_FAILURE if arguments[0] == "run" else FAILURE
+    try:
+        status = _dispatch(arguments[0], arguments[1:])
+        sys.stdout.flush()
+        return status
+    except errors.StartError as error:
+        console.say(str(error))
+        return 127 if isinstance(error, FileNotFoundError) else 126
+    except errors.ChimeraError as error:
+        console.say(str(error))
+        return USAGE if isinstance(error, errors.UsageError) and failure == FAILURE else failure
+    except BrokenPipeError:
+        return BROKEN_PIPE
+    except OSError as error:
+        console.say(errors.explain(error, "go on"))
+        return failure
+    except KeyboardInterrupt:
+        console.say("interrupted")
+        return INTERRUPTED
+
+
+def main() -> NoReturn:
+    console.prepare()
+    # Tearing the interpreter down would take as long as a short run, and nothing depends on it.
+    os._exit(_status(sys.argv[1:]))

@@ -1,0 +1,75 @@
+"""Chimera's own words, which go to stderr, and its progress line."""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+
+from chimera.workspace.progress import Progress
+
+_CLEAR_LINE = "\r\x1b[K"
+_QUIET_FOR = 0.5
+_REDRAW_EVERY = 0.1
+
+
+def prepare() -> None:
+    """Fill closed standard streams, so that no private file takes their numbers."""
+    for number, name in enumerate(("stdin", "stdout", "stderr")):
+        if getattr(sys, name) is None:
+            os.set_inheritable(os.open(os.devnull, os.O_RDWR), True)
+            setattr(sys, name, open(number, "w" if number else "r", closefd=False))  # noqa: SIM115
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+
+def tell(line: str) -> None:
+    PROGRESS.end()
+    _write(line + "\n")
+
+
+def say(message: str) -> None:
+    tell(f"chimera: {message}")
+
+
+def _write(words: str) -> None:
+    try:
+        sys.stderr.write(words)
+        sys.stderr.flush()
+    except OSError:
+        pass  # The terminal has gone. The work still has to be finished.
+
+
+class _Line(Progress):
+    """Appears on a terminal once the work has taken a while."""
+
+    def __init__(self) -> None:
+        self._doing, self._total, self._done = "", 0, 0
+        self._next: float | None = None
+        self._shown = False
+
+    def begin(self, doing: str, total: int = 0) -> None:
+        self._doing, self._total, self._done = doing, total, 0
+        if self._next is None:
+            self._next = time.monotonic() + _QUIET_FOR if os.isatty(2) else float("inf")
+        if self._shown:
+            self._draw()
+
+    def tick(self) -> None:
+        self._done += 1
+        if self._next is not None and time.monotonic() >= self._next:
+            self._draw()
+
+    def _draw(self) -> None:
+        counted = f" {self._done:,}" if self._done else ""
+        counted += f" of {self._total:,}" if 0 < self._done <= self._total else ""
+        _write(f"{_CLEAR_LINE}chimera: {self._doing}{counted}")
+        self._shown = True
+        self._next = time.monotonic() + _REDRAW_EVERY
+
+    def end(self) -> None:
+        if self._shown:
+            _write(_CLEAR_LINE)
+        self._shown, self._next = False, None
+
+
+PROGRESS = _Line()

@@ -1,0 +1,114 @@
+"""`chimera workspace diff`."""
+
+from __future__ import annotations
+
+import argparse
+
+from chimera import paths, text
+from chimera.cli import console, screen, summary
+from chimera.cli.parser import Handler, Parser
+from chimera.cli.screen import Screen
+from chimera.errors import UsageError
+from chimera.workspace import opened
+from chimera.workspace.changes import REMOVED, Changes, Delta
+from chimera.workspace.review import groups
+from chimera.workspace.review.risks import Risks
+from chimera.workspace.store import Store
+
+
+def diff(parser: Parser) -> Handler:
+    parser.workspace()
+    parser.places()
+    parser.switch("--stat", "a summary by group, with every deletion in the project")
+    parser.switch("--patch", "a patch for `git apply`, with paths relative to this directory")
+    parser.switch("--json", "print JSON")
+    return _run
+
+
+def _run(given: argparse.Namespace) -> int:
+    if given.stat + given.patch + given.json > 1:
+        raise UsageError("give one of --stat, --patch and --json")
+    wanted = list(map(opened.real_place, given.paths))
+    notes: list[str] = []
+    with (
+        Screen() as out,
+        Store().open(given.id) as stored,
+        opened.reading(stored, console.PROGRESS) as it,
+    ):
+        changes, manifest = it.changes, stored.manifest
+        console.PROGRESS.end()
+        deltas = changes.within(wanted)
+        places = groups.Places(manifest.project, manifest.home)
+        # A plain listing for a program has no room for risks, so they are not worked out.
+        plain = not (given.stat or given.json or screen.is_terminal())
+        risks = {} if plain else Risks(changes, places).of(deltas)
+        if given.json:
+            out.json(as_json(delta, places, risks) for delta in deltas)
+        elif given.stat:
+            for style, line in summary.stat(changes, deltas, places, risks):
+                out.line(line, style)
+        elif given.patch:
+            notes += _patch(out, changes, deltas, risks, anywhere=bool(wanted))
+        else:
+            for delta in deltas:
+                risk = risks.get(delta.path)
+                line = f"{delta.kind} {text.show(delta.path)}"
+                out.line(f"{line}  (risky: {risk})" if risk else line, "!" if risk else delta.kind)
+        if manifest.suspect:
+            notes.append("the machine went down before this workspace was safely on disk")
+        if stored.unfinished():
+            notes.append("an apply or undo is unfinished, so some of this may be on the host")
+    for note in notes:
+        console.say(note)
+    return 0
+
+
+def as_json(delta: Delta, places: groups.Places, risks: dict[bytes, str]) -> dict[str, object]:
+    return {
+        "kind": delta.kind,
+        "path": text.decode(delta.path),
+        "type": (delta.base if delta.kind == REMOVED else delta.new).kind,
+        "group": places.group(delta.path),
+        "risk": risks.get(delta.path),
+    }
+
+
+def _patch(
+    out: Screen, changes: Changes, deltas: list[Delta], risks: dict[bytes, str], *, anywhere: bool
+) -> list[str]:
+    """For a program, only what `git apply` can take, unless PATHs ask for more."""
+    from chimera.session.run import working_directory
+    from chimera.workspace.review.patch import Patch
+
+    cwd, terminal = working_directory(), screen.is_terminal()
+    taken, outside, internal = [], 0, 0
+    for delta in deltas:
+        if groups.repository(delta.path) and not anywhere and delta.path not in risks:
+            internal += 1
+        elif paths.within(delta.path, cwd) or anywhere or terminal:
+            taken.append(delta)
+        else:
+            outside += 1
+    patch = Patch(changes)
+    for old, new in patch.pairs(taken):
+        names = [version.path for version in (old, new) if version]
+        if not terminal:
+            if anywhere or not any(map(groups.repository, names)):
+                out.raw(patch.render((old, new), cwd, binary=True))
+            continue
+        if names[-1] in risks:
+            out.line(f"risky: {risks[names[-1]]}", "!")
+        start = cwd if all(paths.within(name, cwd) for name in names) else None
+        style = ""
+        for line in patch.render((old, new), start, binary=False):
+            style = screen.patch_style(line, style)
+            out.line(screen.printable(line), style)
+
+    left_out = [
+        *([f"{outside:,} outside this directory"] if outside else []),
+        *([f"{internal:,} inside .git"] if internal else []),
+    ]
+    if patch.passed_over:
+        shown = text.some([text.show(path) for path in patch.passed_over], 3)
+        left_out.append(f"{len(patch.passed_over):,} that a patch cannot express ({shown})")
+    return [f"changes left out of the patch: {'; '.join(left_out)}"] if left_out else []

@@ -1,0 +1,150 @@
+"""`chimera doctor`: what this host offers, and what a run will get, found by trying."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from chimera import text
+from chimera.cli.parser import Parser
+from chimera.errors import ChimeraError
+from chimera.hiding import resolve
+from chimera.linux import abi, host, mounts
+from chimera.plan import Step
+from chimera.policy import options, secrets
+from chimera.policy.model import Policy
+from chimera.session.run import Command, Session, working_directory
+from chimera.supervisor import wire
+from chimera.supervisor.launcher import Launcher, StepError
+from chimera.supervisor.loop import Loop
+from chimera.walls import landlock, namespaces, seccomp
+from chimera.workspace.store import Store
+
+OK, PARTLY, NO = "ok", "partly", "no"
+
+_SWITCHES = (
+    ("kernel/apparmor_restrict_unprivileged_userns", b"1", "AppArmor restricts them"),
+    ("kernel/unprivileged_userns_clone", b"0", "they are switched off"),
+    ("user/max_user_namespaces", b"0", "none are allowed"),
+)
+
+
+class Finding(NamedTuple):
+    name: str
+    verdict: str
+    detail: str
+
+
+def _try(steps: list[Step]) -> int | StepError:
+    """Carry out steps in a throwaway process."""
+    launcher = Launcher(Loop())
+    try:
+        request = launcher.keeper.send(wire.REQUEST_RUN, steps)
+        result = launcher.keeper.wait(request)
+        for fd in request.descriptors.values():
+            os.close(fd)
+        return result
+    except StepError as error:
+        return error
+    finally:
+        launcher.close()
+
+
+def _namespaces(this: host.Host) -> Finding:
+    outcome = _try(namespaces.enter(this, "none", frozenset()))
+    if isinstance(outcome, int):
+        return Finding("namespaces", OK, "user, mount, pid, net, ipc, uts and cgroup")
+    without = frozenset([namespaces.USER_NAMESPACE])
+    if this.may_mount and isinstance(_try(namespaces.enter(this, "none", without)), int):
+        return Finding("namespaces", PARTLY, "all but user, which root can do without")
+    cause = "a container's or service's seccomp profile may forbid them"
+    for switch, value, meaning in _SWITCHES:
+        path = f"/proc/sys/{switch}".encode()
+        if os.access(path, os.R_OK) and host.read(path).strip() == value:
+            cause = f"{meaning} (sysctl {switch.replace('/', '.')} is {value.decode()})"
+    return Finding("namespaces", NO, f"{outcome.step}: {os.strerror(outcome.errno)}; {cause}")
+
+
+def _landlock() -> Finding:
+    outcome = _try([landlock.ASK_ABI])
+    version = max(outcome, 0) if isinstance(outcome, int) else 0
+    if version >= landlock.ABI_SOCKET_PATHS:
+        return Finding("landlock", OK, f"ABI {version}: writes, signals and sockets")
+    have = f"ABI {version}" if version else "absent"
+    have += ", which is too old to use" if 0 < version < landlock.ABI_WRITES else ""
+    gap = "a host socket made below an --rw folder during a run can be reached"
+    return Finding(
+        "landlock", PARTLY if version else NO, f"{have}; namespaces and seccomp stand in, but {gap}"
+    )
+
+
+def _seccomp(this: host.Host) -> Finding:
+    def attempt(*, listening: bool) -> int | StepError:
+        steps = seccomp.install((), this.kernel, listening=listening, unix_sockets=False)
+        return _try([Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1), *steps])
+
+    if isinstance(attempt(listening=True), int):
+        return Finding("seccomp", OK, "filters, with a listener")
+    outcome = attempt(listening=False)
+    if isinstance(outcome, int):
+        return Finding("seccomp", PARTLY, "filters, but no listener")
+    return Finding("seccomp", NO, os.strerror(outcome.errno))
+
+
+def _trial() -> Iterator[Finding]:
+    notes: list[str] = []
+    with open(os.devnull, "r+b") as nothing:
+        command = Command(
+            (b"/bin/sh", b"-c", b":"),
+            working_directory(),
+            dict.fromkeys(range(3), nothing.fileno()),
+        )
+        try:
+            outcome = Session(options.Settings(Policy(), rm=True), notes.append, Loop()).run(
+                command
+            )
+        except ChimeraError as error:
+            yield Finding("run", NO, str(error).partition("; `chimera doctor`")[0])
+            return
+    if outcome.status:
+        yield Finding("run", NO, f"a trial shell ended with wait status {outcome.status}")
+    else:
+        yield Finding("run", OK, "a run from this directory gets the kernel engine")
+    yield from (Finding("run", PARTLY, note) for note in notes)
+
+
+def findings() -> Iterator[Finding]:
+    this, store, table = host.current(), Store(), mounts.current()
+    user = "root" if this.uid == 0 else f"uid {this.uid}"
+    yield Finding("system", OK, f"Linux {os.uname().release} on {abi.MACHINE}, as {user}")
+    try:
+        store.prepare()
+        kind = mounts.holding(store.path, table).kind
+        free = os.statvfs(store.path)
+        room = text.size(free.f_bavail * free.f_frsize)
+        yield Finding("state", OK, f"{text.show(store.path)} ({text.show(kind)}, {room} free)")
+    except ChimeraError as error:
+        yield Finding("state", NO, str(error))
+    yield from (_namespaces(this), _landlock(), _seccomp(this))
+    hidden = resolve.resolve(Policy(), store.path, table).credentials
+    _, withheld = secrets.guest_environment(os.environb, None, ())
+    yield Finding("hidden", OK, ", ".join(map(text.show, hidden)) or "no credential files found")
+    yield Finding("withheld", OK, ", ".join(map(text.show, withheld)) or "no variables")
+    yield Finding("network", OK, "the host's, loopback included, unless you pass --net none")
+    yield from _trial()
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser("chimera doctor", "Say what this host offers and what a run will get.")
+    parser.switch("--json", "print JSON")
+    given = parser.read(arguments)
+    if given is None:
+        return 0
+    found = list(findings())
+    if given.json:
+        print(json.dumps([finding._asdict() for finding in found], indent=2))
+    for name, verdict, detail in () if given.json else found:
+        print(f"{name:10}  {verdict:6}  {detail}")
+    return int(any(name == "run" and verdict == NO for name, verdict, _ in found))

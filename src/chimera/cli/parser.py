@@ -1,0 +1,49 @@
+"""argparse, with Chimera's one-line errors."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from typing import NoReturn
+
+from chimera import text
+from chimera.errors import UsageError
+
+Handler = Callable[[argparse.Namespace], int]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, example: str = "") -> None:
+        epilog = "examples:\n" + "\n".join(f"  {line}" for line in example.splitlines())
+        super().__init__(
+            prog=prog,
+            description=description,
+            epilog=epilog if example else None,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{text.escape(message)}; see `{self.prog} --help`")
+
+    def switch(self, flag: str, about: str) -> None:
+        self.add_argument(flag, action="store_true", help=about)
+
+    def workspace(self) -> None:
+        self.add_argument("id", metavar="ID", help="an id, a unique prefix of one, or a name")
+
+    def places(self) -> None:
+        self.add_argument("paths", metavar="PATH", nargs="*", help="only what is at or below PATH")
+
+    def read(self, arguments: list[str]) -> argparse.Namespace | None:
+        """None if help was asked for. Options may stand anywhere, until `--`."""
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        try:
+            if end < len(arguments):
+                flags = [word for word in arguments[:end] if word.startswith("-")]
+                words = [word for word in arguments[:end] if not word.startswith("-")]
+                if "--name" not in flags:
+                    return self.parse_args([*flags, "--", *words, *arguments[end + 1 :]])
+            return self.parse_intermixed_args(arguments)
+        except SystemExit:
+            return None

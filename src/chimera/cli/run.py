@@ -1,0 +1,176 @@
+"""`chimera run`. It parses its own flags, since argparse takes longer to import than a run."""
+
+from __future__ import annotations
+
+import os
+
+from chimera import text
+from chimera.cli import console
+from chimera.errors import UsageError
+from chimera.linux import host
+from chimera.policy import options
+from chimera.session.run import Command, Session, working_directory
+from chimera.supervisor.loop import Loop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
+    from chimera.session.run import Outcome
+
+TIMED_OUT = 124
+_SIGINT, _SIGPIPE, _SIGSYS = 2, 13, 31
+_SHELLS = os.fsencode(os.path.dirname(__file__)) + b"/shell"
+
+_USAGE = """\
+usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
+
+Run COMMAND, or your shell, with every write kept in a workspace. Options end at COMMAND.
+"""
+_EXAMPLES = """
+examples:
+  chimera run npm install             try it, then `chimera workspace diff ID`
+  chimera run --rm --net none make    no network, and nothing kept
+  chimera run -w 1a2b3c4d bash        go on in a workspace"""
+
+
+def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """The options by name, and the command. `--help` gives the option `help`."""
+    known = {flag: o for o in options.OPTIONS for flag in (o.flag, o.short) if flag}
+    given: dict[str, Any] = {}
+    rest = arguments[::-1]
+    while rest and rest[-1].startswith("-") and rest[-1] != "-":
+        word = rest.pop()
+        if word == "--":
+            break
+        if word in ("-h", "--help"):
+            return {"help": True}, []
+        flag, attached, value = (
+            word.partition("=") if word[1] == "-" else (word[:2], word[2:], word[2:])
+        )
+        option = known.get(flag)
+        if option is None:
+            raise UsageError(_unknown(flag, list(known)))
+        if not option.value:
+            if attached:
+                raise UsageError(f"{flag} takes no value")
+            given[option.name] = True
+            continue
+        if not attached:
+            if not rest or rest[-1] == "--" or rest[-1] in known:
+                raise UsageError(f"{flag} needs a value: {flag} {option.value}")
+            value = rest.pop()
+        given[option.name] = [*given.get(option.name, ()), value] if option.many else value
+    return given, rest[::-1]
+
+
+def _unknown(flag: str, flags: list[str]) -> str:
+    import difflib
+
+    near = difflib.get_close_matches(flag, flags, 1, 0.7)
+    way_out = f"did you mean {near[0]}?" if near else "`chimera run --help` lists them"
+    return f"there is no option {text.quote(flag)}; {way_out}"
+
+
+def _help() -> str:
+    rows = [
+        (f"{o.short}, " * bool(o.short) + f"{o.flag} {o.value}".rstrip(), o.help)
+        for o in options.OPTIONS
+    ]
+    width = max(len(flags) for flags, _ in rows)
+    return _USAGE + "\n" + "".join(f"  {f:{width}}  {about}\n" for f, about in rows) + _EXAMPLES
+
+
+def _shell(environment: dict[bytes, bytes]) -> tuple[bytes, ...]:
+    """The user's shell, with the workspace's id put in front of whatever prompt it sets."""
+    shell = environment.get(b"SHELL") or b"/bin/sh"
+    name = os.path.basename(shell)
+    if name == b"bash":
+        return (shell, b"--rcfile", _SHELLS + b"/bashrc")
+    if name == b"fish":
+        return (
+            shell,
+            b"--init-command",
+            b"source " + text.quote(_SHELLS + b"/prompt.fish").encode(),
+        )
+    if name == b"zsh":
+        environment[b"CHIMERA_ZDOTDIR"] = environment.get(b"ZDOTDIR", b"")
+        environment[b"ZDOTDIR"] = _SHELLS + b"/zsh"
+    else:
+        environment[b"PS1"] = b"(chimera $CHIMERA_WORKSPACE) " + environment.get(b"PS1", b"$ ")
+    return (shell,)
+
+
+def _descriptors(words: list[str]) -> dict[int, int]:
+    """The standard streams, and those that the command names, as `<(...)` makes it do."""
+    fds = {0: 0, 1: 1, 2: 2}
+    for word in words:
+        for folder in ("/dev/fd/", "/proc/self/fd/"):
+            _, found, number = word.rpartition(folder)
+            if found and number.isascii() and number.isdigit() and os.path.lexists(folder + number):
+                fds[int(number)] = int(number)
+    return fds
+
+
+def main(arguments: list[str]) -> int:
+    given, words = parse(arguments)
+    if "help" in given:
+        print(_help())
+        return 0
+    cwd = working_directory()
+    settings = options.parse(given, cwd, host.home())
+    command = Command(tuple(map(os.fsencode, words)), cwd, _descriptors(words))
+    if not words:
+        environment = dict(os.environb)
+        argv = _shell(environment)
+        command = command._replace(argv=argv, environment=environment, shown=argv[:1])
+
+    session = Session(settings, console.say, Loop(), owns_process=True, progress=console.PROGRESS)
+    outcome = session.run(command)
+    status = TIMED_OUT if outcome.timeout else os.waitstatus_to_exitcode(outcome.status)
+    if status not in (0, -_SIGINT, -_SIGPIPE):
+        _explain_failure(outcome, status)
+    if session.workspace_id:
+        console.say(_summary(session))
+        console.say("workspace kept; continue with:")
+        console.tell(f"  chimera run -w {session.workspace_id} {text.command_line(words)}".rstrip())
+    if status == -_SIGINT and outcome.interrupted and os.getpgrp() != os.getpid():
+        _die_of_interrupt()
+    return status if status >= 0 else 128 - status
+
+
+def _die_of_interrupt() -> None:
+    """A script stops at Ctrl-C only if the command that it waits for dies of the signal."""
+    import signal
+
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGINT)
+
+
+def _explain_failure(outcome: Outcome, status: int) -> None:
+    if outcome.timeout:
+        console.say(f"time is up after {outcome.timeout:g} s; --timeout allows more")
+    if status == -_SIGSYS:
+        console.say("the command was killed by SIGSYS; 32-bit programs cannot run in a sandbox")
+    if outcome.refused:
+        console.say(f"refused system calls: {text.some(sorted(outcome.refused))}")
+    if outcome.withheld:
+        names = [text.quote(name) for name in outcome.withheld]
+        console.say(f"withheld variables: {text.some(names, 30)}; pass one with --env {names[0]}")
+    if outcome.credentials:
+        home = host.home().rstrip(b"/") + b"/"
+        shown = [
+            "~/" + text.quote(path[len(home) :]) if path.startswith(home) else text.quote(path)
+            for path in outcome.credentials
+        ]
+        console.say(
+            f"hidden credentials: {text.some(shown, 30)}; reveal one with --show {shown[0]}"
+        )
+
+
+def _summary(session: Session) -> str:
+    if not session.changes:
+        return "no changes"
+    from chimera.cli import summary
+
+    return summary.one_line(session.changes, session.project)

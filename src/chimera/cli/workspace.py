@@ -1,0 +1,202 @@
+"""`chimera workspace`: its grammar, and the subcommands that look after whole workspaces."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+
+from chimera import text
+from chimera.cli import console
+from chimera.cli.parser import Handler, Parser
+from chimera.cli.screen import Screen
+from chimera.errors import ChimeraError, UsageError
+from chimera.policy import options
+from chimera.workspace import keeping
+from chimera.workspace.store import Store
+
+
+def _list(parser: Parser) -> Handler:
+    parser.switch("--json", "print JSON")
+
+    def run(given: argparse.Namespace) -> int:
+        rows = keeping.rows(Store())
+        with Screen(paged=False) as screen:
+            if given.json:
+                screen.json(map(_as_json, rows))
+                return 0
+            screen.line(f"{'ID':8}  {'AGE':>4}  {'SIZE':>5}  COMMAND", "title")
+            for row in rows:
+                age, size = text.age(time.time() - row.created), text.size(row.size)
+                screen.line(f"{row.id}  {age:>4}  {size:>5}  {_about(row)}")
+        return 0
+
+    return run
+
+
+def _about(row: keeping.Row) -> str:
+    if row.manifest is None:
+        return "[cannot be opened; `chimera workspace diff` says why]"
+    command = text.command_line(row.manifest.command)
+    marks = [row.manifest.name, "in use" if row.in_use else None, "suspect" * row.manifest.suspect]
+    shortened = command if len(command) <= 100 else command[:97] + "..."
+    return shortened + "".join(f"  [{mark}]" for mark in marks if mark)
+
+
+def _as_json(row: keeping.Row) -> dict[str, object]:
+    described = row.manifest
+    return {
+        "id": row.id,
+        "name": described and described.name,
+        "created": row.created,
+        "size": row.size,
+        "command": described and list(map(text.decode, described.command)),
+        "project": described and text.decode(described.project),
+        "in_use": row.in_use,
+        "suspect": bool(described and described.suspect),
+        "problem": row.problem,
+    }
+
+
+def _rm(parser: Parser) -> Handler:
+    parser.add_argument("ids", metavar="ID", nargs="+", help="an id, a unique prefix, or a name")
+
+    def run(given: argparse.Namespace) -> int:
+        status = 0
+        for reference in given.ids:
+            try:
+                with Store().open(reference) as stored:
+                    keeping.remove(stored)
+            except ChimeraError as error:
+                console.say(str(error))
+                status = 1
+        return status
+
+    return run
+
+
+def _prune(parser: Parser) -> Handler:
+    wider = parser.add_mutually_exclusive_group()
+    wider.add_argument("--all", action="store_true", help="also those that hold changes")
+    wider.add_argument("--older-than", metavar="AGE", help="any not used for this long, such as 7d")
+    parser.switch("--dry-run", "only list them")
+    parser.switch("--json", "print JSON")
+
+    def run(given: argparse.Namespace) -> int:
+        age = (
+            None if given.older_than is None else options.seconds(given.older_than, "--older-than")
+        )
+        gone = list(
+            keeping.prune(Store(), everything=given.all, older_than=age, dry_run=given.dry_run)
+        )
+        with Screen(paged=False) as screen:
+            if given.json:
+                screen.json(gone)
+            for workspace_id in () if given.json else gone:
+                screen.line(workspace_id)
+        console.say(
+            f"{'would remove' if given.dry_run else 'removed'} {text.count(len(gone), 'workspace')}"
+        )
+        return 0
+
+    return run
+
+
+def _name(given: argparse.Namespace) -> str | None:
+    return None if given.name is None else options.check_name(given.name)
+
+
+def _branch(parser: Parser) -> Handler:
+    parser.workspace()
+    parser.add_argument("--name", help="a name for the copy")
+
+    def run(given: argparse.Namespace) -> int:
+        from chimera.workspace.branch import branch
+
+        with (
+            Store().open(given.id) as stored,
+            branch(stored, _name(given), console.PROGRESS) as copy,
+        ):
+            console.PROGRESS.end()
+            print(copy.id)
+        return 0
+
+    return run
+
+
+def _export(parser: Parser) -> Handler:
+    parser.workspace()
+    parser.add_argument("file", metavar="FILE.tar", help="the file to make")
+
+    def run(given: argparse.Namespace) -> int:
+        with Store().open(given.id) as stored:
+            keeping.export_file(stored, os.fsencode(given.file), console.PROGRESS)
+        console.say(f"wrote {text.show(given.file)}")
+        return 0
+
+    return run
+
+
+def _import(parser: Parser) -> Handler:
+    parser.add_argument("file", metavar="FILE.tar", help="made by export; it may be compressed")
+    parser.add_argument("--name", help="a name for the new workspace")
+
+    def run(given: argparse.Namespace) -> int:
+        workspace_id = keeping.import_file(
+            Store(), os.fsencode(given.file), _name(given), console.PROGRESS
+        )
+        console.PROGRESS.end()
+        print(workspace_id)
+        return 0
+
+    return run
+
+
+def _from(module: str, name: str) -> Callable[[Parser], Handler]:
+    def declare(parser: Parser) -> Handler:
+        handler: Handler = getattr(__import__(f"chimera.cli.{module}", fromlist=[name]), name)(
+            parser
+        )
+        return handler
+
+    return declare
+
+
+_COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
+    "list": (_list, "List the kept workspaces.", ""),
+    "diff": (_from("diff", "diff"), "Show what a workspace changed.", "ID --stat\nID --patch src/"),
+    "review": (_from("review", "review"), "Go through the changes, pick, and apply.", "ID"),
+    "apply": (
+        _from("apply", "apply"),
+        "Take changes to the host.",
+        "ID --dry-run\nID src/ README.md",
+    ),
+    "undo": (_from("apply", "undo"), "Restore what the last apply replaced.", "ID"),
+    "branch": (_branch, "Copy a workspace, and print the copy's id.", "ID --name second-try"),
+    "rm": (_rm, "Discard workspaces, with all their changes.", "ID"),
+    "prune": (_prune, "Remove the workspaces that are empty or fully applied.", "--older-than 30d"),
+    "export": (_export, "Write a workspace to one file.", "ID work.tar"),
+    "import": (_import, "Make a workspace from a file, and print its id.", "work.tar"),
+}
+
+
+def main(arguments: list[str]) -> int:
+    name = arguments[0] if arguments else ""
+    if name in ("-h", "--help"):
+        print("usage: chimera workspace COMMAND ...\n")
+        print("\n".join(f"  {command:8}{about}" for command, (_, about, _) in _COMMANDS.items()))
+        return 0
+    if name not in _COMMANDS:
+        wrong = (
+            f"there is no workspace command {text.quote(name)}" if name else "a command is missing"
+        )
+        raise UsageError(f"{wrong}; give one of {', '.join(_COMMANDS)}")
+    declare, about, examples = _COMMANDS[name]
+    prog = f"chimera workspace {name}"
+    parser = Parser(
+        prog, about, "\n".join(f"{prog} {line}".rstrip() for line in examples.split("\n"))
+    )
+    run = declare(parser)
+    given = parser.read(arguments[1:])
+    return run(given) if given else 0

@@ -1,0 +1,1 @@
+"""The `kernel` engine: overlayfs in a mount namespace."""

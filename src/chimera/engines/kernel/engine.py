@@ -1,0 +1,136 @@
+"""The `kernel` engine as the rest of Chimera sees it."""
+
+from __future__ import annotations
+
+import os
+
+from chimera import paths, text
+from chimera.engines.kernel import layout, renames, system, view
+from chimera.engines.kernel.masks import Masks
+from chimera.engines.kernel.scaffold import Scaffold
+from chimera.errors import SetupError
+from chimera.hiding import ssh
+from chimera.hiding.resolve import MISSING
+from chimera.linux import folders, mounts
+from chimera.plan import View
+from chimera.workspace import store
+from chimera.workspace.tree import Tree, can_hold_deletions
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from chimera.plan import Situation, Step, Trap
+
+OLDEST_KERNEL = (5, 12)
+
+
+class KernelEngine:
+    name = "kernel"
+    trapped: tuple[str, ...] = renames.TRAPPED
+
+    def __init__(self, workspace: store.Stored) -> None:
+        self._workspace = workspace
+        self._scaffold = Scaffold()
+        self._stored: dict[bytes, bool] = {}
+        self._fixed: set[bytes] = set()
+        self._optional: set[bytes] = set()
+
+    def prepare(self, situation: Situation) -> View:
+        self._check_host(situation)
+        workspace, policy = self._workspace, situation.policy
+        with Tree(workspace) as tree:
+            _check_grants(situation, tree)
+            shape = layout.survey(situation, tree)
+            masks = Masks(situation, shape.layers, tree)
+            stand_ins = _ssh_settings(situation, tree)
+            stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
+            self._scaffold.put_up(tree, shape.scaffold + stored)
+        folders.remove_tree(workspace.fd, store.WORK)
+        os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
+        for index, layer in enumerate(shape.layers):
+            if layer.writes == layout.STORED:
+                os.mkdir(view.work_folder(index), 0o700, dir_fd=workspace.fd)
+
+        granted = (*policy.ro, *policy.rw, *policy.socket)
+        self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
+        self._stored.update(dict.fromkeys((*granted, *layout.SYSTEM), False))
+        secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
+        self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
+        needed = (situation.cwd, situation.home, b"/usr", b"/etc")
+        self._optional = {
+            layer.path
+            for layer in shape.layers
+            if not any(paths.within(path, layer.path) for path in needed)
+        }
+        return View(
+            view.build(situation, shape, masks, stand_ins, workspace.store.stage, workspace.path),
+            writable=[*stored, *policy.rw, *system.WRITABLE],
+            refresh=view.refresh(shape.layers),
+            notes=shape.notes,
+        )
+
+    def _check_host(self, situation: Situation) -> None:
+        if situation.host.kernel < OLDEST_KERNEL:
+            raise SetupError("the kernel engine needs Linux 5.12 or later; upgrade the kernel")
+        state = self._workspace.store.path
+        kind = mounts.holding(state, situation.mounts).kind
+        if kind in (b"overlay", b"nfs", b"nfs4") or not can_hold_deletions(self._workspace.fd):
+            raise SetupError(
+                f"the state folder {text.show(state)} is on {text.show(kind)}, where overlayfs "
+                "cannot keep changes; set CHIMERA_HOME to a folder on ext4, XFS or Btrfs"
+            )
+
+    def can_lack(self, step: Step) -> bool:
+        return (
+            step.name == "mount" and step.args[0] == b"overlay" and step.subject in self._optional
+        )
+
+    def attach(self, descriptors: Mapping[str, int]) -> Trap:
+        return renames.Renames(self._workspace, descriptors["root"], self._stored, self._fixed)
+
+    def finish(self) -> None:
+        folders.remove_tree(self._workspace.fd, store.WORK)
+        with Tree(self._workspace) as tree:
+            self._scaffold.take_down(tree)
+
+
+def _check_grants(situation: Situation, tree: Tree) -> None:
+    policy = situation.policy
+    for flag, granted in (("--ro", policy.ro), ("--rw", policy.rw), ("--socket", policy.socket)):
+        for path in granted:
+            if paths.enclosing(path, layout.SYSTEM):
+                raise SetupError(
+                    f"{flag} {text.show(path)}: the sandbox has its own /dev, /proc and /sys, "
+                    "so nothing there can be granted"
+                )
+            # A mount would follow a symlink that the guest left here.
+            replaced = tree.replaced(path)
+            if replaced and not (replaced == path and _is_plain(tree, path)):
+                raise SetupError(
+                    f"{flag} {text.show(path)}: this workspace deleted or replaced "
+                    f"{text.show(replaced)}; apply it first, or start a new one"
+                )
+
+
+def _is_plain(tree: Tree, path: bytes) -> bool:
+    """Whether the tree has a file or folder there, of the same type as the host."""
+    status = tree.stat(path)
+    return status is not None and (status.st_mode ^ os.lstat(path).st_mode) & 0o170000 == 0
+
+
+def _ssh_settings(situation: Situation, tree: Tree) -> dict[bytes, bytes]:
+    """ssh rejects settings that belong to neither root nor the user, and root shows as nobody."""
+    if situation.host.uid == 0:
+        return {}
+    system_wide, _ = ssh.configuration(b"/etc/ssh/ssh_config", situation.home)
+    personal, _ = ssh.configuration(paths.join(situation.home, b".ssh/config"), situation.home)
+    found = {}
+    for spelled in (*system_wide[1:], *personal):
+        if not os.path.isfile(spelled) or os.stat(spelled).st_uid != 0:
+            continue
+        path = os.path.realpath(spelled)
+        shown = not paths.enclosing(path, situation.hidden.kinds) and not tree.replaced(path)
+        if shown and os.access(path, os.R_OK):
+            found[path] = ssh.read_settings(path)
+    return found

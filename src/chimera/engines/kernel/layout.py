@@ -1,0 +1,284 @@
+"""Looks at the host and decides which overlays show it.
+
+An overlay shows one file system, and in a user namespace it cannot start at a folder that has
+mounts below it. Such a folder, a *spine*, is rebuilt entry by entry in a *skeleton* in memory,
+and each folder in it gets an overlay, a *layer*, of its own. Folders are never simply bound
+read-only where they could hold a socket or FIFO, since those reach the host through a bind.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths, text
+from chimera.errors import SetupError
+from chimera.hiding.resolve import MISSING
+from chimera.linux import mounts
+from chimera.record import Record
+from chimera.walls import landlock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.plan import Situation
+    from chimera.workspace.tree import Tree
+
+SYSTEM = (b"/proc", b"/sys", b"/dev")
+
+# How a layer takes writes.
+STORED = "stored"  # into the workspace
+SEALED = "sealed"  # Landlock refuses them, so the guest gets EACCES as it would outside
+READ_ONLY = "read-only"
+BOUND = "bound"  # no overlay: a read-only bind
+
+# What a skeleton holds.
+FOLDER, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
+
+_NOT_FILES = frozenset(
+    b"proc sysfs cgroup cgroup2 devpts devtmpfs mqueue autofs binfmt_misc bpf configfs debugfs "
+    b"efivarfs fusectl hugetlbfs nsfs nfsd pstore rpc_pipefs securityfs selinuxfs tracefs".split()
+)
+# No server can listen on these. overlayfs refuses those that ignore case.
+_BINDABLE = frozenset(b"vfat msdos exfat squashfs iso9660 erofs cramfs".split())
+_MOST_COPIED = 64 << 20
+
+
+class Layer(Record):
+    path: bytes
+    writes: str
+    mode: int
+    of_skeleton: bool = False
+    noexec: bool = False
+
+
+class Bone(Record):
+    """One entry of the skeleton."""
+
+    path: bytes
+    kind: str
+    mode: int = 0
+    target: bytes = b""
+    status: os.stat_result | None = None
+
+
+class Layout(Record):
+    layers: list[Layer]
+    """Each comes after those that it lies in."""
+    skeleton: list[Bone]
+    files: list[bytes]
+    """Single files to bind read-only."""
+    scaffold: list[bytes]
+    """Folders that the tree must have before it is mounted."""
+    notes: list[str]
+
+
+def stand_in_mode(path: bytes, status: os.stat_result) -> int:
+    """The mode for a folder of the user's that takes the place of the host's `path`.
+
+    Whoever owned the original, the user owns this one, so its owner bits have to say what the
+    user may do there.
+    """
+    mode = stat.S_IMODE(status.st_mode)
+    if os.geteuid() in (0, status.st_uid):
+        return mode
+    rights = (os.R_OK, os.W_OK, os.X_OK)
+    return mode & ~0o700 | sum(right for right in rights if os.access(path, right)) << 6
+
+
+class _Survey:
+    def __init__(self, situation: Situation, tree: Tree) -> None:
+        self.at = situation
+        self.tree = tree if tree.names(paths.ROOT) else None
+        self.layout = Layout([], [], [], [], [])
+        self.spines = {above for point in situation.mounts for above in paths.ancestors(point)}
+        self.skipped = {*SYSTEM, *situation.policy.rw}
+        self.skipped.update(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
+        self.anchors = _anchors(situation)
+        self.room = _MOST_COPIED
+        # Before 6.6, overlayfs fills the kernel's log with warnings about an upper on tmpfs.
+        sealable = situation.landlock >= landlock.ABI_WRITES and situation.host.kernel >= (6, 6)
+        self.unwritable = SEALED if sealable else READ_ONLY
+
+    def place(self, path: bytes, status: os.stat_result, *, boned: bool, stored: bool) -> None:
+        """Show a folder. `boned`: its parent is skeleton. `stored`: a stored layer is above."""
+        mode = stand_in_mode(path, status)
+        if boned:
+            self.layout.skeleton.append(Bone(path, FOLDER, mode, status=status))
+        if path in self.skipped or not (mode & 0o100 or self.at.host.uid == 0):
+            return
+        if self.tree and self.tree.replaced(path):
+            if not stored:
+                raise SetupError(
+                    f"this workspace replaced {text.show(path)}, which is a mount point now; "
+                    "unmount it, or start a new workspace"
+                )
+            return
+        mount = mounts.holding(path, self.at.mounts)
+        if path in self.at.lacking and mount.kind not in _BINDABLE:
+            self.layout.notes.append(
+                f"{text.show(path)} ({text.show(mount.kind)}) cannot be shown copy-on-write, so "
+                "it looks empty; --rw shows it, and writes through"
+            )
+        unshowable = mount.kind in _NOT_FILES or path in self.at.lacking
+        if unshowable or (path in self.spines and not self.at.host.sees_below_mounts):
+            self._spine(path, mode, boned=boned, stored=stored, bare=unshowable)
+        else:
+            self._layer(path, mode, mount, boned=boned, stored=stored)
+
+    def _layer(
+        self, path: bytes, mode: int, mount: mounts.Mount, *, boned: bool, stored: bool
+    ) -> None:
+        if mount.kind in _BINDABLE:
+            writes = BOUND
+        elif b"ro" in mount.options:
+            writes = READ_ONLY
+        elif self._takes_writes(path, mode) or stored:
+            writes = STORED
+        elif boned and _is_empty(path):
+            return
+        else:
+            writes = self.unwritable
+        self.layout.layers.append(Layer(path, writes, mode, noexec=b"noexec" in mount.options))
+        for point in self._mounts_in(path):
+            status = _look(point)
+            if status is None or paths.enclosing(paths.parent(point), self.skipped):
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                self.place(point, status, boned=False, stored=stored or writes == STORED)
+            elif stat.S_ISREG(status.st_mode) and point not in self.skipped:
+                if not (self.tree and self.tree.replaced(point)):
+                    self.layout.files.append(point)
+
+    def _mounts_in(self, path: bytes) -> list[bytes]:
+        if path not in self.spines:
+            return []
+        return sorted(
+            point
+            for point in self.at.mounts
+            if point != paths.ROOT and paths.enclosing(paths.parent(point), self.at.mounts) == path
+        )
+
+    def _takes_writes(self, path: bytes, mode: int) -> bool:
+        """Whether the user can write anywhere in this layer. Plans the scaffold for that."""
+        if self.at.host.uid == 0:
+            self.layout.scaffold.append(path)
+            return True
+        wanted = [anchor for anchor in self.anchors if paths.within(anchor, path)]
+        if not mode & 0o200:
+            wanted += _writable_folders(path)
+        if not (wanted or mode & 0o200 or (self.tree and self.tree.stat(path))):
+            return False
+        self.layout.scaffold.append(path)
+        own = (self.at.host.uid, self.at.host.gid)
+        for anchor in wanted:
+            # Copy-up fails for a folder whose owner or group the user namespace does not map.
+            for folder in (anchor, *paths.ancestors(anchor)):
+                status = _look(folder) if folder != path else None
+                if status is None:
+                    break
+                if (status.st_uid, status.st_gid) != own:
+                    self.layout.scaffold.append(folder)
+                    break
+        return True
+
+    def _spine(self, path: bytes, mode: int, *, boned: bool, stored: bool, bare: bool) -> None:
+        """With `bare`, show only the way to the mounts below."""
+        names = {
+            paths.relative(wanted, path).partition(b"/")[0]
+            for wanted in (*self.at.mounts, *(() if bare else self.anchors))
+            if wanted != path and paths.within(wanted, path)
+        }
+        try:
+            names.update(() if bare else os.listdir(path))
+        except OSError:
+            pass
+        children = [paths.join(path, name) for name in sorted(names)]
+        writable = not bare and bool(mode & 0o200 or self.at.host.uid == 0)
+        changed = self.tree is not None and any(map(self.tree.replaced, children))
+        if not boned:
+            chain = [path, *paths.ancestors(path)][::-1]
+            self.layout.skeleton.extend(Bone(folder, FOLDER, mode) for folder in chain)
+            self.layout.layers.append(Layer(path, BOUND, mode, of_skeleton=True))
+        elif (writable or changed) and not stored:
+            stored = True
+            self.layout.scaffold.append(path)
+            self.layout.layers.append(Layer(path, STORED, mode, of_skeleton=True))
+        elif path == paths.ROOT:
+            writes = SEALED if self.unwritable == SEALED else BOUND
+            self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
+        if writable and path != paths.ROOT and path in self.anchors:
+            self.layout.notes.append(
+                f"a file system is mounted below {text.show(path)}, so the folders directly in "
+                "it cannot be renamed or removed, and its files are a snapshot"
+            )
+        for child in children:
+            status = _look(child)
+            if status is None:
+                continue
+            if stat.S_ISDIR(status.st_mode):
+                self.place(child, status, boned=True, stored=stored)
+            else:
+                self._leaf(child, status, writable=writable)
+
+    def _leaf(self, path: bytes, status: os.stat_result, *, writable: bool) -> None:
+        skeleton = self.layout.skeleton
+        if stat.S_ISLNK(status.st_mode):
+            skeleton.append(Bone(path, LINK, target=os.readlink(path)))
+        elif path in self.skipped or path in self.at.policy.socket:
+            skeleton.append(Bone(path, SOCKET))
+        elif not stat.S_ISREG(status.st_mode) or (self.tree and self.tree.replaced(path)):
+            return
+        elif mounts.holding(path, self.at.mounts).kind in _NOT_FILES:
+            return
+        elif writable and status.st_size <= self.room and self.at.host.uid in (0, status.st_uid):
+            self.room -= status.st_size
+            skeleton.append(Bone(path, COPY, stat.S_IMODE(status.st_mode), status=status))
+        else:
+            skeleton.append(Bone(path, BIND))
+            self.layout.files.append(path)
+
+
+def _look(path: bytes) -> os.stat_result | None:
+    try:
+        return os.lstat(path)
+    except OSError:
+        return None
+
+
+def _is_empty(folder: bytes) -> bool:
+    try:
+        with os.scandir(folder) as entries:
+            return next(entries, None) is None
+    except OSError:
+        return False
+
+
+def _writable_folders(folder: bytes) -> list[bytes]:
+    try:
+        with os.scandir(folder) as entries:
+            inner = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+    except OSError:
+        return []
+    return [path for path in inner if os.access(path, os.W_OK)]
+
+
+def _anchors(situation: Situation) -> set[bytes]:
+    """Where users write. Deeper down in other people's folders, nobody looks for such places."""
+    environ = os.environb
+    named = [b"/tmp", b"/var/tmp", *environ.get(b"PATH", b"").split(b":")]
+    named += [environ.get(name, b"") for name in (b"TMPDIR", b"XDG_RUNTIME_DIR")]
+    writable = [path for path in named if path.startswith(b"/") and os.access(path, os.W_OK)]
+    return {situation.cwd, situation.home, *map(os.path.realpath, writable)}
+
+
+def survey(situation: Situation, tree: Tree) -> Layout:
+    looking = _Survey(situation, tree)
+    looking.place(paths.ROOT, os.stat(paths.ROOT), boned=True, stored=False)
+    host, start = situation.host, os.stat(situation.cwd)
+    foreign = host.uid != 0 and (start.st_uid, start.st_gid) != (host.uid, host.gid)
+    if foreign and not start.st_mode & stat.S_ISVTX and os.access(situation.cwd, os.W_OK):
+        looking.layout.notes.append(
+            f"files in {text.show(situation.cwd)} whose owner or group is not your own cannot be "
+            "changed in the sandbox (EOVERFLOW); `newgrp GROUP` first makes a group your own"
+        )
+    return looking.layout

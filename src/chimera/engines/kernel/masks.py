@@ -1,0 +1,147 @@
+"""Hiding paths.
+
+A mount over a secret makes it unreadable and keeps it in place. But it needs something to sit
+on, and the kernel drops it if the host replaces that. So each overlay also gets a *mask*, an
+extra lower layer above the host's with a placeholder or whiteout at every hidden path. What the
+host puts there later, the guest never sees.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths
+from chimera.engines.kernel import layout, operations
+from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mknod
+from chimera.hiding.resolve import FILE, FOLDER, MISSING
+from chimera.linux import host
+from chimera.walls import landlock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.engines.kernel.layout import Layer
+    from chimera.plan import Situation, Step
+    from chimera.workspace.tree import Tree
+
+# A socket, because not even root can open one, and git, grep and tar pass over it quietly.
+PLACEHOLDER = stat.S_IFSOCK
+_WHITEOUT = stat.S_IFCHR
+
+
+class Masks:
+    def __init__(self, situation: Situation, layers: list[Layer], tree: Tree) -> None:
+        self._at, self._tree = situation, tree
+        self._looked: dict[bytes, os.stat_result | None] = {}
+        self._by_layer: dict[bytes, dict[bytes, str]] = {}
+        self.covered: dict[bytes, str] = {}
+        """The paths to mount over, and whether each is a folder or a file."""
+        overlays = {
+            layer.path for layer in layers if layer.writes != layout.BOUND and not layer.of_skeleton
+        }
+        places = {*(layer.path for layer in layers), *situation.policy.rw, *layout.SYSTEM}
+        changed = bool(tree.names(paths.ROOT))
+        for path, kind in situation.hidden.kinds.items():
+            place = paths.enclosing(path, places)
+            masked = place in overlays and path not in situation.mounts
+            if masked and path in situation.hidden.state:
+                kind = MISSING
+            if place and masked:
+                self._by_layer.setdefault(place, {})[self._first_missing(path, kind)] = kind
+            if changed and place not in situation.policy.rw and place not in layout.SYSTEM:
+                kind = self._as_changed(path, kind)
+            if kind != MISSING and not paths.within(path, b"/dev"):
+                self.covered[path] = kind
+        if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
+            self._cover_sockets()
+
+    def _look(self, path: bytes) -> os.stat_result | None:
+        if path not in self._looked:
+            try:
+                self._looked[path] = os.lstat(path)
+            except OSError:
+                self._looked[path] = None
+        return self._looked[path]
+
+    def _first_missing(self, path: bytes, kind: str) -> bytes:
+        while kind == MISSING and self._look(paths.parent(path)) is None:
+            path = paths.parent(path)
+        return path
+
+    def _as_changed(self, path: bytes, kind: str) -> str:
+        """What a resumed workspace shows at a hidden path."""
+        status = self._tree.stat(path)
+        if status is None:
+            return MISSING if self._tree.replaced(path) else kind
+        if kind == MISSING and path not in self._at.policy.hide:
+            return MISSING  # the guest's own
+        return {stat.S_IFDIR: FOLDER, stat.S_IFREG: FILE}.get(stat.S_IFMT(status.st_mode), MISSING)
+
+    def _cover_sockets(self) -> None:
+        """Where Landlock cannot refuse them, cover the sockets that --rw would lay open."""
+        rw, granted = set(self._at.policy.rw), self._at.policy.socket
+        for line in host.read(b"/proc/net/unix").splitlines():
+            name = b"".join(line.split(None, 7)[7:])
+            path = os.path.realpath(name) if name.startswith(b"/") else b"/proc"
+            status = self._look(path)
+            if not status or not stat.S_ISSOCK(status.st_mode) or path in granted:
+                continue
+            if paths.enclosing(path, rw) and not paths.enclosing(path, {*self.covered, b"/dev"}):
+                self.covered[path] = FILE
+
+    def build(self, layer: Layer, name: bytes) -> tuple[list[Step], list[bytes]]:
+        """The steps that make a layer's mask, and its folders, topmost first."""
+        entries = self._by_layer.get(layer.path)
+        if not entries:
+            return [], []
+        top = {
+            path: {FILE: PLACEHOLDER, FOLDER: stat.S_IFDIR, MISSING: _WHITEOUT}[kind]
+            for path, kind in entries.items()
+        }
+        steps = self._tree_of(name, layer, top)
+        # A placeholder folder would merge with the host's, but for a whiteout in between.
+        under = {path: _WHITEOUT for path, kind in entries.items() if kind == FOLDER}
+        if not under:
+            return steps, [name]
+        return steps + self._tree_of(name + b"-", layer, under), [name, name + b"-"]
+
+    def _tree_of(self, name: bytes, layer: Layer, nodes: dict[bytes, int]) -> list[Step]:
+        start = 0 if layer.path == paths.ROOT else len(layer.path)
+        steps = mkdir(name, layer.mode)
+        made = {layer.path}
+
+        def make_folder(folder: bytes) -> bool:
+            if folder not in made:
+                status = self._look(folder)
+                if not status or not stat.S_ISDIR(status.st_mode):
+                    return False
+                make_folder(paths.parent(folder))
+                steps.extend(mkdir(name + folder[start:], layout.stand_in_mode(folder, status)))
+                steps.extend(operations.own_like(name + folder[start:], status))
+                made.add(folder)
+            return True
+
+        for path, node in nodes.items():
+            if make_folder(paths.parent(path)):
+                spot = name + path[start:]
+                steps += mkdir(spot, 0) if node == stat.S_IFDIR else [mknod(spot, node)]
+        return steps
+
+    def cover(self) -> list[Step]:
+        if not self.covered:
+            return []
+        steps = [*mkdir(b"closed-folder", 0), mknod(b"closed-file", PLACEHOLDER)]
+        for path, kind in self.covered.items():
+            steps += bind_read_only(b"closed-folder" if kind == FOLDER else b"closed-file", path)
+        return steps
+
+    def pin(self) -> list[Step]:
+        """Below --rw a rename reaches the host, so make mount points of what must not move."""
+        rw = set(self._at.policy.rw)
+        pinned = {
+            folder
+            for path in ((*self.covered, *self._at.policy.ro) if rw else ())
+            for folder in paths.ancestors(path)
+            if folder not in rw and paths.enclosing(folder, rw)
+        }
+        return [step for path in sorted(pinned) for step in operations.bind(in_view(path), path, 0)]

@@ -1,0 +1,130 @@
+"""Moves a folder into the upper layer, through the guest's own view of it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from chimera import paths
+from chimera.linux import calls, folders
+from chimera.linux.abi import RENAME_NOREPLACE
+from chimera.workspace import moves
+from chimera.workspace.store import Stored
+from chimera.workspace.tree import Tree
+
+
+class Mover:
+    def __init__(self, workspace: Stored, root: int) -> None:
+        self._workspace, self._root = workspace, root
+        self._journal: tuple[bytes, bytes, dict[bytes, int]] = (b"", b"", {})
+
+    def move_up(self, folder: bytes) -> None:
+        """Afterwards the guest sees the same files, unless this raises and it sees the old ones."""
+        if self._is_up(folder):
+            return
+        if self._workspace.has(moves.FILE):  # an earlier move could be neither made nor unmade
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        spare = paths.join(paths.parent(folder), b".chimera-" + os.urandom(8).hex().encode())
+        self._journal = (folder, spare, {})
+        moves.begin(self._workspace, *self._journal)
+        with folders.Folders(b".", self._root) as view:
+            try:
+                self._drain(view, folder, spare)
+                above, name = view.locate(folder)
+                os.rename(paths.split(spare)[1], name, src_dir_fd=above, dst_dir_fd=above)
+            except OSError as error:
+                self._turn_back(view, folder, spare)
+                moves.end(self._workspace)
+                if error.errno == errno.EOVERFLOW:  # someone else's file: let `mv` copy instead
+                    raise OSError(errno.EXDEV, os.strerror(errno.EXDEV)) from None
+                raise
+        moves.end(self._workspace)
+
+    def _is_up(self, folder: bytes) -> bool:
+        with Tree(self._workspace, locked=False) as tree:
+            try:
+                if not tree.stat(folder):
+                    return False
+                return bool(tree.replaced(folder)) or not os.path.isdir(folder)
+            except PermissionError:
+                return False
+
+    def _turn_back(self, view: folders.Folders, folder: bytes, spare: bytes) -> None:
+        view.forget()
+        if view.stat(spare):
+            self._drain(view, spare, folder, keep_target=True)
+            above, name = view.locate(spare)
+            os.rmdir(name, dir_fd=above)
+        for path, mode in sorted(self._journal[2].items(), reverse=True):
+            if view.stat(path):
+                view.chmod(path, mode)
+
+    def _drain(
+        self, view: folders.Folders, top: bytes, into: bytes, *, keep_target: bool = False
+    ) -> None:
+        """Move all that is below `top` to the same place below `into`."""
+        pending: list[tuple[bytes, bytes, os.stat_result | None]] = [(top, into, None)]
+        while pending:
+            source, target, status = pending.pop()
+            if status is None:
+                status = self._open_up(view, source)
+                if not view.stat(target):
+                    above, name = view.locate(target)
+                    os.mkdir(name, 0o700, dir_fd=above)
+            inner = self._move_entries(view, source, target)
+            if inner:  # This folder is looked at again, for what the guest has added meanwhile.
+                pending.append((source, target, status))
+                pending += [(paths.join(source, n), paths.join(target, n), None) for n in inner]
+                continue
+            if not keep_target:
+                _imitate(view, source, target, status)
+            if source != top:
+                above, name = view.locate(source)
+                os.rmdir(name, dir_fd=above)
+                view.forget(source)
+
+    def _open_up(self, view: folders.Folders, folder: bytes) -> os.stat_result:
+        """The chmod also copies the folder up, which recovery relies on."""
+        status = os.fstat(view.at(folder))
+        mode = stat.S_IMODE(status.st_mode)
+        if mode & 0o700 != 0o700:
+            self._journal[2][folder] = mode
+            moves.begin(self._workspace, *self._journal)
+        view.chmod(folder, mode | 0o700)
+        return status
+
+    def _move_entries(self, view: folders.Folders, source: bytes, target: bytes) -> list[bytes]:
+        """Returns the names of the folders that cannot go as a whole."""
+        inner = []
+        above = os.dup(view.at(source))
+        try:
+            for name in folders.names_in(above):
+                mode = os.lstat(name, dir_fd=above).st_mode
+                if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # A workspace holds no device.
+                    raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+                try:
+                    calls.renameat2(above, name, view.at(target), name, RENAME_NOREPLACE)
+                except OSError as error:
+                    whole_refused = error.errno in (errno.EXDEV, errno.EACCES, errno.EEXIST)
+                    if not (stat.S_ISDIR(mode) and whole_refused):
+                        raise
+                    inner.append(name)
+        finally:
+            os.close(above)
+        return inner
+
+
+def _imitate(view: folders.Folders, source: bytes, target: bytes, status: os.stat_result) -> None:
+    fd = view.open(target)
+    try:
+        original = folders.through_proc(view.at(source))
+        for name in os.listxattr(original):
+            if name.startswith(("user.", "system.posix_acl_")):
+                os.setxattr(fd, name, os.getxattr(original, name))
+        if os.geteuid() == 0:
+            os.chown(fd, status.st_uid, status.st_gid)
+        os.chmod(fd, stat.S_IMODE(status.st_mode))
+        os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
+    finally:
+        os.close(fd)

@@ -1,0 +1,78 @@
+"""The guest's /proc, /sys and /dev."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import plan
+from chimera.engines.kernel.operations import (
+    SAFE,
+    bind,
+    bind_read_only,
+    in_view,
+    mkdir,
+    mknod,
+    mount,
+    restrict,
+    symlink,
+)
+from chimera.linux import abi
+from chimera.plan import Step
+
+PROC = b"a fresh /proc"
+WRITABLE = [b"/proc", b"/dev"]
+
+_DEVICES = (b"null", b"zero", b"full", b"random", b"urandom", b"tty")
+_LINKS = {
+    b"fd": b"/proc/self/fd",
+    b"stdin": b"/proc/self/fd/0",
+    b"stdout": b"/proc/self/fd/1",
+    b"stderr": b"/proc/self/fd/2",
+    b"ptmx": b"pts/ptmx",
+}
+_NO_PROGRAMS = SAFE | abi.MS_NOEXEC
+
+
+def steps(situation: plan.Situation) -> list[Step]:
+    return [*_proc(situation), *_sys(), *_dev(situation.terminal)]
+
+
+def _proc(situation: plan.Situation) -> list[Step]:
+    made = [mount(b"proc", in_view(b"/proc"), _NO_PROGRAMS, b"", PROC)]
+    if situation.host.uid != 0:
+        return made
+    # Root needs no capability to write to the machine's settings here, or to chmod any of them.
+    with os.scandir(b"/proc") as entries:
+        shared = [e.path for e in entries if not e.name.isdigit() and not e.is_symlink()]
+    for path in shared:
+        made += bind_read_only(in_view(path), path)
+    return made
+
+
+def _sys() -> list[Step]:
+    return bind(b"/sys", b"/sys", _NO_PROGRAMS | abi.MS_RDONLY) if os.path.isdir("/sys") else []
+
+
+def _dev(terminal: bytes | None) -> list[Step]:
+    made = [mount(b"tmpfs", in_view(b"/dev"), SAFE, b"mode=755", b"/dev")]
+    devices = {b"/dev/" + name: b"/dev/" + name for name in _DEVICES}
+    if terminal:
+        devices[b"/dev/console"] = terminal  # where ttyname() finds it, now that pts is private
+    for path, source in devices.items():
+        made += [mknod(in_view(path), stat.S_IFREG), *bind(source, path, 0)]
+    made += [symlink(target, in_view(b"/dev/" + name)) for name, target in _LINKS.items()]
+    made += mkdir(in_view(b"/dev/pts"), 0o755) + mkdir(in_view(b"/dev/shm"), 0o755)
+    return [
+        *made,
+        # A device can still be written on a read-only mount, but its mode and owner cannot.
+        restrict(in_view(b"/dev"), abi.MS_RDONLY | abi.MS_NOSUID),
+        mount(
+            b"devpts",
+            in_view(b"/dev/pts"),
+            abi.MS_NOSUID | abi.MS_NOEXEC,
+            b"newinstance,ptmxmode=0666,mode=620",
+            b"/dev/pts",
+        ),
+        mount(b"tmpfs", in_view(b"/dev/shm"), SAFE, b"mode=1777", b"/dev/shm"),
+    ]

@@ -1,0 +1,166 @@
+"""From a layout to the steps that build it."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from chimera import paths, plan
+from chimera.engines.kernel import layout, system
+from chimera.engines.kernel.layout import BOUND, READ_ONLY, SEALED, STORED
+from chimera.engines.kernel.operations import (
+    SAFE,
+    below,
+    bind,
+    bind_read_only,
+    in_view,
+    mkdir,
+    mknod,
+    mount,
+    own_like,
+    symlink,
+)
+from chimera.linux import abi
+from chimera.plan import Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.engines.kernel.layout import Bone, Layer, Layout
+    from chimera.engines.kernel.masks import Masks
+    from chimera.plan import Situation
+
+_FSCONFIG_CMD_RECONFIGURE = 7
+_FSPICK_NOFOLLOW_CLOEXEC = 3
+
+
+def work_folder(index: int) -> bytes:
+    return b"work/%d" % index
+
+
+def build(
+    situation: Situation,
+    shape: Layout,
+    masks: Masks,
+    stand_ins: dict[bytes, bytes],
+    stage: bytes,
+    workspace: bytes,
+) -> list[Step]:
+    """`stand_ins` has files to show as the user's own, with their content."""
+    policy = situation.policy
+    steps = [
+        mount(b"tmpfs", stage, SAFE, b"mode=700", b"a tmpfs"),
+        Step("chdir", stage),
+        *mkdir(b"root", 0o755),
+        *mkdir(b"empty", 0o555),
+    ]
+    for bone in shape.skeleton:
+        steps += _bone(bone)
+    steps += _layers(shape.layers, masks, workspace)
+    for path in shape.files:
+        steps += bind_read_only(path, path)
+
+    # Deeper paths come later and win. The system folders come after a grant of `/` alone.
+    grants = {path: bind(path, path, SAFE) for path in policy.rw}
+    grants.update({path: bind_read_only(in_view(path), path) for path in policy.ro})
+    steps += grants.pop(paths.ROOT, []) + system.steps(situation)
+    for path in sorted(grants):
+        steps += grants[path]
+    steps += masks.pin()
+    for path in policy.socket:
+        steps += bind_read_only(path, path)
+    for index, (path, content) in enumerate(stand_ins.items()):
+        name = b"stand-in%d" % index
+        steps += [mknod(name, stat.S_IFREG | 0o644), *plan.write_file(name, content)]
+        steps += bind_read_only(name, path)
+    return [
+        *steps,
+        *masks.cover(),
+        Step("chdir", b"root"),
+        Step("pivot_root", b".", b"."),
+        Step("umount2", b".", abi.MNT_DETACH),
+        Step("chdir", b"/"),
+        plan.open_as(plan.FD_A, b"/", os.O_PATH),
+        plan.send("root", plan.FD_A),
+    ]
+
+
+def refresh(layers: list[Layer]) -> list[Step]:
+    """Reconfiguring drops an overlay's cached lookups, and unlike MS_REMOUNT keeps its flags."""
+    steps = []
+    for layer in layers:
+        if layer.writes == STORED:
+            steps += [
+                Step("fspick", abi.AT_FDCWD, layer.path, _FSPICK_NOFOLLOW_CLOEXEC, into=plan.FD_A),
+                Step("fsconfig", plan.FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0),
+            ]
+    return [*steps, Step("close", plan.FD_A)] if steps else []
+
+
+def _bone(bone: Bone) -> list[Step]:
+    path, status = below(b"skeleton", bone.path), bone.status
+    if bone.kind == layout.FOLDER:
+        return mkdir(path, bone.mode, errno.EEXIST) + own_like(path, status)
+    if bone.kind == layout.LINK:
+        return [symlink(bone.target, path)]
+    if status is None:
+        return [mknod(path, stat.S_IFSOCK if bone.kind == layout.SOCKET else stat.S_IFREG)]
+    times = abi.words(*divmod(status.st_atime_ns, 10**9), *divmod(status.st_mtime_ns, 10**9))
+    return [
+        plan.open_as(plan.FD_A, bone.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK),
+        plan.open_as(plan.FD_B, path, os.O_WRONLY | os.O_CREAT, bone.mode),
+        Step("sendfile", plan.FD_B, plan.FD_A, 0, status.st_size, subject=bone.path),
+        *own_like(path, status),
+        Step("utimensat", plan.FD_B, 0, times, 0),
+    ]
+
+
+def _layers(layers: list[Layer], masks: Masks, workspace: bytes) -> list[Step]:
+    """The kernel complains of an upper inside one in use, so inner layers are mounted first."""
+    early: list[Step] = []
+    steps: list[Step] = []
+    stored: set[bytes] = set()
+    for index, layer in enumerate(layers):
+        source = below(b"skeleton", layer.path) if layer.of_skeleton else layer.path
+        if layer.writes == BOUND:
+            steps += bind_read_only(source, layer.path)
+        elif layer.writes == SEALED and layer.of_skeleton:
+            steps += bind(source, layer.path, 0)
+        elif layer.writes == STORED and paths.enclosing(layer.path, stored):
+            spot = b"layer%d" % index
+            early[:0] = mkdir(spot, 0) + _overlay(layer, index, source, spot, masks, workspace)
+            steps.append(Step("mount", spot, in_view(layer.path), 0, abi.MS_MOVE, 0))
+        else:
+            steps += _overlay(layer, index, source, in_view(layer.path), masks, workspace)
+        if layer.writes == STORED:
+            stored.add(layer.path)
+    return early + steps
+
+
+def _overlay(
+    layer: Layer, index: int, source: bytes, target: bytes, masks: Masks, workspace: bytes
+) -> list[Step]:
+    steps, lowers = masks.build(layer, b"mask%d" % index)
+    flags = SAFE | (abi.MS_NOEXEC if layer.noexec else 0)
+    if layer.writes == READ_ONLY:
+        lowers = lowers or [b"empty"]  # without an upper, overlayfs wants two lowers
+        options = b"userxattr,xino=off"
+        flags |= abi.MS_RDONLY
+    else:
+        if layer.writes == STORED:
+            upper = _escape(below(workspace + b"/tree", layer.path))
+            work = _escape(workspace + b"/" + work_folder(index))
+        else:
+            upper, work = b"upper%d" % index, b"work%d" % index
+            steps += mkdir(upper, layer.mode) + mkdir(work, 0o700)
+        # volatile: unmounting would otherwise sync the whole disk.
+        # xino: files keep one device and inode number, whichever layer they come from.
+        xino = b"on" if layer.writes == STORED else b"off"
+        options = b"userxattr,volatile,index=off,metacopy=off,xino=%s" % xino
+        options += b",upperdir=%s,workdir=%s" % (upper, work)
+    options += b",lowerdir=" + b":".join([*lowers, _escape(source)])
+    return [*steps, mount(b"overlay", target, flags, options, layer.path)]
+
+
+def _escape(path: bytes) -> bytes:
+    return path.replace(b"\\", b"\\\\").replace(b",", b"\\,").replace(b":", b"\\:")

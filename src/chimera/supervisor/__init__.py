@@ -1,0 +1,1 @@
+"""One loop per sandbox: it starts commands, answers seccomp and keeps the workspace's books."""

@@ -1,0 +1,186 @@
+"""Starts the launcher, and talks to its two processes: the keeper and init."""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import _socket
+import fcntl
+import os
+from _struct import pack, unpack_from
+
+from chimera import errors, native, plan
+from chimera.errors import SetupError
+from chimera.supervisor import wire
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+
+    from chimera.plan import Step
+    from chimera.supervisor.loop import Loop
+
+_CONTROL_SPACE = _socket.CMSG_SPACE(4) + _socket.CMSG_SPACE(12)
+_GONE = "the sandbox ended unexpectedly; was it killed, or did the machine run out of memory?"
+
+
+class StepError(SetupError):
+    """A step of the plan failed."""
+
+    def __init__(self, step: Step, number: int) -> None:
+        super().__init__(f"cannot set up the sandbox ({step}): {os.strerror(number)}")
+        self.step, self.errno = step, number
+
+
+class Request:
+    """A program that was sent, and what has come back of it."""
+
+    def __init__(self, steps: list[Step], listen: Callable[[wire.Report], None] | None) -> None:
+        self.steps, self.listen = steps, listen
+        self.result: int | None = None
+        self.failure: StepError | None = None
+        self.descriptors: dict[str, int] = {}
+
+
+class Channel:
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._socket, self.far_end = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        self._socket.setblocking(True)  # whatever default the host program has set
+        self.far_end.setblocking(True)
+        self._socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+        self._requests: dict[int, Request] = {}
+        self._last_id = 0
+        self.ended = False
+        loop.watch(self._socket.fileno(), lambda _: self.receive())
+
+    def send(
+        self,
+        kind: int,
+        steps: list[Step],
+        fds: Sequence[int] = (),
+        *,
+        flags: int = 0,
+        base: int = plan.PASSED,
+        listen: Callable[[wire.Report], None] | None = None,
+    ) -> Request:
+        self._last_id += 1
+        request = self._requests[self._last_id] = Request(steps, listen)
+        memory = os.memfd_create("plan")
+        try:
+            os.write(memory, wire.program(steps))
+            rights = (
+                _socket.SOL_SOCKET,
+                _socket.SCM_RIGHTS,
+                pack(f"{1 + len(fds)}i", memory, *fds),
+            )
+            header = wire.request(kind, self._last_id, flags, base)
+            self._socket.sendmsg([header], [rights], _socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass  # The end of the channel is about to be read.
+        finally:
+            os.close(memory)
+        return request
+
+    def receive(self) -> None:
+        try:
+            raw, control, _, _ = self._socket.recvmsg(
+                wire.REPORT_SIZE, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC
+            )
+        except ConnectionError:
+            raw, control = b"", []
+        extras = {kind: unpack_from("i", data)[0] for _, kind, data in control}
+        fd, pid = extras.get(_socket.SCM_RIGHTS, -1), extras.get(_socket.SCM_CREDENTIALS, 0)
+        report = wire.report(raw, fd, pid) if raw else None
+        if report is None or report.kind == wire.REPORT_ENDED:
+            self.ended = True
+            self._loop.unwatch(self._socket.fileno())
+            return
+        request = self._requests[report.id]
+        if report.kind == wire.REPORT_DESCRIPTOR:
+            request.descriptors[request.steps[report.step].name] = report.fd
+        elif report.kind == wire.REPORT_DONE:
+            request.result = report.value
+        elif report.kind == wire.REPORT_FAILED:
+            step = request.steps[report.step] if report.step >= 0 else plan.Step("fork")
+            request.failure = StepError(step, report.value)
+        if request.listen:
+            request.listen(report)
+        elif report.kind != wire.REPORT_DESCRIPTOR:
+            del self._requests[report.id]
+
+    def wait(self, request: Request, *, alone: bool = False) -> int:
+        """The last step's result. With `alone` nothing else is served, so a callback may wait."""
+
+        def over() -> bool:
+            return request.result is not None or request.failure is not None or self.ended
+
+        while alone and not over():
+            self.receive()
+        self._loop.run_until(over)
+        if request.result is None:
+            while request.descriptors:
+                os.close(request.descriptors.popitem()[1])
+            raise request.failure or SetupError(_GONE)
+        return request.result
+
+    def hang_up(self) -> None:
+        self._socket.shutdown(_socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        self.far_end.close()
+
+
+class Launcher:
+    def __init__(self, loop: Loop) -> None:
+        self.keeper, self.init = Channel(loop), Channel(loop)
+        # Moved out of the way first, since either may have the number that the other is to get.
+        ends = [
+            fcntl.fcntl(channel.far_end.fileno(), fcntl.F_DUPFD_CLOEXEC, wire.INIT_CHANNEL + 1)
+            for channel in (self.keeper, self.init)
+        ]
+        try:
+            self._pid = os.posix_spawn(
+                native.program("chimera-launcher"),
+                ["chimera-launcher"],
+                {},
+                file_actions=[
+                    (os.POSIX_SPAWN_DUP2, ends[0], wire.KEEPER_CHANNEL),
+                    (os.POSIX_SPAWN_DUP2, ends[1], wire.INIT_CHANNEL),
+                    (os.POSIX_SPAWN_OPEN, 0, "/dev/null", os.O_RDWR, 0),
+                    (os.POSIX_SPAWN_DUP2, 0, 1),
+                    (os.POSIX_SPAWN_DUP2, 0, 2),
+                ],
+                # Python ignores the first two, and an ignored signal would reach the guest so.
+                setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGCHLD),
+                setsigmask=range(1, 32),
+            )
+        except BaseException as error:
+            self.keeper.close()
+            self.init.close()
+            if isinstance(error, OSError):
+                raise SetupError(errors.explain(error, "start the launcher")) from None
+            raise
+        finally:
+            for fd in ends:
+                os.close(fd)
+            self.keeper.far_end.close()
+            self.init.far_end.close()
+
+    def end(self) -> None:
+        """Kill every process of the sandbox, and return when none is left."""
+        if not self.keeper.ended:
+            self.keeper.hang_up()
+        while not self.keeper.ended:
+            self.keeper.receive()
+
+    def close(self) -> None:
+        """Also waits for the keeper, whose exit unmounts the view."""
+        self.end()
+        self.keeper.close()
+        self.init.close()
+        try:
+            os.waitpid(self._pid, 0)
+        except ChildProcessError:
+            pass  # The host program reaps its children itself.

@@ -1,0 +1,103 @@
+"""The descriptors that a command is given, made safe to give.
+
+A descriptor leads to the host's own file, past the view. Through one that was opened only for
+reading, its owner could still chmod or truncate the file. So such a file is opened a second
+time, through a read-only mount, and the guest gets that.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import stat
+
+from chimera import plan
+from chimera.errors import SetupError
+from chimera.linux import abi
+from chimera.plan import Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+_KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK
+
+
+class Streams:
+    def __init__(self, fds: Mapping[int, int]) -> None:
+        """`fds` maps each of the guest's descriptors to one of this process."""
+        self._given = dict(fds)
+        self._reopened: dict[int, int] = {}
+        self._paths: dict[int, tuple[bytes, int]] = {}
+        self.outputs: list[int] = []
+        """Those open for writing, which the guest may open again as /dev/stdout and the like."""
+        self.terminal: bytes | None = None
+        for number, fd in fds.items():
+            self._examine(number, fd)
+
+    def _examine(self, number: int, fd: int) -> None:
+        status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+        if stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
+            raise SetupError(
+                f"descriptor {number} is a folder or a bare path, which would lead out of the "
+                "sandbox; redirect it from a file"
+            )
+        writes = flags & os.O_ACCMODE != os.O_RDONLY
+        if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
+            return
+        path = os.readlink(b"/proc/self/fd/%d" % fd)
+        if writes:
+            self.outputs.append(fd)
+        if os.isatty(fd):
+            if self.terminal is None and path != b"/dev/ptmx" and _is_at(path, status):
+                self.terminal = path
+            return
+        owned = os.geteuid() in (0, status.st_uid)
+        if stat.S_ISREG(status.st_mode):
+            exposed = not writes and (owned or os.access(path, os.W_OK))
+        else:
+            exposed = owned
+        if exposed and _is_at(path, status) and not path.startswith(b"/proc/"):
+            self._paths[number] = (path, flags & _KEPT_FLAGS)
+
+    def steps(self) -> list[Step]:
+        """For init, while it still sees the host."""
+        steps = []
+        read_only = abi.words(abi.MS_RDONLY, 0, 0, 0)
+        for number, (path, flags) in self._paths.items():
+            clone = abi.OPEN_TREE_CLONE | os.O_CLOEXEC
+            steps += [
+                Step("open_tree", abi.AT_FDCWD, path, clone, into=plan.FD_A),
+                Step("mount_setattr", plan.FD_A, b"", abi.AT_EMPTY_PATH, read_only, 32),
+                plan.open_as(plan.FD_B, b"/proc/self/fd/%d" % plan.FD_A, flags | os.O_NOCTTY),
+                plan.send(f"stream {number}", plan.FD_B),
+            ]
+        return steps
+
+    def adopt(self, descriptors: Mapping[str, int]) -> dict[int, int]:
+        """What to give the guest, now that `steps` have sent their descriptors."""
+        for number in self._paths:
+            fd, original = descriptors[f"stream {number}"], self._given[number]
+            if not os.path.samestat(os.fstat(fd), os.fstat(original)):
+                raise SetupError(f"the file behind descriptor {number} was replaced; try again")
+            self._reopened[number] = fd
+            _follow(original, fd)
+        return {**self._given, **self._reopened}
+
+    def finish(self) -> None:
+        """Whoever reads the file next goes on where the guest stopped."""
+        for number, fd in self._reopened.items():
+            _follow(fd, self._given[number])
+        self._reopened.clear()
+
+
+def _is_at(path: bytes, status: os.stat_result) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), status)
+    except OSError:
+        return False
+
+
+def _follow(leader: int, follower: int) -> None:
+    if stat.S_ISREG(os.fstat(leader).st_mode):
+        os.lseek(follower, os.lseek(leader, 0, os.SEEK_CUR), os.SEEK_SET)

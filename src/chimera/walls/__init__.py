@@ -1,0 +1,1 @@
+"""What the kernel enforces around every engine: namespaces, Landlock and seccomp."""

@@ -1,0 +1,63 @@
+"""Puts the walls around an engine's view."""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from chimera import plan
+from chimera.plan import Step
+from chimera.walls import landlock, namespaces, seccomp
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.plan import Situation, View
+
+
+def needs_private_sockets(situation: Situation) -> bool:
+    """Whether the guest's Unix sockets have to be made for it, in another network namespace.
+
+    Abstract socket names (X11, some D-Bus) belong to the network namespace of the socket, so on
+    the host's network they are the host's, unless Landlock is new enough to scope them.
+    """
+    return situation.policy.net != "none" and situation.landlock < landlock.ABI_SCOPES
+
+
+def is_listening(situation: Situation) -> bool:
+    return seccomp.LISTENER not in situation.lacking
+
+
+def seal(
+    situation: Situation, view: View, trapped: tuple[str, ...], outputs: list[int]
+) -> list[Step]:
+    """Init's last steps. Landlock and seccomp both need no_new_privs, so they follow it."""
+    files = [path for path in view.writable if not os.path.isdir(path)]
+    folders = [path for path in view.writable if path not in files]
+    sockets = list(situation.policy.socket)
+    return [
+        *namespaces.drop_privileges(situation),
+        *landlock.restrict(situation.landlock, folders, files, sockets, outputs),
+        *seccomp.install(
+            trapped,
+            situation.host.kernel,
+            listening=is_listening(situation),
+            unix_sockets=needs_private_sockets(situation),
+        ),
+        Step("close_range", plan.FD_LOCK, plan.PASSED - 1, 0),
+    ]
+
+
+def can_lack(situation: Situation, step: Step, number: int) -> bool:
+    """Whether another attempt could do without this step, which failed."""
+    if step.subject == namespaces.USER_NAMESPACE:
+        return situation.host.may_mount
+    return step.subject == seccomp.LISTENER and number == errno.EBUSY
+
+
+def notes(situation: Situation) -> list[str]:
+    if is_listening(situation):
+        return []
+    lost = "renaming an existing directory fails with EXDEV, and refused calls are not logged"
+    if needs_private_sockets(situation):
+        lost += "; Unix sockets are refused unless you add --net none"
+    return [f"an outer sandbox holds the one seccomp listener, so {lost}"]

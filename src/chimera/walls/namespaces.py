@@ -1,0 +1,87 @@
+"""Entering the namespaces, and giving up the privileges that came with them."""
+
+from __future__ import annotations
+
+import errno
+
+from chimera import plan
+from chimera.linux import abi
+from chimera.plan import Step
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.linux.host import Host
+    from chimera.plan import Situation
+
+USER_NAMESPACE = b"a user namespace"
+
+_ALWAYS = (
+    abi.CLONE_NEWNS | abi.CLONE_NEWPID | abi.CLONE_NEWIPC | abi.CLONE_NEWUTS | abi.CLONE_NEWCGROUP
+)
+_ROOT_KEEPS = (
+    *(abi.CAP_CHOWN, abi.CAP_DAC_OVERRIDE, abi.CAP_FOWNER, abi.CAP_FSETID, abi.CAP_SETFCAP),
+    *(abi.CAP_SETUID, abi.CAP_SETGID),
+)
+_CAPABILITY_VERSION_3 = 0x20080522
+_LAST_CAPABILITY = 63
+_SIOCSIFFLAGS = 0x8914
+_IFF_UP = 1
+
+_JOIN = Step("setns", plan.FD_USERNS, abi.CLONE_NEWUSER, subject=USER_NAMESPACE)
+
+
+def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
+    """The keeper's steps. Root builds the view with its own privileges if it has them."""
+    flags = _ALWAYS | (abi.CLONE_NEWNET if net == "none" else 0)
+    if host.uid != 0:
+        steps = [
+            Step("unshare", abi.CLONE_NEWUSER | flags, subject=USER_NAMESPACE),
+            *plan.write_file(b"/proc/self/setgroups", b"deny"),
+            *plan.write_file(b"/proc/self/uid_map", b"%d %d 1" % (host.uid, host.uid)),
+            *plan.write_file(b"/proc/self/gid_map", b"%d %d 1" % (host.gid, host.gid)),
+        ]
+    else:
+        steps = []
+        if USER_NAMESPACE not in lacking:
+            steps.append(
+                Step(
+                    "clone",
+                    *(host.uid_map, host.gid_map),
+                    op=plan.OP_USERNS,
+                    into=plan.FD_USERNS,
+                    subject=USER_NAMESPACE,
+                )
+            )
+        steps += [*([] if host.may_mount else [_JOIN]), Step("unshare", flags)]
+    steps.append(Step("mount", 0, b"/", 0, abi.MS_REC | abi.MS_PRIVATE, 0))
+    if net == "none":
+        request = b"lo".ljust(16, b"\0") + abi.words(_IFF_UP, 0, 0)
+        steps += [
+            Step("socket", abi.AF_INET, abi.SOCK_DGRAM, 0, into=plan.FD_A),
+            Step("ioctl", plan.FD_A, _SIOCSIFFLAGS, request, subject=b"lo"),
+        ]
+    return steps
+
+
+def drop_privileges(situation: Situation) -> list[Step]:
+    """Init's steps, once the view stands."""
+    host = situation.host
+    steps = [_JOIN] if host.may_mount and USER_NAMESPACE not in situation.lacking else []
+    kept = _ROOT_KEEPS if host.uid == 0 else ()
+    if host.uid == 0:
+        # Executing a program gives root its whole bounding set back.
+        steps += [
+            Step("prctl", abi.PR_CAPBSET_DROP, capability, tolerate=errno.EINVAL)
+            for capability in range(_LAST_CAPABILITY + 1)
+            if capability not in kept
+        ]
+    mask = sum(1 << capability for capability in kept)
+    header = abi.words(_CAPABILITY_VERSION_3, 0, size=4)
+    return [
+        *steps,
+        Step("capset", header, abi.words(mask, mask, 0, 0, 0, 0, size=4)),
+        Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1),
+        # Changing credentials resets these two. The first keeps guests out of /proc/1.
+        Step("prctl", abi.PR_SET_DUMPABLE, 0),
+        Step("prctl", abi.PR_SET_PDEATHSIG, 9),
+    ]

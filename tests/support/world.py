@@ -1,0 +1,123 @@
+"""A scratch home with a project in it, and ways to run things there."""
+
+import hashlib
+import os
+import shutil
+import stat
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from chimera.policy.options import ENGINES as CHOICES
+
+ENGINES = [engine for engine in CHOICES if engine != "auto"]
+CHIMERA = str(Path(sys.executable).parent / "chimera")
+
+
+def need(tool):
+    """The path of a program that the test needs. CI installs them all, so there it must exist."""
+    path = shutil.which(tool, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
+    return path
+
+
+def snapshot(root, *, times=True, skip=()):
+    """Everything about a tree that Chimera promises to keep, by relative path."""
+    found = {}
+    pending = [os.fsencode(root)]
+    skipped = set(map(os.fsencode, skip))
+    while pending:
+        for entry in list(os.scandir(pending.pop())):
+            if entry.path in skipped:
+                continue
+            status = entry.stat(follow_symlinks=False)
+            facts = {"mode": stat.filemode(status.st_mode), "owner": status[4:6]}
+            if entry.is_symlink():
+                facts["target"] = os.readlink(entry.path)
+            elif os.access(entry.path, os.R_OK):
+                names = os.listxattr(entry.path)
+                facts["xattrs"] = {name: os.getxattr(entry.path, name) for name in names}
+                if entry.is_dir():
+                    pending.append(entry.path)
+                elif entry.is_file():
+                    with open(entry.path, "rb") as file:
+                        facts["content"] = hashlib.file_digest(file, "sha256").hexdigest()
+            if times:
+                facts["mtime"] = status.st_mtime_ns
+            found[os.fsdecode(os.path.relpath(entry.path, os.fsencode(root)))] = facts
+    return found
+
+
+class World:
+    def __init__(self, root, engine="auto"):
+        self.root = Path(root).resolve()
+        self.engine = engine
+        self.home = self.root / "home"
+        self.project = self.home / "project"
+        self.state = self.home / ".local/state/chimera"
+        self.project.mkdir(parents=True)
+        self.state.mkdir(parents=True)
+        self.env = {
+            "HOME": str(self.home),
+            "PATH": f"{Path(sys.executable).parent}:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin",
+            "LANG": "C.UTF-8",
+            "TERM": "xterm",
+            "SHELL": "/bin/bash",
+            "GIT_CONFIG_NOSYSTEM": "1",
+            **{f"GIT_{who}_NAME": "Test" for who in ("AUTHOR", "COMMITTER")},
+            **{f"GIT_{who}_EMAIL": "test@example.test" for who in ("AUTHOR", "COMMITTER")},
+        }
+
+    def write(self, files):
+        """Make files in the project, from a mapping of relative paths to text or bytes."""
+        for name, content in files.items():
+            path = self.project / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content.encode() if isinstance(content, str) else content)
+
+    def snapshot(self, **options):
+        """All of the scratch world but Chimera's state folder."""
+        return snapshot(self.root, skip=[self.state], **options)
+
+    def call(self, argv, *, status=0, env=None, **options):
+        """Run a program on the host. `status` is what it must exit with, unless None."""
+        options = {"cwd": self.project, "timeout": 150, **options}
+        if "input" not in options:
+            options.setdefault("stdin", subprocess.DEVNULL)
+        done = subprocess.run(
+            [os.fspath(word) for word in argv],
+            env={**self.env, **(env or {})},
+            capture_output=True,
+            encoding="utf-8",
+            errors="surrogateescape",
+            **options,
+        )
+        assert "Traceback" not in done.stderr or "/chimera/" not in done.stderr, done.stderr
+        assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
+        return done
+
+    def host(self, script, **options):
+        return self.call(["bash", "-ec", script], **options)
+
+    def chimera(self, *arguments, **options):
+        return self.call([CHIMERA, *arguments], **options)
+
+    def run(self, script, *flags, **options):
+        """Run a shell script in a sandbox. The result's `id` is its workspace, if that is kept."""
+        done = self.chimera(
+            "run", "--engine", self.engine, *flags, "bash", "-ec", script, **options
+        )
+        _, kept, rest = done.stderr.rpartition("\n  chimera run -w ")
+        done.id = rest[:8] if kept else None
+        return done
+
+    def diff(self, workspace, *arguments):
+        """The lines of `workspace diff`, with paths in the project made relative."""
+        listing = self.chimera("workspace", "diff", workspace, *arguments).stdout
+        return listing.replace(f"{self.project}/", "").splitlines()
+
+    def apply(self, workspace, *arguments, **options):
+        return self.chimera("workspace", "apply", workspace, *arguments, **options)
