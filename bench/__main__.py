@@ -1,0 +1,84 @@
+"""python -m bench [--markdown] [ROW...]"""
+
+import argparse
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from bench import overhead, report, scratch, tools, workloads
+from bench.report import Cell, Row
+from chimera.linux import mounts
+
+REVIEW = "review"
+ROWS = (*workloads.WORKLOADS, *overhead.ROWS, REVIEW)
+
+
+def _machine(folder: Path) -> str:
+    facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
+    models = (value.strip() for name, _, value in facts if name.strip() == "model name")
+    disk = mounts.holding(bytes(folder), mounts.current()).kind.decode()
+    return ", ".join(
+        [
+            f"{len(os.sched_getaffinity(0))} cores of {next(models, platform.machine())}",
+            f"Linux {platform.release().partition('-')[0]}",
+            disk,
+            "an ordinary user" if os.geteuid() else "root",
+            f"Python {platform.python_version()}",
+            *tools.versions(),
+        ]
+    )
+
+
+def _announced(names: list[str]) -> Iterator[str]:
+    for name in names:
+        print(f"bench: {name}", file=sys.stderr)
+        yield name
+
+
+def _review_rows() -> list[Row]:
+    from bench import review
+
+    return [
+        Row(label, {"measured": Cell(f"{value:.2f}", value, target), "detail": Cell(detail)})
+        for label, value, target, detail in review.rows()
+    ]
+
+
+def _tables(wanted: list[str], at: scratch.Scratch) -> Iterator[tuple[str, list[Row]]]:
+    for title, names, measure in (
+        ("workload", workloads.WORKLOADS, workloads.measure),
+        ("Chimera's own cost", overhead.ROWS, overhead.measure),
+    ):
+        chosen = [name for name in names if name in wanted]
+        if chosen:
+            yield title, [measure(name, at) for name in _announced(chosen)]
+    for _ in _announced([REVIEW] if REVIEW in wanted else []):
+        yield "review and apply", _review_rows()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description="Time Chimera beside native runs and its peers.",
+        epilog="The exit status is 1 if an engine could not do a row. A missed target is marked.",
+    )
+    parser.add_argument("rows", metavar="ROW", nargs="*", help=f"of {', '.join(ROWS)}; default all")
+    parser.add_argument("--markdown", action="store_true", help="print tables as Markdown")
+    given = parser.parse_args()
+    for name in set(given.rows) - set(ROWS):
+        parser.error(f"there is no row {name}; give any of {', '.join(ROWS)}")
+
+    failed = False
+    with scratch.made() as at:
+        print(f"Measured on {_machine(at.root)}.", flush=True)
+        for title, rows in _tables(given.rows or list(ROWS), at):
+            print("\n" + report.table(title, rows, markdown=given.markdown), flush=True)
+            cells = [row.cells[name] for row in rows for name in tools.ENGINES if name in row.cells]
+            failed |= any(cell.problem for cell in cells)
+    return int(failed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,119 @@
+"""What Chimera itself costs: the command line, start-up at scale, and memory."""
+
+import shlex
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bench import scratch, targets, timing, tools
+from bench.report import Cell, Row
+from bench.scratch import FILES, Scratch
+from bench.timing import NoFigureError, Trial
+from chimera import Sandbox
+
+KEPT = 500
+
+_ROUNDS = 101
+_CHIMERA = str(Path(sysconfig.get_path("scripts"), "chimera"))
+_LAUNCHER = "chimera-launcher"[:15]  # as the kernel shortens it
+
+
+def _compare(trial: Trial, base: Trial, target: float | None) -> Cell:
+    figures = timing.medians({"trial": trial, "base": base}, _ROUNDS)
+    return Cell.timing(figures["trial"], figures["base"], target)
+
+
+def _command_line(at: Scratch, engine: str, target: float | None) -> Cell:
+    def trial(*argv: str) -> float:
+        return timing.timed(lambda: tools.run_native(list(argv), at.small))[0]
+
+    chimera = partial(trial, _CHIMERA, "run", "--engine", engine, "--rm", "true")
+    return _compare(chimera, partial(trial, sys.executable, "-c", "pass"), target)
+
+
+def _kept_run(engine: str, project: Path, state: Path, *, remove: bool = True) -> float:
+    """A run that is kept does all that one with --rm does at the start, and surveys the project."""
+    with scratch.state_folder(state):
+        sandbox = Sandbox(engine=engine)
+        seconds, _ = timing.timed(lambda: tools.run_in(sandbox, ["true"], project))
+        if remove:
+            sandbox.workspace.remove()
+    return seconds
+
+
+def _project_size(at: Scratch, engine: str, target: float | None) -> Cell:
+    large, small = (partial(_kept_run, engine, p, at.root / "state") for p in (at.large, at.small))
+    return _compare(large, small, target)
+
+
+def _kept_workspaces(at: Scratch, engine: str, target: float | None) -> Cell:
+    crowded, empty = (
+        partial(_kept_run, engine, at.small, at.root / f"{name}-{engine}")
+        for name in ("crowded", "empty")
+    )
+    for _ in range(KEPT):
+        crowded(remove=False)
+    return _compare(crowded, empty, target)
+
+
+def _memory(at: Scratch, engine: str, target: float | None) -> Cell:
+    """The pause lets the supervisor start all that it does in the background of a long run."""
+    script = f"git status -s; tar -xf {shlex.quote(str(at.archive))}; sleep 2"
+    argv = [_CHIMERA, "run", "--engine", engine, "sh", "-ec", script]
+    peaks: dict[int, int] = {}
+    deadline = time.monotonic() + timing.PATIENCE
+    with (
+        tempfile.TemporaryFile(dir=at.root) as log,
+        subprocess.Popen(argv, cwd=at.large, stdin=subprocess.DEVNULL, stderr=log) as run,
+    ):
+        while run.poll() is None:
+            _note_peaks(run.pid, peaks)
+            if time.monotonic() > deadline:
+                run.kill()
+            time.sleep(0.002)
+        log.seek(0)
+        said = log.read()
+    tools.output_of(run.returncode, b"", said)
+    if b" added" not in said:
+        raise NoFigureError("the run recorded no changes")
+    megabytes = sum(peaks.values()) * 1024 / 1e6
+    return Cell(f"{megabytes:.1f} MB", megabytes, target)
+
+
+def _note_peaks(pid: int, peaks: dict[int, int]) -> None:
+    """The highest resident size so far, in KiB, of a process and the launchers below it."""
+    try:
+        status = Path(f"/proc/{pid}/status").read_text()
+        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+        peaks[pid] = int(status.partition("VmHWM:")[2].split()[0])
+        for child in children:
+            if Path(f"/proc/{child}/comm").read_text().strip() == _LAUNCHER:
+                _note_peaks(int(child), peaks)
+            else:
+                peaks.pop(int(child), None)  # It was seen before it became the guest.
+    except (OSError, IndexError):
+        pass  # It has just ended.
+
+
+ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
+    targets.COMMAND_LINE: ("`chimera run --rm true`, to `python -c pass`", _command_line),
+    targets.PROJECT_SIZE: (f"start-up in a project of {FILES:,} files, to one", _project_size),
+    targets.KEPT_WORKSPACES: (f"start-up beside {KEPT} kept workspaces, to none", _kept_workspaces),
+    targets.MEMORY: (f"supervisor's peak memory, {FILES:,} files written", _memory),
+}
+
+
+def measure(name: str, at: Scratch) -> Row:
+    label, cell = ROWS[name]
+    cells = {}
+    for engine in tools.ENGINES:
+        try:
+            cells[engine] = cell(at, engine, targets.of(engine, name))
+        except NoFigureError as error:
+            cells[engine] = Cell.missing(error)
+    return Row(label, cells)

@@ -1,0 +1,135 @@
+"""The folder that a benchmark works in, and the projects that it makes there."""
+
+import os
+import subprocess
+import tarfile
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from pathlib import Path
+from unittest import mock
+
+FILES = 5000
+NEEDLE, NEEDLE_EVERY = "needle", 50
+C_UNITS, C_FUNCTIONS = 24, 8
+
+_FILES_IN_A_FOLDER = 25
+_MAKEFILE = """\
+program: $(patsubst %.c,%.o,$(wildcard *.c))
+\t$(CC) -o $@ $^
+%.o: %.c
+\t$(CC) -O2 -c -o $@ $<
+"""
+
+
+class Scratch:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.area = root / "area"
+        """All that a workload writes to. The peers make this folder copy-on-write."""
+        self.temporary = self._folder("tmp")
+
+    def _folder(self, name: str) -> Path:
+        folder = self.area / name
+        folder.mkdir(parents=True)
+        return folder
+
+    @cached_property
+    def small(self) -> Path:
+        """A git project of one file."""
+        project = self._folder("small")
+        (project / "README").write_text("A small project.\n")
+        return _commit(project)
+
+    @cached_property
+    def large(self) -> Path:
+        """A git project of FILES files, of about 1 kB each."""
+        project = self._folder("large")
+        for number in range(FILES):
+            folder = number // _FILES_IN_A_FOLDER
+            file = project / f"src/part{folder // 10}/unit{folder}/file{number}.txt"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            lines = [f"line {line} of file {number} in a large project\n" for line in range(25)]
+            file.write_text("".join(lines) + f"{NEEDLE}\n" * (number % NEEDLE_EVERY == 0))
+        return _commit(project)
+
+    @cached_property
+    def archive(self) -> Path:
+        """A tar file of the large project's sources, which unpacks to `unpacked`."""
+        path = self.root / "sources.tar"
+        with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
+            archive.add(self.large / "src", "unpacked")
+        return path
+
+    @cached_property
+    def c_program(self) -> Path:
+        """A git project whose program prints how many of its functions ran."""
+        project = self._folder("c")
+        (project / "Makefile").write_text(_MAKEFILE)
+        headers = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "string"))
+        names = []
+        for unit in range(C_UNITS):
+            own = [f"count_{unit}_{number}" for number in range(C_FUNCTIONS)]
+            (project / f"unit{unit}.c").write_text(headers + "".join(map(_c_function, own)))
+            names += own
+        declarations = "".join(f"int {name}(int);\n" for name in names)
+        calls = " + ".join(f"{name}(9)" for name in names)
+        main = f'int main(void) {{ printf("%d\\n", {calls}); }}\n'
+        (project / "main.c").write_text(headers + declarations + main)
+        return _commit(project)
+
+
+def _c_function(name: str) -> str:
+    return f"""
+int {name}(int rounds) {{
+    char text[64];
+    size_t length = 0;
+    for (int i = 0; i < rounds; i++) {{
+        snprintf(text, sizeof text, "{name} %d", i * rounds);
+        length += strlen(text) + strtoul(strchr(text, ' '), NULL, 10);
+    }}
+    return length > 0;
+}}
+"""
+
+
+def git(project: Path, *words: str) -> str:
+    identity = ("-c", "user.name=bench", "-c", "user.email=bench@example.invalid")
+    command = ["git", "-c", "gc.auto=0", "-c", "maintenance.auto=false", *identity, *words]
+    return subprocess.run(command, cwd=project, check=True, capture_output=True, text=True).stdout
+
+
+def _commit(project: Path) -> Path:
+    # Git reads a file again at every status if it is no older than the index.
+    earlier = time.time() - 60
+    for path in project.rglob("*"):
+        os.utime(path, (earlier, earlier))
+    git(project, "init", "-q")
+    git(project, "add", ".")
+    git(project, "commit", "-qm", "Start")
+    return project
+
+
+def state_folder(path: Path) -> AbstractContextManager[object]:
+    return mock.patch.dict(os.environ, CHIMERA_HOME=str(path))
+
+
+@contextmanager
+def made() -> Iterator[Scratch]:
+    """Below $TMPDIR, or else /var/tmp: /tmp is often in memory, and projects are on disks."""
+    parent = os.environ.get("TMPDIR", "/var/tmp")
+    with tempfile.TemporaryDirectory(prefix="chimera-bench-", dir=parent) as root:
+        scratch = Scratch(Path(root).resolve())
+        variables = {
+            "TMPDIR": str(scratch.temporary),
+            "GIT_CONFIG_GLOBAL": os.devnull,
+            "GIT_CONFIG_NOSYSTEM": "1",
+            "LC_ALL": "C",
+        }
+        with mock.patch.dict(os.environ, variables), state_folder(scratch.root / "state"):
+            # An outer make would lend its job slots, and a git hook its repository.
+            for name in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "GIT_DIR", "GIT_INDEX_FILE"):
+                os.environ.pop(name, None)
+            yield scratch

@@ -1,0 +1,22 @@
+"""What each figure should stay within. A row that an engine lacks has no target for it."""
+
+START, COMMAND_LINE, MEMORY = "start", "cli", "memory"
+PROJECT_SIZE, KEPT_WORKSPACES = "project-size", "kept-workspaces"
+
+# Start-up should not grow at all. The tenth is room for noise.
+_EVERY_ENGINE = {START: 2, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}
+
+TARGETS: dict[str, dict[str, float]] = {
+    "kernel": {
+        **_EVERY_ENGINE,
+        **{"build": 1.1, "search": 1.5, "unpack": 1.5, "spawn": 1.1, "python": 1.1},
+    },
+    "dispatch": {
+        **_EVERY_ENGINE,
+        **{"build": 1.3, "search": 1.8, "unpack": 2.5, "spawn": 2, "python": 1.05},
+    },
+}
+
+
+def of(engine: str, row: str) -> float | None:
+    return TARGETS.get(engine, {}).get(row)

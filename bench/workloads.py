@@ -1,0 +1,98 @@
+"""The work that every tool is timed on. Each workload prints proof that it was done."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from bench import scratch, targets, timing, tools
+from bench.report import Cell, Row
+from bench.scratch import FILES, Scratch
+from bench.timing import NoFigureError
+
+SPAWNS = 200
+
+_FIBONACCI = "f = lambda n: n if n < 2 else f(n - 1) + f(n - 2); print(f(34))"
+
+
+@dataclass(frozen=True)
+class Job:
+    project: Path
+    argv: list[str]
+    proof: str
+
+
+@dataclass(frozen=True)
+class Workload:
+    label: str
+    job: Callable[[Scratch], Job]
+    rounds: int
+
+
+def _shell(project: Path, script: str, proof: object) -> Job:
+    return Job(project, ["sh", "-ec", script], str(proof))
+
+
+def _start(at: Scratch) -> Job:
+    return Job(at.small, ["true"], "")
+
+
+def _build(at: Scratch) -> Job:
+    return _shell(at.c_program, "make -s -j2; ./program", scratch.C_UNITS * scratch.C_FUNCTIONS)
+
+
+def _search(at: Scratch) -> Job:
+    script = f"git status --porcelain; grep -r {scratch.NEEDLE} src | wc -l"
+    return _shell(at.large, script, FILES // scratch.NEEDLE_EVERY)
+
+
+def _unpack(at: Scratch) -> Job:
+    script = f"tar -xf {shlex.quote(str(at.archive))}; rm -rv unpacked | grep -c txt; ls"
+    return _shell(at.small, script, f"{FILES}\nREADME")
+
+
+def _spawn(at: Scratch) -> Job:
+    script = f"n=0; while [ $n -lt {SPAWNS} ]; do /bin/true; n=$((n + 1)); done; echo $n"
+    return _shell(at.small, script, SPAWNS)
+
+
+def _python(at: Scratch) -> Job:
+    return Job(at.small, [sys.executable, "-c", _FIBONACCI], "5702887")
+
+
+WORKLOADS = {
+    targets.START: Workload("run `true`", _start, 101),
+    "build": Workload("C build, `make -j2`", _build, 7),
+    "search": Workload(f"`git status` and `grep -r`, {FILES:,} files", _search, 11),
+    "unpack": Workload(f"unpack and delete {FILES:,} files", _unpack, 7),
+    "spawn": Workload(f"{SPAWNS} spawns", _spawn, 21),
+    "python": Workload("recursive Python", _python, 7),
+}
+
+
+def _trial(tool: tools.Tool, job: Job) -> float:
+    try:
+        seconds, output = timing.timed(lambda: tool.run(job.argv, job.project))
+    finally:
+        strays = scratch.git(job.project, "clean", "-fdx")
+    if output.strip() != job.proof:
+        raise NoFigureError(f"it printed {output.strip()[:60]!r}, not {job.proof!r}")
+    if strays and tool.copy_on_write:
+        raise NoFigureError("its writes reached the host")
+    return seconds
+
+
+def measure(name: str, at: Scratch) -> Row:
+    """Start-up is compared with bubblewrap's, and all else with a native run."""
+    workload = WORKLOADS[name]
+    job = workload.job(at)
+    trials = {tool.name: partial(_trial, tool, job) for tool in tools.every(at)}
+    figures = timing.medians(trials, workload.rounds)
+    base = tools.BUBBLEWRAP if name == targets.START else tools.NATIVE
+    cells = {
+        tool: Cell.timing(figure, None if tool == base else figures[base], targets.of(tool, name))
+        for tool, figure in figures.items()
+    }
+    return Row(workload.label, cells)
