@@ -134,13 +134,16 @@ def main(arguments: list[str]) -> int:
         console.say(_summary(session))
         console.say("workspace kept; continue with:")
         console.tell(f"  chimera run -w {session.workspace_id} {text.command_line(words)}".rstrip())
-    if status == -_SIGINT and outcome.interrupted and os.getpgrp() != os.getpid():
+    if status == -_SIGINT and outcome.interrupted and os.getsid(0) != os.getpid():
         _die_of_interrupt()
     return status if status >= 0 else 128 - status
 
 
 def _die_of_interrupt() -> None:
-    """A script stops at Ctrl-C only if the command that it waits for dies of the signal."""
+    """A script stops at Ctrl-C only if the command that it waits for dies of the signal.
+
+    So does a loop typed at a shell. No shell waits for the leader of a session.
+    """
     import signal
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)

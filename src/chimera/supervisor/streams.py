@@ -28,7 +28,7 @@ class Streams:
         """`fds` maps each of the guest's descriptors to one of this process."""
         self._given = dict(fds)
         self._reopened: dict[int, int] = {}
-        self._paths: dict[int, tuple[bytes, int]] = {}
+        self._paths: dict[int, tuple[bytes, int, bool]] = {}
         self.outputs: list[int] = []
         """Those open for writing, which the guest may open again as /dev/stdout and the like."""
         self.terminal: bytes | None = None
@@ -43,9 +43,9 @@ class Streams:
                 "sandbox; redirect it from a file"
             )
         writes = flags & os.O_ACCMODE != os.O_RDONLY
-        if stat.S_ISSOCK(status.st_mode) or stat.S_ISFIFO(status.st_mode):
-            return
         path = os.readlink(b"/proc/self/fd/%d" % fd)
+        if not path.startswith(b"/"):  # a pipe, a socket, or something else with no file behind it
+            return
         if writes:
             self.outputs.append(fd)
         if os.isatty(fd):
@@ -55,23 +55,32 @@ class Streams:
         owned = os.geteuid() in (0, status.st_uid)
         if stat.S_ISREG(status.st_mode):
             exposed = not writes and (owned or os.access(path, os.W_OK))
+        elif stat.S_ISFIFO(status.st_mode):
+            exposed = owned and flags & os.O_ACCMODE != os.O_WRONLY
         else:
             exposed = owned
         if exposed and _is_at(path, status) and not path.startswith(b"/proc/"):
-            self._paths[number] = (path, flags & _KEPT_FLAGS)
+            self._paths[number] = (path, flags & _KEPT_FLAGS, stat.S_ISFIFO(status.st_mode))
 
     def steps(self) -> list[Step]:
         """For init, while it still sees the host."""
         steps = []
         read_only = abi.words(abi.MS_RDONLY, 0, 0, 0)
-        for number, (path, flags) in self._paths.items():
+        again = b"/proc/self/fd/%d" % plan.FD_A
+        for number, (path, flags, is_fifo) in self._paths.items():
             clone = abi.OPEN_TREE_CLONE | os.O_CLOEXEC
             steps += [
                 Step("open_tree", abi.AT_FDCWD, path, clone, into=plan.FD_A),
                 Step("mount_setattr", plan.FD_A, b"", abi.AT_EMPTY_PATH, read_only, 32),
-                plan.open_as(plan.FD_B, b"/proc/self/fd/%d" % plan.FD_A, flags | os.O_NOCTTY),
+                plan.open_as(plan.FD_B, again, flags | os.O_NOCTTY | os.O_NONBLOCK),
+                Step("fcntl", plan.FD_B, fcntl.F_SETFL, flags),
                 plan.send(f"stream {number}", plan.FD_B),
             ]
+            if is_fifo:
+                # poll reports a hang-up only to a reader that has seen a writer come.
+                writer = plan.open_as(plan.FD_B, again, os.O_WRONLY | os.O_NONBLOCK)
+                writer.tolerate = plan.TOLERATE_ANY
+                steps += [writer, Step("close", plan.FD_B)]
         return steps
 
     def adopt(self, descriptors: Mapping[str, int]) -> dict[int, int]:
