@@ -122,8 +122,11 @@ class Engine(Protocol):
         """Whether another attempt could do without this step, which failed."""
         ...
 
-    def attach(self, descriptors: Mapping[str, int]) -> Trap:
-        """The sandbox is up. `descriptors` has what the view's steps sent."""
+    def attach(self, descriptors: Mapping[str, int], refresh: Callable[[], None]) -> Trap:
+        """The sandbox is up. `descriptors` has what the view's steps sent.
+
+        `refresh` carries out the view's steps of that name, and waits for them.
+        """
         ...
 
     def finish(self) -> None:

@@ -31,6 +31,20 @@ def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
     return _call("openat2", folder, path, how, len(how), path=path)
 
 
+def process_vm_readv(pid: int, address: int, most: int) -> bytes:
+    """Stops early at a page that cannot be read."""
+    buffer = ctypes.create_string_buffer(most)
+    local, remote = abi.words(ctypes.addressof(buffer), most), abi.words(address, most)
+    count = _call("process_vm_readv", pid, local, 1, remote, 1, 0)
+    return buffer.raw[:count]
+
+
+def process_vm_writev(pid: int, address: int, data: bytes) -> None:
+    buffer = ctypes.create_string_buffer(data)
+    local, remote = abi.words(ctypes.addressof(buffer), len(data)), abi.words(address, len(data))
+    _call("process_vm_writev", pid, local, 1, remote, 1, 0)
+
+
 def syncfs(fd: int) -> None:
     _call("syncfs", fd)
 

@@ -16,6 +16,7 @@ _ADDFD = 0x40182103
 _SET_FLAGS = 0x40082104
 _FLAG_CONTINUE = 1
 _SYNC_WAKE_UP = 1
+_UNTAGGED = (1 << 56) - 1
 
 
 class Notification(Record):
@@ -74,16 +75,21 @@ class Listener:
 
 def read_path(call: Notification, address: int) -> bytes:
     """The string at `address` in the caller's memory. Raises OSError if it can't be read."""
-    fd = os.open(b"/proc/%d/mem" % call.thread, os.O_RDONLY)
+    address &= _UNTAGGED
     try:
-        return os.pread(fd, abi.PATH_MAX, address & (1 << 56) - 1).partition(b"\0")[0]
+        fd = os.open(b"/proc/%d/mem" % call.thread, os.O_RDONLY)
+    except PermissionError:  # The file is root's if the caller has made itself undumpable.
+        from chimera.linux import calls
+
+        return calls.process_vm_readv(call.thread, address, abi.PATH_MAX).partition(b"\0")[0]
+    try:
+        return os.pread(fd, abi.PATH_MAX, address).partition(b"\0")[0]
     finally:
         os.close(fd)
 
 
 def write_memory(call: Notification, address: int, data: bytes) -> None:
-    fd = os.open(b"/proc/%d/mem" % call.thread, os.O_WRONLY)
-    try:
-        os.pwrite(fd, data, address & (1 << 56) - 1)
-    finally:
-        os.close(fd)
+    """Unlike a write to /proc/PID/mem, this fails on a read-only page as the call itself would."""
+    from chimera.linux import calls
+
+    calls.process_vm_writev(call.thread, address & _UNTAGGED, data)

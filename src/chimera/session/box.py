@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 # A command that ends sooner than this is not worth watching the project for.
 _WATCH_AFTER = 0.3
+# The host may remove a path between the look at it and the step that uses it.
+_MOST_RETRIES = 8
 
 
 class Box:
@@ -54,20 +56,28 @@ class Box:
     def build(self, workspace: Stored, situation: Situation, events: EventLog) -> dict[int, int]:
         """Finish the set-up. Returns the descriptors to give to the command."""
         self._engine = engine = self._engine_type(workspace)
+        retries = _MOST_RETRIES
         while True:
             try:
                 situation, view = self._attempt(engine, workspace, situation)
                 break
+            except FileNotFoundError:
+                if not retries:
+                    raise
+                retries -= 1
             except StepError as error:
                 step = error.step
                 optional = engine.can_lack(step) or build.can_lack(situation, step, error.errno)
-                if not optional or step.subject in situation.lacking:
+                if optional and step.subject not in situation.lacking:
+                    situation = situation._replace(lacking=situation.lacking | {step.subject})
+                elif error.errno == errno.ENOENT and retries:
+                    retries -= 1
+                else:
                     raise SetupError(_explain(error)) from None
-                situation = situation._replace(lacking=situation.lacking | {step.subject})
-                self.close()
-                self.launch(situation.host, situation.policy.net, situation.lacking)
+            self.close()
+            self.launch(situation.host, situation.policy.net, situation.lacking)
         self.notes = view.notes + build.notes(situation)
-        self._attach(engine, situation, events)
+        self._attach(engine, situation, view, events)
         if view.refresh:
             self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, view.refresh))
         return self._streams.adopt(self._descriptors)
@@ -91,14 +101,19 @@ class Box:
         launcher.init.wait(building)
         return situation, view
 
-    def _attach(self, engine: Engine, situation: Situation, events: EventLog) -> None:
+    def _attach(self, engine: Engine, situation: Situation, view: View, events: EventLog) -> None:
         assert self._launched
         if not build.is_listening(situation):
             return
         traps = Traps(self._loop, self._descriptors["listener"], events)
-        traps.route(engine.trapped, engine.attach(self._descriptors))
+        keeper = self._launched[0].keeper
+
+        def refresh() -> None:
+            keeper.wait(keeper.send(wire.REQUEST_RUN, view.refresh), alone=True)
+
+        traps.route(engine.trapped, engine.attach(self._descriptors, refresh))
         if build.needs_private_sockets(situation):
-            sockets = PrivateSockets(self._launched[0].keeper, traps.refuse)
+            sockets = PrivateSockets(keeper, traps.refuse)
             traps.route(sockets.TRAPPED, sockets)
         self.refused = traps.refused
 

@@ -30,6 +30,8 @@ class Books:
         manifest = workspace.manifest
         self._witness = witness.Witness(manifest.began)
         others = [manifest.cwd, manifest.home, os.path.realpath(b"/tmp")]
+        git_folder = witness.git_folder(manifest.project)
+        others += [] if paths.within(git_folder, manifest.project) else [git_folder]
         self._witness.anchor([manifest.project, *others])
         loop.chore(self._witness.survey(manifest.project, others))
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._witness.save(workspace.fd)))

@@ -15,6 +15,8 @@ _IS_FOLDER = 0x40000000
 _MOST_WATCHED = 4096
 _PASSED_OVER = (b"/node_modules", b"/.venv", b"/__pycache__", b"/.git/objects")
 _SETTLING = 0.05
+# A refresh passes over what a guest is using at that moment, so it is repeated after each of these.
+_ECHOES = (0.2, 0.5, 1.5, 5.0)
 
 
 class Watcher:
@@ -24,6 +26,7 @@ class Watcher:
         self._loop, self._project, self._skipped, self._changed = loop, project, skipped, changed
         self._fd = calls.inotify_init()
         self._due = self._adding = False
+        self._round = 0
         loop.watch(self._fd, self._ready)
         self._add_later()
 
@@ -51,7 +54,7 @@ class Watcher:
             except OSError:
                 continue
             yield
-        self._changed()  # for what happened before each watch was in place
+        self._tell()  # for what happened before each watch was in place
 
     def _wants(self, folder: bytes, queue: list[bytes]) -> bool:
         passed_over = folder.endswith(_PASSED_OVER) or folder in self._skipped
@@ -70,4 +73,11 @@ class Watcher:
 
     def _tell(self) -> None:
         self._due = False
-        self._changed()
+        self._round += 1
+        self._echo(self._round, _ECHOES)
+
+    def _echo(self, round_: int, waits: tuple[float, ...]) -> None:
+        if round_ == self._round:
+            self._changed()
+            if waits:
+                self._loop.after(waits[0], lambda: self._echo(round_, waits[1:]))

@@ -5,21 +5,22 @@ from __future__ import annotations
 import os
 
 from chimera import paths, text
-from chimera.engines.kernel import layout, renames, system, view
+from chimera.engines.kernel import layout, links, renames, system, view
 from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.scaffold import Scaffold
 from chimera.errors import SetupError
 from chimera.hiding import ssh
 from chimera.hiding.resolve import MISSING
-from chimera.linux import folders, mounts
+from chimera.linux import abi, folders, mounts
 from chimera.plan import View
 from chimera.workspace import store
 from chimera.workspace.tree import Tree, can_hold_deletions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Callable, Mapping
 
+    from chimera.linux.notify import Listener, Notification
     from chimera.plan import Situation, Step, Trap
 
 OLDEST_KERNEL = (5, 12)
@@ -27,7 +28,7 @@ OLDEST_KERNEL = (5, 12)
 
 class KernelEngine:
     name = "kernel"
-    trapped: tuple[str, ...] = renames.TRAPPED
+    trapped: tuple[str, ...] = (*renames.TRAPPED, *links.TRAPPED)
 
     def __init__(self, workspace: store.Stored) -> None:
         self._workspace = workspace
@@ -67,7 +68,7 @@ class KernelEngine:
             view.build(situation, shape, masks, stand_ins, workspace.store.stage, workspace.path),
             writable=[*stored, *policy.rw, *system.WRITABLE],
             refresh=view.refresh(shape.layers),
-            notes=shape.notes,
+            notes=shape.notes + _loosely_hidden(situation),
         )
 
     def _check_host(self, situation: Situation) -> None:
@@ -86,8 +87,20 @@ class KernelEngine:
             step.name == "mount" and step.args[0] == b"overlay" and step.subject in self._optional
         )
 
-    def attach(self, descriptors: Mapping[str, int]) -> Trap:
-        return renames.Renames(self._workspace, descriptors["root"], self._stored, self._fixed)
+    def attach(self, descriptors: Mapping[str, int], refresh: Callable[[], None]) -> Trap:
+        root = descriptors["root"]
+        rename = renames.Renames(self._workspace, root, self._stored, self._fixed)
+        link = links.Links(self._workspace, root, self._is_stored, refresh)
+        linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
+
+        def trap(listener: Listener, call: Notification) -> None:
+            (link if call.number in linking else rename)(listener, call)
+
+        return trap
+
+    def _is_stored(self, path: bytes) -> bool:
+        mount = paths.enclosing(path, self._stored)
+        return mount is not None and self._stored[mount] and path not in self._fixed
 
     def finish(self) -> None:
         folders.remove_tree(self._workspace.fd, store.WORK)
@@ -111,6 +124,17 @@ def _check_grants(situation: Situation, tree: Tree) -> None:
                     f"{flag} {text.show(path)}: this workspace deleted or replaced "
                     f"{text.show(replaced)}; apply it first, or start a new one"
                 )
+
+
+def _loosely_hidden(situation: Situation) -> list[str]:
+    """Below --rw there is no overlay to hold a mask, and a mount needs something to sit on."""
+    policy, kinds = situation.policy, situation.hidden.kinds
+    return [
+        f"--hide {text.show(path)} does not exist and lies below --rw, so what is put there "
+        "during this run is not hidden; create it first"
+        for path in policy.hide
+        if kinds.get(path) == MISSING and paths.enclosing(path, policy.rw)
+    ]
 
 
 def _is_plain(tree: Tree, path: bytes) -> bool:

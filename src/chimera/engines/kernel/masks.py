@@ -15,7 +15,6 @@ from chimera import paths
 from chimera.engines.kernel import layout, operations
 from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mknod
 from chimera.hiding.resolve import FILE, FOLDER, MISSING
-from chimera.linux import host
 from chimera.walls import landlock
 
 TYPE_CHECKING = False
@@ -52,8 +51,14 @@ class Masks:
                 kind = self._as_changed(path, kind)
             if kind != MISSING and not paths.within(path, b"/dev"):
                 self.covered[path] = kind
+        self._sockets: list[bytes] = []
+        """Those that --rw would lay open, where Landlock cannot refuse them."""
         if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
-            self._cover_sockets()
+            from chimera.linux import sockets
+
+            spared = {*self.covered, *situation.policy.socket, *layout.SYSTEM}
+            found = sockets.below(situation.policy.rw)
+            self._sockets = [path for path in found if not paths.enclosing(path, spared)]
 
     def _look(self, path: bytes) -> os.stat_result | None:
         if path not in self._looked:
@@ -76,18 +81,6 @@ class Masks:
         if kind == MISSING and path not in self._at.policy.hide:
             return MISSING  # the guest's own
         return {stat.S_IFDIR: FOLDER, stat.S_IFREG: FILE}.get(stat.S_IFMT(status.st_mode), MISSING)
-
-    def _cover_sockets(self) -> None:
-        """Where Landlock cannot refuse them, cover the sockets that --rw would lay open."""
-        rw, granted = set(self._at.policy.rw), self._at.policy.socket
-        for line in host.read(b"/proc/net/unix").splitlines():
-            name = b"".join(line.split(None, 7)[7:])
-            path = os.path.realpath(name) if name.startswith(b"/") else b"/proc"
-            status = self._look(path)
-            if not status or not stat.S_ISSOCK(status.st_mode) or path in granted:
-                continue
-            if paths.enclosing(path, rw) and not paths.enclosing(path, {*self.covered, b"/dev"}):
-                self.covered[path] = FILE
 
     def build(self, layer: Layer, name: bytes) -> tuple[list[Step], list[bytes]]:
         """The steps that make a layer's mask, and its folders, topmost first."""
@@ -128,10 +121,10 @@ class Masks:
         return steps
 
     def cover(self) -> list[Step]:
-        if not self.covered:
+        if not (self.covered or self._sockets):
             return []
         steps = [*mkdir(b"closed-folder", 0), mknod(b"closed-file", PLACEHOLDER)]
-        for path, kind in self.covered.items():
+        for path, kind in (*self.covered.items(), *((path, FILE) for path in self._sockets)):
             steps += bind_read_only(b"closed-folder" if kind == FOLDER else b"closed-file", path)
         return steps
 

@@ -13,15 +13,21 @@ import os
 import stat
 
 from chimera import paths
-from chimera.linux import abi, notify
+from chimera.engines.kernel import lookup
+from chimera.linux import abi, folders
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from chimera.engines.kernel.lookup import Found
     from chimera.engines.kernel.mover import Mover
     from chimera.linux.notify import Listener, Notification
     from chimera.workspace.store import Stored
 
 TRAPPED = ("rename", "renameat", "renameat2")
+
+
+class _RefusedError(Exception):
+    """The call is to fail with this errno."""
 
 
 class Renames:
@@ -38,11 +44,11 @@ class Renames:
     def __call__(self, listener: Listener, call: Notification) -> None:
         try:
             movers = self._folders_to_move(call)
+        except _RefusedError as refusal:
+            listener.answer(call, -refusal.args[0])
+            return
         except OSError:
             movers = []  # The kernel will meet the same obstacle, and name it properly.
-        if any(path in self._holding for path in movers):
-            listener.answer(call, -errno.EBUSY)
-            return
         try:
             for path in movers:
                 if listener.is_waiting(call):
@@ -56,43 +62,28 @@ class Renames:
         args = call.args
         if call.number == abi.SYSCALLS.get("rename"):
             args = (abi.AT_FDCWD, args[0], abi.AT_FDCWD, args[1])
-        exchange = call.number == abi.SYSCALLS["renameat2"] and args[4] & abi.RENAME_EXCHANGE
-        source = _spelled(call, args[0], args[1])
-        if not exchange and _is_plainly_a_file(*source):
+        flags = args[4] & 0xFFFFFFFF if call.number == abi.SYSCALLS["renameat2"] else 0
+        source = lookup.spelled(call, args[0], args[1])
+        if flags != abi.RENAME_EXCHANGE and _is_plainly_a_file(*source):
             return []
-        old, old_mode = self._resolve(*source)
-        if not exchange and not stat.S_ISDIR(old_mode):
-            return []
-        new, new_mode = self._resolve(*_spelled(call, args[2], args[3]))
-        moved = [old] if stat.S_ISDIR(old_mode) else []
-        moved += [new] if exchange and stat.S_ISDIR(new_mode) else []
-        if paths.within(new, old):
-            return []
-        if any(path in self._holding for path in moved):
-            return moved
-        mount = paths.enclosing(paths.parent(old), self._writable)
-        if mount is None or mount != paths.enclosing(paths.parent(new), self._writable):
-            return []
-        return [path for path in moved if self._writable[mount] and path not in self._fixed]
-
-    def _resolve(self, start: bytes, path: bytes) -> tuple[bytes, int]:
-        """The real path in the guest's view, and the mode of what is there, or 0."""
-        from chimera.linux import calls
-
-        folder, name = os.path.split(path.rstrip(b"/"))
-        if name in (b"", b".", b".."):
-            raise OSError(errno.EINVAL, "not a name")
-        resolve = calls.RESOLVE_IN_ROOT | calls.RESOLVE_NO_MAGICLINKS
-        whole = os.path.join(os.readlink(start), folder)
-        fd = calls.openat2(self._root, whole, os.O_PATH | os.O_DIRECTORY, resolve)
-        try:
-            real = paths.join(os.readlink(b"/proc/self/fd/%d" % fd), name)
-            try:
-                return real, os.lstat(name, dir_fd=fd).st_mode
-            except FileNotFoundError:
-                return real, 0
-        finally:
-            os.close(fd)
+        with (
+            lookup.Found(self._root, *source) as old,
+            lookup.Found(self._root, *lookup.spelled(call, args[2], args[3])) as new,
+        ):
+            ends = (old, new) if flags == abi.RENAME_EXCHANGE else (old,)
+            moved = [end for end in ends if stat.S_ISDIR(end.mode)]
+            if not moved or not _could_work(old, new, flags):
+                return []
+            if any(end.path in self._holding for end in moved):
+                raise _RefusedError(errno.EBUSY)
+            mount = paths.enclosing(paths.parent(old.path), self._writable)
+            if mount is None or mount != paths.enclosing(paths.parent(new.path), self._writable):
+                return []
+            if not self._writable[mount] or not _is_permitted(old, new, moved):
+                return []
+            if not flags and new.mode and _has_entries(new):
+                raise _RefusedError(errno.ENOTEMPTY)  # overlayfs would say EXDEV first
+            return [end.path for end in moved if end.path not in self._fixed]
 
     def _move(self, path: bytes) -> None:
         if self._mover is None:
@@ -102,15 +93,31 @@ class Renames:
         self._mover.move_up(path)
 
 
-def _spelled(call: Notification, folder: int, address: int) -> tuple[bytes, bytes]:
-    """The link in /proc to where the lookup starts, and the path as the guest gave it."""
-    path = notify.read_path(call, address)
-    folder &= 0xFFFFFFFF
-    if path.startswith(b"/"):
-        return b"/proc/%d/root" % call.thread, path
-    if folder == abi.AT_FDCWD & 0xFFFFFFFF:
-        return b"/proc/%d/cwd" % call.thread, path
-    return b"/proc/%d/fd/%d" % (call.thread, folder), path
+def _could_work(old: Found, new: Found, flags: int) -> bool:
+    """A move costs a process its working directory there, so none is made for a doomed call."""
+    if not old.mode or paths.within(new.path, old.path) or paths.within(old.path, new.path):
+        return False
+    if flags == abi.RENAME_EXCHANGE:
+        return new.mode != 0
+    if flags == abi.RENAME_NOREPLACE:
+        return new.mode == 0
+    return flags == 0 and (new.mode == 0 or stat.S_ISDIR(new.mode))
+
+
+def _is_permitted(old: Found, new: Found, moved: list[Found]) -> bool:
+    if not (old.is_writable(folder=True) and new.is_writable(folder=True)):
+        return False
+    # A folder that gets another parent has its `..` rewritten.
+    same_parent = paths.parent(old.path) == paths.parent(new.path)
+    return same_parent or all(end.is_writable() for end in moved)
+
+
+def _has_entries(folder: Found) -> bool:
+    try:
+        with os.scandir(folders.through_proc(folder.folder, folder.name)) as entries:
+            return next(entries, None) is not None
+    except PermissionError:
+        return False
 
 
 def _is_plainly_a_file(start: bytes, path: bytes) -> bool:

@@ -22,13 +22,14 @@ class Scaffold:
     def put_up(self, tree: Tree, wanted: list[bytes]) -> None:
         """Give the tree these folders and those above them, each like the host's."""
         needed = {folder for path in wanted for folder in (path, *paths.ancestors(path))}
-        made: list[tuple[bytes, os.stat_result]] = []
         resumed = bool(tree.names(paths.ROOT))
-        for path in sorted(needed - {paths.ROOT}):
-            if resumed and (tree.stat(path) or tree.replaced(path)):
-                continue
+        made = [
+            (path, os.lstat(path))
+            for path in sorted(needed - {paths.ROOT})
+            if not (resumed and (tree.stat(path) or tree.replaced(path)))
+        ]
+        for path, _ in made:
             os.mkdir(paths.split(path)[1], 0o700, dir_fd=tree.writable(paths.parent(path)))
-            made.append((path, os.lstat(path)))
         if paths.ROOT in wanted:
             os.chmod(folders.through_proc(tree.at(paths.ROOT)), 0o755)
         for path, status in reversed(made):

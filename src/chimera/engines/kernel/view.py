@@ -90,11 +90,15 @@ def refresh(layers: list[Layer]) -> list[Step]:
     steps = []
     for layer in layers:
         if layer.writes == STORED:
+            # One layer that has gone must not keep the others stale.
+            place = (abi.AT_FDCWD, layer.path, _FSPICK_NOFOLLOW_CLOEXEC)
+            command = (plan.FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
             steps += [
-                Step("fspick", abi.AT_FDCWD, layer.path, _FSPICK_NOFOLLOW_CLOEXEC, into=plan.FD_A),
-                Step("fsconfig", plan.FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0),
+                Step("fspick", *place, into=plan.FD_A, tolerate=plan.TOLERATE_ANY),
+                Step("fsconfig", *command, tolerate=plan.TOLERATE_ANY),
+                Step("close", plan.FD_A, tolerate=plan.TOLERATE_ANY),
             ]
-    return [*steps, Step("close", plan.FD_A)] if steps else []
+    return steps
 
 
 def _bone(bone: Bone) -> list[Step]:

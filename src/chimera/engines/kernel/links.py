@@ -1,0 +1,65 @@
+"""Makes a new hard link to a host file show the same inode number as its first name.
+
+Linking copies the file up. In a user namespace overlayfs cannot trace a copy back to its origin,
+so the new name shows the copy's number, while the old name keeps the host's for as long as its
+lookup is cached. So the file is copied up first, and the cache is dropped. That slows every
+other lookup down, so a program that links thousands of files gets it for only some of them.
+"""
+
+from __future__ import annotations
+
+import stat
+import time
+
+from chimera.engines.kernel import lookup
+from chimera.linux import abi, folders
+from chimera.workspace.tree import Tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from chimera.linux.notify import Listener, Notification
+    from chimera.workspace.store import Stored
+
+TRAPPED = ("link", "linkat")
+
+_BURST = 100
+_PER_SECOND = 20
+
+
+class Links:
+    def __init__(
+        self,
+        workspace: Stored,
+        root: int,
+        is_stored: Callable[[bytes], bool],
+        refresh: Callable[[], None],
+    ) -> None:
+        self._workspace, self._root = workspace, root
+        self._is_stored, self._refresh = is_stored, refresh
+        self._spent_until = 0.0
+
+    def __call__(self, listener: Listener, call: Notification) -> None:
+        now = time.monotonic()
+        try:
+            if self._spent_until < now + _BURST / _PER_SECOND:
+                self._spent_until = max(self._spent_until, now) + 1 / _PER_SECOND
+                if self._copy_up(call):
+                    self._refresh()
+        except OSError:
+            pass  # The kernel will meet the same obstacle, and name it properly.
+        listener.proceed(call)
+
+    def _copy_up(self, call: Notification) -> bool:
+        """Whether the view still shows the host's inode for the file."""
+        args = call.args
+        start = (abi.AT_FDCWD, args[0]) if call.number == abi.SYSCALLS.get("link") else args[:2]
+        with lookup.Found(self._root, *lookup.spelled(call, *start)) as old:
+            if not stat.S_ISREG(old.mode) or not self._is_stored(old.path):
+                return False
+            with Tree(self._workspace, locked=False) as tree:
+                copy = tree.stat(old.path)
+            if copy is None:
+                folders.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
+            return copy is None or copy.st_ino != old.inode

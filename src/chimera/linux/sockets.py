@@ -1,0 +1,54 @@
+"""Finds the host's Unix sockets below some folders, without walking those."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths
+from chimera.linux import host
+
+
+def below(tops: tuple[bytes, ...]) -> list[bytes]:
+    """The kernel lists each socket by the name that it was bound to.
+
+    That name may be relative to some process's working directory, and servers such as ssh bind
+    under a draft name and then move it. So every folder that a name could mean is searched.
+    """
+    names = [b"".join(row.split(None, 7)[7:]) for row in host.read(b"/proc/net/unix").splitlines()]
+    spelled = {os.path.dirname(name) for name in names[1:] if name and not name.startswith(b"@")}
+    relative = not all(folder.startswith(b"/") for folder in spelled)
+    starts = {*tops, *(_working_directories() if relative else ())}
+    folders = {os.path.join(start, folder) for start in starts for folder in spelled}
+    return sorted(
+        path
+        for folder in {*tops, *map(os.path.realpath, folders)}
+        if paths.enclosing(folder, tops)
+        for path in _sockets_in(folder)
+    )
+
+
+def _working_directories() -> set[bytes]:
+    found = set()
+    for name in filter(bytes.isdigit, os.listdir(b"/proc")):
+        try:
+            found.add(os.readlink(b"/proc/%s/cwd" % name))
+        except OSError:
+            continue
+    return found
+
+
+def _sockets_in(folder: bytes) -> list[bytes]:
+    try:
+        with os.scandir(folder) as entries:
+            odd = [e.path for e in entries if not (e.is_symlink() or e.is_file() or e.is_dir())]
+    except OSError:
+        return []
+    return [path for path in odd if _is_socket(path)]
+
+
+def _is_socket(path: bytes) -> bool:
+    try:
+        return stat.S_ISSOCK(os.lstat(path).st_mode)
+    except OSError:
+        return False
