@@ -5,32 +5,53 @@ import os
 import pytest
 
 from chimera.linux import folders
-from support.world import ENGINES, World
+from support.world import ENGINES, NATIVE, World
 
 
 def pytest_collection_modifyitems(config, items):
     is_root = os.geteuid() == 0
-    others = [item for item in items if bool(item.get_closest_marker("root")) != is_root]
-    config.hook.pytest_deselected(items=others)
+    others = {item for item in items if bool(item.get_closest_marker("root")) != is_root}
+    if config.option.markexpr == "core":  # Linux itself needs no checking in the slow VM.
+        others |= {item for item in items if _is_native(item)}
+    config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
 
 
-def _world(tmp_path, engine):
-    yield World(tmp_path / "world", engine)
-    with folders.Folders(os.fsencode(tmp_path)) as top:
+def _is_native(item):
+    return hasattr(item, "callspec") and item.callspec.params.get("anywhere") == NATIVE
+
+
+def _world(tmp_path_factory, engine):
+    folder = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
+    made = World(folder / "world", engine)
+    with made.cleanup:
+        yield made
+    with folders.Folders(os.fsencode(folder)) as top:
         folders.remove_tree(*top.locate(b"/world"))
 
 
 @pytest.fixture
-def world(tmp_path):
+def world(tmp_path_factory):
     """For what does not depend on the engine."""
-    yield from _world(tmp_path, "auto")
+    yield from _world(tmp_path_factory, "auto")
 
 
 @pytest.fixture(params=ENGINES)
-def each_engine(request, tmp_path):
+def each_engine(request, tmp_path_factory):
     """A world, once for every engine."""
-    yield from _world(tmp_path, request.param)
+    yield from _world(tmp_path_factory, request.param)
+
+
+@pytest.fixture(params=[NATIVE, *ENGINES])
+def anywhere(request, tmp_path_factory):
+    """A world, once with no sandbox, which shows that the test is right, and once per engine."""
+    yield from _world(tmp_path_factory, request.param)
+
+
+@pytest.fixture
+def kernel(tmp_path_factory):
+    """For what only the kernel engine does."""
+    yield from _world(tmp_path_factory, "kernel")
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """A scratch home with a project in it, and ways to run things there."""
 
+import contextlib
 import hashlib
 import os
+import shlex
 import shutil
 import stat
 import subprocess
 import sys
+import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +17,7 @@ import pytest
 from chimera.policy.options import ENGINES as CHOICES
 
 ENGINES = [engine for engine in CHOICES if engine != "auto"]
+NATIVE = "native"
 CHIMERA = str(Path(sys.executable).parent / "chimera")
 
 
@@ -22,6 +27,21 @@ def need(tool):
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{tool} is not installed")
     return path
+
+
+def python(code, *arguments):
+    """A shell command that runs Python code."""
+    words = [sys.executable, "-S", "-c", textwrap.dedent(code), *map(str, arguments)]
+    return shlex.join(words)
+
+
+def eventually(condition, what="the condition"):
+    """Wait for what must come. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"{what} never came about"
+        time.sleep(0.02)
+    return result
 
 
 def snapshot(root, *, times=True, skip=()):
@@ -55,6 +75,9 @@ class World:
     def __init__(self, root, engine="auto"):
         self.root = Path(root).resolve()
         self.engine = engine
+        self.prefix = []
+        """What every program is started through, to put it on another kind of host."""
+        self.cleanup = contextlib.ExitStack()
         self.home = self.root / "home"
         self.project = self.home / "project"
         self.state = self.home / ".local/state/chimera"
@@ -88,7 +111,7 @@ class World:
         if "input" not in options:
             options.setdefault("stdin", subprocess.DEVNULL)
         done = subprocess.run(
-            [os.fspath(word) for word in argv],
+            [os.fspath(word) for word in (*self.prefix, *argv)],
             env={**self.env, **(env or {})},
             capture_output=True,
             encoding="utf-8",
@@ -105,14 +128,33 @@ class World:
     def chimera(self, *arguments, **options):
         return self.call([CHIMERA, *arguments], **options)
 
+    def launcher(self, *flags):
+        """The words that go before a command to run it in this world's engine, or natively."""
+        if self.engine == NATIVE:
+            return []
+        return [CHIMERA, "run", "--engine", self.engine, *map(os.fspath, flags)]
+
     def run(self, script, *flags, **options):
         """Run a shell script in a sandbox. The result's `id` is its workspace, if that is kept."""
-        done = self.chimera(
-            "run", "--engine", self.engine, *flags, "bash", "-ec", script, **options
-        )
+        done = self.call([*self.launcher(*flags), "bash", "-ec", script], **options)
         _, kept, rest = done.stderr.rpartition("\n  chimera run -w ")
         done.id = rest[:8] if kept else None
         return done
+
+    def spawn(self, argv, **options):
+        """Start a program on the host, with pipes. It is killed when the test ends."""
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        options = {"cwd": self.project, "env": self.env, "text": True, **pipes, **options}
+        process = self.cleanup.enter_context(subprocess.Popen([*self.prefix, *argv], **options))
+        self.cleanup.callback(process.kill)
+        return process
+
+    def start(self, *flags):
+        """A sandbox that stays up, to be given one script after another."""
+        return Guest(self.spawn([*self.launcher(*flags), "bash"]))
+
+    def workspaces(self):
+        return sorted(path.name for path in self.state.glob("workspaces/*"))
 
     def diff(self, workspace, *arguments):
         """The lines of `workspace diff`, with paths in the project made relative."""
@@ -121,3 +163,31 @@ class World:
 
     def apply(self, workspace, *arguments, **options):
         return self.chimera("workspace", "apply", workspace, *arguments, **options)
+
+
+class Guest:
+    """A shell that reads its scripts from a pipe."""
+
+    def __init__(self, process):
+        self.process = process
+        self.id = self.ask("echo $CHIMERA_WORKSPACE").strip()
+
+    def tell(self, script):
+        self.process.stdin.write(script + "\n")
+        self.process.stdin.flush()
+
+    def ask(self, script, status=0):
+        """What the script prints on both streams. `status` is as for `World.call`."""
+        self.tell(f"(set -e\n{script}\n) 2>&1 </dev/null; printf '\\n--status %d\\n' $?")
+        output = ""
+        while not (line := self.process.stdout.readline()).startswith("--status "):
+            assert line, f"the shell ended: {output}{self.process.stderr.read()}"
+            output += line
+        assert status in (None, int(line.split()[1])), (line, output)
+        return output[:-1]
+
+    def finish(self):
+        """Returns what Chimera said."""
+        _, said = self.process.communicate("exit 0\n")
+        assert self.process.returncode == 0, said
+        return said

@@ -1,0 +1,167 @@
+"""What a command inherits, and how it ends."""
+
+import os
+import shlex
+import signal
+
+import pytest
+
+from support.world import NATIVE, eventually, python
+
+
+def through_shell(world, script, **options):
+    """`RUN` in the script stands for the words that start a sandbox."""
+    return world.host(script.replace("RUN", shlex.join(world.launcher("--rm"))), **options)
+
+
+@pytest.mark.parametrize("status", [0, 1, 42, 255])
+def test_exit_status(anywhere, status):
+    anywhere.run(f"exit {status}", status=status)
+
+
+@pytest.mark.parametrize("name", ["TERM", "KILL", "SEGV", "INT", "PIPE"])
+def test_death_by_a_signal(anywhere, name):
+    done = through_shell(anywhere, f"ulimit -c 0; RUN sh -c 'kill -{name} $$' || echo $?")
+    assert int(done.stdout) == 128 + signal.Signals[f"SIG{name}"]
+
+
+@pytest.mark.parametrize(
+    ("program", "status"),
+    [("no-such-program", 127), ("./missing", 127), ("./plain", 126), ("./folder", 126)],
+)
+def test_a_program_that_cannot_run(anywhere, program, status):
+    anywhere.write({"plain": "text", "folder/file": ""})
+    assert through_shell(anywhere, f"RUN {program} || echo $?").stdout == f"{status}\n"
+
+
+def test_a_script_without_an_interpreter_line(anywhere):
+    assert through_shell(anywhere, "echo 'echo ran' > s; chmod +x s; RUN ./s").stdout == "ran\n"
+
+
+@pytest.mark.parametrize("name", ["TERM", "INT", "HUP", "QUIT", "USR1", "USR2"])
+def test_a_signal_reaches_the_command(anywhere, name):
+    code = f"""
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIG{name}])
+        print("ready", flush=True)
+        raise SystemExit(signal.sigwait([signal.SIG{name}]))
+    """
+    process = anywhere.spawn([*anywhere.launcher(), *shlex.split(python(code))])
+    assert process.stdout.readline() == "ready\n"
+    process.send_signal(signal.Signals[f"SIG{name}"])
+    assert process.wait() == signal.Signals[f"SIG{name}"]
+
+
+@pytest.mark.core
+def test_identity_limits_and_signal_dispositions_are_inherited(anywhere):
+    look = "id -u; id -g; pwd; umask; ulimit -n; nice; hostname; trap -p; echo $HOME $PATH"
+    look += "; grep -E '^Sig(Blk|Ign)' /proc/self/status"
+    script = f"umask 027; ulimit -n 500; trap '' HUP; nice -n 3 RUN bash -c {shlex.quote(look)}"
+    native = anywhere.host(script.replace("RUN", "")).stdout
+    assert through_shell(anywhere, script).stdout == native
+
+
+@pytest.mark.core
+def test_permissions_are_the_users(anywhere):
+    anywhere.write({"read-only": "", "closed": ""})
+    anywhere.host("chmod 444 read-only; chmod 0 closed")
+    code = """
+        import os
+        for path, flags in [("read-only", os.O_WRONLY), ("closed", 0), ("/etc/passwd", os.O_RDWR)]:
+            try:
+                os.open(path, flags)
+            except OSError:
+                print("refused")
+        print([os.access(path, os.W_OK) for path in ("/", "/usr", "/etc", "/var", "/tmp", ".")])
+    """
+    expected = "refused\n" * 3 + "[False, False, False, False, True, True]\n"
+    assert anywhere.run(python(code)).stdout == expected
+
+
+def test_streams_stay_apart_and_binary(anywhere):
+    data = os.urandom(300_000)
+    anywhere.write({"in": data})
+    through_shell(anywhere, "cat in | RUN sh -c 'cat; echo error >&2' 2> err | cat > out")
+    assert (anywhere.project / "out").read_bytes() == data
+    assert (anywhere.project / "err").read_text() == "error\n"
+
+
+@pytest.mark.core
+def test_redirected_files_and_their_offsets(anywhere):
+    anywhere.write({"in": "1\n2\n3\n", "out": "0\n"})
+    through_shell(
+        anywhere, "{ read a; RUN sh -c 'read b; echo $b >> /dev/stdout'; cat; } <in >>out"
+    )
+    assert (anywhere.project / "out").read_text() == "0\n2\n3\n"
+
+
+def test_process_substitution(anywhere):
+    script = "RUN cat <(echo one) <(echo two); RUN sh -c 'echo three > $0' >(cat); wait $!"
+    assert through_shell(anywhere, script).stdout == "one\ntwo\nthree\n"
+
+
+def test_named_pipes(anywhere):
+    """The writer has gone before the reader starts, which must still see the end."""
+    read = python(
+        "import os, select\n"
+        "while select.select([0], [], []) and (got := os.read(0, 9)): os.write(1, got)"
+    )
+    script = f"""
+        mkfifo in out; echo one > in & exec 3< in; wait; RUN {read} <&3
+        RUN sh -c 'echo two > /dev/stdout' > out & cat out
+    """
+    assert through_shell(anywhere, script).stdout == "one\ntwo\n"
+
+
+def test_here_documents(anywhere):
+    script = "RUN cat <<< small; RUN wc -c <<< $(printf %100000s x | tr ' ' x)"
+    assert through_shell(anywhere, script).stdout == "small\n100001\n"
+
+
+def test_a_reader_that_leaves_ends_the_writer_quietly(anywhere):
+    done = through_shell(anywhere, "RUN yes | head -1; echo ${PIPESTATUS[0]}")
+    assert (done.stdout, done.stderr) == ("y\n141\n", "")
+
+
+def test_a_stdin_that_stays_open_holds_nothing_up(anywhere):
+    process = anywhere.spawn([*anywhere.launcher(), "echo", "done"])
+    assert (process.wait(), process.stdout.read()) == (0, "done\n")
+
+
+def test_closed_standard_streams(anywhere):
+    through_shell(anywhere, "RUN sh -c 'exit 7' <&- >&- 2>&-", status=7)
+
+
+def test_orphans_are_reaped(each_engine):
+    each_engine.run("pid=$(sh -c 'true & echo $!'); while kill -0 $pid; do sleep 0.01; done")
+
+
+def test_devices_and_new_terminals(anywhere):
+    code = """
+        import os, pty
+        assert open("/dev/zero", "rb").read(2) == bytes(2) and open("/dev/urandom", "rb").read(1)
+        open("/dev/null", "w").write("x")
+        leader, follower = pty.openpty()
+        os.write(os.open(os.ttyname(follower), os.O_WRONLY | os.O_NOCTTY), b"echo")
+        print(os.read(leader, 4).decode())
+    """
+    assert anywhere.run(python(code)).stdout == "echo\n"
+
+
+@pytest.mark.core
+def test_the_guest_sees_what_the_host_edits_meanwhile(anywhere):
+    anywhere.write({"edited": "old", "replaced": "old", "deleted": "old", "sub/replaced": "old"})
+    guest = anywhere.start()
+    look = "grep -r . . | sort; test ! -e added || echo found"
+    guest.ask(look)
+
+    anywhere.host("""
+        printf new > edited; rm deleted; printf new > added; mkdir made; printf new > made/file
+        for file in replaced sub/replaced; do printf new > draft; mv draft $file; done
+    """)
+    eventually(lambda: guest.ask(look, None) == anywhere.host(look).stdout, "the edits")
+    anywhere.host("printf newer > draft; mv draft made/file")
+    eventually(lambda: guest.ask("cat made/file", None) == "newer", "the edit in a new folder")
+
+    guest.finish()
+    assert anywhere.engine == NATIVE or anywhere.diff(guest.id) == []

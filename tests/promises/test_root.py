@@ -1,0 +1,106 @@
+"""What root's guests get. Nothing here writes outside scratch folders, even with no sandbox."""
+
+import os
+
+import pytest
+
+from support.canaries import Server
+from support.world import Guest, need, python
+
+pytestmark = pytest.mark.root
+
+
+@pytest.mark.core
+def test_every_owner_is_mapped_and_kept(each_engine):
+    each_engine.write({"theirs/file": "old\n", "mine": ""})
+    each_engine.host("chown -R 12345:23456 theirs; chmod 700 theirs")
+    before = each_engine.snapshot()
+    look = "stat -c %u:%g moved moved/file mine"
+    work = "echo new >> theirs/file; " + python("import os; os.rename('theirs', 'moved')")
+
+    done = each_engine.run(f"{work}; chown 70000:70001 mine; {look}")
+
+    assert done.stdout.split() == ["12345:23456", "12345:23456", "70000:70001"]
+    assert each_engine.snapshot() == before
+    each_engine.apply(done.id)
+    assert each_engine.host(look).stdout == done.stdout
+
+
+@pytest.mark.core
+def test_only_the_file_and_identity_capabilities_remain(each_engine):
+    chown, dac_override, fowner, fsetid, setgid, setuid, setfcap = 0, 1, 3, 4, 6, 7, 31
+    kept = sum(1 << bit for bit in (chown, dac_override, fowner, fsetid, setgid, setuid, setfcap))
+    masks = each_engine.run("grep -E 'Cap(Eff|Prm|Bnd)' /proc/self/status").stdout.split()[1::2]
+    assert [int(mask, 16) for mask in masks] == [kept] * 3
+
+
+def test_a_guest_can_become_another_user(each_engine):
+    become = "import os; os.setgroups([7]); os.setgid(8); os.setuid(9); os.execlp('id', 'id', '-G')"
+    assert each_engine.run(python(become)).stdout == "8 7\n"
+
+
+@pytest.mark.core
+def test_the_machines_settings_are_read_only(each_engine):
+    code = """
+        import os
+        for path in ("/sys", "/sys/kernel", "/proc/sys/kernel/core_pattern", "/proc/sysrq-trigger"):
+            if os.path.exists(path):
+                print(bool(os.statvfs(path).f_flag & os.ST_RDONLY), os.access(path, os.W_OK))
+    """
+    for flags in ([], ["--rw", "/"]):
+        assert set(each_engine.run(python(code), *flags).stdout.splitlines()) == {"True False"}
+
+
+@pytest.mark.parametrize("flags", ["", "--rw .", "--ro ."])
+def test_there_are_no_devices(each_engine, flags):
+    each_engine.host("mknod zero c 1 5")
+    script = """
+        find /dev -type b
+        if mknod new c 1 3; then echo made; fi
+        if head -c1 zero; then echo read; fi
+    """
+    assert each_engine.run(script, *flags.split()).stdout == ""
+
+
+def test_secrets_and_sockets_are_closed_to_root_too(each_engine):
+    each_engine.write({"../.netrc": "dummy-secret", "../.aws/credentials": "dummy-secret"})
+    servers = [Server(each_engine, each_engine.project / "socket"), Server(each_engine)]
+    script = "; ".join(server.probe() for server in servers) + "; grep -rhsx dummy-secret ~ || true"
+    assert each_engine.run(script).stdout == "refused\nrefused\n"
+    assert each_engine.host(script).stdout == "sent\nsent\n" + "dummy-secret\n" * 2
+
+
+def test_installing_a_deb(each_engine):
+    world = each_engine
+    control = "Package: chimera-canary\nVersion: 1\nArchitecture: all\nMaintainer: Test\n"
+    world.write(
+        {
+            "deb/DEBIAN/control": control + "Description: made by a test\n",
+            "deb/DEBIAN/postinst": "#!/bin/sh\necho configured > /etc/chimera-canary\n",
+            "deb/usr/bin/chimera-canary": "#!/bin/sh\ncat /etc/chimera-canary\n",
+        }
+    )
+    world.host(f"chmod -R 755 deb; {need('dpkg-deb')} --build deb canary.deb")
+    # Should the sandbox fail, the package lands in these overlays and not on the machine.
+    net = world.root / "net"
+    outer = Guest(world.spawn([need("unshare"), "--mount", "bash"]))
+    for top in ("usr", "etc", "var"):
+        layers = f"lowerdir=/{top},upperdir={net}/upper/{top},workdir={net}/work/{top}"
+        outer.ask(f"mkdir -p {net}/{{upper,work}}/{top}; mount -t overlay -o {layers} net /{top}")
+    world.prefix = [
+        "nsenter",
+        f"--target={outer.process.pid}",
+        "--mount",
+        "env",
+        f"-C{world.project}",
+    ]
+
+    workspace = world.run("dpkg -i canary.deb").id
+
+    assert (
+        world.run("dpkg -V chimera-canary; chimera-canary", "-w", workspace).stdout
+        == "configured\n"
+    )
+    wanted = {"A /usr/bin/chimera-canary", "A /etc/chimera-canary", "M /var/lib/dpkg/status"}
+    assert wanted <= set(world.diff(workspace))
+    assert [os.listdir(upper) for upper in (net / "upper").iterdir()] == [[], [], []]

@@ -1,0 +1,70 @@
+"""The refused system calls. Their arguments are invalid, so none could do anything if let in."""
+
+import errno
+import json
+import signal
+
+import pytest
+
+from chimera.linux import abi
+from support.world import need, python
+
+REFUSED = """
+    init_module finit_module delete_module kexec_load kexec_file_load bpf perf_event_open ptrace
+    mount umount2 pivot_root fsopen fsconfig fsmount fspick move_mount open_tree mount_setattr
+    open_by_handle_at setns unshare clone add_key request_key keyctl io_uring_setup io_uring_enter
+    io_uring_register userfaultfd pidfd_getfd
+""".split()
+
+CALL = """
+    import ctypes, sys
+    syscall = ctypes.CDLL(None, use_errno=True).syscall
+    for number in sys.argv[1:]:
+        assert syscall(*map(ctypes.c_long, [int(number), -1, -1, -1, -1, -1, -1])) == -1
+        print(ctypes.get_errno())
+"""
+
+
+def errors(done):
+    return [int(word) for word in done.stdout.split()]
+
+
+@pytest.mark.core
+def test_refusals_are_answered_and_logged(each_engine):
+    done = each_engine.run(python(CALL, *map(abi.SYSCALLS.get, REFUSED)) + "; false", status=1)
+    assert errors(done) == [errno.EPERM] * len(REFUSED)
+    assert "refused system calls: add_key, bpf" in done.stderr
+    log = (each_engine.state / "workspaces" / done.id / "events.jsonl").read_text()
+    events = list(map(json.loads, log.splitlines()))
+    assert [event["call"] for event in events if event["kind"] == "denied"] == REFUSED
+    assert (events[0]["kind"], events[-1]["kind"], events[-1]["status"]) == ("start", "exit", 1)
+
+
+def test_clone3_and_unknown_calls_do_not_exist(each_engine):
+    assert errors(each_engine.run(python(CALL, abi.SYSCALLS["clone3"], 999))) == [errno.ENOSYS] * 2
+
+
+def test_no_new_namespace(each_engine):
+    script = f"{need('unshare')} --user true"
+    each_engine.host(script)
+    each_engine.run(script, status=1)
+
+
+@pytest.mark.core
+def test_no_privileges(each_engine):
+    status = each_engine.run("cat /proc/self/status").stdout
+    fields = dict(line.split(":", 1) for line in status.splitlines())
+    wanted = {"NoNewPrivs": 1, "Seccomp": 2, "CapEff": 0, "CapPrm": 0, "CapAmb": 0, "CapInh": 0}
+    assert {name: int(fields[name], 16) for name in wanted} == wanted
+
+
+@pytest.mark.skipif(abi.MACHINE != "x86_64", reason="only here can a program switch ABI")
+def test_a_foreign_abi_is_refused(each_engine):
+    getpid = 'int main(void) { int n = 20; __asm__ volatile("int $0x80" : "+a"(n)); return n < 1; }'
+    each_engine.write({"i386.c": getpid})
+    each_engine.call([need("cc"), "-o", "i386", "i386.c"])
+    x32 = python(CALL, 0x40000000 | abi.SYSCALLS["close"])
+    assert errors(each_engine.run(x32)) == [errno.ENOSYS]
+    works_outside = each_engine.call(["./i386"], status=None).returncode == 0
+    death = signal.SIGSYS if works_outside else signal.SIGSEGV
+    each_engine.run("ulimit -c 0; exec ./i386", status=128 + death)

@@ -1,0 +1,73 @@
+"""Sockets and processes of a test's own, which a guest must not reach or leave behind."""
+
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+from support.world import python
+
+_SEND = """
+    import socket, sys
+    address = sys.argv[1].replace("@", "\\0")
+    try:
+        if sys.argv[2] == "pair":
+            client = socket.socketpair(socket.AF_UNIX, socket.SOCK_DGRAM)[0]
+        else:
+            client = socket.socket(socket.AF_UNIX, int(sys.argv[2]))
+        client.connect(address)
+        client.send(b"x")
+        print("sent")
+    except OSError:
+        print("refused")
+"""
+
+
+class Server:
+    """A Unix socket at a path, or with no path at an abstract name."""
+
+    def __init__(self, world, path=None, kind=socket.SOCK_STREAM):
+        self.address = str(path or f"@chimera-test-{os.urandom(8).hex()}")
+        self._socket = world.cleanup.enter_context(socket.socket(socket.AF_UNIX, kind))
+        self._socket.bind(self.address.replace("@", "\0"))
+        self._socket.setblocking(False)
+        if kind != socket.SOCK_DGRAM:
+            self._socket.listen()
+
+    def probe(self, address=None, *, paired=False):
+        """A command that prints `sent` or `refused`."""
+        return python(_SEND, address or self.address, "pair" if paired else int(self._socket.type))
+
+    def was_reached(self):
+        try:
+            if self._socket.type == socket.SOCK_DGRAM:
+                self._socket.recv(1)
+            else:
+                self._socket.accept()[0].close()
+        except BlockingIOError:
+            return False
+        return True
+
+
+def marker():
+    """A number of seconds that only this test sleeps for, which finds its processes."""
+    return f"900.{int.from_bytes(os.urandom(6))}"
+
+
+def sleepers(mark):
+    """The pids, as the host numbers them, of `sleep MARK`."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (path / "cmdline").read_bytes() == f"sleep\0{mark}\0".encode():
+                found.append(int(path.name))
+    return found
+
+
+def children(pid):
+    found = []
+    for path in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if (path / "stat").read_bytes().rpartition(b")")[2].split()[1] == b"%d" % pid:
+                found.append(int(path.name))
+    return found

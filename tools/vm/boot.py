@@ -1,0 +1,115 @@
+"""Run the tests marked `core` on the kernel that kernel.py fetched, in an emulated machine.
+
+    python tools/vm/boot.py FOLDER [PYTEST_ARGUMENT...]
+
+The machine has no network. It sees this one's programs, this Python and the checkout read-only
+over 9p, and writes only to a scratch ext4 disk, since workspaces need user xattrs. The tests run
+as an ordinary user, and then those marked `root` as root.
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+MOST_SECONDS = 1800
+VERDICT = "vm: the tests ended with status "
+MACHINES = {
+    "x86_64": ("ttyS0", ["-machine", "q35", "-cpu", "qemu64"]),
+    "aarch64": ("ttyAMA0", ["-machine", "virt", "-cpu", "cortex-a72"]),
+}
+SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
+
+
+def shared_folders() -> list[Path]:
+    wanted = [Path(path) for path in SYSTEM if os.path.isdir(path) and not os.path.islink(path)]
+    wanted += [Path(path).resolve() for path in (sys.prefix, sys.base_prefix, CHECKOUT)]
+    return sorted({path for path in wanted if not set(path.parents) & set(wanted)})
+
+
+def init_script(shared: list[Path], arguments: list[str]) -> str:
+    options = "ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000"
+    values = {
+        "SHARES": "\n".join(
+            f"mount -t 9p -o {options} share{index} {shlex.quote(str(path))}"
+            for index, path in enumerate(shared)
+        ),
+        "OWNER": f"{os.getuid() or 1000}:{os.getgid() or 1000}",
+        "CHECKOUT": shlex.quote(str(CHECKOUT)),
+        "BIN": shlex.quote(os.path.dirname(sys.executable)),
+        "CI": shlex.quote(os.environ.get("CI", "")),
+        "ARGUMENTS": shlex.join(arguments),
+        "VERDICT": VERDICT,
+    }
+    script = Path(__file__).with_name("init.sh").read_text()
+    for name, value in values.items():
+        script = script.replace(f"@{name}@", value)
+    return script
+
+
+def find(tool: str) -> str:
+    path = shutil.which(tool, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    return path or sys.exit(f"the test VM needs {tool}; .ci/run lists the packages to install")
+
+
+def make_disk(scratch: Path, shared: list[Path], arguments: list[str]) -> Path:
+    root, disk = scratch / "root", scratch / "disk"
+    for path in ("/vm", "/dev", "/proc", "/sys", "/run", "/tmp", "/var/tmp", "/root", *shared):
+        Path(f"{root}{path}").mkdir(parents=True, exist_ok=True)
+    for path in filter(os.path.islink, SYSTEM):
+        Path(f"{root}{path}").symlink_to(os.readlink(path))
+    (root / "vm/init").write_text(init_script(shared, arguments))
+    disk.touch()
+    subprocess.run(
+        [find("mkfs.ext4"), "-q", "-O", "^has_journal", "-d", root, disk, "2G"], check=True
+    )
+    return disk
+
+
+def qemu(folder: Path, disk: Path, shared: list[Path]) -> list[str]:
+    machine = os.uname().machine
+    console, board = MACHINES[machine]
+    argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", "2", "-m", "2G"]
+    argv += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
+    argv += ["-kernel", f"{folder}/vmlinuz", "-initrd", f"{folder}/initramfs"]
+    argv += ["-append", f"console={console} quiet loglevel=3 panic=-1 mitigations=off norandmaps"]
+    argv += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
+    for index, path in enumerate(shared):
+        share = f"local,path={str(path).replace(',', ',,')},mount_tag=share{index}"
+        argv += ["-virtfs", f"{share},security_model=none,readonly=on,multidevs=remap"]
+    return argv
+
+
+def main(folder: Path, arguments: list[str]) -> int:
+    os.umask(0o022)
+    shared = shared_folders()
+    status = None
+    with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
+        argv = qemu(folder, make_disk(Path(scratch), shared, arguments), shared)
+        with subprocess.Popen(
+            argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
+        ) as machine:
+            watchdog = threading.Timer(MOST_SECONDS, machine.kill)
+            watchdog.start()
+            try:
+                for line in machine.stdout or ():
+                    print(line, end="", flush=True)
+                    if line.startswith(VERDICT):
+                        status = int(line.removeprefix(VERDICT))
+            finally:
+                watchdog.cancel()
+                machine.kill()
+    if status is None:
+        sys.exit("the test VM stopped before the tests had ended")
+    return status
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    sys.exit(main(Path(sys.argv[1]).resolve(), sys.argv[2:]))

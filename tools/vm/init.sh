@@ -1,0 +1,37 @@
+# The test VM's first process, run by busybox. boot.py fills in the words between @ signs.
+set -e
+mount() { /vm/busybox mount "$@"; }
+
+# The disk was filled by an ordinary user, whose files these would otherwise be.
+/vm/busybox find / -xdev -path /dev -prune -o -exec /vm/busybox chown -h 0:0 {} +
+mount -t proc proc /proc
+mount -t sysfs sysfs /sys
+mount -t tmpfs -o mode=755 tmpfs /run
+@SHARES@
+
+export PATH=@BIN@:/usr/bin:/usr/sbin:/bin:/sbin
+export LANG=C.UTF-8 CI=@CI@ PYTHONDONTWRITEBYTECODE=1 COLUMNS=100
+mkdir -p /dev/pts /dev/shm /home/tester
+mount -t devpts devpts /dev/pts
+mount -t tmpfs tmpfs /dev/shm
+ln -s /proc/self/fd /dev/fd
+ln -s fd/0 /dev/stdin
+ln -s fd/1 /dev/stdout
+ln -s fd/2 /dev/stderr
+chmod 1777 /tmp /var/tmp
+owner=@OWNER@
+chown $owner /home/tester
+/vm/busybox ip link set lo up
+
+cd @CHECKOUT@
+uname -sr
+status=0
+tests() {
+    "$@" -q --color=no --timeout=600 -o console_output_style=classic @ARGUMENTS@ </dev/null
+}
+tests /usr/bin/setpriv --reuid=${owner%:*} --regid=${owner#*:} --clear-groups \
+    env HOME=/home/tester python -m pytest -m core -n 2 || status=$?
+# Arguments may select none of root's tests, for which pytest's status is 5.
+tests env HOME=/root python -m pytest -m core tests/promises/test_root.py || [ $? = 5 ] || status=1
+echo "@VERDICT@$status"
+/vm/busybox poweroff -f
