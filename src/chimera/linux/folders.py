@@ -7,6 +7,7 @@ import os
 import stat
 
 from chimera import paths
+from chimera.linux import deferred
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -48,6 +49,11 @@ class Folders:
         """Call after a folder was renamed or removed."""
         for path in [path for path in self._open if paths.within(path, below)]:
             os.close(self._open.pop(path))
+
+    def abandon(self) -> None:
+        """`forget`, without waiting for the disk to take back the folders that were removed."""
+        held, self._open = list(self._open.values()), {}
+        deferred.close(held)
 
     def at(self, folder: bytes) -> int:
         fd = self._open.get(folder)
@@ -149,8 +155,11 @@ def sync_folder(folder: int) -> None:
         os.close(fd)
 
 
-def remove_tree(folder: int, name: bytes) -> None:
-    """Remove an entry with all below it, whatever the modes. It need not exist."""
+def remove_tree(folder: int, name: bytes, *, hurry: bool = False) -> None:
+    """Remove an entry with all below it, whatever the modes. It need not exist.
+
+    With `hurry` it is gone on return, but a few blocks may be freed only a moment later.
+    """
     try:
         os.unlink(name, dir_fd=folder)
         return
@@ -173,6 +182,8 @@ def remove_tree(folder: int, name: bytes) -> None:
                 top.chmod(path, 0o700)
                 inner = _unlink_files(top.at(path))
             pending += [(paths.join(path, child), False) for child in inner]
+        if hurry:
+            top.abandon()
 
 
 def _unlink_files(folder: int) -> list[bytes]:

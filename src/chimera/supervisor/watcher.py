@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 
-from chimera.linux import calls
+from chimera.linux import calls, deferred
 from chimera.supervisor.loop import Loop
 
 # IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE, IN_DELETE, IN_DONT_FOLLOW
@@ -32,7 +32,7 @@ class Watcher:
 
     def close(self) -> None:
         self._loop.unwatch(self._fd)
-        os.close(self._fd)
+        deferred.close([self._fd])
 
     def _add_later(self) -> None:
         if not self._adding:

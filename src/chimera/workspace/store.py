@@ -284,4 +284,4 @@ class Stored:
                 name += _DISCARDED
             except OSError:
                 pass  # Even a new name can need room, and a full disk has none.
-            folders.remove_tree(above, name)
+            folders.remove_tree(above, name, hurry=True)

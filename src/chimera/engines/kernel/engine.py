@@ -103,7 +103,7 @@ class KernelEngine:
         return mount is not None and self._stored[mount] and path not in self._fixed
 
     def finish(self) -> None:
-        folders.remove_tree(self._workspace.fd, store.WORK)
+        folders.remove_tree(self._workspace.fd, store.WORK, hurry=True)
         with Tree(self._workspace) as tree:
             self._scaffold.take_down(tree)
 
