@@ -91,11 +91,16 @@ class Box:
         hold = [Step("dup3", plan.PASSED, plan.FD_LOCK, 0)]
         situation = situation._replace(landlock=max(launcher.keeper.wait(entering, alone=True), 0))
         launcher.keeper.send(wire.REQUEST_RUN, hold, [workspace.fd])
-        view = engine.prepare(situation)
+        begun: list[Request] = []
+        view = engine.prepare(
+            situation, lambda steps: begun.append(launcher.init.send(wire.REQUEST_RUN, steps))
+        )
         outputs = self._streams.outputs
         passed = list(range(plan.PASSED, plan.PASSED + len(outputs)))
         steps = self._streams.steps() + view.steps
         steps += build.seal(situation, view, engine.trapped, passed)
+        for request in begun:  # Init exits at a failure, and unread requests would hide its report.
+            launcher.init.wait(request)
         building = launcher.init.send(wire.REQUEST_RUN, steps, outputs)
         self._descriptors = building.descriptors
         launcher.init.wait(building)

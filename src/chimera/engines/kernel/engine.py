@@ -37,13 +37,14 @@ class KernelEngine:
         self._fixed: set[bytes] = set()
         self._optional: set[bytes] = set()
 
-    def prepare(self, situation: Situation) -> View:
+    def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
         self._check_host(situation)
         workspace, policy = self._workspace, situation.policy
         with Tree(workspace) as tree:
             _check_grants(situation, tree)
             shape = layout.survey(situation, tree)
             masks = Masks(situation, shape.layers, tree)
+            ahead(view.begin(shape, masks, workspace.store.stage))
             stand_ins = _ssh_settings(situation, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
             self._scaffold.put_up(tree, shape.scaffold + stored)
@@ -65,7 +66,7 @@ class KernelEngine:
             if not any(paths.within(path, layer.path) for path in needed)
         }
         return View(
-            view.build(situation, shape, masks, stand_ins, workspace.store.stage, workspace.path),
+            view.build(situation, shape, masks, stand_ins, workspace.path),
             writable=[*stored, *policy.rw, *system.WRITABLE],
             refresh=view.refresh(shape.layers),
             notes=shape.notes + _loosely_hidden(situation),

@@ -38,16 +38,8 @@ def work_folder(index: int) -> bytes:
     return b"work/%d" % index
 
 
-def build(
-    situation: Situation,
-    shape: Layout,
-    masks: Masks,
-    stand_ins: dict[bytes, bytes],
-    stage: bytes,
-    workspace: bytes,
-) -> list[Step]:
-    """`stand_ins` has files to show as the user's own, with their content."""
-    policy = situation.policy
+def begin(shape: Layout, masks: Masks, stage: bytes) -> list[Step]:
+    """The steps that need nothing of the workspace."""
     steps = [
         mount(b"tmpfs", stage, SAFE, b"mode=700", b"a tmpfs"),
         Step("chdir", stage),
@@ -56,7 +48,19 @@ def build(
     ]
     for bone in shape.skeleton:
         steps += _bone(bone)
-    steps += _layers(shape.layers, masks, workspace)
+    return steps + _layers(shape.layers, masks, b"")
+
+
+def build(
+    situation: Situation,
+    shape: Layout,
+    masks: Masks,
+    stand_ins: dict[bytes, bytes],
+    workspace: bytes,
+) -> list[Step]:
+    """What follows `begin`. `stand_ins` has files to show as the user's own, with their content."""
+    policy = situation.policy
+    steps = _layers(shape.layers, masks, workspace)
     for path in shape.files:
         steps += bind_read_only(path, path)
 
@@ -120,11 +124,17 @@ def _bone(bone: Bone) -> list[Step]:
 
 
 def _layers(layers: list[Layer], masks: Masks, workspace: bytes) -> list[Step]:
-    """The kernel complains of an upper inside one in use, so inner layers are mounted first."""
+    """With a workspace, the stored layers and all in them. Without, the others.
+
+    The kernel complains of an upper inside one in use, so inner layers are mounted first.
+    """
+    kept = {layer.path for layer in layers if layer.writes == STORED}
     early: list[Step] = []
     steps: list[Step] = []
     stored: set[bytes] = set()
     for index, layer in enumerate(layers):
+        if bool(paths.enclosing(layer.path, kept)) != bool(workspace):
+            continue
         source = below(b"skeleton", layer.path) if layer.of_skeleton else layer.path
         if layer.writes == BOUND:
             steps += bind_read_only(source, layer.path)
