@@ -14,7 +14,7 @@ from chimera.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Iterator, Mapping
     from typing import Protocol, TypeAlias
 
     from chimera.hiding.resolve import Hidden
@@ -103,6 +103,8 @@ class View(Record):
     """Run by the keeper to make the guest see what has changed on the host."""
     notes: list[str]
     """How this view falls short of the host, for the user."""
+    chore: Iterator[object] | None = None
+    """Tidying that can be done while the command runs, and otherwise falls to its end."""
 
 
 class Engine(Protocol):
@@ -114,8 +116,11 @@ class Engine(Protocol):
 
     def __init__(self, workspace: Stored) -> None: ...
 
-    def prepare(self, situation: Situation) -> View:
-        """Ready the workspace and plan the view. Raises SetupError if it cannot be had."""
+    def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
+        """Ready the workspace and plan the view. Raises SetupError if it cannot be had.
+
+        Init starts at once on steps that are given to `ahead`. The view's own steps follow them.
+        """
         ...
 
     def can_lack(self, step: Step) -> bool:

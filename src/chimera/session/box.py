@@ -78,6 +78,8 @@ class Box:
             self.launch(situation.host, situation.policy.net, situation.lacking)
         self.notes = view.notes + build.notes(situation)
         self._attach(engine, situation, view, events)
+        if view.chore:
+            self._loop.chore(view.chore)
         if view.refresh:
             self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, view.refresh))
         return self._streams.adopt(self._descriptors)

@@ -18,7 +18,7 @@ from chimera.workspace.tree import Tree, can_hold_deletions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
+    from collections.abc import Callable, Iterator, Mapping
 
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Situation, Step, Trap
@@ -50,9 +50,9 @@ class KernelEngine:
             self._scaffold.put_up(tree, shape.scaffold + stored)
         folders.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
-        for index, layer in enumerate(shape.layers):
-            if layer.writes == layout.STORED:
-                os.mkdir(view.work_folder(index), 0o700, dir_fd=workspace.fd)
+        work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
+        for folder in work:
+            os.mkdir(folder, 0o700, dir_fd=workspace.fd)
 
         granted = (*policy.ro, *policy.rw, *policy.socket)
         self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
@@ -70,7 +70,22 @@ class KernelEngine:
             writable=[*stored, *policy.rw, *system.WRITABLE],
             refresh=view.refresh(shape.layers),
             notes=shape.notes + _loosely_hidden(situation),
+            chore=self._remove_marks(work),
         )
+
+    def _remove_marks(self, work: list[bytes]) -> Iterator[None]:
+        """`volatile` leaves marks that only a later mount would read, and `work` never has one."""
+        with folders.Folders(b".", self._workspace.fd) as top:
+            for folder in work:
+                marks = [b"/" + folder + b"/work/incompat" + rest for rest in (b"", b"/volatile")]
+                for path in (paths.parent(marks[0]), *marks):
+                    top.chmod(path, 0o700)
+                os.unlink(b"dirty", dir_fd=top.at(marks[1]))
+                for path in reversed(marks):
+                    above, name = top.locate(path)
+                    os.rmdir(name, dir_fd=above)
+                yield
+            top.abandon()
 
     def _check_host(self, situation: Situation) -> None:
         if situation.host.kernel < OLDEST_KERNEL:
