@@ -52,7 +52,7 @@ class Scaffold:
                 and not _given_away(path, status)
             ):
                 os.rmdir(paths.split(path)[1], dir_fd=tree.writable(paths.parent(path)))
-                tree.forget(path)
+        tree.abandon()
 
 
 def _given_away(path: bytes, status: os.stat_result) -> bool:

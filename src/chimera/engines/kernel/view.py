@@ -58,7 +58,7 @@ def build(
     stand_ins: dict[bytes, bytes],
     workspace: bytes,
 ) -> list[Step]:
-    """What follows `begin`. `stand_ins` has files to show as the user's own, with their content."""
+    """What follows `begin`. `stand_ins` has the content of files to show as the user's own."""
     policy = situation.policy
     steps = _layers(shape.layers, masks, workspace)
     for path in shape.files:
@@ -124,7 +124,7 @@ def _bone(bone: Bone) -> list[Step]:
 
 
 def _layers(layers: list[Layer], masks: Masks, workspace: bytes) -> list[Step]:
-    """With a workspace, the stored layers and all in them. Without, the others.
+    """The stored layers and those inside them; or, if `workspace` is empty, all the others.
 
     The kernel complains of an upper inside one in use, so inner layers are mounted first.
     """
