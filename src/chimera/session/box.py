@@ -79,7 +79,7 @@ class Box:
         self.notes = view.notes + build.notes(situation)
         self._attach(engine, situation, view, events)
         if view.chore:
-            self._loop.chore(view.chore)
+            self._loop.chore(view.chore, first=True)
         if view.refresh:
             self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, view.refresh))
         return self._streams.adopt(self._descriptors)

@@ -30,9 +30,9 @@ class Loop:
         self._timers.append((time.monotonic() + seconds, due))
         self._timers.sort(key=lambda timer: timer[0])
 
-    def chore(self, work: Iterator[object]) -> None:
+    def chore(self, work: Iterator[object], *, first: bool = False) -> None:
         """Work that can be dropped, in steps short enough for a guest to wait on one."""
-        self._chores.append(_forgiving(work))
+        self._chores.insert(0 if first else len(self._chores), _forgiving(work))
 
     def drop_chores(self) -> None:
         while self._chores:
