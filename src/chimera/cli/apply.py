@@ -107,6 +107,11 @@ def report(opened: Opened, proposal: Proposal, *, dry_run: bool, by_default: boo
         console.say(f"merged with the host's edits: {named(plan.merged)}")
     if plan.disarmed:
         console.say(f"without their setuid or setgid bit: {named(plan.disarmed)}")
+    if plan.spared:
+        console.say(
+            "git objects that the guest pruned stay, since the repository has been used "
+            "on the host; `git gc` removes those that nothing needs"
+        )
     if plan.skipped:
         console.say(f"skipped, and still in the workspace: {summary.counts(plan.skipped)}")
     if plan.hidden:

@@ -24,6 +24,7 @@ class Parser(argparse.ArgumentParser):
         )
 
     def error(self, message: str) -> NoReturn:
+        message = message.replace("\0", "")
         raise UsageError(f"{text.escape(message)}; see `{self.prog} --help`")
 
     def switch(self, flag: str, about: str) -> None:
@@ -38,12 +39,15 @@ class Parser(argparse.ArgumentParser):
     def read(self, arguments: list[str]) -> argparse.Namespace | None:
         """None if help was asked for. Options may stand anywhere, until `--`."""
         end = arguments.index("--") if "--" in arguments else len(arguments)
+        # parse_intermixed_args loses `--`. No argument can hold a NUL, so that marks what follows.
+        marked = [*arguments[:end], *("\0" + word for word in arguments[end + 1 :])]
         try:
-            if end < len(arguments):
-                flags = [word for word in arguments[:end] if word.startswith("-")]
-                words = [word for word in arguments[:end] if not word.startswith("-")]
-                if "--name" not in flags:
-                    return self.parse_args([*flags, "--", *words, *arguments[end + 1 :]])
-            return self.parse_intermixed_args(arguments)
+            given = self.parse_intermixed_args(marked)
         except SystemExit:
             return None
+        for name, value in vars(given).items():
+            if isinstance(value, str):
+                setattr(given, name, value.removeprefix("\0"))
+            elif isinstance(value, list):
+                setattr(given, name, [word.removeprefix("\0") for word in value])
+        return given

@@ -48,8 +48,11 @@ class Changes:
         """The tree's other entries, each with its base: copied up, but as they were."""
         self.covering: set[bytes] = set()
         """The tree's folders through which nothing of the host's shows."""
+        self.read_only: dict[bytes, int] = {}
+        """The modes of the tree's folders that their owner may not write to."""
         self.links: dict[int, list[bytes]] = {}
         """The names of each of the tree's files that has several."""
+        self.holds_xattrs = state.holds_xattrs(tree)
         for entry in walk(tree, bases, live=live):
             tick()
             try:
@@ -57,6 +60,7 @@ class Changes:
             except folders.MISSING:
                 if not live:
                     raise
+        self._find_joined()
         self.deltas.sort(key=_order)
 
     def on_host(self, path: bytes) -> State:
@@ -77,6 +81,8 @@ class Changes:
             base = state.UNPROVEN._replace(rest=base.rest) if old.kind != ABSENT else base
         if new.kind == FILE and entry.status.st_nlink > 1:
             self.links.setdefault(new.inode, []).append(path)
+        if new.kind == FOLDER and not new.mode & 0o200:
+            self.read_only[path] = new.mode
         if new.kind == FOLDER and entry.covers:
             self.covering.add(path)
             if old.kind == FOLDER:
@@ -107,15 +113,25 @@ class Changes:
         if new.kind != old.kind or not state.same_attributes(new, old):
             return True
         if new.kind == FOLDER:
-            # An engine's stand-in for a folder may lack its xattrs, so their loss is no change.
-            return state.examined(self.tree, path, new).xattrs not in ("", old.xattrs)
+            return self.holds_xattrs and state.examined(self.tree, path, new).xattrs != old.xattrs
         if new.kind == FILE and new.size != old.size and not gitindex.is_index(path):
             return True
         if new.kind == FILE and not old.digest:
             intact = state.is_still(self.host, path, self.on_host(path), old)
             readable = intact and os.access(path, os.R_OK)
             return not (readable and state.equal_files(self.tree, self.host, path))
-        return not state.same(state.examined(self.tree, path, new), old)
+        new = state.examined(self.tree, path, new)
+        return not state.same_content(new, old) or (self.holds_xattrs and new.xattrs != old.xattrs)
+
+    def _find_joined(self) -> None:
+        """Two equal files that became one file with two names: the second has changed."""
+        for names in self.links.values():
+            same = sorted(path for path in names if self.unchanged.get(path, _GONE).kind == FILE)
+            for path in same[1:]:
+                status = self.tree.stat(path)
+                if status and self.unchanged[path].inode != self.unchanged[same[0]].inode:
+                    new = state.in_tree(self.tree, status)
+                    self.deltas.append(Delta(path, MODIFIED, new, self.unchanged.pop(path)))
 
     def within(self, places: Sequence[bytes]) -> list[Delta]:
         """The deltas at or below any of `places`; all of them if there are none."""

@@ -126,8 +126,8 @@ def _copy_xattrs(source: int, target: int | bytes) -> None:
     for name in names:
         try:
             os.setxattr(target, name, os.getxattr(source, name))
-        except OSError:
-            if name.startswith("user."):
+        except OSError as error:
+            if name.startswith("user.") and error.errno != errno.ENOTSUP:
                 raise
 
 

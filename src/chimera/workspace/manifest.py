@@ -33,6 +33,8 @@ class Manifest(Record):
     """What the last run hid."""
     began: int = 0
     """When the run began whose changes still lack base records, in nanoseconds; else 0."""
+    since: int = 0
+    """When the first run began whose changes are still here, in nanoseconds; or 0."""
     boot: str = ""
     """The boot in which the tree was last written without a sync."""
     entries: int = 0
@@ -69,6 +71,7 @@ def decode(raw: bytes) -> Manifest:
         spelling=_field(stored, "spelling", str),
         hidden=tuple(map(_path, _strings(stored, "hidden"))),
         began=_field(stored, "began", int),
+        since=_field(stored, "since", int),
         boot=_field(stored, "boot", str),
         entries=_field(stored, "entries", int),
         size=_field(stored, "size", int),

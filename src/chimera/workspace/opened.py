@@ -85,8 +85,15 @@ class Opened:
         self.bases.save()
         folders.remove_tree(self.stored.fd, witness.FILE)
         manifest = self.stored.manifest
-        suspect = suspect or manifest.suspect
-        self.stored.save(manifest._replace(began=0, entries=entries, size=size, suspect=suspect))
+        self.stored.save(
+            manifest._replace(
+                began=0,
+                since=manifest.since or manifest.began,
+                entries=entries,
+                size=size,
+                suspect=suspect or manifest.suspect,
+            )
+        )
 
 
 def tally(tree: Tree, bases: Bases, *, live: bool = False) -> tuple[int, int]:
@@ -114,6 +121,7 @@ def reading(stored: store.Stored, progress: Progress = SILENT) -> Iterator[Opene
     """Open a workspace to look at it, also while it is in use."""
     live = not stored.try_lock()
     with explained(f"read workspace {stored.id}"), Opened(stored, progress, live=live) as opened:
+        opened.protect_current_secrets()
         opened.recover()
         yield opened
 
@@ -122,6 +130,7 @@ def reading(stored: store.Stored, progress: Progress = SILENT) -> Iterator[Opene
 def locked(stored: store.Stored, doing: str, progress: Progress = SILENT) -> Iterator[Opened]:
     stored.lock()
     with explained(f"{doing} workspace {stored.id}"), Opened(stored, progress) as opened:
+        opened.protect_current_secrets()
         opened.recover()
         yield opened
 

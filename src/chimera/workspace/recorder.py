@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 
 from chimera import paths
-from chimera.linux.folders import Folders
+from chimera.linux.folders import MISSING, Folders
 from chimera.workspace import state
 from chimera.workspace.bases import MOST_COPIED, Bases
 from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
@@ -28,7 +28,7 @@ class Recorder:
         self._witness = witness
         self._hidden = hidden
         self._room = _MOST_DELETED_HASHED
-        self._same: dict[bytes, bool] = {}
+        self._same: dict[tuple[bytes, int], bool] = {}
         self.keeps_copies = True
 
     def record(self, *, live: bool = False, brief: bool = False) -> Iterator[Entry]:
@@ -55,9 +55,11 @@ class Recorder:
             return state.UNPROVEN
 
     def _is_same_folder(self, folder: bytes) -> bool:
-        if folder not in self._same:
-            self._same[folder] = self._witness.is_same_folder(self._host, folder)
-        return self._same[folder]
+        """The answer holds for one inode, since the user can swap the folder between two steps."""
+        key = (folder, os.fstat(self._host.at(folder)).st_ino)
+        if key not in self._same:
+            self._same[key] = self._witness.is_same_folder(self._host, folder)
+        return self._same[key]
 
     def _capture(self, path: bytes, new: State) -> State:
         if paths.enclosing(path, self._hidden):
@@ -78,18 +80,26 @@ class Recorder:
                 self._host, path, absent_now=status is None
             ):
                 return state.NOTHING
-        except PermissionError:
+        except (PermissionError, *MISSING):
             pass
         return state.UNPROVEN
 
     def _folder(self, path: bytes, status: os.stat_result, new: State) -> State:
         base = state.examined(self._host, path, state.of(status))
         if new.kind != FOLDER:
-            return base
+            return base._replace(mode=self._witness.mode(path) or base.mode)
+        xattrs = state.examined(self._tree, path, new).xattrs
         if os.geteuid() not in (0, base.uid):
             # An engine stood a folder of the user's in for it. Its mode is not the guest's doing.
-            return base._replace(mode=new.mode)
-        if self._witness.is_old(status) or base.mode == new.mode:
+            return base._replace(mode=new.mode, xattrs=xattrs)
+        if self._witness.is_old(status):
+            return base
+        if xattrs != base.xattrs:
+            # Either side may have set them. If the tree has none, the host's simply stay.
+            base = base._replace(xattrs=xattrs and UNKNOWN)
+        if not state.same_attributes(base._replace(mode=new.mode), new):
+            return state.UNPROVEN  # Either side may have changed the owner.
+        if base.mode == new.mode:
             return base
         mode = self._witness.mode(path)
         return state.UNPROVEN if mode is None else base._replace(mode=mode)
@@ -137,7 +147,7 @@ class Recorder:
             listed.append((folder, rest))
         # The mark goes on last, so that a listing which was cut short is made again.
         for folder, rest in reversed(listed):
-            self._bases.add(folder, self._bases.records[folder]._replace(rest=rest))
+            self._bases.add(folder, self._bases.of(folder)._replace(rest=rest))
 
     def _names(self, folder: bytes) -> tuple[set[bytes], str]:
         if paths.enclosing(folder, self._hidden):

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import stat
 from typing import NamedTuple
 
-from chimera import text
-from chimera.linux.folders import Folders, through_proc
+from chimera import paths, text
+from chimera.linux.folders import Folders
 from chimera.workspace import gitindex
 from chimera.workspace.tree import Tree, is_whiteout, user_xattrs
 
@@ -126,7 +127,16 @@ def examined(side: Folders, path: bytes, state: State, known_as: bytes = b"") ->
 
 
 def folder_xattrs(side: Folders, path: bytes) -> dict[str, bytes]:
-    return user_xattrs(through_proc(side.at(path)))
+    return user_xattrs(b"/proc/self/fd/%d" % side.at(path))
+
+
+def holds_xattrs(side: Folders) -> bool:
+    """If the tree's file system has none, a file that lacks them has not lost them."""
+    try:
+        os.getxattr(b"/proc/self/fd/%d" % side.at(paths.ROOT), "user.chimera")
+    except OSError as error:
+        return error.errno != errno.ENOTSUP
+    return True
 
 
 def same_content(one: State, other: State) -> bool:

@@ -66,6 +66,7 @@ class Tree(folders.Folders):
                 inode, path, mode = jsontext.loads(line)
                 self._lent.setdefault(inode, (text.encode(path), mode))
             self.give_back()
+            folders.remove_tree(stored.fd, _LENT)  # It may have held just one torn line.
 
     def close(self) -> None:
         try:

@@ -40,6 +40,18 @@ def pass_tick(folder: int, began: int) -> None:
         os.utime(folder)
 
 
+def git_folder(project: bytes) -> bytes:
+    """Where the project's index lies. In a linked work tree or a submodule, `.git` is a pointer."""
+    usual = paths.join(project, b".git")
+    if not os.path.isfile(usual):
+        return usual
+    try:
+        pointer = host.read(usual).partition(b"gitdir: ")[2].rstrip(b"\r\n")
+        return os.path.realpath(os.path.join(project, pointer)) if pointer else usual
+    except (OSError, ValueError):
+        return usual
+
+
 class Witness:
     def __init__(self, began: int) -> None:
         self.began = began
@@ -74,7 +86,7 @@ class Witness:
         """List the project and the top of the other anchors. Yields often, so others can run."""
         with folders.Folders(paths.ROOT) as top:
             try:
-                index = paths.join(project, b".git/index")
+                index = paths.join(git_folder(project), b"index")
                 self.git_index = (index, top.open(index))
             except OSError:
                 pass

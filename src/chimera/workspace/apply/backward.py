@@ -7,9 +7,10 @@ import os
 from chimera import paths
 from chimera.linux import calls, folders
 from chimera.workspace import state, store
-from chimera.workspace.apply import renaming, retire
+from chimera.workspace.apply import renaming, repository, retire
 from chimera.workspace.apply.journal import OLD, Entry
 from chimera.workspace.apply.transaction import Transaction, is_closed
+from chimera.workspace.review import groups
 from chimera.workspace.state import ABSENT, FOLDER
 
 
@@ -32,10 +33,24 @@ class Reversible(Transaction):
                 now = state.of(self._host.stat(folder.path))
             except PermissionError:
                 continue
-            left_as = (folder.new.mode, folder.new.mode | 0o700, folder.old.mode | 0o700)
-            if now.kind == FOLDER and now.mode not in left_as:
+            if now.kind == FOLDER and not folder.has_own_mode(now):
                 found[folder.path] = "its mode changed since the apply"
-        return found
+        return {**self._built_upon(), **found}
+
+    def _built_upon(self) -> dict[bytes, str]:
+        """References made since, which may name the git objects that an undo would remove."""
+        journal = self._journal
+        objects = [e.path for e in journal.entries if e.staged and repository.is_object(e.path)]
+        own = {journal.spare(index) for index in range(len(journal.entries)) if objects}
+        own.update(entry.path for entry in journal.entries)
+        newer = (
+            repository.written_since(self._host, top, journal.began, but=own)
+            for top in set(map(groups.repository, objects))
+            if top
+        )
+        return {
+            path: "git wrote it since, and it may need what was applied" for path in newer if path
+        }
 
     def _holds_staged(self, entry: Entry, path: bytes) -> bool:
         """Whether `path` has just what was staged, or for a removal, nothing."""
@@ -68,50 +83,68 @@ class Reversible(Transaction):
             self._enter(store.UNDOING)
         self._host.forget()
         self._open_folders()
+        self._fetch_old()
         self._progress.begin("restoring", len(journal.entries))
         for index in reversed(range(len(journal.entries))):
             self._progress.tick()
-            spare = journal.spare(index)
-            renaming.mend(self._host, spare, journal.entries[index].path)
             if swapped and not self._swap_back(index):
                 left[journal.entries[index].path] = self._rescue(index)
-            renaming.discard(self._host, spare)
+            renaming.discard(self._host, journal.spare(index))
         self._close_folders(forward=False)
         if swapped:
             retire.reinstate(self._opened.tree, self._own, self._stored.fd, journal)
             self._retally()
+        else:
+            self._sync()
         with folders.Folders(b".", self._stored.fd) as workspace:
             renaming.discard(workspace, b"/" + self._phase)
         return left
 
+    def _fetch_old(self) -> None:
+        """Bring the old versions back from the workspace, to their spare names."""
+        host, doubled = self._host, []
+        self._progress.begin("fetching the old versions", len(self._journal.entries))
+        for index, entry in enumerate(self._journal.entries):
+            self._progress.tick()
+            spare, old = self._journal.spare(index), b"%s/%d" % (OLD, index)
+            renaming.mend(host, spare, entry.path)
+            if self._own.stat(old) and state.of(host.stat(paths.parent(spare))).kind == FOLDER:
+                if host.stat(spare) or not renaming.carry(self._own, old, host, spare):
+                    doubled.append(old)
+        if doubled:
+            self._sync()
+        for old in doubled:
+            renaming.discard(self._own, old)
+
     def _swap_back(self, index: int) -> bool:
         """Afterwards the spare name holds the staged version, or nothing."""
         entry, spare, host = self._journal.entries[index], self._journal.spare(index), self._host
-        old = b"%s/%d" % (OLD, index)
+        aside = state.of(host.stat(spare))
         if entry.old.kind == ABSENT:
-            if host.stat(spare) or not host.stat(entry.path):
+            if aside.kind != ABSENT or not host.stat(entry.path):
                 return True
             if not self._holds_staged(entry, entry.path):
                 return False
             renaming.put(host, entry.path, spare)
             return True
-        if self._own.stat(old):
-            if not host.stat(paths.parent(spare)):
-                return False
-            if not host.stat(spare) and not renaming.carry(self._own, old, host, spare):
-                self._sync()
-            renaming.discard(self._own, old)
-        if not host.stat(spare) or (entry.staged and self._holds_staged(entry, spare)):
-            return True
+        if aside.kind == ABSENT:
+            return not self._own.stat(b"%s/%d" % (OLD, index))
+        # The two versions can have the same content, and then only their times tell them apart.
+        if entry.staged and not aside[:4] == entry.old[:4] != entry.staged[0][1][:4]:
+            if self._holds_staged(entry, spare):
+                return True
         if not self._holds_staged(entry, entry.path):
             return False
+        if aside.kind == entry.old.kind and aside.mode != entry.old.mode:
+            # A move that was cut short leaves the permission that it needed.
+            if aside.mode in (entry.old.mode | lent for lent in (0o200, 0o400, 0o500)):
+                host.chmod(spare, entry.old.mode)
         if entry.staged:
             renaming.exchange(host, spare, entry.path)
         else:
             renaming.put(host, spare, entry.path)
-        if entry.old.kind == FOLDER:
-            host.forget(entry.path)
-            host.chmod(entry.path, entry.old.mode)
+        if aside.kind == FOLDER:
+            host.forget(spare)
         return True
 
     def _rescue(self, index: int) -> bytes | None:

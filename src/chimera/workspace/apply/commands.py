@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -52,7 +53,6 @@ def applying(
             else:
                 _tell_left(apply.take_back(), progress, say)
     with opening.locked(stored, "apply", progress) as opened:
-        opened.protect_current_secrets()
         yield opened
 
 
@@ -75,7 +75,8 @@ def propose_these(
     opened: Opened, chosen: list[Delta], force: bool, in_scope: Callable[[bytes], bool]
 ) -> Proposal:
     changes = opened.changes
-    plan = planner.plan(changes, chosen, opened.progress, force=force)
+    since = opened.stored.manifest.since
+    plan = planner.plan(changes, chosen, since, opened.progress, force=force)
     asked = {delta.path for delta in chosen}
     left = [delta for delta in changes.deltas if delta.path not in asked]
     risks = Risks(changes, places_of(opened)).of(plan.taken)
@@ -95,7 +96,7 @@ def carry_out(opened: Opened, proposal: Proposal) -> None:
     plan, stored = proposal.plan, opened.stored
     if not plan.taken:
         return  # And the last apply can still be undone.
-    journal = Journal(os.urandom(4).hex())
+    journal = Journal(os.urandom(4).hex(), time.time_ns(), stored.manifest.since)
     remaining = retire.plan(opened.changes, plan.taken, proposal.in_scope, journal)
     try:
         with Apply(opened, store.STAGING, journal) as apply:

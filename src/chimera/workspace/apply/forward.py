@@ -8,12 +8,20 @@ from chimera import paths, text
 from chimera.errors import ConflictError
 from chimera.linux import calls, folders
 from chimera.workspace import bases, state, store
-from chimera.workspace.apply import renaming, retire
+from chimera.workspace.apply import renaming, repository, retire
 from chimera.workspace.apply.backward import Reversible
 from chimera.workspace.apply.journal import KEPT, OLD, Entry, Folder
 from chimera.workspace.apply.staging import Stager
-from chimera.workspace.apply.steps import Plan, Swap, is_git_object
+from chimera.workspace.apply.steps import Plan, Swap
 from chimera.workspace.state import ABSENT, State
+
+
+def _overtaken(path: bytes) -> ConflictError:
+    reason = "changed on the host during the apply"
+    return ConflictError(
+        f"{text.show(path)} {reason}, so nothing was applied; try again",
+        {os.fsdecode(path): reason},
+    )
 
 
 class Apply(Reversible):
@@ -33,13 +41,19 @@ class Apply(Reversible):
     def _stage(self, plan: Plan, remaining: dict[bytes, State]) -> None:
         journal, own, tree = self._journal, self._own.at(paths.ROOT), self._opened.tree
         journal.entries = [Entry(swap.path, swap.old, []) for swap in plan.swaps]
-        for path, old, new in sorted(plan.retouches.values()):
-            before = state.folder_xattrs(self._host, path) if new is not old else {}
-            after = state.folder_xattrs(tree, path) if new is not old else {}
+        for path, old, new, sets_xattrs in sorted(plan.retouches.values()):
+            if state.of(self._host.stat(path))[:2] != old[:2]:
+                raise _overtaken(path)
+            before, after = (
+                {name: value.hex() for name, value in state.folder_xattrs(side, path).items()}
+                if sets_xattrs
+                else {}
+                for side in (self._host, tree)
+            )
             changed = {
-                name: (before[name].hex() if name in before else None, value.hex())
-                for name, value in after.items()
-                if before.get(name) != value
+                name: (before.get(name), after.get(name))
+                for name in sorted({*before, *after})
+                if before.get(name) != after.get(name)
             }
             journal.folders.append(Folder(path, old, new, changed))
         journal.write(own)
@@ -52,8 +66,7 @@ class Apply(Reversible):
 
         self._open_folders()
         self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
-        stager = Stager(tree, self._host, self._progress)
-        stager.links = set(self._opened.changes.links)
+        stager = Stager(self._opened.changes, self._progress)
         for index, swap in enumerate(plan.swaps):
             journal.entries[index].staged.extend(stager.stage(swap, journal.spare(index)))
         stager.finish()
@@ -64,10 +77,13 @@ class Apply(Reversible):
 
     def _swap_all(self, swaps: list[Swap]) -> None:
         self._progress.begin("applying", len(swaps))
+        in_objects = False
         for index, swap in enumerate(swaps):
             self._progress.tick()
-            if index and is_git_object(swaps[index - 1]) != is_git_object(swap):
-                self._sync()
+            if repository.is_object(swap.path) != in_objects:
+                in_objects = not in_objects
+                if index:  # The order has to hold on the disk too.
+                    self._sync()
             spare = self._journal.spare(index)
             try:
                 if swap.old.kind == ABSENT:
@@ -82,11 +98,7 @@ class Apply(Reversible):
                     continue
             except (FileExistsError, *folders.MISSING):
                 pass
-            reason = "changed on the host during the apply"
-            raise ConflictError(
-                f"{text.show(swap.path)} {reason}, so nothing was applied; try again",
-                {os.fsdecode(swap.path): reason},
-            )
+            raise _overtaken(swap.path)
 
     def _is_as_planned(self, swap: Swap, spare: bytes) -> bool:
         now = state.of(self._host.stat(spare))

@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 
 from chimera import paths, text
 from chimera.linux import folders
-from chimera.workspace.state import State
+from chimera.workspace.state import FOLDER, State
 
 FILE = b"journal.jsonl"
 OLD = b"/old"
 """What the host had, by the number of its swap."""
 KEPT = b"/kept"
 """What left the tree, by its number in `retired`."""
+_LISTS = ("whiteouts", "sealed", "opened", "retired")
 
 
 class Entry(NamedTuple):
@@ -35,19 +36,31 @@ class Folder(NamedTuple):
     path: bytes
     old: State
     new: State
-    xattrs: dict[str, tuple[str | None, str]]
+    xattrs: dict[str, tuple[str | None, str | None]]
     """The old and the new value, in hex."""
+
+    def has_own_mode(self, now: State) -> bool:
+        """Whether its mode is one that the apply found or gave, and so no edit of the user's."""
+        old, new = self.old.mode, self.new.mode
+        return now.kind == FOLDER and now.mode in (old, new, old | 0o700, new | 0o700)
 
 
 @dataclass
 class Journal:
     token: str
+    began: int = 0
+    since: int = 0
+    """The manifest's, before the apply."""
     entries: list[Entry] = field(default_factory=list)
     folders: list[Folder] = field(default_factory=list)
     whiteouts: list[bytes] = field(default_factory=list)
     """Deletions that an opaque folder implied, to be spelled out before it stops being opaque."""
+    sealed: list[bytes] = field(default_factory=list)
+    """Folders that hid the host's through an opaque one above, and must now do so themselves."""
     opened: list[bytes] = field(default_factory=list)
     retired: list[bytes] = field(default_factory=list)
+    read_only: list[tuple[bytes, int, int]] = field(default_factory=list)
+    """Path, inode and mode of the tree's folders that must be made writable to be moved."""
 
     def spare(self, index: int) -> bytes:
         """Beside the target: first the new version, and after the swap the old one."""
@@ -60,13 +73,15 @@ class Journal:
         with open(
             os.open(FILE + b".new", flags, 0o600, dir_fd=folder), "w", encoding="ascii"
         ) as file:
-            file.write(dumps(["token", self.token]) + "\n")
+            file.write(dumps(["apply", self.token, self.began, self.since]) + "\n")
             for path, old, staged in self.entries:
                 made = [(text.decode(inner), new[:10]) for inner, new in staged]
                 file.write(dumps(["swap", text.decode(path), old[:8], made]) + "\n")
             for path, *rest in self.folders:
                 file.write(dumps(["folder", text.decode(path), *rest]) + "\n")
-            for kind in ("whiteouts", "opened", "retired"):
+            for path, inode, mode in self.read_only:
+                file.write(dumps(["read_only", text.decode(path), inode, mode]) + "\n")
+            for kind in _LISTS:
                 file.write(dumps([kind, list(map(text.decode, getattr(self, kind)))]) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -90,13 +105,17 @@ class Journal:
         return journal
 
     def _take(self, kind: str, *fields: Any) -> None:
-        if kind == "token":
-            self.token = fields[0]
+        if kind == "apply":
+            self.token, self.began, self.since = fields
+        elif kind == "read_only":
+            self.read_only.append((text.encode(fields[0]), fields[1], fields[2]))
         elif kind == "swap":
             staged = [(text.encode(inner), State(*new)) for inner, new in fields[2]]
             self.entries.append(Entry(text.encode(fields[0]), State(*fields[1]), staged))
         elif kind == "folder":
             path, old, new, xattrs = fields
             self.folders.append(Folder(text.encode(path), State(*old), State(*new), xattrs))
-        else:
+        elif kind in _LISTS:
             getattr(self, kind).extend(map(text.encode, fields[0]))
+        else:
+            raise ValueError("a line is of an unknown kind")

@@ -10,7 +10,8 @@ from typing import Literal
 from chimera import paths, text
 from chimera.linux import mounts
 from chimera.workspace import state
-from chimera.workspace.apply.steps import Obstacle, Piece, Plan, Retouch, Swap, rank
+from chimera.workspace.apply import repository
+from chimera.workspace.apply.steps import Obstacle, Piece, Plan, Retouch, Swap
 from chimera.workspace.bases import MOST_COPIED
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.progress import Progress
@@ -25,11 +26,13 @@ class _BlockedError(Exception):
         self.obstacle = Obstacle(reason, is_conflict)
 
 
-def plan(changes: Changes, deltas: list[Delta], progress: Progress, *, force: bool) -> Plan:
-    """What is in the way is left out, with all that depends on it."""
-    planner = _Planner(changes, progress, force=force)
+def plan(
+    changes: Changes, deltas: list[Delta], since: int, progress: Progress, *, force: bool
+) -> Plan:
+    """What is in the way is left out, with all that depends on it. `since` is the manifest's."""
+    planner = _Planner(changes, since, progress, force=force)
     first = planner.run(deltas, set())
-    broken = {repository for path in first.obstacles if (repository := groups.repository(path))}
+    broken = {top for path in first.obstacles if (top := groups.repository(path))}
     if not broken:
         return first
     second = planner.run(deltas, broken)
@@ -38,9 +41,10 @@ def plan(changes: Changes, deltas: list[Delta], progress: Progress, *, force: bo
 
 
 class _Planner:
-    def __init__(self, changes: Changes, progress: Progress, *, force: bool) -> None:
+    def __init__(self, changes: Changes, since: int, progress: Progress, *, force: bool) -> None:
         self._changes, self._host, self._progress = changes, changes.host, progress
-        self._force = force
+        self._since, self._force = since, force
+        self._used: dict[bytes, bool] = {}
         self._mounts = set(mounts.current())
         self._above_mounts = {above for point in self._mounts for above in paths.ancestors(point)}
         self._above_hidden = {
@@ -77,7 +81,7 @@ class _Planner:
             plan.skipped += here
             if here[-1].kind == ADDED and here[-1].new.kind == FOLDER:
                 blocked.add(path)
-        plan.swaps.sort(key=rank)
+        plan.swaps.sort(key=repository.rank)
         return plan
 
     def _conflict(self, reason: str) -> None:
@@ -97,7 +101,10 @@ class _Planner:
         if now.kind == new.kind == FOLDER:
             self._retouch(delta, now)
             return
-        self._check_idle(path)
+        if top := groups.repository(path):
+            self._check_idle(top)
+            if repository.is_object(path) and self._keeps_object(top, delta, now):
+                return
         if now.kind == ABSENT:
             if base.kind == UNKNOWN:
                 self._conflict(_UNPROVEN)
@@ -109,6 +116,7 @@ class _Planner:
                 self._conflict(
                     _UNPROVEN if base.kind == UNKNOWN else "the host has a folder here now"
                 )
+            self._check_deleted(path, now)
             self._clear_folder(path, now, new)
         elif new.kind == DELETED:
             if not state.is_still(self._host, path, now, base):
@@ -119,17 +127,35 @@ class _Planner:
         else:
             self._reconcile(delta, now)
 
-    def _check_idle(self, path: bytes) -> None:
-        repository = groups.repository(path)
-        if repository and repository not in self._idle:
-            if self._host.stat(repository + b"/index.lock"):
+    def _check_idle(self, top: bytes) -> None:
+        if top not in self._idle:
+            if self._host.stat(top + b"/index.lock"):
                 self._conflict("git is at work in this repository on the host (index.lock)")
-            self._idle.add(repository)
+            self._idle.add(top)
+
+    def _keeps_object(self, top: bytes, delta: Delta, now: State) -> bool:
+        """What the guest pruned may be just what a commit or branch of the user's now rests on."""
+        if delta.new.kind != DELETED:
+            # A loose object is named by its hash, so two of a name differ only in compression.
+            both_made = delta.base.kind == ABSENT and now.kind == delta.new.kind == FILE
+            return both_made and b"/pack/" not in delta.path[len(top) :]
+        if top not in self._used:
+            found = repository.written_since(self._host, top, self._since, index=True)
+            self._used[top] = found is not None
+        if self._used[top]:
+            self._plan.spared.append(delta.path)
+        return self._used[top]
+
+    def _disarm(self, path: bytes, new: State) -> State:
+        """On a folder the setgid bit only hands its group down."""
+        bits = stat.S_ISUID if new.kind == FOLDER else stat.S_ISUID | stat.S_ISGID
+        if not new.mode & bits:
+            return new
+        self._plan.disarmed.append(path)
+        return new._replace(mode=new.mode & ~bits)
 
     def _piece(self, path: bytes, new: State, merged: bytes | None = None) -> Piece:
-        if new.kind != FOLDER and new.mode & (stat.S_ISUID | stat.S_ISGID):
-            new = new._replace(mode=new.mode & 0o1777)
-            self._plan.disarmed.append(path)
+        new = self._disarm(path, new)
         for twin in self._changes.links.get(new.inode, ()) if merged is None else ():
             if twin in self._changes.unchanged:
                 there = state.examined(self._host, twin, self._changes.on_host(twin))
@@ -194,16 +220,17 @@ class _Planner:
         path, new, base = delta.path, delta.new, delta.base
         if base.kind not in (FOLDER, UNKNOWN):
             return  # Both sides made this folder, and the host's stays as it is.
-        wanted = self._merge_attributes(base, now, new)
+        wanted = self._disarm(path, self._merge_attributes(base, now, new))
         new_xattrs = state.folder_xattrs(self._changes.tree, path)
         old_xattrs = state.folder_xattrs(self._host, path)
-        adds_xattrs = not new_xattrs.items() <= old_xattrs.items()
-        if adds_xattrs and state.hash_xattrs(old_xattrs) != base.xattrs:
+        ours, theirs = state.hash_xattrs(new_xattrs), state.hash_xattrs(old_xattrs)
+        sets_xattrs = self._changes.holds_xattrs and ours not in (base.xattrs, theirs)
+        if sets_xattrs and theirs != base.xattrs:
             self._conflict("its extended attributes changed on both sides")
-        if adds_xattrs or not state.same_attributes(wanted, now):
+        if sets_xattrs or not state.same_attributes(wanted, now):
             if os.geteuid() not in (0, now.uid):
                 raise _BlockedError("it belongs to another user", is_conflict=False)
-            self._plan.retouches[path] = Retouch(path, now, wanted)
+            self._plan.retouches[path] = Retouch(path, now, wanted, sets_xattrs)
 
     def _merge_attributes(self, base: State, now: State, new: State) -> State:
         """`new`, with the host's mode and owner where the guest left them alone."""
@@ -258,11 +285,11 @@ class _Planner:
 
     def _check_deleted(self, path: bytes, now: State) -> None:
         base = self._changes.bases.records.get(path, state.NOTHING)
-        if now.kind == base.kind == FOLDER or self._force:
+        if self._force or (now.kind == base.kind == FOLDER and now.mode == base.mode):
             return
         if base.kind == ABSENT:
             self._conflict(f"the host has added {text.show(path)}")
-        if not state.is_still(self._host, path, now, base):
+        if now.kind == FOLDER or not state.is_still(self._host, path, now, base):
             self._conflict(f"the host has changed {text.show(path)}")
 
     def _reconcile(self, delta: Delta, now: State) -> None:
@@ -295,7 +322,7 @@ class _Planner:
         """The merged content; True if that is the guest's own; None if there is none."""
         if not base.kind == now.kind == new.kind == FILE or groups.repository(path):
             return None
-        if now.xattrs not in (base.xattrs, new.xattrs):
+        if self._changes.holds_xattrs and now.xattrs not in (base.xattrs, new.xattrs):
             return None
         if state.same_content(now, base) or state.same_content(now, new):
             return True

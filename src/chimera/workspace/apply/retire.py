@@ -12,7 +12,7 @@ from chimera.workspace import bases, state
 from chimera.workspace.apply import renaming
 from chimera.workspace.apply.journal import KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.state import FOLDER, State
+from chimera.workspace.state import FILE, FOLDER, State
 from chimera.workspace.tree import Tree, is_opaque, is_whiteout
 
 BEFORE, AFTER = b"bases.before", b"bases.after"
@@ -42,10 +42,16 @@ def plan(
     journal.whiteouts = [
         delta.path
         for delta in changes.deltas
-        if delta.kind == REMOVED and paths.parent(delta.path) in opened
+        if delta.kind == REMOVED
+        and paths.parent(delta.path) in opened
+        and not changes.tree.stat(delta.path)
     ]
+    journal.sealed = sorted(p for p in changes.covering - opened if paths.parent(p) in opened)
     every = {*(delta.path for delta in changes.deltas), *changes.unchanged}
     journal.retired = sorted(p for p in every - staying if paths.parent(p) in staying)
+    for path, mode in changes.read_only.items():
+        if path not in staying and (status := changes.tree.stat(path)):
+            journal.read_only.append((path, status.st_ino, mode))
 
     records = {}
     for path in sorted(staying & every):
@@ -63,6 +69,9 @@ def retire(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal)
     for path in journal.whiteouts:
         if not tree.stat(path):
             tree.white_out(path)
+    for folder in journal.sealed:
+        if tree.stat(folder):
+            tree.set_opaque(folder, True)
     for folder in journal.opened:
         tree.set_opaque(folder, False)
     tree.give_back()
@@ -84,6 +93,9 @@ def reinstate(tree: Tree, phase: folders.Folders, workspace: int, journal: Journ
         if phase.stat(kept) and above and not tree.replaced(paths.parent(path)):
             _merge(phase, kept, tree, path)
     tree.forget()
+    for path, inode, mode in sorted(journal.read_only, reverse=True):
+        if (status := tree.stat(path)) and status.st_ino == inode and tree.mode(status) != mode:
+            tree.chmod(path, mode)
     tree.give_back()
     if phase.stat(b"/" + AFTER) or not phase.stat(b"/" + BEFORE):
         return
@@ -92,6 +104,8 @@ def reinstate(tree: Tree, phase: folders.Folders, workspace: int, journal: Journ
     records = {path: base for path, base in since.items() if not paths.enclosing(path, swapped)}
     for path, base in bases.read(phase.at(paths.ROOT), BEFORE)[0].items():
         later = records.get(path)
+        if later and later.kind == base.kind == FILE:
+            continue  # The apply left this file alone, and the guest has met it anew.
         records[path] = base._replace(rest=later.rest) if later and later.rest else base
     bases.write(workspace, bases.FILE, records)
 

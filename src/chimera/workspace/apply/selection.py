@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from chimera import paths, text
 from chimera.errors import UsageError
-from chimera.workspace.changes import ADDED, Changes, Delta, in_order
+from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.review import groups
 from chimera.workspace.state import ABSENT, FOLDER
 
@@ -16,9 +16,10 @@ def by_default(changes: Changes, places: groups.Places) -> list[Delta]:
     taken = []
     needed: set[bytes] = set()
     spared: set[bytes] = set()
+    replaced = {delta.path for delta in changes.deltas if delta.kind != ADDED}
     for delta in reversed(changes.deltas):
         path = delta.path
-        only_a_way = delta.kind == ADDED and path in spared and path not in needed
+        only_a_way = path in spared and path not in replaced
         if (places.is_disposable(path) or only_a_way) and path not in needed:
             spared.add(paths.parent(path))
         else:
@@ -50,10 +51,13 @@ def completed(changes: Changes, chosen: list[Delta]) -> list[Delta]:
         if d.path in above and d.kind == ADDED and d.new.kind == FOLDER
     }
     whole = in_order([*chosen, *(delta for delta in changes.deltas if delta.path in made)])
-    repositories = {groups.repository(path) for path in own} - {None}
-    for delta in changes.deltas if repositories else ():
-        repository = groups.repository(delta.path)
-        if repository and repository in repositories and delta.path not in own:
+    repositories = {repository for path in own if (repository := groups.repository(path))}
+    others = [delta for delta in changes.deltas if delta.path not in own] if repositories else []
+    split = {groups.repository(delta.path) for delta in others}
+    deleted = {delta.path for delta in others if delta.kind == REMOVED}
+    for repository in sorted(repositories):
+        in_deleted = paths.enclosing(repository, deleted) and not paths.enclosing(repository, own)
+        if repository in split or (in_deleted and repository not in made):
             raise UsageError(
                 f"{text.show(repository)} is applied whole or not at all, since half a "
                 "repository can be broken; give that path instead"

@@ -12,23 +12,23 @@ import time
 from chimera.linux import folders
 from chimera.workspace import copying, state
 from chimera.workspace.apply.steps import Piece, Swap
+from chimera.workspace.changes import Changes
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import FILE, FOLDER, LINK, State
-from chimera.workspace.tree import Tree, user_xattrs
+from chimera.workspace.tree import user_xattrs
 
 _ACL = "system.posix_acl_access"
 _SMALL = 1 << 15
 
 
 class Stager:
-    def __init__(self, tree: Tree, host: folders.Folders, progress: Progress) -> None:
-        self._tree, self._host, self._progress = tree, host, progress
+    def __init__(self, changes: Changes, progress: Progress) -> None:
+        self._changes, self._progress = changes, progress
+        self._tree, self._host = changes.tree, changes.host
         self._root = os.geteuid() == 0
         self._group = os.getegid()
         self._first_names: dict[tuple[int, int], tuple[bytes, State]] = {}
         self._folders: list[tuple[bytes, State]] = []
-        self.links: set[int] = set()
-        """The inodes in the tree that have several names."""
 
     def stage(self, swap: Swap, spare: bytes) -> list[tuple[bytes, State]]:
         staged = []
@@ -94,7 +94,8 @@ class Stager:
             fd = os.open(name, folders.CREATE, 0o600, dir_fd=folder)
             try:
                 digest = _fill(source, fd, piece)
-                xattrs = user_xattrs(source)
+                inherits = replaced and not self._changes.holds_xattrs
+                xattrs = user_xattrs(piece.path if inherits else source)
                 _set_xattrs(fd, xattrs)
                 if self._root:
                     os.chown(fd, new.uid, new.gid)
@@ -109,7 +110,7 @@ class Stager:
                 os.close(fd)
         finally:
             os.close(source)
-        if new.inode in self.links and piece.merged is None:
+        if new.inode in self._changes.links and piece.merged is None:
             self._first_names[new.inode, new.mode] = (path, made)
         return made
 

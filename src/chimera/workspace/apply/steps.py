@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chimera.workspace.changes import Delta
-from chimera.workspace.review import groups
 from chimera.workspace.state import State
 
 
@@ -36,6 +35,7 @@ class Retouch(NamedTuple):
     path: bytes
     old: State
     new: State
+    sets_xattrs: bool = False
 
 
 class Obstacle(NamedTuple):
@@ -56,19 +56,5 @@ class Plan:
     merged: list[bytes] = field(default_factory=list)
     disarmed: list[bytes] = field(default_factory=list)
     """Files that lose a setuid or setgid bit."""
-
-
-def is_git_object(swap: Swap) -> bool:
-    repository = groups.repository(swap.path)
-    return repository is not None and b"/objects/" in swap.path[len(repository) :] + b"/"
-
-
-def rank(swap: Swap) -> int:
-    """Objects come before the refs that name them, and nothing is removed before all is there."""
-    if not groups.repository(swap.path):
-        return 2 if swap.pieces else 4
-    if not is_git_object(swap):
-        return 3 if swap.pieces else 4
-    if swap.pieces:
-        return 0 if swap.path.endswith(b".pack") else 1
-    return 6 if swap.path.endswith(b".pack") else 5
+    spared: list[bytes] = field(default_factory=list)
+    """Git objects that the guest removed, and that stay since the host may need them."""

@@ -91,22 +91,24 @@ class Transaction:
     def _open_folders(self) -> None:
         for folder in self._journal.folders:
             now = state.of(self._host.stat(folder.path))
-            if now.kind == FOLDER and now.mode & 0o700 != 0o700:
+            if folder.has_own_mode(now) and now.mode & 0o700 != 0o700:
                 self._host.chmod(folder.path, now.mode | 0o700)
 
     def _close_folders(self, *, forward: bool) -> None:
         for folder in reversed(self._journal.folders):
             wanted = folder.new if forward else folder.old
-            if state.of(self._host.stat(folder.path)).kind != FOLDER:
+            if not folder.has_own_mode(state.of(self._host.stat(folder.path))):
                 continue
             place = folders.through_proc(self._host.at(folder.path))
+            present = state.folder_xattrs(self._host, folder.path) if folder.xattrs else {}
             for name, values in folder.xattrs.items():
-                value = values[forward]
-                if value is not None:
-                    os.setxattr(place, name, bytes.fromhex(value))
-                elif name in os.listxattr(place):
+                if (present[name].hex() if name in present else None) != values[not forward]:
+                    continue  # done already, or the user has set it since
+                if (value := values[forward]) is None:
                     os.removexattr(place, name)
-            if os.geteuid() == 0:
+                else:
+                    os.setxattr(place, name, bytes.fromhex(value))
+            if os.geteuid() == 0 and folder.old[6:8] != folder.new[6:8]:
                 os.chown(place, wanted.uid, wanted.gid)
             os.chmod(place, wanted.mode)
 
@@ -116,7 +118,8 @@ class Transaction:
         self._sync()
         manifest = self._stored.manifest
         suspect = manifest.suspect and entries > 0
-        tallied = manifest._replace(entries=entries, size=size, suspect=suspect)
+        since = (self._journal.since or manifest.since) if entries else 0
+        tallied = manifest._replace(entries=entries, size=size, suspect=suspect, since=since)
         if tallied != manifest:
             self._stored.save(tallied._replace(boot=""), sync=True)
 

@@ -7,15 +7,15 @@ devices, setuid bits and the policy's grants do not come in.
 from __future__ import annotations
 
 import base64
+import importlib
 import io
 import json
 import os
 import stat
 import tarfile
 import time
-import zlib
 from collections.abc import Iterator
-from typing import IO
+from typing import IO, cast
 
 from chimera import events, paths, text
 from chimera.errors import WorkspaceError
@@ -36,39 +36,51 @@ _MOST_IN_FILE = {
     bases.COPIES: MOST_BYTES,
     events.FILE: 1 << 30,
 }
+_EXTENDED = (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
+
+
+class _Source:
+    """The archive, unpacked a piece at a time. tarfile's own unpacking has no bound on memory."""
+
+    def __init__(self, file: io.BufferedReader) -> None:
+        start = file.peek(8)
+        module = next((m for magic, m in _COMPRESSIONS.items() if start.startswith(magic)), None)
+        self._file: IO[bytes] = importlib.import_module(module).open(file) if module else file
+
+    def read(self, size: int) -> bytes:
+        try:
+            return self._file.read(size)
+        except Exception as error:  # Each compression has errors of its own.
+            if isinstance(error, OSError) and error.errno:
+                raise
+            raise ValueError(f"it cannot be unpacked ({error})") from None
 
 
 class _Bounded(tarfile.TarInfo):
     """tarfile reads an extended header into memory, whatever size it claims."""
 
-    @classmethod
-    def fromtarfile(cls, tar: tarfile.TarFile) -> _Bounded:
-        assert tar.fileobj
-        info = cls.frombuf(tar.fileobj.read(tarfile.BLOCKSIZE), tar.encoding, tar.errors)
-        extended = info.type not in tarfile.SUPPORTED_TYPES or info.type in tarfile.GNU_TYPES
-        if extended and (not 0 <= info.size <= MOST_HEADER or info.type == tarfile.GNUTYPE_SPARSE):
-            raise ValueError("a header is too large, or of a kind that Chimera does not write")
-        info.offset = tar.fileobj.tell() - tarfile.BLOCKSIZE
-        return info._proc_member(tar)  # type: ignore[attr-defined,no-any-return]
+    def _proc_member(self, tar: tarfile.TarFile) -> object:
+        if self.type in _EXTENDED:
+            if not 0 <= self.size <= MOST_HEADER:
+                raise ValueError(f"a header is larger than {MOST_HEADER >> 20} MiB")
+        elif self.type not in tarfile.SUPPORTED_TYPES or self.type == tarfile.GNUTYPE_SPARSE:
+            raise ValueError("a header is of a kind that Chimera does not write")
+        return super()._proc_member(tar)  # type: ignore[misc]
 
     def _proc_gnusparse_10(self, *_: object) -> None:
         raise ValueError("it uses a sparse format that Chimera does not write")
 
 
-def import_(home: store.Store, source: IO[bytes], name: str | None, progress: Progress) -> str:
+def import_(
+    home: store.Store, source: io.BufferedReader, name: str | None, progress: Progress
+) -> str:
     with home.create() as new:
         try:
             with opened.explained("import the archive"):
                 try:
-                    _Importer(new, progress).read(source, name)
-                except (
-                    tarfile.TarError,
-                    ValueError,
-                    EOFError,
-                    OverflowError,
-                    zlib.error,
-                    RecursionError,
-                ) as flaw:
+                    _Importer(new, progress).read(_Source(source), name)
+                except (tarfile.TarError, ValueError, OverflowError, RecursionError) as flaw:
                     if isinstance(flaw, manifest.NewerFormatError):
                         raise WorkspaceError(
                             f"the archive uses {flaw}, which is newer than this Chimera; "
@@ -90,11 +102,12 @@ class _Importer:
         self._room = MOST_BYTES
         self._folders: list[tuple[bytes, tarfile.TarInfo]] = []
 
-    def read(self, source: IO[bytes], name: str | None) -> None:
+    def read(self, source: _Source, name: str | None) -> None:
         described = None
         self._progress.begin("importing")
+        stream = cast("IO[bytes]", source)
         with (
-            tarfile.open(fileobj=source, mode="r|*", tarinfo=_Bounded, encoding="utf-8") as tar,
+            tarfile.open(fileobj=stream, mode="r|", tarinfo=_Bounded, encoding="utf-8") as tar,
             Tree(self._new) as tree,
         ):
             for info in self._members(tar):
@@ -119,6 +132,9 @@ class _Importer:
                     self._add(tar, info, tree)
             else:
                 raise ValueError("it is cut short")
+            # A compressed stream's checksum is only verified at its end.
+            if len(source.read(state.CHUNK)) == state.CHUNK:
+                raise ValueError("something follows its end")
             for path, info in reversed(self._folders):
                 _set_attributes(tree, path, info)
             self._finish(tree, described, name)
@@ -136,9 +152,8 @@ class _Importer:
     def _extract(
         self, tar: tarfile.TarFile, info: tarfile.TarInfo, out: IO[bytes], most: int
     ) -> None:
-        content = tar.extractfile(info) if info.isreg() else None
         stretches: list[tuple[int, int]] = info.sparse or [(0, info.size)]  # type: ignore[assignment]
-        if content is None or not 0 <= info.size <= most:
+        if not info.isreg() or not 0 <= info.size <= most:
             raise ValueError(
                 f"{text.quote(info.name)} is no file, or larger than {text.size(most)}"
             )
@@ -150,11 +165,16 @@ class _Importer:
             self._room -= length
         if self._room < 0:
             raise ValueError(f"it holds more than {MOST_BYTES >> 30} GiB")
+        stored = sum(length for _, length in stretches)
+        if not 0 <= tar.offset - info.offset_data - stored < tarfile.BLOCKSIZE:
+            raise ValueError(f"the holes of {text.quote(info.name)} make no sense")
+        assert tar.fileobj
         for start, length in stretches:
-            content.seek(start)
             out.seek(start)
             for offset in range(0, length, state.CHUNK):
-                out.write(content.read(min(state.CHUNK, length - offset)))
+                wanted = min(state.CHUNK, length - offset)
+                if out.write(tar.fileobj.read(wanted)) < wanted:
+                    raise ValueError("it is cut short")
         out.truncate(info.size)
 
     def _add(self, tar: tarfile.TarFile, info: tarfile.TarInfo, tree: Tree) -> None:
@@ -203,6 +223,7 @@ class _Importer:
                 name=name,
                 policy=described.policy.restrictions(),
                 began=0,
+                since=1,  # Any reference of this host's may be news to the guest.
                 boot=host.boot_id(),
                 entries=entries,
                 size=size,

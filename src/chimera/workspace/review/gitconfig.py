@@ -9,6 +9,7 @@ _SETTING = re.compile(
     rb'([A-Za-z][A-Za-z0-9-]*)[ \t]*(?:=((?:[^"\\\n#;]|\\.|"(?:[^"\\\n]|\\.)*")*)|(?=[\n#;]|\Z))',
     re.DOTALL,
 )
+_BACK = re.compile(rb"(\.\./)+(?!.*\.\./)[^.].*")
 _BLANK = re.compile(rb"(?:\s|[#;][^\n]*)*")
 
 # Whole sections, and last words in any section, that run something or bring in more settings.
@@ -52,7 +53,7 @@ def names_program(key: str, value: bytes) -> bool:
     section, word = key.partition(".")[0], key.rpartition(".")[2]
     if value.startswith((b"!", b"ext::")):
         return True
-    if section == "submodule" or (word == "worktree" and re.fullmatch(rb"(\.\./)+[^.]*", value)):
+    if section == "submodule" or (word == "worktree" and _BACK.fullmatch(value)):
         return False  # A submodule's own configuration points back at its folder.
     return section in _SECTIONS or word in _WORDS
 

@@ -69,6 +69,7 @@ _NAMES = {
 
 _POINTER = re.compile(rb"gitdir: .*/\.git/(worktrees|modules)/.+")
 _REFERENCES = re.compile(rb"/\.git/(logs/)?refs/remotes/[^/]+/HEAD\Z")
+_EXEC = re.compile(rb"^\s*(exec|x)\s", re.MULTILINE)
 _MOST_READ = 1 << 20
 
 
@@ -126,6 +127,16 @@ class Risks:
             if reason == _GIT:
                 self._follow_settings(path)
         self._follow_settings(paths.join(places.project, b".git/config"))
+        self._follow_hooks(paths.join(places.project, b".git/hooks"))
+
+    def _follow_hooks(self, folder: bytes) -> None:
+        """A hook, or the folder of them, is often a symlink to a script in the project."""
+        try:
+            names = os.listdir(folder)
+        except OSError:
+            return
+        for path in filter(os.path.islink, (folder, *(paths.join(folder, n) for n in names))):
+            self._known[os.path.realpath(path)] = _HOOK
 
     def _follow_settings(self, path: bytes) -> None:
         """Git's settings can put hooks, and more settings, anywhere."""
@@ -169,6 +180,8 @@ class Risks:
         if name == b".git" or (name == b"commondir" and self._is_git_folder(folder)):
             return None if delta.kind == REMOVED or self._is_usual_pointer(delta) else _REDIRECT
         if groups.repository(folder):
+            if name == b"git-rebase-todo" and _EXEC.search(_read(self._changes.tree, path)):
+                return "makes git run a program: exec in an unfinished rebase"
             # git follows a symlink here, to hooks and settings that would pass as plain files.
             return _REDIRECT if delta.new.kind == state.LINK else None
         if folder in self._on_path or path in self._on_path:

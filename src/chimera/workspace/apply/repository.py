@@ -1,0 +1,48 @@
+"""What an apply must know of git: a reference is worthless without the objects that it names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Container
+
+from chimera import paths
+from chimera.linux.folders import Folders
+from chimera.workspace import state
+from chimera.workspace.apply.steps import Swap
+from chimera.workspace.review import groups
+from chimera.workspace.state import FOLDER
+
+_OBJECTS = re.compile(rb"/\.git/(modules/.+/)?objects(/([0-9a-f]{2}|pack)(/|\Z)|\Z)", re.DOTALL)
+_REFERENCES = re.compile(rb"/refs/|/reftable/|/(HEAD|packed-refs)\Z")
+
+
+def is_object(path: bytes) -> bool:
+    """A loose object, a pack, or a folder of them."""
+    return b"/objects" in path and bool(_OBJECTS.search(path))
+
+
+def rank(swap: Swap) -> int:
+    """Objects come before the refs that name them, and nothing is removed before all is there."""
+    if is_object(swap.path):
+        # Git finds a pack by its index, so the pack is the first to come and the last to go.
+        is_pack = swap.path.endswith(b".pack")
+        return 1 - is_pack if swap.pieces else 5 + is_pack
+    if not swap.pieces:
+        return 4
+    return 3 if groups.repository(swap.path) else 2
+
+
+def written_since(
+    host: Folders, repository: bytes, when: int, *, but: Container[bytes] = (), index: bool = False
+) -> bytes | None:
+    """A reference, or with `index` also an index, that the host's git wrote after `when`."""
+    pending = [repository]
+    while pending:
+        path = pending.pop()
+        now = state.NOTHING if path in but or is_object(path) else state.of(host.stat(path))
+        if now.kind == FOLDER:
+            pending += [paths.join(path, name) for name in host.names(path)]
+        elif now.mtime > when:
+            if _REFERENCES.search(path, len(repository)) or (index and path.endswith(b"/index")):
+                return path
+    return None
