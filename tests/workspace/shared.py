@@ -1,0 +1,90 @@
+"""What several of these tests need."""
+
+import os
+import stat
+import subprocess
+import time
+from contextlib import contextmanager
+
+from support.world import CHIMERA, snapshot
+
+
+def picture(root):
+    """A snapshot with the times of files alone, and with which names are one file."""
+    found = snapshot(root, times=False)
+    names = {}
+    for name in sorted(found):
+        try:
+            status = os.lstat(os.path.join(root, name))
+        except PermissionError:
+            continue
+        if stat.S_ISREG(status.st_mode):
+            first = names.setdefault(status.st_ino, name)
+            found[name].update(mtime=status.st_mtime_ns, first_name=first)
+    return found
+
+
+def read(world, name):
+    return (world.project / name).read_text()
+
+
+def folder_of(world, workspace):
+    return world.state / "workspaces" / workspace
+
+
+def undo(world, workspace, **options):
+    return world.chimera("workspace", "undo", workspace, **options)
+
+
+def refused(world, workspace, *arguments, command="apply"):
+    """The words of a command that must fail and leave the host alone."""
+    before = world.snapshot()
+    words = world.chimera("workspace", command, workspace, *arguments, status=1).stderr
+    assert world.snapshot() == before
+    return words
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 120
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return found
+
+
+class Guest:
+    """A sandboxed shell that runs one line at a time, so that the host can act in between."""
+
+    def __init__(self, world, process):
+        self._world, self.process = world, process
+        self.id = self.do("echo $CHIMERA_WORKSPACE")
+
+    def do(self, line):
+        self.process.stdin.write(f"{line}\necho\n")
+        self.process.stdin.flush()
+        said = self.process.stdout.readline()
+        assert said, "the guest has ended"
+        return said.strip() and (self.process.stdout.readline() and said.strip())
+
+    def wait_for_survey(self):
+        saved = folder_of(self._world, self.id) / "witness.jsonl"
+        wait_for(lambda: saved.exists() and saved.stat().st_size)
+
+    def wait_for_base(self, name):
+        saved = folder_of(self._world, self.id) / "bases.jsonl"
+        wait_for(lambda: saved.exists() and f'/{name}"' in saved.read_text())
+
+
+@contextmanager
+def running(world, *flags, cwd=None):
+    with subprocess.Popen(
+        [CHIMERA, "run", *flags, "bash", "-e"],
+        cwd=cwd or world.project,
+        env=world.env,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
+    ) as process:
+        yield Guest(world, process)
+    assert process.returncode in (0, -9)
