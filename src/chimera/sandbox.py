@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import locale
+import math
 import os
 import subprocess
 import sys
@@ -103,6 +104,8 @@ class Sandbox:
             raise UsageError("give either input or stdin, not both")
         if capture_output and (stdout is not None or stderr is not None):
             raise UsageError("capture_output leaves no room for stdout or stderr")
+        if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
+            raise UsageError(f"timeout takes a number of seconds, not {timeout!r}")
         if capture_output:
             stdout = stderr = subprocess.PIPE
         codec = (encoding, errors) if text or encoding or errors else None

@@ -133,9 +133,9 @@ class Session:
             hidden = resolve.resolve(policy, self._store.path, table)
             grants.check_visible(policy, hidden, command.cwd)
             home = host.home()
-            situation = Situation(
-                policy, this_host, table, hidden, command.cwd, home, 0, streams.terminal
-            )
+            # The working directory may exist only in the workspace.
+            near = next(filter(os.path.isdir, (command.cwd, *paths.ancestors(command.cwd))))
+            situation = Situation(policy, this_host, table, hidden, near, home, 0, streams.terminal)
             workspace = self._begin(command, situation)
             books = None if self._settings.rm else Books(self._loop, workspace)
             events = EventLog(workspace.fd)
@@ -210,8 +210,8 @@ class Session:
         before = self._before
         fresh = Manifest(
             created=time.time(),
-            cwd=command.cwd,
-            project=find_project(command.cwd),
+            cwd=situation.cwd,
+            project=find_project(situation.cwd),
             home=situation.home,
             command=command.shown or command.argv,
             policy=situation.policy,

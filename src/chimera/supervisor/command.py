@@ -23,6 +23,32 @@ GRACE = 1.0
 """Seconds between SIGTERM and SIGKILL when time is up."""
 
 
+class FolderError(SetupError, OSError):
+    """The working directory cannot be entered. The subclasses are what `subprocess` raises."""
+
+    def __str__(self) -> str:
+        return str(self.strerror)
+
+
+class FolderNotFoundError(FolderError, FileNotFoundError):
+    pass
+
+
+class NotAFolderError(FolderError, NotADirectoryError):
+    pass
+
+
+class FolderClosedError(FolderError, PermissionError):
+    pass
+
+
+_FOLDER_ERRORS: dict[int, type[FolderError]] = {
+    errno.ENOENT: FolderNotFoundError,
+    errno.ENOTDIR: NotAFolderError,
+    errno.EACCES: FolderClosedError,
+}
+
+
 class Running:
     def __init__(
         self,
@@ -98,9 +124,11 @@ class Running:
     def _explain(self, failure: StepError) -> errors.ChimeraError:
         cause = os.strerror(failure.errno)
         if failure.step.name == "chdir":
-            return SetupError(
-                f"cannot start in {text.show(self._cwd)} inside the sandbox: {cause}; it is "
-                "private there or this workspace deleted it, so start from another folder"
+            return _FOLDER_ERRORS.get(failure.errno, FolderError)(
+                failure.errno,
+                f"cannot start in {text.show(self._cwd)} inside the sandbox: {cause}; it may be "
+                "private there, or deleted by this workspace, so start from another folder",
+                os.fsdecode(self._cwd),
             )
         if failure.step.op != plan.OP_EXEC:
             return failure

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from chimera.supervisor.loop import Loop
 
 _CONTROL_SPACE = _socket.CMSG_SPACE(4) + _socket.CMSG_SPACE(12)
+_FEWEST_DESCRIPTORS = plan.PASSED + wire.MAX_PASSED + 8
 _GONE = "the sandbox ended unexpectedly; was it killed, or did the machine run out of memory?"
 
 
@@ -134,6 +135,10 @@ class Channel:
 
 class Launcher:
     def __init__(self, loop: Loop) -> None:
+        if os.sysconf("SC_OPEN_MAX") < _FEWEST_DESCRIPTORS:
+            raise SetupError(
+                f"a sandbox needs room for {_FEWEST_DESCRIPTORS} descriptors; raise `ulimit -n`"
+            )
         self.keeper, self.init = Channel(loop), Channel(loop)
         # Moved out of the way first, since either may have the number that the other is to get.
         ends = [

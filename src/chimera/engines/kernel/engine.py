@@ -40,6 +40,9 @@ class KernelEngine:
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
         self._check_host(situation)
         workspace, policy = self._workspace, situation.policy
+        if self._stored:  # An earlier attempt failed, and the host may have changed since.
+            self.finish()
+            self._scaffold = Scaffold()
         with Tree(workspace) as tree:
             _check_grants(situation, tree)
             shape = layout.survey(situation, tree)

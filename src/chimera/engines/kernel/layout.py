@@ -174,7 +174,7 @@ class _Survey:
             # Copy-up fails for a folder whose owner or group the user namespace does not map.
             for folder in (anchor, *paths.ancestors(anchor)):
                 status = _look(folder) if folder != path else None
-                if status is None:
+                if status is None or not stat.S_ISDIR(status.st_mode):
                     break
                 if (status.st_uid, status.st_gid) != own:
                     self.layout.scaffold.append(folder)
@@ -206,7 +206,7 @@ class _Survey:
         elif path == paths.ROOT:
             writes = SEALED if self.unwritable == SEALED else BOUND
             self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
-        if writable and path != paths.ROOT and path in self.anchors:
+        if writable and path != paths.ROOT and path in (self.at.cwd, self.at.home):
             self.layout.notes.append(
                 f"a file system is mounted below {text.show(path)}, so the folders directly in "
                 "it cannot be renamed or removed, and its files are a snapshot"
