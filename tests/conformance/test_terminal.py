@@ -178,6 +178,20 @@ def test_a_background_job_stops_when_it_reads(terminal):
     converse(terminal, "awake")
 
 
+def test_a_command_that_suspends_itself(terminal):
+    start(terminal, "RUN sh -c 'kill -TSTP 0; exit 6'")
+    assert terminal.status() == 128 + signal.SIGTSTP
+    terminal.type("fg")
+    assert terminal.status() == 6
+
+
+def test_a_background_job_leaves_the_terminal_to_the_shell(terminal):
+    start(terminal, "RUN ./sleeper &")
+    terminal.see("READY")
+    terminal.type("kill %1; wait %1; echo ended=$?")
+    terminal.see("ended=143")
+
+
 def test_a_stopped_job_can_be_killed(terminal):
     start(terminal, "RUN ./sleeper")
     terminal.see("READY")

@@ -44,6 +44,30 @@ def test_clone3_and_unknown_calls_do_not_exist(each_engine):
     assert errors(each_engine.run(python(CALL, abi.SYSCALLS["clone3"], 999))) == [errno.ENOSYS] * 2
 
 
+@pytest.mark.core
+def test_calls_that_the_supervisor_hears_of_fail_as_they_do_outside(each_engine):
+    code = """
+        import ctypes, os, socket, sys
+        syscall = ctypes.CDLL(None, use_errno=True).syscall
+        renameat2, linkat, make_socket, make_pair = map(int, sys.argv[1:])
+        def attempt(*args):
+            result = syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in args))
+            print(str(args[1:])[:60], result, ctypes.get_errno())
+        for number in (renameat2, linkat):
+            for bad in (-1, 0, b"", b"..", b"folder/.", b"file/", b"x" * 5000):
+                attempt(number, -100, bad, -100, b"new", 0)
+                attempt(number, -100, b"folder", -100, bad, 1 if number == renameat2 else 0)
+            attempt(number, 999, b"folder", -100, b"new", 0)
+            attempt(number, -100, b"folder", -100, b"new", 3)
+        attempt(make_socket, socket.AF_UNIX, 99, 0)
+        attempt(make_socket, socket.AF_UNIX, socket.SOCK_STREAM, 99)
+        attempt(make_pair, socket.AF_UNIX, socket.SOCK_DGRAM, 0, 8)
+    """
+    each_engine.write({"folder/file": "", "file": ""})
+    script = python(code, *map(abi.SYSCALLS.get, ("renameat2", "linkat", "socket", "socketpair")))
+    assert each_engine.run(script).stdout == each_engine.host(script).stdout
+
+
 def test_no_new_namespace(each_engine):
     script = f"{need('unshare')} --user true"
     each_engine.host(script)

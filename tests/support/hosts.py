@@ -3,7 +3,9 @@
 import errno
 import sys
 
-from chimera.linux import abi
+import pytest
+
+from chimera.linux import abi, host
 from chimera.walls import bpf, seccomp
 from support.world import Guest, need
 
@@ -63,3 +65,17 @@ def without_namespaces(world):
 def with_outer_listener(world):
     """A host that is itself a sandbox, and holds the one seccomp listener."""
     _filtered(world, {"acct": [bpf.Case(bpf.NOTIFY)]}, _NEW_LISTENER)
+
+
+def small_state_folder(world, size):
+    """A state folder that fills up soon. Returns the privileged shell, which can enlarge it."""
+    if host.current().kernel < (6, 6):
+        pytest.skip("before Linux 6.6 a tmpfs has no user xattrs, and so holds no workspace")
+    world.state = world.root / "state"
+    world.state.mkdir()
+    world.env["CHIMERA_HOME"] = str(world.state)
+    return private_mounts(world, f"mount -t tmpfs -o size={size},mode=700 tmpfs {world.state}")
+
+
+def enlarge_state_folder(world, admin):
+    admin.ask(f"mount -o remount,size=64m --options-mode=ignore {world.state}")
