@@ -59,6 +59,8 @@ class Witness:
         """The project's git index, held open. Editors rewrite it all the time."""
         self._seen: dict[bytes, tuple[int, int, int]] = {}
         self._names: dict[bytes, bytes] = {}
+        self._fine: set[int] = set()
+        """The devices on which a ctime has shown a fraction of a second."""
 
     def close(self) -> None:
         if self.git_index:
@@ -67,8 +69,14 @@ class Witness:
 
     def is_old(self, status: os.stat_result) -> bool:
         # A whole second suggests a file system that rounds times down, by up to two seconds.
-        slack = 0 if status.st_ctime_ns % 10**9 else 2 * 10**9
+        # But a clock that ticks in step with the second gives one to a file now and then.
+        slack = 0 if self._keeps_fractions(status) else 2 * 10**9
         return status.st_ctime_ns + slack <= self.began
+
+    def _keeps_fractions(self, status: os.stat_result) -> bool:
+        if status.st_ctime_ns % 10**9:
+            self._fine.add(status.st_dev)
+        return status.st_dev in self._fine
 
     def anchor(self, places: list[bytes]) -> None:
         """Note which folders these are, and those above them. Call before the guest starts."""
@@ -80,6 +88,7 @@ class Witness:
                     status = os.lstat(folder)
                 except OSError:
                     continue
+                self._keeps_fractions(status)
                 self._seen[folder] = (status.st_dev, status.st_ino, status.st_mode)
 
     def survey(self, project: bytes, others: list[bytes]) -> Iterator[None]:
@@ -186,6 +195,7 @@ class Witness:
     def load(workspace: int, began: int, *, same_boot: bool) -> Witness:
         """Whatever can still be trusted of a saved survey. Device numbers change at a reboot."""
         witness = Witness(began)
+        witness._keeps_fractions(os.fstat(workspace))
         try:
             first, *lines = host.read(FILE, workspace).split(b"\n")[:-1]
             for line in lines if int(first) == began else ():
