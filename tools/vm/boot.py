@@ -88,25 +88,24 @@ def qemu(folder: Path, disk: Path, shared: list[Path]) -> list[str]:
 def main(folder: Path, arguments: list[str]) -> int:
     os.umask(0o022)
     shared = shared_folders()
-    status = None
+    said = b""
     with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
         argv = qemu(folder, make_disk(Path(scratch), shared, arguments), shared)
-        with subprocess.Popen(
-            argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, errors="replace"
-        ) as machine:
+        with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as machine:
             watchdog = threading.Timer(MOST_SECONDS, machine.kill)
             watchdog.start()
             try:
-                for line in machine.stdout or ():
-                    print(line, end="", flush=True)
-                    if line.startswith(VERDICT):
-                        status = int(line.removeprefix(VERDICT))
+                while chunk := machine.stdout.read1():
+                    sys.stdout.buffer.write(chunk.replace(b"\r", b""))
+                    sys.stdout.buffer.flush()
+                    said += chunk
             finally:
                 watchdog.cancel()
                 machine.kill()
-    if status is None:
+    _, ended, rest = said.decode(errors="replace").rpartition("\n" + VERDICT)
+    if not ended:
         sys.exit("the test VM stopped before the tests had ended")
-    return status
+    return int(rest.split()[0])
 
 
 if __name__ == "__main__":
