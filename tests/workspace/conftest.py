@@ -3,8 +3,7 @@ import os
 import pytest
 
 from chimera.linux import calls
-
-LINES = "".join(f"line {number}\n" for number in range(1, 10))
+from workspace.shared import LINES
 
 
 @pytest.fixture

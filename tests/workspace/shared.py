@@ -8,6 +8,8 @@ from contextlib import contextmanager
 
 from support.world import CHIMERA, snapshot
 
+LINES = "".join(f"line {number}\n" for number in range(1, 10))
+
 
 def picture(root):
     """A snapshot with the times of files alone, and with which names are one file."""

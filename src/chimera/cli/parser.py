@@ -34,7 +34,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("id", metavar="ID", help="an id, a unique prefix of one, or a name")
 
     def places(self) -> None:
-        self.add_argument("paths", metavar="PATH", nargs="*", help="only what is at or below PATH")
+        self.add_argument(
+            "paths", metavar="PATH", nargs="*", default=[], help="only what is at or below PATH"
+        )
 
     def read(self, arguments: list[str]) -> argparse.Namespace | None:
         """None if help was asked for. Options may stand anywhere, until `--`."""

@@ -71,6 +71,9 @@ def _items(opened: Opened, whole: commands.Proposal) -> list[Item]:
     usual = {delta.path for delta in selection.by_default(changes, places)}
     obstacles = {path: obstacle.reason for path, obstacle in whole.plan.obstacles.items()}
     obstacles.update((delta.path, "hidden, so never written") for delta in whole.plan.hidden)
+    for delta in whole.plan.skipped:  # These depend on one that is in the way.
+        cause = paths.enclosing(delta.path, obstacles)
+        obstacles.update({delta.path: obstacles[cause]} if cause else {})
     parents = {paths.parent(delta.path) for delta in changes.deltas}
     replaced = {delta.path for delta in changes.deltas if delta.kind == REMOVED}
     items: dict[bytes, Item] = {}

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import json
 import os
-import shutil
-import signal
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable
 from typing import Self
 
@@ -16,7 +13,6 @@ from chimera import text
 from chimera.cli import console
 
 _STYLES = {"A": "32", "M": "33", "D": "31", "!": "1;35", "title": "1", "hunk": "36"}
-_IN_MEMORY = 8 << 20
 
 
 def is_terminal() -> bool:
@@ -45,7 +41,9 @@ class Screen:
         self._coloured = (
             terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         )
-        self._spool = tempfile.SpooledTemporaryFile(_IN_MEMORY) if terminal and paged else None  # noqa: SIM115
+        self._spool: io.BufferedRandom | None = None
+        if terminal and paged:
+            self._spool = open(os.memfd_create("listing"), "w+b")  # noqa: SIM115
         self._out = self._spool or sys.stdout.buffer
         self._lines = 0
 
@@ -59,17 +57,20 @@ class Screen:
             with self._spool:
                 self._spool.seek(0)
                 if failure is None and not self._page():
-                    shutil.copyfileobj(self._spool, sys.stdout.buffer)
+                    self._spool.seek(0)
+                    sys.stdout.buffer.writelines(self._spool)
         sys.stdout.flush()
 
     def _page(self) -> bool:
+        import shutil
+        import signal
+        import subprocess
+
         assert self._spool
         pager = os.environ.get("CHIMERA_PAGER", os.environ.get("PAGER", "less"))
         fits = self._lines < shutil.get_terminal_size().lines
         if fits or not pager.strip() or (pager == "less" and not shutil.which(pager)):
             return False
-        self._spool.rollover()
-        self._spool.seek(0)
         handler = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's
         try:
             environment = {"LESS": "FRX", **os.environ}

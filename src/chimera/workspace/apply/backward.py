@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from functools import cached_property
 
 from chimera import paths
 from chimera.linux import calls, folders
@@ -22,6 +23,8 @@ class Reversible(Transaction):
         for entry in self._journal.entries:
             self._progress.tick()
             try:
+                if entry.path in self._needed:
+                    continue
                 if state.of(self._host.stat(paths.parent(entry.path))).kind != FOLDER:
                     found[entry.path] = "its folder is gone"
                 elif not self._holds_staged(entry, entry.path):
@@ -35,22 +38,22 @@ class Reversible(Transaction):
                 continue
             if now.kind == FOLDER and not folder.has_own_mode(now):
                 found[folder.path] = "its mode changed since the apply"
-        return {**self._built_upon(), **found}
+        return found
 
-    def _built_upon(self) -> dict[bytes, str]:
-        """References made since, which may name the git objects that an undo would remove."""
+    @cached_property
+    def _needed(self) -> set[bytes]:
+        """The applied git objects that stay, as a branch or commit made since may rest on them."""
         journal = self._journal
-        objects = [e.path for e in journal.entries if e.staged and repository.is_object(e.path)]
+        added = [e.path for e in journal.entries if e.old.kind == ABSENT]
+        objects = list(filter(repository.is_object, added))
         own = {journal.spare(index) for index in range(len(journal.entries)) if objects}
-        own.update(entry.path for entry in journal.entries)
-        newer = (
-            repository.written_since(self._host, top, journal.began, but=own)
+        own.update(entry.path for entry in journal.entries if objects)
+        used = {
+            top
             for top in set(map(groups.repository, objects))
-            if top
-        )
-        return {
-            path: "git wrote it since, and it may need what was applied" for path in newer if path
+            if top and repository.is_used_since(self._host, top, journal.began, own)
         }
+        return {path for path in objects if groups.repository(path) in used}
 
     def _holds_staged(self, entry: Entry, path: bytes) -> bool:
         """Whether `path` has just what was staged, or for a removal, nothing."""
@@ -121,7 +124,7 @@ class Reversible(Transaction):
         entry, spare, host = self._journal.entries[index], self._journal.spare(index), self._host
         aside = state.of(host.stat(spare))
         if entry.old.kind == ABSENT:
-            if aside.kind != ABSENT or not host.stat(entry.path):
+            if aside.kind != ABSENT or not host.stat(entry.path) or entry.path in self._needed:
                 return True
             if not self._holds_staged(entry, entry.path):
                 return False
@@ -129,9 +132,11 @@ class Reversible(Transaction):
             return True
         if aside.kind == ABSENT:
             return not self._own.stat(b"%s/%d" % (OLD, index))
-        # The two versions can have the same content, and then only their times tell them apart.
-        if entry.staged and not aside[:4] == entry.old[:4] != entry.staged[0][1][:4]:
-            if self._holds_staged(entry, spare):
+        if entry.staged:
+            # The two versions can have the same content. Then time and inode tell them apart.
+            staged = entry.staged[0][1]
+            is_other = (aside.mtime, aside.inode) != (staged.mtime, staged.inode)
+            if not (aside[:4] == entry.old[:4] and is_other) and self._holds_staged(entry, spare):
                 return True
         if not self._holds_staged(entry, entry.path):
             return False

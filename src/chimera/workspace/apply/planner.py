@@ -140,8 +140,7 @@ class _Planner:
             both_made = delta.base.kind == ABSENT and now.kind == delta.new.kind == FILE
             return both_made and b"/pack/" not in delta.path[len(top) :]
         if top not in self._used:
-            found = repository.written_since(self._host, top, self._since, index=True)
-            self._used[top] = found is not None
+            self._used[top] = repository.is_used_since(self._host, top, self._since)
         if self._used[top]:
             self._plan.spared.append(delta.path)
         return self._used[top]

@@ -13,7 +13,7 @@ from chimera.workspace.review import groups
 from chimera.workspace.state import FOLDER
 
 _OBJECTS = re.compile(rb"/\.git/(modules/.+/)?objects(/([0-9a-f]{2}|pack)(/|\Z)|\Z)", re.DOTALL)
-_REFERENCES = re.compile(rb"/refs/|/reftable/|/(HEAD|packed-refs)\Z")
+_REFERENCES = re.compile(rb"/refs/|/reftable/|/(HEAD|packed-refs|index)\Z")
 
 
 def is_object(path: bytes) -> bool:
@@ -32,17 +32,14 @@ def rank(swap: Swap) -> int:
     return 3 if groups.repository(swap.path) else 2
 
 
-def written_since(
-    host: Folders, repository: bytes, when: int, *, but: Container[bytes] = (), index: bool = False
-) -> bytes | None:
-    """A reference, or with `index` also an index, that the host's git wrote after `when`."""
+def is_used_since(host: Folders, repository: bytes, when: int, but: Container[bytes] = ()) -> bool:
+    """Whether the host's git has written a reference or an index, which may name any object."""
     pending = [repository]
     while pending:
         path = pending.pop()
         now = state.NOTHING if path in but or is_object(path) else state.of(host.stat(path))
         if now.kind == FOLDER:
             pending += [paths.join(path, name) for name in host.names(path)]
-        elif now.mtime > when:
-            if _REFERENCES.search(path, len(repository)) or (index and path.endswith(b"/index")):
-                return path
-    return None
+        elif now.mtime > when and _REFERENCES.search(path, len(repository)):
+            return True
+    return False

@@ -56,7 +56,7 @@ class Stager:
                 state.folder_xattrs(self._tree, piece.path),
             )
             self._folders.append((path, new))
-            return new
+            return new._replace(inode=os.fstat(self._host.at(path)).st_ino)
         if new.kind == LINK:
             os.symlink(self._tree.readlink(piece.path), name, dir_fd=folder)
         else:

@@ -137,6 +137,7 @@ class _Importer:
                 raise ValueError("something follows its end")
             for path, info in reversed(self._folders):
                 _set_attributes(tree, path, info)
+            tree.forget()
             self._finish(tree, described, name)
 
     def _members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
