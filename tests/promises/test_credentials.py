@@ -124,6 +124,46 @@ def test_hide(each_engine, hidden):
     assert found(each_engine, "--hide", hidden) == ["notes"]
 
 
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/etc/passwd",
+        "/usr/share",
+        "/var",
+        "/proc/cpuinfo",
+        "/proc/sys",
+        "/sys",
+        "/sys/kernel",
+        "/dev/zero",
+        "/dev",
+        "/proc",
+    ],
+)
+def test_a_system_path_is_hidden_or_the_run_refused(each_engine, path):
+    script = f"find {path} -readable ! -type d -print -quit 2>/dev/null || true"
+    assert each_engine.host(script).stdout != ""
+    done = each_engine.run(script, "--hide", path, status=None)
+    assert done.stdout == ""
+    assert done.returncode == 0 or (path.startswith("/dev") and f"--hide {path}" in done.stderr)
+
+
+def test_hiding_what_an_earlier_run_changed_or_made(each_engine):
+    plant(each_engine, "project/edited", "project/folder/old", "project/remade/old", "notes")
+    script = "echo >> edited; cp edited made; cp edited folder; rm -r remade; cp -r folder remade"
+    workspace = each_engine.run(script).id
+    flags = [
+        f"--hide={name}" for name in ("edited", "made", "folder", "remade/old", "remade/edited")
+    ]
+    assert found(each_engine, "-w", workspace, *flags) == ["notes"]
+
+
+def test_a_link_made_by_an_earlier_run_does_not_uncover_a_secret(each_engine):
+    plant(each_engine, ".aws/credentials", ".kube/config", "notes")
+    workspace = each_engine.run("mkdir -p ~/.config; ln -s ~/.aws ~/.config/gh").id
+    plant(each_engine, ".config/gh/hosts.yml")
+    assert found(each_engine, "-w", workspace) == ["notes"]
+
+
 def test_hide_takes_any_name(each_engine):
     name = "a b,c:d\\e\n\udcff"
     plant(each_engine, f"project/{name}/{name}", "notes")

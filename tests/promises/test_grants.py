@@ -70,7 +70,7 @@ def test_a_link_left_by_an_earlier_run_does_not_redirect_a_grant(place):
 
 
 def test_a_stored_grant_does_not_follow_a_link_made_later(place):
-    workspace = place.run("rm -r a/b; ln -s ~ a/b", "--rw", "a", "--rw", "a/b/file", status=1).id
+    workspace = place.run("true", "--rw", "a").id
     place.host("rm -r a; ln -s ~ a")
     done = place.run("touch ~/new", "-w", workspace)
     assert "left out" in done.stderr

@@ -7,7 +7,7 @@ import pytest
 
 from support import hosts
 from support.canaries import Server
-from support.world import python
+from support.world import need, python
 
 
 @pytest.mark.parametrize(
@@ -135,3 +135,28 @@ def test_without_landlock(each_engine):
     assert each_engine.snapshot() == before
     findings = json.loads(each_engine.chimera("doctor", "--json").stdout)
     assert [each["verdict"] for each in findings if each["name"] == "landlock"] == ["no"]
+
+
+@pytest.mark.parametrize("start", ["/", "/usr", "/proc", "/sys", "/dev", "/tmp", "~"])
+def test_any_working_directory(each_engine, start):
+    each_engine.write({"file": ""})
+    cwd = each_engine.home if start == "~" else start
+    done = each_engine.run("pwd; rm ~/project/file", cwd=cwd)
+    assert (done.stdout, each_engine.diff(done.id)) == (f"{cwd}\n", ["D file"])
+    assert (each_engine.project / "file").exists()
+
+
+@pytest.mark.parametrize("home", ["", "/", "/nonexistent", "/dev/null", "/etc/passwd", "relative"])
+def test_any_home(each_engine, home):
+    each_engine.env |= {"HOME": home, "CHIMERA_HOME": str(each_engine.state)}
+    assert each_engine.diff(each_engine.run("test -f /etc/passwd; touch new").id) == ["A new"]
+    assert not (each_engine.project / "new").exists()
+
+
+def test_root_of_a_user_namespace(each_engine):
+    each_engine.write({"folder/file": "", "../.netrc": "dummy"})
+    each_engine.prefix = [need("unshare"), "--map-root-user"]
+    before = each_engine.snapshot()
+    done = each_engine.run("id -u; mv folder moved; cat ~/.netrc || echo refused")
+    assert (done.stdout, each_engine.snapshot()) == ("0\nrefused\n", before)
+    assert each_engine.diff(done.id) == ["D folder", "A moved", "A moved/file"]

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from support import hosts
 from support.canaries import Server
 from support.world import Guest, need, python
 
@@ -104,3 +105,18 @@ def test_installing_a_deb(each_engine):
     wanted = {"A /usr/bin/chimera-canary", "A /etc/chimera-canary", "M /var/lib/dpkg/status"}
     assert wanted <= set(world.diff(workspace))
     assert [os.listdir(upper) for upper in (net / "upper").iterdir()] == [[], [], []]
+
+
+@pytest.mark.parametrize("lacks", ["sys_admin", "user namespaces"])
+def test_root_with_less_than_everything(each_engine, lacks):
+    each_engine.write({"folder/file": "old\n", "../.netrc": "dummy"})
+    each_engine.host("chown -R 12345:12345 folder")
+    if lacks == "sys_admin":
+        each_engine.prefix = [need("setpriv"), "--bounding-set=-sys_admin"]
+    else:
+        hosts.without_user_namespaces(each_engine)
+    before = each_engine.snapshot()
+    script = "echo new >> folder/file; mv folder moved; stat -c %u moved/file; cat ~/.netrc || true"
+    done = each_engine.run(script)
+    assert (done.stdout, each_engine.snapshot()) == ("12345\n", before)
+    assert each_engine.diff(done.id) == ["D folder", "A moved", "A moved/file"]

@@ -62,6 +62,11 @@ def without_namespaces(world):
     _filtered(world, table)
 
 
+def without_user_namespaces(world):
+    case = bpf.Case(bpf.ERRNO | errno.EPERM, ((0, abi.CLONE_NEWUSER, None),))
+    _filtered(world, {"clone": [case], "unshare": [case]})
+
+
 def with_outer_listener(world):
     """A host that is itself a sandbox, and holds the one seccomp listener."""
     _filtered(world, {"acct": [bpf.Case(bpf.NOTIFY)]}, _NEW_LISTENER)

@@ -58,6 +58,17 @@ def _identity(path: bytes) -> bytes:
     return b"".join(b"%s %s %s\n" % (first, first, length) for first, _, length in rows)
 
 
+def can_give(uid: int, gid: int) -> bool:
+    """Whether this process can give a file that owner. Root of a user namespace has only some."""
+    if os.geteuid() != 0:
+        return False
+    for number, path in ((uid, b"/proc/self/uid_map"), (gid, b"/proc/self/gid_map")):
+        rows = [list(map(int, row.split())) for row in _identity(path).splitlines()]
+        if not any(first <= number < first + length for first, _, length in rows):
+            return False
+    return True
+
+
 def boot_id() -> str:
     try:
         return read(b"/proc/sys/kernel/random/boot_id").decode().strip()

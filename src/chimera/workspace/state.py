@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from chimera import paths, text
 from chimera.linux.folders import Folders
+from chimera.linux.host import can_give
 from chimera.workspace import gitindex
 from chimera.workspace.tree import Tree, is_whiteout, user_xattrs
 
@@ -148,7 +149,7 @@ def same_content(one: State, other: State) -> bool:
 
 def same_attributes(one: State, other: State) -> bool:
     """Only root can change owners, and only for root does the tree keep them."""
-    if one[6:8] != other[6:8] and os.geteuid() == 0:
+    if one[6:8] != other[6:8] and can_give(*one[6:8]) and can_give(*other[6:8]):
         return False
     return one.mode == other.mode or one.kind == LINK
 

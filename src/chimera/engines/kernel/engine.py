@@ -129,6 +129,11 @@ class KernelEngine:
 
 def _check_grants(situation: Situation, tree: Tree) -> None:
     policy = situation.policy
+    for path in filter(system.is_own_device, policy.hide):
+        raise SetupError(
+            f"--hide {text.show(path)}: the sandbox has its own /dev, with only harmless devices, "
+            "which cannot be hidden; drop that option"
+        )
     for flag, granted in (("--ro", policy.ro), ("--rw", policy.rw), ("--socket", policy.socket)):
         for path in granted:
             if paths.enclosing(path, layout.SYSTEM):

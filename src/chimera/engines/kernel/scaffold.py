@@ -7,7 +7,7 @@ import stat
 
 from chimera import paths
 from chimera.engines.kernel.layout import stand_in_mode
-from chimera.linux import folders
+from chimera.linux import folders, host
 from chimera.workspace.tree import OWN_XATTRS, user_xattrs
 
 TYPE_CHECKING = False
@@ -56,13 +56,16 @@ class Scaffold:
 
 
 def _given_away(path: bytes, status: os.stat_result) -> bool:
-    return os.geteuid() == 0 and os.path.exists(path) and os.lstat(path)[4:6] != status[4:6]
+    if os.geteuid() != 0 or not os.path.exists(path):
+        return False
+    owner = os.lstat(path)[4:6]
+    return owner != status[4:6] and host.can_give(*owner)
 
 
 def _imitate(fd: int, path: bytes, status: os.stat_result) -> tuple[int, dict[str, bytes]]:
     copied = {}
     try:
-        if os.geteuid() == 0:
+        if status[4:6] != os.fstat(fd)[4:6] and host.can_give(status.st_uid, status.st_gid):
             os.chown(fd, status.st_uid, status.st_gid)
         for name in os.listxattr(path, follow_symlinks=False):
             is_users = name.startswith("user.") and not name.startswith(OWN_XATTRS)

@@ -34,6 +34,12 @@ _LINKS = {
 _NO_PROGRAMS = SAFE | abi.MS_NOEXEC
 
 
+def is_own_device(path: bytes) -> bool:
+    """Whether the guest's /dev has something of this name, other than what holds nothing."""
+    names = {*_DEVICES, *_LINKS, b"pts", b"console"} - {b"null"}
+    return path == b"/dev" or (path.startswith(b"/dev/") and path[5:] in names)
+
+
 def steps(situation: plan.Situation) -> list[Step]:
     return [*_proc(situation), *_sys(), *_dev(situation.terminal)]
 
