@@ -57,8 +57,11 @@ def test_identity_limits_and_signal_dispositions_are_inherited(anywhere):
     look = "id -u; id -g; pwd; umask; ulimit -n; nice; hostname; trap -p; echo $HOME $PATH"
     look += "; grep -E '^Sig(Blk|Ign)' /proc/self/status"
     script = f"umask 027; ulimit -n 500; trap '' HUP; nice -n 3 RUN bash -c {shlex.quote(look)}"
-    native = anywhere.host(script.replace("RUN", "")).stdout
-    assert through_shell(anywhere, script).stdout == native
+    *native, ignored = anywhere.host(script.replace("RUN", "")).stdout.split()
+    *inside, ignored_inside = through_shell(anywhere, script).stdout.split()
+    assert inside == native
+    private = 0b11 << 31  # glibc's two, which whatever started the tests may have left ignored
+    assert int(ignored_inside, 16) in (int(ignored, 16), int(ignored, 16) & ~private)
 
 
 @pytest.mark.core
