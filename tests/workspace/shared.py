@@ -3,10 +3,9 @@
 import os
 import stat
 import subprocess
-import time
 from contextlib import contextmanager
 
-from support.world import CHIMERA, snapshot
+from support.world import CHIMERA, eventually, snapshot
 
 LINES = "".join(f"line {number}\n" for number in range(1, 10))
 
@@ -46,35 +45,27 @@ def refused(world, workspace, *arguments, command="apply"):
     return words
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return found
-
-
 class Guest:
     """A sandboxed shell that runs one line at a time, so that the host can act in between."""
 
     def __init__(self, world, process):
         self._world, self.process = world, process
-        self.id = self.do("echo $CHIMERA_WORKSPACE")
+        self.id = self.do("true")
 
     def do(self, line):
-        self.process.stdin.write(f"{line}\necho\n")
+        self.process.stdin.write(f"{{ {line}; }} > /dev/null\necho $CHIMERA_WORKSPACE\n")
         self.process.stdin.flush()
         said = self.process.stdout.readline()
         assert said, "the guest has ended"
-        return said.strip() and (self.process.stdout.readline() and said.strip())
+        return said.strip()
 
     def wait_for_survey(self):
         saved = folder_of(self._world, self.id) / "witness.jsonl"
-        wait_for(lambda: saved.exists() and saved.stat().st_size)
+        eventually(lambda: saved.exists() and saved.stat().st_size)
 
     def wait_for_base(self, name):
         saved = folder_of(self._world, self.id) / "bases.jsonl"
-        wait_for(lambda: saved.exists() and f'/{name}"' in saved.read_text())
+        eventually(lambda: saved.exists() and f'/{name}"' in saved.read_text())
 
 
 @contextmanager

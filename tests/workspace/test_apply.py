@@ -67,7 +67,10 @@ def test_force_makes_lost_folders_again(project, instead):
 
 def test_scratch_caches_and_history_are_left_unless_asked_for(project):
     scratch = project.root / "scratch"
-    script = f"mkdir -p ~/.cache/tool .cache; touch ~/.cache/tool/x .cache/x ~/.bash_history ~/kept {scratch}"
+    script = f"""
+        mkdir -p ~/.cache/tool .cache
+        touch ~/.cache/tool/x .cache/x ~/.bash_history ~/kept {scratch}
+    """
     workspace = project.run(script).id
 
     words = project.apply(workspace).stderr
@@ -106,6 +109,15 @@ def test_paths_pick_and_bring_their_new_folders(project):
     assert "is empty" in project.apply(workspace, "", status=2).stderr
     project.apply(workspace)
     assert project.host("ls . x/y").stdout.split() == ".: -odd a notes x x/y: one two".split()
+
+
+def test_paths_follow_the_hosts_symlinks_unless_the_guest_replaced_them(project):
+    project.host("ln -s dir kept; ln -s dir replaced")
+    workspace = project.run("rm replaced; mkdir replaced; touch replaced/{x,y} kept/{x,y}").id
+
+    project.apply(workspace, "kept/x", "dir/../replaced/./y")
+
+    assert project.diff(workspace) == ["A dir/y", "A replaced/x"]
 
 
 def test_undo_of_part_of_a_remade_folder_keeps_its_deletions(project):

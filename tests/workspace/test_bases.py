@@ -14,6 +14,7 @@ CLASHES = {
     "addition to a deleted folder": ("rm -r dir", "echo mine > dir/sub/new"),
     "edit in a deleted folder": ("rm -r dir", "echo mine > dir/sub/c"),
     "chmod of a deleted folder": ("rm -r dir", "chmod 700 dir/sub"),
+    "xattr of a deleted folder": ("rm -r dir", "setfattr -n user.k -v mine dir/sub"),
     "edit in a remade folder": ("rm -r dir; mkdir dir", "echo mine > dir/b"),
     "edit in a renamed folder": ("mv dir new", "echo mine > dir/b"),
     "swapped folder": ("echo guest > dir/sub/c", SWAP),
@@ -50,7 +51,7 @@ def test_other_work_in_the_same_folders_is_no_alarm(project, ending):
     with running(project) as guest:
         guest.wait_for_survey()
         project.host("echo mine | tee mine dir/mine dir/sub/mine; sed -i s/b/mine/ dir/b; rm notes")
-        guest.do("echo guest | tee a new dir/new dir/sub/c > /dev/null; rm -r gone; chmod 700 dir")
+        guest.do("echo guest | tee a new dir/new dir/sub/c; rm -r gone; chmod 700 dir")
         if ending == "killed":
             guest.process.kill()
 
@@ -89,7 +90,7 @@ def test_a_base_recorded_during_the_run_allows_a_merge(project):
 def test_without_a_base_equal_sides_are_no_conflict(project):
     with running(project) as guest:
         project.host("echo same | tee a new")
-        guest.do("echo same | tee a new dir/b > /dev/null")
+        guest.do("echo same | tee a new dir/b")
 
     project.apply(guest.id)
 

@@ -96,7 +96,8 @@ def test_git_applies_the_patch(repository):
     repository.host("ln -s a link; ln -s a to-plain")
     script = r"""
         sed -i 2d notes; chmod +x a mode; rm -r dir empty gone.bin; mv moved 'mo ved'; : > emptied
-        mv edited elsewhere; echo more >> elsewhere/name; printf 'c\r\n' >> crlf; printf y >> 'no end'
+        mv edited elsewhere; echo more >> elsewhere/name; printf 'c\r\n' >> crlf
+        printf y >> 'no end'
         head -c 3000 /dev/urandom >> binary; cp binary new.bin; touch new-empty
         ln -sf notes link; ln -sf a to-link; rm to-plain; echo p > to-plain; ln -s /none dangling
         rm -r to-folder to-file; mkdir to-folder; echo i > to-folder/inner; echo file > to-file

@@ -20,7 +20,7 @@ FSCK = "git fsck --strict --no-dangling"
         "echo guest > a; git stash -q",
         "git worktree add -q ../linked",
         "git clone -q file://$PWD ../copy; git clone -q --bare file://$PWD ../bare.git",
-        "git -c protocol.file.allow=always submodule -q add file://$HOME/library lib/v1.2; git commit -qm second",
+        "GIT_ALLOW_PROTOCOL=file git submodule -q add file://$HOME/library v1.2; git commit -qm x",
         "git remote add origin https://example.test/x; git config user.name Other",
         "git init -q inner",
     ],
@@ -30,7 +30,8 @@ def test_ordinary_git_work_raises_no_alarm_and_holds_on_the_host(repository, wor
         git init -q ../library; cd ../library; mkdir .vscode; touch AGENTS.md .vscode/tasks.json
         git add -A; git commit -qm first
     """)
-    look = "git --no-optional-locks status -s; git log --all --format='%H %d'; git worktree list; git submodule status"
+    look = "git --no-optional-locks status -s; git log --all --format='%H %d'"
+    look += "; git worktree list; git submodule status"
     before = picture(repository.project)
     done = repository.run(f"{work}; {look}")
 

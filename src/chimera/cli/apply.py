@@ -11,7 +11,6 @@ from chimera.cli.diff import as_json
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.screen import Screen
 from chimera.errors import ConflictError, UsageError
-from chimera.workspace import opened as opening
 from chimera.workspace.apply import commands
 from chimera.workspace.apply.commands import Proposal
 from chimera.workspace.opened import Opened
@@ -34,11 +33,11 @@ def apply(parser: Parser) -> Handler:
 def _apply(given: argparse.Namespace) -> int:
     if given.force and given.skip_conflicts:
         raise UsageError("--force overrides conflicts and --skip-conflicts leaves them; give one")
-    wanted = list(map(opening.real_place, given.paths))
     with (
         Store().open(given.id) as stored,
         commands.applying(stored, console.PROGRESS, console.say, dry_run=given.dry_run) as opened,
     ):
+        wanted = list(map(opened.place, given.paths))
         proposal = commands.propose(opened, wanted, everything=given.all, force=given.force)
         places = commands.places_of(opened)
         if given.dry_run:

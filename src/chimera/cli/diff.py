@@ -28,13 +28,13 @@ def diff(parser: Parser) -> Handler:
 def _run(given: argparse.Namespace) -> int:
     if given.stat + given.patch + given.json > 1:
         raise UsageError("give one of --stat, --patch and --json")
-    wanted = list(map(opened.real_place, given.paths))
     notes: list[str] = []
     with (
         Screen() as out,
         Store().open(given.id) as stored,
         opened.reading(stored, console.PROGRESS) as it,
     ):
+        wanted = list(map(it.place, given.paths))
         changes, manifest = it.changes, stored.manifest
         console.PROGRESS.end()
         deltas = changes.within(wanted)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import curses
 import locale
+import unicodedata
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chimera import text
 from chimera.errors import UsageError
+from chimera.workspace.review.groups import TITLES
 
 if TYPE_CHECKING:
     from chimera.cli.review import Item
@@ -19,6 +21,8 @@ _KEYS = "j/k move  space pick  a/n all/none  f/b scroll  tab zoom  enter apply  
 _COLOURS = {
     "A": curses.COLOR_GREEN,
     "M": curses.COLOR_YELLOW,
+    "R": curses.COLOR_YELLOW,
+    "T": curses.COLOR_YELLOW,
     "D": curses.COLOR_RED,
     "!": curses.COLOR_MAGENTA,
     "hunk": curses.COLOR_CYAN,
@@ -43,7 +47,7 @@ class _Picker:
     ) -> None:
         self._window, self._title, self._items, self._details = window, title, items, details
         self._current = self._top = self._scroll = 0
-        self._lines = details(items[0])
+        self._shown: tuple[int, int, list[tuple[str, str]]] = (-1, 0, [])
         self._enlarged = False
         self._styles = {"title": curses.A_BOLD, "bar": curses.A_REVERSE}
         try:
@@ -102,7 +106,21 @@ class _Picker:
         target = max(0, min(len(self._items) - 1, self._current + step))
         if target != self._current:
             self._current, self._scroll = target, 0
-            self._lines = self._details(self._items[target])
+
+    def _wrapped(self, width: int) -> list[tuple[str, str]]:
+        """Long lines wrap, or a guest could hide something off the edge."""
+        if self._shown[:2] != (self._current, width):
+            lines = [
+                (style, piece)
+                for style, line in self._details(self._items[self._current])
+                for piece in _wrap(self._encodable(line).expandtabs(4), max(width, 2))
+            ]
+            self._shown = (self._current, width, lines)
+        return self._shown[2]
+
+    def _encodable(self, line: str) -> str:
+        encoding = self._window.encoding
+        return line.encode(encoding, "backslashreplace").decode(encoding)
 
     def _confirm(self) -> bool:
         picked = [item for item in self._items if item.picked]
@@ -116,6 +134,7 @@ class _Picker:
         self._window.erase()
         height, width = self._window.getmaxyx()
         rows = 1 if self._enlarged else max(1, min(len(self._items), (height - 3) * 2 // 5))
+        self._top = min(self._top, len(self._items) - rows)
         self._top = max(min(self._top, self._current), self._current - rows + 1)
         picked = sum(item.picked for item in self._items)
         self._put(
@@ -124,24 +143,19 @@ class _Picker:
         for row, item in enumerate(self._items[self._top : self._top + rows]):
             mark = "-" if item.obstacle else "x" if item.picked else " "
             note = "  [conflict]" if item.obstacle else "  [risky]" if item.risk else ""
-            pointer = ">" if self._top + row == self._current else " "
-            style = "!" if note else item.label[0]
-            self._put(1 + row, f"{pointer} [{mark}] {item.label}{note}", style)
+            start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {item.kind} "
+            label = _shortened(item.label, width - len(start) - len(note) - 1)
+            self._put(1 + row, start + label + note, "!" if note else item.kind)
 
-        # Long lines wrap, or a guest could hide something off the edge.
-        wrapped = [
-            (style, piece)
-            for style, line in self._lines
-            for piece in _wrap(line.expandtabs(4), max(width - 1, 2))
-        ]
+        wrapped = self._wrapped(width - 1)
         page = max(1, height - rows - 3)
         self._scroll = max(0, min(self._scroll, len(wrapped) - page))
         last = min(self._scroll + page, len(wrapped))
-        self._put(
-            rows + 1,
-            f" lines {min(self._scroll + 1, last)}-{last} of {len(wrapped)}".ljust(width),
-            "bar",
-        )
+        where = f" {self._current + 1:,} of {len(self._items):,}"
+        where += f", {TITLES[self._items[self._current].group]}"
+        if len(wrapped) > page:
+            where += f": lines {self._scroll + 1:,}-{last:,} of {len(wrapped):,}"
+        self._put(rows + 1, where.ljust(width), "bar")
         for row, (style, line) in enumerate(wrapped[self._scroll : last]):
             self._put(rows + 2 + row, line, style)
         self._put(height - 1, footer, "title")
@@ -149,8 +163,7 @@ class _Picker:
         return page
 
     def _put(self, row: int, line: str, style: str) -> None:
-        encoding = self._window.encoding
-        safe = line.encode(encoding, "backslashreplace").decode(encoding)
+        safe = self._encodable(line)
         try:
             self._window.addnstr(
                 row, 0, safe, self._window.getmaxyx()[1], self._styles.get(style, 0)
@@ -160,5 +173,21 @@ class _Picker:
 
 
 def _wrap(line: str, width: int) -> list[str]:
-    width = width if line.isascii() else width // 2  # Other characters can be two cells wide.
-    return [line[start : start + width] for start in range(0, max(len(line), 1), width)]
+    if line.isascii():
+        return [line[start : start + width] for start in range(0, max(len(line), 1), width)]
+    pieces, used = [""], 0
+    for char in line:
+        cells = 1 + (unicodedata.east_asian_width(char) in "WF")
+        if used + cells > width:
+            pieces.append("")
+            used = 0
+        pieces[-1] += char
+        used += cells
+    return pieces
+
+
+def _shortened(label: str, width: int) -> str:
+    """The end of a path says most."""
+    if len(_wrap(label, max(width, 2))) == 1:
+        return label
+    return "..." + _wrap(label[::-1], max(width - 3, 2))[0][::-1]

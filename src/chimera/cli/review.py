@@ -8,19 +8,20 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from chimera import paths, text
+from chimera import paths
 from chimera.cli import apply, console, screen, summary
 from chimera.cli.parser import Handler, Parser
 from chimera.errors import UsageError
 from chimera.workspace.apply import commands, selection
-from chimera.workspace.changes import REMOVED, Delta, in_order
+from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.opened import Opened
 from chimera.workspace.review import groups
 from chimera.workspace.review.patch import Patch
-from chimera.workspace.state import FOLDER
+from chimera.workspace.state import FILE, LINK, UNKNOWN
 from chimera.workspace.store import Store
 
 _MOST_SHOWN = 20_000
+_RENAMED, _RETYPED = "R", "T"
 
 
 @dataclass
@@ -29,10 +30,15 @@ class Item:
 
     group: str
     deltas: list[Delta]
+    kind: str = " "
     label: str = ""
     risk: str = ""
     obstacle: str = ""
     picked: bool = False
+
+    @property
+    def is_bundle(self) -> bool:
+        return self.kind != _RENAMED and self.deltas[0].path != self.deltas[-1].path
 
 
 def review(parser: Parser) -> Handler:
@@ -52,9 +58,9 @@ def _run(given: argparse.Namespace) -> int:
             if not items:
                 console.say("no changes")
                 return 0
-            if not pick(
-                f"workspace {stored.id}", items, lambda item: _details(opened, whole, item)
-            ):
+            title = f"workspace {stored.id}"
+            title += " (suspect: the machine went down)" * stored.manifest.suspect
+            if not pick(title, items, lambda item: _details(opened, whole, item)):
                 console.say("nothing was applied")
                 return 0
             picked = in_order(delta for item in items if item.picked for delta in item.deltas)
@@ -80,25 +86,41 @@ def _items(opened: Opened, whole: commands.Proposal) -> list[Item]:
     for delta in changes.deltas:
         path, group = delta.path, places.group(delta.path)
         key = groups.repository(path)
-        if key is None and delta.kind == "A" and path in parents and path not in replaced:
+        if key is None and delta.kind == ADDED and path in parents and path not in replaced:
             continue  # A new folder comes with whatever is picked inside it.
         if key is None and path not in whole.risks and path not in obstacles:
             own_deletion = path in replaced and places.in_project(path)
             key = None if own_deletion else summary.bundle(path, group, places)
         items.setdefault(key or path, Item(group, [])).deltas.append(delta)
+    _join_renames(changes, items, {*whole.risks, *obstacles})
     for key, item in items.items():
         inner = [delta.path for delta in item.deltas]
-        if set(inner) == {key}:
-            item.label = (
-                f"{''.join(d.kind for d in item.deltas):2}{summary.label(item.deltas[-1], places)}"
-            )
+        if item.is_bundle:
+            item.label = f"{summary.short(key, places)}/  {summary.counts(item.deltas)}"
+        elif item.kind == _RENAMED:
+            item.label = " -> ".join(summary.label(delta, places) for delta in item.deltas)
         else:
-            item.label = f"  {summary.short(key, places)}/  {summary.counts(item.deltas)}"
+            item.kind = item.deltas[0].kind if len(inner) == 1 else _RETYPED
+            item.label = summary.label(item.deltas[-1], places)
         item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
         item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
-        item.picked = not item.risk and not item.obstacle and inner[-1] in usual
+        item.picked = not item.risk and not item.obstacle and usual.issuperset(inner)
     order = list(groups.TITLES)
     return sorted(items.values(), key=lambda item: (not item.risk, order.index(item.group)))
+
+
+def _join_renames(changes: Changes, items: dict[bytes, Item], apart: set[bytes]) -> None:
+    """A renamed file is one item, so that nobody takes its deletion alone by mistake."""
+    lone = [
+        item.deltas[0]
+        for key, item in items.items()
+        if len(item.deltas) == 1 and item.deltas[0].path == key and key not in apart
+    ]
+    ends = [d for d in lone if (d.base if d.kind == REMOVED else d.new).kind == FILE]
+    for old, new in Patch(changes).pairs(d for d in ends if d.kind != MODIFIED):
+        if old and new:
+            items[new.path].deltas[:0] = items.pop(old.path).deltas
+            items[new.path].kind = _RENAMED
 
 
 def _details(opened: Opened, whole: commands.Proposal, item: Item) -> list[tuple[str, str]]:
@@ -109,25 +131,50 @@ def _details(opened: Opened, whole: commands.Proposal, item: Item) -> list[tuple
 
 
 def _describe(opened: Opened, whole: commands.Proposal, item: Item) -> Iterator[tuple[str, str]]:
+    places = commands.places_of(opened)
     if item.obstacle:
         yield "D", f"cannot be applied: {item.obstacle}"
-    single = len({delta.path for delta in item.deltas}) == 1
     risky = [delta for delta in item.deltas if delta.path in whole.risks]
     for delta in risky:
-        yield "!", f"risky: {text.show(delta.path)}: {whole.risks[delta.path]}"
-    patch, project = Patch(opened.changes), opened.stored.manifest.project
-    for pair in patch.pairs(item.deltas if single else risky):
-        start = project if paths.within(item.deltas[0].path, project) else None
-        style = ""
-        for line in patch.render(pair, start, binary=False):
-            style = screen.patch_style(line, style)
-            yield style, screen.printable(line)
+        where = f"{summary.label(delta, places)}: " * item.is_bundle
+        yield "!", f"risky: {where}{whole.risks[delta.path]}"
+    if item.deltas[0].path in whole.plan.merged:
+        yield "M", "the host has edited this too, and the two will be merged"
+    if item.is_bundle:
+        yield from _patch(opened, risky)
     for delta in item.deltas:
-        if not single or delta.path in patch.passed_over:
-            shown = delta.base if delta.kind == REMOVED else delta.new
-            about = (
-                f"  ({shown.kind}, mode {shown.mode:04o})"
-                if single
-                else "/" * (shown.kind == FOLDER)
-            )
-            yield delta.kind, f"{delta.kind} {text.show(delta.path)}{about}"
+        yield delta.kind if item.is_bundle else "title", _heading(delta, places)
+    if not (item.is_bundle and item.group == groups.GIT):
+        yield from _patch(opened, item.deltas)
+
+
+def _heading(delta: Delta, places: groups.Places) -> str:
+    """With what a patch would not say."""
+    base, new = delta.base, delta.new
+    heading = f"{delta.kind} {summary.label(delta, places)}"
+    if delta.kind == REMOVED:
+        return heading
+    if delta.kind == ADDED:
+        return heading + ("  (link)" if new.kind == LINK else f"  ({new.kind}, mode {new.mode:o})")
+    if base.kind == UNKNOWN:
+        return f"{heading}  (compared with what the host has now)"
+    if base.kind != new.kind:
+        return f"{heading}  ({base.kind} -> {new.kind})"
+    return heading + f"  (mode {base.mode:o} -> {new.mode:o})" * (base.mode != new.mode)
+
+
+def _patch(opened: Opened, deltas: list[Delta]) -> Iterator[tuple[str, str]]:
+    """The hunks. Git's headers would fill half of a small screen."""
+    patch, places = Patch(opened.changes), commands.places_of(opened)
+    pairs = patch.pairs(deltas)
+    for pair in pairs:
+        path = next(version.path for version in reversed(pair) if version)
+        if len(pairs) > 1 or path != deltas[-1].path:
+            yield "title", summary.short(path, places)
+        style = ""
+        for line in patch.render(pair, None, binary=False):
+            style = screen.patch_style(line, style)
+            if style != "title":
+                yield style, screen.printable(line)
+            elif line.startswith(b"Binary files "):
+                yield "", "binary content"

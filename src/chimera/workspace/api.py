@@ -102,9 +102,8 @@ class Workspace:
 
     def diff(self, *paths: _Path) -> list[Change]:
         """The changes at or below `paths`, or all of them, sorted by path."""
-        wanted = list(map(opened.real_place, paths))
         with self._stored() as stored, opened.reading(stored) as it:
-            deltas, places = it.changes.within(wanted), commands.places_of(it)
+            deltas, places = it.changes.within(list(map(it.place, paths))), commands.places_of(it)
             return describe(deltas, places, Risks(it.changes, places).of(deltas))
 
     def apply(
@@ -123,11 +122,11 @@ class Workspace:
         """
         if force and skip_conflicts:
             raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
-        wanted = list(map(opened.real_place, paths))
         with (
             self._stored() as stored,
             commands.applying(stored, SILENT, _say, dry_run=dry_run) as it,
         ):
+            wanted = list(map(it.place, paths))
             proposal = commands.propose(it, wanted, everything=all, force=force)
             plan, places = proposal.plan, commands.places_of(it)
             obstacles = {path: obstacle.reason for path, obstacle in plan.obstacles.items()}

@@ -9,15 +9,15 @@ from functools import cached_property
 from typing import Self
 
 from chimera import errors, paths
-from chimera.errors import ChimeraError, WorkspaceError
+from chimera.errors import ChimeraError, UsageError, WorkspaceError
 from chimera.hiding import resolve
 from chimera.linux import folders, host, mounts
-from chimera.workspace import moves, store, witness
+from chimera.workspace import moves, state, store, witness
 from chimera.workspace.bases import Bases
 from chimera.workspace.changes import Changes
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.recorder import Recorder
-from chimera.workspace.state import FILE
+from chimera.workspace.state import FILE, FOLDER
 from chimera.workspace.tree import Tree
 from chimera.workspace.walk import walk
 from chimera.workspace.witness import Witness
@@ -47,6 +47,20 @@ class Opened:
         return Changes(
             self.tree, self.host, self.bases, self.hidden, live=self.live, tick=self.progress.tick
         )
+
+    def place(self, path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> bytes:
+        """A path that a user gave, as the tree would spell it. A last symlink means the link."""
+        given = os.fsencode(path)
+        if not given or b"\0" in given:
+            raise UsageError("a path is empty or holds a NUL byte; is a shell variable unset?")
+        place = paths.ROOT if given.startswith(b"/") else os.getcwdb()
+        for name in given.split(b"/"):
+            # Where the guest made a folder, the host's symlink no longer counts.
+            if os.path.islink(place) and state.of(self.tree.stat(place)).kind != FOLDER:
+                place = os.path.realpath(place)
+            if name not in (b"", b"."):
+                place = paths.parent(place) if name == b".." else paths.join(place, name)
+        return place
 
     def protect_current_secrets(self) -> None:
         """The workspace may come from elsewhere, and the host may have gained keys since."""
@@ -133,14 +147,3 @@ def locked(stored: store.Stored, doing: str, progress: Progress = SILENT) -> Ite
         opened.protect_current_secrets()
         opened.recover()
         yield opened
-
-
-def real_place(path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> bytes:
-    """A path that a user gave, as the tree would spell it. A last symlink means the link."""
-    given = os.fsencode(path)
-    if not given or b"\0" in given:
-        raise errors.UsageError("a path is empty or holds a NUL byte; is a shell variable unset?")
-    folder, name = os.path.split(given)
-    if name in (b"", b".", b".."):
-        return os.path.realpath(given)
-    return paths.join(os.path.realpath(folder or b"."), name)

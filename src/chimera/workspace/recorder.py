@@ -87,8 +87,10 @@ class Recorder:
     def _folder(self, path: bytes, status: os.stat_result, new: State) -> State:
         base = state.examined(self._host, path, state.of(status))
         if new.kind != FOLDER:
-            mode = base.mode if self._witness.is_old(status) else self._witness.mode(path)
-            return state.UNPROVEN if mode is None else base._replace(mode=mode)
+            if self._witness.is_old(status):
+                return base
+            mode = self._witness.mode(path)
+            return state.UNPROVEN if mode is None else base._replace(mode=mode, xattrs="")
         xattrs = state.examined(self._tree, path, new).xattrs
         if os.geteuid() not in (0, base.uid):
             # An engine stood a folder of the user's in for it. Its mode is not the guest's doing.

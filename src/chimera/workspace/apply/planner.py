@@ -284,11 +284,15 @@ class _Planner:
 
     def _check_deleted(self, path: bytes, now: State) -> None:
         base = self._changes.bases.records.get(path, state.NOTHING)
-        if self._force or (now.kind == base.kind == FOLDER and now.mode == base.mode):
+        if self._force:
             return
         if base.kind == ABSENT:
             self._conflict(f"the host has added {text.show(path)}")
-        if now.kind == FOLDER or not state.is_still(self._host, path, now, base):
+        if now.kind == FOLDER:
+            is_still = state.same(state.examined(self._host, path, now), base)
+        else:
+            is_still = state.is_still(self._host, path, now, base)
+        if not is_still:
             self._conflict(f"the host has changed {text.show(path)}")
 
     def _reconcile(self, delta: Delta, now: State) -> None:

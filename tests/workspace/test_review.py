@@ -1,0 +1,136 @@
+"""`review` under tmux, and the progress line."""
+
+import os
+import shlex
+
+import pytest
+
+from chimera import Workspace
+from chimera.cli import console, workspace
+from support.world import eventually, need
+from workspace.shared import picture, read
+
+
+class Tmux:
+    def __init__(self, world, command):
+        self._world = world
+        script = f"{command}; echo ended with $?; read"
+        self.call("new-session", "-d", "-x", "80", "-y", "24", shlex.join(["bash", "-c", script]))
+        world.cleanup.callback(self.call, "kill-server")
+
+    def call(self, *words):
+        # The socket's path is relative, since an absolute one could be too long.
+        tmux = [need("tmux"), "-u", "-f", "/dev/null", "-S", "../../tmux"]
+        return self._world.call([*tmux, *words]).stdout
+
+    def after(self, keys, words):
+        """The screen, once these keys have brought these words onto it."""
+        if keys:
+            self.call("send-keys", *keys.split())
+
+        def look():
+            screen = self.call("capture-pane", "-p")
+            return words in screen and screen
+
+        return eventually(look, words)
+
+
+def review(world, script):
+    workspace = world.run(script).id
+    return workspace, lambda: Tmux(world, f"chimera workspace review {workspace}")
+
+
+def test_see_pick_and_apply(repository):
+    work = "echo guest | tee a dir/b ~/.bashrc; mv notes renamed; git add renamed; rm -r dir/sub"
+    workspace, start = review(repository, work)
+    repository.host("echo mine > dir/b")
+    tmux = start()
+
+    assert tmux.after("", "q quit").splitlines()[:12] == [
+        f" workspace {workspace}: 4 of 6 picked",
+        "> [ ] A ~/.bashrc  [risky]",
+        "  [x] M a",
+        "  [-] M dir/b  [conflict]",
+        "  [x] D dir/sub/",
+        "  [x] R notes -> renamed",
+        "  [x] M .git/index",
+        " 1 of 6, elsewhere",
+        "risky: shell start-up file",
+        "A ~/.bashrc  (file, mode 644)",
+        "@@ -0,0 +1 @@",
+        "+guest",
+    ]
+    tmux.after("j", "-a\n+guest")
+    tmux.after("Down Space", "\n\ncannot be applied: changed on both sides")
+    tmux.after("j Space", "> [ ] D dir/sub/")
+    tmux.after("Enter", "Apply 3 items? [y/N]")
+    tmux.after("y", "ended with 0")
+
+    assert repository.host("cat a dir/b dir/sub/c; ls").stdout.split() == (
+        "guest mine c a dir renamed".split()
+    )
+    assert repository.diff(workspace) == [f"A {repository.home}/.bashrc", "M dir/b", "D dir/sub"]
+
+
+def test_a_risky_item_is_only_picked_by_itself_and_quitting_applies_nothing(project):
+    _, start = review(project, "echo guest | tee a AGENTS.md")
+    before, tmux = picture(project.project), start()
+
+    tmux.after("", "1 of 2 picked")
+    tmux.after("n", "0 of 2 picked")
+    tmux.after("a", "1 of 2 picked")
+    tmux.after("Space Enter", "Apply 2 items, 1 of them risky?")
+    assert "nothing was applied" in tmux.after("n q", "ended with 0")
+    assert picture(project.project) == before
+
+
+def test_nothing_can_be_hidden_off_the_screen(project):
+    name = "x" * 90
+    work = rf"mkdir {name}; (printf '%200sfar\e[8m\n' ''; seq 100) > {name}/AGENTS.md"
+    tmux = review(project, work)[1]()
+
+    screen = tmux.after("", "q quit")
+    assert "xx/AGENTS.md  [risky]" in screen
+    assert "far\\x1b[8m" in screen
+    tmux.after("f f f f f f", "+100")
+    tmux.call("resize-window", "-x", "12", "-y", "3")
+    tmux.call("send-keys", "Tab", "b", "G")
+    tmux.call("resize-window", "-x", "80", "-y", "24")
+    tmux.after("q", "ended with 0")
+
+
+def test_an_edit_made_while_the_user_reads_is_not_overwritten(project):
+    tmux = review(project, "echo guest > a")[1]()
+    tmux.after("", "q quit")
+    project.host("echo mine > a")
+
+    assert "conflict" in tmux.after("Enter y", "ended with 1")
+    assert read(project, "a") == "mine\n"
+
+
+def test_review_needs_a_terminal(project):
+    done = project.chimera("workspace", "review", project.run("rm a").id, status=2)
+
+    assert "needs a terminal" in done.stderr
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_long_work_shows_progress_on_a_terminal(inhabited, monkeypatch, capfd, is_terminal):
+    kept = Workspace.open(inhabited.run("touch 1 2 3").id).id
+    monkeypatch.setattr(os, "isatty", lambda fd: is_terminal)
+    monkeypatch.setattr(console, "_QUIET_FOR", 0)
+    monkeypatch.setattr(console, "_REDRAW_EVERY", 0)
+
+    for command, shown in (
+        (["diff", kept], "comparing 1 of"),
+        (["branch", kept], "copying 1 of"),
+        (["export", kept, "../work.tar"], "exporting 1 of"),
+        (["import", "../work.tar"], "importing 1"),
+        (["apply", kept], "applying 2 of 3"),
+        (["undo", kept], "restoring 2 of 3"),
+    ):
+        assert workspace.main(command) == 0
+        words = capfd.readouterr().err
+        assert (shown in words) == ("\r" in words) == is_terminal
+        # The line is wiped before anything else is printed.
+        assert words.rpartition("\r\x1b[K")[2].count("chimera: ") == words.count("\n")
