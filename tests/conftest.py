@@ -1,11 +1,21 @@
 """Fixtures. Tests marked `root` run as root alone, and all others as an ordinary user alone."""
 
 import os
+import signal
 
 import pytest
 
 from chimera.linux import folders
 from support.world import ENGINES, NATIVE, World
+
+
+def pytest_configure():
+    """`nohup`, `&` and CI runners ignore some signals, and every program would inherit that."""
+    names = ("HUP", "INT", "QUIT", "TERM", "TSTP", "TTIN", "TTOU")
+    for number in (signal.Signals[f"SIG{name}"] for name in names):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)  # A handler becomes the default at exec.
+    os.umask(0o022)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -13,7 +13,13 @@ from support.world import need
 
 # Typed lines are echoed, so programs print words that no typed line holds.
 PROGRAMS = {
-    "sleeper": "import time\nprint('READY', flush=True)\ntime.sleep(600)",
+    # Python's own handler misses a signal that comes just before the sleep.
+    "sleeper": """\
+import signal, time
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+print("READY", flush=True)
+time.sleep(600)
+""",
     "shouter": """\
 import sys
 print("READY", flush=True)
