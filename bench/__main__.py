@@ -7,8 +7,9 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench import overhead, report, scratch, tools, workloads
+from bench import overhead, report, review, scratch, tools, workloads
 from bench.report import Cell, Row
+from bench.timing import NoFigureError
 from chimera.linux import mounts
 
 REVIEW = "review"
@@ -38,11 +39,13 @@ def _announced(names: list[str]) -> Iterator[str]:
 
 
 def _review_rows() -> list[Row]:
-    from bench import review
-
+    try:
+        measured = review.rows()
+    except (RuntimeError, OSError) as error:
+        return [Row("diff and apply", {"measured": Cell.missing(NoFigureError(str(error)))})]
     return [
         Row(label, {"measured": Cell(f"{value:.2f}", value, target), "detail": Cell(detail)})
-        for label, value, target, detail in review.rows()
+        for label, value, target, detail in measured
     ]
 
 
@@ -62,7 +65,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         prog="python -m bench",
         description="Time Chimera beside native runs and its peers.",
-        epilog="The exit status is 1 if an engine could not do a row. A missed target is marked.",
+        epilog="The exit status is 1 if Chimera could not do a row. A missed target is marked.",
     )
     parser.add_argument("rows", metavar="ROW", nargs="*", help=f"of {', '.join(ROWS)}; default all")
     parser.add_argument("--markdown", action="store_true", help="print tables as Markdown")
@@ -75,8 +78,8 @@ def main() -> int:
         print(f"Measured on {_machine(at.root)}.", flush=True)
         for title, rows in _tables(given.rows or list(ROWS), at):
             print("\n" + report.table(title, rows, markdown=given.markdown), flush=True)
-            cells = [row.cells[name] for row in rows for name in tools.ENGINES if name in row.cells]
-            failed |= any(cell.problem for cell in cells)
+            own = (*tools.ENGINES, "measured")
+            failed |= any(row.cells[n].problem for row in rows for n in own if n in row.cells)
     return int(failed)
 
 
