@@ -12,20 +12,22 @@ from chimera import ChimeraError, Workspace
 from chimera.linux import calls
 from workspace.shared import folder_of, picture
 
+pytestmark = pytest.mark.timeout(600)
+
 NEED_ROOM = "write sendfile mkdir mknod mkfifo symlink link rename setxattr fsync ftruncate".split()
 NEED_NONE = "unlink rmdir chmod chown utime removexattr".split()
 
 BEFORE = """
-mkdir -p gone/deep remade closed to-file
-for f in edit merge drop to-dir gone/deep/x remade/old remade/same closed/x to-file/x; do
+mkdir -p gone/deep remade/{sub,to-file} closed
+for f in edit merge to-dir gone/deep/x remade/{old,same,sub/x,to-file/x} closed/x; do
     seq 9 > $f
 done
 chmod 555 closed gone
 """
 WORK = """
-echo more >> edit; sed -i 1s/^/guest/ merge; rm drop
-chmod 755 gone closed; rm -r gone remade to-dir to-file; echo new > closed/x; chmod 500 closed
-mkdir remade to-dir fresh; seq 9 > remade/same; echo file > to-file; echo new > /tmp/$RANDOM.left
+echo more >> edit; sed -i 1s/^/guest/ merge
+chmod 755 gone closed; rm -r gone remade to-dir; echo new > closed/x; chmod 500 closed
+mkdir -p remade/sub to-dir fresh; seq 9 > remade/same; echo new | tee remade/{to-file,clash}
 head -c 40000 /dev/zero > fresh/big; ln fresh/big twin; ln -s edit to-dir/link; chmod 555 fresh
 setfattr -n user.tag -v 1 remade
 """
@@ -84,13 +86,20 @@ class Scene:
     def __init__(self, world):
         self._world = world
         world.host(BEFORE)
-        self.workspace = Workspace.open(world.run(WORK).id)
-        world.host("sed -i 9s/^/host/ merge")
+        self._pristine = Workspace.open(world.run(WORK).id)
+        self.workspace = self._pristine.branch()
+        # The conflict keeps part of an opaque folder in the workspace.
+        world.host("sed -i 9s/^/host/ merge; echo mine > remade/clash")
         self.old, self.changes = self.look(), self.workspace.diff()
-        self.workspace.apply()
+        self.apply()
         self.new, self.left = self.look(), self.workspace.diff()
+        self.roll_back()
+
+    def apply(self):
+        self.workspace.apply(skip_conflicts=True)
+
+    def undo(self):
         self.workspace.undo()
-        self.assert_old()
 
     def look(self):
         found = picture(self._world.project)
@@ -104,20 +113,19 @@ class Scene:
             if ".chimera-" not in name and not (name not in now and name.startswith(may_lack)):
                 assert _essence(now, name) in (_essence(self.old, name), _essence(self.new, name))
 
-    def assert_old(self):
-        assert self.look() == self.old
-        assert self.workspace.diff() == self.changes
-
     def finish(self):
-        self.workspace.apply()
+        self.apply()
         assert self.look() == self.new
         assert self.workspace.diff() == self.left
 
     def roll_back(self):
         kept = os.listdir(folder_of(self._world, self.workspace.id))
         if any(name in ("undo", *PHASES) for name in kept):
-            self.workspace.undo()
-        self.assert_old()
+            self.undo()
+        assert self.look() == self.old
+        assert self.workspace.diff() == self.changes
+        self.workspace.remove()
+        self.workspace = self._pristine.branch()
 
 
 PHASES = ("apply.staging", "apply.swapping", "apply.closing", "apply.undoing")
@@ -134,8 +142,8 @@ def _try_every_write(scene, command, fault, ways_out, **whole):
     for count in itertools.count():
         for way_out in ways_out:
             if command == "undo":
-                scene.workspace.apply()
-            was_stopped = stop(getattr(scene.workspace, command), count, fault)
+                scene.apply()
+            was_stopped = stop(getattr(scene, command), count, fault)
             scene.assert_whole(**whole)
             if way_out == "apply":
                 scene.finish()
@@ -177,7 +185,9 @@ def test_killed_where_renames_are_weak(unsynced, monkeypatch, command, way_out):
     monkeypatch.setattr(os, "rename", within_one)
     monkeypatch.setattr(calls, "renameat2", unsupported)
     # A file and a folder cannot change places there without a moment in which neither is there.
-    _try_every_write(Scene(unsynced), command, "kill", [way_out], may_lack=("to-",))
+    _try_every_write(
+        Scene(unsynced), command, "kill", [way_out], may_lack=("to-dir", "remade/to-file")
+    )
 
 
 def _stop_halfway(world):

@@ -1,5 +1,6 @@
 """`review` under tmux, and the progress line."""
 
+import gc
 import os
 import shlex
 
@@ -117,6 +118,7 @@ def test_review_needs_a_terminal(project):
 @pytest.mark.parametrize("is_terminal", [True, False])
 def test_long_work_shows_progress_on_a_terminal(inhabited, monkeypatch, capfd, is_terminal):
     kept = Workspace.open(inhabited.run("touch 1 2 3").id).id
+    monkeypatch.setattr(gc, "disable", lambda: None)
     monkeypatch.setattr(os, "isatty", lambda fd: is_terminal)
     monkeypatch.setattr(console, "_QUIET_FOR", 0)
     monkeypatch.setattr(console, "_REDRAW_EVERY", 0)

@@ -12,7 +12,6 @@ from chimera.errors import UsageError
 from chimera.workspace import opened
 from chimera.workspace.changes import REMOVED, Changes, Delta
 from chimera.workspace.review import groups
-from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import Store
 
 
@@ -41,7 +40,11 @@ def _run(given: argparse.Namespace) -> int:
         places = groups.Places(manifest.project, manifest.home)
         # A plain listing for a program has no room for risks, so they are not worked out.
         plain = not (given.stat or given.json or screen.is_terminal())
-        risks = {} if plain else Risks(changes, places).of(deltas)
+        risks = {}
+        if not plain:
+            from chimera.workspace.review.risks import Risks
+
+            risks = Risks(changes, places).of(deltas)
         if given.json:
             out.json(as_json(delta, places, risks) for delta in deltas)
         elif given.stat:

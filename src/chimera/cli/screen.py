@@ -44,7 +44,7 @@ class Screen:
         self._spool: io.BufferedRandom | None = None
         if terminal and paged:
             self._spool = open(os.memfd_create("listing"), "w+b")  # noqa: SIM115
-        self._out = self._spool or sys.stdout.buffer
+        self._out, self._encoding = self._spool or sys.stdout.buffer, sys.stdout.encoding
         self._lines = 0
 
     def __enter__(self) -> Self:
@@ -82,7 +82,7 @@ class Screen:
     def line(self, words: str, style: str = "") -> None:
         if self._coloured and style in _STYLES:
             words = f"\x1b[{_STYLES[style]}m{words}\x1b[m"
-        self._out.write(words.encode(sys.stdout.encoding, "backslashreplace") + b"\n")
+        self._out.write(words.encode(self._encoding, "backslashreplace") + b"\n")
         self._lines += 1
 
     def raw(self, lines: Iterable[bytes]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -197,6 +198,7 @@ def main(arguments: list[str]) -> int:
     parser = Parser(
         prog, about, "\n".join(f"{prog} {line}".rstrip() for line in examples.split("\n"))
     )
+    gc.disable()  # These commands make many objects and hardly a cycle.
     run = declare(parser)
     given = parser.read(arguments[1:])
     return run(given) if given else 0

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from chimera import paths, text
 from chimera.linux import folders
 from chimera.workspace import state
-from chimera.workspace.state import ABSENT, FOLDER, UNKNOWN, State
+from chimera.workspace.state import ABSENT, FOLDER, UNKNOWN, State, shared
 from chimera.workspace.store import Stored
 
 FILE = b"bases.jsonl"
@@ -54,8 +54,9 @@ def read(folder: int, name: bytes = FILE) -> tuple[dict[bytes, State], int]:
             for row in rows:
                 if type(row) is not list or list(map(type, row)) != _TYPES or row[1] not in _KINDS:
                     raise ValueError("a record has the wrong form")
-                row[1] = _KINDS[row[1]]
-                records[text.encode(row[0])] = State._make(row[1:])
+                row[1], row[2] = _KINDS[row[1]], shared(row[2])
+                row[7], row[8] = shared(row[7]), shared(row[8])
+                records[text.encode(row[0])] = tuple.__new__(State, row[1:])
     return records, length
 
 

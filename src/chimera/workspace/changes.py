@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
 from typing import NamedTuple
 
 from chimera import paths
@@ -11,7 +12,7 @@ from chimera.linux import folders
 from chimera.workspace import gitindex, state
 from chimera.workspace.bases import Bases
 from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, OTHER, UNKNOWN, State
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, user_xattrs
 from chimera.workspace.walk import Entry, walk
 
 ADDED, MODIFIED, REMOVED = "A", "M", "D"
@@ -61,7 +62,7 @@ class Changes:
                 if not live:
                     raise
         self._find_joined()
-        self.deltas.sort(key=_order)
+        self.deltas.sort(key=itemgetter(0))  # It is stable, so a D stays before its A.
 
     def on_host(self, path: bytes) -> State:
         """What is there now. A hidden or closed path looks empty, and is never read."""
@@ -72,14 +73,21 @@ class Changes:
             return state.NOTHING
 
     def _compare(self, entry: Entry) -> None:
-        path, new = entry.path, entry.new
-        old = base = entry.base or state.UNPROVEN
+        path, new, recorded, _, status = entry
+        old = base = recorded or state.UNPROVEN
+        if new.kind == FILE and status.st_nlink == 1 and base.kind in (FILE, ABSENT):
+            if base.kind == ABSENT or self._differs(path, new, base):  # the bulk, so kept short
+                kind = ADDED if base.kind == ABSENT else MODIFIED
+                self.deltas.append(tuple.__new__(Delta, (path, kind, new, base)))
+            else:
+                self.unchanged[path] = base
+            return
         if new.kind == OTHER:
             new = _GONE  # A socket means nothing once its server has ended.
         if base.kind == UNKNOWN or (base.kind == ABSENT and entry.new.kind == DELETED):
             old = state.examined(self.host, path, self.on_host(path))
             base = state.UNPROVEN._replace(rest=base.rest) if old.kind != ABSENT else base
-        if new.kind == FILE and entry.status.st_nlink > 1:
+        if new.kind == FILE and status.st_nlink > 1:
             self.links.setdefault(new.inode, []).append(path)
         if new.kind == FOLDER and not new.mode & 0o200:
             self.read_only[path] = new.mode
@@ -120,8 +128,18 @@ class Changes:
             intact = state.is_still(self.host, path, self.on_host(path), old)
             readable = intact and os.access(path, os.R_OK)
             return not (readable and state.equal_files(self.tree, self.host, path))
-        new = state.examined(self.tree, path, new)
-        return not state.same_content(new, old) or (self.holds_xattrs and new.xattrs != old.xattrs)
+        if new.kind != FILE:
+            return not state.same_content(state.examined(self.tree, path, new), old)
+        try:
+            fd = self.tree.open(path)
+        except PermissionError:
+            return True  # closed by a guest that is still running
+        try:
+            if state.hash_open_file(path, fd, new.size) != old.digest:
+                return True
+            return self.holds_xattrs and state.hash_xattrs(user_xattrs(fd)) != old.xattrs
+        finally:
+            os.close(fd)
 
     def _find_joined(self) -> None:
         """Two equal files that became one file with two names: the second has changed."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import functools
 import hashlib
 import os
 import stat
@@ -46,21 +47,29 @@ class State(NamedTuple):
 NOTHING = State(ABSENT)
 UNPROVEN = State(UNKNOWN)
 
+shared = functools.cache(int)
+"""Most files have the same few modes and owners, and one object serves for all."""
+
 
 def of(status: os.stat_result | None) -> State:
     if status is None:
         return NOTHING
     mode = status.st_mode
-    return State(
+    fields = (
         _KINDS.get(mode & 0o170000, OTHER),
-        mode & 0o7777,
+        shared(mode & 0o7777),
         status.st_size,
         status.st_mtime_ns,
         status.st_ctime_ns,
         status.st_ino,
-        status.st_uid,
-        status.st_gid,
+        shared(status.st_uid),
+        shared(status.st_gid),
+        "",
+        "",
+        -1,
+        "",
     )
+    return tuple.__new__(State, fields)  # Half the cost of State(...), and this runs for each file.
 
 
 def in_tree(tree: Tree, status: os.stat_result) -> State:
@@ -100,7 +109,7 @@ def read_file(side: Folders, path: bytes, size: int) -> bytes:
 
 
 def hash_open_file(path: bytes, fd: int, size: int) -> str:
-    if size <= CHUNK or gitindex.is_index(path):
+    if size <= CHUNK or (size <= MOST_HASHED and gitindex.is_index(path)):
         return hash_content(path, read_all(fd, size))
     digest = hashlib.sha256()
     for offset in range(0, size + 1, CHUNK):

@@ -31,9 +31,10 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
     """
     passed_over = (*folders.MISSING, PermissionError) if live else ()
     pending: list[tuple[bytes, State | None, bool]] = [(paths.ROOT, None, False)]
+    records = bases.records
     while pending:
         folder, base, covered = pending.pop()
-        base = bases.records.get(folder, base)
+        base = records.get(folder, base)
         implied = implied_by(base) if base else None
         prefix = paths.join(folder, b"")
         try:
@@ -48,6 +49,6 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
                 covers = new.kind != FOLDER or covered or tree.is_opaque(path)
             except passed_over:
                 continue
-            yield Entry(path, new, bases.records.get(path, implied), covers, status)
+            yield tuple.__new__(Entry, (path, new, records.get(path, implied), covers, status))
             if new.kind == FOLDER:
                 pending.append((path, implied, covers))

@@ -11,7 +11,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from chimera import paths, text
+from chimera import text
 from chimera.linux import folders
 from chimera.workspace.state import FOLDER, State
 
@@ -64,11 +64,11 @@ class Journal:
 
     def spare(self, index: int) -> bytes:
         """Beside the target: first the new version, and after the swap the old one."""
-        name = b".chimera-%s-%d" % (self.token.encode(), index)
-        return paths.join(paths.parent(self.entries[index].path), name)
+        folder = self.entries[index].path.rpartition(b"/")[0]
+        return b"%s/.chimera-%s-%d" % (folder, self.token.encode(), index)
 
     def write(self, folder: int) -> None:
-        dumps = json.JSONEncoder(separators=(",", ":")).encode
+        dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         with open(
             os.open(FILE + b".new", flags, 0o600, dir_fd=folder), "w", encoding="ascii"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import stat
@@ -60,11 +61,12 @@ class _Planner:
         self._writable: dict[bytes, State] = {}
         self._idle: set[bytes] = set()
         hidden = self._changes.hidden
+        is_in_hidden = functools.cache(lambda folder: paths.enclosing(folder, hidden))
         self._progress.begin("planning", len(deltas))
         for path, group in itertools.groupby(deltas, key=lambda delta: delta.path):
             self._progress.tick()
             here = list(group)
-            if paths.enclosing(path, hidden):
+            if path in hidden or is_in_hidden(paths.parent(path)):
                 plan.hidden += here
                 continue
             if blocked and paths.enclosing(path, blocked):
@@ -123,7 +125,8 @@ class _Planner:
                 self._conflict(_UNPROVEN if base.kind == UNKNOWN else "changed on the host")
             self._swap(path, now, None)
         elif state.is_still(self._host, path, now, base):
-            self._swap(path, now, self._piece(path, new))
+            # The base stands in for its equal, to save memory.
+            self._swap(path, base if now[:8] == base[:8] else now, self._piece(path, new))
         else:
             self._reconcile(delta, now)
 
