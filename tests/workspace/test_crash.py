@@ -236,3 +236,22 @@ def test_an_edit_made_during_the_apply_stops_it(unsynced, monkeypatch, edit):
     name, now = edit.split()[-1], picture(unsynced.project)
     assert (unsynced.project / name).read_text() == "mine\n"
     assert now == {**expected, name: now[name]}
+
+
+@pytest.mark.parametrize(("name", "edited"), [("a", "a"), ("new", "new"), ("dir", "dir/sub/x")])
+def test_an_edit_made_during_the_undo_survives(unsynced, monkeypatch, name, edited):
+    unsynced.write({"a": "old\n"})
+    workspace = Workspace.open(unsynced.run("mkdir -p dir/sub; echo new | tee a new dir/sub/x").id)
+    workspace.apply()
+    rename, edits = calls.renameat2, [{edited: "the user's\n"}]
+
+    def edit_at_the_last_moment(*arguments):
+        if name.encode() in arguments and edits:
+            unsynced.write(edits.pop())
+        rename(*arguments)
+
+    monkeypatch.setattr(calls, "renameat2", edit_at_the_last_moment)
+    workspace.undo()
+
+    assert (unsynced.project / edited).read_text() == "the user's\n"
+    assert set(os.listdir(unsynced.project)) == {"a", name}

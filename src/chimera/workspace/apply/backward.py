@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from functools import cached_property
 
 from chimera import paths
@@ -126,10 +127,7 @@ class Reversible(Transaction):
         if entry.old.kind == ABSENT:
             if aside.kind != ABSENT or not host.stat(entry.path) or entry.path in self._needed:
                 return True
-            if not self._holds_staged(entry, entry.path):
-                return False
-            renaming.put(host, entry.path, spare)
-            return True
+            return self._take_out(entry, spare, renaming.put)
         if aside.kind == ABSENT:
             return not self._own.stat(b"%s/%d" % (OLD, index))
         if entry.staged:
@@ -138,19 +136,35 @@ class Reversible(Transaction):
             is_other = (aside.mtime, aside.inode) != (staged.mtime, staged.inode)
             if not (aside[:4] == entry.old[:4] and is_other) and self._holds_staged(entry, spare):
                 return True
-        if not self._holds_staged(entry, entry.path):
-            return False
         if aside.kind == entry.old.kind and aside.mode != entry.old.mode:
             # A move that was cut short leaves the permission that it needed.
             if aside.mode in (entry.old.mode | lent for lent in (0o200, 0o400, 0o500)):
                 host.chmod(spare, entry.old.mode)
         if entry.staged:
-            renaming.exchange(host, spare, entry.path)
-        else:
+            return self._take_out(
+                entry, spare, lambda *_: renaming.exchange(host, spare, entry.path)
+            )
+        try:
             renaming.put(host, spare, entry.path)
-        if aside.kind == FOLDER:
-            host.forget(spare)
+        except (FileExistsError, *folders.MISSING):
+            return False
         return True
+
+    def _take_out(
+        self, entry: Entry, spare: bytes, move: Callable[[folders.Folders, bytes, bytes], None]
+    ) -> bool:
+        """Move the staged version to the spare name, unless the host has changed it."""
+        host = self._host
+        before = state.of(host.stat(entry.path))
+        if not self._holds_staged(entry, entry.path):
+            return False
+        move(host, entry.path, spare)
+        # Only now is it out of everyone's reach, so only now does a check settle it.
+        if state.of(host.stat(spare))[:4] == before[:4]:
+            if before.kind != FOLDER or self._holds_staged(entry, spare):
+                return True
+        move(host, spare, entry.path)
+        return False
 
     def _rescue(self, index: int) -> bytes | None:
         entry, spare, old = (

@@ -145,7 +145,7 @@ def _tell_left(left: dict[bytes, bytes | None], progress: Progress, say: Say) ->
     progress.end()
     for path, place in left.items():
         saved = f"; its old version is {text.show(place)}" if place else ""
-        say(f"{text.show(path)} has changed since the interrupted apply, and stays as it is{saved}")
+        say(f"{text.show(path)} has changed since the apply, and stays as it is{saved}")
 
 
 def _log(stored: store.Stored, kind: str, count: int) -> None:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Container
 
 from chimera import paths
-from chimera.linux.folders import Folders
+from chimera.linux.folders import MISSING, Folders
 from chimera.workspace import state
 from chimera.workspace.apply.steps import Swap
 from chimera.workspace.review import groups
@@ -37,9 +37,12 @@ def is_used_since(host: Folders, repository: bytes, when: int, but: Container[by
     pending = [repository]
     while pending:
         path = pending.pop()
-        now = state.NOTHING if path in but or is_object(path) else state.of(host.stat(path))
-        if now.kind == FOLDER:
-            pending += [paths.join(path, name) for name in host.names(path)]
-        elif now.mtime > when and _REFERENCES.search(path, len(repository)):
+        try:
+            now = state.NOTHING if path in but or is_object(path) else state.of(host.stat(path))
+            if now.kind == FOLDER:
+                pending += [paths.join(path, name) for name in host.names(path)]
+            elif now.mtime > when and _REFERENCES.search(path, len(repository)):
+                return True
+        except (PermissionError, *MISSING):
             return True
     return False
