@@ -7,12 +7,13 @@ Run it alone with `python -m bench.review`.
 """
 
 import os
-import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+
+from chimera.linux import folders
 
 FEW, MANY = 5_000, 50_000
 ROUNDS = 3
@@ -135,7 +136,9 @@ def rows() -> list[tuple[str, float, float, str]]:
                     ),
                 ]
     finally:
-        shutil.rmtree(root)
+        # A workspace holds read-only folders, which shutil.rmtree cannot empty.
+        with folders.Folders(bytes(root.parent)) as above:
+            folders.remove_tree(*above.locate(b"/" + os.fsencode(root.name)))
     return found
 
 
