@@ -1,0 +1,60 @@
+#include "broker.h"
+
+#include <sys/socket.h>
+
+struct shared *shared;
+
+union control {
+    struct cmsghdr header;
+    char space[CMSG_SPACE(2 * sizeof(int))];
+};
+
+static long send_request(const struct request *request, int answer_end) {
+    struct question question = {request->ask, request->path ? strlen(request->path) : 0, {0}};
+    memcpy(question.numbers, request->numbers, sizeof question.numbers);
+    bool is_string = request->other && !request->other_length;
+    struct iovec parts[] = {
+        {&question, sizeof question},
+        {(void *)request->path, question.path_length},
+        {(void *)request->other, is_string ? strlen(request->other) : request->other_length},
+    };
+    int fds[] = {answer_end, request->fd ? *request->fd : -1};
+    size_t size = request->fd ? sizeof fds : sizeof *fds;
+    union control control = {
+        .header = {.cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
+    memcpy(CMSG_DATA(&control.header), fds, size);
+    struct msghdr message = {.msg_iov = parts,
+                             .msg_iovlen = COUNT(parts),
+                             .msg_control = &control,
+                             .msg_controllen = CMSG_SPACE(size)};
+    return sys(sendmsg, own(OWN_BROKER), &message, MSG_NOSIGNAL);
+}
+
+static long receive_answer(int end) {
+    int64_t result;
+    union control control;
+    struct iovec body = {&result, sizeof result};
+    struct msghdr message = {.msg_iov = &body,
+                             .msg_iovlen = 1,
+                             .msg_control = &control,
+                             .msg_controllen = sizeof control};
+    if (sys(recvmsg, end, &message, MSG_CMSG_CLOEXEC) != sizeof result)
+        return -EIO;
+    if (message.msg_flags & MSG_CTRUNC)
+        return -EMFILE;
+    return message.msg_controllen ? *(int *)CMSG_DATA(&control.header) : result;
+}
+
+/* Every process shares one channel, so each request brings its own way back. */
+long broker_ask(struct request request) {
+    int ends[2];
+    long result = sys(socketpair, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends);
+    if (result < 0)
+        return result;
+    result = send_request(&request, ends[1]);
+    sys(close, ends[1]);
+    if (result >= 0)
+        result = receive_answer(ends[0]);
+    sys(close, ends[0]);
+    return result;
+}

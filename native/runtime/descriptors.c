@@ -1,0 +1,69 @@
+/* Keeps the runtime's own descriptors out of the guest's way. All others are the guest's, and
+ * real, so reads, offsets and fork need no emulation. */
+#include "handlers.h"
+
+bool is_own(int fd) {
+    for (enum own which = 0; which < OWN_COUNT; which++)
+        if (own(which) == fd)
+            return true;
+    return false;
+}
+
+void descriptors_note_lowest(void) {
+    int lowest = own(0);
+    for (enum own which = 1; which < OWN_COUNT; which++)
+        lowest = own(which) < lowest ? own(which) : lowest;
+    this_thread()->process->lowest_own = lowest;
+}
+
+long descriptor_lower(int fd, bool close_on_exec) {
+    long lower = sys(fcntl, fd, F_DUPFD_CLOEXEC, 0);
+    if (lower >= 0)
+        sys(close, lower < fd ? fd : lower);
+    fd = lower >= 0 && lower < fd ? lower : fd;
+    sys(fcntl, fd, F_SETFD, close_on_exec ? FD_CLOEXEC : 0);
+    return fd;
+}
+
+long on_descriptor(int fd) {
+    return is_own(fd) ? -EBADF : FORWARD;
+}
+
+/* Upwards if there is room, since the guest counts from below. */
+static long move_away(int fd) {
+    long moved = -EMFILE;
+    for (int from = fd; moved < 0 && from > STDERR_FILENO; from--)
+        moved = sys(fcntl, fd, F_DUPFD, from);
+    return moved;
+}
+
+long on_dup3(int old, int new) {
+    if (is_own(old))
+        return -EBADF;
+    for (enum own which = 0; which < OWN_COUNT; which++) {
+        if (own(which) != new)
+            continue;
+        long moved = move_away(new);
+        if (moved < 0)
+            return -EMFILE;
+        this_thread()->process->own[which] = moved;
+        descriptors_note_lowest();
+        sys(close, new);
+    }
+    return FORWARD;
+}
+
+long on_close_range(unsigned first, unsigned last, unsigned flags) {
+    if (first > last)
+        return -EINVAL;
+    for (;;) {
+        uint64_t spared = (uint64_t)last + 1;
+        for (enum own which = 0; which < OWN_COUNT; which++)
+            if ((unsigned)own(which) >= first && (unsigned)own(which) < spared)
+                spared = own(which);
+        long result = spared > first ? sys(close_range, first, spared - 1, flags) : 0;
+        if (result < 0 || spared >= last)
+            return result;
+        first = spared + 1;
+    }
+}

@@ -1,0 +1,64 @@
+/* Reaches the guest's memory. With every signal blocked a fault would be fatal, so each page is
+ * first offered to a system call that does nothing but touch it. */
+#include "call.h"
+
+static bool is_readable(uintptr_t address) {
+    enum { NO_SUCH_HOW = -1 };
+    return address >= PAGE && sys(rt_sigprocmask, NO_SUCH_HOW, address & -8ul, 0, 8) == -EINVAL;
+}
+
+/* Adds zero to a word, atomically, and wakes nobody. */
+static bool is_writable(uintptr_t address) {
+    enum { WAKE_OP_PRIVATE = 5 | 128, ADD_ZERO = 1 << 28 | 1 << 24 | 1 };
+    int unused = 0;
+    return sys(futex, &unused, WAKE_OP_PRIVATE, 0, 0, address & -4ul, ADD_ZERO) >= 0;
+}
+
+static bool every_page(uintptr_t address, size_t size, bool (*test)(uintptr_t)) {
+    if (address + size < address)
+        return false;
+    for (uintptr_t at = address; at < address + size; at = round_up(at + 1, PAGE))
+        if (!test(at))
+            return false;
+    return true;
+}
+
+long guest_read(void *to, long address, size_t size) {
+    if (!every_page(address, size, is_readable))
+        return -EFAULT;
+    memcpy(to, (void *)address, size);
+    return 0;
+}
+
+long guest_write(long address, const void *from, size_t size) {
+    if (!every_page(address, size, is_writable))
+        return -EFAULT;
+    memcpy((void *)address, from, size);
+    return 0;
+}
+
+long guest_string(char *to, long address, size_t room) {
+    for (size_t length = 0; length < room; length++) {
+        uintptr_t at = address + length;
+        if ((length == 0 || at % PAGE == 0) && !is_readable(at))
+            return -EFAULT;
+        if (!(to[length] = *(char *)at))
+            return length;
+    }
+    return -ENAMETOOLONG;
+}
+
+long guest_append_vector(struct arena *arena, long address) {
+    for (uintptr_t at = address; at; at += sizeof(long)) {
+        bool new_page = at == (uintptr_t)address || (at + 7) % PAGE < sizeof(long);
+        if (new_page && !every_page(at, sizeof(long), is_readable))
+            return -EFAULT;
+        if (!*(long *)at)
+            break;
+        long *slot = arena_extend(arena, sizeof *slot);
+        if (!slot)
+            return -ENOMEM;
+        *slot = *(long *)at;
+    }
+    return 0;
+}

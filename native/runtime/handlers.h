@@ -1,0 +1,82 @@
+/* The handlers that the table names. Each takes the arguments of the newest call of its family. */
+#pragma once
+
+#include "call.h"
+
+/* signals.c */
+long on_sigaction(int number, long action, long old, size_t size);
+long on_sigprocmask(struct call *call, int how, long set, long old, size_t size);
+long on_sigreturn(struct call *call);
+/* Makes a call that may wait, with the guest's signals let through. May return RESTART. */
+long signals_wait(struct call *call, long number, long a, long b, long c, long d, long e, long f);
+/* The real handler of every signal that the guest handles. */
+void signal_entry(void);
+
+/* threads.c */
+long on_clone(struct call *call, uint64_t flags, long stack, long parent, long child, long tls);
+long on_thread_exit(int status);
+long on_munmap(struct call *call, uintptr_t start, size_t size);
+long on_arch_prctl(int code, long address);
+long on_prctl(int option);
+
+/* exec.c */
+long on_exec(struct call *call, int folder, long path, long argv, long envp, int flags);
+
+/* descriptors.c */
+bool is_own(int fd);
+void descriptors_note_lowest(void);
+/* Gives `fd`, which came from the broker, the lowest free number. */
+long descriptor_lower(int fd, bool close_on_exec);
+long on_descriptor(int fd);
+long on_dup3(int old, int new);
+long on_close_range(unsigned first, unsigned last, unsigned flags);
+
+/* overlay/opening.c */
+long on_open(struct call *call, int folder, long path, int flags, mode_t mode, uint64_t resolve);
+long on_openat2(struct call *call, int folder, long path, long how, size_t size);
+long on_truncate(long path, off_t length);
+long on_flock(int fd);
+long on_ioctl(int fd, unsigned request, long argument);
+long on_inotify_add_watch(int fd, long path, uint32_t mask);
+
+/* overlay/looking.c */
+long on_stat(int folder, long path, long out, int flags);
+long on_fstat(int fd, long out);
+long on_statx(int folder, long path, int flags, unsigned wanted, long out);
+long on_statfs(long path, long out);
+long on_access(int folder, long path, int mode, int flags);
+long on_readlink(int folder, long path, long out, int room);
+long on_chdir(long path);
+long on_getcwd(long out, size_t room);
+
+/* overlay/listing.c */
+long on_getdents(int fd, long out, unsigned room, bool wide);
+void listings_after_fork(void);
+
+/* overlay/naming.c */
+long on_mkdir(int folder, long path, mode_t mode);
+long on_mknod(int folder, long path, mode_t mode);
+long on_symlink(long target, int folder, long path);
+long on_link(int old_folder, long old, int new_folder, long new, int flags);
+long on_unlink(int folder, long path, int flags);
+long on_rename(int old_folder, long old, int new_folder, long new, unsigned flags);
+
+/* overlay/attributes.c. A `path` of BY_DESCRIPTOR means the open file `folder` itself. */
+enum { BY_DESCRIPTOR = -1 };
+long on_chmod(int folder, long path, mode_t mode, int flags);
+long on_chown(int folder, long path, uid_t uid, gid_t gid, int flags);
+long on_utimens(int folder, long path, long times, int flags);
+long on_utimes(int folder, long path, long times, bool in_microseconds);
+long on_setxattr(int folder, long path, int flags, long name, long value, size_t size, int how);
+long on_removexattr(int folder, long path, int flags, long name);
+/* With no name, lists them. */
+long on_getxattr(int folder, long path, int flags, const long *name, long out, size_t room);
+long on_xattrat(int folder, long path, int flags, long name, long more, size_t size, bool sets);
+
+/* overlay/sockets.c */
+long on_socketpair(int family, int type, int protocol, long out);
+long on_bind(int fd, long address, int length);
+long on_connect(struct call *call, int fd, long address, int length);
+long on_sendto(struct call *call);
+long on_sendmsg(struct call *call, int fd, long message, int flags);
+long on_getname(long number, int fd, long out, long length);

@@ -1,0 +1,228 @@
+/* Directory listings, merged from both layers.
+ *
+ * A listing is read whole when the guest starts on it. The descriptor's own offset counts the
+ * entries that were handed out, so lseek, dup and fork need no emulation. A listing that does not
+ * fit one call is kept until its end is reached; if it has been lost, it is read again. */
+#include <dirent.h>
+
+#include "../handlers.h"
+#include "place.h"
+
+enum { AT_END = 0x7fffffff, KEPT_LISTINGS = 32, CHUNK = 32768 };
+
+static struct kept {
+    struct arena entries;
+    int fd;
+    ino_t inode;
+    uint64_t age;
+    size_t index, position; /* where the last call stopped */
+} kept[KEPT_LISTINGS];
+static uint64_t clock_hand;
+static int kept_lock;
+
+void listings_after_fork(void) {
+    if (kept_lock)
+        memset(kept, 0, sizeof kept);
+    kept_lock = 0;
+}
+
+static struct dirent64 *entry_at(const struct arena *arena, size_t position) {
+    return (struct dirent64 *)(arena->start + position);
+}
+
+#define EACH_ENTRY(entry, arena, from, to)                                                         \
+    for (struct dirent64 *entry = entry_at(arena, from); entry < entry_at(arena, to);              \
+         entry = (struct dirent64 *)((char *)entry + entry->d_reclen))
+
+/* An entry that is not to be shown keeps its place, with inode 0. */
+static long read_layer(struct arena *arena, struct real real, bool is_upper) {
+    long fd = sys(openat, real.folder, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), size = 1;
+    if (fd < 0)
+        return fd;
+    size_t start = arena->used;
+    while (size > 0) {
+        void *room = arena_extend(arena, CHUNK);
+        size = room ? sys(getdents64, fd, room, CHUNK) : -ENOMEM;
+        arena->used -= room ? CHUNK - (size > 0 ? size : 0) : 0;
+    }
+    EACH_ENTRY(entry, arena, start, is_upper ? arena->used : start) {
+        struct stat status = {.st_dev = shared->tree_device, .st_ino = entry->d_ino, .st_nlink = 1};
+        identity_restore(&status);
+        bool may_be_link = entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN;
+        entry->d_ino = may_be_link && is_whiteout(fd, entry->d_name) ? 0 : status.st_ino;
+    }
+    sys(close, fd);
+    return size;
+}
+
+static uint32_t *slot_for(uint32_t *table, size_t slots, const struct arena *arena, const char *name) {
+    uint32_t hash = 2166136261u;
+    for (const char *byte = name; *byte; byte++)
+        hash = (hash ^ *byte) * 16777619u;
+    while (table[hash % slots] && strcmp(entry_at(arena, table[hash % slots] - 1)->d_name, name))
+        hash++;
+    return &table[hash % slots];
+}
+
+/* The upper entries end at `middle`. Hides the host's of the same name. */
+static long shadow(struct arena *arena, size_t middle) {
+    size_t end = arena->used, slots = middle / 8 + 1;
+    uint32_t *table = arena_extend(arena, slots * sizeof *table);
+    if (!table)
+        return -ENOMEM;
+    memset(table, 0, slots * sizeof *table);
+    EACH_ENTRY(entry, arena, 0, middle)
+    *slot_for(table, slots, arena, entry->d_name) = (char *)entry - arena->start + 1;
+    EACH_ENTRY(entry, arena, middle, end) {
+        uint32_t found = *slot_for(table, slots, arena, entry->d_name);
+        struct dirent64 *upper = found ? entry_at(arena, found - 1) : NULL;
+        if (upper && upper->d_ino && upper->d_type == DT_DIR && entry->d_type == DT_DIR)
+            upper->d_ino = entry->d_ino;
+        entry->d_ino = upper ? 0 : entry->d_ino;
+    }
+    arena->used = end;
+    return 0;
+}
+
+static void apply_rules(struct arena *arena, size_t middle, const struct place *place) {
+    char path[PATH_MAX + NAME_MAX + 2];
+    char *name = put_text(put_text(path, place->length > 1 ? place->path : ""), "/");
+    EACH_ENTRY(entry, arena, middle, arena->used) {
+        enum zone zone = zone_of(path, put_text(name, entry->d_name) - path);
+        if (zone == ZONE_MASKED)
+            entry->d_ino = 0;
+        else if (zone == ZONE_CLOSED_FILE)
+            entry->d_type = DT_SOCK;
+    }
+}
+
+static long read_listing(struct arena *arena, struct place *place) {
+    arena->used = 0;
+    long result = place->layer == UPPER ? read_layer(arena, place_upper(place), true) : 0;
+    size_t middle = arena->used;
+    if (result < 0 || !place->on_host || !S_ISDIR(place->host_status.st_mode))
+        return result;
+    if ((result = read_layer(arena, (struct real){AT_FDCWD, place->path}, false)) < 0)
+        return result;
+    if (zone_varies_in(place->path, place->length))
+        apply_rules(arena, middle, place);
+    return middle ? shadow(arena, middle) : 0;
+}
+
+/* The old call has the type in the last byte, and the name one byte earlier. */
+static void narrow(struct dirent64 *entry) {
+    char type = entry->d_type;
+    put_text(entry->d_name - 1, entry->d_name);
+    ((char *)entry)[entry->d_reclen - 1] = type;
+}
+
+/* Hands out entries from `listing->position` on, and moves that along. */
+static long hand_out(struct kept *listing, size_t skip, long out, unsigned room, bool wide) {
+    _Alignas(8) char buffer[CHUNK];
+    size_t size = 0;
+    room = room < sizeof buffer ? room : sizeof buffer;
+    EACH_ENTRY(entry, &listing->entries, listing->position, listing->entries.used) {
+        if (listing->index >= skip && entry->d_ino) {
+            if (size + entry->d_reclen > room)
+                return size ? guest_write(out, buffer, size) ?: (long)size : -EINVAL;
+            struct dirent64 *copy = memcpy(buffer + size, entry, entry->d_reclen);
+            copy->d_off = listing->index + 1;
+            size += entry->d_reclen;
+            if (!wide)
+                narrow(copy);
+        }
+        listing->index++;
+        listing->position += entry->d_reclen;
+    }
+    return guest_write(out, buffer, size) ?: (long)size;
+}
+
+/* Takes the listing of `wanted`'s descriptor out of the cache, if it is there. */
+static void take_kept(struct kept *wanted) {
+    lock(&kept_lock);
+    for (struct kept *each = kept; each < kept + KEPT_LISTINGS; each++) {
+        if (each->entries.start && each->fd == wanted->fd && each->inode == wanted->inode) {
+            *wanted = *each;
+            *each = (struct kept){0};
+            break;
+        }
+    }
+    unlock(&kept_lock);
+}
+
+static void keep(struct kept *listing) {
+    lock(&kept_lock);
+    struct kept *oldest = kept;
+    for (struct kept *each = kept; each < kept + KEPT_LISTINGS; each++)
+        oldest = each->age < oldest->age ? each : oldest;
+    struct kept dropped = *oldest;
+    listing->age = ++clock_hand;
+    *oldest = *listing;
+    unlock(&kept_lock);
+    arena_release(&dropped.entries);
+}
+
+static long list_layers(int fd, ino_t inode, const char *path, long out, unsigned room, bool wide) {
+    long offset = sys(lseek, fd, 0, SEEK_CUR), result = 0;
+    if (offset < 0 || offset == AT_END)
+        return offset < 0 ? offset : 0;
+    struct arena *spare = &this_thread()->arena;
+    struct kept listing = {.fd = fd, .inode = inode};
+    take_kept(&listing);
+    if (offset == 0 || !listing.entries.start) {
+        arena_release(&listing.entries);
+        listing.entries = *spare;
+        *spare = (struct arena){0};
+        listing.index = listing.position = 0;
+        struct place place;
+        if ((result = place_find(&place, AT_FDCWD, path, 0)) == 0)
+            result = read_listing(&listing.entries, &place);
+    } else if (listing.index > (size_t)offset) {
+        listing.index = listing.position = 0;
+    }
+    if (result == 0)
+        result = hand_out(&listing, offset, out, room, wide);
+    bool more = result >= 0 && listing.position < listing.entries.used;
+    if (result >= 0)
+        sys(lseek, fd, more ? listing.index : AT_END, SEEK_SET);
+    if (more) {
+        keep(&listing);
+    } else {
+        arena_release(spare);
+        *spare = listing.entries;
+    }
+    return result;
+}
+
+static long list_descriptors(int fd, long out, unsigned room) {
+    for (;;) {
+        long size = sys(getdents64, fd, out, room), shown = 0;
+        for (long position = 0; position < size;) {
+            struct dirent64 *entry = (struct dirent64 *)(out + position);
+            const char *name = entry->d_name;
+            unsigned short length = entry->d_reclen;
+            if (*name == '.' || !is_own(take_number(&name, 10))) {
+                memmove((char *)out + shown, entry, length);
+                shown += length;
+            }
+            position += length;
+        }
+        if (size <= 0 || shown)
+            return size <= 0 ? size : shown;
+    }
+}
+
+long on_getdents(int fd, long out, unsigned room, bool wide) {
+    char path[PATH_MAX];
+    bool in_workspace;
+    struct stat status;
+    if (is_own(fd))
+        return -EBADF;
+    if (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) || descriptor_path(fd, path, &in_workspace) < 0)
+        return FORWARD;
+    size_t length = strlen(path);
+    if (is_layered(zone_of(path, length)))
+        return list_layers(fd, status.st_ino, path, out, room, wide);
+    bool of_descriptors = after(path, "/proc/") && !strcmp(path + length - 3, "/fd");
+    return of_descriptors && wide ? list_descriptors(fd, out, room) : FORWARD;
+}

@@ -1,0 +1,137 @@
+/* Calls that only ask about a path. */
+#include "../handlers.h"
+#include "place.h"
+
+enum { STATX_SYNC_BITS = 0x6000, STAT_FLAGS = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | AT_NO_AUTOMOUNT | STATX_SYNC_BITS };
+
+/* An open folder is one layer of it, so its path says more. */
+static long descriptor_status(int fd, struct stat *status) {
+    long result = is_own(fd) ? -EBADF : sys(newfstatat, fd, "", status, AT_EMPTY_PATH);
+    if (result < 0)
+        return result;
+    char path[PATH_MAX];
+    bool in_workspace;
+    struct place place;
+    if (S_ISDIR(status->st_mode) && descriptor_path(fd, path, &in_workspace) == 0 &&
+        place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) && is_layered(place.zone))
+        *status = place_status(&place);
+    else
+        identity_restore(status);
+    return 0;
+}
+
+/* `*real` is left naming the file, for a second look. */
+static long find_status(int folder, long address, int flags, struct place *place, struct real *real, struct stat *status) {
+    if (flags & ~STAT_FLAGS)
+        return -EINVAL;
+    char path[PATH_MAX];
+    long result = address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
+    if (result == 0 && flags & AT_EMPTY_PATH) {
+        *real = (struct real){folder, ""};
+        return descriptor_status(folder, status);
+    }
+    if (result < 0 || (result = place_find(place, folder, path, lookup_flags(flags))) < 0)
+        return result;
+    *real = place_real(place);
+    *status = place_status(place);
+    return 0;
+}
+
+long on_stat(int folder, long address, long out, int flags) {
+    struct place place;
+    struct real real;
+    struct stat status;
+    long result = find_status(folder, address, flags, &place, &real, &status);
+    return result < 0 ? result : guest_write(out, &status, sizeof status);
+}
+
+long on_fstat(int fd, long out) {
+    struct stat status;
+    long result = fd < 0 ? -EBADF : descriptor_status(fd, &status);
+    return result < 0 ? result : guest_write(out, &status, sizeof status);
+}
+
+long on_statx(int folder, long address, int flags, unsigned wanted, long out) {
+    struct place place;
+    struct real real;
+    struct stat status;
+    long result = find_status(folder, address, flags, &place, &real, &status);
+    if (result < 0)
+        return result;
+    flags |= *real.path && !place.is_magic ? AT_SYMLINK_NOFOLLOW : 0;
+    if ((result = sys(statx, real.folder, real.path, flags, wanted, out)) < 0)
+        return result;
+    struct statx *given = (struct statx *)out;
+    given->stx_ino = status.st_ino;
+    given->stx_dev_major = (status.st_dev >> 8 & 0xfff) | (status.st_dev >> 32 & ~0xfffu);
+    given->stx_dev_minor = (status.st_dev & 0xff) | (status.st_dev >> 12 & 0xffffff00u);
+    given->stx_uid = status.st_uid;
+    given->stx_gid = status.st_gid;
+    if (S_ISDIR(status.st_mode)) {
+        given->stx_mode = status.st_mode;
+        given->stx_nlink = status.st_nlink;
+        given->stx_mtime = (struct statx_timestamp){.tv_sec = status.st_mtim.tv_sec, .tv_nsec = status.st_mtim.tv_nsec};
+        given->stx_ctime = (struct statx_timestamp){.tv_sec = status.st_ctim.tv_sec, .tv_nsec = status.st_ctim.tv_nsec};
+    }
+    return 0;
+}
+
+long on_statfs(long address, long out) {
+    struct place place;
+    char path[PATH_MAX + 32];
+    long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
+    if (result < 0)
+        return result;
+    if (place.on_host && S_ISDIR(place.host_status.st_mode))
+        place.layer = HOST;
+    return sys(statfs, real_through_proc(path, place_real(&place)), out);
+}
+
+long on_access(int folder, long address, int mode, int flags) {
+    if (mode & ~7 || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH))
+        return -EINVAL;
+    struct place place;
+    long result = place_find_guest(&place, folder, address, lookup_flags(flags));
+    if (result < 0 || mode == F_OK || S_ISLNK(place.status.st_mode))
+        return result;
+    result = place_access(&place, mode, flags);
+    return result == 0 && mode & W_OK && place.zone == ZONE_READ_ONLY ? -EROFS : result;
+}
+
+long on_readlink(int folder, long address, long out, int room) {
+    char target[PATH_MAX];
+    struct place place;
+    long result = room <= 0 ? -EINVAL : guest_string(target, address, sizeof target);
+    if (result == 0)
+        return FORWARD; /* of a descriptor that is open on the link itself */
+    if (result < 0 || (result = place_find(&place, folder, target, 0)) < 0)
+        return result;
+    long length = S_ISLNK(place.status.st_mode) ? place_read_link(&place, target) : -EINVAL;
+    if (length < 0)
+        return length;
+    length = length < room ? length : room;
+    return guest_write(out, target, length) ?: length;
+}
+
+/* The kernel's working directory is one layer of the guest's, and serves to remember its path. */
+long on_chdir(long address) {
+    struct place place;
+    char path[PATH_MAX + 32];
+    long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
+    if (result == 0 && place.zone == ZONE_CLOSED_FOLDER)
+        return -EACCES;
+    return result < 0 ? result : sys(chdir, real_through_proc(path, place_real(&place)));
+}
+
+long on_getcwd(long out, size_t room) {
+    char path[PATH_MAX];
+    bool in_workspace;
+    struct place place;
+    long result = descriptor_path(AT_FDCWD, path, &in_workspace);
+    if (result < 0)
+        return result;
+    if (!in_workspace && place_find(&place, AT_FDCWD, path, 0) == -ENOENT)
+        return -ENOENT;
+    size_t size = strlen(path) + 1;
+    return size > room ? -ERANGE : guest_write(out, path, size) ?: (long)size;
+}

@@ -1,0 +1,367 @@
+/* Path lookup across the two layers: see path_resolution(7). */
+#include <linux/openat2.h>
+
+#include "../handlers.h"
+#include "place.h"
+
+enum { MAX_LINKS = 40, GO_ON = 1 };
+
+struct walk {
+    struct place *place;
+    enum lookup flags;
+    char *rest; /* what is left to walk. It lies at the end of `pending`, so links fit before it */
+    char pending[3 * PATH_MAX];
+    size_t floor;     /* the length of the folder that BENEATH and IN_ROOT keep to */
+    size_t upper_end; /* how much of the path is known to be folders in the tree */
+    size_t host_end;  /* likewise on the host */
+    int links;
+};
+
+enum lookup lookup_flags(int at_flags) {
+    return (at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) | (at_flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
+}
+
+static void cut(struct place *place, size_t length) {
+    place->length = length;
+    place->path[length] = 0;
+}
+
+static long append(struct place *place, const char *name, size_t length) {
+    if (length > NAME_MAX || place->length + length + 1 >= PATH_MAX - PREFIX_LENGTH)
+        return -ENAMETOOLONG;
+    if (place->length > 1)
+        place->path[place->length++] = '/';
+    memcpy(place->path + place->length, name, length);
+    cut(place, place->length + length);
+    return 0;
+}
+
+static size_t name_length(const char *text) {
+    size_t length = 0;
+    while (text[length] && text[length] != '/')
+        length++;
+    return length;
+}
+
+static int count_dots(const char *name, size_t length) {
+    return length <= 2 && name[0] == '.' && name[length - 1] == '.' ? length : 0;
+}
+
+static bool is_marked_deleted(struct place *place) {
+    struct real upper = place_upper(place);
+    return S_ISLNK(place->status.st_mode) && (size_t)place->status.st_size == strlen(shared->whiteout) &&
+           is_whiteout(upper.folder, upper.path);
+}
+
+/* lstat that fails with ELOOP if a symlink lies on the way. */
+static long probe(struct real real, struct stat *status) {
+    struct open_how how = {O_PATH | O_NOFOLLOW | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS};
+    long fd = sys(openat2, real.folder, real.path, &how, sizeof how);
+    if (fd < 0)
+        return fd;
+    long result = sys(fstat, fd, status);
+    sys(close, fd);
+    return result;
+}
+
+static bool is_upper_parent(struct place *place) {
+    struct stat status;
+    size_t length = parent_length(place);
+    char kept = place->path[length];
+    place->path[length] = 0;
+    bool found = probe(place_upper(place), &status) == 0 && S_ISDIR(status.st_mode);
+    place->path[length] = kept;
+    return found;
+}
+
+/* Most paths hold no symlink and no dots, and the kernel can walk those whole, once a layer. */
+static long find_at_once(struct place *place, const char *path, enum lookup flags) {
+    for (size_t length; *path; path += length + (path[length] == '/')) {
+        length = name_length(path);
+        int dots = length ? count_dots(path, length) : 1;
+        if (dots == 2 || (dots && !path[length]) || (!dots && append(place, path, length) < 0))
+            return GO_ON;
+    }
+    place->zone = zone_of(place->path, place->length);
+    if (place->zone != ZONE_COW && place->zone != ZONE_READ_ONLY)
+        return GO_ON;
+    long upper = probe(place_upper(place), &place->status), host = -ENOENT;
+    if (upper < 0 && upper != -ENOENT)
+        return GO_ON;
+    if (upper < 0 || flags & FOR_NAME || S_ISDIR(place->status.st_mode))
+        host = probe((struct real){AT_FDCWD, place->path}, &place->host_status);
+    if (host < 0 && host != -ENOENT)
+        return GO_ON;
+    place->on_host = host == 0;
+    place->layer = upper == 0 ? UPPER : host == 0 ? HOST : NOWHERE;
+    if (place->layer == NOWHERE && !(flags & FOR_NAME))
+        return -ENOENT;
+    if (place->layer == NOWHERE)
+        return (place->parent_upper = is_upper_parent(place)) ? 0 : GO_ON;
+    if (place->layer == HOST)
+        place->status = place->host_status;
+    place->parent_upper = place->layer == UPPER;
+    bool is_link = S_ISLNK(place->status.st_mode);
+    if (is_link && (flags & FOLLOW || (place->layer == UPPER && is_marked_deleted(place))))
+        return GO_ON;
+    return place->ends_in_slash && !S_ISDIR(place->status.st_mode) ? GO_ON : 0;
+}
+
+static long look(struct real real, struct stat *status) {
+    return sys(newfstatat, real.folder, real.path, status, AT_SYMLINK_NOFOLLOW);
+}
+
+/* Looks at the last name of `place`. Its folder has been walked, so nothing above is a link. */
+static long examine(struct walk *walk) {
+    struct place *place = walk->place;
+    size_t parent = parent_length(place);
+    place->zone = zone_of(place->path, place->length);
+    place->parent_upper = walk->upper_end >= parent;
+    place->layer = NOWHERE;
+    place->deleted = place->on_host = false;
+    bool host_is_open = walk->host_end >= parent;
+    walk->upper_end = walk->upper_end < parent ? walk->upper_end : parent;
+    walk->host_end = walk->host_end < parent ? walk->host_end : parent;
+
+    long result = -ENOENT;
+    if (!is_layered(place->zone)) {
+        result = look(place_real(place), &place->status);
+        place->layer = result == 0 ? HOST : NOWHERE;
+        walk->host_end = place->length;
+        return result == -ENOENT ? 0 : result;
+    }
+    if (place->parent_upper && (result = look(place_upper(place), &place->status)) == 0) {
+        place->deleted = is_marked_deleted(place);
+        place->layer = place->deleted ? NOWHERE : UPPER;
+    } else if (result != -ENOENT) {
+        return result;
+    }
+    bool is_folder = place->layer == UPPER && S_ISDIR(place->status.st_mode);
+    if (is_folder)
+        walk->upper_end = place->length;
+    bool shadowed = result == 0;
+    if (!host_is_open || place->zone == ZONE_MASKED || (shadowed && !is_folder && !(walk->flags & FOR_NAME)))
+        return 0;
+    result = look((struct real){AT_FDCWD, place->path}, &place->host_status);
+    place->on_host = result == 0;
+    if (place->on_host && S_ISDIR(place->host_status.st_mode))
+        walk->host_end = place->length;
+    if (place->on_host && !shadowed) {
+        place->layer = HOST;
+        place->status = place->host_status;
+    }
+    return result == -ENOENT || shadowed ? 0 : result;
+}
+
+static long push(struct walk *walk, const char *text) {
+    size_t length = strlen(text);
+    if (length + 1 > (size_t)(walk->rest - walk->pending))
+        return -ENAMETOOLONG;
+    walk->rest -= length;
+    memcpy(walk->rest, text, length);
+    return 0;
+}
+
+/* For /proc/PID/NAME and /proc/PID/task/TID/NAME, returns NAME. */
+static const char *in_process(const char *path, long *pid) {
+    const char *start = after(path, "/proc/"), *rest = start;
+    if (!rest)
+        return NULL;
+    *pid = take_number(&rest, 10);
+    const char *task = after(rest, "/task/");
+    if (task) {
+        take_number(&task, 10);
+        rest = task;
+    }
+    return rest > start && *rest == '/' ? rest + 1 : NULL;
+}
+
+long place_read_link(struct place *place, char target[PATH_MAX]) {
+    long pid, length;
+    const char *name = in_process(place->path, &pid);
+    if (name && !strcmp(name, "exe") && pid == sys(getpid))
+        return put_text(target, this_thread()->process->executable) - target;
+    struct real real = place_real(place);
+    if ((length = sys(readlinkat, real.folder, real.path, target, PATH_MAX - 1)) < 0)
+        return length;
+    target[length] = 0;
+    return name && path_to_guest(target) ? (long)strlen(target) : length;
+}
+
+/* A descriptor's link leads to the open file itself, which may have no path, or not this one any
+ * more. But a host file that is open only for reading must be changed through its path. */
+static bool stays_magic(struct place *place, const char *name, enum lookup flags) {
+    struct stat file;
+    if (!after(name, "fd/") && !after(name, "ns/"))
+        return false;
+    if (sys(stat, place->path, &file) < 0 || S_ISDIR(file.st_mode))
+        return false;
+    bool is_writable = place->status.st_mode & S_IWUSR;
+    if (flags & FOR_CHANGE && S_ISREG(file.st_mode) && file.st_nlink && !is_writable)
+        return false;
+    place->status = file;
+    return place->is_magic = true;
+}
+
+/* Returns GO_ON with the target in front of what is left. */
+static long follow(struct walk *walk, bool is_last) {
+    struct place *place = walk->place;
+    long pid;
+    const char *magic = in_process(place->path, &pid);
+    if (++walk->links > MAX_LINKS || walk->flags & NO_SYMLINKS || (magic && walk->flags & NO_MAGIC_LINKS))
+        return -ELOOP;
+    if (magic && walk->flags & (BENEATH | IN_ROOT))
+        return -EXDEV;
+    if (magic && is_last && stays_magic(place, magic, walk->flags))
+        return 0;
+    char target[PATH_MAX];
+    long result = place_read_link(place, target);
+    if (result == -EINVAL || result == -ENOENT) /* replaced just now: look again */
+        put_text(target, place->path + parent_length(place) + (parent_length(place) > 1));
+    else if (result < 0)
+        return result;
+    if (magic && result > 0 && target[0] != '/')
+        return -ENOTDIR;
+    if (target[0] == '/' && walk->flags & BENEATH)
+        return -EXDEV;
+    cut(place, target[0] != '/' ? parent_length(place) : walk->flags & IN_ROOT ? walk->floor : 1);
+    return (result = push(walk, target)) < 0 ? result : GO_ON;
+}
+
+static long go_up(struct walk *walk) {
+    struct place *place = walk->place;
+    if (place->length > walk->floor)
+        cut(place, parent_length(place));
+    else if (walk->flags & BENEATH)
+        return -EXDEV;
+    return 0;
+}
+
+static long examine_folder(struct walk *walk) {
+    struct place *place = walk->place;
+    if (place->length == 1)
+        walk->upper_end = walk->host_end = 1;
+    long result = examine(walk);
+    return result < 0 ? result : place->layer == NOWHERE ? -ENOENT : 0;
+}
+
+/* Walks what is left, a name at a time. */
+static long walk_on(struct walk *walk) {
+    struct place *place = walk->place;
+    for (;;) {
+        while (*walk->rest == '/')
+            walk->rest++;
+        if (!*walk->rest)
+            return examine_folder(walk);
+        const char *name = walk->rest;
+        size_t length = name_length(name);
+        walk->rest += length;
+        const char *next = walk->rest;
+        while (*next == '/')
+            next++;
+        bool is_last = !*next, slash = *walk->rest == '/';
+        dev_t device = walk->flags & NO_XDEV ? place_status(place).st_dev : 0;
+        long result = 0;
+        if ((place->dots = count_dots(name, length))) {
+            if (place->length > 1 && (result = examine_folder(walk)) == 0)
+                result = place_access(place, X_OK, AT_EACCESS);
+            if (result < 0 || (place->dots == 2 && (result = go_up(walk)) < 0))
+                return result;
+            continue;
+        }
+        if ((result = append(place, name, length)) < 0 || (result = examine(walk)) < 0)
+            return result;
+        place->ends_in_slash = is_last && slash;
+        if (place->layer == NOWHERE)
+            return is_last && walk->flags & FOR_NAME ? 0 : -ENOENT;
+        if (walk->flags & NO_XDEV && S_ISDIR(place->status.st_mode) && place_status(place).st_dev != device)
+            return -EXDEV;
+        /* Calls that make or remove a name never follow it, not even for a slash. */
+        bool keeps_name = is_last && !(walk->flags & FOLLOW) && (!slash || walk->flags & FOR_NAME);
+        if (S_ISLNK(place->status.st_mode) && !keeps_name) {
+            if ((result = follow(walk, is_last && !slash)) != GO_ON)
+                return result;
+        } else if (is_last && (!slash || walk->flags & FOR_NAME)) {
+            return 0;
+        } else if (!S_ISDIR(place->status.st_mode)) {
+            return -ENOTDIR;
+        } else if (place->zone == ZONE_CLOSED_FOLDER && !is_last) {
+            return -EACCES;
+        } else if (is_last) {
+            return 0;
+        }
+    }
+}
+
+static void reset(struct place *place) {
+    place->path[0] = '/';
+    cut(place, 1);
+    place->on_host = place->deleted = place->parent_upper = place->is_magic = false;
+    place->layer = NOWHERE;
+    place->dots = 0;
+}
+
+long place_find(struct place *place, int folder, const char *path, enum lookup flags) {
+    char start[PATH_MAX];
+    struct walk walk;
+    if (!*path) {
+        if (!(flags & EMPTY_PATH))
+            return -ENOENT;
+        if (folder != AT_FDCWD && (is_own(folder) || sys(fcntl, folder, F_GETFD) < 0))
+            return -EBADF;
+        put_number(put_text(start, "/proc/thread-self/fd/"), (unsigned)folder, 10);
+        return place_find(place, AT_FDCWD, folder == AT_FDCWD ? "." : start, flags | FOLLOW);
+    }
+    bool is_confined = flags & (BENEATH | IN_ROOT), in_workspace;
+    if (*path == '/' && flags & BENEATH)
+        return -EXDEV;
+    long result = 0;
+    start[0] = 0;
+    if (*path != '/' || is_confined)
+        result = is_own(folder) ? -EBADF : descriptor_path(folder, start, &in_workspace);
+    if (result < 0)
+        return result;
+
+    walk.place = place;
+    walk.flags = flags;
+    walk.links = 0;
+    walk.floor = walk.upper_end = walk.host_end = 1;
+    walk.rest = walk.pending + sizeof walk.pending - 1;
+    *walk.rest = 0;
+    if (flags & (NO_XDEV | BENEATH | IN_ROOT) && start[0]) {
+        /* The way to the starting folder is not the caller's concern. */
+        walk.flags = FOLLOW;
+        reset(place);
+        push(&walk, "/");
+        push(&walk, start);
+        if ((result = walk_on(&walk)) < 0)
+            return result;
+        walk.flags = flags;
+        walk.floor = is_confined ? place->length : 1;
+        walk.rest += strlen(walk.rest);
+        push(&walk, path);
+        return walk_on(&walk);
+    }
+    push(&walk, path);
+    if (start[0]) {
+        push(&walk, "/");
+        push(&walk, start);
+    } else if (after(path, shared->workspace)) { /* as read in /proc/self/maps */
+        path_to_guest(walk.rest);
+    }
+    reset(place);
+    place->ends_in_slash = walk.rest[strlen(walk.rest) - 1] == '/';
+    if (!(flags & NO_XDEV) && (result = find_at_once(place, walk.rest, flags)) != GO_ON)
+        return result;
+    reset(place);
+    if (flags & NO_XDEV)
+        examine_folder(&walk);
+    return walk_on(&walk);
+}
+
+long place_find_guest(struct place *place, int folder, long address, enum lookup flags) {
+    char path[PATH_MAX];
+    path[0] = 0;
+    long result = address || !(flags & EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
+    return result < 0 ? result : place_find(place, folder, path, flags);
+}

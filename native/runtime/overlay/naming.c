@@ -1,0 +1,248 @@
+/* Making, removing and renaming names. */
+#include <linux/fs.h>
+
+#include "../handlers.h"
+#include "place.h"
+
+static bool is_closed(const struct place *place) {
+    return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER;
+}
+
+/* The supervisor acts with its own rights, so the guest's are checked here first. */
+static long may_change_folder(const struct place *place) {
+    char path[PATH_MAX];
+    size_t length = parent_length(place);
+    memcpy(path, place->path, length);
+    path[length] = 0;
+    struct place folder;
+    long result = place_find(&folder, AT_FDCWD, path, 0);
+    if (result < 0 || (result = place_access(&folder, W_OK | X_OK, AT_EACCESS)) < 0)
+        return result;
+    struct stat above = place_status(&folder);
+    if (place->layer == NOWHERE || !(above.st_mode & S_ISVTX))
+        return 0;
+    uid_t user = sys(geteuid);
+    return user == 0 || user == above.st_uid || user == place_status(place).st_uid ? 0 : -EPERM;
+}
+
+static long ensure_parent(struct place *place) {
+    if (place->parent_upper || !is_layered(place->zone))
+        return 0;
+    long result = may_change_folder(place);
+    if (result < 0)
+        return result;
+    char path[PATH_MAX];
+    size_t length = parent_length(place);
+    memcpy(path, place->path, length);
+    path[length] = 0;
+    return broker_ask((struct request){ASK_COPY_UP, path});
+}
+
+static struct real where_to_make(struct place *place) {
+    return is_layered(place->zone) ? place_upper(place) : place_real(place);
+}
+
+/* The whiteout must give way in one step, or the host's file would show for a moment. So the
+ * entry is made elsewhere, and the supervisor puts it in place. */
+static long create_over_whiteout(struct place *place, maker *make, void *details, bool gives_descriptor) {
+    static uint64_t made;
+    char spare[80], *name = put_text(spare, "work/spare/");
+    char *end = put_text(put_number(name, sys(gettid), 10), "-");
+    put_number(end, __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) ^ __builtin_ia32_rdtsc() << 16, 16);
+    long result = may_change_folder(place);
+    if (result < 0 || (result = make((struct real){own(OWN_WORKSPACE), spare}, details)) < 0)
+        return result;
+    long placed = broker_ask((struct request){ASK_PLACE, name, place->path});
+    if (placed < 0 && gives_descriptor)
+        sys(close, result);
+    return placed < 0 ? placed : result;
+}
+
+long place_create(struct place *place, maker *make, void *details, bool gives_descriptor) {
+    if (place->layer != NOWHERE)
+        return -EEXIST;
+    if (place->zone == ZONE_READ_ONLY)
+        return -EROFS;
+    if (place->deleted)
+        return create_over_whiteout(place, make, details, gives_descriptor);
+    long result = ensure_parent(place);
+    return result < 0 ? result : make(where_to_make(place), details);
+}
+
+static long create(int folder, long address, bool is_folder, maker *make, void *details) {
+    struct place place;
+    long result = place_find_guest(&place, folder, address, FOR_NAME);
+    if (result < 0)
+        return result;
+    if (place.layer == NOWHERE && place.ends_in_slash && !is_folder)
+        return -ENOENT;
+    return place_create(&place, make, details, false);
+}
+
+static long make_folder(struct real where, void *mode) {
+    return sys(mkdirat, where.folder, where.path, *(mode_t *)mode);
+}
+
+long on_mkdir(int folder, long path, mode_t mode) {
+    return create(folder, path, true, make_folder, &mode);
+}
+
+static long make_node(struct real where, void *mode) {
+    return sys(mknodat, where.folder, where.path, *(mode_t *)mode, 0);
+}
+
+long on_mknod(int folder, long path, mode_t mode) {
+    return S_ISCHR(mode) || S_ISBLK(mode) ? -EPERM : create(folder, path, false, make_node, &mode);
+}
+
+static long make_symlink(struct real where, void *target) {
+    return sys(symlinkat, target, where.folder, where.path);
+}
+
+long on_symlink(long address, int folder, long path) {
+    char target[PATH_MAX];
+    long length = guest_string(target, address, sizeof target);
+    if (length <= 0)
+        return length ?: -ENOENT;
+    return strcmp(target, shared->whiteout) ? create(folder, path, false, make_symlink, target) : -EINVAL;
+}
+
+static long make_link(struct real where, void *details) {
+    struct place *old = details;
+    struct real real = place_real(old);
+    return sys(linkat, real.folder, real.path, where.folder, where.path, old->is_magic ? AT_SYMLINK_FOLLOW : 0);
+}
+
+/* Zones are as mounts: no link or rename leads from one into another. */
+static bool is_same_mount(const struct place *one, const struct place *other) {
+    enum zone first = one->zone == ZONE_MASKED ? ZONE_COW : one->zone;
+    return first == (other->zone == ZONE_MASKED ? ZONE_COW : other->zone);
+}
+
+long on_link(int old_folder, long old_path, int new_folder, long new_path, int flags) {
+    if (flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH))
+        return -EINVAL;
+    enum lookup lookup = (flags & AT_SYMLINK_FOLLOW ? FOLLOW : 0) | (flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
+    struct place old, new;
+    long result = place_find_guest(&old, old_folder, old_path, lookup | FOR_CHANGE);
+    if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0)
+        return result;
+    if (new.layer != NOWHERE || new.ends_in_slash)
+        return new.layer != NOWHERE ? -EEXIST : -ENOENT;
+    if (new.zone == ZONE_READ_ONLY)
+        return -EROFS;
+    if (!old.is_magic && !is_same_mount(&old, &new))
+        return -EXDEV;
+    if (S_ISDIR(old.status.st_mode))
+        return may_change_folder(&new) ?: -EPERM;
+    if (old.layer == HOST && old.zone == ZONE_COW) {
+        uid_t user = sys(geteuid);
+        if (user != 0 && user != old.status.st_uid && place_access(&old, R_OK | W_OK, AT_EACCESS) < 0)
+            return -EPERM;
+        if ((result = place_copy_up(&old, false)) < 0)
+            return result;
+    }
+    result = place_create(&new, make_link, &old, false);
+    /* Landlock's first ABI refuses every link between folders. */
+    if (result == -EXDEV && old.layer == UPPER && (result = may_change_folder(&new)) == 0)
+        result = broker_ask((struct request){ASK_LINK, old.path, new.path});
+    return result;
+}
+
+static bool is_private(const struct place *place) {
+    return !is_layered(place->zone) || (!place->on_host && !place->deleted);
+}
+
+long on_unlink(int folder, long address, int flags) {
+    struct place place;
+    long result = flags & ~AT_REMOVEDIR ? -EINVAL : place_find_guest(&place, folder, address, FOR_NAME);
+    if (result < 0)
+        return result;
+    if (place.dots || place.length == 1)
+        return !flags ? -EISDIR : place.dots == 2 ? -ENOTEMPTY : place.dots ? -EINVAL : -EBUSY;
+    if (place.zone == ZONE_READ_ONLY)
+        return -EROFS;
+    if (place.layer == NOWHERE)
+        return -ENOENT;
+    if (place.ends_in_slash && !flags)
+        return S_ISDIR(place.status.st_mode) ? -EISDIR : -ENOTDIR;
+    if (is_closed(&place))
+        return -EBUSY;
+    if (is_private(&place)) {
+        struct real real = place_real(&place);
+        result = sys(unlinkat, real.folder, real.path, flags);
+        if (result == 0)
+            identity_retire(&place.status);
+        /* It may hold nothing but whiteouts, if the host's folder has gone since. */
+        if (result != -ENOTEMPTY || !is_layered(place.zone))
+            return result;
+    }
+    return may_change_folder(&place) ?: broker_ask((struct request){ASK_REMOVE, place.path, .numbers = {flags != 0}});
+}
+
+static bool is_within(const struct place *inner, const struct place *outer) {
+    return inner->length > outer->length && inner->path[outer->length] == '/' && after(inner->path, outer->path);
+}
+
+/* The checks that the kernel makes before it looks at permissions, in its order. */
+static long check_rename(const struct place *old, const struct place *new, unsigned flags) {
+    bool exchanges = flags & RENAME_EXCHANGE;
+    if (!is_same_mount(old, new) && !is_closed(old) && !is_closed(new))
+        return -EXDEV;
+    if (old->dots || old->length == 1)
+        return -EBUSY;
+    if (new->dots || new->length == 1)
+        return flags & RENAME_NOREPLACE ? -EEXIST : -EBUSY;
+    if (old->zone == ZONE_READ_ONLY)
+        return -EROFS;
+    if (old->layer == NOWHERE || (exchanges && new->layer == NOWHERE))
+        return -ENOENT;
+    if (flags & RENAME_NOREPLACE && new->layer != NOWHERE)
+        return -EEXIST;
+    if (exchanges && new->ends_in_slash && !S_ISDIR(new->status.st_mode))
+        return -ENOTDIR;
+    if (!S_ISDIR(old->status.st_mode) && (old->ends_in_slash || (new->ends_in_slash && !exchanges)))
+        return -ENOTDIR;
+    if (is_within(new, old) || is_within(old, new))
+        return is_within(new, old) || exchanges ? -EINVAL : -ENOTEMPTY;
+    return is_closed(old) || is_closed(new) ? -EBUSY : 0;
+}
+
+static long may_rename(struct place *old, struct place *new, bool exchanges) {
+    long result = may_change_folder(old) ?: may_change_folder(new);
+    bool is_folder = S_ISDIR(old->status.st_mode);
+    bool onto_folder = new->layer != NOWHERE && S_ISDIR(new->status.st_mode);
+    if (result == 0 && !exchanges && new->layer != NOWHERE && is_folder != onto_folder)
+        return is_folder ? -ENOTDIR : -EISDIR;
+    size_t length = parent_length(old);
+    if (result < 0 || (length == parent_length(new) && !memcmp(old->path, new->path, length)))
+        return result;
+    /* A folder that gets a new parent has its .. rewritten. */
+    result = is_folder ? place_access(old, W_OK, AT_EACCESS) : 0;
+    return result == 0 && exchanges && onto_folder ? place_access(new, W_OK, AT_EACCESS) : result;
+}
+
+long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
+    if (flags > RENAME_EXCHANGE)
+        return -EINVAL;
+    struct place old, new;
+    long result = place_find_guest(&old, old_folder, old_path, FOR_NAME);
+    if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0 ||
+        (result = check_rename(&old, &new, flags)) < 0)
+        return result;
+    if (new.layer == old.layer && new.status.st_ino == old.status.st_ino && new.status.st_dev == old.status.st_dev)
+        return 0;
+    if (is_private(&old) && is_private(&new)) {
+        if ((result = ensure_parent(&new)) < 0)
+            return result;
+        struct real from = place_real(&old), to = where_to_make(&new);
+        result = sys(renameat2, from.folder, from.path, to.folder, to.path, flags);
+        if (result == 0 && new.layer == UPPER && flags != RENAME_EXCHANGE)
+            identity_retire(&new.status);
+        /* As in `on_link` and `on_unlink`. */
+        if ((result != -EXDEV && result != -ENOTEMPTY) || !is_layered(old.zone))
+            return result;
+    }
+    return may_rename(&old, &new, flags == RENAME_EXCHANGE)
+               ?: broker_ask((struct request){ASK_RENAME, old.path, new.path, .numbers = {flags}});
+}

@@ -1,0 +1,112 @@
+/* Zones, and the ways between a guest's path and the kernel's. */
+#include "place.h"
+
+static const char *rule_path(const struct rule *rule) {
+    return (const char *)shared->rules + rule->path;
+}
+
+/* The rules are sorted with the longest first. */
+enum zone zone_of(const char *path, size_t length) {
+    const struct rule *end = shared->rules + shared->rule_count;
+    for (const struct rule *rule = shared->rules; rule < end; rule++) {
+        size_t size = rule->length;
+        if (size > length || (size < length && path[size] != '/'))
+            continue;
+        if (!size || (path[size - 1] == rule_path(rule)[size - 1] && !memcmp(path, rule_path(rule), size)))
+            return rule->zone;
+    }
+    return ZONE_COW;
+}
+
+bool zone_varies_in(const char *folder, size_t length) {
+    length = length == 1 ? 0 : length;
+    const struct rule *end = shared->rules + shared->rule_count;
+    for (const struct rule *rule = shared->rules; rule < end && rule->length > length; rule++)
+        if (rule_path(rule)[length] == '/' && !memcmp(folder, rule_path(rule), length))
+            return true;
+    return false;
+}
+
+struct real place_upper(struct place *place) {
+    memcpy(place->prefix, place->zone == ZONE_PRIVATE ? "work" : "tree", PREFIX_LENGTH);
+    return (struct real){own(OWN_WORKSPACE), (char *)place + offsetof(struct place, prefix)};
+}
+
+struct real place_real(struct place *place) {
+    if (place->zone == ZONE_CLOSED_FILE)
+        return (struct real){own(OWN_WORKSPACE), "work/closed-file"};
+    if (place->zone == ZONE_CLOSED_FOLDER)
+        return (struct real){own(OWN_WORKSPACE), "work/closed-folder"};
+    if (place->layer == UPPER || place->zone == ZONE_PRIVATE)
+        return place_upper(place);
+    return (struct real){AT_FDCWD, place->path};
+}
+
+char *real_through_proc(char *out, struct real real) {
+    char *end = out;
+    if (real.folder != AT_FDCWD)
+        end = put_text(put_number(put_text(out, "/proc/self/fd/"), real.folder, 10), *real.path ? "/" : "");
+    put_text(end, real.path);
+    return out;
+}
+
+bool path_to_guest(char *path) {
+    const char *inside = after(path, shared->workspace), *rest = NULL;
+    if (inside)
+        rest = after(inside, "/tree") ?: after(inside, "/work");
+    if (!rest || (*rest && *rest != '/'))
+        return false;
+    put_text(path, *rest ? rest : "/");
+    return true;
+}
+
+long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
+    static const char deleted[] = " (deleted)";
+    long length;
+    if (fd == AT_FDCWD) {
+        length = sys(getcwd, path, PATH_MAX) - 1;
+        if (length < 0)
+            return length + 1;
+    } else {
+        char link[48];
+        put_number(put_text(link, "/proc/thread-self/fd/"), (unsigned)fd, 10);
+        length = sys(readlink, link, path, PATH_MAX - 1);
+        if (length < 0)
+            return length == -ENOENT ? -EBADF : length;
+        path[length] = 0;
+        struct stat status;
+        size_t mark = sizeof deleted - 1;
+        if ((size_t)length > mark && !strcmp(path + length - mark, deleted) &&
+            (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) || !status.st_nlink))
+            return -ENOENT;
+    }
+    if (path[0] != '/')
+        return -ENOTDIR;
+    *in_workspace = path_to_guest(path);
+    return 0;
+}
+
+bool is_whiteout(int folder, const char *path) {
+    char target[sizeof shared->whiteout];
+    long length = sys(readlinkat, folder, path, target, sizeof target - 1);
+    if (length < 0)
+        return false;
+    target[length] = 0;
+    return !strcmp(target, shared->whiteout);
+}
+
+size_t parent_length(const struct place *place) {
+    size_t length = place->length;
+    while (length > 1 && place->path[--length] != '/') {
+    }
+    return length;
+}
+
+long place_access(struct place *place, int mode, int flags) {
+    struct real real = place_real(place);
+    long result = flags & AT_EACCESS ? sys(faccessat2, real.folder, real.path, mode, AT_EACCESS) : -ENOSYS;
+    /* Some container profiles answer calls that they don't know with EPERM. */
+    if (result == -ENOSYS || result == -EPERM)
+        result = sys(faccessat, real.folder, real.path, mode);
+    return result;
+}

@@ -1,0 +1,95 @@
+/* The copy-on-write view: where a guest's path really is.
+ *
+ * The *upper* layer is the workspace's tree, which mirrors host paths. A symlink with the target
+ * `shared->whiteout` marks a deletion. A folder that both layers have shows the entries of both.
+ *
+ * The runtime keeps no state about paths, so any number of processes can work at once. A name
+ * that the host does not have is made and removed right here, by the kernel's own atomic calls.
+ * Any change to a name that the host has goes to the supervisor, which takes them in turn. */
+#pragma once
+
+#include "../broker.h"
+#include "../call.h"
+
+enum layer { NOWHERE, HOST, UPPER };
+
+enum lookup {
+    /* The first six are openat2's RESOLVE_*. */
+    NO_XDEV = 1,
+    NO_MAGIC_LINKS = 2,
+    NO_SYMLINKS = 4,
+    BENEATH = 8,
+    IN_ROOT = 16,
+    CACHED = 32,
+    FOLLOW = 1 << 8,      /* a symlink at the end */
+    EMPTY_PATH = 1 << 9,  /* an empty path means the descriptor itself */
+    FOR_NAME = 1 << 10,   /* the name is to be made or removed, and need not exist */
+    FOR_CHANGE = 1 << 11, /* the file is to be changed */
+};
+
+enum { PREFIX_LENGTH = 4 };
+
+struct place {
+    char prefix[PREFIX_LENGTH]; /* makes `path` relative to the workspace's folder */
+    char path[PATH_MAX];        /* as the guest sees it: absolute, with no symlink */
+    size_t length;
+    enum zone zone;
+    enum layer layer;
+    struct stat status; /* of the entry in `layer` */
+    bool on_host;       /* the host has the name too. Known for FOR_NAME, and for folders */
+    struct stat host_status;
+    bool deleted;      /* a whiteout stands here */
+    bool parent_upper; /* its folder is known to be in the tree */
+    bool is_magic;     /* a link in /proc to something that has no path: the kernel follows it */
+    bool ends_in_slash;
+    int dots; /* 1 or 2 if it ends in . or .. */
+};
+
+/* A folder and a path to give to the kernel. */
+struct real {
+    int folder;
+    const char *path;
+};
+
+/* lookup.c. Only with FOR_NAME is a missing last name no failure. */
+long place_find(struct place *place, int folder, const char *path, enum lookup flags);
+long place_find_guest(struct place *place, int folder, long address, enum lookup flags);
+enum lookup lookup_flags(int at_flags);
+/* Returns the length. Links in /proc read as the guest would see them. */
+long place_read_link(struct place *place, char target[PATH_MAX]);
+
+/* place.c */
+enum zone zone_of(const char *path, size_t length);
+/* Whether some rule is for a name directly in this folder. */
+bool zone_varies_in(const char *folder, size_t length);
+static inline bool is_layered(enum zone zone) {
+    return zone == ZONE_COW || zone == ZONE_READ_ONLY || zone == ZONE_MASKED;
+}
+struct real place_real(struct place *place);
+struct real place_upper(struct place *place);
+/* A path to the same, for calls that take no folder. `out` needs 32 bytes more than the path. */
+char *real_through_proc(char *out, struct real real);
+/* Turns a path that the kernel gave into the guest's. Returns whether it was in the workspace. */
+bool path_to_guest(char *path);
+/* The guest's path of an open descriptor, or of AT_FDCWD. -ENOTDIR if it has none. */
+long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace);
+bool is_whiteout(int folder, const char *path);
+size_t parent_length(const struct place *place);
+long place_access(struct place *place, int mode, int flags);
+
+/* identity.c */
+/* Makes the status of a file look as it did before it was copied up. */
+void identity_restore(struct stat *status);
+/* Call when the last name of a file in the tree goes, since its inode will be used again. */
+void identity_retire(const struct stat *status);
+struct stat place_status(const struct place *place);
+
+/* opening.c. Opens what exists, where it is. The result is close-on-exec. */
+long place_open(struct place *place, int flags, mode_t mode);
+long place_copy_up(struct place *place, bool without_content);
+/* Copies up the host file that `fd` has open at `place`, and points `fd` at the copy. */
+long descriptor_promote(int fd, struct place *place);
+
+/* naming.c. Makes a new entry with `make`, and returns its result. */
+typedef long maker(struct real where, void *details);
+long place_create(struct place *place, maker *make, void *details, bool gives_descriptor);

@@ -1,0 +1,241 @@
+/* Unix socket addresses are paths, and so go through the view.
+ *
+ * Where Landlock cannot tell the host's sockets from the guests', seccomp refuses connect(2) and
+ * Unix datagram sockets, and the supervisor connects for the guest. */
+#include <poll.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "../handlers.h"
+#include "place.h"
+
+enum { PATH_OFFSET = offsetof(struct sockaddr_un, sun_path), MAX_NAMES = 32, SOCKET_TYPE = 0xf };
+
+struct address {
+    union {
+        struct sockaddr_un local;
+        char bytes[sizeof(struct sockaddr_storage) + 1];
+    };
+    int length;
+};
+
+/* What this process's latest sockets were bound to, as the guest spelled it. */
+static struct name {
+    ino_t socket;
+    struct address address;
+} names[MAX_NAMES];
+static unsigned name_count;
+
+static bool is_brokered(void) {
+    return shared->settings & SETTING_BROKER_CONNECT;
+}
+
+static long read_address(struct address *address, long from, int length) {
+    if (length < 0 || (size_t)length > sizeof(struct sockaddr_storage))
+        return -EINVAL;
+    *address = (struct address){.length = length};
+    return guest_read(address->bytes, from, length);
+}
+
+static bool is_named(const struct address *address) {
+    return address->length > PATH_OFFSET && address->local.sun_family == AF_UNIX &&
+           (size_t)address->length <= sizeof address->local;
+}
+
+static bool is_path(const struct address *address) {
+    return is_named(address) && address->local.sun_path[0];
+}
+
+static const char *path_of(const struct address *address) {
+    return address->bytes + PATH_OFFSET;
+}
+
+/* The supervisor connects only to abstract names that start with this sandbox's own mark. */
+static long mark_abstract(struct address *address) {
+    size_t mark = strlen(shared->abstract);
+    char *name = address->bytes + PATH_OFFSET + 1;
+    if (address->length + mark > sizeof address->local)
+        return -ENAMETOOLONG;
+    memmove(name + mark, name, address->length - PATH_OFFSET - 1);
+    memcpy(name, shared->abstract, mark);
+    address->length += mark;
+    return 0;
+}
+
+static long set_path(struct address *address, struct real real) {
+    char path[PATH_MAX + 32];
+    size_t length = strlen(real_through_proc(path, real));
+    if (length >= sizeof address->local.sun_path)
+        return -ENAMETOOLONG;
+    *address = (struct address){.local.sun_family = AF_UNIX, .length = PATH_OFFSET + length + 1};
+    put_text(address->bytes + PATH_OFFSET, path);
+    return 0;
+}
+
+static long make_socket(struct real where, void *fd) {
+    struct address address;
+    if (set_path(&address, where) == 0)
+        return sys(bind, *(int *)fd, &address, address.length);
+    /* Too long for an address: go by a descriptor of its folder. */
+    char folder[PATH_MAX + PREFIX_LENGTH];
+    char *name = put_text(folder, where.path);
+    while (*name != '/')
+        name--;
+    *name++ = 0;
+    long result = sys(openat, where.folder, folder, O_PATH | O_CLOEXEC), handle = result;
+    if (result >= 0 && (result = set_path(&address, (struct real){handle, name})) == 0)
+        result = sys(bind, *(int *)fd, &address, address.length);
+    sys(close, handle);
+    return result;
+}
+
+long on_bind(int fd, long from, int length) {
+    struct address address;
+    if (read_address(&address, from, length) < 0 || !is_named(&address))
+        return FORWARD;
+    if (!is_path(&address))
+        return is_brokered() ? mark_abstract(&address) ?: sys(bind, fd, &address, address.length) : FORWARD;
+    struct place place;
+    struct stat socket;
+    long result = sys(fstat, fd, &socket);
+    if (result < 0 || (result = place_find(&place, AT_FDCWD, path_of(&address), FOR_NAME)) < 0 ||
+        (result = place_create(&place, make_socket, &fd, false)) < 0)
+        return result == -EEXIST ? -EADDRINUSE : result;
+    address.length = PATH_OFFSET + strlen(path_of(&address)) + 1;
+    names[__atomic_fetch_add(&name_count, 1, __ATOMIC_RELAXED) % MAX_NAMES] = (struct name){socket.st_ino, address};
+    return 0;
+}
+
+/* Finds a socket file. The host's are out of reach, but for those that --socket grants. */
+static long find_socket(struct place *place, const struct address *address) {
+    long result = place_find(place, AT_FDCWD, path_of(address), FOLLOW);
+    if (result < 0 || (result = place_access(place, W_OK, AT_EACCESS)) < 0)
+        return result;
+    return place->layer == HOST && is_layered(place->zone) ? -ECONNREFUSED : 0;
+}
+
+/* Points `address` at the real socket file. Returns a descriptor to close after its use. */
+static long redirect(struct address *address) {
+    struct place place;
+    long handle = find_socket(&place, address) ?: place_open(&place, O_PATH, 0);
+    if (handle >= 0)
+        set_path(address, (struct real){handle, ""});
+    return handle;
+}
+
+static long await_connection(struct call *call, int fd) {
+    struct timeval limit = {0};
+    int error, size = sizeof limit;
+    sys(getsockopt, fd, SOL_SOCKET, SO_SNDTIMEO, &limit, &size);
+    long milliseconds = limit.tv_sec * 1000 + (limit.tv_usec + 999) / 1000;
+    struct pollfd wanted = {fd, POLLOUT, 0};
+    long ready = signals_wait(call, NR_poll, (long)&wanted, 1, milliseconds ?: -1, 0, 0, 0);
+    if (ready <= 0)
+        return ready ?: -EINPROGRESS;
+    size = sizeof error;
+    return sys(getsockopt, fd, SOL_SOCKET, SO_ERROR, &error, &size) ?: -error;
+}
+
+/* The supervisor never waits, so for a blocking socket the waiting is done here. */
+static long connect_by_broker(struct call *call, int fd, struct address *address) {
+    struct place place;
+    struct request request = {ASK_CONNECT, .fd = &fd};
+    long result = is_path(address) ? find_socket(&place, address) : is_named(address) ? mark_abstract(address) : 0;
+    long flags = sys(fcntl, fd, F_GETFL);
+    if (result < 0 || flags < 0 || address->length == 0)
+        return flags < 0 ? flags : result ?: -EINVAL;
+    if (is_path(address)) {
+        request.path = place.path;
+    } else {
+        request.other = address;
+        request.other_length = address->length;
+    }
+    while ((result = broker_ask(request)) == -EAGAIN && !(flags & O_NONBLOCK)) {
+        if ((result = signals_wait(call, NR_poll, 0, 0, 10, 0, 0, 0)) < 0)
+            return result;
+    }
+    bool under_way = result == -EINPROGRESS || result == -EALREADY;
+    return under_way && !(flags & O_NONBLOCK) ? await_connection(call, fd) : result;
+}
+
+long on_connect(struct call *call, int fd, long from, int length) {
+    struct address address;
+    long result = read_address(&address, from, length);
+    if (result < 0)
+        return result;
+    if (is_brokered())
+        return connect_by_broker(call, fd, &address);
+    if (!is_path(&address))
+        return FORWARD;
+    long handle = redirect(&address);
+    if (handle < 0)
+        return handle;
+    result = signals_wait(call, NR_connect, fd, (long)&address, address.length, 0, 0, 0);
+    sys(close, handle);
+    return result;
+}
+
+static long send_to(struct call *call, int fd, struct msghdr *message, int flags) {
+    struct address address;
+    if (!message->msg_name || read_address(&address, (long)message->msg_name, message->msg_namelen) < 0 ||
+        !is_path(&address))
+        return FORWARD;
+    long handle = redirect(&address);
+    if (handle < 0)
+        return handle;
+    message->msg_name = &address;
+    message->msg_namelen = address.length;
+    long result = signals_wait(call, NR_sendmsg, fd, (long)message, flags, 0, 0, 0);
+    sys(close, handle);
+    return result;
+}
+
+long on_sendto(struct call *call) {
+    const long *args = call->args;
+    struct iovec data = {(void *)args[1], args[2]};
+    struct msghdr message = {.msg_name = (void *)args[4], .msg_namelen = args[5], .msg_iov = &data, .msg_iovlen = 1};
+    return send_to(call, args[0], &message, args[3]);
+}
+
+long on_sendmsg(struct call *call, int fd, long from, int flags) {
+    struct msghdr message;
+    return guest_read(&message, from, sizeof message) ?: send_to(call, fd, &message, flags);
+}
+
+/* A connected pair behaves much the same with either type. */
+long on_socketpair(int family, int type, int protocol, long out) {
+    if (!is_brokered() || family != AF_UNIX || (type & SOCKET_TYPE) != SOCK_DGRAM)
+        return FORWARD;
+    return sys(socketpair, family, (type & ~SOCKET_TYPE) | SOCK_SEQPACKET, protocol, out);
+}
+
+static void restore_name(struct address *address, int fd, bool is_own_name) {
+    struct stat socket;
+    char *name = address->bytes + PATH_OFFSET;
+    const char *rest = is_brokered() && !*name ? after(name + 1, shared->abstract) : NULL;
+    if (rest) {
+        address->length -= rest - (name + 1);
+        memmove(name + 1, rest, address->length - PATH_OFFSET - 1);
+    }
+    if (!*name)
+        return;
+    if ((rest = after(name, "/proc/self/fd/"))) {
+        take_number(&rest, 10);
+        if ((rest = after(rest, "/tree") ?: after(rest, "/work")) && *rest == '/')
+            address->length = put_text(name, rest) + 1 - address->bytes;
+    }
+    for (int i = 0; is_own_name && i < MAX_NAMES && (i || sys(fstat, fd, &socket) == 0); i++)
+        if (names[i].socket == socket.st_ino)
+            *address = names[i].address;
+}
+
+long on_getname(long number, int fd, long out, long length_address) {
+    struct address address = {.length = sizeof(struct sockaddr_storage)};
+    int room;
+    if (sys6(number, fd, (long)&address, (long)&address.length, 0, 0, 0) < 0 || !is_named(&address) ||
+        guest_read(&room, length_address, sizeof room) < 0 || room < 0)
+        return FORWARD;
+    restore_name(&address, fd, number == NR_getsockname);
+    return guest_write(out, &address, room < address.length ? room : address.length)
+               ?: guest_write(length_address, &address.length, sizeof address.length);
+}

@@ -1,0 +1,126 @@
+/* From the kernel's exec of the runtime to the guest's first instruction. */
+#include <linux/prctl.h>
+
+#include "broker.h"
+#include "context.h"
+#include "elf_image.h"
+#include "exec.h"
+#include "handlers.h"
+
+extern const Elf64_Dyn _DYNAMIC[] __attribute__((visibility("hidden")));
+extern const char __ehdr_start[] __attribute__((visibility("hidden")));
+
+/* Nobody else is there to relocate the runtime's pointers. */
+static void relocate(void) {
+    const Elf64_Rela *relocations = NULL;
+    size_t size = 0;
+    for (const Elf64_Dyn *entry = _DYNAMIC; entry->d_tag != DT_NULL; entry++) {
+        if (entry->d_tag == DT_RELA)
+            relocations = (const Elf64_Rela *)(__ehdr_start + entry->d_un.d_ptr);
+        if (entry->d_tag == DT_RELASZ)
+            size = entry->d_un.d_val;
+    }
+    for (size_t i = 0; i < size / sizeof *relocations; i++)
+        *(const char **)(__ehdr_start + relocations[i].r_offset) = __ehdr_start + relocations[i].r_addend;
+}
+
+static char name[PATH_MAX + 32];
+
+static void read_handover(char *variable, uint64_t numbers[HANDOVER_COUNT]) {
+    const char *text = variable ? after(variable, HANDOVER_VARIABLE) : NULL;
+    if (!text)
+        die("this program is part of the sandbox; use `chimera run`");
+    struct process *process = this_thread()->process;
+    for (enum own which = 0; which < OWN_COUNT; which++, text++)
+        process->own[which] = take_number(&text, 16);
+    for (enum handover which = 0; which < HANDOVER_COUNT; which++, text++)
+        numbers[which] = take_number(&text, 16);
+    size_t length = numbers[HANDOVER_NAME_LENGTH], whole = strlen(text);
+    if (length > whole || length >= sizeof name || whole - length >= PATH_MAX)
+        die("the runtime was handed a path that is too long");
+    memcpy(name, text, length);
+    put_text(process->executable, text + length);
+    memset(variable, 0, strlen(variable));
+    descriptors_note_lowest();
+}
+
+static _Noreturn void start_first_program(char **argv, char **envp, uint64_t mask) {
+    long result = on_chdir((long)name);
+    bool in_chdir = result < 0;
+    if (!in_chdir)
+        result = exec_search(argv, envp, mask);
+    broker_ask((struct request){ASK_START_FAILED, .numbers = {-result, in_chdir}});
+    for (;;)
+        sys(exit_group, 127);
+}
+
+static struct image load(int fd) {
+    struct elf elf;
+    struct image image;
+    if (elf_read(fd, &elf) < 0 || elf_map(fd, &elf, &image) < 0)
+        die("cannot map the program; is its file system mounted noexec, or is memory short?");
+    sys(close, fd);
+    return image;
+}
+
+/* Also closes the gap that the handover's variable has left in front of the vector. */
+static void describe(char **gap, const struct image *program, uintptr_t interpreter_bias) {
+    const Elf64_auxv_t *from = (Elf64_auxv_t *)(gap + 2);
+    Elf64_auxv_t *to = (Elf64_auxv_t *)(gap + 1), entry;
+    do {
+        entry = *from++;
+        uint64_t *value = &entry.a_un.a_val;
+        if (entry.a_type == AT_PHDR)
+            *value = program->segments;
+        else if (entry.a_type == AT_PHNUM)
+            *value = program->segment_count;
+        else if (entry.a_type == AT_ENTRY)
+            *value = program->entry;
+        else if (entry.a_type == AT_BASE)
+            *value = interpreter_bias;
+        else if (entry.a_type == AT_EXECFN)
+            *value = (uintptr_t)name;
+        *to++ = entry;
+    } while (entry.a_type != AT_NULL);
+}
+
+static const char *last_part(const char *path) {
+    const char *part = path + strlen(path);
+    while (part > path && part[-1] != '/')
+        part--;
+    return part;
+}
+
+/* Returns where the guest starts. */
+uintptr_t runtime_start(long *stack) {
+    relocate();
+    threads_start();
+    char **argv = (char **)stack + 1, **envp = argv + stack[0] + 1, **last = envp;
+    while (last[0] && last[1])
+        last++;
+    uint64_t handed[HANDOVER_COUNT];
+    read_handover(*last, handed);
+    *last = NULL;
+    long mapped = sys(mmap, 0, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), 0);
+    if (failed(mapped))
+        die("the runtime's descriptors were closed behind its back");
+    shared = (struct shared *)mapped;
+    uint64_t mask = handed[HANDOVER_MASK];
+    if (!handed[HANDOVER_PROGRAM])
+        start_first_program(argv, envp, mask);
+
+    struct image program = load(handed[HANDOVER_PROGRAM] - 1), first = program;
+    if (handed[HANDOVER_INTERPRETER])
+        first = load(handed[HANDOVER_INTERPRETER] - 1);
+    describe(last, &program, handed[HANDOVER_INTERPRETER] ? first.bias : 0);
+    if (program.executable_stack)
+        sys(mprotect, (uintptr_t)stack & -(uintptr_t)PAGE, PAGE,
+            PROT_READ | PROT_WRITE | PROT_EXEC | PROT_GROWSDOWN);
+    sys(prctl, PR_SET_NAME, last_part(name));
+
+    catcher_start_process();
+    this_thread()->sigsys_blocked = mask & SIGNAL_BIT(SIGSYS);
+    mask &= ~SIGNAL_BIT(SIGSYS);
+    sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
+    return first.entry;
+}

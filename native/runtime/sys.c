@@ -1,0 +1,96 @@
+#include "sys.h"
+
+void *memcpy(void *to, const void *from, size_t size) {
+    void *start = to;
+    __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
+    return start;
+}
+
+void *memmove(void *to, const void *from, size_t size) {
+    if ((uintptr_t)to - (uintptr_t)from >= size)
+        return memcpy(to, from, size);
+    while (size--)
+        ((char *)to)[size] = ((const char *)from)[size];
+    return to;
+}
+
+void *memset(void *to, int byte, size_t size) {
+    void *start = to;
+    __asm__ volatile("rep stosb" : "+D"(to), "+c"(size) : "a"(byte) : "memory");
+    return start;
+}
+
+int memcmp(const void *left, const void *right, size_t size) {
+    const unsigned char *a = left, *b = right;
+    for (; size; size--, a++, b++)
+        if (*a != *b)
+            return *a - *b;
+    return 0;
+}
+
+size_t strlen(const char *text) {
+    const char *end = text;
+    while (*end)
+        end++;
+    return end - text;
+}
+
+int strcmp(const char *left, const char *right) {
+    while (*left && *left == *right)
+        left++, right++;
+    return (unsigned char)*left - (unsigned char)*right;
+}
+
+void *allocate(size_t size) {
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    long address = sys(mmap, 0, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    return failed(address) ? NULL : (void *)address;
+}
+
+const char *after(const char *text, const char *prefix) {
+    for (; *prefix; text++, prefix++)
+        if (*text != *prefix)
+            return NULL;
+    return text;
+}
+
+char *put_text(char *out, const char *text) {
+    while ((*out = *text++))
+        out++;
+    return out;
+}
+
+char *put_number(char *out, uint64_t value, unsigned base) {
+    if (value >= base)
+        out = put_number(out, value / base, base);
+    *out++ = "0123456789abcdef"[value % base];
+    *out = 0;
+    return out;
+}
+
+uint64_t take_number(const char **text, unsigned base) {
+    for (uint64_t value = 0;; ++*text) {
+        unsigned char next = **text;
+        unsigned digit = next >= 'a' ? next - 'a' + 10u : next <= '9' ? next - (unsigned)'0' : base;
+        if (digit >= base)
+            return value;
+        value = value * base + digit;
+    }
+}
+
+void lock(int *word) {
+    while (__atomic_exchange_n(word, 1, __ATOMIC_ACQUIRE))
+        sys(sched_yield);
+}
+
+void unlock(int *word) {
+    __atomic_store_n(word, 0, __ATOMIC_RELEASE);
+}
+
+_Noreturn void die(const char *why) {
+    char line[256];
+    char *end = put_text(put_text(put_text(line, "chimera: "), why), "\n");
+    sys(write, STDERR_FILENO, line, end - line);
+    for (;;)
+        sys(exit_group, 125);
+}

@@ -1,0 +1,37 @@
+/* Every system call of the kernel, and what becomes of it. One that is not here gets ENOSYS. */
+#include <sched.h>
+
+#include "handlers.h"
+
+#define A (call->args[0])
+#define B (call->args[1])
+#define C (call->args[2])
+#define D (call->args[3])
+#define E (call->args[4])
+#define CWD AT_FDCWD
+#define NOFOLLOW AT_SYMLINK_NOFOLLOW
+
+#define FORWARDED(name) [NR_##name] = KIND_FORWARD,
+#define GUARDED(name) [NR_##name] = KIND_DESCRIPTOR,
+#define HANDLED(name, answer) [NR_##name] = KIND_HANDLED,
+#define IN_CONTEXT(name, answer) [NR_##name] = KIND_CONTEXT,
+const uint8_t call_kinds[CALL_COUNT] = {
+#include "table.inc"
+};
+
+long call_answer(struct call *call) {
+#undef FORWARDED
+#undef GUARDED
+#undef HANDLED
+#undef IN_CONTEXT
+#define HANDLED(name, answer)                                                                      \
+    case NR_##name:                                                                                \
+        return answer;
+#define FORWARDED(name) HANDLED(name, FORWARD)
+#define GUARDED(name) HANDLED(name, on_descriptor(A))
+#define IN_CONTEXT(name, answer) HANDLED(name, call->context ? answer : -ENOSYS)
+    switch (call->number) {
+#include "table.inc"
+    }
+    return -ENOSYS;
+}
