@@ -9,6 +9,7 @@ add_executable(chimera-launcher
   native/launcher/channel.c
   native/launcher/init.c
   native/launcher/keeper.c
+  native/launcher/orphans.c
   native/launcher/steps.c)
 target_compile_definitions(chimera-launcher PRIVATE _GNU_SOURCE)
 
@@ -21,3 +22,18 @@ if(HAVE_STATIC_LIBC)
 endif()
 
 install(TARGETS chimera-launcher DESTINATION chimera/libexec)
+
+# The runtime lives inside guest processes: no libc, no vector registers, and any address.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  enable_language(ASM)
+  file(GLOB_RECURSE RUNTIME_SOURCES CONFIGURE_DEPENDS native/runtime/*.c native/runtime/*.S)
+  add_executable(chimera-runtime ${RUNTIME_SOURCES})
+  target_compile_definitions(chimera-runtime PRIVATE _GNU_SOURCE)
+  target_compile_options(chimera-runtime PRIVATE
+    -O2 -ffreestanding -mgeneral-regs-only -fPIE -fvisibility=hidden -fno-strict-aliasing
+    -fno-stack-protector -fcf-protection=none -fno-asynchronous-unwind-tables -U_FORTIFY_SOURCE
+    -Wno-missing-field-initializers)
+  target_link_options(chimera-runtime PRIVATE
+    -nostdlib -static-pie -Wl,-z,noseparate-code,-z,norelro)
+  install(TARGETS chimera-runtime DESTINATION chimera/libexec)
+endif()

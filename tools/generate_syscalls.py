@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 TARGET = Path(__file__).parent.parent / "src/chimera/linux"
+RUNTIME_HEADER = Path(__file__).parent.parent / "native/runtime/numbers.h"
 
 
 def parse(header: str) -> dict[str, int]:
@@ -26,6 +27,12 @@ def main(x86_64: str, aarch64: str, version: str) -> None:
             'Written by tools/generate_syscalls.py.\n"""\n\n'
             f"NUMBERS = {{\n{rows}}}\n"
         )
+        if machine == "x86_64":
+            RUNTIME_HEADER.write_text(
+                f"/* System calls of Linux {version} on {machine}. "
+                "Written by tools/generate_syscalls.py. */\n#pragma once\n\n"
+                + "".join(f"#define NR_{name} {number}\n" for name, number in numbers)
+            )
 
 
 if __name__ == "__main__":

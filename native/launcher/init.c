@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "orphans.h"
 #include "steps.h"
 
 enum { MAX_COMMANDS = 1024, FAILURE = 125 };
@@ -143,8 +144,11 @@ _Noreturn void init_main(mode_t file_mask) {
         if (!sources[0].revents)
             continue;
         struct order order;
-        if (!channel_receive(INIT_CHANNEL, &order))
+        if (!channel_receive(INIT_CHANNEL, &order)) {
+            if (getpid() != 1) /* in case the keeper was killed too */
+                orphans_end();
             _exit(0);
+        }
         if (order.request.kind == REQUEST_SPAWN) {
             spawn(&order, file_mask);
             continue;

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "init.h"
+#include "orphans.h"
 #include "steps.h"
 
 /* The same on every architecture, and newer than some C libraries' headers. */
@@ -90,6 +91,7 @@ int main(void) {
         kill(init, SIGKILL);
         waitpid(init, NULL, 0);
     }
+    orphans_end();
     channel_report(KEEPER_CHANNEL, (struct report){REPORT_ENDED, 0, -1, 0}, -1);
     return 0;
 }

@@ -58,11 +58,13 @@ static void restore_private_signals(void) {
         syscall(SYS_rt_sigaction, number, by_default, NULL, sizeof(uint64_t));
 }
 
-static long execute(char **argv, char **environment) {
+static long execute(char **argv, char **environment, int program) {
     restore_private_signals();
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
+    if (program)
+        return syscall(SYS_execveat, program, "", argv, environment, AT_EMPTY_PATH);
     environ = environment; /* execvp searches the PATH that it finds there */
     return execvp(argv[0], argv);
 }
@@ -94,7 +96,7 @@ static long perform(int channel, uint32_t id, int index, const struct step *step
     case OP_FOREGROUND:
         return tcsetpgrp(args[0], getpid());
     case OP_EXEC:
-        return execute((char **)args[0], (char **)args[1]);
+        return execute((char **)args[0], (char **)args[1], args[2]);
     case OP_PAIR:
         return make_pair(args);
     }

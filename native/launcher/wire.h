@@ -34,7 +34,7 @@ enum op {
     OP_USERNS = 1,     /* make a user namespace with the maps args[0] and args[1]; a descriptor */
     OP_SEND = 2,       /* send descriptor args[0] to the supervisor */
     OP_FOREGROUND = 3, /* put this process group in the foreground of terminal args[0] */
-    OP_EXEC = 4,       /* search PATH and execute: args[0] is argv, args[1] the environment */
+    OP_EXEC = 4,       /* argv, the environment, and the program's descriptor or 0 to search PATH */
     OP_PAIR = 5,       /* socketpair: one end is the result, the other gets the number args[3] */
 };
 

@@ -4,6 +4,8 @@
  * handler is never interrupted, and one that may wait says so with `signals_wait`. */
 #pragma once
 
+#include "thread.h"
+
 #define CALL_COUNT 472
 
 /* How the table classifies a call. */
@@ -17,8 +19,6 @@
 
 #include <signal.h>
 #include <sys/ucontext.h>
-
-#include "thread.h"
 
 /* Besides a result, a handler can give these. */
 enum {

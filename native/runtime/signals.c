@@ -84,7 +84,8 @@ long signals_wait(struct call *call, long number, long a, long b, long c, long d
 }
 
 static void send_again(int number, siginfo_t *info) {
-    sys(rt_tgsigqueueinfo, sys(getpid), sys(gettid), number, info);
+    long process = sys(getpid), thread = sys(gettid);
+    sys(rt_tgsigqueueinfo, process, thread, number, info);
 }
 
 /* Keeps a signal pending until the guest's own registers are back. */

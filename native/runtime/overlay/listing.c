@@ -37,6 +37,8 @@ static struct dirent64 *entry_at(const struct arena *arena, size_t position) {
 /* An entry that is not to be shown keeps its place, with inode 0. */
 static long read_layer(struct arena *arena, struct real real, bool is_upper) {
     long fd = sys(openat, real.folder, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), size = 1;
+    if (fd == -EACCES && !is_upper) /* above a hidden path, where Landlock grants nothing */
+        fd = broker_ask((struct request){ASK_OPEN, real.path, .numbers = {O_DIRECTORY}});
     if (fd < 0)
         return fd;
     size_t start = arena->used;

@@ -1,4 +1,5 @@
 /* Opening files, and copying them up when they are to be written. */
+#include <features.h>
 #include <linux/openat2.h>
 #include <sys/inotify.h>
 #include <sys/ioctl.h>
@@ -169,8 +170,9 @@ long descriptor_promote(int fd, struct place *place) {
         return result;
     long copy = place_open(place, flags, 0);
     if (copy >= 0) {
-        sys(lseek, copy, sys(lseek, fd, 0, SEEK_CUR), SEEK_SET);
-        sys(dup3, copy, fd, sys(fcntl, fd, F_GETFD) & FD_CLOEXEC ? O_CLOEXEC : 0);
+        long offset = sys(lseek, fd, 0, SEEK_CUR), closes = sys(fcntl, fd, F_GETFD) & FD_CLOEXEC;
+        sys(lseek, copy, offset, SEEK_SET);
+        sys(dup3, copy, fd, closes ? O_CLOEXEC : 0);
         sys(close, copy);
     }
     return 0;

@@ -1,0 +1,119 @@
+"""Takes the runtimes' requests, one at a time, and answers each on the socket that came with it."""
+
+from __future__ import annotations
+
+import _socket
+import errno
+import os
+from _struct import pack, unpack_from
+
+from chimera.engines.inprocess import wire
+from chimera.engines.inprocess.handles import Handles
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from chimera.engines.inprocess.upper import Upper
+    from chimera.plan import Running, Situation
+    from chimera.workspace.store import Stored
+
+_MOST_ASKED = wire.QUESTION_SIZE + 4096 + 65536
+_CONTROL_SPACE = _socket.CMSG_SPACE(8)
+_QUIETLY = _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL
+
+
+def answer(way_back: int, result: int, fd: int | None = None) -> None:
+    """Closes both descriptors. The guest may have gone, or sent something that is no socket."""
+    try:
+        reply = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, way_back)
+    except OSError:
+        os.close(way_back)
+    else:
+        rights = [] if fd is None else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack("i", fd))]
+        try:
+            reply.sendmsg([pack("q", result)], rights, _QUIETLY)
+        except OSError:
+            pass
+        reply.close()
+    if fd is not None:
+        os.close(fd)
+
+
+class Broker:
+    def __init__(
+        self,
+        channel: _socket.socket,
+        workspace: Stored,
+        situation: Situation,
+        zones: dict[bytes, int],
+        shared: wire.Shared,
+    ) -> None:
+        self._channel, self._workspace, self._at = channel, workspace, situation
+        self._zones, self._shared = zones, shared
+        channel.setblocking(False)
+        self._running: Running | None = None
+        self._handles = Handles(workspace, situation, zones)
+        self._upper: Upper | None = None
+        self.start_failed: Callable[[bool, int], None] = lambda *_: None
+
+    def serve(self, running: Running) -> None:
+        self._running = running
+        self._handles.outputs = [os.fstat(fd) for fd in running.outputs]
+        running.loop.watch(self._channel.fileno(), self._ready)
+
+    def close(self) -> None:
+        if self._running:
+            self._running.loop.unwatch(self._channel.fileno())
+        self._channel.close()
+        self._handles.close()
+        if self._upper:
+            self._upper.close()
+
+    def _ready(self, _: int) -> None:
+        try:
+            raw, control, _, _ = self._channel.recvmsg(_MOST_ASKED, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC)
+        except OSError:
+            return
+        fds = [
+            fd
+            for _, kind, data in control
+            if kind == _socket.SCM_RIGHTS
+            for fd in unpack_from(f"{len(data) // 4}i", data)
+        ]
+        try:
+            if fds and len(raw) >= wire.QUESTION_SIZE:
+                self._take(wire.question(raw, fds[1] if len(fds) > 1 else -1), fds.pop(0))
+            elif not raw and not fds and self._running:  # A guest has shut the channel down.
+                self._running.loop.unwatch(self._channel.fileno())
+        finally:
+            for fd in fds:
+                os.close(fd)
+
+    def _take(self, asked: wire.Question, way_back: int) -> None:
+        try:
+            if asked.ask == wire.ASK_OPEN:
+                answer(way_back, 0, self._handles.open(asked.path, asked.numbers[0]))
+            elif asked.ask == wire.ASK_CONNECT:
+                self._handles.connect(asked, lambda result: answer(way_back, result))
+            else:
+                self._change(asked)
+                answer(way_back, 0)
+        except OSError as error:
+            answer(way_back, -(error.errno or errno.EIO))
+        except (ValueError, OverflowError):
+            answer(way_back, -errno.EINVAL)
+
+    def _change(self, asked: wire.Question) -> None:
+        if asked.ask == wire.ASK_START_FAILED:
+            if 0 < asked.numbers[0] < 4096:
+                self.start_failed(bool(asked.numbers[1]), asked.numbers[0])
+        elif asked.ask > wire.ASK_OPEN:
+            self._handles.change(asked)
+        else:
+            if self._upper is None:
+                from chimera.engines.inprocess.upper import Upper
+
+                assert self._running
+                self._upper = Upper(self._workspace, self._at, self._zones, self._shared, self._running.note)
+            self._upper.change(asked)

@@ -1,0 +1,182 @@
+"""Copy-up: a copy is made as a draft outside the tree, and appears there whole."""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+
+from chimera import paths
+from chimera.engines import standins
+from chimera.engines.inprocess import wire
+from chimera.engines.inprocess.handles import checked, refuse
+from chimera.engines.inprocess.zones import zone_at
+from chimera.hiding.resolve import MISSING
+from chimera.linux import abi, calls, folders
+from chimera.plan import Situation
+from chimera.workspace import store
+from chimera.workspace.copying import copy_content
+from chimera.workspace.tree import OWN_XATTRS, Tree, is_whiteout
+
+
+def is_folder(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
+class CopyUp:
+    def __init__(
+        self,
+        workspace: store.Stored,
+        zones: dict[bytes, int],
+        shared: wire.Shared,
+        note: Callable[[bytes, bool], None],
+    ) -> None:
+        """`note` records the base of a path, and is told whether the path is being deleted."""
+        self._zones, self._shared, self._note = zones, shared, note
+        self._whiteout = workspace.manifest.whiteout
+        self._tree = Tree(workspace)
+        self._host = folders.Folders(paths.ROOT)
+        # Beside the guests' spares, but where they cannot reach.
+        folders.remove_tree(workspace.fd, store.DRAFTS)
+        os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
+        self._workspace = workspace
+        self._drafts = os.open(store.DRAFTS, folders.ANCHOR, dir_fd=workspace.fd)
+
+    def close(self) -> None:
+        self._tree.close()
+        self._host.close()
+        os.close(self._drafts)
+        folders.remove_tree(self._workspace.fd, store.DRAFTS)
+
+    def _on_host(self, path: bytes) -> os.stat_result | None:
+        return None if zone_at(path, self._zones) == wire.ZONE_MASKED else self._host.stat(path)
+
+    def _host_names(self, folder: bytes) -> list[bytes]:
+        if not is_folder(self._on_host(folder)):
+            return []
+        return [
+            name
+            for name in self._host.names(folder)
+            if self._zones.get(paths.join(folder, name)) != wire.ZONE_MASKED
+        ]
+
+    def _copy_up(self, path: bytes, *, empty: bool = False) -> None:
+        """Have the tree hold `path`, and so the folders above it."""
+        status = self._tree.stat(path)
+        if status is not None:
+            if is_whiteout(status):
+                raise refuse(errno.ENOENT)
+            return
+        missing = [path]
+        while (status := self._tree.stat(paths.parent(missing[-1]))) is None:
+            missing.append(paths.parent(missing[-1]))
+        if not is_folder(status):
+            raise refuse(errno.ENOENT)
+        for each in reversed(missing):
+            self._copy_one(each, empty=empty)
+
+    def _copy_one(self, path: bytes, *, empty: bool = False) -> None:
+        """The copy appears whole, and its folder keeps its times."""
+        original = self._on_host(path)
+        if original is None or zone_at(path, self._zones) not in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+            raise refuse(errno.ENOENT if original is None else errno.EACCES)
+        # Noted first: an edit on the host in between is then a conflict, and not lost.
+        self._note(path, False)
+        self._draft(path, original, empty=empty)
+        if not is_folder(original):
+            self._shared.disguise(os.lstat(b"draft", dir_fd=self._drafts).st_ino, original)
+        above, name = paths.split(path)
+        folder = self._tree.writable(above)
+        before = os.fstat(folder)
+        self._move(self._drafts, b"draft", folder, name, abi.RENAME_NOREPLACE)
+        os.utime(b".", ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=folder)
+
+    def _draft(self, path: bytes, original: os.stat_result, *, empty: bool) -> None:
+        kind = stat.S_IFMT(original.st_mode)
+        if kind == stat.S_IFDIR:
+            os.mkdir(b"draft", 0o700, dir_fd=self._drafts)
+        elif kind == stat.S_IFREG:
+            self._draft_file(path, original, empty=empty)
+        elif kind == stat.S_IFLNK:
+            os.symlink(self._host.readlink(path), b"draft", dir_fd=self._drafts)
+        elif kind in (stat.S_IFIFO, stat.S_IFSOCK):
+            os.mknod(b"draft", kind | 0o600, dir_fd=self._drafts)
+        else:
+            raise refuse(errno.EXDEV)
+        if kind in (stat.S_IFDIR, stat.S_IFREG):
+            _copy_xattrs(path, folders.through_proc(self._drafts, b"draft"))
+        owner = original.st_uid if os.geteuid() == 0 else -1
+        try:
+            os.chown(b"draft", owner, original.st_gid, dir_fd=self._drafts, follow_symlinks=False)
+        except OSError:
+            pass  # a group that the user is not in
+        times = (original.st_atime_ns, original.st_mtime_ns)
+        os.utime(b"draft", ns=times, dir_fd=self._drafts, follow_symlinks=False)
+        if kind != stat.S_IFLNK:
+            os.chmod(b"draft", standins.mode(path, original), dir_fd=self._drafts)
+
+    def _draft_file(self, path: bytes, original: os.stat_result, *, empty: bool) -> None:
+        with open(os.open(b"draft", folders.CREATE, 0o600, dir_fd=self._drafts), "wb", 0) as copy:
+            if not empty:
+                with open(self._host.open(path), "rb", 0) as source:
+                    if not os.path.samestat(os.fstat(source.fileno()), original):
+                        raise refuse(errno.ENOENT)
+                    copy_content(source.fileno(), copy.fileno(), original.st_size)
+
+    def _move(self, folder: int, name: bytes, new_folder: int, new_name: bytes, flags: int) -> None:
+        """To get a new parent a folder must be writable, which for the guest it need not be."""
+        try:
+            _rename(folder, name, new_folder, new_name, flags)
+        except PermissionError:
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            if not stat.S_ISDIR(mode) or mode & 0o200:
+                raise
+            folders.chmod_at(folder, name, stat.S_IMODE(mode) | 0o200)
+            try:
+                _rename(folder, name, new_folder, new_name, flags)
+                folder, name = new_folder, new_name
+            finally:
+                folders.chmod_at(folder, name, stat.S_IMODE(mode))
+
+    def _copy_all(self, top: bytes) -> None:
+        """Have the tree hold all that the guest sees at and below `top`."""
+        self._copy_up(top)
+        pending = [top] if is_folder(self._tree.stat(top)) else []
+        while pending:
+            folder = pending.pop()
+            original = self._on_host(folder)
+            if original and is_folder(original):
+                self._shared.disguise(os.fstat(self._tree.at(folder)).st_ino, original)
+            for name in self._host_names(folder):
+                path = paths.join(folder, name)
+                if self._tree.stat(path) is None:
+                    self._copy_one(path)
+                if is_folder(self._tree.stat(path)):
+                    pending.append(path)
+
+
+def _rename(folder: int, name: bytes, new_folder: int, new_name: bytes, flags: int) -> None:
+    try:
+        calls.renameat2(folder, name, new_folder, new_name, flags)
+        return
+    except OSError as error:
+        if error.errno != errno.EINVAL or not flags:
+            raise
+    # NFS has neither flag. The supervisor is the only one to change these names.
+    aside = b".chimera-" + os.urandom(8).hex().encode()
+    if flags == abi.RENAME_EXCHANGE:
+        os.rename(new_name, aside, src_dir_fd=new_folder, dst_dir_fd=folder)
+    os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+    if flags == abi.RENAME_EXCHANGE:
+        os.rename(aside, name, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def _copy_xattrs(original: bytes, copy: bytes) -> None:
+    try:
+        for name in os.listxattr(original, follow_symlinks=False):
+            if name.startswith(("user.", "system.posix_acl_")) and not name.startswith(OWN_XATTRS):
+                os.setxattr(copy, name, os.getxattr(original, name, follow_symlinks=False))
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EACCES, errno.EINVAL):
+            raise

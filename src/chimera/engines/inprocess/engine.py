@@ -1,0 +1,134 @@
+"""The `dispatch` engine as the rest of Chimera sees it."""
+
+from __future__ import annotations
+
+import _socket
+import os
+
+from chimera import native, plan
+from chimera.engines import grants
+from chimera.engines.inprocess import wire, zones
+from chimera.engines.inprocess.broker import Broker
+from chimera.errors import SetupError
+from chimera.linux import abi, folders
+from chimera.plan import Reach, Step, View
+from chimera.walls import inprocess, namespaces
+from chimera.workspace import store
+from chimera.workspace.tree import PORTABLE
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from chimera.plan import Running, Situation, Trap
+
+_PR_SET_SYSCALL_USER_DISPATCH = 59
+_DISPATCH = b"Syscall User Dispatch"
+
+
+class DispatchEngine:
+    name = "dispatch"
+    spelling = PORTABLE
+    in_process = True
+    trapped: tuple[str, ...] = ()
+
+    def __init__(self, workspace: store.Stored) -> None:
+        self._workspace = workspace
+        self._own: list[int] = []
+        self._broker: Broker | None = None
+
+    def check(self, situation: Situation) -> None:
+        if abi.MACHINE != "x86_64":
+            raise SetupError("the dispatch engine runs on x86-64 alone")
+        if not situation.landlock:
+            raise SetupError(
+                "the dispatch engine needs Landlock to wall in writes, and this host has none"
+            )
+        if os.fstatvfs(self._workspace.fd).f_flag & os.ST_NOEXEC:
+            raise SetupError(
+                "the state folder is mounted noexec, so the dispatch engine could not run "
+                "what a guest builds; set CHIMERA_HOME to another folder"
+            )
+        grants.check_not_system(situation.policy)
+        zones.check(situation)
+
+    def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
+        self.close()
+        workspace, policy = self._workspace, situation.policy
+        folders.remove_tree(workspace.fd, store.WORK)
+        os.mkdir(store.WORK, 0o711, dir_fd=workspace.fd)
+        with folders.Folders(store.WORK, workspace.fd) as work:
+            zones.furnish(work.at(b"/"))
+        if situation.host.uid == 0:  # for guests that become another user; the state stays closed
+            os.chmod(workspace.fd, 0o711)
+            os.chmod(store.WORK, 0o711, dir_fd=workspace.fd)
+            os.chmod(store.TREE, 0o755, dir_fd=workspace.fd)
+        else:
+            os.chmod(store.TREE, 0o700 if os.access("/", os.W_OK) else 0o500, dir_fd=workspace.fd)
+
+        table = zones.of(situation)
+        one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
+        settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
+        shared = wire.Shared(
+            settings | wire.SETTING_ONE_USER * one_user,
+            table,
+            device=os.fstat(workspace.fd).st_dev,
+            whiteout=workspace.manifest.whiteout,
+            abstract=workspace.id.encode() + b":",
+            workspace=workspace.path,
+        )
+        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        theirs.setblocking(True)
+        runtime = os.fsencode(native.program("chimera-runtime"))
+        self._broker = Broker(ours, workspace, situation, table, shared)
+        self._own = [shared.fd, os.open(b".", folders.ANCHOR, dir_fd=workspace.fd), theirs.detach()]
+        self._own.append(os.open(runtime, os.O_PATH))
+
+        steps = [Step("prctl", _PR_SET_SYSCALL_USER_DISPATCH, subject=_DISPATCH)]
+        own = [workspace.path + b"/" + name for name in (store.TREE, store.WORK)]
+        devices = [path for path in zones.DEVICES if os.path.exists(path)]
+        return View(
+            steps + namespaces.fresh_proc(situation),
+            writable=[*own, *policy.rw, *devices],
+            refresh=[],
+            notes=grants.loosely_hidden(situation),
+            reach=Reach(zones.readable(situation, table), runtime),
+            gaps=["--ro holds only as long as the guest goes through the runtime"] * bool(policy.ro),
+        )
+
+    def can_lack(self, step: Step) -> bool:
+        return False
+
+    def attach(self, running: Running) -> Trap | None:
+        assert self._broker
+        self._broker.serve(running)
+        return None
+
+    def start(
+        self,
+        argv: tuple[bytes, ...],
+        variables: list[bytes],
+        cwd: bytes,
+        base: int,
+        failed: Callable[[bool, int], None],
+    ) -> tuple[list[Step], list[int]]:
+        assert self._broker
+        self._broker.start_failed = failed
+        # High up, where a program that counts on the lowest free number never gets.
+        end = min(os.sysconf("SC_OPEN_MAX"), 1024)
+        own = range(end - wire.OWN_COUNT, end)
+        steps = [Step("dup3", base + index, number, 0) for index, number in enumerate(own)]
+        environment = (*variables, wire.handover(own, cwd), 0)
+        steps.append(Step("execveat", (*argv, 0), environment, own[-1], op=plan.OP_EXEC))
+        return steps, self._own
+
+    def close(self) -> None:
+        if self._broker:
+            self._broker.close()
+            self._broker = None
+        while self._own:
+            os.close(self._own.pop())
+
+    def finish(self) -> None:
+        folders.remove_tree(self._workspace.fd, store.WORK)
+        os.chmod(store.TREE, 0o700, dir_fd=self._workspace.fd)

@@ -1,0 +1,195 @@
+"""What the supervisor does for a guest because the walls cannot tell right from wrong there.
+
+Each act is on a descriptor of the supervisor's own, which it has checked first, so a guest has
+nothing to swap in between.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import os
+import stat
+import time
+
+from chimera import paths
+from chimera.engines.inprocess import wire
+from chimera.engines.inprocess.zones import zone_at
+from chimera.linux import abi, folders
+from chimera.workspace import store
+from chimera.workspace.tree import OWN_XATTRS
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from chimera.plan import Situation
+
+_UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
+_TIOCGPTN = 0x80045430
+_OPEN_FLAGS = os.O_NONBLOCK | os.O_DIRECTORY | os.O_APPEND
+_XATTRS = (b"user.", b"system.posix_acl_", b"security.capability")
+
+
+def refuse(number: int = errno.EPERM) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+def checked(path: bytes) -> bytes:
+    if not paths.is_normal(path):
+        raise refuse(errno.EINVAL)
+    return path
+
+
+class Handles:
+    def __init__(self, workspace: store.Stored, situation: Situation, zones: dict[bytes, int]) -> None:
+        self._workspace, self._policy, self._zones = workspace, situation.policy, zones
+        own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
+        self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
+        self._terminals: dict[bytes, int] = {}
+        """The far end of each pty that a guest has made. It dies with the pty."""
+        self._host_sockets: list[bytes] = []
+        if situation.policy.rw:
+            from chimera.linux import sockets
+
+            self._host_sockets = sockets.below(situation.policy.rw)
+        self.outputs: list[os.stat_result] = []
+
+    def close(self) -> None:
+        while self._terminals:
+            os.close(self._terminals.popitem()[1])
+
+    def change(self, asked: wire.Question) -> None:
+        link = b"/proc/self/fd/%d" % asked.fd  # It leads to the inode itself, even a symlink's.
+        status = os.fstat(asked.fd)
+        if not self._is_guests(os.readlink(link), status):
+            raise refuse()
+        first, second = asked.numbers[:2]
+        if asked.ask == wire.ASK_CHMOD:
+            if stat.S_ISLNK(status.st_mode):
+                raise refuse(errno.EOPNOTSUPP)
+            os.chmod(link, first & 0o7777)
+        elif asked.ask == wire.ASK_CHOWN:
+            os.chown(link, first, second)
+        elif asked.ask == wire.ASK_UTIMENS and asked.numbers[1::2] == (_UTIME_NOW, _UTIME_NOW):
+            os.utime(link)
+        elif asked.ask == wire.ASK_UTIMENS:
+            accessed = _time(first, second, status.st_atime_ns)
+            os.utime(link, ns=(accessed, _time(*asked.numbers[2:], status.st_mtime_ns)))
+        elif not asked.path.startswith(_XATTRS) or asked.path.startswith(OWN_XATTRS.encode()):
+            raise refuse(errno.EPERM if asked.path.startswith((b"user.", b"trusted.", b"security.")) else errno.EOPNOTSUPP)
+        elif asked.ask == wire.ASK_SETXATTR:
+            os.setxattr(link, asked.path, asked.other, first)
+        elif asked.ask == wire.ASK_REMOVEXATTR:
+            os.removexattr(link, asked.path)
+        else:
+            raise refuse(errno.ENOSYS)
+
+    def _is_guests(self, path: bytes, status: os.stat_result) -> bool:
+        if (path + b"/").startswith(self._writable) or path.startswith((b"pipe:[", b"socket:[")):
+            return True
+        if stat.S_ISREG(status.st_mode) and path.endswith(b" (deleted)") and not status.st_nlink:
+            return True
+        given = [each for each in self.outputs if not stat.S_ISCHR(each.st_mode)]
+        mine = (*given, *map(os.fstat, self._terminals.values()))
+        return any(os.path.samestat(status, each) for each in mine)
+
+    def open(self, path: bytes, flags: int) -> int:
+        kept = flags & (os.O_ACCMODE | _OPEN_FLAGS) | os.O_NOCTTY
+        if path in (b"/dev/ptmx", b"/dev/pts/ptmx"):
+            return self._new_terminal(kept)
+        if path in self._terminals:
+            return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
+        reads = flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_TRUNC
+        if not reads or zone_at(checked(path), self._zones) not in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+            raise refuse(errno.EACCES)
+        with folders.Folders(paths.ROOT) as host:
+            handle = _handle(host, path)
+        try:
+            if stat.S_IFMT(os.fstat(handle).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):
+                raise refuse(errno.EACCES)
+            return os.open(b"/proc/self/fd/%d" % handle, kept)
+        finally:
+            os.close(handle)
+
+    def _new_terminal(self, flags: int) -> int:
+        for path in [path for path, fd in self._terminals.items() if not os.fstat(fd).st_nlink]:
+            os.close(self._terminals.pop(path))
+        master = os.open(b"/dev/ptmx", flags)
+        try:
+            number = int.from_bytes(fcntl.ioctl(master, _TIOCGPTN, bytes(4)), "little")
+            path = b"/dev/pts/%d" % number
+            self._terminals[path] = os.open(path, os.O_PATH)
+        except OSError:
+            os.close(master)
+            raise
+        return master
+
+    def connect(self, asked: wire.Question, done: Callable[[int], None]) -> None:
+        """Raises at once, or calls `done` from a thread, since a guest could make it wait."""
+        import _thread
+
+        from chimera.linux import calls
+
+        handle = self._socket_file(checked(asked.path)) if asked.path else -1
+        address = asked.other
+        if asked.path:
+            address = abi.words(abi.AF_UNIX, size=2) + b"/proc/self/fd/%d" % handle
+        elif not _is_allowed(address, self._workspace.id):
+            raise refuse(errno.ECONNREFUSED)
+
+        def attempt(fd: int) -> None:
+            result = 0
+            try:
+                blocking = os.get_blocking(fd)
+                os.set_blocking(fd, False)
+                try:
+                    calls.connect(fd, address)
+                finally:
+                    os.set_blocking(fd, blocking)
+            except OSError as error:
+                result = -(error.errno or errno.EIO)
+            os.close(fd)
+            if handle >= 0:
+                os.close(handle)
+            done(result)
+
+        try:
+            _thread.start_new_thread(attempt, (os.dup(asked.fd),))
+        except (OSError, RuntimeError):
+            if handle >= 0:
+                os.close(handle)
+            raise refuse(errno.EBADF) from None
+
+    def _socket_file(self, path: bytes) -> int:
+        zone = zone_at(path, self._zones)
+        if zone == wire.ZONE_DIRECT:
+            in_grant = paths.enclosing(path, self._policy.rw) and path not in self._host_sockets
+            if path not in self._policy.socket and not in_grant:
+                raise refuse(errno.ECONNREFUSED)
+            side = folders.Folders(paths.ROOT)
+        else:
+            side = folders.Folders(store.WORK if zone == wire.ZONE_PRIVATE else store.TREE, self._workspace.fd)
+        with side:
+            return _handle(side, path)
+
+
+def _handle(side: folders.Folders, path: bytes) -> int:
+    folder, name = side.locate(path)
+    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+
+
+def _is_allowed(address: bytes, workspace_id: str) -> bool:
+    """The kernel refuses an address of another family than the socket's."""
+    family, rest = int.from_bytes(address[:2], "little"), address[2:]
+    if family == abi.AF_UNIX:
+        return rest.startswith(b"\0%s:" % workspace_id.encode())
+    return family in (0, abi.AF_INET, abi.AF_INET6) or (family == abi.AF_NETLINK and not any(rest))
+
+
+def _time(seconds: int, nanoseconds: int, present: int) -> int:
+    if nanoseconds in (_UTIME_NOW, _UTIME_OMIT):
+        return time.time_ns() if nanoseconds == _UTIME_NOW else present
+    if not 0 <= nanoseconds < 10**9:
+        raise refuse(errno.EINVAL)
+    return seconds * 10**9 + nanoseconds

@@ -1,0 +1,235 @@
+"""Every change to a name that the host has.
+
+The tree has no opaque folders here. A folder that takes the place of a deleted one gets a
+whiteout for each name that the host has in it. Each change shows in one step, so a guest that
+looks meanwhile never finds a stale host file, and a crash leaves nothing half done.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+
+from chimera import paths
+from chimera.engines import standins
+from chimera.engines.inprocess import wire
+from chimera.engines.inprocess.copyup import CopyUp, is_folder
+from chimera.engines.inprocess.handles import checked, refuse
+from chimera.engines.inprocess.zones import zone_at
+from chimera.hiding.resolve import MISSING
+from chimera.linux import abi, calls, folders
+from chimera.plan import Situation
+from chimera.workspace import store
+from chimera.workspace.copying import copy_content
+from chimera.workspace.tree import OWN_XATTRS, Tree, is_whiteout
+
+
+class Upper(CopyUp):
+    def __init__(
+        self,
+        workspace: store.Stored,
+        situation: Situation,
+        zones: dict[bytes, int],
+        shared: wire.Shared,
+        note: Callable[[bytes, bool], None],
+    ) -> None:
+        super().__init__(workspace, zones, shared, note)
+        hidden = situation.hidden.kinds
+        self._fixed = {*situation.mounts, *(p for p in zones if hidden.get(p) != MISSING)}
+        self._holding = {above for path in self._fixed for above in paths.ancestors(path)}
+
+    def change(self, asked: wire.Question) -> None:
+        flags = asked.numbers[0]
+        try:
+            if asked.ask == wire.ASK_COPY_UP:
+                self._copy_up(self._changeable(asked.path), empty=bool(flags))
+            elif asked.ask == wire.ASK_REMOVE:
+                self._remove(self._changeable(asked.path), folder=bool(flags))
+            elif asked.ask == wire.ASK_RENAME:
+                self._rename(self._changeable(asked.path), self._changeable(asked.other), flags)
+            elif asked.ask == wire.ASK_PLACE:
+                self._place_spare(asked.path, self._changeable(asked.other))
+            elif asked.ask == wire.ASK_LINK:
+                self._link_to_draft(self._changeable(asked.path))
+                self._place_draft(self._changeable(asked.other))
+            else:
+                raise refuse(errno.ENOSYS)
+        finally:
+            folders.remove_tree(self._drafts, b"draft")
+            self._tree.give_back()
+            # Guests move folders too, and so does the user.
+            self._tree.forget()
+            self._host.forget()
+
+    def _changeable(self, path: bytes) -> bytes:
+        if zone_at(checked(path), self._zones) not in (wire.ZONE_COW, wire.ZONE_MASKED):
+            raise refuse(errno.EROFS)
+        return path
+
+    def _seen(self, path: bytes) -> os.stat_result | None:
+        """What the guest sees at a path whose folder is in the tree."""
+        status = self._tree.stat(path)
+        if status is None:
+            return self._on_host(path)
+        return None if is_whiteout(status) else status
+
+    def _enter(self, path: bytes) -> None:
+        """Have the tree hold the folder of a name that is about to change."""
+        self._copy_up(paths.parent(path))
+        if not is_folder(self._tree.stat(paths.parent(path))):
+            raise refuse(errno.ENOTDIR)
+        if self._tree.stat(path) is None and self._on_host(path):
+            self._note(path, True)
+
+    def _check_empty(self, folder: bytes) -> None:
+        held = self._tree.names(folder) if self._tree.stat(folder) else []
+        if set(self._host_names(folder)).difference(held):
+            raise refuse(errno.ENOTEMPTY)
+        if any(self._seen(paths.join(folder, name)) for name in held):
+            raise refuse(errno.ENOTEMPTY)
+
+    def _remove(self, path: bytes, *, folder: bool) -> None:
+        self._enter(path)
+        status = self._seen(path)
+        if status is None or folder != is_folder(status):
+            raise refuse(errno.ENOENT if status is None else errno.ENOTDIR if folder else errno.EISDIR)
+        if path in self._fixed:
+            raise refuse(errno.EBUSY)
+        if folder:
+            self._check_empty(path)
+        self._delete(path)
+
+    def _delete(self, path: bytes) -> None:
+        held = self._tree.stat(path)
+        if held is None:
+            self._tree.white_out(path)
+            return
+        if self._on_host(path):
+            os.symlink(self._whiteout, b"draft", dir_fd=self._drafts)
+            self._replace_with_draft(path, held)
+        else:
+            folders.remove_tree(self._tree.writable(paths.parent(path)), paths.split(path)[1])
+            self._forget(path, held)
+
+    def _forget(self, path: bytes, gone: os.stat_result | None) -> None:
+        if gone and (is_folder(gone) or gone.st_nlink == 1):
+            self._shared.retire(gone.st_ino)
+        self._tree.forget(path)
+
+    def _replace_with_draft(self, path: bytes, held: os.stat_result | None) -> None:
+        above, name = paths.split(path)
+        swaps = held and (is_folder(held) or is_folder(os.lstat(b"draft", dir_fd=self._drafts)))
+        if held and is_folder(held):
+            self._tree.give_back()
+            self._tree.chmod(path, 0o700)
+        flags = abi.RENAME_EXCHANGE if swaps else 0 if held else abi.RENAME_NOREPLACE
+        self._move(self._drafts, b"draft", self._tree.writable(above), name, flags)
+        self._forget(path, held)
+        folders.remove_tree(self._drafts, b"draft")
+
+    def _place_spare(self, name: bytes, path: bytes) -> None:
+        if b"/" in name or name in (b"", b".", b".."):
+            raise refuse(errno.EINVAL)
+        with folders.Folders(store.WORK, self._workspace.fd) as work:
+            self._move(work.at(b"/spare"), name, self._drafts, b"draft", 0)
+        self._place_draft(path)
+
+    def _place_draft(self, path: bytes) -> None:
+        self._enter(path)
+        if self._seen(path):
+            raise refuse(errno.EEXIST)
+        if is_folder(os.lstat(b"draft", dir_fd=self._drafts)):
+            with folders.Folders(b".", self._drafts) as drafts:
+                self._cover(drafts, b"/draft", path)
+        self._replace_with_draft(path, self._tree.stat(path))
+
+    def _link_to_draft(self, path: bytes) -> None:
+        folder, name = self._tree.locate(path)
+        os.link(name, b"draft", src_dir_fd=folder, dst_dir_fd=self._drafts, follow_symlinks=False)
+
+    def _cover(self, side: folders.Folders, top: bytes, destination: bytes) -> None:
+        """Give the folder `top` whiteouts for what the host would show through it elsewhere."""
+        pending = [(top, destination)]
+        while pending:
+            folder, there = pending.pop()
+            names = self._host_names(there)
+            status = os.fstat(side.at(folder))
+            if names and status.st_mode & 0o700 != 0o700:
+                side.chmod(folder, stat.S_IMODE(status.st_mode) | 0o700)
+            for name in names:
+                held = side.stat(paths.join(folder, name))
+                if held is None:
+                    os.symlink(self._whiteout, name, dir_fd=side.at(folder))
+                elif is_folder(held):
+                    pending.append((paths.join(folder, name), paths.join(there, name)))
+            if names:
+                os.utime(b".", ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=side.at(folder))
+                side.chmod(folder, stat.S_IMODE(status.st_mode))
+
+    def _rename(self, old: bytes, new: bytes, flags: int) -> None:
+        self._enter(old)
+        self._enter(new)
+        moved, target = self._seen(old), self._seen(new)
+        exchanges = flags == abi.RENAME_EXCHANGE
+        if moved is None or (exchanges and target is None):
+            raise refuse(errno.ENOENT)
+        if paths.within(new, old) or paths.within(old, new):
+            raise refuse(errno.EINVAL)
+        for path in (old, new) if exchanges else (old,):
+            if path in self._fixed or path in self._holding:
+                raise refuse(errno.EBUSY)
+        if target and not exchanges:
+            if flags == abi.RENAME_NOREPLACE or new in self._fixed:
+                raise refuse(errno.EEXIST if flags else errno.EBUSY)
+            if is_folder(moved) != is_folder(target):
+                raise refuse(errno.EISDIR if is_folder(target) else errno.ENOTDIR)
+            if is_folder(target):
+                self._check_empty(new)
+        for source, destination in ((old, new), (new, old))[: 1 + exchanges]:
+            try:
+                self._copy_all(source)
+            except PermissionError:  # It holds something unreadable: let `mv` do what it can.
+                raise refuse(errno.EXDEV) from None
+            if is_folder(self._tree.stat(source)):
+                self._cover(self._tree, source, destination)
+        self._tree.give_back()
+        if exchanges:
+            self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
+        elif is_folder(moved):
+            self._rename_folder(old, new)
+        else:
+            self._rename_file(old, new)
+
+    def _move_in_tree(self, old: bytes, new: bytes, flags: int) -> None:
+        source = os.dup(self._tree.writable(paths.parent(old)))
+        try:
+            target = self._tree.writable(paths.parent(new))
+            self._move(source, paths.split(old)[1], target, paths.split(new)[1], flags)
+        finally:
+            os.close(source)
+        self._tree.forget()
+
+    def _rename_file(self, old: bytes, new: bytes) -> None:
+        replaced = self._tree.stat(new)
+        if not self._on_host(old):
+            self._move_in_tree(old, new, 0)
+            self._forget(new, replaced)
+            return
+        # For a moment it has both names, rather than the host's file showing at the old one.
+        self._link_to_draft(old)
+        self._replace_with_draft(new, replaced)
+        self._delete(old)
+
+    def _rename_folder(self, old: bytes, new: bytes) -> None:
+        """It changes places with a whiteout, which then hides the host's at the old name."""
+        held = self._tree.stat(new)
+        if held is None or not is_whiteout(held):
+            os.symlink(self._whiteout, b"draft", dir_fd=self._drafts)
+            self._replace_with_draft(new, held)
+        self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
+        if not self._on_host(old):
+            os.unlink(paths.split(old)[1], dir_fd=self._tree.writable(paths.parent(old)))
+
+

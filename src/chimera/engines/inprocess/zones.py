@@ -1,0 +1,96 @@
+"""What the runtime does below each path, and what Landlock holds it to."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths, text
+from chimera.engines.grants import SYSTEM
+from chimera.engines.inprocess import wire
+from chimera.errors import SetupError
+from chimera.hiding.resolve import FILE, MISSING
+from chimera.linux import folders, mounts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.plan import Situation
+
+DEVICES = tuple(b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty"))
+_TERMINALS = (b"/dev/ptmx", b"/dev/pts")
+_LINKS = {b"fd": b"", b"stdin": b"/0", b"stdout": b"/1", b"stderr": b"/2"}
+# Past this many in one folder, the rest are opened by the supervisor, which is slower.
+_MOST_SIBLINGS = 128
+_NOT_THE_HOSTS = (wire.ZONE_MASKED, wire.ZONE_PRIVATE, wire.ZONE_CLOSED_FILE, wire.ZONE_CLOSED_FOLDER)
+
+
+def check(situation: Situation) -> None:
+    """Landlock only grants: it cannot take back a part of a folder that it has given."""
+    policy = situation.policy
+    kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
+    for granted in policy.rw:
+        for path in kept:
+            if paths.within(path, granted):
+                what = "read-only" if path in policy.ro else "hidden"
+                raise SetupError(
+                    f"--rw {text.show(granted)} holds {text.show(path)}, which only the kernel "
+                    f"engine can keep {what} there; grant a narrower folder"
+                )
+
+
+def of(situation: Situation) -> dict[bytes, int]:
+    policy = situation.policy
+    zones = {b"/proc": wire.ZONE_DIRECT, b"/sys": wire.ZONE_DIRECT, b"/dev": wire.ZONE_PRIVATE}
+    # Through a second /proc the supervisor would open its own files, and a second /dev has disks.
+    for point, mount in situation.mounts.items():
+        if mount.kind in mounts.NOT_FILES and not paths.enclosing(point, SYSTEM):
+            if mount.kind != b"autofs":
+                zones[point] = wire.ZONE_CLOSED_FOLDER if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
+    zones.update(dict.fromkeys(policy.ro, wire.ZONE_READ_ONLY))
+    zones.update(dict.fromkeys((*DEVICES, *_TERMINALS, *policy.rw, *policy.socket), wire.ZONE_DIRECT))
+    for path, kind in situation.hidden.kinds.items():
+        if paths.enclosing(path, (*policy.rw, b"/dev")):
+            continue
+        if kind == MISSING or path in situation.hidden.state:
+            zones[path] = wire.ZONE_MASKED
+        else:
+            zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_FOLDER
+    return zones
+
+
+def zone_at(path: bytes, zones: dict[bytes, int]) -> int:
+    rule = paths.enclosing(path, zones)
+    return wire.ZONE_COW if rule is None else zones[rule]
+
+
+def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
+    """The folders beside the way to each hidden path. Landlock grants these, and not the way."""
+    closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
+    ways = {above for path in closed for above in paths.ancestors(path)}
+    wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
+    granted = []
+    for way in ways:
+        if paths.enclosing(way, closed):
+            continue
+        try:
+            with os.scandir(way) as entries:
+                inner = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        except OSError:
+            inner = [path for path in wanted if path != way and paths.parent(path) == way]
+        free = [path for path in inner if path not in ways and path not in closed]
+        granted += sorted(free, key=lambda path: path not in wanted)[:_MOST_SIBLINGS]
+    return [*granted, b"/proc"]
+
+
+def furnish(work: int) -> None:
+    """The guest's /dev and the placeholders for hidden paths."""
+    for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
+        os.mkdir(name, dir_fd=work)
+        os.chmod(name, mode, dir_fd=work)
+    os.mkdir(b"closed-folder", 0, dir_fd=work)
+    os.mknod(b"closed-file", stat.S_IFSOCK, dir_fd=work)
+    for path in (*DEVICES, b"/dev/ptmx"):  # only for listings: a lookup goes to the host's
+        os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
+    for name, rest in _LINKS.items():
+        os.symlink(b"/proc/self/fd" + rest, b"dev/" + name, dir_fd=work)
+    folders.chmod_at(work, b"dev", 0o555)

@@ -1,0 +1,84 @@
+"""The walls behind an in-process runtime, which a guest can always go around.
+
+Such a guest sees the real host. Landlock keeps it from reading and writing there, and what
+Landlock does not cover, seccomp refuses or sends to the supervisor.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+
+from chimera.linux import abi
+from chimera.walls import bpf, landlock, namespaces
+from chimera.walls.bpf import Case
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.plan import Situation
+
+ATTRIBUTE_CALLS = (
+    *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "lchown", "fchown", "fchownat"),
+    *("utime", "utimes", "futimesat", "utimensat", "file_setattr"),
+    *("setxattr", "lsetxattr", "fsetxattr", "setxattrat"),
+    *("removexattr", "lremovexattr", "fremovexattr", "removexattrat"),
+)
+
+# Calls that act on the process in their first argument, with no check that Landlock takes part in.
+TUNING_CALLS = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler", "sched_setattr")
+PRIORITY_CALLS = ("setpriority", "ioprio_set")
+SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+PROCESS_CALLS = (*TUNING_CALLS, *PRIORITY_CALLS, *SIGNAL_CALLS, "setpgid", "fcntl")
+
+# File systems' own ioctls change flags and more through a descriptor that is open for reading.
+_FILE_SYSTEM_TYPES = (0x6600, 0x7600, 0x5800, 0x7200, 0x9400, 0xF500, 0xBC00, 0xCF00, 0x9700)
+_FICLONERANGE, _GETFLAGS, _FIEMAP, _FSGETXATTR = 0x4020940D, 0x80086601, 0xC020660B, 0x801C581F
+_HARMLESS_IOCTLS = (abi.FICLONE, _FICLONERANGE, _GETFLAGS, _FIEMAP, _FSGETXATTR)
+_F_SETOWN, _F_SETOWN_EX, _FIOSETOWN, _SIOCSPGRP = 8, 15, 0x8901, 0x8902
+_ALL, _SOCKET_TYPE = 0xFFFFFFFF, 0xF
+
+
+def brokers_connect(situation: Situation) -> bool:
+    return situation.landlock < landlock.ABI_SOCKET_PATHS
+
+
+def shares_processes(situation: Situation) -> bool:
+    return not situation.lacking.isdisjoint((namespaces.ALL, namespaces.PROC))
+
+
+def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: bool) -> None:
+    refuse = bpf.NOTIFY if listening else bpf.ERRNO | errno.EPERM
+    quietly = bpf.ERRNO | errno.EACCES
+    absent = [Case(bpf.ERRNO | errno.ENOSYS)]
+    table.update({name: [Case(refuse)] for name in ATTRIBUTE_CALLS})
+    table["ioctl"] += [
+        Case(bpf.ALLOW, ((1, _ALL, _HARMLESS_IOCTLS),)),
+        Case(bpf.ERRNO | errno.ENOTTY, ((1, 0xFF00, _FILE_SYSTEM_TYPES),)),
+    ]
+    if situation.landlock < landlock.ABI_TRUNCATE:
+        table["truncate"] = [Case(refuse)]
+        table["openat2"] = absent  # Its flags lie in memory.
+        for name, index in (("open", 1), ("openat", 2)):
+            unchecked = (os.O_TRUNC | os.O_RDONLY, os.O_TRUNC | os.O_ACCMODE)
+            table[name] = [Case(quietly, ((index, os.O_TRUNC | os.O_ACCMODE, unchecked),))]
+    if brokers_connect(situation):
+        table["connect"] = [Case(refuse)]
+        # Only a datagram socket can send to an address without connecting to it.
+        datagram = Case(quietly, ((0, _ALL, (abi.AF_UNIX,)), (1, _SOCKET_TYPE, (abi.SOCK_DGRAM, abi.SOCK_RAW))))
+        table["socket"].append(datagram)
+        table["socketpair"] = [datagram]
+    if situation.policy.net == "none" and namespaces.ALL in situation.lacking:
+        table["socket"] += [Case(bpf.ALLOW, ((0, _ALL, (abi.AF_UNIX,)),)), Case(quietly)]
+    if not shares_processes(situation):
+        return
+    table.update({name: [Case(refuse, ((0, _ALL, None),))] for name in TUNING_CALLS})
+    own = {"setpriority": 0, "ioprio_set": 1}  # how each spells "a process"
+    for name in PRIORITY_CALLS:
+        table[name] = [Case(bpf.ALLOW, ((0, _ALL, (own[name],)), (1, _ALL, (0,)))), Case(refuse)]
+    if listening:
+        table["setpgid"] = [Case(refuse, ((1, _ALL, None),))]
+    if situation.landlock < landlock.ABI_SCOPES:
+        table.update({name: [Case(refuse)] for name in SIGNAL_CALLS})
+        table["pidfd_send_signal"] = absent
+        table["fcntl"] = [Case(refuse, ((1, _ALL, (_F_SETOWN,)),)), Case(quietly, ((1, _ALL, (_F_SETOWN_EX,)),))]
+        table["ioctl"].append(Case(quietly, ((1, _ALL, (_FIOSETOWN, _SIOCSPGRP)),)))
