@@ -56,8 +56,8 @@ static long map_segment(int fd, const Elf64_Phdr *segment, uintptr_t bias) {
             memset((void *)file_end, 0, start - file_end);
     }
     if (!failed(result) && end > start)
-        result = sys(mmap, start, end - start, protection,
-                     MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, -1, 0);
+        result = sys(mmap, start, end - start, protection, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS,
+                     -1, 0);
     return failed(result) ? result : 0;
 }
 

@@ -128,7 +128,8 @@ static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask
     size_t argument_count = (arena->used - sizeof launch->words) / sizeof(char *);
     size_t environment = arena->used + 2 * sizeof(char *);
     if (result == 0)
-        result = arena_extend(arena, 2 * sizeof(char *)) ? guest_append_vector(arena, envp) : -ENOMEM;
+        result =
+            arena_extend(arena, 2 * sizeof(char *)) ? guest_append_vector(arena, envp) : -ENOMEM;
     void *end = result == 0 ? arena_extend(arena, sizeof last) : NULL;
     if (!end)
         return result < 0 ? result : -ENOMEM;
@@ -145,10 +146,12 @@ static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask
     sys(fcntl, launch->program, F_SETFD, 0);
     if (launch->interpreter >= 0)
         sys(fcntl, launch->interpreter, F_SETFD, 0);
-    return sys(execveat, own(OWN_RUNTIME), "", arguments, arena->start + environment, AT_EMPTY_PATH);
+    return sys(execveat, own(OWN_RUNTIME), "", arguments, arena->start + environment,
+               AT_EMPTY_PATH);
 }
 
-static long execute(struct launch *launch, bool name_will_close, long argv, long envp, uint64_t mask) {
+static long execute(struct launch *launch, bool name_will_close, long argv, long envp,
+                    uint64_t mask) {
     launch->program = launch->interpreter = -1;
     long result = open_chain(launch, name_will_close);
     if (result == 0)

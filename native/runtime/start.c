@@ -21,7 +21,8 @@ static void relocate(void) {
             size = entry->d_un.d_val;
     }
     for (size_t i = 0; i < size / sizeof *relocations; i++)
-        *(const char **)(__ehdr_start + relocations[i].r_offset) = __ehdr_start + relocations[i].r_addend;
+        *(const char **)(__ehdr_start + relocations[i].r_offset) =
+            __ehdr_start + relocations[i].r_addend;
 }
 
 static char name[PATH_MAX + 32];
@@ -101,7 +102,8 @@ uintptr_t runtime_start(long *stack) {
     uint64_t handed[HANDOVER_COUNT];
     read_handover(*last, handed);
     *last = NULL;
-    long mapped = sys(mmap, 0, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), 0);
+    long mapped =
+        sys(mmap, 0, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), 0);
     if (failed(mapped))
         die("the runtime's descriptors were closed behind its back");
     shared = (struct shared *)mapped;

@@ -120,7 +120,8 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
 
     /* A vfork child writes over the stack where the parent's own frame lies. */
     char room[flags & CLONE_VFORK ? vector_size(context) + CONTEXT_SIZE + 128 : 1];
-    ucontext_t *saved = flags & CLONE_VFORK ? copy_context(call->context, room + sizeof room) : NULL;
+    ucontext_t *saved =
+        flags & CLONE_VFORK ? copy_context(call->context, room + sizeof room) : NULL;
     long result = clone_onto(flags, top, parent, child, tls);
     if (result < 0 || saved) {
         arena_release(&thread->arena);

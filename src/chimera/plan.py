@@ -92,6 +92,13 @@ class Situation(Record):
     """The subjects of steps that failed in an earlier attempt, to be done without."""
 
 
+class Reach(Record):
+    """All of the host that a guest may read and execute, where no mount keeps it from the rest."""
+
+    readable: list[bytes]
+    runtime: bytes
+
+
 class View(Record):
     """An engine's part of a plan."""
 
@@ -105,16 +112,53 @@ class View(Record):
     """How this view falls short of the host, for the user."""
     chore: Iterator[object] | None = None
     """Tidying that can be done while the command runs, and otherwise falls to its end."""
+    reach: Reach | None = None
+    gaps: tuple[str, ...] = ()
+    """What of the policy the kernel does not enforce, for --strict."""
+
+
+class Running(Record):
+    """What an engine can call on once the sandbox is up."""
+
+    loop: Loop
+    descriptors: Mapping[str, int]
+    """What the view's steps sent."""
+    outputs: list[int]
+    """The command's descriptors that are open for writing."""
+    refresh: Callable[[], None]
+    """Carries out the view's steps of that name, and waits for them."""
+    note: Callable[[bytes, bool], None]
+    """Records the base of a path that is about to change. Is told whether it is being deleted."""
+
+
+class Loop(Protocol):
+    """The supervisor's loop."""
+
+    def watch(self, fd: int, ready: Callable[[int], None]) -> None: ...
+
+    def unwatch(self, fd: int) -> None: ...
 
 
 class Engine(Protocol):
     """Gives one sandbox its copy-on-write view. The walls are not its business."""
 
     name: str
+    spelling: str
+    """How it wants deletions spelled in the tree."""
+    in_process: bool
+    """Whether its guests see the real host, and so need more of the walls and no namespace."""
     trapped: tuple[str, ...]
     """The system calls that it wants to hear of."""
 
     def __init__(self, workspace: Stored) -> None: ...
+
+    def check(self, situation: Situation) -> None:
+        """Raises SetupError if this host or policy is beyond it. Changes nothing."""
+        ...
+
+    def falls_short(self, situation: Situation) -> bool:
+        """Whether it would run, but another engine would show the user's files more faithfully."""
+        ...
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
         """Ready the workspace and plan the view. Raises SetupError if it cannot be had.
@@ -127,11 +171,26 @@ class Engine(Protocol):
         """Whether another attempt could do without this step, which failed."""
         ...
 
-    def attach(self, descriptors: Mapping[str, int], refresh: Callable[[], None]) -> Trap:
-        """The sandbox is up. `descriptors` has what the view's steps sent.
+    def attach(self, running: Running) -> Trap | None:
+        """The sandbox is up. Returns what answers the calls in `trapped`."""
+        ...
 
-        `refresh` carries out the view's steps of that name, and waits for them.
+    def start(
+        self,
+        argv: tuple[bytes, ...],
+        variables: list[bytes],
+        cwd: bytes,
+        base: int,
+        failed: Callable[[bool, int], None],
+    ) -> tuple[list[Step], list[int]]:
+        """A command's last steps, and descriptors that they expect from the number `base` on.
+
+        If it fails later than these steps, `failed` gets whether `cwd` was why, and the errno.
         """
+        ...
+
+    def close(self) -> None:
+        """No guest is left to serve."""
         ...
 
     def finish(self) -> None:

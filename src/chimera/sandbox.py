@@ -28,6 +28,9 @@ _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 _Paths: TypeAlias = _Path | Iterable[_Path] | None
 _Stream: TypeAlias = int | IO[Any] | None
 
+# The terminal and an engine's own go along with them.
+_MOST_DESCRIPTORS = wire.MAX_PASSED - 8
+
 
 class CommandFailedError(ChimeraError, subprocess.CalledProcessError):
     """`check=True`, and the command failed."""
@@ -60,6 +63,7 @@ class Sandbox:
         net: str | None = None,
         timeout: float | str | None = None,
         engine: str = "auto",
+        strict: bool = False,
     ) -> None:
         given = dict(locals())
         for key in ("workspace", "from_"):
@@ -116,10 +120,8 @@ class Sandbox:
         with Pipes(_encode(input, codec)) as pipes:
             fds = pipes.connect(subprocess.PIPE if input is not None else stdin, stdout, stderr)
             fds.update({fd: descriptor(fd) for fd in pass_fds})
-            if len(fds) >= wire.MAX_PASSED:
-                raise UsageError(
-                    f"a command can be given at most {wire.MAX_PASSED - 1} descriptors"
-                )
+            if len(fds) > _MOST_DESCRIPTORS:
+                raise UsageError(f"a command can be given at most {_MOST_DESCRIPTORS} descriptors")
             command = Command(argv, start, fds, variables, timeout)
             if self._settings.rm:
                 outcome = Session(self._settings, _say, pipes.loop).run(command)

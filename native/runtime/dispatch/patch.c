@@ -85,7 +85,8 @@ static bool is_near(const void *one, const void *other) {
 
 static struct page *map_page_near(uint8_t *site) {
     /* Below the program: above it lies the room for brk. */
-    for (uintptr_t distance = 1 << 20; distance < REACH && distance < (uintptr_t)site; distance *= 2) {
+    for (uintptr_t distance = 1 << 20; distance < REACH && distance < (uintptr_t)site;
+         distance *= 2) {
         uintptr_t hint = ((uintptr_t)site - distance) & -(uintptr_t)PAGE;
         long page = sys(mmap, hint, PAGE, PROT_READ | PROT_WRITE | PROT_EXEC,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE, -1, 0);
@@ -155,7 +156,8 @@ static uint8_t *find_padding(uint8_t *site) {
         return NULL;
     while (nop < padding + 3 && (*nop == 0x66 || *nop == 0x2e))
         nop++;
-    bool long_nop = nop[0] == 0x0f && nop[1] == 0x1f && (nop[2] == 0x44 || nop[2] == 0x80 || nop[2] == 0x84);
+    bool long_nop =
+        nop[0] == 0x0f && nop[1] == 0x1f && (nop[2] == 0x44 || nop[2] == 0x80 || nop[2] == 0x84);
     return long_nop && fits_line(site, SYSCALL_LENGTH) ? padding : NULL;
 }
 

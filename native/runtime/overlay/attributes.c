@@ -66,11 +66,13 @@ static long change(int folder, long address, int flags, enum right right, struct
     if (address == BY_DESCRIPTOR)
         return is_usable(folder) ? change_descriptor(folder, right, request) : -EBADF;
     char path[PATH_MAX];
-    long result = address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
+    long result =
+        address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
     if (result == 0 && flags & AT_EMPTY_PATH && folder != AT_FDCWD)
         return is_own(folder) ? -EBADF : change_descriptor(folder, right, request);
     struct place place;
-    if (result < 0 || (result = place_find(&place, folder, result ? path : "", lookup_flags(flags) | FOR_CHANGE)) < 0)
+    if (result < 0 || (result = place_find(&place, folder, result ? path : "",
+                                           lookup_flags(flags) | FOR_CHANGE)) < 0)
         return result;
     if (request.ask == ASK_CHMOD && S_ISLNK(place.status.st_mode))
         return -EOPNOTSUPP;
@@ -78,18 +80,21 @@ static long change(int folder, long address, int flags, enum right right, struct
 }
 
 long on_chmod(int folder, long path, mode_t mode, int flags) {
-    return change(folder, path, flags, OWNER, (struct request){ASK_CHMOD, .numbers = {mode & 07777}});
+    return change(folder, path, flags, OWNER,
+                  (struct request){ASK_CHMOD, .numbers = {mode & 07777}});
 }
 
 long on_chown(int folder, long path, uid_t uid, gid_t gid, int flags) {
     uid_t user = sys(geteuid);
     bool gives_away = uid != (uid_t)-1 && uid != user && user != 0;
-    struct request request = {ASK_CHOWN, .numbers = {uid == (uid_t)-1 ? -1l : uid, gid == (gid_t)-1 ? -1l : gid}};
+    struct request request = {
+        ASK_CHOWN, .numbers = {uid == (uid_t)-1 ? -1l : uid, gid == (gid_t)-1 ? -1l : gid}};
     if (gives_away) {
         struct place place;
         return path == BY_DESCRIPTOR ? -EPERM : place_find_guest(&place, folder, path, lookup_flags(flags)) ?: -EPERM;
     }
-    return change(folder, path, flags, uid == (uid_t)-1 && gid == (gid_t)-1 ? ANYONE : OWNER, request);
+    return change(folder, path, flags, uid == (uid_t)-1 && gid == (gid_t)-1 ? ANYONE : OWNER,
+                  request);
 }
 
 static long set_times(int folder, long path, const struct timespec times[2], int flags) {
@@ -100,7 +105,8 @@ static long set_times(int folder, long path, const struct timespec times[2], int
     bool now = times[0].tv_nsec == UTIME_NOW && times[1].tv_nsec == UTIME_NOW;
     struct request request = {.ask = ASK_UTIMENS};
     memcpy(request.numbers, times, sizeof request.numbers);
-    return change(folder, !path && folder != AT_FDCWD ? BY_DESCRIPTOR : path, flags, now ? OWNER_OR_WRITER : OWNER, request);
+    return change(folder, !path && folder != AT_FDCWD ? BY_DESCRIPTOR : path, flags,
+                  now ? OWNER_OR_WRITER : OWNER, request);
 }
 
 long on_utimens(int folder, long path, long address, int flags) {
@@ -119,7 +125,9 @@ long on_utimes(int folder, long path, long address, bool in_microseconds) {
         return set_times(folder, path, (struct timespec[]){{given[0], 0}, {given[1], 0}}, 0);
     if ((unsigned long)given[1] >= 1000000 || (unsigned long)given[3] >= 1000000)
         return -EINVAL;
-    return set_times(folder, path, (struct timespec[]){{given[0], given[1] * 1000}, {given[2], given[3] * 1000}}, 0);
+    return set_times(folder, path,
+                     (struct timespec[]){{given[0], given[1] * 1000}, {given[2], given[3] * 1000}},
+                     0);
 }
 
 static long change_xattr(int folder, long path, int flags, long address, struct request request) {
@@ -148,14 +156,16 @@ long on_getxattr(int folder, long address, int flags, const long *name, long out
         return -EINVAL;
     if (address == BY_DESCRIPTOR && !is_usable(folder))
         return -EBADF;
-    long result = address == BY_DESCRIPTOR ? place_find(&place, folder, "", EMPTY_PATH)
-                                           : place_find_guest(&place, folder, address, lookup_flags(flags));
+    long result = address == BY_DESCRIPTOR
+                      ? place_find(&place, folder, "", EMPTY_PATH)
+                      : place_find_guest(&place, folder, address, lookup_flags(flags));
     if (result < 0)
         return address == BY_DESCRIPTOR ? FORWARD : result;
     char path[PATH_MAX + 32];
     real_through_proc(path, place_real(&place));
     if (name)
-        return sys6(place.is_magic ? NR_getxattr : NR_lgetxattr, (long)path, *name, out, room, 0, 0);
+        return sys6(place.is_magic ? NR_getxattr : NR_lgetxattr, (long)path, *name, out, room, 0,
+                    0);
     return sys6(place.is_magic ? NR_listxattr : NR_llistxattr, (long)path, out, room, 0, 0, 0);
 }
 

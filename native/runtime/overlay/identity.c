@@ -40,7 +40,8 @@ void identity_retire(const struct stat *status) {
 struct stat place_status(const struct place *place) {
     struct stat status = place->status;
     const struct stat *host = &place->host_status;
-    if (place->layer == UPPER && place->on_host && S_ISDIR(status.st_mode) && S_ISDIR(host->st_mode)) {
+    if (place->layer == UPPER && place->on_host && S_ISDIR(status.st_mode) &&
+        S_ISDIR(host->st_mode)) {
         bool host_is_later = host->st_ctim.tv_sec != status.st_ctim.tv_sec
                                  ? host->st_ctim.tv_sec > status.st_ctim.tv_sec
                                  : host->st_ctim.tv_nsec > status.st_ctim.tv_nsec;

@@ -57,7 +57,8 @@ static long read_layer(struct arena *arena, struct real real, bool is_upper) {
     return size;
 }
 
-static uint32_t *slot_for(uint32_t *table, size_t slots, const struct arena *arena, const char *name) {
+static uint32_t *slot_for(uint32_t *table, size_t slots, const struct arena *arena,
+                          const char *name) {
     uint32_t hash = 2166136261u;
     for (const char *byte = name; *byte; byte++)
         hash = (hash ^ *byte) * 16777619u;
@@ -220,7 +221,8 @@ long on_getdents(int fd, long out, unsigned room, bool wide) {
     struct stat status;
     if (is_own(fd))
         return -EBADF;
-    if (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) || descriptor_path(fd, path, &in_workspace) < 0)
+    if (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) ||
+        descriptor_path(fd, path, &in_workspace) < 0)
         return FORWARD;
     size_t length = strlen(path);
     if (is_layered(zone_of(path, length)))

@@ -2,7 +2,10 @@
 #include "../handlers.h"
 #include "place.h"
 
-enum { STATX_SYNC_BITS = 0x6000, STAT_FLAGS = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | AT_NO_AUTOMOUNT | STATX_SYNC_BITS };
+enum {
+    STATX_SYNC_BITS = 0x6000,
+    STAT_FLAGS = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | AT_NO_AUTOMOUNT | STATX_SYNC_BITS
+};
 
 /* An open folder is one layer of it, so its path says more. */
 static long descriptor_status(int fd, struct stat *status) {
@@ -13,7 +16,8 @@ static long descriptor_status(int fd, struct stat *status) {
     bool in_workspace;
     struct place place;
     if (S_ISDIR(status->st_mode) && descriptor_path(fd, path, &in_workspace) == 0 &&
-        place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) && is_layered(place.zone))
+        place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) &&
+        is_layered(place.zone))
         *status = place_status(&place);
     else
         identity_restore(status);
@@ -21,11 +25,13 @@ static long descriptor_status(int fd, struct stat *status) {
 }
 
 /* `*real` is left naming the file, for a second look. */
-static long find_status(int folder, long address, int flags, struct place *place, struct real *real, struct stat *status) {
+static long find_status(int folder, long address, int flags, struct place *place, struct real *real,
+                        struct stat *status) {
     if (flags & ~STAT_FLAGS)
         return -EINVAL;
     char path[PATH_MAX];
-    long result = address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
+    long result =
+        address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
     if (result == 0 && flags & AT_EMPTY_PATH) {
         *real = (struct real){folder, ""};
         return descriptor_status(folder, status);
@@ -70,8 +76,10 @@ long on_statx(int folder, long address, int flags, unsigned wanted, long out) {
     if (S_ISDIR(status.st_mode)) {
         given->stx_mode = status.st_mode;
         given->stx_nlink = status.st_nlink;
-        given->stx_mtime = (struct statx_timestamp){.tv_sec = status.st_mtim.tv_sec, .tv_nsec = status.st_mtim.tv_nsec};
-        given->stx_ctime = (struct statx_timestamp){.tv_sec = status.st_ctim.tv_sec, .tv_nsec = status.st_ctim.tv_nsec};
+        given->stx_mtime = (struct statx_timestamp){.tv_sec = status.st_mtim.tv_sec,
+                                                    .tv_nsec = status.st_mtim.tv_nsec};
+        given->stx_ctime = (struct statx_timestamp){.tv_sec = status.st_ctim.tv_sec,
+                                                    .tv_nsec = status.st_ctim.tv_nsec};
     }
     return 0;
 }

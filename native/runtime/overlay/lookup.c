@@ -18,7 +18,8 @@ struct walk {
 };
 
 enum lookup lookup_flags(int at_flags) {
-    return (at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) | (at_flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
+    return (at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) |
+           (at_flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
 }
 
 static void cut(struct place *place, size_t length) {
@@ -49,7 +50,8 @@ static int count_dots(const char *name, size_t length) {
 
 static bool is_marked_deleted(struct place *place) {
     struct real upper = place_upper(place);
-    return S_ISLNK(place->status.st_mode) && (size_t)place->status.st_size == strlen(shared->whiteout) &&
+    return S_ISLNK(place->status.st_mode) &&
+           (size_t)place->status.st_size == strlen(shared->whiteout) &&
            is_whiteout(upper.folder, upper.path);
 }
 
@@ -140,7 +142,8 @@ static long examine(struct walk *walk) {
     if (is_folder)
         walk->upper_end = place->length;
     bool shadowed = result == 0;
-    if (!host_is_open || place->zone == ZONE_MASKED || (shadowed && !is_folder && !(walk->flags & FOR_NAME)))
+    if (!host_is_open || place->zone == ZONE_MASKED ||
+        (shadowed && !is_folder && !(walk->flags & FOR_NAME)))
         return 0;
     result = look((struct real){AT_FDCWD, place->path}, &place->host_status);
     place->on_host = result == 0;
@@ -208,7 +211,8 @@ static long follow(struct walk *walk, bool is_last) {
     struct place *place = walk->place;
     long pid;
     const char *magic = in_process(place->path, &pid);
-    if (++walk->links > MAX_LINKS || walk->flags & NO_SYMLINKS || (magic && walk->flags & NO_MAGIC_LINKS))
+    if (++walk->links > MAX_LINKS || walk->flags & NO_SYMLINKS ||
+        (magic && walk->flags & NO_MAGIC_LINKS))
         return -ELOOP;
     if (magic && walk->flags & (BENEATH | IN_ROOT))
         return -EXDEV;
@@ -274,7 +278,8 @@ static long walk_on(struct walk *walk) {
         place->ends_in_slash = is_last && slash;
         if (place->layer == NOWHERE)
             return is_last && walk->flags & FOR_NAME ? 0 : -ENOENT;
-        if (walk->flags & NO_XDEV && S_ISDIR(place->status.st_mode) && place_status(place).st_dev != device)
+        if (walk->flags & NO_XDEV && S_ISDIR(place->status.st_mode) &&
+            place_status(place).st_dev != device)
             return -EXDEV;
         /* Calls that make or remove a name never follow it, not even for a slash. */
         bool keeps_name = is_last && !(walk->flags & FOLLOW) && (!slash || walk->flags & FOR_NAME);

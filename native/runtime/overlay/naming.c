@@ -44,11 +44,13 @@ static struct real where_to_make(struct place *place) {
 
 /* The whiteout must give way in one step, or the host's file would show for a moment. So the
  * entry is made elsewhere, and the supervisor puts it in place. */
-static long create_over_whiteout(struct place *place, maker *make, void *details, bool gives_descriptor) {
+static long create_over_whiteout(struct place *place, maker *make, void *details,
+                                 bool gives_descriptor) {
     static uint64_t made;
     char spare[80], *name = put_text(spare, "work/spare/");
     char *end = put_text(put_number(name, sys(gettid), 10), "-");
-    put_number(end, __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) ^ __builtin_ia32_rdtsc() << 16, 16);
+    put_number(end, __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) ^ __builtin_ia32_rdtsc() << 16,
+               16);
     long result = may_change_folder(place);
     if (result < 0 || (result = make((struct real){own(OWN_WORKSPACE), spare}, details)) < 0)
         return result;
@@ -104,13 +106,15 @@ long on_symlink(long address, int folder, long path) {
     long length = guest_string(target, address, sizeof target);
     if (length <= 0)
         return length ?: -ENOENT;
-    return strcmp(target, shared->whiteout) ? create(folder, path, false, make_symlink, target) : -EINVAL;
+    return strcmp(target, shared->whiteout) ? create(folder, path, false, make_symlink, target)
+                                            : -EINVAL;
 }
 
 static long make_link(struct real where, void *details) {
     struct place *old = details;
     struct real real = place_real(old);
-    return sys(linkat, real.folder, real.path, where.folder, where.path, old->is_magic ? AT_SYMLINK_FOLLOW : 0);
+    return sys(linkat, real.folder, real.path, where.folder, where.path,
+               old->is_magic ? AT_SYMLINK_FOLLOW : 0);
 }
 
 /* Zones are as mounts: no link or rename leads from one into another. */
@@ -122,7 +126,8 @@ static bool is_same_mount(const struct place *one, const struct place *other) {
 long on_link(int old_folder, long old_path, int new_folder, long new_path, int flags) {
     if (flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH))
         return -EINVAL;
-    enum lookup lookup = (flags & AT_SYMLINK_FOLLOW ? FOLLOW : 0) | (flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
+    enum lookup lookup =
+        (flags & AT_SYMLINK_FOLLOW ? FOLLOW : 0) | (flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
     struct place old, new;
     long result = place_find_guest(&old, old_folder, old_path, lookup | FOR_CHANGE);
     if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0)
@@ -137,7 +142,8 @@ long on_link(int old_folder, long old_path, int new_folder, long new_path, int f
         return may_change_folder(&new) ?: -EPERM;
     if (old.layer == HOST && old.zone == ZONE_COW) {
         uid_t user = sys(geteuid);
-        if (user != 0 && user != old.status.st_uid && place_access(&old, R_OK | W_OK, AT_EACCESS) < 0)
+        if (user != 0 && user != old.status.st_uid &&
+            place_access(&old, R_OK | W_OK, AT_EACCESS) < 0)
             return -EPERM;
         if ((result = place_copy_up(&old, false)) < 0)
             return result;
@@ -155,7 +161,8 @@ static bool is_private(const struct place *place) {
 
 long on_unlink(int folder, long address, int flags) {
     struct place place;
-    long result = flags & ~AT_REMOVEDIR ? -EINVAL : place_find_guest(&place, folder, address, FOR_NAME);
+    long result =
+        flags & ~AT_REMOVEDIR ? -EINVAL : place_find_guest(&place, folder, address, FOR_NAME);
     if (result < 0)
         return result;
     if (place.dots || place.length == 1)
@@ -177,11 +184,13 @@ long on_unlink(int folder, long address, int flags) {
         if (result != -ENOTEMPTY || !is_layered(place.zone))
             return result;
     }
-    return may_change_folder(&place) ?: broker_ask((struct request){ASK_REMOVE, place.path, .numbers = {flags != 0}});
+    return may_change_folder(&place)
+               ?: broker_ask((struct request){ASK_REMOVE, place.path, .numbers = {flags != 0}});
 }
 
 static bool is_within(const struct place *inner, const struct place *outer) {
-    return inner->length > outer->length && inner->path[outer->length] == '/' && after(inner->path, outer->path);
+    return inner->length > outer->length && inner->path[outer->length] == '/' &&
+           after(inner->path, outer->path);
 }
 
 /* The checks that the kernel makes before it looks at permissions, in its order. */
@@ -230,7 +239,8 @@ long on_rename(int old_folder, long old_path, int new_folder, long new_path, uns
     if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0 ||
         (result = check_rename(&old, &new, flags)) < 0)
         return result;
-    if (new.layer == old.layer && new.status.st_ino == old.status.st_ino && new.status.st_dev == old.status.st_dev)
+    if (new.layer == old.layer && new.status.st_ino == old.status.st_ino &&
+        new.status.st_dev == old.status.st_dev)
         return 0;
     if (is_private(&old) && is_private(&new)) {
         if ((result = ensure_parent(&new)) < 0)

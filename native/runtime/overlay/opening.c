@@ -10,7 +10,8 @@
 enum { MAX_TRIES = 64, TEMPORARY = O_TMPFILE & ~O_DIRECTORY };
 
 long place_copy_up(struct place *place, bool without_content) {
-    long result = broker_ask((struct request){ASK_COPY_UP, place->path, .numbers = {without_content}});
+    long result =
+        broker_ask((struct request){ASK_COPY_UP, place->path, .numbers = {without_content}});
     if (result == 0) {
         place->layer = UPPER;
         place->parent_upper = true;
@@ -37,9 +38,9 @@ static long open_real(struct call *call, struct place *place, int flags, mode_t 
     struct real real = place_real(place);
     int real_flags = place->is_magic ? flags : flags | O_NOFOLLOW;
     bool may_wait = S_ISFIFO(place->status.st_mode) && !(flags & (O_NONBLOCK | O_PATH));
-    long fd = call && may_wait
-                  ? signals_wait(call, NR_openat, real.folder, (long)real.path, real_flags, mode, 0, 0)
-                  : sys(openat, real.folder, real.path, real_flags, mode);
+    long fd = call && may_wait ? signals_wait(call, NR_openat, real.folder, (long)real.path,
+                                              real_flags, mode, 0, 0)
+                               : sys(openat, real.folder, real.path, real_flags, mode);
     int needed = (flags & O_ACCMODE) == O_RDONLY ? R_OK : W_OK;
     if (fd == -EACCES && place->layer == HOST && place_access(place, needed, AT_EACCESS) == 0)
         return open_past_walls(place, flags);
@@ -75,13 +76,15 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
         return flags & O_CREAT ? -EISDIR : -ENOTDIR;
     if (place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER)
         return -EACCES;
-    if (place->zone == ZONE_READ_ONLY && (writes || type == S_IFIFO) && !(place->layer == UPPER && type == S_IFIFO))
+    if (place->zone == ZONE_READ_ONLY && (writes || type == S_IFIFO) &&
+        !(place->layer == UPPER && type == S_IFIFO))
         return -EROFS;
     if (is_layered(place->zone) && (type == S_IFCHR || type == S_IFBLK))
         return -EACCES;
     /* A FIFO is copied too, since the host's would lead to the host's processes. */
     if (is_to_copy(place) && type != S_IFSOCK && (writes || type == S_IFIFO)) {
-        int needed = (writes ? W_OK : 0) | ((flags & O_ACCMODE) != O_WRONLY && type != S_IFDIR ? R_OK : 0);
+        int needed =
+            (writes ? W_OK : 0) | ((flags & O_ACCMODE) != O_WRONLY && type != S_IFDIR ? R_OK : 0);
         long result = place_access(place, needed, AT_EACCESS);
         if (result < 0 || (result = place_copy_up(place, flags & O_TRUNC)) < 0)
             return result;
@@ -89,7 +92,8 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
     return open_real(call, place, flags & ~O_CREAT, mode);
 }
 
-static long open_path(struct call *call, int folder, const char *path, int flags, mode_t mode, enum lookup lookup) {
+static long open_path(struct call *call, int folder, const char *path, int flags, mode_t mode,
+                      enum lookup lookup) {
     if (flags & O_PATH)
         flags &= O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
     if (flags & O_CREAT && flags & O_DIRECTORY)
@@ -121,7 +125,8 @@ static long open_path(struct call *call, int folder, const char *path, int flags
     }
 }
 
-long on_open(struct call *call, int folder, long address, int flags, mode_t mode, uint64_t resolve) {
+long on_open(struct call *call, int folder, long address, int flags, mode_t mode,
+             uint64_t resolve) {
     char path[PATH_MAX];
     long result = guest_string(path, address, sizeof path);
     return result < 0 ? result : open_path(call, folder, path, flags, mode, resolve);
@@ -145,13 +150,15 @@ long on_openat2(struct call *call, int folder, long path, long address, size_t s
         (how->resolve & BENEATH && how->resolve & IN_ROOT) ||
         (how->flags & O_PATH && how->flags & ~(O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)))
         return -EINVAL;
-    return how->resolve & CACHED ? -EAGAIN : on_open(call, folder, path, how->flags, how->mode, how->resolve);
+    return how->resolve & CACHED ? -EAGAIN
+                                 : on_open(call, folder, path, how->flags, how->mode, how->resolve);
 }
 
 /* Before Landlock's ABI 3, seccomp has to refuse truncate(2) itself. */
 long on_truncate(long address, off_t length) {
     struct place place;
-    long fd = length < 0 ? -EINVAL : place_find_guest(&place, AT_FDCWD, address, FOLLOW | FOR_CHANGE);
+    long fd =
+        length < 0 ? -EINVAL : place_find_guest(&place, AT_FDCWD, address, FOLLOW | FOR_CHANGE);
     if (fd < 0)
         return fd;
     if (!S_ISREG(place.status.st_mode))
@@ -184,8 +191,9 @@ long on_flock(int fd) {
     bool in_workspace;
     struct place place;
     if (descriptor_path(fd, path, &in_workspace) == 0 && !in_workspace &&
-        (sys(fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY && place_find(&place, AT_FDCWD, path, 0) == 0 &&
-        place.zone == ZONE_COW && S_ISREG(place.status.st_mode))
+        (sys(fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY &&
+        place_find(&place, AT_FDCWD, path, 0) == 0 && place.zone == ZONE_COW &&
+        S_ISREG(place.status.st_mode))
         descriptor_promote(fd, &place);
     return FORWARD;
 }

@@ -12,7 +12,8 @@ enum zone zone_of(const char *path, size_t length) {
         size_t size = rule->length;
         if (size > length || (size < length && path[size] != '/'))
             continue;
-        if (!size || (path[size - 1] == rule_path(rule)[size - 1] && !memcmp(path, rule_path(rule), size)))
+        if (!size ||
+            (path[size - 1] == rule_path(rule)[size - 1] && !memcmp(path, rule_path(rule), size)))
             return rule->zone;
     }
     return ZONE_COW;
@@ -45,7 +46,8 @@ struct real place_real(struct place *place) {
 char *real_through_proc(char *out, struct real real) {
     char *end = out;
     if (real.folder != AT_FDCWD)
-        end = put_text(put_number(put_text(out, "/proc/self/fd/"), real.folder, 10), *real.path ? "/" : "");
+        end = put_text(put_number(put_text(out, "/proc/self/fd/"), real.folder, 10),
+                       *real.path ? "/" : "");
     put_text(end, real.path);
     return out;
 }
@@ -67,6 +69,9 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
         length = sys(getcwd, path, PATH_MAX) - 1;
         if (length < 0)
             return length + 1;
+        /* The supervisor's descriptors, the workspace's too, are of another mount namespace. */
+        if (after(path, "(unreachable)"))
+            put_text(path, after(path, "(unreachable)"));
     } else {
         char link[48];
         put_number(put_text(link, "/proc/thread-self/fd/"), (unsigned)fd, 10);
@@ -104,7 +109,8 @@ size_t parent_length(const struct place *place) {
 
 long place_access(struct place *place, int mode, int flags) {
     struct real real = place_real(place);
-    long result = flags & AT_EACCESS ? sys(faccessat2, real.folder, real.path, mode, AT_EACCESS) : -ENOSYS;
+    long result =
+        flags & AT_EACCESS ? sys(faccessat2, real.folder, real.path, mode, AT_EACCESS) : -ENOSYS;
     /* Some container profiles answer calls that they don't know with EPERM. */
     if (result == -ENOSYS || result == -EPERM)
         result = sys(faccessat, real.folder, real.path, mode);

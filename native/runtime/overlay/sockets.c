@@ -94,7 +94,8 @@ long on_bind(int fd, long from, int length) {
     if (read_address(&address, from, length) < 0 || !is_named(&address))
         return FORWARD;
     if (!is_path(&address))
-        return is_brokered() ? mark_abstract(&address) ?: sys(bind, fd, &address, address.length) : FORWARD;
+        return is_brokered() ? mark_abstract(&address) ?: sys(bind, fd, &address, address.length)
+                             : FORWARD;
     struct place place;
     struct stat socket;
     long result = sys(fstat, fd, &socket);
@@ -102,7 +103,8 @@ long on_bind(int fd, long from, int length) {
         (result = place_create(&place, make_socket, &fd, false)) < 0)
         return result == -EEXIST ? -EADDRINUSE : result;
     address.length = PATH_OFFSET + strlen(path_of(&address)) + 1;
-    names[__atomic_fetch_add(&name_count, 1, __ATOMIC_RELAXED) % MAX_NAMES] = (struct name){socket.st_ino, address};
+    names[__atomic_fetch_add(&name_count, 1, __ATOMIC_RELAXED) % MAX_NAMES] =
+        (struct name){socket.st_ino, address};
     return 0;
 }
 
@@ -140,7 +142,9 @@ static long await_connection(struct call *call, int fd) {
 static long connect_by_broker(struct call *call, int fd, struct address *address) {
     struct place place;
     struct request request = {ASK_CONNECT, .fd = &fd};
-    long result = is_path(address) ? find_socket(&place, address) : is_named(address) ? mark_abstract(address) : 0;
+    long result = is_path(address)    ? find_socket(&place, address)
+                  : is_named(address) ? mark_abstract(address)
+                                      : 0;
     long flags = sys(fcntl, fd, F_GETFL);
     if (result < 0 || flags < 0 || address->length == 0)
         return flags < 0 ? flags : result ?: -EINVAL;
@@ -177,7 +181,8 @@ long on_connect(struct call *call, int fd, long from, int length) {
 
 static long send_to(struct call *call, int fd, struct msghdr *message, int flags) {
     struct address address;
-    if (!message->msg_name || read_address(&address, (long)message->msg_name, message->msg_namelen) < 0 ||
+    if (!message->msg_name ||
+        read_address(&address, (long)message->msg_name, message->msg_namelen) < 0 ||
         !is_path(&address))
         return FORWARD;
     long handle = redirect(&address);
@@ -193,7 +198,8 @@ static long send_to(struct call *call, int fd, struct msghdr *message, int flags
 long on_sendto(struct call *call) {
     const long *args = call->args;
     struct iovec data = {(void *)args[1], args[2]};
-    struct msghdr message = {.msg_name = (void *)args[4], .msg_namelen = args[5], .msg_iov = &data, .msg_iovlen = 1};
+    struct msghdr message = {
+        .msg_name = (void *)args[4], .msg_namelen = args[5], .msg_iov = &data, .msg_iovlen = 1};
     return send_to(call, args[0], &message, args[3]);
 }
 
@@ -232,8 +238,8 @@ static void restore_name(struct address *address, int fd, bool is_own_name) {
 long on_getname(long number, int fd, long out, long length_address) {
     struct address address = {.length = sizeof(struct sockaddr_storage)};
     int room;
-    if (sys6(number, fd, (long)&address, (long)&address.length, 0, 0, 0) < 0 || !is_named(&address) ||
-        guest_read(&room, length_address, sizeof room) < 0 || room < 0)
+    if (sys6(number, fd, (long)&address, (long)&address.length, 0, 0, 0) < 0 ||
+        !is_named(&address) || guest_read(&room, length_address, sizeof room) < 0 || room < 0)
         return FORWARD;
     restore_name(&address, fd, number == NR_getsockname);
     return guest_write(out, &address, room < address.length ? room : address.length)

@@ -111,7 +111,10 @@ def _trial() -> Iterator[Finding]:
     if outcome.status:
         yield Finding("run", NO, f"a trial shell ended with wait status {outcome.status}")
     else:
-        yield Finding("run", OK, "a run from this directory gets the kernel engine")
+        yield Finding("run", OK, f"a run from this directory gets the {outcome.engine} engine")
+    for name, why in outcome.passed_over.items():
+        if name != outcome.engine:
+            yield Finding(name, NO, why.partition("; `chimera doctor`")[0])
     yield from (Finding("run", PARTLY, note) for note in notes)
 
 

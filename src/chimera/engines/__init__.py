@@ -7,8 +7,16 @@ if TYPE_CHECKING:
     from chimera.plan import Engine
 
 
-def choose(asked: str) -> type[Engine]:
-    """`asked` is a value of --engine. `auto` has one engine to pick from."""
-    from chimera.engines.kernel.engine import KernelEngine
+def candidates(asked: str) -> list[str]:
+    """The engines to try for a value of --engine, best first."""
+    return ["kernel", "dispatch"] if asked == "auto" else [asked]
 
-    return {"auto": KernelEngine, "kernel": KernelEngine}[asked]
+
+def load(name: str) -> type[Engine]:
+    if name == "kernel":
+        from chimera.engines.kernel.engine import KernelEngine
+
+        return KernelEngine
+    from chimera.engines.inprocess.engine import DispatchEngine
+
+    return DispatchEngine

@@ -55,3 +55,7 @@ def inotify_init() -> int:
 
 def inotify_add_watch(fd: int, path: bytes, events: int) -> None:
     _call("inotify_add_watch", fd, path, events, path=path)
+
+
+def connect(fd: int, address: bytes) -> None:
+    _call("connect", fd, address, len(address))

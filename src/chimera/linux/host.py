@@ -17,6 +17,7 @@ class Host(Record):
     uid_map: bytes = b""
     """For root, every user id that exists here, mapped to itself."""
     gid_map: bytes = b""
+    capabilities: int = 0
 
     @property
     def sees_below_mounts(self) -> bool:
@@ -45,6 +46,7 @@ def current() -> Host:
     effective = int(read(b"/proc/self/status").partition(b"CapEff:")[2].split()[0], 16)
     return host._replace(
         may_mount=bool(effective >> abi.CAP_SYS_ADMIN & 1),
+        capabilities=effective,
         uid_map=_identity(b"/proc/self/uid_map"),
         gid_map=_identity(b"/proc/self/gid_map"),
     )

@@ -6,6 +6,12 @@ from chimera import paths
 from chimera.linux import host
 from chimera.record import Record
 
+# File systems that show the kernel and not files.
+NOT_FILES = frozenset(
+    b"proc sysfs cgroup cgroup2 devpts devtmpfs mqueue autofs binfmt_misc bpf configfs debugfs "
+    b"efivarfs fusectl hugetlbfs nsfs nfsd pstore rpc_pipefs securityfs selinuxfs tracefs".split()
+)
+
 
 class Mount(Record):
     point: bytes

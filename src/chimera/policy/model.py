@@ -24,6 +24,7 @@ class Policy(Record):
     """`NAME` passes a variable, `NAME=VALUE` sets it. The last entry for a name wins."""
     net: str | None = None
     timeout: float | None = None
+    strict: bool | None = None
 
     def plus(self, more: Policy) -> Policy:
         """This policy with later options added: lists grow, single values are replaced."""
@@ -45,7 +46,7 @@ class Policy(Record):
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
         net = self.net if self.net == "none" else None
-        return Policy(hide=self.hide, ro=self.ro, net=net, timeout=self.timeout)
+        return Policy(hide=self.hide, ro=self.ro, net=net, timeout=self.timeout, strict=self.strict)
 
     def to_json(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -61,6 +62,8 @@ class Policy(Record):
                 valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
                 value = tuple(map(text.encode, value)) if valid else ()
                 valid = valid and (name == "env" or all(map(paths.is_normal, value)))
+            elif name == "strict":
+                valid = value is True
             elif name == "net":
                 valid = value in ("host", "none")
             else:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-ENGINES = ("auto", "kernel")
+ENGINES = ("auto", "kernel", "dispatch")
 MOST_VALUES = 10_000
 
 
@@ -45,6 +45,7 @@ OPTIONS = (
     Option("net", "host|none", "the host's network (default), or only a private loopback"),
     Option("timeout", "SECONDS", "end the command after this long; 90s, 10m and 2h work too"),
     Option("engine", "|".join(ENGINES), "how the copy-on-write view is made (default auto)"),
+    Option("strict", "", "refuse to run unless the kernel enforces every promise"),
 )
 
 
@@ -71,6 +72,8 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         fields["env"] = _variables(values["env"])
     if "net" in values:
         fields["net"] = _choice("net", values["net"], ("host", "none"))
+    if values.get("strict"):
+        fields["strict"] = True
     if "timeout" in values:
         fields["timeout"] = seconds(values["timeout"])
     settings = Settings(

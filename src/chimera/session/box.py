@@ -6,6 +6,7 @@ import errno
 import os
 
 from chimera import engines, plan
+from chimera.engines.grants import loosely_hidden
 from chimera.errors import SetupError
 from chimera.plan import Step
 from chimera.supervisor import wire
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from chimera.events import EventLog
     from chimera.linux.host import Host
     from chimera.plan import Engine, Situation, View
+    from chimera.supervisor.books import Books
     from chimera.supervisor.launcher import Channel, Request
     from chimera.supervisor.loop import Loop
     from chimera.supervisor.streams import Streams
@@ -28,17 +30,18 @@ if TYPE_CHECKING:
 _WATCH_AFTER = 0.3
 # The host may remove a path between the look at it and the step that uses it.
 _MOST_RETRIES = 8
+_ASK_DOCTOR = "; `chimera doctor` says what this host lacks"
 
 
 class Box:
     def __init__(self, loop: Loop, engine: str, streams: Streams) -> None:
         self._loop, self._streams = loop, streams
-        self._engine_type = engines.choose(engine)
+        self._candidates = engines.candidates(engine)
         self._engine: Engine | None = None
         self._launched: tuple[Launcher, Request] | None = None
         self._descriptors: dict[str, int] = {}
         self._watcher: Watcher | None = None
-        self.engine_name = self._engine_type.name
+        self.passed_over: dict[str, str] = {}
         self.notes: list[str] = []
         self.refused: dict[str, int] = {}
 
@@ -47,81 +50,150 @@ class Box:
         assert self._launched
         return self._launched[0].init
 
+    @property
+    def engine(self) -> Engine:
+        assert self._engine
+        return self._engine
+
     def launch(self, host: Host, net: str | None, lacking: frozenset[bytes] = frozenset()) -> None:
         """Start the launcher on the namespaces, and don't wait for it."""
         launcher = Launcher(self._loop)
         steps = [Step("chdir", b"/"), *namespaces.enter(host, net, lacking), landlock.ASK_ABI]
         self._launched = (launcher, launcher.keeper.send(wire.REQUEST_FORK, steps))
 
-    def build(self, workspace: Stored, situation: Situation, events: EventLog) -> dict[int, int]:
+    def build(
+        self, workspace: Stored, situation: Situation, events: EventLog, books: Books | None
+    ) -> dict[int, int]:
         """Finish the set-up. Returns the descriptors to give to the command."""
-        self._engine = engine = self._engine_type(workspace)
-        retries = _MOST_RETRIES
-        while True:
-            try:
-                situation, view = self._attempt(engine, workspace, situation)
-                break
-            except FileNotFoundError:
-                if not retries:
-                    raise
-                retries -= 1
-            except StepError as error:
-                step = error.step
-                optional = engine.can_lack(step) or build.can_lack(situation, step, error.errno)
-                if optional and step.subject not in situation.lacking:
-                    situation = situation._replace(lacking=situation.lacking | {step.subject})
-                elif error.errno == errno.ENOENT and retries:
-                    retries -= 1
-                else:
-                    raise SetupError(_explain(error)) from None
-            self.close()
-            self.launch(situation.host, situation.policy.net, situation.lacking)
-        self.notes = view.notes + build.notes(situation)
-        self._attach(engine, situation, view, events)
+        self._at = situation
+        view = self._choose(workspace)
+        situation = self._at
+        self.notes = view.notes + build.notes(situation, view)
+        self._attach(situation, view, events, books)
         if view.chore:
             self._loop.chore(view.chore, first=True)
         if view.refresh:
             self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, view.refresh))
         return self._streams.adopt(self._descriptors)
 
-    def _attempt(
-        self, engine: Engine, workspace: Stored, situation: Situation
-    ) -> tuple[Situation, View]:
+    def _choose(self, workspace: Stored) -> View:
+        """An engine that only falls short goes to the back of the queue."""
+        queue = [(name, len(self._candidates) > 1) for name in self._candidates]
+        for name, exacting in queue:
+            if self._engine:
+                self.tidy()
+                self.launch(self._at.host, self._at.policy.net, self._at.lacking)
+            engine = engines.load(name)(workspace)
+            if exacting and engine.falls_short(self._at):
+                self.passed_over[name] = "overlayfs could not show this folder or home faithfully"
+                queue.append((name, False))
+                self._engine = None
+                continue
+            self._engine = engine
+            try:
+                return self._raise(engine, workspace)
+            except SetupError as error:
+                self.passed_over[name] = str(error)
+        reasons = self.passed_over
+        if len(set(reasons.values())) == 1:
+            raise SetupError(reasons.popitem()[1])
+        told = "; ".join(
+            f"{name}: {why.removesuffix(_ASK_DOCTOR)}" for name, why in reasons.items()
+        )
+        raise SetupError(f"no engine can run this ({told}){_ASK_DOCTOR}")
+
+    def _raise(self, engine: Engine, workspace: Stored) -> View:
+        """Try one engine, again and again without whatever turns out to be missing."""
+        retries = _MOST_RETRIES
+        while True:
+            try:
+                return self._attempt(engine, workspace)
+            except FileNotFoundError:
+                if not retries:
+                    raise
+                retries -= 1
+            except StepError as error:
+                lack = self._lack(engine, error)
+                if lack and lack not in self._at.lacking:
+                    self._at = self._at._replace(lacking=self._at.lacking | {lack})
+                    if lack in (namespaces.ALL, namespaces.PROC) and not engine.in_process:
+                        raise SetupError(_explain(error)) from None
+                elif error.errno == errno.ENOENT and retries:
+                    retries -= 1
+                else:
+                    raise SetupError(_explain(error)) from None
+            self.close()
+            self.launch(self._at.host, self._at.policy.net, self._at.lacking)
+
+    def _lack(self, engine: Engine, error: StepError) -> bytes | None:
+        """What a failed step shows this host to lack, if some engine can do without that."""
+        assert self._launched
+        step = error.step
+        if engine.can_lack(step) or build.can_lack(self._at, step, error.errno):
+            return step.subject
+        if self._launched[1].failure is error:
+            return namespaces.ALL
+        return namespaces.PROC if step.subject == namespaces.PROC else None
+
+    def _attempt(self, engine: Engine, workspace: Stored) -> View:
         assert self._launched
         launcher, entering = self._launched
         # If this process is killed, the keeper holds the lock until the guests are gone.
         hold = [Step("dup3", plan.PASSED, plan.FD_LOCK, 0)]
-        situation = situation._replace(landlock=max(launcher.keeper.wait(entering, alone=True), 0))
+        version = max(launcher.keeper.wait(entering, alone=True), 0)
+        situation = self._at = self._at._replace(landlock=version)
+        if namespaces.shares_processes(situation) and not engine.in_process:
+            raise SetupError(f"this host refuses namespaces{_ASK_DOCTOR}")
         launcher.keeper.send(wire.REQUEST_RUN, hold, [workspace.fd])
+        engine.check(situation)
+        if workspace.manifest.spelling != engine.spelling:
+            from chimera.workspace import spelling
+
+            spelling.convert(workspace, engine.spelling)
         begun: list[Request] = []
         view = engine.prepare(
             situation, lambda steps: begun.append(launcher.init.send(wire.REQUEST_RUN, steps))
         )
+        if situation.policy.strict and (
+            gaps := build.gaps(situation, view) + loosely_hidden(situation)
+        ):
+            raise SetupError(f"--strict refuses, since {'; '.join(gaps)}")
         outputs = self._streams.outputs
         passed = list(range(plan.PASSED, plan.PASSED + len(outputs)))
-        steps = self._streams.steps() + view.steps
-        steps += build.seal(situation, view, engine.trapped, passed)
+        steps = view.steps if engine.in_process else self._streams.steps() + view.steps
+        steps = steps + build.seal(situation, view, engine.trapped, passed)
         for request in begun:  # Init exits at a failure, and unread requests would hide its report.
             launcher.init.wait(request)
         building = launcher.init.send(wire.REQUEST_RUN, steps, outputs)
         self._descriptors = building.descriptors
         launcher.init.wait(building)
-        return situation, view
+        return view
 
-    def _attach(self, engine: Engine, situation: Situation, view: View, events: EventLog) -> None:
+    def _attach(
+        self, situation: Situation, view: View, events: EventLog, books: Books | None
+    ) -> None:
         assert self._launched
-        if not build.is_listening(situation):
-            return
-        traps = Traps(self._loop, self._descriptors["listener"], events)
-        keeper = self._launched[0].keeper
+        launcher = self._launched[0]
+        keeper = launcher.keeper
 
         def refresh() -> None:
             keeper.wait(keeper.send(wire.REQUEST_RUN, view.refresh), alone=True)
 
-        traps.route(engine.trapped, engine.attach(self._descriptors, refresh))
-        if build.needs_private_sockets(situation):
+        note = books.note if books else lambda *_: None
+        running = plan.Running(self._loop, self._descriptors, self._streams.outputs, refresh, note)
+        trap = self.engine.attach(running)
+        if not build.is_listening(situation):
+            return
+        traps = Traps(self._loop, self._descriptors["listener"], events)
+        if trap:
+            traps.route(self.engine.trapped, trap)
+        if build.needs_private_sockets(situation, view):
             sockets = PrivateSockets(keeper, traps.refuse)
             traps.route(sockets.TRAPPED, sockets)
+        if namespaces.shares_processes(situation):
+            from chimera.supervisor.processes import ProcessGuard
+
+            traps.route(ProcessGuard.TRAPPED, ProcessGuard(launcher.pid, traps.refuse))
         self.refused = traps.refused
 
     def _watch(self, workspace: Stored, refresh: list[Step]) -> None:
@@ -149,6 +221,8 @@ class Box:
         self._close_descriptors()
         if self._launched:
             self._launched[0].end()
+        if self._engine:
+            self._engine.close()
 
     def _close_descriptors(self) -> None:
         while self._descriptors:
@@ -167,6 +241,8 @@ class Box:
         if self._launched:
             launcher, self._launched = self._launched[0], None
             launcher.close()
+        if self._engine:
+            self._engine.close()
 
 
 def _explain(error: StepError) -> str:
@@ -178,4 +254,4 @@ def _explain(error: StepError) -> str:
         return f"{error}; free some space in the state folder and try again"
     else:
         cause = str(error)
-    return f"{cause}; `chimera doctor` says what this host lacks"
+    return cause + _ASK_DOCTOR

@@ -57,6 +57,9 @@ class Outcome(Record):
     withheld: list[bytes]
     credentials: tuple[bytes, ...]
     refused: dict[str, int]
+    engine: str
+    passed_over: dict[str, str]
+    """The engines that `auto` tried first, each with the reason."""
 
 
 def working_directory() -> bytes:
@@ -140,7 +143,7 @@ class Session:
             books = None if self._settings.rm else Books(self._loop, workspace)
             events = EventLog(workspace.fd)
             witness.pass_tick(workspace.fd, workspace.manifest.began)
-            fds = box.build(workspace, situation, events)
+            fds = box.build(workspace, situation, events, books)
             for note in box.notes:
                 self._say(note)
 
@@ -148,14 +151,14 @@ class Session:
                 dict(os.environb), command.environment, policy.env
             )
             environment[b"CHIMERA_WORKSPACE"] = workspace.id.encode()
-            events.write("start", command=command.argv, cwd=command.cwd, engine=box.engine_name)
+            events.write("start", command=command.argv, cwd=command.cwd, engine=box.engine.name)
             timeout = min(
                 (t for t in (policy.timeout, command.timeout) if t is not None), default=None
             )
             relay = not self._owns_process
             started = True
             running = Running(
-                box.init, job, command.argv, environment, command.cwd, fds, relay=relay
+                box.init, box.engine, job, command.argv, environment, command.cwd, fds, relay=relay
             )
             try:
                 running.wait(self._loop, timeout)
@@ -168,7 +171,14 @@ class Session:
             )
             timeout = timeout if running.timed_out else None
             return Outcome(
-                status, timeout, job.interrupted, withheld, hidden.credentials, box.refused
+                status,
+                timeout,
+                job.interrupted,
+                withheld,
+                hidden.credentials,
+                box.refused,
+                box.engine.name,
+                box.passed_over,
             )
         finally:
             try:
@@ -246,4 +256,6 @@ class Session:
             self.changes = books.settle(self._progress, summarise=self._owns_process)
             self._progress.end()
         elif self._before and workspace.manifest is not self._before:
-            workspace.save(self._before)  # Options that could not be met are not stored.
+            # Options that could not be met are not stored. The tree may have been respelled.
+            now = workspace.manifest
+            workspace.save(self._before._replace(spelling=now.spelling, whiteout=now.whiteout))

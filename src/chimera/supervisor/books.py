@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from collections.abc import Iterator
 
     from chimera.supervisor.loop import Loop
+    from chimera.workspace.bases import Bases
     from chimera.workspace.changes import Delta
     from chimera.workspace.progress import Progress
+    from chimera.workspace.recorder import Recorder
     from chimera.workspace.store import Stored
 
 _FIRST_SWEEP = 1.0
@@ -27,6 +29,8 @@ _REST = 30
 class Books:
     def __init__(self, loop: Loop, workspace: Stored) -> None:
         self._loop, self._workspace = loop, workspace
+        self._bases: Bases | None = None
+        self._noting: tuple[Tree, folders.Folders, Recorder] | None = None
         manifest = workspace.manifest
         self._witness = witness.Witness(manifest.began)
         others = [manifest.cwd, manifest.home, os.path.realpath(b"/tmp")]
@@ -39,24 +43,48 @@ class Books:
 
     def _sweep(self) -> Iterator[object]:
         """The sooner a base is recorded, the less likely the user has edited the file meanwhile."""
-        from chimera.workspace.opened import Opened
-        from chimera.workspace.progress import SILENT
-        from chimera.workspace.recorder import Recorder
-
         started = time.thread_time()
         try:
-            with Opened(self._workspace, SILENT, live=True) as it:
-                recorder = Recorder(it.tree, it.host, it.bases, self._witness, it.hidden)
+            with Tree(self._workspace, locked=False) as tree, folders.Folders(paths.ROOT) as host:
                 try:
-                    yield from recorder.record(live=True, brief=True)
+                    yield from self._recorder(tree, host).record(live=True, brief=True)
                 finally:
-                    it.bases.save()
+                    self._bases_so_far().save()
         finally:
             rest = max(_FIRST_SWEEP, _REST * (time.thread_time() - started))
             self._loop.after(rest, lambda: self._loop.chore(self._sweep()))
 
+    def _bases_so_far(self) -> Bases:
+        if self._bases is None:
+            from chimera.workspace.bases import Bases
+
+            self._bases = Bases(self._workspace)
+        return self._bases
+
+    def _recorder(self, tree: Tree, host: folders.Folders) -> Recorder:
+        from chimera.workspace.recorder import Recorder
+
+        hidden = frozenset(self._workspace.manifest.hidden)
+        return Recorder(tree, host, self._bases_so_far(), self._witness, hidden)
+
+    def note(self, path: bytes, deleted: bool) -> None:
+        """An engine is about to change a path that the tree does not hold yet."""
+        if self._noting is None:
+            tree, host = Tree(self._workspace, locked=False), folders.Folders(paths.ROOT)
+            self._noting = (tree, host, self._recorder(tree, host))
+        _, host, recorder = self._noting
+        try:
+            recorder.observe(path, deleted=deleted)
+        finally:
+            host.forget()
+        self._bases_so_far().save()
+
     def close(self) -> None:
         self._witness.close()
+        if self._bases:
+            self._bases.close()
+        for side in self._noting[:2] if self._noting else ():
+            side.close()
 
     def settle(self, progress: Progress, *, summarise: bool) -> list[Delta]:
         """Call when every guest has ended. With `summarise`, returns the changes."""

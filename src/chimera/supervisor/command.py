@@ -10,13 +10,15 @@ from chimera import errors, plan, text
 from chimera.errors import SetupError
 from chimera.plan import Step
 from chimera.supervisor import wire
+from chimera.supervisor.launcher import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
 
+    from chimera.plan import Engine
     from chimera.supervisor.job import Job
-    from chimera.supervisor.launcher import Channel, StepError
+    from chimera.supervisor.launcher import Channel
     from chimera.supervisor.loop import Loop
 
 GRACE = 1.0
@@ -53,6 +55,7 @@ class Running:
     def __init__(
         self,
         init: Channel,
+        engine: Engine,
         job: Job,
         argv: tuple[bytes, ...],
         environment: Mapping[bytes, bytes],
@@ -70,7 +73,7 @@ class Running:
 
         base = max(plan.PASSED, max(fds, default=0) + 1)
         passed = list(fds.values())
-        steps = [Step("chdir", cwd)]
+        steps = []
         if job.holds_terminal and job.terminal is not None:
             place = base + len(passed)
             steps.append(
@@ -79,12 +82,18 @@ class Running:
             passed.append(job.terminal)
         steps += [Step("dup3", base + index, number, 0) for index, number in enumerate(fds)]
         variables = [name + b"=" + value for name, value in environment.items()]
-        steps.append(Step("execve", (*argv, 0), (*variables, 0), op=plan.OP_EXEC))
+        last, more = engine.start(argv, variables, cwd, base + len(passed), self._fail)
+        steps += last
+        passed += more
         flags = wire.SPAWN_RELAY if relay else 0
         flags |= wire.SPAWN_SENTINEL if job.terminal is not None else 0
         self._request = init.send(
             wire.REQUEST_SPAWN, steps, passed, flags=flags, base=base, listen=self._listen
         )
+
+    def _fail(self, in_chdir: bool, number: int) -> None:
+        step = Step("chdir") if in_chdir else Step("execve", op=plan.OP_EXEC)
+        self._request.failure = StepError(step, number)
 
     def _listen(self, report: wire.Report) -> None:
         if report.kind == wire.REPORT_STARTED:

@@ -146,7 +146,7 @@ class Launcher:
             for channel in (self.keeper, self.init)
         ]
         try:
-            self._pid = os.posix_spawn(
+            self.pid = os.posix_spawn(
                 native.program("chimera-launcher"),
                 ["chimera-launcher"],
                 {},
@@ -186,6 +186,6 @@ class Launcher:
         self.keeper.close()
         self.init.close()
         try:
-            os.waitpid(self._pid, 0)
+            os.waitpid(self.pid, 0)
         except ChildProcessError:
             pass  # The host program reaps its children itself.

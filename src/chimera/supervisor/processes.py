@@ -6,7 +6,7 @@ import errno
 import os
 
 from chimera.linux import abi, host
-from chimera.walls.inprocess import PRIORITY_CALLS
+from chimera.walls.inprocess import PRIORITY_CALLS, PROCESS_CALLS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -31,6 +31,8 @@ def _family(pid: int) -> tuple[int, int] | None:
 
 class ProcessGuard:
     """Every argument that it judges is in a register, where the guest cannot change it."""
+
+    TRAPPED = PROCESS_CALLS
 
     def __init__(self, keeper: int, refuse: Trap) -> None:
         self._keeper, self._refuse = keeper, refuse

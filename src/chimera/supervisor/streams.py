@@ -85,7 +85,7 @@ class Streams:
 
     def adopt(self, descriptors: Mapping[str, int]) -> dict[int, int]:
         """What to give the guest, now that `steps` have sent their descriptors."""
-        for number in self._paths:
+        for number in filter(lambda number: f"stream {number}" in descriptors, self._paths):
             fd, original = descriptors[f"stream {number}"], self._given[number]
             if not os.path.samestat(os.fstat(fd), os.fstat(original)):
                 raise SetupError(f"the file behind descriptor {number} was replaced; try again")

@@ -14,13 +14,14 @@ if TYPE_CHECKING:
     from chimera.plan import Situation, View
 
 
-def needs_private_sockets(situation: Situation) -> bool:
+def needs_private_sockets(situation: Situation, view: View) -> bool:
     """Whether the guest's Unix sockets have to be made for it, in another network namespace.
 
     Abstract socket names (X11, some D-Bus) belong to the network namespace of the socket, so on
     the host's network they are the host's, unless Landlock is new enough to scope them.
     """
-    return situation.policy.net != "none" and situation.landlock < landlock.ABI_SCOPES
+    exposed = situation.policy.net != "none" and situation.landlock < landlock.ABI_SCOPES
+    return exposed and not view.reach  # An in-process runtime has the supervisor connect instead.
 
 
 def is_listening(situation: Situation) -> bool:
@@ -36,12 +37,13 @@ def seal(
     sockets = list(situation.policy.socket)
     return [
         *namespaces.drop_privileges(situation),
-        *landlock.restrict(situation.landlock, folders, files, sockets, outputs),
+        *landlock.restrict(situation.landlock, folders, files, sockets, outputs, view.reach),
         *seccomp.install(
             trapped,
             situation.host.kernel,
             listening=is_listening(situation),
-            unix_sockets=needs_private_sockets(situation),
+            unix_sockets=needs_private_sockets(situation, view),
+            around_runtime=situation if view.reach else None,
         ),
         Step("close_range", plan.FD_LOCK, plan.PASSED - 1, 0),
     ]
@@ -54,10 +56,25 @@ def can_lack(situation: Situation, step: Step, number: int) -> bool:
     return step.subject == seccomp.LISTENER and number == errno.EBUSY
 
 
-def notes(situation: Situation) -> list[str]:
+def notes(situation: Situation, view: View) -> list[str]:
     if is_listening(situation):
         return []
-    lost = "renaming an existing directory fails with EXDEV, and refused calls are not logged"
-    if needs_private_sockets(situation):
+    lost = "refused calls are not logged"
+    if not view.reach:
+        lost = "renaming an existing directory fails with EXDEV, and " + lost
+    elif namespaces.shares_processes(situation):
+        acts = "signal or tune" if situation.landlock < landlock.ABI_SCOPES else "tune"
+        lost += f", and no guest can {acts} another"
+    if needs_private_sockets(situation, view):
         lost += "; Unix sockets are refused unless you add --net none"
     return [f"an outer sandbox holds the one seccomp listener, so {lost}"]
+
+
+def gaps(situation: Situation, view: View) -> list[str]:
+    """What the kernel does not enforce of the promises and the policy, on this host."""
+    found = list(view.gaps)
+    if namespaces.shares_processes(situation):
+        found.append("without a pid namespace, guests could outlive a killed sandbox")
+    if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
+        found.append("a host socket that is made below --rw during the run could be reached")
+    return found

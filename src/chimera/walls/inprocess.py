@@ -25,7 +25,13 @@ ATTRIBUTE_CALLS = (
 )
 
 # Calls that act on the process in their first argument, with no check that Landlock takes part in.
-TUNING_CALLS = ("prlimit64", "sched_setaffinity", "sched_setparam", "sched_setscheduler", "sched_setattr")
+TUNING_CALLS = (
+    "prlimit64",
+    "sched_setaffinity",
+    "sched_setparam",
+    "sched_setscheduler",
+    "sched_setattr",
+)
 PRIORITY_CALLS = ("setpriority", "ioprio_set")
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 PROCESS_CALLS = (*TUNING_CALLS, *PRIORITY_CALLS, *SIGNAL_CALLS, "setpgid", "fcntl")
@@ -40,10 +46,6 @@ _ALL, _SOCKET_TYPE = 0xFFFFFFFF, 0xF
 
 def brokers_connect(situation: Situation) -> bool:
     return situation.landlock < landlock.ABI_SOCKET_PATHS
-
-
-def shares_processes(situation: Situation) -> bool:
-    return not situation.lacking.isdisjoint((namespaces.ALL, namespaces.PROC))
 
 
 def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: bool) -> None:
@@ -64,12 +66,14 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
     if brokers_connect(situation):
         table["connect"] = [Case(refuse)]
         # Only a datagram socket can send to an address without connecting to it.
-        datagram = Case(quietly, ((0, _ALL, (abi.AF_UNIX,)), (1, _SOCKET_TYPE, (abi.SOCK_DGRAM, abi.SOCK_RAW))))
+        datagram = Case(
+            quietly, ((0, _ALL, (abi.AF_UNIX,)), (1, _SOCKET_TYPE, (abi.SOCK_DGRAM, abi.SOCK_RAW)))
+        )
         table["socket"].append(datagram)
         table["socketpair"] = [datagram]
     if situation.policy.net == "none" and namespaces.ALL in situation.lacking:
         table["socket"] += [Case(bpf.ALLOW, ((0, _ALL, (abi.AF_UNIX,)),)), Case(quietly)]
-    if not shares_processes(situation):
+    if not namespaces.shares_processes(situation):
         return
     table.update({name: [Case(refuse, ((0, _ALL, None),))] for name in TUNING_CALLS})
     own = {"setpriority": 0, "ioprio_set": 1}  # how each spells "a process"
@@ -80,5 +84,8 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
     if situation.landlock < landlock.ABI_SCOPES:
         table.update({name: [Case(refuse)] for name in SIGNAL_CALLS})
         table["pidfd_send_signal"] = absent
-        table["fcntl"] = [Case(refuse, ((1, _ALL, (_F_SETOWN,)),)), Case(quietly, ((1, _ALL, (_F_SETOWN_EX,)),))]
+        table["fcntl"] = [
+            Case(refuse, ((1, _ALL, (_F_SETOWN,)),)),
+            Case(quietly, ((1, _ALL, (_F_SETOWN_EX,)),)),
+        ]
         table["ioctl"].append(Case(quietly, ((1, _ALL, (_FIOSETOWN, _SIOCSPGRP)),)))

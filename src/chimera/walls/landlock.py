@@ -8,7 +8,10 @@ from chimera import plan
 from chimera.linux import abi
 from chimera.plan import Step
 
+EXECUTE = 1
 WRITE_FILE = 1 << 1
+READ_FILE = 1 << 2
+READ_DIR = 1 << 3
 REMOVE = 1 << 4 | 1 << 5
 MAKE_DEVICE = 1 << 6 | 1 << 11
 MAKE_OTHER = 1 << 7 | 1 << 8 | 1 << 9 | 1 << 10 | 1 << 12
@@ -19,7 +22,7 @@ SCOPE_ABSTRACT_UNIX_SOCKET = 1
 SCOPE_SIGNAL = 2
 
 # The first ABI that has each feature. ABI 1 can guard writes only by refusing every rename
-# between folders, which ordinary programs don't survive.
+# between folders, which ordinary programs survive only if a runtime does those for them.
 ABI_WRITES = 2
 ABI_TRUNCATE = 3
 ABI_SCOPES = 6
@@ -31,7 +34,8 @@ ASK_ABI = Step("landlock_create_ruleset", 0, 0, 1, tolerate=plan.TOLERATE_ANY)
 
 
 def handled(version: int) -> int:
-    rights = WRITE_FILE | REMOVE | MAKE_DEVICE | MAKE_OTHER | REFER
+    rights = WRITE_FILE | REMOVE | MAKE_DEVICE | MAKE_OTHER
+    rights |= REFER if version >= ABI_WRITES else 0
     rights |= TRUNCATE if version >= ABI_TRUNCATE else 0
     return rights | (RESOLVE_UNIX if version >= ABI_SOCKET_PATHS else 0)
 
@@ -42,18 +46,37 @@ def _allow(fd: int, rights: int, tolerate: int = 0) -> Step:
 
 
 def restrict(
-    version: int, folders: list[bytes], files: list[bytes], sockets: list[bytes], outputs: list[int]
+    version: int,
+    folders: list[bytes],
+    files: list[bytes],
+    sockets: list[bytes],
+    outputs: list[int],
+    reach: plan.Reach | None = None,
 ) -> list[Step]:
-    """Allow writes below `folders`, to `files`, and to `outputs`, which are descriptors."""
-    if version < ABI_WRITES:
+    """Allow writes below `folders`, to `files`, and to `outputs`, which are descriptors.
+
+    With `reach`, reading is allowed only there and wherever writing is.
+    """
+    if version < ABI_WRITES and not reach:
         return []
-    rights = handled(version)
+    rights = handled(version) | (EXECUTE | READ_FILE | READ_DIR if reach else 0)
     scopes = SCOPE_ABSTRACT_UNIX_SOCKET | SCOPE_SIGNAL if version >= ABI_SCOPES else 0
     ruleset = abi.words(rights, 0, scopes)
     steps = [Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=plan.FD_RULESET)]
-    on_files = rights & (WRITE_FILE | TRUNCATE)
+    if reach:
+        steps += [
+            plan.open_as(plan.FD_A, reach.runtime, os.O_PATH),
+            _allow(plan.FD_A, EXECUTE | READ_FILE),
+        ]
+        # If one has gone meanwhile, the rule is for the one before again.
+        reading = _allow(plan.FD_A, READ_FILE | READ_DIR, plan.TOLERATE_ANY)
+        for path in reach.readable:
+            opening = plan.open_as(plan.FD_A, path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+            opening.tolerate = plan.TOLERATE_ANY
+            steps += [opening, reading]
+    on_files = rights & (READ_FILE | WRITE_FILE | TRUNCATE)
     for places, allowed in (
-        (folders, rights & ~(MAKE_DEVICE | RESOLVE_UNIX)),
+        (folders, rights & ~(EXECUTE | MAKE_DEVICE | RESOLVE_UNIX)),
         (files, on_files),
         (sockets, rights & RESOLVE_UNIX),
     ):

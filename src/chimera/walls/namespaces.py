@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from chimera.plan import Situation
 
 USER_NAMESPACE = b"a user namespace"
+ALL = b"namespaces"
+PROC = b"a fresh /proc"
 
 _ALWAYS = (
     abi.CLONE_NEWNS | abi.CLONE_NEWPID | abi.CLONE_NEWIPC | abi.CLONE_NEWUTS | abi.CLONE_NEWCGROUP
@@ -27,12 +29,17 @@ _LAST_CAPABILITY = 63
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
 
+_ADOPT_ORPHANS = Step("prctl", abi.PR_SET_CHILD_SUBREAPER, 1)
 _JOIN = Step("setns", plan.FD_USERNS, abi.CLONE_NEWUSER, subject=USER_NAMESPACE)
 
 
 def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
     """The keeper's steps. Root builds the view with its own privileges if it has them."""
+    if ALL in lacking:
+        return [_ADOPT_ORPHANS]
     flags = _ALWAYS | (abi.CLONE_NEWNET if net == "none" else 0)
+    if PROC in lacking:  # With the host's /proc, other pids would mislead every program.
+        flags &= ~abi.CLONE_NEWPID
     if host.uid != 0:
         steps = [
             Step("unshare", abi.CLONE_NEWUSER | flags, subject=USER_NAMESPACE),
@@ -54,6 +61,7 @@ def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
             )
         steps += [*([] if host.may_mount else [_JOIN]), Step("unshare", flags)]
     steps.append(Step("mount", 0, b"/", 0, abi.MS_REC | abi.MS_PRIVATE, 0))
+    steps += [_ADOPT_ORPHANS] if PROC in lacking else []
     if net == "none":
         request = b"lo".ljust(16, b"\0") + abi.words(_IFF_UP, 0, 0)
         steps += [
@@ -63,15 +71,30 @@ def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
     return steps
 
 
+def shares_processes(situation: Situation) -> bool:
+    return not situation.lacking.isdisjoint((ALL, PROC))
+
+
+def fresh_proc(situation: Situation) -> list[Step]:
+    """For an engine whose guests see the host's mounts."""
+    flags = abi.MS_NOSUID | abi.MS_NODEV | abi.MS_NOEXEC
+    mount = Step("mount", b"proc", b"/proc", b"proc", flags, 0, subject=PROC)
+    return [] if shares_processes(situation) else [mount]
+
+
 def drop_privileges(situation: Situation) -> list[Step]:
     """Init's steps, once the view stands."""
     host = situation.host
-    steps = [_JOIN] if host.may_mount and USER_NAMESPACE not in situation.lacking else []
-    kept = _ROOT_KEEPS if host.uid == 0 else ()
+    in_own = situation.lacking.isdisjoint((ALL, USER_NAMESPACE))
+    steps = [_JOIN] if host.may_mount and in_own else []
+    kept = [
+        each for each in _ROOT_KEEPS if host.uid == 0 and (in_own or host.capabilities >> each & 1)
+    ]
     if host.uid == 0:
-        # Executing a program gives root its whole bounding set back.
+        # Executing a program gives root its bounding set back, as far as no_new_privs lets it.
+        tolerated = errno.EINVAL if in_own else plan.TOLERATE_ANY
         steps += [
-            Step("prctl", abi.PR_CAPBSET_DROP, capability, tolerate=errno.EINVAL)
+            Step("prctl", abi.PR_CAPBSET_DROP, capability, tolerate=tolerated)
             for capability in range(_LAST_CAPABILITY + 1)
             if capability not in kept
         ]
@@ -83,5 +106,7 @@ def drop_privileges(situation: Situation) -> list[Step]:
         Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1),
         # Changing credentials resets these two. The first keeps guests out of /proc/1.
         Step("prctl", abi.PR_SET_DUMPABLE, 0),
-        Step("prctl", abi.PR_SET_PDEATHSIG, 9),
+        # Without a pid namespace, init must outlive the keeper to end the guests in its place.
+        Step("prctl", abi.PR_SET_PDEATHSIG, 0 if shares_processes(situation) else 9),
+        *([_ADOPT_ORPHANS] if shares_processes(situation) else []),
     ]

@@ -104,11 +104,23 @@ def program(
 
 
 def install(
-    trapped: tuple[str, ...], kernel: tuple[int, int], *, listening: bool, unix_sockets: bool
+    trapped: tuple[str, ...],
+    kernel: tuple[int, int],
+    *,
+    listening: bool,
+    unix_sockets: bool,
+    around_runtime: plan.Situation | None = None,
 ) -> list[Step]:
-    key = (trapped, listening, unix_sockets)
+    key: tuple[object, ...] = (trapped, listening, unix_sockets)
+    if around_runtime:
+        key += (around_runtime.landlock, around_runtime.policy.net, around_runtime.lacking)
     if key not in _programs:
-        _programs[key] = program(rules(trapped, listening=listening, unix_sockets=unix_sockets))
+        table = rules(trapped, listening=listening, unix_sockets=unix_sockets)
+        if around_runtime:
+            from chimera.walls import inprocess
+
+            inprocess.add_rules(table, around_runtime, listening=listening)
+        _programs[key] = program(table)
     filters = (len(_programs[key]) // 8, _programs[key])
     if not listening:
         return [Step("seccomp", _SET_MODE_FILTER, 0, filters)]

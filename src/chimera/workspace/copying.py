@@ -54,7 +54,7 @@ def copy_tree(
     made: list[tuple[bytes, os.stat_result]] = []
     while pending:
         old, new = pending.pop()
-        status = source.stat(old)
+        status = Folders.stat(source, old)  # A whiteout is copied as it is spelled.
         if status is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), old)
         tick()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 FILE = b"manifest.json"
 FORMAT = 1
-SPELLINGS = ("overlay",)
+OVERLAY, PORTABLE, MIXED = SPELLINGS = ("overlay", "portable", "mixed")
 
 
 class NewerFormatError(ValueError):
@@ -28,7 +28,9 @@ class Manifest(Record):
     command: tuple[bytes, ...]
     policy: Policy
     name: str | None = None
-    spelling: str = "overlay"
+    spelling: str = OVERLAY
+    whiteout: bytes = b""
+    """The target of the symlinks that spell a deletion portably, once one has been needed."""
     hidden: tuple[bytes, ...] = ()
     """What the last run hid."""
     began: int = 0
@@ -69,6 +71,7 @@ def decode(raw: bytes) -> Manifest:
         policy=Policy.from_json(stored.get("policy")),
         name=_field(stored, "name", str, type(None)),
         spelling=_field(stored, "spelling", str),
+        whiteout=text.encode(_field({"whiteout": "", **stored}, "whiteout", str)),
         hidden=tuple(map(_path, _strings(stored, "hidden"))),
         began=_field(stored, "began", int),
         since=_field(stored, "since", int),
@@ -79,6 +82,11 @@ def decode(raw: bytes) -> Manifest:
     )
     if manifest.spelling not in SPELLINGS:
         raise NewerFormatError(f"the spelling {text.quote(manifest.spelling)}")
+    whiteout = manifest.whiteout
+    if (whiteout or manifest.spelling != OVERLAY) and not (
+        len(whiteout) == 48 and whiteout.replace(b"-", b"").isalnum()
+    ):
+        raise ValueError("its field whiteout is wrong")
     if manifest.name is not None and not options.is_name(manifest.name):
         raise ValueError("its name is not valid")
     return manifest

@@ -85,7 +85,8 @@ class Opened:
 
     def settle(self, seen: Witness, *, suspect: bool = False) -> None:
         """Close the books of a run whose processes have all ended."""
-        folders.remove_tree(self.stored.fd, store.WORK)
+        for scratch in (store.WORK, store.DRAFTS):
+            folders.remove_tree(self.stored.fd, scratch)
         moves.recover(self.stored, self.tree)
         self.progress.begin("recording changes")
         present, entries, size = set(), 0, 0

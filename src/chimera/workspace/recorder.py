@@ -44,6 +44,15 @@ class Recorder:
                         yield entry
             yield entry
 
+    def observe(self, path: bytes, *, deleted: bool) -> None:
+        """For an engine that sees a change coming: the base is what the host has right now."""
+        now = self._look(path)
+        if now.kind == FOLDER and os.geteuid() in (0, now.uid):
+            self._bases.add(path, state.examined(self._host, path, now))
+        elif now.kind not in (FOLDER, ABSENT):
+            base = self._leaf(path, now, State(DELETED) if deleted else now)
+            self._bases.add(path, base or state.UNPROVEN)
+
     def _is_long(self, entry: Entry) -> bool:
         now = self._look(entry.path)
         return now.kind == FILE and now.size > _MOST_HASHED_LIVE

@@ -10,7 +10,8 @@ import os
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace.tree import MIXED, OVERLAY, PORTABLE, Tree
+from chimera.workspace.manifest import MIXED, OVERLAY, PORTABLE
+from chimera.workspace.tree import Tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -58,7 +59,11 @@ def _respell(stored: Stored, spelling: str) -> None:
             folder, name = paths.split(entry.path)
             if entry.new.kind == FOLDER and entry.covers and spelling == PORTABLE:
                 covering.append(entry.path)
-            elif entry.new.kind == DELETED and spelling == OVERLAY and not _is_host_folder(opened.host, folder):
+            elif (
+                entry.new.kind == DELETED
+                and spelling == OVERLAY
+                and not _is_host_folder(opened.host, folder)
+            ):
                 # overlayfs would list a whiteout in a folder that it does not merge.
                 os.unlink(name, dir_fd=tree.writable(folder))
             elif entry.new.kind == DELETED:

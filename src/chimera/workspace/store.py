@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 TREE = b"tree"
 WORK = b"work"
 """An engine's scratch space. It means nothing once the run has ended."""
+DRAFTS = b"drafts"
+"""Likewise, for what no guest may reach."""
 UNDO = b"undo"
 RESCUED = b"rescued"
 """Old versions that an interrupted apply could not put back, as the host had moved on."""

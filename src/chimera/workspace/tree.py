@@ -1,8 +1,10 @@
 """A workspace's tree: it mirrors host paths and holds what the guest wrote.
 
-This is the one module that knows how deletions are spelled. A deleted path is a character
-device 0:0, a *whiteout*. A folder that replaces the host's instead of merging with it is
-*opaque*: it carries `user.overlay.opaque`.
+This is the one module that knows how deletions are spelled. A deleted path is a *whiteout*: in
+overlayfs's spelling a character device 0:0, and in the portable one a symlink to a target that
+the manifest names. Both are always read, and `stat` shows both as the device. A folder that
+replaces the host's instead of merging with it is *opaque*: it carries `user.overlay.opaque`.
+The portable spelling has no such mark, and a whiteout for each deleted name instead.
 
 A guest can close a file or folder even to its owner. To read it all the same, the tree *lends*
 itself the missing permission, notes that in a journal first, and gives it back on closing.
@@ -15,12 +17,18 @@ import os
 import stat
 
 from chimera import jsontext, paths, text
-from chimera.linux import folders, host
+from chimera.linux import folders, host, mounts
 from chimera.workspace import store
+from chimera.workspace.manifest import OVERLAY
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.workspace.manifest import Manifest
 
 OWN_XATTRS = "user.overlay."
 _OPAQUE = "user.overlay.opaque"
 _LENT = b"lent.jsonl"
+_DEVICE = os.stat_result((stat.S_IFCHR, *[0] * 9), {"st_rdev": 0})
 
 
 def is_whiteout(status: os.stat_result) -> bool:
@@ -52,13 +60,17 @@ def user_xattrs(file: int | bytes) -> dict[str, bytes]:
 
 
 class Tree(folders.Folders):
-    def __init__(self, stored: store.Stored, *, locked: bool = True) -> None:
+    def __init__(
+        self, stored: store.Stored, *, locked: bool = True, described: Manifest | None = None
+    ) -> None:
         """Without the lock a sandbox may be running, so nothing is lent or written."""
         try:
             super().__init__(store.TREE, stored.fd)
         except folders.MISSING:
             raise stored.damaged("tree", "it is missing") from None
         self._workspace = stored.fd
+        described = described or stored.manifest
+        self.spelling, self._whiteout = described.spelling, described.whiteout
         self._lends = locked and os.geteuid() != 0
         self._lent: dict[int, tuple[bytes, int]] = {}
         if locked and stored.has(_LENT):
@@ -113,6 +125,17 @@ class Tree(folders.Folders):
         self._lends = lends
         self.forget()
 
+    def stat(self, path: bytes) -> os.stat_result | None:
+        try:
+            return self.stat_in(*self.locate(path))
+        except folders.MISSING:
+            return None
+
+    def stat_in(self, folder: int, name: bytes) -> os.stat_result:
+        status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+        may_be = status.st_size == len(self._whiteout) and stat.S_ISLNK(status.st_mode)
+        return _DEVICE if may_be and os.readlink(name, dir_fd=folder) == self._whiteout else status
+
     def mode(self, status: os.stat_result) -> int:
         """The permissions that the guest gave to an entry."""
         lent = self._lent.get(status.st_ino)
@@ -140,7 +163,8 @@ class Tree(folders.Folders):
         return is_opaque(self, folder)
 
     def set_opaque(self, folder: bytes, opaque: bool) -> None:
-        if opaque != self.is_opaque(folder):
+        """A portable tree cannot be given the mark, so there the host's names show through."""
+        if opaque != self.is_opaque(folder) and (self.spelling == OVERLAY or not opaque):
             path = folders.through_proc(self.writable(folder))
             if opaque:
                 os.setxattr(path, _OPAQUE, b"y")
@@ -149,7 +173,13 @@ class Tree(folders.Folders):
 
     def white_out(self, path: bytes) -> None:
         folder, name = paths.split(path)
-        os.mknod(name, stat.S_IFCHR, 0, dir_fd=self.writable(folder))
+        self.make_whiteout(self.writable(folder), name)
+
+    def make_whiteout(self, folder: int, name: bytes) -> None:
+        if self.spelling == OVERLAY:
+            os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
+        else:
+            os.symlink(self._whiteout, name, dir_fd=folder)
 
     def replaced(self, path: bytes) -> bytes | None:
         """The entry, at `path` or above, by which the guest deleted or replaced the host's."""
@@ -164,8 +194,14 @@ class Tree(folders.Folders):
         return None
 
 
-def can_hold_deletions(folder: int) -> bool:
-    """Whether this file system takes the attribute that marks an opaque folder."""
+def can_hold_deletions(folder: int, table: dict[bytes, mounts.Mount]) -> bool:
+    """Whether this file system takes overlayfs's spelling."""
+    if mounts.holding(os.readlink(b"/proc/self/fd/%d" % folder), table).kind in (
+        b"overlay",
+        b"nfs",
+        b"nfs4",
+    ):
+        return False
     try:
         os.setxattr(folder, "user.chimera", b"")
     except OSError as error:

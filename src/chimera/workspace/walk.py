@@ -44,7 +44,7 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
         for name in names:
             path = prefix + name
             try:
-                status = os.stat(name, dir_fd=tree.at(folder), follow_symlinks=False)
+                status = tree.stat_in(tree.at(folder), name)
                 new = state.in_tree(tree, status)
                 covers = new.kind != FOLDER or covered or tree.is_opaque(path)
             except passed_over:

@@ -72,7 +72,9 @@ class Broker:
 
     def _ready(self, _: int) -> None:
         try:
-            raw, control, _, _ = self._channel.recvmsg(_MOST_ASKED, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC)
+            raw, control, _, _ = self._channel.recvmsg(
+                _MOST_ASKED, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC
+            )
         except OSError:
             return
         fds = [
@@ -115,5 +117,7 @@ class Broker:
                 from chimera.engines.inprocess.upper import Upper
 
                 assert self._running
-                self._upper = Upper(self._workspace, self._at, self._zones, self._shared, self._running.note)
+                self._upper = Upper(
+                    self._workspace, self._at, self._zones, self._shared, self._running.note
+                )
             self._upper.change(asked)

@@ -10,11 +10,9 @@ from collections.abc import Callable
 from chimera import paths
 from chimera.engines import standins
 from chimera.engines.inprocess import wire
-from chimera.engines.inprocess.handles import checked, refuse
+from chimera.engines.inprocess.handles import refuse
 from chimera.engines.inprocess.zones import zone_at
-from chimera.hiding.resolve import MISSING
 from chimera.linux import abi, calls, folders
-from chimera.plan import Situation
 from chimera.workspace import store
 from chimera.workspace.copying import copy_content
 from chimera.workspace.tree import OWN_XATTRS, Tree, is_whiteout
@@ -79,7 +77,10 @@ class CopyUp:
     def _copy_one(self, path: bytes, *, empty: bool = False) -> None:
         """The copy appears whole, and its folder keeps its times."""
         original = self._on_host(path)
-        if original is None or zone_at(path, self._zones) not in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+        if original is None or zone_at(path, self._zones) not in (
+            wire.ZONE_COW,
+            wire.ZONE_READ_ONLY,
+        ):
             raise refuse(errno.ENOENT if original is None else errno.EACCES)
         # Noted first: an edit on the host in between is then a conflict, and not lost.
         self._note(path, False)

@@ -14,7 +14,7 @@ from chimera.linux import abi, folders
 from chimera.plan import Reach, Step, View
 from chimera.walls import inprocess, namespaces
 from chimera.workspace import store
-from chimera.workspace.tree import PORTABLE
+from chimera.workspace.manifest import PORTABLE
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -93,8 +93,12 @@ class DispatchEngine:
             refresh=[],
             notes=grants.loosely_hidden(situation),
             reach=Reach(zones.readable(situation, table), runtime),
-            gaps=["--ro holds only as long as the guest goes through the runtime"] * bool(policy.ro),
+            gaps=("only the runtime keeps writes below --ro out of the workspace",)
+            * bool(policy.ro),
         )
+
+    def falls_short(self, situation: Situation) -> bool:
+        return False
 
     def can_lack(self, step: Step) -> bool:
         return False
@@ -118,7 +122,7 @@ class DispatchEngine:
         end = min(os.sysconf("SC_OPEN_MAX"), 1024)
         own = range(end - wire.OWN_COUNT, end)
         steps = [Step("dup3", base + index, number, 0) for index, number in enumerate(own)]
-        environment = (*variables, wire.handover(own, cwd), 0)
+        environment: tuple[bytes | int, ...] = (*variables, wire.handover(own, cwd), 0)
         steps.append(Step("execveat", (*argv, 0), environment, own[-1], op=plan.OP_EXEC))
         return steps, self._own
 

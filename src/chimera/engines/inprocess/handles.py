@@ -42,7 +42,9 @@ def checked(path: bytes) -> bytes:
 
 
 class Handles:
-    def __init__(self, workspace: store.Stored, situation: Situation, zones: dict[bytes, int]) -> None:
+    def __init__(
+        self, workspace: store.Stored, situation: Situation, zones: dict[bytes, int]
+    ) -> None:
         self._workspace, self._policy, self._zones = workspace, situation.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
         self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
@@ -75,9 +77,15 @@ class Handles:
             os.utime(link)
         elif asked.ask == wire.ASK_UTIMENS:
             accessed = _time(first, second, status.st_atime_ns)
-            os.utime(link, ns=(accessed, _time(*asked.numbers[2:], status.st_mtime_ns)))
+            os.utime(
+                link, ns=(accessed, _time(asked.numbers[2], asked.numbers[3], status.st_mtime_ns))
+            )
         elif not asked.path.startswith(_XATTRS) or asked.path.startswith(OWN_XATTRS.encode()):
-            raise refuse(errno.EPERM if asked.path.startswith((b"user.", b"trusted.", b"security.")) else errno.EOPNOTSUPP)
+            raise refuse(
+                errno.EPERM
+                if asked.path.startswith((b"user.", b"trusted.", b"security."))
+                else errno.EOPNOTSUPP
+            )
         elif asked.ask == wire.ASK_SETXATTR:
             os.setxattr(link, asked.path, asked.other, first)
         elif asked.ask == wire.ASK_REMOVEXATTR:
@@ -101,7 +109,10 @@ class Handles:
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
         reads = flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_TRUNC
-        if not reads or zone_at(checked(path), self._zones) not in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+        if not reads or zone_at(checked(path), self._zones) not in (
+            wire.ZONE_COW,
+            wire.ZONE_READ_ONLY,
+        ):
             raise refuse(errno.EACCES)
         with folders.Folders(paths.ROOT) as host:
             handle = _handle(host, path)
@@ -169,7 +180,9 @@ class Handles:
                 raise refuse(errno.ECONNREFUSED)
             side = folders.Folders(paths.ROOT)
         else:
-            side = folders.Folders(store.WORK if zone == wire.ZONE_PRIVATE else store.TREE, self._workspace.fd)
+            side = folders.Folders(
+                store.WORK if zone == wire.ZONE_PRIVATE else store.TREE, self._workspace.fd
+            )
         with side:
             return _handle(side, path)
 

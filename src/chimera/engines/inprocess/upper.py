@@ -13,17 +13,15 @@ import stat
 from collections.abc import Callable
 
 from chimera import paths
-from chimera.engines import standins
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.copyup import CopyUp, is_folder
 from chimera.engines.inprocess.handles import checked, refuse
 from chimera.engines.inprocess.zones import zone_at
 from chimera.hiding.resolve import MISSING
-from chimera.linux import abi, calls, folders
+from chimera.linux import abi, folders
 from chimera.plan import Situation
 from chimera.workspace import store
-from chimera.workspace.copying import copy_content
-from chimera.workspace.tree import OWN_XATTRS, Tree, is_whiteout
+from chimera.workspace.tree import is_whiteout
 
 
 class Upper(CopyUp):
@@ -80,8 +78,6 @@ class Upper(CopyUp):
         self._copy_up(paths.parent(path))
         if not is_folder(self._tree.stat(paths.parent(path))):
             raise refuse(errno.ENOTDIR)
-        if self._tree.stat(path) is None and self._on_host(path):
-            self._note(path, True)
 
     def _check_empty(self, folder: bytes) -> None:
         held = self._tree.names(folder) if self._tree.stat(folder) else []
@@ -94,7 +90,9 @@ class Upper(CopyUp):
         self._enter(path)
         status = self._seen(path)
         if status is None or folder != is_folder(status):
-            raise refuse(errno.ENOENT if status is None else errno.ENOTDIR if folder else errno.EISDIR)
+            raise refuse(
+                errno.ENOENT if status is None else errno.ENOTDIR if folder else errno.EISDIR
+            )
         if path in self._fixed:
             raise refuse(errno.EBUSY)
         if folder:
@@ -104,6 +102,7 @@ class Upper(CopyUp):
     def _delete(self, path: bytes) -> None:
         held = self._tree.stat(path)
         if held is None:
+            self._note(path, True)
             self._tree.white_out(path)
             return
         if self._on_host(path):
@@ -120,6 +119,8 @@ class Upper(CopyUp):
 
     def _replace_with_draft(self, path: bytes, held: os.stat_result | None) -> None:
         above, name = paths.split(path)
+        if held is None and self._on_host(path):
+            self._note(path, False)
         swaps = held and (is_folder(held) or is_folder(os.lstat(b"draft", dir_fd=self._drafts)))
         if held and is_folder(held):
             self._tree.give_back()
@@ -214,6 +215,8 @@ class Upper(CopyUp):
     def _rename_file(self, old: bytes, new: bytes) -> None:
         replaced = self._tree.stat(new)
         if not self._on_host(old):
+            if replaced is None and self._on_host(new):
+                self._note(new, False)
             self._move_in_tree(old, new, 0)
             self._forget(new, replaced)
             return
@@ -231,5 +234,3 @@ class Upper(CopyUp):
         self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
         if not self._on_host(old):
             os.unlink(paths.split(old)[1], dir_fd=self._tree.writable(paths.parent(old)))
-
-

@@ -67,11 +67,17 @@ class Shared:
             rules += pack("IHH", 8 * len(zones) + len(names), len(spelled), zones[path])
             names += spelled
         if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_ROOM:
-            raise SetupError("the policy's paths, or the state folder's, are too long; shorten them")
+            raise SetupError(
+                "the policy's paths, or the state folder's, are too long; shorten them"
+            )
         self.fd = os.memfd_create("chimera", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, SHARED_SIZE)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
-        os.pwrite(self.fd, pack(_HEADER, settings, len(zones), device, whiteout, abstract, workspace), 0)
+        fcntl.fcntl(
+            self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        )
+        os.pwrite(
+            self.fd, pack(_HEADER, settings, len(zones), device, whiteout, abstract, workspace), 0
+        )
         os.pwrite(self.fd, rules + names, RULES_OFFSET)
         self._slots: dict[int, int] = {}
         self._used = bytearray(IDENTITY_SLOTS // 8)

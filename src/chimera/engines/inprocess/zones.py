@@ -16,12 +16,19 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
 
-DEVICES = tuple(b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty"))
+DEVICES = tuple(
+    b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty")
+)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
 _LINKS = {b"fd": b"", b"stdin": b"/0", b"stdout": b"/1", b"stderr": b"/2"}
 # Past this many in one folder, the rest are opened by the supervisor, which is slower.
 _MOST_SIBLINGS = 128
-_NOT_THE_HOSTS = (wire.ZONE_MASKED, wire.ZONE_PRIVATE, wire.ZONE_CLOSED_FILE, wire.ZONE_CLOSED_FOLDER)
+_NOT_THE_HOSTS = (
+    wire.ZONE_MASKED,
+    wire.ZONE_PRIVATE,
+    wire.ZONE_CLOSED_FILE,
+    wire.ZONE_CLOSED_FOLDER,
+)
 
 
 def check(situation: Situation) -> None:
@@ -45,9 +52,13 @@ def of(situation: Situation) -> dict[bytes, int]:
     for point, mount in situation.mounts.items():
         if mount.kind in mounts.NOT_FILES and not paths.enclosing(point, SYSTEM):
             if mount.kind != b"autofs":
-                zones[point] = wire.ZONE_CLOSED_FOLDER if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
+                zones[point] = (
+                    wire.ZONE_CLOSED_FOLDER if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
+                )
     zones.update(dict.fromkeys(policy.ro, wire.ZONE_READ_ONLY))
-    zones.update(dict.fromkeys((*DEVICES, *_TERMINALS, *policy.rw, *policy.socket), wire.ZONE_DIRECT))
+    zones.update(
+        dict.fromkeys((*DEVICES, *_TERMINALS, *policy.rw, *policy.socket), wire.ZONE_DIRECT)
+    )
     for path, kind in situation.hidden.kinds.items():
         if paths.enclosing(path, (*policy.rw, b"/dev")):
             continue

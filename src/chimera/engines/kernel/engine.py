@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from chimera import paths, text
+from chimera.engines import grants
 from chimera.engines.kernel import layout, links, renames, system, view
 from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.scaffold import Scaffold
@@ -12,22 +13,25 @@ from chimera.errors import SetupError
 from chimera.hiding import ssh
 from chimera.hiding.resolve import MISSING
 from chimera.linux import abi, folders, mounts
-from chimera.plan import View
+from chimera.plan import OP_EXEC, Step, View
 from chimera.workspace import store
+from chimera.workspace.manifest import OVERLAY
 from chimera.workspace.tree import Tree, can_hold_deletions
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Mapping
+    from collections.abc import Callable, Iterator
 
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Situation, Step, Trap
+    from chimera.plan import Running, Situation, Trap
 
 OLDEST_KERNEL = (5, 12)
 
 
 class KernelEngine:
     name = "kernel"
+    spelling = OVERLAY
+    in_process = False
     trapped: tuple[str, ...] = (*renames.TRAPPED, *links.TRAPPED)
 
     def __init__(self, workspace: store.Stored) -> None:
@@ -38,7 +42,6 @@ class KernelEngine:
         self._optional: set[bytes] = set()
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
-        self._check_host(situation)
         workspace, policy = self._workspace, situation.policy
         if self._stored:  # An earlier attempt failed, and the host may have changed since.
             self.finish()
@@ -59,7 +62,7 @@ class KernelEngine:
 
         granted = (*policy.ro, *policy.rw, *policy.socket)
         self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
-        self._stored.update(dict.fromkeys((*granted, *layout.SYSTEM), False))
+        self._stored.update(dict.fromkeys((*granted, *grants.SYSTEM), False))
         secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
         self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
         needed = (situation.cwd, situation.home, b"/usr", b"/etc")
@@ -72,7 +75,7 @@ class KernelEngine:
             view.build(situation, shape, masks, stand_ins, workspace.path),
             writable=[*stored, *policy.rw, *system.WRITABLE],
             refresh=view.refresh(shape.layers),
-            notes=shape.notes + _loosely_hidden(situation),
+            notes=shape.notes + grants.loosely_hidden(situation),
             chore=self._remove_marks(work),
         )
 
@@ -90,26 +93,30 @@ class KernelEngine:
                 yield
             top.abandon()
 
-    def _check_host(self, situation: Situation) -> None:
+    def check(self, situation: Situation) -> None:
+        grants.check_not_system(situation.policy)
         if situation.host.kernel < OLDEST_KERNEL:
             raise SetupError("the kernel engine needs Linux 5.12 or later; upgrade the kernel")
         state = self._workspace.store.path
         kind = mounts.holding(state, situation.mounts).kind
-        if kind in (b"overlay", b"nfs", b"nfs4") or not can_hold_deletions(self._workspace.fd):
+        if not can_hold_deletions(self._workspace.fd, situation.mounts):
             raise SetupError(
                 f"the state folder {text.show(state)} is on {text.show(kind)}, where overlayfs "
                 "cannot keep changes; set CHIMERA_HOME to a folder on ext4, XFS or Btrfs"
             )
+
+    def falls_short(self, situation: Situation) -> bool:
+        return layout.is_unfaithful(situation)
 
     def can_lack(self, step: Step) -> bool:
         return (
             step.name == "mount" and step.args[0] == b"overlay" and step.subject in self._optional
         )
 
-    def attach(self, descriptors: Mapping[str, int], refresh: Callable[[], None]) -> Trap:
-        root = descriptors["root"]
+    def attach(self, running: Running) -> Trap:
+        root = running.descriptors["root"]
         rename = renames.Renames(self._workspace, root, self._stored, self._fixed)
-        link = links.Links(self._workspace, root, self._is_stored, refresh)
+        link = links.Links(self._workspace, root, self._is_stored, running.refresh)
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
 
         def trap(listener: Listener, call: Notification) -> None:
@@ -120,6 +127,19 @@ class KernelEngine:
     def _is_stored(self, path: bytes) -> bool:
         mount = paths.enclosing(path, self._stored)
         return mount is not None and self._stored[mount] and path not in self._fixed
+
+    def start(
+        self,
+        argv: tuple[bytes, ...],
+        variables: list[bytes],
+        cwd: bytes,
+        base: int,
+        failed: Callable[[bool, int], None],
+    ) -> tuple[list[Step], list[int]]:
+        return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
+
+    def close(self) -> None:
+        pass
 
     def finish(self) -> None:
         folders.remove_tree(self._workspace.fd, store.WORK, hurry=True)
@@ -136,11 +156,6 @@ def _check_grants(situation: Situation, tree: Tree) -> None:
         )
     for flag, granted in (("--ro", policy.ro), ("--rw", policy.rw), ("--socket", policy.socket)):
         for path in granted:
-            if paths.enclosing(path, layout.SYSTEM):
-                raise SetupError(
-                    f"{flag} {text.show(path)}: the sandbox has its own /dev, /proc and /sys, "
-                    "so nothing there can be granted"
-                )
             # A mount would follow a symlink that the guest left here.
             replaced = tree.replaced(path)
             if replaced and not (replaced == path and _is_plain(tree, path)):
@@ -148,17 +163,6 @@ def _check_grants(situation: Situation, tree: Tree) -> None:
                     f"{flag} {text.show(path)}: this workspace deleted or replaced "
                     f"{text.show(replaced)}; apply it first, or start a new one"
                 )
-
-
-def _loosely_hidden(situation: Situation) -> list[str]:
-    """Below --rw there is no overlay to hold a mask, and a mount needs something to sit on."""
-    policy, kinds = situation.policy, situation.hidden.kinds
-    return [
-        f"--hide {text.show(path)} does not exist and lies below --rw, so what is put there "
-        "during this run is not hidden; create it first"
-        for path in policy.hide
-        if kinds.get(path) == MISSING and paths.enclosing(path, policy.rw)
-    ]
 
 
 def _is_plain(tree: Tree, path: bytes) -> bool:

@@ -12,6 +12,8 @@ import os
 import stat
 
 from chimera import paths, text
+from chimera.engines import standins
+from chimera.engines.grants import SYSTEM
 from chimera.errors import SetupError
 from chimera.hiding.resolve import MISSING
 from chimera.linux import mounts
@@ -23,7 +25,6 @@ if TYPE_CHECKING:
     from chimera.plan import Situation
     from chimera.workspace.tree import Tree
 
-SYSTEM = (b"/proc", b"/sys", b"/dev")
 
 # How a layer takes writes.
 STORED = "stored"  # into the workspace
@@ -34,10 +35,6 @@ BOUND = "bound"  # no overlay: a read-only bind
 # What a skeleton holds.
 FOLDER, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
 
-_NOT_FILES = frozenset(
-    b"proc sysfs cgroup cgroup2 devpts devtmpfs mqueue autofs binfmt_misc bpf configfs debugfs "
-    b"efivarfs fusectl hugetlbfs nsfs nfsd pstore rpc_pipefs securityfs selinuxfs tracefs".split()
-)
 # No server can listen on these. overlayfs refuses those that ignore case.
 _BINDABLE = frozenset(b"vfat msdos exfat squashfs iso9660 erofs cramfs".split())
 _MOST_COPIED = 64 << 20
@@ -72,19 +69,6 @@ class Layout(Record):
     notes: list[str]
 
 
-def stand_in_mode(path: bytes, status: os.stat_result) -> int:
-    """The mode for a folder of the user's that takes the place of the host's `path`.
-
-    Whoever owned the original, the user owns this one, so its owner bits have to say what the
-    user may do there.
-    """
-    mode = stat.S_IMODE(status.st_mode)
-    if os.geteuid() in (0, status.st_uid):
-        return mode
-    rights = (os.R_OK, os.W_OK, os.X_OK)
-    return mode & ~0o700 | sum(right for right in rights if os.access(path, right)) << 6
-
-
 class _Survey:
     def __init__(self, situation: Situation, tree: Tree) -> None:
         self.at = situation
@@ -101,7 +85,7 @@ class _Survey:
 
     def place(self, path: bytes, status: os.stat_result, *, boned: bool, stored: bool) -> None:
         """Show a folder. `boned`: its parent is skeleton. `stored`: a stored layer is above."""
-        mode = stand_in_mode(path, status)
+        mode = standins.mode(path, status)
         if boned:
             self.layout.skeleton.append(Bone(path, FOLDER, mode, status=status))
         if path in self.skipped or not (mode & 0o100 or self.at.host.uid == 0):
@@ -119,7 +103,7 @@ class _Survey:
                 f"{text.show(path)} ({text.show(mount.kind)}) cannot be shown copy-on-write, so "
                 "it looks empty; --rw shows it, and writes through"
             )
-        unshowable = mount.kind in _NOT_FILES or path in self.at.lacking
+        unshowable = mount.kind in mounts.NOT_FILES or path in self.at.lacking
         if unshowable or (path in self.spines and not self.at.host.sees_below_mounts):
             self._spine(path, mode, boned=boned, stored=stored, bare=unshowable)
         else:
@@ -228,7 +212,7 @@ class _Survey:
             skeleton.append(Bone(path, SOCKET))
         elif not stat.S_ISREG(status.st_mode) or (self.tree and self.tree.replaced(path)):
             return
-        elif mounts.holding(path, self.at.mounts).kind in _NOT_FILES:
+        elif mounts.holding(path, self.at.mounts).kind in mounts.NOT_FILES:
             return
         elif writable and status.st_size <= self.room and self.at.host.uid in (0, status.st_uid):
             self.room -= status.st_size
@@ -274,11 +258,28 @@ def _anchors(situation: Situation) -> set[bytes]:
 def survey(situation: Situation, tree: Tree) -> Layout:
     looking = _Survey(situation, tree)
     looking.place(paths.ROOT, os.stat(paths.ROOT), boned=True, stored=False)
-    host, start = situation.host, os.stat(situation.cwd)
-    foreign = host.uid != 0 and (start.st_uid, start.st_gid) != (host.uid, host.gid)
-    if foreign and not start.st_mode & stat.S_ISVTX and os.access(situation.cwd, os.W_OK):
+    if _is_shared(situation):
         looking.layout.notes.append(
             f"files in {text.show(situation.cwd)} whose owner or group is not your own cannot be "
             "changed in the sandbox (EOVERFLOW); `newgrp GROUP` first makes a group your own"
         )
     return looking.layout
+
+
+def _is_shared(situation: Situation) -> bool:
+    """Whether the user works on files with an owner or group that a user namespace cannot map."""
+    host, start = situation.host, os.stat(situation.cwd)
+    foreign = host.uid != 0 and (start.st_uid, start.st_gid) != (host.uid, host.gid)
+    return foreign and not start.st_mode & stat.S_ISVTX and os.access(situation.cwd, os.W_OK)
+
+
+def is_unfaithful(situation: Situation) -> bool:
+    """Whether overlays would fail the user in the home folder or the working directory."""
+    if situation.host.sees_below_mounts:
+        return False
+    places = {situation.cwd, situation.home} - {paths.ROOT}
+    spines = places.intersection(a for point in situation.mounts for a in paths.ancestors(point))
+    return _is_shared(situation) or any(
+        os.access(path, os.W_OK) and not paths.enclosing(path, situation.policy.rw)
+        for path in spines
+    )

@@ -12,6 +12,8 @@ import os
 import stat
 
 from chimera import paths
+from chimera.engines import standins
+from chimera.engines.grants import SYSTEM
 from chimera.engines.kernel import layout, operations
 from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mknod
 from chimera.hiding.resolve import FILE, FOLDER, MISSING
@@ -38,7 +40,7 @@ class Masks:
         overlays = {
             layer.path for layer in layers if layer.writes != layout.BOUND and not layer.of_skeleton
         }
-        places = {*(layer.path for layer in layers), *situation.policy.rw, *layout.SYSTEM}
+        places = {*(layer.path for layer in layers), *situation.policy.rw, *SYSTEM}
         changed = bool(tree.names(paths.ROOT))
         for path, kind in situation.hidden.kinds.items():
             place = paths.enclosing(path, places)
@@ -47,7 +49,7 @@ class Masks:
                 kind = MISSING
             if place and masked:
                 self._by_layer.setdefault(place, {})[self._first_missing(path, kind)] = kind
-            if changed and place not in situation.policy.rw and place not in layout.SYSTEM:
+            if changed and place not in situation.policy.rw and place not in SYSTEM:
                 kind = self._as_changed(path, kind)
             if kind != MISSING and not paths.within(path, b"/dev"):
                 self.covered[path] = kind
@@ -56,7 +58,7 @@ class Masks:
         if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
             from chimera.linux import sockets
 
-            spared = {*self.covered, *situation.policy.socket, *layout.SYSTEM}
+            spared = {*self.covered, *situation.policy.socket, *SYSTEM}
             found = sockets.below(situation.policy.rw)
             self._sockets = [path for path in found if not paths.enclosing(path, spared)]
 
@@ -109,7 +111,7 @@ class Masks:
                 if not status or not stat.S_ISDIR(status.st_mode):
                     return False
                 make_folder(paths.parent(folder))
-                steps.extend(mkdir(name + folder[start:], layout.stand_in_mode(folder, status)))
+                steps.extend(mkdir(name + folder[start:], standins.mode(folder, status)))
                 steps.extend(operations.own_like(name + folder[start:], status))
                 made.add(folder)
             return True

@@ -6,7 +6,7 @@ import os
 import stat
 
 from chimera import paths
-from chimera.engines.kernel.layout import stand_in_mode
+from chimera.engines import standins
 from chimera.linux import folders, host
 from chimera.workspace.tree import OWN_XATTRS, user_xattrs
 
@@ -75,6 +75,6 @@ def _imitate(fd: int, path: bytes, status: os.stat_result) -> tuple[int, dict[st
                 copied.update({name: value} if is_users else {})
     except OSError:
         pass  # A folder that cannot be read still serves as a way to what lies below it.
-    os.chmod(fd, stand_in_mode(path, status))
+    os.chmod(fd, standins.mode(path, status))
     os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
     return stat.S_IMODE(os.fstat(fd).st_mode), copied

@@ -19,8 +19,8 @@ from chimera.engines.kernel.operations import (
 )
 from chimera.linux import abi
 from chimera.plan import Step
+from chimera.walls.namespaces import PROC
 
-PROC = b"a fresh /proc"
 WRITABLE = [b"/proc", b"/dev"]
 
 _DEVICES = (b"null", b"zero", b"full", b"random", b"urandom", b"tty")

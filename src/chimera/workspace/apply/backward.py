@@ -12,6 +12,7 @@ from chimera.workspace import state, store
 from chimera.workspace.apply import renaming, repository, retire
 from chimera.workspace.apply.journal import OLD, Entry
 from chimera.workspace.apply.transaction import Transaction, is_closed
+from chimera.workspace.manifest import MIXED
 from chimera.workspace.review import groups
 from chimera.workspace.state import ABSENT, FOLDER
 
@@ -96,6 +97,8 @@ class Reversible(Transaction):
             renaming.discard(self._host, journal.spare(index))
         self._close_folders(forward=False)
         if swapped:
+            if self._stored.manifest.whiteout:  # What comes back may be in the other spelling.
+                self._stored.save(self._stored.manifest._replace(spelling=MIXED), sync=True)
             retire.reinstate(self._opened.tree, self._own, self._stored.fd, journal)
             self._retally()
         else:

@@ -19,12 +19,13 @@ from typing import IO, cast
 
 from chimera import events, paths, text
 from chimera.errors import WorkspaceError
-from chimera.linux import folders, host
-from chimera.workspace import bases, manifest, opened, state, store
+from chimera.linux import folders, host, mounts
+from chimera.policy.model import Policy
+from chimera.workspace import bases, manifest, opened, spelling, state, store
 from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS
 from chimera.workspace.copying import link
 from chimera.workspace.progress import Progress
-from chimera.workspace.tree import OWN_XATTRS, Tree
+from chimera.workspace.tree import OWN_XATTRS, Tree, can_hold_deletions
 
 MOST_ENTRIES = 2_000_000
 MOST_BYTES = 64 << 30
@@ -100,6 +101,12 @@ class _Importer:
     def __init__(self, new: store.Stored, progress: Progress) -> None:
         self._new, self._progress = new, progress
         self._room = MOST_BYTES
+        # An archive is in overlayfs's spelling, which this state folder may be unable to hold.
+        self._local = manifest.Manifest(0, b"/", b"/", b"/", (), Policy())
+        if not can_hold_deletions(new.fd, mounts.current()):
+            self._local = self._local._replace(
+                spelling=manifest.PORTABLE, whiteout=spelling.new_whiteout()
+            )
         self._folders: list[tuple[bytes, tarfile.TarInfo]] = []
 
     def read(self, source: _Source, name: str | None) -> None:
@@ -108,7 +115,7 @@ class _Importer:
         stream = cast("IO[bytes]", source)
         with (
             tarfile.open(fileobj=stream, mode="r|", tarinfo=_Bounded, encoding="utf-8") as tar,
-            Tree(self._new) as tree,
+            Tree(self._new, described=self._local) as tree,
         ):
             for info in self._members(tar):
                 spelled = text.encode(info.name)
@@ -217,11 +224,19 @@ class _Importer:
         # Inode numbers mean nothing here, so only content can show that a file is unchanged.
         foreign = {path: base._replace(inode=0, ctime=0) for path, base in records.items()}
         bases.write(self._new.fd, bases.FILE, foreign)
+        if tree.spelling == manifest.PORTABLE:
+            opaque = {path for path, info in self._folders if OPAQUE in info.pax_headers}
+            recorded = bases.Bases(self._new)
+            for path, _ in self._folders:
+                if paths.enclosing(path, opaque):
+                    spelling.spell_out(tree, recorded, path)
         entries, size = opened.tally(tree, bases.Bases(self._new))
         self._new.save(
             described._replace(
                 created=time.time(),
                 name=name,
+                spelling=self._local.spelling,
+                whiteout=self._local.whiteout,
                 policy=described.policy.restrictions(),
                 began=0,
                 since=1,  # Any reference of this host's may be news to the guest.
