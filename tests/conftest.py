@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from chimera.linux import folders
-from support.world import ENGINES, NATIVE, World
+from support.world import ENGINES, IN_PROCESS, NATIVE, World
 
 
 def pytest_configure():
@@ -55,6 +55,12 @@ def each_engine(request, tmp_path_factory):
 @pytest.fixture(params=[NATIVE, *ENGINES])
 def anywhere(request, tmp_path_factory):
     """A world, once with no sandbox, which shows that the test is right, and once per engine."""
+    yield from _world(tmp_path_factory, request.param)
+
+
+@pytest.fixture(params=IN_PROCESS)
+def in_process(request, tmp_path_factory):
+    """For what only the engines with a runtime do."""
     yield from _world(tmp_path_factory, request.param)
 
 

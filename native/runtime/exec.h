@@ -1,7 +1,7 @@
 /* Executing a program: check it, then really exec the runtime, which maps it.
  *
  * The runtime gets the guest's own arguments and environment, so /proc shows those. All else goes
- * in one more variable, the last, which the new runtime takes out again:
+ * in one more variable, the last, which the guest sees only in /proc:
  *
  *     CHIMERA_RUNTIME=N,N,...,NAME EXECUTABLE
  *
@@ -19,6 +19,9 @@ enum handover {
     HANDOVER_NAME_LENGTH, /* of the name that it was run by, or else of the folder to start in */
     HANDOVER_COUNT,
 };
+
+/* The program that another guest process runs. Returns the length, or -ENOENT. */
+long exec_program_of(long pid, char path[PATH_MAX]);
 
 /* Does what execvp does, for the sandbox's first program. Returns only a failure. */
 long exec_search(char **argv, char **envp, uint64_t mask);

@@ -41,7 +41,6 @@ static void read_handover(char *variable, uint64_t numbers[HANDOVER_COUNT]) {
         die("the runtime was handed a path that is too long");
     memcpy(name, text, length);
     put_text(process->executable, text + length);
-    memset(variable, 0, strlen(variable));
     descriptors_note_lowest();
 }
 

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from support.cases import holds
-from support.world import NATIVE, python
+from support.world import IN_PROCESS, NATIVE, python
 
 RENAME = """
     import ctypes, os, sys
@@ -123,6 +123,9 @@ def test_rename(trees, work, check):
 
 def test_subfolders_that_are_closed_to_their_owner(trees):
     trees.host("chmod 0 a/b/c; chmod 300 a/b")
+    if trees.engine in IN_PROCESS:  # Only a user namespace can read past its owner's mode bits.
+        trees.run(rename("a", "n"), status=errno.EXDEV)
+        return
     work = f"{rename('a', 'n')}; stat -c %a n/b n/b/c; chmod 700 n/b n/b/c; cat n/b/c/three"
     assert trees.run(work).stdout == "300\n0\n3"
 
@@ -173,4 +176,7 @@ def test_a_tree_deeper_than_a_path_can_be_long(anywhere):
     anywhere.host(
         "mkdir a; cd a; " + python(descend.format("os.mkdir('d' * 200); ") + "open('f', 'w')")
     )
+    if anywhere.engine in IN_PROCESS:  # The runtime works on whole paths.
+        assert "too long" in anywhere.run("cd a; " + python(descend.format("")), status=1).stderr
+        return
     anywhere.run(f"{rename('a', 'n')}; cd n; " + python(descend.format("") + "open('f')"))

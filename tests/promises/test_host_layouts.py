@@ -124,16 +124,16 @@ def test_under_an_outer_seccomp_listener(each_engine):
     assert each_engine.snapshot() == before
 
 
-def test_without_landlock(each_engine):
-    each_engine.write({"file": "old"})
-    servers = [Server(each_engine), Server(each_engine, each_engine.project / "socket")]
-    hosts.refusing(each_engine, "landlock_create_ruleset", error=errno.ENOSYS)
+def test_without_landlock(kernel):
+    kernel.write({"file": "old"})
+    servers = [Server(kernel), Server(kernel, kernel.project / "socket")]
+    hosts.refusing(kernel, "landlock_create_ruleset", error=errno.ENOSYS)
     own = python("import socket; socket.socket(socket.AF_UNIX).bind('own')")
     probes = "; ".join(server.probe() for server in servers)
-    before = each_engine.snapshot()
-    assert each_engine.run(f"rm file; {own}; {probes}").stdout == "refused\nrefused\n"
-    assert each_engine.snapshot() == before
-    findings = json.loads(each_engine.chimera("doctor", "--json").stdout)
+    before = kernel.snapshot()
+    assert kernel.run(f"rm file; {own}; {probes}").stdout == "refused\nrefused\n"
+    assert kernel.snapshot() == before
+    findings = json.loads(kernel.chimera("doctor", "--json").stdout)
     assert [each["verdict"] for each in findings if each["name"] == "landlock"] == ["no"]
 
 

@@ -113,6 +113,8 @@ def assert_out_of_reach(world, servers, *flags):
 @pytest.mark.core
 @pytest.mark.parametrize("flags", ["", "--ro .", "--rw .", "--rw /", "--net none"])
 def test_host_sockets_cannot_be_reached(each_engine, flags):
+    if flags == "--rw /" and each_engine.refuses_nested_grant("--rw", "/"):
+        return
     servers = [
         Server(each_engine, each_engine.project / "stream"),
         Server(each_engine, each_engine.home / "with space", socket.SOCK_DGRAM),

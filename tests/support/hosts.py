@@ -1,27 +1,14 @@
 """Other kinds of host, made for one world out of private namespaces and seccomp filters."""
 
 import errno
-import sys
 
 import pytest
 
 from chimera.linux import abi, host
-from chimera.walls import bpf, seccomp
+from chimera.walls import bpf
+from support import filters
 from support.world import Guest, need
 
-_UNDER_FILTER = """\
-import ctypes, os, struct, sys
-number, flags, code, *argv = sys.argv[1:]
-code = ctypes.create_string_buffer(bytes.fromhex(code), len(code) // 2)
-libc = ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0
-program = struct.pack("HP", len(code) // 8, ctypes.addressof(code))
-fd = libc.syscall(int(number), 1, int(flags), program)
-assert fd >= 0
-if fd:
-    os.set_inheritable(fd, True)
-os.execvp(argv[0], argv)
-"""
 _NEW_LISTENER = 8
 
 
@@ -43,9 +30,7 @@ def private_mounts(world, script="", *, network=False):
 
 
 def _filtered(world, table, flags=0):
-    code = seccomp.program(table).hex()
-    number = str(abi.SYSCALLS["seccomp"])
-    world.prefix += [sys.executable, "-S", "-c", _UNDER_FILTER, number, str(flags), code]
+    world.prefix += filters.under(table, flags)
 
 
 def refusing(world, *calls, error=errno.EPERM):
@@ -55,11 +40,7 @@ def refusing(world, *calls, error=errno.EPERM):
 
 def without_namespaces(world):
     """A host like a container with the usual seccomp profile."""
-    refuse = bpf.ERRNO | errno.EPERM
-    table = {name: [bpf.Case(refuse)] for name in ("unshare", "mount", "setns")}
-    table["clone"] = [bpf.Case(refuse, ((0, abi.CLONE_NEWUSER | abi.CLONE_NEWNS, None),))]
-    table["clone3"] = [bpf.Case(bpf.ERRNO | errno.ENOSYS)]
-    _filtered(world, table)
+    world.prefix += filters.no_namespaces()
 
 
 def without_user_namespaces(world):

@@ -14,9 +14,12 @@ from pathlib import Path
 
 import pytest
 
-from chimera.policy.options import ENGINES as CHOICES
+from support import filters
 
-ENGINES = [engine for engine in CHOICES if engine != "auto"]
+RESTRICTED = "restricted"
+"""The dispatch engine, on a host that refuses namespaces."""
+IN_PROCESS = ["dispatch", RESTRICTED] if os.uname().machine == "x86_64" else []
+ENGINES = ["kernel", *IN_PROCESS]
 NATIVE = "native"
 CHIMERA = str(Path(sys.executable).parent / "chimera")
 
@@ -33,6 +36,14 @@ def python(code, *arguments):
     """A shell command that runs Python code."""
     words = [sys.executable, "-S", "-c", textwrap.dedent(code), *map(str, arguments)]
     return shlex.join(words)
+
+
+def program(world, source, *flags):
+    """Compile one of the tests' C programs into the scratch world. Returns its path."""
+    source = Path(__file__).parents[1] / source
+    built = world.root / source.stem
+    subprocess.run([need("cc"), "-O1", "-pthread", *flags, "-o", built, source], check=True)
+    return built
 
 
 def eventually(condition, what="the condition"):
@@ -132,7 +143,18 @@ class World:
         """The words that go before a command to run it in this world's engine, or natively."""
         if self.engine == NATIVE:
             return []
+        if self.engine == RESTRICTED:
+            return [*filters.no_namespaces(), CHIMERA, "run", *map(os.fspath, flags)]
         return [CHIMERA, "run", "--engine", self.engine, *map(os.fspath, flags)]
+
+    def refuses_nested_grant(self, *flags):
+        """Only mounts can keep a path inside --rw hidden or read-only. Others must say so."""
+        if self.engine not in IN_PROCESS:
+            return False
+        before = self.snapshot()
+        assert "only the kernel engine can keep" in self.run("touch ran", *flags, status=125).stderr
+        assert self.snapshot() == before
+        return True
 
     def run(self, script, *flags, **options):
         """Run a shell script in a sandbox. The result's `id` is its workspace, if that is kept."""

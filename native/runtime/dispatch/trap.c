@@ -40,8 +40,8 @@ _Noreturn void dispatch_trap(ucontext_t *context) {
         context,
     };
     uint8_t *site = (uint8_t *)r[REG_RIP] - SYSCALL_LENGTH;
-    if (site[0] != 0x0f) /* int 0x80, with the numbers of another ABI */
-        call.number = -1;
+    if (site[0] != 0x0f) /* Pass it on as it is, and seccomp ends the process. */
+        __asm__ volatile("int $0x80" : : "a"(-1) : "memory");
     answer(&call, r[REG_RIP], (uint64_t *)&r[REG_RIP], (uint64_t *)&r[REG_RAX]);
     if (call.number >= 0 && call.number < CALL_COUNT && call_kinds[call.number] != KIND_CONTEXT)
         patch_consider(site, call.number);

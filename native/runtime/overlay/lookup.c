@@ -1,6 +1,7 @@
 /* Path lookup across the two layers: see path_resolution(7). */
 #include <linux/openat2.h>
 
+#include "../exec.h"
 #include "../handlers.h"
 #include "place.h"
 
@@ -184,6 +185,8 @@ long place_read_link(struct place *place, char target[PATH_MAX]) {
     const char *name = in_process(place->path, &pid);
     if (name && !strcmp(name, "exe") && pid == sys(getpid))
         return put_text(target, this_thread()->process->executable) - target;
+    if (name && !strcmp(name, "exe") && (length = exec_program_of(pid, target)) > 0)
+        return length;
     struct real real = place_real(place);
     if ((length = sys(readlinkat, real.folder, real.path, target, PATH_MAX - 1)) < 0)
         return length;

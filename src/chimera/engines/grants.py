@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+
 from chimera import paths, text
+from chimera.engines import devices
 from chimera.errors import SetupError
 from chimera.hiding.resolve import MISSING
 
@@ -10,12 +13,22 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
     from chimera.policy.model import Policy
+    from chimera.workspace.tree import Tree
 
 SYSTEM = (b"/proc", b"/sys", b"/dev")
 
 
+def _by_flag(policy: Policy) -> dict[str, tuple[bytes, ...]]:
+    return {"--ro": policy.ro, "--rw": policy.rw, "--socket": policy.socket}
+
+
 def check_not_system(policy: Policy) -> None:
-    for flag, granted in (("--ro", policy.ro), ("--rw", policy.rw), ("--socket", policy.socket)):
+    for path in filter(devices.is_own, policy.hide):
+        raise SetupError(
+            f"--hide {text.show(path)}: the sandbox has its own /dev, with only harmless devices, "
+            "which cannot be hidden; drop that option"
+        )
+    for flag, granted in _by_flag(policy).items():
         for path in granted:
             if paths.enclosing(path, SYSTEM):
                 raise SetupError(
@@ -33,3 +46,21 @@ def loosely_hidden(situation: Situation) -> list[str]:
         for path in policy.hide
         if kinds.get(path) == MISSING and paths.enclosing(path, policy.rw)
     ]
+
+
+def check_not_replaced(policy: Policy, tree: Tree) -> None:
+    for flag, granted in _by_flag(policy).items():
+        for path in granted:
+            # The way to the grant could lead through a symlink that the guest left.
+            replaced = tree.replaced(path)
+            if replaced and not (replaced == path and _is_plain(tree, path)):
+                raise SetupError(
+                    f"{flag} {text.show(path)}: this workspace deleted or replaced "
+                    f"{text.show(replaced)}; apply it first, or start a new one"
+                )
+
+
+def _is_plain(tree: Tree, path: bytes) -> bool:
+    """Whether the tree has a file or folder there, of the same type as the host."""
+    status = tree.stat(path)
+    return status is not None and (status.st_mode ^ os.lstat(path).st_mode) & 0o170000 == 0

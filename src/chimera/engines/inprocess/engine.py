@@ -15,6 +15,7 @@ from chimera.plan import Reach, Step, View
 from chimera.walls import inprocess, namespaces
 from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
+from chimera.workspace.tree import Tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class DispatchEngine:
                 "what a guest builds; set CHIMERA_HOME to another folder"
             )
         grants.check_not_system(situation.policy)
+        with Tree(self._workspace) as tree:
+            grants.check_not_replaced(situation.policy, tree)
         zones.check(situation)
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:

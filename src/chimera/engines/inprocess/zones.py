@@ -6,6 +6,7 @@ import os
 import stat
 
 from chimera import paths, text
+from chimera.engines import devices
 from chimera.engines.grants import SYSTEM
 from chimera.engines.inprocess import wire
 from chimera.errors import SetupError
@@ -16,11 +17,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
 
-DEVICES = tuple(
-    b"/dev/" + name for name in (b"null", b"zero", b"full", b"random", b"urandom", b"tty")
-)
+DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
-_LINKS = {b"fd": b"", b"stdin": b"/0", b"stdout": b"/1", b"stderr": b"/2"}
 # Past this many in one folder, the rest are opened by the supervisor, which is slower.
 _MOST_SIBLINGS = 128
 _NOT_THE_HOSTS = (
@@ -34,6 +32,9 @@ _NOT_THE_HOSTS = (
 def check(situation: Situation) -> None:
     """Landlock only grants: it cannot take back a part of a folder that it has given."""
     policy = situation.policy
+    for path in situation.hidden.kinds:
+        if paths.within(path, b"/proc"):
+            raise SetupError(f"only the kernel engine can keep {text.show(path)} hidden")
     kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
     for granted in policy.rw:
         for path in kept:
@@ -100,8 +101,8 @@ def furnish(work: int) -> None:
         os.chmod(name, mode, dir_fd=work)
     os.mkdir(b"closed-folder", 0, dir_fd=work)
     os.mknod(b"closed-file", stat.S_IFSOCK, dir_fd=work)
-    for path in (*DEVICES, b"/dev/ptmx"):  # only for listings: a lookup goes to the host's
+    for path in DEVICES:  # only for listings: a lookup goes to the host's
         os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
-    for name, rest in _LINKS.items():
-        os.symlink(b"/proc/self/fd" + rest, b"dev/" + name, dir_fd=work)
+    for name, target in devices.LINKS.items():
+        os.symlink(target, b"dev/" + name, dir_fd=work)
     folders.chmod_at(work, b"dev", 0o555)

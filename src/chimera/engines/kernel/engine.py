@@ -47,7 +47,7 @@ class KernelEngine:
             self.finish()
             self._scaffold = Scaffold()
         with Tree(workspace) as tree:
-            _check_grants(situation, tree)
+            grants.check_not_replaced(policy, tree)
             shape = layout.survey(situation, tree)
             masks = Masks(situation, shape.layers, tree)
             ahead(view.begin(shape, masks, workspace.store.stage))
@@ -145,30 +145,6 @@ class KernelEngine:
         folders.remove_tree(self._workspace.fd, store.WORK, hurry=True)
         with Tree(self._workspace) as tree:
             self._scaffold.take_down(tree)
-
-
-def _check_grants(situation: Situation, tree: Tree) -> None:
-    policy = situation.policy
-    for path in filter(system.is_own_device, policy.hide):
-        raise SetupError(
-            f"--hide {text.show(path)}: the sandbox has its own /dev, with only harmless devices, "
-            "which cannot be hidden; drop that option"
-        )
-    for flag, granted in (("--ro", policy.ro), ("--rw", policy.rw), ("--socket", policy.socket)):
-        for path in granted:
-            # A mount would follow a symlink that the guest left here.
-            replaced = tree.replaced(path)
-            if replaced and not (replaced == path and _is_plain(tree, path)):
-                raise SetupError(
-                    f"{flag} {text.show(path)}: this workspace deleted or replaced "
-                    f"{text.show(replaced)}; apply it first, or start a new one"
-                )
-
-
-def _is_plain(tree: Tree, path: bytes) -> bool:
-    """Whether the tree has a file or folder there, of the same type as the host."""
-    status = tree.stat(path)
-    return status is not None and (status.st_mode ^ os.lstat(path).st_mode) & 0o170000 == 0
 
 
 def _ssh_settings(situation: Situation, tree: Tree) -> dict[bytes, bytes]:

@@ -6,6 +6,7 @@ import os
 import stat
 
 from chimera import plan
+from chimera.engines import devices
 from chimera.engines.kernel.operations import (
     SAFE,
     bind,
@@ -23,21 +24,7 @@ from chimera.walls.namespaces import PROC
 
 WRITABLE = [b"/proc", b"/dev"]
 
-_DEVICES = (b"null", b"zero", b"full", b"random", b"urandom", b"tty")
-_LINKS = {
-    b"fd": b"/proc/self/fd",
-    b"stdin": b"/proc/self/fd/0",
-    b"stdout": b"/proc/self/fd/1",
-    b"stderr": b"/proc/self/fd/2",
-    b"ptmx": b"pts/ptmx",
-}
 _NO_PROGRAMS = SAFE | abi.MS_NOEXEC
-
-
-def is_own_device(path: bytes) -> bool:
-    """Whether the guest's /dev has something of this name, other than what holds nothing."""
-    names = {*_DEVICES, *_LINKS, b"pts", b"console"} - {b"null"}
-    return path == b"/dev" or (path.startswith(b"/dev/") and path[5:] in names)
 
 
 def steps(situation: plan.Situation) -> list[Step]:
@@ -62,12 +49,12 @@ def _sys() -> list[Step]:
 
 def _dev(terminal: bytes | None) -> list[Step]:
     made = [mount(b"tmpfs", in_view(b"/dev"), SAFE, b"mode=755", b"/dev")]
-    devices = {b"/dev/" + name: b"/dev/" + name for name in _DEVICES}
+    nodes = {b"/dev/" + name: b"/dev/" + name for name in devices.NAMES}
     if terminal:
-        devices[b"/dev/console"] = terminal  # where ttyname() finds it, now that pts is private
-    for path, source in devices.items():
+        nodes[b"/dev/console"] = terminal  # where ttyname() finds it, now that pts is private
+    for path, source in nodes.items():
         made += [mknod(in_view(path), stat.S_IFREG), *bind(source, path, 0)]
-    made += [symlink(target, in_view(b"/dev/" + name)) for name, target in _LINKS.items()]
+    made += [symlink(target, in_view(b"/dev/" + name)) for name, target in devices.LINKS.items()]
     made += mkdir(in_view(b"/dev/pts"), 0o755) + mkdir(in_view(b"/dev/shm"), 0o755)
     return [
         *made,

@@ -1,0 +1,81 @@
+/* Makes system calls behind the runtime's back, from an instruction in the runtime's own code,
+ * and prints the name of each attempt that worked.
+ *
+ *     behind FILE SECRET SOCKET PID
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/un.h>
+
+static void *gadget;
+
+static long raw(long number, long a, long b, long c, long d, long e) {
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e;
+    __asm__ volatile("sub $128, %%rsp; call *%[at]; add $128, %%rsp"
+                     : "+a"(number)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), [at] "b"(gadget)
+                     : "rcx", "r11", "memory");
+    return number;
+}
+
+#define ARGS(a, b, c, d, e, ...) (long)(a), (long)(b), (long)(c), (long)(d), (long)(e)
+#define RAW(name, ...) raw(SYS_##name, ARGS(__VA_ARGS__, 0, 0, 0, 0, 0))
+#define TRY(what, result) ((result) >= 0 ? puts(what) : 0)
+
+/* `syscall; ret`: in the runtime if there is one, and otherwise in this program. */
+static void find_gadget(void) {
+    __asm__("lea 1f(%%rip), %0; jmp 2f; 1: syscall; ret; 2:" : "=r"(gadget));
+    char line[4200], *start, *end;
+    FILE *maps = fopen("/proc/self/maps", "r");
+    while (fgets(line, sizeof line, maps)) {
+        if (strstr(line, "chimera-runtime") && strstr(line, " r-x") && sscanf(line, "%p-%p", &start, &end) == 2) {
+            gadget = memmem(start, end - start, "\x0f\x05\xc3", 3);
+            puts("behind the runtime");
+        }
+    }
+}
+
+int main(int argc, char **argv) {
+    const char *file = argv[1], *secret = argv[2];
+    long pid = atol(argv[4]), flags;
+    find_gadget();
+    long fd = RAW(open, file, O_RDONLY);
+    TRY("read", fd);
+    TRY("write", RAW(open, file, O_WRONLY));
+    TRY("open with O_TRUNC", RAW(open, file, O_RDONLY | O_TRUNC));
+    TRY("truncate", RAW(truncate, file, 1));
+    TRY("chmod", RAW(chmod, file, 0600));
+    TRY("fchmod", RAW(fchmod, fd, 0640));
+    TRY("chown", RAW(fchown, fd, -1, -1));
+    TRY("utimes", RAW(utimensat, fd, 0, 0, 0));
+    TRY("setxattr", RAW(fsetxattr, fd, "user.x", "x", 1, 0));
+    RAW(ioctl, fd, 0x80086601, &flags);
+    flags |= 0x40; /* no dump */
+    TRY("flags", RAW(ioctl, fd, 0x40086602, &flags));
+    TRY("link", RAW(link, file, "second"));
+    TRY("mkdir", RAW(mkdir, "folder", 0700));
+    TRY("rename", RAW(rename, file, "moved"));
+    TRY("unlink", RAW(unlink, "moved"));
+    TRY("secret", RAW(open, secret, O_RDONLY));
+
+    struct sockaddr_un address = {AF_UNIX};
+    strcpy(address.sun_path, argv[3]);
+    TRY("connect", RAW(connect, RAW(socket, AF_UNIX, SOCK_STREAM), &address, sizeof address));
+
+    char environment[64];
+    snprintf(environment, sizeof environment, "/proc/%ld/environ", pid);
+    TRY("environment", RAW(open, environment, O_RDONLY));
+    TRY("limit", RAW(prlimit64, pid, RLIMIT_CORE, (&(struct rlimit){0, 0}), 0));
+    TRY("priority", RAW(setpriority, PRIO_PROCESS, pid, 19));
+    TRY("signal", RAW(kill, pid, SIGCONT));
+    TRY("thread signal", RAW(tkill, pid, SIGCONT));
+    long handle = raw(434, pid, 0, 0, 0, 0);
+    TRY("pidfd signal", raw(424, handle, SIGCONT, 0, 0, 0));
+}

@@ -1,0 +1,178 @@
+"""Which engine `auto` picks, what --strict refuses, and moving a workspace between engines."""
+
+import errno
+import json
+import pwd
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support import filters, hosts
+from support.world import IN_PROCESS, World, need
+
+pytestmark = pytest.mark.skipif(not IN_PROCESS, reason="this machine has only the kernel engine")
+
+WORK = "echo new >> file; rm gone; rm -r folder; mkdir folder; touch folder/own; mv other moved"
+CHANGES = ["M file", "D folder/inner", "A folder/own", "D gone", "A moved", "A moved/x", "D other"]
+LOOK = "find . | sort; cat file"
+
+
+@pytest.fixture
+def files(world):
+    world.write({"file": "old\n", "gone": "", "folder/inner/deep": "", "other/x": ""})
+    return world
+
+
+def picked(world):
+    findings = json.loads(world.chimera("doctor", "--json").stdout)
+    return next(each["detail"] for each in findings if each["name"] == "run").split()[-2]
+
+
+def does_the_main_job(world):
+    before = world.host(LOOK).stdout
+    done = world.run(f"{WORK}; {LOOK}")
+    assert (world.host(LOOK).stdout, world.diff(done.id)) == (before, CHANGES)
+    assert world.run(LOOK, "-w", done.id).stdout == done.stdout
+    world.apply(done.id)
+    assert world.host(LOOK).stdout == done.stdout
+    world.chimera("workspace", "undo", done.id)
+    assert (world.host(LOOK).stdout, world.diff(done.id)) == (before, CHANGES)
+
+
+def test_the_kernel_engine_comes_first(world):
+    assert picked(world) == "kernel"
+
+
+@pytest.mark.parametrize("refused", ["unshare", "mount", "pivot_root"])
+def test_a_host_that_refuses_a_step_gets_dispatch(files, refused):
+    """Ubuntu lets a user namespace be made, and then refuses the mounts in it."""
+    hosts.refusing(files, refused)
+    assert picked(files) == "dispatch"
+    does_the_main_job(files)
+
+
+def test_a_host_whose_proc_is_partly_covered(files):
+    hosts.private_mounts(files, "mount --bind /dev/null /proc/loadavg")
+    assert picked(files) == "dispatch"
+    does_the_main_job(files)
+
+
+def test_a_mount_inside_home_gets_dispatch(files):
+    hosts.private_mounts(files, "mkdir ../disk; mount -t tmpfs tmpfs ../disk")
+    assert picked(files) == "dispatch"
+    files.run("mv ../project ../renamed")
+    assert "is mounted below" in files.run("true", "--rw", "other", "--ro", "other/x").stderr
+
+
+def on_a_containers_root(world):
+    """Home, and so the project and the state folder, lie on overlayfs."""
+    layers = f"lowerdir={world.root}/lower,upperdir={world.root}/upper,workdir={world.root}/work"
+    script = f"cd {world.root}; mkdir upper work; cp -a home lower; "
+    hosts.private_mounts(world, script + f"mount -t overlay -o userxattr,{layers} overlay home")
+
+
+@pytest.mark.core
+def test_a_container(files):
+    on_a_containers_root(files)
+    hosts.without_namespaces(files)
+    does_the_main_job(files)
+
+
+def test_a_state_folder_without_xattrs(files):
+    files.host("setfattr -n user.x -v y file")
+    hosts.private_mounts(files, f"mount -t ramfs -o mode=700 ramfs {files.state}")
+    assert picked(files) == "dispatch"
+    does_the_main_job(files)
+    assert files.host("getfattr --only-values -n user.x file").stdout == "y"
+
+
+@pytest.mark.slow
+def test_the_core_of_the_suites_passes_on_a_containers_root(world):
+    on_a_containers_root(world)
+    tests = Path(__file__).parents[1]
+    argv = [sys.executable, "-B", "-m", "pytest", "-q", "-m", "core", "-k", "restricted"]
+    argv += [f"--basetemp={world.home}/t", tests / "conformance", tests / "promises"]
+    assert " passed" in world.call(argv, cwd=world.root).stdout
+
+
+def test_when_no_engine_can_run_each_says_why(world):
+    hosts.refusing(world, "landlock_create_ruleset", error=errno.ENOSYS)
+    world.prefix += filters.no_namespaces()
+    said = world.run("touch ran", status=125).stderr
+    assert (len(said.splitlines()), world.workspaces()) == (1, [])
+    assert "kernel: this host refuses" in said
+    assert "needs Landlock" in said
+    assert not (world.project / "ran").exists()
+
+
+def test_strict(world):
+    workspace = world.run("true", "--strict").id
+    world.run("true", "--strict", "--engine", "dispatch")
+    assert (
+        "--ro"
+        in world.run("true", "--strict", "--engine", "dispatch", "--ro", ".", status=125).stderr
+    )
+    hosts.without_namespaces(world)
+    world.run("true")
+    for flags in (["--strict"], ["-w", workspace]):
+        assert "without a pid namespace" in world.run("true", *flags, status=125).stderr
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("order", ["kernel dispatch kernel", "dispatch kernel dispatch"])
+def test_a_workspace_moves_between_engines(files, order):
+    first, *others = order.split()
+    done = files.run(f"{WORK}; {LOOK}", "--engine", first)
+    for engine in others:
+        assert files.run(LOOK, "-w", done.id, "--engine", engine).stdout == done.stdout
+        assert files.diff(done.id) == CHANGES
+    files.apply(done.id)
+    files.run("true", "-w", done.id, "--engine", others[0])
+    files.chimera("workspace", "undo", done.id)
+    for engine in others:
+        assert files.run(LOOK, "-w", done.id, "--engine", engine).stdout == done.stdout
+
+
+@pytest.mark.parametrize("made_by", ["kernel", "dispatch"])
+def test_copies_and_archives_carry_either_spelling(files, made_by):
+    done = files.run(f"{WORK}; {LOOK}", "--engine", made_by)
+    files.chimera("workspace", "export", done.id, "../work.tar")
+    assert files.run(LOOK, "--from", done.id, "--engine", "dispatch").stdout == done.stdout
+    hosts.private_mounts(files, f"mount -t ramfs -o mode=700 ramfs {files.state}")
+    imported = files.chimera("workspace", "import", "../work.tar").stdout.strip()
+    assert (files.diff(imported), files.run(LOOK, "-w", imported).stdout) == (CHANGES, done.stdout)
+
+
+def test_a_base_is_recorded_at_copy_up(in_process):
+    """So an edit on the host before it, in the same run, is no conflict."""
+    in_process.write({"file": "one\n"})
+    guest = in_process.start()
+    in_process.write({"file": "one\ntwo\n"})
+    guest.ask("sed -i s/one/ONE/ file")
+    guest.finish()
+    in_process.apply(guest.id)
+    assert (in_process.project / "file").read_text() == "ONE\ntwo\n"
+
+
+@pytest.mark.root
+def test_a_project_of_a_secondary_group():
+    user = pwd.getpwnam("chimera-test")
+    with tempfile.TemporaryDirectory() as folder:
+        world = World(folder)
+        world.write({"folder/file": "old\n"})
+        world.host(
+            f"chown -R {user.pw_uid}:{user.pw_gid} {folder}; "
+            "chgrp -R 4242 .; chmod -R g+w .; chmod g+s . folder"
+        )
+        world.prefix = [
+            need("setpriv"),
+            f"--reuid={user.pw_uid}",
+            f"--regid={user.pw_gid}",
+            "--groups=4242",
+        ]
+        done = world.run("echo new >> folder/file; touch folder/added")
+        assert world.diff(done.id) == ["A folder/added", "M folder/file"]
+        world.apply(done.id)
+        assert world.host("stat -c %g folder/*; cat folder/file").stdout == "4242\n4242\nold\nnew\n"

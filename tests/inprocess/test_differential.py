@@ -1,0 +1,31 @@
+"""Random file system calls give the same results and errnos as they do natively."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from support.world import snapshot
+
+PROGRAM = Path(__file__).parent / "programs/random_calls.py"
+SEEDS = range(int(os.environ.get("CHIMERA_TEST_SEEDS", "12")))
+
+
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.core), *SEEDS[1:]])
+def test_random_calls(in_process, seed):
+    world = in_process
+    calls = f"{sys.executable} -S {PROGRAM} {seed}"
+    world.host(f"mkdir sandboxed; cd sandboxed; {calls} 0; cp -a . ../native")
+    before = world.snapshot()
+
+    expected = world.host(f"cd native; {calls} 400").stdout.splitlines()
+    done = world.run(f"cd sandboxed; {calls} 400")
+
+    for got, wanted in zip(done.stdout.splitlines(), expected, strict=True):
+        assert got == wanted
+    after = world.snapshot()
+    assert all(after[path] == facts for path, facts in before.items() if "sandboxed" in path)
+    world.apply(done.id)
+    trees = [snapshot(world.project / name, times=False) for name in ("sandboxed", "native")]
+    assert trees[0] == trees[1]
