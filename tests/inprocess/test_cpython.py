@@ -1,0 +1,43 @@
+"""CPython's own tests of the operating system give the same results as they do natively."""
+
+import os
+from xml.etree import ElementTree
+
+import pytest
+
+from support.world import IN_PROCESS, RESTRICTED, need
+
+PYTHON = "/usr/bin/python3"
+MODULES = "os posix shutil pathlib tempfile subprocess signal threading mmap".split()
+
+
+def results(xml):
+    return {
+        case.get("name"): next(
+            (each.tag for each in case if each.tag in ("error", "failure", "skipped")), "ok"
+        )
+        for case in ElementTree.fromstring(xml).iter("testcase")
+    }
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not IN_PROCESS, reason="this machine has only the kernel engine")
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("module", MODULES)
+def test_cpython(world, module):
+    if world.call([need(PYTHON), "-c", "import test.test_os"], status=None).returncode:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(
+            "libpython3-testsuite is not installed"
+        )
+    script = f"{PYTHON} -B -m test --junit-xml $1.xml test_{module} > $1.log 2>&1; cat $1.xml"
+    native = world.spawn(["bash", "-c", script, "-", "native"])
+    world.engine = RESTRICTED
+    inside = results(
+        world.call(
+            [*world.launcher("--rm"), "bash", "-c", script, "-", "inside"], timeout=500
+        ).stdout
+    )
+    outside = results(native.communicate()[0])
+    assert list(outside.values()).count("ok") > 30
+    assert inside.keys() == outside.keys()
+    assert {name: got for name, got in inside.items() if got not in (outside[name], "ok")} == {}
