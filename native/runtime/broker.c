@@ -47,6 +47,13 @@ static long receive_answer(int end) {
 
 /* Every process shares one channel, so each request brings its own way back. */
 long broker_ask(struct request request) {
+    /* Unpacking an archive asks this for every file, and seccomp's listener is the faster way. */
+    if (request.ask >= ASK_CHMOD && request.ask <= ASK_UTIMENS) {
+        const int64_t *n = request.numbers;
+        long result = sys(security, request.ask, *request.fd, n[0], n[1], n[2], n[3]);
+        if (result != -ENOSYS)
+            return result;
+    }
     int ends[2];
     long result = sys(socketpair, AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends);
     if (result < 0)

@@ -46,6 +46,9 @@ void catcher_start_thread(void);
  * guest's own. Returns the number of the forwarded call that it cut short, or -1. */
 long catcher_unwind(ucontext_t *context);
 
+/* Where the first thread's stack began. */
+extern uintptr_t guest_stack_top;
+
 /* The guest's memory. Each gives -EFAULT where the kernel would. */
 long guest_read(void *to, long address, size_t size);
 long guest_write(long address, const void *from, size_t size);

@@ -2,8 +2,19 @@
  * first offered to a system call that does nothing but touch it. */
 #include "call.h"
 
+uintptr_t guest_stack_top;
+
+/* The part of the first thread's stack that is in use needs no asking. */
+static bool is_on_stack(uintptr_t address) {
+    enum { NEAR = 8 << 20 };
+    uintptr_t pointer = this_thread()->guest_stack;
+    return guest_stack_top - pointer < NEAR && address >= pointer && address < guest_stack_top;
+}
+
 static bool is_readable(uintptr_t address) {
     enum { NO_SUCH_HOW = -1 };
+    if (is_on_stack(address))
+        return true;
     return address >= PAGE && sys(rt_sigprocmask, NO_SUCH_HOW, address & -8ul, 0, 8) == -EINVAL;
 }
 
@@ -11,7 +22,8 @@ static bool is_readable(uintptr_t address) {
 static bool is_writable(uintptr_t address) {
     enum { WAKE_OP_PRIVATE = 5 | 128, ADD_ZERO = 1 << 28 | 1 << 24 | 1 };
     int unused = 0;
-    return sys(futex, &unused, WAKE_OP_PRIVATE, 0, 0, address & -4ul, ADD_ZERO) >= 0;
+    return is_on_stack(address) ||
+           sys(futex, &unused, WAKE_OP_PRIVATE, 0, 0, address & -4ul, ADD_ZERO) >= 0;
 }
 
 static bool every_page(uintptr_t address, size_t size, bool (*test)(uintptr_t)) {

@@ -124,6 +124,7 @@ uintptr_t signal_arrived(int number, siginfo_t *info, ucontext_t *context) {
         return 0;
     }
     long interrupted_call = catcher_unwind(context);
+    thread->guest_stack = context->uc_mcontext.gregs[REG_RSP];
     struct action *kept = &thread->process->actions[number], action = *kept;
     struct action none = {DEFAULT};
     if (action.handler == IGNORE)

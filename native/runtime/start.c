@@ -95,6 +95,7 @@ static const char *last_part(const char *path) {
 uintptr_t runtime_start(long *stack) {
     relocate();
     threads_start();
+    guest_stack_top = (uintptr_t)stack;
     char **argv = (char **)stack + 1, **envp = argv + stack[0] + 1, **last = envp;
     while (last[0] && last[1])
         last++;

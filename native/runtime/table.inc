@@ -106,6 +106,7 @@ HANDLED(tgkill, sys(tgkill, A, B, C))
 HANDLED(setpgid, sys(setpgid, A, B))
 
 /* Refused. Callers of the first group have a fallback for a kernel that lacks them. */
+HANDLED(security, -ENOSYS)
 HANDLED(clone3, -ENOSYS)
 HANDLED(rseq, -ENOSYS)
 HANDLED(file_getattr, -ENOSYS)
@@ -155,7 +156,7 @@ FORWARDED(sched_rr_get_interval) FORWARDED(mlock) FORWARDED(munlock) FORWARDED(m
 FORWARDED(munlockall) FORWARDED(modify_ldt) FORWARDED(_sysctl) FORWARDED(adjtimex)
 FORWARDED(setrlimit) FORWARDED(sync) FORWARDED(sethostname) FORWARDED(setdomainname)
 FORWARDED(create_module) FORWARDED(get_kernel_syms) FORWARDED(query_module) FORWARDED(nfsservctl)
-FORWARDED(getpmsg) FORWARDED(putpmsg) FORWARDED(afs_syscall) FORWARDED(tuxcall) FORWARDED(security)
+FORWARDED(getpmsg) FORWARDED(putpmsg) FORWARDED(afs_syscall) FORWARDED(tuxcall)
 FORWARDED(gettid) FORWARDED(readahead) FORWARDED(time) FORWARDED(futex)
 FORWARDED(sched_setaffinity) FORWARDED(sched_getaffinity) FORWARDED(set_thread_area)
 FORWARDED(io_setup) FORWARDED(io_destroy) FORWARDED(io_getevents) FORWARDED(io_submit)

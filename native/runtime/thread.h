@@ -39,16 +39,26 @@ struct arena {
     size_t size, used;
 };
 
+/* The folder whose path was asked for last. */
+struct recent_folder {
+    struct stat status;
+    uint64_t renames, expiry;
+    bool in_workspace;
+    char path[PATH_MAX];
+};
+
 struct thread {
     struct thread *self;
     struct process *process;
     void *stack;
-    long interrupted;     /* a signal has come during `signals_wait` */
-    uint64_t catcher[10]; /* for whatever catches the guest's calls */
-    bool waiting;         /* in `signals_wait` */
-    bool sigsys_blocked;  /* as the guest believes */
-    bool leaves_block;    /* someone else frees it, or nobody can */
+    long interrupted;      /* a signal has come during `signals_wait` */
+    uint64_t catcher[10];  /* for whatever catches the guest's calls */
+    uintptr_t guest_stack; /* the guest's stack pointer at its latest call */
+    bool waiting;          /* in `signals_wait` */
+    bool sigsys_blocked;   /* as the guest believes */
+    bool leaves_block;     /* someone else frees it, or nobody can */
     struct arena arena;
+    struct recent_folder recent;
 };
 
 static inline struct thread *this_thread(void) {

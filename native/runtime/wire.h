@@ -23,7 +23,7 @@ enum setting {
     SETTING_ONE_USER = 2,       /* in a user namespace, where everyone else shows as nobody */
 };
 
-enum { MAX_RULES = 16384, RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16 };
+enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
@@ -40,6 +40,7 @@ struct identity {
 struct shared {
     uint32_t settings, rule_count;
     uint64_t tree_device;
+    uint64_t renames;  /* counts the guests' renames */
     char whiteout[64]; /* the target of the symlinks that mark a deletion */
     char abstract[16]; /* put before abstract socket names, if the broker connects */
     char workspace[1024];
@@ -66,7 +67,10 @@ enum ask {
 };
 
 /* Followed by the two strings. Comes with a socket for the answer, an int64_t, and then any
- * descriptor that the request is about. */
+ * descriptor that the request is about.
+ *
+ * ASK_CHMOD to ASK_UTIMENS can also come as the unused system call `security`, with the ask, the
+ * descriptor and the numbers as its arguments. ENOSYS means: ask the other way. */
 struct question {
     uint32_t ask, path_length;
     int64_t numbers[4];

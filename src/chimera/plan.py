@@ -171,7 +171,7 @@ class Engine(Protocol):
         """Whether another attempt could do without this step, which failed."""
         ...
 
-    def attach(self, running: Running) -> Trap | None:
+    def attach(self, running: Running) -> Trap:
         """The sandbox is up. Returns what answers the calls in `trapped`."""
         ...
 

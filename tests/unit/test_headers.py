@@ -6,12 +6,14 @@ import subprocess
 from pathlib import Path
 
 from chimera import plan
+from chimera.engines.inprocess import wire as shared
 from chimera.linux import abi, notify, syscalls_aarch64, syscalls_x86_64
 from chimera.supervisor import wire
 from chimera.walls import bpf, seccomp
 from support.world import need
 
 WIRE = Path(__file__).parents[2] / "native/launcher/wire.h"
+RUNTIME = Path(__file__).parents[2] / "native/runtime"
 
 
 def includes(headers):
@@ -108,3 +110,30 @@ def test_the_kernels_constants():
     }
     headers = "fcntl sched mount fs prctl capability audit seccomp kd".split()
     assert_in_c(["asm/ioctls.h", *(f"linux/{name}.h" for name in headers)], values)
+
+
+def test_the_runtime_and_the_supervisor_share_one_layout():
+    header = RUNTIME / "wire.h"
+    ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_")
+    assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
+    ours |= {
+        "sizeof(struct shared)": shared.SHARED_SIZE,
+        "sizeof(struct question)": shared.QUESTION_SIZE,
+        "offsetof(struct shared, used)": shared.USED_OFFSET,
+        "offsetof(struct shared, rules)": shared.RULES_OFFSET,
+        "offsetof(struct shared, identities)": shared.IDENTITIES_OFFSET,
+    }
+    assert_in_c(["stddef.h", header], ours)
+
+
+def test_the_runtime_classifies_every_system_call_once():
+    named = re.findall(
+        r"\b(?:FORWARDED|GUARDED|HANDLED|IN_CONTEXT)\((\w+)", (RUNTIME / "table.inc").read_text()
+    )
+    assert sorted(named) == sorted(syscalls_x86_64.NUMBERS)
+    numbers = re.findall(r"#define NR_(\w+) (\d+)", (RUNTIME / "numbers.h").read_text())
+    assert {name: int(number) for name, number in numbers} == syscalls_x86_64.NUMBERS
+    assert (
+        f"#define CALL_COUNT {max(syscalls_x86_64.NUMBERS.values()) + 1}\n"
+        in (RUNTIME / "call.h").read_text()
+    )

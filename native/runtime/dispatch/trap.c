@@ -39,6 +39,7 @@ _Noreturn void dispatch_trap(ucontext_t *context) {
         context_mask(context),
         context,
     };
+    this_thread()->guest_stack = r[REG_RSP];
     uint8_t *site = (uint8_t *)r[REG_RIP] - SYSCALL_LENGTH;
     if (site[0] != 0x0f) /* Pass it on as it is, and seccomp ends the process. */
         __asm__ volatile("int $0x80" : : "a"(-1) : "memory");
@@ -51,6 +52,7 @@ _Noreturn void dispatch_trap(ucontext_t *context) {
 void dispatch_patched(long r8, long r9) {
     struct call call = {
         SAVED(RAX), {SAVED(RDI), SAVED(RSI), SAVED(RDX), SAVED(R10), r8, r9}, &SAVED(MASK), NULL};
+    this_thread()->guest_stack = SAVED(RSP);
     answer(&call, SAVED(RETURN), &SAVED(RIP), &SAVED(RAX));
 }
 

@@ -222,7 +222,7 @@ long on_getdents(int fd, long out, unsigned room, bool wide) {
     if (is_own(fd))
         return -EBADF;
     if (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) ||
-        descriptor_path(fd, path, &in_workspace) < 0)
+        folder_path(fd, path, &in_workspace) < 0)
         return FORWARD;
     size_t length = strlen(path);
     if (is_layered(zone_of(path, length)))

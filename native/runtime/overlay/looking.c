@@ -15,7 +15,7 @@ static long descriptor_status(int fd, struct stat *status) {
     char path[PATH_MAX];
     bool in_workspace;
     struct place place;
-    if (S_ISDIR(status->st_mode) && descriptor_path(fd, path, &in_workspace) == 0 &&
+    if (S_ISDIR(status->st_mode) && folder_path(fd, path, &in_workspace) == 0 &&
         place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) &&
         is_layered(place.zone))
         *status = place_status(&place);

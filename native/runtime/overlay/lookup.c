@@ -77,8 +77,22 @@ static bool is_upper_parent(struct place *place) {
     return found;
 }
 
+static long look(struct real real, struct stat *status) {
+    return sys(newfstatat, real.folder, real.path, status, AT_SYMLINK_NOFOLLOW);
+}
+
+/* `folder` is open on the host, and is what the first `length` bytes of the path lead to. */
+static long probe_host(struct place *place, int folder, size_t length) {
+    if (!length || length >= place->length)
+        return probe((struct real){AT_FDCWD, place->path}, &place->host_status);
+    place->shortcut = (struct real){folder, place->path + length + (length > 1)};
+    bool is_one_name = !place->shortcut.path[name_length(place->shortcut.path)];
+    return (is_one_name ? look : probe)(place->shortcut, &place->host_status);
+}
+
 /* Most paths hold no symlink and no dots, and the kernel can walk those whole, once a layer. */
-static long find_at_once(struct place *place, const char *path, enum lookup flags) {
+static long find_at_once(struct place *place, const char *path, enum lookup flags, int folder,
+                         size_t folder_length) {
     for (size_t length; *path; path += length + (path[length] == '/')) {
         length = name_length(path);
         int dots = length ? count_dots(path, length) : 1;
@@ -92,7 +106,7 @@ static long find_at_once(struct place *place, const char *path, enum lookup flag
     if (upper < 0 && upper != -ENOENT)
         return GO_ON;
     if (upper < 0 || flags & FOR_NAME || S_ISDIR(place->status.st_mode))
-        host = probe((struct real){AT_FDCWD, place->path}, &place->host_status);
+        host = probe_host(place, folder, folder_length);
     if (host < 0 && host != -ENOENT)
         return GO_ON;
     place->on_host = host == 0;
@@ -108,10 +122,6 @@ static long find_at_once(struct place *place, const char *path, enum lookup flag
     if (is_link && (flags & FOLLOW || (place->layer == UPPER && is_marked_deleted(place))))
         return GO_ON;
     return place->ends_in_slash && !S_ISDIR(place->status.st_mode) ? GO_ON : 0;
-}
-
-static long look(struct real real, struct stat *status) {
-    return sys(newfstatat, real.folder, real.path, status, AT_SYMLINK_NOFOLLOW);
 }
 
 /* Looks at the last name of `place`. Its folder has been walked, so nothing above is a link. */
@@ -307,6 +317,7 @@ static void reset(struct place *place) {
     place->on_host = place->deleted = place->parent_upper = place->is_magic = false;
     place->layer = NOWHERE;
     place->dots = 0;
+    place->shortcut.path = NULL;
 }
 
 long place_find(struct place *place, int folder, const char *path, enum lookup flags) {
@@ -320,13 +331,13 @@ long place_find(struct place *place, int folder, const char *path, enum lookup f
         put_number(put_text(start, "/proc/thread-self/fd/"), (unsigned)folder, 10);
         return place_find(place, AT_FDCWD, folder == AT_FDCWD ? "." : start, flags | FOLLOW);
     }
-    bool is_confined = flags & (BENEATH | IN_ROOT), in_workspace;
+    bool is_confined = flags & (BENEATH | IN_ROOT), in_workspace = false;
     if (*path == '/' && flags & BENEATH)
         return -EXDEV;
     long result = 0;
     start[0] = 0;
     if (*path != '/' || is_confined)
-        result = is_own(folder) ? -EBADF : descriptor_path(folder, start, &in_workspace);
+        result = is_own(folder) ? -EBADF : folder_path(folder, start, &in_workspace);
     if (result < 0)
         return result;
 
@@ -359,7 +370,8 @@ long place_find(struct place *place, int folder, const char *path, enum lookup f
     }
     reset(place);
     place->ends_in_slash = walk.rest[strlen(walk.rest) - 1] == '/';
-    if (!(flags & NO_XDEV) && (result = find_at_once(place, walk.rest, flags)) != GO_ON)
+    if (!(flags & NO_XDEV) && (result = find_at_once(place, walk.rest, flags, folder,
+                                                     in_workspace ? 0 : strlen(start))) != GO_ON)
         return result;
     reset(place);
     if (flags & NO_XDEV)

@@ -231,7 +231,7 @@ static long may_rename(struct place *old, struct place *new, bool exchanges) {
     return result == 0 && exchanges && onto_folder ? place_access(new, W_OK, AT_EACCESS) : result;
 }
 
-long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
+static long move(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
     if (flags > RENAME_EXCHANGE)
         return -EINVAL;
     struct place old, new;
@@ -255,4 +255,10 @@ long on_rename(int old_folder, long old_path, int new_folder, long new_path, uns
     }
     return may_rename(&old, &new, flags == RENAME_EXCHANGE)
                ?: broker_ask((struct request){ASK_RENAME, old.path, new.path, .numbers = {flags}});
+}
+
+long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
+    long result = move(old_folder, old_path, new_folder, new_path, flags);
+    __atomic_add_fetch(&shared->renames, result == 0, __ATOMIC_RELEASE);
+    return result;
 }

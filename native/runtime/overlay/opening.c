@@ -171,6 +171,10 @@ long on_truncate(long address, off_t length) {
 }
 
 long descriptor_promote(int fd, struct place *place) {
+    struct stat held;
+    sys(fstat, fd, &held);
+    if (S_ISREG(held.st_mode) && held.st_ino != place_status(place).st_ino)
+        return -ENOENT; /* Another file has taken its name. */
     long result = is_to_copy(place) ? place_copy_up(place, false) : 0;
     long flags = sys(fcntl, fd, F_GETFL);
     if (result < 0 || !S_ISREG(place->status.st_mode) || flags & O_PATH)

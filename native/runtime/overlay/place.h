@@ -29,6 +29,12 @@ enum lookup {
 
 enum { PREFIX_LENGTH = 4 };
 
+/* A folder and a path to give to the kernel. */
+struct real {
+    int folder;
+    const char *path;
+};
+
 struct place {
     char prefix[PREFIX_LENGTH]; /* makes `path` relative to the workspace's folder */
     char path[PATH_MAX];        /* as the guest sees it: absolute, with no symlink */
@@ -38,17 +44,12 @@ struct place {
     struct stat status; /* of the entry in `layer` */
     bool on_host;       /* the host has the name too. Known for FOR_NAME, and for folders */
     struct stat host_status;
-    bool deleted;      /* a whiteout stands here */
-    bool parent_upper; /* its folder is known to be in the tree */
-    bool is_magic;     /* a link in /proc to something that has no path: the kernel follows it */
+    struct real shortcut; /* if it has a path: a shorter way to the host's entry */
+    bool deleted;         /* a whiteout stands here */
+    bool parent_upper;    /* its folder is known to be in the tree */
+    bool is_magic;        /* a link in /proc to something that has no path: the kernel follows it */
     bool ends_in_slash;
     int dots; /* 1 or 2 if it ends in . or .. */
-};
-
-/* A folder and a path to give to the kernel. */
-struct real {
-    int folder;
-    const char *path;
 };
 
 /* lookup.c. Only with FOR_NAME is a missing last name no failure. */
@@ -73,6 +74,8 @@ char *real_through_proc(char *out, struct real real);
 bool path_to_guest(char *path);
 /* The guest's path of an open descriptor, or of AT_FDCWD. -ENOTDIR if it has none. */
 long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace);
+/* The same, for a descriptor that is probably a folder's. */
+long folder_path(int fd, char path[PATH_MAX], bool *in_workspace);
 bool is_whiteout(int folder, const char *path);
 size_t parent_length(const struct place *place);
 long place_access(struct place *place, int mode, int flags);

@@ -185,8 +185,7 @@ class Box:
         if not build.is_listening(situation):
             return
         traps = Traps(self._loop, self._descriptors["listener"], events)
-        if trap:
-            traps.route(self.engine.trapped, trap)
+        traps.route(self.engine.trapped, trap)
         if build.needs_private_sockets(situation, view):
             sockets = PrivateSockets(keeper, traps.refuse)
             traps.route(sockets.TRAPPED, sockets)

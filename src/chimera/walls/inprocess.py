@@ -36,6 +36,12 @@ PRIORITY_CALLS = ("setpriority", "ioprio_set")
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
 PROCESS_CALLS = (*TUNING_CALLS, *PRIORITY_CALLS, *SIGNAL_CALLS, "setpgid", "fcntl")
 
+# Without an ipc namespace these reach the host's objects, by numbers that are easy to guess.
+_IPC_CALLS = (
+    *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
+    *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
+)
+
 # File systems' own ioctls change flags and more through a descriptor that is open for reading.
 _FILE_SYSTEM_TYPES = (0x6600, 0x7600, 0x5800, 0x7200, 0x9400, 0xF500, 0xBC00, 0xCF00, 0x9700)
 _FICLONERANGE, _GETFLAGS, _FIEMAP, _FSGETXATTR = 0x4020940D, 0x80086601, 0xC020660B, 0x801C581F
@@ -71,6 +77,8 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
         )
         table["socket"].append(datagram)
         table["socketpair"] = [datagram]
+    if namespaces.ALL in situation.lacking:
+        table.update({name: [Case(refuse)] for name in _IPC_CALLS})
     if situation.policy.net == "none" and namespaces.ALL in situation.lacking:
         table["socket"] += [Case(bpf.ALLOW, ((0, _ALL, (abi.AF_UNIX,)),)), Case(quietly)]
     if not namespaces.shares_processes(situation):

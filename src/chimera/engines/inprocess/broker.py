@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from chimera.engines.inprocess.upper import Upper
+    from chimera.linux.notify import Listener, Notification
     from chimera.plan import Running, Situation
     from chimera.workspace.store import Stored
 
@@ -38,6 +39,10 @@ def answer(way_back: int, result: int, fd: int | None = None) -> None:
         reply.close()
     if fd is not None:
         os.close(fd)
+
+
+def _number(error: Exception) -> int:
+    return (error.errno or errno.EIO) if isinstance(error, OSError) else errno.EINVAL
 
 
 class Broker:
@@ -92,6 +97,22 @@ class Broker:
             for fd in fds:
                 os.close(fd)
 
+    def trap(self, listener: Listener, call: Notification) -> None:
+        """Which process the descriptor comes from does not matter, since it is checked by itself."""
+        ask, number, *numbers = unpack_from("6q", pack("6Q", *call.args))
+        try:
+            fd = os.open(b"/proc/%d/fd/%d" % (call.thread, number), os.O_PATH)
+        except OSError:  # as for a process that is not dumpable
+            listener.answer(call, -errno.ENOSYS)
+            return
+        try:
+            self._handles.change(wire.Question(ask, tuple(numbers), b"", b"", fd))
+            listener.answer(call, 0)
+        except (OSError, ValueError, OverflowError) as error:
+            listener.answer(call, -_number(error))
+        finally:
+            os.close(fd)
+
     def _take(self, asked: wire.Question, way_back: int) -> None:
         try:
             if asked.ask == wire.ASK_OPEN:
@@ -101,10 +122,8 @@ class Broker:
             else:
                 self._change(asked)
                 answer(way_back, 0)
-        except OSError as error:
-            answer(way_back, -(error.errno or errno.EIO))
-        except (ValueError, OverflowError):
-            answer(way_back, -errno.EINVAL)
+        except (OSError, ValueError, OverflowError) as error:
+            answer(way_back, -_number(error))
 
     def _change(self, asked: wire.Question) -> None:
         if asked.ask == wire.ASK_START_FAILED:

@@ -31,7 +31,7 @@ class DispatchEngine:
     name = "dispatch"
     spelling = PORTABLE
     in_process = True
-    trapped: tuple[str, ...] = ()
+    trapped: tuple[str, ...] = ("security",)
 
     def __init__(self, workspace: store.Stored) -> None:
         self._workspace = workspace
@@ -106,10 +106,10 @@ class DispatchEngine:
     def can_lack(self, step: Step) -> bool:
         return False
 
-    def attach(self, running: Running) -> Trap | None:
+    def attach(self, running: Running) -> Trap:
         assert self._broker
         self._broker.serve(running)
-        return None
+        return self._broker.trap
 
     def start(
         self,

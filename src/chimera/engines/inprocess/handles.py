@@ -94,7 +94,7 @@ class Handles:
             raise refuse(errno.ENOSYS)
 
     def _is_guests(self, path: bytes, status: os.stat_result) -> bool:
-        if (path + b"/").startswith(self._writable) or path.startswith((b"pipe:[", b"socket:[")):
+        if path.startswith((*self._writable, b"pipe:[", b"socket:[")) or path in self._policy.rw:
             return True
         if stat.S_ISREG(status.st_mode) and path.endswith(b" (deleted)") and not status.st_nlink:
             return True
