@@ -98,7 +98,7 @@ class Broker:
                 os.close(fd)
 
     def trap(self, listener: Listener, call: Notification) -> None:
-        """Which process the descriptor comes from does not matter, since it is checked by itself."""
+        """It does not matter whose descriptor this gets, since that is checked by itself."""
         ask, number, *numbers = unpack_from("6q", pack("6Q", *call.args))
         try:
             fd = os.open(b"/proc/%d/fd/%d" % (call.thread, number), os.O_PATH)
