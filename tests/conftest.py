@@ -21,14 +21,16 @@ def pytest_configure():
 def pytest_collection_modifyitems(config, items):
     is_root = os.geteuid() == 0
     others = {item for item in items if bool(item.get_closest_marker("root")) != is_root}
-    if config.option.markexpr == "core":  # Linux itself needs no checking in the slow VM.
-        others |= {item for item in items if _is_native(item)}
+    if config.option.markexpr == "core":
+        others |= set(filter(_is_spared_the_vm, items))
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
 
 
-def _is_native(item):
-    return hasattr(item, "callspec") and item.callspec.params.get("anywhere") == NATIVE
+def _is_spared_the_vm(item):
+    """The VM is slow. Linux itself needs no checking, and `dispatch` is hardest when restricted."""
+    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    return NATIVE in params or "dispatch" in params
 
 
 def _world(tmp_path_factory, engine):

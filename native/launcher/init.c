@@ -116,18 +116,28 @@ static void relay(int number) {
             kill(-commands[i].pid, number);
 }
 
+/* The keeper does this too, but it may have been killed. For pid 1 the kernel does it. */
+static _Noreturn void end_sandbox(void) {
+    if (getpid() != 1)
+        orphans_end();
+    _exit(0);
+}
+
 static void take_signal(int signals) {
     struct signalfd_siginfo info;
     if (read(signals, &info, sizeof info) != sizeof info)
         return;
     if (info.ssi_signo == SIGCHLD)
         reap();
+    else if (info.ssi_signo == KEEPER_GONE && getpid() != 1)
+        end_sandbox();
     else if (info.ssi_code == SI_KERNEL || info.ssi_signo == SIGCONT)
         relay(info.ssi_signo);
 }
 
 _Noreturn void init_main(mode_t file_mask) {
-    static const int watched[] = {SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGCONT, SIGWINCH};
+    static const int watched[] = {SIGCHLD, SIGHUP,  SIGINT,   SIGQUIT,
+                                  SIGTSTP, SIGCONT, SIGWINCH, KEEPER_GONE};
     sigset_t set;
     sigemptyset(&set);
     for (size_t i = 0; i < sizeof watched / sizeof *watched; i++)
@@ -144,11 +154,8 @@ _Noreturn void init_main(mode_t file_mask) {
         if (!sources[0].revents)
             continue;
         struct order order;
-        if (!channel_receive(INIT_CHANNEL, &order)) {
-            if (getpid() != 1) /* in case the keeper was killed too */
-                orphans_end();
-            _exit(0);
-        }
+        if (!channel_receive(INIT_CHANNEL, &order))
+            end_sandbox();
         if (order.request.kind == REQUEST_SPAWN) {
             spawn(&order, file_mask);
             continue;

@@ -12,6 +12,9 @@ enum { KEEPER_CHANNEL = 3, INIT_CHANNEL = 4 };
 
 enum { MAX_PASSED = 64 };
 
+/* The signal by which an init that is not pid 1 learns that the keeper has died. */
+enum { KEEPER_GONE = 63 };
+
 enum request_kind {
     REQUEST_RUN = 1,   /* carry out the program in this process */
     REQUEST_FORK = 2,  /* keeper only: carry it out, then start init */

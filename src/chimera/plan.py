@@ -33,6 +33,7 @@ else:
 
 OP_CALL, OP_USERNS, OP_SEND, OP_FOREGROUND, OP_EXEC, OP_PAIR = range(6)
 TOLERATE_ANY = -1
+KEEPER_GONE = 63
 
 # Descriptor numbers in the launcher. Those that come with a request start at PASSED.
 FD_LOCK, FD_USERNS, FD_RULESET, FD_A, FD_B = range(10, 15)

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from support.cases import holds
-from support.world import NATIVE, need, python
+from support.world import NATIVE, RESTRICTED, need, python
 
 CLEAN = 'test -z "$(git status --porcelain)"; git fsck --strict'
 
@@ -147,7 +147,8 @@ def test_unix_socket_server(anywhere, address):
             os._exit(0)
         open("heard", "wb").write(server.accept()[0].recv(5))
     """
-    holds(anywhere, python(work), "grep -qx hello heard")
+    way = "path" if anywhere.engine == RESTRICTED else "loopback"  # which takes a namespace
+    holds(anywhere, python(work, way), "grep -qx hello heard")
 
 
 @pytest.mark.core
@@ -177,13 +178,17 @@ def test_multiprocessing(anywhere, method):
 
 def test_asyncio_without_a_network(anywhere):
     work = """
-        import asyncio
+        import asyncio, sys
         async def greet(_, writer):
             writer.write(b"hello")
             writer.close()
         async def main():
-            server = await asyncio.start_server(greet, "127.0.0.1", 0)
-            reader, _ = await asyncio.open_connection(*server.sockets[0].getsockname())
+            if sys.argv[1] == "loopback":
+                server = await asyncio.start_server(greet, "127.0.0.1", 0)
+                reader, _ = await asyncio.open_connection(*server.sockets[0].getsockname())
+            else:
+                server = await asyncio.start_unix_server(greet, "socket")
+                reader, _ = await asyncio.open_unix_connection("socket")
             child = await asyncio.create_subprocess_exec("tee", "heard", stdin=-1)
             await child.communicate(await reader.read())
         asyncio.run(main())

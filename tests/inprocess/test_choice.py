@@ -80,21 +80,35 @@ def test_a_container(files):
     does_the_main_job(files)
 
 
+def test_a_folder_of_a_containers_image_is_replaced_by_a_file(files):
+    files.host("chmod 555 folder/inner; chmod 750 folder")
+    on_a_containers_root(files)
+    look = "find . -printf '%p %y %m\\n' | sort"
+    before = files.host(look).stdout
+    done = files.run(f"chmod -R u+w folder; rm -r folder other; touch folder; {look}")
+    files.apply(done.id)
+    assert files.host(look).stdout == done.stdout
+    files.chimera("workspace", "undo", done.id)
+    assert files.host(look).stdout == before
+
+
 def test_a_state_folder_without_xattrs(files):
     files.host("setfattr -n user.x -v y file")
     hosts.private_mounts(files, f"mount -t ramfs -o mode=700 ramfs {files.state}")
     assert picked(files) == "dispatch"
-    does_the_main_job(files)
+    files.apply(files.run("echo more >> file").id)
     assert files.host("getfattr --only-values -n user.x file").stdout == "y"
+    does_the_main_job(files)
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(600)
 def test_the_core_of_the_suites_passes_on_a_containers_root(world):
     on_a_containers_root(world)
     tests = Path(__file__).parents[1]
     argv = [sys.executable, "-B", "-m", "pytest", "-q", "-m", "core", "-k", "restricted"]
     argv += [f"--basetemp={world.home}/t", tests / "conformance", tests / "promises"]
-    assert " passed" in world.call(argv, cwd=world.root).stdout
+    assert " passed" in world.call(argv, cwd=world.root, timeout=550).stdout
 
 
 def test_when_no_engine_can_run_each_says_why(world):

@@ -4,7 +4,7 @@ import errno
 
 import pytest
 
-from support.world import eventually, python
+from support.world import IN_PROCESS, eventually, python
 
 SECRET = "dummy-secret"
 WELL_KNOWN = [
@@ -146,7 +146,8 @@ def test_a_system_path_is_hidden_or_the_run_refused(each_engine, path):
     assert each_engine.host(script).stdout != ""
     done = each_engine.run(script, "--hide", path, status=None)
     assert done.stdout == ""
-    assert done.returncode == 0 or (path.startswith("/dev") and f"--hide {path}" in done.stderr)
+    beyond = ("/dev", "/proc") if each_engine.engine in IN_PROCESS else "/dev"
+    assert done.returncode == 0 or (path.startswith(beyond) and f"--hide {path}" in done.stderr)
 
 
 def test_hiding_what_an_earlier_run_changed_or_made(each_engine):

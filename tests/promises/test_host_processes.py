@@ -59,7 +59,7 @@ def test_the_callers_process_group_cannot_be_signalled(each_engine):
     "attempt",
     [
         "cat /proc/{}/environ",
-        "ls /proc/{}/fd/",
+        "readlink /proc/{}/fd/0",
         "renice -n 19 -p {}",
         "prlimit --pid {} --nofile=50",
         "echo 500 > /proc/{}/oom_score_adj",

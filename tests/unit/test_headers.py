@@ -42,7 +42,7 @@ def constants(module, *prefixes):
 
 def test_the_wire_constants_are_the_same_on_both_sides():
     ours = constants(wire, "REQUEST_", "REPORT_", "SPAWN_", "KEEPER_", "INIT_", "MAX_")
-    ours |= constants(plan, "OP_", "TOLERATE_")
+    ours |= constants(plan, "OP_", "TOLERATE_", "KEEPER_")
     del ours["REPORT_SIZE"]
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", WIRE.read_text())) == set(ours)
     assert_in_c([WIRE], ours)

@@ -9,7 +9,7 @@ import traceback
 import pytest
 
 from chimera import ChimeraError, Workspace
-from chimera.linux import calls
+from chimera.linux import abi, calls
 from workspace.shared import folder_of, picture
 
 pytestmark = pytest.mark.timeout(600)
@@ -255,3 +255,22 @@ def test_an_edit_made_during_the_undo_survives(unsynced, monkeypatch, name, edit
 
     assert (unsynced.project / edited).read_text() == "the user's\n"
     assert set(os.listdir(unsynced.project)) == {"a", name}
+
+
+@pytest.mark.slow
+def test_killed_where_folders_cannot_be_renamed(unsynced, monkeypatch):
+    """As on a container's root, for the folders that come from its image."""
+    renameat2 = calls.renameat2
+
+    def as_overlayfs(folder, name, new_folder, new_name, flags):
+        sides = [(folder, name), *[(new_folder, new_name)] * (flags == abi.RENAME_EXCHANGE)]
+        for above, each in sides:
+            if each in (b"gone", b"to-file") and os.path.isdir(
+                b"/proc/self/fd/%d/%s" % (above, each)
+            ):
+                raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+        renameat2(folder, name, new_folder, new_name, flags)
+
+    monkeypatch.setattr(calls, "renameat2", as_overlayfs)
+    scene = Scene(unsynced)
+    _try_every_write(scene, "apply", "kill", ["apply"], may_lack=("gone", "remade/to-file"))

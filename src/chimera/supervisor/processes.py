@@ -36,9 +36,11 @@ class ProcessGuard:
 
     def __init__(self, keeper: int, refuse: Trap) -> None:
         self._keeper, self._refuse = keeper, refuse
+        self._caller = 0
         self._names = {number: name for name, number in abi.SYSCALLS.items()}
 
     def __call__(self, listener: Listener, call: Notification) -> None:
+        self._caller = call.thread
         allowed = self._judge(self._names[call.number], *map(_signed, call.args[:3]))
         if allowed is None:
             listener.answer(call, -errno.ESRCH)
@@ -72,6 +74,8 @@ class ProcessGuard:
                 return None
             if family is None:
                 current = pid  # An ancestor has just ended, and someone has adopted its children.
+            elif family[0] == self._caller:  # which is how init ends them if the keeper has died
+                return True
             elif family[0] == self._keeper or family[0] <= 1:
                 return family[0] == self._keeper and current != pid  # Init itself is no guest.
             else:

@@ -85,3 +85,14 @@ def restrict(
     # So that /dev/stdout can be opened again. Pipes need no rule, and Landlock refuses one.
     steps += [_allow(fd, on_files, plan.TOLERATE_ANY) for fd in outputs]
     return [*steps, Step("landlock_restrict_self", plan.FD_RULESET, 0)]
+
+
+def keep_from_init(version: int, free: int) -> list[Step]:
+    """A command's steps, with a `free` descriptor number. Only as pid 1 is init safe by itself."""
+    if version < ABI_SCOPES:
+        return []
+    ruleset = abi.words(0, 0, SCOPE_SIGNAL)
+    return [
+        Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=free),
+        Step("landlock_restrict_self", free, 0),
+    ]

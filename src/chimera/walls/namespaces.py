@@ -107,6 +107,6 @@ def drop_privileges(situation: Situation) -> list[Step]:
         # Changing credentials resets these two. The first keeps guests out of /proc/1.
         Step("prctl", abi.PR_SET_DUMPABLE, 0),
         # Without a pid namespace, init must outlive the keeper to end the guests in its place.
-        Step("prctl", abi.PR_SET_PDEATHSIG, 0 if shares_processes(situation) else 9),
+        Step("prctl", abi.PR_SET_PDEATHSIG, plan.KEEPER_GONE if shares_processes(situation) else 9),
         *([_ADOPT_ORPHANS] if shares_processes(situation) else []),
     ]

@@ -143,3 +143,19 @@ def _finish(source: Folders, target: Folders, path: bytes, status: os.stat_resul
     if not stat.S_ISLNK(status.st_mode):
         mode = source.mode(status) if isinstance(source, Tree) else stat.S_IMODE(status.st_mode)
         folders.chmod_at(folder, name, mode)
+
+
+def imitate_folder(view: Folders, source: bytes, target: bytes, status: os.stat_result) -> None:
+    """Give `target` the attributes of `source`, which had this status."""
+    fd = view.open(target)
+    try:
+        original = folders.through_proc(view.at(source))
+        for name in os.listxattr(original):
+            if name.startswith(("user.", "system.posix_acl_")):
+                os.setxattr(fd, name, os.getxattr(original, name))
+        if os.geteuid() == 0:
+            os.chown(fd, status.st_uid, status.st_gid)
+        os.chmod(fd, stat.S_IMODE(status.st_mode))
+        os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
+    finally:
+        os.close(fd)

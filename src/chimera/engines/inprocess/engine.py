@@ -12,7 +12,7 @@ from chimera.engines.inprocess.broker import Broker
 from chimera.errors import SetupError
 from chimera.linux import abi, folders
 from chimera.plan import Reach, Step, View
-from chimera.walls import inprocess, namespaces
+from chimera.walls import inprocess, landlock, namespaces
 from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
 from chimera.workspace.tree import Tree
@@ -36,6 +36,7 @@ class DispatchEngine:
     def __init__(self, workspace: store.Stored) -> None:
         self._workspace = workspace
         self._own: list[int] = []
+        self._scoping = 0
         self._broker: Broker | None = None
 
     def check(self, situation: Situation) -> None:
@@ -69,7 +70,8 @@ class DispatchEngine:
         else:
             os.chmod(store.TREE, 0o700 if os.access("/", os.W_OK) else 0o500, dir_fd=workspace.fd)
 
-        table = zones.of(situation)
+        with Tree(workspace) as tree:
+            table = zones.of(situation, tree)
         one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
         settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
         shared = wire.Shared(
@@ -87,6 +89,8 @@ class DispatchEngine:
         self._own = [shared.fd, os.open(b".", folders.ANCHOR, dir_fd=workspace.fd), theirs.detach()]
         self._own.append(os.open(runtime, os.O_PATH))
 
+        if namespaces.shares_processes(situation):
+            self._scoping = situation.landlock
         steps = [Step("prctl", _PR_SET_SYSCALL_USER_DISPATCH, subject=_DISPATCH)]
         own = [workspace.path + b"/" + name for name in (store.TREE, store.WORK)]
         devices = [path for path in zones.DEVICES if os.path.exists(path)]
@@ -126,6 +130,7 @@ class DispatchEngine:
         own = range(end - wire.OWN_COUNT, end)
         steps = [Step("dup3", base + index, number, 0) for index, number in enumerate(own)]
         environment: tuple[bytes | int, ...] = (*variables, wire.handover(own, cwd), 0)
+        steps += landlock.keep_from_init(self._scoping, own[0] - 1)
         steps.append(Step("execveat", (*argv, 0), environment, own[-1], op=plan.OP_EXEC))
         return steps, self._own
 

@@ -10,8 +10,9 @@ from chimera.engines import devices
 from chimera.engines.grants import SYSTEM
 from chimera.engines.inprocess import wire
 from chimera.errors import SetupError
-from chimera.hiding.resolve import FILE, MISSING
+from chimera.hiding.resolve import FILE, FOLDER, MISSING
 from chimera.linux import folders, mounts
+from chimera.workspace.tree import Tree, is_whiteout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ def check(situation: Situation) -> None:
     policy = situation.policy
     for path in situation.hidden.kinds:
         if paths.within(path, b"/proc"):
-            raise SetupError(f"only the kernel engine can keep {text.show(path)} hidden")
+            raise SetupError(f"--hide {text.show(path)}: only the kernel engine can hide in /proc")
     kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
     for granted in policy.rw:
         for path in kept:
@@ -46,7 +47,7 @@ def check(situation: Situation) -> None:
                 )
 
 
-def of(situation: Situation) -> dict[bytes, int]:
+def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
     policy = situation.policy
     zones = {b"/proc": wire.ZONE_DIRECT, b"/sys": wire.ZONE_DIRECT, b"/dev": wire.ZONE_PRIVATE}
     # Through a second /proc the supervisor would open its own files, and a second /dev has disks.
@@ -63,6 +64,9 @@ def of(situation: Situation) -> dict[bytes, int]:
     for path, kind in situation.hidden.kinds.items():
         if paths.enclosing(path, (*policy.rw, b"/dev")):
             continue
+        held = tree.stat(path) if path in policy.hide else None
+        if held and not is_whiteout(held):  # An earlier run has made it.
+            kind = FOLDER if stat.S_ISDIR(held.st_mode) else FILE
         if kind == MISSING or path in situation.hidden.state:
             zones[path] = wire.ZONE_MASKED
         else:

@@ -10,6 +10,7 @@ from chimera import paths
 from chimera.linux import calls, folders
 from chimera.linux.abi import RENAME_NOREPLACE
 from chimera.workspace import moves
+from chimera.workspace.copying import imitate_folder
 from chimera.workspace.store import Stored
 from chimera.workspace.tree import Tree
 
@@ -78,7 +79,7 @@ class Mover:
                 pending += [(paths.join(source, n), paths.join(target, n), None) for n in inner]
                 continue
             if not keep_target:
-                _imitate(view, source, target, status)
+                imitate_folder(view, source, target, status)
             if source != top:
                 above, name = view.locate(source)
                 os.rmdir(name, dir_fd=above)
@@ -113,18 +114,3 @@ class Mover:
         finally:
             os.close(above)
         return inner
-
-
-def _imitate(view: folders.Folders, source: bytes, target: bytes, status: os.stat_result) -> None:
-    fd = view.open(target)
-    try:
-        original = folders.through_proc(view.at(source))
-        for name in os.listxattr(original):
-            if name.startswith(("user.", "system.posix_acl_")):
-                os.setxattr(fd, name, os.getxattr(original, name))
-        if os.geteuid() == 0:
-            os.chown(fd, status.st_uid, status.st_gid)
-        os.chmod(fd, stat.S_IMODE(status.st_mode))
-        os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
-    finally:
-        os.close(fd)

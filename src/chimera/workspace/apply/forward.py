@@ -92,7 +92,7 @@ class Apply(Reversible):
                 if swap.pieces:
                     renaming.exchange(self._host, spare, swap.path)
                 else:
-                    renaming.put(self._host, swap.path, spare)
+                    renaming.set_aside(self._host, swap.path, spare)
                 # Only now is it out of everyone's reach, so only now does a check settle it.
                 if self._is_as_planned(swap, spare):
                     continue
@@ -102,12 +102,16 @@ class Apply(Reversible):
 
     def _is_as_planned(self, swap: Swap, spare: bytes) -> bool:
         now = state.of(self._host.stat(spare))
-        if now[:4] != swap.old[:4] or now.inode != swap.old.inode:
-            return False
         if swap.inside is None:
-            return True
-        found = {swap.path + inner: there[:4] for inner, there in self._below(spare) if inner}
-        return found == {path: then[:4] for path, then in swap.inside.items()}
+            return now[:4] == swap.old[:4] and now.inode == swap.old.inode
+
+        def facts(entry: State) -> tuple[object, ...]:
+            """A folder that was moved entry by entry has another size and inode."""
+            return entry[:2] if entry.kind == state.FOLDER else entry[:4]
+
+        found = {swap.path + inner: facts(there) for inner, there in self._below(spare)}
+        planned = {swap.path: swap.old, **swap.inside}
+        return found == {path: facts(then) for path, then in planned.items()}
 
     def close(self, *, resumed: bool = False) -> None:
         """The host has everything. Tidy it, and the workspace."""

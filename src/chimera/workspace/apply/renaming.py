@@ -9,11 +9,13 @@ import stat
 from chimera import paths
 from chimera.linux import abi, calls, folders
 from chimera.linux.folders import Folders
+from chimera.workspace.apply.draining import drain
 from chimera.workspace.copying import copy_tree
 
 _SIDE = b".side"
 _TRASH = b".trash"
 _PART = b".part"
+_DRAIN = b".drain"
 
 
 def put(host: Folders, source: bytes, target: bytes) -> None:
@@ -30,6 +32,17 @@ def put(host: Folders, source: bytes, target: bytes) -> None:
         os.rename(old, new, src_dir_fd=folder, dst_dir_fd=folder)
 
 
+def set_aside(host: Folders, target: bytes, spare: bytes, suffix: bytes = b"") -> None:
+    """`put`, for what the host had."""
+    try:
+        put(host, target, spare + suffix)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        drain(host, target, spare + _DRAIN)
+        put(host, spare + _DRAIN, spare + suffix)
+
+
 def exchange(host: Folders, spare: bytes, target: bytes) -> None:
     folder, name = host.locate(spare)
     other = paths.split(target)[1]
@@ -37,7 +50,7 @@ def exchange(host: Folders, spare: bytes, target: bytes) -> None:
         calls.renameat2(folder, name, folder, other, abi.RENAME_EXCHANGE)
         return
     except OSError as error:
-        if error.errno != errno.EINVAL:
+        if error.errno not in (errno.EINVAL, errno.EXDEV):
             raise
     # NFS and some FUSE file systems: with a second link the target is at least never missing.
     both = {"src_dir_fd": folder, "dst_dir_fd": folder}
@@ -46,7 +59,8 @@ def exchange(host: Folders, spare: bytes, target: bytes) -> None:
             raise IsADirectoryError
         os.link(other, name + _SIDE, **both, follow_symlinks=False)
     except OSError:
-        os.rename(other, name + _SIDE, **both)
+        set_aside(host, target, spare, _SIDE)
+        both = dict.fromkeys(both, host.locate(spare)[0])
     os.rename(name, other, **both)
     os.rename(name + _SIDE, name, **both)
 
@@ -55,6 +69,8 @@ def mend(host: Folders, spare: bytes, target: bytes) -> None:
     """Clear up after an exchange, a copy or a removal that was cut short."""
     if not host.stat(paths.parent(spare)):
         return
+    if host.stat(spare + _DRAIN):
+        drain(host, spare + _DRAIN, target, back=True)
     if host.stat(spare + _SIDE):
         if not host.stat(spare):
             put(host, spare + _SIDE, spare)
