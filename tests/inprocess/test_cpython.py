@@ -27,7 +27,7 @@ def results(xml):
 def test_cpython(world, module):
     if world.call([need(PYTHON), "-c", "import test.test_os"], status=None).returncode:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(
-            "libpython3-testsuite is not installed"
+            "Debian's libpython3.*-testsuite is not installed"
         )
     script = f"{PYTHON} -B -m test --junit-xml $1.xml test_{module} > $1.log 2>&1; cat $1.xml"
     native = world.spawn(["bash", "-c", script, "-", "native"])

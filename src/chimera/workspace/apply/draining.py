@@ -14,15 +14,56 @@ from chimera.linux import abi, calls, folders
 from chimera.linux.folders import Folders
 from chimera.workspace import copying
 
+_MODES = b".modes"
 
-def drain(host: Folders, top: bytes, into: bytes, *, back: bool = False) -> None:
-    """With `back`, folders that `into` still has keep their own attributes."""
+
+def drain(host: Folders, top: bytes, into: bytes) -> None:
+    """Call `finish` once `into` has its final name."""
+    _drain(host, top, into, into + _MODES)
+
+
+def finish(host: Folders, into: bytes) -> None:
+    folders.remove_tree(*host.locate(into + _MODES))
+
+
+def put_back(host: Folders, top: bytes, into: bytes) -> None:
+    """Take back what there is of a `drain`."""
+    if host.stat(into):
+        _drain(host, into, top, None)
+    if not host.stat(into + _MODES):
+        return
+    with open(host.open(into + _MODES), "rb") as notes:
+        lent = [note.split(b" ", 1) for note in notes.read().split(b"\0")[:-1]]
+    for mode, path in reversed(lent):
+        status = host.stat(path) if paths.is_normal(path) and paths.within(path, top) else None
+        if status and stat.S_ISDIR(status.st_mode):
+            host.chmod(path, int(mode, 8))
+    finish(host, into)
+
+
+def _open_up(host: Folders, path: bytes, mode: int, notes: bytes | None) -> None:
+    if mode & 0o700 == 0o700:
+        return
+    if notes:
+        folder, name = host.locate(notes)
+        fd = os.open(
+            name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder
+        )
+        try:
+            folders.write_all(fd, b"%o %s\0" % (mode, path))
+        finally:
+            os.close(fd)
+    host.chmod(path, mode | 0o700)
+
+
+def _drain(host: Folders, top: bytes, into: bytes, notes: bytes | None) -> None:
+    """`notes` gets the mode of each folder that is opened up. Without, this is the way back."""
     pending: list[tuple[bytes, bytes, os.stat_result | None, bool]] = [(top, into, None, False)]
     while pending:
         source, target, status, is_new = pending.pop()
         if status is None:
             status = os.fstat(host.at(source))
-            host.chmod(source, stat.S_IMODE(status.st_mode) | 0o700)
+            _open_up(host, source, stat.S_IMODE(status.st_mode), notes)
             is_new = not host.stat(target)
             if is_new:
                 folder, name = host.locate(target)
@@ -32,7 +73,7 @@ def drain(host: Folders, top: bytes, into: bytes, *, back: bool = False) -> None
             pending.append((source, target, status, is_new))
             pending += [(paths.join(source, n), paths.join(target, n), None, False) for n in inner]
             continue
-        if is_new or not back:
+        if is_new:
             copying.imitate_folder(host, source, target, status)
         folder, name = host.locate(source)
         os.rmdir(name, dir_fd=folder)

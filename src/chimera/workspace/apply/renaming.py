@@ -9,7 +9,7 @@ import stat
 from chimera import paths
 from chimera.linux import abi, calls, folders
 from chimera.linux.folders import Folders
-from chimera.workspace.apply.draining import drain
+from chimera.workspace.apply import draining
 from chimera.workspace.copying import copy_tree
 
 _SIDE = b".side"
@@ -39,8 +39,9 @@ def set_aside(host: Folders, target: bytes, spare: bytes, suffix: bytes = b"") -
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        drain(host, target, spare + _DRAIN)
+        draining.drain(host, target, spare + _DRAIN)
         put(host, spare + _DRAIN, spare + suffix)
+        draining.finish(host, spare + _DRAIN)
 
 
 def exchange(host: Folders, spare: bytes, target: bytes) -> None:
@@ -69,8 +70,7 @@ def mend(host: Folders, spare: bytes, target: bytes) -> None:
     """Clear up after an exchange, a copy or a removal that was cut short."""
     if not host.stat(paths.parent(spare)):
         return
-    if host.stat(spare + _DRAIN):
-        drain(host, spare + _DRAIN, target, back=True)
+    draining.put_back(host, target, spare + _DRAIN)
     if host.stat(spare + _SIDE):
         if not host.stat(spare):
             put(host, spare + _SIDE, spare)
