@@ -147,8 +147,7 @@ def test_unix_socket_server(anywhere, address):
             os._exit(0)
         open("heard", "wb").write(server.accept()[0].recv(5))
     """
-    way = "path" if anywhere.engine == RESTRICTED else "loopback"  # which takes a namespace
-    holds(anywhere, python(work, way), "grep -qx hello heard")
+    holds(anywhere, python(work), "grep -qx hello heard")
 
 
 @pytest.mark.core
@@ -193,7 +192,8 @@ def test_asyncio_without_a_network(anywhere):
             await child.communicate(await reader.read())
         asyncio.run(main())
     """
-    holds(anywhere, python(work), "grep -qx hello heard", "--net", "none")
+    way = "path" if anywhere.engine == RESTRICTED else "loopback"  # which takes a namespace
+    holds(anywhere, python(work, way), "grep -qx hello heard", "--net", "none")
 
 
 def test_mkdir_then_cd(anywhere):
