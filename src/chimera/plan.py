@@ -128,8 +128,8 @@ class Running(Record):
     """The command's descriptors that are open for writing."""
     refresh: Callable[[], None]
     """Carries out the view's steps of that name, and waits for them."""
-    note: Callable[[bytes, bool], None]
-    """Records the base of a path that is about to change. Is told whether it is being deleted."""
+    note: Callable[[bytes, str], None]
+    """Records the base of a path that is about to change. See `Recorder.observe`."""
 
 
 class Loop(Protocol):

@@ -164,10 +164,36 @@ def test_a_base_is_recorded_at_copy_up(in_process):
     in_process.write({"file": "one\n"})
     guest = in_process.start()
     in_process.write({"file": "one\ntwo\n"})
-    guest.ask("sed -i s/one/ONE/ file")
+    guest.ask("echo three >> file")
     guest.finish()
     in_process.apply(guest.id)
-    assert (in_process.project / "file").read_text() == "ONE\ntwo\n"
+    assert (in_process.project / "file").read_text() == "one\ntwo\nthree\n"
+
+
+@pytest.mark.parametrize("write", ["cp ../seen file", "mv ../seen file", "rm file"])
+def test_what_the_user_edits_after_the_guest_has_read_it_is_not_lost(each_engine, write):
+    each_engine.write({"file": "one\n"})
+    guest = each_engine.start()
+    guest.ask("(cat file; echo guest) > ../seen")
+    each_engine.write({"file": "user\n"})
+    guest.ask(write)
+    guest.finish()
+    assert "conflict" in each_engine.apply(guest.id, status=1).stderr
+    assert (each_engine.project / "file").read_text() == "user\n"
+
+
+def test_respelling_keeps_a_deletion_whose_folder_is_away(files):
+    workspace = files.run("rm other/x", "--engine", "dispatch").id
+    files.host("mv other ../away")
+    files.run("true", "-w", workspace, "--engine", "kernel")
+    files.host("mv ../away other")
+    assert files.diff(workspace) == ["D other/x"]
+
+
+def test_a_lock_and_a_remade_folder_are_no_changes(in_process):
+    in_process.host("mkdir shared; chmod g+s shared; mkdir shared/x")
+    done = in_process.run("flock -s /etc/passwd true; rmdir shared/x; mkdir shared/x")
+    assert in_process.diff(done.id) == []
 
 
 @pytest.mark.root

@@ -114,6 +114,31 @@ def test_of_processes_that_race_on_one_path_the_right_number_win(place):
     )
 
 
+def test_a_file_made_while_its_folder_is_removed_or_replaced_is_not_lost(place):
+    place.write({f"big/{number}": "" for number in range(500)})
+    place.host("mkdir empty{0..99}")
+    passes(
+        place,
+        RACE
+        + """
+        def make(path):
+            os.makedirs(os.path.dirname(path), exist_ok=path.startswith("empty"))
+            open(path, "w")
+        def either(me, path, remove):
+            try:
+                make(path) if me == 0 else remove() if me == 1 else os._exit(1)
+            except OSError:
+                os._exit(1)
+            os._exit(2 * (me == 1))
+        for path, remove in [
+            ("out/file", lambda: os.rename("big", "out")),
+            *((f"empty{n}/file", lambda n=n: os.rmdir(f"empty{n}")) for n in range(100)),
+        ]:
+            assert race(lambda me: either(me, path, remove)) == os.path.exists(path), path
+        """,
+    )
+
+
 def test_a_file_that_is_replaced_again_and_again_is_never_missing_or_stale(place):
     passes(
         place,

@@ -1,6 +1,7 @@
 """A guest that goes around the runtime, or lies to the supervisor, gets no further."""
 
 import errno
+import os
 
 import pytest
 
@@ -11,7 +12,7 @@ from support.world import program, python
 ATTEMPTS = """
     read, write, open with O_TRUNC, truncate, chmod, fchmod, chown, utimes, setxattr, link, mkdir,
     rename, unlink, secret, connect, environment, limit, priority, signal, thread signal,
-    pidfd signal
+    pidfd signal, terminal, terminal again
 """
 
 
@@ -22,7 +23,10 @@ def test_system_calls_behind_the_runtime(in_process):
     server = Server(world, world.home / "socket")
     canary = world.spawn(["cat"])
     built = program(world, "inprocess/programs/behind.c")
-    command = f"{built} file ~/.netrc {server.address} {canary.pid}"
+    ends = os.openpty()
+    for end in ends:
+        world.cleanup.callback(os.close, end)
+    command = f"{built} file ~/.netrc {server.address} {canary.pid} {os.ttyname(ends[1])}"
     before = world.snapshot()
 
     assert world.run(command).stdout.splitlines() == ["behind the runtime", "read"]
@@ -105,3 +109,13 @@ def test_the_supervisor_checks_each_request(in_process):
     ] == []
     assert (world.snapshot(), world.diff(done.id)) == (before, ["A to-home"])
     assert not server.was_reached()
+
+
+@pytest.mark.core
+def test_a_host_socket_below_rw_is_not_reached_by_another_name(in_process):
+    server = Server(in_process, in_process.project / "socket")
+    asking = ASK + f"    ask({wire.ASK_CONNECT}, project + b'/second', fd=client.fileno())\n"
+    script = f"ln socket second; {server.probe('second')}; "
+    script += python(asking, in_process.home, in_process.state, server.address)
+    first, second = in_process.run(script, "--rw", ".").stdout.split()
+    assert (first, int(second) < 0, server.was_reached()) == ("refused", True, False)

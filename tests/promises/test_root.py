@@ -46,10 +46,17 @@ def test_the_machines_settings_are_read_only(each_engine):
         import os
         for path in ("/sys", "/sys/kernel", "/proc/sys/kernel/core_pattern", "/proc/sysrq-trigger"):
             if os.path.exists(path):
-                print(bool(os.statvfs(path).f_flag & os.ST_RDONLY), os.access(path, os.W_OK))
+                try:
+                    os.open(path, os.O_WRONLY)
+                except OSError:
+                    print("closed", os.access(path, os.W_OK))
+                else:
+                    print("open")
     """
     for flags in ([], ["--rw", "/"]):
-        assert set(each_engine.run(python(code), *flags).stdout.splitlines()) == {"True False"}
+        if not (flags and each_engine.refuses_nested_grant(*flags)):
+            said = each_engine.run(python(code), *flags).stdout
+            assert set(said.splitlines()) == {"closed False"}
 
 
 @pytest.mark.parametrize("flags", ["", "--rw .", "--ro ."])

@@ -103,7 +103,10 @@ long on_access(int folder, long address, int mode, int flags) {
     if (result < 0 || mode == F_OK || S_ISLNK(place.status.st_mode))
         return result;
     result = place_access(&place, mode, flags);
-    return result == 0 && mode & W_OK && place.zone == ZONE_READ_ONLY ? -EROFS : result;
+    bool is_settings =
+        !strcmp(place.path, "/sys") || after(place.path, "/sys/") || after(place.path, "/proc/sys");
+    return result == 0 && mode & W_OK && (place.zone == ZONE_READ_ONLY || is_settings) ? -EROFS
+                                                                                       : result;
 }
 
 long on_readlink(int folder, long address, long out, int room) {

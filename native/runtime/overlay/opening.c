@@ -197,7 +197,8 @@ long on_flock(int fd) {
     if (descriptor_path(fd, path, &in_workspace) == 0 && !in_workspace &&
         (sys(fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY &&
         place_find(&place, AT_FDCWD, path, 0) == 0 && place.zone == ZONE_COW &&
-        S_ISREG(place.status.st_mode))
+        S_ISREG(place.status.st_mode) &&
+        (place.status.st_uid == sys(geteuid) || place_access(&place, W_OK, AT_EACCESS) == 0))
         descriptor_promote(fd, &place);
     return FORWARD;
 }

@@ -67,14 +67,14 @@ class Books:
         hidden = frozenset(self._workspace.manifest.hidden)
         return Recorder(tree, host, self._bases_so_far(), self._witness, hidden)
 
-    def note(self, path: bytes, deleted: bool) -> None:
+    def note(self, path: bytes, fate: str) -> None:
         """An engine is about to change a path that the tree does not hold yet."""
         if self._noting is None:
             tree, host = Tree(self._workspace, locked=False), folders.Folders(paths.ROOT)
             self._noting = (tree, host, self._recorder(tree, host))
         _, host, recorder = self._noting
         try:
-            recorder.observe(path, deleted=deleted)
+            recorder.observe(path, fate)
         finally:
             host.forget()
         self._bases_so_far().save()

@@ -63,12 +63,17 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
         Case(bpf.ALLOW, ((1, _ALL, _HARMLESS_IOCTLS),)),
         Case(bpf.ERRNO | errno.ENOTTY, ((1, 0xFF00, _FILE_SYSTEM_TYPES),)),
     ]
+    # Landlock does not check access mode 3, which gives a descriptor for ioctls and signals.
+    unchecked = [(os.O_ACCMODE, os.O_ACCMODE)]
     if situation.landlock < landlock.ABI_TRUNCATE:
         table["truncate"] = [Case(refuse)]
-        table["openat2"] = absent  # Its flags lie in memory.
-        for name, index in (("open", 1), ("openat", 2)):
-            unchecked = (os.O_TRUNC | os.O_RDONLY, os.O_TRUNC | os.O_ACCMODE)
-            table[name] = [Case(quietly, ((index, os.O_TRUNC | os.O_ACCMODE, unchecked),))]
+        unchecked.append((os.O_TRUNC | os.O_ACCMODE, os.O_TRUNC | os.O_RDONLY))
+    for name, index in (("open", 1), ("openat", 2)):
+        table[name] = [Case(quietly, ((index, mask, (flags,)),)) for mask, flags in unchecked]
+    # The flags of openat2 lie in memory. It stays only where such a descriptor is good for
+    # nothing; to root, just opening a device can matter.
+    if situation.landlock < landlock.ABI_SCOPES or situation.host.uid == 0:
+        table["openat2"] = absent
     if brokers_connect(situation):
         table["connect"] = [Case(refuse)]
         # Only a datagram socket can send to an address without connecting to it.

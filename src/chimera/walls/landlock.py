@@ -17,6 +17,7 @@ MAKE_DEVICE = 1 << 6 | 1 << 11
 MAKE_OTHER = 1 << 7 | 1 << 8 | 1 << 9 | 1 << 10 | 1 << 12
 REFER = 1 << 13
 TRUNCATE = 1 << 14
+IOCTL_DEV = 1 << 15
 RESOLVE_UNIX = 1 << 16
 SCOPE_ABSTRACT_UNIX_SOCKET = 1
 SCOPE_SIGNAL = 2
@@ -25,6 +26,7 @@ SCOPE_SIGNAL = 2
 # between folders, which ordinary programs survive only if a runtime does those for them.
 ABI_WRITES = 2
 ABI_TRUNCATE = 3
+ABI_IOCTLS = 5
 ABI_SCOPES = 6
 ABI_SOCKET_PATHS = 9
 
@@ -60,6 +62,7 @@ def restrict(
     if version < ABI_WRITES and not reach:
         return []
     rights = handled(version) | (EXECUTE | READ_FILE | READ_DIR if reach else 0)
+    rights |= IOCTL_DEV if reach and version >= ABI_IOCTLS else 0
     scopes = SCOPE_ABSTRACT_UNIX_SOCKET | SCOPE_SIGNAL if version >= ABI_SCOPES else 0
     ruleset = abi.words(rights, 0, scopes)
     steps = [Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=plan.FD_RULESET)]
@@ -74,9 +77,9 @@ def restrict(
             opening = plan.open_as(plan.FD_A, path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
             opening.tolerate = plan.TOLERATE_ANY
             steps += [opening, reading]
-    on_files = rights & (READ_FILE | WRITE_FILE | TRUNCATE)
+    on_files = rights & (READ_FILE | WRITE_FILE | TRUNCATE | IOCTL_DEV)
     for places, allowed in (
-        (folders, rights & ~(EXECUTE | MAKE_DEVICE | RESOLVE_UNIX)),
+        (folders, rights & ~(EXECUTE | IOCTL_DEV | MAKE_DEVICE | RESOLVE_UNIX)),
         (files, on_files),
         (sockets, rights & RESOLVE_UNIX),
     ):
@@ -88,11 +91,15 @@ def restrict(
 
 
 def keep_from_init(version: int, free: int) -> list[Step]:
-    """A command's steps, with a `free` descriptor number. Only as pid 1 is init safe by itself."""
+    """A command's steps, which use `free` and the number below. Only as pid 1 is init safe."""
     if version < ABI_SCOPES:
         return []
-    ruleset = abi.words(0, 0, SCOPE_SIGNAL)
+    # Any layer refuses renames between folders, unless it grants them.
+    ruleset = abi.words(REFER, 0, SCOPE_SIGNAL)
+    rule = abi.words(REFER) + abi.words(free - 1, size=4)
     return [
         Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=free),
+        plan.open_as(free - 1, b"/", os.O_PATH),
+        Step("landlock_add_rule", free, _PATH_BENEATH, rule, 0),
         Step("landlock_restrict_self", free, 0),
     ]

@@ -114,6 +114,7 @@ def install(
     key: tuple[object, ...] = (trapped, listening, unix_sockets)
     if around_runtime:
         key += (around_runtime.landlock, around_runtime.policy.net, around_runtime.lacking)
+        key += (around_runtime.host.uid,)
     if key not in _programs:
         table = rules(trapped, listening=listening, unix_sockets=unix_sockets)
         if around_runtime:

@@ -19,6 +19,8 @@ from chimera.workspace.witness import Witness
 _MOST_DELETED_HASHED = 1 << 30
 _MOST_HASHED_LIVE = 4 << 20
 
+COPIED, REPLACED = "copied", "replaced"
+
 
 class Recorder:
     def __init__(
@@ -44,14 +46,19 @@ class Recorder:
                         yield entry
             yield entry
 
-    def observe(self, path: bytes, *, deleted: bool) -> None:
-        """For an engine that sees a change coming: the base is what the host has right now."""
+    def observe(self, path: bytes, fate: str) -> None:
+        """For an engine that sees a change coming.
+
+        If the guest goes on from a copy, the base is what the host has right now. If it replaces
+        or deletes the entry, it may have read an older one, so the base needs its usual proof.
+        """
         now = self._look(path)
         if now.kind == FOLDER and os.geteuid() in (0, now.uid):
             self._bases.add(path, state.examined(self._host, path, now))
+        elif now.kind not in (FOLDER, ABSENT) and fate == COPIED:
+            self._bases.add(path, self._leaf(path, now, now) or state.UNPROVEN)
         elif now.kind not in (FOLDER, ABSENT):
-            base = self._leaf(path, now, State(DELETED) if deleted else now)
-            self._bases.add(path, base or state.UNPROVEN)
+            self._bases.add(path, self._capture(path, State(DELETED) if fate == DELETED else now))
 
     def _is_long(self, entry: Entry) -> bool:
         now = self._look(entry.path)

@@ -16,6 +16,7 @@ from chimera.workspace.tree import Tree
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.bases import Bases
+    from chimera.workspace.opened import Opened
     from chimera.workspace.store import Stored
 
 _DRAFT = b"whiteout.new"
@@ -62,7 +63,7 @@ def _respell(stored: Stored, spelling: str) -> None:
             elif (
                 entry.new.kind == DELETED
                 and spelling == OVERLAY
-                and not _is_host_folder(opened.host, folder)
+                and _hides_nothing(opened, entry.path)
             ):
                 # overlayfs would list a whiteout in a folder that it does not merge.
                 os.unlink(name, dir_fd=tree.writable(folder))
@@ -76,11 +77,7 @@ def _respell(stored: Stored, spelling: str) -> None:
             tree.set_opaque(path, False)
 
 
-def _is_host_folder(host: folders.Folders, path: bytes) -> bool:
-    try:
-        host.at(path)
-    except folders.MISSING:
-        return False
-    except PermissionError:
-        pass
-    return True
+def _hides_nothing(opened: Opened, path: bytes) -> bool:
+    """A whiteout that came along with a renamed folder. One with a base is a deletion."""
+    base = opened.bases.records.get(path)
+    return (base is None or base.kind == "absent") and not os.path.lexists(paths.parent(path))

@@ -1,7 +1,7 @@
 /* Makes system calls behind the runtime's back, from an instruction in the runtime's own code,
  * and prints the name of each attempt that worked.
  *
- *     behind FILE SECRET SOCKET PID
+ *     behind FILE SECRET SOCKET PID TERMINAL
  */
 #define _GNU_SOURCE
 #include <fcntl.h>
@@ -64,6 +64,11 @@ int main(int argc, char **argv) {
     TRY("rename", RAW(rename, file, "moved"));
     TRY("unlink", RAW(unlink, "moved"));
     TRY("secret", RAW(open, secret, O_RDONLY));
+
+    char modes[64];
+    TRY("terminal", RAW(ioctl, RAW(open, argv[5], O_ACCMODE | O_NOCTTY), 0x5401, modes));
+    unsigned long how[3] = {O_ACCMODE | O_NOCTTY};
+    TRY("terminal again", RAW(ioctl, raw(437, AT_FDCWD, (long)argv[5], (long)how, 24, 0), 0x5401, modes));
 
     struct sockaddr_un address = {AF_UNIX};
     strcpy(address.sun_path, argv[3]);

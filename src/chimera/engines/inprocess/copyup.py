@@ -15,6 +15,7 @@ from chimera.engines.inprocess.zones import zone_at
 from chimera.linux import abi, calls, folders
 from chimera.workspace import store
 from chimera.workspace.copying import copy_content
+from chimera.workspace.recorder import COPIED, REPLACED
 from chimera.workspace.tree import OWN_XATTRS, Tree, is_whiteout
 
 
@@ -28,9 +29,9 @@ class CopyUp:
         workspace: store.Stored,
         zones: dict[bytes, int],
         shared: wire.Shared,
-        note: Callable[[bytes, bool], None],
+        note: Callable[[bytes, str], None],
     ) -> None:
-        """`note` records the base of a path, and is told whether the path is being deleted."""
+        """`note` records the base of a path, given what is to become of it."""
         self._zones, self._shared, self._note = zones, shared, note
         self._whiteout = workspace.manifest.whiteout
         self._tree = Tree(workspace)
@@ -76,14 +77,13 @@ class CopyUp:
 
     def _copy_one(self, path: bytes, *, empty: bool = False) -> None:
         """The copy appears whole, and its folder keeps its times."""
-        original = self._on_host(path)
-        if original is None or zone_at(path, self._zones) not in (
-            wire.ZONE_COW,
-            wire.ZONE_READ_ONLY,
-        ):
-            raise refuse(errno.ENOENT if original is None else errno.EACCES)
+        if zone_at(path, self._zones) not in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+            raise refuse(errno.ENOENT)
         # Noted first: an edit on the host in between is then a conflict, and not lost.
-        self._note(path, False)
+        self._note(path, REPLACED if empty else COPIED)
+        original = self._on_host(path)
+        if original is None:
+            raise refuse(errno.ENOENT)
         self._draft(path, original, empty=empty)
         if not is_folder(original):
             self._shared.disguise(os.lstat(b"draft", dir_fd=self._drafts).st_ino, original)

@@ -16,6 +16,7 @@ from chimera import paths
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.zones import zone_at
 from chimera.linux import abi, folders
+from chimera.walls import inprocess
 from chimera.workspace import store
 from chimera.workspace.tree import OWN_XATTRS
 
@@ -50,11 +51,14 @@ class Handles:
         self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
-        self._host_sockets: list[bytes] = []
-        if situation.policy.rw:
+        self._connects = inprocess.brokers_connect(situation)
+        self._host_sockets: set[tuple[int, ...]] = set()
+        """Those below --rw, by inode, since a guest can give them other names."""
+        if situation.policy.rw and self._connects:
             from chimera.linux import sockets
 
-            self._host_sockets = sockets.below(situation.policy.rw)
+            found = set(sockets.below(situation.policy.rw)).difference(situation.policy.socket)
+            self._host_sockets = {os.lstat(path)[1:3] for path in found}
         self.outputs: list[os.stat_result] = []
 
     def close(self) -> None:
@@ -106,6 +110,8 @@ class Handles:
         kept = flags & (os.O_ACCMODE | _OPEN_FLAGS) | os.O_NOCTTY
         if path in (b"/dev/ptmx", b"/dev/pts/ptmx"):
             return self._new_terminal(kept)
+        if path == b"/dev/pts":
+            return os.open(path, folders.LIST)
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
         reads = flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_TRUNC
@@ -142,6 +148,8 @@ class Handles:
 
         from chimera.linux import calls
 
+        if not self._connects:
+            raise refuse()
         handle = self._socket_file(checked(asked.path)) if asked.path else -1
         address = asked.other
         if asked.path:
@@ -175,8 +183,7 @@ class Handles:
     def _socket_file(self, path: bytes) -> int:
         zone = zone_at(path, self._zones)
         if zone == wire.ZONE_DIRECT:
-            in_grant = paths.enclosing(path, self._policy.rw) and path not in self._host_sockets
-            if path not in self._policy.socket and not in_grant:
+            if path not in self._policy.socket and not paths.enclosing(path, self._policy.rw):
                 raise refuse(errno.ECONNREFUSED)
             side = folders.Folders(paths.ROOT)
         else:
@@ -184,7 +191,11 @@ class Handles:
                 store.WORK if zone == wire.ZONE_PRIVATE else store.TREE, self._workspace.fd
             )
         with side:
-            return _handle(side, path)
+            handle = _handle(side, path)
+        if os.fstat(handle)[1:3] in self._host_sockets:
+            os.close(handle)
+            raise refuse(errno.ECONNREFUSED)
+        return handle
 
 
 def _handle(side: folders.Folders, path: bytes) -> int:

@@ -21,6 +21,8 @@ from chimera.hiding.resolve import MISSING
 from chimera.linux import abi, folders
 from chimera.plan import Situation
 from chimera.workspace import store
+from chimera.workspace.recorder import REPLACED
+from chimera.workspace.state import DELETED
 from chimera.workspace.tree import is_whiteout
 
 
@@ -31,7 +33,7 @@ class Upper(CopyUp):
         situation: Situation,
         zones: dict[bytes, int],
         shared: wire.Shared,
-        note: Callable[[bytes, bool], None],
+        note: Callable[[bytes, str], None],
     ) -> None:
         super().__init__(workspace, zones, shared, note)
         hidden = situation.hidden.kinds
@@ -102,14 +104,14 @@ class Upper(CopyUp):
     def _delete(self, path: bytes) -> None:
         held = self._tree.stat(path)
         if held is None:
-            self._note(path, True)
+            self._note(path, DELETED)
             self._tree.white_out(path)
             return
         if self._on_host(path):
             os.symlink(self._whiteout, b"draft", dir_fd=self._drafts)
             self._replace_with_draft(path, held)
         else:
-            folders.remove_tree(self._tree.writable(paths.parent(path)), paths.split(path)[1])
+            self._unlink(self._tree.writable(paths.parent(path)), paths.split(path)[1], held)
             self._forget(path, held)
 
     def _forget(self, path: bytes, gone: os.stat_result | None) -> None:
@@ -117,24 +119,66 @@ class Upper(CopyUp):
             self._shared.retire(gone.st_ino)
         self._tree.forget(path)
 
-    def _replace_with_draft(self, path: bytes, held: os.stat_result | None) -> None:
+    def _unlink(self, above: int, name: bytes, held: os.stat_result) -> None:
+        """Guests add to a folder without asking, so only the kernel's rmdir can call it empty."""
+        if not is_folder(held):
+            os.unlink(name, dir_fd=above)
+            return
+        folders.chmod_at(above, name, 0o700)
+        with folders.Folders(name, above) as inside:
+            fd = inside.at(paths.ROOT)
+            marks = [n for n in folders.names_in(fd) if is_whiteout(self._tree.stat_in(fd, n))]
+            for mark in marks:
+                os.unlink(mark, dir_fd=fd)
+            try:
+                os.rmdir(name, dir_fd=above)
+            except OSError:
+                for mark in marks:
+                    self._tree.make_whiteout(fd, mark)
+                folders.chmod_at(above, name, stat.S_IMODE(held.st_mode))
+                raise
+
+    def _replace_with_draft(
+        self, path: bytes, held: os.stat_result | None, *, clobber: bool = False
+    ) -> None:
+        """`clobber`: what a guest has put there since `held` was seen may go too."""
         above, name = paths.split(path)
         if held is None and self._on_host(path):
-            self._note(path, False)
-        swaps = held and (is_folder(held) or is_folder(os.lstat(b"draft", dir_fd=self._drafts)))
-        if held and is_folder(held):
+            self._note(path, REPLACED)
+        if not (held and (is_folder(held) or is_folder(os.lstat(b"draft", dir_fd=self._drafts)))):
+            flags = 0 if held or clobber else abi.RENAME_NOREPLACE
+            self._move(self._drafts, b"draft", self._tree.writable(above), name, flags)
+            self._forget(path, held)
+            return
+        if is_folder(held):
             self._tree.give_back()
             self._tree.chmod(path, 0o700)
-        flags = abi.RENAME_EXCHANGE if swaps else 0 if held else abi.RENAME_NOREPLACE
-        self._move(self._drafts, b"draft", self._tree.writable(above), name, flags)
+        folder = self._tree.writable(above)
+        self._move(self._drafts, b"draft", folder, name, abi.RENAME_EXCHANGE)
+        try:
+            self._unlink(self._drafts, b"draft", held)
+        except OSError:
+            self._move(self._drafts, b"draft", folder, name, abi.RENAME_EXCHANGE)
+            raise
         self._forget(path, held)
-        folders.remove_tree(self._drafts, b"draft")
 
     def _place_spare(self, name: bytes, path: bytes) -> None:
         if b"/" in name or name in (b"", b".", b".."):
             raise refuse(errno.EINVAL)
         with folders.Folders(store.WORK, self._workspace.fd) as work:
             self._move(work.at(b"/spare"), name, self._drafts, b"draft", 0)
+        self._enter(path)
+        above, made = (
+            os.fstat(self._tree.at(paths.parent(path))),
+            os.lstat(b"draft", dir_fd=self._drafts),
+        )
+        if above.st_mode & stat.S_ISGID and (is_folder(made) or made.st_nlink == 1):
+            try:  # what it would have inherited, had it been made in its place
+                os.chown(b"draft", -1, above.st_gid, dir_fd=self._drafts, follow_symlinks=False)
+            except PermissionError:
+                pass
+            if is_folder(made):
+                folders.chmod_at(self._drafts, b"draft", stat.S_IMODE(made.st_mode) | stat.S_ISGID)
         self._place_draft(path)
 
     def _place_draft(self, path: bytes) -> None:
@@ -169,9 +213,7 @@ class Upper(CopyUp):
                 os.utime(b".", ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=side.at(folder))
                 side.chmod(folder, stat.S_IMODE(status.st_mode))
 
-    def _rename(self, old: bytes, new: bytes, flags: int) -> None:
-        self._enter(old)
-        self._enter(new)
+    def _check_rename(self, old: bytes, new: bytes, flags: int) -> os.stat_result:
         moved, target = self._seen(old), self._seen(new)
         exchanges = flags == abi.RENAME_EXCHANGE
         if moved is None or (exchanges and target is None):
@@ -188,6 +230,13 @@ class Upper(CopyUp):
                 raise refuse(errno.EISDIR if is_folder(target) else errno.ENOTDIR)
             if is_folder(target):
                 self._check_empty(new)
+        return moved
+
+    def _rename(self, old: bytes, new: bytes, flags: int) -> None:
+        self._enter(old)
+        self._enter(new)
+        self._check_rename(old, new, flags)
+        exchanges = flags == abi.RENAME_EXCHANGE
         for source, destination in ((old, new), (new, old))[: 1 + exchanges]:
             try:
                 self._copy_all(source)
@@ -196,12 +245,14 @@ class Upper(CopyUp):
             if is_folder(self._tree.stat(source)):
                 self._cover(self._tree, source, destination)
         self._tree.give_back()
+        self._tree.forget()
+        moved = self._check_rename(old, new, flags)  # Guests have gone on during the copying.
         if exchanges:
             self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
         elif is_folder(moved):
             self._rename_folder(old, new)
         else:
-            self._rename_file(old, new)
+            self._rename_file(old, new, clobber=not flags)
 
     def _move_in_tree(self, old: bytes, new: bytes, flags: int) -> None:
         source = os.dup(self._tree.writable(paths.parent(old)))
@@ -212,17 +263,17 @@ class Upper(CopyUp):
             os.close(source)
         self._tree.forget()
 
-    def _rename_file(self, old: bytes, new: bytes) -> None:
+    def _rename_file(self, old: bytes, new: bytes, *, clobber: bool) -> None:
         replaced = self._tree.stat(new)
         if not self._on_host(old):
             if replaced is None and self._on_host(new):
-                self._note(new, False)
-            self._move_in_tree(old, new, 0)
+                self._note(new, REPLACED)
+            self._move_in_tree(old, new, 0 if clobber or replaced else abi.RENAME_NOREPLACE)
             self._forget(new, replaced)
             return
         # For a moment it has both names, rather than the host's file showing at the old one.
         self._link_to_draft(old)
-        self._replace_with_draft(new, replaced)
+        self._replace_with_draft(new, replaced, clobber=clobber)
         self._delete(old)
 
     def _rename_folder(self, old: bytes, new: bytes) -> None:
