@@ -79,7 +79,7 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
     if (place->zone == ZONE_READ_ONLY && (writes || type == S_IFIFO) &&
         !(place->layer == UPPER && type == S_IFIFO))
         return -EROFS;
-    if (is_layered(place->zone) && (type == S_IFCHR || type == S_IFBLK))
+    if ((type == S_IFCHR || type == S_IFBLK) && !place->is_magic && !after(place->path, "/dev/"))
         return -EACCES;
     /* A FIFO is copied too, since the host's would lead to the host's processes. */
     if (is_to_copy(place) && type != S_IFSOCK && (writes || type == S_IFIFO)) {
