@@ -196,6 +196,12 @@ def test_asyncio_without_a_network(anywhere):
     holds(anywhere, python(work, way), "grep -qx hello heard", "--net", "none")
 
 
+def test_git_clone_of_a_local_repository(anywhere):
+    anywhere.write({"file": "old\n"})
+    anywhere.host("git init -q . && git add -A && git commit -qm first")
+    holds(anywhere, "git clone -q . ../copy", "git -C ../copy fsck && grep -qx old ../copy/file")
+
+
 def test_mkdir_then_cd(anywhere):
     work = "mkdir -p a/b; cd a/b; /bin/pwd > here"
     holds(anywhere, work, f"grep -qx {anywhere.project}/a/b a/b/here")

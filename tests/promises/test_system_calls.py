@@ -61,7 +61,7 @@ def test_calls_that_the_supervisor_hears_of_fail_as_they_do_outside(each_engine)
                 attempt(number, -100, b"folder", -100, bad, 1 if number == renameat2 else 0)
             attempt(number, 999, b"folder", -100, b"new", 0)
             attempt(number, -100, b"folder", -100, b"new", 3)
-        attempt(make_socket, socket.AF_UNIX, 99, 0)
+        attempt(make_socket, socket.AF_UNIX, 97, 0)
         attempt(make_socket, socket.AF_UNIX, socket.SOCK_STREAM, 99)
         attempt(make_pair, socket.AF_UNIX, socket.SOCK_DGRAM, 0, 8)
     """

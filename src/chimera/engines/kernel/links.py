@@ -4,10 +4,14 @@ Linking copies the file up. In a user namespace overlayfs cannot trace a copy ba
 so the new name shows the copy's number, while the old name keeps the host's for as long as its
 lookup is cached. So the file is copied up first, and the cache is dropped. That slows every
 other lookup down, so a program that links thousands of files gets it for only some of them.
+
+The number from before the link is lost all the same. A local `git clone` insists on it, so there
+the link is refused, and git copies instead.
 """
 
 from __future__ import annotations
 
+import errno
 import stat
 import time
 
@@ -43,6 +47,9 @@ class Links:
     def __call__(self, listener: Listener, call: Notification) -> None:
         now = time.monotonic()
         try:
+            if self._is_host_object(call):
+                listener.answer(call, -errno.EXDEV)
+                return
             if self._spent_until < now + _BURST / _PER_SECOND:
                 self._spent_until = max(self._spent_until, now) + 1 / _PER_SECOND
                 if self._copy_up(call):
@@ -51,11 +58,22 @@ class Links:
             pass  # The kernel will meet the same obstacle, and name it properly.
         listener.proceed(call)
 
+    def _is_host_object(self, call: Notification) -> bool:
+        start, path = _source(call)
+        if b"/objects/" not in path or b"/tmp_" in path:
+            return False
+        with (
+            lookup.Found(self._root, start, path) as old,
+            Tree(self._workspace, locked=False) as tree,
+        ):
+            if not (b".git/" in old.path and stat.S_ISREG(old.mode) and self._is_stored(old.path)):
+                return False
+            copy = tree.stat(old.path)
+        return copy is None or copy.st_ino != old.inode
+
     def _copy_up(self, call: Notification) -> bool:
         """Whether the view still shows the host's inode for the file."""
-        args = call.args
-        start = (abi.AT_FDCWD, args[0]) if call.number == abi.SYSCALLS.get("link") else args[:2]
-        with lookup.Found(self._root, *lookup.spelled(call, *start)) as old:
+        with lookup.Found(self._root, *_source(call)) as old:
             if not stat.S_ISREG(old.mode) or not self._is_stored(old.path):
                 return False
             with Tree(self._workspace, locked=False) as tree:
@@ -63,3 +81,9 @@ class Links:
             if copy is None:
                 folders.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
             return copy is None or copy.st_ino != old.inode
+
+
+def _source(call: Notification) -> tuple[bytes, bytes]:
+    args = call.args
+    start = (abi.AT_FDCWD, args[0]) if call.number == abi.SYSCALLS.get("link") else args[:2]
+    return lookup.spelled(call, *start)

@@ -13,7 +13,7 @@ from chimera.workspace.apply import renaming
 from chimera.workspace.apply.journal import KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.state import FILE, FOLDER, State
-from chimera.workspace.tree import Tree, is_opaque, is_whiteout
+from chimera.workspace.tree import Tree, is_opaque
 
 BEFORE, AFTER = b"bases.before", b"bases.after"
 
@@ -122,7 +122,7 @@ def _merge(phase: folders.Folders, top: bytes, tree: Tree, into: bytes) -> None:
         elif not stat.S_ISDIR(later.st_mode):
             continue
         elif not stat.S_ISDIR(old.st_mode):
-            tree.set_opaque(path, is_whiteout(old) or tree.is_opaque(path))
+            tree.set_opaque(path, True)
         elif not tree.is_opaque(path):
             phase.chmod(kept, 0o700)
             pending += [(paths.join(kept, n), paths.join(path, n)) for n in phase.names(kept)]
