@@ -105,7 +105,7 @@ static long open_chain(struct launch *launch, bool name_will_close) {
     }
 }
 
-static void write_handover(char *out, const struct launch *launch, uint64_t mask) {
+static void write_handover(char *out, struct launch *launch, uint64_t mask) {
     out = put_text(out, HANDOVER_VARIABLE);
     for (enum own which = 0; which < OWN_COUNT; which++)
         out = put_text(put_number(out, own(which), 16), ",");
@@ -113,7 +113,9 @@ static void write_handover(char *out, const struct launch *launch, uint64_t mask
                                         strlen(launch->name)};
     for (enum handover which = 0; which < HANDOVER_COUNT; which++)
         out = put_text(put_number(out, numbers[which], 16), ",");
-    put_text(put_text(out, launch->name), launch->place.path);
+    out = put_text(out, launch->name);
+    if (!launch->place.is_magic || place_read_link(&launch->place, out) < 0)
+        put_text(out, launch->place.path);
 }
 
 static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask) {

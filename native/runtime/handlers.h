@@ -35,7 +35,7 @@ long on_close_range(unsigned first, unsigned last, unsigned flags);
 long on_open(struct call *call, int folder, long path, int flags, mode_t mode, uint64_t resolve);
 long on_openat2(struct call *call, int folder, long path, long how, size_t size);
 long on_truncate(long path, off_t length);
-long on_flock(int fd);
+long on_flock(struct call *call, int fd, int operation);
 long on_ioctl(int fd, unsigned request, long argument);
 long on_inotify_add_watch(int fd, long path, uint32_t mask);
 

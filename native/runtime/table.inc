@@ -36,7 +36,7 @@ HANDLED(rename, on_rename(CWD, A, CWD, B, 0))
 HANDLED(renameat, on_rename(A, B, C, D, 0))
 HANDLED(renameat2, on_rename(A, B, C, D, E))
 HANDLED(inotify_add_watch, on_inotify_add_watch(A, B, C))
-HANDLED(flock, on_flock(A))
+HANDLED(flock, on_flock(call, A, B))
 HANDLED(ioctl, on_ioctl(A, B, C))
 
 /* Attributes */

@@ -173,9 +173,17 @@ def test_locks_and_shared_mappings_meet_on_one_file(place):
         except BlockingIOError:
             pass
         mmap.mmap(writer, 4)[:3] = b"new"
-        assert os.read(reader, 9) == b"new\\n"
+        assert open("file").read() == "new\\n"
         """,
     )
+
+
+@pytest.mark.parametrize("locked", ["file", "folder"])
+def test_the_shells_way_of_locking(place, locked):
+    probe = f"flock -n {locked} echo free || echo held"
+    script = f"exec 9< {locked}; flock -n 9; {probe}; touch file folder/new; {probe}; "
+    script += f"exec 9<&-; {probe}"
+    assert place.run(script).stdout.split() == ["held", "held", "free"]
 
 
 def test_a_watcher_sees_edits_made_inside(place):

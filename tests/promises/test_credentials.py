@@ -239,3 +239,10 @@ def test_a_failed_run_says_what_was_withheld(each_engine):
     assert "--show" in said
     assert SECRET not in said
     assert "GITHUB_TOKEN" not in each_engine.run("true", env=env).stderr
+
+
+def test_what_a_hidden_folder_links_to_is_hidden(each_engine):
+    plant(each_engine, "disk/profile/logins", "dotfiles/token", "notes")
+    each_engine.host("cd; mkdir -p .mozilla .aws/sso; ln -s ~/disk/profile .mozilla/firefox")
+    each_engine.host("ln -s ~/dotfiles/token ~/.aws/sso/token; ln -s ~ ~/.aws/home")
+    assert found(each_engine) == ["notes"]

@@ -140,3 +140,10 @@ def test_net(place):
     assert place.run(probe).stdout == place.run(probe, "--net", "host").stdout == "open\n"
     closed = place.run(probe, "--net", "none")
     assert closed.stdout == place.run(probe, "-w", closed.id).stdout == "closed\n"
+
+
+def test_rw_does_not_hide_earlier_changes(place):
+    workspace = place.run("echo new > a/b/file").id
+    assert "would hide" in place.run("true", "-w", workspace, "--rw", "a", status=125).stderr
+    place.run("echo new > file", "-w", workspace, "--rw", "file")
+    assert place.diff(workspace) == ["M a/b/file"]

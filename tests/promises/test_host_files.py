@@ -6,7 +6,7 @@ import stat
 
 import pytest
 
-from support.world import eventually, python
+from support.world import eventually, need, python
 
 CHANGES = {
     "append": "echo more >> file",
@@ -156,3 +156,11 @@ def test_an_edit_on_the_host_survives_apply(canaries):
     guest.finish()
     assert "file" in canaries.apply(guest.id, status=1).stderr
     assert (canaries.project / "file").read_text() == "host\n"
+
+
+def test_a_folder_above_a_hidden_path_keeps_its_xattrs(each_engine):
+    each_engine.host(f"mkdir ~/.config; {need('setfattr')} -n user.tag -v kept ~/.config")
+    workspace = each_engine.run("touch ~/.config/new").id
+    assert each_engine.diff(workspace) == [f"A {each_engine.home}/.config/new"]
+    each_engine.apply(workspace)
+    assert os.getxattr(each_engine.home / ".config", "user.tag") == b"kept"

@@ -127,3 +127,10 @@ def test_root_with_less_than_everything(each_engine, lacks):
     done = each_engine.run(script)
     assert (done.stdout, each_engine.snapshot()) == ("12345\n", before)
     assert each_engine.diff(done.id) == ["D folder", "A moved", "A moved/file"]
+
+
+def test_the_shared_entries_of_proc_keep_their_modes(each_engine):
+    """In a network namespace of the test's own, whose entries are nobody else's."""
+    each_engine.prefix = [need("unshare"), "--net"]
+    script = "if chmod 600 /proc/self/net/dev; then echo changed; fi"
+    assert (each_engine.host(script).stdout, each_engine.run(script).stdout) == ("changed\n", "")

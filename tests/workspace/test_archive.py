@@ -36,8 +36,8 @@ def test_a_branch_and_a_run_from_leave_the_original_alone(project):
 
 @pytest.mark.parametrize("packer", ["cat", "gzip", "xz"])
 def test_an_archive_carries_bases_and_restrictions_but_no_grants(project, packer):
-    (project.home / "shared").mkdir()
-    flags = ["--rw", "../shared", "--env", "TOKEN=dummy-value", "--net", "none"]
+    (project.home / "common").mkdir()
+    flags = ["--rw", "../common", "--env", "TOKEN=dummy-value", "--net", "none"]
     project.chimera("workspace", "export", project.run(WORK, *flags).id, "../work.tar")
     assert b"dummy-value" not in (project.home / "work.tar").read_bytes()
     assert "manifest.json" in project.host("tar tf ../work.tar").stdout
@@ -47,9 +47,9 @@ def test_an_archive_carries_bases_and_restrictions_but_no_grants(project, packer
     ).stdout.strip()
 
     assert project.diff(workspace) == CHANGES
-    done = project.run("ls dir; grep -c : /proc/net/dev; touch ../shared/x", "-w", workspace)
+    done = project.run("ls dir; grep -c : /proc/net/dev; touch ../common/x", "-w", workspace)
     assert done.stdout == "new\n1\n"
-    assert os.listdir(project.home / "shared") == []
+    assert os.listdir(project.home / "common") == []
     project.host("sed -i s/line.9/user/ notes")
     project.apply(workspace)
     assert read(project, "notes").split("\n")[0:9:8] == ["guest", "user"]

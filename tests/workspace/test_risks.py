@@ -46,7 +46,7 @@ def test_well_known_places(repository):
         ("true", "git init -q x; git -C x config core.pager ./x", "x/.git/config"),
         ("true", "ln -s project/dir ~/.config", "~/.config"),
         ("git config core.hooksPath dir", "echo x > dir/pre-push", "dir/pre-push"),
-        ("git config include.path ../shared", "echo '[core] editor = x' > shared", "shared"),
+        ("git config include.path ../common", "echo '[core] editor = x' > common", "common"),
         ("ln -s ../../a .git/hooks/pre-commit", "echo x > a", "a"),
         ("ln -s project/a ~/.bashrc", "echo x >> ~/.bashrc", "a"),
         ("git config core.editor vi", "git config user.name Other", None),

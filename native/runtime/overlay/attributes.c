@@ -161,7 +161,7 @@ long on_getxattr(int folder, long address, int flags, const long *name, long out
                       : place_find_guest(&place, folder, address, lookup_flags(flags));
     if (result < 0)
         return address == BY_DESCRIPTOR ? FORWARD : result;
-    char path[PATH_MAX + 32];
+    char path[PATH_MAX + 48];
     real_through_proc(path, place_real(&place));
     if (name)
         return sys6(place.is_magic ? NR_getxattr : NR_lgetxattr, (long)path, *name, out, room, 0,

@@ -86,7 +86,7 @@ long on_statx(int folder, long address, int flags, unsigned wanted, long out) {
 
 long on_statfs(long address, long out) {
     struct place place;
-    char path[PATH_MAX + 32];
+    char path[PATH_MAX + 48];
     long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
     if (result < 0)
         return result;
@@ -127,7 +127,7 @@ long on_readlink(int folder, long address, long out, int room) {
 /* The kernel's working directory is one layer of the guest's, and serves to remember its path. */
 long on_chdir(long address) {
     struct place place;
-    char path[PATH_MAX + 32];
+    char path[PATH_MAX + 48];
     long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
     if (result == 0 && place.zone == ZONE_CLOSED_FOLDER)
         return -EACCES;

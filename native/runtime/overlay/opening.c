@@ -163,6 +163,11 @@ long on_truncate(long address, off_t length) {
         return fd;
     if (!S_ISREG(place.status.st_mode))
         return S_ISDIR(place.status.st_mode) ? -EISDIR : -EINVAL;
+    char path[PATH_MAX + 48];
+    /* Closing a descriptor, as the long way does, releases the caller's locks on the file. */
+    if (place.layer == UPPER && place.zone == ZONE_COW &&
+        (fd = sys(truncate, real_through_proc(path, place_real(&place)), length)) != -ENOSYS)
+        return fd;
     if ((fd = open_existing(NULL, &place, O_WRONLY | O_CLOEXEC, 0)) < 0)
         return fd;
     long result = sys(ftruncate, fd, length);
@@ -189,18 +194,29 @@ long descriptor_promote(int fd, struct place *place) {
     return 0;
 }
 
-/* A lock on the host's file would hold up the host, and no guest that has the copy open. */
-long on_flock(int fd) {
+/* Guests that opened a file before and after its copy-up hold different files. A lock on the
+ * host's is taken there, and one on the copy first waits until the host's is free. */
+long on_flock(struct call *call, int fd, int operation) {
     char path[PATH_MAX];
     bool in_workspace;
     struct place place;
-    if (descriptor_path(fd, path, &in_workspace) == 0 && !in_workspace &&
-        (sys(fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY &&
-        place_find(&place, AT_FDCWD, path, 0) == 0 && place.zone == ZONE_COW &&
-        S_ISREG(place.status.st_mode) &&
-        (place.status.st_uid == sys(geteuid) || place_access(&place, W_OK, AT_EACCESS) == 0))
-        descriptor_promote(fd, &place);
-    return FORWARD;
+    if (operation & LOCK_UN || descriptor_path(fd, path, &in_workspace) < 0 ||
+        place_find(&place, AT_FDCWD, path, FOR_NAME) < 0 || place.layer != UPPER || !place.on_host)
+        return FORWARD;
+    if (!in_workspace) {
+        if ((sys(fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY)
+            descriptor_promote(fd, &place);
+        return FORWARD;
+    }
+    if (place_status(&place).st_ino != place.host_status.st_ino)
+        return FORWARD; /* It is no copy of the host's. */
+    place.layer = HOST;
+    long original = place_open(&place, O_RDONLY | O_NONBLOCK, 0);
+    if (original < 0)
+        return FORWARD;
+    long result = signals_wait(call, NR_flock, original, operation, 0, 0, 0, 0);
+    sys(close, original);
+    return result ?: FORWARD;
 }
 
 long on_ioctl(int fd, unsigned request, long flags) {
@@ -223,6 +239,6 @@ long on_inotify_add_watch(int fd, long address, uint32_t mask) {
         return result;
     if (is_to_copy(&place) && place_access(&place, R_OK | W_OK, AT_EACCESS) == 0)
         place_copy_up(&place, false);
-    char path[PATH_MAX + 32];
+    char path[PATH_MAX + 48];
     return sys(inotify_add_watch, fd, real_through_proc(path, place_real(&place)), mask);
 }

@@ -46,7 +46,7 @@ struct real place_real(struct place *place) {
 char *real_through_proc(char *out, struct real real) {
     char *end = out;
     if (real.folder != AT_FDCWD)
-        end = put_text(put_number(put_text(out, "/proc/self/fd/"), real.folder, 10),
+        end = put_text(put_number(put_text(out, "/proc/thread-self/fd/"), real.folder, 10),
                        *real.path ? "/" : "");
     put_text(end, real.path);
     return out;

@@ -68,7 +68,7 @@ static inline bool is_layered(enum zone zone) {
 }
 struct real place_real(struct place *place);
 struct real place_upper(struct place *place);
-/* A path to the same, for calls that take no folder. `out` needs 32 bytes more than the path. */
+/* A path to the same, for calls that take no folder. `out` needs 48 bytes more than the path. */
 char *real_through_proc(char *out, struct real real);
 /* Turns a path that the kernel gave into the guest's. Returns whether it was in the workspace. */
 bool path_to_guest(char *path);

@@ -54,6 +54,8 @@ static const char *path_of(const struct address *address) {
 static long mark_abstract(struct address *address) {
     size_t mark = strlen(shared->abstract);
     char *name = address->bytes + PATH_OFFSET + 1;
+    while (address->length + mark > sizeof address->local && !address->bytes[address->length - 1])
+        address->length--; /* Many programs pass the whole structure, padding and all. */
     if (address->length + mark > sizeof address->local)
         return -ENAMETOOLONG;
     memmove(name + mark, name, address->length - PATH_OFFSET - 1);
@@ -63,7 +65,7 @@ static long mark_abstract(struct address *address) {
 }
 
 static long set_path(struct address *address, struct real real) {
-    char path[PATH_MAX + 32];
+    char path[PATH_MAX + 48];
     size_t length = strlen(real_through_proc(path, real));
     if (length >= sizeof address->local.sun_path)
         return -ENAMETOOLONG;
@@ -225,7 +227,7 @@ static void restore_name(struct address *address, int fd, bool is_own_name) {
     }
     if (!*name)
         return;
-    if ((rest = after(name, "/proc/self/fd/"))) {
+    if ((rest = after(name, "/proc/thread-self/fd/"))) {
         take_number(&rest, 10);
         if ((rest = after(rest, "/tree") ?: after(rest, "/work")) && *rest == '/')
             address->length = put_text(name, rest) + 1 - address->bytes;

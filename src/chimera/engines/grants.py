@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from chimera import paths, text
 from chimera.engines import devices
@@ -58,6 +59,24 @@ def check_not_replaced(policy: Policy, tree: Tree) -> None:
                     f"{flag} {text.show(path)}: this workspace deleted or replaced "
                     f"{text.show(replaced)}; apply it first, or start a new one"
                 )
+    for path in policy.rw:
+        status = tree.stat(path)
+        if status and (not stat.S_ISDIR(status.st_mode) or _holds_files(tree, path)):
+            raise SetupError(
+                f"--rw {text.show(path)} would hide what this workspace has changed there; "
+                "apply that first, or start a new one"
+            )
+
+
+def _holds_files(tree: Tree, top: bytes) -> bool:
+    pending = [top]
+    while pending:
+        path = pending.pop()
+        status = tree.stat(path)
+        if status is None or not stat.S_ISDIR(status.st_mode) or not os.path.isdir(path):
+            return True
+        pending += [paths.join(path, name) for name in tree.names(path)]
+    return False
 
 
 def _is_plain(tree: Tree, path: bytes) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import stat
 
 from chimera import paths
 from chimera.hiding import ssh
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from chimera.policy.model import Policy
 
 FOLDER, FILE, MISSING = "folder", "file", "missing"
+_MOST_LOOKED_AT = 200
 
 
 class Hidden(Record):
@@ -82,7 +82,7 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
             continue
         kinds[real] = kind
         if kind == FOLDER:
-            pending += _linked_files(real)
+            pending += _links_out(real)
     credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
     kinds.update(map(finder.hide, policy.hide))
     kinds[state] = FOLDER
@@ -129,12 +129,16 @@ def _well_known() -> Iterator[bytes]:
         yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
 
 
+def _users() -> set[str]:
+    return {str(os.geteuid()), os.environ.get("SUDO_UID", "")}
+
+
 def _homes() -> set[bytes]:
     """$HOME may point elsewhere than the account's home, and sudo has a second user behind it."""
     import pwd
 
     homes = {host.home()}
-    for uid in {str(os.geteuid()), os.environ.get("SUDO_UID", "")}:
+    for uid in _users():
         try:
             homes.add(os.fsencode(pwd.getpwuid(int(uid)).pw_dir))
         except (KeyError, ValueError, OverflowError):
@@ -150,16 +154,22 @@ def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
         return []
 
 
-def _linked_files(folder: bytes) -> list[bytes]:
-    """Dotfile managers keep the real file elsewhere, and only a symlink in a hidden folder."""
+def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
+    """Dotfile managers keep the real file elsewhere, and profiles get moved to another disk.
+
+    Two levels are looked at. A link to a folder counts only on the first: deeper ones lead to
+    such places as Downloads.
+    """
     found = []
-    for entry in _entries(folder):
-        try:
-            target = entry.stat() if entry.is_symlink() else None
-        except OSError:
-            continue
-        if target and stat.S_ISREG(target.st_mode) and target.st_uid == os.geteuid():
-            found.append(entry.path)
+    for entry in _entries(folder)[:_MOST_LOOKED_AT]:
+        if deeper and entry.is_dir(follow_symlinks=False):
+            found += _links_out(entry.path, deeper=False)
+        elif entry.is_symlink():
+            target = os.path.realpath(entry.path)
+            is_secret = os.path.isfile(target) or (deeper and os.path.isdir(target))
+            needed = paths.within(host.home(), target) or paths.within(target, b"/usr")
+            if is_secret and not needed and str(os.stat(target).st_uid) in _users():
+                found.append(entry.path)
     return found
 
 

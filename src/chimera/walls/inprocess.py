@@ -66,7 +66,7 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
     # Landlock does not check access mode 3, which gives a descriptor for ioctls and signals.
     unchecked = [(os.O_ACCMODE, os.O_ACCMODE)]
     if situation.landlock < landlock.ABI_TRUNCATE:
-        table["truncate"] = [Case(refuse)]
+        table["truncate"] = absent
         unchecked.append((os.O_TRUNC | os.O_ACCMODE, os.O_TRUNC | os.O_RDONLY))
     for name, index in (("open", 1), ("openat", 2)):
         table[name] = [Case(quietly, ((index, mask, (flags,)),)) for mask, flags in unchecked]

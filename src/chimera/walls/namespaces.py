@@ -6,6 +6,7 @@ import errno
 
 from chimera import plan
 from chimera.linux import abi
+from chimera.linux import host as linux_host
 from chimera.plan import Step
 
 TYPE_CHECKING = False
@@ -28,6 +29,7 @@ _CAPABILITY_VERSION_3 = 0x20080522
 _LAST_CAPABILITY = 63
 _SIOCSIFFLAGS = 0x8914
 _IFF_UP = 1
+_RLIMIT_CORE = 4
 
 _ADOPT_ORPHANS = Step("prctl", abi.PR_SET_CHILD_SUBREAPER, 1)
 _JOIN = Step("setns", plan.FD_USERNS, abi.CLONE_NEWUSER, subject=USER_NAMESPACE)
@@ -82,6 +84,16 @@ def fresh_proc(situation: Situation) -> list[Step]:
     return [] if shares_processes(situation) else [mount]
 
 
+def _no_piped_cores() -> list[Step]:
+    """A crash would run the host's handler, which writes outside. Only a limit of 1 stops that."""
+    try:
+        piped = linux_host.read(b"/proc/sys/kernel/core_pattern").startswith(b"|")
+    except OSError:
+        return []
+    limit = Step("prlimit64", 0, _RLIMIT_CORE, abi.words(1, 1), 0, tolerate=errno.EPERM)
+    return [limit] if piped else []
+
+
 def drop_privileges(situation: Situation) -> list[Step]:
     """Init's steps, once the view stands."""
     host = situation.host
@@ -102,6 +114,7 @@ def drop_privileges(situation: Situation) -> list[Step]:
     header = abi.words(_CAPABILITY_VERSION_3, 0, size=4)
     return [
         *steps,
+        *_no_piped_cores(),
         Step("capset", header, abi.words(mask, mask, 0, 0, 0, 0, size=4)),
         Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1),
         # Changing credentials resets these two. The first keeps guests out of /proc/1.

@@ -53,7 +53,7 @@ class KernelEngine:
             ahead(view.begin(shape, masks, workspace.store.stage))
             stand_ins = _ssh_settings(situation, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
-            self._scaffold.put_up(tree, shape.scaffold + stored)
+            self._scaffold.put_up(tree, shape.scaffold + stored + _with_xattrs(shape, masks))
         folders.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
         work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
@@ -162,3 +162,15 @@ def _ssh_settings(situation: Situation, tree: Tree) -> dict[bytes, bytes]:
         if shown and os.access(path, os.R_OK):
             found[path] = ssh.read_settings(path)
     return found
+
+
+def _with_xattrs(shape: layout.Layout, masks: Masks) -> list[bytes]:
+    """Folders that masks and the skeleton rebuild in memory, where they would lose xattrs."""
+    writes = {layer.path: layer.writes for layer in shape.layers}
+    rebuilt = masks.folders().union(b.path for b in shape.skeleton if b.kind == layout.FOLDER)
+    return [
+        path
+        for path in rebuilt
+        if writes.get(paths.enclosing(path, writes) or paths.ROOT) == layout.STORED
+        and layout.has_xattrs(path)
+    ]

@@ -149,7 +149,7 @@ class _Survey:
             return True
         wanted = [anchor for anchor in self.anchors if paths.within(anchor, path)]
         if not mode & 0o200:
-            wanted += _writable_folders(path)
+            wanted += _writable_entries(path)
         if not (wanted or mode & 0o200 or (self.tree and self.tree.stat(path))):
             return False
         self.layout.scaffold.append(path)
@@ -204,6 +204,11 @@ class _Survey:
             else:
                 self._leaf(child, status, writable=writable)
 
+    def _can_copy(self, path: bytes, status: os.stat_result) -> bool:
+        """A copy would lack the xattrs, and `apply` would then take them off the host's file."""
+        fits = status.st_size <= self.room and self.at.host.uid in (0, status.st_uid)
+        return fits and not has_xattrs(path)
+
     def _leaf(self, path: bytes, status: os.stat_result, *, writable: bool) -> None:
         skeleton = self.layout.skeleton
         if stat.S_ISLNK(status.st_mode):
@@ -214,7 +219,7 @@ class _Survey:
             return
         elif mounts.holding(path, self.at.mounts).kind in mounts.NOT_FILES:
             return
-        elif writable and status.st_size <= self.room and self.at.host.uid in (0, status.st_uid):
+        elif writable and self._can_copy(path, status):
             self.room -= status.st_size
             skeleton.append(Bone(path, COPY, stat.S_IMODE(status.st_mode), status=status))
         else:
@@ -229,6 +234,14 @@ def _look(path: bytes) -> os.stat_result | None:
         return None
 
 
+def has_xattrs(path: bytes) -> bool:
+    try:
+        names = os.listxattr(path, follow_symlinks=False)
+    except OSError:
+        return False
+    return any(name.startswith(("user.", "system.posix_acl_default")) for name in names)
+
+
 def _is_empty(folder: bytes) -> bool:
     try:
         with os.scandir(folder) as entries:
@@ -237,10 +250,10 @@ def _is_empty(folder: bytes) -> bool:
         return False
 
 
-def _writable_folders(folder: bytes) -> list[bytes]:
+def _writable_entries(folder: bytes) -> list[bytes]:
     try:
         with os.scandir(folder) as entries:
-            inner = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+            inner = [entry.path for entry in entries if not entry.is_symlink()]
     except OSError:
         return []
     return [path for path in inner if os.access(path, os.W_OK)]
@@ -275,6 +288,9 @@ def _is_shared(situation: Situation) -> bool:
 
 def is_unfaithful(situation: Situation) -> bool:
     """Whether overlays would fail the user in the home folder or the working directory."""
+    bound = mounts.holding(situation.cwd, situation.mounts).kind in _BINDABLE
+    if bound and os.access(situation.cwd, os.W_OK):
+        return not paths.enclosing(situation.cwd, situation.policy.rw)
     if situation.host.sees_below_mounts:
         return False
     places = {situation.cwd, situation.home} - {paths.ROOT}

@@ -84,6 +84,11 @@ class Masks:
             return MISSING  # the guest's own
         return {stat.S_IFDIR: FOLDER, stat.S_IFREG: FILE}.get(stat.S_IFMT(status.st_mode), MISSING)
 
+    def folders(self) -> set[bytes]:
+        """Those that the masks have on the way to hidden paths."""
+        parents = {paths.parent(path) for entries in self._by_layer.values() for path in entries}
+        return parents.union(*map(paths.ancestors, parents))
+
     def build(self, layer: Layer, name: bytes) -> tuple[list[Step], list[bytes]]:
         """The steps that make a layer's mask, and its folders, topmost first."""
         entries = self._by_layer.get(layer.path)

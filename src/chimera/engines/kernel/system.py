@@ -10,7 +10,6 @@ from chimera.engines import devices
 from chimera.engines.kernel.operations import (
     SAFE,
     bind,
-    bind_read_only,
     in_view,
     mkdir,
     mknod,
@@ -32,15 +31,10 @@ def steps(situation: plan.Situation) -> list[Step]:
 
 
 def _proc(situation: plan.Situation) -> list[Step]:
-    made = [mount(b"proc", in_view(b"/proc"), _NO_PROGRAMS, b"", PROC)]
-    if situation.host.uid != 0:
-        return made
-    # Root needs no capability to write to the machine's settings here, or to chmod any of them.
-    with os.scandir(b"/proc") as entries:
-        shared = [e.path for e in entries if not e.name.isdigit() and not e.is_symlink()]
-    for path in shared:
-        made += bind_read_only(in_view(path), path)
-    return made
+    # Root needs no capability to write the machine's settings here, or to chmod what it shares
+    # with the host, which includes each process's `net`.
+    flags = _NO_PROGRAMS | (abi.MS_RDONLY if situation.host.uid == 0 else 0)
+    return [mount(b"proc", in_view(b"/proc"), flags, b"", PROC)]
 
 
 def _sys() -> list[Step]:
