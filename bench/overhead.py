@@ -100,11 +100,22 @@ def _note_peaks(pid: int, peaks: dict[int, int]) -> None:
         pass  # It has just ended.
 
 
+def _guest_memory(at: Scratch, engine: str, target: float | None) -> Cell:
+    """What a shell that has searched the project holds at its peak, beyond what it does natively."""
+    script = "for f in src/*/*; do read line < $f; done; grep VmHWM /proc/$$/status"
+    argv = ["sh", "-ec", script]
+    inside = tools.run_in(Sandbox(rm=True, engine=engine), argv, at.large)
+    native = tools.run_native(argv, at.large)
+    megabytes = (int(inside.split()[1]) - int(native.split()[1])) * 1024 / 1e6
+    return Cell(f"{megabytes:.1f} MB", megabytes, target)
+
+
 ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
     targets.COMMAND_LINE: ("`chimera run --rm true`, to `python -c pass`", _command_line),
     targets.PROJECT_SIZE: (f"start-up in a project of {FILES:,} files, to one", _project_size),
     targets.KEPT_WORKSPACES: (f"start-up beside {KEPT} kept workspaces, to none", _kept_workspaces),
     targets.MEMORY: (f"supervisor's peak memory, {FILES:,} files written", _memory),
+    targets.GUEST_MEMORY: ("memory added to a guest process", _guest_memory),
 }
 
 

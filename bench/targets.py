@@ -2,6 +2,7 @@
 
 START, COMMAND_LINE, MEMORY = "start", "cli", "memory"
 PROJECT_SIZE, KEPT_WORKSPACES = "project-size", "kept-workspaces"
+GUEST_MEMORY = "guest-memory"
 
 # Start-up should not grow at all. The tenth is room for noise.
 _EVERY_ENGINE = {START: 2, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}
@@ -14,6 +15,7 @@ TARGETS: dict[str, dict[str, float]] = {
     "dispatch": {
         **_EVERY_ENGINE,
         **{"build": 1.3, "search": 1.8, "unpack": 2.5, "spawn": 2, "python": 1.05},
+        GUEST_MEMORY: 2,
     },
 }
 

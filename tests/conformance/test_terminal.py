@@ -263,7 +263,8 @@ def test_closing_the_terminal_hangs_the_command_up(place):
     start(terminal, f"RUN sh -c {shlex.quote(guest)} /dev/fd/3 3> told")
     terminal.see("READY\r")
     terminal.child.ptyproc.fileobj.close()
-    assert reader.stdout.read() == "hung up\n"
+    # The kernel and the shell may each send the signal.
+    assert set(reader.stdout.read().splitlines()) == {"hung up"}
 
 
 def test_a_killed_command_leaves_the_terminal_usable(each_engine):

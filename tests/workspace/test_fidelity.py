@@ -41,11 +41,11 @@ def _carry(world, workspace, road):
 def test_everything_survives(each_engine, road):
     world, native = each_engine, each_engine.root / "native"
     native.mkdir()
+    # In an archive only its content identifies a file, and only overlayfs can copy what its owner
+    # cannot read.
+    is_read = road == "archive" or world.engine != "kernel"
     for place in (world.project, native):
-        # Elsewhere only its content identifies a file, so that has to be readable.
-        world.host(
-            BEFORE + "touch -d @5 plain; " + "chmod 400 unreadable" * (road == "archive"), cwd=place
-        )
+        world.host(BEFORE + "touch -d @5 plain; " + "chmod 400 unreadable" * is_read, cwd=place)
     world.host(WORK.replace("ln -f same1 same2", "true") if road == "archive" else WORK, cwd=native)
     before = picture(world.project)
     workspace = _carry(world, world.run(WORK).id, road)
