@@ -101,8 +101,8 @@ def _note_peaks(pid: int, peaks: dict[int, int]) -> None:
 
 
 def _guest_memory(at: Scratch, engine: str, target: float | None) -> Cell:
-    """What a shell that has searched the project holds at its peak, beyond what it does natively."""
-    script = "for f in src/*/*; do read line < $f; done; grep VmHWM /proc/$$/status"
+    """What a shell that has read the project holds at its peak, beyond a native one."""
+    script = "for f in src/*/*/*; do read line < $f; done; grep VmHWM /proc/$$/status"
     argv = ["sh", "-ec", script]
     inside = tools.run_in(Sandbox(rm=True, engine=engine), argv, at.large)
     native = tools.run_native(argv, at.large)
