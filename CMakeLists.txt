@@ -26,14 +26,18 @@ install(TARGETS chimera-launcher DESTINATION chimera/libexec)
 # The runtime lives inside guest processes: no libc, no vector registers, and any address.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   enable_language(ASM)
-  file(GLOB_RECURSE RUNTIME_SOURCES CONFIGURE_DEPENDS native/runtime/*.c native/runtime/*.S)
-  add_executable(chimera-runtime ${RUNTIME_SOURCES})
-  target_compile_definitions(chimera-runtime PRIVATE _GNU_SOURCE)
-  target_compile_options(chimera-runtime PRIVATE
-    -O2 -ffreestanding -mgeneral-regs-only -fPIE -fvisibility=hidden -fno-strict-aliasing
-    -fno-stack-protector -fcf-protection=none -fno-asynchronous-unwind-tables -U_FORTIFY_SOURCE
-    -Wno-missing-field-initializers)
-  target_link_options(chimera-runtime PRIVATE
-    -nostdlib -static-pie -Wl,-z,noseparate-code,-z,norelro)
-  install(TARGETS chimera-runtime DESTINATION chimera/libexec)
+  file(GLOB SHARED_SOURCES CONFIGURE_DEPENDS native/runtime/*.[cS] native/runtime/overlay/*.c)
+  foreach(catcher dispatch translate)
+    file(GLOB OWN_SOURCES CONFIGURE_DEPENDS native/runtime/${catcher}/*.[cS])
+    add_executable(chimera-${catcher} ${SHARED_SOURCES} ${OWN_SOURCES})
+    target_include_directories(chimera-${catcher} PRIVATE native/runtime/${catcher})
+    target_compile_definitions(chimera-${catcher} PRIVATE _GNU_SOURCE)
+    target_compile_options(chimera-${catcher} PRIVATE
+      -O2 -ffreestanding -mgeneral-regs-only -fPIE -fvisibility=hidden -fno-strict-aliasing
+      -fno-stack-protector -fcf-protection=none -fno-asynchronous-unwind-tables -U_FORTIFY_SOURCE
+      -Wno-missing-field-initializers)
+    target_link_options(chimera-${catcher} PRIVATE
+      -nostdlib -static-pie -Wl,-z,noseparate-code,-z,norelro)
+    install(TARGETS chimera-${catcher} DESTINATION chimera/libexec)
+  endforeach()
 endif()

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from chimera.linux import folders
-from support.world import ENGINES, IN_PROCESS, NATIVE, World
+from support.world import ENGINES, IN_PROCESS, NATIVE, TRANSLATING, World
 
 
 def pytest_configure():
@@ -28,9 +28,13 @@ def pytest_collection_modifyitems(config, items):
 
 
 def _is_spared_the_vm(item):
-    """The VM is slow. Linux itself needs no checking, and `dispatch` is hardest when restricted."""
-    params = item.callspec.params.values() if hasattr(item, "callspec") else ()
-    return NATIVE in params or "dispatch" in params
+    """The VM is slow. Linux itself needs no checking, and `dispatch` is hardest when restricted.
+
+    `translate` has the same walls and overlay, so only its own tests run there.
+    """
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    spared = (NATIVE, "dispatch", *([] if "translated" in params else TRANSLATING))
+    return any(value in spared for value in params.values())
 
 
 def _world(tmp_path_factory, engine):
@@ -63,6 +67,12 @@ def anywhere(request, tmp_path_factory):
 @pytest.fixture(params=IN_PROCESS)
 def in_process(request, tmp_path_factory):
     """For what only the engines with a runtime do."""
+    yield from _world(tmp_path_factory, request.param)
+
+
+@pytest.fixture(params=TRANSLATING)
+def translated(request, tmp_path_factory):
+    """For what only the translate engine does: behind every wall, and behind none."""
     yield from _world(tmp_path_factory, request.param)
 
 

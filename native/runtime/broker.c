@@ -2,6 +2,9 @@
 
 #include <sys/socket.h>
 
+#include "catcher.h"
+
+const struct terms *terms;
 struct shared *shared;
 
 union control {
@@ -47,11 +50,12 @@ static long receive_answer(int end) {
 
 /* Every process shares one channel, so each request brings its own way back. */
 long broker_ask(struct request request) {
+    signals_hold();
     /* Unpacking an archive asks this for every file, and seccomp's listener is the faster way. */
-    if (request.ask >= ASK_CHMOD && request.ask <= ASK_UTIMENS) {
+    if (request.ask >= ASK_CHMOD && request.ask <= ASK_UTIMENS && !terms->filter_length) {
         const int64_t *n = request.numbers;
         long result = sys(security, request.ask, *request.fd, n[0], n[1], n[2], n[3]);
-        if (result != -ENOSYS)
+        if (result != -ENOSYS && result != -EPERM) /* as a container's own filter may say */
             return result;
     }
     int ends[2];

@@ -4,6 +4,7 @@
 #include "thread.h"
 #include "wire.h"
 
+extern const struct terms *terms;
 extern struct shared *shared;
 
 struct request {

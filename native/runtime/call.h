@@ -1,7 +1,7 @@
 /* A system call of the guest's, and the interface between what catches it and what answers it.
  *
- * A catcher calls `call_answer` on the thread's runtime stack, with every signal blocked. So a
- * handler is never interrupted, and one that may wait says so with `signals_wait`. */
+ * A catcher calls `call_answer` on the thread's runtime stack. No handler of the guest's runs until
+ * that returns, and an answer that may wait says so with `signals_wait`. */
 #pragma once
 
 #include "thread.h"
@@ -15,36 +15,29 @@
 #define KIND_HANDLED 3
 #define KIND_CONTEXT 4 /* handled, and needs all of the guest's registers */
 
+/* Besides a result, a handler can give these. */
+#define FORWARD (-4097) /* make the call as it is, with the guest's own rights */
+#define RESTART (-4098) /* a signal came first: deliver it, then make the call again */
+
+#define SYSCALL_LENGTH 2
+
 #ifndef __ASSEMBLER__
 
 #include <signal.h>
 #include <sys/ucontext.h>
 
-/* Besides a result, a handler can give these. */
-enum {
-    FORWARD = -PAGE - 1, /* make the call as it is, in the guest's own context */
-    RESTART = -PAGE - 2, /* a signal came first: deliver it, then make the call again */
-};
-
 struct call {
     long number;
     long args[6];
-    uint64_t *mask;      /* the guest's signal mask, which comes back into force afterwards */
-    ucontext_t *context; /* for KIND_CONTEXT. A handler may point it at another one to resume */
+    uint64_t *mask;      /* the guest's signal mask, once `signals_hold` has been called */
+    ucontext_t *context; /* under dispatch, the guest's registers for KIND_CONTEXT */
 };
 
-extern const uint8_t call_kinds[CALL_COUNT];
+extern uint8_t call_kinds[CALL_COUNT];
 
+/* By the table alone, and by the user's Python if that has asked for the call. */
+long table_answer(struct call *call);
 long call_answer(struct call *call);
-
-/* What a catcher provides. */
-
-/* Catch this thread's calls from now on. The first is for a new program, the second after clone. */
-void catcher_start_process(void);
-void catcher_start_thread(void);
-/* A signal has interrupted `context`, perhaps on its way into or out of the runtime. Make it the
- * guest's own. Returns the number of the forwarded call that it cut short, or -1. */
-long catcher_unwind(ucontext_t *context);
 
 /* Where the first thread's stack began. */
 extern uintptr_t guest_stack_top;

@@ -1,20 +1,30 @@
-/* What context.S provides. */
+/* Signal frames, and what both catchers use of signals.c. */
 #pragma once
 
 #include "call.h"
 
-/* Loads every register, the signal mask and the signal stack from a signal frame's context. */
-_Noreturn void context_resume(ucontext_t *context);
-
-long interruptible_call(long number, const long args[6]);
-extern char interruptible_check[], interruptible_syscall[], interruptible_restart[];
-
-long clone_onto(uint64_t flags, void *stack, long parent_tid, long child_tid, long tls);
-_Noreturn void unmap_and_exit(void *start, size_t size, int status);
-
 #define SIGNAL_BIT(number) (1ul << ((number) - 1))
+#define UNBLOCKABLE (SIGNAL_BIT(SIGKILL) | SIGNAL_BIT(SIGSTOP))
+
+enum { ACTION_DEFAULT = 0, ACTION_IGNORE = 1 };
+
+/* A signal frame's context ends with one word of mask, and its vector state says its own size. */
+enum { CONTEXT_SIZE = offsetof(ucontext_t, uc_sigmask) + 8, LEGACY_VECTOR_SIZE = 512 };
+
+static inline const struct _fpx_sw_bytes *vector_note(const void *vectors) {
+    return (const void *)((const char *)vectors + 464);
+}
+
+static inline size_t vector_size(const void *vectors) {
+    const struct _fpx_sw_bytes *note = vector_note(vectors);
+    return note->magic1 == FP_XSTATE_MAGIC1 ? note->extended_size : LEGACY_VECTOR_SIZE;
+}
 
 /* The kernel's mask is one word, at the start of the C library's larger one. */
 static inline uint64_t *context_mask(ucontext_t *context) {
     return (uint64_t *)&context->uc_sigmask;
 }
+
+/* Some calls wait under a mask of their own. Returns that, or else `usual`. */
+uint64_t signals_mask_during(long number, const long args[6], uint64_t usual);
+void signals_reset(int number);

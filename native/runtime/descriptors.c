@@ -43,6 +43,9 @@ long on_dup3(int old, int new) {
     for (enum own which = 0; which < OWN_COUNT; which++) {
         if (own(which) != new)
             continue;
+        /* Another thread could close it at its new number, and put a program of its own there. */
+        if (CATCHER_TRANSLATES && this_thread()->process->shares_descriptors)
+            return -EBUSY;
         long moved = move_away(new);
         if (moved < 0)
             return -EMFILE;

@@ -1,5 +1,7 @@
 #include "elf_image.h"
 
+#include "catcher.h"
+
 static const uint64_t ADDRESS_LIMIT = 1ul << 47;
 
 static bool is_sound(const Elf64_Phdr *segment) {
@@ -49,15 +51,15 @@ static long map_segment(int fd, const Elf64_Phdr *segment, uintptr_t bias) {
     uintptr_t end = round_up(address + segment->p_memsz, PAGE);
     long result = 0;
     if (segment->p_filesz) {
-        result = sys(mmap, start, file_end - start, protection, MAP_PRIVATE | MAP_FIXED, fd,
-                     segment->p_offset - (address - start));
+        result = on_mmap(start, file_end - start, protection, MAP_PRIVATE | MAP_FIXED, fd,
+                         segment->p_offset - (address - start));
         start = round_up(file_end, PAGE);
         if (!failed(result) && segment->p_memsz > segment->p_filesz && protection & PROT_WRITE)
             memset((void *)file_end, 0, start - file_end);
     }
     if (!failed(result) && end > start)
-        result = sys(mmap, start, end - start, protection, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS,
-                     -1, 0);
+        result =
+            on_mmap(start, end - start, protection, MAP_PRIVATE | MAP_FIXED | MAP_ANONYMOUS, -1, 0);
     return failed(result) ? result : 0;
 }
 

@@ -148,8 +148,7 @@ static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask
     sys(fcntl, launch->program, F_SETFD, 0);
     if (launch->interpreter >= 0)
         sys(fcntl, launch->interpreter, F_SETFD, 0);
-    return sys(execveat, own(OWN_RUNTIME), "", arguments, arena->start + environment,
-               AT_EMPTY_PATH);
+    return catcher_exec(own(OWN_RUNTIME), arguments, arena->start + environment);
 }
 
 static long execute(struct launch *launch, bool name_will_close, long argv, long envp,
@@ -166,6 +165,8 @@ static long execute(struct launch *launch, bool name_will_close, long argv, long
 long on_exec(struct call *call, int folder, long address, long argv, long envp, int flags) {
     if (flags & ~(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW))
         return -EINVAL;
+    if (!signals_hold())
+        return RESTART;
     char name[PATH_MAX + 32], *path = name;
     if (folder != AT_FDCWD)
         path = put_text(put_number(put_text(name, "/dev/fd/"), (unsigned)folder, 10), "/");

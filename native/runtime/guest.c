@@ -1,6 +1,6 @@
-/* Reaches the guest's memory. With every signal blocked a fault would be fatal, so each page is
+/* Reaches the guest's memory. A fault in the runtime would be fatal, so each page is
  * first offered to a system call that does nothing but touch it. */
-#include "call.h"
+#include "catcher.h"
 
 uintptr_t guest_stack_top;
 
@@ -43,7 +43,7 @@ long guest_read(void *to, long address, size_t size) {
 }
 
 long guest_write(long address, const void *from, size_t size) {
-    if (!every_page(address, size, is_writable))
+    if (!is_guests(address, size) || !every_page(address, size, is_writable))
         return -EFAULT;
     memcpy((void *)address, from, size);
     return 0;

@@ -1,21 +1,16 @@
 /* The handlers that the table names. Each takes the arguments of the newest call of its family. */
 #pragma once
 
-#include "call.h"
+#include "catcher.h"
 
 /* signals.c */
 long on_sigaction(int number, long action, long old, size_t size);
-long on_sigprocmask(struct call *call, int how, long set, long old, size_t size);
-long on_sigreturn(struct call *call);
-/* Makes a call that may wait, with the guest's signals let through. May return RESTART. */
-long signals_wait(struct call *call, long number, long a, long b, long c, long d, long e, long f);
-/* The real handler of every signal that the guest handles. */
-void signal_entry(void);
+long on_signalling(struct call *call);
+
+/* filter.c. What seccomp would say, on a host without it: 0 to go ahead, or the failure. */
+long filter_judge(const struct call *call);
 
 /* threads.c */
-long on_clone(struct call *call, uint64_t flags, long stack, long parent, long child, long tls);
-long on_thread_exit(int status);
-long on_munmap(struct call *call, uintptr_t start, size_t size);
 long on_arch_prctl(int code, long address);
 long on_prctl(int option);
 
@@ -79,4 +74,5 @@ long on_bind(int fd, long address, int length);
 long on_connect(struct call *call, int fd, long address, int length);
 long on_sendto(struct call *call);
 long on_sendmsg(struct call *call, int fd, long message, int flags);
+long on_sendmmsg(struct call *call, int fd, long messages, unsigned count, int flags);
 long on_getname(long number, int fd, long out, long length);

@@ -6,9 +6,9 @@
 #include "elf_image.h"
 #include "exec.h"
 #include "handlers.h"
+#include "mailbox.h"
 
 extern const Elf64_Dyn _DYNAMIC[] __attribute__((visibility("hidden")));
-extern const char __ehdr_start[] __attribute__((visibility("hidden")));
 
 /* Nobody else is there to relocate the runtime's pointers. */
 static void relocate(void) {
@@ -91,10 +91,10 @@ static const char *last_part(const char *path) {
     return part;
 }
 
-/* Returns where the guest starts. */
-uintptr_t runtime_start(long *stack) {
+_Noreturn void runtime_start(long *stack) {
     relocate();
     threads_start();
+    catcher_prepare();
     guest_stack_top = (uintptr_t)stack;
     char **argv = (char **)stack + 1, **envp = argv + stack[0] + 1, **last = envp;
     while (last[0] && last[1])
@@ -102,11 +102,10 @@ uintptr_t runtime_start(long *stack) {
     uint64_t handed[HANDOVER_COUNT];
     read_handover(*last, handed);
     *last = NULL;
-    long mapped =
-        sys(mmap, 0, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), 0);
-    if (failed(mapped))
-        die("the runtime's descriptors were closed behind its back");
-    shared = (struct shared *)mapped;
+    terms = map_own(sizeof *terms, PROT_READ, MAP_SHARED, own(OWN_TERMS), 0);
+    shared = map_own(sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), 0);
+    if (!terms || !shared)
+        die("the runtime's descriptors were closed behind its back, or memory is short");
     uint64_t mask = handed[HANDOVER_MASK];
     if (!handed[HANDOVER_PROGRAM])
         start_first_program(argv, envp, mask);
@@ -116,13 +115,9 @@ uintptr_t runtime_start(long *stack) {
         first = load(handed[HANDOVER_INTERPRETER] - 1);
     describe(last, &program, handed[HANDOVER_INTERPRETER] ? first.bias : 0);
     if (program.executable_stack)
-        sys(mprotect, (uintptr_t)stack & -(uintptr_t)PAGE, PAGE,
-            PROT_READ | PROT_WRITE | PROT_EXEC | PROT_GROWSDOWN);
+        on_mprotect((uintptr_t)stack & -(uintptr_t)PAGE, PAGE,
+                    PROT_READ | PROT_WRITE | PROT_EXEC | PROT_GROWSDOWN);
     sys(prctl, PR_SET_NAME, last_part(name));
-
-    catcher_start_process();
-    this_thread()->sigsys_blocked = mask & SIGNAL_BIT(SIGSYS);
-    mask &= ~SIGNAL_BIT(SIGSYS);
-    sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
-    return first.entry;
+    mailbox_start_process();
+    catcher_run(first.entry, stack, (Elf64_auxv_t *)(last + 1), mask);
 }

@@ -1,5 +1,7 @@
 #include "sys.h"
 
+#include "catcher.h"
+
 void *memcpy(void *to, const void *from, size_t size) {
     void *start = to;
     __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
@@ -43,8 +45,7 @@ int strcmp(const char *left, const char *right) {
 
 void *allocate(size_t size) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    long address = sys(mmap, 0, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    return failed(address) ? NULL : (void *)address;
+    return map_own(size, PROT_READ | PROT_WRITE, flags, -1, 0);
 }
 
 const char *after(const char *text, const char *prefix) {

@@ -44,6 +44,8 @@ static inline uintptr_t round_up(uintptr_t value, uintptr_t unit) {
     return (value + unit - 1) & -unit;
 }
 
+extern const char __ehdr_start[] __attribute__((visibility("hidden")));
+
 /* Zeroed private memory, or NULL. */
 void *allocate(size_t size);
 
@@ -57,7 +59,7 @@ char *put_number(char *out, uint64_t value, unsigned base);
 /* Reads lower-case digits, and moves `*text` past them. */
 uint64_t take_number(const char **text, unsigned base);
 
-/* Locks are held only with signals blocked, and never across a call that waits. */
+/* Locks are never held while a handler of the guest's can run, or across a call that waits. */
 void lock(int *word);
 void unlock(int *word);
 

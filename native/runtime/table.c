@@ -2,24 +2,33 @@
 #include <sched.h>
 
 #include "handlers.h"
+#include "mailbox.h"
 
 #define A (call->args[0])
 #define B (call->args[1])
 #define C (call->args[2])
 #define D (call->args[3])
 #define E (call->args[4])
+#define F (call->args[5])
 #define CWD AT_FDCWD
 #define NOFOLLOW AT_SYMLINK_NOFOLLOW
+
+#if CATCHER_TRANSLATES
+#include "translate/calls.h"
+#define TRANSLATED(name, answer) HANDLED(name, answer)
+#else
+#define TRANSLATED(name, answer) FORWARDED(name)
+#endif
 
 #define FORWARDED(name) [NR_##name] = KIND_FORWARD,
 #define GUARDED(name) [NR_##name] = KIND_DESCRIPTOR,
 #define HANDLED(name, answer) [NR_##name] = KIND_HANDLED,
 #define IN_CONTEXT(name, answer) [NR_##name] = KIND_CONTEXT,
-const uint8_t call_kinds[CALL_COUNT] = {
+uint8_t call_kinds[CALL_COUNT] = {
 #include "table.inc"
 };
 
-long call_answer(struct call *call) {
+long table_answer(struct call *call) {
 #undef FORWARDED
 #undef GUARDED
 #undef HANDLED
@@ -29,9 +38,14 @@ long call_answer(struct call *call) {
         return answer;
 #define FORWARDED(name) HANDLED(name, FORWARD)
 #define GUARDED(name) HANDLED(name, on_descriptor(A))
-#define IN_CONTEXT(name, answer) HANDLED(name, call->context ? answer : -ENOSYS)
+#define IN_CONTEXT(name, answer)                                                                   \
+    HANDLED(name, CATCHER_TRANSLATES || call->context ? answer : -ENOSYS)
     switch (call->number) {
 #include "table.inc"
     }
     return -ENOSYS;
+}
+
+long call_answer(struct call *call) {
+    return mailbox_wants(call->number) ? mailbox_consult(call) : table_answer(call);
 }

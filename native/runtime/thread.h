@@ -8,6 +8,8 @@
 #define THREAD_INTERRUPTED 24
 #define THREAD_CATCHER 32
 
+#include "state.h"
+
 #ifndef __ASSEMBLER__
 
 #include "sys.h"
@@ -23,12 +25,13 @@ struct action {
 };
 
 /* The runtime's own descriptors. They stay open across exec, and the guest never sees them. */
-enum own { OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_RUNTIME, OWN_COUNT };
+enum own { OWN_TERMS, OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_RUNTIME, OWN_COUNT };
 
 /* A vfork child shares its parent's memory but not these, so it gets a copy. */
 struct process {
     int lowest_own; /* first, for assembly */
     int own[OWN_COUNT];
+    bool shares_descriptors; /* with another thread or process, now or earlier */
     struct action actions[SIGNALS + 1];
     char executable[PATH_MAX];
 };
@@ -47,19 +50,39 @@ struct recent_folder {
     char path[PATH_MAX];
 };
 
+/* A thread's way to the user's Python: see mailbox.c. */
+struct mailbox {
+    struct letter *out;
+    const struct letter *in;
+    uint32_t number, turn;
+};
+
 struct thread {
     struct thread *self;
     struct process *process;
     void *stack;
-    long interrupted;      /* a signal has come during `signals_wait` */
-    uint64_t catcher[10];  /* for whatever catches the guest's calls */
+    long interrupted; /* a signal has come during `signals_wait` */
+    struct catcher catcher;
     uintptr_t guest_stack; /* the guest's stack pointer at its latest call */
-    bool waiting;          /* in `signals_wait` */
     bool sigsys_blocked;   /* as the guest believes */
     bool leaves_block;     /* someone else frees it, or nobody can */
+    struct mailbox mailbox;
     struct arena arena;
     struct recent_folder recent;
 };
+
+/* All of one thread's memory. */
+struct block {
+    char guard[PAGE];
+    char stack[128 * 1024];
+    char room[CATCHER_ROOM];
+    struct thread thread;
+    struct process process; /* used if the thread shares memory, but is a process of its own */
+};
+
+static inline struct block *block_of(struct thread *thread) {
+    return (struct block *)((char *)thread - offsetof(struct block, thread));
+}
 
 static inline struct thread *this_thread(void) {
     struct thread *thread;
@@ -73,6 +96,13 @@ static inline int own(enum own which) {
 
 /* Makes the first thread's state and switches GS to it. */
 void threads_start(void);
+/* The state of a thread that is about to be cloned with CLONE_VM, or NULL. */
+struct thread *thread_make(uint64_t flags);
+void thread_free(struct thread *thread);
+/* Frees all but the block itself, which the thread stands on. */
+void thread_release(struct thread *thread);
+/* clone without CLONE_VM. */
+long thread_fork(uint64_t flags, long parent_tid, long child_tid, long tls);
 
 /* Room for `size` more bytes, which may move the arena. NULL if there is no memory. */
 void *arena_extend(struct arena *arena, size_t size);

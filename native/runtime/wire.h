@@ -1,8 +1,8 @@
 /* What the runtime and the supervisor share. The other side of this file is
  * chimera/engines/inprocess/wire.py; a test keeps the two equal.
  *
- * A guest can write to all of it. That can confuse guests, but the supervisor never reads the
- * shared memory and checks each request for itself. */
+ * There are two files in memory. The terms are sealed against every writer but the supervisor. A
+ * guest can write to the shared one, which can confuse guests; the supervisor trusts none of it. */
 #pragma once
 
 #include <stdint.h>
@@ -16,14 +16,17 @@ enum zone {
     ZONE_PRIVATE = 4,       /* the same path below the workspace's work folder */
     ZONE_CLOSED_FILE = 5,   /* a placeholder that cannot be opened */
     ZONE_CLOSED_FOLDER = 6, /* likewise */
+    ZONE_SYSTEM = 7,        /* the host's devices, sockets, /proc and /sys: their names stay put */
 };
 
 enum setting {
     SETTING_BROKER_CONNECT = 1, /* the kernel cannot tell the host's sockets from the guests' */
     SETTING_ONE_USER = 2,       /* in a user namespace, where everyone else shows as nobody */
+    SETTING_NO_LANDLOCK = 4, /* only the runtime keeps guests from the host's terminals and /proc */
+    SETTING_HANDLERS = 8,    /* some bit of `wanted` is set */
 };
 
-enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16 };
+enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
@@ -37,15 +40,28 @@ struct identity {
     uint32_t unlinked; /* then it holds only until the last descriptor is closed */
 };
 
-struct shared {
+/* One instruction of a seccomp program. */
+struct filter_step {
+    uint16_t code;
+    uint8_t yes, no;
+    uint32_t operand;
+};
+
+struct terms {
     uint32_t settings, rule_count;
     uint64_t tree_device;
-    uint64_t renames;  /* counts the guests' renames */
     char whiteout[64]; /* the target of the symlinks that mark a deletion */
     char abstract[16]; /* put before abstract socket names, if the broker connects */
     char workspace[1024];
-    uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
+    uint8_t wanted[64]; /* a bit for each call that goes to Python. The last is for all others */
+    uint64_t filter_length; /* 0 if the kernel applies the filter */
     struct rule rules[RULE_SPACE / sizeof(struct rule)];
+    struct filter_step filter[FILTER_ROOM];
+};
+
+struct shared {
+    uint64_t renames;                 /* counts the guests' renames */
+    uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
 };
 
@@ -64,13 +80,44 @@ enum ask {
     ASK_REMOVEXATTR = 11,  /* descriptor; path: the name */
     ASK_CONNECT = 12,      /* descriptor; other: the address, or else path: a socket file */
     ASK_START_FAILED = 13, /* numbers: errno, and whether it was the chdir that failed */
+    ASK_JUDGE = 14,      /* other: the number and arguments of a call that the filter would trap */
+    ASK_IS_GUEST = 15,   /* numbers[0]: a pid. 0 if it is a guest's */
+    ASK_MAILBOX = 16,    /* numbers: pid, thread id, whether after exec. Gives a mailbox's number */
+    ASK_DESCRIPTOR = 17, /* numbers[0]: a mailbox. Answered with what its handler hands over */
+};
+
+/* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the
+ * shared one, and its handler's in the terms. The two take turns. */
+enum { MAILBOX_OFFSET = 4194304, MAILBOX_COUNT = 4096, LETTER_SIZE = 131072 };
+
+enum topic {
+    TOPIC_CALL = 1,       /* from the guest: number, args */
+    TOPIC_RESULT = 2,     /* from the guest: value, of what it was told to do */
+    TOPIC_FINISH = 3,     /* value is the call's result */
+    TOPIC_PROCEED = 4,    /* make the call with args, and go on */
+    TOPIC_PERFORM = 5,    /* make it, and report */
+    TOPIC_READ = 6,       /* args: an address and a size. The report has the data */
+    TOPIC_STRING = 7,     /* likewise, up to a NUL */
+    TOPIC_WRITE = 8,      /* likewise, from the data */
+    TOPIC_DESCRIPTOR = 9, /* ask for one; args[0]: close it on exec */
+    TOPIC_GOODBYE = 10,   /* from the guest: the thread ends */
+};
+
+struct letter {
+    uint32_t turn;   /* written last. The handler's letter repeats the guest's */
+    uint32_t asleep; /* its writer waits on the other's turn, as a futex */
+    uint32_t topic;
+    uint32_t in_data; /* a bit for each of args that is a position in this letter's data */
+    int64_t value, number, args[6];
+    int64_t about[7]; /* the handler repeats the call that it was shown, which could be forged */
+    char data[LETTER_SIZE - 136];
 };
 
 /* Followed by the two strings. Comes with a socket for the answer, an int64_t, and then any
  * descriptor that the request is about.
  *
  * ASK_CHMOD to ASK_UTIMENS can also come as the unused system call `security`, with the ask, the
- * descriptor and the numbers as its arguments. ENOSYS means: ask the other way. */
+ * descriptor and the numbers as its arguments. ENOSYS or EPERM means: ask the other way. */
 struct question {
     uint32_t ask, path_length;
     int64_t numbers[4];

@@ -5,12 +5,23 @@ The names in `__all__` are the public interface. Every submodule is private.
 
 __version__ = "0.1.0"
 
-__all__ = ["Applied", "Change", "ChimeraError", "ConflictError", "Sandbox", "Workspace"]
+__all__ = [
+    "Applied",
+    "Change",
+    "ChimeraError",
+    "ConflictError",
+    "Sandbox",
+    "SystemCall",
+    "SystemCalls",
+    "Workspace",
+    "host_syscall",
+]
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.errors import ChimeraError, ConflictError
     from chimera.sandbox import Sandbox
+    from chimera.syscalls import SystemCall, SystemCalls, host_syscall
     from chimera.workspace.api import Applied, Change, Workspace
 
 # Loaded on first use, so that the command line pays only for what it needs.
@@ -20,7 +31,10 @@ _HOMES = {
     "ChimeraError": "errors",
     "ConflictError": "errors",
     "Sandbox": "sandbox",
+    "SystemCall": "syscalls",
+    "SystemCalls": "syscalls",
     "Workspace": "workspace.api",
+    "host_syscall": "syscalls",
 }
 
 

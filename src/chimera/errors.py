@@ -23,6 +23,13 @@ class SetupError(ChimeraError):
     """This host cannot give the sandbox that was asked for. The command did not start."""
 
 
+class HandlerError(Exception):
+    """Carries what a `SystemCalls` raised through the tear-down, which leaves it as it is."""
+
+    def __init__(self, raised: BaseException) -> None:
+        self.raised = raised
+
+
 class StartError(ChimeraError, OSError):
     """The sandbox came up, but the program could not be executed."""
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from chimera.linux.mounts import Mount
     from chimera.linux.notify import Listener, Notification
     from chimera.policy.model import Policy
+    from chimera.syscalls import SystemCalls
     from chimera.workspace.store import Stored
 
     Argument: TypeAlias = int | bytes | tuple[int | bytes, ...]
@@ -91,6 +92,7 @@ class Situation(Record):
     """The device of the caller's terminal."""
     lacking: frozenset[bytes] = frozenset()
     """The subjects of steps that failed in an earlier attempt, to be done without."""
+    handler: SystemCalls | None = None
 
 
 class Reach(Record):
@@ -130,6 +132,10 @@ class Running(Record):
     """Carries out the view's steps of that name, and waits for them."""
     note: Callable[[bytes, str], None]
     """Records the base of a path that is about to change. See `Recorder.observe`."""
+    judge: Callable[[int, tuple[int, ...]], int]
+    """For a call that seccomp would have trapped, had the host any: 0, or a negated errno."""
+    is_guest: Callable[[int], bool]
+    """Whether a pid that a guest knows is one of the sandbox's."""
 
 
 class Loop(Protocol):
@@ -148,6 +154,8 @@ class Engine(Protocol):
     """How it wants deletions spelled in the tree."""
     in_process: bool
     """Whether its guests see the real host, and so need more of the walls and no namespace."""
+    confines: bool
+    """Whether it sees every call of its guests', and so can run with no wall at all."""
     trapped: tuple[str, ...]
     """The system calls that it wants to hear of."""
 
@@ -192,6 +200,10 @@ class Engine(Protocol):
 
     def close(self) -> None:
         """No guest is left to serve."""
+        ...
+
+    def verdict(self) -> None:
+        """After `close`: raises HandlerError if a handler has raised, however late."""
         ...
 
     def finish(self) -> None:

@@ -22,6 +22,7 @@ from chimera.session.run import Command, Session, working_directory
 from chimera.supervisor import wire
 
 if TYPE_CHECKING:
+    from chimera.syscalls import SystemCalls
     from chimera.workspace.api import Workspace
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -64,11 +65,17 @@ class Sandbox:
         timeout: float | str | None = None,
         engine: str = "auto",
         strict: bool = False,
+        system_calls: SystemCalls | None = None,
     ) -> None:
         given = dict(locals())
         for key in ("workspace", "from_"):
             given[key] = getattr(given[key], "id", given[key])
         self._settings = options.parse(given, working_directory(), host.home())
+        self._handler = system_calls
+        if system_calls is not None:
+            from chimera import syscalls
+
+            syscalls.wanted(system_calls)
         self._turn = threading.Lock()
 
     @property
@@ -122,7 +129,7 @@ class Sandbox:
             fds.update({fd: descriptor(fd) for fd in pass_fds})
             if len(fds) > _MOST_DESCRIPTORS:
                 raise UsageError(f"a command can be given at most {_MOST_DESCRIPTORS} descriptors")
-            command = Command(argv, start, fds, variables, timeout)
+            command = Command(argv, start, fds, variables, timeout, handler=self._handler)
             if self._settings.rm:
                 outcome = Session(self._settings, _say, pipes.loop).run(command)
             else:

@@ -10,7 +10,7 @@ import zipfile
 import pytest
 
 from support.cases import holds
-from support.world import NATIVE, RESTRICTED, need, python
+from support.world import NATIVE, NO_NAMESPACES, need, python
 
 CLEAN = 'test -z "$(git status --porcelain)"; git fsck --strict'
 
@@ -192,7 +192,7 @@ def test_asyncio_without_a_network(anywhere):
             await child.communicate(await reader.read())
         asyncio.run(main())
     """
-    way = "path" if anywhere.engine == RESTRICTED else "loopback"  # which takes a namespace
+    way = "path" if anywhere.engine in NO_NAMESPACES else "loopback"  # which takes a namespace
     holds(anywhere, python(work, way), "grep -qx hello heard", "--net", "none")
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import filters, hosts
-from support.world import IN_PROCESS, World, need
+from support.world import IN_PROCESS, NO_WALLS, World, need
 
 pytestmark = pytest.mark.skipif(not IN_PROCESS, reason="this machine has only the kernel engine")
 
@@ -111,13 +111,32 @@ def test_the_core_of_the_suites_passes_on_a_containers_root(world):
     assert " passed" in world.call(argv, cwd=world.root, timeout=550).stdout
 
 
+def test_a_host_with_no_kernel_features_gets_translate(files):
+    files.prefix += filters.no_features()
+    assert picked(files) == "translate"
+    assert files.run("true", "--rm").stderr == NO_WALLS
+    assert "no Landlock or seccomp" in files.run("true", "--strict", status=125).stderr
+    does_the_main_job(files)
+
+
+@pytest.mark.parametrize(
+    ("call", "wall"), [("landlock_create_ruleset", "Landlock"), ("seccomp", "seccomp")]
+)
+def test_a_container_that_lacks_one_wall_gets_translate(files, call, wall):
+    hosts.without_namespaces(files)
+    hosts.refusing(files, call, error=errno.ENOSYS)
+    assert picked(files) == "translate"
+    assert f"this host has no {wall}, so" in files.run("true").stderr
+    does_the_main_job(files)
+
+
 def test_when_no_engine_can_run_each_says_why(world):
-    hosts.refusing(world, "landlock_create_ruleset", error=errno.ENOSYS)
-    world.prefix += filters.no_namespaces()
-    said = world.run("touch ran", status=125).stderr
+    world.prefix += filters.no_features()
+    said = world.run("touch ran", "--hide", "/proc/version", status=125).stderr
     assert (len(said.splitlines()), world.workspaces()) == (1, [])
     assert "kernel: this host refuses" in said
     assert "needs Landlock" in said
+    assert "translate: --hide" in said
     assert not (world.project / "ran").exists()
 
 
@@ -135,7 +154,7 @@ def test_strict(world):
 
 
 @pytest.mark.core
-@pytest.mark.parametrize("order", ["kernel dispatch kernel", "dispatch kernel dispatch"])
+@pytest.mark.parametrize("order", ["kernel dispatch kernel", "dispatch kernel translate"])
 def test_a_workspace_moves_between_engines(files, order):
     first, *others = order.split()
     done = files.run(f"{WORK}; {LOOK}", "--engine", first)

@@ -7,7 +7,7 @@ import pytest
 
 from chimera.engines.inprocess import wire
 from support.canaries import Server
-from support.world import program, python
+from support.world import IN_PROCESS, program, python
 
 ATTEMPTS = """
     read, write, open with O_TRUNC, truncate, chmod, fchmod, chown, utimes, setxattr, link, mkdir,
@@ -17,6 +17,7 @@ ATTEMPTS = """
 
 
 @pytest.mark.core
+@pytest.mark.parametrize("in_process", IN_PROCESS[:2], indirect=True)
 def test_system_calls_behind_the_runtime(in_process):
     world = in_process
     world.write({"file": "canary", "../.netrc": "dummy"})

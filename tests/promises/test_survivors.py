@@ -8,7 +8,7 @@ import pytest
 from chimera.linux import host
 from support import canaries
 from support.canaries import sleepers
-from support.world import RESTRICTED, eventually
+from support.world import NO_NAMESPACES, eventually
 
 DAEMONS = 3
 
@@ -48,7 +48,11 @@ def test_none_is_left_when_chimera_is_asked_to_end(each_engine, haunted, number)
 @pytest.mark.parametrize("victims", ["supervisor", "launcher", "both"])
 def test_none_is_left_after_kill_9(each_engine, haunted, victims):
     guest, mark = haunted
-    if victims == "both" and each_engine.engine == RESTRICTED and host.current().kernel < (6, 12):
+    if (
+        victims == "both"
+        and each_engine.engine in NO_NAMESPACES
+        and host.current().kernel < (6, 12)
+    ):
         pytest.skip("a stated limit: without Landlock's scopes, init's signals need the supervisor")
     pids = canaries.children(guest.process.pid) if victims != "supervisor" else []
     pids += [guest.process.pid] if victims != "launcher" else []

@@ -10,6 +10,8 @@ from pathlib import Path
 from chimera.linux import abi
 from chimera.walls import bpf, seccomp
 
+_SET_SECCOMP, _SET_SYSCALL_USER_DISPATCH = 22, 59
+
 
 def under(table, flags=0):
     """Short enough to be typed on a terminal."""
@@ -18,11 +20,25 @@ def under(table, flags=0):
     return [sys.executable, "-S", script, str(abi.SYSCALLS["seccomp"]), str(flags), code]
 
 
-@functools.cache
-def no_namespaces():
-    """A container's usual profile."""
+def _refusing_namespaces():
     refuse = bpf.ERRNO | errno.EPERM
     table = {name: [bpf.Case(refuse)] for name in ("unshare", "mount", "setns")}
     table["clone"] = [bpf.Case(refuse, ((0, abi.CLONE_NEWUSER | abi.CLONE_NEWNS, None),))]
     table["clone3"] = [bpf.Case(bpf.ERRNO | errno.ENOSYS)]
-    return under(table)
+    return table
+
+
+@functools.cache
+def no_namespaces():
+    """A container's usual profile, which also refuses the calls that Linux never had."""
+    return under({**_refusing_namespaces(), "security": [bpf.Case(bpf.ERRNO | errno.EPERM)]})
+
+
+@functools.cache
+def no_features():
+    """No namespaces, Landlock, seccomp, ptrace or Syscall User Dispatch."""
+    absent = [bpf.Case(bpf.ERRNO | errno.ENOSYS)]
+    landlock = ("landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self")
+    table = {**_refusing_namespaces(), **dict.fromkeys((*landlock, "seccomp", "ptrace"), absent)}
+    options = (0, 0xFFFFFFFF, (_SET_SECCOMP, _SET_SYSCALL_USER_DISPATCH))
+    return under({**table, "prctl": [bpf.Case(bpf.ERRNO | errno.EINVAL, (options,))]})

@@ -18,7 +18,15 @@ from support import filters
 
 RESTRICTED = "restricted"
 """The dispatch engine, on a host that refuses namespaces."""
-IN_PROCESS = ["dispatch", RESTRICTED] if os.uname().machine == "x86_64" else []
+BARE = "bare"
+"""The translate engine, on a host that refuses every wall, ptrace and Syscall User Dispatch."""
+TRANSLATING = ["translate", BARE] if os.uname().machine == "x86_64" else []
+IN_PROCESS = ["dispatch", RESTRICTED, *TRANSLATING] if TRANSLATING else []
+NO_NAMESPACES = (RESTRICTED, BARE)
+NO_WALLS = (
+    "chimera: this host has no Landlock or seccomp, so the translator stands in: "
+    "that stops accidents, but may not stop hostile code\n"
+)
 ENGINES = ["kernel", *IN_PROCESS]
 NATIVE = "native"
 CHIMERA = str(Path(sys.executable).parent / "chimera")
@@ -129,6 +137,8 @@ class World:
             errors="surrogateescape",
             **options,
         )
+        if self.engine == BARE:
+            done.stderr = done.stderr.replace(NO_WALLS, "", 1)
         assert "Traceback" not in done.stderr or "/chimera/" not in done.stderr, done.stderr
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         return done
@@ -145,6 +155,8 @@ class World:
             return []
         if self.engine == RESTRICTED:
             return [*filters.no_namespaces(), CHIMERA, "run", *map(os.fspath, flags)]
+        if self.engine == BARE:
+            return [*filters.no_features(), CHIMERA, "run", *map(os.fspath, flags)]
         return [CHIMERA, "run", "--engine", self.engine, *map(os.fspath, flags)]
 
     def refuses_nested_grant(self, *flags):

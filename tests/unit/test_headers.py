@@ -114,13 +114,18 @@ def test_the_kernels_constants():
 
 def test_the_runtime_and_the_supervisor_share_one_layout():
     header = RUNTIME / "wire.h"
-    ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_")
+    ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "TOPIC_")
+    ours |= constants(shared, "MAILBOX_", "LETTER_", "FILTER_ROOM")
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,
         "sizeof(struct question)": shared.QUESTION_SIZE,
         "offsetof(struct shared, used)": shared.USED_OFFSET,
-        "offsetof(struct shared, rules)": shared.RULES_OFFSET,
+        "sizeof(struct terms)": shared.TERMS_SIZE,
+        "offsetof(struct terms, rules)": shared.RULES_OFFSET,
+        "offsetof(struct terms, filter)": shared.FILTER_OFFSET,
+        "offsetof(struct letter, topic)": shared.BODY_OFFSET,
+        "offsetof(struct letter, data)": shared.DATA_OFFSET,
         "offsetof(struct shared, identities)": shared.IDENTITIES_OFFSET,
     }
     assert_in_c(["stddef.h", header], ours)
@@ -128,7 +133,8 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
 
 def test_the_runtime_classifies_every_system_call_once():
     named = re.findall(
-        r"\b(?:FORWARDED|GUARDED|HANDLED|IN_CONTEXT)\((\w+)", (RUNTIME / "table.inc").read_text()
+        r"\b(?:FORWARDED|GUARDED|HANDLED|IN_CONTEXT|TRANSLATED)\((\w+)",
+        (RUNTIME / "table.inc").read_text(),
     )
     assert sorted(named) == sorted(syscalls_x86_64.NUMBERS)
     numbers = re.findall(r"#define NR_(\w+) (\d+)", (RUNTIME / "numbers.h").read_text())

@@ -4,7 +4,7 @@
 
 #include "../call.h"
 
-/* A thread's `catcher` words. */
+/* A thread's `catcher.saved`. */
 #define SAVED_RETURN (THREAD_CATCHER + 0) /* the instruction after the guest's `syscall` */
 #define SAVED_NUMBER (THREAD_CATCHER + 8) /* of the call that is being forwarded */
 #define SAVED_MASK (THREAD_CATCHER + 16)
@@ -16,16 +16,35 @@
 #define SAVED_R10 (THREAD_CATCHER + 64)
 #define SAVED_RSP (THREAD_CATCHER + 72)
 
-#define SYSCALL_LENGTH 2
 #define CODE_USER_DISPATCH 2
 
 #ifndef __ASSEMBLER__
+
+#include "../catcher.h"
+#include "../context.h"
 
 #define SAVED(name) (*(uint64_t *)((char *)this_thread() + SAVED_##name))
 
 /* Places in entry.S, in their order there. */
 extern char trap_entry[], patched_entry[], forward_call[], forward_return[], handled_entry[],
     handled_saved[], handled_end[];
+
+/* resume.S */
+_Noreturn void jump_to_guest(uintptr_t entry, long *stack);
+void signal_entry(void);
+/* Loads every register, the signal mask and the signal stack from a signal frame's context. */
+_Noreturn void context_resume(ucontext_t *context);
+long interruptible_call(long number, const long args[6]);
+extern char interruptible_check[], interruptible_syscall[], interruptible_restart[];
+/* The child calls `thread_begin` with the two words that lie at `stack`. */
+long clone_onto(uint64_t flags, void *stack, long parent_tid, long child_tid, long tls);
+_Noreturn void unmap_and_exit(void *start, size_t size, int status);
+
+/* Catches this thread's calls from now on. */
+void dispatch_start_thread(void);
+/* A signal has interrupted `context`, perhaps on its way into or out of the runtime. Make it the
+ * guest's own. Returns the number of the forwarded call that it cut short, or -1. */
+long dispatch_unwind(ucontext_t *context);
 
 /* Counts a trap of the `syscall` at `site`, and patches the site once that pays. */
 void patch_consider(uint8_t *site, long number);

@@ -1,9 +1,7 @@
-/* The ways from guest code into the runtime. `catcher_unwind` knows what each stretch between two
+/* The ways from guest code into the runtime. `dispatch_unwind` knows what each stretch between two
  * labels here has done to the registers, since a signal can arrive at any of them. */
-#include "../numbers.h"
+#include "../assembly.h"
 #include "dispatch.h"
-
-#define LABEL(name) .globl name; .hidden name; name:
 
 .macro set_mask new, old
     mov $NR_rt_sigprocmask, %eax

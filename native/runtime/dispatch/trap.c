@@ -1,22 +1,25 @@
-#include "../context.h"
 #include "dispatch.h"
 
-extern const char __ehdr_start[] __attribute__((visibility("hidden")));
 extern const char __etext[] __attribute__((visibility("hidden")));
 
-void catcher_start_thread(void) {
+void dispatch_start_thread(void) {
     enum { SET_SYSCALL_USER_DISPATCH = 59, ON = 1 };
     if (sys(prctl, SET_SYSCALL_USER_DISPATCH, ON, __ehdr_start, __etext - __ehdr_start, 0) < 0)
         die("this host refuses Syscall User Dispatch");
 }
 
-void catcher_start_process(void) {
+_Noreturn void catcher_run(uintptr_t entry, long *stack, const Elf64_auxv_t *facts, uint64_t mask) {
+    (void)facts;
     enum { HAS_RESTORER = 0x04000000 };
     /* Go's stacks are too small for a signal frame, which is why it has a signal stack. */
     struct action action = {(uintptr_t)trap_entry,
                             SA_SIGINFO | SA_ONSTACK | SA_RESTART | HAS_RESTORER, 0, ~0ul};
     sys(rt_sigaction, SIGSYS, &action, NULL, sizeof action.mask);
-    catcher_start_thread();
+    dispatch_start_thread();
+    this_thread()->sigsys_blocked = mask & SIGNAL_BIT(SIGSYS);
+    mask &= ~SIGNAL_BIT(SIGSYS);
+    sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
+    jump_to_guest(entry, stack);
 }
 
 /* Answers a call, and says where the guest goes on and with what in RAX. */
@@ -56,7 +59,7 @@ void dispatch_patched(long r8, long r9) {
     answer(&call, SAVED(RETURN), &SAVED(RIP), &SAVED(RAX));
 }
 
-long catcher_unwind(ucontext_t *context) {
+long dispatch_unwind(ucontext_t *context) {
     greg_t *r = context->uc_mcontext.gregs;
     char **rip = (char **)&r[REG_RIP];
     if (*rip >= handled_saved && *rip < handled_end) {

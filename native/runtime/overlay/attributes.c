@@ -7,7 +7,7 @@
 #include "../handlers.h"
 #include "place.h"
 
-enum { AT_FLAGS = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH };
+enum { KNOWN_FLAGS = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH };
 
 enum right { OWNER, OWNER_OR_WRITER, WRITER, ANYONE };
 
@@ -24,7 +24,7 @@ static long check_right(const struct stat *status, struct place *place, enum rig
 }
 
 static long change_place(struct place *place, int *fd, enum right right, struct request request) {
-    if (place->zone == ZONE_READ_ONLY || place->zone >= ZONE_CLOSED_FILE)
+    if (place->zone == ZONE_READ_ONLY || is_closed(place))
         return -EROFS;
     struct stat status = place_status(place);
     long result = check_right(&status, place, right);
@@ -61,7 +61,7 @@ static long change_descriptor(int fd, enum right right, struct request request) 
 }
 
 static long change(int folder, long address, int flags, enum right right, struct request request) {
-    if (flags & ~AT_FLAGS)
+    if (flags & ~KNOWN_FLAGS)
         return -EINVAL;
     if (address == BY_DESCRIPTOR)
         return is_usable(folder) ? change_descriptor(folder, right, request) : -EBADF;
@@ -152,7 +152,7 @@ long on_removexattr(int folder, long path, int flags, long name) {
 
 long on_getxattr(int folder, long address, int flags, const long *name, long out, size_t room) {
     struct place place;
-    if (flags & ~AT_FLAGS)
+    if (flags & ~KNOWN_FLAGS)
         return -EINVAL;
     if (address == BY_DESCRIPTOR && !is_usable(folder))
         return -EBADF;
@@ -161,6 +161,8 @@ long on_getxattr(int folder, long address, int flags, const long *name, long out
                       : place_find_guest(&place, folder, address, lookup_flags(flags));
     if (result < 0)
         return address == BY_DESCRIPTOR ? FORWARD : result;
+    if (!is_guests(out, room))
+        return -EFAULT;
     char path[PATH_MAX + 48];
     real_through_proc(path, place_real(&place));
     if (name)

@@ -4,7 +4,7 @@
 enum { NOBODY = 65534 };
 
 static struct identity *find(const struct stat *status) {
-    if (status->st_dev != shared->tree_device)
+    if (status->st_dev != terms->tree_device)
         return NULL;
     for (unsigned probe = 0; probe < IDENTITY_PROBES; probe++) {
         unsigned slot = (status->st_ino + probe) % IDENTITY_SLOTS;
@@ -25,7 +25,7 @@ void identity_restore(struct stat *status) {
             status->st_uid = identity->uid;
     }
     /* Nearly all such files are root's, and ssh, for one, trusts no other stranger. */
-    if (shared->settings & SETTING_ONE_USER && status->st_uid == NOBODY) {
+    if (terms->settings & SETTING_ONE_USER && status->st_uid == NOBODY) {
         status->st_uid = 0;
         status->st_gid = status->st_gid == NOBODY ? 0 : status->st_gid;
     }

@@ -48,7 +48,7 @@ static long read_layer(struct arena *arena, struct real real, bool is_upper) {
         arena->used -= room ? CHUNK - (size > 0 ? size : 0) : 0;
     }
     EACH_ENTRY(entry, arena, start, is_upper ? arena->used : start) {
-        struct stat status = {.st_dev = shared->tree_device, .st_ino = entry->d_ino, .st_nlink = 1};
+        struct stat status = {.st_dev = terms->tree_device, .st_ino = entry->d_ino, .st_nlink = 1};
         identity_restore(&status);
         bool may_be_link = entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN;
         entry->d_ino = may_be_link && is_whiteout(fd, entry->d_name) ? 0 : status.st_ino;
@@ -198,20 +198,21 @@ static long list_layers(int fd, ino_t inode, const char *path, long out, unsigne
 }
 
 static long list_descriptors(int fd, long out, unsigned room) {
+    _Alignas(8) char buffer[CHUNK];
     for (;;) {
-        long size = sys(getdents64, fd, out, room), shown = 0;
+        long size = sys(getdents64, fd, buffer, room < CHUNK ? room : CHUNK), shown = 0;
         for (long position = 0; position < size;) {
-            struct dirent64 *entry = (struct dirent64 *)(out + position);
+            struct dirent64 *entry = (struct dirent64 *)(buffer + position);
             const char *name = entry->d_name;
             unsigned short length = entry->d_reclen;
             if (*name == '.' || !is_own(take_number(&name, 10))) {
-                memmove((char *)out + shown, entry, length);
+                memmove(buffer + shown, entry, length);
                 shown += length;
             }
             position += length;
         }
         if (size <= 0 || shown)
-            return size <= 0 ? size : shown;
+            return size <= 0 ? size : guest_write(out, buffer, shown) ?: shown;
     }
 }
 

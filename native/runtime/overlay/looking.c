@@ -1,4 +1,6 @@
 /* Calls that only ask about a path. */
+#include <sys/statfs.h>
+
 #include "../handlers.h"
 #include "place.h"
 
@@ -65,6 +67,8 @@ long on_statx(int folder, long address, int flags, unsigned wanted, long out) {
     if (result < 0)
         return result;
     flags |= *real.path && !place.is_magic ? AT_SYMLINK_NOFOLLOW : 0;
+    if (!is_guests(out, sizeof(struct statx)))
+        return -EFAULT;
     if ((result = sys(statx, real.folder, real.path, flags, wanted, out)) < 0)
         return result;
     struct statx *given = (struct statx *)out;
@@ -90,6 +94,8 @@ long on_statfs(long address, long out) {
     long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
     if (result < 0)
         return result;
+    if (!is_guests(out, sizeof(struct statfs)))
+        return -EFAULT;
     if (place.on_host && S_ISDIR(place.host_status.st_mode))
         place.layer = HOST;
     return sys(statfs, real_through_proc(path, place_real(&place)), out);

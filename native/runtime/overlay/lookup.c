@@ -1,7 +1,6 @@
 /* Path lookup across the two layers: see path_resolution(7). */
 #include <linux/openat2.h>
 
-#include "../exec.h"
 #include "../handlers.h"
 #include "place.h"
 
@@ -52,7 +51,7 @@ static int count_dots(const char *name, size_t length) {
 static bool is_marked_deleted(struct place *place) {
     struct real upper = place_upper(place);
     return S_ISLNK(place->status.st_mode) &&
-           (size_t)place->status.st_size == strlen(shared->whiteout) &&
+           (size_t)place->status.st_size == strlen(terms->whiteout) &&
            is_whiteout(upper.folder, upper.path);
 }
 
@@ -138,6 +137,8 @@ static long examine(struct walk *walk) {
 
     long result = -ENOENT;
     if (!is_layered(place->zone)) {
+        if (place->zone == ZONE_SYSTEM && process_is_private(place->path))
+            return -EACCES;
         result = look(place_real(place), &place->status);
         place->layer = result == 0 ? HOST : NOWHERE;
         walk->host_end = place->length;
@@ -176,60 +177,17 @@ static long push(struct walk *walk, const char *text) {
     return 0;
 }
 
-/* For /proc/PID/NAME and /proc/PID/task/TID/NAME, returns NAME. */
-static const char *in_process(const char *path, long *pid) {
-    const char *start = after(path, "/proc/"), *rest = start;
-    if (!rest)
-        return NULL;
-    *pid = take_number(&rest, 10);
-    const char *task = after(rest, "/task/");
-    if (task) {
-        take_number(&task, 10);
-        rest = task;
-    }
-    return rest > start && *rest == '/' ? rest + 1 : NULL;
-}
-
-long place_read_link(struct place *place, char target[PATH_MAX]) {
-    long pid, length;
-    const char *name = in_process(place->path, &pid);
-    if (name && !strcmp(name, "exe") && pid == sys(getpid))
-        return put_text(target, this_thread()->process->executable) - target;
-    if (name && !strcmp(name, "exe") && (length = exec_program_of(pid, target)) > 0)
-        return length;
-    struct real real = place_real(place);
-    if ((length = sys(readlinkat, real.folder, real.path, target, PATH_MAX - 1)) < 0)
-        return length;
-    target[length] = 0;
-    return name && path_to_guest(target) ? (long)strlen(target) : length;
-}
-
-/* A descriptor's link leads to the open file itself, which may have no path, or not this one any
- * more. But a host file that is open only for reading must be changed through its path. */
-static bool stays_magic(struct place *place, const char *name, enum lookup flags) {
-    struct stat file;
-    if (!after(name, "fd/") && !after(name, "ns/"))
-        return false;
-    if (sys(stat, place->path, &file) < 0 || S_ISDIR(file.st_mode))
-        return false;
-    bool is_writable = place->status.st_mode & S_IWUSR;
-    if (flags & FOR_CHANGE && S_ISREG(file.st_mode) && file.st_nlink && !is_writable)
-        return false;
-    place->status = file;
-    return place->is_magic = true;
-}
-
 /* Returns GO_ON with the target in front of what is left. */
 static long follow(struct walk *walk, bool is_last) {
     struct place *place = walk->place;
     long pid;
-    const char *magic = in_process(place->path, &pid);
+    const char *magic = process_entry(place->path, &pid);
     if (++walk->links > MAX_LINKS || walk->flags & NO_SYMLINKS ||
         (magic && walk->flags & NO_MAGIC_LINKS))
         return -ELOOP;
     if (magic && walk->flags & (BENEATH | IN_ROOT))
         return -EXDEV;
-    if (magic && is_last && stays_magic(place, magic, walk->flags))
+    if (magic && is_last && process_link_stays(place, magic, walk->flags))
         return 0;
     char target[PATH_MAX];
     long result = place_read_link(place, target);
@@ -365,7 +323,7 @@ long place_find(struct place *place, int folder, const char *path, enum lookup f
     if (start[0]) {
         push(&walk, "/");
         push(&walk, start);
-    } else if (after(path, shared->workspace)) { /* as read in /proc/self/maps */
+    } else if (after(path, terms->workspace)) { /* as read in /proc/self/maps */
         path_to_guest(walk.rest);
     }
     reset(place);

@@ -4,10 +4,6 @@
 #include "../handlers.h"
 #include "place.h"
 
-static bool is_closed(const struct place *place) {
-    return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER;
-}
-
 /* The supervisor acts with its own rights, so the guest's are checked here first. */
 static long may_change_folder(const struct place *place) {
     char path[PATH_MAX];
@@ -65,6 +61,8 @@ long place_create(struct place *place, maker *make, void *details, bool gives_de
         return -EEXIST;
     if (place->zone == ZONE_READ_ONLY)
         return -EROFS;
+    if (place->zone == ZONE_SYSTEM)
+        return after(place->path, "/proc/") ? -ENOENT : -EACCES;
     if (place->deleted)
         return create_over_whiteout(place, make, details, gives_descriptor);
     long result = ensure_parent(place);
@@ -106,8 +104,8 @@ long on_symlink(long address, int folder, long path) {
     long length = guest_string(target, address, sizeof target);
     if (length <= 0)
         return length ?: -ENOENT;
-    return strcmp(target, shared->whiteout) ? create(folder, path, false, make_symlink, target)
-                                            : -EINVAL;
+    return strcmp(target, terms->whiteout) ? create(folder, path, false, make_symlink, target)
+                                           : -EINVAL;
 }
 
 static long make_link(struct real where, void *details) {
@@ -175,6 +173,8 @@ long on_unlink(int folder, long address, int flags) {
         return S_ISDIR(place.status.st_mode) ? -EISDIR : -ENOTDIR;
     if (is_closed(&place))
         return -EBUSY;
+    if (place.zone == ZONE_SYSTEM)
+        return -EACCES;
     if (is_private(&place)) {
         struct real real = place_real(&place);
         result = sys(unlinkat, real.folder, real.path, flags);
@@ -214,7 +214,7 @@ static long check_rename(const struct place *old, const struct place *new, unsig
         return -ENOTDIR;
     if (is_within(new, old) || is_within(old, new))
         return is_within(new, old) || exchanges ? -EINVAL : -ENOTEMPTY;
-    return is_closed(old) || is_closed(new) ? -EBUSY : 0;
+    return is_closed(old) || is_closed(new) ? -EBUSY : old->zone == ZONE_SYSTEM ? -EACCES : 0;
 }
 
 static long may_rename(struct place *old, struct place *new, bool exchanges) {

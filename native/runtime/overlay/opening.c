@@ -74,8 +74,13 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
         return -EISDIR;
     if (place->ends_in_slash && type != S_IFDIR)
         return flags & O_CREAT ? -EISDIR : -ENOTDIR;
-    if (place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER)
+    if (is_closed(place))
         return -EACCES;
+    /* That includes /proc/self/mem, through which the kernel would write past any protection. */
+    if (place->zone == ZONE_SYSTEM && writes && !place->is_magic && !after(place->path, "/dev/"))
+        return -EACCES;
+    if (terms->settings & SETTING_NO_LANDLOCK && type == S_IFCHR && after(place->path, "/dev/pt"))
+        return open_past_walls(place, flags);
     if (place->zone == ZONE_READ_ONLY && (writes || type == S_IFIFO) &&
         !(place->layer == UPPER && type == S_IFIFO))
         return -EROFS;
@@ -100,7 +105,7 @@ static long open_path(struct call *call, int folder, const char *path, int flags
         return -EINVAL;
     bool exclusive = flags & O_CREAT && flags & O_EXCL;
     lookup |= flags & O_NOFOLLOW || exclusive ? 0 : FOLLOW;
-    lookup |= flags & O_CREAT ? FOR_NAME : 0;
+    lookup |= FOR_OPEN | (flags & O_CREAT ? FOR_NAME : 0);
     lookup |= (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC ? FOR_CHANGE : 0;
     struct place place;
     long result;

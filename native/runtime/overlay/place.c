@@ -2,13 +2,13 @@
 #include "place.h"
 
 static const char *rule_path(const struct rule *rule) {
-    return (const char *)shared->rules + rule->path;
+    return (const char *)terms->rules + rule->path;
 }
 
 /* The rules are sorted with the longest first. */
 enum zone zone_of(const char *path, size_t length) {
-    const struct rule *end = shared->rules + shared->rule_count;
-    for (const struct rule *rule = shared->rules; rule < end; rule++) {
+    const struct rule *end = terms->rules + terms->rule_count;
+    for (const struct rule *rule = terms->rules; rule < end; rule++) {
         size_t size = rule->length;
         if (size > length || (size < length && path[size] != '/'))
             continue;
@@ -21,8 +21,8 @@ enum zone zone_of(const char *path, size_t length) {
 
 bool zone_varies_in(const char *folder, size_t length) {
     length = length == 1 ? 0 : length;
-    const struct rule *end = shared->rules + shared->rule_count;
-    for (const struct rule *rule = shared->rules; rule < end && rule->length > length; rule++)
+    const struct rule *end = terms->rules + terms->rule_count;
+    for (const struct rule *rule = terms->rules; rule < end && rule->length > length; rule++)
         if (rule_path(rule)[length] == '/' && !memcmp(folder, rule_path(rule), length))
             return true;
     return false;
@@ -53,7 +53,7 @@ char *real_through_proc(char *out, struct real real) {
 }
 
 bool path_to_guest(char *path) {
-    const char *inside = after(path, shared->workspace), *rest = NULL;
+    const char *inside = after(path, terms->workspace), *rest = NULL;
     if (inside)
         rest = after(inside, "/tree") ?: after(inside, "/work");
     if (!rest || (*rest && *rest != '/'))
@@ -118,12 +118,12 @@ long folder_path(int fd, char path[PATH_MAX], bool *in_workspace) {
 }
 
 bool is_whiteout(int folder, const char *path) {
-    char target[sizeof shared->whiteout];
+    char target[sizeof terms->whiteout];
     long length = sys(readlinkat, folder, path, target, sizeof target - 1);
     if (length < 0)
         return false;
     target[length] = 0;
-    return !strcmp(target, shared->whiteout);
+    return !strcmp(target, terms->whiteout);
 }
 
 size_t parent_length(const struct place *place) {

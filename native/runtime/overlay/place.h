@@ -1,7 +1,7 @@
 /* The copy-on-write view: where a guest's path really is.
  *
  * The *upper* layer is the workspace's tree, which mirrors host paths. A symlink with the target
- * `shared->whiteout` marks a deletion. A folder that both layers have shows the entries of both.
+ * `terms->whiteout` marks a deletion. A folder that both layers have shows the entries of both.
  *
  * The runtime keeps no state about paths, so any number of processes can work at once. A name
  * that the host does not have is made and removed right here, by the kernel's own atomic calls.
@@ -25,6 +25,7 @@ enum lookup {
     EMPTY_PATH = 1 << 9,  /* an empty path means the descriptor itself */
     FOR_NAME = 1 << 10,   /* the name is to be made or removed, and need not exist */
     FOR_CHANGE = 1 << 11, /* the file is to be changed */
+    FOR_OPEN = 1 << 12,
 };
 
 enum { PREFIX_LENGTH = 4 };
@@ -56,6 +57,14 @@ struct place {
 long place_find(struct place *place, int folder, const char *path, enum lookup flags);
 long place_find_guest(struct place *place, int folder, long address, enum lookup flags);
 enum lookup lookup_flags(int at_flags);
+
+/* processes.c */
+/* For /proc/PID/NAME and /proc/PID/task/TID/NAME, returns NAME. */
+const char *process_entry(const char *path, long *pid);
+/* Whether this is something of a host process's that Landlock would have kept closed. */
+bool process_is_private(const char *path);
+/* Whether the kernel is to follow this link by itself. If so, `place` becomes what it leads to. */
+bool process_link_stays(struct place *place, const char *name, enum lookup flags);
 /* Returns the length. Links in /proc read as the guest would see them. */
 long place_read_link(struct place *place, char target[PATH_MAX]);
 
@@ -65,6 +74,9 @@ enum zone zone_of(const char *path, size_t length);
 bool zone_varies_in(const char *folder, size_t length);
 static inline bool is_layered(enum zone zone) {
     return zone == ZONE_COW || zone == ZONE_READ_ONLY || zone == ZONE_MASKED;
+}
+static inline bool is_closed(const struct place *place) {
+    return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER;
 }
 struct real place_real(struct place *place);
 struct real place_upper(struct place *place);

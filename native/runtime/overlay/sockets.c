@@ -27,7 +27,7 @@ static struct name {
 static unsigned name_count;
 
 static bool is_brokered(void) {
-    return shared->settings & SETTING_BROKER_CONNECT;
+    return terms->settings & SETTING_BROKER_CONNECT;
 }
 
 static long read_address(struct address *address, long from, int length) {
@@ -52,14 +52,14 @@ static const char *path_of(const struct address *address) {
 
 /* The supervisor connects only to abstract names that start with this sandbox's own mark. */
 static long mark_abstract(struct address *address) {
-    size_t mark = strlen(shared->abstract);
+    size_t mark = strlen(terms->abstract);
     char *name = address->bytes + PATH_OFFSET + 1;
     while (address->length + mark > sizeof address->local && !address->bytes[address->length - 1])
         address->length--; /* Many programs pass the whole structure, padding and all. */
     if (address->length + mark > sizeof address->local)
         return -ENAMETOOLONG;
     memmove(name + mark, name, address->length - PATH_OFFSET - 1);
-    memcpy(name, shared->abstract, mark);
+    memcpy(name, terms->abstract, mark);
     address->length += mark;
     return 0;
 }
@@ -210,17 +210,42 @@ long on_sendmsg(struct call *call, int fd, long from, int flags) {
     return guest_read(&message, from, sizeof message) ?: send_to(call, fd, &message, flags);
 }
 
+/* A message to a path is sent by itself, and the caller comes again with the others. */
+long on_sendmmsg(struct call *call, int fd, long from, unsigned count, int flags) {
+    enum { MOST = 1024 };
+    struct mmsghdr *given = (struct mmsghdr *)from;
+    for (unsigned i = 0; i < count && i < MOST; i++) {
+        struct msghdr message;
+        struct address address;
+        if (guest_read(&message, (long)&given[i], sizeof message) < 0)
+            break;
+        if (!message.msg_name ||
+            read_address(&address, (long)message.msg_name, message.msg_namelen) < 0 ||
+            !is_path(&address))
+            continue;
+        if (i > 0)
+            return is_guests(from, i * sizeof *given)
+                       ? signals_wait(call, NR_sendmmsg, fd, from, i, flags, 0, 0)
+                       : -EFAULT;
+        long sent = send_to(call, fd, &message, flags);
+        return sent < 0 ? sent : guest_write((long)&given->msg_len, &sent, sizeof given->msg_len) ?: 1;
+    }
+    return FORWARD;
+}
+
 /* A connected pair behaves much the same with either type. */
 long on_socketpair(int family, int type, int protocol, long out) {
     if (!is_brokered() || family != AF_UNIX || (type & SOCKET_TYPE) != SOCK_DGRAM)
         return FORWARD;
+    if (!is_guests(out, 2 * sizeof(int)))
+        return -EFAULT;
     return sys(socketpair, family, (type & ~SOCKET_TYPE) | SOCK_SEQPACKET, protocol, out);
 }
 
 static void restore_name(struct address *address, int fd, bool is_own_name) {
     struct stat socket;
     char *name = address->bytes + PATH_OFFSET;
-    const char *rest = is_brokered() && !*name ? after(name + 1, shared->abstract) : NULL;
+    const char *rest = is_brokered() && !*name ? after(name + 1, terms->abstract) : NULL;
     if (rest) {
         address->length -= rest - (name + 1);
         memmove(name + 1, rest, address->length - PATH_OFFSET - 1);

@@ -2,14 +2,23 @@
 
 from __future__ import annotations
 
+from chimera.errors import UsageError
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Engine
 
 
-def candidates(asked: str) -> list[str]:
+def candidates(asked: str, *, handled: bool) -> list[str]:
     """The engines to try for a value of --engine, best first."""
-    return ["kernel", "dispatch"] if asked == "auto" else [asked]
+    if handled and asked == "kernel":
+        raise UsageError(
+            "the kernel engine does not catch system calls; use translate, dispatch or auto"
+        )
+    if asked != "auto":
+        return [asked]
+    # Under dispatch, a guest could make its calls behind a handler's back.
+    return ["translate"] if handled else ["kernel", "dispatch", "translate"]
 
 
 def load(name: str) -> type[Engine]:
@@ -17,6 +26,6 @@ def load(name: str) -> type[Engine]:
         from chimera.engines.kernel.engine import KernelEngine
 
         return KernelEngine
-    from chimera.engines.inprocess.engine import DispatchEngine
+    from chimera.engines.inprocess.engine import DispatchEngine, TranslateEngine
 
-    return DispatchEngine
+    return DispatchEngine if name == "dispatch" else TranslateEngine

@@ -1,6 +1,7 @@
 """System calls that the standard library lacks. Imports ctypes, so load it on use."""
 
 import ctypes
+import errno
 import os
 
 from chimera.linux import abi
@@ -11,6 +12,7 @@ RESOLVE_IN_ROOT = 0x10
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 _syscall.restype = ctypes.c_long
+_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = ctypes.c_long(abi.SYSCALLS["futex"]), 0, 1
 
 
 def _call(name: str, *args: int | bytes, path: bytes | None = None) -> int:
@@ -59,3 +61,14 @@ def inotify_add_watch(fd: int, path: bytes, events: int) -> None:
 
 def connect(fd: int, address: bytes) -> None:
     _call("connect", fd, address, len(address))
+
+
+def futex_wake(address: int) -> None:
+    _syscall(_FUTEX, ctypes.c_long(address), _FUTEX_WAKE, 1)
+
+
+def futex_wait(address: int, expected: int, seconds: float) -> bool:
+    """False if the time ran out."""
+    limit = abi.words(int(seconds), int(seconds % 1 * 1e9))
+    result = _syscall(_FUTEX, ctypes.c_long(address), _FUTEX_WAIT, ctypes.c_uint(expected), limit)
+    return result == 0 or ctypes.get_errno() != errno.ETIMEDOUT

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-ENGINES = ("auto", "kernel", "dispatch")
+ENGINES = ("auto", "kernel", "dispatch", "translate")
 MOST_VALUES = 10_000
 
 
@@ -44,7 +44,7 @@ OPTIONS = (
     Option("socket", "PATH", "let the guest connect to this host socket", many=True),
     Option("net", "host|none", "the host's network (default), or only a private loopback"),
     Option("timeout", "SECONDS", "end the command after this long; 90s, 10m and 2h work too"),
-    Option("engine", "|".join(ENGINES), "how the copy-on-write view is made (default auto)"),
+    Option("engine", "NAME", "how the view is made: auto (default), kernel, dispatch or translate"),
     Option("strict", "", "refuse to run unless the kernel enforces every promise"),
 )
 

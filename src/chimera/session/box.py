@@ -12,7 +12,7 @@ from chimera.plan import Step
 from chimera.supervisor import wire
 from chimera.supervisor.launcher import Launcher, StepError
 from chimera.supervisor.traps import PrivateSockets, Traps
-from chimera.walls import build, landlock, namespaces
+from chimera.walls import build, landlock, namespaces, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -34,9 +34,9 @@ _ASK_DOCTOR = "; `chimera doctor` says what this host lacks"
 
 
 class Box:
-    def __init__(self, loop: Loop, engine: str, streams: Streams) -> None:
+    def __init__(self, loop: Loop, candidates: list[str], streams: Streams) -> None:
         self._loop, self._streams = loop, streams
-        self._candidates = engines.candidates(engine)
+        self._candidates = candidates
         self._engine: Engine | None = None
         self._launched: tuple[Launcher, Request] | None = None
         self._descriptors: dict[str, int] = {}
@@ -129,6 +129,8 @@ class Box:
         """What a failed step shows this host to lack, if some engine can do without that."""
         assert self._launched
         step = error.step
+        if build.shows_no_seccomp(step, error.errno):
+            return seccomp.FILTERS
         if engine.can_lack(step) or build.can_lack(self._at, step, error.errno):
             return step.subject
         if self._launched[1].failure is error:
@@ -144,6 +146,8 @@ class Box:
         situation = self._at = self._at._replace(landlock=version)
         if namespaces.shares_processes(situation) and not engine.in_process:
             raise SetupError(f"this host refuses namespaces{_ASK_DOCTOR}")
+        if seccomp.FILTERS in situation.lacking and not engine.confines:
+            raise SetupError(f"this host refuses seccomp filters{_ASK_DOCTOR}")
         launcher.keeper.send(wire.REQUEST_RUN, hold, [workspace.fd])
         engine.check(situation)
         if workspace.manifest.spelling != engine.spelling:
@@ -180,19 +184,21 @@ class Box:
             keeper.wait(keeper.send(wire.REQUEST_RUN, view.refresh), alone=True)
 
         note = books.note if books else lambda *_: None
-        running = plan.Running(self._loop, self._descriptors, self._streams.outputs, refresh, note)
-        trap = self.engine.attach(running)
-        if not build.is_listening(situation):
-            return
-        traps = Traps(self._loop, self._descriptors["listener"], events)
-        traps.route(self.engine.trapped, trap)
-        if build.needs_private_sockets(situation, view):
-            sockets = PrivateSockets(keeper, traps.refuse)
-            traps.route(sockets.TRAPPED, sockets)
+        traps = Traps(self._loop, self._descriptors.get("listener"), events)
+        guard = None
         if namespaces.shares_processes(situation):
             from chimera.supervisor.processes import ProcessGuard
 
-            traps.route(ProcessGuard.TRAPPED, ProcessGuard(launcher.pid, traps.refuse))
+            guard = ProcessGuard(launcher.pid, traps.refuse)
+            traps.route(guard.TRAPPED, guard)
+        if build.needs_private_sockets(situation, view):
+            sockets = PrivateSockets(keeper, traps.refuse)
+            traps.route(sockets.TRAPPED, sockets)
+        running = plan.Running(
+            *(self._loop, self._descriptors, self._streams.outputs, refresh, note, traps.judge),
+            guard.owns if guard else lambda _: True,
+        )
+        traps.route(self.engine.trapped, self.engine.attach(running))
         self.refused = traps.refused
 
     def _watch(self, workspace: Stored, refresh: list[Step]) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from chimera import errors, paths
+from chimera import engines, errors, paths
 from chimera.errors import ChimeraError, SetupError, UsageError
 from chimera.events import EventLog
 from chimera.hiding import resolve
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from chimera.policy.options import Settings
     from chimera.supervisor.loop import Loop
+    from chimera.syscalls import SystemCalls
     from chimera.workspace.changes import Delta
     from chimera.workspace.progress import Progress
     from chimera.workspace.store import Stored
@@ -46,6 +47,7 @@ class Command(Record):
     timeout: float | None = None
     shown: tuple[bytes, ...] | None = None
     """What listings call it, if not `argv`."""
+    handler: SystemCalls | None = None
 
 
 class Outcome(Record):
@@ -102,6 +104,8 @@ class Session:
     def run(self, command: Command) -> Outcome:
         try:
             return self._run(command)
+        except errors.HandlerError as error:
+            raised = error.raised
         except OSError as error:
             if isinstance(error, ChimeraError):
                 raise
@@ -112,11 +116,13 @@ class Session:
         finally:
             if self._workspace:
                 self._workspace.close()
+        raise raised
 
     def _run(self, command: Command) -> Outcome:
         policy = grants.pin(self._settings.policy)
         streams = Streams(command.fds)
-        box = Box(self._loop, self._settings.engine, streams)
+        choices = engines.candidates(self._settings.engine, handled=command.handler is not None)
+        box = Box(self._loop, choices, streams)
         books = job = events = None
         status = _KILLED
         started = False
@@ -139,6 +145,7 @@ class Session:
             # The working directory may exist only in the workspace.
             near = next(filter(os.path.isdir, (command.cwd, *paths.ancestors(command.cwd))))
             situation = Situation(policy, this_host, table, hidden, near, home, 0, streams.terminal)
+            situation = situation._replace(handler=command.handler)
             workspace = self._begin(command, situation)
             books = None if self._settings.rm else Books(self._loop, workspace)
             events = EventLog(workspace.fd)
@@ -170,7 +177,7 @@ class Session:
                 "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out
             )
             timeout = timeout if running.timed_out else None
-            return Outcome(
+            outcome = Outcome(
                 status,
                 timeout,
                 job.interrupted,
@@ -192,6 +199,8 @@ class Session:
                 box.close()
                 if books:
                     books.close()
+        box.engine.verdict()
+        return outcome
 
     def _open_existing(self) -> None:
         settings = self._settings

@@ -49,6 +49,10 @@ class ProcessGuard:
         else:
             self._refuse(listener, call)
 
+    def owns(self, pid: int) -> bool:
+        self._caller = -1
+        return self._is_guest(pid) is not False
+
     def _judge(self, name: str, first: int, second: int, third: int) -> bool | None:
         """None if there is no such process. A guest's own group is always safe to name as 0."""
         if name == "setpgid":

@@ -20,15 +20,31 @@ if TYPE_CHECKING:
     from chimera.supervisor.launcher import Channel
     from chimera.supervisor.loop import Loop
 
+_NOBODY = -1
+
+
+class _Verdict(notify.Listener):
+    """Stands in for the listener, when a runtime asks in the kernel's place."""
+
+    def __init__(self) -> None:
+        self.result = -errno.EPERM
+
+    def proceed(self, call: Notification) -> None:
+        self.result = 0
+
+    def answer(self, call: Notification, result: int) -> None:
+        self.result = result or self.result
+
 
 class Traps:
-    def __init__(self, loop: Loop, fd: int, events: EventLog) -> None:
+    def __init__(self, loop: Loop, fd: int | None, events: EventLog) -> None:
         self._loop, self._events = loop, events
-        self._listener = notify.Listener(fd)
         self._handlers: dict[int, Trap] = {}
         self.refused: dict[str, int] = {}
         """How often each system call was refused."""
-        loop.watch(fd, self._ready)
+        if fd is not None:
+            self._listener = notify.Listener(fd)
+            loop.watch(fd, self._ready)
 
     def route(self, names: tuple[str, ...], handler: Trap) -> None:
         self._handlers.update({abi.SYSCALLS[n]: handler for n in names if n in abi.SYSCALLS})
@@ -39,11 +55,20 @@ class Traps:
         elif call := self._listener.receive():
             self._handlers.get(call.number, self.refuse)(self._listener, call)
 
+    def judge(self, number: int, args: tuple[int, ...]) -> int:
+        """Nothing says which thread asks, so it goes by a pid that no process has."""
+        verdict = _Verdict()
+        if number in abi.SYSCALLS.values():
+            call = notify.Notification(0, _NOBODY, number, args)
+            self._handlers.get(number, self.refuse)(verdict, call)
+        return verdict.result
+
     def refuse(self, listener: Listener, call: Notification) -> None:
         listener.answer(call, -errno.EPERM)
         name = next(name for name, number in abi.SYSCALLS.items() if number == call.number)
         self.refused[name] = self.refused.get(name, 0) + 1
-        self._events.write_provoked("denied", call=name, pid=call.thread)
+        pid = None if call.thread == _NOBODY else call.thread
+        self._events.write_provoked("denied", call=name, pid=pid)
 
 
 class PrivateSockets:

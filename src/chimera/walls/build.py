@@ -25,7 +25,7 @@ def needs_private_sockets(situation: Situation, view: View) -> bool:
 
 
 def is_listening(situation: Situation) -> bool:
-    return seccomp.LISTENER not in situation.lacking
+    return situation.lacking.isdisjoint((seccomp.LISTENER, seccomp.FILTERS))
 
 
 def seal(
@@ -35,30 +35,56 @@ def seal(
     files = [path for path in view.writable if not os.path.isdir(path)]
     folders = [path for path in view.writable if path not in files]
     sockets = list(situation.policy.socket)
-    return [
-        *namespaces.drop_privileges(situation),
-        *landlock.restrict(situation.landlock, folders, files, sockets, outputs, view.reach),
-        *seccomp.install(
+    filtering = []
+    if seccomp.FILTERS not in situation.lacking:
+        code = seccomp.assembled(
             trapped,
-            situation.host.kernel,
             listening=is_listening(situation),
             unix_sockets=needs_private_sockets(situation, view),
             around_runtime=situation if view.reach else None,
+        )
+        filtering = seccomp.install(code, situation.host.kernel, listening=is_listening(situation))
+    return [
+        # A core file would be written to the real working directory.
+        *namespaces.drop_privileges(
+            situation, no_cores=bool(view.reach) and not situation.landlock
         ),
+        *landlock.restrict(situation.landlock, folders, files, sockets, outputs, view.reach),
+        *filtering,
         Step("close_range", plan.FD_LOCK, plan.PASSED - 1, 0),
     ]
+
+
+def shows_no_seccomp(step: Step, number: int) -> bool:
+    """EINVAL for a listener may only mean a kernel that is too old for one."""
+    refusals = (errno.ENOSYS, errno.EPERM, errno.EACCES)
+    if step.subject == seccomp.LISTENER:
+        return number in refusals
+    return step.subject == seccomp.FILTERS and number in (*refusals, errno.EINVAL)
 
 
 def can_lack(situation: Situation, step: Step, number: int) -> bool:
     """Whether another attempt could do without this step, which failed."""
     if step.subject == namespaces.USER_NAMESPACE:
         return situation.host.may_mount
-    return step.subject == seccomp.LISTENER and number == errno.EBUSY
+    return step.subject == seccomp.LISTENER and number in (errno.EBUSY, errno.EINVAL)
+
+
+def _missing(situation: Situation, view: View) -> str:
+    """The walls that an in-process runtime has to stand in for."""
+    names = ["Landlock"] if view.reach and not situation.landlock else []
+    return " or ".join(names + ["seccomp"] * (seccomp.FILTERS in situation.lacking))
 
 
 def notes(situation: Situation, view: View) -> list[str]:
-    if is_listening(situation):
-        return []
+    found = []
+    if missing := _missing(situation, view):
+        found.append(
+            f"this host has no {missing}, so the translator stands in: that stops accidents, "
+            "but may not stop hostile code"
+        )
+    if is_listening(situation) or seccomp.FILTERS in situation.lacking:
+        return found
     lost = "refused calls are not logged"
     if not view.reach:
         lost = "renaming an existing directory fails with EXDEV, and " + lost
@@ -67,12 +93,14 @@ def notes(situation: Situation, view: View) -> list[str]:
         lost += f", and no guest can {acts} another"
     if needs_private_sockets(situation, view):
         lost += "; Unix sockets are refused unless you add --net none"
-    return [f"an outer sandbox holds the one seccomp listener, so {lost}"]
+    return [*found, f"an outer sandbox holds the one seccomp listener, so {lost}"]
 
 
 def gaps(situation: Situation, view: View) -> list[str]:
     """What the kernel does not enforce of the promises and the policy, on this host."""
     found = list(view.gaps)
+    if missing := _missing(situation, view):
+        found.append(f"this host has no {missing}")
     if namespaces.shares_processes(situation):
         found.append("without a pid namespace, guests could outlive a killed sandbox")
     if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:

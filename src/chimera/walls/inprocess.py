@@ -34,7 +34,15 @@ TUNING_CALLS = (
 )
 PRIORITY_CALLS = ("setpriority", "ioprio_set")
 SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
-PROCESS_CALLS = (*TUNING_CALLS, *PRIORITY_CALLS, *SIGNAL_CALLS, "setpgid", "fcntl")
+# Landlock keeps these to the sandbox at every ABI.
+_PRYING_CALLS = (
+    "process_vm_readv",
+    "process_vm_writev",
+    "get_robust_list",
+    "move_pages",
+    "migrate_pages",
+)
+PROCESS_CALLS = (*TUNING_CALLS, *PRIORITY_CALLS, *SIGNAL_CALLS, *_PRYING_CALLS, "setpgid", "fcntl")
 
 # Without an ipc namespace these reach the host's objects, by numbers that are easy to guess.
 _IPC_CALLS = (
@@ -89,6 +97,9 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
     if not namespaces.shares_processes(situation):
         return
     table.update({name: [Case(refuse, ((0, _ALL, None),))] for name in TUNING_CALLS})
+    if not situation.landlock:
+        table.update({name: [Case(refuse, ((0, _ALL, None),))] for name in _PRYING_CALLS})
+        table["kcmp"] = absent
     own = {"setpriority": 0, "ioprio_set": 1}  # how each spells "a process"
     for name in PRIORITY_CALLS:
         table[name] = [Case(bpf.ALLOW, ((0, _ALL, (own[name],)), (1, _ALL, (0,)))), Case(refuse)]

@@ -59,7 +59,7 @@ def restrict(
 
     With `reach`, reading is allowed only there and wherever writing is.
     """
-    if version < ABI_WRITES and not reach:
+    if version < (1 if reach else ABI_WRITES):
         return []
     rights = handled(version) | (EXECUTE | READ_FILE | READ_DIR if reach else 0)
     rights |= IOCTL_DEV if reach and version >= ABI_IOCTLS else 0

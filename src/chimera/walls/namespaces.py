@@ -84,17 +84,17 @@ def fresh_proc(situation: Situation) -> list[Step]:
     return [] if shares_processes(situation) else [mount]
 
 
-def _no_piped_cores() -> list[Step]:
+def _no_cores(*, at_all: bool) -> list[Step]:
     """A crash would run the host's handler, which writes outside. Only a limit of 1 stops that."""
     try:
         piped = linux_host.read(b"/proc/sys/kernel/core_pattern").startswith(b"|")
     except OSError:
-        return []
+        piped = False
     limit = Step("prlimit64", 0, _RLIMIT_CORE, abi.words(1, 1), 0, tolerate=errno.EPERM)
-    return [limit] if piped else []
+    return [limit] if piped or at_all else []
 
 
-def drop_privileges(situation: Situation) -> list[Step]:
+def drop_privileges(situation: Situation, *, no_cores: bool) -> list[Step]:
     """Init's steps, once the view stands."""
     host = situation.host
     in_own = situation.lacking.isdisjoint((ALL, USER_NAMESPACE))
@@ -114,7 +114,7 @@ def drop_privileges(situation: Situation) -> list[Step]:
     header = abi.words(_CAPABILITY_VERSION_3, 0, size=4)
     return [
         *steps,
-        *_no_piped_cores(),
+        *_no_cores(at_all=no_cores),
         Step("capset", header, abi.words(mask, mask, 0, 0, 0, 0, size=4)),
         Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1),
         # Changing credentials resets these two. The first keeps guests out of /proc/1.

@@ -63,6 +63,7 @@ _SET_MODE_FILTER = 1
 _NEW_LISTENER = 1 << 3
 _WAIT_KILLABLE_RECV = 1 << 5
 
+FILTERS = b"seccomp"
 LISTENER = b"the seccomp listener"
 
 _programs: dict[tuple[object, ...], bytes] = {}
@@ -103,14 +104,13 @@ def program(
     return bpf.assemble(arch, set(numbers.values()), by_number, bpf.ERRNO | errno.ENOSYS)
 
 
-def install(
+def assembled(
     trapped: tuple[str, ...],
-    kernel: tuple[int, int],
     *,
     listening: bool,
     unix_sockets: bool,
     around_runtime: plan.Situation | None = None,
-) -> list[Step]:
+) -> bytes:
     key: tuple[object, ...] = (trapped, listening, unix_sockets)
     if around_runtime:
         key += (around_runtime.landlock, around_runtime.policy.net, around_runtime.lacking)
@@ -122,9 +122,13 @@ def install(
 
             inprocess.add_rules(table, around_runtime, listening=listening)
         _programs[key] = program(table)
-    filters = (len(_programs[key]) // 8, _programs[key])
+    return _programs[key]
+
+
+def install(code: bytes, kernel: tuple[int, int], *, listening: bool) -> list[Step]:
+    filters = (len(code) // 8, code)
     if not listening:
-        return [Step("seccomp", _SET_MODE_FILTER, 0, filters)]
+        return [Step("seccomp", _SET_MODE_FILTER, 0, filters, subject=FILTERS)]
     flags = _NEW_LISTENER | (_WAIT_KILLABLE_RECV if kernel >= (5, 19) else 0)
     return [
         Step("seccomp", _SET_MODE_FILTER, flags, filters, into=plan.FD_A, subject=LISTENER),

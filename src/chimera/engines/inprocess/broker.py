@@ -14,13 +14,14 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.upper import Upper
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Running, Situation
     from chimera.workspace.store import Stored
 
 _MOST_ASKED = wire.QUESTION_SIZE + 4096 + 65536
-_CONTROL_SPACE = _socket.CMSG_SPACE(8)
+_CONTROL_SPACE = _socket.CMSG_SPACE(8) + _socket.CMSG_SPACE(12)
 _QUIETLY = _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL
 
 
@@ -53,10 +54,14 @@ class Broker:
         situation: Situation,
         zones: dict[bytes, int],
         shared: wire.Shared,
+        mailboxes: Mailboxes | None,
     ) -> None:
         self._channel, self._workspace, self._at = channel, workspace, situation
         self._zones, self._shared = zones, shared
+        self._mailboxes = mailboxes
         channel.setblocking(False)
+        if mailboxes:  # Each request then says which process sent it, by this side's pid.
+            channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
         self._running: Running | None = None
         self._handles = Handles(workspace, situation, zones)
         self._upper: Upper | None = None
@@ -66,12 +71,16 @@ class Broker:
         self._running = running
         self._handles.outputs = [os.fstat(fd) for fd in running.outputs]
         running.loop.watch(self._channel.fileno(), self._ready)
+        if self._mailboxes:
+            self._mailboxes.serve(running.loop)
 
     def close(self) -> None:
         if self._running:
             self._running.loop.unwatch(self._channel.fileno())
         self._channel.close()
         self._handles.close()
+        if self._mailboxes:
+            self._mailboxes.close()
         if self._upper:
             self._upper.close()
 
@@ -88,9 +97,11 @@ class Broker:
             if kind == _socket.SCM_RIGHTS
             for fd in unpack_from(f"{len(data) // 4}i", data)
         ]
+        senders = (data for _, kind, data in control if kind == _socket.SCM_CREDENTIALS)
         try:
             if fds and len(raw) >= wire.QUESTION_SIZE:
-                self._take(wire.question(raw, fds[1] if len(fds) > 1 else -1), fds.pop(0))
+                asked = wire.question(raw, fds[1] if len(fds) > 1 else -1)
+                self._take(asked, fds.pop(0), unpack_from("i", next(senders, bytes(4)))[0])
             elif not raw and not fds and self._running:  # A guest has shut the channel down.
                 self._running.loop.unwatch(self._channel.fileno())
         finally:
@@ -113,12 +124,22 @@ class Broker:
         finally:
             os.close(fd)
 
-    def _take(self, asked: wire.Question, way_back: int) -> None:
+    def _take(self, asked: wire.Question, way_back: int, sender: int) -> None:
+        assert self._running
         try:
             if asked.ask == wire.ASK_OPEN:
                 answer(way_back, 0, self._handles.open(asked.path, asked.numbers[0]))
             elif asked.ask == wire.ASK_CONNECT:
                 self._handles.connect(asked, lambda result: answer(way_back, result))
+            elif asked.ask == wire.ASK_JUDGE and len(asked.other) == 7 * 8:
+                number, *args = unpack_from("7Q", asked.other)
+                answer(way_back, self._running.judge(number, tuple(args)))
+            elif asked.ask == wire.ASK_IS_GUEST:
+                answer(way_back, 0 if self._running.is_guest(asked.numbers[0]) else -errno.EACCES)
+            elif asked.ask == wire.ASK_MAILBOX and self._mailboxes:
+                answer(way_back, self._mailboxes.open(sender, *asked.numbers[:3]))
+            elif asked.ask == wire.ASK_DESCRIPTOR and self._mailboxes:
+                answer(way_back, 0, self._mailboxes.take_gift(sender, asked.numbers[0]))
             else:
                 self._change(asked)
                 answer(way_back, 0)

@@ -1,4 +1,4 @@
-"""The `dispatch` engine as the rest of Chimera sees it."""
+"""The `dispatch` and `translate` engines as the rest of Chimera sees them."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from chimera.engines.inprocess.broker import Broker
 from chimera.errors import SetupError
 from chimera.linux import abi, folders
 from chimera.plan import Reach, Step, View
-from chimera.walls import inprocess, landlock, namespaces
+from chimera.walls import inprocess, landlock, namespaces, seccomp
 from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
 from chimera.workspace.tree import Tree
@@ -21,14 +21,16 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.plan import Running, Situation, Trap
 
 _PR_SET_SYSCALL_USER_DISPATCH = 59
 _DISPATCH = b"Syscall User Dispatch"
 
 
-class DispatchEngine:
-    name = "dispatch"
+class _InProcessEngine:
+    name: str
+    confines: bool
     spelling = PORTABLE
     in_process = True
     trapped: tuple[str, ...] = ("security",)
@@ -38,17 +40,18 @@ class DispatchEngine:
         self._own: list[int] = []
         self._scoping = 0
         self._broker: Broker | None = None
+        self._mailboxes: Mailboxes | None = None
 
     def check(self, situation: Situation) -> None:
         if abi.MACHINE != "x86_64":
-            raise SetupError("the dispatch engine runs on x86-64 alone")
-        if not situation.landlock:
+            raise SetupError(f"the {self.name} engine runs on x86-64 alone")
+        if not situation.landlock and not self.confines:
             raise SetupError(
-                "the dispatch engine needs Landlock to wall in writes, and this host has none"
+                f"the {self.name} engine needs Landlock to wall in writes, and this host has none"
             )
         if os.fstatvfs(self._workspace.fd).f_flag & os.ST_NOEXEC:
             raise SetupError(
-                "the state folder is mounted noexec, so the dispatch engine could not run "
+                f"the state folder is mounted noexec, so the {self.name} engine could not run "
                 "what a guest builds; set CHIMERA_HOME to another folder"
             )
         grants.check_not_system(situation.policy)
@@ -72,26 +75,17 @@ class DispatchEngine:
 
         with Tree(workspace) as tree:
             table = zones.of(situation, tree)
-        one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
-        settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
-        shared = wire.Shared(
-            settings | wire.SETTING_ONE_USER * one_user,
-            table,
-            device=os.fstat(workspace.fd).st_dev,
-            whiteout=workspace.manifest.whiteout,
-            abstract=workspace.id.encode() + b":",
-            workspace=workspace.path,
-        )
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        theirs.setblocking(True)
-        runtime = os.fsencode(native.program("chimera-runtime"))
-        self._broker = Broker(ours, workspace, situation, table, shared)
-        self._own = [shared.fd, os.open(b".", folders.ANCHOR, dir_fd=workspace.fd), theirs.detach()]
-        self._own.append(os.open(runtime, os.O_PATH))
+        runtime = os.fsencode(native.program(f"chimera-{self.name}"))
+        self._open_own(situation, table, runtime)
 
         if namespaces.shares_processes(situation):
             self._scoping = situation.landlock
-        steps = [Step("prctl", _PR_SET_SYSCALL_USER_DISPATCH, subject=_DISPATCH)]
+        steps = []
+        gaps = ["only the runtime keeps writes below --ro out of the workspace"] * bool(policy.ro)
+        if not self.confines:
+            steps.append(Step("prctl", _PR_SET_SYSCALL_USER_DISPATCH, subject=_DISPATCH))
+        if situation.handler is not None:
+            gaps.append("only the runtime brings system calls to their handler")
         own = [workspace.path + b"/" + name for name in (store.TREE, store.WORK)]
         devices = [path for path in zones.DEVICES if os.path.exists(path)]
         return View(
@@ -100,9 +94,47 @@ class DispatchEngine:
             refresh=[],
             notes=grants.loosely_hidden(situation),
             reach=Reach(zones.readable(situation, table), runtime),
-            gaps=("only the runtime keeps writes below --ro out of the workspace",)
-            * bool(policy.ro),
+            gaps=tuple(gaps),
         )
+
+    def _open_own(self, situation: Situation, table: dict[bytes, int], runtime: bytes) -> None:
+        """The runtime's own descriptors, in the order of native/runtime/thread.h."""
+        workspace, handler = self._workspace, situation.handler
+        one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
+        settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
+        settings |= wire.SETTING_ONE_USER * one_user | wire.SETTING_HANDLERS * (handler is not None)
+        settings |= wire.SETTING_NO_LANDLOCK * (not situation.landlock)
+        wanted: frozenset[int] | None = frozenset()
+        if handler is not None:
+            from chimera import syscalls
+
+            wanted = syscalls.wanted(handler)
+        filters = b""
+        if seccomp.FILTERS in situation.lacking:
+            filters = seccomp.assembled(
+                (), listening=True, unix_sockets=False, around_runtime=situation
+            )
+        terms = wire.terms(
+            settings,
+            table,
+            device=os.fstat(workspace.fd).st_dev,
+            whiteout=workspace.manifest.whiteout,
+            abstract=workspace.id.encode() + b":",
+            workspace=workspace.path,
+            wanted=wanted,
+            filters=filters,
+        )
+        shared = wire.Shared(with_mailboxes=handler is not None)
+        self._own = [terms, shared.fd, os.open(b".", folders.ANCHOR, dir_fd=workspace.fd)]
+        if handler is not None:
+            from chimera.engines.inprocess.mailboxes import Mailboxes
+
+            self._mailboxes = Mailboxes(handler, terms, shared.fd)
+        wire.seal(terms)
+        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        theirs.setblocking(True)
+        self._broker = Broker(ours, workspace, situation, table, shared, self._mailboxes)
+        self._own += [theirs.detach(), os.open(runtime, os.O_PATH)]
 
     def falls_short(self, situation: Situation) -> bool:
         return False
@@ -141,6 +173,20 @@ class DispatchEngine:
         while self._own:
             os.close(self._own.pop())
 
+    def verdict(self) -> None:
+        if self._mailboxes:
+            self._mailboxes.check()
+
     def finish(self) -> None:
         folders.remove_tree(self._workspace.fd, store.WORK)
         os.chmod(store.TREE, 0o700, dir_fd=self._workspace.fd)
+
+
+class DispatchEngine(_InProcessEngine):
+    name = "dispatch"
+    confines = False
+
+
+class TranslateEngine(_InProcessEngine):
+    name = "translate"
+    confines = True

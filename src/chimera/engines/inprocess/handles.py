@@ -49,6 +49,7 @@ class Handles:
         self._workspace, self._policy, self._zones = workspace, situation.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
         self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
+        self._callers_terminal = None if situation.landlock else situation.terminal
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
         self._connects = inprocess.brokers_connect(situation)
@@ -112,6 +113,8 @@ class Handles:
             return self._new_terminal(kept)
         if path == b"/dev/pts":
             return os.open(path, folders.LIST)
+        if path == self._callers_terminal:
+            return os.open(path, kept)
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
         reads = flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_TRUNC
@@ -182,7 +185,7 @@ class Handles:
 
     def _socket_file(self, path: bytes) -> int:
         zone = zone_at(path, self._zones)
-        if zone == wire.ZONE_DIRECT:
+        if zone in (wire.ZONE_DIRECT, wire.ZONE_SYSTEM):
             if path not in self._policy.socket and not paths.enclosing(path, self._policy.rw):
                 raise refuse(errno.ECONNREFUSED)
             side = folders.Folders(paths.ROOT)

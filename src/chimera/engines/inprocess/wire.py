@@ -10,22 +10,31 @@ from chimera.errors import SetupError
 from chimera.record import Record
 
 ZONE_COW, ZONE_READ_ONLY, ZONE_MASKED, ZONE_DIRECT, ZONE_PRIVATE = range(5)
-ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER = 5, 6
-SETTING_BROKER_CONNECT, SETTING_ONE_USER = 1, 2
-RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES = 1048576, 65536, 16
+ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM = 5, 6, 7
+SETTING_BROKER_CONNECT, SETTING_ONE_USER, SETTING_NO_LANDLOCK, SETTING_HANDLERS = 1, 2, 4, 8
+RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES, FILTER_ROOM = 1048576, 65536, 16, 1024
 ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_PLACE, ASK_LINK, ASK_OPEN, ASK_CHMOD = range(1, 8)
 ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT, ASK_START_FAILED = range(8, 14)
+ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR = range(14, 18)
+MAILBOX_OFFSET, MAILBOX_COUNT, LETTER_SIZE = 4194304, 4096, 131072
+TOPIC_CALL, TOPIC_RESULT, TOPIC_FINISH, TOPIC_PROCEED, TOPIC_PERFORM = range(1, 6)
+TOPIC_READ, TOPIC_STRING, TOPIC_WRITE, TOPIC_DESCRIPTOR, TOPIC_GOODBYE = range(6, 11)
 
-OWN_COUNT = 4
+OWN_COUNT = 5
 QUESTION_SIZE = 40
-_WORKSPACE_ROOM = 1024
-_HEADER = f"IIQ8x64s16s{_WORKSPACE_ROOM}s"
-USED_OFFSET = 1128
-RULES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
-IDENTITIES_OFFSET = RULES_OFFSET + RULE_SPACE
+BODY_OFFSET, DATA_OFFSET = 8, 136
+RESTART = -4098
+_WORKSPACE_ROOM, _WANTED_BITS = 1024, 512
+_HEADER = f"IIQ64s16s{_WORKSPACE_ROOM}s{_WANTED_BITS // 8}sQ"
+RULES_OFFSET = 1192
+FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
+TERMS_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM
+USED_OFFSET = 8
+IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
 SHARED_SIZE = IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE
 _NO_USER = 0xFFFFFFFF
+_SEAL_FUTURE_WRITE = 0x10
 
 
 class Question(Record):
@@ -48,37 +57,56 @@ def handover(own: range, cwd: bytes) -> bytes:
     return b"CHIMERA_RUNTIME=" + b"".join(b"%x," % number for number in numbers) + cwd
 
 
-class Shared:
-    """The memory that every guest maps. It is only ever written from here, never read."""
+def _memory(size: int, *, with_mailboxes: bool) -> int:
+    fd = os.memfd_create("chimera", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, MAILBOX_OFFSET + MAILBOX_COUNT * LETTER_SIZE if with_mailboxes else size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+    return fd
 
-    def __init__(
-        self,
-        settings: int,
-        zones: dict[bytes, int],
-        *,
-        device: int,
-        whiteout: bytes,
-        abstract: bytes,
-        workspace: bytes,
-    ) -> None:
-        rules, names = bytearray(), bytearray()
-        for path in sorted(zones, key=len, reverse=True):
-            spelled = path.rstrip(b"/")
-            rules += pack("IHH", 8 * len(zones) + len(names), len(spelled), zones[path])
-            names += spelled
-        if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_ROOM:
-            raise SetupError(
-                "the policy's paths, or the state folder's, are too long; shorten them"
-            )
-        self.fd = os.memfd_create("chimera", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, SHARED_SIZE)
-        fcntl.fcntl(
-            self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        )
-        os.pwrite(
-            self.fd, pack(_HEADER, settings, len(zones), device, whiteout, abstract, workspace), 0
-        )
-        os.pwrite(self.fd, rules + names, RULES_OFFSET)
+
+def terms(
+    settings: int,
+    zones: dict[bytes, int],
+    *,
+    device: int,
+    whiteout: bytes,
+    abstract: bytes,
+    workspace: bytes,
+    wanted: frozenset[int] | None,
+    filters: bytes,
+) -> int:
+    """A file with what the runtime is to go by. No guest may get it before `seal`."""
+    rules, names = bytearray(), bytearray()
+    for path in sorted(zones, key=len, reverse=True):
+        spelled = path.rstrip(b"/")
+        rules += pack("IHH", 8 * len(zones) + len(names), len(spelled), zones[path])
+        names += spelled
+    if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_ROOM:
+        raise SetupError("the policy's paths, or the state folder's, are too long; shorten them")
+    assert len(filters) <= 8 * FILTER_ROOM
+    bits = (1 << _WANTED_BITS) - 1 if wanted is None else sum(1 << number for number in wanted)
+    header = pack(
+        _HEADER,
+        *(settings, len(zones), device, whiteout, abstract, workspace),
+        *(bits.to_bytes(_WANTED_BITS // 8, "little"), len(filters) // 8),
+    )
+    fd = _memory(TERMS_SIZE, with_mailboxes=bool(settings & SETTING_HANDLERS))
+    os.pwrite(fd, header + rules + names, 0)
+    os.pwrite(fd, filters, FILTER_OFFSET)
+    return fd
+
+
+def seal(fd: int) -> None:
+    """From now on, only a mapping that exists already can write to it."""
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL)
+
+
+class Shared:
+    """The memory that every guest can write to. This part is only written from here, never read."""
+
+    def __init__(self, *, with_mailboxes: bool) -> None:
+        self.fd = _memory(SHARED_SIZE, with_mailboxes=with_mailboxes)
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
         self._slots: dict[int, int] = {}
         self._used = bytearray(IDENTITY_SLOTS // 8)
 

@@ -49,7 +49,7 @@ def check(situation: Situation) -> None:
 
 def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
     policy = situation.policy
-    zones = {b"/proc": wire.ZONE_DIRECT, b"/sys": wire.ZONE_DIRECT, b"/dev": wire.ZONE_PRIVATE}
+    zones = {b"/proc": wire.ZONE_SYSTEM, b"/sys": wire.ZONE_SYSTEM, b"/dev": wire.ZONE_PRIVATE}
     # Through a second /proc the supervisor would open its own files, and a second /dev has disks.
     for point, mount in situation.mounts.items():
         if mount.kind in mounts.NOT_FILES and not paths.enclosing(point, SYSTEM):
@@ -58,9 +58,9 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
                     wire.ZONE_CLOSED_FOLDER if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
                 )
     zones.update(dict.fromkeys(policy.ro, wire.ZONE_READ_ONLY))
-    zones.update(
-        dict.fromkeys((*DEVICES, *_TERMINALS, *policy.rw, *policy.socket), wire.ZONE_DIRECT)
-    )
+    zones.update(dict.fromkeys((*DEVICES, *_TERMINALS, *policy.socket), wire.ZONE_SYSTEM))
+    for path in (*policy.rw, *(p for p in policy.socket if paths.enclosing(p, policy.rw))):
+        zones[path] = wire.ZONE_DIRECT
     for path, kind in situation.hidden.kinds.items():
         if paths.enclosing(path, (*policy.rw, b"/dev")):
             continue

@@ -32,6 +32,7 @@ class KernelEngine:
     name = "kernel"
     spelling = OVERLAY
     in_process = False
+    confines = False
     trapped: tuple[str, ...] = (*renames.TRAPPED, *links.TRAPPED)
 
     def __init__(self, workspace: store.Stored) -> None:
@@ -139,6 +140,9 @@ class KernelEngine:
         return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
 
     def close(self) -> None:
+        pass
+
+    def verdict(self) -> None:
         pass
 
     def finish(self) -> None:

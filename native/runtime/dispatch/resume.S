@@ -1,25 +1,19 @@
-/* Entering and leaving guest code, whatever catches its calls. */
-#include "numbers.h"
-#include "thread.h"
-
-#define RESTART (-4098)
-#define FUNCTION(name) .globl name; .hidden name; name:
+/* The ways from the runtime into guest code, and the one call that lets signals through. */
+#include "../assembly.h"
 
     .text
 
-/* The kernel's initial stack is the guest's too, once `runtime_start` has edited it. */
-    .globl _start
-_start:
-    mov %rsp, %rdi
-    call runtime_start
-    mov %rax, %r11
+/* jump_to_guest(entry, stack) */
+LABEL(jump_to_guest)
+    mov %rdi, %r11
+    mov %rsi, %rsp
     xor %eax, %eax
     xor %edx, %edx /* no function to register with atexit */
     xor %ebp, %ebp
     jmp *%r11
 
 /* The kernel has built the guest's signal frame, on the guest's stack, and blocked everything. */
-FUNCTION(signal_entry)
+LABEL(signal_entry)
     push %rdi
     push %rsi
     push %rdx
@@ -34,14 +28,14 @@ FUNCTION(signal_entry)
     jmp *%r11
 1:  mov %rdx, %rdi
 /* context_resume(context) */
-FUNCTION(context_resume)
+LABEL(context_resume)
     mov %rdi, %rsp
     mov $NR_rt_sigreturn, %eax
     syscall
 
 /* interruptible_call(number, args). A signal between the check and the call is not lost, since
  * its handler sees where it came and moves on to `interruptible_restart`. */
-FUNCTION(interruptible_call)
+LABEL(interruptible_call)
     mov %rdi, %rax
     mov 40(%rsi), %r9
     mov 32(%rsi), %r8
@@ -49,19 +43,18 @@ FUNCTION(interruptible_call)
     mov 16(%rsi), %rdx
     mov (%rsi), %rdi
     mov 8(%rsi), %rsi
-FUNCTION(interruptible_check)
+LABEL(interruptible_check)
     cmpq $0, %gs:THREAD_INTERRUPTED
     jne interruptible_restart
-FUNCTION(interruptible_syscall)
+LABEL(interruptible_syscall)
     syscall
     ret
-FUNCTION(interruptible_restart)
+LABEL(interruptible_restart)
     mov $RESTART, %rax
     ret
 
-/* clone_onto(flags, stack, parent_tid, child_tid, tls). The child calls `thread_begin` with the
- * two words that lie at its stack pointer. */
-FUNCTION(clone_onto)
+/* clone_onto(flags, stack, parent_tid, child_tid, tls) */
+LABEL(clone_onto)
     mov %rcx, %r10
     mov $NR_clone, %eax
     syscall
@@ -73,7 +66,7 @@ FUNCTION(clone_onto)
     call thread_begin
 
 /* unmap_and_exit(start, size, status): needs no stack. */
-FUNCTION(unmap_and_exit)
+LABEL(unmap_and_exit)
     mov $NR_munmap, %eax
     syscall
     mov %rdx, %rdi

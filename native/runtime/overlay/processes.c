@@ -1,0 +1,64 @@
+/* The folders of processes in /proc, whose links lead past the view. */
+#include "../exec.h"
+#include "place.h"
+
+const char *process_entry(const char *path, long *pid) {
+    const char *start = after(path, "/proc/"), *rest = start;
+    if (!rest)
+        return NULL;
+    *pid = take_number(&rest, 10);
+    const char *task = after(rest, "/task/");
+    if (task) {
+        take_number(&task, 10);
+        rest = task;
+    }
+    return rest > start && *rest == '/' ? rest + 1 : NULL;
+}
+
+long place_read_link(struct place *place, char target[PATH_MAX]) {
+    long pid, length;
+    const char *name = process_entry(place->path, &pid);
+    if (name && !strcmp(name, "exe") && pid == sys(getpid))
+        return put_text(target, this_thread()->process->executable) - target;
+    if (name && !strcmp(name, "exe") && (length = exec_program_of(pid, target)) > 0)
+        return length;
+    struct real real = place_real(place);
+    if ((length = sys(readlinkat, real.folder, real.path, target, PATH_MAX - 1)) < 0)
+        return length;
+    target[length] = 0;
+    return name && path_to_guest(target) ? (long)strlen(target) : length;
+}
+
+/* A descriptor's link leads to the open file itself, which may have no path, or not this one any
+ * more. But a host file that is open only for reading must be changed through its path. */
+bool process_link_stays(struct place *place, const char *name, enum lookup flags) {
+    struct stat file;
+    if (!after(name, "fd/") && !after(name, "ns/"))
+        return false;
+    if (sys(stat, place->path, &file) < 0 || S_ISDIR(file.st_mode))
+        return false;
+    bool is_writable = place->status.st_mode & S_IWUSR;
+    if (flags & FOR_CHANGE && S_ISREG(file.st_mode) && file.st_nlink && !is_writable)
+        return false;
+    /* A bare path's descriptor was never checked for opening. */
+    char first = 0;
+    if (!(place->status.st_mode & (S_IRUSR | S_IWUSR)) && !S_ISREG(file.st_mode) &&
+        !S_ISLNK(file.st_mode) && flags & FOR_OPEN && sys(readlink, place->path, &first, 1) == 1 &&
+        first == '/')
+        return false;
+    place->status = file;
+    return place->is_magic = true;
+}
+
+bool process_is_private(const char *path) {
+    static const char *const PUBLIC[] = {"stat", "statm",  "status", "cmdline", "comm",
+                                         "task", "cgroup", "limits", "wchan"};
+    long pid;
+    const char *name = terms->settings & SETTING_NO_LANDLOCK ? process_entry(path, &pid) : NULL;
+    if (!name || after(name, "task/") || pid == sys(getpid))
+        return false;
+    for (size_t i = 0; i < COUNT(PUBLIC); i++)
+        if (!strcmp(name, PUBLIC[i]))
+            return false;
+    return broker_ask((struct request){ASK_IS_GUEST, .numbers = {pid}}) < 0;
+}

@@ -1,0 +1,232 @@
+#include "cache.h"
+
+#include <sys/resource.h>
+
+#include "emit.h"
+
+_Static_assert(sizeof(struct exit) == 32 && sizeof(struct mark) == 12, "");
+
+enum {
+    FULL_SIZE = 64 << 20, /* of the code. The records take one and a half times as much again */
+    SMALLEST_SIZE = 1 << 20,
+    WIDE_TABLE = 1 << 16,
+    NARROW_TABLE = 1 << 13,
+    MOST_IN_NARROW = 2000,
+    FIRST_SLOTS = 1 << 12,
+    MISSES = 2, /* The first exits are those at the end of each table's chains. */
+};
+
+struct cache cache;
+
+static size_t code_size;
+static uint32_t first_mark, first_exit; /* of this epoch */
+static uint32_t *slots;                 /* each is the number of a mark, plus one */
+static uint32_t slot_count, entry_count, published_count;
+
+static size_t most_marks(void) {
+    return code_size * 3 / 4 / sizeof(struct mark);
+}
+
+static size_t most_exits(void) {
+    return code_size / 2 / sizeof(struct exit);
+}
+
+static size_t most_literals(void) {
+    return code_size / 8 / sizeof(uint64_t);
+}
+
+static size_t most_slots(void) {
+    return code_size / 8 / sizeof *slots;
+}
+
+static void fill(uint64_t *table, size_t count, const void *value) {
+    __asm__ volatile("rep stosq" : "+D"(table), "+c"(count) : "a"(value) : "memory");
+}
+
+static void clear_tables(void) {
+    size_t count = cache.is_wide ? WIDE_TABLE : NARROW_TABLE;
+    fill(cache.jump_table, count, &cache.exits[0]);
+    fill(cache.return_table, count, &cache.exits[1]);
+    published_count = 0;
+}
+
+/* It counts against a limit on the address space, of which the guest should have nearly all. */
+static size_t choose_size(void) {
+    struct rlimit limit = {RLIM_INFINITY};
+    sys(prlimit64, 0, RLIMIT_AS, NULL, &limit);
+    size_t size = FULL_SIZE;
+    while (size > SMALLEST_SIZE && size > limit.rlim_cur / 64)
+        size /= 2;
+    return size;
+}
+
+void cache_start(void) {
+    code_size = choose_size();
+    size_t size = code_size * 5 / 2, tables = 2 * WIDE_TABLE * sizeof(uint64_t);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    long start = sys(mmap, 0, size, PROT_NONE, flags, -1, 0);
+    long low = sys(mmap, 0, tables, PROT_NONE, flags | MAP_32BIT, -1, 0);
+    if (failed(start) || failed(low) || !is_near(start, (uintptr_t)exit_begin))
+        die("there is no room for translated code; is `ulimit -v` too low?");
+    guard_forever((void *)start, size, PROT_READ | PROT_WRITE | PROT_EXEC);
+    guard_forever((void *)low, tables, PROT_READ | PROT_WRITE);
+    cache.code = cache.code_end = (uint8_t *)start;
+    cache.exits = (struct exit *)(cache.code + code_size);
+    cache.literals = (uint64_t *)(cache.exits + most_exits());
+    slots = (uint32_t *)(cache.literals + most_literals());
+    cache.marks = (struct mark *)(slots + most_slots());
+    slot_count = FIRST_SLOTS;
+    cache.jump_table = (uint64_t *)low;
+    cache.return_table = cache.jump_table + WIDE_TABLE;
+    cache_add_exit(EXIT_MISS, 0, LOOKING_UP)->way = BY_JUMP_TABLE;
+    cache_add_exit(EXIT_MISS, 0, LOOKING_UP | RSP_SPILLED)->way = BY_RETURN_TABLE;
+    cache.ready_exits = first_exit = MISSES;
+    clear_tables();
+}
+
+void cache_link(uint32_t site, const void *target) {
+    uint8_t *at = cache.code + site;
+    uint32_t distance = (const uint8_t *)target - (at + 4);
+    __asm__ volatile("mov %1, %0" : "=m"(*(uint32_t *)at) : "r"(distance) : "memory");
+}
+
+/* With no link left, each thread comes out at its next branch. */
+void cache_forget(void) {
+    __atomic_add_fetch(&cache.epoch, 1, __ATOMIC_SEQ_CST);
+    for (; first_exit < cache.exit_count; first_exit++)
+        if (cache.exits[first_exit].kind == EXIT_BRANCH)
+            cache_link(cache.exits[first_exit].site, &cache.exits[first_exit]);
+    clear_tables();
+    memset(slots, 0, slot_count * sizeof *slots);
+    first_mark = cache.mark_count;
+    entry_count = 0;
+}
+
+void cache_widen(void) {
+    if (cache.is_wide)
+        return;
+    cache.is_wide = true;
+    if (cache.code)
+        cache_forget();
+}
+
+void cache_make_room(void) {
+    if (published_count > MOST_IN_NARROW)
+        cache_widen();
+    if ((size_t)(cache.code_end - cache.code) + 2 * BLOCK_CODE < code_size &&
+        cache.mark_count + 2 * BLOCK_RECORDS < most_marks() &&
+        cache.exit_count + 2 * BLOCK_RECORDS < most_exits() &&
+        cache.literal_count + 2 * BLOCK_RECORDS < most_literals() &&
+        entry_count + 2 * BLOCK_RECORDS < most_slots() / 2)
+        return;
+    cache_forget();
+    for (struct thread *each = cache.threads; each; each = each->catcher.next)
+        while (__atomic_load_n(&each->catcher.in_cache, __ATOMIC_SEQ_CST))
+            sys(sched_yield);
+    cache.code_end = cache.code;
+    cache.mark_count = first_mark = cache.literal_count = 0;
+    cache.exit_count = cache.ready_exits = first_exit = MISSES;
+}
+
+static uint32_t *slot_for(uintptr_t pc, enum way way) {
+    for (uint32_t index = (4 * pc + way) * 0x9e3779b97f4a7c15 >> 40;; index++) {
+        uint32_t *slot = &slots[index & (slot_count - 1)];
+        if (!*slot || (cache.marks[*slot - 1].pc == pc && cache.marks[*slot - 1].way == way))
+            return slot;
+    }
+}
+
+struct mark *cache_find(uintptr_t pc, enum way way) {
+    uint32_t found = *slot_for(pc, way);
+    return found ? &cache.marks[found - 1] : NULL;
+}
+
+static void grow_slots(void) {
+    slot_count = 4 * slot_count < most_slots() ? 4 * slot_count : most_slots();
+    memset(slots, 0, slot_count * sizeof *slots);
+    for (uint32_t i = first_mark; i < cache.mark_count; i++)
+        if (cache.marks[i].is_entry)
+            *slot_for(cache.marks[i].pc, cache.marks[i].way) = i + 1;
+}
+
+/* The first of two stays. */
+void cache_add_entry(struct mark *mark) {
+    uint32_t *slot = slot_for(mark->pc, mark->way);
+    if (*slot)
+        return;
+    *slot = mark - cache.marks + 1;
+    mark->is_entry = true;
+    if (++entry_count > slot_count / 4 * 3)
+        grow_slots();
+}
+
+struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state) {
+    struct exit *exit = &cache.exits[cache.exit_count];
+    *exit = (struct exit){.kind = kind, .state = state, .pc = pc};
+    emit_jump(emit_spill_number(exit->code, SPILL_EXIT, cache.exit_count), exit_begin);
+    cache.exit_count++;
+    return exit;
+}
+
+bool cache_is_current(uint32_t exit) {
+    return exit >= first_exit;
+}
+
+void cache_publish(struct mark *landing) {
+    if (landing->is_published)
+        return;
+    landing->is_published = true;
+    published_count += !cache.is_wide;
+    uint64_t *table = landing->way == BY_JUMP_TABLE ? cache.jump_table : cache.return_table;
+    uint64_t *head = &table[landing->pc % (cache.is_wide ? WIDE_TABLE : NARROW_TABLE)];
+    unsigned chain = has_short_landing(landing->pc) ? SHORT_LANDING_CHAIN : LANDING_CHAIN;
+    cache_link(landing->host + chain, (void *)*head);
+    __atomic_store_n(head, (uintptr_t)cache_host(landing), __ATOMIC_RELEASE);
+}
+
+struct exit cache_exit(uint32_t number) {
+    if (number >= __atomic_load_n(&cache.ready_exits, __ATOMIC_ACQUIRE))
+        signals_die(SIGSEGV);
+    return cache.exits[number];
+}
+
+void cache_unwind(greg_t *registers, uintptr_t pc, enum state state) {
+    enum { IN_AH = 0xd5, OVERFLOW = 0x800 };
+    static const uint8_t SCRATCH[] = {0, REG_RBP, REG_RSI, REG_RDI};
+    registers[REG_RIP] = state & PC_IN_RDX ? registers[REG_RDX] : (greg_t)pc;
+    if (state & FLAGS_IN_AX)
+        registers[REG_EFL] = (registers[REG_EFL] & ~(IN_AH | OVERFLOW)) |
+                             (registers[REG_RAX] >> 8 & IN_AH) |
+                             (registers[REG_RAX] & 0xff ? OVERFLOW : 0);
+    if (state & RAX_SPILLED)
+        registers[REG_RAX] = SPILLED(RAX);
+    if (state & RCX_SPILLED)
+        registers[REG_RCX] = SPILLED(RCX);
+    if (state & RDX_SPILLED)
+        registers[REG_RDX] = SPILLED(RDX);
+    if (state & RSP_SPILLED)
+        registers[REG_RSP] = SPILLED(RSP);
+    if (state & CALL_PUSHED)
+        registers[REG_RSP] += 8;
+    if (state & RDI_SPILLED)
+        registers[SCRATCH[(state & RDI_SPILLED) / RBP_SPILLED]] = SPILLED(SCRATCH);
+}
+
+bool cache_unwind_anywhere(greg_t *registers) {
+    size_t host = registers[REG_RIP] - (uintptr_t)cache.code;
+    if (host - code_size < most_exits() * sizeof(struct exit)) {
+        struct exit exit = cache_exit((host - code_size) / sizeof exit);
+        cache_unwind(registers, exit.pc, exit.state);
+        return true;
+    }
+    uint32_t low = 0, high = __atomic_load_n(&cache.mark_count, __ATOMIC_ACQUIRE);
+    if (host >= code_size || !high)
+        return false;
+    while (high - low > 1) {
+        uint32_t middle = low + (high - low) / 2;
+        *(cache.marks[middle].host <= host ? &low : &high) = middle;
+    }
+    struct mark mark = cache.marks[low];
+    cache_unwind(registers, mark.pc + (mark.state & ADVANCES ? host - mark.host : 0), mark.state);
+    return true;
+}

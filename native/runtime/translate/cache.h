@@ -1,0 +1,115 @@
+/* The code cache, and the records that lead into and out of it.
+ *
+ * Everything is appended and stays, so a thread can run old code while another forgets it.
+ * Forgetting starts a new *epoch*: no branch leads from one epoch's code into another's. Only a
+ * full cache is used anew, once every thread has left it.
+ *
+ * Call these with `cache.lock` held, unless one says otherwise. */
+#pragma once
+
+#include "translate.h"
+
+/* Where the guest's registers are at some place in the cache, if not where they belong. */
+enum state {
+    ADVANCES = 1 << 0, /* the code from here on is the guest's, byte for byte as long */
+    PC_IN_RDX = 1 << 1,
+    RAX_SPILLED = 1 << 2,
+    RCX_SPILLED = 1 << 3,
+    RDX_SPILLED = 1 << 4,
+    RSP_SPILLED = 1 << 5,
+    FLAGS_IN_AX = 1 << 6,
+    CALL_PUSHED = 1 << 7, /* the cache's own return address lies on the guest's stack */
+    RBP_SPILLED = 1 << 8, /* these three share SPILL_SCRATCH */
+    RSI_SPILLED = 2 << 8,
+    RDI_SPILLED = 3 << 8,
+    LOOKING_UP = PC_IN_RDX | RCX_SPILLED | RDX_SPILLED,
+};
+
+/* How code is reached. Each way has its own prologue. */
+enum way {
+    BY_BRANCH,
+    BY_CALL,
+    BY_JUMP_TABLE,   /* an indirect jump */
+    BY_RETURN_TABLE, /* a return or an indirect call */
+};
+
+/* Holds from `host` up to the next mark. Some are also entries, which `cache_find` knows. */
+struct __attribute__((packed)) mark {
+    uint32_t host; /* counted from `cache.code` */
+    uint64_t pc : 48, state : 10, way : 2;
+    uint64_t is_entry : 1;
+    uint64_t is_published : 1; /* in its table */
+    uint64_t is_checked : 1;   /* starts with room for a jump to a newer translation */
+};
+
+enum exit_kind {
+    EXIT_BRANCH, /* `site` can be pointed at the translation of `pc` */
+    EXIT_MISS,
+    EXIT_SYSCALL, /* the code goes on after `site` */
+    EXIT_RESUME,  /* only to have the keys set again */
+    EXIT_STALE,
+    EXIT_FOREIGN_CALL,
+};
+
+struct __attribute__((packed)) exit {
+    uint8_t code[17];
+    uint8_t kind : 4, way : 4;
+    uint16_t state;
+    uint32_t site; /* of the displacement that leads here, counted from `cache.code` */
+    uint64_t pc;
+};
+
+/* No block has more. */
+enum { BLOCK_BYTES = 256, BLOCK_CODE = 128 * BLOCK_BYTES, BLOCK_RECORDS = 4 * BLOCK_BYTES };
+
+/* A landing is the prologue of an entry in a table: it compares the target, and goes on to the next
+ * in its chain through the displacement that lies this far into it. */
+enum { LANDING_CHAIN = 17, SHORT_LANDING_CHAIN = 10 };
+
+static inline bool has_short_landing(uintptr_t pc) {
+    return pc < 1ul << 31;
+}
+
+extern struct cache {
+    int lock;
+    uint32_t epoch;
+    uint8_t *code, *code_end;
+    struct mark *marks;
+    struct exit *exits;
+    uint64_t *literals;
+    uint32_t mark_count, exit_count, literal_count;
+    uint32_t ready_exits; /* those of whole blocks */
+    /* In the lowest 2 GiB, where an instruction can name them without a register. */
+    uint64_t *jump_table, *return_table;
+    bool is_wide; /* The tables go by the target's low 16 bits, and not by 13. */
+    struct thread *threads;
+} cache;
+
+void cache_start(void);
+/* Call before each block, and before anything that is to last until that is made. */
+void cache_make_room(void);
+void cache_forget(void);
+void cache_widen(void);
+
+static inline uint8_t *cache_host(const struct mark *mark) {
+    return cache.code + mark->host;
+}
+
+struct mark *cache_find(uintptr_t pc, enum way way);
+void cache_add_entry(struct mark *mark);
+struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state);
+/* Points the displacement at `site`, which no 32-byte boundary divides, at `target`. */
+void cache_link(uint32_t site, const void *target);
+bool cache_is_current(uint32_t exit);
+void cache_publish(struct mark *landing);
+
+/* These need no lock, from a thread that is `in_cache`. The number may be any. */
+struct exit cache_exit(uint32_t number);
+void cache_unwind(greg_t *registers, uintptr_t pc, enum state state);
+/* Makes the registers the guest's own. False if their RIP is not in the cache. */
+bool cache_unwind_anywhere(greg_t *registers);
+
+/* block.c. Returns the entry, or NULL if the guest cannot execute `pc`. */
+struct mark *block_translate(uintptr_t pc, enum way way);
+/* The code at an entry that `is_checked` has changed. Returns false as `block_translate` does. */
+bool block_renew(struct mark *entry);

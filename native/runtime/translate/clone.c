@@ -1,0 +1,92 @@
+/* Threads, fork and vfork. A child starts with a copy of its parent's saved registers. */
+#include <asm/prctl.h>
+#include <sched.h>
+
+#include "../handlers.h"
+#include "cache.h"
+
+static void enlist(struct thread *thread) {
+    lock(&cache.lock);
+    thread->catcher.next = cache.threads;
+    cache.threads = thread;
+    unlock(&cache.lock);
+}
+
+static void delist(struct thread *thread) {
+    __atomic_store_n(&thread->catcher.in_cache, false, __ATOMIC_RELEASE);
+    lock(&cache.lock);
+    struct thread **link = &cache.threads;
+    while (*link && *link != thread)
+        link = &(*link)->catcher.next;
+    if (*link)
+        *link = thread->catcher.next;
+    unlock(&cache.lock);
+}
+
+_Noreturn void thread_begin(struct thread *thread, void *unused) {
+    (void)unused;
+    sys(arch_prctl, ARCH_SET_GS, thread);
+    run_prepare_thread();
+    run_from(run_on());
+}
+
+static long fork_process(uint64_t flags, long stack, long parent, long child, long tls) {
+    /* With CLONE_VFORK alone, other threads go without the cache until the child executes. */
+    lock(&cache.lock);
+    long pid = thread_fork(flags, parent, child, tls);
+    if (pid == 0) {
+        cache.threads = this_thread();
+        this_catcher()->next = NULL;
+        if (stack)
+            this_catcher()->registers[REG_RSP] = stack;
+    }
+    unlock(&cache.lock);
+    return pid;
+}
+
+long on_clone(struct call *call, uint64_t flags, long stack, long parent, long child, long tls) {
+    if ((flags & (CLONE_PARENT_SETTID | CLONE_PIDFD) && !is_guests(parent, sizeof(int))) ||
+        (flags & (CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID) && !is_guests(child, sizeof(int))))
+        return -EFAULT;
+    if (!signals_hold())
+        return RESTART;
+    long result = call->number == NR_clone ? filter_judge(call) : 0;
+    if (result < 0 || !(flags & CLONE_VM))
+        return result ?: fork_process(flags, stack, parent, child, tls);
+    struct thread *thread = thread_make(flags);
+    if (!thread)
+        return -ENOMEM;
+    struct catcher *self = this_catcher(), *other = &thread->catcher;
+    memcpy(other->registers, self->registers, sizeof other->registers);
+    other->registers[REG_RAX] = 0;
+    if (stack)
+        other->registers[REG_RSP] = stack;
+    if (flags & CLONE_VFORK)
+        other->signal_stack = self->signal_stack;
+    other->mask = self->mask;
+    other->keys = self->keys;
+    enlist(thread);
+    void **top = (void **)thread->stack - 2;
+    top[0] = thread;
+    result = clone_with_keys(flags, top, parent, child, tls);
+    if (result < 0 || flags & CLONE_VFORK) {
+        delist(thread);
+        thread_free(thread);
+    }
+    return result;
+}
+
+/* With the keys closed, since the kernel writes to the thread's robust futexes. */
+long catcher_exec(int fd, const void *argv, const void *envp) {
+    long args[6] = {fd, (long)"", (long)argv, (long)envp, AT_EMPTY_PATH};
+    return waiting_call(NR_execveat, args, this_catcher()->keys);
+}
+
+long on_thread_exit(int status) {
+    struct thread *thread = this_thread();
+    if (!signals_hold())
+        return RESTART;
+    delist(thread);
+    thread_release(thread);
+    exit_with_keys(status, block_of(thread), thread->leaves_block ? 0 : sizeof(struct block));
+}

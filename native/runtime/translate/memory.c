@@ -1,0 +1,107 @@
+/* The guest's mappings. They stay off the runtime's, and what it takes for executable is only
+ * readable. The cache's lock keeps code from going away while it is being translated. */
+#include "calls.h"
+
+#include <sys/personality.h>
+#include <sys/shm.h>
+#include <sys/statfs.h>
+#include <sys/statvfs.h>
+
+#include "../handlers.h"
+#include "cache.h"
+#include "regions.h"
+
+static int without_exec(int protection) {
+    return protection & PROT_EXEC ? (protection & ~PROT_EXEC) | PROT_READ : protection;
+}
+
+static long note(long result, uintptr_t start, size_t size, enum region_kind kind) {
+    if (!failed(result))
+        regions_set(start, size, kind);
+    unlock(&cache.lock);
+    return result;
+}
+
+static bool is_noexec(int fd) {
+    struct statfs system;
+    return sys(fstatfs, fd, &system) == 0 && system.f_flags & ST_NOEXEC;
+}
+
+long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
+    bool is_file = !(flags & MAP_ANONYMOUS);
+    /* A huge page reaches further than `size` says. */
+    if (start && !is_guests(start, flags & MAP_HUGETLB ? round_up(size, 1 << 30) : size)) {
+        if (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE))
+            return flags & MAP_FIXED_NOREPLACE ? -EEXIST : -ENOMEM;
+        start = 0;
+    }
+    if (protection & PROT_EXEC && is_file && is_noexec(fd))
+        return -EPERM;
+    bool is_fixed = is_file && (flags & MAP_TYPE) == MAP_PRIVATE && !(protection & PROT_WRITE);
+    lock(&cache.lock);
+    long address = sys(mmap, start, size, without_exec(protection), flags, fd, offset);
+    return note(address, address, size,
+                !(protection & PROT_EXEC) ? NO_CODE
+                : is_fixed                ? FIXED_CODE
+                                          : CHANGING_CODE);
+}
+
+long on_guest_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
+    if (!(protection & PROT_EXEC) && !(flags & MAP_FIXED) && (!start || is_guests(start, size)))
+        return FORWARD;
+    return on_mmap(start, size, protection, flags, fd, offset);
+}
+
+long on_mprotect(uintptr_t start, size_t size, int protection) {
+    enum { USUAL_STACK = 8 << 20 };
+    if (!is_guests(start, size))
+        return -ENOMEM;
+    lock(&cache.lock);
+    long result = sys(mprotect, start, size, without_exec(protection));
+    const struct region *region = regions_at(start);
+    if (region && start + size <= region->end && protection == (PROT_READ | PROT_EXEC))
+        size = 0; /* It is code already, and stays the kind that it was. */
+    else if (protection & PROT_GROWSDOWN && start > USUAL_STACK)
+        start -= USUAL_STACK, size += USUAL_STACK;
+    return note(result, start, size, protection & PROT_EXEC ? CHANGING_CODE : NO_CODE);
+}
+
+long on_munmap(struct call *call, uintptr_t start, size_t size) {
+    (void)call;
+    if (!is_guests(start, size))
+        return -EINVAL;
+    lock(&cache.lock);
+    return note(sys(munmap, start, size), start, size, NO_CODE);
+}
+
+long on_mremap(uintptr_t start, size_t size, size_t new_size, int flags, uintptr_t new_start) {
+    enum { KEEPS_OLD = 4 };
+    if (!is_guests(start, size ?: 1) || (flags & MREMAP_FIXED && !is_guests(new_start, new_size)))
+        return -EINVAL;
+    lock(&cache.lock);
+    enum region_kind kind = regions_at(start) ? CHANGING_CODE : NO_CODE;
+    long address = sys(mremap, start, size, new_size, flags, new_start);
+    if (!failed(address) && !(flags & KEEPS_OLD))
+        regions_set(start, size, NO_CODE);
+    return note(address, address, new_size, kind);
+}
+
+long on_range(uintptr_t start, size_t size) {
+    return is_guests(start, size) ? FORWARD : -ENOMEM;
+}
+
+long on_shmat(struct call *call, int id, uintptr_t start, int flags) {
+    struct shmid_ds segment;
+    long result = filter_judge(call) ?: sys(shmctl, id, IPC_STAT, &segment);
+    if (result < 0)
+        return result;
+    if (flags & SHM_REMAP)
+        return -EINVAL;
+    lock(&cache.lock);
+    result = sys(shmat, id, start, flags & ~SHM_EXEC);
+    return note(result, result, segment.shm_segsz, flags & SHM_EXEC ? CHANGING_CODE : NO_CODE);
+}
+
+long on_personality(unsigned persona) {
+    return persona != ~0u && persona & READ_IMPLIES_EXEC ? -EINVAL : FORWARD;
+}

@@ -1,0 +1,96 @@
+#include "regions.h"
+
+#include "cache.h"
+
+/* Programs with more code than this soon outgrow the narrow tables. */
+enum { PERMITS = 1 << 16, MUCH_CODE = 3 << 20, FIRST_ROOM = 64 };
+
+static struct region first_regions[FIRST_ROOM], *regions = first_regions;
+static size_t count, room = FIRST_ROOM, fixed_size;
+static uint8_t permits[PERMITS];
+
+uint8_t *regions_permit(uintptr_t address) {
+    return &permits[address / PAGE % PERMITS];
+}
+
+static size_t index_from(uintptr_t address) {
+    size_t low = 0, high = count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (regions[middle].end <= address)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+struct region *regions_from(uintptr_t address) {
+    size_t index = index_from(address);
+    return index < count ? &regions[index] : NULL;
+}
+
+/* Puts `added` regions in the place of those from `first` up to `last`. */
+static void replace(size_t first, size_t last, const struct region *with, size_t added) {
+    if (count + added > room) {
+        struct region *more = allocate(4 * room * sizeof *more);
+        if (!more)
+            die("memory is short");
+        memcpy(more, regions, count * sizeof *more);
+        if (regions != first_regions)
+            sys(munmap, regions, room * sizeof *more);
+        regions = more;
+        room *= 4;
+    }
+    memmove(regions + first + added, regions + last, (count - last) * sizeof *regions);
+    memcpy(regions + first, with, added * sizeof *regions);
+    count += added - (last - first);
+}
+
+static void revoke_permits(uintptr_t start, uintptr_t end) {
+    for (size_t page = 0; page < (end - start) / PAGE && page < PERMITS; page++)
+        *regions_permit(start + page * PAGE) = 0;
+}
+
+void regions_set(uintptr_t start, size_t size, enum region_kind kind) {
+    uintptr_t end = start + round_up(size, PAGE);
+    size_t first = index_from(start), last = first, added = 0;
+    bool forgets = false;
+    for (; last < count && regions[last].start < end && start < end; last++) {
+        const struct region *old = &regions[last];
+        forgets |= old->kind == FIXED_CODE && old->is_translated;
+        if (old->kind == CHANGING_CODE && kind != CHANGING_CODE)
+            revoke_permits(old->start > start ? old->start : start,
+                           old->end < end ? old->end : end);
+    }
+    if (start == end || (first == last && kind == NO_CODE))
+        return;
+    if (forgets) {
+        cache_forget();
+        for (size_t i = 0; i < count; i++)
+            regions[i].is_translated = false;
+    }
+    /* A JIT opens and closes single pages, which must join up again. */
+    if (kind == CHANGING_CODE) {
+        first -= first > 0 && regions[first - 1].end == start && regions[first - 1].kind == kind;
+        last += last < count && regions[last].start == end && regions[last].kind == kind;
+        if (first < last && regions[first].kind == kind && regions[first].start < start)
+            start = regions[first].start;
+        if (first < last && regions[last - 1].kind == kind && regions[last - 1].end > end)
+            end = regions[last - 1].end;
+    }
+    struct region with[3];
+    if (first < last && regions[first].start < start) {
+        with[added] = regions[first];
+        with[added++].end = start;
+    }
+    if (kind != NO_CODE)
+        with[added++] = (struct region){start, end, kind};
+    if (first < last && regions[last - 1].end > end) {
+        with[added] = regions[last - 1];
+        with[added++].start = end;
+    }
+    replace(first, last, with, added);
+    if (kind == FIXED_CODE && (fixed_size += size) > MUCH_CODE)
+        cache_widen();
+}

@@ -1,0 +1,68 @@
+/* What this catcher keeps for a thread, and what the shared parts of the runtime need to know of
+ * it.
+ *
+ * Below the thread's state lies its *room*, the only memory of the runtime's that guest code can
+ * write. Translated code spills registers to its top, and the kernel builds signal frames in the
+ * rest. Whatever is read from there decides nothing but the guest's own registers. */
+#pragma once
+
+#define CATCHER_SIGNAL 0
+#define CATCHER_ACTION_FLAGS SA_ONSTACK
+#define CATCHER_ROOM 20480
+#define CATCHER_TRANSLATES 1
+
+/* Offsets from GS, in the room. */
+#define SPILL_RAX (-8)
+#define SPILL_RCX (-16)
+#define SPILL_RDX (-24)
+#define SPILL_RSP (-32)
+#define SPILL_SCRATCH (-40)
+#define SPILL_EXIT (-48) /* the number of the exit that was taken */
+#define SPILL_EXIT_RAX (-56)
+#define SPILL_EXIT_RCX (-64)
+#define SPILL_EXIT_RDX (-72)
+#define SPILL_SIZE 128
+
+/* Offsets from GS, of the fields below. run.c checks them. */
+#define CATCHER_PHASE (THREAD_CATCHER + 0)
+#define CATCHER_KEYS (THREAD_CATCHER + 4)
+#define CATCHER_HOST (THREAD_CATCHER + 8)
+#define CATCHER_FREE_STACK (THREAD_CATCHER + 16)
+#define CATCHER_REGISTERS (THREAD_CATCHER + 24)
+
+#define PHASE_RUNTIME 0 /* on the runtime's stack, with the keys open */
+#define PHASE_GUEST 1   /* in the cache, or on the way in or out */
+#define PHASE_WAITING 2 /* in `waiting_call` */
+
+#ifndef __ASSEMBLER__
+
+#include <signal.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/ucontext.h>
+
+/* A signal that has come and is yet to reach the guest. There is room for AMX's state. */
+struct arrival {
+    int number;
+    siginfo_t info;
+    uint64_t mask; /* the one that was in force, which a waiting call may have set */
+    size_t vector_size;
+    char vectors[12288];
+};
+
+struct catcher {
+    uint32_t phase;
+    uint32_t keys;    /* the guest's PKRU, or 0 on a CPU without protection keys */
+    uintptr_t host;   /* where in the cache to go on */
+    void *free_stack; /* where a signal's handler can start */
+    gregset_t registers;
+    uint64_t mask; /* the guest's, while `holds_signals` */
+    bool holds_signals;
+    int in_cache;   /* the cache cannot be used anew while this is set */
+    uint32_t epoch; /* the cache's, when this thread last entered it */
+    struct thread *next;
+    stack_t signal_stack; /* the guest's, of which the kernel knows nothing */
+    struct arrival arrival;
+};
+
+#endif
