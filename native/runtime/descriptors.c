@@ -44,7 +44,7 @@ long on_dup3(int old, int new) {
         if (own(which) != new)
             continue;
         /* Another thread could close it at its new number, and put a program of its own there. */
-        if (CATCHER_TRANSLATES && this_thread()->process->shares_descriptors)
+        if (CATCHER_TRANSLATES && this_thread()->process->sharers)
             return -EBUSY;
         long moved = move_away(new);
         if (moved < 0)

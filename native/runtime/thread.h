@@ -31,7 +31,7 @@ enum own { OWN_TERMS, OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_RUNTIME, OWN_CO
 struct process {
     int lowest_own; /* first, for assembly */
     int own[OWN_COUNT];
-    bool shares_descriptors; /* with another thread or process, now or earlier */
+    int sharers; /* others with the same descriptors. Only a thread ever stops counting */
     struct action actions[SIGNALS + 1];
     char executable[PATH_MAX];
 };
@@ -66,6 +66,7 @@ struct thread {
     uintptr_t guest_stack; /* the guest's stack pointer at its latest call */
     bool sigsys_blocked;   /* as the guest believes */
     bool leaves_block;     /* someone else frees it, or nobody can */
+    bool is_sharer;        /* it counts in its process's `sharers` */
     struct mailbox mailbox;
     struct arena arena;
     struct recent_folder recent;

@@ -57,17 +57,21 @@ struct thread *thread_make(uint64_t flags) {
     struct thread *self = this_thread(), *thread = set_up(block);
     thread->sigsys_blocked = self->sigsys_blocked;
     thread->leaves_block = flags & CLONE_VFORK || !(flags & CLONE_SIGHAND);
-    self->process->shares_descriptors |= flags & CLONE_FILES;
+    __atomic_add_fetch(&self->process->sharers, flags & (CLONE_FILES | CLONE_SIGHAND) ? 1 : 0,
+                       __ATOMIC_SEQ_CST);
     if (flags & CLONE_SIGHAND) {
+        thread->is_sharer = true;
         thread->process = self->process;
     } else {
         *thread->process = *self->process;
-        thread->process->shares_descriptors = flags & CLONE_FILES;
+        thread->process->sharers = flags & CLONE_FILES ? 1 : 0;
     }
     return thread;
 }
 
 void thread_release(struct thread *thread) {
+    __atomic_sub_fetch(&thread->process->sharers, thread->is_sharer, __ATOMIC_SEQ_CST);
+    thread->is_sharer = false;
     arena_release(&thread->arena);
     if (thread == this_thread())
         mailbox_say_goodbye();
@@ -81,10 +85,11 @@ void thread_free(struct thread *thread) {
 
 long thread_fork(uint64_t flags, long parent_tid, long child_tid, long tls) {
     struct thread *self = this_thread();
-    self->process->shares_descriptors |= flags & CLONE_FILES;
+    __atomic_add_fetch(&self->process->sharers, flags & CLONE_FILES ? 1 : 0, __ATOMIC_SEQ_CST);
     long pid = sys(clone, flags, 0, parent_tid, child_tid, tls);
     if (pid == 0) {
-        self->process->shares_descriptors = flags & CLONE_FILES;
+        self->process->sharers = flags & CLONE_FILES ? 1 : 0;
+        self->is_sharer = false;
         mailbox_drop(&self->mailbox);
         listings_after_fork();
     }

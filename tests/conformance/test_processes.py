@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from support.world import NATIVE, eventually, python
+from support.world import NO_WALLS, NATIVE, eventually, python
 
 
 def through_shell(world, script, **options):
@@ -86,7 +86,7 @@ def test_streams_stay_apart_and_binary(anywhere):
     anywhere.write({"in": data})
     through_shell(anywhere, "cat in | RUN sh -c 'cat; echo error >&2' 2> err | cat > out")
     assert (anywhere.project / "out").read_bytes() == data
-    assert (anywhere.project / "err").read_text() == "error\n"
+    assert (anywhere.project / "err").read_text().removeprefix(NO_WALLS) == "error\n"
 
 
 @pytest.mark.core

@@ -115,7 +115,7 @@ def test_a_host_with_no_kernel_features_gets_translate(files):
     files.prefix += filters.no_features()
     assert picked(files) == "translate"
     assert files.run("true", "--rm").stderr == NO_WALLS
-    assert "no Landlock or seccomp" in files.run("true", "--strict", status=125).stderr
+    assert "has no Landlock" in files.run("true", "--strict", status=125).stderr
     does_the_main_job(files)
 
 

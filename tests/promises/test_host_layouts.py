@@ -7,7 +7,7 @@ import pytest
 
 from support import hosts
 from support.canaries import Server
-from support.world import need, python
+from support.world import BARE, need, python
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,8 @@ def test_under_an_outer_seccomp_listener(each_engine):
         f"mv folder moved; unshare --user true || echo refused; {server.probe()}"
     )
     assert done.stdout == "refused\nrefused\n"
-    assert "an outer sandbox holds the one seccomp listener" in done.stderr
+    is_missed = each_engine.engine != BARE  # which has no seccomp at all
+    assert ("an outer sandbox holds the one seccomp listener" in done.stderr) == is_missed
     assert each_engine.diff(done.id) == ["D folder", "A moved", "A moved/file"]
     assert each_engine.snapshot() == before
 

@@ -278,6 +278,11 @@ static bool begins_entry(const struct instruction *found) {
     return found->flow == FLOW_CALL || found->flow == FLOW_CALL_INDIRECT;
 }
 
+/* A refusal may rest on the byte after it, which only a block's first instruction is sure of. */
+static bool is_whole(const struct instruction *found, size_t offset) {
+    return found->flow == FLOW_REFUSED ? !offset : offset + found->length <= block.size;
+}
+
 /* Returns how many of the guest's bytes it took. */
 static size_t translate_run(enum way way) {
     struct instruction found;
@@ -288,8 +293,7 @@ static size_t translate_run(enum way way) {
         decode(code, &found);
         bool is_entry = !block.is_checked && (follows_flow || begins_entry(&found));
         bool may_repeat = !offset && (way == BY_BRANCH || !begins_entry(&found));
-        if (offset + found.length > block.size ||
-            (is_entry && !may_repeat && cache_find(pc, BY_BRANCH))) {
+        if (!is_whole(&found, offset) || (is_entry && !may_repeat && cache_find(pc, BY_BRANCH))) {
             go_to(pc);
             return offset;
         }
@@ -315,9 +319,9 @@ static size_t checked_size(void) {
     size_t size = 0;
     do {
         decode(block.source + size, &found);
-        if (size + found.length > block.size)
+        if (!is_whole(&found, size))
             break;
-        size += found.length;
+        size += found.length + (found.flow == FLOW_REFUSED);
     } while (found.flow == FLOW_ON && size < CHECKED_BYTES - DECODE_REACH &&
              !(found.is_relative && (uint32_t)read_32(block.source + size - found.length +
                                                       found.modrm + 1) < CHECKED_BYTES));
@@ -339,10 +343,11 @@ static void add_check(void) {
     *regions_permit(pc) = 1;
     uint8_t *out =
         emit_branch(emit_compare_byte(block.out, regions_permit(pc), 1), NOT_EQUAL, stale);
-    for (size_t done = 0; done < block.size; done += block.size < 4 ? 1 : 4) {
-        size_t last = done + 4 <= block.size ? done : block.size - 4;
-        out = block.size < 4 ? emit_compare_8_at_rcx(out, done, block.source[done])
-                             : emit_compare_32_at_rcx(out, last, read_32(block.source + last));
+    /* Each read is aligned, since the guest may have set the alignment check. Java does. */
+    for (size_t done = 0, size; done < block.size; done += size) {
+        for (size = 4; (pc + done) % size || done + size > block.size;)
+            size /= 2;
+        out = emit_compare_at_rcx(out, done, read_32(block.source + done), size);
         out = emit_branch(out, NOT_EQUAL, stale);
     }
     block.out = emit_flags_from_ax(out);

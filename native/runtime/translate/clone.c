@@ -45,14 +45,16 @@ static long fork_process(uint64_t flags, long stack, long parent, long child, lo
 }
 
 long on_clone(struct call *call, uint64_t flags, long stack, long parent, long child, long tls) {
-    if ((flags & (CLONE_PARENT_SETTID | CLONE_PIDFD) && !is_guests(parent, sizeof(int))) ||
-        (flags & (CLONE_CHILD_SETTID | CLONE_CHILD_CLEARTID) && !is_guests(child, sizeof(int))))
-        return -EFAULT;
     if (!signals_hold())
         return RESTART;
     long result = call->number == NR_clone ? filter_judge(call) : 0;
-    if (result < 0 || !(flags & CLONE_VM))
-        return result ?: fork_process(flags, stack, parent, child, tls);
+    if (result < 0)
+        return result;
+    /* The kernel would fail to write there, and mostly says nothing of that. */
+    parent = is_guests(parent, sizeof(int)) ? parent : 0;
+    child = is_guests(child, sizeof(int)) ? child : 0;
+    if (!(flags & CLONE_VM))
+        return fork_process(flags, stack, parent, child, tls);
     struct thread *thread = thread_make(flags);
     if (!thread)
         return -ENOMEM;

@@ -165,15 +165,14 @@ static inline uint8_t *emit_flags_from_ax(uint8_t *at) {
     return EMIT(at, "\x3c\x81\x9e"); /* cmp $-127, %al overflows if AL is 1; then sahf */
 }
 
-/* These three set the flags. */
+/* These two set the flags. */
 static inline uint8_t *emit_compare_byte(uint8_t *at, const uint8_t *byte, uint8_t value) {
     return emit_8(emit_distance(EMIT(at, "\x80\x3d"), byte, 1), value);
 }
 
-static inline uint8_t *emit_compare_8_at_rcx(uint8_t *at, int8_t offset, uint8_t value) {
-    return emit_8(emit_8(EMIT(at, "\x80\x79"), offset), value);
-}
-
-static inline uint8_t *emit_compare_32_at_rcx(uint8_t *at, int8_t offset, uint32_t value) {
-    return emit_32(emit_8(EMIT(at, "\x81\x79"), offset), value);
+static inline uint8_t *emit_compare_at_rcx(uint8_t *at, int8_t offset, uint32_t value, int size) {
+    at = size == 1   ? EMIT(at, "\x80\x79")
+         : size == 2 ? EMIT(at, "\x66\x81\x79")
+                     : EMIT(at, "\x81\x79");
+    return emit_32(emit_8(at, offset), value) - 4 + size;
 }
