@@ -14,11 +14,12 @@ from bench import scratch, targets, timing, tools
 from bench.report import Cell, Row
 from bench.scratch import FILES, Scratch
 from bench.timing import NoFigureError, Trial
-from chimera import Sandbox
+from chimera import Sandbox, SystemCall, SystemCalls, host_syscall
 
 KEPT = 500
 
 _ROUNDS = 101
+_HANDLED = 20_000
 _CHIMERA = str(Path(sysconfig.get_path("scripts"), "chimera"))
 _LAUNCHER = "chimera-launcher"[:15]  # as the kernel shortens it
 
@@ -110,12 +111,46 @@ def _guest_memory(at: Scratch, engine: str, target: float | None) -> Cell:
     return Cell(f"{megabytes:.1f} MB", megabytes, target)
 
 
+class _Forwarder(SystemCalls):
+    calls = ("getppid",)
+    heard = 0
+
+    def handle(self, call: SystemCall) -> None:
+        self.heard += 1
+        call.set_result(host_syscall(call))
+
+
+def _handler(at: Scratch, engine: str, target: float | None) -> Cell:
+    if engine == "kernel":
+        return Cell("none")
+    argv = [str(at.caller), str(_HANDLED)]
+    log = at.temporary / "strace.log"
+
+    def handled() -> float:
+        handler = _Forwarder()
+        sandbox = Sandbox(rm=True, engine=engine, system_calls=handler)
+        seconds, _ = timing.timed(lambda: tools.run_in(sandbox, argv, at.small))
+        if handler.heard != _HANDLED:
+            raise NoFigureError(f"the handler heard {handler.heard} calls")
+        return seconds
+
+    def traced() -> float:
+        strace = ["strace", "-qq", "-o", str(log), "-e", "trace=getppid", *argv]
+        return timing.timed(lambda: tools.run_native(strace, at.small))[0]
+
+    figures = timing.medians({"trial": handled, "base": traced}, 7)
+    if isinstance(figures["base"], NoFigureError):
+        raise figures["base"]
+    return Cell.timing(figures["trial"], figures["base"], target)
+
+
 ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
     targets.COMMAND_LINE: ("`chimera run --rm true`, to `python -c pass`", _command_line),
     targets.PROJECT_SIZE: (f"start-up in a project of {FILES:,} files, to one", _project_size),
     targets.KEPT_WORKSPACES: (f"start-up beside {KEPT} kept workspaces, to none", _kept_workspaces),
     targets.MEMORY: (f"supervisor's peak memory, {FILES:,} files written", _memory),
     targets.GUEST_MEMORY: ("memory added to a guest process", _guest_memory),
+    targets.HANDLER: (f"{_HANDLED:,} calls forwarded by a Python handler, to strace", _handler),
 }
 
 

@@ -14,6 +14,7 @@ from unittest import mock
 FILES = 5000
 NEEDLE, NEEDLE_EVERY = "needle", 50
 C_UNITS, C_FUNCTIONS = 24, 8
+NUMBERS = 3_000_000
 
 _FILES_IN_A_FOLDER = 25
 _MAKEFILE = """\
@@ -21,6 +22,18 @@ program: $(patsubst %.c,%.o,$(wildcard *.c))
 \t$(CC) -o $@ $^
 %.o: %.c
 \t$(CC) -O2 -c -o $@ $<
+"""
+_CALLER = """\
+#include <stdio.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+int main(int argc, char **argv) {
+    int made = 0;
+    for (int left = atoi(argv[1]); left > 0; left--)
+        made += getppid() >= 0;
+    printf("%d\\n", made);
+}
 """
 
 
@@ -61,6 +74,20 @@ class Scratch:
         path = self.root / "sources.tar"
         with tarfile.open(path, "w", format=tarfile.GNU_FORMAT) as archive:
             archive.add(self.large / "src", "unpacked")
+        return path
+
+    @cached_property
+    def numbers(self) -> Path:
+        """A file of NUMBERS lines."""
+        path = self.root / "numbers"
+        path.write_text("".join(f"{number}\n" for number in range(NUMBERS)))
+        return path
+
+    @cached_property
+    def caller(self) -> Path:
+        """A program that calls getppid as often as its argument says, and prints how often."""
+        path = self.root / "caller"
+        subprocess.run(["cc", "-O1", "-xc", "-o", path, "-"], input=_CALLER, text=True, check=True)
         return path
 
     @cached_property

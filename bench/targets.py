@@ -2,7 +2,7 @@
 
 START, COMMAND_LINE, MEMORY = "start", "cli", "memory"
 PROJECT_SIZE, KEPT_WORKSPACES = "project-size", "kept-workspaces"
-GUEST_MEMORY = "guest-memory"
+GUEST_MEMORY, HANDLER = "guest-memory", "handler"
 
 # Start-up should not grow at all. The tenth is room for noise.
 _EVERY_ENGINE = {START: 2, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}
@@ -16,6 +16,12 @@ TARGETS: dict[str, dict[str, float]] = {
         **_EVERY_ENGINE,
         **{"build": 1.3, "search": 1.8, "unpack": 2.5, "spawn": 2, "python": 1.05},
         GUEST_MEMORY: 2,
+        HANDLER: 1,
+    },
+    "translate": {
+        **{"build": 3, "search": 2.5, "spawn": 4, "python": 1.6},
+        **{"gzip": 1.1, "sha256sum": 1.1, "getppid": 1.4},
+        HANDLER: 1,
     },
 }
 

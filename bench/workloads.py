@@ -1,5 +1,6 @@
 """The work that every tool is timed on. Each workload prints proof that it was done."""
 
+import hashlib
 import shlex
 import sys
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from bench.scratch import FILES, Scratch
 from bench.timing import NoFigureError
 
 SPAWNS = 200
+CALLS = 3_000_000
 
+_HASHINGS = 10
 _FIBONACCI = "f = lambda n: n if n < 2 else f(n - 1) + f(n - 2); print(f(34))"
 
 
@@ -62,6 +65,21 @@ def _python(at: Scratch) -> Job:
     return Job(at.small, [sys.executable, "-c", _FIBONACCI], "5702887")
 
 
+def _gzip(at: Scratch) -> Job:
+    script = f"gzip < {shlex.quote(str(at.numbers))} | gunzip | wc -l"
+    return _shell(at.small, script, scratch.NUMBERS)
+
+
+def _sha256sum(at: Scratch) -> Job:
+    digest = hashlib.sha256(at.numbers.read_bytes()).hexdigest()
+    argv = ["sha256sum", *[str(at.numbers)] * _HASHINGS]
+    return Job(at.small, argv, "\n".join([f"{digest}  {at.numbers}"] * _HASHINGS))
+
+
+def _getppid(at: Scratch) -> Job:
+    return Job(at.small, [str(at.caller), str(CALLS)], str(CALLS))
+
+
 WORKLOADS = {
     targets.START: Workload("run `true`", _start, 101),
     "build": Workload("C build, `make -j2`", _build, 7),
@@ -69,6 +87,9 @@ WORKLOADS = {
     "unpack": Workload(f"unpack and delete {FILES:,} files", _unpack, 7),
     "spawn": Workload(f"{SPAWNS} spawns", _spawn, 21),
     "python": Workload("recursive Python", _python, 7),
+    "gzip": Workload("`gzip` and `gunzip`, 22 MB", _gzip, 7),
+    "sha256sum": Workload("`sha256sum`, 220 MB", _sha256sum, 7),
+    "getppid": Workload(f"{CALLS:,} calls of `getppid`", _getppid, 7),
 }
 
 

@@ -291,16 +291,16 @@ static size_t translate_run(enum way way) {
         const uint8_t *code = block.source + offset;
         uintptr_t pc = block.start + offset;
         decode(code, &found);
-        bool is_entry = !block.is_checked && (follows_flow || begins_entry(&found));
-        bool may_repeat = !offset && (way == BY_BRANCH || !begins_entry(&found));
-        if (!is_whole(&found, offset) || (is_entry && !may_repeat && cache_find(pc, BY_BRANCH))) {
-            go_to(pc);
-            return offset;
-        }
+        bool is_known = false;
         if (follows_flow || begins_entry(&found)) {
             struct mark *made = mark(pc, begins_entry(&found) ? 0 : ADVANCES);
-            if (is_entry)
-                cache_add_entry(made);
+            bool may_repeat = !offset && (way == BY_BRANCH || !begins_entry(&found));
+            if (!block.is_checked && is_whole(&found, offset))
+                is_known = !cache_add_entry(made) && !may_repeat;
+        }
+        if (is_known || !is_whole(&found, offset)) {
+            leave(EXIT_BRANCH, pc);
+            return offset;
         }
         block.placed[offset] = block.out - cache.code_end + 1;
         follows_flow = found.flow != FLOW_ON;

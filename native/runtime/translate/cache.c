@@ -12,7 +12,9 @@ enum {
     WIDE_TABLE = 1 << 16,
     NARROW_TABLE = 1 << 13,
     MOST_IN_NARROW = 2000,
-    FIRST_SLOTS = 1 << 12,
+    FIRST_SLOTS = 1 << 14,
+    SLOT_MARK = (1 << 22) - 1,
+    AHEAD = 32 << 10,
     MISSES = 2, /* The first exits are those at the end of each table's chains. */
 };
 
@@ -20,7 +22,7 @@ struct cache cache;
 
 static size_t code_size;
 static uint32_t first_mark, first_exit; /* of this epoch */
-static uint32_t *slots;                 /* each is the number of a mark, plus one */
+static uint32_t *slots;                 /* In SLOT_MARK, each has a mark's number plus one. */
 static uint32_t slot_count, entry_count, published_count;
 
 static size_t most_marks(void) {
@@ -39,12 +41,28 @@ static size_t most_slots(void) {
     return code_size / 8 / sizeof *slots;
 }
 
+/* Much cheaper than a fault for each page. An older kernel refuses, and the faults follow. */
+static void populate(void *start, size_t size) {
+    enum { POPULATE_WRITE = 23 };
+    sys(madvise, start, size, POPULATE_WRITE);
+}
+
+static void populate_ahead(uintptr_t *ready, const void *used) {
+    if ((uintptr_t)used + PAGE / 2 < *ready)
+        return;
+    uintptr_t start = *ready ?: (uintptr_t)used & -(uintptr_t)PAGE;
+    populate((void *)start, AHEAD);
+    *ready = start + AHEAD;
+}
+
 static void fill(uint64_t *table, size_t count, const void *value) {
     __asm__ volatile("rep stosq" : "+D"(table), "+c"(count) : "a"(value) : "memory");
 }
 
 static void clear_tables(void) {
     size_t count = cache.is_wide ? WIDE_TABLE : NARROW_TABLE;
+    populate(cache.jump_table, count * sizeof(uint64_t));
+    populate(cache.return_table, count * sizeof(uint64_t));
     fill(cache.jump_table, count, &cache.exits[0]);
     fill(cache.return_table, count, &cache.exits[1]);
     published_count = 0;
@@ -76,6 +94,7 @@ void cache_start(void) {
     slots = (uint32_t *)(cache.literals + most_literals());
     cache.marks = (struct mark *)(slots + most_slots());
     slot_count = FIRST_SLOTS;
+    populate(slots, slot_count * sizeof *slots);
     cache.jump_table = (uint64_t *)low;
     cache.return_table = cache.jump_table + WIDE_TABLE;
     cache_add_exit(EXIT_MISS, 0, LOOKING_UP)->way = BY_JUMP_TABLE;
@@ -111,6 +130,10 @@ void cache_widen(void) {
 }
 
 void cache_make_room(void) {
+    static uintptr_t code_ready, exits_ready, marks_ready;
+    populate_ahead(&code_ready, cache.code_end);
+    populate_ahead(&exits_ready, cache.exits + cache.exit_count);
+    populate_ahead(&marks_ready, cache.marks + cache.mark_count);
     if (published_count > MOST_IN_NARROW)
         cache_widen();
     if ((size_t)(cache.code_end - cache.code) + 2 * BLOCK_CODE < code_size &&
@@ -128,36 +151,55 @@ void cache_make_room(void) {
     cache.exit_count = cache.ready_exits = first_exit = MISSES;
 }
 
-static uint32_t *slot_for(uintptr_t pc, enum way way) {
-    for (uint32_t index = (4 * pc + way) * 0x9e3779b97f4a7c15 >> 40;; index++) {
+static uint64_t hash_of(uintptr_t pc, enum way way) {
+    uint64_t mixed = (4 * pc + way) * 0x9e3779b97f4a7c15;
+    return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
+}
+
+/* With some bits of the hash in each slot, a search seldom has to look at another's mark. */
+static uint32_t *slot_for(uintptr_t pc, enum way way, uint32_t *tag) {
+    uint64_t hash = hash_of(pc, way);
+    *tag = (hash >> 32) & ~SLOT_MARK;
+    for (uint32_t index = hash >> 32;; index++) {
         uint32_t *slot = &slots[index & (slot_count - 1)];
-        if (!*slot || (cache.marks[*slot - 1].pc == pc && cache.marks[*slot - 1].way == way))
+        if (!*slot)
+            return slot;
+        const struct mark *mark = &cache.marks[(*slot & SLOT_MARK) - 1];
+        if ((*slot & ~SLOT_MARK) == *tag && mark->pc == pc && mark->way == way)
             return slot;
     }
 }
 
 struct mark *cache_find(uintptr_t pc, enum way way) {
-    uint32_t found = *slot_for(pc, way);
-    return found ? &cache.marks[found - 1] : NULL;
+    uint32_t tag, found = *slot_for(pc, way, &tag);
+    return found ? &cache.marks[(found & SLOT_MARK) - 1] : NULL;
+}
+
+static bool insert(struct mark *mark) {
+    uint32_t tag, *slot = slot_for(mark->pc, mark->way, &tag);
+    if (*slot)
+        return false;
+    *slot = tag | (mark - cache.marks + 1);
+    mark->is_entry = true;
+    return true;
 }
 
 static void grow_slots(void) {
+    size_t old_size = slot_count * sizeof *slots;
     slot_count = 4 * slot_count < most_slots() ? 4 * slot_count : most_slots();
-    memset(slots, 0, slot_count * sizeof *slots);
+    memset(slots, 0, old_size);
+    populate(slots, slot_count * sizeof *slots);
     for (uint32_t i = first_mark; i < cache.mark_count; i++)
         if (cache.marks[i].is_entry)
-            *slot_for(cache.marks[i].pc, cache.marks[i].way) = i + 1;
+            insert(&cache.marks[i]);
 }
 
-/* The first of two stays. */
-void cache_add_entry(struct mark *mark) {
-    uint32_t *slot = slot_for(mark->pc, mark->way);
-    if (*slot)
-        return;
-    *slot = mark - cache.marks + 1;
-    mark->is_entry = true;
-    if (++entry_count > slot_count / 4 * 3)
+bool cache_add_entry(struct mark *mark) {
+    if (!insert(mark))
+        return false;
+    if (++entry_count > slot_count / 2)
         grow_slots();
+    return true;
 }
 
 struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state) {

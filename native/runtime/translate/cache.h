@@ -96,7 +96,8 @@ static inline uint8_t *cache_host(const struct mark *mark) {
 }
 
 struct mark *cache_find(uintptr_t pc, enum way way);
-void cache_add_entry(struct mark *mark);
+/* False if its place and way have an entry already, which stays. */
+bool cache_add_entry(struct mark *mark);
 struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state);
 /* Points the displacement at `site`, which no 32-byte boundary divides, at `target`. */
 void cache_link(uint32_t site, const void *target);
