@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from chimera import text
@@ -23,10 +24,21 @@ class GuestError(ChimeraError, OSError):
     """The guest's thread could not do what a handler asked of it."""
 
 
+class Fate(Enum):
+    """Why a call that was made has no result."""
+
+    PUT_OFF = auto()
+    """A signal came first. The guest makes the call again after that."""
+    REPLACED = auto()
+    """It was an exec, and the new program runs."""
+    ENDED = auto()
+    """The thread is gone, or the call is one that never returns."""
+
+
 class Guest(Protocol):
     """The guest's thread, which waits in its call. Failures are negated errnos."""
 
-    def perform(self, args: list[int | bytes]) -> int | None: ...
+    def perform(self, args: list[int | bytes]) -> int | Fate: ...
 
     def read(self, address: int, size: int) -> bytes | int: ...
 
@@ -79,12 +91,17 @@ class SystemCall:
 
     def write(self, address: int, data: bytes) -> None:
         """Raises OSError with EFAULT if the guest could not write all of it."""
-        data = bytes(memoryview(data))
+        try:
+            data = bytes(memoryview(data))
+        except TypeError:
+            raise UsageError(f"guest memory takes bytes, not {type(data).__name__}") from None
         _size(len(data))
         self._unless_failed(self._waiting().write(word(address), data) or b"", address)
 
     def give(self, fd: int, *, inheritable: bool = True) -> int:
         """Hand the guest a copy of a descriptor of this process. Returns its number there."""
+        if not isinstance(fd, int) or not 0 <= fd < 1 << 31:
+            raise UsageError(f"{fd!r} is no descriptor: give a number, such as a file's fileno()")
         number = self._waiting().give(fd, inheritable=inheritable)
         if number < 0:
             raise GuestError(-number, f"cannot give the guest a descriptor: {os.strerror(-number)}")
@@ -122,10 +139,17 @@ def host_syscall(call: SystemCall) -> int | None:
     Returns None if there is none: for an exit, a successful exec, a return from a signal handler, a
     thread that was killed, and a call that a signal has put off, which then comes again.
     """
+    result = perform(call)
+    return None if isinstance(result, Fate) else result
+
+
+def perform(call: SystemCall) -> int | Fate:
+    if not isinstance(call, SystemCall):
+        raise UsageError(f"host_syscall takes the call that `handle` was given, not {call!r}")
     guest = call._waiting()
     if call.name in _NEVER_RETURN:
         call._is_due = True
-        return None
+        return Fate.ENDED
     return guest.perform(call.args)
 
 
@@ -149,6 +173,8 @@ def wanted(handler: SystemCalls) -> frozenset[int] | None:
     if handler.calls is None:
         return None
     names = [handler.calls] if isinstance(handler.calls, str) else handler.calls
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f"`calls` takes a set of names, such as {{'openat'}}, not {names!r}")
     return frozenset(map(number_of, names))
 
 
@@ -156,7 +182,7 @@ def number_of(name: str) -> int:
     if name not in syscalls_x86_64.NUMBERS:
         import difflib
 
-        near = difflib.get_close_matches(str(name), syscalls_x86_64.NUMBERS, 1)
+        near = difflib.get_close_matches(name, syscalls_x86_64.NUMBERS, 1)
         way_out = f"did you mean {near[0]}?" if near else "syscalls(2) lists them"
-        raise UsageError(f"there is no system call {text.quote(str(name))}; {way_out}")
+        raise UsageError(f"there is no system call {text.quote(name)}; {way_out}")
     return syscalls_x86_64.NUMBERS[name]

@@ -22,6 +22,7 @@ BOTH = ["sh", "-c", "echo out; echo err >&2"]
 
 def test_the_public_surface():
     names = {"Applied", "Change", "ChimeraError", "ConflictError", "Sandbox", "Workspace"}
+    names |= {"SystemCall", "SystemCalls", "host_syscall"}
     assert set(chimera.__all__) == names
     assert all(getattr(chimera, name).__doc__ for name in names)
     assert issubclass(chimera.ConflictError, ChimeraError)

@@ -64,10 +64,10 @@ long catcher_forward(struct call *call) {
     stack_t *stack = &call->context->uc_stack;
     if (call->number == NR_sigaltstack) { /* The frame's own comes into force afterwards. */
         stack_t before = *stack;
-        long result = sys(sigaltstack, a[0], 0);
+        bool is_on = this_thread()->guest_stack - (uintptr_t)before.ss_sp < before.ss_size;
+        long result = a[0] && is_on ? -EPERM : sys(sigaltstack, a[0], 0);
         if (result == 0 && a[0])
             guest_read(stack, a[0], sizeof *stack);
-        bool is_on = this_thread()->guest_stack - (uintptr_t)before.ss_sp < before.ss_size;
         before.ss_flags |= is_on ? SS_ONSTACK : before.ss_size ? 0 : SS_DISABLE;
         return result ?: a[1] ? guest_write(a[1], &before, sizeof before) : 0;
     }

@@ -16,7 +16,7 @@ from chimera import syscalls
 from chimera.engines.inprocess import wire
 from chimera.errors import UsageError
 from chimera.linux import calls, host
-from chimera.syscalls import SystemCall, SystemCalls
+from chimera.syscalls import Fate, SystemCall, SystemCalls
 
 ROOM = wire.LETTER_SIZE - wire.DATA_OFFSET
 
@@ -25,6 +25,7 @@ _LETTER = struct.Struct("II15q")
 _REPORT = struct.Struct("8q")
 _VALUE_OFFSET = 16
 _NO_ARGS = (0,) * 6
+_EXECS = (syscalls.number_of("execve"), syscalls.number_of("execveat"))
 # A guest that is busy calling comes back sooner than a sleeping thread wakes.
 _SPINS = 40
 # Seconds between looks at whether the guest's process still lives.
@@ -53,6 +54,18 @@ class Mailbox:
         self._fence = threading.Lock()
         self._about: tuple[int, ...] = ()
         self._made: int | None = None
+        self._in_exec = self._replaced = False
+
+    def release(self) -> None:
+        """Let go of the memory, which an error's traceback or a kept call would otherwise hold."""
+        for view in (self._our_words, self._their_words, self._ours, self._theirs):
+            view.release()
+
+    def replace(self) -> bool:
+        """From another thread. A new program runs in the process. True if this thread began it."""
+        self._replaced = self._in_exec and not self._gone
+        self.abandon()
+        return self._replaced
 
     def abandon(self) -> None:
         """From another thread. The guest's has ended."""
@@ -125,8 +138,10 @@ class Mailbox:
                 words.append(len(data))
                 data += arg + bytes(8 - len(arg) % 8)
                 in_data |= 1 << index
-            else:
+            elif isinstance(arg, int):
                 words.append(syscalls.word(arg))
+            else:
+                raise UsageError(f"{arg!r} cannot be an argument: give a number, or bytes")
         if len(data) > ROOM:
             raise UsageError(f"a call's arguments can hold {ROOM - 48:,} bytes in all; pass fewer")
         self._put(data)
@@ -149,13 +164,16 @@ class Mailbox:
         result = self._report()
         return result if result > wire.RESTART else -errno.EFAULT
 
-    def perform(self, args: list[int | bytes]) -> int | None:
+    def perform(self, args: list[int | bytes]) -> int | Fate:
+        self._in_exec = self._about[0] in _EXECS
         try:
             self._send_call(wire.TOPIC_PERFORM, args)
             self._made = self._report()
         except _GoneError:
-            return None
-        return None if self._made == wire.RESTART else self._made
+            return Fate.REPLACED if self._replaced else Fate.ENDED
+        finally:
+            self._in_exec = False
+        return Fate.PUT_OFF if self._made == wire.RESTART else self._made
 
     def read(self, address: int, size: int) -> bytes | int:
         parts = []
@@ -184,7 +202,10 @@ class Mailbox:
         return 0
 
     def give(self, fd: int, *, inheritable: bool) -> int:
-        self.gifts.append(os.dup(fd))
+        try:
+            self.gifts.append(os.dup(fd))
+        except OSError as error:
+            return -(error.errno or errno.EBADF)
         try:
             return self._errand(wire.TOPIC_DESCRIPTOR, not inheritable, 0)
         finally:

@@ -26,11 +26,11 @@ class Mailboxes:
     def __init__(self, handler: SystemCalls, terms: int, shared: int) -> None:
         self._handler = handler
         size = wire.MAILBOX_COUNT * wire.LETTER_SIZE
-        self._ours, self._theirs = (
-            memoryview(mmap.mmap(fd, size, offset=wire.MAILBOX_OFFSET)) for fd in (terms, shared)
-        )
+        self._maps = [mmap.mmap(fd, size, offset=wire.MAILBOX_OFFSET) for fd in (terms, shared)]
         self._free = list(reversed(range(wire.MAILBOX_COUNT)))
         self._open: dict[int, tuple[Mailbox, threading.Thread]] = {}
+        self._leaving: list[threading.Thread] = []
+        """They have given up their mailboxes, but may not have ended yet."""
         self._lock = threading.Lock()
         self._raised: list[BaseException] = []
         self._alarm: int | None = os.eventfd(0)
@@ -47,21 +47,27 @@ class Mailboxes:
     def open(self, process: int, pid: int, tid: int, after_exec: int) -> int:
         """`process` is the caller's pid here, which the kernel vouches for."""
         with self._lock:
+            former = None
             if after_exec:  # All of the old program's threads are gone.
-                for old, _ in self._open.values():
-                    if old.process == process:
-                        old.abandon()
+                for old, its_thread in self._open.values():
+                    if old.process == process and old.replace():
+                        former = its_thread
             if not self._free:
                 raise refuse(errno.EAGAIN)
             number = self._free.pop()
             place = slice(number * wire.LETTER_SIZE, (number + 1) * wire.LETTER_SIZE)
-            box = Mailbox(self._ours[place], self._theirs[place], process, pid, tid)
+            ours, theirs = (memoryview(each)[place] for each in self._maps)
+            box = Mailbox(ours, theirs, process, pid, tid)
             thread = threading.Thread(
-                target=self._attend, args=(number, box), name=f"chimera guest {tid}", daemon=True
+                target=self._attend,
+                args=(number, box, former),
+                name=f"chimera guest {tid}",
+                daemon=True,
             )
             try:
                 thread.start()
             except RuntimeError:
+                box.release()
                 self._free.append(number)
                 raise refuse(errno.EAGAIN) from None
             self._open[number] = (box, thread)
@@ -76,29 +82,43 @@ class Mailboxes:
         except IndexError:
             raise refuse(errno.EBADF) from None
 
-    def _attend(self, number: int, box: Mailbox) -> None:
+    def _attend(self, number: int, box: Mailbox, former: threading.Thread | None) -> None:
+        raised = None
         try:
+            if former:  # An exec's handler returns before the new program's first call comes.
+                former.join()
             box.attend(self._handler)
         except BaseException as error:
-            with self._lock:  # The mailbox stays taken: its guest waits until it is killed.
-                self._raised.append(error)
-                if self._alarm is not None:
-                    os.eventfd_write(self._alarm, 1)
-            return
+            raised = error
         with self._lock:
             del self._open[number]
-            self._free.append(number)
+            box.release()
+            if raised is None:
+                self._free.append(number)
+            else:  # The mailbox stays taken: its guest waits until it is killed.
+                self._raised.append(raised)
+                if self._alarm is not None:
+                    os.eventfd_write(self._alarm, 1)
+            self._leaving = [each for each in self._leaving if each.is_alive()]
+            self._leaving.append(threading.current_thread())
+            self._unmap_if_unused()
+
+    def _unmap_if_unused(self) -> None:
+        if self._alarm is None and not self._open:
+            for each in self._maps:
+                each.close()
 
     def close(self) -> None:
         with self._lock:
-            left = list(self._open.values())
-        for box, _ in left:
-            box.abandon()
+            left = [*self._leaving, *(thread for _, thread in self._open.values())]
+            for box, _ in self._open.values():
+                box.abandon()
         deadline = time.monotonic() + LAST_WORDS
-        for _, thread in left:
+        for thread in left:
             thread.join(max(deadline - time.monotonic(), 0))
         with self._lock:
             alarm, self._alarm = self._alarm, None
+            self._unmap_if_unused()
         if alarm is not None:
             if self._loop:
                 self._loop.unwatch(alarm)
