@@ -18,6 +18,7 @@ Run any command on this machine, and keep what it writes in a workspace.
 
 usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
        chimera workspace list | diff | review | apply | undo | branch | rm | prune | export | import
+       chimera trace [-e FILTER] [-o FILE] [-c] [OPTIONS] [--] COMMAND [ARG...]
        chimera doctor
 
 examples:
@@ -39,6 +40,10 @@ def _dispatch(name: str, arguments: list[str]) -> int:
         from chimera.cli import workspace
 
         return workspace.main(arguments)
+    if name == "trace":
+        from chimera.cli import trace
+
+        return trace.main(arguments)
     if name == "doctor":
         from chimera.cli import doctor
 
@@ -58,7 +63,7 @@ def _status(arguments: list[str]) -> int:
     if not arguments:
         print(HELP, file=sys.stderr)
         return USAGE
-    failure = RUN_FAILURE if arguments[0] == "run" else FAILURE
+    failure = RUN_FAILURE if arguments[0] in ("run", "trace") else FAILURE
     try:
         status = _dispatch(arguments[0], arguments[1:])
         sys.stdout.flush()

@@ -34,9 +34,11 @@ examples:
   chimera run -w 1a2b3c4d bash        go on in a workspace"""
 
 
-def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
+def parse(
+    arguments: list[str], name: str = "run", table: tuple[options.Option, ...] = options.OPTIONS
+) -> tuple[dict[str, Any], list[str]]:
     """The options by name, and the command. `--help` gives the option `help`."""
-    known = {flag: o for o in options.OPTIONS for flag in (o.flag, o.short) if flag}
+    known = {flag: o for o in table for flag in (o.flag, o.short) if flag}
     given: dict[str, Any] = {}
     rest = arguments[::-1]
     while rest and rest[-1].startswith("-") and rest[-1] != "-":
@@ -50,7 +52,7 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
         )
         option = known.get(flag)
         if option is None:
-            raise UsageError(_unknown(flag, list(known)))
+            raise UsageError(_unknown(flag, list(known), name))
         if not option.value:
             if attached:
                 raise UsageError(f"{flag} takes no value")
@@ -64,21 +66,20 @@ def parse(arguments: list[str]) -> tuple[dict[str, Any], list[str]]:
     return given, rest[::-1]
 
 
-def _unknown(flag: str, flags: list[str]) -> str:
+def _unknown(flag: str, flags: list[str], name: str) -> str:
     import difflib
 
     near = difflib.get_close_matches(flag, flags, 1, 0.7)
-    way_out = f"did you mean {near[0]}?" if near else "`chimera run --help` lists them"
+    way_out = f"did you mean {near[0]}?" if near else f"`chimera {name} --help` lists them"
     return f"there is no option {text.quote(flag)}; {way_out}"
 
 
-def _help() -> str:
+def describe(table: tuple[options.Option, ...]) -> str:
     rows = [
-        (f"{o.short}, " * bool(o.short) + f"{o.flag} {o.value}".rstrip(), o.help)
-        for o in options.OPTIONS
+        (f"{o.short}, " * bool(o.short) + f"{o.flag} {o.value}".rstrip(), o.help) for o in table
     ]
     width = max(len(flags) for flags, _ in rows)
-    return _USAGE + "\n" + "".join(f"  {f:{width}}  {about}\n" for f, about in rows) + _EXAMPLES
+    return "\n" + "".join(f"  {f:{width}}  {about}\n" for f, about in rows)
 
 
 def _shell(environment: dict[bytes, bytes]) -> tuple[bytes, ...]:
@@ -115,8 +116,13 @@ def _descriptors(words: list[str]) -> dict[int, int]:
 def main(arguments: list[str]) -> int:
     given, words = parse(arguments)
     if "help" in given:
-        print(_help())
+        print(_USAGE + describe(options.OPTIONS) + _EXAMPLES)
         return 0
+    session, command = prepare(given, words)
+    return conclude(session, session.run(command), words)
+
+
+def prepare(given: dict[str, Any], words: list[str]) -> tuple[Session, Command]:
     cwd = working_directory()
     settings = options.parse(given, cwd, host.home())
     command = Command(tuple(map(os.fsencode, words)), cwd, _descriptors(words))
@@ -124,9 +130,12 @@ def main(arguments: list[str]) -> int:
         environment = dict(os.environb)
         argv = _shell(environment)
         command = command._replace(argv=argv, environment=environment, shown=argv[:1])
-
     session = Session(settings, console.say, Loop(), owns_process=True, progress=console.PROGRESS)
-    outcome = session.run(command)
+    return session, command
+
+
+def conclude(session: Session, outcome: Outcome, words: list[str]) -> int:
+    """Say how the run went. Returns the status to exit with."""
     status = TIMED_OUT if outcome.timeout else os.waitstatus_to_exitcode(outcome.status)
     if status not in (0, -_SIGINT, -_SIGPIPE):
         _explain_failure(outcome, status)

@@ -1,0 +1,1 @@
+"""What `chimera trace` is made of: two handlers, and all that they know of system calls."""

@@ -1,0 +1,330 @@
+"""Spells a call's arguments and result as strace does. All of it comes out as printable ASCII."""
+
+from __future__ import annotations
+
+import errno
+import os
+import socket
+import stat
+import struct
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from chimera.syscalls import Fate, SystemCall
+from chimera.tracing.constants import LAST_SIGNAL, NAMES, signal_name
+from chimera.tracing.signatures import Signature
+
+MOST_BYTES = 32
+"""Of a buffer. Paths and other strings are shown up to `_LONGEST_STRING`."""
+MOST_ITEMS = 32
+
+_LONGEST_STRING = 4096
+_MOST_VARIABLES = 1 << 16
+_PAGE = 4096
+_AT_FDCWD = -100
+_CREATING = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
+_MREMAP_FIXED = 2
+_SA_RESTORER = 0x04000000
+_WORD = (1 << 64) - 1
+_ERRNOS = {**errno.errorcode, errno.EDEADLK: "EDEADLK", errno.EOPNOTSUPP: "EOPNOTSUPP"}
+_ESCAPES = {
+    **{byte: f"\\{byte:03o}" for byte in range(256) if not 32 <= byte < 127},
+    **{ord(char): "\\" + name for char, name in zip('\t\n\v\f\r"\\', 'tnvfr"\\', strict=True)},
+}
+
+
+@dataclass(frozen=True)
+class Argument:
+    call: SystemCall
+    index: int
+    filled: int | None
+    """The call's result, if this is an argument that the kernel has filled in."""
+
+    @property
+    def value(self) -> int:
+        return self.beside(0)
+
+    def beside(self, offset: int) -> int:
+        return int(self.call.args[self.index + offset])
+
+    def unpack(self, layout: str, address: int | None = None) -> tuple[Any, ...]:
+        """What lies at `address`, or where the argument points."""
+        address = self.value if address is None else address
+        return struct.unpack(layout, self.call.read(address, struct.calcsize(layout)))
+
+
+def spell(call: SystemCall, index: int, kind: str, result: int | Fate | None = None) -> str | None:
+    """None if this call does not use the argument."""
+    value, filled = call.args[index], None
+    if kind[0] == ">":
+        if not isinstance(result, int) or result < 0:
+            return _pointer(value)
+        kind, filled = kind[1:], result
+    if kind in _NUMBERS:
+        return _NUMBERS[kind](value)
+    if kind in _DEPENDENT:
+        return _DEPENDENT[kind](Argument(call, index, filled))
+    try:
+        return _POINTERS[kind](Argument(call, index, filled)) if value else "NULL"
+    except OSError:
+        return _pointer(value)
+
+
+def spell_result(signature: Signature, result: int | Fate) -> str:
+    if isinstance(result, Fate):
+        return {Fate.REPLACED: "0", Fate.ENDED: "?"}.get(result, "? ERESTARTSYS (To be restarted)")
+    if result < 0:
+        return f"-1 {_ERRNOS.get(-result, -result)} ({os.strerror(-result)})"
+    return {"ptr": _hex, "mode": _mode}.get(signature.result, str)(result)
+
+
+def quote(data: bytes, *, is_cut: bool = False) -> str:
+    return '"' + data.decode("latin-1").translate(_ESCAPES) + '"' + "..." * is_cut
+
+
+def _int(value: int) -> int:
+    """The kernel ignores the upper half of a register that holds an int."""
+    return (value + (1 << 31)) % (1 << 32) - (1 << 31)
+
+
+def _hex(value: int) -> str:
+    return f"{value & _WORD:#x}" if value else "0"
+
+
+def _pointer(value: int) -> str:
+    return _hex(value) if value else "NULL"
+
+
+def _mode(value: int) -> str:
+    return f"0{value & 0xFFFF:02o}"
+
+
+def _file_mode(value: int) -> str:
+    kind = stat.S_IFMT(value & 0xFFFF)
+    return f"{NAMES['file_type'](kind)}|" * bool(kind) + _mode(value & 0o7777)
+
+
+def _clone_flags(value: int) -> str:
+    flags, ending = value & ~0xFF, value & 0xFF
+    words = [NAMES["clone_flags"](flags)] * bool(flags) + [signal_name(ending)] * bool(ending)
+    return "|".join(words) or "0"
+
+
+def _list(items: Iterable[str], *, is_cut: bool = False) -> str:
+    return "[" + ", ".join([*items, *["..."] * is_cut]) + "]"
+
+
+def _string(call: SystemCall, address: int) -> str:
+    try:
+        return quote(call.read_string(address, _LONGEST_STRING))
+    except OSError as error:
+        if error.errno != errno.ENAMETOOLONG:
+            return _pointer(address)
+        return quote(call.read(address, _LONGEST_STRING), is_cut=True)
+
+
+def _buffer(call: SystemCall, address: int, size: int) -> str:
+    try:
+        return quote(call.read(address, min(size, MOST_BYTES)), is_cut=size > MOST_BYTES)
+    except OSError:
+        return _pointer(address)
+
+
+def _bytes(it: Argument) -> str:
+    """The next argument is the size. A result can exceed it, as for a datagram that was cut."""
+    size = it.beside(1) & _WORD
+    return _buffer(it.call, it.value, size if it.filled is None else min(size, it.filled))
+
+
+def _pointers(it: Argument, most: int) -> list[int]:
+    """Up to a NULL, a page at a time, since the next page may not be there."""
+    found: list[int] = []
+    while len(found) < most:
+        address = it.value + 8 * len(found)
+        words = it.unpack(f"{max((_PAGE - address % _PAGE) // 8, 1)}q", address)
+        if 0 in words:
+            return [*found, *words[: words.index(0)]]
+        found += words
+    return found
+
+
+def _strings(it: Argument) -> str:
+    found = _pointers(it, MOST_ITEMS + 1)
+    return _list(
+        (_string(it.call, at) for at in found[:MOST_ITEMS]), is_cut=len(found) > MOST_ITEMS
+    )
+
+
+def _vectors_at(it: Argument, address: int, count: int) -> str:
+    count &= _WORD
+    words = it.unpack(f"{2 * min(count, MOST_ITEMS)}Q", address)
+    left, items = it.filled, []
+    for base, size in zip(words[::2], words[1::2], strict=True):
+        used = size if left is None else min(size, left)
+        left = None if left is None else left - used
+        items.append(f"{{iov_base={_buffer(it.call, base, used)}, iov_len={size}}}")
+    return _list(items, is_cut=count > MOST_ITEMS)
+
+
+def _address_at(it: Argument, address: int, size: int) -> str:
+    if not address or size < 2:
+        return _pointer(address)
+    raw = it.call.read(address, min(size, 128))
+    family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4], "big")
+    fields = [f"sa_family={NAMES['family'](family)}"]
+    if family == socket.AF_UNIX and len(raw) > 2:
+        path = quote(raw[2:].partition(b"\0")[0]) if raw[2] else "@" + quote(raw[3:])
+        fields.append(f"sun_path={path}")
+    elif family == socket.AF_INET and len(raw) >= 8:
+        host = socket.inet_ntop(family, raw[4:8])
+        fields.append(f'sin_port=htons({port}), sin_addr=inet_addr("{host}")')
+    elif family == socket.AF_INET6 and len(raw) >= 24:
+        host = socket.inet_ntop(family, raw[8:24])
+        fields.append(f'sin6_port=htons({port}), sin6_addr="{host}"')
+    elif len(raw) > 2:
+        fields.append(f"sa_data={quote(raw[2:])}")
+    return "{" + ", ".join(fields) + "}"
+
+
+def _address(it: Argument) -> str:
+    size = _int(it.beside(1)) if it.filled is None else it.unpack("i", it.beside(1))[0]
+    return _address_at(it, it.value, size)
+
+
+def _message(it: Argument) -> str:
+    name, name_size, vectors, count, _, control_size = it.unpack("QiQQQQ")
+    return (
+        f"{{msg_name={_address_at(it, name, name_size)}, "
+        f"msg_iov={_vectors_at(it, vectors, count)}, msg_controllen={control_size}}}"
+    )
+
+
+def _polls(it: Argument) -> str:
+    count = it.beside(1) & 0xFFFFFFFF
+    entries = struct.iter_unpack("iHH", it.call.read(it.value, 8 * min(count, MOST_ITEMS)))
+    items = (f"{{fd={fd}, events={NAMES['poll_events'](events)}}}" for fd, events, _ in entries)
+    return _list(items, is_cut=count > MOST_ITEMS)
+
+
+def _signal_set(mask: int) -> str:
+    is_most = mask.bit_count() > LAST_SIGNAL // 2
+    numbers = (n for n in range(1, LAST_SIGNAL + 1) if bool(mask >> n - 1 & 1) != is_most)
+    return "~" * is_most + "[" + " ".join(signal_name(n)[3:] for n in numbers) + "]"
+
+
+def _action(it: Argument) -> str:
+    handler, flags, _, mask = it.unpack("4Q")
+    named = {0: "SIG_DFL", 1: "SIG_IGN"}.get(handler) or _hex(handler)
+    spelled = NAMES["action_flags"](flags & ~_SA_RESTORER)  # the C library's own business
+    return f"{{sa_handler={named}, sa_mask={_signal_set(mask)}, sa_flags={spelled}}}"
+
+
+def _stack(it: Argument) -> str:
+    start, flags, size = it.unpack("QiQ")
+    return f"{{ss_sp={_pointer(start)}, ss_flags={NAMES['stack_flags'](flags)}, ss_size={size}}}"
+
+
+def _status(it: Argument) -> str:
+    if not it.filled:
+        return _pointer(it.value)
+    (status,) = it.unpack("i")
+    if os.WIFEXITED(status):
+        return f"[{{WIFEXITED(s) && WEXITSTATUS(s) == {os.WEXITSTATUS(status)}}}]"
+    if os.WIFSIGNALED(status):
+        return f"[{{WIFSIGNALED(s) && WTERMSIG(s) == {signal_name(os.WTERMSIG(status))}}}]"
+    if os.WIFSTOPPED(status):
+        return f"[{{WIFSTOPPED(s) && WSTOPSIG(s) == {signal_name(os.WSTOPSIG(status))}}}]"
+    return "[{WIFCONTINUED(s)}]"
+
+
+def _limit(value: int) -> str:
+    return "RLIM_INFINITY" if value == _WORD else str(value)
+
+
+def _struct(layout: str, *, is_cut: bool = False, **fields: Callable[[int], str]) -> _Speller:
+    def speller(it: Argument) -> str:
+        values = zip(fields.items(), it.unpack(layout), strict=True)
+        words = [f"{name}={how(value)}" for (name, how), value in values]
+        return "{" + ", ".join(words + ["..."] * is_cut) + "}"
+
+    return speller
+
+
+def _fcntl_argument(it: Argument) -> str | None:
+    command = NAMES["fcntl"](it.beside(-1))
+    if command in ("F_GETFD", "F_GETFL", "F_GETOWN", "F_GETPIPE_SZ", "F_GET_SEALS"):
+        return None
+    if command in ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_SETOWN", "F_SETPIPE_SZ"):
+        return str(_int(it.value))
+    kind = {"F_SETFD": "descriptor_flags", "F_SETFL": "open_flags"}.get(command, "hex")
+    return _NUMBERS[kind](it.value)
+
+
+def _socket_option(it: Argument) -> str:
+    is_general = _int(it.beside(-1)) == socket.SOL_SOCKET
+    return _NUMBERS["socket_option" if is_general else "int"](it.value)
+
+
+def _futex_argument(it: Argument) -> str | None:
+    operation = NAMES["futex"](it.call.args[1] & 0x7F).removeprefix("FUTEX_")
+    used = {"WAKE": 3, "UNLOCK_PI": 3, "TRYLOCK_PI": 3, "WAIT": 4, "LOCK_PI": 4}.get(operation, 6)
+    if it.index >= used:
+        return None
+    has_time = operation.startswith(("WAIT", "LOCK"))
+    return spell(
+        it.call, it.index, ("timespec" if has_time else "uint", "ptr", "hex")[it.index - 3]
+    )
+
+
+_Speller = Callable[[Argument], str]
+
+_NUMBERS: dict[str, Callable[[int], str]] = {
+    **NAMES,
+    "int": lambda value: str(_int(value)),
+    "fd": lambda value: str(_int(value)),
+    "at": lambda value: "AT_FDCWD" if _int(value) == _AT_FDCWD else str(_int(value)),
+    "uint": lambda value: str(value & 0xFFFFFFFF),
+    "long": str,
+    "size": lambda value: str(value & _WORD),
+    "hex": _hex,
+    "ptr": _pointer,
+    "mode": _mode,
+    "file_mode": _file_mode,
+    "signal": lambda value: signal_name(_int(value)),
+    "clone_flags": _clone_flags,
+}
+# Their meaning depends on an argument before them.
+_DEPENDENT: dict[str, Callable[[Argument], str | None]] = {
+    "new_mode": lambda it: _mode(it.value) if it.beside(-1) & _CREATING else None,
+    "new_place": lambda it: _pointer(it.value) if it.beside(-1) & _MREMAP_FIXED else None,
+    "futex_argument": _futex_argument,
+    "fcntl_argument": _fcntl_argument,
+    "option_name": _socket_option,
+    "hidden": lambda _: None,
+}
+_POINTERS: dict[str, _Speller] = {
+    "path": lambda it: _string(it.call, it.value),
+    "string": lambda it: _string(it.call, it.value),
+    "strings": _strings,
+    "environment": lambda it: f"{_hex(it.value)} /* {len(_pointers(it, _MOST_VARIABLES))} vars */",
+    "bytes": _bytes,
+    "vectors": lambda it: _vectors_at(it, it.value, it.beside(1)),
+    "int_at": lambda it: _list(map(str, it.unpack("i"))),
+    "fd_pair": lambda it: _list(map(str, it.unpack("2i"))),
+    "option_value": lambda it: _POINTERS["int_at" if _int(it.beside(1)) == 4 else "bytes"](it),
+    "address": _address,
+    "message": _message,
+    "polls": _polls,
+    "signals": lambda it: _signal_set(*it.unpack("Q")),
+    "action": _action,
+    "stack": _stack,
+    "status": _status,
+    "stat": _struct("24xI20xq", st_mode=_file_mode, st_size=str, is_cut=True),
+    "statx": _struct("28xH10xQ", stx_mode=_file_mode, stx_size=str, is_cut=True),
+    "open_how": _struct("3Q", flags=NAMES["open_flags"], mode=_mode, resolve=_hex),
+    "timespec": _struct("2q", tv_sec=str, tv_nsec=str),
+    "timeval": _struct("2q", tv_sec=str, tv_usec=str),
+    "limits": _struct("2Q", rlim_cur=_limit, rlim_max=_limit),
+}
+KINDS = frozenset((*_NUMBERS, *_DEPENDENT, *_POINTERS))

@@ -1,0 +1,139 @@
+"""The handlers: one prints each call, and one counts them."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from chimera import syscalls
+from chimera.syscalls import Fate, SystemCall, SystemCalls
+from chimera.tracing import arguments
+from chimera.tracing.output import Output
+from chimera.tracing.signatures import SIGNATURES, UNKNOWN
+
+PATIENCE = 0.1
+"""Seconds between looks for a call that blocks. It is shown when two looks have found it."""
+
+
+@dataclass(eq=False)
+class _Begun:
+    tid: int
+    text: str
+
+
+class Printer(SystemCalls):
+    """A line for each call, when it returns.
+
+    One that blocks, or that another thread's call overtakes, gets two lines instead. So the lines
+    are in the order in which the calls began, and at most one call has begun unseen.
+    """
+
+    def __init__(self, calls: Collection[str] | None, output: Output) -> None:
+        self.calls, self._output = calls, output
+        self._lock = threading.Lock()
+        self._unseen: _Begun | None = None
+        self._first_tid: int | None = None
+        self._are_several = False
+        self._finished = threading.Event()
+
+    def handle(self, call: SystemCall) -> None:
+        signature = SIGNATURES.get(call.name, UNKNOWN)
+        kinds, known = list(enumerate(signature.kinds)), signature.known_before
+        comma = ", " if 0 < known < len(kinds) else ""
+        begun = _Begun(call.tid, f"{call.name}({_spell(call, kinds[:known])}{comma}")
+        self._begin(begun)
+        result = syscalls.perform(call)
+        rest = f"{_spell(call, kinds[known:], result)}) = "
+        rest += arguments.spell_result(signature, result)
+        with self._lock:
+            if self._unseen is begun:
+                self._unseen = None
+                self._print(call.tid, begun.text + rest)
+            else:
+                self._show_unseen()
+                self._print(call.tid, f"<... {call.name} resumed>{rest}")
+
+    def finish(self) -> None:
+        self._finished.set()
+        with self._lock:
+            self._show_unseen()
+
+    def _begin(self, begun: _Begun) -> None:
+        with self._lock:
+            if self._first_tid is None:
+                self._first_tid = begun.tid
+                threading.Thread(target=self._watch, daemon=True).start()
+            self._are_several |= begun.tid != self._first_tid
+            self._show_unseen()
+            self._unseen = begun
+
+    def _watch(self) -> None:
+        before = None
+        while not self._finished.wait(PATIENCE):
+            with self._lock:
+                if self._unseen is before:
+                    self._show_unseen()
+                before = self._unseen
+
+    def _show_unseen(self) -> None:
+        if self._unseen:
+            self._print(self._unseen.tid, f"{self._unseen.text.rstrip()} <unfinished ...>")
+            self._unseen = None
+
+    def _print(self, tid: int, line: str) -> None:
+        self._output.write(f"[pid {tid}] {line}\n" if self._are_several else f"{line}\n")
+
+
+def _spell(
+    call: SystemCall, kinds: Iterable[tuple[int, str]], result: int | Fate | None = None
+) -> str:
+    words = (arguments.spell(call, index, kind, result) for index, kind in kinds)
+    return ", ".join(word for word in words if word is not None)
+
+
+@dataclass
+class _Tally:
+    seconds: float = 0
+    calls: int = 0
+    errors: int = 0
+
+    def row(self, name: str, all_seconds: float) -> str:
+        share = 100 * self.seconds / (all_seconds or 1)
+        each = 1e6 * self.seconds / (self.calls or 1)
+        errors = self.errors or ""
+        return f"{share:6.2f} {self.seconds:11.6f} {each:11.0f} {self.calls:9} {errors:9} {name}\n"
+
+
+class Counter(SystemCalls):
+    """A table at the end. Its times are by the clock, and include the trip to Python."""
+
+    def __init__(self, calls: Collection[str] | None, output: Output) -> None:
+        self.calls, self._output = calls, output
+        self._lock = threading.Lock()
+        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+
+    def handle(self, call: SystemCall) -> None:
+        began = time.perf_counter()
+        result = syscalls.perform(call)
+        seconds = time.perf_counter() - began
+        with self._lock:
+            tally = self._tallies[call.name]
+            tally.seconds += seconds
+            tally.calls += result is not Fate.PUT_OFF
+            tally.errors += isinstance(result, int) and result < 0
+
+    def finish(self) -> None:
+        with self._lock:
+            rows = sorted(self._tallies.items(), key=lambda row: -row[1].seconds)
+        total = _Tally(
+            sum(tally.seconds for _, tally in rows),
+            sum(tally.calls for _, tally in rows),
+            sum(tally.errors for _, tally in rows),
+        )
+        rule = " ".join("-" * width for width in (6, 11, 11, 9, 9, 16)) + "\n"
+        body = "".join(tally.row(name, total.seconds) for name, tally in rows)
+        head = "% time     seconds  usecs/call     calls    errors syscall\n"
+        self._output.write(head + rule + body + rule + total.row("total", total.seconds))
