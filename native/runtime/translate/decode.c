@@ -36,10 +36,10 @@ static inline char with_flow(struct instruction *found, enum flow flow, char sha
 /* xgetbv, xend, xtest, serialize, rdpkru, rdtscp, monitorx, mwaitx, clzero and rdpru. Their
  * neighbours include wrpkru, and the ways into enclaves and hypervisors. */
 static bool is_harmless_system_instruction(uint8_t modrm, uint8_t prefixes) {
-    if (prefixes & (PREFIX_REP | PREFIX_REPNE))
-        return false;
     if (modrm < 0xc0 || reg_of(modrm) == 4) /* sgdt, sidt and smsw, or privileged */
         return reg_of(modrm) != 5;
+    if (prefixes & (PREFIX_REP | PREFIX_REPNE)) /* Only rdtscp and clzero stay what they are. */
+        return modrm == 0xf9 || modrm == 0xfc;
     return modrm == 0xd0 || modrm == 0xd5 || modrm == 0xd6 || modrm == 0xe8 || modrm == 0xee ||
            (modrm >= 0xf9 && modrm <= 0xfd);
 }
