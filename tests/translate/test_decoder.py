@@ -34,7 +34,8 @@ NO_CURRENT_CPU = _named(
 )
 OTHER_WORLDS = _named(
     CpuidFeature,
-    "SGX1 OSS SMX SMM VMX SVM SKINIT_OR_SVM SEV_ES SEV_SNP TDX UINTR CET_SS TSXLDTRK MONITOR MCOMMIT",
+    """SGX1 OSS SMX SMM VMX SVM SKINIT_OR_SVM SEV_ES SEV_SNP TDX
+    UINTR CET_SS TSXLDTRK MONITOR MCOMMIT""",
 )
 """Enclaves, hypervisors, user interrupts, shadow stacks and the like. Some of these may pass."""
 WAYS_OUT = _named(Mnemonic, "RETF IRET IRETD IRETQ SYSENTER WRPKRU WRGSBASE LGS")
