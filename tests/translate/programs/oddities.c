@@ -1,0 +1,32 @@
+/* What no compiler or JIT does, but the CPU allows. */
+#include "cases.h"
+
+static volatile int steps;
+
+static void count_step(int number, siginfo_t *info, void *context) {
+    CHECK(++steps < 100);
+}
+
+CASE(the_trap_flag) {
+    on(SIGTRAP, count_step, 0);
+    __asm__ volatile("sub $128, %rsp; pushf; orl $0x100, (%rsp); popf\n"
+                     "nop; jmp 1f\n"
+                     "1: pushf; andl $~0x100, (%rsp); popf; add $128, %rsp");
+    CHECK(steps == 5);
+}
+
+CASE(the_alignment_flag) {
+    uint8_t *code = map(PAGE, RWX) + 1;
+    write_function(code, 1);
+    __builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() | 0x40000);
+    int result = call(code);
+    __builtin_ia32_writeeflags_u64(__builtin_ia32_readeflags_u64() & ~0x40000);
+    CHECK(result == 1);
+}
+
+CASE(a_store_into_the_next_instruction) {
+    uint8_t *code = map(PAGE, RWX);
+    write_function(mempcpy(code, "\x89\x37", 2), -1); /* mov %esi, (%rdi) */
+    for (int i = 0; i < 3; i++)
+        CHECK(((int (*)(void *, int))code)(code + 3, i) == i);
+}
