@@ -24,6 +24,8 @@ void *memset(void *to, int byte, size_t size) {
 
 int memcmp(const void *left, const void *right, size_t size) {
     const unsigned char *a = left, *b = right;
+    for (; size >= 8 && *(const uint64_t *)a == *(const uint64_t *)b; size -= 8)
+        a += 8, b += 8;
     for (; size; size--, a++, b++)
         if (*a != *b)
             return *a - *b;

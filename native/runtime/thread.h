@@ -50,6 +50,15 @@ struct recent_folder {
     char path[PATH_MAX];
 };
 
+/* The folder in which a name was looked up last. */
+struct visited_folder {
+    uint64_t changes, expiry;
+    size_t length;
+    unsigned finds;
+    bool is_hosts_alone; /* the tree lacks it, and no symlink leads to it */
+    char path[PATH_MAX];
+};
+
 /* A thread's way to the user's Python: see mailbox.c. */
 struct mailbox {
     struct letter *out;
@@ -61,7 +70,7 @@ struct thread {
     struct thread *self;
     struct process *process;
     void *stack;
-    long interrupted; /* a signal has come during `signals_wait` */
+    volatile long interrupted; /* a signal has come during `signals_wait` */
     struct catcher catcher;
     uintptr_t guest_stack; /* the guest's stack pointer at its latest call */
     bool sigsys_blocked;   /* as the guest believes */
@@ -70,6 +79,7 @@ struct thread {
     struct mailbox mailbox;
     struct arena arena;
     struct recent_folder recent;
+    struct visited_folder visited;
 };
 
 /* All of one thread's memory. */

@@ -61,6 +61,7 @@ struct terms {
 
 struct shared {
     uint64_t renames;                 /* counts the guests' renames */
+    uint64_t changes;                 /* counts what the supervisor has done to the tree */
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
 };

@@ -5,7 +5,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from support.world import IN_PROCESS, RESTRICTED, need
+from support.world import IN_PROCESS, NO_NAMESPACES, need
 
 PYTHON = "/usr/bin/python3"
 MODULES = "os posix shutil pathlib tempfile subprocess signal threading mmap".split()
@@ -31,13 +31,11 @@ def test_cpython(world, module):
         )
     script = f"{PYTHON} -B -m test --junit-xml $1.xml test_{module} > $1.log 2>&1; cat $1.xml"
     native = world.spawn(["bash", "-c", script, "-", "native"])
-    world.engine = RESTRICTED
-    inside = results(
-        world.call(
-            [*world.launcher("--rm"), "bash", "-c", script, "-", "inside"], timeout=500
-        ).stdout
-    )
+    guests = []
+    for world.engine in NO_NAMESPACES:  # Much of their time is sleep, so they run side by side.
+        guests.append(world.spawn([*world.launcher("--rm"), "bash", "-c", script, "-", "inside"]))
     outside = results(native.communicate()[0])
     assert list(outside.values()).count("ok") > 30
-    assert inside.keys() == outside.keys()
-    assert {name: got for name, got in inside.items() if got not in (outside[name], "ok")} == {}
+    for inside in (results(guest.communicate()[0]) for guest in guests):
+        assert inside.keys() == outside.keys()
+        assert {name: got for name, got in inside.items() if got not in (outside[name], "ok")} == {}

@@ -120,6 +120,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,
         "sizeof(struct question)": shared.QUESTION_SIZE,
+        "offsetof(struct shared, changes)": shared.CHANGES_OFFSET,
         "offsetof(struct shared, used)": shared.USED_OFFSET,
         "sizeof(struct terms)": shared.TERMS_SIZE,
         "offsetof(struct terms, rules)": shared.RULES_OFFSET,

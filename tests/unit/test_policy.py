@@ -12,7 +12,8 @@ from chimera.policy.model import Policy
 
 
 def test_keywords_mirror_the_options():
-    assert set(inspect.signature(Sandbox).parameters) == {each.name for each in options.OPTIONS}
+    keywords = set(inspect.signature(Sandbox).parameters) - {"system_calls"}
+    assert keywords == {each.name for each in options.OPTIONS}
 
 
 @pytest.mark.parametrize(

@@ -66,14 +66,15 @@ static long probe(struct real real, struct stat *status) {
     return result;
 }
 
-static bool is_upper_parent(struct place *place) {
+/* 0 if the tree has the folder that `place` is in. */
+static long probe_upper_parent(struct place *place) {
     struct stat status;
     size_t length = parent_length(place);
     char kept = place->path[length];
     place->path[length] = 0;
-    bool found = probe(place_upper(place), &status) == 0 && S_ISDIR(status.st_mode);
+    long result = probe(place_upper(place), &status) ?: S_ISDIR(status.st_mode) ? 0 : -ENOTDIR;
     place->path[length] = kept;
-    return found;
+    return result;
 }
 
 static long look(struct real real, struct stat *status) {
@@ -81,12 +82,31 @@ static long look(struct real real, struct stat *status) {
 }
 
 /* `folder` is open on the host, and is what the first `length` bytes of the path lead to. */
-static long probe_host(struct place *place, int folder, size_t length) {
-    if (!length || length >= place->length)
-        return probe((struct real){AT_FDCWD, place->path}, &place->host_status);
-    place->shortcut = (struct real){folder, place->path + length + (length > 1)};
-    bool is_one_name = !place->shortcut.path[name_length(place->shortcut.path)];
-    return (is_one_name ? look : probe)(place->shortcut, &place->host_status);
+static long probe_host(struct place *place, int folder, size_t length, bool has_no_link) {
+    struct real real = {AT_FDCWD, place->path};
+    if (length && length < place->length) {
+        real = place->shortcut = (struct real){folder, place->path + length + (length > 1)};
+        has_no_link |= !real.path[name_length(real.path)];
+    }
+    return (has_no_link ? look : probe)(real, &place->host_status);
+}
+
+/* A search asks for one name after another in a folder that only the host has. Only the supervisor
+ * can bring such a folder into the tree. The host could make it a symlink, so this soon expires. */
+static struct visited_folder *visit(const struct place *place) {
+    struct visited_folder *visited = &this_thread()->visited;
+    size_t length = parent_length(place);
+    uint64_t now = __builtin_ia32_rdtsc(),
+             changes = __atomic_load_n(&shared->changes, __ATOMIC_ACQUIRE);
+    if (visited->length != length || visited->changes != changes ||
+        visited->expiry - now > RECENT_CYCLES || memcmp(visited->path, place->path, length)) {
+        memcpy(visited->path, place->path, length);
+        visited->length = length;
+        visited->changes = changes;
+        visited->expiry = now + RECENT_CYCLES;
+        visited->finds = visited->is_hosts_alone = 0;
+    }
+    return visited;
 }
 
 /* Most paths hold no symlink and no dots, and the kernel can walk those whole, once a layer. */
@@ -101,19 +121,25 @@ static long find_at_once(struct place *place, const char *path, enum lookup flag
     place->zone = zone_of(place->path, place->length);
     if (place->zone != ZONE_COW && place->zone != ZONE_READ_ONLY)
         return GO_ON;
-    long upper = probe(place_upper(place), &place->status), host = -ENOENT;
-    if (upper < 0 && upper != -ENOENT)
-        return GO_ON;
-    if (upper < 0 || flags & FOR_NAME || S_ISDIR(place->status.st_mode))
-        host = probe_host(place, folder, folder_length);
-    if (host < 0 && host != -ENOENT)
-        return GO_ON;
+    struct visited_folder *visited = visit(place);
+    long upper = -ENOENT, host = -ENOENT;
+    if (!visited->is_hosts_alone || (host = probe_host(place, folder, folder_length, true)) < 0) {
+        upper = probe(place_upper(place), &place->status);
+        if (upper < 0 && upper != -ENOENT)
+            return GO_ON;
+        if (upper < 0 || flags & FOR_NAME || S_ISDIR(place->status.st_mode))
+            host = probe_host(place, folder, folder_length, false);
+        if (host < 0 && host != -ENOENT)
+            return GO_ON;
+        if (upper < 0 && host == 0 && ++visited->finds == 2)
+            visited->is_hosts_alone = probe_upper_parent(place) == -ENOENT;
+    }
     place->on_host = host == 0;
     place->layer = upper == 0 ? UPPER : host == 0 ? HOST : NOWHERE;
     if (place->layer == NOWHERE && !(flags & FOR_NAME))
         return -ENOENT;
     if (place->layer == NOWHERE)
-        return (place->parent_upper = is_upper_parent(place)) ? 0 : GO_ON;
+        return (place->parent_upper = probe_upper_parent(place) == 0) ? 0 : GO_ON;
     if (place->layer == HOST)
         place->status = place->host_status;
     place->parent_upper = place->layer == UPPER;

@@ -94,7 +94,6 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
 /* Asking /proc costs more than all the rest of a lookup, and a walk asks for one folder again and
  * again. Nothing shows that the host has renamed a folder above it, so the answer soon expires. */
 long folder_path(int fd, char path[PATH_MAX], bool *in_workspace) {
-    enum { CYCLES = 10000000 };
     struct recent_folder *recent = &this_thread()->recent;
     struct stat status;
     if (fd == AT_FDCWD || sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) ||
@@ -103,14 +102,14 @@ long folder_path(int fd, char path[PATH_MAX], bool *in_workspace) {
     uint64_t now = __builtin_ia32_rdtsc(), renames = shared->renames;
     if (status.st_ino != recent->status.st_ino || status.st_dev != recent->status.st_dev ||
         memcmp(&status.st_ctim, &recent->status.st_ctim, sizeof status.st_ctim) ||
-        renames != recent->renames || recent->expiry - now > CYCLES) {
+        renames != recent->renames || recent->expiry - now > RECENT_CYCLES) {
         recent->status.st_ino = 0;
         long result = descriptor_path(fd, recent->path, &recent->in_workspace);
         if (result < 0)
             return result;
         recent->status = status;
         recent->renames = renames;
-        recent->expiry = now + CYCLES;
+        recent->expiry = now + RECENT_CYCLES;
     }
     put_text(path, recent->path);
     *in_workspace = recent->in_workspace;

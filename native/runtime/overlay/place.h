@@ -3,7 +3,7 @@
  * The *upper* layer is the workspace's tree, which mirrors host paths. A symlink with the target
  * `terms->whiteout` marks a deletion. A folder that both layers have shows the entries of both.
  *
- * The runtime keeps no state about paths, so any number of processes can work at once. A name
+ * The runtime shares no state about paths, so any number of processes can work at once. A name
  * that the host does not have is made and removed right here, by the kernel's own atomic calls.
  * Any change to a name that the host has goes to the supervisor, which takes them in turn. */
 #pragma once
@@ -28,7 +28,8 @@ enum lookup {
     FOR_OPEN = 1 << 12,
 };
 
-enum { PREFIX_LENGTH = 4 };
+/* What a thread remembers of the host holds for a few milliseconds. */
+enum { PREFIX_LENGTH = 4, RECENT_CYCLES = 10000000 };
 
 /* A folder and a path to give to the kernel. */
 struct real {

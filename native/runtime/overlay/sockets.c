@@ -169,6 +169,8 @@ long on_connect(struct call *call, int fd, long from, int length) {
     long result = read_address(&address, from, length);
     if (result < 0)
         return result;
+    if (is_path(&address) && sys(fcntl, fd, F_GETFD) < 0)
+        return -EBADF;
     if (is_brokered())
         return connect_by_broker(call, fd, &address);
     if (!is_path(&address))

@@ -340,9 +340,11 @@ static void add_check(void) {
     mark(pc, saved);
     block.out = emit_seto_al(emit_lahf(emit_set(block.out, RCX, pc)));
     mark(pc, saved | FLAGS_IN_AX);
-    *regions_permit(pc) = 1;
-    uint8_t *out =
-        emit_branch(emit_compare_byte(block.out, regions_permit(pc), 1), NOT_EQUAL, stale);
+    uint8_t *out = block.out;
+    for (uintptr_t page = pc & -(uintptr_t)PAGE; page < pc + block.size; page += PAGE) {
+        *regions_permit(page) = 1;
+        out = emit_branch(emit_compare_byte(out, regions_permit(page), 1), NOT_EQUAL, stale);
+    }
     /* Each read is aligned, since the guest may have set the alignment check. Java does. */
     for (size_t done = 0, size; done < block.size; done += size) {
         for (size = 4; (pc + done) % size || done + size > block.size;)
@@ -424,7 +426,10 @@ static struct mark *translate_fetched(enum way way) {
 }
 
 struct mark *block_translate(uintptr_t pc, enum way way) {
-    return fetch(pc) ? translate_fetched(way) : NULL;
+    this_catcher()->is_fetching = true;
+    bool is_code = fetch(pc);
+    this_catcher()->is_fetching = false;
+    return is_code ? translate_fetched(way) : NULL;
 }
 
 bool block_renew(struct mark *entry) {

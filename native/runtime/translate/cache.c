@@ -21,8 +21,9 @@ enum {
 struct cache cache;
 
 static size_t code_size;
-static uint32_t first_mark, first_exit; /* of this epoch */
-static uint32_t *slots;                 /* In SLOT_MARK, each has a mark's number plus one. */
+static uintptr_t code_ready, exits_ready, marks_ready; /* how far each has its pages */
+static uint32_t first_mark, first_exit;                /* of this epoch */
+static uint32_t *slots; /* In SLOT_MARK, each has a mark's number plus one. */
 static uint32_t slot_count, entry_count, published_count;
 
 static size_t most_marks(void) {
@@ -78,9 +79,30 @@ static size_t choose_size(void) {
     return size;
 }
 
+static size_t whole_size(void) {
+    return code_size * 5 / 2;
+}
+
+/* For memory that is all zeros. */
+static void lay_out(void) {
+    cache.code_end = cache.code;
+    cache.exits = (struct exit *)(cache.code + code_size);
+    cache.literals = (uint64_t *)(cache.exits + most_exits());
+    slots = (uint32_t *)(cache.literals + most_literals());
+    cache.marks = (struct mark *)(slots + most_slots());
+    cache.mark_count = first_mark = cache.literal_count = cache.exit_count = 0;
+    code_ready = exits_ready = marks_ready = 0;
+    slot_count = FIRST_SLOTS;
+    populate(slots, slot_count * sizeof *slots);
+    cache_add_exit(EXIT_MISS, 0, LOOKING_UP)->way = BY_JUMP_TABLE;
+    cache_add_exit(EXIT_MISS, 0, LOOKING_UP | RSP_SPILLED)->way = BY_RETURN_TABLE;
+    cache.ready_exits = first_exit = MISSES;
+    clear_tables();
+}
+
 void cache_start(void) {
     code_size = choose_size();
-    size_t size = code_size * 5 / 2, tables = 2 * WIDE_TABLE * sizeof(uint64_t);
+    size_t size = whole_size(), tables = 2 * WIDE_TABLE * sizeof(uint64_t);
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     long start = sys(mmap, 0, size, PROT_NONE, flags, -1, 0);
     long low = sys(mmap, 0, tables, PROT_NONE, flags | MAP_32BIT, -1, 0);
@@ -88,19 +110,10 @@ void cache_start(void) {
         die("there is no room for translated code; is `ulimit -v` too low?");
     guard_forever((void *)start, size, PROT_READ | PROT_WRITE | PROT_EXEC);
     guard_forever((void *)low, tables, PROT_READ | PROT_WRITE);
-    cache.code = cache.code_end = (uint8_t *)start;
-    cache.exits = (struct exit *)(cache.code + code_size);
-    cache.literals = (uint64_t *)(cache.exits + most_exits());
-    slots = (uint32_t *)(cache.literals + most_literals());
-    cache.marks = (struct mark *)(slots + most_slots());
-    slot_count = FIRST_SLOTS;
-    populate(slots, slot_count * sizeof *slots);
+    cache.code = (uint8_t *)start;
     cache.jump_table = (uint64_t *)low;
     cache.return_table = cache.jump_table + WIDE_TABLE;
-    cache_add_exit(EXIT_MISS, 0, LOOKING_UP)->way = BY_JUMP_TABLE;
-    cache_add_exit(EXIT_MISS, 0, LOOKING_UP | RSP_SPILLED)->way = BY_RETURN_TABLE;
-    cache.ready_exits = first_exit = MISSES;
-    clear_tables();
+    lay_out();
 }
 
 void cache_link(uint32_t site, const void *target) {
@@ -129,8 +142,19 @@ void cache_widen(void) {
         cache_forget();
 }
 
+static void start_anew(size_t size) {
+    cache_forget();
+    for (struct thread *each = cache.threads; each; each = each->catcher.next)
+        while (__atomic_load_n(&each->catcher.in_cache, __ATOMIC_SEQ_CST))
+            sys(sched_yield);
+    code_size = size;
+    guard_shrink(cache.code, whole_size());
+    if (sys(madvise, cache.code, whole_size(), MADV_DONTNEED) < 0) /* after mlockall */
+        memset(cache.code, 0, whole_size());
+    lay_out();
+}
+
 void cache_make_room(void) {
-    static uintptr_t code_ready, exits_ready, marks_ready;
     populate_ahead(&code_ready, cache.code_end);
     populate_ahead(&exits_ready, cache.exits + cache.exit_count);
     populate_ahead(&marks_ready, cache.marks + cache.mark_count);
@@ -142,13 +166,12 @@ void cache_make_room(void) {
         cache.literal_count + 2 * BLOCK_RECORDS < most_literals() &&
         entry_count + 2 * BLOCK_RECORDS < most_slots() / 2)
         return;
-    cache_forget();
-    for (struct thread *each = cache.threads; each; each = each->catcher.next)
-        while (__atomic_load_n(&each->catcher.in_cache, __ATOMIC_SEQ_CST))
-            sys(sched_yield);
-    cache.code_end = cache.code;
-    cache.mark_count = first_mark = cache.literal_count = 0;
-    cache.exit_count = cache.ready_exits = first_exit = MISSES;
+    start_anew(code_size);
+}
+
+void cache_fit_limit(void) {
+    if (choose_size() < code_size)
+        start_anew(choose_size());
 }
 
 static uint64_t hash_of(uintptr_t pc, enum way way) {

@@ -88,6 +88,8 @@ extern struct cache {
 void cache_start(void);
 /* Call before each block, and before anything that is to last until that is made. */
 void cache_make_room(void);
+/* Gives up address space, if the limit on that has fallen. */
+void cache_fit_limit(void);
 void cache_forget(void);
 void cache_widen(void);
 

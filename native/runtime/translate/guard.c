@@ -32,6 +32,14 @@ void guard_forever(void *start, size_t size, int protection) {
         die("this host refuses the executable memory that translation needs");
 }
 
+void guard_shrink(void *start, size_t size) {
+    for (struct range *each = guarded; each < guarded + guarded_count; each++) {
+        uintptr_t end = each->start + size;
+        if (each->start == (uintptr_t)start && sys(munmap, end, each->end - end) == 0)
+            each->end = end;
+    }
+}
+
 bool guard_lift(void *start, size_t size) {
     return key <= 0 || sys(pkey_mprotect, start, size, PROT_READ | PROT_WRITE, 0) == 0;
 }

@@ -3,6 +3,7 @@
 #include "calls.h"
 
 #include <sys/personality.h>
+#include <sys/resource.h>
 #include <sys/shm.h>
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
@@ -100,6 +101,16 @@ long on_shmat(struct call *call, int id, uintptr_t start, int flags) {
     lock(&cache.lock);
     result = sys(shmat, id, start, flags & ~SHM_EXEC);
     return note(result, result, segment.shm_segsz, flags & SHM_EXEC ? CHANGING_CODE : NO_CODE);
+}
+
+long on_limit(struct call *call, int resource, long new_limit) {
+    if (resource != RLIMIT_AS || !new_limit)
+        return FORWARD;
+    long result = catcher_forward(call);
+    lock(&cache.lock);
+    cache_fit_limit();
+    unlock(&cache.lock);
+    return result;
 }
 
 long on_personality(unsigned persona) {

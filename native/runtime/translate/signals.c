@@ -9,6 +9,8 @@
 #include "cache.h"
 #include "regions.h"
 
+enum { PAGE_FAULT = 14, USER_FETCH = 0x14, PRESENT = 1 };
+
 static const uint64_t EVERYTHING = ~0ul;
 
 uintptr_t signals_entry(void) {
@@ -99,7 +101,6 @@ static bool is_between(greg_t address, const char *first, const char *end) {
 }
 
 static void describe_fetch_fault(struct catcher *self) {
-    enum { PAGE_FAULT = 14, USER_FETCH = 0x14, PRESENT = 1 };
     greg_t *r = self->registers;
     __atomic_store_n(&self->in_cache, false, __ATOMIC_RELEASE);
     lock(&cache.lock);
@@ -150,6 +151,13 @@ _Noreturn void signal_arrived(int number, const siginfo_t *info, ucontext_t *con
         waiting_abandon(!has_returned                            ? RESTART
                         : r[REG_RIP] == (greg_t)waiting_returned ? r[REG_RAX]
                                                                  : r[REG_RBX]);
+    }
+    if (self->is_fetching && is_fault(&self->arrival) && self->phase == PHASE_RUNTIME) {
+        self->is_fetching = false;
+        unlock(&cache.lock);
+        memcpy(&self->registers[REG_ERR], &r[REG_ERR], (NGREG - REG_ERR) * sizeof *r);
+        self->registers[REG_ERR] |= USER_FETCH;
+        run_from(run_on());
     }
     if (self->phase == PHASE_RUNTIME) {
         /* Unless the guest has sent it itself, the runtime has tripped over the guest's memory. */

@@ -57,9 +57,10 @@ struct catcher {
     void *free_stack; /* where a signal's handler can start */
     gregset_t registers;
     uint64_t mask; /* the guest's, while `holds_signals` */
-    bool holds_signals;
-    int in_cache;   /* the cache cannot be used anew while this is set */
-    uint32_t epoch; /* the cache's, when this thread last entered it */
+    volatile bool holds_signals;
+    volatile bool is_fetching; /* It has the cache's lock, and a fault is the guest's. */
+    int in_cache;              /* the cache cannot be used anew while this is set */
+    uint32_t epoch;            /* the cache's, when this thread last entered it */
     struct thread *next;
     stack_t signal_stack; /* the guest's, of which the kernel knows nothing */
     struct arrival arrival;

@@ -160,4 +160,7 @@ class Broker:
                 self._upper = Upper(
                     self._workspace, self._at, self._zones, self._shared, self._running.note
                 )
-            self._upper.change(asked)
+            try:
+                self._upper.change(asked)
+            finally:
+                self._shared.count_change()

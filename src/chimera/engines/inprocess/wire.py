@@ -29,7 +29,7 @@ _HEADER = f"IIQ64s16s{_WORKSPACE_ROOM}s{_WANTED_BITS // 8}sQ"
 RULES_OFFSET = 1192
 FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
 TERMS_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM
-USED_OFFSET = 8
+CHANGES_OFFSET, USED_OFFSET = 8, 16
 IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
 SHARED_SIZE = IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE
@@ -107,8 +107,13 @@ class Shared:
     def __init__(self, *, with_mailboxes: bool) -> None:
         self.fd = _memory(SHARED_SIZE, with_mailboxes=with_mailboxes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
+        self._changes = 0
         self._slots: dict[int, int] = {}
         self._used = bytearray(IDENTITY_SLOTS // 8)
+
+    def count_change(self) -> None:
+        self._changes += 1
+        os.pwrite(self.fd, pack("Q", self._changes), CHANGES_OFFSET)
 
     def _slot(self, copy: int) -> int | None:
         for probe in range(IDENTITY_PROBES):
