@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from support.world import NO_WALLS, NATIVE, eventually, python
+from support.world import NATIVE, NO_WALLS, eventually, python
 
 
 def through_shell(world, script, **options):

@@ -9,6 +9,8 @@ from support.world import IN_PROCESS, NO_NAMESPACES, need
 
 PYTHON = "/usr/bin/python3"
 MODULES = "os posix shutil pathlib tempfile subprocess signal threading mmap".split()
+# Without Landlock's scopes, nothing could tell whose process a pidfd stands for.
+WITHOUT_SCOPES = {"test.test_signal.PidfdSignalTest.test_pidfd_send_signal": "skipped"}
 
 
 def results(xml):
@@ -38,4 +40,5 @@ def test_cpython(world, module):
     assert list(outside.values()).count("ok") > 30
     for inside in (results(guest.communicate()[0]) for guest in guests):
         assert inside.keys() == outside.keys()
-        assert {name: got for name, got in inside.items() if got not in (outside[name], "ok")} == {}
+        unlike = {name: got for name, got in inside.items() if got not in (outside[name], "ok")}
+        assert unlike.items() <= WITHOUT_SCOPES.items()

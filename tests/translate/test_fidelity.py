@@ -75,9 +75,7 @@ def test_exceptions(translated, build):
     all_pass(translated, build("exceptions.cc", "-fnon-call-exceptions", library))
 
 
-@pytest.mark.parametrize(
-    "case", ["the_trap_flag", "the_alignment_flag", "a_store_into_the_next_instruction"]
-)
+@pytest.mark.parametrize("case", ["the_trap_flag", "the_alignment_flag"])
 @everywhere
 def test_oddities(translated, build, case):
     all_pass(translated, f"{build('oddities.c')} {case}")

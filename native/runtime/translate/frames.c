@@ -10,7 +10,7 @@ enum {
     HAS_XSTATE_AND_SS = 7,
     KEYS_COMPONENT = 1 << 9,
     DIRECTION_AND_TRAP = 0x500,
-    GUESTS_FLAGS = 0x40dd5,
+    GUESTS_FLAGS = 0x40cd5, /* not the trap flag, which would trap before the guest got a step on */
 };
 
 struct frame {
