@@ -47,6 +47,7 @@ long on_getcwd(long out, size_t room);
 /* overlay/listing.c */
 long on_getdents(int fd, long out, unsigned room, bool wide);
 void listings_after_fork(void);
+void listings_after_child(const struct thread *child);
 
 /* overlay/naming.c */
 long on_mkdir(int folder, long path, mode_t mode);

@@ -1,4 +1,5 @@
 /* The guest's signal actions. A catcher delivers the signals. */
+#include "broker.h"
 #include "catcher.h"
 #include "context.h"
 #include "handlers.h"
@@ -57,6 +58,9 @@ uint64_t signals_mask_during(long number, const long args[6], uint64_t usual) {
 /* The supervisor may have to check these calls, and a signal must not cut that short. */
 long on_signalling(struct call *call) {
     signals_hold();
-    return filter_judge(call)
-               ?: sys6(call->number, call->args[0], call->args[1], call->args[2], 0, 0, 0);
+    const long *a = call->args;
+    bool is_own_process =
+        call->number != NR_setpgid && terms->filter_length && (int)a[0] == sys(getpid);
+    return (is_own_process ? 0 : filter_judge(call))
+               ?: sys6(call->number, a[0], a[1], a[2], 0, 0, 0);
 }

@@ -44,12 +44,14 @@ static void read_handover(char *variable, uint64_t numbers[HANDOVER_COUNT]) {
     descriptors_note_lowest();
 }
 
-static _Noreturn void start_first_program(char **argv, char **envp, uint64_t mask) {
+static _Noreturn void start_first_program(char **argv, char **envp, uint64_t mask, int report) {
+    sys(fcntl, report, F_SETFD, FD_CLOEXEC);
     long result = on_chdir((long)name);
     bool in_chdir = result < 0;
     if (!in_chdir)
         result = exec_search(argv, envp, mask);
-    broker_ask((struct request){ASK_START_FAILED, .numbers = {-result, in_chdir}});
+    uint8_t failure[] = {-result, in_chdir};
+    sys(write, report, failure, sizeof failure);
     for (;;)
         sys(exit_group, 127);
 }
@@ -108,7 +110,7 @@ _Noreturn void runtime_start(long *stack) {
         die("the runtime's descriptors were closed behind its back, or memory is short");
     uint64_t mask = handed[HANDOVER_MASK];
     if (!handed[HANDOVER_PROGRAM])
-        start_first_program(argv, envp, mask);
+        start_first_program(argv, envp, mask, handed[HANDOVER_INTERPRETER]);
 
     struct image program = load(handed[HANDOVER_PROGRAM] - 1), first = program;
     if (handed[HANDOVER_INTERPRETER])

@@ -81,9 +81,22 @@ uint64_t take_number(const char **text, unsigned base) {
     }
 }
 
+static int name_of(const struct thread *thread) {
+    return (uintptr_t)thread / PAGE << 1 | 1;
+}
+
+static bool exchange(int *word, int expected) {
+    return __atomic_compare_exchange_n(word, &expected, name_of(this_thread()), false,
+                                       __ATOMIC_ACQUIRE, __ATOMIC_RELAXED);
+}
+
 void lock(int *word) {
-    while (__atomic_exchange_n(word, 1, __ATOMIC_ACQUIRE))
+    while (!exchange(word, 0))
         sys(sched_yield);
+}
+
+bool lock_inherit(int *word, const struct thread *thread) {
+    return exchange(word, name_of(thread));
 }
 
 void unlock(int *word) {

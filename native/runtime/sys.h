@@ -62,5 +62,8 @@ uint64_t take_number(const char **text, unsigned base);
 /* Locks are never held while a handler of the guest's can run, or across a call that waits. */
 void lock(int *word);
 void unlock(int *word);
+/* If `thread` was killed while it held the lock, takes that over. */
+struct thread;
+bool lock_inherit(int *word, const struct thread *thread);
 
 _Noreturn void die(const char *why);

@@ -70,7 +70,7 @@ struct thread {
     struct thread *self;
     struct process *process;
     void *stack;
-    volatile long interrupted; /* a signal has come during `signals_wait` */
+    volatile long interrupted; /* the signal that has come during `signals_wait` */
     struct catcher catcher;
     uintptr_t guest_stack; /* the guest's stack pointer at its latest call */
     bool sigsys_blocked;   /* as the guest believes */

@@ -79,6 +79,7 @@ void thread_release(struct thread *thread) {
 }
 
 void thread_free(struct thread *thread) {
+    listings_after_child(thread);
     thread_release(thread);
     sys(munmap, block_of(thread), sizeof(struct block));
 }
@@ -105,8 +106,8 @@ long on_arch_prctl(int code, long address) {
 
 /* Under translation, a guest's own filter could fake the results of the runtime's calls. */
 long on_prctl(int option) {
-    enum { SET_SECCOMP = 22, SET_MM = 35, SET_SYSCALL_USER_DISPATCH = 59 };
-    if (CATCHER_TRANSLATES && (option == SET_SECCOMP || option == SET_MM))
+    enum { SET_SECCOMP = 22, SET_TSC = 26, SET_MM = 35, SET_USER_DISPATCH = 59, SET_MDWE = 65 };
+    if (CATCHER_TRANSLATES && (option == SET_SECCOMP || option == SET_MM || option == SET_MDWE))
         return -EINVAL;
-    return option == SET_SYSCALL_USER_DISPATCH ? -EINVAL : FORWARD;
+    return option == SET_USER_DISPATCH || option == SET_TSC ? -EINVAL : FORWARD;
 }

@@ -68,23 +68,22 @@ struct shared {
 
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
 enum ask {
-    ASK_COPY_UP = 1,       /* path; numbers[0]: leave the content out */
-    ASK_REMOVE = 2,        /* path; numbers[0]: it must be a folder */
-    ASK_RENAME = 3,        /* path, other; numbers[0]: renameat2's flags */
-    ASK_PLACE = 4,         /* move the spare named `path` to `other`, which was deleted */
-    ASK_LINK = 5,          /* path, other */
-    ASK_OPEN = 6,          /* path; numbers[0]: flags. Answered with a descriptor */
-    ASK_CHMOD = 7,         /* descriptor; numbers[0]: mode */
-    ASK_CHOWN = 8,         /* descriptor; numbers: uid, gid */
-    ASK_UTIMENS = 9,       /* descriptor; numbers: two timespecs */
-    ASK_SETXATTR = 10,     /* descriptor; path: the name; other: the value; numbers[0]: flags */
-    ASK_REMOVEXATTR = 11,  /* descriptor; path: the name */
-    ASK_CONNECT = 12,      /* descriptor; other: the address, or else path: a socket file */
-    ASK_START_FAILED = 13, /* numbers: errno, and whether it was the chdir that failed */
-    ASK_JUDGE = 14,      /* other: the number and arguments of a call that the filter would trap */
-    ASK_IS_GUEST = 15,   /* numbers[0]: a pid. 0 if it is a guest's */
-    ASK_MAILBOX = 16,    /* numbers: pid, thread id, whether after exec. Gives a mailbox's number */
-    ASK_DESCRIPTOR = 17, /* numbers[0]: a mailbox. Answered with what its handler hands over */
+    ASK_COPY_UP = 1,      /* path; numbers[0]: leave the content out */
+    ASK_REMOVE = 2,       /* path; numbers[0]: it must be a folder */
+    ASK_RENAME = 3,       /* path, other; numbers[0]: renameat2's flags */
+    ASK_PLACE = 4,        /* move the spare named `path` to `other`, which was deleted */
+    ASK_LINK = 5,         /* path, other */
+    ASK_OPEN = 6,         /* path; numbers[0]: flags. Answered with a descriptor */
+    ASK_CHMOD = 7,        /* descriptor; numbers[0]: mode */
+    ASK_CHOWN = 8,        /* descriptor; numbers: uid, gid */
+    ASK_UTIMENS = 9,      /* descriptor; numbers: two timespecs */
+    ASK_SETXATTR = 10,    /* descriptor; path: the name; other: the value; numbers[0]: flags */
+    ASK_REMOVEXATTR = 11, /* descriptor; path: the name */
+    ASK_CONNECT = 12,     /* descriptor; other: the address, or else path: a socket file */
+    ASK_JUDGE = 13,       /* other: the number and arguments of a call that the filter would trap */
+    ASK_IS_GUEST = 14,    /* numbers[0]: a pid. 0 if it is a guest's */
+    ASK_MAILBOX = 15,    /* numbers: pid, thread id, whether after exec. Gives a mailbox's number */
+    ASK_DESCRIPTOR = 16, /* numbers[0]: a mailbox. Answered with what its handler hands over */
 };
 
 /* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the

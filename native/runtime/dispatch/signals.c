@@ -88,7 +88,7 @@ static void put_off(int number, siginfo_t *info, ucontext_t *context) {
     char **rip = (char **)&context->uc_mcontext.gregs[REG_RIP];
     send_again(number, info);
     *context_mask(context) = EVERYTHING;
-    this_thread()->interrupted = true;
+    this_thread()->interrupted = number;
     if (*rip >= interruptible_check && *rip <= interruptible_syscall)
         *rip = interruptible_restart;
 }

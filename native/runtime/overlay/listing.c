@@ -26,6 +26,11 @@ void listings_after_fork(void) {
     kept_lock = 0;
 }
 
+void listings_after_child(const struct thread *child) {
+    if (lock_inherit(&kept_lock, child))
+        listings_after_fork();
+}
+
 static struct dirent64 *entry_at(const struct arena *arena, size_t position) {
     return (struct dirent64 *)(arena->start + position);
 }

@@ -4,6 +4,13 @@
 #include "../handlers.h"
 #include "place.h"
 
+/* Like a mount point, what --rw grants keeps its name: that lies in a folder that was not granted.
+ */
+static bool is_fixed(const struct place *place) {
+    return is_closed(place) || (place->zone == ZONE_DIRECT &&
+                                zone_of(place->path, parent_length(place)) != ZONE_DIRECT);
+}
+
 /* The supervisor acts with its own rights, so the guest's are checked here first. */
 static long may_change_folder(const struct place *place) {
     char path[PATH_MAX];
@@ -61,7 +68,7 @@ long place_create(struct place *place, maker *make, void *details, bool gives_de
         return -EEXIST;
     if (place->zone == ZONE_READ_ONLY)
         return -EROFS;
-    if (place->zone == ZONE_SYSTEM)
+    if (place->zone == ZONE_SYSTEM || is_fixed(place))
         return after(place->path, "/proc/") ? -ENOENT : -EACCES;
     if (place->deleted)
         return create_over_whiteout(place, make, details, gives_descriptor);
@@ -121,6 +128,18 @@ static bool is_same_mount(const struct place *one, const struct place *other) {
     return first == (other->zone == ZONE_MASKED ? ZONE_COW : other->zone);
 }
 
+/* The kernel follows such a link to the open file itself, which may be the host's. */
+static bool is_on_same_side(const struct place *magic, const struct place *new) {
+    char target[PATH_MAX];
+    long length = sys(readlink, magic->path, target, sizeof target - 1);
+    if (length <= 0)
+        return false;
+    target[length] = 0;
+    if (path_to_guest(target))
+        return new->zone != ZONE_DIRECT;
+    return new->zone == ZONE_DIRECT && zone_of(target, length) == ZONE_DIRECT;
+}
+
 long on_link(int old_folder, long old_path, int new_folder, long new_path, int flags) {
     if (flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH))
         return -EINVAL;
@@ -134,7 +153,7 @@ long on_link(int old_folder, long old_path, int new_folder, long new_path, int f
         return new.layer != NOWHERE ? -EEXIST : -ENOENT;
     if (new.zone == ZONE_READ_ONLY)
         return -EROFS;
-    if (!old.is_magic && !is_same_mount(&old, &new))
+    if (!(old.is_magic ? is_on_same_side : is_same_mount)(&old, &new))
         return -EXDEV;
     if (S_ISDIR(old.status.st_mode))
         return may_change_folder(&new) ?: -EPERM;
@@ -171,7 +190,7 @@ long on_unlink(int folder, long address, int flags) {
         return -ENOENT;
     if (place.ends_in_slash && !flags)
         return S_ISDIR(place.status.st_mode) ? -EISDIR : -ENOTDIR;
-    if (is_closed(&place))
+    if (is_fixed(&place))
         return -EBUSY;
     if (place.zone == ZONE_SYSTEM)
         return -EACCES;
@@ -214,7 +233,7 @@ static long check_rename(const struct place *old, const struct place *new, unsig
         return -ENOTDIR;
     if (is_within(new, old) || is_within(old, new))
         return is_within(new, old) || exchanges ? -EINVAL : -ENOTEMPTY;
-    return is_closed(old) || is_closed(new) ? -EBUSY : old->zone == ZONE_SYSTEM ? -EACCES : 0;
+    return is_fixed(old) || is_fixed(new) ? -EBUSY : old->zone == ZONE_SYSTEM ? -EACCES : 0;
 }
 
 static long may_rename(struct place *old, struct place *new, bool exchanges) {

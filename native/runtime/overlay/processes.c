@@ -37,14 +37,13 @@ bool process_link_stays(struct place *place, const char *name, enum lookup flags
         return false;
     if (sys(stat, place->path, &file) < 0 || S_ISDIR(file.st_mode))
         return false;
-    bool is_writable = place->status.st_mode & S_IWUSR;
-    if (flags & FOR_CHANGE && S_ISREG(file.st_mode) && file.st_nlink && !is_writable)
-        return false;
-    /* A bare path's descriptor was never checked for opening. */
+    /* The descriptor was checked for no more than its own mode, and a bare path's for nothing. */
+    bool asks_more = (flags & FOR_CHANGE && !(place->status.st_mode & S_IWUSR)) ||
+                     (flags & FOR_OPEN && !(place->status.st_mode & (S_IRUSR | S_IWUSR)) &&
+                      !S_ISREG(file.st_mode));
     char first = 0;
-    if (!(place->status.st_mode & (S_IRUSR | S_IWUSR)) && !S_ISREG(file.st_mode) &&
-        !S_ISLNK(file.st_mode) && flags & FOR_OPEN && sys(readlink, place->path, &first, 1) == 1 &&
-        first == '/')
+    if (asks_more && file.st_nlink && !S_ISLNK(file.st_mode) &&
+        sys(readlink, place->path, &first, 1) == 1 && first == '/')
         return false;
     place->status = file;
     return place->is_magic = true;

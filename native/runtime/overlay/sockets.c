@@ -127,13 +127,23 @@ static long redirect(struct address *address) {
     return handle;
 }
 
+/* Unlike connect, poll is never restarted by the kernel. */
+static long poll_as_connect(struct call *call, struct pollfd *wanted, long milliseconds,
+                            bool restarts) {
+    struct thread *thread = this_thread();
+    long result = signals_wait(call, NR_poll, (long)wanted, wanted != NULL, milliseconds, 0, 0, 0);
+    restarts &=
+        result == -EINTR && thread->process->actions[thread->interrupted].flags & SA_RESTART;
+    return restarts ? RESTART : result;
+}
+
 static long await_connection(struct call *call, int fd) {
     struct timeval limit = {0};
     int error, size = sizeof limit;
     sys(getsockopt, fd, SOL_SOCKET, SO_SNDTIMEO, &limit, &size);
     long milliseconds = limit.tv_sec * 1000 + (limit.tv_usec + 999) / 1000;
     struct pollfd wanted = {fd, POLLOUT, 0};
-    long ready = signals_wait(call, NR_poll, (long)&wanted, 1, milliseconds ?: -1, 0, 0, 0);
+    long ready = poll_as_connect(call, &wanted, milliseconds ?: -1, !milliseconds);
     if (ready <= 0)
         return ready ?: -EINPROGRESS;
     size = sizeof error;
@@ -157,7 +167,7 @@ static long connect_by_broker(struct call *call, int fd, struct address *address
         request.other_length = address->length;
     }
     while ((result = broker_ask(request)) == -EAGAIN && !(flags & O_NONBLOCK)) {
-        if ((result = signals_wait(call, NR_poll, 0, 0, 10, 0, 0, 0)) < 0)
+        if ((result = poll_as_connect(call, NULL, 10, true)) < 0)
             return result;
     }
     bool under_way = result == -EINPROGRESS || result == -EALREADY;

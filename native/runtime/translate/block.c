@@ -442,3 +442,7 @@ bool block_renew(struct mark *entry) {
     __atomic_store_n((uint64_t *)host, *(uint64_t *)jump, __ATOMIC_RELEASE);
     return true;
 }
+
+void block_abandon(void) {
+    memset(block.placed, 0, sizeof block.placed);
+}

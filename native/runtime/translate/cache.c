@@ -69,12 +69,14 @@ static void clear_tables(void) {
     published_count = 0;
 }
 
-/* It counts against a limit on the address space, of which the guest should have nearly all. */
+/* It counts against the limits on address space and data, of which the guest should have nearly
+ * all. */
 static size_t choose_size(void) {
-    struct rlimit limit = {RLIM_INFINITY};
-    sys(prlimit64, 0, RLIMIT_AS, NULL, &limit);
+    struct rlimit space = {RLIM_INFINITY}, data = space;
+    sys(prlimit64, 0, RLIMIT_AS, NULL, &space);
+    sys(prlimit64, 0, RLIMIT_DATA, NULL, &data);
     size_t size = FULL_SIZE;
-    while (size > SMALLEST_SIZE && size > limit.rlim_cur / 64)
+    while (size > SMALLEST_SIZE && (size > space.rlim_cur / 64 || size > data.rlim_cur / 64))
         size /= 2;
     return size;
 }
@@ -166,6 +168,10 @@ void cache_make_room(void) {
         cache.literal_count + 2 * BLOCK_RECORDS < most_literals() &&
         entry_count + 2 * BLOCK_RECORDS < most_slots() / 2)
         return;
+    cache_start_anew();
+}
+
+void cache_start_anew(void) {
     start_anew(code_size);
 }
 

@@ -90,6 +90,7 @@ void cache_start(void);
 void cache_make_room(void);
 /* Gives up address space, if the limit on that has fallen. */
 void cache_fit_limit(void);
+void cache_start_anew(void);
 void cache_forget(void);
 void cache_widen(void);
 
@@ -116,3 +117,5 @@ bool cache_unwind_anywhere(greg_t *registers);
 struct mark *block_translate(uintptr_t pc, enum way way);
 /* The code at an entry that `is_checked` has changed. Returns false as `block_translate` does. */
 bool block_renew(struct mark *entry);
+/* A thread was killed in the middle of a block. */
+void block_abandon(void);

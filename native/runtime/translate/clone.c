@@ -13,7 +13,6 @@ static void enlist(struct thread *thread) {
 }
 
 static void delist(struct thread *thread) {
-    __atomic_store_n(&thread->catcher.in_cache, false, __ATOMIC_RELEASE);
     lock(&cache.lock);
     struct thread **link = &cache.threads;
     while (*link && *link != thread)
@@ -72,6 +71,12 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
     top[0] = thread;
     result = clone_with_keys(flags, top, parent, child, tls);
     if (result < 0 || flags & CLONE_VFORK) {
+        __atomic_store_n(&other->in_cache, false, __ATOMIC_RELEASE);
+        if (lock_inherit(&cache.lock, thread)) {
+            block_abandon();
+            cache_start_anew();
+            unlock(&cache.lock);
+        }
         delist(thread);
         thread_free(thread);
     }

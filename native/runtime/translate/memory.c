@@ -2,6 +2,7 @@
  * readable. The cache's lock keeps code from going away while it is being translated. */
 #include "calls.h"
 
+#include <linux/magic.h>
 #include <sys/personality.h>
 #include <sys/resource.h>
 #include <sys/shm.h>
@@ -23,28 +24,34 @@ static long note(long result, uintptr_t start, size_t size, enum region_kind kin
     return result;
 }
 
-static bool is_noexec(int fd) {
-    struct statfs system;
-    return sys(fstatfs, fd, &system) == 0 && system.f_flags & ST_NOEXEC;
+/* What mapping a file for execution gives, or a failure. One with no name is a JIT's. */
+static long kind_of_file(int fd, int protection, int flags) {
+    struct statfs system = {0};
+    struct stat status;
+    sys(fstatfs, fd, &system);
+    if (system.f_flags & ST_NOEXEC)
+        return -EPERM;
+    if ((flags & MAP_TYPE) != MAP_PRIVATE || protection & PROT_WRITE ||
+        (system.f_type == TMPFS_MAGIC && sys(fstat, fd, &status) == 0 && !status.st_nlink))
+        return CHANGING_CODE;
+    return FIXED_CODE;
 }
 
 long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
-    bool is_file = !(flags & MAP_ANONYMOUS);
     /* A huge page reaches further than `size` says. */
     if (start && !is_guests(start, flags & MAP_HUGETLB ? round_up(size, 1 << 30) : size)) {
         if (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE))
             return flags & MAP_FIXED_NOREPLACE ? -EEXIST : -ENOMEM;
         start = 0;
     }
-    if (protection & PROT_EXEC && is_file && is_noexec(fd))
-        return -EPERM;
-    bool is_fixed = is_file && (flags & MAP_TYPE) == MAP_PRIVATE && !(protection & PROT_WRITE);
+    long kind = !(protection & PROT_EXEC) ? NO_CODE
+                : flags & MAP_ANONYMOUS   ? CHANGING_CODE
+                                          : kind_of_file(fd, protection, flags);
+    if (kind < 0)
+        return kind;
     lock(&cache.lock);
     long address = sys(mmap, start, size, without_exec(protection), flags, fd, offset);
-    return note(address, address, size,
-                !(protection & PROT_EXEC) ? NO_CODE
-                : is_fixed                ? FIXED_CODE
-                                          : CHANGING_CODE);
+    return note(address, address, size, kind);
 }
 
 long on_guest_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
@@ -104,7 +111,7 @@ long on_shmat(struct call *call, int id, uintptr_t start, int flags) {
 }
 
 long on_limit(struct call *call, int resource, long new_limit) {
-    if (resource != RLIMIT_AS || !new_limit)
+    if ((resource != RLIMIT_AS && resource != RLIMIT_DATA) || !new_limit)
         return FORWARD;
     long result = catcher_forward(call);
     lock(&cache.lock);

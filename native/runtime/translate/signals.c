@@ -93,7 +93,7 @@ static void keep(int number, const siginfo_t *info, ucontext_t *context) {
     arrival->info = *info;
     arrival->mask = thread->catcher.mask = *context_mask(context);
     thread->catcher.holds_signals = true;
-    thread->interrupted = true;
+    thread->interrupted = number;
 }
 
 static bool is_between(greg_t address, const char *first, const char *end) {

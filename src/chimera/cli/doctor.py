@@ -94,6 +94,12 @@ def _seccomp(this: host.Host) -> Finding:
     return Finding("seccomp", NO, os.strerror(outcome.errno))
 
 
+def _keys() -> Finding:
+    if isinstance(_try([Step("pkey_alloc", 0, 0)]), int):
+        return Finding("keys", OK, "protection keys guard the translator from its guests")
+    return Finding("keys", NO, "without protection keys, a hostile guest can alter the translator")
+
+
 def _trial() -> Iterator[Finding]:
     notes: list[str] = []
     with open(os.devnull, "r+b") as nothing:
@@ -132,6 +138,7 @@ def findings() -> Iterator[Finding]:
     except ChimeraError as error:
         yield Finding("state", NO, str(error))
     yield from (_namespaces(this), _landlock(), _seccomp(this))
+    yield from [_keys()] if abi.MACHINE == "x86_64" else []
     hidden = resolve.resolve(Policy(), store.path, table).credentials
     _, withheld = secrets.guest_environment(os.environb, None, ())
     yield Finding("hidden", OK, ", ".join(map(text.show, hidden)) or "no credential files found")

@@ -12,8 +12,6 @@ from chimera.engines.inprocess.handles import Handles
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.upper import Upper
     from chimera.linux.notify import Listener, Notification
@@ -65,14 +63,16 @@ class Broker:
         self._running: Running | None = None
         self._handles = Handles(workspace, situation, zones)
         self._upper: Upper | None = None
-        self.start_failed: Callable[[bool, int], None] = lambda *_: None
 
     def serve(self, running: Running) -> None:
         self._running = running
-        self._handles.outputs = [os.fstat(fd) for fd in running.outputs]
+        self._handles.outputs = running.outputs
         running.loop.watch(self._channel.fileno(), self._ready)
         if self._mailboxes:
             self._mailboxes.serve(running.loop)
+
+    def new_terminal(self) -> int:
+        return self._handles.open(b"/dev/ptmx", os.O_RDWR)
 
     def close(self) -> None:
         if self._running:
@@ -147,10 +147,7 @@ class Broker:
             answer(way_back, -_number(error))
 
     def _change(self, asked: wire.Question) -> None:
-        if asked.ask == wire.ASK_START_FAILED:
-            if 0 < asked.numbers[0] < 4096:
-                self.start_failed(bool(asked.numbers[1]), asked.numbers[0])
-        elif asked.ask > wire.ASK_OPEN:
+        if asked.ask > wire.ASK_OPEN:
             self._handles.change(asked)
         else:
             if self._upper is None:

@@ -49,7 +49,6 @@ class Handles:
         self._workspace, self._policy, self._zones = workspace, situation.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
         self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
-        self._callers_terminal = None if situation.landlock else situation.terminal
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
         self._connects = inprocess.brokers_connect(situation)
@@ -60,7 +59,8 @@ class Handles:
 
             found = set(sockets.below(situation.policy.rw)).difference(situation.policy.socket)
             self._host_sockets = {os.lstat(path)[1:3] for path in found}
-        self.outputs: list[os.stat_result] = []
+        self.outputs: list[int] = []
+        """What the commands that are running were given for writing."""
 
     def close(self) -> None:
         while self._terminals:
@@ -103,7 +103,7 @@ class Handles:
             return True
         if stat.S_ISREG(status.st_mode) and path.endswith(b" (deleted)") and not status.st_nlink:
             return True
-        given = [each for each in self.outputs if not stat.S_ISCHR(each.st_mode)]
+        given = [each for each in map(os.fstat, self.outputs) if not stat.S_ISCHR(each.st_mode)]
         mine = (*given, *map(os.fstat, self._terminals.values()))
         return any(os.path.samestat(status, each) for each in mine)
 
@@ -113,10 +113,11 @@ class Handles:
             return self._new_terminal(kept)
         if path == b"/dev/pts":
             return os.open(path, folders.LIST)
-        if path == self._callers_terminal:
-            return os.open(path, kept)
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
+        for link in (b"/proc/self/fd/%d" % fd for fd in self.outputs):
+            if os.readlink(link) == path and not stat.S_ISFIFO(os.stat(link).st_mode):
+                return os.open(link, kept | flags & os.O_TRUNC)
         reads = flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_TRUNC
         if not reads or zone_at(checked(path), self._zones) not in (
             wire.ZONE_COW,

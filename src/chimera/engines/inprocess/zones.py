@@ -17,6 +17,7 @@ from chimera.workspace.tree import Tree, is_whiteout
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
+    from chimera.policy.model import Policy
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
@@ -36,6 +37,12 @@ def check(situation: Situation) -> None:
     for path in situation.hidden.kinds:
         if paths.within(path, b"/proc"):
             raise SetupError(f"--hide {text.show(path)}: only the kernel engine can hide in /proc")
+    for path, kind in situation.hidden.kinds.items():
+        if kind != MISSING and _ignores_case(path):
+            raise SetupError(
+                f"{text.show(path)} lies in a folder that ignores case, where only the kernel "
+                "engine can hide it; move it, or --show it"
+            )
     kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
     for granted in policy.rw:
         for path in kept:
@@ -45,6 +52,14 @@ def check(situation: Situation) -> None:
                     f"--rw {text.show(granted)} holds {text.show(path)}, which only the kernel "
                     f"engine can keep {what} there; grant a narrower folder"
                 )
+
+
+def _ignores_case(path: bytes) -> bool:
+    folder, name = paths.split(path)
+    other = paths.join(folder, name.swapcase())
+    return (
+        other != path and os.path.lexists(other) and os.path.samestat(*map(os.lstat, (path, other)))
+    )
 
 
 def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
@@ -72,6 +87,10 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
         else:
             zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_FOLDER
     return zones
+
+
+def open_devices(policy: Policy) -> list[bytes]:
+    return [path for path in DEVICES if os.path.exists(path)]
 
 
 def zone_at(path: bytes, zones: dict[bytes, int]) -> int:
