@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
+#include <sys/ioctl.h>
 #include <sys/signalfd.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -36,11 +37,28 @@ static struct command *find_command(pid_t pid) {
 static _Noreturn void become_command(const struct order *order, mode_t file_mask) {
     /* The program may put any number below `base` to use, the channel's included. */
     int channel = fcntl(INIT_CHANNEL, F_DUPFD_CLOEXEC, order->request.base + order->passed);
-    if (channel < 0 || setpgid(0, 0) < 0)
+    if (channel < 0 || (order->request.flags & SPAWN_SESSION ? setsid() : setpgid(0, 0)) < 0)
         _exit(FAILURE);
     umask(file_mask);
     channel_report(channel, (struct report){REPORT_STARTED, order->request.id, -1, 0}, -1);
     channel_report(channel, steps_run(channel, order), -1);
+    _exit(FAILURE);
+}
+
+/* The kernel drops Ctrl-Z for a session leader's group, so the command is this one's child, as it
+ * would be a shell's. A terminal that some session has already stays a plain descriptor. */
+static _Noreturn void lead_session(struct order *order, mode_t file_mask) {
+    setsid();
+    ioctl(order->request.base, TIOCSCTTY, 0);
+    pid_t pid = fork();
+    if (pid == 0)
+        become_command(order, file_mask);
+    if (pid < 0)
+        tell(REPORT_FAILED, order->request.id, errno);
+    channel_release(order);
+    int status;
+    while (pid > 0 && waitpid(pid, &status, WUNTRACED) == pid)
+        tell(REPORT_STATUS, order->request.id, status);
     _exit(FAILURE);
 }
 
@@ -71,6 +89,8 @@ static void spawn(struct order *order, mode_t file_mask) {
     struct command *command = find_command(0);
     errno = EAGAIN;
     pid_t pid = command ? fork() : -1;
+    if (pid == 0 && order->request.flags & SPAWN_TERMINAL)
+        lead_session(order, file_mask);
     if (pid == 0)
         become_command(order, file_mask);
     if (pid < 0)
@@ -79,7 +99,8 @@ static void spawn(struct order *order, mode_t file_mask) {
     if (pid < 0)
         return;
     *command = (struct command){pid, 0, order->request.id, order->request.flags};
-    setpgid(pid, pid);
+    if (!(command->flags & (SPAWN_SESSION | SPAWN_TERMINAL)))
+        setpgid(pid, pid);
     if (command->flags & SPAWN_SENTINEL) {
         command->sentinel = fork();
         if (command->sentinel == 0)

@@ -24,6 +24,8 @@ enum request_kind {
 enum spawn_flag {
     SPAWN_RELAY = 1,    /* pass on the terminal's signals that reach the caller's process group */
     SPAWN_SENTINEL = 2, /* report the terminal's signals that reach the command's process group */
+    SPAWN_SESSION = 4,  /* the command leads a session of its own, with no terminal */
+    SPAWN_TERMINAL = 8, /* it runs in a new session, whose terminal is the descriptor at `base` */
 };
 
 /* Comes with a memfd that holds the program, then the descriptors that the program works on.

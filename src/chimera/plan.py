@@ -37,7 +37,7 @@ TOLERATE_ANY = -1
 KEEPER_GONE = 63
 
 # Descriptor numbers in the launcher. Those that come with a request start at PASSED.
-FD_LOCK, FD_USERNS, FD_RULESET, FD_A, FD_B = range(10, 15)
+FD_LOCK, FD_USERNS, FD_RULESET, FD_A, FD_B, FD_HOST = range(10, 16)
 PASSED = 128
 
 
@@ -127,7 +127,7 @@ class Running(Record):
     descriptors: Mapping[str, int]
     """What the view's steps sent."""
     outputs: list[int]
-    """The command's descriptors that are open for writing."""
+    """The descriptors that commands were given for writing. It changes as they come and go."""
     refresh: Callable[[], None]
     """Carries out the view's steps of that name, and waits for them."""
     note: Callable[[bytes, str], None]
@@ -184,17 +184,17 @@ class Engine(Protocol):
         """The sandbox is up. Returns what answers the calls in `trapped`."""
         ...
 
-    def start(
-        self,
-        argv: tuple[bytes, ...],
-        variables: list[bytes],
-        cwd: bytes,
-        base: int,
-        failed: Callable[[bool, int], None],
-    ) -> tuple[list[Step], list[int]]:
-        """A command's last steps, and descriptors that they expect from the number `base` on.
+    def new_terminal(self) -> int:
+        """The master of a pty that guests know as one of their own."""
+        ...
 
-        If it fails later than these steps, `failed` gets whether `cwd` was why, and the errno.
+    def start(
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
+    ) -> tuple[list[Step], list[int]]:
+        """A command's last steps, and descriptors that they expect after the number `report`.
+
+        That is a pipe, which is to close when the program has started. If it fails later than
+        these steps, the pipe first gets two bytes: the errno, and whether `cwd` was why.
         """
         ...
 

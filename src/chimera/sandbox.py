@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import IO, TYPE_CHECKING, Any, TypeAlias
 
 from chimera import text as printing
@@ -22,6 +22,7 @@ from chimera.session.run import Command, Session, working_directory
 from chimera.supervisor import wire
 
 if TYPE_CHECKING:
+    from chimera.supervisor.asking import Denial
     from chimera.syscalls import SystemCalls
     from chimera.workspace.api import Workspace
 
@@ -63,6 +64,21 @@ class Sandbox:
         socket: _Paths = None,
         net: str | None = None,
         timeout: float | str | None = None,
+        mem: int | str | None = None,
+        cpu: float | str | None = None,
+        pids: int | None = None,
+        disk: int | str | None = None,
+        io_rbps: int | str | None = None,
+        io_wbps: int | str | None = None,
+        rootfs: _Path | None = None,
+        device: _Paths = None,
+        deny_syscall: str | Iterable[str] | None = None,
+        allow_syscall: str | Iterable[str] | None = None,
+        allow_exec: _Paths = None,
+        on_deny: str | None = None,
+        ask: Callable[[Denial], str] | None = None,
+        audit: bool = False,
+        profile: _Path | None = None,
         engine: str = "auto",
         strict: bool = False,
         system_calls: SystemCalls | None = None,

@@ -106,7 +106,7 @@ def test_a_workspace_that_is_in_use(world):
     guest.ask("touch made")
     refused(world, f"workspace rm {guest.id}", 1, "in use")
     refused(world, f"workspace apply {guest.id}", 1, "in use")
-    refused(world, f"run -w {guest.id} true", 125, "in use")
+    refused(world, f"run -w {guest.id} --net none true", 125, "cannot change --net")
     guest.finish()
     assert world.diff(guest.id) == ["A made"]
 

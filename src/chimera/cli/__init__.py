@@ -18,6 +18,9 @@ Run any command on this machine, and keep what it writes in a workspace.
 
 usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
        chimera workspace list | diff | review | apply | undo | branch | rm | prune | export | import
+       chimera serve [-d] [OPTIONS]
+       chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]
+       chimera ps | stop ID | events ID | policy show|deny|allow|reset ID
        chimera trace [-e FILTER] [-o FILE] [-c] [OPTIONS] [--] COMMAND [ARG...]
        chimera doctor
 
@@ -30,24 +33,17 @@ Every command takes --help."""
 
 FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
 
+_COMMANDS = {
+    **{name: name for name in ("run", "serve", "exec", "trace", "workspace", "doctor")},
+    **{"ps": "running.ps", "stop": "running.stop", "events": "events", "policy": "policy"},
+}
+
 
 def _dispatch(name: str, arguments: list[str]) -> int:
-    if name == "run":
-        from chimera.cli import run
-
-        return run.main(arguments)
-    if name == "workspace":
-        from chimera.cli import workspace
-
-        return workspace.main(arguments)
-    if name == "trace":
-        from chimera.cli import trace
-
-        return trace.main(arguments)
-    if name == "doctor":
-        from chimera.cli import doctor
-
-        return doctor.main(arguments)
+    if name in _COMMANDS:
+        module, _, function = _COMMANDS[name].partition(".")
+        found = __import__(f"chimera.cli.{module}", fromlist=[module])
+        return int(getattr(found, function or "main")(arguments))
     if name in ("-h", "--help", "help"):
         print(HELP)
         return 0
@@ -63,7 +59,7 @@ def _status(arguments: list[str]) -> int:
     if not arguments:
         print(HELP, file=sys.stderr)
         return USAGE
-    failure = RUN_FAILURE if arguments[0] in ("run", "trace") else FAILURE
+    failure = RUN_FAILURE if arguments[0] in ("run", "trace", "serve", "exec") else FAILURE
     try:
         status = _dispatch(arguments[0], arguments[1:])
         sys.stdout.flush()

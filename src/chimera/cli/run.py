@@ -118,34 +118,53 @@ def main(arguments: list[str]) -> int:
     if "help" in given:
         print(_USAGE + describe(options.OPTIONS) + _EXAMPLES)
         return 0
-    session, command = prepare(given, words)
+    settings, command = prepare(given, words)
+    if settings.workspace is not None or settings.from_ is not None or settings.policy.on_deny:
+        from chimera.cli import indirect
+
+        if ended := indirect.run(settings, command):
+            return conclude(*ended, words)
+    session = session_of(settings)
     return conclude(session, session.run(command), words)
 
 
-def prepare(given: dict[str, Any], words: list[str]) -> tuple[Session, Command]:
-    cwd = working_directory()
-    settings = options.parse(given, cwd, host.home())
+def command_of(words: list[str], cwd: bytes) -> Command:
     command = Command(tuple(map(os.fsencode, words)), cwd, _descriptors(words))
-    if not words:
-        environment = dict(os.environb)
-        argv = _shell(environment)
-        command = command._replace(argv=argv, environment=environment, shown=argv[:1])
-    session = Session(settings, console.say, Loop(), owns_process=True, progress=console.PROGRESS)
-    return session, command
+    if words:
+        return command
+    environment = dict(os.environb)
+    argv = _shell(environment)
+    return command._replace(argv=argv, environment=environment, shown=argv[:1])
 
 
-def conclude(session: Session, outcome: Outcome, words: list[str]) -> int:
-    """Say how the run went. Returns the status to exit with."""
+def prepare(given: dict[str, Any], words: list[str]) -> tuple[options.Settings, Command]:
+    cwd = working_directory()
+    return options.parse(given, cwd, host.home()), command_of(words, cwd)
+
+
+def session_of(settings: options.Settings) -> Session:
+    return Session(settings, console.say, Loop(), owns_process=True, progress=console.PROGRESS)
+
+
+def conclude(session: Session | None, outcome: Outcome, words: list[str]) -> int:
+    """Say how the command went, and its sandbox if that has ended. Returns the exit status."""
     status = TIMED_OUT if outcome.timeout else os.waitstatus_to_exitcode(outcome.status)
+    for remark in outcome.remarks:
+        console.say(remark)
     if status not in (0, -_SIGINT, -_SIGPIPE):
-        _explain_failure(outcome, status)
-    if session.workspace_id:
-        console.say(_summary(session))
-        console.say("workspace kept; continue with:")
-        console.tell(f"  chimera run -w {session.workspace_id} {text.command_line(words)}".rstrip())
+        _explain_failure(outcome, status, in_detail=session is not None)
+    if session:
+        sum_up(session, "chimera run", words)
     if status == -_SIGINT and outcome.interrupted and os.getsid(0) != os.getpid():
         _die_of_interrupt()
     return status if status >= 0 else 128 - status
+
+
+def sum_up(session: Session, resume: str, words: list[str]) -> None:
+    if session.workspace_id:
+        console.say(_summary(session))
+        console.say("workspace kept; continue with:")
+        console.tell(f"  {resume} -w {session.workspace_id} {text.command_line(words)}".rstrip())
 
 
 def _die_of_interrupt() -> None:
@@ -159,17 +178,16 @@ def _die_of_interrupt() -> None:
     signal.raise_signal(signal.SIGINT)
 
 
-def _explain_failure(outcome: Outcome, status: int) -> None:
+def _explain_failure(outcome: Outcome, status: int, *, in_detail: bool) -> None:
+    """A harness runs many commands in one sandbox, and each `grep` that finds nothing fails."""
     if outcome.timeout:
         console.say(f"time is up after {outcome.timeout:g} s; --timeout allows more")
     if status == -_SIGSYS:
         console.say("the command was killed by SIGSYS; 32-bit programs cannot run in a sandbox")
-    if outcome.refused:
-        console.say(f"refused system calls: {text.some(sorted(outcome.refused))}")
-    if outcome.withheld:
+    if outcome.withheld and in_detail:
         names = [text.quote(name) for name in outcome.withheld]
         console.say(f"withheld variables: {text.some(names, 30)}; pass one with --env {names[0]}")
-    if outcome.credentials:
+    if outcome.credentials and in_detail:
         home = host.home().rstrip(b"/") + b"/"
         shown = [
             "~/" + text.quote(path[len(home) :]) if path.startswith(home) else text.quote(path)

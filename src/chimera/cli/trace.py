@@ -42,7 +42,8 @@ def main(arguments: list[str]) -> int:
     if not words:
         raise UsageError("there is no command to trace; try `chimera trace --rm ls`")
     calls = selection.select(given.get("filter", ()))
-    session, command = run.prepare(given, words)
+    settings, command = run.prepare(given, words)
+    session = run.session_of(settings)
     engines.candidates(given.get("engine", "auto"), handled=True)  # before FILE is emptied
     path = given.get("output")
     output = Output(2 if path is None else _create(path))

@@ -9,7 +9,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-PATH_FIELDS = ("hide", "show", "ro", "rw", "socket")
+PATH_FIELDS = ("hide", "show", "ro", "rw", "socket", "allow_exec")
+SIZE_FIELDS = ("mem", "disk", "io_rbps", "io_wbps")
+CALL_FIELDS = ("deny_syscall", "allow_syscall")
+ON_DENY = ("refuse", "ask", "kill")
 
 
 class Policy(Record):
@@ -25,6 +28,19 @@ class Policy(Record):
     net: str | None = None
     timeout: float | None = None
     strict: bool | None = None
+    mem: int | None = None
+    """In bytes, as `disk` is. The two rates are in bytes a second."""
+    cpu: float | None = None
+    """In processors."""
+    pids: int | None = None
+    disk: int | None = None
+    io_rbps: int | None = None
+    io_wbps: int | None = None
+    deny_syscall: tuple[str, ...] = ()
+    allow_syscall: tuple[str, ...] = ()
+    allow_exec: tuple[bytes, ...] = ()
+    on_deny: str | None = None
+    audit: bool | None = None
 
     def plus(self, more: Policy) -> Policy:
         """This policy with later options added: lists grow, single values are replaced."""
@@ -46,7 +62,9 @@ class Policy(Record):
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
         net = self.net if self.net == "none" else None
-        return Policy(hide=self.hide, ro=self.ro, net=net, timeout=self.timeout, strict=self.strict)
+        on_deny = self.on_deny if self.on_deny == "kill" else None
+        grants: dict[str, Any] = dict.fromkeys(("show", "rw", "socket", "env", "allow_syscall"), ())
+        return self._replace(net=net, on_deny=on_deny, **grants)
 
     def to_json(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -62,12 +80,21 @@ class Policy(Record):
                 valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
                 value = tuple(map(text.encode, value)) if valid else ()
                 valid = valid and (name == "env" or all(map(paths.is_normal, value)))
-            elif name == "strict":
+            elif name in CALL_FIELDS:
+                valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
+                value = tuple(value) if valid else ()
+            elif name in (*SIZE_FIELDS, "pids"):
+                valid = type(value) is int and 0 < value < 1 << 63
+            elif name == "on_deny":
+                valid = value in ON_DENY
+            elif name in ("strict", "audit"):
                 valid = value is True
             elif name == "net":
                 valid = value in ("host", "none")
             else:
-                valid = name == "timeout" and type(value) in (int, float) and 0 < value < 1e9
+                valid = (
+                    name in ("timeout", "cpu") and type(value) in (int, float) and 0 < value < 1e9
+                )
             if not valid:
                 raise ValueError(f"the policy's {text.quote(name)} is not understood")
             fields[name] = value

@@ -6,7 +6,7 @@ import os
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy.model import PATH_FIELDS, Policy
+from chimera.policy.model import CALL_FIELDS, ON_DENY, PATH_FIELDS, SIZE_FIELDS, Policy
 from chimera.record import Record
 
 TYPE_CHECKING = False
@@ -44,6 +44,21 @@ OPTIONS = (
     Option("socket", "PATH", "let the guest connect to this host socket", many=True),
     Option("net", "host|none", "the host's network (default), or only a private loopback"),
     Option("timeout", "SECONDS", "end the command after this long; 90s, 10m and 2h work too"),
+    Option("mem", "SIZE", "limit the memory in use, such as 512M or 2G"),
+    Option("cpu", "CPUS", "limit processor time to this many processors, such as 0.5"),
+    Option("pids", "COUNT", "limit the number of processes and threads"),
+    Option("disk", "SIZE", "limit the size of the workspace"),
+    Option("io_rbps", "SIZE", "limit reading from disks to this much a second"),
+    Option("io_wbps", "SIZE", "limit writing to disks to this much a second"),
+    Option("rootfs", "DIR", "use DIR as the root folder"),
+    Option("device", "PATH", "let the guest use this device", many=True),
+    Option("deny_syscall", "NAME", "refuse this system call", many=True),
+    Option("allow_syscall", "NAME", "lift a default refusal, such as that of ptrace", many=True),
+    Option("allow_exec", "PATH", "run only the programs at or below PATH", many=True),
+    Option("on_deny", "refuse|ask|kill", "what a refused system call does (default refuse)"),
+    Option("ask", "", "short for --on-deny ask"),
+    Option("audit", "", "log every exec, open and connect"),
+    Option("profile", "NAME|FILE", "take options from a TOML profile"),
     Option("engine", "NAME", "how the view is made: auto (default), kernel, dispatch or translate"),
     Option("strict", "", "refuse to run unless the kernel enforces every promise"),
 )
@@ -63,6 +78,8 @@ class Settings(Record):
 def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
     """Check options that came as flags or as keywords, by option name."""
     values = {name: value for name, value in given.items() if value is not None}
+    for name in values.keys() & {"rootfs", "device", "profile"}:
+        raise UsageError(f"--{name} cannot be enforced; leave it out")
     fields: dict[str, Any] = {
         name: tuple(_path(name, item, cwd, home) for item in _several(name, values[name]))
         for name in PATH_FIELDS
@@ -72,8 +89,16 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         fields["env"] = _variables(values["env"])
     if "net" in values:
         fields["net"] = _choice("net", values["net"], ("host", "none"))
-    if values.get("strict"):
-        fields["strict"] = True
+    fields.update({name: True for name in ("strict", "audit") if values.get(name)})
+    fields.update({name: size(name, values[name]) for name in SIZE_FIELDS if name in values})
+    for name in CALL_FIELDS:
+        fields[name] = tuple(map(str, _several(name, values.get(name, ()))))
+    if "pids" in values:
+        fields["pids"] = int(values["pids"])
+    if "cpu" in values:
+        fields["cpu"] = float(values["cpu"])
+    if "on_deny" in values or values.get("ask"):
+        fields["on_deny"] = _choice("on_deny", values.get("on_deny", "ask"), ON_DENY)
     if "timeout" in values:
         fields["timeout"] = seconds(values["timeout"])
     settings = Settings(
@@ -153,6 +178,12 @@ def seconds(value: Any, flag: str = "--timeout") -> float:
             f"{flag} takes a positive time such as 600, 90s or 10m, not {text.quote(str(value))}"
         )
     return amount
+
+
+def size(name: str, value: Any) -> int:
+    spelled = str(value).strip().upper()
+    power = "KMGT".find(spelled[-1:]) + 1
+    return int(float(spelled[:-1] if power else spelled) * 1024**power)
 
 
 def is_name(name: str) -> bool:

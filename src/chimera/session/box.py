@@ -9,18 +9,21 @@ from chimera import engines, plan
 from chimera.engines.grants import loosely_hidden
 from chimera.errors import SetupError
 from chimera.plan import Step
+from chimera.session.oversight import Oversight
 from chimera.supervisor import wire
 from chimera.supervisor.launcher import Launcher, StepError
-from chimera.supervisor.traps import PrivateSockets, Traps
 from chimera.walls import build, landlock, namespaces, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from chimera.events import EventLog
     from chimera.linux.host import Host
     from chimera.plan import Engine, Situation, View
-    from chimera.supervisor.books import Books
+    from chimera.supervisor.asking import Ask
     from chimera.supervisor.launcher import Channel, Request
+    from chimera.supervisor.limits import Limits
     from chimera.supervisor.loop import Loop
     from chimera.supervisor.streams import Streams
     from chimera.supervisor.watcher import Watcher
@@ -34,7 +37,9 @@ _ASK_DOCTOR = "; `chimera doctor` says what this host lacks"
 
 
 class Box:
-    def __init__(self, loop: Loop, candidates: list[str], streams: Streams) -> None:
+    def __init__(self, loop: Loop, candidates: list[str], streams: Streams, *, warm: bool) -> None:
+        """`warm`: it is for commands that will bring their own descriptors later."""
+        self._warm = warm
         self._loop, self._streams = loop, streams
         self._candidates = candidates
         self._engine: Engine | None = None
@@ -43,12 +48,20 @@ class Box:
         self._watcher: Watcher | None = None
         self.passed_over: dict[str, str] = {}
         self.notes: list[str] = []
-        self.refused: dict[str, int] = {}
+        self.outputs = list(streams.outputs)
+        """See `plan.Running`."""
+        self.limits: Limits | None = None
+        self.oversight: Oversight | None = None
 
     @property
     def init(self) -> Channel:
         assert self._launched
         return self._launched[0].init
+
+    @property
+    def keeper_pid(self) -> int:
+        assert self._launched
+        return self._launched[0].pid
 
     @property
     def engine(self) -> Engine:
@@ -59,17 +72,38 @@ class Box:
         """Start the launcher on the namespaces, and don't wait for it."""
         launcher = Launcher(self._loop)
         steps = [Step("chdir", b"/"), *namespaces.enter(host, net, lacking), landlock.ASK_ABI]
+        try:
+            if self.limits:
+                self.limits.admit(launcher.pid)
+        except BaseException:
+            launcher.close()
+            raise
         self._launched = (launcher, launcher.keeper.send(wire.REQUEST_FORK, steps))
 
     def build(
-        self, workspace: Stored, situation: Situation, events: EventLog, books: Books | None
+        self,
+        workspace: Stored,
+        situation: Situation,
+        events: EventLog,
+        *,
+        note: Callable[[bytes, str], None],
+        ask: Ask,
+        end: Callable[[], None],
     ) -> dict[int, int]:
         """Finish the set-up. Returns the descriptors to give to the command."""
-        self._at = situation
+        self.situation = situation
         view = self._choose(workspace)
-        situation = self._at
-        self.notes = view.notes + build.notes(situation, view)
-        self._attach(situation, view, events, books)
+        assert self._launched
+        assert self.limits
+        self.notes = view.notes + build.notes(self.situation, view) + self.limits.notes
+        self.oversight = Oversight(
+            *(self._loop, self._launched[0], self.engine, self.situation, view),
+            *(self._descriptors, self.outputs, events),
+            note=note,
+            ask=ask,
+            end=end,
+        )
+        self.limits.watch(self._loop, workspace, events, end)
         if view.chore:
             self._loop.chore(view.chore, first=True)
         if view.refresh:
@@ -82,9 +116,9 @@ class Box:
         for name, exacting in queue:
             if self._engine:
                 self.tidy()
-                self.launch(self._at.host, self._at.policy.net, self._at.lacking)
+                self.launch(self.situation.host, self.situation.policy.net, self.situation.lacking)
             engine = engines.load(name)(workspace)
-            if exacting and engine.falls_short(self._at):
+            if exacting and engine.falls_short(self.situation):
                 self.passed_over[name] = "overlayfs could not show this folder or home faithfully"
                 queue.append((name, False))
                 self._engine = None
@@ -114,8 +148,10 @@ class Box:
                 retries -= 1
             except StepError as error:
                 lack = self._lack(engine, error)
-                if lack and lack not in self._at.lacking:
-                    self._at = self._at._replace(lacking=self._at.lacking | {lack})
+                if lack and lack not in self.situation.lacking:
+                    self.situation = self.situation._replace(
+                        lacking=self.situation.lacking | {lack}
+                    )
                     if lack in (namespaces.ALL, namespaces.PROC) and not engine.in_process:
                         raise SetupError(_explain(error)) from None
                 elif error.errno == errno.ENOENT and retries:
@@ -123,7 +159,7 @@ class Box:
                 else:
                     raise SetupError(_explain(error)) from None
             self.close()
-            self.launch(self._at.host, self._at.policy.net, self._at.lacking)
+            self.launch(self.situation.host, self.situation.policy.net, self.situation.lacking)
 
     def _lack(self, engine: Engine, error: StepError) -> bytes | None:
         """What a failed step shows this host to lack, if some engine can do without that."""
@@ -131,7 +167,7 @@ class Box:
         step = error.step
         if build.shows_no_seccomp(step, error.errno):
             return seccomp.FILTERS
-        if engine.can_lack(step) or build.can_lack(self._at, step, error.errno):
+        if engine.can_lack(step) or build.can_lack(self.situation, step, error.errno):
             return step.subject
         if self._launched[1].failure is error:
             return namespaces.ALL
@@ -143,7 +179,7 @@ class Box:
         # If this process is killed, the keeper holds the lock until the guests are gone.
         hold = [Step("dup3", plan.PASSED, plan.FD_LOCK, 0)]
         version = max(launcher.keeper.wait(entering, alone=True), 0)
-        situation = self._at = self._at._replace(landlock=version)
+        situation = self.situation = self.situation._replace(landlock=version)
         if namespaces.shares_processes(situation) and not engine.in_process:
             raise SetupError(f"this host refuses namespaces{_ASK_DOCTOR}")
         if seccomp.FILTERS in situation.lacking and not engine.confines:
@@ -165,41 +201,23 @@ class Box:
         outputs = self._streams.outputs
         passed = list(range(plan.PASSED, plan.PASSED + len(outputs)))
         steps = view.steps if engine.in_process else self._streams.steps() + view.steps
-        steps = steps + build.seal(situation, view, engine.trapped, passed)
+        if self._warm and not engine.in_process:
+            # So that /dev/stdout can be opened again, whatever file that will be. Only through a
+            # descriptor that it was given can a guest reach the host's root.
+            steps = [plan.open_as(plan.FD_HOST, b"/", os.O_PATH), *steps]
+            passed.append(plan.FD_HOST)
+        assert self.limits
+        steps = (
+            steps
+            + self.limits.steps(situation)
+            + build.seal(situation, view, engine.trapped, passed)
+        )
         for request in begun:  # Init exits at a failure, and unread requests would hide its report.
             launcher.init.wait(request)
         building = launcher.init.send(wire.REQUEST_RUN, steps, outputs)
         self._descriptors = building.descriptors
         launcher.init.wait(building)
         return view
-
-    def _attach(
-        self, situation: Situation, view: View, events: EventLog, books: Books | None
-    ) -> None:
-        assert self._launched
-        launcher = self._launched[0]
-        keeper = launcher.keeper
-
-        def refresh() -> None:
-            keeper.wait(keeper.send(wire.REQUEST_RUN, view.refresh), alone=True)
-
-        note = books.note if books else lambda *_: None
-        traps = Traps(self._loop, self._descriptors.get("listener"), events)
-        guard = None
-        if namespaces.shares_processes(situation):
-            from chimera.supervisor.processes import ProcessGuard
-
-            guard = ProcessGuard(launcher.pid, traps.refuse)
-            traps.route(guard.TRAPPED, guard)
-        if build.needs_private_sockets(situation, view):
-            sockets = PrivateSockets(keeper, traps.refuse)
-            traps.route(sockets.TRAPPED, sockets)
-        running = plan.Running(
-            *(self._loop, self._descriptors, self._streams.outputs, refresh, note, traps.judge),
-            guard.owns if guard else lambda _: True,
-        )
-        traps.route(self.engine.trapped, self.engine.attach(running))
-        self.refused = traps.refused
 
     def _watch(self, workspace: Stored, refresh: list[Step]) -> None:
         from chimera.supervisor.watcher import Watcher
@@ -226,6 +244,8 @@ class Box:
         self._close_descriptors()
         if self._launched:
             self._launched[0].end()
+        if self.oversight:
+            self.oversight.close()
         if self._engine:
             self._engine.close()
 

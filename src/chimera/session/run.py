@@ -1,4 +1,4 @@
-"""Runs one command in a sandbox of its own."""
+"""A sandbox from start to end, for one command or for all that its clients bring."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from chimera.events import EventLog
 from chimera.hiding import resolve
 from chimera.linux import host, mounts
 from chimera.plan import Situation
-from chimera.policy import secrets
 from chimera.record import Record
 from chimera.session import grants
 from chimera.session.box import Box
-from chimera.supervisor.books import Books
-from chimera.supervisor.command import Running
+from chimera.session.live import Live
+from chimera.supervisor import wire
+from chimera.supervisor.command import Invocation
 from chimera.supervisor.job import Job
+from chimera.supervisor.limits import Limits
 from chimera.supervisor.streams import Streams
-from chimera.workspace import witness
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import SILENT
 from chimera.workspace.store import Store
@@ -28,7 +28,10 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
+    from chimera.policy.model import Policy
     from chimera.policy.options import Settings
+    from chimera.supervisor.asking import Ask
+    from chimera.supervisor.books import Books
     from chimera.supervisor.loop import Loop
     from chimera.syscalls import SystemCalls
     from chimera.workspace.changes import Delta
@@ -58,7 +61,8 @@ class Outcome(Record):
     interrupted: bool
     withheld: list[bytes]
     credentials: tuple[bytes, ...]
-    refused: dict[str, int]
+    remarks: list[str]
+    """Of limits that were hit and of denials."""
     engine: str
     passed_over: dict[str, str]
     """The engines that `auto` tried first, each with the reason."""
@@ -96,14 +100,30 @@ class Session:
         self._workspace: Stored | None = None
         self._before: Manifest | None = None
         self._loop = loop
+        self._live: Live | None = None
+        self._started = self._is_to_stop = False
+        self.asker: Ask | None = None
         self.workspace_id: str | None = None
         """Set once there is a workspace that stays."""
         self.changes: list[Delta] = []
         self.project = paths.ROOT
 
     def run(self, command: Command) -> Outcome:
+        return self._explained(command, None)
+
+    def serve(self, command: Command, ready: Callable[[Live], None]) -> Outcome:
+        """Stay until told to end. `command` is not run: it gives the place and the handler."""
+        return self._explained(command, ready)
+
+    def stop(self) -> None:
+        """From the loop, of a sandbox that stays."""
+        self._is_to_stop = True
+        if self._live:
+            self._live.stop()
+
+    def _explained(self, command: Command, ready: Callable[[Live], None] | None) -> Outcome:
         try:
-            return self._run(command)
+            return self._run(command, ready)
         except errors.HandlerError as error:
             raised = error.raised
         except OSError as error:
@@ -116,16 +136,16 @@ class Session:
         finally:
             if self._workspace:
                 self._workspace.close()
+            if self._live:
+                self._live.hang_up()
         raise raised
 
-    def _run(self, command: Command) -> Outcome:
+    def _run(self, command: Command, ready: Callable[[Live], None] | None) -> Outcome:
         policy = grants.pin(self._settings.policy)
         streams = Streams(command.fds)
         choices = engines.candidates(self._settings.engine, handled=command.handler is not None)
-        box = Box(self._loop, choices, streams)
-        books = job = events = None
-        status = _KILLED
-        started = False
+        box = Box(self._loop, choices, streams, warm=ready is not None)
+        job = outcome = None
         try:
             self._open_existing()
             if self._before:
@@ -133,74 +153,103 @@ class Session:
                 policy = stored_policy.plus(policy)
                 for note in notes:
                     self._say(note)
-            job = Job(self._loop, command.fds, owns_signals=self._owns_process)
-            this_host = host.current()
-            box.launch(this_host, policy.net)  # It makes the namespaces while we plan.
-
-            self._store.prepare()
-            table = mounts.current()
-            hidden = resolve.resolve(policy, self._store.path, table)
-            grants.check_visible(policy, hidden, command.cwd)
-            home = host.home()
-            # The working directory may exist only in the workspace.
-            near = next(filter(os.path.isdir, (command.cwd, *paths.ancestors(command.cwd))))
-            situation = Situation(policy, this_host, table, hidden, near, home, 0, streams.terminal)
-            situation = situation._replace(handler=command.handler)
-            workspace = self._begin(command, situation)
-            books = None if self._settings.rm else Books(self._loop, workspace)
-            events = EventLog(workspace.fd)
-            witness.pass_tick(workspace.fd, workspace.manifest.began)
-            fds = box.build(workspace, situation, events, books)
-            for note in box.notes:
-                self._say(note)
-
-            environment, withheld = secrets.guest_environment(
-                dict(os.environb), command.environment, policy.env
-            )
-            environment[b"CHIMERA_WORKSPACE"] = workspace.id.encode()
-            events.write("start", command=command.argv, cwd=command.cwd, engine=box.engine.name)
-            timeout = min(
-                (t for t in (policy.timeout, command.timeout) if t is not None), default=None
-            )
-            relay = not self._owns_process
-            started = True
-            running = Running(
-                box.init, box.engine, job, command.argv, environment, command.cwd, fds, relay=relay
-            )
-            try:
-                running.wait(self._loop, timeout)
-            except ChimeraError:
-                started = not running.failed_to_start
-                raise
-            status = _KILLED if running.status is None else running.status
-            events.write(
-                "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out
-            )
-            timeout = timeout if running.timed_out else None
-            outcome = Outcome(
-                status,
-                timeout,
-                job.interrupted,
-                withheld,
-                hidden.credentials,
-                box.refused,
-                box.engine.name,
-                box.passed_over,
-            )
+            if ready is None:
+                job = Job(self._loop, command.fds, owns_signals=self._owns_process)
+            live, fds = self._set_up(box, command, policy, streams, warm=ready is not None)
+            if job:
+                outcome = self._attend(live, job, command._replace(fds=fds))
+            elif ready:
+                outcome = self._stay(live, ready)
         finally:
             try:
-                box.end()
-                if job:
-                    job.close(killed=os.WIFSIGNALED(status))
-                if events:
-                    events.close()
-                self._finish(box, books, started=started)
+                self._tear_down(box, job, killed=not outcome or os.WIFSIGNALED(outcome.status))
             finally:
                 box.close()
-                if books:
-                    books.close()
+                if box.limits:
+                    box.limits.close()
+                if self._live and self._live.books:
+                    self._live.books.close()
         box.engine.verdict()
+        assert outcome
         return outcome
+
+    def _set_up(
+        self, box: Box, command: Command, policy: Policy, streams: Streams, *, warm: bool
+    ) -> tuple[Live, dict[int, int]]:
+        this_host = host.current()
+        box.limits = Limits(policy, this_host)
+        box.launch(this_host, policy.net)  # It makes the namespaces while we plan.
+
+        self._store.prepare()
+        table = mounts.current()
+        hidden = resolve.resolve(policy, self._store.path, table)
+        grants.check_visible(policy, hidden, command.cwd)
+        # The working directory may exist only in the workspace.
+        near = next(filter(os.path.isdir, (command.cwd, *paths.ancestors(command.cwd))))
+        situation = Situation(
+            *(policy, this_host, table, hidden, near, host.home(), 0, streams.terminal),
+            handler=command.handler,
+        )
+        workspace = self._begin(command, situation)
+        events = EventLog(workspace.fd)
+        live = self._live = Live(self._loop, workspace, box, events, keeps=not self._settings.rm)
+        live.is_warm, live.asker = warm, self.asker
+        if not warm:
+            live.open_books()
+        fds = box.build(workspace, situation, events, note=live.note, ask=live.ask, end=live.end)
+        live.open_door()
+        for note in box.notes:
+            self._say(note)
+        return live, fds
+
+    def _attend(self, live: Live, job: Job, command: Command) -> Outcome:
+        environment, withheld = live.environment(dict(os.environb), command.environment)
+        flags = 0 if self._owns_process else wire.SPAWN_RELAY
+        flags |= wire.SPAWN_SENTINEL if job.terminal is not None else 0
+        call = Invocation(
+            *(command.argv, environment, command.cwd, command.fds),
+            live.time_limit(command.timeout),
+            flags,
+            job.terminal if job.holds_terminal else None,
+        )
+        self._started = True
+        running = live.start(call, job)
+        try:
+            self._loop.run_until(lambda: running.is_over or live.is_over)
+        finally:
+            running.close()
+        self._started = not running.failed_to_start
+        running.check_started()
+        status = _KILLED if running.status is None else running.status
+        live.events.write(
+            "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out
+        )
+        timeout = call.timeout if running.timed_out else None
+        return _outcome(live, status)._replace(
+            timeout=timeout, interrupted=job.interrupted, withheld=withheld
+        )
+
+    def _stay(self, live: Live, ready: Callable[[Live], None]) -> Outcome:
+        self._started = True
+        ready(live)
+        self._loop.run_until(lambda: live.is_over or self._is_to_stop)
+        self._started = not live.ends_with_command or live.has_run
+        return _outcome(live, 0 if live.was_asked_to_end else _KILLED)
+
+    def _tear_down(self, box: Box, job: Job | None, *, killed: bool) -> None:
+        live = self._live
+        try:
+            if live:
+                live.close_door()
+        finally:
+            box.end()
+        if job:
+            job.close(killed=killed)
+        if live:
+            if live.is_warm and self._started and not live.commands:
+                live.open_books(afresh=True)
+            live.events.close()
+        self._finish(box, live.books if live else None, started=self._started)
 
     def _open_existing(self) -> None:
         settings = self._settings
@@ -268,3 +317,10 @@ class Session:
             # Options that could not be met are not stored. The tree may have been respelled.
             now = workspace.manifest
             workspace.save(self._before._replace(spelling=now.spelling, whiteout=now.whiteout))
+
+
+def _outcome(live: Live, status: int) -> Outcome:
+    box = live.box
+    credentials = box.situation.hidden.credentials
+    remarks = live.remarks(failed=status != 0)
+    return Outcome(status, None, False, [], credentials, remarks, box.engine.name, box.passed_over)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
-from _signal import SIGCONT, SIGTERM  # type: ignore[import-not-found]
+from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found]
 
 from chimera import errors, plan, text
 from chimera.errors import SetupError
 from chimera.plan import Step
+from chimera.record import Record
 from chimera.supervisor import wire
 from chimera.supervisor.launcher import StepError
 
@@ -17,9 +18,8 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
 
     from chimera.plan import Engine
-    from chimera.supervisor.job import Job
     from chimera.supervisor.launcher import Channel
-    from chimera.supervisor.loop import Loop
+    from chimera.supervisor.loop import Loop, Timer
 
 GRACE = 1.0
 """Seconds between SIGTERM and SIGKILL when time is up."""
@@ -51,102 +51,170 @@ _FOLDER_ERRORS: dict[int, type[FolderError]] = {
 }
 
 
+class Invocation(Record):
+    argv: tuple[bytes, ...]
+    environment: Mapping[bytes, bytes]
+    cwd: bytes
+    fds: Mapping[int, int]
+    """Each of the guest's descriptors, and the one of this process that it is a copy of."""
+    timeout: float | None = None
+    flags: int = 0
+    """Of `wire.SPAWN_*`."""
+    foreground: int | None = None
+    """A terminal in whose foreground it is to start."""
+    umask: int | None = None
+
+
+class Follower:
+    """Hears how a command is doing."""
+
+    def started(self, group: int) -> None:
+        """Its process exists."""
+
+    def executed(self) -> None:
+        """Its program runs."""
+
+    def heard(self, number: int) -> None:
+        """The terminal sent this signal to its group."""
+
+    def stopped(self, number: int) -> None:
+        pass
+
+    def ended(self) -> None:
+        """It has a status or a failure, or has outlived its grace."""
+
+
 class Running:
     def __init__(
-        self,
-        init: Channel,
-        engine: Engine,
-        job: Job,
-        argv: tuple[bytes, ...],
-        environment: Mapping[bytes, bytes],
-        cwd: bytes,
-        fds: Mapping[int, int],
-        *,
-        relay: bool,
+        self, loop: Loop, init: Channel, engine: Engine, follower: Follower, call: Invocation
     ) -> None:
-        self._init, self._job = init, job
-        self._argv, self._cwd = argv, cwd
+        self._loop, self._init, self._follower, self._call = loop, init, follower, call
         self.status: int | None = None
         """The wait status, once it has ended."""
-        self.timed_out = False
-        self._given_up = False
+        self.timed_out = self.is_over = False
+        self._group = 0
+        self._timer: Timer | None = None
 
-        base = max(plan.PASSED, max(fds, default=0) + 1)
-        passed = list(fds.values())
-        steps = []
-        if job.holds_terminal and job.terminal is not None:
-            place = base + len(passed)
-            steps.append(
-                Step("tcsetpgrp", place, op=plan.OP_FOREGROUND, tolerate=plan.TOLERATE_ANY)
+        base = max(plan.PASSED, max(call.fds, default=0) + 1)
+        passed, steps = [], []
+        if call.foreground is not None:
+            steps.append(Step("tcsetpgrp", base, op=plan.OP_FOREGROUND, tolerate=plan.TOLERATE_ANY))
+            passed.append(call.foreground)
+        for number, fd in call.fds.items():
+            steps.append(Step("dup3", base + len(passed), number, 0))
+            passed.append(fd)
+        steps += [] if call.umask is None else [Step("umask", call.umask)]
+        variables = [name + b"=" + value for name, value in call.environment.items()]
+        last, more = engine.start(call.argv, variables, call.cwd, base + len(passed))
+        self._report, theirs = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        try:
+            self._request = init.send(
+                wire.REQUEST_SPAWN,
+                steps + last,
+                [*passed, theirs, *more],
+                flags=call.flags,
+                base=base,
+                listen=self._listen,
             )
-            passed.append(job.terminal)
-        steps += [Step("dup3", base + index, number, 0) for index, number in enumerate(fds)]
-        variables = [name + b"=" + value for name, value in environment.items()]
-        last, more = engine.start(argv, variables, cwd, base + len(passed), self._fail)
-        steps += last
-        passed += more
-        flags = wire.SPAWN_RELAY if relay else 0
-        flags |= wire.SPAWN_SENTINEL if job.terminal is not None else 0
-        self._request = init.send(
-            wire.REQUEST_SPAWN, steps, passed, flags=flags, base=base, listen=self._listen
-        )
+        except BaseException:
+            os.close(self._report)
+            raise
+        finally:
+            os.close(theirs)
+        loop.watch(self._report, lambda _: self._read_report())
+        if call.timeout is not None:
+            self._timer = loop.after(call.timeout, self._time_is_up)
 
-    def _fail(self, in_chdir: bool, number: int) -> None:
-        step = Step("chdir") if in_chdir else Step("execve", op=plan.OP_EXEC)
-        self._request.failure = StepError(step, number)
+    def _read_report(self) -> None:
+        self._init.catch_up()
+        if self._take_failure():
+            self._end()
+        elif not self.is_over:
+            self._follower.executed()
+
+    def _take_failure(self) -> bool:
+        if self._report >= 0:
+            try:
+                failure = os.read(self._report, 2)
+            except BlockingIOError:
+                failure = b""
+            if len(failure) == 2:
+                step = Step("chdir") if failure[1] else Step("execve", op=plan.OP_EXEC)
+                self._request.failure = StepError(step, failure[0])
+            self._loop.unwatch(self._report)
+            os.close(self._report)
+            self._report = -1
+        return self.failed_to_start
 
     def _listen(self, report: wire.Report) -> None:
         if report.kind == wire.REPORT_STARTED:
-            self._job.started(report.pid)
+            self._group = report.pid
+            self._follower.started(report.pid)
         elif report.kind == wire.REPORT_HEARD:
-            self._job.heard(report.value)
+            self._follower.heard(report.value)
         elif report.kind == wire.REPORT_STATUS and os.WIFSTOPPED(report.value):
-            self._job.stopped(os.WSTOPSIG(report.value))
-        elif report.kind == wire.REPORT_STATUS:
-            self.status = report.value
+            self._follower.stopped(os.WSTOPSIG(report.value))
+        else:
+            self.status = report.value if report.kind == wire.REPORT_STATUS else None
+            self._end()
+
+    def _end(self) -> None:
+        if not self.is_over:
+            self.close()
+            self._follower.ended()
+
+    def close(self) -> None:
+        self.is_over = True
+        self._take_failure()
+        self._loop.cancel(self._timer)
+        self._init.forget(self._request)
+
+    def signal(self, number: int, *, whole_group: bool = True) -> None:
+        try:
+            if self._group and not self.is_over:
+                os.kill(-self._group if whole_group else self._group, number)
+        except (ProcessLookupError, PermissionError):
+            pass
+
+    def _time_is_up(self) -> None:
+        self.timed_out = True
+        self.signal(SIGTERM)
+        self.signal(SIGCONT)
+        self._timer = self._loop.after(GRACE, self.kill)
+
+    def kill(self) -> None:
+        """Its group too. It is over at once, with no status."""
+        self._init.catch_up()
+        self.signal(SIGKILL)
+        self._end()
+
+    @property
+    def failure(self) -> StepError | None:
+        return self._request.failure
 
     @property
     def failed_to_start(self) -> bool:
         return self._request.failure is not None
 
-    def wait(self, loop: Loop, timeout: float | None) -> None:
-        """Returns with no status if the command outlived its grace, or the sandbox was killed."""
+    def check_started(self) -> None:
+        if self._request.failure:
+            raise explain(self._request.failure, self._call.argv[0], self._call.cwd)
 
-        def give_up() -> None:
-            self._given_up = True
 
-        def time_is_up() -> None:
-            self.timed_out = True
-            self._job.signal(SIGTERM)
-            self._job.signal(SIGCONT)
-            loop.after(GRACE, give_up)
-
-        if timeout is not None:
-            loop.after(timeout, time_is_up)
-        request = self._request
-        loop.run_until(
-            lambda: self.status is not None or self._given_up or request.failure or self._init.ended
+def explain(failure: StepError, program: bytes, cwd: bytes) -> errors.ChimeraError:
+    cause = os.strerror(failure.errno)
+    if failure.step.name == "chdir":
+        return _FOLDER_ERRORS.get(failure.errno, FolderError)(
+            failure.errno,
+            f"cannot start in {text.show(cwd)} inside the sandbox: {cause}; it may be "
+            "private there, or deleted by this workspace, so start from another folder",
+            os.fsdecode(cwd),
         )
-        if request.failure:
-            raise self._explain(request.failure)
-
-    def _explain(self, failure: StepError) -> errors.ChimeraError:
-        cause = os.strerror(failure.errno)
-        if failure.step.name == "chdir":
-            return _FOLDER_ERRORS.get(failure.errno, FolderError)(
-                failure.errno,
-                f"cannot start in {text.show(self._cwd)} inside the sandbox: {cause}; it may be "
-                "private there, or deleted by this workspace, so start from another folder",
-                os.fsdecode(self._cwd),
-            )
-        if failure.step.op != plan.OP_EXEC:
-            return failure
-        name, shown = os.fsdecode(self._argv[0]), text.quote(self._argv[0])
-        if failure.errno in (errno.ENOENT, errno.ENOTDIR):
-            cause = (
-                "no such program, or its interpreter is missing"
-                if "/" in name
-                else "command not found"
-            )
-            return errors.ProgramNotFoundError(failure.errno, f"{shown}: {cause}", name)
-        return errors.ProgramNotRunnableError(failure.errno, f"{shown}: {cause}", name)
+    if failure.step.name != "execve" and failure.step.op != plan.OP_EXEC:
+        return failure
+    name, shown = os.fsdecode(program), text.quote(program)
+    if failure.errno in (errno.ENOENT, errno.ENOTDIR):
+        is_path = "/" in name
+        cause = "no such program, or its interpreter is missing" if is_path else "command not found"
+        return errors.ProgramNotFoundError(failure.errno, f"{shown}: {cause}", name)
+    return errors.ProgramNotRunnableError(failure.errno, f"{shown}: {cause}", name)

@@ -14,6 +14,8 @@ import os
 import time
 from _signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU
 
+from chimera.supervisor.command import Follower
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Mapping
@@ -28,7 +30,7 @@ _FORWARDED = (
 )
 
 
-class Job:
+class Job(Follower):
     def __init__(self, loop: Loop, fds: Mapping[int, int], *, owns_signals: bool) -> None:
         """`owns_signals`: this process exists for the command, and may take over its handlers."""
         self._loop, self._owns_signals = loop, owns_signals

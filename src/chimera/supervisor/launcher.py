@@ -6,6 +6,7 @@ import _signal  # type: ignore[import-not-found]
 import _socket
 import fcntl
 import os
+import select
 from _struct import pack, unpack_from
 
 from chimera import errors, native, plan
@@ -35,8 +36,10 @@ class StepError(SetupError):
 class Request:
     """A program that was sent, and what has come back of it."""
 
-    def __init__(self, steps: list[Step], listen: Callable[[wire.Report], None] | None) -> None:
-        self.steps, self.listen = steps, listen
+    def __init__(
+        self, id: int, steps: list[Step], listen: Callable[[wire.Report], None] | None
+    ) -> None:
+        self.id, self.steps, self.listen = id, steps, listen
         self.result: int | None = None
         self.failure: StepError | None = None
         self.descriptors: dict[str, int] = {}
@@ -52,7 +55,7 @@ class Channel:
         self._requests: dict[int, Request] = {}
         self._last_id = 0
         self.ended = False
-        loop.watch(self._socket.fileno(), lambda _: self.receive())
+        loop.watch(self._socket.fileno(), lambda _: self.catch_up())
 
     def send(
         self,
@@ -64,8 +67,8 @@ class Channel:
         base: int = plan.PASSED,
         listen: Callable[[wire.Report], None] | None = None,
     ) -> Request:
-        self._last_id += 1
-        request = self._requests[self._last_id] = Request(steps, listen)
+        self._last_id = self._last_id % 0xFFFFFFFF + 1
+        request = self._requests[self._last_id] = Request(self._last_id, steps, listen)
         memory = os.memfd_create("plan")
         try:
             os.write(memory, wire.program(steps))
@@ -75,17 +78,41 @@ class Channel:
                 pack(f"{1 + len(fds)}i", memory, *fds),
             )
             header = wire.request(kind, self._last_id, flags, base)
-            self._socket.sendmsg([header], [rights], _socket.MSG_NOSIGNAL)
+            while not self._offer(header, rights) and not self.ended:
+                # The launcher may itself be waiting for room to report.
+                waiting = select.poll()
+                waiting.register(self._socket.fileno(), select.POLLIN | select.POLLOUT)
+                waiting.poll()
+                self.catch_up()
         except ConnectionError:
             pass  # The end of the channel is about to be read.
         finally:
             os.close(memory)
         return request
 
-    def receive(self) -> None:
+    def _offer(self, header: bytes, rights: tuple[int, int, bytes]) -> bool:
+        try:
+            self._socket.sendmsg([header], [rights], _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return False
+        return True
+
+    def forget(self, request: Request) -> None:
+        """Nothing more that is reported of it matters."""
+        self._requests.pop(request.id, None)
+
+    def catch_up(self) -> None:
+        """Take what has been reported so far."""
+        try:
+            while not self.ended:
+                self.receive(_socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            pass
+
+    def receive(self, flags: int = 0) -> None:
         try:
             raw, control, _, _ = self._socket.recvmsg(
-                wire.REPORT_SIZE, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC
+                wire.REPORT_SIZE, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC | flags
             )
         except ConnectionError:
             raw, control = b"", []
@@ -96,7 +123,9 @@ class Channel:
             self.ended = True
             self._loop.unwatch(self._socket.fileno())
             return
-        request = self._requests[report.id]
+        request = self._requests.get(report.id)
+        if request is None:
+            return
         if report.kind == wire.REPORT_DESCRIPTOR:
             request.descriptors[request.steps[report.step].name] = report.fd
         elif report.kind == wire.REPORT_DONE:

@@ -8,13 +8,16 @@ import time
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Generator, Iterator
+    from typing import TypeAlias
+
+    Timer: TypeAlias = tuple[float, Callable[[], object]]
 
 
 class Loop:
     def __init__(self) -> None:
         self._poll = select.poll()
         self._watchers: dict[int, Callable[[int], None]] = {}
-        self._timers: list[tuple[float, Callable[[], object]]] = []
+        self._timers: list[Timer] = []
         self._chores: list[Generator[object, None, None]] = []
 
     def watch(self, fd: int, ready: Callable[[int], None], events: int = select.POLLIN) -> None:
@@ -26,9 +29,15 @@ class Loop:
         if self._watchers.pop(fd, None):
             self._poll.unregister(fd)
 
-    def after(self, seconds: float, due: Callable[[], object]) -> None:
-        self._timers.append((time.monotonic() + seconds, due))
+    def after(self, seconds: float, due: Callable[[], object]) -> Timer:
+        timer = (time.monotonic() + seconds, due)
+        self._timers.append(timer)
         self._timers.sort(key=lambda timer: timer[0])
+        return timer
+
+    def cancel(self, timer: Timer | None) -> None:
+        if timer is not None and timer in self._timers:
+            self._timers.remove(timer)
 
     def chore(self, work: Iterator[object], *, first: bool = False) -> None:
         """Work that can be dropped, in steps short enough for a guest to wait on one."""
@@ -48,9 +57,10 @@ class Loop:
             else:
                 wait = None
             ready = self._poll.poll(wait)
-            for fd, events in ready:
-                if fd in self._watchers:
-                    self._watchers[fd](events)
+            # One watcher may close another's descriptor, and a third get its number.
+            for fd, events, watcher in [(*each, self._watchers.get(each[0])) for each in ready]:
+                if watcher and self._watchers.get(fd) is watcher:
+                    watcher(events)
             if self._timers and self._timers[0][0] <= time.monotonic():
                 self._timers.pop(0)[1]()
             elif self._chores and not ready:

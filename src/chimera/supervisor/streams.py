@@ -85,13 +85,23 @@ class Streams:
 
     def adopt(self, descriptors: Mapping[str, int]) -> dict[int, int]:
         """What to give the guest, now that `steps` have sent their descriptors."""
+        given = dict(self._given)
         for number in filter(lambda number: f"stream {number}" in descriptors, self._paths):
             fd, original = descriptors[f"stream {number}"], self._given[number]
             if not os.path.samestat(os.fstat(fd), os.fstat(original)):
                 raise SetupError(f"the file behind descriptor {number} was replaced; try again")
-            self._reopened[number] = fd
-            _follow(original, fd)
-        return {**self._given, **self._reopened}
+            given[number] = fd
+            if stat.S_ISREG(os.fstat(fd).st_mode):
+                self._reopened[number] = fd
+                _follow(original, fd)
+        return given
+
+    def still_needs(self, fd: int) -> bool:
+        """Whether this process must keep it open until the command has ended."""
+        if stat.S_ISFIFO(os.fstat(fd).st_mode):
+            return False
+        followed = [end for n, new in self._reopened.items() for end in (new, self._given[n])]
+        return fd in self.outputs or fd in followed
 
     def finish(self) -> None:
         """Whoever reads the file next goes on where the guest stopped."""
@@ -108,5 +118,4 @@ def _is_at(path: bytes, status: os.stat_result) -> bool:
 
 
 def _follow(leader: int, follower: int) -> None:
-    if stat.S_ISREG(os.fstat(leader).st_mode):
-        os.lseek(follower, os.lseek(leader, 0, os.SEEK_CUR), os.SEEK_SET)
+    os.lseek(follower, os.lseek(leader, 0, os.SEEK_CUR), os.SEEK_SET)

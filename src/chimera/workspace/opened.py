@@ -85,7 +85,7 @@ class Opened:
 
     def settle(self, seen: Witness, *, suspect: bool = False) -> None:
         """Close the books of a run whose processes have all ended."""
-        for scratch in (store.WORK, store.DRAFTS):
+        for scratch in (store.WORK, store.DRAFTS, store.CONTROL):
             folders.remove_tree(self.stored.fd, scratch)
         moves.recover(self.stored, self.tree)
         self.progress.begin("recording changes")

@@ -26,6 +26,8 @@ WORK = b"work"
 """An engine's scratch space. It means nothing once the run has ended."""
 DRAFTS = b"drafts"
 """Likewise, for what no guest may reach."""
+CONTROL = b"control"
+"""The socket of the sandbox that runs in it."""
 UNDO = b"undo"
 RESCUED = b"rescued"
 """Old versions that an interrupted apply could not put back, as the host had moved on."""
@@ -47,6 +49,11 @@ def location() -> bytes:
         base = os.environb.get(b"XDG_STATE_HOME", b"")
         chosen = (base if base.startswith(b"/") else b"~/.local/state") + b"/chimera"
     return os.path.realpath(os.path.expanduser(chosen))
+
+
+def control_address(workspace: int) -> bytes:
+    """By the folder's descriptor, since a socket's address has room for only 107 bytes."""
+    return b"/proc/self/fd/%d/%s" % (workspace, CONTROL)
 
 
 class Store:
@@ -213,6 +220,7 @@ class Stored:
         if not self.try_lock(patience=1):
             raise WorkspaceError(
                 f"workspace {self.id} is in use; wait until the command that uses it has ended"
+                + f", or end it with `chimera stop {self.id}`" * self.has(CONTROL)
             )
 
     def has(self, name: bytes) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import _socket
+import fcntl
 import os
 
 from chimera import native, plan
@@ -87,7 +88,7 @@ class _InProcessEngine:
         if situation.handler is not None:
             gaps.append("only the runtime brings system calls to their handler")
         own = [workspace.path + b"/" + name for name in (store.TREE, store.WORK)]
-        devices = [path for path in zones.DEVICES if os.path.exists(path)]
+        devices = zones.open_devices(policy)
         return View(
             steps + namespaces.fresh_proc(situation),
             writable=[*own, *policy.rw, *devices],
@@ -147,21 +148,19 @@ class _InProcessEngine:
         self._broker.serve(running)
         return self._broker.trap
 
-    def start(
-        self,
-        argv: tuple[bytes, ...],
-        variables: list[bytes],
-        cwd: bytes,
-        base: int,
-        failed: Callable[[bool, int], None],
-    ) -> tuple[list[Step], list[int]]:
+    def new_terminal(self) -> int:
         assert self._broker
-        self._broker.start_failed = failed
+        return self._broker.new_terminal()
+
+    def start(
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
+    ) -> tuple[list[Step], list[int]]:
         # High up, where a program that counts on the lowest free number never gets.
         end = min(os.sysconf("SC_OPEN_MAX"), 1024)
         own = range(end - wire.OWN_COUNT, end)
-        steps = [Step("dup3", base + index, number, 0) for index, number in enumerate(own)]
-        environment: tuple[bytes | int, ...] = (*variables, wire.handover(own, cwd), 0)
+        steps = [Step("dup3", report + 1 + index, number, 0) for index, number in enumerate(own)]
+        steps.append(Step("fcntl", report, fcntl.F_SETFD, 0))
+        environment: tuple[bytes | int, ...] = (*variables, wire.handover(own, report, cwd), 0)
         steps += landlock.keep_from_init(self._scoping, own[0] - 1)
         steps.append(Step("execveat", (*argv, 0), environment, own[-1], op=plan.OP_EXEC))
         return steps, self._own

@@ -14,8 +14,8 @@ ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM = 5, 6, 7
 SETTING_BROKER_CONNECT, SETTING_ONE_USER, SETTING_NO_LANDLOCK, SETTING_HANDLERS = 1, 2, 4, 8
 RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES, FILTER_ROOM = 1048576, 65536, 16, 1024
 ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_PLACE, ASK_LINK, ASK_OPEN, ASK_CHMOD = range(1, 8)
-ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT, ASK_START_FAILED = range(8, 14)
-ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR = range(14, 18)
+ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT = range(8, 13)
+ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR = range(13, 17)
 MAILBOX_OFFSET, MAILBOX_COUNT, LETTER_SIZE = 4194304, 4096, 131072
 TOPIC_CALL, TOPIC_RESULT, TOPIC_FINISH, TOPIC_PROCEED, TOPIC_PERFORM = range(1, 6)
 TOPIC_READ, TOPIC_STRING, TOPIC_WRITE, TOPIC_DESCRIPTOR, TOPIC_GOODBYE = range(6, 11)
@@ -51,9 +51,9 @@ def question(raw: bytes, fd: int) -> Question:
     return Question(ask, tuple(numbers), raw[QUESTION_SIZE:middle], raw[middle:], fd)
 
 
-def handover(own: range, cwd: bytes) -> bytes:
+def handover(own: range, report: int, cwd: bytes) -> bytes:
     """The variable that has the runtime search for the first program: see native/runtime/exec.h."""
-    numbers = (*own, 0, 0, 0, len(cwd))
+    numbers = (*own, 0, report, 0, len(cwd))
     return b"CHIMERA_RUNTIME=" + b"".join(b"%x," % number for number in numbers) + cwd
 
 

@@ -40,6 +40,7 @@ class KernelEngine:
         self._scaffold = Scaffold()
         self._stored: dict[bytes, bool] = {}
         self._fixed: set[bytes] = set()
+        self._root = -1
         self._optional: set[bytes] = set()
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
@@ -115,7 +116,7 @@ class KernelEngine:
         )
 
     def attach(self, running: Running) -> Trap:
-        root = running.descriptors["root"]
+        root = self._root = running.descriptors["root"]
         rename = renames.Renames(self._workspace, root, self._stored, self._fixed)
         link = links.Links(self._workspace, root, self._is_stored, running.refresh)
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
@@ -129,13 +130,11 @@ class KernelEngine:
         mount = paths.enclosing(path, self._stored)
         return mount is not None and self._stored[mount] and path not in self._fixed
 
+    def new_terminal(self) -> int:
+        return os.open(b"dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=self._root)
+
     def start(
-        self,
-        argv: tuple[bytes, ...],
-        variables: list[bytes],
-        cwd: bytes,
-        base: int,
-        failed: Callable[[bool, int], None],
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
     ) -> tuple[list[Step], list[int]]:
         return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
 

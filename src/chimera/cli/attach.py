@@ -1,0 +1,146 @@
+"""Runs a command in a sandbox that is up, as if this process had started it.
+
+The command gets this process's own descriptors, and the signals that this process gets. But a
+terminal can control only one session, so a command that is to use it as such gets a pty, which is
+relayed. So does one whose denials the user is asked about, since it must not reach the prompt.
+"""
+
+from __future__ import annotations
+
+import _signal  # type: ignore[import-not-found]
+import os
+from _signal import SIGCONT, SIGINT, SIGSTOP, SIGTSTP, SIGWINCH
+
+from chimera.session import client as clients
+from chimera.supervisor.asking import Denial
+from chimera.supervisor.loop import Loop
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from chimera.cli.relay import Relay
+    from chimera.session.client import Client, Fields
+    from chimera.session.protocol import Message
+    from chimera.session.run import Command, Outcome
+
+_PASSED_ON = (
+    *(_signal.SIGHUP, SIGINT, _signal.SIGQUIT, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2),
+    *(_signal.SIGALRM, SIGTSTP, SIGCONT, SIGWINCH),
+)
+
+
+def _is_own_terminal(fd: int) -> bool:
+    try:
+        return os.tcgetpgrp(fd) >= 0
+    except OSError:
+        return False
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK))
+    except OSError:
+        return False
+    return True
+
+
+class Attached:
+    def __init__(self, connect: Callable[[], Client], command: Command, more: Fields) -> None:
+        self._connect, self._command, self._more = connect, command, list(more)
+        self._loop = Loop()
+        self._relay: Relay | None = None
+        self._outcome: Outcome | None = None
+        self._interrupted = self._asked_to_stop = False
+
+    def run(self) -> Outcome:
+        mask = os.umask(0)
+        os.umask(mask)
+        self._more.append((b"umask", b"%d" % mask))
+        wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        _signal.set_wakeup_fd(wake[1], warn_on_full_buffer=False)
+        wanted = [each for each in _PASSED_ON if _signal.getsignal(each) != _signal.SIG_IGN]
+        handlers = {number: _signal.signal(number, lambda *_: None) for number in wanted}
+        try:
+            command = self._with_terminal()
+            with self._connect() as self._client:
+                clients.start(self._client, command, self._more)
+                if self._relay:
+                    self._relay.begin()
+                self._loop.watch(self._client.fileno(), lambda _: self._hear(wake[0]))
+                self._loop.run_until(lambda: self._outcome)
+        finally:
+            if self._relay:
+                self._relay.close()
+            for number, handler in handlers.items():
+                _signal.signal(number, handler)
+        assert self._outcome
+        is_typed = self._interrupted or (self._relay is not None and self._relay.saw_interrupt)
+        return self._outcome._replace(interrupted=is_typed)
+
+    def _with_terminal(self) -> Command:
+        command = self._command
+        on_terminal = [number for number, fd in command.fds.items() if _is_own_terminal(fd)]
+        asks = _has_terminal() and self._is_asking()
+        self._more += [(b"asks", b"1")] * asks
+        if not (asks or {0, 1} <= set(on_terminal)):
+            return command
+        from chimera.cli.relay import Relay
+
+        with self._connect() as client:
+            client.request(b"terminal")
+            master, slave = client.reader.take_descriptors()
+        self._relay = Relay(self._loop, master, slave, on_terminal)
+        self._more += [(b"terminal", b"%d" % number) for number in on_terminal[:1]]
+        return command._replace(fds={**command.fds, **dict.fromkeys(on_terminal, slave)})
+
+    def _is_asking(self) -> bool:
+        with self._connect() as client:
+            return b"asking" in client.request(b"status")
+
+    def _hear(self, wake: int) -> None:
+        while not self._outcome and (reply := self._client.receive(wait=False)):
+            event = reply.word(b"event")
+            if event == b"started":
+                self._loop.watch(wake, lambda _: self._pass_on(os.read(wake, 256)))
+            elif event == b"stopped" and (self._asked_to_stop or self._has_pty):
+                self._suspend()
+            elif event == b"ask":
+                self._ask(reply)
+            self._outcome = clients.outcome(reply, self._command)
+
+    @property
+    def _has_pty(self) -> bool:
+        return self._relay is not None and self._relay.is_used
+
+    def _ask(self, reply: Message) -> None:
+        assert self._relay
+        denial = Denial(*(reply.said(name.encode(), b"") for name in Denial._fields))
+        answer = self._relay.ask(denial, self._client.fileno())
+        self._client.send(b"answer", [(b"answer", answer.encode())])
+
+    def _signal(self, number: int) -> None:
+        self._client.send(b"signal", [(b"number", b"%d" % number), (b"group", b"1")])
+
+    def _pass_on(self, numbers: bytes) -> None:
+        for number in numbers:
+            self._interrupted |= number == SIGINT and _has_terminal()
+            self._asked_to_stop |= number == SIGTSTP
+            if self._relay and number in (SIGWINCH, SIGCONT):
+                self._relay.adjust()
+            if number == SIGTSTP and not self._has_pty:
+                self._signal(SIGSTOP)  # The kernel drops the other for a group with no terminal.
+            elif number != SIGWINCH or not self._has_pty:
+                self._signal(number)
+
+    def _suspend(self) -> None:
+        """Returns when the shell lets this job go on, whose SIGCONT is then passed on."""
+        whole_group, self._asked_to_stop = not self._asked_to_stop, False
+        if self._relay:
+            self._relay.let_go()
+        handler = _signal.signal(SIGTSTP, _signal.SIG_DFL)
+        os.kill(0 if whole_group else os.getpid(), SIGTSTP)
+        _signal.signal(SIGTSTP, handler)
+        if self._relay:
+            self._relay.adjust()
+        self._signal(SIGCONT)

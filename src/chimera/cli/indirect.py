@@ -1,0 +1,50 @@
+"""The runs that go through a control socket: one that joins a sandbox, and one that asks."""
+
+from __future__ import annotations
+
+from chimera.cli import console
+from chimera.workspace import store
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.policy.options import Settings
+    from chimera.session.run import Command, Outcome, Session
+
+
+def run(settings: Settings, command: Command) -> tuple[Session | None, Outcome] | None:
+    """None if it is neither."""
+    on_deny = settings.policy.on_deny
+    reference = settings.from_ if settings.workspace is None else settings.workspace
+    if reference is not None:
+        with store.Store().open(reference) as workspace:
+            if settings.workspace is not None and workspace.has(store.CONTROL):
+                if outcome := _join(workspace, settings, command):
+                    return None, outcome
+            on_deny = on_deny or workspace.manifest.policy.on_deny
+    return _asking(settings, command) if on_deny == "ask" else None
+
+
+def _join(workspace: store.Stored, settings: Settings, command: Command) -> Outcome | None:
+    from chimera.cli.attach import Attached
+    from chimera.session import client
+
+    try:
+        client.Client(workspace).close()
+    except client.NotRunningError:  # It was killed, and has left its socket.
+        return None
+    return Attached(lambda: client.Client(workspace), command, client.joining(settings)).run()
+
+
+def _asking(settings: Settings, command: Command) -> tuple[Session, Outcome]:
+    """The guest must not have the terminal, so this process is a client of its own sandbox."""
+    from chimera.cli.attach import Attached
+    from chimera.session.warm import Warm
+
+    place = command._replace(fds={})
+    warm = Warm(settings, console.say, place, with_command=True, sums_up=True)
+    warm.wait_until_ready()
+    try:
+        outcome = Attached(warm.connect, command, ()).run()
+    finally:
+        warm.close()
+    return warm.session, outcome

@@ -1,0 +1,153 @@
+"""The calling end of a sandbox's control socket."""
+
+from __future__ import annotations
+
+import _socket
+import os
+
+from chimera import errors, jsontext, text
+from chimera.errors import ChimeraError, SetupError, UsageError, WorkspaceError
+from chimera.plan import Step
+from chimera.session import protocol
+from chimera.session.run import Outcome
+from chimera.supervisor import command as commands
+from chimera.supervisor.launcher import StepError
+from chimera.workspace import store
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Sequence
+    from typing import Self
+
+    from chimera.policy.options import Settings
+    from chimera.session.protocol import Message
+    from chimera.session.run import Command
+
+    Fields = Iterable[tuple[bytes, bytes]]
+
+
+class NotRunningError(WorkspaceError):
+    """No sandbox runs in the workspace."""
+
+
+class Client:
+    """One connection, for one request."""
+
+    def __init__(self, workspace: store.Stored, patience: float | None = None) -> None:
+        """With `patience`, a sandbox that is silent for that many seconds gives TimeoutError."""
+        self.id = workspace.id
+        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._socket.settimeout(patience)
+        try:
+            self._socket.connect(store.control_address(workspace.fd))
+        except OSError as error:
+            self._socket.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                raise NotRunningError(
+                    f"no sandbox is running in workspace {self.id}; "
+                    f"start one with `chimera serve -w {self.id}`"
+                ) from None
+            raise SetupError(errors.explain(error, f"reach sandbox {self.id}")) from None
+        self.reader = protocol.Reader(self._socket)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self.reader.close()
+        self._socket.close()
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def server_pid(self) -> int:
+        raw = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        return int.from_bytes(raw[:4], "little")
+
+    def send(self, verb: bytes, fields: Fields = (), fds: Sequence[int] = ()) -> None:
+        raw = protocol.encode([(b"chimera", protocol.VERSION), (b"do", verb), *fields])
+        try:
+            sent = self._socket.sendmsg([raw], protocol.rights(fds), _socket.MSG_NOSIGNAL)
+            if sent < len(raw):
+                self._socket.sendall(raw[sent:], _socket.MSG_NOSIGNAL)
+        except ConnectionError:
+            pass  # The reason, or the end of the connection, is about to be read.
+
+    def receive(self, *, wait: bool = True) -> Message | None:
+        """The next reply. Raises if that is an error, or if the sandbox has gone."""
+        while (message := self.reader.take()) is None:
+            try:
+                if not self.reader.fill(0 if wait else _socket.MSG_DONTWAIT):
+                    raise GoneError(f"sandbox {self.id} has ended, or was killed")
+            except BlockingIOError:
+                return None
+        if message.word(b"event") == b"error":
+            kind = UsageError if message.word(b"kind") == b"usage" else SetupError
+            raise kind(message.said(b"message"))
+        return message
+
+    def request(self, verb: bytes, fields: Fields = ()) -> Message:
+        self.send(verb, fields)
+        reply = self.receive()
+        assert reply is not None
+        return reply
+
+    def stop(self) -> None:
+        """Returns when the sandbox has ended and its workspace is free."""
+        try:
+            self.request(b"stop")
+        except GoneError:
+            pass
+
+
+class GoneError(ChimeraError):
+    """The sandbox ended without an answer."""
+
+
+def start(client: Client, command: Command, more: Fields = ()) -> None:
+    """Ask for a command to be run. It is killed if the connection closes."""
+    if len(command.fds) > protocol.MOST_DESCRIPTORS:
+        raise UsageError(f"a command can be given at most {protocol.MOST_DESCRIPTORS} descriptors")
+    fields = [(b"cwd", command.cwd), *more]
+    fields += [(b"arg", word) for word in command.argv]
+    fields += [(b"fd", b"%d" % number) for number in command.fds]
+    fields += [(b"env", b"%s=%s" % entry) for entry in os.environb.items()]
+    if command.environment is not None:
+        fields.append((b"replace", b"1"))
+        fields += [(b"only", b"%s=%s" % entry) for entry in command.environment.items()]
+    if command.timeout is not None:
+        fields.append((b"timeout", b"%r" % max(min(float(command.timeout), 1e8), 1e-6)))
+    client.send(b"exec", fields, list(command.fds.values()))
+
+
+def joining(settings: Settings) -> list[tuple[bytes, bytes]]:
+    """The fields for a command that comes with a sandbox's options."""
+    from chimera.session import grants
+
+    if settings.name is not None:
+        raise UsageError("a running sandbox cannot be renamed; leave out --name")
+    policy = grants.pin(settings.policy)
+    fields = [(b"pass", entry) for entry in policy.env]
+    rest = policy._replace(env=(), timeout=None).to_json()
+    fields += [(b"policy", jsontext.dumps(rest).encode()), (b"engine", settings.engine.encode())]
+    return fields + [(b"timeout", b"%r" % policy.timeout)] * (policy.timeout is not None)
+
+
+def outcome(reply: Message, command: Command) -> Outcome | None:
+    """What a reply says of the command's end, if it is about that. Raises if it did not start."""
+    event = reply.word(b"event")
+    if event == b"failed":
+        failure = StepError(Step(reply.said(b"step")), reply.number(b"errno") or 0)
+        raise commands.explain(failure, command.argv[0], command.cwd)
+    if event != b"exited":
+        return None
+    remarks = list(map(text.decode, reply.get(b"remark", ())))
+    if b"ended" in reply and not remarks:
+        remarks.append("the sandbox ended while the command was running")
+    timeout = float(reply.word(b"timeout")) if b"timeout" in reply else None
+    hidden = tuple(reply.get(b"hidden", ()))
+    status = reply.number(b"status") or 0
+    return Outcome(status, timeout, False, reply.get(b"withheld", []), hidden, remarks, "", {})

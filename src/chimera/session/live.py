@@ -1,0 +1,153 @@
+"""A sandbox that is up: it starts commands, and listens for clients on its control socket."""
+
+from __future__ import annotations
+
+import _socket
+import os
+import time
+
+from chimera.errors import SetupError, explain
+from chimera.policy import secrets
+from chimera.supervisor import asking
+from chimera.supervisor.books import Books
+from chimera.supervisor.command import Running
+from chimera.workspace import store, witness
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
+    from chimera.events import EventLog
+    from chimera.session.box import Box
+    from chimera.session.server import Server
+    from chimera.supervisor.asking import Ask, Denial
+    from chimera.supervisor.command import Follower, Invocation
+    from chimera.supervisor.loop import Loop
+    from chimera.workspace.store import Stored
+
+_BACKLOG = 4096
+
+
+class Live:
+    def __init__(
+        self, loop: Loop, workspace: Stored, box: Box, events: EventLog, *, keeps: bool
+    ) -> None:
+        self.loop, self.workspace, self.box, self.events = loop, workspace, box, events
+        self.keeps = keeps
+        self.since = time.time()
+        self.books: Books | None = None
+        self.commands = 0
+        """How many have been started."""
+        self.asker: Ask | None = None
+        """Who answers if no client can."""
+        self.is_warm = self.ends_with_command = self.has_run = self.was_asked_to_end = False
+        self._ending = False
+        self._door: _socket.socket | None = None
+        self._server: Server | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self._ending or self.box.init.ended
+
+    def end(self) -> None:
+        self._ending = True
+
+    def stop(self) -> None:
+        self.was_asked_to_end = self._ending = True
+
+    def open_books(self, *, afresh: bool = False) -> None:
+        """Before the first command. `afresh`: what the host did until now is no conflict."""
+        workspace = self.workspace
+        if self.keeps and afresh:
+            workspace.save(workspace.manifest._replace(began=time.time_ns()))
+        if self.keeps:
+            self.books = Books(self.loop, workspace)
+            witness.pass_tick(workspace.fd, workspace.manifest.began)
+
+    def note(self, path: bytes, fate: str) -> None:
+        if self.books:
+            self.books.note(path, fate)
+
+    def ask(self, denial: Denial, done: Callable[[str], None]) -> None:
+        if self.asker:
+            self.asker(denial, done)
+        elif not (self._server and self._server.ask(denial, done)):
+            self.loop.after(0, lambda: done(asking.NO))
+
+    def environment(
+        self,
+        callers: Mapping[bytes, bytes],
+        asked: Mapping[bytes, bytes] | None,
+        more: tuple[bytes, ...] = (),
+    ) -> tuple[dict[bytes, bytes], list[bytes]]:
+        """A command's variables, and the names of those withheld."""
+        options = self.box.situation.policy.env + more
+        variables, withheld = secrets.guest_environment(callers, asked, options)
+        variables[b"CHIMERA_WORKSPACE"] = self.workspace.id.encode()
+        return variables, withheld
+
+    def start(self, call: Invocation, follower: Follower) -> Running:
+        box = self.box
+        if self.commands and box.oversight:
+            box.oversight.refresh()
+        elif self.is_warm:
+            self.open_books(afresh=True)
+        self.commands += 1
+        self.events.write("start", command=call.argv, cwd=call.cwd, engine=box.engine.name)
+        return Running(self.loop, box.init, box.engine, follower, call)
+
+    def time_limit(self, asked: float | None) -> float | None:
+        limits = (self.box.situation.policy.timeout, asked)
+        return min((each for each in limits if each is not None), default=None)
+
+    def remarks(self, *, failed: bool) -> list[str]:
+        box = self.box
+        assert box.limits
+        assert box.oversight
+        return box.limits.remarks() + box.oversight.remarks(failed=failed)
+
+    def open_door(self) -> None:
+        """A one-off run goes on without, where the state folder cannot hold a socket."""
+        door = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        try:
+            self._remove_door()
+            door.bind(store.control_address(self.workspace.fd))
+            door.listen(_BACKLOG)
+        except OSError as error:
+            door.close()
+            if self.is_warm:
+                way_out = "set CHIMERA_HOME to a folder on a local disk"
+                raise SetupError(explain(error, "make the control socket", way_out)) from None
+            return
+        door.setblocking(False)
+        self._door = door
+        self.loop.watch(door.fileno(), self._knock)
+
+    def _knock(self, _: int) -> None:
+        assert self._door
+        if self._server is None:
+            from chimera.session.server import Server
+
+            self._server = Server(self, self._door)
+        self._server.accept()
+
+    def _remove_door(self) -> None:
+        try:
+            os.unlink(store.CONTROL, dir_fd=self.workspace.fd)
+        except FileNotFoundError:
+            pass
+
+    def close_door(self) -> None:
+        """Call while the events log is open, and the remarks can still be had."""
+        if self._door:
+            self._remove_door()
+            self.loop.unwatch(self._door.fileno())
+            self._door.close()
+            self._door = None
+        if self._server:
+            self._server.end_commands()
+
+    def hang_up(self) -> None:
+        """Last of all, since a client that asked for the end takes this as the sign of it."""
+        if self._server:
+            self._server.close()

@@ -1,0 +1,202 @@
+"""The listening end of a sandbox's control socket. Each connection carries one request."""
+
+from __future__ import annotations
+
+import _socket
+import fcntl
+import os
+import select
+from _struct import unpack
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from chimera import errors, jsontext, text
+from chimera.errors import ChimeraError, UsageError
+from chimera.session import protocol
+from chimera.session.porter import Porter
+from chimera.session.protocol import Message
+from chimera.session.visit import Visit
+from chimera.supervisor import asking
+from chimera.supervisor.processes import ProcessGuard
+
+if TYPE_CHECKING:
+    from chimera.session.live import Live
+
+_TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
+_QUIETLY = _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT
+# A client that reads nothing is dropped once this much waits for it.
+_MOST_UNSENT = 16 << 20
+_WAIT_FOR_DESCRIPTORS = 0.1
+
+
+class Connection:
+    def __init__(self, server: Server, socket: _socket.socket) -> None:
+        self._server, self._socket = server, socket
+        self._loop = server.live.loop
+        self.reader = protocol.Reader(socket)
+        self.visit: Visit | None = None
+        self._unsent = bytearray()
+        self._is_open = self._is_fresh = True
+        self._is_closing = False
+        self._loop.watch(socket.fileno(), self.ready)
+
+    def ready(self, events: int) -> None:
+        if events & select.POLLOUT:
+            self._flush()
+        try:
+            if self._is_open and not self.reader.fill(_socket.MSG_DONTWAIT):
+                self.close()
+            while self._is_open and (message := self.reader.take()) is not None:
+                self._take(message)
+        except BlockingIOError:
+            pass
+        except (ChimeraError, OSError) as error:
+            self.refuse(error)
+
+    def _take(self, message: Message) -> None:
+        if self.visit:
+            self.visit.take(message)
+        elif self._is_fresh:
+            self._is_fresh = False
+            self._server.serve(self, message)
+
+    def refuse(self, error: Exception) -> None:
+        is_own = isinstance(error, ChimeraError) or not isinstance(error, OSError)
+        said = str(error) if is_own else errors.explain(error, "serve the request")  # type: ignore[arg-type]
+        kind = b"usage" if isinstance(error, UsageError) else b"setup"
+        self.send(b"error", [(b"kind", kind), (b"message", text.encode(said))])
+        self.finish()
+
+    def send(
+        self, event: bytes, fields: Iterable[tuple[bytes, bytes]] = (), fds: Sequence[int] = ()
+    ) -> None:
+        """Only a connection's first reply can have descriptors."""
+        if not self._is_open:
+            return
+        self._unsent += protocol.encode([(b"event", event), *fields])
+        self._flush(fds)
+
+    def _flush(self, fds: Sequence[int] = ()) -> None:
+        try:
+            del self._unsent[: self._socket.sendmsg([self._unsent], protocol.rights(fds), _QUIETLY)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()  # The end of the connection is about to be read.
+        if len(self._unsent) > _MOST_UNSENT or (self._is_closing and not self._unsent):
+            self.close()
+        else:
+            events = select.POLLIN | (select.POLLOUT if self._unsent else 0)
+            self._loop.watch(self._socket.fileno(), self.ready, events)
+
+    def finish(self) -> None:
+        """Close once all has been sent."""
+        self._is_closing = True
+        if not self._unsent:
+            self.close()
+
+    def close(self) -> None:
+        if not self._is_open:
+            return
+        self._is_open = False
+        self._server.connections.pop(self, None)
+        self._loop.unwatch(self._socket.fileno())
+        self._socket.close()
+        self.reader.close()
+        if self.visit:
+            self.visit.abandon()
+
+
+class Server:
+    def __init__(self, live: Live, door: _socket.socket) -> None:
+        self.live, self._door = live, door
+        self.connections: dict[Connection, None] = {}
+        self.porter = Porter(live.loop, live.box)
+        self._guests = ProcessGuard(live.box.keeper_pid, lambda *_: None)
+        self._trusted = os.getpid()
+
+    def accept(self) -> None:
+        try:
+            fd, _ = self._door._accept()  # type: ignore[attr-defined]
+        except BlockingIOError:
+            return
+        except OSError:  # Out of descriptors. The client waits until a command has ended.
+            loop, door = self.live.loop, self._door.fileno()
+            loop.unwatch(door)
+            loop.after(_WAIT_FOR_DESCRIPTORS, lambda: loop.watch(door, lambda _: self.accept()))
+            return
+        socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
+        socket.setblocking(True)  # whatever default the host program has set
+        pid, uid, _ = unpack("iII", socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+        # The state folder's mode and the walls say the same. This holds where they are missing.
+        if uid != os.geteuid() or (pid != self._trusted and self._guests.owns(pid)):
+            socket.close()
+            return
+        connection = Connection(self, socket)
+        self.connections[connection] = None
+        connection.ready(select.POLLIN)
+
+    def serve(self, connection: Connection, request: Message) -> None:
+        if request.word(b"chimera", b"") != protocol.VERSION:
+            raise UsageError(
+                f"this sandbox speaks version {protocol.VERSION.decode()} of the control protocol; "
+                "use the Chimera that started it"
+            )
+        verb = request.word(b"do")
+        if verb == b"exec":
+            connection.visit = Visit(self.live, self.porter, connection, request)
+        elif verb == b"stop":
+            self.live.stop()
+        elif verb == b"terminal":
+            self._give_terminal(connection)
+        elif verb == b"status":
+            connection.send(b"status", self._status())
+        elif verb == b"policy" and self.live.box.oversight:
+            connection.send(b"policy", self.live.box.oversight.change(request))
+        else:
+            raise UsageError(f"there is no request {text.quote(verb)}")
+        if verb not in (b"exec", b"stop"):
+            connection.finish()
+
+    def _give_terminal(self, connection: Connection) -> None:
+        ends = [self.live.box.engine.new_terminal()]
+        try:
+            fcntl.ioctl(ends[0], _TIOCSPTLCK, bytes(4))
+            ends.append(fcntl.ioctl(ends[0], _TIOCGPTPEER, os.O_RDWR | os.O_NOCTTY | os.O_CLOEXEC))
+            connection.send(b"terminal", fds=ends)
+        finally:
+            for fd in ends:
+                os.close(fd)
+
+    def _visits(self) -> list[Visit]:
+        return [each.visit for each in self.connections if each.visit and not each.visit.is_over]
+
+    def _status(self) -> list[tuple[bytes, bytes]]:
+        live = self.live
+        return [
+            (b"id", live.workspace.id.encode()),
+            (b"pid", b"%d" % os.getpid()),
+            (b"engine", live.box.engine.name.encode()),
+            (b"since", b"%d" % live.since),
+            (b"running", b"%d" % (len(self._visits()) + (not live.is_warm))),
+            (b"warm", b"%d" % live.is_warm),
+            (b"kept", b"%d" % live.keeps),
+            (b"policy", jsontext.dumps(live.box.situation.policy.to_json()).encode()),
+            *[(b"asking", b"1")] * (live.box.situation.policy.on_deny == "ask" and not live.asker),
+        ]
+
+    def ask(self, denial: asking.Denial, done: Callable[[str], None]) -> bool:
+        """The latest client that has a user to ask. False if there is none."""
+        visit = next((each for each in reversed(self._visits()) if each.can_ask), None)
+        if visit:
+            visit.ask(denial, done)
+        return visit is not None
+
+    def end_commands(self) -> None:
+        for visit in self._visits():
+            visit.cut_short()
+        self.porter.close()
+
+    def close(self) -> None:
+        for connection in list(self.connections):
+            connection.close()

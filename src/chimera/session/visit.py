@@ -1,0 +1,181 @@
+"""A command that a client has brought to a running sandbox."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from chimera import jsontext, plan, text
+from chimera.errors import UsageError
+from chimera.policy import options
+from chimera.policy.model import Policy
+from chimera.session.protocol import Message
+from chimera.supervisor import asking, wire
+from chimera.supervisor.command import Follower, Invocation
+from chimera.supervisor.streams import Streams
+
+if TYPE_CHECKING:
+    from chimera.session.live import Live
+    from chimera.session.porter import Porter
+    from chimera.session.server import Connection
+
+_HIGHEST_DESCRIPTOR = 65535
+_LAST_SIGNAL = 64
+_KILLED = 9
+
+
+class Visit(Follower):
+    def __init__(self, live: Live, porter: Porter, client: Connection, request: Message) -> None:
+        self._live, self._client = live, client
+        self._owned = client.reader.take_descriptors()
+        self._outputs: list[int] = []
+        self._questions: list[tuple[asking.Denial, Callable[[str], None]]] = []
+        self._pid = 0
+        self._was_cut_short = False
+        self.is_over = False
+        self.can_ask = b"asks" in request
+        try:
+            self._start(porter, request)
+        except BaseException:
+            self._release(self._owned)
+            raise
+
+    def _start(self, porter: Porter, request: Message) -> None:
+        live = self._live
+        numbers = request.numbers(b"fd", _HIGHEST_DESCRIPTOR)
+        argv, cwd = tuple(request.get(b"arg", ())), request.word(b"cwd")
+        if not argv or not cwd.startswith(b"/"):
+            raise UsageError("a command needs at least one arg, and an absolute cwd")
+        if len(set(numbers)) != len(self._owned) or len(numbers) != len(self._owned):
+            raise UsageError("each descriptor that is sent needs an fd field, with its own number")
+        if b"policy" in request:
+            _check_joining(live, request)
+        given = dict(zip(numbers, self._owned, strict=True))
+        asked = options.seconds(request.said(b"timeout")) if b"timeout" in request else None
+        terminal = given.get(request.number(b"terminal"))  # type: ignore[arg-type]
+        exact = _variables(request.get(b"only", ())) if b"replace" in request else None
+        environment, self._withheld = live.environment(
+            _variables(request.get(b"env", ())), exact, tuple(request.get(b"pass", ()))
+        )
+        self._streams = Streams(given)
+        self._call = Invocation(
+            *(argv, environment, cwd, porter.carry(self._streams, self._owned)),
+            live.time_limit(asked),
+            wire.SPAWN_SESSION if terminal is None else wire.SPAWN_TERMINAL,
+            terminal,
+            request.number(b"umask", 0o777),
+        )
+        self._old_remarks = set(live.remarks(failed=True))
+        self._outputs = self._streams.outputs
+        live.box.outputs += self._outputs
+        self._running = live.start(self._call, self)
+        # A pipe's other end must see it close when the command does.
+        self._release([fd for fd in self._owned if not self._streams.still_needs(fd)])
+
+    def _release(self, fds: list[int]) -> None:
+        for fd in list(fds):
+            if fd in self._outputs:
+                self._live.box.outputs.remove(fd)
+            self._owned.remove(fd)
+            os.close(fd)
+
+    def take(self, message: Message) -> None:
+        verb = message.word(b"do")
+        if verb == b"signal":
+            number = message.number(b"number", _LAST_SIGNAL) or 0
+            self._running.signal(number, whole_group=b"group" in message)
+        elif verb == b"answer" and message.said(b"answer") in asking.ANSWERS and self._questions:
+            self._questions.pop(0)[1](message.said(b"answer"))
+            self._put_question()
+        else:
+            raise UsageError(f"{text.quote(verb)} is neither a signal nor an answer that is due")
+
+    def ask(self, denial: asking.Denial, done: Callable[[str], None]) -> None:
+        self._questions.append((denial, done))
+        if len(self._questions) == 1:
+            self._put_question()
+
+    def _put_question(self) -> None:
+        for denial, _ in self._questions[:1]:
+            fields = [(k.encode(), text.encode(v)) for k, v in denial._asdict().items()]
+            self._client.send(b"ask", fields)
+
+    def started(self, group: int) -> None:
+        self._pid = group
+
+    def executed(self) -> None:
+        self._live.has_run = True
+        self._client.send(b"started", [(b"pid", b"%d" % self._pid)])
+
+    def stopped(self, number: int) -> None:
+        self._client.send(b"stopped", [(b"signal", b"%d" % number)])
+
+    def ended(self) -> None:
+        self.is_over = True
+        live, running = self._live, self._running
+        self._streams.finish()
+        self._release(self._owned)
+        for _, done in self._questions:
+            live.loop.after(0, lambda done=done: done(asking.NO))  # type: ignore[misc]
+        self._questions.clear()
+        if failure := running.failure:
+            step = "execve" if failure.step.op == plan.OP_EXEC else failure.step.name
+            self._client.send(
+                b"failed", [(b"step", step.encode()), (b"errno", b"%d" % failure.errno)]
+            )
+        else:
+            live.has_run = True
+            self._report(_KILLED if running.status is None else running.status)
+        self._client.finish()
+        if live.ends_with_command:
+            live.stop()
+
+    def _report(self, status: int) -> None:
+        live, timed_out = self._live, self._running.timed_out
+        code = os.waitstatus_to_exitcode(status)
+        live.events.write("exit", status=code, timeout=timed_out, pid=self._pid)
+        remarks = [each for each in live.remarks(failed=code != 0) if each not in self._old_remarks]
+        fields = [(b"status", b"%d" % status), (b"pid", b"%d" % self._pid)]
+        fields += [(b"remark", text.encode(each)) for each in remarks]
+        fields += [(b"timeout", b"%r" % self._call.timeout)] * timed_out
+        fields += [(b"ended", b"1")] * self._was_cut_short
+        if code:
+            fields += [(b"withheld", name) for name in self._withheld]
+            fields += [(b"hidden", path) for path in live.box.situation.hidden.credentials]
+        self._client.send(b"exited", fields)
+
+    def abandon(self) -> None:
+        """The client has gone."""
+        self._running.kill()
+
+    def cut_short(self) -> None:
+        """The sandbox is ending."""
+        self._was_cut_short = True
+        self._running.kill()
+
+
+def _variables(entries: list[bytes] | tuple[()]) -> dict[bytes, bytes]:
+    return {name: value for name, _, value in (entry.partition(b"=") for entry in entries)}
+
+
+def _check_joining(live: Live, request: Message) -> None:
+    """A client that brings options gets them all, or nothing."""
+    try:
+        wanted = Policy.from_json(jsontext.loads(request.word(b"policy")))
+    except ValueError as error:
+        raise UsageError(f"the field policy is wrong: {error}") from None
+    now = live.box.situation.policy
+    merged = now.plus(wanted)._asdict()
+    unlike = [
+        name
+        for name, value in now._asdict().items()
+        if (set(value) != set(merged[name]) if isinstance(value, tuple) else value != merged[name])
+    ]
+    unlike += ["engine"] * (request.said(b"engine", b"auto") not in ("auto", live.box.engine.name))
+    if unlike:
+        flags = text.some(["--" + name.replace("_", "-") for name in unlike])
+        raise UsageError(
+            f"sandbox {live.workspace.id} is running, and joining it cannot change {flags}; "
+            f"leave that out, or first run `chimera stop {live.workspace.id}`"
+        )

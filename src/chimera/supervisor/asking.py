@@ -1,0 +1,26 @@
+"""What the user is asked about a denial, and what they can answer."""
+
+from __future__ import annotations
+
+from chimera.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import TypeAlias
+
+    Ask: TypeAlias = Callable[["Denial", Callable[[str], None]], None]
+    """Puts the question without waiting. The callback gets one of ANSWERS, later, in the loop."""
+
+ONCE, NO, ALWAYS, KILL = ANSWERS = ("once", "no", "always", "kill")
+
+
+class Denial(Record):
+    """Something that a guest tried and the policy refuses."""
+
+    kind: str
+    """`call`, for a system call."""
+    subject: str
+    """The call's name."""
+    program: str = ""
+    """The name that the guest's process goes by, which it can choose."""
