@@ -1,4 +1,8 @@
-"""A workspace's events log: one JSON object a line, appended by the supervisor alone."""
+"""A workspace's events log: one JSON object a line, appended by the supervisor alone.
+
+A guest can provoke events at will, so each kind has an allowance that refills over a day. Past it,
+events are only counted. Nothing is rotated away, since a flood could then erase what came before.
+"""
 
 from __future__ import annotations
 
@@ -7,31 +11,106 @@ import time
 
 from chimera import jsontext
 
-FILE = b"events.jsonl"
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
 
-# A guest can provoke some kinds of event at will. Past this many a run they are only counted.
-MOST_PROVOKED = 1000
+FILE = b"events.jsonl"
+KINDS = (
+    *("start", "exit", "denied", "allowed", "exec", "open", "connect"),
+    *("policy", "limit", "dropped", "apply", "undo"),
+)
+LONGEST_COMMAND = 32768
+
+_DAY = 86400
+# In bytes. Each refused call has an allowance of its own, so that none crowds out another.
+ALLOWANCES = {"open": 256 << 20, "exec": 64 << 20, "start": 64 << 20, "denied": 256 << 10}
+_OTHER_ALLOWANCE = 32 << 20
+
+
+class _Allowance:
+    __slots__ = ("left", "since", "size")
+
+    def __init__(self, kind: str) -> None:
+        self.size = ALLOWANCES.get(kind, _OTHER_ALLOWANCE)
+        self.left: float = self.size
+        self.since = time.monotonic()
+
+    def take(self, amount: int) -> bool:
+        now = time.monotonic()
+        self.left = min(self.size, self.left + (now - self.since) * self.size / _DAY)
+        self.since = now
+        if self.left < amount:
+            return False
+        self.left -= amount
+        return True
 
 
 class EventLog:
     def __init__(self, folder: int) -> None:
-        flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
+        flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
         self._fd = os.open(FILE, flags, 0o600, dir_fd=folder)
-        self._provoked = 0
+        size = os.fstat(self._fd).st_size
+        self._is_torn = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
+        self._allowances: dict[str, _Allowance] = {}
+        self._unreported: dict[str, int] = {}
+        self.dropped = 0
+        """How many events were left out, in all."""
+        self.gather: Callable[[], None] | None = None
+        """Has what guests have reported written, before a command's exit is."""
 
-    def write(self, kind: str, **details: object) -> None:
-        line = jsontext.dumps({"time": round(time.time(), 6), "kind": kind, **details}) + "\n"
+    def write(self, kind: str, /, **details: object) -> None:
+        if kind == "exit":
+            if self.gather:
+                self.gather()
+            self._report_drops()
+        if isinstance(command := details.get("command"), list | tuple):
+            details.update(_clipped(command))
+        source = kind
+        if kind == "denied":  # The first detail says what was denied.
+            source += str(details.get("call") or next(iter(details), ""))
+        self.write_encoded(kind, "," * bool(details) + jsontext.dumps(details)[1:-1], source)
+
+    def write_encoded(self, kind: str, members: str, source: str) -> None:
+        """For events that come by the thousand. Each of the JSON `members` follows a comma."""
+        allowance = self._allowances.get(source)
+        if allowance is None:
+            allowance = self._allowances[source] = _Allowance(kind)
+        line = _line(kind, members)
+        if not (allowance.take(len(line)) and self._append(line)):
+            self.dropped += 1
+            self._unreported[kind] = self._unreported.get(kind, 0) + 1
+
+    def _append(self, line: bytes) -> bool:
+        if self._is_torn:
+            line = b"\n" + line
         try:
-            os.write(self._fd, line.encode())
+            self._is_torn = os.write(self._fd, line) < len(line)
         except OSError:
-            pass  # A full disk must not end the command that could free it.
+            return False  # A full disk must not end the command that could free it.
+        return not self._is_torn
 
-    def write_provoked(self, kind: str, **details: object) -> None:
-        self._provoked += 1
-        if self._provoked <= MOST_PROVOKED:
-            self.write(kind, **details)
+    def _report_drops(self, *, is_last: bool = False) -> None:
+        for kind, count in list(self._unreported.items()):
+            line = _line("dropped", f',"of":"{kind}","count":{count}')
+            allowance = self._allowances.setdefault("dropped", _Allowance("dropped"))
+            if (is_last or allowance.take(len(line))) and self._append(line):
+                del self._unreported[kind]
 
     def close(self) -> None:
-        if self._provoked > MOST_PROVOKED:
-            self.write("dropped", count=self._provoked - MOST_PROVOKED)
+        self._report_drops(is_last=True)
         os.close(self._fd)
+
+
+def _line(kind: str, members: str) -> bytes:
+    return f'{{"time":{time.time():.6f},"kind":"{kind}"{members}}}\n'.encode()
+
+
+def _clipped(command: Sequence[bytes]) -> dict[str, object]:
+    room, kept = LONGEST_COMMAND, []
+    for word in command:
+        kept.append(word[:room])
+        room -= len(word) + 1
+        if room < 0:
+            return {"command": kept, "cut": True}
+    return {}

@@ -68,7 +68,7 @@ class Traps:
         name = next(name for name, number in abi.SYSCALLS.items() if number == call.number)
         self.refused[name] = self.refused.get(name, 0) + 1
         pid = None if call.thread == _NOBODY else call.thread
-        self._events.write_provoked("denied", call=name, pid=pid)
+        self._events.write("denied", call=name, pid=pid)
 
 
 class PrivateSockets:
