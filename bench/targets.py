@@ -3,6 +3,10 @@
 START, COMMAND_LINE, MEMORY = "start", "cli", "memory"
 PROJECT_SIZE, KEPT_WORKSPACES = "project-size", "kept-workspaces"
 GUEST_MEMORY, HANDLER = "guest-memory", "handler"
+WARM, POOL, AUDIT = "warm", "pool", "audit"
+COMMANDS, SANDBOXES = "commands", "sandboxes"
+
+_STAYING = {WARM: 1.5, POOL: 1, COMMANDS: 1, AUDIT: 1.5}
 
 # Start-up should not grow at all. The tenth is room for noise.
 _EVERY_ENGINE = {START: 2, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}
@@ -10,15 +14,18 @@ _EVERY_ENGINE = {START: 2, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES
 TARGETS: dict[str, dict[str, float]] = {
     "kernel": {
         **_EVERY_ENGINE,
+        **_STAYING,
         **{"build": 1.1, "search": 1.5, "unpack": 1.5, "spawn": 1.1, "python": 1.1},
     },
     "dispatch": {
         **_EVERY_ENGINE,
+        **_STAYING,
         **{"build": 1.3, "search": 1.8, "unpack": 2.5, "spawn": 2, "python": 1.05},
         GUEST_MEMORY: 2,
         HANDLER: 1,
     },
     "translate": {
+        **_STAYING,
         **{"build": 3, "search": 2.5, "spawn": 4, "python": 1.6},
         **{"gzip": 1.1, "sha256sum": 1.1, "getppid": 1.4},
         HANDLER: 1,

@@ -59,7 +59,7 @@ def _chimera(engine: str, argv: list[str], cwd: Path) -> str:
     return run_in(Sandbox(rm=True, engine=engine), argv, cwd)
 
 
-def _bubblewrap(scratch: Scratch, argv: list[str], cwd: Path) -> str:
+def bubblewrap(scratch: Scratch, argv: list[str], cwd: Path) -> str:
     area = str(scratch.area)
     view = ["--ro-bind", "/", "/", "--overlay-src", area, "--tmp-overlay", area]
     system = ["--dev", "/dev", "--proc", "/proc"]
@@ -92,7 +92,7 @@ def every(scratch: Scratch) -> list[Tool]:
     return [
         Tool(NATIVE, run_native, copy_on_write=False),
         *(Tool(engine, partial(_chimera, engine)) for engine in ENGINES),
-        Tool(BUBBLEWRAP, partial(_bubblewrap, scratch)),
+        Tool(BUBBLEWRAP, partial(bubblewrap, scratch)),
         Tool("proot", _proot, copy_on_write=False),
         Tool("sandlock", partial(_sandlock, scratch)),
     ]

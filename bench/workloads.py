@@ -93,7 +93,7 @@ WORKLOADS = {
 }
 
 
-def _trial(tool: tools.Tool, job: Job) -> float:
+def trial(tool: tools.Tool, job: Job) -> float:
     try:
         seconds, output = timing.timed(lambda: tool.run(job.argv, job.project))
     finally:
@@ -109,7 +109,7 @@ def measure(name: str, at: Scratch) -> Row:
     """Start-up is compared with bubblewrap's, and all else with a native run."""
     workload = WORKLOADS[name]
     job = workload.job(at)
-    trials = {tool.name: partial(_trial, tool, job) for tool in tools.every(at)}
+    trials = {tool.name: partial(trial, tool, job) for tool in tools.every(at)}
     figures = timing.medians(trials, workload.rounds)
     base = tools.BUBBLEWRAP if name == targets.START else tools.NATIVE
     cells = {

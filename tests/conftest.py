@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from chimera.linux import folders
-from support.world import ENGINES, IN_PROCESS, NATIVE, TRANSLATING, World
+from support.world import ENGINES, IN_PROCESS, NATIVE, RESTRICTED, TRANSLATING, ServedWorld, World
 
 
 def pytest_configure():
@@ -33,13 +33,13 @@ def _is_spared_the_vm(item):
     `translate` has the same walls and overlay, so only its own tests run there.
     """
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    spared = (NATIVE, "dispatch", *([] if "translated" in params else TRANSLATING))
+    spared = (NATIVE, "dispatch", *SERVED, *([] if "translated" in params else TRANSLATING))
     return any(value in spared for value in params.values())
 
 
-def _world(tmp_path_factory, engine):
+def _world(tmp_path_factory, engine, kind=World):
     folder = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
-    made = World(folder / "world", engine)
+    made = kind(folder / "world", engine)
     with made.cleanup:
         yield made
     with folders.Folders(os.fsencode(folder)) as top:
@@ -62,6 +62,16 @@ def each_engine(request, tmp_path_factory):
 def anywhere(request, tmp_path_factory):
     """A world, once with no sandbox, which shows that the test is right, and once per engine."""
     yield from _world(tmp_path_factory, request.param)
+
+
+SERVED = [f"exec-{engine}" for engine in ENGINES if engine in ("kernel", RESTRICTED)]
+
+
+@pytest.fixture(params=[NATIVE, *ENGINES, *SERVED])
+def any_way(request, tmp_path_factory):
+    """As `anywhere`, and also through `chimera exec`, with and without namespaces."""
+    kind = ServedWorld if request.param in SERVED else World
+    yield from _world(tmp_path_factory, request.param.removeprefix("exec-"), kind)
 
 
 @pytest.fixture(params=IN_PROCESS)

@@ -7,9 +7,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Applied",
+    "AsyncProcess",
+    "AsyncSandbox",
     "Change",
     "ChimeraError",
     "ConflictError",
+    "Denial",
+    "Pool",
+    "Process",
     "Sandbox",
     "SystemCall",
     "SystemCalls",
@@ -20,17 +25,26 @@ __all__ = [
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.errors import ChimeraError, ConflictError
-    from chimera.sandbox import Sandbox
+    from chimera.sandbox.asynchronous import AsyncProcess, AsyncSandbox
+    from chimera.sandbox.blocking import Sandbox
+    from chimera.sandbox.pool import Pool
+    from chimera.sandbox.process import Process
+    from chimera.supervisor.asking import Denial
     from chimera.syscalls import SystemCall, SystemCalls, host_syscall
     from chimera.workspace.api import Applied, Change, Workspace
 
 # Loaded on first use, so that the command line pays only for what it needs.
 _HOMES = {
     "Applied": "workspace.api",
+    "AsyncProcess": "sandbox.asynchronous",
+    "AsyncSandbox": "sandbox.asynchronous",
     "Change": "workspace.api",
     "ChimeraError": "errors",
     "ConflictError": "errors",
-    "Sandbox": "sandbox",
+    "Denial": "supervisor.asking",
+    "Pool": "sandbox.pool",
+    "Process": "sandbox.process",
+    "Sandbox": "sandbox.blocking",
     "SystemCall": "syscalls",
     "SystemCalls": "syscalls",
     "Workspace": "workspace.api",

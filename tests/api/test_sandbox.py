@@ -1,5 +1,6 @@
 """`Sandbox.run` follows `subprocess.run`."""
 
+import asyncio
 import os
 import signal
 import subprocess
@@ -23,6 +24,7 @@ BOTH = ["sh", "-c", "echo out; echo err >&2"]
 def test_the_public_surface():
     names = {"Applied", "Change", "ChimeraError", "ConflictError", "Sandbox", "Workspace"}
     names |= {"SystemCall", "SystemCalls", "host_syscall"}
+    names |= {"AsyncProcess", "AsyncSandbox", "Denial", "Pool", "Process"}
     assert set(chimera.__all__) == names
     assert all(getattr(chimera, name).__doc__ for name in names)
     assert issubclass(chimera.ConflictError, ChimeraError)
@@ -51,9 +53,27 @@ SAME = {
 }
 
 
+def run_alone(args, **options):
+    return Sandbox(rm=True).run(args, **options)
+
+
+def run_warm(args, **options):
+    with Sandbox(rm=True) as box:
+        return box.run(args, **options)
+
+
+def run_async(args, **options):
+    return asyncio.run(chimera.AsyncSandbox(rm=True).run(args, **options))
+
+
+@pytest.fixture(params=[run_alone, run_warm, run_async])
+def run(request):
+    return request.param
+
+
 @pytest.mark.parametrize(("args", "options"), SAME.values(), ids=SAME)
-def test_the_result_is_that_of_subprocess(args, options):
-    assert vars(Sandbox(rm=True).run(args, **options)) == vars(subprocess.run(args, **options))
+def test_the_result_is_that_of_subprocess(run, args, options):
+    assert vars(run(args, **options)) == vars(subprocess.run(args, **options))
 
 
 @pytest.mark.parametrize(
@@ -74,11 +94,11 @@ def test_the_result_is_that_of_subprocess(args, options):
     ],
     ids=lambda value: str(value)[:24],
 )
-def test_the_errors_are_those_of_subprocess_and_chimeras_own(inhabited, args, options, error):
+def test_the_errors_are_those_of_subprocess_and_chimeras_own(inhabited, run, args, options, error):
     with pytest.raises(error):
         subprocess.run(args, **options)
     with pytest.raises(error) as caught:
-        Sandbox(rm=True).run(args, **options)
+        run(args, **options)
     assert isinstance(caught.value, ChimeraError)
     assert inhabited.workspaces() == []
 
@@ -99,13 +119,11 @@ def test_a_wrong_timeout_starts_nothing(inhabited, timeout):
     assert inhabited.workspaces() == []
 
 
-def test_files_and_extra_descriptors(inhabited):
+def test_files_and_extra_descriptors(inhabited, run):
     inhabited.write({"in": "text"})
     with open("in") as given, open("out", "w") as taken, open("extra", "w") as extra:
         script = f"cat; echo more >&{extra.fileno()}"
-        Sandbox(rm=True).run(
-            ["bash", "-c", script], stdin=given, stdout=taken, pass_fds=[extra.fileno()]
-        )
+        run(["bash", "-c", script], stdin=given, stdout=taken, pass_fds=[extra.fileno()])
     assert (Path("out").read_text(), Path("extra").read_text()) == ("text", "more\n")
 
 
@@ -117,9 +135,9 @@ def test_a_working_directory_that_only_the_workspace_has(inhabited):
     )
 
 
-def test_a_background_child_does_not_hold_the_output():
+def test_a_background_child_does_not_hold_the_output(run):
     mark = canaries.marker()
-    done = Sandbox(rm=True).run(f"sleep {mark} & echo done", shell=True, stdout=PIPE)
+    done = run(f"sleep {mark} & echo done", shell=True, stdout=PIPE)
     assert (done.stdout, canaries.sleepers(mark)) == (b"done\n", [])
 
 
@@ -136,10 +154,10 @@ def test_runs_share_a_workspace_that_can_be_applied(inhabited):
     assert (sorted(os.listdir()), Path("new").read_text()) == (["new", "token"], "text\n")
 
 
-def test_a_copy_of_the_environment_carries_no_secret_along(monkeypatch):
+def test_a_copy_of_the_environment_carries_no_secret_along(monkeypatch, run):
     monkeypatch.setenv("HOST_TOKEN", "dummy")
     env = {**os.environ, "OWN_TOKEN": "given"}
-    done = Sandbox(rm=True).run("echo $HOST_TOKEN/$OWN_TOKEN", shell=True, env=env, stdout=PIPE)
+    done = run("echo $HOST_TOKEN/$OWN_TOKEN", shell=True, env=env, stdout=PIPE)
     assert done.stdout == b"/given\n"
 
 

@@ -159,6 +159,23 @@ class World:
             return [*filters.no_features(), CHIMERA, "run", *map(os.fspath, flags)]
         return [CHIMERA, "run", "--engine", self.engine, *map(os.fspath, flags)]
 
+    def server(self, *flags):
+        """The words that start a sandbox that stays, in this world's engine."""
+        words = self.launcher(*flags)
+        words[words.index(CHIMERA) + 1] = "serve"
+        return words
+
+    def serve(self, *flags):
+        """Start a sandbox that stays until the test ends. The result is its process, with `id`."""
+        process = self.spawn(self.server(*flags))
+        process.id = process.stdout.readline().strip()
+        assert process.id, process.stderr.read()
+        self.cleanup.callback(lambda: (process.terminate(), process.wait()))
+        return process
+
+    def exec(self, sandbox, script, *flags, **options):
+        return self.chimera("exec", *flags, sandbox.id, "bash", "-ec", script, **options)
+
     def refuses_nested_grant(self, *flags):
         """Only mounts can keep a path inside --rw hidden or read-only. Others must say so."""
         if self.engine not in IN_PROCESS:
@@ -197,6 +214,15 @@ class World:
 
     def apply(self, workspace, *arguments, **options):
         return self.chimera("workspace", "apply", workspace, *arguments, **options)
+
+
+class ServedWorld(World):
+    """Its commands go to a sandbox that is up already."""
+
+    def launcher(self, *flags):
+        if "--name" in flags:
+            return super().launcher(*flags)
+        return [CHIMERA, "exec", self.serve("--name", "served", *flags).id]
 
 
 class Guest:

@@ -75,8 +75,13 @@ class Attached:
             for number, handler in handlers.items():
                 _signal.signal(number, handler)
         assert self._outcome
-        is_typed = self._interrupted or (self._relay is not None and self._relay.saw_interrupt)
-        return self._outcome._replace(interrupted=is_typed)
+        is_relayed = self._relay is not None and self._relay.saw_interrupt
+        if is_relayed and os.waitstatus_to_exitcode(self._outcome.status) == -SIGINT:
+            # The terminal was raw, so the script that called us has not had the signal.
+            handler = _signal.signal(SIGINT, _signal.SIG_IGN)
+            os.killpg(0, SIGINT)
+            _signal.signal(SIGINT, handler)
+        return self._outcome._replace(interrupted=self._interrupted or is_relayed)
 
     def _with_terminal(self) -> Command:
         command = self._command

@@ -26,13 +26,10 @@ def run(settings: Settings, command: Command) -> tuple[Session | None, Outcome] 
 
 def _join(workspace: store.Stored, settings: Settings, command: Command) -> Outcome | None:
     from chimera.cli.attach import Attached
-    from chimera.session import client
+    from chimera.session.warm import join
 
-    try:
-        client.Client(workspace).close()
-    except client.NotRunningError:  # It was killed, and has left its socket.
-        return None
-    return Attached(lambda: client.Client(workspace), command, client.joining(settings)).run()
+    joined = join(workspace, settings)
+    return Attached(joined.connect, command, joined.fields).run() if joined else None
 
 
 def _asking(settings: Settings, command: Command) -> tuple[Session, Outcome]:
@@ -41,7 +38,7 @@ def _asking(settings: Settings, command: Command) -> tuple[Session, Outcome]:
     from chimera.session.warm import Warm
 
     place = command._replace(fds={})
-    warm = Warm(settings, console.say, place, with_command=True, sums_up=True)
+    warm = Warm(settings, console.say, place, sums_up=True)
     warm.wait_until_ready()
     try:
         outcome = Attached(warm.connect, command, ()).run()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.launcher import Channel, Request
     from chimera.supervisor.limits import Limits
-    from chimera.supervisor.loop import Loop
+    from chimera.supervisor.loop import Loop, Timer
     from chimera.supervisor.streams import Streams
     from chimera.supervisor.watcher import Watcher
     from chimera.workspace.store import Stored
@@ -46,6 +46,7 @@ class Box:
         self._launched: tuple[Launcher, Request] | None = None
         self._descriptors: dict[str, int] = {}
         self._watcher: Watcher | None = None
+        self._refresh: list[Step] = []
         self.passed_over: dict[str, str] = {}
         self.notes: list[str] = []
         self.outputs = list(streams.outputs)
@@ -106,8 +107,7 @@ class Box:
         self.limits.watch(self._loop, workspace, events, end)
         if view.chore:
             self._loop.chore(view.chore, first=True)
-        if view.refresh:
-            self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, view.refresh))
+        self._refresh = view.refresh
         return self._streams.adopt(self._descriptors)
 
     def _choose(self, workspace: Stored) -> View:
@@ -219,9 +219,26 @@ class Box:
         launcher.init.wait(building)
         return view
 
+    def begin_refresh(self) -> Callable[[], object]:
+        """Have guests see what has changed on the host. Returns the way to wait for that."""
+        assert self._launched
+        if not self._refresh:
+            return lambda: None
+        keeper = self._launched[0].keeper
+        request = keeper.send(wire.REQUEST_RUN, self._refresh)
+        return lambda: keeper.wait(request, alone=True)
+
+    def watch_soon(self, workspace: Stored) -> Timer | None:
+        """Cancel it if the command ends first. A user has only 128 inotify instances."""
+        if self._watcher or not self._refresh:
+            return None
+        return self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, self._refresh))
+
     def _watch(self, workspace: Stored, refresh: list[Step]) -> None:
         from chimera.supervisor.watcher import Watcher
 
+        if self._watcher:
+            return
         assert self._launched
         keeper, manifest = self._launched[0].keeper, workspace.manifest
         try:

@@ -60,6 +60,10 @@ class Client:
         self.reader.close()
         self._socket.close()
 
+    def hang_up(self) -> None:
+        """Unlike `close`, this is heard even if a forked process holds the connection too."""
+        self._socket.shutdown(_socket.SHUT_RDWR)
+
     def fileno(self) -> int:
         return self._socket.fileno()
 
@@ -114,7 +118,9 @@ def start(client: Client, command: Command, more: Fields = ()) -> None:
     fields = [(b"cwd", command.cwd), *more]
     fields += [(b"arg", word) for word in command.argv]
     fields += [(b"fd", b"%d" % number) for number in command.fds]
-    fields += [(b"env", b"%s=%s" % entry) for entry in os.environb.items()]
+    # Going through the mapping's own methods would take a tenth of a short command's time.
+    variables = getattr(os.environb, "_data", os.environb).copy()
+    fields += [(b"env", b"%s=%s" % entry) for entry in variables.items()]
     if command.environment is not None:
         fields.append((b"replace", b"1"))
         fields += [(b"only", b"%s=%s" % entry) for entry in command.environment.items()]

@@ -40,7 +40,10 @@ class Live:
         """How many have been started."""
         self.asker: Ask | None = None
         """Who answers if no client can."""
-        self.is_warm = self.ends_with_command = self.has_run = self.was_asked_to_end = False
+        self.is_warm = self.has_run = self.was_asked_to_end = False
+        self.is_provisional = False
+        """A new workspace is to stay only if a command has run."""
+        self.last_environment: tuple[object, tuple[dict[bytes, bytes], list[bytes]]] | None = None
         self._ending = False
         self._door: _socket.socket | None = None
         self._server: Server | None = None
@@ -88,13 +91,12 @@ class Live:
 
     def start(self, call: Invocation, follower: Follower) -> Running:
         box = self.box
-        if self.commands and box.oversight:
-            box.oversight.refresh()
-        elif self.is_warm:
+        if self.is_warm and not self.commands:
             self.open_books(afresh=True)
         self.commands += 1
+        running = Running(self.loop, box.init, box.engine, follower, call)
         self.events.write("start", command=call.argv, cwd=call.cwd, engine=box.engine.name)
-        return Running(self.loop, box.init, box.engine, follower, call)
+        return running
 
     def time_limit(self, asked: float | None) -> float | None:
         limits = (self.box.situation.policy.timeout, asked)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 VERSION = b"1"
 MOST_BYTES = 8 << 20
+LAST_SIGNAL = 64
 MOST_DESCRIPTORS = 54
 """The launcher takes 64, and the terminal and an engine's own go along."""
 

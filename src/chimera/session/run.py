@@ -214,6 +214,7 @@ class Session:
         )
         self._started = True
         running = live.start(call, job)
+        live.box.watch_soon(live.workspace)
         try:
             self._loop.run_until(lambda: running.is_over or live.is_over)
         finally:
@@ -233,7 +234,7 @@ class Session:
         self._started = True
         ready(live)
         self._loop.run_until(lambda: live.is_over or self._is_to_stop)
-        self._started = not live.ends_with_command or live.has_run
+        self._started = not live.is_provisional or live.has_run
         return _outcome(live, 0 if live.was_asked_to_end else _KILLED)
 
     def _tear_down(self, box: Box, job: Job | None, *, killed: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,7 @@ from chimera import jsontext, plan, text
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.policy.model import Policy
-from chimera.session.protocol import Message
+from chimera.session.protocol import LAST_SIGNAL, Message
 from chimera.supervisor import asking, wire
 from chimera.supervisor.command import Follower, Invocation
 from chimera.supervisor.streams import Streams
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from chimera.session.server import Connection
 
 _HIGHEST_DESCRIPTOR = 65535
-_LAST_SIGNAL = 64
 _KILLED = 9
 
 
@@ -34,7 +34,7 @@ class Visit(Follower):
         self._pid = 0
         self._was_cut_short = False
         self.is_over = False
-        self.can_ask = b"asks" in request
+        self.can_ask, self._is_quiet = b"asks" in request, b"quiet" in request
         try:
             self._start(porter, request)
         except BaseException:
@@ -43,6 +43,7 @@ class Visit(Follower):
 
     def _start(self, porter: Porter, request: Message) -> None:
         live = self._live
+        refreshed = live.box.begin_refresh()
         numbers = request.numbers(b"fd", _HIGHEST_DESCRIPTOR)
         argv, cwd = tuple(request.get(b"arg", ())), request.word(b"cwd")
         if not argv or not cwd.startswith(b"/"):
@@ -54,10 +55,7 @@ class Visit(Follower):
         given = dict(zip(numbers, self._owned, strict=True))
         asked = options.seconds(request.said(b"timeout")) if b"timeout" in request else None
         terminal = given.get(request.number(b"terminal"))  # type: ignore[arg-type]
-        exact = _variables(request.get(b"only", ())) if b"replace" in request else None
-        environment, self._withheld = live.environment(
-            _variables(request.get(b"env", ())), exact, tuple(request.get(b"pass", ()))
-        )
+        environment, self._withheld = _environment(live, request)
         self._streams = Streams(given)
         self._call = Invocation(
             *(argv, environment, cwd, porter.carry(self._streams, self._owned)),
@@ -67,11 +65,21 @@ class Visit(Follower):
             request.number(b"umask", 0o777),
         )
         self._old_remarks = set(live.remarks(failed=True))
-        self._outputs = self._streams.outputs
+        self._outputs = [self._keep_in_mind(fd) for fd in self._streams.outputs]
         live.box.outputs += self._outputs
+        refreshed()
         self._running = live.start(self._call, self)
+        self._watching = live.box.watch_soon(live.workspace)
         # A pipe's other end must see it close when the command does.
-        self._release([fd for fd in self._owned if not self._streams.still_needs(fd)])
+        needed = {*self._outputs, *self._streams.followed}
+        self._release([fd for fd in self._owned if fd not in needed])
+
+    def _keep_in_mind(self, output: int) -> int:
+        """A descriptor of the same file that does not keep a named pipe open."""
+        if not stat.S_ISFIFO(os.fstat(output).st_mode):
+            return output
+        self._owned.append(os.open(b"/proc/self/fd/%d" % output, os.O_PATH))
+        return self._owned[-1]
 
     def _release(self, fds: list[int]) -> None:
         for fd in list(fds):
@@ -83,7 +91,7 @@ class Visit(Follower):
     def take(self, message: Message) -> None:
         verb = message.word(b"do")
         if verb == b"signal":
-            number = message.number(b"number", _LAST_SIGNAL) or 0
+            number = message.number(b"number", LAST_SIGNAL) or 0
             self._running.signal(number, whole_group=b"group" in message)
         elif verb == b"answer" and message.said(b"answer") in asking.ANSWERS and self._questions:
             self._questions.pop(0)[1](message.said(b"answer"))
@@ -106,7 +114,8 @@ class Visit(Follower):
 
     def executed(self) -> None:
         self._live.has_run = True
-        self._client.send(b"started", [(b"pid", b"%d" % self._pid)])
+        if not self._is_quiet:
+            self._client.send(b"started", [(b"pid", b"%d" % self._pid)])
 
     def stopped(self, number: int) -> None:
         self._client.send(b"stopped", [(b"signal", b"%d" % number)])
@@ -114,6 +123,7 @@ class Visit(Follower):
     def ended(self) -> None:
         self.is_over = True
         live, running = self._live, self._running
+        live.loop.cancel(self._watching)
         self._streams.finish()
         self._release(self._owned)
         for _, done in self._questions:
@@ -128,8 +138,6 @@ class Visit(Follower):
             live.has_run = True
             self._report(_KILLED if running.status is None else running.status)
         self._client.finish()
-        if live.ends_with_command:
-            live.stop()
 
     def _report(self, status: int) -> None:
         live, timed_out = self._live, self._running.timed_out
@@ -155,7 +163,17 @@ class Visit(Follower):
         self._running.kill()
 
 
-def _variables(entries: list[bytes] | tuple[()]) -> dict[bytes, bytes]:
+def _environment(live: Live, request: Message) -> tuple[dict[bytes, bytes], list[bytes]]:
+    """One client's commands bring the same variables again and again."""
+    given = [request.get(key, []) for key in (b"env", b"replace", b"only", b"pass")]
+    if live.last_environment is None or live.last_environment[0] != given:
+        callers, replaces, only, passed = given
+        exact = _variables(only) if replaces else None
+        live.last_environment = (given, live.environment(_variables(callers), exact, tuple(passed)))
+    return live.last_environment[1]
+
+
+def _variables(entries: list[bytes]) -> dict[bytes, bytes]:
     return {name: value for name, _, value in (entry.partition(b"=") for entry in entries)}
 
 

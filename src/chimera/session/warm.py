@@ -1,14 +1,17 @@
-"""A sandbox that stays, with its supervisor on a thread of this process."""
+"""A sandbox that stays: with its supervisor on a thread of this process, or in another one."""
 
 from __future__ import annotations
 
 import _signal  # type: ignore[import-not-found]
+import atexit
+import os
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from chimera.session.callbacks import CallbackAsker
-from chimera.session.client import Client, GoneError, NotRunningError
+from chimera.session.client import Client, GoneError, NotRunningError, joining
 from chimera.session.run import Command, Outcome, Session
 from chimera.supervisor.inbox import Inbox
 from chimera.supervisor.loop import Loop
@@ -21,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class Warm:
-    """`with_command`: it ends with the first command that it is given."""
+    """Unless `keep` is called, it leaves a new workspace behind only if a command has run."""
+
+    fields: tuple[tuple[bytes, bytes], ...] = ()
+    """What each of its commands is sent with."""
 
     def __init__(
         self,
@@ -30,7 +36,6 @@ class Warm:
         place: Command,
         decide: Callable[[Denial], str] | None = None,
         *,
-        with_command: bool = False,
         sums_up: bool = False,
     ) -> None:
         loop = Loop()
@@ -39,7 +44,8 @@ class Warm:
         self.session.asker = CallbackAsker(self._inbox, decide) if decide else None
         self.outcome: Outcome | None = None
         self.id = ""
-        self._with_command = with_command
+        self._live: Live | None = None
+        self._owner = os.getpid()
         self._store = Store()
         self._stored: Stored | None = None
         self._failure: BaseException | None = None
@@ -49,6 +55,7 @@ class Warm:
             target=self._serve, args=(place,), name="chimera supervisor", daemon=True
         )
         self._thread.start()
+        _up.add(self)
 
     def _serve(self, place: Command) -> None:
         # Signals are the main thread's, whose waits only they interrupt.
@@ -62,7 +69,7 @@ class Warm:
             self._settled.set()
 
     def _ready(self, live: Live) -> None:
-        live.ends_with_command = self._with_command
+        self._live, live.is_provisional = live, True
         self._stored, self.id = Stored(self._store, live.workspace.id), live.workspace.id
         self._settled.set()
 
@@ -76,9 +83,20 @@ class Warm:
         if not self.id:
             self.close()
 
+    def keep(self) -> None:
+        assert self._live
+        self._live.is_provisional = False
+
     @property
-    def is_running(self) -> bool:
-        return self._thread.is_alive()
+    def kept_in(self) -> str | None:
+        """The workspace that it has left."""
+        return self.session.workspace_id
+
+    @property
+    def is_fresh(self) -> bool:
+        """It is up, and has not been given a command."""
+        live = self._live
+        return bool(live and not live.commands and not live.is_over and self._thread.is_alive())
 
     def connect(self) -> Client:
         try:
@@ -93,10 +111,17 @@ class Warm:
     def _remarks(self) -> list[str]:
         return [f"({remark})" for remark in self.outcome.remarks] if self.outcome else []
 
+    def explain_end(self) -> None:
+        """It has ended under a command. Raises what made it fail, if anything did."""
+        self.close()
+
     def close(self) -> None:
         """End it. Raises, once, what made it fail."""
+        if os.getpid() != self._owner:  # a forked copy
+            return
         self._inbox.post(self.session.stop)
         self._thread.join()
+        _up.discard(self)
         with self._turn:
             stored, self._stored = self._stored, None
             failure, self._failure = self._failure, None
@@ -104,3 +129,42 @@ class Warm:
             stored.close()
         if failure:
             raise failure
+
+
+_up: set[Warm] = set()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Otherwise they would end as at a crash, and a workspace to be discarded would stay."""
+    with ExitStack() as ending:
+        for warm in list(_up):
+            ending.callback(warm.close)
+
+
+class Joined:
+    """Another's sandbox, with the interface of `Warm`. It goes on when this is closed."""
+
+    kept_in = None
+    is_fresh = False
+
+    def __init__(self, stored: Stored, settings: Settings) -> None:
+        self.id, self._store, self.fields = stored.id, stored.store, joining(settings)
+
+    def connect(self) -> Client:
+        with Stored(self._store, self.id) as stored:
+            return Client(stored)
+
+    def keep(self) -> None:
+        pass
+
+    explain_end = close = keep
+
+
+def join(stored: Stored, settings: Settings) -> Joined | None:
+    """None if no sandbox runs there. One that was killed has left its socket."""
+    try:
+        Client(stored).close()
+    except NotRunningError:
+        return None
+    return Joined(stored, settings)

@@ -96,12 +96,10 @@ class Streams:
                 _follow(original, fd)
         return given
 
-    def still_needs(self, fd: int) -> bool:
-        """Whether this process must keep it open until the command has ended."""
-        if stat.S_ISFIFO(os.fstat(fd).st_mode):
-            return False
-        followed = [end for n, new in self._reopened.items() for end in (new, self._given[n])]
-        return fd in self.outputs or fd in followed
+    @property
+    def followed(self) -> list[int]:
+        """The descriptors that must stay open until `finish`."""
+        return [end for number, new in self._reopened.items() for end in (new, self._given[number])]
 
     def finish(self) -> None:
         """Whoever reads the file next goes on where the guest stopped."""

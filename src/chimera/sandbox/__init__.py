@@ -1,0 +1,1 @@
+"""The Python front door: `Sandbox`, `AsyncSandbox` and `Pool`."""

@@ -1,0 +1,134 @@
+"""The arguments and results of a command, as `subprocess` spells them."""
+
+from __future__ import annotations
+
+import io
+import locale
+import math
+import os
+import subprocess
+from collections.abc import Iterable, Mapping, Sequence
+from typing import IO, Any, NamedTuple, TypeAlias
+
+from chimera import text as printing
+from chimera.errors import ChimeraError, UsageError
+from chimera.sandbox.pipes import Pipes, descriptor
+from chimera.session import protocol
+from chimera.session.run import Command, Outcome, working_directory
+
+Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+Args: TypeAlias = Path | Sequence[Path]
+Stream: TypeAlias = int | IO[Any] | None
+Codec: TypeAlias = tuple[str | None, str | None] | None
+
+
+class CommandFailedError(ChimeraError, subprocess.CalledProcessError):
+    """`check=True`, and the command failed."""
+
+
+class CommandTimedOutError(ChimeraError, subprocess.TimeoutExpired):
+    """The time was up."""
+
+
+class Run(NamedTuple):
+    """What `run` was called with."""
+
+    args: Args
+    input: str | bytes | None
+    stdin: Stream
+    stdout: Stream
+    stderr: Stream
+    capture_output: bool
+    codec: Codec
+    check: bool
+    timeout: float | None
+    cwd: Path | None
+    env: Mapping[str, str] | None
+    shell: bool
+    pass_fds: Iterable[int]
+
+    def command(self, pipes: Pipes) -> Command:
+        stdin, outputs, timeout = self.stdin, (self.stdout, self.stderr), self.timeout
+        if self.input is not None and stdin is not None:
+            raise UsageError("give either input or stdin, not both")
+        if self.capture_output and outputs != (None, None):
+            raise UsageError("capture_output leaves no room for stdout or stderr")
+        if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
+            raise UsageError(f"timeout takes a number of seconds, not {timeout!r}")
+        fds = pipes.connect(
+            stdin if self.input is None else subprocess.PIPE,
+            *((subprocess.PIPE,) * 2 if self.capture_output else outputs),
+        )
+        pipes.serve(encode(self.input, self.codec))
+        made = command(self.args, fds, self.cwd, self.env, self.pass_fds, shell=self.shell)
+        return made._replace(timeout=timeout)
+
+    def result(self, outcome: Outcome, pipes: Pipes) -> subprocess.CompletedProcess[Any]:
+        out, err = decode(pipes.drain(1), self.codec), decode(pipes.drain(2), self.codec)
+        if outcome.timeout is not None:
+            raise CommandTimedOutError(self.args, outcome.timeout, out, err)
+        returncode = os.waitstatus_to_exitcode(outcome.status)
+        if self.check and returncode:
+            raise CommandFailedError(returncode, self.args, out, err)
+        return subprocess.CompletedProcess(self.args, returncode, out, err)
+
+
+def codec(text: bool, encoding: str | None, errors: str | None) -> Codec:
+    return (encoding, errors) if text or encoding or errors else None
+
+
+def command(
+    args: Args,
+    streams: Mapping[int, int],
+    cwd: Path | None,
+    env: Mapping[str, str] | None,
+    pass_fds: Iterable[int],
+    *,
+    shell: bool,
+) -> Command:
+    fds = {**streams, **{fd: descriptor(fd) for fd in pass_fds}}
+    if len(fds) > protocol.MOST_DESCRIPTORS:
+        raise UsageError(f"a command can be given at most {protocol.MOST_DESCRIPTORS} descriptors")
+    start = working_directory() if cwd is None else os.path.realpath(_word(cwd))
+    return Command(_argv(args, shell=shell), start, fds, None if env is None else _variables(env))
+
+
+def _word(value: Any) -> bytes:
+    try:
+        word = os.fsencode(value)
+    except (TypeError, UnicodeError):
+        raise UsageError(f"{value!r} is neither a string nor a path") from None
+    if b"\0" in word:
+        raise UsageError(f"{printing.quote(word)} holds a NUL byte")
+    return word
+
+
+def _argv(args: Args, *, shell: bool) -> tuple[bytes, ...]:
+    words = tuple(map(_word, [args] if isinstance(args, str | bytes | os.PathLike) else args))
+    if not words:
+        raise UsageError("the command is empty; give at least a program")
+    return (b"/bin/sh", b"-c", *words) if shell else words
+
+
+def _variables(env: Mapping[str, str]) -> dict[bytes, bytes]:
+    variables = {_word(name): _word(value) for name, value in env.items()}
+    for name in variables:
+        if not name or b"=" in name:
+            raise UsageError(f"{printing.quote(name)} cannot be the name of a variable")
+    return variables
+
+
+def encode(given: str | bytes | None, codec: Codec) -> bytes:
+    if given is None:
+        return b""
+    if isinstance(given, str) and codec:
+        return given.encode(codec[0] or locale.getpreferredencoding(False), codec[1] or "strict")
+    if isinstance(given, str) or codec:
+        raise UsageError("input must be a string with text=True, and bytes without")
+    return bytes(given)
+
+
+def decode(output: bytes | None, codec: Codec) -> Any:
+    if output is None or codec is None:
+        return output
+    return io.TextIOWrapper(io.BytesIO(output), codec[0], codec[1]).read()

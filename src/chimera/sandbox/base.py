@@ -1,0 +1,97 @@
+"""What `Sandbox` and `AsyncSandbox` share: the options, the workspace and the events."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from chimera.errors import UsageError, WorkspaceError
+from chimera.linux import host
+from chimera.policy import options
+from chimera.sandbox.arguments import Path as _Path
+from chimera.sandbox.lifetime import Lifetime
+from chimera.session.run import working_directory
+from chimera.workspace.store import Store
+
+if TYPE_CHECKING:
+    from chimera.supervisor.asking import Denial
+    from chimera.syscalls import SystemCalls
+    from chimera.workspace.api import Workspace
+
+_Paths: TypeAlias = _Path | Iterable[_Path] | None
+
+
+class Base:
+    def __init__(
+        self,
+        *,
+        rm: bool = False,
+        workspace: str | Workspace | None = None,
+        from_: str | Workspace | None = None,
+        name: str | None = None,
+        hide: _Paths = None,
+        show: _Paths = None,
+        env: Mapping[str, str | None] | Iterable[str] | None = None,
+        ro: _Paths = None,
+        rw: _Paths = None,
+        socket: _Paths = None,
+        net: str | None = None,
+        timeout: float | str | None = None,
+        mem: int | str | None = None,
+        cpu: float | str | None = None,
+        pids: int | None = None,
+        disk: int | str | None = None,
+        io_rbps: int | str | None = None,
+        io_wbps: int | str | None = None,
+        rootfs: _Path | None = None,
+        device: _Paths = None,
+        deny_syscall: str | Iterable[str] | None = None,
+        allow_syscall: str | Iterable[str] | None = None,
+        allow_exec: _Paths = None,
+        on_deny: str | None = None,
+        ask: Callable[[Denial], str] | None = None,
+        audit: bool = False,
+        profile: _Paths = None,
+        engine: str = "auto",
+        strict: bool = False,
+        system_calls: SystemCalls | None = None,
+    ) -> None:
+        given = dict(locals())
+        for key in ("workspace", "from_"):
+            given[key] = getattr(given[key], "id", given[key])
+        if ask is not None and not callable(ask):
+            raise UsageError("ask takes a function that gets a Denial and returns the answer")
+        settings = options.parse(given, working_directory(), host.home())
+        if system_calls is not None:
+            from chimera import syscalls
+
+            syscalls.wanted(system_calls)
+        self._lifetime = Lifetime(settings, system_calls, ask)
+
+    @property
+    def id(self) -> str:
+        """Its workspace's id, which `chimera exec` and the other commands take."""
+        if known := self._lifetime.workspace_id:
+            return known
+        if self._lifetime.settings.rm:
+            raise WorkspaceError(
+                "this sandbox discards its workspace; leave out rm=True to keep it"
+            )
+        if self._lifetime.settings.workspace is None:
+            raise WorkspaceError("this sandbox has no workspace yet; run a command first")
+        with Store().open(self._lifetime.settings.workspace) as stored:
+            return stored.id
+
+    @property
+    def workspace(self) -> Workspace:
+        """Where the commands' writes are kept."""
+        from chimera.workspace.api import Workspace
+
+        return Workspace.open(self.id)
+
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        """The workspace's events so far, oldest first: all of them, or those of these kinds."""
+        from chimera.workspace import history
+
+        with Store().open(self.id) as stored:
+            return list(history.read(stored, kinds or None))

@@ -1,0 +1,108 @@
+"""`Sandbox`."""
+
+from __future__ import annotations
+
+import subprocess
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from chimera.sandbox import arguments
+from chimera.sandbox.arguments import Args, Path, Stream
+from chimera.sandbox.base import Base
+from chimera.sandbox.lifetime import Stay
+from chimera.sandbox.pipes import Ends, Pipes
+from chimera.session.run import Command, Outcome
+from chimera.supervisor.loop import Loop
+
+if TYPE_CHECKING:
+    from chimera.sandbox.process import Process
+
+
+class Sandbox(Base):
+    """A policy and a workspace to run commands in. The keywords mirror `chimera run`'s options.
+
+    In a `with` block one sandbox stays up, and runs any number of commands at once. Outside one,
+    each `run` starts a sandbox and ends it. Those runs share the workspace and take turns, unless
+    `rm=True`: then each has a workspace of its own, and they can overlap.
+    """
+
+    def __enter__(self) -> Self:
+        self._lifetime.enter()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lifetime.leave()
+
+    def close(self) -> None:
+        """End the sandbox that is up, as the end of a `with` block does."""
+        self._lifetime.leave(for_good=True)
+
+    def run(
+        self,
+        args: Args,
+        *,
+        input: str | bytes | None = None,
+        stdin: Stream = None,
+        stdout: Stream = None,
+        stderr: Stream = None,
+        capture_output: bool = False,
+        text: bool = False,
+        encoding: str | None = None,
+        errors: str | None = None,
+        check: bool = False,
+        timeout: float | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        shell: bool = False,
+        pass_fds: Iterable[int] = (),
+    ) -> subprocess.CompletedProcess[Any]:
+        """Run a command as `subprocess.run` does, and return when it has exited."""
+        codec = arguments.codec(text, encoding, errors)
+        streams = (input, stdin, stdout, stderr, capture_output, codec)
+        run = arguments.Run(args, *streams, check, timeout, cwd, env, shell, pass_fds)
+        loop = Loop()
+        with Pipes(loop) as pipes:
+            command = run.command(pipes)
+            outcome = self._lifetime.run(command, loop)
+            if isinstance(outcome, Stay):
+                outcome = self._send(outcome, command, loop)
+            return run.result(outcome, pipes)
+
+    def _send(self, stay: Stay, command: Command, loop: Loop) -> Outcome:
+        try:
+            from chimera.sandbox.errand import Errand
+
+            errand = Errand(stay, command, quiet=True)
+            try:
+                loop.watch(errand.fd, errand.hear)
+                loop.run_until(lambda: errand.is_over)
+            finally:
+                errand.close()
+            return errand.result()
+        finally:
+            self._lifetime.release(stay)
+
+    def popen(
+        self,
+        args: Args,
+        *,
+        bufsize: int = -1,
+        stdin: Stream = None,
+        stdout: Stream = None,
+        stderr: Stream = None,
+        text: bool = False,
+        encoding: str | None = None,
+        errors: str | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        shell: bool = False,
+        pass_fds: Iterable[int] = (),
+    ) -> Process:
+        """Start a command as `subprocess.Popen` does, and return once its program runs."""
+        from chimera.sandbox.process import Process
+
+        with Ends() as ends:
+            fds = ends.connect(stdin, stdout, stderr)
+            command = arguments.command(args, fds, cwd, env, pass_fds, shell=shell)
+            codec = arguments.codec(text, encoding, errors)
+            return Process(args, self._lifetime, command, ends, bufsize, codec)

@@ -1,0 +1,166 @@
+"""When a `Sandbox` is up: for one command, or for as long as something holds it."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from chimera.errors import UsageError
+from chimera.policy.model import Policy
+from chimera.policy.options import Settings
+from chimera.session.run import Command, Outcome, Session, working_directory
+from chimera.supervisor.loop import Loop
+from chimera.workspace import store
+
+if TYPE_CHECKING:
+    from chimera.session.warm import Joined, Warm
+    from chimera.supervisor.asking import Denial
+    from chimera.syscalls import SystemCalls
+
+
+def say(note: str) -> None:
+    print(f"chimera: {note}", file=sys.stderr)
+
+
+class Stay:
+    """A sandbox that is up. It ends with the last `with` block, or else with the last hold."""
+
+    def __init__(self, sandbox: Warm | Joined, *, shared: bool) -> None:
+        self.sandbox, self.shared = sandbox, shared
+        self.blocks = self.holds = 0
+
+
+class Lifetime:
+    def __init__(
+        self,
+        settings: Settings,
+        handler: SystemCalls | None,
+        decide: Callable[[Denial], str] | None,
+    ) -> None:
+        self.settings, self._handler, self._decide = settings, handler, decide
+        self._stay: Stay | None = None
+        self._kept_in: str | None = None
+        self._turn = threading.Lock()
+
+    def twin(self) -> Lifetime:
+        return Lifetime(self.settings, self._handler, self._decide)
+
+    @property
+    def workspace_id(self) -> str | None:
+        stay = self._stay
+        return stay.sandbox.id if stay else self._kept_in
+
+    def run(self, command: Command, loop: Loop) -> Outcome | Stay:
+        """Run it in a sandbox of its own, or if one is up, return a hold on that instead."""
+        with self._turn:
+            self._stay = stay = self._stay or self._join()
+            if stay:
+                stay.holds += 1
+                return stay
+            if not self.settings.rm:
+                return self._run_alone(command, loop)
+        return self._run_alone(command, loop)
+
+    def _run_alone(self, command: Command, loop: Loop) -> Outcome:
+        session, inbox = Session(self.settings, say, loop), None
+        if self._decide:
+            from chimera.session.callbacks import CallbackAsker
+            from chimera.supervisor.inbox import Inbox
+
+            inbox = Inbox(loop)
+            session.asker = CallbackAsker(inbox, self._decide)
+        try:
+            outcome = session.run(command._replace(handler=self._handler))
+        finally:
+            self._continue_in(session.workspace_id)
+            if inbox:
+                inbox.close()
+        for remark in outcome.remarks:
+            say(remark)
+        return outcome
+
+    def _continue_in(self, workspace_id: str | None) -> None:
+        """The options are stored with the workspace now, pinned to what they meant then."""
+        if workspace_id:
+            self._kept_in = workspace_id
+            self.settings = Settings(Policy(), workspace=workspace_id, engine=self.settings.engine)
+
+    def _join(self) -> Stay | None:
+        if self.settings.workspace is None:
+            return None
+        with store.Store().open(self.settings.workspace) as stored:
+            if not stored.has(store.CONTROL):
+                return None
+            from chimera.session import warm
+
+            joined = warm.join(stored, self.settings)
+        if joined and (self._handler or self._decide):
+            joined.close()
+            raise UsageError(
+                f"sandbox {joined.id} is running, and joining it cannot add system_calls or ask; "
+                f"leave that out, or first run `chimera stop {joined.id}`"
+            )
+        return Stay(joined, shared=True) if joined else None
+
+    def _start(self, cwd: bytes, *, shared: bool) -> Stay:
+        from chimera.session.warm import Warm
+
+        place = Command((b"(serve)",), cwd, {}, handler=self._handler)
+        warm = Warm(self.settings, say, place, self._decide)
+        warm.wait_until_ready()
+        return Stay(warm, shared=shared)
+
+    def hold(self, cwd: bytes, *, shared: bool = False) -> Stay:
+        """Starts a sandbox if need be. With `rm`, only a `shared` one serves other commands too."""
+        with self._turn:
+            stay = self._stay or self._join()
+            if stay or shared or not self.settings.rm:
+                self._stay = stay = stay or self._start(cwd, shared=True)
+                stay.holds += 1
+                return stay
+        return self._start(cwd, shared=False)
+
+    def hold_at_once(self) -> Stay | None:
+        """A hold within a `with` block, which takes no waiting to get or to release."""
+        if not self._turn.acquire(blocking=False):
+            return None
+        try:
+            if self._stay and self._stay.blocks:
+                self._stay.holds += 1
+                return self._stay
+            return None
+        finally:
+            self._turn.release()
+
+    def release(self, stay: Stay) -> None:
+        if not stay.shared:
+            stay.sandbox.close()
+        elif stay is self._stay:
+            with self._turn:
+                stay.holds -= 1
+                if stay is self._stay and not stay.holds and not stay.blocks:
+                    self._end(stay)
+
+    def enter(self) -> None:
+        with self._turn:
+            stay = self._stay or self._join() or self._start(working_directory(), shared=True)
+            self._stay = stay
+            stay.sandbox.keep()
+            stay.blocks += 1
+
+    def leave(self, *, for_good: bool = False) -> None:
+        if self._stay:
+            with self._turn:
+                if stay := self._stay:
+                    stay.blocks -= 1
+                    if for_good or stay.blocks <= 0:
+                        self._end(stay)
+
+    def _end(self, stay: Stay) -> None:
+        try:
+            stay.sandbox.close()
+        finally:
+            self._continue_in(stay.sandbox.kept_in)
+            self._stay = None

@@ -1,0 +1,382 @@
+"""`with Sandbox()`, `popen`, `AsyncSandbox` and `Pool`."""
+
+import asyncio
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
+
+import pytest
+
+from chimera import AsyncSandbox, ChimeraError, Pool, Sandbox, SystemCalls, Workspace
+from support import canaries
+from support.world import ENGINES, NO_NAMESPACES, TRANSLATING, eventually
+
+ALL_PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), PIPE)
+pytestmark = pytest.mark.usefixtures("inhabited")
+engines = pytest.mark.parametrize("engine", [e for e in ENGINES if e not in NO_NAMESPACES])
+
+
+def said(box, script, **options):
+    return box.run(script, shell=True, check=True, stdout=PIPE, text=True, **options).stdout
+
+
+def changes(workspace):
+    return [f"{change.kind} {os.path.relpath(change.path)}" for change in workspace.diff()]
+
+
+def held():
+    return os.listdir("/proc/self/fd"), canaries.children(os.getpid()), threading.active_count()
+
+
+@engines
+def test_commands_share_files_and_processes_until_the_block_ends(inhabited, engine):
+    mark = canaries.marker()
+    before = held()
+    with Sandbox(engine=engine) as box:
+        pid = said(box, f"echo one > made; sleep {mark} >/dev/null & echo $!")
+        assert said(box, f"cat made; kill -0 {pid}") == "one\n"
+        assert changes(box.workspace) == ["A made"]
+        assert [event["kind"] for event in box.events("start")] == ["start", "start"]
+    assert (canaries.sleepers(mark), os.listdir(), held()) == ([], [], before)
+    assert said(box, "cat made") == "one\n"
+    with box:
+        said(box, "echo two >> made")
+    box.workspace.apply()
+    assert (inhabited.project / "made").read_text() == "one\ntwo\n"
+
+
+@engines
+def test_each_command_sees_what_the_user_has_done_meanwhile(inhabited, engine):
+    inhabited.write({"swapped": "old", "gone": ""})
+    with Sandbox(rm=True, engine=engine) as box:
+        assert said(box, "cat swapped gone; test ! -e new") == "old"
+        inhabited.host("printf new > new; cp new next; mv next swapped; rm gone")
+        assert said(box, "cat swapped new; test ! -e gone") == "newnew"
+
+
+@engines
+def test_what_the_user_edits_between_commands_is_not_lost(inhabited, engine):
+    inhabited.write(dict.fromkeys(("first", "read", "late"), "old\n"))
+    with Sandbox(engine=engine) as box:
+        inhabited.write({"first": "user\n"})
+        remembered = said(box, "cat read")
+        inhabited.write({"read": "user\n"})
+        said(
+            box, "echo guest >> first; echo guest > late; cat > read", input=remembered + "guest\n"
+        )
+        inhabited.write({"late": "user\n"})
+    applied = box.workspace.apply(skip_conflicts=True)
+    assert sorted(map(os.path.relpath, applied.conflicts)) == ["late", "read"]
+    assert inhabited.host("cat first read late").stdout == "user\nguest\nuser\nuser\n"
+
+
+@engines
+def test_many_commands_at_once_keep_their_own_streams_places_and_variables(engine):
+    def work(number):
+        os.mkdir(str(number))
+        script = "cat; basename $PWD; echo $N >&2; exit $N"
+        options = {"input": f"{number} ", "cwd": str(number), "env": {"N": str(number)}}
+        done = box.run(script, shell=True, capture_output=True, text=True, **options)
+        return done.stdout, done.stderr, done.returncode
+
+    with Sandbox(rm=True, engine=engine) as box, ThreadPoolExecutor(25) as threads:
+        results = list(threads.map(work, range(100)))
+    assert results == [(f"{n} {n}\n", f"{n}\n", n) for n in range(100)]
+
+
+def test_a_time_out_ends_that_command_alone():
+    mark = canaries.marker()
+    with Sandbox(rm=True) as box, box.popen(["cat"], stdin=PIPE, stdout=PIPE) as other:
+        with pytest.raises(subprocess.TimeoutExpired) as caught:
+            said(box, f"trap '' TERM; echo so far; sleep {mark}; true", timeout=1)
+        assert caught.value.stdout == "so far\n"
+        eventually(lambda: not canaries.sleepers(mark))
+        assert other.communicate(b"alive") == (b"alive", None)
+
+
+def test_a_background_flood_does_not_hold_a_command():
+    with Sandbox(rm=True) as box:
+        assert box.run("timeout 60 yes & exit 4", shell=True, stdout=PIPE).returncode == 4
+
+
+def test_many_commands_leave_nothing_behind():
+    with Sandbox(rm=True) as box:
+        box.run(["true"], capture_output=True)
+        before = len(os.listdir("/proc/self/fd"))
+        for _ in range(100):
+            box.run(["true"], capture_output=True, timeout=60)
+            with open(os.devnull, "w") as nothing, open("/etc/passwd") as given:
+                box.popen(["true"], stdout=nothing, stdin=given).wait()
+            with pytest.raises(FileNotFoundError):
+                box.popen(["missing"], stdout=PIPE)
+        assert len(os.listdir("/proc/self/fd")) < before + 5
+
+
+@pytest.fixture(params=["subprocess", "alone", "warm"])
+def popen(request, inhabited):
+    """Each test of it passes with `subprocess` too."""
+    if request.param == "subprocess":
+        return subprocess.Popen
+    box = Sandbox(rm=True)
+    return (inhabited.cleanup.enter_context(box) if request.param == "warm" else box).popen
+
+
+def test_a_conversation(popen):
+    with popen(["sed", "-u", "s/^/> /"], stdin=PIPE, stdout=PIPE, text=True, bufsize=1) as process:
+        for word in ("é", "two"):
+            process.stdin.write(word + "\n")
+            assert process.stdout.readline() == f"> {word}\n"
+        assert (process.poll(), process.stderr) == (None, None)
+        process.stdin.close()
+        assert process.stdout.read() == ""
+    assert process.returncode == 0
+
+
+def test_communicate_loses_nothing_to_a_time_out(popen):
+    process = popen("cat; echo late >&2; exec sleep 600", shell=True, **ALL_PIPES)
+
+    def so_far(given=None):
+        with pytest.raises(subprocess.TimeoutExpired) as caught:
+            process.communicate(given, timeout=0.05)
+        return caught.value.stderr
+
+    so_far(b"early")
+    eventually(so_far)
+    process.kill()
+    assert process.communicate() == (b"early", b"late\n")
+
+
+def test_communicate(popen):
+    given = b"x" * 3_000_000
+    process = popen(["tee", "/dev/stderr"], stdin=PIPE, stdout=PIPE, stderr=PIPE)
+    assert (process.communicate(given), process.returncode) == ((given, given), 0)
+    assert popen(["true"], stdin=PIPE).communicate(given) == (None, None)
+    process = popen(["printf", "a\\nb\\n"], stdout=PIPE, text=True)
+    assert (process.stdout.readline(), process.communicate()) == ("a\n", ("b\n", None))
+
+
+def test_signals_and_statuses(popen):
+    mark = canaries.marker()
+    process = popen(["sleep", mark])
+    assert eventually(lambda: canaries.sleepers(mark)) == [process.pid]
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(0.01)
+    with ThreadPoolExecutor(3) as threads:
+        waits = [threads.submit(process.wait) for _ in range(3)]
+        process.send_signal(signal.SIGUSR1)
+    assert [each.result() for each in waits] == [-signal.SIGUSR1] * 3
+    process.kill()
+    with pytest.raises(FileNotFoundError):
+        popen(["missing"], stdout=PIPE)
+
+
+@engines
+def test_a_pty_of_the_callers_becomes_the_commands_terminal(engine):
+    master, slave = os.openpty()
+    with Sandbox(rm=True, engine=engine) as box, open(master, "r+b", 0) as terminal:
+        script = "echo READY > /dev/tty; exec sleep 600"
+        process = box.popen(script, shell=True, stdin=slave, stdout=slave, stderr=slave)
+        os.close(slave)
+        assert terminal.readline() == b"READY\r\n"
+        terminal.write(b"\x03")
+        assert process.wait() == -signal.SIGINT
+
+
+def test_without_a_block_the_sandbox_lasts_as_long_as_its_commands(inhabited):
+    box, before = Sandbox(), held()
+    with pytest.raises(FileNotFoundError):
+        box.popen(["missing"])
+    assert inhabited.workspaces() == []
+    first, second = (box.popen(f"cat > {name}", shell=True, stdin=PIPE) for name in "ab")
+    first.communicate(b"one")
+    assert said(box, "cat a") == "one"
+    second.communicate(b"two")
+    assert (second.returncode, held()) == (0, before)
+    assert (said(box, "cat a b"), inhabited.workspaces()) == ("onetwo", [box.id])
+
+
+def test_a_dropped_process_goes_on_and_the_end_of_the_block_kills(capsys):
+    mark = canaries.marker()
+    with Sandbox(rm=True) as box:
+        box.popen(["sleep", mark])
+        gc.collect()
+        kept = box.popen(["sleep", mark])
+        eventually(lambda: len(canaries.sleepers(mark)) == 2)
+    assert (canaries.sleepers(mark), kept.wait()) == ([], -signal.SIGKILL)
+    assert "the sandbox ended while the command was running" in capsys.readouterr().err
+    Sandbox(rm=True).popen(["true"]).wait()
+
+
+def test_python_joins_a_sandbox_that_is_running_and_leaves_it_so(inhabited):
+    served = inhabited.serve("--name", "up")
+    assert said(Sandbox(workspace="up", env={"A": "b"}), "echo $A | tee made") == "b\n"
+    with Sandbox(workspace=served.id) as box:
+        assert said(box, "cat made") == "b\n"
+    for keywords in ({"net": "none"}, {"ask": print}):
+        with pytest.raises(ChimeraError, match="joining it cannot"):
+            Sandbox(workspace="up", **keywords).run(["touch", "ran"])
+    assert inhabited.exec(served, "ls").stdout == "made\n"
+
+
+def test_a_sandbox_that_was_stopped_from_outside_says_so(inhabited):
+    with Sandbox() as box:
+        said(box, "touch made")
+        inhabited.chimera("stop", box.id)
+        with pytest.raises(ChimeraError, match="has ended"):
+            box.run(["true"])
+    assert changes(box.workspace) == ["A made"]
+
+
+@pytest.mark.skipif(not TRANSLATING, reason="handlers need x86-64")
+def test_what_a_handler_raises_comes_out_of_a_warm_run():
+    class Fragile(SystemCalls):
+        calls = frozenset({"mkdir"})
+
+        def handle(self, call):
+            raise KeyError("mine")
+
+    with Sandbox(rm=True, system_calls=Fragile()) as box:
+        assert said(box, "echo fine") == "fine\n"
+        with pytest.raises(KeyError, match="mine"):
+            box.run(["mkdir", "made"])
+
+
+def test_a_program_that_ends_or_forks_inside_a_block(inhabited):
+    mark = canaries.marker()
+    program = f"""\
+import chimera, os, sys, warnings
+warnings.simplefilter("ignore")
+box = chimera.Sandbox(rm=True).__enter__()
+box.popen(["sleep", "{mark}"])
+if not os.fork():
+    sys.exit(box.run(["touch", "made"]).returncode)
+assert os.wait()[1] == 0
+box.run(["ls"])
+"""
+    done = inhabited.call([sys.executable, "-c", program])
+    assert (done.stdout, canaries.sleepers(mark), inhabited.workspaces()) == ("made\n", [], [])
+
+
+def test_an_interrupt_ends_the_command_and_not_the_sandbox(inhabited):
+    mark = canaries.marker()
+    program = f"""\
+import chimera
+with chimera.Sandbox(rm=True) as box:
+    try:
+        box.run("touch made; sleep {mark}; true", shell=True)
+    except KeyboardInterrupt:
+        box.run(["sh", "-c", "ls; cat"])
+"""
+    process = inhabited.spawn([sys.executable, "-c", program], start_new_session=True)
+    eventually(lambda: canaries.sleepers(mark))
+    os.killpg(process.pid, signal.SIGINT)
+    assert process.stdout.readline() == "made\n"
+    eventually(lambda: not canaries.sleepers(mark))
+    assert (process.communicate(), process.returncode) == (("", ""), 0)
+
+
+@engines
+def test_asyncio(engine):
+    mark = canaries.marker()
+
+    async def main():
+        async with AsyncSandbox(engine=engine) as box:
+            runs = [box.run(["echo", str(n)], stdout=PIPE) for n in range(50)]
+            assert [int(done.stdout) for done in await asyncio.gather(*runs)] == list(range(50))
+            echo = await box.create_subprocess_shell("tee made", stdin=PIPE, stdout=PIPE)
+            echo.stdin.write(b"one\n")
+            assert await echo.stdout.readline() == b"one\n"
+            given = b"x" * 1_000_000
+            assert (await echo.communicate(given), echo.returncode) == ((given, None), 0)
+            sleeper = await box.create_subprocess_exec("sleep", "600")
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(sleeper.wait(), 0.01)
+            sleeper.terminate()
+            assert await sleeper.wait() == -signal.SIGTERM
+            with pytest.raises(FileNotFoundError):
+                await box.create_subprocess_exec("missing", stdout=PIPE)
+            task = asyncio.create_task(box.run(["sleep", mark]))
+            await asyncio.to_thread(eventually, lambda: canaries.sleepers(mark))
+            task.cancel()
+            await asyncio.to_thread(eventually, lambda: not canaries.sleepers(mark))
+        return box
+
+    before = held()
+    assert changes(asyncio.run(main()).workspace) == ["A made"]
+    assert held() == before
+
+
+def test_cancelling_the_start_leaves_no_sandbox(inhabited):
+    async def main():
+        task = asyncio.create_task(AsyncSandbox(rm=True).__aenter__())
+        await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.wait([task])
+        return task.cancelled()
+
+    assert asyncio.run(main())
+    assert inhabited.workspaces() == []
+
+
+def test_a_pool_never_hands_out_a_used_sandbox(inhabited):
+    def work(number):
+        with pool.get() as box:
+            assert said(box, f"ls; echo {number} > own; cat own") == f"{number}\n"
+        return box.id
+
+    before = held()
+    with Pool(3, net="none") as pool:
+        spoiled, stopped, _ = inhabited.workspaces()
+        inhabited.chimera("exec", spoiled, "touch", "dirt")
+        inhabited.chimera("stop", stopped)
+        with ThreadPoolExecutor(5) as threads:
+            used = list(threads.map(work, range(10)))
+        outliving = pool.get()
+    assert said(outliving, "echo up") == "up\n"
+    outliving.close()
+    assert inhabited.workspaces() == sorted({*used, spoiled, outliving.id})
+    assert (len(set(used)), changes(Workspace.open(used[0])), held()) == (10, ["A own"], before)
+    with pytest.raises(ChimeraError, match="closed"):
+        pool.get()
+
+
+def test_a_pool_starts_from_a_copy_and_reports_a_failure_to_refill(inhabited):
+    base = Sandbox()
+    said(base, "echo base > file")
+    with Pool(1, from_=base.workspace, rm=True) as pool:
+        inhabited.chimera("workspace", "rm", base.id)
+        with pool.get() as box:
+            assert said(box, "cat file") == "base\n"
+        with pytest.raises(ChimeraError, match=base.id):
+            pool.get()
+    assert inhabited.workspaces() == []
+
+
+@pytest.mark.parametrize(
+    ("size", "keywords"), [(0, {}), ("2", {}), (10**6, {}), (1, {"name": "a"}), (2, {"hide": "."})]
+)
+def test_a_pool_that_cannot_be(inhabited, size, keywords):
+    with pytest.raises(ChimeraError):
+        Pool(size, **keywords)
+    assert inhabited.workspaces() == []
+
+
+@pytest.mark.parametrize("warm", [False, True])
+def test_a_function_answers_for_the_user(inhabited, warm):
+    answers, asked = ["no", "once", "maybe"], []
+
+    def ask(denial):
+        asked.append((denial.kind, denial.subject))
+        return answers.pop(0)
+
+    box = Sandbox(rm=True, deny_syscall="mkdir,mkdirat", ask=ask)
+    box = inhabited.cleanup.enter_context(box) if warm else box
+    assert said(box, "mkdir a || echo refused; mkdir b; ls") == "refused\nb\n"
+    with pytest.raises(ChimeraError, match="ask returned 'maybe'"):
+        box.run(["mkdir", "c"])
+    assert asked in ([("call", "mkdir")] * 3, [("call", "mkdirat")] * 3)
