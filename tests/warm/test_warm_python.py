@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -380,3 +381,25 @@ def test_a_function_answers_for_the_user(inhabited, warm):
     with pytest.raises(ChimeraError, match="ask returned 'maybe'"):
         box.run(["mkdir", "c"])
     assert asked in ([("call", "mkdir")] * 3, [("call", "mkdirat")] * 3)
+
+
+@pytest.mark.slow
+def test_the_most_commands_at_once_under_the_usual_limit_on_descriptors(inhabited):
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096:
+        pytest.skip("the hard limit on descriptors is below 4,096")
+    program = """\
+import chimera, resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 4096))
+with chimera.Sandbox(rm=True) as box:
+    sleepers = [box.popen(["sleep", "60"]) for _ in range(1024)]
+    try:
+        box.run(["true"])
+    except chimera.ChimeraError as error:
+        print(error)
+    for each in sleepers:
+        each.kill()
+    print({each.wait() for each in sleepers}, box.run(["true"]).returncode)
+"""
+    refusal, after = inhabited.call([sys.executable, "-c", program]).stdout.splitlines()
+    assert "1,024 commands" in refusal
+    assert after == "{-9} 0"

@@ -15,6 +15,7 @@ from chimera.errors import ChimeraError, UsageError
 from chimera.session import protocol
 from chimera.session.porter import Porter
 from chimera.session.protocol import Message
+from chimera.session.room import make_room
 from chimera.session.visit import Visit
 from chimera.supervisor import asking
 from chimera.supervisor.processes import ProcessGuard
@@ -125,6 +126,7 @@ class Server:
             loop.unwatch(door)
             loop.after(_WAIT_FOR_DESCRIPTORS, lambda: loop.watch(door, lambda _: self.accept()))
             return
+        make_room(fd)
         socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
         socket.setblocking(True)  # whatever default the host program has set
         pid, uid, _ = unpack("iII", socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))

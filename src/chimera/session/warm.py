@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from chimera.session.callbacks import CallbackAsker
 from chimera.session.client import Client, GoneError, NotRunningError, joining
+from chimera.session.room import make_room
 from chimera.session.run import Command, Outcome, Session
 from chimera.supervisor.inbox import Inbox
 from chimera.supervisor.loop import Loop
@@ -71,6 +72,7 @@ class Warm:
     def _ready(self, live: Live) -> None:
         self._live, live.is_provisional = live, True
         self._stored, self.id = Stored(self._store, live.workspace.id), live.workspace.id
+        make_room(self._stored.fd)
         self._settled.set()
 
     def wait_until_ready(self) -> None:

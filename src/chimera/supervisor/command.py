@@ -184,6 +184,8 @@ class Running:
 
     def kill(self) -> None:
         """Its group too. It is over at once, with no status."""
+        if self.is_over:
+            return
         self._init.catch_up()
         self.signal(SIGKILL)
         self._end()
@@ -209,6 +211,11 @@ def explain(failure: StepError, program: bytes, cwd: bytes) -> errors.ChimeraErr
             f"cannot start in {text.show(cwd)} inside the sandbox: {cause}; it may be "
             "private there, or deleted by this workspace, so start from another folder",
             os.fsdecode(cwd),
+        )
+    if failure.step.name == "fork" and failure.errno == errno.EAGAIN:
+        return SetupError(
+            "cannot start another command: the sandbox is at its limit on processes (--pids), or "
+            "runs 1,024 commands already; wait until one has ended"
         )
     if failure.step.name != "execve" and failure.step.op != plan.OP_EXEC:
         return failure
