@@ -16,8 +16,9 @@ from chimera.plan import Step
 from chimera.policy import options, secrets
 from chimera.policy.model import Policy
 from chimera.session.run import Command, Session, working_directory
-from chimera.supervisor import wire
+from chimera.supervisor import limits, wire
 from chimera.supervisor.launcher import Launcher, StepError
+from chimera.supervisor.limits import cgroup, controls, enforcer, hits
 from chimera.supervisor.loop import Loop
 from chimera.walls import landlock, namespaces, seccomp
 from chimera.workspace.store import Store
@@ -100,6 +101,45 @@ def _keys() -> Finding:
     return Finding("keys", NO, "without protection keys, a hostile guest can alter the translator")
 
 
+_MEANS = {
+    enforcer.CGROUP: (OK, "a cgroup enforces {}"),
+    enforcer.RLIMIT: (OK, "RLIMIT_NPROC enforces {}"),
+    enforcer.WATCH: (PARTLY, "Chimera watches {}, so a guest can overshoot for a moment"),
+    enforcer.AFFINITY: (PARTLY, "{} pins guests to whole processors"),
+    enforcer.NOTHING: (NO, "a run with {} is refused"),
+}
+
+
+def _cgroup() -> tuple[Finding, set[bytes]]:
+    """Makes one for a throwaway process. Also returns the controllers that it got."""
+    wanted: set[bytes] = set().union(*controls.CONTROLLERS.values())
+    launcher, made = Launcher(Loop()), None
+    try:
+        made = cgroup.Cgroup(launcher.pid, wanted)
+        got, source = made.controllers, "a systemd scope" if made.is_scope else "this cgroup"
+    except cgroup.UnavailableError as error:
+        return Finding("cgroup", NO, f"{error}; {enforcer.GET_A_CGROUP}"), set()
+    finally:
+        launcher.close()
+        if made:
+            made.close()
+    detail = f"{text.show(b', '.join(sorted(got)))}, from {source}"
+    if got == wanted:
+        return Finding("cgroup", OK, detail), got
+    missing = text.show(b", ".join(sorted(wanted - got)))
+    return Finding("cgroup", PARTLY, f"{detail}; not delegated: {missing}"), got
+
+
+def _limits(this: host.Host, *, has_namespaces: bool) -> Iterator[Finding]:
+    finding, controllers = _cgroup()
+    yield finding
+    counts = limits.kernel_counts_tasks(this, frozenset([] if has_namespaces else [namespaces.ALL]))
+    ways = {name: enforcer.means(name, controllers, kernel_counts=counts) for name in limits.NAMES}
+    for way, (verdict, words) in _MEANS.items():
+        if flags := [hits.flag(name) for name in ways if ways[name] == way]:
+            yield Finding("limits", verdict, words.format(", ".join(flags)))
+
+
 def _trial() -> Iterator[Finding]:
     notes: list[str] = []
     with open(os.devnull, "r+b") as nothing:
@@ -137,8 +177,10 @@ def findings() -> Iterator[Finding]:
         yield Finding("state", OK, f"{text.show(store.path)} ({text.show(kind)}, {room} free)")
     except ChimeraError as error:
         yield Finding("state", NO, str(error))
-    yield from (_namespaces(this), _landlock(), _seccomp(this))
+    separation = _namespaces(this)
+    yield from (separation, _landlock(), _seccomp(this))
     yield from [_keys()] if abi.MACHINE == "x86_64" else []
+    yield from _limits(this, has_namespaces=separation.verdict != NO)
     hidden = resolve.resolve(Policy(), store.path, table).credentials
     _, withheld = secrets.guest_environment(os.environb, None, ())
     yield Finding("hidden", OK, ", ".join(map(text.show, hidden)) or "no credential files found")
