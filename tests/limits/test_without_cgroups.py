@@ -7,10 +7,16 @@ import json
 import os
 import resource
 import subprocess
+import sys
 
 import pytest
 
-from chimera.supervisor.limits import DEFAULT_PIDS
+import chimera
+from chimera.errors import SetupError
+from chimera.linux import mounts
+from chimera.plan import Situation
+from chimera.policy.model import Policy
+from chimera.supervisor.limits import DEFAULT_PIDS, enforcer
 from support import hosts
 from support.world import CHIMERA, NO_NAMESPACES, eventually, need, python
 
@@ -96,6 +102,23 @@ def test_every_sandbox_has_a_cap_that_it_cannot_lift(each_engine):
     assert min(DEFAULT_PIDS, ours) <= soft == hard <= ours
     assert each_engine.engine in NO_NAMESPACES or hard <= DEFAULT_PIDS + 2
     assert "chimera:" not in done.stderr
+
+
+@pytest.mark.parametrize("who", ["user", pytest.param("root", marks=pytest.mark.root)])
+def test_hitting_the_default_cap_is_named(world, who):
+    """With a cap small enough to be hit safely."""
+    guest = "for i in $(seq 40); do sleep 60 & done 2>/dev/null; wait"
+    done = world.host(
+        python(f"""
+            import sys
+            sys.path[:0] = {[chimera.__path__[0] + "/..", *sys.path]}
+            from chimera.cli import run
+            from chimera.supervisor import limits
+            limits.DEFAULT_PIDS = 20
+            run.main(["--rm", "--timeout", "2", "bash", "-c", {guest!r}])
+        """)
+    )
+    assert "the process limit of 20 was reached" in done.stderr
 
 
 def test_a_lower_limit_of_the_users_own_stays(world):
@@ -206,3 +229,15 @@ def test_doctor_says_how_each_limit_is_enforced(world):
     assert "RLIMIT_NPROC enforces --pids\nChimera watches --mem, --disk" in limits()
     hosts.without_namespaces(world)
     assert "Chimera watches --mem, --pids, --disk" in limits()
+
+
+def test_a_grant_that_shows_the_cgroups_is_refused():
+    def check(point, granted):
+        table = mounts.parse(b"1 0 0:1 / %s rw - cgroup2 cgroup2 rw\n" % point)
+        enforcer.check_out_of_reach(Situation(Policy(rw=(granted,)), None, table))
+
+    check(b"/sys/fs/cgroup", b"/")
+    check(b"/mnt/groups", b"/mnt/other")
+    for granted in (b"/mnt", b"/mnt/groups/user"):
+        with pytest.raises(SetupError, match="would let guests lift their limits"):
+            check(b"/mnt/groups", granted)

@@ -23,6 +23,17 @@ owner=@OWNER@
 chown $owner /home/tester
 /vm/busybox ip link set lo up
 
+# A cgroup that is delegated to the tester, below which each test of limits makes its own.
+mount -t cgroup2 cgroup2 /sys/fs/cgroup
+export CHIMERA_TEST_CGROUP=/sys/fs/cgroup/tests
+mkdir -p $CHIMERA_TEST_CGROUP/runner
+for each in /sys/fs/cgroup $CHIMERA_TEST_CGROUP; do
+    echo +cpu +io +memory +pids >$each/cgroup.subtree_control
+done
+chown $owner $CHIMERA_TEST_CGROUP $CHIMERA_TEST_CGROUP/cgroup.procs
+echo $$ >$CHIMERA_TEST_CGROUP/runner/cgroup.procs
+mkdir -p /run/systemd/system # without which a user's systemd will not start
+
 cd @CHECKOUT@
 uname -sr
 status=0
@@ -32,6 +43,7 @@ tests() {
 tests /usr/bin/setpriv --reuid=${owner%:*} --regid=${owner#*:} --clear-groups \
     env HOME=/home/tester python -m pytest -m core -n 2 || status=$?
 # Arguments may select none of root's tests, for which pytest's status is 5.
-tests env HOME=/root python -m pytest -m core tests/promises/test_root.py || [ $? = 5 ] || status=1
+tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits ||
+    [ $? = 5 ] || status=1
 echo "@VERDICT@$status"
 /vm/busybox poweroff -f

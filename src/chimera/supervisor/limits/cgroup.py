@@ -108,8 +108,8 @@ class Cgroup:
     def _offered(self, folder: bytes) -> set[bytes]:
         offered = self._wanted & _words(folder + b"/cgroup.controllers")
         if not offered:
-            names = " or ".join(sorted(map(text.decode, self._wanted)))
-            raise UnavailableError(f"the cgroup {text.show(folder)} has no {names} controller")
+            names = ", ".join(sorted(map(text.decode, self._wanted)))
+            raise UnavailableError(f"the cgroup {text.show(folder)} has no controller for {names}")
         return offered
 
     def _below_own(self) -> None:

@@ -120,7 +120,7 @@ class Enforcer:
                 f"{self._why_no_cgroup(loose)}; {GET_A_CGROUP}"
             )
         if self._cgroup:
-            _check_out_of_reach(situation)
+            check_out_of_reach(situation)
         notes = []
         if loose:
             notes.append(
@@ -233,7 +233,7 @@ class Enforcer:
         self._drop_cgroup()
 
 
-def _check_out_of_reach(situation: Situation) -> None:
+def check_out_of_reach(situation: Situation) -> None:
     """The cgroup's files are the user's own. /sys is read-only, but they may show elsewhere too."""
     for point, mount in situation.mounts.items():
         for path in situation.policy.rw if mount.kind == b"cgroup2" else ():

@@ -21,7 +21,7 @@ class TaskWatch:
     def __init__(self, most: int, record: Hits, end: Callable[[], None], *, is_held: bool) -> None:
         """`is_held`: the kernel refuses further forks, and all that is left to do is to say so."""
         self._most, self._hits, self._end, self._is_held = most, record, end, is_held
-        self._count = 0
+        self._count = most  # until the first look
         self._latest_pid = machine_tasks()[1]
         self._was_full = False
 
