@@ -20,7 +20,11 @@ SYSTEM = (b"/proc", b"/sys", b"/dev")
 
 
 def _by_flag(policy: Policy) -> dict[str, tuple[bytes, ...]]:
-    return {"--ro": policy.ro, "--rw": policy.rw, "--socket": policy.socket}
+    """The host paths that a guest is given by name."""
+    named = {f"--{name}": policy.sources(name) for name in ("ro", "rw", "cow", "socket")}
+    named["--only"] = tuple(filter(os.path.lexists, policy.only))
+    named["--rootfs"] = (policy.rootfs,) if policy.rootfs else ()
+    return named
 
 
 def check_not_system(policy: Policy) -> None:
@@ -36,6 +40,22 @@ def check_not_system(policy: Policy) -> None:
                     f"{flag} {text.show(path)}: the sandbox has its own /dev, /proc and /sys, "
                     "so nothing there can be granted"
                 )
+    for path in policy.sources("cow"):
+        if outer := paths.enclosing(path, policy.rw):
+            raise SetupError(
+                f"--cow {text.show(path)} lies in --rw {text.show(outer)}, where nothing is "
+                "copied on write; grant a narrower folder"
+            )
+
+
+def notes(situation: Situation) -> list[str]:
+    """Where the guest sees more than the options seem to say."""
+    policy = situation.policy
+    wide = paths.enclosing(situation.home, policy.cow) if policy.only else None
+    if wide and wide == situation.cwd:
+        said = f"the working directory {text.show(wide)} is shown, and with it all of your home"
+        return [f"{said}; start from a project's folder", *loosely_hidden(situation)]
+    return loosely_hidden(situation)
 
 
 def loosely_hidden(situation: Situation) -> list[str]:
@@ -44,8 +64,8 @@ def loosely_hidden(situation: Situation) -> list[str]:
     return [
         f"--hide {text.show(path)} does not exist and lies below --rw, so what is put there "
         "during this run is not hidden; create it first"
-        for path in policy.hide
-        if kinds.get(path) == MISSING and paths.enclosing(path, policy.rw)
+        for path in sorted(situation.hidden.asked)
+        if kinds.get(path) == MISSING and paths.enclosing(path, policy.sources("rw"))
     ]
 
 
@@ -59,7 +79,7 @@ def check_not_replaced(policy: Policy, tree: Tree) -> None:
                     f"{flag} {text.show(path)}: this workspace deleted or replaced "
                     f"{text.show(replaced)}; apply it first, or start a new one"
                 )
-    for path in policy.rw:
+    for path in policy.sources("rw"):
         status = tree.stat(path)
         if status and (not stat.S_ISDIR(status.st_mode) or _holds_files(tree, path)):
             raise SetupError(

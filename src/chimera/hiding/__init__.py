@@ -1,1 +1,1 @@
-"""Which paths on this host a policy hides. Engines keep guests from them; `apply` skips them."""
+"""Which real paths a policy hides on this host, and where it shows the others."""

@@ -29,6 +29,8 @@ class Hidden(Record):
     """The existing paths that are hidden by default, which `--show` would reveal."""
     state: tuple[bytes, ...]
     """Chimera's state folder, by every path that leads to it."""
+    asked: frozenset[bytes] = frozenset()
+    """The paths that --hide names or matches."""
 
     @property
     def protected(self) -> tuple[bytes, ...]:
@@ -84,7 +86,8 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
         if kind == FOLDER:
             pending += _links_out(real)
     credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
-    kinds.update(map(finder.hide, policy.hide))
+    asked = dict(map(finder.hide, _asked_for(policy, state)))
+    kinds.update(asked)
     kinds[state] = FOLDER
 
     devices = [mount.device for mount in table.values()]
@@ -99,9 +102,26 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
         for path, kind in kinds.items()
         if path == paths.ROOT or not paths.enclosing(paths.parent(path), folders)
     }
-    return Hidden(
-        outermost, tuple(finder.links), credentials, (state, *mounts.aliases(state, table))
-    )
+    states = (state, *mounts.aliases(state, table))
+    return Hidden(outermost, tuple(finder.links), credentials, states, frozenset(asked))
+
+
+def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
+    """A path could be meant as the host's or as the guest's, so both are hidden."""
+    plain, wanted = list(policy.hide), list(policy.hide_patterns)
+    if (plain or wanted) and (policy.rootfs or policy.mapped):
+        from chimera.hiding.places import Places
+
+        places = Places(policy)
+        plain += filter(None, [places.to_host(places.follow(path)) for path in plain])
+        for top, pattern in policy.hide_patterns:
+            if (source := places.to_host(places.follow(top))) not in (None, top):
+                wanted.append((source or top, pattern))
+    if wanted:
+        from chimera.hiding import patterns
+
+        plain += patterns.expand(wanted, {state, b"/proc", b"/sys", b"/dev", *plain})
+    return plain
 
 
 def _well_known() -> Iterator[bytes]:

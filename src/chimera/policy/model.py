@@ -9,10 +9,21 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
-PATH_FIELDS = ("hide", "show", "ro", "rw", "socket", "allow_exec")
+ACCESS = ("ro", "rw", "cow")
+"""What can become of a write. These options also take SRC:DEST."""
+PATH_FIELDS = (*ACCESS, "hide", "show", "socket", "device", "only", "tmpfs", "allow_exec")
 SIZE_FIELDS = ("mem", "disk", "io_rbps", "io_wbps")
 CALL_FIELDS = ("deny_syscall", "allow_syscall")
 ON_DENY = ("refuse", "ask", "kill")
+NETS = ("host", "none")
+
+# A value is in one list of such a group, and the later option says which.
+_EXCLUSIVE = ((*ACCESS, "tmpfs"), CALL_FIELDS)
+# What is not named here is a grant, so a new field is dropped on import until it is judged.
+_RESTRICTING = (
+    *("hide", "hide_patterns", "ro", "only", "tmpfs", "allow_exec", "deny_syscall"),
+    *("timeout", "strict", "audit", "cpu", "pids", *SIZE_FIELDS),
+)
 
 
 class Policy(Record):
@@ -37,34 +48,74 @@ class Policy(Record):
     io_rbps: int | None = None
     io_wbps: int | None = None
     deny_syscall: tuple[str, ...] = ()
+    """Like `allow_syscall`, it holds only names that this machine's table has."""
     allow_syscall: tuple[str, ...] = ()
     allow_exec: tuple[bytes, ...] = ()
     on_deny: str | None = None
     audit: bool | None = None
+    hide_patterns: tuple[tuple[bytes, bytes], ...] = ()
+    """Each is a folder, and a pattern for the paths below it."""
+    cow: tuple[bytes, ...] = ()
+    mapped: tuple[tuple[str, bytes, bytes], ...] = ()
+    """Each SRC:DEST, after the name of its option. `ro`, `rw` and `cow` have the plain paths."""
+    rootfs: bytes | None = None
+    only: tuple[bytes, ...] = ()
+    tmpfs: tuple[bytes, ...] = ()
+    device: tuple[bytes, ...] = ()
+    imported: tuple[bytes, ...] = ()
+    """The paths in `ro`, `only` and `allow_exec` that came with a workspace from elsewhere.
+
+    By themselves they restrict. Beside the user's own --only or --allow-exec they would grant.
+    """
+
+    @property
+    def rearranges(self) -> bool:
+        """Whether the guest has anything at another place than the host has it."""
+        return bool(self.rootfs or self.mapped or self.only or self.tmpfs)
+
+    def sources(self, name: str) -> tuple[bytes, ...]:
+        """The host paths that an option names, plainly or as the SRC of SRC:DEST."""
+        return (*getattr(self, name), *(src for option, src, _ in self.mapped if option == name))
 
     def plus(self, more: Policy) -> Policy:
         """This policy with later options added: lists grow, single values are replaced."""
-        merged = self._asdict()
+        merged = self._without_outdone(more)
         for name, value in more._asdict().items():
             if isinstance(value, tuple):
-                merged[name] = (*(item for item in merged[name] if item not in value), *value)
+                again = set(value)
+                merged[name] = (*(item for item in merged[name] if item not in again), *value)
             elif value is not None:
                 merged[name] = value
-        # A path is one of the two, and the later option says which.
-        merged["ro"] = tuple(
-            path for path in merged["ro"] if path in more.ro or path not in more.rw
-        )
-        merged["rw"] = tuple(
-            path for path in merged["rw"] if path in more.rw or path not in more.ro
-        )
         return Policy(**merged)
+
+    def _without_outdone(self, more: Policy) -> dict[str, Any]:
+        fields = self._asdict()
+
+        def drop(name: str, outdone: set[Any]) -> None:
+            fields[name] = tuple(item for item in fields[name] if item not in outdone)
+
+        covered = {dest for _, _, dest in more.mapped}
+        for group in _EXCLUSIVE:
+            later = covered.union(*(getattr(more, name) for name in group))
+            for name in group:
+                drop(name, later)
+        covered.update(*(getattr(more, name) for name in _EXCLUSIVE[0]))
+        drop("mapped", {each for each in self.mapped if each[2] in covered})
+        if more.only or more.rootfs:
+            drop("only", set(self.imported))
+        if more.allow_exec:
+            drop("allow_exec", set(self.imported))
+        drop("imported", {*more.ro, *more.only, *more.allow_exec})
+        return fields
 
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
-        net = self.net if self.net == "none" else None
-        on_deny = self.on_deny if self.on_deny == "kill" else None
-        grants: dict[str, Any] = dict.fromkeys(("show", "rw", "socket", "env", "allow_syscall"), ())
-        return self._replace(net=net, on_deny=on_deny, **grants)
+        return Policy(
+            net=self.net if self.net == "none" else None,
+            on_deny=self.on_deny if self.on_deny == "kill" else None,
+            imported=tuple(dict.fromkeys((*self.ro, *self.only, *self.allow_exec))),
+            **{name: getattr(self, name) for name in _RESTRICTING},
+        )
 
     def to_json(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if value}
@@ -76,26 +127,57 @@ class Policy(Record):
             raise ValueError("the policy is no object")
         fields: dict[str, Any] = {}
         for name, value in stored.items():
-            if name in PATH_FIELDS or name == "env":
-                valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
-                value = tuple(map(text.encode, value)) if valid else ()
-                valid = valid and (name == "env" or all(map(paths.is_normal, value)))
-            elif name in CALL_FIELDS:
-                valid = isinstance(value, list) and all(isinstance(item, str) for item in value)
-                value = tuple(value) if valid else ()
-            elif name in (*SIZE_FIELDS, "pids"):
-                valid = type(value) is int and 0 < value < 1 << 63
-            elif name == "on_deny":
-                valid = value in ON_DENY
-            elif name in ("strict", "audit"):
-                valid = value is True
-            elif name == "net":
-                valid = value in ("host", "none")
-            else:
-                valid = (
-                    name in ("timeout", "cpu") and type(value) in (int, float) and 0 < value < 1e9
-                )
-            if not valid:
-                raise ValueError(f"the policy's {text.quote(name)} is not understood")
-            fields[name] = value
+            try:
+                fields[name] = _stored(name, value)
+            except ValueError:
+                raise ValueError(f"the policy's {text.quote(name)} is not understood") from None
         return Policy(**fields)
+
+
+def _stored(name: str, value: Any) -> Any:
+    if name in PATH_FIELDS or name == "imported":
+        return tuple(map(_path, _list(value)))
+    if name == "rootfs":
+        return _path(value)
+    if name == "env":
+        return tuple(map(_bytes, _list(value)))
+    if name == "hide_patterns":
+        return tuple((_path(top), _bytes(rest)) for top, rest in map(_list, _list(value)))
+    if name == "mapped":
+        rows = list(map(_list, _list(value)))
+        _require(all(access in ACCESS for access, _, _ in rows))
+        return tuple((access, _path(source), _path(dest)) for access, source, dest in rows)
+    if name in CALL_FIELDS:
+        from chimera.policy import values
+
+        return values.calls(name, [text.decode(_bytes(item)) for item in _list(value)])
+    if name in (*SIZE_FIELDS, "pids"):
+        _require(type(value) is int and 0 < value < 1 << 63)
+    elif name in ("timeout", "cpu"):
+        _require(type(value) in (int, float) and 0 < value < 1e9)
+    elif name in ("strict", "audit"):
+        _require(value is True)
+    else:
+        _require(value in {"on_deny": ON_DENY, "net": NETS}.get(name, ()))
+    return value
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _list(value: Any) -> list[Any]:
+    _require(isinstance(value, list))
+    return list(value)
+
+
+def _bytes(value: Any) -> bytes:
+    _require(isinstance(value, str) and value != "" and "\0" not in value)
+    return text.encode(value)
+
+
+def _path(value: Any) -> bytes:
+    path = _bytes(value)
+    _require(paths.is_normal(path))
+    return path

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
-
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy.model import CALL_FIELDS, ON_DENY, PATH_FIELDS, SIZE_FIELDS, Policy
+from chimera.policy.model import NETS, ON_DENY, Policy
 from chimera.record import Record
 
 TYPE_CHECKING = False
@@ -15,7 +13,6 @@ if TYPE_CHECKING:
     from typing import Any
 
 ENGINES = ("auto", "kernel", "dispatch", "translate")
-MOST_VALUES = 10_000
 
 
 class Option(Record):
@@ -36,21 +33,24 @@ OPTIONS = (
     Option("workspace", "ID", "resume this workspace, with its stored policy", short="-w"),
     Option("from_", "ID", "start from a copy of this workspace"),
     Option("name", "NAME", "name the workspace; the name serves wherever an ID does"),
-    Option("hide", "PATH", "make PATH unreadable", many=True),
+    Option("hide", "PATH", "make PATH unreadable; patterns such as '**/.env' work", many=True),
     Option("show", "PATH", "exempt PATH from the default hiding of credentials", many=True),
     Option("env", "NAME[=VALUE]", "pass a withheld variable, or set one", many=True),
-    Option("ro", "PATH", "make PATH read-only", many=True),
-    Option("rw", "PATH", "write PATH straight through to the host", many=True),
+    Option("ro", "SRC[:DEST]", "make SRC read-only, or show it read-only at DEST", many=True),
+    Option("rw", "SRC[:DEST]", "write SRC straight through to the host", many=True),
+    Option("cow", "SRC[:DEST]", "show SRC copy-on-write, despite --ro or --only", many=True),
+    Option("only", "PATH", "show only PATH, read-only, and what other options name", many=True),
+    Option("tmpfs", "PATH", "put an empty folder at PATH, which is never kept", many=True),
     Option("socket", "PATH", "let the guest connect to this host socket", many=True),
     Option("net", "host|none", "the host's network (default), or only a private loopback"),
     Option("timeout", "SECONDS", "end the command after this long; 90s, 10m and 2h work too"),
-    Option("mem", "SIZE", "limit the memory in use, such as 512M or 2G"),
+    Option("mem", "SIZE", "limit the memory in use, such as 512M, 2G or 60%"),
     Option("cpu", "CPUS", "limit processor time to this many processors, such as 0.5"),
     Option("pids", "COUNT", "limit the number of processes and threads"),
     Option("disk", "SIZE", "limit the size of the workspace"),
     Option("io_rbps", "SIZE", "limit reading from disks to this much a second"),
     Option("io_wbps", "SIZE", "limit writing to disks to this much a second"),
-    Option("rootfs", "DIR", "use DIR as the root folder"),
+    Option("rootfs", "DIR", "use DIR as the root folder, copy-on-write"),
     Option("device", "PATH", "let the guest use this device", many=True),
     Option("deny_syscall", "NAME", "refuse this system call", many=True),
     Option("allow_syscall", "NAME", "lift a default refusal, such as that of ptrace", many=True),
@@ -58,7 +58,7 @@ OPTIONS = (
     Option("on_deny", "refuse|ask|kill", "what a refused system call does (default refuse)"),
     Option("ask", "", "short for --on-deny ask"),
     Option("audit", "", "log every exec, open and connect"),
-    Option("profile", "NAME|FILE", "take options from a TOML profile"),
+    Option("profile", "NAME|FILE", "take options from a TOML profile, such as cell", many=True),
     Option("engine", "NAME", "how the view is made: auto (default), kernel, dispatch or translate"),
     Option("strict", "", "refuse to run unless the kernel enforces every promise"),
 )
@@ -75,115 +75,95 @@ class Settings(Record):
     engine: str = "auto"
 
 
+# What a run has that a workspace does not store. Of these, a profile can give the first two.
+_SETTINGS = ("rm", "engine", "workspace", "from_", "name")
+_SWITCHES = ("rm", "strict", "audit")
+_CHOICES = {"net": NETS, "on_deny": ON_DENY, "engine": ENGINES}
+_SIMPLE = frozenset((*_SETTINGS, *_SWITCHES, *_CHOICES, "ask", "timeout", "profile"))
+_NAMES = frozenset(option.name for option in OPTIONS)
+
+
 def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
-    """Check options that came as flags or as keywords, by option name."""
-    values = {name: value for name, value in given.items() if value is not None}
-    for name in values.keys() & {"rootfs", "device", "profile"}:
-        raise UsageError(f"--{name} cannot be enforced; leave it out")
-    fields: dict[str, Any] = {
-        name: tuple(_path(name, item, cwd, home) for item in _several(name, values[name]))
-        for name in PATH_FIELDS
-        if name in values
+    """Check options that came as flags or as keywords, by option name. They add to profiles."""
+    values = {
+        name: value
+        for name, value in given.items()
+        # A keyword that is left at False does not switch off what a profile asks for.
+        if name in _NAMES and value is not None and not (value is False and name in _SWITCHES)
     }
-    if "env" in values:
-        fields["env"] = _variables(values["env"])
-    if "net" in values:
-        fields["net"] = _choice("net", values["net"], ("host", "none"))
-    fields.update({name: True for name in ("strict", "audit") if values.get(name)})
-    fields.update({name: size(name, values[name]) for name in SIZE_FIELDS if name in values})
-    for name in CALL_FIELDS:
-        fields[name] = tuple(map(str, _several(name, values.get(name, ()))))
-    if "pids" in values:
-        fields["pids"] = int(values["pids"])
-    if "cpu" in values:
-        fields["cpu"] = float(values["cpu"])
-    if "on_deny" in values or values.get("ask"):
-        fields["on_deny"] = _choice("on_deny", values.get("on_deny", "ask"), ON_DENY)
-    if "timeout" in values:
-        fields["timeout"] = seconds(values["timeout"])
+    layers = [layer(values, cwd, home)]
+    if "profile" in values:
+        from chimera.policy import profiles
+
+        layers[:0] = profiles.load(values["profile"], cwd, home)
+    policy, rest = layers[0]
+    for more, others in layers[1:]:
+        policy, rest = policy.plus(more), rest | others
+    # Nor does a profile's `false` switch off what a resumed workspace has stored.
     settings = Settings(
-        Policy(**fields),
-        bool(values.get("rm")),
-        values.get("workspace"),
-        values.get("from_"),
-        check_name(values["name"]) if "name" in values else None,
-        _choice("engine", values.get("engine", "auto"), ENGINES),
+        policy._replace(strict=policy.strict or None, audit=policy.audit or None), **rest
     )
     if settings.workspace is not None and settings.rm:
-        raise UsageError("--rm would discard the workspace that -w resumes; use --from with --rm")
+        whose = "--rm" if "rm" in values else "the profile's rm"
+        raise UsageError(
+            f"{whose} would discard the workspace that -w resumes; use --from with --rm"
+        )
     if settings.workspace is not None and settings.from_ is not None:
         raise UsageError("-w resumes a workspace and --from copies one; give one of them")
     return settings
 
 
-def _several(name: str, value: Any) -> list[Any]:
-    if isinstance(value, str | bytes | os.PathLike):
-        return [value]
-    try:
-        items = list(value)
-    except TypeError:
-        raise UsageError(f"{name} takes a string or a list of them, not {value!r}") from None
-    if len(items) > MOST_VALUES:
-        raise UsageError(f"--{name} takes at most {MOST_VALUES:,} values")
-    return items
+def layer(values: Mapping[str, Any], cwd: bytes, home: bytes) -> tuple[Policy, dict[str, Any]]:
+    """Options that were given together: their policy, and the other fields of `Settings`."""
+    found = {name: values[name] for name in ("workspace", "from_") if name in values}
+    if not _SIMPLE.issuperset(values):
+        from chimera.policy import fields
+
+        found |= fields.of(values, cwd, home)
+    for name in values.keys() & _CHOICES:
+        found[name] = _choice(name, values[name])
+    for name in values.keys() & _SWITCHES:
+        found[name] = _switch(name, values[name])
+    if "ask" in values and (callable(values["ask"]) or _switch("ask", values["ask"])):
+        if found.setdefault("on_deny", "ask") != "ask":
+            raise UsageError(f"--ask contradicts --on-deny {found['on_deny']}; give one of them")
+    if "timeout" in values:
+        found["timeout"] = seconds(values["timeout"])
+    if "name" in values:
+        found["name"] = check_name(values["name"])
+    rest = {name: found.pop(name) for name in _SETTINGS if name in found}
+    return Policy(**found), rest
 
 
-def _bytes(name: str, value: Any) -> bytes:
-    try:
-        raw = os.fsencode(value)
-    except (TypeError, UnicodeError):
-        raise UsageError(f"{name} takes strings, not {value!r}") from None
-    if b"\0" in raw:
-        raise UsageError(f"a value of --{name} holds a NUL byte")
-    return raw
+def _wrong(flag: str, wanted: str, value: Any) -> UsageError:
+    from chimera.policy import values
+
+    return UsageError(f"{flag.replace('_', '-')} takes {wanted}, not {values.spelled(value)}")
 
 
-def _path(name: str, value: Any, cwd: bytes, home: bytes) -> bytes:
-    path = _bytes(name, value)
-    if not path:
-        raise UsageError(f"--{name} got an empty path; is a shell variable unset?")
-    if path == b"~" or path.startswith(b"~/"):
-        path = home + path[1:]
-    return os.path.join(cwd, path)
+def _switch(name: str, value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise _wrong(f"--{name}", "true or false, without quotes", value)
+    return bool(value)
 
 
-def _variables(value: Any) -> tuple[bytes, ...]:
-    if hasattr(value, "items"):
-        entries = [
-            _bytes("env", name) + (b"" if item is None else b"=" + _bytes("env", item))
-            for name, item in value.items()
-        ]
-    else:
-        entries = [_bytes("env", item) for item in _several("env", value)]
-    if not all(entry.partition(b"=")[0] for entry in entries):
-        raise UsageError("--env takes NAME or NAME=VALUE, and the name is missing")
-    return tuple(entries)
-
-
-def _choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
-    if value not in choices:
-        raise UsageError(f"--{name} takes {' or '.join(choices)}, not {text.quote(str(value))}")
-    return str(value)
+def _choice(name: str, value: Any) -> str:
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word not in _CHOICES[name]:
+        raise _wrong(f"--{name}", " or ".join(_CHOICES[name]), value)
+    return word
 
 
 def seconds(value: Any, flag: str = "--timeout") -> float:
-    spelled = str(value).strip().lower()
-    unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}.get(spelled[-1:])
     try:
+        spelled = str(value).strip().lower()
+        unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}.get(spelled[-1:])
         amount = float(spelled[:-1]) * unit if unit else float(spelled)
     except ValueError:
         amount = 0
     if not 0 < amount < 1e9:
-        raise UsageError(
-            f"{flag} takes a positive time such as 600, 90s or 10m, not {text.quote(str(value))}"
-        )
+        raise _wrong(flag, "a positive time such as 600, 90s or 10m", value)
     return amount
-
-
-def size(name: str, value: Any) -> int:
-    spelled = str(value).strip().upper()
-    power = "KMGT".find(spelled[-1:]) + 1
-    return int(float(spelled[:-1] if power else spelled) * 1024**power)
 
 
 def is_name(name: str) -> bool:

@@ -2,74 +2,46 @@
 
 from __future__ import annotations
 
-import os
-import stat
-
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding.resolve import MISSING
+from chimera.policy.model import ACCESS, PATH_FIELDS
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.hiding.resolve import Hidden
     from chimera.policy.model import Policy
 
-_GRANTS = ("ro", "rw", "socket")
+
+def _has_paths(policy: Policy) -> bool:
+    others = (policy.rootfs, policy.mapped, policy.hide_patterns)
+    return any(others) or any(getattr(policy, name) for name in PATH_FIELDS)
 
 
 def pin(given: Policy) -> Policy:
     """A policy as the user gave it, ready to be stored."""
-    pinned = {
-        name: tuple(map(os.path.realpath, getattr(given, name))) for name in (*_GRANTS, "show")
-    }
-    for name in _GRANTS:
-        for path in pinned[name]:
-            _check(name, path)
-    both = set(pinned["ro"]) & set(pinned["rw"])
-    if both:
-        raise UsageError(f"{text.show(both.pop())} is given to both --ro and --rw; drop one")
-    # A link is kept beside its target, so that both stay hidden if it is pointed elsewhere.
-    links = [
-        os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        for path in given.hide
-        if os.path.islink(path)
-    ]
-    hide = tuple(dict.fromkeys([*map(os.path.realpath, given.hide), *links]))
-    return given._replace(hide=hide, **pinned)
+    if not _has_paths(given):
+        return given
+    from chimera.hiding import pinning
 
-
-def _check(name: str, path: bytes) -> None:
-    try:
-        mode = os.stat(path).st_mode
-    except OSError as error:
-        raise UsageError(
-            f"--{name} {text.show(path)}: {error.strerror}; give a path that exists"
-        ) from None
-    if name == "socket" and not stat.S_ISSOCK(mode):
-        raise UsageError(f"--socket {text.show(path)} is not a socket; for files use --ro or --rw")
-    if name != "socket" and not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
-        raise UsageError(
-            f"--{name} {text.show(path)} is neither a file nor a folder; for a socket use --socket"
-        )
+    return pinning.pin(given)
 
 
 def still_valid(stored: Policy) -> tuple[Policy, list[str]]:
     """A stored policy without the grants whose paths have gone or now lead elsewhere."""
-    kept: dict[str, tuple[bytes, ...]] = {}
-    notes = []
-    for name in (*_GRANTS, "show"):
-        kept[name] = ()
-        for path in getattr(stored, name):
-            real = os.path.realpath(path)
-            if (real == path or name == "ro") and (name == "show" or os.path.exists(path)):
-                kept[name] += (real,)
-            else:
-                notes.append(f"--{name} {text.show(path)} has gone or moved, and is left out")
-    return stored._replace(**kept), notes
+    if not _has_paths(stored):
+        return stored, []
+    from chimera.hiding import pinning
+
+    return pinning.still_valid(stored)
 
 
 def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
-    wanted = [(f"--{name}", path) for name in _GRANTS for path in getattr(policy, name)]
+    granted = (*ACCESS, "socket", "device")
+    wanted = [(f"--{name}", path) for name in granted for path in policy.sources(name)]
+    wanted += [("--rootfs", policy.rootfs)] if policy.rootfs else []
+    wanted += [("--only", path) for path in policy.only]
+    wanted += [("--tmpfs", path) for path in policy.tmpfs]
     for what, path in (("the working directory", cwd), *wanted):
         cover = paths.enclosing(path, hidden.kinds)
         if cover is None or hidden.kinds[cover] == MISSING:
@@ -83,3 +55,12 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
         raise UsageError(
             f"{what} {text.show(path)} is hidden, as part of {text.show(cover)}; {way_out}"
         )
+    if policy.rearranges:
+        from chimera.hiding.places import Places
+
+        places = Places(policy)
+        if places.working_directory(cwd) is None and not policy.rootfs:
+            raise UsageError(
+                f"{places.around(cwd).option} leaves out the working directory "
+                f"{text.show(cwd)}; add `--cow .`, or start from another folder"
+            )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 
 from chimera import plan
@@ -78,13 +79,15 @@ def restrict(
             opening.tolerate = plan.TOLERATE_ANY
             steps += [opening, reading]
     on_files = rights & (READ_FILE | WRITE_FILE | TRUNCATE | IOCTL_DEV)
-    for places, allowed in (
-        (folders, rights & ~(EXECUTE | IOCTL_DEV | MAKE_DEVICE | RESOLVE_UNIX)),
-        (files, on_files),
-        (sockets, rights & RESOLVE_UNIX),
-    ):
-        for path in places if allowed else ():
-            steps += [plan.open_as(plan.FD_A, path, os.O_PATH), _allow(plan.FD_A, allowed)]
+    on_folders = rights & ~(EXECUTE | IOCTL_DEV | MAKE_DEVICE | RESOLVE_UNIX)
+    for_folder, for_file = [_allow(plan.FD_A, on_folders)], [_allow(plan.FD_A, on_files)]
+    if not reach:
+        # In a rearranged view the host cannot tell which it is. A file refuses a folder's rights.
+        for_folder = for_file = [_allow(plan.FD_A, on_folders, errno.EINVAL), *for_file]
+    for_socket = [_allow(plan.FD_A, RESOLVE_UNIX)] if rights & RESOLVE_UNIX else []
+    for places, rules in ((folders, for_folder), (files, for_file), (sockets, for_socket)):
+        for path in places if rules else ():
+            steps += [plan.open_as(plan.FD_A, path, os.O_PATH), *rules]
     # So that /dev/stdout can be opened again. Pipes need no rule, and Landlock refuses one.
     steps += [_allow(fd, on_files, plan.TOLERATE_ANY) for fd in outputs]
     return [*steps, Step("landlock_restrict_self", plan.FD_RULESET, 0)]

@@ -12,6 +12,7 @@ from chimera import errors, paths
 from chimera.errors import ChimeraError, UsageError, WorkspaceError
 from chimera.hiding import resolve
 from chimera.linux import folders, host, mounts
+from chimera.policy.model import Policy
 from chimera.workspace import moves, state, store, witness
 from chimera.workspace.bases import Bases
 from chimera.workspace.changes import Changes
@@ -64,7 +65,9 @@ class Opened:
 
     def protect_current_secrets(self) -> None:
         """The workspace may come from elsewhere, and the host may have gained keys since."""
-        now = resolve.resolve(self.stored.manifest.policy, self.stored.store.path, mounts.current())
+        # What patterns and places hid is in the manifest, and neither may stand in apply's way.
+        policy = Policy(self.stored.manifest.policy.hide, self.stored.manifest.policy.show)
+        now = resolve.resolve(policy, self.stored.store.path, mounts.current())
         self.hidden = self.hidden.union(now.protected)
 
     def recover(self) -> None:

@@ -12,12 +12,13 @@ from chimera.engines.inprocess import wire
 from chimera.errors import SetupError
 from chimera.hiding.resolve import FILE, FOLDER, MISSING
 from chimera.linux import folders, mounts
+from chimera.policy.model import Policy
+from chimera.walls import namespaces
 from chimera.workspace.tree import Tree, is_whiteout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
-    from chimera.policy.model import Policy
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
@@ -28,12 +29,25 @@ _NOT_THE_HOSTS = (
     wire.ZONE_PRIVATE,
     wire.ZONE_CLOSED_FILE,
     wire.ZONE_CLOSED_FOLDER,
+    wire.ZONE_WAY,
 )
+_PLAIN = Policy()
+_TUN = os.makedev(10, 200)
 
 
 def check(situation: Situation) -> None:
     """Landlock only grants: it cannot take back a part of a folder that it has given."""
     policy = situation.policy
+    if policy.rearranges:
+        from chimera.engines.inprocess import narrowing
+
+        narrowing.check(policy)
+    if policy.net == "none" and namespaces.ALL in situation.lacking:
+        for path in (path for path in policy.device if os.stat(path).st_rdev == _TUN):
+            raise SetupError(
+                f"without namespaces, --device {text.show(path)} would lead to the host's "
+                "network despite --net none; drop one"
+            )
     for path in situation.hidden.kinds:
         if paths.within(path, b"/proc"):
             raise SetupError(f"--hide {text.show(path)}: only the kernel engine can hide in /proc")
@@ -73,29 +87,46 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
                     wire.ZONE_CLOSED_FOLDER if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
                 )
     zones.update(dict.fromkeys(policy.ro, wire.ZONE_READ_ONLY))
-    zones.update(dict.fromkeys((*DEVICES, *_TERMINALS, *policy.socket), wire.ZONE_SYSTEM))
+    zones.update(dict.fromkeys(policy.cow, wire.ZONE_COW))
+    zones.update(dict.fromkeys((*open_devices(policy), *_TERMINALS), wire.ZONE_SYSTEM))
+    zones.update(dict.fromkeys(policy.socket, wire.ZONE_SYSTEM))
     for path in (*policy.rw, *(p for p in policy.socket if paths.enclosing(p, policy.rw))):
         zones[path] = wire.ZONE_DIRECT
     for path, kind in situation.hidden.kinds.items():
         if paths.enclosing(path, (*policy.rw, b"/dev")):
             continue
-        held = tree.stat(path) if path in policy.hide else None
+        held = tree.stat(path) if path in situation.hidden.asked else None
         if held and not is_whiteout(held):  # An earlier run has made it.
             kind = FOLDER if stat.S_ISDIR(held.st_mode) else FILE
         if kind == MISSING or path in situation.hidden.state:
             zones[path] = wire.ZONE_MASKED
         else:
             zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_FOLDER
+    if policy.rearranges:
+        from chimera.engines.inprocess import narrowing
+
+        return narrowing.narrowed(policy, zones)
     return zones
 
 
 def open_devices(policy: Policy) -> list[bytes]:
-    return [path for path in DEVICES if os.path.exists(path)]
+    nodes = [path for path in devices.granted(policy.device) if not os.path.islink(path)]
+    return [path for path in (*DEVICES, *nodes) if os.path.exists(path)]
 
 
 def zone_at(path: bytes, zones: dict[bytes, int]) -> int:
     rule = paths.enclosing(path, zones)
+    if rule is not None and zones[rule] == wire.ZONE_WAY:
+        return wire.ZONE_READ_ONLY if rule == path else wire.ZONE_ABSENT
     return wire.ZONE_COW if rule is None else zones[rule]
+
+
+def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
+    """Whether the tree may take the host's entry, be it only as the way to a deeper one."""
+    zone = zone_at(path, zones)
+    if zone == wire.ZONE_PRIVATE:
+        return any(zones[rule] == wire.ZONE_COW and paths.within(rule, path) for rule in zones)
+    return zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)
 
 
 def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
@@ -103,9 +134,12 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
     ways = {above for path in closed for above in paths.ancestors(path)}
     wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
-    granted = []
+    layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]
+    # What --only and --cow open up again, inside something closed.
+    granted = [path for path in layered if path not in ways and paths.enclosing(path, closed)]
+    granted += [b"/sys"] * (paths.ROOT in closed)
     for way in ways:
-        if paths.enclosing(way, closed):
+        if zones.get(paths.enclosing(way, zones) or b"") in _NOT_THE_HOSTS:
             continue
         try:
             with os.scandir(way) as entries:
@@ -117,8 +151,8 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     return [*granted, b"/proc"]
 
 
-def furnish(work: int) -> None:
-    """The guest's /dev and the placeholders for hidden paths."""
+def furnish(work: int, policy: Policy = _PLAIN) -> None:
+    """The guest's /dev and private folders, and the placeholders for hidden paths."""
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)
         os.chmod(name, mode, dir_fd=work)
@@ -128,4 +162,18 @@ def furnish(work: int) -> None:
         os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
     for name, target in devices.LINKS.items():
         os.symlink(target, b"dev/" + name, dir_fd=work)
-    folders.chmod_at(work, b"dev", 0o555)
+    granted = devices.granted(policy.device)
+    inner = devices.folders_for(granted)
+    for path in inner:
+        os.mkdir(path[1:], dir_fd=work)
+    for path in granted:
+        if os.path.islink(path):
+            os.symlink(os.path.realpath(path), path[1:], dir_fd=work)
+        else:
+            os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
+    for path in (*inner, b"/dev"):
+        folders.chmod_at(work, path[1:], 0o555)
+    if policy.tmpfs:
+        from chimera.engines.inprocess import narrowing
+
+        narrowing.furnish(work, policy)

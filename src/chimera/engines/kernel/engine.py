@@ -6,7 +6,7 @@ import os
 
 from chimera import paths, text
 from chimera.engines import grants
-from chimera.engines.kernel import layout, links, renames, system, view
+from chimera.engines.kernel import layout, links, lookup, renames, system, view
 from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.scaffold import Scaffold
 from chimera.errors import SetupError
@@ -22,6 +22,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
+    from chimera.engines.kernel.arrangement import Arrangement
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Running, Situation, Trap
 
@@ -42,6 +43,7 @@ class KernelEngine:
         self._fixed: set[bytes] = set()
         self._root = -1
         self._optional: set[bytes] = set()
+        self._arrangement: Arrangement | None = None
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
         workspace, policy = self._workspace, situation.policy
@@ -52,6 +54,10 @@ class KernelEngine:
             grants.check_not_replaced(policy, tree)
             shape = layout.survey(situation, tree)
             masks = Masks(situation, shape.layers, tree)
+            if policy.rearranges:
+                from chimera.engines.kernel.arrangement import Arrangement
+
+                self._arrangement = Arrangement(situation, shape, masks, tree)
             ahead(view.begin(shape, masks, workspace.store.stage))
             stand_ins = _ssh_settings(situation, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
@@ -64,7 +70,9 @@ class KernelEngine:
 
         granted = (*policy.ro, *policy.rw, *policy.socket)
         self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
+        copied = {path: self._is_in_stored_layer(path) for path in policy.cow}
         self._stored.update(dict.fromkeys((*granted, *grants.SYSTEM), False))
+        self._stored.update(copied)
         secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
         self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
         needed = (situation.cwd, situation.home, b"/usr", b"/etc")
@@ -73,11 +81,16 @@ class KernelEngine:
             for layer in shape.layers
             if not any(paths.within(path, layer.path) for path in needed)
         }
+        writable, overlays = [*stored, *policy.rw, *system.WRITABLE], stored
+        if arrangement := self._arrangement:
+            self._fixed |= arrangement.fixed
+            writable = arrangement.places.names_of(writable) + arrangement.writable
+            overlays = arrangement.places.names_of(stored)
         return View(
-            view.build(situation, shape, masks, stand_ins, workspace.path),
-            writable=[*stored, *policy.rw, *system.WRITABLE],
-            refresh=view.refresh(shape.layers),
-            notes=shape.notes + grants.loosely_hidden(situation),
+            view.build(situation, shape, masks, stand_ins, workspace.path, arrangement),
+            writable=writable,
+            refresh=view.refresh(overlays),
+            notes=shape.notes + grants.notes(situation),
             chore=self._remove_marks(work),
         )
 
@@ -116,8 +129,10 @@ class KernelEngine:
         )
 
     def attach(self, running: Running) -> Trap:
-        root = self._root = running.descriptors["root"]
-        rename = renames.Renames(self._workspace, root, self._stored, self._fixed)
+        self._root = running.descriptors["root"]
+        root = lookup.Root(self._root, self._arrangement.copied if self._arrangement else bytes)
+        whole = running.descriptors.get("whole", self._root)
+        rename = renames.Renames(self._workspace, root, whole, self._stored, self._fixed)
         link = links.Links(self._workspace, root, self._is_stored, running.refresh)
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
 
@@ -127,8 +142,11 @@ class KernelEngine:
         return trap
 
     def _is_stored(self, path: bytes) -> bool:
+        return self._is_in_stored_layer(path) and path not in self._fixed
+
+    def _is_in_stored_layer(self, path: bytes) -> bool:
         mount = paths.enclosing(path, self._stored)
-        return mount is not None and self._stored[mount] and path not in self._fixed
+        return mount is not None and self._stored[mount]
 
     def new_terminal(self) -> int:
         return os.open(b"dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=self._root)
@@ -136,6 +154,9 @@ class KernelEngine:
     def start(
         self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
     ) -> tuple[list[Step], list[int]]:
+        if self._arrangement and (inside := self._arrangement.working_directory(cwd)) != cwd:
+            cwd = inside
+            variables = [b"PWD=" + cwd if v.startswith(b"PWD=") else v for v in variables]
         return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
 
     def close(self) -> None:

@@ -264,6 +264,10 @@ def _anchors(situation: Situation) -> set[bytes]:
     environ = os.environb
     named = [b"/tmp", b"/var/tmp", *environ.get(b"PATH", b"").split(b":")]
     named += [environ.get(name, b"") for name in (b"TMPDIR", b"XDG_RUNTIME_DIR")]
+    policy = situation.policy
+    named += policy.sources("cow")
+    if policy.rootfs:
+        named += [policy.rootfs + rest for rest in (b"", b"/tmp", b"/var/tmp", situation.home)]
     writable = [path for path in named if path.startswith(b"/") and os.access(path, os.W_OK)]
     return {situation.cwd, situation.home, *map(os.path.realpath, writable)}
 

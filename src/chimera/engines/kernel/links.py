@@ -36,7 +36,7 @@ class Links:
     def __init__(
         self,
         workspace: Stored,
-        root: int,
+        root: lookup.Root,
         is_stored: Callable[[bytes], bool],
         refresh: Callable[[], None],
     ) -> None:

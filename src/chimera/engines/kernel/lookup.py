@@ -10,6 +10,8 @@ from chimera.linux import abi, notify
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from chimera.linux.notify import Notification
 
 
@@ -24,10 +26,21 @@ def spelled(call: Notification, folder: int, address: int) -> tuple[bytes, bytes
     return b"/proc/%d/fd/%d" % (call.thread, folder), path
 
 
-class Found:
-    """An entry in the guest's view, which need not exist. Holds its folder open."""
+class Root:
+    """The guest's root folder, and the way from the guest's paths to the host's."""
 
-    def __init__(self, root: int, start: bytes, path: bytes) -> None:
+    def __init__(self, fd: int, to_host: Callable[[bytes], bytes] = bytes) -> None:
+        """`to_host` raises OSError for a path that is not copied on write."""
+        self.fd, self.to_host = fd, to_host
+
+
+class Found:
+    """An entry in the guest's view, which need not exist. Holds its folder open.
+
+    Its `path` is the host's.
+    """
+
+    def __init__(self, root: Root, start: bytes, path: bytes) -> None:
         from chimera.linux import calls
 
         folder, self.name = os.path.split(path.rstrip(b"/"))
@@ -35,10 +48,11 @@ class Found:
             raise OSError(errno.EINVAL, "not a name")
         resolve = calls.RESOLVE_IN_ROOT | calls.RESOLVE_NO_MAGICLINKS
         whole = os.path.join(os.readlink(start), folder)
-        self.folder = calls.openat2(root, whole, os.O_PATH | os.O_DIRECTORY, resolve)
+        self.folder = calls.openat2(root.fd, whole, os.O_PATH | os.O_DIRECTORY, resolve)
         self.mode = self.inode = 0
         try:
-            self.path = paths.join(os.readlink(b"/proc/self/fd/%d" % self.folder), self.name)
+            above = root.to_host(os.readlink(b"/proc/self/fd/%d" % self.folder))
+            self.path = paths.join(above, self.name)
             if os.access(self.name, os.F_OK, dir_fd=self.folder, follow_symlinks=False):
                 self.mode, self.inode = os.lstat(self.name, dir_fd=self.folder)[:2]
             elif len(self.name) > abi.NAME_MAX:

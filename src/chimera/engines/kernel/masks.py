@@ -35,6 +35,7 @@ class Masks:
         self._at, self._tree = situation, tree
         self._looked: dict[bytes, os.stat_result | None] = {}
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
+        self._points: dict[bytes, dict[bytes, int]] = {}
         self.covered: dict[bytes, str] = {}
         """The paths to mount over, and whether each is a folder or a file."""
         overlays = {
@@ -80,30 +81,33 @@ class Masks:
         status = self._tree.stat(path)
         if status is None:
             return MISSING if self._tree.replaced(path) else kind
-        if kind == MISSING and path not in self._at.policy.hide:
+        if kind == MISSING and path not in self._at.hidden.asked:
             return MISSING  # the guest's own
         return {stat.S_IFDIR: FOLDER, stat.S_IFREG: FILE}.get(stat.S_IFMT(status.st_mode), MISSING)
 
+    def add_point(self, layer: Layer, path: bytes, kind: int) -> None:
+        """Show an empty file or folder to mount on. One in the tree would count as a change."""
+        self._points.setdefault(layer.path, {})[path] = kind
+
     def folders(self) -> set[bytes]:
-        """Those that the masks have on the way to hidden paths."""
+        """Those that the masks have on the way to hidden paths and mount points."""
         parents = {paths.parent(path) for entries in self._by_layer.values() for path in entries}
+        parents |= {paths.parent(path) for entries in self._points.values() for path in entries}
         return parents.union(*map(paths.ancestors, parents))
 
     def build(self, layer: Layer, name: bytes) -> tuple[list[Step], list[bytes]]:
         """The steps that make a layer's mask, and its folders, topmost first."""
-        entries = self._by_layer.get(layer.path)
-        if not entries:
-            return [], []
+        entries = self._by_layer.get(layer.path, {})
         top = {
             path: {FILE: PLACEHOLDER, FOLDER: stat.S_IFDIR, MISSING: _WHITEOUT}[kind]
             for path, kind in entries.items()
         }
-        steps = self._tree_of(name, layer, top)
         # A placeholder folder would merge with the host's, but for a whiteout in between.
         under = {path: _WHITEOUT for path, kind in entries.items() if kind == FOLDER}
-        if not under:
-            return steps, [name]
-        return steps + self._tree_of(name + b"-", layer, under), [name, name + b"-"]
+        trees = {name + b"+": self._points.get(layer.path), name: top, name + b"-": under}
+        needed = {folder: nodes for folder, nodes in trees.items() if nodes}
+        steps = [step for each in needed for step in self._tree_of(each, layer, needed[each])]
+        return steps, list(needed)
 
     def _tree_of(self, name: bytes, layer: Layer, nodes: dict[bytes, int]) -> list[Step]:
         start = 0 if layer.path == paths.ROOT else len(layer.path)
@@ -124,11 +128,15 @@ class Masks:
         for path, node in nodes.items():
             if make_folder(paths.parent(path)):
                 spot = name + path[start:]
-                steps += mkdir(spot, 0) if node == stat.S_IFDIR else [mknod(spot, node)]
+                if stat.S_ISDIR(node):
+                    steps += mkdir(spot, stat.S_IMODE(node))
+                    made.add(path)
+                else:
+                    steps.append(mknod(spot, node))
         return steps
 
     def cover(self) -> list[Step]:
-        if not (self.covered or self._sockets):
+        if not (self.covered or self._sockets or self._at.policy.mapped):
             return []
         steps = [*mkdir(b"closed-folder", 0), mknod(b"closed-file", PLACEHOLDER)]
         for path, kind in (*self.covered.items(), *((path, FILE) for path in self._sockets)):

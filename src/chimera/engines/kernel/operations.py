@@ -56,9 +56,14 @@ def restrict(target: bytes, flags: int, subject: bytes = b"") -> Step:
     return Step("mount_setattr", abi.AT_FDCWD, target, at, attributes, 32, subject=subject)
 
 
+def graft(source: bytes, target: bytes, subject: bytes) -> Step:
+    """A bind mount, with the mounts below."""
+    return Step("mount", source, target, 0, abi.MS_BIND | abi.MS_REC, 0, subject=subject)
+
+
 def bind(source: bytes, path: bytes, flags: int) -> list[Step]:
     """Show `source` at `path` in the view."""
-    steps = [Step("mount", source, in_view(path), 0, abi.MS_BIND | abi.MS_REC, 0, subject=path)]
+    steps = [graft(source, in_view(path), path)]
     return [*steps, restrict(in_view(path), flags, path)] if flags else steps
 
 

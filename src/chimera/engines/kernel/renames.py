@@ -32,10 +32,18 @@ class _RefusedError(Exception):
 
 class Renames:
     def __init__(
-        self, workspace: Stored, root: int, writable: dict[bytes, bool], fixed: set[bytes]
+        self,
+        workspace: Stored,
+        root: lookup.Root,
+        whole: int,
+        writable: dict[bytes, bool],
+        fixed: set[bytes],
     ) -> None:
-        """`writable` says of each mount whether it is a stored layer. `fixed` must not move."""
-        self._workspace, self._root = workspace, root
+        """`writable` says of each mount whether it is a stored layer. `fixed` must not move.
+
+        `whole` is the view with everything at its host path.
+        """
+        self._workspace, self._root, self._whole = workspace, root, whole
         self._writable = writable
         self._holding = {above for path in fixed for above in paths.ancestors(path)}
         self._fixed = fixed
@@ -89,7 +97,7 @@ class Renames:
         if self._mover is None:
             from chimera.engines.kernel.mover import Mover
 
-            self._mover = Mover(self._workspace, self._root)
+            self._mover = Mover(self._workspace, self._whole)
         self._mover.move_up(path)
 
 

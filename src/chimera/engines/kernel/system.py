@@ -27,7 +27,7 @@ _NO_PROGRAMS = SAFE | abi.MS_NOEXEC
 
 
 def steps(situation: plan.Situation) -> list[Step]:
-    return [*_proc(situation), *_sys(), *_dev(situation.terminal)]
+    return [*_proc(situation), *_sys(), *_dev(situation.terminal, situation.policy.device)]
 
 
 def _proc(situation: plan.Situation) -> list[Step]:
@@ -41,9 +41,16 @@ def _sys() -> list[Step]:
     return bind(b"/sys", b"/sys", _NO_PROGRAMS | abi.MS_RDONLY) if os.path.isdir("/sys") else []
 
 
-def _dev(terminal: bytes | None) -> list[Step]:
+def _dev(terminal: bytes | None, asked: tuple[bytes, ...]) -> list[Step]:
     made = [mount(b"tmpfs", in_view(b"/dev"), SAFE, b"mode=755", b"/dev")]
     nodes = {b"/dev/" + name: b"/dev/" + name for name in devices.NAMES}
+    granted = devices.granted(asked)
+    made += [step for path in devices.folders_for(granted) for step in mkdir(in_view(path), 0o755)]
+    for path in granted:
+        if os.path.islink(path):
+            made.append(symlink(os.path.realpath(path), in_view(path)))
+        else:
+            nodes[path] = path
     if terminal:
         nodes[b"/dev/console"] = terminal  # where ttyname() finds it, now that pts is private
     for path, source in nodes.items():

@@ -14,6 +14,7 @@ from chimera.engines.kernel.operations import (
     below,
     bind,
     bind_read_only,
+    graft,
     in_view,
     mkdir,
     mknod,
@@ -26,6 +27,7 @@ from chimera.plan import Step
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from chimera.engines.kernel.arrangement import Arrangement
     from chimera.engines.kernel.layout import Bone, Layer, Layout
     from chimera.engines.kernel.masks import Masks
     from chimera.plan import Situation
@@ -57,6 +59,7 @@ def build(
     masks: Masks,
     stand_ins: dict[bytes, bytes],
     workspace: bytes,
+    arrangement: Arrangement | None,
 ) -> list[Step]:
     """What follows `begin`. `stand_ins` has the content of files to show as the user's own."""
     policy = situation.policy
@@ -67,6 +70,11 @@ def build(
     # Deeper paths come later and win. The system folders come after a grant of `/` alone.
     grants = {path: bind(path, path, SAFE) for path in policy.rw}
     grants.update({path: bind_read_only(in_view(path), path) for path in policy.ro})
+    for index, path in enumerate(policy.cow):  # Set aside before a --ro above reaches it.
+        spot = b"cow%d" % index
+        steps += mkdir(spot, 0) if os.path.isdir(path) else [mknod(spot, stat.S_IFREG)]
+        steps.append(graft(in_view(path), spot, path))
+        grants[path] = bind(spot, path, 0)
     steps += grants.pop(paths.ROOT, []) + system.steps(situation)
     for path in sorted(grants):
         steps += grants[path]
@@ -80,7 +88,7 @@ def build(
     return [
         *steps,
         *masks.cover(),
-        Step("chdir", b"root"),
+        *(arrangement.steps if arrangement else [Step("chdir", b"root")]),
         Step("pivot_root", b".", b"."),
         Step("umount2", b".", abi.MNT_DETACH),
         Step("chdir", b"/"),
@@ -89,19 +97,18 @@ def build(
     ]
 
 
-def refresh(layers: list[Layer]) -> list[Step]:
+def refresh(overlays: list[bytes]) -> list[Step]:
     """Reconfiguring drops an overlay's cached lookups, and unlike MS_REMOUNT keeps its flags."""
     steps = []
-    for layer in layers:
-        if layer.writes == STORED:
-            # One layer that has gone must not keep the others stale.
-            place = (abi.AT_FDCWD, layer.path, _FSPICK_NOFOLLOW_CLOEXEC)
-            command = (plan.FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
-            steps += [
-                Step("fspick", *place, into=plan.FD_A, tolerate=plan.TOLERATE_ANY),
-                Step("fsconfig", *command, tolerate=plan.TOLERATE_ANY),
-                Step("close", plan.FD_A, tolerate=plan.TOLERATE_ANY),
-            ]
+    for path in overlays:
+        # One layer that has gone must not keep the others stale.
+        place = (abi.AT_FDCWD, path, _FSPICK_NOFOLLOW_CLOEXEC)
+        command = (plan.FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
+        steps += [
+            Step("fspick", *place, into=plan.FD_A, tolerate=plan.TOLERATE_ANY),
+            Step("fsconfig", *command, tolerate=plan.TOLERATE_ANY),
+            Step("close", plan.FD_A, tolerate=plan.TOLERATE_ANY),
+        ]
     return steps
 
 

@@ -1,0 +1,178 @@
+"""Finds profiles, follows `extends`, and checks their keys."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, TypeAlias
+
+from chimera import text
+from chimera.errors import UsageError
+from chimera.policy import options, spelling, values
+from chimera.policy.document import MOST_BYTES, Document
+from chimera.policy.model import PATH_FIELDS, Policy
+
+Layer: TypeAlias = tuple[Policy, dict[str, Any]]
+
+MOST_DEPTH, MOST_FILES = 16, 64
+_BUILT_IN = os.path.join(os.fsencode(os.path.dirname(__file__)), b"builtin")
+_SUFFIX = b".toml"
+_OF_ONE_RUN = ("workspace", "from", "name")
+_KEYS = {"extends", *(option.flag[2:] for option in options.OPTIONS)} - {"profile", *_OF_ONE_RUN}
+
+
+def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:
+    """The profiles that --profile names, each after those that it extends."""
+    loader = _Loader(cwd, home)
+    for reference in spelling.several("profile", given):
+        loader.add(loader.read(loader.find(reference, cwd)), ())
+    return loader.layers
+
+
+class _Loader:
+    def __init__(self, cwd: bytes, home: bytes) -> None:
+        self._cwd, self._home = cwd, home
+        self.layers: list[Layer] = []
+        self._added: set[bytes] = set()
+        self._count = 0
+        # A relative value would lead into the project, and the XDG specification voids one.
+        config = os.environb.get(b"XDG_CONFIG_HOME", b"")
+        config = config if config.startswith(b"/") else os.path.join(home, b".config")
+        self._folders = (os.path.join(config, b"chimera"), _BUILT_IN)
+
+    def find(self, reference: Any, start: bytes, asker: bytes = b"") -> bytes:
+        """A name never means `asker`, so that a user's cell.toml can extend the built-in one."""
+        word = spelling.as_bytes("profile", reference)
+        is_file = isinstance(reference, os.PathLike) or b"/" in word or word.endswith(_SUFFIX)
+        if is_file or not word:
+            return spelling.path("profile", word, start, self._home)
+        found = [os.path.join(folder, word + _SUFFIX) for folder in self._folders]
+        found = list(filter(_is_there, found))
+        if found:
+            return found[-1] if os.path.realpath(found[0]) == asker else found[0]
+        names = sorted({name for folder in self._folders for name in _names_in(folder)})
+        beside = [n for n in (word + _SUFFIX, word) if os.path.isfile(os.path.join(start, n))]
+        if beside:
+            way_out = f"for the file, write {text.quote(b'./' + beside[0])}"
+        elif near := values.nearest(text.decode(word), names):
+            way_out = f"did you mean {text.quote(near)}?"
+        else:
+            way_out = f"there are: {text.some(list(map(text.quote, names)), 20)}"
+        raise UsageError(
+            f"no profile {values.spelled(word)} is built in or in "
+            f"{text.show(self._folders[0])}; {way_out}"
+        )
+
+    def read(self, path: bytes) -> tuple[bytes, bytes]:
+        self._count += 1
+        if self._count > MOST_FILES:
+            raise UsageError(f"a run takes at most {MOST_FILES} profiles; merge some")
+        try:
+            with open(path, "rb") as file:
+                return path, file.read(MOST_BYTES + 1)
+        except OSError as error:
+            raise UsageError(
+                f"cannot read the profile {text.show(path)}: {error.strerror}; "
+                "give a TOML file, or a profile's name"
+            ) from None
+
+    def add(self, file: tuple[bytes, bytes], chain: tuple[bytes, ...]) -> None:
+        document = Document(*file)
+        real = os.path.realpath(document.path)
+        chain = (*chain, real)
+        given = self._checked(document)
+        for reference in given.pop("extends", ()):
+            try:
+                path = self.find(reference, os.path.dirname(real), real)
+                _check_chain(chain, os.path.realpath(path))
+                # A second helping of a common base would undo what was laid over the first.
+                base = None if os.path.realpath(path) in self._added else self.read(path)
+            except UsageError as error:
+                raise document.error(str(error), document.line_of("extends")) from None
+            if base:
+                self.add(base, chain)
+        self._added.add(real)
+        try:
+            self.layers.append(options.layer(given, self._cwd, self._home))
+        except UsageError as error:
+            raise document.error(str(error)) from None
+
+    def _checked(self, document: Document) -> dict[str, Any]:
+        """The values by option name. Each is tried alone first, so that an error has its line."""
+        given: dict[str, Any] = {}
+        for key, value in document.table.items():
+            name = key.replace("-", "_")
+            try:
+                _check_key(key, value)
+                if name in given:
+                    raise UsageError(f"{key} is given twice, with dashes and with underscores")
+                if name == "extends":
+                    value = value if isinstance(value, list) else [value]
+                    if not all(isinstance(item, str) for item in value):
+                        raise UsageError("extends takes a profile's name or file, or a list")
+                else:
+                    _check_no_variable(name, value)
+                    options.layer({name: value}, self._cwd, self._home)
+            except UsageError as error:
+                message = str(error).replace(values.flag(name), key, 1)
+                raise document.error(message, document.line_of(key)) from None
+            given[name] = value
+        return given
+
+
+def _is_there(path: bytes) -> bool:
+    """One that cannot be looked at counts, so that a built-in one never silently stands in."""
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, PermissionError) and os.path.isdir(os.path.dirname(path))
+    return True
+
+
+def _names_in(folder: bytes) -> list[str]:
+    try:
+        names = os.listdir(folder)
+    except OSError:
+        return []
+    return [text.decode(name.removesuffix(_SUFFIX)) for name in names if name.endswith(_SUFFIX)]
+
+
+def _check_chain(chain: tuple[bytes, ...], base: bytes) -> None:
+    if base in chain:
+        circle = (*chain[chain.index(base) :], base)
+        names = " -> ".join(text.show(os.path.basename(path)) for path in circle)
+        raise UsageError(f"extends goes in a circle ({names}); take one step out")
+    if len(chain) >= MOST_DEPTH:
+        raise UsageError(f"extends goes at most {MOST_DEPTH} profiles deep; merge some")
+
+
+def _check_key(key: str, value: Any) -> None:
+    dashed = key.replace("_", "-")
+    if dashed in _KEYS:
+        return
+    if dashed in _OF_ONE_RUN:
+        raise UsageError(f"{key} belongs to one run; give --{key} on the command line")
+    near = "extends" if key == "profile" else values.nearest(dashed.lstrip("-"), sorted(_KEYS))
+    if isinstance(value, dict) and near != "env":
+        way_out = "a profile has no sections but [env], so remove this heading"
+    elif near:
+        way_out = f"did you mean {near.replace('-', '_') if '_' in key else near}?"
+    else:
+        way_out = "`chimera run --help` lists them"
+    raise UsageError(f"there is no option {values.spelled(key)}; {way_out}")
+
+
+def _check_no_variable(name: str, value: Any) -> None:
+    """Both mistakes would otherwise pass, and leave something open that was meant to be shut."""
+    if name == "env" and isinstance(value, dict):
+        for key in value:
+            if key.replace("_", "-") in _KEYS:
+                raise UsageError(
+                    f"{key} stands below [env], so it would be a variable; move [env] to the end"
+                )
+    elif name in PATH_FIELDS or name == "rootfs":
+        for item in value if isinstance(value, list) else [value]:
+            if isinstance(item, str) and (item.startswith("$") or "${" in item or "$USER" in item):
+                raise UsageError(
+                    f"{values.spelled(item)}: a profile's paths take no variables; "
+                    "write ~ for your home, and . for the working directory"
+                )
