@@ -95,13 +95,14 @@ def test_a_mistake_gets_its_file_and_line(read, content, line, said):
     ("content", "said"),
     [
         ("hide = " + "[" * 20000, "nested too deeply"),
+        ("\n", "it is empty"),
         ("#" * 70000, "at most 64 KB"),
         ("pids = " + "9" * 5000, "not TOML"),
         ("timeout = 0x" + "f" * 5000, "that large"),
         ('"\\u001b[2J" = 1', "x1b"),
         ('ask = true\non-deny = "kill"', "contradicts"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_odd_files_are_refused_in_plain_text(read, content, said):
     with pytest.raises(UsageError, match=said) as raised:
@@ -133,7 +134,7 @@ def test_extends_is_bounded(read):
     with pytest.raises(UsageError, match="16 profiles deep"):
         read(chain)
     with pytest.raises(UsageError, match="at most 64 profiles"):
-        read("", profile=["p"] * 65)
+        read("#", profile=["p"] * 65)
 
 
 def test_a_name_is_never_looked_up_in_the_project(world):

@@ -213,6 +213,18 @@ def test_a_warm_sandbox_sees_the_hosts_edits_under_another_name(place):
     assert place.exec(served, "cat /work/late").stdout == "new\n"
 
 
+def test_a_path_that_is_denied_later_is_closed_under_every_name(place):
+    root = image(place, place.home / "image")
+    served = place.serve(
+        "--rootfs", root, "--cow", ".:/a", "--rw", "data:/b", "--ro", "data/inner:/c"
+    )
+    script = "for f in /a/data/inner/file /b/inner/file /c/file /etc/gone; do cat $f || :; done"
+    place.chimera("policy", "deny", served.id, "--path", "/b/inner", "--path", root / "etc/gone")
+    assert place.exec(served, script).stdout == ""
+    place.chimera("policy", "reset", served.id)
+    assert place.exec(served, script).stdout == "old\nold\nold\nimage\n"
+
+
 @pytest.mark.root
 def test_root_gets_another_root_too(place):
     root = image(place, place.project / "image")

@@ -42,8 +42,8 @@ def pin(given: Policy) -> Policy:
         hide += [path for _, literal in found for path in literal]
     # A link is kept beside its target, so that both stay hidden if it is pointed elsewhere.
     links = [_own_name(path) for path in hide if os.path.islink(path)]
-    # Under another root, the host's symlinks may lead away from what is meant.
-    spelled = map(os.path.normpath, hide if given.rootfs else ())
+    # So is the path as it was spelled: under another root, other symlinks lie on its way.
+    spelled = filter(paths.is_normal, hide)
     pinned["hide"] = _unique([*map(os.path.realpath, hide), *links, *spelled])
     policy = given._replace(**pinned)
     fields.check_agree(policy)

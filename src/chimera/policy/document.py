@@ -30,6 +30,8 @@ class Document:
         if len(raw) > MOST_BYTES:
             raise self.error(f"a profile has at most {MOST_BYTES >> 10} KB; split it with extends")
         self._lines = re.split("\r\n|\r|\n", self._decode(raw).lstrip("\ufeff"))
+        if not "".join(self._lines).strip():  # as a failed save or a failed `<(...)` leaves it
+            raise self.error("it is empty; if that is meant, put a comment in it")
         for number, line in enumerate(self._lines, 1):
             if line.count(".") > _MOST_DOTS:
                 raise self.error(f"a line has at most {_MOST_DOTS} dots; break it up", number)

@@ -42,8 +42,10 @@ class _Loader:
     def find(self, reference: Any, start: bytes, asker: bytes = b"") -> bytes:
         """A name never means `asker`, so that a user's cell.toml can extend the built-in one."""
         word = spelling.as_bytes("profile", reference)
+        if not word:
+            raise UsageError("a profile's name is empty; give one, such as cell")
         is_file = isinstance(reference, os.PathLike) or b"/" in word or word.endswith(_SUFFIX)
-        if is_file or not word:
+        if is_file:
             return spelling.path("profile", word, start, self._home)
         found = [os.path.join(folder, word + _SUFFIX) for folder in self._folders]
         found = list(filter(_is_there, found))

@@ -12,13 +12,13 @@ from chimera.engines.inprocess import wire
 from chimera.errors import SetupError
 from chimera.hiding.resolve import FILE, FOLDER, MISSING
 from chimera.linux import folders, mounts
-from chimera.policy.model import Policy
 from chimera.walls import namespaces
 from chimera.workspace.tree import Tree, is_whiteout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
+    from chimera.policy.model import Policy
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
@@ -31,7 +31,6 @@ _NOT_THE_HOSTS = (
     wire.ZONE_CLOSED_FOLDER,
     wire.ZONE_WAY,
 )
-_PLAIN = Policy()
 _TUN = os.makedev(10, 200)
 
 
@@ -151,7 +150,7 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     return [*granted, b"/proc"]
 
 
-def furnish(work: int, policy: Policy = _PLAIN) -> None:
+def furnish(work: int, policy: Policy) -> None:
     """The guest's /dev and private folders, and the placeholders for hidden paths."""
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from chimera.engines.kernel.arrangement import Arrangement
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Running, Situation, Trap
+    from chimera.plan import Hider, Running, Situation, Trap
 
 OLDEST_KERNEL = (5, 12)
 
@@ -41,6 +41,8 @@ class KernelEngine:
         self._scaffold = Scaffold()
         self._stored: dict[bytes, bool] = {}
         self._fixed: set[bytes] = set()
+        self._pinned: set[bytes] = set()
+        """The folders above the paths that were denied during the run."""
         self._root = -1
         self._optional: set[bytes] = set()
         self._arrangement: Arrangement | None = None
@@ -132,7 +134,9 @@ class KernelEngine:
         self._root = running.descriptors["root"]
         root = lookup.Root(self._root, self._arrangement.copied if self._arrangement else bytes)
         whole = running.descriptors.get("whole", self._root)
-        rename = renames.Renames(self._workspace, root, whole, self._stored, self._fixed)
+        rename = renames.Renames(
+            self._workspace, root, whole, self._stored, self._fixed, self._pinned
+        )
         link = links.Links(self._workspace, root, self._is_stored, running.refresh)
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
 
@@ -147,6 +151,18 @@ class KernelEngine:
     def _is_in_stored_layer(self, path: bytes) -> bool:
         mount = paths.enclosing(path, self._stored)
         return mount is not None and self._stored[mount]
+
+    def gather(self) -> None:
+        pass
+
+    def hider(self, running: Running) -> Hider:
+        from chimera.engines.kernel.live import LiveMounts
+
+        if self._arrangement is None:
+            return LiveMounts(running, self._pinned)
+        from chimera.engines.kernel.everyname import EveryName
+
+        return EveryName(LiveMounts(running, set()), self._arrangement.places, self._pinned)
 
     def new_terminal(self) -> int:
         return os.open(b"dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=self._root)

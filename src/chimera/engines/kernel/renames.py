@@ -38,15 +38,17 @@ class Renames:
         whole: int,
         writable: dict[bytes, bool],
         fixed: set[bytes],
+        pinned: set[bytes],
     ) -> None:
         """`writable` says of each mount whether it is a stored layer. `fixed` must not move.
 
-        `whole` is the view with everything at its host path.
+        Nor must the folders in `pinned`, which changes during the run. `whole` is the view with
+        everything at its host path.
         """
         self._workspace, self._root, self._whole = workspace, root, whole
         self._writable = writable
         self._holding = {above for path in fixed for above in paths.ancestors(path)}
-        self._fixed = fixed
+        self._fixed, self._pinned = fixed, pinned
         self._mover: Mover | None = None
 
     def __call__(self, listener: Listener, call: Notification) -> None:
@@ -82,7 +84,7 @@ class Renames:
             moved = [end for end in ends if stat.S_ISDIR(end.mode)]
             if not moved or not _could_work(old, new, flags):
                 return []
-            if any(end.path in self._holding for end in moved):
+            if any(end.path in self._holding or end.path in self._pinned for end in moved):
                 raise _RefusedError(errno.EBUSY)
             mount = paths.enclosing(paths.parent(old.path), self._writable)
             if mount is None or mount != paths.enclosing(paths.parent(new.path), self._writable):
