@@ -29,8 +29,15 @@ static long send_request(const struct request *request, int answer_end) {
     struct msghdr message = {.msg_iov = parts,
                              .msg_iovlen = COUNT(parts),
                              .msg_control = &control,
-                             .msg_controllen = CMSG_SPACE(size)};
+                             .msg_controllen = answer_end < 0 ? 0 : CMSG_SPACE(size)};
     return sys(sendmsg, own(OWN_BROKER), &message, MSG_NOSIGNAL);
+}
+
+long broker_tell(struct request request) {
+    long result;
+    while ((result = send_request(&request, -1)) == -EINTR) {
+    }
+    return result < 0 ? -EIO : 0;
 }
 
 static long receive_answer(int end) {

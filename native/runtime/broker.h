@@ -18,3 +18,5 @@ struct request {
 
 /* Waits for the answer. A descriptor that comes with it is the result, and is close-on-exec. */
 long broker_ask(struct request request);
+/* Waits only while the supervisor is far behind. */
+long broker_tell(struct request request);

@@ -4,6 +4,7 @@
 #include "elf_image.h"
 #include "handlers.h"
 #include "overlay/place.h"
+#include "oversight.h"
 
 enum { SCRIPT_LINE = 256, MAX_SCRIPTS = 5 };
 
@@ -73,6 +74,10 @@ static long open_interpreter(struct launch *launch) {
     return elf_read(launch->interpreter, &elf) < 0 ? -ELIBBAD : 0;
 }
 
+static const char *path_of_program(struct place *place, char target[PATH_MAX]) {
+    return place->is_magic && place_read_link(place, target) > 0 ? target : place->path;
+}
+
 /* Follows scripts from `launch->place` to the ELF program that will run. */
 static long open_chain(struct launch *launch, bool name_will_close) {
     for (int depth = 0;; depth++) {
@@ -80,6 +85,9 @@ static long open_chain(struct launch *launch, bool name_will_close) {
         if (result < 0)
             return result;
         launch->program = result;
+        char target[PATH_MAX];
+        if ((result = oversight_program(path_of_program(&launch->place, target))) < 0)
+            return result;
         char *line = launch->lines[depth % MAX_SCRIPTS], head[2] = {0};
         sys(pread64, launch->program, head, sizeof head, 0);
         if (head[0] != '#' || head[1] != '!')
@@ -171,7 +179,7 @@ long on_exec(struct call *call, int folder, long address, long argv, long envp, 
     if (folder != AT_FDCWD)
         path = put_text(put_number(put_text(name, "/dev/fd/"), (unsigned)folder, 10), "/");
     long result = guest_string(path, address, PATH_MAX);
-    if (result < 0)
+    if (result < 0 || (result = audit_exec(folder, path, argv)) < 0)
         return result;
     struct launch launch;
     launch.word_count = 0;
@@ -192,7 +200,8 @@ static long try_path(const char *path, char **argv, char **envp, uint64_t mask) 
     launch.name = path;
     long result = place_find(&launch.place, AT_FDCWD, path, FOLLOW);
     if (result == 0)
-        result = execute(&launch, false, (long)argv, (long)envp, mask);
+        result = audit_exec(AT_FDCWD, path, (long)argv)
+                     ?: execute(&launch, false, (long)argv, (long)envp, mask);
     if (result != -ENOEXEC || place_find(&launch.place, AT_FDCWD, "/bin/sh", FOLLOW) < 0)
         return result;
     launch.word_count = 0;

@@ -3,6 +3,7 @@
 
 #include "handlers.h"
 #include "mailbox.h"
+#include "oversight.h"
 
 #define A (call->args[0])
 #define B (call->args[1])
@@ -40,6 +41,9 @@ long table_answer(struct call *call) {
 #define GUARDED(name) HANDLED(name, on_descriptor(A))
 #define IN_CONTEXT(name, answer)                                                                   \
     HANDLED(name, CATCHER_TRANSLATES || call->context ? answer : -ENOSYS)
+    long refusal = oversight_denies(call->number) ? oversight_call(call) : 0;
+    if (refusal)
+        return refusal;
     switch (call->number) {
 #include "table.inc"
     }

@@ -17,6 +17,8 @@ enum zone {
     ZONE_CLOSED_FILE = 5,   /* a placeholder that cannot be opened */
     ZONE_CLOSED_FOLDER = 6, /* likewise */
     ZONE_SYSTEM = 7,        /* the host's devices, sockets, /proc and /sys: their names stay put */
+    ZONE_ABSENT = 8,        /* nothing is there, and nothing can be made */
+    ZONE_WAY = 9,           /* only in a rule: the folder is read-only, and all below it absent */
 };
 
 enum setting {
@@ -24,13 +26,24 @@ enum setting {
     SETTING_ONE_USER = 2,       /* in a user namespace, where everyone else shows as nobody */
     SETTING_NO_LANDLOCK = 4, /* only the runtime keeps guests from the host's terminals and /proc */
     SETTING_HANDLERS = 8,    /* some bit of `wanted` is set */
+    SETTING_DENIED_CALLS = 16, /* some bit of `denied` is set */
+    SETTING_PROGRAMS = 32,     /* the supervisor says which programs may run */
+    SETTING_AUDIT = 64,
 };
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
+enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
     uint16_t length, zone;
+};
+
+/* A path that was closed during the run. It goes before every rule. */
+struct live_rule {
+    uint32_t zone; /* written last. 0 marks a free slot */
+    uint32_t length;
+    char path[4096];
 };
 
 /* What a copied-up inode is to look like. */
@@ -53,10 +66,13 @@ struct terms {
     char whiteout[64]; /* the target of the symlinks that mark a deletion */
     char abstract[16]; /* put before abstract socket names, if the broker connects */
     char workspace[1024];
-    uint8_t wanted[64]; /* a bit for each call that goes to Python. The last is for all others */
+    uint8_t wanted[64];  /* a bit for each call that goes to Python. The last is for all others */
+    uint8_t denied[64];  /* likewise, for each that needs the supervisor's leave */
+    uint64_t live_count; /* no later slot of `live` is in use */
     uint64_t filter_length; /* 0 if the kernel applies the filter */
     struct rule rules[RULE_SPACE / sizeof(struct rule)];
     struct filter_step filter[FILTER_ROOM];
+    struct live_rule live[LIVE_SLOTS];
 };
 
 struct shared {
@@ -84,6 +100,14 @@ enum ask {
     ASK_IS_GUEST = 14,    /* numbers[0]: a pid. 0 if it is a guest's */
     ASK_MAILBOX = 15,    /* numbers: pid, thread id, whether after exec. Gives a mailbox's number */
     ASK_DESCRIPTOR = 16, /* numbers[0]: a mailbox. Answered with what its handler hands over */
+    ASK_CALL = 17,       /* as ASK_JUDGE, for a call that is in `denied` */
+    ASK_PROGRAM = 18,    /* path: 0 if it may run */
+
+    /* These get no answer. The audit's paths are absolute, but otherwise as the guest gave them. */
+    TELL_OPEN = 19,    /* path; numbers[0]: flags */
+    TELL_EXEC = 20,    /* path; other: the arguments, each with its NUL unless it is cut short */
+    TELL_CONNECT = 21, /* other: the address; path: its socket file, if it names one */
+    TELL_HIDDEN = 22,  /* path: a closed one that the guest tried to open */
 };
 
 /* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the
@@ -113,7 +137,7 @@ struct letter {
     char data[LETTER_SIZE - 136];
 };
 
-/* Followed by the two strings. Comes with a socket for the answer, an int64_t, and then any
+/* Followed by the two strings. An ASK comes with a socket for the answer, an int64_t, and then any
  * descriptor that the request is about.
  *
  * ASK_CHMOD to ASK_UTIMENS can also come as the unused system call `security`, with the ask, the

@@ -130,10 +130,11 @@ class Running(Record):
     """The descriptors that commands were given for writing. It changes as they come and go."""
     refresh: Callable[[], None]
     """Carries out the view's steps of that name, and waits for them."""
+    keep: Callable[[list[Step], list[int]], dict[str, int]]
+    """Has the keeper carry out steps on descriptors. Returns those that the steps sent."""
     note: Callable[[bytes, str], None]
     """Records the base of a path that is about to change. See `Recorder.observe`."""
-    judge: Callable[[int, tuple[int, ...]], int]
-    """For a call that seccomp would have trapped, had the host any: 0, or a negated errno."""
+    overseer: Overseer
     is_guest: Callable[[int], bool]
     """Whether a pid that a guest knows is one of the sandbox's."""
 
@@ -144,6 +145,69 @@ class Loop(Protocol):
     def watch(self, fd: int, ready: Callable[[int], None]) -> None: ...
 
     def unwatch(self, fd: int) -> None: ...
+
+
+class Auditor(Protocol):
+    """Writes the events of --audit."""
+
+    def opens(self, pid: int, path: bytes | None, flags: int) -> None: ...
+
+    def executes(self, pid: int | None, path: bytes | None, command: list[bytes]) -> None: ...
+
+    def connects(self, pid: int, address: bytes | None, path: bytes = b"") -> None: ...
+
+
+class Overseer(Protocol):
+    """Hears what guests try, and says what they may. A pid is the supervisor's number for one."""
+
+    @property
+    def audit(self) -> Auditor | None: ...
+
+    def judge(
+        self, pid: int, call: tuple[int, ...], done: Callable[[int], None], *, by_default: bool
+    ) -> None:
+        """For a number and arguments that seccomp would have trapped, or else are denied by name.
+
+        `done` gets 0 to go ahead, or a negated errno. That is later, if the user is asked.
+        """
+        ...
+
+    def may_run(self, pid: int | None, program: bytes) -> bool:
+        """Under --allow-exec, for a path with no symlink. A refusal is logged."""
+        ...
+
+    def notice_hidden(self, pid: int, path: bytes) -> None:
+        """A guest has tried to open this. If it is hidden, that is logged."""
+        ...
+
+
+class Hider(Protocol):
+    """Hides paths in a view that is in use, and leaves no trace of that in the workspace."""
+
+    @property
+    def gap(self) -> str | None:
+        """What to tell the user, if the kernel does not enforce it."""
+        ...
+
+    def resolve(self, path: bytes) -> bytes:
+        """What a guest reaches by this path. Raises OSError if that is nothing."""
+        ...
+
+    def hide(self, path: bytes) -> list[str]:
+        """For a resolved path. Returns how this falls short, for the user."""
+        ...
+
+    def reveal(self, path: bytes) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class Starter(Protocol):
+    def start(
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
+    ) -> tuple[list[Step], list[int]]:
+        """See `Engine.start`."""
+        ...
 
 
 class Engine(Protocol):
@@ -183,6 +247,12 @@ class Engine(Protocol):
     def attach(self, running: Running) -> Trap:
         """The sandbox is up. Returns what answers the calls in `trapped`."""
         ...
+
+    def gather(self) -> None:
+        """Give the overseer what guests have reported, and not waited for."""
+        ...
+
+    def hider(self, running: Running) -> Hider: ...
 
     def new_terminal(self) -> int:
         """The master of a pty that guests know as one of their own."""

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from chimera.linux import abi
-from support.world import NO_NAMESPACES, need, python
+from support.world import RESTRICTED, need, python
 
 REFUSED = """
     init_module finit_module delete_module kexec_load kexec_file_load bpf perf_event_open ptrace
@@ -33,12 +33,10 @@ def errors(done):
 def test_refusals_are_answered_and_logged(each_engine):
     done = each_engine.run(python(CALL, *map(abi.SYSCALLS.get, REFUSED)) + "; false", status=1)
     assert errors(done) == [errno.EPERM] * len(REFUSED)
-    assert "refused system calls: add_key, bpf" in done.stderr
+    assert "denied the system calls add_key, bpf" in done.stderr
     log = (each_engine.state / "workspaces" / done.id / "events.jsonl").read_text()
     events = list(map(json.loads, log.splitlines()))
-    by_the_host = (
-        ("mount", "setns", "unshare", "clone") if each_engine.engine in NO_NAMESPACES else ()
-    )
+    by_the_host = ("mount", "setns", "unshare", "clone") if each_engine.engine == RESTRICTED else ()
     logged = [event["call"] for event in events if event["kind"] == "denied"]
     assert logged == [name for name in REFUSED if name not in by_the_host]
     assert (events[0]["kind"], events[-1]["kind"], events[-1]["status"]) == ("start", "exit", 1)

@@ -95,9 +95,12 @@ static long shadow(struct arena *arena, size_t middle) {
 static void apply_rules(struct arena *arena, size_t middle, const struct place *place) {
     char path[PATH_MAX + NAME_MAX + 2];
     char *name = put_text(put_text(path, place->length > 1 ? place->path : ""), "/");
-    EACH_ENTRY(entry, arena, middle, arena->used) {
+    EACH_ENTRY(entry, arena, 0, arena->used) {
+        if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
+            continue;
         enum zone zone = zone_of(path, put_text(name, entry->d_name) - path);
-        if (zone == ZONE_MASKED)
+        bool is_hosts = (char *)entry >= arena->start + middle;
+        if (zone == ZONE_ABSENT || (is_hosts && zone == ZONE_MASKED))
             entry->d_ino = 0;
         else if (zone == ZONE_CLOSED_FILE)
             entry->d_type = DT_SOCK;
@@ -108,13 +111,13 @@ static long read_listing(struct arena *arena, struct place *place) {
     arena->used = 0;
     long result = place->layer == UPPER ? read_layer(arena, place_upper(place), true) : 0;
     size_t middle = arena->used;
-    if (result < 0 || !place->on_host || !S_ISDIR(place->host_status.st_mode))
-        return result;
-    if ((result = read_layer(arena, (struct real){AT_FDCWD, place->path}, false)) < 0)
+    if (result == 0 && place->on_host && S_ISDIR(place->host_status.st_mode))
+        result = read_layer(arena, (struct real){AT_FDCWD, place->path}, false);
+    if (result < 0)
         return result;
     if (zone_varies_in(place->path, place->length))
         apply_rules(arena, middle, place);
-    return middle ? shadow(arena, middle) : 0;
+    return middle && middle < arena->used ? shadow(arena, middle) : 0;
 }
 
 /* The old call has the type in the last byte, and the name one byte earlier. */

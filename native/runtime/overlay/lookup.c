@@ -162,6 +162,10 @@ static long examine(struct walk *walk) {
     walk->host_end = walk->host_end < parent ? walk->host_end : parent;
 
     long result = -ENOENT;
+    if (place->zone == ZONE_ABSENT)
+        return 0;
+    if (place->zone == ZONE_PRIVATE) /* A layered folder may lie below, so the tree stays open. */
+        walk->upper_end = place->length;
     if (!is_layered(place->zone)) {
         if (place->zone == ZONE_SYSTEM && process_is_private(place->path))
             return -EACCES;

@@ -66,7 +66,7 @@ static long create_over_whiteout(struct place *place, maker *make, void *details
 long place_create(struct place *place, maker *make, void *details, bool gives_descriptor) {
     if (place->layer != NOWHERE)
         return -EEXIST;
-    if (place->zone == ZONE_READ_ONLY)
+    if (place->zone == ZONE_READ_ONLY || place->zone == ZONE_ABSENT)
         return -EROFS;
     if (place->zone == ZONE_SYSTEM || is_fixed(place))
         return after(place->path, "/proc/") ? -ENOENT : -EACCES;
@@ -233,6 +233,9 @@ static long check_rename(const struct place *old, const struct place *new, unsig
         return -ENOTDIR;
     if (is_within(new, old) || is_within(old, new))
         return is_within(new, old) || exchanges ? -EINVAL : -ENOTEMPTY;
+    if (holds_live_rule(old->path, old->length) ||
+        (exchanges && holds_live_rule(new->path, new->length)))
+        return -EBUSY;
     return is_fixed(old) || is_fixed(new) ? -EBUSY : old->zone == ZONE_SYSTEM ? -EACCES : 0;
 }
 

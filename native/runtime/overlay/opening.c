@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 
 #include "../handlers.h"
+#include "../oversight.h"
 #include "place.h"
 
 enum { MAX_TRIES = 64, TEMPORARY = O_TMPFILE & ~O_DIRECTORY };
@@ -108,11 +109,12 @@ static long open_path(struct call *call, int folder, const char *path, int flags
     lookup |= FOR_OPEN | (flags & O_CREAT ? FOR_NAME : 0);
     lookup |= (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC ? FOR_CHANGE : 0;
     struct place place;
+    place.zone = ZONE_COW;
     long result;
     /* Another process can make or remove the file between the lookup and the open. */
     for (int tries = 0;; tries++) {
         if ((result = place_find(&place, folder, path, lookup)) < 0)
-            return result;
+            break;
         if (flags & O_CREAT && place.ends_in_slash)
             return -EISDIR;
         bool raced;
@@ -126,15 +128,20 @@ static long open_path(struct call *call, int folder, const char *path, int flags
             raced = !S_ISLNK(place.status.st_mode) && (result == -ENOENT || result == -ELOOP);
         }
         if (!raced || tries == MAX_TRIES)
-            return result;
+            break;
     }
+    if (result == -EACCES && is_closed(&place))
+        oversight_hidden(place.path);
+    return result;
 }
 
 long on_open(struct call *call, int folder, long address, int flags, mode_t mode,
              uint64_t resolve) {
     char path[PATH_MAX];
     long result = guest_string(path, address, sizeof path);
-    return result < 0 ? result : open_path(call, folder, path, flags, mode, resolve);
+    if (result < 0)
+        return result;
+    return audit_open(folder, path, flags) ?: open_path(call, folder, path, flags, mode, resolve);
 }
 
 long on_openat2(struct call *call, int folder, long path, long address, size_t size) {

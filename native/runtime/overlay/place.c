@@ -5,8 +5,29 @@ static const char *rule_path(const struct rule *rule) {
     return (const char *)terms->rules + rule->path;
 }
 
+static enum zone live_zone(const struct live_rule *rule) {
+    return __atomic_load_n(&rule->zone, __ATOMIC_ACQUIRE);
+}
+
+static bool is_within(const char *path, size_t length, const char *folder, size_t size) {
+    return size <= length && (size == length || path[size] == '/') && !memcmp(path, folder, size);
+}
+
+bool holds_live_rule(const char *folder, size_t length) {
+    for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count; rule++)
+        if (live_zone(rule) && is_within(rule->path, rule->length, folder, length))
+            return true;
+    return false;
+}
+
 /* The rules are sorted with the longest first. */
 enum zone zone_of(const char *path, size_t length) {
+    for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count;
+         rule++) {
+        enum zone zone = live_zone(rule);
+        if (zone && is_within(path, length, rule->path, rule->length))
+            return zone;
+    }
     const struct rule *end = terms->rules + terms->rule_count;
     for (const struct rule *rule = terms->rules; rule < end; rule++) {
         size_t size = rule->length;
@@ -14,7 +35,9 @@ enum zone zone_of(const char *path, size_t length) {
             continue;
         if (!size ||
             (path[size - 1] == rule_path(rule)[size - 1] && !memcmp(path, rule_path(rule), size)))
-            return rule->zone;
+            return rule->zone != ZONE_WAY          ? rule->zone
+                   : size == length || length == 1 ? ZONE_READ_ONLY
+                                                   : ZONE_ABSENT;
     }
     return ZONE_COW;
 }
@@ -25,7 +48,7 @@ bool zone_varies_in(const char *folder, size_t length) {
     for (const struct rule *rule = terms->rules; rule < end && rule->length > length; rule++)
         if (rule_path(rule)[length] == '/' && !memcmp(folder, rule_path(rule), length))
             return true;
-    return false;
+    return holds_live_rule(folder, length);
 }
 
 struct real place_upper(struct place *place) {

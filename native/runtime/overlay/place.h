@@ -73,6 +73,8 @@ long place_read_link(struct place *place, char target[PATH_MAX]);
 enum zone zone_of(const char *path, size_t length);
 /* Whether some rule is for a name directly in this folder. */
 bool zone_varies_in(const char *folder, size_t length);
+/* Whether a path that was closed during the run lies here, and would move along. */
+bool holds_live_rule(const char *folder, size_t length);
 static inline bool is_layered(enum zone zone) {
     return zone == ZONE_COW || zone == ZONE_READ_ONLY || zone == ZONE_MASKED;
 }

@@ -7,6 +7,7 @@
 #include <sys/un.h>
 
 #include "../handlers.h"
+#include "../oversight.h"
 #include "place.h"
 
 enum { PATH_OFFSET = offsetof(struct sockaddr_un, sun_path), MAX_NAMES = 32, SOCKET_TYPE = 0xf };
@@ -177,7 +178,7 @@ static long connect_by_broker(struct call *call, int fd, struct address *address
 long on_connect(struct call *call, int fd, long from, int length) {
     struct address address;
     long result = read_address(&address, from, length);
-    if (result < 0)
+    if (result < 0 || (result = audit_connect(&address, length, is_path(&address))) < 0)
         return result;
     if (is_path(&address) && sys(fcntl, fd, F_GETFD) < 0)
         return -EBADF;

@@ -9,15 +9,24 @@ import time
 import tty
 
 from chimera import text
-from chimera.supervisor import asking
+from chimera.supervisor import asking, denials
 
 _KEYS = {b"o": asking.ONCE, b"n": asking.NO, b"a": asking.ALWAYS, b"k": asking.KILL}
-_ALSO_NO = (b"\r", b"\n", b"\x03", b"\x04")
-# Ends an escape sequence that the guest left open, and undoes hidden text and other glyphs.
-_PLAIN = b"\x18\x1b\\\x1b[0m\x0f\x1b(B\x1b[?7h\r\n\x1b[2K"
+_ALSO_NO, _INTERRUPT = (b"\r", b"\n", b"\x04"), b"\x03"
+_PLAIN = b"".join(
+    (
+        b"\x18\x1b\\",  # ends an escape sequence that the guest left open
+        b"\x1b[?2026l",  # and an update that it has the terminal hold back
+        b"\x1b[0m\x0f\x1b(B\x1b[?7h",  # no hidden text or other glyphs, and lines wrap
+        b"\x1b[>0u",  # keys come as plain letters
+        b"\r\n\x1b[J",  # nothing of the guest's beside or below the question
+    )
+)
+_KEYS_AS_BEFORE = b"\x1b[<u"
 # A guest can make a terminal send text, by asking it something. That, and keys that were meant
 # for the guest, come within this many seconds, and count for nothing.
 _SETTLING = 0.4
+_ALONE = 0.05
 _LONGEST_UNREST = 5
 
 
@@ -48,30 +57,38 @@ def ask(terminal: int, denial: asking.Denial, cancel: int) -> str:
 
 def _put(terminal: int, denial: asking.Denial, cancel: int) -> str:
     who = text.quote(denial.program) if denial.program else "a guest"
-    what = f"the system call {denial.subject}" if denial.kind == "call" else denial.subject
-    write_all(terminal, _PLAIN + text.escape(f"chimera: {who} wants {what}.").encode())
+    what = denials.describe(denial.kind, denial.subject)
+    write_all(terminal, _PLAIN + f"chimera: {who} wants {what}.".encode())
     answer = asking.NO
-    if _settles(terminal):
-        write_all(terminal, b" Allow it? [o]nce, [n]o, [a]lways, [k]ill: ")
-        answer = _read_answer(terminal, cancel)
-    write_all(terminal, answer.encode() + b"\r\n")
+    try:
+        if _until_quiet(terminal, _SETTLING) is not None:
+            write_all(terminal, b" Allow it? [o]nce, [n]o, [a]lways, [k]ill: ")
+            answer = _read_answer(terminal, cancel)
+    finally:
+        write_all(terminal, answer.encode() + _KEYS_AS_BEFORE + b"\r\n")
     return answer
 
 
-def _settles(terminal: int) -> bool:
-    deadline = time.monotonic() + _LONGEST_UNREST
-    while select.select([terminal], [], [], _SETTLING)[0]:
-        if not os.read(terminal, 4096) or time.monotonic() > deadline:
-            return False
-    return True
+def _until_quiet(terminal: int, seconds: float) -> bytes | None:
+    """What comes before that long a silence. None if there is none, or the terminal has gone."""
+    deadline, typed = time.monotonic() + _LONGEST_UNREST, b""
+    while select.select([terminal], [], [], seconds)[0]:
+        more = os.read(terminal, 4096)
+        if not more or time.monotonic() > deadline:
+            return None
+        typed += more
+    return typed
 
 
 def _read_answer(terminal: int, cancel: int) -> str:
+    """One key, by itself: a terminal's own replies are longer, even if they come in pieces."""
     while select.select([terminal, cancel], [], [])[0] == [terminal]:
-        typed = os.read(terminal, 4096)
-        if not typed or typed in _ALSO_NO:
+        typed = _until_quiet(terminal, _ALONE)
+        if typed is None or typed in _ALSO_NO or _INTERRUPT in typed:
             break
-        # One key, by itself: a terminal's own replies are longer.
         if typed.rstrip(b"\r\n").lower() in _KEYS:
             return _KEYS[typed[:1].lower()]
+        rest = _until_quiet(terminal, _SETTLING) if len(typed) > 1 or typed == b"\x1b" else b""
+        if rest is None or _INTERRUPT in rest:
+            break
     return asking.NO

@@ -3,11 +3,13 @@
 import ctypes
 import errno
 import os
+from _struct import pack
 
 from chimera.linux import abi
 
 RESOLVE_NO_XDEV = 1
 RESOLVE_NO_MAGICLINKS = 2
+RESOLVE_NO_SYMLINKS = 4
 RESOLVE_IN_ROOT = 0x10
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
@@ -39,6 +41,26 @@ def process_vm_readv(pid: int, address: int, most: int) -> bytes:
     local, remote = abi.words(ctypes.addressof(buffer), most), abi.words(address, most)
     count = _call("process_vm_readv", pid, local, 1, remote, 1, 0)
     return buffer.raw[:count]
+
+
+class MemoryReader:
+    """`process_vm_readv` for one thread that calls it by the thousand."""
+
+    MOST = 1 << 16
+
+    def __init__(self) -> None:
+        self._buffer = ctypes.create_string_buffer(self.MOST)
+        self._view = memoryview(self._buffer).cast("B")
+        self._local = abi.words(ctypes.addressof(self._buffer), self.MOST)
+        self._read = ctypes.CDLL(None, use_errno=True).process_vm_readv
+        self._one, self._none = ctypes.c_long(1), ctypes.c_long(0)
+
+    def read(self, pid: int, address: int, most: int) -> bytes:
+        remote = pack("QQ", address, most)
+        count = self._read(pid, self._local, self._one, remote, self._one, self._none)
+        if count < 0:
+            raise OSError(ctypes.get_errno(), "cannot read a guest's memory")
+        return self._view[:count].tobytes()
 
 
 def process_vm_writev(pid: int, address: int, data: bytes) -> None:

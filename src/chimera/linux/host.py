@@ -80,3 +80,11 @@ def boot_id() -> str:
 
 def home() -> bytes:
     return os.path.realpath(os.path.expanduser(b"~"))
+
+
+def name_of(thread: int) -> str:
+    """The name that a process goes by, which it can choose. Empty if it has gone."""
+    try:
+        return os.fsdecode(read(b"/proc/%d/comm" % thread).removesuffix(b"\n"))
+    except OSError:
+        return ""

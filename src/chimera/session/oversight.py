@@ -1,9 +1,13 @@
-"""What the supervisor decides and records while guests run: trapped calls, denials, the audit."""
+"""What the supervisor decides and records while guests run: trapped calls, denials, the audit.
+
+A run without a denial or one of these options loads none of the parts that are put together here.
+"""
 
 from __future__ import annotations
 
-from chimera import plan, text
-from chimera.errors import UsageError
+from chimera import paths, plan, text
+from chimera.hiding.resolve import MISSING
+from chimera.plan import Step
 from chimera.supervisor import wire
 from chimera.supervisor.traps import PrivateSockets, Traps
 from chimera.walls import build, namespaces
@@ -14,12 +18,18 @@ if TYPE_CHECKING:
 
     from chimera.events import EventLog
     from chimera.plan import Engine, Situation, View
+    from chimera.session.amendments import Amendments
+    from chimera.session.referee import Referee
     from chimera.supervisor.asking import Ask
+    from chimera.supervisor.audit import Audit
     from chimera.supervisor.launcher import Launcher
     from chimera.supervisor.loop import Loop
+    from chimera.supervisor.witnessing import Witness
 
 
 class Oversight:
+    """It fulfils `plan.Overseer` for the engine, and `plan.Starter` for commands."""
+
     def __init__(
         self,
         loop: Loop,
@@ -31,16 +41,31 @@ class Oversight:
         outputs: list[int],
         events: EventLog,
         *,
+        workspace_id: str,
         note: Callable[[bytes, str], None],
         ask: Ask,
         end: Callable[[], None],
     ) -> None:
         """`end` kills every guest and keeps the workspace."""
-        for name in ("deny_syscall", "allow_syscall", "allow_exec", "on_deny", "audit"):
-            if getattr(situation.policy, name):
-                raise UsageError(f"--{name.replace('_', '-')} cannot be enforced; leave it out")
-        self._keeper, self._view = launcher.keeper, view
-        traps = Traps(loop, descriptors.get("listener"), events)
+        self._launcher, self._engine, self._at, self._view = launcher, engine, situation, view
+        self._events, self._id, self._ask, self._end = events, workspace_id, ask, end
+        self._referee: Referee | None = None
+        self._amendments: Amendments | None = None
+        self._witness: Witness | None = None
+        self._hidden = tuple(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
+        self.audit: Audit | None = None
+        if situation.policy.audit:
+            from chimera.supervisor import audit
+
+            self.audit = audit.Audit(events)
+
+        traps = self._traps = Traps(
+            loop,
+            descriptors.get("listener"),
+            build.denied(situation, view, engine.trapped),
+            lambda attempt: self.referee.refuse_call(attempt),
+        )
+        self.judge = traps.judge
         guard = None
         if namespaces.shares_processes(situation):
             from chimera.supervisor.processes import ProcessGuard
@@ -50,26 +75,98 @@ class Oversight:
         if build.needs_private_sockets(situation, view):
             sockets = PrivateSockets(launcher.keeper, traps.refuse)
             traps.route(sockets.TRAPPED, sockets)
-        running = plan.Running(
-            *(loop, descriptors, outputs, self.refresh, note, traps.judge),
+        if build.witnessed(situation, view):
+            self._bear_witness(descriptors["root"])
+        self._running = plan.Running(
+            *(loop, descriptors, outputs, self.refresh, self._keep, note, self),
             guard.owns if guard else lambda _: True,
         )
-        traps.route(engine.trapped, engine.attach(running))
-        self._traps = traps
+        traps.route(engine.trapped, engine.attach(self._running))
+        events.gather = engine.gather
+
+    def _bear_witness(self, root: int) -> None:
+        from chimera.supervisor.witnessing import Witness
+        from chimera.walls import programs
+
+        allowed = self._at.policy.allow_exec
+        witness = self._witness = Witness(self, root, judges=bool(allowed))
+        self._traps.route(build.EXECUTING, witness.executing)
+        if self.audit:
+            self._traps.route(build.OPENING, witness.opening)
+            self._traps.route(build.CONNECTING, witness.connecting)
+        if allowed:
+            self.referee.loaders = witness.existing(programs.loaders(allowed))
+            self.referee.programs = witness.existing(allowed).intersection(allowed)
+
+    @property
+    def referee(self) -> Referee:
+        if self._referee is None:
+            from chimera.session.referee import Referee
+
+            self._referee = Referee(
+                *(self._at, self._events, self._id),
+                in_process=self._engine.in_process,
+                ask=self._ask,
+                kill=self._kill,
+            )
+        return self._referee
+
+    def _kill(self) -> None:
+        """The guests are gone on return, so none gets to act on a refusal."""
+        self._launcher.end()
+        self._end()
+
+    def _keep(self, steps: list[Step], fds: list[int]) -> dict[str, int]:
+        keeper = self._launcher.keeper
+        request = keeper.send(wire.REQUEST_RUN, steps, fds)
+        keeper.wait(request, alone=True)
+        return request.descriptors
 
     def refresh(self) -> None:
         """Have guests see what has changed on the host."""
         if self._view.refresh:
-            self._keeper.wait(self._keeper.send(wire.REQUEST_RUN, self._view.refresh), alone=True)
+            self._keep(self._view.refresh, [])
+
+    def start(
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
+    ) -> tuple[list[Step], list[int]]:
+        if self._witness and not self._witness.starting(argv, variables, cwd):
+            return [Step("execve", b"/", 0, 0)], []  # It fails with EACCES.
+        return self._engine.start(argv, variables, cwd, report)
+
+    def may_run(self, pid: int | None, program: bytes) -> bool:
+        return self.referee.may_run(pid, program)
+
+    def notice_hidden(self, pid: int, path: bytes) -> None:
+        if self._amendments and (cover := paths.enclosing(path, self._amendments.covered)):
+            self.referee.notice_hidden(pid, cover, is_live=True)
+        elif path.startswith(self._hidden) and (cover := paths.enclosing(path, self._hidden)):
+            self.referee.notice_hidden(pid, cover, is_live=False)
 
     def remarks(self, *, failed: bool) -> list[str]:
         """What to tell the user of the denials so far, after a command that `failed` or did not."""
-        refused = sorted(self._traps.refused)
-        return [f"refused system calls: {text.some(refused)}"] if refused and failed else []
+        found = self._referee.remarks(failed=failed) if self._referee else []
+        if self._events.dropped:
+            dropped = text.count(self._events.dropped, "event")
+            return [*found, f"left {dropped} out of the log, for lack of room"]
+        return found
 
     def change(self, request: Mapping[bytes, list[bytes]]) -> list[tuple[bytes, bytes]]:
         """Answers `chimera policy` with the fields of a reply. May raise ChimeraError."""
-        raise UsageError("this sandbox cannot change its policy")
+        if self._amendments is None:
+            from chimera.session.amendments import Amendments
+
+            hider = self._engine.hider(self._running)
+            self._amendments = Amendments(self._at, hider, self._events)
+        self._engine.gather()
+        return self._amendments.answer(request)
 
     def close(self) -> None:
         """No guest is left. The events log is still open."""
+        self._engine.gather()
+        self._events.gather = None
+        if self._referee:
+            self._referee.close()
+        if self._amendments:
+            self._amendments.close()
+        self._traps.close()

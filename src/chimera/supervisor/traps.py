@@ -11,64 +11,113 @@ from chimera.linux import abi, notify
 from chimera.plan import Step
 from chimera.supervisor import wire
 from chimera.supervisor.launcher import StepError
+from chimera.walls import bpf
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from chimera.events import EventLog
+    from collections.abc import Callable, Mapping
+
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Trap
     from chimera.supervisor.launcher import Channel
     from chimera.supervisor.loop import Loop
+    from chimera.walls.bpf import Case
 
-_NOBODY = -1
 
-
-class _Verdict(notify.Listener):
+class _Relayed(notify.Listener):
     """Stands in for the listener, when a runtime asks in the kernel's place."""
 
-    def __init__(self) -> None:
-        self.result = -errno.EPERM
+    def __init__(self, done: Callable[[int], None]) -> None:
+        self._done = done
+
+    def is_waiting(self, call: Notification) -> bool:
+        return os.path.exists(b"/proc/%d" % call.thread)
 
     def proceed(self, call: Notification) -> None:
-        self.result = 0
+        self._done(0)
 
     def answer(self, call: Notification, result: int) -> None:
-        self.result = result or self.result
+        self._done(result or -errno.EPERM)
+
+
+class Attempt:
+    """A refused call, which waits until it is settled."""
+
+    def __init__(self, listener: Listener, call: Notification, onward: Trap | None = None) -> None:
+        """`onward` takes a call that only --deny-syscall refuses, if it is allowed after all."""
+        self._listener, self._call, self._onward = listener, call, onward
+        self.name = next(name for name, number in abi.SYSCALLS.items() if number == call.number)
+        self.args, self.pid, self.by_default = call.args, call.thread, onward is None
+
+    def is_waiting(self) -> bool:
+        return self._listener.is_waiting(self._call)
+
+    def settle(self, is_allowed: bool) -> None:
+        if is_allowed:
+            (self._onward or _proceed)(self._listener, self._call)
+        else:
+            self._listener.answer(self._call, -errno.EPERM)
+
+
+def _proceed(listener: Listener, call: Notification) -> None:
+    listener.proceed(call)
 
 
 class Traps:
-    def __init__(self, loop: Loop, fd: int | None, events: EventLog) -> None:
-        self._loop, self._events = loop, events
+    def __init__(
+        self,
+        loop: Loop,
+        fd: int | None,
+        denied: Mapping[str, list[Case]],
+        refused: Callable[[Attempt], None],
+    ) -> None:
+        """`denied` is from `build.denied`."""
+        self._loop, self._refused = loop, refused
         self._handlers: dict[int, Trap] = {}
-        self.refused: dict[str, int] = {}
-        """How often each system call was refused."""
+        self._denied = {abi.SYSCALLS[name]: cases for name, cases in denied.items()}
+        self._listener: Listener | None = None
         if fd is not None:
-            self._listener = notify.Listener(fd)
-            loop.watch(fd, self._ready)
+            # Its own, to close once the guests are gone: until then they would get ENOSYS.
+            self._listener = notify.Listener(os.dup(fd))
+            loop.watch(self._listener.fd, self._ready)
 
     def route(self, names: tuple[str, ...], handler: Trap) -> None:
         self._handlers.update({abi.SYSCALLS[n]: handler for n in names if n in abi.SYSCALLS})
 
     def _ready(self, events: int) -> None:
+        listener = self._listener
+        assert listener
         if not events & select.POLLIN:
-            self._loop.unwatch(self._listener.fd)
-        elif call := self._listener.receive():
-            self._handlers.get(call.number, self.refuse)(self._listener, call)
+            self._loop.unwatch(listener.fd)
+        elif call := listener.receive():
+            handler = self._handlers.get(call.number)
+            if call.number not in self._denied:
+                (handler or self.refuse)(listener, call)
+            elif bpf.verdict(self._denied[call.number], call.args) == bpf.ALLOW:
+                self._refused(Attempt(listener, call, _proceed))
+            else:
+                self._refused(Attempt(listener, call, handler))
 
-    def judge(self, number: int, args: tuple[int, ...]) -> int:
-        """Nothing says which thread asks, so it goes by a pid that no process has."""
-        verdict = _Verdict()
-        if number in abi.SYSCALLS.values():
-            call = notify.Notification(0, _NOBODY, number, args)
-            self._handlers.get(number, self.refuse)(verdict, call)
-        return verdict.result
+    def judge(
+        self, pid: int, call: tuple[int, ...], done: Callable[[int], None], *, by_default: bool
+    ) -> None:
+        """See `plan.Overseer`."""
+        relayed, asked = _Relayed(done), notify.Notification(0, pid, call[0], call[1:])
+        if asked.number not in abi.SYSCALLS.values():
+            done(-errno.EPERM)
+        elif by_default:
+            self._handlers.get(asked.number, self.refuse)(relayed, asked)
+        else:
+            self._refused(Attempt(relayed, asked, _proceed))
 
     def refuse(self, listener: Listener, call: Notification) -> None:
-        listener.answer(call, -errno.EPERM)
-        name = next(name for name, number in abi.SYSCALLS.items() if number == call.number)
-        self.refused[name] = self.refused.get(name, 0) + 1
-        pid = None if call.thread == _NOBODY else call.thread
-        self._events.write("denied", call=name, pid=pid)
+        self._refused(Attempt(listener, call))
+
+    def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            self._loop.unwatch(listener.fd)
+            os.close(listener.fd)
 
 
 class PrivateSockets:

@@ -32,6 +32,17 @@ class Case(Record):
     """Each is (index, mask, values). With None for the values, any bit of the mask matches."""
 
 
+def verdict(cases: list[Case], args: tuple[int, ...]) -> int:
+    """What the assembled cases say to these arguments."""
+    for case in cases:
+        if all(
+            args[index] & mask if values is None else args[index] & mask in values
+            for index, mask, values in case.tests
+        ):
+            return case.verdict
+    return ALLOW
+
+
 def _op(code: int, operand: int, yes: int = 0, no: int = 0) -> bytes:
     return pack("HBBI", code, yes, no, operand)
 

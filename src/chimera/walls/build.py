@@ -5,13 +5,19 @@ from __future__ import annotations
 import errno
 import os
 
-from chimera import plan
+from chimera import plan, text
+from chimera.errors import SetupError
 from chimera.plan import Step
 from chimera.walls import landlock, namespaces, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation, View
+    from chimera.walls.bpf import Case
+
+OPENING = ("open", "openat", "openat2", "creat")
+EXECUTING = ("execve", "execveat")
+CONNECTING = ("connect",)
 
 
 def needs_private_sockets(situation: Situation, view: View) -> bool:
@@ -28,22 +34,69 @@ def is_listening(situation: Situation) -> bool:
     return situation.lacking.isdisjoint((seccomp.LISTENER, seccomp.FILTERS))
 
 
+def witnessed(situation: Situation, view: View) -> tuple[str, ...]:
+    """The calls that are trapped only to be looked at. A runtime reports them by itself."""
+    if view.reach or not is_listening(situation):
+        return ()
+    if situation.policy.audit:
+        return (*OPENING, *EXECUTING, *CONNECTING)
+    return EXECUTING if situation.policy.allow_exec else ()
+
+
+def denied(situation: Situation, view: View, trapped: tuple[str, ...]) -> dict[str, list[Case]]:
+    """The calls that the filter traps for --deny-syscall, each with its rules apart from that."""
+    if not situation.policy.deny_syscall:
+        return {}
+    from chimera.walls import calls
+
+    table = seccomp.table_for(
+        *(situation, trapped + witnessed(situation, view)),
+        listening=True,
+        unix_sockets=needs_private_sockets(situation, view),
+        in_process=bool(view.reach),
+    )
+    names = calls.by_filter(situation, in_process=bool(view.reach))
+    return {name: table.get(name, []) for name in names}
+
+
+def _check(situation: Situation, view: View) -> None:
+    policy = situation.policy
+    if seccomp.LISTENER in situation.lacking and seccomp.FILTERS not in situation.lacking:
+        needs = [f"--on-deny {policy.on_deny}"] * (policy.on_deny in ("ask", "kill"))
+        needs += ["--audit"] * bool(policy.audit and not view.reach)
+        needs += ["--allow-exec"] * bool(policy.allow_exec and not view.reach)
+        if needs:
+            raise SetupError(
+                f"{needs[0]} needs the one seccomp listener, which an outer sandbox holds; "
+                "leave the option out"
+            )
+    if policy.allow_exec and not view.reach and situation.landlock < landlock.ABI_WRITES:
+        raise SetupError(
+            "the kernel engine needs Landlock ABI 2 for --allow-exec; use --engine translate"
+        )
+
+
 def seal(
     situation: Situation, view: View, trapped: tuple[str, ...], outputs: list[int]
 ) -> list[Step]:
     """Init's last steps. Landlock and seccomp both need no_new_privs, so they follow it."""
+    _check(situation, view)
     files = [path for path in view.writable if not os.path.isdir(path)]
     folders = [path for path in view.writable if path not in files]
     sockets = list(situation.policy.socket)
     filtering = []
     if seccomp.FILTERS not in situation.lacking:
         code = seccomp.assembled(
-            trapped,
+            *(situation, trapped + witnessed(situation, view)),
             listening=is_listening(situation),
             unix_sockets=needs_private_sockets(situation, view),
-            around_runtime=situation if view.reach else None,
+            in_process=bool(view.reach),
         )
         filtering = seccomp.install(code, situation.host.kernel, listening=is_listening(situation))
+    if situation.policy.allow_exec and not view.reach:
+        from chimera.walls import programs
+
+        filtering[:0] = programs.restrict(situation.policy.allow_exec)
     return [
         # A core file would be written to the real working directory.
         *namespaces.drop_privileges(
@@ -76,8 +129,29 @@ def _missing(situation: Situation, view: View) -> str:
     return " or ".join(names + ["seccomp"] * (seccomp.FILTERS in situation.lacking))
 
 
+def _left_to_runtime(situation: Situation, view: View) -> list[str]:
+    """The options that the kernel has no part in."""
+    policy = situation.policy
+    found = ["--allow-exec"] * bool(policy.allow_exec and view.reach)
+    if policy.deny_syscall and view.reach:
+        from chimera.walls import calls
+
+        if names := sorted(calls.by_runtime(situation)):
+            found.append(f"--deny-syscall {text.some(names)}")
+    return found
+
+
 def notes(situation: Situation, view: View) -> list[str]:
-    found = []
+    policy, found = situation.policy, []
+    if policy.allow_syscall or policy.allow_exec:
+        from chimera.walls import calls
+
+        found += calls.notes(situation, in_process=bool(view.reach))
+    if (left := _left_to_runtime(situation, view)) and not _missing(situation, view):
+        found.append(
+            f"only the runtime enforces {' and '.join(left)}: that stops accidents, "
+            "but may not stop hostile code"
+        )
     if missing := _missing(situation, view):
         found.append(
             f"this host has no {missing}, so the translator stands in: that stops accidents, "
@@ -99,10 +173,15 @@ def notes(situation: Situation, view: View) -> list[str]:
 def gaps(situation: Situation, view: View) -> list[str]:
     """What the kernel does not enforce of the promises and the policy, on this host."""
     found = list(view.gaps)
+    found += [f"only the runtime enforces {each}" for each in _left_to_runtime(situation, view)]
+    if situation.policy.audit and view.reach:
+        found.append("only the runtime reports to --audit")
+    if situation.policy.allow_exec and not view.reach:
+        found.append("Landlock cannot keep the dynamic loader or a memfd from evading --allow-exec")
     if missing := _missing(situation, view):
         found.append(f"this host has no {missing}")
     if namespaces.shares_processes(situation):
         found.append("without a pid namespace, guests could outlive a killed sandbox")
-    if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
+    if situation.policy.sources("rw") and situation.landlock < landlock.ABI_SOCKET_PATHS:
         found.append("a host socket that is made below --rw during the run could be reached")
     return found

@@ -69,11 +69,15 @@ LISTENER = b"the seccomp listener"
 _programs: dict[tuple[object, ...], bytes] = {}
 
 
+def _refusal(listening: bool) -> int:
+    return bpf.NOTIFY if listening else bpf.ERRNO | errno.EPERM
+
+
 def rules(
     trapped: tuple[str, ...], *, listening: bool, unix_sockets: bool
 ) -> dict[str, list[Case]]:
     """With a listener, refusals go to the supervisor too, which logs them and answers EPERM."""
-    refuse = bpf.NOTIFY if listening else bpf.ERRNO | errno.EPERM
+    refuse = _refusal(listening)
     outright = [Case(refuse)]
     table = {name: outright for names in REFUSED.values() for name in names}
     table["clone"] = [Case(refuse, ((0, _NEW_NAMESPACE, None),))]
@@ -104,25 +108,51 @@ def program(
     return bpf.assemble(arch, set(numbers.values()), by_number, bpf.ERRNO | errno.ENOSYS)
 
 
-def assembled(
+def table_for(
+    situation: plan.Situation,
     trapped: tuple[str, ...],
     *,
     listening: bool,
     unix_sockets: bool,
-    around_runtime: plan.Situation | None = None,
-) -> bytes:
-    key: tuple[object, ...] = (trapped, listening, unix_sockets)
-    if around_runtime:
-        key += (around_runtime.landlock, around_runtime.policy.net, around_runtime.lacking)
-        key += (around_runtime.host.uid,)
-    if key not in _programs:
-        table = rules(trapped, listening=listening, unix_sockets=unix_sockets)
-        if around_runtime:
-            from chimera.walls import inprocess
+    in_process: bool,
+) -> dict[str, list[Case]]:
+    """All rules but those of --deny-syscall."""
+    table = rules(trapped, listening=listening, unix_sockets=unix_sockets)
+    if in_process:
+        from chimera.walls import inprocess
 
-            inprocess.add_rules(table, around_runtime, listening=listening)
-        _programs[key] = program(table)
-    return _programs[key]
+        inprocess.add_rules(table, situation, listening=listening)
+    if situation.policy.allow_syscall:
+        from chimera.walls import calls
+
+        calls.lift(table, situation, trapped, in_process=in_process)
+    return table
+
+
+def assembled(
+    situation: plan.Situation,
+    trapped: tuple[str, ...],
+    *,
+    listening: bool,
+    unix_sockets: bool,
+    in_process: bool,
+) -> bytes:
+    policy = situation.policy
+    key: tuple[object, ...] = (trapped, listening, unix_sockets)
+    if in_process:
+        key += (situation.landlock, policy.net, situation.lacking, situation.host.uid)
+    is_usual = not (policy.deny_syscall or policy.allow_syscall)
+    if is_usual and key in _programs:
+        return _programs[key]
+    table = table_for(
+        situation, trapped, listening=listening, unix_sockets=unix_sockets, in_process=in_process
+    )
+    if is_usual:
+        return _programs.setdefault(key, program(table))
+    from chimera.walls import calls
+
+    calls.deny(table, calls.by_filter(situation, in_process=in_process), _refusal(listening))
+    return program(table)
 
 
 def install(code: bytes, kernel: tuple[int, int], *, listening: bool) -> list[Step]:

@@ -7,18 +7,24 @@ import errno
 import os
 from _struct import pack, unpack_from
 
+from chimera import paths
 from chimera.engines.inprocess import wire
-from chimera.engines.inprocess.handles import Handles
+from chimera.engines.inprocess.handles import Handles, refuse
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import mmap
+
     from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.upper import Upper
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Running, Situation
+    from chimera.plan import Auditor, Hider, Running, Situation
     from chimera.workspace.store import Stored
 
-_MOST_ASKED = wire.QUESTION_SIZE + 4096 + 65536
+_MOST_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
+# More than the channel's buffer holds.
+_MOST_GATHERED = 4096
+_TELL_OPEN = pack("I", wire.TELL_OPEN)
 _CONTROL_SPACE = _socket.CMSG_SPACE(8) + _socket.CMSG_SPACE(12)
 _QUIETLY = _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL
 
@@ -52,20 +58,24 @@ class Broker:
         situation: Situation,
         zones: dict[bytes, int],
         shared: wire.Shared,
+        pen: mmap.mmap,
         mailboxes: Mailboxes | None,
     ) -> None:
         self._channel, self._workspace, self._at = channel, workspace, situation
-        self._zones, self._shared = zones, shared
+        self._zones, self._shared, self._pen = zones, shared, pen
+        self._closed: set[bytes] = set()
+        """The paths that were denied during the run."""
         self._mailboxes = mailboxes
         channel.setblocking(False)
-        if mailboxes:  # Each request then says which process sent it, by this side's pid.
-            channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+        # Each request then says which process sent it, by this side's pid.
+        channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
         self._running: Running | None = None
         self._handles = Handles(workspace, situation, zones)
         self._upper: Upper | None = None
+        self._audit: Auditor | None = None
 
     def serve(self, running: Running) -> None:
-        self._running = running
+        self._running, self._audit = running, running.overseer.audit
         self._handles.outputs = running.outputs
         running.loop.watch(self._channel.fileno(), self._ready)
         if self._mailboxes:
@@ -74,10 +84,21 @@ class Broker:
     def new_terminal(self) -> int:
         return self._handles.open(b"/dev/ptmx", os.O_RDWR)
 
+    def hider(self) -> Hider:
+        from chimera.engines.inprocess.live import LiveRules
+
+        return LiveRules(self._workspace, self._zones, self._pen, self._closed)
+
+    def gather(self) -> None:
+        for _ in range(_MOST_GATHERED):
+            if not self._take_one():
+                break
+
     def close(self) -> None:
         if self._running:
             self._running.loop.unwatch(self._channel.fileno())
         self._channel.close()
+        self._pen.close()
         self._handles.close()
         if self._mailboxes:
             self._mailboxes.close()
@@ -85,12 +106,21 @@ class Broker:
             self._upper.close()
 
     def _ready(self, _: int) -> None:
+        self._take_one()
+
+    def _take_one(self) -> bool:
+        """False if nothing was waiting."""
         try:
             raw, control, _, _ = self._channel.recvmsg(
                 _MOST_ASKED, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC
             )
         except OSError:
-            return
+            return False
+        if len(control) == 1 and raw.startswith(_TELL_OPEN) and len(raw) >= wire.QUESTION_SIZE:
+            if self._audit:  # These come by the thousand.
+                (sender,), (flags,) = unpack_from("i", control[0][2]), unpack_from("q", raw, 8)
+                self._audit.opens(sender, raw[wire.QUESTION_SIZE :], flags)
+            return True
         fds = [
             fd
             for _, kind, data in control
@@ -99,14 +129,38 @@ class Broker:
         ]
         senders = (data for _, kind, data in control if kind == _socket.SCM_CREDENTIALS)
         try:
-            if fds and len(raw) >= wire.QUESTION_SIZE:
+            if len(raw) >= wire.QUESTION_SIZE:
                 asked = wire.question(raw, fds[1] if len(fds) > 1 else -1)
-                self._take(asked, fds.pop(0), unpack_from("i", next(senders, bytes(4)))[0])
+                sender = unpack_from("i", next(senders, bytes(4)))[0]
+                if fds:
+                    self._take(asked, fds.pop(0), sender)
+                else:
+                    self._hear(asked, sender)
             elif not raw and not fds and self._running:  # A guest has shut the channel down.
                 self._running.loop.unwatch(self._channel.fileno())
         finally:
             for fd in fds:
                 os.close(fd)
+        return bool(raw)
+
+    def _hear(self, told: wire.Question, sender: int) -> None:
+        assert self._running
+        overseer, audit = self._running.overseer, self._audit
+        if told.ask == wire.TELL_EXEC and audit:
+            words = told.other.removesuffix(b"\0").split(b"\0") if told.other else []
+            audit.executes(sender, told.path, words)
+        elif told.ask == wire.TELL_CONNECT and audit:
+            audit.connects(sender, told.other, told.path)
+        elif told.ask == wire.TELL_HIDDEN:
+            overseer.notice_hidden(sender, told.path)
+
+    def _check_open(self, asked: wire.Question) -> None:
+        """A runtime may have looked a path up just before it was denied."""
+        for path in (asked.path, asked.other) if asked.ask < wire.ASK_OPEN else (asked.path,):
+            if paths.enclosing(path, self._closed):
+                raise refuse(errno.EACCES)
+            if asked.ask == wire.ASK_RENAME and any(paths.within(p, path) for p in self._closed):
+                raise refuse(errno.EBUSY)
 
     def trap(self, listener: Listener, call: Notification) -> None:
         """It does not matter whose descriptor this gets, since that is checked by itself."""
@@ -126,14 +180,22 @@ class Broker:
 
     def _take(self, asked: wire.Question, way_back: int, sender: int) -> None:
         assert self._running
+        overseer = self._running.overseer
         try:
+            if self._closed:
+                self._check_open(asked)
             if asked.ask == wire.ASK_OPEN:
                 answer(way_back, 0, self._handles.open(asked.path, asked.numbers[0]))
             elif asked.ask == wire.ASK_CONNECT:
                 self._handles.connect(asked, lambda result: answer(way_back, result))
-            elif asked.ask == wire.ASK_JUDGE and len(asked.other) == 7 * 8:
-                number, *args = unpack_from("7Q", asked.other)
-                answer(way_back, self._running.judge(number, tuple(args)))
+            elif asked.ask in (wire.ASK_JUDGE, wire.ASK_CALL) and len(asked.other) == 7 * 8:
+                overseer.judge(
+                    *(sender, unpack_from("7Q", asked.other)),
+                    lambda result: answer(way_back, result),
+                    by_default=asked.ask == wire.ASK_JUDGE,
+                )
+            elif asked.ask == wire.ASK_PROGRAM and self._at.policy.allow_exec:
+                answer(way_back, 0 if overseer.may_run(sender, asked.path) else -errno.EACCES)
             elif asked.ask == wire.ASK_IS_GUEST:
                 answer(way_back, 0 if self._running.is_guest(asked.numbers[0]) else -errno.EACCES)
             elif asked.ask == wire.ASK_MAILBOX and self._mailboxes:

@@ -11,7 +11,7 @@ from chimera import paths
 from chimera.engines import standins
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import refuse
-from chimera.engines.inprocess.zones import zone_at
+from chimera.engines.inprocess.zones import is_copied, zone_at
 from chimera.linux import abi, calls, folders
 from chimera.workspace import store
 from chimera.workspace.copying import copy_content
@@ -77,7 +77,7 @@ class CopyUp:
 
     def _copy_one(self, path: bytes, *, empty: bool = False) -> None:
         """The copy appears whole, and its folder keeps its times."""
-        if zone_at(path, self._zones) not in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+        if not is_copied(path, self._zones):
             raise refuse(errno.ENOENT)
         # Noted first: an edit on the host in between is then a conflict, and not lost.
         self._note(path, REPLACED if empty else COPIED)

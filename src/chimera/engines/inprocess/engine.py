@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from chimera.engines.inprocess.mailboxes import Mailboxes
-    from chimera.plan import Running, Situation, Trap
+    from chimera.plan import Hider, Running, Situation, Trap
 
 _PR_SET_SYSCALL_USER_DISPATCH = 59
 _DISPATCH = b"Syscall User Dispatch"
@@ -66,7 +66,7 @@ class _InProcessEngine:
         folders.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o711, dir_fd=workspace.fd)
         with folders.Folders(store.WORK, workspace.fd) as work:
-            zones.furnish(work.at(b"/"))
+            zones.furnish(work.at(b"/"), policy)
         if situation.host.uid == 0:  # for guests that become another user; the state stays closed
             os.chmod(workspace.fd, 0o711)
             os.chmod(store.WORK, 0o711, dir_fd=workspace.fd)
@@ -93,14 +93,14 @@ class _InProcessEngine:
             steps + namespaces.fresh_proc(situation),
             writable=[*own, *policy.rw, *devices],
             refresh=[],
-            notes=grants.loosely_hidden(situation),
+            notes=grants.notes(situation),
             reach=Reach(zones.readable(situation, table), runtime),
             gaps=tuple(gaps),
         )
 
     def _open_own(self, situation: Situation, table: dict[bytes, int], runtime: bytes) -> None:
         """The runtime's own descriptors, in the order of native/runtime/thread.h."""
-        workspace, handler = self._workspace, situation.handler
+        workspace, handler, policy = self._workspace, situation.handler, situation.policy
         one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
         settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
         settings |= wire.SETTING_ONE_USER * one_user | wire.SETTING_HANDLERS * (handler is not None)
@@ -113,8 +113,16 @@ class _InProcessEngine:
         filters = b""
         if seccomp.FILTERS in situation.lacking:
             filters = seccomp.assembled(
-                (), listening=True, unix_sockets=False, around_runtime=situation
+                situation, (), listening=True, unix_sockets=False, in_process=True
             )
+        denied: frozenset[int] = frozenset()
+        if policy.deny_syscall:
+            from chimera.walls import calls
+
+            denied = frozenset(abi.SYSCALLS[name] for name in calls.by_runtime(situation))
+        settings |= wire.SETTING_DENIED_CALLS * bool(denied)
+        settings |= wire.SETTING_PROGRAMS * bool(policy.allow_exec)
+        settings |= wire.SETTING_AUDIT * bool(policy.audit)
         terms = wire.terms(
             settings,
             table,
@@ -123,6 +131,7 @@ class _InProcessEngine:
             abstract=workspace.id.encode() + b":",
             workspace=workspace.path,
             wanted=wanted,
+            denied=denied,
             filters=filters,
         )
         shared = wire.Shared(with_mailboxes=handler is not None)
@@ -131,10 +140,10 @@ class _InProcessEngine:
             from chimera.engines.inprocess.mailboxes import Mailboxes
 
             self._mailboxes = Mailboxes(handler, terms, shared.fd)
-        wire.seal(terms)
+        pen = wire.seal(terms)
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         theirs.setblocking(True)
-        self._broker = Broker(ours, workspace, situation, table, shared, self._mailboxes)
+        self._broker = Broker(ours, workspace, situation, table, shared, pen, self._mailboxes)
         self._own += [theirs.detach(), os.open(runtime, os.O_PATH)]
 
     def falls_short(self, situation: Situation) -> bool:
@@ -147,6 +156,14 @@ class _InProcessEngine:
         assert self._broker
         self._broker.serve(running)
         return self._broker.trap
+
+    def gather(self) -> None:
+        if self._broker:
+            self._broker.gather()
+
+    def hider(self, running: Running) -> Hider:
+        assert self._broker
+        return self._broker.hider()
 
     def new_terminal(self) -> int:
         assert self._broker

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import mmap
 import os
 from _struct import pack, unpack_from
 
@@ -10,12 +11,15 @@ from chimera.errors import SetupError
 from chimera.record import Record
 
 ZONE_COW, ZONE_READ_ONLY, ZONE_MASKED, ZONE_DIRECT, ZONE_PRIVATE = range(5)
-ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM = 5, 6, 7
+ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM, ZONE_ABSENT, ZONE_WAY = range(5, 10)
 SETTING_BROKER_CONNECT, SETTING_ONE_USER, SETTING_NO_LANDLOCK, SETTING_HANDLERS = 1, 2, 4, 8
+SETTING_DENIED_CALLS, SETTING_PROGRAMS, SETTING_AUDIT = 16, 32, 64
+LIVE_SLOTS, COMMAND_ROOM = 256, 32769
 RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES, FILTER_ROOM = 1048576, 65536, 16, 1024
 ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_PLACE, ASK_LINK, ASK_OPEN, ASK_CHMOD = range(1, 8)
 ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT = range(8, 13)
-ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR = range(13, 17)
+ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR, ASK_CALL, ASK_PROGRAM = range(13, 19)
+TELL_OPEN, TELL_EXEC, TELL_CONNECT, TELL_HIDDEN = range(19, 23)
 MAILBOX_OFFSET, MAILBOX_COUNT, LETTER_SIZE = 4194304, 4096, 131072
 TOPIC_CALL, TOPIC_RESULT, TOPIC_FINISH, TOPIC_PROCEED, TOPIC_PERFORM = range(1, 6)
 TOPIC_READ, TOPIC_STRING, TOPIC_WRITE, TOPIC_DESCRIPTOR, TOPIC_GOODBYE = range(6, 11)
@@ -25,10 +29,11 @@ QUESTION_SIZE = 40
 BODY_OFFSET, DATA_OFFSET = 8, 136
 RESTART = -4098
 _WORKSPACE_ROOM, _WANTED_BITS = 1024, 512
-_HEADER = f"IIQ64s16s{_WORKSPACE_ROOM}s{_WANTED_BITS // 8}sQ"
-RULES_OFFSET = 1192
+_HEADER = f"IIQ64s16s{_WORKSPACE_ROOM}s{_WANTED_BITS // 8}s{_WANTED_BITS // 8}sQQ"
+LIVE_COUNT_OFFSET, RULES_OFFSET = 1248, 1264
 FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
-TERMS_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM
+LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM, 4104
+TERMS_SIZE = LIVE_OFFSET + LIVE_SLOTS * LIVE_RULE_SIZE
 CHANGES_OFFSET, USED_OFFSET = 8, 16
 IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
@@ -73,6 +78,7 @@ def terms(
     abstract: bytes,
     workspace: bytes,
     wanted: frozenset[int] | None,
+    denied: frozenset[int],
     filters: bytes,
 ) -> int:
     """A file with what the runtime is to go by. No guest may get it before `seal`."""
@@ -88,7 +94,9 @@ def terms(
     header = pack(
         _HEADER,
         *(settings, len(zones), device, whiteout, abstract, workspace),
-        *(bits.to_bytes(_WANTED_BITS // 8, "little"), len(filters) // 8),
+        bits.to_bytes(_WANTED_BITS // 8, "little"),
+        sum(1 << number for number in denied).to_bytes(_WANTED_BITS // 8, "little"),
+        *(0, len(filters) // 8),
     )
     fd = _memory(TERMS_SIZE, with_mailboxes=bool(settings & SETTING_HANDLERS))
     os.pwrite(fd, header + rules + names, 0)
@@ -96,9 +104,11 @@ def terms(
     return fd
 
 
-def seal(fd: int) -> None:
-    """From now on, only a mapping that exists already can write to it."""
+def seal(fd: int) -> mmap.mmap:
+    """From now on only a mapping that exists already, such as the result, can write to it."""
+    pen = mmap.mmap(fd, TERMS_SIZE)
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL)
+    return pen
 
 
 class Shared:

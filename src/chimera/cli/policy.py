@@ -1,0 +1,96 @@
+"""`chimera policy`."""
+
+from __future__ import annotations
+
+import json
+import os
+from typing import Any
+
+from chimera import jsontext, text
+from chimera.cli import console
+from chimera.cli.parser import Parser
+from chimera.errors import UsageError, WorkspaceError
+from chimera.session.client import Client, NotRunningError
+from chimera.session.run import working_directory
+from chimera.workspace import store
+
+# Seconds. A `chimera run` that was suspended with its command answers nothing.
+_PATIENCE = 30
+
+
+def main(arguments: list[str]) -> int:
+    parser = Parser(
+        "chimera policy",
+        "Show a sandbox's policy, or hide paths while it runs.\n\n"
+        "  show    the policy in force; for a workspace that is not running, the stored one\n"
+        "  deny    hide PATH from the next open on, until the sandbox ends\n"
+        "  allow   lift a denial that `deny` has made\n"
+        "  reset   lift all of those",
+        "chimera policy deny ID --path ~/notes\nchimera policy show ID --json",
+    )
+    parser.add_argument("action", choices=("show", "deny", "allow", "reset"))
+    parser.workspace()
+    parser.add_argument("--path", action="append", default=[], help="may be given several times")
+    parser.switch("--json", "print the policy that results as JSON")
+    given = parser.read(arguments)
+    if given is None:
+        return 0
+    if bool(given.path) != (given.action in ("deny", "allow")):
+        raise UsageError(f"{given.action} {'takes no' if given.path else 'needs'} --path")
+    fields = [(b"action", given.action.encode()), *((b"path", _path(p)) for p in given.path)]
+    with store.Store().open(given.id) as workspace:
+        try:
+            shown = _ask(workspace, fields)
+        except NotRunningError:
+            if given.action != "show":
+                raise WorkspaceError(
+                    f"no sandbox is running in workspace {workspace.id}; to hide a path from "
+                    f"the next one, use `chimera run -w {workspace.id} --hide PATH`"
+                ) from None
+            stored = json.loads(jsontext.dumps(workspace.manifest.policy.to_json()))
+            shown = {"running": False, "policy": stored, "denied": [], "enforced": None}
+    if given.json:
+        print(json.dumps(shown, indent=2))
+    elif given.action == "show":
+        print("\n".join(_lines(shown)) or "# only the defaults")
+    return 0
+
+
+def _path(given: str) -> bytes:
+    if not given:
+        raise UsageError("--path got an empty path; is a shell variable unset?")
+    path = os.path.expanduser(os.fsencode(given))
+    path = path if path.startswith(b"/") else os.path.join(working_directory(), path)
+    return path if b".." in path.split(b"/") else os.path.normpath(path)
+
+
+def _ask(workspace: store.Stored, fields: list[tuple[bytes, bytes]]) -> dict[str, Any]:
+    with Client(workspace, _PATIENCE) as client:
+        try:
+            reply = client.request(b"policy", fields)
+        except TimeoutError:
+            raise WorkspaceError(
+                f"sandbox {workspace.id} does not answer; if it is suspended, resume it and "
+                "see with `chimera policy show` what has come of this"
+            ) from None
+    for note in reply.get(b"note", ()):
+        console.say(text.decode(note))
+    return {
+        "running": True,
+        "policy": jsontext.loads(reply.word(b"policy")),
+        "denied": [{"path": text.decode(path)} for path in reply.get(b"denied", ())],
+        "enforced": reply.said(b"enforced"),
+    }
+
+
+def _lines(shown: dict[str, Any]) -> list[str]:
+    """The options that would give this policy, a line each, and then the live denials."""
+    lines = []
+    for name, value in shown["policy"].items():
+        flag = "--" + name.replace("_", "-")
+        for item in value if isinstance(value, list) else [value]:
+            if name == "mapped":
+                lines.append(f"--{item[0]} {text.quote(':'.join(item[1:]))}")
+            else:
+                lines.append(flag if item is True else f"{flag} {text.quote(str(item))}")
+    return lines + [f"deny --path {text.quote(rule['path'])}" for rule in shown["denied"]]

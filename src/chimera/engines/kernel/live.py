@@ -1,0 +1,181 @@
+"""Hides paths in a view that is in use, with mounts that the keeper puts over them.
+
+A mount changes nothing in the workspace, and covers a copy as well as the host's file. But a guest
+that is inside a folder already stays below the mount, so what it can reach from there is covered
+too.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from chimera import paths, plan, text
+from chimera.errors import SetupError
+from chimera.linux import abi, calls, folders, symlinks
+from chimera.plan import Running, Step
+
+_FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
+_MOVE_BY_DESCRIPTORS = 0x44
+_UMOUNT_NOFOLLOW = 8
+_SEALED = abi.MS_RDONLY | abi.MS_NOSUID | abi.MS_NODEV | abi.MS_NOEXEC
+_MOST_COVERS, _MOST_ROUNDS = 2048, 8
+_HANDLE = os.O_PATH | os.O_NOFOLLOW
+
+_CLOSED_FOLDER = [
+    Step("fsopen", b"tmpfs", 1, into=plan.FD_B),
+    Step("fsconfig", plan.FD_B, _FSCONFIG_SET_STRING, b"mode", b"0", 0),
+    Step("fsconfig", plan.FD_B, _FSCONFIG_CMD_CREATE, 0, 0, 0),
+    Step("fsmount", plan.FD_B, 1, _SEALED, into=plan.FD_A),
+    Step("close", plan.FD_B),
+]
+# Not even root can open a device on a mount that allows none.
+_CLOSED_FILE = [
+    Step("open_tree", abi.AT_FDCWD, b"/dev/null", abi.OPEN_TREE_CLONE, into=plan.FD_A),
+    Step("mount_setattr", plan.FD_A, b"", abi.AT_EMPTY_PATH, abi.words(_SEALED, 0, 0, 0), 32),
+]
+
+
+class _Covers:
+    """The mounts for one path. No guest can move a mount point, so folder and name stay true."""
+
+    def __init__(self) -> None:
+        self.folders: list[int] = []
+        self.mounts: list[tuple[int, bytes]] = []
+        self.seen: set[tuple[int, int]] = set()
+
+    def hold(self, fd: int) -> int:
+        self.folders.append(fd)
+        return fd
+
+
+class LiveMounts:
+    gap = None
+
+    def __init__(self, running: Running, pinned: set[bytes]) -> None:
+        """`pinned` gets the folders that must not be renamed, which would copy the covers."""
+        self._root, self._keep, self._pinned = running.descriptors["root"], running.keep, pinned
+        self._refresh = running.refresh
+        self._covers: dict[bytes, _Covers] = {}
+
+    def resolve(self, path: bytes) -> bytes:
+        self._refresh()
+        return symlinks.resolve(path, lambda inner: symlinks.target(inner, self._root))
+
+    def hide(self, path: bytes) -> list[str]:
+        covers = self._covers[path] = _Covers()
+        try:
+            folder, name = paths.split(path)
+            resolve = calls.RESOLVE_IN_ROOT | calls.RESOLVE_NO_SYMLINKS
+            above = covers.hold(calls.openat2(self._root, folder, os.O_PATH, resolve))
+            is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode)
+            self._cover(covers, above, name)
+        except BaseException:
+            self.reveal(path)
+            raise
+        self._pinned.update(paths.ancestors(path))
+        if is_folder and not self._cover_insiders(covers, path):
+            return [
+                f"a guest is inside {text.show(path)} already, and can still open some of what "
+                "is there; end that process, or stop the sandbox and resume it with --hide"
+            ]
+        return []
+
+    def _cover(self, covers: _Covers, folder: int, name: bytes) -> None:
+        target = os.open(name, _HANDLE, dir_fd=folder)
+        try:
+            is_folder = stat.S_ISDIR(os.fstat(target).st_mode)
+            steps = [
+                *(_CLOSED_FOLDER if is_folder else _CLOSED_FILE),
+                Step("move_mount", plan.FD_A, b"", plan.PASSED, b"", _MOVE_BY_DESCRIPTORS),
+                *[plan.send("cover", plan.FD_A)] * (name == b"."),
+                Step("close", plan.FD_A),
+            ]
+            sent = self._keep(steps, [target])
+        finally:
+            os.close(target)
+        covers.mounts.append((covers.hold(sent["cover"]) if name == b"." else folder, name))
+
+    def _cover_insiders(self, covers: _Covers, path: bytes) -> bool:
+        """False if there is too much to cover, or guests keep moving."""
+        for _ in range(_MOST_ROUNDS):
+            before = len(covers.seen)
+            try:
+                for link, inner in self._held_within(path):
+                    self._cover_around(
+                        covers, link, len(paths.parts(inner)) - len(paths.parts(path))
+                    )
+            except (OSError, SetupError):
+                return False
+            if len(covers.seen) == before:
+                return True
+        return False
+
+    def _held_within(self, path: bytes) -> list[tuple[bytes, bytes]]:
+        """The links in the guests' /proc that lead to `path` or below, and where they lead."""
+        found = []
+        top = folders.through_proc(self._root, b"proc")
+        for pid in filter(bytes.isdigit, os.listdir(top)):
+            own = top + b"/" + pid
+            links = [b"%s/task/%s/cwd" % (own, task) for task in _listing(own + b"/task")]
+            for link in links + [b"%s/fd/%s" % (own, fd) for fd in _listing(own + b"/fd")]:
+                try:
+                    inner = os.readlink(link)
+                except OSError:
+                    continue
+                if paths.within(inner, path):
+                    found.append((link, inner))
+        return found
+
+    def _cover_around(self, covers: _Covers, link: bytes, depth: int) -> None:
+        """Covers the entries of a folder that is held, and the folders that `..` leads to."""
+        try:
+            held = os.open(link, os.O_PATH | os.O_DIRECTORY)
+        except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
+            return
+        identity = os.fstat(held)[1:3]
+        if identity in covers.seen or not os.fstat(held).st_mode & 0o777:
+            os.close(held)
+            return
+        covers.seen.add(identity)
+        chain = [covers.hold(held)]
+        while len(chain) < depth and os.fstat(chain[-1]).st_mode & 0o777:
+            chain.append(covers.hold(os.open(b"..", os.O_PATH, dir_fd=chain[-1])))
+        names = os.listdir(folders.through_proc(held, b"."))
+        if len(covers.mounts) + len(names) > _MOST_COVERS:
+            raise OSError(errno.ENOSPC, "too many mounts")
+        for name in names:
+            try:
+                self._cover(covers, held, name)
+            except FileNotFoundError:
+                pass
+        for above in chain[1:]:
+            if os.fstat(above).st_mode & 0o777:  # Otherwise it is a cover already.
+                self._cover(covers, above, b".")
+
+    def reveal(self, path: bytes) -> None:
+        covers = self._covers[path]
+        while covers.mounts:
+            folder, name = covers.mounts[-1]
+            # The kernel has dropped the mount by itself if the host has removed what it sat on.
+            flags = abi.MNT_DETACH | _UMOUNT_NOFOLLOW
+            unmount = Step("umount2", name, flags, tolerate=plan.TOLERATE_ANY)
+            self._keep([Step("fchdir", plan.PASSED), unmount, Step("chdir", b"/")], [folder])
+            covers.mounts.pop()
+        for fd in self._covers.pop(path).folders:
+            os.close(fd)
+        self._pinned.clear()
+        self._pinned.update(*map(paths.ancestors, self._covers))
+
+    def close(self) -> None:
+        while self._covers:
+            for fd in self._covers.popitem()[1].folders:
+                os.close(fd)
+
+
+def _listing(folder: bytes) -> list[bytes]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []

@@ -1,0 +1,6 @@
+/* Makes no system call but its exit. */
+#include <unistd.h>
+
+void _start(void) {
+    _exit(7);
+}
