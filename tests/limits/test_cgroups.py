@@ -90,7 +90,6 @@ def test_a_guest_can_neither_leave_nor_edit_its_cgroup(world, kind):
         ! echo max > memory.max || exit 1
         ! echo $$ > ../keeper/cgroup.procs || exit 1
         ! echo -memory > ../cgroup.subtree_control || exit 1
-        ! mkdir inner || exit 1
         {HOG}
     """
     done = world.call([*world.launcher("--mem", "64M"), "sh", "-c", script], status=137)

@@ -174,6 +174,12 @@ def test_files_in_memory_count(kernel):
     assert "the memory limit of 64M was reached" in done.stderr
 
 
+def test_a_private_tmp_counts(kernel):
+    script = "head -c 96M /dev/zero > /var/tmp/a || :; sleep 60"
+    done = kernel.run(script, "--mem=64M", "--tmpfs", "/var/tmp", status=137)
+    assert "the memory limit of 64M was reached" in done.stderr
+
+
 def test_a_warm_sandbox_is_limited_as_a_whole(each_engine, hog, serve):
     execute = serve(each_engine, "--mem", "64M")
     said = [execute(f"exec {hog} private 96 60", status=137).stderr for _ in range(2)]

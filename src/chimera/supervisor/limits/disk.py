@@ -47,7 +47,7 @@ def steps(situation: Situation, most: int) -> list[Step]:
     """
     if seccomp.FILTERS in situation.lacking:
         limit = Step("prlimit64", 0, _RLIMIT_FSIZE, abi.words(most, most), 0, tolerate=errno.EPERM)
-        return [] if situation.policy.rw else [limit]
+        return [] if situation.policy.sources("rw") else [limit]
     number, mode, length = 0, 24, 40  # in struct seccomp_data
     program = (
         (bpf.LOAD, 0, 0, number),

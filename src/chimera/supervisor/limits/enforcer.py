@@ -235,10 +235,11 @@ class Enforcer:
 
 def check_out_of_reach(situation: Situation) -> None:
     """The cgroup's files are the user's own. /sys is read-only, but they may show elsewhere too."""
+    moved = {source for _, source, _ in situation.policy.mapped}
     for point, mount in situation.mounts.items():
-        for path in situation.policy.rw if mount.kind == b"cgroup2" else ():
+        for path in situation.policy.sources("rw") if mount.kind == b"cgroup2" else ():
             overlaps = paths.within(point, path) or paths.within(path, point)
-            if overlaps and not paths.within(point, b"/sys"):
+            if overlaps and (path in moved or not paths.within(point, b"/sys")):
                 raise SetupError(
                     f"--rw {text.show(path)} would let guests lift their limits through the "
                     f"cgroups at {text.show(point)}; grant a narrower folder"

@@ -84,7 +84,7 @@ class MemoryWatch:
         if not (was_suspicious and self.is_suspicious):
             return
         self.is_suspicious = False
-        if mounted > self._most:  # No kill would free that.
+        if mounted >= self._most:  # No kill would free that.
             self._hits.add("mem", total, hits.ENDED)
             self._end()
         elif max(uses, key=lambda guest: uses[guest] + sum(held[guest].values())).kill():
