@@ -89,7 +89,7 @@ def test_nothing_can_be_typed_into_the_terminal(each_engine):
         raise SystemExit(1)
     """
     terminal = Terminal(each_engine, [*each_engine.launcher(), "sh", "-c", python(code)])
-    for words in ("RESULT -1 1\r", "RESULT -1 1\r", "refused system calls: ioctl"):
+    for words in ("RESULT -1 1\r", "RESULT -1 1\r", "the system call ioctl"):
         assert "#" not in terminal.see(words)
 
 

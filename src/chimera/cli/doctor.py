@@ -83,7 +83,7 @@ def _landlock() -> Finding:
 
 def _seccomp(this: host.Host) -> Finding:
     def attempt(*, listening: bool) -> int | StepError:
-        code = seccomp.assembled((), listening=listening, unix_sockets=False)
+        code = seccomp.program(seccomp.rules((), listening=listening, unix_sockets=False))
         steps = seccomp.install(code, this.kernel, listening=listening)
         return _try([Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1), *steps])
 

@@ -34,6 +34,9 @@ class Base:
         env: Mapping[str, str | None] | Iterable[str] | None = None,
         ro: _Paths = None,
         rw: _Paths = None,
+        cow: _Paths = None,
+        only: _Paths = None,
+        tmpfs: _Paths = None,
         socket: _Paths = None,
         net: str | None = None,
         timeout: float | str | None = None,
@@ -52,7 +55,7 @@ class Base:
         ask: Callable[[Denial], str] | None = None,
         audit: bool = False,
         profile: _Paths = None,
-        engine: str = "auto",
+        engine: str | None = None,
         strict: bool = False,
         system_calls: SystemCalls | None = None,
     ) -> None:

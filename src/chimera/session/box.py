@@ -100,6 +100,7 @@ class Box:
         self.oversight = Oversight(
             *(self._loop, self._launched[0], self.engine, self.situation, view),
             *(self._descriptors, self.outputs, events),
+            workspace_id=workspace.id,
             note=note,
             ask=ask,
             end=end,

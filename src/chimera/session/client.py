@@ -145,12 +145,12 @@ def joining(settings: Settings) -> list[tuple[bytes, bytes]]:
 def outcome(reply: Message, command: Command) -> Outcome | None:
     """What a reply says of the command's end, if it is about that. Raises if it did not start."""
     event = reply.word(b"event")
+    remarks = list(map(text.decode, reply.get(b"remark", ())))
     if event == b"failed":
         failure = StepError(Step(reply.said(b"step")), reply.number(b"errno") or 0)
-        raise commands.explain(failure, command.argv[0], command.cwd)
+        raise commands.explain(failure, command.argv[0], command.cwd, remarks)
     if event != b"exited":
         return None
-    remarks = list(map(text.decode, reply.get(b"remark", ())))
     if b"ended" in reply and not remarks:
         remarks.append("the sandbox ended while the command was running")
     timeout = float(reply.word(b"timeout")) if b"timeout" in reply else None

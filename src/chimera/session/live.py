@@ -94,9 +94,9 @@ class Live:
         if self.is_warm and not self.commands:
             self.open_books(afresh=True)
         self.commands += 1
-        running = Running(self.loop, box.init, box.engine, follower, call)
         self.events.write("start", command=call.argv, cwd=call.cwd, engine=box.engine.name)
-        return running
+        assert box.oversight
+        return Running(self.loop, box.init, box.oversight, follower, call)
 
     def time_limit(self, asked: float | None) -> float | None:
         limits = (self.box.situation.policy.timeout, asked)

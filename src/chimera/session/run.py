@@ -220,7 +220,7 @@ class Session:
         finally:
             running.close()
         self._started = not running.failed_to_start
-        running.check_started()
+        running.check_started(live.remarks(failed=True) if running.failed_to_start else ())
         status = _KILLED if running.status is None else running.status
         live.events.write(
             "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out

@@ -131,9 +131,9 @@ class Visit(Follower):
         self._questions.clear()
         if failure := running.failure:
             step = "execve" if failure.step.op == plan.OP_EXEC else failure.step.name
-            self._client.send(
-                b"failed", [(b"step", step.encode()), (b"errno", b"%d" % failure.errno)]
-            )
+            fields = [(b"step", step.encode()), (b"errno", b"%d" % failure.errno)]
+            remarks = [each for each in live.remarks(failed=True) if each not in self._old_remarks]
+            self._client.send(b"failed", fields + [(b"remark", text.encode(r)) for r in remarks])
         else:
             live.has_run = True
             self._report(_KILLED if running.status is None else running.status)

@@ -15,9 +15,9 @@ from chimera.supervisor.launcher import StepError
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Mapping, Sequence
 
-    from chimera.plan import Engine
+    from chimera.plan import Starter
     from chimera.supervisor.launcher import Channel
     from chimera.supervisor.loop import Loop, Timer
 
@@ -86,7 +86,7 @@ class Follower:
 
 class Running:
     def __init__(
-        self, loop: Loop, init: Channel, engine: Engine, follower: Follower, call: Invocation
+        self, loop: Loop, init: Channel, engine: Starter, follower: Follower, call: Invocation
     ) -> None:
         self._loop, self._init, self._follower, self._call = loop, init, follower, call
         self.status: int | None = None
@@ -198,12 +198,14 @@ class Running:
     def failed_to_start(self) -> bool:
         return self._request.failure is not None
 
-    def check_started(self) -> None:
+    def check_started(self, remarks: Sequence[str] = ()) -> None:
         if self._request.failure:
-            raise explain(self._request.failure, self._call.argv[0], self._call.cwd)
+            raise explain(self._request.failure, self._call.argv[0], self._call.cwd, remarks)
 
 
-def explain(failure: StepError, program: bytes, cwd: bytes) -> errors.ChimeraError:
+def explain(
+    failure: StepError, program: bytes, cwd: bytes, remarks: Sequence[str] = ()
+) -> errors.ChimeraError:
     cause = os.strerror(failure.errno)
     if failure.step.name == "chdir":
         return _FOLDER_ERRORS.get(failure.errno, FolderError)(
@@ -224,4 +226,5 @@ def explain(failure: StepError, program: bytes, cwd: bytes) -> errors.ChimeraErr
         is_path = "/" in name
         cause = "no such program, or its interpreter is missing" if is_path else "command not found"
         return errors.ProgramNotFoundError(failure.errno, f"{shown}: {cause}", name)
+    cause += "".join(f" ({remark})" for remark in remarks)
     return errors.ProgramNotRunnableError(failure.errno, f"{shown}: {cause}", name)
