@@ -93,6 +93,7 @@ class Situation(Record):
     lacking: frozenset[bytes] = frozenset()
     """The subjects of steps that failed in an earlier attempt, to be done without."""
     handler: SystemCalls | None = None
+    is_warm: bool = False
 
 
 class Reach(Record):

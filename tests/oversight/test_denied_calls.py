@@ -114,6 +114,12 @@ def test_kill_ends_every_guest_at_once_and_keeps_the_work(each_engine):
     assert (done.stdout, each_engine.diff(done.id)) == ("", ["A before"])
 
 
+def test_kill_spares_a_program_that_tries_io_uring_unless_that_is_named(world):
+    script, flags = calling("io_uring_setup"), ("--on-deny", "kill")
+    assert results(world.run(script, *flags).stdout) == ["EPERM"]
+    world.run(script, *flags, "--deny-syscall", "io_uring_setup", status=137)
+
+
 def test_kill_is_reported_to_the_client_of_a_warm_sandbox(world):
     served = world.serve("--on-deny", "kill")
     assert "killed the sandbox" in world.exec(served, calling("keyctl"), status=137).stderr

@@ -106,6 +106,17 @@ def test_a_signal_to_the_client_reaches_the_command(each_engine):
     assert client.wait() == 7
 
 
+def test_a_command_can_end_what_another_has_left_and_nothing_else(each_engine):
+    world, mark = each_engine, canaries.marker()
+    served, outsider = world.serve(), world.spawn(["sleep", "600"])
+    pid, init = world.exec(served, f"sleep {mark} &>/dev/null & echo $! $PPID").stdout.split()
+    eventually(lambda: canaries.sleepers(mark))
+    world.exec(served, f"kill -9 {outsider.pid} {init}", status=None)
+    world.exec(served, f"kill {pid}")
+    eventually(lambda: not canaries.sleepers(mark))
+    assert outsider.poll() is None
+
+
 def test_a_killed_client_takes_its_command_along(each_engine):
     world, mark = each_engine, canaries.marker()
     served = world.serve()

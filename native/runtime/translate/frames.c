@@ -122,7 +122,8 @@ static bool load_vectors(long address) {
         return false;
     size_t size = vector_size(vectors);
     uint64_t components = vector_note(vectors)->xstate_bv & ~KEYS_COMPONENT;
-    /* On a CPU without XSAVE the kernel still writes the note, which then describes nothing more. */
+    /* On a CPU without XSAVE the kernel still writes the note, which then describes nothing more.
+     */
     if (size == LEGACY_VECTOR_SIZE || vector_note(vectors)->xstate_size <= LEGACY_VECTOR_SIZE) {
         __asm__ volatile("fxrstor64 %0" : : "m"(vectors));
         return true;

@@ -64,7 +64,9 @@ class Referee:
         is_waiting: Callable[[], bool] | None = None,
     ) -> None:
         """`settle` gets whether to let it go ahead. Only with `is_waiting` is the user asked."""
-        on_deny = self._at.policy.on_deny
+        # Node tries this at every start, and does without it.
+        is_probe = (refusal.subject, refusal.rule) == ("io_uring_setup", "default")
+        on_deny = None if is_probe else self._at.policy.on_deny
 
         def conclude(answer: str) -> None:
             is_allowed = answer in (asking.ONCE, asking.ALWAYS)

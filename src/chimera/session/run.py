@@ -189,6 +189,7 @@ class Session:
         situation = Situation(
             *(policy, this_host, table, hidden, near, host.home(), 0, streams.terminal),
             handler=command.handler,
+            is_warm=warm,
         )
         workspace = self._begin(command, situation)
         events = EventLog(workspace.fd)

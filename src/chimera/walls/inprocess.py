@@ -62,6 +62,14 @@ def brokers_connect(situation: Situation) -> bool:
     return situation.landlock < landlock.ABI_SOCKET_PATHS
 
 
+def scopes_each_command(situation: Situation, *, listening: bool) -> bool:
+    """Whether Landlock keeps a command's signals from init, and so from every other command too.
+
+    Those of a warm sandbox have to reach each other, so there the supervisor judges each signal.
+    """
+    return situation.landlock >= landlock.ABI_SCOPES and not (situation.is_warm and listening)
+
+
 def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: bool) -> None:
     refuse = bpf.NOTIFY if listening else bpf.ERRNO | errno.EPERM
     quietly = bpf.ERRNO | errno.EACCES
@@ -105,7 +113,7 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
         table[name] = [Case(bpf.ALLOW, ((0, _ALL, (own[name],)), (1, _ALL, (0,)))), Case(refuse)]
     if listening:
         table["setpgid"] = [Case(refuse, ((1, _ALL, None),))]
-    if situation.landlock < landlock.ABI_SCOPES:
+    if not scopes_each_command(situation, listening=listening):
         table.update({name: [Case(refuse)] for name in SIGNAL_CALLS})
         table["pidfd_send_signal"] = absent
         table["fcntl"] = [

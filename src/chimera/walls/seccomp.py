@@ -141,6 +141,7 @@ def assembled(
     key: tuple[object, ...] = (trapped, listening, unix_sockets)
     if in_process:
         key += (situation.landlock, policy.net, situation.lacking, situation.host.uid)
+        key += (situation.is_warm,)
     is_usual = not (policy.deny_syscall or policy.allow_syscall)
     if is_usual and key in _programs:
         return _programs[key]

@@ -13,7 +13,8 @@ from chimera.engines.inprocess.broker import Broker
 from chimera.errors import SetupError
 from chimera.linux import abi, folders
 from chimera.plan import Reach, Step, View
-from chimera.walls import inprocess, landlock, namespaces, seccomp
+from chimera.walls import build, inprocess, landlock, namespaces, seccomp
+from chimera.walls.inprocess import scopes_each_command
 from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
 from chimera.workspace.tree import Tree
@@ -79,7 +80,8 @@ class _InProcessEngine:
         runtime = os.fsencode(native.program(f"chimera-{self.name}"))
         self._open_own(situation, table, runtime)
 
-        if namespaces.shares_processes(situation):
+        is_scoped = scopes_each_command(situation, listening=build.is_listening(situation))
+        if is_scoped and namespaces.shares_processes(situation):
             self._scoping = situation.landlock
         steps = []
         gaps = ["only the runtime keeps writes below --ro out of the workspace"] * bool(policy.ro)

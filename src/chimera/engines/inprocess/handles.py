@@ -116,8 +116,11 @@ class Handles:
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
         for link in (b"/proc/self/fd/%d" % fd for fd in self.outputs):
-            if os.readlink(link) == path and not stat.S_ISFIFO(os.stat(link).st_mode):
-                return os.open(link, kept | flags & os.O_TRUNC)
+            if os.readlink(link) == path:
+                # Without O_NONBLOCK, a named pipe that has lost its reader would hold us up.
+                again = os.open(link, kept | flags & os.O_TRUNC | os.O_NONBLOCK)
+                os.set_blocking(again, not flags & os.O_NONBLOCK)
+                return again
         reads = flags & os.O_ACCMODE == os.O_RDONLY and not flags & os.O_TRUNC
         if not reads or zone_at(checked(path), self._zones) not in (
             wire.ZONE_COW,
