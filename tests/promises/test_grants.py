@@ -147,3 +147,14 @@ def test_rw_does_not_hide_earlier_changes(place):
     assert "would hide" in place.run("true", "-w", workspace, "--rw", "a", status=125).stderr
     place.run("echo new > file", "-w", workspace, "--rw", "file")
     assert place.diff(workspace) == ["M a/b/file"]
+
+
+def test_a_stored_ro_outlasts_the_absence_of_its_path(kernel):
+    kernel.write({"keep/file": "host"})
+    plain, direct = (kernel.run("true", "--ro", "keep", *more).id for more in ([], ["--rw", "."]))
+    kernel.host("mv keep away")
+    kernel.run("true", "-w", plain)
+    assert "put it back" in kernel.run("mkdir keep", "-w", direct, status=125).stderr
+    kernel.host("mv away keep")
+    for workspace in (plain, direct):
+        assert "Read-only" in kernel.run("echo > keep/file", "-w", workspace, status=1).stderr

@@ -30,11 +30,12 @@ def all_pass(world, script):
 
 
 ON_EVERY_CPU = {
-    **dict.fromkeys(("far_jump", "far_call", "far_return", "far_return_that_drops"), "SIGILL"),
+    **dict.fromkeys(("far_jump", "far_return", "far_return_that_drops"), "SIGILL"),
     **dict.fromkeys(("iret", "move_to_gs", "pop_gs", "lgs"), "SIGILL"),
     "set_gs_by_call": "failed",
 }
 ON_SOME = {
+    "far_call": "SIGILL",  # QEMU never gets past it
     **dict.fromkeys(("wrgsbase", "wrpkru", "wrpkru_inside_an_instruction"), "SIGILL"),
     **dict.fromkeys(("sysenter", "ambiguous_jump", "unknown_instruction"), "SIGILL"),
     **dict.fromkeys(("int_0x80", "int_0x80_with_prefixes"), "SIGSYS"),

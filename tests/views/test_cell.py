@@ -161,3 +161,9 @@ def test_a_device_is_granted_to_root(each_engine):
 )
 def test_only_devices_can_be_granted(world, device, said):
     assert said in world.run("true", "--device", device, status=125).stderr
+
+
+def test_a_tmpfs_keeps_its_name(each_engine):
+    each_engine.write({"scratch/file": ""})
+    script = "rmdir scratch || echo kept; echo made > scratch/new; cat scratch/*"
+    assert each_engine.run(script, "--tmpfs", "scratch").stdout == "kept\nmade\n"

@@ -246,3 +246,24 @@ def test_wrong_requests_are_refused_and_the_sandbox_goes_on(world, monkeypatch):
             reply = replies.read()
         assert reply[4:].startswith(b"event=error\0kind=usage\0") and reason in reply
     assert world.exec(served, "echo on").stdout == "on\n"
+
+
+def test_joining_takes_the_options_in_force_and_refuses_what_it_cannot_keep(world):
+    def join(sandbox, *flags, status=125):
+        return world.chimera("run", "-w", sandbox.id, *flags, "true", status=status).stderr
+
+    served = world.serve("--hide", "**/.env")
+    join(served, "--net", "host", "--on-deny", "refuse", "--hide", "**/.env", status=0)
+    assert "cannot change --hide;" in join(served, "--hide", "**/other")
+    shown = world.chimera("policy", "show", served.id).stdout
+    assert f"--hide '{world.project}/**/.env'" in shown
+    world.write({".env": "dummy"})
+    assert ".env has appeared" in join(served, "--hide", "**/.env")
+    assert "would be discarded" in join(world.serve("--rm"))
+
+
+def test_a_variable_that_serve_passes_needs_no_client_to_bring_it(world):
+    world.env["A_TOKEN"] = "served"
+    served = world.serve("--env", "A_TOKEN")
+    del world.env["A_TOKEN"]
+    assert world.exec(served, "echo $A_TOKEN").stdout == "served\n"

@@ -403,3 +403,24 @@ with chimera.Sandbox(rm=True) as box:
     refusal, after = inhabited.call([sys.executable, "-c", program]).stdout.splitlines()
     assert "1,024 commands" in refusal
     assert after == "{-9} 0"
+
+
+def test_another_run_in_the_workspace_does_not_loosen_a_sandbox(inhabited):
+    box = Sandbox(net="none")
+    box.run(["true"])
+    inhabited.run("true", "-w", box.id, "--net", "host")
+    assert said(box, "readlink /proc/self/ns/net").strip() != os.readlink("/proc/self/ns/net")
+
+
+def test_a_pool_hides_what_has_come_to_match_while_it_waited(inhabited):
+    with Pool(1, rm=True, hide="**/.env") as pool:
+        inhabited.write({".env": "dummy"})
+        with pool.get() as box:
+            assert said(box, "cat .env || echo hidden") == "hidden\n"
+
+
+def test_the_function_that_answers_can_read_the_events():
+    seen = []
+    box = Sandbox(deny_syscall="mkdir,mkdirat", ask=lambda _: seen.extend(box.events()) or "no")
+    assert box.run(["mkdir", "made"]).returncode == 1
+    assert [event["kind"] for event in seen] == ["start"]

@@ -4,11 +4,11 @@
 #include "../handlers.h"
 #include "place.h"
 
-/* Like a mount point, what --rw grants keeps its name: that lies in a folder that was not granted.
- */
+/* Like a mount point, an --rw or --tmpfs path keeps its name, which lies in another zone. */
 static bool is_fixed(const struct place *place) {
-    return is_closed(place) || (place->zone == ZONE_DIRECT &&
-                                zone_of(place->path, parent_length(place)) != ZONE_DIRECT);
+    bool is_mounted = place->zone == ZONE_DIRECT || place->zone == ZONE_PRIVATE;
+    return is_closed(place) ||
+           (is_mounted && zone_of(place->path, parent_length(place)) != place->zone);
 }
 
 /* The supervisor acts with its own rights, so the guest's are checked here first. */

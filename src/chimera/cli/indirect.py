@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from chimera.cli import console
+from chimera.errors import UsageError
 from chimera.workspace import store
 
 TYPE_CHECKING = False
@@ -29,6 +30,11 @@ def _join(workspace: store.Stored, settings: Settings, command: Command) -> Outc
     from chimera.session.warm import join
 
     joined = join(workspace, settings)
+    if joined and not joined.keeps:
+        raise UsageError(
+            f"sandbox {joined.id} is running with --rm, so what this command writes would be "
+            f"discarded; if that is fine, use `chimera exec {joined.id}`"
+        )
     return Attached(joined.connect, command, joined.fields).run() if joined else None
 
 

@@ -91,6 +91,10 @@ def _lines(shown: dict[str, Any]) -> list[str]:
         for item in value if isinstance(value, list) else [value]:
             if name == "mapped":
                 lines.append(f"--{item[0]} {text.quote(':'.join(item[1:]))}")
-            else:
-                lines.append(flag if item is True else f"{flag} {text.quote(str(item))}")
+            elif name == "hide_patterns":
+                lines.append(f"--hide {text.quote(os.path.join(*item))}")
+            elif name != "imported":
+                is_imported = isinstance(item, str) and item in shown["policy"].get("imported", ())
+                line = flag if item is True else f"{flag} {text.quote(str(item))}"
+                lines.append(line + "  # imported: it only restricts" * is_imported)
     return lines + [f"deny --path {text.quote(rule['path'])}" for rule in shown["denied"]]

@@ -181,7 +181,8 @@ def _die_of_interrupt() -> None:
 def _explain_failure(outcome: Outcome, status: int, *, in_detail: bool) -> None:
     """A harness runs many commands in one sandbox, and each `grep` that finds nothing fails."""
     if outcome.timeout:
-        console.say(f"time is up after {outcome.timeout:g} s; --timeout allows more")
+        whose = "" if in_detail else ", up to the sandbox's own"
+        console.say(f"time is up after {outcome.timeout:g} s; --timeout allows more{whose}")
     if status == -_SIGSYS:
         console.say("the command was killed by SIGSYS; 32-bit programs cannot run in a sandbox")
     if outcome.withheld and in_detail:

@@ -108,6 +108,11 @@ class Policy(Record):
         drop("imported", {*more.ro, *more.only, *more.allow_exec})
         return fields
 
+    def bounds(self) -> Policy:
+        """The options that a later one replaces and that name no path."""
+        names = ("net", "on_deny", "deny_syscall", "timeout", "cpu", "pids", *SIZE_FIELDS)
+        return Policy(**{name: getattr(self, name) for name in names})
+
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
         return Policy(

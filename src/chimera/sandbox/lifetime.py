@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
-from chimera.policy.model import Policy
 from chimera.policy.options import Settings
 from chimera.session.run import Command, Outcome, Session, working_directory
 from chimera.supervisor.loop import Loop
@@ -42,6 +41,7 @@ class Lifetime:
         self.settings, self._handler, self._decide = settings, handler, decide
         self._stay: Stay | None = None
         self._kept_in: str | None = None
+        self._alone: Session | None = None
         self._turn = threading.Lock()
 
     def twin(self) -> Lifetime:
@@ -49,8 +49,8 @@ class Lifetime:
 
     @property
     def workspace_id(self) -> str | None:
-        stay = self._stay
-        return stay.sandbox.id if stay else self._kept_in
+        stay, alone = self._stay, self._alone
+        return stay.sandbox.id if stay else self._kept_in or (alone.running_in if alone else None)
 
     def run(self, command: Command, loop: Loop) -> Outcome | Stay:
         """Run it in a sandbox of its own, or if one is up, return a hold on that instead."""
@@ -71,10 +71,12 @@ class Lifetime:
 
             inbox = Inbox(loop)
             session.asker = CallbackAsker(inbox, self._decide)
+        self._alone = None if self.settings.rm else session
         try:
             outcome = session.run(command._replace(handler=self._handler))
         finally:
             self._continue_in(session.workspace_id)
+            self._alone = None
             if inbox:
                 inbox.close()
         for remark in outcome.remarks:
@@ -82,10 +84,14 @@ class Lifetime:
         return outcome
 
     def _continue_in(self, workspace_id: str | None) -> None:
-        """The options are stored with the workspace now, pinned to what they meant then."""
+        """The paths are stored with the workspace now, pinned to what they meant then.
+
+        The bounds are given again, since another run in the workspace can store looser ones.
+        """
         if workspace_id:
             self._kept_in = workspace_id
-            self.settings = Settings(Policy(), workspace=workspace_id, engine=self.settings.engine)
+            bounds = self.settings.policy.bounds()
+            self.settings = Settings(bounds, workspace=workspace_id, engine=self.settings.engine)
 
     def _join(self) -> Stay | None:
         if self.settings.workspace is None:
@@ -102,6 +108,8 @@ class Lifetime:
                 f"sandbox {joined.id} is running, and joining it cannot add system_calls or ask; "
                 f"leave that out, or first run `chimera stop {joined.id}`"
             )
+        if joined and not joined.keeps:
+            say(f"sandbox {joined.id} discards its workspace when it ends, with this work too")
         return Stay(joined, shared=True) if joined else None
 
     def _start(self, cwd: bytes, *, shared: bool) -> Stay:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding.resolve import MISSING
@@ -64,3 +66,16 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
                 f"{places.around(cwd).option} leaves out the working directory "
                 f"{text.show(cwd)}; add `--cow .`, or start from another folder"
             )
+
+
+def dormant(stored: Policy, now: Policy) -> tuple[bytes, ...]:
+    """The stored --ro paths that are missing today. They stay stored, for when they are back."""
+    missing = tuple(path for path in stored.ro if not os.path.exists(path))
+    for path in missing:
+        if around := paths.enclosing(path, now.sources("rw")):
+            raise UsageError(
+                f"--ro {text.show(path)} of this workspace has gone, and through --rw "
+                f"{text.show(around)} the guest could make it on the host; put it back, or start "
+                "a new workspace"
+            )
+    return missing

@@ -6,7 +6,9 @@ import _socket
 import os
 import time
 
+from chimera import paths
 from chimera.errors import SetupError, explain
+from chimera.hiding import resolve
 from chimera.policy import secrets
 from chimera.supervisor import asking
 from chimera.supervisor.books import Books
@@ -85,6 +87,9 @@ class Live:
     ) -> tuple[dict[bytes, bytes], list[bytes]]:
         """A command's variables, and the names of those withheld."""
         options = self.box.situation.policy.env + more
+        # What the sandbox was started to pass needs no client to bring it.
+        own = {n: os.environb[n] for n in self.box.situation.policy.env if n in os.environb}
+        callers = {**own, **callers} if own else callers
         variables, withheld = secrets.guest_environment(callers, asked, options)
         variables[b"CHIMERA_WORKSPACE"] = self.workspace.id.encode()
         return variables, withheld
@@ -97,6 +102,14 @@ class Live:
         self.events.write("start", command=call.argv, cwd=call.cwd, engine=box.engine.name)
         assert box.oversight
         return Running(self.loop, box.init, box.oversight, follower, call)
+
+    def newly_matched(self) -> list[bytes]:
+        """The paths that have come to match a pattern of --hide since the start."""
+        at = self.box.situation
+        if not at.policy.hide_patterns:
+            return []
+        now = resolve.resolve(at.policy, self.workspace.store.path, at.mounts)
+        return [path for path in now.protected if not paths.enclosing(path, at.hidden.protected)]
 
     def time_limit(self, asked: float | None) -> float | None:
         limits = (self.box.situation.policy.timeout, asked)

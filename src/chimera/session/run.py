@@ -99,6 +99,7 @@ class Session:
         self._store = Store()
         self._workspace: Stored | None = None
         self._before: Manifest | None = None
+        self._dormant: tuple[bytes, ...] = ()
         self._loop = loop
         self._live: Live | None = None
         self._started = self._is_to_stop = False
@@ -114,6 +115,10 @@ class Session:
     def serve(self, command: Command, ready: Callable[[Live], None]) -> Outcome:
         """Stay until told to end. `command` is not run: it gives the place and the handler."""
         return self._explained(command, ready)
+
+    @property
+    def running_in(self) -> str | None:
+        return self._live.workspace.id if self._live else None
 
     def stop(self) -> None:
         """From the loop, of a sandbox that stays."""
@@ -151,6 +156,7 @@ class Session:
             if self._before:
                 stored_policy, notes = grants.still_valid(self._before.policy)
                 policy = stored_policy.plus(policy)
+                self._dormant = grants.dormant(self._before.policy, policy)
                 for note in notes:
                     self._say(note)
             if ready is None:
@@ -284,7 +290,7 @@ class Session:
             project=find_project(situation.cwd),
             home=situation.home,
             command=command.shown or command.argv,
-            policy=situation.policy,
+            policy=situation.policy._replace(ro=situation.policy.ro + self._dormant),
         )
         manifest = (before or fresh)._replace(
             command=fresh.command,

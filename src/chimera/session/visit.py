@@ -183,7 +183,7 @@ def _check_joining(live: Live, request: Message) -> None:
         wanted = Policy.from_json(jsontext.loads(request.word(b"policy")))
     except ValueError as error:
         raise UsageError(f"the field policy is wrong: {error}") from None
-    now = live.box.situation.policy
+    now = Policy(net="host", on_deny="refuse").plus(live.box.situation.policy)
     merged = now.plus(wanted)._asdict()
     unlike = [
         name
@@ -192,8 +192,19 @@ def _check_joining(live: Live, request: Message) -> None:
     ]
     unlike += ["engine"] * (request.said(b"engine", b"auto") not in ("auto", live.box.engine.name))
     if unlike:
-        flags = text.some(["--" + name.replace("_", "-") for name in unlike])
+        flags = text.some(list(dict.fromkeys(map(_flag, unlike))))
         raise UsageError(
             f"sandbox {live.workspace.id} is running, and joining it cannot change {flags}; "
             f"leave that out, or first run `chimera stop {live.workspace.id}`"
         )
+    if wanted.hide_patterns and (shown := live.newly_matched()):
+        raise UsageError(
+            f"{text.show(shown[0])} has appeared since sandbox {live.workspace.id} started, and is "
+            f"not hidden there; use `chimera policy deny {live.workspace.id} --path` and join "
+            "without --hide, or stop the sandbox first"
+        )
+
+
+def _flag(field: str) -> str:
+    special = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}
+    return special.get(field, "--" + field.replace("_", "-"))

@@ -96,9 +96,11 @@ class Warm:
 
     @property
     def is_fresh(self) -> bool:
-        """It is up, and has not been given a command."""
+        """It is up, has not been given a command, and hides all that a new one would."""
         live = self._live
-        return bool(live and not live.commands and not live.is_over and self._thread.is_alive())
+        if not live or live.commands or live.is_over or not self._thread.is_alive():
+            return False
+        return not live.newly_matched()
 
     def connect(self) -> Client:
         try:
@@ -150,7 +152,8 @@ class Joined:
     kept_in = None
     is_fresh = False
 
-    def __init__(self, stored: Stored, settings: Settings) -> None:
+    def __init__(self, stored: Stored, settings: Settings, *, keeps: bool) -> None:
+        self.keeps = keeps
         self.id, self._store, self.fields = stored.id, stored.store, joining(settings)
 
     def connect(self) -> Client:
@@ -166,7 +169,8 @@ class Joined:
 def join(stored: Stored, settings: Settings) -> Joined | None:
     """None if no sandbox runs there. One that was killed has left its socket."""
     try:
-        Client(stored).close()
-    except NotRunningError:
+        with Client(stored) as client:
+            keeps = bool(client.request(b"status").number(b"kept"))
+    except (NotRunningError, GoneError):
         return None
-    return Joined(stored, settings)
+    return Joined(stored, settings, keeps=keeps)
