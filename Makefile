@@ -23,7 +23,8 @@ VENV := $(BUILD)/venv
 PIP := umask 022 && "$(VENV)/bin/python" -m pip install --quiet --disable-pip-version-check
 IN_VENV := PATH="$(VENV)/bin:$(BIN_PATH)" PYTHONDONTWRITEBYTECODE=1
 RUN := cd "$(TREE)" && $(AS_USER) $(IN_VENV)
-PYTEST := python -m pytest -q -n auto
+# Many tests wait for a process, so one more worker than processors keeps those busy.
+PYTEST := python -m pytest -q -n $(shell echo $$(($$(nproc) + 1)))
 SOURCES := pyproject.toml CMakeLists.txt src native
 
 # $(call when-changed,STAMP,PATHS,COMMAND) goes by names and content, so it sees deletions too.

@@ -23,7 +23,6 @@ def repository(anywhere):
     return anywhere
 
 
-@pytest.mark.core
 def test_git_commit(repository):
     work = "echo two >> README; echo new > new; git add -A; git commit -qm second"
     holds(repository, work, f'test "$(git log -1 --format=%s)" = second; {CLEAN}')
@@ -103,7 +102,6 @@ def test_make_finds_nothing_left_to_do(anywhere):
     holds(anywhere, "make -j2", "make -q; ./app")
 
 
-@pytest.mark.core
 def test_sqlite_in_wal_mode_from_two_processes(anywhere):
     connect = (
         "import os, sqlite3\ndef db(): return sqlite3.connect('db', 100, isolation_level=None)\n"

@@ -73,7 +73,6 @@ def on_a_containers_root(world):
     hosts.private_mounts(world, script + f"mount -t overlay -o userxattr,{layers} overlay home")
 
 
-@pytest.mark.core
 def test_a_container(files):
     on_a_containers_root(files)
     hosts.without_namespaces(files)
@@ -153,8 +152,10 @@ def test_strict(world):
         assert "without a pid namespace" in world.run("true", *flags, status=125).stderr
 
 
-@pytest.mark.core
-@pytest.mark.parametrize("order", ["kernel dispatch kernel", "dispatch kernel translate"])
+@pytest.mark.parametrize(
+    "order",
+    ["kernel dispatch kernel", pytest.param("dispatch kernel translate", marks=pytest.mark.core)],
+)
 def test_a_workspace_moves_between_engines(files, order):
     first, *others = order.split()
     done = files.run(f"{WORK}; {LOOK}", "--engine", first)

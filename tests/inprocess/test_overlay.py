@@ -39,7 +39,6 @@ def test_an_inode_number_survives_copy_up_and_rename(place):
     )
 
 
-@pytest.mark.core
 def test_a_listing_can_be_sought_in_and_survives_removal(place):
     place.write({f"many/host-{number:04}": "" for number in range(1500)})
     passes(

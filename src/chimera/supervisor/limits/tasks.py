@@ -46,7 +46,7 @@ class TaskWatch:
 
     def look_between_commands(self, census: Census) -> None:
         """A shell that cannot fork may exit at once, and leave the sandbox one short of full."""
-        if self.is_near():
+        if self.is_near() or self._count == self._most - 1:  # a look may have come in between
             was_full = self._was_full
             self.look(census)
             if self._is_held and self._count == self._most - 1 > 0:
