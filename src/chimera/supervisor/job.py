@@ -58,8 +58,12 @@ class Job(Follower):
                 self._handlers[number] = _signal.signal(number, lambda *_: None)
         self._loop.watch(self._wake[0], self._take_signals)
 
-    def _take_signals(self, _: int) -> None:
-        for number in os.read(self._wake[0], 256):
+    def _take_signals(self, _: int = 0, *, but: int = 0) -> None:
+        try:
+            numbers = os.read(self._wake[0], 256)
+        except BlockingIOError:
+            return
+        for number in numbers.replace(bytes([but]), b""):
             if self._group:
                 self._forward(number)
             else:
@@ -122,7 +126,10 @@ class Job(Follower):
         os.kill(0 if whole_group else os.getpid(), number)
         if handler:
             _signal.signal(number, handler)
-        elif not self._owns_signals:
+        if self._owns_signals:
+            # The caller resumes the command. Doing so again later could undo the next Ctrl-Z.
+            self._take_signals(but=SIGCONT)
+        else:
             time.sleep(0.05)  # Another thread may be the one that takes the signal.
 
     def _resume(self) -> None:
