@@ -14,6 +14,7 @@ import os
 import time
 from _signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU
 
+from chimera.linux import host
 from chimera.supervisor.command import Follower
 
 TYPE_CHECKING = False
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Mapping
     from typing import Any
 
-    from chimera.supervisor.loop import Loop
+    from chimera.supervisor.loop import Loop, Timer
 
 _WANTS_TERMINAL = (SIGTTIN, SIGTTOU)
 _FORWARDED = (
@@ -38,6 +39,7 @@ class Job(Follower):
         self._early: list[int] = []
         self._handlers: dict[int, Any] = {}
         self._asked_to_stop = False
+        self._second_look: Timer | None = None
         self.interrupted = False
         """Whether the user typed Ctrl-C."""
         try:
@@ -104,16 +106,28 @@ class Job(Follower):
             self._signal_own_group(number)
 
     def stopped(self, number: int) -> None:
+        self._loop.cancel(self._second_look)
         if number in _WANTS_TERMINAL and self.terminal is not None:
             self._wants_terminal = True
             if not (self._in_foreground() or self.holds_terminal):
                 self._suspend(number)
-            if self._in_foreground() or self.holds_terminal:
+            if self._in_foreground():
                 self._resume()
+            elif self.holds_terminal:
+                # `heard` has most likely resumed it, and doing so again could undo a Ctrl-Z.
+                self._second_look = self._loop.after(0.2, self._resume_if_stopped)
             else:  # Nobody may be able to stop us, so don't spin.
                 self._loop.after(0.1, self._resume)
         elif self.holds_terminal or self._asked_to_stop:
             self._suspend(SIGTSTP)
+            self._resume()
+
+    def _resume_if_stopped(self) -> None:
+        try:
+            state = host.read(b"/proc/%d/stat" % self._group).rpartition(b") ")[2][:1]
+        except OSError:
+            state = b"T"
+        if state == b"T":
             self._resume()
 
     def _suspend(self, number: int) -> None:
