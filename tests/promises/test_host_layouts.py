@@ -161,3 +161,11 @@ def test_root_of_a_user_namespace(each_engine):
     done = each_engine.run("id -u; mv folder moved; cat ~/.netrc || echo refused")
     assert (done.stdout, each_engine.snapshot()) == ("0\nrefused\n", before)
     assert each_engine.diff(done.id) == ["D folder", "A moved", "A moved/file"]
+
+
+@pytest.mark.root
+def test_a_containers_root_starts_beside_a_file_that_it_cannot_read(kernel):
+    kernel.write({"foreign": "", "own": "text"})
+    kernel.host("chown 12345:12345 foreign; chmod 400 foreign")
+    hosts.private_mounts(kernel, "mkdir disk; mount -t tmpfs tmpfs disk")
+    assert kernel.run("! cat foreign && cat own").stdout == "text"

@@ -206,8 +206,10 @@ class _Survey:
 
     def _can_copy(self, path: bytes, status: os.stat_result) -> bool:
         """A copy would lack the xattrs, and `apply` would then take them off the host's file."""
-        fits = status.st_size <= self.room and self.at.host.uid in (0, status.st_uid)
-        return fits and not has_xattrs(path)
+        uid = self.at.host.uid
+        # A container's root has no say over a file whose owner it does not map.
+        is_readable = uid == status.st_uid or (uid == 0 and os.access(path, os.R_OK))
+        return status.st_size <= self.room and is_readable and not has_xattrs(path)
 
     def _leaf(self, path: bytes, status: os.stat_result, *, writable: bool) -> None:
         skeleton = self.layout.skeleton
