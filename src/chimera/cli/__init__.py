@@ -22,6 +22,8 @@ usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
        chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]
        chimera ps | stop ID | events ID | policy show|deny|allow|reset ID
        chimera trace [-e FILTER] [-o FILE] [-c] [OPTIONS] [--] COMMAND [ARG...]
+       chimera mcp [OPTIONS]
+       chimera gateway [--port N] [OPTIONS]
        chimera doctor
 
 examples:
@@ -35,6 +37,7 @@ FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
 
 _COMMANDS = {
     **{name: name for name in ("run", "serve", "exec", "trace", "workspace", "doctor")},
+    **{name: name for name in ("gateway", "mcp")},
     **{"ps": "running.ps", "stop": "running.stop", "events": "events", "policy": "policy"},
 }
 
