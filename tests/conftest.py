@@ -6,21 +6,27 @@ import signal
 import pytest
 
 from chimera.linux import folders
+from support import isolated
 from support.world import ENGINES, IN_PROCESS, NATIVE, RESTRICTED, TRANSLATING, ServedWorld, World
 
 
-def pytest_configure():
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config):
     """`nohup`, `&` and CI runners ignore some signals, and every program would inherit that."""
     names = ("HUP", "INT", "QUIT", "TERM", "TSTP", "TTIN", "TTOU")
     for number in (signal.Signals[f"SIG{name}"] for name in names):
         if signal.getsignal(number) == signal.SIG_IGN:
             signal.signal(number, lambda *_: None)  # A handler becomes the default at exec.
     os.umask(0o022)
+    if os.geteuid() and (isolated.is_inside() or isolated.is_wanted(config)):
+        isolated.enter(config)
 
 
 def pytest_collection_modifyitems(config, items):
     is_root = os.geteuid() == 0
     others = {item for item in items if bool(item.get_closest_marker("root")) != is_root}
+    if not isolated.is_inside():
+        others |= {item for item in items if item.get_closest_marker("isolated")}
     if config.option.markexpr == "core":
         others |= set(filter(_is_spared_the_vm, items))
     config.hook.pytest_deselected(items=list(others))

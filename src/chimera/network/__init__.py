@@ -1,0 +1,1 @@
+"""Carries the connections of a sandbox that has network rules, in a thread of its own."""

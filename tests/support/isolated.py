@@ -1,0 +1,86 @@
+"""Gives tests that are marked `isolated` a network of their own, with no route out.
+
+They run in a pass of their own, since a process cannot leave a user namespace. Each worker has its
+own network and mount namespaces, so every port is free, 80 and 443 too. Besides loopback it has
+PUBLIC and PUBLIC6, which count as addresses on the internet and exist only here. Names come from
+`support.names`.
+"""
+
+import ctypes
+import os
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+from chimera.linux import abi
+
+PUBLIC = [f"93.184.216.{n}" for n in range(1, 9)]
+PUBLIC6 = "2606:2800:220:1::1"
+NAMESERVER = "127.0.0.53"
+
+_INSIDE = "CHIMERA_TESTS_ISOLATED"
+_FILES = {
+    "/etc/resolv.conf": f"nameserver {NAMESERVER}\noptions timeout:2 attempts:1\n",
+    "/etc/hosts": f"127.0.0.1 localhost\n::1 localhost\n{PUBLIC[0]} listed.example.test\n",
+}
+_AMBIENT, _RAISE, _NET_ADMIN, _SYS_ADMIN = 47, 2, 12, 21
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def is_inside():
+    return _INSIDE in os.environ
+
+
+def is_wanted(config):
+    """By `-m isolated`, or by naming only files and folders that have such tests."""
+    if "isolated" in config.option.markexpr.split():
+        return True
+    named = [Path(each.partition("::")[0]) for each in config.option.file_or_dir]
+    files = [[path] if path.is_file() else path.glob("test_*.py") for path in named]
+    return bool(named) and all(any("mark.isolated" in f.read_text() for f in fs) for fs in files)
+
+
+def enter(config):
+    if not is_inside():
+        uid, gid = os.geteuid(), os.getegid()
+        _check(_libc.unshare(abi.CLONE_NEWUSER))
+        Path("/proc/self/setgroups").write_text("deny")
+        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+        Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
+        _keep_capabilities(1 << _NET_ADMIN | 1 << _SYS_ADMIN)
+        for capability in (_NET_ADMIN, _SYS_ADMIN):
+            _check(_libc.prctl(_AMBIENT, _RAISE, capability, 0, 0))
+        os.environ[_INSIDE] = "1"
+    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
+        _furnish()
+        _keep_capabilities(0)
+
+
+def _furnish():
+    _check(_libc.unshare(abi.CLONE_NEWNET | abi.CLONE_NEWNS))
+    _check(_libc.mount(None, b"/", None, abi.MS_REC | abi.MS_PRIVATE, None))
+    lines = ["link set lo up", *(f"address add {each} dev lo" for each in (*PUBLIC, PUBLIC6))]
+    path = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
+    subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True, env=path)
+    Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")  # of this namespace
+    folder = tempfile.mkdtemp()
+    _check(_libc.mount(b"tmpfs", folder.encode(), b"tmpfs", 0, None))
+    for target, content in _FILES.items():
+        source = Path(folder, Path(target).name)
+        source.write_text(content)
+        _check(_libc.mount(bytes(source), target.encode(), None, abi.MS_BIND, None))
+    _check(_libc.umount2(folder.encode(), abi.MNT_DETACH))
+    os.rmdir(folder)
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        del os.environ[name]
+
+
+def _keep_capabilities(mask):
+    header = struct.pack("Ii", 0x20080522, 0)
+    _check(_libc.capset(header, struct.pack("6I", mask, mask, mask, 0, 0, 0)))
+
+
+def _check(result):
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
