@@ -13,9 +13,10 @@ from chimera.cli.screen import Screen
 from chimera.errors import ConflictError, UsageError
 from chimera.workspace.apply import commands
 from chimera.workspace.apply.commands import Proposal
+from chimera.workspace.apply.journal import DETACHED
 from chimera.workspace.opened import Opened
 from chimera.workspace.review.groups import Places
-from chimera.workspace.store import Store
+from chimera.workspace.store import UNDO, Store
 
 
 def apply(parser: Parser) -> Handler:
@@ -143,8 +144,10 @@ def undo(parser: Parser) -> Handler:
 
 def _undo(given: argparse.Namespace) -> int:
     with Store().open(given.id) as stored:
+        was_rolled_back = stored.has(UNDO + b"/" + DETACHED)
         restored = commands.undo(stored, console.PROGRESS, console.say)
-    console.say(
-        f"restored {text.count(len(restored), 'path')}; the changes are back in the workspace"
-    )
+    rest = "the changes are back in the workspace"
+    if was_rolled_back:
+        rest = "the workspace stays as the rollback left it"
+    console.say(f"restored {text.count(len(restored), 'path')}; {rest}")
     return 0

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 
     from chimera.cli.relay import Relay
     from chimera.session.client import Client, Fields
-    from chimera.session.protocol import Message
     from chimera.session.run import Command, Outcome
+    from chimera.workspace.protocol import Message
 
 _PASSED_ON = (
     *(_signal.SIGHUP, SIGINT, _signal.SIGQUIT, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2),

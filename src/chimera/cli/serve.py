@@ -12,8 +12,10 @@ from chimera.cli import RUN_FAILURE, console, run
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.policy import options
-from chimera.session.run import Command, Session, working_directory
+from chimera.session.lasting import Lasting
+from chimera.session.run import Command, working_directory
 from chimera.supervisor.loop import Loop
+from chimera.workspace.manifest import SERVE
 
 if TYPE_CHECKING:
     from chimera.session.live import Live
@@ -48,7 +50,7 @@ def main(arguments: list[str]) -> int:
     settings = options.parse(given, cwd, host.home())
     readiness = _detach() if "detach" in given else None
     loop = Loop()
-    session = Session(settings, console.say, loop, owns_process=True)
+    session = Lasting(settings, console.say, loop, owns_process=True)
     wake, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -65,7 +67,7 @@ def main(arguments: list[str]) -> int:
                     os.dup2(nothing.fileno(), number)
             os.write(readiness, b"!")
 
-    outcome = session.serve(Command((b"(serve)",), cwd, {}), ready)
+    outcome = session.serve(Command(SERVE, cwd, {}), ready)
     for remark in outcome.remarks:
         console.say(remark)
     if outcome.status and not outcome.remarks:

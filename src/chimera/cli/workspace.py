@@ -14,7 +14,7 @@ from chimera.cli.parser import Handler, Parser
 from chimera.cli.screen import Screen
 from chimera.errors import ChimeraError, UsageError
 from chimera.policy import options
-from chimera.workspace import keeping
+from chimera.workspace import checkpoints, keeping
 from chimera.workspace.store import Store
 
 
@@ -126,6 +126,45 @@ def _branch(parser: Parser) -> Handler:
     return run
 
 
+def _checkpoint(parser: Parser) -> Handler:
+    parser.workspace()
+    parser.switch("--list", "take none, and list those that there are")
+    parser.switch("--json", "with --list, print JSON")
+
+    def run(given: argparse.Namespace) -> int:
+        if given.json and not given.list:
+            raise UsageError("--json goes with --list")
+        with Store().open(given.id) as stored:
+            if not given.list:
+                print(checkpoints.take(stored, console.PROGRESS, console.say))
+                return 0
+            found = checkpoints.listing(stored)
+        with Screen(paged=False) as screen:
+            if given.json:
+                screen.json({"id": c.id, "created": c.created, "size": c.size} for c in found)
+                return 0
+            screen.line(f"CHECKPOINT  {'AGE':>4}  {'SIZE':>5}", "title")
+            for each in found:
+                age = text.age(time.time() - each.created)
+                screen.line(f"{each.id:10}  {age:>4}  {text.size(each.size):>5}")
+        return 0
+
+    return run
+
+
+def _rollback(parser: Parser) -> Handler:
+    parser.workspace()
+    parser.add_argument("checkpoint", metavar="CHECKPOINT", help="as `checkpoint` printed it")
+
+    def run(given: argparse.Namespace) -> int:
+        with Store().open(given.id) as stored:
+            checkpoints.roll_back(stored, given.checkpoint, console.PROGRESS, console.say)
+            console.say(f"workspace {stored.id} is back at checkpoint {given.checkpoint}")
+        return 0
+
+    return run
+
+
 def _export(parser: Parser) -> Handler:
     parser.workspace()
     parser.add_argument("file", metavar="FILE.tar", help="the file to make")
@@ -174,6 +213,12 @@ _COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
         "ID --dry-run\nID src/ README.md",
     ),
     "undo": (_from("apply", "undo"), "Restore what the last apply replaced.", "ID"),
+    "checkpoint": (
+        _checkpoint,
+        "Save a workspace as it is, and print the checkpoint.",
+        "ID\nID --list",
+    ),
+    "rollback": (_rollback, "Discard what was written since a checkpoint.", "ID 1"),
     "branch": (_branch, "Copy a workspace, and print the copy's id.", "ID --name second-try"),
     "rm": (_rm, "Discard workspaces, with all their changes.", "ID"),
     "prune": (_prune, "Remove the workspaces that are empty or fully applied.", "--older-than 30d"),
@@ -186,7 +231,7 @@ def main(arguments: list[str]) -> int:
     name = arguments[0] if arguments else ""
     if name in ("-h", "--help"):
         print("usage: chimera workspace COMMAND ...\n")
-        print("\n".join(f"  {command:8}{about}" for command, (_, about, _) in _COMMANDS.items()))
+        print("\n".join(f"  {command:12}{about}" for command, (_, about, _) in _COMMANDS.items()))
         return 0
     if name not in _COMMANDS:
         wrong = (

@@ -13,8 +13,8 @@ from typing import IO, Any, NamedTuple, TypeAlias
 from chimera import text as printing
 from chimera.errors import ChimeraError, UsageError
 from chimera.sandbox.pipes import Pipes, descriptor
-from chimera.session import protocol
 from chimera.session.run import Command, Outcome, working_directory
+from chimera.workspace import protocol
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Args: TypeAlias = Path | Sequence[Path]
@@ -89,29 +89,29 @@ def command(
     fds = {**streams, **{fd: descriptor(fd) for fd in pass_fds}}
     if len(fds) > protocol.MOST_DESCRIPTORS:
         raise UsageError(f"a command can be given at most {protocol.MOST_DESCRIPTORS} descriptors")
-    start = working_directory() if cwd is None else os.path.realpath(_word(cwd))
+    start = working_directory() if cwd is None else os.path.realpath(word(cwd))
     return Command(_argv(args, shell=shell), start, fds, None if env is None else _variables(env))
 
 
-def _word(value: Any) -> bytes:
+def word(value: Any) -> bytes:
     try:
-        word = os.fsencode(value)
+        encoded = os.fsencode(value)
     except (TypeError, UnicodeError):
         raise UsageError(f"{value!r} is neither a string nor a path") from None
-    if b"\0" in word:
-        raise UsageError(f"{printing.quote(word)} holds a NUL byte")
-    return word
+    if b"\0" in encoded:
+        raise UsageError(f"{printing.quote(encoded)} holds a NUL byte")
+    return encoded
 
 
 def _argv(args: Args, *, shell: bool) -> tuple[bytes, ...]:
-    words = tuple(map(_word, [args] if isinstance(args, str | bytes | os.PathLike) else args))
+    words = tuple(map(word, [args] if isinstance(args, str | bytes | os.PathLike) else args))
     if not words:
         raise UsageError("the command is empty; give at least a program")
     return (b"/bin/sh", b"-c", *words) if shell else words
 
 
 def _variables(env: Mapping[str, str]) -> dict[bytes, bytes]:
-    variables = {_word(name): _word(value) for name, value in env.items()}
+    variables = {word(name): word(value) for name, value in env.items()}
     for name in variables:
         if not name or b"=" in name:
             raise UsageError(f"{printing.quote(name)} cannot be the name of a variable")

@@ -17,7 +17,7 @@ from chimera.sandbox.base import Base
 from chimera.sandbox.errand import Errand
 from chimera.sandbox.lifetime import Lifetime, Stay
 from chimera.sandbox.pipes import Ends, Pipes
-from chimera.session.run import Command
+from chimera.session.run import Command, Outcome
 
 _T = TypeVar("_T")
 _LIMIT = 1 << 16
@@ -25,7 +25,9 @@ _LIMIT = 1 << 16
 _tasks: set[asyncio.Task[Any]] = set()
 
 
-class _Watching:
+class EventLoop:
+    """The running loop, as `Pipes` wants it."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
 
@@ -82,6 +84,12 @@ async def _follow(errand: Errand, *, for_start: bool = False) -> None:
             errand.hear()
     finally:
         loop.remove_reader(errand.fd)
+
+
+async def carry_out(lifetime: Lifetime, command: Command) -> Outcome:
+    async with _sent(lifetime, command) as errand:
+        await _follow(errand)
+    return errand.result()
 
 
 class AsyncProcess:
@@ -167,6 +175,15 @@ class AsyncSandbox(Base):
     async def __aexit__(self, *_: object) -> None:
         await _aside(self._lifetime.leave)
 
+    async def checkpoint(self) -> str:
+        """As `Sandbox.checkpoint`. Cancelling it waits until it is done."""
+        await _aside(self._lifetime.make_workspace)
+        return await _aside(lambda: self.workspace.checkpoint())
+
+    async def rollback(self, checkpoint: str) -> None:
+        """As `Sandbox.rollback`. Cancelling it waits until it is done."""
+        await _aside(lambda: self.workspace.rollback(checkpoint))
+
     async def run(
         self,
         args: Args,
@@ -190,10 +207,8 @@ class AsyncSandbox(Base):
         codec = arguments.codec(text, encoding, errors)
         streams = (input, stdin, stdout, stderr, capture_output, codec)
         run = arguments.Run(args, *streams, check, timeout, cwd, env, shell, pass_fds)
-        with Pipes(_Watching()) as pipes:
-            async with _sent(self._lifetime, run.command(pipes)) as errand:
-                await _follow(errand)
-            return run.result(errand.result(), pipes)
+        with Pipes(EventLoop()) as pipes:
+            return run.result(await carry_out(self._lifetime, run.command(pipes)), pipes)
 
     async def create_subprocess_exec(
         self,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from chimera.sandbox import arguments
 from chimera.sandbox.arguments import Args, Path, Stream
 from chimera.sandbox.base import Base
-from chimera.sandbox.lifetime import Stay
+from chimera.sandbox.lifetime import Lifetime, Stay
 from chimera.sandbox.pipes import Ends, Pipes
 from chimera.session.run import Command, Outcome
 from chimera.supervisor.loop import Loop
@@ -37,6 +37,15 @@ class Sandbox(Base):
         """End the sandbox that is up, as the end of a `with` block does."""
         self._lifetime.leave(for_good=True)
 
+    def checkpoint(self) -> str:
+        """Save the workspace as it is. A sandbox that is up restarts, which ends its processes."""
+        self._lifetime.make_workspace()
+        return self.workspace.checkpoint()
+
+    def rollback(self, checkpoint: str) -> None:
+        """Discard what was written since a checkpoint. A sandbox that is up restarts."""
+        self.workspace.rollback(checkpoint)
+
     def run(
         self,
         args: Args,
@@ -62,25 +71,7 @@ class Sandbox(Base):
         run = arguments.Run(args, *streams, check, timeout, cwd, env, shell, pass_fds)
         loop = Loop()
         with Pipes(loop) as pipes:
-            command = run.command(pipes)
-            outcome = self._lifetime.run(command, loop)
-            if isinstance(outcome, Stay):
-                outcome = self._send(outcome, command, loop)
-            return run.result(outcome, pipes)
-
-    def _send(self, stay: Stay, command: Command, loop: Loop) -> Outcome:
-        try:
-            from chimera.sandbox.errand import Errand
-
-            errand = Errand(stay, command, quiet=True)
-            try:
-                loop.watch(errand.fd, errand.hear)
-                loop.run_until(lambda: errand.is_over)
-            finally:
-                errand.close()
-            return errand.result()
-        finally:
-            self._lifetime.release(stay)
+            return run.result(carry_out(self._lifetime, run.command(pipes), loop), pipes)
 
     def popen(
         self,
@@ -106,3 +97,21 @@ class Sandbox(Base):
             command = arguments.command(args, fds, cwd, env, pass_fds, shell=shell)
             codec = arguments.codec(text, encoding, errors)
             return Process(args, self._lifetime, command, ends, bufsize, codec)
+
+
+def carry_out(lifetime: Lifetime, command: Command, loop: Loop) -> Outcome:
+    stay = lifetime.run(command, loop)
+    if not isinstance(stay, Stay):
+        return stay
+    try:
+        from chimera.sandbox.errand import Errand
+
+        errand = Errand(stay, command, quiet=True)
+        try:
+            loop.watch(errand.fd, errand.hear)
+            loop.run_until(lambda: errand.is_over)
+        finally:
+            errand.close()
+        return errand.result()
+    finally:
+        lifetime.release(stay)

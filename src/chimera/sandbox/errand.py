@@ -10,8 +10,8 @@ import time
 from chimera.errors import UsageError
 from chimera.sandbox.lifetime import Stay, say
 from chimera.session import client as clients
-from chimera.session import protocol
 from chimera.session.run import Command, Outcome
+from chimera.workspace import protocol
 
 _LONGEST_POLL = 3600
 
@@ -56,7 +56,7 @@ class Errand:
             while not self.is_over and (reply := self._client.receive(wait=False)):
                 self.pid = self.pid or reply.number(b"pid") or 0
                 outcome = clients.outcome(reply, self._command)
-                if b"ended" in reply:
+                if b"ended" in reply and b"restarts" not in reply:
                     self._sandbox.explain_end()
                 for remark in outcome.remarks if outcome else ():
                     say(remark)

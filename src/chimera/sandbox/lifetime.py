@@ -12,6 +12,7 @@ from chimera.policy.options import Settings
 from chimera.session.run import Command, Outcome, Session, working_directory
 from chimera.supervisor.loop import Loop
 from chimera.workspace import store
+from chimera.workspace.manifest import SERVE
 
 if TYPE_CHECKING:
     from chimera.session.warm import Joined, Warm
@@ -51,6 +52,16 @@ class Lifetime:
     def workspace_id(self) -> str | None:
         stay, alone = self._stay, self._alone
         return stay.sandbox.id if stay else self._kept_in or (alone.running_in if alone else None)
+
+    @property
+    def is_up(self) -> bool:
+        return self._stay is not None
+
+    def make_workspace(self) -> None:
+        """Unless there is one, or none would be kept."""
+        if not (self.workspace_id or self.settings.workspace or self.settings.rm or self._alone):
+            self.enter()
+            self.leave()
 
     def run(self, command: Command, loop: Loop) -> Outcome | Stay:
         """Run it in a sandbox of its own, or if one is up, return a hold on that instead."""
@@ -115,7 +126,7 @@ class Lifetime:
     def _start(self, cwd: bytes, *, shared: bool) -> Stay:
         from chimera.session.warm import Warm
 
-        place = Command((b"(serve)",), cwd, {}, handler=self._handler)
+        place = Command(SERVE, cwd, {}, handler=self._handler)
         warm = Warm(self.settings, say, place, self._decide)
         warm.wait_until_ready()
         return Stay(warm, shared=shared)

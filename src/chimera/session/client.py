@@ -8,11 +8,10 @@ import os
 from chimera import errors, jsontext, text
 from chimera.errors import ChimeraError, SetupError, UsageError, WorkspaceError
 from chimera.plan import Step
-from chimera.session import protocol
 from chimera.session.run import Outcome
 from chimera.supervisor import command as commands
 from chimera.supervisor.launcher import StepError
-from chimera.workspace import store
+from chimera.workspace import protocol, store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -20,8 +19,8 @@ if TYPE_CHECKING:
     from typing import Self
 
     from chimera.policy.options import Settings
-    from chimera.session.protocol import Message
     from chimera.session.run import Command
+    from chimera.workspace.protocol import Message
 
     Fields = Iterable[tuple[bytes, bytes]]
 
@@ -151,7 +150,10 @@ def outcome(reply: Message, command: Command) -> Outcome | None:
         raise commands.explain(failure, command.argv[0], command.cwd, remarks)
     if event != b"exited":
         return None
-    if b"ended" in reply and not remarks:
+    if b"restarts" in reply:
+        why = text.escape(reply.said(b"restarts"))
+        remarks.append(f"the command was killed, since the sandbox restarts for the {why}")
+    elif b"ended" in reply and not remarks:
         remarks.append("the sandbox ended while the command was running")
     timeout = float(reply.word(b"timeout")) if b"timeout" in reply else None
     hidden = tuple(reply.get(b"hidden", ()))

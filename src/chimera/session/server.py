@@ -7,18 +7,19 @@ import fcntl
 import os
 import select
 from _struct import unpack
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import errors, jsontext, text
 from chimera.errors import ChimeraError, UsageError
-from chimera.session import protocol
 from chimera.session.porter import Porter
-from chimera.session.protocol import Message
 from chimera.session.room import make_room
 from chimera.session.visit import Visit
 from chimera.supervisor import asking
 from chimera.supervisor.processes import ProcessGuard
+from chimera.workspace import protocol, store
+from chimera.workspace.protocol import Message
 
 if TYPE_CHECKING:
     from chimera.session.live import Live
@@ -28,6 +29,7 @@ _QUIETLY = _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT
 # A client that reads nothing is dropped once this much waits for it.
 _MOST_UNSENT = 16 << 20
 _WAIT_FOR_DESCRIPTORS = 0.1
+_LONGEST_REASON = 64
 
 
 class Connection:
@@ -46,13 +48,19 @@ class Connection:
             self._flush()
         try:
             if self._is_open and not self.reader.fill(_socket.MSG_DONTWAIT):
-                self.close()
+                self._take_end()
             while self._is_open and (message := self.reader.take()) is not None:
                 self._take(message)
         except BlockingIOError:
             pass
         except (ChimeraError, OSError) as error:
             self.refuse(error)
+
+    def _take_end(self) -> None:
+        if self._server.give_back(self):  # It still wants to hear of the restart.
+            self._loop.unwatch(self._socket.fileno())
+        else:
+            self.close()
 
     def _take(self, message: Message) -> None:
         if self.visit:
@@ -69,11 +77,13 @@ class Connection:
         self.finish()
 
     def send(
-        self, event: bytes, fields: Iterable[tuple[bytes, bytes]] = (), fds: Sequence[int] = ()
+        self, event: bytes, fields: Sequence[tuple[bytes, bytes]] = (), fds: Sequence[int] = ()
     ) -> None:
         """Only a connection's first reply can have descriptors."""
         if not self._is_open:
             return
+        if (pause := self._server.pause) and (b"ended", b"1") in fields:
+            fields = [*fields, (b"restarts", pause.reason)]
         self._unsent += protocol.encode([(b"event", event), *fields])
         self._flush(fds)
 
@@ -100,7 +110,7 @@ class Connection:
         if not self._is_open:
             return
         self._is_open = False
-        self._server.connections.pop(self, None)
+        self._server.forget(self)
         self._loop.unwatch(self._socket.fileno())
         self._socket.close()
         self.reader.close()
@@ -108,13 +118,112 @@ class Connection:
             self.visit.abandon()
 
 
+class Pause(NamedTuple):
+    client: Connection
+    reason: bytes
+
+
 class Server:
-    def __init__(self, live: Live, door: _socket.socket) -> None:
-        self.live, self._door = live, door
+    def __init__(self, live: Live, door: _socket.socket, *, can_pause: bool = False) -> None:
+        """With `can_pause` it outlives `live`, and has the door to itself."""
+        self._door, self._can_pause = door, can_pause
         self.connections: dict[Connection, None] = {}
+        self._trusted = os.getpid()
+        self.pause: Pause | None = None
+        self.is_lent = False
+        self._waiting: dict[Connection, Message] = {}
+        self._amended: dict[tuple[bytes, bytes], bytes] = {}
+        """The last action of `chimera policy` on each subject, to be done again at a restart."""
+        self._attach(live)
+        if can_pause:
+            live.loop.watch(door.fileno(), lambda _: self.accept())
+
+    def _attach(self, live: Live) -> None:
+        self.live = live
         self.porter = Porter(live.loop, live.box)
         self._guests = ProcessGuard(live.box.keeper_pid, lambda *_: None)
-        self._trusted = os.getpid()
+
+    @property
+    def is_pausing(self) -> bool:
+        return self.pause is not None
+
+    def take_door(self, door: _socket.socket) -> None:
+        while select.select([self._door], [], [], 0)[0]:
+            self.accept()
+        self.live.loop.unwatch(self._door.fileno())
+        self._door.close()
+        self._door = door
+        self.live.loop.watch(door.fileno(), lambda _: self.accept())
+
+    def close_door(self) -> None:
+        if self._door.fileno() >= 0:
+            with suppress(FileNotFoundError):
+                os.unlink(store.CONTROL, dir_fd=self.live.workspace.fd)
+            self.live.loop.unwatch(self._door.fileno())
+            self._door.close()
+
+    def lend(self, lock: int) -> None:
+        """The sandbox has stopped. `is_lent` holds until the client is done with the workspace."""
+        assert self.pause
+        self.is_lent = self.pause.client in self.connections
+        self.pause.client.send(b"paused", fds=[lock])
+
+    def give_back(self, connection: Connection) -> bool:
+        """Whether the workspace was lent to this client."""
+        if not (self.is_lent and self.pause and self.pause.client is connection):
+            return False
+        self.is_lent = False
+        return True
+
+    def forget(self, connection: Connection) -> None:
+        self.give_back(connection)
+        self.connections.pop(connection, None)
+        self._waiting.pop(connection, None)
+
+    def resume(self, live: Live) -> None:
+        """The sandbox is up again, and has run nothing yet."""
+        assert self.pause
+        self._attach(live)
+        live.events.write("restart", reason=self.pause.reason)
+        notes = self._amend_again()
+        client, self.pause = self.pause.client, None
+        client.send(b"resumed", [(b"note", text.encode(note)) for note in notes])
+        client.finish()
+        waiting, self._waiting = self._waiting, {}
+        # A command that started now would be killed by the next pause in the queue.
+        for connection in sorted(waiting, key=lambda each: waiting[each][b"do"] != [b"pause"]):
+            try:
+                self.serve(connection, waiting[connection])
+            except (ChimeraError, OSError) as error:
+                connection.refuse(error)
+
+    def _amend_again(self) -> list[str]:
+        """A denial that cannot be enforced ends the sandbox, unless its path is not there."""
+        assert self.live.box.oversight
+        notes = []
+        for (field, subject), action in self._amended.items():
+            try:
+                self.live.box.oversight.change({b"action": [action], field: [subject]})
+            except UsageError as error:
+                notes += [f"a live denial has lapsed: {error}"] * (action == b"deny")
+        return notes
+
+    def _amend(self, request: Message) -> list[tuple[bytes, bytes]]:
+        assert self.live.box.oversight
+        reply = self.live.box.oversight.change(request)
+        action = request.word(b"action", b"show")
+        if action == b"reset":
+            self._amended.clear()
+        for field in request.keys() - {b"chimera", b"do", b"action"}:
+            for subject in request[field]:
+                self._amended.pop((field, subject), None)
+                self._amended[field, subject] = action
+        return reply
+
+    def fail(self, error: Exception) -> None:
+        """The sandbox will not start again."""
+        for connection in [*self._waiting, *([self.pause.client] if self.pause else [])]:
+            connection.refuse(error)
 
     def accept(self) -> None:
         try:
@@ -145,20 +254,36 @@ class Server:
                 "use the Chimera that started it"
             )
         verb = request.word(b"do")
+        if self.pause and verb != b"status":
+            self._waiting[connection] = request
+            return
         if verb == b"exec":
             connection.visit = Visit(self.live, self.porter, connection, request)
         elif verb == b"stop":
             self.live.stop()
+        elif verb == b"pause":
+            self._begin_pause(connection, request)
         elif verb == b"terminal":
             self._give_terminal(connection)
         elif verb == b"status":
             connection.send(b"status", self._status())
         elif verb == b"policy" and self.live.box.oversight:
-            connection.send(b"policy", self.live.box.oversight.change(request))
+            connection.send(b"policy", self._amend(request))
         else:
             raise UsageError(f"there is no request {text.quote(verb)}")
-        if verb not in (b"exec", b"stop"):
+        if verb not in (b"exec", b"stop", b"pause"):
             connection.finish()
+
+    def _begin_pause(self, connection: Connection, request: Message) -> None:
+        reason = request.word(b"reason", b"pause")[:_LONGEST_REASON]
+        if not self._can_pause:
+            from chimera.workspace.pausing import refuse_one_off
+
+            raise refuse_one_off(self.live.workspace.id, text.show(reason))
+        if self.live.is_over:  # The workspace is about to be free.
+            return
+        self.pause = Pause(connection, reason)
+        self.live.stop()
 
     def _give_terminal(self, connection: Connection) -> None:
         ends = [self.live.box.engine.new_terminal()]
@@ -183,6 +308,7 @@ class Server:
             (b"running", b"%d" % (len(self._visits()) + (not live.is_warm))),
             (b"warm", b"%d" % live.is_warm),
             (b"kept", b"%d" % live.keeps),
+            *[(b"paused", b"1")] * self.is_pausing,
             (b"policy", jsontext.dumps(live.box.situation.policy.to_json()).encode()),
             *[(b"asking", b"1")] * (live.box.situation.policy.on_deny == "ask" and not live.asker),
         ]

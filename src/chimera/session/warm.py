@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 from chimera.session.callbacks import CallbackAsker
 from chimera.session.client import Client, GoneError, NotRunningError, joining
+from chimera.session.lasting import Lasting
 from chimera.session.room import make_room
 from chimera.session.run import Command, Outcome, Session
 from chimera.supervisor.inbox import Inbox
 from chimera.supervisor.loop import Loop
+from chimera.workspace.manifest import SERVE
 from chimera.workspace.store import Store, Stored
 
 if TYPE_CHECKING:
@@ -41,7 +43,8 @@ class Warm:
     ) -> None:
         loop = Loop()
         self._inbox = Inbox(loop)
-        self.session = Session(settings, say, loop, owns_process=sums_up)
+        kind = Lasting if place.argv == SERVE else Session
+        self.session = kind(settings, say, loop, owns_process=sums_up)
         self.session.asker = CallbackAsker(self._inbox, decide) if decide else None
         self.outcome: Outcome | None = None
         self.id = ""

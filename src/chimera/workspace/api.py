@@ -11,7 +11,7 @@ from typing import TypeAlias
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import options
-from chimera.workspace import keeping, opened
+from chimera.workspace import checkpoints, keeping, opened
 from chimera.workspace.apply import commands
 from chimera.workspace.changes import Delta
 from chimera.workspace.progress import SILENT
@@ -119,6 +119,8 @@ class Workspace:
 
         Raises ConflictError, with nothing written, if a path conflicts or cannot be written, or
         if a change is risky and `yes` is not given. A dry run reports those instead.
+
+        A sandbox that is up in the workspace is stopped and restarted, except for a dry run.
         """
         if force and skip_conflicts:
             raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
@@ -150,6 +152,16 @@ class Workspace:
         """Restore what the last apply replaced, and put its changes back in the workspace."""
         with self._stored() as stored:
             commands.undo(stored, SILENT, _say)
+
+    def checkpoint(self) -> str:
+        """Save the workspace as it is. A sandbox that is up in it is stopped and restarted."""
+        with self._stored() as stored:
+            return checkpoints.take(stored, SILENT, _say)
+
+    def rollback(self, checkpoint: str) -> None:
+        """Discard what was written since a checkpoint. A sandbox restarts, as for `checkpoint`."""
+        with self._stored() as stored:
+            checkpoints.roll_back(stored, checkpoint, SILENT, _say)
 
     def branch(self, *, name: str | None = None) -> Workspace:
         from chimera.workspace.branch import branch

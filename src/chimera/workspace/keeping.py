@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from chimera import events, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.workspace import manifest, opened
+from chimera.workspace import checkpoints, manifest, opened
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
@@ -58,7 +58,7 @@ def rows(store: Store) -> list[Row]:
 
 
 def remove(stored: Stored) -> None:
-    stored.lock()
+    stored.lock(to_remove=True)
     stored.refuse_unfinished()
     try:
         stored.manifest  # noqa: B018  # Reading it lets its name be released.
@@ -71,7 +71,8 @@ def remove(stored: Stored) -> None:
 def prune(
     store: Store, *, everything: bool, older_than: float | None, dry_run: bool
 ) -> Iterator[str]:
-    """Yields what goes. Without a wider rule, that is only what holds no change.
+    """Yields what goes. Without a wider rule, that is only what holds no change, in a checkpoint
+    either.
 
     One that is in use, half applied, damaged or too new is always left.
     """
@@ -87,6 +88,7 @@ def prune(
             elif not (goes := everything):
                 with opened.reading(stored) as it:
                     goes = not it.changes.deltas and not stored.has(RESCUED)
+                goes = goes and not any(each.entries for each in checkpoints.listing(stored))
         except WorkspaceError:
             continue
         if goes:

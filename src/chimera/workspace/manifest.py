@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 FILE = b"manifest.json"
 FORMAT = 1
 OVERLAY, PORTABLE, MIXED = SPELLINGS = ("overlay", "portable", "mixed")
+SERVE = (b"(serve)",)
+"""The command of a sandbox that stays."""
 
 
 class NewerFormatError(ValueError):

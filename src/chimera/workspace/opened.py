@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import cached_property
@@ -22,6 +23,8 @@ from chimera.workspace.state import FILE, FOLDER
 from chimera.workspace.tree import Tree
 from chimera.workspace.walk import walk
 from chimera.workspace.witness import Witness
+
+_ROLLBACK_PATIENCE = 5
 
 
 class Opened:
@@ -88,8 +91,10 @@ class Opened:
 
     def settle(self, seen: Witness, *, suspect: bool = False) -> None:
         """Close the books of a run whose processes have all ended."""
-        for scratch in (store.WORK, store.DRAFTS, store.CONTROL):
+        for scratch in (store.WORK, store.DRAFTS):
             folders.remove_tree(self.stored.fd, scratch)
+        if not self.stored.keeps_socket:
+            folders.remove_tree(self.stored.fd, store.CONTROL)
         moves.recover(self.stored, self.tree)
         self.progress.begin("recording changes")
         present, entries, size = set(), 0, 0
@@ -138,6 +143,9 @@ def explained(doing: str) -> Iterator[None]:
 def reading(stored: store.Stored, progress: Progress = SILENT) -> Iterator[Opened]:
     """Open a workspace to look at it, also while it is in use."""
     live = not stored.try_lock()
+    deadline = time.monotonic() + _ROLLBACK_PATIENCE
+    while live and stored.has(store.ROLLBACK) and time.monotonic() < deadline:
+        time.sleep(0.01)  # The tree is changing places.
     with explained(f"read workspace {stored.id}"), Opened(stored, progress, live=live) as opened:
         opened.protect_current_secrets()
         opened.recover()

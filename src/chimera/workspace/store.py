@@ -29,6 +29,9 @@ DRAFTS = b"drafts"
 CONTROL = b"control"
 """The socket of the sandbox that runs in it."""
 UNDO = b"undo"
+CHECKPOINTS = b"checkpoints"
+ROLLBACK = b"rollback"
+"""A rollback that is committed, and not yet in place."""
 RESCUED = b"rescued"
 """Old versions that an interrupted apply could not put back, as the host had moved on."""
 STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (
@@ -182,11 +185,14 @@ class Store:
 class Stored:
     """One workspace's folder, held open. Whoever changes it holds its lock."""
 
-    def __init__(self, store: Store, workspace_id: str) -> None:
+    def __init__(self, store: Store, workspace_id: str, part: bytes = b"") -> None:
+        """`part` is a folder in it that is laid out like a workspace."""
         self.store = store
         self.id = workspace_id
-        self.path = store.folder_of(workspace_id)
+        self.path = store.folder_of(workspace_id) + (part and b"/" + part)
         self.fd = os.open(self.path, folders.LIST)
+        self.keeps_socket = False
+        """Its sandbox has stopped in order to start again, and still listens."""
         self._manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
@@ -200,7 +206,7 @@ class Stored:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         os.close(self.fd)
 
-    def try_lock(self, patience: float = 0) -> bool:
+    def try_lock(self, patience: float = 0, *, to_remove: bool = False) -> bool:
         deadline = time.monotonic() + patience
         while True:
             try:
@@ -213,11 +219,15 @@ class Stored:
         if not os.path.isdir(self.path):
             raise WorkspaceError(f"workspace {self.id} has just been removed")
         self._manifest = None
+        if not to_remove and self.has(ROLLBACK):
+            from chimera.workspace import checkpoints
+
+            checkpoints.finish_rollback(self)
         return True
 
-    def lock(self) -> None:
+    def lock(self, *, to_remove: bool = False) -> None:
         """Waits a moment, since a listing or a sandbox that is being killed lets go soon."""
-        if not self.try_lock(patience=1):
+        if not self.try_lock(patience=1, to_remove=to_remove):
             raise WorkspaceError(
                 f"workspace {self.id} is in use; wait until the command that uses it has ended"
                 + f", or end it with `chimera stop {self.id}`" * self.has(CONTROL)

@@ -10,7 +10,7 @@ from chimera import paths
 from chimera.linux import calls, folders
 from chimera.workspace import state, store
 from chimera.workspace.apply import renaming, repository, retire
-from chimera.workspace.apply.journal import OLD, Entry
+from chimera.workspace.apply.journal import DETACHED, OLD, Entry
 from chimera.workspace.apply.transaction import Transaction, is_closed
 from chimera.workspace.manifest import MIXED
 from chimera.workspace.review import groups
@@ -97,15 +97,19 @@ class Reversible(Transaction):
             renaming.discard(self._host, journal.spare(index))
         self._close_folders(forward=False)
         if swapped:
-            if self._stored.manifest.whiteout:  # What comes back may be in the other spelling.
-                self._stored.save(self._stored.manifest._replace(spelling=MIXED), sync=True)
-            retire.reinstate(self._opened.tree, self._own, self._stored.fd, journal)
+            if not self._own.stat(b"/" + DETACHED):
+                self._reinstate()
             self._retally()
         else:
             self._sync()
         with folders.Folders(b".", self._stored.fd) as workspace:
             renaming.discard(workspace, b"/" + self._phase)
         return left
+
+    def _reinstate(self) -> None:
+        if self._stored.manifest.whiteout:  # What comes back may be in the other spelling.
+            self._stored.save(self._stored.manifest._replace(spelling=MIXED), sync=True)
+        retire.reinstate(self._opened.tree, self._own, self._stored.fd, self._journal)
 
     def _fetch_old(self) -> None:
         """Bring the old versions back from the workspace, to their spare names."""

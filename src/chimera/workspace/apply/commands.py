@@ -13,7 +13,7 @@ from chimera.errors import ConflictError, WorkspaceError
 from chimera.events import EventLog
 from chimera.linux import folders
 from chimera.workspace import opened as opening
-from chimera.workspace import store
+from chimera.workspace import pausing, store
 from chimera.workspace.apply import planner, retire, selection
 from chimera.workspace.apply.forward import Apply
 from chimera.workspace.apply.journal import Journal
@@ -40,11 +40,21 @@ class Proposal:
 def applying(
     stored: store.Stored, progress: Progress, say: Say, *, dry_run: bool = False
 ) -> Iterator[Opened]:
-    """Lock a workspace for an apply, after seeing to one that was interrupted."""
-    stored.lock()
+    """Lock a workspace for an apply. Its sandbox stops meanwhile, unless this is a dry run."""
     if dry_run:
         stored.refuse_unfinished()
-    elif phase := stored.unfinished():
+        with opening.reading(stored, progress) as opened:
+            yield opened
+    else:
+        with pausing.paused(stored, "apply", say), recovered(stored, progress, say) as opened:
+            yield opened
+
+
+@contextmanager
+def recovered(stored: store.Stored, progress: Progress, say: Say) -> Iterator[Opened]:
+    """Lock a workspace, after seeing to an apply or undo that was interrupted."""
+    stored.lock()
+    if phase := stored.unfinished():
         with opening.locked(stored, "recover", progress) as opened, Apply(opened, phase) as apply:
             if phase == store.CLOSING:
                 apply.close(resumed=True)
@@ -124,10 +134,12 @@ def _is_last(stored: store.Stored, journal: Journal) -> bool:
 
 def undo(stored: store.Stored, progress: Progress, say: Say) -> list[bytes]:
     """Returns the paths that were restored."""
-    with opening.locked(stored, "undo the apply of", progress) as opened:
-        phase = stored.unfinished() or store.UNDO
-        if not stored.has(phase):
-            raise WorkspaceError(f"workspace {stored.id} has no apply to undo")
+    _to_undo(stored)  # before anything is stopped
+    with (
+        pausing.paused(stored, "undo", say),
+        opening.locked(stored, "undo the apply of", progress) as opened,
+    ):
+        phase = _to_undo(stored)
         with Apply(opened, phase) as apply:
             moved = apply.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
             if moved:
@@ -137,8 +149,15 @@ def undo(stored: store.Stored, progress: Progress, say: Say) -> list[bytes]:
             left = apply.take_back()
             _tell_left(left, progress, say)
             restored = [path for path in apply.targets() if path not in left]
-    _log(stored, "undo", len(restored))
+        _log(stored, "undo", len(restored))
     return restored
+
+
+def _to_undo(stored: store.Stored) -> bytes:
+    phase = stored.unfinished() or store.UNDO
+    if not stored.has(phase):
+        raise WorkspaceError(f"workspace {stored.id} has no apply to undo")
+    return phase
 
 
 def _tell_left(left: dict[bytes, bytes | None], progress: Progress, say: Say) -> None:

@@ -15,6 +15,8 @@ from chimera import text
 from chimera.linux import folders
 from chimera.workspace.state import FOLDER, State
 
+DETACHED = b"detached"
+"""Marks an apply that the tree, since a rollback, has not been through."""
 FILE = b"journal.jsonl"
 OLD = b"/old"
 """What the host had, by the number of its swap."""

@@ -118,7 +118,7 @@ class Transaction:
         self._sync()
         manifest = self._stored.manifest
         suspect = manifest.suspect and entries > 0
-        since = (self._journal.since or manifest.since) if entries else 0
+        since = min(filter(None, (self._journal.since, manifest.since)), default=0) * bool(entries)
         tallied = manifest._replace(entries=entries, size=size, suspect=suspect, since=since)
         if tallied != manifest:
             self._stored.save(tallied._replace(boot=""), sync=True)

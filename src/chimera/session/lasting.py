@@ -1,0 +1,132 @@
+"""A sandbox that stays, and that stops and restarts under its id when a client needs its workspace.
+
+The workspace stays locked and the control socket stays open throughout, so other clients only wait.
+"""
+
+from __future__ import annotations
+
+import _socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from chimera.policy.options import Settings
+from chimera.session.run import Command, Outcome, Session
+from chimera.session.server import Server
+from chimera.supervisor.loop import Loop
+from chimera.workspace import store, witness
+from chimera.workspace.progress import SILENT
+
+if TYPE_CHECKING:
+    from chimera.session.box import Box
+    from chimera.session.live import Live
+    from chimera.supervisor.books import Books
+
+
+class Lasting(Session):
+    def __init__(
+        self,
+        settings: Settings,
+        say: Callable[[str], None],
+        loop: Loop,
+        *,
+        owns_process: bool = False,
+    ) -> None:
+        said: set[str] = set()
+
+        def say_once(note: str) -> None:
+            if note not in said:
+                said.add(note)
+                say(note)
+
+        super().__init__(settings, say_once, loop, owns_process=owns_process)
+        self._server: Server | None = None
+        self._is_between = False
+        """The sandbox has stopped, or is stopping, in order to start again."""
+
+    def serve(self, command: Command, ready: Callable[[Live], None]) -> Outcome:
+        """`ready` is called at the first start alone."""
+        try:
+            return super().serve(command, ready)
+        finally:
+            if self._server:
+                self._server.close()
+
+    def _run(self, command: Command, ready: Callable[[Live], None] | None) -> Outcome:
+        try:
+            outcome = super()._run(command, ready)
+            while self._is_between:
+                self._lend()
+                outcome = super()._run(command, ready)
+            return outcome
+        except Exception as error:
+            if self._server:
+                self._server.fail(error)
+            raise
+        finally:
+            if self._server:
+                self._server.close_door()
+
+    def _lend(self) -> None:
+        """Returns when the client is done, even if the sandbox has been told to end meanwhile."""
+        server, live, workspace = self._server, self._live, self._workspace
+        assert server
+        assert live
+        assert workspace
+        # The paths are stored with the workspace, pinned to what they meant at the first start.
+        bounds, engine = self._settings.policy.bounds(), live.box.engine.name
+        self._settings = self._settings._replace(policy=bounds, name=None, engine=engine)
+        self._live, self._is_between = None, False
+        server.lend(workspace.fd)
+        self._loop.run_until(lambda: not server.is_lent)
+
+    def _open_existing(self) -> None:
+        workspace = self._workspace
+        if workspace is None:
+            super()._open_existing()
+            return
+        from chimera.workspace.apply import commands
+
+        # The client may have died at any step.
+        with commands.recovered(workspace, SILENT, self._say):
+            pass
+        self._before = workspace.manifest
+
+    def _stay(self, live: Live, ready: Callable[[Live], None]) -> Outcome:
+        if not live.keeps:  # It keeps no books, so at a pause ctimes alone will prove the bases.
+            witness.pass_tick(live.workspace.fd, live.workspace.manifest.began)
+        if self._server is None:
+            self._server = Server(live, _give_door(live), can_pause=True)
+            live._server = self._server
+            outcome = super()._stay(live, ready)
+        else:
+            live._server = self._server
+            self._server.take_door(_give_door(live))
+            outcome = super()._stay(live, self._server.resume)
+        if self._server.is_pausing:
+            self._is_between = self._started = live.workspace.keeps_socket = True
+        else:
+            self._server.close_door()
+        return outcome
+
+    def _finish(self, box: Box, books: Books | None, *, started: bool) -> None:
+        workspace = self._workspace
+        if workspace and self._is_between:
+            box.tidy()
+            if books:
+                self.workspace_id = workspace.id
+                books.settle(SILENT, summarise=False)
+        elif workspace and self._settings.rm and _holds_host_files(workspace):
+            self._say(f"workspace {workspace.id} is kept, since it holds files of the host's")
+            box.tidy()
+        else:
+            super()._finish(box, books, started=started)
+
+
+def _give_door(live: Live) -> _socket.socket:
+    door, live._door = live._door, None
+    assert door
+    return door
+
+
+def _holds_host_files(workspace: store.Stored) -> bool:
+    return bool(workspace.unfinished()) or workspace.has(store.RESCUED)

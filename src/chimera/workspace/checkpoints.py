@@ -1,0 +1,236 @@
+"""Checkpoints: copies of a workspace's tree and base records, and going back to one.
+
+A rollback makes its copy aside and commits with one rename, to `rollback`. Each step after that
+can be done twice, and whoever next takes the lock finishes them.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from chimera import events, paths, text
+from chimera.errors import UsageError, WorkspaceError
+from chimera.linux import folders, host
+from chimera.linux.folders import Folders
+from chimera.workspace import bases, manifest, opened, pausing, store
+from chimera.workspace.apply import journal, renaming
+from chimera.workspace.copying import copy_tree
+from chimera.workspace.manifest import Manifest
+from chimera.workspace.progress import Progress
+from chimera.workspace.store import CHECKPOINTS, ROLLBACK, Stored
+from chimera.workspace.tree import Tree
+
+MOST = 32
+
+_DRAFT = CHECKPOINTS + b"/draft"
+"""What is being made or removed."""
+_APPLY = b"apply"
+"""Holds the token of the apply that the tree had been through last."""
+_LEAST_ENTRY = 4096
+
+Say = Callable[[str], None]
+
+
+class Checkpoint(NamedTuple):
+    id: str
+    created: float
+    entries: int
+    size: int
+
+
+def ids(stored: Stored) -> list[str]:
+    """Oldest first."""
+    try:
+        with Folders(CHECKPOINTS, stored.fd) as folder:
+            names = folder.names(paths.ROOT)
+    except FileNotFoundError:
+        return []
+    return [name.decode() for name in sorted(filter(bytes.isdigit, names), key=int)]
+
+
+def listing(stored: Stored) -> list[Checkpoint]:
+    found = []
+    for checkpoint in ids(stored):
+        try:
+            with _open(stored, checkpoint) as saved:
+                its = saved.manifest
+        except (FileNotFoundError, WorkspaceError):
+            continue  # It is being dropped, or is damaged, which a rollback would explain.
+        found.append(Checkpoint(checkpoint, its.created, its.entries, its.size))
+    return found
+
+
+class _Part(Stored):
+    """A folder in a workspace that has a manifest, a tree and base records of its own."""
+
+    def damaged(self, part: str, flaw: str) -> WorkspaceError:
+        return WorkspaceError(
+            f"the {part} of a checkpoint of workspace {self.id} is damaged "
+            f"({text.escape(flaw)}); its files are in {text.show(self.path)}"
+        )
+
+
+def _open(stored: Stored, checkpoint: str) -> Stored:
+    return _Part(stored.store, stored.id, CHECKPOINTS + b"/" + checkpoint.encode())
+
+
+def take(stored: Stored, progress: Progress, say: Say) -> str:
+    with (
+        pausing.paused(stored, "checkpoint", say),
+        opened.locked(stored, "take a checkpoint of", progress) as it,
+    ):
+        stored.refuse_unfinished()
+        checkpoint = str(int(max(ids(stored), key=int, default=0)) + 1)
+        now = stored.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
+        _copy(stored, stored, it.tree, now, _last_apply(stored), progress)
+        _rename(stored, _DRAFT, CHECKPOINTS + b"/" + checkpoint.encode())
+        _log(stored, "checkpoint", checkpoint)
+        _drop_oldest(stored, say)
+    return checkpoint
+
+
+def roll_back(stored: Stored, checkpoint: str, progress: Progress, say: Say) -> None:
+    _check(stored, checkpoint)  # before anything is stopped
+    with pausing.paused(stored, "rollback", say):
+        with opened.locked(stored, "roll back", progress):
+            stored.refuse_unfinished()
+            _check(stored, checkpoint)
+            with _open(stored, checkpoint) as saved, Tree(saved) as tree:
+                then, token = saved.manifest, host.read(_APPLY, saved.fd)
+                if then.boot != host.boot_id():
+                    lost = opened.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
+                    then = then._replace(suspect=then.suspect or lost)
+                _copy(stored, saved, tree, then, token, progress)
+            # Nothing of the copy is synced, so after a reboot its tally has to be checked.
+            stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
+        with opened.explained(f"roll back workspace {stored.id}"):
+            _rename(stored, _DRAFT, ROLLBACK)
+            folders.sync_folder(stored.fd)
+        finish_rollback(stored)
+        _log(stored, "rollback", checkpoint)
+        if stored.has(store.UNDO + b"/" + journal.DETACHED):
+            say(
+                "the host keeps what was applied, so that still shows in the sandbox; "
+                f"`chimera workspace undo {stored.id}` takes the last apply back"
+            )
+
+
+def _check(stored: Stored, checkpoint: str) -> None:
+    if not isinstance(checkpoint, str):
+        raise UsageError(f"a checkpoint is the string that checkpoint() gave, not {checkpoint!r}")
+    with opened.explained(f"list the checkpoints of workspace {stored.id}"):
+        known = ids(stored)
+    if checkpoint not in known:
+        span = " to ".join(dict.fromkeys(known[:1] + known[-1:]))
+        raise WorkspaceError(
+            f"workspace {stored.id} has no checkpoint {text.quote(checkpoint[:40])}; "
+            + (f"it has {span}" if known else "none has been taken")
+        )
+
+
+def _copy(
+    stored: Stored, source: Stored, tree: Tree, its: Manifest, token: bytes, progress: Progress
+) -> None:
+    """Makes the draft."""
+    if not stored.has(CHECKPOINTS):
+        os.mkdir(CHECKPOINTS, 0o700, dir_fd=stored.fd)
+    _clear_draft(stored)
+    os.mkdir(_DRAFT, 0o700, dir_fd=stored.fd)
+    try:
+        with _Part(stored.store, stored.id, _DRAFT) as draft:
+            progress.begin("copying", its.entries)
+            os.mkdir(store.TREE, 0o700, dir_fd=draft.fd)
+            with Folders(store.TREE, draft.fd) as copy:
+                copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
+            # The file of copies only grows, so the places that the records name stay good.
+            bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
+            folders.replace_file(draft.fd, _APPLY, token, sync=True)
+            folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+    except BaseException:
+        _clear_draft(stored)
+        raise
+    finally:
+        progress.end()
+
+
+def finish_rollback(stored: Stored) -> None:
+    """Puts a committed rollback in place. The caller holds the lock."""
+    with opened.explained(f"finish the rollback of workspace {stored.id}"):
+        with (
+            _Part(stored.store, stored.id, ROLLBACK) as ready,
+            Folders(b".", stored.fd) as own,
+            Folders(b".", ready.fd) as new,
+        ):
+            then, tree = ready.manifest, b"/" + store.TREE
+            if ready.has(store.TREE):
+                if stored.has(store.TREE):
+                    renaming.carry(own, tree, new, b"/old")
+                renaming.carry(new, tree, own, tree)
+            if ready.has(bases.FILE):
+                os.rename(bases.FILE, bases.FILE, src_dir_fd=ready.fd, dst_dir_fd=stored.fd)
+            _mark_undo(stored, host.read(_APPLY, ready.fd))
+        # The policy, and what it hides, stay as they are today.
+        kept = ("spelling", "since", "entries", "size", "suspect")
+        stored.save(stored.manifest._replace(**{f: getattr(then, f) for f in kept}), sync=True)
+        _clear_draft(stored)
+        _rename(stored, ROLLBACK, _DRAFT)
+        folders.sync_folder(stored.fd)
+        _clear_draft(stored)
+
+
+def _last_apply(stored: Stored) -> bytes:
+    """Its token, unless a rollback has taken the tree to another time."""
+    if stored.has(store.UNDO + b"/" + journal.DETACHED):
+        return b""
+    return _undo_token(stored)
+
+
+def _undo_token(stored: Stored) -> bytes:
+    try:
+        with Folders(store.UNDO, stored.fd) as last:
+            return text.encode(journal.Journal.read(last.at(paths.ROOT)).token)
+    except (FileNotFoundError, ValueError):
+        return b""
+
+
+def _mark_undo(stored: Stored, token: bytes) -> None:
+    """An undo must not give its base records to a tree that never went through that apply."""
+    if stored.has(store.UNDO):
+        with Folders(store.UNDO, stored.fd) as last:
+            if token and token == _undo_token(stored):
+                folders.remove_tree(last.at(paths.ROOT), journal.DETACHED)
+            else:
+                folders.replace_file(last.at(paths.ROOT), journal.DETACHED, b"", sync=True)
+
+
+def _drop_oldest(stored: Stored, say: Say) -> None:
+    sizes = {each.id: each.size + each.entries * _LEAST_ENTRY for each in listing(stored)}
+    room, known = stored.manifest.policy.disk, ids(stored)
+    while len(known) > MOST or (room and len(known) > 1 and sum(sizes.values()) > room):
+        why = f"a workspace keeps {MOST}" if len(known) > MOST else "they must fit in --disk"
+        oldest = known.pop(0)
+        sizes.pop(oldest, None)
+        _rename(stored, CHECKPOINTS + b"/" + oldest.encode(), _DRAFT)
+        _clear_draft(stored)
+        say(f"dropped checkpoint {oldest}, the oldest, since {why}")
+
+
+def _rename(stored: Stored, old: bytes, new: bytes) -> None:
+    os.rename(old, new, src_dir_fd=stored.fd, dst_dir_fd=stored.fd)
+
+
+def _clear_draft(stored: Stored) -> None:
+    with Folders(b".", stored.fd) as own:
+        folders.remove_tree(*own.locate(b"/" + _DRAFT))
+
+
+def _log(stored: Stored, kind: str, checkpoint: str) -> None:
+    try:
+        log = events.EventLog(stored.fd)
+    except OSError:
+        return
+    log.write(kind, checkpoint=checkpoint)
+    log.close()

@@ -1,0 +1,186 @@
+"""Checkpoint, rollback, apply and undo stop a running sandbox, and restart it under its id."""
+
+import asyncio
+import json
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE
+
+import pytest
+
+from chimera import AsyncSandbox, ChimeraError, ConflictError, Sandbox
+from support import canaries
+from support.world import eventually
+
+RESTARTED = "and restarted, so its processes have ended"
+
+
+def said(box, script):
+    return box.run(script, shell=True, check=True, stdout=PIPE, text=True).stdout
+
+
+def held():
+    return os.listdir("/proc/self/fd"), canaries.children(os.getpid()), threading.active_count()
+
+
+@pytest.mark.slow
+def test_another_process_rolls_back_and_applies_under_serve(each_engine):
+    world, mark = each_engine, canaries.marker()
+    world.write({"edit": "0\n", "gone": "", "folder/a": ""})
+    box = world.serve("--name", "job")
+    world.exec(box, f"echo 1 >> edit; rm gone; sleep {mark} >/dev/null 2>&1 &")
+    eventually(lambda: canaries.sleepers(mark))
+    taken = world.chimera("workspace", "checkpoint", "job")
+    assert (taken.stdout, canaries.sleepers(mark)) == ("1\n", [])
+    assert f"sandbox {box.id} was stopped for the checkpoint {RESTARTED}" in taken.stderr
+    world.exec(box, "echo 2 >> edit; touch gone later; rm -r folder")
+    assert RESTARTED in world.chimera("workspace", "rollback", "job", "1").stderr
+    seen = world.exec(box, "cat edit; echo * folder/* $CHIMERA_WORKSPACE").stdout
+    assert seen == f"0\n1\nedit folder folder/a {box.id}\n"
+    assert RESTARTED in world.apply(box.id).stderr
+    assert world.host("cat edit; echo *").stdout == "0\n1\nedit folder\n"
+    world.exec(box, "echo 3 >> edit")
+    assert (world.diff(box.id), box.poll()) == (["M edit"], None)
+
+
+@pytest.mark.parametrize("rm", [False, True])
+def test_from_python_with_or_without_rm(inhabited, capfd, rm):
+    inhabited.write({"edit": "0"})
+    before = held()
+    with Sandbox(rm=rm, env={"SET": "kept"}, hide="edit.key", timeout=99) as box:
+        first, empty = box.id, box.checkpoint()
+        said(box, "printf 1 >> edit")
+        one = box.checkpoint()
+        box.rollback(empty)
+        assert said(box, "cat edit; printf $SET") == "0kept"
+        box.rollback(one)
+        box.workspace.apply()
+        assert (inhabited.project / "edit").read_text() == "01"
+        box.workspace.undo()
+        assert ((inhabited.project / "edit").read_text(), said(box, "cat edit")) == ("0", "01")
+        reasons = [event["reason"] for event in box.events() if event["kind"] == "restart"]
+        assert reasons == ["checkpoint", "checkpoint", "rollback", "rollback", "apply", "undo"]
+        assert (box.id, len(box.events("start"))) == (first, 3)
+    assert capfd.readouterr().err.count(RESTARTED) == 6
+    assert (inhabited.workspaces(), held()) == ([] if rm else [first], before)
+
+
+@pytest.mark.parametrize("rm", [False, True])
+def test_a_host_edit_is_a_conflict_after_a_rollback_too(inhabited, rm):
+    inhabited.write({"edit": "base\n"})
+    with Sandbox(rm=rm) as box:
+        empty = box.checkpoint()
+        said(box, "echo guest > edit")
+        early = box.checkpoint()
+        box.rollback(empty)
+        inhabited.write({"edit": "host\n"})
+        said(box, "echo later > edit")
+        box.rollback(early)
+        with pytest.raises(ConflictError):
+            box.workspace.apply()
+        assert (said(box, "cat edit"), inhabited.host("cat edit").stdout) == ("guest\n", "host\n")
+
+
+def test_a_running_command_is_told_why_it_was_killed(inhabited, capfd):
+    async def main():
+        async with AsyncSandbox(rm=True) as box:
+            process = await box.create_subprocess_exec("sleep", "600")
+            checkpoint = await box.checkpoint()
+            assert await process.wait() == -signal.SIGKILL
+            await box.run(["touch", "made"], check=True)
+            await box.rollback(checkpoint)
+            await box.run(["test", "!", "-e", "made"], check=True)
+
+    asyncio.run(main())
+    assert "killed, since the sandbox restarts for the checkpoint" in capfd.readouterr().err
+
+
+def test_commands_that_come_meanwhile_wait(inhabited):
+    with Sandbox(rm=True) as box, ThreadPoolExecutor(4) as pool:
+        checkpoints = [pool.submit(box.checkpoint) for _ in range(3)]
+        statuses = set()
+        while not all(each.done() for each in checkpoints):
+            statuses.add(box.run(["true"]).returncode)
+        assert sorted(each.result() for each in checkpoints) == ["1", "2", "3"]
+        assert statuses <= {0, -signal.SIGKILL}
+        assert said(box, "echo up") == "up\n"
+
+
+def test_what_needs_no_restart_gets_none(inhabited):
+    with Sandbox() as box, box.popen(["cat"], stdin=PIPE) as process:
+        said(box, "touch made")
+        assert len(box.workspace.apply(dry_run=True).changes) == 1
+        for refused in (box.workspace.undo, lambda: box.rollback("1"), lambda: box.rollback(1)):
+            with pytest.raises(ChimeraError, match=r"no apply|none has been|is the string"):
+                refused()
+        assert process.poll() is None
+
+
+def test_outside_a_block(inhabited, capfd):
+    box = Sandbox()
+    empty = box.checkpoint()
+    said(box, "touch made")
+    box.rollback(empty)
+    assert (said(box, "ls"), capfd.readouterr().err) == ("", "")
+    with pytest.raises(ChimeraError, match="discards its workspace"):
+        Sandbox(rm=True).checkpoint()
+
+
+def test_a_one_off_run_is_refused_and_goes_on(world):
+    guest = world.start()
+    guest.ask("touch made")
+    for command in ("apply", "checkpoint"):
+        refusal = world.chimera("workspace", command, guest.id, status=1).stderr
+        assert f"one-off run, which the {command} would kill" in refusal
+    assert guest.ask("ls") == "made\n"
+
+
+def test_a_live_denial_outlasts_the_restart(world):
+    world.write({"private/key": "dummy", "lifted/key": "open"})
+    box = world.serve()
+    world.chimera("policy", "deny", box.id, "--path", "private", "--path", "lifted")
+    world.chimera("policy", "allow", box.id, "--path", "lifted")
+    world.chimera("workspace", "checkpoint", box.id)
+    assert world.exec(box, "cat private/key lifted/key", status=1).stdout == "open"
+
+
+HOLD = """
+import sys
+from chimera.workspace.apply import forward
+from chimera import Workspace
+
+def hold(*_, **__):
+    print(flush=True)
+    input()
+
+forward.Apply.close = hold
+Workspace.open(sys.argv[1]).apply()
+"""
+
+
+@pytest.mark.slow
+def test_it_restarts_and_finishes_the_apply_if_the_client_is_killed(world):
+    world.write({"edit": "old"})
+    box = world.serve("--rm")
+    world.exec(box, "printf new > edit")
+    client = world.spawn([sys.executable, "-c", HOLD, box.id])
+    assert client.stdout.readline() == "\n"
+    assert [row["id"] for row in json.loads(world.chimera("ps", "--json").stdout)] == [box.id]
+    assert "is in use" in world.chimera("workspace", "rm", box.id, status=1).stderr
+    client.kill()
+    assert world.exec(box, "cat edit; ls -A").stdout == "newedit\n"
+    world.chimera("workspace", "undo", box.id)
+    assert world.host("cat edit; ls -A").stdout == "oldedit\n"
+
+
+def test_a_restart_that_fails_says_why_and_keeps_the_work(kernel):
+    kernel.write({"shared/fixed": ""})
+    box = kernel.serve("--rw", "shared", "--ro", "shared/fixed")
+    kernel.exec(box, "touch made")
+    kernel.host("rm shared/fixed")
+    done = kernel.chimera("workspace", "checkpoint", box.id)
+    assert "stopped for the checkpoint, and could not restart: --ro" in done.stderr
+    assert (done.stdout, box.wait(), kernel.diff(box.id)) == ("1\n", 125, ["A made"])
