@@ -40,15 +40,15 @@ long broker_tell(struct request request) {
     return result < 0 ? -EIO : 0;
 }
 
-static long receive_answer(int end) {
+static long receive_answer(const struct request *request, int end) {
     int64_t result;
     union control control;
-    struct iovec body = {&result, sizeof result};
-    struct msghdr message = {.msg_iov = &body,
-                             .msg_iovlen = 1,
+    struct iovec parts[] = {{&result, sizeof result}, {request->reply, request->reply_length}};
+    struct msghdr message = {.msg_iov = parts,
+                             .msg_iovlen = COUNT(parts),
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    if (sys(recvmsg, end, &message, MSG_CMSG_CLOEXEC) != sizeof result)
+    if (sys(recvmsg, end, &message, MSG_CMSG_CLOEXEC) < (long)sizeof result)
         return -EIO;
     if (message.msg_flags & MSG_CTRUNC)
         return -EMFILE;
@@ -72,7 +72,7 @@ long broker_ask(struct request request) {
     result = send_request(&request, ends[1]);
     sys(close, ends[1]);
     if (result >= 0)
-        result = receive_answer(ends[0]);
+        result = receive_answer(&request, ends[0]);
     sys(close, ends[0]);
     return result;
 }

@@ -14,6 +14,8 @@ struct request {
     size_t other_length; /* or 0 if `other` is a string */
     int64_t numbers[4];
     const int *fd;
+    void *reply; /* room for what follows the result */
+    size_t reply_length;
 };
 
 /* Waits for the answer. A descriptor that comes with it is the result, and is close-on-exec. */

@@ -7,6 +7,7 @@
 #include "exec.h"
 #include "handlers.h"
 #include "mailbox.h"
+#include "network.h"
 #include "oversight.h"
 
 extern const Elf64_Dyn _DYNAMIC[] __attribute__((visibility("hidden")));
@@ -122,6 +123,7 @@ _Noreturn void runtime_start(long *stack) {
                     PROT_READ | PROT_WRITE | PROT_EXEC | PROT_GROWSDOWN);
     sys(prctl, PR_SET_NAME, last_part(name));
     oversight_start_process();
+    network_start_process();
     mailbox_start_process();
     catcher_run(first.entry, stack, (Elf64_auxv_t *)(last + 1), mask);
 }

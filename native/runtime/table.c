@@ -3,6 +3,7 @@
 
 #include "handlers.h"
 #include "mailbox.h"
+#include "network.h"
 #include "oversight.h"
 
 #define A (call->args[0])
@@ -22,6 +23,7 @@
 #endif
 
 #define FORWARDED(name) [NR_##name] = KIND_FORWARD,
+#define SWITCHED(name, answer) FORWARDED(name)
 #define GUARDED(name) [NR_##name] = KIND_DESCRIPTOR,
 #define HANDLED(name, answer) [NR_##name] = KIND_HANDLED,
 #define IN_CONTEXT(name, answer) [NR_##name] = KIND_CONTEXT,
@@ -31,6 +33,7 @@ uint8_t call_kinds[CALL_COUNT] = {
 
 long table_answer(struct call *call) {
 #undef FORWARDED
+#undef SWITCHED
 #undef GUARDED
 #undef HANDLED
 #undef IN_CONTEXT
@@ -38,6 +41,7 @@ long table_answer(struct call *call) {
     case NR_##name:                                                                                \
         return answer;
 #define FORWARDED(name) HANDLED(name, FORWARD)
+#define SWITCHED(name, answer) HANDLED(name, is_on_hosts_network() ? answer : FORWARD)
 #define GUARDED(name) HANDLED(name, on_descriptor(A))
 #define IN_CONTEXT(name, answer)                                                                   \
     HANDLED(name, CATCHER_TRANSLATES || call->context ? answer : -ENOSYS)

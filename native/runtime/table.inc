@@ -1,4 +1,4 @@
-/* Included by table.c, which says what the five words mean. A to F are the arguments. */
+/* Included by table.c, which says what the six words mean. A to F are the arguments. */
 
 /* Paths */
 HANDLED(open, on_open(call, CWD, A, B, C, 0))
@@ -79,6 +79,13 @@ HANDLED(sendmmsg, on_sendmmsg(call, A, B, C, D))
 HANDLED(getsockname, on_getname(NR_getsockname, A, B, C))
 HANDLED(getpeername, on_getname(NR_getpeername, A, B, C))
 
+/* Forwarded, unless the runtime stands in for a network namespace */
+SWITCHED(socket, on_socket(A, B, C))
+SWITCHED(listen, on_listen(A, B))
+SWITCHED(setsockopt, on_setsockopt(A, B, C))
+SWITCHED(recvfrom, on_recvfrom(call, A, B, C, D, E, F))
+SWITCHED(recvmsg, on_recvmsg(call, A, B, C))
+
 /* The runtime's own descriptors */
 GUARDED(close)
 GUARDED(dup)
@@ -155,8 +162,7 @@ FORWARDED(read) FORWARDED(write) FORWARDED(poll) FORWARDED(lseek) FORWARDED(brk)
 FORWARDED(pwrite64) FORWARDED(readv) FORWARDED(writev) FORWARDED(pipe) FORWARDED(select)
 FORWARDED(sched_yield) FORWARDED(msync) FORWARDED(mincore) FORWARDED(shmget) FORWARDED(shmctl)
 FORWARDED(pause) FORWARDED(nanosleep) FORWARDED(getitimer) FORWARDED(alarm) FORWARDED(setitimer)
-FORWARDED(getpid) FORWARDED(sendfile) FORWARDED(socket) FORWARDED(accept) FORWARDED(recvfrom)
-FORWARDED(recvmsg) FORWARDED(shutdown) FORWARDED(listen) FORWARDED(setsockopt) FORWARDED(getsockopt)
+FORWARDED(getpid) FORWARDED(sendfile) FORWARDED(accept) FORWARDED(shutdown) FORWARDED(getsockopt)
 FORWARDED(wait4) FORWARDED(uname) FORWARDED(semget) FORWARDED(semop) FORWARDED(semctl)
 FORWARDED(shmdt) FORWARDED(msgget) FORWARDED(msgsnd) FORWARDED(msgrcv) FORWARDED(msgctl)
 FORWARDED(fsync) FORWARDED(fdatasync) FORWARDED(ftruncate) FORWARDED(fchdir) FORWARDED(umask)

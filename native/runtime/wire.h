@@ -29,6 +29,8 @@ enum setting {
     SETTING_DENIED_CALLS = 16, /* some bit of `denied` is set */
     SETTING_PROGRAMS = 32,     /* the supervisor says which programs may run */
     SETTING_AUDIT = 64,
+    SETTING_RELAYED = 128,       /* the supervisor makes every connection to an IP address */
+    SETTING_HOSTS_NETWORK = 256, /* and there is no network namespace behind that */
 };
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
@@ -102,12 +104,16 @@ enum ask {
     ASK_DESCRIPTOR = 16, /* numbers[0]: a mailbox. Answered with what its handler hands over */
     ASK_CALL = 17,       /* as ASK_JUDGE, for a call that is in `denied` */
     ASK_PROGRAM = 18,    /* path: 0 if it may run */
+    ASK_RESOLVER = 19,   /* numbers[0]: a family. Answered with what stands in for a UDP socket */
+    ASK_BIND = 20,       /* descriptor; other: the address */
+    ASK_LISTEN = 21,     /* descriptor; numbers[0]: the backlog */
+    ASK_ADDRESS = 22,    /* descriptor; numbers[0]: its peer's. Gives a length, then the address */
 
     /* These get no answer. The audit's paths are absolute, but otherwise as the guest gave them. */
-    TELL_OPEN = 19,    /* path; numbers[0]: flags */
-    TELL_EXEC = 20,    /* path; other: the arguments, each with its NUL unless it is cut short */
-    TELL_CONNECT = 21, /* other: the address; path: its socket file, if it names one */
-    TELL_HIDDEN = 22,  /* path: a closed one that the guest tried to open */
+    TELL_OPEN = 23,    /* path; numbers[0]: flags */
+    TELL_EXEC = 24,    /* path; other: the arguments, each with its NUL unless it is cut short */
+    TELL_CONNECT = 25, /* other: the address; path: its socket file, if it names one */
+    TELL_HIDDEN = 26,  /* path: a closed one that the guest tried to open */
 };
 
 /* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the

@@ -40,6 +40,8 @@ KEEPER_GONE = 63
 FD_LOCK, FD_USERNS, FD_RULESET, FD_A, FD_B, FD_HOST = range(10, 16)
 PASSED = 128
 
+PROVIDED = b"/dev/chimera"
+
 
 class Step:
     """One system call, or one of the few operations that native/launcher/wire.h adds."""
@@ -77,6 +79,16 @@ def send(name: str, fd: int) -> Step:
     return Step(name, fd, op=OP_SEND)
 
 
+class Provided(Record):
+    """A file that Chimera makes for the guest. It is no part of the workspace."""
+
+    path: bytes
+    """In PROVIDED."""
+    content: bytes
+    covers: tuple[bytes, ...] = ()
+    """The files that it also takes the place of, where the guest has them."""
+
+
 class Situation(Record):
     """All that a plan is made from."""
 
@@ -94,6 +106,7 @@ class Situation(Record):
     """The subjects of steps that failed in an earlier attempt, to be done without."""
     handler: SystemCalls | None = None
     is_warm: bool = False
+    provided: tuple[Provided, ...] = ()
 
 
 class Reach(Record):
@@ -158,11 +171,39 @@ class Auditor(Protocol):
     def connects(self, pid: int, address: bytes | None, path: bytes = b"") -> None: ...
 
 
+class Switchboard(Protocol):
+    """Acts on guests' sockets under network rules.
+
+    A method that takes `done` owns the descriptor, and gives the call's result from another thread.
+    """
+
+    def connect(self, fd: int, address: bytes, pid: int, done: Callable[[int], None]) -> None:
+        """Never waits for the handshake, so even a blocking socket can get EINPROGRESS."""
+        ...
+
+    def address(self, fd: int, *, of_peer: bool) -> bytes:
+        """The address that the guest believes in, or nothing if the kernel's is right."""
+        ...
+
+    def bind(self, fd: int, address: bytes, done: Callable[[int], None]) -> None:
+        """This and the next two stand in for a network namespace."""
+        ...
+
+    def listen(self, fd: int, backlog: int, done: Callable[[int], None]) -> None: ...
+
+    def resolver(self, family: int) -> int:
+        """What a guest gets for a UDP socket. It reaches only the sandbox's name server."""
+        ...
+
+
 class Overseer(Protocol):
     """Hears what guests try, and says what they may. A pid is the supervisor's number for one."""
 
     @property
     def audit(self) -> Auditor | None: ...
+
+    @property
+    def switchboard(self) -> Switchboard | None: ...
 
     def judge(
         self, pid: int, call: tuple[int, ...], done: Callable[[int], None], *, by_default: bool

@@ -138,7 +138,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
 
 def test_the_runtime_classifies_every_system_call_once():
     named = re.findall(
-        r"\b(?:FORWARDED|GUARDED|HANDLED|IN_CONTEXT|TRANSLATED)\((\w+)",
+        r"\b(?:FORWARDED|GUARDED|HANDLED|IN_CONTEXT|SWITCHED|TRANSLATED)\((\w+)",
         (RUNTIME / "table.inc").read_text(),
     )
     assert sorted(named) == sorted(syscalls_x86_64.NUMBERS)

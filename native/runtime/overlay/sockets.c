@@ -7,6 +7,7 @@
 #include <sys/un.h>
 
 #include "../handlers.h"
+#include "../network.h"
 #include "../oversight.h"
 #include "place.h"
 
@@ -94,8 +95,10 @@ static long make_socket(struct real where, void *fd) {
 
 long on_bind(int fd, long from, int length) {
     struct address address;
-    if (read_address(&address, from, length) < 0 || !is_named(&address))
+    if (read_address(&address, from, length) < 0)
         return FORWARD;
+    if (!is_named(&address))
+        return network_bind(fd, &address, length);
     if (!is_path(&address))
         return is_brokered() ? mark_abstract(&address) ?: sys(bind, fd, &address, address.length)
                              : FORWARD;
@@ -182,7 +185,9 @@ long on_connect(struct call *call, int fd, long from, int length) {
         return result;
     if (is_path(&address) && sys(fcntl, fd, F_GETFD) < 0)
         return -EBADF;
-    if (is_brokered())
+    if (is_internet(&address) && is_resolver(fd))
+        return resolver_connect(&address);
+    if (is_brokered() || (is_internet(&address) && terms->settings & SETTING_RELAYED))
         return connect_by_broker(call, fd, &address);
     if (!is_path(&address))
         return FORWARD;
@@ -197,9 +202,10 @@ long on_connect(struct call *call, int fd, long from, int length) {
 static long send_to(struct call *call, int fd, struct msghdr *message, int flags) {
     struct address address;
     if (!message->msg_name ||
-        read_address(&address, (long)message->msg_name, message->msg_namelen) < 0 ||
-        !is_path(&address))
+        read_address(&address, (long)message->msg_name, message->msg_namelen) < 0)
         return FORWARD;
+    if (!is_path(&address))
+        return is_resolver(fd) ? resolver_connect(&address) ?: FORWARD : FORWARD;
     long handle = redirect(&address);
     if (handle < 0)
         return handle;
@@ -279,9 +285,15 @@ long on_getname(long number, int fd, long out, long length_address) {
     struct address address = {.length = sizeof(struct sockaddr_storage)};
     int room;
     if (sys6(number, fd, (long)&address, (long)&address.length, 0, 0, 0) < 0 ||
-        !is_named(&address) || guest_read(&room, length_address, sizeof room) < 0 || room < 0)
+        guest_read(&room, length_address, sizeof room) < 0 || room < 0)
         return FORWARD;
-    restore_name(&address, fd, number == NR_getsockname);
+    long length = network_address(fd, &address, number == NR_getpeername);
+    if (length > 0)
+        address.length = length;
+    else if (is_named(&address))
+        restore_name(&address, fd, number == NR_getsockname);
+    else
+        return FORWARD;
     return guest_write(out, &address, room < address.length ? room : address.length)
                ?: guest_write(length_address, &address.length, sizeof address.length);
 }

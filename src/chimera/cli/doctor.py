@@ -54,11 +54,11 @@ def _try(steps: list[Step]) -> int | StepError:
 
 
 def _namespaces(this: host.Host) -> Finding:
-    outcome = _try(namespaces.enter(this, "none", frozenset()))
+    outcome = _try(namespaces.enter(this, frozenset(), own_network=True))
     if isinstance(outcome, int):
         return Finding("namespaces", OK, "user, mount, pid, net, ipc, uts and cgroup")
     without = frozenset([namespaces.USER_NAMESPACE])
-    if this.may_mount and isinstance(_try(namespaces.enter(this, "none", without)), int):
+    if this.may_mount and isinstance(_try(namespaces.enter(this, without, own_network=True)), int):
         return Finding("namespaces", PARTLY, "all but user, which root can do without")
     cause = "a container's or service's seccomp profile may forbid them"
     for switch, value, meaning in _SWITCHES:

@@ -21,34 +21,45 @@ _PATIENCE = 30
 def main(arguments: list[str]) -> int:
     parser = Parser(
         "chimera policy",
-        "Show a sandbox's policy, or hide paths while it runs.\n\n"
+        "Show a sandbox's policy, or change it for paths and hosts until the sandbox ends.\n\n"
         "  show    the policy in force; for a workspace that is not running, the stored one\n"
-        "  deny    hide PATH from the next open on, until the sandbox ends\n"
-        "  allow   lift a denial that `deny` has made\n"
-        "  reset   lift all of those",
-        "chimera policy deny ID --path ~/notes\nchimera policy show ID --json",
+        "  deny    hide PATH from the next open on; refuse HOST, and cut its connections\n"
+        "  allow   lift a denial that `deny` has made; open HOST\n"
+        "  reset   take back all of those",
+        "chimera policy deny ID --path ~/notes\n"
+        "chimera policy allow ID --host pypi.org\nchimera policy show ID --json",
     )
     parser.add_argument("action", choices=("show", "deny", "allow", "reset"))
     parser.workspace()
     parser.add_argument("--path", action="append", default=[], help="may be given several times")
+    parser.add_argument("--host", action="append", default=[], help="HOST[:PORT], likewise")
     parser.switch("--json", "print the policy that results as JSON")
     given = parser.read(arguments)
     if given is None:
         return 0
-    if bool(given.path) != (given.action in ("deny", "allow")):
-        raise UsageError(f"{given.action} {'takes no' if given.path else 'needs'} --path")
+    is_named = bool(given.path or given.host)
+    if is_named != (given.action in ("deny", "allow")):
+        raise UsageError(f"{given.action} {'takes no' if is_named else 'needs'} --path or --host")
     fields = [(b"action", given.action.encode()), *((b"path", _path(p)) for p in given.path)]
+    fields += [(b"host", os.fsencode(host)) for host in given.host]
     with store.Store().open(given.id) as workspace:
         try:
             shown = _ask(workspace, fields)
         except NotRunningError:
             if given.action != "show":
+                flag = f"--{given.action}-host HOST" if given.host else "--hide PATH"
                 raise WorkspaceError(
-                    f"no sandbox is running in workspace {workspace.id}; to hide a path from "
-                    f"the next one, use `chimera run -w {workspace.id} --hide PATH`"
+                    f"no sandbox is running in workspace {workspace.id}; for the next one, use "
+                    f"`chimera run -w {workspace.id} {flag}`"
                 ) from None
             stored = json.loads(jsontext.dumps(workspace.manifest.policy.to_json()))
-            shown = {"running": False, "policy": stored, "denied": [], "enforced": None}
+            shown = {
+                "running": False,
+                "policy": stored,
+                "denied": [],
+                "hosts": [],
+                "enforced": None,
+            }
     if given.json:
         print(json.dumps(shown, indent=2))
     elif given.action == "show":
@@ -79,12 +90,16 @@ def _ask(workspace: store.Stored, fields: list[tuple[bytes, bytes]]) -> dict[str
         "running": True,
         "policy": jsontext.loads(reply.word(b"policy")),
         "denied": [{"path": text.decode(path)} for path in reply.get(b"denied", ())],
+        "hosts": [
+            dict(zip(("action", "host"), text.decode(rule).split(" ", 1), strict=True))
+            for rule in reply.get(b"host", ())
+        ],
         "enforced": reply.said(b"enforced"),
     }
 
 
 def _lines(shown: dict[str, Any]) -> list[str]:
-    """The options that would give this policy, a line each, and then the live denials."""
+    """The options that would give this policy, a line each, and then the live rules."""
     lines = []
     for name, value in shown["policy"].items():
         flag = "--" + name.replace("_", "-")
@@ -97,4 +112,5 @@ def _lines(shown: dict[str, Any]) -> list[str]:
                 is_imported = isinstance(item, str) and item in shown["policy"].get("imported", ())
                 line = flag if item is True else f"{flag} {text.quote(str(item))}"
                 lines.append(line + "  # imported: it only restricts" * is_imported)
+    lines += [f"{rule['action']} --host {text.quote(rule['host'])}" for rule in shown["hosts"]]
     return lines + [f"deny --path {text.quote(rule['path'])}" for rule in shown["denied"]]

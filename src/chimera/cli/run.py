@@ -164,7 +164,8 @@ def sum_up(session: Session, resume: str, words: list[str]) -> None:
     if session.workspace_id:
         console.say(_summary(session))
         console.say("workspace kept; continue with:")
-        console.tell(f"  {resume} -w {session.workspace_id} {text.command_line(words)}".rstrip())
+        command = text.command_line(session.conceal(tuple(map(os.fsencode, words))))
+        console.tell(f"  {resume} -w {session.workspace_id} {command}".rstrip())
 
 
 def _die_of_interrupt() -> None:

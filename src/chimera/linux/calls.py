@@ -85,6 +85,14 @@ def connect(fd: int, address: bytes) -> None:
     _call("connect", fd, address, len(address))
 
 
+def bind(fd: int, address: bytes) -> None:
+    _call("bind", fd, address, len(address))
+
+
+def pidfd_getfd(process: int, fd: int) -> int:
+    return _call("pidfd_getfd", process, fd, 0)
+
+
 def futex_wake(address: int) -> None:
     _syscall(_FUTEX, ctypes.c_long(address), _FUTEX_WAKE, 1)
 

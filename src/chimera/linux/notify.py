@@ -88,6 +88,12 @@ def read_path(call: Notification, address: int) -> bytes:
         os.close(fd)
 
 
+def read_memory(call: Notification, address: int, size: int) -> bytes:
+    from chimera.linux import calls
+
+    return calls.process_vm_readv(call.thread, address & _UNTAGGED, size)
+
+
 def write_memory(call: Notification, address: int, data: bytes) -> None:
     """Unlike a write to /proc/PID/mem, this fails on a read-only page as the call itself would."""
     from chimera.linux import calls

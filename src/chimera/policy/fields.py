@@ -5,7 +5,15 @@ from __future__ import annotations
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import spelling, values
-from chimera.policy.model import ACCESS, CALL_FIELDS, PATH_FIELDS, SIZE_FIELDS, Policy
+from chimera.policy.model import (
+    ACCESS,
+    CALL_FIELDS,
+    JUDGE_FIELDS,
+    PATH_FIELDS,
+    RULE_FIELDS,
+    SIZE_FIELDS,
+    Policy,
+)
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,7 +22,7 @@ if TYPE_CHECKING:
 
 
 def of(given: Mapping[str, Any], cwd: bytes, home: bytes) -> dict[str, Any]:
-    """The fields for those of the options that hold paths, variables, amounts or calls."""
+    """The fields for those of the options that hold paths, variables, amounts, calls or hosts."""
     fields: dict[str, Any] = {}
     for name, value in given.items():
         if name in ACCESS:
@@ -34,7 +42,7 @@ def of(given: Mapping[str, Any], cwd: bytes, home: bytes) -> dict[str, Any]:
                     "name a path, or leave it out"
                 )
             fields[name] = tuple(spelling.path(name, item, cwd, home) for item in items)
-        elif name == "rootfs":
+        elif name in ("rootfs", "record"):
             fields[name] = spelling.path(name, value, cwd, home)
         elif name == "env":
             fields[name] = spelling.variables(value)
@@ -46,6 +54,12 @@ def of(given: Mapping[str, Any], cwd: bytes, home: bytes) -> dict[str, Any]:
             fields[name] = values.processors(value)
         elif name == "pids":
             fields[name] = values.processes(value)
+        elif name in (*RULE_FIELDS, *JUDGE_FIELDS):
+            from chimera.policy import network
+
+            fields[name] = (network.rules if name in RULE_FIELDS else network.judging)(name, value)
+    if "secret" in fields:
+        network.check_agree(fields)
     check_agree(Policy(**fields))
     return fields
 

@@ -15,13 +15,16 @@ PATH_FIELDS = (*ACCESS, "hide", "show", "socket", "device", "only", "tmpfs", "al
 SIZE_FIELDS = ("mem", "disk", "io_rbps", "io_wbps")
 CALL_FIELDS = ("deny_syscall", "allow_syscall")
 ON_DENY = ("refuse", "ask", "kill")
-NETS = ("host", "none")
+NETS = ("host", "none", "nat")
+RULE_FIELDS = ("allow_host", "deny_host", "allow_http", "deny_http", "secret", "publish")
+JUDGE_FIELDS = ("judge", "judge_url", "judge_model")
 
 # A value is in one list of such a group, and the later option says which.
 _EXCLUSIVE = ((*ACCESS, "tmpfs"), CALL_FIELDS)
 # What is not named here is a grant, so a new field is dropped on import until it is judged.
 _RESTRICTING = (
     *("hide", "hide_patterns", "ro", "only", "tmpfs", "allow_exec", "deny_syscall"),
+    *("deny_host", "deny_http"),
     *("timeout", "strict", "audit", "cpu", "pids", *SIZE_FIELDS),
 )
 
@@ -67,6 +70,31 @@ class Policy(Record):
 
     By themselves they restrict. Beside the user's own --only or --allow-exec they would grant.
     """
+    allow_host: tuple[str, ...] = ()
+    """This and the next five are spelled as `policy.network` has it."""
+    deny_host: tuple[str, ...] = ()
+    allow_http: tuple[str, ...] = ()
+    deny_http: tuple[str, ...] = ()
+    secret: tuple[str, ...] = ()
+    publish: tuple[str, ...] = ()
+    judge: str | None = None
+    judge_url: str | None = None
+    judge_model: str | None = None
+    record: bytes | None = None
+
+    @property
+    def has_network_rule(self) -> bool:
+        return bool(self.judge) or any(getattr(self, name) for name in RULE_FIELDS)
+
+    @property
+    def is_relayed(self) -> bool:
+        """Whether the guests' connections go through the supervisor."""
+        asks = self.net is None and self.on_deny == "ask"
+        return asks or self.net == "nat" or self.has_network_rule
+
+    @property
+    def has_own_network(self) -> bool:
+        return self.net == "none" or self.is_relayed
 
     @property
     def rearranges(self) -> bool:
@@ -86,7 +114,10 @@ class Policy(Record):
                 merged[name] = (*(item for item in merged[name] if item not in again), *value)
             elif value is not None:
                 merged[name] = value
-        return Policy(**merged)
+        both = Policy(**merged)
+        if both.net == "host" and both.has_network_rule:  # No rule holds on the host's network.
+            return both._replace(net="nat" if more.net else None)
+        return both
 
     def _without_outdone(self, more: Policy) -> dict[str, Any]:
         fields = self._asdict()
@@ -105,18 +136,36 @@ class Policy(Record):
             drop("only", set(self.imported))
         if more.allow_exec:
             drop("allow_exec", set(self.imported))
+        if more.net:  # It says anew what is open.
+            fields["allow_host"] = ()
+        if more.net == "none":
+            fields.update(allow_http=(), publish=())
+        if more.publish:
+            ports = {each.partition(":")[0] for each in more.publish}
+            drop("publish", {each for each in self.publish if each.partition(":")[0] in ports})
         drop("imported", {*more.ro, *more.only, *more.allow_exec})
         return fields
 
     def bounds(self) -> Policy:
-        """The options that a later one replaces and that name no path."""
-        names = ("net", "on_deny", "deny_syscall", "timeout", "cpu", "pids", *SIZE_FIELDS)
+        """The options that a later one replaces or outdoes, and that name no path of a guest's."""
+        names: tuple[str, ...] = (
+            "net",
+            "on_deny",
+            "deny_syscall",
+            "timeout",
+            "cpu",
+            "pids",
+            *SIZE_FIELDS,
+        )
+        names += (*RULE_FIELDS, *JUDGE_FIELDS, "record")
         return Policy(**{name: getattr(self, name) for name in names})
 
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
+        asks = self.net is None and self.on_deny == "ask"
+        is_narrow = self.net == "none" or asks or self.allow_host or self.allow_http or self.judge
         return Policy(
-            net=self.net if self.net == "none" else None,
+            net="none" if is_narrow else "nat" if self.is_relayed else None,
             on_deny=self.on_deny if self.on_deny == "kill" else None,
             imported=tuple(dict.fromkeys((*self.ro, *self.only, *self.allow_exec))),
             **{name: getattr(self, name) for name in _RESTRICTING},
@@ -142,8 +191,14 @@ class Policy(Record):
 def _stored(name: str, value: Any) -> Any:
     if name in PATH_FIELDS or name == "imported":
         return tuple(map(_path, _list(value)))
-    if name == "rootfs":
+    if name in ("rootfs", "record"):
         return _path(value)
+    if name in (*RULE_FIELDS, *JUDGE_FIELDS):
+        from chimera.policy import network
+
+        if name in JUDGE_FIELDS:
+            return network.judging(name, value)
+        return network.rules(name, _list(value))
     if name == "env":
         return tuple(map(_bytes, _list(value)))
     if name == "hide_patterns":

@@ -42,7 +42,19 @@ OPTIONS = (
     Option("only", "PATH", "show only PATH, read-only, and what other options name", many=True),
     Option("tmpfs", "PATH", "put an empty folder at PATH, which is never kept", many=True),
     Option("socket", "PATH", "let the guest connect to this host socket", many=True),
-    Option("net", "host|none", "the host's network (default), or only a private loopback"),
+    Option(
+        "net", "host|none|nat", "the host's network (default); own loopback; that and a way out"
+    ),
+    Option("allow_host", "HOST[:PORT]", "allow this host, and close all others", many=True),
+    Option("deny_host", "HOST[:PORT]", "refuse this name, *.domain, address or range", many=True),
+    Option("publish", "PORT[:INSIDE]", "let the host reach a port, on 127.0.0.1", many=True),
+    Option("allow_http", "RULE", "allow 'METHOD HOST/PATH', and close the rest", many=True),
+    Option("deny_http", "RULE", "refuse requests that match 'METHOD HOST/PATH'", many=True),
+    Option("secret", "NAME@HOST", "put this variable's value only in requests to HOST", many=True),
+    Option("judge", "POLICY", "have a model decide the requests that no rule matches"),
+    Option("judge_url", "URL", "the judge's OpenAI-compatible or Anthropic endpoint"),
+    Option("judge_model", "NAME", "the judge's model"),
+    Option("record", "FILE.har", "keep the inspected requests, with secrets redacted"),
     Option("timeout", "SECONDS", "end the command after this long; 90s, 10m and 2h work too"),
     Option("mem", "SIZE", "limit the memory in use, such as 512M, 2G or 60%"),
     Option("cpu", "CPUS", "limit processor time to this many processors, such as 0.5"),
@@ -55,7 +67,9 @@ OPTIONS = (
     Option("deny_syscall", "NAME", "refuse this system call", many=True),
     Option("allow_syscall", "NAME", "lift a default refusal, such as that of ptrace", many=True),
     Option("allow_exec", "PATH", "run only the programs at or below PATH", many=True),
-    Option("on_deny", "refuse|ask|kill", "what a refused system call does (default refuse)"),
+    Option(
+        "on_deny", "refuse|ask|kill", "what a refused call, host or request does (default refuse)"
+    ),
     Option("ask", "", "short for --on-deny ask"),
     Option("audit", "", "log every exec, open and connect"),
     Option("profile", "NAME|FILE", "take options from a TOML profile, such as cell", many=True),
@@ -132,7 +146,10 @@ def layer(values: Mapping[str, Any], cwd: bytes, home: bytes) -> tuple[Policy, d
     if "name" in values:
         found["name"] = check_name(values["name"])
     rest = {name: found.pop(name) for name in _SETTINGS if name in found}
-    return Policy(**found), rest
+    policy = Policy(**found)
+    if policy.net == "host" and policy.has_network_rule:
+        raise UsageError("no network rule can hold with --net host; leave that out, or use nat")
+    return policy, rest
 
 
 def _wrong(flag: str, wanted: str, value: Any) -> UsageError:

@@ -171,7 +171,7 @@ def _check_no_variable(name: str, value: Any) -> None:
                 raise UsageError(
                     f"{key} stands below [env], so it would be a variable; move [env] to the end"
                 )
-    elif name in PATH_FIELDS or name == "rootfs":
+    elif name in PATH_FIELDS or name in ("rootfs", "record"):
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str) and (item.startswith("$") or "${" in item or "$USER" in item):
                 raise UsageError(

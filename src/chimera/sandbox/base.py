@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from chimera.workspace.api import Workspace
 
 _Paths: TypeAlias = _Path | Iterable[_Path] | None
+_Words: TypeAlias = str | Iterable[str] | None
 
 
 class Base:
@@ -39,6 +40,16 @@ class Base:
         tmpfs: _Paths = None,
         socket: _Paths = None,
         net: str | None = None,
+        allow_host: _Words = None,
+        deny_host: _Words = None,
+        publish: int | str | Iterable[int | str] | None = None,
+        allow_http: _Words = None,
+        deny_http: _Words = None,
+        secret: _Words = None,
+        judge: str | None = None,
+        judge_url: str | None = None,
+        judge_model: str | None = None,
+        record: _Path | None = None,
         timeout: float | str | None = None,
         mem: int | str | None = None,
         cpu: float | str | None = None,
@@ -48,8 +59,8 @@ class Base:
         io_wbps: int | str | None = None,
         rootfs: _Path | None = None,
         device: _Paths = None,
-        deny_syscall: str | Iterable[str] | None = None,
-        allow_syscall: str | Iterable[str] | None = None,
+        deny_syscall: _Words = None,
+        allow_syscall: _Words = None,
         allow_exec: _Paths = None,
         on_deny: str | None = None,
         ask: Callable[[Denial], str] | None = None,

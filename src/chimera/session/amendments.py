@@ -1,9 +1,10 @@
-"""Answers `chimera policy`: the paths that are denied while a sandbox runs, and until it ends."""
+"""Answers `chimera policy`: the rules that are added while a sandbox runs, until it ends."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from chimera import errors, jsontext, paths, text
 from chimera.engines.grants import SYSTEM
@@ -13,13 +14,19 @@ from chimera.hiding.resolve import MISSING
 from chimera.linux import mounts
 from chimera.plan import Hider, Situation
 
+if TYPE_CHECKING:
+    from chimera.session.networking import Networking
+
 MOST_PATHS = 128
 _ACTIONS = (b"show", b"deny", b"allow", b"reset")
-_FIELDS = {b"chimera", b"do", b"action", b"path"}
+_FIELDS = {b"chimera", b"do", b"action", b"path", b"host"}
 
 
 class Amendments:
-    def __init__(self, situation: Situation, hider: Hider, events: EventLog) -> None:
+    def __init__(
+        self, situation: Situation, hider: Hider, networking: Networking | None, events: EventLog
+    ) -> None:
+        self._networking = networking
         self._at, self._hider, self._events = situation, hider, events
         self._denied: dict[bytes, list[bytes]] = {}
         """Each path as it was given, and the real ones that it stands for."""
@@ -31,19 +38,27 @@ class Amendments:
             raise UsageError(f"this sandbox knows no rule for a {text.quote(field)}")
         if action not in _ACTIONS:
             raise UsageError(f"the action is show, deny, allow or reset, not {text.quote(action)}")
-        if bool(given) != (action in (b"deny", b"allow")):
-            raise UsageError("deny and allow need a path, and show and reset take none")
+        hosts = list(map(text.decode, request.get(b"host", [])))
+        if bool(given or hosts) != (action in (b"deny", b"allow")):
+            raise UsageError("deny and allow need a path or a host, and show and reset take none")
+        if hosts and not self._networking:
+            raise UsageError(
+                "this sandbox's network cannot be changed while it runs; start it with "
+                "--net nat, --ask or a network rule"
+            )
         if not all(path.startswith(b"/") for path in given):
             raise UsageError("a path has to be absolute")
         notes: list[str] = []
+        amend = self._networking and self._networking.amendment(action.decode(), hosts)
         if action == b"deny":
-            notes = self._deny(given)
+            notes = self._deny(given) if given else []
         elif action != b"show":
-            notes = self._lift(self._named(given) if given else list(self._denied))
+            notes = self._lift(list(self._denied) if action == b"reset" else self._named(given))
         gap = self._hider.gap if self._denied and action in (b"show", b"deny") else None
         return [
             (b"policy", jsontext.dumps(self._at.policy.to_json()).encode()),
             *[(b"denied", path) for path in self._denied],
+            *[(b"host", text.encode(rule)) for rule in (amend() if amend else ())],
             (b"enforced", b"runtime" if self._hider.gap else b"kernel"),
             *[(b"note", text.encode(note)) for note in [*notes, *filter(None, [gap])]],
         ]

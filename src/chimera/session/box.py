@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from chimera.events import EventLog
     from chimera.linux.host import Host
     from chimera.plan import Engine, Situation, View
+    from chimera.policy.model import Policy
+    from chimera.session.networking import Networking
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.launcher import Channel, Request
     from chimera.supervisor.limits import Limits
@@ -53,6 +55,7 @@ class Box:
         """See `plan.Running`."""
         self.limits: Limits | None = None
         self.oversight: Oversight | None = None
+        self.networking: Networking | None = None
 
     @property
     def init(self) -> Channel:
@@ -69,10 +72,11 @@ class Box:
         assert self._engine
         return self._engine
 
-    def launch(self, host: Host, net: str | None, lacking: frozenset[bytes] = frozenset()) -> None:
+    def launch(self, host: Host, policy: Policy, lacking: frozenset[bytes] = frozenset()) -> None:
         """Start the launcher on the namespaces, and don't wait for it."""
         launcher = Launcher(self._loop)
-        steps = [Step("chdir", b"/"), *namespaces.enter(host, net, lacking), landlock.ASK_ABI]
+        entering = namespaces.enter(host, lacking, own_network=policy.has_own_network)
+        steps = [Step("chdir", b"/"), *entering, landlock.ASK_ABI]
         try:
             if self.limits:
                 self.limits.admit(launcher.pid)
@@ -101,6 +105,7 @@ class Box:
             *(self._loop, self._launched[0], self.engine, self.situation, view),
             *(self._descriptors, self.outputs, events),
             workspace_id=workspace.id,
+            networking=self.networking,
             note=note,
             ask=ask,
             end=end,
@@ -117,7 +122,7 @@ class Box:
         for name, exacting in queue:
             if self._engine:
                 self.tidy()
-                self.launch(self.situation.host, self.situation.policy.net, self.situation.lacking)
+                self.launch(self.situation.host, self.situation.policy, self.situation.lacking)
             engine = engines.load(name)(workspace)
             if exacting and engine.falls_short(self.situation):
                 self.passed_over[name] = "overlayfs could not show this folder or home faithfully"
@@ -160,7 +165,7 @@ class Box:
                 else:
                     raise SetupError(_explain(error)) from None
             self.close()
-            self.launch(self.situation.host, self.situation.policy.net, self.situation.lacking)
+            self.launch(self.situation.host, self.situation.policy, self.situation.lacking)
 
     def _lack(self, engine: Engine, error: StepError) -> bytes | None:
         """What a failed step shows this host to lack, if some engine can do without that."""
@@ -262,6 +267,8 @@ class Box:
         self._close_descriptors()
         if self._launched:
             self._launched[0].end()
+        if self.networking:
+            self.networking.close()
         if self.oversight:
             self.oversight.close()
         if self._engine:

@@ -91,6 +91,9 @@ class Live:
         own = {n: os.environb[n] for n in self.box.situation.policy.env if n in os.environb}
         callers = {**own, **callers} if own else callers
         variables, withheld = secrets.guest_environment(callers, asked, options)
+        if self.box.networking:
+            variables = self.box.networking.environment(variables)
+            withheld = [name for name in withheld if name not in variables]
         variables[b"CHIMERA_WORKSPACE"] = self.workspace.id.encode()
         return variables, withheld
 
@@ -99,6 +102,8 @@ class Live:
         if self.is_warm and not self.commands:
             self.open_books(afresh=True)
         self.commands += 1
+        if box.networking:
+            call = call._replace(argv=box.networking.conceal(call.argv))
         self.events.write("start", command=call.argv, cwd=call.cwd, engine=box.engine.name)
         assert box.oversight
         return Running(self.loop, box.init, box.oversight, follower, call)

@@ -17,8 +17,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from chimera.events import EventLog
-    from chimera.plan import Engine, Situation, View
+    from chimera.plan import Engine, Situation, Switchboard, Trap, View
     from chimera.session.amendments import Amendments
+    from chimera.session.networking import Networking
     from chimera.session.referee import Referee
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.audit import Audit
@@ -42,6 +43,7 @@ class Oversight:
         events: EventLog,
         *,
         workspace_id: str,
+        networking: Networking | None,
         note: Callable[[bytes, str], None],
         ask: Ask,
         end: Callable[[], None],
@@ -75,16 +77,27 @@ class Oversight:
         if build.needs_private_sockets(situation, view):
             sockets = PrivateSockets(launcher.keeper, traps.refuse)
             traps.route(sockets.TRAPPED, sockets)
+        self._networking, relaying = networking, None
+        self.switchboard: Switchboard | None = None
+        if networking:
+            self.switchboard = networking.start(situation, self.referee, events, self._keep)
+            relaying = networking.trap
+            traps.route(build.relayed(situation, view), relaying)
         if build.witnessed(situation, view):
-            self._bear_witness(descriptors["root"])
+            self._bear_witness(descriptors["root"], relaying)
         self._running = plan.Running(
             *(loop, descriptors, outputs, self.refresh, self._keep, note, self),
             guard.owns if guard else lambda _: True,
         )
         traps.route(engine.trapped, engine.attach(self._running))
-        events.gather = engine.gather
+        events.gather = self._gather
 
-    def _bear_witness(self, root: int) -> None:
+    def _gather(self) -> None:
+        self._engine.gather()
+        if self._networking:
+            self._networking.gather()
+
+    def _bear_witness(self, root: int, relaying: Trap | None) -> None:
         from chimera.supervisor.witnessing import Witness
         from chimera.walls import programs
 
@@ -93,7 +106,10 @@ class Oversight:
         self._traps.route(build.EXECUTING, witness.executing)
         if self.audit:
             self._traps.route(build.OPENING, witness.opening)
-            self._traps.route(build.CONNECTING, witness.connecting)
+            self._traps.route(
+                build.CONNECTING,
+                lambda listener, call: witness.connecting(listener, call, relaying),
+            )
         if allowed:
             self.referee.loaders = witness.existing(programs.loaders(allowed))
             self.referee.programs = witness.existing(allowed).intersection(allowed)
@@ -157,7 +173,7 @@ class Oversight:
             from chimera.session.amendments import Amendments
 
             hider = self._engine.hider(self._running)
-            self._amendments = Amendments(self._at, hider, self._events)
+            self._amendments = Amendments(self._at, hider, self._networking, self._events)
         self._engine.gather()
         return self._amendments.answer(request)
 

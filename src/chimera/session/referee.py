@@ -32,7 +32,7 @@ class Referee:
         ask: asking.Ask,
         kill: Callable[[], None],
     ) -> None:
-        self._at, self._events, self._id = situation, events, workspace_id
+        self._at, self._events, self.workspace_id = situation, events, workspace_id
         self._in_process, self._ask, self._kill = in_process, ask, kill
         self._denials = Denials(events, workspace_id)
         self._questions: Questions | None = None
@@ -62,11 +62,17 @@ class Referee:
         pid: int | None,
         settle: Callable[[bool], None],
         is_waiting: Callable[[], bool] | None = None,
+        *,
+        is_routine: bool = False,
     ) -> None:
-        """`settle` gets whether to let it go ahead. Only with `is_waiting` is the user asked."""
+        """`settle` gets whether to let it go ahead. Only with `is_waiting` is the user asked.
+
+        Ordinary programs try what `is_routine`, so that never kills.
+        """
         # Node tries this at every start, and does without it.
         is_probe = (refusal.subject, refusal.rule) == ("io_uring_setup", "default")
         on_deny = None if is_probe else self._at.policy.on_deny
+        on_deny = None if is_routine and on_deny == "kill" else on_deny
 
         def conclude(answer: str) -> None:
             is_allowed = answer in (asking.ONCE, asking.ALWAYS)
@@ -108,7 +114,7 @@ class Referee:
         """Ordinary tools try such paths, and not every engine sees it, so this never kills."""
         hidden, quoted = self._at.hidden, text.quote(cover)
         if is_live:
-            rule, allow = "policy deny", f"chimera policy allow {self._id} --path {quoted}"
+            rule, allow = "policy deny", f"chimera policy allow {self.workspace_id} --path {quoted}"
         elif cover in hidden.state:
             return
         elif cover in hidden.credentials and cover not in self._at.policy.hide:

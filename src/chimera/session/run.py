@@ -108,6 +108,8 @@ class Session:
         """Set once there is a workspace that stays."""
         self.changes: list[Delta] = []
         self.project = paths.ROOT
+        self.conceal: Callable[[tuple[bytes, ...]], tuple[bytes, ...]] = tuple
+        """Puts placeholders where words hold the value of a --secret."""
 
     def run(self, command: Command) -> Outcome:
         return self._explained(command, None)
@@ -184,7 +186,13 @@ class Session:
     ) -> tuple[Live, dict[int, int]]:
         this_host = host.current()
         box.limits = Limits(policy, this_host)
-        box.launch(this_host, policy.net)  # It makes the namespaces while we plan.
+        box.launch(this_host, policy)  # It makes the namespaces while we plan.
+        if policy.is_relayed or policy.record:
+            from chimera.session.networking import Networking
+
+            box.networking = Networking(self._loop, policy, self._settings.policy, self._say)
+            self.conceal = box.networking.conceal
+            policy = policy._replace(env=self.conceal(policy.env))
 
         self._store.prepare()
         table = mounts.current()
@@ -196,6 +204,7 @@ class Session:
             *(policy, this_host, table, hidden, near, host.home(), 0, streams.terminal),
             handler=command.handler,
             is_warm=warm,
+            provided=box.networking.provided if box.networking else (),
         )
         workspace = self._begin(command, situation)
         events = EventLog(workspace.fd)
@@ -289,8 +298,8 @@ class Session:
             cwd=situation.cwd,
             project=find_project(situation.cwd),
             home=situation.home,
-            command=command.shown or command.argv,
-            policy=situation.policy._replace(ro=situation.policy.ro + self._dormant),
+            command=self.conceal(command.shown or command.argv),
+            policy=situation.policy._replace(ro=situation.policy.ro + self._dormant, record=None),
         )
         manifest = (before or fresh)._replace(
             command=fresh.command,

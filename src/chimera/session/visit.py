@@ -183,7 +183,8 @@ def _check_joining(live: Live, request: Message) -> None:
         wanted = Policy.from_json(jsontext.loads(request.word(b"policy")))
     except ValueError as error:
         raise UsageError(f"the field policy is wrong: {error}") from None
-    now = Policy(net="host", on_deny="refuse").plus(live.box.situation.policy)
+    now = live.box.situation.policy
+    now = Policy(net=None if now.is_relayed else "host", on_deny="refuse").plus(now)
     merged = now.plus(wanted)._asdict()
     unlike = [
         name

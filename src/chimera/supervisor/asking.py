@@ -19,8 +19,8 @@ class Denial(Record):
     """Something that a guest tried and the policy refuses."""
 
     kind: str
-    """`call`, for a system call."""
+    """`call` for a system call, `host` for a connection, `request` for one over HTTP."""
     subject: str
-    """The call's name."""
+    """The call's name, `HOST:PORT`, or the method and the URL."""
     program: str = ""
     """The name that the guest's process goes by, which it can choose."""

@@ -10,14 +10,17 @@ if TYPE_CHECKING:
     from chimera.events import EventLog
 
 _MOST_COUNTED, _MOST_SHOWN = 512, 8
-_SPELLED = {"call": "the system call {}", "exec": "running {}", "path": "opening {}"}
+_SPELLED = {
+    **{"call": "the system call {}", "exec": "running {}", "path": "opening {}"},
+    **{"host": "a connection to {}", "request": "the request {}"},
+}
 # Node tries this at every start, and does without.
 _ROUTINE = ("call", "io_uring_setup")
 
 
 class Refusal(Record):
     kind: str
-    """`call`, `exec` or `path`. It names the event's field that holds the subject."""
+    """A key of _SPELLED. It names the event's field that holds the subject."""
     subject: str
     rule: str
     """`default`, or the option that refuses it."""

@@ -15,7 +15,7 @@ class Inbox:
         self._lock = threading.Lock()
         self._posted: list[Callable[[], object]] = []
         self._bell: int | None = os.eventfd(0)
-        loop.watch(self._bell, self._ready)
+        loop.watch(self._bell, self.take)
 
     def post(self, work: Callable[[], object]) -> None:
         """From any thread. After `close` it is dropped."""
@@ -24,9 +24,11 @@ class Inbox:
                 self._posted.append(work)
                 os.eventfd_write(self._bell, 1)
 
-    def _ready(self, _: int) -> None:
+    def take(self, _: int = 0) -> None:
+        """In the loop: do what has been posted so far."""
         with self._lock:
-            assert self._bell is not None
+            if self._bell is None or not self._posted:
+                return
             os.eventfd_read(self._bell)
             posted, self._posted = self._posted, []
         for work in posted:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from collections.abc import Iterable, Sequence
 
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Overseer
+    from chimera.plan import Overseer, Trap
 
 _UNTAGGED = (1 << 56) - 1
 _PAGE, _SHORT = 4096, 256
@@ -109,7 +109,7 @@ class Witness:
         self._audit.opens(thread, path, flags)
         self._overseer.notice_hidden(thread, os.path.normpath(path) if b"/." in path else path)
 
-    def connecting(self, listener: Listener, call: Notification) -> None:
+    def connecting(self, listener: Listener, call: Notification, onward: Trap | None) -> None:
         assert self._audit
         length = min(call.args[2] & 0xFFFFFFFF, 128)
         try:
@@ -118,7 +118,10 @@ class Witness:
             address = b""
         path = audit.socket_file(address)
         path = path and _absolute(call.thread, _CWD, path)
-        listener.proceed(call)
+        if onward:
+            onward(listener, call)
+        else:
+            listener.proceed(call)
         self._audit.connects(call.thread, address or None, path)
 
     def executing(self, listener: Listener, call: Notification) -> None:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 OPENING = ("open", "openat", "openat2", "creat")
 EXECUTING = ("execve", "execveat")
 CONNECTING = ("connect",)
+RELAYING = ("connect", "getpeername")
 
 
 def needs_private_sockets(situation: Situation, view: View) -> bool:
@@ -26,7 +27,7 @@ def needs_private_sockets(situation: Situation, view: View) -> bool:
     Abstract socket names (X11, some D-Bus) belong to the network namespace of the socket, so on
     the host's network they are the host's, unless Landlock is new enough to scope them.
     """
-    exposed = situation.policy.net != "none" and situation.landlock < landlock.ABI_SCOPES
+    exposed = not situation.policy.has_own_network and situation.landlock < landlock.ABI_SCOPES
     return exposed and not view.reach  # An in-process runtime has the supervisor connect instead.
 
 
@@ -43,6 +44,11 @@ def witnessed(situation: Situation, view: View) -> tuple[str, ...]:
     return EXECUTING if situation.policy.allow_exec else ()
 
 
+def relayed(situation: Situation, view: View) -> tuple[str, ...]:
+    """The calls that are trapped for the network's rules. A runtime brings them by itself."""
+    return RELAYING if situation.policy.is_relayed and not view.reach else ()
+
+
 def denied(situation: Situation, view: View, trapped: tuple[str, ...]) -> dict[str, list[Case]]:
     """The calls that the filter traps for --deny-syscall, each with its rules apart from that."""
     if not situation.policy.deny_syscall:
@@ -50,7 +56,7 @@ def denied(situation: Situation, view: View, trapped: tuple[str, ...]) -> dict[s
     from chimera.walls import calls
 
     table = seccomp.table_for(
-        *(situation, trapped + witnessed(situation, view)),
+        *(situation, trapped + witnessed(situation, view) + relayed(situation, view)),
         listening=True,
         unix_sockets=needs_private_sockets(situation, view),
         in_process=bool(view.reach),
@@ -65,11 +71,16 @@ def _check(situation: Situation, view: View) -> None:
         needs = [f"--on-deny {policy.on_deny}"] * (policy.on_deny in ("ask", "kill"))
         needs += ["--audit"] * bool(policy.audit and not view.reach)
         needs += ["--allow-exec"] * bool(policy.allow_exec and not view.reach)
+        needs += ["a network rule under the kernel engine"] * bool(relayed(situation, view))
         if needs:
             raise SetupError(
                 f"{needs[0]} needs the one seccomp listener, which an outer sandbox holds; "
                 "leave the option out"
             )
+    if relayed(situation, view):
+        from chimera.walls import network
+
+        network.check_reach()
     if policy.allow_exec and not view.reach and situation.landlock < landlock.ABI_WRITES:
         raise SetupError(
             "the kernel engine needs Landlock ABI 2 for --allow-exec; use --engine translate"
@@ -87,7 +98,7 @@ def seal(
     filtering = []
     if seccomp.FILTERS not in situation.lacking:
         code = seccomp.assembled(
-            *(situation, trapped + witnessed(situation, view)),
+            *(situation, trapped + witnessed(situation, view) + relayed(situation, view)),
             listening=is_listening(situation),
             unix_sockets=needs_private_sockets(situation, view),
             in_process=bool(view.reach),

@@ -48,6 +48,8 @@ RUNTIMES = frozenset(
 )
 # Without a pid namespace, a command is first scoped away from init, which later lists orphans.
 _BESIDE_RUNTIME = ("landlock_create_ruleset", "landlock_add_rule", "landlock_restrict_self")
+# A runtime answers these too, where it stands in for a network namespace.
+SWITCHED = ("socket", "listen", "setsockopt", "recvfrom")
 
 DEBUGGING = ("ptrace", "pidfd_getfd", "perf_event_open", "userfaultfd")
 _NAMESPACES = ("clone", "unshare")
@@ -108,7 +110,8 @@ def by_runtime(situation: Situation) -> set[str]:
     """The calls of --deny-syscall that only an in-process runtime can refuse."""
     if seccomp.FILTERS in situation.lacking:
         return _denied(situation)
-    return _denied(situation) & {*RUNTIMES, *LAUNCHERS, *_BESIDE_RUNTIME}
+    needed = {*RUNTIMES, *LAUNCHERS, *_BESIDE_RUNTIME}
+    return _denied(situation) & needed.union(SWITCHED * situation.policy.is_relayed)
 
 
 def by_filter(situation: Situation, *, in_process: bool) -> set[str]:

@@ -59,7 +59,8 @@ _ALL, _SOCKET_TYPE = 0xFFFFFFFF, 0xF
 
 
 def brokers_connect(situation: Situation) -> bool:
-    return situation.landlock < landlock.ABI_SOCKET_PATHS
+    is_exposed = situation.policy.is_relayed and namespaces.shares_network(situation)
+    return is_exposed or situation.landlock < landlock.ABI_SOCKET_PATHS
 
 
 def scopes_each_command(situation: Situation, *, listening: bool) -> bool:
@@ -100,7 +101,11 @@ def add_rules(table: dict[str, list[Case]], situation: Situation, *, listening: 
         table["socketpair"] = [datagram]
     if namespaces.ALL in situation.lacking:
         table.update({name: [Case(refuse)] for name in _IPC_CALLS})
-    if situation.policy.net == "none" and namespaces.ALL in situation.lacking:
+    if namespaces.shares_network(situation) and situation.policy.is_relayed:
+        from chimera.walls import network
+
+        network.add_rules(table, refuse)
+    elif namespaces.shares_network(situation):
         table["socket"] += [Case(bpf.ALLOW, ((0, _ALL, (abi.AF_UNIX,)),)), Case(quietly)]
     if not namespaces.shares_processes(situation):
         return

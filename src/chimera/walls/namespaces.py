@@ -35,11 +35,11 @@ _ADOPT_ORPHANS = Step("prctl", abi.PR_SET_CHILD_SUBREAPER, 1)
 _JOIN = Step("setns", plan.FD_USERNS, abi.CLONE_NEWUSER, subject=USER_NAMESPACE)
 
 
-def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
+def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[Step]:
     """The keeper's steps. Root builds the view with its own privileges if it has them."""
     if ALL in lacking:
         return [_ADOPT_ORPHANS]
-    flags = _ALWAYS | (abi.CLONE_NEWNET if net == "none" else 0)
+    flags = _ALWAYS | (abi.CLONE_NEWNET if own_network else 0)
     if PROC in lacking:  # With the host's /proc, other pids would mislead every program.
         flags &= ~abi.CLONE_NEWPID
     if host.uid != 0:
@@ -64,7 +64,7 @@ def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
         steps += [*([] if host.may_mount else [_JOIN]), Step("unshare", flags)]
     steps.append(Step("mount", 0, b"/", 0, abi.MS_REC | abi.MS_PRIVATE, 0))
     steps += [_ADOPT_ORPHANS] if PROC in lacking else []
-    if net == "none":
+    if own_network:
         request = b"lo".ljust(16, b"\0") + abi.words(_IFF_UP, 0, 0)
         steps += [
             Step("socket", abi.AF_INET, abi.SOCK_DGRAM, 0, into=plan.FD_A),
@@ -75,6 +75,11 @@ def enter(host: Host, net: str | None, lacking: frozenset[bytes]) -> list[Step]:
 
 def shares_processes(situation: Situation) -> bool:
     return not situation.lacking.isdisjoint((ALL, PROC))
+
+
+def shares_network(situation: Situation) -> bool:
+    """Whether guests are in the host's network namespace, though the policy closes that network."""
+    return situation.policy.has_own_network and ALL in situation.lacking
 
 
 def fresh_proc(situation: Situation) -> list[Step]:

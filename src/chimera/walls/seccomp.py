@@ -140,8 +140,8 @@ def assembled(
     policy = situation.policy
     key: tuple[object, ...] = (trapped, listening, unix_sockets)
     if in_process:
-        key += (situation.landlock, policy.net, situation.lacking, situation.host.uid)
-        key += (situation.is_warm,)
+        key += (situation.landlock, policy.has_own_network, situation.lacking, situation.host.uid)
+        key += (situation.is_warm, policy.is_relayed)
     is_usual = not (policy.deny_syscall or policy.allow_syscall)
     if is_usual and key in _programs:
         return _programs[key]

@@ -10,6 +10,7 @@ from _struct import pack, unpack_from
 from chimera import paths
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import Handles, refuse
+from chimera.linux import abi
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.upper import Upper
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Auditor, Hider, Running, Situation
+    from chimera.plan import Auditor, Hider, Running, Situation, Switchboard
     from chimera.workspace.store import Stored
 
 _MOST_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
@@ -29,7 +30,7 @@ _CONTROL_SPACE = _socket.CMSG_SPACE(8) + _socket.CMSG_SPACE(12)
 _QUIETLY = _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL
 
 
-def answer(way_back: int, result: int, fd: int | None = None) -> None:
+def answer(way_back: int, result: int, fd: int | None = None, data: bytes = b"") -> None:
     """Closes both descriptors. The guest may have gone, or sent something that is no socket."""
     try:
         reply = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, way_back)
@@ -38,7 +39,7 @@ def answer(way_back: int, result: int, fd: int | None = None) -> None:
     else:
         rights = [] if fd is None else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack("i", fd))]
         try:
-            reply.sendmsg([pack("q", result)], rights, _QUIETLY)
+            reply.sendmsg([pack("q", result), data], rights, _QUIETLY)
         except OSError:
             pass
         reply.close()
@@ -48,6 +49,29 @@ def answer(way_back: int, result: int, fd: int | None = None) -> None:
 
 def _number(error: Exception) -> int:
     return (error.errno or errno.EIO) if isinstance(error, OSError) else errno.EINVAL
+
+
+def _is_for_network(asked: wire.Question) -> bool:
+    if asked.ask == wire.ASK_CONNECT:
+        return not asked.path and int.from_bytes(asked.other[:2], "little") in abi.INTERNET
+    return wire.ASK_RESOLVER <= asked.ask <= wire.ASK_ADDRESS
+
+
+def _switch(board: Switchboard, asked: wire.Question, way_back: int, sender: int) -> None:
+    def done(result: int) -> None:
+        answer(way_back, result)
+
+    if asked.ask == wire.ASK_RESOLVER:
+        answer(way_back, 0, board.resolver(asked.numbers[0]))
+    elif asked.ask == wire.ASK_ADDRESS:
+        address = board.address(asked.fd, of_peer=bool(asked.numbers[0]))
+        answer(way_back, len(address), data=address)
+    elif asked.ask == wire.ASK_BIND:
+        board.bind(os.dup(asked.fd), asked.other, done)
+    elif asked.ask == wire.ASK_LISTEN:
+        board.listen(os.dup(asked.fd), asked.numbers[0], done)
+    else:
+        board.connect(os.dup(asked.fd), asked.other, sender, done)
 
 
 class Broker:
@@ -186,6 +210,8 @@ class Broker:
                 self._check_open(asked)
             if asked.ask == wire.ASK_OPEN:
                 answer(way_back, 0, self._handles.open(asked.path, asked.numbers[0]))
+            elif overseer.switchboard and _is_for_network(asked):
+                _switch(overseer.switchboard, asked, way_back, sender)
             elif asked.ask == wire.ASK_CONNECT:
                 self._handles.connect(asked, lambda result: answer(way_back, result))
             elif asked.ask in (wire.ASK_JUDGE, wire.ASK_CALL) and len(asked.other) == 7 * 8:

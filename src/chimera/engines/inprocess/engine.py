@@ -66,8 +66,6 @@ class _InProcessEngine:
         workspace, policy = self._workspace, situation.policy
         folders.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o711, dir_fd=workspace.fd)
-        with folders.Folders(store.WORK, workspace.fd) as work:
-            zones.furnish(work.at(b"/"), policy)
         if situation.host.uid == 0:  # for guests that become another user; the state stays closed
             os.chmod(workspace.fd, 0o711)
             os.chmod(store.WORK, 0o711, dir_fd=workspace.fd)
@@ -77,6 +75,8 @@ class _InProcessEngine:
 
         with Tree(workspace) as tree:
             table = zones.of(situation, tree)
+        with folders.Folders(store.WORK, workspace.fd) as work:
+            zones.furnish(work.at(b"/"), situation, table)
         runtime = os.fsencode(native.program(f"chimera-{self.name}"))
         self._open_own(situation, table, runtime)
 
@@ -125,6 +125,9 @@ class _InProcessEngine:
         settings |= wire.SETTING_DENIED_CALLS * bool(denied)
         settings |= wire.SETTING_PROGRAMS * bool(policy.allow_exec)
         settings |= wire.SETTING_AUDIT * bool(policy.audit)
+        if policy.is_relayed:
+            settings |= wire.SETTING_RELAYED
+            settings |= wire.SETTING_HOSTS_NETWORK * namespaces.shares_network(situation)
         terms = wire.terms(
             settings,
             table,

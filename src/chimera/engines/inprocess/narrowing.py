@@ -72,7 +72,7 @@ def furnish(work: int, policy: Policy) -> None:
             spot = folders.through_proc(work, path[1:])
             os.makedirs(os.path.dirname(spot), exist_ok=True)
             if os.path.isdir(path):
-                os.mkdir(spot)
+                os.makedirs(spot, exist_ok=True)
                 os.chmod(spot, 0o1777)
             else:
                 os.mknod(spot)

@@ -41,11 +41,11 @@ def check(situation: Situation) -> None:
         from chimera.engines.inprocess import narrowing
 
         narrowing.check(policy)
-    if policy.net == "none" and namespaces.ALL in situation.lacking:
+    if namespaces.shares_network(situation):
         for path in (path for path in policy.device if os.stat(path).st_rdev == _TUN):
             raise SetupError(
                 f"without namespaces, --device {text.show(path)} would lead to the host's "
-                "network despite --net none; drop one"
+                "network despite --net or the network rules; drop one"
             )
     for path in situation.hidden.kinds:
         if paths.within(path, b"/proc"):
@@ -104,7 +104,10 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
     if policy.rearranges:
         from chimera.engines.inprocess import narrowing
 
-        return narrowing.narrowed(policy, zones)
+        zones = narrowing.narrowed(policy, zones)
+    for path in (path for each in situation.provided for path in each.covers):
+        if zone_at(path, zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_DIRECT):
+            zones[path] = wire.ZONE_PRIVATE
     return zones
 
 
@@ -131,6 +134,9 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
 def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     """The folders beside the way to each hidden path. Landlock grants these, and not the way."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
+    closed -= {
+        p for each in situation.provided for p in each.covers if zones.get(p) == wire.ZONE_PRIVATE
+    }
     ways = {above for path in closed for above in paths.ancestors(path)}
     wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
     layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]
@@ -150,8 +156,9 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     return [*granted, b"/proc"]
 
 
-def furnish(work: int, policy: Policy) -> None:
-    """The guest's /dev and private folders, and the placeholders for hidden paths."""
+def furnish(work: int, situation: Situation, zones: dict[bytes, int]) -> None:
+    """The guest's /dev, its private folders and files, and the placeholders for hidden paths."""
+    policy = situation.policy
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)
         os.chmod(name, mode, dir_fd=work)
@@ -170,6 +177,13 @@ def furnish(work: int, policy: Policy) -> None:
             os.symlink(os.path.realpath(path), path[1:], dir_fd=work)
         else:
             os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
+    for each in situation.provided:
+        for path in (each.path, *(p for p in each.covers if zones.get(p) == wire.ZONE_PRIVATE)):
+            spot = folders.through_proc(work, path[1:])
+            os.makedirs(os.path.dirname(spot), exist_ok=True)
+            with open(spot, "xb") as file:
+                file.write(each.content)
+                os.fchmod(file.fileno(), 0o444)
     for path in (*inner, b"/dev"):
         folders.chmod_at(work, path[1:], 0o555)
     if policy.tmpfs:

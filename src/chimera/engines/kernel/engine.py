@@ -77,6 +77,7 @@ class KernelEngine:
         self._stored.update(copied)
         secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
         self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
+        self._fixed.update(*(each.covers for each in situation.provided))
         needed = (situation.cwd, situation.home, b"/usr", b"/etc")
         self._optional = {
             layer.path

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 
@@ -24,10 +25,11 @@ from chimera.walls.namespaces import PROC
 WRITABLE = [b"/proc", b"/dev"]
 
 _NO_PROGRAMS = SAFE | abi.MS_NOEXEC
+_MOVE_MOUNT_F_EMPTY_PATH = 4
 
 
 def steps(situation: plan.Situation) -> list[Step]:
-    return [*_proc(situation), *_sys(), *_dev(situation.terminal, situation.policy.device)]
+    return [*_proc(situation), *_sys(), *_dev(situation)]
 
 
 def _proc(situation: plan.Situation) -> list[Step]:
@@ -41,7 +43,21 @@ def _sys() -> list[Step]:
     return bind(b"/sys", b"/sys", _NO_PROGRAMS | abi.MS_RDONLY) if os.path.isdir("/sys") else []
 
 
-def _dev(terminal: bytes | None, asked: tuple[bytes, ...]) -> list[Step]:
+def cover(provided: tuple[plan.Provided, ...]) -> list[Step]:
+    """Steps in the guest's own root. Unlike mount, move_mount can cover a symlink itself."""
+    steps = []
+    for each in provided:
+        for path in each.covers:
+            there = (abi.AT_FDCWD, path, _MOVE_MOUNT_F_EMPTY_PATH)
+            steps += [
+                Step("open_tree", abi.AT_FDCWD, each.path, abi.OPEN_TREE_CLONE, into=plan.FD_A),
+                Step("move_mount", plan.FD_A, b"", *there, tolerate=errno.ENOENT, subject=path),
+            ]
+    return steps
+
+
+def _dev(situation: plan.Situation) -> list[Step]:
+    terminal, asked = situation.terminal, situation.policy.device
     made = [mount(b"tmpfs", in_view(b"/dev"), SAFE, b"mode=755", b"/dev")]
     nodes = {b"/dev/" + name: b"/dev/" + name for name in devices.NAMES}
     granted = devices.granted(asked)
@@ -57,6 +73,12 @@ def _dev(terminal: bytes | None, asked: tuple[bytes, ...]) -> list[Step]:
         made += [mknod(in_view(path), stat.S_IFREG), *bind(source, path, 0)]
     made += [symlink(target, in_view(b"/dev/" + name)) for name, target in devices.LINKS.items()]
     made += mkdir(in_view(b"/dev/pts"), 0o755) + mkdir(in_view(b"/dev/shm"), 0o755)
+    made += mkdir(in_view(plan.PROVIDED), 0o755) if situation.provided else []
+    for each in situation.provided:
+        spot = in_view(each.path)
+        made += [mknod(spot, stat.S_IFREG | 0o644), *plan.write_file(spot, each.content)]
+    # No mount can be made read-only while a file in it is open for writing.
+    made += [Step("close", plan.FD_A)] * bool(situation.provided)
     return [
         *made,
         # A device can still be written on a read-only mount, but its mode and owner cannot.

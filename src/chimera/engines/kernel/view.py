@@ -92,6 +92,7 @@ def build(
         Step("pivot_root", b".", b"."),
         Step("umount2", b".", abi.MNT_DETACH),
         Step("chdir", b"/"),
+        *system.cover(situation.provided),
         plan.open_as(plan.FD_A, b"/", os.O_PATH),
         plan.send("root", plan.FD_A),
     ]

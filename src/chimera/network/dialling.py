@@ -1,0 +1,231 @@
+"""Connections to the outside: lookups, the check of what a name leads to, and the host's proxy."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import ipaddress
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from chimera.network import rules, sniffing
+from chimera.network.gate import Gate, settle
+from chimera.network.outside import Line, RefusedError, UnreachableError
+from chimera.network.proxies import Proxies, Proxy
+from chimera.policy import hosts
+from chimera.policy.hosts import LOCALHOST, Address, Target
+
+PATIENCE = 30
+"""In seconds, for a server or a proxy to accept a connection."""
+_NEXT_ADDRESS_AFTER = 0.25  # RFC 8305
+_BEHIND_A_PROXY = 1  # How long a lookup may take where it is only a check.
+_REMEMBERED, _MISS_REMEMBERED = 30, 2
+_MOST_REMEMBERED, _MOST_LOOKUPS, _MOST_ADDRESSES = 4096, 32, 16
+_LOOPBACK = (ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1"))
+
+
+class Dialler:
+    """It fulfils `Outside`."""
+
+    def __init__(self, gate: Gate, proxies: Proxies, is_ruled: Callable[[Target], bool]) -> None:
+        """`is_ruled` says whether there are HTTP rules for a target."""
+        self._gate, self._proxies, self._is_ruled = gate, proxies, is_ruled
+        self._known: dict[str, tuple[float, asyncio.Future[Sequence[Address] | OSError]]] = {}
+        self._lookups = asyncio.Semaphore(_MOST_LOOKUPS)
+        self.log = gate.supervisor.log
+
+    async def deny(
+        self, kind: str, subject: str, rule: str, allow: str | None, pid: int | None
+    ) -> bool:
+        return await self._gate.supervisor.deny(kind, subject, rule=rule, allow=allow, pid=pid)
+
+    async def look_up(self, name: str) -> Sequence[Address]:
+        """For the name server. Behind a proxy, a name need not be known here."""
+        if self._proxies.are_set and not self._proxies.spares(name):
+            return ()
+        return await self._addresses(name)
+
+    async def _addresses(self, host: str) -> Sequence[Address]:
+        if host == LOCALHOST:
+            return _LOOPBACK
+        if address := hosts.address_of(host):
+            return [address]
+        until, finding = self._known.get(host, (0, None))
+        if finding is None or until < time.monotonic():
+            finding = self._gate.spawn(self._find(host))
+            self._known.pop(host, None)
+            self._known[host] = (time.monotonic() + _REMEMBERED, finding)
+            if len(self._known) > _MOST_REMEMBERED:
+                del self._known[next(iter(self._known))]
+        found = finding.result() if finding.done() else await asyncio.shield(finding)
+        if isinstance(found, OSError):
+            raise socket.gaierror(*found.args)
+        return found
+
+    async def _find(self, name: str) -> Sequence[Address] | OSError:
+        """In a thread that nothing waits for at exit, unlike those of asyncio's own pool."""
+        result: asyncio.Future[Sequence[Address] | OSError] = asyncio.Future()
+
+        def ask() -> None:
+            found: Sequence[Address] | OSError
+            try:
+                rows = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
+                spelled = dict.fromkeys(str(row[4][0]).partition("%")[0] for row in rows)
+                found = [a for a in map(hosts.address_of, spelled) if a][:_MOST_ADDRESSES]
+            except OSError as error:
+                found = error
+            settle(result, found)
+
+        async with self._lookups:
+            threading.Thread(target=ask, name="chimera-lookup", daemon=True).start()
+            found = await result
+        if isinstance(found, OSError) and not self._proxies.are_set and name in self._known:
+            self._known[name] = (time.monotonic() + _MISS_REMEMBERED, self._known[name][1])
+        return found
+
+    async def check(
+        self, target: Target, pid: int | None, *, plain_http: bool
+    ) -> Sequence[Address]:
+        """The addresses that an allowed target may be reached at. Raises UnreachableError."""
+        has_proxy = self._proxies.leading_to(target, plain_http=plain_http) is not None
+        if target.host == LOCALHOST or hosts.address_of(target.host):
+            return await self._addresses(target.host)
+        try:
+            async with asyncio.timeout(_BEHIND_A_PROXY if has_proxy else PATIENCE):
+                found = await self._addresses(target.host)
+        except OSError as error:
+            if has_proxy:
+                return ()
+            reason = error.strerror or "the lookup timed out"
+            raise UnreachableError(
+                errno.EHOSTUNREACH, f"cannot find {target.host}: {reason}"
+            ) from None
+        verdicts = {address: self._verdict(target, address) for address in found}
+        allowed = [address for address, denied in verdicts.items() if denied is None]
+        refused = [(address, denied) for address, denied in verdicts.items() if denied]
+        if refused and (has_proxy or not allowed):  # A proxy could pick any of them.
+            address, denied = refused[0]
+            if await self._gate.refuse(f"{target} at {address}", denied, pid):
+                return [address]
+            way_out = f"; `{denied.allow}` allows it" if denied.allow else ""
+            raise RefusedError(errno.EACCES, f"the sandbox refuses {target} at {address}{way_out}")
+        return allowed
+
+    def _verdict(self, target: Target, address: Address) -> rules.Denied | None:
+        """HTTP rules for an address are not to be dodged by a name that leads there."""
+        if self._is_ruled(Target(rules.host_of(address), target.port)) and not self._is_ruled(
+            target
+        ):
+            return rules.Denied("an HTTP rule for that address")
+        return self._gate.rules.for_address(target, address)
+
+    async def dial(self, target: Target, *, plain_http: bool = False) -> Line:
+        addresses = await self.check(target, None, plain_http=plain_http)
+        return await self.reach(target, addresses, plain_http=plain_http)
+
+    async def dial_own(self, host: str, port: int, *, plain_http: bool = False) -> Line:
+        with suppress(ValueError):
+            host = hosts.canonical(host)
+        return await self.reach(Target(host, port), None, plain_http=plain_http)
+
+    async def reach(
+        self, target: Target, addresses: Sequence[Address] | None, *, plain_http: bool
+    ) -> Line:
+        """`addresses` come from `check`. With None, the target is looked up and not checked."""
+        proxy = self._proxies.leading_to(target, plain_http=plain_http)
+        whom = f"the host's proxy, for {target}" if proxy else str(target)
+        try:
+            async with asyncio.timeout(PATIENCE):
+                if proxy is None:
+                    addresses = (
+                        await self._addresses(target.host) if addresses is None else addresses
+                    )
+                    return Line(await _first_to_accept(addresses, target.port))
+                line = await _first_to_accept(await self._addresses(proxy.host), proxy.port)
+                if plain_http:
+                    return Line(line, proxy.headers)
+                try:
+                    await _tunnel(line, proxy, target)
+                except BaseException:
+                    line.close()
+                    raise
+                return Line(line)
+        except TimeoutError:
+            raise UnreachableError(
+                errno.ETIMEDOUT, f"{whom} did not answer in {PATIENCE} s"
+            ) from None
+        except OSError as error:
+            number = error.errno if error.errno and error.errno > 0 else errno.EHOSTUNREACH
+            raise UnreachableError(number, f"cannot reach {whom}: {error.strerror}") from None
+
+
+async def connected(line: socket.socket, address: tuple[str, int]) -> socket.socket:
+    """Closes `line` if it fails. A near server has answered before the first look."""
+    try:
+        line.setblocking(False)
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        number = line.connect_ex(address)
+        number = line.connect_ex(address) if number == errno.EINPROGRESS else number
+        if number == errno.EALREADY:
+            await sniffing.ready(writable=line)
+            number = line.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if number:
+            raise OSError(number, os.strerror(number))
+    except BaseException:
+        line.close()
+        raise
+    return line
+
+
+async def _connect(address: Address, port: int) -> socket.socket:
+    family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+    line = await connected(socket.socket(family), (str(address), port))
+    line.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    return line
+
+
+async def _first_to_accept(addresses: Sequence[Address], port: int) -> socket.socket:
+    if len(addresses) == 1:
+        return await _connect(addresses[0], port)
+    waiting = list(addresses)
+    tried: list[asyncio.Task[socket.socket]] = []
+    winner = None
+    try:
+        while waiting or not all(each.done() for each in tried):
+            if waiting:
+                tried.append(asyncio.create_task(_connect(waiting.pop(0), port)))
+            await asyncio.wait(
+                [each for each in tried if not each.done()],
+                timeout=_NEXT_ADDRESS_AFTER if waiting else None,
+                return_when=asyncio.FIRST_COMPLETED,
+            )
+            if winner := next((t for t in tried if t.done() and not t.exception()), None):
+                return winner.result()
+        raise (tried and tried[0].exception()) or OSError(errno.EHOSTUNREACH, "it has no address")
+    finally:
+        for each in tried:
+            if each is not winner and not each.cancel() and not each.exception():
+                each.result().close()
+
+
+async def _tunnel(line: socket.socket, proxy: Proxy, target: Target) -> None:
+    import h11
+
+    client, where = h11.Connection(h11.CLIENT), str(target).encode()
+    headers = [(b"host", where), *proxy.headers.items()]
+    request = client.send(h11.Request(method=b"CONNECT", target=where, headers=headers))
+    await asyncio.get_running_loop().sock_sendall(line, request)
+    # What follows the reply is the server's, and stays unread.
+    seen = await sniffing.peek(line, lambda data: b"\r\n\r\n" in data)
+    client.receive_data(line.recv(seen.find(b"\r\n\r\n") + 4) if b"\r\n\r\n" in seen else b"")
+    try:
+        status = getattr(client.next_event(), "status_code", None)
+    except h11.ProtocolError:
+        status = None
+    if not status or not 200 <= status < 300:
+        said = f"it answered {status}" if status else "it did not answer in HTTP"
+        raise OSError(errno.ECONNREFUSED, said)

@@ -1,0 +1,219 @@
+"""The sandbox's own loopback, in a network namespace or in place of one."""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import ipaddress
+import os
+import select
+import socket
+import struct
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from chimera.linux import calls, host
+from chimera.network import addresses, names
+from chimera.network.addresses import LOOPBACK, Borrowed, fail
+from chimera.network.dialling import connected
+from chimera.policy.hosts import Address
+
+if TYPE_CHECKING:
+    from chimera.network.gate import Supervisor
+
+MOST_BOUND = 512
+"""Of sockets at a time, without a namespace."""
+_SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
+_LISTENING = b"0A"
+_LISTING_VALID = 1.0
+
+
+class Loopback(Protocol):
+    def connect(self, guest: Borrowed, raw: bytes) -> int:
+        """To a guest that listens there. If none does, ECONNREFUSED, and the socket stays idle."""
+        ...
+
+    async def enter(self, port: int) -> socket.socket:
+        """A connection from the host to a guest's port."""
+        ...
+
+    def close(self) -> None: ...
+
+
+class Namespaced:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+
+    @staticmethod
+    def furnish(four: socket.socket, six: socket.socket | None) -> None:
+        """For any two sockets in the namespace."""
+        for request, value in (
+            (_SIOCSIFADDR, ipaddress.ip_address(names.OWN_ADDRESSES[0])),
+            (_SIOCSIFNETMASK, ipaddress.ip_address("255.255.255.255")),
+        ):
+            spelled = addresses.spell(socket.AF_INET, value, 0)
+            fcntl.ioctl(four, request, struct.pack("16s24s", b"lo:0", spelled))
+        if six:
+            own = ipaddress.ip_address(names.OWN_ADDRESSES[1]).packed
+            with suppress(OSError):  # IPv6 may be switched off.
+                fcntl.ioctl(six, _SIOCSIFADDR, struct.pack("16sIi", own, 128, 1))
+
+    def connect(self, guest: Borrowed, raw: bytes) -> int:
+        result = guest.connect(raw)
+        # On loopback a refusal has come already. A second call collects it.
+        return guest.connect(raw) if result == -errno.EINPROGRESS and guest.is_idle else result
+
+    async def enter(self, port: int) -> socket.socket:
+        inside = self._supervisor.socket_inside
+        try:
+            return await connected(await inside(socket.AF_INET), ("127.0.0.1", port))
+        except ConnectionRefusedError:
+            return await connected(await inside(socket.AF_INET6), ("::1", port))
+
+    def close(self) -> None:
+        pass
+
+
+@dataclass(slots=True)
+class _Bound:
+    """A guest's socket, of which nothing is kept that would hold it open."""
+
+    watch: select.epoll
+    """The kernel takes a socket out of this when its last descriptor is closed."""
+    address: Address
+    port: int
+    real_port: int
+    family: int
+    takes_both: bool
+
+    @property
+    def is_open(self) -> bool:
+        return b"tfd:" in host.read(b"/proc/self/fdinfo/%d" % self.watch.fileno())
+
+    @property
+    def is_listening(self) -> bool:
+        """One that is only bound counts as hung up."""
+        return self.has_listened and not self.watch.poll(0) and self.is_open
+
+    has_listened: bool = False
+
+    def takes(self, address: Address) -> bool:
+        if not self.address.is_unspecified:
+            return address == self.address
+        return self.takes_both or address.version == self.address.version
+
+
+class Simulated:
+    """On the host's network, each port that a guest binds is really a free one of 127.0.0.1."""
+
+    def __init__(self) -> None:
+        self._bound: dict[int, _Bound] = {}
+        """By inode."""
+
+    def bind(self, guest: Borrowed, raw: bytes) -> None:
+        address, port = addresses.read(raw)
+        if not guest.is_tcp or int.from_bytes(raw[:2], "little") != guest.family:
+            raise fail(errno.EAFNOSUPPORT)
+        if not (address.is_loopback or address.is_unspecified):
+            raise fail(errno.EADDRNOTAVAIL)
+        if guest.own_end[1]:
+            raise fail(errno.EINVAL)
+        for inode in [inode for inode, each in self._bound.items() if not each.is_open]:
+            self._bound.pop(inode).watch.close()
+        if len(self._bound) >= MOST_BOUND:
+            raise fail(errno.ENOBUFS)
+        takes_both = address.version == 6 and not guest.is_v6_only
+        self._check_free(guest, address, port, takes_both=takes_both)
+        # Bound to a port by its number, a socket can never be bound anew.
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            real = probe.getsockname()[1]
+        calls.bind(guest.fd, guest.on_loopback(real))
+        watch = select.epoll()
+        watch.register(guest.fd, 0)
+        self._bound[guest.inode] = _Bound(
+            watch, address, port or real, real, guest.family, takes_both
+        )
+
+    def _check_free(
+        self, guest: Borrowed, address: Address, port: int, *, takes_both: bool
+    ) -> None:
+        if guest.option(socket.SO_REUSEPORT):
+            return
+        for inode, other in self._bound.items():
+            is_wider = address.is_unspecified and (
+                takes_both or address.version == other.address.version
+            )
+            if other.port == port and inode != guest.inode and (is_wider or other.takes(address)):
+                if other.is_listening:
+                    raise fail(errno.EADDRINUSE)
+
+    def listen(self, guest: Borrowed, backlog: int) -> None:
+        if guest.family != socket.AF_UNIX:
+            if guest.inode not in self._bound:
+                anywhere = ipaddress.ip_address("::" if guest.family == socket.AF_INET6 else 0)
+                self.bind(guest, addresses.spell(guest.family, anywhere, 0))
+            bound = self._bound[guest.inode]
+            if guest.own_end != (str(LOOPBACK), bound.real_port):
+                raise fail(errno.EINVAL)
+            self._check_free(guest, bound.address, bound.port, takes_both=bound.takes_both)
+            bound.has_listened = True
+        guest.socket.listen(backlog if 0 <= backlog < 1 << 31 else socket.SOMAXCONN)
+
+    def _real_port(self, address: Address, port: int) -> int | None:
+        if address.is_unspecified:
+            address = ipaddress.ip_address("::1") if address.version == 6 else LOOPBACK
+        found = (b for b in self._bound.values() if b.port == port and b.takes(address))
+        return next((each.real_port for each in found if each.is_listening), None)
+
+    def connect(self, guest: Borrowed, raw: bytes) -> int:
+        real = self._real_port(*addresses.read(raw))
+        return -errno.ECONNREFUSED if real is None else guest.connect(guest.on_loopback(real))
+
+    async def enter(self, port: int) -> socket.socket:
+        real = self._real_port(LOOPBACK, port) or self._real_port(ipaddress.ip_address("::1"), port)
+        if real is None:
+            raise fail(errno.ECONNREFUSED)
+        return await connected(socket.socket(), (str(LOOPBACK), real))
+
+    def address(self, guest: Borrowed) -> bytes:
+        """What a socket that was bound here, or accepted from one, is to be called. Any thread."""
+        port = guest.own_end[1] if guest.is_tcp else 0
+        for inode, each in reversed(list(self._bound.items())):
+            if each.real_port == port and each.family == guest.family:
+                is_as_bound = inode == guest.inode or not each.address.is_unspecified
+                return addresses.spell(
+                    each.family, each.address if is_as_bound else LOOPBACK, each.port
+                )
+        return b""
+
+    def close(self) -> None:
+        while self._bound:
+            self._bound.popitem()[1].watch.close()
+
+
+class HostPorts:
+    """The ports that the host listens on, to tell a guest's refusal from a mere absence."""
+
+    def __init__(self) -> None:
+        self._ports: set[int] = set()
+        self._until = 0.0
+
+    def __contains__(self, port: int) -> bool:
+        if time.monotonic() > self._until:
+            self._ports = {*_listening(b"/proc/net/tcp"), *_listening(b"/proc/net/tcp6")}
+            self._until = time.monotonic() + _LISTING_VALID
+        return port in self._ports
+
+
+def _listening(table: bytes) -> list[int]:
+    """Those come first."""
+    found = []
+    with suppress(OSError), open(os.fsdecode(table), "rb") as file:
+        for row in map(bytes.split, file):
+            if row[3] == _LISTENING:
+                found.append(int(row[1].rpartition(b":")[2], 16))
+            elif row[0] != b"sl":
+                break
+    return found

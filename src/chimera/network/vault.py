@@ -1,0 +1,63 @@
+"""The values of --secret, and the placeholders that guests get for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from chimera.errors import UsageError
+from chimera.policy.hosts import HostRule
+
+if TYPE_CHECKING:
+    from chimera.policy.requests import SecretRule
+
+SHORTEST, LONGEST = 4, 8192
+_SHORTEST_PLACEHOLDER = 20
+_SHORTEST_SOUGHT = 8
+"""A shorter value would be found inside innocent words."""
+
+
+def placeholder(name: str, length: int) -> bytes:
+    """The same in every run, since a guest may have written it into its workspace."""
+    import hashlib
+
+    spelled = b"chimera-" + hashlib.shake_128(name.encode()).hexdigest(LONGEST // 2).encode()
+    return spelled[: max(length, _SHORTEST_PLACEHOLDER)]
+
+
+class Vault:
+    def __init__(self, wanted: tuple[str, ...], environ: Mapping[bytes, bytes]) -> None:
+        self.secrets: list[tuple[SecretRule, bytes, bytes]] = []
+        """Each rule with its placeholder and its value."""
+        self.hosts: list[HostRule] = []
+        self.unset: list[str] = []
+        """The rules whose variables have no value."""
+        for spelled in wanted:
+            from chimera.policy import requests
+
+            rule = requests.secret_rule(spelled)
+            self.hosts.append(rule.host)
+            value = environ.get(rule.name.encode(), b"").strip()
+            if not value:
+                self.unset.append(spelled)
+            elif SHORTEST <= len(value) <= LONGEST and all(32 <= b != 127 for b in value):
+                self.secrets.append((rule, placeholder(rule.name, len(value)), value))
+            else:
+                raise UsageError(
+                    f"--secret {rule.name}: a header can carry one line of {SHORTEST} to "
+                    f"{LONGEST:,} bytes, and this variable holds something else; mend it"
+                )
+        self.secrets.sort(key=lambda each: -len(each[2]))
+
+    def conceal(self, word: bytes) -> bytes:
+        """A shell may have put the value into an argument, or into another variable."""
+        for _, stand_in, value in self.secrets:
+            if len(value) >= _SHORTEST_SOUGHT or word == value:
+                word = word.replace(value, stand_in)
+        return word
+
+    def environment(self, variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+        """A client of a warm sandbox may have a value that the sandbox lacks."""
+        unset = {each.partition("@")[0].encode() for each in self.unset}
+        kept = {name: self.conceal(value) for name, value in variables.items() if name not in unset}
+        return kept | {rule.name.encode(): stand_in for rule, stand_in, _ in self.secrets}

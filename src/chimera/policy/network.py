@@ -1,0 +1,82 @@
+"""The values of the network options, each in the one spelling that is stored."""
+
+from __future__ import annotations
+
+from typing import Any
+from urllib.parse import urlsplit
+
+from chimera import text
+from chimera.errors import UsageError
+from chimera.policy import hosts, spelling
+from chimera.policy.values import flag, spelled
+
+MOST_PUBLISHED = 128
+_LONGEST_TEXT = 16384
+
+
+def rules(name: str, given: Any) -> tuple[str, ...]:
+    """For an option that takes several values."""
+    items = [given] if isinstance(given, int) else spelling.several(name, given)
+    if not items and name in ("allow_host", "allow_http"):
+        raise UsageError(
+            f"{flag(name)} got an empty list, which would allow everything; name a host, or use "
+            "--net none"
+        )
+    if name == "publish" and len(items) > MOST_PUBLISHED:
+        raise UsageError(f"--publish takes at most {MOST_PUBLISHED} ports")
+    return tuple(dict.fromkeys(_rule(name, item) for item in items))
+
+
+def _rule(name: str, item: Any) -> str:
+    if name == "publish":
+        return "{}:{}".format(*published(item))
+    if name in ("allow_host", "deny_host"):
+        return str(hosts.rule(name, item))
+    from chimera.policy import requests
+
+    return str(
+        requests.secret_rule(item) if name == "secret" else requests.request_rule(name, item)
+    )
+
+
+def published(given: Any) -> tuple[int, int]:
+    """The host's port, and the sandbox's."""
+    words = str(given).strip().split(":") if type(given) in (int, str) else []
+    ports = [hosts.port_range(word) for word in words]
+    if not 1 <= len(ports) <= 2 or not all(each and len(each) == 1 for each in ports):
+        raise UsageError(
+            f"--publish takes PORT or PORT:INSIDE, such as 8080:3000, not {spelled(given)}; "
+            "it always listens on 127.0.0.1"
+        )
+    return int(words[0]), int(words[-1])
+
+
+def judging(name: str, given: Any) -> str:
+    """For --judge and the two options that go with it."""
+    word = given.strip() if isinstance(given, str) else ""
+    if not word or "\0" in word or len(word) > _LONGEST_TEXT:
+        raise UsageError(
+            f"{flag(name)} takes a text of up to {_LONGEST_TEXT:,} characters, not {spelled(given)}"
+        )
+    if name == "judge_url":
+        try:
+            parts = urlsplit(word)
+            is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_url = False
+        if not is_url or parts.username is not None or not word.isprintable():
+            raise UsageError(
+                "--judge-url takes a URL with no login, such as http://localhost:8080/v1; "
+                "the key goes in CHIMERA_JUDGE_KEY"
+            )
+    return word
+
+
+def check_agree(fields: dict[str, Any]) -> None:
+    """For options that were given together."""
+    passed = {text.decode(entry.partition(b"=")[0]) for entry in fields.get("env", ())}
+    for name in passed.intersection(each.partition("@")[0] for each in fields.get("secret", ())):
+        raise UsageError(
+            f"{text.quote(name)} is given to both --env and --secret; drop --env, and set the "
+            "variable in Chimera's own environment"
+        )
