@@ -1,0 +1,1 @@
+"""`chimera gateway`: sandboxes and workspaces over HTTP, and the page that reviews them."""

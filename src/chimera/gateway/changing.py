@@ -1,0 +1,160 @@
+"""Diff, apply and events for the API. All but the events block, and so run on threads."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Iterable
+from typing import Any
+
+from chimera import paths, text
+from chimera.errors import ChimeraError, UsageError
+from chimera.gateway import fleet
+from chimera.gateway.models import Apply
+from chimera.gateway.replies import RefusedError, encode
+from chimera.workspace import history, opened
+from chimera.workspace.api import describe
+from chimera.workspace.apply import commands
+from chimera.workspace.apply.commands import Proposal, Say
+from chimera.workspace.changes import Delta
+from chimera.workspace.opened import Opened
+from chimera.workspace.progress import SILENT
+from chimera.workspace.review import groups
+from chimera.workspace.review.patch import Patch
+from chimera.workspace.review.risks import Risks
+from chimera.workspace.store import Stored
+
+MOST_PATCH = 64 << 20
+
+_EVENTS_AT_ONCE = 2000
+_LOOK_AGAIN = 0.2
+
+Reply = dict[str, Any]
+
+
+def _places(it: Opened, given: Iterable[str]) -> list[bytes]:
+    return [it.place(fleet.place(it.stored.manifest.cwd, path)) for path in given]
+
+
+def _listed(it: Opened, deltas: list[Delta], risks: dict[bytes, str]) -> list[Reply]:
+    return [
+        {"kind": each.kind, "path": each.path, "group": each.group, "risk": each.risk}
+        for each in describe(deltas, commands.places_of(it), risks)
+    ]
+
+
+def diff(stored: Stored, within: list[str]) -> list[Reply]:
+    with opened.reading(stored) as it:
+        deltas = it.changes.within(_places(it, within))
+        return _listed(it, deltas, Risks(it.changes, commands.places_of(it)).of(deltas))
+
+
+def patch(stored: Stored, within: list[str]) -> bytes:
+    """Unless paths are given, of the project without its repository."""
+    with opened.reading(stored) as it:
+        project, made, found = stored.manifest.project, Patch(it.changes), bytearray()
+        deltas = it.changes.within(_places(it, within))
+        if not within:
+            deltas = [d for d in deltas if paths.within(d.path, project)]
+        for pair in made.pairs(deltas):
+            if not within and any(groups.repository(each.path) for each in pair if each):
+                continue
+            for line in made.render(pair, project, binary=True):
+                found += line
+                if len(found) > MOST_PATCH:
+                    raise RefusedError(413, f"the patch is over {MOST_PATCH >> 20} MiB; give paths")
+        return bytes(found)
+
+
+def restarting(stored: Stored, work: Callable[[Say], Reply]) -> Reply:
+    """The work's reply or error, with what became of the sandbox."""
+    notes: list[str] = []
+    was_running = fleet.is_running(stored)
+    try:
+        reply = work(notes.append)
+    except ChimeraError as error:
+        error.args = ("; ".join([str(error), *notes]),)
+        raise
+    restarted = was_running and bool(notes) and fleet.is_running(stored)
+    return {**reply, "restarted": restarted, "notes": notes}
+
+
+def carry_out(
+    stored: Stored, propose: Callable[[Opened], Proposal], *, dry_run: bool = False
+) -> Reply:
+    """`propose` raises to refuse. It is tried first, so that a refusal stops no sandbox."""
+
+    def work(say: Say, *, dry_run: bool) -> Reply:
+        with commands.applying(stored, SILENT, say, dry_run=dry_run) as it:
+            proposal = propose(it)
+            plan = proposal.plan
+            if not dry_run:
+                commands.carry_out(it, proposal)
+            return {
+                "changes": _listed(it, plan.taken, proposal.risks),
+                "left": _listed(it, sorted([*proposal.left, *plan.skipped, *plan.hidden]), {}),
+                "conflicts": {text.decode(p): each.reason for p, each in plan.obstacles.items()},
+                "merged": list(map(text.decode, plan.merged)),
+            }
+
+    if dry_run or fleet.is_running(stored):
+        foreseen = restarting(stored, lambda say: work(say, dry_run=True))
+        if dry_run or not foreseen["changes"]:
+            return foreseen
+    return restarting(stored, lambda say: work(say, dry_run=False))
+
+
+def apply(stored: Stored, request: Apply) -> Reply:
+    if request.force and request.skip_conflicts:
+        raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
+    if request.paths == []:
+        raise UsageError("paths is empty, which would apply everything; name some, or leave it out")
+
+    def propose(it: Opened) -> Proposal:
+        wanted = _places(it, request.paths or ())
+        proposal = commands.propose(it, wanted, everything=request.all, force=request.force)
+        obstacles = {path: each.reason for path, each in proposal.plan.obstacles.items()}
+        if obstacles and not (request.skip_conflicts or request.dry_run):
+            way_out = "skip_conflicts applies the rest"
+            raise commands.refusal("nothing was applied", obstacles, way_out)
+        if proposal.risks and not (request.yes or request.dry_run):
+            what = "nothing was applied, since these are risky"
+            raise commands.refusal(what, proposal.risks, 'review them, then send "yes": true')
+        return proposal
+
+    return carry_out(stored, propose, dry_run=request.dry_run)
+
+
+def undo(stored: Stored) -> Reply:
+    return restarting(
+        stored, lambda say: {"restored": list(map(text.decode, commands.undo(stored, SILENT, say)))}
+    )
+
+
+async def events(
+    sandboxes: fleet.Fleet, reference: str, kinds: list[str], last: int | None, *, follow: bool
+) -> AsyncGenerator[bytes]:
+    """A log can be large, so it is read in pieces, and other requests come in between."""
+    with sandboxes.open(reference) as stored, history.Reader(stored, kinds or None) as reader:
+        yield b""
+        while True:
+            is_last = not follow or sandboxes.is_closing or not os.path.isdir(stored.path)
+            more, kept = reader.more(), deque[Reply](maxlen=last)
+            while some := list(itertools.islice(more, _EVENTS_AT_ONCE)):
+                kept.extend(some)
+                if last is None:
+                    yield _lines(kept)
+                    kept.clear()
+                await asyncio.sleep(0)
+            if kept:
+                yield _lines(kept)
+            if is_last:
+                return
+            last = None
+            await asyncio.sleep(_LOOK_AGAIN)
+
+
+def _lines(some: Iterable[Reply]) -> bytes:
+    return b"".join(encode(event) + b"\n" for event in some)

@@ -1,0 +1,76 @@
+"""The page's files, and the routes that only it uses. None of them is public."""
+
+import os
+from importlib import resources
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from chimera.gateway.api import fleet_of
+from chimera.gateway.replies import Json, RefusedError
+from chimera.gateway.review import Listing
+from chimera.linux import host
+from chimera.workspace.store import Stored
+
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_PAGES = {"index.html": "/", "docs.html": "/docs"}
+# A list of 50,000 changes takes about 60 MB.
+_MOST_LISTINGS = 3
+
+router = APIRouter(prefix="/page", include_in_schema=False)
+
+
+def static_files() -> dict[str, tuple[bytes, str]]:
+    """The content and type for each address."""
+    return {
+        _PAGES.get(file.name, f"/static/{file.name}"): (file.read_bytes(), _TYPES[ending])
+        for file in (resources.files("chimera.gateway") / "static").iterdir()
+        if (ending := file.name.rpartition(".")[2]) in _TYPES
+    }
+
+
+class _Picks(BaseModel):
+    revision: str
+    picked: list[int]
+
+
+def _listing(request: Request, id: str, revision: str) -> Listing:
+    found: Listing | None = request.app.state.listings.get(revision)
+    if found is None or found.id != id:
+        raise RefusedError(410, "this list of changes has expired; review the new one")
+    return found
+
+
+@router.post("/session")
+async def session(request: Request) -> Json:
+    creates = fleet_of(request).terms.settings is not None
+    token, home = request.app.state.tokens.made, os.fsdecode(host.home())
+    return Json({"token": token, "creates": creates, "home": home})
+
+
+@router.get("/{id}/changes")
+async def changes(request: Request, id: str) -> Json:
+    def listed(stored: Stored) -> tuple[Listing, Json]:
+        made = Listing(stored)
+        return made, Json(made.as_json())
+
+    listing, reply = await fleet_of(request).in_turn(id, listed)
+    kept: dict[str, Listing] = request.app.state.listings
+    kept[listing.revision] = listing
+    for revision in list(kept)[:-_MOST_LISTINGS]:
+        del kept[revision]
+    return reply
+
+
+@router.get("/{id}/changes/{revision}/{index}")
+async def details(request: Request, id: str, revision: str, index: int) -> Response:
+    listing, highlighter = _listing(request, id, revision), request.app.state.highlighter
+    return await fleet_of(request).in_turn(
+        id, lambda stored: Json(listing.details(stored, index, highlighter))
+    )
+
+
+@router.post("/{id}/apply")
+async def apply(request: Request, id: str, body: _Picks) -> Json:
+    listing = _listing(request, id, body.revision)
+    return Json(await fleet_of(request).in_turn(id, lambda it: listing.apply(it, body.picked)))

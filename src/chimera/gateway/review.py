@@ -1,0 +1,136 @@
+"""A workspace's changes as the page lists them, and applying exactly what a reviewer saw."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+from chimera import paths, text
+from chimera.errors import UsageError
+from chimera.gateway import changing, hunks
+from chimera.gateway.highlight import Highlighter
+from chimera.linux.folders import Folders
+from chimera.workspace import opened, store
+from chimera.workspace.apply import commands
+from chimera.workspace.bases import Bases
+from chimera.workspace.changes import REMOVED, Changes
+from chimera.workspace.review import groups, items
+from chimera.workspace.review.items import Item
+from chimera.workspace.review.patch import Patch
+from chimera.workspace.state import FOLDER
+from chimera.workspace.store import Stored
+from chimera.workspace.tree import Tree
+
+_MOST_ROWS, _MOST_FILES = 20_000, 200
+_MORE = "there is more; `chimera workspace diff --patch` shows all of it"
+_SUSPECT = "The machine went down before this workspace was safely on disk."
+
+
+class _KnownBases(Bases):
+    """Records that were read before. Reading them for each file would take longer than its diff."""
+
+    def __init__(self, stored: Stored, earlier: Bases) -> None:
+        vars(self).update(vars(earlier), _stored=stored, _copies=None)
+
+
+class Listing:
+    """It holds no descriptor and no lock, so it can be kept for as long as the page shows it."""
+
+    def __init__(self, stored: Stored) -> None:
+        self.id, self.revision, self.time = stored.id, os.urandom(8).hex(), time.time()
+        with opened.reading(stored) as it:
+            self._whole = commands.propose(it, everything=True)
+            self._changes, self._places = it.changes, commands.places_of(it)
+            self._items = list(items.gather(it, self._whole, None).items())
+        plan = self._whole.plan
+        self._fixed = {path for path, each in plan.obstacles.items() if not each.is_conflict}
+        self._fixed.update(delta.path for delta in plan.hidden)
+        self._merged = set(plan.merged)
+        self._can_undo = stored.has(store.UNDO) or bool(stored.unfinished())
+        self._warning = _SUSPECT * stored.manifest.suspect
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "revision": self.revision,
+            "time": self.time,
+            "can_undo": self._can_undo,
+            "warning": self._warning,
+            "groups": groups.TITLES,
+            "items": [self._row(path, item) for path, item in self._items],
+        }
+
+    def _short(self, path: bytes) -> str:
+        places = self._places
+        if places.in_project(path) and places.project != paths.ROOT:
+            return text.show(paths.relative(path, places.project) or b".")
+        if paths.within(path, places.home) and places.home != paths.ROOT:
+            return "~/" + text.show(paths.relative(path, places.home) or b".")
+        return text.show(path)
+
+    def _row(self, path: bytes, item: Item) -> list[Any]:
+        """A list, and only the facts that apply, since there can be very many."""
+        last = item.deltas[-1]
+        is_folder = (last.base if last.kind == REMOVED else last.new).kind == FOLDER
+        more: dict[str, Any] = {"risk": item.risk, "obstacle": item.obstacle}
+        more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged
+        if item.obstacle:
+            more["forceable"] = not any(paths.enclosing(d.path, self._fixed) for d in item.deltas)
+        if item.kind == items.RENAMED:
+            more["from"] = self._short(item.deltas[0].path)
+        if item.is_bundle:
+            more["remark"] = f"{text.count(len(item.deltas), 'change')}, applied together"
+        elif last.kind == REMOVED and is_folder:
+            held = sum(1 for _ in self._changes.bases.below(path))
+            more["remark"] = f"with {text.count(held, 'path')} in it"
+        elif (remark := items.remark(last)) != "file, mode 644":
+            more["remark"] = remark
+        kind = item.kind.strip() or (item.deltas[0].kind if item.deltas[0].path == path else "M")
+        facts = {name: value for name, value in more.items() if value}
+        return [item.group, self._short(path), kind, int(item.picked), facts]
+
+    def _item(self, index: int) -> Item:
+        if not 0 <= index < len(self._items):
+            raise UsageError(f"this list has no change {index}")
+        return self._items[index][1]
+
+    def details(self, stored: Stored, index: int, highlighter: Highlighter) -> dict[str, Any]:
+        item, changes = self._item(index), copy.copy(self._changes)
+        with (
+            opened.explained(f"read workspace {stored.id}"),
+            Tree(stored, locked=stored.try_lock()) as changes.tree,
+            Folders(paths.ROOT) as changes.host,
+            closing(_KnownBases(stored, changes.bases)) as changes.bases,
+        ):
+            files, room = [], _MOST_ROWS
+            for title, rows in self._files(changes, item, highlighter):
+                some = list(itertools.islice(rows, room + 1))
+                files.append({"title": title, "rows": some})
+                room -= len(some)
+                if room < 0 or len(files) >= _MOST_FILES:
+                    some.append(hunks.remark(_MORE))
+                    break
+        return {"files": files}
+
+    def _files(
+        self, changes: Changes, item: Item, highlighter: Highlighter
+    ) -> Iterator[tuple[str, Iterator[hunks.Row]]]:
+        """Of a repository, the content of what is risky, and the names of the rest."""
+        patch, risks = Patch(changes), self._whole.risks
+        shown = [d for d in item.deltas if not item.is_bundle or d.path in risks]
+        for pair in patch.pairs(shown):
+            path = next(version.path for version in reversed(pair) if version)
+            is_own = path == item.deltas[-1].path and not item.is_bundle
+            title = self._short(path) + (f" ({risks[path]})" if path in risks else "")
+            yield "" if is_own else title, hunks.rows(patch, pair, highlighter)
+        if item.is_bundle:
+            yield "", (hunks.remark(f"{d.kind} {self._short(d.path)}") for d in item.deltas)
+
+    def apply(self, stored: Stored, picked: list[int]) -> dict[str, Any]:
+        deltas = [delta for index in sorted(set(picked)) for delta in self._item(index).deltas]
+        done = changing.carry_out(stored, lambda it: items.propose(it, deltas, self._whole))
+        return {"restarted": done["restarted"], "notes": done["notes"]}

@@ -1,0 +1,94 @@
+"""Serves the application until a signal comes, and then ends the sandboxes."""
+
+from __future__ import annotations
+
+import asyncio
+import signal
+import socket
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
+
+from chimera.gateway import app, listening
+from chimera.gateway.fleet import Fleet, Terms
+from chimera.gateway.guard import ADMITTED
+from chimera.gateway.highlight import Highlighter
+from chimera.gateway.tokens import Tokens
+from chimera.session.room import make_room
+
+MOST_STRANGERS = 256
+
+_THREADS = 64
+# Seconds. Longer than clients keep an idle connection, so none is closed as it is used again.
+_KEEP_ALIVE = 120
+_GRACE = 3
+
+_strangers: dict[_Connection, None] = {}
+"""The connections that may not have brought the token yet, oldest first."""
+
+
+class _Connection(H11Protocol):
+    """A guest can connect too, and must not use up the descriptors of every supervisor here."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        make_room(transport.get_extra_info("socket").fileno())
+        _strangers[self] = None
+        if len(_strangers) > MOST_STRANGERS:
+            oldest = next(iter(_strangers))
+            del _strangers[oldest]
+            if ADMITTED not in (oldest.scope or {}):
+                oldest.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        _strangers.pop(self, None)
+        super().connection_lost(exc)
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, fleet: Fleet, ready: Callable[[], None]) -> None:
+        super().__init__(config)
+        self._fleet, self._ready = fleet, ready
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+        await super().startup(sockets)
+        self._reaping = asyncio.create_task(self._fleet.reap())
+        self._ready()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port is held until no guest is left to take it, and wait there for the token."""
+        self._reaping.cancel()
+        await self._fleet.close()
+        await super().shutdown(sockets)
+
+
+def serve(
+    terms: Terms, tokens: Tokens, sockets: list[socket.socket], ready: Callable[[], None]
+) -> None:
+    fleet = Fleet(terms)
+    with closing(Highlighter()) as highlighter:
+        config = uvicorn.Config(
+            app.make(fleet, tokens, highlighter),
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            interface="asgi3",
+            proxy_headers=False,
+            server_header=False,
+            # A guest could fill the log with warnings of bad requests.
+            log_level="error",
+            access_log=False,
+            backlog=listening.BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE,
+            timeout_graceful_shutdown=_GRACE,
+        )
+        server = _Server(config, fleet, ready)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        asyncio.run(server.serve(sockets))

@@ -1,0 +1,79 @@
+"""The secrets that open the gateway, and getting them to the user where no guest looks."""
+
+from __future__ import annotations
+
+import ctypes
+import hmac
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from chimera.errors import UsageError
+from chimera.linux import folders
+from chimera.workspace.store import Store
+
+VARIABLE = b"CHIMERA_TOKEN"
+_SHORTEST, _LONGEST = 16, 1024
+
+
+@dataclass(frozen=True)
+class Tokens:
+    given: bytes | None = field(default=None, repr=False)
+    made: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
+    """For this run alone. The page holds no other, since it can outlive the gateway's port."""
+
+    def admit(self, offered: bytes) -> bool:
+        known = filter(None, (self.given, self.made.encode()))
+        return any(hmac.compare_digest(offered, each) for each in known)
+
+
+def withdraw() -> bytes | None:
+    """Take the variable out of this process, so that no --env can pass it on."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_void_p
+    if address := getenv(VARIABLE):
+        # /proc/PID/environ shows this memory, whatever is unset later.
+        ctypes.memset(address, 0, len(ctypes.string_at(address)))
+    return os.environb.pop(VARIABLE, None)
+
+
+def checked(given: bytes | None) -> Tokens:
+    if given is None:
+        return Tokens()
+    token = given.strip()
+    if not _SHORTEST <= len(token) <= _LONGEST or not all(32 < byte < 127 for byte in token):
+        raise UsageError(
+            f"CHIMERA_TOKEN takes {_SHORTEST} to {_LONGEST:,} ASCII characters without a space, "
+            "since guests can try to guess it; unset it to have one made"
+        )
+    return Tokens(token)
+
+
+def is_private(fd: int) -> bool:
+    """Whether what is written there stays out of files and the journal, which guests can read."""
+    status = os.fstat(fd)
+    if os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}":
+        return False
+    return os.isatty(fd) or stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode)
+
+
+@contextmanager
+def private_file(ending: str, content: str) -> Iterator[bytes]:
+    """A file in the state folder, which no guest sees, until the end of the block."""
+    store = Store()
+    store.prepare()
+    os.makedirs(store.path + b"/gateways", 0o700, exist_ok=True)
+    path = store.path + f"/gateways/{os.getpid()}.{ending}".encode()
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
+    try:
+        try:
+            folders.write_all(fd, content.encode())
+        finally:
+            os.close(fd)
+        yield path
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(path)

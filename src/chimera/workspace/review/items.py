@@ -1,0 +1,130 @@
+"""Changes gathered into what a reviewer picks as one, for the terminal and for the page."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from chimera import paths
+from chimera.workspace.apply import commands, selection
+from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
+from chimera.workspace.opened import Opened
+from chimera.workspace.review import groups
+from chimera.workspace.review.patch import Patch
+from chimera.workspace.state import FILE, FOLDER, LINK, UNKNOWN
+
+RENAMED, RETYPED = "R", "T"
+
+Bundle = Callable[[bytes, str, groups.Places], bytes | None]
+"""From a path and its group to the folder that it is picked with, if any."""
+
+
+@dataclass(slots=True)
+class Item:
+    """What is picked as one: a file, a whole repository, or a folder of dependencies."""
+
+    group: str
+    deltas: list[Delta]
+    kind: str = " "
+    label: str = ""
+    risk: str = ""
+    obstacle: str = ""
+    picked: bool = False
+
+    @property
+    def is_bundle(self) -> bool:
+        return self.kind != RENAMED and self.deltas[0].path != self.deltas[-1].path
+
+
+def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> dict[bytes, Item]:
+    """By path, and without labels. What a plain `apply` takes without asking is picked."""
+    changes, places = opened.changes, commands.places_of(opened)
+    usual = {delta.path for delta in selection.by_default(changes, places)}
+    obstacles = {path: obstacle.reason for path, obstacle in whole.plan.obstacles.items()}
+    obstacles.update((delta.path, "hidden, so never written") for delta in whole.plan.hidden)
+    for delta in whole.plan.skipped:  # These depend on one that is in the way.
+        cause = paths.enclosing(delta.path, obstacles)
+        obstacles.update({delta.path: obstacles[cause]} if cause else {})
+    parents = {paths.parent(delta.path) for delta in changes.deltas}
+    replaced = {delta.path for delta in changes.deltas if delta.kind == REMOVED}
+    items: dict[bytes, Item] = {}
+    for delta in changes.deltas:
+        path, group = delta.path, places.group(delta.path)
+        key = groups.repository(path)
+        if key is None and delta.kind == ADDED and path in parents and path not in replaced:
+            continue  # A new folder comes with whatever is picked inside it.
+        if key is None and bundle and path not in whole.risks and path not in obstacles:
+            own_deletion = path in replaced and places.in_project(path)
+            key = None if own_deletion else bundle(path, group, places)
+        items.setdefault(key or path, Item(group, [])).deltas.append(delta)
+    _join_renames(changes, items, {*whole.risks, *obstacles})
+    for item in items.values():
+        inner = [delta.path for delta in item.deltas]
+        if not item.is_bundle and item.kind != RENAMED:
+            item.kind = item.deltas[0].kind if len(inner) == 1 else RETYPED
+        item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
+        item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
+        item.picked = not item.risk and not item.obstacle and usual.issuperset(inner)
+    return items
+
+
+def _join_renames(changes: Changes, items: dict[bytes, Item], apart: set[bytes]) -> None:
+    """A renamed file is one item, so that nobody takes its deletion alone by mistake."""
+    lone = [
+        item.deltas[0]
+        for key, item in items.items()
+        if len(item.deltas) == 1 and item.deltas[0].path == key and key not in apart
+    ]
+    ends = [d for d in lone if (d.base if d.kind == REMOVED else d.new).kind == FILE]
+    if not any(delta.kind == REMOVED for delta in ends):
+        return
+    for old, new in Patch(changes).pairs(d for d in ends if d.kind != MODIFIED):
+        if old and new:
+            items[new.path].deltas[:0] = items.pop(old.path).deltas
+            items[new.path].kind = RENAMED
+
+
+def remark(delta: Delta) -> str:
+    """What a patch would not say."""
+    base, new = delta.base, delta.new
+    if delta.kind == REMOVED:
+        return ""
+    if delta.kind == ADDED:
+        return "link" if new.kind == LINK else f"{new.kind}, mode {new.mode:o}"
+    if base.kind == UNKNOWN:
+        return "compared with what the host has now"
+    if base.kind != new.kind:
+        return f"{base.kind} -> {new.kind}"
+    return f"mode {base.mode:o} -> {new.mode:o}" * (base.mode != new.mode)
+
+
+def propose(opened: Opened, picked: list[Delta], seen: commands.Proposal) -> commands.Proposal:
+    """For what was picked from `seen`, at an earlier opening. Raises if that is not as it was.
+
+    A conflict that was picked, and seen as one, goes the workspace's way.
+    """
+    wanted = {delta.path for delta in picked}
+    now = [delta for delta in opened.changes.deltas if delta.path in wanted]
+    stale = {version[0] for version in {*map(_version, picked)} ^ {*map(_version, now)}}
+    _refuse(dict.fromkeys(sorted(wanted & stale), "changed in the sandbox"))
+    chosen = selection.completed(opened.changes, in_order(now))
+    proposal = commands.propose_these(opened, chosen, False, lambda _: True)
+    if found := proposal.plan.obstacles:
+        _refuse({p: each.reason for p, each in found.items() if p not in seen.plan.obstacles})
+        proposal = commands.propose_these(opened, chosen, True, lambda _: True)
+        _refuse({path: each.reason for path, each in proposal.plan.obstacles.items()})
+    _refuse({path: risk for path, risk in proposal.risks.items() if path not in seen.risks})
+    return proposal
+
+
+def _version(delta: Delta) -> tuple[object, ...]:
+    """No guest can set a ctime. A folder's times follow what it holds, which counts by itself."""
+    new = delta.new
+    content = () if new.kind == FOLDER else (new.size, new.mtime, new.ctime, new.inode)
+    return delta.path, delta.kind, new.kind, new.mode, *content
+
+
+def _refuse(found: dict[bytes, str]) -> None:
+    if found:
+        what = "nothing was applied, since this is not as it was reviewed"
+        raise commands.refusal(what, found, "review it again")

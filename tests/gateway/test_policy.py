@@ -1,0 +1,110 @@
+"""No request loosens the policy that the gateway was started with."""
+
+import json
+
+import pytest
+
+from chimera.gateway import rules
+from chimera.gateway.models import NewSandbox
+from chimera.policy import options
+from chimera.policy.model import Policy
+from support.gateway import Box, Gateway, shared_world
+from support.world import python
+
+pytestmark = pytest.mark.isolated
+
+FLAGS = ("--net", "none", "--hide", "secret", "--timeout", "60", "--env", "MODE=safe")
+
+
+@pytest.fixture(scope="module")
+def strict(tmp_path_factory):
+    with shared_world(tmp_path_factory) as world:
+        world.write({"secret": "dummy-secret", "other": "plain", "out/file": ""})
+        yield Gateway(world, *FLAGS, "--rw", "out", env={"SOME_API_KEY": "dummy-key"})
+
+
+def connects(box):
+    port = box.gateway.address.rpartition(":")[2]
+    code = f"import socket; print(socket.socket().connect_ex(('127.0.0.1', {port})) == 0)"
+    return box.run(python(code)) == "True\n"
+
+
+def test_only_listed_options_can_be_asked_for(strict):
+    names = {option.name for option in options.OPTIONS} - NewSandbox.model_fields.keys()
+    assert {"rw", "show", "profile", "allow_host", "secret", "engine", "from_"} < names
+    for name in names:
+        assert "command line" in strict.refusal(403, **{name.rstrip("_"): "/"})
+    assert "no field" in strict.refusal(400, added_later=True)
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"net": "host"}, {"net": "nat"}, {"timeout": 61}, {"on_deny": "ask"}, {"env": {"MODE": "x"}}],
+)
+def test_a_looser_value_is_refused(strict, asked):
+    assert "--" + next(iter(asked)).replace("_", "-") in strict.refusal(403, **asked)
+
+
+def test_the_policy_holds_with_what_a_request_adds(strict):
+    box = strict.create(hide=["other"], timeout=0.5, env={"MORE": "1"}, deny_host=["example.test"])
+    for _ in range(2):
+        assert box.exec("cat secret other")["stdout"] == ""
+        assert box.run('echo "$MODE $MORE $SOME_API_KEY"', env={"MODE": "x"}) == "safe 1 \n"
+        assert not connects(box)
+        box.call("POST", "/checkpoint")
+    box.call("DELETE", status=204)
+    assert strict.create(workspace=box.id).exec("sleep 50", timeout=100)["timed_out"]
+
+
+def test_a_request_can_close_the_network(gateway):
+    assert connects(gateway.create())
+    assert not connects(gateway.create(net="none"))
+
+
+def test_a_looser_workspace_is_no_way_in(strict):
+    world = strict.world
+    sighted = Box(strict, world.run("cp secret copy").id)
+    assert "--hide" in strict.refusal(403, workspace=sighted.id)
+    for method, route in (("GET", "/patch"), ("GET", "/events"), ("POST", "/apply")):
+        sighted.call(method, route, status=403)
+    connected = world.serve(*FLAGS[2:])
+    assert Box(strict, connected.id).diff() == []
+    assert "--net" in strict.refusal(403, workspace=connected.id)
+    alike = world.serve(*FLAGS)
+    joined = strict.create(workspace=alike.id)
+    assert joined.run("echo $CHIMERA_WORKSPACE").strip() == alike.id
+    joined.call("DELETE", status=204)
+    assert alike.id in [row["id"] for row in json.loads(world.chimera("ps", "--json").stdout)]
+
+
+def test_a_grant_does_not_follow_a_new_symlink(strict):
+    strict.world.host("mv out moved; ln -s .. out")
+    try:
+        assert "--rw" in strict.refusal(403)
+    finally:
+        strict.world.host("rm out; mv moved out")
+
+
+@pytest.mark.parametrize(
+    ("base", "wanted", "looser"),
+    [
+        ({"mem": 2}, {"mem": 1, "pids": 9}, ""),
+        ({"mem": 2, "audit": True}, {}, "--mem --audit"),
+        ({"rw": (b"/a",)}, {}, ""),
+        ({}, {"rw": (b"/a",), "allow_syscall": ("ptrace",)}, "--rw --allow-syscall"),
+        ({}, {"env": (b"KEY",)}, "--env"),
+        ({}, {"ro": (b"/a",), "only": (b"/a",), "allow_host": ("a",)}, ""),
+        ({"only": (b"/a",)}, {"only": (b"/a",), "ro": (b"/b",)}, "--ro"),
+        ({"allow_exec": (b"/a",)}, {"allow_exec": (b"/a", b"/b")}, "--allow-exec"),
+        ({"allow_host": ("a",)}, {"net": "nat"}, "--net --allow-host"),
+        ({"allow_host": ("a",)}, {"net": "none"}, ""),
+        ({"allow_host": ("a",)}, {"net": "none", "allow_host": ("b",)}, "--allow-host"),
+        ({"net": "none", "allow_host": ("a",)}, {"net": "none"}, ""),
+        ({"deny_host": ("a",)}, {}, "--deny-host"),
+        ({"secret": ("K@a",)}, {}, "--secret"),
+        ({}, {"judge_url": "http://a", "publish": ("1:1",)}, "--publish --judge-url"),
+        ({"on_deny": "kill"}, {"on_deny": "refuse"}, "--on-deny"),
+    ],
+)
+def test_what_counts_as_looser(base, wanted, looser):
+    assert rules.looser(Policy(**base), Policy(**wanted)) == looser.split()
