@@ -110,7 +110,8 @@ def propose(opened: Opened, picked: list[Delta], seen: commands.Proposal) -> com
     chosen = selection.completed(opened.changes, in_order(now))
     proposal = commands.propose_these(opened, chosen, False, lambda _: True)
     if found := proposal.plan.obstacles:
-        _refuse({p: each.reason for p, each in found.items() if p not in seen.plan.obstacles})
+        fresh = {path: each for path, each in found.items() if path not in seen.plan.obstacles}
+        _refuse({p: "conflict: " * each.is_conflict + each.reason for p, each in fresh.items()})
         proposal = commands.propose_these(opened, chosen, True, lambda _: True)
         _refuse({path: each.reason for path, each in proposal.plan.obstacles.items()})
     _refuse({path: risk for path, risk in proposal.risks.items() if path not in seen.risks})
