@@ -17,14 +17,15 @@ HELP = """\
 Run any command on this machine, and keep what it writes in a workspace.
 
 usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
-       chimera workspace list | diff | review | apply | undo | branch | rm | prune | export | import
+       chimera workspace list | diff | review | apply | undo | checkpoint | rollback
+       chimera workspace branch | rm | prune | export | import
        chimera serve [-d] [OPTIONS]
        chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]
        chimera ps | stop ID | events ID | policy show|deny|allow|reset ID
        chimera trace [-e FILTER] [-o FILE] [-c] [OPTIONS] [--] COMMAND [ARG...]
        chimera mcp [OPTIONS]
        chimera gateway [--port N] [OPTIONS]
-       chimera doctor
+       chimera doctor | completion bash|zsh|fish
 
 examples:
   chimera run bash                  a shell in which nothing touches your files
@@ -35,25 +36,33 @@ Every command takes --help."""
 
 FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
 
-_COMMANDS = {
+COMMANDS = {
     **{name: name for name in ("run", "serve", "exec", "trace", "workspace", "doctor")},
-    **{name: name for name in ("gateway", "mcp")},
+    **{name: name for name in ("gateway", "mcp", "completion")},
     **{"ps": "running.ps", "stop": "running.stop", "events": "events", "policy": "policy"},
 }
 
 
 def _dispatch(name: str, arguments: list[str]) -> int:
-    if name in _COMMANDS:
-        module, _, function = _COMMANDS[name].partition(".")
+    if name in COMMANDS:
+        module, _, function = COMMANDS[name].partition(".")
         found = __import__(f"chimera.cli.{module}", fromlist=[module])
         return int(getattr(found, function or "main")(arguments))
+    if name == "help" and arguments[:1] and arguments[0] in COMMANDS:
+        return _dispatch(arguments[0], [*arguments[1:2] * (arguments[0] == "workspace"), "--help"])
     if name in ("-h", "--help", "help"):
         print(HELP)
         return 0
+    if name == "__complete":
+        from chimera.cli import completion
+
+        return completion.reply(arguments)
     if name == "--version":
         print(f"chimera {chimera.__version__}")
         return 0
-    if name in ("list", "diff", "review", "apply", "undo", "branch", "rm", "prune"):
+    from chimera.cli import workspace
+
+    if name in workspace.COMMANDS:
         raise errors.UsageError(f"there is no command {name}; try `chimera workspace {name}`")
     raise errors.UsageError(f"there is no command {text.quote(name)}; `chimera --help` lists them")
 

@@ -11,6 +11,14 @@ from chimera.errors import UsageError
 
 Handler = Callable[[argparse.Namespace], int]
 
+DESCRIBE = ["--help"]
+"""Given this very list, a command raises `Described` and does nothing."""
+
+
+class Described(Exception):
+    def __init__(self, parser: Parser) -> None:
+        self.parser = parser
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str, example: str = "") -> None:
@@ -40,6 +48,8 @@ class Parser(argparse.ArgumentParser):
 
     def read(self, arguments: list[str]) -> argparse.Namespace | None:
         """None if help was asked for. Options may stand anywhere, until `--`."""
+        if arguments is DESCRIBE:
+            raise Described(self)
         end = arguments.index("--") if "--" in arguments else len(arguments)
         # parse_intermixed_args loses `--`. No argument can hold a NUL, so that marks what follows.
         marked = [*arguments[:end], *("\0" + word for word in arguments[end + 1 :])]

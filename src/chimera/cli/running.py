@@ -54,7 +54,9 @@ def _rows() -> list[dict[str, Any]]:
 
 
 def ps(arguments: list[str]) -> int:
-    parser = Parser("chimera ps", "List the sandboxes that are running.")
+    parser = Parser(
+        "chimera ps", "List the sandboxes that are running.", "chimera ps\nchimera ps --json"
+    )
     parser.switch("--json", "print JSON")
     given = parser.read(arguments)
     if given is None:
@@ -77,7 +79,7 @@ def ps(arguments: list[str]) -> int:
 
 def stop(arguments: list[str]) -> int:
     about = "End sandboxes and kill their processes. Each workspace is kept, unless it has --rm."
-    parser = Parser("chimera stop", about)
+    parser = Parser("chimera stop", about, "chimera stop 1a2b3c4d\nchimera stop build tests")
     parser.add_argument("ids", metavar="ID", nargs="+", help="an id, a unique prefix, or a name")
     given = parser.read(arguments)
     status = 0

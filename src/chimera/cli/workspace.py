@@ -194,19 +194,23 @@ def _import(parser: Parser) -> Handler:
 
 
 def _from(module: str, name: str) -> Callable[[Parser], Handler]:
-    def declare(parser: Parser) -> Handler:
+    def fill(parser: Parser) -> Handler:
         handler: Handler = getattr(__import__(f"chimera.cli.{module}", fromlist=[name]), name)(
             parser
         )
         return handler
 
-    return declare
+    return fill
 
 
-_COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
-    "list": (_list, "List the kept workspaces.", ""),
+COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
+    "list": (_list, "List the kept workspaces.", "\n--json"),
     "diff": (_from("diff", "diff"), "Show what a workspace changed.", "ID --stat\nID --patch src/"),
-    "review": (_from("review", "review"), "Go through the changes, pick, and apply.", "ID"),
+    "review": (
+        _from("review", "review"),
+        "Go through the changes, pick, and apply.",
+        "ID\nID --web",
+    ),
     "apply": (
         _from("apply", "apply"),
         "Take changes to the host.",
@@ -225,25 +229,37 @@ _COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
     "export": (_export, "Write a workspace to one file.", "ID work.tar"),
     "import": (_import, "Make a workspace from a file, and print its id.", "work.tar"),
 }
+_EXAMPLES = """
+examples:
+  chimera workspace list
+  chimera workspace diff 1a2b3c4d --patch
+  chimera workspace apply 1a2b3c4d
+
+Each takes --help."""
+
+
+def declare(name: str) -> tuple[Parser, Handler]:
+    fill, about, examples = COMMANDS[name]
+    prog = f"chimera workspace {name}"
+    parser = Parser(
+        prog, about, "\n".join(f"{prog} {line}".rstrip() for line in examples.split("\n"))
+    )
+    return parser, fill(parser)
 
 
 def main(arguments: list[str]) -> int:
     name = arguments[0] if arguments else ""
     if name in ("-h", "--help"):
         print("usage: chimera workspace COMMAND ...\n")
-        print("\n".join(f"  {command:12}{about}" for command, (_, about, _) in _COMMANDS.items()))
+        print("\n".join(f"  {command:12}{about}" for command, (_, about, _) in COMMANDS.items()))
+        print(_EXAMPLES)
         return 0
-    if name not in _COMMANDS:
+    if name not in COMMANDS:
         wrong = (
             f"there is no workspace command {text.quote(name)}" if name else "a command is missing"
         )
-        raise UsageError(f"{wrong}; give one of {', '.join(_COMMANDS)}")
-    declare, about, examples = _COMMANDS[name]
-    prog = f"chimera workspace {name}"
-    parser = Parser(
-        prog, about, "\n".join(f"{prog} {line}".rstrip() for line in examples.split("\n"))
-    )
+        raise UsageError(f"{wrong}; give one of {', '.join(COMMANDS)}")
     gc.disable()  # These commands make many objects and hardly a cycle.
-    run = declare(parser)
+    parser, run = declare(name)
     given = parser.read(arguments[1:])
     return run(given) if given else 0

@@ -162,11 +162,13 @@ class Lifetime:
                 if stay is self._stay and not stay.holds and not stay.blocks:
                     self._end(stay)
 
-    def enter(self) -> None:
+    def enter(self, *, keep: bool = True) -> None:
+        """Without `keep`, a new workspace stays only if it has been used."""
         with self._turn:
             stay = self._stay or self._join() or self._start(working_directory(), shared=True)
             self._stay = stay
-            stay.sandbox.keep()
+            if keep:
+                stay.sandbox.keep()
             stay.blocks += 1
 
     def leave(self, *, for_good: bool = False) -> None:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import _socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from chimera.policy.model import PATH_FIELDS
 from chimera.policy.options import Settings
 from chimera.session.run import Command, Outcome, Session
 from chimera.session.server import Server
@@ -73,8 +74,9 @@ class Lasting(Session):
         assert live
         assert workspace
         # The paths are stored with the workspace, pinned to what they meant at the first start.
-        bounds, engine = self._settings.policy.bounds(), live.box.engine.name
-        self._settings = self._settings._replace(policy=bounds, name=None, engine=engine)
+        stored: dict[str, Any] = dict.fromkeys((*PATH_FIELDS, "mapped", "hide_patterns"), ())
+        policy = self._settings.policy._replace(rootfs=None, **stored)
+        self._settings = self._settings._replace(policy=policy, engine=live.box.engine.name)
         self._live, self._is_between = None, False
         server.lend(workspace.fd)
         self._loop.run_until(lambda: not server.is_lent)

@@ -1,0 +1,75 @@
+"""The `diff` tool's answer: bounded, and with nothing of the host's that the policy hides."""
+
+import os
+from collections.abc import Sequence
+
+from pydantic import BaseModel, Field
+
+from chimera import paths, text
+from chimera.session.client import Client
+from chimera.workspace import opened
+from chimera.workspace.apply.commands import places_of
+from chimera.workspace.changes import Changes, Delta
+from chimera.workspace.review import groups
+from chimera.workspace.review.patch import Patch
+from chimera.workspace.review.risks import Risks
+from chimera.workspace.store import Store, Stored
+
+MOST_CHANGES = 500
+MOST_PATCH = 64 << 10
+
+
+class Change(BaseModel):
+    kind: str
+    path: str
+    risk: str | None = Field(description="Why the user will be asked to look at it closely.")
+
+
+class Diff(BaseModel):
+    total: int
+    changes: list[Change] = Field(description="Up to 500, with the project's own files first.")
+    patch: str | None
+    notes: list[str]
+
+
+def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -> Diff:
+    with Store().open(workspace_id) as stored:
+        denied = _denied(stored)
+        with opened.reading(stored) as it:
+            # The patch is made outside the sandbox, and has the host's side of each file.
+            it.hidden = it.hidden.union(denied)
+            places, order = places_of(it), list(groups.TITLES)
+            deltas = it.changes.within([it.place(path) for path in wanted])
+            shown = sorted(
+                (delta for delta in deltas if not paths.enclosing(delta.path, it.hidden)),
+                key=lambda delta: order.index(places.group(delta.path)),
+            )
+            total, shown, notes = len(shown), shown[:MOST_CHANGES], []
+            if total > len(shown):
+                notes.append(f"left out {total - len(shown):,} changes; give paths to see them")
+            risks = Risks(it.changes, places).of(shown)
+            edits = _patch(it.changes, shown, cwd, notes) if patch else None
+    listed = [Change(kind=d.kind, path=text.show(d.path), risk=risks.get(d.path)) for d in shown]
+    return Diff(total=total, changes=listed, patch=edits, notes=notes)
+
+
+def _denied(stored: Stored) -> set[bytes]:
+    """What `chimera policy deny` has hidden since the start."""
+    with Client(stored) as client:
+        given = client.request(b"policy").get(b"denied", [])
+    return {*given, *map(os.path.realpath, given)}
+
+
+def _patch(changes: Changes, deltas: list[Delta], cwd: bytes, notes: list[str]) -> str:
+    patch, made = Patch(changes), bytearray()
+    for pair in patch.pairs([delta for delta in deltas if not groups.repository(delta.path)]):
+        names = [version.path for version in pair if version]
+        if any(map(groups.repository, names)):
+            continue
+        start = cwd if all(paths.within(name, cwd) for name in names) else None
+        for line in patch.render(pair, start, binary=False):
+            made += line
+            if len(made) > MOST_PATCH:
+                notes.append(f"the patch is cut at {MOST_PATCH >> 10} KiB; give paths to see more")
+                return made[:MOST_PATCH].decode(errors="replace")
+    return made.decode(errors="replace")
