@@ -1,0 +1,287 @@
+"""Carries one request to the server and its response to the guest, each piece as it comes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from http import HTTPStatus
+
+from chimera.network.http import codings, http1, http2, limits, messages, secrets, websocket
+from chimera.network.http.har import Entry
+from chimera.network.http.messages import (
+    End,
+    FailedError,
+    GuestGoneError,
+    Headers,
+    Part,
+    Request,
+    Response,
+    Stream,
+    UnheardError,
+    tokens,
+    without,
+)
+from chimera.network.http.screening import REROUTING, Place
+from chimera.network.http.secrets import Scrubber, Secret, Swaps
+from chimera.network.http.upstream import Upstream
+
+_REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
+_COMPRESSING = (b"accept-encoding", b"grpc-accept-encoding", b"sec-websocket-extensions")
+_UNREADABLE = "the answer is compressed in a way that Chimera cannot search for secrets"
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
+    """What the requests on one connection have in common."""
+
+    place: Place
+    upstream: Upstream
+    secrets: Sequence[Secret]
+    """Those that may be sent."""
+    echoes: Swaps | None
+    has_rules: bool
+    is_recorded: bool
+
+
+class Exchange:
+    def __init__(self, guest: Stream, entry: Entry, route: Route, tell: Callable[[], None]) -> None:
+        """`tell` is called once the status is known, before the guest hears it."""
+        self._guest, self._entry, self._route, self._tell = guest, entry, route, tell
+        self._request = entry.request
+        self._peeked: deque[Part] = deque()
+        self._is_peeked = self._is_continued = False
+        self._echoes = route.echoes
+        self._interruption: Exception | None = None
+        self._patience: asyncio.Timeout | None = None
+        self._is_heard = False
+
+    async def peek(self, size: int, seconds: float) -> None:
+        """Reads over `size` bytes of the body into the entry, if they come in time."""
+        self._is_peeked = True
+        if not self._request.has_body:
+            return
+        if tokens(self._request.headers, b"expect") == [b"100-continue"]:
+            self._is_continued = True
+            await self._inform(Response(100, [], False, b"Continue"))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not self._entry.sent.is_over and self._entry.sent.size <= size:
+                    self._peeked.append(await self._from_guest())
+
+    async def _from_guest(self) -> Part:
+        part = await self._guest.receive()
+        if isinstance(part, End):
+            self._entry.sent.is_over = True
+            return End([] if self._is_peeked else _trailers(part))  # The judge is shown none.
+        if isinstance(part, bytes) and (self._route.is_recorded or self._is_peeked):
+            self._entry.sent.add(part)
+        return part
+
+    async def _inform(self, response: Response) -> None:
+        if self._request.version != "HTTP/1.0":
+            await self._guest.send(response)
+
+    async def _to_guest(self, part: Response | bytes | End) -> None:
+        entry = self._entry
+        if isinstance(part, Response):
+            entry.response, entry.answered = part, time.time()
+            self._tell()
+        elif isinstance(part, End):
+            entry.received.is_over = True
+        elif not part:
+            return
+        elif self._route.is_recorded:
+            entry.received.add(part)
+        await self._guest.send(part)
+
+    async def answer(self, status: int, words: str) -> None:
+        """With Chimera's own words."""
+        response, body = own_response(status, words, self._request.method)
+        await self._to_guest(response)
+        if response.has_body:
+            await self._to_guest(body)
+            await self._to_guest(End())
+
+    async def relay(self) -> None:
+        route, request = self._route, self._request
+        name = route.place.host_in(request.authority or b"") or route.place.target.host
+        for is_last_try in (request.has_body, True):
+            server = await route.upstream.open(name)
+            # A server may close a connection that it thought idle just as a request is sent.
+            may_be_stale = isinstance(server, http1.ToServer) and server.is_used
+            try:
+                return await self._carry(server)
+            except FailedError as error:
+                is_safe = may_be_stale and request.method in _REPEATABLE and error.status == 502
+                if (
+                    is_last_try
+                    or self._is_heard
+                    or not (is_safe or isinstance(error, UnheardError))
+                ):
+                    raise
+            finally:
+                server.close()
+
+    def _outgoing(self, *, is_proxied: bool) -> Request:
+        route, given = self._route, self._request.headers
+        headers = messages.end_to_end(given)
+        if route.has_rules:
+            headers = [each for each in headers if _as_cgi(each[0]) not in REROUTING]
+        if self._is_continued:
+            headers = without(headers, (b"expect",))
+        if route.echoes:
+            headers = [*without(headers, _COMPRESSING), (b"Accept-Encoding", b"identity")]
+        elif route.is_recorded and (offers := tokens(headers, b"accept-encoding")):
+            kept = [each for each in offers if each.split(b";")[0].strip() in codings.READABLE]
+            headers = without(headers, (b"accept-encoding",))
+            headers.append((b"Accept-Encoding", b", ".join(kept) or b"identity"))
+        if route.secrets and route.echoes and not is_proxied:
+            headers, names, back = secrets.reveal(headers, route.secrets)
+            if names:
+                self._entry.notes["secrets"] = names
+            if back:
+                self._echoes = Swaps({**route.echoes.pairs, **back})
+        if b"trailers" in tokens(given, b"te"):
+            headers.append((b"TE", b"trailers"))
+        if messages.is_websocket(given):
+            headers += messages.TO_WEBSOCKET
+        return dataclasses.replace(self._request, headers=headers)
+
+    async def _carry(self, server: http1.ToServer | http2.Http2Stream) -> None:
+        is_proxied = isinstance(server, http1.ToServer) and server.proxy is not None
+        await server.send(self._outgoing(is_proxied=is_proxied))
+        upload = asyncio.create_task(self._upload(server))
+        try:
+            response = await self._response(server)
+            if response.status != 101:
+                return await self._download(server, response)
+        except FailedError as error:
+            raise self._interruption or error from None
+        finally:
+            upload.cancel()
+            await asyncio.wait([upload])
+        guest = self._guest
+        is_sound = messages.is_websocket(response.headers) and not (
+            self._echoes and tokens(response.headers, b"sec-websocket-extensions")
+        )
+        if not (
+            is_sound and isinstance(guest, http1.FromGuest) and isinstance(server, http1.ToServer)
+        ):
+            raise FailedError(502, "the server switched to something that was not asked for")
+        response = self._cleaned(response)
+        response.headers += messages.TO_WEBSOCKET
+        await self._to_guest(response)
+        await websocket.relay(guest.switch(), server.switch(), self._echoes)
+
+    async def _upload(self, server: http1.ToServer | http2.Http2Stream) -> None:
+        """Sends the body, and then watches for the guest's leaving."""
+        try:
+            is_over, is_heeded = not self._request.has_body, True
+            while not is_over:
+                part = self._peeked.popleft() if self._peeked else await self._from_guest()
+                is_over = isinstance(part, End)
+                try:
+                    if is_heeded:
+                        await server.send(part)
+                except FailedError as error:
+                    if error.status == 400:
+                        raise
+                    is_heeded = False  # A server that stops reading may still have answered.
+                if is_heeded and self._patience and not self._patience.expired():
+                    now = asyncio.get_running_loop().time()
+                    self._patience.reschedule(now + limits.ANSWER_SECONDS)
+            if isinstance(self._guest, http1.FromGuest) and isinstance(server, http1.ToServer):
+                await self._guest.until_silent()
+                await self._pass_on_silence(server)
+        except (FailedError, GuestGoneError) as error:
+            self._interruption = error
+            if isinstance(server, http1.ToServer):
+                server.wire.close()
+            else:
+                server.close()
+
+    async def _pass_on_silence(self, server: http1.ToServer) -> None:
+        """Without TLS, some clients shut their sending side and still wait for the answer."""
+        if not server.wire.is_tls:
+            await server.wire.end()
+            before = None
+            while before != (before := server.wire.received):
+                await asyncio.sleep(limits.HALF_CLOSED_SECONDS)
+        raise GuestGoneError
+
+    async def _response(self, server: Stream) -> Response:
+        try:
+            async with asyncio.timeout(limits.ANSWER_SECONDS) as self._patience:
+                while True:
+                    response = await server.receive()
+                    assert isinstance(response, Response)
+                    self._is_heard = True
+                    if response.status >= 200 or response.status == 101:
+                        return response
+                    await self._inform(self._cleaned(response))
+        except TimeoutError:
+            seconds = f"{limits.ANSWER_SECONDS:g}"
+            raise FailedError(504, f"the server sent no answer in {seconds} s") from None
+        finally:
+            self._patience = None
+
+    def _cleaned(self, response: Response) -> Response:
+        # Alt-Svc would send the client to QUIC or to another port, where nothing is open.
+        response.headers = without(messages.end_to_end(response.headers), (b"alt-svc",))
+        if self._echoes:
+            response.headers = self._echoes.headers(response.headers)
+            response.reason = self._echoes.whole(response.reason)
+        return response
+
+    async def _download(self, server: Stream, response: Response) -> None:
+        if self._echoes and response.has_body:
+            try:
+                return await self._download_scrubbed(server, response, self._echoes)
+            except ValueError:
+                raise FailedError(502, _UNREADABLE) from None
+        await self._to_guest(self._cleaned(response))
+        if response.has_body:
+            while isinstance(part := await server.receive(), bytes):
+                await self._to_guest(part)
+            await self._to_guest(End(_trailers(part)))
+
+    async def _download_scrubbed(self, server: Stream, response: Response, swaps: Swaps) -> None:
+        decoder, scrubber = codings.Decoder(response.headers), Scrubber(swaps)
+        if tokens(response.headers, b"grpc-encoding") not in ([], [b"identity"]):
+            raise ValueError
+        if decoder.is_needed or not swaps.keeps_length:
+            response.headers = without(response.headers, (b"content-length", b"content-encoding"))
+        await self._to_guest(self._cleaned(response))
+        while isinstance(part := await server.receive(), bytes):
+            for piece in decoder.feed(part):
+                await self._to_guest(scrubber.feed(piece))
+                if decoder.is_needed:
+                    await asyncio.sleep(0)
+        decoder.finish()
+        await self._to_guest(scrubber.feed(b"", is_last=True))
+        await self._to_guest(End(swaps.headers(_trailers(part))))
+
+
+def _trailers(end: Part) -> Headers:
+    assert isinstance(end, End)
+    return end.trailers and without(messages.end_to_end(end.trailers), (b"host", b"content-length"))
+
+
+def _as_cgi(name: bytes) -> bytes:
+    return name.lower().replace(b"_", b"-")
+
+
+def own_response(status: int, words: str, method: bytes = b"") -> tuple[Response, bytes]:
+    body = f"chimera: {words}\n".encode(errors="replace")
+    headers = [
+        (b"Content-Type", b"text/plain; charset=utf-8"),
+        (b"Content-Length", b"%d" % len(body)),
+        (b"X-Content-Type-Options", b"nosniff"),
+        (b"Cache-Control", b"no-store"),
+        (b"X-Chimera", b"denied" if status == 403 else b"failed"),
+    ]
+    return Response(status, headers, method != b"HEAD", HTTPStatus(status).phrase.encode()), body

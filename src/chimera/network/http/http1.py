@@ -1,0 +1,223 @@
+"""Streams over HTTP/1.1, one after another, by way of h11."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections import deque
+
+import h11
+
+from chimera.network.http import limits
+from chimera.network.http.messages import (
+    End,
+    FailedError,
+    GuestGoneError,
+    Headers,
+    Part,
+    Request,
+    Response,
+    tokens,
+    value_of,
+    without,
+)
+from chimera.network.http.wire import Wire
+
+_CHUNKED = (b"Transfer-Encoding", b"chunked")
+
+
+class _Connection:
+    def __init__(self, wire: Wire, role: type[h11.CLIENT | h11.SERVER], longest: int) -> None:
+        self.wire = wire
+        self._h11 = h11.Connection(role, longest)
+        self._longest = longest
+        self._ready: deque[Part] = deque()
+        self._is_chunked = False
+
+    def _failure(self, error: Exception) -> Exception:
+        raise NotImplementedError
+
+    def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
+        raise NotImplementedError
+
+    def _event(self, head: Request | Response) -> h11.Event:
+        raise NotImplementedError
+
+    async def receive(self) -> Part:
+        try:
+            while not self._ready:
+                if not self._parse():
+                    self._h11.receive_data(await self.wire.read())
+        except (OSError, h11.RemoteProtocolError) as error:
+            raise self._failure(error) from None
+        return self._ready.popleft()
+
+    def _parse(self) -> bool:
+        """False if it needs more bytes."""
+        event = self._h11.next_event()
+        if isinstance(event, h11.Data):
+            pieces = [event.data]
+            with contextlib.suppress(h11.RemoteProtocolError):  # The next call raises it again.
+                while isinstance(event := self._h11.next_event(), h11.Data):
+                    pieces.append(event.data)
+            self._ready.append(b"".join(pieces))
+        if isinstance(event, h11.EndOfMessage):
+            self._ready.append(End(event.headers.raw_items()))
+        elif isinstance(event, h11.Request | h11.Response | h11.InformationalResponse):
+            # h11 applies its limit only to a head that comes in pieces.
+            size = sum(len(name) + len(value) + 4 for name, value in event.headers.raw_items())
+            if size + len(getattr(event, "target", b"")) > self._longest:
+                raise h11.RemoteProtocolError("too long", 431)
+            self._ready.append(self._head(event))
+        elif isinstance(event, h11.ConnectionClosed) or event is h11.PAUSED:
+            raise ConnectionResetError
+        return bool(self._ready)
+
+    async def send(self, part: Part) -> None:
+        data: bytes | None
+        try:
+            if isinstance(part, bytes):
+                data = self._h11.send(h11.Data(part))
+            elif isinstance(part, End):
+                data = self._h11.send(h11.EndOfMessage(headers=part.trailers * self._is_chunked))
+            else:
+                event = self._event(part)
+                data = self._h11.send(event)
+                if not (part.has_body or isinstance(event, h11.InformationalResponse)):
+                    data = (data or b"") + (self._h11.send(h11.EndOfMessage()) or b"")
+            self.wire.write(data or b"")
+            await self.wire.drain()
+        except (OSError, h11.LocalProtocolError) as error:
+            raise self._failure(error) from None
+
+    def is_done(self) -> bool:
+        return self._h11.our_state is self._h11.their_state is h11.DONE
+
+    def switch(self) -> Wire:
+        """After a 101."""
+        self.wire.unread(self._h11.trailing_data[0])
+        return self.wire
+
+
+class FromGuest(_Connection):
+    def __init__(self, wire: Wire) -> None:
+        super().__init__(wire, h11.SERVER, limits.REQUEST_HEAD)
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, h11.LocalProtocolError):
+            return FailedError(502, "the server's answer is not valid in HTTP/1.1")
+        if not isinstance(error, h11.RemoteProtocolError) or self._h11.trailing_data[1]:
+            return GuestGoneError()
+        if error.error_status_hint == 431:
+            return FailedError(431, f"the request's head is over {self._longest >> 10} KiB")
+        return FailedError(400, f"the request is not valid HTTP/1.1: {str(error)[:100]}")
+
+    def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
+        assert isinstance(event, h11.Request)
+        headers = event.headers.raw_items()
+        length = value_of(headers, b"content-length")
+        is_chunked = value_of(headers, b"transfer-encoding") is not None
+        if is_chunked and length is not None:
+            raise h11.RemoteProtocolError("it has both Content-Length and Transfer-Encoding")
+        if not event.http_version.startswith(b"1."):
+            raise h11.RemoteProtocolError("it names another version")
+        if not (has_body := is_chunked or bool(length and int(length))):
+            self._h11.next_event()
+        host, rest = value_of(headers, b"host"), without(headers, (b"host",))
+        version = f"HTTP/{event.http_version.decode()}"
+        return Request(event.method, event.target, host, rest, has_body, version)
+
+    def _event(self, head: Request | Response) -> h11.Event:
+        assert isinstance(head, Response)
+        reason, headers = head.reason, head.headers
+        if head.status < 200:
+            return h11.InformationalResponse(
+                status_code=head.status, headers=headers, reason=reason
+            )
+        has_length = value_of(headers, b"content-length") is not None
+        self._is_chunked = not has_length and self._h11.their_http_version == b"1.1"
+        if self._h11.their_state is h11.SEND_BODY and head.status >= 300:
+            headers = [*headers, (b"Connection", b"close")]
+        return h11.Response(status_code=head.status, headers=headers, reason=reason)
+
+    async def until_silent(self) -> None:
+        """After the request's end. Returns if the guest shuts its sending side."""
+        try:
+            data = await self.wire.read()
+        except OSError:
+            raise GuestGoneError from None
+        if data:
+            self.wire.unread(data)
+            await asyncio.Future()
+
+    def start_next(self) -> bool:
+        if self.wire.is_closed or not self.is_done():
+            return False
+        self._ready.clear()
+        self._h11.start_next_cycle()
+        return True
+
+    def close(self) -> None:
+        if self._h11.our_state in (h11.SEND_BODY, h11.SEND_RESPONSE, h11.ERROR):
+            self.wire.close(reset=True)
+
+
+class ToServer(_Connection):
+    def __init__(self, wire: Wire, proxy: tuple[bytes, Headers] | None = None) -> None:
+        """`proxy` has what goes before each target, and the proxy's own headers."""
+        super().__init__(wire, h11.CLIENT, limits.RESPONSE_HEAD)
+        self.proxy = proxy
+        self.is_used = False
+        self._is_idle = True
+        self._method = b""
+
+    def _failure(self, error: Exception) -> Exception:
+        if isinstance(error, h11.LocalProtocolError):
+            return FailedError(400, "the request is not valid in HTTP/1.1")
+        if not isinstance(error, h11.RemoteProtocolError) or self._h11.trailing_data[1]:
+            return FailedError(502, "the server closed the connection before it had answered")
+        if error.error_status_hint == 431:
+            return FailedError(502, f"the head of the answer is over {self._longest >> 10} KiB")
+        return FailedError(502, "the server's answer is not valid HTTP/1.1")
+
+    def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
+        assert not isinstance(event, h11.Request)
+        headers, status = event.headers.raw_items(), event.status_code
+        if tokens(headers, b"transfer-encoding"):
+            headers = without(headers, (b"content-length",))
+        is_empty = value_of(headers, b"content-length") == b"0"
+        has_body = status >= 200 and not (
+            is_empty or status in (204, 304) or self._method == b"HEAD"
+        )
+        if status >= 200 and not has_body:
+            self._h11.next_event()
+        version = f"HTTP/{event.http_version.decode()}"
+        return Response(status, headers, has_body, event.reason, version)
+
+    def _event(self, head: Request | Response) -> h11.Event:
+        assert isinstance(head, Request)
+        self._method = head.method
+        prefix, extra = self.proxy or (b"", [])
+        self._is_chunked = head.has_body and value_of(head.headers, b"content-length") is None
+        headers = [(b"Host", head.authority or b""), *head.headers, *extra]
+        headers += [_CHUNKED] * self._is_chunked
+        target = prefix if prefix and head.target == b"*" else prefix + head.target
+        return h11.Request(method=head.method, target=target, headers=headers)
+
+    def take(self) -> ToServer | None:
+        """Itself, if it is free and the server has not hung up meanwhile."""
+        if not self._is_idle:
+            return None
+        if not self.wire.is_quiet():
+            self.wire.close()
+            return None
+        self._is_idle = False
+        return self
+
+    def close(self) -> None:
+        if self.is_done() and not self._h11.trailing_data[0]:
+            self._ready.clear()
+            self._h11.start_next_cycle()
+            self._is_idle = self.is_used = True
+        else:
+            self.wire.close()

@@ -1,0 +1,286 @@
+"""Streams over HTTP/2, by way of h2. A peer's window opens only as its data is passed on."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
+from typing import Any
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import H2Error
+from h2.settings import SettingCodes, Settings
+
+from chimera.network.http import limits
+from chimera.network.http.messages import (
+    End,
+    FailedError,
+    GuestGoneError,
+    Headers,
+    Part,
+    Request,
+    Response,
+    UnheardError,
+    value_of,
+    without,
+)
+from chimera.network.http.wire import PIECE, Wire
+
+PREFACE = b"PRI * HTTP/2.0\r\n"
+# Of a stream and of the connection. A server is far away, so it needs more.
+_GUEST_WINDOWS, _SERVER_WINDOWS = (512 << 10, 8 << 20), (2 << 20, 32 << 20)
+_MOST_WAITING_HEADS = 64
+_MOST_BACKLOG = 2 << 20
+
+# hpack logs every header at DEBUG, which would put secrets in the embedding program's log.
+# The filter drops only what this module's tasks cause.
+_is_ours = ContextVar("chimera_http2", default=False)
+for _name in ("hpack.hpack", "hpack.table"):
+    logging.getLogger(_name).addFilter(lambda _: not _is_ours.get())
+
+
+class _Graceful(H2Connection):
+    """h2 takes GOAWAY for the end, but servers send it before their last answers."""
+
+    def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        event = events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class Connection:
+    def __init__(self, wire: Wire, accept: Callable[[Http2Stream], None] | None = None) -> None:
+        """With `accept`, which is given each new stream, the peer is a guest."""
+        self.wire, self._accept = wire, accept
+        self.is_client = accept is None
+        self.streams: dict[int, Http2Stream] = {}
+        self.settled = asyncio.Event()
+        """The peer's settings have come, or never will."""
+        self._is_ending = False
+        self.h2 = _Graceful(H2Configuration(client_side=self.is_client, header_encoding=None))
+        window, whole = _SERVER_WINDOWS if self.is_client else _GUEST_WINDOWS
+        longest = limits.RESPONSE_HEAD if self.is_client else limits.REQUEST_HEAD
+        settings = {
+            SettingCodes.ENABLE_PUSH: 0,
+            SettingCodes.INITIAL_WINDOW_SIZE: window,
+            SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
+            SettingCodes.MAX_FRAME_SIZE: PIECE,
+            SettingCodes.MAX_HEADER_LIST_SIZE: longest,
+        }
+        self.h2.local_settings = Settings(self.is_client, settings)
+        self.h2.max_inbound_frame_size = PIECE
+        self.h2.decoder.max_header_list_size = longest
+        self.h2.initiate_connection()
+        self.h2.increment_flow_control_window(whole)
+        self.flush()
+
+    def flush(self) -> None:
+        self.wire.write(self.h2.data_to_send())
+
+    def take(self) -> Http2Stream | None:
+        """A new stream to the server, if it has room. Send its head before any wait."""
+        if self._is_ending or len(self.streams) >= self.h2.remote_settings.max_concurrent_streams:
+            return None
+        return Http2Stream(self, self.h2.get_next_available_stream_id())
+
+    async def run(self) -> None:
+        _is_ours.set(True)
+        why = "the server closed the connection before it had answered"
+        try:
+            while data := await self.wire.read():
+                for event in self.h2.receive_data(data):
+                    self._handle(event)
+                self.flush()
+                if self.wire.backlog > _MOST_BACKLOG:  # It sends pings, and reads no answers.
+                    await self.wire.drain()
+        except (H2Error, ValueError):
+            why = "the server's answer is not valid HTTP/2, or its head is too long"
+            self.flush()
+        except OSError:
+            pass
+        finally:
+            self._is_ending = True
+            self.settled.set()
+            for stream in list(self.streams.values()):
+                stream.fail(FailedError(502, why))
+            if self.is_client:
+                self.wire.close()
+
+    def _handle(self, event: events.Event) -> None:
+        stream = self.streams.get(getattr(event, "stream_id", 0))
+        if isinstance(event, events.RequestReceived) and self._accept:
+            stream = Http2Stream(self, event.stream_id)
+            stream.handle(event)
+            self._accept(stream)
+        elif stream:
+            stream.handle(event)
+        elif isinstance(event, events.DataReceived):
+            self.h2.acknowledge_received_data(event.flow_controlled_length, event.stream_id)
+        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            self.settled.set()
+            for each in self.streams.values():
+                each.room.set()
+        elif isinstance(event, events.ConnectionTerminated) and self.is_client:
+            self._is_ending = True
+            for number, each in self.streams.items():
+                if number > (event.last_stream_id or 0):
+                    each.fail(UnheardError(502, "the server is closing the connection"))
+            self.close_if_spent()
+
+    def close_if_spent(self) -> None:
+        if self.is_client and self._is_ending and not self.streams:
+            self.wire.close()
+
+
+class Http2Stream:
+    def __init__(self, connection: Connection, number: int) -> None:
+        self._connection, self._h2, self._number = connection, connection.h2, number
+        connection.streams[number] = self
+        self._ready: deque[Request | Response | End | bytearray] = deque()
+        self._news, self.room = asyncio.Event(), asyncio.Event()
+        self._failure: Exception | None = None
+        self._is_received = self._is_sent = False
+        self.on_failure: Callable[[], object] | None = None
+
+    def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            if padding := event.flow_controlled_length - len(event.data):
+                self._h2.acknowledge_received_data(padding, self._number)
+            if self._ready and isinstance(last := self._ready[-1], bytearray) and len(last) < PIECE:
+                last += event.data
+            elif event.data:
+                self._ready.append(bytearray(event.data))
+        elif isinstance(event, events.RequestReceived | events.ResponseReceived):
+            self._is_received = event.stream_ended is not None
+            self._ready.append(_head(event.headers, not self._is_received))
+        elif isinstance(event, events.InformationalResponseReceived):
+            if len(self._ready) < _MOST_WAITING_HEADS:
+                self._ready.append(_head(event.headers, False))
+        elif isinstance(event, events.TrailersReceived | events.StreamEnded):
+            if not self._is_received:
+                self._ready.append(End(_plain(getattr(event, "headers", []))))
+            self._is_received = True
+        elif isinstance(event, events.StreamReset):
+            kind = UnheardError if event.error_code == ErrorCodes.REFUSED_STREAM else FailedError
+            self.fail(kind(502, "the server reset the stream"))
+        elif isinstance(event, events.WindowUpdated):
+            self.room.set()
+        self._news.set()
+
+    def fail(self, failure: Exception) -> None:
+        """What has come already can still be received."""
+        if self._failure is None:
+            self._failure = failure if self._connection.is_client else GuestGoneError()
+            self._news.set()
+            self.room.set()
+            if self.on_failure:
+                self.on_failure()
+
+    async def receive(self) -> Part:
+        while not self._ready:
+            if self._failure:
+                raise self._failure
+            self._news.clear()
+            await self._news.wait()
+        part = self._ready.popleft()
+        if not isinstance(part, bytearray):
+            return part
+        self._acknowledge(len(part))
+        return bytes(part)
+
+    def _acknowledge(self, size: int) -> None:
+        with contextlib.suppress(H2Error):
+            self._h2.acknowledge_received_data(size, self._number)
+        self._connection.flush()
+
+    async def send(self, part: Part) -> None:
+        try:
+            if self._failure:
+                raise self._failure
+            if isinstance(part, bytes):
+                await self._send_data(part)
+            else:
+                self._send_headers(part)
+                self._connection.flush()
+                await self._connection.wire.drain()
+        except (H2Error, OSError):
+            self.fail(FailedError(502, "the server could not be sent the request in HTTP/2"))
+            raise self._failure or GuestGoneError() from None
+
+    def _send_headers(self, part: Request | Response | End) -> None:
+        if isinstance(part, End):
+            headers, is_last = part.trailers, True
+        elif isinstance(part, Response):
+            headers = [(b":status", b"%d" % part.status), *part.headers]
+            is_last = part.status >= 200 and not part.has_body
+        else:
+            scheme = b"https" if self._connection.wire.is_tls else b"http"
+            headers = [(b":method", part.method), (b":scheme", scheme), (b":path", part.target)]
+            headers += [(b":authority", part.authority or b""), *part.headers]
+            is_last = not part.has_body
+        _is_ours.set(True)
+        if headers:
+            self._h2.send_headers(self._number, headers, end_stream=is_last)
+        else:
+            self._h2.end_stream(self._number)
+        self._is_sent = is_last
+
+    async def _send_data(self, data: bytes) -> None:
+        at = 0
+        while at < len(data):
+            await self._connection.wire.drain()
+            if self._failure:
+                raise self._failure
+            end = min(len(data), at + self._h2.local_flow_control_window(self._number))
+            if end <= at:
+                self.room.clear()
+                await self.room.wait()
+                continue
+            step = self._h2.max_outbound_frame_size
+            for start in range(at, end, step):
+                self._h2.send_data(self._number, data[start : min(start + step, end)])
+            at = end
+            self._connection.flush()
+
+    def close(self, code: ErrorCodes | None = None) -> None:
+        connection = self._connection
+        if connection.streams.pop(self._number, None) is None:
+            return
+        self.on_failure = None
+        self.fail(FailedError(502, "the request was given up"))
+        if not (self._is_sent and self._is_received):
+            answered = ErrorCodes.NO_ERROR if self._is_sent else ErrorCodes.INTERNAL_ERROR
+            usual = ErrorCodes.CANCEL if connection.is_client else answered
+            # A reset of a stream that has not begun would end h2's whole connection.
+            if self._number in self._h2.streams:
+                with contextlib.suppress(H2Error):
+                    self._h2.reset_stream(self._number, code or usual)
+        self._acknowledge(sum(len(each) for each in self._ready if isinstance(each, bytearray)))
+        self._ready.clear()
+        connection.close_if_spent()
+
+    def refuse(self) -> None:
+        """Tells the guest that it may safely try again."""
+        self.close(ErrorCodes.REFUSED_STREAM)
+
+
+def _plain(headers: Iterable[Any]) -> Headers:
+    return [(name, value) for name, value in headers if not name.startswith(b":")]
+
+
+def _head(fields: Iterable[Any], has_body: bool) -> Request | Response:
+    named, headers = dict(fields), _plain(fields)
+    if b":status" in named:
+        if not 100 <= (status := int(named[b":status"])) <= 999 or status == 101:
+            raise ValueError("no status")
+        return Response(status, headers, has_body, version="HTTP/2")
+    # h2 has checked that the two agree if there are both.
+    authority = named.get(b":authority") or value_of(headers, b"host")
+    method, target = named[b":method"], named.get(b":path", b"")
+    return Request(method, target, authority, without(headers, (b"host",)), has_body, "HTTP/2")

@@ -1,0 +1,186 @@
+"""Serves the connections of guests whose requests have to be read."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import socket
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from chimera.network.http import hello, http1, http2, limits, upstream
+from chimera.network.http.exchange import Route, own_response
+from chimera.network.http.gate import Gate, Office
+from chimera.network.http.har import Recorder
+from chimera.network.http.judge import Judge, JudgeSettings
+from chimera.network.http.messages import End, FailedError, GuestGoneError, Request
+from chimera.network.http.screening import Place
+from chimera.network.http.secrets import Secret, Swaps, echoes, redactions
+from chimera.network.http.trust import HostTrust
+from chimera.network.http.wire import Wire
+from chimera.network.outside import Line, Outside
+from chimera.policy.hosts import Target
+from chimera.policy.requests import RequestRule, SecretRule
+
+if TYPE_CHECKING:
+    from chimera.network.http.authority import Authority
+
+
+class Inspector:
+    """It is made before the loop runs, and then used only in the loop's thread."""
+
+    def __init__(
+        self,
+        *,
+        allow: Sequence[RequestRule],
+        deny: Sequence[RequestRule],
+        secrets: Sequence[tuple[SecretRule, bytes, bytes]],
+        judge: JudgeSettings | None,
+        record: bytes | None,
+        environ: Mapping[bytes, bytes],
+        outside: Outside,
+    ) -> None:
+        """Each of `secrets` is a rule, the placeholder and the real value."""
+        self._allow, self._deny = allow, deny
+        self._secrets = [Secret(*each) for each in secrets]
+        self._echoes: dict[tuple[Secret, ...], Swaps] = {}
+        self._authority: Authority | None = None
+        self._reach = upstream.Reach(outside, HostTrust(environ))
+        if allow or deny or secrets or judge:
+            from chimera.network.http import authority
+
+            self._reach.trust.read()
+            self._authority = authority.Authority()
+        hidden = redactions(self._secrets)
+        model = Judge(judge, environ, self._reach) if judge else None
+        recorder = None if record is None else Recorder(record, hidden)
+        self._office = Office(outside, model, recorder, hidden)
+
+    def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
+        """Files for the guest's /dev/chimera, by name, and variables for it."""
+        if self._authority is None:
+            return {}, {}
+        return self._reach.trust.for_guest(self._authority.certificate)
+
+    async def serve(
+        self,
+        guest: socket.socket,
+        target: Target,
+        pid: int | None,
+        *,
+        tls: bool,
+        line: Line | None = None,
+    ) -> None:
+        """Serves `guest` to its end. It closes that and `line`, also if it is cancelled."""
+        wire, servers = Wire(guest), upstream.Upstream(self._reach, target, tls, line)
+        try:
+            gate = self._gate(Place(target, tls), servers, pid)
+            if tls:
+                place = await self._decrypt(wire, gate)
+                gate = dataclasses.replace(gate, route=dataclasses.replace(gate.route, place=place))
+            servers.wants_http2 = wire.is_http2 if tls else await _has_preface(wire)
+            await (_serve_http2 if servers.wants_http2 else _serve_http1)(wire, gate)
+            await servers.close()
+            await wire.finish()
+        except (OSError, GuestGoneError):
+            pass
+        finally:
+            wire.close()
+            await servers.close()
+
+    def _gate(self, place: Place, servers: upstream.Upstream, pid: int | None) -> Gate:
+        target, office = place.target, self._office
+        allow = [rule for rule in self._allow if rule.host.covers(target)]
+        deny = [rule for rule in self._deny if rule.host.covers(target)]
+        known = tuple(each for each in self._secrets if each.rule.host.covers(target))
+        if known and known not in self._echoes:
+            self._echoes[known] = echoes(known)
+        sent = [each for each in known if each.may_go(target, place.tls)]
+        has_rules, is_recorded = bool(allow or deny or office.judge), bool(office.recorder)
+        route = Route(place, servers, sent, self._echoes.get(known), has_rules, is_recorded)
+        return Gate(office, route, allow, deny, pid)
+
+    async def _decrypt(self, wire: Wire, gate: Gate) -> Place:
+        target = gate.route.place.target
+        if self._authority is None:
+            raise GuestGoneError
+        try:
+            async with asyncio.timeout(limits.IDLE_SECONDS):
+                name = await hello.server_name(wire)
+                await wire.start_tls(self._authority.context(target.host))
+        except (OSError, ValueError) as error:
+            why = upstream.cause(error) if isinstance(error, OSError) else "it is not TLS"
+            gate.log_failure(None, f"the TLS handshake with the guest failed: {why}")
+            raise GuestGoneError from None
+        return Place(target, True, name)
+
+    async def close(self) -> None:
+        if self._office.recorder:
+            self._office.recorder.close()
+        if self._office.judge:
+            await self._office.judge.close()
+
+
+async def _has_preface(wire: Wire) -> bool:
+    seen = b""
+    async with asyncio.timeout(limits.IDLE_SECONDS):
+        while len(seen) < len(http2.PREFACE) and http2.PREFACE.startswith(seen):
+            if not (data := await wire.read()):
+                raise GuestGoneError
+            seen += data
+    wire.unread(seen)
+    return seen.startswith(http2.PREFACE)
+
+
+async def _serve_http1(wire: Wire, gate: Gate) -> None:
+    guest = http1.FromGuest(wire)
+    while True:
+        try:
+            async with asyncio.timeout(limits.IDLE_SECONDS):
+                request = await guest.receive()
+        except (TimeoutError, GuestGoneError):
+            return
+        except FailedError as error:
+            gate.log_failure(error.status, str(error))
+            response, body = own_response(error.status, gate.office.words(str(error)))
+            response.headers.append((b"Connection", b"close"))
+            with contextlib.suppress(FailedError):
+                for part in (response, body, End()):
+                    await guest.send(part)
+            return
+        assert isinstance(request, Request)
+        await gate.handle(guest, request)
+        if not guest.start_next():
+            return
+
+
+async def _serve_http2(wire: Wire, gate: Gate) -> None:
+    async def serve(stream: http2.Http2Stream) -> None:
+        request = await stream.receive()
+        assert isinstance(request, Request)
+        await gate.handle(stream, request)
+
+    def accept(stream: http2.Http2Stream) -> None:
+        if len(tasks) >= 2 * limits.STREAMS:  # h2 no longer counts those that were reset.
+            return stream.refuse()
+        tasks.add(task := asyncio.create_task(serve(stream)))
+        stream.on_failure = task.cancel
+        task.add_done_callback(lambda _: finish(task, stream))
+
+    def finish(task: asyncio.Task[None], stream: http2.Http2Stream) -> None:
+        tasks.remove(task)
+        stream.close()
+        if not task.cancelled() and (fault := task.exception()):
+            faults.append(fault)
+            wire.close()
+
+    tasks: set[asyncio.Task[None]] = set()
+    faults: list[BaseException] = []
+    try:
+        await http2.Connection(wire, accept).run()
+    finally:
+        if tasks:
+            await asyncio.wait(tasks)
+    if faults:
+        raise faults[0]

@@ -1,0 +1,65 @@
+"""Passes on a WebSocket once its handshake is done."""
+
+from __future__ import annotations
+
+import asyncio
+import codecs
+import contextlib
+from collections.abc import Callable
+
+from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
+
+from chimera.network.http import limits
+from chimera.network.http.secrets import Scrubber, Swaps
+from chimera.network.http.wire import Wire
+
+_LONGEST_CONTROL = 125
+
+
+class _Frames:
+    """Takes the secrets out of what a server sends."""
+
+    def __init__(self, swaps: Swaps) -> None:
+        self._swaps, self._scrubber = swaps, Scrubber(swaps)
+        self._in, self._out = FrameProtocol(True, []), FrameProtocol(False, [])
+        self._text = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def feed(self, data: bytes) -> bytes:
+        self._in.receive_bytes(data)
+        result = bytearray()
+        for frame in self._in.received_frames():
+            payload, is_last = frame.payload, frame.message_finished
+            if isinstance(payload, tuple):
+                reason = self._swaps.whole(payload[1].encode()).decode(errors="replace")
+                has_code = payload[0] != CloseReason.NO_STATUS_RCVD
+                result += self._out.close(payload[0], reason) if has_code else self._out.close()
+            elif isinstance(payload, str):
+                piece = self._scrubber.feed(payload.encode(), is_last=is_last)
+                result += self._out.send_data(self._text.decode(piece, is_last), is_last)
+            elif frame.opcode is Opcode.BINARY:
+                piece = self._scrubber.feed(bytes(payload), is_last=is_last)
+                result += self._out.send_data(piece, is_last)
+            else:
+                control = self._out.ping if frame.opcode is Opcode.PING else self._out.pong
+                result += control(self._swaps.whole(bytes(payload))[:_LONGEST_CONTROL])
+        return bytes(result)
+
+
+async def _copy(source: Wire, sink: Wire, change: Callable[[bytes], bytes] = bytes) -> None:
+    with contextlib.suppress(OSError, ParseFailed):
+        while data := await source.read():
+            sink.write(change(data))
+            await sink.drain()
+    await sink.end()
+
+
+async def relay(guest: Wire, server: Wire, swaps: Swaps | None) -> None:
+    up = asyncio.create_task(_copy(guest, server))
+    down = asyncio.create_task(_copy(server, guest, _Frames(swaps).feed if swaps else bytes))
+    try:
+        await asyncio.wait([up, down], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([up, down], timeout=limits.LINGER_SECONDS)
+    finally:
+        guest.close()
+        server.close()
+        await asyncio.gather(up, down)
