@@ -12,6 +12,8 @@ from subprocess import PIPE
 import pytest
 
 from chimera import AsyncSandbox, ChimeraError, ConflictError, Sandbox
+from chimera.workspace import pausing
+from chimera.workspace.store import Store
 from support import canaries
 from support.world import eventually
 
@@ -130,10 +132,12 @@ def test_outside_a_block(inhabited, capfd):
 
 
 def test_a_one_off_run_is_refused_and_goes_on(world):
-    guest = world.start()
-    guest.ask("touch made")
-    for command in ("apply", "checkpoint"):
-        refusal = world.chimera("workspace", command, guest.id, status=1).stderr
+    workspace = world.run("touch made").id
+    world.chimera("workspace", "checkpoint", workspace)
+    world.apply(workspace)
+    guest = world.start("-w", workspace)
+    for command, *more in (["apply"], ["undo"], ["checkpoint"], ["rollback", "1"]):
+        refusal = world.chimera("workspace", command, guest.id, *more, status=1).stderr
         assert f"one-off run, which the {command} would kill" in refusal
     assert guest.ask("ls") == "made\n"
 
@@ -184,3 +188,35 @@ def test_a_restart_that_fails_says_why_and_keeps_the_work(kernel):
     done = kernel.chimera("workspace", "checkpoint", box.id)
     assert "stopped for the checkpoint, and could not restart: --ro" in done.stderr
     assert (done.stdout, box.wait(), kernel.diff(box.id)) == ("1\n", 125, ["A made"])
+
+
+@pytest.mark.slow
+def test_with_rm_every_kind_of_change_is_applied_twice_over(each_engine):
+    world = each_engine
+    world.write({"edit": "0", "remade/old": "", "gone/a": ""})
+    box = world.serve("--rm")
+    world.exec(box, "echo 1 > edit; rm -r remade; mv gone moved; mkdir remade; touch remade/new")
+    world.apply(box.id)
+    world.exec(box, "touch added; rm moved/a")
+    world.apply(box.id)
+    assert world.host("cat edit; echo * */*").stdout == "1\nadded edit moved remade remade/new\n"
+
+
+def test_the_lock_stays_with_the_client_if_the_sandbox_is_killed(inhabited):
+    box, notes = inhabited.serve(), []
+    inhabited.exec(box, "touch made")
+    with Store().open(box.id) as stored, pausing.paused(stored, "test", notes.append):
+        box.kill()
+        box.wait()
+        assert "is in use" in inhabited.chimera("workspace", "rm", box.id, status=1).stderr
+    assert notes == [f"sandbox {box.id} was stopped for the test, and has ended"]
+    inhabited.apply(box.id)
+    assert os.listdir() == ["made"]
+
+
+def test_a_sandbox_that_is_told_to_end_waits_for_its_workspace(inhabited):
+    box = inhabited.serve("--rm")
+    with Store().open(box.id) as stored, pausing.paused(stored, "test", lambda _: None):
+        box.terminate()
+        assert box.id in inhabited.chimera("ps").stdout
+    assert (box.wait(), inhabited.workspaces()) == (0, [])

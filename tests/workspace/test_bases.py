@@ -158,7 +158,7 @@ def test_a_workspace_in_use_can_be_read_and_nothing_else(project):
     with running(project) as guest:
         guest.do("echo guest > a; rm -r dir")
         assert project.diff(guest.id) == ["M a", "D dir"]
-        for command in ("apply", "undo", "branch", "rm"):
+        for command in ("apply", "branch", "rm"):
             assert "is in use" in refused(project, guest.id, command=command)
         assert project.chimera("workspace", "prune", "--all").stdout == ""
         assert "[in use]" in project.chimera("workspace", "list").stdout

@@ -56,7 +56,8 @@ def of(path: tuple[str, ...]) -> Grammar:
     module = importlib.import_module(f"chimera.cli.{name}")
     # A command has either a `_USAGE` and a table for `run.parse`, or a `Parser`.
     if usage := getattr(module, "_USAGE", None):
-        return _of_table(getattr(module, "_OPTIONS", options.OPTIONS), usage)
+        table = vars(module).get("_OPTIONS") or vars(module).get("OPTIONS", options.OPTIONS)
+        return _of_table(table, usage)
     try:
         getattr(module, function or "main")(parsing.DESCRIBE)
     except parsing.Described as described:

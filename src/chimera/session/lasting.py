@@ -6,6 +6,7 @@ The workspace stays locked and the control socket stays open throughout, so othe
 from __future__ import annotations
 
 import _socket
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ class Lasting(Session):
 
         super().__init__(settings, say_once, loop, owns_process=owns_process)
         self._server: Server | None = None
+        self._starts, self._record = 1, settings.policy.record
         self._is_between = False
         """The sandbox has stopped, or is stopping, in order to start again."""
 
@@ -76,6 +78,10 @@ class Lasting(Session):
         # The paths are stored with the workspace, pinned to what they meant at the first start.
         stored: dict[str, Any] = dict.fromkeys((*PATH_FIELDS, "mapped", "hide_patterns"), ())
         policy = self._settings.policy._replace(rootfs=None, **stored)
+        self._starts += 1
+        if self._record:  # A recording begins by replacing its file.
+            stem, suffix = os.path.splitext(self._record)
+            policy = policy._replace(record=b"%s.%d%s" % (stem, self._starts, suffix))
         self._settings = self._settings._replace(policy=policy, engine=live.box.engine.name)
         self._live, self._is_between = None, False
         server.lend(workspace.fd)

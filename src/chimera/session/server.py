@@ -128,7 +128,7 @@ class Server:
         """With `can_pause` it outlives `live`, and has the door to itself."""
         self._door, self._can_pause = door, can_pause
         self.connections: dict[Connection, None] = {}
-        self._trusted = os.getpid()
+        self._trusted, self._since = os.getpid(), live.since
         self.pause: Pause | None = None
         self.is_lent = False
         self._waiting: dict[Connection, Message] = {}
@@ -304,7 +304,7 @@ class Server:
             (b"id", live.workspace.id.encode()),
             (b"pid", b"%d" % os.getpid()),
             (b"engine", live.box.engine.name.encode()),
-            (b"since", b"%d" % live.since),
+            (b"since", b"%d" % self._since),
             (b"running", b"%d" % (len(self._visits()) + (not live.is_warm))),
             (b"warm", b"%d" % live.is_warm),
             (b"kept", b"%d" % live.keeps),
