@@ -1,13 +1,15 @@
 """--allow-host, --deny-host and --net nat, on every engine."""
 
 import socket
+import sys
 
 import pytest
 
+from support import hosts
 from support.isolated import PUBLIC, PUBLIC6
 from support.overseen import events
 from support.streams import probing, reached
-from support.world import NO_NAMESPACES, python
+from support.world import IN_PROCESS, NO_NAMESPACES, program, python
 
 pytestmark = [pytest.mark.isolated, pytest.mark.usefixtures("names", "greeters")]
 ONE, TWO = PUBLIC[:2]
@@ -19,8 +21,8 @@ def check(world, expected, *flags, **options):
     return done
 
 
-def allow(*hosts):
-    return [word for host in hosts for word in ("--allow-host", host)]
+def allow(*named):
+    return [word for host in named for word in ("--allow-host", host)]
 
 
 def test_an_allowlist_lets_out_what_it_lists_and_nothing_else(each_engine, names, greeters):
@@ -92,9 +94,9 @@ def test_addresses_and_ranges_can_be_allowed(world):
         "one.example.test:443": "unknown",
         "loop.example.test:7000": "127.0.0.1:7000",
     }
-    hosts = ("93.184.216.0/31", "[2606:2800::/32]:7000-7001", "loop.example.test:*", "127.0.0.0/8")
+    named = ("93.184.216.0/31", "[2606:2800::/32]:7000-7001", "loop.example.test:*", "127.0.0.0/8")
 
-    check(world, expected, *allow(*hosts))
+    check(world, expected, *allow(*named))
 
 
 def test_a_deny_holds_for_every_port_and_for_what_a_name_leads_to(world, names):
@@ -231,15 +233,35 @@ def test_a_port_that_is_taken_stops_the_run(world):
     assert world.workspaces() == []
 
 
-def test_the_rules_hold_beside_other_options(each_engine):
-    flags = ["--profile", "cell", "--only", "/", "--audit", *allow("one.example.test")]
+@pytest.mark.parametrize("each_engine", ["kernel", *NO_NAMESPACES[:1]], indirect=True)
+def test_the_rules_hold_in_a_cell_and_under_an_audit(each_engine):
+    shown = [word for path in {sys.prefix, sys.base_prefix} for word in ("--only", path)]
+    flags = ["--profile", "cell", *shown, "--audit", *allow("one.example.test")]
     expected = {"one.example.test:443": f"{ONE}:443", f"{TWO}:443": "EACCES"}
 
-    done = check(
-        each_engine, expected, *flags[2:] if each_engine.engine in NO_NAMESPACES else flags[4:]
-    )
+    done = check(each_engine, expected, *flags)
 
     assert any(each.get("address") == f"{TWO}:443" for each in events(each_engine, done.id))
+
+
+@pytest.mark.parametrize("each_engine", IN_PROCESS[:2], indirect=True)
+def test_the_walls_hold_behind_the_runtimes_back(each_engine):
+    command = f"{program(each_engine, 'network/programs/behind.c')} {ONE} 7000"
+
+    done = each_engine.run(command, "--rm", *allow("one.example.test"))
+
+    assert done.stdout == "behind the runtime\n"
+    assert each_engine.host(command).stdout.count("\n") == 5
+
+
+def test_another_engine_takes_over_where_the_kernels_cannot_relay(world):
+    hosts.with_outer_listener(world)
+    expected = {"one.example.test:443": f"{ONE}:443", f"{TWO}:443": "EACCES"}
+
+    check(world, expected, *allow("one.example.test"))
+
+    refusal = world.run(":", "--engine", "kernel", "--net", "nat", status=125).stderr
+    assert "needs the one seccomp listener" in refusal
 
 
 def test_a_workspace_keeps_its_rules_and_an_import_only_those_that_restrict(world):

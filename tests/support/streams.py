@@ -24,8 +24,8 @@ _PROBE = """
             with socket.create_connection((host.strip("[]"), int(port))) as line:
                 assert line.getpeername()[1] == int(port), line.getpeername()
                 line.sendall(b"ping\\n")
-                line.shutdown(socket.SHUT_WR)
-                said = line.makefile().read().split()
+                stream = line.makefile()
+                said = (stream.readline() + stream.readline()).split()
                 print(target, said[1] if said[2:] == ["ping"] else said, flush=True)
         except socket.gaierror:
             print(target, "unknown", flush=True)

@@ -49,6 +49,8 @@ class Networking:
         self._network = network = Network(policy, dict(os.environb), self)
         self._inbox = Inbox(loop)
         self._is_open = True
+        self.last_failure: str | None = None
+        """A guest may have seen no more of it than a reset."""
         self.provided = network.provided
         self.make_room = make_room
         for name in dict.fromkeys(each.partition("@")[0] for each in network.vault.unset):
@@ -163,6 +165,8 @@ class Networking:
         )
 
     def log(self, kind: str, /, **details: object) -> None:
+        if kind == "connect" and "error" in details:
+            self.last_failure = text.escape(str(details["error"]))
         self._inbox.post(lambda: self._events.write(kind, **details))
 
     async def socket_inside(self, family: int) -> socket.socket:

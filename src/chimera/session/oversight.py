@@ -162,6 +162,8 @@ class Oversight:
     def remarks(self, *, failed: bool) -> list[str]:
         """What to tell the user of the denials so far, after a command that `failed` or did not."""
         found = self._referee.remarks(failed=failed) if self._referee else []
+        if failed and self._networking and self._networking.last_failure:
+            found = [*found, self._networking.last_failure]
         if self._events.dropped:
             dropped = text.count(self._events.dropped, "event")
             return [*found, f"left {dropped} out of the log, for lack of room"]

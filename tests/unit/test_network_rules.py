@@ -1,0 +1,186 @@
+"""Host rules, names and greetings, as pure functions. Nothing here connects."""
+
+import contextlib
+import ipaddress
+import random
+import ssl
+
+import dns.message
+import pytest
+
+from chimera.errors import UsageError
+from chimera.network import dns as stub
+from chimera.network import sniffing
+from chimera.network.proxies import Proxies
+from chimera.network.rules import Rules
+from chimera.policy import hosts, options
+from chimera.policy.hosts import Target
+from chimera.policy.model import Policy
+
+
+def policy(**given):
+    return options.parse(given, b"/", b"/").policy
+
+
+def rules(**given):
+    return Rules.of(policy(**given), (), ())
+
+
+def is_open(by, host, port=443):
+    return by.for_target(Target(hosts.canonical(host), port)) is None
+
+
+def leads(by, address, port=443):
+    return by.for_address(Target("a.test", port), ipaddress.ip_address(address)) is None
+
+
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        (" Example.TEST. ", "example.test"),
+        ("*.example.test:8443", "*.example.test:8443"),
+        ("bücher.test", "xn--bcher-kva.test"),
+        ("127.0.0.1:80", "localhost:80"),
+        ("[::1]:80-90", "localhost:80-90"),
+        ("2001:DB8::0001", "2001:db8::1"),
+        ("[2001:db8::/32]:*", "[2001:db8::/32]:*"),
+        ("::ffff:10.0.0.0/104", "10.0.0.0/8"),
+        ("10.1.2.3/32:22", "10.1.2.3:22"),
+    ],
+)
+def test_a_rule_has_one_spelling(given, stored):
+    assert policy(allow_host=given).allow_host == policy(deny_host=stored).deny_host == (stored,)
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "way_out"),
+    [
+        ("allow_host", "https://example.test/x", "other parts: example.test"),
+        ("allow_host", "a.test,b.test", "one host at a time"),
+        ("allow_host", "a.test:0", "from 1 to 65535"),
+        ("allow_host", "a.test/path", "belongs in --allow-http"),
+        ("allow_host", ".a.test", "'*.a.test'"),
+        ("allow_host", [], "empty list"),
+        ("deny_host", "10.1.2.3/8", "its range is 10.0.0.0/8"),
+        *[("deny_host", each, "give a name") for each in ("", "a*.test", "0x7f.1", "1.2.3", 5)],
+        ("deny_host", "*.10.0.0.1", "give a name"),
+        ("publish", "0.0.0.0:80:80", "always listens on 127.0.0.1"),
+        ("publish", True, "PORT:INSIDE"),
+        ("judge_url", "https://me:dummy@a.test/v1", "no login"),
+    ],
+)
+def test_a_bad_rule_names_the_way_out(name, given, way_out):
+    assert way_out in str(pytest.raises(UsageError, policy, **{name: given}).value)
+
+
+INNER = [
+    *("127.0.0.1", "127.9.9.9", "0.0.0.0", "::1", "::", "::ffff:127.0.0.1", "64:ff9b::7f00:1"),
+    *("169.254.169.254", "::ffff:169.254.169.254", "2002:a9fe:a9fe::", "fe80::1", "fd00:ec2::254"),
+]
+PRIVATE = ["10.0.0.1", "172.16.0.1", "192.168.1.1", "100.64.0.1", "fd12::1", "64:ff9b::a00:1"]
+
+
+@pytest.mark.parametrize("address", INNER)
+def test_inner_addresses_are_closed_to_all_but_their_own_rule(address):
+    wide = rules(allow_host=["*", "a.test", "0.0.0.0/0", "::/0"])
+    for by in (rules(net="nat"), rules(deny_host="b.test"), wide):
+        assert not is_open(by, address)
+        assert not leads(by, address)
+
+
+@pytest.mark.parametrize("address", PRIVATE)
+def test_private_addresses_are_open_under_nat_and_need_a_range_under_a_list(address):
+    assert is_open(rules(net="nat"), address)
+    assert leads(rules(net="nat"), address)
+    assert not is_open(rules(allow_host="*"), address)
+    assert not leads(rules(allow_host=["*", "a.test"]), address)
+    assert leads(rules(allow_host=["a.test:22", "0.0.0.0/0", "::/0"]), address, 22)
+
+
+def test_an_inner_address_opens_by_its_own_rule_and_nat_stays_open():
+    by = rules(net="nat", allow_host=["169.254.169.254:80", "localhost:5432"])
+
+    assert is_open(by, "169.254.169.254", 80)
+    assert leads(by, "::1", 5432)
+    assert is_open(by, "b.test", 22)
+    assert not is_open(by, "169.254.169.253", 80)
+    assert not leads(by, "127.0.0.1", 5433)
+
+
+def test_a_deny_wins_in_every_spelling():
+    by = rules(allow_host=["0.0.0.0/0", "::/0", "*.a.test"], deny_host=["8.8.0.0/16", "x.a.test"])
+
+    for host in ("8.8.8.8", "::ffff:8.8.8.8", "64:ff9b::808:808", "X.A.test."):
+        assert not is_open(by, host)
+    assert not leads(by, "64:ff9b::808:808")
+    assert [is_open(by, host) for host in ("y.a.test", "a.test", "ya.test")] == [True, False, False]
+
+
+def test_a_later_net_says_anew_what_is_open():
+    listed = policy(allow_host="a.test", deny_host="b.test", publish=80)
+
+    assert listed.plus(policy(net="none")) == policy(net="none", deny_host="b.test")
+    assert listed.plus(policy(net="host")) == policy(net="nat", deny_host="b.test", publish=80)
+    assert policy(net="host").plus(listed) == listed
+    assert is_open(Rules.of(policy(net="none").plus(listed), (), ()), "a.test")
+    assert listed.restrictions() == policy(net="none", deny_host="b.test")
+    assert pytest.raises(UsageError, policy, net="host", deny_host="b.test")
+    assert not policy(net="host", ask=True).is_relayed
+
+
+def test_a_stored_rule_is_checked_again():
+    assert Policy.from_json({"allow_host": ["a.test:22"]}) == policy(allow_host="a.test:22")
+    for stored in ({"deny_host": ["a b"]}, {"secret": "A@a.test"}, {"publish": [[]]}, {"judge": 1}):
+        assert pytest.raises(ValueError, Policy.from_json, stored)
+
+
+def test_no_proxy_covers_subdomains_ranges_and_ports():
+    spared = b"a.test,.b.test, 10.0.0.0/8,c.test:8443,<local>"
+    proxies = Proxies({b"https_proxy": b"proxy.test:3128", b"NO_PROXY": spared})
+    direct = ["a.test", "x.a.test", "b.test", "10.1.1.1", "localhost"]
+
+    for host in (*direct, "xa.test", "c.test"):
+        assert (proxies.leading_to(Target(host, 443), plain_http=False) is None) == (host in direct)
+
+
+def _mangled(message, count=3000):
+    chance = random.Random(1)
+    for _ in range(count):
+        changed = bytearray(message[: chance.randint(0, 2 * len(message))])
+        for _ in range(chance.randint(0, 3) * bool(changed)):
+            changed[chance.randrange(len(changed))] = chance.randrange(256)
+        yield bytes(changed)
+
+
+def test_only_the_question_of_a_query_is_passed_on():
+    query = dns.message.make_query("A.Example.test", "TXT", use_edns=True, pad=128).to_wire()
+
+    sent = dns.message.from_wire(stub.query(7, stub.question(query + b"smuggled")))
+
+    assert (str(sent.question[0]), sent.edns) == ("a.example.test. IN TXT", -1)
+    assert stub.question(dns.message.make_query("x\\.a.test", "A").to_wire()).name is None
+
+
+def test_any_query_gets_a_sound_reply_or_none():
+    replies = 0
+    for message in _mangled(dns.message.make_query("a.example.test", "A").to_wire()):
+        try:
+            asked = stub.question(message)
+        except ValueError:
+            continue
+        replies += dns.message.from_wire(stub.reply(asked, stub.NO_SUCH_NAME)).id == asked.id
+    assert replies > 500
+
+
+def test_the_server_name_is_found_however_the_hello_is_cut():
+    out = ssl.MemoryBIO()
+    client = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).wrap_bio(ssl.MemoryBIO(), out, False, "a.test")
+    assert pytest.raises(ssl.SSLWantReadError, client.do_handshake)
+    hello = out.read()
+    pieces = b"".join(hello[:3] + b"\0\1" + bytes([byte]) for byte in hello[5:])
+
+    assert sniffing.server_name(hello) == sniffing.server_name(pieces) == b"a.test"
+    assert not any(sniffing.has_hello(hello[:end]) for end in range(len(hello)))
+    for message in _mangled(hello):
+        with contextlib.suppress(ValueError):
+            sniffing.server_name(message)
