@@ -77,17 +77,24 @@ def test_streams_are_decided_one_by_one_and_share_a_connection(inspect, node):
     client = Client(inspect(node, deny=[f"{HOST}/no"]))
     good = [client.start("/") for _ in range(20)]
     bad = [client.start("/no"), client.start("/", authority="other.example.test")]
-    bad += [client.start("/a b"), client.start("/", "GET /no")]
-    assert list(map(client.status, bad)) == [403, 403, 400, 400]
+    bad += [
+        client.start("/a b"),
+        client.start("/", "GET /no"),
+        client.start("/", content_length="9"),
+    ]
+    assert list(map(client.status, bad)) == [403, 403, 400, 400, 400]
     assert len({json.loads(client.text(each))["session"] for each in good}) == 1
 
 
 def test_a_call_like_grpcs_flows_both_ways_and_ends_in_trailers(inspect, node):
     client = Client(inspect(node, secrets=[f"KEY@{HOST}"]))
     number = client.start("/duplex", "POST", end=False, te="trailers", x_say=PLACEHOLDER)
-    for word in ("one.", "two."):
+    for word in ("one", "ends like the secret: sk", "two"):
         client.h2.send_data(number, word.encode())
-        assert client.text(number) == word
+        heard = ""
+        while len(heard) < len(word):
+            heard += client.text(number)
+        assert heard == word
     client.h2.end_stream(number)
     trailers = dict(client.next(number, events.TrailersReceived).headers)
     assert trailers == {"grpc-status": "0", "grpc-message": PLACEHOLDER}

@@ -7,6 +7,7 @@ import html
 import json
 import random
 import re
+import time
 import zlib
 from urllib.parse import quote, quote_plus
 
@@ -15,6 +16,7 @@ import wsproto
 from wsproto import events
 
 from chimera.errors import UsageError
+from chimera.network.http import limits
 from chimera.network.http.secrets import Scrubber, Swaps
 from support.inspected import HOST, PLACEHOLDER, REAL
 
@@ -78,6 +80,20 @@ def test_echoes_in_every_part_of_a_response(inspect, server):
     answer = inspect(server, secrets=[RULE]).curl("/", "-i", "--http1.1")
     assert REAL not in answer and answer.count(PLACEHOLDER) == 6
     assert f"<{PLACEHOLDER}>{REAL[:9]}X-Late" in answer
+
+
+def test_a_pause_lets_out_no_more_than_three_bytes(inspect, server, monkeypatch):
+    monkeypatch.setattr(limits, "RELEASE_SECONDS", 0.001)
+    pieces = (time.sleep(0.01) or bytes([byte]) for byte in f"ssk {REAL}!".encode())
+    server.default = lambda handler: handler.stream(pieces)
+    found = inspect(server, secrets=[RULE]).ask().text
+    assert found in [f"ssk {REAL[:n]}{PLACEHOLDER[n:]}!" for n in range(4)]
+
+
+def test_the_way_out_of_a_denial_names_no_secret(inspect, server):
+    rig = inspect(server, secrets=[RULE], allow=[f"{HOST}/a"])
+    assert rig.ask(f"/b/{REAL}/c").text.endswith(f"'GET {HOST}/b/*/c'\n")
+    assert REAL not in str(rig.denials)
 
 
 def test_escaped_echoes(inspect, server):

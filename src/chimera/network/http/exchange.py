@@ -253,10 +253,20 @@ class Exchange:
         decoder, scrubber = codings.Decoder(response.headers), Scrubber(swaps)
         if tokens(response.headers, b"grpc-encoding") not in ([], [b"identity"]):
             raise ValueError
+        is_stream = messages.value_of(response.headers, b"content-length") is None
         if decoder.is_needed or not swaps.keeps_length:
             response.headers = without(response.headers, (b"content-length", b"content-encoding"))
         await self._to_guest(self._cleaned(response))
-        while isinstance(part := await server.receive(), bytes):
+        while True:
+            may_release = is_stream and scrubber.can_release
+            try:
+                async with asyncio.timeout(limits.RELEASE_SECONDS if may_release else None):
+                    part = await server.receive()
+            except TimeoutError:
+                await self._to_guest(scrubber.release())
+                continue
+            if not isinstance(part, bytes):
+                break
             for piece in decoder.feed(part):
                 await self._to_guest(scrubber.feed(piece))
                 if decoder.is_needed:

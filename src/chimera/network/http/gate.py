@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import dataclasses
+import re
 
 from chimera import text
 from chimera.network.http import har, http2, limits, screening, secrets
@@ -92,7 +93,8 @@ class Gate:
                 ruling = Ruling(False, "--allow-http", why, screening.option_for(request, place))
         entry.notes["rule"] = ruling.rule
         if ruling.is_allowed is False:
-            subject, allow = self._subject(request), ruling.allow and office.words(ruling.allow)
+            subject, allow = self._subject(request), ruling.allow
+            allow = allow and re.sub(r"\[secret \w+\]", "*", office.words(allow))
             is_let = await office.outside.deny(
                 "request", subject, ruling.rule or "", allow, self.pid
             )

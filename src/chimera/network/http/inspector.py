@@ -9,7 +9,8 @@ import socket
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from chimera.network.http import hello, http1, http2, limits, upstream
+from chimera.network import sniffing
+from chimera.network.http import http1, http2, limits, upstream
 from chimera.network.http.exchange import Route, own_response
 from chimera.network.http.gate import Gate, Office
 from chimera.network.http.har import Recorder
@@ -77,7 +78,7 @@ class Inspector:
         try:
             gate = self._gate(Place(target, tls), servers, pid)
             if tls:
-                place = await self._decrypt(wire, gate)
+                place = await self._decrypt(guest, wire, gate)
                 gate = dataclasses.replace(gate, route=dataclasses.replace(gate.route, place=place))
             servers.wants_http2 = wire.is_http2 if tls else await _has_preface(wire)
             await (_serve_http2 if servers.wants_http2 else _serve_http1)(wire, gate)
@@ -101,13 +102,13 @@ class Inspector:
         route = Route(place, servers, sent, self._echoes.get(known), has_rules, is_recorded)
         return Gate(office, route, allow, deny, pid)
 
-    async def _decrypt(self, wire: Wire, gate: Gate) -> Place:
+    async def _decrypt(self, guest: socket.socket, wire: Wire, gate: Gate) -> Place:
         target = gate.route.place.target
         if self._authority is None:
             raise GuestGoneError
         try:
             async with asyncio.timeout(limits.IDLE_SECONDS):
-                name = await hello.server_name(wire)
+                name = sniffing.server_name(await sniffing.peek(guest, sniffing.has_hello))
                 await wire.start_tls(self._authority.context(target.host))
         except (OSError, ValueError) as error:
             why = upstream.cause(error) if isinstance(error, OSError) else "it is not TLS"

@@ -159,8 +159,10 @@ class Judge:
                 verdict = await self._consult(question)
         except TimeoutError:
             return _failure(f"it did not answer in {limits.JUDGE_SECONDS:g} s")
-        except (FailedError, OSError) as error:
+        except FailedError as error:
             return _failure(str(error))
+        except OSError as error:
+            return _failure(error.strerror or str(error))
         finally:
             del self._pending[key]
         if not verdict.is_failure:

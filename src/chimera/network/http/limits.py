@@ -19,6 +19,9 @@ HALF_CLOSED_SECONDS = 60.0
 LINGER_SECONDS = 5.0
 """For a guest to finish sending what nobody will read."""
 
+RELEASED, RELEASE_SECONDS = 3, 0.2
+"""A stream may pause after bytes that only look like the start of a secret. So many then go on."""
+
 JUDGE_SECONDS = 30.0
 JUDGE_BODY = 8 << 10
 JUDGE_BODY_SECONDS = 2.0

@@ -81,6 +81,9 @@ def tidy(request: Request, place: Place) -> Ruling | None:
         request.target = found[2] if found[2].startswith(b"/") else b"/" + found[2]
     if not (_METHOD.fullmatch(request.method) and _TARGET.fullmatch(request.target)):
         raise FailedError(400, "the request's method or target is not valid")
+    length = messages.value_of(request.headers, b"content-length") or b"0"
+    if not length.isdigit() or (length.strip(b"0") and not request.has_body):
+        raise FailedError(400, "the request's Content-Length is not that of its body")
     request.authority = claimed[-1] if claimed else place.authority.encode()
     path, mark, query = request.target.partition(b"?")
     if b"/." in path or b"/%" in path:

@@ -13,6 +13,7 @@ from urllib.parse import quote, quote_plus
 
 from chimera import text
 from chimera.errors import UsageError
+from chimera.network.http import limits
 from chimera.network.http.messages import Headers
 from chimera.policy.hosts import Target
 from chimera.policy.requests import SecretRule
@@ -107,10 +108,23 @@ class Scrubber:
 
     def __init__(self, swaps: Swaps) -> None:
         self._swaps, self._held = swaps, b""
+        self._given = 0
+        """How many of the held bytes have been released."""
+        self._most = min(limits.RELEASED, min(map(len, swaps.pairs)) // 6)
 
     def feed(self, data: bytes, *, is_last: bool = False) -> bytes:
         done, self._held = self._swaps.split(self._held + data, is_last=is_last)
-        return done
+        given, self._given = self._given, max(self._given - len(done), 0)
+        return done[given:]
+
+    @property
+    def can_release(self) -> bool:
+        return self._given < len(self._held) <= self._most
+
+    def release(self) -> bytes:
+        """The few bytes that are held. Should a secret follow after all, its rest is replaced."""
+        given, self._given = self._given, len(self._held)
+        return self._held[given:]
 
 
 def echoes(secrets: Iterable[Secret]) -> Swaps:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import ssl
 from dataclasses import dataclass
 
@@ -123,10 +124,10 @@ class Upstream:
         try:
             line = await self._reach.outside.dial(self._target, plain_http=is_plain)
         except RefusedError as error:
-            raise FailedError(403, str(error)) from None
+            raise FailedError(403, error.strerror or str(error)) from None
         except UnreachableError as error:
-            is_late = "timed out" in str(error) or isinstance(error.__cause__, TimeoutError)
-            raise FailedError(504 if is_late else 502, str(error)) from None
+            status = 504 if error.errno == errno.ETIMEDOUT else 502
+            raise FailedError(status, error.strerror or str(error)) from None
         return Wire(line.socket), line
 
     async def _start_http2(self, wire: Wire) -> http2.Connection:
