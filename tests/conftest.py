@@ -2,12 +2,22 @@
 
 import os
 import signal
+import zlib
 
 import pytest
 
 from chimera.linux import folders
 from support import isolated
-from support.world import ENGINES, IN_PROCESS, NATIVE, RESTRICTED, TRANSLATING, ServedWorld, World
+from support.world import (
+    BARE,
+    ENGINES,
+    IN_PROCESS,
+    NATIVE,
+    RESTRICTED,
+    TRANSLATING,
+    ServedWorld,
+    World,
+)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,6 +39,8 @@ def pytest_collection_modifyitems(config, items):
         others |= {item for item in items if item.get_closest_marker("isolated")}
     if config.option.markexpr == "core":
         others |= set(filter(_is_spared_the_vm, items))
+    elif not os.environ.get("CHIMERA_TEST_ALL"):
+        others |= set(filter(_is_left_to_its_twin, items))
     config.hook.pytest_deselected(items=list(others))
     items[:] = [item for item in items if item not in others]
 
@@ -41,6 +53,23 @@ def _is_spared_the_vm(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     spared = (NATIVE, "dispatch", *SERVED, *([] if "translated" in params else TRANSLATING))
     return any(value in spared for value in params.values())
+
+
+def _is_left_to_its_twin(item):
+    """Each in-process engine has two kinds of host. A test runs on one of each, picked by its name.
+
+    The promises run on all, as does a test that picks its own, and all do under `make test-all`.
+    """
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    picked = {
+        str(mark.args[0]) for mark in item.iter_markers("parametrize") if "indirect" in mark.kwargs
+    }
+    if item.path.parent.name == "promises" or item.path.name == "test_hosts.py":
+        return False
+    is_odd = zlib.crc32(item.originalname.encode()) % 2
+    spared = ("dispatch", BARE) if is_odd else (RESTRICTED, "translate")
+    fixtures = {"each_engine", "anywhere", "any_way", "in_process"} - picked
+    return any(params.get(name) in spared for name in fixtures)
 
 
 def _world(tmp_path_factory, engine, kind=World):

@@ -114,6 +114,7 @@ enum ask {
     TELL_EXEC = 24,    /* path; other: the arguments, each with its NUL unless it is cut short */
     TELL_CONNECT = 25, /* other: the address; path: its socket file, if it names one */
     TELL_HIDDEN = 26,  /* path: a closed one that the guest tried to open */
+    TELL_SOCKET = 27,  /* path: a file of the host's that the guest tried to connect to */
 };
 
 /* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the

@@ -19,6 +19,7 @@ FILE = b"events.jsonl"
 KINDS = (
     *("start", "exit", "denied", "allowed", "exec", "open", "connect"),
     *("request", "judge", "policy", "limit", "dropped", "apply", "undo"),
+    *("checkpoint", "rollback", "restart"),
 )
 LONGEST_COMMAND = 32768
 

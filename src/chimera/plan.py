@@ -222,6 +222,10 @@ class Overseer(Protocol):
         """A guest has tried to open this. If it is hidden, that is logged."""
         ...
 
+    def notice_socket(self, pid: int, path: bytes) -> None:
+        """A guest has tried to connect to this. If it is the host's and closed, that is logged."""
+        ...
+
 
 class Hider(Protocol):
     """Hides paths in a view that is in use, and leaves no trace of that in the workspace."""

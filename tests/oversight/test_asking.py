@@ -30,7 +30,7 @@ def test_once_no_always_and_kill(each_engine):
     """mkdirat is one that a runtime refuses by itself, and syslog is refused by default."""
     names = ["getitimer", "getitimer", "mkdirat", "mkdirat", "keyctl", "syslog"]
     terminal = start(each_engine, f"{calling(*names)}; echo went on")
-    assert "python wants the system call getitimer" in answer(terminal, "o")
+    assert "wants the system call getitimer" in answer(terminal, "o")
     assert results(answer(terminal, "n")) == ["EINVAL"]
     assert results(answer(terminal, "a")) == ["EPERM"]
     assert results(answer(terminal, "k")) == ["EFAULT", "EFAULT", "EPERM"]

@@ -53,11 +53,11 @@ def test_the_launcher_needs_no_other_calls_than_those_listed(kernel):
 
 def test_the_runtimes_own_calls_are_listed():
     table = (RUNTIME / "table.inc").read_text()
-    used = set(re.findall(r"(?:GUARDED|HANDLED|IN_CONTEXT|TRANSLATED)\((\w+)", table))
+    used = set(re.findall(r"(?:GUARDED|HANDLED|IN_CONTEXT|SWITCHED|TRANSLATED)\((\w+)", table))
     for source in RUNTIME.rglob("*.[chS]"):
         if source.name != "numbers.h":
             used.update(re.findall(r"(?:\bsys\(\s*|\bNR_)(\w+)", source.read_text()))
-    assert used - {"name"} == calls.RUNTIMES
+    assert used - {"name"} == calls.RUNTIMES.union(calls.SWITCHED)
 
 
 def test_the_summary_gives_the_flag_and_the_flag_works(each_engine):

@@ -98,9 +98,13 @@ def test_the_later_option_decides_about_a_call_or_a_place():
 
 GRANTS = {"show": "/s", "rw": ["/w", "/a:/b"], "cow": "/c", "socket": "/k", "env": "A=1"}
 GRANTS |= {"rootfs": "/r", "device": "/dev/kvm", "allow_syscall": "ptrace"}
+GRANTS |= {"allow_host": "a.test", "allow_http": "GET a.test/*", "secret": "B@a.test"}
+GRANTS |= {"publish": 80, "record": "/r.har"}
+GRANTS |= {"judge": "Be kind.", "judge_url": "http://localhost:1/v1", "judge_model": "small"}
 RESTRICTIONS = {"hide": ["/h", "**/.env"], "ro": "/o", "only": "/usr", "tmpfs": "/tmp"}
 RESTRICTIONS |= {"net": "none", "on_deny": "kill", "strict": True, "audit": True, "timeout": 1}
 RESTRICTIONS |= {"allow_exec": "/bin", "deny_syscall": "bpf", "cpu": 1, "pids": 9}
+RESTRICTIONS |= {"deny_host": "b.test", "deny_http": "POST a.test/*"}
 RESTRICTIONS |= dict.fromkeys(("mem", "disk", "io_rbps", "io_wbps"), "1G")
 
 

@@ -119,7 +119,10 @@ static long find_socket(struct place *place, const struct address *address) {
     long result = place_find(place, AT_FDCWD, path_of(address), FOLLOW);
     if (result < 0 || (result = place_access(place, W_OK, AT_EACCESS)) < 0)
         return result;
-    return place->layer == HOST && is_layered(place->zone) ? -ECONNREFUSED : 0;
+    if (place->layer != HOST || !is_layered(place->zone))
+        return 0;
+    broker_tell((struct request){TELL_SOCKET, place->path});
+    return -ECONNREFUSED;
 }
 
 /* Points `address` at the real socket file. Returns a descriptor to close after its use. */

@@ -190,7 +190,11 @@ def findings() -> Iterator[Finding]:
 
 
 def main(arguments: list[str]) -> int:
-    parser = Parser("chimera doctor", "Say what this host offers and what a run will get.")
+    parser = Parser(
+        "chimera doctor",
+        "Say what this host offers and what a run will get.",
+        "chimera doctor\nchimera doctor --json",
+    )
     parser.switch("--json", "print JSON")
     given = parser.read(arguments)
     if given is None:

@@ -73,25 +73,23 @@ class Listener:
             return True
 
 
-def read_path(call: Notification, address: int) -> bytes:
-    """The string at `address` in the caller's memory. Raises OSError if it can't be read."""
+def read_memory(call: Notification, address: int, most: int) -> bytes:
+    """It stops at a page that cannot be read. Raises OSError if that is the first."""
     address &= _UNTAGGED
     try:
         fd = os.open(b"/proc/%d/mem" % call.thread, os.O_RDONLY)
     except PermissionError:  # The file is root's if the caller has made itself undumpable.
         from chimera.linux import calls
 
-        return calls.process_vm_readv(call.thread, address, abi.PATH_MAX).partition(b"\0")[0]
+        return calls.process_vm_readv(call.thread, address, most)
     try:
-        return os.pread(fd, abi.PATH_MAX, address).partition(b"\0")[0]
+        return os.pread(fd, most, address)
     finally:
         os.close(fd)
 
 
-def read_memory(call: Notification, address: int, size: int) -> bytes:
-    from chimera.linux import calls
-
-    return calls.process_vm_readv(call.thread, address & _UNTAGGED, size)
+def read_path(call: Notification, address: int) -> bytes:
+    return read_memory(call, address, abi.PATH_MAX).partition(b"\0")[0]
 
 
 def write_memory(call: Notification, address: int, data: bytes) -> None:

@@ -104,7 +104,7 @@ class Box:
         self.oversight = Oversight(
             *(self._loop, self._launched[0], self.engine, self.situation, view),
             *(self._descriptors, self.outputs, events),
-            workspace_id=workspace.id,
+            workspace=workspace,
             networking=self.networking,
             note=note,
             ask=ask,

@@ -5,12 +5,16 @@ A run without a denial or one of these options loads none of the parts that are 
 
 from __future__ import annotations
 
+import os
+import stat
+
 from chimera import paths, plan, text
 from chimera.hiding.resolve import MISSING
 from chimera.plan import Step
-from chimera.supervisor import wire
+from chimera.supervisor import knocking, wire
 from chimera.supervisor.traps import PrivateSockets, Traps
 from chimera.walls import build, namespaces
+from chimera.workspace import store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,6 +30,10 @@ if TYPE_CHECKING:
     from chimera.supervisor.launcher import Launcher
     from chimera.supervisor.loop import Loop
     from chimera.supervisor.witnessing import Witness
+    from chimera.workspace.store import Stored
+
+# The C library asks these services if they are there, and does without.
+_TRIED_BY_LIBC = (b"/var/run/nscd/", b"/run/nscd/", b"/run/systemd/", b"/var/lib/sss/", b"/dev/")
 
 
 class Oversight:
@@ -42,7 +50,7 @@ class Oversight:
         outputs: list[int],
         events: EventLog,
         *,
-        workspace_id: str,
+        workspace: Stored,
         networking: Networking | None,
         note: Callable[[bytes, str], None],
         ask: Ask,
@@ -50,7 +58,8 @@ class Oversight:
     ) -> None:
         """`end` kills every guest and keeps the workspace."""
         self._launcher, self._engine, self._at, self._view = launcher, engine, situation, view
-        self._events, self._id, self._ask, self._end = events, workspace_id, ask, end
+        self._events, self._id, self._ask, self._end = events, workspace.id, ask, end
+        self._tree = paths.join(workspace.path, store.TREE)
         self._referee: Referee | None = None
         self._amendments: Amendments | None = None
         self._witness: Witness | None = None
@@ -83,8 +92,11 @@ class Oversight:
             self.switchboard = networking.start(situation, self.referee, events, self._keep)
             relaying = networking.trap
             traps.route(build.relayed(situation, view), relaying)
+        connecting = knocking.watching(self, relaying)
+        if not engine.in_process:
+            traps.route(build.CONNECTING, connecting)
         if build.witnessed(situation, view):
-            self._bear_witness(descriptors["root"], relaying)
+            self._bear_witness(descriptors["root"], connecting)
         self._running = plan.Running(
             *(loop, descriptors, outputs, self.refresh, self._keep, note, self),
             guard.owns if guard else lambda _: True,
@@ -97,7 +109,7 @@ class Oversight:
         if self._networking:
             self._networking.gather()
 
-    def _bear_witness(self, root: int, relaying: Trap | None) -> None:
+    def _bear_witness(self, root: int, connecting: Trap) -> None:
         from chimera.supervisor.witnessing import Witness
         from chimera.walls import programs
 
@@ -108,7 +120,7 @@ class Oversight:
             self._traps.route(build.OPENING, witness.opening)
             self._traps.route(
                 build.CONNECTING,
-                lambda listener, call: witness.connecting(listener, call, relaying),
+                lambda listener, call: witness.connecting(listener, call, connecting),
             )
         if allowed:
             self.referee.loaders = witness.existing(programs.loaders(allowed))
@@ -158,6 +170,18 @@ class Oversight:
             self.referee.notice_hidden(pid, cover, is_live=True)
         elif path.startswith(self._hidden) and (cover := paths.enclosing(path, self._hidden)):
             self.referee.notice_hidden(pid, cover, is_live=False)
+
+    def notice_socket(self, pid: int, path: bytes) -> None:
+        if path.startswith(_TRIED_BY_LIBC):
+            return
+        policy, real = self._at.policy, os.path.realpath(path)
+        try:
+            if not stat.S_ISSOCK(os.stat(real).st_mode) or os.path.lexists(self._tree + real):
+                return
+        except OSError:
+            return
+        if real not in policy.socket and not paths.enclosing(real, self._hidden):
+            self.referee.notice_socket(pid, real)
 
     def remarks(self, *, failed: bool) -> list[str]:
         """What to tell the user of the denials so far, after a command that `failed` or did not."""

@@ -37,7 +37,7 @@ class Porter:
                 self.close()
         self._launcher = launcher = Launcher(self._loop)
         at = self._box.situation
-        steps = namespaces.enter(at.host, None, at.lacking)
+        steps = namespaces.enter(at.host, at.lacking, own_network=False)
         launcher.keeper.wait(launcher.keeper.send(wire.REQUEST_RUN, steps), alone=True)
         return self._reopen(streams, owned)
 

@@ -123,6 +123,10 @@ class Referee:
             rule, allow = "--hide", None
         self._denials.add(Refusal("path", text.decode(cover), rule, allow), pid)
 
+    def notice_socket(self, pid: int, path: bytes) -> None:
+        refusal = Refusal("socket", text.decode(path), "default", f"--socket {text.quote(path)}")
+        self._denials.add(refusal, pid)
+
     def close(self) -> None:
         if self._questions:
             self._questions.close()

@@ -11,10 +11,10 @@ from chimera import jsontext, plan, text
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.policy.model import Policy
-from chimera.session.protocol import LAST_SIGNAL, Message
 from chimera.supervisor import asking, wire
 from chimera.supervisor.command import Follower, Invocation
 from chimera.supervisor.streams import Streams
+from chimera.workspace.protocol import LAST_SIGNAL, Message
 
 if TYPE_CHECKING:
     from chimera.session.live import Live

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 _MOST_COUNTED, _MOST_SHOWN = 512, 8
 _SPELLED = {
     **{"call": "the system call {}", "exec": "running {}", "path": "opening {}"},
-    **{"host": "a connection to {}", "request": "the request {}"},
+    **{"host": "a connection to {}", "request": "the request {}", "socket": "the host's socket {}"},
 }
 # Node tries this at every start, and does without.
 _ROUTINE = ("call", "io_uring_setup")
@@ -64,11 +64,13 @@ class Denials:
                     barred[refusal.subject] = count
                     continue
             lines.append((key, f"denied {describe(*key)} {_times(count)}; {_way_out(refusal)}"))
-        shown = [line for key, line in lines[-_MOST_SHOWN:] if failed or key != _ROUTINE]
+        # Programs try a socket such as D-Bus's in passing, too.
+        told = [line for key, line in lines if failed or (key != _ROUTINE and key[0] != "socket")]
+        shown = told[-_MOST_SHOWN:]
         if barred:
             what = f"system call{'s' * (len(barred) > 1)} {text.some(sorted(barred))}"
             shown.append(f"denied the {what} {_times(sum(barred.values()))}; no option allows that")
-        if len(lines) > _MOST_SHOWN:
+        if len(told) > _MOST_SHOWN:
             listing = f"chimera events {self._id} --kind denied"
             shown.append(f"{text.count(self._total, 'denial')} in all; see `{listing}`")
         return shown

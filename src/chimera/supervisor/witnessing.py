@@ -109,7 +109,7 @@ class Witness:
         self._audit.opens(thread, path, flags)
         self._overseer.notice_hidden(thread, os.path.normpath(path) if b"/." in path else path)
 
-    def connecting(self, listener: Listener, call: Notification, onward: Trap | None) -> None:
+    def connecting(self, listener: Listener, call: Notification, onward: Trap) -> None:
         assert self._audit
         length = min(call.args[2] & 0xFFFFFFFF, 128)
         try:
@@ -118,10 +118,7 @@ class Witness:
             address = b""
         path = audit.socket_file(address)
         path = path and _absolute(call.thread, _CWD, path)
-        if onward:
-            onward(listener, call)
-        else:
-            listener.proceed(call)
+        onward(listener, call)
         self._audit.connects(call.thread, address or None, path)
 
     def executing(self, listener: Listener, call: Notification) -> None:

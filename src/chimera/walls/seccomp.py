@@ -63,6 +63,9 @@ _SET_MODE_FILTER = 1
 _NEW_LISTENER = 1 << 3
 _WAIT_KILLABLE_RECV = 1 << 5
 
+INTERNET_LENGTHS = (16, 28)
+"""Of socket addresses. A connect with any other length may be to a socket file."""
+
 FILTERS = b"seccomp"
 LISTENER = b"the seccomp listener"
 
@@ -126,6 +129,9 @@ def table_for(
         from chimera.walls import calls
 
         calls.lift(table, situation, trapped, in_process=in_process)
+    if listening and not in_process:
+        to_internet = Case(bpf.ALLOW, ((2, _ALL, INTERNET_LENGTHS),))
+        table.setdefault("connect", [to_internet, Case(bpf.NOTIFY)])
     return table
 
 

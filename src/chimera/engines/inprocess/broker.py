@@ -177,6 +177,8 @@ class Broker:
             audit.connects(sender, told.other, told.path)
         elif told.ask == wire.TELL_HIDDEN:
             overseer.notice_hidden(sender, told.path)
+        elif told.ask == wire.TELL_SOCKET and told.path.startswith(b"/") and b"\0" not in told.path:
+            overseer.notice_socket(sender, told.path)
 
     def _check_open(self, asked: wire.Question) -> None:
         """A runtime may have looked a path up just before it was denied."""

@@ -1,0 +1,21 @@
+"""A real signing agent's socket."""
+
+from support.overseen import events
+from support.world import eventually, need
+
+
+def test_a_socket_works_when_granted_and_is_named_when_not(each_engine):
+    world, socket = each_engine, each_engine.home / "agent"
+    world.spawn([need("ssh-agent"), "-D", "-a", socket])
+    world.env["SSH_AUTH_SOCK"] = str(eventually(lambda: socket.exists() and socket))
+    world.host("ssh-keygen -q -t ed25519 -N '' -f key; ssh-add -q key; rm key")
+    signing = "echo text | ssh-keygen -Y sign -n file -f key.pub"
+
+    granted = world.run(signing, "--socket", socket)
+    refused = world.run(f"{signing} || exit 1", status=1)
+    own = world.run(f"rm {socket}; ssh-agent -a {socket} ssh-add -l", status=1)
+
+    assert "BEGIN SSH SIGNATURE" in granted.stdout
+    assert f"the host's socket {socket} once; `--socket {socket}` allows it" in refused.stderr
+    assert [each["socket"] for each in events(world, refused.id, "denied")] == [str(socket)]
+    assert events(world, granted.id, "denied") == events(world, own.id, "denied") == []
