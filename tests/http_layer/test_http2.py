@@ -102,6 +102,14 @@ def test_a_call_like_grpcs_flows_both_ways_and_ends_in_trailers(inspect, node):
     assert only.stream_ended and ("grpc-status", "5") in only.headers
 
 
+def test_a_grpc_client_is_told_why_in_its_own_way(inspect, node):
+    client = Client(inspect(node, allow=[f"{HOST}/S/Get"]))
+    number = client.start("/S/Put", "POST", te="trailers", content_type="application/grpc")
+    head = dict(client.next(number, events.ResponseReceived).headers)
+    assert (head[":status"], head["grpc-status"]) == ("403", "7")
+    assert head["grpc-message"].endswith(f"--allow-http 'POST {HOST}/S/Put'")
+
+
 def test_prior_knowledge(inspect, node):
     rig = inspect(node.bare, f"http://{HOST}", deny=[f"{HOST}/no"])
     assert json.loads(rig.curl("/", "--http2-prior-knowledge"))["version"] == "2.0"

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from urllib.parse import quote
 
 from chimera.network.http import codings, http1, http2, limits, messages, secrets, websocket
 from chimera.network.http.har import Entry
@@ -101,6 +102,13 @@ class Exchange:
     async def answer(self, status: int, words: str) -> None:
         """With Chimera's own words."""
         response, body = own_response(status, words, self._request.method)
+        if b"trailers" in tokens(self._request.headers, b"te") and _is_grpc(self._request):
+            response.has_body = False  # Its clients show no body.
+            response.headers = [
+                (b"content-type", b"application/grpc"),
+                (b"grpc-status", b"7" if status == 403 else b"14"),  # denied, or unavailable
+                (b"grpc-message", quote(body.strip(), " /:'*").encode()),
+            ]
         await self._to_guest(response)
         if response.has_body:
             await self._to_guest(body)
@@ -279,6 +287,11 @@ class Exchange:
 def _trailers(end: Part) -> Headers:
     assert isinstance(end, End)
     return end.trailers and without(messages.end_to_end(end.trailers), (b"host", b"content-length"))
+
+
+def _is_grpc(request: Request) -> bool:
+    kinds = tokens(request.headers, b"content-type")
+    return any(each.partition(b"+")[0] == b"application/grpc" for each in kinds)
 
 
 def _as_cgi(name: bytes) -> bytes:
