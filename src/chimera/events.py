@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 FILE = b"events.jsonl"
 KINDS = (
     *("start", "exit", "denied", "allowed", "exec", "open", "connect"),
-    *("request", "judge", "policy", "limit", "dropped", "apply", "undo"),
+    *("request", "judge", "policy", "limit", "dropped", "apply", "undo", "login"),
     *("checkpoint", "rollback", "restart"),
 )
 LONGEST_COMMAND = 32768

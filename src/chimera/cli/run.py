@@ -9,6 +9,7 @@ from chimera.cli import console
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.policy import options
+from chimera.policy.model import AGENTS
 from chimera.session.run import Command, Session, working_directory
 from chimera.supervisor.loop import Loop
 
@@ -29,6 +30,7 @@ Run COMMAND, or your shell, with every write kept in a workspace. Options end at
 """
 _EXAMPLES = """
 examples:
+  chimera run claude                  an agent, with the profile of that name
   chimera run npm install             try it, then `chimera workspace diff ID`
   chimera run --rm --net none make    no network, and nothing kept
   chimera run -w 1a2b3c4d bash        go on in a workspace"""
@@ -139,6 +141,10 @@ def command_of(words: list[str], cwd: bytes) -> Command:
 
 def prepare(given: dict[str, Any], words: list[str]) -> tuple[options.Settings, Command]:
     cwd = working_directory()
+    if words and os.path.basename(words[0]) in AGENTS:
+        from chimera.cli import agent
+
+        return agent.settings_for(given, words, cwd, host.home()), command_of(words, cwd)
     return options.parse(given, cwd, host.home()), command_of(words, cwd)
 
 

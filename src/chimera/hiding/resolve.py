@@ -74,7 +74,7 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
     finder = _Finder()
     shown = {finder.find(path)[0] for path in policy.show}
     kinds: dict[bytes, str] = {}
-    pending = list(_well_known())
+    pending = [*_well_known(), *_logins_but(policy.agent)]
     while pending:
         real, kind = finder.hide(pending.pop())
         if real in kinds or (shown and paths.enclosing(real, shown)):
@@ -147,6 +147,18 @@ def _well_known() -> Iterator[bytes]:
                 yield os.path.normpath(b"/" + value.lstrip(b"/") + rest)
     if os.geteuid() == 0:
         yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
+
+
+def _logins_but(own: tuple[str, ...]) -> Iterator[bytes]:
+    homes = _homes()
+    for agent, names in secrets.AGENT_LOGINS.items():
+        for folder in () if agent in own else secrets.agent_folders(agent, os.environb, homes):
+            folder = os.path.normpath(folder)
+            yield from [paths.join(folder, name) for name in names]
+            # Signing in with a Console account puts a key among the settings, and their copies.
+            for settings in (folder + b".json", folder + b"/.claude.json") * (agent == "claude"):
+                if _holds(settings, (b'"primaryApiKey"',)):
+                    yield from (settings, settings + b".backup", paths.join(folder, b"backups"))
 
 
 def _users() -> set[str]:

@@ -1,1 +1,1 @@
-"""What a sandbox may see and do: frozen data and its parsing. It reads no file but profiles."""
+"""What a sandbox may see and do: frozen data and its parsing. It reads only settings files."""

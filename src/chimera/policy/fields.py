@@ -7,6 +7,7 @@ from chimera.errors import UsageError
 from chimera.policy import spelling, values
 from chimera.policy.model import (
     ACCESS,
+    AGENTS,
     CALL_FIELDS,
     JUDGE_FIELDS,
     PATH_FIELDS,
@@ -50,6 +51,10 @@ def of(given: Mapping[str, Any], cwd: bytes, home: bytes) -> dict[str, Any]:
             fields[name] = values.size(name, value)
         elif name in CALL_FIELDS:
             fields[name] = values.calls(name, spelling.several(name, value))
+        elif name == "agent":
+            if value not in AGENTS:
+                raise UsageError(f"agent takes {' or '.join(AGENTS)}, not {values.spelled(value)}")
+            fields[name] = (value,)
         elif name == "cpu":
             fields[name] = values.processors(value)
         elif name == "pids":

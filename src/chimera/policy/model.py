@@ -15,6 +15,7 @@ PATH_FIELDS = (*ACCESS, "hide", "show", "socket", "device", "only", "tmpfs", "al
 SIZE_FIELDS = ("mem", "disk", "io_rbps", "io_wbps")
 CALL_FIELDS = ("deny_syscall", "allow_syscall")
 ON_DENY = ("refuse", "ask", "kill")
+AGENTS = ("claude", "codex", "gemini", "aider")
 NETS = ("host", "none", "nat")
 RULE_FIELDS = ("allow_host", "deny_host", "allow_http", "deny_http", "secret", "publish")
 JUDGE_FIELDS = ("judge", "judge_url", "judge_model")
@@ -81,6 +82,8 @@ class Policy(Record):
     judge_url: str | None = None
     judge_model: str | None = None
     record: bytes | None = None
+    agent: tuple[str, ...] = ()
+    """Those whose logins are shown, and carried back. Only a profile can name one."""
 
     @property
     def has_network_rule(self) -> bool:
@@ -136,6 +139,8 @@ class Policy(Record):
             drop("only", set(self.imported))
         if more.allow_exec:
             drop("allow_exec", set(self.imported))
+        if more.agent:  # A workspace does not hand one agent's login on to the next.
+            fields["agent"] = ()
         if more.net:  # It says anew what is open.
             fields["allow_host"] = ()
         if more.net == "none":
@@ -199,6 +204,9 @@ def _stored(name: str, value: Any) -> Any:
         if name in JUDGE_FIELDS:
             return network.judging(name, value)
         return network.rules(name, _list(value))
+    if name == "agent":
+        _require(all(each in AGENTS for each in _list(value)))
+        return tuple(value)
     if name == "env":
         return tuple(map(_bytes, _list(value)))
     if name == "hide_patterns":

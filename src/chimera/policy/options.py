@@ -72,7 +72,7 @@ OPTIONS = (
     ),
     Option("ask", "", "short for --on-deny ask"),
     Option("audit", "", "log every exec, open and connect"),
-    Option("profile", "NAME|FILE", "take options from a TOML profile, such as cell", many=True),
+    Option("profile", "NAME|FILE", "take options from a TOML profile, such as pip", many=True),
     Option("engine", "NAME", "how the view is made: auto (default), kernel, dispatch or translate"),
     Option("strict", "", "refuse to run unless the kernel enforces every promise"),
 )
@@ -113,6 +113,12 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
     policy, rest = layers[0]
     for more, others in layers[1:]:
         policy, rest = policy.plus(more), rest | others
+    if policy.agent:
+        from chimera.policy import keys
+
+        every = dict.fromkeys(name for each, _ in layers for name in each.agent)
+        policy = policy._replace(agent=tuple(every))
+        policy = policy.plus(keys.needed(policy, home))
     # Nor does a profile's `false` switch off what a resumed workspace has stored.
     settings = Settings(
         policy._replace(strict=policy.strict or None, audit=policy.audit or None), **rest

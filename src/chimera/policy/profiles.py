@@ -17,7 +17,8 @@ MOST_DEPTH, MOST_FILES = 16, 64
 _BUILT_IN = os.path.join(os.fsencode(os.path.dirname(__file__)), b"builtin")
 _SUFFIX = b".toml"
 _OF_ONE_RUN = ("workspace", "from", "name")
-_KEYS = {"extends", *(option.flag[2:] for option in options.OPTIONS)} - {"profile", *_OF_ONE_RUN}
+_FLAGS = {option.flag[2:] for option in options.OPTIONS}
+_KEYS = {"extends", "agent", *_FLAGS} - {"profile", *_OF_ONE_RUN}
 
 
 def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:

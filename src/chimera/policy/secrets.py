@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
+    from collections.abc import Iterable, Mapping
 
 IN_HOME = (
     b".ssh/id_rsa",
@@ -92,6 +92,19 @@ MARKED_IN_HOME = (
     (b".yarnrc.yml", (b"npmAuthToken", b"npmAuthIdent")),
 )
 
+# What is in each agent's folder that only its own profile shows. The first is its login.
+AGENT_LOGINS = {
+    "claude": (b".credentials.json",),
+    "codex": (b"auth.json", b".credentials.json"),
+    "gemini": (b"oauth_creds.json", b"gemini-credentials.json", b"mcp-oauth-tokens.json"),
+    "aider": (b"oauth-keys.env",),
+}
+_AGENTS_MOVED_BY = {
+    "claude": (b"CLAUDE_CONFIG_DIR", b""),
+    "codex": (b"CODEX_HOME", b""),
+    "gemini": (b"GEMINI_CLI_HOME", b"/.gemini"),
+}
+
 _SECRET_PARTS = (b"SECRET", b"PASSWORD", b"PASSWD", b"PASSPHRASE", b"CREDENTIAL")
 _SECRET_ENDS = (b"TOKEN", b"APIKEY", b"ACCESSKEY", b"PRIVATEKEY")
 _SECRET_WORDS = frozenset(b"KEY KEYS PASS PWD PAT AUTH COOKIE DSN JWT WEBHOOK BEARER".split())
@@ -100,6 +113,14 @@ _TOKEN_STARTS = (
     *(b"ghp_", b"gho_", b"ghs_", b"ghu_", b"github_pat_", b"glpat-", b"sk-", b"sk_live_"),
     *(b"xoxb-", b"xoxp-", b"AKIA", b"ASIA", b"AIza", b"hf_", b"pypi-", b"npm_"),
 )
+
+
+def agent_folders(name: str, environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -> list[bytes]:
+    """The one that a variable names comes first."""
+    variable, rest = _AGENTS_MOVED_BY.get(name, (b"", b""))
+    moved = environ.get(variable, b"")
+    usual = [home.rstrip(b"/") + b"/." + name.encode() for home in homes]
+    return [b"/" + moved.lstrip(b"/") + rest, *usual] if moved.startswith(b"/") else usual
 
 
 def looks_secret(name: bytes, value: bytes) -> bool:

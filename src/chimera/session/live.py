@@ -99,6 +99,10 @@ class Live:
 
     def start(self, call: Invocation, follower: Follower) -> Running:
         box = self.box
+        if box.situation.policy.agent:
+            from chimera.policy import agents
+
+            call = call._replace(argv=agents.command(box.situation.policy, call.argv))
         if self.is_warm and not self.commands:
             self.open_books(afresh=True)
         self.commands += 1

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
     from chimera.policy.model import Policy
     from chimera.policy.options import Settings
+    from chimera.session.logins import Logins
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.books import Books
     from chimera.supervisor.loop import Loop
@@ -102,6 +103,7 @@ class Session:
         self._dormant: tuple[bytes, ...] = ()
         self._loop = loop
         self._live: Live | None = None
+        self._logins: Logins | None = None
         self._started = self._is_to_stop = False
         self.asker: Ask | None = None
         self.workspace_id: str | None = None
@@ -210,6 +212,10 @@ class Session:
         events = EventLog(workspace.fd)
         live = self._live = Live(self._loop, workspace, box, events, keeps=not self._settings.rm)
         live.is_warm, live.asker = warm, self.asker
+        if policy.agent:
+            from chimera.session.logins import Logins
+
+            self._logins = Logins(live, situation, self._say)
         if not warm:
             live.open_books()
         fds = box.build(workspace, situation, events, note=live.note, ask=live.ask, end=live.end)
@@ -262,6 +268,9 @@ class Session:
             box.end()
         if job:
             job.close(killed=killed)
+        if logins := self._logins:
+            self._logins = None
+            logins.close()
         if live:
             if live.is_warm and self._started and not live.commands:
                 live.open_books(afresh=True)

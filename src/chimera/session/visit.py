@@ -208,4 +208,5 @@ def _check_joining(live: Live, request: Message) -> None:
 
 def _flag(field: str) -> str:
     special = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}
+    special["agent"] = "--profile"
     return special.get(field, "--" + field.replace("_", "-"))

@@ -1,0 +1,132 @@
+"""What Chimera knows of each agent beyond the options in its profile."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from chimera import text
+from chimera.errors import UsageError
+from chimera.policy import secrets
+from chimera.policy.model import Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Api:
+    keys: tuple[str, ...]
+    """The variables that hold a key for it."""
+    host: str | None
+    moved_by: tuple[str, ...] = ()
+    """The variables and settings that give it another URL. The first that is set counts."""
+
+
+@dataclass(frozen=True, slots=True)
+class Agent:
+    apis: tuple[Api, ...]
+    unsandboxed: tuple[bytes, ...] = ()
+    """The arguments that switch off its own sandbox, which needs namespaces."""
+    callback: int | None = None
+    """The port on localhost that a browser is sent back to, after signing in."""
+
+
+def _by_litellm(name: str, host: str | None = None) -> Api:
+    return Api((f"{name}_API_KEY",), host, (f"{name}_API_BASE",))
+
+
+KNOWN = {
+    "claude": Agent(
+        (
+            Api(
+                ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+                "api.anthropic.com",
+                ("ANTHROPIC_BASE_URL",),
+            ),
+        ),
+        unsandboxed=(b"--settings", b'{"sandbox":{"enabled":false}}'),
+    ),
+    "codex": Agent(
+        (
+            Api(("CODEX_API_KEY",), "api.openai.com", ("openai_base_url",)),
+            Api(("OPENAI_API_KEY",), "api.openai.com", ("openai_base_url", "OPENAI_BASE_URL")),
+        ),
+        unsandboxed=(b"--sandbox", b"danger-full-access"),
+        callback=1455,
+    ),
+    "gemini": Agent(
+        (
+            Api(
+                ("GEMINI_API_KEY",),
+                "generativelanguage.googleapis.com",
+                ("GOOGLE_GEMINI_BASE_URL",),
+            ),
+            Api(("GOOGLE_API_KEY",), "aiplatform.googleapis.com", ("GOOGLE_VERTEX_BASE_URL",)),
+        )
+    ),
+    "aider": Agent(
+        (
+            Api(
+                ("ANTHROPIC_API_KEY", "AIDER_ANTHROPIC_API_KEY"),
+                "api.anthropic.com",
+                ("ANTHROPIC_API_BASE", "ANTHROPIC_BASE_URL"),
+            ),
+            Api(
+                ("OPENAI_API_KEY", "AIDER_OPENAI_API_KEY"),
+                "api.openai.com",
+                ("AIDER_OPENAI_API_BASE", "OPENAI_BASE_URL", "OPENAI_API_BASE"),
+            ),
+            _by_litellm("DEEPSEEK", "api.deepseek.com"),
+            _by_litellm("GEMINI", "generativelanguage.googleapis.com"),
+            _by_litellm("GROQ", "api.groq.com"),
+            _by_litellm("OPENROUTER", "openrouter.ai"),
+            _by_litellm("XAI", "api.x.ai"),
+            *map(_by_litellm, ("AZURE", "LM_STUDIO", "OLLAMA")),
+        ),
+        callback=8484,
+    ),
+}
+
+_CODEX_UNSANDBOXED = (b"--dangerously-bypass-approvals-and-sandbox", b"--yolo")
+_CODEX_SANDBOXED = (b"--full-auto", b"--approve-for-me")
+
+
+def variables(policy: Policy) -> dict[bytes, bytes]:
+    """The host's, with those that the policy sets."""
+    assigned = (entry.partition(b"=") for entry in policy.env)
+    return dict(os.environb) | {name: value for name, is_set, value in assigned if is_set}
+
+
+def folder(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
+    """Where the agent keeps its login and its settings."""
+    return secrets.agent_folders(name, environ, [home])[0]
+
+
+def login_file(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
+    """With the symlinks on the way to it resolved."""
+    inside = os.path.realpath(folder(name, environ, home))
+    return os.path.join(inside, secrets.AGENT_LOGINS[name][0])
+
+
+def command(policy: Policy, argv: tuple[bytes, ...]) -> tuple[bytes, ...]:
+    """With the agent's own sandbox switched off, if `argv` starts one of the policy's agents."""
+    name = text.decode(os.path.basename(argv[0]))
+    if name not in policy.agent or (name == "codex" and _is_unsandboxed(argv[1:])):
+        return argv
+    return (argv[0], *KNOWN[name].unsandboxed, *argv[1:])
+
+
+def _is_unsandboxed(arguments: tuple[bytes, ...]) -> bool:
+    """Codex refuses a second --sandbox. Raises if one is asked for, which must not be ignored."""
+    words = arguments[: arguments.index(b"--")] if b"--" in arguments else arguments
+    found = False
+    for word, after in zip(words, (*words[1:], b""), strict=False):
+        flag, _, attached = word.partition(b"=")
+        is_mode = flag in (b"-s", b"--sandbox")
+        if word in _CODEX_UNSANDBOXED or (is_mode and (attached or after) == b"danger-full-access"):
+            found = True
+        elif is_mode or word in _CODEX_SANDBOXED:
+            raise UsageError(
+                f"{text.quote(flag)} asks for Codex's own sandbox, which cannot start inside this "
+                "one; leave that out, and use `--ro .` if nothing is to be written"
+            )
+    return found
