@@ -9,6 +9,8 @@ from chimera.errors import SetupError
 MODULES = {
     "gateway": ("fastapi", "uvicorn", "pygments"),
     "mcp": ("mcp",),
+    "s3": ("obstore",),
+    "agentfs": ("agentfs_sdk",),
 }
 """What each extra of pyproject.toml brings."""
 

@@ -1,0 +1,74 @@
+"""What a URL names: a folder in some storage, a workspace in it, and perhaps one revision."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from chimera import text
+from chimera.errors import UsageError
+from chimera.policy import options
+
+SCHEMES = ("s3", "gs", "az", "file")
+_EXAMPLE = "give one such as s3://bucket/folder/name, gs://..., az://... or file:///folder/name"
+_LONGEST = 4096
+
+
+class Address(NamedTuple):
+    scheme: str
+    bucket: str
+    """Empty for `file`."""
+    folder: tuple[str, ...]
+    """The workspaces of one folder share their contents."""
+    name: str = ""
+    """Empty if the URL names only the folder."""
+    revision: int = 0
+    """0 for the newest."""
+
+    def __str__(self) -> str:
+        path = quote("/".join((*self.folder, self.name)), safe="/=+,:")
+        return f"{self.scheme}://{self.bucket}/{path}" + f"@{self.revision}" * bool(self.revision)
+
+    def as_folder(self) -> Address:
+        return Address(self.scheme, self.bucket, (*self.folder, *filter(None, [self.name])))
+
+
+def is_url(reference: object) -> bool:
+    return isinstance(reference, str) and "://" in reference
+
+
+def parse(url: str, *, any_name: bool = False) -> Address:
+    """With `any_name`, a last part that can be no workspace's name is taken as a folder."""
+    if not is_url(url) or len(url) > _LONGEST:
+        raise UsageError(f"{text.quote(str(url)[:200])} is no URL; {_EXAMPLE}")
+    scheme, _, rest = url.partition("://")
+    scheme = scheme.lower()
+    if scheme not in SCHEMES:
+        raise UsageError(f"workspaces cannot be kept at {text.quote(scheme)}:// URLs; {_EXAMPLE}")
+    bucket, _, path = rest.partition("/")
+    if scheme == "file":
+        if bucket not in ("", "localhost") or not rest:
+            raise UsageError("a file URL has an absolute path, as in file:///folder/name")
+        bucket = ""
+    elif "@" in bucket or "?" in rest:
+        # The URL is not repeated, since it may hold a key.
+        raise UsageError("the URL has a login or a query; credentials go in environment variables")
+    elif not (bucket.isascii() and "".join(filter(str.isalnum, bucket))) or any(
+        not char.isalnum() and char not in "._-" for char in bucket
+    ):
+        raise UsageError(f"{text.quote(bucket)} is no name of a bucket; {_EXAMPLE}")
+    *above, last = (unquote(part, errors="surrogateescape") for part in path.split("/"))
+    for part in (*above, last):
+        if part in (".", "..") or "/" in part or not part.isprintable():
+            raise UsageError(f"{text.quote(part)} cannot be part of a URL; {_EXAMPLE}")
+    found = Address(scheme, bucket, tuple(filter(None, above)))
+    name, at, number = last.partition("@")
+    is_number = number.isascii() and number.isdigit() and 0 < int(number[:13]) < 10**12
+    if options.is_name(name) and (is_number or not at):
+        return found._replace(name=name, revision=int(number or 0))
+    if last and not any_name:
+        raise UsageError(
+            f"{text.quote(last)} cannot be a workspace's name: end the URL with up to 64 letters, "
+            "digits, '.', '_' and '-', starting with a letter or digit"
+        )
+    return found._replace(name=last).as_folder()

@@ -1,0 +1,263 @@
+"""Builds a new workspace from entries that came from elsewhere.
+
+Nothing is made through a symlink or outside the workspace. Devices, setuid bits, xattrs other than
+the user's and the policy's grants do not come in. A flaw in the input is a ValueError.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from chimera import paths, text
+from chimera.engines import standins
+from chimera.errors import WorkspaceError
+from chimera.linux import folders, host, mounts
+from chimera.policy.model import Policy
+from chimera.remote.entries import FOLDERS, NO_OWNER, OPAQUE, TWIN, Entry
+from chimera.workspace import bases, manifest, opened, spelling, state
+from chimera.workspace.archive.reader import MOST_APPARENT_SIZE, MOST_BYTES, MOST_ENTRIES, MOST_PATH
+from chimera.workspace.copying import link
+from chimera.workspace.manifest import Manifest
+from chimera.workspace.progress import Progress
+from chimera.workspace.state import DELETED, FIFO, FILE, FOLDER, LINK, State
+from chimera.workspace.store import Store, Stored
+from chimera.workspace.tree import OWN_XATTRS, Tree, can_hold_deletions
+
+MOST_IN_LIST = 1 << 30
+"""Bytes of entries, of bases, and of events."""
+_MOST_IN_WAYS = 256 << 20
+
+
+@contextmanager
+def new_workspace(store: Store, name: str | None, doing: str) -> Iterator[Stored]:
+    """Locked. It is gone again if the block fails, and otherwise stays open for the caller."""
+    if name and (holder := store.holder(name)):
+        raise WorkspaceError(f"the name {name} is taken by workspace {holder}; choose another")
+    new = store.create()
+    try:
+        with opened.explained(doing):
+            yield new
+    except BaseException:
+        new.discard()
+        new.close()
+        raise
+
+
+def check_amounts(entries: int, content: int) -> None:
+    if entries > MOST_ENTRIES:
+        raise ValueError(f"it has more than {MOST_ENTRIES:,} entries")
+    if content > MOST_BYTES:
+        raise ValueError(f"it holds more than {MOST_BYTES >> 30} GiB")
+
+
+def check_path(path: bytes) -> None:
+    if path == paths.ROOT or len(path) > MOST_PATH or not paths.is_normal(path):
+        raise ValueError(f"{text.quote(path[:200])} has no place in a workspace")
+
+
+def like_host(top: folders.Folders, path: bytes) -> tuple[Entry, State] | None:
+    """A folder that stands for the host's and changes nothing, with its base."""
+    try:
+        status = top.stat(path)
+    except PermissionError:
+        return None
+    if not status or state.of(status).kind != FOLDER:
+        return None
+    try:
+        xattrs = state.folder_xattrs(top, path)
+    except PermissionError:
+        xattrs = {}
+    mode, now = standins.mode(path, status), state.of(status)
+    entry = Entry(path, FOLDER, mode, now.mtime, now.uid, now.gid, xattrs=xattrs)
+    return entry, now._replace(mode=mode, xattrs=state.hash_xattrs(xattrs))
+
+
+def add_ways(entries: dict[bytes, Entry], records: dict[bytes, State], tops: list[bytes]) -> None:
+    """Add the folders that are missing above these paths."""
+    room = _MOST_IN_WAYS
+    with folders.Folders(paths.ROOT) as top:
+        for path in tops:
+            while (path := paths.parent(path)) != paths.ROOT and path not in entries:
+                room -= len(path) + 256
+                if room < 0:
+                    raise ValueError("its paths lead through too many folders")
+                if found := like_host(top, path):
+                    entries[path], records[path] = found
+                else:
+                    entries[path] = Entry(path, FOLDER, 0o755, time.time_ns())
+                    records[path] = unproven(top, path)
+
+
+def unproven(top: folders.Folders, path: bytes) -> State:
+    """The base of a path that came without one. Only an addition can do no harm."""
+    try:
+        return state.UNPROVEN if top.stat(path) else state.NOTHING
+    except PermissionError:
+        return state.UNPROVEN
+
+
+class Arrival:
+    """Call `lay_out`, then `write` for each piece of content, then `finish`."""
+
+    def __init__(self, new: Stored, entries: dict[bytes, Entry], progress: Progress) -> None:
+        self._new, self._entries, self._progress = new, entries, progress
+        self._order = sorted(entries)
+        self._local = Manifest(0, b"/", b"/", b"/", (), Policy())
+        if not can_hold_deletions(new.fd, mounts.current()):
+            self._local = self._local._replace(
+                spelling=manifest.PORTABLE, whiteout=spelling.new_whiteout()
+            )
+        self._tree = Tree(new, described=self._local)
+        self._host = folders.Folders(paths.ROOT)
+        self._is_root = os.geteuid() == 0
+        self._open: tuple[bytes, int] | None = None
+
+    def close(self) -> None:
+        self._close_file()
+        self._host.close()
+        self._tree.close()
+
+    def lay_out(self, content: int) -> None:
+        """Make every entry, with files as holes. `content` is how many bytes will follow."""
+        check_amounts(len(self._entries), content)
+        disk = os.statvfs(self._new.fd)
+        if disk.f_blocks and content > disk.f_bavail * disk.f_frsize:
+            raise OSError(
+                errno.ENOSPC, f"it needs {text.size(content)}, which is more than is free"
+            )
+        self._progress.begin("making entries", len(self._order))
+        for entry in self._entries.values():
+            self._check(entry)
+        for path in self._order:
+            self._progress.tick()
+            self._make(self._entries[path])
+        for entry in self._entries.values():
+            if entry.kind == TWIN:
+                link(self._tree, entry.target, entry.path)
+
+    def _check(self, entry: Entry) -> None:
+        check_path(entry.path)
+        above = self._entries.get(paths.parent(entry.path))
+        first = self._entries.get(entry.target)
+        owners = entry[4:6]
+        if paths.parent(entry.path) != paths.ROOT and not (above and above.kind in FOLDERS):
+            flaw = "is not in a folder"
+        elif entry.kind == TWIN and not (first and first.kind == FILE):
+            flaw = "is a link to no file"
+        elif entry.kind == LINK and (not 0 < len(entry.target) < 4096 or b"\0" in entry.target):
+            flaw = "is a symlink with an impossible target"
+        elif not 0 <= entry.size <= MOST_APPARENT_SIZE:
+            flaw = f"is larger than {text.size(MOST_APPARENT_SIZE)}"
+        elif not (abs(entry.mtime) < 1 << 92 and all(-1 <= each < 2**32 - 1 for each in owners)):
+            flaw = "has an impossible time or owner"
+        elif any(not x.startswith("user.") or x.startswith(OWN_XATTRS) for x in entry.xattrs):
+            flaw = "has a forbidden xattr"
+        else:
+            return
+        raise ValueError(f"{text.quote(entry.path[-200:])} {flaw}")
+
+    def _make(self, entry: Entry) -> None:
+        tree = self._tree
+        folder, name = tree.locate(entry.path)
+        if entry.kind == FILE:
+            fd = os.open(name, folders.CREATE, 0o600, dir_fd=folder)
+            try:
+                os.ftruncate(fd, entry.size)
+                _set_xattrs(fd, entry)
+            finally:
+                os.close(fd)
+        elif entry.kind in FOLDERS:
+            os.mkdir(name, 0o700, dir_fd=folder)
+            _set_xattrs(folders.through_proc(tree.at(entry.path)), entry)
+            tree.set_opaque(entry.path, entry.kind == OPAQUE)
+        elif entry.kind == LINK:
+            os.symlink(entry.target, name, dir_fd=folder)
+        elif entry.kind == FIFO:
+            os.mkfifo(name, 0o600, dir_fd=folder)
+        elif entry.kind == DELETED:
+            tree.white_out(entry.path)
+
+    def write(self, path: bytes, offset: int, content: bytes) -> None:
+        entry = self._entries[path]
+        if entry.kind != FILE or not 0 <= offset <= entry.size - len(content):
+            raise ValueError(f"the content of {text.quote(path[-200:])} does not fit its size")
+        if not self._open or self._open[0] != path:
+            self._close_file()
+            folder, name = self._tree.locate(path)
+            self._open = path, os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder)
+        os.lseek(self._open[1], offset, os.SEEK_SET)
+        folders.write_all(self._open[1], content)
+
+    def _close_file(self) -> None:
+        if self._open:
+            os.close(self._open[1])
+            self._open = None
+
+    def finish(self, described: Manifest, records: dict[bytes, State], name: str | None) -> None:
+        self._close_file()
+        if not all(map(paths.is_normal, records)):
+            raise ValueError("a base has no absolute path")
+        here = {}
+        for path, base in records.items():
+            uid, gid = self._owner(path, base.uid, base.gid)
+            here[path] = base._replace(inode=min(base.inode, 0), ctime=0, uid=uid, gid=gid)
+        bases.write(self._new.fd, bases.FILE, here)
+        with closing(bases.Bases(self._new)) as recorded:
+            if self._tree.spelling == manifest.PORTABLE:
+                opaque = {path for path, entry in self._entries.items() if entry.kind == OPAQUE}
+                for path, entry in self._entries.items() if opaque else ():
+                    if entry.kind in FOLDERS and paths.enclosing(path, opaque):
+                        spelling.spell_out(self._tree, recorded, path)
+            entries, size = opened.tally(self._tree, recorded)
+        self._progress.begin("setting modes and times", len(self._order))
+        for path in reversed(self._order):
+            self._progress.tick()
+            self._set_attributes(self._entries[path])
+        self._new.save(
+            described._replace(
+                created=time.time(),
+                name=name,
+                spelling=self._local.spelling,
+                whiteout=self._local.whiteout,
+                policy=described.policy.restrictions(),
+                began=0,
+                since=1,  # Any reference of this host's may be news to the guest.
+                boot=host.boot_id(),
+                entries=entries,
+                size=size,
+            )
+        )
+
+    def _owner(self, path: bytes, uid: int, gid: int) -> tuple[int, int]:
+        if NO_OWNER not in (uid, gid):
+            return uid, gid
+        for place in (path, *paths.ancestors(path)) if self._is_root else ():
+            if status := self._host.stat(place):
+                return status.st_uid, status.st_gid
+        return os.geteuid(), os.getegid()
+
+    def _set_attributes(self, entry: Entry) -> None:
+        if entry.kind in (DELETED, TWIN):
+            return
+        folder, name = self._tree.locate(entry.path)
+        if self._is_root and host.can_give(*(owner := self._owner(entry.path, *entry[4:6]))):
+            os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
+        os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=folder, follow_symlinks=False)
+        if entry.kind != LINK:
+            allowed = 0o3777 if entry.kind in FOLDERS else 0o1777
+            folders.chmod_at(folder, name, entry.mode & allowed)
+
+
+def _set_xattrs(file: int | bytes, entry: Entry) -> None:
+    for name, value in entry.xattrs.items():
+        os.setxattr(file, name, value)
+
+
+def mention_absent_project(described: Manifest, say: Callable[[str], None]) -> None:
+    if not os.path.isdir(described.project):
+        old = text.quote(described.project)
+        say(f"its project {old} is not on this machine; `--map {old}=NEW` would put it at NEW")

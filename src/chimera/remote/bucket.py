@@ -1,0 +1,205 @@
+"""One folder of object storage, through obstore: retried, parallel, and with readable errors."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+
+from chimera import extras, text
+from chimera.errors import SetupError, WorkspaceError
+from chimera.remote.address import Address
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+PARALLEL = 6
+_RETRIES = {
+    "max_retries": 7,
+    "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=5)},
+}
+# obstore's own 30 s would cut off a pack on a slow line.
+_PATIENCE = {"timeout": timedelta(minutes=5), "connect_timeout": timedelta(seconds=10)}
+_ENDPOINTS = {
+    "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
+    "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
+}
+_AWS_LOGINS = (
+    *("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE"),
+    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
+)
+_WAYS_OUT = {
+    "s3": "check the bucket, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
+    "AWS_ENDPOINT_URL",
+    "gs": "check the bucket and GOOGLE_APPLICATION_CREDENTIALS",
+    "az": "check the container, AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
+    "file": "check that the folder above the workspace's name is yours to use",
+}
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+class StorageError(WorkspaceError):
+    """The storage refused a request, or could not be reached."""
+
+
+class MissingError(StorageError):
+    pass
+
+
+class TakenError(StorageError):
+    pass
+
+
+class Listed(NamedTuple):
+    name: str
+    size: int
+    modified: float
+
+
+class Bucket:
+    """Keys are relative to the address's folder."""
+
+    def __init__(self, address: Address, *, writing: bool = False) -> None:
+        extras.require("s3")
+        self.address = address._replace(name="", revision=0)
+        self._local = "/" + "/".join(address.folder) if address.scheme == "file" else None
+        if self._local and not writing and not os.path.isdir(self._local):
+            raise MissingError(f"there is no folder {text.show(self._local)}; check the URL")
+        self._store = self._attempt("open", "", lambda: _connect(address, self._local))
+        self._pool = ThreadPoolExecutor(PARALLEL, "chimera-transfer")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self._pool.shutdown(wait=failure is None, cancel_futures=True)
+
+    def url(self, key: str) -> str:
+        return f"{self.address}{key}"
+
+    def each(self, work: Callable[[_Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
+        """In order. Only a few items are taken ahead, which is what bounds the memory."""
+        pending: deque[Future[_Result]] = deque()
+        for item in items:
+            pending.append(self._pool.submit(work, item))
+            while pending and (len(pending) > PARALLEL or pending[0].done()):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+    def listing(self, folder: str) -> tuple[list[Listed], list[str]]:
+        """The objects and the folders that are directly in `folder`."""
+        found = self._request("list", folder, lambda: self._store.list_with_delimiter(folder))
+        objects = [
+            Listed(each["path"].rpartition("/")[2], each["size"], each["last_modified"].timestamp())
+            for each in found["objects"]
+        ]
+        return objects, [path.rpartition("/")[2] for path in found["common_prefixes"]]
+
+    def read(self, key: str, start: int, length: int) -> memoryview:
+        """Shorter than `length` if the object ends before that."""
+        return memoryview(
+            self._request(
+                "read", key, lambda: self._store.get_range(key, start=start, length=length)
+            )
+        )
+
+    def write(self, key: str, content: bytes, *, only_new: bool = False) -> None:
+        """Readers see all of it or nothing. With `only_new`, raises TakenError if it exists."""
+
+        def put() -> None:
+            self._store.put(
+                key, content, mode="create" if only_new else "overwrite", use_multipart=False
+            )
+            if self._local:
+                _sync(self._local, key)
+
+        self._request("write", key, put)
+
+    def _request(self, verb: str, key: str, call: Callable[[], _Result]) -> _Result:
+        if threading.current_thread() is threading.main_thread():  # obstore is deaf to Ctrl-C.
+            return self._pool.submit(self._attempt, verb, key, call).result()
+        return self._attempt(verb, key, call)
+
+    def _attempt(self, verb: str, key: str, call: Callable[[], _Result]) -> _Result:
+        from obstore import exceptions
+
+        try:
+            return call()
+        except (exceptions.BaseError, OSError, ValueError) as error:
+            kind = StorageError
+            if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
+                kind = TakenError
+            elif isinstance(error, FileNotFoundError):
+                kind = MissingError
+            way_out = _WAYS_OUT[self.address.scheme]
+            raise kind(f"cannot {verb} {self.url(key)}: {_cause(error)}; {way_out}") from None
+
+
+def _connect(address: Address, local: str | None) -> ObjectStore:
+    from obstore import store
+
+    if local:
+        return store.LocalStore(local, mkdir=True)
+    client: dict[str, Any] = dict(_PATIENCE)
+    settings: dict[str, Any] = {"client_options": client, "retry_config": _RETRIES}
+    settings["prefix"] = "/".join(address.folder) or None
+    given = map(os.environ.get, _ENDPOINTS.get(address.scheme, ()))
+    if endpoint := next(filter(None, given), None):
+        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", endpoint, re.ASCII):
+            raise SetupError(
+                f"{_ENDPOINTS[address.scheme][0]} or one of its like is no URL such as "
+                "https://host:9000; correct it"
+            )
+        settings["endpoint"] = endpoint
+        client["allow_http"] = endpoint.startswith("http://")
+    if address.scheme == "s3":
+        _check_aws_login()
+    kinds: dict[str, Callable[..., ObjectStore]] = {
+        "s3": store.S3Store,
+        "gs": store.GCSStore,
+        "az": store.AzureStore,
+    }
+    return kinds[address.scheme](address.bucket, **settings)
+
+
+def _check_aws_login() -> None:
+    """With no keys obstore takes the machine's own role, whatever these two variables ask for."""
+    unasked = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+    if (unasked or os.environ.get("AWS_PROFILE")) and not any(map(os.environ.get, _AWS_LOGINS)):
+        raise SetupError(
+            "there are no keys for S3; set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or for a "
+            'profile run `eval "$(aws configure export-credentials --format env)"`'
+        )
+
+
+def _sync(folder: str, key: str) -> None:
+    """The object and the names that lead to it, so that no revision outlasts its packs."""
+    while True:
+        fd = os.open(os.path.join(folder, key), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            os.fsync(fd)
+        finally:
+            os.close(fd)
+        if not key:
+            return
+        key = os.path.dirname(key)
+
+
+def _cause(error: Exception) -> str:
+    """obstore's message, without its debugging part, and without queries, which can hold a key."""
+    whole = str(error)
+    said = whole.partition("\n\nDebug source:")[0]
+    if answer := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<]*)<", said):
+        said = f"the server says {answer[1]} ({answer[2]})"
+    elif system := re.search(r'kind: \w+,\s+message: "([^"]*)"', whole):
+        said = system[1]
+    said = re.sub(r"\?\S+", "", " ".join(said.split()))
+    return text.escape(said if len(said) <= 400 else f"{said[:200]} ... {said[-200:]}")

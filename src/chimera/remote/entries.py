@@ -1,0 +1,116 @@
+"""A workspace's tree and bases in the form in which they travel: free of this machine."""
+
+from __future__ import annotations
+
+import base64
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from chimera import paths, text
+from chimera.workspace import state
+from chimera.workspace.opened import Opened
+from chimera.workspace.state import ABSENT, DELETED, FIFO, FILE, FOLDER, LINK, OTHER, State
+from chimera.workspace.tree import user_xattrs
+from chimera.workspace.walk import walk
+
+OPAQUE = "opaque"
+"""A folder that replaces the host's."""
+TWIN = "twin"
+"""A further name of the file at `target`."""
+FOLDERS = (FOLDER, OPAQUE)
+NO_OWNER = -1
+"""Only root's tree keeps owners. This stands for whoever owns the path where it arrives."""
+
+_KINDS = (FILE, FOLDER, OPAQUE, LINK, FIFO, DELETED, TWIN)
+_TYPES = [str, str, int, int, int, int, int, str, dict, list]
+_dumps = json.JSONEncoder(separators=(",", ":")).encode
+
+
+class Entry(NamedTuple):
+    path: bytes
+    kind: str
+    mode: int = 0
+    mtime: int = 0
+    uid: int = NO_OWNER
+    gid: int = NO_OWNER
+    size: int = 0
+    target: bytes = b""
+    xattrs: Mapping[str, bytes] = {}
+    parts: tuple[tuple[int, bytes], ...] = ()
+    """A file's content, as offsets with the names that its source has for what goes there."""
+
+    def encode(self) -> bytes:
+        xattrs = {name: base64.b64encode(value).decode() for name, value in self.xattrs.items()}
+        parts = [(offset, key.hex()) for offset, key in self.parts]
+        row = (text.decode(self.path), *self[1:7], text.decode(self.target), xattrs, parts)
+        return _dumps(row).encode() + b"\n"
+
+
+def decode(line: bytes) -> Entry:
+    """Checks the form alone. Raises ValueError."""
+    row: Any = json.loads(line)
+    if type(row) is not list or list(map(type, row)) != _TYPES or row[1] not in _KINDS:
+        raise ValueError("an entry has the wrong form")
+    try:
+        xattrs = {name: base64.b64decode(value, validate=True) for name, value in row[8].items()}
+        parts = tuple((offset, bytes.fromhex(key)) for offset, key in row[9])
+    except TypeError:
+        raise ValueError("an entry has the wrong form") from None
+    if any(type(offset) is not int for offset, _ in parts):
+        raise ValueError("an entry has the wrong form")
+    return Entry._make((text.encode(row[0]), *row[1:7], text.encode(row[7]), xattrs, parts))
+
+
+def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
+    """The entries, still without their parts, and the bases. Both are sorted by path."""
+    tree, keeps_owners = it.tree, os.geteuid() == 0
+    it.progress.begin("listing", it.stored.manifest.entries)
+    found: dict[bytes, Entry] = {}
+    names: dict[int, list[bytes]] = {}
+    for path, new, base, _, status in walk(tree, it.bases):
+        it.progress.tick()
+        if new.kind in (DELETED, OTHER):  # A socket means nothing once its server has ended.
+            if new.kind == DELETED or not base or base.kind != ABSENT:
+                found[path] = Entry(path, DELETED)
+            continue
+        entry = Entry(path, new.kind, new.mode, new.mtime)
+        if keeps_owners:
+            entry = entry._replace(uid=new.uid, gid=new.gid)
+        if new.kind == LINK:
+            entry = entry._replace(target=tree.readlink(path))
+        elif new.kind == FOLDER:
+            kind = OPAQUE if tree.is_opaque(path) else FOLDER
+            entry = entry._replace(kind=kind, xattrs=state.folder_xattrs(tree, path))
+        elif new.kind == FILE:
+            with open(tree.open(path), "rb", 0) as file:
+                entry = entry._replace(size=new.size, xattrs=user_xattrs(file.fileno()))
+            if status.st_nlink > 1:
+                names.setdefault(new.inode, []).append(path)
+        found[path] = entry
+
+    records = it.bases.records
+    bases = {path: _portable(it, path, records[path], keeps_owners) for path in sorted(records)}
+    for twins in map(sorted, names.values()):
+        found.update({path: Entry(path, TWIN, target=twins[0]) for path in twins[1:]})
+        # Whether the guest joined these files shows in whether their bases were one. No file of
+        # any host has a negative inode, so this is all that the numbers can say.
+        numbers: dict[int, int] = {}
+        for path in filter(records.__contains__, twins):
+            number = numbers.setdefault(records[path].inode, -len(numbers))
+            bases[path] = bases[path]._replace(inode=number)
+    return [found[path] for path in sorted(found)], bases
+
+
+def _portable(it: Opened, path: bytes, base: State, keeps_owners: bool) -> State:
+    """Elsewhere only content can show that a file is unchanged, so a missing hash is made now."""
+    if base.kind == FILE and not base.digest and not paths.enclosing(path, it.hidden):
+        try:
+            if state.of(it.host.stat(path))[:6] == base[:6]:
+                hashed = state.examined(it.host, path, base)
+                base = hashed if state.of(it.host.stat(path))[:6] == base[:6] else base
+        except PermissionError:
+            pass
+    uid, gid = (base.uid, base.gid) if keeps_owners else (NO_OWNER, NO_OWNER)
+    return base._replace(ctime=0, inode=0, uid=uid, gid=gid)

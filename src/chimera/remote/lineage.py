@@ -1,0 +1,39 @@
+"""The revisions that a workspace descends from, and the packs that held its contents.
+
+The first tell a push whether it would bury someone else's. The second tell it where to look for
+what was sent before.
+"""
+
+from __future__ import annotations
+
+from chimera import jsontext
+from chimera.linux import folders, host
+from chimera.remote import packs
+from chimera.workspace.store import Stored
+
+LINEAGE = b"lineage.json"
+_MOST_REVISIONS = 10_000
+
+
+class Lineage:
+    def __init__(self, stored: Stored) -> None:
+        """A damaged file counts as empty, which makes a push more careful and no less correct."""
+        self._stored = stored
+        self._revisions: list[str] = []
+        self.packs: list[str] = []
+        try:
+            match jsontext.loads(host.read(LINEAGE, stored.fd)):
+                case {"revisions": list(revisions), "packs": list(names)}:
+                    self._revisions = revisions
+                    self.packs = list(filter(packs.is_name, names))
+        except (FileNotFoundError, ValueError):
+            pass
+
+    def has(self, revision: bytes) -> bool:
+        return packs.digest(revision).hex() in self._revisions
+
+    def add(self, revision: bytes, names: list[str]) -> None:
+        self._revisions = [*self._revisions[-_MOST_REVISIONS:], packs.digest(revision).hex()]
+        self.packs = names
+        content = jsontext.dumps({"revisions": self._revisions, "packs": names})
+        folders.replace_file(self._stored.fd, LINEAGE, content.encode() + b"\n", sync=True)

@@ -1,0 +1,169 @@
+"""Chunks, which go by their SHA-256, and the packs that hold many of them in one object.
+
+A pack starts with its index, and is named by the index's hash and length. So a name vouches for
+the index, and the index for every chunk.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import struct
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from chimera.remote.bucket import Bucket, MissingError
+
+FOLDER = "_chimera/packs"
+CHUNK = 1 << 20
+PACK = 8 << 20
+MOST_IN_PACK = 1 << 16
+MOST_CHUNKS = 4_000_000
+
+_ROW = struct.Struct(">32sII")
+_NAME = re.compile(r"([0-9a-f]{64})-([1-9][0-9]{0,4})")
+_SAMPLE = 4096
+# Reading this much that is not wanted costs less than another request.
+_GAP = 256 << 10
+
+
+class DamagedError(ValueError):
+    def __init__(self, pack: str, flaw: str) -> None:
+        super().__init__(flaw)
+        self.key = f"{FOLDER}/{pack}"
+
+
+class Spot(NamedTuple):
+    pack: str
+    start: int
+    stored: int
+    size: int
+    """If it is more than `stored`, the chunk is compressed."""
+
+
+def digest(content: bytes | memoryview) -> bytes:
+    return hashlib.sha256(content).digest()
+
+
+def is_name(name: object) -> bool:
+    found = _NAME.fullmatch(name) if isinstance(name, str) else None
+    return found is not None and int(found[2]) <= MOST_IN_PACK
+
+
+def batches(chunks: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:
+    """Hashes with their contents, a pack's worth at a time."""
+    batch, size = [], 0
+    for chunk in chunks:
+        batch.append(chunk)
+        size += len(chunk[1])
+        if size >= PACK or len(batch) == MOST_IN_PACK:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+def build(batch: list[tuple[bytes, bytes]]) -> tuple[str, bytes]:
+    """The name and content of a pack."""
+    rows, bodies = [], []
+    for key, content in batch:
+        bodies.append(_squeezed(content))
+        rows.append(_ROW.pack(key, len(bodies[-1]), len(content)))
+    index = b"".join(rows)
+    return f"{digest(index).hex()}-{len(rows)}", b"".join([index, *bodies])
+
+
+def _squeezed(content: bytes) -> bytes:
+    """zlib is slowest on what it cannot shrink, so a large chunk is sampled first."""
+    if len(content) > 8 * _SAMPLE:
+        sample = content[len(content) // 2 :][:_SAMPLE]
+        if len(zlib.compress(sample, 1)) > _SAMPLE * 0.95:
+            return content
+    packed = zlib.compress(content, 1)
+    return packed if len(packed) < len(content) else content
+
+
+def _read(bucket: Bucket, pack: str, start: int, length: int) -> memoryview:
+    try:
+        content = bucket.read(f"{FOLDER}/{pack}", start, length)
+    except MissingError:
+        raise DamagedError(pack, "is missing") from None
+    if len(content) != length:
+        raise DamagedError(pack, "is cut short")
+    return content
+
+
+def read_index(bucket: Bucket, pack: str, listed_size: int | None = None) -> dict[bytes, Spot]:
+    expected, _, count = pack.partition("-")
+    start = int(count) * _ROW.size
+    if listed_size is not None and listed_size < start:
+        raise DamagedError(pack, "is cut short")
+    index = _read(bucket, pack, 0, start)
+    if digest(index).hex() != expected:
+        raise DamagedError(pack, "does not match its hash")
+    spots = {}
+    for key, stored, size in _ROW.iter_unpack(index):
+        if not 0 < stored <= size <= CHUNK:
+            raise DamagedError(pack, "has an index that makes no sense")
+        spots[key] = Spot(pack, start, stored, size)
+        start += stored
+    if listed_size not in (None, start):
+        raise DamagedError(pack, "is cut short")
+    return spots
+
+
+class Chunks:
+    """The chunks of some packs."""
+
+    def __init__(self, bucket: Bucket, packs: list[str]) -> None:
+        if sum(int(pack.partition("-")[2]) for pack in packs) > MOST_CHUNKS:
+            raise ValueError(f"it has more than {MOST_CHUNKS:,} chunks")
+        self._bucket = bucket
+        self._spots: dict[bytes, Spot] = {}
+        for spots in bucket.each(lambda pack: read_index(bucket, pack), packs):
+            self._spots.update(spots)
+
+    def size(self, key: bytes) -> int:
+        if key not in self._spots:
+            raise ValueError(f"none of its packs has the chunk {key.hex()[:64]}")
+        return self._spots[key].size
+
+    def fetch(self, keys: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
+        """Each of these chunks once, verified, in any order."""
+        for found in self._bucket.each(self._fetch_run, self._runs(keys)):
+            yield from found
+
+    def _runs(self, keys: Iterable[bytes]) -> Iterator[list[tuple[Spot, bytes]]]:
+        """Neighbours that one request can read."""
+        run: list[tuple[Spot, bytes]] = []
+        pack, end, weight = "", 0, 0
+        for spot, key in sorted((self._spots[key], key) for key in set(keys)):
+            if run and (spot.pack != pack or spot.start > end + _GAP or weight >= PACK):
+                yield run
+                run, weight = [], 0
+            weight += spot.size + (spot.start - end if run else 0)
+            run.append((spot, key))
+            pack, end = spot.pack, spot.start + spot.stored
+        if run:
+            yield run
+
+    def _fetch_run(self, run: list[tuple[Spot, bytes]]) -> list[tuple[bytes, bytes]]:
+        first, last = run[0][0], run[-1][0]
+        body = _read(self._bucket, first.pack, first.start, last.start + last.stored - first.start)
+        found = []
+        for spot, key in run:
+            stored = body[spot.start - first.start :][: spot.stored]
+            try:
+                is_plain = spot.stored == spot.size
+                content = (
+                    bytes(stored)
+                    if is_plain
+                    else zlib.decompressobj().decompress(stored, spot.size)
+                )
+            except zlib.error:
+                content = b""
+            if len(content) != spot.size or digest(content) != key:
+                raise DamagedError(spot.pack, "does not match its hash")
+            found.append((key, content))
+        return found

@@ -1,0 +1,301 @@
+"""Sends a workspace: first the chunks that the folder lacks, and last the revision."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from chimera import events, text
+from chimera.errors import ConflictError, UsageError, WorkspaceError
+from chimera.linux import folders
+from chimera.remote import arrival, credentials, entries, packs, revisions, streams
+from chimera.remote.address import Address, parse
+from chimera.remote.bucket import Bucket, StorageError, TakenError
+from chimera.remote.entries import Entry
+from chimera.remote.lineage import Lineage
+from chimera.remote.packs import CHUNK, Spot
+from chimera.remote.revisions import Revision
+from chimera.workspace import bases, manifest, opened
+from chimera.workspace.apply.commands import refusal
+from chimera.workspace.copying import extents
+from chimera.workspace.progress import SILENT, Progress
+from chimera.workspace.state import FILE, State
+from chimera.workspace.store import Stored
+
+HISTORY = b"the commands that were run"
+"""Stands for the events and the manifest among the paths that look like credentials."""
+
+# Besides its own packs, a push looks into the folder's newest: this many, and one for each MiB.
+_FEWEST_STRANGERS = 24
+
+
+class Pushed(NamedTuple):
+    address: Address
+    """With the revision."""
+    is_new: bool
+    """False if the newest revision was the same already."""
+    sent: int
+    """In bytes."""
+
+
+def refuse(found: dict[bytes, str]) -> None:
+    what = "nothing was pushed, since these look like credentials"
+    raise refusal(what, found, "remove them, or pass yes=True")
+
+
+def push(
+    stored: Stored,
+    url: str,
+    progress: Progress = SILENT,
+    *,
+    force: bool = False,
+    confirm: Callable[[dict[bytes, str]], None] = refuse,
+) -> Pushed:
+    """`confirm` gets what looks like credentials before anything is sent, and raises to stop."""
+    address = parse(url)
+    if address.revision:
+        raise UsageError(f"a push makes the next revision; leave out @{address.revision}")
+    address = address._replace(name=address.name or stored.manifest.name or stored.id)
+    with opened.locked(stored, "push", progress) as it, Bucket(address, writing=True) as bucket:
+        stored.refuse_unfinished()
+        lineage = Lineage(stored)
+        number, newest = _newest(bucket, address, lineage, force=force)
+        plan = _Plan(it, _known(bucket, lineage, newest, stored.manifest.size, progress))
+        try:
+            revision = plan.make()
+        except ValueError as flaw:
+            raise WorkspaceError(
+                f"workspace {stored.id} cannot be pushed, since {flaw}; remove some of that in a "
+                f"`chimera run -w {stored.id}`"
+            ) from None
+        if newest and not plan.new and _is_same(newest, revision):
+            return Pushed(address._replace(revision=number), False, 0)
+        if plan.suspicious:
+            progress.end()
+            confirm(plan.suspicious)
+        names, sent = _send(bucket, plan, progress)
+        revision = revision._replace(packs=sorted({*revision.packs, *names}))
+        raw = revision.encode()
+        lineage.add(raw, revision.packs)  # First, so that no crash makes its own push a stranger's.
+        _commit(bucket, address._replace(revision=number + 1), raw)
+        return Pushed(address._replace(revision=number + 1), True, sent + len(raw))
+
+
+def _newest(
+    bucket: Bucket, address: Address, lineage: Lineage, *, force: bool
+) -> tuple[int, Revision | None]:
+    found = revisions.numbered(bucket, address.name)
+    if not found:
+        return 0, None
+    raw = revisions.read(bucket, address.name, found[max(found)])
+    if not (force or lineage.has(raw)):
+        raise ConflictError(
+            f"nothing was pushed, since {address} has a revision (@{max(found)}) that this "
+            "workspace does not come from; push to another name, or use --force to go on top of it"
+        )
+    try:
+        return max(found), revisions.decode(raw)
+    except ValueError:
+        return max(found), None
+
+
+def _is_same(old: Revision, new: Revision) -> bool:
+    return old == new._replace(workspace=new.workspace._replace(created=old.workspace.created))
+
+
+def _known(
+    bucket: Bucket, lineage: Lineage, newest: Revision | None, size: int, progress: Progress
+) -> dict[bytes, Spot]:
+    """Chunks that are there. A pack that is missing or cut short has none, so a push mends it."""
+    listed = [each for each in bucket.listing(packs.FOLDER)[0] if packs.is_name(each.name)]
+    listed.sort(key=lambda each: each.modified, reverse=True)
+    own = {*lineage.packs, *(newest.packs if newest else ())}
+    chosen = [each for each in listed if each.name in own]
+    chosen += [each for each in listed if each.name not in own][: _FEWEST_STRANGERS + (size >> 20)]
+
+    def index(number: int) -> dict[bytes, Spot]:
+        try:
+            return packs.read_index(bucket, chosen[number].name, chosen[number].size)
+        except packs.DamagedError:
+            return {}
+
+    known: dict[bytes, Spot] = {}
+    room = packs.MOST_CHUNKS // 2
+    progress.begin("looking at packs", len(chosen))
+    for spots in bucket.each(index, range(len(chosen))):
+        progress.tick()
+        room -= len(spots)
+        if room < 0:
+            break
+        known.update({key: spot for key, spot in spots.items() if key not in known})
+    return known
+
+
+class _Source(NamedTuple):
+    file: bytes
+    """A path in the tree, or the name of one of the workspace's own files."""
+    offset: int
+    size: int
+
+
+class _Plan:
+    """Hashes everything, and notes where each chunk that must be sent can be read again."""
+
+    def __init__(self, it: opened.Opened, known: dict[bytes, Spot]) -> None:
+        self._it, self._known = it, known
+        self._used: set[str] = set()
+        self._content = 0
+        self.new: dict[bytes, _Source | bytes] = {}
+        self.suspicious: dict[bytes, str] = {}
+
+    def make(self) -> Revision:
+        """Raises ValueError for what no pull would take."""
+        it, described = self._it, self._it.stored.manifest
+        found, records = entries.of(it)
+        it.progress.begin("hashing", len(found))
+        lines = [self._with_parts(entry).encode() for entry in found]
+        records = {path: self._with_copy(path, base) for path, base in records.items()}
+        arrival.check_amounts(len(found), self._content)
+        portable = described._replace(
+            created=time.time(),
+            name=None,
+            policy=described.policy.restrictions(),
+            spelling=manifest.OVERLAY,
+            whiteout=b"",
+            since=0,
+            boot="",
+        )
+        return Revision(
+            portable,
+            self._stream(lines),
+            self._stream(list(bases.encode(records.items()))),
+            streams.gather(self._events(), self._keep),
+            sorted(self._used),
+        )
+
+    def _keep(self, content: bytes, source: _Source | None = None) -> bytes:
+        key = packs.digest(content)
+        if key in self._known:
+            self._used.add(self._known[key].pack)
+        elif key not in self.new:
+            self.new[key] = source or content
+        return key
+
+    def _stream(self, lines: list[bytes]) -> streams.Stream:
+        _check_list(sum(map(len, lines)))
+        return streams.gather(map(self._keep, streams.cut(lines)), self._keep)
+
+    def _with_parts(self, entry: Entry) -> Entry:
+        self._it.progress.tick()
+        if entry.kind != FILE or not entry.size:
+            return entry
+        parts, start = [], b""
+        with open(self._it.tree.open(entry.path), "rb", 0) as file:
+            for offset, size in _pieces(file.fileno(), entry.size):
+                content = os.pread(file.fileno(), size, offset)
+                start = start or content
+                parts.append((offset, self._keep(content, _Source(entry.path, offset, size))))
+                self._content += size
+        if any(key in self.new for _, key in parts):
+            if reason := credentials.in_file(entry.path, start):
+                self.suspicious[entry.path] = reason
+        return entry._replace(parts=tuple(parts))
+
+    def _with_copy(self, path: bytes, base: State) -> State:
+        """A copy is one chunk, and the base's digest is its hash."""
+        content = self._it.bases.content(path, base)
+        if not content or packs.digest(content).hex() != base.digest:
+            return base._replace(copy=0 if content == b"" else -1)
+        self._content += len(content)
+        if self._keep(content, _Source(bases.COPIES, base.copy, base.size)) in self.new:
+            if reason := credentials.in_file(path, content):
+                self.suspicious.setdefault(path, f"its old content goes too, and {reason}")
+        return base._replace(copy=0)
+
+    def _events(self) -> Iterator[bytes]:
+        if not self._it.stored.has(events.FILE):
+            return
+        offset = 0
+        with open(self._open(events.FILE), "rb") as file:
+            _check_list(os.fstat(file.fileno()).st_size)
+            for piece in streams.cut(iter(lambda: file.readline(CHUNK), b"")):
+                key = self._keep(piece, _Source(events.FILE, offset, len(piece)))
+                if key in self.new and (found := credentials.in_text(piece)):
+                    self.suspicious[HISTORY] = f"they hold {found}"
+                offset += len(piece)
+                yield key
+
+    def _open(self, file: bytes) -> int:
+        if file.startswith(b"/"):
+            return self._it.tree.open(file)
+        return os.open(file, folders.READ, dir_fd=self._it.stored.fd)
+
+    def size(self) -> int:
+        return sum(
+            len(each) if isinstance(each, bytes) else each.size for each in self.new.values()
+        )
+
+    def contents(self) -> Iterator[tuple[bytes, bytes]]:
+        for key, source in self.new.items():
+            if isinstance(source, bytes):
+                yield key, source
+                continue
+            with open(self._open(source.file), "rb", 0) as file:
+                content = os.pread(file.fileno(), source.size, source.offset)
+            if packs.digest(content) != key:
+                raise WorkspaceError(
+                    f"{text.show(source.file)} changed in the workspace during the push; try again"
+                )
+            yield key, content
+
+
+def _check_list(size: int) -> None:
+    if size > arrival.MOST_IN_LIST:
+        raise ValueError(f"its entries, bases or events take over {arrival.MOST_IN_LIST >> 30} GiB")
+
+
+def _pieces(fd: int, size: int) -> Iterator[tuple[int, int]]:
+    """All but the holes, cut at each multiple of CHUNK."""
+    for offset, length in extents(fd, size):
+        end = offset + length
+        while offset < end:
+            piece = min(CHUNK - offset % CHUNK, end - offset)
+            yield offset, piece
+            offset += piece
+
+
+def _send(bucket: Bucket, plan: _Plan, progress: Progress) -> tuple[list[str], int]:
+    def put(batch: list[tuple[bytes, bytes]]) -> tuple[str, int, int]:
+        size = sum(len(content) for _, content in batch)
+        name, body = packs.build(batch)
+        batch.clear()
+        bucket.write(f"{packs.FOLDER}/{name}", body)
+        return name, size, len(body)
+
+    names, sent, done = [], 0, 0
+    progress.begin("sending, in MiB:", -(-plan.size() // CHUNK))
+    for name, size, stored in bucket.each(put, packs.batches(plan.contents())):
+        names.append(name)
+        sent += stored
+        for _ in range(done >> 20, (done := done + size) >> 20):
+            progress.tick()
+    return names, sent
+
+
+def _commit(bucket: Bucket, address: Address, raw: bytes) -> None:
+    key = revisions.key_of(address.name, address.revision)
+    try:
+        bucket.write(key, raw, only_new=True)
+    except TakenError:
+        # If an answer was lost, the retry has met the first attempt.
+        try:
+            if bucket.read(key, 0, len(raw)) == raw:
+                return
+        except StorageError:
+            pass
+        raise ConflictError(
+            f"another push to {address._replace(revision=0)} came first, so this one lost; "
+            "push to another name, or use --force to go on top of it"
+        ) from None
