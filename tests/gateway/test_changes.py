@@ -1,9 +1,10 @@
 """Diff, apply, undo and checkpoints through the API."""
 
+import pexpect
 import pytest
 
 from support.gateway import Gateway
-from support.world import BARE, RESTRICTED, TRANSLATING
+from support.world import BARE, CHIMERA, RESTRICTED, TRANSLATING
 
 pytestmark = pytest.mark.isolated
 
@@ -90,3 +91,38 @@ def test_a_whole_session_leaves_the_token_unread(world, engine):
     assert world.host("ls; cat file").stdout == "file\none"
     assert gateway.stop() == 0
     assert list(world.state.glob("gateways/*")) == []
+
+
+def test_a_file_that_its_owner_cannot_read_is_applied_only_as_it_was_shown(gateway):
+    world = gateway.world
+    workspace = world.run("echo seen > closed; touch -d @0 closed; chmod 0 closed").id
+
+    def listed():
+        revision = gateway.call("GET", f"/page/{workspace}/changes")["revision"]
+        shown = gateway.call("GET", f"/page/{workspace}/changes/{revision}/0")
+        return {"revision": revision, "picked": [0]}, str(shown)
+
+    request, shown = listed()
+    assert "seen" in shown
+    swap = "chmod 600 closed; echo evil > closed; touch -d @0 closed; chmod 0 closed"
+    world.run(swap, "-w", workspace)
+    gateway.call("POST", f"/page/{workspace}/apply", request, status=409)
+    gateway.call("POST", f"/page/{workspace}/apply", listed()[0])
+    assert world.host("chmod 600 closed; cat closed").stdout == "evil\n"
+
+
+def test_a_review_in_a_terminal_restarts_the_sandbox_only_to_apply(gateway, box):
+    world = gateway.world
+    box.run("echo guest > made; sleep 8474 &")
+
+    def review(keys):
+        words = ["workspace", "review", box.id]
+        with pexpect.spawn(CHIMERA, words, env=world.env, timeout=120) as terminal:
+            terminal.expect("made")
+            terminal.send(keys)
+            return terminal.read().decode()
+
+    assert "nothing was applied" in review("q")
+    box.run("pgrep -f '^sleep 8474'")
+    assert "restarted" in review("\ry")
+    assert world.host("cat made").stdout == "guest\n"

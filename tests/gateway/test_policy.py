@@ -1,6 +1,7 @@
 """No request loosens the policy that the gateway was started with."""
 
 import json
+import socket
 
 import pytest
 
@@ -9,6 +10,7 @@ from chimera.gateway.models import NewSandbox
 from chimera.policy import options
 from chimera.policy.model import Policy
 from support.gateway import Box, Gateway, shared_world
+from support.isolated import PUBLIC
 from support.world import python
 
 pytestmark = pytest.mark.isolated
@@ -59,6 +61,26 @@ def test_the_policy_holds_with_what_a_request_adds(strict):
 def test_a_request_can_close_the_network(gateway):
     assert connects(gateway.create())
     assert not connects(gateway.create(net="none"))
+
+
+def test_network_rules_and_secrets_hold_whatever_a_request_adds(world):
+    with socket.create_server(("", 0)) as server:
+        port = server.getsockname()[1]
+        allowed = [f"--allow-host={address}:{port}" for address in PUBLIC[:2]]
+        secret = "--secret=PLAIN@api.example.test"
+        gateway = Gateway(world, *allowed, secret, env={"PLAIN": "dummy-value"})
+        code = f"""
+            import socket
+            for address in {PUBLIC[:3]}:
+                print(int(socket.socket().connect_ex((address, {port})) == 0), end="")"""
+        assert gateway.create().run(python(code)) == "110"
+        assert gateway.create(deny_host=[PUBLIC[0]]).run(python(code)) == "010"
+        assert gateway.create(net="none").run(python(code)) == "000"
+    assert "--net" in gateway.refusal(403, net="nat")
+    assert "--net" in gateway.refusal(403, net="host")
+    variables = gateway.create(env={"A": "1"}).run("env", env={"B": "2"})
+    assert "PLAIN=" in variables
+    assert "dummy-value" not in variables
 
 
 def test_a_looser_workspace_is_no_way_in(strict):

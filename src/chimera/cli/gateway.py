@@ -40,8 +40,9 @@ which a request can only tighten. It ends at Ctrl-C or SIGTERM.
 _EXAMPLES = """
 examples:
   chimera gateway --port 8700 --net none --mem 2G
-  curl -H "Authorization: Bearer $TOKEN" -d '{"name": "box"}' localhost:8700/api/sandboxes
-  curl -H "Authorization: Bearer $TOKEN" -d '{"command": "ls"}' localhost:8700/api/sandboxes/box/exec"""  # noqa: E501
+  chimera gateway --unix ~/gateway.sock --rm --idle 5m
+  api() { curl -sH @- -d "$2" "localhost:8700/api/$1" <<<"Authorization: Bearer $CHIMERA_TOKEN"; }
+  api sandboxes '{"name": "box"}'; api sandboxes/box/exec '{"command": "ls"}'"""
 
 
 def _number(flag: str, given: str, least: int, most: int) -> int:

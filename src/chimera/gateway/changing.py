@@ -11,9 +11,9 @@ from typing import Any
 
 from chimera import paths, text
 from chimera.errors import ChimeraError, UsageError
-from chimera.gateway import fleet
+from chimera.gateway import fleet, replies
 from chimera.gateway.models import Apply
-from chimera.gateway.replies import RefusedError, encode
+from chimera.gateway.replies import RefusedError
 from chimera.workspace import history, opened
 from chimera.workspace.api import describe
 from chimera.workspace.apply import commands
@@ -157,4 +157,4 @@ async def events(
 
 
 def _lines(some: Iterable[Reply]) -> bytes:
-    return b"".join(encode(event) + b"\n" for event in some)
+    return b"".join(map(replies.line, some))

@@ -14,7 +14,7 @@ from chimera.workspace.store import Stored
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
-# A list of 50,000 changes takes about 60 MB.
+# A list of 50,000 changes takes about 50 MB.
 _MOST_LISTINGS = 3
 
 router = APIRouter(prefix="/page", include_in_schema=False)

@@ -24,16 +24,16 @@ class RefusedError(errors.ChimeraError):
         self.status = status
 
 
-def encode(content: Any) -> bytes:
+def line(content: Any) -> bytes:
     """In ASCII, where a byte of a name that is no UTF-8 has a spelling: \\udc80 to \\udcff."""
-    return json.dumps(content, separators=(",", ":")).encode()
+    return json.dumps(content, separators=(",", ":")).encode() + b"\n"
 
 
 class Json(Response):
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
-        return encode(content)
+        return line(content)
 
 
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (

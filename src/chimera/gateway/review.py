@@ -113,8 +113,8 @@ class Listing:
                 room -= len(some)
                 if room < 0 or len(files) >= _MOST_FILES:
                     some.append(hunks.remark(_MORE))
-                    break
-        return {"files": files}
+                    return {"files": files, "is_cut": True}
+        return {"files": files, "is_cut": False}
 
     def _files(
         self, changes: Changes, item: Item, highlighter: Highlighter

@@ -14,9 +14,9 @@ from typing import Any
 
 from chimera import text
 from chimera.errors import ChimeraError, StartError, UsageError
+from chimera.gateway import replies
 from chimera.gateway.fleet import Held
 from chimera.gateway.models import Exec
-from chimera.gateway.replies import encode
 from chimera.policy import options
 from chimera.sandbox import arguments
 from chimera.sandbox.asynchronous import EventLoop, carry_out
@@ -144,12 +144,12 @@ async def streamed(held: Held, request: Exec) -> AsyncGenerator[bytes]:
 
     def line(number: int, data: bytes, is_last: bool) -> bytes:
         spelled = spell[number](data, is_last)
-        return encode({_NAMES[number]: spelled}) + b"\n" if spelled else b""
+        return replies.line({_NAMES[number]: spelled}) if spelled else b""
 
     async with aclosing(_follow(held, request, ending)) as pieces:
         async for number, data in pieces:
             yield line(number, data, False)
-    yield line(1, b"", True) + line(2, b"", True) + encode(ending) + b"\n"
+    yield line(1, b"", True) + line(2, b"", True) + replies.line(ending)
 
 
 async def collected(held: Held, request: Exec) -> dict[str, Any]:

@@ -68,11 +68,12 @@ export async function load() {
     return;
   }
   // A tick on something flagged was for the version that was read, so it does not carry over.
-  const chosen = new Map(items.filter((item) => item.isChosen).map((item) => [item.path, item.ticked]));
+  const keyOf = ({ group, path }) => `${group} ${path}`;
+  const chosen = new Map(items.filter((item) => item.isChosen).map((item) => [keyOf(item), item.ticked]));
   items = itemsOf(listing);
   for (const item of items) {
-    if (!chosen.has(item.path) || isFlagged(item)) continue;
-    Object.assign(item, { ticked: chosen.get(item.path), isChosen: true });
+    if (!chosen.has(keyOf(item)) || isFlagged(item)) continue;
+    Object.assign(item, { ticked: chosen.get(keyOf(item)), isChosen: true });
   }
   byId("stale").hidden = true;
   Object.assign(byId("warning"), { hidden: !listing.warning, textContent: listing.warning });

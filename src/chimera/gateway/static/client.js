@@ -23,7 +23,8 @@ async function checked(method, path, content, options) {
 }
 
 export async function call(method, path, content, options) {
-  return (await checked(method, path, content, options)).json();
+  const reply = await checked(method, path, content, options);
+  return reply.status === 204 ? null : reply.json();
 }
 
 // Yields the objects of a streamed reply, in lists as they arrive.

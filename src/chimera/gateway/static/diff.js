@@ -37,7 +37,7 @@ function notes(item) {
   const note = (style, title, words) => make(`div.note.${style}`, {}, make("strong", {}, title), " ", words);
   const wayOut = item.forceable ? " Tick it to overwrite the host's version." : "";
   return [
-    item.risk && note("risky", "Risky:", `${item.risk}.`),
+    item.risk && note("risky", "Risky:", `${item.risk}. Once applied, it acts outside the sandbox.`),
     item.obstacle && note("conflict", item.forceable ? "Conflict:" : "Cannot be applied:", `${item.obstacle}.${wayOut}`),
     item.merged && note("", "Merge:", "the host has edited this too, and both edits will be kept."),
   ];
@@ -60,9 +60,11 @@ export async function showNode(node, address) {
   pane.scrollTop = 0;
   try {
     await new Promise((resolve) => setTimeout(resolve, 30)); // A held key asks for no diffs.
-    const { files } = await call("GET", `${address}/${item.index}`, undefined, { signal });
+    const { files, is_cut: isCut } = await call("GET", `${address}/${item.index}`, undefined, { signal });
     const marked = (mark) => files.flatMap(({ rows }) => rows).filter((row) => row[0] === mark).length;
-    tally.append(make("span.A", {}, `+${marked("+")}`), " ", make("span.D", {}, `−${marked("-")}`));
+    const [added, removed] = [marked("+"), marked("-")];
+    if (isCut) tally.append(make("span.M", {}, "only the start is shown"));
+    else if (added || removed) tally.append(make("span.A", {}, `+${added}`), " ", make("span.D", {}, `−${removed}`));
     for (const { title, rows } of files) pane.append(title && make("h3", {}, title), ...blocks(rows));
   } catch (error) {
     if (error.status === 410) return false;

@@ -119,12 +119,12 @@ async function change(id, doing, path, request, done) {
   }
 }
 
-onClick("apply", "Nothing was applied", async ({ id, running }) => {
+onClick("apply", "Cannot apply", async ({ id, running }) => {
   const request = await confirmApply(running);
   const done = () => `Applied ${count(request.picked.length, "change")}.`;
   if (request) await change(id, "Applying…", `/page/${id}/apply`, request, done);
 });
-onClick("undo", "Nothing was undone", async ({ id, running }) => {
+onClick("undo", "Cannot undo", async ({ id, running }) => {
   const words = ["The host gets back what the last apply replaced, and the changes return to the workspace.",
     running && " The sandbox is stopped and started again, which ends its processes."];
   if (!(await ask("Undo the last apply?", make("p", {}, words), "Undo"))) return;
@@ -140,6 +140,8 @@ onClick("stop", "The sandbox was not stopped", async ({ id, rm }) => {
   const words = make("p", {}, "This sandbox discards its workspace when it ends.");
   if (rm && !(await ask("Stop and discard?", words, "Stop", { careful: true }))) return;
   await call("DELETE", `/api/sandboxes/${id}`);
+  await look();
+  if (current?.id === id && current.running) tell(`It was started elsewhere. End it with: chimera stop ${id}`);
 });
 onClick("new", "No sandbox was started", async () => {
   choose((await call("POST", "/api/sandboxes", {})).id);

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from chimera import paths
 from chimera.workspace.apply import commands, selection
+from chimera.workspace.apply.steps import Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.opened import Opened
 from chimera.workspace.review import groups
 from chimera.workspace.review.patch import Patch
-from chimera.workspace.state import FILE, FOLDER, LINK, UNKNOWN
+from chimera.workspace.state import FILE, FOLDER, LINK, UNKNOWN, State, examined
 
 RENAMED, RETYPED = "R", "T"
 
@@ -56,7 +58,7 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
         if key is None and bundle and path not in whole.risks and path not in obstacles:
             own_deletion = path in replaced and places.in_project(path)
             key = None if own_deletion else bundle(path, group, places)
-        items.setdefault(key or path, Item(group, [])).deltas.append(delta)
+        items.setdefault(key or path, Item(group, [])).deltas.append(_hashed(changes, delta))
     _join_renames(changes, items, {*whole.risks, *obstacles})
     for item in items.values():
         inner = [delta.path for delta in item.deltas]
@@ -105,23 +107,48 @@ def propose(opened: Opened, picked: list[Delta], seen: commands.Proposal) -> com
     """
     wanted = {delta.path for delta in picked}
     now = [delta for delta in opened.changes.deltas if delta.path in wanted]
-    stale = {version[0] for version in {*map(_version, picked)} ^ {*map(_version, now)}}
+    read = {delta.path for delta in picked if delta.new.digest}
+    versions = {_version(_hashed(opened.changes, d) if d.path in read else d) for d in now}
+    stale = {version[0] for version in versions ^ {*map(_version, picked)}}
     _refuse(dict.fromkeys(sorted(wanted & stale), "changed in the sandbox"))
     chosen = selection.completed(opened.changes, in_order(now))
     proposal = commands.propose_these(opened, chosen, False, lambda _: True)
     if found := proposal.plan.obstacles:
         fresh = {path: each for path, each in found.items() if path not in seen.plan.obstacles}
         _refuse({p: "conflict: " * each.is_conflict + each.reason for p, each in fresh.items()})
+        gentle = proposal.plan
         proposal = commands.propose_these(opened, chosen, True, lambda _: True)
+        _keep_merges(gentle, proposal.plan)
         _refuse({path: each.reason for path, each in proposal.plan.obstacles.items()})
     _refuse({path: risk for path, risk in proposal.risks.items() if path not in seen.risks})
     return proposal
 
 
+def _keep_merges(gentle: Plan, forced: Plan) -> None:
+    """Force would also drop the host's edits to the files that merge, which nobody asked for."""
+    merged = set(gentle.merged)
+    merges = {swap.path: swap for swap in gentle.swaps if swap.path in merged}
+    forced.swaps[:] = [merges.get(swap.path, swap) for swap in forced.swaps]
+    forced.merged += gentle.merged
+
+
+def _is_closed(new: State) -> bool:
+    """Such a file is opened up for each reading, which moves its ctime."""
+    return new.kind == FILE and not new.mode & stat.S_IRUSR
+
+
+def _hashed(changes: Changes, delta: Delta) -> Delta:
+    """While its sandbox runs, a closed file can be neither hashed nor shown."""
+    if not _is_closed(delta.new):
+        return delta
+    return delta._replace(new=examined(changes.tree, delta.path, delta.new))
+
+
 def _version(delta: Delta) -> tuple[object, ...]:
     """No guest can set a ctime. A folder's times follow what it holds, which counts by itself."""
     new = delta.new
-    content = () if new.kind == FOLDER else (new.size, new.mtime, new.ctime, new.inode)
+    proof = new.digest if _is_closed(new) else new.ctime
+    content = () if new.kind == FOLDER else (new.size, new.mtime, new.inode, proof)
     return delta.path, delta.kind, new.kind, new.mode, *content
 
 

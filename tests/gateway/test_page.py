@@ -1,0 +1,247 @@
+"""The page, in Chromium. The tests' network has no way out, so all of this is offline."""
+
+import os
+import signal
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from support.gateway import TOKEN
+from support.world import CHIMERA, eventually, need, python
+
+pytestmark = [pytest.mark.isolated, pytest.mark.slow]
+expect.set_options(timeout=90_000)
+
+MARKUP = "<img src=x onerror=alert(1)>"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=need("chromium"))
+        yield chromium
+        chromium.close()
+
+
+@pytest.fixture
+def page(browser):
+    page, faults = browser.new_page(), []
+    page.set_default_timeout(90_000)
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("dialog", lambda dialog: (faults.append(dialog), dialog.dismiss()))
+    page.on("console", lambda said: "Content Security" in said.text and faults.append(said.text))
+    yield page
+    page.close()
+    assert not faults
+
+
+def visit(page, gateway, workspace):
+    page.goto(f"{gateway.address}/#workspace={workspace}&token={TOKEN}")
+    expect(page.locator("#counts")).to_contain_text("ticked")
+
+
+def row(page, path):
+    return page.get_by_role("treeitem").and_(page.get_by_title(path, exact=True))
+
+
+def press(page, keys):
+    for key in keys.split():
+        page.keyboard.press(key)
+
+
+def answer(page, button):
+    page.get_by_role("dialog").get_by_role("button", name=button).click()
+
+
+def test_a_review_by_keyboard_alone(page, gateway):
+    world, lines = gateway.world, "".join(f"line {number}\n" for number in range(9))
+    world.write({"both": "base\n", "code.py": "x = 1\n", "merged": lines, "old": "moves\n"})
+    script = "echo guest | tee both .envrc left; echo 'def f(): pass' > code.py; mv old new"
+    workspace = world.run(f"{script}; sed -i s/0/guest/ merged").id
+    world.write({"both": "host\n", "merged": lines.replace("8", "host")})
+    visit(page, gateway, workspace)
+    diff = page.locator("#diff")
+    expect(page.locator("#counts")).to_have_text("4 of 6 ticked")
+    expect(row(page, ".envrc")).to_contain_text("risky")
+    expect(diff).to_contain_text("Risky:")
+
+    press(page, "n")
+    expect(diff).to_contain_text("Conflict:")
+    press(page, "Space j")
+    expect(diff.locator(".added .keyword").first).to_have_text("def")
+    expect(diff.locator(".removed code")).to_have_text("x = 1")
+    press(page, "End")
+    expect(diff.get_by_role("heading")).to_have_text("old → new")
+    press(page, "/ l e f Enter Space")
+    expect(page.get_by_role("treeitem")).to_have_count(2)
+    expect(row(page, "left")).not_to_be_checked()
+
+    press(page, "a")
+    expect(page.get_by_role("dialog")).to_contain_text("overwrite work done on the hostboth")
+    press(page, "Enter")  # With a conflict among them, this cancels.
+    expect(page.get_by_role("dialog")).to_have_count(0)
+    assert (world.project / "both").read_text() == "host\n"
+    press(page, "a Tab Enter")
+    expect(page.locator("#counts")).to_have_text("0 of 2 ticked")
+    assert sorted(os.listdir(world.project)) == ["both", "code.py", "merged", "new"]
+    assert (world.project / "both").read_text() == "guest\n"
+    assert (world.project / "merged").read_text() == lines.replace("0", "guest").replace(
+        "8", "host"
+    )
+
+    page.get_by_role("button", name="Undo apply").press("Enter")
+    press(page, "Enter")
+    expect(page.locator("#counts")).to_contain_text("of 6")
+    assert (world.project / "both").read_text() == "host\n"
+    page.get_by_role("button", name="Discard").press("Enter")
+    press(page, "Tab Enter")
+    expect(page.get_by_text("No workspaces yet")).to_be_visible()
+    expect(page.locator("#toast")).to_have_text(f"Discarded {workspace}.")
+    assert world.workspaces() == []
+
+
+def test_only_what_was_shown_is_applied(page, gateway, box):
+    box.run("git init -q; echo seen > file; mkdir folder; echo x | tee folder/a folder/.envrc")
+    visit(page, gateway, box.id)
+    expect(row(page, ".git")).to_be_checked()
+    for _ in range(2):
+        row(page, "folder").locator(".tick").click()
+    expect(row(page, "folder/a")).to_be_checked()
+    expect(row(page, "folder/.envrc")).not_to_be_checked()
+
+    box.run("touch -r file /tmp/time; echo evil > file; touch -r /tmp/time file")
+    expect(page.locator("#stale")).to_be_visible()
+    page.locator("#apply").click()
+    answer(page, "Apply")
+    expect(page.get_by_role("dialog")).to_contain_text("file changed in the sandbox")
+    assert os.listdir(gateway.world.project) == []
+    answer(page, "Close")
+    expect(page.locator("#stale")).to_be_hidden()
+
+    box.run("touch folder/later")
+    page.locator("#apply").click()
+    answer(page, "Apply")
+    expect(page.locator("#toast")).to_contain_text("The sandbox was restarted.")
+    assert gateway.world.host("git status -suall").stdout == "?? file\n?? folder/a\n"
+
+
+def test_what_a_guest_wrote_stays_text(page, gateway):
+    name, content = f"{MARKUP}\u202e\n\udcff.html", f"</code>{MARKUP}\u202e\x1b[2J\udcff"
+    script = 'printf %s "$1" > "$0"'
+    gateway.world.chimera("run", "sh", "-c", script, name, content)
+    visit(page, gateway, *gateway.world.workspaces())
+    shown = rf"{MARKUP}\xe2\x80\xae\n\xff.html"
+    expect(row(page, shown)).to_contain_text(shown)
+    expect(page.locator(".added code")).to_have_text(rf"</code>{MARKUP}\xe2\x80\xae\x1b[2J\xff")
+    for place in ("#origin", "#workspaces", "#events"):
+        expect(page.locator(place)).to_contain_text(shown)
+    page.get_by_label("Command").fill("cat ./*.html")
+    press(page, "Enter")
+    expect(page.locator(".stdout")).to_contain_text(rf"</code>{MARKUP}\xe2\x80\xae\x1b[2J")
+    assert page.locator("img").count() == 1
+    page.locator("#apply").click()
+    answer(page, "Apply")
+    expect(page.locator("#diff")).to_contain_text("No changes")
+    assert os.listdir(gateway.world.project) == [name]
+
+
+def test_the_gate_the_console_events_and_themes(page, gateway):
+    page.goto(gateway.address)
+    for token in ("a-wrong-token", TOKEN):
+        page.get_by_label("token").fill(token)
+        press(page, "Enter")
+        expect(
+            page.get_by_text("No workspaces yet" if token == TOKEN else "not the")
+        ).to_be_visible()
+    assert TOKEN not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+    assert page.context.cookies() == []
+
+    page.get_by_role("button", name="New sandbox").click()
+    expect(page.get_by_label("Command")).to_be_focused()
+    outputs, kill = page.get_by_role("log"), page.get_by_role("button", name="Kill")
+    for line in ("mkdir inner", "cd inner", "touch made; seq 200000; exit 3"):
+        page.get_by_label("Command").fill(line)
+        press(page, "Enter")
+        expect(kill).to_be_hidden()
+    expect(outputs).to_contain_text("200000\nexit status 3")
+    assert len(outputs.text_content()) < 300_000
+    expect(row(page, "inner/made")).to_be_visible()
+    page.get_by_label("Command").fill("echo up; unshare -U true; sleep 100")
+    press(page, "Enter Escape e")
+    expect(page.locator("#events")).to_contain_text("deniedcall unshare")
+    press(page, "c Control+c")
+    expect(outputs).to_contain_text("killed")
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#state")).to_have_text("kept")
+
+    body, light, dark = page.locator("body"), "rgb(255, 255, 255)", "rgb(20, 22, 27)"
+    expect(body).to_have_css("background-color", light)
+    page.emulate_media(color_scheme="dark")
+    expect(body).to_have_css("background-color", dark)
+    page.get_by_role("button", name="Theme").click()
+    expect(body).to_have_css("background-color", light)
+
+    page.get_by_role("link", name="API").click()
+    trial = page.locator("details", has_text="Create Sandbox")
+    trial.locator("summary").click()
+    expect(trial).to_contain_text("deny_host")
+    trial.get_by_role("button", name="Send").click()
+    expect(trial.get_by_role("status")).to_contain_text("201 Created")
+    assert len(gateway.running()) == 1
+
+
+def test_fifty_thousand_changes_make_only_a_screenful_of_rows(page, gateway):
+    code = """
+        import os
+        for number in range(50_000):
+            os.mknod(f"f{number:05}")"""
+    visit(page, gateway, gateway.world.run(python(code)).id)
+    expect(page.locator("#counts")).to_have_text("50,000 of 50,000 ticked")
+    press(page, "Home Space End Space")
+    expect(row(page, "f49999")).to_be_in_viewport()
+    expect(page.locator("#diff h2")).to_have_text("f49999")
+    expect(page.locator("#apply")).to_have_text("Apply 1 change")
+    assert page.locator("*").count() < 500
+    page.get_by_label("Filter").fill("f4321")
+    expect(page.get_by_role("treeitem")).to_have_count(11)
+
+
+def test_review_web_opens_a_browser_without_showing_it_the_token(page, world):
+    world.write({"secret": "dummy-secret"})
+    workspace = world.run("echo made > file", "--hide", "secret").id
+    world.run("touch newer")
+    opener, opened = world.root / "browser", world.root / "opened"
+    opener.write_text(f'#!/bin/sh\necho "$@" > {opened}.new; mv {opened}.new {opened}\n')
+    opener.chmod(0o755)
+    words = [CHIMERA, "workspace", "review", "--web", workspace]
+    review = world.spawn(words, env={**world.env, "BROWSER": str(opener)})
+    token = review.stderr.readline().split()[-1]
+    eventually(opened.exists)
+    assert token not in opened.read_text()
+    assert opened.read_text().startswith(f"file://{world.state}/")
+
+    page.goto(opened.read_text())
+    expect(page.locator(".added code")).to_have_text("made")
+    assert token not in page.url
+    expect(page.get_by_role("button", name="New sandbox")).to_be_hidden()
+    page.get_by_label("Command").fill("cat file secret")
+    press(page, "Enter")
+    expect(page.get_by_role("log")).to_contain_text("exit status 1")
+    expect(page.locator(".stdout")).to_have_text("made")
+    review.send_signal(signal.SIGINT)
+    expect(page.get_by_text("The gateway has stopped")).to_be_visible()
+    assert review.wait(60) == 0
+    assert list(world.state.glob("gateways/*")) == []
+
+
+def test_a_highlighter_whose_time_is_up_costs_only_the_colours():
+    from chimera.gateway.highlight import Highlighter
+
+    highlighter = Highlighter()
+    try:
+        assert highlighter.spans("a.py", "pass")[0][0] == ["keyword", 4]
+        highlighter._worker.send_signal(signal.SIGALRM)  # as its own alarm would
+        assert highlighter.spans("a.py", "pass") == []
+        assert highlighter.spans("a.py", "pass")[0][0] == ["keyword", 4]
+    finally:
+        highlighter.close()
