@@ -131,8 +131,8 @@ def test_a_reset_reaches_the_server(inspect, node):
     client.h2.reset_stream(number)
     for _ in range(300):
         client.h2.reset_stream(client.start("/"))
-    client.h2.ping(b"12345678")
-    client.next(0, events.PingAckReceived)
+    after = client.next(client.start("/"), events.ResponseReceived | events.StreamReset)
+    assert isinstance(after, events.ResponseReceived)
     eventually(lambda: client.text(client.start("/cancelled")) != before)
 
 

@@ -163,8 +163,6 @@ async def _serve_http2(wire: Wire, gate: Gate) -> None:
         await gate.handle(stream, request)
 
     def accept(stream: http2.Http2Stream) -> None:
-        if len(tasks) >= 2 * limits.STREAMS:  # h2 no longer counts those that were reset.
-            return stream.refuse()
         tasks.add(task := asyncio.create_task(serve(stream)))
         stream.on_failure = task.cancel
         task.add_done_callback(lambda _: finish(task, stream))
