@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from chimera import remote
 from chimera.cli import console
 from chimera.errors import UsageError
 from chimera.workspace import store
@@ -16,6 +17,8 @@ def run(settings: Settings, command: Command) -> tuple[Session | None, Outcome] 
     """None if it is neither."""
     on_deny = settings.policy.on_deny
     reference = settings.from_ if settings.workspace is None else settings.workspace
+    if settings.from_ is not None and remote.is_outside(store.Store(), settings.from_):
+        reference = None  # Asking is a grant, which does not travel.
     if reference is not None:
         with store.Store().open(reference) as workspace:
             if settings.workspace is not None and workspace.has(store.CONTROL):

@@ -31,7 +31,7 @@ class Option(Record):
 OPTIONS = (
     Option("rm", "", "discard the workspace at exit"),
     Option("workspace", "ID", "resume this workspace, with its stored policy", short="-w"),
-    Option("from_", "ID", "start from a copy of this workspace"),
+    Option("from_", "ID", "start from a copy of this workspace, or of a URL or an exported file"),
     Option("name", "NAME", "name the workspace; the name serves wherever an ID does"),
     Option("hide", "PATH", "make PATH unreadable; patterns such as '**/.env' work", many=True),
     Option("show", "PATH", "exempt PATH from the default hiding of credentials", many=True),

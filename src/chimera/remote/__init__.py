@@ -2,3 +2,22 @@
 
 Whatever comes in is untrusted, and keeps only its restrictions. docs/remote.md has the formats.
 """
+
+from __future__ import annotations
+
+import os
+
+from chimera.policy import options
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.workspace.store import Store
+
+
+def is_outside(store: Store, reference: object) -> bool:
+    """Whether `--from` means a URL or a file. A workspace's name goes before a file's."""
+    if not isinstance(reference, str):
+        return False
+    if options.is_name(reference) and ("." not in reference or store.holder(reference)):
+        return False
+    return "/" in reference or os.path.isfile(reference)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import errno
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from chimera import paths, text
@@ -76,11 +76,11 @@ def like_host(top: folders.Folders, path: bytes) -> tuple[Entry, State] | None:
     return entry, now._replace(mode=mode, xattrs=state.hash_xattrs(xattrs))
 
 
-def add_ways(entries: dict[bytes, Entry], records: dict[bytes, State], tops: list[bytes]) -> None:
-    """Add the folders that are missing above these paths."""
+def add_ways(entries: dict[bytes, Entry], records: dict[bytes, State]) -> None:
+    """Add the folders that are missing above the entries."""
     room = _MOST_IN_WAYS
     with folders.Folders(paths.ROOT) as top:
-        for path in tops:
+        for path in list(entries):
             while (path := paths.parent(path)) != paths.ROOT and path not in entries:
                 room -= len(path) + 256
                 if room < 0:
@@ -255,9 +255,3 @@ class Arrival:
 def _set_xattrs(file: int | bytes, entry: Entry) -> None:
     for name, value in entry.xattrs.items():
         os.setxattr(file, name, value)
-
-
-def mention_absent_project(described: Manifest, say: Callable[[str], None]) -> None:
-    if not os.path.isdir(described.project):
-        old = text.quote(described.project)
-        say(f"its project {old} is not on this machine; `--map {old}=NEW` would put it at NEW")

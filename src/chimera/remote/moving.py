@@ -10,7 +10,6 @@ from fnmatch import fnmatchcase
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding.places import moved
-from chimera.remote import arrival
 from chimera.remote.entries import TWIN, Entry
 from chimera.workspace import state
 from chimera.workspace.bases import implied_by
@@ -36,6 +35,10 @@ class Moves:
     def __bool__(self) -> bool:
         return bool(self._to)
 
+    def and_resolved(self, path: bytes) -> Moves:
+        """These moves, and that of `path` to where its symlinks lead."""
+        return Moves([*self._to.items(), (path, path)])
+
     def of(self, path: bytes) -> bytes:
         old = paths.enclosing(path, self._to)
         return path if old is None else moved(path, old, self._to[old])
@@ -43,7 +46,7 @@ class Moves:
     def carry_out(
         self, described: Manifest, entries: dict[bytes, Entry], records: dict[bytes, State]
     ) -> tuple[Manifest, dict[bytes, Entry], dict[bytes, State]]:
-        """The paths must have been checked."""
+        """The paths must have been checked. The folders above each NEW may still be missing."""
         if not self._to:
             return described, entries, records
         for old in self._to:
@@ -63,7 +66,6 @@ class Moves:
         bases |= {self.of(path): base for path, base in records.items() if path in entries}
         placed.pop(paths.ROOT, None)
         bases.pop(paths.ROOT, None)
-        arrival.add_ways(placed, bases, list(placed))
         return self._manifest(described), placed, bases
 
     def _detach(

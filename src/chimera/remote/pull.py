@@ -73,6 +73,8 @@ def _build(
     for path in records.keys() - {b"/"}:
         arrival.check_path(path)
     described, found, records = moves.carry_out(revision.workspace, found, records)
+    if moves:
+        arrival.add_ways(found, records)
 
     places: dict[bytes, list[tuple[bytes, int]]] = {}
     copies, content = _place_copies(records, chunks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -28,7 +29,7 @@ class Base:
         *,
         rm: bool = False,
         workspace: str | Workspace | None = None,
-        from_: str | Workspace | None = None,
+        from_: str | os.PathLike[str] | Workspace | None = None,
         name: str | None = None,
         hide: _Paths = None,
         show: _Paths = None,
@@ -73,6 +74,8 @@ class Base:
         given = dict(locals())
         for key in ("workspace", "from_"):
             given[key] = getattr(given[key], "id", given[key])
+        if isinstance(from_, os.PathLike):
+            given["from_"] = os.path.abspath(from_)
         if ask is not None and not callable(ask):
             raise UsageError("ask takes a function that gets a Denial and returns the answer")
         settings = options.parse(given, working_directory(), host.home())

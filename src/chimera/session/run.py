@@ -219,10 +219,13 @@ class Session:
         if not warm:
             live.open_books()
         fds = box.build(workspace, situation, events, note=live.note, ask=live.ask, end=live.end)
-        live.open_door()
+        self._open_door(live)
         for note in box.notes:
             self._say(note)
         return live, fds
+
+    def _open_door(self, live: Live) -> None:
+        live.open_door()
 
     def _attend(self, live: Live, job: Job, command: Command) -> Outcome:
         environment, withheld = live.environment(dict(os.environb), command.environment)
@@ -289,16 +292,25 @@ class Session:
                 with opened.locked(workspace, "recover", self._progress):
                     pass
         elif settings.from_ is not None:
-            from chimera.workspace import branch
-
-            with self._store.open(settings.from_) as source:
-                self._workspace = workspace = branch.branch(source, None, self._progress)
+            self._workspace = workspace = self._copy_of(settings.from_)
         else:
             return
         self._progress.end()
         self._before = workspace.manifest
         if workspace.manifest.suspect:
             self._say(f"the machine went down before workspace {workspace.id} was safely on disk")
+
+    def _copy_of(self, reference: str) -> Stored:
+        from chimera import remote
+
+        if remote.is_outside(self._store, reference):
+            from chimera.remote import sources
+
+            return sources.start_from(self._store, reference, self._progress, self._say)
+        from chimera.workspace import branch
+
+        with self._store.open(reference) as source:
+            return branch.branch(source, None, self._progress)
 
     def _begin(self, command: Command, situation: Situation) -> Stored:
         before = self._before

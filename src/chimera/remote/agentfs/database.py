@@ -1,0 +1,94 @@
+"""An untrusted SQLite file, opened so that it can run nothing and every query is one plain scan."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sqlite3
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+from chimera import text
+from chimera.errors import WorkspaceError
+from chimera.linux import folders
+from chimera.workspace.copying import copy_content
+from chimera.workspace.store import DRAFTS, Stored
+
+_MOST_IN_ROW = 32 << 20
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+@contextmanager
+def opened(path: bytes, new: Stored) -> Iterator[Database]:
+    """A copy, since even a reader makes files beside a database that has a write-ahead log."""
+    os.mkdir(DRAFTS, 0o700, dir_fd=new.fd)
+    copy = b"%s/%s/agent.db" % (new.path, DRAFTS)
+    try:
+        _copy(path, copy)
+        for suffix in (b"-wal", b"-journal"):
+            if os.path.exists(beside := os.path.realpath(path) + suffix):
+                _copy(beside, copy + suffix)
+        with closing(sqlite3.connect(copy)) as db:
+            yield Database(db)
+    finally:
+        folders.remove_tree(new.fd, DRAFTS)
+
+
+def _copy(source: bytes, target: bytes) -> None:
+    with open(os.open(source, os.O_RDONLY | os.O_NONBLOCK), "rb", 0) as old:
+        status = os.fstat(old.fileno())
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError(f"{text.show(source)} is no regular file")
+        asked = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
+        if _FLOCK.unpack(fcntl.fcntl(old, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK:
+            raise WorkspaceError(
+                f"{text.show(source)} is open in another program; close it there, and try again"
+            )
+        with open(os.open(target, folders.CREATE, 0o600), "wb", 0) as new:
+            copy_content(old.fileno(), new.fileno(), status.st_size)
+
+
+class Database:
+    """Text comes as bytes."""
+
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+        db.text_factory = bytes
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MOST_IN_ROW)
+        for setting in ("trusted_schema = OFF", "cell_size_check = ON", "query_only = ON"):
+            db.execute(f"PRAGMA {setting}")
+        self._size: int = db.execute("PRAGMA page_count").fetchone()[0]
+        self._size *= db.execute("PRAGMA page_size").fetchone()[0]
+
+    def columns(self, table: str) -> set[str]:
+        """Empty if there is no such table. A view or a computed column could run for ever."""
+        query = "SELECT type, rootpage FROM sqlite_master WHERE name = ? COLLATE NOCASE"
+        found = self._db.execute(query, (table,)).fetchall()
+        if any(kind != b"table" or not page for kind, page in found):
+            raise ValueError(f"{table} is no plain table")
+        described = self._db.execute(f"PRAGMA table_xinfo({table})").fetchall()
+        if any(column[6] for column in described):
+            raise ValueError(f"{table} is no plain table")
+        return {text.decode(column[1]).lower() for column in described}
+
+    def rows(self, table: str, **columns: type | tuple[type, ...]) -> Iterator[Any]:
+        """None if there is no such table. A column that it lacks is NULL."""
+        present = self.columns(table)
+        if not present:
+            return
+        names = ", ".join(f'"{name}"' if name in present else "NULL" for name in columns)
+        types = list(columns.values())
+        for count, row in enumerate(self._db.execute(f"SELECT {names} FROM {table} NOT INDEXED")):
+            # Pages that refer to each other can make a small file yield rows without end.
+            if count > self._size // 4:
+                raise ValueError(f"{table} has more rows than the file can hold")
+            if not all(map(isinstance, row, types)):
+                raise ValueError(f"a row of {table} has the wrong form")
+            yield row
+
+    def pairs(self, table: str) -> dict[bytes, bytes]:
+        found = self.rows(table, key=bytes, value=(bytes, int))
+        return {key: b"%d" % value if isinstance(value, int) else value for key, value in found}

@@ -1,0 +1,250 @@
+"""Reads an AgentFS database into a new workspace."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+import stat
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from types import NoneType
+
+from chimera import events, paths, text
+from chimera.errors import UsageError, WorkspaceError
+from chimera.linux import folders, host
+from chimera.policy.model import Policy
+from chimera.remote import arrival
+from chimera.remote.agentfs import FORMAT, ROOT_INODE, calls, database
+from chimera.remote.agentfs.database import Database
+from chimera.remote.arrival import MOST_IN_LIST, Arrival
+from chimera.remote.entries import NO_OWNER, TWIN, Entry
+from chimera.remote.moving import Moves
+from chimera.workspace import bases, manifest
+from chimera.workspace.archive.reader import MOST_BYTES
+from chimera.workspace.manifest import Manifest, NewerFormatError
+from chimera.workspace.progress import Progress
+from chimera.workspace.state import ABSENT, DELETED, FIFO, FILE, FOLDER, LINK, UNKNOWN, State
+from chimera.workspace.store import Store, Stored
+
+_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFIFO: FIFO}
+_FILES = {b"bases": bases.FILE, b"copies": bases.COPIES, b"events": events.FILE}
+_SCHEMAS = (b"0.0", b"0.1", b"0.2", b"0.3", b"0.4")
+_MAYBE_NUMBER, _MAYBE_TEXT = (int, NoneType), (bytes, NoneType)
+
+
+def import_(
+    store: Store,
+    path: bytes,
+    name: str | None,
+    moves: Moves,
+    progress: Progress,
+    say: Callable[[str], None],
+) -> Stored:
+    """The new workspace is returned open and locked."""
+    with arrival.new_workspace(store, name, f"import {text.show(path)}") as new:
+        try:
+            with database.opened(path, new) as db:
+                notes = _Reader(db, new, progress).read(path, name, moves)
+        except UsageError:
+            raise
+        except NewerFormatError as flaw:
+            raise WorkspaceError(
+                f"{text.show(path)} uses {flaw}, which is newer than this Chimera; "
+                "upgrade chimera-sandbox to import it"
+            ) from None
+        except (sqlite3.Error, ValueError, OverflowError) as flaw:
+            raise WorkspaceError(
+                f"{text.show(path)} cannot be imported: {text.escape(str(flaw)[:500])}; give a "
+                "database that AgentFS or `chimera workspace export` made"
+            ) from None
+    for note in notes:
+        say(note)
+    return new
+
+
+class _Reader:
+    def __init__(self, db: Database, new: Stored, progress: Progress) -> None:
+        self._db, self._new, self._progress = db, new, progress
+        if not all(map(db.columns, ("fs_inode", "fs_dentry", "fs_data"))):
+            raise ValueError("it lacks AgentFS's tables")
+        self._own, config = db.pairs("chimera_config"), db.pairs("fs_config")
+        if (schema := config.get(b"schema_version", b"0.0")) not in _SCHEMAS:
+            raise NewerFormatError(f"AgentFS's schema {text.quote(schema[:20])}")
+        if int(self._own.get(b"format", 0)) > FORMAT:
+            raise NewerFormatError(f"format {int(self._own[b'format'])}")
+        self._chunk = int(config.get(b"chunk_size", 4096))
+        if self._chunk <= 0:
+            raise ValueError("its chunk_size is not positive")
+        self._files: dict[int, bytes] = {}
+        """The first name of each file."""
+
+    def read(self, file: bytes, name: str | None, moves: Moves) -> list[str]:
+        """Returns what the user should know."""
+        top = self._db.pairs("fs_overlay_config").get(b"base_path") or os.getcwdb()
+        top = top.rstrip(b"/") or paths.ROOT
+        if top != paths.ROOT:
+            arrival.check_path(top)
+        described = Manifest(0, top, top, host.home(), (b"(agentfs)", file), Policy())
+        if b"manifest" in self._own:
+            described = manifest.decode(self._own[b"manifest"])
+        self._progress.begin("importing")
+        self._own_files()
+        records = bases.read(self._new.fd)[0]
+        for path in records.keys() - {paths.ROOT}:
+            arrival.check_path(path)
+        found = self._tree(top)
+        self._deletions(top, found)
+        if moves.of(top) == top != os.path.realpath(top):
+            moves = moves.and_resolved(top)
+        described, found, records = moves.carry_out(described, found, records)
+        unproven = _fill_in(found, records)
+
+        with closing(Arrival(self._new, found, self._progress)) as tree:
+            tree.lay_out(0)
+            self._contents(tree, {inode: moves.of(path) for inode, path in self._files.items()})
+            tree.finish(described, records, name)
+        notes = []
+        if unproven:
+            notes.append(
+                f"AgentFS does not record what {text.count(unproven, 'change')} started from; "
+                "`apply` takes them for conflicts, so review them and add --force"
+            )
+        if keys := sum(1 for _ in self._db.rows("kv_store", key=object)):
+            notes.append(f"left out the key-value store, which has {text.count(keys, 'key')}")
+        return notes
+
+    def _own_files(self) -> None:
+        with ExitStack() as stack:
+            files = {}
+            for key, name in _FILES.items():
+                fd = os.open(name, folders.CREATE, 0o600, dir_fd=self._new.fd)
+                files[key] = stack.enter_context(open(fd, "wb"))
+            for key, start, data in self._db.rows(
+                "chimera_file", name=bytes, start=int, data=bytes
+            ):
+                most = MOST_BYTES if key == b"copies" else MOST_IN_LIST
+                if key not in files or start != files[key].tell() or start + len(data) > most:
+                    raise ValueError("a row of chimera_file is out of place")
+                files[key].write(data)
+            log, known = files[b"events"], int(self._own.get(b"last_call", 0))
+            log.write(b"\n" * bool(log.tell()))  # Its last line may be torn.
+            for number, tool, parameters, error, start, end in self._db.rows(
+                "tool_calls",
+                id=int,
+                name=bytes,
+                parameters=_MAYBE_TEXT,
+                error=object,
+                started_at=(int, float),
+                completed_at=(int, float, NoneType),
+            ):
+                if number > known:
+                    words = text.decode(tool), text.decode(parameters or b"")
+                    log.write(calls.as_events(*words, error is not None, start, end))
+                    if log.tell() > MOST_IN_LIST:
+                        raise ValueError(f"its tool calls take over {MOST_IN_LIST >> 30} GiB")
+
+    def _inodes(self) -> dict[int, Entry]:
+        """Each as an entry that has no path yet."""
+        found: dict[int, Entry] = {}
+        numbers = dict.fromkeys(("ino", "mode", "uid", "gid", "size", "mtime"), int)
+        for inode, mode, uid, gid, size, seconds, rest in self._db.rows(
+            "fs_inode", **numbers, mtime_nsec=_MAYBE_NUMBER
+        ):
+            kind = _KINDS.get(mode & 0o170000, DELETED if mode & 0o170000 == stat.S_IFSOCK else "")
+            if b"owners" not in self._own:
+                uid = gid = NO_OWNER
+            mtime, size = seconds * 10**9 + (rest or 0), size if kind == FILE else 0
+            found[inode] = Entry(b"", kind, mode & 0o7777, mtime, uid, gid, size)
+            arrival.check_amounts(len(found), 0)
+        for inode, target in self._db.rows("fs_symlink", ino=int, target=bytes):
+            if inode in found and found[inode].kind == LINK:
+                found[inode] = found[inode]._replace(target=target)
+        xattrs: dict[int, dict[str, bytes]] = {}
+        for inode, name, value in self._db.rows("chimera_xattr", ino=int, name=bytes, value=bytes):
+            xattrs.setdefault(inode, {})[os.fsdecode(name)] = value
+        for inode in xattrs.keys() & found.keys():
+            found[inode] = found[inode]._replace(xattrs=xattrs[inode])
+        return found
+
+    def _tree(self, top: bytes) -> dict[bytes, Entry]:
+        inodes = self._inodes()
+        held: dict[int, list[tuple[bytes, int]]] = {}
+        rows = self._db.rows("fs_dentry", name=bytes, parent_ino=int, ino=int)
+        for count, (name, folder, inode) in enumerate(rows, 1):
+            arrival.check_amounts(count, 0)
+            if name in (b"", b".", b"..") or b"/" in name or inode not in inodes:
+                raise ValueError(f"the entry {text.quote(name[:200])} makes no sense")
+            held.setdefault(folder, []).append((name, inode))
+        found: dict[bytes, Entry] = {}
+        pending, entered, room = [(top, ROOT_INODE)], {ROOT_INODE}, MOST_IN_LIST
+        while pending:
+            folder, above = pending.pop()
+            for name, inode in held.get(above, ()):
+                self._progress.tick()
+                path = paths.join(folder, name)
+                arrival.check_path(path)
+                entry = inodes[inode]._replace(path=path)
+                if (room := room - len(path)) < 0:
+                    raise ValueError(f"its paths take over {MOST_IN_LIST >> 30} GiB")
+                if path in found or inode in entered:
+                    raise ValueError(f"{text.quote(path[-200:])} comes twice, or holds itself")
+                if not entry.kind:
+                    raise ValueError(f"{text.quote(path)} is a device, which no workspace holds")
+                if entry.kind == FOLDER:
+                    entered.add(inode)
+                    pending.append((path, inode))
+                elif entry.kind == FILE and self._files.setdefault(inode, path) != path:
+                    entry = Entry(path, TWIN, target=self._files[inode])
+                if entry.kind != DELETED:  # A socket means nothing once its server has ended.
+                    found[path] = entry
+        return found
+
+    def _deletions(self, top: bytes, found: dict[bytes, Entry]) -> None:
+        """AgentFS looks in its own files first, so a whiteout counts only where it has none."""
+        deleted = set()
+        for (path,) in self._db.rows("fs_whiteout", path=bytes):
+            arrival.check_path(path)
+            deleted.add(paths.join(top, path[1:]))
+            arrival.check_amounts(len(found) + len(deleted), 0)
+        for path in sorted(deleted):
+            above = paths.enclosing(path, found)
+            if above is None or (above != path and found[above].kind == FOLDER):
+                found[path] = Entry(path, DELETED)
+
+    def _contents(self, tree: Arrival, files: dict[int, bytes]) -> None:
+        written = 0
+        self._progress.begin("importing chunks")
+        for inode, number, data in self._db.rows("fs_data", ino=int, chunk_index=int, data=bytes):
+            self._progress.tick()
+            if len(data) > self._chunk:
+                raise ValueError("a chunk is larger than chunk_size")
+            written += len(data)
+            arrival.check_amounts(0, written)
+            if inode in files and data != bytes(len(data)):
+                tree.write(files[inode], number * self._chunk, data)
+
+
+def _fill_in(found: dict[bytes, Entry], records: dict[bytes, State]) -> int:
+    """Give a base to what AgentFS's own tools wrote. Returns for how many none is known.
+
+    Their folders have modes that nobody chose, so one that the host has is taken as it is there.
+    """
+    unknown = 0
+    implied: dict[bytes, State | None] = {}
+    with folders.Folders(paths.ROOT) as top:
+        for path in [path for path in found if found[path].kind == DELETED]:
+            if path not in records and arrival.unproven(top, path).kind == ABSENT:
+                del found[path]
+        arrival.add_ways(found, records)
+        for path in sorted(found):
+            kind, base = found[path].kind, records.get(path) or implied.get(paths.parent(path))
+            if base is None:
+                if kind == FOLDER and (same := arrival.like_host(top, path)):
+                    found[path], base = same
+                else:
+                    base = arrival.unproven(top, path)
+                    unknown += base.kind == UNKNOWN
+                records[path] = base
+            if kind == FOLDER:
+                implied[path] = bases.implied_by(base)
+    return unknown

@@ -1,0 +1,83 @@
+"""Whatever a new workspace can start from, besides another workspace: a URL or a file."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+from chimera import text
+from chimera.errors import UsageError
+from chimera.remote import address, agentfs
+from chimera.remote.moving import Moves
+from chimera.workspace import keeping, opened
+from chimera.workspace.progress import Progress
+from chimera.workspace.store import Store, Stored
+
+
+def fetch(
+    store: Store,
+    source: str,
+    progress: Progress,
+    say: Callable[[str], None],
+    *,
+    name: str | None = None,
+    moves: Moves | None = None,
+) -> Stored:
+    """From a URL. The new workspace is returned open and locked."""
+    from chimera.remote.pull import pull
+
+    new = pull(store, source, progress, name=name, moves=moves)
+    _mention_absent_project(new, say)
+    return new
+
+
+def import_file(
+    store: Store,
+    path: bytes,
+    progress: Progress,
+    say: Callable[[str], None],
+    *,
+    name: str | None = None,
+    moves: Moves | None = None,
+) -> Stored:
+    """An archive or an AgentFS database, whatever it is called. Returned open and locked."""
+    if _is_database(path):
+        from chimera.remote.agentfs import reader
+
+        new = reader.import_(store, path, name, moves or Moves(), progress, say)
+        _mention_absent_project(new, say)
+        return new
+    if moves:
+        raise UsageError("--map goes with a URL or an AgentFS database, and not with an archive")
+    new = store.open(keeping.import_file(store, path, name, progress))
+    new.lock()
+    return new
+
+
+def start_from(store: Store, source: str, progress: Progress, say: Callable[[str], None]) -> Stored:
+    if address.is_url(source):
+        return fetch(store, source, progress, say)
+    return import_file(store, os.fsencode(source), progress, say)
+
+
+def export_file(stored: Stored, path: bytes, progress: Progress) -> None:
+    if path.lower().endswith(agentfs.SUFFIXES):
+        from chimera.remote.agentfs import writer
+
+        writer.export(stored, path, progress)
+    else:
+        keeping.export_file(stored, path, progress)
+
+
+def _is_database(path: bytes) -> bool:
+    if not os.path.isfile(path):  # A pipe can be read only once.
+        return False
+    with opened.explained(f"read {text.show(path)}"), open(path, "rb") as file:
+        return file.read(len(agentfs.MAGIC)) == agentfs.MAGIC
+
+
+def _mention_absent_project(new: Stored, say: Callable[[str], None]) -> None:
+    project = new.manifest.project
+    if not os.path.isdir(project):
+        option = text.quote(project + b"=NEW")
+        say(f"its project is not on this machine; pull or import it with --map {option} to move it")
