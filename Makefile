@@ -24,7 +24,7 @@ PIP := umask 022 && "$(VENV)/bin/python" -m pip install --quiet --disable-pip-ve
 IN_VENV := PATH="$(VENV)/bin:$(BIN_PATH)" PYTHONDONTWRITEBYTECODE=1
 RUN := cd "$(TREE)" && $(AS_USER) $(IN_VENV)
 # Many tests wait for a process, so one more worker than processors keeps those busy.
-PYTEST := python -m pytest -q -n $(shell echo $$(($$(nproc) + 1)))
+PYTEST := python -m pytest -q --dist loadgroup -n $(shell echo $$(($$(nproc) + 1)))
 SOURCES := pyproject.toml CMakeLists.txt src native
 
 # $(call when-changed,STAMP,PATHS,COMMAND) goes by names and content, so it sees deletions too.
@@ -32,23 +32,37 @@ when-changed = sum=$$(find $(2) -type f ! -name '*.pyc' -exec cksum {} + | sort 
 	[ "$$sum" = "$$(cat "$(VENV)/$(1).stamp" 2>/dev/null)" ] || \
 	{ echo "installing $(1)" && $(3) && echo "$$sum" > "$(VENV)/$(1).stamp"; }
 
-.PHONY: test test-quick test-vm lint demo bench clean venv package tree
+.PHONY: test test-all test-quick test-vm test-judge lint demo bench clean
+.PHONY: venv libraries programs package tree
 .NOTPARALLEL:
 
-test: package tree group-test
-	$(RUN) $(PYTEST) $(ARGS)
+# ARGS may select no test of one pass, for which pytest's status is 5.
+SOME := $(if $(ARGS),|| [ $$? = 5 ])
+
+test: package tree group-test programs
+	$(RUN) $(PYTEST) $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -m isolated $(ARGS) $(SOME)
 ifdef TEST_USER
-	cd "$(TREE)" && $(IN_VENV) $(PYTEST) -m root $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
+	cd "$(TREE)" && $(IN_VENV) $(PYTEST) -m root $(ARGS) $(SOME)
 endif
 
+test-all:
+	CHIMERA_TEST_ALL=1 $(MAKE) test
+
 test-quick: package tree group-test
-	$(RUN) $(PYTEST) -m 'not slow' $(ARGS)
+	$(RUN) $(PYTEST) -m 'not slow' $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -m 'isolated and not slow' $(ARGS) $(SOME)
+
+# It needs llama.cpp's llama-server on the PATH.
+test-judge: package tree group-test group-judge
+	umask 022 && "$(VENV)/bin/python" tools/judge_server.py "$(BUILD)/judge"
+	$(RUN) CHIMERA_TESTS_MODEL="$(BUILD)/judge" python -m pytest -qs tests/http_layer/real_judge.py
 
 test-vm: package tree group-test
 	umask 022 && "$(VENV)/bin/python" tools/vm/kernel.py "$(BUILD)/vm"
 	$(RUN) python tools/vm/boot.py "$(BUILD)/vm" $(ARGS)
 
-lint: group-lint
+lint: libraries group-lint
 	"$(VENV)/bin/ruff" check .
 	"$(VENV)/bin/ruff" format --check .
 	"$(VENV)/bin/mypy"
@@ -59,6 +73,7 @@ demo: package tree
 	$(RUN) python tools/demo.py
 
 bench: package tree group-bench
+	umask 022 && "$(VENV)/bin/python" tools/seaweedfs.py >/dev/null
 	$(RUN) python -m bench $(ARGS)
 
 clean:
@@ -72,7 +87,15 @@ venv:
 group-%: venv
 	@$(call when-changed,$*,pyproject.toml,$(PIP) --group $*)
 
-package: venv
+libraries: venv
+	@"$(VENV)/bin/python" tools/requirements.py > "$(VENV)/libraries.txt"
+	@$(call when-changed,libraries,pyproject.toml,$(PIP) -r "$(VENV)/libraries.txt")
+
+programs: venv
+	umask 022 && "$(VENV)/bin/python" tools/agents.py
+	umask 022 && "$(VENV)/bin/python" tools/seaweedfs.py >/dev/null
+
+package: libraries
 	@$(call when-changed,chimera,$(SOURCES),$(PIP) --force-reinstall --no-deps .)
 
 tree:

@@ -4,16 +4,13 @@ import argparse
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bench import overhead, report, review, scratch, tools, workloads
+from bench import network, overhead, remote, report, review, scratch, tools, workloads
 from bench.report import Cell, Row
 from bench.timing import NoFigureError
 from chimera.linux import mounts
-
-REVIEW = "review"
-ROWS = (*workloads.WORKLOADS, *overhead.ROWS, REVIEW)
 
 
 def _machine(folder: Path) -> str:
@@ -38,15 +35,24 @@ def _announced(names: list[str]) -> Iterator[str]:
         yield name
 
 
-def _review_rows() -> list[Row]:
+def _single(name: str, rows: Callable[[], list[tuple[str, float, float, str]]]) -> list[Row]:
+    """For figures that do not depend on the engine."""
     try:
-        measured = review.rows()
+        measured = rows()
     except (RuntimeError, OSError) as error:
-        return [Row("diff and apply", {"measured": Cell.missing(NoFigureError(str(error)))})]
+        return [Row(name, {"measured": Cell.missing(NoFigureError(str(error)))})]
     return [
         Row(label, {"measured": Cell(f"{value:.2f}", value, target), "detail": Cell(detail)})
         for label, value, target, detail in measured
     ]
+
+
+_WHOLE_TABLES: dict[str, tuple[str, Callable[[], list[Row]]]] = {
+    "network": ("network rules", network.rows),
+    "review": ("review and apply", lambda: _single("diff and apply", review.rows)),
+    "push": ("pushing to S3", lambda: _single("push", remote.rows)),
+}
+ROWS = (*workloads.WORKLOADS, *overhead.ROWS, *_WHOLE_TABLES)
 
 
 def _tables(wanted: list[str], at: scratch.Scratch) -> Iterator[tuple[str, list[Row]]]:
@@ -57,8 +63,9 @@ def _tables(wanted: list[str], at: scratch.Scratch) -> Iterator[tuple[str, list[
         chosen = [name for name in names if name in wanted]
         if chosen:
             yield title, [measure(name, at) for name in _announced(chosen)]
-    for _ in _announced([REVIEW] if REVIEW in wanted else []):
-        yield "review and apply", _review_rows()
+    for name in _announced([name for name in _WHOLE_TABLES if name in wanted]):
+        title, rows = _WHOLE_TABLES[name]
+        yield title, rows()
 
 
 def main() -> int:

@@ -13,15 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import chdir, closing, contextmanager
 from typing import Any
 
-from bench import timing, tools
+from bench import targets, timing, tools
 from bench.report import Cell
 from bench.scratch import Scratch
 from bench.timing import AbsentError, NoFigureError
 from chimera import ChimeraError, Sandbox, extras
-
-EXEC, CLIENTS = "gateway-exec", "gateway-clients"
-TARGETS = {EXEC: 5, CLIENTS: 0}
-"""Milliseconds added, and commands that went wrong."""
 
 _CLIENTS, _COMMANDS_EACH, _LINES, _SANDBOXES = 50, 20, 2000, 5
 
@@ -130,6 +126,6 @@ def _verdict(client: _Client, path: str, number: int, turn: int) -> str:
 
 
 ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
-    EXEC: ("what the gateway adds to a warm command", _exec),
-    CLIENTS: (f"{_CLIENTS} gateway clients at once, {_COMMANDS_EACH} commands each", _clients),
+    targets.GATEWAY: ("what the gateway adds to a warm command", _exec),
+    targets.CLIENTS: (f"{_CLIENTS} gateway clients, {_COMMANDS_EACH} commands each", _clients),
 }

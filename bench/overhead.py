@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from bench import scratch, targets, timing, tools, warm
+from bench import gateway, scratch, targets, timing, tools, warm
 from bench.report import Cell, Row
 from bench.scratch import FILES, Scratch
 from bench.timing import NoFigureError, Trial
@@ -152,6 +152,7 @@ ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
     targets.GUEST_MEMORY: ("memory added to a guest process", _guest_memory),
     targets.HANDLER: (f"{_HANDLED:,} calls forwarded by a Python handler, to strace", _handler),
     **warm.ROWS,
+    **gateway.ROWS,
 }
 
 

@@ -5,8 +5,11 @@ PROJECT_SIZE, KEPT_WORKSPACES = "project-size", "kept-workspaces"
 GUEST_MEMORY, HANDLER = "guest-memory", "handler"
 WARM, POOL, AUDIT = "warm", "pool", "audit"
 COMMANDS, SANDBOXES = "commands", "sandboxes"
+GATEWAY, CLIENTS = "gateway", "gateway-clients"
 
 _STAYING = {WARM: 1.5, POOL: 1, COMMANDS: 1, AUDIT: 1.5}
+# Milliseconds added, and commands that went wrong.
+_STAYING |= {GATEWAY: 5, CLIENTS: 0}
 
 # Start-up should not grow at all. The tenth is room for noise.
 _EVERY_ENGINE = {START: 2, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}

@@ -44,7 +44,7 @@ class Inspection:
         return not self.has_judge and not any(rule.host.covers(target) for rule in self._allow)
 
     def decrypts(self, target: Target) -> bool:
-        has_secret = any(host.covers(target) for host in self._vault.hosts)
+        has_secret = any(rule.host.covers(target) for rule, _, _ in self._vault.secrets)
         return has_secret or self.has_judge or self.is_ruled(target)
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:

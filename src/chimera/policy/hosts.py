@@ -92,7 +92,7 @@ def canonical(host: str) -> str:
         return LOCALHOST if str(address) in _LOCAL else str(address)
     name = host.lower().removesuffix(".")
     labels = name.split(".")
-    if len(name) > 253 or not all(0 < len(each) < 64 and _IN_NAMES >= {*each} for each in labels):
+    if len(name) > 253 or not all(0 < len(each) < 64 and {*each} <= _IN_NAMES for each in labels):
         raise ValueError("no host name")
     # The C library reads 0x7f.1 and 2130706433 as addresses.
     if labels[-1].isdigit() or labels[-1].startswith("0x"):
