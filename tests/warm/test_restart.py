@@ -196,8 +196,11 @@ def test_with_rm_every_kind_of_change_is_applied_twice_over(each_engine):
     world.write({"edit": "0", "remade/old": "", "gone/a": ""})
     box = world.serve("--rm")
     world.exec(box, "echo 1 > edit; rm -r remade; mv gone moved; mkdir remade; touch remade/new")
+    world.host("touch ../meanwhile ../../meanwhile")
     world.apply(box.id)
     world.exec(box, "touch added; rm moved/a")
+    eventually((world.state / "workspaces" / box.id / "witness.jsonl").exists)
+    world.host("touch own; rm own")
     world.apply(box.id)
     assert world.host("cat edit; echo * */*").stdout == "1\nadded edit moved remade remade/new\n"
 

@@ -5,7 +5,6 @@ The workspace stays locked and the control socket stays open throughout, so othe
 
 from __future__ import annotations
 
-import _socket
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -22,6 +21,9 @@ if TYPE_CHECKING:
     from chimera.session.box import Box
     from chimera.session.live import Live
     from chimera.supervisor.books import Books
+
+# Seconds. Most sandboxes with --rm are gone by then, and pay nothing.
+_SURVEY_AFTER = 0.5
 
 
 class Lasting(Session):
@@ -42,6 +44,7 @@ class Lasting(Session):
 
         super().__init__(settings, say_once, loop, owns_process=owns_process)
         self._server: Server | None = None
+        self._witness: witness.Witness | None = None
         self._starts, self._record = 1, settings.policy.record
         self._is_between = False
         """The sandbox has stopped, or is stopping, in order to start again."""
@@ -68,6 +71,11 @@ class Lasting(Session):
         finally:
             if self._server:
                 self._server.close_door()
+            self._close_witness()
+
+    def _close_witness(self) -> None:
+        if self._witness:
+            self._witness.close()
 
     def _lend(self) -> None:
         """Returns when the client is done, even if the sandbox has been told to end meanwhile."""
@@ -84,6 +92,7 @@ class Lasting(Session):
             policy = policy._replace(record=b"%s.%d%s" % (stem, self._starts, suffix))
         self._settings = self._settings._replace(policy=policy, engine=live.box.engine.name)
         self._live, self._is_between = None, False
+        self._close_witness()
         server.lend(workspace.fd)
         self._loop.run_until(lambda: not server.is_lent)
 
@@ -99,17 +108,17 @@ class Lasting(Session):
             pass
         self._before = workspace.manifest
 
-    def _stay(self, live: Live, ready: Callable[[Live], None]) -> Outcome:
-        if not live.keeps:  # It keeps no books, so at a pause ctimes alone will prove the bases.
-            witness.pass_tick(live.workspace.fd, live.workspace.manifest.began)
+    def _open_door(self, live: Live) -> None:
         if self._server is None:
-            self._server = Server(live, _give_door(live), can_pause=True)
-            live._server = self._server
-            outcome = super()._stay(live, ready)
-        else:
-            live._server = self._server
-            self._server.take_door(_give_door(live))
-            outcome = super()._stay(live, self._server.resume)
+            door = live.make_door()
+            assert door
+            self._server = Server(live, door, can_pause=True)
+        live.server = self._server
+        self._witness = None if live.keeps else _light_witness(live)
+
+    def _stay(self, live: Live, ready: Callable[[Live], None]) -> Outcome:
+        assert self._server
+        outcome = super()._stay(live, self._server.resume if self._server.is_pausing else ready)
         if self._server.is_pausing:
             self._is_between = self._started = live.workspace.keeps_socket = True
         else:
@@ -123,6 +132,11 @@ class Lasting(Session):
             if books:
                 self.workspace_id = workspace.id
                 books.settle(SILENT, summarise=False)
+            elif self._witness:
+                from chimera.workspace.opened import Opened
+
+                with Opened(workspace, SILENT) as opened:
+                    opened.settle(self._witness)
         elif workspace and self._settings.rm and _holds_host_files(workspace):
             self._say(f"workspace {workspace.id} is kept, since it holds files of the host's")
             box.tidy()
@@ -130,10 +144,23 @@ class Lasting(Session):
             super()._finish(box, books, started=started)
 
 
-def _give_door(live: Live) -> _socket.socket:
-    door, live._door = live._door, None
-    assert door
-    return door
+def _light_witness(live: Live) -> witness.Witness:
+    """A sandbox with --rm keeps no books, but an apply before its end still needs proven bases."""
+    workspace, loop = live.workspace, live.loop
+    manifest = workspace.manifest
+    seen, others = witness.Witness(manifest.began), [manifest.cwd, manifest.home]
+    seen.anchor([manifest.project, *others])
+    witness.pass_tick(workspace.fd, manifest.began)
+
+    def survey() -> None:
+        if live.commands:
+            loop.chore(seen.survey(manifest.project, others))
+            loop.chore(seen.save(workspace.fd))
+        else:
+            loop.after(_SURVEY_AFTER, survey)
+
+    loop.after(_SURVEY_AFTER, survey)
+    return seen
 
 
 def _holds_host_files(workspace: store.Stored) -> bool:

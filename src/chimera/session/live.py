@@ -48,7 +48,7 @@ class Live:
         self.last_environment: tuple[object, tuple[dict[bytes, bytes], list[bytes]]] | None = None
         self._ending = False
         self._door: _socket.socket | None = None
-        self._server: Server | None = None
+        self.server: Server | None = None
 
     @property
     def is_over(self) -> bool:
@@ -76,7 +76,7 @@ class Live:
     def ask(self, denial: Denial, done: Callable[[str], None]) -> None:
         if self.asker:
             self.asker(denial, done)
-        elif not (self._server and self._server.ask(denial, done)):
+        elif not (self.server and self.server.ask(denial, done)):
             self.loop.after(0, lambda: done(asking.NO))
 
     def environment(
@@ -130,7 +130,7 @@ class Live:
         assert box.oversight
         return box.limits.remarks() + box.oversight.remarks(failed=failed)
 
-    def open_door(self) -> None:
+    def make_door(self) -> _socket.socket | None:
         """A one-off run goes on without, where the state folder cannot hold a socket."""
         door = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
         try:
@@ -142,18 +142,22 @@ class Live:
             if self.is_warm:
                 way_out = "set CHIMERA_HOME to a folder on a local disk"
                 raise SetupError(explain(error, "make the control socket", way_out)) from None
-            return
+            return None
         door.setblocking(False)
-        self._door = door
-        self.loop.watch(door.fileno(), self._knock)
+        return door
+
+    def open_door(self) -> None:
+        self._door = self.make_door()
+        if self._door:
+            self.loop.watch(self._door.fileno(), self._knock)
 
     def _knock(self, _: int) -> None:
         assert self._door
-        if self._server is None:
+        if self.server is None:
             from chimera.session.server import Server
 
-            self._server = Server(self, self._door)
-        self._server.accept()
+            self.server = Server(self, self._door)
+        self.server.accept()
 
     def _remove_door(self) -> None:
         try:
@@ -168,10 +172,10 @@ class Live:
             self.loop.unwatch(self._door.fileno())
             self._door.close()
             self._door = None
-        if self._server:
-            self._server.end_commands()
+        if self.server:
+            self.server.end_commands()
 
     def hang_up(self) -> None:
         """Last of all, since a client that asked for the end takes this as the sign of it."""
-        if self._server:
-            self._server.close()
+        if self.server:
+            self.server.close()

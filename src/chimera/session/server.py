@@ -147,14 +147,6 @@ class Server:
     def is_pausing(self) -> bool:
         return self.pause is not None
 
-    def take_door(self, door: _socket.socket) -> None:
-        while select.select([self._door], [], [], 0)[0]:
-            self.accept()
-        self.live.loop.unwatch(self._door.fileno())
-        self._door.close()
-        self._door = door
-        self.live.loop.watch(door.fileno(), lambda _: self.accept())
-
     def close_door(self) -> None:
         if self._door.fileno() >= 0:
             with suppress(FileNotFoundError):
