@@ -19,9 +19,12 @@ from pathlib import Path
 CHECKOUT = Path(__file__).resolve().parents[2]
 MOST_SECONDS = 1800
 VERDICT = "vm: the tests ended with status "
+# Hardening that doubles the time that an emulated aarch64 takes.
+SOFTER = "nokaslr kpti=0 rodata=off init_on_alloc=0 cryptomgr.notests"
 MACHINES = {
     "x86_64": ("ttyS0", ["-machine", "q35", "-cpu", "qemu64"]),
-    "aarch64": ("ttyAMA0", ["-machine", "virt", "-cpu", "cortex-a72"]),
+    # Later models have pointer authentication, which is slow to emulate.
+    "aarch64": (f"ttyAMA0 {SOFTER}", ["-machine", "virt", "-cpu", "cortex-a72"]),
 }
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 
@@ -46,7 +49,11 @@ def init_script(shared: list[Path], arguments: list[str]) -> str:
         "ARGUMENTS": shlex.join(arguments),
         "VERDICT": VERDICT,
     }
-    script = Path(__file__).with_name("init.sh").read_text()
+    return filled_in("init.sh", values)
+
+
+def filled_in(template: str, values: dict[str, str]) -> str:
+    script = Path(__file__).with_name(template).read_text()
     for name, value in values.items():
         script = script.replace(f"@{name}@", value)
     return script
@@ -64,15 +71,18 @@ def make_disk(scratch: Path, shared: list[Path], arguments: list[str]) -> Path:
     for path in filter(os.path.islink, SYSTEM):
         Path(f"{root}{path}").symlink_to(os.readlink(path))
     (root / "vm/init").write_text(init_script(shared, arguments))
+    format_disk(disk, root)
+    return disk
+
+
+def format_disk(disk: Path, root: Path) -> None:
     disk.touch()
     subprocess.run(
         [find("mkfs.ext4"), "-q", "-O", "^has_journal", "-d", root, disk, "2G"], check=True
     )
-    return disk
 
 
-def qemu(folder: Path, disk: Path, shared: list[Path]) -> list[str]:
-    machine = os.uname().machine
+def qemu(folder: Path, disk: Path, shared: list[Path], machine: str) -> list[str]:
     console, board = MACHINES[machine]
     argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", "2", "-m", "2G"]
     argv += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
@@ -85,27 +95,32 @@ def qemu(folder: Path, disk: Path, shared: list[Path]) -> list[str]:
     return argv
 
 
-def main(folder: Path, arguments: list[str]) -> int:
-    os.umask(0o022)
-    shared = shared_folders()
+def run(argv: list[str]) -> int:
+    """Show the machine's console until it stops. Returns the status of its tests."""
     said = b""
-    with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
-        argv = qemu(folder, make_disk(Path(scratch), shared, arguments), shared)
-        with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as machine:
-            watchdog = threading.Timer(MOST_SECONDS, machine.kill)
-            watchdog.start()
-            try:
-                while chunk := machine.stdout.read1():
-                    sys.stdout.buffer.write(chunk.replace(b"\r", b""))
-                    sys.stdout.buffer.flush()
-                    said += chunk
-            finally:
-                watchdog.cancel()
-                machine.kill()
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as machine:
+        watchdog = threading.Timer(MOST_SECONDS, machine.kill)
+        watchdog.start()
+        try:
+            while chunk := machine.stdout.read1():
+                sys.stdout.buffer.write(chunk.replace(b"\r", b""))
+                sys.stdout.buffer.flush()
+                said += chunk
+        finally:
+            watchdog.cancel()
+            machine.kill()
     _, ended, rest = said.decode(errors="replace").rpartition("\n" + VERDICT)
     if not ended:
         sys.exit("the test VM stopped before the tests had ended")
     return int(rest.split()[0])
+
+
+def main(folder: Path, arguments: list[str]) -> int:
+    os.umask(0o022)
+    shared = shared_folders()
+    with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
+        disk = make_disk(Path(scratch), shared, arguments)
+        return run(qemu(folder, disk, shared, os.uname().machine))
 
 
 if __name__ == "__main__":
