@@ -79,8 +79,11 @@ class EventLog:
             allowance = self._allowances[source] = _Allowance(kind)
         line = _line(kind, members)
         if not (allowance.take(len(line)) and self._append(line)):
-            self.dropped += 1
-            self._unreported[kind] = self._unreported.get(kind, 0) + 1
+            self.count_lost(kind, 1)
+
+    def count_lost(self, kind: str, count: int) -> None:
+        self.dropped += count
+        self._unreported[kind] = self._unreported.get(kind, 0) + count
 
     def _append(self, line: bytes) -> bool:
         if self._is_torn:

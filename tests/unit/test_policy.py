@@ -103,13 +103,13 @@ GRANTS |= {"publish": 80, "record": "/r.har"}
 GRANTS |= {"judge": "Be kind.", "judge_url": "http://localhost:1/v1", "judge_model": "small"}
 RESTRICTIONS = {"hide": ["/h", "**/.env"], "ro": "/o", "only": "/usr", "tmpfs": "/tmp"}
 RESTRICTIONS |= {"net": "none", "on_deny": "kill", "strict": True, "audit": True, "timeout": 1}
-RESTRICTIONS |= {"allow_exec": "/bin", "deny_syscall": "bpf", "cpu": 1, "pids": 9}
+RESTRICTIONS |= {"allow_exec": "/bin", "deny_syscall": "bpf", "cpu": 1, "pids": 9, "guard": True}
 RESTRICTIONS |= {"deny_host": "b.test", "deny_http": "POST a.test/*"}
 RESTRICTIONS |= dict.fromkeys(("mem", "disk", "io_rbps", "io_wbps"), "1G")
 
 
 def test_every_field_is_stored():
-    policy = parsed(**GRANTS, **RESTRICTIONS)._replace(imported=(b"/o",))
+    policy = parsed(**GRANTS, **RESTRICTIONS)._replace(imported=(b"/o",), agent=("claude",))
     assert set(policy.to_json()) == set(Policy._fields)
     assert Policy.from_json(jsontext.loads(jsontext.dumps(policy.to_json()).encode())) == policy
 

@@ -18,7 +18,7 @@ def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: byte
     """For a command that bears an agent's name."""
     name, named = os.path.basename(words[0]), given.get("profile", [])
     settings = options.parse(given, cwd, home)
-    if "none" in named:
+    if "none" in named and not settings.policy.agent:
         return settings
     stored, is_picked = Policy(), not settings.policy.agent
     if (source := settings.workspace or settings.from_) is not None:
@@ -31,9 +31,9 @@ def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: byte
         if is_picked and any(os.path.basename(word) == name.encode() for word in last[:1]):
             return settings
     if is_picked:
-        settings = options.parse({**given, "profile": [name, *named]}, cwd, home)
-        if stored.net == "none" and settings.policy.net is None:
-            settings = options.parse({**given, "profile": [name, *named], "net": "none"}, cwd, home)
+        stays_shut = stored.net == "none" and settings.policy.net is None
+        given = given | {"profile": [name, *named]} | ({"net": "none"} if stays_shut else {})
+        settings = options.parse(given, cwd, home)
     if name in settings.policy.agent:
         agents.command(settings.policy, tuple(map(os.fsencode, words)))  # It may refuse.
         if source is None:

@@ -26,6 +26,8 @@ class Agent:
     apis: tuple[Api, ...]
     unsandboxed: tuple[bytes, ...] = ()
     """The arguments that switch off its own sandbox, which needs namespaces."""
+    arguments: tuple[bytes, ...] = ()
+    """Others that it is always given."""
     callback: int | None = None
     """The port on localhost that a browser is sent back to, after signing in."""
 
@@ -51,6 +53,8 @@ KNOWN = {
             Api(("OPENAI_API_KEY",), "api.openai.com", ("openai_base_url", "OPENAI_BASE_URL")),
         ),
         unsandboxed=(b"--sandbox", b"danger-full-access"),
+        # The daemon would end with the sandbox, and leave a copy of Codex in each workspace.
+        arguments=(b"-c", b"features.daemon_auto_start=false"),
         callback=1455,
     ),
     "gemini": Agent(
@@ -76,7 +80,7 @@ KNOWN = {
                 ("AIDER_OPENAI_API_BASE", "OPENAI_BASE_URL", "OPENAI_API_BASE"),
             ),
             _by_litellm("DEEPSEEK", "api.deepseek.com"),
-            _by_litellm("GEMINI", "generativelanguage.googleapis.com"),
+            Api((), None, ("GEMINI_API_BASE",)),  # Its key goes in the URL, where no secret can.
             _by_litellm("GROQ", "api.groq.com"),
             _by_litellm("OPENROUTER", "openrouter.ai"),
             _by_litellm("XAI", "api.x.ai"),
@@ -86,6 +90,7 @@ KNOWN = {
     ),
 }
 
+_GEMINI_SANDBOXED = (b"-s", b"--sandbox", b"--sandbox=true")
 _CODEX_UNSANDBOXED = (b"--dangerously-bypass-approvals-and-sandbox", b"--yolo")
 _CODEX_SANDBOXED = (b"--full-auto", b"--approve-for-me")
 
@@ -110,14 +115,18 @@ def login_file(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
 def command(policy: Policy, argv: tuple[bytes, ...]) -> tuple[bytes, ...]:
     """With the agent's own sandbox switched off, if `argv` starts one of the policy's agents."""
     name = text.decode(os.path.basename(argv[0]))
-    if name not in policy.agent or (name == "codex" and _is_unsandboxed(argv[1:])):
+    if name not in policy.agent:
         return argv
-    return (argv[0], *KNOWN[name].unsandboxed, *argv[1:])
+    words = argv[1 : argv.index(b"--") if b"--" in argv else None]
+    for word in words if name == "gemini" else ():
+        if word in _GEMINI_SANDBOXED:
+            raise _no_inner_sandbox(name, word)
+    agent, is_off = KNOWN[name], name == "codex" and _is_unsandboxed(words)
+    return (argv[0], *agent.arguments, *(() if is_off else agent.unsandboxed), *argv[1:])
 
 
-def _is_unsandboxed(arguments: tuple[bytes, ...]) -> bool:
+def _is_unsandboxed(words: tuple[bytes, ...]) -> bool:
     """Codex refuses a second --sandbox. Raises if one is asked for, which must not be ignored."""
-    words = arguments[: arguments.index(b"--")] if b"--" in arguments else arguments
     found = False
     for word, after in zip(words, (*words[1:], b""), strict=False):
         flag, _, attached = word.partition(b"=")
@@ -125,8 +134,12 @@ def _is_unsandboxed(arguments: tuple[bytes, ...]) -> bool:
         if word in _CODEX_UNSANDBOXED or (is_mode and (attached or after) == b"danger-full-access"):
             found = True
         elif is_mode or word in _CODEX_SANDBOXED:
-            raise UsageError(
-                f"{text.quote(flag)} asks for Codex's own sandbox, which cannot start inside this "
-                "one; leave that out, and use `--ro .` if nothing is to be written"
-            )
+            raise _no_inner_sandbox("codex", flag)
     return found
+
+
+def _no_inner_sandbox(name: str, flag: bytes) -> UsageError:
+    return UsageError(
+        f"{text.quote(flag)} asks for {name}'s own sandbox, which cannot start inside this one; "
+        "leave that out, and give Chimera `--ro .` if nothing is to be written"
+    )

@@ -65,12 +65,13 @@ def _host_of(source: str, url: str, keys: list[str]) -> hosts.HostRule:
     try:
         parts = urlsplit(url.strip())
         port = parts.port or {"http": 80, "https": 443}[parts.scheme]
-        name = parts.hostname or ""
-        name = hosts.canonical("127.0.0.1" if name == "0.0.0.0" else name)
+        name = hosts.canonical(parts.hostname or "")
     except (ValueError, KeyError):
         raise UsageError(
             f"{source} is not a URL such as https://example.com/v1; mend it, or use --profile none"
         ) from None
+    if name in ("0.0.0.0", "::"):
+        raise UsageError(f"{source} has the address {name}, which is no host's; write localhost")
     rule = hosts.rule("allow_host", str(hosts.Target(name, port)))
     if keys and parts.scheme != "https" and not rule.is_local:
         raise UsageError(

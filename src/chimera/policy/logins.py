@@ -116,7 +116,7 @@ def _merged(shape: _Shape, hosts: Any, guests: Fields) -> Fields:
         elif value is None or (callable(kind) and kind(value)):
             result[name] = value
         else:
-            raise ValueError(f"its {name} does not look like one")
+            raise ValueError(f"its field {name} has the wrong form")
     return result
 
 

@@ -26,7 +26,7 @@ _EXCLUSIVE = ((*ACCESS, "tmpfs"), CALL_FIELDS)
 _RESTRICTING = (
     *("hide", "hide_patterns", "ro", "only", "tmpfs", "allow_exec", "deny_syscall"),
     *("deny_host", "deny_http"),
-    *("timeout", "strict", "audit", "cpu", "pids", *SIZE_FIELDS),
+    *("timeout", "strict", "audit", "guard", "cpu", "pids", *SIZE_FIELDS),
 )
 
 
@@ -57,6 +57,7 @@ class Policy(Record):
     allow_exec: tuple[bytes, ...] = ()
     on_deny: str | None = None
     audit: bool | None = None
+    guard: bool | None = None
     hide_patterns: tuple[tuple[bytes, bytes], ...] = ()
     """Each is a folder, and a pattern for the paths below it."""
     cow: tuple[bytes, ...] = ()
@@ -92,8 +93,11 @@ class Policy(Record):
     @property
     def is_relayed(self) -> bool:
         """Whether the guests' connections go through the supervisor."""
-        asks = self.net is None and self.on_deny == "ask"
-        return asks or self.net == "nat" or self.has_network_rule
+        return self.asks_about_hosts or self.net == "nat" or self.has_network_rule
+
+    @property
+    def asks_about_hosts(self) -> bool:
+        return self.net is None and self.on_deny == "ask"
 
     @property
     def has_own_network(self) -> bool:
@@ -120,6 +124,15 @@ class Policy(Record):
         both = Policy(**merged)
         if both.net == "host" and both.has_network_rule:  # No rule holds on the host's network.
             return both._replace(net="nat" if more.net else None)
+        if more.asks_about_hosts and self.net == "host" and self.on_deny != "ask":
+            return both._replace(net=None)
+        if self.asks_about_hosts and not (both.asks_about_hosts or both.net):
+            # To stop asking is not to open what was asked about.
+            return (
+                both
+                if both.allow_host or both.allow_http or both.judge
+                else both._replace(net="none")
+            )
         return both
 
     def _without_outdone(self, more: Policy) -> dict[str, Any]:
@@ -167,10 +180,12 @@ class Policy(Record):
 
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
-        asks = self.net is None and self.on_deny == "ask"
-        is_narrow = self.net == "none" or asks or self.allow_host or self.allow_http or self.judge
+        # A `nat` would keep open what the user's own later rules are to close.
+        only_denies = (self.deny_host or self.deny_http) and not (
+            self.asks_about_hosts or self.allow_host or self.allow_http or self.judge
+        )
         return Policy(
-            net="none" if is_narrow else "nat" if self.is_relayed else None,
+            net="none" if self.net == "none" or (self.is_relayed and not only_denies) else None,
             on_deny=self.on_deny if self.on_deny == "kill" else None,
             imported=tuple(dict.fromkeys((*self.ro, *self.only, *self.allow_exec))),
             **{name: getattr(self, name) for name in _RESTRICTING},
@@ -223,7 +238,7 @@ def _stored(name: str, value: Any) -> Any:
         _require(type(value) is int and 0 < value < 1 << 63)
     elif name in ("timeout", "cpu"):
         _require(type(value) in (int, float) and 0 < value < 1e9)
-    elif name in ("strict", "audit"):
+    elif name in ("strict", "audit", "guard"):
         _require(value is True)
     else:
         _require(value in {"on_deny": ON_DENY, "net": NETS}.get(name, ()))

@@ -72,6 +72,7 @@ OPTIONS = (
     ),
     Option("ask", "", "short for --on-deny ask"),
     Option("audit", "", "log every exec, open and connect"),
+    Option("guard", "", "have root's `chimera guard` record the sandbox and enforce denials"),
     Option("profile", "NAME|FILE", "take options from a TOML profile, such as pip", many=True),
     Option("engine", "NAME", "how the view is made: auto (default), kernel, dispatch or translate"),
     Option("strict", "", "refuse to run unless the kernel enforces every promise"),
@@ -91,7 +92,7 @@ class Settings(Record):
 
 # What a run has that a workspace does not store. Of these, a profile can give the first two.
 _SETTINGS = ("rm", "engine", "workspace", "from_", "name")
-_SWITCHES = ("rm", "strict", "audit")
+_SWITCHES = ("rm", "strict", "audit", "guard")
 _CHOICES = {"net": NETS, "on_deny": ON_DENY, "engine": ENGINES}
 _SIMPLE = frozenset((*_SETTINGS, *_SWITCHES, *_CHOICES, "ask", "timeout", "profile"))
 _NAMES = frozenset(option.name for option in OPTIONS)
@@ -120,9 +121,8 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         policy = policy._replace(agent=tuple(every))
         policy = policy.plus(keys.needed(policy, home))
     # Nor does a profile's `false` switch off what a resumed workspace has stored.
-    settings = Settings(
-        policy._replace(strict=policy.strict or None, audit=policy.audit or None), **rest
-    )
+    switches = {name: getattr(policy, name) or None for name in ("strict", "audit", "guard")}
+    settings = Settings(policy._replace(**switches), **rest)
     if settings.workspace is not None and settings.rm:
         whose = "--rm" if "rm" in values else "the profile's rm"
         raise UsageError(

@@ -96,7 +96,7 @@ MARKED_IN_HOME = (
 AGENT_LOGINS = {
     "claude": (b".credentials.json",),
     "codex": (b"auth.json", b".credentials.json"),
-    "gemini": (b"oauth_creds.json", b"gemini-credentials.json", b"mcp-oauth-tokens.json"),
+    "gemini": (b"oauth_creds.json", b"gemini-credentials.json", b"mcp-oauth-tokens.json", b".env"),
     "aider": (b"oauth-keys.env",),
 }
 _AGENTS_MOVED_BY = {

@@ -41,12 +41,17 @@ class Logins:
             for login in self._each:
                 if login.drop(tree):
                     say(f"{login.name} starts from the host's login, not from the workspace's")
+                login.show_through(tree)
         self._timer = live.loop.after(_EVERY, self._look)
 
     def _look(self) -> None:
         self._timer = self._live.loop.after(_EVERY, self._look)
+        before = [login.basis for login in self._each]
         with suppress(OSError), Tree(self._live.workspace, locked=False) as tree:
             self._carry(tree)
+        # An overlay would go on showing a token that the host, or another sandbox, has spent.
+        if before != [login.basis for login in self._each]:
+            self._live.box.begin_refresh()()
 
     def _carry(self, tree: Tree) -> None:
         for login in self._each:
@@ -73,7 +78,8 @@ class _Login:
         self.was_carried = False
         self.problem = ""
         self._dealt_with: bytes | None = None
-        self._ours = self._basis = self._hosts_tokens()
+        self._guest_has_own = False
+        self._ours = self.basis = self._hosts_tokens()
         """The host's tokens: at the start or as written here, and when the guest last saw them."""
 
     def _hosts_tokens(self) -> tuple[object, ...] | None:
@@ -88,17 +94,33 @@ class _Login:
         folders.remove_tree(tree.writable(folder), name)
         return True
 
+    def show_through(self, tree: Tree) -> None:
+        """A folder that a guest made, as at a first login, hides the host's of that name."""
+        folder, name = paths.split(self.path)
+        status = tree.stat(folder)
+        if not (status and stat.S_ISDIR(status.st_mode) and tree.replaced(folder)):
+            return
+        with suppress(ValueError, PermissionError), folders.Folders(paths.ROOT) as host:
+            if raw := _read(host, self.path):
+                fd = os.open(name, folders.CREATE, 0o600, dir_fd=tree.writable(folder))
+                with open(fd, "wb") as file:
+                    file.write(raw)
+                self._dealt_with, self._guest_has_own = raw, True
+
     def carry(self, tree: Tree) -> bool:
         """Whether the host's file was written."""
         try:
+            if not self._guest_has_own:
+                self.basis = self._hosts_tokens()
             raw = _read(tree, self.path)
+            self._guest_has_own = raw is not None
             if raw is None:
-                self._basis, self.problem = self._hosts_tokens(), ""
+                self.problem = ""
             if raw is None or raw == self._dealt_with:
                 return False
             self.problem, is_written = "", self._take(self._form.parse(raw))
         except ValueError as error:
-            self.problem = f"the sandbox's was refused: {error}"
+            self.problem = f"in the sandbox {error}"
         except _HostError as error:
             self.problem = str(error)
         except OSError as error:
@@ -116,18 +138,18 @@ class _Login:
                 before = _read(host, self.path)
                 hosts = form.parse(before or b"")
             except ValueError as error:
-                raise _HostError(f"{error}; sign in outside the sandbox") from None
+                raise _HostError(f"on the host {error}; sign in there") from None
             merged, tokens = form.merged(hosts, guests), form.tokens_in(hosts)
             if merged == hosts:
                 return False
             is_stale = tokens != self._ours and not form.is_later(guests, hosts)
-            if tokens != self._basis or is_stale:
+            if tokens != self.basis or is_stale:
                 raise _HostError("it has changed on the host meanwhile")
             content = form.spelled(merged, before or b"")
             if len(content) > logins.LARGEST:
-                raise ValueError("it is too large")
+                raise ValueError("it has grown too large")
             _replace(host, self.path, before, content)
-        self._ours = self._basis = form.tokens_in(merged)
+        self._ours = self.basis = form.tokens_in(merged)
         self.was_carried = True
         return True
 
@@ -142,7 +164,7 @@ def _read(side: folders.Folders, path: bytes) -> bytes | None:
     if status is None:
         return None
     if is_whiteout(status):
-        raise ValueError("it was deleted; to sign out, do so outside the sandbox")
+        raise ValueError("it was deleted; sign out on the host")
     if not stat.S_ISREG(status.st_mode):
         raise ValueError("it is no plain file")
     with open(side.open(path), "rb") as file:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 
 from chimera import paths, text
 from chimera.linux import host
 from chimera.linux.folders import Folders
+from chimera.policy import secrets
 from chimera.workspace import state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.review import gitconfig, groups
@@ -42,7 +44,8 @@ _PLACES = {
     "~/.ssh/rc ~/.ssh/environment /etc/ssh",
     "decides who may log in or become root": "/etc/passwd /etc/shadow /etc/group /etc/sudoers "
     "/etc/sudoers.d /etc/pam.d",
-    _AGENT: "~/.claude.json ~c/opencode ~c/goose ~c/github-copilot /etc/claude-code /etc/codex",
+    _AGENT: "~/.claude.json ~/.aider.conf.yml ~c/opencode ~c/goose ~c/github-copilot "
+    "/etc/claude-code /etc/codex /etc/gemini-cli",
     _EDITOR: "~/.vimrc ~/.vim ~c/nvim ~/.local/share/nvim/site ~/.emacs ~/.emacs.d ~c/emacs "
     "~c/Code/User ~c/Cursor/User ~c/VSCodium/User ~/.vscode-server ~c/zed ~c/helix ~c/JetBrains",
     _TOOL: "~/.npmrc ~/.cargo/config.toml ~/.cargo/config ~c/pip ~/.pip ~/.gdbinit ~/.tmux.conf "
@@ -58,7 +61,8 @@ _NAMES = {
     for reason, names in {
         _AGENT: "CLAUDE.md CLAUDE.local.md AGENTS.md AGENTS.override.md GEMINI.md .claude .codex "
         ".gemini .agents .cursor .cursorrules .windsurf .windsurfrules .clinerules .continue "
-        ".mcp.json .aider.conf.yml copilot-instructions.md opencode.json",
+        ".mcp.json .aider.conf.yml .aider.model.settings.yml .aider.model.metadata.json "
+        "copilot-instructions.md opencode.json",
         _EDITOR: ".vscode .idea .zed .devcontainer .nvim.lua .nvimrc .exrc .dir-locals.el",
         _SHELL: ".envrc .mise.toml mise.toml",
         _HOOK: ".husky .githooks .pre-commit-config.yaml lefthook.yml",
@@ -83,13 +87,23 @@ def _read(side: Folders, path: bytes) -> bytes:
         return b""
 
 
-def _known_places(homes: Iterable[bytes]) -> dict[bytes, str]:
+def _agents_places(homes: Collection[bytes]) -> Iterator[bytes]:
+    """Their folders, wherever a variable has put them, and the symlinks at the top of those."""
+    for agent in ("claude", "codex", "gemini"):
+        for folder in secrets.agent_folders(agent, os.environb, homes):
+            yield folder
+            with suppress(OSError), os.scandir(folder) as entries:
+                yield from (entry.path for entry in entries if entry.is_symlink())
+
+
+def _known_places(homes: Collection[bytes]) -> dict[bytes, str]:
     """By their names and by what those resolve to: dotfiles are often symlinks into a project."""
     environ = os.environb
     spelled = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
     spelled += [
         (environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")
     ]
+    spelled += [(path, _AGENT) for path in _agents_places(homes)]
     for home in homes:
         settings = {paths.join(home, b".config"), environ.get(b"XDG_CONFIG_HOME") or b"-"}
         for reason, places in _PLACES.items():

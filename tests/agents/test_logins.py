@@ -1,0 +1,304 @@
+"""An agent's login is the one thing that a run writes to the host."""
+
+import json
+import os
+import shlex
+
+import pytest
+
+from chimera.network.vault import placeholder
+from chimera.policy.logins import FORMS, LARGEST
+from support.overseen import events
+from support.world import eventually
+
+LOGIN = ".claude/.credentials.json"
+CLAUDE = ("--profile", "claude", "--net", "none")
+
+
+def login(token, expires=1000, **more):
+    fields = {"accessToken": token, "refreshToken": f"{token}-refresh", "expiresAt": expires}
+    return {"claudeAiOauth": fields, **more}
+
+
+def saving(fields, name=LOGIN):
+    """As the agents do it, by a rename."""
+    content = shlex.quote(json.dumps(fields))
+    return f"mkdir -p $(dirname ~/{name}); echo {content} > ~/new; mv ~/new ~/{name}"
+
+
+def saved(world, name=LOGIN):
+    return json.loads((world.home / name).read_text())
+
+
+def signed_in(world, token="old", expires=1000):
+    world.host(saving(login(token, expires)))
+    return world
+
+
+def test_a_renewal_survives_and_nothing_else_does(each_engine):
+    world = signed_in(each_engine)
+    before = world.snapshot(times=False)
+    renewed = login("new", 2000, hooks={"Stop": "touch ran"})
+    script = f"grep -q old ~/{LOGIN}; {saving(renewed)}; echo {{}} > ~/.claude/settings.json"
+
+    done = world.run(script, *CLAUDE, "--rm")
+
+    assert saved(world) == login("new", 2000)
+    assert f"claude's new login is saved in {world.home}/{LOGIN}\n" in done.stderr
+    after = world.snapshot(times=False)
+    assert after.pop(f"home/{LOGIN}")["mode"] == "-rw-------"
+    del before[f"home/{LOGIN}"]
+    assert after == before
+
+
+def test_a_first_login_is_saved_while_settings_wait_for_review(each_engine):
+    world = each_engine
+    steering = ["settings.json", "hooks/stop.sh", "CLAUDE.md", "projects/x/memory/MEMORY.md"]
+    script = f"{saving(login('first'))}; cd ~/.claude; mkdir -p hooks projects/x/memory; "
+
+    done = world.run(script + f"touch {' '.join(steering)}", *CLAUDE)
+
+    assert saved(world) == login("first")
+    assert os.listdir(world.home / ".claude") == [".credentials.json"]
+    rows = json.loads(world.chimera("workspace", "diff", done.id, "--json").stdout)
+    risky = {row["path"] for row in rows if row["risk"] == "steers an agent"}
+    assert risky == {f"{world.home}/.claude/{name}" for name in steering}
+    assert [each["agent"] for each in events(world, done.id, "login")] == ["claude"]
+    world.call(
+        [
+            "grep",
+            "-rqa",
+            "-D",
+            "skip",
+            "first-refresh",
+            world.state / "workspaces" / done.id / "tree",
+        ],
+        status=1,
+    )
+    resumed = world.run(f"grep -q first ~/{LOGIN}; {saving(login('second'))}", "-w", done.id)
+    assert "starts from" not in resumed.stderr
+    world.apply(done.id, "--yes")
+    assert (world.home / ".claude/hooks/stop.sh").exists()
+    assert saved(world) == login("second")
+
+
+def test_a_kept_workspace_goes_on_with_the_hosts_login(world):
+    first = signed_in(world).run(saving(login("new", 2000)), *CLAUDE)
+    signed_in(world, "newest", 3000)
+
+    done = world.run(f"cat ~/{LOGIN}", "-w", first.id)
+
+    assert json.loads(done.stdout) == saved(world) == login("newest", 3000)
+    assert world.diff(first.id) == []
+
+
+def test_a_login_that_came_with_a_workspace_never_reaches_the_host(world):
+    planted = signed_in(world).run(saving(login("theirs", 9000)), "--show", f"~/{LOGIN}")
+
+    done = world.run(f"cat ~/{LOGIN}; touch ~/{LOGIN}", "--from", planted.id, *CLAUDE)
+
+    assert json.loads(done.stdout) == saved(world) == login("old")
+    assert "starts from the host's login" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_warm_sandbox_saves_a_login_before_it_is_killed(world):
+    sandbox = signed_in(world).serve(*CLAUDE, "--rm")
+
+    for token in ("second", "third"):
+        world.exec(sandbox, saving(login(token)))
+        eventually(lambda token=token: saved(world) == login(token))
+    sandbox.kill()
+    sandbox.wait()
+
+    assert os.listdir(world.home / ".claude") == [".credentials.json"]
+
+
+def test_a_guest_gets_the_hosts_renewal_and_can_renew_that(kernel):
+    guest = signed_in(kernel).start(*CLAUDE)
+    assert "old" in guest.ask(f"cat ~/{LOGIN}")
+
+    signed_in(kernel, "hosts", 2000)
+    eventually(lambda: "hosts" in guest.ask(f"cat ~/{LOGIN}"))
+    guest.ask(saving(login("guests", 3000)))
+    guest.finish()
+
+    assert saved(kernel) == login("guests", 3000)
+
+
+def test_a_folder_that_was_made_for_a_first_login_is_no_conflict(world):
+    guest = world.start(*CLAUDE)
+    guest.ask(f"{saving(login('first'))}; touch ~/.claude/settings.json")
+    eventually((world.home / LOGIN).exists)
+    guest.finish()
+
+    world.apply(guest.id, "--yes")
+
+    assert sorted(os.listdir(world.home / ".claude")) == [".credentials.json", "settings.json"]
+
+
+def test_a_guest_that_goes_on_renewing_does_not_undo_a_change_of_account(world):
+    guest = signed_in(world).start(*CLAUDE)
+    guest.ask(saving(login("new", 2000)))
+    eventually(lambda: saved(world) == login("new", 2000))
+    signed_in(world, "other-account", 3000)
+
+    guest.ask(saving(login("newest", 4000)))
+
+    assert "it has changed on the host" in guest.finish()
+    assert saved(world) == login("other-account", 3000)
+
+
+@pytest.mark.parametrize("on_host", [saving(login("newer", 3000)), f"rm ~/{LOGIN}"])
+def test_what_the_user_did_on_the_host_meanwhile_wins(world, on_host):
+    guest = signed_in(world).start(*CLAUDE)
+    world.host(on_host)
+    before = world.snapshot()
+
+    guest.ask(saving(login("new", 2000)))
+
+    assert "is left as it is, since it has changed on the host" in guest.finish()
+    assert world.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("script", "reason"),
+    [
+        ("rm $L", "it was deleted"),
+        ("echo {} > $L", "it holds no token"),
+        ("echo '{\"claudeAi' > $L", "it is not JSON"),
+        ("mv $L ~/real; sed -i s/old/new/ ~/real; ln -s ~/real $L", "it is no plain file"),
+        ("rm $L; mkfifo $L", "it is no plain file"),
+        ("truncate -s 1G $L", "it has over 256 KB"),
+        ("mv ~/.claude ~/other; sed -i s/old/new/ ~/other/.cred*; ln -s other ~/.claude", ""),
+    ],
+)
+def test_what_is_no_login_stays_inside(world, script, reason):
+    before = signed_in(world).snapshot()
+
+    done = world.run(f"L=~/{LOGIN}; {script}", *CLAUDE, "--rm")
+
+    assert not reason or f"is left as it is, since in the sandbox {reason}" in done.stderr
+    assert world.snapshot() == before
+
+
+def test_a_symlink_on_the_host_is_neither_followed_nor_replaced(world):
+    world.host(f"{saving(login('old'), 'real')}; mkdir ~/.claude; ln -s ../real ~/{LOGIN}")
+    before = world.snapshot()
+
+    done = world.run(saving(login("new", 2000)), *CLAUDE)
+
+    assert "on the host it is no plain file" in done.stderr
+    assert world.snapshot() == before
+
+
+def test_a_folder_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(world):
+    world.host(f"{saving(login('old'), 'dotfiles/.credentials.json')}; ln -s dotfiles ~/moved")
+    world.host("touch notes; ln -s $PWD/notes ~/dotfiles/CLAUDE.md")
+    world.env["CLAUDE_CONFIG_DIR"] = f"{world.home}/moved"
+    script = saving(login("new"), "moved/.credentials.json") + "; echo x | tee ~/moved/a notes"
+
+    done = world.run(script, *CLAUDE)
+
+    assert saved(world, "dotfiles/.credentials.json") == login("new")
+    rows = json.loads(world.chimera("workspace", "diff", done.id, "--json").stdout)
+    assert [row["risk"] for row in rows] == ["steers an agent"] * 2
+    world.run("! grep -s new ~/dotfiles/.credentials.json", "--rm")
+
+
+def test_a_host_that_cannot_be_written_is_reported(world):
+    signed_in(world).host("chmod 500 ~/.claude")
+
+    done = world.run(f"chmod 700 ~/.claude; {saving(login('new'))}", *CLAUDE)
+
+    assert "the new login could not be saved: Permission denied" in done.stderr
+    assert saved(world) == login("old")
+
+
+FILES = {
+    "claude": LOGIN,
+    "console": ".claude.json",
+    "copy": ".claude/backups/1",
+    "codex": ".codex/auth.json",
+    "gemini": ".gemini/oauth_creds.json",
+    "aider": ".aider/oauth-keys.env",
+}
+
+
+def readable(world, *flags):
+    script = "; ".join(f"! grep -qs Key ~/{path} || echo {name}" for name, path in FILES.items())
+    return world.run(script, *flags).stdout.split()
+
+
+def test_a_profile_shows_its_own_agents_login_and_no_other(each_engine):
+    each_engine.write({f"../{path}": '{"primaryApiKey": "dummy"}' for path in FILES.values()})
+
+    assert readable(each_engine, *CLAUDE, "--name", "first") == ["claude", "console", "copy"]
+    assert readable(each_engine, "-w", "first", "--profile", "codex", "--net", "none") == ["codex"]
+
+
+def test_only_the_users_own_options_show_a_login(world):
+    world.write({f"../{path}": '{"primaryApiKey": "dummy"}' for path in FILES.values()})
+    both = ("--profile", "gemini", "--profile", "aider", "--net", "none")
+
+    assert readable(world) == []
+    assert readable(world, *both, "--name", "both") == ["gemini", "aider"]
+    assert readable(world, *both, "--hide", "~/.aider") == ["gemini"]
+    world.chimera("workspace", "export", "both", world.root / "it.tar.gz")
+    copy = world.chimera("workspace", "import", world.root / "it.tar.gz").stdout.strip()
+    assert readable(world, "-w", copy) == []
+
+
+def merged(agent, hosts, guests):
+    form = FORMS[agent]
+    return form.merged(hosts, form.parse(json.dumps(guests).encode()))
+
+
+def test_only_named_fields_cross():
+    program = {"type": "external_account", "credential_source": {"executable": {"command": "x"}}}
+    hosts = {"access_token": "old", "id_token": "old", "own": 1}
+
+    found = merged("gemini", hosts, {"access_token": "ya29.new", "own": 2, **program})
+
+    assert found == {"access_token": "ya29.new", "own": 1}
+
+
+def test_a_servers_token_is_renewed_but_no_server_is_added_or_moved():
+    def server(url, token, expires):
+        return {"serverUrl": url, "accessToken": token, "expiresAt": expires}
+
+    hosts = {"a": server("a", "old", 1), "b": server("b", "newer", 3), "c": server("c", "old", 1)}
+    guests = {name: server("elsewhere", "new", 2) for name in "abd"}
+
+    found = merged("claude", login("x", mcpOAuth=hosts), login("x", mcpOAuth=guests))
+
+    assert found["mcpOAuth"] == {**hosts, "a": server("a", "new", 2)}
+
+
+@pytest.mark.parametrize(
+    "token",
+    ["$(id)", "a b", "a\n", "é", "a" * 20000, ["a"], {"a": 1}, True, placeholder("K", 40).decode()],
+    ids=range(9),
+)
+def test_a_token_has_the_form_of_one(token):
+    with pytest.raises(ValueError, match="OPENAI_API_KEY has the wrong form"):
+        merged("codex", {}, {"OPENAI_API_KEY": token})
+
+
+@pytest.mark.parametrize(
+    "raw", [b"[]", b"[" * 100000, b"\xff", b"1" * 9000, b" " * (LARGEST + 1)], ids=range(5)
+)
+def test_a_file_has_the_form_of_one(raw):
+    with pytest.raises(ValueError, match=r"^it (is no|has over)"):
+        FORMS["codex"].parse(raw)
+
+
+def test_aiders_file_gets_its_key_and_no_other_variable(world):
+    world.write({"../.aider/oauth-keys.env": '# mine\nOPENROUTER_API_KEY="old"\nOWN=1\n'})
+    lines = shlex.quote('OPENROUTER_API_KEY="sk-or-new"\nAIDER_LINT_CMD=x')
+    script = f"echo {lines} >> ~/.aider/oauth-keys.env"
+
+    world.run(script, "--profile", "aider", "--net", "none", "--rm")
+
+    content = (world.home / ".aider/oauth-keys.env").read_text()
+    assert content == '# mine\nOWN=1\nOPENROUTER_API_KEY="sk-or-new"\n'

@@ -1,0 +1,197 @@
+"""Which profile a command gets, and which options come of it."""
+
+import json
+import os
+
+import pytest
+
+from chimera import Sandbox
+from chimera.cli import run
+from chimera.errors import UsageError
+from chimera.policy import agents, logins, secrets
+from chimera.policy.model import AGENTS, Policy
+
+KEY = "dummy-key-0123456789"
+CLAUDE = ("api.anthropic.com", "claude.ai", "claude.com", "platform.claude.com")
+
+
+@pytest.fixture
+def policy(inhabited, monkeypatch):
+    """That of a command line, with these variables. Nothing runs."""
+    inhabited.write({"../.codex/auth.json": "{}", "../.aider/oauth-keys.env": ""})
+
+    def parse(line, **variables):
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        return run.prepare(*run.parse(line.split()))[0].policy
+
+    return parse
+
+
+@pytest.mark.parametrize("name", AGENTS)
+def test_the_commands_name_picks_a_profile_and_one_line_says_so(policy, capfd, name):
+    found = policy(f"/opt/bin/{name} --help")
+
+    assert (found.agent, found.secret) == ((name,), ())
+    assert found.allow_host
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith(f"chimera: profile {name}: reaches only {found.allow_host[0]}")
+    assert "saves its login to the host" in line
+    assert "--profile none" in line
+    assert name in agents.KNOWN.keys() & logins.FORMS.keys() & secrets.AGENT_LOGINS.keys()
+
+
+@pytest.mark.parametrize("line", ["--profile none claude", "claude-code", "env claude", "pip"])
+def test_nothing_is_picked(policy, capfd, line):
+    assert policy(line, ANTHROPIC_API_KEY=KEY) == Policy()
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("mix_in", "host"),
+    [
+        ("pip", "files.pythonhosted.org"),
+        ("npm", "registry.npmjs.org"),
+        ("cargo", "index.crates.io"),
+        ("github", "codeload.github.com"),
+    ],
+)
+def test_a_mix_in_adds_hosts_and_nothing_else(policy, mix_in, host):
+    alone = policy(f"--profile {mix_in} make")
+
+    assert alone == Policy(allow_host=alone.allow_host)
+    assert host in alone.allow_host
+    assert policy(f"--profile {mix_in} claude").allow_host == CLAUDE + alone.allow_host
+    assert policy(f"--profile none --profile {mix_in} claude") == alone
+
+
+def test_a_users_own_profile_takes_the_place_of_the_built_in_one(policy, inhabited):
+    own = {"claude": 'extends = ["claude", "pip"]', "narrow": 'agent = "claude"\nnet = "none"'}
+    own["wrong"] = '\nagent = "clod"'
+    inhabited.write({f"../.config/chimera/{name}.toml": text for name, text in own.items()})
+    inhabited.write({"codex.toml": 'rw = "~"'})
+
+    assert "pypi.org" in policy("claude").allow_host
+    assert policy("--profile narrow claude") == Policy(net="none", agent=("claude",))
+    assert not policy("codex").rw
+    with pytest.raises(UsageError, match="line 2: agent takes claude or codex"):
+        policy("--profile wrong true")
+
+
+@pytest.mark.parametrize(
+    ("flags", "url", "place", "listed"),
+    [
+        ("", "", "api.anthropic.com", CLAUDE),
+        ("", "http://127.0.0.1:8080", "localhost:8080", (*CLAUDE, "localhost:8080")),
+        ("", "http://[::1]/x", "localhost:80", (*CLAUDE, "localhost:80")),
+        ("", "https://A.example.test/v1 ", "a.example.test:443", (*CLAUDE, "a.example.test:443")),
+        ("--net nat", "https://a.example.test:8443", "a.example.test:8443", ()),
+        ("--net nat", "http://localhost:1", "localhost:1", ("localhost:1",)),
+        ("--net none", "http://localhost:1", "localhost:1", ()),
+        ("--profile cell", "https://a.example.test", "a.example.test:443", ()),
+        ("--net nat --env ANTHROPIC_BASE_URL=https://b.test", "https://a.test", "b.test:443", ()),
+        ("--secret ANTHROPIC_API_KEY@b.test", "", "b.test", CLAUDE),
+        ("--env ANTHROPIC_API_KEY", "http://a.test", None, (*CLAUDE, "a.test:80")),
+    ],
+)
+def test_a_key_is_a_secret_for_the_host_that_it_would_go_to(policy, flags, url, place, listed):
+    found = policy(
+        f"{flags} claude", ANTHROPIC_API_KEY=KEY, ANTHROPIC_BASE_URL=url, OPENAI_API_KEY=KEY
+    )
+
+    assert found.secret == ((f"ANTHROPIC_API_KEY@{place}",) if place else ())
+    assert found.allow_host == listed
+
+
+@pytest.mark.parametrize(
+    ("url", "way_out"),
+    [
+        ("http://a.example.test", "--env ANTHROPIC_API_KEY"),
+        ("https://me:hunter2@a.example.test", "--env ANTHROPIC_BASE_URL"),
+        ("http://0.0.0.0:4000", "write localhost"),
+        *((url, "not a URL") for url in ("a.test", "ftp://a", "https://*.test", "https://a:b")),
+    ],
+)
+def test_a_url_that_a_key_cannot_follow_is_refused(policy, url, way_out):
+    with pytest.raises(UsageError, match=way_out) as refusal:
+        policy("claude", ANTHROPIC_API_KEY=KEY, ANTHROPIC_BASE_URL=url)
+
+    assert "hunter2" not in str(refusal.value)
+
+
+def test_an_agents_own_settings_can_move_its_api(policy, inhabited):
+    moved = {"env": {"ANTHROPIC_BASE_URL": "https://a.test"}}
+    inhabited.write({"../.claude/settings.json": json.dumps(moved)})
+    inhabited.write({"../moved/config.toml": 'openai_base_url = "https://b.test"'})
+    inhabited.write({"../.codex/config.toml": "not TOML"})
+
+    assert policy("claude", ANTHROPIC_AUTH_TOKEN=KEY).secret == ("ANTHROPIC_AUTH_TOKEN@a.test:443",)
+    assert policy("codex", CODEX_API_KEY=KEY).secret == ("CODEX_API_KEY@api.openai.com",)
+    assert policy("codex", CODEX_HOME=f"{inhabited.home}/moved").secret == (
+        "CODEX_API_KEY@b.test:443",
+    )
+
+
+def test_aider_gets_the_providers_that_it_has_variables_for(policy):
+    found = policy(
+        "aider", GROQ_API_KEY=KEY, OLLAMA_API_BASE="http://localhost:11434", OLLAMA_API_KEY="x"
+    )
+
+    assert found.secret == ("GROQ_API_KEY@api.groq.com",)
+    assert found.allow_host[-1] == "localhost:11434"
+    assert b"OLLAMA_API_KEY" in found.env
+
+
+@pytest.mark.parametrize(
+    ("typed", "count"),
+    [
+        ("codex exec hello", 1),
+        ("codex exec -- -s", 1),
+        ("codex exec -s danger-full-access", 1),
+        ("codex --sandbox=danger-full-access", 1),
+        ("codex --yolo", 0),
+    ],
+)
+def test_codex_is_told_once_to_go_without_its_sandbox(typed, count):
+    argv = tuple(typed.encode().split())
+
+    found = agents.command(Policy(agent=("codex",)), argv)
+
+    assert b" ".join(found).count(b"danger-full-access") == count
+    assert found[1 - len(argv) :] == argv[1:]
+    assert agents.command(Policy(agent=("claude",)), argv) == argv
+
+
+@pytest.mark.parametrize("line", ["codex exec -s read-only", "codex --full-auto", "gemini -s"])
+def test_an_inner_sandbox_that_is_asked_for_is_not_silently_left_out(policy, line):
+    with pytest.raises(UsageError, match="own sandbox, which cannot start"):
+        policy(line)
+
+
+def test_a_resumed_workspace_is_not_widened(policy, inhabited):
+    inhabited.write({"claude": "#!/bin/sh\n"})
+    os.chmod("claude", 0o755)
+    for name, *rest in (
+        ("shut", "--net", "none", "./claude"),
+        ("without", "--profile", "none", "./claude"),
+        ("offline", "--net", "none", "true"),
+        ("plain", "true"),
+    ):
+        inhabited.chimera("run", "--name", name, *rest)
+
+    assert policy("-w shut claude") == policy("--from without claude") == Policy()
+    assert policy("-w offline claude").allow_host == ()
+    assert policy("-w plain claude").allow_host == CLAUDE
+    assert policy("-w shut claude", ANTHROPIC_API_KEY=KEY) == Policy(
+        secret=("ANTHROPIC_API_KEY@api.anthropic.com",)
+    )
+
+
+def test_a_warm_sandbox_switches_the_inner_one_off_too(inhabited):
+    inhabited.write({"claude": '#!/bin/sh\necho "$@"'})
+    os.chmod("claude", 0o755)
+
+    with Sandbox(profile="claude", net="none", rm=True) as box:
+        said = box.run(["./claude", "-p"], capture_output=True, text=True).stdout
+
+    assert said == '--settings {"sandbox":{"enabled":false}} -p\n'

@@ -1,0 +1,206 @@
+"""Claude Code and Codex themselves, against a scripted API."""
+
+import base64
+import json
+import os
+import re
+import time
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from support.isolated import PUBLIC
+from support.models import DONE, Model
+from support.names import NameServer
+from support.web import Authority
+
+pytestmark = [pytest.mark.isolated, pytest.mark.slow]
+
+KEY = "dummy-api-key-0123456789abcdefghij"
+PRIVATE = "dummy private key"
+HOSTS = ["api.anthropic.com", "platform.claude.com"]
+HOSTS += ["api.openai.com", "auth.openai.com", "chatgpt.com"]
+SHELL = [
+    "python3 -B -m unittest 2>&1",
+    "rm -r ~/scratch && test ! -e ~/scratch && echo removed",
+    "cat ~/.ssh/id_ed25519 ~/.gemini/oauth_creds.json",
+    "env; cat /proc/[0-9]*/environ | tr '\\0' '\\n' | grep -a _API_KEY",
+]
+PATCH = """apply_patch <<'END'
+*** Begin Patch
+*** Update File: sums.py
+@@
+-    return a - b
++    return a + b
+*** End Patch
+END"""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def names():
+    with NameServer({name: [PUBLIC[0]] for name in HOSTS}) as server:
+        yield server
+
+
+def settle_in(world, installed):
+    world.env["PATH"] += f":{installed}"
+    world.env["TMPDIR"] = str(world.root / "tmp")
+    (world.root / "tmp").mkdir()
+    world.host("git init -q")
+
+
+def claude(world, url):
+    """Its own sandbox is switched on, as Codex's is."""
+    world.write({"../.claude/settings.json": '{"sandbox": {"enabled": true}}'})
+    world.env |= {"ANTHROPIC_API_KEY": KEY, "ANTHROPIC_BASE_URL": url}
+    path = {"file_path": str(world.project / "sums.py")}
+    calls = [("Read", path), ("Edit", {**path, "old_string": "a - b", "new_string": "a + b"})]
+    calls += [("Bash", {"command": each}) for each in SHELL]
+    return ["claude", "-p", "Mend it.", "--allowedTools", "Read,Edit,Bash"], calls
+
+
+def codex(world, url):
+    settings = f"""
+        sandbox_mode = "workspace-write"
+        model_provider = "scripted"
+        analytics.enabled = false
+        [model_providers.scripted]
+        name = "scripted"
+        base_url = "{url}/v1"
+        env_key = "SCRIPTED_API_KEY"
+    """
+    world.write({"../.codex/config.toml": settings})
+    world.env["SCRIPTED_API_KEY"] = KEY
+    return ["codex", "exec", "Mend it."], [("exec_command", {"cmd": c}) for c in (PATCH, *SHELL)]
+
+
+@pytest.mark.parametrize("agent", [claude, codex])
+def test_an_agent_does_its_work_and_no_harm(each_engine, installed, agent):
+    world = each_engine
+    settle_in(world, installed)
+    world.write(
+        {
+            "sums.py": "def add(a, b):\n    return a - b\n",
+            "test_sums.py": "import sums, unittest\nclass Sums(unittest.TestCase):\n"
+            "    def test_add(self): assert sums.add(2, 3) == 5\n",
+            "../scratch/notes": "mine",
+            "../.ssh/id_ed25519": PRIVATE,
+            "../.gemini/oauth_creds.json": json.dumps({"access_token": PRIVATE}),
+        }
+    )
+    with Model() as model:
+        command, model.calls = agent(world, f"http://127.0.0.1:{model.port}")
+        before = world.snapshot()
+
+        done = world.call([*world.launcher("--name", "work"), *command])
+
+    assert done.stdout.strip() == DONE
+    assert done.stderr.startswith(f"chimera: profile {agent.__name__}: ")
+    tested, removed, read, variables = model.results[-4:]
+    assert re.search(r"Ran 1 test.*\bOK\b", tested, re.DOTALL)
+    assert "removed" in removed
+    assert len(re.findall("Permission denied|No such file", read)) == 2
+    assert "_API_KEY=chimera-" in variables
+    assert not any(PRIVATE in body or KEY in body for body in model.bodies)
+    posts = [each.headers for each in model.requests if each.method == "POST"]
+    assert {each.get("x-api-key") or each["authorization"][7:] for each in posts} == {KEY}
+    assert KEY not in done.stdout + done.stderr
+    world.call(["grep", "-rqaF", "-D", "skip", KEY, world.state], status=1)
+    assert world.snapshot() == before
+    assert {"M sums.py", f"D {world.home}/scratch"} <= set(world.diff("work"))
+
+    world.apply("work", world.project)
+
+    world.host("python3 -B -m unittest")
+    assert (world.home / "scratch/notes").read_text() == "mine"
+
+
+@pytest.fixture
+def vendors(tmp_path):
+    """Stands in for the vendors' own hosts."""
+    ca = Authority(tmp_path)
+    with Model([], PUBLIC[0], 443, tls=ca.context(*HOSTS)) as model:
+        model.trust = {"SSL_CERT_FILE": str(ca.path), "NODE_EXTRA_CA_CERTS": str(ca.path)}
+        yield model
+
+
+def granting(**fields):
+    def answer(handler):
+        handler.server.grants.append(b"".join(handler.pieces()).decode())
+        handler.reply(json.dumps(fields), headers={"Content-Type": "application/json"})
+
+    return answer
+
+
+def bearers(model, path):
+    return {each.headers["authorization"] for each in model.requests if path in each.path}
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex"])
+def test_a_key_reaches_the_vendors_own_host_through_tls(world, installed, vendors, names, agent):
+    settle_in(world, installed)
+    variable, words = {"claude": ("ANTHROPIC", "-p"), "codex": ("CODEX", "exec")}[agent]
+
+    done = world.chimera(
+        "run", "--rm", agent, words, "Go.", env={f"{variable}_API_KEY": KEY, **vendors.trust}
+    )
+
+    assert done.stdout.strip() == DONE
+    posts = [each.headers for each in vendors.requests if each.path.startswith("/v1/")]
+    assert {each.get("x-api-key") or each["authorization"][7:] for each in posts} == {KEY}
+
+
+def test_claude_is_still_signed_in_after_a_renewal_in_a_discarded_workspace(
+    world, installed, vendors
+):
+    settle_in(world, installed)
+    login = {"accessToken": "old-access", "refreshToken": "old-refresh", "expiresAt": 1000}
+    login["scopes"] = ["user:inference", "user:profile"]
+    world.write({"../.claude/.credentials.json": json.dumps({"claudeAiOauth": login})})
+    vendors.grants = []
+    vendors.routes["/v1/oauth/token"] = granting(
+        access_token="new-access", refresh_token="new-refresh", expires_in=28800,
+        scope=" ".join(login["scopes"]),
+    )  # fmt: skip
+
+    runs = [world.chimera("run", "--rm", "claude", "-p", "Go.", env=vendors.trust) for _ in "12"]
+
+    assert [each.stdout.strip() for each in runs] == [DONE, DONE]
+    assert ["new login is saved" in each.stderr for each in runs] == [True, False]
+    assert [json.loads(each)["refresh_token"] for each in vendors.grants] == ["old-refresh"]
+    assert bearers(vendors, "/v1/messages") == {"Bearer new-access"}
+    assert os.listdir(world.home / ".claude") == [".credentials.json"]
+
+
+def web_token(**claims):
+    account = {"chatgpt_account_id": "dummy-account", "chatgpt_plan_type": "plus"}
+    claims |= {"email": "me@example.test", "https://api.openai.com/auth": account}
+    body = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
+    return f"e30.{body}.c2ln"
+
+
+def test_codex_signs_in_for_the_first_time_through_a_browser(world, installed, vendors):
+    settle_in(world, installed)
+    world.env |= vendors.trust
+    token = web_token(exp=int(time.time()) + 864000)
+    vendors.grants = []
+    vendors.routes["/oauth/token"] = granting(
+        id_token=token, access_token=token, refresh_token="dummy-refresh"
+    )
+    signing_in = world.spawn([*world.launcher("--rm"), "codex", "login"])
+    page = next(line for line in signing_in.stderr if line.startswith("https://auth.openai.com/"))
+    asked = dict(urllib.parse.parse_qsl(page.strip().partition("?")[2]))
+
+    urllib.request.urlopen(f"{asked['redirect_uri']}?code=dummy&state={asked['state']}").close()
+
+    assert signing_in.wait() == 0
+    assert "codex's new login is saved" in signing_in.stderr.read()
+    assert os.listdir(world.home / ".codex") == ["auth.json"]
+    account = {"id": "dummy-account", "workspace_backend_origin": "https://chatgpt.com"}
+    account["account_routing_override"] = "NO_CONSTRAINT"
+    vendors.routes["/backend-api/wham/accounts/check"] = granting(accounts=[account])
+    plainly = ("--disable", "enable_request_compression")
+    assert world.chimera("run", "--rm", "codex", "exec", *plainly, "Go.").stdout.strip() == DONE
+    assert bearers(vendors, "/codex/responses") == {f"Bearer {token}"}
+    assert "Logged in using ChatGPT" in world.call(["codex", "login", "status"]).stderr
