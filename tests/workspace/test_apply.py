@@ -54,6 +54,16 @@ def test_force_overwrites_and_undo_brings_the_users_work_back(project, clash):
     assert picture(project.project) == before
 
 
+def test_force_still_merges_what_is_no_conflict(world):
+    world.write({"file": "1\n2\n3\n4\n5\n"})
+    workspace = world.run("sed -i s/1/guest/ file").id
+    world.host("sed -i s/5/mine/ file")
+
+    world.apply(workspace, "--force")
+
+    assert (world.project / "file").read_text() == "guest\n2\n3\n4\nmine\n"
+
+
 @pytest.mark.parametrize("instead", ["true", "echo file > dir", "ln -s .. dir"])
 def test_force_makes_lost_folders_again(project, instead):
     workspace = project.run("echo guest | tee dir/sub/c dir/sub/new").id

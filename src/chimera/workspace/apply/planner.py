@@ -307,7 +307,7 @@ class _Planner:
             return
         if base.kind == now.kind == FILE and base.mode & ~now.mode & 0o200:
             self._conflict("made read-only on the host")
-        merged = None if self._force else self._merge(path, base, now, new)
+        merged = self._merge(path, base, now, new)
         if merged is None:
             reasons = {UNKNOWN: _UNPROVEN, ABSENT: "made on the host too, with other content"}
             self._conflict(reasons.get(base.kind, "changed on both sides"))

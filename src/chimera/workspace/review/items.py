@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from chimera import paths
 from chimera.workspace.apply import commands, selection
-from chimera.workspace.apply.steps import Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.opened import Opened
 from chimera.workspace.review import groups
@@ -116,20 +115,10 @@ def propose(opened: Opened, picked: list[Delta], seen: commands.Proposal) -> com
     if found := proposal.plan.obstacles:
         fresh = {path: each for path, each in found.items() if path not in seen.plan.obstacles}
         _refuse({p: "conflict: " * each.is_conflict + each.reason for p, each in fresh.items()})
-        gentle = proposal.plan
         proposal = commands.propose_these(opened, chosen, True, lambda _: True)
-        _keep_merges(gentle, proposal.plan)
         _refuse({path: each.reason for path, each in proposal.plan.obstacles.items()})
     _refuse({path: risk for path, risk in proposal.risks.items() if path not in seen.risks})
     return proposal
-
-
-def _keep_merges(gentle: Plan, forced: Plan) -> None:
-    """Force would also drop the host's edits to the files that merge, which nobody asked for."""
-    merged = set(gentle.merged)
-    merges = {swap.path: swap for swap in gentle.swaps if swap.path in merged}
-    forced.swaps[:] = [merges.get(swap.path, swap) for swap in forced.swaps]
-    forced.merged += gentle.merged
 
 
 def _is_closed(new: State) -> bool:
