@@ -61,6 +61,7 @@ def test_the_server_sees_the_path_and_method_that_the_rules_saw(inspect, server)
     assert "x-original-url" not in server.requests[0].headers
     assert rig.ask("/v1/a", "POST", headers={"X-HTTP-Method-Override": "DELETE"}).status == 403
     assert rig.ask("/v1/a?_method=delete", "POST").status == 403
+    assert rig.ask("/v1/a?%5Fmethod=%44ELETE", "POST").status == 403
     assert rig.ask("/v1/%" + "25" * 500).status == 403
     assert len(server.requests) == 1
 

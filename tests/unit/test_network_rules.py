@@ -65,6 +65,7 @@ def test_a_rule_has_one_spelling(given, stored):
         *[("deny_host", each, "give a name") for each in ("", "a*.test", "0x7f.1", "1.2.3", 5)],
         ("deny_host", "*.10.0.0.1", "give a name"),
         ("publish", "0.0.0.0:80:80", "always listens on 127.0.0.1"),
+        ("publish", "8000-8000", "PORT:INSIDE"),
         ("publish", True, "PORT:INSIDE"),
         ("judge_url", "https://me:dummy@a.test/v1", "no login"),
     ],
@@ -126,6 +127,23 @@ def test_a_later_net_says_anew_what_is_open():
     assert listed.restrictions() == policy(net="none", deny_host="b.test")
     assert pytest.raises(UsageError, policy, net="host", deny_host="b.test")
     assert not policy(net="host", ask=True).is_relayed
+
+
+def test_no_order_of_options_opens_the_network_unasked():
+    assert policy(ask=True).plus(policy(on_deny="kill")).net == "none"
+    assert policy(net="host").plus(policy(ask=True)).asks_about_hosts
+    for theirs in (policy(net="nat"), policy(publish=80), policy(net="nat", deny_host="b.test")):
+        mine = theirs.restrictions().plus(policy(allow_host="localhost:80"))
+        assert theirs.restrictions().has_own_network
+        assert not is_open(Rules.of(mine, (), ()), "a.test")
+
+
+def test_no_start_of_a_request_is_taken_for_another_protocol():
+    for line in (b"DELETE /a HTTP/1.1", b"\r\n M_X\thttp://a/\xff", b"OPTIONS a HTTP/1.0"):
+        told = [line[:end] for end in range(1, 30) if sniffing.is_telling(line[:end])]
+        assert set(map(sniffing.protocol, told)) == {sniffing.HTTP}
+    for other in (b"*1\r\n$4", b"\0\0\0\x08", b"PING now\n"):
+        assert (sniffing.is_telling(other), sniffing.protocol(other)) == (True, sniffing.OTHER)
 
 
 def test_a_stored_rule_is_checked_again():

@@ -6,6 +6,7 @@ import asyncio
 import errno
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 
 _HTTP_PORT = 80
 _PATIENCE = 30  # in seconds, for a guest to say which protocol it speaks
+_SILENCE = 0.2  # after which it may be waiting for the server's greeting
 
 
 @dataclass(slots=True)
@@ -70,9 +72,15 @@ class Carrier:
             return
         target, line = call.target, await call.dialling
         decrypts = self._inspection.decrypts(target)
-        if decrypts or target.port == _HTTP_PORT:
+        # A server that is allowed by name may answer for other names too.
+        checks_host = (
+            target.port == _HTTP_PORT
+            and self._gate.rules.is_closed
+            and not hosts.is_address(target.host)
+        )
+        if decrypts or checks_host or line.proxy_headers is not None:
             if await sniffing.ready(guest, line.socket) is guest:
-                kind = sniffing.protocol(await sniffing.peek(guest))
+                kind = await _protocol(guest)
                 if kind != sniffing.HTTP and line.proxy_headers is not None:
                     line.socket.close()
                     reaching = self._dialler.reach(target, call.addresses, plain_http=False)
@@ -87,29 +95,37 @@ class Carrier:
         await self.relay.join(guest, line.socket, lambda: self._check_server_name(guest, call))
 
     async def _guard(self, guest: socket.socket, call: Call) -> None:
-        target = call.target
-        async with asyncio.timeout(_PATIENCE):
-            first = await sniffing.peek(guest)
-        kind = sniffing.protocol(first)
-        if first and kind != sniffing.SSH:
-            await self._inspection.serve(guest, target, call.pid, tls=kind == sniffing.TLS)
-        elif first:
-            await self._carry_ssh(guest, call)
-
-    async def _carry_ssh(self, guest: socket.socket, call: Call) -> None:
-        """A forge has HTTP rules and takes git over SSH. Only the server's word proves it SSH."""
-        target = call.target
-        if not self._gate.rules.names_port(target) and not self._inspection.only_denies(target):
+        """Besides HTTP, only a protocol passes whose server greets, as those of SSH and SMTP do."""
+        target, first, line = call.target, None, None
+        is_open = self._gate.rules.names_port(target) or self._inspection.only_denies(target)
+        may_be_silent = is_open and target.port not in hosts.WEB_PORTS
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SILENCE if may_be_silent else _PATIENCE):
+                first = await sniffing.peek(guest)
+        is_ssh = sniffing.protocol(first or b"") == sniffing.SSH
+        if is_ssh and not is_open:
             denied = Denied("HTTP rules", f"--allow-host {text.quote(str(target))}")
             if not await self._gate.refuse(str(target), denied, call.pid):
                 raise fail(errno.EACCES)
-        call.dialling = self._gate.spawn(self._dialler.dial(target))
-        server = (await call.dialling).socket
-        async with asyncio.timeout(_PATIENCE):
-            greeting = await sniffing.peek(server, lambda data: len(data) >= 4)
-        if sniffing.protocol(greeting) != sniffing.SSH:
-            raise fail(errno.EPROTO)
-        await self.relay.join(guest, server)
+        if is_ssh or (first is None and may_be_silent):
+            call.dialling = self._gate.spawn(self._dialler.dial(target))
+            line = await call.dialling
+            async with asyncio.timeout(_PATIENCE):
+                if is_ssh or await sniffing.ready(guest, line.socket) is line.socket:
+                    greeting = await sniffing.peek(line.socket, sniffing.has_greeting)
+                else:
+                    greeting = b""
+            if (
+                sniffing.protocol(greeting) == sniffing.SSH
+                if is_ssh
+                else sniffing.is_greeting(greeting)
+            ):
+                await self.relay.join(guest, line.socket)
+                return
+            first = None if is_ssh else await sniffing.peek(guest)
+        if first:
+            is_tls, call.dialling = sniffing.protocol(first) == sniffing.TLS, None
+            await self._inspection.serve(guest, target, call.pid, tls=is_tls, line=line)
 
     async def _check_server_name(self, guest: socket.socket, call: Call) -> None:
         first, target = await sniffing.peek(guest), call.target
@@ -133,6 +149,12 @@ class Carrier:
             denied = Denied("an HTTP rule for that name")
         if denied and not await self._gate.refuse(f"{named} at {target.host}", denied, call.pid):
             raise fail(errno.EACCES)
+
+
+async def _protocol(guest: socket.socket) -> str:
+    """It waits for the end of a line, or a request in pieces would get past the rules."""
+    first = await sniffing.peek(guest, sniffing.is_telling)
+    return sniffing.protocol(first) if sniffing.is_telling(first) else sniffing.HTTP
 
 
 def is_near(call: Call) -> bool:

@@ -92,7 +92,7 @@ class Dialler:
     ) -> Sequence[Address]:
         """The addresses that an allowed target may be reached at. Raises UnreachableError."""
         has_proxy = self._proxies.leading_to(target, plain_http=plain_http) is not None
-        if target.host == LOCALHOST or hosts.address_of(target.host):
+        if hosts.is_address(target.host):
             return await self._addresses(target.host)
         try:
             async with asyncio.timeout(_BEHIND_A_PROXY if has_proxy else PATIENCE):

@@ -183,7 +183,7 @@ class Rules:
     def for_server_name(self, target: Target, name: str) -> Denied | None:
         """For the name that a guest gives in TLS. One server may answer for many sites."""
         named = Target(name, target.port)
-        if target.host == LOCALHOST or hosts.address_of(target.host):
+        if hosts.is_address(target.host):
             return self._denial(named)
         return self.for_target(named)
 

@@ -50,6 +50,8 @@ class Network:
         """Raises ChimeraError for what cannot work, before there is a sandbox."""
         self._supervisor = supervisor
         self.vault = Vault(policy.secret, environ)
+        if self.vault.secrets:
+            self.vault.wipe_command_line()
         self._inspection = inspection = Inspection(policy, self.vault, environ)
         rules = Rules.of(policy, inspection.allowed_hosts, self.vault.hosts)
         self.gate = Gate(rules, supervisor, asks=policy.on_deny == "ask")

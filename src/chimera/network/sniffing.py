@@ -12,7 +12,10 @@ from chimera.network.outside import HIGHEST_SNIFF
 
 TLS, SSH, HTTP, OTHER = "tls", "ssh", "http", "other"
 
-_REQUEST = re.compile(rb"[\r\n]*[A-Za-z-]{1,20} +(/|\*|https?://|[^ ]+:\d+ HTTP)")
+# Whatever a lenient server might take for a request, or for the start of one.
+_REQUEST = re.compile(rb"\s*+[!-~]++[ \t\v\f\r]++(/|\*|[\w+.-]++://|[^\n]*?HTTP/)", re.IGNORECASE)
+_UNFINISHED = re.compile(rb"\s*+([!-~]++([ \t\v\f\r][^\n]*+)?)?")
+_SETTINGS = b"\4\0\0\0\0\0"  # after the length of an HTTP/2 server's first frame
 _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, b"\0\0"
 
 
@@ -24,6 +27,21 @@ def protocol(first: bytes) -> str:
     if first[:1] == bytes([_HANDSHAKE]) and first[1:2] in (b"", b"\3"):
         return TLS
     return SSH if first.startswith(b"SSH-") else HTTP if _REQUEST.match(first) else OTHER
+
+
+def is_telling(first: bytes) -> bool:
+    """Whether no further byte could change what `protocol` says."""
+    return protocol(first) != OTHER or not _UNFINISHED.fullmatch(first)
+
+
+def is_greeting(first: bytes) -> bool:
+    """Whether a server that has said this unasked is no web server. It takes 9 bytes, or a line."""
+    is_webs = first.startswith((b"HTTP", b"\x15\3")) or first[3:9] == _SETTINGS
+    return has_greeting(first) and not is_webs
+
+
+def has_greeting(first: bytes) -> bool:
+    return len(first) >= 9 or first.endswith(b"\n")
 
 
 def has_hello(data: bytes) -> bool:

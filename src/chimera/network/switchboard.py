@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import asyncio
 import errno
+import ipaddress
 import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from chimera.network import addresses, carrying, dns, relay, rules
+from chimera.network import addresses, carrying, dns, names, relay, rules
 from chimera.network.addresses import LOOPBACK, Borrowed, fail
 from chimera.network.carrying import Call, Carrier
 from chimera.network.loopback import HostPorts, Loopback, Simulated
@@ -24,7 +25,6 @@ from chimera.policy.hosts import LOCALHOST, Address, Target
 
 if TYPE_CHECKING:
     from chimera.network.gate import Gate
-    from chimera.network.names import NameServer
 
 MOST_CONNECTIONS = 2048
 """At a time, in both directions together."""
@@ -35,6 +35,7 @@ _BLOCKING_WAIT, _NEAR_WAIT = 1.0, 0.05
 _TO_ARRIVE = 10
 _MOST_PEERS = 4 * MOST_CONNECTIONS
 _TOO_MANY = Denied(f"the limit of {MOST_CONNECTIONS:,} connections")
+_OWN = frozenset(map(ipaddress.ip_address, names.OWN_ADDRESSES))
 _NAME_SERVER = Call(Target(LOCALHOST, dns.PORT), None)
 
 
@@ -45,13 +46,13 @@ class Switchboard:
         self,
         loop: asyncio.AbstractEventLoop,
         gate: Gate,
-        names: NameServer,
+        server: names.NameServer,
         carrier: Carrier,
         loopback: Loopback,
         door: socket.socket,
     ) -> None:
         """`door` listens on the guests' 127.0.0.1."""
-        self._loop, self._gate, self._names, self._carrier = loop, gate, names, carrier
+        self._loop, self._gate, self._names, self._carrier = loop, gate, server, carrier
         self._loopback, self._door, self._port = loopback, door, door.getsockname()[1]
         self._expected: dict[tuple[str, int], asyncio.Future[socket.socket]] = {}
         self._peers: dict[int, bytes] = {}
@@ -133,6 +134,8 @@ class Switchboard:
         address, port = addresses.read(raw)
         is_local = address.is_loopback or address.is_unspecified
         is_simulated = isinstance(self._loopback, Simulated)
+        if not is_simulated and address in _OWN:
+            return guest.connect(raw)
         if not guest.is_tcp:
             if not is_local and not self._names.name_of(address):  # getaddrinfo tries each.
                 subject = f"{Target(rules.host_of(address), port)} over UDP"

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
+from chimera.linux import host
 from chimera.policy.hosts import HostRule
 
 if TYPE_CHECKING:
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
 SHORTEST, LONGEST = 4, 8192
 _SHORTEST_PLACEHOLDER = 20
 _SHORTEST_SOUGHT = 8
-"""A shorter value would be found inside innocent words."""
+"""A shorter value would be found inside innocent words, so it counts only as a word itself."""
 
 
 def placeholder(name: str, length: int) -> bytes:
@@ -52,9 +54,23 @@ class Vault:
     def conceal(self, word: bytes) -> bytes:
         """A shell may have put the value into an argument, or into another variable."""
         for _, stand_in, value in self.secrets:
-            if len(value) >= _SHORTEST_SOUGHT or word == value:
+            if len(value) >= _SHORTEST_SOUGHT:
                 word = word.replace(value, stand_in)
+            elif value in word:
+                word = re.sub(rb"(?<![^\W_])%s(?![^\W_])" % re.escape(value), stand_in, word)
         return word
+
+    def wipe_command_line(self) -> None:
+        """Without a pid namespace, guests can read this process's."""
+        start, end = map(int, host.read(b"/proc/self/stat").rpartition(b")")[2].split()[45:47])
+        given = host.read(b"/proc/self/cmdline")[: end - start]
+        wiped = given
+        for _, _, value in self.secrets if self.conceal(given) != given else ():
+            wiped = wiped.replace(value, b"*" * len(value))
+        if wiped != given:
+            import ctypes
+
+            ctypes.memmove(start, wiped, len(wiped))
 
     def environment(self, variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         """A client of a warm sandbox may have a value that the sandbox lacks."""

@@ -85,6 +85,10 @@ def address_of(host: str) -> Address | None:
     return getattr(address, "ipv4_mapped", None) or address
 
 
+def is_address(host: str) -> bool:
+    return host == LOCALHOST or address_of(host) is not None
+
+
 def canonical(host: str) -> str:
     """The one spelling of a name or an address. Raises ValueError if it is neither."""
     bare = host[1:-1] if host.startswith("[") and host.endswith("]") and ":" in host else host

@@ -42,8 +42,7 @@ def _rule(name: str, item: Any) -> str:
 def published(given: Any) -> tuple[int, int]:
     """The host's port, and the sandbox's."""
     words = str(given).strip().split(":") if type(given) in (int, str) else []
-    ports = [hosts.port_range(word) for word in words]
-    if not 1 <= len(ports) <= 2 or not all(each and len(each) == 1 for each in ports):
+    if not 1 <= len(words) <= 2 or not all(w.isdigit() and hosts.port_range(w) for w in words):
         raise UsageError(
             f"--publish takes PORT or PORT:INSIDE, such as 8080:3000, not {spelled(given)}; "
             "it always listens on 127.0.0.1"

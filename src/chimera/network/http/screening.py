@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes
 
 from chimera import text
 from chimera.network.http import messages
@@ -135,7 +136,10 @@ def _methods(request: Request) -> list[str]:
     for name, value in request.headers:
         if name.lower().replace(b"_", b"-") in _OTHER_METHODS:
             found += [each.strip().upper() for each in value.split(b",")]
-    found += map(bytes.upper, re.findall(rb"[?&]_method=(\w+)", request.target))
+    found += map(
+        bytes.upper,
+        re.findall(rb"[?&;][+ ]*[_.+ ]method=[+ ]*(\w+)", unquote_to_bytes(request.target)),
+    )
     return [each.decode("latin-1") for each in dict.fromkeys(found)]
 
 
