@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from chimera import paths, text
-from chimera.cli import console, screen, summary
+from chimera.cli import console, remote, screen, summary
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.screen import Screen
 from chimera.errors import UsageError
@@ -16,21 +16,25 @@ from chimera.workspace.store import Store
 
 
 def diff(parser: Parser) -> Handler:
-    parser.workspace()
+    parser.add_argument("id", metavar="ID", help="an id, a unique prefix of one, a name, or a URL")
     parser.places()
     parser.switch("--stat", "a summary by group, with every deletion in the project")
     parser.switch("--patch", "a patch for `git apply`, with paths relative to this directory")
     parser.switch("--json", "print JSON")
+    remote.declare_map(parser)
     return _run
 
 
 def _run(given: argparse.Namespace) -> int:
     if given.stat + given.patch + given.json > 1:
         raise UsageError("give one of --stat, --patch and --json")
+    is_url = "://" in given.id
+    if given.map and not is_url:
+        raise UsageError("--map goes with a URL")
     notes: list[str] = []
     with (
         Screen() as out,
-        Store().open(given.id) as stored,
+        remote.borrowed(given) if is_url else Store().open(given.id) as stored,
         opened.reading(stored, console.PROGRESS) as it,
     ):
         wanted = list(map(it.place, given.paths))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import gc
-import os
 import time
 from collections.abc import Callable
 
@@ -19,9 +18,14 @@ from chimera.workspace.store import Store
 
 
 def _list(parser: Parser) -> Handler:
+    parser.add_argument("url", metavar="URL", nargs="?", help="list those pushed to this folder")
     parser.switch("--json", "print JSON")
 
     def run(given: argparse.Namespace) -> int:
+        if given.url is not None:
+            from chimera.cli import remote
+
+            return remote.listing(given.url, as_json=given.json)
         rows = keeping.rows(Store())
         with Screen(paged=False) as screen:
             if given.json:
@@ -165,34 +169,6 @@ def _rollback(parser: Parser) -> Handler:
     return run
 
 
-def _export(parser: Parser) -> Handler:
-    parser.workspace()
-    parser.add_argument("file", metavar="FILE.tar", help="the file to make")
-
-    def run(given: argparse.Namespace) -> int:
-        with Store().open(given.id) as stored:
-            keeping.export_file(stored, os.fsencode(given.file), console.PROGRESS)
-        console.say(f"wrote {text.show(given.file)}")
-        return 0
-
-    return run
-
-
-def _import(parser: Parser) -> Handler:
-    parser.add_argument("file", metavar="FILE.tar", help="made by export; it may be compressed")
-    parser.add_argument("--name", help="a name for the new workspace")
-
-    def run(given: argparse.Namespace) -> int:
-        workspace_id = keeping.import_file(
-            Store(), os.fsencode(given.file), _name(given), console.PROGRESS
-        )
-        console.PROGRESS.end()
-        print(workspace_id)
-        return 0
-
-    return run
-
-
 def _from(module: str, name: str) -> Callable[[Parser], Handler]:
     def fill(parser: Parser) -> Handler:
         handler: Handler = getattr(__import__(f"chimera.cli.{module}", fromlist=[name]), name)(
@@ -204,7 +180,7 @@ def _from(module: str, name: str) -> Callable[[Parser], Handler]:
 
 
 COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
-    "list": (_list, "List the kept workspaces.", "\n--json"),
+    "list": (_list, "List the kept workspaces.", "\n--json\ns3://bucket/team"),
     "diff": (_from("diff", "diff"), "Show what a workspace changed.", "ID --stat\nID --patch src/"),
     "review": (
         _from("review", "review"),
@@ -226,8 +202,26 @@ COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
     "branch": (_branch, "Copy a workspace, and print the copy's id.", "ID --name second-try"),
     "rm": (_rm, "Discard workspaces, with all their changes.", "ID"),
     "prune": (_prune, "Remove the workspaces that are empty or fully applied.", "--older-than 30d"),
-    "export": (_export, "Write a workspace to one file.", "ID work.tar"),
-    "import": (_import, "Make a workspace from a file, and print its id.", "work.tar"),
+    "export": (
+        _from("remote", "export"),
+        "Write a workspace to one file.",
+        "ID work.tar\nID agent.db",
+    ),
+    "import": (
+        _from("remote", "import_"),
+        "Make a workspace from a file, and print its id.",
+        "work.tar\nagent.db",
+    ),
+    "push": (
+        _from("remote", "push"),
+        "Send a workspace to object storage, and print its URL.",
+        "ID s3://bucket/team/fix-login\nID file:///mnt/shared/",
+    ),
+    "pull": (
+        _from("remote", "pull"),
+        "Make a workspace from a URL, and print its id.",
+        "s3://bucket/team/fix-login\ns3://bucket/team/fix-login --map /home/ann/app=.",
+    ),
 }
 _EXAMPLES = """
 examples:

@@ -111,6 +111,9 @@ class Bucket:
             )
         )
 
+    def size(self, key: str) -> int:
+        return self._request("read", key, lambda: self._store.head(key))["size"]
+
     def write(self, key: str, content: bytes, *, only_new: bool = False) -> None:
         """Readers see all of it or nothing. With `only_new`, raises TakenError if it exists."""
 

@@ -63,9 +63,13 @@ def decode(line: bytes) -> Entry:
     return Entry._make((text.encode(row[0]), *row[1:7], text.encode(row[7]), xattrs, parts))
 
 
+def keeps_owners() -> bool:
+    return os.geteuid() == 0
+
+
 def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
     """The entries, still without their parts, and the bases. Both are sorted by path."""
-    tree, keeps_owners = it.tree, os.geteuid() == 0
+    tree, owned = it.tree, keeps_owners()
     it.progress.begin("listing", it.stored.manifest.entries)
     found: dict[bytes, Entry] = {}
     names: dict[int, list[bytes]] = {}
@@ -76,7 +80,7 @@ def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
                 found[path] = Entry(path, DELETED)
             continue
         entry = Entry(path, new.kind, new.mode, new.mtime)
-        if keeps_owners:
+        if owned:
             entry = entry._replace(uid=new.uid, gid=new.gid)
         if new.kind == LINK:
             entry = entry._replace(target=tree.readlink(path))
@@ -91,7 +95,7 @@ def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
         found[path] = entry
 
     records = it.bases.records
-    bases = {path: _portable(it, path, records[path], keeps_owners) for path in sorted(records)}
+    bases = {path: _portable(it, path, records[path], owned) for path in sorted(records)}
     for twins in map(sorted, names.values()):
         found.update({path: Entry(path, TWIN, target=twins[0]) for path in twins[1:]})
         # Whether the guest joined these files shows in whether their bases were one. No file of
@@ -103,7 +107,7 @@ def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
     return [found[path] for path in sorted(found)], bases
 
 
-def _portable(it: Opened, path: bytes, base: State, keeps_owners: bool) -> State:
+def _portable(it: Opened, path: bytes, base: State, owned: bool) -> State:
     """Elsewhere only content can show that a file is unchanged, so a missing hash is made now."""
     if base.kind == FILE and not base.digest and not paths.enclosing(path, it.hidden):
         try:
@@ -112,5 +116,5 @@ def _portable(it: Opened, path: bytes, base: State, keeps_owners: bool) -> State
                 base = hashed if state.of(it.host.stat(path))[:6] == base[:6] else base
         except PermissionError:
             pass
-    uid, gid = (base.uid, base.gid) if keeps_owners else (NO_OWNER, NO_OWNER)
+    uid, gid = (base.uid, base.gid) if owned else (NO_OWNER, NO_OWNER)
     return base._replace(ctime=0, inode=0, uid=uid, gid=gid)

@@ -9,9 +9,8 @@ from __future__ import annotations
 from chimera import jsontext
 from chimera.linux import folders, host
 from chimera.remote import packs
-from chimera.workspace.store import Stored
+from chimera.workspace.store import LINEAGE, Stored
 
-LINEAGE = b"lineage.json"
 _MOST_REVISIONS = 10_000
 
 

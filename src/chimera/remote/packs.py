@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from chimera.remote.bucket import Bucket, MissingError
+from chimera.remote.bucket import Bucket, MissingError, StorageError
 
 FOLDER = "_chimera/packs"
 CHUNK = 1 << 20
@@ -89,6 +89,10 @@ def _read(bucket: Bucket, pack: str, start: int, length: int) -> memoryview:
         content = bucket.read(f"{FOLDER}/{pack}", start, length)
     except MissingError:
         raise DamagedError(pack, "is missing") from None
+    except StorageError as error:
+        if "range" not in str(error).lower() or bucket.size(f"{FOLDER}/{pack}") > start:
+            raise
+        content = memoryview(b"")
     if len(content) != length:
         raise DamagedError(pack, "is cut short")
     return content

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chimera import text
 from chimera.errors import UsageError
@@ -18,6 +18,9 @@ from chimera.workspace.progress import SILENT
 from chimera.workspace.review.groups import Places
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import Store, Stored
+
+if TYPE_CHECKING:
+    from chimera.remote.moving import Moves
 
 _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -59,6 +62,14 @@ def _say(note: str) -> None:
     print(f"chimera: {note}", file=sys.stderr)
 
 
+def _moves(given: Mapping[Any, _Path] | None) -> Moves:
+    from chimera.remote.moving import Moves
+
+    if not isinstance(given, Mapping | None):
+        raise UsageError("map takes a dict of old paths and new ones")
+    return Moves((os.fsencode(old), os.fsencode(new)) for old, new in (given or {}).items())
+
+
 class Workspace:
     """A kept workspace. Get one from `Workspace.open` or `Sandbox.workspace`."""
 
@@ -82,11 +93,34 @@ class Workspace:
         return [Workspace(store, row.id) for row in keeping.rows(store) if row.manifest]
 
     @staticmethod
-    def import_(file: _Path, *, name: str | None = None) -> Workspace:
-        """A new workspace from what `export` wrote. It keeps its restrictions, not its grants."""
-        store = Store()
+    def import_(
+        file: _Path, *, name: str | None = None, map: Mapping[Any, _Path] | None = None
+    ) -> Workspace:
+        """A new workspace from an archive or an AgentFS database, with restrictions but no grants.
+
+        `map` is as for `pull`, and only for a database.
+        """
+        from chimera.remote import sources
+
         checked = None if name is None else options.check_name(name)
-        return Workspace(store, keeping.import_file(store, os.fsencode(file), checked, SILENT))
+        with sources.import_file(
+            Store(), os.fsencode(file), SILENT, _say, name=checked, moves=_moves(map)
+        ) as new:
+            return Workspace(new.store, new.id)
+
+    @staticmethod
+    def pull(
+        url: str, *, name: str | None = None, map: Mapping[Any, _Path] | None = None
+    ) -> Workspace:
+        """A new workspace from what `push` sent. It keeps its restrictions, not its grants.
+
+        What it has at or below each key of `map` goes to that key's value.
+        """
+        from chimera.remote import sources
+
+        checked = None if name is None else options.check_name(name)
+        with sources.fetch(Store(), url, SILENT, _say, name=checked, moves=_moves(map)) as new:
+            return Workspace(new.store, new.id)
 
     @property
     def id(self) -> str:
@@ -171,9 +205,23 @@ class Workspace:
             return Workspace(self._store, copy.id)
 
     def export(self, file: _Path) -> None:
-        """Write the workspace to a new tar file."""
+        """Write the workspace to a new file: for AgentFS if it ends in `.db`, or else a tar."""
+        from chimera.remote import sources
+
         with self._stored() as stored:
-            keeping.export_file(stored, os.fsencode(file), SILENT)
+            sources.export_file(stored, os.fsencode(file), SILENT)
+
+    def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
+        """Send the workspace to object storage. Returns the URL of this very revision.
+
+        Raises ConflictError if the URL has a revision that this workspace does not come from and
+        `force` is not given, or if files look like credentials and `yes` is not given.
+        """
+        from chimera.remote import push
+
+        confirm = (lambda _: None) if yes else push.refuse
+        with self._stored() as stored:
+            return str(push.push(stored, url, force=force, confirm=confirm).address)
 
     def remove(self) -> None:
         with self._stored() as stored:

@@ -22,7 +22,9 @@ def branch(source: store.Stored, name: str | None, progress: Progress) -> store.
             with Folders(store.TREE, copy.fd) as tree:
                 copy_tree(original.tree, paths.ROOT, tree, paths.ROOT, progress.tick)
             with Folders(b".", source.fd) as old, Folders(b".", copy.fd) as new:
-                for file in filter(source.has, (bases.FILE, bases.COPIES, events.FILE)):
+                for file in filter(
+                    source.has, (bases.FILE, bases.COPIES, events.FILE, store.LINEAGE)
+                ):
                     copy_tree(old, b"/" + file, new, b"/" + file, progress.tick)
             copy.save(source.manifest._replace(created=time.time(), name=name, boot=host.boot_id()))
         except BaseException:

@@ -32,6 +32,8 @@ UNDO = b"undo"
 CHECKPOINTS = b"checkpoints"
 ROLLBACK = b"rollback"
 """A rollback that is committed, and not yet in place."""
+LINEAGE = b"lineage.json"
+"""The pushed revisions that it comes from."""
 RESCUED = b"rescued"
 """Old versions that an interrupted apply could not put back, as the host had moved on."""
 STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (

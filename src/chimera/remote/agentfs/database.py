@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import sqlite3
 import stat
-import struct
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import Any
@@ -14,27 +12,40 @@ from typing import Any
 from chimera import text
 from chimera.errors import WorkspaceError
 from chimera.linux import folders
+from chimera.workspace import state
 from chimera.workspace.copying import copy_content
 from chimera.workspace.store import DRAFTS, Stored
 
 _MOST_IN_ROW = 32 << 20
-_FLOCK = struct.Struct("hhqqi4x")
+_SUFFIXES = (b"", b"-wal")
 
 
 @contextmanager
 def opened(path: bytes, new: Stored) -> Iterator[Database]:
     """A copy, since even a reader makes files beside a database that has a write-ahead log."""
+    real, copy = os.path.realpath(path), b"%s/%s/agent.db" % (new.path, DRAFTS)
     os.mkdir(DRAFTS, 0o700, dir_fd=new.fd)
-    copy = b"%s/%s/agent.db" % (new.path, DRAFTS)
     try:
-        _copy(path, copy)
-        for suffix in (b"-wal", b"-journal"):
-            if os.path.exists(beside := os.path.realpath(path) + suffix):
-                _copy(beside, copy + suffix)
+        # The SDK can keep its lock after `close`, so only a change shows that it is at work.
+        before = _versions(real)
+        if os.path.isfile(real + b"-journal") and os.path.getsize(real + b"-journal"):
+            # SQLite would roll it back, and a journal can name other files for that to delete.
+            raise ValueError("a write to it is unfinished, as its -journal file shows")
+        for suffix in before:
+            _copy(real + suffix, copy + suffix)
+        if _versions(real) != before:
+            raise WorkspaceError(
+                f"{text.show(path)} is being written; try again once its program has closed it"
+            )
         with closing(sqlite3.connect(copy)) as db:
             yield Database(db)
     finally:
         folders.remove_tree(new.fd, DRAFTS)
+
+
+def _versions(path: bytes) -> dict[bytes, state.State]:
+    present = (suffix for suffix in _SUFFIXES if os.path.exists(path + suffix))
+    return {suffix: state.of(os.stat(path + suffix)) for suffix in present}
 
 
 def _copy(source: bytes, target: bytes) -> None:
@@ -42,11 +53,6 @@ def _copy(source: bytes, target: bytes) -> None:
         status = os.fstat(old.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{text.show(source)} is no regular file")
-        asked = _FLOCK.pack(fcntl.F_RDLCK, os.SEEK_SET, 0, 0, 0)
-        if _FLOCK.unpack(fcntl.fcntl(old, fcntl.F_OFD_GETLK, asked))[0] != fcntl.F_UNLCK:
-            raise WorkspaceError(
-                f"{text.show(source)} is open in another program; close it there, and try again"
-            )
         with open(os.open(target, folders.CREATE, 0o600), "wb", 0) as new:
             copy_content(old.fileno(), new.fileno(), status.st_size)
 

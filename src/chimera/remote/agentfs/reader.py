@@ -115,7 +115,7 @@ class _Reader:
 
     def _own_files(self) -> None:
         with ExitStack() as stack:
-            files = {}
+            files, is_torn = {}, False
             for key, name in _FILES.items():
                 fd = os.open(name, folders.CREATE, 0o600, dir_fd=self._new.fd)
                 files[key] = stack.enter_context(open(fd, "wb"))
@@ -126,8 +126,9 @@ class _Reader:
                 if key not in files or start != files[key].tell() or start + len(data) > most:
                     raise ValueError("a row of chimera_file is out of place")
                 files[key].write(data)
+                is_torn = not data.endswith(b"\n") if key == b"events" else is_torn
             log, known = files[b"events"], int(self._own.get(b"last_call", 0))
-            log.write(b"\n" * bool(log.tell()))  # Its last line may be torn.
+            log.write(b"\n" * is_torn)
             for number, tool, parameters, error, start, end in self._db.rows(
                 "tool_calls",
                 id=int,

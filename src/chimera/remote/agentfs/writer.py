@@ -190,5 +190,5 @@ class _Writer:
         for line in bases.encode(records.items()):
             self._insert("chimera_file", "bases", end, line)
             end += len(line)
-        if os.geteuid() == 0:
+        if entries.keeps_owners():
             self._insert("chimera_config", "owners", "kept")
