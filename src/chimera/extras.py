@@ -11,6 +11,7 @@ MODULES = {
     "mcp": ("mcp",),
     "s3": ("obstore",),
     "agentfs": ("agentfs_sdk",),
+    "ray": ("ray", "obstore"),
 }
 """What each extra of pyproject.toml brings."""
 

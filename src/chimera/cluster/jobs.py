@@ -1,0 +1,54 @@
+"""What goes into `map`, and what comes out."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any
+
+from chimera.errors import ChimeraError
+from chimera.sandbox.arguments import Args, Path
+from chimera.workspace.api import Change
+
+
+class LostError(ChimeraError):
+    """A worker or its node is gone, with the sandbox that it had."""
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """A command that needs more than its words. The fields are as for `Sandbox.run`."""
+
+    args: Args
+    _: KW_ONLY
+    input: str | bytes | None = None
+    cwd: Path | None = None
+    env: Mapping[str, str] | None = None
+    timeout: float | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Result:
+    index: int
+    """The command's place among those that `map` was given."""
+    args: Args
+    returncode: int | None = None
+    """None if the command did not run to an end."""
+    timed_out: bool = False
+    stdout: Any = field(default=b"", repr=False)
+    stderr: Any = field(default=b"", repr=False)
+    omitted: int = 0
+    """How many bytes were cut from the middle of the two streams."""
+    changes: list[Change] = field(default_factory=list, repr=False)
+    """Against the node's host, so the base's changes are among them."""
+    patch: bytes | None = field(default=None, repr=False)
+    url: str | None = None
+    """Where the workspace was pushed, if it was kept."""
+    node: str | None = None
+    """Ray's id of the node that ran it."""
+    error: ChimeraError | None = None
+    """Why the command could not be run, or its workspace not be read or kept."""
+
+    @property
+    def ok(self) -> bool:
+        return self.returncode == 0 and not self.timed_out and self.error is None

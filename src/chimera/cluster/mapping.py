@@ -1,0 +1,108 @@
+"""`map`: many commands, each a Ray task in a branch of one pushed workspace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from chimera import text as printing
+from chimera.cluster import orders
+from chimera.cluster.jobs import Job, LostError, Result
+from chimera.cluster.node.task import Batch, empty_result, run_job
+from chimera.errors import ChimeraError, UsageError
+from chimera.policy.options import seconds
+from chimera.remote import address
+from chimera.sandbox.arguments import Args
+
+# Commands that Ray has at a time: at least this many, and this many for each of its processors.
+_FEWEST_PENDING, _PENDING_PER_CPU = 256, 4
+
+_task = ray.remote(run_job)
+
+
+def map(
+    commands: Iterable[Args | Job],
+    *,
+    from_: str,
+    shell: bool = False,
+    text: bool = False,
+    patch: bool = False,
+    keep: bool | Callable[[Result], object] = False,
+    to: str | None = None,
+    yes: bool = False,
+    retries: int = 3,
+    ray_options: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Generator[Result, None, None]:
+    """Run each command in a branch of the workspace at `from_`, and yield results as they finish.
+
+    The workspaces that `keep` picks are pushed to the folder `to`, or else beside `from_`. The
+    other keywords are those of `Sandbox`. Closing the generator kills what still runs.
+    """
+    if isinstance(commands, str | bytes | os.PathLike | Job):
+        raise UsageError("map takes many commands; put this one in a list")
+    if type(retries) is not int or retries < 0:
+        raise UsageError(f"retries takes a count from 0 up, not {retries!r}")
+    if not (isinstance(keep, bool) or callable(keep)):
+        raise UsageError("keep takes True, False or a function that gets a Result")
+    if to is not None and not keep:
+        raise UsageError("to says where kept workspaces go, and none is kept; add keep=True")
+    declared = orders.declared_resources()
+    order, policy = orders.place(from_ or "", options)
+    base = address.parse(from_)
+    folder = base if to is None else address.parse(to, any_name=True).as_folder()
+    prefix = str(folder._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
+    batch = Batch(order, shell, text, patch, keep, prefix, yes)
+    own = {"name": "chimera.cluster.map", "max_retries": retries, **(ray_options or {})}
+    task = _task.options(**orders.resources(policy, declared, own))
+    room = max(_FEWEST_PENDING, _PENDING_PER_CPU * int(declared.get("CPU", 0)))
+    return _results(task, batch, enumerate(commands), room)
+
+
+def _results(
+    task: Any, batch: Batch, commands: Iterator[tuple[int, Args | Job]], room: int
+) -> Generator[Result, None, None]:
+    pending: dict[Any, tuple[int, Job]] = {}
+    try:
+        while True:
+            for index, command in islice(commands, room - len(pending)):
+                job = _job(command)
+                pending[task.remote(batch, index, job)] = index, job
+            if not pending:
+                return
+            for ref in ray.wait(list(pending))[0]:
+                yield _result(ref, *pending.pop(ref), text=batch.text)
+    finally:
+        # Only force ends a task that waits in a system call. Those that have not begun go first.
+        for ref in reversed(pending) if ray.is_initialized() else ():
+            ray.cancel(ref, force=True)
+
+
+def _job(command: Args | Job) -> Job:
+    job = command if isinstance(command, Job) else Job(command)
+    if not isinstance(job.args, str | bytes | os.PathLike | list | tuple):
+        raise UsageError(f"a command is a list of words, a string or a Job, not {job.args!r:.80}")
+    if not isinstance(job.input, str | bytes | None):
+        raise UsageError("a job's input is a string or bytes")
+    return job if job.timeout is None else replace(job, timeout=seconds(job.timeout, "timeout"))
+
+
+def _result(ref: Any, index: int, job: Job, *, text: bool) -> Result:
+    try:
+        result: Result = ray.get(ref)
+        return result
+    except RayTaskError as raised:
+        cause = printing.escape(f"{type(raised.cause).__name__}: {raised.cause}")
+        error = ChimeraError(f"command {index} failed on its node: {cause}")
+        error.__cause__ = raised
+    except RayError as raised:
+        cause = printing.escape(str(raised).strip().partition("\n")[0])
+        error = LostError(f"Ray gave up on command {index}: {cause}")
+        error.__cause__ = raised
+    return replace(empty_result(index, job, text=text), error=error)

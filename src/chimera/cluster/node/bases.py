@@ -1,0 +1,131 @@
+"""A node's copies of bases: each is fetched once, and then branched by many workers at a time.
+
+Each has a folder that is a state folder of its own, so no command of the user's can change it.
+Whoever uses one has a shared lock on that folder, and whoever fetches has the lock of `turn` too.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import hashlib
+import os
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from chimera import events, paths
+from chimera.cluster.orders import Base
+from chimera.errors import WorkspaceError
+from chimera.linux import folders, host
+from chimera.remote.lineage import LINEAGE, Lineage
+from chimera.workspace import bases, state
+from chimera.workspace.copying import copy_tree
+from chimera.workspace.store import TREE, Store, Stored
+from chimera.workspace.tree import Tree
+from chimera.workspace.walk import walk
+
+KEPT, IDLE = 8, 3600
+"""A base goes once it is not among the KEPT that were used last, and has been IDLE for seconds."""
+
+_READY = b"ready"
+"""A symlink to the workspace's id. It is made last."""
+_TURN = b"turn"
+_CLOSED = b"closed"
+"""The base has something that its owner cannot read, so copying it changes modes for a while."""
+_NEEDED = {state.FILE: 0o400, state.FOLDER: 0o500}
+
+
+def branch(node: Store, base: Base, into: Stored) -> None:
+    """Fill a new workspace, which is locked, with a copy of the base."""
+    shelf = node.path + b"/cluster/bases"
+    # What was fetched before a reboot may not have reached the disk whole.
+    key = hashlib.sha256(host.boot_id().encode() + base.revision).hexdigest()[:32]
+    own = Store(shelf + b"/" + key.encode())
+    with _in_use(own.path):
+        if not _has(own, _READY):
+            with _turn(own):
+                if not _has(own, _READY):
+                    _evict(shelf)
+                    _fetch(own, base)
+        with Stored(own, os.readlink(own.path + b"/" + _READY).decode()) as source:
+            if _has(own, _CLOSED):
+                with _turn(own):
+                    _copy(source, into, locked=True)
+            else:
+                _copy(source, into, locked=False)
+
+
+def _has(own: Store, name: bytes) -> bool:
+    return os.path.lexists(own.path + b"/" + name)
+
+
+@contextmanager
+def _in_use(folder: bytes) -> Iterator[None]:
+    while True:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        try:
+            fd = os.open(folder, folders.LIST)
+        except FileNotFoundError:
+            continue
+        try:
+            fcntl.flock(fd, fcntl.LOCK_SH)
+            if os.fstat(fd).st_nlink:  # Otherwise it was evicted meanwhile.
+                os.utime(fd)
+                yield
+                return
+        finally:
+            os.close(fd)
+
+
+@contextmanager
+def _turn(own: Store) -> Iterator[None]:
+    with open(own.path + b"/" + _TURN, "ab", 0) as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _fetch(own: Store, base: Base) -> None:
+    from chimera.remote.pull import pull
+
+    with folders.Folders(own.path) as top:  # A worker may have died in the middle.
+        for left in (own.workspaces, own.stage):
+            folders.remove_tree(*top.locate(left.removeprefix(own.path)))
+    with pull(own, base.url) as fetched:
+        if not Lineage(fetched).has(base.revision):
+            fetched.discard()
+            raise WorkspaceError(
+                f"on this node {base.url} is another workspace than the caller found there; "
+                "see that both use the same storage, and that nobody replaces it"
+            )
+        with Tree(fetched) as tree, closing(bases.Bases(fetched)) as records:
+            if any(~each.new.mode & _NEEDED.get(each.new.kind, 0) for each in walk(tree, records)):
+                open(own.path + b"/" + _CLOSED, "wb").close()
+        os.symlink(fetched.id, own.path + b"/" + _READY)
+
+
+def _copy(source: Stored, copy: Stored, *, locked: bool) -> None:
+    with Tree(source, locked=locked) as original, folders.Folders(TREE, copy.fd) as tree:
+        copy_tree(original, paths.ROOT, tree, paths.ROOT, lambda: None)
+    with folders.Folders(b".", source.fd) as old, folders.Folders(b".", copy.fd) as new:
+        for file in filter(source.has, (bases.FILE, bases.COPIES, events.FILE, LINEAGE)):
+            copy_tree(old, b"/" + file, new, b"/" + file, lambda: None)
+    copy.save(source.manifest._replace(created=time.time()))
+
+
+def _evict(shelf: bytes) -> None:
+    used = {}
+    for name in os.listdir(shelf):
+        with suppress(FileNotFoundError):
+            used[name] = os.stat(shelf + b"/" + name).st_mtime
+    for name in sorted(used, key=used.__getitem__)[:-KEPT]:
+        if time.time() - used[name] < IDLE:
+            return
+        with suppress(BlockingIOError, FileNotFoundError), folders.Folders(shelf) as top:
+            fd = os.open(shelf + b"/" + name, folders.LIST)
+            try:
+                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(fd).st_nlink:
+                    folders.remove_tree(fd, _READY)
+                    folders.remove_tree(*top.locate(b"/" + name))
+            finally:
+                os.close(fd)

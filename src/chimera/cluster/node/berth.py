@@ -1,0 +1,64 @@
+"""A `Sandbox` on this node for an order, in a workspace that goes when the work is done."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Self
+
+from chimera.cluster.node import bases
+from chimera.cluster.node.leases import Lease
+from chimera.cluster.orders import Order
+from chimera.linux import host
+from chimera.policy.model import Policy
+from chimera.sandbox import arguments
+from chimera.sandbox.blocking import Sandbox
+from chimera.sandbox.lifetime import Lifetime
+from chimera.session.run import find_project
+from chimera.workspace import opened
+from chimera.workspace.api import Workspace
+from chimera.workspace.manifest import SERVE, Manifest
+from chimera.workspace.store import Store
+
+
+class Berth:
+    def __init__(self, order: Order) -> None:
+        self.store, self._cwd = Store(), order.cwd
+        with opened.explained("make a workspace on the node"):
+            self._lease = Lease(self.store)
+            new = self._lease.workspace
+            try:
+                if order.base:
+                    bases.branch(self.store, order.base, new)
+                else:
+                    place = (order.cwd, find_project(order.cwd), host.home())
+                    new.save(Manifest(time.time(), *place, SERVE, Policy()))
+            except BaseException:
+                self._lease.close()
+                raise
+        self._lease.hand_over()
+        self.workspace = Workspace(self.store, new.id)
+        policy = order.settings.policy
+        # Ray keeps the cluster's token there, and with it a guest could leave the sandbox.
+        secrets = [host.home() + b"/.ray", os.environb.get(b"RAY_AUTH_TOKEN_PATH", b"")]
+        hide = (*policy.hide, *map(os.path.abspath, filter(os.path.exists, secrets)))
+        settings = order.settings._replace(workspace=new.id, policy=policy._replace(hide=hide))
+        self.box = Sandbox.__new__(Sandbox)  # Its options were checked by the caller.
+        self.box._lifetime = Lifetime(settings, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def path(self, given: arguments.Path | None) -> bytes:
+        """A relative one starts where the base's first command ran."""
+        return self._cwd if given is None else os.path.join(self._cwd, arguments.word(given))
+
+    def close(self) -> None:
+        try:
+            self.box.close()
+        finally:
+            with opened.explained("remove a workspace from the node"):
+                self._lease.close()

@@ -1,0 +1,201 @@
+"""`RemoteSandbox`: a `Sandbox` that is up on some node, as a Ray actor."""
+
+from __future__ import annotations
+
+import io
+import os
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from subprocess import DEVNULL, PIPE, STDOUT
+from typing import Any, Self
+
+import ray
+
+from chimera.cluster import orders
+from chimera.cluster.jobs import LostError
+from chimera.cluster.line import PIECE, Line, RemoteFile
+from chimera.cluster.node.actor import MOST_CALLS, Actor
+from chimera.cluster.process import RemoteProcess
+from chimera.errors import UsageError
+from chimera.linux import folders
+from chimera.policy.options import check_name
+from chimera.sandbox import arguments
+from chimera.sandbox.arguments import Args, CommandFailedError, CommandTimedOutError, Path, Stream
+from chimera.sandbox.pipes import descriptor
+from chimera.workspace.api import Change, Workspace
+from chimera.workspace.archive import reader
+from chimera.workspace.progress import SILENT
+from chimera.workspace.store import Store
+
+_actor = ray.remote(Actor)
+
+
+class RemoteWorkspace:
+    """The workspace of a `RemoteSandbox`. It lasts until that is closed."""
+
+    def __init__(self, line: Line) -> None:
+        self._line = line
+
+    def diff(self, *paths: Path) -> list[Change]:
+        """As `Workspace.diff`, against the node's host."""
+        return list(self._line.ask("diff", paths))
+
+    def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
+        """As `Workspace.push`, from the node. The sandbox restarts, which ends its processes."""
+        return str(self._line.ask("push", url, force, yes))
+
+    def pull(self, *, name: str | None = None) -> Workspace:
+        """A copy on this machine, which comes through Ray. The sandbox restarts, as for `push`."""
+        checked, store = None if name is None else check_name(name), Store()
+        with io.BufferedReader(RemoteFile(self._line, self._line.ask("export")), PIECE) as archive:
+            return Workspace(store, reader.import_(store, archive, checked, SILENT))
+
+
+class RemoteSandbox:
+    """A warm sandbox on a node that has room for its limits. The keywords are those of `Sandbox`.
+
+    It is up on return. Closing it discards its workspace, so push or pull that first.
+    """
+
+    def __init__(
+        self,
+        *,
+        from_: str | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        declared = orders.declared_resources()
+        order, policy = orders.place(from_, options)
+        asked = orders.resources(policy, declared, ray_options or {})
+        # An actor that Ray started again would have no sandbox.
+        asked |= {"max_concurrency": MOST_CALLS, "max_restarts": 0}
+        self._line = Line(_actor.options(**asked).remote())
+        try:
+            self._id, self._node = map(str, self._line.ask("start", order))
+        except BaseException:
+            self._line.hang_up()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def id(self) -> str:
+        """Its workspace's id, which `chimera exec` takes on the node."""
+        return self._id
+
+    @property
+    def node(self) -> str:
+        """Ray's id of the node."""
+        return self._node
+
+    @property
+    def workspace(self) -> RemoteWorkspace:
+        return RemoteWorkspace(self._line)
+
+    def close(self) -> None:
+        """End the sandbox, discard its workspace, and give its resources back to Ray."""
+        try:
+            with suppress(LostError):
+                if self._line.is_open and ray.is_initialized():
+                    self._line.ask("close")
+        finally:
+            self._line.hang_up()
+
+    def checkpoint(self) -> str:
+        return str(self._line.ask("checkpoint"))
+
+    def rollback(self, checkpoint: str) -> None:
+        self._line.ask("rollback", checkpoint)
+
+    def events(self, *kinds: str) -> list[dict[str, Any]]:
+        return list(self._line.ask("events", kinds))
+
+    def run(
+        self,
+        args: Args,
+        *,
+        input: str | bytes | None = None,
+        stdin: Stream = None,
+        stdout: Stream = None,
+        stderr: Stream = None,
+        capture_output: bool = False,
+        text: bool = False,
+        encoding: str | None = None,
+        errors: str | None = None,
+        check: bool = False,
+        timeout: float | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        shell: bool = False,
+    ) -> subprocess.CompletedProcess[Any]:
+        """As `Sandbox.run`. Output that is not captured is written when the command has ended."""
+        if input is not None and stdin is not None:
+            raise UsageError("give either input or stdin, not both")
+        if capture_output:
+            if (stdout, stderr) != (None, None):
+                raise UsageError("capture_output leaves no room for stdout or stderr")
+            stdout = stderr = PIPE
+        codec = arguments.codec(text, encoding, errors)
+        keywords, relayed = _keywords(stdin, stdout, stderr, env, shell=shell)
+        keywords |= {"stdin": None, "input": arguments.encode(input, codec), "timeout": timeout}
+        late = None
+        try:
+            done = self._line.ask("run", args, cwd, keywords)
+        except CommandTimedOutError as error:
+            done = late = error
+        outputs = {1: done.stdout, 2: done.stderr}
+        for stream, fd in relayed.items():
+            folders.write_all(fd, outputs.pop(stream) or b"")
+        out, err = (arguments.decode(outputs.get(stream), codec) for stream in (1, 2))
+        if late:
+            raise CommandTimedOutError(args, late.timeout, out, err)
+        if check and done.returncode:
+            raise CommandFailedError(done.returncode, args, out, err)
+        return subprocess.CompletedProcess(args, done.returncode, out, err)
+
+    def popen(
+        self,
+        args: Args,
+        *,
+        bufsize: int = -1,
+        stdin: Stream = None,
+        stdout: Stream = None,
+        stderr: Stream = None,
+        text: bool = False,
+        encoding: str | None = None,
+        errors: str | None = None,
+        cwd: Path | None = None,
+        env: Mapping[str, str] | None = None,
+        shell: bool = False,
+    ) -> RemoteProcess:
+        """As `Sandbox.popen`. The pipes have no descriptors, and `pid` is the node's."""
+        keywords, relayed = _keywords(stdin, stdout, stderr, env, shell=shell)
+        started = self._line.ask("popen", args, cwd, keywords)
+        # Copies, since a caller may close its files as soon as the command has started.
+        copies = {stream: os.dup(fd) for stream, fd in relayed.items()}
+        codec = arguments.codec(text, encoding, errors)
+        return RemoteProcess(self._line, args, started, copies, bufsize, codec)
+
+
+def _keywords(
+    stdin: Stream, stdout: Stream, stderr: Stream, env: Mapping[str, str] | None, *, shell: bool
+) -> tuple[dict[str, Any], dict[int, int]]:
+    """Those for the node, and the descriptor here of each stream that is to be copied to one."""
+    if stdin not in (None, PIPE, DEVNULL):
+        raise UsageError("a file cannot be a remote command's stdin; use input, or stdin=PIPE")
+    keywords = {
+        "stdin": stdin or DEVNULL,
+        "env": None if env is None else dict(env),
+        "shell": shell,
+    }
+    relayed = {}
+    for number, name, stream in ((1, "stdout", stdout), (2, "stderr", stderr)):
+        if stream not in (PIPE, DEVNULL) and (number, stream) != (2, STDOUT):
+            relayed[number] = descriptor(number if stream is None else stream)
+        keywords[name] = PIPE if number in relayed else stream
+    return keywords, relayed
