@@ -263,6 +263,14 @@ def test_only_named_fields_cross():
     assert found == {"access_token": "ya29.new", "own": 1}
 
 
+def test_new_tokens_come_with_their_account():
+    hosts, guests = login("old"), login("new")
+    hosts["claudeAiOauth"] |= {"accountUuid": "a", "organizationUuid": "o"}
+    guests["claudeAiOauth"] |= {"accountUuid": "b"}
+
+    assert merged("claude", hosts, guests) == guests
+
+
 def test_a_servers_token_is_renewed_but_no_server_is_added_or_moved():
     def server(url, token, expires):
         return {"serverUrl": url, "accessToken": token, "expiresAt": expires}

@@ -134,6 +134,7 @@ FORMS = {
                 "refreshTokenExpiresAt": _number,
                 "scopes": _words,
                 **dict.fromkeys(("subscriptionType", "rateLimitTier", "clientId"), _word),
+                **dict.fromkeys(("accountUuid", "organizationUuid"), _word),
             },
             "mcpOAuth": {_EACH: _OAUTH},
         },
