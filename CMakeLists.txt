@@ -23,6 +23,9 @@ endif()
 
 install(TARGETS chimera-launcher DESTINATION chimera/libexec)
 
+# As source, so that building needs no clang. The guard compiles it when it first starts.
+install(DIRECTORY native/bpf DESTINATION chimera/libexec)
+
 # The runtime lives inside guest processes: no libc, no vector registers, and any address.
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   enable_language(ASM)

@@ -60,6 +60,7 @@ test-judge: package tree group-test group-judge
 
 test-vm: package tree group-test
 	umask 022 && "$(VENV)/bin/python" tools/vm/kernel.py "$(BUILD)/vm"
+	"$(VENV)/bin/python" -c 'from chimera.guard import build; build.compiled("$(VENV)/guard")'
 	$(RUN) python tools/vm/boot.py "$(BUILD)/vm" $(ARGS)
 
 lint: libraries group-lint

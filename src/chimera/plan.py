@@ -171,6 +171,14 @@ class Auditor(Protocol):
     def connects(self, pid: int, address: bytes | None, path: bytes = b"") -> None: ...
 
 
+class Deputy(Protocol):
+    """Under --guard, logs what the supervisor does in a guest's place, outside its cgroup."""
+
+    def opens(self, pid: int, path: bytes | None, flags: int) -> None: ...
+
+    def connects(self, pid: int, address: bytes | None, path: bytes = b"") -> None: ...
+
+
 class Switchboard(Protocol):
     """Acts on guests' sockets under network rules.
 
@@ -201,6 +209,9 @@ class Overseer(Protocol):
 
     @property
     def audit(self) -> Auditor | None: ...
+
+    @property
+    def deputy(self) -> Deputy | None: ...
 
     @property
     def switchboard(self) -> Switchboard | None: ...

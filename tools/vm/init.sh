@@ -34,6 +34,10 @@ chown $owner $CHIMERA_TEST_CGROUP $CHIMERA_TEST_CGROUP/cgroup.procs
 echo $$ >$CHIMERA_TEST_CGROUP/runner/cgroup.procs
 mkdir -p /run/systemd/system # without which a user's systemd will not start
 
+# The guard's tests load eBPF only where they find this, and run guests as the tester.
+mount -t bpf bpf /sys/fs/bpf
+export CHIMERA_TEST_VM_USER=$owner
+
 cd @CHECKOUT@
 uname -sr
 status=0
@@ -43,7 +47,7 @@ tests() {
 tests /usr/bin/setpriv --reuid=${owner%:*} --regid=${owner#*:} --clear-groups \
     env HOME=/home/tester python -m pytest -m core -n 2 || status=$?
 # Arguments may select none of root's tests, for which pytest's status is 5.
-tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits ||
+tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits tests/guard ||
     [ $? = 5 ] || status=1
 echo "@VERDICT@$status"
 /vm/busybox poweroff -f

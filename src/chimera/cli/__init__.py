@@ -25,6 +25,7 @@ usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
        chimera trace [-e FILTER] [-o FILE] [-c] [OPTIONS] [--] COMMAND [ARG...]
        chimera mcp [OPTIONS]
        chimera gateway [--port N] [OPTIONS]
+       chimera guard serve | status | watch CGROUP
        chimera doctor | completion bash|zsh|fish
 
 examples:
@@ -38,7 +39,7 @@ FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
 
 COMMANDS = {
     **{name: name for name in ("run", "serve", "exec", "trace", "workspace", "doctor")},
-    **{name: name for name in ("gateway", "mcp", "completion")},
+    **{name: name for name in ("gateway", "mcp", "guard", "completion")},
     **{"ps": "running.ps", "stop": "running.stop", "events": "events", "policy": "policy"},
 }
 

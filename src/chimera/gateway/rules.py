@@ -12,6 +12,7 @@ from chimera.policy.model import SIZE_FIELDS, Policy
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
 _GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish")
 _LIMITS = ("timeout", "cpu", "pids", *SIZE_FIELDS)
+_SWITCHED_ON = ("strict", "audit", "guard", "allow_exec")
 _OPENINGS = ("allow_host", "allow_http")
 _VIEW = ("hide", "hide_patterns", "show", "only", "rootfs", "tmpfs")
 _FLAGS = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}
@@ -47,7 +48,7 @@ def _holds(name: str, base: Policy, wanted: Policy) -> bool:
         return bool(theirs <= ours)
     if name in _LIMITS:
         return ours is None or (theirs is not None and theirs <= ours)
-    if name in ("strict", "audit", "allow_exec") or (name == "only" and not base.rearranges):
+    if name in _SWITCHED_ON or (name == "only" and not base.rearranges):
         return not ours
     if name == "on_deny":
         return theirs == "kill" or {ours, theirs} == {None, "refuse"}

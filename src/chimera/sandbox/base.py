@@ -66,6 +66,7 @@ class Base:
         on_deny: str | None = None,
         ask: Callable[[Denial], str] | None = None,
         audit: bool = False,
+        guard: bool = False,
         profile: _Paths = None,
         engine: str | None = None,
         strict: bool = False,

@@ -31,6 +31,12 @@ class Amendments:
         self._denied: dict[bytes, list[bytes]] = {}
         """Each path as it was given, and the real ones that it stands for."""
         self.covered: set[bytes] = set()
+        self.guarded: set[bytes] = set()
+        """What --guard denies, which is not to be lifted."""
+
+    def hide_with(self, hider: Hider) -> None:
+        """It takes over what has been hidden so far."""
+        self._hider = hider
 
     def answer(self, request: Mapping[bytes, list[bytes]]) -> list[tuple[bytes, bytes]]:
         action, given = request.get(b"action", [b"show"])[-1], request.get(b"path", [])
@@ -90,6 +96,7 @@ class Amendments:
         """The guest may have pointed a symlink on the way elsewhere, so the host's counts too."""
         on_host = os.path.realpath(path)
         fixed = {each for each, kind in self._at.hidden.kinds.items() if kind != MISSING}
+        fixed |= self.guarded
         found: dict[bytes, None] = {}
         failure = None
         for spelled in (path, on_host, *mounts.aliases(on_host, self._at.mounts)):

@@ -111,6 +111,8 @@ class Box:
             end=end,
         )
         self.limits.watch(self._loop, workspace, events, end)
+        if self.situation.policy.guard:
+            self.oversight.start_guard()
         if view.chore:
             self._loop.chore(view.chore, first=True)
         self._refresh = view.refresh

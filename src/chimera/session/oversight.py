@@ -9,6 +9,7 @@ import os
 import stat
 
 from chimera import paths, plan, text
+from chimera.errors import SetupError
 from chimera.hiding.resolve import MISSING
 from chimera.plan import Step
 from chimera.supervisor import knocking, wire
@@ -21,8 +22,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from chimera.events import EventLog
-    from chimera.plan import Engine, Situation, Switchboard, Trap, View
+    from chimera.plan import Deputy, Engine, Hider, Situation, Switchboard, Trap, View
     from chimera.session.amendments import Amendments
+    from chimera.session.guarding import Guarding
     from chimera.session.networking import Networking
     from chimera.session.referee import Referee
     from chimera.supervisor.asking import Ask
@@ -63,6 +65,12 @@ class Oversight:
         self._referee: Referee | None = None
         self._amendments: Amendments | None = None
         self._witness: Witness | None = None
+        self._loop, self._workspace = loop, workspace
+        self._guarding: Guarding | None = None
+        self._hider: Hider | None = None
+        self._shadow_files: set[bytes] = set()
+        """Those that the runtime refuses, before the guard can."""
+        self.deputy: Deputy | None = None
         self._hidden = tuple(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
         self.audit: Audit | None = None
         if situation.policy.audit:
@@ -108,6 +116,42 @@ class Oversight:
         self._engine.gather()
         if self._networking:
             self._networking.gather()
+        if self._guarding:
+            self._guarding.gather()
+
+    def start_guard(self) -> None:
+        """For --guard, before the first command. Raises SetupError."""
+        guarding = self.deputy = self._register()
+        if self._engine.in_process:  # The supervisor opens some files for those guests.
+            hider = self._engines_hider()
+            for path in guarding.fixed:
+                try:
+                    if hider.resolve(path) == path:
+                        hider.hide(path)
+                        self._shadow_files.add(path)
+                except (FileNotFoundError, NotADirectoryError, PermissionError):
+                    pass
+
+    def _register(self) -> Guarding:
+        from chimera.session.guarding import GuardedHider, Guarding
+
+        guarding = Guarding(
+            *(self._loop, self._at, self._engine, self._workspace, self._events),
+            refused=self._notice_guarded,
+        )
+        amendments = self._amended()
+        guarding.register(self._launcher.init.pid, amendments.covered)
+        self._guarding = guarding
+        strict = bool(self._at.policy.strict)
+        amendments.hide_with(GuardedHider(self._engines_hider(), guarding, strict=strict))
+        amendments.guarded = set(guarding.fixed)
+        return guarding
+
+    def _notice_guarded(self, pid: int, cover: bytes) -> None:
+        if cover in self._amended().guarded:
+            self.referee.notice_shadow_file(pid, cover, source="guard")
+        else:
+            self.referee.notice_hidden(pid, cover, is_live=True, source="guard")
 
     def _bear_witness(self, root: int, connecting: Trap) -> None:
         from chimera.supervisor.witnessing import Witness
@@ -170,6 +214,8 @@ class Oversight:
             self.referee.notice_hidden(pid, cover, is_live=True)
         elif path.startswith(self._hidden) and (cover := paths.enclosing(path, self._hidden)):
             self.referee.notice_hidden(pid, cover, is_live=False)
+        elif path in self._shadow_files:
+            self.referee.notice_shadow_file(pid, path)
 
     def notice_socket(self, pid: int, path: bytes) -> None:
         if path.startswith(_TRIED_BY_LIBC):
@@ -188,6 +234,8 @@ class Oversight:
         found = self._referee.remarks(failed=failed) if self._referee else []
         if failed and self._networking and self._networking.last_failure:
             found = [*found, self._networking.last_failure]
+        if self.deputy and self._guarding and self._guarding.trouble:
+            found = [*found, f"the guard's record is not complete, since {self._guarding.trouble}"]
         if self._events.dropped:
             dropped = text.count(self._events.dropped, "event")
             return [*found, f"left {dropped} out of the log, for lack of room"]
@@ -195,18 +243,41 @@ class Oversight:
 
     def change(self, request: Mapping[bytes, list[bytes]]) -> list[tuple[bytes, bytes]]:
         """Answers `chimera policy` with the fields of a reply. May raise ChimeraError."""
+        notes = []
+        if request.get(b"action", [])[-1:] == [b"deny"] and b"path" in request:
+            notes = self._call_guard()
+        self._engine.gather()
+        return self._amended().answer(request) + [(b"note", text.encode(note)) for note in notes]
+
+    def _call_guard(self) -> list[str]:
+        """Where there is one, it also enforces the denials of a sandbox without --guard."""
+        from chimera.guard import protocol
+
+        try:
+            if not self._guarding and os.path.exists(protocol.address()):
+                self._register()
+        except SetupError as error:
+            return [f"the guard does not enforce this: {error}"]
+        return []
+
+    def _engines_hider(self) -> Hider:
+        self._hider = self._hider or self._engine.hider(self._running)
+        return self._hider
+
+    def _amended(self) -> Amendments:
         if self._amendments is None:
             from chimera.session.amendments import Amendments
 
-            hider = self._engine.hider(self._running)
+            hider = self._engines_hider()
             self._amendments = Amendments(self._at, hider, self._networking, self._events)
-        self._engine.gather()
-        return self._amendments.answer(request)
+        return self._amendments
 
     def close(self) -> None:
         """No guest is left. The events log is still open."""
         self._engine.gather()
         self._events.gather = None
+        if self._guarding:
+            self._guarding.close()
         if self._referee:
             self._referee.close()
         if self._amendments:

@@ -110,7 +110,7 @@ class Referee:
         )
         return False
 
-    def notice_hidden(self, pid: int, cover: bytes, *, is_live: bool) -> None:
+    def notice_hidden(self, pid: int, cover: bytes, *, is_live: bool, **more: str) -> None:
         """Ordinary tools try such paths, and not every engine sees it, so this never kills."""
         hidden, quoted = self._at.hidden, text.quote(cover)
         if is_live:
@@ -121,7 +121,10 @@ class Referee:
             rule, allow = "default", f"--show {quoted}"
         else:
             rule, allow = "--hide", None
-        self._denials.add(Refusal("path", text.decode(cover), rule, allow), pid)
+        self._denials.add(Refusal("path", text.decode(cover), rule, allow), pid, **more)
+
+    def notice_shadow_file(self, pid: int, path: bytes, **more: str) -> None:
+        self._denials.add(Refusal("path", text.decode(path), "--guard"), pid, **more)
 
     def notice_socket(self, pid: int, path: bytes) -> None:
         refusal = Refusal("socket", text.decode(path), "default", f"--socket {text.quote(path)}")

@@ -40,9 +40,9 @@ class Denials:
         self._total = 0
         self._remarks: dict[bool, list[str]] = {}
 
-    def add(self, refusal: Refusal, pid: int | None) -> None:
+    def add(self, refusal: Refusal, pid: int | None, **more: str) -> None:
         details = {refusal.kind: refusal.subject, "rule": refusal.rule, "allow": refusal.allow}
-        self._events.write("denied", **details, pid=pid)
+        self._events.write("denied", **details, pid=pid, **more)
         key = (refusal.kind, refusal.subject)
         self._counts[key] = (refusal, self._counts.pop(key, (refusal, 0))[1] + 1)
         if len(self._counts) > _MOST_COUNTED:

@@ -55,6 +55,8 @@ class Channel:
         self._requests: dict[int, Request] = {}
         self._last_id = 0
         self.ended = False
+        self.pid = 0
+        """Of the far end, once that has reported."""
         loop.watch(self._socket.fileno(), lambda _: self.catch_up())
 
     def send(
@@ -123,6 +125,7 @@ class Channel:
             self.ended = True
             self._loop.unwatch(self._socket.fileno())
             return
+        self.pid = self.pid or pid
         request = self._requests.get(report.id)
         if request is None:
             return

@@ -210,6 +210,10 @@ class Broker:
         try:
             if self._closed:
                 self._check_open(asked)
+            if overseer.deputy and asked.ask == wire.ASK_OPEN:
+                overseer.deputy.opens(sender, asked.path, asked.numbers[0])
+            elif overseer.deputy and asked.ask == wire.ASK_CONNECT:
+                overseer.deputy.connects(sender, asked.other, asked.path)
             if asked.ask == wire.ASK_OPEN:
                 answer(way_back, 0, self._handles.open(asked.path, asked.numbers[0]))
             elif overseer.switchboard and _is_for_network(asked):

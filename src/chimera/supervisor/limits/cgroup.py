@@ -1,7 +1,7 @@
 """Gets a sandbox a cgroup v2 of its own, and removes it.
 
     TOP            a new child of this process's cgroup, or a scope of the user's systemd
-    ├─ guests      init and every guest; the limits are set here
+    ├─ guests      init and every guest, or the guard's cgroup for them; the limits are set here
     └─ keeper      out of their way
 
 A cgroup that holds a process cannot give controllers to its children, unless it is the root. So
@@ -16,6 +16,10 @@ import time
 
 from chimera import paths, text
 from chimera.linux import host, mounts
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from chimera.plan import Situation
 
 GUESTS, KEEPER = b"/guests", b"/keeper"
 
@@ -54,6 +58,17 @@ def of(pid: int) -> bytes:
             ):
                 return paths.join(mount.point, paths.relative(path, mount.root)).rstrip(b"/")
     raise UnavailableError("cgroup v2 is not mounted")
+
+
+def exposed_by(situation: Situation) -> tuple[bytes, bytes] | None:
+    """A path of --rw that shows cgroups, and their mount. Below /sys they stay read-only."""
+    moved = {source for _, source, _ in situation.policy.mapped}
+    for point, mount in situation.mounts.items():
+        for path in situation.policy.sources("rw") if mount.kind == b"cgroup2" else ():
+            overlaps = paths.within(point, path) or paths.within(path, point)
+            if overlaps and (path in moved or not paths.within(point, b"/sys")):
+                return path, point
+    return None
 
 
 def _words(path: bytes) -> set[bytes]:
@@ -188,7 +203,7 @@ class Cgroup:
 
 def _remove(top: bytes) -> bool:
     """The kernel refuses while a process is left."""
-    for folder in (top + KEEPER, top + GUESTS, top):
+    for folder, _, _ in [*os.walk(top, topdown=False), (top, [], [])]:
         try:
             os.rmdir(folder)
         except FileNotFoundError:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 
-from chimera import errors, paths, text
+from chimera import errors, text
 from chimera.errors import SetupError
 from chimera.supervisor.limits import DEFAULT_PIDS, NAMES, cgroup, kernel_counts_tasks, tasks
 from chimera.supervisor.limits.controls import CONTROLLERS, Controls
@@ -235,12 +235,8 @@ class Enforcer:
 
 def check_out_of_reach(situation: Situation) -> None:
     """The cgroup's files are the user's own. /sys is read-only, but they may show elsewhere too."""
-    moved = {source for _, source, _ in situation.policy.mapped}
-    for point, mount in situation.mounts.items():
-        for path in situation.policy.sources("rw") if mount.kind == b"cgroup2" else ():
-            overlaps = paths.within(point, path) or paths.within(path, point)
-            if overlaps and (path in moved or not paths.within(point, b"/sys")):
-                raise SetupError(
-                    f"--rw {text.show(path)} would let guests lift their limits through the "
-                    f"cgroups at {text.show(point)}; grant a narrower folder"
-                )
+    if exposed := cgroup.exposed_by(situation):
+        raise SetupError(
+            f"--rw {text.show(exposed[0])} would let guests lift their limits through the "
+            f"cgroups at {text.show(exposed[1])}; grant a narrower folder"
+        )

@@ -1,0 +1,118 @@
+/* The LSM hooks, which deny paths to one sandbox. Its rules are a tree of names, and the deepest
+ * one on a file's path decides. These hooks can be preempted, so they keep all on the stack. */
+#pragma once
+#include "climbing.h"
+#include "followers.h"
+
+enum effect { WAY, DENY, EXEMPT };
+
+struct branch {
+    u64 cgroup, parent;
+    char name[NAME_SIZE];
+};
+
+struct node {
+    u64 id, effect;
+};
+
+struct {
+    NUMBER(type, HASH);
+    NUMBER(max_entries, MOST_BRANCHES);
+    NUMBER(map_flags, NO_PREALLOC);
+    TYPE(key, struct branch);
+    TYPE(value, struct node);
+} rules SECTION(".maps");
+
+struct ascent {
+    struct place at;
+    struct dentry *named;
+    u64 names, wanted, is_over;
+};
+
+static long ascend(u32 index, struct ascent *ascent) {
+    struct dentry *from = ascent->at.dentry;
+    enum step step = climb(&ascent->at);
+    if (step == NAMED) {
+        ascent->named = from;
+        return ++ascent->names == ascent->wanted;
+    }
+    ascent->is_over = step != CROSSED;
+    return step != CROSSED;
+}
+
+struct descent {
+    struct place file;
+    u64 depth, denied_by, is_on_a_way;
+    struct branch branch;
+};
+
+/* There is no room for a list of the names, so each is climbed to anew. Few levels match. */
+static long descend(u32 level, struct descent *descent) {
+    struct ascent ascent = {.at = descent->file, .wanted = descent->depth - level};
+    loop(MOST_STEPS, ascend, &ascent, 0);
+    __builtin_memset(descent->branch.name, 0, NAME_SIZE);
+    probe_read_kernel_str(descent->branch.name, NAME_SIZE, READ(ascent.named->d_name.name));
+    struct node *node = map_lookup_elem(&rules, &descent->branch);
+    descent->is_on_a_way = 0;
+    if (!node)
+        return 1;
+    descent->is_on_a_way = 1;
+    descent->branch.parent = node->id;
+    if (node->effect != WAY)
+        descent->denied_by = node->effect == DENY ? node->id : 0;
+    return 0;
+}
+
+/* With `moves`, a folder above a rule is refused too, since the rule would stay behind. */
+static __attribute__((noinline)) int is_denied(struct path *path, struct dentry *entry, int moves) {
+    struct descent descent = {.file = place_of(path), .branch.cgroup = get_current_cgroup_id()};
+    if (entry)
+        descent.file.dentry = entry;
+    /* overlayfs opens its layers through mounts of its own, where a path means something else. */
+    if ((long)READ(descent.file.mount->mnt_ns) == -EINVAL)
+        return 0;
+    u64 is_known;
+    {
+        struct ascent ascent = {.at = descent.file};
+        loop(MOST_STEPS, ascend, &ascent, 0);
+        descent.depth = ascent.names;
+        is_known = ascent.is_over;
+    }
+    if (is_known) {
+        loop(descent.depth, descend, &descent, 0);
+        if (!descent.denied_by && !(moves && descent.is_on_a_way))
+            return 0;
+    }
+    struct header *event = (struct header *)descent.branch.name;
+    *event = (struct header){.result = -EACCES, .detail = descent.denied_by};
+    if (descent.denied_by)
+        tell(REFUSED_PATH, event, sizeof *event);
+    return 1;
+}
+
+#define PATH(index) ((struct path *)args[index])
+#define ENTRY(index) ((struct dentry *)args[index])
+
+SECTION("lsm/file_open") int deny_open(u64 *args) {
+    struct file *file = (struct file *)args[0];
+    return own_sandbox() && is_denied(&file->f_path, 0, 0) ? -EACCES : 0;
+}
+
+SECTION("lsm/path_truncate") int deny_truncate(u64 *args) {
+    return own_sandbox() && is_denied(PATH(0), 0, 0) ? -EACCES : 0;
+}
+
+SECTION("lsm/path_unlink") int deny_unlink(u64 *args) {
+    return own_sandbox() && is_denied(PATH(0), ENTRY(1), 0) ? -EACCES : 0;
+}
+
+/* The kernel has checked that the old name is on the new folder's mount. */
+SECTION("lsm/path_link") int deny_link(u64 *args) {
+    return own_sandbox() && is_denied(PATH(1), ENTRY(0), 0) ? -EACCES : 0;
+}
+
+SECTION("lsm/path_rename") int deny_rename(u64 *args) {
+    if (!own_sandbox())
+        return 0;
+    return is_denied(PATH(0), ENTRY(1), 1) || is_denied(PATH(2), ENTRY(3), 1) ? -EACCES : 0;
+}

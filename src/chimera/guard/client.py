@@ -1,0 +1,92 @@
+"""A connection to the daemon, for a sandbox's supervisor and for the command line."""
+
+from __future__ import annotations
+
+import json
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from chimera import text
+from chimera.errors import SetupError
+from chimera.guard import layout, protocol
+
+PATIENCE = 30
+
+_CHUNK = 1 << 16
+_START_ONE = "start it as root with `chimera guard serve`"
+
+
+class GoneError(SetupError):
+    """No daemon is there, or it has stopped answering."""
+
+
+class SilentError(GoneError):
+    """It may still be there."""
+
+
+class Client:
+    def __init__(self, hear: Callable[[bytes], None] = lambda _: None) -> None:
+        """`hear` gets each record."""
+        self._hear, self._buffer = hear, bytearray()
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+        self._socket.settimeout(PATIENCE)
+        where = text.show(protocol.address())
+        try:
+            self._socket.connect(protocol.address())
+        except OSError as error:
+            self.close()
+            is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
+            why = "" if is_absent else f" ({error.strerror or error})"
+            raise GoneError(f"no guard is listening at {where}{why}; {_START_ONE}") from None
+        if protocol.peer_of(self._socket).uid:
+            self.close()
+            raise GoneError(f"what listens at {where} is not root's, and so no guard; {_START_ONE}")
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def request(self, do: str, **fields: object) -> dict[str, Any]:
+        """Raises SetupError with the daemon's reason, or GoneError."""
+        self._socket.settimeout(PATIENCE)
+        try:
+            self._socket.sendall(protocol.message({"version": layout.VERSION, "do": do, **fields}))
+        except OSError:
+            pass  # It may have said why before it hung up.
+        deadline = time.monotonic() + PATIENCE
+        while (reply := self._take()) is None:
+            self._receive(deadline)
+        if "error" in reply:
+            raise SetupError(f"the guard refuses: {text.escape(reply['error'])}")
+        return reply
+
+    def listen(self) -> None:
+        """The socket is readable. Raises GoneError."""
+        self._receive(time.monotonic() + PATIENCE)
+        self._take()
+
+    def _receive(self, deadline: float) -> None:
+        self._socket.settimeout(max(deadline - time.monotonic(), 0.001))
+        try:
+            chunk = self._socket.recv(_CHUNK)
+        except TimeoutError:
+            raise SilentError(f"the guard has not answered in {PATIENCE} s; restart it") from None
+        except OSError:
+            chunk = b""
+        if not chunk:
+            raise GoneError(f"the guard has stopped; {_START_ONE}")
+        self._buffer += chunk
+
+    def _take(self) -> dict[str, Any] | None:
+        """Hears every record that has come, even behind the reply."""
+        reply = None
+        while taken := protocol.take(self._buffer):
+            if taken[0] == protocol.MESSAGE:
+                reply = json.loads(taken[1])
+            else:
+                self._hear(taken[1])
+        return reply
+
+    def close(self) -> None:
+        self._socket.close()

@@ -1,0 +1,31 @@
+"""The guard's limits, and the bytes that it shares with the programs in native/bpf."""
+
+from __future__ import annotations
+
+import struct
+
+VERSION = 1
+"""Of the pinned maps and of the protocol. A daemon adopts only the pins of its own version."""
+
+MOST_SANDBOXES, MOST_SANDBOXES_EACH = 512, 128
+MOST_WATCHES = 4
+MOST_NAMES = 2048
+"""In one sandbox's rules. A folder that several paths share counts once."""
+DEEPEST_RULE = 64
+MOST_STEPS = 4096
+"""From a file to the root. One that lies deeper is denied."""
+COMMAND_SIZE = 16384
+AUDIT_RING, RULES_RING = 4 << 20, 64 << 10
+
+EXEC, OPEN, CONNECT, REFUSED_CALL, REFUSED_PATH = range(5)
+KINDS = ("exec", "open", "connect", "denied", "denied")
+"""What the events log calls each of those."""
+AT_ROOT, ADRIFT = 2, 3
+WAY, DENY, EXEMPT = range(3)
+WATCH = 1 << 63
+
+KEY = struct.Struct("Q")
+FOLLOWER = struct.Struct(f"III12s{len(KINDS)}Q")
+HEADER = struct.Struct("IIqQII")
+BRANCH = struct.Struct("QQ256s")
+NODE = struct.Struct("QQ")
