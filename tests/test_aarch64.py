@@ -7,6 +7,7 @@ import struct
 import pytest
 
 from chimera.linux import abi
+from support import hosts
 from support.world import python
 
 pytestmark = pytest.mark.skipif(abi.MACHINE != "aarch64", reason="`make test-arm` runs these")
@@ -17,16 +18,23 @@ def test_doctor_finds_the_kernel_engine(world):
     said = {(each["name"], each["verdict"]): each["detail"] for each in found}
     assert " on aarch64" in said["system", "ok"]
     assert said["seccomp", "ok"] == "filters, with a listener"
+    assert said["engines", "partly"].startswith("only kernel")
     assert said["run", "ok"].endswith("gets the kernel engine")
 
 
-@pytest.mark.parametrize(
-    "words", [("run", "--engine", "dispatch"), ("trace",)], ids=["engine", "handler"]
-)
-def test_what_needs_x86_64_says_so(world, words):
-    done = world.chimera(*words, "touch", "ran", status=125)
-    assert "x86-64" in done.stderr
-    assert (world.workspaces(), list(world.project.iterdir())) == ([], [])
+def test_what_needs_x86_64_says_so_and_touches_nothing(world):
+    world.write({"log": "kept"})
+    before = world.snapshot()
+    for words in (("run", "--engine", "dispatch"), ("trace", "-o", "log")):
+        assert "x86-64 alone" in world.chimera(*words, "touch", "ran", status=125).stderr
+    assert (world.workspaces(), world.snapshot()) == ([], before)
+
+
+def test_auto_has_no_other_engine_to_try(world):
+    hosts.without_namespaces(world)
+    said = world.run("touch ran", status=125).stderr
+    assert "this host refuses" in said
+    assert "dispatch" not in said
 
 
 def test_the_supervisor_follows_tagged_pointers(kernel):

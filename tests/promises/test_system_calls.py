@@ -84,7 +84,7 @@ def test_no_privileges(each_engine):
     assert {name: int(fields[name], 16) for name in wanted} == wanted
 
 
-@pytest.mark.skipif(abi.MACHINE != "x86_64", reason="only here can a program switch ABI")
+@pytest.mark.skipif(abi.MACHINE != "x86_64", reason="test_aarch64.py has its own")
 def test_a_foreign_abi_is_refused(each_engine):
     getpid = 'int main(void) { int n = 20; __asm__ volatile("int $0x80" : "+a"(n)); return n < 1; }'
     each_engine.write({"i386.c": getpid})

@@ -82,9 +82,9 @@ def format_disk(disk: Path, root: Path) -> None:
     )
 
 
-def qemu(folder: Path, disk: Path, shared: list[Path], machine: str) -> list[str]:
+def qemu(folder: Path, disk: Path, shared: list[Path], machine: str, cpus: int = 2) -> list[str]:
     console, board = MACHINES[machine]
-    argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", "2", "-m", "2G"]
+    argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", f"{cpus}", "-m", "2G"]
     argv += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
     argv += ["-kernel", f"{folder}/vmlinuz", "-initrd", f"{folder}/initramfs"]
     argv += ["-append", f"console={console} quiet loglevel=3 panic=-1 mitigations=off norandmaps"]

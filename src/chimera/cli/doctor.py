@@ -38,6 +38,11 @@ class Finding(NamedTuple):
     detail: str
 
 
+_ONE_ENGINE = Finding(
+    "engines", PARTLY, "only kernel; the others, handlers and `chimera trace` need x86-64"
+)
+
+
 def _try(steps: list[Step]) -> int | StepError:
     """Carry out steps in a throwaway process."""
     launcher = Launcher(Loop())
@@ -179,7 +184,7 @@ def findings() -> Iterator[Finding]:
         yield Finding("state", NO, str(error))
     separation = _namespaces(this)
     yield from (separation, _landlock(), _seccomp(this))
-    yield from [_keys()] if abi.MACHINE == "x86_64" else []
+    yield _keys() if abi.MACHINE == "x86_64" else _ONE_ENGINE
     yield from _limits(this, has_namespaces=separation.verdict != NO)
     hidden = resolve.resolve(Policy(), store.path, table).credentials
     _, withheld = secrets.guest_environment(os.environb, None, ())

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from chimera.errors import UsageError
+from chimera.errors import SetupError, UsageError
+from chimera.linux import abi
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +12,12 @@ if TYPE_CHECKING:
 
 def candidates(asked: str, *, handled: bool) -> list[str]:
     """The engines to try for a value of --engine, best first."""
+    if abi.MACHINE != "x86_64":
+        if handled:
+            raise SetupError("handlers and `chimera trace` work on x86-64 alone")
+        if asked not in ("auto", "kernel"):
+            raise SetupError(f"the {asked} engine runs on x86-64 alone; use --engine kernel")
+        return ["kernel"]
     if handled and asked == "kernel":
         raise UsageError(
             "the kernel engine does not catch system calls; use translate, dispatch or auto"

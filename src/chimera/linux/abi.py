@@ -1,6 +1,7 @@
 """The kernel's numbers for this machine."""
 
 import os
+import sys
 
 from chimera.errors import SetupError
 
@@ -16,6 +17,10 @@ elif MACHINE == "aarch64":
     AUDIT_ARCH = 0xC00000B7
 else:
     raise SetupError(f"Chimera runs on x86-64 and aarch64 Linux, and this machine is {MACHINE}")
+
+# As on a Raspberry Pi OS of 32 bits, whose kernel has 64. These numbers would mean other calls.
+if sys.maxsize < 1 << 32:
+    raise SetupError(f"Chimera needs a 64-bit Python, and {sys.executable} is a 32-bit one")
 
 SYSCALLS = NUMBERS
 

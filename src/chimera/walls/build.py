@@ -83,7 +83,8 @@ def _check(situation: Situation, view: View) -> None:
         network.check_reach()
     if policy.allow_exec and not view.reach and situation.landlock < landlock.ABI_WRITES:
         raise SetupError(
-            "the kernel engine needs Landlock ABI 2 for --allow-exec; use --engine translate"
+            "the kernel engine needs Landlock ABI 2 for --allow-exec; switch Landlock on in "
+            "Linux 5.19 or later, or on x86-64 use --engine translate"
         )
 
 

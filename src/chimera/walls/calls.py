@@ -120,7 +120,7 @@ def by_filter(situation: Situation, *, in_process: bool) -> set[str]:
     if needed := sorted(_denied(situation) & LAUNCHERS):
         raise SetupError(
             f"the kernel engine needs {text.some(needed)} to start commands, and cannot refuse "
-            "that; leave it out of --deny-syscall, or use --engine translate"
+            "that; leave it out of --deny-syscall, or on x86-64 use --engine translate"
         )
     return _denied(situation)
 

@@ -61,5 +61,5 @@ def check_reach() -> None:
     if is_barred:
         raise SetupError(
             "the kernel engine needs pidfd_getfd for network rules, and this host refuses it; "
-            "use --engine dispatch"
+            "have it allowed, or on x86-64 use --engine dispatch"
         )

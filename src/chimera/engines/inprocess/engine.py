@@ -45,8 +45,6 @@ class _InProcessEngine:
         self._mailboxes: Mailboxes | None = None
 
     def check(self, situation: Situation) -> None:
-        if abi.MACHINE != "x86_64":
-            raise SetupError(f"the {self.name} engine runs on x86-64 alone")
         if not situation.landlock and not self.confines:
             raise SetupError(
                 f"the {self.name} engine needs Landlock to wall in writes, and this host has none"
