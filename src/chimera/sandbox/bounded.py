@@ -20,7 +20,7 @@ class Job(NamedTuple):
     args: arguments.Args
     most: int
     """How many bytes of each stream are kept: half from its start, and half from its end."""
-    timeout: float
+    timeout: float | None
     input: bytes = b""
     cwd: arguments.Path | None = None
     env: Mapping[str, str] | None = None
