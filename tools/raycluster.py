@@ -32,6 +32,8 @@ class Nodes:
         self.cluster, self._root = cluster, root
         self.states: dict[str, Path] = {}
         """Each node's state folder, by its id."""
+        self.variables: dict[str, str] = {}
+        """What another program needs to connect."""
 
     def add(self, **options: Any) -> Any:
         state = self._root / f"node{len(self.states)}"
@@ -48,23 +50,26 @@ class Nodes:
 
 @contextmanager
 def running(home: Path, nodes: Sequence[Mapping[str, Any]]) -> Iterator[Nodes]:
-    """This process is connected to it. `home` is a scratch folder, and `nodes` has Ray's options."""
+    """Connects this process. `home` is a scratch folder, and `nodes` has Ray's options."""
     _check_closed()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with (
-        mock.patch.dict(os.environ, VARIABLES, HOME=str(home)),
         # A socket's path has only 107 bytes.
         tempfile.TemporaryDirectory(prefix="ray", dir="/tmp", ignore_cleanup_errors=True) as short,
+        mock.patch.dict(os.environ, VARIABLES, HOME=str(home), RAY_TMPDIR=short),
     ):
         import ray
         from ray.cluster_utils import Cluster
 
         made = Nodes(Cluster(shutdown_at_exit=False), home)
         try:
-            made.add(temp_dir=short, **nodes[0])
-            for options in nodes[1:]:
+            for options in nodes:
                 made.add(**options)
             ray.init(address=made.cluster.address, log_to_driver=False, logging_level="error")
+            made.variables = {k: v for k, v in os.environ.items() if k.startswith("RAY_")}
+            made.variables["RAY_ADDRESS"] = made.cluster.address
+            if (token := home / ".ray/auth_token").exists():
+                made.variables["RAY_AUTH_TOKEN_PATH"] = str(token)
             yield made
         finally:
             ray.shutdown()

@@ -1,4 +1,4 @@
-"""What a node is told about a sandbox, and what Ray is asked for. Both are worked out by the caller."""
+"""What the caller works out for a sandbox: what its node is told, and what Ray is asked for."""
 
 from __future__ import annotations
 
@@ -88,4 +88,4 @@ def declared_resources() -> dict[str, float]:
     # Ray would otherwise start a cluster of its own, unasked.
     if not ray.is_initialized():
         raise SetupError("this process is not connected to Ray; call ray.init() first")
-    return dict(ray.cluster_resources())  # type: ignore[no-untyped-call]
+    return dict(ray.cluster_resources())

@@ -32,7 +32,7 @@ class RemoteProcess:
         size: int,
         codec: Codec,
     ) -> None:
-        """`relayed` has a descriptor for each stream that is to be copied there, and then closed."""
+        """`relayed` has a descriptor for each stream that is copied there. It takes them over."""
         self._line, self.args, self._codec = line, args, codec
         self._number, self.pid, files = started
         self.returncode: int | None = None

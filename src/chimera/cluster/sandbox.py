@@ -48,7 +48,8 @@ class RemoteWorkspace:
     def pull(self, *, name: str | None = None) -> Workspace:
         """A copy on this machine, which comes through Ray. The sandbox restarts, as for `push`."""
         checked, store = None if name is None else check_name(name), Store()
-        with io.BufferedReader(RemoteFile(self._line, self._line.ask("export")), PIECE) as archive:
+        source: Any = RemoteFile(self._line, self._line.ask("export"))
+        with io.BufferedReader(source, PIECE) as archive:
             return Workspace(store, reader.import_(store, archive, checked, SILENT))
 
 
@@ -188,7 +189,7 @@ def _keywords(
     """Those for the node, and the descriptor here of each stream that is to be copied to one."""
     if stdin not in (None, PIPE, DEVNULL):
         raise UsageError("a file cannot be a remote command's stdin; use input, or stdin=PIPE")
-    keywords = {
+    keywords: dict[str, Any] = {
         "stdin": stdin or DEVNULL,
         "env": None if env is None else dict(env),
         "shell": shell,

@@ -17,10 +17,10 @@ from chimera import events, paths
 from chimera.cluster.orders import Base
 from chimera.errors import WorkspaceError
 from chimera.linux import folders, host
-from chimera.remote.lineage import LINEAGE, Lineage
+from chimera.remote.lineage import Lineage
 from chimera.workspace import bases, state
 from chimera.workspace.copying import copy_tree
-from chimera.workspace.store import TREE, Store, Stored
+from chimera.workspace.store import LINEAGE, TREE, Store, Stored
 from chimera.workspace.tree import Tree
 from chimera.workspace.walk import walk
 
