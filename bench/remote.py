@@ -70,6 +70,8 @@ class _Case:
 
 
 def _measure(case: _Case) -> list[tuple[str, float, float, str]]:
+    case.call(_CHIMERA, "run", "--name", "first", "true")
+    case.push("first")  # It waits until the server takes writes.
     case.call(_CHIMERA, "run", "--name", "many", sys.executable, "-c", _WRITE, str(FILES), "plain")
     seconds, _, requests, first = case.push("many")
     case.call(_CHIMERA, "run", "-w", "many", "sh", "-c", "echo more >> files/100/10000.txt")

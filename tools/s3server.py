@@ -112,6 +112,7 @@ def _ports() -> range:
 
 @contextmanager
 def serving(weed: str, folder: Path) -> Iterator[Tap]:
+    """The server holds most writes back until it has been up for 15 s."""
     _check_closed()
     login = {"accessKey": KEY, "secretKey": SECRET}
     user = {"name": "test", "credentials": [login], "actions": ["Admin", "Read", "Write", "List"]}
@@ -124,7 +125,6 @@ def serving(weed: str, folder: Path) -> Iterator[Tap]:
         -s3 -s3.port={s3} -s3.port.iceberg=0 -s3.config=users.json
     """
     env = {"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true"}
-    env["WEED_MASTER_VOLUME_GROWTH_COPY_1"] = "1"  # A second volume at once takes 12 s.
     log = folder / "weed.log"
     with (
         log.open("wb") as out,

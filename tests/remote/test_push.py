@@ -19,6 +19,7 @@ TOKEN = "ghp_" + "dummy0" * 6
 KEY = "-----BEGIN OPENSSH PRIVATE " + "KEY-----\n" + "ZHVtbXk0" * 8 + "\n"
 
 
+@pytest.mark.slow
 def test_another_machine_finds_the_true_conflicts(here, there, shelf):
     for world in (here, there):
         world.host("for f in edited touched gone-edited gone; do echo old > $f; done")
@@ -45,17 +46,20 @@ def test_another_machine_finds_the_true_conflicts(here, there, shelf):
     assert read(here, "gone") == "old\n"
 
 
+@pytest.mark.slow
 def test_a_moved_workspace_resumes_under_every_engine(each_engine, shelf):
     world = each_engine
     source = World(world.root / "source")
     for place in (source, world):
         place.write({"notes": "line 1\n", "a": "", "dir/b": "", "dir/sub/c": "", "x/.env": "dummy"})
-    original = source.run(WORK, "--hide", "**/.env").id
+    original = source.run(WORK, "--hide", "**/.env", "--ro", "x").id
     push(source, original, f"file://{shelf}/work")
     shutil.rmtree(source.project)
 
     arrived = pull(world, f"file://{shelf}/work", "--map", f"{source.project}/=.")
-    done = world.run(f"ls dir; cat notes; ! grep -s . x/.env; ! ls {source.project}", "-w", arrived)
+    done = world.run(
+        f"ls dir; cat notes; ! grep -s . x/.env; ! touch x/y; ! ls {source.project}", "-w", arrived
+    )
 
     assert done.stdout == "new\nguest\n"
     assert world.diff(arrived) == CHANGES
@@ -75,6 +79,7 @@ def test_a_pulled_workspace_keeps_restrictions_and_no_grants(here, shelf):
     assert here.chimera("events", done.id, "--kind", "start").stdout.count("\n") == 2
 
 
+@pytest.mark.slow
 def test_a_push_buries_no_revision_that_it_has_not_seen(here, shelf):
     url, original = f"file://{shelf}/work", here.run("touch first").id
     push(here, original, url)
@@ -84,6 +89,7 @@ def test_a_push_buries_no_revision_that_it_has_not_seen(here, shelf):
     assert "pushed revision 3" in push(here, original, url, "--force").stderr
     assert here.diff(url) == ["A first"]
     assert here.diff(f"{url}@2") == ["A first", "A second"]
+    assert "takes no URL" in refused(here, "apply", url, status=2)
     assert "the newest is @3" in refused(here, "pull", f"{url}@4")
 
 

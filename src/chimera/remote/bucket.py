@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 PARALLEL = 6
 _RETRIES = {
-    "max_retries": 7,
-    "backoff": {"init_backoff": timedelta(seconds=0.2), "max_backoff": timedelta(seconds=5)},
+    "max_retries": 10,
+    "backoff": {"init_backoff": timedelta(seconds=0.3), "max_backoff": timedelta(seconds=8)},
 }
 # obstore's own 30 s would cut off a pack on a slow line.
 _PATIENCE = {"timeout": timedelta(minutes=5), "connect_timeout": timedelta(seconds=10)}

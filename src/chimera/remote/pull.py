@@ -85,7 +85,7 @@ def _build(
     wanted = places.keys() | copies.keys()
     with closing(Arrival(new, found, progress)) as tree, _create(new, bases.COPIES) as out:
         tree.lay_out(content)
-        progress.begin("fetching, in MiB:", -(-sum(map(chunks.size, wanted)) // CHUNK))
+        progress.begin("fetching MiB", -(-sum(map(chunks.size, wanted)) // CHUNK))
         done = 0
         for key, piece in chunks.fetch(wanted):
             for path, offset in places.get(key, ()):

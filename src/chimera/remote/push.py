@@ -275,7 +275,7 @@ def _send(bucket: Bucket, plan: _Plan, progress: Progress) -> tuple[list[str], i
         return name, size, len(body)
 
     names, sent, done = [], 0, 0
-    progress.begin("sending, in MiB:", -(-plan.size() // CHUNK))
+    progress.begin("sending MiB", -(-plan.size() // CHUNK))
     for name, size, stored in bucket.each(put, packs.batches(plan.contents())):
         names.append(name)
         sent += stored

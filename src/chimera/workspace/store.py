@@ -158,6 +158,8 @@ class Store:
         """Find a workspace by id, name or unique prefix of its id."""
         if not isinstance(reference, str) or not reference:
             raise UsageError("a workspace is given by its id or name, and this one is empty")
+        if "://" in reference:
+            raise UsageError("this takes no URL; `chimera workspace pull URL` gives an id for it")
         if options.is_id(reference) and os.path.isdir(self.folder_of(reference)):
             found = [reference]
         elif options.is_name(reference) and (named := self.holder(reference)):
