@@ -73,6 +73,8 @@ def _is_left_to_its_twin(item):
 
 
 def _world(tmp_path_factory, engine, kind=World):
+    if engine not in (NATIVE, "auto", *ENGINES):
+        pytest.skip("this engine needs x86-64")
     folder = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
     made = kind(folder / "world", engine)
     with made.cleanup:

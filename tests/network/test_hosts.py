@@ -254,6 +254,7 @@ def test_the_walls_hold_behind_the_runtimes_back(each_engine):
     assert each_engine.host(command).stdout.count("\n") == 5
 
 
+@pytest.mark.skipif(not IN_PROCESS, reason="this machine has only the kernel engine")
 def test_another_engine_takes_over_where_the_kernels_cannot_relay(world):
     hosts.with_outer_listener(world)
     expected = {"one.example.test:443": f"{ONE}:443", f"{TWO}:443": "EACCES"}
