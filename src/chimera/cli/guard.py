@@ -58,7 +58,7 @@ def main(arguments: list[str]) -> int:
 
 def _status(*, as_json: bool) -> None:
     with closing(Client()) as client:
-        sandboxes = client.request("status")["sandboxes"]
+        sandboxes = client.sandboxes()
     if as_json:
         print(json.dumps(sandboxes, indent=2))
     elif not sandboxes:

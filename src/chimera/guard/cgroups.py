@@ -6,6 +6,7 @@ takes its place from /proc, and never from a client.
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -113,8 +114,8 @@ class Cgroup:
     def is_empty(self) -> bool:
         try:
             return b"populated 0" in host.read(self._file(b"cgroup.events"))
-        except FileNotFoundError:
-            return True
+        except OSError as error:
+            return error.errno in (errno.ENOENT, errno.ENODEV)  # It has been removed.
 
     def add(self, pid: int) -> None:
         self._write(b"cgroup.procs", pid)

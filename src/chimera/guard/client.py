@@ -61,6 +61,14 @@ class Client:
             raise SetupError(f"the guard refuses: {text.escape(reply['error'])}")
         return reply
 
+    def sandboxes(self) -> list[dict[str, Any]]:
+        """The user's own, or for root all."""
+        found, after = [], 0
+        while reply := self.request("status", after=after):
+            found.append(reply["sandbox"])
+            after = reply["cgroup"]
+        return found
+
     def listen(self) -> None:
         """The socket is readable. Raises GoneError."""
         self._receive(time.monotonic() + PATIENCE)

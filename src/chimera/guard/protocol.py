@@ -9,8 +9,8 @@ a cgroup also gets a RECORD for each event.
     rules      deny, exempt                          replace the rules of the one that is followed
     sync                                             send all records so far, and say how many
     release                                          its guests are gone
-    status
-    watch      path
+    status     after                                 the next sandbox, by its cgroup's id
+    watch      path                                  follow this cgroup
 """
 
 from __future__ import annotations

@@ -65,9 +65,7 @@ class Caller:
         """Raises ChimeraError or OSError."""
         do = _field(request, "do", str)
         if do == "status":
-            everyone = self._registry.sandboxes.values()
-            visible = [each for each in everyone if self.peer.uid in (0, each.uid)]
-            return {"sandboxes": [sandbox.describe() for sandbox in visible]}
+            return self._status(_field(request, "after", int))
         if do in ("register", "resume", "watch"):
             if self.follower:
                 raise UsageError("a connection follows one cgroup")
@@ -86,6 +84,13 @@ class Caller:
             self.leave()
             return {}
         raise UsageError(f"it knows no request {text.quote(do[:40])}")
+
+    def _status(self, after: int) -> dict[str, Any]:
+        """One sandbox at a time, which bounds the size of a reply."""
+        everyone = self._registry.sandboxes
+        visible = (key for key, each in everyone.items() if self.peer.uid in (0, each.uid))
+        key = min((key for key in visible if key > after), default=None)
+        return {} if key is None else {"cgroup": key, "sandbox": everyone[key].describe()}
 
     def _register(self, request: dict[str, Any]) -> Follower:
         workspace, init = _field(request, "workspace", str), _field(request, "pid", int)

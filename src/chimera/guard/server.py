@@ -24,6 +24,7 @@ _CHUNK = 1 << 16
 _SWEEP_EVERY = 1.0
 # A user's requests may take this share of the daemon's time, after so many seconds in one go.
 _SHARE, _BURST = 0.5, 30.0
+_ALWAYS_TAKEN = ("resume", "sync", "release")
 
 
 class Budget:
@@ -92,9 +93,10 @@ class _Connection:
     def _answer(self, body: bytes) -> dict[str, Any]:
         uid, began = self.caller.peer.uid, time.monotonic()
         try:
-            if len(body) > 64 or not self.caller.follower:  # A sandbox can always sync and end.
+            request = requests.parse(body)
+            if request.get("do") not in _ALWAYS_TAKEN:
                 self._budget.check(uid, began)
-            reply = self.caller.answer(requests.parse(body))
+            reply = self.caller.answer(request)
             if "made" in reply:  # What was counted is in the ring by now, or is lost.
                 self._forward(layout.AUDIT_RING)
             return reply

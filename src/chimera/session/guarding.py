@@ -75,7 +75,7 @@ class Guarding:
         lists = {"deny": list(denied), "exempt": self._places.exempt(denied)}
         return {name: list(map(text.decode, each)) for name, each in lists.items()}
 
-    def _open(self, do: str, **fields: object) -> None:
+    def _open(self, do: str, **fields: object) -> Client:
         client = Client(self._hear)
         try:
             self._cgroup = client.request(do, **fields)["cgroup"]
@@ -84,22 +84,26 @@ class Guarding:
             raise
         self._client, self.trouble = client, ""
         self._loop.watch(client.fileno(), self._readable)
+        return client
 
     def _request(self, do: str, **fields: object) -> dict[str, Any]:
-        """A connection that broke a moment ago is tried anew, since the daemon may be back."""
-        for is_last in (self._client is None, True):
+        """A connection that turns out to be broken is made anew, since the daemon may be back."""
+        if self._client:
             try:
-                if self._client is None:
-                    self._open("resume", cgroup=self._cgroup)
-                assert self._client
                 return self._client.request(do, **fields)
-            except SetupError as error:
-                if self._client and not isinstance(error, GoneError):
-                    raise
+            except GoneError as error:
                 self._lose(error)
-                if is_last or isinstance(error, SilentError):
+                if isinstance(error, SilentError):
                     raise
-        raise AssertionError
+        try:
+            client = self._open("resume", cgroup=self._cgroup)
+            client.request("rules", **self._rules(self._live))
+            self._armed = set(self._live)
+            return client.request(do, **fields)
+        except SetupError as error:
+            if self._client is None or isinstance(error, GoneError):
+                self._lose(error)
+            raise
 
     def _readable(self, _: int) -> None:
         assert self._client
@@ -113,13 +117,7 @@ class Guarding:
         self.trouble = str(error)
         # To wait for a silent one again and again would hold the guests up.
         if isinstance(error, GoneError) and not isinstance(error, SilentError):
-            self._retry = self._loop.after(_RETRY_EVERY, self._try_again)
-
-    def _try_again(self) -> None:
-        try:
-            self._arm(self._live)
-        except SetupError:
-            pass
+            self._retry = self._loop.after(_RETRY_EVERY, self.gather)
 
     def _hang_up(self) -> None:
         self._loop.cancel(self._retry)
@@ -189,6 +187,8 @@ class Guarding:
                 self._client.request("release")
         except SetupError:
             pass  # The daemon notices by itself.
+        if self.trouble and self._at.policy.guard:
+            self._events.write("dropped", of="guard", count=None)
         self._hang_up()
 
 
