@@ -49,6 +49,7 @@ def test_a_renewal_survives_and_nothing_else_does(each_engine):
     assert after.pop(f"home/{LOGIN}")["mode"] == "-rw-------"
     del before[f"home/{LOGIN}"]
     assert after == before
+    assert not list(world.state.glob("unsaved-*"))
 
 
 def test_a_first_login_is_saved_while_settings_wait_for_review(each_engine):
@@ -99,6 +100,7 @@ def test_a_login_that_came_with_a_workspace_never_reaches_the_host(world):
 
     assert json.loads(done.stdout) == saved(world) == login("old")
     assert "starts from the host's login" in done.stderr
+    assert kept_aside(world, done) == login("theirs", 9000)
 
 
 @pytest.mark.slow
@@ -182,14 +184,49 @@ def test_what_is_no_login_stays_inside(world, script, reason):
     assert world.snapshot() == before
 
 
-def test_a_symlink_on_the_host_is_neither_followed_nor_replaced(world):
+def kept_aside(world, done):
+    (file,) = world.state.glob("unsaved-claude-*.json")
+    assert f"is kept in {file};" in done.stderr
+    assert file.stat().st_mode & 0o777 == 0o600
+    return json.loads(file.read_text())
+
+
+@pytest.mark.parametrize("through", [False, True])
+def test_a_symlink_on_the_host_is_neither_followed_nor_replaced(world, through):
     world.host(f"{saving(login('old'), 'real')}; mkdir ~/.claude; ln -s ../real ~/{LOGIN}")
     before = world.snapshot()
 
-    done = world.run(saving(login("new", 2000)), *CLAUDE)
+    script = (
+        saving(login("new", 2000), "draft") + f"; {'cp' if through else 'mv'} ~/draft ~/{LOGIN}"
+    )
 
-    assert "on the host it is no plain file" in done.stderr
+    done = world.run(script, *CLAUDE, "--rm")
+
+    assert "is a symlink, so a renewed login cannot be saved" in done.stderr
+    assert kept_aside(world, done) == login("new", 2000)
     assert world.snapshot() == before
+
+
+@pytest.mark.parametrize("odd", [login("a b"), {"renamed": "token"}])
+def test_a_login_of_an_unknown_form_is_kept_aside(world, odd):
+    done = signed_in(world).run(saving(odd), *CLAUDE, "--rm")
+
+    assert (kept_aside(world, done), saved(world)) == (odd, login("old"))
+
+
+@pytest.mark.parametrize("by_flag", [False, True])
+def test_a_moved_folder_is_protected_in_a_shell_that_lacks_the_variable(world, by_flag):
+    world.host(saving(login("old"), "moved/.credentials.json") + "; touch ~/moved/settings.json")
+    moved = {"CLAUDE_CONFIG_DIR": f"{world.home}/moved"}
+    flags = ("--env", f"CLAUDE_CONFIG_DIR={world.home}/moved") * by_flag
+    done = world.run("rm -r ~/moved", *CLAUDE, *flags, env=None if by_flag else moved)
+
+    rows = json.loads(world.chimera("workspace", "diff", done.id, "--json").stdout)
+    assert [row["risk"] for row in rows] == ["steers an agent"]
+    world.apply(done.id, "--yes", "--force", status=None)
+    assert saved(world, "moved/.credentials.json") == login("old")
+    if by_flag:
+        world.run("! grep -s old ~/moved/.credentials.json", *flags, "--rm")
 
 
 def test_a_folder_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(world):
@@ -212,7 +249,7 @@ def test_a_host_that_cannot_be_written_is_reported(world):
     done = world.run(f"chmod 700 ~/.claude; {saving(login('new'))}", *CLAUDE)
 
     assert "the new login could not be saved: Permission denied" in done.stderr
-    assert saved(world) == login("old")
+    assert (kept_aside(world, done), saved(world)) == (login("new"), login("old"))
 
 
 FILES = {

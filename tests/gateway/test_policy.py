@@ -7,7 +7,7 @@ import pytest
 
 from chimera.gateway import rules
 from chimera.gateway.models import NewSandbox
-from chimera.policy import options
+from chimera.policy import agents, options
 from chimera.policy.model import Policy
 from support.gateway import Box, Gateway, shared_world
 from support.isolated import PUBLIC
@@ -97,6 +97,68 @@ def test_a_looser_workspace_is_no_way_in(strict):
     assert joined.run("echo $CHIMERA_WORKSPACE").strip() == alike.id
     joined.call("DELETE", status=204)
     assert alike.id in [row["id"] for row in json.loads(world.chimera("ps", "--json").stdout)]
+
+
+@pytest.mark.parametrize(
+    "name", ["CODEX_HOME", "CLAUDE_CONFIG_DIR", "GEMINI_CLI_HOME", "ANTHROPIC_BASE_URL"]
+)
+def test_no_request_moves_a_login_or_a_key(gateway, name):
+    assert f"--env {name}" in gateway.refusal(403, env={name: str(gateway.world.home)})
+
+
+def test_nor_does_a_workspace_from_elsewhere(gateway):
+    moved = gateway.world.run("touch made", "--env", f"CODEX_HOME={gateway.world.home}")
+    assert "--env CODEX_HOME" in gateway.refusal(403, workspace=moved.id)
+
+
+def test_other_variables_are_the_guests_alone(monkeypatch):
+    monkeypatch.setenv("HOME", "/ours")
+    policy = Policy(env=(b"HOME=/theirs", b"CODEX_HOME=/moved"))
+    found = agents.variables(policy)
+    assert (found[b"HOME"], found[b"CODEX_HOME"]) == (b"/ours", b"/moved")
+    assert rules.looser(policy, policy) == []
+    monkeypatch.setenv("CODEX_HOME", "/passed")
+    assert agents.variables(policy.plus(Policy(env=(b"CODEX_HOME",))))[b"CODEX_HOME"] == b"/passed"
+
+
+def test_a_workspace_that_saw_a_login_is_only_listed(gateway):
+    agents_own = gateway.world.run("touch made", "--profile", "codex", "--net", "none")
+    assert "--profile" in Box(gateway, agents_own.id).call("GET", "/patch", status=403)["error"]
+
+
+def test_no_patch_shows_what_is_denied(gateway):
+    world = gateway.world
+    world.write({"edited": "dummy\n", "d/inner": "dummy\n", "d/plain": "shown\n"})
+    box = gateway.create()
+
+    def patches():
+        page = f"/page/{box.id}/changes"
+        listing = gateway.call("GET", page)
+        rows = [f"{page}/{listing['revision']}/{n}" for n in range(len(listing["items"]))]
+        return box.call("GET", "/patch").decode(), str([gateway.call("GET", row) for row in rows])
+
+    box.run("echo more >> edited; ln -s d link")
+    whole = box.call("POST", "/checkpoint")
+    box.run("rm -r d link")
+    without = box.call("POST", "/checkpoint")
+    box.call("POST", "/rollback", {"checkpoint": whole["checkpoint"]})
+    world.chimera("policy", "deny", box.id, "--path", "edited", "--path", "link/inner")
+    assert "lapsed" in str(box.call("POST", "/rollback", {"checkpoint": without["checkpoint"]}))
+    assert [("dummy" in each, "shown" in each) for each in patches()] == [(False, True)] * 2
+    world.chimera("policy", "allow", box.id, "--path", "edited", "--path", "link/inner")
+    assert [each.count("dummy") for each in patches()] == [2, 2]
+
+
+def test_a_tilde_is_the_guests_home(gateway, box):
+    home = gateway.world.home
+    box.call("PUT", "/files?path=~/made/x", content=b"text", status=204)
+    assert box.diff() == [f"A {home}/made", f"A {home}/made/x"]
+    assert box.run("cat x", cwd="~/made").encode() == box.call("GET", "/files?path=~/made/x")
+    assert len(box.call("GET", "/diff?path=~/made/x")) == 1
+    other = gateway.create(env={"HOME": f"{home}/other"})
+    other.call("PUT", "/files?path=~/x", content=b"text", status=204)
+    assert [each["name"] for each in other.call("GET", "/folders?path=~")["entries"]] == ["x"]
+    assert other.run("cat ~/x") == "text"
 
 
 def test_a_grant_does_not_follow_a_new_symlink(strict):

@@ -104,7 +104,9 @@ async def reads_and_writes(agent):
     listed = (await agent.use("list_folder", path="/tmp/made"))["entries"]
     assert [entry["name"] for entry in listed] == ["raw", "text", "\\xff"]
     assert "\\xff" in (await agent.use("diff", paths=["/tmp/made"]))["changes"][-1]["path"]
-    await agent.said("rm -r /tmp/made")
+    await agent.use("write_file", path="~/made", content="home")
+    assert (await agent.use("diff", paths=["~/made"]))["total"] == 1
+    assert await agent.said("cat made; rm -r made /tmp/made", cwd="~") == "home"
 
 
 async def keeps_to_the_policy(agent, world):

@@ -121,6 +121,18 @@ def test_what_needs_no_restart_gets_none(inhabited):
         assert process.poll() is None
 
 
+def test_an_apply_that_has_a_conflict_stops_nothing(inhabited):
+    inhabited.write({"edit": "base\n"})
+    with Sandbox() as box:
+        said(box, "echo guest > edit")
+        box.checkpoint()
+        inhabited.write({"edit": "host\n"})
+        with pytest.raises(ConflictError, match="edit"):
+            box.workspace.apply()
+        assert "conflict" in inhabited.apply(box.id, status=1).stderr
+        assert [event["reason"] for event in box.events("restart")] == ["checkpoint"]
+
+
 def test_outside_a_block(inhabited, capfd):
     box = Sandbox()
     empty = box.checkpoint()

@@ -110,6 +110,46 @@ def test_undo_is_as_usual_after_a_rollback_to_a_later_checkpoint(inhabited):
     assert [change.kind for change in workspace.diff()] == ["A"]
 
 
+@pytest.mark.parametrize("engine", ["kernel", *IN_PROCESS[:1]])
+def test_a_checkpoint_keeps_applied_work_that_is_undone_later(inhabited, engine):
+    inhabited.write({"edit": "old\n", "gone": ""})
+    workspace = begun("true", engine=engine)
+    empty = workspace.checkpoint()
+    script = "echo work | tee -a edit > new; rm gone; mkdir fixed; touch fixed/a; chmod 500 fixed"
+    resume(workspace, script + "; echo x > closed; chmod 0 closed", engine=engine)
+    workspace.apply()
+    resume(workspace, "echo more >> edit", engine=engine)
+    view = "stat -c '%n %A' *; cat edit new; ls fixed"
+    seen, checkpoint = resume(workspace, view, engine=engine), workspace.checkpoint()
+    workspace.undo()
+    assert resume(workspace, view, engine=engine) == seen
+    for _ in range(2):
+        workspace.rollback(empty)
+        workspace.rollback(checkpoint)
+        assert resume(workspace, view, engine=engine) == seen
+    assert inhabited.host("echo *; cat edit").stdout == "edit gone\nold\n"
+    workspace.apply()
+    assert inhabited.host(view).stdout == seen
+
+
+def test_undone_work_stays_for_as_long_as_its_checkpoint(inhabited, monkeypatch):
+    workspace = begun("true")
+    empty = workspace.checkpoint()
+    resume(workspace, "echo work > new")
+    workspace.apply()
+    applied = workspace.checkpoint()
+    workspace.rollback(empty)
+    workspace.undo()
+    inhabited.chimera("workspace", "prune")
+    workspace.rollback(applied)
+    assert resume(workspace, "cat new") == "work\n"
+    monkeypatch.setattr(checkpoints, "MOST", 1)
+    last = workspace.checkpoint()
+    assert [each.name for each in folder_of(inhabited, workspace.id).glob("checkpoints/*")] == [
+        last
+    ]
+
+
 def test_a_rollback_keeps_the_policy_and_the_events(inhabited):
     inhabited.write({"key": "dummy"})
     workspace = begun("touch made")

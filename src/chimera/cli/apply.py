@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+from contextlib import ExitStack
 
 from chimera import text
 from chimera.cli import console, summary
@@ -11,7 +12,7 @@ from chimera.cli.diff import as_json
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.screen import Screen
 from chimera.errors import ConflictError, UsageError
-from chimera.workspace.apply import commands
+from chimera.workspace.apply import commands, foresight
 from chimera.workspace.apply.commands import Proposal
 from chimera.workspace.apply.journal import DETACHED
 from chimera.workspace.opened import Opened
@@ -34,12 +35,19 @@ def apply(parser: Parser) -> Handler:
 def _apply(given: argparse.Namespace) -> int:
     if given.force and given.skip_conflicts:
         raise UsageError("--force overrides conflicts and --skip-conflicts leaves them; give one")
-    with (
-        Store().open(given.id) as stored,
-        commands.applying(stored, console.PROGRESS, console.say, dry_run=given.dry_run) as opened,
-    ):
+
+    def propose(opened: Opened) -> Proposal:
         wanted = list(map(opened.place, given.paths))
-        proposal = commands.propose(opened, wanted, everything=given.all, force=given.force)
+        return commands.propose(opened, wanted, everything=given.all, force=given.force)
+
+    with Store().open(given.id) as stored, ExitStack() as stack:
+        refuses = not (given.dry_run or given.skip_conflicts or given.force)
+        if refuses and (foreseen := foresight.refused(stored, console.PROGRESS, propose)):
+            check(foreseen, skip_conflicts=False)
+        opened = stack.enter_context(
+            commands.applying(stored, console.PROGRESS, console.say, dry_run=given.dry_run)
+        )
+        proposal = propose(opened)
         places = commands.places_of(opened)
         if given.dry_run:
             _list(proposal, places, json=given.json)
@@ -50,7 +58,7 @@ def _apply(given: argparse.Namespace) -> int:
             commands.carry_out(opened, proposal)
             if given.json:
                 _list(proposal, places, json=True)
-        report(opened, proposal, dry_run=given.dry_run, by_default=not (wanted or given.all))
+        report(opened, proposal, dry_run=given.dry_run, by_default=not (given.paths or given.all))
     return 0
 
 

@@ -41,7 +41,7 @@ def _run(given: argparse.Namespace) -> int:
         changes, manifest = it.changes, stored.manifest
         console.PROGRESS.end()
         deltas = changes.within(wanted)
-        places = groups.Places(manifest.project, manifest.home)
+        places = groups.Places(manifest.project, manifest.home, manifest.policy.env)
         # A plain listing for a program has no room for risks, so they are not worked out.
         plain = not (given.stat or given.json or screen.is_terminal())
         risks = {}

@@ -14,6 +14,7 @@ from chimera.errors import ChimeraError, UsageError
 from chimera.gateway import fleet, replies
 from chimera.gateway.models import Apply
 from chimera.gateway.replies import RefusedError
+from chimera.session import sight
 from chimera.workspace import history, opened
 from chimera.workspace.api import describe
 from chimera.workspace.apply import commands
@@ -53,9 +54,10 @@ def diff(stored: Stored, within: list[str]) -> list[Reply]:
 
 def patch(stored: Stored, within: list[str]) -> bytes:
     """Unless paths are given, of the project without its repository."""
+    denied = sight.denied(stored)
     with opened.reading(stored) as it:
         project, made, found = stored.manifest.project, Patch(it.changes), bytearray()
-        deltas = it.changes.within(_places(it, within))
+        deltas = sight.narrow(it.changes, denied, it.changes.within(_places(it, within)))
         if not within:
             deltas = [d for d in deltas if paths.within(d.path, project)]
         for pair in made.pairs(deltas):

@@ -21,6 +21,7 @@ from chimera.linux import host
 from chimera.policy import options, spelling
 from chimera.policy.model import Policy
 from chimera.policy.options import Settings
+from chimera.sandbox import files
 from chimera.sandbox.asynchronous import AsyncSandbox
 from chimera.sandbox.lifetime import Lifetime, say
 from chimera.session import grants
@@ -68,7 +69,9 @@ class Held(AsyncSandbox):
         return 0 if self.users else time.monotonic() - self.used
 
     def place(self, path: str) -> bytes:
-        return place(self.cwd, path)
+        """For a file tool, which leaves `~` to the guest."""
+        word = spelling.as_bytes("path", path) if path else b""
+        return word if files.is_in_home(word) else place(self.cwd, path)
 
     def end(self) -> None:
         self.lifetime.leave(for_good=True)
@@ -77,7 +80,7 @@ class Held(AsyncSandbox):
 def place(cwd: bytes, path: str) -> bytes:
     if not path:
         raise UsageError("a path is empty; give `.` for the sandbox's own folder")
-    return os.path.join(cwd, spelling.as_bytes("path", path))
+    return os.path.join(cwd, files.expanded(spelling.as_bytes("path", path)))
 
 
 def is_running(stored: Stored) -> bool:

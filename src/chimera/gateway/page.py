@@ -65,8 +65,9 @@ async def changes(request: Request, id: str) -> Json:
 @router.get("/{id}/changes/{revision}/{index}")
 async def details(request: Request, id: str, revision: str, index: int) -> Response:
     listing, highlighter = _listing(request, id, revision), request.app.state.highlighter
+    as_guest = fleet_of(request).terms.settings is not None
     return await fleet_of(request).in_turn(
-        id, lambda stored: Json(listing.details(stored, index, highlighter))
+        id, lambda stored: Json(listing.details(stored, index, highlighter, as_guest=as_guest))
     )
 
 

@@ -15,10 +15,11 @@ from chimera.errors import UsageError
 from chimera.gateway import changing, hunks
 from chimera.gateway.highlight import Highlighter
 from chimera.linux.folders import Folders
+from chimera.session import sight
 from chimera.workspace import opened, store
 from chimera.workspace.apply import commands
 from chimera.workspace.bases import Bases
-from chimera.workspace.changes import REMOVED, Changes
+from chimera.workspace.changes import REMOVED, Changes, Delta
 from chimera.workspace.review import groups, items
 from chimera.workspace.review.items import Item
 from chimera.workspace.review.patch import Patch
@@ -28,6 +29,7 @@ from chimera.workspace.tree import Tree
 
 _MOST_ROWS, _MOST_FILES = 20_000, 200
 _MORE = "there is more; `chimera workspace diff --patch` shows all of it"
+_CLOSED = "hidden from the sandbox; `chimera workspace diff --patch` shows it"
 _SUSPECT = "The machine went down before this workspace was safely on disk."
 
 
@@ -98,8 +100,14 @@ class Listing:
             raise UsageError(f"this list has no change {index}")
         return self._items[index][1]
 
-    def details(self, stored: Stored, index: int, highlighter: Highlighter) -> dict[str, Any]:
+    def details(
+        self, stored: Stored, index: int, highlighter: Highlighter, *, as_guest: bool
+    ) -> dict[str, Any]:
+        """`as_guest` leaves out what the sandbox may not read."""
         item, changes = self._item(index), copy.copy(self._changes)
+        visible = item.deltas
+        if as_guest:
+            visible = sight.narrow(changes, sight.denied(stored), visible)
         with (
             opened.explained(f"read workspace {stored.id}"),
             Tree(stored, locked=stored.try_lock()) as changes.tree,
@@ -107,7 +115,7 @@ class Listing:
             closing(_KnownBases(stored, changes.bases)) as changes.bases,
         ):
             files, room = [], _MOST_ROWS
-            for title, rows in self._files(changes, item, highlighter):
+            for title, rows in self._files(changes, item, visible, highlighter):
                 some = list(itertools.islice(rows, room + 1))
                 files.append({"title": title, "rows": some})
                 room -= len(some)
@@ -117,11 +125,13 @@ class Listing:
         return {"files": files, "is_cut": False}
 
     def _files(
-        self, changes: Changes, item: Item, highlighter: Highlighter
+        self, changes: Changes, item: Item, visible: list[Delta], highlighter: Highlighter
     ) -> Iterator[tuple[str, Iterator[hunks.Row]]]:
         """Of a repository, the content of what is risky, and the names of the rest."""
         patch, risks = Patch(changes), self._whole.risks
-        shown = [d for d in item.deltas if not item.is_bundle or d.path in risks]
+        if len(visible) < len(item.deltas):
+            yield "", iter([hunks.remark(_CLOSED)])
+        shown = [d for d in visible if not item.is_bundle or d.path in risks]
         for pair in patch.pairs(shown):
             path = next(version.path for version in reversed(pair) if version)
             is_own = path == item.deltas[-1].path and not item.is_bundle

@@ -7,30 +7,33 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from chimera import text
+from chimera.policy import agents, options
 from chimera.policy.model import SIZE_FIELDS, Policy
 
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
-_GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish")
+_GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish", "agent")
 _LIMITS = ("timeout", "cpu", "pids", *SIZE_FIELDS)
 _SWITCHED_ON = ("strict", "audit", "guard", "allow_exec")
 _OPENINGS = ("allow_host", "allow_http")
-_VIEW = ("hide", "hide_patterns", "show", "only", "rootfs", "tmpfs")
-_FLAGS = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}
+_HIDING = ("hide", "hide_patterns", "show", "agent")
+_ARRANGING = ("only", "rootfs", "tmpfs", "ro", "rw", "cow", "mapped")
 
 
 def looser(base: Policy, wanted: Policy) -> list[str]:
     """The options in which `wanted` allows more than `base`."""
-    return _flags(name for name in base._asdict() if not _holds(name, base, wanted))
+    flags = _flags(name for name in base._asdict() if not _holds(name, base, wanted))
+    return flags + [f"--env {text.show(name)}" for name in _steered(base.env, wanted.env)]
 
 
 def shows_more(base: Policy, wanted: Policy) -> list[str]:
     """Those of them by which a workspace may hold what `base` keeps out of sight."""
-    names = (*_VIEW, "ro", "rw", "cow", "mapped") if base.rearranges else _VIEW[:3]
+    names = (*_HIDING, *_ARRANGING) if base.rearranges else _HIDING
     return _flags(name for name in names if not _holds(name, base, wanted))
 
 
 def _flags(names: Iterable[str]) -> list[str]:
-    return list(dict.fromkeys(_FLAGS.get(name, "--" + name.replace("_", "-")) for name in names))
+    return list(dict.fromkeys(map(options.flag_of, names)))
 
 
 def _holds(name: str, base: Policy, wanted: Policy) -> bool:
@@ -57,6 +60,12 @@ def _holds(name: str, base: Policy, wanted: Policy) -> bool:
     if name in _OPENINGS:
         return not base.has_own_network or (wanted.net == "none" and theirs <= ours)
     return False
+
+
+def _steered(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> list[bytes]:
+    """Even a gateway with no agent refuses these, since a workspace can be resumed with one."""
+    names = {entry.partition(b"=")[0] for entry in theirs if entry not in ours}
+    return sorted(names & agents.STEERING)
 
 
 def _keeps_variables(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> bool:

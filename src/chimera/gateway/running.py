@@ -15,7 +15,7 @@ from typing import Any
 from chimera import text
 from chimera.errors import ChimeraError, StartError, UsageError
 from chimera.gateway import replies
-from chimera.gateway.fleet import Held
+from chimera.gateway.fleet import Held, place
 from chimera.gateway.models import Exec
 from chimera.policy import options
 from chimera.sandbox import arguments
@@ -85,7 +85,7 @@ def _command(held: Held, request: Exec, flow: _Flow) -> Command:
         raise UsageError(f"the input is not valid {request.encoding}") from None
     fds = flow.connect(subprocess.PIPE if given else subprocess.DEVNULL, *[subprocess.PIPE] * 2)
     flow.serve(given)
-    cwd = held.cwd if request.cwd is None else held.place(request.cwd)
+    cwd = held.cwd if request.cwd is None else place(held.cwd, request.cwd)
     env = {**os.environ, **request.env} if request.env else None
     shell = isinstance(request.command, str)
     timeout = None if request.timeout is None else options.seconds(request.timeout, "timeout")

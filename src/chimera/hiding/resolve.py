@@ -12,7 +12,7 @@ from chimera.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Collection, Iterator
 
     from chimera.policy.model import Policy
 
@@ -74,7 +74,7 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
     finder = _Finder()
     shown = {finder.find(path)[0] for path in policy.show}
     kinds: dict[bytes, str] = {}
-    pending = [*_well_known(), *_logins_but(policy.agent)]
+    pending = [*_well_known(), *_others_logins(policy)]
     while pending:
         real, kind = finder.hide(pending.pop())
         if real in kinds or (shown and paths.enclosing(real, shown)):
@@ -149,10 +149,18 @@ def _well_known() -> Iterator[bytes]:
         yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
 
 
-def _logins_but(own: tuple[str, ...]) -> Iterator[bytes]:
+def agent_folders(agent: str, env: tuple[bytes, ...], homes: Collection[bytes]) -> list[bytes]:
+    """Its usual ones, and all that the host's variables or a policy's `env` have moved it to."""
+    found = secrets.agent_folders(agent, os.environb, homes)
+    for name, _, value in (entry.partition(b"=") for entry in env):
+        found += secrets.agent_folders(agent, {name: value}, ())
+    return found
+
+
+def _others_logins(policy: Policy) -> Iterator[bytes]:
     homes = _homes()
     for agent, names in secrets.AGENT_LOGINS.items():
-        for folder in () if agent in own else secrets.agent_folders(agent, os.environb, homes):
+        for folder in () if agent in policy.agent else agent_folders(agent, policy.env, homes):
             folder = os.path.normpath(folder)
             yield from [paths.join(folder, name) for name in names]
             # Signing in with a Console account puts a key among the settings, and their copies.

@@ -1,19 +1,19 @@
 """The `diff` tool's answer: bounded, and with nothing of the host's that the policy hides."""
 
-import os
 from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
 from chimera import paths, text
-from chimera.session.client import Client
+from chimera.sandbox import files
+from chimera.session import sight
 from chimera.workspace import opened
 from chimera.workspace.apply.commands import places_of
 from chimera.workspace.changes import Changes, Delta
 from chimera.workspace.review import groups
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.review.risks import Risks
-from chimera.workspace.store import Store, Stored
+from chimera.workspace.store import Store
 
 MOST_CHANGES = 500
 MOST_PATCH = 64 << 10
@@ -34,14 +34,12 @@ class Diff(BaseModel):
 
 def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -> Diff:
     with Store().open(workspace_id) as stored:
-        denied = _denied(stored)
+        denied = sight.denied(stored)
         with opened.reading(stored) as it:
-            # The patch is made outside the sandbox, and has the host's side of each file.
-            it.hidden = it.hidden.union(denied)
             places, order = places_of(it), list(groups.TITLES)
-            deltas = it.changes.within([it.place(path) for path in wanted])
+            deltas = it.changes.within([it.place(files.expanded(path)) for path in wanted])
             shown = sorted(
-                (delta for delta in deltas if not paths.enclosing(delta.path, it.hidden)),
+                sight.narrow(it.changes, denied, deltas),
                 key=lambda delta: order.index(places.group(delta.path)),
             )
             total, shown, notes = len(shown), shown[:MOST_CHANGES], []
@@ -51,13 +49,6 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
             edits = _patch(it.changes, shown, cwd, notes) if patch else None
     listed = [Change(kind=d.kind, path=text.show(d.path), risk=risks.get(d.path)) for d in shown]
     return Diff(total=total, changes=listed, patch=edits, notes=notes)
-
-
-def _denied(stored: Stored) -> set[bytes]:
-    """What `chimera policy deny` has hidden since the start."""
-    with Client(stored) as client:
-        given = client.request(b"policy").get(b"denied", [])
-    return {*given, *map(os.path.realpath, given)}
 
 
 def _patch(changes: Changes, deltas: list[Delta], cwd: bytes, notes: list[str]) -> str:

@@ -27,7 +27,7 @@ MOST_AT_ONCE = 32
 LONGEST_TIMEOUT = 3600
 
 _LONGEST_COMMAND = 100_000
-_Path = Annotated[str, Field(description="Absolute, or relative to the starting folder.")]
+_Path = Annotated[str, Field(description="Absolute, from ~, or from the starting folder.")]
 _Encoding = Literal["utf-8", "base64"]
 
 
@@ -118,7 +118,7 @@ class Tools:
             raise UsageError(
                 f"a command has at most {_LONGEST_COMMAND:,} bytes; write a script with write_file"
             )
-        place = os.path.join(self._cwd, text.encode(cwd))
+        place = os.path.join(self._cwd, files.expanded(cwd))
         job = bounded.Job(("bash", "-c", command), MOST_OUTPUT, timeout, text.encode(stdin), place)
         async with self._turns.shared():
             try:

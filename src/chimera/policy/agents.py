@@ -90,15 +90,27 @@ KNOWN = {
     ),
 }
 
+STEERING = frozenset(
+    [variable for variable, _ in secrets.AGENTS_MOVED_BY.values()]
+    + [name.encode() for agent in KNOWN.values() for api in agent.apis for name in api.moved_by]
+)
+"""The variables that say where a login is saved or a key is sent, so that setting one is a grant.
+
+Chimera itself acts on no other that a policy sets. Those are for the guest alone.
+"""
+
 _GEMINI_SANDBOXED = (b"-s", b"--sandbox", b"--sandbox=true")
 _CODEX_UNSANDBOXED = (b"--dangerously-bypass-approvals-and-sandbox", b"--yolo")
 _CODEX_SANDBOXED = (b"--full-auto", b"--approve-for-me")
 
 
 def variables(policy: Policy) -> dict[bytes, bytes]:
-    """The host's, with those that the policy sets."""
-    assigned = (entry.partition(b"=") for entry in policy.env)
-    return dict(os.environb) | {name: value for name, is_set, value in assigned if is_set}
+    """The host's, with those in STEERING that the policy sets."""
+    found = dict(os.environb)
+    for name, is_set, value in (entry.partition(b"=") for entry in policy.env):
+        if name in STEERING and (is_set or name in os.environb):
+            found[name] = value if is_set else os.environb[name]
+    return found
 
 
 def folder(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:

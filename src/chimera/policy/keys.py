@@ -43,8 +43,17 @@ def needed(policy: Policy, home: bytes) -> Policy:
     return Policy(
         secret=network.rules("secret", secret),
         allow_host=tuple(dict.fromkeys(map(str, moved))),
-        env=tuple(map(text.encode, passed)),
+        env=(*map(text.encode, passed), *_moved_folders(policy)),
     )
+
+
+def _moved_folders(policy: Policy) -> Iterator[bytes]:
+    """Stored with the workspace, since it may be reviewed in a shell that lacks these."""
+    assigned = {entry.partition(b"=")[0] for entry in policy.env if b"=" in entry}
+    for agent, (variable, _) in secrets.AGENTS_MOVED_BY.items():
+        value = os.environb.get(variable, b"")
+        if agent in policy.agent and variable not in assigned and value.startswith(b"/"):
+            yield variable + b"=" + value
 
 
 def _is_withheld(name: str) -> bool:

@@ -158,6 +158,12 @@ def layer(values: Mapping[str, Any], cwd: bytes, home: bytes) -> tuple[Policy, d
     return policy, rest
 
 
+def flag_of(field: str) -> str:
+    """The option that gives a field of the policy."""
+    special = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}
+    return {**special, "agent": "--profile"}.get(field, "--" + field.replace("_", "-"))
+
+
 def _wrong(flag: str, wanted: str, value: Any) -> UsageError:
     from chimera.policy import values
 

@@ -99,7 +99,7 @@ AGENT_LOGINS = {
     "gemini": (b"oauth_creds.json", b"gemini-credentials.json", b"mcp-oauth-tokens.json", b".env"),
     "aider": (b"oauth-keys.env",),
 }
-_AGENTS_MOVED_BY = {
+AGENTS_MOVED_BY = {
     "claude": (b"CLAUDE_CONFIG_DIR", b""),
     "codex": (b"CODEX_HOME", b""),
     "gemini": (b"GEMINI_CLI_HOME", b"/.gemini"),
@@ -117,7 +117,7 @@ _TOKEN_STARTS = (
 
 def agent_folders(name: str, environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -> list[bytes]:
     """The one that a variable names comes first."""
-    variable, rest = _AGENTS_MOVED_BY.get(name, (b"", b""))
+    variable, rest = AGENTS_MOVED_BY.get(name, (b"", b""))
     moved = environ.get(variable, b"")
     usual = [home.rstrip(b"/") + b"/." + name.encode() for home in homes]
     return [b"/" + moved.lstrip(b"/") + rest, *usual] if moved.startswith(b"/") else usual

@@ -4,7 +4,8 @@ A command in the sandbox does each, so the policy applies and a symlink leads no
 could not go. That takes `sh`, `dd`, `cat`, `mkdir`, `find` and `stat` there, GNU's or BusyBox's.
 What comes back is the guest's word: it is bounded and checked.
 
-Each function takes a `Sandbox` or an `AsyncSandbox`. A relative path starts where `run` would.
+Each function takes a `Sandbox` or an `AsyncSandbox`. A relative path starts where `run` would, and
+`~` is the guest's home.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import text
 from chimera.errors import ChimeraError, StartError, UsageError
+from chimera.linux import host
 from chimera.sandbox import arguments, bounded
 from chimera.sandbox.bounded import Done, Job
 
@@ -36,6 +38,7 @@ _ERRNOS = {os.strerror(number): number for number in errno.errorcode} | {
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "folder", stat.S_IFLNK: "link"}
 
 _START = 'export LC_ALL=C PATH="/usr/bin:/bin:$PATH"\n'
+_IN_HOME = 'path=$HOME${1#?}; shift; set -- "$path" "$@"\n'
 # Opening a FIFO or a device could wait for ever.
 _REGULAR = """\
 if [ -d "$1" ]; then echo "Is a directory" >&2; exit 1; fi
@@ -106,16 +109,28 @@ async def listing_async(box: Base, path: arguments.Path) -> Listing:
     return _entries(await _run_async(box, "list", path, _listing(box, path)))
 
 
+def is_in_home(path: bytes) -> bool:
+    return path.partition(b"/")[0] == b"~"
+
+
+def expanded(path: arguments.Path) -> bytes:
+    """With the user's home for a leading `~`, where no command of the guest's takes the path."""
+    word = arguments.word(path)
+    return host.home() + word[1:] if is_in_home(word) else word
+
+
 def _job(box: Base, script: str, path: arguments.Path, most: int, *more: str) -> Job:
     word = arguments.word(path)
     if not 0 < len(word) <= _LONGEST_PATH:
         raise UsageError(f"a path has 1 to {_LONGEST_PATH:,} bytes, and this has {len(word):,}")
-    is_absolute = word.startswith(b"/")
+    is_absolute, env = word.startswith(b"/") or is_in_home(word), {}
+    if is_in_home(word):  # A HOME that the policy sets wins over this.
+        script, env = _IN_HOME + script, {"HOME": os.fsdecode(host.home())}
     target = os.fsdecode(word if is_absolute else b"./" + word)
     args = ("/bin/sh", "-c", _START + script, "sh", target, *more)
     # A guest may have removed the working directory.
     cwd = "/" if is_absolute and box._lifetime.is_up else None
-    return Job(args, max(most, _ROOM_FOR_ERRORS), _TIMEOUT, cwd=cwd, env={})
+    return Job(args, max(most, _ROOM_FOR_ERRORS), _TIMEOUT, cwd=cwd, env=env)
 
 
 def _reading(box: Base, path: arguments.Path, offset: int, most: int) -> Job:

@@ -3,6 +3,7 @@
 Renewing a token spends the old one, so the host must have the new one whatever becomes of the
 workspace. It is fetched while the sandbox runs, since a sandbox may stay for days or be killed.
 No workspace keeps a login from one run to the next: it would go stale, or be a stranger's.
+One that the host did not get is moved to the state folder, as it may be the only one that works.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from chimera import paths, text
+from chimera import errors, paths, text
 from chimera.linux import folders
 from chimera.policy import agents, logins
 from chimera.workspace.tree import Tree, is_whiteout
@@ -22,6 +23,7 @@ from chimera.workspace.tree import Tree, is_whiteout
 if TYPE_CHECKING:
     from chimera.plan import Situation
     from chimera.session.live import Live
+    from chimera.workspace.store import Stored
 
 _EVERY = 1.0
 
@@ -39,9 +41,15 @@ class Logins:
         ]
         with Tree(live.workspace) as tree:
             for login in self._each:
-                if login.drop(tree):
+                if tree.stat(login.path):
                     say(f"{login.name} starts from the host's login, not from the workspace's")
+                login.drop(tree, live.workspace, say)
                 login.show_through(tree)
+                if login.target != login.path:
+                    say(
+                        f"{text.show(login.path)} is a symlink, so a renewed login cannot be saved "
+                        "there; make it a plain file, or link its folder instead"
+                    )
         self._timer = live.loop.after(_EVERY, self._look)
 
     def _look(self) -> None:
@@ -61,20 +69,29 @@ class Logins:
     def close(self) -> None:
         """No guest is left. Only now can a line be written without spoiling an agent's screen."""
         self._live.loop.cancel(self._timer)
+        notes: list[str] = []
         with suppress(OSError), Tree(self._live.workspace) as tree:
             self._carry(tree)
             for login in self._each:
-                login.drop(tree)
+                try:
+                    login.drop(tree, self._live.workspace, notes.append)
+                except OSError as error:
+                    doing = f"take {login.name}'s login out of the workspace"
+                    notes.append(errors.explain(error, doing))
         for login in self._each:
             if login.was_carried:
                 self._say(f"{login.name}'s new login is saved in {text.show(login.path)}")
             if login.problem:
                 self._say(f"{text.show(login.path)} is left as it is, since {login.problem}")
+        for note in notes:
+            self._say(note)
 
 
 class _Login:
     def __init__(self, name: str, path: bytes) -> None:
         self.name, self.path, self._form = name, path, logins.FORMS[name]
+        self.target = os.path.realpath(path)
+        """Where a guest's write lands if the host's file is a symlink."""
         self.was_carried = False
         self.problem = ""
         self._dealt_with: bytes | None = None
@@ -87,11 +104,41 @@ class _Login:
             return self._form.tokens_in(self._form.parse(_read(host, self.path) or b""))
         return None
 
-    def drop(self, tree: Tree) -> bool:
-        if tree.stat(self.path) is None:
+    def drop(self, tree: Tree, workspace: Stored, say: Callable[[str], None]) -> None:
+        for path in dict.fromkeys((self.path, self.target)):
+            status = tree.stat(path)
+            if status is None or not (path == self.path or stat.S_ISREG(status.st_mode)):
+                continue
+            folder, name = paths.split(path)
+            if not self._is_unsaved(tree, path):
+                folders.remove_tree(tree.writable(folder), name)
+                continue
+            # A rename needs no room, and a full disk may be why it is unsaved.
+            aside = b"%s/unsaved-%s-%s%s" % (
+                *(workspace.store.path, self.name.encode(), os.urandom(4).hex().encode()),
+                os.path.splitext(self.path)[1],
+            )
+            os.rename(name, aside, src_dir_fd=tree.writable(folder))
+            os.chmod(aside, 0o600)
+            say(
+                f"the login that {self.name} had in workspace {workspace.id} is kept in "
+                f"{text.show(aside)}; if yours has stopped working, read that and copy it over"
+            )
+
+    def _is_unsaved(self, tree: Tree, path: bytes) -> bool:
+        """Whether the guest's file may hold a login that the host lacks, in whatever form."""
+        try:
+            raw = _read(tree, path) or b""
+        except ValueError:
             return False
-        folder, name = paths.split(self.path)
-        folders.remove_tree(tree.writable(folder), name)
+        if raw == self._dealt_with or raw.strip() in (b"", b"{}") or len(raw) > logins.LARGEST:
+            return False
+        with suppress(OSError, ValueError), folders.Folders(paths.ROOT) as host:
+            before = _read(host, self.target) or b""
+            if raw == before:
+                return False
+            hosts = self._form.parse(before)
+            return self._form.merged(hosts, self._form.parse(raw)) != hosts
         return True
 
     def show_through(self, tree: Tree) -> None:

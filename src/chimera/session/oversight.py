@@ -264,6 +264,11 @@ class Oversight:
         self._hider = self._hider or self._engine.hider(self._running)
         return self._hider
 
+    @property
+    def covered(self) -> frozenset[bytes]:
+        """The real paths that live denials hide."""
+        return frozenset(self._amendments.covered if self._amendments else ())
+
     def _amended(self) -> Amendments:
         if self._amendments is None:
             from chimera.session.amendments import Amendments

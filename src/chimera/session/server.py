@@ -134,6 +134,10 @@ class Server:
         self._waiting: dict[Connection, Message] = {}
         self._amended: dict[tuple[bytes, bytes], bytes] = {}
         """The last action of `chimera policy` on each subject, to be done again at a restart."""
+        self._meant: dict[bytes, set[bytes]] = {}
+        """The real paths that each denied path came to hide."""
+        self._lapsed: set[bytes] = set()
+        """The denied paths that the guest has lacked since the last restart."""
         self._attach(live)
         if can_pause:
             live.loop.watch(door.fileno(), lambda _: self.accept())
@@ -193,24 +197,36 @@ class Server:
         """A denial that cannot be enforced ends the sandbox, unless its path is not there."""
         assert self.live.box.oversight
         notes = []
+        self._lapsed.clear()
         for (field, subject), action in self._amended.items():
             try:
                 self.live.box.oversight.change({b"action": [action], field: [subject]})
             except UsageError as error:
                 notes += [f"a live denial has lapsed: {error}"] * (action == b"deny")
+                self._lapsed.update([subject] * ((field, action) == (b"path", b"deny")))
         return notes
 
     def _amend(self, request: Message) -> list[tuple[bytes, bytes]]:
-        assert self.live.box.oversight
-        reply = self.live.box.oversight.change(request)
-        action = request.word(b"action", b"show")
+        oversight = self.live.box.oversight
+        assert oversight
+        action, named = request.word(b"action", b"show"), request.get(b"path", [])
+        asked, before = dict(request), oversight.covered
+        if action == b"allow" and self._lapsed.intersection(named):  # Nothing covers those.
+            asked[b"path"] = [path for path in named if path not in self._lapsed]
+            asked[b"action"] = [action if asked[b"path"] or b"host" in asked else b"show"]
+        reply = oversight.change(asked)
         if action == b"reset":
             self._amended.clear()
+            self._lapsed.clear()
+        self._lapsed.difference_update(named)
+        for path in named if action == b"deny" else ():
+            self._meant[path] = {*self._meant.get(path, ()), *(oversight.covered - before)}
         for field in request.keys() - {b"chimera", b"do", b"action"}:
             for subject in request[field]:
                 self._amended.pop((field, subject), None)
                 self._amended[field, subject] = action
-        return reply
+        covered = oversight.covered.union(self._lapsed, *(self._meant[p] for p in self._lapsed))
+        return reply + [(b"covered", path) for path in sorted(covered)]
 
     def fail(self, error: Exception) -> None:
         """The sandbox will not start again."""

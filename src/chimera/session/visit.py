@@ -193,7 +193,7 @@ def _check_joining(live: Live, request: Message) -> None:
     ]
     unlike += ["engine"] * (request.said(b"engine", b"auto") not in ("auto", live.box.engine.name))
     if unlike:
-        flags = text.some(list(dict.fromkeys(map(_flag, unlike))))
+        flags = text.some(list(dict.fromkeys(map(options.flag_of, unlike))))
         raise UsageError(
             f"sandbox {live.workspace.id} is running, and joining it cannot change {flags}; "
             f"leave that out, or first run `chimera stop {live.workspace.id}`"
@@ -204,9 +204,3 @@ def _check_joining(live: Live, request: Message) -> None:
             f"not hidden there; use `chimera policy deny {live.workspace.id} --path` and join "
             "without --hide, or stop the sandbox first"
         )
-
-
-def _flag(field: str) -> str:
-    special = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}
-    special["agent"] = "--profile"
-    return special.get(field, "--" + field.replace("_", "-"))

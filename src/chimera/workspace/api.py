@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,7 +13,7 @@ from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.workspace import checkpoints, keeping, opened
-from chimera.workspace.apply import commands
+from chimera.workspace.apply import commands, foresight
 from chimera.workspace.changes import Delta
 from chimera.workspace.progress import SILENT
 from chimera.workspace.review.groups import Places
@@ -158,18 +159,25 @@ class Workspace:
         """
         if force and skip_conflicts:
             raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
-        with (
-            self._stored() as stored,
-            commands.applying(stored, SILENT, _say, dry_run=dry_run) as it,
-        ):
-            wanted = list(map(it.place, paths))
-            proposal = commands.propose(it, wanted, everything=all, force=force)
-            plan, places = proposal.plan, commands.places_of(it)
-            obstacles = {path: obstacle.reason for path, obstacle in plan.obstacles.items()}
+        refuses = not (dry_run or skip_conflicts)
+
+        def propose(it: opened.Opened) -> commands.Proposal:
+            return commands.propose(it, list(map(it.place, paths)), everything=all, force=force)
+
+        def checked(proposal: commands.Proposal) -> dict[bytes, str]:
+            found = {path: each.reason for path, each in proposal.plan.obstacles.items()}
+            if found and refuses:
+                way_out = "skip_conflicts=True applies the rest"
+                raise commands.refusal("nothing was applied", found, way_out)
+            return found
+
+        with self._stored() as stored, ExitStack() as stack:
+            if refuses and not force and (foreseen := foresight.refused(stored, SILENT, propose)):
+                checked(foreseen)
+            it = stack.enter_context(commands.applying(stored, SILENT, _say, dry_run=dry_run))
+            proposal = propose(it)
+            plan, places, obstacles = proposal.plan, commands.places_of(it), checked(proposal)
             if not dry_run:
-                if obstacles and not skip_conflicts:
-                    way_out = "skip_conflicts=True applies the rest"
-                    raise commands.refusal("nothing was applied", obstacles, way_out)
                 if proposal.risks and not yes:
                     what = "nothing was applied, since these are risky"
                     raise commands.refusal(what, proposal.risks, "review them, then pass yes=True")

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from chimera import events, paths, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import folders, host
+from chimera.linux import calls, folders, host
 from chimera.linux.folders import Folders
-from chimera.workspace import bases, manifest, opened, pausing, store
+from chimera.workspace import bases, manifest, opened, pausing, store, undone
 from chimera.workspace.apply import journal, renaming
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
@@ -29,6 +30,8 @@ _DRAFT = CHECKPOINTS + b"/draft"
 """What is being made or removed."""
 _APPLY = b"apply"
 """Holds the token of the apply that the tree had been through last."""
+_UNDONE = b"undone-"
+"""Before the token of an apply that checkpoints have been through, and that was undone since."""
 _LEAST_ENTRY = 4096
 
 Say = Callable[[str], None]
@@ -56,10 +59,14 @@ def listing(stored: Stored) -> list[Checkpoint]:
     for checkpoint in ids(stored):
         try:
             with _open(stored, checkpoint) as saved:
-                its = saved.manifest
+                its, lost = saved.manifest, _undone(stored, host.read(_APPLY, saved.fd))
+            entries, size = its.entries, its.size
+            if lost:
+                with _open(stored, lost) as more:
+                    entries, size = entries + more.manifest.entries, size + more.manifest.size
         except (FileNotFoundError, WorkspaceError):
             continue  # It is being dropped, or is damaged, which a rollback would explain.
-        found.append(Checkpoint(checkpoint, its.created, its.entries, its.size))
+        found.append(Checkpoint(checkpoint, its.created, entries, size))
     return found
 
 
@@ -75,6 +82,31 @@ class _Part(Stored):
 
 def _open(stored: Stored, checkpoint: str) -> Stored:
     return _Part(stored.store, stored.id, CHECKPOINTS + b"/" + checkpoint.encode())
+
+
+def _undone(stored: Stored, token: bytes) -> str | None:
+    """The name of what `before_undo` has kept of this apply."""
+    name = _UNDONE + token
+    return name.decode() if token.isalnum() and stored.has(CHECKPOINTS + b"/" + name) else None
+
+
+def _tokens(stored: Stored) -> set[bytes]:
+    found = set()
+    for checkpoint in ids(stored):
+        with suppress(FileNotFoundError), _open(stored, checkpoint) as saved:
+            found.add(host.read(_APPLY, saved.fd))
+    return found
+
+
+def before_undo(stored: Stored, progress: Progress) -> None:
+    """Keeps what the checkpoints since the last apply have on the host alone. Needs the lock."""
+    token = _undo_token(stored)
+    if not token.isalnum() or token not in _tokens(stored) or _undone(stored, token):
+        return
+    with _drafting(stored, progress) as draft, _Part(stored.store, stored.id, store.UNDO) as last:
+        undone.save(last, stored.manifest, draft, progress)
+        calls.syncfs(stored.fd)
+    _rename(stored, _DRAFT, CHECKPOINTS + b"/" + _UNDONE + token)
 
 
 def take(stored: Stored, progress: Progress, say: Say) -> str:
@@ -135,20 +167,29 @@ def _copy(
     stored: Stored, source: Stored, tree: Tree, its: Manifest, token: bytes, progress: Progress
 ) -> None:
     """Makes the draft."""
+    with _drafting(stored, progress) as draft:
+        progress.begin("copying", its.entries)
+        os.mkdir(store.TREE, 0o700, dir_fd=draft.fd)
+        with Folders(store.TREE, draft.fd) as copy:
+            copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
+        # The file of copies only grows, so the places that the records name stay good.
+        bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
+        folders.replace_file(draft.fd, _APPLY, token, sync=True)
+        folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+        if token != _undo_token(stored) and (lost := _undone(stored, token)):
+            with _open(stored, lost) as saved:
+                undone.put_back(saved, draft, progress)
+
+
+@contextmanager
+def _drafting(stored: Stored, progress: Progress) -> Iterator[Stored]:
     if not stored.has(CHECKPOINTS):
         os.mkdir(CHECKPOINTS, 0o700, dir_fd=stored.fd)
     _clear_draft(stored)
     os.mkdir(_DRAFT, 0o700, dir_fd=stored.fd)
     try:
         with _Part(stored.store, stored.id, _DRAFT) as draft:
-            progress.begin("copying", its.entries)
-            os.mkdir(store.TREE, 0o700, dir_fd=draft.fd)
-            with Folders(store.TREE, draft.fd) as copy:
-                copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
-            # The file of copies only grows, so the places that the records name stay good.
-            bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
-            folders.replace_file(draft.fd, _APPLY, token, sync=True)
-            folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+            yield draft
     except BaseException:
         _clear_draft(stored)
         raise
@@ -216,6 +257,11 @@ def _drop_oldest(stored: Stored, say: Say) -> None:
         _rename(stored, CHECKPOINTS + b"/" + oldest.encode(), _DRAFT)
         _clear_draft(stored)
         say(f"dropped checkpoint {oldest}, the oldest, since {why}")
+    with Folders(CHECKPOINTS, stored.fd) as folder:
+        names = {name for name in folder.names(paths.ROOT) if name.startswith(_UNDONE)}
+    for name in names and names - {_UNDONE + token for token in _tokens(stored)}:
+        _rename(stored, CHECKPOINTS + b"/" + name, _DRAFT)
+        _clear_draft(stored)
 
 
 def _rename(stored: Stored, old: bytes, new: bytes) -> None:

@@ -69,7 +69,8 @@ class Opened:
     def protect_current_secrets(self) -> None:
         """The workspace may come from elsewhere, and the host may have gained keys since."""
         # What patterns and places hid is in the manifest, and neither may stand in apply's way.
-        policy = Policy(self.stored.manifest.policy.hide, self.stored.manifest.policy.show)
+        its = self.stored.manifest.policy
+        policy = Policy(its.hide, its.show, env=its.env)
         now = resolve.resolve(policy, self.stored.store.path, mounts.current())
         self.hidden = self.hidden.union(now.protected)
 

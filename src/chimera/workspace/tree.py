@@ -61,11 +61,16 @@ def user_xattrs(file: int | bytes) -> dict[str, bytes]:
 
 class Tree(folders.Folders):
     def __init__(
-        self, stored: store.Stored, *, locked: bool = True, described: Manifest | None = None
+        self,
+        stored: store.Stored,
+        *,
+        locked: bool = True,
+        described: Manifest | None = None,
+        top: bytes = store.TREE,
     ) -> None:
         """Without the lock a sandbox may be running, so nothing is lent or written."""
         try:
-            super().__init__(store.TREE, stored.fd)
+            super().__init__(top, stored.fd)
         except folders.MISSING:
             raise stored.damaged("tree", "it is missing") from None
         self._workspace = stored.fd

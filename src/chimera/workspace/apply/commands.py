@@ -12,8 +12,8 @@ from chimera import errors, paths, text
 from chimera.errors import ConflictError, WorkspaceError
 from chimera.events import EventLog
 from chimera.linux import folders
+from chimera.workspace import checkpoints, pausing, store
 from chimera.workspace import opened as opening
-from chimera.workspace import pausing, store
 from chimera.workspace.apply import planner, retire, selection
 from chimera.workspace.apply.forward import Apply
 from chimera.workspace.apply.journal import Journal
@@ -67,7 +67,8 @@ def recovered(stored: store.Stored, progress: Progress, say: Say) -> Iterator[Op
 
 
 def places_of(opened: Opened) -> Places:
-    return Places(opened.stored.manifest.project, opened.stored.manifest.home)
+    its = opened.stored.manifest
+    return Places(its.project, its.home, its.policy.env)
 
 
 def propose(
@@ -146,6 +147,8 @@ def undo(stored: store.Stored, progress: Progress, say: Say) -> list[bytes]:
                 progress.end()
                 way_out = "put those back as they were applied, then undo again"
                 raise refusal("nothing was undone, since the host has moved on", moved, way_out)
+            if phase == store.UNDO:
+                checkpoints.before_undo(stored, progress)
             left = apply.take_back()
             _tell_left(left, progress, say)
             restored = [path for path in apply.targets() if path not in left]

@@ -49,8 +49,9 @@ def repository(path: bytes) -> bytes | None:
 
 
 class Places:
-    def __init__(self, project: bytes, home: bytes) -> None:
-        self.project, self.home = project, home
+    def __init__(self, project: bytes, home: bytes, env: tuple[bytes, ...] = ()) -> None:
+        """`env` is the policy's, which can move an agent's folder."""
+        self.project, self.home, self.env = project, home, env
         self._caches = {b"/var/cache", *(paths.join(home, name) for name in _CACHES_IN_HOME)}
         self._roots = _SCRATCH_PLACES | {project, home}
 

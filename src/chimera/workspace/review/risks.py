@@ -8,9 +8,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
 from chimera import paths, text
+from chimera.hiding import resolve
 from chimera.linux import host
 from chimera.linux.folders import Folders
-from chimera.policy import secrets
 from chimera.workspace import state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.review import gitconfig, groups
@@ -87,23 +87,23 @@ def _read(side: Folders, path: bytes) -> bytes:
         return b""
 
 
-def _agents_places(homes: Collection[bytes]) -> Iterator[bytes]:
+def _agents_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> Iterator[bytes]:
     """Their folders, wherever a variable has put them, and the symlinks at the top of those."""
     for agent in ("claude", "codex", "gemini"):
-        for folder in secrets.agent_folders(agent, os.environb, homes):
+        for folder in resolve.agent_folders(agent, env, homes):
             yield folder
             with suppress(OSError), os.scandir(folder) as entries:
                 yield from (entry.path for entry in entries if entry.is_symlink())
 
 
-def _known_places(homes: Collection[bytes]) -> dict[bytes, str]:
+def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[bytes, str]:
     """By their names and by what those resolve to: dotfiles are often symlinks into a project."""
     environ = os.environb
     spelled = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
     spelled += [
         (environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")
     ]
-    spelled += [(path, _AGENT) for path in _agents_places(homes)]
+    spelled += [(path, _AGENT) for path in _agents_places(homes, env)]
     for home in homes:
         settings = {paths.join(home, b".config"), environ.get(b"XDG_CONFIG_HOME") or b"-"}
         for reason, places in _PLACES.items():
@@ -122,7 +122,7 @@ class Risks:
     def __init__(self, changes: Changes, places: groups.Places) -> None:
         self._changes, self._places = changes, places
         homes = {places.home, host.home()}
-        self._known = _known_places(homes)
+        self._known = _known_places(homes, places.env)
         self._on_path = {path for path, reason in self._known.items() if reason == _ON_PATH}
         self._above: dict[bytes, str] = {}
         for path, reason in self._known.items():
