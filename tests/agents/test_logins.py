@@ -52,6 +52,15 @@ def test_a_renewal_survives_and_nothing_else_does(each_engine):
     assert not list(world.state.glob("unsaved-*"))
 
 
+def test_a_kept_workspace_holds_no_token(each_engine):
+    world = signed_in(each_engine, "dummy-first")
+
+    world.run(f"sed -i s/dummy-first/dummy-second/g ~/{LOGIN}; chmod 600 ~/{LOGIN}", *CLAUDE)
+
+    assert saved(world) == login("dummy-second")
+    world.call(["grep", "-r", "dummy-first-refresh\\|dummy-second-refresh", world.state], status=1)
+
+
 def test_a_first_login_is_saved_while_settings_wait_for_review(each_engine):
     world = each_engine
     steering = ["settings.json", "hooks/stop.sh", "CLAUDE.md", "projects/x/memory/MEMORY.md"]
