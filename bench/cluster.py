@@ -21,19 +21,20 @@ from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from tools import raycluster
+
 from bench import scratch
 from bench.remote import _INSIDE, _close_network
 from chimera import Pool, Sandbox, Workspace, cluster
-from tools import raycluster
 
 TARGET = 1 / 0.7
 """The local rate over that of `map`."""
 ROUNDS, BASE_FILES = 5, 20
 COMMANDS = {
-    "one small write": (["sh", "-c", "echo made > made"], 60),
+    "one small write": (["sh", "-c", "echo made > made"], 25),
     "a short Python test": (
         [sys.executable, "-B", "-c", "import unittest; open('made', 'w').write('made')"],
-        20,
+        10,
     ),
 }
 """Each with how many of it a round has for each processor."""

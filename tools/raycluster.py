@@ -30,6 +30,7 @@ def _check_closed() -> None:
 class Nodes:
     def __init__(self, cluster: Any, root: Path) -> None:
         self.cluster, self._root = cluster, root
+        self._environment = dict(os.environ)
         self.states: dict[str, Path] = {}
         """Each node's state folder, by its id."""
         self.variables: dict[str, str] = {}
@@ -37,7 +38,7 @@ class Nodes:
 
     def add(self, **options: Any) -> Any:
         state = self._root / f"node{len(self.states)}"
-        with mock.patch.dict(os.environ, CHIMERA_HOME=str(state)):
+        with mock.patch.dict(os.environ, self._environment, clear=True, CHIMERA_HOME=str(state)):
             node = self.cluster.add_node(
                 node_ip_address="127.0.0.1",
                 include_dashboard=False,

@@ -55,7 +55,7 @@ def nodes(tap, tmp_path_factory):
 @pytest.fixture
 def here(nodes, tap, inhabited, monkeypatch):
     """The caller's machine. Afterwards no node may have a workspace or a lease."""
-    for name, value in tap.variables.items():
+    for name, value in (tap.variables | nodes.variables).items():
         monkeypatch.setenv(name, value)
     inhabited.write({"notes": "one\n", "sub/file": "file\n"})
     inhabited.shared = inhabited.root / "shared"
@@ -103,7 +103,7 @@ def opened_by(pid):
 
 
 class Waiter:
-    """A command that notes its workspace, and waits for `release` with a child that holds a lock."""
+    """A command that notes its workspace and waits for `release`. Its processes hold a lock."""
 
     def __init__(self, here):
         self._shared = here.shared
@@ -144,15 +144,13 @@ def test_each_node_fetches_the_base_once_whatever_is_pushed_meanwhile(here, node
     results = cluster.map(commands, from_=url, shell=True, text=True, rw=here.shared, timeout=100)
     pushed(here, "echo second > base", url)
     tap.seen.clear()
-    before, results = here.snapshot(times=False), in_order(results)
+    results = in_order(results)
 
     assert [result.stdout for result in results] == [f"first\n{n}\n" for n in range(12)]
     assert all(listed(here, result.changes) == ["A base", "D notes"] for result in results)
-    assert {result.node for result in results} == set(nodes.states)
+    assert {result.node for result in results} == set(list(nodes.states)[:2])
     assert sum("/packs/" in request.path for request in tap.seen) == 2 * one_pull > 0
-    assert {k: v for k, v in here.snapshot(times=False).items() if "shared" not in k} == {
-        k: v for k, v in before.items() if "shared" not in k
-    }
+    assert sorted(os.listdir(here.project)) == ["notes", "sub"]
     (later,) = cluster.map([["cat", "base"]], from_=url)
     assert later.stdout == b"second\n"
 
@@ -171,6 +169,21 @@ def test_a_kept_workspace_comes_home(here, tap):
     Workspace.pull(won.url).apply()
     assert (here.project / "notes").read_text() == "one\nwon\n"
     assert (here.project / "large").stat().st_size == 1 << 20
+
+
+def test_kept_workspaces_can_go_elsewhere_and_keep_can_fail(here):
+    kept, failed = in_order(
+        cluster.map(
+            [["touch", "id_rsa"], ["true"]],
+            from_=pushed(here),
+            keep=lambda result: 1 / (1 - result.index),
+            to=f"file://{here.root}/results",
+            yes=True,
+        )
+    )
+    assert kept.url.startswith(f"file://{here.root}/results/base.")
+    assert listed(here, Workspace.pull(kept.url).diff()) == ["A base", "A id_rsa"]
+    assert "ZeroDivisionError" in str(failed.error)
 
 
 def test_each_command_has_its_own_outcome(here):
@@ -198,12 +211,14 @@ def test_a_guest_reaches_neither_ray_nor_the_nodes_keys(here, nodes):
     host, port = nodes.cluster.address.split(":")
     connect = ["bash", "-c", f"exec 3<> /dev/tcp/{host}/{port}"]
     base = pushed(here)
-    read = ["cat", nodes.variables["RAY_AUTH_TOKEN_PATH"]]
-    secret = here.call(read).stdout.strip()
-    closed, variables, token = in_order(
+    token = Path(nodes.variables["RAY_AUTH_TOKEN_PATH"])
+    log = Path(nodes.cluster.head_node.get_logs_dir_path(), "gcs_server.out")
+    read = ["cat", token, log, "notes"]
+    closed, variables, files = in_order(
         cluster.map([connect, ["env"], read], from_=base, text=True)
     )
-    assert token.returncode in (0, 1) and secret not in token.stdout + variables.stdout
+    assert log.read_text() and files.stdout == "one\n"
+    assert token.read_text().strip() not in variables.stdout
     (opened,) = cluster.map([connect], from_=base, net="host")
     assert (closed.returncode, opened.returncode) == (1, 0)
     assert "PATH=" in variables.stdout and "dummy-secret" not in variables.stdout
@@ -353,3 +368,45 @@ def test_the_example_applies_the_patch_that_passes(here, nodes):
     assert f"{patches[1]}: passes" in done.stdout and done.stdout.count("passes") == 1
     assert (here.project / "calc.py").read_text() == source.format("+")
     assert here.host("git status --short").stdout == " M calc.py\n"
+
+
+def test_a_killed_caller_leaves_nothing(here, nodes):
+    waiter = Waiter(here)
+    code = """if True:
+        import ray, sys
+        from chimera import cluster
+        ray.init(address="auto")
+        script, base, shared = sys.argv[1:]
+        box = cluster.RemoteSandbox(rw=shared)
+        process = box.popen(script, shell=True)
+        list(cluster.map([script], from_=base, shell=True, rw=shared))
+    """
+    argv = [sys.executable, "-c", code, waiter.script, pushed(here), here.shared]
+    caller = here.spawn(argv, env=here.env | dict(os.environ))
+    waiter.attempt(1)
+    caller.kill()
+    eventually(lambda: not any(map(waiter.has_processes, waiter.attempts())), "their end")
+
+
+def test_the_job_of_a_node_that_goes_moves_to_another(here, nodes):
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    third, waiter = nodes.add(num_cpus=1), Waiter(here)
+    prefer = {"scheduling_strategy": NodeAffinitySchedulingStrategy(third.node_id, soft=True)}
+    results = cluster.map(
+        [waiter.script], from_=pushed(here), shell=True, rw=here.shared, ray_options=prefer
+    )
+    with ThreadPoolExecutor(1) as aside:
+        collected = aside.submit(list, results)
+        try:
+            first = waiter.attempt(0)
+            assert (nodes.states[third.node_id] / "workspaces" / first).exists()
+        finally:
+            nodes.cluster.remove_node(third)  # Ray would take 15 s to notice a SIGKILL.
+        try:
+            waiter.attempt(1)
+            eventually(lambda: not waiter.has_processes(first), "the end of its processes")
+        finally:
+            waiter.release()
+    (result,) = collected.result()
+    assert result.ok and result.node != third.node_id

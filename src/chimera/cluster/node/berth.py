@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import os
 import time
+from functools import cache
+from glob import escape, glob
 from typing import Self
+
+import ray
 
 from chimera.cluster.node import bases
 from chimera.cluster.node.leases import Lease
@@ -39,9 +43,7 @@ class Berth:
         self._lease.hand_over()
         self.workspace = Workspace(self.store, new.id)
         policy = order.settings.policy
-        # Ray keeps the cluster's token there, and with it a guest could leave the sandbox.
-        secrets = [host.home() + b"/.ray", os.environb.get(b"RAY_AUTH_TOKEN_PATH", b"")]
-        hide = (*policy.hide, *map(os.path.abspath, filter(os.path.exists, secrets)))
+        hide = (*policy.hide, *_rays_own())
         settings = order.settings._replace(workspace=new.id, policy=policy._replace(hide=hide))
         self.box = Sandbox.__new__(Sandbox)  # Its options were checked by the caller.
         self.box._lifetime = Lifetime(settings, None, None)
@@ -62,3 +64,15 @@ class Berth:
         finally:
             with opened.explained("remove a workspace from the node"):
                 self._lease.close()
+
+
+@cache
+def _rays_own() -> list[bytes]:
+    """Its token would let a guest leave the sandbox. Its logs and spilled objects are others'."""
+    me = ray.get_runtime_context().get_node_id()
+    found = [host.home() + b"/.ray", os.environb.get(b"RAY_AUTH_TOKEN_PATH", b"")]
+    for node in ray.nodes():
+        if node["NodeID"] == me:
+            session = os.fsencode(node["RayletSocketName"]).rsplit(b"/", 2)[0]
+            found += [session + b"/logs", *glob(escape(session) + b"/ray_spilled_objects*")]
+    return [os.path.abspath(path) for path in found if os.path.exists(path)]
