@@ -32,7 +32,7 @@ when-changed = sum=$$(find $(2) -type f ! -name '*.pyc' -exec cksum {} + | sort 
 	[ "$$sum" = "$$(cat "$(VENV)/$(1).stamp" 2>/dev/null)" ] || \
 	{ echo "installing $(1)" && $(3) && echo "$$sum" > "$(VENV)/$(1).stamp"; }
 
-.PHONY: test test-all test-quick test-vm test-judge lint demo bench clean
+.PHONY: test test-all test-quick test-vm test-arm test-judge lint demo bench clean
 .PHONY: venv libraries programs package tree
 .NOTPARALLEL:
 
@@ -62,6 +62,9 @@ test-vm: package tree group-test
 	umask 022 && "$(VENV)/bin/python" tools/vm/kernel.py "$(BUILD)/vm"
 	"$(VENV)/bin/python" -c 'from chimera.guard import build; build.compiled("$(VENV)/guard")'
 	$(RUN) python tools/vm/boot.py "$(BUILD)/vm" $(ARGS)
+
+test-arm: group-test
+	"$(VENV)/bin/python" -B tools/vm/arm.py "$(BUILD)/arm" $(ARGS)
 
 lint: libraries group-lint
 	"$(VENV)/bin/ruff" check .
