@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bench import network, overhead, remote, report, review, scratch, tools, workloads
+from bench import cluster, network, overhead, remote, report, review, scratch, tools, workloads
 from bench.report import Cell, Row
 from bench.timing import NoFigureError
 from chimera.linux import mounts
@@ -51,6 +51,7 @@ _WHOLE_TABLES: dict[str, tuple[str, Callable[[], list[Row]]]] = {
     "network": ("network rules", network.rows),
     "review": ("review and apply", lambda: _single("diff and apply", review.rows)),
     "push": ("pushing to S3", lambda: _single("push", remote.rows)),
+    "cluster": ("a Ray cluster", lambda: _single("map", cluster.rows)),
 }
 ROWS = (*workloads.WORKLOADS, *overhead.ROWS, *_WHOLE_TABLES)
 

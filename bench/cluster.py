@@ -83,8 +83,8 @@ def _measure(url: str, cpus: int) -> list[tuple[str, float, float, str]]:
         for label, (command, count) in COMMANDS.items():
             commands = [command] * count * cpus
             rounds = [[_rate(way, commands) for way in ways] for _ in range(1 + ROUNDS)][1:]
-            pooled, forked, mapped = map(statistics.median, zip(*rounds, strict=True))
-            ratio = statistics.median(max(local) / remote for *local, remote in rounds)
+            pooled, forked, mapped = map(statistics.harmonic_mean, zip(*rounds, strict=True))
+            ratio = max(pooled, forked) / mapped
             detail = (
                 f"{100 / ratio:.0f}%; {mapped:.1f} a second, against {pooled:.1f} for a Pool "
                 f"and {forked:.1f} for processes"
