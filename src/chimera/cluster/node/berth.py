@@ -71,7 +71,7 @@ def _rays_own() -> list[bytes]:
     """Its token would let a guest leave the sandbox. Its logs and spilled objects are others'."""
     me = ray.get_runtime_context().get_node_id()
     found = [host.home() + b"/.ray", os.environb.get(b"RAY_AUTH_TOKEN_PATH", b"")]
-    for node in ray.nodes():
+    for node in ray.nodes():  # type: ignore[no-untyped-call]
         if node["NodeID"] == me:
             session = os.fsencode(node["RayletSocketName"]).rsplit(b"/", 2)[0]
             found += [session + b"/logs", *glob(escape(session) + b"/ray_spilled_objects*")]
