@@ -29,6 +29,12 @@ struct ascent {
     u64 names, wanted, is_over;
 };
 
+/* From Linux 6.7 the verifier would follow a count that it knows through every turn of the loop. */
+INLINE u64 unknown_zero(void) {
+    u64 zero = 0;
+    return READ(zero);
+}
+
 static long ascend(u32 index, struct ascent *ascent) {
     struct dentry *from = ascent->at.dentry;
     enum step step = climb(&ascent->at);
@@ -48,7 +54,8 @@ struct descent {
 
 /* There is no room for a list of the names, so each is climbed to anew. Few levels match. */
 static long descend(u32 level, struct descent *descent) {
-    struct ascent ascent = {.at = descent->file, .wanted = descent->depth - level};
+    struct ascent ascent = {.at = descent->file, .names = unknown_zero()};
+    ascent.wanted = descent->depth - level;
     loop(MOST_STEPS, ascend, &ascent, 0);
     __builtin_memset(descent->branch.name, 0, NAME_SIZE);
     probe_read_kernel_str(descent->branch.name, NAME_SIZE, READ(ascent.named->d_name.name));
@@ -73,7 +80,7 @@ static __attribute__((noinline)) int is_denied(struct path *path, struct dentry 
         return 0;
     u64 is_known;
     {
-        struct ascent ascent = {.at = descent.file};
+        struct ascent ascent = {.at = descent.file, .names = unknown_zero()};
         loop(MOST_STEPS, ascend, &ascent, 0);
         descent.depth = ascent.names;
         is_known = ascent.is_over;

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import chimera
+from chimera.cli import guard as cli
 from chimera.errors import SetupError
 from chimera.guard import layout, programs, protocol
 from chimera.guard.client import Client
@@ -59,6 +60,17 @@ def nothing_is_left(cgroup):
         return not guarded() and not os.path.exists(cgroup) and not list(rules)
 
 
+def far_below(folder, cleanup):
+    """A descriptor of a folder whose path is longer than any call takes."""
+    fd = os.open(folder, os.O_RDONLY)
+    for _ in range(20):
+        cleanup.callback(os.close, fd)
+        os.mkdir("n" * 255, dir_fd=fd)
+        fd = os.open("n" * 255, os.O_RDONLY, dir_fd=fd)
+    cleanup.callback(os.close, fd)
+    return fd
+
+
 def check_other_users(world, sandbox):
     cgroup = Path(sandbox["cgroup"])
     init = min(map(int, (cgroup / "cgroup.procs").read_text().split()))
@@ -74,7 +86,7 @@ def check_other_users(world, sandbox):
     assert guarded() == [sandbox]
 
 
-def test_a_guarded_sandbox_from_start_to_end(daemon, testers):
+def test_a_guarded_sandbox_from_start_to_end(daemon, testers, capsys):
     world = testers("kernel", {"notes": "text\n", "shared/inner/old": "old\n"})
     project, as_tester = world.project, world.prefix
     own = Path(os.environ["CHIMERA_TEST_CGROUP"], "guarded")
@@ -105,7 +117,8 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, testers):
     assert world.chimera("policy", "deny", guest.id, "--path", "shared/inner").stderr == ""
     world.write({"shared/inner/new": "new\n"})
     assert "Permission denied" in guest.ask("cat new", status=1)
-    assert f"  deny    {project}/shared/inner\n" in world.chimera("guard", "status").stdout
+    assert cli.main(["status"]) == 0
+    assert f"  deny    {project}/shared/inner\n" in capsys.readouterr().out
 
     daemon.crash()
     assert "Permission denied" in guest.ask("cat new", status=1)
@@ -153,14 +166,18 @@ def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(testers):
     members = Path(sandbox["cgroup"], "cgroup.procs").read_text().split()
     assert len(members) == 2  # init and the shell
 
+    deep = far_below(world.project / "up/notes", world.cleanup)
+
     def worked(*scripts, prefix=(*world.prefix, "--nnp")):
         """Stands in for a guest that has got past its runtime and every wall."""
         script = "".join(f"({each}) >/dev/null 2>&1 && echo '{each}'\n" for each in scripts)
         argv = [*entering(sandbox["cgroup"]), *prefix, "sh", "-c", script]
-        return subprocess.run(argv, cwd=world.project, capture_output=True, text=True).stdout
+        options = {"cwd": world.project, "pass_fds": [deep], "capture_output": True, "text": True}
+        return subprocess.run(argv, **options).stdout
 
     copy = f"{world.state}/workspaces/{guest.id}/tree{world.project}/edited"
     reads = [": <up/notes/file", ": <up/notes", f": <{copy}", ": <up/notes-too"]
+    reads.append(f": </proc/self/fd/{deep}/.")
     changes = ["mv up/notes out", "mv up down", "ln up/notes/file out", "rm -f up/notes/file"]
     assert worked(*reads, *changes) == ": <up/notes-too\n"
     # What could run a setuid program is not the owner's to rule.

@@ -6,6 +6,7 @@ import socket
 import struct
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,6 +17,7 @@ from chimera.guard.cgroups import Process
 from chimera.guard.layout import DENY, EXEMPT
 from chimera.guard.server import Budget
 from chimera.linux import abi, mounts, syscalls_aarch64, syscalls_x86_64
+from chimera.session.guarding import GuardedHider
 from support.world import need
 
 
@@ -149,6 +151,24 @@ def test_shadow_files_are_found_under_other_names():
     table = mounts.parse(b"1 1 8:1 / / rw - ext4 a rw\n2 1 8:1 /etc /mnt/etc rw - ext4 a rw\n")
     found = places.shadow_files(table, [(b"/", b"/host"), (b"/etc/shadow", b"/s")])
     assert {b"/etc/gshadow", b"/mnt/etc/shadow", b"/host/mnt/etc/shadow-", b"/s"} <= set(found)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_with_the_daemon_away_only_the_engine_is_left(strict):
+    engine, guarding = Mock(gap="only the runtime"), Mock(is_armed=True)
+    engine.hide.return_value = []
+    hider = GuardedHider(engine, guarding, strict=strict)
+    assert (hider.hide(b"/a"), hider.gap) == ([], None)
+    guarding.deny.side_effect = guarding.allow.side_effect = SetupError("it has stopped")
+    with pytest.raises(SetupError, match="/a stays denied"):
+        hider.reveal(b"/a")
+    engine.reveal.assert_not_called()
+    if strict:
+        with pytest.raises(SetupError, match="--strict refuses"):
+            hider.hide(b"/b")
+    else:
+        assert hider.hide(b"/b") == ["the guard does not enforce this: it has stopped"]
+    assert engine.hide.call_count == (1 if strict else 2)
 
 
 def record(kind, result=0, detail=0, names=b"", end=layout.AT_ROOT, rest=b""):

@@ -6,7 +6,9 @@ import ctypes
 import errno
 import functools
 import os
+from collections import deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -15,6 +17,7 @@ from chimera.errors import SetupError
 LIBRARY = "libbpf.so.1"
 
 _RINGBUF = 27
+_LAST_LINES = 12
 _TAKE = ctypes.CFUNCTYPE(c_int, c_void_p, c_void_p, c_size_t)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "bpf_object__open_file": (c_void_p, c_char_p, c_void_p),
@@ -61,11 +64,24 @@ def call(name: str, *arguments: object) -> int:
     return result
 
 
+@contextmanager
+def _stderr_cut_short() -> Iterator[None]:
+    """libbpf writes why the kernel has refused a program at the end of megabytes."""
+    with open(os.memfd_create("libbpf"), "rb") as log, open(os.dup(2), "wb") as stderr:
+        os.dup2(log.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            log.seek(0)
+            stderr.writelines(deque(log, _LAST_LINES))
+
+
 def load_and_pin(path: bytes, folder: bytes, maps: list[bytes], programs: list[bytes]) -> None:
-    """libbpf itself writes to stderr why the kernel has refused a program."""
     loaded = call("bpf_object__open_file", path, None)
     try:
-        call("bpf_object__load", loaded)
+        with _stderr_cut_short():
+            call("bpf_object__load", loaded)
         fds = {name: call("bpf_object__find_map_fd_by_name", loaded, name) for name in maps}
         for name in programs:
             program = call("bpf_object__find_program_by_name", loaded, name)
