@@ -52,5 +52,7 @@ def test_install(world, route):
         "cli/shell/bashrc",
         "cli/shell/zsh/.zshenv",
         "libexec/chimera-launcher",
+        "libexec/bpf/guard.c",
+        "guard/chimera-guard.service",
     ):
         assert (package / name).exists()
