@@ -20,10 +20,10 @@ from chimera.workspace.store import Store, Stored
 
 if TYPE_CHECKING:
     from chimera.remote.moving import Moves
+    from chimera.remote.pull import Purpose
     from chimera.remote.revisions import Row
 
 _URL = "s3://BUCKET/FOLDER/NAME, or the like with gs://, az:// or file://"
-_MOST_WARNINGS = 30
 
 
 def declare_map(parser: Parser) -> None:
@@ -60,13 +60,12 @@ def push(parser: Parser) -> Handler:
     parser.switch("--yes", "send what looks like credentials, without asking")
 
     def run(given: argparse.Namespace) -> int:
+        from chimera.remote import leaks
         from chimera.remote.push import push
 
         def confirm(found: dict[bytes, str]) -> None:
-            for path, reason in list(found.items())[:_MOST_WARNINGS]:
-                console.say(f"looks like a credential: {text.show(path)}: {reason}")
-            if len(found) > _MOST_WARNINGS:
-                console.say(f"and {len(found) - _MOST_WARNINGS:,} more")
+            for warning in leaks.warnings(found):
+                console.say(warning)
             if not (given.yes or _agrees()):
                 raise ConflictError(
                     "nothing was pushed, since whoever can read the URL could read those; "
@@ -108,10 +107,12 @@ def pull(parser: Parser) -> Handler:
     return run
 
 
-def _pulled(url: str, name: str | None, moves: Moves) -> Stored:
+def _pulled(url: str, name: str | None, moves: Moves, purpose: Purpose = "keep") -> Stored:
     from chimera.remote import sources
 
-    new = sources.fetch(Store(), url, console.PROGRESS, console.say, name=name, moves=moves)
+    new = sources.fetch(
+        Store(), url, console.PROGRESS, console.say, name=name, moves=moves, purpose=purpose
+    )
     console.PROGRESS.end()
     return new
 
@@ -119,7 +120,7 @@ def _pulled(url: str, name: str | None, moves: Moves) -> Stored:
 @contextmanager
 def borrowed(given: argparse.Namespace) -> Iterator[Stored]:
     """The workspace at the URL `given.id`, for as long as it is looked at."""
-    with _pulled(given.id, None, _moves(given)) as stored:
+    with _pulled(given.id, None, _moves(given), "read" if given.patch else "list") as stored:
         try:
             yield stored
         finally:
@@ -134,7 +135,7 @@ def export(parser: Parser) -> Handler:
         from chimera.remote import sources
 
         with Store().open(given.id) as stored:
-            sources.export_file(stored, os.fsencode(given.file), console.PROGRESS)
+            sources.export_file(stored, os.fsencode(given.file), console.PROGRESS, console.say)
         console.say(f"wrote {text.show(given.file)}")
         return 0
 

@@ -19,6 +19,7 @@ from chimera.linux import folders, host, mounts
 from chimera.policy.model import Policy
 from chimera.remote.entries import FOLDERS, NO_OWNER, OPAQUE, TWIN, Entry
 from chimera.workspace import bases, manifest, opened, spelling, state
+from chimera.workspace.archive import foreign
 from chimera.workspace.archive.reader import MOST_APPARENT_SIZE, MOST_BYTES, MOST_ENTRIES, MOST_PATH
 from chimera.workspace.copying import link
 from chimera.workspace.manifest import Manifest
@@ -33,14 +34,21 @@ _MOST_IN_WAYS = 256 << 20
 
 
 @contextmanager
-def new_workspace(store: Store, name: str | None, doing: str) -> Iterator[Stored]:
-    """Locked. It is gone again if the block fails, and otherwise stays open for the caller."""
+def new_workspace(
+    store: Store, name: str | None, doing: str, *, unseen: bool = False
+) -> Iterator[Stored]:
+    """Locked. It is gone again if the block fails, and otherwise stays open for the caller.
+
+    Nobody else can find it before the block's end, or with `unseen` at all.
+    """
     if name and (holder := store.holder(name)):
         raise WorkspaceError(f"the name {name} is taken by workspace {holder}; choose another")
-    new = store.create()
+    new = store.create_unseen()
     try:
         with opened.explained(doing):
             yield new
+            if not unseen:
+                new.reveal(name)
     except BaseException:
         new.discard()
         new.close()
@@ -197,7 +205,7 @@ class Arrival:
             os.close(self._open[1])
             self._open = None
 
-    def finish(self, described: Manifest, records: dict[bytes, State], name: str | None) -> None:
+    def finish(self, described: Manifest, records: dict[bytes, State]) -> None:
         self._close_file()
         if not all(map(paths.is_normal, records)):
             raise ValueError("a base has no absolute path")
@@ -212,6 +220,7 @@ class Arrival:
                 for path, entry in self._entries.items() if opaque else ():
                     if entry.kind in FOLDERS and paths.enclosing(path, opaque):
                         spelling.spell_out(self._tree, recorded, path)
+            foreign.close_gaps(self._new, self._tree, recorded)
             entries, size = opened.tally(self._tree, recorded)
         self._progress.begin("setting modes and times", len(self._order))
         for path in reversed(self._order):
@@ -220,7 +229,7 @@ class Arrival:
         self._new.save(
             described._replace(
                 created=time.time(),
-                name=name,
+                name=None,
                 spelling=self._local.spelling,
                 whiteout=self._local.whiteout,
                 policy=described.policy.restrictions(),

@@ -105,6 +105,9 @@ class Bucket:
 
     def read(self, key: str, start: int, length: int) -> memoryview:
         """Shorter than `length` if the object ends before that."""
+        if self._local and not os.path.isfile(f"{self._local}/{key}"):  # A FIFO would never open.
+            self._attempt("read", key, lambda: os.stat(f"{self._local}/{key}"))
+            raise MissingError(f"{self.url(key)} is no file")
         return memoryview(
             self._request(
                 "read", key, lambda: self._store.get_range(key, start=start, length=length)

@@ -41,11 +41,26 @@ _MARKS = {
     }.items()
 }
 _LOGIN = re.compile(rb"://[^\s/:@]{1,99}:[^\s/@$]{1,999}@")
+_BEARER = re.compile(rb"Bearer [\w.~+/-]{16}")
+_SETTING = re.compile(rb"(?<!\w)([A-Z][A-Z0-9_]{1,98})=(?:\\?[\"'])?(\w[\w+/.=-]{11,999})")
 
 
 def in_text(content: bytes) -> str | None:
     """What it holds, as in "a private key"."""
     return next((reason for mark, reason in _MARKS.items() if mark.search(content)), None)
+
+
+def in_commands(log: bytes) -> str | None:
+    """Like `in_text`, for JSON that holds command lines."""
+    log = log.replace(b"\\n", b"\n").replace(b"\\t", b"\t")
+    if found := in_text(log):
+        return found
+    if _LOGIN.search(log):
+        return "a URL with a password"
+    if _BEARER.search(log):
+        return "a bearer token"
+    secret = (name for name, value in _SETTING.findall(log) if secrets.looks_secret(name, value))
+    return next((f"a value for {name.decode()}" for name in secret), None)
 
 
 def in_file(path: bytes, start: bytes) -> str | None:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding.places import moved
-from chimera.remote.entries import TWIN, Entry
+from chimera.remote.entries import FOLDERS, TWIN, Entry
 from chimera.workspace import state
 from chimera.workspace.bases import implied_by
 from chimera.workspace.manifest import Manifest
@@ -64,7 +64,15 @@ class Moves:
             placed[new] = entry._replace(path=new, target=target)
         bases = {self.of(path): base for path, base in records.items() if path not in entries}
         bases |= {self.of(path): base for path, base in records.items() if path in entries}
-        placed.pop(paths.ROOT, None)
+        if paths.ROOT in placed and placed.pop(paths.ROOT).kind != FOLDER:
+            raise UsageError("--map: a file or a replaced folder cannot be the root folder")
+        for new in self._to.values():
+            for above in paths.ancestors(new):
+                if above in placed and placed[above].kind not in FOLDERS:
+                    raise UsageError(
+                        f"--map leads below {text.show(above)}, which is no folder in the "
+                        "workspace; choose another place"
+                    )
         bases.pop(paths.ROOT, None)
         return self._manifest(described), placed, bases
 

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import io
 import os
+import re
+import tempfile
 from contextlib import closing
+from typing import IO, Literal
 
-from chimera import events, text
+from chimera import events, paths, text
 from chimera.errors import UsageError
 from chimera.linux import folders
 from chimera.remote import arrival, entries, revisions, streams
 from chimera.remote.address import parse
 from chimera.remote.arrival import MOST_IN_LIST, Arrival
 from chimera.remote.bucket import Bucket
-from chimera.remote.entries import Entry
+from chimera.remote.entries import TWIN, Entry
 from chimera.remote.lineage import Lineage
 from chimera.remote.moving import Moves
 from chimera.remote.packs import CHUNK, MOST_CHUNKS, Chunks
 from chimera.remote.revisions import Revision
 from chimera.workspace import bases
+from chimera.workspace.archive import foreign
 from chimera.workspace.progress import SILENT, Progress
-from chimera.workspace.state import FILE, State
+from chimera.workspace.state import ABSENT, FILE, State
 from chimera.workspace.store import Store, Stored
+
+Purpose = Literal["keep", "read", "list"]
+"""Only one to keep can be found by others. In one to list, most added files are mere holes."""
+
+# Review reads git's settings and pointers, to tell whether they are risky.
+_READ_IN_LISTING = re.compile(rb"git|config|commondir")
 
 
 def pinned(url: str) -> str:
@@ -38,17 +48,18 @@ def pull(
     *,
     name: str | None = None,
     moves: Moves | None = None,
+    purpose: Purpose = "keep",
 ) -> Stored:
     """The new workspace is returned open and locked."""
     address = parse(url)
     with Bucket(address) as bucket:
         raw = revisions.find(bucket, address)[1]
-        with arrival.new_workspace(store, name, f"pull {address}") as new:
+        with arrival.new_workspace(store, name, f"pull {address}", unseen=purpose != "keep") as new:
             try:
                 revision = revisions.decode(raw)
                 Lineage(new).add(raw, revision.packs)
                 chunks = Chunks(bucket, revision.packs)
-                _build(new, revision, chunks, name, moves or Moves(), progress)
+                _build(new, revision, chunks, moves or Moves(), progress, purpose)
             except (ValueError, OverflowError, RecursionError) as flaw:
                 if isinstance(flaw, UsageError):
                     raise
@@ -60,16 +71,16 @@ def _build(
     new: Stored,
     revision: Revision,
     chunks: Chunks,
-    name: str | None,
     moves: Moves,
     progress: Progress,
+    purpose: Purpose,
 ) -> None:
     progress.begin("fetching the list of entries")
-    found = _entries(chunks, revision.entries)
+    found = _entries(new, chunks, revision.entries)
     for file, stream in ((bases.FILE, revision.bases), (events.FILE, revision.events)):
         with _create(new, file) as out:
             streams.read(chunks, stream, out, MOST_IN_LIST)
-    records = bases.read(new.fd)[0]
+    records = foreign.read_bases(new)
     for path in records.keys() - {b"/"}:
         arrival.check_path(path)
     described, found, records = moves.carry_out(revision.workspace, found, records)
@@ -78,7 +89,7 @@ def _build(
 
     places: dict[bytes, list[tuple[bytes, int]]] = {}
     copies, content = _place_copies(records, chunks)
-    for entry in found.values():
+    for entry in (_to_compare(found, records) if purpose == "list" else found).values():
         for offset, key in entry.parts:
             places.setdefault(key, []).append((entry.path, offset))
             content += chunks.size(key)
@@ -96,17 +107,36 @@ def _build(
             for _ in range(done >> 20, (done := done + len(piece)) >> 20):
                 progress.tick()
         out.flush()
-        tree.finish(described, records, name)
+        tree.finish(described, records)
 
 
 def _create(new: Stored, file: bytes) -> io.BufferedWriter:
     return open(os.open(file, folders.CREATE, 0o600, dir_fd=new.fd), "wb")
 
 
-def _entries(chunks: Chunks, stream: streams.Stream) -> dict[bytes, Entry]:
-    lines = io.BytesIO()
-    streams.read(chunks, stream, lines, MOST_IN_LIST)
-    lines.seek(0)
+def _to_compare(found: dict[bytes, Entry], records: dict[bytes, State]) -> dict[bytes, Entry]:
+    """The files whose content has a say in a listing."""
+    wanted = set()
+    for path, entry in found.items():
+        if entry.kind not in (FILE, TWIN):
+            continue
+        recorded = paths.enclosing(path, records)
+        base = records[recorded] if recorded else None
+        if base and recorded != path:
+            base = bases.implied_by(base)
+        if not base or base.kind != ABSENT or _READ_IN_LISTING.search(paths.split(path)[1]):
+            wanted.add(entry.target if entry.kind == TWIN else path)
+    return {path: found[path] for path in wanted & found.keys()}
+
+
+def _entries(new: Stored, chunks: Chunks, stream: streams.Stream) -> dict[bytes, Entry]:
+    with tempfile.TemporaryFile(dir=new.path) as lines:
+        streams.read(chunks, stream, lines, MOST_IN_LIST)
+        lines.seek(0)
+        return _decoded(lines)
+
+
+def _decoded(lines: IO[bytes]) -> dict[bytes, Entry]:
     found: dict[bytes, Entry] = {}
     parts = 0
     # The longest line is that of a file with all the content that a workspace may hold.

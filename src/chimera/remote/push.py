@@ -10,22 +10,21 @@ from typing import NamedTuple
 from chimera import events, text
 from chimera.errors import ConflictError, UsageError, WorkspaceError
 from chimera.linux import folders
-from chimera.remote import arrival, credentials, entries, packs, revisions, streams
+from chimera.remote import arrival, entries, packs, revisions, streams
 from chimera.remote.address import Address, parse
 from chimera.remote.bucket import Bucket, StorageError, TakenError
-from chimera.remote.entries import Entry
+from chimera.remote.entries import TWIN, Entry
+from chimera.remote.leaks import Leaks
 from chimera.remote.lineage import Lineage
 from chimera.remote.packs import CHUNK, Spot
 from chimera.remote.revisions import Revision
 from chimera.workspace import bases, manifest, opened
 from chimera.workspace.apply.commands import refusal
+from chimera.workspace.archive import foreign
 from chimera.workspace.copying import extents
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.state import FILE, State
 from chimera.workspace.store import Stored
-
-HISTORY = b"the commands that were run"
-"""Stands for the events and the manifest among the paths that look like credentials."""
 
 # Besides its own packs, a push looks into the folder's newest: this many, and one for each MiB.
 _FEWEST_STRANGERS = 24
@@ -72,9 +71,9 @@ def push(
             ) from None
         if newest and not plan.new and _is_same(newest, revision):
             return Pushed(address._replace(revision=number), False, 0)
-        if plan.suspicious:
+        if plan.leaks.found:
             progress.end()
-            confirm(plan.suspicious)
+            confirm(dict(sorted(plan.leaks.found.items())))
         names, sent = _send(bucket, plan, progress)
         revision = revision._replace(packs=sorted({*revision.packs, *names}))
         raw = revision.encode()
@@ -148,7 +147,8 @@ class _Plan:
         self._used: set[str] = set()
         self._content = 0
         self.new: dict[bytes, _Source | bytes] = {}
-        self.suspicious: dict[bytes, str] = {}
+        self._fresh: set[bytes] = set()
+        self.leaks = Leaks(it)
 
     def make(self) -> Revision:
         """Raises ValueError for what no pull would take."""
@@ -158,6 +158,7 @@ class _Plan:
         lines = [self._with_parts(entry).encode() for entry in found]
         records = {path: self._with_copy(path, base) for path, base in records.items()}
         arrival.check_amounts(len(found), self._content)
+        foreign.check_count(len(records))
         portable = described._replace(
             created=time.time(),
             name=None,
@@ -189,6 +190,8 @@ class _Plan:
 
     def _with_parts(self, entry: Entry) -> Entry:
         self._it.progress.tick()
+        if entry.kind == TWIN and entry.target in self._fresh:
+            self.leaks.file(entry.path)
         if entry.kind != FILE or not entry.size:
             return entry
         parts, start = [], b""
@@ -199,8 +202,8 @@ class _Plan:
                 parts.append((offset, self._keep(content, _Source(entry.path, offset, size))))
                 self._content += size
         if any(key in self.new for _, key in parts):
-            if reason := credentials.in_file(entry.path, start):
-                self.suspicious[entry.path] = reason
+            self._fresh.add(entry.path)
+            self.leaks.file(entry.path, start)
         return entry._replace(parts=tuple(parts))
 
     def _with_copy(self, path: bytes, base: State) -> State:
@@ -210,8 +213,7 @@ class _Plan:
             return base._replace(copy=0 if content == b"" else -1)
         self._content += len(content)
         if self._keep(content, _Source(bases.COPIES, base.copy, base.size)) in self.new:
-            if reason := credentials.in_file(path, content):
-                self.suspicious.setdefault(path, f"its old content goes too, and {reason}")
+            self.leaks.copy(path, content)
         return base._replace(copy=0)
 
     def _events(self) -> Iterator[bytes]:
@@ -222,8 +224,8 @@ class _Plan:
             _check_list(os.fstat(file.fileno()).st_size)
             for piece in streams.cut(iter(lambda: file.readline(CHUNK), b"")):
                 key = self._keep(piece, _Source(events.FILE, offset, len(piece)))
-                if key in self.new and (found := credentials.in_text(piece)):
-                    self.suspicious[HISTORY] = f"they hold {found}"
+                if key in self.new:
+                    self.leaks.history(piece)
                 offset += len(piece)
                 yield key
 

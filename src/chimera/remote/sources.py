@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import text
 from chimera.errors import UsageError
@@ -12,6 +13,9 @@ from chimera.remote.moving import Moves
 from chimera.workspace import keeping, opened
 from chimera.workspace.progress import Progress
 from chimera.workspace.store import Store, Stored
+
+if TYPE_CHECKING:
+    from chimera.remote.pull import Purpose
 
 
 def fetch(
@@ -22,11 +26,12 @@ def fetch(
     *,
     name: str | None = None,
     moves: Moves | None = None,
+    purpose: Purpose = "keep",
 ) -> Stored:
     """From a URL. The new workspace is returned open and locked."""
     from chimera.remote.pull import pull
 
-    new = pull(store, source, progress, name=name, moves=moves)
+    new = pull(store, source, progress, name=name, moves=moves, purpose=purpose)
     _mention_absent_project(new, say)
     return new
 
@@ -60,13 +65,22 @@ def start_from(store: Store, source: str, progress: Progress, say: Callable[[str
     return import_file(store, os.fsencode(source), progress, say)
 
 
-def export_file(stored: Stored, path: bytes, progress: Progress) -> None:
+def export_file(
+    stored: Stored, path: bytes, progress: Progress, say: Callable[[str], None]
+) -> None:
+    from chimera.remote import leaks
+
     if path.lower().endswith(agentfs.SUFFIXES):
         from chimera.remote.agentfs import writer
 
         writer.export(stored, path, progress)
     else:
         keeping.export_file(stored, path, progress)
+    with opened.locked(stored, "export", progress) as it:
+        found = leaks.in_workspace(it)
+    progress.end()
+    for warning in leaks.warnings(found):
+        say(warning)
 
 
 def _is_database(path: bytes) -> bool:

@@ -213,11 +213,14 @@ class Workspace:
             return Workspace(self._store, copy.id)
 
     def export(self, file: _Path) -> None:
-        """Write the workspace to a new file: for AgentFS if it ends in `.db`, or else a tar."""
+        """Write the workspace to a new file: for AgentFS if it ends in `.db`, or else a tar.
+
+        What looks like a credential is named on standard error.
+        """
         from chimera.remote import sources
 
         with self._stored() as stored:
-            sources.export_file(stored, os.fsencode(file), SILENT)
+            sources.export_file(stored, os.fsencode(file), SILENT, _say)
 
     def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
         """Send the workspace to object storage. Returns the URL of this very revision.

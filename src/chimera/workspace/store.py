@@ -45,6 +45,7 @@ STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (
 """The names that the folder of an unfinished apply or undo goes through."""
 
 _DISCARDED = b".discarded"
+_UNSEEN = b".unseen"
 _ELSEWHERE = "set CHIMERA_HOME to a folder of your own"
 
 
@@ -130,6 +131,44 @@ class Store:
             raise
         return stored
 
+    def create_unseen(self) -> Stored:
+        """A new, locked workspace that nobody can find until its `reveal`.
+
+        If its process dies before that, the next call or `sweep` removes it.
+        """
+        self.prepare()
+        try:
+            self._sweep_unseen()
+            with _Turn(self.workspaces):
+                workspace_id = os.urandom(4).hex()
+                while os.path.lexists(self.folder_of(workspace_id)):
+                    workspace_id = os.urandom(4).hex()
+                os.mkdir(self.folder_of(workspace_id) + _UNSEEN, 0o700)
+                stored = Stored(self, workspace_id, unseen=True)
+                stored.lock()
+            try:
+                os.mkdir(TREE, 0o700, dir_fd=stored.fd)
+            except OSError:
+                stored.discard()
+                stored.close()
+                raise
+        except OSError as error:
+            raise self._unwritable(error) from None
+        return stored
+
+    def _sweep_unseen(self) -> None:
+        for name in self._listing():
+            if not name.endswith(_UNSEEN):
+                continue
+            try:
+                with Stored(self, text.decode(name.removesuffix(_UNSEEN)), unseen=True) as left:
+                    with _Turn(self.workspaces):
+                        is_orphan = left.try_lock(to_remove=True)
+                    if is_orphan:
+                        left.discard()
+            except (FileNotFoundError, WorkspaceError):
+                continue  # It was finished or removed meanwhile.
+
     def folder_of(self, workspace_id: str) -> bytes:
         return self.workspaces + b"/" + workspace_id.encode()
 
@@ -179,21 +218,39 @@ class Store:
         )
 
     def sweep(self) -> None:
-        """Finish removals that were interrupted."""
+        """Finish removals that were interrupted, and remove what killed pulls left."""
+        self._sweep_unseen()
         for name in self._listing():
             if name.endswith(_DISCARDED):
                 with folders.Folders(self.workspaces) as top:
                     folders.remove_tree(top.at(b"/"), name)
 
 
+class _Turn:
+    """Keeps a sweep from coming between the making of a folder and its lock."""
+
+    def __init__(self, folder: bytes) -> None:
+        self._fd = os.open(folder, folders.LIST)
+
+    def __enter__(self) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+
+    def __exit__(self, *_: object) -> None:
+        fcntl.flock(self._fd, fcntl.LOCK_UN)
+        os.close(self._fd)
+
+
 class Stored:
     """One workspace's folder, held open. Whoever changes it holds its lock."""
 
-    def __init__(self, store: Store, workspace_id: str, part: bytes = b"") -> None:
+    def __init__(
+        self, store: Store, workspace_id: str, part: bytes = b"", *, unseen: bool = False
+    ) -> None:
         """`part` is a folder in it that is laid out like a workspace."""
         self.store = store
         self.id = workspace_id
-        self.path = store.folder_of(workspace_id) + (part and b"/" + part)
+        self._suffix = _UNSEEN if unseen else b""
+        self.path = store.folder_of(workspace_id) + self._suffix + (part and b"/" + part)
         self.fd = os.open(self.path, folders.LIST)
         self.keeps_socket = False
         """Its sandbox has stopped in order to start again, and still listens."""
@@ -282,6 +339,13 @@ class Stored:
             self._release(self._manifest.name)
         self._manifest = new
 
+    def reveal(self, name: str | None) -> None:
+        """Make one from `create_unseen`, which has its manifest by now, an ordinary workspace."""
+        os.rename(self.path, self.store.folder_of(self.id))
+        self.path, self._suffix = self.store.folder_of(self.id), b""
+        if name:
+            self.save(self.manifest._replace(name=name))
+
     def _claim(self, name: str) -> None:
         link = self.store.names + b"/" + name.encode()
         if os.path.islink(link) and not self.store.holder(name):
@@ -302,10 +366,11 @@ class Stored:
         """Remove the workspace. It vanishes at once, so nobody can open half of it."""
         self._release(self._manifest.name if self._manifest else None)
         with folders.Folders(self.store.workspaces) as top:
-            above, name = top.locate(b"/" + self.id.encode())
+            above, name = top.locate(b"/" + self.id.encode() + self._suffix)
             try:
-                os.rename(name, name + _DISCARDED, src_dir_fd=above, dst_dir_fd=above)
-                name += _DISCARDED
+                if not self._suffix:
+                    os.rename(name, name + _DISCARDED, src_dir_fd=above, dst_dir_fd=above)
+                    name += _DISCARDED
             except OSError:
                 pass  # Even a new name can need room, and a full disk has none.
             folders.remove_tree(above, name, hurry=True)

@@ -20,6 +20,7 @@ from chimera.remote.arrival import MOST_IN_LIST, Arrival
 from chimera.remote.entries import NO_OWNER, TWIN, Entry
 from chimera.remote.moving import Moves
 from chimera.workspace import bases, manifest
+from chimera.workspace.archive import foreign
 from chimera.workspace.archive.reader import MOST_BYTES
 from chimera.workspace.manifest import Manifest, NewerFormatError
 from chimera.workspace.progress import Progress
@@ -44,7 +45,7 @@ def import_(
     with arrival.new_workspace(store, name, f"import {text.show(path)}") as new:
         try:
             with database.opened(path, new) as db:
-                notes = _Reader(db, new, progress).read(path, name, moves)
+                notes = _Reader(db, new, progress).read(path, moves)
         except UsageError:
             raise
         except NewerFormatError as flaw:
@@ -78,7 +79,7 @@ class _Reader:
         self._files: dict[int, bytes] = {}
         """The first name of each file."""
 
-    def read(self, file: bytes, name: str | None, moves: Moves) -> list[str]:
+    def read(self, file: bytes, moves: Moves) -> list[str]:
         """Returns what the user should know."""
         top = self._db.pairs("fs_overlay_config").get(b"base_path") or os.getcwdb()
         top = top.rstrip(b"/") or paths.ROOT
@@ -89,7 +90,7 @@ class _Reader:
             described = manifest.decode(self._own[b"manifest"])
         self._progress.begin("importing")
         self._own_files()
-        records = bases.read(self._new.fd)[0]
+        records = foreign.read_bases(self._new)
         for path in records.keys() - {paths.ROOT}:
             arrival.check_path(path)
         found = self._tree(top)
@@ -102,7 +103,7 @@ class _Reader:
         with closing(Arrival(self._new, found, self._progress)) as tree:
             tree.lay_out(0)
             self._contents(tree, {inode: moves.of(path) for inode, path in self._files.items()})
-            tree.finish(described, records, name)
+            tree.finish(described, records)
         notes = []
         if unproven:
             notes.append(

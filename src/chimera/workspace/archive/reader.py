@@ -22,7 +22,7 @@ from chimera.errors import WorkspaceError
 from chimera.linux import folders, host, mounts
 from chimera.policy.model import Policy
 from chimera.workspace import bases, manifest, opened, spelling, state, store
-from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS
+from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS, foreign
 from chimera.workspace.copying import link
 from chimera.workspace.progress import Progress
 from chimera.workspace.tree import OWN_XATTRS, Tree, can_hold_deletions
@@ -76,11 +76,12 @@ class _Bounded(tarfile.TarInfo):
 def import_(
     home: store.Store, source: io.BufferedReader, name: str | None, progress: Progress
 ) -> str:
-    with home.create() as new:
+    with home.create_unseen() as new:
         try:
             with opened.explained("import the archive"):
                 try:
-                    _Importer(new, progress).read(_Source(source), name)
+                    _Importer(new, progress).read(_Source(source))
+                    new.reveal(name)
                 except (tarfile.TarError, ValueError, OverflowError, RecursionError) as flaw:
                     if isinstance(flaw, manifest.NewerFormatError):
                         raise WorkspaceError(
@@ -109,7 +110,7 @@ class _Importer:
             )
         self._folders: list[tuple[bytes, tarfile.TarInfo]] = []
 
-    def read(self, source: _Source, name: str | None) -> None:
+    def read(self, source: _Source) -> None:
         described = None
         self._progress.begin("importing")
         stream = cast("IO[bytes]", source)
@@ -145,7 +146,7 @@ class _Importer:
             for path, info in reversed(self._folders):
                 _set_attributes(tree, path, info)
             tree.forget()
-            self._finish(tree, described, name)
+            self._finish(tree, described)
 
     def _members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         for _ in range(MOST_ENTRIES):
@@ -216,25 +217,26 @@ class _Importer:
             raise ValueError(f"{text.quote(info.name)} is a device, which no workspace holds")
         _set_attributes(tree, path, info)
 
-    def _finish(self, tree: Tree, described: manifest.Manifest | None, name: str | None) -> None:
+    def _finish(self, tree: Tree, described: manifest.Manifest | None) -> None:
         assert described
-        records, _ = bases.read(self._new.fd)
+        records = foreign.read_bases(self._new)
         if not all(map(paths.is_normal, records)):
             raise ValueError("a base has no absolute path")
         # Inode numbers mean nothing here, so only content can show that a file is unchanged.
-        foreign = {path: base._replace(inode=0, ctime=0) for path, base in records.items()}
-        bases.write(self._new.fd, bases.FILE, foreign)
+        here = {path: base._replace(inode=0, ctime=0) for path, base in records.items()}
+        bases.write(self._new.fd, bases.FILE, here)
         if tree.spelling == manifest.PORTABLE:
             opaque = {path for path, info in self._folders if OPAQUE in info.pax_headers}
             recorded = bases.Bases(self._new)
             for path, _ in self._folders:
                 if paths.enclosing(path, opaque):
                     spelling.spell_out(tree, recorded, path)
+        foreign.close_gaps(self._new, tree, bases.Bases(self._new))
         entries, size = opened.tally(tree, bases.Bases(self._new))
         self._new.save(
             described._replace(
                 created=time.time(),
-                name=name,
+                name=None,
                 spelling=self._local.spelling,
                 whiteout=self._local.whiteout,
                 policy=described.policy.restrictions(),

@@ -33,9 +33,10 @@ def export(stored: store.Stored, out: IO[bytes], progress: Progress) -> None:
         # Grants mean nothing elsewhere, and --env values may be secrets.
         portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())
         _write_file(out, manifest.FILE, portable.encode())
-        for name in filter(stored.has, (bases.FILE, bases.COPIES, events.FILE)):
-            with open(os.open(name, folders.READ, dir_fd=stored.fd), "rb", 0) as file:
-                info = tarfile.TarInfo(text.decode(name))
+        _write_bases(out, it.bases)
+        if stored.has(events.FILE):
+            with open(os.open(events.FILE, folders.READ, dir_fd=stored.fd), "rb", 0) as file:
+                info = tarfile.TarInfo(text.decode(events.FILE))
                 _write_regular(out, info, file.fileno(), os.fstat(file.fileno()).st_size)
         progress.begin("exporting", stored.manifest.entries)
         first_names: dict[int, str] = {}
@@ -55,6 +56,21 @@ def _write_file(out: IO[bytes], name: bytes, content: bytes) -> None:
     info = tarfile.TarInfo(text.decode(name))
     info.size = len(content)
     out.write(_header(info) + content + bytes(-len(content) % tarfile.BLOCKSIZE))
+
+
+def _write_bases(out: IO[bytes], recorded: bases.Bases) -> None:
+    """With only those copies that a base still points to. The rest are no part of any change."""
+    records, info = {}, tarfile.TarInfo(text.decode(bases.COPIES))
+    for path, base in recorded.records.items():
+        content = recorded.content(path, base)
+        records[path] = base._replace(copy=-1 if content is None else info.size)
+        info.size += len(content or b"")
+    _write_file(out, bases.FILE, b"".join(bases.encode(records.items())))
+    if info.size:
+        out.write(_header(info))
+        for path, base in recorded.records.items():
+            out.write(recorded.content(path, base) or b"")
+        out.write(bytes(-info.size % tarfile.BLOCKSIZE))
 
 
 def _write_entry(out: IO[bytes], tree: Tree, entry: Entry, first_names: dict[int, str]) -> None:
