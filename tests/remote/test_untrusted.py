@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 from chimera import ChimeraError, ConflictError, Workspace
+from chimera.remote import address, bucket
 from remote.shared import workspace
 from remote.test_format import DATA, MIB, entry, forge, sha
 from workspace.shared import folder_of, read
@@ -64,6 +65,7 @@ def test_a_killed_pull_is_invisible_and_the_next_removes_it(inhabited, tmp_path)
     assert sorted(os.listdir(inhabited.state / "workspaces")) == sorted([first, second])
 
 
+@pytest.mark.slow
 def test_a_listing_of_a_url_fetches_no_added_file(here, shelf):
     script = (
         "head -c 64K /dev/urandom > big; touch a; sed -i s/1/2/ notes; mkdir -p x/.git;"
@@ -154,3 +156,30 @@ def test_a_map_loses_no_entry(inhabited, tmp_path, new, cause):
 
     with pytest.raises(ChimeraError, match=f"^--map.*{cause}"):
         Workspace.pull(url, map={"/f": new})
+
+
+def test_many_deep_paths_are_refused(inhabited, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "x.db")) as db, db:
+        for table in ("fs_inode", "fs_dentry", "fs_data", "fs_whiteout"):
+            db.execute(f"CREATE TABLE {table} (path)")
+        rows = [(f"/{n}" + "/a" * 32000,) for n in range(20)]
+        db.executemany("INSERT INTO fs_whiteout VALUES (?)", rows)
+
+    with pytest.raises(ChimeraError, match="nested too deeply"):
+        Workspace.import_(tmp_path / "x.db")
+
+
+def test_a_project_that_holds_the_home_folder_is_mentioned(inhabited, tmp_path, capsys):
+    Workspace.pull(forge(tmp_path, workspace={"project": "/"}))
+
+    assert "its project is all of /," in capsys.readouterr().err
+
+
+def test_obstores_own_variables_reach_it(monkeypatch):
+    monkeypatch.setenv("GOOGLE_PROXY_URL", "http://127.0.0.1:1")
+    monkeypatch.setenv("GOOGLE_TIMEOUT", "7s")
+    monkeypatch.setattr("obstore.store.GCSStore", lambda _, **settings: settings)
+
+    given = bucket._connect(address.parse("gs://b/x"), None)["client_options"]
+
+    assert (given["proxy_url"], given["timeout"]) == ("http://127.0.0.1:1", "7s")

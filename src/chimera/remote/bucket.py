@@ -29,6 +29,13 @@ _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
 }
+# obstore reads these from the environment only if it is given no client options at all.
+_CLIENT_OPTIONS = (
+    *("allow_http", "allow_invalid_certificates", "connect_timeout", "read_timeout", "timeout"),
+    *("proxy_url", "proxy_ca_certificate", "proxy_excludes", "http1_only", "http2_only"),
+    *("pool_idle_timeout", "pool_max_idle_per_host", "user_agent"),
+)
+_PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
 _AWS_LOGINS = (
     *("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE"),
     *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
@@ -155,6 +162,9 @@ def _connect(address: Address, local: str | None) -> ObjectStore:
     if local:
         return store.LocalStore(local, mkdir=True)
     client: dict[str, Any] = dict(_PATIENCE)
+    for option in _CLIENT_OPTIONS:
+        if value := os.environ.get(f"{_PREFIXES[address.scheme]}_{option.upper()}"):
+            client[option] = value
     settings: dict[str, Any] = {"client_options": client, "retry_config": _RETRIES}
     settings["prefix"] = "/".join(address.folder) or None
     given = map(os.environ.get, _ENDPOINTS.get(address.scheme, ()))

@@ -6,8 +6,9 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from chimera import text
+from chimera import paths, text
 from chimera.errors import UsageError
+from chimera.linux import host
 from chimera.remote import address, agentfs
 from chimera.remote.moving import Moves
 from chimera.workspace import keeping, opened
@@ -32,7 +33,7 @@ def fetch(
     from chimera.remote.pull import pull
 
     new = pull(store, source, progress, name=name, moves=moves, purpose=purpose)
-    _mention_absent_project(new, say)
+    _mention_project(new, say)
     return new
 
 
@@ -50,12 +51,13 @@ def import_file(
         from chimera.remote.agentfs import reader
 
         new = reader.import_(store, path, name, moves or Moves(), progress, say)
-        _mention_absent_project(new, say)
+        _mention_project(new, say)
         return new
     if moves:
         raise UsageError("--map goes with a URL or an AgentFS database, and not with an archive")
     new = store.open(keeping.import_file(store, path, name, progress))
     new.lock()
+    _mention_wide_project(new, say)
     return new
 
 
@@ -90,8 +92,16 @@ def _is_database(path: bytes) -> bool:
         return file.read(len(agentfs.MAGIC)) == agentfs.MAGIC
 
 
-def _mention_absent_project(new: Stored, say: Callable[[str], None]) -> None:
+def _mention_project(new: Stored, say: Callable[[str], None]) -> None:
     project = new.manifest.project
     if not os.path.isdir(project):
         option = text.quote(project + b"=NEW")
         say(f"its project is not on this machine; pull or import it with --map {option} to move it")
+    _mention_wide_project(new, say)
+
+
+def _mention_wide_project(new: Stored, say: Callable[[str], None]) -> None:
+    """Its author chose the project, and a plain `apply` takes all that is in there."""
+    project = new.manifest.project
+    if paths.within(host.home(), project):
+        say(f"its project is all of {text.show(project)}, so review it well before you apply it")

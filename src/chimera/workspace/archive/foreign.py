@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterable
 
 from chimera.linux import folders
 from chimera.workspace import bases, state
@@ -13,6 +14,8 @@ from chimera.workspace.tree import Tree
 from chimera.workspace.walk import walk
 
 MOST_BASES = 4_000_000
+MOST_NESTING = 1 << 35
+"""The sum of each path's length times its depth, which is what it costs to look above it."""
 # The longest path and link target, with every byte escaped.
 _LONGEST_LINE = 512 << 10
 _FURTHER_RECORD = re.compile(rb"\]\s*,")
@@ -28,7 +31,14 @@ def read_bases(new: Stored) -> dict[bytes, State]:
                     raise ValueError("a base is too long")
                 count += 1 + len(_FURTHER_RECORD.findall(line))
                 check_count(count)
-    return bases.read(new.fd)[0]
+    records = bases.read(new.fd)[0]
+    check_nesting(records)
+    return records
+
+
+def check_nesting(found: Iterable[bytes]) -> None:
+    if sum(len(path) * path.count(b"/") for path in found) > MOST_NESTING:
+        raise ValueError("too many of its paths are nested too deeply")
 
 
 def check_count(count: int) -> None:
