@@ -59,7 +59,9 @@ def map(
     folder = base if to is None else address.parse(to, any_name=True).as_folder()
     prefix = str(folder._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
     batch = Batch(order, shell, text, patch, keep, prefix, yes)
-    own = {"name": "chimera.cluster.map", "max_retries": retries, **(ray_options or {})}
+    # By default Ray queues tasks at the caller's node, and can leave another idle for seconds.
+    usual = {"name": "chimera.cluster.map", "scheduling_strategy": "SPREAD", "max_retries": retries}
+    own = {**usual, **(ray_options or {})}
     task = _task.options(**orders.resources(policy, declared, own))
     room = max(_FEWEST_PENDING, _PENDING_PER_CPU * int(declared.get("CPU", 0)))
     return _results(task, batch, enumerate(commands), room)
