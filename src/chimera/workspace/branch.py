@@ -16,7 +16,7 @@ def branch(source: store.Stored, name: str | None, progress: Progress) -> store.
     """The copy is returned open and locked. It has no apply to undo."""
     with opened.locked(source, "copy", progress) as original:
         source.refuse_unfinished()
-        copy = source.store.create()
+        copy = source.store.create_unseen()
         try:
             progress.begin("copying", source.manifest.entries)
             with Folders(store.TREE, copy.fd) as tree:
@@ -26,7 +26,8 @@ def branch(source: store.Stored, name: str | None, progress: Progress) -> store.
                     source.has, (bases.FILE, bases.COPIES, events.FILE, store.LINEAGE)
                 ):
                     copy_tree(old, b"/" + file, new, b"/" + file, progress.tick)
-            copy.save(source.manifest._replace(created=time.time(), name=name, boot=host.boot_id()))
+            copy.save(source.manifest._replace(created=time.time(), name=None, boot=host.boot_id()))
+            copy.reveal(name)
         except BaseException:
             copy.discard()
             copy.close()
