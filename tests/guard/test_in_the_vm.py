@@ -124,7 +124,7 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, testers, capsys):
     assert "Permission denied" in guest.ask("cat new", status=1)
     assert "Permission denied" in guest.ask("cat /etc/gshadow", status=1)
     long, floods = "/missing" + "/x" * 2000, 1200
-    guest.ask(f"exec 2>&-; for ((i = 0; i < {floods}; i++)); do : <{long} || :; done")
+    guest.ask(f"perl -e 'open F, q({long}) for 1..{floods}'")
     assert "has adopted 1 sandbox" in daemon.start()
     assert guarded()[0]["deny"] == [*sandbox["deny"], f"{project}/shared/inner"]
     world.chimera("policy", "allow", guest.id, "--path", "shared/inner")
