@@ -95,7 +95,7 @@ def _measure(url: str, cpus: int) -> list[tuple[str, float, float, str]]:
 
 def _inside() -> list[tuple[str, float, float, str]]:
     _close_network()
-    os.environ["RAY_worker_niceness"] = "0"  # As the pools have. Ray's default is 15.
+    os.environ.update(RAY_worker_niceness="0")  # As the pools have. Ray's default is 15.
     cpus = len(os.sched_getaffinity(0))
     with scratch.made() as at:
         os.chdir(at.small)
