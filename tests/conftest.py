@@ -48,11 +48,28 @@ def pytest_collection_modifyitems(config, items):
 def _is_spared_the_vm(item):
     """The VM is slow. Linux itself needs no checking, and `dispatch` is hardest when restricted.
 
-    `translate` has the same walls and overlay, so only its own tests run there.
+    With CHIMERA_TEST_SAMPLE, a test of every engine runs on one, which its name picks.
     """
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    spared = (NATIVE, "dispatch", *SERVED, *([] if "translated" in params else TRANSLATING))
+    spared = [NATIVE, "dispatch", *SERVED, *([] if "translated" in params else [BARE])]
+    if os.environ.get("CHIMERA_TEST_SAMPLE") and IN_PROCESS and _on_every_engine(item):
+        engines = ["kernel", RESTRICTED, "kernel", RESTRICTED, "translate"]
+        engines = [each for each in engines if each != "kernel" or "in_process" not in params]
+        spared += set(engines) - {engines[_lot(item) % len(engines)]}
     return any(value in spared for value in params.values())
+
+
+def _on_every_engine(item):
+    """The test's engines, unless it has picked them itself."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    marks = item.iter_markers("parametrize")
+    picked = {str(mark.args[0]) for mark in marks if "indirect" in mark.kwargs}
+    fixtures = {"each_engine", "anywhere", "any_way", "in_process"} - picked
+    return [params[name] for name in fixtures if name in params]
+
+
+def _lot(item):
+    return zlib.crc32(item.originalname.encode())
 
 
 def _is_left_to_its_twin(item):
@@ -60,16 +77,10 @@ def _is_left_to_its_twin(item):
 
     The promises run on all, as does a test that picks its own, and all do under `make test-all`.
     """
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    picked = {
-        str(mark.args[0]) for mark in item.iter_markers("parametrize") if "indirect" in mark.kwargs
-    }
     if item.path.parent.name == "promises" or item.path.name == "test_hosts.py":
         return False
-    is_odd = zlib.crc32(item.originalname.encode()) % 2
-    spared = ("dispatch", BARE) if is_odd else (RESTRICTED, "translate")
-    fixtures = {"each_engine", "anywhere", "any_way", "in_process"} - picked
-    return any(params.get(name) in spared for name in fixtures)
+    spared = ("dispatch", BARE) if _lot(item) % 2 else (RESTRICTED, "translate")
+    return any(engine in spared for engine in _on_every_engine(item))
 
 
 def _world(tmp_path_factory, engine, kind=World):

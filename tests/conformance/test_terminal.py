@@ -214,6 +214,8 @@ def test_resize(terminal, line):
     terminal.see("SIZE 200x24")
     terminal.child.setwinsize(50, 132)
     terminal.see("SIZE 132x50")
+    terminal.child.sendintr()
+    terminal.see(PROMPT)
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,7 @@ def init_script(shared: list[Path], arguments: list[str]) -> str:
         "CHECKOUT": shlex.quote(str(CHECKOUT)),
         "BIN": shlex.quote(os.path.dirname(sys.executable)),
         "CI": shlex.quote(os.environ.get("CI", "")),
+        "SAMPLE": shlex.quote(os.environ.get("CHIMERA_TEST_SAMPLE", "")),
         "ARGUMENTS": shlex.join(arguments),
         "VERDICT": VERDICT,
     }

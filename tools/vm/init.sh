@@ -10,7 +10,7 @@ mount -t tmpfs -o mode=755 tmpfs /run
 @SHARES@
 
 export PATH=@BIN@:/usr/bin:/usr/sbin:/bin:/sbin
-export LANG=C.UTF-8 CI=@CI@ PYTHONDONTWRITEBYTECODE=1 COLUMNS=100
+export LANG=C.UTF-8 CI=@CI@ CHIMERA_TEST_SAMPLE=@SAMPLE@ PYTHONDONTWRITEBYTECODE=1 COLUMNS=100
 mkdir -p /dev/pts /dev/shm /home/tester
 mount -t devpts devpts /dev/pts
 mount -t tmpfs tmpfs /dev/shm

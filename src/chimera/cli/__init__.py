@@ -18,7 +18,7 @@ Run any command on this machine, and keep what it writes in a workspace.
 
 usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
        chimera workspace list | diff | review | apply | undo | checkpoint | rollback
-       chimera workspace branch | rm | prune | export | import
+       chimera workspace branch | rm | prune | export | import | push | pull
        chimera serve [-d] [OPTIONS]
        chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]
        chimera ps | stop ID | events ID | policy show|deny|allow|reset ID

@@ -105,6 +105,11 @@ class Oversight:
             traps.route(build.CONNECTING, connecting)
         if build.witnessed(situation, view):
             self._bear_witness(descriptors["root"], connecting)
+        elif allowed := situation.policy.allow_exec:
+            from chimera.walls import programs
+
+            # musl's is a link to a file whose name gives nothing away.
+            self.referee.loaders = set(map(os.path.realpath, programs.loaders(allowed)))
         self._running = plan.Running(
             *(loop, descriptors, outputs, self.refresh, self._keep, note, self),
             guard.owns if guard else lambda _: True,
