@@ -1,5 +1,6 @@
 """Fixtures. Tests marked `root` run as root alone, and all others as an ordinary user alone."""
 
+import contextlib
 import os
 import signal
 import zlib
@@ -92,6 +93,8 @@ def _world(tmp_path_factory, engine, kind=World):
         yield made
     with folders.Folders(os.fsencode(folder)) as top:
         folders.remove_tree(*top.locate(b"/world"))
+    with contextlib.suppress(OSError):  # Beside a mount, each folder costs an overlay.
+        folder.rmdir()
 
 
 @pytest.fixture

@@ -45,7 +45,10 @@ while signal.sigwait([signal.SIGINT, signal.SIGQUIT]) == signal.SIGINT:
 import os, signal
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGWINCH])
 while True:
-    print("SIZE %dx%d" % tuple(os.get_terminal_size(2)), flush=True)
+    size = os.get_terminal_size(2)
+    print("SIZE %dx%d" % tuple(size), flush=True)
+    if size.columns == 132:
+        break
     signal.sigwait([signal.SIGWINCH])
 """,
     "asker": "import getpass\nprint(getpass.getpass('WORD: ').upper())",
@@ -214,8 +217,7 @@ def test_resize(terminal, line):
     terminal.see("SIZE 200x24")
     terminal.child.setwinsize(50, 132)
     terminal.see("SIZE 132x50")
-    terminal.child.sendintr()
-    terminal.see(PROMPT)
+    assert terminal.status() == 0
 
 
 @pytest.mark.parametrize(
