@@ -124,6 +124,7 @@ def test_other_variables_are_the_guests_alone(monkeypatch):
 def test_a_workspace_that_saw_a_login_is_only_listed(gateway):
     agents_own = gateway.world.run("touch made", "--profile", "codex", "--net", "none")
     assert "--profile" in Box(gateway, agents_own.id).call("GET", "/patch", status=403)["error"]
+    gateway.world.chimera("workspace", "rm", agents_own.id)
 
 
 def test_no_patch_shows_what_is_denied(gateway):
