@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pwd
 import socket
 import subprocess
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import chimera
+from chimera.cli import doctor
 from chimera.cli import guard as cli
 from chimera.errors import SetupError
 from chimera.guard import layout, programs, protocol
@@ -151,7 +153,7 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, testers, capsys):
     assert dropped["count"] + len(matching(told, "open", path=long)) == floods
 
 
-def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(testers):
+def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(daemon, testers):
     files = {"up/notes/file": "secret\n", "up/notes-too": "free\n", "edited": "old\n"}
     world = testers(RESTRICTED, files)
     guest = world.start()
@@ -190,8 +192,27 @@ def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(testers):
     events = logged(world, guest)
     assert matching(events, "denied", path=f"{world.project}/edited", source="guard")
     assert not matching(events, "open")
+
+    pins = Path(os.fsdecode(programs.PINS))
+    with client() as watching:
+        watching.request("watch", path=sandbox["cgroup"])
+        assert list(pins.glob("audit_*_link"))
+        daemon.process.terminate()
+        assert "1 sandbox stay in force" in daemon.process.communicate()[1]
+    assert not list(pins.glob("audit_*_link"))
+    old = (pins / "rules").stat()
+    assert "has adopted 1 sandbox" in daemon.start()
+    assert os.path.samestat(old, (pins / "rules").stat())
     guest.process.kill()
     eventually(lambda: nothing_is_left(sandbox["cgroup"]), "the clean-up")
+
+    # The entry of a sandbox that has ended meanwhile does not keep the old programs.
+    daemon.crash()
+    sizes = layout.KEY.size, layout.FOLLOWER.size
+    with contextlib.closing(Map(programs.PINS + b"/followers", *sizes)) as followers:
+        followers[layout.KEY.pack(1 << 40)] = bytes(layout.FOLLOWER.size)
+    daemon.start()
+    assert not os.path.samestat(old, (pins / "rules").stat())
 
 
 def test_what_the_supervisor_does_for_a_guest_is_ruled_and_logged(daemon, inhabited):
@@ -240,4 +261,6 @@ def test_bad_requests_are_refused_and_harm_nobody(daemon):
         for _ in range(layout.MOST_SANDBOXES_EACH + 32):
             held.enter_context(client(STRANGER))
         assert "at most 160 connections from a user" in refusal(STRANGER, "status")
-        assert guarded(STRANGER + 1) == []
+        assert "at most 160 connections" in refusal(STRANGER + 1, "status")  # It has no account.
+        assert guarded(pwd.getpwnam("nobody").pw_uid) == guarded() == []
+    assert doctor._guard().detail == f"listening at {protocol.SOCKET}"

@@ -15,7 +15,6 @@ from chimera.errors import SetupError, UsageError
 from chimera.guard import build, layout, libbpf, places, protocol, records, requests, rules
 from chimera.guard.cgroups import Process
 from chimera.guard.layout import DENY, EXEMPT
-from chimera.guard.server import Budget
 from chimera.linux import abi, mounts, syscalls_aarch64, syscalls_x86_64
 from chimera.session.guarding import GuardedHider
 from support.world import need
@@ -38,6 +37,13 @@ def test_without_a_daemon_nothing_runs(unguarded):
     assert not (world.project / "ran").exists()
     assert world.workspaces() == []
     assert "`chimera guard serve`" in world.chimera("guard", "status", status=1).stderr
+
+
+def test_doctor_takes_a_missing_guard_for_no_failure(unguarded):
+    lines = unguarded.chimera("doctor").stdout.splitlines()
+    (line,) = (each for each in lines if each.startswith("guard"))
+    assert line.split()[1] == "ok"
+    assert "no guard is listening" in line
 
 
 def test_a_user_cannot_pose_as_the_guard(unguarded):
@@ -234,13 +240,3 @@ def test_a_user_rules_only_a_process_that_has_no_more_rights(change):
     plain, raised = Process.parse(status), Process.parse(status.replace(*change))
     assert [plain.may_be_ruled_by(uid) for uid in (0, 5, 6)] == [True, True, False]
     assert [raised.may_be_ruled_by(uid) for uid in (0, 5, 6)] == [True, False, False]
-
-
-def test_a_user_who_keeps_the_daemon_busy_has_to_wait():
-    budget = Budget()
-    for uid in (0, 5):
-        budget.spend(uid, 100, 140)
-    with pytest.raises(UsageError, match="too busy"):
-        budget.check(5, 140)
-    for uid, now in ((0, 140), (6, 140), (5, 151)):
-        budget.check(uid, now)

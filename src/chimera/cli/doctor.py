@@ -10,6 +10,8 @@ from typing import NamedTuple
 from chimera import text
 from chimera.cli.parser import Parser
 from chimera.errors import ChimeraError
+from chimera.guard import protocol
+from chimera.guard.client import Client, GoneError
 from chimera.hiding import resolve
 from chimera.linux import abi, host, mounts
 from chimera.plan import Step
@@ -145,6 +147,14 @@ def _limits(this: host.Host, *, has_namespaces: bool) -> Iterator[Finding]:
             yield Finding("limits", verdict, words.format(", ".join(flags)))
 
 
+def _guard() -> Finding:
+    try:
+        Client().close()
+    except GoneError as error:
+        return Finding("guard", OK, f"optional, and only --guard needs it: {error}")
+    return Finding("guard", OK, f"listening at {text.show(protocol.address())}")
+
+
 def _trial() -> Iterator[Finding]:
     notes: list[str] = []
     with open(os.devnull, "r+b") as nothing:
@@ -186,6 +196,7 @@ def findings() -> Iterator[Finding]:
     yield from (separation, _landlock(), _seccomp(this))
     yield _keys() if abi.MACHINE == "x86_64" else _ONE_ENGINE
     yield from _limits(this, has_namespaces=separation.verdict != NO)
+    yield _guard()
     hidden = resolve.resolve(Policy(), store.path, table).credentials
     _, withheld = secrets.guest_environment(os.environb, None, ())
     yield Finding("hidden", OK, ", ".join(map(text.show, hidden)) or "no credential files found")

@@ -145,24 +145,33 @@ class Cgroup:
     def _move(self, pid: int, uid: int, top: bytes) -> None:
         """A cgroup takes a process only by its pid, which may be another's by then."""
         before = look_up(pid)
-        if before and not before.may_be_ruled_by(uid):
-            raise UsageError(f"process {pid} is not one that you may rule")
+        if not before:
+            return
+        refusal = UsageError(f"process {pid} is not one that you may rule")
+        if not before.may_be_ruled_by(uid):
+            raise refusal
         try:
-            if before:
-                self.add(pid)
-        except ProcessLookupError:
+            if of(pid, top) != paths.split(self.path)[0]:
+                return  # To take it from elsewhere would free it of the limits there.
+            self.add(pid)
+        except (FileNotFoundError, ProcessLookupError):
             return
         after = look_up(pid)
-        if before and after and not after.may_be_ruled_by(uid):
-            _write(of(after.parent, top) + b"/cgroup.procs", pid)  # It was born there just now.
+        if after and not after.may_be_ruled_by(uid):
+            self._put_back(pid)
+            raise refusal
+
+    def _put_back(self, pid: int) -> None:
+        """Where it was found. Anything else about it, such as its parent, is its user's choice."""
+        try:
+            self._write(b"../cgroup.procs", pid)
+        except OSError:
+            pass
 
     def disband(self) -> None:
         """After a failure to gather."""
         for pid in self.members():
-            try:
-                self._write(b"../cgroup.procs", pid)
-            except OSError:
-                pass
+            self._put_back(pid)
 
     def remove(self) -> None:
         """The kernel refuses while a process is left. Either way it is no longer held."""
@@ -196,6 +205,16 @@ def _descends(pid: int, is_guest: dict[int, bool]) -> bool | None:
         pid = process.parent
     is_guest.update(dict.fromkeys(line, is_guest[pid]))
     return is_guest[pid]
+
+
+def populated(top: bytes) -> set[int]:
+    """The ids of an earlier daemon's cgroups that still have a process."""
+    found = set()
+    for cgroup in existing(top):
+        if not cgroup.is_empty:
+            found.add(cgroup.id)
+        cgroup.close()
+    return found
 
 
 def existing(top: bytes) -> Iterator[Cgroup]:

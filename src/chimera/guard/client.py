@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import socket
+import struct
 import time
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,7 @@ from chimera.guard import layout, protocol
 PATIENCE = 30
 
 _CHUNK = 1 << 16
+_NO_PEER = (1 << 32) - 1
 _START_ONE = "start it as root with `chimera guard serve`"
 
 
@@ -26,15 +28,21 @@ class SilentError(GoneError):
     """It may still be there."""
 
 
+def _silence() -> SilentError:
+    return SilentError(f"the guard has not answered in {PATIENCE} s; restart it")
+
+
 class Client:
     def __init__(self, hear: Callable[[bytes], None] = lambda _: None) -> None:
         """`hear` gets each record."""
         self._hear, self._buffer = hear, bytearray()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        self._socket.settimeout(PATIENCE)
         where = text.show(protocol.address())
         try:
-            self._socket.connect(protocol.address())
+            self._connect()
+        except BlockingIOError:
+            self.close()
+            raise _silence() from None
         except OSError as error:
             self.close()
             is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
@@ -43,6 +51,18 @@ class Client:
         if protocol.peer_of(self._socket).uid:
             self.close()
             raise GoneError(f"what listens at {where} is not root's, and so no guard; {_START_ONE}")
+
+    def _connect(self) -> None:
+        """Only a blocking socket waits for room in the daemon's queue."""
+        self._socket.setblocking(True)
+        deadline = time.monotonic() + PATIENCE
+        while (left := deadline - time.monotonic()) > 0:
+            timeval = struct.pack("ll", *divmod(int(left * 1e6) + 1, 10**6))
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
+            self._socket.connect(protocol.address())
+            if protocol.peer_of(self._socket).uid != _NO_PEER:
+                return  # After a signal, Python's connect returns with no connection made.
+        raise BlockingIOError
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -79,7 +99,7 @@ class Client:
         try:
             chunk = self._socket.recv(_CHUNK)
         except TimeoutError:
-            raise SilentError(f"the guard has not answered in {PATIENCE} s; restart it") from None
+            raise _silence() from None
         except OSError:
             chunk = b""
         if not chunk:

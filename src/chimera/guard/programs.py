@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import os
 import time
+from collections.abc import Callable
 
 from chimera import errors, text
 from chimera.errors import SetupError
@@ -44,8 +45,11 @@ def _link(program: bytes) -> bytes:
 
 
 class Programs:
-    def __init__(self) -> None:
-        """Adopts those that still guard a sandbox. Otherwise loads them anew."""
+    def __init__(self, populated: Callable[[], set[int]]) -> None:
+        """Adopts those that still guard one of the `populated` cgroups. Otherwise loads them anew.
+
+        It asks for those once it has the lock, when no other daemon can add one.
+        """
         _check_host()
         libbpf.library()
         os.makedirs(PINS, 0o700, exist_ok=True)
@@ -57,19 +61,19 @@ class Programs:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError("a guard is running already; see `chimera guard status`") from None
-        if not self._are_in_use():
+        if not self._are_in_use(populated()):
             self._load()
         self.followers = Map(_pin(b"followers"), layout.KEY.size, layout.FOLLOWER.size)
         self.rings = Map(_pin(b"rings"), layout.KEY.size, 4)
         self.watched = Map(_pin(b"watched"), 4, 4)
         self.rules = Map(_pin(b"rules"), layout.BRANCH.size, layout.NODE.size)
 
-    def _are_in_use(self) -> bool:
+    def _are_in_use(self, populated: set[int]) -> bool:
         if not all(map(os.path.exists, [*map(_pin, _MAPS), *map(_link, _HOOKS)])):
             return False
         followers = Map(_pin(b"followers"), layout.KEY.size, layout.FOLLOWER.size)
         try:
-            return any(layout.KEY.unpack(key)[0] < layout.WATCH for key in followers)
+            return any(layout.KEY.unpack(key)[0] in populated for key in followers)
         finally:
             followers.close()
 

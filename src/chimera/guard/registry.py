@@ -9,7 +9,7 @@ from typing import Any
 
 from chimera import paths, text
 from chimera.errors import SetupError, UsageError
-from chimera.guard import cgroups, layout, rules
+from chimera.guard import cgroups, layout, rules, shares
 from chimera.guard.cgroups import Cgroup
 from chimera.guard.libbpf import Ring
 from chimera.guard.programs import Programs
@@ -35,6 +35,7 @@ class Sandbox(Follower):
         self.uid, audits, self.supervisor, workspace, *_ = layout.FOLLOWER.unpack(entry)
         super().__init__(cgroup.id, ring, audits=bool(audits))
         self.cgroup, self.workspace = cgroup, workspace.rstrip(b"\0").decode()
+        self.payer = shares.payer_of(self.uid)
         self.tree: Tree = {}
 
     def describe(self) -> dict[str, Any]:
@@ -58,7 +59,7 @@ def _entry(uid: int, audits: bool, supervisor: int, workspace: str) -> bytes:
 class Registry:
     def __init__(self) -> None:
         self._top = cgroups.mount_point()
-        self._programs = Programs()
+        self._programs = Programs(lambda: cgroups.populated(self._top))
         self.sandboxes: dict[int, Sandbox] = {}
         self._watches: dict[int, Follower] = {}
         self._traced_at: float | None = time.monotonic()
@@ -128,12 +129,8 @@ class Registry:
     ) -> Sandbox:
         cgroups.check_claim(peer, init)
         self.check_outside(init)
-        owned = sum(sandbox.uid == peer.uid for sandbox in self.sandboxes.values())
-        if owned >= layout.MOST_SANDBOXES_EACH or len(self.sandboxes) >= layout.MOST_SANDBOXES:
-            raise UsageError(
-                f"it guards at most {layout.MOST_SANDBOXES_EACH} sandboxes for a user, and "
-                f"{layout.MOST_SANDBOXES} in all; stop some"
-            )
+        payers = [sandbox.payer for sandbox in self.sandboxes.values()]
+        shares.check_room(shares.payer_of(peer.uid), payers)
         if audits:
             self._trace()
         cgroup = Cgroup.below(cgroups.of(init, self._top))
@@ -238,17 +235,25 @@ class Registry:
         self._traced_at = time.monotonic()
         self._programs.start_tracing()
 
-    def sweep(self) -> None:
+    @property
+    def _is_recording(self) -> bool:
+        return bool(self._watches) or any(sandbox.audits for sandbox in self.sandboxes.values())
+
+    def sweep(self, budget: shares.Budget) -> None:
         for sandbox in [each for each in self.sandboxes.values() if not each.is_connected]:
-            self.leave(sandbox)
-        if self._watches or any(sandbox.audits for sandbox in self.sandboxes.values()):
+            with budget.charging(sandbox.payer):
+                self.leave(sandbox)
+        if self._is_recording:
             self._traced_at = time.monotonic()
         elif self._traced_at and time.monotonic() > self._traced_at + _LINGER:
             self._programs.stop_tracing()
             self._traced_at = None
 
     def close(self) -> None:
-        """Nobody is connected. The programs stay while they have a sandbox to rule."""
-        self.sweep()
+        """The programs stay while they have a sandbox to rule, the tracepoints one to record."""
+        for follower in [*self._watches.values(), *self.sandboxes.values()]:
+            self.leave(follower)
         if not self.sandboxes:
             self._programs.unload()
+        elif not self._is_recording:
+            self._programs.stop_tracing()

@@ -9,12 +9,13 @@ import signal
 import socket
 import stat
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from chimera import errors, text
 from chimera.errors import ChimeraError, SetupError, UsageError
-from chimera.guard import layout, protocol, requests
+from chimera.guard import layout, protocol, requests, shares
 from chimera.guard.registry import Registry
 
 MOST_CONNECTIONS_EACH = layout.MOST_SANDBOXES_EACH + 32
@@ -22,28 +23,12 @@ MOST_CONNECTIONS = 2 * layout.MOST_SANDBOXES
 
 _CHUNK = 1 << 16
 _SWEEP_EVERY = 1.0
-# A user's requests may take this share of the daemon's time, after so many seconds in one go.
-_SHARE, _BURST = 0.5, 30.0
-_ALWAYS_TAKEN = ("resume", "sync", "release")
-
-
-class Budget:
-    """Root has none."""
-
-    def __init__(self) -> None:
-        self._paid_off: dict[int, float] = {}
-
-    def spend(self, uid: int, began: float, now: float) -> None:
-        self._paid_off[uid] = max(self._paid_off.get(uid, 0), began) + (now - began) / _SHARE
-
-    def check(self, uid: int, now: float) -> None:
-        if uid and self._paid_off.get(uid, 0) > now + _BURST:
-            raise UsageError("you have kept it too busy; try again in a few seconds")
+_ACCEPTED_AT_ONCE = 64
 
 
 class _Connection:
-    def __init__(self, link: socket.socket, caller: requests.Caller, budget: Budget) -> None:
-        self.link, self.caller, self._budget = link, caller, budget
+    def __init__(self, link: socket.socket, caller: requests.Caller, payer: int) -> None:
+        self.link, self.caller, self.payer = link, caller, payer
         self._incoming, self._outgoing = bytearray(), bytearray()
         self.is_over = False
 
@@ -91,12 +76,8 @@ class _Connection:
             self._outgoing += protocol.message(reply)
 
     def _answer(self, body: bytes) -> dict[str, Any]:
-        uid, began = self.caller.peer.uid, time.monotonic()
         try:
-            request = requests.parse(body)
-            if request.get("do") not in _ALWAYS_TAKEN:
-                self._budget.check(uid, began)
-            reply = self.caller.answer(request)
+            reply = self.caller.answer(requests.parse(body))
             if "made" in reply:  # What was counted is in the ring by now, or is lost.
                 self._forward(layout.AUDIT_RING)
             return reply
@@ -104,53 +85,72 @@ class _Connection:
             return {"error": str(error)}
         except OSError as error:
             return {"error": f"it met an error: {error.strerror}"}
-        finally:
-            self._budget.spend(uid, began, time.monotonic())
 
 
 class Server:
     def __init__(self, registry: Registry, door: socket.socket) -> None:
         self._registry, self._door = registry, door
         self._connections: list[_Connection] = []
-        self._budget = Budget()
+        self._held: Counter[int] = Counter()
+        self._budget = shares.Budget()
 
     def run(self, stop: int) -> None:
         """Until `stop` is readable."""
         swept = time.monotonic()
-        while True:
-            poll, owners = select.poll(), {}
-            for connection in self._connections:
-                for fd, events in connection.wanted().items():
-                    poll.register(fd, events)
-                    owners[fd] = connection
-            for fd in (stop, self._door.fileno()):
-                poll.register(fd, select.POLLIN)
-            ready = [fd for fd, _ in poll.poll(_SWEEP_EVERY * 1000)]
-            if stop in ready:
-                break
-            for connection in dict.fromkeys(owners[fd] for fd in ready if fd in owners):
-                connection.turn()
-                if connection.is_over:
-                    self._drop(connection)
-            if self._door.fileno() in ready:
-                self._accept()
+        while self._round(stop):
             if time.monotonic() > swept + _SWEEP_EVERY:
-                self._registry.sweep()
+                self._registry.sweep(self._budget)
                 swept = time.monotonic()
         while self._connections:
             self._drop(self._connections[0])
 
+    def _round(self, stop: int) -> bool:
+        """A user who is over the budget is left out until that is paid off."""
+        now, worked = time.monotonic(), time.thread_time()
+        waits = {payer: self._budget.wait(payer, now) for payer in self._held}
+        poll, owners = select.poll(), {}
+        for connection in self._connections:
+            if not waits[connection.payer]:
+                for fd, events in connection.wanted().items():
+                    poll.register(fd, events)
+                    owners[fd] = connection
+        for fd in (stop, self._door.fileno()):
+            poll.register(fd, select.POLLIN)
+        timeout = min([_SWEEP_EVERY, *filter(None, waits.values())])
+        ready = [fd for fd, _ in poll.poll(timeout * 1000)]
+        if stop in ready:
+            return False
+        due = dict.fromkeys(owners[fd] for fd in ready if fd in owners)
+        polling = (time.thread_time() - worked) / max(len(due), 1)
+        for connection in due:
+            began = time.monotonic()
+            if not self._budget.wait(connection.payer, began):
+                connection.turn()
+                if connection.is_over:
+                    self._drop(connection)
+                self._budget.spend(connection.payer, began - polling, time.monotonic())
+        if self._door.fileno() in ready:
+            self._accept()
+        return True
+
     def _accept(self) -> None:
-        try:
-            link = self._door.accept()[0]
-        except OSError:
-            return
+        for _ in range(_ACCEPTED_AT_ONCE):
+            began = time.monotonic()
+            try:
+                link = self._door.accept()[0]
+            except OSError:
+                return
+            peer = protocol.peer_of(link)
+            payer = shares.payer_of(peer.uid)
+            self._admit(link, peer, payer)
+            self._budget.spend(payer, began, time.monotonic())
+
+    def _admit(self, link: socket.socket, peer: protocol.Peer, payer: int) -> None:
         link.setblocking(False)
-        peer = protocol.peer_of(link)
-        uids = [connection.caller.peer.uid for connection in self._connections]
         try:
-            is_full = uids.count(peer.uid) >= MOST_CONNECTIONS_EACH or len(uids) >= MOST_CONNECTIONS
-            if is_full and peer.uid:
+            is_full = len(self._connections) >= MOST_CONNECTIONS
+            is_full |= self._held[payer] >= MOST_CONNECTIONS_EACH
+            if is_full and payer != shares.ROOT:
                 raise UsageError(
                     f"it takes at most {MOST_CONNECTIONS_EACH} connections from a user, and "
                     f"{MOST_CONNECTIONS:,} in all; stop some sandboxes"
@@ -164,10 +164,12 @@ class Server:
                     pass
             return
         caller = requests.Caller(self._registry, peer)
-        self._connections.append(_Connection(link, caller, self._budget))
+        self._connections.append(_Connection(link, caller, payer))
+        self._held[payer] += 1
 
     def _drop(self, connection: _Connection) -> None:
         self._connections.remove(connection)
+        self._held[connection.payer] -= 1
         connection.caller.leave()
         connection.link.close()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 from chimera import native, text
 from chimera.errors import SetupError
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from chimera.supervisor.loop import Loop, Timer
 
 _RETRY_EVERY = 1.0
+_T = TypeVar("_T")
 
 
 class Guarding:
@@ -50,6 +51,8 @@ class Guarding:
             self.fixed = places.shadow_files(situation.mounts, mapped)
         self._live: set[bytes] = set()
         self._armed: set[bytes] = set()
+        self._declined: set[bytes] = set()
+        """Denied paths that the daemon has refused. They are not sent again."""
         self._by_id: dict[int, bytes] = {}
         self._tally = records.Tally()
         self._client: Client | None = None
@@ -86,20 +89,19 @@ class Guarding:
         self._loop.watch(client.fileno(), self._readable)
         return client
 
-    def _request(self, do: str, **fields: object) -> dict[str, Any]:
+    def _ask(self, ask: Callable[[Client], _T]) -> _T:
         """A connection that turns out to be broken is made anew, since the daemon may be back."""
         if self._client:
             try:
-                return self._client.request(do, **fields)
+                return ask(self._client)
             except GoneError as error:
                 self._lose(error)
                 if isinstance(error, SilentError):
                     raise
         try:
             client = self._open("resume", cgroup=self._cgroup)
-            client.request("rules", **self._rules(self._live))
-            self._armed = set(self._live)
-            return client.request(do, **fields)
+            self._catch_up(client)
+            return ask(client)
         except SetupError as error:
             if self._client is None or isinstance(error, GoneError):
                 self._lose(error)
@@ -126,28 +128,42 @@ class Guarding:
             self._client.close()
             self._client = None
 
-    def _arm(self, live: set[bytes]) -> None:
-        self._request("rules", **self._rules(live))
-        self._live, self._armed = live, set(live)
+    def _arm(self, client: Client, live: set[bytes]) -> None:
+        client.request("rules", **self._rules(live))
+        self._armed = set(live)
+
+    def _catch_up(self, client: Client) -> None:
+        """One path at a time, so that one which is refused does not take the others with it."""
+        self._arm(client, self._live & self._armed)
+        for path in sorted(self._live - self._armed):
+            try:
+                self._arm(client, self._armed | {path})
+            except GoneError:
+                raise
+            except SetupError:
+                self._live.remove(path)
+                self._declined.add(path)
 
     @property
     def is_armed(self) -> bool:
-        return self._live <= self._armed
+        return self._live | self._declined <= self._armed
 
     def deny(self, path: bytes, *, insist: bool) -> None:
-        """Raises SetupError. Without `insist`, it is armed later if it can be."""
+        """Raises SetupError. Without `insist`, it is armed when a daemon that is away is back."""
         try:
-            self._arm(self._live | {path})
-        except SetupError:
+            self._ask(lambda client: self._arm(client, self._live | {path}))
+        except SetupError as error:
             if not insist:
-                self._live = self._live | {path}
+                (self._live if isinstance(error, GoneError) else self._declined).add(path)
             raise
+        self._live.add(path)
 
     def allow(self, path: bytes) -> None:
         """Raises SetupError, and then the path stays denied."""
         if path in self._armed:
-            self._arm(self._live - {path})
-        self._live = self._live - {path}
+            self._ask(lambda client: self._arm(client, self._live - {path}))
+        self._live.discard(path)
+        self._declined.discard(path)
 
     def _hear(self, record: bytes) -> None:
         kind, fields = records.decode(record)
@@ -172,7 +188,7 @@ class Guarding:
     def gather(self) -> None:
         """Have all that has happened so far logged, or counted as lost."""
         try:
-            made = self._request("sync")["made"]
+            made = self._ask(lambda client: client.request("sync"))["made"]
         except SetupError:
             return
         for kind, count in self._tally.losses(made).items():
