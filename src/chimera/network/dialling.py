@@ -191,6 +191,9 @@ async def _connect(address: Address, port: int) -> socket.socket:
 async def _first_to_accept(addresses: Sequence[Address], port: int) -> socket.socket:
     if len(addresses) == 1:
         return await _connect(addresses[0], port)
+    if addresses is _LOOPBACK:  # A refusal comes at once there, so nothing is gained by a race.
+        with suppress(ConnectionRefusedError):
+            return await _connect(addresses[0], port)
     waiting = list(addresses)
     tried: list[asyncio.Task[socket.socket]] = []
     winner = None

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ipaddress
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from chimera import text
 from chimera.errors import UsageError
@@ -51,6 +52,7 @@ def carried(address: Address) -> Address:
     return address.ipv4_mapped or address.sixtofour or address
 
 
+@lru_cache(maxsize=1024)
 def kind_of(address: Address) -> str:
     address = carried(address)
     for inner, kind in _INNER.items():
@@ -71,6 +73,7 @@ def _names_addresses(rule: HostRule) -> bool:
     return rule.hosts == LOCALHOST or not isinstance(rule.hosts, str)
 
 
+@lru_cache(maxsize=1024)
 def host_of(address: Address) -> str:
     return hosts.canonical(str(address))
 

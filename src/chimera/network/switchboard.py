@@ -182,7 +182,7 @@ class Switchboard:
             wait = _NEAR_WAIT * carrying.is_near(call)
             wait = _BLOCKING_WAIT if os.get_blocking(guest.fd) else wait
             if call.dialling:
-                await asyncio.sleep(0)
+                await asyncio.sleep(0)  # One turn of the loop is enough for a server on this host.
                 if wait and not call.dialling.done():
                     await asyncio.wait([call.dialling], timeout=wait)
                 if call.dialling.done():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeAlias
 
 from chimera.errors import UsageError
@@ -75,6 +76,7 @@ def bracketed(host: str) -> str:
     return f"[{host}]" if ":" in host else host
 
 
+@lru_cache(maxsize=1024)
 def address_of(host: str) -> Address | None:
     if ":" not in host and not host[-1:].isdigit():
         return None

@@ -6,6 +6,7 @@ import asyncio
 import errno
 import os
 import socket
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias, TypeVar
@@ -32,6 +33,8 @@ _Keep: TypeAlias = Callable[[list[Step], list[int]], dict[str, int]]
 _Result = TypeVar("_Result")
 _CONNECT = abi.SYSCALLS["connect"]
 _LONGEST_ADDRESS = 28
+# In seconds. Waking the loop for each event would take the GIL from the connection that it is about.
+_LOG_EVERY = 0.02
 
 
 class Networking:
@@ -47,7 +50,9 @@ class Networking:
     ) -> None:
         """`given` is the part of `policy` that was not stored."""
         self._network = network = Network(policy, dict(os.environb), self)
-        self._inbox = Inbox(loop)
+        self._loop, self._inbox = loop, Inbox(loop)
+        self._unwritten: deque[tuple[str, dict[str, object]]] = deque()
+        self._is_due = False
         self._is_open = True
         self.last_failure: str | None = None
         """A guest may have seen no more of it than a reset."""
@@ -140,6 +145,7 @@ class Networking:
 
     async def _in_the_loop(self, work: Callable[[Callable[[_Result], None]], None]) -> _Result:
         result: asyncio.Future[_Result] = asyncio.Future()
+        self._inbox.post(self._write_events)  # so that the log keeps its order
         self._inbox.post(lambda: work(lambda value: settle(result, value)))
         return await result
 
@@ -167,7 +173,16 @@ class Networking:
     def log(self, kind: str, /, **details: object) -> None:
         if kind == "connect" and "error" in details:
             self.last_failure = text.escape(str(details["error"]))
-        self._inbox.post(lambda: self._events.write(kind, **details))
+        self._unwritten.append((kind, details))
+        if not self._is_due:
+            self._is_due = True
+            self._inbox.post(lambda: self._loop.after(_LOG_EVERY, self._write_events))
+
+    def _write_events(self) -> None:
+        self._is_due = False
+        while self._unwritten:
+            kind, details = self._unwritten.popleft()
+            self._events.write(kind, **details)
 
     async def socket_inside(self, family: int) -> socket.socket:
         def make(finish: Callable[[int], None]) -> None:
@@ -183,13 +198,14 @@ class Networking:
 
     def gather(self) -> None:
         self._inbox.take()
+        self._write_events()
 
     def close(self) -> None:
         """No guest is left. The events log is still open."""
         if self._is_open:
             self._is_open = False
             self._network.close()
-            self._inbox.take()
+            self.gather()
             self._inbox.close()
 
 
