@@ -33,7 +33,7 @@ _Keep: TypeAlias = Callable[[list[Step], list[int]], dict[str, int]]
 _Result = TypeVar("_Result")
 _CONNECT = abi.SYSCALLS["connect"]
 _LONGEST_ADDRESS = 28
-# In seconds. Waking the loop for each event would take the GIL from the connection that it is about.
+# In seconds. Waking the loop for each event would take the GIL from its own connection.
 _LOG_EVERY = 0.02
 
 
