@@ -95,9 +95,10 @@ libraries: venv
 	@"$(VENV)/bin/python" tools/requirements.py > "$(VENV)/libraries.txt"
 	@$(call when-changed,libraries,pyproject.toml,$(PIP) -r "$(VENV)/libraries.txt")
 
+# Outside CI, the tests of a program that cannot be had are skipped, and say so.
 programs: venv
-	umask 022 && "$(VENV)/bin/python" tools/agents.py
-	umask 022 && "$(VENV)/bin/python" tools/seaweedfs.py >/dev/null
+	umask 022 && "$(VENV)/bin/python" tools/agents.py || [ -z "$$CI" ]
+	umask 022 && "$(VENV)/bin/python" tools/seaweedfs.py >/dev/null || [ -z "$$CI" ]
 
 package: libraries
 	@$(call when-changed,chimera,$(SOURCES),$(PIP) --force-reinstall --no-deps .)

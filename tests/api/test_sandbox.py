@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, STDOUT
@@ -178,12 +177,9 @@ def test_threads(inhabited):
 
 
 def test_no_descriptor_child_or_thread_is_left(inhabited):
-    def held():
-        return os.listdir("/proc/self/fd"), canaries.children(os.getpid()), threading.active_count()
-
     inhabited.write({"folder/file": ""})
     inhabited.host("git init -q; git add -A")
-    before = held()
+    before = canaries.held()
     for box in (Sandbox(), Sandbox(rm=True, net="none")):
         with open("folder/file") as given:
             box.run("mv folder moved; sleep 1.2", shell=True, stdin=given, capture_output=True)
@@ -194,7 +190,7 @@ def test_no_descriptor_child_or_thread_is_left(inhabited):
     for keywords in ({"rw": "/proc"}, {"hide": "."}, {"workspace": "nobody"}):
         with pytest.raises(ChimeraError):
             Sandbox(**keywords).run(["true"], capture_output=True)
-    assert held() == before
+    assert canaries.held() <= before
 
 
 def test_an_interrupt_ends_the_guests_and_keeps_their_work(inhabited):

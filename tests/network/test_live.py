@@ -1,19 +1,18 @@
 """Hosts under --ask, --on-deny kill and `chimera policy`."""
 
 import json
-import os
 import subprocess
 import sys
-import threading
 
 import pytest
 
 from chimera import Sandbox
+from support import canaries
 from support.isolated import PUBLIC
 from support.overseen import events
 from support.streams import probing, reached
 from support.terminal import Terminal
-from support.world import NO_NAMESPACES, python
+from support.world import NO_NAMESPACES, eventually, python
 
 pytestmark = [pytest.mark.isolated, pytest.mark.usefixtures("names", "greeters")]
 ONE, TWO = PUBLIC[:2]
@@ -111,19 +110,10 @@ def test_python_decides_and_nothing_is_left(inhabited):
         done = box.run(probing(FIRST, SECOND), shell=True, stdout=subprocess.PIPE, text=True)
         assert reached(done.stdout) == {FIRST: f"{ONE}:443", SECOND: "EACCES"}
 
-    def held():
-        own = [each.name for each in threading.enumerate() if each.name.startswith("chimera")]
-        return sum("pipe:" in link or "anon_inode" in link for link in _links()), own
-
-    before = held()
+    before = canaries.held()
     with Sandbox(allow_host=["one.example.test"], publish=8080, ask=decide) as box:
         run(box)
     run(box)
 
     assert asked == [("host", SECOND)] * 2
-    assert held() == before
-
-
-def _links():
-    paths = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
-    return [os.readlink(path) for path in paths if os.path.lexists(path)]
+    eventually(lambda: canaries.held() <= before, "the end of the test's servers' threads")

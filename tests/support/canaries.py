@@ -1,8 +1,10 @@
 """Sockets and processes of a test's own, which a guest must not reach or leave behind."""
 
 import contextlib
+import gc
 import os
 import socket
+import threading
 from pathlib import Path
 
 from support.world import python
@@ -71,3 +73,10 @@ def children(pid):
             if (path / "stat").read_bytes().rpartition(b")")[2].split()[1] == b"%d" % pid:
                 found.append(int(path.name))
     return found
+
+
+def held():
+    """What this process holds. Compare with `<=`: an earlier test's leavings can go at any time."""
+    gc.collect()
+    links = [f"/proc/self/fd/{name}" for name in os.listdir("/proc/self/fd")]
+    return {*filter(os.path.lexists, links), *children(os.getpid()), *threading.enumerate()}

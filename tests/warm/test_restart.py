@@ -5,7 +5,6 @@ import json
 import os
 import signal
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE
 
@@ -22,10 +21,6 @@ RESTARTED = "and restarted, so its processes have ended"
 
 def said(box, script):
     return box.run(script, shell=True, check=True, stdout=PIPE, text=True).stdout
-
-
-def held():
-    return os.listdir("/proc/self/fd"), canaries.children(os.getpid()), threading.active_count()
 
 
 @pytest.mark.slow
@@ -51,7 +46,7 @@ def test_another_process_rolls_back_and_applies_under_serve(each_engine):
 @pytest.mark.parametrize("rm", [False, True])
 def test_from_python_with_or_without_rm(inhabited, capfd, rm):
     inhabited.write({"edit": "0"})
-    before = held()
+    before = canaries.held()
     with Sandbox(rm=rm, env={"SET": "kept"}, hide="edit.key", timeout=99) as box:
         first, empty = box.id, box.checkpoint()
         said(box, "printf 1 >> edit")
@@ -67,7 +62,8 @@ def test_from_python_with_or_without_rm(inhabited, capfd, rm):
         assert reasons == ["checkpoint", "checkpoint", "rollback", "rollback", "apply", "undo"]
         assert (box.id, len(box.events("start"))) == (first, 3)
     assert capfd.readouterr().err.count(RESTARTED) == 6
-    assert (inhabited.workspaces(), held()) == ([] if rm else [first], before)
+    assert inhabited.workspaces() == ([] if rm else [first])
+    assert canaries.held() <= before
 
 
 @pytest.mark.parametrize("rm", [False, True])

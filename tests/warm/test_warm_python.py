@@ -7,7 +7,6 @@ import resource
 import signal
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from subprocess import PIPE
 
@@ -30,20 +29,16 @@ def changes(workspace):
     return [f"{change.kind} {os.path.relpath(change.path)}" for change in workspace.diff()]
 
 
-def held():
-    return os.listdir("/proc/self/fd"), canaries.children(os.getpid()), threading.active_count()
-
-
 @engines
 def test_commands_share_files_and_processes_until_the_block_ends(inhabited, engine):
     mark = canaries.marker()
-    before = held()
+    before = canaries.held()
     with Sandbox(engine=engine) as box:
         pid = said(box, f"echo one > made; sleep {mark} >/dev/null & echo $!")
         assert said(box, f"cat made; kill -0 {pid}") == "one\n"
         assert changes(box.workspace) == ["A made"]
         assert [event["kind"] for event in box.events("start")] == ["start", "start"]
-    assert (canaries.sleepers(mark), os.listdir(), held()) == ([], [], before)
+    assert (canaries.sleepers(mark), os.listdir(), canaries.held() - before) == ([], [], set())
     assert said(box, "cat made") == "one\n"
     with box:
         said(box, "echo two >> made")
@@ -189,7 +184,7 @@ def test_a_pty_of_the_callers_becomes_the_commands_terminal(engine):
 
 
 def test_without_a_block_the_sandbox_lasts_as_long_as_its_commands(inhabited):
-    box, before = Sandbox(), held()
+    box, before = Sandbox(), canaries.held()
     with pytest.raises(FileNotFoundError):
         box.popen(["missing"])
     assert inhabited.workspaces() == []
@@ -197,7 +192,7 @@ def test_without_a_block_the_sandbox_lasts_as_long_as_its_commands(inhabited):
     first.communicate(b"one")
     assert said(box, "cat a") == "one"
     second.communicate(b"two")
-    assert (second.returncode, held()) == (0, before)
+    assert (second.returncode, canaries.held() - before) == (0, set())
     assert (said(box, "cat a b"), inhabited.workspaces()) == ("onetwo", [box.id])
 
 
@@ -307,9 +302,9 @@ def test_asyncio(engine):
             await asyncio.to_thread(eventually, lambda: not canaries.sleepers(mark))
         return box
 
-    before = held()
+    before = canaries.held()
     assert changes(asyncio.run(main()).workspace) == ["A made"]
-    assert held() == before
+    assert canaries.held() <= before
 
 
 def test_cancelling_the_start_leaves_no_sandbox(inhabited):
@@ -330,7 +325,7 @@ def test_a_pool_never_hands_out_a_used_sandbox(inhabited):
             assert said(box, f"ls; echo {number} > own; cat own") == f"{number}\n"
         return box.id
 
-    before = held()
+    before = canaries.held()
     with Pool(3, net="none") as pool:
         spoiled, stopped, _ = inhabited.workspaces()
         inhabited.chimera("exec", spoiled, "touch", "dirt")
@@ -341,7 +336,11 @@ def test_a_pool_never_hands_out_a_used_sandbox(inhabited):
     assert said(outliving, "echo up") == "up\n"
     outliving.close()
     assert inhabited.workspaces() == sorted({*used, spoiled, outliving.id})
-    assert (len(set(used)), changes(Workspace.open(used[0])), held()) == (10, ["A own"], before)
+    assert (len(set(used)), changes(Workspace.open(used[0])), canaries.held() - before) == (
+        10,
+        ["A own"],
+        set(),
+    )
     with pytest.raises(ChimeraError, match="closed"):
         pool.get()
 

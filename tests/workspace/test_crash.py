@@ -171,13 +171,11 @@ def test_killed_where_renames_are_weak(unsynced, monkeypatch, command, way_out):
     """As on NFS: no atomic exchange, and the state folder on another file system."""
     rename, state = os.rename, str(unsynced.state)
 
-    def within_one(*names, src_dir_fd, dst_dir_fd):
-        sides = {
-            os.readlink(f"/proc/self/fd/{fd}").startswith(state) for fd in (src_dir_fd, dst_dir_fd)
-        }
+    def within_one(*names, **folders):
+        sides = {os.readlink(f"/proc/self/fd/{fd}").startswith(state) for fd in folders.values()}
         if len(sides) > 1:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        rename(*names, src_dir_fd=src_dir_fd, dst_dir_fd=dst_dir_fd)
+        rename(*names, **folders)
 
     def unsupported(*_):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
