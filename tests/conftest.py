@@ -40,6 +40,9 @@ def pytest_collection_modifyitems(config, items):
         others |= {item for item in items if item.get_closest_marker("isolated")}
     if config.option.markexpr == "core":
         others |= set(filter(_is_spared_the_vm, items))
+        core = [item for item in items if item.get_closest_marker("core") and item not in others]
+        share, count = map(int, os.environ.get("CHIMERA_TEST_SHARE", "1/1").split("/"))
+        others |= set(core) - set(core[share - 1 :: count])
     elif not os.environ.get("CHIMERA_TEST_ALL"):
         others |= set(filter(_is_left_to_its_twin, items))
     config.hook.pytest_deselected(items=list(others))

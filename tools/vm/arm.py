@@ -110,7 +110,7 @@ def main(folder: Path, arguments: list[str]) -> int:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         built, root, disk = (Path(scratch, name) for name in ("built", "root", "disk"))
-        argv = boot.qemu(folder, disk, [], "aarch64", cpus=1)
+        argv = boot.qemu(folder, disk, [], "aarch64")
         with ThreadPoolExecutor() as pool:
             building = pool.submit(cross_build, built)
             fetch(folder)

@@ -1,23 +1,28 @@
-"""Run the tests marked `core` on the kernel that kernel.py fetched, in an emulated machine.
+"""Run the tests marked `core` on the kernel that kernel.py fetched, in emulated machines.
 
     python tools/vm/boot.py FOLDER [PYTEST_ARGUMENT...]
 
-The machine has no network. It sees this one's programs, this Python and the checkout read-only
+Each machine has one processor and a share of the tests. With two processors, QEMU 7.2 can freeze
+for good when the kernel patches its own code, as it does when a cgroup first gets a CPU limit.
+
+A machine has no network. It sees this one's programs, this Python and the checkout read-only
 over 9p, and writes only to a scratch ext4 disk, since workspaces need user xattrs. The tests run
 as an ordinary user, and then those marked `root` as root.
 """
 
 import os
+import select
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-MOST_SECONDS = 1800
+MOST_MACHINES = 4
+MOST_SILENCE = 300  # seconds; longer than a test may take
 VERDICT = "vm: the tests ended with status "
 # Hardening that doubles the time that an emulated aarch64 takes.
 SOFTER = "nokaslr kpti=0 rodata=off init_on_alloc=0 cryptomgr.notests"
@@ -35,10 +40,10 @@ def shared_folders() -> list[Path]:
     return sorted({path for path in wanted if not set(path.parents) & set(wanted)})
 
 
-def init_script(shared: list[Path], arguments: list[str]) -> str:
+def init_script(shared: list[Path], share: str, arguments: list[str]) -> str:
     options = "ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000"
     values = {
-        "SHARES": "\n".join(
+        "MOUNTS": "\n".join(
             f"mount -t 9p -o {options} share{index} {shlex.quote(str(path))}"
             for index, path in enumerate(shared)
         ),
@@ -47,6 +52,7 @@ def init_script(shared: list[Path], arguments: list[str]) -> str:
         "BIN": shlex.quote(os.path.dirname(sys.executable)),
         "CI": shlex.quote(os.environ.get("CI", "")),
         "SAMPLE": shlex.quote(os.environ.get("CHIMERA_TEST_SAMPLE", "")),
+        "SHARE": share,
         "ARGUMENTS": shlex.join(arguments),
         "VERDICT": VERDICT,
     }
@@ -65,13 +71,13 @@ def find(tool: str) -> str:
     return path or sys.exit(f"the test VM needs {tool}; .ci/run lists the packages to install")
 
 
-def make_disk(scratch: Path, shared: list[Path], arguments: list[str]) -> Path:
+def make_disk(scratch: Path, shared: list[Path], init: str) -> Path:
     root, disk = scratch / "root", scratch / "disk"
     for path in ("/vm", "/dev", "/proc", "/sys", "/run", "/tmp", "/var/tmp", "/root", *shared):
         Path(f"{root}{path}").mkdir(parents=True, exist_ok=True)
     for path in filter(os.path.islink, SYSTEM):
         Path(f"{root}{path}").symlink_to(os.readlink(path))
-    (root / "vm/init").write_text(init_script(shared, arguments))
+    (root / "vm/init").write_text(init)
     format_disk(disk, root)
     return disk
 
@@ -83,9 +89,9 @@ def format_disk(disk: Path, root: Path) -> None:
     )
 
 
-def qemu(folder: Path, disk: Path, shared: list[Path], machine: str, cpus: int = 2) -> list[str]:
+def qemu(folder: Path, disk: Path, shared: list[Path], machine: str) -> list[str]:
     console, board = MACHINES[machine]
-    argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", f"{cpus}", "-m", "2G"]
+    argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", "1", "-m", "2G"]
     argv += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
     argv += ["-kernel", f"{folder}/vmlinuz", "-initrd", f"{folder}/initramfs"]
     argv += ["-append", f"console={console} quiet loglevel=3 panic=-1 mitigations=off norandmaps"]
@@ -96,32 +102,41 @@ def qemu(folder: Path, disk: Path, shared: list[Path], machine: str, cpus: int =
     return argv
 
 
-def run(argv: list[str]) -> int:
-    """Show the machine's console until it stops. Returns the status of its tests."""
-    said = b""
+def run(argv: list[str], label: str = "") -> int:
+    """Show the machine's console, a line at a time, until it stops. Returns its tests' status."""
+    status, rest = None, b""
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as machine:
-        watchdog = threading.Timer(MOST_SECONDS, machine.kill)
-        watchdog.start()
         try:
-            while chunk := machine.stdout.read1():
-                sys.stdout.buffer.write(chunk.replace(b"\r", b""))
-                sys.stdout.buffer.flush()
-                said += chunk
+            while is_heard := select.select([machine.stdout], [], [], MOST_SILENCE)[0]:
+                if not (chunk := os.read(machine.stdout.fileno(), 65536)):
+                    break
+                *lines, rest = (rest + chunk.replace(b"\r", b"")).split(b"\n")
+                for line in (each.decode(errors="replace") for each in lines):
+                    print(f"{label}{line}\n", end="", flush=True)
+                    if line.startswith(VERDICT):
+                        status = int(line.removeprefix(VERDICT).split()[0])
         finally:
-            watchdog.cancel()
             machine.kill()
-    _, ended, rest = said.decode(errors="replace").rpartition("\n" + VERDICT)
-    if not ended:
-        sys.exit("the test VM stopped before the tests had ended")
-    return int(rest.split()[0])
+    if status is None:
+        fate = "stopped" if is_heard else f"was silent for {MOST_SILENCE} s"
+        print(f"{label}{rest.decode(errors='replace')}", flush=True)
+        sys.exit(f"{label}the test VM {fate} before its tests had ended")
+    return status
 
 
 def main(folder: Path, arguments: list[str]) -> int:
     os.umask(0o022)
     shared = shared_folders()
-    with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
-        disk = make_disk(Path(scratch), shared, arguments)
-        return run(qemu(folder, disk, shared, os.uname().machine))
+    count = min(len(os.sched_getaffinity(0)), MOST_MACHINES)
+
+    def run_share(index: int) -> int:
+        share = f"{index + 1}/{count}"
+        with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
+            disk = make_disk(Path(scratch), shared, init_script(shared, share, arguments))
+            return run(qemu(folder, disk, shared, os.uname().machine), f"{share}: ")
+
+    with ThreadPoolExecutor(count) as pool:
+        return max(pool.map(run_share, range(count)))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ mount() { /vm/busybox mount "$@"; }
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mount -t tmpfs -o mode=755 tmpfs /run
-@SHARES@
+@MOUNTS@
 
 export PATH=@BIN@:/usr/bin:/usr/sbin:/bin:/sbin
 export LANG=C.UTF-8 CI=@CI@ CHIMERA_TEST_SAMPLE=@SAMPLE@ PYTHONDONTWRITEBYTECODE=1 COLUMNS=100
+export CHIMERA_TEST_SHARE=@SHARE@
 mkdir -p /dev/pts /dev/shm /home/tester
 mount -t devpts devpts /dev/pts
 mount -t tmpfs tmpfs /dev/shm
@@ -41,13 +42,13 @@ export CHIMERA_TEST_VM_USER=$owner
 cd @CHECKOUT@
 uname -sr
 status=0
+# Arguments may select none of a pass's tests in this share, for which pytest's status is 5.
 tests() {
-    "$@" -q --color=no --timeout=600 -o console_output_style=classic @ARGUMENTS@ </dev/null
+    "$@" -q --color=no --timeout=280 -o console_output_style=classic @ARGUMENTS@ </dev/null ||
+        [ $? = 5 ] || status=1
 }
 tests /usr/bin/setpriv --reuid=${owner%:*} --regid=${owner#*:} --clear-groups \
-    env HOME=/home/tester python -m pytest -m core -n 2 || status=$?
-# Arguments may select none of root's tests, for which pytest's status is 5.
-tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits tests/guard ||
-    [ $? = 5 ] || status=1
+    env HOME=/home/tester python -m pytest -m core
+tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits tests/guard
 echo "@VERDICT@$status"
 /vm/busybox poweroff -f
