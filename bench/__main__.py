@@ -1,4 +1,4 @@
-"""python -m bench [--markdown] [ROW...]"""
+"""python -m bench [--markdown] [--only TOOL,...] [ROW...]"""
 
 import argparse
 import os
@@ -56,14 +56,16 @@ _WHOLE_TABLES: dict[str, tuple[str, Callable[[], list[Row]]]] = {
 ROWS = (*workloads.WORKLOADS, *overhead.ROWS, *_WHOLE_TABLES)
 
 
-def _tables(wanted: list[str], at: scratch.Scratch) -> Iterator[tuple[str, list[Row]]]:
+def _tables(
+    wanted: list[str], only: list[str], at: scratch.Scratch
+) -> Iterator[tuple[str, list[Row]]]:
     for title, names, measure in (
         ("workload", workloads.WORKLOADS, workloads.measure),
         ("Chimera's own cost", overhead.ROWS, overhead.measure),
     ):
         chosen = [name for name in names if name in wanted]
         if chosen:
-            yield title, [measure(name, at) for name in _announced(chosen)]
+            yield title, [measure(name, at, only) for name in _announced(chosen)]
     for name in _announced([name for name in _WHOLE_TABLES if name in wanted]):
         title, rows = _WHOLE_TABLES[name]
         yield title, rows()
@@ -77,14 +79,23 @@ def main() -> int:
     )
     parser.add_argument("rows", metavar="ROW", nargs="*", help=f"of {', '.join(ROWS)}; default all")
     parser.add_argument("--markdown", action="store_true", help="print tables as Markdown")
+    parser.add_argument(
+        "--only",
+        metavar="TOOL,...",
+        default=",".join(tools.NAMES),
+        help="of %(default)s: time only these, and what a ratio needs, in the first two tables",
+    )
     given = parser.parse_args()
+    only = given.only.split(",")
+    for name in set(only) - set(tools.NAMES):
+        parser.error(f"there is no tool {name}; give any of {', '.join(tools.NAMES)}")
     for name in set(given.rows) - set(ROWS):
         parser.error(f"there is no row {name}; give any of {', '.join(ROWS)}")
 
     failed = False
     with scratch.made() as at:
         print(f"Measured on {_machine(at.root)}.", flush=True)
-        for title, rows in _tables(given.rows or list(ROWS), at):
+        for title, rows in _tables(given.rows or list(ROWS), only, at):
             print("\n" + report.table(title, rows, markdown=given.markdown), flush=True)
             own = (*tools.ENGINES, "measured")
             failed |= any(row.cells[n].problem for row in rows for n in own if n in row.cells)

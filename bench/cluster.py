@@ -3,28 +3,22 @@
 Each command starts from a branch of one workspace, and ends with its diff. The local rate is the
 better of two pools with a place for each processor: a `Pool` with threads, and processes that each
 start their own sandboxes. The cluster has two nodes that share the processors, in a network
-namespace with no route out. Each way is warmed up first, and they take turns.
-
 Run it alone with `python -m bench.cluster`.
 """
 
-import json
 import multiprocessing
 import os
 import statistics
-import subprocess
 import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 
 from tools import raycluster
 
-from bench import scratch
-from bench.remote import _INSIDE, _close_network
+from bench import apart, scratch
 from chimera import Pool, Sandbox, Workspace, cluster
 
 TARGET = 1 / 0.7
@@ -94,7 +88,6 @@ def _measure(url: str, cpus: int) -> list[tuple[str, float, float, str]]:
 
 
 def _inside() -> list[tuple[str, float, float, str]]:
-    _close_network()
     os.environ.update(RAY_worker_niceness="0")  # As the pools have. Ray's default is 15.
     cpus = len(os.sched_getaffinity(0))
     with scratch.made() as at:
@@ -111,18 +104,4 @@ def rows() -> list[tuple[str, float, float, str]]:
     """Label, measured value, the most that it should be, and detail."""
     if not find_spec("ray"):
         raise RuntimeError("Ray is not installed; run `pip install '.[ray]'`")
-    # A process cannot leave a namespace, so another one enters it.
-    argv = [sys.executable, "-m", "bench.cluster", _INSIDE]
-    done = subprocess.run(argv, cwd=Path(__file__).parents[1], capture_output=True, text=True)
-    if done.returncode:
-        raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
-    return [tuple(row) for row in json.loads(done.stdout.splitlines()[-1])]
-
-
-if __name__ == "__main__":
-    if sys.argv[1:] == [_INSIDE]:
-        print(json.dumps(_inside()))
-    else:
-        for label, value, target, detail in rows():
-            verdict = "ok" if value <= target else "MISSED"
-            print(f"{label:58} {value:5.2f}  at most {target:.2f} {verdict:6}  {detail}")
+    return list(map(tuple, apart.in_closed_network(_inside)))

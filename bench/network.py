@@ -1,9 +1,7 @@
 """The cost of network rules. It is measured in a network namespace with nothing but loopback."""
 
-import json
 import multiprocessing
 import os
-import shutil
 import socket
 import ssl
 import statistics
@@ -14,7 +12,7 @@ import threading
 from dataclasses import asdict
 from pathlib import Path
 
-from bench import tools
+from bench import apart, tools
 from bench.report import Cell, Row
 from bench.timing import NoFigureError
 
@@ -143,8 +141,7 @@ def _cells(engine: str) -> list[Cell]:
             server.terminate()
 
 
-def _measure() -> None:
-    subprocess.run([shutil.which("ip") or "/usr/sbin/ip", "link", "set", "lo", "up"], check=True)
+def _measure() -> dict[str, list[dict[str, object]]]:
     with tempfile.TemporaryDirectory() as folder:
         key = Path(folder, "server.key")
         making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
@@ -157,7 +154,7 @@ def _measure() -> None:
         for serve, port, more in ((_serve_plain, PLAIN, ()), (_serve_secure, SECURE, (key,))):
             door = socket.create_server(("127.0.0.1", port))
             forking.Process(target=serve, args=(door, *more), daemon=True).start()
-        print(json.dumps({each: list(map(asdict, _cells(each))) for each in tools.ENGINES}))
+        return {each: list(map(asdict, _cells(each))) for each in tools.ENGINES}
 
 
 def rows() -> list[Row]:
@@ -168,18 +165,12 @@ def rows() -> list[Row]:
         "1 GiB inspected, to direct HTTPS",
         "the supervisor's peak memory, over those downloads",
     )
-    enter = ["unshare", "--map-current-user", "--keep-caps", "--net"]
-    argv = [*enter, sys.executable, "-m", "bench.network"]
-    done = subprocess.run(argv, capture_output=True, cwd=Path(__file__).parents[1])
     try:
-        found = json.loads(tools.output_of(done.returncode, done.stdout, done.stderr))
-    except NoFigureError as error:
-        return [Row("network rules", dict.fromkeys(tools.ENGINES, Cell.missing(error)))]
+        found = apart.in_closed_network(_measure)
+    except RuntimeError as error:
+        missing = Cell.missing(NoFigureError(str(error)))
+        return [Row("network rules", dict.fromkeys(tools.ENGINES, missing))]
     return [
         Row(label, {engine: Cell(**cells[index]) for engine, cells in found.items()})
         for index, label in enumerate(labels)
     ]
-
-
-if __name__ == "__main__":
-    _measure()

@@ -3,38 +3,32 @@
 import shlex
 import subprocess
 import sys
-import sysconfig
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 
 from bench import gateway, scratch, targets, timing, tools, warm
+from bench.apart import CHIMERA
 from bench.report import Cell, Row
 from bench.scratch import FILES, Scratch
-from bench.timing import NoFigureError, Trial
+from bench.timing import NoFigureError
 from chimera import Sandbox, SystemCall, SystemCalls, host_syscall
 
 KEPT = 500
 
 _ROUNDS = 101
 _HANDLED = 20_000
-_CHIMERA = str(Path(sysconfig.get_path("scripts"), "chimera"))
 _LAUNCHER = "chimera-launcher"[:15]  # as the kernel shortens it
-
-
-def _compare(trial: Trial, base: Trial, target: float | None) -> Cell:
-    figures = timing.medians({"trial": trial, "base": base}, _ROUNDS)
-    return Cell.timing(figures["trial"], figures["base"], target)
 
 
 def _command_line(at: Scratch, engine: str, target: float | None) -> Cell:
     def trial(*argv: str) -> float:
         return timing.timed(lambda: tools.run_native(list(argv), at.small))[0]
 
-    chimera = partial(trial, _CHIMERA, "run", "--engine", engine, "--rm", "true")
-    return _compare(chimera, partial(trial, sys.executable, "-c", "pass"), target)
+    chimera = partial(trial, CHIMERA, "run", "--engine", engine, "--rm", "true")
+    return Cell.compared(chimera, partial(trial, sys.executable, "-c", "pass"), _ROUNDS, target)
 
 
 def _kept_run(engine: str, project: Path, state: Path, *, remove: bool = True) -> float:
@@ -49,7 +43,7 @@ def _kept_run(engine: str, project: Path, state: Path, *, remove: bool = True) -
 
 def _project_size(at: Scratch, engine: str, target: float | None) -> Cell:
     large, small = (partial(_kept_run, engine, p, at.root / "state") for p in (at.large, at.small))
-    return _compare(large, small, target)
+    return Cell.compared(large, small, _ROUNDS, target)
 
 
 def _kept_workspaces(at: Scratch, engine: str, target: float | None) -> Cell:
@@ -59,13 +53,13 @@ def _kept_workspaces(at: Scratch, engine: str, target: float | None) -> Cell:
     )
     for _ in range(KEPT):
         crowded(remove=False)
-    return _compare(crowded, empty, target)
+    return Cell.compared(crowded, empty, _ROUNDS, target)
 
 
 def _memory(at: Scratch, engine: str, target: float | None) -> Cell:
     """The pause lets the supervisor start all that it does in the background of a long run."""
     script = f"git status -s; tar -xf {shlex.quote(str(at.archive))}; sleep 2"
-    argv = [_CHIMERA, "run", "--engine", engine, "sh", "-ec", script]
+    argv = [CHIMERA, "run", "--engine", engine, "sh", "-ec", script]
     peaks: dict[int, int] = {}
     deadline = time.monotonic() + timing.PATIENCE
     with (
@@ -138,10 +132,7 @@ def _handler(at: Scratch, engine: str, target: float | None) -> Cell:
         strace = ["strace", "-qq", "-o", str(log), "-e", "trace=getppid", *argv]
         return timing.timed(lambda: tools.run_native(strace, at.small))[0]
 
-    figures = timing.medians({"trial": handled, "base": traced}, 7)
-    if isinstance(figures["base"], NoFigureError):
-        raise figures["base"]
-    return Cell.timing(figures["trial"], figures["base"], target)
+    return Cell.compared(handled, traced, 7, target)
 
 
 ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
@@ -156,10 +147,10 @@ ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
 }
 
 
-def measure(name: str, at: Scratch) -> Row:
+def measure(name: str, at: Scratch, chosen: Collection[str]) -> Row:
     label, cell = ROWS[name]
     cells = {}
-    for engine in tools.ENGINES:
+    for engine in (name for name in tools.ENGINES if name in chosen):
         try:
             cells[engine] = cell(at, engine, targets.of(engine, name))
         except NoFigureError as error:

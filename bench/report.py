@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from bench.timing import Figure, NoFigureError
+from bench.timing import Figure, NoFigureError, Trial, medians
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Cell:
             return Cell(spelled)
         return Cell(f"{seconds / base:.2f}x, {spelled}", seconds / base, target)
 
+    @staticmethod
+    def compared(trial: Trial, base: Trial, rounds: int, target: float | None) -> Cell:
+        figures = medians({"trial": trial, "base": base}, rounds)
+        if isinstance(figures["base"], NoFigureError):
+            return Cell.missing(figures["base"])
+        return Cell.timing(figures["trial"], figures["base"], target)
+
     def __str__(self) -> str:
         if self.value is None or self.target is None:
             return self.text
@@ -42,8 +49,10 @@ class Row:
 
 
 def table(title: str, rows: list[Row], *, markdown: bool) -> str:
-    """The rows have the same columns. Below them stands why each missing figure is missing."""
-    lines = [[title, *rows[0].cells], *([row.label, *map(str, row.cells.values())] for row in rows)]
+    """Below the rows stands why each missing figure is missing."""
+    columns = dict.fromkeys(column for row in rows for column in row.cells)
+    lines = [[title, *columns]]
+    lines += [[row.label, *(str(row.cells.get(name, "")) for name in columns)] for row in rows]
     if markdown:
         lines.insert(1, ["---"] * len(lines[0]))
         drawn = ["| " + " | ".join(line) + " |" for line in lines]

@@ -2,18 +2,15 @@
 
 Each apply but the first follows an undo, and so must hash the host's files again. That makes the
 figure for modified files an upper bound.
-
-Run it alone with `python -m bench.review`.
 """
 
 import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
-from chimera.linux import folders
+from bench import scratch
+from bench.apart import CHIMERA, Place
 
 FEW, MANY = 5_000, 50_000
 ROUNDS = 3
@@ -21,10 +18,8 @@ DIFF_TARGET, APPLY_TARGET, MEMORY_TARGET = 4.0, 3.0, 150.0
 LINEAR_TARGET = 1.25
 """The time a file at MANY, over that at FEW."""
 
-_CHIMERA = str(Path(sys.executable).parent / "chimera")
-
 # Files of about 1 kB, 100 to a folder. Every other edit keeps the size, so diff has to read it.
-_WRITE = """
+WRITE = """
 import os, sys
 count, edited = int(sys.argv[1]), sys.argv[2] == "edited"
 for number in range(count):
@@ -36,17 +31,6 @@ for number in range(count):
         file.write(first + f"a line of file number {number} in the project\\n" * 24)
 """
 
-# A child inherits its parent's peak memory, so a small process starts it and reports.
-_WATCH = """
-import os, sys, time
-quiet = [(os.POSIX_SPAWN_OPEN, 1, sys.argv[1], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)]
-started = time.perf_counter()
-child = os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ, file_actions=quiet)
-_, status, usage = os.wait4(child, 0)
-print(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6)
-sys.exit(os.waitstatus_to_exitcode(status))
-"""
-
 
 class _Case:
     """A project, and a workspace in which `count` of its files are added or modified."""
@@ -54,29 +38,20 @@ class _Case:
     def __init__(self, root: Path, kind: str, count: int) -> None:
         self._root, self._project, self._count = root, root / "project", count
         self._project.mkdir(parents=True)
-        self._env = {**os.environ, "CHIMERA_HOME": str(root / "state")}
-        write = [sys.executable, "-c", _WRITE, str(count)]
+        self._place = Place(self._project, {**os.environ, "CHIMERA_HOME": str(root / "state")})
+        write = [sys.executable, "-c", WRITE, str(count)]
         if kind == "modified":
-            self._call(*write, "plain")
-        self._call(_CHIMERA, "run", "--name", "bench", *write, "edited")
+            self._place.call(*write, "plain")
+        self._place.call(CHIMERA, "run", "--name", "bench", *write, "edited")
         (workspace,) = (root / "state/workspaces").iterdir()
         self._changed = str(workspace / "tree" / self._project.relative_to("/") / "files")
         self.seconds: dict[str, list[float]] = {"find": [], "diff": [], "cp": [], "apply": []}
         self.megabytes = {"diff": 0.0, "apply": 0.0}
 
-    def _call(self, *argv: str) -> str:
-        done = subprocess.run(
-            argv, cwd=self._project, env=self._env, capture_output=True, text=True
-        )
-        if done.returncode:
-            raise RuntimeError(f"a step of the review benchmark failed: {done.stderr}")
-        return done.stdout
-
     def _time(self, name: str, *argv: str) -> str:
         output = self._root / "output"
         os.sync()
-        report = self._call(sys.executable, "-S", "-c", _WATCH, str(output), *argv)
-        seconds, megabytes = map(float, report.split())
+        seconds, megabytes = self._place.watch(output, *argv)
         self.seconds[name].append(seconds)
         if name in self.megabytes:
             self.megabytes[name] = max(self.megabytes[name], megabytes)
@@ -84,15 +59,15 @@ class _Case:
 
     def round(self, number: int) -> None:
         self._time("find", "find", self._changed, "-ls")
-        listed = self._time("diff", _CHIMERA, "workspace", "diff", "bench")
+        listed = self._time("diff", CHIMERA, "workspace", "diff", "bench")
         if listed.count(".txt\n") != self._count:
             raise RuntimeError("diff did not list every changed file")
         copy = str(self._root / f"copy{number}")
         self._time("cp", "sh", "-c", 'cp -a "$0" "$1" && sync', self._changed, copy)
-        self._time("apply", _CHIMERA, "workspace", "apply", "bench")
-        self._call("diff", "-rq", copy, "files")
+        self._time("apply", CHIMERA, "workspace", "apply", "bench")
+        self._place.call("diff", "-rq", copy, "files")
         if number + 1 < ROUNDS:
-            self._call(_CHIMERA, "workspace", "undo", "bench")
+            self._place.call(CHIMERA, "workspace", "undo", "bench")
 
     def median(self, name: str) -> float:
         return statistics.median(self.seconds[name])
@@ -101,11 +76,9 @@ class _Case:
 def rows() -> list[tuple[str, float, float, str]]:
     """Label, measured value, the most that it should be, and detail."""
     found = []
-    # /tmp is often in memory, and projects are on disks.
-    root = Path(tempfile.mkdtemp(prefix="chimera-bench-", dir=os.environ.get("TMPDIR", "/var/tmp")))
-    try:
+    with scratch.folder() as root:
         for kind in ("added", "modified"):
-            few, many = (_Case(root.resolve() / f"{kind}{n}", kind, n) for n in (FEW, MANY))
+            few, many = (_Case(root / f"{kind}{n}", kind, n) for n in (FEW, MANY))
             for number in range(ROUNDS):
                 few.round(number)
                 many.round(number)
@@ -135,14 +108,4 @@ def rows() -> list[tuple[str, float, float, str]]:
                         f"{few.megabytes[name]:.0f} MB at {FEW:,}",
                     ),
                 ]
-    finally:
-        # A workspace holds read-only folders, which shutil.rmtree cannot empty.
-        with folders.Folders(bytes(root.parent)) as above:
-            folders.remove_tree(*above.locate(b"/" + os.fsencode(root.name)))
     return found
-
-
-if __name__ == "__main__":
-    for label, value, target, detail in rows():
-        verdict = "ok" if value <= target else "MISSED"
-        print(f"{label:64} {value:7.2f}  at most {target:<5g} {verdict:6}  {detail}")

@@ -1,6 +1,7 @@
 """The folder that a benchmark works in, and the projects that it makes there."""
 
 import os
+import shutil
 import subprocess
 import tarfile
 import tempfile
@@ -11,7 +12,10 @@ from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
-FILES = 5000
+from bench import packages
+from chimera.linux import folders
+
+FILES, CHECKED_OUT = 5000, 50_000
 NEEDLE, NEEDLE_EVERY = "needle", 50
 C_UNITS, C_FUNCTIONS = 24, 8
 NUMBERS = 3_000_000
@@ -61,12 +65,28 @@ class Scratch:
         """A git project of FILES files, of about 1 kB each."""
         project = self._folder("large")
         for number in range(FILES):
-            folder = number // _FILES_IN_A_FOLDER
-            file = project / f"src/part{folder // 10}/unit{folder}/file{number}.txt"
+            name, text = _source(number)
+            file = project / name
             file.parent.mkdir(parents=True, exist_ok=True)
-            lines = [f"line {line} of file {number} in a large project\n" for line in range(25)]
-            file.write_text("".join(lines) + f"{NEEDLE}\n" * (number % NEEDLE_EVERY == 0))
+            file.write_text(text)
         return _commit(project)
+
+    @cached_property
+    def repository(self) -> Path:
+        """A bare git repository whose one commit has CHECKED_OUT such files."""
+        path = self.root / "huge.git"
+        git(self.root, "init", "-q", "--bare", "--initial-branch=main", path.name)
+        stream = ["commit refs/heads/main\ncommitter bench <> 0 +0000\ndata 0\n"]
+        for name, text in map(_source, range(CHECKED_OUT)):
+            stream.append(f"M 644 inline {name}\ndata {len(text)}\n{text}")
+        load = ["git", "fast-import", "--quiet"]
+        subprocess.run(load, cwd=path, input="".join(stream), text=True, check=True)
+        return path
+
+    @cached_property
+    def node_project(self) -> Path:
+        """A git project with a lock file, and npm's cache of all that it names."""
+        return _commit(Path(shutil.copytree(packages.NPM.folder(), self.area / "node")))
 
     @cached_property
     def archive(self) -> Path:
@@ -108,6 +128,14 @@ class Scratch:
         return _commit(project)
 
 
+def _source(number: int) -> tuple[str, str]:
+    """The name and text of a file of a large project."""
+    folder = number // _FILES_IN_A_FOLDER
+    lines = [f"line {line} of file {number} in a large project\n" for line in range(25)]
+    text = "".join(lines) + f"{NEEDLE}\n" * (number % NEEDLE_EVERY == 0)
+    return f"src/part{folder // 10}/unit{folder}/file{number}.txt", text
+
+
 def _c_function(name: str) -> str:
     return f"""
 int {name}(int rounds) {{
@@ -144,15 +172,27 @@ def state_folder(path: Path) -> AbstractContextManager[object]:
 
 
 @contextmanager
-def made() -> Iterator[Scratch]:
+def folder() -> Iterator[Path]:
     """Below $TMPDIR, or else /var/tmp: /tmp is often in memory, and projects are on disks."""
     parent = os.environ.get("TMPDIR", "/var/tmp")
-    with tempfile.TemporaryDirectory(prefix="chimera-bench-", dir=parent) as root:
-        scratch = Scratch(Path(root).resolve())
+    root = Path(tempfile.mkdtemp(prefix="chimera-bench-", dir=parent)).resolve()
+    try:
+        yield root
+    finally:
+        # A workspace holds read-only folders, which shutil.rmtree cannot empty.
+        with folders.Folders(bytes(root.parent)) as above:
+            folders.remove_tree(*above.locate(b"/" + os.fsencode(root.name)))
+
+
+@contextmanager
+def made() -> Iterator[Scratch]:
+    with folder() as root:
+        scratch = Scratch(root)
         variables = {
             "TMPDIR": str(scratch.temporary),
             "GIT_CONFIG_GLOBAL": os.devnull,
             "GIT_CONFIG_NOSYSTEM": "1",
+            "PIP_CONFIG_FILE": os.devnull,
             "LC_ALL": "C",
         }
         with mock.patch.dict(os.environ, variables), state_folder(scratch.root / "state"):

@@ -22,6 +22,7 @@ except ImportError:
 
 NATIVE, BUBBLEWRAP = "native", "bubblewrap"
 ENGINES = tuple(engine for engine in options.ENGINES if engine != "auto")
+NAMES = (NATIVE, *ENGINES, BUBBLEWRAP, "proot", "sandlock")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench import targets, timing, tools, workloads
 from bench.report import Cell
 from bench.scratch import Scratch
-from bench.timing import NoFigureError, Trial
+from bench.timing import NoFigureError
 from chimera import ChimeraError, Pool, Sandbox
 
 COMMANDS, SANDBOXES = 10_000, 100
@@ -29,16 +29,11 @@ def _seconds(run: Callable[..., subprocess.CompletedProcess[bytes]]) -> float:
     return timing.timed(work)[0]
 
 
-def _compare(trial: Trial, base: Trial, rounds: int, target: float | None) -> Cell:
-    figures = timing.medians({"trial": trial, "base": base}, rounds)
-    if isinstance(figures["base"], NoFigureError):
-        raise figures["base"]
-    return Cell.timing(figures["trial"], figures["base"], target)
-
-
 def _command(at: Scratch, engine: str, target: float | None) -> Cell:
     with Sandbox(rm=True, engine=engine) as box:
-        return _compare(lambda: _seconds(box.run), lambda: _seconds(subprocess.run), 1001, target)
+        return Cell.compared(
+            lambda: _seconds(box.run), lambda: _seconds(subprocess.run), 1001, target
+        )
 
 
 def _first_command(at: Scratch, engine: str, target: float | None) -> Cell:
@@ -52,7 +47,7 @@ def _first_command(at: Scratch, engine: str, target: float | None) -> Cell:
         return timing.timed(lambda: tools.bubblewrap(at, ["true"], at.small))[0]
 
     with Pool(2, rm=True, engine=engine) as pool:
-        return _compare(pooled, bubblewrap, 31, target)
+        return Cell.compared(pooled, bubblewrap, 31, target)
 
 
 def _held() -> tuple[float, int]:
@@ -105,7 +100,7 @@ def _audit(at: Scratch, engine: str, target: float | None) -> Cell:
     trial, base = (
         partial(workloads.trial, tool, job) for tool in (tools.Tool(engine, audited), native)
     )
-    return _compare(trial, base, 5, target)
+    return Cell.compared(trial, base, 5, target)
 
 
 Measure = Callable[[Scratch, str, float | None], Cell]

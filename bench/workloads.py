@@ -3,14 +3,14 @@
 import hashlib
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from bench import scratch, targets, timing, tools
+from bench import packages, scratch, targets, timing, tools
 from bench.report import Cell, Row
-from bench.scratch import FILES, Scratch
+from bench.scratch import CHECKED_OUT, FILES, Scratch
 from bench.timing import NoFigureError
 
 SPAWNS = 200
@@ -80,6 +80,38 @@ def _getppid(at: Scratch) -> Job:
     return Job(at.small, [str(at.caller), str(CALLS)], str(CALLS))
 
 
+def _pip(at: Scratch) -> Job:
+    """Into a new virtual environment, whose Python then imports each package."""
+    pip = [sys.executable, "-m", "pip", "--python=env", "--isolated", "--no-cache-dir", "--quiet"]
+    wheels = ["--no-index", f"--find-links={packages.PIP.folder()}", *packages.REQUIREMENTS]
+    names = list(packages.WHEELS)
+    check = f"import {', '.join(names)}, importlib.metadata as m; print(*map(m.version, {names}))"
+    commands = (
+        [sys.executable, "-m", "venv", "--without-pip", "env"],
+        [*pip, "install", *wheels],
+        ["env/bin/python", "-c", check],
+    )
+    script = "; ".join(map(shlex.join, commands))
+    return _shell(at.small, script, " ".join(packages.WHEELS.values()))
+
+
+def _npm(at: Scratch) -> Job:
+    """Node then loads each package."""
+    each = "name => (require(name), require(name + '/package.json').version)"
+    commands = (
+        ["npm", "ci", "--offline", "--silent", *packages.NPM_ALONE],
+        ["node", "-p", f"{list(packages.MODULES)}.map({each}).join(' ')"],
+    )
+    script = "; ".join(map(shlex.join, commands))
+    return _shell(at.node_project, script, " ".join(packages.MODULES.values()))
+
+
+def _checkout(at: Scratch) -> Job:
+    """The clone borrows the repository's objects, so all that it writes is the checkout."""
+    clone = f"git clone -q --shared {shlex.quote(str(at.repository))} clone"
+    return _shell(at.small, f"{clone}; find clone/src -type f | wc -l", CHECKED_OUT)
+
+
 WORKLOADS = {
     targets.START: Workload("run `true`", _start, 101),
     "build": Workload("C build, `make -j2`", _build, 7),
@@ -90,6 +122,9 @@ WORKLOADS = {
     "gzip": Workload("`gzip` and `gunzip`, 22 MB", _gzip, 7),
     "sha256sum": Workload("`sha256sum`, 220 MB", _sha256sum, 7),
     "getppid": Workload(f"{CALLS:,} calls of `getppid`", _getppid, 7),
+    "pip": Workload("`pip install` of local wheels", _pip, 3),
+    "npm": Workload("`npm ci --offline`", _npm, 3),
+    "checkout": Workload(f"git checkout of {CHECKED_OUT:,} files", _checkout, 3),
 }
 
 
@@ -97,7 +132,7 @@ def trial(tool: tools.Tool, job: Job) -> float:
     try:
         seconds, output = timing.timed(lambda: tool.run(job.argv, job.project))
     finally:
-        strays = scratch.git(job.project, "clean", "-fdx")
+        strays = scratch.git(job.project, "clean", "-ffdx")
     if output.strip() != job.proof:
         raise NoFigureError(f"it printed {output.strip()[:60]!r}, not {job.proof!r}")
     if strays and tool.copy_on_write:
@@ -105,13 +140,17 @@ def trial(tool: tools.Tool, job: Job) -> float:
     return seconds
 
 
-def measure(name: str, at: Scratch) -> Row:
+def measure(name: str, at: Scratch, chosen: Collection[str]) -> Row:
     """Start-up is compared with bubblewrap's, and all else with a native run."""
     workload = WORKLOADS[name]
-    job = workload.job(at)
-    trials = {tool.name: partial(trial, tool, job) for tool in tools.every(at)}
-    figures = timing.medians(trials, workload.rounds)
     base = tools.BUBBLEWRAP if name == targets.START else tools.NATIVE
+    rivals = [tool for tool in tools.every(at) if tool.name in (*chosen, tools.NATIVE, base)]
+    try:
+        job = workload.job(at)
+    except NoFigureError as error:
+        return Row(workload.label, {tool.name: Cell.missing(error) for tool in rivals})
+    trials = {tool.name: partial(trial, tool, job) for tool in rivals}
+    figures = timing.medians(trials, workload.rounds)
     cells = {
         tool: Cell.timing(figure, None if tool == base else figures[base], targets.of(tool, name))
         for tool, figure in figures.items()
