@@ -66,7 +66,8 @@ class MemoryReader:
 def process_vm_writev(pid: int, address: int, data: bytes) -> None:
     buffer = ctypes.create_string_buffer(data)
     local, remote = abi.words(ctypes.addressof(buffer), len(data)), abi.words(address, len(data))
-    _call("process_vm_writev", pid, local, 1, remote, 1, 0)
+    if _call("process_vm_writev", pid, local, 1, remote, 1, 0) < len(data):
+        raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
 def syncfs(fd: int) -> None:

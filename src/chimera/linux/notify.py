@@ -46,12 +46,15 @@ class Listener:
         return Notification(fields[0], fields[1], fields[3], fields[6:])
 
     def is_waiting(self, call: Notification) -> bool:
-        """Whether the thread id still means the caller. Ask after reading through /proc."""
+        """Whether the thread id still means the caller. Ask after a read, and before a write."""
         return self._request(_ID_VALID, pack("Q", call.id))
 
-    def proceed(self, call: Notification) -> None:
-        """Let the kernel run the call. The guest can still change what its pointers point to."""
-        self._request(_SEND, pack("QqiI", call.id, 0, 0, _FLAG_CONTINUE))
+    def proceed(self, call: Notification) -> bool:
+        """Let the kernel run the call. The guest can still change what its pointers point to.
+
+        Returns what `is_waiting` would have.
+        """
+        return self._request(_SEND, pack("QqiI", call.id, 0, 0, _FLAG_CONTINUE))
 
     def answer(self, call: Notification, result: int) -> None:
         """Finish the call with a value, or with a negated errno."""
@@ -60,7 +63,11 @@ class Listener:
     def install(self, call: Notification, fd: int, flags: int) -> int:
         """Give the caller a copy of `fd`, and return its number there."""
         request = bytearray(pack("QIIII", call.id, 0, fd, 0, flags))
-        return int(fcntl.ioctl(self.fd, _ADDFD, request))
+        while True:
+            try:
+                return int(fcntl.ioctl(self.fd, _ADDFD, request))
+            except InterruptedError:  # The kernel has withdrawn the request.
+                continue
 
     def _request(self, request: int, argument: bytes) -> bool:
         while True:

@@ -23,7 +23,7 @@ def watching(overseer: Overseer, onward: Trap | None) -> Trap:
                 path = address[2:].partition(b"\0")[0] if address.startswith(_LOCAL) else b""
             except OSError:
                 pass
-        if path.startswith(b"/"):
+        if path.startswith(b"/") and listener.is_waiting(call):
             overseer.notice_socket(call.thread, path)
         if onward:
             onward(listener, call)

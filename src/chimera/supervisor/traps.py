@@ -33,8 +33,9 @@ class _Relayed(notify.Listener):
     def is_waiting(self, call: Notification) -> bool:
         return os.path.exists(b"/proc/%d" % call.thread)
 
-    def proceed(self, call: Notification) -> None:
+    def proceed(self, call: Notification) -> bool:
         self._done(0)
+        return True
 
     def answer(self, call: Notification, result: int) -> None:
         self._done(result or -errno.EPERM)
@@ -88,7 +89,9 @@ class Traps:
         listener = self._listener
         assert listener
         if not events & select.POLLIN:
-            self._loop.unwatch(listener.fd)
+            # POLLERR only means that a signal came while poll waited for the listener's lock.
+            if events != select.POLLERR:
+                self._loop.unwatch(listener.fd)
         elif call := listener.receive():
             handler = self._handlers.get(call.number)
             if call.number not in self._denied:
@@ -145,6 +148,8 @@ class PrivateSockets:
             listener.answer(call, -error.errno)
             return
         try:
+            if paired and listener.is_waiting(call):  # No descriptor can be taken back on EFAULT.
+                notify.write_memory(call, call.args[3], b"\xff" * 8)
             numbers = [listener.install(call, fd, kind & os.O_CLOEXEC) for fd in made]
             if paired:
                 notify.write_memory(call, call.args[3], abi.words(*numbers, size=4))

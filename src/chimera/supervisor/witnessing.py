@@ -102,10 +102,11 @@ class Witness:
                 flags = int.from_bytes(self._memory.read(thread, flags & _UNTAGGED, 8), "little")
             path = _absolute(thread, folder, self._memory.string(thread, address))
         except OSError:
-            listener.proceed(call)
-            self._audit.opens(thread, None, 0)
+            if listener.proceed(call):
+                self._audit.opens(thread, None, 0)
             return
-        listener.proceed(call)
+        if not listener.proceed(call):
+            return
         self._audit.opens(thread, path, flags)
         self._overseer.notice_hidden(thread, os.path.normpath(path) if b"/." in path else path)
 
@@ -118,8 +119,9 @@ class Witness:
             address = b""
         path = audit.socket_file(address)
         path = path and _absolute(call.thread, _CWD, path)
-        onward(listener, call)
-        self._audit.connects(call.thread, address or None, path)
+        if listener.is_waiting(call):
+            onward(listener, call)
+            self._audit.connects(call.thread, address or None, path)
 
     def executing(self, listener: Listener, call: Notification) -> None:
         thread, args = call.thread, call.args
@@ -135,8 +137,11 @@ class Witness:
             path = _absolute(thread, folder, given)
         except OSError as error:
             result = -errno.EFAULT if error.errno == errno.EFAULT else -errno.EACCES
+        words = self._memory.vector(thread, argv) if self._audit else []
+        if not listener.is_waiting(call):
+            return
         if self._audit:
-            self._audit.executes(thread, path, self._memory.vector(thread, argv))
+            self._audit.executes(thread, path, words)
         if self._judges and path is not None:
             # The text of a descriptor's link may name nothing, as a memfd's does.
             link = b"/proc/self/fd/%d" % (folder & 0xFFFFFFFF)

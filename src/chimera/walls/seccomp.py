@@ -92,6 +92,10 @@ def rules(
     table["socket"] = [Case(refuse, ((0, _ALL, (abi.AF_VSOCK,)),))]
     if listening:
         table.update({name: [Case(bpf.NOTIFY)] for name in trapped})
+        # The kernel says the same, but only while the supervisor lives. After that a guest's own
+        # listener would get the refused calls, and could let them through.
+        takeover = ((0, _ALL, (_SET_MODE_FILTER,)), (1, _NEW_LISTENER, None))
+        table["seccomp"] = [Case(bpf.ERRNO | errno.EBUSY, takeover)]
     if unix_sockets:
         unix = (0, _ALL, (abi.AF_UNIX,))
         # Of a pair, only datagram sockets can be pointed at another address later.

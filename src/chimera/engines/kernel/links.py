@@ -52,7 +52,7 @@ class Links:
                 return
             if self._spent_until < now + _BURST / _PER_SECOND:
                 self._spent_until = max(self._spent_until, now) + 1 / _PER_SECOND
-                if self._copy_up(call):
+                if self._copy_up(listener, call):
                     self._refresh()
         except OSError:
             pass  # The kernel will meet the same obstacle, and name it properly.
@@ -71,14 +71,14 @@ class Links:
             copy = tree.stat(old.path)
         return copy is None or copy.st_ino != old.inode
 
-    def _copy_up(self, call: Notification) -> bool:
+    def _copy_up(self, listener: Listener, call: Notification) -> bool:
         """Whether the view still shows the host's inode for the file."""
         with lookup.Found(self._root, *_source(call)) as old:
             if not stat.S_ISREG(old.mode) or not self._is_stored(old.path):
                 return False
             with Tree(self._workspace, locked=False) as tree:
                 copy = tree.stat(old.path)
-            if copy is None:
+            if copy is None and listener.is_waiting(call):
                 folders.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
             return copy is None or copy.st_ino != old.inode
 
