@@ -26,9 +26,14 @@ def current() -> dict[bytes, Mount]:
     return parse(host.read(b"/proc/self/mountinfo"))
 
 
+def table(mountinfo: bytes) -> list[list[bytes]]:
+    """Only a space, tab, newline or backslash is escaped, so `splitlines` would cut some paths."""
+    return [line.split(b" ") for line in mountinfo.split(b"\n") if line]
+
+
 def parse(mountinfo: bytes) -> dict[bytes, Mount]:
     """Mounts by mount point, without those that another mount covers."""
-    rows = [line.split(b" ") for line in mountinfo.splitlines()]
+    rows = table(mountinfo)
     known = {row[0] for row in rows}
     children: dict[bytes, dict[bytes, list[bytes]]] = {}
     for row in rows:

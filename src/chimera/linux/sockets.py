@@ -15,7 +15,8 @@ def below(tops: tuple[bytes, ...]) -> list[bytes]:
     That name may be relative to some process's working directory, and servers such as ssh bind
     under a draft name and then move it. So every folder that a name could mean is searched.
     """
-    names = [b"".join(row.split(None, 7)[7:]) for row in host.read(b"/proc/net/unix").splitlines()]
+    rows = host.read(b"/proc/net/unix").split(b"\n")
+    names = [b"".join(row.split(None, 7)[7:]) for row in rows]
     spelled = {os.path.dirname(name) for name in names[1:] if name and not name.startswith(b"@")}
     relative = not all(folder.startswith(b"/") for folder in spelled)
     starts = {*tops, *(_working_directories() if relative else ())}

@@ -61,7 +61,7 @@ def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[S
                     subject=USER_NAMESPACE,
                 )
             )
-        steps += [*([] if host.may_mount else [_JOIN]), Step("unshare", flags)]
+        steps += [_forgo_file_handles(host) if host.may_mount else _JOIN, Step("unshare", flags)]
     steps.append(Step("mount", 0, b"/", 0, abi.MS_REC | abi.MS_PRIVATE, 0))
     steps += [_ADOPT_ORPHANS] if PROC in lacking else []
     if own_network:
@@ -73,6 +73,21 @@ def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[S
     return steps
 
 
+def _forgo_file_handles(host: Host) -> Step:
+    """With this capability an overlay traces each copy to the host's inode.
+
+    If the host has renamed that file meanwhile, its new name would then lead to the copy.
+    """
+    mask = host.capabilities & ~(1 << abi.CAP_DAC_READ_SEARCH)
+    return _capset(mask, tolerate=errno.EPERM)
+
+
+def _capset(mask: int, tolerate: int = 0) -> Step:
+    header = abi.words(_CAPABILITY_VERSION_3, 0, size=4)
+    high, low = divmod(mask, 1 << 32)
+    return Step("capset", header, abi.words(low, low, 0, high, high, 0, size=4), tolerate=tolerate)
+
+
 def shares_processes(situation: Situation) -> bool:
     return not situation.lacking.isdisjoint((ALL, PROC))
 
@@ -82,10 +97,20 @@ def shares_network(situation: Situation) -> bool:
     return situation.policy.has_own_network and ALL in situation.lacking
 
 
+def proc_flags(situation: Situation) -> int:
+    """A user namespace gets a fresh /proc only with the atime flags of the host's."""
+    mount = situation.mounts.get(b"/proc")
+    options = mount.options if mount else (b"relatime",)
+    flags = abi.MS_NOSUID | abi.MS_NODEV | abi.MS_NOEXEC
+    flags |= abi.MS_NODIRATIME if b"nodiratime" in options else 0
+    if b"relatime" in options:
+        return flags
+    return flags | (abi.MS_NOATIME if b"noatime" in options else abi.MS_STRICTATIME)
+
+
 def fresh_proc(situation: Situation) -> list[Step]:
     """For an engine whose guests see the host's mounts."""
-    flags = abi.MS_NOSUID | abi.MS_NODEV | abi.MS_NOEXEC
-    mount = Step("mount", b"proc", b"/proc", b"proc", flags, 0, subject=PROC)
+    mount = Step("mount", b"proc", b"/proc", b"proc", proc_flags(situation), 0, subject=PROC)
     return [] if shares_processes(situation) else [mount]
 
 
@@ -115,12 +140,10 @@ def drop_privileges(situation: Situation, *, no_cores: bool) -> list[Step]:
             for capability in range(_LAST_CAPABILITY + 1)
             if capability not in kept
         ]
-    mask = sum(1 << capability for capability in kept)
-    header = abi.words(_CAPABILITY_VERSION_3, 0, size=4)
     return [
         *steps,
         *_no_cores(at_all=no_cores),
-        Step("capset", header, abi.words(mask, mask, 0, 0, 0, 0, size=4)),
+        _capset(sum(1 << capability for capability in kept)),
         Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1),
         # Changing credentials resets these two. The first keeps guests out of /proc/1.
         Step("prctl", abi.PR_SET_DUMPABLE, 0),

@@ -45,12 +45,17 @@ def restrict(allowed: tuple[bytes, ...]) -> list[Step]:
     steps = [Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=plan.FD_RULESET)]
     # A path that the view lacks gets no rule. Nor does one that a guest has made a symlink.
     ways = {**dict.fromkeys(sorted(loaders(allowed)), 0), **dict.fromkeys(allowed, _NO_SYMLINKS)}
-    for path, resolve in ways.items():
+    for index, (path, resolve) in enumerate(ways.items()):
         how = abi.words(os.O_PATH | os.O_CLOEXEC, 0, resolve)
         opening = Step("openat2", abi.AT_FDCWD, path, how, len(how), into=plan.FD_A)
         opening.tolerate = plan.TOLERATE_ANY
         closing = Step("close", plan.FD_A, tolerate=errno.EBADF)
         steps += [closing, opening, _allow(landlock.EXECUTE, errno.EBADF)]
+        # A rule is tied to an inode. Once overlayfs drops the lookup of a file that has two names
+        # or was copied up, it makes another inode. The supervisor's descriptor keeps the lookup.
+        if not os.path.isdir(path):
+            steps.append(plan.send(f"program {index}", plan.FD_A))
+            steps[-1].tolerate = errno.EBADF
     steps += [plan.open_as(plan.FD_A, b"/", os.O_PATH), _allow(landlock.REFER, 0)]
     return [*steps, Step("landlock_restrict_self", plan.FD_RULESET, 0)]
 

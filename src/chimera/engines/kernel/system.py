@@ -20,7 +20,7 @@ from chimera.engines.kernel.operations import (
 )
 from chimera.linux import abi
 from chimera.plan import Step
-from chimera.walls.namespaces import PROC
+from chimera.walls.namespaces import PROC, proc_flags
 
 WRITABLE = [b"/proc", b"/dev"]
 
@@ -35,7 +35,7 @@ def steps(situation: plan.Situation) -> list[Step]:
 def _proc(situation: plan.Situation) -> list[Step]:
     # Root needs no capability to write the machine's settings here, or to chmod what it shares
     # with the host, which includes each process's `net`.
-    flags = _NO_PROGRAMS | (abi.MS_RDONLY if situation.host.uid == 0 else 0)
+    flags = proc_flags(situation) | (abi.MS_RDONLY if situation.host.uid == 0 else 0)
     return [mount(b"proc", in_view(b"/proc"), flags, b"", PROC)]
 
 

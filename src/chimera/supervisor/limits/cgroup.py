@@ -48,7 +48,7 @@ def write(path: bytes, value: bytes) -> None:
 
 def of(pid: int) -> bytes:
     """The folder of a process's cgroup."""
-    lines = host.read(b"/proc/%d/cgroup" % pid).splitlines()
+    lines = host.read(b"/proc/%d/cgroup" % pid).split(b"\n")
     for path in (line[3:] for line in lines if line.startswith(b"0::")):
         for mount in mounts.current().values():
             if (

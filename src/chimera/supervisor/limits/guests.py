@@ -125,12 +125,11 @@ class Census:
 
     def own_mounts(self, kind: bytes) -> tuple[set[int], list[bytes]]:
         """Of the file systems of a kind that only the sandbox has: mount ids, and paths to each."""
-        hosts = {row.split()[2] for row in host.read(b"/proc/self/mountinfo").splitlines()}
+        hosts = {row[2] for row in mounts.table(host.read(b"/proc/self/mountinfo"))}
         table = host.read(b"/proc/%d/mountinfo" % self._keeper)
         own = {
             mount.device: b"/proc/%d/root%s" % (self._keeper, point)
             for point, mount in mounts.parse(table).items()
             if mount.kind == kind and mount.device not in hosts and b"rw" in mount.options
         }
-        rows = [row.split() for row in table.splitlines()]
-        return {int(row[0]) for row in rows if row[2] in own}, list(own.values())
+        return {int(row[0]) for row in mounts.table(table) if row[2] in own}, list(own.values())
