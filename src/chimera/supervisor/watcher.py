@@ -10,7 +10,7 @@ from chimera.supervisor.loop import Loop
 
 # IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE, IN_DELETE, IN_DONT_FOLLOW
 _EVENTS = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x2000000
-_IS_FOLDER = 0x40000000
+_IS_FOLDER, _OVERFLOWED = 0x40000000, 0x4000
 # Watches come out of an allowance that the user's editor needs too.
 _MOST_WATCHED = 4096
 _PASSED_OVER = (b"/node_modules", b"/.venv", b"/__pycache__", b"/.git/objects")
@@ -64,7 +64,8 @@ class Watcher:
         events = os.read(self._fd, 65536)
         offset = 0
         while offset < len(events):
-            if int.from_bytes(events[offset + 4 : offset + 8], "little") & _IS_FOLDER:
+            mask = int.from_bytes(events[offset + 4 : offset + 8], "little")
+            if mask & (_IS_FOLDER | _OVERFLOWED):
                 self._add_later()
             offset += 16 + int.from_bytes(events[offset + 12 : offset + 16], "little")
         if not self._due:
