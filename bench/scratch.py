@@ -164,6 +164,7 @@ def _commit(project: Path) -> Path:
     git(project, "init", "-q")
     git(project, "add", ".")
     git(project, "commit", "-qm", "Start")
+    git(project, "clean", "-fdx")  # Git does not know of empty folders.
     return project
 
 
