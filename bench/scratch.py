@@ -164,8 +164,17 @@ def _commit(project: Path) -> Path:
     git(project, "init", "-q")
     git(project, "add", ".")
     git(project, "commit", "-qm", "Start")
-    git(project, "clean", "-fdx")  # Git does not know of empty folders.
+    clean(project)  # Git does not know of empty folders.
     return project
+
+
+def clean(project: Path) -> list[str]:
+    """Remove all that is not committed, and return the names. `git clean` takes much longer."""
+    strays = git(project, "ls-files", "--others", "--directory", "-z").split("\0")[:-1]
+    with folders.Folders(bytes(project)) as top:
+        for name in strays:
+            folders.remove_tree(*top.locate(b"/" + os.fsencode(name.rstrip("/"))))
+    return strays
 
 
 def state_folder(path: Path) -> AbstractContextManager[object]:

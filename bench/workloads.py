@@ -132,7 +132,7 @@ def trial(tool: tools.Tool, job: Job) -> float:
     try:
         seconds, output = timing.timed(lambda: tool.run(job.argv, job.project))
     finally:
-        strays = scratch.git(job.project, "clean", "-ffdx")
+        strays = scratch.clean(job.project)
     if output.strip() != job.proof:
         raise NoFigureError(f"it printed {output.strip()[:60]!r}, not {job.proof!r}")
     if strays and tool.copy_on_write:

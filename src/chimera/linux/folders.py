@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import errno
 import os
 import stat
@@ -22,6 +23,7 @@ CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 MISSING = (FileNotFoundError, NotADirectoryError)
 
 _MOST_OPEN = 32
+_WORTH_SHARING, _HELPERS = 16, 8
 
 
 class Folders:
@@ -168,22 +170,69 @@ def remove_tree(folder: int, name: bytes, *, hurry: bool = False) -> None:
     except IsADirectoryError:
         pass
     with Folders(b".", folder) as top:
-        pending = [(b"/" + name, False)]
-        while pending:
-            path, emptied = pending.pop()
-            if emptied:
-                above, last = top.locate(path)
-                os.rmdir(last, dir_fd=above)
-                continue
-            pending.append((path, True))
-            try:
-                inner = _unlink_files(top.at(path))
-            except PermissionError:
-                top.chmod(path, 0o700)
-                inner = _unlink_files(top.at(path))
-            pending += [(paths.join(path, child), False) for child in inner]
+        _remove(top, b"/" + name, is_helper=False)
         if hurry:
             top.abandon()
+
+
+def _remove(top: Folders, start: bytes, *, is_helper: bool) -> None:
+    pending = [(start, False)]
+    while pending:
+        path, emptied = pending.pop()
+        if not emptied:
+            top.at(path)  # The wait for the disk then comes with the close, which holds no lock.
+        above, last = top.locate(path)
+        try:
+            os.rmdir(last, dir_fd=above)
+        except OSError:
+            if emptied:
+                raise
+        else:
+            if is_helper:
+                top.forget(path)
+            continue
+        try:
+            inner = _unlink_files(top.at(path))
+        except PermissionError:
+            top.chmod(path, 0o700)
+            inner = _unlink_files(top.at(path))
+        if len(inner) >= _WORTH_SHARING and not is_helper:
+            _share_out(top.at(path), inner)
+            inner = _unlink_files(top.at(path))
+        pending += [(path, True), *[(paths.join(path, child), False) for child in inner]]
+
+
+def _share_out(folder: int, names: list[bytes]) -> None:
+    """Have threads remove what they can of these folders, since much of the time is waiting."""
+
+    def work(own: Folders, done: _thread.LockType) -> None:
+        try:
+            with own:
+                while True:
+                    _remove(own, b"/" + names.pop(), is_helper=True)
+        except (IndexError, OSError):
+            pass  # The caller meets the same obstacle.
+        finally:
+            done.release()
+
+    started = []
+    try:
+        for _ in range(_HELPERS):
+            own, done = Folders(b".", folder), _thread.allocate_lock()
+            done.acquire()
+            try:
+                _thread.start_new_thread(work, (own, done))
+            except RuntimeError:
+                own.close()
+                break
+            started.append(done)
+    except OSError:
+        pass  # Fewer will do, or none.
+    try:
+        for done in started:
+            done.acquire()
+    finally:
+        names.clear()
 
 
 def _unlink_files(folder: int) -> list[bytes]:

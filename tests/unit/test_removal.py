@@ -1,0 +1,35 @@
+"""Removing a tree, which threads share once it is wide."""
+
+import _thread
+import os
+
+import pytest
+
+from chimera.linux import folders
+
+
+def _no_thread(*_):
+    raise RuntimeError("can't start new thread")
+
+
+@pytest.mark.parametrize("has_threads", [True, False])
+def test_a_wide_tree_goes_and_nothing_else(tmp_path, monkeypatch, has_threads):
+    (tmp_path / "kept").mkdir()
+    (tmp_path / "kept/file").write_text("kept")
+    for number in range(40):
+        inner = tmp_path / f"tree/{number}/a/b"
+        inner.mkdir(parents=True)
+        (inner / "file").write_text("")
+        (inner / "link").symlink_to(tmp_path / "kept")
+        (inner / "empty").mkdir(0)
+        for folder, mode in zip((inner, *inner.parents), (0o500, 0, 0o300), strict=False):
+            folder.chmod(mode)
+    (tmp_path / "tree").chmod(0o500)
+    if not has_threads:
+        monkeypatch.setattr(_thread, "start_new_thread", _no_thread)
+    held = os.listdir("/proc/self/fd")
+    with folders.Folders(bytes(tmp_path)) as top:
+        folders.remove_tree(top.at(b"/"), b"tree")
+    assert os.listdir(tmp_path) == ["kept"]
+    assert (tmp_path / "kept/file").read_text() == "kept"
+    assert os.listdir("/proc/self/fd") == held
