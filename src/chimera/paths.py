@@ -4,7 +4,7 @@ from __future__ import annotations
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Container, Iterator
+    from collections.abc import Container, Iterable, Iterator
 
 ROOT = b"/"
 
@@ -41,6 +41,15 @@ def ancestors(path: bytes) -> Iterator[bytes]:
     while path != ROOT:
         path = parent(path)
         yield path
+
+
+def above(some: Iterable[bytes]) -> set[bytes]:
+    """The folders that any of these paths lies below."""
+    found = set()
+    for path in some:
+        while path != ROOT and (path := path.rpartition(b"/")[0] or ROOT) not in found:
+            found.add(path)
+    return found
 
 
 def enclosing(path: bytes, folders: Container[bytes]) -> bytes | None:

@@ -132,6 +132,8 @@ class View(Record):
     reach: Reach | None = None
     gaps: tuple[str, ...] = ()
     """What of the policy the kernel does not enforce, for --strict."""
+    confirm: Callable[[], bool] | None = None
+    """Checks, while init works, what the plan took for granted. If false, the set-up restarts."""
 
 
 class Running(Record):

@@ -73,6 +73,26 @@ cli.main()
     assert done.stdout == "disk\n"
 
 
+def test_a_later_run_of_one_program_sees_what_has_become_writable(kernel):
+    program = """\
+import os, subprocess
+from chimera import Sandbox
+
+def run(script):
+    done = Sandbox(rm=True, engine="kernel").run(script, shell=True, stderr=subprocess.DEVNULL)
+    print(done.returncode, flush=True)
+
+os.mkdir("/srv/closed", 0o555)
+os.chmod("/srv", 0o555)
+for mode in (0o555, 0o755, 0o555):
+    os.chmod("/srv/closed", mode)
+    run("touch /srv/closed/new")
+print(os.listdir("/srv/closed"))
+"""
+    hosts.private_mounts(kernel, "mount -t tmpfs tmpfs /srv")
+    assert kernel.call([sys.executable, "-c", program]).stdout.split() == ["1", "0", "1", "[]"]
+
+
 def test_many_links_to_host_files(kernel):
     kernel.write({f"old/{n}": str(n) for n in range(300)})
     done = kernel.run("cp -al old new; diff -r old new; stat -c %h old/* new/* | sort -u")

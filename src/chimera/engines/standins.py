@@ -13,5 +13,10 @@ def mode(path: bytes, status: os.stat_result) -> int:
     given = stat.S_IMODE(status.st_mode)
     if os.geteuid() in (0, status.st_uid):
         return given
-    rights = (os.R_OK, os.W_OK, os.X_OK)
-    return given & ~0o700 | sum(right for right in rights if os.access(path, right)) << 6
+    # Two questions settle the usual case.
+    granted = os.W_OK if os.access(path, os.W_OK) else 0
+    if os.access(path, os.R_OK | os.X_OK):
+        granted |= os.R_OK | os.X_OK
+    else:
+        granted |= sum(right for right in (os.R_OK, os.X_OK) if os.access(path, right))
+    return given & ~0o700 | granted << 6

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import stat
 
 from chimera import paths
 from chimera.hiding import ssh
@@ -47,18 +48,23 @@ class _Finder:
     def find(self, path: bytes) -> tuple[bytes, str]:
         found = self._known.get(path)
         if found is None:
-            folder, name = paths.split(path)
-            folder, kind = self.find(folder)
-            real = paths.join(folder, name)
+            above, _, name = path.rpartition(b"/")
+            folder, kind = self._known.get(above) or self.find(above or paths.ROOT)
+            real = path if folder == above else paths.join(folder, name)
             found = self._known[path] = self._look(real) if kind == FOLDER else (real, MISSING)
         return found
 
     def _look(self, path: bytes) -> tuple[bytes, str]:
         if not os.access(path, os.F_OK, follow_symlinks=False):
             return path, MISSING
-        if os.path.islink(path):
-            path = os.path.realpath(path)
-        return path, FOLDER if os.path.isdir(path) else FILE if os.path.exists(path) else MISSING
+        try:
+            mode = os.lstat(path).st_mode
+            if stat.S_ISLNK(mode):
+                path = os.path.realpath(path)
+                mode = os.stat(path).st_mode
+        except OSError:
+            return path, MISSING
+        return path, FOLDER if stat.S_ISDIR(mode) else FILE
 
     def hide(self, path: bytes) -> tuple[bytes, str]:
         real, kind = self.find(path)
@@ -74,7 +80,8 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
     finder = _Finder()
     shown = {finder.find(path)[0] for path in policy.show}
     kinds: dict[bytes, str] = {}
-    pending = [*_well_known(), *_others_logins(policy)]
+    homes = _homes()
+    pending = [*_well_known(homes), *_others_logins(policy, homes)]
     while pending:
         real, kind = finder.hide(pending.pop())
         if real in kinds or (shown and paths.enclosing(real, shown)):
@@ -97,10 +104,11 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
             kinds.update(map(finder.find, mounts.aliases(path, table)))
 
     folders = {path for path, kind in kinds.items() if kind != FILE}
+    within = {above for above in paths.above(kinds) if paths.enclosing(above, folders)}
     outermost = {
         path: kind
         for path, kind in kinds.items()
-        if path == paths.ROOT or not paths.enclosing(paths.parent(path), folders)
+        if not within or path == paths.ROOT or paths.parent(path) not in within
     }
     states = (state, *mounts.aliases(state, table))
     return Hidden(outermost, tuple(finder.links), credentials, states, frozenset(asked))
@@ -124,9 +132,9 @@ def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
     return plain
 
 
-def _well_known() -> Iterator[bytes]:
+def _well_known(homes: set[bytes]) -> Iterator[bytes]:
     environ = os.environb
-    for home in _homes():
+    for home in homes:
         prefix = home.rstrip(b"/") + b"/"
         yield from [prefix + name for name in secrets.IN_HOME]
         yield from [prefix + b".config/" + name for name in secrets.IN_CONFIG]
@@ -157,8 +165,7 @@ def agent_folders(agent: str, env: tuple[bytes, ...], homes: Collection[bytes]) 
     return found
 
 
-def _others_logins(policy: Policy) -> Iterator[bytes]:
-    homes = _homes()
+def _others_logins(policy: Policy, homes: set[bytes]) -> Iterator[bytes]:
     for agent, names in secrets.AGENT_LOGINS.items():
         for folder in () if agent in policy.agent else agent_folders(agent, policy.env, homes):
             folder = os.path.normpath(folder)

@@ -38,6 +38,10 @@ _MOST_RETRIES = 8
 _ASK_DOCTOR = "; `chimera doctor` says what this host lacks"
 
 
+class _OutdatedError(SetupError):
+    pass
+
+
 class Box:
     def __init__(self, loop: Loop, candidates: list[str], streams: Streams, *, warm: bool) -> None:
         """`warm`: it is for commands that will bring their own descriptors later."""
@@ -150,7 +154,7 @@ class Box:
         while True:
             try:
                 return self._attempt(engine, workspace)
-            except FileNotFoundError:
+            except (FileNotFoundError, _OutdatedError):
                 if not retries:
                     raise
                 retries -= 1
@@ -220,11 +224,12 @@ class Box:
             + self.limits.steps(situation)
             + build.seal(situation, view, engine.trapped, passed)
         )
-        for request in begun:  # Init exits at a failure, and unread requests would hide its report.
-            launcher.init.wait(request)
         building = launcher.init.send(wire.REQUEST_RUN, steps, outputs)
         self._descriptors = building.descriptors
-        launcher.init.wait(building)
+        if view.confirm and not view.confirm():
+            raise _OutdatedError("the host's folders keep changing during the set-up; try again")
+        for request in (*begun, building):  # Init exits at the first failure.
+            launcher.init.wait(request)
         return view
 
     def begin_refresh(self) -> Callable[[], object]:

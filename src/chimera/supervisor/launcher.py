@@ -116,8 +116,8 @@ class Channel:
             raw, control, _, _ = self._socket.recvmsg(
                 wire.REPORT_SIZE, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC | flags
             )
-        except ConnectionError:
-            raw, control = b"", []
+        except ConnectionResetError:
+            return  # It left requests unread. What it had reported still follows.
         extras = {kind: unpack_from("i", data)[0] for _, kind, data in control}
         fd, pid = extras.get(_socket.SCM_RIGHTS, -1), extras.get(_socket.SCM_CREDENTIALS, 0)
         report = wire.report(raw, fd, pid) if raw else None

@@ -12,7 +12,7 @@ from chimera.engines.kernel.scaffold import Scaffold
 from chimera.errors import SetupError
 from chimera.hiding import ssh
 from chimera.hiding.resolve import MISSING
-from chimera.linux import abi, folders, mounts
+from chimera.linux import abi, deferred, folders, mounts
 from chimera.plan import OP_EXEC, Step, View
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chimera.plan import Hider, Running, Situation, Trap
 
 OLDEST_KERNEL = (5, 12)
+_MOST_HELD = 32
 
 
 class KernelEngine:
@@ -61,6 +62,7 @@ class KernelEngine:
 
                 self._arrangement = Arrangement(situation, shape, masks, tree)
             ahead(view.begin(shape, masks, workspace.store.stage))
+            ahead(view.stored_masks(shape, masks))
             stand_ins = _ssh_settings(situation, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
             self._scaffold.put_up(tree, shape.scaffold + stored + _with_xattrs(shape, masks))
@@ -69,6 +71,7 @@ class KernelEngine:
         work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
         for folder in work:
             os.mkdir(folder, 0o700, dir_fd=workspace.fd)
+        ahead(view.stored_layers(shape, masks, workspace.path))
 
         granted = (*policy.ro, *policy.rw, *policy.socket)
         self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
@@ -90,26 +93,31 @@ class KernelEngine:
             writable = arrangement.places.names_of(writable) + arrangement.writable
             overlays = arrangement.places.names_of(stored)
         return View(
-            view.build(situation, shape, masks, stand_ins, workspace.path, arrangement),
+            view.finish(situation, shape, masks, stand_ins, arrangement),
             writable=writable,
             refresh=view.refresh(overlays),
             notes=shape.notes + grants.notes(situation),
             chore=self._remove_marks(work),
+            confirm=lambda: layout.confirm(shape),
         )
 
     def _remove_marks(self, work: list[bytes]) -> Iterator[None]:
         """`volatile` leaves marks that only a later mount would read, and `work` never has one."""
-        with folders.Folders(b".", self._workspace.fd) as top:
+        top, held = self._workspace.fd, []
+        try:
             for folder in work:
-                marks = [b"/" + folder + b"/work/incompat" + rest for rest in (b"", b"/volatile")]
-                for path in (paths.parent(marks[0]), *marks):
-                    top.chmod(path, 0o700)
-                os.unlink(b"dirty", dir_fd=top.at(marks[1]))
+                marks = [folder + b"/work/incompat" + rest for rest in (b"", b"/volatile")]
+                for path in (folder + b"/work", *marks):
+                    os.chmod(path, 0o700, dir_fd=top)
+                os.unlink(marks[1] + b"/dirty", dir_fd=top)
                 for path in reversed(marks):
-                    above, name = top.locate(path)
-                    os.rmdir(name, dir_fd=above)
+                    held.append(os.open(path, folders.ANCHOR, dir_fd=top))
+                    os.rmdir(path, dir_fd=top)
+                if len(held) >= _MOST_HELD:
+                    deferred.close(held)
                 yield
-            top.abandon()
+        finally:
+            deferred.close(held)
 
     def check(self, situation: Situation) -> None:
         grants.check_not_system(situation.policy)

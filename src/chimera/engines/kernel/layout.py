@@ -38,6 +38,11 @@ FOLDER, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
 # No server can listen on these. overlayfs refuses those that ignore case.
 _BINDABLE = frozenset(b"vfat msdos exfat squashfs iso9660 erofs cramfs".split())
 _MOST_COPIED = 64 << 20
+_MOST_REMEMBERED = 1024
+
+# Looking at every entry of /etc and its like is most of a survey, and nearly always finds the
+# same. So a later survey starts from the last answer, and `confirm` looks while init mounts.
+_last_seen: dict[bytes, tuple[bytes, ...] | None] = {}
 
 
 class Layer(Record):
@@ -67,17 +72,20 @@ class Layout(Record):
     scaffold: list[bytes]
     """Folders that the tree must have before it is mounted."""
     notes: list[str]
+    presumed: dict[bytes, tuple[bytes, ...] | None]
+    """What `_writable_entries` is taken to say of some folders, until `confirm` has looked."""
 
 
 class _Survey:
     def __init__(self, situation: Situation, tree: Tree) -> None:
         self.at = situation
         self.tree = tree if tree.names(paths.ROOT) else None
-        self.layout = Layout([], [], [], [], [])
-        self.spines = {above for point in situation.mounts for above in paths.ancestors(point)}
+        self.layout = Layout([], [], [], [], [], {})
+        self.spines = paths.above(situation.mounts)
         self.skipped = {*SYSTEM, *situation.policy.rw}
         self.skipped.update(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
         self.anchors = _anchors(situation)
+        self.seen: dict[bytes, tuple[bytes, ...] | None] = {}
         self.room = _MOST_COPIED
         # Before 6.6, overlayfs fills the kernel's log with warnings about an upper on tmpfs.
         sealable = situation.landlock >= landlock.ABI_WRITES and situation.host.kernel >= (6, 6)
@@ -118,7 +126,7 @@ class _Survey:
             writes = READ_ONLY
         elif self._takes_writes(path, mode) or stored:
             writes = STORED
-        elif boned and _is_empty(path):
+        elif boned and self._writable_in(path) is None:
             return
         else:
             writes = self.unwritable
@@ -142,6 +150,16 @@ class _Survey:
             if point != paths.ROOT and paths.enclosing(paths.parent(point), self.at.mounts) == path
         )
 
+    def _writable_in(self, folder: bytes) -> tuple[bytes, ...] | None:
+        if folder not in self.seen:
+            last = _last_seen.get(folder, False)
+            # An arrangement could refuse the run for a stale answer.
+            if isinstance(last, bool) or self.at.policy.rearranges:
+                self.seen[folder] = _writable_entries(folder)
+            else:
+                self.seen[folder] = self.layout.presumed[folder] = last
+        return self.seen[folder]
+
     def _takes_writes(self, path: bytes, mode: int) -> bool:
         """Whether the user can write anywhere in this layer. Plans the scaffold for that."""
         if self.at.host.uid == 0:
@@ -149,7 +167,7 @@ class _Survey:
             return True
         wanted = [anchor for anchor in self.anchors if paths.within(anchor, path)]
         if not mode & 0o200:
-            wanted += _writable_entries(path)
+            wanted += self._writable_in(path) or ()
         if not (wanted or mode & 0o200 or (self.tree and self.tree.stat(path))):
             return False
         self.layout.scaffold.append(path)
@@ -167,10 +185,11 @@ class _Survey:
 
     def _spine(self, path: bytes, mode: int, *, boned: bool, stored: bool, bare: bool) -> None:
         """With `bare`, show only the way to the mounts below."""
+        inside = paths.join(path, b"")
         names = {
-            paths.relative(wanted, path).partition(b"/")[0]
+            wanted[len(inside) :].partition(b"/")[0]
             for wanted in (*self.at.mounts, *(() if bare else self.anchors))
-            if wanted != path and paths.within(wanted, path)
+            if wanted != path and wanted.startswith(inside)
         }
         try:
             names.update(() if bare else os.listdir(path))
@@ -244,21 +263,24 @@ def has_xattrs(path: bytes) -> bool:
     return any(name.startswith(("user.", "system.posix_acl_default")) for name in names)
 
 
-def _is_empty(folder: bytes) -> bool:
+def _writable_entries(folder: bytes) -> tuple[bytes, ...] | None:
+    """None if the folder is empty."""
     try:
-        with os.scandir(folder) as entries:
-            return next(entries, None) is None
+        with os.scandir(folder) as listing:
+            entries = list(listing)
+        inner = [entry.path for entry in entries if not entry.is_symlink()]
+        found = tuple(path for path in inner if os.access(path, os.W_OK)) if entries else None
     except OSError:
-        return False
+        found = ()
+    if len(_last_seen) >= _MOST_REMEMBERED:
+        _last_seen.clear()
+    _last_seen[folder] = found
+    return found
 
 
-def _writable_entries(folder: bytes) -> list[bytes]:
-    try:
-        with os.scandir(folder) as entries:
-            inner = [entry.path for entry in entries if not entry.is_symlink()]
-    except OSError:
-        return []
-    return [path for path in inner if os.access(path, os.W_OK)]
+def confirm(shape: Layout) -> bool:
+    """Whether the host is as the survey presumed. Each folder is looked at, for the next one."""
+    return {folder: _writable_entries(folder) for folder in shape.presumed} == shape.presumed
 
 
 def _anchors(situation: Situation) -> set[bytes]:
@@ -300,7 +322,7 @@ def is_unfaithful(situation: Situation) -> bool:
     if situation.host.sees_below_mounts:
         return False
     places = {situation.cwd, situation.home} - {paths.ROOT}
-    spines = places.intersection(a for point in situation.mounts for a in paths.ancestors(point))
+    spines = places & paths.above(situation.mounts)
     return _is_shared(situation) or any(
         os.access(path, os.W_OK) and not paths.enclosing(path, situation.policy.rw)
         for path in spines

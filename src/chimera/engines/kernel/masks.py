@@ -36,6 +36,8 @@ class Masks:
         self._looked: dict[bytes, os.stat_result | None] = {}
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
         self._points: dict[bytes, dict[bytes, int]] = {}
+        self.lowers: dict[bytes, list[bytes]] = {}
+        """The folders of each mask that has been built, topmost first."""
         self.covered: dict[bytes, str] = {}
         """The paths to mount over, and whether each is a folder or a file."""
         overlays = {
@@ -91,12 +93,11 @@ class Masks:
 
     def folders(self) -> set[bytes]:
         """Those that the masks have on the way to hidden paths and mount points."""
-        parents = {paths.parent(path) for entries in self._by_layer.values() for path in entries}
-        parents |= {paths.parent(path) for entries in self._points.values() for path in entries}
-        return parents.union(*map(paths.ancestors, parents))
+        hidden = [path for entries in self._by_layer.values() for path in entries]
+        return paths.above(hidden + [path for each in self._points.values() for path in each])
 
-    def build(self, layer: Layer, name: bytes) -> tuple[list[Step], list[bytes]]:
-        """The steps that make a layer's mask, and its folders, topmost first."""
+    def build(self, layer: Layer, name: bytes) -> list[Step]:
+        """The steps that make a layer's mask."""
         entries = self._by_layer.get(layer.path, {})
         top = {
             path: {FILE: PLACEHOLDER, FOLDER: stat.S_IFDIR, MISSING: _WHITEOUT}[kind]
@@ -106,13 +107,14 @@ class Masks:
         under = {path: _WHITEOUT for path, kind in entries.items() if kind == FOLDER}
         trees = {name + b"+": self._points.get(layer.path), name: top, name + b"-": under}
         needed = {folder: nodes for folder, nodes in trees.items() if nodes}
-        steps = [step for each in needed for step in self._tree_of(each, layer, needed[each])]
-        return steps, list(needed)
+        self.lowers[name] = list(needed)
+        return [step for each in needed for step in self._tree_of(each, layer, needed[each])]
 
     def _tree_of(self, name: bytes, layer: Layer, nodes: dict[bytes, int]) -> list[Step]:
         start = 0 if layer.path == paths.ROOT else len(layer.path)
         steps = mkdir(name, layer.mode)
         made = {layer.path}
+        whiteout = b""
 
         def make_folder(folder: bytes) -> bool:
             if folder not in made:
@@ -131,8 +133,11 @@ class Masks:
                 if stat.S_ISDIR(node):
                     steps += mkdir(spot, stat.S_IMODE(node))
                     made.add(path)
+                elif node == _WHITEOUT and whiteout:  # A link costs half as much as a new node.
+                    steps.append(operations.link(whiteout, spot))
                 else:
                     steps.append(mknod(spot, node))
+                    whiteout = spot if node == _WHITEOUT else whiteout
         return steps
 
     def cover(self) -> list[Step]:

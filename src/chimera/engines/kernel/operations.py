@@ -41,6 +41,10 @@ def mknod(path: bytes, mode: int) -> Step:
     return Step("mknodat", abi.AT_FDCWD, path, mode, 0)
 
 
+def link(source: bytes, path: bytes) -> Step:
+    return Step("linkat", abi.AT_FDCWD, source, abi.AT_FDCWD, path, 0)
+
+
 def symlink(target: bytes, path: bytes) -> Step:
     return Step("symlinkat", target, abi.AT_FDCWD, path)
 

@@ -47,7 +47,7 @@ class Renames:
         """
         self._workspace, self._root, self._whole = workspace, root, whole
         self._writable = writable
-        self._holding = {above for path in fixed for above in paths.ancestors(path)}
+        self._holding = paths.above(fixed)
         self._fixed, self._pinned = fixed, pinned
         self._mover: Mover | None = None
 

@@ -1,4 +1,7 @@
-"""From a layout to the steps that build it."""
+"""From a layout to the steps that build it.
+
+They come in four parts, so that init can carry out one while the next is being prepared.
+"""
 
 from __future__ import annotations
 
@@ -50,22 +53,29 @@ def begin(shape: Layout, masks: Masks, stage: bytes) -> list[Step]:
     ]
     for bone in shape.skeleton:
         steps += _bone(bone)
-    return steps + _layers(shape.layers, masks, b"")
+    layers = _part(shape, stored=False)
+    return steps + _masks(layers, masks) + _layers(layers, masks, b"")
 
 
-def build(
+def stored_masks(shape: Layout, masks: Masks) -> list[Step]:
+    return _masks(_part(shape, stored=True), masks)
+
+
+def stored_layers(shape: Layout, masks: Masks, workspace: bytes) -> list[Step]:
+    """Once the workspace has its scaffold and work folders."""
+    return _layers(_part(shape, stored=True), masks, workspace)
+
+
+def finish(
     situation: Situation,
     shape: Layout,
     masks: Masks,
     stand_ins: dict[bytes, bytes],
-    workspace: bytes,
     arrangement: Arrangement | None,
 ) -> list[Step]:
-    """What follows `begin`. `stand_ins` has the content of files to show as the user's own."""
+    """`stand_ins` has the content of files to show as the user's own."""
     policy = situation.policy
-    steps = _layers(shape.layers, masks, workspace)
-    for path in shape.files:
-        steps += bind_read_only(path, path)
+    steps = [step for path in shape.files for step in bind_read_only(path, path)]
 
     # Deeper paths come later and win. The system folders come after a grant of `/` alone.
     grants = {path: bind(path, path, SAFE) for path in policy.rw}
@@ -131,23 +141,38 @@ def _bone(bone: Bone) -> list[Step]:
     ]
 
 
-def _layers(layers: list[Layer], masks: Masks, workspace: bytes) -> list[Step]:
-    """The stored layers and those inside them; or, if `workspace` is empty, all the others.
+def _part(shape: Layout, *, stored: bool) -> dict[int, Layer]:
+    """By index, the stored layers and those inside them; or all the others."""
+    kept = {layer.path for layer in shape.layers if layer.writes == STORED}
+    return {
+        index: layer
+        for index, layer in enumerate(shape.layers)
+        if bool(paths.enclosing(layer.path, kept)) == stored
+    }
 
-    The kernel complains of an upper inside one in use, so inner layers are mounted first.
-    """
-    kept = {layer.path for layer in layers if layer.writes == STORED}
+
+def _masks(layers: dict[int, Layer], masks: Masks) -> list[Step]:
+    return [
+        step
+        for index, layer in layers.items()
+        if not _is_bound(layer)
+        for step in masks.build(layer, b"mask%d" % index)
+    ]
+
+
+def _is_bound(layer: Layer) -> bool:
+    return layer.writes == BOUND or (layer.writes == SEALED and layer.of_skeleton)
+
+
+def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes) -> list[Step]:
+    """The kernel complains of an upper inside one in use, so inner layers are mounted first."""
     early: list[Step] = []
     steps: list[Step] = []
     stored: set[bytes] = set()
-    for index, layer in enumerate(layers):
-        if bool(paths.enclosing(layer.path, kept)) != bool(workspace):
-            continue
+    for index, layer in layers.items():
         source = below(b"skeleton", layer.path) if layer.of_skeleton else layer.path
-        if layer.writes == BOUND:
-            steps += bind_read_only(source, layer.path)
-        elif layer.writes == SEALED and layer.of_skeleton:
-            steps += bind(source, layer.path, 0)
+        if _is_bound(layer):
+            steps += bind(source, layer.path, SAFE | abi.MS_RDONLY if layer.writes == BOUND else 0)
         elif layer.writes == STORED and paths.enclosing(layer.path, stored):
             spot = b"layer%d" % index
             early[:0] = mkdir(spot, 0) + _overlay(layer, index, source, spot, masks, workspace)
@@ -162,7 +187,8 @@ def _layers(layers: list[Layer], masks: Masks, workspace: bytes) -> list[Step]:
 def _overlay(
     layer: Layer, index: int, source: bytes, target: bytes, masks: Masks, workspace: bytes
 ) -> list[Step]:
-    steps, lowers = masks.build(layer, b"mask%d" % index)
+    steps: list[Step] = []
+    lowers = masks.lowers[b"mask%d" % index]
     flags = SAFE | (abi.MS_NOEXEC if layer.noexec else 0)
     if layer.writes == READ_ONLY:
         lowers = lowers or [b"empty"]  # without an upper, overlayfs wants two lowers
@@ -177,8 +203,8 @@ def _overlay(
             steps += mkdir(upper, layer.mode) + mkdir(work, 0o700)
         # volatile: unmounting would otherwise sync the whole disk.
         # xino: files keep one device and inode number, whichever layer they come from.
-        xino = b"on" if layer.writes == STORED else b"off"
-        options = b"userxattr,volatile,index=off,metacopy=off,xino=%s" % xino
+        options = b"userxattr,index=off,metacopy=off,"
+        options += b"volatile,xino=on" if layer.writes == STORED else b"xino=off"
         options += b",upperdir=%s,workdir=%s" % (upper, work)
     options += b",lowerdir=" + b":".join([*lowers, _escape(source)])
     return [*steps, mount(b"overlay", target, flags, options, layer.path)]
