@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 
 _FSCONFIG_CMD_RECONFIGURE = 7
 _FSPICK_NOFOLLOW_CLOEXEC = 3
+_LONGEST_IN_OPTIONS = 1024
 
 
 def work_folder(index: int) -> bytes:
@@ -196,8 +197,8 @@ def _overlay(
         flags |= abi.MS_RDONLY
     else:
         if layer.writes == STORED:
-            upper = _escape(below(workspace + b"/tree", layer.path))
-            work = _escape(workspace + b"/" + work_folder(index))
+            upper = _spell(below(workspace + b"/tree", layer.path), b"upper%d" % index, steps)
+            work = _spell(workspace + b"/" + work_folder(index), b"work%d" % index, steps)
         else:
             upper, work = b"upper%d" % index, b"work%d" % index
             steps += mkdir(upper, layer.mode) + mkdir(work, 0o700)
@@ -206,9 +207,16 @@ def _overlay(
         options = b"userxattr,index=off,metacopy=off,"
         options += b"volatile,xino=on" if layer.writes == STORED else b"xino=off"
         options += b",upperdir=%s,workdir=%s" % (upper, work)
-    options += b",lowerdir=" + b":".join([*lowers, _escape(source)])
+    options += b",lowerdir=" + b":".join([*lowers, _spell(source, b"lower%d" % index, steps)])
     return [*steps, mount(b"overlay", target, flags, options, layer.path)]
 
 
-def _escape(path: bytes) -> bytes:
-    return path.replace(b"\\", b"\\\\").replace(b",", b"\\,").replace(b":", b"\\:")
+def _spell(path: bytes, link: bytes, steps: list[Step]) -> bytes:
+    """A folder's name in an overlay's options: its path, or a symlink that is added to `steps`.
+
+    mount(2) silently cuts the options off after a page, and Linux 6.5 misreads an escaped comma.
+    """
+    if len(path) <= _LONGEST_IN_OPTIONS and path.translate(None, b"\\,:") == path:
+        return path
+    steps.append(symlink(path, link))
+    return link
