@@ -64,10 +64,11 @@ class _Search:
                     self.found.append(entry.path)
                     continue
                 # `**` follows no symlink, so the walk ends.
-                if entry.is_dir(follow_symlinks=False):
+                if is_folder := entry.is_dir(follow_symlinks=False):
                     after |= deep
-                if after and entry.path not in self._skipped and os.path.isdir(entry.path):
-                    pending.append((entry.path, frozenset(after)))
+                if after and entry.path not in self._skipped:
+                    if is_folder or os.path.isdir(entry.path):  # That denies a path too long.
+                        pending.append((entry.path, frozenset(after)))
             self._looked_at += len(entries) + 1
             self._check_bounds(top)
 
@@ -91,6 +92,11 @@ class _Search:
             if os.access(folder, os.X_OK) or _is_own(folder):
                 self.found.append(folder)
             return []
+        except OSError as error:
+            raise UsageError(
+                f"the patterns of --hide cannot search {text.show(folder[:200])}: "
+                f"{error.strerror}; start them with a narrower folder"
+            ) from None
 
     def _check_bounds(self, top: bytes) -> None:
         if len(self.found) > MOST_MATCHES:
