@@ -50,17 +50,19 @@ def _alarm() -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
-def medians(trials: Mapping[str, Trial], rounds: int) -> dict[str, Figure]:
-    """One more round comes first, to warm the caches. A rival that fails once is out."""
+def medians(trials: Mapping[str, Trial], rounds: int, warm_up: int = 1) -> dict[str, Figure]:
+    """The rounds that warm the caches come first. A rival that fails once is out."""
     samples: dict[str, list[float]] = {name: [] for name in trials}
     failures: dict[str, Figure] = {}
     # A run can leave the kernel work to finish, so nobody always follows the same rival.
     order = random.Random(0)
-    for _ in range(1 + rounds):
+    for _ in range(warm_up + rounds):
         for name in order.sample(list(trials), len(trials)):
             try:
                 if name not in failures:
                     samples[name].append(trials[name]())
             except NoFigureError as error:
                 failures[name] = error
-    return {name: failures.get(name) or statistics.median(samples[name][1:]) for name in trials}
+    return {
+        name: failures.get(name) or statistics.median(samples[name][warm_up:]) for name in trials
+    }

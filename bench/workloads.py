@@ -32,6 +32,8 @@ class Workload:
     label: str
     job: Callable[[Scratch], Job]
     rounds: int
+    is_long: bool = False
+    """A native run warms the caches, in place of a whole round."""
 
 
 def _shell(project: Path, script: str, proof: object) -> Job:
@@ -122,9 +124,9 @@ WORKLOADS = {
     "gzip": Workload("`gzip` and `gunzip`, 22 MB", _gzip, 7),
     "sha256sum": Workload("`sha256sum`, 220 MB", _sha256sum, 7),
     "getppid": Workload(f"{CALLS:,} calls of `getppid`", _getppid, 7),
-    "pip": Workload("`pip install` of local wheels", _pip, 3),
-    "npm": Workload("`npm ci --offline`", _npm, 3),
-    "checkout": Workload(f"git checkout of {CHECKED_OUT:,} files", _checkout, 3),
+    "pip": Workload("`pip install` of local wheels", _pip, 3, is_long=True),
+    "npm": Workload("`npm ci --offline`", _npm, 3, is_long=True),
+    "checkout": Workload(f"git checkout of {CHECKED_OUT:,} files", _checkout, 3, is_long=True),
 }
 
 
@@ -150,7 +152,9 @@ def measure(name: str, at: Scratch, chosen: Collection[str]) -> Row:
     except NoFigureError as error:
         return Row(workload.label, {tool.name: Cell.missing(error) for tool in rivals})
     trials = {tool.name: partial(trial, tool, job) for tool in rivals}
-    figures = timing.medians(trials, workload.rounds)
+    if workload.is_long:
+        timing.medians({tools.NATIVE: trials[tools.NATIVE]}, 1, warm_up=0)
+    figures = timing.medians(trials, workload.rounds, warm_up=0 if workload.is_long else 1)
     cells = {
         tool: Cell.timing(figure, None if tool == base else figures[base], targets.of(tool, name))
         for tool, figure in figures.items()
