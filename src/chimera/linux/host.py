@@ -82,6 +82,11 @@ def home() -> bytes:
     return os.path.realpath(os.path.expanduser(b"~"))
 
 
+def variables() -> dict[bytes, bytes]:
+    """A copy of the environment, without the cost of going through the mapping's own methods."""
+    return dict(getattr(os.environb, "_data", os.environb))
+
+
 def name_of(thread: int) -> str:
     """The name that a process goes by, which it can choose. Empty if it has gone."""
     try:

@@ -76,6 +76,11 @@ class Box:
         assert self._engine
         return self._engine
 
+    @property
+    def likely_spelling(self) -> str:
+        """That of the engine which is tried first."""
+        return engines.load(self._candidates[0]).spelling
+
     def launch(self, host: Host, policy: Policy, lacking: frozenset[bytes] = frozenset()) -> None:
         """Start the launcher on the namespaces, and don't wait for it."""
         launcher = Launcher(self._loop)

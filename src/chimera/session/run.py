@@ -208,7 +208,7 @@ class Session:
             is_warm=warm,
             provided=box.networking.provided if box.networking else (),
         )
-        workspace = self._begin(command, situation)
+        workspace = self._begin(command, situation, box.likely_spelling)
         events = EventLog(workspace.fd)
         live = self._live = Live(self._loop, workspace, box, events, keeps=not self._settings.rm)
         live.is_warm, live.asker = warm, self.asker
@@ -228,7 +228,7 @@ class Session:
         live.open_door()
 
     def _attend(self, live: Live, job: Job, command: Command) -> Outcome:
-        environment, withheld = live.environment(dict(os.environb), command.environment)
+        environment, withheld = live.environment(host.variables(), command.environment)
         flags = 0 if self._owns_process else wire.SPAWN_RELAY
         flags |= wire.SPAWN_SENTINEL if job.terminal is not None else 0
         call = Invocation(
@@ -312,7 +312,7 @@ class Session:
         with self._store.open(reference) as source:
             return branch.branch(source, None, self._progress)
 
-    def _begin(self, command: Command, situation: Situation) -> Stored:
+    def _begin(self, command: Command, situation: Situation, spelling: str) -> Stored:
         before = self._before
         fresh = Manifest(
             created=time.time(),
@@ -322,6 +322,11 @@ class Session:
             command=self.conceal(command.shown or command.argv),
             policy=situation.policy._replace(ro=situation.policy.ro + self._dormant, record=None),
         )
+        if not before and spelling != fresh.spelling:
+            from chimera.workspace.spelling import new_whiteout
+
+            # ext4 writes a file out as soon as it replaces another, so the first should be right.
+            fresh = fresh._replace(spelling=spelling, whiteout=new_whiteout())
         manifest = (before or fresh)._replace(
             command=fresh.command,
             policy=fresh.policy,
