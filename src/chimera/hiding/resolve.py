@@ -133,7 +133,7 @@ def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
 
 
 def _well_known(homes: set[bytes]) -> Iterator[bytes]:
-    environ = os.environb
+    environ = host.variables()
     for home in homes:
         prefix = home.rstrip(b"/") + b"/"
         yield from [prefix + name for name in secrets.IN_HOME]
@@ -148,9 +148,8 @@ def _well_known(homes: set[bytes]) -> Iterator[bytes]:
         *((b"XDG_CONFIG_HOME", b"/" + name) for name in secrets.IN_CONFIG),
         *((b"XDG_DATA_HOME", b"/" + name) for name in secrets.IN_DATA),
     )
-    present = set(environ)
     for variable, rest in moved:
-        for value in environ[variable].split(b":") if variable in present else ():
+        for value in environ[variable].split(b":") if variable in environ else ():
             if value.startswith(b"/") and not value.startswith(b"/dev/"):
                 yield os.path.normpath(b"/" + value.lstrip(b"/") + rest)
     if os.geteuid() == 0:

@@ -22,8 +22,15 @@ class Mount(Record):
     options: tuple[bytes, ...]
 
 
+_last: tuple[bytes | None, dict[bytes, Mount]] = (None, {})
+
+
 def current() -> dict[bytes, Mount]:
-    return parse(host.read(b"/proc/self/mountinfo"))
+    global _last
+    mountinfo, last = host.read(b"/proc/self/mountinfo"), _last
+    if mountinfo != last[0]:
+        last = _last = (mountinfo, parse(mountinfo))
+    return dict(last[1])
 
 
 def table(mountinfo: bytes) -> list[list[bytes]]:

@@ -113,6 +113,8 @@ _TOKEN_STARTS = (
     *(b"ghp_", b"gho_", b"ghs_", b"ghu_", b"github_pat_", b"glpat-", b"sk-", b"sk_live_"),
     *(b"xoxb-", b"xoxp-", b"AKIA", b"ASIA", b"AIza", b"hf_", b"pypi-", b"npm_"),
 )
+_MOST_VERDICTS, _LONGEST_REMEMBERED = 1024, 128
+_verdicts: dict[bytes, bool | None] = {}
 
 
 def agent_folders(name: str, environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -> list[bytes]:
@@ -123,7 +125,8 @@ def agent_folders(name: str, environ: Mapping[bytes, bytes], homes: Iterable[byt
     return [b"/" + moved.lstrip(b"/") + rest, *usual] if moved.startswith(b"/") else usual
 
 
-def looks_secret(name: bytes, value: bytes) -> bool:
+def _says_secret(name: bytes) -> bool | None:
+    """None if that depends on the value."""
     upper = name.upper()
     if upper in _HARMLESS or upper.startswith(b"GIT_CONFIG_KEY_"):
         return False
@@ -133,9 +136,21 @@ def looks_secret(name: bytes, value: bytes) -> bool:
     for part in _SECRET_PARTS:
         if part in upper:
             return True
+    return None
+
+
+def looks_secret(name: bytes, value: bytes) -> bool:
+    if name in _verdicts:
+        verdict = _verdicts[name]
+    else:
+        verdict = _says_secret(name)
+        if len(_verdicts) < _MOST_VERDICTS and len(name) <= _LONGEST_REMEMBERED:
+            _verdicts[name] = verdict
+    if verdict is not None:
+        return verdict
     if value.startswith(_TOKEN_STARTS) and len(value) >= 20 and b" " not in value:
         return True
-    return b"PRIVATE KEY-----" in value or _has_login(value)
+    return b"PRIVATE KEY-----" in value or (b"@" in value and _has_login(value))
 
 
 def _has_login(value: bytes) -> bool:

@@ -77,15 +77,20 @@ def program(steps: list[Step]) -> bytes:
 def _array(
     items: tuple[int | bytes, ...], start: int, heap: bytearray, relocations: list[int]
 ) -> int:
-    values = []
-    for item in items:
-        if isinstance(item, int):
-            values.append(item)
-        else:
-            values.append(start + len(heap))
-            heap += item
-            heap += bytes(8 - len(heap) % 8)
+    values: list[int] = []
+    strings, pointers = [], []
     position = start + len(heap)
-    relocations += [position + 8 * i for i, item in enumerate(items) if isinstance(item, bytes)]
+    for item in items:
+        if isinstance(item, bytes):
+            pointers.append(8 * len(values))
+            values.append(position)
+            strings.append(item)
+            position += len(item) + 1
+        else:
+            values.append(item)
+    heap += b"\0".join(strings)
+    heap += bytes(8 - len(heap) % 8)
+    position = start + len(heap)
+    relocations += [position + offset for offset in pointers]
     heap += pack(f"{len(values)}q", *values)
     return position

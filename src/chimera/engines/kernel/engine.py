@@ -55,13 +55,14 @@ class KernelEngine:
             self._scaffold = Scaffold()
         with Tree(workspace) as tree:
             grants.check_not_replaced(policy, tree)
+            ahead(view.begin(situation, workspace.store.stage))
             shape = layout.survey(situation, tree)
             masks = Masks(situation, shape.layers, tree)
             if policy.rearranges:
                 from chimera.engines.kernel.arrangement import Arrangement
 
                 self._arrangement = Arrangement(situation, shape, masks, tree)
-            ahead(view.begin(shape, masks, workspace.store.stage))
+            ahead(view.unstored_layers(shape, masks))
             ahead(view.stored_masks(shape, masks))
             stand_ins = _ssh_settings(situation, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]

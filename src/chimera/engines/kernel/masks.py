@@ -45,8 +45,12 @@ class Masks:
         }
         places = {*(layer.path for layer in layers), *situation.policy.rw, *SYSTEM}
         changed = bool(tree.names(paths.ROOT))
+        # Most hidden paths share a few folders.
+        around = {
+            above: paths.enclosing(above, places) for above in paths.above(situation.hidden.kinds)
+        }
         for path, kind in situation.hidden.kinds.items():
-            place = paths.enclosing(path, places)
+            place = path if path in places else around.get(paths.parent(path))
             masked = place in overlays and path not in situation.mounts
             if masked and path in situation.hidden.state:
                 kind = MISSING
@@ -74,8 +78,8 @@ class Masks:
         return self._looked[path]
 
     def _first_missing(self, path: bytes, kind: str) -> bytes:
-        while kind == MISSING and self._look(paths.parent(path)) is None:
-            path = paths.parent(path)
+        while kind == MISSING and self._look(above := paths.parent(path)) is None:
+            path = above
         return path
 
     def _as_changed(self, path: bytes, kind: str) -> str:

@@ -28,6 +28,11 @@ _NO_PROGRAMS = SAFE | abi.MS_NOEXEC
 _MOVE_MOUNT_F_EMPTY_PATH = 4
 
 
+def points() -> list[bytes]:
+    """Where `steps` mount things."""
+    return [b"/proc", *[b"/sys"] * os.path.isdir("/sys"), b"/dev"]
+
+
 def steps(situation: plan.Situation) -> list[Step]:
     return [*_proc(situation), *_sys(), *_dev(situation)]
 

@@ -1,6 +1,6 @@
 """From a layout to the steps that build it.
 
-They come in four parts, so that init can carry out one while the next is being prepared.
+They come in five parts, so that init can carry out one while the next is being prepared.
 """
 
 from __future__ import annotations
@@ -44,14 +44,26 @@ def work_folder(index: int) -> bytes:
     return b"work/%d" % index
 
 
-def begin(shape: Layout, masks: Masks, stage: bytes) -> list[Step]:
-    """The steps that need nothing of the workspace."""
-    steps = [
+def begin(situation: Situation, stage: bytes) -> list[Step]:
+    """The steps that need no survey. The system's folders wait in a view of their own."""
+    points = [step for path in system.points() for step in mkdir(in_view(path), 0o755)]
+    return [
         mount(b"tmpfs", stage, SAFE, b"mode=700", b"a tmpfs"),
         Step("chdir", stage),
         *mkdir(b"root", 0o755),
         *mkdir(b"empty", 0o555),
+        *mkdir(b"system", 0o755),
+        Step("chdir", b"system"),
+        *mkdir(b"root", 0o755),
+        *points,
+        *system.steps(situation),
+        Step("chdir", b".."),
     ]
+
+
+def unstored_layers(shape: Layout, masks: Masks) -> list[Step]:
+    """With the skeleton, they need nothing of the workspace."""
+    steps = []
     for bone in shape.skeleton:
         steps += _bone(bone)
     layers = _part(shape, stored=False)
@@ -86,7 +98,10 @@ def finish(
         steps += mkdir(spot, 0) if os.path.isdir(path) else [mknod(spot, stat.S_IFREG)]
         steps.append(graft(in_view(path), spot, path))
         grants[path] = bind(spot, path, 0)
-    steps += grants.pop(paths.ROOT, []) + system.steps(situation)
+    steps += grants.pop(paths.ROOT, [])
+    for path in system.points():
+        move = (b"system/" + in_view(path), in_view(path), 0, abi.MS_MOVE, 0)
+        steps.append(Step("mount", *move, subject=path))
     for path in sorted(grants):
         steps += grants[path]
     steps += masks.pin()
