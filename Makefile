@@ -32,7 +32,7 @@ when-changed = sum=$$(find $(2) -type f ! -name '*.pyc' -exec cksum {} + | sort 
 	[ "$$sum" = "$$(cat "$(VENV)/$(1).stamp" 2>/dev/null)" ] || \
 	{ echo "installing $(1)" && $(3) && echo "$$sum" > "$(VENV)/$(1).stamp"; }
 
-.PHONY: test test-all test-quick test-vm test-arm test-judge lint demo bench clean
+.PHONY: test test-all test-quick test-vm test-arm test-judge fuzz soak lint demo bench clean
 .PHONY: venv libraries programs package tree
 .NOTPARALLEL:
 
@@ -52,6 +52,16 @@ test-all:
 test-quick: package tree group-test
 	$(RUN) $(PYTEST) -m 'not slow' $(ARGS) $(SOME)
 	$(RUN) $(PYTEST) -m 'isolated and not slow' $(ARGS) $(SOME)
+
+# Seconds for each parser, and for each engine.
+FUZZ_SECONDS ?= 60
+SOAK_SECONDS ?= 600
+
+fuzz: package tree group-test
+	$(RUN) CHIMERA_FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --timeout=0 tests/fuzz tests/fuzz_native $(ARGS)
+
+soak: package tree group-test
+	$(RUN) CHIMERA_SOAK_SECONDS=$(SOAK_SECONDS) $(PYTEST) --timeout=0 -rP tests/soak $(ARGS)
 
 # It needs llama.cpp's llama-server on the PATH.
 test-judge: package tree group-test group-judge
