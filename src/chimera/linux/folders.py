@@ -23,7 +23,13 @@ CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 MISSING = (FileNotFoundError, NotADirectoryError)
 
 _MOST_OPEN = 32
+_NEAR, _MILESTONE = 6, 128
 _WORTH_SHARING, _HELPERS = 16, 8
+
+
+def _is_milestone(folder: bytes) -> bool:
+    """One deep folder in many stays open longer, so that going back up need not start at `/`."""
+    return len(folder) > 2 * _MILESTONE and hash(folder) % _MILESTONE == 0
 
 
 class Folders:
@@ -66,10 +72,35 @@ class Folders:
             missing.append(folder)
             folder = paths.parent(folder)
         fd = self._open.get(folder, self._root)
-        for folder in reversed(missing):
-            fd = self._open[folder] = self._enter(fd, folder)
-            if len(self._open) > _MOST_OPEN:
-                os.close(self._open.pop(next(iter(self._open))))
+        if len(missing) > _NEAR:
+            fd = self._descend(fd, missing[_NEAR:])
+        for folder in reversed(missing[:_NEAR]):
+            fd = self._hold(folder, self._enter(fd, folder))
+        return fd
+
+    def _descend(self, fd: int, way: list[bytes]) -> int:
+        """A long way down must not push all else out, so only its milestones and end are held."""
+        passing = None
+        try:
+            for folder in reversed(way):
+                fd = self._enter(fd, folder)
+                if passing is not None:
+                    os.close(passing)
+                passing = fd
+                if folder is way[0] or _is_milestone(folder):
+                    passing = None
+                    self._hold(folder, fd)
+        finally:
+            if passing is not None:
+                os.close(passing)
+        return fd
+
+    def _hold(self, folder: bytes, fd: int) -> int:
+        if len(self._open) >= _MOST_OPEN:
+            oldest = list(self._open)[: _MOST_OPEN * 5 // 8]
+            spared = next((each for each in oldest if not _is_milestone(each)), oldest[0])
+            os.close(self._open.pop(spared))
+        self._open[folder] = fd
         return fd
 
     def _enter(self, above: int, folder: bytes) -> int:
