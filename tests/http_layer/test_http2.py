@@ -1,16 +1,19 @@
 """HTTP/2 on either side. The server is Node's, and the clients are curl and bare h2."""
 
 import collections
+import contextlib
 import hashlib
 import json
 import logging
 import os
+import socket
 import threading
 
 import h2.config
 import h2.connection
 import pytest
 from h2 import events
+from h2.settings import SettingCodes
 
 from chimera.network.http import limits
 from support.inspected import HOST, PLACEHOLDER, REAL
@@ -174,3 +177,45 @@ def test_no_header_reaches_the_programs_own_log(inspect, node, caplog):
     assert PLACEHOLDER in rig.curl("/", "--http2", "-H", f"X-Key: {PLACEHOLDER}")
     assert rig.events[0]["secrets"] == ["KEY"]
     assert REAL not in caplog.text and "hpack" not in caplog.text
+
+
+class Scripted:
+    """A server that sends `head` unchecked, and ends each answer with an empty DATA frame."""
+
+    def __init__(self, cleanup, head):
+        self._head, listener = head, cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.port = listener.getsockname()[1]
+        threading.Thread(target=self._serve, args=[listener], daemon=True).start()
+
+    def _serve(self, listener):
+        unchecked = {"validate_outbound_headers": False, "normalize_outbound_headers": False}
+        line = h2.connection.H2Connection(h2.config.H2Configuration(False, **unchecked))
+        line.initiate_connection()
+        with listener.accept()[0] as peer, contextlib.suppress(OSError):
+            while data := peer.recv(1 << 16):
+                for event in line.receive_data(data):
+                    if isinstance(event, events.RequestReceived):
+                        line.send_headers(event.stream_id, self._head)
+                        line.end_stream(event.stream_id)
+                peer.sendall(line.data_to_send())
+
+
+@pytest.mark.parametrize(
+    ("head", "status", "line"),
+    [
+        ({":status": "200", "x-note": " padded\t"}, 200, "x-note: padded"),
+        ({":status": "304", "content-length": "9", "etag": "1"}, 304, "etag: 1"),
+        ({":status": "0100"}, 502, "x-chimera: failed"),
+    ],
+)
+def test_heads_on_which_h2_differs_from_clients(inspect, cleanup, head, status, line):
+    rig = inspect(Scripted(cleanup, list(head.items())), f"http://{HOST}", allow=[HOST])
+    first, *rest = rig.curl("/", "--http2-prior-knowledge", "-i").splitlines()
+    assert first.split() == ["HTTP/2", str(status)] and line in rest
+
+
+def test_a_guest_cannot_make_the_table_of_sent_headers_grow(inspect, server):
+    client = Client(inspect(server, allow=[f"{HOST}/ok"]))
+    client.h2.update_settings({SettingCodes.HEADER_TABLE_SIZE: 1 << 30})
+    assert client.status(client.start("/no")) == 403
+    assert client.h2.decoder.header_table_size == 4096

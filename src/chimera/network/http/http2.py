@@ -16,6 +16,7 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
+from hpack import Decoder, HeaderTuple
 
 from chimera.network.http import limits
 from chimera.network.http.messages import (
@@ -37,6 +38,7 @@ PREFACE = b"PRI * HTTP/2.0\r\n"
 _GUEST_WINDOWS, _SERVER_WINDOWS = (512 << 10, 8 << 20), (2 << 20, 32 << 20)
 _MOST_WAITING_HEADS = 64
 _MOST_BACKLOG = 2 << 20
+_HEADER_TABLE = 4096
 
 # hpack logs every header at DEBUG, which would put secrets in the embedding program's log.
 # The filter drops only what this module's tasks cause.
@@ -45,10 +47,28 @@ for _name in ("hpack.hpack", "hpack.table"):
     logging.getLogger(_name).addFilter(lambda _: not _is_ours.get())
 
 
+class _Tolerant(Decoder):
+    """Mends two heads that clients take, and for which h2 would end the whole connection.
+
+    One has blanks around a value. The other is a 304 with the length of the body that it lacks.
+    """
+
+    def decode(self, data: bytes, raw: bool = False) -> list[HeaderTuple]:
+        fields: list[Any] = list(super().decode(data, raw))
+        if fields[:1] == [(b":status", b"304")]:
+            fields = [each for each in fields if each[0] != b"content-length"]
+        return [type(each)(each[0], each[1].strip(b" \t")) for each in fields]
+
+
 class _Graceful(H2Connection):
-    """h2 takes GOAWAY for the end, but servers send it before their last answers."""
+    def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        """h2 would keep as many of the headers that it sends as the peer allows, up to 4 GiB."""
+        if frame.settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE:
+            frame.settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE
+        return super()._receive_settings_frame(frame)
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
+        """h2 takes GOAWAY for the end, but servers send it before their last answers."""
         event = events.ConnectionTerminated()
         event.last_stream_id = frame.last_stream_id
         return [], [event]
@@ -75,7 +95,7 @@ class Connection:
         }
         self.h2.local_settings = Settings(self.is_client, settings)
         self.h2.max_inbound_frame_size = PIECE
-        self.h2.decoder.max_header_list_size = longest
+        self.h2.decoder = _Tolerant(longest)
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(whole)
         self.flush()
@@ -277,7 +297,8 @@ def _plain(headers: Iterable[Any]) -> Headers:
 def _head(fields: Iterable[Any], has_body: bool) -> Request | Response:
     named, headers = dict(fields), _plain(fields)
     if b":status" in named:
-        if not 100 <= (status := int(named[b":status"])) <= 999 or status == 101:
+        # h2 tells an interim answer by the first character alone.
+        if len(named[b":status"]) != 3 or (status := int(named[b":status"])) < 100 or status == 101:
             raise ValueError("no status")
         return Response(status, headers, has_body, version="HTTP/2")
     # h2 has checked that the two agree if there are both.
