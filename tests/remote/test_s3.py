@@ -4,6 +4,8 @@ import json
 import os
 import runpy
 import signal
+import sys
+import textwrap
 import threading
 from pathlib import Path
 
@@ -204,3 +206,40 @@ def test_wrong_keys_and_a_missing_workspace_get_one_line_each(here, folder):
     assert "no workspace at" in refused(here, "pull", f"{folder}/work")
     assert "no keys for S3" in refused(here, "list", folder, env={"AWS_ACCESS_KEY_ID": ""})
     assert "no URL such as" in refused(here, "list", folder, env={"AWS_ENDPOINT_URL": "127.0.0.1"})
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "words"),
+    [
+        ("AWS_ACCESS_KEY_ID", "dummy\r", "AWS_ACCESS_KEY_ID holds a line end"),
+        ("AWS_SESSION_TOKEN", "dummy\n", "AWS_SESSION_TOKEN holds a line end"),
+        ("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:99999", "is no URL"),
+        ("AWS_ENDPOINT_URL_S3", "http://127.0.0.1:a", "is no URL"),
+        ("AWS_TOKEN", "dummy\n", "InvalidHeaderValue"),
+        ("AWS_CONDITIONAL_PUT", "disabled", "conditional put is disabled"),
+    ],
+)
+def test_a_setting_that_obstore_cannot_use_is_named(here, folder, name, value, words):
+    said = push(here, here.run(WORK).id, f"{folder}/x", env={name: value}, status=1).stderr
+
+    assert words in said.splitlines()[-1]
+
+
+def test_a_fork_is_refused_and_does_not_hang(here, folder):
+    code = """
+        import os, sys
+        from chimera import ChimeraError, Workspace
+        Workspace.pull(sys.argv[1])
+        if os.fork() == 0:
+            try:
+                Workspace.pull(sys.argv[1])
+            except ChimeraError as error:
+                print(error)
+        else:
+            os.wait()
+    """
+    url = push(here, here.run(WORK).id, f"{folder}/x").stdout.strip()
+
+    done = here.call([sys.executable, "-c", textwrap.dedent(code), url])
+
+    assert "multiprocessing's spawn" in done.stdout

@@ -29,6 +29,11 @@ _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
 }
+_ENDPOINT = re.compile(
+    r"https?://(?:[\w.-]+|\[[0-9A-Fa-f:.]+\])(?::(\d{1,5}))?(?:/[\w./~-]*)?", re.ASCII
+)
+# obstore panics if one of these cannot go into a header.
+_IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
 # obstore reads these from the environment only if it is given no client options at all.
 _CLIENT_OPTIONS = (
     *("allow_http", "allow_invalid_certificates", "connect_timeout", "read_timeout", "timeout"),
@@ -47,6 +52,9 @@ _WAYS_OUT = {
     "az": "check the container, AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
     "file": "check that the folder above the workspace's name is yours to use",
 }
+
+_users: list[int] = []
+"""The process that has obstore's threads. In a fork of it, a request would wait for ever."""
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -146,7 +154,11 @@ class Bucket:
 
         try:
             return call()
-        except (exceptions.BaseError, OSError, ValueError) as error:
+        except BaseException as error:
+            known = (exceptions.BaseError, OSError, ValueError, NotImplementedError)
+            # A Rust panic is no Exception, and its class cannot be imported.
+            if not isinstance(error, known) and type(error).__name__ != "PanicException":
+                raise
             kind = StorageError
             if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
                 kind = TakenError
@@ -159,6 +171,13 @@ class Bucket:
 def _connect(address: Address, local: str | None) -> ObjectStore:
     from obstore import store
 
+    if not _users:
+        _users.append(os.getpid())
+    if _users != [os.getpid()]:
+        raise SetupError(
+            "object storage cannot be reached from a fork of a process that has used it; "
+            "use threads, or multiprocessing's spawn method"
+        )
     if local:
         return store.LocalStore(local, mkdir=True)
     client: dict[str, Any] = dict(_PATIENCE)
@@ -169,7 +188,8 @@ def _connect(address: Address, local: str | None) -> ObjectStore:
     settings["prefix"] = "/".join(address.folder) or None
     given = map(os.environ.get, _ENDPOINTS.get(address.scheme, ()))
     if endpoint := next(filter(None, given), None):
-        if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", endpoint, re.ASCII):
+        found = _ENDPOINT.fullmatch(endpoint)
+        if not found or int(found[1] or 0) > 65535:
             raise SetupError(
                 f"{_ENDPOINTS[address.scheme][0]} or one of its like is no URL such as "
                 "https://host:9000; correct it"
@@ -187,7 +207,10 @@ def _connect(address: Address, local: str | None) -> ObjectStore:
 
 
 def _check_aws_login() -> None:
-    """With no keys obstore takes the machine's own role, whatever these two variables ask for."""
+    for name in _IN_HEADERS:
+        if not os.environ.get(name, "").isprintable():
+            raise SetupError(f"{name} holds a line end or another control character; set it anew")
+    # With no keys obstore takes the machine's own role, whatever these two variables ask for.
     unasked = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
     if (unasked or os.environ.get("AWS_PROFILE")) and not any(map(os.environ.get, _AWS_LOGINS)):
         raise SetupError(
@@ -209,7 +232,7 @@ def _sync(folder: str, key: str) -> None:
         key = os.path.dirname(key)
 
 
-def _cause(error: Exception) -> str:
+def _cause(error: BaseException) -> str:
     """obstore's message, without its debugging part, and without queries, which can hold a key."""
     whole = str(error)
     said = whole.partition("\n\nDebug source:")[0]
