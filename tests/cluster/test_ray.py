@@ -224,6 +224,25 @@ def test_a_guest_reaches_neither_ray_nor_the_nodes_keys(here, nodes):
     assert "PATH=" in variables.stdout and "dummy-secret" not in variables.stdout
 
 
+def test_a_guest_cannot_read_what_ray_spills_after_it_has_started(here, nodes):
+    with cluster.RemoteSandbox() as box:
+        session = Path(nodes.cluster.head_node.get_session_dir_path())
+        spilled = session / f"ray_spilled_objects_{box.node}/object"
+        spilled.parent.mkdir(exist_ok=True)  # as Ray does at its first spill
+        spilled.write_text("another job's\n")
+        done = box.run(["cat", spilled], capture_output=True)
+    assert (done.returncode, done.stdout) == (1, b"")
+
+
+def test_a_remote_sandbox_that_ray_cannot_place_says_so(here):
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    gone = NodeAffinitySchedulingStrategy(ray.NodeID.from_random().hex(), soft=False)
+    with pytest.raises(cluster.LostError, match=r"^Ray gave up on the sandbox: .*not schedulable"):
+        cluster.RemoteSandbox(ray_options={"scheduling_strategy": gone})
+
+
 def test_a_killed_workers_job_runs_again_and_is_reported_once(here, nodes):
     waiter = Waiter(here)
     commands = [waiter.script, "echo other"]

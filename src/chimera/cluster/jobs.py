@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
+from chimera import text
 from chimera.errors import ChimeraError
 from chimera.sandbox.arguments import Args, Path
 from chimera.workspace.api import Change
@@ -13,6 +14,11 @@ from chimera.workspace.api import Change
 
 class LostError(ChimeraError):
     """A worker or its node is gone, with the sandbox that it had."""
+
+
+def gave_up(what: str, raised: Exception) -> LostError:
+    cause = text.escape(str(raised).strip().partition("\n")[0])
+    return LostError(f"Ray gave up on {what}: {cause}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,9 +9,9 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 
-from chimera.cluster.jobs import LostError
+from chimera.cluster.jobs import LostError, gave_up
 from chimera.errors import ChimeraError
 
 if TYPE_CHECKING:
@@ -37,6 +37,8 @@ class Line:
                 "the sandbox's worker has ended, and its workspace with it; make a new sandbox, "
                 "from a URL if you pushed this one"
             ) from raised
+        except RayError as raised:  # such as for want of memory, or of a node that fits
+            raise gave_up("the sandbox", raised) from raised
         if error:
             raise error
         return answer

@@ -13,7 +13,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from chimera import text as printing
 from chimera.cluster import orders
-from chimera.cluster.jobs import Job, LostError, Result
+from chimera.cluster.jobs import Job, Result, gave_up
 from chimera.cluster.node.task import Batch, empty_result, run_job
 from chimera.errors import ChimeraError, UsageError
 from chimera.policy.options import seconds
@@ -104,7 +104,6 @@ def _result(ref: Any, index: int, job: Job, *, text: bool) -> Result:
         error = ChimeraError(f"command {index} failed on its node: {cause}")
         error.__cause__ = raised
     except RayError as raised:
-        cause = printing.escape(str(raised).strip().partition("\n")[0])
-        error = LostError(f"Ray gave up on command {index}: {cause}")
+        error = gave_up(f"command {index}", raised)
         error.__cause__ = raised
     return replace(empty_result(index, job, text=text), error=error)

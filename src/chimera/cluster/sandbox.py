@@ -21,7 +21,7 @@ from chimera.errors import UsageError
 from chimera.linux import folders
 from chimera.policy.options import check_name
 from chimera.sandbox import arguments
-from chimera.sandbox.arguments import Args, CommandFailedError, CommandTimedOutError, Path, Stream
+from chimera.sandbox.arguments import Args, CommandTimedOutError, Path, Stream
 from chimera.sandbox.pipes import descriptor
 from chimera.workspace.api import Change, Workspace
 from chimera.workspace.archive import reader
@@ -135,29 +135,20 @@ class RemoteSandbox:
         shell: bool = False,
     ) -> subprocess.CompletedProcess[Any]:
         """As `Sandbox.run`. Output that is not captured is written when the command has ended."""
-        if input is not None and stdin is not None:
-            raise UsageError("give either input or stdin, not both")
-        if capture_output:
-            if (stdout, stderr) != (None, None):
-                raise UsageError("capture_output leaves no room for stdout or stderr")
-            stdout = stderr = PIPE
         codec = arguments.codec(text, encoding, errors)
-        keywords, relayed = _keywords(stdin, stdout, stderr, env, shell=shell)
+        streams = (input, stdin, stdout, stderr, capture_output, codec)
+        run = arguments.Run(args, *streams, check, timeout, cwd, env, shell, ())
+        keywords, relayed = _keywords(stdin, *run.outputs(), env, shell=shell)
         keywords |= {"stdin": None, "input": arguments.encode(input, codec), "timeout": timeout}
-        late = None
         try:
             done = self._line.ask("run", args, cwd, keywords)
-        except CommandTimedOutError as error:
-            done = late = error
+            returncode, limit = done.returncode, None
+        except CommandTimedOutError as late:
+            done, returncode, limit = late, 0, late.timeout
         outputs = {1: done.stdout, 2: done.stderr}
         for stream, fd in relayed.items():
             folders.write_all(fd, outputs.pop(stream) or b"")
-        out, err = (arguments.decode(outputs.get(stream), codec) for stream in (1, 2))
-        if late:
-            raise CommandTimedOutError(args, late.timeout, out, err)
-        if check and done.returncode:
-            raise CommandFailedError(done.returncode, args, out, err)
-        return subprocess.CompletedProcess(args, done.returncode, out, err)
+        return run.completed(returncode, limit, outputs.get(1), outputs.get(2))
 
     def popen(
         self,

@@ -47,27 +47,34 @@ class Run(NamedTuple):
     shell: bool
     pass_fds: Iterable[int]
 
-    def command(self, pipes: Pipes) -> Command:
-        stdin, outputs, timeout = self.stdin, (self.stdout, self.stderr), self.timeout
-        if self.input is not None and stdin is not None:
+    def outputs(self) -> tuple[Stream, Stream]:
+        """Where stdout and stderr go. It refuses keywords that make no sense."""
+        outputs, timeout = (self.stdout, self.stderr), self.timeout
+        if self.input is not None and self.stdin is not None:
             raise UsageError("give either input or stdin, not both")
         if self.capture_output and outputs != (None, None):
             raise UsageError("capture_output leaves no room for stdout or stderr")
         if timeout is not None and (not isinstance(timeout, int | float) or math.isnan(timeout)):
             raise UsageError(f"timeout takes a number of seconds, not {timeout!r}")
-        fds = pipes.connect(
-            stdin if self.input is None else subprocess.PIPE,
-            *((subprocess.PIPE,) * 2 if self.capture_output else outputs),
-        )
+        return (subprocess.PIPE, subprocess.PIPE) if self.capture_output else outputs
+
+    def command(self, pipes: Pipes) -> Command:
+        fds = pipes.connect(self.stdin if self.input is None else subprocess.PIPE, *self.outputs())
         pipes.serve(encode(self.input, self.codec))
         made = command(self.args, fds, self.cwd, self.env, self.pass_fds, shell=self.shell)
-        return made._replace(timeout=timeout)
+        return made._replace(timeout=self.timeout)
 
     def result(self, outcome: Outcome, pipes: Pipes) -> subprocess.CompletedProcess[Any]:
-        out, err = decode(pipes.drain(1), self.codec), decode(pipes.drain(2), self.codec)
-        if outcome.timeout is not None:
-            raise CommandTimedOutError(self.args, outcome.timeout, out, err)
         returncode = os.waitstatus_to_exitcode(outcome.status)
+        return self.completed(returncode, outcome.timeout, pipes.drain(1), pipes.drain(2))
+
+    def completed(
+        self, returncode: int, limit: float | None, stdout: bytes | None, stderr: bytes | None
+    ) -> subprocess.CompletedProcess[Any]:
+        """`limit` is the time limit, if that ended the command."""
+        out, err = decode(stdout, self.codec), decode(stderr, self.codec)
+        if limit is not None:
+            raise CommandTimedOutError(self.args, limit, out, err)
         if self.check and returncode:
             raise CommandFailedError(returncode, self.args, out, err)
         return subprocess.CompletedProcess(self.args, returncode, out, err)

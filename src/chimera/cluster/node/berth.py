@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from contextlib import suppress
 from functools import cache
 from glob import escape, glob
 from typing import Self
@@ -74,5 +75,8 @@ def _rays_own() -> list[bytes]:
     for node in ray.nodes():  # type: ignore[no-untyped-call]
         if node["NodeID"] == me:
             session = os.fsencode(node["RayletSocketName"]).rsplit(b"/", 2)[0]
+            # Ray makes this at its first spill, and only what exists can be hidden.
+            with suppress(OSError):
+                os.mkdir(b"%s/ray_spilled_objects_%s" % (session, me.encode()))
             found += [session + b"/logs", *glob(escape(session) + b"/ray_spilled_objects*")]
     return [os.path.abspath(path) for path in found if os.path.exists(path)]
