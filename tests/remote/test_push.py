@@ -233,7 +233,7 @@ def test_a_state_folder_that_cannot_hold_deletions(inhabited, monkeypatch, tmp_p
     world = inhabited
     world.write({"notes": "line 1\n", "a": "", "dir/b": "", "dir/sub/c": ""})
     url = Workspace.open(world.run(WORK).id).push(f"file://{tmp_path}/work")
-    monkeypatch.setattr("chimera.remote.arrival.can_hold_deletions", lambda *_: False)
+    monkeypatch.setattr("chimera.workspace.archive.foreign.can_hold_deletions", lambda *_: False)
 
     arrived = Workspace.pull(url)
 

@@ -10,15 +10,14 @@ import errno
 import os
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 from chimera import paths, text
 from chimera.engines import standins
 from chimera.errors import WorkspaceError
-from chimera.linux import folders, host, mounts
-from chimera.policy.model import Policy
+from chimera.linux import folders, host
 from chimera.remote.entries import FOLDERS, NO_OWNER, OPAQUE, TWIN, Entry
-from chimera.workspace import bases, manifest, opened, spelling, state
+from chimera.workspace import bases, opened, state
 from chimera.workspace.archive import foreign
 from chimera.workspace.archive.reader import MOST_APPARENT_SIZE, MOST_BYTES, MOST_ENTRIES, MOST_PATH
 from chimera.workspace.copying import link
@@ -26,7 +25,7 @@ from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import DELETED, FIFO, FILE, FOLDER, LINK, State
 from chimera.workspace.store import Store, Stored
-from chimera.workspace.tree import OWN_XATTRS, Tree, can_hold_deletions
+from chimera.workspace.tree import OWN_XATTRS, Tree
 
 MOST_IN_LIST = 1 << 30
 """Bytes of entries, of bases, and of events."""
@@ -114,11 +113,7 @@ class Arrival:
     def __init__(self, new: Stored, entries: dict[bytes, Entry], progress: Progress) -> None:
         self._new, self._entries, self._progress = new, entries, progress
         self._order = sorted(entries)
-        self._local = Manifest(0, b"/", b"/", b"/", (), Policy())
-        if not can_hold_deletions(new.fd, mounts.current()):
-            self._local = self._local._replace(
-                spelling=manifest.PORTABLE, whiteout=spelling.new_whiteout()
-            )
+        self._local = foreign.local_spelling(new)
         self._tree = Tree(new, described=self._local)
         self._host = folders.Folders(paths.ROOT)
         self._is_root = os.geteuid() == 0
@@ -207,39 +202,19 @@ class Arrival:
 
     def finish(self, described: Manifest, records: dict[bytes, State]) -> None:
         self._close_file()
-        if not all(map(paths.is_normal, records)):
-            raise ValueError("a base has no absolute path")
         here = {}
         for path, base in records.items():
             uid, gid = self._owner(path, base.uid, base.gid)
             here[path] = base._replace(inode=min(base.inode, 0), ctime=0, uid=uid, gid=gid)
         bases.write(self._new.fd, bases.FILE, here)
-        with closing(bases.Bases(self._new)) as recorded:
-            if self._tree.spelling == manifest.PORTABLE:
-                opaque = {path for path, entry in self._entries.items() if entry.kind == OPAQUE}
-                for path, entry in self._entries.items() if opaque else ():
-                    if entry.kind in FOLDERS and paths.enclosing(path, opaque):
-                        spelling.spell_out(self._tree, recorded, path)
-            foreign.close_gaps(self._new, self._tree, recorded)
-            entries, size = opened.tally(self._tree, recorded)
+        held = self._entries.values()
+        opaque = {entry.path: entry.kind == OPAQUE for entry in held if entry.kind in FOLDERS}
+        adopted = foreign.adopt(self._new, self._tree, described, self._local, opaque)
         self._progress.begin("setting modes and times", len(self._order))
         for path in reversed(self._order):
             self._progress.tick()
             self._set_attributes(self._entries[path])
-        self._new.save(
-            described._replace(
-                created=time.time(),
-                name=None,
-                spelling=self._local.spelling,
-                whiteout=self._local.whiteout,
-                policy=described.policy.restrictions(),
-                began=0,
-                since=1,  # Any reference of this host's may be news to the guest.
-                boot=host.boot_id(),
-                entries=entries,
-                size=size,
-            )
-        )
+        self._new.save(adopted)
 
     def _owner(self, path: bytes, uid: int, gid: int) -> tuple[int, int]:
         if NO_OWNER not in (uid, gid):

@@ -1,16 +1,21 @@
-"""Base records that came from elsewhere: read within limits, and left with no gap."""
+"""Makes a workspace from elsewhere one of this host: its base records and its manifest."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import closing
 
-from chimera.linux import folders
-from chimera.workspace import bases, state
+from chimera import paths
+from chimera.linux import folders, host, mounts
+from chimera.policy.model import Policy
+from chimera.workspace import bases, opened, spelling, state
+from chimera.workspace.manifest import PORTABLE, Manifest
 from chimera.workspace.state import FOLDER, UNKNOWN, State
 from chimera.workspace.store import Stored
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, can_hold_deletions
 from chimera.workspace.walk import walk
 
 MOST_BASES = 4_000_000
@@ -32,13 +37,18 @@ def read_bases(new: Stored) -> dict[bytes, State]:
                 count += 1 + len(_FURTHER_RECORD.findall(line))
                 check_count(count)
     records = bases.read(new.fd)[0]
+    if not all(map(paths.is_normal, records)):
+        raise ValueError("a base has no absolute path")
     check_nesting(records)
     return records
 
 
-def check_nesting(found: Iterable[bytes]) -> None:
-    if sum(len(path) * path.count(b"/") for path in found) > MOST_NESTING:
+def check_nesting(found: Iterable[bytes], so_far: int = 0) -> int:
+    """Returns the sum, for a caller that has its paths one by one."""
+    total = so_far + sum(len(path) * path.count(b"/") for path in found)
+    if total > MOST_NESTING:
         raise ValueError("too many of its paths are nested too deeply")
+    return total
 
 
 def check_count(count: int) -> None:
@@ -46,7 +56,44 @@ def check_count(count: int) -> None:
         raise ValueError(f"it has more than {MOST_BASES:,} base records")
 
 
-def close_gaps(new: Stored, tree: Tree, recorded: bases.Bases) -> None:
+def local_spelling(new: Stored) -> Manifest:
+    """For the `Tree` that is to be filled. This state folder may be unable to hold overlayfs's."""
+    local = Manifest(0, b"/", b"/", b"/", (), Policy())
+    if can_hold_deletions(new.fd, mounts.current()):
+        return local
+    return local._replace(spelling=PORTABLE, whiteout=spelling.new_whiteout())
+
+
+def adopt(
+    new: Stored, tree: Tree, described: Manifest, local: Manifest, opaque: Mapping[bytes, bool]
+) -> Manifest:
+    """Once the tree is filled and the bases are written. `opaque` has each of the tree's folders.
+
+    Returns the manifest to save, which has none of the grants.
+    """
+    with closing(bases.Bases(new)) as recorded:
+        if local.spelling == PORTABLE:
+            replacing = {path for path, is_opaque in opaque.items() if is_opaque}
+            for path in opaque if replacing else ():
+                if paths.enclosing(path, replacing):
+                    spelling.spell_out(tree, recorded, path)
+        _close_gaps(new, tree, recorded)
+        entries, size = opened.tally(tree, recorded)
+    return described._replace(
+        created=time.time(),
+        name=None,
+        spelling=local.spelling,
+        whiteout=local.whiteout,
+        policy=described.policy.restrictions(),
+        began=0,
+        since=1,  # Any reference of this host's may be news to the guest.
+        boot=host.boot_id(),
+        entries=entries,
+        size=size,
+    )
+
+
+def _close_gaps(new: Stored, tree: Tree, recorded: bases.Bases) -> None:
     """Mark as unknown whatever has no record, and every listing that is missing.
 
     The next run would take those for its own doing, and fill them in from this host. `apply` would

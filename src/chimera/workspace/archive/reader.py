@@ -13,19 +13,17 @@ import json
 import os
 import stat
 import tarfile
-import time
 from collections.abc import Iterator
-from typing import IO, cast
+from typing import IO, NamedTuple, cast
 
 from chimera import events, paths, text
 from chimera.errors import WorkspaceError
-from chimera.linux import folders, host, mounts
-from chimera.policy.model import Policy
-from chimera.workspace import bases, manifest, opened, spelling, state, store
+from chimera.linux import folders, host
+from chimera.workspace import bases, manifest, opened, state, store
 from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS, foreign
 from chimera.workspace.copying import link
 from chimera.workspace.progress import Progress
-from chimera.workspace.tree import OWN_XATTRS, Tree, can_hold_deletions
+from chimera.workspace.tree import OWN_XATTRS, Tree
 
 MOST_ENTRIES = 2_000_000
 MOST_BYTES = 64 << 30
@@ -73,6 +71,15 @@ class _Bounded(tarfile.TarInfo):
         raise ValueError("it uses a sparse format that Chimera does not write")
 
 
+class _Attributes(NamedTuple):
+    """A folder's wait until the end. Its whole header could take MOST_HEADER bytes meanwhile."""
+
+    owner: tuple[int, int]
+    mtime: int
+    mode: int | None
+    is_opaque: bool
+
+
 def import_(
     home: store.Store, source: io.BufferedReader, name: str | None, progress: Progress
 ) -> str:
@@ -102,13 +109,9 @@ class _Importer:
     def __init__(self, new: store.Stored, progress: Progress) -> None:
         self._new, self._progress = new, progress
         self._room = MOST_BYTES
-        # An archive is in overlayfs's spelling, which this state folder may be unable to hold.
-        self._local = manifest.Manifest(0, b"/", b"/", b"/", (), Policy())
-        if not can_hold_deletions(new.fd, mounts.current()):
-            self._local = self._local._replace(
-                spelling=manifest.PORTABLE, whiteout=spelling.new_whiteout()
-            )
-        self._folders: list[tuple[bytes, tarfile.TarInfo]] = []
+        self._local = foreign.local_spelling(new)
+        self._folders: list[tuple[bytes, _Attributes]] = []
+        self._nesting = 0
 
     def read(self, source: _Source) -> None:
         described = None
@@ -143,8 +146,8 @@ class _Importer:
             # A compressed stream's checksum is only verified at its end.
             if len(source.read(state.CHUNK)) == state.CHUNK:
                 raise ValueError("something follows its end")
-            for path, info in reversed(self._folders):
-                _set_attributes(tree, path, info)
+            for path, attributes in reversed(self._folders):
+                _set_attributes(tree, path, attributes)
             tree.forget()
             self._finish(tree, described)
 
@@ -195,7 +198,8 @@ class _Importer:
             os.mkdir(name, 0o700, dir_fd=folder)
             _set_xattrs(folders.through_proc(tree.at(path)), info)
             tree.set_opaque(path, OPAQUE in info.pax_headers)
-            self._folders.append((path, info))
+            self._folders.append((path, _attributes(info)))
+            self._nesting = foreign.check_nesting([path], self._nesting)
             return
         if info.islnk():
             if not _is(stat.S_IFREG, tree.stat(_in_tree(info.linkname))):
@@ -215,38 +219,16 @@ class _Importer:
                 _set_xattrs(file.fileno(), info)
         else:
             raise ValueError(f"{text.quote(info.name)} is a device, which no workspace holds")
-        _set_attributes(tree, path, info)
+        _set_attributes(tree, path, _attributes(info))
 
     def _finish(self, tree: Tree, described: manifest.Manifest | None) -> None:
         assert described
         records = foreign.read_bases(self._new)
-        if not all(map(paths.is_normal, records)):
-            raise ValueError("a base has no absolute path")
         # Inode numbers mean nothing here, so only content can show that a file is unchanged.
         here = {path: base._replace(inode=0, ctime=0) for path, base in records.items()}
         bases.write(self._new.fd, bases.FILE, here)
-        if tree.spelling == manifest.PORTABLE:
-            opaque = {path for path, info in self._folders if OPAQUE in info.pax_headers}
-            recorded = bases.Bases(self._new)
-            for path, _ in self._folders:
-                if paths.enclosing(path, opaque):
-                    spelling.spell_out(tree, recorded, path)
-        foreign.close_gaps(self._new, tree, bases.Bases(self._new))
-        entries, size = opened.tally(tree, bases.Bases(self._new))
-        self._new.save(
-            described._replace(
-                created=time.time(),
-                name=None,
-                spelling=self._local.spelling,
-                whiteout=self._local.whiteout,
-                policy=described.policy.restrictions(),
-                began=0,
-                since=1,  # Any reference of this host's may be news to the guest.
-                boot=host.boot_id(),
-                entries=entries,
-                size=size,
-            )
-        )
+        opaque = {path: attributes.is_opaque for path, attributes in self._folders}
+        self._new.save(foreign.adopt(self._new, tree, described, self._local, opaque))
 
 
 def _is(kind: int, status: os.stat_result | None) -> bool:
@@ -274,11 +256,18 @@ def _set_xattrs(file: int | bytes, info: tarfile.TarInfo) -> None:
         os.setxattr(file, name, base64.b64decode(value))
 
 
-def _set_attributes(tree: Tree, path: bytes, info: tarfile.TarInfo) -> None:
-    folder, name = tree.locate(path)
-    if os.geteuid() == 0:
-        os.chown(name, info.uid, info.gid, dir_fd=folder, follow_symlinks=False)
+def _attributes(info: tarfile.TarInfo) -> _Attributes:
     mtime = int(info.pax_headers.get(MTIME, int(info.mtime) * 10**9))
-    os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
-    if not info.issym():
-        folders.chmod_at(folder, name, info.mode & (0o3777 if info.isdir() else 0o1777))
+    if abs(mtime) >= 1 << 92 or not (-1 <= info.uid < 1 << 32 and -1 <= info.gid < 1 << 32):
+        raise ValueError(f"{text.quote(info.name[-200:])} has an impossible time or owner")
+    mode = None if info.issym() else info.mode & (0o3777 if info.isdir() else 0o1777)
+    return _Attributes((info.uid, info.gid), mtime, mode, OPAQUE in info.pax_headers)
+
+
+def _set_attributes(tree: Tree, path: bytes, wanted: _Attributes) -> None:
+    folder, name = tree.locate(path)
+    if os.geteuid() == 0 and host.can_give(*wanted.owner):
+        os.chown(name, *wanted.owner, dir_fd=folder, follow_symlinks=False)
+    os.utime(name, ns=(wanted.mtime, wanted.mtime), dir_fd=folder, follow_symlinks=False)
+    if wanted.mode is not None:
+        folders.chmod_at(folder, name, wanted.mode)
