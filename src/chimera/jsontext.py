@@ -22,7 +22,7 @@ def dumps(value: object) -> str:
     if isinstance(value, bool):
         return "true" if value else "false"
     if isinstance(value, int | float):
-        return repr(value)
+        return repr(value) if value - value == 0 else "null"  # JSON has no NaN or infinity.
     if isinstance(value, dict):
         return "{" + ",".join([f"{dumps(key)}:{dumps(item)}" for key, item in value.items()]) + "}"
     if isinstance(value, list | tuple):
@@ -35,6 +35,13 @@ def loads(text: bytes) -> Any:
     import json
 
     try:
-        return json.loads(text)
+        return json.loads(text, parse_float=_finite, parse_constant=_finite)
     except RecursionError:
         raise ValueError("nested too deeply") from None
+
+
+def _finite(spelled: str) -> float:
+    number = float(spelled)
+    if number - number != 0:
+        raise ValueError("a number is not finite")
+    return number

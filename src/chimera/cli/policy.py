@@ -70,7 +70,7 @@ def main(arguments: list[str]) -> int:
 def _path(given: str) -> bytes:
     if not given:
         raise UsageError("--path got an empty path; is a shell variable unset?")
-    path = os.path.expanduser(os.fsencode(given))
+    path = os.fsencode(os.path.expanduser(given))
     path = path if path.startswith(b"/") else os.path.join(working_directory(), path)
     return path if b".." in path.split(b"/") else os.path.normpath(path)
 

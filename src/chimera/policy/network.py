@@ -34,9 +34,12 @@ def _rule(name: str, item: Any) -> str:
         return str(hosts.rule(name, item))
     from chimera.policy import requests
 
-    return str(
-        requests.secret_rule(item) if name == "secret" else requests.request_rule(name, item)
-    )
+    if name == "secret":
+        return str(requests.secret_rule(item))
+    stored = str(requests.request_rule(name, item))
+    if stored != item:  # Escapes can make it too long, or like a range. It would never load again.
+        requests.request_rule(name, stored)
+    return stored
 
 
 def published(given: Any) -> tuple[int, int]:

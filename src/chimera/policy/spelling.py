@@ -31,11 +31,20 @@ def several(name: str, value: Any) -> list[Any]:
 def as_bytes(name: str, value: Any) -> bytes:
     try:
         raw = os.fsencode(value)
-    except (TypeError, UnicodeError):
+    except UnicodeError:
+        raise UsageError(
+            f"{flag(name)}: this locale's encoding cannot spell {spelled(value)}; use a UTF-8 one"
+        ) from None
+    except TypeError:
         raise UsageError(f"{flag(name)} takes strings, not {spelled(value)}") from None
     if b"\0" in raw:
         raise UsageError(f"a value of {flag(name)} holds a NUL byte")
     return raw
+
+
+def expand_user(raw: bytes) -> bytes:
+    """Given bytes, Python 3.11's own fails on a `~name` that is not ASCII."""
+    return os.fsencode(os.path.expanduser(os.fsdecode(raw)))
 
 
 def path(name: str, value: Any, cwd: bytes, home: bytes) -> bytes:
@@ -45,7 +54,7 @@ def path(name: str, value: Any, cwd: bytes, home: bytes) -> bytes:
         raise UsageError(f"{flag(name)} got an empty path; is a shell variable unset?")
     if len(raw) >= _PATH_MAX:
         raise UsageError(f"{flag(name)} takes paths of under {_PATH_MAX:,} bytes")
-    raw = home + raw[1:] if raw == b"~" or raw.startswith(b"~/") else os.path.expanduser(raw)
+    raw = home + raw[1:] if raw == b"~" or raw.startswith(b"~/") else expand_user(raw)
     parts = os.path.join(cwd, raw).split(b"/")
     return b"/" + b"/".join(part for part in parts if part not in (b"", b"."))
 

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding.places import moved
+from chimera.policy.spelling import expand_user
 from chimera.remote.entries import FOLDERS, TWIN, Entry
 from chimera.workspace import state
 from chimera.workspace.bases import implied_by
@@ -28,7 +29,7 @@ class Moves:
                     "a path on this machine"
                 )
             old = b"/" + os.path.normpath(old).lstrip(b"/")
-            new = os.path.realpath(os.path.expanduser(new))
+            new = os.path.realpath(expand_user(new))
             if self._to.setdefault(old, new) != new:
                 raise UsageError(f"--map gives {text.show(old)} two places; drop one")
 

@@ -146,7 +146,7 @@ def outcome(reply: Message, command: Command) -> Outcome | None:
     event = reply.word(b"event")
     remarks = list(map(text.decode, reply.get(b"remark", ())))
     if event == b"failed":
-        failure = StepError(Step(reply.said(b"step")), reply.number(b"errno") or 0)
+        failure = StepError(Step(reply.said(b"step")), reply.number(b"errno", 4095) or 0)
         raise commands.explain(failure, command.argv[0], command.cwd, remarks)
     if event != b"exited":
         return None
@@ -155,7 +155,14 @@ def outcome(reply: Message, command: Command) -> Outcome | None:
         remarks.append(f"the command was killed, since the sandbox restarts for the {why}")
     elif b"ended" in reply and not remarks:
         remarks.append("the sandbox ended while the command was running")
-    timeout = float(reply.word(b"timeout")) if b"timeout" in reply else None
+    status = reply.number(b"status", 0xFFFF) or 0
+    try:
+        timeout = float(reply.word(b"timeout")) if b"timeout" in reply else None
+        os.waitstatus_to_exitcode(status)
+    except ValueError:
+        raise SetupError(
+            "the sandbox's report of the command's end makes no sense; "
+            "use the Chimera that started it"
+        ) from None
     hidden = tuple(reply.get(b"hidden", ()))
-    status = reply.number(b"status") or 0
     return Outcome(status, timeout, False, reply.get(b"withheld", []), hidden, remarks, "", {})

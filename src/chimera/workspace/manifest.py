@@ -16,6 +16,7 @@ FORMAT = 1
 OVERLAY, PORTABLE, MIXED = SPELLINGS = ("overlay", "portable", "mixed")
 SERVE = (b"(serve)",)
 """The command of a sandbox that stays."""
+_LATEST = 1 << 37  # in seconds. A date has a year of four digits.
 
 
 class NewerFormatError(ValueError):
@@ -82,6 +83,8 @@ def decode(raw: bytes) -> Manifest:
         size=_field(stored, "size", int),
         suspect=_field(stored, "suspect", bool),
     )
+    if manifest.created >= _LATEST:
+        raise ValueError("its field created is missing or wrong")
     if manifest.spelling not in SPELLINGS:
         raise NewerFormatError(f"the spelling {text.quote(manifest.spelling)}")
     whiteout = manifest.whiteout

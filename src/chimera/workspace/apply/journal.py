@@ -11,9 +11,9 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from chimera import text
+from chimera import jsontext, paths, text
 from chimera.linux import folders
-from chimera.workspace.state import FOLDER, State
+from chimera.workspace.state import FOLDER, NOTHING, State
 
 DETACHED = b"detached"
 """Marks an apply that the tree, since a rollback, has not been through."""
@@ -23,6 +23,7 @@ OLD = b"/old"
 KEPT = b"/kept"
 """What left the tree, by its number in `retired`."""
 _LISTS = ("whiteouts", "sealed", "opened", "retired")
+_WRONG = "a line has the wrong form"
 
 
 class Entry(NamedTuple):
@@ -101,23 +102,50 @@ class Journal:
         with open(fd, "rb") as file:
             try:
                 for line in file:
-                    journal._take(*json.loads(line))
-            except (TypeError, AttributeError, IndexError):
-                raise ValueError("a line has the wrong form") from None
+                    journal._take(*jsontext.loads(line))
+            except TypeError:
+                raise ValueError(_WRONG) from None
+        if not journal.token:
+            raise ValueError("its first line is missing")
         return journal
 
-    def _take(self, kind: str, *fields: Any) -> None:
-        if kind == "apply":
-            self.token, self.began, self.since = fields
-        elif kind == "read_only":
-            self.read_only.append((text.encode(fields[0]), fields[1], fields[2]))
-        elif kind == "swap":
-            staged = [(text.encode(inner), State(*new)) for inner, new in fields[2]]
-            self.entries.append(Entry(text.encode(fields[0]), State(*fields[1]), staged))
-        elif kind == "folder":
-            path, old, new, xattrs = fields
-            self.folders.append(Folder(text.encode(path), State(*old), State(*new), xattrs))
-        elif kind in _LISTS:
-            getattr(self, kind).extend(map(text.encode, fields[0]))
-        else:
-            raise ValueError("a line is of an unknown kind")
+    def _take(self, *row: Any) -> None:
+        """An undo acts on the host by these values, so none is taken on trust."""
+        match row:
+            case ["apply", str(token), began, since] if token.isascii() and token.isalnum():
+                self.token, self.began, self.since = token, _number(began), _number(since)
+            case ["read_only", path, inode, mode]:
+                self.read_only.append((_path(path), _number(inode), _number(mode)))
+            case ["swap", path, old, list(made)]:
+                staged = [(_path(inner) if inner else b"", _state(new)) for inner, new in made]
+                self.entries.append(Entry(_path(path), _state(old), staged))
+            case ["folder", path, old, new, dict(xattrs)]:
+                values = {name: (_hex(was), _hex(now)) for name, (was, now) in xattrs.items()}
+                self.folders.append(Folder(_path(path), _state(old), _state(new), values))
+            case [kind, list(listed)] if kind in _LISTS:
+                getattr(self, kind).extend(map(_path, listed))
+            case _:
+                raise ValueError(_WRONG)
+
+
+def _number(value: Any) -> int:
+    if type(value) is not int:
+        raise ValueError(_WRONG)
+    return value
+
+
+def _hex(value: Any) -> str | None:
+    return None if value is None else bytes.fromhex(value).hex()
+
+
+def _path(value: Any) -> bytes:
+    if not isinstance(value, str) or not paths.is_normal(path := text.encode(value)):
+        raise ValueError(_WRONG)
+    return path
+
+
+def _state(fields: Any) -> State:
+    found = State(*fields)
+    if list(map(type, found)) != list(map(type, NOTHING)):
+        raise ValueError(_WRONG)
+    return found

@@ -11,6 +11,7 @@ from chimera import paths, text
 from chimera.hiding import resolve
 from chimera.linux import host
 from chimera.linux.folders import Folders
+from chimera.policy.spelling import expand_user
 from chimera.workspace import state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.review import gitconfig, groups
@@ -166,9 +167,7 @@ class Risks:
             else:
                 continue
             if value and b"\0" not in value:
-                self._known[os.path.realpath(os.path.join(start, os.path.expanduser(value)))] = (
-                    reason
-                )
+                self._known[os.path.realpath(os.path.join(start, expand_user(value)))] = reason
 
     def of(self, deltas: Iterable[Delta]) -> dict[bytes, str]:
         return {delta.path: reason for delta in deltas if (reason := self._judge(delta))}

@@ -1,0 +1,133 @@
+"""One case for each kind of fault that the parsers have had."""
+
+import json
+import os
+import tarfile
+import tracemalloc
+
+import pytest
+
+from chimera import ChimeraError, Workspace, jsontext
+from chimera.policy import options
+from chimera.policy.model import Policy
+from chimera.session import client, grants
+from chimera.session.run import Command
+from chimera.workspace import manifest
+from chimera.workspace.archive import foreign
+from chimera.workspace.protocol import Message
+from fuzz import samples
+from workspace.shared import folder_of, read
+from workspace.test_archive import member, whole
+
+
+@pytest.mark.parametrize("word", ["NaN", "-Infinity", "1e999"])
+def test_json_has_only_finite_numbers(word):
+    assert jsontext.dumps([float(word), 1e308, 10**400]) == f"[null,1e+308,{10**400}]"
+    with pytest.raises(ValueError, match="not finite"):
+        jsontext.loads(word.encode())
+
+
+def test_a_tilde_before_a_name_that_is_not_ascii_is_part_of_the_name(inhabited):
+    world = inhabited
+    world.write({"~é": "dummy\n", ".git/config": "[core]\nhooksPath = ~é.d\n"})
+
+    done = world.run("cat ./~é || mkdir ./~é.d; echo x > ./~é.d/pre-commit", "--hide", "~é")
+
+    assert "dummy" not in done.stdout
+    assert "hook" in Workspace.open(done.id).diff()[-1].risk
+
+
+def test_a_recording_above_the_working_directory_is_a_policy_that_can_be_sent(world):
+    given = options.parse({"record": "../x.har"}, bytes(world.project), bytes(world.home)).policy
+
+    sent = jsontext.dumps(grants.pin(given).to_json())
+
+    assert Policy.from_json(json.loads(sent)).record == bytes(world.home / "x.har")
+
+
+@pytest.mark.parametrize("rule", ["a.test/" + "ü" * 800, "[2001:db8::]/5/x", "10.0.0.0/%31/"])
+def test_a_rule_that_could_not_be_read_back_is_not_stored(world, rule):
+    said = world.run("touch x", "--deny-http", rule, status=125).stderr
+
+    assert "--deny-http cannot take" in said and not world.workspaces()
+
+
+def test_a_pattern_passes_over_no_folder_for_the_length_of_its_path(world):
+    world.host(f"for _ in $(seq 20); do mkdir {'a' * 250}; cd a*; done; echo dummy > .env")
+
+    for pattern in ("**/.env", "b" * 300 + "/*"):
+        assert "--hide cannot search" in world.run("true", "--hide", pattern, status=125).stderr
+
+
+@pytest.mark.parametrize("field", [(b"timeout", b"soon"), (b"status", b"4991")])
+def test_a_senseless_report_of_an_end_is_an_error(field):
+    reply = Message({b"event": [b"exited"], field[0]: [field[1]]})
+
+    with pytest.raises(ChimeraError, match="makes no sense"):
+        client.outcome(reply, Command((b"x",), b"/", {}, None))
+
+
+def test_a_manifest_has_a_date_that_can_be_shown():
+    with pytest.raises(ValueError, match="created"):
+        manifest.decode(json.dumps(samples.MANIFEST | {"created": 2**63 - 1}).encode())
+
+
+def test_an_undo_takes_nothing_in_its_journal_on_trust(inhabited):
+    inhabited.write({"notes": "old\n"})
+    applied = Workspace.open(inhabited.run("echo new > notes").id)
+    applied.apply()
+    journal = folder_of(inhabited, applied.id) / "undo/journal.jsonl"
+    good = journal.read_text()
+
+    for old, new in (
+        ('["swap","/', '["swap","'),
+        ('["file",420', '["file","420"'),
+        ('["apply","', '["apply","../'),
+        (good.splitlines(keepends=True)[0], ""),
+        ('["sealed",[]]', "[" * 99999),
+    ):
+        assert old in good
+        journal.write_text(good.replace(old, new))
+        with pytest.raises(ChimeraError, match=r"apply journal .* is damaged"):
+            applied.undo()
+        assert read(inhabited, "notes") == "new\n"
+
+    journal.write_text(good)
+    applied.undo()
+    assert read(inhabited, "notes") == "old\n"
+
+
+def test_the_headers_of_an_archives_folders_do_not_stay_in_memory(inhabited, tmp_path):
+    padding = {"comment": "x" * 500_000}
+    folders = [member(f"tree/{n}", tarfile.DIRTYPE, pax_headers=padding) for n in range(40)]
+    for name, content in (("empty.tar", whole()), ("in.tar", whole(*folders))):
+        (tmp_path / name).write_bytes(content)
+    Workspace.import_(tmp_path / "empty.tar")  # for its imports
+
+    tracemalloc.start()
+    try:
+        arrived = Workspace.import_(tmp_path / "in.tar")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+    assert len(os.listdir(folder_of(inhabited, arrived.id) / "tree")) == 40
+    assert peak < 8 << 20
+
+
+def test_an_archives_folders_count_towards_the_limit_on_nesting(inhabited, tmp_path, monkeypatch):
+    monkeypatch.setattr(foreign, "MOST_NESTING", 1000)
+    folders = [member("tree" + "/a" * depth, tarfile.DIRTYPE) for depth in range(1, 20)]
+    (tmp_path / "in.tar").write_bytes(whole(*folders))
+
+    with pytest.raises(ChimeraError, match="nested too deeply"):
+        Workspace.import_(tmp_path / "in.tar")
+
+
+def test_a_profile_that_the_locale_cannot_spell_says_so(world):
+    world.write({"p.toml": 'hide = "données"\n'})
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0"}
+
+    said = world.run("true", "--profile", "p.toml", env=ascii_only, status=125).stderr
+
+    assert "line 1: hide: this locale's encoding cannot spell" in said
