@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 
 from chimera import text
 
@@ -63,11 +64,24 @@ _WAYS_OUT = {
 }
 
 
+def _is_adrift(name: object) -> bool:
+    """Whether this name, if any, leads from a working directory that has been deleted."""
+    if isinstance(name, str | bytes) and os.path.isabs(name):
+        return False
+    try:
+        os.getcwdb()
+    except FileNotFoundError:
+        return True
+    return False
+
+
 def explain(error: OSError, doing: str, way_out: str = "") -> str:
     """One line for a failed system call: `cannot DOING: cause; way out`."""
     name = error.filename
     where = f" ({text.show(name)})" if isinstance(name, str | bytes) else ""
     way_out = _WAYS_OUT.get(error.errno or 0, way_out)
+    if error.errno == errno.ENOENT and _is_adrift(name):
+        way_out = "the working directory no longer exists, so change to another"
     message = f"cannot {doing}: {error.strerror or error}"
     if where[2:-1] not in doing:
         message += where

@@ -186,6 +186,7 @@ def findings() -> Iterator[Finding]:
     yield Finding("system", OK, f"Linux {os.uname().release} on {abi.MACHINE}, as {user}")
     try:
         store.prepare()
+        store.refuse_read_only()
         kind = mounts.holding(store.path, table).kind
         free = os.statvfs(store.path)
         room = text.size(free.f_bavail * free.f_frsize)

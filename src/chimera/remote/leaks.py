@@ -11,7 +11,7 @@ from chimera.linux import folders, mounts
 from chimera.policy import secrets
 from chimera.policy.model import Policy
 from chimera.remote import credentials, streams
-from chimera.workspace.copying import extents
+from chimera.workspace.holes import extents
 from chimera.workspace.opened import Opened
 from chimera.workspace.state import CHUNK, FILE
 from chimera.workspace.walk import walk

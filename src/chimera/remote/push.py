@@ -21,7 +21,7 @@ from chimera.remote.revisions import Revision
 from chimera.workspace import bases, manifest, opened
 from chimera.workspace.apply.commands import refusal
 from chimera.workspace.archive import foreign
-from chimera.workspace.copying import extents
+from chimera.workspace.holes import extents
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.state import FILE, State
 from chimera.workspace.store import Stored

@@ -78,7 +78,7 @@ def export_file(
         writer.export(stored, path, progress)
     else:
         keeping.export_file(stored, path, progress)
-    with opened.locked(stored, "export", progress) as it:
+    with opened.exporting(stored, progress) as it:
         found = leaks.in_workspace(it)
     progress.end()
     for warning in leaks.warnings(found):

@@ -126,7 +126,7 @@ class Changes:
             return True
         if new.kind == FILE and not old.digest:
             intact = state.is_still(self.host, path, self.on_host(path), old)
-            readable = intact and os.access(path, os.R_OK)
+            readable = intact and state.allows(self.host, path, os.R_OK)
             return not (readable and state.equal_files(self.tree, self.host, path))
         if new.kind != FILE:
             return not state.same_content(state.examined(self.tree, path, new), old)

@@ -6,27 +6,14 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from chimera import paths
 from chimera.linux import abi, folders
 from chimera.linux.folders import Folders
+from chimera.workspace.holes import extents
 from chimera.workspace.state import CHUNK
 from chimera.workspace.tree import Tree
-
-
-def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
-    """The start and length of each stretch of a file that is no hole."""
-    end = 0
-    while end < size:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno != errno.ENXIO:
-                raise
-            return
-        end = min(os.lseek(fd, start, os.SEEK_HOLE), size)
-        yield start, end - start
 
 
 def copy_content(source: int, target: int, size: int) -> None:

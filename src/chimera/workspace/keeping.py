@@ -59,6 +59,7 @@ def rows(store: Store) -> list[Row]:
 
 def remove(stored: Stored) -> None:
     stored.lock(to_remove=True)
+    stored.store.refuse_read_only()
     stored.refuse_unfinished()
     try:
         stored.manifest  # noqa: B018  # Reading it lets its name be released.
@@ -87,7 +88,7 @@ def prune(
                 goes = time.time() - _last_used(stored, described) > older_than
             elif not (goes := everything):
                 with opened.reading(stored) as it:
-                    goes = not it.changes.deltas and not stored.has(RESCUED)
+                    goes = not (it.live or it.changes.deltas or stored.has(RESCUED))
                 goes = goes and not any(each.entries for each in checkpoints.listing(stored))
         except WorkspaceError:
             continue

@@ -2,6 +2,7 @@
 
 To rename a host folder, its contents are first moved into a new folder beside it, which then
 takes its name. If that is interrupted, the contents are put back before anyone reads the tree.
+A host file that is renamed over another has both names for a moment, and then loses the old one.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import stat
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host
+from chimera.workspace.tree import is_whiteout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from chimera.workspace.tree import Tree
 
 FILE = b"move.json"
+_DRAFT = b"whiteout.new"
 
 
 def begin(stored: Stored, folder: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
@@ -26,8 +29,18 @@ def begin(stored: Stored, folder: bytes, spare: bytes, modes: dict[bytes, int]) 
     folders.replace_file(stored.fd, FILE, jsontext.dumps(entry).encode())
 
 
+def begin_twin(stored: Stored, file: bytes, twin: bytes) -> None:
+    """`file` is about to be linked as `twin`, and then deleted."""
+    folders.replace_file(stored.fd, FILE, jsontext.dumps({"file": file, "twin": twin}).encode())
+
+
 def end(stored: Stored) -> None:
     os.unlink(FILE, dir_fd=stored.fd)
+
+
+def displaced(name: bytes) -> bytes:
+    """Where an entry goes if a guest has made another of its name during the move."""
+    return name[:200] + b".displaced-" + os.urandom(4).hex().encode()
 
 
 def recover(stored: Stored, tree: Tree) -> None:
@@ -36,6 +49,10 @@ def recover(stored: Stored, tree: Tree) -> None:
     try:
         entry = jsontext.loads(host.read(FILE, stored.fd))
     except ValueError:  # torn by a crash of the machine, which marks the workspace as suspect
+        end(stored)
+        return
+    if "twin" in entry:
+        _drop_old_name(stored, tree, text.encode(entry["file"]), text.encode(entry["twin"]))
         end(stored)
         return
     spare = text.encode(entry["spare"])
@@ -48,6 +65,15 @@ def recover(stored: Stored, tree: Tree) -> None:
         if _is_folder(tree.stat(text.encode(spelled))):
             tree.chmod(text.encode(spelled), mode)
     end(stored)
+
+
+def _drop_old_name(stored: Stored, tree: Tree, file: bytes, twin: bytes) -> None:
+    old, new = tree.stat(file), tree.stat(twin)
+    if old and new and not is_whiteout(old) and old.st_ino == new.st_ino:
+        folder, name = paths.split(file)
+        folders.remove_tree(stored.fd, _DRAFT)
+        tree.make_whiteout(stored.fd, _DRAFT)
+        os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
 
 
 def _is_folder(status: os.stat_result | None) -> bool:
@@ -64,12 +90,13 @@ def _put_back(tree: Tree, spare: bytes, folder: bytes) -> None:
             if is_folder and _is_folder(there):
                 pending.append((moved, home))
             else:
-                if is_folder and there:  # a whiteout: the folder had been emptied and removed
+                new_name = displaced(name) if there and not is_whiteout(there) else name
+                if is_folder and there and new_name == name:  # It had been emptied and removed.
                     tree.set_opaque(moved, True)
                     folders.remove_tree(tree.writable(target), name)
                 above = os.dup(tree.writable(source))
                 try:
-                    os.rename(name, name, src_dir_fd=above, dst_dir_fd=tree.writable(target))
+                    os.rename(name, new_name, src_dir_fd=above, dst_dir_fd=tree.writable(target))
                 finally:
                     os.close(above)
                 tree.forget(moved)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import time
 from collections.abc import Iterator
@@ -28,7 +29,7 @@ _ROLLBACK_PATIENCE = 5
 
 
 class Opened:
-    """With `live`, someone else holds the lock: the view is a snapshot, and nothing is written."""
+    """With `live`, as when another holds the lock, the view is a snapshot. Nothing is written."""
 
     def __init__(self, stored: store.Stored, progress: Progress, *, live: bool = False) -> None:
         self.stored, self.progress, self.live = stored, progress, live
@@ -147,16 +148,39 @@ def reading(stored: store.Stored, progress: Progress = SILENT) -> Iterator[Opene
     deadline = time.monotonic() + _ROLLBACK_PATIENCE
     while live and stored.has(store.ROLLBACK) and time.monotonic() < deadline:
         time.sleep(0.01)  # The tree is changing places.
-    with explained(f"read workspace {stored.id}"), Opened(stored, progress, live=live) as opened:
-        opened.protect_current_secrets()
-        opened.recover()
+    with explained(f"read workspace {stored.id}"), _to_read(stored, progress, live=live) as opened:
+        yield opened
+
+
+@contextmanager
+def exporting(stored: store.Stored, progress: Progress) -> Iterator[Opened]:
+    stored.lock(to_read=True)
+    with explained(f"export workspace {stored.id}"), _to_read(stored, progress) as opened:
         yield opened
 
 
 @contextmanager
 def locked(stored: store.Stored, doing: str, progress: Progress = SILENT) -> Iterator[Opened]:
     stored.lock()
-    with explained(f"{doing} workspace {stored.id}"), Opened(stored, progress) as opened:
+    with explained(f"{doing} workspace {stored.id}"), _recovered(stored, progress) as opened:
+        yield opened
+
+
+def _recovered(stored: store.Stored, progress: Progress, *, live: bool = False) -> Opened:
+    with ExitStack() as stack:
+        opened = stack.enter_context(Opened(stored, progress, live=live))
         opened.protect_current_secrets()
         opened.recover()
-        yield opened
+        stack.pop_all()
+    return opened
+
+
+def _to_read(stored: store.Stored, progress: Progress, *, live: bool = False) -> Opened:
+    """In a state folder that is full or read-only, a run's books are closed in memory alone."""
+    try:
+        return _recovered(stored, progress, live=live)
+    except OSError as error:
+        is_stuck = error.errno in (errno.ENOSPC, errno.EDQUOT) or not stored.is_writable()
+        if live or not is_stuck or stored.has(moves.FILE):
+            raise
+    return _recovered(stored, progress, live=True)

@@ -87,7 +87,9 @@ class Recorder:
             status = self._host.stat(path)
             now = state.of(status)
             if status and now.kind == FOLDER:
-                if self._is_same_folder(path):
+                # Another user's folder needs no proof, since the guest had only a stand-in.
+                stands_in = new.kind == FOLDER and os.geteuid() not in (0, now.uid)
+                if stands_in or self._is_same_folder(path):
                     return self._folder(path, status, new)
             elif status and self._is_same_folder(paths.parent(path)):
                 proven = self._leaf(path, now, new) if self._witness.is_old(status) else None

@@ -79,5 +79,8 @@ def _respell(stored: Stored, spelling: str) -> None:
 
 def _hides_nothing(opened: Opened, path: bytes) -> bool:
     """A whiteout that came along with a renamed folder. One with a base is a deletion."""
-    base = opened.bases.records.get(path)
-    return (base is None or base.kind == "absent") and not os.path.lexists(paths.parent(path))
+    from chimera.workspace import state
+
+    if opened.bases.records.get(path, state.NOTHING).kind != state.ABSENT:
+        return False
+    return not state.allows(opened.host, paths.parent(path), os.F_OK)

@@ -10,9 +10,10 @@ import stat
 from typing import NamedTuple
 
 from chimera import paths, text
-from chimera.linux.folders import Folders
+from chimera.linux.folders import MISSING, Folders
 from chimera.linux.host import can_give
 from chimera.workspace import gitindex
+from chimera.workspace.holes import extents
 from chimera.workspace.tree import Tree, is_whiteout, user_xattrs
 
 FILE, FOLDER, LINK, FIFO, OTHER = "file", "folder", "link", "fifo", "other"
@@ -184,7 +185,20 @@ def equal_files(one: Folders, other: Folders, path: bytes) -> bool:
     with open(one.open(path), "rb", 0) as left, open(other.open(path), "rb", 0) as right:
         if user_xattrs(left.fileno()) != user_xattrs(right.fileno()):
             return False
-        while chunk := left.read(CHUNK):
-            if chunk != right.read(CHUNK):
-                return False
-    return True
+        fds = (left.fileno(), right.fileno())
+        size = max(os.fstat(fd).st_size for fd in fds)
+        for start, length in sorted({stretch for fd in fds for stretch in extents(fd, size)}):
+            for offset in range(start, start + length, CHUNK):
+                wanted = min(CHUNK, start + length - offset)
+                if os.pread(fds[0], wanted, offset) != os.pread(fds[1], wanted, offset):
+                    return False
+        return os.fstat(fds[0]).st_size == os.fstat(fds[1]).st_size
+
+
+def allows(side: Folders, path: bytes, access: int) -> bool:
+    """`os.access`, for a path of any length."""
+    try:
+        folder, name = side.locate(path)
+    except (PermissionError, *MISSING):
+        return False
+    return os.access(name, access, dir_fd=folder, follow_symlinks=False)

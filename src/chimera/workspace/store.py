@@ -5,6 +5,7 @@ Starting a run lists nothing here, so it takes no longer with many workspaces th
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import os
 import time
@@ -54,7 +55,7 @@ def location() -> bytes:
     if not chosen:
         base = os.environb.get(b"XDG_STATE_HOME", b"")
         chosen = (base if base.startswith(b"/") else b"~/.local/state") + b"/chimera"
-    return os.path.realpath(os.path.expanduser(chosen))
+    return os.path.realpath(os.fsencode(os.path.expanduser(os.fsdecode(chosen))))
 
 
 def control_address(workspace: int) -> bytes:
@@ -102,9 +103,15 @@ class Store:
 
     def _unwritable(self, error: OSError) -> WorkspaceError:
         doing = f"write to the state folder {text.show(self.path)}"
-        return WorkspaceError(
-            errors.explain(OSError(error.errno, error.strerror), doing, _ELSEWHERE)
-        )
+        way_out = f"make it writable, or {_ELSEWHERE}"
+        return WorkspaceError(errors.explain(OSError(error.errno, error.strerror), doing, way_out))
+
+    def refuse_read_only(self, folder: bytes | None = None) -> None:
+        """`folder` is the part that is about to change, by default the list of workspaces."""
+        folder = folder or self.workspaces
+        if not os.access(folder, os.W_OK):
+            number = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
+            raise self._unwritable(OSError(number, os.strerror(number)))
 
     def create(self, first: Manifest | None = None) -> Stored:
         """A new, locked workspace. It stays out of listings until it has a manifest."""
@@ -286,13 +293,18 @@ class Stored:
             checkpoints.finish_rollback(self)
         return True
 
-    def lock(self, *, to_remove: bool = False) -> None:
+    def lock(self, *, to_remove: bool = False, to_read: bool = False) -> None:
         """Waits a moment, since a listing or a sandbox that is being killed lets go soon."""
         if not self.try_lock(patience=1, to_remove=to_remove):
             raise WorkspaceError(
                 f"workspace {self.id} is in use; wait until the command that uses it has ended"
                 + f", or end it with `chimera stop {self.id}`" * self.has(CONTROL)
             )
+        if not to_read and not self.is_writable():
+            self.store.refuse_read_only(self.path)
+
+    def is_writable(self) -> bool:
+        return os.access(b".", os.W_OK, dir_fd=self.fd)
 
     def has(self, name: bytes) -> bool:
         return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)

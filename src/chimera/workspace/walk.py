@@ -49,6 +49,20 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
                 covers = new.kind != FOLDER or covered or tree.is_opaque(path)
             except passed_over:
                 continue
+            except PermissionError:
+                if _only_stands_in(tree, path):
+                    continue
+                raise
             yield tuple.__new__(Entry, (path, new, records.get(path, implied), covers, status))
             if new.kind == FOLDER:
                 pending.append((path, implied, covers))
+
+
+def _only_stands_in(tree: Tree, path: bytes) -> bool:
+    """For another user's closed folder. A run that was killed leaves those, with nothing inside."""
+    held = tree.stat(path)
+    if held is None or held.st_mode & 0o600 or not os.path.isdir(path):
+        return False
+    if held.st_mode & 0o100 and held.st_nlink != 2:
+        return False  # The way to the guest's work may lead through it.
+    return os.lstat(path).st_uid != os.geteuid()

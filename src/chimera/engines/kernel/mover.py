@@ -14,6 +14,9 @@ from chimera.workspace.copying import imitate_folder
 from chimera.workspace.store import Stored
 from chimera.workspace.tree import Tree
 
+# How often a folder that has just been emptied may turn out to have a new entry.
+_MOST_LATECOMERS = 1000
+
 
 class Mover:
     def __init__(self, workspace: Stored, root: int) -> None:
@@ -32,8 +35,6 @@ class Mover:
         with folders.Folders(b".", self._root) as view:
             try:
                 self._drain(view, folder, spare)
-                above, name = view.locate(folder)
-                os.rename(paths.split(spare)[1], name, src_dir_fd=above, dst_dir_fd=above)
             except OSError as error:
                 self._turn_back(view, folder, spare)
                 moves.end(self._workspace)
@@ -54,36 +55,46 @@ class Mover:
     def _turn_back(self, view: folders.Folders, folder: bytes, spare: bytes) -> None:
         view.forget()
         if view.stat(spare):
-            self._drain(view, spare, folder, keep_target=True)
-            above, name = view.locate(spare)
-            os.rmdir(name, dir_fd=above)
+            self._drain(view, spare, folder, back=True)
         for path, mode in sorted(self._journal[2].items(), reverse=True):
             if view.stat(path):
                 view.chmod(path, mode)
 
-    def _drain(
-        self, view: folders.Folders, top: bytes, into: bytes, *, keep_target: bool = False
-    ) -> None:
-        """Move all that is below `top` to the same place below `into`."""
+    def _drain(self, view: folders.Folders, top: bytes, into: bytes, *, back: bool = False) -> None:
+        """Move all that is below `top` to the same place below `into`, which then takes its name.
+
+        On the way `back`, `into` keeps its name and attributes. Guests go on working meanwhile.
+        """
         pending: list[tuple[bytes, bytes, os.stat_result | None]] = [(top, into, None)]
+        chances = _MOST_LATECOMERS
         while pending:
             source, target, status = pending.pop()
+            if source != top and not view.stat(source):
+                continue  # A guest has removed it.
             if status is None:
                 status = self._open_up(view, source)
                 if not view.stat(target):
                     above, name = view.locate(target)
                     os.mkdir(name, 0o700, dir_fd=above)
-            inner = self._move_entries(view, source, target)
+            inner = self._move_entries(view, source, target, back=back)
             if inner:  # This folder is looked at again, for what the guest has added meanwhile.
                 pending.append((source, target, status))
                 pending += [(paths.join(source, n), paths.join(target, n), None) for n in inner]
                 continue
-            if not keep_target:
+            if not back:
                 imitate_folder(view, source, target, status)
-            if source != top:
-                above, name = view.locate(source)
-                os.rmdir(name, dir_fd=above)
-                view.forget(source)
+            above, name = view.locate(source)
+            try:
+                if source == top and not back:
+                    os.rename(paths.split(into)[1], name, src_dir_fd=above, dst_dir_fd=above)
+                else:
+                    os.rmdir(name, dir_fd=above)
+            except OSError as error:
+                if error.errno != errno.ENOTEMPTY or not (chances := chances - 1):
+                    raise
+                view.chmod(target, stat.S_IMODE(status.st_mode) | 0o700)
+                pending.append((source, target, status))
+            view.forget(source)
 
     def _open_up(self, view: folders.Folders, folder: bytes) -> os.stat_result:
         """The chmod also copies the folder up, which recovery relies on."""
@@ -95,22 +106,41 @@ class Mover:
         view.chmod(folder, mode | 0o700)
         return status
 
-    def _move_entries(self, view: folders.Folders, source: bytes, target: bytes) -> list[bytes]:
+    def _move_entries(
+        self, view: folders.Folders, source: bytes, target: bytes, *, back: bool
+    ) -> list[bytes]:
         """Returns the names of the folders that cannot go as a whole."""
         inner = []
         above = os.dup(view.at(source))
         try:
+            into = view.at(target)
             for name in folders.names_in(above):
-                mode = os.lstat(name, dir_fd=above).st_mode
-                if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # A workspace holds no device.
-                    raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
                 try:
-                    calls.renameat2(above, name, view.at(target), name, RENAME_NOREPLACE)
-                except OSError as error:
-                    whole_refused = error.errno in (errno.EXDEV, errno.EACCES, errno.EEXIST)
-                    if not (stat.S_ISDIR(mode) and whole_refused):
-                        raise
-                    inner.append(name)
+                    if not _move_entry(above, into, name, back=back):
+                        inner.append(name)
+                except FileNotFoundError:
+                    continue  # A guest has removed it.
         finally:
             os.close(above)
         return inner
+
+
+def _move_entry(source: int, target: int, name: bytes, *, back: bool) -> bool:
+    """False for a folder that has to go piece by piece."""
+    mode = os.lstat(name, dir_fd=source).st_mode
+    if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # A workspace holds no device.
+        raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
+    try:
+        calls.renameat2(source, name, target, name, RENAME_NOREPLACE)
+    except FileExistsError:
+        if stat.S_ISDIR(mode) and stat.S_ISDIR(os.lstat(name, dir_fd=target).st_mode):
+            return False
+        # A guest has used the name while its owner was away in the spare folder.
+        spare = source if back else target
+        calls.renameat2(spare, name, spare, aside := moves.displaced(name), RENAME_NOREPLACE)
+        return _move_entry(source, target, aside if back else name, back=back)
+    except OSError as error:
+        if not (stat.S_ISDIR(mode) and error.errno in (errno.EXDEV, errno.EACCES)):
+            raise
+        return False
+    return True

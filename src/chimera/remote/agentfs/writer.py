@@ -74,7 +74,7 @@ def export(stored: Stored, path: bytes, progress: Progress) -> None:
         os.close(os.open(path, folders.CREATE, 0o600))
     try:
         with (
-            opened.locked(stored, "export", progress) as it,
+            opened.exporting(stored, progress) as it,
             closing(sqlite3.connect(os.path.abspath(path), isolation_level=None)) as db,
         ):
             stored.refuse_unfinished()

@@ -196,7 +196,7 @@ class _Planner:
                 raise _BlockedError("a file system is mounted there", is_conflict=False)
             mine = os.geteuid() in (0, now.uid)
             guarded = folder.mode & stat.S_ISVTX and folder.uid != os.geteuid()
-            if not mine and (guarded or (piece and not os.access(path, os.W_OK))):
+            if not mine and (guarded or (piece and not state.allows(self._host, path, os.W_OK))):
                 raise _BlockedError("it belongs to another user", is_conflict=False)
         swap = Swap(path, now, [], inside)
         self._plan.swaps.append(swap)
@@ -273,7 +273,8 @@ class _Planner:
         pending = [(top, now)]
         while pending:
             folder, status = pending.pop()
-            if os.geteuid() not in (0, status.uid) and not os.access(folder, os.W_OK):
+            mine = os.geteuid() in (0, status.uid)
+            if not mine and not state.allows(self._host, folder, os.W_OK):
                 raise _BlockedError(
                     f"{text.show(folder)} belongs to another user", is_conflict=False
                 )

@@ -95,12 +95,12 @@ class Stager:
             try:
                 digest = _fill(source, fd, piece)
                 inherits = replaced and not self._changes.holds_xattrs
-                xattrs = user_xattrs(piece.path if inherits else source)
+                xattrs = user_xattrs(self._on_host(piece.path) if inherits else source)
                 _set_xattrs(fd, xattrs)
                 if self._root:
                     os.chown(fd, new.uid, new.gid)
                 if replaced:
-                    self._inherit(fd, piece.path, replaced)
+                    self._inherit(fd, self._on_host(piece.path), replaced)
                 os.chmod(fd, new.mode)
                 # A merged file is newer than anything that was built from either side.
                 mtime = new.mtime if piece.merged is None else time.time_ns()
@@ -113,6 +113,10 @@ class Stager:
         if new.inode in self._changes.links and piece.merged is None:
             self._first_names[new.inode, new.mode] = (path, made)
         return made
+
+    def _on_host(self, path: bytes) -> bytes:
+        """A name for it that is never too long."""
+        return folders.through_proc(*self._host.locate(path))
 
     def _inherit(self, fd: int, path: bytes, replaced: State) -> None:
         """Whoever could use the old file through its group or ACL can use the new one."""

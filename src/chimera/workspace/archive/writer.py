@@ -12,7 +12,7 @@ from chimera import events, text
 from chimera.linux import folders
 from chimera.workspace import bases, manifest, opened, state, store
 from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS
-from chimera.workspace.copying import extents
+from chimera.workspace.holes import bridged, extents
 from chimera.workspace.progress import Progress
 from chimera.workspace.tree import Tree, user_xattrs
 from chimera.workspace.walk import Entry, walk
@@ -28,7 +28,7 @@ _TYPES = {
 
 
 def export(stored: store.Stored, out: IO[bytes], progress: Progress) -> None:
-    with opened.locked(stored, "export", progress) as it:
+    with opened.exporting(stored, progress) as it:
         stored.refuse_unfinished()
         # Grants mean nothing elsewhere, and --env values may be secrets.
         portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())
@@ -103,9 +103,9 @@ def _spell_xattrs(xattrs: dict[str, bytes]) -> dict[str, str]:
 
 def _write_regular(out: IO[bytes], info: tarfile.TarInfo, fd: int, size: int) -> None:
     """A file with holes goes in GNU tar's sparse format 0.1."""
-    stretches = list(extents(fd, size))
+    stretches = bridged(list(extents(fd, size)), MOST_HEADER // 64)
     info.size = sum(length for _, length in stretches)
-    if len(stretches) > MOST_HEADER // 64 or 8**11 <= info.size < size:
+    if 8**11 <= info.size < size:
         stretches, info.size = [(0, size)], size
     if info.size < size:
         numbers = [number for stretch in (*stretches, (size, 0)) for number in stretch]

@@ -102,7 +102,7 @@ class Patch:
         )
         for path in (delta.path, *inner):
             now = changes.on_host(path)
-            if now.kind == LINK or (now.kind == FILE and os.access(path, os.R_OK)):
+            if now.kind == LINK or (now.kind == FILE and state.allows(changes.host, path, os.R_OK)):
                 yield Version(path, now, changes.host)
 
     def render(self, pair: Pair, start: bytes | None, *, binary: bool) -> Iterator[bytes]:

@@ -1,0 +1,139 @@
+"""A full or read-only state folder, and a working directory that is deleted."""
+
+import os
+import shutil
+
+import pytest
+
+from extremes.shared import refusal, workspace
+from support import hosts
+from support.world import python
+
+pytestmark = pytest.mark.slow
+
+FILES = {"edit": "old\n", "gone": "old\n", "move": "old\n", "folder/inner/file": "old\n"}
+LOOK = "grep -r . . | sort"
+CHANGE = """
+    import errno, os
+    for change in (
+        lambda: os.write(os.open("edit", os.O_WRONLY | os.O_APPEND), b"new\\n"),
+        lambda: os.unlink("gone"),
+        lambda: os.rename("move", "moved"),
+        lambda: os.rename("folder", "renamed"),
+    ):
+        try:
+            change()
+        except OSError as error:
+            assert error.errno in (errno.ENOSPC, errno.ENOENT), error
+"""
+
+
+def test_changes_that_find_no_room(each_engine):
+    """The disk gets a little more room each time, until all of them fit."""
+    world = each_engine
+    world.write(FILES)
+    admin = hosts.small_state_folder(world, "1m")
+    guest, filler = world.start(), world.state / "filler"
+    admin.ask(f"cat /dev/zero > {filler}", status=1)
+    for _ in range(12):
+        guest.ask(python(CHANGE))
+        seen = guest.ask(LOOK).splitlines()
+        assert sum("move" in line for line in seen) == 1
+        assert sum(line.endswith("/inner/file:old") for line in seen) == 1
+        assert "./edit:old" in seen and ".chimera" not in "".join(seen)
+        admin.ask(f"truncate -s -4096 {filler}")
+    admin.ask(f"cat /dev/zero >> {filler}", status=1)
+    assert {"./edit:new", "./moved:old", "./renamed/inner/file:old"} <= set(seen)
+    guest.process.communicate("exit\n")
+
+    hosts.enlarge_state_folder(world, admin)
+    world.apply(guest.id)
+    assert world.host(LOOK).stdout.splitlines() == seen
+
+
+def _stuck(world, way):
+    """A state folder with a run that has ended and one that was killed. Returns how to free it."""
+    world.write(FILES)
+    admin = hosts.small_state_folder(world, "1m")
+    world.run("echo first > edit", "--name", "ended")
+    world.apply("ended")
+    world.run("echo second > edit", "-w", "ended")
+    workspace(world, "checkpoint", "ended")
+    guest = world.start("--name", "killed")
+    guest.ask("echo work > made; echo work >> move; rm gone")
+    guest.process.kill()
+    guest.process.wait()
+    admin.ask(f"flock {world.state}/workspaces/{guest.id} true")
+    if way == "full":
+        admin.ask(f"cat /dev/zero > {world.state}/filler", status=1)
+        return lambda: hosts.enlarge_state_folder(world, admin)
+    admin.ask(f"mount --bind -o ro {world.state} {world.state}")
+    return lambda: admin.ask(f"umount {world.state}")
+
+
+@pytest.mark.parametrize(("way", "advice"), [("full", "free some"), ("read-only", "writable")])
+def test_a_state_folder_that_takes_nothing(world, way, advice):
+    free = _stuck(world, way)
+    before, changes = world.host(LOOK).stdout, ["D gone", "A made", "M move"]
+    assert world.diff("killed", ".") == changes
+    workspace(world, "export", "killed", "../work.tar")
+
+    lines = ["apply ended", "apply killed", "branch ended", "checkpoint ended", "rollback ended 1"]
+    lines += ["import ../work.tar", *["undo ended", "rm ended"] * (way == "read-only")]
+    for line in (*(f"workspace {line}" for line in lines), "run -w killed true", "serve -d"):
+        assert advice in refusal(world, line), line
+    assert world.host(LOOK).stdout == before
+
+    free()
+    assert (world.diff("ended"), world.diff("killed", ".")) == (["M edit"], changes)
+    world.apply(workspace(world, "import", "../work.tar"))
+    assert world.host("cat made move").stdout == "work\nold\nwork\n"
+
+
+def test_doctor_sees_a_read_only_state_folder(world):
+    world.run("true")
+    hosts.private_mounts(world, f"mount --bind -o ro {world.state} {world.state}")
+    lines = world.chimera("doctor", status=None).stdout.splitlines()
+    assert "Read-only" in next(line for line in lines if line.startswith("state"))
+
+
+def test_commands_in_a_deleted_folder(world):
+    """Those that need it say that it has gone, and the others work."""
+    adrift = "mkdir ../adrift; cd ../adrift; rmdir ../adrift"
+    world.run("touch made", "--name", "job")
+    world.serve("--name", "warm")
+    for line in (
+        *("serve", "trace true", "exec warm true", "exec -C sub warm true", "doctor", "mcp"),
+        *("gateway", "policy deny warm --path file", "workspace diff job --patch"),
+        *("workspace diff job made", "workspace apply job made"),
+        *("workspace export job work.tar", "workspace import work.tar"),
+    ):
+        assert "the working directory no longer exists" in refusal(world, line, adrift), line
+    done = world.host(f"""{adrift}
+        chimera exec -C {world.project} warm true; chimera ps; chimera events warm
+        chimera stop warm; chimera workspace list; chimera workspace branch job
+        chimera workspace rollback job $(chimera workspace checkpoint job)
+        chimera workspace export job ~/work.tar; chimera workspace import ~/work.tar
+        chimera workspace apply job; chimera workspace undo job; chimera workspace diff job
+        chimera workspace rm job; chimera workspace prune >/dev/null
+    """)
+    assert done.stdout.endswith(f"\nA {world.project}/made\n")
+
+
+def test_the_host_deletes_the_project_during_the_run(each_engine):
+    world = each_engine
+    world.write(FILES)
+    guest = world.start()
+    guest.ask("echo work > made; echo work >> edit")
+    shutil.rmtree(world.project)
+    guest.ask("ls; echo more > later; mv folder renamed", status=None)
+    assert "workspace kept" in guest.finish()
+
+    away = {"cwd": world.home}
+    assert f"{world.project}/made" in workspace(world, "diff", guest.id, **away)
+    kept = world.run("cat project/made project/edit", "-w", guest.id, **away)
+    assert kept.stdout == "work\nold\nwork\n"
+    assert "--force" in world.apply(guest.id, status=1, **away).stderr
+    assert not os.path.exists(world.project)
+    world.apply(guest.id, "--force", **away)
+    assert world.host("cat made edit").stdout == kept.stdout
