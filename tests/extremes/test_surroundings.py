@@ -90,6 +90,25 @@ def test_a_state_folder_that_takes_nothing(world, way, advice):
     assert world.host("cat made move").stdout == "work\nold\nwork\n"
 
 
+def test_old_versions_that_find_no_room(world):
+    """An apply moves them to the state folder, and an undo moves them back."""
+    admin = hosts.small_state_folder(world, "1m")
+    admin.ask("mkdir disk; mount -t tmpfs -o size=3m tmpfs disk; yes | head -c 2M > disk/big || :")
+    before = world.host("cksum disk/big").stdout
+    job = world.run("echo small > disk/new; mv disk/new disk/big").id
+    assert "nothing is lost" in refusal(world, f"workspace apply {job}")
+    hosts.enlarge_state_folder(world, admin)
+    world.apply(job)
+    assert world.host("ls -A disk; cat disk/big").stdout == "big\nsmall\n"
+
+    admin.ask("cat /dev/zero > disk/filler", status=1)
+    assert "free some" in refusal(world, f"workspace undo {job}")
+    admin.ask("rm disk/filler")
+    workspace(world, "undo", job)
+    assert world.host("ls -A disk; cksum disk/big").stdout == f"big\n{before}"
+    assert world.diff(job, ".") == ["M disk/big"]
+
+
 def test_doctor_sees_a_read_only_state_folder(world):
     world.run("true")
     hosts.private_mounts(world, f"mount --bind -o ro {world.state} {world.state}")

@@ -1,0 +1,71 @@
+"""Moments in a rename that the soak meets only by luck."""
+
+import itertools
+import sys
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+KILLED_BEFORE_STEP = """\
+import os, sys
+from chimera import cli
+from chimera.engines.inprocess.upper import Upper
+
+left, move = int(sys.argv.pop(1)), Upper._move
+
+def tripping(*args):
+    global left
+    left -= 1
+    if left == 0:
+        os.kill(os.getpid(), 9)
+    move(*args)
+
+Upper._move = tripping
+cli.main()
+"""
+
+# Just when the folder has been emptied, a guest writes to it.
+LATECOMER = """\
+import os, sys
+from chimera import cli
+from chimera.engines.kernel import mover
+
+is_killed, imitate = sys.argv.pop(1) == "kill", mover.imitate_folder
+
+def interfering(view, source, *rest):
+    mover.imitate_folder = imitate
+    for name in ("file", "new"):
+        os.write(os.open(name, os.O_WRONLY | os.O_CREAT, dir_fd=view.at(source)), b"late\\n")
+    if is_killed:
+        os.kill(os.getpid(), 9)
+    imitate(view, source, *rest)
+
+mover.imitate_folder = interfering
+cli.main()
+"""
+
+
+@pytest.mark.parametrize("in_process", ["dispatch"], indirect=True)
+@pytest.mark.parametrize("target", ["free", "taken"])
+def test_a_killed_rename_leaves_one_name(in_process, target):
+    world = in_process
+    world.write({"file": "mine\n", "taken": "other\n"})
+    world.run("touch file", "--name", "start")
+    for step in itertools.count(1):
+        world.chimera("workspace", "branch", "start", "--name", name := f"step{step}")
+        argv = [*world.launcher("-w", name)[1:], "mv", "file", target]
+        done = world.call([sys.executable, "-c", KILLED_BEFORE_STEP, str(step), *argv], status=None)
+        assert world.run("grep -l mine *", "-w", name).stdout in ("file\n", f"{target}\n")
+        if done.returncode != -9:
+            break
+    assert (done.returncode, step > 2) == (0, True)
+
+
+@pytest.mark.parametrize(("end", "status", "folder"), [("finish", 0, "b"), ("kill", -9, "a")])
+def test_a_folder_that_is_written_to_while_it_moves(kernel, end, status, folder):
+    kernel.write({"a/file": "early\n"})
+    argv = [*kernel.launcher("--name", "job")[1:], "mv", "a", "b"]
+    kernel.call([sys.executable, "-c", LATECOMER, end, *argv], status=status)
+    look = f"ls -A; cd {folder}; cat file new file.displaced-*"
+    assert kernel.run(look, "-w", "job").stdout.split() == [folder, "late", "late", "early"]
