@@ -12,6 +12,7 @@ fault is in SCRATCH/faults. `--again FILE` gives the target just that input.
 
 import argparse
 import gc
+import itertools
 import json
 import os
 import pkgutil
@@ -26,6 +27,7 @@ import zlib
 from pathlib import Path
 
 import atheris
+from atheris import instrument_bytecode
 
 from fuzz import cell, shapes
 
@@ -46,6 +48,10 @@ def _interrupt(*_):
 
 def _instrument(modules):
     """Only these, since atheris needs seconds for the whole package."""
+    # It numbers a function's branches in the order of a set, which would go by their addresses.
+    if kind := getattr(instrument_bytecode, "Instruction", None):
+        numbers = itertools.count()
+        kind.__hash__ = lambda each: vars(each).setdefault("_number", next(numbers))
     files = {pkgutil.resolve_name(name).__file__ for name in modules}
     functions = (each for each in gc.get_objects() if isinstance(each, types.FunctionType))
     found = (each for each in functions if each.__code__.co_filename in files)

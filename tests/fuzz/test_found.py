@@ -8,6 +8,7 @@ import tracemalloc
 import pytest
 
 from chimera import ChimeraError, Workspace, jsontext
+from chimera.network import sniffing
 from chimera.policy import options
 from chimera.policy.model import Policy
 from chimera.session import client, grants
@@ -16,6 +17,7 @@ from chimera.workspace import manifest
 from chimera.workspace.archive import foreign
 from chimera.workspace.protocol import Message
 from fuzz import samples
+from fuzz.targets import wire
 from workspace.shared import folder_of, read
 from workspace.test_archive import member, whole
 
@@ -25,6 +27,14 @@ def test_json_has_only_finite_numbers(word):
     assert jsontext.dumps([float(word), 1e308, 10**400]) == f"[null,1e+308,{10**400}]"
     with pytest.raises(ValueError, match="not finite"):
         jsontext.loads(word.encode())
+
+
+def test_a_name_past_the_end_of_a_client_hello_is_no_name():
+    whole_hello = wire.Tls().seeds()[0]
+    before_extensions = whole_hello[:6] + (41).to_bytes(3) + whole_hello[9:]
+
+    assert sniffing.server_name(whole_hello) == b"example.test"
+    assert sniffing.server_name(before_extensions) is None
 
 
 def test_a_tilde_before_a_name_that_is_not_ascii_is_part_of_the_name(inhabited):

@@ -95,7 +95,7 @@ def _hello(data: bytes) -> bytes:
         message += part
     if message[0] != _CLIENT_HELLO:
         raise ValueError("no ClientHello")
-    return bytes(message[4:])
+    return bytes(message[4 : 4 + int.from_bytes(message[1:4])])  # A server reads no further.
 
 
 async def ready(*readable: socket.socket, writable: socket.socket | None = None) -> socket.socket:
