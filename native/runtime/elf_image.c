@@ -6,7 +6,16 @@ static const uint64_t ADDRESS_LIMIT = 1ul << 47;
 
 static bool is_sound(const Elf64_Phdr *segment) {
     return segment->p_filesz <= segment->p_memsz && segment->p_memsz < ADDRESS_LIMIT &&
-           segment->p_vaddr < ADDRESS_LIMIT && (segment->p_vaddr - segment->p_offset) % PAGE == 0;
+           segment->p_vaddr < ADDRESS_LIMIT &&
+           (!segment->p_filesz || (segment->p_vaddr - segment->p_offset) % PAGE == 0);
+}
+
+/* The rest of a segment's last page gets cleared, which is a SIGBUS if the file ends before it. */
+static bool is_cut_short(int fd, const Elf64_Phdr *segment) {
+    uint64_t end = segment->p_offset + segment->p_filesz;
+    char byte;
+    return segment->p_filesz && segment->p_memsz > segment->p_filesz && segment->p_flags & PF_W &&
+           end % PAGE && sys(pread64, fd, &byte, 1, end - end % PAGE) != 1;
 }
 
 long elf_read(int fd, struct elf *elf) {
@@ -21,9 +30,10 @@ long elf_read(int fd, struct elf *elf) {
         return -ENOEXEC;
     bool loads = false;
     for (int i = 0; i < header->e_phnum; i++) {
-        if (elf->segments[i].p_type == PT_LOAD && !is_sound(&elf->segments[i]))
+        const Elf64_Phdr *segment = &elf->segments[i];
+        if (segment->p_type == PT_LOAD && (!is_sound(segment) || is_cut_short(fd, segment)))
             return -ENOEXEC;
-        loads |= elf->segments[i].p_type == PT_LOAD;
+        loads |= segment->p_type == PT_LOAD;
     }
     return loads ? 0 : -ENOEXEC;
 }
@@ -37,7 +47,7 @@ long elf_interpreter(int fd, const struct elf *elf, char path[PATH_MAX]) {
         long size = segment->p_filesz;
         bool whole = size >= 2 && size <= PATH_MAX &&
                      sys(pread64, fd, path, size, segment->p_offset) == size && !path[size - 1];
-        return whole ? 0 : -ENOEXEC;
+        return whole && path[0] ? 0 : -ENOEXEC;
     }
     return 0;
 }
