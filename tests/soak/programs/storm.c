@@ -78,6 +78,8 @@ int main(int count, char **words) {
     CHECK(count == 2);
     rounds = atol(words[1]);
     in_the_calm = compute();
+    // In overlayfs a signal can interrupt a copy-up, even with SA_RESTART.
+    CHECK(utimes(".", NULL) == 0);
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     int numbers[] = {SIGRTMIN, SIGUSR1, SIGALRM, SIGCHLD};
     for (int each = 0; each < 4; each++)
