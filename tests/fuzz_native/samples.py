@@ -56,5 +56,6 @@ SEEDS = {
     "loader": [*_programs(), *BROKEN_PROGRAMS.values()],
     "script": [*SCRIPT_LINES, b"#!./self a\n", *_programs()],
     "decoder": _instructions(),
+    "filter": _random(20, 200),
     "lookup": _random(200, 96),
 }

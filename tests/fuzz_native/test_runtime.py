@@ -26,6 +26,7 @@ RUNTIME = Path(__file__).parents[2] / "native/runtime"
 OVERLAY = "lookup place direct recall identity processes listing".split()
 SOURCES = {
     "decoder": ["translate/decode.c"],
+    "filter": ["filter.c"],
     "loader": [],
     "script": ["exec.c", "elf_image.c"],
     "lookup": ["descriptors.c", *(f"overlay/{name}.c" for name in OVERLAY)],
@@ -75,6 +76,11 @@ def test_elf_loader(tmp_path):
 @pytest.mark.slow
 def test_scripts(tmp_path):
     fuzz("script", tmp_path, runs=20_000, longest=400)
+
+
+@pytest.mark.slow
+def test_filter(tmp_path):
+    fuzz("filter", tmp_path, runs=3000, longest=304)
 
 
 @pytest.mark.slow

@@ -226,6 +226,8 @@ static void ask(enum lookup flags, int start, const char *path, unsigned room) {
     }
     if (ours == 0 && theirs == -ENOTDIR && flags & FOR_NAME && place.ends_in_slash)
         return; /* The slash came from a symlink. */
+    if (ours == -ENAMETOOLONG && theirs == -ELOOP)
+        return; /* A loop that grows can fill the room for what is left to walk first. */
     CHECK(ours == theirs);
     if (ours < 0)
         return;
