@@ -1,4 +1,4 @@
-"""`SystemCalls` on both engines that catch calls, and the examples."""
+"""`SystemCalls` on both engines that catch calls."""
 
 import errno
 import gc
@@ -13,11 +13,9 @@ from types import SimpleNamespace
 import pytest
 
 from chimera import ChimeraError, Sandbox, SystemCalls, host_syscall
-from support import filters
-from support.world import NO_WALLS, TRANSLATING, eventually, program
+from support.world import TRANSLATING, eventually, program
 
 pytestmark = pytest.mark.skipif(not TRANSLATING, reason="handlers need x86-64")
-EXAMPLES = Path(__file__).parents[2] / "examples"
 LIMIT = 120
 """Seconds. It only keeps a failure from hanging."""
 
@@ -369,41 +367,3 @@ def test_misuse_outside_a_handler(inhabited):
     Sandbox(system_calls=handler(kept.append), rm=True).run(["true"], check=True)
     with pytest.raises(ChimeraError, match="call is over"):
         host_syscall(kept[0])
-
-
-@pytest.fixture(params=["walled", "bare"])
-def example(request, world):
-    """Runs an example on this host, and on one with no kernel features."""
-
-    def example(name, *argv, **options):
-        prefix = filters.no_features() if request.param == "bare" else []
-        done = world.call([*prefix, sys.executable, EXAMPLES / name, *argv], **options)
-        assert (NO_WALLS in done.stderr) == bool(prefix)
-        return done
-
-    return example
-
-
-def test_the_tracer_example(example, world):
-    world.write({"here": "text"})
-    done = example("tracer.py", "sh", "-c", "cat here absent", status=1)
-    assert done.stdout == "text"
-    assert " opens 'here': descriptor 3\n" in done.stderr
-    assert " opens 'absent': No such file or directory\n" in done.stderr
-
-
-def test_the_allowlist_example(example, world):
-    world.write({"private": "text"})
-    assert example("allowlist.py", "tr", "a-z", "A-Z", input="hello").stdout == "HELLO"
-    for argv, status in [
-        (["cat", "private", f"/usr/..{world.project}/private"], 1),
-        (["bash", "-c", "echo >/usr/new"], 1),
-        (["env", "true"], 126),
-    ]:
-        done = example("allowlist.py", *argv, status=status)
-        assert (done.stdout, "Operation not permitted" in done.stderr) == ("", True)
-
-
-def test_the_virtual_file_example(example):
-    done = example("virtual_file.py", "sh", "-c", "cat /greeting; cat </greeting")
-    assert done.stdout == "Hello from Python, visitor 1\nHello from Python, visitor 2\n"

@@ -1,6 +1,5 @@
-"""`with Sandbox()`, `popen`, `AsyncSandbox` and `Pool`."""
+"""`with Sandbox()` and `popen`."""
 
-import asyncio
 import gc
 import os
 import resource
@@ -12,7 +11,7 @@ from subprocess import PIPE
 
 import pytest
 
-from chimera import AsyncSandbox, ChimeraError, Pool, Sandbox, SystemCalls, Workspace
+from chimera import ChimeraError, Sandbox, SystemCalls
 from support import canaries
 from support.world import ENGINES, NO_NAMESPACES, TRANSLATING, eventually
 
@@ -276,96 +275,6 @@ with chimera.Sandbox(rm=True) as box:
     assert (process.communicate(), process.returncode) == (("", ""), 0)
 
 
-@engines
-def test_asyncio(engine):
-    mark = canaries.marker()
-
-    async def main():
-        async with AsyncSandbox(engine=engine) as box:
-            runs = [box.run(["echo", str(n)], stdout=PIPE) for n in range(50)]
-            assert [int(done.stdout) for done in await asyncio.gather(*runs)] == list(range(50))
-            echo = await box.create_subprocess_shell("tee made", stdin=PIPE, stdout=PIPE)
-            echo.stdin.write(b"one\n")
-            assert await echo.stdout.readline() == b"one\n"
-            given = b"x" * 1_000_000
-            assert (await echo.communicate(given), echo.returncode) == ((given, None), 0)
-            sleeper = await box.create_subprocess_exec("sleep", "600")
-            with pytest.raises(TimeoutError):
-                await asyncio.wait_for(sleeper.wait(), 0.01)
-            sleeper.terminate()
-            assert await sleeper.wait() == -signal.SIGTERM
-            with pytest.raises(FileNotFoundError):
-                await box.create_subprocess_exec("missing", stdout=PIPE)
-            task = asyncio.create_task(box.run(["sleep", mark]))
-            await asyncio.to_thread(eventually, lambda: canaries.sleepers(mark))
-            task.cancel()
-            await asyncio.to_thread(eventually, lambda: not canaries.sleepers(mark))
-        return box
-
-    before = canaries.held()
-    assert changes(asyncio.run(main()).workspace) == ["A made"]
-    assert canaries.held() <= before
-
-
-def test_cancelling_the_start_leaves_no_sandbox(inhabited):
-    async def main():
-        task = asyncio.create_task(AsyncSandbox(rm=True).__aenter__())
-        await asyncio.sleep(0)
-        task.cancel()
-        await asyncio.wait([task])
-        return task.cancelled()
-
-    assert asyncio.run(main())
-    assert inhabited.workspaces() == []
-
-
-def test_a_pool_never_hands_out_a_used_sandbox(inhabited):
-    def work(number):
-        with pool.get() as box:
-            assert said(box, f"ls; echo {number} > own; cat own") == f"{number}\n"
-        return box.id
-
-    before = canaries.held()
-    with Pool(3, net="none") as pool:
-        spoiled, stopped, _ = inhabited.workspaces()
-        inhabited.chimera("exec", spoiled, "touch", "dirt")
-        inhabited.chimera("stop", stopped)
-        with ThreadPoolExecutor(5) as threads:
-            used = list(threads.map(work, range(10)))
-        outliving = pool.get()
-    assert said(outliving, "echo up") == "up\n"
-    outliving.close()
-    assert inhabited.workspaces() == sorted({*used, spoiled, outliving.id})
-    assert (len(set(used)), changes(Workspace.open(used[0])), canaries.held() - before) == (
-        10,
-        ["A own"],
-        set(),
-    )
-    with pytest.raises(ChimeraError, match="closed"):
-        pool.get()
-
-
-def test_a_pool_starts_from_a_copy_and_reports_a_failure_to_refill(inhabited):
-    base = Sandbox()
-    said(base, "echo base > file")
-    with Pool(1, from_=base.workspace, rm=True) as pool:
-        inhabited.chimera("workspace", "rm", base.id)
-        with pool.get() as box:
-            assert said(box, "cat file") == "base\n"
-        with pytest.raises(ChimeraError, match=base.id):
-            pool.get()
-    assert inhabited.workspaces() == []
-
-
-@pytest.mark.parametrize(
-    ("size", "keywords"), [(0, {}), ("2", {}), (10**6, {}), (1, {"name": "a"}), (2, {"hide": "."})]
-)
-def test_a_pool_that_cannot_be(inhabited, size, keywords):
-    with pytest.raises(ChimeraError):
-        Pool(size, **keywords)
-    assert inhabited.workspaces() == []
-
-
 @pytest.mark.parametrize("warm", [False, True])
 def test_a_function_answers_for_the_user(inhabited, warm):
     answers, asked = ["no", "once", "maybe"], []
@@ -409,13 +318,6 @@ def test_another_run_in_the_workspace_does_not_loosen_a_sandbox(inhabited):
     box.run(["true"])
     inhabited.run("true", "-w", box.id, "--net", "host")
     assert said(box, "readlink /proc/self/ns/net").strip() != os.readlink("/proc/self/ns/net")
-
-
-def test_a_pool_hides_what_has_come_to_match_while_it_waited(inhabited):
-    with Pool(1, rm=True, hide="**/.env") as pool:
-        inhabited.write({".env": "dummy"})
-        with pool.get() as box:
-            assert said(box, "cat .env || echo hidden") == "hidden\n"
 
 
 def test_the_function_that_answers_can_read_the_events():

@@ -139,8 +139,7 @@ def _names(value: Value, typed: str, operands: list[str]) -> list[str]:
     if value.name == "profile":
         from chimera.policy import profiles
 
-        folders = profiles._Loader(b"/", host.home())._folders
-        return sorted({name for folder in folders for name in profiles._names_in(folder)})
+        return profiles.names(host.home())
     if value.name == "checkpoint" and operands:
         from chimera.workspace import checkpoints
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import signal
 
-from chimera import extras, text
-from chimera.cli import console, run
-from chimera.errors import UsageError
+from chimera import extras
+from chimera.cli import console, run, staying
 from chimera.policy import options
 from chimera.sandbox.blocking import Sandbox
 from chimera.session.run import working_directory
@@ -27,20 +26,14 @@ examples:
 
 
 def main(arguments: list[str]) -> int:
-    given, words = run.parse(arguments, "mcp", _OPTIONS)
+    way_out = "to put an MCP server in a sandbox, use `chimera run {}`"
+    given = staying.read(arguments, "mcp", _OPTIONS, way_out)
     if "help" in given:
         print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
         return 0
-    if words:
-        raise UsageError(
-            f"mcp takes no command; to put an MCP server in a sandbox, use "
-            f"`chimera run {text.command_line(words)}`"
-        )
     box, cwd = Sandbox(**given), working_directory()
     extras.require("mcp")
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.default_int_handler)
+    staying.on_ending_signals(signal.default_int_handler)
     try:
         # Clients start their servers at every launch, so an unused workspace is not kept.
         box._lifetime.enter(keep=False)

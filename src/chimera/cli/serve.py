@@ -7,9 +7,7 @@ import signal
 import sys
 from typing import TYPE_CHECKING
 
-from chimera import text
-from chimera.cli import RUN_FAILURE, console, run
-from chimera.errors import UsageError
+from chimera.cli import RUN_FAILURE, console, run, staying
 from chimera.linux import host
 from chimera.policy import options
 from chimera.session.lasting import Lasting
@@ -38,14 +36,10 @@ examples:
 
 
 def main(arguments: list[str]) -> int:
-    given, words = run.parse(arguments, "serve", _OPTIONS)
+    given = staying.read(arguments, "serve", _OPTIONS, "start it, then `chimera exec ID {}`")
     if "help" in given:
         print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
         return 0
-    if words:
-        raise UsageError(
-            f"serve takes no command; start it, then `chimera exec ID {text.command_line(words)}`"
-        )
     cwd = working_directory()
     settings = options.parse(given, cwd, host.home())
     readiness = _detach() if "detach" in given else None
@@ -53,9 +47,7 @@ def main(arguments: list[str]) -> int:
     session = Lasting(settings, console.say, loop, owns_process=True)
     wake, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, lambda *_: None)
+    staying.on_ending_signals(lambda *_: None)
     loop.watch(wake, lambda _: session.stop())
 
     def ready(live: Live) -> None:

@@ -29,16 +29,25 @@ def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:
     return loader.layers
 
 
+def names(home: bytes) -> list[str]:
+    """The user's own profiles and the built-in ones."""
+    return sorted({name for folder in _folders(home) for name in _names_in(folder)})
+
+
+def _folders(home: bytes) -> tuple[bytes, bytes]:
+    # A relative value would lead into the project, and the XDG specification voids one.
+    config = os.environb.get(b"XDG_CONFIG_HOME", b"")
+    config = config if config.startswith(b"/") else os.path.join(home, b".config")
+    return os.path.join(config, b"chimera"), _BUILT_IN
+
+
 class _Loader:
     def __init__(self, cwd: bytes, home: bytes) -> None:
         self._cwd, self._home = cwd, home
         self.layers: list[Layer] = []
         self._added: set[bytes] = set()
         self._count = 0
-        # A relative value would lead into the project, and the XDG specification voids one.
-        config = os.environb.get(b"XDG_CONFIG_HOME", b"")
-        config = config if config.startswith(b"/") else os.path.join(home, b".config")
-        self._folders = (os.path.join(config, b"chimera"), _BUILT_IN)
+        self._folders = _folders(home)
 
     def find(self, reference: Any, start: bytes, asker: bytes = b"") -> bytes:
         """A name never means `asker`, so that a user's cell.toml can extend the built-in one."""
@@ -52,14 +61,14 @@ class _Loader:
         found = list(filter(_is_there, found))
         if found:
             return found[-1] if os.path.realpath(found[0]) == asker else found[0]
-        names = sorted({name for folder in self._folders for name in _names_in(folder)})
+        known = names(self._home)
         beside = [n for n in (word + _SUFFIX, word) if os.path.isfile(os.path.join(start, n))]
         if beside:
             way_out = f"for the file, write {text.quote(b'./' + beside[0])}"
-        elif near := values.nearest(text.decode(word), names):
+        elif near := values.nearest(text.decode(word), known):
             way_out = f"did you mean {text.quote(near)}?"
         else:
-            way_out = f"there are: {text.some(list(map(text.quote, names)), 20)}"
+            way_out = f"there are: {text.some(list(map(text.quote, known)), 20)}"
         raise UsageError(
             f"no profile {values.spelled(word)} is built in or in "
             f"{text.show(self._folders[0])}; {way_out}"
@@ -133,17 +142,17 @@ def _is_there(path: bytes) -> bool:
 
 def _names_in(folder: bytes) -> list[str]:
     try:
-        names = os.listdir(folder)
+        files = os.listdir(folder)
     except OSError:
         return []
-    return [text.decode(name.removesuffix(_SUFFIX)) for name in names if name.endswith(_SUFFIX)]
+    return [text.decode(name.removesuffix(_SUFFIX)) for name in files if name.endswith(_SUFFIX)]
 
 
 def _check_chain(chain: tuple[bytes, ...], base: bytes) -> None:
     if base in chain:
         circle = (*chain[chain.index(base) :], base)
-        names = " -> ".join(text.show(os.path.basename(path)) for path in circle)
-        raise UsageError(f"extends goes in a circle ({names}); take one step out")
+        steps = " -> ".join(text.show(os.path.basename(path)) for path in circle)
+        raise UsageError(f"extends goes in a circle ({steps}); take one step out")
     if len(chain) >= MOST_DEPTH:
         raise UsageError(f"extends goes at most {MOST_DEPTH} profiles deep; merge some")
 
