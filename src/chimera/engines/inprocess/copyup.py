@@ -11,12 +11,13 @@ from chimera import paths
 from chimera.engines import standins
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import refuse
+from chimera.engines.inprocess.leaping import LeapingFolders, LeapingTree
 from chimera.engines.inprocess.zones import is_copied, zone_at
 from chimera.linux import abi, calls, folders
 from chimera.workspace import store
 from chimera.workspace.copying import copy_content
 from chimera.workspace.recorder import COPIED, REPLACED
-from chimera.workspace.tree import OWN_XATTRS, Tree, is_whiteout
+from chimera.workspace.tree import OWN_XATTRS, is_whiteout
 
 
 def is_folder(status: os.stat_result | None) -> bool:
@@ -34,8 +35,8 @@ class CopyUp:
         """`note` records the base of a path, given what is to become of it."""
         self._zones, self._shared, self._note = zones, shared, note
         self._whiteout = workspace.manifest.whiteout
-        self._tree = Tree(workspace)
-        self._host = folders.Folders(paths.ROOT)
+        self._tree = LeapingTree(workspace)
+        self._host = LeapingFolders(paths.ROOT)
         # Beside the guests' spares, but where they cannot reach.
         folders.remove_tree(workspace.fd, store.DRAFTS)
         os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
