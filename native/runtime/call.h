@@ -11,9 +11,10 @@
 /* How the table classifies a call. */
 #define KIND_UNKNOWN 0
 #define KIND_FORWARD 1    /* the kernel's business */
-#define KIND_DESCRIPTOR 2 /* likewise, unless its first argument is one of the runtime's own */
-#define KIND_HANDLED 3
-#define KIND_CONTEXT 4 /* handled, and needs all of the guest's registers */
+#define KIND_DESCRIPTOR 2 /* likewise, unless its first argument is the runtime's, or watched */
+#define KIND_MEMORY 3     /* likewise, once it is counted in `guest_remappings` */
+#define KIND_HANDLED 4
+#define KIND_CONTEXT 5 /* handled, and needs all of the guest's registers */
 
 /* Besides a result, a handler can give these. */
 #define FORWARD (-4097) /* make the call as it is, with the guest's own rights */
@@ -41,6 +42,16 @@ long call_answer(struct call *call);
 
 /* Where the first thread's stack began. */
 extern uintptr_t guest_stack_top;
+/* Counts the calls that could take memory from the guest. */
+extern uint64_t guest_remappings;
+
+/* descriptors.c. A number that changes when `fd` is closed or replaced. It is watched from now on.
+ */
+uint32_t descriptor_version(int fd);
+/* Not 0 for the low byte of a watched descriptor. */
+extern uint8_t descriptors_watched[256];
+/* Call before a clone without CLONE_VM. */
+void descriptors_before_fork(uint64_t flags);
 
 /* The guest's memory. Each gives -EFAULT where the kernel would. */
 long guest_read(void *to, long address, size_t size);

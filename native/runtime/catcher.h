@@ -29,6 +29,16 @@ long signals_wait(struct call *call, long number, long a, long b, long c, long d
 /* The real handler of every signal that the guest handles. */
 uintptr_t signals_entry(void);
 
+#if CATCHER_TRANSLATES
+#define signals_note_handler(number) ((void)(number))
+#define loader_mapped(fd, start, size) ((void)(fd), (void)(start), (void)(size))
+#else
+/* The guest is about to handle this signal. */
+void signals_note_handler(int number);
+/* The code of the program's interpreter, which `fd` has open, lies here and is yet to run. */
+void loader_mapped(int fd, void *start, size_t size);
+#endif
+
 long on_sigprocmask(struct call *call, int how, long set, long old, size_t size);
 long on_sigreturn(struct call *call);
 long on_clone(struct call *call, uint64_t flags, long stack, long parent, long child, long tls);

@@ -1,6 +1,30 @@
 /* Keeps the runtime's own descriptors out of the guest's way. All others are the guest's, and
  * real, so reads, offsets and fork need no emulation. */
+#include <sched.h>
+
 #include "handlers.h"
+
+_Alignas(256) uint8_t descriptors_watched[256];
+static uint32_t closings[COUNT(descriptors_watched)], range_closings;
+static bool can_close_unseen;
+
+uint32_t descriptor_version(int fd) {
+    descriptors_watched[(uint8_t)fd] = true;
+    if (can_close_unseen)
+        __atomic_add_fetch(&range_closings, 1, __ATOMIC_SEQ_CST);
+    return __atomic_load_n(&closings[(uint8_t)fd], __ATOMIC_ACQUIRE) +
+           __atomic_load_n(&range_closings, __ATOMIC_ACQUIRE);
+}
+
+static void count_closing(int fd) {
+    if (descriptors_watched[(uint8_t)fd])
+        __atomic_add_fetch(&closings[(uint8_t)fd], 1, __ATOMIC_SEQ_CST);
+}
+
+void descriptors_before_fork(uint64_t flags) {
+    if (flags & CLONE_FILES)
+        can_close_unseen = true;
+}
 
 bool is_own(int fd) {
     for (enum own which = 0; which < OWN_COUNT; which++)
@@ -29,6 +53,17 @@ long on_descriptor(int fd) {
     return is_own(fd) ? -EBADF : FORWARD;
 }
 
+long on_close(int fd) {
+    count_closing(fd);
+    return on_descriptor(fd);
+}
+
+long on_fcntl(int fd, int command, long argument) {
+    if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
+        return recall_duplicate(fd, command, argument);
+    return on_descriptor(fd);
+}
+
 /* Upwards if there is room, since the guest counts from below. */
 static long move_away(int fd) {
     long moved = -EMFILE;
@@ -40,6 +75,7 @@ static long move_away(int fd) {
 long on_dup3(int old, int new) {
     if (is_own(old))
         return -EBADF;
+    count_closing(new);
     for (enum own which = 0; which < OWN_COUNT; which++) {
         if (own(which) != new)
             continue;
@@ -59,6 +95,7 @@ long on_dup3(int old, int new) {
 long on_close_range(unsigned first, unsigned last, unsigned flags) {
     if (first > last)
         return -EINVAL;
+    __atomic_add_fetch(&range_closings, 1, __ATOMIC_SEQ_CST);
     for (;;) {
         uint64_t spared = (uint64_t)last + 1;
         for (enum own which = 0; which < OWN_COUNT; which++)

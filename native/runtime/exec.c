@@ -37,26 +37,28 @@ static bool is_blank(char byte) {
     return byte == ' ' || byte == '\t';
 }
 
-/* Splits `#!interpreter argument` in place. Returns the interpreter, or NULL. */
-static char *parse_script(char *line, char **argument) {
-    char *end = line;
-    while (*end && *end != '\n')
+/* Splits `#!interpreter argument` in place. Returns the interpreter, or NULL. As in Linux, a long
+ * line may lose the end of its argument but not of its interpreter, and only the blanks before a
+ * newline or that cut are dropped. */
+static char *parse_script(char line[SCRIPT_LINE], char **argument) {
+    char *limit = line + SCRIPT_LINE, *interpreter = line + 2;
+    while (interpreter < limit && is_blank(*interpreter))
+        interpreter++;
+    char *rest = interpreter;
+    while (rest < limit && *rest && *rest != '\n' && !is_blank(*rest))
+        rest++;
+    if (rest == interpreter || rest == limit)
+        return NULL;
+    char *end = rest;
+    while (end < limit - 1 && *end != '\n')
         end++;
-    bool cut_short = end == line + SCRIPT_LINE - 1;
     while (is_blank(end[-1]))
         end--;
     *end = 0;
-    char *interpreter = line + 2;
-    while (is_blank(*interpreter))
-        interpreter++;
-    char *rest = interpreter;
-    while (*rest && !is_blank(*rest))
-        rest++;
-    if (!*interpreter || (cut_short && !*rest))
-        return NULL;
+    bool has_argument = *rest;
     while (is_blank(*rest))
         *rest++ = 0;
-    *argument = *rest ? rest : NULL;
+    *argument = has_argument ? rest : NULL;
     return interpreter;
 }
 
@@ -95,7 +97,7 @@ static long open_chain(struct launch *launch, bool name_will_close) {
         if (depth == MAX_SCRIPTS)
             return -ELOOP;
         memset(line, 0, SCRIPT_LINE);
-        sys(pread64, launch->program, line, SCRIPT_LINE - 1, 0);
+        sys(pread64, launch->program, line, SCRIPT_LINE, 0);
         char *argument, *interpreter = parse_script(line, &argument);
         if (!interpreter)
             return -ENOEXEC;
@@ -156,7 +158,10 @@ static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask
     sys(fcntl, launch->program, F_SETFD, 0);
     if (launch->interpreter >= 0)
         sys(fcntl, launch->interpreter, F_SETFD, 0);
-    return catcher_exec(own(OWN_RUNTIME), arguments, arena->start + environment);
+    this_thread()->has_reached_exec = true;
+    result = catcher_exec(own(OWN_RUNTIME), arguments, arena->start + environment);
+    this_thread()->has_reached_exec = false;
+    return result;
 }
 
 static long execute(struct launch *launch, bool name_will_close, long argv, long envp,

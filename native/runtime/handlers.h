@@ -23,6 +23,8 @@ void descriptors_note_lowest(void);
 /* Gives `fd`, which came from the broker, the lowest free number. */
 long descriptor_lower(int fd, bool close_on_exec);
 long on_descriptor(int fd);
+long on_close(int fd);
+long on_fcntl(int fd, int command, long argument);
 long on_dup3(int old, int new);
 long on_close_range(unsigned first, unsigned last, unsigned flags);
 
@@ -42,6 +44,7 @@ long on_statfs(long path, long out);
 long on_access(int folder, long path, int mode, int flags);
 long on_readlink(int folder, long path, long out, int room);
 long on_chdir(long path);
+long on_fchdir(int fd);
 long on_getcwd(long out, size_t room);
 
 /* overlay/listing.c */

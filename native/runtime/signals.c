@@ -16,6 +16,7 @@ long on_sigaction(int number, long address, long old_address, size_t size) {
         wanted.mask &= ~UNBLOCKABLE;
         real = wanted;
         if (wanted.handler > ACTION_IGNORE) {
+            signals_note_handler(number);
             real.handler = signals_entry();
             real.flags = (real.flags | SA_SIGINFO | CATCHER_ACTION_FLAGS) & ~(uint64_t)SA_RESETHAND;
             real.mask = ~0ul;

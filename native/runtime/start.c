@@ -58,11 +58,24 @@ static _Noreturn void start_first_program(char **argv, char **envp, uint64_t mas
         sys(exit_group, 127);
 }
 
-static struct image load(int fd) {
+static void announce_loader(int fd, const struct elf *elf, uintptr_t bias) {
+    for (int i = 0; i < elf->header.e_phnum; i++) {
+        const Elf64_Phdr *segment = &elf->segments[i];
+        uintptr_t start = bias + segment->p_vaddr;
+        if (segment->p_type == PT_LOAD && segment->p_flags == (PF_R | PF_X)) {
+            loader_mapped(fd, (void *)(start & -(uintptr_t)PAGE), start % PAGE + segment->p_filesz);
+            return;
+        }
+    }
+}
+
+static struct image load(int fd, bool is_interpreter) {
     struct elf elf;
     struct image image;
     if (elf_read(fd, &elf) < 0 || elf_map(fd, &elf, &image) < 0)
         die("cannot map the program; is its file system mounted noexec, or is memory short?");
+    if (is_interpreter)
+        announce_loader(fd, &elf, image.bias);
     sys(close, fd);
     return image;
 }
@@ -114,9 +127,9 @@ _Noreturn void runtime_start(long *stack) {
     if (!handed[HANDOVER_PROGRAM])
         start_first_program(argv, envp, mask, handed[HANDOVER_INTERPRETER]);
 
-    struct image program = load(handed[HANDOVER_PROGRAM] - 1), first = program;
+    struct image program = load(handed[HANDOVER_PROGRAM] - 1, false), first = program;
     if (handed[HANDOVER_INTERPRETER])
-        first = load(handed[HANDOVER_INTERPRETER] - 1);
+        first = load(handed[HANDOVER_INTERPRETER] - 1, true);
     describe(last, &program, handed[HANDOVER_INTERPRETER] ? first.bias : 0);
     if (program.executable_stack)
         on_mprotect((uintptr_t)stack & -(uintptr_t)PAGE, PAGE,

@@ -3,6 +3,17 @@
 #include "catcher.h"
 
 void *memcpy(void *to, const void *from, size_t size) {
+    enum { SHORT = 160 }; /* `rep` is slow to start */
+    if (size >= 8 && size <= SHORT) {
+        uint64_t last = *(const uint64_t *)((const char *)from + size - 8);
+        for (size_t i = 0; i < size - 8; i += 8) {
+            uint64_t word = *(const uint64_t *)((const char *)from + i);
+            __asm__("" : "+r"(word)); /* or the compiler makes this loop a call of memcpy */
+            *(uint64_t *)((char *)to + i) = word;
+        }
+        *(uint64_t *)((char *)to + size - 8) = last;
+        return to;
+    }
     void *start = to;
     __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(size) : : "memory");
     return start;

@@ -18,23 +18,31 @@
 #if CATCHER_TRANSLATES
 #include "translate/calls.h"
 #define TRANSLATED(name, answer) HANDLED(name, answer)
+#define IF_TRANSLATED(answer) answer
 #else
 #define TRANSLATED(name, answer) FORWARDED(name)
+#define IF_TRANSLATED(answer) FORWARD
 #endif
 
 #define FORWARDED(name) [NR_##name] = KIND_FORWARD,
 #define SWITCHED(name, answer) FORWARDED(name)
-#define GUARDED(name) [NR_##name] = KIND_DESCRIPTOR,
+#define GUARDED(name, answer) [NR_##name] = KIND_DESCRIPTOR,
+#define REMAPPING(name, answer) [NR_##name] = KIND_MEMORY,
 #define HANDLED(name, answer) [NR_##name] = KIND_HANDLED,
 #define IN_CONTEXT(name, answer) [NR_##name] = KIND_CONTEXT,
 uint8_t call_kinds[CALL_COUNT] = {
 #include "table.inc"
 };
 
+static void count_remapping(void) {
+    __atomic_add_fetch(&guest_remappings, 1, __ATOMIC_SEQ_CST);
+}
+
 long table_answer(struct call *call) {
 #undef FORWARDED
 #undef SWITCHED
 #undef GUARDED
+#undef REMAPPING
 #undef HANDLED
 #undef IN_CONTEXT
 #define HANDLED(name, answer)                                                                      \
@@ -42,7 +50,8 @@ long table_answer(struct call *call) {
         return answer;
 #define FORWARDED(name) HANDLED(name, FORWARD)
 #define SWITCHED(name, answer) HANDLED(name, is_on_hosts_network() ? answer : FORWARD)
-#define GUARDED(name) HANDLED(name, on_descriptor(A))
+#define GUARDED(name, answer) HANDLED(name, answer)
+#define REMAPPING(name, answer) HANDLED(name, (count_remapping(), IF_TRANSLATED(answer)))
 #define IN_CONTEXT(name, answer)                                                                   \
     HANDLED(name, CATCHER_TRANSLATES || call->context ? answer : -ENOSYS)
     long refusal = oversight_denies(call->number) ? oversight_call(call) : 0;

@@ -12,6 +12,7 @@
 
 #ifndef __ASSEMBLER__
 
+#include "overlay/recall.h"
 #include "sys.h"
 
 enum { SIGNALS = 64 };
@@ -42,21 +43,10 @@ struct arena {
     size_t size, used;
 };
 
-/* The folder whose path was asked for last. */
-struct recent_folder {
-    struct stat status;
-    uint64_t renames, expiry;
-    bool in_workspace;
-    char path[PATH_MAX];
-};
-
-/* The folder in which a name was looked up last. */
-struct visited_folder {
-    uint64_t changes, expiry;
-    size_t length;
-    unsigned finds;
-    bool is_hosts_alone; /* the tree lacks it, and no symlink leads to it */
-    char path[PATH_MAX];
+/* Pages of the guest's that the kernel has just found to be there: see guest.c. */
+struct known_pages {
+    uint64_t remappings, since;
+    uintptr_t pages[16]; /* the address, with PROT_READ and PROT_WRITE in its low bits */
 };
 
 /* A thread's way to the user's Python: see mailbox.c. */
@@ -76,10 +66,11 @@ struct thread {
     bool sigsys_blocked;   /* as the guest believes */
     bool leaves_block;     /* someone else frees it, or nobody can */
     bool is_sharer;        /* it counts in its process's `sharers` */
+    bool has_reached_exec; /* it is in the kernel's exec, or has left by that */
     struct mailbox mailbox;
     struct arena arena;
-    struct recent_folder recent;
-    struct visited_folder visited;
+    struct known_pages known_pages;
+    struct recall recall;
 };
 
 /* All of one thread's memory. */

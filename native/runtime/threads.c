@@ -49,11 +49,25 @@ void arena_release(struct arena *arena) {
     *arena = (struct arena){0};
 }
 
+/* The last vfork child's, with its arena. A new one costs over a dozen page faults. */
+static struct block *spare;
+
+static struct block *take_block(void) {
+    struct block *block = __atomic_exchange_n(&spare, NULL, __ATOMIC_ACQUIRE);
+    if (block) {
+        struct arena arena = block->thread.arena;
+        memset(&block->thread, 0, sizeof block->thread);
+        block->thread.arena = arena;
+    } else if ((block = allocate(sizeof *block))) {
+        sys(mprotect, block->guard, PAGE, PROT_NONE);
+    }
+    return block;
+}
+
 struct thread *thread_make(uint64_t flags) {
-    struct block *block = allocate(sizeof *block);
+    struct block *block = take_block();
     if (!block)
         return NULL;
-    sys(mprotect, block->guard, PAGE, PROT_NONE);
     struct thread *self = this_thread(), *thread = set_up(block);
     thread->sigsys_blocked = self->sigsys_blocked;
     thread->leaves_block = flags & CLONE_VFORK || !(flags & CLONE_SIGHAND);
@@ -80,17 +94,29 @@ void thread_release(struct thread *thread) {
 
 void thread_free(struct thread *thread) {
     listings_after_child(thread);
+    struct arena arena = {0};
+    if (thread->has_reached_exec) { /* Otherwise it may have been killed as its arena moved. */
+        arena = thread->arena;
+        thread->arena = (struct arena){0};
+    }
     thread_release(thread);
-    sys(munmap, block_of(thread), sizeof(struct block));
+    thread->arena = arena;
+    struct block *other = __atomic_exchange_n(&spare, block_of(thread), __ATOMIC_ACQ_REL);
+    if (other) {
+        arena_release(&other->thread.arena);
+        sys(munmap, other, sizeof *other);
+    }
 }
 
 long thread_fork(uint64_t flags, long parent_tid, long child_tid, long tls) {
     struct thread *self = this_thread();
     __atomic_add_fetch(&self->process->sharers, flags & CLONE_FILES ? 1 : 0, __ATOMIC_SEQ_CST);
+    descriptors_before_fork(flags);
     long pid = sys(clone, flags, 0, parent_tid, child_tid, tls);
     if (pid == 0) {
         self->process->sharers = flags & CLONE_FILES ? 1 : 0;
         self->is_sharer = false;
+        self->known_pages.since = 0; /* for MADV_DONTFORK */
         mailbox_drop(&self->mailbox);
         listings_after_fork();
     }

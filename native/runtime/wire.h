@@ -34,7 +34,7 @@ enum setting {
 };
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
-enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769 };
+enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769, TOP_MARKS = 256, LOADER_SITES = 32 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
@@ -77,9 +77,19 @@ struct terms {
     struct live_rule live[LIVE_SLOTS];
 };
 
+/* Where the first dynamic loader of a sandbox makes its calls: see dispatch/loader.c. */
+struct loader {
+    uint64_t file;                /* a hash of its identity */
+    uint64_t sites[LOADER_SITES]; /* an offset in its code, above 16 bits of the call's number */
+};
+
 struct shared {
-    uint64_t renames;                 /* counts the guests' renames */
-    uint64_t changes;                 /* counts what the supervisor has done to the tree */
+    uint64_t begun, ended;   /* count the guests' changes to folders: overlay/recall.h */
+    uint64_t last_begun;     /* in cycles */
+    uint64_t chdirs;         /* counts the guests' changes of working directory */
+    uint64_t changes;        /* the supervisor's to the tree, twice each: odd meanwhile */
+    uint8_t tops[TOP_MARKS]; /* set at a hash of each name in the tree's top folder */
+    struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
 };

@@ -116,11 +116,12 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
     header = RUNTIME / "wire.h"
     ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "TOPIC_")
     ours |= constants(shared, "MAILBOX_", "LETTER_", "FILTER_ROOM", "TELL_", "COMMAND_")
-    ours |= constants(shared, "LIVE_SLOTS")
+    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_")
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,
         "sizeof(struct question)": shared.QUESTION_SIZE,
+        "offsetof(struct shared, tops)": shared.TOPS_OFFSET,
         "offsetof(struct shared, changes)": shared.CHANGES_OFFSET,
         "offsetof(struct shared, used)": shared.USED_OFFSET,
         "sizeof(struct terms)": shared.TERMS_SIZE,
@@ -138,7 +139,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
 
 def test_the_runtime_classifies_every_system_call_once():
     named = re.findall(
-        r"\b(?:FORWARDED|GUARDED|HANDLED|IN_CONTEXT|SWITCHED|TRANSLATED)\((\w+)",
+        r"\b(?:FORWARDED|GUARDED|REMAPPING|HANDLED|IN_CONTEXT|SWITCHED|TRANSLATED)\((\w+)",
         (RUNTIME / "table.inc").read_text(),
     )
     assert sorted(named) == sorted(syscalls_x86_64.NUMBERS)

@@ -24,6 +24,7 @@ static void copy_back(ucontext_t *context, ucontext_t *copy, void *vectors) {
 _Noreturn void thread_begin(struct thread *thread, void *context) {
     sys(arch_prctl, ARCH_SET_GS, thread);
     dispatch_start_thread();
+    signals_note_stack(context);
     context_resume(context);
 }
 
@@ -36,6 +37,7 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
             call->context->uc_mcontext.gregs[REG_RSP] = stack;
         return pid;
     }
+    patch_has_company |= !(flags & CLONE_VFORK);
     struct thread *thread = thread_make(flags);
     if (!thread)
         return -ENOMEM;
@@ -67,6 +69,8 @@ long catcher_exec(int fd, const void *argv, const void *envp) {
 }
 
 long on_thread_exit(int status) {
+    if (!signals_hold())
+        return RESTART;
     struct thread *thread = this_thread();
     thread_release(thread);
     if (thread->leaves_block)

@@ -15,6 +15,10 @@
 #define SAVED_RDX (THREAD_CATCHER + 56)
 #define SAVED_R10 (THREAD_CATCHER + 64)
 #define SAVED_RSP (THREAD_CATCHER + 72)
+#define SAVED_SIGNAL_STACK (THREAD_CATCHER + 80) /* the one that a handler last ran with */
+#define SAVED_SIGNAL_STACK_SIZE (THREAD_CATCHER + 88)
+#define LETS_SIGNALS_IN (THREAD_CATCHER + 96)
+#define HAS_PUT_OFF (THREAD_CATCHER + 97)
 
 #define CODE_USER_DISPATCH 2
 
@@ -40,12 +44,28 @@ extern char interruptible_check[], interruptible_syscall[], interruptible_restar
 long clone_onto(uint64_t flags, void *stack, long parent_tid, long child_tid, long tls);
 _Noreturn void unmap_and_exit(void *start, size_t size, int status);
 
+/* The guest handles a signal that must not be put off, so the runtime blocks them all at once. */
+extern bool signals_are_delicate;
+/* The guest goes on from `context`, perhaps on its signal stack. */
+void signals_note_stack(const ucontext_t *context);
+
 /* Catches this thread's calls from now on. */
 void dispatch_start_thread(void);
 /* A signal has interrupted `context`, perhaps on its way into or out of the runtime. Make it the
  * guest's own. Returns the number of the forwarded call that it cut short, or -1. */
 long dispatch_unwind(ucontext_t *context);
 
+static inline bool can_patch(long number) {
+    return number >= 0 && number < CALL_COUNT && call_kinds[number] != KIND_CONTEXT;
+}
+
+/* Another thread may be running the code that is patched. */
+extern bool patch_has_company;
+/* Patches the `syscall` at `site` if its shape allows. These many bytes around it are writable. */
+enum { PATCH_BEFORE = 32, PATCH_AFTER = 24 };
+void patch_writable(uint8_t *site, uint32_t number);
+/* Notes a trap for later processes, if it is the dynamic loader's. */
+void loader_consider(const uint8_t *site, long number);
 /* Counts a trap of the `syscall` at `site`, and patches the site once that pays. */
 void patch_consider(uint8_t *site, long number);
 

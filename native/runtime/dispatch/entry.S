@@ -25,15 +25,31 @@ LABEL(trap_entry)
 /* From a patch's stub, with the return address in RCX. `syscall` itself destroys RCX and R11. */
 LABEL(patched_entry)
     cmp $CALL_COUNT, %rax
-    jae handled_entry
+    jae 4f
     lea call_kinds(%rip), %r11
     cmpb $KIND_FORWARD, (%r11, %rax)
     je 1f
-    cmpb $KIND_DESCRIPTOR, (%r11, %rax)
+    cmpb $KIND_MEMORY, (%r11, %rax)
+    ja 3f
+    jne 2f
+    lock incq guest_remappings(%rip)
+    jmp 1f
+2:  cmpb $KIND_DESCRIPTOR, (%r11, %rax)
     jne handled_entry
     mov %gs:THREAD_PROCESS, %r11
     cmp (%r11), %edi
     jae handled_entry
+    lea descriptors_watched(%rip), %r11
+    mov %dil, %r11b
+    cmpb $0, (%r11)
+    je 1f
+3:  lea call_kinds(%rip), %r11
+    cmpb $KIND_CONTEXT, (%r11, %rax)
+    jne handled_entry
+4:  lea -SYSCALL_LENGTH(%rcx), %r11 /* Let it trap after all, if the site still can. */
+    cmpb $0x0f, (%r11)
+    jne handled_entry
+    jmp *%r11
 1:  mov %rcx, %gs:SAVED_RETURN
     mov %rax, %gs:SAVED_NUMBER
 
@@ -54,10 +70,20 @@ LABEL(handled_entry)
     mov %rdx, %gs:SAVED_RDX
     mov %r10, %gs:SAVED_R10
 LABEL(handled_saved)
-    lea everything(%rip), %r11
+    /* Off the guest's signal stack, the kernel would take that for free and write over it. */
+    movb $1, %gs:LETS_SIGNALS_IN
+    mov %rsp, %r11
+    sub %gs:SAVED_SIGNAL_STACK, %r11
+    cmp %gs:SAVED_SIGNAL_STACK_SIZE, %r11
+    jb 1f
+    cmpb $0, signals_are_delicate(%rip)
+    je 2f
+1:  lea everything(%rip), %r11
     mov %gs:THREAD_SELF, %rcx
     add $SAVED_MASK, %rcx
     set_mask %r11, %rcx
+    movb $0, %gs:LETS_SIGNALS_IN
+2:  movb $0, %gs:HAS_PUT_OFF
     mov %rsp, %gs:SAVED_RSP
     mov %gs:THREAD_STACK, %rsp
     push %r8
@@ -68,10 +94,12 @@ LABEL(handled_saved)
     pop %r9
     pop %r8
     mov %gs:SAVED_RSP, %rsp
+    cmpb $0, %gs:LETS_SIGNALS_IN
+    jne 1f
     mov %gs:THREAD_SELF, %rcx
     add $SAVED_MASK, %rcx
     set_mask %rcx, $0
-    mov %gs:SAVED_RAX, %rax
+1:  mov %gs:SAVED_RAX, %rax
     mov %gs:SAVED_RDI, %rdi
     mov %gs:SAVED_RSI, %rsi
     mov %gs:SAVED_RDX, %rdx

@@ -1,4 +1,5 @@
-/* The guest's signals. The runtime works with all of them blocked.
+/* The guest's signals. No handler runs while the runtime works: a trap blocks them all, and one
+ * that comes during a patched call is put off, which saves each such call two system calls.
  *
  * The kernel delivers them as it would natively: same frame, same stack, same restart. On the way
  * to the guest's handler, `signal_arrived` only makes sure that the interrupted registers are the
@@ -9,12 +10,37 @@
 static const uint64_t SIGSYS_BIT = SIGNAL_BIT(SIGSYS);
 static const uint64_t EVERYTHING = ~0ul;
 
+_Static_assert(offsetof(struct thread, catcher.lets_signals_in) == LETS_SIGNALS_IN, "");
+_Static_assert(offsetof(struct thread, catcher.has_put_off) == HAS_PUT_OFF, "");
+
+bool signals_are_delicate;
+
 bool signals_hold(void) {
-    return true;
+    struct catcher *catcher = &this_thread()->catcher;
+    uint64_t mask;
+    if (catcher->lets_signals_in)
+        sys(rt_sigprocmask, SIG_SETMASK, &EVERYTHING, &mask, sizeof mask);
+    if (catcher->lets_signals_in) /* Still: no signal has come first. */
+        SAVED(MASK) = mask;
+    catcher->lets_signals_in = false;
+    return !catcher->has_put_off;
 }
 
 uintptr_t signals_entry(void) {
     return (uintptr_t)signal_entry;
+}
+
+/* Sent again, a real-time signal would lose its place in the queue, and one of job control would
+ * cancel its opposite. The C library's own two never queue up. */
+void signals_note_handler(int number) {
+    enum { FIRST_OF_GUEST = 34 };
+    if (number >= FIRST_OF_GUEST || (number >= SIGCONT && number <= SIGTTOU))
+        signals_are_delicate = true;
+}
+
+void signals_note_stack(const ucontext_t *context) {
+    SAVED(SIGNAL_STACK) = (uintptr_t)context->uc_stack.ss_sp;
+    SAVED(SIGNAL_STACK_SIZE) = context->uc_stack.ss_size;
 }
 
 static void set_mask(uint64_t *real, uint64_t believed) {
@@ -23,6 +49,8 @@ static void set_mask(uint64_t *real, uint64_t believed) {
 }
 
 long on_sigprocmask(struct call *call, int how, long address, long old_address, size_t size) {
+    if (!signals_hold())
+        return RESTART;
     uint64_t set, old = *call->mask | (this_thread()->sigsys_blocked ? SIGSYS_BIT : 0);
     if (size != sizeof set)
         return -EINVAL;
@@ -44,6 +72,8 @@ long on_sigreturn(struct call *call) {
 
 long signals_wait(struct call *call, long number, long a, long b, long c, long d, long e, long f) {
     struct thread *thread = this_thread();
+    if (!signals_hold())
+        return RESTART;
     /* The guest's signal stack may be in use, and from here the kernel could not tell. */
     stack_t off = {.ss_flags = SS_DISABLE}, stack;
     sys(sigaltstack, &off, &stack);
@@ -100,6 +130,15 @@ uintptr_t signal_arrived(int number, siginfo_t *info, ucontext_t *context) {
         put_off(number, info, context);
         return 0;
     }
+    const struct block *block = block_of(thread);
+    if (context->uc_mcontext.gregs[REG_RSP] - (uintptr_t)block->stack <= sizeof block->stack) {
+        SAVED(MASK) = *context_mask(context);
+        thread->catcher.lets_signals_in = false;
+        thread->catcher.has_put_off = true;
+        put_off(number, info, context);
+        return 0;
+    }
+    signals_note_stack(context);
     long interrupted_call = dispatch_unwind(context);
     thread->guest_stack = context->uc_mcontext.gregs[REG_RSP];
     struct action *kept = &thread->process->actions[number], action = *kept;

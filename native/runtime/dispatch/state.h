@@ -12,8 +12,10 @@
 #include <stdint.h>
 
 struct catcher {
-    uint64_t saved[10];
-    bool waiting; /* in `signals_wait` */
+    uint64_t saved[12];
+    volatile bool lets_signals_in; /* in the runtime by a patch, still with the guest's mask */
+    volatile bool has_put_off;     /* a signal, during this call */
+    bool waiting;                  /* in `signals_wait` */
 };
 
 #endif

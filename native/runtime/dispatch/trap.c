@@ -43,12 +43,15 @@ _Noreturn void dispatch_trap(ucontext_t *context) {
         context,
     };
     this_thread()->guest_stack = r[REG_RSP];
+    this_thread()->catcher.lets_signals_in = this_thread()->catcher.has_put_off = false;
     uint8_t *site = (uint8_t *)r[REG_RIP] - SYSCALL_LENGTH;
-    if (site[0] != 0x0f) /* Pass it on as it is, and seccomp ends the process. */
+    if (site[0] == 0xcd) /* Pass it on as it is, and seccomp ends the process. */
         __asm__ volatile("int $0x80" : : "a"(-1) : "memory");
     answer(&call, r[REG_RIP], (uint64_t *)&r[REG_RIP], (uint64_t *)&r[REG_RAX]);
-    if (call.number >= 0 && call.number < CALL_COUNT && call_kinds[call.number] != KIND_CONTEXT)
+    if (can_patch(call.number)) {
+        loader_consider(site, call.number);
         patch_consider(site, call.number);
+    }
     context_resume(context);
 }
 

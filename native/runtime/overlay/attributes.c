@@ -36,7 +36,10 @@ static long change_place(struct place *place, int *fd, enum right right, struct 
         return result;
     int handle = result;
     request.fd = &handle;
+    bool may_close_folder = S_ISDIR(status.st_mode) && request.ask != ASK_UTIMENS;
+    recall_begin_change(may_close_folder);
     result = broker_ask(request);
+    recall_end_change(may_close_folder);
     sys(close, handle);
     return result;
 }

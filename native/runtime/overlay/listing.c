@@ -40,13 +40,9 @@ static struct dirent64 *entry_at(const struct arena *arena, size_t position) {
          entry = (struct dirent64 *)((char *)entry + entry->d_reclen))
 
 /* An entry that is not to be shown keeps its place, with inode 0. */
-static long read_layer(struct arena *arena, struct real real, bool is_upper) {
-    long fd = sys(openat, real.folder, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC), size = 1;
-    if (fd == -EACCES && !is_upper) /* above a hidden path, where Landlock grants nothing */
-        fd = broker_ask((struct request){ASK_OPEN, real.path, .numbers = {O_DIRECTORY}});
-    if (fd < 0)
-        return fd;
+static long read_entries(struct arena *arena, int fd, bool is_upper) {
     size_t start = arena->used;
+    long size = 1;
     while (size > 0) {
         void *room = arena_extend(arena, CHUNK);
         size = room ? sys(getdents64, fd, room, CHUNK) : -ENOMEM;
@@ -58,8 +54,18 @@ static long read_layer(struct arena *arena, struct real real, bool is_upper) {
         bool may_be_link = entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN;
         entry->d_ino = may_be_link && is_whiteout(fd, entry->d_name) ? 0 : status.st_ino;
     }
-    sys(close, fd);
     return size;
+}
+
+static long read_layer(struct arena *arena, struct real real, bool is_upper) {
+    long fd = sys(openat, real.folder, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (fd == -EACCES && !is_upper) /* above a hidden path, where Landlock grants nothing */
+        fd = broker_ask((struct request){ASK_OPEN, real.path, .numbers = {O_DIRECTORY}});
+    if (fd < 0)
+        return fd;
+    long result = read_entries(arena, fd, is_upper);
+    sys(close, fd);
+    return result;
 }
 
 static uint32_t *slot_for(uint32_t *table, size_t slots, const struct arena *arena,
@@ -84,7 +90,8 @@ static long shadow(struct arena *arena, size_t middle) {
     EACH_ENTRY(entry, arena, middle, end) {
         uint32_t found = *slot_for(table, slots, arena, entry->d_name);
         struct dirent64 *upper = found ? entry_at(arena, found - 1) : NULL;
-        if (upper && upper->d_ino && upper->d_type == DT_DIR && entry->d_type == DT_DIR)
+        bool shows_both = upper && upper->d_ino && entry->d_ino;
+        if (shows_both && upper->d_type == DT_DIR && entry->d_type == DT_DIR)
             upper->d_ino = entry->d_ino;
         entry->d_ino = upper ? 0 : entry->d_ino;
     }
@@ -173,7 +180,16 @@ static void keep(struct kept *listing) {
     arena_release(&dropped.entries);
 }
 
-static long list_layers(int fd, ino_t inode, const char *path, long out, unsigned room, bool wide) {
+/* Whether a descriptor's own folder holds all that is to be listed. */
+static bool is_only_layer(const char *path, bool in_workspace) {
+    size_t length = strlen(path);
+    const struct known_folder *known = recall_folder(path, length);
+    return !in_workspace && known->tree == LACKS_IT && known->host == HAS_IT &&
+           !zone_varies_in(path, length);
+}
+
+static long list_layers(int fd, ino_t inode, const char *path, bool in_workspace, long out,
+                        unsigned room, bool wide) {
     long offset = sys(lseek, fd, 0, SEEK_CUR), result = 0;
     if (offset < 0 || offset == AT_END)
         return offset < 0 ? offset : 0;
@@ -184,9 +200,11 @@ static long list_layers(int fd, ino_t inode, const char *path, long out, unsigne
         arena_release(&listing.entries);
         listing.entries = *spare;
         *spare = (struct arena){0};
-        listing.index = listing.position = 0;
+        listing.index = listing.position = listing.entries.used = 0;
         struct place place;
-        if ((result = place_find(&place, AT_FDCWD, path, 0)) == 0)
+        if (offset == 0 && is_only_layer(path, in_workspace))
+            result = read_entries(&listing.entries, fd, false);
+        else if ((result = place_find(&place, AT_FDCWD, path, 0)) == 0)
             result = read_listing(&listing.entries, &place);
     } else if (listing.index > (size_t)offset) {
         listing.index = listing.position = 0;
@@ -194,8 +212,7 @@ static long list_layers(int fd, ino_t inode, const char *path, long out, unsigne
     if (result == 0)
         result = hand_out(&listing, offset, out, room, wide);
     bool more = result >= 0 && listing.position < listing.entries.used;
-    if (result >= 0)
-        sys(lseek, fd, more ? listing.index : AT_END, SEEK_SET);
+    sys(lseek, fd, result < 0 ? offset : more ? (long)listing.index : AT_END, SEEK_SET);
     if (more) {
         keep(&listing);
     } else {
@@ -235,7 +252,7 @@ long on_getdents(int fd, long out, unsigned room, bool wide) {
         return FORWARD;
     size_t length = strlen(path);
     if (is_layered(zone_of(path, length)))
-        return list_layers(fd, status.st_ino, path, out, room, wide);
+        return list_layers(fd, status.st_ino, path, in_workspace, out, room, wide);
     bool of_descriptors = after(path, "/proc/") && !strcmp(path + length - 3, "/fd");
     return of_descriptors && wide ? list_descriptors(fd, out, room) : FORWARD;
 }

@@ -18,6 +18,7 @@ static long descriptor_status(int fd, struct stat *status) {
     bool in_workspace;
     struct place place;
     if (S_ISDIR(status->st_mode) && folder_path(fd, path, &in_workspace) == 0 &&
+        (in_workspace || recall_folder(path, strlen(path))->tree != LACKS_IT) &&
         place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) &&
         is_layered(place.zone))
         *status = place_status(&place);
@@ -130,6 +131,11 @@ long on_readlink(int folder, long address, long out, int room) {
     return guest_write(out, target, length) ?: length;
 }
 
+static long count_chdir(long result) {
+    __atomic_add_fetch(&shared->chdirs, 1, __ATOMIC_SEQ_CST);
+    return result;
+}
+
 /* The kernel's working directory is one layer of the guest's, and serves to remember its path. */
 long on_chdir(long address) {
     struct place place;
@@ -137,7 +143,12 @@ long on_chdir(long address) {
     long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
     if (result == 0 && place.zone == ZONE_CLOSED_FOLDER)
         return -EACCES;
-    return result < 0 ? result : sys(chdir, real_through_proc(path, place_real(&place)));
+    return result < 0 ? result
+                      : count_chdir(sys(chdir, real_through_proc(path, place_real(&place))));
+}
+
+long on_fchdir(int fd) {
+    return is_own(fd) ? -EBADF : count_chdir(sys(fchdir, fd));
 }
 
 long on_getcwd(long out, size_t room) {

@@ -1,10 +1,8 @@
 /* Path lookup across the two layers: see path_resolution(7). */
-#include <linux/openat2.h>
-
 #include "../handlers.h"
-#include "place.h"
+#include "names.h"
 
-enum { MAX_LINKS = 40, GO_ON = 1 };
+enum { MAX_LINKS = 40 };
 
 struct walk {
     struct place *place;
@@ -14,139 +12,14 @@ struct walk {
     size_t floor;     /* the length of the folder that BENEATH and IN_ROOT keep to */
     size_t upper_end; /* how much of the path is known to be folders in the tree */
     size_t host_end;  /* likewise on the host */
+    bool host_lacks;  /* it has nothing at all at the name after `host_end` */
     int links;
+    bool is_plain; /* both layers have counted at every name so far */
 };
 
 enum lookup lookup_flags(int at_flags) {
     return (at_flags & AT_SYMLINK_NOFOLLOW ? 0 : FOLLOW) |
            (at_flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
-}
-
-static void cut(struct place *place, size_t length) {
-    place->length = length;
-    place->path[length] = 0;
-}
-
-static long append(struct place *place, const char *name, size_t length) {
-    if (length > NAME_MAX || place->length + length + 1 >= PATH_MAX - PREFIX_LENGTH)
-        return -ENAMETOOLONG;
-    if (place->length > 1)
-        place->path[place->length++] = '/';
-    memcpy(place->path + place->length, name, length);
-    cut(place, place->length + length);
-    return 0;
-}
-
-static size_t name_length(const char *text) {
-    size_t length = 0;
-    while (text[length] && text[length] != '/')
-        length++;
-    return length;
-}
-
-static int count_dots(const char *name, size_t length) {
-    return length <= 2 && name[0] == '.' && name[length - 1] == '.' ? length : 0;
-}
-
-static bool is_marked_deleted(struct place *place) {
-    struct real upper = place_upper(place);
-    return S_ISLNK(place->status.st_mode) &&
-           (size_t)place->status.st_size == strlen(terms->whiteout) &&
-           is_whiteout(upper.folder, upper.path);
-}
-
-/* lstat that fails with ELOOP if a symlink lies on the way. */
-static long probe(struct real real, struct stat *status) {
-    struct open_how how = {O_PATH | O_NOFOLLOW | O_CLOEXEC, 0, RESOLVE_NO_SYMLINKS};
-    long fd = sys(openat2, real.folder, real.path, &how, sizeof how);
-    if (fd < 0)
-        return fd;
-    long result = sys(fstat, fd, status);
-    sys(close, fd);
-    return result;
-}
-
-/* 0 if the tree has the folder that `place` is in. */
-static long probe_upper_parent(struct place *place) {
-    struct stat status;
-    size_t length = parent_length(place);
-    char kept = place->path[length];
-    place->path[length] = 0;
-    long result = probe(place_upper(place), &status) ?: S_ISDIR(status.st_mode) ? 0 : -ENOTDIR;
-    place->path[length] = kept;
-    return result;
-}
-
-static long look(struct real real, struct stat *status) {
-    return sys(newfstatat, real.folder, real.path, status, AT_SYMLINK_NOFOLLOW);
-}
-
-/* `folder` is open on the host, and is what the first `length` bytes of the path lead to. */
-static long probe_host(struct place *place, int folder, size_t length, bool has_no_link) {
-    struct real real = {AT_FDCWD, place->path};
-    if (length && length < place->length) {
-        real = place->shortcut = (struct real){folder, place->path + length + (length > 1)};
-        has_no_link |= !real.path[name_length(real.path)];
-    }
-    return (has_no_link ? look : probe)(real, &place->host_status);
-}
-
-/* A search asks for one name after another in a folder that only the host has. Only the supervisor
- * can bring such a folder into the tree. The host could make it a symlink, so this soon expires. */
-static struct visited_folder *visit(const struct place *place) {
-    struct visited_folder *visited = &this_thread()->visited;
-    size_t length = parent_length(place);
-    uint64_t now = __builtin_ia32_rdtsc(),
-             changes = __atomic_load_n(&shared->changes, __ATOMIC_ACQUIRE);
-    if (visited->length != length || visited->changes != changes ||
-        visited->expiry - now > RECENT_CYCLES || memcmp(visited->path, place->path, length)) {
-        memcpy(visited->path, place->path, length);
-        visited->length = length;
-        visited->changes = changes;
-        visited->expiry = now + RECENT_CYCLES;
-        visited->finds = visited->is_hosts_alone = 0;
-    }
-    return visited;
-}
-
-/* Most paths hold no symlink and no dots, and the kernel can walk those whole, once a layer. */
-static long find_at_once(struct place *place, const char *path, enum lookup flags, int folder,
-                         size_t folder_length) {
-    for (size_t length; *path; path += length + (path[length] == '/')) {
-        length = name_length(path);
-        int dots = length ? count_dots(path, length) : 1;
-        if (dots == 2 || (dots && !path[length]) || (!dots && append(place, path, length) < 0))
-            return GO_ON;
-    }
-    place->zone = zone_of(place->path, place->length);
-    if (place->zone != ZONE_COW && place->zone != ZONE_READ_ONLY)
-        return GO_ON;
-    struct visited_folder *visited = visit(place);
-    long upper = -ENOENT, host = -ENOENT;
-    if (!visited->is_hosts_alone || (host = probe_host(place, folder, folder_length, true)) < 0) {
-        upper = probe(place_upper(place), &place->status);
-        if (upper < 0 && upper != -ENOENT)
-            return GO_ON;
-        if (upper < 0 || flags & FOR_NAME || S_ISDIR(place->status.st_mode))
-            host = probe_host(place, folder, folder_length, false);
-        if (host < 0 && host != -ENOENT)
-            return GO_ON;
-        if (upper < 0 && host == 0 && ++visited->finds == 2)
-            visited->is_hosts_alone = probe_upper_parent(place) == -ENOENT;
-    }
-    place->on_host = host == 0;
-    place->layer = upper == 0 ? UPPER : host == 0 ? HOST : NOWHERE;
-    if (place->layer == NOWHERE && !(flags & FOR_NAME))
-        return -ENOENT;
-    if (place->layer == NOWHERE)
-        return (place->parent_upper = probe_upper_parent(place) == 0) ? 0 : GO_ON;
-    if (place->layer == HOST)
-        place->status = place->host_status;
-    place->parent_upper = place->layer == UPPER;
-    bool is_link = S_ISLNK(place->status.st_mode);
-    if (is_link && (flags & FOLLOW || (place->layer == UPPER && is_marked_deleted(place))))
-        return GO_ON;
-    return place->ends_in_slash && !S_ISDIR(place->status.st_mode) ? GO_ON : 0;
 }
 
 /* Looks at the last name of `place`. Its folder has been walked, so nothing above is a link. */
@@ -161,6 +34,13 @@ static long examine(struct walk *walk) {
     walk->upper_end = walk->upper_end < parent ? walk->upper_end : parent;
     walk->host_end = walk->host_end < parent ? walk->host_end : parent;
 
+    walk->is_plain &= place->zone == ZONE_COW || place->zone == ZONE_READ_ONLY;
+    if (walk->is_plain && !*walk->rest) { /* Without openat2, nothing else finds this out. */
+        struct known_folder *above = recall_folder(place->path, parent);
+        above->tree = place->parent_upper ? HAS_IT : LACKS_IT;
+        above->host = host_is_open ? HAS_IT : walk->host_lacks ? LACKS_IT : UNASKED;
+    }
+
     long result = -ENOENT;
     if (place->zone == ZONE_ABSENT)
         return 0;
@@ -174,7 +54,8 @@ static long examine(struct walk *walk) {
         walk->host_end = place->length;
         return result == -ENOENT ? 0 : result;
     }
-    if (place->parent_upper && (result = look(place_upper(place), &place->status)) == 0) {
+    if (place->parent_upper && tree_may_have(place->path) &&
+        (result = look(place_upper(place), &place->status)) == 0) {
         place->deleted = is_marked_deleted(place);
         place->layer = place->deleted ? NOWHERE : UPPER;
     } else if (result != -ENOENT) {
@@ -189,6 +70,7 @@ static long examine(struct walk *walk) {
         return 0;
     result = look((struct real){AT_FDCWD, place->path}, &place->host_status);
     place->on_host = result == 0;
+    walk->host_lacks = result == -ENOENT;
     if (place->on_host && S_ISDIR(place->host_status.st_mode))
         walk->host_end = place->length;
     if (place->on_host && !shadowed) {
@@ -308,37 +190,29 @@ static void reset(struct place *place) {
     place->shortcut.path = NULL;
 }
 
-long place_find(struct place *place, int folder, const char *path, enum lookup flags) {
+/* Not inlined, so that a direct lookup touches none of this stack: a new process pays for each
+ * page. */
+__attribute__((noinline)) static long walk_from(struct place *place, int folder, const char *path,
+                                                enum lookup flags) {
     char start[PATH_MAX];
     struct walk walk;
-    if (!*path) {
-        if (!(flags & EMPTY_PATH))
-            return -ENOENT;
-        if (folder != AT_FDCWD && (is_own(folder) || sys(fcntl, folder, F_GETFD) < 0))
-            return -EBADF;
-        put_number(put_text(start, "/proc/thread-self/fd/"), (unsigned)folder, 10);
-        return place_find(place, AT_FDCWD, folder == AT_FDCWD ? "." : start, flags | FOLLOW);
-    }
-    bool is_confined = flags & (BENEATH | IN_ROOT), in_workspace = false;
-    if (*path == '/' && flags & BENEATH)
-        return -EXDEV;
+    bool is_confined = flags & (BENEATH | IN_ROOT), in_workspace;
     long result = 0;
     start[0] = 0;
-    if (*path != '/' || is_confined)
-        result = is_own(folder) ? -EBADF : folder_path(folder, start, &in_workspace);
-    if (result < 0)
+    if ((*path != '/' || is_confined) && (result = folder_path(folder, start, &in_workspace)) < 0)
         return result;
-
     walk.place = place;
     walk.flags = flags;
     walk.links = 0;
+    walk.is_plain = true;
+    walk.host_lacks = false;
     walk.floor = walk.upper_end = walk.host_end = 1;
     walk.rest = walk.pending + sizeof walk.pending - 1;
     *walk.rest = 0;
+    reset(place);
     if (flags & (NO_XDEV | BENEATH | IN_ROOT) && start[0]) {
         /* The way to the starting folder is not the caller's concern. */
         walk.flags = FOLLOW;
-        reset(place);
         push(&walk, "/");
         push(&walk, start);
         if ((result = walk_on(&walk)) < 0)
@@ -356,15 +230,38 @@ long place_find(struct place *place, int folder, const char *path, enum lookup f
     } else if (after(path, terms->workspace)) { /* as read in /proc/self/maps */
         path_to_guest(walk.rest);
     }
-    reset(place);
     place->ends_in_slash = walk.rest[strlen(walk.rest) - 1] == '/';
-    if (!(flags & NO_XDEV) && (result = find_at_once(place, walk.rest, flags, folder,
-                                                     in_workspace ? 0 : strlen(start))) != GO_ON)
-        return result;
-    reset(place);
     if (flags & NO_XDEV)
         examine_folder(&walk);
     return walk_on(&walk);
+}
+
+long place_find(struct place *place, int folder, const char *path, enum lookup flags) {
+    if (!*path) {
+        if (!(flags & EMPTY_PATH))
+            return -ENOENT;
+        if (folder != AT_FDCWD && (is_own(folder) || sys(fcntl, folder, F_GETFD) < 0))
+            return -EBADF;
+        char link[48];
+        put_number(put_text(link, "/proc/thread-self/fd/"), (unsigned)folder, 10);
+        return place_find(place, AT_FDCWD, folder == AT_FDCWD ? "." : link, flags | FOLLOW);
+    }
+    if (*path == '/' && flags & BENEATH)
+        return -EXDEV;
+    if ((*path != '/' || flags & IN_ROOT) && is_own(folder))
+        return -EBADF;
+    place->era = recall_refresh();
+    place->opened = -1;
+    if (flags & (NO_XDEV | BENEATH | IN_ROOT) || after(path, terms->workspace))
+        return walk_from(place, folder, path, flags);
+    reset(place);
+    bool in_workspace = false;
+    long result = *path == '/' ? 0 : folder_path(folder, place->path, &in_workspace);
+    if (result < 0)
+        return result;
+    place->length = strlen(place->path);
+    result = find_directly(place, *path == '/' || in_workspace ? NO_FOLDER : folder, path, flags);
+    return result == GO_ON ? walk_from(place, folder, path, flags) : result;
 }
 
 long place_find_guest(struct place *place, int folder, long address, enum lookup flags) {

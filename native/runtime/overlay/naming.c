@@ -42,7 +42,10 @@ static long ensure_parent(struct place *place) {
 }
 
 static struct real where_to_make(struct place *place) {
-    return is_layered(place->zone) ? place_upper(place) : place_real(place);
+    if (!is_layered(place->zone))
+        return place_real(place);
+    tree_expect(place->path);
+    return place_upper(place);
 }
 
 /* The whiteout must give way in one step, or the host's file would show for a moment. So the
@@ -196,7 +199,9 @@ long on_unlink(int folder, long address, int flags) {
         return -EACCES;
     if (is_private(&place)) {
         struct real real = place_real(&place);
+        recall_begin_change(flags);
         result = sys(unlinkat, real.folder, real.path, flags);
+        recall_end_change(flags);
         if (result == 0)
             identity_retire(&place.status);
         /* It may hold nothing but whiteouts, if the host's folder has gone since. */
@@ -207,9 +212,9 @@ long on_unlink(int folder, long address, int flags) {
                ?: broker_ask((struct request){ASK_REMOVE, place.path, .numbers = {flags != 0}});
 }
 
-static bool is_within(const struct place *inner, const struct place *outer) {
-    return inner->length > outer->length && inner->path[outer->length] == '/' &&
-           after(inner->path, outer->path);
+static bool is_below(const struct place *inner, const struct place *outer) {
+    return inner->length > outer->length &&
+           is_within(inner->path, inner->length, outer->path, outer->length);
 }
 
 /* The checks that the kernel makes before it looks at permissions, in its order. */
@@ -231,8 +236,8 @@ static long check_rename(const struct place *old, const struct place *new, unsig
         return -ENOTDIR;
     if (!S_ISDIR(old->status.st_mode) && (old->ends_in_slash || (new->ends_in_slash && !exchanges)))
         return -ENOTDIR;
-    if (is_within(new, old) || is_within(old, new))
-        return is_within(new, old) || exchanges ? -EINVAL : -ENOTEMPTY;
+    if (is_below(new, old) || is_below(old, new))
+        return is_below(new, old) || exchanges ? -EINVAL : -ENOTEMPTY;
     if (holds_live_rule(old->path, old->length) ||
         (exchanges && holds_live_rule(new->path, new->length)))
         return -EBUSY;
@@ -253,7 +258,7 @@ static long may_rename(struct place *old, struct place *new, bool exchanges) {
     return result == 0 && exchanges && onto_folder ? place_access(new, W_OK, AT_EACCESS) : result;
 }
 
-static long move(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
+long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
     if (flags > RENAME_EXCHANGE)
         return -EINVAL;
     struct place old, new;
@@ -268,7 +273,10 @@ static long move(int old_folder, long old_path, int new_folder, long new_path, u
         if ((result = ensure_parent(&new)) < 0)
             return result;
         struct real from = place_real(&old), to = where_to_make(&new);
+        bool moves_folder = S_ISDIR(old.status.st_mode) || flags == RENAME_EXCHANGE;
+        recall_begin_change(moves_folder);
         result = sys(renameat2, from.folder, from.path, to.folder, to.path, flags);
+        recall_end_change(moves_folder);
         if (result == 0 && new.layer == UPPER && flags != RENAME_EXCHANGE)
             identity_retire(&new.status);
         /* As in `on_link` and `on_unlink`. */
@@ -277,10 +285,4 @@ static long move(int old_folder, long old_path, int new_folder, long new_path, u
     }
     return may_rename(&old, &new, flags == RENAME_EXCHANGE)
                ?: broker_ask((struct request){ASK_RENAME, old.path, new.path, .numbers = {flags}});
-}
-
-long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
-    long result = move(old_folder, old_path, new_folder, new_path, flags);
-    __atomic_add_fetch(&shared->renames, result == 0, __ATOMIC_RELEASE);
-    return result;
 }

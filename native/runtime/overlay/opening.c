@@ -9,6 +9,8 @@
 #include "place.h"
 
 enum { MAX_TRIES = 64, TEMPORARY = O_TMPFILE & ~O_DIRECTORY };
+enum { LARGE_FILE = 0100000 }; /* which a 64-bit C library spells 0 */
+enum { PLAIN_FLAGS = O_CLOEXEC | O_DIRECTORY | O_NOCTTY | O_NOFOLLOW | O_NONBLOCK | LARGE_FILE };
 
 long place_copy_up(struct place *place, bool without_content) {
     long result =
@@ -110,6 +112,8 @@ static long open_path(struct call *call, int folder, const char *path, int flags
     lookup |= (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC ? FOR_CHANGE : 0;
     struct place place;
     place.zone = ZONE_COW;
+    place.open_flags = flags;
+    lookup |= flags & ~PLAIN_FLAGS ? 0 : OPEN_IF_PLAIN;
     long result;
     /* Another process can make or remove the file between the lookup and the open. */
     for (int tries = 0;; tries++) {
@@ -118,7 +122,10 @@ static long open_path(struct call *call, int folder, const char *path, int flags
         if (flags & O_CREAT && place.ends_in_slash)
             return -EISDIR;
         bool raced;
-        if (place.layer == NOWHERE) {
+        if (place.opened >= 0) {
+            result = place.opened;
+            break;
+        } else if (place.layer == NOWHERE) {
             result = place_create(&place, make_file, &(struct opening){flags, mode}, true);
             raced = result == -EEXIST && !exclusive;
         } else if (exclusive) {
@@ -130,6 +137,9 @@ static long open_path(struct call *call, int folder, const char *path, int flags
         if (!raced || tries == MAX_TRIES)
             break;
     }
+    if (result >= 0 && place.layer != NOWHERE && S_ISDIR(place.status.st_mode) &&
+        is_layered(place.zone) && !(flags & TEMPORARY))
+        recall_opened(result, place.path, place.layer == UPPER, place.era);
     if (result == -EACCES && is_closed(&place))
         oversight_hidden(place.path);
     return result;

@@ -9,10 +9,6 @@ static enum zone live_zone(const struct live_rule *rule) {
     return __atomic_load_n(&rule->zone, __ATOMIC_ACQUIRE);
 }
 
-static bool is_within(const char *path, size_t length, const char *folder, size_t size) {
-    return size <= length && (size == length || path[size] == '/') && !memcmp(path, folder, size);
-}
-
 bool holds_live_rule(const char *folder, size_t length) {
     for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count; rule++)
         if (live_zone(rule) && is_within(rule->path, rule->length, folder, length))
@@ -49,6 +45,22 @@ bool zone_varies_in(const char *folder, size_t length) {
         if (rule_path(rule)[length] == '/' && !memcmp(folder, rule_path(rule), length))
             return true;
     return holds_live_rule(folder, length);
+}
+
+static uint8_t *mark_of(const char *path) {
+    unsigned sum = 0;
+    for (path++; *path && *path != '/'; path++)
+        sum = sum * 31 + (uint8_t)*path;
+    return &shared->tops[sum % TOP_MARKS];
+}
+
+bool tree_may_have(const char *path) {
+    return !path[1] || __atomic_load_n(mark_of(path), __ATOMIC_ACQUIRE);
+}
+
+void tree_expect(const char *path) {
+    if (!tree_may_have(path))
+        __atomic_store_n(mark_of(path), true, __ATOMIC_SEQ_CST);
 }
 
 struct real place_upper(struct place *place) {
@@ -111,31 +123,6 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
     if (path[0] != '/')
         return -ENOTDIR;
     *in_workspace = path_to_guest(path);
-    return 0;
-}
-
-/* Asking /proc costs more than all the rest of a lookup, and a walk asks for one folder again and
- * again. Nothing shows that the host has renamed a folder above it, so the answer soon expires. */
-long folder_path(int fd, char path[PATH_MAX], bool *in_workspace) {
-    struct recent_folder *recent = &this_thread()->recent;
-    struct stat status;
-    if (fd == AT_FDCWD || sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) ||
-        !status.st_nlink)
-        return descriptor_path(fd, path, in_workspace);
-    uint64_t now = __builtin_ia32_rdtsc(), renames = shared->renames;
-    if (status.st_ino != recent->status.st_ino || status.st_dev != recent->status.st_dev ||
-        memcmp(&status.st_ctim, &recent->status.st_ctim, sizeof status.st_ctim) ||
-        renames != recent->renames || recent->expiry - now > RECENT_CYCLES) {
-        recent->status.st_ino = 0;
-        long result = descriptor_path(fd, recent->path, &recent->in_workspace);
-        if (result < 0)
-            return result;
-        recent->status = status;
-        recent->renames = renames;
-        recent->expiry = now + RECENT_CYCLES;
-    }
-    put_text(path, recent->path);
-    *in_workspace = recent->in_workspace;
     return 0;
 }
 

@@ -3,7 +3,7 @@
  * The *upper* layer is the workspace's tree, which mirrors host paths. A symlink with the target
  * `terms->whiteout` marks a deletion. A folder that both layers have shows the entries of both.
  *
- * The runtime shares no state about paths, so any number of processes can work at once. A name
+ * The runtime shares only counts of changes, so any number of processes can work at once. A name
  * that the host does not have is made and removed right here, by the kernel's own atomic calls.
  * Any change to a name that the host has goes to the supervisor, which takes them in turn. */
 #pragma once
@@ -26,10 +26,10 @@ enum lookup {
     FOR_NAME = 1 << 10,   /* the name is to be made or removed, and need not exist */
     FOR_CHANGE = 1 << 11, /* the file is to be changed */
     FOR_OPEN = 1 << 12,
+    OPEN_IF_PLAIN = 1 << 13, /* with `open_flags`, if that takes no more calls than finding it */
 };
 
-/* What a thread remembers of the host holds for a few milliseconds. */
-enum { PREFIX_LENGTH = 4, RECENT_CYCLES = 10000000 };
+enum { PREFIX_LENGTH = 4 };
 
 /* A folder and a path to give to the kernel. */
 struct real {
@@ -51,7 +51,10 @@ struct place {
     bool parent_upper;    /* its folder is known to be in the tree */
     bool is_magic;        /* a link in /proc to something that has no path: the kernel follows it */
     bool ends_in_slash;
-    int dots; /* 1 or 2 if it ends in . or .. */
+    int dots;     /* 1 or 2 if it ends in . or .. */
+    uint32_t era; /* of `recall_refresh`, before the lookup */
+    int open_flags;
+    int opened; /* or -1. If it was, no more of `status` is known than the type */
 };
 
 /* lookup.c. Only with FOR_NAME is a missing last name no failure. */
@@ -70,6 +73,10 @@ bool process_link_stays(struct place *place, const char *name, enum lookup flags
 long place_read_link(struct place *place, char target[PATH_MAX]);
 
 /* place.c */
+/* Whether the first `length` bytes of a path are the first `size` of `folder`, or lie below. */
+static inline bool is_within(const char *path, size_t length, const char *folder, size_t size) {
+    return size <= length && (size == length || path[size] == '/') && !memcmp(path, folder, size);
+}
 enum zone zone_of(const char *path, size_t length);
 /* Whether some rule is for a name directly in this folder. */
 bool zone_varies_in(const char *folder, size_t length);
@@ -81,6 +88,10 @@ static inline bool is_layered(enum zone zone) {
 static inline bool is_closed(const struct place *place) {
     return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER;
 }
+/* False if the tree has nothing at the first name of this path, as is usual for /usr and /etc. */
+bool tree_may_have(const char *path);
+/* Call before a name is made in the tree. */
+void tree_expect(const char *path);
 struct real place_real(struct place *place);
 struct real place_upper(struct place *place);
 /* A path to the same, for calls that take no folder. `out` needs 48 bytes more than the path. */
@@ -89,8 +100,6 @@ char *real_through_proc(char *out, struct real real);
 bool path_to_guest(char *path);
 /* The guest's path of an open descriptor, or of AT_FDCWD. -ENOTDIR if it has none. */
 long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace);
-/* The same, for a descriptor that is probably a folder's. */
-long folder_path(int fd, char path[PATH_MAX], bool *in_workspace);
 bool is_whiteout(int folder, const char *path);
 size_t parent_length(const struct place *place);
 long place_access(struct place *place, int mode, int flags);

@@ -31,7 +31,7 @@ RUNTIMES = frozenset(
     """
     access arch_prctl bind chdir chmod chown chroot clone clone3 close close_range connect creat dup
     dup2 dup3 epoll_pwait epoll_pwait2 execve execveat exit exit_group faccessat faccessat2
-    fanotify_init fanotify_mark fchmod fchmodat fchmodat2 fchown fchownat fcntl fgetxattr
+    fanotify_init fanotify_mark fchdir fchmod fchmodat fchmodat2 fchown fchownat fcntl fgetxattr
     file_getattr file_setattr flistxattr flock fork fremovexattr fsetxattr fstat fstatfs ftruncate
     futex futimesat getcwd getdents getdents64 geteuid getpeername getpid getsid getsockname
     getsockopt gettid getxattr getxattrat inotify_add_watch ioctl kill lchown lgetxattr link linkat

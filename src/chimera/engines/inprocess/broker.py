@@ -189,16 +189,17 @@ class Broker:
                 raise refuse(errno.EBUSY)
 
     def trap(self, listener: Listener, call: Notification) -> None:
-        """It does not matter whose descriptor this gets, since that is checked by itself."""
-        ask, number, *numbers = unpack_from("6q", pack("6Q", *call.args))
+        """The descriptor is checked by itself, so the guest gains nothing by swapping it."""
+        words = unpack_from("6q", pack("6Q", *call.args))
         try:
-            fd = os.open(b"/proc/%d/fd/%d" % (call.thread, number), os.O_PATH)
+            fd = self._handles.fetch(call.thread, words[1])
         except OSError:  # as for a process that is not dumpable
             listener.answer(call, -errno.ENOSYS)
             return
         try:
-            self._handles.change(wire.Question(ask, tuple(numbers), b"", b"", fd))
-            listener.answer(call, 0)
+            if listener.is_waiting(call):  # Otherwise it may be a host process's pipe or memfd.
+                self._handles.change_status(words[0], fd, words[2:])
+                listener.answer(call, 0)
         except (OSError, ValueError, OverflowError) as error:
             listener.answer(call, -_number(error))
         finally:
@@ -251,6 +252,7 @@ class Broker:
                 self._upper = Upper(
                     self._workspace, self._at, self._zones, self._shared, self._running.note
                 )
+            self._shared.count_change()
             try:
                 self._upper.change(asked)
             finally:

@@ -72,11 +72,11 @@ class _InProcessEngine:
             os.chmod(store.TREE, 0o700 if os.access("/", os.W_OK) else 0o500, dir_fd=workspace.fd)
 
         with Tree(workspace) as tree:
-            table = zones.of(situation, tree)
+            table, tops = zones.of(situation, tree), tree.names(b"/")
         with folders.Folders(store.WORK, workspace.fd) as work:
             zones.furnish(work.at(b"/"), situation, table)
         runtime = os.fsencode(native.program(f"chimera-{self.name}"))
-        self._open_own(situation, table, runtime)
+        self._open_own(situation, table, runtime, tops)
 
         is_scoped = scopes_each_command(situation, listening=build.is_listening(situation))
         if is_scoped and namespaces.shares_processes(situation):
@@ -98,7 +98,9 @@ class _InProcessEngine:
             gaps=tuple(gaps),
         )
 
-    def _open_own(self, situation: Situation, table: dict[bytes, int], runtime: bytes) -> None:
+    def _open_own(
+        self, situation: Situation, table: dict[bytes, int], runtime: bytes, tops: list[bytes]
+    ) -> None:
         """The runtime's own descriptors, in the order of native/runtime/thread.h."""
         workspace, handler, policy = self._workspace, situation.handler, situation.policy
         one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
@@ -138,6 +140,8 @@ class _InProcessEngine:
             filters=filters,
         )
         shared = wire.Shared(with_mailboxes=handler is not None)
+        for name in tops:
+            shared.expect(b"/" + name)
         self._own = [terms, shared.fd, os.open(b".", folders.ANCHOR, dir_fd=workspace.fd)]
         if handler is not None:
             from chimera.engines.inprocess.mailboxes import Mailboxes

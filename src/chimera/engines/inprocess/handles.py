@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chimera.plan import Situation
 
 _UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
+_MOST_LISTINGS = 4
 _TIOCGPTN = 0x80045430
 _OPEN_FLAGS = os.O_NONBLOCK | os.O_DIRECTORY | os.O_APPEND
 _XATTRS = (b"user.", b"system.posix_acl_", b"security.capability")
@@ -49,6 +50,7 @@ class Handles:
         self._workspace, self._policy, self._zones = workspace, situation.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
         self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
+        self._writable += (b"pipe:[", b"socket:[")
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
         self._connects = inprocess.brokers_connect(situation)
@@ -61,46 +63,82 @@ class Handles:
             self._host_sockets = {os.lstat(path)[1:3] for path in found}
         self.outputs: list[int] = []
         """What the commands that are running were given for writing."""
+        self._listings: dict[int, int] = {}
+        """/proc/PID/fd of the threads that asked last, and at 0 our own, to save a walk."""
+
+    def _listing(self, thread: int) -> int:
+        fd = self._listings.get(thread)
+        if fd is None:
+            if len(self._listings) > _MOST_LISTINGS:
+                self._drop_listings()
+            path = b"/proc/%d/fd" % thread if thread else b"/proc/self/fd"
+            fd = self._listings[thread] = os.open(path, os.O_PATH)
+        return fd
+
+    def _drop_listings(self) -> None:
+        while self._listings:
+            os.close(self._listings.popitem()[1])
+
+    def fetch(self, thread: int, number: int) -> int:
+        """What a thread has open as `number`. A failure may mean that its id has a new owner."""
+        if not thread:  # It is in a pid namespace that we cannot see into.
+            raise refuse(errno.ESRCH)
+        try:
+            return os.open(b"%d" % number, os.O_PATH, dir_fd=self._listing(thread))
+        except OSError:
+            self._drop_listings()
+            raise
 
     def close(self) -> None:
+        self._drop_listings()
         while self._terminals:
             os.close(self._terminals.popitem()[1])
 
     def change(self, asked: wire.Question) -> None:
-        link = b"/proc/self/fd/%d" % asked.fd  # It leads to the inode itself, even a symlink's.
-        status = os.fstat(asked.fd)
-        if not self._is_guests(os.readlink(link), status):
+        if asked.ask <= wire.ASK_UTIMENS:
+            self.change_status(asked.ask, asked.fd, asked.numbers)
+            return
+        link = b"/proc/self/fd/%d" % asked.fd
+        if not self._is_guests(os.readlink(link), asked.fd):
             raise refuse()
-        first, second = asked.numbers[:2]
-        if asked.ask == wire.ASK_CHMOD:
-            if stat.S_ISLNK(status.st_mode):
-                raise refuse(errno.EOPNOTSUPP)
-            os.chmod(link, first & 0o7777)
-        elif asked.ask == wire.ASK_CHOWN:
-            os.chown(link, first, second)
-        elif asked.ask == wire.ASK_UTIMENS and asked.numbers[1::2] == (_UTIME_NOW, _UTIME_NOW):
-            os.utime(link)
-        elif asked.ask == wire.ASK_UTIMENS:
-            accessed = _time(first, second, status.st_atime_ns)
-            os.utime(
-                link, ns=(accessed, _time(asked.numbers[2], asked.numbers[3], status.st_mtime_ns))
-            )
-        elif not asked.path.startswith(_XATTRS) or asked.path.startswith(OWN_XATTRS.encode()):
+        if not asked.path.startswith(_XATTRS) or asked.path.startswith(OWN_XATTRS.encode()):
             raise refuse(
                 errno.EPERM
                 if asked.path.startswith((b"user.", b"trusted.", b"security."))
                 else errno.EOPNOTSUPP
             )
-        elif asked.ask == wire.ASK_SETXATTR:
-            os.setxattr(link, asked.path, asked.other, first)
+        if asked.ask == wire.ASK_SETXATTR:
+            os.setxattr(link, asked.path, asked.other, asked.numbers[0])
         elif asked.ask == wire.ASK_REMOVEXATTR:
             os.removexattr(link, asked.path)
         else:
             raise refuse(errno.ENOSYS)
 
-    def _is_guests(self, path: bytes, status: os.stat_result) -> bool:
-        if path.startswith((*self._writable, b"pipe:[", b"socket:[")) or path in self._policy.rw:
+    def change_status(self, ask: int, fd: int, numbers: tuple[int, ...]) -> None:
+        """The mode, owner or times. Unpacking an archive asks this for every file."""
+        own, link = self._listing(0), b"%d" % fd  # It leads to the inode itself, even a symlink's.
+        if not self._is_guests(os.readlink(link, dir_fd=own), fd):
+            raise refuse()
+        if ask == wire.ASK_UTIMENS and numbers[1] == numbers[3] == _UTIME_NOW:
+            os.utime(link, dir_fd=own)
+        elif ask == wire.ASK_UTIMENS:
+            status = os.fstat(fd)
+            accessed = _time(numbers[0], numbers[1], status.st_atime_ns)
+            modified = _time(numbers[2], numbers[3], status.st_mtime_ns)
+            os.utime(link, ns=(accessed, modified), dir_fd=own)
+        elif ask == wire.ASK_CHMOD:
+            if stat.S_ISLNK(os.fstat(fd).st_mode):
+                raise refuse(errno.EOPNOTSUPP)
+            os.chmod(link, numbers[0] & 0o7777, dir_fd=own)
+        elif ask == wire.ASK_CHOWN:
+            os.chown(link, numbers[0], numbers[1], dir_fd=own)
+        else:
+            raise refuse(errno.ENOSYS)
+
+    def _is_guests(self, path: bytes, fd: int) -> bool:
+        if path.startswith(self._writable) or path in self._policy.rw:
             return True
+        status = os.fstat(fd)
         if stat.S_ISREG(status.st_mode) and path.endswith(b" (deleted)") and not status.st_nlink:
             return True
         given = [each for each in map(os.fstat, self.outputs) if not stat.S_ISCHR(each.st_mode)]

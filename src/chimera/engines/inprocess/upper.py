@@ -20,7 +20,7 @@ from chimera.engines.inprocess.zones import zone_at
 from chimera.hiding.resolve import MISSING
 from chimera.linux import abi, folders
 from chimera.plan import Situation
-from chimera.workspace import store
+from chimera.workspace import moves, store
 from chimera.workspace.recorder import REPLACED
 from chimera.workspace.state import DELETED
 from chimera.workspace.tree import is_whiteout
@@ -66,6 +66,7 @@ class Upper(CopyUp):
     def _changeable(self, path: bytes) -> bytes:
         if zone_at(checked(path), self._zones) not in (wire.ZONE_COW, wire.ZONE_MASKED):
             raise refuse(errno.EROFS)
+        self._shared.expect(path)
         return path
 
     def _seen(self, path: bytes) -> os.stat_result | None:
@@ -250,7 +251,7 @@ class Upper(CopyUp):
         if exchanges:
             self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
         elif is_folder(moved):
-            self._rename_folder(old, new)
+            self._swap_with_whiteout(old, new, self._tree.stat(new))
         else:
             self._rename_file(old, new, clobber=not flags)
 
@@ -271,14 +272,24 @@ class Upper(CopyUp):
             self._move_in_tree(old, new, 0 if clobber or replaced else abi.RENAME_NOREPLACE)
             self._forget(new, replaced)
             return
+        if is_whiteout(replaced) if replaced else not self._on_host(new):
+            try:
+                self._swap_with_whiteout(old, new, replaced)
+                return
+            except FileExistsError:  # A guest has just made it.
+                if not clobber:
+                    raise
         # For a moment it has both names, rather than the host's file showing at the old one.
-        self._link_to_draft(old)
-        self._replace_with_draft(new, replaced, clobber=clobber)
-        self._delete(old)
+        moves.begin_twin(self._workspace, old, new)
+        try:
+            self._link_to_draft(old)
+            self._replace_with_draft(new, replaced, clobber=clobber)
+            self._delete(old)
+        finally:
+            moves.end(self._workspace)
 
-    def _rename_folder(self, old: bytes, new: bytes) -> None:
-        """It changes places with a whiteout, which then hides the host's at the old name."""
-        held = self._tree.stat(new)
+    def _swap_with_whiteout(self, old: bytes, new: bytes, held: os.stat_result | None) -> None:
+        """The whiteout then hides the host's at the old name. `held` is the tree's `new`."""
         if held is None or not is_whiteout(held):
             os.symlink(self._whiteout, b"draft", dir_fd=self._drafts)
             self._replace_with_draft(new, held)

@@ -15,7 +15,7 @@ ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM, ZONE_ABSENT, ZONE_WAY = range
 SETTING_BROKER_CONNECT, SETTING_ONE_USER, SETTING_NO_LANDLOCK, SETTING_HANDLERS = 1, 2, 4, 8
 SETTING_DENIED_CALLS, SETTING_PROGRAMS, SETTING_AUDIT = 16, 32, 64
 SETTING_RELAYED, SETTING_HOSTS_NETWORK = 128, 256
-LIVE_SLOTS, COMMAND_ROOM = 256, 32769
+LIVE_SLOTS, COMMAND_ROOM, TOP_MARKS, LOADER_SITES = 256, 32769, 256, 32
 RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES, FILTER_ROOM = 1048576, 65536, 16, 1024
 ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_PLACE, ASK_LINK, ASK_OPEN, ASK_CHMOD = range(1, 8)
 ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT = range(8, 13)
@@ -36,7 +36,8 @@ LIVE_COUNT_OFFSET, RULES_OFFSET = 1248, 1264
 FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
 LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM, 4104
 TERMS_SIZE = LIVE_OFFSET + LIVE_SLOTS * LIVE_RULE_SIZE
-CHANGES_OFFSET, USED_OFFSET = 8, 16
+CHANGES_OFFSET, TOPS_OFFSET = 32, 40
+USED_OFFSET = TOPS_OFFSET + TOP_MARKS + 8 * (1 + LOADER_SITES)
 IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
 SHARED_SIZE = IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE
@@ -120,12 +121,24 @@ class Shared:
         self.fd = _memory(SHARED_SIZE, with_mailboxes=with_mailboxes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
         self._changes = 0
+        self._tops: set[bytes] = set()
         self._slots: dict[int, int] = {}
         self._used = bytearray(IDENTITY_SLOTS // 8)
 
     def count_change(self) -> None:
+        """Call before a change to the tree, and again after it."""
         self._changes += 1
         os.pwrite(self.fd, pack("Q", self._changes), CHANGES_OFFSET)
+
+    def expect(self, path: bytes) -> None:
+        """Call before the tree has anything at the first name of this path."""
+        top, mark = path[1:].partition(b"/")[0], 0
+        if top not in self._tops:
+            for byte in top:
+                mark = (mark * 31 + byte) % TOP_MARKS
+            os.pwrite(self.fd, b"\1", TOPS_OFFSET + mark)
+            if len(self._tops) < TOP_MARKS:
+                self._tops.add(top)
 
     def _slot(self, copy: int) -> int | None:
         for probe in range(IDENTITY_PROBES):
