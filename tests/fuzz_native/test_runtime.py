@@ -47,7 +47,7 @@ def fuzz(target, folder, runs, longest):
     """Returns the inputs that reached something new."""
     program, corpus = folder / target, folder / "corpus"
     sources = [HARNESSES / f"{target}.c", HARNESSES / "system.c"]
-    sources += [RUNTIME / name for name in SOURCES[target] if (RUNTIME / name).exists()]
+    sources += [RUNTIME / name for name in SOURCES[target]]
     subprocess.run([need("clang"), *FLAGS, *sources, "-o", program], check=True)
     corpus.mkdir()
     for number, seed in enumerate(samples.SEEDS[target]):

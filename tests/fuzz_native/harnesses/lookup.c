@@ -102,8 +102,6 @@ static void enter(struct scene *next) {
         this_thread()->process->own[which] = scene->workspace;
 }
 
-__attribute__((weak)) void tree_expect(const char *path);
-
 static struct scene *load(int number) {
     char top[PATH_MAX / 4];
     snprintf(top, sizeof top, "%s/%d", getenv("SCENES"), number);
@@ -123,8 +121,7 @@ static struct scene *load(int number) {
     for (char *word; *(word = next_word(plan));)
         names[name_count++] = strdup(word + 1);
     for (char *word; *(word = next_word(plan));)
-        if (tree_expect)
-            tree_expect(word);
+        tree_expect(word);
     for (int i = 0; i < STARTS; i++) {
         struct place place;
         CHECK(place_find(&place, AT_FDCWD, strcpy(made->starts[i], next_word(plan)), 0) == 0);
@@ -188,7 +185,6 @@ static void check_missing(struct place *place) {
 }
 
 static long find(struct place *place, int folder, const char *path, enum lookup flags) {
-#if __has_include("overlay/recall.h")
     if (flags == (FOR_OPEN | FOLLOW)) {
         place->open_flags = O_RDONLY | (strlen(path) % 2 ? O_DIRECTORY : 0);
         place->opened = -1;
@@ -197,7 +193,6 @@ static long find(struct place *place, int folder, const char *path, enum lookup 
             CHECK(result == 0 && !fstat(place->opened, &place->status) && !close(place->opened));
         return result;
     }
-#endif
     return place_find(place, folder, path, flags);
 }
 
