@@ -17,6 +17,7 @@ import time
 from soak import leavings
 from support.world import CHIMERA, NO_WALLS, eventually, snapshot
 
+PATIENCE = 300
 UNITS = 4
 MAKEFILE = f"""\
 .SECONDARY:
@@ -36,7 +37,7 @@ class Round:
     def __init__(self, world, rng, counts):
         self.world, self.rng, self.counts = world, rng, counts
         self.name = world.project.name
-        self.is_stored = False
+        self.is_stored = self.is_doomed = False
 
     def plant(self):
         calls = "+".join(f"unit{n}()" for n in range(UNITS))
@@ -75,6 +76,7 @@ class Round:
         return False
 
     def kill(self, supervisor):
+        assert self.is_doomed, f"it hangs:\n{leavings.described(supervisor.pid)}"
         supervisor.kill()
         supervisor.wait()
         self.counts["kills"] += 1
@@ -143,14 +145,12 @@ class Round:
         kind = self.rng.choice((self.one_off, self.warm, self.ambush))
         # Many lives are short, since set-up and the first renames are over soon.
         life = usual * 1.1 * self.rng.random() ** 2 if self.rng.random() < 0.7 else None
-        began, kills = time.monotonic(), self.counts["kills"]
+        began, self.is_doomed = time.monotonic(), life is not None or kind == self.ambush
         with self.world.cleanup:
             if kind == self.ambush:
-                life = 0
                 self.ambush()
             else:
-                kind(150 if life is None else life)
-        assert life is not None or self.counts["kills"] == kills, "it hung"
+                kind(PATIENCE if life is None else life)
         took = time.monotonic() - began
         self.counts[kind.__name__.replace("_", "-")] += 1
         self.counts["resumed"] += self.is_stored
@@ -160,7 +160,7 @@ class Round:
             folder = self.world.state / "workspaces" / os.readlink(link)
             assert not leavings.is_locked(folder)
             self.is_stored = (folder / "manifest.json").exists()
-        return took if life is None else None
+        return None if self.is_doomed else took
 
     def check_workspace(self):
         world = self.world

@@ -35,6 +35,19 @@ def processes():
     return left
 
 
+def described(top):
+    """The state, CPU ticks and place in the kernel of each thread of `top` and its descendants."""
+    lines, pending = [], [top]
+    for pid in pending:
+        pending += canaries.children(pid)
+        for thread in Path(f"/proc/{pid}/task").glob("*"):
+            with contextlib.suppress(OSError):
+                name, _, rest = (thread / "stat").read_text().rpartition(")")
+                state, *numbers = rest.split()
+                lines.append(f"{name}) {state} {numbers[10:12]} {(thread / 'wchan').read_text()}")
+    return "\n".join(lines)
+
+
 def descriptors(pid):
     found = []
     for link in Path(f"/proc/{pid}/fd").iterdir():
