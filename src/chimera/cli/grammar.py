@@ -78,7 +78,7 @@ def _of_table(table: tuple[options.Option, ...], usage: str) -> Grammar:
 def _of_parser(parser: argparse.ArgumentParser) -> Grammar:
     flags, positionals = {}, []
     for action in parser._actions:
-        if action.help == argparse.SUPPRESS or action.dest == "help":
+        if action.dest == "help":
             continue
         label = str(action.metavar or action.dest.upper())
         choices = tuple(map(str, action.choices or ()))

@@ -7,7 +7,6 @@ from _struct import pack
 
 from chimera.linux import abi
 
-RESOLVE_NO_XDEV = 1
 RESOLVE_NO_MAGICLINKS = 2
 RESOLVE_NO_SYMLINKS = 4
 RESOLVE_IN_ROOT = 0x10
