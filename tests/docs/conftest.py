@@ -1,0 +1,10 @@
+import pytest
+
+from support.reader import Reader
+
+
+@pytest.fixture
+def user(world):
+    reader = Reader(world)
+    yield reader
+    assert [line for reading in reader.readings for line in reading.left] == []
