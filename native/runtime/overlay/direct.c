@@ -38,16 +38,35 @@ static enum presence presence_of(long result, const struct stat *status) {
     return result == -ENOENT ? LACKS_IT : UNASKED;
 }
 
-/* What a layer has at the folder that `place` is in. */
-static enum presence probe_parent(struct place *place, enum layer layer) {
+/* What a layer has at the first `length` bytes of the path. */
+static enum presence probe_folder(struct place *place, size_t length, enum layer layer) {
     struct stat status;
-    size_t length = parent_length(place);
     char kept = place->path[length];
     place->path[length] = 0;
     long result =
         probe(layer == UPPER ? place_upper(place) : (struct real){AT_FDCWD, place->path}, &status);
     place->path[length] = kept;
     return presence_of(result, &status);
+}
+
+static enum presence probe_parent(struct place *place, enum layer layer) {
+    return probe_folder(place, parent_length(place), layer);
+}
+
+/* The tree lacks the folder that `place` is in. A folder higher up speaks for its neighbours too.
+ */
+static void note_top_of_gap(struct place *place) {
+    enum { MOST_STEPS = 4 };
+    size_t top = parent_length(place);
+    for (int steps = 0; steps < MOST_STEPS; steps++) {
+        size_t length = top;
+        while (place->path[--length] != '/') {
+        }
+        if (!length || probe_folder(place, length, UPPER) != LACKS_IT)
+            break;
+        top = length;
+    }
+    recall_folder(place->path, top)->tree = LACKS_IT;
 }
 
 static struct real place_on_host(const struct place *place) {
@@ -152,8 +171,9 @@ long find_directly(struct place *place, int folder, const char *path, enum looku
         place->shortcut = (struct real){folder, place->path + start + (start > 1)};
 
     struct known_folder *above = recall_folder(place->path, parent_length(place));
-    if (++above->visits == 2 && above->tree == UNASKED)
-        above->tree = probe_parent(place, UPPER);
+    if (++above->visits == 2 && above->tree == UNASKED &&
+        (above->tree = probe_parent(place, UPPER)) == LACKS_IT)
+        note_top_of_gap(place);
     long result = flags & OPEN_IF_PLAIN ? open_directly(place, above) : GO_ON;
     if (result != GO_ON)
         return result == -ELOOP ? GO_ON : result;

@@ -54,6 +54,8 @@ struct known_folder *recall_folder(const char *path, size_t length) {
     bool is_beyond_tree = length > 1 && !tree_may_have(path);
     oldest->tree = is_beyond_tree || (above && above->tree == LACKS_IT) ? LACKS_IT : UNASKED;
     oldest->host = above && above->host == LACKS_IT ? LACKS_IT : UNASKED;
+    if (length == 1)
+        oldest->tree = oldest->host = HAS_IT;
     oldest->visits = 0;
     oldest->length = length;
     oldest->last_use = length <= KNOWN_PATH ? ++recall->uses : 0;
