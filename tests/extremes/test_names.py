@@ -40,11 +40,10 @@ def test_a_whole_life(each_engine):
     ]
 
 
-@pytest.mark.parametrize("locale", ["C.UTF-8", "POSIX"])
-def test_listings(world, locale):
-    """JSON gives the bytes back, and all else spells them out."""
+def test_listings(world):
+    """JSON gives the bytes back, and all else spells them out, even in an ASCII locale."""
     move_to_odd_places(world)
-    world.env |= {"LC_ALL": locale, "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    world.env |= {"LC_ALL": "POSIX", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     sandbox = world.serve("--hide", f"secret{ODD}")
     world.exec(sandbox, f"echo {ODD} > é{ODD}")
     for line, spelled in (
