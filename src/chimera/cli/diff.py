@@ -84,10 +84,10 @@ def _patch(
     out: Screen, changes: Changes, deltas: list[Delta], risks: dict[bytes, str], *, anywhere: bool
 ) -> list[str]:
     """For a program, only what `git apply` can take, unless PATHs ask for more."""
-    from chimera.session.run import find_project, working_directory
+    from chimera.linux import host
     from chimera.workspace.review.patch import Patch
 
-    cwd, terminal = working_directory(), screen.is_terminal()
+    cwd, terminal = host.working_directory(), screen.is_terminal()
     taken, outside, internal = [], 0, 0
     for delta in deltas:
         if groups.repository(delta.path) and not anywhere and delta.path not in risks:
@@ -119,7 +119,7 @@ def _patch(
         shown = text.some([text.show(path) for path in patch.passed_over], 3)
         left_out.append(f"{len(patch.passed_over):,} that a patch cannot express ({shown})")
     notes = [f"changes left out of the patch: {'; '.join(left_out)}"] if left_out else []
-    top = find_project(cwd)
+    top = host.find_project(cwd)
     if top != cwd and not terminal:
         # git reads such names from the top of the work tree, and silently skips what misses.
         below = text.quote(paths.relative(cwd, top))

@@ -17,7 +17,7 @@ from chimera.linux import abi, host, mounts
 from chimera.plan import Step
 from chimera.policy import options, secrets
 from chimera.policy.model import Policy
-from chimera.session.run import Command, Session, working_directory
+from chimera.session.run import Command, Session
 from chimera.supervisor import limits, wire
 from chimera.supervisor.launcher import Launcher, StepError
 from chimera.supervisor.limits import cgroup, controls, enforcer, hits
@@ -160,7 +160,7 @@ def _trial() -> Iterator[Finding]:
     with open(os.devnull, "r+b") as nothing:
         command = Command(
             (b"/bin/sh", b"-c", b":"),
-            working_directory(),
+            host.working_directory(),
             dict.fromkeys(range(3), nothing.fileno()),
         )
         try:

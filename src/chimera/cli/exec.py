@@ -11,7 +11,6 @@ from chimera.linux import host
 from chimera.policy import options
 from chimera.policy.options import Option
 from chimera.session.client import Client
-from chimera.session.run import working_directory
 from chimera.workspace.store import Store
 
 _OPTIONS = (
@@ -40,7 +39,11 @@ def main(arguments: list[str]) -> int:
     given = {**given, **later, "env": given.get("env", []) + later.get("env", [])}
     if given.get("cwd") == "":
         raise UsageError("--cwd got an empty path; is a shell variable unset?")
-    cwd = os.path.realpath(os.fsencode(given.pop("cwd"))) if "cwd" in given else working_directory()
+    cwd = (
+        os.path.realpath(os.fsencode(given.pop("cwd")))
+        if "cwd" in given
+        else host.working_directory()
+    )
     policy = options.parse(given, cwd, host.home()).policy
     command = run.command_of(words, cwd)._replace(timeout=policy.timeout)
     with Store().open(rest[0]) as workspace:

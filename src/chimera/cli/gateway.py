@@ -18,7 +18,6 @@ from chimera.linux import host
 from chimera.policy import options, values
 from chimera.policy.options import Option
 from chimera.session import grants
-from chimera.session.run import working_directory
 from chimera.workspace.store import Store
 
 _MOST_SANDBOXES, _IDLE = 64, "30m"
@@ -69,7 +68,7 @@ def main(arguments: list[str]) -> int:
     port = _number("--port", given.get("port", "0"), 0, 65535)
     most = _number("--max-sandboxes", given.get("max_sandboxes", f"{_MOST_SANDBOXES}"), 1, 10_000)
     idle = options.seconds(given.get("idle", _IDLE), "--idle")
-    known, cwd = tokens.checked(secret), working_directory()
+    known, cwd = tokens.checked(secret), host.working_directory()
     settings = options.parse(given, cwd, host.home())
     if settings.policy.on_deny == "ask":
         raise UsageError("a gateway has nobody to ask; use --on-deny refuse or kill")

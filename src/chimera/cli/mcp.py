@@ -6,9 +6,9 @@ import signal
 
 from chimera import extras
 from chimera.cli import console, run, staying
+from chimera.linux import host
 from chimera.policy import options
 from chimera.sandbox.blocking import Sandbox
-from chimera.session.run import working_directory
 
 # The client has the standard streams, so there is nobody to ask.
 _OPTIONS = tuple(option for option in options.OPTIONS if option.name != "ask")
@@ -31,7 +31,7 @@ def main(arguments: list[str]) -> int:
     if "help" in given:
         print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
         return 0
-    box, cwd = Sandbox(**given), working_directory()
+    box, cwd = Sandbox(**given), host.working_directory()
     extras.require("mcp")
     staying.on_ending_signals(signal.default_int_handler)
     try:

@@ -10,8 +10,8 @@ from chimera import jsontext, text
 from chimera.cli import console
 from chimera.cli.parser import Parser
 from chimera.errors import UsageError, WorkspaceError
+from chimera.linux import host
 from chimera.session.client import Client, NotRunningError
-from chimera.session.run import working_directory
 from chimera.workspace import store
 
 # Seconds. A `chimera run` that was suspended with its command answers nothing.
@@ -71,7 +71,7 @@ def _path(given: str) -> bytes:
     if not given:
         raise UsageError("--path got an empty path; is a shell variable unset?")
     path = os.fsencode(os.path.expanduser(given))
-    path = path if path.startswith(b"/") else os.path.join(working_directory(), path)
+    path = path if path.startswith(b"/") else os.path.join(host.working_directory(), path)
     return path if b".." in path.split(b"/") else os.path.normpath(path)
 
 

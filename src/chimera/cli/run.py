@@ -10,7 +10,7 @@ from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.policy import options
 from chimera.policy.model import AGENTS
-from chimera.session.run import Command, Session, working_directory
+from chimera.session.run import Command, Session
 from chimera.supervisor.loop import Loop
 
 TYPE_CHECKING = False
@@ -140,7 +140,7 @@ def command_of(words: list[str], cwd: bytes) -> Command:
 
 
 def prepare(given: dict[str, Any], words: list[str]) -> tuple[options.Settings, Command]:
-    cwd = working_directory()
+    cwd = host.working_directory()
     if words and os.path.basename(words[0]) in AGENTS:
         from chimera.cli import agent
 

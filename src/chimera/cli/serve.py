@@ -11,7 +11,7 @@ from chimera.cli import RUN_FAILURE, console, run, staying
 from chimera.linux import host
 from chimera.policy import options
 from chimera.session.lasting import Lasting
-from chimera.session.run import Command, working_directory
+from chimera.session.run import Command
 from chimera.supervisor.loop import Loop
 from chimera.workspace.manifest import SERVE
 
@@ -40,7 +40,7 @@ def main(arguments: list[str]) -> int:
     if "help" in given:
         print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
         return 0
-    cwd = working_directory()
+    cwd = host.working_directory()
     settings = options.parse(given, cwd, host.home())
     readiness = _detach() if "detach" in given else None
     loop = Loop()

@@ -7,12 +7,12 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from chimera.errors import SetupError, UsageError
+from chimera.linux import host
 from chimera.policy.model import Policy
 from chimera.policy.options import Settings
 from chimera.remote import address, revisions
 from chimera.remote.bucket import Bucket
 from chimera.sandbox.blocking import Sandbox
-from chimera.session.run import working_directory
 from chimera.workspace.manifest import Manifest
 
 _COUNTED = ("disk", "pids", "io_rbps", "io_wbps")
@@ -44,7 +44,7 @@ def place(from_: str | None, options: Mapping[str, Any]) -> tuple[Order, Policy]
     for name in options.keys() & _REFUSED:
         raise UsageError(f"a sandbox on a cluster takes no {name}: {_REFUSED[name]}")
     settings = Sandbox(**options)._lifetime.settings._replace(rm=False)
-    base, stored, cwd = None, Policy(), working_directory()
+    base, stored, cwd = None, Policy(), host.working_directory()
     if from_ is not None:
         base, described = _find(from_)
         stored, cwd = described.policy.restrictions(), described.cwd

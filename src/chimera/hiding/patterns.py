@@ -8,6 +8,7 @@ import re
 
 from chimera import paths, text
 from chimera.errors import UsageError
+from chimera.linux import host
 from chimera.policy.spelling import has_wildcard
 
 MOST_LOOKED_AT, MOST_MATCHES = 2_000_000, 2_000
@@ -22,8 +23,7 @@ def pin(top: bytes, pattern: bytes) -> tuple[tuple[bytes, bytes], list[bytes]]:
     top = os.path.realpath(top)
     literal = os.path.normpath(paths.join(top, pattern))
     if pattern.partition(b"/")[0] == _ANY_DEPTH:
-        around = (top, *paths.ancestors(top))
-        top = next((f for f in around if os.path.exists(paths.join(f, b".git"))), top)
+        top = host.find_project(top)
     is_plausible = b"*" not in pattern or os.path.lexists(literal)
     return (top, pattern.removeprefix(b"./")), [literal] * is_plausible
 

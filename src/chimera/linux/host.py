@@ -1,9 +1,11 @@
-"""Who we are and what kernel this is."""
+"""Who and where we are, and what kernel this is."""
 
 from __future__ import annotations
 
 import os
 
+from chimera import paths
+from chimera.errors import UsageError
 from chimera.linux import abi
 from chimera.record import Record
 
@@ -93,3 +95,18 @@ def name_of(thread: int) -> str:
         return os.fsdecode(read(b"/proc/%d/comm" % thread).removesuffix(b"\n"))
     except OSError:
         return ""
+
+
+def working_directory() -> bytes:
+    try:
+        return os.getcwdb()
+    except OSError:
+        raise UsageError("the working directory no longer exists; change to another") from None
+
+
+def find_project(cwd: bytes) -> bytes:
+    """The git work tree around `cwd`, or `cwd`."""
+    for folder in (cwd, *paths.ancestors(cwd)):
+        if os.access(paths.join(folder, b".git"), os.F_OK):
+            return folder
+    return cwd

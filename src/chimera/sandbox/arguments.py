@@ -12,8 +12,9 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 from chimera import text as printing
 from chimera.errors import ChimeraError, UsageError
+from chimera.linux import host
 from chimera.sandbox.pipes import Pipes, descriptor
-from chimera.session.run import Command, Outcome, working_directory
+from chimera.session.run import Command, Outcome
 from chimera.workspace import protocol
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -96,7 +97,7 @@ def command(
     fds = {**streams, **{fd: descriptor(fd) for fd in pass_fds}}
     if len(fds) > protocol.MOST_DESCRIPTORS:
         raise UsageError(f"a command can be given at most {protocol.MOST_DESCRIPTORS} descriptors")
-    start = working_directory() if cwd is None else os.path.realpath(word(cwd))
+    start = host.working_directory() if cwd is None else os.path.realpath(word(cwd))
     return Command(_argv(args, shell=shell), start, fds, None if env is None else _variables(env))
 
 

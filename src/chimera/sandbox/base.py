@@ -11,7 +11,6 @@ from chimera.linux import host
 from chimera.policy import options
 from chimera.sandbox.arguments import Path as _Path
 from chimera.sandbox.lifetime import Lifetime
-from chimera.session.run import working_directory
 from chimera.workspace.store import Store
 
 if TYPE_CHECKING:
@@ -79,7 +78,7 @@ class Base:
             given["from_"] = os.path.abspath(from_)
         if ask is not None and not callable(ask):
             raise UsageError("ask takes a function that gets a Denial and returns the answer")
-        settings = options.parse(given, working_directory(), host.home())
+        settings = options.parse(given, host.working_directory(), host.home())
         if system_calls is not None:
             from chimera import syscalls
 

@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
+from chimera.linux import host
 from chimera.policy.options import Settings
-from chimera.session.run import Command, Outcome, Session, working_directory
+from chimera.session.run import Command, Outcome, Session
 from chimera.supervisor.loop import Loop
 from chimera.workspace import store
 from chimera.workspace.manifest import SERVE
@@ -165,7 +166,7 @@ class Lifetime:
     def enter(self, *, keep: bool = True) -> None:
         """Without `keep`, a new workspace stays only if it has been used."""
         with self._turn:
-            stay = self._stay or self._join() or self._start(working_directory(), shared=True)
+            stay = self._stay or self._join() or self._start(host.working_directory(), shared=True)
             self._stay = stay
             if keep:
                 stay.sandbox.keep()

@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from typing import Any, Self
 
 from chimera.errors import ChimeraError, UsageError
+from chimera.linux import host
 from chimera.sandbox.blocking import Sandbox
 from chimera.sandbox.lifetime import Stay
-from chimera.session.run import working_directory
 
 MOST = 1000
 # Seconds. Starting a replacement at once would hold up the first command of the one just taken.
@@ -33,7 +33,7 @@ class Pool:
                 "each of a pool's sandboxes has a new workspace, so leave out workspace and name; "
                 "from_ starts each from a copy"
             )
-        self._size, self._model, self._cwd = size, Sandbox(**options), working_directory()
+        self._size, self._model, self._cwd = size, Sandbox(**options), host.working_directory()
         self._ready: deque[tuple[Sandbox, Stay]] = deque()
         self._change = threading.Condition()
         self._failure: Exception | None = None

@@ -6,7 +6,7 @@ import os
 import time
 
 from chimera import engines, errors, paths
-from chimera.errors import ChimeraError, SetupError, UsageError
+from chimera.errors import ChimeraError, SetupError
 from chimera.events import EventLog
 from chimera.hiding import resolve
 from chimera.linux import host, mounts
@@ -67,21 +67,6 @@ class Outcome(Record):
     engine: str
     passed_over: dict[str, str]
     """The engines that `auto` tried first, each with the reason."""
-
-
-def working_directory() -> bytes:
-    try:
-        return os.getcwdb()
-    except OSError:
-        raise UsageError("the working directory no longer exists; change to another") from None
-
-
-def find_project(cwd: bytes) -> bytes:
-    """The git work tree around `cwd`, or `cwd`."""
-    for folder in (cwd, *paths.ancestors(cwd)):
-        if os.access(paths.join(folder, b".git"), os.F_OK):
-            return folder
-    return cwd
 
 
 class Session:
@@ -317,7 +302,7 @@ class Session:
         fresh = Manifest(
             created=time.time(),
             cwd=situation.cwd,
-            project=find_project(situation.cwd),
+            project=host.find_project(situation.cwd),
             home=situation.home,
             command=self.conceal(command.shown or command.argv),
             policy=situation.policy._replace(ro=situation.policy.ro + self._dormant, record=None),

@@ -19,7 +19,6 @@ from chimera.policy.model import Policy
 from chimera.sandbox import arguments
 from chimera.sandbox.blocking import Sandbox
 from chimera.sandbox.lifetime import Lifetime
-from chimera.session.run import find_project
 from chimera.workspace import opened
 from chimera.workspace.api import Workspace
 from chimera.workspace.manifest import SERVE, Manifest
@@ -36,7 +35,7 @@ class Berth:
                 if order.base:
                     bases.branch(self.store, order.base, new)
                 else:
-                    place = (order.cwd, find_project(order.cwd), host.home())
+                    place = (order.cwd, host.find_project(order.cwd), host.home())
                     new.save(Manifest(time.time(), *place, SERVE, Policy()))
             except BaseException:
                 self._lease.close()
