@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Container, Iterable, Iterator
@@ -59,6 +61,12 @@ def enclosing(path: bytes, folders: Container[bytes]) -> bytes | None:
             return None
         path = path.rpartition(b"/")[0] or ROOT
     return path
+
+
+def normal(path: bytes) -> bytes:
+    """os.path.normpath, but for its keeping of two slashes at the start, which mean one here."""
+    path = os.path.normpath(path)
+    return path[1:] if path.startswith(b"//") else path
 
 
 def is_normal(path: bytes) -> bool:

@@ -37,10 +37,9 @@ def test_well_known_credentials_are_unreadable(each_engine):
 
 def test_credentials_that_live_elsewhere(each_engine):
     plant(each_engine, "dotfiles/netrc", "dotfiles/aws/credentials", "dotfiles/kube", "deploy-key")
-    plant(each_engine, "moved/gh/hosts.yml", "service.json", "notes")
-    each_engine.write(
-        {"../.ssh/config": "IdentityFile ~/deploy-key\n", "../.npmrc": f"_auth={SECRET}"}
-    )
+    plant(each_engine, "moved/gh/hosts.yml", "service.json", "other-key", "notes")
+    keys = f"IdentityFile ~/deploy-key\nIdentityFile /{each_engine.home}/other-key\n"
+    each_engine.write({"../.ssh/config": keys, "../.npmrc": f"_auth={SECRET}"})
     each_engine.host("""
         cd; ln -s dotfiles/netrc .netrc; ln -s dotfiles/aws .aws
         mkdir .kube; ln -s ../dotfiles/kube .kube/config; ln -s ~/.netrc project/link

@@ -33,3 +33,20 @@ def test_a_wide_tree_goes_and_nothing_else(tmp_path, monkeypatch, has_threads):
     assert os.listdir(tmp_path) == ["kept"]
     assert (tmp_path / "kept/file").read_text() == "kept"
     assert os.listdir("/proc/self/fd") == held
+
+
+def test_no_thread_outlives_an_interrupt(tmp_path, monkeypatch):
+    for number in range(400):
+        (tmp_path / f"tree/{number}/a").mkdir(parents=True)
+    start, running = _thread.start_new_thread, []
+
+    def start_two(work, arguments):
+        if len(running) == 2:
+            raise KeyboardInterrupt
+        running.append(arguments[1])
+        start(work, arguments)
+
+    monkeypatch.setattr(_thread, "start_new_thread", start_two)
+    with folders.Folders(os.fsencode(tmp_path)) as top, pytest.raises(KeyboardInterrupt):
+        folders.remove_tree(*top.locate(b"/tree"))
+    assert [lock.locked() for lock in running] == [False, False]

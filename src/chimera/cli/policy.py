@@ -6,7 +6,7 @@ import json
 import os
 from typing import Any
 
-from chimera import jsontext, text
+from chimera import jsontext, paths, text
 from chimera.cli import console
 from chimera.cli.parser import Parser
 from chimera.errors import UsageError, WorkspaceError
@@ -72,7 +72,7 @@ def _path(given: str) -> bytes:
         raise UsageError("--path got an empty path; is a shell variable unset?")
     path = os.fsencode(os.path.expanduser(given))
     path = path if path.startswith(b"/") else os.path.join(host.working_directory(), path)
-    return path if b".." in path.split(b"/") else os.path.normpath(path)
+    return path if b".." in path.split(b"/") else paths.normal(path)
 
 
 def _ask(workspace: store.Stored, fields: list[tuple[bytes, bytes]]) -> dict[str, Any]:

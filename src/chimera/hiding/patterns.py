@@ -21,7 +21,7 @@ def pin(top: bytes, pattern: bytes) -> tuple[tuple[bytes, bytes], list[bytes]]:
     One that starts with `**` covers the whole project, wherever in it the run starts.
     """
     top = os.path.realpath(top)
-    literal = os.path.normpath(paths.join(top, pattern))
+    literal = paths.normal(paths.join(top, pattern))
     if pattern.partition(b"/")[0] == _ANY_DEPTH:
         top = host.find_project(top)
     is_plausible = b"*" not in pattern or os.path.lexists(literal)

@@ -27,9 +27,9 @@ def pin(given: Policy) -> Policy:
     pinned["show"] = tuple(map(os.path.realpath, given.show))
     pinned["only"] = _unique([name for path in given.only for name in _with_links(path)])
     pinned["device"] = _unique([name for path in given.device for name in _devices(path)])
-    pinned["tmpfs"] = tuple(map(os.path.normpath, given.tmpfs))
+    pinned["tmpfs"] = tuple(map(paths.normal, given.tmpfs))
     # These are the guest's paths, which the host's symlinks say nothing of if they are moved.
-    in_guest = os.path.normpath if given.rootfs else os.path.realpath
+    in_guest = paths.normal if given.rootfs else os.path.realpath
     pinned["allow_exec"] = _unique(list(map(in_guest, given.allow_exec)))
     if given.rootfs:
         pinned["rootfs"] = _existing("rootfs", given.rootfs)

@@ -50,7 +50,7 @@ class _Finder:
         if found is None:
             above, _, name = path.rpartition(b"/")
             folder, kind = self._known.get(above) or self.find(above or paths.ROOT)
-            real = path if folder == above else paths.join(folder, name)
+            real = path if folder == above != paths.ROOT else paths.join(folder, name)
             found = self._known[path] = self._look(real) if kind == FOLDER else (real, MISSING)
         return found
 
@@ -151,7 +151,7 @@ def _well_known(homes: set[bytes]) -> Iterator[bytes]:
     for variable, rest in moved:
         for value in environ[variable].split(b":") if variable in environ else ():
             if value.startswith(b"/") and not value.startswith(b"/dev/"):
-                yield os.path.normpath(b"/" + value.lstrip(b"/") + rest)
+                yield paths.normal(b"/" + value + rest)
     if os.geteuid() == 0:
         yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
 
@@ -167,7 +167,7 @@ def agent_folders(agent: str, env: tuple[bytes, ...], homes: Collection[bytes]) 
 def _others_logins(policy: Policy, homes: set[bytes]) -> Iterator[bytes]:
     for agent, names in secrets.AGENT_LOGINS.items():
         for folder in () if agent in policy.agent else agent_folders(agent, policy.env, homes):
-            folder = os.path.normpath(folder)
+            folder = paths.normal(folder)
             yield from [paths.join(folder, name) for name in names]
             # Signing in with a Console account puts a key among the settings, and their copies.
             for settings in (folder + b".json", folder + b"/.claude.json") * (agent == "claude"):
@@ -189,7 +189,7 @@ def _homes() -> set[bytes]:
             homes.add(os.fsencode(pwd.getpwuid(int(uid)).pw_dir))
         except (KeyError, ValueError, OverflowError):
             pass
-    return {os.path.normpath(home) for home in homes if home.startswith(b"/")}
+    return {paths.normal(home) for home in homes if home.startswith(b"/")}
 
 
 def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:

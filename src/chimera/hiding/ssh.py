@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 
+from chimera import paths
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -76,7 +78,7 @@ def private_files(home: bytes) -> Iterator[bytes]:
     if not os.path.isdir(folder):
         return
     settings, keys = configuration(folder + b"/config", home)
-    yield from [os.path.normpath(key) for key in keys if not key.endswith(b".pub")]
+    yield from [paths.normal(key) for key in keys if not key.endswith(b".pub")]
     public = set(map(os.path.realpath, settings))
     pending, visited = [folder], set()
     while pending:

@@ -257,13 +257,18 @@ def _share_out(folder: int, names: list[bytes]) -> None:
                 own.close()
                 break
             started.append(done)
+        _await_all(started)
     except OSError:
-        pass  # Fewer will do, or none.
-    try:
-        for done in started:
-            done.acquire()
-    finally:
+        _await_all(started)  # Fewer will do, or none.
+    finally:  # After an interrupt, each helper ends with the folder that it has.
         names.clear()
+        _await_all(started)
+
+
+def _await_all(locks: list[_thread.LockType]) -> None:
+    for lock in locks:
+        with lock:
+            pass
 
 
 def _unlink_files(folder: int) -> list[bytes]:

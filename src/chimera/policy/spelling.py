@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from chimera import text
+from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.policy.values import flag, spelled
 
@@ -85,7 +85,7 @@ def mapping(name: str, value: Any, cwd: bytes, home: bytes) -> tuple[bytes, byte
             )
         sides = [side.replace(b"\0", b":") for side in sides]
     source = path(name, sides[0], cwd, home)
-    return source, source if len(sides) == 1 else os.path.normpath(path(name, sides[1], cwd, home))
+    return source, source if len(sides) == 1 else paths.normal(path(name, sides[1], cwd, home))
 
 
 def has_wildcard(name: bytes) -> bool:

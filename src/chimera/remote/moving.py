@@ -28,7 +28,7 @@ class Moves:
                     "--map takes OLD=NEW, where OLD is an absolute path in the workspace and NEW "
                     "a path on this machine"
                 )
-            old = b"/" + os.path.normpath(old).lstrip(b"/")
+            old = paths.normal(b"/" + old)
             new = os.path.realpath(expand_user(new))
             if self._to.setdefault(old, new) != new:
                 raise UsageError(f"--map gives {text.show(old)} two places; drop one")

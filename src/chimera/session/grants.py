@@ -24,7 +24,7 @@ def pin(given: Policy) -> Policy:
     """A policy as the user gave it, ready to be stored."""
     if given.record and not paths.is_normal(given.record):
         folder, name = paths.split(given.record)
-        given = given._replace(record=os.path.normpath(paths.join(os.path.realpath(folder), name)))
+        given = given._replace(record=paths.normal(paths.join(os.path.realpath(folder), name)))
     if not _has_paths(given):
         return given
     from chimera.hiding import pinning

@@ -11,7 +11,7 @@ import os
 import stat
 from _struct import unpack_from
 
-from chimera import events, native
+from chimera import events, native, paths
 from chimera.linux import abi, host, symlinks
 from chimera.supervisor import audit
 
@@ -108,7 +108,7 @@ class Witness:
         if not listener.proceed(call):
             return
         self._audit.opens(thread, path, flags)
-        self._overseer.notice_hidden(thread, os.path.normpath(path) if b"/." in path else path)
+        self._overseer.notice_hidden(thread, paths.normal(path) if b"/." in path else path)
 
     def connecting(self, listener: Listener, call: Notification, onward: Trap) -> None:
         assert self._audit

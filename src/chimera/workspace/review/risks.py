@@ -115,7 +115,7 @@ def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[byte
     known = {}
     for path, reason in spelled:
         if path.startswith(b"/"):
-            known[os.path.normpath(path)] = known[os.path.realpath(path)] = reason
+            known[paths.normal(path)] = known[os.path.realpath(path)] = reason
     return known
 
 
