@@ -1,4 +1,4 @@
-"""Moments in a rename that the soak meets only by luck."""
+"""Moments that the soak meets only by luck."""
 
 import itertools
 import sys
@@ -69,3 +69,11 @@ def test_a_folder_that_is_written_to_while_it_moves(kernel, end, status, folder)
     kernel.call([sys.executable, "-c", LATECOMER, end, *argv], status=status)
     look = f"ls -A; cd {folder}; cat file new file.displaced-*"
     assert kernel.run(look, "-w", "job").stdout.split() == [folder, "late", "late", "early"]
+
+
+def test_prune_takes_a_workspace_that_never_got_its_manifest(world):
+    kept = world.run("touch made").id
+    world.host(f"cd {world.state}/workspaces; rm {kept}/manifest.json; mkdir -p 0123abcd/tree")
+    world.host(f"touch -d '1 minute ago' {world.state}/workspaces/*")
+    world.chimera("workspace", "prune")
+    assert world.workspaces() == [kept]

@@ -13,7 +13,7 @@ from chimera.workspace import checkpoints, manifest, opened
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
-from chimera.workspace.store import RESCUED, Store, Stored
+from chimera.workspace.store import RESCUED, TREE, Store, Stored
 from chimera.workspace.tree import Tree
 
 
@@ -83,10 +83,13 @@ def prune(
         try:
             if not stored.try_lock() or stored.unfinished():
                 continue
-            described = stored.manifest
-            if older_than is not None:
-                goes = time.time() - _last_used(stored, described) > older_than
-            elif not (goes := everything):
+            if _is_stillborn(stored):
+                goes = True
+            elif older_than is not None:
+                goes = time.time() - _last_used(stored, stored.manifest) > older_than
+            elif everything:
+                goes = bool(stored.manifest)  # Reading it passes over one that is damaged.
+            else:
                 with opened.reading(stored) as it:
                     goes = not (it.live or it.changes.deltas or stored.has(RESCUED))
                 goes = goes and not any(each.entries for each in checkpoints.listing(stored))
@@ -96,6 +99,13 @@ def prune(
             if not dry_run:
                 remove(stored)
             yield stored.id
+
+
+def _is_stillborn(stored: Stored) -> bool:
+    """Its run was killed before it had a manifest. A newer one may just be waiting for its lock."""
+    if stored.has(manifest.FILE) or time.time() - os.fstat(stored.fd).st_mtime < 1:
+        return False
+    return not (stored.has(TREE) and os.listdir(stored.path + b"/" + TREE))
 
 
 def _last_used(stored: Stored, described: Manifest) -> float:
