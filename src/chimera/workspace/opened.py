@@ -183,4 +183,14 @@ def _to_read(stored: store.Stored, progress: Progress, *, live: bool = False) ->
         is_stuck = error.errno in (errno.ENOSPC, errno.EDQUOT) or not stored.is_writable()
         if live or not is_stuck or stored.has(moves.FILE):
             raise
-    return _recovered(stored, progress, live=True)
+    with ExitStack() as stack:
+        opened = stack.enter_context(_recovered(stored, progress, live=True))
+        try:
+            tally(opened.tree, opened.bases)  # No guest is at work, so nothing may be passed over.
+        except PermissionError:
+            raise WorkspaceError(
+                f"workspace {stored.id} has a folder that the guest closed, and opening that takes "
+                "a write to the state folder; make it writable, or free some space"
+            ) from None
+        stack.pop_all()
+    return opened
