@@ -93,14 +93,14 @@ def test_a_state_folder_that_takes_nothing(world, way, advice):
 @pytest.mark.parametrize("folder", ["own", "/var/tmp"])
 def test_a_closed_folder_is_never_left_out(kernel, folder):
     guest = kernel.start()
-    guest.ask(f"mkdir -p {folder}; echo work > {folder}/file; chmod 0 {folder}")
+    guest.ask(f"mkdir -p {folder}; echo work > {folder}/{guest.id}; chmod 0 {folder}")
     guest.process.kill()
     stored = kernel.state / "workspaces" / guest.id
     kernel.host(f"flock {stored} chmod 500 {stored}")
     for line in (f"diff {guest.id}", f"export {guest.id} ../work.tar"):
         assert "the guest closed" in refusal(kernel, f"workspace {line}")
     stored.chmod(0o700)
-    assert f"{folder}/file" in workspace(kernel, "diff", guest.id)
+    assert f"{folder}/{guest.id}" in workspace(kernel, "diff", guest.id)
 
 
 def test_old_versions_that_find_no_room(world):
