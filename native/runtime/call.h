@@ -44,6 +44,9 @@ long call_answer(struct call *call);
 extern uintptr_t guest_stack_top;
 /* Counts the calls that could take memory from the guest. */
 extern uint64_t guest_remappings;
+static inline void count_remapping(void) {
+    __atomic_add_fetch(&guest_remappings, 1, __ATOMIC_SEQ_CST);
+}
 
 /* descriptors.c. A number that changes when `fd` is closed or replaced. It is watched from now on.
  */

@@ -53,6 +53,16 @@ long on_descriptor(int fd) {
     return is_own(fd) ? -EBADF : FORWARD;
 }
 
+/* Until the kernel has made the call, another thread can still learn the old path. */
+long descriptor_replace(const struct call *call, int fd, long answer) {
+    bool may_be_learned = call->number != NR_close || descriptors_watched[(uint8_t)fd];
+    if (answer != FORWARD || !may_be_learned || !this_thread()->process->sharers)
+        return answer;
+    long result = sys6(call->number, call->args[0], call->args[1], call->args[2], 0, 0, 0);
+    count_closing(fd);
+    return result;
+}
+
 long on_close(int fd) {
     count_closing(fd);
     return on_descriptor(fd);
@@ -95,13 +105,13 @@ long on_dup3(int old, int new) {
 long on_close_range(unsigned first, unsigned last, unsigned flags) {
     if (first > last)
         return -EINVAL;
-    __atomic_add_fetch(&range_closings, 1, __ATOMIC_SEQ_CST);
     for (;;) {
         uint64_t spared = (uint64_t)last + 1;
         for (enum own which = 0; which < OWN_COUNT; which++)
             if ((unsigned)own(which) >= first && (unsigned)own(which) < spared)
                 spared = own(which);
         long result = spared > first ? sys(close_range, first, spared - 1, flags) : 0;
+        __atomic_add_fetch(&range_closings, 1, __ATOMIC_SEQ_CST);
         if (result < 0 || spared >= last)
             return result;
         first = spared + 1;

@@ -23,6 +23,8 @@ void descriptors_note_lowest(void);
 /* Gives `fd`, which came from the broker, the lowest free number. */
 long descriptor_lower(int fd, bool close_on_exec);
 long on_descriptor(int fd);
+/* Makes a call that closes or replaces `fd`, if its `answer` is FORWARD and that would not do. */
+long descriptor_replace(const struct call *call, int fd, long answer);
 long on_close(int fd);
 long on_fcntl(int fd, int command, long argument);
 long on_dup3(int old, int new);

@@ -34,10 +34,6 @@ uint8_t call_kinds[CALL_COUNT] = {
 #include "table.inc"
 };
 
-static void count_remapping(void) {
-    __atomic_add_fetch(&guest_remappings, 1, __ATOMIC_SEQ_CST);
-}
-
 long table_answer(struct call *call) {
 #undef FORWARDED
 #undef SWITCHED

@@ -29,8 +29,9 @@ enum setting {
     SETTING_DENIED_CALLS = 16, /* some bit of `denied` is set */
     SETTING_PROGRAMS = 32,     /* the supervisor says which programs may run */
     SETTING_AUDIT = 64,
-    SETTING_RELAYED = 128,       /* the supervisor makes every connection to an IP address */
-    SETTING_HOSTS_NETWORK = 256, /* and there is no network namespace behind that */
+    SETTING_RELAYED = 128,        /* the supervisor makes every connection to an IP address */
+    SETTING_HOSTS_NETWORK = 256,  /* and there is no network namespace behind that */
+    SETTING_JUDGED_SIGNALS = 512, /* the filter may refuse even a signal to oneself */
 };
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };

@@ -113,6 +113,52 @@ def test_of_processes_that_race_on_one_path_the_right_number_win(place):
     )
 
 
+def test_two_renames_onto_one_name_leave_neither_source(place):
+    place.write({f"host{number}": "host" for number in range(150)})
+    passes(
+        place,
+        """
+        import os, time
+        (asked, ask), (told, tell) = os.pipe(), os.pipe()
+        if not os.fork():
+            for n in range(150):
+                open(f"own{n}", "w").close()
+                os.write(tell, b"."), os.read(asked, 1), time.sleep(n * 1e-5)
+                os.rename(f"own{n}", f"new{n}")
+            os._exit(0)
+        os.close(tell)
+        for n in range(150):
+            os.read(told, 1), os.write(ask, b".")
+            os.rename(f"host{n}", f"new{n}")
+        assert os.wait()[1] == 0
+        assert set(os.listdir()) == {"file", "folder", *(f"new{n}" for n in range(150))}
+        """,
+    )
+
+
+def test_a_last_dot_counts_even_before_a_slash(place):
+    passes(
+        place,
+        """
+        import errno, os
+        os.makedirs("made/empty")
+        os.chdir("made/empty")
+        for number, call, *paths in (
+            (errno.EINVAL, os.rmdir, "./"),
+            (errno.EINVAL, os.rmdir, "../empty/.//"),
+            (errno.EINVAL, os.rmdir, os.getcwd() + "/./"),
+            (errno.EBUSY, os.rename, os.getcwd() + "/./", "../other"),
+            (errno.ENOENT, os.mkdir, "new/./"),
+        ):
+            try:
+                call(*paths)
+                raise AssertionError(paths)
+            except OSError as error:
+                assert error.errno == number, paths
+        """,
+    )
+
+
 def test_a_file_made_while_its_folder_is_removed_or_replaced_is_not_lost(place):
     place.write({f"big/{number}": "" for number in range(500)})
     place.host("mkdir empty{0..99}")

@@ -5,7 +5,8 @@ Memories last about a millisecond, so each case repeats, and looks often before 
 
 import pytest
 
-from support.world import IN_PROCESS, NATIVE, program, python
+from support import hosts
+from support.world import IN_PROCESS, NATIVE, RESTRICTED, program, python
 
 START = """
         import ctypes, errno, os
@@ -200,9 +201,30 @@ def test_memory_that_goes_and_signals_amid_patched_calls(place, linking):
     assert place.run(f"{built} && {built}").stdout == "ok\nok\n"
 
 
+@pytest.mark.skipif(not IN_PROCESS, reason="the path is that of x86-64")
 def test_a_loader_that_is_not_the_one_whose_calls_were_noted(place):
     """Each copy is another file, and the second is longer too."""
     loader = "/lib64/ld-linux-x86-64.so.2"
     built = program(place, "inprocess/programs/patched.c", "-Wl,--dynamic-linker=./loader")
     script = f"cp {loader} loader; {built} quick; {built} quick; echo >> loader; {built} quick"
     assert place.run(script).stdout == "ok\n" * 3
+
+
+def test_a_descriptor_that_one_thread_replaces_while_another_uses_it(place):
+    built = program(place, "inprocess/programs/swapped.c")
+    assert place.run(f"touch a/made b/made; {built} a b name").stdout == "ok\n"
+
+
+def test_a_swapped_descriptor_does_not_lead_to_a_hidden_file(translated):
+    translated.write({"a/name": "a", "b/name": "secret"})
+    built = program(translated, "inprocess/programs/swapped.c")
+    assert translated.run(f"{built} a b name hidden", "--hide", "b/name").stdout == "ok\n"
+
+
+@pytest.mark.skipif(not IN_PROCESS, reason="the runtime needs x86-64")
+def test_no_signal_is_lost_where_the_runtime_may_not_send_one(world):
+    """That is so before Landlock's ABI 6, with no pid namespace and no listener."""
+    world.engine = RESTRICTED
+    hosts.with_outer_listener(world)
+    built = program(world, "inprocess/programs/patched.c")
+    assert world.run(f"{built} single").stdout == "ok\n"

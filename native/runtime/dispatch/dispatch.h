@@ -44,7 +44,7 @@ extern char interruptible_check[], interruptible_syscall[], interruptible_restar
 long clone_onto(uint64_t flags, void *stack, long parent_tid, long child_tid, long tls);
 _Noreturn void unmap_and_exit(void *start, size_t size, int status);
 
-/* The guest handles a signal that must not be put off, so the runtime blocks them all at once. */
+/* A signal may come that cannot be put off, so the runtime blocks them all at once. */
 extern bool signals_are_delicate;
 /* The guest goes on from `context`, perhaps on its signal stack. */
 void signals_note_stack(const ucontext_t *context);

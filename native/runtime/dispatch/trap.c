@@ -1,3 +1,4 @@
+#include "../broker.h"
 #include "dispatch.h"
 
 extern const char __etext[] __attribute__((visibility("hidden")));
@@ -16,6 +17,7 @@ _Noreturn void catcher_run(uintptr_t entry, long *stack, const Elf64_auxv_t *fac
                             SA_SIGINFO | SA_ONSTACK | SA_RESTART | HAS_RESTORER, 0, ~0ul};
     sys(rt_sigaction, SIGSYS, &action, NULL, sizeof action.mask);
     dispatch_start_thread();
+    signals_are_delicate = terms->settings & SETTING_JUDGED_SIGNALS;
     this_thread()->sigsys_blocked = mask & SIGNAL_BIT(SIGSYS);
     mask &= ~SIGNAL_BIT(SIGSYS);
     sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);

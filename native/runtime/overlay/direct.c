@@ -160,14 +160,17 @@ long find_directly(struct place *place, int folder, const char *path, enum looku
     for (size_t length; *path; path += length + (path[length] == '/')) {
         length = name_length(path);
         int dots = length ? count_dots(path, length) : 1;
-        if (dots == 2 || (dots && !path[length]) || (!dots && append(place, path, length) < 0))
+        const char *next = path + length;
+        while (*next == '/')
+            next++;
+        if (dots == 2 || (dots && length && !*next) || (!dots && append(place, path, length) < 0))
             return GO_ON;
         place->ends_in_slash = path[length] == '/';
     }
     place->zone = zone_of(place->path, place->length);
     if (place->zone != ZONE_COW && place->zone != ZONE_READ_ONLY)
         return GO_ON;
-    if (folder != NO_FOLDER && start < place->length)
+    if (folder != NO_FOLDER && trusts_descriptors() && start < place->length)
         place->shortcut = (struct real){folder, place->path + start + (start > 1)};
 
     struct known_folder *above = recall_folder(place->path, parent_length(place));

@@ -184,8 +184,8 @@ static void keep(struct kept *listing) {
 static bool is_only_layer(const char *path, bool in_workspace) {
     size_t length = strlen(path);
     const struct known_folder *known = recall_folder(path, length);
-    return !in_workspace && known->tree == LACKS_IT && known->host == HAS_IT &&
-           !zone_varies_in(path, length);
+    return !in_workspace && trusts_descriptors() && known->tree == LACKS_IT &&
+           known->host == HAS_IT && !zone_varies_in(path, length);
 }
 
 static long list_layers(int fd, ino_t inode, const char *path, bool in_workspace, long out,

@@ -140,6 +140,8 @@ static long open_path(struct call *call, int folder, const char *path, int flags
     if (result >= 0 && place.layer != NOWHERE && S_ISDIR(place.status.st_mode) &&
         is_layered(place.zone) && !(flags & TEMPORARY))
         recall_opened(result, place.path, place.layer == UPPER, place.era);
+    if (flags & O_TRUNC)
+        count_remapping();
     if (result == -EACCES && is_closed(&place))
         oversight_hidden(place.path);
     return result;
@@ -185,6 +187,7 @@ long on_truncate(long address, off_t length) {
         return fd;
     if (!S_ISREG(place.status.st_mode))
         return S_ISDIR(place.status.st_mode) ? -EISDIR : -EINVAL;
+    count_remapping();
     char path[PATH_MAX + 48];
     /* Closing a descriptor, as the long way does, releases the caller's locks on the file. */
     if (place.layer == UPPER && place.zone == ZONE_COW &&

@@ -85,6 +85,10 @@ bool holds_live_rule(const char *folder, size_t length);
 static inline bool is_layered(enum zone zone) {
     return zone == ZONE_COW || zone == ZONE_READ_ONLY || zone == ZONE_MASKED;
 }
+/* Another thread can swap a descriptor once its path is judged, and then only Landlock is left. */
+static inline bool trusts_descriptors(void) {
+    return !(terms->settings & SETTING_NO_LANDLOCK);
+}
 static inline bool is_closed(const struct place *place) {
     return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER;
 }

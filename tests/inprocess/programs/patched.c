@@ -12,6 +12,7 @@
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 #define CHECK(condition) ((condition) ? (void)0 : (fprintf(stderr, "line %d\n", __LINE__), exit(1)))
@@ -49,6 +50,21 @@ static void memory_that_goes(int way) {
     CHECK(status_of(page, &status) == EFAULT && status_of("/", page) == EFAULT);
     mprotect(spare, PAGE, PROT_READ);
     CHECK(status_of(spare + 512, &status) == ENOENT && status_of("/", spare) == EFAULT);
+}
+
+static void file_that_shrinks(int way) {
+    struct stat status;
+    int fd = open("mapped", O_RDWR | O_CREAT, 0600);
+    CHECK(pwrite(fd, "/", 2, 0) == 2);
+    char *page = mmap(NULL, PAGE, PROT_READ, MAP_SHARED, fd, 0);
+    CHECK(status_of(page, &status) == 0);
+    if (way == 0)
+        CHECK(ftruncate(fd, 0) == 0);
+    else
+        CHECK((way == 1 ? truncate("mapped", 0) : close(open("mapped", O_WRONLY | O_TRUNC))) == 0);
+    CHECK(status_of(page, &status) == EFAULT);
+    munmap(page, PAGE);
+    close(fd);
 }
 
 static void work(void) {
@@ -97,6 +113,20 @@ static void storm(int flags) {
     CHECK(sigprocmask(SIG_BLOCK, NULL, &mask) == 0 && sigisemptyset(&mask));
 }
 
+/* Each of these timers fires once, so a signal that is lost is waited for in vain. */
+static void single_signals(void) {
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = count_nested}, NULL);
+    for (int i = 0; i < 100; i++) {
+        int before = nested;
+        time_t began = time(NULL);
+        setitimer(ITIMER_REAL, &(struct itimerval){.it_value = {0, 200}}, NULL);
+        while (nested == before) {
+            work();
+            CHECK(time(NULL) - began < 30 || nested != before);
+        }
+    }
+}
+
 static void in_order(int number, siginfo_t *info, void *context) {
     CHECK(info->si_value.sival_int == next++);
 }
@@ -134,6 +164,10 @@ int main(int argc, char **argv) {
     static char stack[1 << 17];
     for (int i = 0; argc == 1 && i < 6 * 40; i++)
         memory_that_goes(i / 40);
+    for (int i = 0; argc == 1 && i < 3 * 20; i++)
+        file_that_shrinks(i / 20);
+    if (argc == 1 || !strcmp(argv[1], "single"))
+        single_signals();
     if (argc == 1) {
         fork_by_number();
         sigaltstack(&(stack_t){.ss_sp = stack, .ss_size = sizeof stack}, NULL);

@@ -107,6 +107,10 @@ class _InProcessEngine:
         settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
         settings |= wire.SETTING_ONE_USER * one_user | wire.SETTING_HANDLERS * (handler is not None)
         settings |= wire.SETTING_NO_LANDLOCK * (not situation.landlock)
+        # Also without a listener, which the set-up may yet have to do without.
+        is_scoped = scopes_each_command(situation, listening=True)
+        if namespaces.shares_processes(situation) and not is_scoped:
+            settings |= wire.SETTING_JUDGED_SIGNALS
         wanted: frozenset[int] | None = frozenset()
         if handler is not None:
             from chimera import syscalls

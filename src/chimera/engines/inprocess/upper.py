@@ -251,7 +251,7 @@ class Upper(CopyUp):
         if exchanges:
             self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
         elif is_folder(moved):
-            self._swap_with_whiteout(old, new, self._tree.stat(new))
+            self._swap_with_whiteout(old, new, self._tree.stat(new), clobber=False)
         else:
             self._rename_file(old, new, clobber=not flags)
 
@@ -274,11 +274,12 @@ class Upper(CopyUp):
             return
         if is_whiteout(replaced) if replaced else not self._on_host(new):
             try:
-                self._swap_with_whiteout(old, new, replaced)
+                self._swap_with_whiteout(old, new, replaced, clobber=clobber)
                 return
             except FileExistsError:  # A guest has just made it.
                 if not clobber:
                     raise
+                os.unlink(b"draft", dir_fd=self._drafts)
         # For a moment it has both names, rather than the host's file showing at the old one.
         moves.begin_twin(self._workspace, old, new)
         try:
@@ -288,11 +289,19 @@ class Upper(CopyUp):
         finally:
             moves.end(self._workspace)
 
-    def _swap_with_whiteout(self, old: bytes, new: bytes, held: os.stat_result | None) -> None:
+    def _swap_with_whiteout(
+        self, old: bytes, new: bytes, held: os.stat_result | None, *, clobber: bool
+    ) -> None:
         """The whiteout then hides the host's at the old name. `held` is the tree's `new`."""
         if held is None or not is_whiteout(held):
             os.symlink(self._whiteout, b"draft", dir_fd=self._drafts)
             self._replace_with_draft(new, held)
         self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
-        if not self._on_host(old):
+        left = self._tree.stat(old)
+        if left and not is_whiteout(left):  # A guest has renamed its own file onto the whiteout.
+            if not clobber:
+                self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
+                raise refuse(errno.EEXIST)
+            self._delete(old)
+        elif not self._on_host(old):
             os.unlink(paths.split(old)[1], dir_fd=self._tree.writable(paths.parent(old)))
