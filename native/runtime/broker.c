@@ -22,14 +22,14 @@ static long send_request(const struct request *request, int answer_end) {
         {(void *)request->other, is_string ? strlen(request->other) : request->other_length},
     };
     int fds[] = {answer_end, request->fd ? *request->fd : -1};
-    size_t size = request->fd ? sizeof fds : sizeof *fds;
+    size_t size = ((answer_end >= 0) + !!request->fd) * sizeof *fds;
     union control control = {
         .header = {.cmsg_len = CMSG_LEN(size), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS}};
-    memcpy(CMSG_DATA(&control.header), fds, size);
+    memcpy(CMSG_DATA(&control.header), fds + (answer_end < 0), size);
     struct msghdr message = {.msg_iov = parts,
                              .msg_iovlen = COUNT(parts),
                              .msg_control = &control,
-                             .msg_controllen = answer_end < 0 ? 0 : CMSG_SPACE(size)};
+                             .msg_controllen = size ? CMSG_SPACE(size) : 0};
     return sys(sendmsg, own(OWN_BROKER), &message, MSG_NOSIGNAL);
 }
 

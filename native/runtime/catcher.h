@@ -18,6 +18,8 @@ long catcher_exec(int fd, const void *argv, const void *envp);
 void *map_own(size_t size, int protection, int flags, int fd, off_t offset);
 long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset);
 long on_mprotect(uintptr_t start, size_t size, int protection);
+/* Where this many bytes of a program or library had best be mapped, or 0. */
+uintptr_t catcher_place(int fd, size_t size);
 /* Whether the kernel may write here for the guest, in a call that the runtime makes. */
 bool is_guests(uintptr_t start, size_t size);
 

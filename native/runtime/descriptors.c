@@ -3,6 +3,7 @@
 #include <sched.h>
 
 #include "handlers.h"
+#include "wire.h"
 
 _Alignas(256) uint8_t descriptors_watched[256];
 static uint32_t closings[COUNT(descriptors_watched)], range_closings;
@@ -69,6 +70,8 @@ long on_close(int fd) {
 }
 
 long on_fcntl(int fd, int command, long argument) {
+    if (CATCHER_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
+        return -EINVAL; /* see translate/shelf.h */
     if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
         return recall_duplicate(fd, command, argument);
     return on_descriptor(fd);

@@ -74,7 +74,7 @@ static long map_segment(int fd, const Elf64_Phdr *segment, uintptr_t bias) {
 }
 
 /* Claims room for all the segments. Returns the bias. */
-static long reserve(const struct elf *elf) {
+static long reserve(int fd, const struct elf *elf) {
     uintptr_t low = ADDRESS_LIMIT, high = 0, alignment = PAGE;
     for (int i = 0; i < elf->header.e_phnum; i++) {
         const Elf64_Phdr *segment = &elf->segments[i];
@@ -90,12 +90,13 @@ static long reserve(const struct elf *elf) {
     alignment = fixed ? PAGE : alignment;
     low &= -alignment;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (fixed ? MAP_FIXED_NOREPLACE : 0);
-    long start = sys(mmap, fixed ? low : 0, high - low + alignment - PAGE, PROT_NONE, flags, -1, 0);
+    size_t size = high - low + alignment - PAGE;
+    long start = sys(mmap, fixed ? low : catcher_place(fd, size), size, PROT_NONE, flags, -1, 0);
     return failed(start) ? start : (long)(round_up(start, alignment) - low);
 }
 
 long elf_map(int fd, const struct elf *elf, struct image *image) {
-    long bias = reserve(elf);
+    long bias = reserve(fd, elf);
     if (failed(bias))
         return bias;
     *image = (struct image){bias, bias + elf->header.e_entry, 0, elf->header.e_phnum, false};

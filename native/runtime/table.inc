@@ -136,6 +136,7 @@ TRANSLATED(pkey_alloc, -ENOSPC)
 TRANSLATED(pkey_free, -EINVAL)
 TRANSLATED(process_vm_writev, -EPERM)
 TRANSLATED(seccomp, -ENOSYS)
+TRANSLATED(exit_group, on_process_exit(A))
 
 /* Refused. Callers of the first group have a fallback for a kernel that lacks them. */
 HANDLED(security, -ENOSYS)
@@ -193,7 +194,7 @@ FORWARDED(io_cancel) FORWARDED(get_thread_area) FORWARDED(lookup_dcookie) FORWAR
 FORWARDED(epoll_ctl_old) FORWARDED(epoll_wait_old) FORWARDED(restart_syscall) FORWARDED(semtimedop)
 FORWARDED(fadvise64) FORWARDED(timer_create) FORWARDED(timer_settime) FORWARDED(timer_gettime)
 FORWARDED(timer_getoverrun) FORWARDED(timer_delete) FORWARDED(clock_gettime) FORWARDED(clock_getres)
-FORWARDED(clock_nanosleep) FORWARDED(exit_group) FORWARDED(epoll_wait) FORWARDED(epoll_ctl)
+FORWARDED(clock_nanosleep) FORWARDED(epoll_wait) FORWARDED(epoll_ctl)
 FORWARDED(vserver) FORWARDED(mbind) FORWARDED(set_mempolicy) FORWARDED(get_mempolicy)
 FORWARDED(mq_open) FORWARDED(mq_unlink) FORWARDED(mq_timedsend) FORWARDED(mq_timedreceive)
 FORWARDED(mq_notify) FORWARDED(mq_getsetattr) FORWARDED(waitid) FORWARDED(ioprio_set)

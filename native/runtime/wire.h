@@ -36,6 +36,8 @@ enum setting {
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
 enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769, TOP_MARKS = 256, LOADER_SITES = 32 };
+/* See translate/shelf.h. The mark is a signal that C libraries keep for themselves. */
+enum { SHELF_SLOTS = 512, SHELF_MARK = 33, PLACE_SLOTS = 2048 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
@@ -63,6 +65,12 @@ struct filter_step {
     uint32_t operand;
 };
 
+/* A program's translations, which lie further on in the terms' file. */
+struct shelved {
+    uint64_t key; /* written last. 0 marks a free slot */
+    uint64_t offset;
+};
+
 struct terms {
     uint32_t settings, rule_count;
     uint64_t tree_device;
@@ -76,6 +84,9 @@ struct terms {
     struct rule rules[RULE_SPACE / sizeof(struct rule)];
     struct filter_step filter[FILTER_ROOM];
     struct live_rule live[LIVE_SLOTS];
+    uint64_t shelf_seed; /* 0 if there is no shelf */
+    uint64_t shelf_room; /* the most that it would take now */
+    struct shelved shelved[SHELF_SLOTS];
 };
 
 /* Where the first dynamic loader of a sandbox makes its calls: see dispatch/loader.c. */
@@ -93,6 +104,8 @@ struct shared {
     struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
+    uint64_t placed, places[PLACE_SLOTS]; /* see translate/places.c */
+    uint64_t spent[SHELF_SLOTS];          /* on translating each program, since it was shelved */
 };
 
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
@@ -126,6 +139,7 @@ enum ask {
     TELL_CONNECT = 25, /* other: the address; path: its socket file, if it names one */
     TELL_HIDDEN = 26,  /* path: a closed one that the guest tried to open */
     TELL_SOCKET = 27,  /* path: a file of the host's that the guest tried to connect to */
+    TELL_TRANSLATIONS = 28, /* descriptor */
 };
 
 /* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the

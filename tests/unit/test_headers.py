@@ -116,7 +116,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
     header = RUNTIME / "wire.h"
     ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "TOPIC_")
     ours |= constants(shared, "MAILBOX_", "LETTER_", "FILTER_ROOM", "TELL_", "COMMAND_")
-    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_")
+    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHELF_", "PLACE_")
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,
@@ -129,6 +129,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
         "offsetof(struct terms, filter)": shared.FILTER_OFFSET,
         "offsetof(struct terms, live_count)": shared.LIVE_COUNT_OFFSET,
         "offsetof(struct terms, live)": shared.LIVE_OFFSET,
+        "offsetof(struct terms, shelf_seed)": shared.SEED_OFFSET,
         "sizeof(struct live_rule)": shared.LIVE_RULE_SIZE,
         "offsetof(struct letter, topic)": shared.BODY_OFFSET,
         "offsetof(struct letter, data)": shared.DATA_OFFSET,

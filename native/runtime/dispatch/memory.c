@@ -20,3 +20,8 @@ long on_mprotect(uintptr_t start, size_t size, int protection) {
 bool is_guests(uintptr_t start, size_t size) {
     return start + size >= start;
 }
+
+uintptr_t catcher_place(int fd, size_t size) {
+    (void)fd, (void)size;
+    return 0;
+}

@@ -7,30 +7,12 @@
  * return a real return, so that the CPU predicts them; but where that returns to is read from a
  * table that the guest cannot write. Each entry of a table is a *landing*, which checks that it is
  * the one that was meant. */
-#include "cache.h"
-#include "decode.h"
-#include "emit.h"
+#include "block.h"
+
 #include "regions.h"
+#include "shelf.h"
 
-enum { CHECKED_BYTES = 112 }; /* so that a byte reaches each of them */
-
-static struct {
-    uintptr_t start;
-    size_t size; /* what can be translated of `source` */
-    bool is_checked;
-    uint8_t *out;
-    /* A copy, since another thread could change the original between a look and its use. */
-    uint8_t source[BLOCK_BYTES + DECODE_REACH];
-    /* Where each instruction went, counted from `cache.code_end`, plus one. */
-    uint16_t placed[BLOCK_BYTES];
-} block;
-
-static struct mark *mark(uintptr_t pc, enum state state) {
-    struct mark *made = &cache.marks[cache.mark_count];
-    *made = (struct mark){block.out - cache.code, pc, state};
-    __atomic_store_n(&cache.mark_count, cache.mark_count + 1, __ATOMIC_RELEASE);
-    return made;
-}
+struct translation block;
 
 /* For the displacement that has just been written. */
 static struct exit *add_exit(enum exit_kind kind, uintptr_t pc, enum state state) {
@@ -48,74 +30,6 @@ static void leave(enum exit_kind kind, uintptr_t pc) {
 static void go_to(uintptr_t pc) {
     mark(pc, 0);
     leave(EXIT_BRANCH, pc);
-}
-
-static int32_t read_32(const uint8_t *at) {
-    int32_t value;
-    __builtin_memcpy(&value, at, sizeof value);
-    return value;
-}
-
-/* What is beyond the instruction gets written over. */
-static void copy(const uint8_t *code, size_t length) {
-    __builtin_memcpy(block.out, code, 8);
-    __builtin_memcpy(block.out + 8, code + 8, 8);
-    block.out += length;
-}
-
-/* Has the operand go by a register that the instruction does not use. */
-static void relocate_far(uint8_t *code, const struct instruction *found, uintptr_t pc,
-                         uintptr_t target) {
-    uint8_t *payload = code + found->opcode + 1, *modrm = code + found->modrm;
-    unsigned used = 1 << (*modrm >> 3 & 7);
-    if (found->encoding != LEGACY)
-        used |= 1 << (~payload[found->encoding != VEX2] >> 3 & 7);
-    enum reg scratch = !(used >> RSI & 1) ? RSI : !(used >> RDI & 1) ? RDI : RBP;
-    enum state spilled = RBP_SPILLED * (scratch - RSP);
-    if (found->rex)
-        code[found->opcode - 1] &= ~REX_B;
-    if (found->encoding >= VEX3)
-        *payload |= 0x20;
-    *modrm = 0x80 | (*modrm & 0x38) | scratch;
-    emit_32(modrm + 1, 0);
-    block.out = emit_spill(block.out, scratch, SPILL_SCRATCH);
-    mark(pc, spilled);
-    block.out = emit_set(block.out, scratch, target);
-    copy(code, found->length);
-    mark(pc + found->length, spilled);
-    block.out = emit_unspill(block.out, scratch, SPILL_SCRATCH);
-}
-
-/* An absolute address takes a SIB byte, in which an extended index would mean a register. */
-static bool can_be_absolute(const uint8_t *code, const struct instruction *found,
-                            uintptr_t target) {
-    bool extends = found->encoding >= VEX3 ? !(code[found->opcode + 1] & 0x40) : found->rex & REX_X;
-    return target < 1ul << 31 && !extends && found->length < MAX_INSTRUCTION;
-}
-
-static void relocate(const uint8_t *original, const struct instruction *found, uintptr_t pc) {
-    uint8_t code[DECODE_REACH];
-    __builtin_memcpy(code, original, 8);
-    __builtin_memcpy(code + 8, original + 8, 8);
-    if (found->prefixes & PREFIX_GS) /* The guest's GS has the base 0, as DS does. */
-        for (int i = 0; i < found->opcode; i++)
-            code[i] = code[i] == 0x65 ? 0x3e : code[i];
-    unsigned rest = found->modrm + 5, more = found->length - rest;
-    uintptr_t target = pc + found->length + read_32(code + found->modrm + 1);
-    if (!found->is_relative || is_near(target, (uintptr_t)cache.code)) {
-        copy(code, found->length);
-        if (found->is_relative)
-            emit_distance(block.out - more - 4, (void *)target, more);
-        return;
-    }
-    if (can_be_absolute(code, found, target)) {
-        copy(code, found->modrm);
-        block.out = emit_32(emit_8(emit_8(block.out, code[found->modrm] ^ 1), 0x25), target);
-        copy(code + rest, more);
-    } else {
-        relocate_far(code, found, pc, target);
-    }
-    mark(pc + found->length, ADVANCES);
 }
 
 static void start_lookup(void) {
@@ -153,16 +67,23 @@ static void push_return_address(uintptr_t address) {
     }
 }
 
-/* RDX holds the target until the last instruction, so one mark serves for all of it. */
+/* RDX holds the target until the last instruction. */
 static struct mark *add_landing(uintptr_t pc, enum way way) {
-    bool moves_stack = way == BY_RETURN_TABLE;
-    struct mark *landing = mark(pc, LOOKING_UP | (moves_stack ? RSP_SPILLED : 0));
+    struct mark *landing = mark(pc, landing_state(way));
     landing->way = way;
-    uint8_t *out = has_short_landing(pc) ? emit_rcx_as_rdx_plus(block.out, -pc)
-                                         : emit_rcx_plus_rdx(emit_set(block.out, RCX, -pc));
-    out = emit_jump(emit_jrcxz(out, JUMP_LENGTH), &cache.exits[moves_stack]);
-    out = moves_stack ? emit_unspill(out, RSP, SPILL_RSP) : out;
-    block.out = emit_unspill(emit_unspill(out, RCX, SPILL_RCX), RDX, SPILL_RDX);
+    if (way == BY_RETURN_TABLE) {
+        block.out = emit_stack_from_rcx(block.out);
+        mark(pc, LOOKING_UP);
+    }
+    uintptr_t addend = cache.has_fast_loop - pc;
+    uint8_t *out = has_short_landing(pc) ? emit_rcx_as_rdx_plus(block.out, addend)
+                                         : emit_rcx_plus_rdx(emit_set(block.out, RCX, addend));
+    block.out = emit_jump_unless_rcx_is(out, cache.has_fast_loop, cache_miss(way, true));
+    if (way == BY_CALL_TABLE) {
+        block.out = emit_drop_word(block.out);
+        mark(pc, LOOKING_UP);
+    }
+    block.out = emit_unspill(emit_unspill(block.out, RCX, SPILL_RCX), RDX, SPILL_RDX);
     cache_add_entry(landing);
     return landing;
 }
@@ -177,9 +98,9 @@ static void translate_return(const uint8_t *code, const struct instruction *foun
         block.out = emit_drop(block.out, 8 + (read_32(code + found->opcode + 1) & 0xffff));
     }
     mark(0, LOOKING_UP);
-    block.out = emit_table_index(emit_spill(block.out, RSP, SPILL_RSP), cache.is_wide);
-    block.out = emit_table_as_stack(block.out, cache.return_table, cache.is_wide);
-    mark(0, LOOKING_UP | RSP_SPILLED);
+    block.out = emit_table_index(block.out, cache.is_wide);
+    block.out = emit_table_as_stack(block.out, cache_table(BY_RETURN_TABLE), cache.is_wide);
+    mark(0, LOOKING_UP | RSP_IN_RCX);
     block.out = emit_ret(block.out);
 }
 
@@ -202,8 +123,8 @@ static void translate_call(const uint8_t *code, const struct instruction *found,
         mark(pc, RDX_SPILLED);
         push_return_address(next);
         mark(0, LOOKING_UP);
-        block.out = emit_table_index(emit_spill(block.out, RSP, SPILL_RSP), cache.is_wide);
-        block.out = emit_table_call(block.out, cache.return_table, cache.is_wide);
+        block.out = emit_table_index(block.out, cache.is_wide);
+        block.out = emit_table_call(block.out, cache_table(BY_CALL_TABLE), cache.is_wide);
     }
     add_landing(next, BY_RETURN_TABLE);
 }
@@ -251,7 +172,7 @@ static bool translate_flow(const uint8_t *code, const struct instruction *found,
         load_target(code, found, pc);
         mark(0, LOOKING_UP);
         block.out = emit_table_index(block.out, cache.is_wide);
-        block.out = emit_table_jump(block.out, cache.jump_table, cache.is_wide);
+        block.out = emit_table_jump(block.out, cache_table(BY_JUMP_TABLE), cache.is_wide);
         return false;
     case FLOW_SYSCALL:
         leave(EXIT_SYSCALL, next - SYSCALL_LENGTH);
@@ -260,7 +181,7 @@ static bool translate_flow(const uint8_t *code, const struct instruction *found,
         leave(EXIT_FOREIGN_CALL, pc);
         return false;
     case FLOW_XRSTOR:
-        relocate(code, found, pc);
+        operands_relocate(code, found, pc);
         leave(EXIT_RESUME, next);
         return true;
     case FLOW_PAUSE:
@@ -276,11 +197,6 @@ static bool translate_flow(const uint8_t *code, const struct instruction *found,
 /* A call is translated only once: a return is predicted only if its landing follows that call. */
 static bool begins_entry(const struct instruction *found) {
     return found->flow == FLOW_CALL || found->flow == FLOW_CALL_INDIRECT;
-}
-
-/* A refusal may rest on the byte after it, which only a block's first instruction is sure of. */
-static bool is_whole(const struct instruction *found, size_t offset) {
-    return found->flow == FLOW_REFUSED ? !offset : offset + found->length <= block.size;
 }
 
 /* Returns how many of the guest's bytes it took. */
@@ -307,54 +223,10 @@ static size_t translate_run(enum way way) {
         if (follows_flow && !translate_flow(code, &found, pc))
             return offset + found.length;
         if (!follows_flow && (found.is_relative || found.prefixes & PREFIX_GS))
-            relocate(code, &found, pc);
+            operands_relocate(code, &found, pc);
         else if (!follows_flow)
             copy(code, found.length);
     }
-}
-
-/* A checked block ends at its first branch, or after an instruction that may write into it. */
-static size_t checked_size(void) {
-    struct instruction found;
-    size_t size = 0;
-    do {
-        decode(block.source + size, &found);
-        if (!is_whole(&found, size))
-            break;
-        size += found.length + (found.flow == FLOW_REFUSED);
-    } while (found.flow == FLOW_ON && size < CHECKED_BYTES - DECODE_REACH &&
-             !(found.is_relative && (uint32_t)read_32(block.source + size - found.length +
-                                                      found.modrm + 1) < CHECKED_BYTES));
-    return size;
-}
-
-static void add_check(void) {
-    uintptr_t pc = block.start;
-    enum state saved = RAX_SPILLED | RCX_SPILLED;
-    block.size = checked_size();
-    block.out = (uint8_t *)round_up((uintptr_t)block.out, 8);
-    mark(pc, 0)->is_checked = true;
-    struct exit *stale = cache_add_exit(EXIT_STALE, pc, saved | FLAGS_IN_AX);
-    block.out = emit_nop_like_jump(block.out);
-    block.out = emit_spill(emit_spill(block.out, RAX, SPILL_RAX), RCX, SPILL_RCX);
-    mark(pc, saved);
-    block.out = emit_seto_al(emit_lahf(emit_set(block.out, RCX, pc)));
-    mark(pc, saved | FLAGS_IN_AX);
-    uint8_t *out = block.out;
-    for (uintptr_t page = pc & -(uintptr_t)PAGE; page < pc + block.size; page += PAGE) {
-        *regions_permit(page) = 1;
-        out = emit_branch(emit_compare_byte(out, regions_permit(page), 1), NOT_EQUAL, stale);
-    }
-    /* Each read is aligned, since the guest may have set the alignment check. Java does. */
-    for (size_t done = 0, size; done < block.size; done += size) {
-        for (size = 4; (pc + done) % size || done + size > block.size;)
-            size /= 2;
-        out = emit_compare_at_rcx(out, done, read_32(block.source + done), size);
-        out = emit_branch(out, NOT_EQUAL, stale);
-    }
-    block.out = emit_flags_from_ax(out);
-    mark(pc, saved);
-    block.out = emit_unspill(emit_unspill(block.out, RCX, SPILL_RCX), RAX, SPILL_RAX);
 }
 
 /* Reads no further than one instruction into the next page, which may lie beyond a file's end. */
@@ -398,6 +270,8 @@ static void finish(uint32_t first_exit, size_t taken) {
     }
     for (size_t i = 0; i < taken; i += 4)
         emit_64((uint8_t *)&block.placed[i], 0);
+    if (!block.is_checked && shelf_is_lasting(block.start))
+        cache.lasting_size += block.out - cache.code_end;
     cache.code_end = block.out;
     __atomic_store_n(&cache.ready_exits, cache.exit_count, __ATOMIC_RELEASE);
 }
@@ -417,7 +291,7 @@ static struct mark *translate_fetched(enum way way) {
         go_to(block.start); /* There is one check for each place, so that one can be renewed. */
     } else {
         if (block.is_checked)
-            add_check();
+            checks_add();
         taken = translate_run(way);
     }
     cache_add_entry(entry);

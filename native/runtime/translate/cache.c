@@ -1,51 +1,36 @@
 #include "cache.h"
 
+#include <cpuid.h>
 #include <sys/resource.h>
 
 #include "emit.h"
+#include "regions.h"
+#include "shelf.h"
 
 _Static_assert(sizeof(struct exit) == 32 && sizeof(struct mark) == 12, "");
 
 enum {
-    FULL_SIZE = 64 << 20, /* of the code. The records take one and a half times as much again */
     SMALLEST_SIZE = 1 << 20,
-    WIDE_TABLE = 1 << 16,
-    NARROW_TABLE = 1 << 13,
     MOST_IN_NARROW = 2000,
     FIRST_SLOTS = 1 << 14,
-    SLOT_MARK = (1 << 22) - 1,
     AHEAD = 32 << 10,
-    MISSES = 2, /* The first exits are those at the end of each table's chains. */
+    EMPTY = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
 };
 
 struct cache cache;
 
-static size_t code_size;
 static uintptr_t code_ready, exits_ready, marks_ready; /* how far each has its pages */
-static uint32_t first_mark, first_exit;                /* of this epoch */
-static uint32_t *slots; /* In SLOT_MARK, each has a mark's number plus one. */
-static uint32_t slot_count, entry_count, published_count;
 
 static size_t most_marks(void) {
-    return code_size * 3 / 4 / sizeof(struct mark);
+    return cache.code_size * 3 / 4 / sizeof(struct mark);
 }
 
 static size_t most_exits(void) {
-    return code_size / 2 / sizeof(struct exit);
+    return cache.code_size / 2 / sizeof(struct exit);
 }
 
 static size_t most_literals(void) {
-    return code_size / 8 / sizeof(uint64_t);
-}
-
-static size_t most_slots(void) {
-    return code_size / 8 / sizeof *slots;
-}
-
-/* Much cheaper than a fault for each page. An older kernel refuses, and the faults follow. */
-static void populate(void *start, size_t size) {
-    enum { POPULATE_WRITE = 23 };
-    sys(madvise, start, size, POPULATE_WRITE);
+    return cache.code_size / 8 / sizeof(uint64_t);
 }
 
 static void populate_ahead(uintptr_t *ready, const void *used) {
@@ -61,12 +46,12 @@ static void fill(uint64_t *table, size_t count, const void *value) {
 }
 
 static void clear_tables(void) {
-    size_t count = cache.is_wide ? WIDE_TABLE : NARROW_TABLE;
-    populate(cache.jump_table, count * sizeof(uint64_t));
-    populate(cache.return_table, count * sizeof(uint64_t));
-    fill(cache.jump_table, count, &cache.exits[0]);
-    fill(cache.return_table, count, &cache.exits[1]);
-    published_count = 0;
+    size_t count = cache_table_length(&cache);
+    for (enum way way = BY_JUMP_TABLE; way < WAYS; way++) {
+        populate(cache_table(way), count * sizeof(uint64_t));
+        fill(cache_table(way), count, cache_miss(way, false));
+    }
+    cache.published_count = 0;
 }
 
 /* It counts against the limits on address space and data, of which the guest should have nearly
@@ -82,40 +67,52 @@ static size_t choose_size(void) {
 }
 
 static size_t whole_size(void) {
-    return code_size * 5 / 2;
+    return cache.code_size * 5 / 2;
 }
 
 /* For memory that is all zeros. */
 static void lay_out(void) {
     cache.code_end = cache.code;
-    cache.exits = (struct exit *)(cache.code + code_size);
+    cache.exits = (struct exit *)(cache.code + cache.code_size);
     cache.literals = (uint64_t *)(cache.exits + most_exits());
-    slots = (uint32_t *)(cache.literals + most_literals());
-    cache.marks = (struct mark *)(slots + most_slots());
-    cache.mark_count = first_mark = cache.literal_count = cache.exit_count = 0;
+    cache.slots = (uint32_t *)(cache.literals + most_literals());
+    cache.marks = (struct mark *)(cache.slots + cache_most_slots());
+    cache.mark_count = cache.first_mark = cache.literal_count = cache.exit_count = 0;
     code_ready = exits_ready = marks_ready = 0;
-    slot_count = FIRST_SLOTS;
-    populate(slots, slot_count * sizeof *slots);
-    cache_add_exit(EXIT_MISS, 0, LOOKING_UP)->way = BY_JUMP_TABLE;
-    cache_add_exit(EXIT_MISS, 0, LOOKING_UP | RSP_SPILLED)->way = BY_RETURN_TABLE;
-    cache.ready_exits = first_exit = MISSES;
+    cache.slot_count = FIRST_SLOTS;
+    populate(cache.slots, cache.slot_count * sizeof *cache.slots);
+    for (enum way way = BY_JUMP_TABLE; way < WAYS; way++)
+        cache_add_exit(EXIT_MISS, 0, landing_state(way))->way = way;
+    for (enum way way = BY_JUMP_TABLE; way < WAYS; way++)
+        cache_add_exit(EXIT_MISS, 0, landing_state(way) & ~RSP_IN_RCX)->way = way;
+    cache.ready_exits = cache.first_exit = cache.exit_count;
     clear_tables();
 }
 
+/* Code that is on the shelf names the cache and the tables by their addresses. */
 void cache_start(void) {
-    code_size = choose_size();
-    size_t size = whole_size(), tables = 2 * WIDE_TABLE * sizeof(uint64_t);
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    long start = sys(mmap, 0, size, PROT_NONE, flags, -1, 0);
-    long low = sys(mmap, 0, tables, PROT_NONE, flags | MAP_32BIT, -1, 0);
-    if (failed(start) || failed(low) || !is_near(start, (uintptr_t)exit_begin))
+    enum { LOW_SIZE = TABLES * WIDE_TABLE * sizeof(uint64_t) + PERMITS };
+    cache.code_size = choose_size();
+    long start = sys(mmap, shelf_cache_place(), whole_size(), PROT_NONE, EMPTY, -1, 0);
+    long low = sys(mmap, shelf_table_place(), LOW_SIZE, PROT_NONE, EMPTY | MAP_32BIT, -1, 0);
+    if (failed(start) || failed(low))
         die("there is no room for translated code; is `ulimit -v` too low?");
-    guard_forever((void *)start, size, PROT_READ | PROT_WRITE | PROT_EXEC);
-    guard_forever((void *)low, tables, PROT_READ | PROT_WRITE);
     cache.code = (uint8_t *)start;
-    cache.jump_table = (uint64_t *)low;
-    cache.return_table = cache.jump_table + WIDE_TABLE;
-    lay_out();
+    cache.tables = (uint64_t *)low;
+    cache.permits = (uint8_t *)(cache.tables + TABLES * WIDE_TABLE);
+    bool is_taken = shelf_take();
+    guard_forever(cache.code, whole_size(), PROT_READ | PROT_WRITE | PROT_EXEC);
+    guard_forever(cache.tables, LOW_SIZE, PROT_READ | PROT_WRITE);
+    if (is_taken) {
+        code_ready = round_up((uintptr_t)cache.code_end, PAGE) + PAGE;
+        exits_ready = round_up((uintptr_t)(cache.exits + cache.exit_count), PAGE) + PAGE;
+        marks_ready = round_up((uintptr_t)(cache.marks + cache.mark_count), PAGE) + PAGE;
+    } else {
+        unsigned level, vendor, more, rest;
+        __cpuid(0, level, vendor, more, rest);
+        cache.has_fast_loop = vendor == signature_AMD_ebx;
+        lay_out();
+    }
 }
 
 void cache_link(uint32_t site, const void *target) {
@@ -127,13 +124,14 @@ void cache_link(uint32_t site, const void *target) {
 /* With no link left, each thread comes out at its next branch. */
 void cache_forget(void) {
     __atomic_add_fetch(&cache.epoch, 1, __ATOMIC_SEQ_CST);
-    for (; first_exit < cache.exit_count; first_exit++)
-        if (cache.exits[first_exit].kind == EXIT_BRANCH)
-            cache_link(cache.exits[first_exit].site, &cache.exits[first_exit]);
+    for (; cache.first_exit < cache.exit_count; cache.first_exit++)
+        if (cache.exits[cache.first_exit].kind == EXIT_BRANCH)
+            cache_link(cache.exits[cache.first_exit].site, &cache.exits[cache.first_exit]);
     clear_tables();
-    memset(slots, 0, slot_count * sizeof *slots);
-    first_mark = cache.mark_count;
-    entry_count = 0;
+    memset(cache.slots, 0, cache.slot_count * sizeof *cache.slots);
+    cache.first_mark = cache.mark_count;
+    cache.entry_count = cache.lasting_size = 0;
+    regions_forget();
 }
 
 void cache_widen(void) {
@@ -149,10 +147,8 @@ static void start_anew(size_t size) {
     for (struct thread *each = cache.threads; each; each = each->catcher.next)
         while (__atomic_load_n(&each->catcher.in_cache, __ATOMIC_SEQ_CST))
             sys(sched_yield);
-    code_size = size;
-    guard_shrink(cache.code, whole_size());
-    if (sys(madvise, cache.code, whole_size(), MADV_DONTNEED) < 0) /* after mlockall */
-        memset(cache.code, 0, whole_size());
+    cache.code_size = size;
+    guard_anew(cache.code, whole_size(), PROT_READ | PROT_WRITE | PROT_EXEC);
     lay_out();
 }
 
@@ -160,98 +156,49 @@ void cache_make_room(void) {
     populate_ahead(&code_ready, cache.code_end);
     populate_ahead(&exits_ready, cache.exits + cache.exit_count);
     populate_ahead(&marks_ready, cache.marks + cache.mark_count);
-    if (published_count > MOST_IN_NARROW)
+    if (cache.published_count > MOST_IN_NARROW)
         cache_widen();
-    if ((size_t)(cache.code_end - cache.code) + 2 * BLOCK_CODE < code_size &&
+    if ((size_t)(cache.code_end - cache.code) + 2 * BLOCK_CODE < cache.code_size &&
         cache.mark_count + 2 * BLOCK_RECORDS < most_marks() &&
         cache.exit_count + 2 * BLOCK_RECORDS < most_exits() &&
         cache.literal_count + 2 * BLOCK_RECORDS < most_literals() &&
-        entry_count + 2 * BLOCK_RECORDS < most_slots() / 2)
+        cache.entry_count + 2 * BLOCK_RECORDS < cache_most_slots() / 2)
         return;
     cache_start_anew();
 }
 
 void cache_start_anew(void) {
-    start_anew(code_size);
+    start_anew(cache.code_size);
 }
 
 void cache_fit_limit(void) {
-    if (choose_size() < code_size)
+    if (choose_size() < cache.code_size)
         start_anew(choose_size());
-}
-
-static uint64_t hash_of(uintptr_t pc, enum way way) {
-    uint64_t mixed = (4 * pc + way) * 0x9e3779b97f4a7c15;
-    return (mixed ^ mixed >> 32) * 0xd6e8feb86659fd93;
-}
-
-/* With some bits of the hash in each slot, a search seldom has to look at another's mark. */
-static uint32_t *slot_for(uintptr_t pc, enum way way, uint32_t *tag) {
-    uint64_t hash = hash_of(pc, way);
-    *tag = (hash >> 32) & ~SLOT_MARK;
-    for (uint32_t index = hash >> 32;; index++) {
-        uint32_t *slot = &slots[index & (slot_count - 1)];
-        if (!*slot)
-            return slot;
-        const struct mark *mark = &cache.marks[(*slot & SLOT_MARK) - 1];
-        if ((*slot & ~SLOT_MARK) == *tag && mark->pc == pc && mark->way == way)
-            return slot;
-    }
-}
-
-struct mark *cache_find(uintptr_t pc, enum way way) {
-    uint32_t tag, found = *slot_for(pc, way, &tag);
-    return found ? &cache.marks[(found & SLOT_MARK) - 1] : NULL;
-}
-
-static bool insert(struct mark *mark) {
-    uint32_t tag, *slot = slot_for(mark->pc, mark->way, &tag);
-    if (*slot)
-        return false;
-    *slot = tag | (mark - cache.marks + 1);
-    mark->is_entry = true;
-    return true;
-}
-
-static void grow_slots(void) {
-    size_t old_size = slot_count * sizeof *slots;
-    slot_count = 4 * slot_count < most_slots() ? 4 * slot_count : most_slots();
-    memset(slots, 0, old_size);
-    populate(slots, slot_count * sizeof *slots);
-    for (uint32_t i = first_mark; i < cache.mark_count; i++)
-        if (cache.marks[i].is_entry)
-            insert(&cache.marks[i]);
-}
-
-bool cache_add_entry(struct mark *mark) {
-    if (!insert(mark))
-        return false;
-    if (++entry_count > slot_count / 2)
-        grow_slots();
-    return true;
 }
 
 struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state) {
     struct exit *exit = &cache.exits[cache.exit_count];
     *exit = (struct exit){.kind = kind, .state = state, .pc = pc};
-    emit_jump(emit_spill_number(exit->code, SPILL_EXIT, cache.exit_count), exit_begin);
+    emit_jump_by_thread(emit_spill_number(exit->code, SPILL_EXIT, cache.exit_count), CATCHER_EXIT);
     cache.exit_count++;
     return exit;
 }
 
 bool cache_is_current(uint32_t exit) {
-    return exit >= first_exit;
+    return exit >= cache.first_exit;
 }
 
 void cache_publish(struct mark *landing) {
     if (landing->is_published)
         return;
     landing->is_published = true;
-    published_count += !cache.is_wide;
-    uint64_t *table = landing->way == BY_JUMP_TABLE ? cache.jump_table : cache.return_table;
-    uint64_t *head = &table[landing->pc % (cache.is_wide ? WIDE_TABLE : NARROW_TABLE)];
+    cache.published_count += !cache.is_wide;
+    enum way way = landing->way;
+    uint64_t *head = &cache_table(way)[landing->pc % cache_table_length(&cache)];
+    unsigned skip = way == BY_RETURN_TABLE ? TAKING_BACK : 0;
     unsigned chain = has_short_landing(landing->pc) ? SHORT_LANDING_CHAIN : LANDING_CHAIN;
-    cache_link(landing->host + chain, (void *)*head);
+    if (*head != (uintptr_t)cache_miss(way, false))
+        cache_link(landing->host + skip + chain, (uint8_t *)*head + skip);
     __atomic_store_n(head, (uintptr_t)cache_host(landing), __ATOMIC_RELEASE);
 }
 
@@ -269,14 +216,14 @@ void cache_unwind(greg_t *registers, uintptr_t pc, enum state state) {
         registers[REG_EFL] = (registers[REG_EFL] & ~(IN_AH | OVERFLOW)) |
                              (registers[REG_RAX] >> 8 & IN_AH) |
                              (registers[REG_RAX] & 0xff ? OVERFLOW : 0);
+    if (state & RSP_IN_RCX)
+        registers[REG_RSP] = registers[REG_RCX];
     if (state & RAX_SPILLED)
         registers[REG_RAX] = SPILLED(RAX);
     if (state & RCX_SPILLED)
         registers[REG_RCX] = SPILLED(RCX);
     if (state & RDX_SPILLED)
         registers[REG_RDX] = SPILLED(RDX);
-    if (state & RSP_SPILLED)
-        registers[REG_RSP] = SPILLED(RSP);
     if (state & CALL_PUSHED)
         registers[REG_RSP] += 8;
     if (state & RDI_SPILLED)
@@ -285,13 +232,13 @@ void cache_unwind(greg_t *registers, uintptr_t pc, enum state state) {
 
 bool cache_unwind_anywhere(greg_t *registers) {
     size_t host = registers[REG_RIP] - (uintptr_t)cache.code;
-    if (host - code_size < most_exits() * sizeof(struct exit)) {
-        struct exit exit = cache_exit((host - code_size) / sizeof exit);
+    if (host - cache.code_size < most_exits() * sizeof(struct exit)) {
+        struct exit exit = cache_exit((host - cache.code_size) / sizeof exit);
         cache_unwind(registers, exit.pc, exit.state);
         return true;
     }
     uint32_t low = 0, high = __atomic_load_n(&cache.mark_count, __ATOMIC_ACQUIRE);
-    if (host >= code_size || !high)
+    if (host >= cache.code_size || !high)
         return false;
     while (high - low > 1) {
         uint32_t middle = low + (high - low) / 2;

@@ -16,7 +16,7 @@ enum state {
     RAX_SPILLED = 1 << 2,
     RCX_SPILLED = 1 << 3,
     RDX_SPILLED = 1 << 4,
-    RSP_SPILLED = 1 << 5,
+    RSP_IN_RCX = 1 << 5,
     FLAGS_IN_AX = 1 << 6,
     CALL_PUSHED = 1 << 7, /* the cache's own return address lies on the guest's stack */
     RBP_SPILLED = 1 << 8, /* these three share SPILL_SCRATCH */
@@ -29,14 +29,25 @@ enum state {
 enum way {
     BY_BRANCH,
     BY_CALL,
-    BY_JUMP_TABLE,   /* an indirect jump */
-    BY_RETURN_TABLE, /* a return or an indirect call */
+    BY_JUMP_TABLE, /* These three are the indirect ones. */
+    BY_CALL_TABLE,
+    BY_RETURN_TABLE,
+    WAYS,
 };
+
+enum { TABLES = WAYS - BY_JUMP_TABLE };
+
+/* At the start of a landing. */
+static inline enum state landing_state(enum way way) {
+    return LOOKING_UP | (way == BY_CALL_TABLE     ? CALL_PUSHED
+                         : way == BY_RETURN_TABLE ? RSP_IN_RCX
+                                                  : 0);
+}
 
 /* Holds from `host` up to the next mark. Some are also entries, which `cache_find` knows. */
 struct __attribute__((packed)) mark {
     uint32_t host; /* counted from `cache.code` */
-    uint64_t pc : 48, state : 10, way : 2;
+    uint64_t pc : 48, state : 10, way : 3;
     uint64_t is_entry : 1;
     uint64_t is_published : 1; /* in its table */
     uint64_t is_checked : 1;   /* starts with room for a jump to a newer translation */
@@ -51,39 +62,72 @@ enum exit_kind {
     EXIT_FOREIGN_CALL,
 };
 
-struct __attribute__((packed)) exit {
-    uint8_t code[17];
-    uint8_t kind : 4, way : 4;
-    uint16_t state;
+struct exit {
+    uint8_t code[20];
     uint32_t site; /* of the displacement that leads here, counted from `cache.code` */
-    uint64_t pc;
+    uint64_t pc : 48, state : 10, way : 3, kind : 3;
 };
 
 /* No block has more. */
 enum { BLOCK_BYTES = 256, BLOCK_CODE = 128 * BLOCK_BYTES, BLOCK_RECORDS = 4 * BLOCK_BYTES };
 
 /* A landing is the prologue of an entry in a table: it compares the target, and goes on to the next
- * in its chain through the displacement that lies this far into it. */
-enum { LANDING_CHAIN = 17, SHORT_LANDING_CHAIN = 10 };
+ * in its chain through the displacement that lies this far into it. A return's landing first takes
+ * back the stack, which the rest of its chain then skips. */
+enum { LANDING_CHAIN = 20, SHORT_LANDING_CHAIN = 13, TAKING_BACK = 3 };
 
 static inline bool has_short_landing(uintptr_t pc) {
     return pc < 1ul << 31;
 }
 
+enum {
+    FULL_SIZE = 64 << 20
+}; /* of the code. The records take one and a half times as much again */
+enum { WIDE_TABLE = 1 << 16, NARROW_TABLE = 1 << 13, PERMITS = 1 << 16 };
+
 extern struct cache {
     int lock;
     uint32_t epoch;
+    struct thread *threads;
+    size_t code_size;
     uint8_t *code, *code_end;
     struct mark *marks;
     struct exit *exits;
     uint64_t *literals;
-    uint32_t mark_count, exit_count, literal_count;
-    uint32_t ready_exits; /* those of whole blocks */
+    uint32_t *slots; /* entries.c's hash table */
+    uint32_t mark_count, exit_count, literal_count, slot_count, entry_count, published_count;
+    uint32_t ready_exits;            /* those of whole blocks */
+    uint32_t first_mark, first_exit; /* of this epoch */
+    uint32_t lasting_size;           /* of this epoch's code that another process could use */
     /* In the lowest 2 GiB, where an instruction can name them without a register. */
-    uint64_t *jump_table, *return_table;
+    uint64_t *tables;
+    uint8_t *permits;
+    bool has_fast_loop;
     bool is_wide; /* The tables go by the target's low 16 bits, and not by 13. */
-    struct thread *threads;
 } cache;
+
+static inline size_t cache_most_slots(void) {
+    return cache.code_size / 8 / sizeof *cache.slots;
+}
+
+static inline size_t cache_table_length(const struct cache *of) {
+    return of->is_wide ? WIDE_TABLE : NARROW_TABLE;
+}
+
+static inline uint64_t *cache_table(enum way way) {
+    return cache.tables + (way - BY_JUMP_TABLE) * WIDE_TABLE;
+}
+
+/* The first exits are those for an empty slot of each table, and then for the end of its chains. */
+static inline struct exit *cache_miss(enum way way, bool is_chained) {
+    return &cache.exits[way - BY_JUMP_TABLE + is_chained * TABLES];
+}
+
+/* Much cheaper than a fault for each page. An older kernel refuses, and the faults follow. */
+static inline void populate(void *start, size_t size) {
+    enum { POPULATE_WRITE = 23 };
+    sys(madvise, start, size, POPULATE_WRITE);
+}
 
 void cache_start(void);
 /* Call before each block, and before anything that is to last until that is made. */
@@ -98,14 +142,16 @@ static inline uint8_t *cache_host(const struct mark *mark) {
     return cache.code + mark->host;
 }
 
-struct mark *cache_find(uintptr_t pc, enum way way);
-/* False if its place and way have an entry already, which stays. */
-bool cache_add_entry(struct mark *mark);
 struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state);
 /* Points the displacement at `site`, which no 32-byte boundary divides, at `target`. */
 void cache_link(uint32_t site, const void *target);
 bool cache_is_current(uint32_t exit);
 void cache_publish(struct mark *landing);
+
+/* entries.c */
+struct mark *cache_find(uintptr_t pc, enum way way);
+/* False if its place and way have an entry already, which stays. */
+bool cache_add_entry(struct mark *mark);
 
 /* These need no lock, from a thread that is `in_cache`. The number may be any. */
 struct exit cache_exit(uint32_t number);

@@ -12,5 +12,8 @@ long on_shmat(struct call *call, int id, uintptr_t start, int flags);
 long on_limit(struct call *call, int resource, long new_limit);
 long on_personality(unsigned persona);
 
+/* clone.c */
+long on_process_exit(int status);
+
 /* frames.c */
 long on_sigaltstack(long stack, long old);

@@ -4,6 +4,8 @@
 
 #include "../handlers.h"
 #include "cache.h"
+#include "calls.h"
+#include "shelf.h"
 
 static void enlist(struct thread *thread) {
     lock(&cache.lock);
@@ -36,6 +38,7 @@ static long fork_process(uint64_t flags, long stack, long parent, long child, lo
     if (pid == 0) {
         cache.threads = this_thread();
         this_catcher()->next = NULL;
+        shelf_after_fork();
         if (stack)
             this_catcher()->registers[REG_RSP] = stack;
     }
@@ -85,6 +88,8 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
 
 /* With the keys closed, since the kernel writes to the thread's robust futexes. */
 long catcher_exec(int fd, const void *argv, const void *envp) {
+    if (!this_thread()->process->sharers && shelf_is_due())
+        shelf_offer();
     long args[6] = {fd, (long)"", (long)argv, (long)envp, AT_EMPTY_PATH};
     return waiting_call(NR_execveat, args, this_catcher()->keys);
 }
@@ -96,4 +101,15 @@ long on_thread_exit(int status) {
     delist(thread);
     thread_release(thread);
     exit_with_keys(status, block_of(thread), thread->leaves_block ? 0 : sizeof(struct block));
+}
+
+long on_process_exit(int status) {
+    enum { UNSHARE = 2 };
+    if (!shelf_is_due())
+        return FORWARD;
+    if (!signals_hold())
+        return RESTART;
+    if (sys(close_range, ~0u, ~0u, UNSHARE) == 0)
+        shelf_offer();
+    return sys(exit_group, status);
 }

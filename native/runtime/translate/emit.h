@@ -65,8 +65,11 @@ static inline uint8_t *emit_short_jump(uint8_t *at, int8_t distance) {
     return emit_8(emit_8(at, 0xeb), distance);
 }
 
-static inline uint8_t *emit_jrcxz(uint8_t *at, int8_t distance) {
-    return emit_8(emit_8(at, 0xe3), distance);
+/* For 0, jrcxz passes over the jump. For 1, `loop` leads into a long nop whose last five bytes are
+ * the jump, so that the usual case takes no branch; but only AMD's `loop` is fast. */
+static inline uint8_t *emit_jump_unless_rcx_is(uint8_t *at, bool value, const void *target) {
+    at = value ? EMIT(at, "\xe2\x03") : EMIT(at, "\xe3\x08");
+    return emit_jump(value ? EMIT(at, "\x0f\x1f\x84") : EMIT(at, "\x3e\x3e\x3e"), target);
 }
 
 static inline uint8_t *emit_ret(uint8_t *at) {
@@ -92,6 +95,11 @@ static inline uint8_t *emit_unspill(uint8_t *at, enum reg reg, int slot) {
 
 static inline uint8_t *emit_spill_number(uint8_t *at, int slot, uint32_t number) {
     return emit_32(emit_32(EMIT(at, "\x65\xc7\x04\x25"), slot), number);
+}
+
+/* jmp *%gs:field */
+static inline uint8_t *emit_jump_by_thread(uint8_t *at, int field) {
+    return emit_32(EMIT(at, "\x65\xff\x24\x25"), field);
 }
 
 static inline uint8_t *emit_set(uint8_t *at, enum reg reg, uint64_t value) {
@@ -148,8 +156,13 @@ static inline uint8_t *emit_table_call(uint8_t *at, void *table, bool is_wide) {
     return emit_table_operand(emit_8(at, 0xff), 2, table, is_wide);
 }
 
+/* RSP points into the table, and RCX holds what RSP was. */
 static inline uint8_t *emit_table_as_stack(uint8_t *at, void *table, bool is_wide) {
-    return emit_table_operand(emit_8(at, 0x8d), RSP, table, is_wide);
+    return EMIT(emit_table_operand(emit_8(at, 0x8d), RCX, table, is_wide), "\x48\x87\xcc");
+}
+
+static inline uint8_t *emit_stack_from_rcx(uint8_t *at) {
+    return EMIT(at, "\x48\x89\xcc");
 }
 
 /* The flags go to AX and back, as lahf and seto put them. */
@@ -167,7 +180,7 @@ static inline uint8_t *emit_flags_from_ax(uint8_t *at) {
 
 /* These two set the flags. */
 static inline uint8_t *emit_compare_byte(uint8_t *at, const uint8_t *byte, uint8_t value) {
-    return emit_8(emit_distance(EMIT(at, "\x80\x3d"), byte, 1), value);
+    return emit_8(emit_32(EMIT(at, "\x80\x3c\x25"), (uintptr_t)byte), value);
 }
 
 static inline uint8_t *emit_compare_at_rcx(uint8_t *at, int8_t offset, uint32_t value, int size) {

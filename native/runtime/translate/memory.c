@@ -9,9 +9,11 @@
 #include <sys/statfs.h>
 #include <sys/statvfs.h>
 
+#include "../broker.h"
 #include "../handlers.h"
 #include "cache.h"
 #include "regions.h"
+#include "shelf.h"
 
 static int without_exec(int protection) {
     return protection & PROT_EXEC ? (protection & ~PROT_EXEC) | PROT_READ : protection;
@@ -19,7 +21,7 @@ static int without_exec(int protection) {
 
 static long note(long result, uintptr_t start, size_t size, enum region_kind kind) {
     if (!failed(result))
-        regions_set(start, size, kind);
+        regions_set(start, size, kind, 0);
     unlock(&cache.lock);
     return result;
 }
@@ -51,10 +53,24 @@ long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, of
         return kind;
     lock(&cache.lock);
     long address = sys(mmap, start, size, without_exec(protection), flags, fd, offset);
-    return note(address, address, size, kind);
+    if (!failed(address))
+        regions_set(address, size, kind,
+                    kind == FIXED_CODE ? shelf_stamp(fd, address - offset) : 0);
+    unlock(&cache.lock);
+    return address;
+}
+
+/* A loader begins by mapping all of a library, wherever there is room. */
+static bool is_library(int flags, int fd, off_t offset) {
+    char magic[SELFMAG];
+    return !offset && (flags & ~MAP_DENYWRITE) == MAP_PRIVATE &&
+           (flags & MAP_DENYWRITE ||
+            (sys(pread64, fd, magic, SELFMAG, 0) == SELFMAG && !memcmp(magic, ELFMAG, SELFMAG)));
 }
 
 long on_guest_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
+    if (!start && terms->shelf_seed && is_library(flags, fd, offset))
+        return on_mmap(catcher_place(fd, size), size, protection, flags, fd, offset);
     if (!(protection & PROT_EXEC) && !(flags & MAP_FIXED) && (!start || is_guests(start, size)))
         return FORWARD;
     return on_mmap(start, size, protection, flags, fd, offset);
@@ -90,7 +106,7 @@ long on_mremap(uintptr_t start, size_t size, size_t new_size, int flags, uintptr
     enum region_kind kind = regions_at(start) ? CHANGING_CODE : NO_CODE;
     long address = sys(mremap, start, size, new_size, flags, new_start);
     if (!failed(address) && !(flags & KEEPS_OLD))
-        regions_set(start, size, NO_CODE);
+        regions_set(start, size, NO_CODE, 0);
     return note(address, address, new_size, kind);
 }
 

@@ -3,14 +3,14 @@
 #include "cache.h"
 
 /* Programs with more code than this soon outgrow the narrow tables. */
-enum { PERMITS = 1 << 16, MUCH_CODE = 3 << 20, FIRST_ROOM = 64 };
+enum { MUCH_CODE = 3 << 20, FIRST_ROOM = 64 };
 
 static struct region first_regions[FIRST_ROOM], *regions = first_regions;
 static size_t count, room = FIRST_ROOM, fixed_size;
-static uint8_t permits[PERMITS];
+static struct sources expected;
 
 uint8_t *regions_permit(uintptr_t address) {
-    return &permits[address / PAGE % PERMITS];
+    return &cache.permits[address / PAGE % PERMITS];
 }
 
 static size_t index_from(uintptr_t address) {
@@ -48,11 +48,48 @@ static void replace(size_t first, size_t last, const struct region *with, size_t
 }
 
 static void revoke_permits(uintptr_t start, uintptr_t end) {
-    for (size_t page = 0; page < (end - start) / PAGE && page < PERMITS; page++)
+    for (size_t page = 0; cache.permits && page < (end - start) / PAGE && page < PERMITS; page++)
         *regions_permit(start + page * PAGE) = 0;
 }
 
-void regions_set(uintptr_t start, size_t size, enum region_kind kind) {
+static bool contradicts(const struct sources *sources, struct source new) {
+    for (const struct source *each = sources->each; each < sources->each + sources->count; each++)
+        if (new.start < each->end && new.end > each->start &&
+            (new.stamp != each->stamp || new.start > each->start || new.end < each->end))
+            return true;
+    return false;
+}
+
+bool regions_expect(const struct sources *sources) {
+    for (const struct region *each = regions; each < regions + count; each++)
+        if (contradicts(sources, (struct source){each->start, each->end, each->stamp}))
+            return false;
+    memcpy(&expected, sources, (const char *)(sources->each + sources->count) - (char *)sources);
+    return true;
+}
+
+bool regions_list_sources(struct sources *sources) {
+    *sources = expected;
+    for (const struct region *each = regions; each < regions + count; each++) {
+        struct source source = {each->start, each->end, each->stamp};
+        bool is_listed = each->kind != FIXED_CODE || !each->is_translated;
+        for (size_t i = 0; i < expected.count; i++)
+            is_listed |= !memcmp(&expected.each[i], &source, sizeof source);
+        if (!is_listed && (!source.stamp || sources->count == COUNT(sources->each)))
+            return false;
+        if (!is_listed)
+            sources->each[sources->count++] = source;
+    }
+    return true;
+}
+
+void regions_forget(void) {
+    expected.count = 0;
+    for (size_t i = 0; i < count; i++)
+        regions[i].is_translated = false;
+}
+
+void regions_set(uintptr_t start, size_t size, enum region_kind kind, uint64_t stamp) {
     uintptr_t end = start + round_up(size, PAGE);
     size_t first = index_from(start), last = first, added = 0;
     bool forgets = false;
@@ -65,11 +102,8 @@ void regions_set(uintptr_t start, size_t size, enum region_kind kind) {
     }
     if (start == end || (first == last && kind == NO_CODE))
         return;
-    if (forgets) {
+    if (forgets || contradicts(&expected, (struct source){start, end, stamp}))
         cache_forget();
-        for (size_t i = 0; i < count; i++)
-            regions[i].is_translated = false;
-    }
     /* A JIT opens and closes single pages, which must join up again. */
     if (kind == CHANGING_CODE) {
         first -= first > 0 && regions[first - 1].end == start && regions[first - 1].kind == kind;
@@ -85,7 +119,7 @@ void regions_set(uintptr_t start, size_t size, enum region_kind kind) {
         with[added++].end = start;
     }
     if (kind != NO_CODE)
-        with[added++] = (struct region){start, end, kind};
+        with[added++] = (struct region){start, end, stamp, kind};
     if (first < last && regions[last - 1].end > end) {
         with[added] = regions[last - 1];
         with[added++].start = end;

@@ -11,6 +11,8 @@ enum region_kind {
 
 struct region {
     uintptr_t start, end;
+    uint64_t
+        stamp; /* The same in two processes only if their code here is. 0 if that is unknown. */
     enum region_kind kind;
     bool is_translated;
 };
@@ -24,7 +26,24 @@ static inline struct region *regions_at(uintptr_t address) {
 }
 
 /* Forgets the translations that this makes wrong. */
-void regions_set(uintptr_t start, size_t size, enum region_kind kind);
+void regions_set(uintptr_t start, size_t size, enum region_kind kind, uint64_t stamp);
+/* No translation is left. */
+void regions_forget(void);
+
+/* The code that a cache was translated from. */
+struct sources {
+    size_t count;
+    struct source {
+        uintptr_t start, end;
+        uint64_t stamp;
+    } each[160];
+};
+
+/* False if there are too many, or one has no stamp. */
+bool regions_list_sources(struct sources *sources);
+/* The cache is to hold translations of these, some of which are yet to be mapped. False if other
+ * code lies in the place of one. */
+bool regions_expect(const struct sources *sources);
 
 /* A byte that is cleared when the page at `address` stops being CHANGING_CODE. Pages share them. */
 uint8_t *regions_permit(uintptr_t address);

@@ -9,6 +9,7 @@ CHECK_OFFSET(phase, CATCHER_PHASE);
 CHECK_OFFSET(keys, CATCHER_KEYS);
 CHECK_OFFSET(host, CATCHER_HOST);
 CHECK_OFFSET(free_stack, CATCHER_FREE_STACK);
+CHECK_OFFSET(exit, CATCHER_EXIT);
 CHECK_OFFSET(registers, CATCHER_REGISTERS);
 
 static struct mark *entry_for(uintptr_t pc, enum way way) {
@@ -124,6 +125,7 @@ void run_prepare_thread(void) {
     stack_t stack = {block->stack, 0, sizeof block->stack + sizeof block->room - SPILL_SIZE};
     if (!guard_lift(block->room, sizeof block->room) || sys(sigaltstack, &stack, NULL) < 0)
         die("cannot give a thread its signal stack; memory is short");
+    thread->catcher.exit = exit_begin;
     thread->catcher.keys = guard_keys();
     thread->catcher.holds_signals = true;
 }
@@ -135,7 +137,7 @@ static void add_vdso(const Elf64_auxv_t *facts) {
     for (int i = 0; header && i < header->e_phnum; i++) {
         const Elf64_Phdr *segment = (const Elf64_Phdr *)((char *)header + header->e_phoff) + i;
         if (segment->p_type == PT_LOAD)
-            regions_set((uintptr_t)header, segment->p_memsz, FIXED_CODE);
+            regions_set((uintptr_t)header, segment->p_memsz, FIXED_CODE, (uintptr_t)header);
     }
 }
 

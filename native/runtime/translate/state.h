@@ -15,7 +15,6 @@
 #define SPILL_RAX (-8)
 #define SPILL_RCX (-16)
 #define SPILL_RDX (-24)
-#define SPILL_RSP (-32)
 #define SPILL_SCRATCH (-40)
 #define SPILL_EXIT (-48) /* the number of the exit that was taken */
 #define SPILL_EXIT_RAX (-56)
@@ -28,7 +27,8 @@
 #define CATCHER_KEYS (THREAD_CATCHER + 4)
 #define CATCHER_HOST (THREAD_CATCHER + 8)
 #define CATCHER_FREE_STACK (THREAD_CATCHER + 16)
-#define CATCHER_REGISTERS (THREAD_CATCHER + 24)
+#define CATCHER_EXIT (THREAD_CATCHER + 24)
+#define CATCHER_REGISTERS (THREAD_CATCHER + 32)
 
 #define PHASE_RUNTIME 0 /* on the runtime's stack, with the keys open */
 #define PHASE_GUEST 1   /* in the cache, or on the way in or out */
@@ -55,6 +55,7 @@ struct catcher {
     uint32_t keys;    /* the guest's PKRU, or 0 on a CPU without protection keys */
     uintptr_t host;   /* where in the cache to go on */
     void *free_stack; /* where a signal's handler can start */
+    void *exit;       /* `exit_begin`, whose address differs from one process to the next */
     gregset_t registers;
     uint64_t mask; /* the guest's, while `holds_signals` */
     volatile bool holds_signals;

@@ -31,6 +31,11 @@ long harness_call(long number, long a, long b, long c, long d, long e, long f) {
     return start;
 }
 
+uintptr_t catcher_place(int fd, size_t size) {
+    (void)fd, (void)size;
+    return 0;
+}
+
 long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
     CHECK(size && start % PAGE == 0 && offset % PAGE == 0);
     CHECK(start >= room.start && start < room.end && size <= room.end - start);

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     import mmap
 
     from chimera.engines.inprocess.mailboxes import Mailboxes
+    from chimera.engines.inprocess.shelf import Shelf
     from chimera.engines.inprocess.upper import Upper
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Auditor, Hider, Running, Situation, Switchboard
@@ -84,12 +85,13 @@ class Broker:
         shared: wire.Shared,
         pen: mmap.mmap,
         mailboxes: Mailboxes | None,
+        shelf: Shelf | None,
     ) -> None:
         self._channel, self._workspace, self._at = channel, workspace, situation
         self._zones, self._shared, self._pen = zones, shared, pen
         self._closed: set[bytes] = set()
         """The paths that were denied during the run."""
-        self._mailboxes = mailboxes
+        self._mailboxes, self._shelf = mailboxes, shelf
         channel.setblocking(False)
         # Each request then says which process sent it, by this side's pid.
         channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
@@ -126,6 +128,8 @@ class Broker:
         self._handles.close()
         if self._mailboxes:
             self._mailboxes.close()
+        if self._shelf:
+            self._shelf.close()
         if self._upper:
             self._upper.close()
 
@@ -156,7 +160,10 @@ class Broker:
             if len(raw) >= wire.QUESTION_SIZE:
                 asked = wire.question(raw, fds[1] if len(fds) > 1 else -1)
                 sender = unpack_from("i", next(senders, bytes(4)))[0]
-                if fds:
+                if fds and asked.ask == wire.TELL_TRANSLATIONS:
+                    if self._shelf:
+                        self._shelf.put(fds[0])
+                elif fds:
                     self._take(asked, fds.pop(0), sender)
                 else:
                     self._hear(asked, sender)

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
     from chimera.engines.inprocess.mailboxes import Mailboxes
+    from chimera.engines.inprocess.shelf import Shelf
     from chimera.plan import Hider, Running, Situation, Trap
 
 _PR_SET_SYSCALL_USER_DISPATCH = 59
@@ -151,11 +152,17 @@ class _InProcessEngine:
             from chimera.engines.inprocess.mailboxes import Mailboxes
 
             self._mailboxes = Mailboxes(handler, terms, shared.fd)
+        shelf = self._shelf(terms, situation)
         pen = wire.seal(terms)
         ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         theirs.setblocking(True)
-        self._broker = Broker(ours, workspace, situation, table, shared, pen, self._mailboxes)
+        self._broker = Broker(
+            ours, workspace, situation, table, shared, pen, self._mailboxes, shelf
+        )
         self._own += [theirs.detach(), os.open(runtime, os.O_PATH)]
+
+    def _shelf(self, terms: int, situation: Situation) -> Shelf | None:
+        return None
 
     def falls_short(self, situation: Situation) -> bool:
         return False
@@ -217,3 +224,12 @@ class DispatchEngine(_InProcessEngine):
 class TranslateEngine(_InProcessEngine):
     name = "translate"
     confines = True
+
+    def _shelf(self, terms: int, situation: Situation) -> Shelf | None:
+        from chimera.engines.inprocess import shelf
+
+        room = shelf.room_for(situation.policy)
+        try:
+            return shelf.Shelf(terms, room) if room else None
+        except OSError:
+            return None

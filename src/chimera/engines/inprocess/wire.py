@@ -21,7 +21,8 @@ ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_PLACE, ASK_LINK, ASK_OPEN, ASK_CHMOD = 
 ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT = range(8, 13)
 ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR, ASK_CALL, ASK_PROGRAM = range(13, 19)
 ASK_RESOLVER, ASK_BIND, ASK_LISTEN, ASK_ADDRESS = range(19, 23)
-TELL_OPEN, TELL_EXEC, TELL_CONNECT, TELL_HIDDEN, TELL_SOCKET = range(23, 28)
+TELL_OPEN, TELL_EXEC, TELL_CONNECT, TELL_HIDDEN, TELL_SOCKET, TELL_TRANSLATIONS = range(23, 29)
+SHELF_SLOTS, SHELF_MARK, PLACE_SLOTS = 512, 33, 2048
 MAILBOX_OFFSET, MAILBOX_COUNT, LETTER_SIZE = 4194304, 4096, 131072
 TOPIC_CALL, TOPIC_RESULT, TOPIC_FINISH, TOPIC_PROCEED, TOPIC_PERFORM = range(1, 6)
 TOPIC_READ, TOPIC_STRING, TOPIC_WRITE, TOPIC_DESCRIPTOR, TOPIC_GOODBYE = range(6, 11)
@@ -35,14 +36,18 @@ _HEADER = f"IIQ64s16s{_WORKSPACE_ROOM}s{_WANTED_BITS // 8}s{_WANTED_BITS // 8}sQ
 LIVE_COUNT_OFFSET, RULES_OFFSET = 1248, 1264
 FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
 LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM, 4104
-TERMS_SIZE = LIVE_OFFSET + LIVE_SLOTS * LIVE_RULE_SIZE
+SEED_OFFSET = LIVE_OFFSET + LIVE_SLOTS * LIVE_RULE_SIZE
+TERMS_SIZE = SEED_OFFSET + 16 + 16 * SHELF_SLOTS
 CHANGES_OFFSET, TOPS_OFFSET = 32, 40
 USED_OFFSET = TOPS_OFFSET + TOP_MARKS + 8 * (1 + LOADER_SITES)
 IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
-SHARED_SIZE = IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE
+SHARED_SIZE = (
+    IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE + 8 * (1 + PLACE_SLOTS + SHELF_SLOTS)
+)
 _NO_USER = 0xFFFFFFFF
 _SEAL_FUTURE_WRITE = 0x10
+_SEAL_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
 class Question(Record):
@@ -68,7 +73,6 @@ def handover(own: range, report: int, cwd: bytes) -> bytes:
 def _memory(size: int, *, with_mailboxes: bool) -> int:
     fd = os.memfd_create("chimera", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     os.ftruncate(fd, MAILBOX_OFFSET + MAILBOX_COUNT * LETTER_SIZE if with_mailboxes else size)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
     return fd
 
 
@@ -110,7 +114,7 @@ def terms(
 def seal(fd: int) -> mmap.mmap:
     """From now on only a mapping that exists already, such as the result, can write to it."""
     pen = mmap.mmap(fd, TERMS_SIZE)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE | fcntl.F_SEAL_SEAL)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE | _SEAL_SIZE)
     return pen
 
 
@@ -119,7 +123,7 @@ class Shared:
 
     def __init__(self, *, with_mailboxes: bool) -> None:
         self.fd = _memory(SHARED_SIZE, with_mailboxes=with_mailboxes)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SEAL)
+        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEAL_SIZE)
         self._changes = 0
         self._tops: set[bytes] = set()
         self._slots: dict[int, int] = {}
