@@ -59,8 +59,9 @@ def test_a_full_cache(translated, build):
 
 
 @everywhere
-def test_a_shell_lowers_its_own_address_space(translated):
-    assert translated.run("ulimit -v 60000; /bin/echo ran").stdout == "ran\n"
+def test_a_shell_lowers_its_own_limits(translated):
+    script = "(ulimit -v 60000; /bin/echo ran); (ulimit -d 1000; echo ran)"
+    assert translated.run(script).stdout == "ran\n" * 2
 
 
 @any_address

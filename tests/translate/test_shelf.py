@@ -32,6 +32,7 @@ def programs(build):
     made = {
         "loads": build("loads.c", "whence.c"),
         "fixed": build("loads.c", "whence.c", "-no-pie"),
+        "patches": build("patches.c", "whence.c"),
         "registers": build("registers.c", "machine.S", "whence.c"),
         "faults": build("faults.c", "machine.S", "whence.c"),
         "detours": build("detours.c", "whence.c", "-Wl,-z,execstack"),
@@ -80,6 +81,15 @@ def test_a_library_that_changes_in_place_is_translated_anew(translated, programs
     assert all(getattr(before, f) == getattr(after, f) for f in ("st_ino", "st_size", "st_mtime"))
 
 
+@pytest.mark.parametrize("way", ["mprotect", "madvise"])
+def test_code_that_a_process_has_patched_stays_its_own(translated, programs, way):
+    script = f"""
+        for _ in 1 2 3 4; do $patches $lib0 {way}; done
+        shelve $patches $lib0; $patches $lib0
+    """
+    assert run(translated, programs, script).stdout.split() == ["7"] * 4 + ["0"]
+
+
 def test_a_shelved_cache_can_be_emptied(translated, programs):
     script = """
         is_shelved='while read line; do [[ $line = *rwxp*memfd:chimera* ]] && echo shelved; done'
@@ -112,7 +122,8 @@ for high in (0, 1 << 32):
     words = [{fcntl.F_SETSIG} + high, {wire.SHELF_MARK} + high]
     print(libc.syscall(72, forged, *map(ctypes.c_long, words)), ctypes.get_errno())
 broker = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, own + 3)
-socket.send_fds(broker, [struct.pack("II32x", {wire.TELL_TRANSLATIONS}, 0)], [forged])
+for fd in (forged, os.open("/", os.O_PATH)):
+    socket.send_fds(broker, [struct.pack("II32x", {wire.TELL_TRANSLATIONS}, 0)], [fd])
 broker.detach()
 os.chmod("file", 0o600)  # The supervisor has answered this, and so has seen the forgery.
 print(1234 in struct.unpack("{2 * wire.SHELF_SLOTS}Q", index()))

@@ -70,7 +70,7 @@ static size_t whole_size(void) {
     return cache.code_size * 5 / 2;
 }
 
-/* For memory that is all zeros. */
+/* The memory may hold anything, since madvise brings back what came from the shelf. */
 static void lay_out(void) {
     cache.code_end = cache.code;
     cache.exits = (struct exit *)(cache.code + cache.code_size);
@@ -79,8 +79,7 @@ static void lay_out(void) {
     cache.marks = (struct mark *)(cache.slots + cache_most_slots());
     cache.mark_count = cache.first_mark = cache.literal_count = cache.exit_count = 0;
     code_ready = exits_ready = marks_ready = 0;
-    cache.slot_count = FIRST_SLOTS;
-    populate(cache.slots, cache.slot_count * sizeof *cache.slots);
+    cache_clear_entries(FIRST_SLOTS);
     for (enum way way = BY_JUMP_TABLE; way < WAYS; way++)
         cache_add_exit(EXIT_MISS, 0, landing_state(way))->way = way;
     for (enum way way = BY_JUMP_TABLE; way < WAYS; way++)
@@ -128,7 +127,7 @@ void cache_forget(void) {
         if (cache.exits[cache.first_exit].kind == EXIT_BRANCH)
             cache_link(cache.exits[cache.first_exit].site, &cache.exits[cache.first_exit]);
     clear_tables();
-    memset(cache.slots, 0, cache.slot_count * sizeof *cache.slots);
+    cache_clear_entries(cache.slot_count);
     cache.first_mark = cache.mark_count;
     cache.entry_count = cache.lasting_size = 0;
     regions_forget();
@@ -148,7 +147,8 @@ static void start_anew(size_t size) {
         while (__atomic_load_n(&each->catcher.in_cache, __ATOMIC_SEQ_CST))
             sys(sched_yield);
     cache.code_size = size;
-    guard_anew(cache.code, whole_size(), PROT_READ | PROT_WRITE | PROT_EXEC);
+    guard_shrink(cache.code, whole_size());
+    sys(madvise, cache.code, whole_size(), MADV_DONTNEED);
     lay_out();
 }
 

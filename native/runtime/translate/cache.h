@@ -149,6 +149,7 @@ bool cache_is_current(uint32_t exit);
 void cache_publish(struct mark *landing);
 
 /* entries.c */
+void cache_clear_entries(uint32_t slot_count);
 struct mark *cache_find(uintptr_t pc, enum way way);
 /* False if its place and way have an entry already, which stays. */
 bool cache_add_entry(struct mark *mark);

@@ -103,6 +103,7 @@ long on_thread_exit(int status) {
     exit_with_keys(status, block_of(thread), thread->leaves_block ? 0 : sizeof(struct block));
 }
 
+/* With the keys closed, like an exec. */
 long on_process_exit(int status) {
     enum { UNSHARE = 2 };
     if (!shelf_is_due())
@@ -111,5 +112,5 @@ long on_process_exit(int status) {
         return RESTART;
     if (sys(close_range, ~0u, ~0u, UNSHARE) == 0)
         shelf_offer();
-    return sys(exit_group, status);
+    return waiting_call(NR_exit_group, (long[6]){status}, this_catcher()->keys);
 }

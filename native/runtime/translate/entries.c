@@ -39,12 +39,15 @@ static bool insert(struct mark *mark) {
     return true;
 }
 
+void cache_clear_entries(uint32_t slot_count) {
+    cache.slot_count = slot_count;
+    populate(cache.slots, slot_count * sizeof *cache.slots);
+    memset(cache.slots, 0, slot_count * sizeof *cache.slots);
+}
+
 static void grow_slots(void) {
-    size_t old_size = cache.slot_count * sizeof *cache.slots;
-    cache.slot_count =
-        4 * cache.slot_count < cache_most_slots() ? 4 * cache.slot_count : cache_most_slots();
-    memset(cache.slots, 0, old_size);
-    populate(cache.slots, cache.slot_count * sizeof *cache.slots);
+    size_t more = 4 * cache.slot_count;
+    cache_clear_entries(more < cache_most_slots() ? more : cache_most_slots());
     for (uint32_t i = cache.first_mark; i < cache.mark_count; i++)
         if (cache.marks[i].is_entry)
             insert(&cache.marks[i]);

@@ -32,19 +32,11 @@ void guard_forever(void *start, size_t size, int protection) {
         die("this host refuses the executable memory that translation needs");
 }
 
-/* A new mapping, since pages that came from the shelf would not read as zeros after madvise. */
-void guard_anew(void *start, size_t size, int protection) {
+void guard_shrink(void *start, size_t size) {
     for (struct range *each = guarded; each < guarded + guarded_count; each++) {
         uintptr_t end = each->start + size;
         if (each->start == (uintptr_t)start && sys(munmap, end, each->end - end) == 0)
             each->end = end;
-    }
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
-    if (!failed(sys(mmap, start, size, PROT_NONE, flags, -1, 0))) {
-        if (protect(start, size, protection) < 0)
-            die("memory is short");
-    } else { /* as under mlockall, past the limit */
-        memset(start, 0, size);
     }
 }
 

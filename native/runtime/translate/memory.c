@@ -19,8 +19,11 @@ static int without_exec(int protection) {
     return protection & PROT_EXEC ? (protection & ~PROT_EXEC) | PROT_READ : protection;
 }
 
+/* A call that fails may have done part of its work. */
 static long note(long result, uintptr_t start, size_t size, enum region_kind kind) {
-    if (!failed(result))
+    if (failed(result))
+        regions_unstamp(start, size);
+    else
         regions_set(start, size, kind, 0);
     unlock(&cache.lock);
     return result;
@@ -56,6 +59,8 @@ long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, of
     if (!failed(address))
         regions_set(address, size, kind,
                     kind == FIXED_CODE ? shelf_stamp(fd, address - offset) : 0);
+    else if (flags & MAP_FIXED)
+        regions_unstamp(start, size);
     unlock(&cache.lock);
     return address;
 }
@@ -107,11 +112,22 @@ long on_mremap(uintptr_t start, size_t size, size_t new_size, int flags, uintptr
     long address = sys(mremap, start, size, new_size, flags, new_start);
     if (!failed(address) && !(flags & KEEPS_OLD))
         regions_set(start, size, NO_CODE, 0);
-    return note(address, address, new_size, kind);
+    if (failed(address))
+        regions_unstamp(start, size);
+    return note(address, failed(address) ? new_start : (uintptr_t)address, new_size, kind);
 }
 
 long on_range(uintptr_t start, size_t size) {
     return is_guests(start, size) ? FORWARD : -ENOMEM;
+}
+
+long on_madvise(uintptr_t start, size_t size, int advice) {
+    if (advice == MADV_DONTFORK) { /* A child could put other code in the hole. */
+        lock(&cache.lock);
+        regions_unstamp(start, size);
+        unlock(&cache.lock);
+    }
+    return on_range(start, size);
 }
 
 long on_shmat(struct call *call, int id, uintptr_t start, int flags) {

@@ -1,6 +1,8 @@
 /* Gives each file of code one address for the length of a sandbox, within reach of the cache.
  *
  * An address is only a wish to mmap, so it does no harm that guests can write to the table. */
+#include <linux/magic.h>
+#include <sys/statfs.h>
 #include <time.h>
 
 #include "../broker.h"
@@ -60,8 +62,12 @@ static uint64_t identity_of(int fd) {
     return hash;
 }
 
+/* On tmpfs, a write through a shared mapping need not change the file's times. */
 uint64_t shelf_stamp(int fd, uintptr_t origin) {
-    uint64_t identity = identity_of(fd), stamp = identity ? mix(identity, origin) : 0;
+    struct statfs system;
+    uint64_t identity = identity_of(fd), stamp = 0;
+    if (identity && sys(fstatfs, fd, &system) == 0 && system.f_type != TMPFS_MAGIC)
+        stamp = mix(identity, origin);
     key = has_key ? key : stamp;
     has_key = true;
     return stamp;

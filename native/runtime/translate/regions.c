@@ -83,6 +83,11 @@ bool regions_list_sources(struct sources *sources) {
     return true;
 }
 
+void regions_unstamp(uintptr_t start, size_t size) {
+    for (size_t i = index_from(start); i < count && regions[i].start < start + size; i++)
+        regions[i].stamp = 0;
+}
+
 void regions_forget(void) {
     expected.count = 0;
     for (size_t i = 0; i < count; i++)

@@ -27,6 +27,8 @@ static inline struct region *regions_at(uintptr_t address) {
 
 /* Forgets the translations that this makes wrong. */
 void regions_set(uintptr_t start, size_t size, enum region_kind kind, uint64_t stamp);
+/* The code there may now differ from its file, so it is not for other processes. */
+void regions_unstamp(uintptr_t start, size_t size);
 /* No translation is left. */
 void regions_forget(void);
 

@@ -44,7 +44,7 @@ void frames_deliver(void);
 uint32_t guard_keys(void);
 /* Keeps guest code from writing to this memory, and guests' calls from changing the mapping. */
 void guard_forever(void *start, size_t size, int protection);
-/* Zeroes the first `size` bytes of such memory, and unmaps the rest. */
-void guard_anew(void *start, size_t size, int protection);
+/* Unmaps all but the first `size` bytes of such memory. */
+void guard_shrink(void *start, size_t size);
 /* Lets guest code write to this part of the runtime's memory. */
 bool guard_lift(void *start, size_t size);

@@ -34,8 +34,13 @@ class Shelf:
 
     def put(self, fd: int) -> None:
         """Any guest can send a file, but only a runtime can have marked it."""
-        if fcntl.fcntl(fd, fcntl.F_GETSIG) != wire.SHELF_MARK:
-            return
+        try:
+            if fcntl.fcntl(fd, fcntl.F_GETSIG) == wire.SHELF_MARK:
+                self._copy(fd)
+        except OSError:
+            pass
+
+    def _copy(self, fd: int) -> None:
         start, size = self._next, os.fstat(fd).st_size
         (key,) = unpack("Q", os.pread(fd, 8, 0))
         if start + size > len(self._pen) or (slot := self._slot_for(key)) is None:
