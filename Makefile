@@ -61,7 +61,7 @@ fuzz: package tree group-test
 	$(RUN) CHIMERA_FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --timeout=0 tests/fuzz tests/fuzz_native $(ARGS)
 
 soak: package tree group-test
-	$(RUN) CHIMERA_SOAK_SECONDS=$(SOAK_SECONDS) $(PYTEST) --timeout=0 -rP tests/soak $(ARGS)
+	$(RUN) CHIMERA_SOAK_SECONDS=$(SOAK_SECONDS) python -m pytest -q -n 3 tests/soak/test_soak.py $(ARGS)
 
 # It needs llama.cpp's llama-server on the PATH.
 test-judge: package tree group-test group-judge
@@ -88,6 +88,7 @@ demo: package tree
 
 bench: package tree group-bench
 	umask 022 && "$(VENV)/bin/python" tools/seaweedfs.py >/dev/null
+	umask 022 && "$(VENV)/bin/python" -B -m bench.packages
 	$(RUN) python -m bench $(ARGS)
 
 clean:

@@ -100,6 +100,7 @@ struct shared {
     uint64_t last_begun;     /* in cycles */
     uint64_t chdirs;         /* counts the guests' changes of working directory */
     uint64_t changes;        /* the supervisor's to the tree, twice each: odd meanwhile */
+    uint64_t renaming;       /* how many guests are in the middle of a rename */
     uint8_t tops[TOP_MARKS]; /* set at a hash of each name in the tree's top folder */
     struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */

@@ -25,6 +25,20 @@ Upper._move = tripping
 cli.main()
 """
 
+# Between two steps of the supervisor's rename, another guest tries to move the new name away.
+MEDDLED_WITH = """\
+import os, time
+from chimera import cli
+from chimera.engines.inprocess.upper import Upper
+
+def dying(*args):
+    time.sleep(0.5)
+    os.kill(os.getpid(), 9)
+
+Upper._delete = dying
+cli.main()
+"""
+
 # Just when the folder has been emptied, a guest writes to it.
 LATECOMER = """\
 import os, sys
@@ -44,6 +58,17 @@ def interfering(view, source, *rest):
 mover.imitate_folder = interfering
 cli.main()
 """
+
+
+@pytest.mark.parametrize("in_process", ["dispatch"], indirect=True)
+def test_a_guests_rename_waits_for_the_supervisors(in_process):
+    world = in_process
+    world.write({"file": "mine\n"})
+    world.run("echo other > new", "--name", "work")
+    script = "mv file new & until grep -q mine new; do :; done; mv new newer"
+    argv = [*world.launcher("-w", "work")[1:], "bash", "-c", script]
+    world.call([sys.executable, "-c", MEDDLED_WITH, *argv], status=-9)
+    assert world.run("grep -l mine *", "-w", "work").stdout == "new\n"
 
 
 @pytest.mark.parametrize("in_process", ["dispatch"], indirect=True)

@@ -123,6 +123,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
         "sizeof(struct question)": shared.QUESTION_SIZE,
         "offsetof(struct shared, tops)": shared.TOPS_OFFSET,
         "offsetof(struct shared, changes)": shared.CHANGES_OFFSET,
+        "offsetof(struct shared, renaming)": shared.RENAMING_OFFSET,
         "offsetof(struct shared, used)": shared.USED_OFFSET,
         "sizeof(struct terms)": shared.TERMS_SIZE,
         "offsetof(struct terms, rules)": shared.RULES_OFFSET,

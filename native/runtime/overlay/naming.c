@@ -258,10 +258,27 @@ static long may_rename(struct place *old, struct place *new, bool exchanges) {
     return result == 0 && exchanges && onto_folder ? place_access(new, W_OK, AT_EACCESS) : result;
 }
 
+/* The supervisor changes the tree in several steps, and waits for the renames that are counted
+ * here. Returns -EXDEV, as the kernel may, to leave this one to the supervisor. */
+static long rename_alone(struct place *old, struct place *new, unsigned flags, uint64_t changes) {
+    struct real from = place_real(old), to = where_to_make(new);
+    bool moves_folder = S_ISDIR(old->status.st_mode) || flags == RENAME_EXCHANGE;
+    long result = -EXDEV;
+    recall_begin_change(moves_folder);
+    __atomic_add_fetch(&shared->renaming, 1, __ATOMIC_SEQ_CST);
+    if (!is_layered(old->zone) ||
+        (changes % 2 == 0 && changes == __atomic_load_n(&shared->changes, __ATOMIC_SEQ_CST)))
+        result = sys(renameat2, from.folder, from.path, to.folder, to.path, flags);
+    __atomic_sub_fetch(&shared->renaming, 1, __ATOMIC_SEQ_CST);
+    recall_end_change(moves_folder);
+    return result;
+}
+
 long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
     if (flags > RENAME_EXCHANGE)
         return -EINVAL;
     struct place old, new;
+    uint64_t changes = __atomic_load_n(&shared->changes, __ATOMIC_SEQ_CST);
     long result = place_find_guest(&old, old_folder, old_path, FOR_NAME);
     if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0 ||
         (result = check_rename(&old, &new, flags)) < 0)
@@ -272,11 +289,7 @@ long on_rename(int old_folder, long old_path, int new_folder, long new_path, uns
     if (is_private(&old) && is_private(&new)) {
         if ((result = ensure_parent(&new)) < 0)
             return result;
-        struct real from = place_real(&old), to = where_to_make(&new);
-        bool moves_folder = S_ISDIR(old.status.st_mode) || flags == RENAME_EXCHANGE;
-        recall_begin_change(moves_folder);
-        result = sys(renameat2, from.folder, from.path, to.folder, to.path, flags);
-        recall_end_change(moves_folder);
+        result = rename_alone(&old, &new, flags, changes);
         if (result == 0 && new.layer == UPPER && flags != RENAME_EXCHANGE)
             identity_retire(&new.status);
         /* As in `on_link` and `on_unlink`. */

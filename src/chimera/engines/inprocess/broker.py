@@ -261,6 +261,7 @@ class Broker:
                 )
             self._shared.count_change()
             try:
+                self._shared.await_renames()
                 self._upper.change(asked)
             finally:
                 self._shared.count_change()

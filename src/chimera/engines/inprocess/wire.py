@@ -5,6 +5,7 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
+import time
 from _struct import pack, unpack_from
 
 from chimera.errors import SetupError
@@ -38,13 +39,14 @@ FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
 LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM, 4104
 SEED_OFFSET = LIVE_OFFSET + LIVE_SLOTS * LIVE_RULE_SIZE
 TERMS_SIZE = SEED_OFFSET + 16 + 16 * SHELF_SLOTS
-CHANGES_OFFSET, TOPS_OFFSET = 32, 40
+CHANGES_OFFSET, RENAMING_OFFSET, TOPS_OFFSET = 32, 40, 48
 USED_OFFSET = TOPS_OFFSET + TOP_MARKS + 8 * (1 + LOADER_SITES)
 IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
 SHARED_SIZE = (
     IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE + 8 * (1 + PLACE_SLOTS + SHELF_SLOTS)
 )
+_PATIENCE = 0.25  # seconds
 _NO_USER = 0xFFFFFFFF
 _SEAL_FUTURE_WRITE = 0x10
 _SEAL_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
@@ -119,15 +121,24 @@ def seal(fd: int) -> mmap.mmap:
 
 
 class Shared:
-    """The memory that every guest can write to. This part is only written from here, never read."""
+    """The memory that every guest can write to. What is read from it decides only a wait."""
 
     def __init__(self, *, with_mailboxes: bool) -> None:
         self.fd = _memory(SHARED_SIZE, with_mailboxes=with_mailboxes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEAL_SIZE)
-        self._changes = 0
+        self._changes = self._stuck = 0
         self._tops: set[bytes] = set()
         self._slots: dict[int, int] = {}
         self._used = bytearray(IDENTITY_SLOTS // 8)
+
+    def await_renames(self) -> None:
+        """A guest that was killed or stopped in the middle of one is waited for only once."""
+        deadline = time.monotonic() + _PATIENCE
+        while (count := unpack_from("Q", os.pread(self.fd, 8, RENAMING_OFFSET))[0]) > self._stuck:
+            if time.monotonic() > deadline:
+                break
+            time.sleep(0.00005)
+        self._stuck = count
 
     def count_change(self) -> None:
         """Call before a change to the tree, and again after it."""
