@@ -68,7 +68,6 @@ def test_the_surface_is_the_pinned_one():
 def test_every_flag_and_public_name_is_in_the_manual():
     manual = "".join(path.read_text() for path in documents.PAGES.values())
     flags = {word for line in commands() for word in line.split() if word.startswith("--")}
-    flags.remove("--version")
     assert [
         name for name in (*flags, *chimera.__all__, *cluster.__all__) if name not in manual
     ] == []
