@@ -3,11 +3,14 @@
 A world has no session bus, and shares its cgroup with pytest, so no host gives it one.
 """
 
+import contextlib
 import json
 import os
 import resource
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -16,7 +19,7 @@ from chimera.errors import SetupError
 from chimera.linux import mounts
 from chimera.plan import Situation
 from chimera.policy.model import Policy
-from chimera.supervisor.limits import DEFAULT_PIDS, enforcer
+from chimera.supervisor.limits import DEFAULT_PIDS, enforcer, guests
 from support import hosts
 from support.world import CHIMERA, NO_NAMESPACES, eventually, need, python
 
@@ -63,6 +66,21 @@ def test_sleepers_are_held_at_the_limit(each_engine, hits):
 def test_a_shell_that_gives_up_at_once_is_explained(world):
     done = world.chimera("run", "--pids", "50", need("dash"), "-c", SLEEPERS, status=2)
     assert "the process limit of 50 was reached (peak 50)" in done.stderr
+
+
+def test_the_children_of_a_process_that_ends_during_a_census_are_counted(monkeypatch):
+    keeper, init, shell, *sleepers = 10, 11, 99, 20, 21
+    parents = {init: keeper, **dict.fromkeys(sleepers, shell)}
+
+    def look_up(pid):
+        parent = parents.get(pid)
+        parents.update({pid: init} if pid in sleepers else {})
+        return parent and guests.Guest(pid, parent, b"S", 1, 0, False)
+
+    listed = [SimpleNamespace(name=str(pid), inode=int) for pid in (init, shell, *sleepers)]
+    monkeypatch.setattr(guests, "look_up", look_up)
+    with mock.patch("os.scandir", lambda _: contextlib.nullcontext(listed)):
+        assert sorted(guest.pid for guest in guests.Census(keeper).take()) == sleepers
 
 
 @pytest.mark.root

@@ -54,10 +54,12 @@ def test_the_launcher_needs_no_other_calls_than_those_listed(kernel):
 def test_the_runtimes_own_calls_are_listed():
     table = (RUNTIME / "table.inc").read_text()
     used = set(re.findall(r"(?:GUARDED|HANDLED|IN_CONTEXT|SWITCHED|TRANSLATED)\((\w+)", table))
+    used.update(re.findall(r"REMAPPING\((\w+), (?!FORWARD)", table))
     for source in RUNTIME.rglob("*.[chS]"):
         if source.name != "numbers.h":
             used.update(re.findall(r"(?:\bsys\(\s*|\bNR_)(\w+)", source.read_text()))
-    assert used - {"name"} == calls.RUNTIMES.union(calls.SWITCHED)
+    shelfs = {"clock_gettime", "memfd_create"}  # There is no shelf when any call is denied.
+    assert used - {"name", *shelfs} == calls.RUNTIMES.union(calls.SWITCHED)
 
 
 def test_the_summary_gives_the_flag_and_the_flag_works(each_engine):

@@ -107,9 +107,16 @@ class Census:
         self._strangers &= listed
         children: dict[int, list[Guest]] = {}
         keys = {int(key[0]): key for key in listed - self._strangers}
-        for pid in keys:
-            if pid != self._keeper and (found := look_up(pid)):
-                children.setdefault(found.parent, []).append(found)
+        pending = list(keys.keys() - {self._keeper})
+        while pending:
+            gone = []
+            for pid in pending:
+                if found := look_up(pid):
+                    children.setdefault(found.parent, []).append(found)
+                else:
+                    gone.append(pid)
+            # Their parent has ended meanwhile, so another look shows who adopted them.
+            pending = [child.pid for pid in gone for child in children.pop(pid, ())]
 
         def below(pids: list[int]) -> list[Guest]:
             found = [child for pid in pids for child in children.pop(pid, ())]
@@ -118,7 +125,7 @@ class Census:
             return found
 
         ours = below([self._keeper])
-        # One whose parent ended just now is neither, until the next look shows who adopted it.
+        # One whose parent cannot be seen is neither.
         known = [0, *(int(name) for name, _ in self._strangers)] if children else []
         self._strangers.update(keys[each.pid] for each in below(known))
         return ours

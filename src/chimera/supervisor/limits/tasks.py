@@ -25,11 +25,11 @@ class TaskWatch:
         self._latest_pid = machine_tasks()[1]
         self._was_full = False
 
-    def is_near(self) -> bool:
+    def is_near(self, short_by: int = 0) -> bool:
         """Whether enough pids have been given out since the last look to reach the limit."""
         latest = machine_tasks()[1]
         born = latest - self._latest_pid
-        return not latest or born < 0 or self._count + born >= self._most
+        return not latest or born < 0 or self._count + born >= self._most - short_by
 
     def look(self, census: Census) -> list[Guest]:
         self._latest_pid = machine_tasks()[1]
@@ -46,7 +46,7 @@ class TaskWatch:
 
     def look_between_commands(self, census: Census) -> None:
         """A shell that cannot fork may exit at once, and leave the sandbox one short of full."""
-        if self.is_near() or self._count == self._most - 1:  # a look may have come in between
+        if self.is_near(short_by=1):  # The last look may have missed the shell already.
             was_full = self._was_full
             self.look(census)
             if self._is_held and self._count == self._most - 1 > 0:
