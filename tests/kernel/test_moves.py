@@ -75,3 +75,43 @@ def test_a_move_that_fills_the_disk_is_taken_back(kernel):
     assert done.stdout == f"{errno.ENOSPC}\n" + kernel.host(look).stdout
     hosts.enlarge_state_folder(kernel, admin)
     assert kernel.diff("job") == []
+
+
+# The way is cleared just after the supervisor has looked, as by another guest's rename.
+CLEARED_LATE = """\
+import os
+from chimera import cli
+from chimera.linux.notify import Listener
+
+proceed = Listener.proceed
+
+def clearing(listener, call):
+    here = f"/proc/{call.thread}/cwd"
+    os.unlink(f"{here}/file")
+    os.makedirs(f"{here}/absent")
+    proceed(listener, call)
+
+Listener.proceed = clearing
+cli.main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("new", "flags", "error"),
+    [
+        ("file", 1, errno.EEXIST),
+        ("file", 0, errno.ENOTDIR),
+        ("absent", 2, errno.ENOENT),
+        ("absent/inner", 0, errno.ENOENT),
+    ],
+)
+def test_a_doomed_rename_never_turns_into_exdev(kernel, new, flags, error):
+    kernel.write({"a/one": "", "file": ""})
+    rename = python(f"""
+        import ctypes
+        ctypes.CDLL(None, use_errno=True).renameat2(-100, b"a", -100, b"{new}", {flags})
+        print(ctypes.get_errno())
+    """)
+    argv = [*kernel.launcher("--rm")[1:], "bash", "-ec", rename]
+    done = kernel.call([sys.executable, "-c", CLEARED_LATE, *argv])
+    assert done.stdout == kernel.host(rename).stdout == f"{error}\n"

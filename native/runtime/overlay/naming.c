@@ -19,7 +19,7 @@ static long may_change_folder(const struct place *place) {
     path[length] = 0;
     struct place folder;
     long result = place_find(&folder, AT_FDCWD, path, 0);
-    if (result < 0 || (result = place_access(&folder, W_OK | X_OK, AT_EACCESS)) < 0)
+    if (result < 0 || (result = place_access_folder(&folder, W_OK | X_OK)) < 0)
         return result;
     struct stat above = place_status(&folder);
     if (place->layer == NOWHERE || !(above.st_mode & S_ISVTX))

@@ -142,12 +142,22 @@ size_t parent_length(const struct place *place) {
     return length;
 }
 
-long place_access(struct place *place, int mode, int flags) {
-    struct real real = place_real(place);
+static long access_real(struct real real, int mode, int flags) {
     long result =
         flags & AT_EACCESS ? sys(faccessat2, real.folder, real.path, mode, AT_EACCESS) : -ENOSYS;
     /* Some container profiles answer calls that they don't know with EPERM. */
     if (result == -ENOSYS || result == -EPERM)
         result = sys(faccessat, real.folder, real.path, mode);
     return result;
+}
+
+long place_access(struct place *place, int mode, int flags) {
+    return access_real(place_real(place), mode, flags);
+}
+
+long place_access_folder(struct place *place, int mode) {
+    char path[PATH_MAX + 64];
+    struct real real = place_real(place);
+    put_text(put_text(path, real.path), *real.path ? "/" : "");
+    return access_real((struct real){real.folder, path}, mode, AT_EACCESS);
 }

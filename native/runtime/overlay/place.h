@@ -107,6 +107,8 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace);
 bool is_whiteout(int folder, const char *path);
 size_t parent_length(const struct place *place);
 long place_access(struct place *place, int mode, int flags);
+/* ENOTDIR, and not EACCES, if another guest has just put a file in its place. */
+long place_access_folder(struct place *place, int mode);
 
 /* identity.c */
 /* Makes the status of a file look as it did before it was copied up. */

@@ -9,6 +9,7 @@ from chimera.linux import abi
 
 RESOLVE_NO_MAGICLINKS = 2
 RESOLVE_NO_SYMLINKS = 4
+RESOLVE_BENEATH = 8
 RESOLVE_IN_ROOT = 0x10
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall

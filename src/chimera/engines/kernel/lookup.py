@@ -26,6 +26,22 @@ def spelled(call: Notification, folder: int, address: int) -> tuple[bytes, bytes
     return b"/proc/%d/fd/%d" % (call.thread, folder), path
 
 
+def missing_folder(start: bytes, path: bytes) -> int:
+    """The errno if the path's folder is surely missing, whatever the guest's root. Otherwise 0."""
+    from chimera.linux import calls
+
+    folder = os.path.dirname(path.strip(b"/"))
+    top = os.open(start, os.O_PATH)
+    try:
+        resolve = calls.RESOLVE_BENEATH | calls.RESOLVE_NO_SYMLINKS
+        os.close(calls.openat2(top, folder or b".", os.O_PATH | os.O_DIRECTORY, resolve))
+    except (FileNotFoundError, NotADirectoryError) as error:
+        return error.errno or 0
+    finally:
+        os.close(top)
+    return 0
+
+
 class Root:
     """The guest's root folder, and the way from the guest's paths to the host's."""
 

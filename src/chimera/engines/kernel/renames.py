@@ -4,6 +4,9 @@ Without `redirect_dir`, which a user namespace may not use, overlayfs renames on
 lie wholly in the upper layer. So each rename waits here while such a folder is moved there, and
 then goes ahead as the guest's own call, under the kernel's own checks. Nothing here is a wall:
 a guest that changes the path meanwhile just gets EXDEV.
+
+A move costs a process its working directory there, so none is made for a doomed call. That call
+is refused here, since another guest's could clear its way before the kernel looked.
 """
 
 from __future__ import annotations
@@ -76,24 +79,34 @@ class Renames:
         source = lookup.spelled(call, args[0], args[1])
         if flags != abi.RENAME_EXCHANGE and _is_plainly_a_file(*source):
             return []
-        with (
-            lookup.Found(self._root, *source) as old,
-            lookup.Found(self._root, *lookup.spelled(call, args[2], args[3])) as new,
-        ):
+        if flags > abi.RENAME_EXCHANGE:
+            return []
+        with self._find(*source) as old, self._find(*lookup.spelled(call, args[2], args[3])) as new:
             ends = (old, new) if flags == abi.RENAME_EXCHANGE else (old,)
             moved = [end for end in ends if stat.S_ISDIR(end.mode)]
-            if not moved or not _could_work(old, new, flags):
+            if not moved or paths.within(new.path, old.path) or paths.within(old.path, new.path):
                 return []
-            if any(end.path in self._holding or end.path in self._pinned for end in moved):
+            doom = _doom(old, new, flags)
+            if not doom and any(e.path in self._holding or e.path in self._pinned for e in moved):
                 raise _RefusedError(errno.EBUSY)
             mount = paths.enclosing(paths.parent(old.path), self._writable)
             if mount is None or mount != paths.enclosing(paths.parent(new.path), self._writable):
                 return []
             if not self._writable[mount] or not _is_permitted(old, new, moved):
                 return []
+            if doom:
+                raise _RefusedError(doom)
             if not flags and new.mode and _has_entries(new):
                 raise _RefusedError(errno.ENOTEMPTY)  # overlayfs would say EXDEV first
             return [end.path for end in moved if end.path not in self._fixed]
+
+    def _find(self, start: bytes, path: bytes) -> Found:
+        try:
+            return lookup.Found(self._root, start, path)
+        except folders.MISSING:
+            if doom := lookup.missing_folder(start, path):
+                raise _RefusedError(doom) from None
+            raise
 
     def _move(self, path: bytes) -> None:
         if self._mover is None:
@@ -103,15 +116,13 @@ class Renames:
         self._mover.move_up(path)
 
 
-def _could_work(old: Found, new: Found, flags: int) -> bool:
-    """A move costs a process its working directory there, so none is made for a doomed call."""
-    if not old.mode or paths.within(new.path, old.path) or paths.within(old.path, new.path):
-        return False
-    if flags == abi.RENAME_EXCHANGE:
-        return new.mode != 0
-    if flags == abi.RENAME_NOREPLACE:
-        return new.mode == 0
-    return flags == 0 and (new.mode == 0 or stat.S_ISDIR(new.mode))
+def _doom(old: Found, new: Found, flags: int) -> int:
+    """The errno of a call that cannot work, or 0."""
+    if not old.mode or (flags == abi.RENAME_EXCHANGE and not new.mode):
+        return errno.ENOENT
+    if flags == abi.RENAME_NOREPLACE and new.mode:
+        return errno.EEXIST
+    return errno.ENOTDIR if not flags and new.mode and not stat.S_ISDIR(new.mode) else 0
 
 
 def _is_permitted(old: Found, new: Found, moved: list[Found]) -> bool:
