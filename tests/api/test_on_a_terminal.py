@@ -1,11 +1,14 @@
 """A Python program that runs a command on its own terminal, beside one that uses subprocess."""
 
+import os
 import signal
+import subprocess
 import sys
 
 import pytest
 
 from support.terminal import Terminal
+from support.world import eventually
 
 PROGRAM = """\
 import subprocess, sys, chimera
@@ -48,7 +51,11 @@ def test_ctrl_c_raises_keyboard_interrupt(start, stdin):
 
 def test_ctrl_z_stops_both_and_fg_resumes_both(start):
     terminal = start("attached 'tr a-z A-Z'")
+    group = str(os.tcgetpgrp(terminal.child.child_fd))
     terminal.press("z")
+    # The shell waits only for Python, and a child that has yet to stop would read the next line.
+    stopped = ["pgrep", "--pgroup", group, "--runstates", "T", "^(sh|tr)$"]
+    eventually(lambda: subprocess.run(stopped, capture_output=True).stdout, "the child's stop")
     assert terminal.status() == 128 + signal.SIGTSTP
     terminal.type("fg")
     terminal.wait_for_job()
