@@ -103,6 +103,7 @@ cli.main()
         ("file", 0, errno.ENOTDIR),
         ("absent", 2, errno.ENOENT),
         ("absent/inner", 0, errno.ENOENT),
+        ("a/inner", 1, errno.EINVAL),
     ],
 )
 def test_a_doomed_rename_never_turns_into_exdev(kernel, new, flags, error):

@@ -84,7 +84,7 @@ class Renames:
         with self._find(*source) as old, self._find(*lookup.spelled(call, args[2], args[3])) as new:
             ends = (old, new) if flags == abi.RENAME_EXCHANGE else (old,)
             moved = [end for end in ends if stat.S_ISDIR(end.mode)]
-            if not moved or paths.within(new.path, old.path) or paths.within(old.path, new.path):
+            if not moved or old.path == new.path:
                 return []
             doom = _doom(old, new, flags)
             if not doom and any(e.path in self._holding or e.path in self._pinned for e in moved):
@@ -122,6 +122,10 @@ def _doom(old: Found, new: Found, flags: int) -> int:
         return errno.ENOENT
     if flags == abi.RENAME_NOREPLACE and new.mode:
         return errno.EEXIST
+    if paths.within(new.path, old.path):
+        return errno.EINVAL
+    if paths.within(old.path, new.path):
+        return errno.EINVAL if flags else errno.ENOTEMPTY
     return errno.ENOTDIR if not flags and new.mode and not stat.S_ISDIR(new.mode) else 0
 
 
