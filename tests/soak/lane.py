@@ -160,8 +160,6 @@ class Round:
             folder = self.world.state / "workspaces" / os.readlink(link)
             assert not leavings.is_locked(folder)
             self.is_stored = (folder / "manifest.json").exists()
-            if folder.exists() and not self.is_stored:  # killed just after it took its name
-                self.world.chimera("workspace", "rm", self.name)
         return None if self.is_doomed else took
 
     def check_workspace(self):

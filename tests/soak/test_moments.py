@@ -1,6 +1,8 @@
 """Moments that the soak meets only by luck."""
 
+import fcntl
 import itertools
+import os
 import sys
 
 import pytest
@@ -102,3 +104,14 @@ def test_prune_takes_a_workspace_that_never_got_its_manifest(world):
     world.host(f"touch -d '1 minute ago' {world.state}/workspaces/*")
     world.chimera("workspace", "prune")
     assert world.workspaces() == [kept]
+
+
+def test_a_name_is_free_again_if_its_taker_died_before_the_manifest(world):
+    world.run("touch first", "--name", "other")
+    world.host(f"cd {world.state}; mkdir -p workspaces/0123abcd/tree; ln -s 0123abcd names/job")
+    taker = os.open(world.state / "workspaces/0123abcd", os.O_RDONLY)
+    fcntl.flock(taker, fcntl.LOCK_EX)
+    assert "is taken" in world.run("true", "--name", "job", status=125).stderr
+    os.close(taker)
+    world.run("touch made", "--name", "job")
+    assert world.run("ls", "-w", "job").stdout == "made\n"

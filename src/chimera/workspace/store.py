@@ -146,7 +146,7 @@ class Store:
         self.prepare()
         try:
             self._sweep_unseen()
-            with _Turn(self.workspaces):
+            with _Turn(self.workspaces):  # No sweep may come between the folder and its lock.
                 workspace_id = os.urandom(4).hex()
                 while os.path.lexists(self.folder_of(workspace_id)):
                     workspace_id = os.urandom(4).hex()
@@ -193,12 +193,23 @@ class Store:
         return sorted(filter(options.is_id, map(text.decode, self._listing())))
 
     def holder(self, name: str) -> str | None:
-        """The id of the workspace that has this name."""
+        """The id of the workspace that has this name.
+
+        A name is taken before the first manifest is written. If its taker dies in between, it is
+        free again.
+        """
         try:
             workspace_id = os.readlink(self.names + b"/" + name.encode()).decode()
         except OSError:
             return None
-        return workspace_id if os.path.isdir(self.folder_of(workspace_id)) else None
+        try:
+            with Stored(self, workspace_id) as stored:
+                is_idle = not stored.has(manifest.FILE) and stored.try_lock(to_remove=True)
+                return None if is_idle and not stored.has(manifest.FILE) else workspace_id
+        except (FileNotFoundError, NotADirectoryError, WorkspaceError):
+            return None
+        except OSError:
+            return workspace_id
 
     def open(self, reference: str) -> Stored:
         """Find a workspace by id, name or unique prefix of its id."""
@@ -234,7 +245,7 @@ class Store:
 
 
 class _Turn:
-    """Keeps a sweep from coming between the making of a folder and its lock."""
+    """Lets one process at a time check a folder's entries and then change them."""
 
     def __init__(self, folder: bytes) -> None:
         self._fd = os.open(folder, folders.LIST)
@@ -360,10 +371,11 @@ class Stored:
 
     def _claim(self, name: str) -> None:
         link = self.store.names + b"/" + name.encode()
-        if os.path.islink(link) and not self.store.holder(name):
-            os.unlink(link)
         try:
-            os.symlink(self.id, link)
+            with _Turn(self.store.names):
+                if os.path.islink(link) and not self.store.holder(name):
+                    os.unlink(link)
+                os.symlink(self.id, link)
         except FileExistsError:
             raise WorkspaceError(
                 f"the name {name} is taken by workspace {self.store.holder(name)}; "
