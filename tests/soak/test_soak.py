@@ -69,5 +69,7 @@ def test_soak(each_engine, capsys):
     assert snapshot(world.root, skip=changing) == before
     assert leavings.references(world.root) == []
     assert json.loads(world.chimera("ps", "--json").stdout) == []
+    for each in world.workspaces():  # `prune` spares one that could still be being made.
+        os.utime(world.state / "workspaces" / each, (0, 0))
     world.chimera("workspace", "prune")
     assert world.workspaces() == []
