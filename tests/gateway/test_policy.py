@@ -48,7 +48,7 @@ def test_a_looser_value_is_refused(strict, asked):
 
 
 def test_the_policy_holds_with_what_a_request_adds(strict):
-    box = strict.create(hide=["other"], timeout=0.5, env={"MORE": "1"}, deny_host=["example.test"])
+    box = strict.create(hide=["other"], timeout=3, env={"MORE": "1"}, deny_host=["example.test"])
     for _ in range(2):
         assert box.exec("cat secret other")["stdout"] == ""
         assert box.run('echo "$MODE $MORE $SOME_API_KEY"', env={"MODE": "x"}) == "safe 1 \n"

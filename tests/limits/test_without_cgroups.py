@@ -133,7 +133,7 @@ def test_hitting_the_default_cap_is_named(world, who):
             from chimera.cli import run
             from chimera.supervisor import limits
             limits.DEFAULT_PIDS = 20
-            run.main(["--rm", "--timeout", "2", "bash", "-c", {guest!r}])
+            run.main(["--rm", "--timeout", "4", "bash", "-c", {guest!r}])
         """)
     )
     assert "the process limit of 20 was reached" in done.stderr

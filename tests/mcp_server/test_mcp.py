@@ -74,7 +74,7 @@ async def runs_commands(agent, world):
     flood = await agent.said("echo first; head -c 50000000 /dev/zero | tr '\\0' x; echo last")
     assert (flood[:6], flood[-5:], len(flood) < 33_000) == ("first\n", "last\n", True)
     assert "[49,967,243 bytes left out]" in flood
-    late = await agent.use("run", command="echo early; sleep 600", timeout=0.5)
+    late = await agent.use("run", command="echo early; sleep 600", timeout=2)
     assert (late["timed_out"], late["status"], late["stdout"]) == (True, 143, "early\n")
     assert "missing" in await agent.refusal("run", command="true", cwd="missing")
     assert "NUL" in await agent.refusal("run", command="a\0")

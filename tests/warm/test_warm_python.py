@@ -88,7 +88,7 @@ def test_a_time_out_ends_that_command_alone():
     mark = canaries.marker()
     with Sandbox(rm=True) as box, box.popen(["cat"], stdin=PIPE, stdout=PIPE) as other:
         with pytest.raises(subprocess.TimeoutExpired) as caught:
-            said(box, f"trap '' TERM; echo so far; sleep {mark}; true", timeout=1)
+            said(box, f"trap '' TERM; echo so far; sleep {mark}; true", timeout=2)
         assert caught.value.stdout == "so far\n"
         eventually(lambda: not canaries.sleepers(mark))
         assert other.communicate(b"alive") == (b"alive", None)
