@@ -6,6 +6,7 @@ usage: python examples/virtual_file.py cat /greeting /greeting
 import itertools
 import os
 import sys
+import tempfile
 
 from chimera import Sandbox, SystemCall, SystemCalls
 
@@ -21,7 +22,7 @@ class Greeting(SystemCalls):
         try:
             if call.read_string(path) != b"/greeting":
                 return
-            with open(os.memfd_create("greeting"), "w") as file:
+            with tempfile.TemporaryFile("w+") as file:
                 file.write(f"Hello from Python, visitor {next(self.visitors)}\n")
                 file.seek(0)
                 call.set_result(call.give(file.fileno(), inheritable=not flags & os.O_CLOEXEC))

@@ -101,6 +101,7 @@ def test_new_calls_have_one_number_everywhere():
 
 def test_the_kernels_constants():
     values = constants(abi, "AT_", "CLONE_", "MS_", "OPEN_", "RENAME_", "PR_", "CAP_", "FICLONE")
+    values |= constants(abi, "MFD_", "F_")
     values |= seccomp.TERMINAL_IOCTLS | {
         f"AUDIT_ARCH_{abi.MACHINE.upper()}": abi.AUDIT_ARCH,
         "SECCOMP_RET_KILL_PROCESS": bpf.KILL,
@@ -108,7 +109,7 @@ def test_the_kernels_constants():
         "SECCOMP_IOCTL_NOTIF_SEND": notify._SEND,
         "SECCOMP_IOCTL_NOTIF_ADDFD": notify._ADDFD,
     }
-    headers = "fcntl sched mount fs prctl capability audit seccomp kd".split()
+    headers = "fcntl memfd sched mount fs prctl capability audit seccomp kd".split()
     assert_in_c(["asm/ioctls.h", *(f"linux/{name}.h" for name in headers)], values)
 
 

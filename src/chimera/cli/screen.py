@@ -11,6 +11,7 @@ from typing import Self
 
 from chimera import text
 from chimera.cli import console
+from chimera.linux import host
 
 _STYLES = {"A": "32", "M": "33", "D": "31", "!": "1;35", "title": "1", "hunk": "36"}
 
@@ -43,7 +44,7 @@ class Screen:
         )
         self._spool: io.BufferedRandom | None = None
         if terminal and paged:
-            self._spool = open(os.memfd_create("listing"), "w+b")  # noqa: SIM115
+            self._spool = open(host.memory_file("listing"), "w+b")  # noqa: SIM115
         self._out, self._encoding = self._spool or sys.stdout.buffer, sys.stdout.encoding
         self._lines = 0
 

@@ -13,6 +13,7 @@ from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from chimera.errors import SetupError
+from chimera.linux import host
 
 LIBRARY = "libbpf.so.1"
 
@@ -67,7 +68,7 @@ def call(name: str, *arguments: object) -> int:
 @contextmanager
 def _stderr_cut_short() -> Iterator[None]:
     """libbpf writes why the kernel has refused a program at the end of megabytes."""
-    with open(os.memfd_create("libbpf"), "rb") as log, open(os.dup(2), "wb") as stderr:
+    with open(host.memory_file("libbpf"), "rb") as log, open(os.dup(2), "wb") as stderr:
         os.dup2(log.fileno(), 2)
         try:
             yield

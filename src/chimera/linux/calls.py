@@ -78,8 +78,12 @@ def inotify_init() -> int:
     return _call("inotify_init1", os.O_CLOEXEC | os.O_NONBLOCK)
 
 
-def inotify_add_watch(fd: int, path: bytes, events: int) -> None:
-    _call("inotify_add_watch", fd, path, events, path=path)
+def inotify_add_watch(fd: int, path: bytes, events: int) -> int:
+    return _call("inotify_add_watch", fd, path, events, path=path)
+
+
+def inotify_rm_watch(fd: int, watch: int) -> None:
+    _call("inotify_rm_watch", fd, watch)
 
 
 def connect(fd: int, address: bytes) -> None:
@@ -88,6 +92,14 @@ def connect(fd: int, address: bytes) -> None:
 
 def bind(fd: int, address: bytes) -> None:
     _call("bind", fd, address, len(address))
+
+
+def memfd_create(name: bytes, flags: int) -> int:
+    return _call("memfd_create", name, flags)
+
+
+def pidfd_open(pid: int, flags: int = 0) -> int:
+    return _call("pidfd_open", pid, flags)
 
 
 def pidfd_getfd(process: int, fd: int) -> int:

@@ -39,6 +39,15 @@ def read(path: bytes, folder: int | None = None) -> bytes:
         os.close(fd)
 
 
+def memory_file(name: str, flags: int = 0) -> int:
+    """A memfd. A Python that was built for an old C library, as conda's is, cannot make one."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create(name, flags | abi.MFD_CLOEXEC)
+    from chimera.linux import calls
+
+    return calls.memfd_create(name.encode(), flags | abi.MFD_CLOEXEC)
+
+
 def current() -> Host:
     major, minor, *_ = os.uname().release.replace("-", ".").split(".")
     kernel = (int(major), int("".join(filter(str.isdigit, minor))))

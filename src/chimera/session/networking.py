@@ -212,10 +212,10 @@ class Networking:
 def _copy_of(thread: int, fd: int) -> int:
     """Before Linux 6.9, only a whole process has a pidfd."""
     try:
-        process = os.pidfd_open(thread, os.O_EXCL)  # PIDFD_THREAD
+        process = calls.pidfd_open(thread, os.O_EXCL)  # PIDFD_THREAD
     except OSError:
         status = host.read(b"/proc/%d/status" % thread)
-        process = os.pidfd_open(int(status.partition(b"\nTgid:")[2].split()[0]))
+        process = calls.pidfd_open(int(status.partition(b"\nTgid:")[2].split()[0]))
     try:
         return calls.pidfd_getfd(process, fd)
     finally:

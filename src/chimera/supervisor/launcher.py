@@ -11,6 +11,7 @@ from _struct import pack, unpack_from
 
 from chimera import errors, native, plan
 from chimera.errors import SetupError
+from chimera.linux import host
 from chimera.supervisor import wire
 
 TYPE_CHECKING = False
@@ -71,7 +72,7 @@ class Channel:
     ) -> Request:
         self._last_id = self._last_id % 0xFFFFFFFF + 1
         request = self._requests[self._last_id] = Request(self._last_id, steps, listen)
-        memory = os.memfd_create("plan")
+        memory = host.memory_file("plan")
         try:
             os.write(memory, wire.program(steps))
             rights = (

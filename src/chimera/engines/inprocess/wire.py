@@ -9,6 +9,7 @@ import time
 from _struct import pack, unpack_from
 
 from chimera.errors import SetupError
+from chimera.linux import abi, host
 from chimera.record import Record
 
 ZONE_COW, ZONE_READ_ONLY, ZONE_MASKED, ZONE_DIRECT, ZONE_PRIVATE = range(5)
@@ -48,8 +49,7 @@ SHARED_SIZE = (
 )
 _PATIENCE = 0.25  # seconds
 _NO_USER = 0xFFFFFFFF
-_SEAL_FUTURE_WRITE = 0x10
-_SEAL_SIZE = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_SEAL_SIZE = abi.F_SEAL_SHRINK | abi.F_SEAL_GROW | abi.F_SEAL_SEAL
 
 
 class Question(Record):
@@ -73,7 +73,7 @@ def handover(own: range, report: int, cwd: bytes) -> bytes:
 
 
 def _memory(size: int, *, with_mailboxes: bool) -> int:
-    fd = os.memfd_create("chimera", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = host.memory_file("chimera", abi.MFD_ALLOW_SEALING)
     os.ftruncate(fd, MAILBOX_OFFSET + MAILBOX_COUNT * LETTER_SIZE if with_mailboxes else size)
     return fd
 
@@ -116,7 +116,7 @@ def terms(
 def seal(fd: int) -> mmap.mmap:
     """From now on only a mapping that exists already, such as the result, can write to it."""
     pen = mmap.mmap(fd, TERMS_SIZE)
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE | _SEAL_SIZE)
+    fcntl.fcntl(fd, abi.F_ADD_SEALS, abi.F_SEAL_FUTURE_WRITE | _SEAL_SIZE)
     return pen
 
 
@@ -125,7 +125,7 @@ class Shared:
 
     def __init__(self, *, with_mailboxes: bool) -> None:
         self.fd = _memory(SHARED_SIZE, with_mailboxes=with_mailboxes)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, _SEAL_SIZE)
+        fcntl.fcntl(self.fd, abi.F_ADD_SEALS, _SEAL_SIZE)
         self._changes = self._stuck = 0
         self._tops: set[bytes] = set()
         self._slots: dict[int, int] = {}

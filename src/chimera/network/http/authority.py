@@ -12,6 +12,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from chimera.linux import folders
+from chimera.linux.host import memory_file
 from chimera.policy import hosts
 
 _PEM = serialization.Encoding.PEM
@@ -83,7 +84,7 @@ class Authority:
         context.set_alpn_protocols(["h2", "http/1.1"])
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.num_tickets = 0
-        fd = os.memfd_create("chimera-leaf")
+        fd = memory_file("chimera-leaf")
         try:
             folders.write_all(fd, self._locked_key + leaf + self.certificate)
             context.load_cert_chain(f"/proc/self/fd/{fd}", password=self._password)

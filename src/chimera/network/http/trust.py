@@ -13,7 +13,7 @@ import ssl
 import stat
 from collections.abc import Iterable, Mapping
 
-from chimera.linux import folders
+from chimera.linux import folders, host
 from chimera.network.http import javastore
 
 FOLDER = b"/dev/chimera/"
@@ -74,7 +74,7 @@ class HostTrust:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
             context.options |= ssl.OP_NO_RENEGOTIATION
-            fd = os.memfd_create("chimera-roots")
+            fd = host.memory_file("chimera-roots")
             try:
                 folders.write_all(fd, _pem(self._all))
                 context.load_verify_locations(f"/proc/self/fd/{fd}")

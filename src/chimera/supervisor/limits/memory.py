@@ -52,7 +52,7 @@ class MemoryWatch:
         self._most, self._hits, self._end = most, record, end
         self._mounts = [os.open(path, os.O_PATH) for path in census.own_mounts(b"tmpfs")[1]]
         self._devices = {os.fstat(fd).st_dev for fd in self._mounts}
-        probe = os.memfd_create("probe")
+        probe = host.memory_file("probe")
         self._memfd_device = os.fstat(probe).st_dev
         os.close(probe)
         self.is_suspicious = False
