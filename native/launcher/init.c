@@ -13,7 +13,7 @@
 #include "orphans.h"
 #include "steps.h"
 
-enum { MAX_COMMANDS = 1024, FAILURE = 125 };
+enum { FAILURE = 125 };
 
 struct command {
     pid_t pid; /* also its process group; 0 marks a free slot */

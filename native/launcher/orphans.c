@@ -21,7 +21,11 @@ static pid_t parent_of(pid_t pid) {
 }
 
 /* A child's pid cannot be used again before it is reaped here, so this hits nobody else. */
-static int kill_children(void) {
+static int kill_child(pid_t pid) {
+    return kill(pid, SIGKILL) == 0 ? 1 : -1;
+}
+
+static int kill_children_by_search(void) {
     int killed = 0;
     DIR *processes = opendir("/proc");
     if (!processes)
@@ -29,9 +33,24 @@ static int kill_children(void) {
     for (struct dirent *entry; (entry = readdir(processes));) {
         pid_t pid = atoi(entry->d_name);
         if (pid > 0 && parent_of(pid) == getpid())
-            killed += kill(pid, SIGKILL) == 0 ? 1 : -1;
+            killed += kill_child(pid);
     }
     closedir(processes);
+    return killed;
+}
+
+/* Not every kernel has this list. Under hidepid, only it shows a child that is not dumpable. */
+static int kill_children(void) {
+    FILE *list = fopen("/proc/thread-self/children", "re");
+    if (!list)
+        return kill_children_by_search();
+    int killed = 0;
+    char *word = NULL;
+    for (size_t room = 0; getdelim(&word, &room, ' ', list) > 0;)
+        if (atoi(word) > 0)
+            killed += kill_child(atoi(word));
+    free(word);
+    fclose(list);
     return killed;
 }
 

@@ -51,15 +51,7 @@ static long make_userns(const char *uid_map, const char *gid_map) {
     return fd;
 }
 
-/* glibc's posix_spawn leaves its two private signals ignored, and its sigaction refuses them. */
-static void restore_private_signals(void) {
-    const uint64_t by_default[4] = {0};
-    for (int number = 32; number <= 33; number++)
-        syscall(SYS_rt_sigaction, number, by_default, NULL, sizeof(uint64_t));
-}
-
 static long execute(char **argv, char **environment, int program) {
-    restore_private_signals();
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);

@@ -10,7 +10,7 @@
 /* Descriptors that the launcher starts with: one SOCK_SEQPACKET channel for each process. */
 enum { KEEPER_CHANNEL = 3, INIT_CHANNEL = 4 };
 
-enum { MAX_PASSED = 64 };
+enum { MAX_PASSED = 64, MAX_COMMANDS = 1024 };
 
 /* The signal by which an init that is not pid 1 learns that the keeper has died. */
 enum { KEEPER_GONE = 63 };

@@ -5,9 +5,11 @@ from __future__ import annotations
 import os
 
 from chimera import paths
-from chimera.errors import UsageError
+from chimera.errors import SetupError, UsageError
 from chimera.linux import abi
 from chimera.record import Record
+
+_FIRST_USER_NAMESPACE = 0xEFFFFFFD
 
 
 class Host(Record):
@@ -20,11 +22,8 @@ class Host(Record):
     """For root, every user id that exists here, mapped to itself."""
     gid_map: bytes = b""
     capabilities: int = 0
-
-    @property
-    def sees_below_mounts(self) -> bool:
-        """Whether a folder with mounts below it can be a layer. Only the real root's can."""
-        return self.may_mount and self.uid_map == b"0 0 4294967295\n"
+    sees_below_mounts: bool = False
+    """Whether a folder with mounts below it can be a layer. Only the real root's can."""
 
 
 def read(path: bytes, folder: int | None = None) -> bytes:
@@ -55,11 +54,34 @@ def current() -> Host:
     if host.uid != 0:
         return host
     effective = int(read(b"/proc/self/status").partition(b"CapEff:")[2].split()[0], 16)
+    may_mount = bool(effective >> abi.CAP_SYS_ADMIN & 1)
     return host._replace(
-        may_mount=bool(effective >> abi.CAP_SYS_ADMIN & 1),
+        may_mount=may_mount,
+        sees_below_mounts=may_mount and _is_in_first_user_namespace(),
         capabilities=effective,
         uid_map=_identity(b"/proc/self/uid_map"),
         gid_map=_identity(b"/proc/self/gid_map"),
+    )
+
+
+def _is_in_first_user_namespace() -> bool:
+    """By its fixed inode number, since another namespace can have the same maps."""
+    try:
+        return os.stat("/proc/self/ns/user").st_ino == _FIRST_USER_NAMESPACE
+    except FileNotFoundError:  # a kernel built without user namespaces
+        return True
+
+
+def check_proc() -> None:
+    """A /proc numbers processes as the pid namespace that mounted it does."""
+    try:
+        if os.readlink("/proc/self") == str(os.getpid()):
+            return
+    except OSError:
+        pass
+    raise SetupError(
+        "/proc is missing or belongs to another pid namespace, so Chimera could not tell its "
+        "guests from other processes; mount a fresh one, as `unshare --mount-proc` does"
     )
 
 

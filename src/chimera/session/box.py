@@ -309,7 +309,7 @@ class Box:
 
 def _explain(error: StepError) -> str:
     if error.errno == errno.ENOSPC and error.step.name in ("unshare", "clone"):
-        cause = "this host allows no more namespaces (user.max_*_namespaces)"
+        cause = "this host allows no more namespaces (user.max_*_namespaces, or 32 are nested)"
     elif error.errno == errno.E2BIG and error.step.name == "landlock_restrict_self":
         return "outer sandboxes hold all 16 layers of Landlock; run Chimera outside some of them"
     elif error.errno in (errno.EPERM, errno.EACCES):

@@ -171,6 +171,7 @@ class Session:
     def _set_up(
         self, box: Box, command: Command, policy: Policy, streams: Streams, *, warm: bool
     ) -> tuple[Live, dict[int, int]]:
+        host.check_proc()
         this_host = host.current()
         box.limits = Limits(policy, this_host)
         box.launch(this_host, policy)  # It makes the namespaces while we plan.

@@ -24,6 +24,11 @@ if TYPE_CHECKING:
 GRACE = 1.0
 """Seconds between SIGTERM and SIGKILL when time is up."""
 
+# glibc's posix_spawn leaves its two private signals ignored in the launcher.
+_RESTORE_SIGNALS = [
+    Step("rt_sigaction", number, bytes(32), 0, 8, tolerate=plan.TOLERATE_ANY) for number in (32, 33)
+]
+
 
 class FolderError(SetupError, OSError):
     """The working directory cannot be entered. The subclasses are what `subprocess` raises."""
@@ -110,7 +115,7 @@ class Running:
         try:
             self._request = init.send(
                 wire.REQUEST_SPAWN,
-                steps + last,
+                steps + _RESTORE_SIGNALS + last,
                 [*passed, theirs, *more],
                 flags=call.flags,
                 base=base,
@@ -217,7 +222,7 @@ def explain(
     if failure.step.name == "fork" and failure.errno == errno.EAGAIN:
         return SetupError(
             "cannot start another command: the sandbox is at its limit on processes (--pids), or "
-            "runs 1,024 commands already; wait until one has ended"
+            f"runs {wire.MAX_COMMANDS:,} commands already; wait until one has ended"
         )
     if failure.step.name != "execve" and failure.step.op != plan.OP_EXEC:
         return failure
