@@ -1,13 +1,20 @@
 """What inotify(7) asks of the watch on the project."""
 
 import os
-import time
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from chimera.supervisor.loop import Loop
 from chimera.supervisor.watcher import Watcher
+
+
+def catch_up(watcher, loop):
+    with suppress(BlockingIOError):
+        while True:
+            watcher._ready(0)
+    loop.run_until(lambda: not loop._chores)
 
 
 def test_a_folder_made_while_the_queue_overflows_is_watched(tmp_path):
@@ -24,8 +31,24 @@ def test_a_folder_made_while_the_queue_overflows_is_watched(tmp_path):
         for count in range(room + 1):  # In turn, since like events in a row count as one.
             os.utime(files[count % 2])
         (tmp_path / "new").mkdir()
-        watch, deadline = f" ino:{(tmp_path / 'new').stat().st_ino:x} ", time.monotonic() + 5
-        loop.run_until(lambda: watch in fdinfo.read_text() or time.monotonic() > deadline)
-        assert watch in fdinfo.read_text()
+        catch_up(watcher, loop)
+        assert f" ino:{(tmp_path / 'new').stat().st_ino:x} " in fdinfo.read_text()
+    finally:
+        watcher.close()
+
+
+def test_a_folder_that_leaves_the_project_gives_up_its_watch(tmp_path):
+    project, loop, told = tmp_path / "project", Loop(), []
+    for name in ("moved/inner", "removed", "kept"):
+        (project / name).mkdir(parents=True)
+    watcher = Watcher(loop, bytes(project), set(), lambda: told.append(True))
+    fdinfo = Path(f"/proc/self/fdinfo/{watcher._fd}")
+    try:
+        loop.run_until(lambda: told)
+        assert fdinfo.read_text().count("inotify wd:") == 5
+        (project / "removed").rmdir()
+        (project / "moved").rename(tmp_path / "outside")
+        catch_up(watcher, loop)
+        assert fdinfo.read_text().count("inotify wd:") == 2
     finally:
         watcher.close()

@@ -27,6 +27,7 @@ class Watcher:
         self._fd = calls.inotify_init()
         self._due = self._adding = False
         self._round = 0
+        self._watches: set[int] = set()
         loop.watch(self._fd, self._ready)
         self._add_later()
 
@@ -41,10 +42,10 @@ class Watcher:
 
     def _add(self) -> Iterator[None]:
         self._adding = False
-        queue = [self._project]
+        queue, watches = [self._project], set()
         for folder in queue:
             try:
-                calls.inotify_add_watch(self._fd, folder, _EVENTS)
+                watches.add(calls.inotify_add_watch(self._fd, folder, _EVENTS))
                 with os.scandir(folder) as entries:
                     for count, entry in enumerate(entries, 1):
                         if entry.is_dir(follow_symlinks=False) and self._wants(entry.path, queue):
@@ -54,7 +55,17 @@ class Watcher:
             except OSError:
                 continue
             yield
+        self._keep_only(watches)
         self._tell()  # for what happened before each watch was in place
+
+    def _keep_only(self, watches: set[int]) -> None:
+        """A watch follows its folder, also out of the project."""
+        for watch in self._watches - watches:
+            try:
+                calls.inotify_rm_watch(self._fd, watch)
+            except OSError:
+                pass  # It went with its folder.
+        self._watches = watches
 
     def _wants(self, folder: bytes, queue: list[bytes]) -> bool:
         passed_over = folder.endswith(_PASSED_OVER) or folder in self._skipped
