@@ -109,7 +109,9 @@ class Controls:
                 if b"\noom 0\n" not in self._read(b"memory.events"):
                     add("mem", self._peak(b"memory.peak", policy.mem or 0), hits.KILLED, killed)
             if refused := self._news("pids", b"pids.events", b"max"):
-                add("pids", policy.pids or 0, hits.REFUSED, refused)
+                # Before Linux 6.11, this also counts the forks that an outer cgroup refused.
+                if self._peak(b"pids.peak", _MOST_PIDS) >= (policy.pids or 0):
+                    add("pids", policy.pids or 0, hits.REFUSED, refused)
             if not self._seen["cpu"] and self._news("cpu", b"cpu.stat", b"nr_throttled"):
                 add("cpu", policy.cpu or 0, hits.SLOWED)
             if policy.io_rbps or policy.io_wbps:
