@@ -103,6 +103,35 @@ def test_a_closed_folder_is_never_left_out(kernel, folder):
     assert f"{folder}/{guest.id}" in workspace(kernel, "diff", guest.id)
 
 
+@pytest.mark.parametrize("can_look", [True, False])
+def test_work_in_a_stand_in_that_was_closed_again_is_never_left_out(kernel, can_look):
+    """The tree gets what a run leaves for a closed folder of root's, and then a file in it."""
+    closed = [
+        path
+        for path in ("/root", "/lost+found")
+        if os.path.isdir(path) and not any(os.access(path, right) for right in (4, 2, 1))
+    ]
+    if not closed:
+        pytest.skip("no folder of root's is closed here")
+    guest = kernel.start()
+    guest.ask("echo work > made")
+    guest.process.kill()
+    stored = kernel.state / "workspaces" / guest.id
+    stand_in = f"{stored}/tree{closed[0]}"
+    kernel.host(f"flock {stored} chmod 500 {stored}")
+    kernel.host(f"chmod u+w {stored}/tree; mkdir -p {stand_in}; chmod 0 {stand_in}")
+    assert kernel.diff(guest.id) == ["A made"]
+
+    kernel.host(f"chmod 700 {stand_in}; echo work > {stand_in}/kept; chmod 0 {stand_in}")
+    kernel.host(f"touch -r {closed[0]} {stand_in}")
+    if not can_look:
+        hosts.refusing(kernel, "unshare")
+    for line in (f"diff {guest.id}", f"export {guest.id} ../work.tar"):
+        assert "the guest closed" in refusal(kernel, f"workspace {line}")
+    stored.chmod(0o700)
+    assert f"A {closed[0]}/kept" in kernel.diff(guest.id)
+
+
 def test_old_versions_that_find_no_room(world):
     """An apply moves them to the state folder, and an undo moves them back."""
     admin = hosts.small_state_folder(world, "1m")

@@ -63,7 +63,10 @@ def _only_stands_in(tree: Tree, path: bytes) -> bool:
     held = tree.stat(path)
     if held is None or held.st_mode & 0o600 or not os.path.isdir(path):
         return False
-    if held.st_nlink > 2 or (held.st_mode & 0o100 and held.st_nlink != 2):
-        return False  # The way to the guest's work may lead through it.
     granted = sum(right for right in (os.R_OK, os.W_OK, os.X_OK) if os.access(path, right))
-    return os.lstat(path).st_uid != os.geteuid() and held.st_mode >> 6 & 0o7 == granted
+    if os.lstat(path).st_uid == os.geteuid() or held.st_mode >> 6 & 0o7 != granted:
+        return False
+    from chimera.linux import closed
+
+    # The guest owns it, so it may have opened it, written there, and put mode and times back.
+    return closed.is_known_empty(*tree.locate(path))
