@@ -61,6 +61,8 @@ _WAYS_OUT = {
     errno.ENOSPC: "free some space and try again",
     errno.EDQUOT: "free some of your quota and try again",
     errno.EMFILE: "raise `ulimit -n` and try again",
+    errno.EXDEV: "an outer sandbox causes that if its Landlock rules lack the REFER right, so "
+    "grant that there, or run Chimera outside it",
 }
 
 

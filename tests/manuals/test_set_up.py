@@ -8,6 +8,7 @@ import pytest
 from chimera.linux import abi
 from chimera.walls import landlock
 from support import hosts
+from support.world import IN_PROCESS
 
 
 @pytest.mark.parametrize("way", ["a,b:c\\d", "/".join(["x" * 199] * 11)], ids=["odd", "long"])
@@ -36,3 +37,28 @@ os.execv(sys.argv[1], sys.argv[1:])
 """
     kernel.prefix = [sys.executable, "-Sc", code]
     assert "16 layers of Landlock" in kernel.run("touch ran", status=125).stderr
+
+
+def test_an_outer_landlock_layer_that_forbids_moves_between_folders(world):
+    asking = ctypes.CDLL(None).syscall
+    if asking(abi.SYSCALLS["landlock_create_ruleset"], None, None, 1) < 1 or not IN_PROCESS:
+        pytest.skip("this needs Landlock, and an engine that does without mounts")
+    code = f"""
+import ctypes, os, struct, sys
+libc = ctypes.CDLL(None)
+libc.prctl(38, 1, 0, 0, 0)
+block_devices = struct.pack("Q", 1 << 11)
+ruleset = libc.syscall({abi.SYSCALLS["landlock_create_ruleset"]}, block_devices, 8, 0)
+assert libc.syscall({abi.SYSCALLS["landlock_restrict_self"]}, ruleset, 0) == 0
+os.execv(sys.argv[1], sys.argv[1:])
+"""
+    job = world.run("echo work > made").id
+    world.chimera("workspace", "checkpoint", job)
+    world.prefix = [sys.executable, "-Sc", code]
+    assert "REFER" in world.run("touch ran", status=125).stderr
+    assert "REFER" in world.chimera("doctor", status=1).stdout
+    assert "REFER" in world.apply(job, status=1).stderr
+    assert "REFER" in world.chimera("workspace", "rollback", job, "1", status=1).stderr
+    world.prefix = []
+    world.apply(job)
+    assert world.host("ls; cat made").stdout == "made\nwork\n"
