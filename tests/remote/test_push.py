@@ -93,6 +93,22 @@ def test_a_push_buries_no_revision_that_it_has_not_seen(here, shelf):
     assert "the newest is @3" in refused(here, "pull", f"{url}@4")
 
 
+def test_odd_names_in_a_local_folder_are_passed_over(here, shelf):
+    url, job = f"file://{shelf}/one", here.run("echo work > made").id
+    push(here, job, url)
+    for folder in (shelf, shelf / "one", shelf / "_chimera/packs"):
+        here.host(
+            r"touch $'\xff' $'a\nb' %zz '#1'; mkdir $'\xfe' $'\x01'; mkfifo pipe;"
+            "ln -s loop loop; ln -s gone dangling; ln -s ../_chimera/packs up",
+            cwd=folder,
+        )
+    lines = workspace(here, "list", f"file://{shelf}").stdout.splitlines()
+    assert [line.split()[0] for line in lines[1:]] == [url]
+    here.run("echo more > other", "-w", job)
+    push(here, job, url)
+    assert here.diff(pull(here, url)) == ["A made", "A other"]
+
+
 def test_unrelated_workspaces_share_contents_and_are_listed(here, shelf):
     here.host("head -c 2M /dev/urandom > ../data")
     for name in ("one", "two"):

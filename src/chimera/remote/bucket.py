@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import stat
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -111,6 +112,8 @@ class Bucket:
 
     def listing(self, folder: str) -> tuple[list[Listed], list[str]]:
         """The objects and the folders that are directly in `folder`."""
+        if local := self._local:
+            return self._attempt("list", folder, lambda: _list_local(os.path.join(local, folder)))
         found = self._request("list", folder, lambda: self._store.list_with_delimiter(folder))
         objects = [
             Listed(each["path"].rpartition("/")[2], each["size"], each["last_modified"].timestamp())
@@ -219,6 +222,28 @@ def _check_aws_login() -> None:
         )
 
 
+def _list_local(folder: str) -> tuple[list[Listed], list[str]]:
+    """obstore gives up on a folder for one name that it cannot spell, or one link in a loop."""
+    try:
+        names = sorted(os.listdir(folder))
+    except (FileNotFoundError, NotADirectoryError):
+        return [], []
+    objects, inner = [], []
+    for name in names:
+        try:
+            status = os.stat(os.path.join(folder, name))
+        except OSError as error:
+            leads_nowhere = os.path.islink(os.path.join(folder, name))
+            if leads_nowhere or isinstance(error, FileNotFoundError):
+                continue
+            raise
+        if stat.S_ISDIR(status.st_mode):
+            inner.append(name)
+        else:
+            objects.append(Listed(name, status.st_size, status.st_mtime))
+    return objects, inner
+
+
 def _sync(folder: str, key: str) -> None:
     """The object and the names that lead to it, so that no revision outlasts its packs."""
     while True:
@@ -234,7 +259,7 @@ def _sync(folder: str, key: str) -> None:
 
 def _cause(error: BaseException) -> str:
     """obstore's message, without its debugging part, and without queries, which can hold a key."""
-    whole = str(error)
+    whole = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
     said = whole.partition("\n\nDebug source:")[0]
     if answer := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<]*)<", said):
         said = f"the server says {answer[1]} ({answer[2]})"
