@@ -170,6 +170,10 @@ def wanted(handler: SystemCalls) -> frozenset[int] | None:
     """The numbers of the calls that a handler asks for, or None for all."""
     if not isinstance(handler, SystemCalls):
         raise UsageError(f"system_calls takes an instance of a SystemCalls class, not {handler!r}")
+    from inspect import iscoroutinefunction
+
+    if iscoroutinefunction(handler.handle):
+        raise UsageError("`handle` cannot be async; it runs on a thread of its own, and may block")
     if handler.calls is None:
         return None
     names = [handler.calls] if isinstance(handler.calls, str) else handler.calls

@@ -263,6 +263,16 @@ def test_what_a_handler_raises_ends_the_sandbox_and_comes_out_of_run(run, inhabi
     assert (os.listdir(), inhabited.workspaces()) == ([], [])
 
 
+def test_a_denial_that_is_only_returned_does_not_let_the_call_through(run, inhabited):
+    async def later(call):
+        call.set_result(-errno.EPERM)
+
+    for function, words in ((lambda call: -errno.EPERM, "set_result"), (later, "async")):
+        with pytest.raises(ChimeraError, match=words):
+            run(["mkdir", "made"], function, {"mkdir", "mkdirat"}, rw=inhabited.project)
+    assert os.listdir() == []
+
+
 def test_an_error_after_the_last_call_is_not_lost(run):
     def fail(call):
         if host_syscall(call) is None:
@@ -337,7 +347,7 @@ MISUSE = {
     "does not fit a register": lambda call: _set_argument(call, 1 << 64),
     "give a number, or bytes": lambda call: _set_argument(call, "text"),
     "pass fewer": lambda call: _set_argument(call, bytes(1 << 20)),
-    "six arguments": lambda call: call.args.pop() and None,
+    "six arguments": lambda call: call.args.__delitem__(5),
     "takes bytes, not str": lambda call: call.write(call.args[1], "text"),
     "is no descriptor": lambda call: call.give(sys.stderr),
     "takes the call": lambda call: host_syscall(call.number),

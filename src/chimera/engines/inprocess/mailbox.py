@@ -81,12 +81,22 @@ class Mailbox:
                 self._made = None
                 call = SystemCall(self, about[0], list(about[1:]), self._pid, self._tid)
                 try:
-                    handler.handle(call)
+                    returned = handler.handle(call)
                 finally:
                     call._guest = None
+                if returned is not None:
+                    self._check_returned(call, returned)
                 self._conclude(call)
         except _GoneError:
             pass
+
+    def _check_returned(self, call: SystemCall, returned: object) -> None:
+        """`return -errno.EPERM` looks like a denial, and the call would go ahead."""
+        if returned != (self._made if call._result is None else call._result):
+            raise UsageError(
+                f"`handle` returned {returned!r} for {call.name}, which decides nothing; "
+                "give a result with call.set_result(), and return None"
+            )
 
     def _conclude(self, call: SystemCall) -> None:
         result = self._made if call._result is None else call._result
