@@ -55,6 +55,15 @@ def test_an_archive_carries_bases_and_restrictions_but_no_grants(project, packer
     assert read(project, "notes").split("\n")[0:9:8] == ["guest", "user"]
 
 
+@pytest.mark.parametrize(("name", "kind"), [("a.tar.gz", "gz"), ("a.TBZ2", "bz2"), ("a.txz", "xz")])
+def test_an_archive_is_compressed_as_its_name_says(project, name, kind):
+    project.chimera("workspace", "export", project.run(WORK).id, f"../{name}")
+    with tarfile.open(project.home / name, f"r:{kind}") as archive:
+        assert "manifest.json" in archive.getnames()
+    copy = project.chimera("workspace", "import", f"../{name}").stdout.strip()
+    assert project.diff(copy) == CHANGES
+
+
 def test_export_overwrites_nothing(project):
     workspace = project.run(WORK).id
 

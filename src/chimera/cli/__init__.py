@@ -42,6 +42,7 @@ COMMANDS = {
     **{name: name for name in ("gateway", "mcp", "guard", "completion")},
     **{"ps": "running.ps", "stop": "running.stop", "events": "events", "policy": "policy"},
 }
+_BUILT_IN = ("cd", "source", ".", "export")
 
 
 def _dispatch(name: str, arguments: list[str]) -> int:
@@ -61,11 +62,31 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     if name == "--version":
         print(f"chimera {chimera.__version__}")
         return 0
+    raise errors.UsageError(f"there is no command {text.quote(name)}; {_instead_of(name)}")
+
+
+def _instead_of(name: str) -> str:
+    import difflib
+    import shutil
+
     from chimera.cli import workspace
 
     if name in workspace.COMMANDS:
-        raise errors.UsageError(f"there is no command {name}; try `chimera workspace {name}`")
-    raise errors.UsageError(f"there is no command {text.quote(name)}; `chimera --help` lists them")
+        return f"try `chimera workspace {name}`"
+    if shutil.which(name):
+        return f"to run that program, use `chimera run {text.quote(name)}`"
+    near = difflib.get_close_matches(name, COMMANDS, 1)
+    return f"did you mean {near[0]}?" if near else "`chimera --help` lists them"
+
+
+def _shell_hint(program: str) -> str:
+    """For a line that only a shell could run, given where a program's name goes."""
+    first, *more = program.split() or [""]
+    if "=" in first and not more:
+        return "; to set a variable, use --env NAME=VALUE"
+    if (more and "/" not in first) or program in _BUILT_IN:
+        return "; a shell's command goes after `sh -c`, in quotes"
+    return ""
 
 
 def _status(arguments: list[str]) -> int:
@@ -78,7 +99,8 @@ def _status(arguments: list[str]) -> int:
         sys.stdout.flush()
         return status
     except errors.StartError as error:
-        console.say(str(error))
+        is_missing = isinstance(error, errors.ProgramNotFoundError)
+        console.say(str(error) + (_shell_hint(error.filename or "") if is_missing else ""))
         return 127 if isinstance(error, FileNotFoundError) else 126
     except errors.ChimeraError as error:
         console.say(str(error))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 
 from chimera import paths, text
 from chimera.cli import console, remote, screen, summary
@@ -61,6 +62,12 @@ def _run(given: argparse.Namespace) -> int:
                 risk = risks.get(delta.path)
                 line = f"{delta.kind} {text.show(delta.path)}"
                 out.line(f"{line}  (risky: {risk})" if risk else line, "!" if risk else delta.kind)
+        if wanted and not deltas:
+            notes += [
+                f"there is no {text.show(path)} on the host, and no change there"
+                for path in wanted
+                if not os.path.lexists(path)
+            ]
         if manifest.suspect:
             notes.append("the machine went down before this workspace was safely on disk")
         if stored.unfinished():

@@ -129,7 +129,9 @@ def borrowed(given: argparse.Namespace) -> Iterator[Stored]:
 
 def export(parser: Parser) -> Handler:
     parser.workspace()
-    parser.add_argument("file", metavar="FILE", help="to be made: FILE.tar, or FILE.db for AgentFS")
+    parser.add_argument(
+        "file", metavar="FILE", help="to be made: FILE.tar[.gz|.bz2|.xz], or FILE.db for AgentFS"
+    )
 
     def run(given: argparse.Namespace) -> int:
         from chimera.remote import sources

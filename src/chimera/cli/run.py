@@ -71,6 +71,8 @@ def parse(
 def _unknown(flag: str, flags: list[str], name: str) -> str:
     import difflib
 
+    if any(flag in (option.flag, option.short) for option in options.OPTIONS):
+        return f"{flag} is an option of run, but not of {name}; see `chimera {name} --help`"
     near = difflib.get_close_matches(flag, flags, 1, 0.7)
     way_out = f"did you mean {near[0]}?" if near else f"`chimera {name} --help` lists them"
     return f"there is no option {text.quote(flag)}; {way_out}"

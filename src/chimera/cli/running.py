@@ -12,7 +12,7 @@ from chimera import text
 from chimera.cli import console
 from chimera.cli.parser import Parser
 from chimera.errors import ChimeraError
-from chimera.session.client import Client
+from chimera.session.client import Client, NotRunningError
 from chimera.workspace import store
 
 # Seconds. A `chimera run` that was suspended with its command answers nothing.
@@ -89,6 +89,9 @@ def stop(arguments: list[str]) -> int:
                 if pid := client.server_pid():
                     os.kill(pid, signal.SIGCONT)
                 client.stop()
+        except NotRunningError:
+            console.say(f"no sandbox is running in workspace {workspace.id}, so none was stopped")
+            status = 1
         except ChimeraError as error:
             console.say(str(error))
             status = 1

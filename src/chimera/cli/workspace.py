@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import gc
 import time
 from collections.abc import Callable
@@ -81,6 +82,17 @@ def _rm(parser: Parser) -> Handler:
     return run
 
 
+def _age(word: str) -> float:
+    """A bare number would be seconds, and so discard all the work of someone who means days."""
+    if word.rstrip().lower().endswith(("s", "m", "h", "d")):
+        with contextlib.suppress(UsageError):
+            return options.seconds(word)
+    raise UsageError(
+        "--older-than takes a positive time with a unit, such as 30d, 12h or 90m (minutes), "
+        f"not {text.quote(word)}"
+    )
+
+
 def _prune(parser: Parser) -> Handler:
     wider = parser.add_mutually_exclusive_group()
     wider.add_argument("--all", action="store_true", help="also those that hold changes")
@@ -89,9 +101,7 @@ def _prune(parser: Parser) -> Handler:
     parser.switch("--json", "print JSON")
 
     def run(given: argparse.Namespace) -> int:
-        age = (
-            None if given.older_than is None else options.seconds(given.older_than, "--older-than")
-        )
+        age = None if given.older_than is None else _age(given.older_than)
         gone = list(
             keeping.prune(Store(), everything=given.all, older_than=age, dry_run=given.dry_run)
         )

@@ -51,11 +51,32 @@ def check_not_system(policy: Policy) -> None:
 def notes(situation: Situation) -> list[str]:
     """Where the guest sees more than the options seem to say."""
     policy = situation.policy
+    unhidden = [*loosely_hidden(situation), *_taken_for_lists(situation)]
     wide = paths.enclosing(situation.home, policy.cow) if policy.only else None
     if wide and wide == situation.cwd:
         said = f"the working directory {text.show(wide)} is shown, and with it all of your home"
-        return [f"{said}; start from a project's folder", *loosely_hidden(situation)]
-    return loosely_hidden(situation)
+        return [f"{said}; start from a project's folder", *unhidden]
+    return unhidden
+
+
+def _taken_for_lists(situation: Situation) -> list[str]:
+    """`a,b` and `*.{pem,key}` hide nothing, and nothing else would show that."""
+    odd = [pattern for _, pattern in situation.policy.hide_patterns if b"," in pattern]
+    odd += [
+        path
+        for path in sorted(situation.hidden.asked)
+        if b"," in path and not os.path.lexists(_up_to_last_comma(path))
+    ]
+    return [
+        f"--hide {text.quote(word)} is taken as it stands, since commas and braces make no list; "
+        "repeat the option for each path"
+        for word in odd[:1]
+    ]
+
+
+def _up_to_last_comma(path: bytes) -> bytes:
+    start, _, rest = path.rpartition(b",")
+    return start + b"," + rest.partition(b"/")[0]
 
 
 def loosely_hidden(situation: Situation) -> list[str]:

@@ -28,9 +28,22 @@ _READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _WRITES = ToolAnnotations(read_only_hint=False, open_world_hint=False)
 
 
+class _Server(MCPServer):
+    async def call_tool(self, name: str, arguments: dict[str, Any], *more: Any, **rest: Any) -> Any:
+        """The SDK drops an unknown argument, so a command with `workdir` would run elsewhere."""
+        for tool in await self.list_tools():
+            known = list(tool.input_schema.get("properties", ()))
+            if tool.name == name and (unknown := sorted(arguments.keys() - known)):
+                raise ToolError(
+                    f"{name} has no argument {text.quote(unknown[0][:80])}; "
+                    f"it takes {', '.join(known) or 'none'}"
+                )
+        return await super().call_tool(name, arguments, *more, **rest)
+
+
 def build(box: Base, cwd: bytes) -> MCPServer:
     about = _INSTRUCTIONS.format(cwd=text.show(cwd), id=box.id)
-    server = MCPServer(
+    server = _Server(
         "chimera", instructions=about, version=chimera.__version__, log_level="WARNING"
     )
     tools = Tools(box, cwd)

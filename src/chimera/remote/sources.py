@@ -47,6 +47,7 @@ def import_file(
     moves: Moves | None = None,
 ) -> Stored:
     """An archive or an AgentFS database, whatever it is called. Returned open and locked."""
+    _check_is_file(path, "`chimera workspace pull`", "/dev/stdin reads a pipe")
     if _is_database(path):
         from chimera.remote.agentfs import reader
 
@@ -72,6 +73,7 @@ def export_file(
 ) -> None:
     from chimera.remote import leaks
 
+    _check_is_file(path, "`chimera workspace push`", "give the name of a new file")
     if path.lower().endswith(agentfs.SUFFIXES):
         from chimera.remote.agentfs import writer
 
@@ -83,6 +85,13 @@ def export_file(
     progress.end()
     for warning in leaks.warnings(found):
         say(warning)
+
+
+def _check_is_file(path: bytes, for_urls: str, for_streams: str) -> None:
+    if address.is_url(os.fsdecode(path)):  # It is not repeated, since it may hold a key.
+        raise UsageError(f"this takes a file; for a URL use {for_urls}")
+    if path == b"-":
+        raise UsageError(f"- stands for no stream here; {for_streams}")
 
 
 def _is_database(path: bytes) -> bool:

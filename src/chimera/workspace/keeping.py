@@ -116,8 +116,9 @@ def _last_used(stored: Stored, described: Manifest) -> float:
 
 
 def export_file(stored: Stored, path: bytes, progress: Progress) -> None:
-    from chimera.workspace.archive import writer
+    from chimera.workspace.archive import packing, writer
 
+    packed = packing.for_name(path)
     with opened.explained(f"write {text.show(path)}"):
         try:
             fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
@@ -127,7 +128,8 @@ def export_file(stored: Stored, path: bytes, progress: Progress) -> None:
             ) from None
         try:
             with open(fd, "wb") as file:
-                writer.export(stored, file, progress)
+                with packed(file) as out:
+                    writer.export(stored, out, progress)
                 file.flush()
                 os.fsync(fd)
         except BaseException:
