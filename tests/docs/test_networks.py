@@ -138,7 +138,7 @@ def test_a_secret_in_a_clone(user, web):
 
 
 @pytest.mark.slow
-def test_agents_and_mix_ins(user):
+def test_agents_and_package_hosts(user):
     """tests/agents runs the real ones."""
     reaching(user, "claude", "codex", "gemini", "pip")
     claude, codex, gemini = reached(user.read("agents", "chimera run claude"))

@@ -16,7 +16,8 @@ def test_installing_and_the_make_targets(user):
     assert "a run from this directory gets" in install.next().stdout
     user.read("README", "make demo").parse("sets up a venv, and runs this suite")
     user.read("performance", "make bench ").parse("takes many minutes")
-    user.read("architecture", "headers_install").parse("needs Linux's source")
+    user.read("development", "make lint").parse("sets up a venv, and runs this suite")
+    user.read("development", "headers_install").parse("needs Linux's source")
 
 
 def test_the_guard(user):

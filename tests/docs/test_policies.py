@@ -29,6 +29,20 @@ def test_limits(user):
     assert user.read("limits", "peak").take() in re.sub(r"peak \d+M", "peak 289M", said)
 
 
+def test_doctor_and_a_strict_run(user):
+    user.world.write({"Makefile": "test:\n\t@echo passed"})
+    doctor, strict = user.read("security", "--strict").each()
+    assert "landlock" in doctor.stdout
+    assert strict.stdout == "passed\n"
+
+
+@pytest.mark.skipif(not TRANSLATING, reason="the in-process engines need x86-64")
+def test_trying_another_engine(user):
+    user.world.write({"Makefile": "test:\n\t@grep -c CHIMERA_RUNTIME /proc/self/environ || true"})
+    runs = user.read("differences", "--engine kernel").each()
+    assert [done.stdout for done in runs] == ["0\n", "1\n"]
+
+
 def test_showing_less(user):
     home = user.world.home
     user.world.write({"../.rustup/tool": "", "../.cargo/config": "", "../diary": "", "build/a": ""})

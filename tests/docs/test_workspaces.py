@@ -11,6 +11,7 @@ from contextlib import closing
 
 import pytest
 
+from support.documents import ROOT, prose
 from support.terminal import Terminal
 from support.world import need
 
@@ -37,6 +38,15 @@ def test_the_readme(user):
     assert lines.next(input="ls; echo c > c\n").stdout == ""
     lines.next()
     assert [user.has(name) for name in "abc"] == [False, False, True]
+
+
+def test_the_concepts(user):
+    lines = user.read("concepts", "--name try")
+    lines.next()
+    assert lines.next().stdout == f"A {user.world.project}/greeting\n"
+    assert not user.has("greeting")
+    lines.next()
+    assert user.file("greeting") == "hello\n"
 
 
 def test_what_a_run_says(user):
@@ -130,6 +140,35 @@ def test_warm_sandboxes_from_python(user):
     assert done.stdout == f"1\n2\n3\n4\n\nA {user.world.project}/numbers\n"
     user.read("warm", "import Pool").python()
     assert len(user.world.workspaces()) == 1
+
+
+def test_the_client_in_c(user):
+    user.world.write({"Makefile": "test:\n\t@echo passed"})
+    user.placeholders = {"examples": ROOT / "examples", "~/.local/state/chimera": user.world.state}
+    need("cc")
+    try:
+        done = user.read("protocol", "client.c").script()
+    finally:
+        user.world.chimera("stop", *user.world.workspaces(), status=None)
+    assert done.stdout == "passed\n"
+
+
+def test_looking_at_a_workspace(user):
+    user.workspace("touch new")
+    user.placeholders["~/.local/state/chimera"] = user.world.state
+    entries = user.read("format", "ls ~").next().stdout.split()
+    assert {"manifest.json", "tree"} <= set(entries)
+    assert [name for name in entries if f"`{name}" not in prose("format")] == []
+
+
+def test_moving_to_another_disk(user):
+    user.workspace("touch new")
+    big = user.placeholders["/mnt/big"] = user.world.root / "big"
+    big.mkdir()
+    _, imported = user.read("extremes", "workspace export").each()
+    there = {"CHIMERA_HOME": str(big / "chimera")}
+    listed = user.world.chimera("workspace", "diff", imported.stdout.strip(), env=there)
+    assert listed.stdout == f"A {user.world.project}/new\n"
 
 
 @pytest.fixture
