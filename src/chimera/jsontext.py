@@ -35,12 +35,12 @@ def loads(text: bytes) -> Any:
     import json
 
     try:
-        return json.loads(text, parse_float=_finite, parse_constant=_finite)
+        return json.loads(text, parse_float=finite, parse_constant=finite)
     except RecursionError:
         raise ValueError("nested too deeply") from None
 
 
-def _finite(spelled: str) -> float:
+def finite(spelled: str) -> float:
     number = float(spelled)
     if number - number != 0:
         raise ValueError("a number is not finite")

@@ -1,7 +1,6 @@
 """`AsyncSandbox`."""
 
 import asyncio
-import os
 import signal
 from subprocess import PIPE
 
@@ -10,13 +9,10 @@ import pytest
 from chimera import AsyncSandbox
 from support import canaries
 from support.world import ENGINES, NO_NAMESPACES, eventually
+from warm.shared import changes
 
 pytestmark = pytest.mark.usefixtures("inhabited")
 engines = pytest.mark.parametrize("engine", [e for e in ENGINES if e not in NO_NAMESPACES])
-
-
-def changes(workspace):
-    return [f"{change.kind} {os.path.relpath(change.path)}" for change in workspace.diff()]
 
 
 @engines

@@ -1,23 +1,14 @@
 """`Pool`."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
-from subprocess import PIPE
 
 import pytest
 
 from chimera import ChimeraError, Pool, Sandbox, Workspace
 from support import canaries
+from warm.shared import changes, said
 
 pytestmark = pytest.mark.usefixtures("inhabited")
-
-
-def said(box, script, **options):
-    return box.run(script, shell=True, check=True, stdout=PIPE, text=True, **options).stdout
-
-
-def changes(workspace):
-    return [f"{change.kind} {os.path.relpath(change.path)}" for change in workspace.diff()]
 
 
 def test_a_pool_never_hands_out_a_used_sandbox(inhabited):

@@ -11,6 +11,7 @@ import _signal  # type: ignore[import-not-found]
 import os
 from _signal import SIGCONT, SIGINT, SIGSTOP, SIGTSTP, SIGWINCH
 
+from chimera.linux import host
 from chimera.session import client as clients
 from chimera.supervisor.asking import Denial
 from chimera.supervisor.loop import Loop
@@ -28,13 +29,6 @@ _PASSED_ON = (
     *(_signal.SIGHUP, SIGINT, _signal.SIGQUIT, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2),
     *(_signal.SIGALRM, SIGTSTP, SIGCONT, SIGWINCH),
 )
-
-
-def _is_own_terminal(fd: int) -> bool:
-    try:
-        return os.tcgetpgrp(fd) >= 0
-    except OSError:
-        return False
 
 
 def _has_terminal() -> bool:
@@ -85,7 +79,7 @@ class Attached:
 
     def _with_terminal(self) -> Command:
         command = self._command
-        on_terminal = [number for number, fd in command.fds.items() if _is_own_terminal(fd)]
+        on_terminal = [number for number, fd in command.fds.items() if host.is_own_terminal(fd)]
         asks = _has_terminal() and self._is_asking()
         self._more += [(b"asks", b"1")] * asks
         if not (asks or {0, 1} <= set(on_terminal)):

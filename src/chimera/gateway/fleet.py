@@ -23,9 +23,10 @@ from chimera.policy.model import Policy
 from chimera.policy.options import Settings
 from chimera.sandbox import files
 from chimera.sandbox.asynchronous import AsyncSandbox
-from chimera.sandbox.lifetime import Lifetime, say
+from chimera.sandbox.lifetime import Lifetime
 from chimera.session import grants
 from chimera.session.client import Client
+from chimera.text import say
 from chimera.workspace import keeping, store
 from chimera.workspace.store import Store, Stored
 

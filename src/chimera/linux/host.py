@@ -128,6 +128,18 @@ def name_of(thread: int) -> str:
         return ""
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Of /proc/PID/stat, from the state on. The name before that can hold any byte."""
+    return read(b"/proc/%d/stat" % pid).rpartition(b")")[2].split()
+
+
+def is_own_terminal(fd: int) -> bool:
+    try:
+        return os.tcgetpgrp(fd) >= 0
+    except OSError:
+        return False
+
+
 def working_directory() -> bytes:
     try:
         return os.getcwdb()

@@ -8,9 +8,10 @@ import threading
 import time
 
 from chimera.errors import UsageError
-from chimera.sandbox.lifetime import Stay, say
+from chimera.sandbox.lifetime import Stay
 from chimera.session import client as clients
 from chimera.session.run import Command, Outcome
+from chimera.text import say
 from chimera.workspace import protocol
 
 _LONGEST_POLL = 3600

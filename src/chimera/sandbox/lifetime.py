@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -12,6 +11,7 @@ from chimera.linux import host
 from chimera.policy.options import Settings
 from chimera.session.run import Command, Outcome, Session
 from chimera.supervisor.loop import Loop
+from chimera.text import say
 from chimera.workspace import store
 from chimera.workspace.manifest import SERVE
 
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from chimera.session.warm import Joined, Warm
     from chimera.supervisor.asking import Denial
     from chimera.syscalls import SystemCalls
-
-
-def say(note: str) -> None:
-    print(f"chimera: {note}", file=sys.stderr)
 
 
 class Stay:

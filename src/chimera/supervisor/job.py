@@ -47,7 +47,7 @@ class Job(Follower):
         except OSError:
             self.terminal = None
         self._modes = self._read_modes() if self._in_foreground() else None
-        self._wants_terminal = all(_is_our_terminal(fds.get(number, -1)) for number in (0, 1))
+        self._wants_terminal = all(host.is_own_terminal(fds.get(number, -1)) for number in (0, 1))
         self.holds_terminal = self._wants_terminal and self._in_foreground()
         if owns_signals:
             self._catch_signals()
@@ -124,8 +124,8 @@ class Job(Follower):
 
     def _resume_if_stopped(self) -> None:
         try:
-            state = host.read(b"/proc/%d/stat" % self._group).rpartition(b") ")[2][:1]
-        except OSError:
+            state = host.stat_fields(self._group)[0]
+        except (OSError, IndexError):
             state = b"T"
         if state == b"T":
             self._resume()
@@ -202,13 +202,6 @@ class Job(Follower):
             self._loop.unwatch(self._wake[0])
             for fd in self._wake:
                 os.close(fd)
-
-
-def _is_our_terminal(fd: int) -> bool:
-    try:
-        return os.tcgetpgrp(fd) >= 0
-    except OSError:
-        return False
 
 
 def _has_ended(group: int) -> bool:

@@ -23,7 +23,7 @@ def _signed(value: int) -> int:
 def _family(pid: int) -> tuple[int, int] | None:
     """The parent and the process group."""
     try:
-        fields = host.read(b"/proc/%d/stat" % pid).rpartition(b")")[2].split()
+        fields = host.stat_fields(pid)
         return int(fields[1]), int(fields[2])
     except (OSError, IndexError):
         return None

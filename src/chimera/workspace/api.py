@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import options
+from chimera.text import say
 from chimera.workspace import checkpoints, keeping, opened
 from chimera.workspace.apply import commands, foresight
 from chimera.workspace.changes import Delta
@@ -59,10 +59,6 @@ def describe(deltas: Iterable[Delta], places: Places, risks: dict[bytes, str]) -
     ]
 
 
-def _say(note: str) -> None:
-    print(f"chimera: {note}", file=sys.stderr)
-
-
 def _moves(given: Mapping[Any, _Path] | None) -> Moves:
     from chimera.remote.moving import Moves
 
@@ -105,7 +101,7 @@ class Workspace:
 
         checked = None if name is None else options.check_name(name)
         with sources.import_file(
-            Store(), os.fsencode(file), SILENT, _say, name=checked, moves=_moves(map)
+            Store(), os.fsencode(file), SILENT, say, name=checked, moves=_moves(map)
         ) as new:
             return Workspace(new.store, new.id)
 
@@ -120,7 +116,7 @@ class Workspace:
         from chimera.remote import sources
 
         checked = None if name is None else options.check_name(name)
-        with sources.fetch(Store(), url, SILENT, _say, name=checked, moves=_moves(map)) as new:
+        with sources.fetch(Store(), url, SILENT, say, name=checked, moves=_moves(map)) as new:
             return Workspace(new.store, new.id)
 
     @property
@@ -174,7 +170,7 @@ class Workspace:
         with self._stored() as stored, ExitStack() as stack:
             if refuses and not force and (foreseen := foresight.refused(stored, SILENT, propose)):
                 checked(foreseen)
-            it = stack.enter_context(commands.applying(stored, SILENT, _say, dry_run=dry_run))
+            it = stack.enter_context(commands.applying(stored, SILENT, say, dry_run=dry_run))
             proposal = propose(it)
             plan, places, obstacles = proposal.plan, commands.places_of(it), checked(proposal)
             if not dry_run:
@@ -193,17 +189,17 @@ class Workspace:
     def undo(self) -> None:
         """Restore what the last apply replaced, and put its changes back in the workspace."""
         with self._stored() as stored:
-            commands.undo(stored, SILENT, _say)
+            commands.undo(stored, SILENT, say)
 
     def checkpoint(self) -> str:
         """Save the workspace as it is. A sandbox that is up in it is stopped and restarted."""
         with self._stored() as stored:
-            return checkpoints.take(stored, SILENT, _say)
+            return checkpoints.take(stored, SILENT, say)
 
     def rollback(self, checkpoint: str) -> None:
         """Discard what was written since a checkpoint. A sandbox restarts, as for `checkpoint`."""
         with self._stored() as stored:
-            checkpoints.roll_back(stored, checkpoint, SILENT, _say)
+            checkpoints.roll_back(stored, checkpoint, SILENT, say)
 
     def branch(self, *, name: str | None = None) -> Workspace:
         from chimera.workspace.branch import branch
@@ -220,7 +216,7 @@ class Workspace:
         from chimera.remote import sources
 
         with self._stored() as stored:
-            sources.export_file(stored, os.fsencode(file), SILENT, _say)
+            sources.export_file(stored, os.fsencode(file), SILENT, say)
 
     def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
         """Send the workspace to object storage. Returns the URL of this very revision.

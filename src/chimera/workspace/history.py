@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import stat
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
-from chimera import errors, events, text
+from chimera import errors, events, jsontext, text
 from chimera.errors import UsageError, WorkspaceError
 from chimera.workspace.store import Stored
 
@@ -96,13 +95,7 @@ def _checked(kinds: Iterable[str] | None) -> tuple[str, ...] | None:
     return wanted
 
 
-def _finite(spelled: str) -> float:
-    if not math.isfinite(number := float(spelled)):
-        raise ValueError(spelled)
-    return number
-
-
-_DECODER = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+_DECODER = json.JSONDecoder(parse_float=jsontext.finite, parse_constant=jsontext.finite)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

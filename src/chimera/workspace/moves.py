@@ -8,11 +8,10 @@ A host file that is renamed over another has both names for a moment, and then l
 from __future__ import annotations
 
 import os
-import stat
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host
-from chimera.workspace.tree import is_whiteout
+from chimera.workspace.tree import is_folder, is_whiteout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -62,7 +61,7 @@ def recover(stored: Stored, tree: Tree) -> None:
     tree.give_back()
     tree.forget()
     for spelled, mode in sorted(entry["modes"].items(), reverse=True):
-        if _is_folder(tree.stat(text.encode(spelled))):
+        if is_folder(tree.stat(text.encode(spelled))):
             tree.chmod(text.encode(spelled), mode)
     end(stored)
 
@@ -76,22 +75,18 @@ def _drop_old_name(stored: Stored, tree: Tree, file: bytes, twin: bytes) -> None
         os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
 
 
-def _is_folder(status: os.stat_result | None) -> bool:
-    return status is not None and stat.S_ISDIR(status.st_mode)
-
-
 def _put_back(tree: Tree, spare: bytes, folder: bytes) -> None:
     pending = [(spare, folder)]
     while pending:
         source, target = pending.pop()
         for name in tree.names(source):
             moved, home = paths.join(source, name), paths.join(target, name)
-            is_folder, there = _is_folder(tree.stat(moved)), tree.stat(home)
-            if is_folder and _is_folder(there):
+            moves_folder, there = is_folder(tree.stat(moved)), tree.stat(home)
+            if moves_folder and is_folder(there):
                 pending.append((moved, home))
             else:
                 new_name = displaced(name) if there and not is_whiteout(there) else name
-                if is_folder and there and new_name == name:  # It had been emptied and removed.
+                if moves_folder and there and new_name == name:  # It had been emptied and removed.
                     tree.set_opaque(moved, True)
                     folders.remove_tree(tree.writable(target), name)
                 above = os.dup(tree.writable(source))

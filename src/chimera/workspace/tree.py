@@ -35,6 +35,10 @@ def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
+def is_folder(status: os.stat_result | None) -> bool:
+    return status is not None and stat.S_ISDIR(status.st_mode)
+
+
 def is_opaque(side: folders.Folders, folder: bytes) -> bool:
     try:
         return os.getxattr(folders.through_proc(side.at(folder)), _OPAQUE) == b"y"

@@ -17,11 +17,7 @@ from chimera.linux import abi, calls, folders
 from chimera.workspace import store
 from chimera.workspace.copying import copy_content
 from chimera.workspace.recorder import COPIED, REPLACED
-from chimera.workspace.tree import OWN_XATTRS, is_whiteout
-
-
-def is_folder(status: os.stat_result | None) -> bool:
-    return status is not None and stat.S_ISDIR(status.st_mode)
+from chimera.workspace.tree import OWN_XATTRS, is_folder, is_whiteout
 
 
 class CopyUp:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from chimera import paths
 from chimera.engines.inprocess import wire
-from chimera.engines.inprocess.copyup import CopyUp, is_folder
+from chimera.engines.inprocess.copyup import CopyUp
 from chimera.engines.inprocess.handles import checked, refuse
 from chimera.engines.inprocess.zones import zone_at
 from chimera.hiding.resolve import MISSING
@@ -23,7 +23,7 @@ from chimera.plan import Situation
 from chimera.workspace import moves, store
 from chimera.workspace.recorder import REPLACED
 from chimera.workspace.state import DELETED
-from chimera.workspace.tree import is_whiteout
+from chimera.workspace.tree import is_folder, is_whiteout
 
 
 class Upper(CopyUp):

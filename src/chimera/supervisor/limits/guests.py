@@ -75,7 +75,7 @@ class Guest(Record):
 
 def look_up(pid: int) -> Guest | None:
     try:
-        fields = host.read(b"/proc/%d/stat" % pid).rpartition(b")")[2].split()
+        fields = host.stat_fields(pid)
         is_fork = bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
         return Guest(pid, int(fields[1]), fields[0], int(fields[17]), int(fields[19]), is_fork)
     except (OSError, IndexError):
