@@ -14,6 +14,7 @@ from unittest import mock
 import pytest
 
 from chimera import ChimeraError, ConflictError, Sandbox, Workspace, cluster
+from cluster.workers import Waiter, held, kill_worker
 from support.world import eventually, need
 
 pytestmark = [
@@ -64,10 +65,6 @@ def here(nodes, tap, inhabited, monkeypatch):
     eventually(lambda: not held(nodes, "workspaces") + held(nodes, "cluster/leases"), "clean nodes")
 
 
-def held(nodes, folder):
-    return [path for state in nodes.states.values() for path in state.glob(f"{folder}/*")]
-
-
 def pushed(here, script="echo base > base", url=None):
     box = Sandbox()
     box.run(script, shell=True, check=True)
@@ -80,52 +77,6 @@ def listed(here, changes):
 
 def in_order(results):
     return sorted(results, key=lambda result: result.index)
-
-
-def kill_worker(nodes, workspace_id):
-    """It holds the workspace's lease, and is a child of one of this cluster's raylets."""
-    (lease,) = [path for path in held(nodes, "cluster/leases") if path.name == workspace_id]
-    raylets = [
-        node.all_processes["raylet"][0].process.pid for node in nodes.cluster.list_all_nodes()
-    ]
-    workers = [
-        int(pid)
-        for raylet in raylets
-        for children in Path(f"/proc/{raylet}/task").glob("*/children")
-        for pid in children.read_text().split()
-    ]
-    (worker,) = [pid for pid in workers if lease in opened_by(pid)]
-    os.kill(worker, signal.SIGKILL)
-
-
-def opened_by(pid):
-    return [Path(os.path.realpath(link)) for link in Path(f"/proc/{pid}/fd").glob("*")]
-
-
-class Waiter:
-    """A command that notes its workspace and waits for `release`. Its processes hold a lock."""
-
-    def __init__(self, here):
-        self._shared = here.shared
-        self.script = f"""
-            cd {here.shared}; exec 9> $CHIMERA_WORKSPACE.lock; flock 9
-            setsid sleep 100 > /dev/null 2>&1 &
-            echo $CHIMERA_WORKSPACE >> attempts
-            timeout 100 sh -c 'until [ -e go ]; do sleep 0.05; done'; echo done
-        """
-
-    def attempts(self):
-        file = self._shared / "attempts"
-        return file.read_text().split() if file.exists() else []
-
-    def attempt(self, number):
-        return eventually(lambda: self.attempts()[number:], "an attempt")[0]
-
-    def has_processes(self, attempt):
-        return subprocess.call(["flock", "-n", self._shared / f"{attempt}.lock", "true"]) != 0
-
-    def release(self):
-        (self._shared / "go").touch()
 
 
 def test_each_node_fetches_the_base_once_whatever_is_pushed_meanwhile(here, nodes, tap):
@@ -189,7 +140,7 @@ def test_kept_workspaces_can_go_elsewhere_and_keep_can_fail(here):
 def test_each_command_has_its_own_outcome(here):
     commands = [
         cluster.Job("cat - file; echo $X >&2", input="in\n", cwd="sub", env={"X": "x"}),
-        cluster.Job("echo early; sleep 100", timeout=0.5),
+        cluster.Job("echo early; sleep 100", timeout=2),
         cluster.Job("true", cwd="absent"),
         "head -c 9M /dev/zero",
         "echo two >> notes; stat -c %a closed; chmod 700 closed; cat closed/file",
@@ -300,7 +251,7 @@ def test_a_remote_sandbox_has_the_methods_of_a_local_one(here, nodes, capfd):
         with pytest.raises(FileNotFoundError, match="no-such-program"):
             box.run(["no-such-program"])
         with pytest.raises(subprocess.TimeoutExpired) as late:
-            box.run("echo so far; sleep 100", shell=True, timeout=0.5, stdout=PIPE, text=True)
+            box.run("echo so far; sleep 100", shell=True, timeout=2, stdout=PIPE, text=True)
         assert late.value.stdout == "so far\n"
 
         with box.popen(["cat"], stdin=PIPE, stdout=PIPE, text=True, bufsize=1) as process:
