@@ -38,4 +38,6 @@ class Allowlist(SystemCalls):
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
     sys.exit(Sandbox(system_calls=Allowlist(), rm=True).run(sys.argv[1:]).returncode)

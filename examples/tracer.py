@@ -24,4 +24,6 @@ class Tracer(SystemCalls):
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
     sys.exit(Sandbox(system_calls=Tracer(), rm=True).run(sys.argv[1:]).returncode)

@@ -31,4 +31,6 @@ class Greeting(SystemCalls):
 
 
 if __name__ == "__main__":
+    if not sys.argv[1:]:
+        sys.exit(__doc__)
     sys.exit(Sandbox(system_calls=Greeting(), rm=True).run(sys.argv[1:]).returncode)
