@@ -59,6 +59,7 @@ async def offers_only_these(agent):
         "rollback": ["checkpoint"],
     }
     assert "Unknown tool" in await agent.refusal("apply")
+    assert "no argument workdir" in await agent.refusal("run", command="true", workdir="src")
 
 
 async def runs_commands(agent, world):

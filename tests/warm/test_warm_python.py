@@ -14,18 +14,11 @@ import pytest
 from chimera import ChimeraError, Sandbox, SystemCalls
 from support import canaries
 from support.world import ENGINES, NO_NAMESPACES, TRANSLATING, eventually
+from warm.shared import changes, said
 
 ALL_PIPES = dict.fromkeys(("stdin", "stdout", "stderr"), PIPE)
 pytestmark = pytest.mark.usefixtures("inhabited")
 engines = pytest.mark.parametrize("engine", [e for e in ENGINES if e not in NO_NAMESPACES])
-
-
-def said(box, script, **options):
-    return box.run(script, shell=True, check=True, stdout=PIPE, text=True, **options).stdout
-
-
-def changes(workspace):
-    return [f"{change.kind} {os.path.relpath(change.path)}" for change in workspace.diff()]
 
 
 @engines

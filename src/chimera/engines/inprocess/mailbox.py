@@ -228,7 +228,7 @@ class Mailbox:
 def _birth(pid: int) -> bytes | None:
     """When a process began, or None if it has ended."""
     try:
-        fields = host.read(b"/proc/%d/stat" % pid).rpartition(b")")[2].split()
+        fields = host.stat_fields(pid)
         state, threads, began = fields[0], fields[17], fields[19]
     except (OSError, IndexError):
         return None
