@@ -87,6 +87,15 @@ def test_a_time_out_ends_that_command_alone():
         assert other.communicate(b"alive") == (b"alive", None)
 
 
+@engines
+def test_a_time_out_that_comes_before_the_process_still_sends_sigterm(engine):
+    with Sandbox(engine=engine) as box:
+        for _ in range(10):
+            with pytest.raises(subprocess.TimeoutExpired):
+                box.run(["sleep", "600"], timeout=1e-6)
+        assert [event["status"] for event in box.events("exit")] == [-signal.SIGTERM] * 10
+
+
 def test_a_background_flood_does_not_hold_a_command():
     with Sandbox(rm=True) as box:
         assert box.run("timeout 60 yes & exit 4", shell=True, stdout=PIPE).returncode == 4
@@ -128,12 +137,12 @@ def test_a_conversation(popen):
 def test_communicate_loses_nothing_to_a_time_out(popen):
     process = popen("cat; echo late >&2; exec sleep 600", shell=True, **ALL_PIPES)
 
-    def so_far(given=None):
+    def so_far(given=None, timeout=0.05):
         with pytest.raises(subprocess.TimeoutExpired) as caught:
-            process.communicate(given, timeout=0.05)
+            process.communicate(given, timeout=timeout)
         return caught.value.stderr
 
-    so_far(b"early")
+    so_far(b"early", 1)  # `subprocess` never sends input that its first call had no time for.
     eventually(so_far)
     process.kill()
     assert process.communicate() == (b"early", b"late\n")
@@ -292,7 +301,7 @@ def test_the_most_commands_at_once_under_the_usual_limit_on_descriptors(inhabite
 import chimera, resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 4096))
 with chimera.Sandbox(rm=True) as box:
-    sleepers = [box.popen(["sleep", "60"]) for _ in range(1024)]
+    sleepers = [box.popen(["sleep", "600"]) for _ in range(1024)]
     try:
         box.run(["true"])
     except chimera.ChimeraError as error:

@@ -155,6 +155,8 @@ class Running:
         if report.kind == wire.REPORT_STARTED:
             self._group = report.pid
             self._follower.started(report.pid)
+            if self.timed_out:  # There was no process to signal yet.
+                self.signal(SIGTERM)
         elif report.kind == wire.REPORT_HEARD:
             self._follower.heard(report.value)
         elif report.kind == wire.REPORT_STATUS and os.WIFSTOPPED(report.value):
