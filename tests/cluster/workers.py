@@ -3,8 +3,8 @@
 import os
 import signal
 import subprocess
-from pathlib import Path
 
+from support import canaries
 from support.world import eventually
 
 
@@ -18,18 +18,16 @@ def kill_worker(nodes, workspace_id):
     raylets = [
         node.all_processes["raylet"][0].process.pid for node in nodes.cluster.list_all_nodes()
     ]
-    workers = [
-        int(pid)
-        for raylet in raylets
-        for children in Path(f"/proc/{raylet}/task").glob("*/children")
-        for pid in children.read_text().split()
-    ]
-    (worker,) = [pid for pid in workers if lease in opened_by(pid)]
+    workers = [pid for raylet in raylets for pid in canaries.children(raylet)]
+    (worker,) = [pid for pid in workers if str(lease) in opened_by(pid)]
     os.kill(worker, signal.SIGKILL)
 
 
 def opened_by(pid):
-    return [Path(os.path.realpath(link)) for link in Path(f"/proc/{pid}/fd").glob("*")]
+    try:
+        return canaries.descriptors(pid)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):  # Ray ends idle workers.
+        return []
 
 
 class Waiter:

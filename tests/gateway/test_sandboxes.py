@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support import canaries
 from support.gateway import TOKEN, Box, Gateway
 from support.world import eventually, need
 
@@ -123,8 +124,7 @@ def test_fifty_clients_get_their_own_output_and_leave_nothing_open(gateway):
     boxes[0].run("true"), boxes[1].run("true")
 
     def pipes():
-        folder = f"/proc/{gateway.process.pid}/fd"
-        return sum(os.path.realpath(e).count("pipe:") for e in os.scandir(folder))
+        return sum(each.startswith("pipe:") for each in canaries.descriptors(gateway.process.pid))
 
     def client(number):
         script = f"seq -f '{number} %g' 3000; echo {number} >&2; exit {number}"
@@ -187,7 +187,7 @@ def test_events_so_far_and_as_they_come(box):
 
 @pytest.mark.slow
 def test_sandboxes_are_bounded_and_idle_ones_end(world):
-    gateway = Gateway(world, "--max-sandboxes", 2, "--idle", 1)
+    gateway = Gateway(world, "--max-sandboxes", 2, "--idle", 3)
     busy = gateway.create()
     with busy.stream("mkfifo go; echo up; read x < go") as lines:
         next(lines)

@@ -104,7 +104,8 @@ def company(world):
     settings = f'Listen {PROXY}\nPort 3128\nLogFile "{log}"\nLogLevel Connect\nBasicAuth me dummy\n'
     (world.root / "proxy.conf").write_text(settings)
     world.spawn([need("tinyproxy"), "-d", "-c", world.root / "proxy.conf"])
-    eventually(lambda: "0C38" in Path("/proc/net/tcp").read_text(), "the proxy's port")
+    listening = ":0C38 00000000:0000 0A"  # An earlier test's connections linger on this port.
+    eventually(lambda: listening in Path("/proc/net/tcp").read_text(), "the proxy's port")
     world.env.update(dict.fromkeys(("HTTPS_PROXY", "http_proxy"), f"http://me:dummy@{PROXY}:3128"))
     return log
 

@@ -1,13 +1,14 @@
 """A real signing agent's socket."""
 
 from support.overseen import events
-from support.world import eventually, need
+from support.world import need
 
 
 def test_a_socket_works_when_granted_and_is_named_when_not(each_engine):
     world, socket = each_engine, each_engine.home / "agent"
-    world.spawn([need("ssh-agent"), "-D", "-a", socket])
-    world.env["SSH_AUTH_SOCK"] = str(eventually(lambda: socket.exists() and socket))
+    agent = world.spawn([need("ssh-agent"), "-D", "-a", socket])
+    assert str(socket) in agent.stdout.readline()  # The socket exists before it listens.
+    world.env["SSH_AUTH_SOCK"] = str(socket)
     world.host("ssh-keygen -q -t ed25519 -N '' -f key; ssh-add -q key; rm key")
     signing = "echo text | ssh-keygen -Y sign -n file -f key.pub"
 

@@ -109,10 +109,11 @@ def test_a_killed_push_is_invisible_and_the_next_goes_on_from_it(here, there, ta
     url, original = f"{folder}/work", here.run(WORK).id
     push(here, original, url)
     here.run(LARGE, "-w", original)
-    killed, stored = threading.Event(), []
+    held, killed, stored = threading.Event(), threading.Event(), []
 
     def hold_the_last_pack(request):
         if request.method == "PUT" and request.size < 8 << 20:
+            held.set()
             killed.wait()
             return 500
         return None
@@ -120,7 +121,7 @@ def test_a_killed_push_is_invisible_and_the_next_goes_on_from_it(here, there, ta
     tap.before, tap.after = hold_the_last_pack, lambda r: stored.append(r.method)
     pushing = here.spawn([CHIMERA, "workspace", "push", original, url])
     try:
-        eventually(lambda: stored.count("PUT") == 2, "two of three packs")
+        eventually(lambda: held.is_set() and stored.count("PUT") == 2, "two of three packs")
         pushing.send_signal(blow)
         assert pushing.wait() in (-signal.SIGKILL, 130)
     finally:

@@ -15,6 +15,7 @@ import sys
 import time
 
 from soak import leavings
+from support import canaries
 from support.world import CHIMERA, NO_WALLS, eventually, snapshot
 
 PATIENCE = 300
@@ -126,7 +127,7 @@ class Round:
         """A sandbox that stays keeps nothing of a command that has ended, such as its pipes."""
 
         def channels():
-            held = leavings.descriptors(supervisor.pid)
+            held = canaries.descriptors(supervisor.pid)
             return {each for each in held if each.startswith(("pipe:", "socket:"))}
 
         before = channels()

@@ -48,20 +48,12 @@ def described(top):
     return "\n".join(lines)
 
 
-def descriptors(pid):
-    found = []
-    for link in Path(f"/proc/{pid}/fd").iterdir():
-        with contextlib.suppress(FileNotFoundError):
-            found.append(os.readlink(link))
-    return sorted(found)
-
-
 def references(folder):
     """The mounts and descriptors, of any process of this user's, that name `folder`."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            lines = descriptors(process.name)
+            lines = canaries.descriptors(process.name)
             lines += (process / "mountinfo").read_text(errors="replace").splitlines()
             found += [(process.name, line) for line in lines if f"{folder}/" in line]
     return found

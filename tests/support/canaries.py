@@ -75,6 +75,15 @@ def children(pid):
     return found
 
 
+def descriptors(pid):
+    """What a process has open. It may close any of them meanwhile."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            found.append(os.readlink(link))
+    return sorted(found)
+
+
 def held():
     """What this process holds. Compare with `<=`: an earlier test's leavings can go at any time."""
     gc.collect()

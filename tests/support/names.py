@@ -42,7 +42,8 @@ class NameServer:
         return self
 
     def __exit__(self, *_):
-        with contextlib.suppress(OSError):  # It wakes the reader, though it reports ENOTCONN.
-            self._socket.shutdown(socket.SHUT_RDWR)
+        # It wakes the reader, though it reports ENOTCONN. A late query must still be answerable.
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
         self._thread.join()
         self._socket.close()
