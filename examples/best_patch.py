@@ -15,6 +15,10 @@ from chimera import Sandbox, Workspace, cluster
 
 
 def main(url: str, tests: str, *patches: str) -> int:
+    try:
+        candidates = [Path(patch).read_bytes() for patch in patches]
+    except OSError as error:
+        sys.exit(f"cannot read {error.filename}: {error.strerror}")
     ray.init(address="auto")
 
     box = Sandbox()
@@ -25,8 +29,8 @@ def main(url: str, tests: str, *patches: str) -> int:
         box.workspace.remove()
 
     jobs = [
-        cluster.Job(["sh", "-c", 'git apply && eval "$0"', tests], input=Path(patch).read_bytes())
-        for patch in patches
+        cluster.Job(["sh", "-c", 'git apply && eval "$0"', tests], input=candidate)
+        for candidate in candidates
     ]
     results = cluster.map(jobs, from_=base, timeout="10m", keep=lambda result: result.ok)
     with closing(results):  # That stops the candidates that are still running.

@@ -1,8 +1,11 @@
 """Mistakes that would otherwise lose work, hide nothing, or leave the user guessing."""
 
+import inspect
 import shlex
 
 import pytest
+
+from chimera import AsyncSandbox, Sandbox
 
 
 def test_what_is_said_and_that_nothing_is_lost(world):
@@ -34,9 +37,43 @@ def test_what_is_said_and_that_nothing_is_lost(world):
 
 @pytest.mark.parametrize(
     ("hidden", "is_noted"),
-    [("a,b", True), ("*.{pem,key}", True), ("one,two", False), ("one,two/later", False)],
+    [
+        *((each, True) for each in ("a,b", "*.{pem,key}", "a:b", "a b c", "a\nb")),
+        *((each, False) for each in ("one,two", "one,two/later", "a b/later", "not yet")),
+    ],
 )
 def test_a_list_given_to_hide(world, hidden, is_noted):
     world.write({"a": "", "b": "", "one,two/file": ""})
+    if hidden.startswith("a b/"):
+        (world.project / "a b").mkdir()
     said = world.run("true", "--rm", "--hide", hidden).stderr
     assert ("repeat the option" in said) == is_noted
+
+
+@pytest.mark.parametrize(
+    ("hidden", "is_noted"), [("$HOME/a", True), ("~no-such-user/a", True), ("$real/later", False)]
+)
+def test_what_no_shell_expanded_in_hide(world, hidden, is_noted):
+    world.write({"$real/file": ""})
+    said = world.run("true", "--rm", "--hide", hidden).stderr
+    assert ("only a leading ~ is expanded" in said) == is_noted
+
+
+def test_writes_that_reach_the_host_are_never_passed_over(world):
+    world.write({"out/file": ""})
+    out = world.project / "out"
+    first = world.run("touch out/first", "--rw", "out")
+    assert f"no changes, not counting what went straight to --rw {out}\n" in first.stderr
+    warning = f"this workspace has --rw {out}, so"
+    assert warning not in first.stderr
+    assert warning in world.run("touch out/copy", "--from", first.id, "--rm").stderr
+    assert warning not in world.run("true", "-w", first.id, "--rw", "out").stderr
+    assert "--rw" not in world.run("rm out/file", "-w", first.id, "--cow", "out").stderr
+    assert sorted(each.name for each in out.iterdir()) == ["copy", "file", "first"]
+
+
+@pytest.mark.parametrize("kind", [Sandbox, AsyncSandbox])
+def test_a_misspelt_keyword_names_the_class(kind):
+    with pytest.raises(TypeError, match=rf"^{kind.__name__}\.__init__\(\) .* 'memory'"):
+        kind(memory="1G")
+    assert inspect.signature(kind).parameters["mem"].default is None

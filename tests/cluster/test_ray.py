@@ -340,6 +340,12 @@ def test_the_example_applies_the_patch_that_passes(here, nodes):
     assert here.host("git status --short").stdout == " M calc.py\n"
 
 
+def test_the_example_reads_its_patches_before_it_pushes(world):
+    example = [sys.executable, ROOT / "examples/best_patch.py", f"file://{world.root}/s/t", "true"]
+    assert "cannot read typo.patch" in world.call([*example, "typo.patch"], status=1).stderr
+    assert not (world.root / "s").exists()
+
+
 def test_a_killed_caller_leaves_nothing(here, nodes):
     waiter = Waiter(here)
     code = """if True:

@@ -121,7 +121,7 @@ def test_only_what_was_shown_is_applied(page, gateway, box):
     box.run("touch folder/later")
     page.locator("#apply").click()
     answer(page, "Apply")
-    expect(page.locator("#toast")).to_contain_text("The sandbox was restarted.")
+    expect(page.locator("#toast")).to_contain_text(f"changes. Sandbox {box.id} was stopped for")
     assert gateway.world.host("git status -suall").stdout == "?? file\n?? folder/a\n"
 
 

@@ -220,6 +220,7 @@ def test_processors_are_given_whole_and_taken_back(each_engine):
     done = each_engine.run(script, "--cpu", "1.5", "--rm")
     assert done.stdout == "1\n"
     assert "--cpu 1.5 counts as 1" in done.stderr
+    assert "Chimera pins the sandbox" in done.stderr
 
 
 @pytest.mark.parametrize(

@@ -165,6 +165,7 @@ def test_colons_in_names(place):
     script = "cat /x:y/file /z/file; if touch a:b/new; then exit 1; fi"
     done = place.run(script, "--ro", "a:b", "--ro", "a:b:/x:y", "--ro", r"c\:/d:/z")
     assert done.stdout == "1\n2\n"
+    place.run("test ! -e a:b/file; test -d c:/new", "--tmpfs", "a:b", "--tmpfs", "c:/new")
 
 
 @pytest.mark.parametrize(
@@ -172,6 +173,10 @@ def test_colons_in_names(place):
     [
         ("--ro data:relative", "after a colon an absolute one"),
         ("--rw data:/x:ro", "leave out :ro"),
+        ("--tmpfs /x:size=1G", "nothing after a colon; --mem"),
+        ("--only data:/x", "nothing after a colon; for SRC:DEST use --ro"),
+        ("--socket data/socket:/x", "nothing after a colon"),
+        ("--device /dev/null:/dev/x", "nothing after a colon"),
         ("--ro data:/", "--rootfs DIR"),
         ("--ro data:/proc/x", "its own /dev, /proc and /sys"),
         ("--ro /proc:/x", "its own /dev, /proc and /sys"),

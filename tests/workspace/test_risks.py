@@ -78,6 +78,7 @@ def test_without_a_terminal_apply_needs_yes(project):
 
     words = refused(project, workspace)
     assert ".bashrc: shell start-up file" in words and "--yes" in words
+    assert "`apply ID .`" in words
     project.apply(workspace, input="y\n", status=1)
     project.apply(workspace, "--force", status=1)
     project.apply(workspace, "a")

@@ -90,7 +90,8 @@ def _confirm(proposal: Proposal, *, dry_run: bool) -> None:
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         raise ConflictError(
             "nothing was applied, since those act outside the sandbox later; "
-            "read them with `diff --patch PATH`, then add --yes"
+            "name the paths to take, as in `apply ID .`, or read those with `diff --patch PATH`, "
+            "then add --yes"
         )
     import termios
 

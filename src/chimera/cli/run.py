@@ -209,8 +209,11 @@ def _explain_failure(outcome: Outcome, status: int, *, in_detail: bool) -> None:
 
 
 def _summary(session: Session) -> str:
-    if not session.changes:
-        return "no changes"
-    from chimera.cli import summary
+    said = "no changes"
+    if session.changes:
+        from chimera.cli import summary
 
-    return summary.one_line(session.changes, session.project)
+        said = summary.one_line(session.changes, session.project)
+    if through := list(map(text.show, session.written_through)):
+        said += f", not counting what went straight to --rw {text.some(through, 3)}"
+    return said

@@ -8,7 +8,7 @@ import stat
 from chimera import paths, text
 from chimera.engines import devices
 from chimera.errors import SetupError
-from chimera.hiding.resolve import MISSING
+from chimera.hiding.resolve import MISSING, is_missing_at
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from chimera.workspace.tree import Tree
 
 SYSTEM = (b"/proc", b"/sys", b"/dev")
+_NO_LIST = "since commas and braces make no list; repeat the option for each path"
 
 
 def _by_flag(policy: Policy) -> dict[str, tuple[bytes, ...]]:
@@ -51,7 +52,7 @@ def check_not_system(policy: Policy) -> None:
 def notes(situation: Situation) -> list[str]:
     """Where the guest sees more than the options seem to say."""
     policy = situation.policy
-    unhidden = [*loosely_hidden(situation), *_taken_for_lists(situation)]
+    unhidden = [*loosely_hidden(situation), *_taken_literally(situation)]
     wide = paths.enclosing(situation.home, policy.cow) if policy.only else None
     if wide and wide == situation.cwd:
         said = f"the working directory {text.show(wide)} is shown, and with it all of your home"
@@ -59,24 +60,26 @@ def notes(situation: Situation) -> list[str]:
     return unhidden
 
 
-def _taken_for_lists(situation: Situation) -> list[str]:
-    """`a,b` and `*.{pem,key}` hide nothing, and nothing else would show that."""
-    odd = [pattern for _, pattern in situation.policy.hide_patterns if b"," in pattern]
-    odd += [
-        path
-        for path in sorted(situation.hidden.asked)
-        if b"," in path and not os.path.lexists(_up_to_last_comma(path))
-    ]
-    return [
-        f"--hide {text.quote(word)} is taken as it stands, since commas and braces make no list; "
-        "repeat the option for each path"
-        for word in odd[:1]
-    ]
+def _taken_literally(situation: Situation) -> list[str]:
+    """`a,b`, `*.{pem,key}` and `$HOME/a` hide nothing, and nothing else would show that."""
+    odd = [(each, _NO_LIST) for _, each in situation.policy.hide_patterns if b"," in each]
+    odd += [(path, why) for path in sorted(situation.hidden.asked) if (why := _mistake(path))]
+    return [f"--hide {text.quote(word)} is taken as it stands, {why}" for word, why in odd[:1]]
 
 
-def _up_to_last_comma(path: bytes) -> bytes:
-    start, _, rest = path.rpartition(b",")
-    return start + b"," + rest.partition(b"/")[0]
+def _mistake(path: bytes) -> str | None:
+    if b"," in path and is_missing_at(path, b","):
+        return _NO_LIST
+    for mark in (b":", b" ", b"\n"):
+        # Names have these too, so it takes a first path that exists to make a list.
+        first = path.rpartition(mark)[0]
+        while first and not os.path.lexists(first):
+            first = first.rpartition(mark)[0]
+        if first and is_missing_at(path, mark):
+            return "as one path; repeat the option for each"
+    if any(mark in path and is_missing_at(path, mark) for mark in (b"/$", b"/~")):
+        return "and does not exist; only a leading ~ is expanded, to a home that exists"
+    return None
 
 
 def loosely_hidden(situation: Situation) -> list[str]:

@@ -7,6 +7,7 @@ import stat
 
 from chimera import paths, text
 from chimera.errors import UsageError
+from chimera.hiding.resolve import is_missing_at
 from chimera.policy import fields
 from chimera.policy.model import ACCESS, Policy
 
@@ -19,6 +20,7 @@ _OWN_IN_DEV = (b"/dev/pts", b"/dev/shm", b"/dev/console")
 
 
 def pin(given: Policy) -> Policy:
+    _check_single(given)
     pinned: dict[str, Any] = {
         name: tuple(_existing(name, path) for path in getattr(given, name))
         for name in (*ACCESS, "socket")
@@ -48,6 +50,19 @@ def pin(given: Policy) -> Policy:
     policy = given._replace(**pinned)
     fields.check_agree(policy)
     return policy
+
+
+def _check_single(given: Policy) -> None:
+    """Other tools take `PATH:DEST` and `PATH:size=1G` here. A name that exists is no mistake."""
+    for name in ("only", "tmpfs", "socket", "device"):
+        for path in getattr(given, name):
+            # The names of devices and sockets have colons of their own, as in /dev/disk/by-path.
+            if (b":" if name == "tmpfs" else b":/") in path and is_missing_at(path, b":"):
+                way_out = {"only": "; for SRC:DEST use --ro", "tmpfs": "; --mem bounds its size"}
+                raise UsageError(
+                    f"--{name} {text.show(path)}: this takes one path, with nothing after a "
+                    f"colon{way_out.get(name, '')}"
+                )
 
 
 def _unique(items: list[bytes]) -> tuple[bytes, ...]:
@@ -115,7 +130,9 @@ def _devices(path: bytes) -> list[bytes]:
     if not nodes:
         raise UsageError(f"{what} is no device, and holds none; name one such as /dev/kvm")
     if not any(os.access(each, right) for each in nodes for right in (os.R_OK, os.W_OK)):
-        raise UsageError(f"{what}: you may not use it outside either; join the group that owns it")
+        raise UsageError(
+            f"{what}: you may not use it outside either; ask for access, which its group may give"
+        )
     link = _own_name(path) if os.path.islink(path) and nodes == [real] else b""
     is_kept = link.startswith(b"/dev/") and not paths.enclosing(link, _OWN_IN_DEV)
     return nodes + [link] * is_kept

@@ -222,3 +222,9 @@ def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
 def _holds(path: bytes, marks: tuple[bytes, ...]) -> bool:
     content = ssh.read_settings(path)
     return any(mark in content for mark in marks)
+
+
+def is_missing_at(path: bytes, mark: bytes) -> bool:
+    """Whether the host lacks the last name on the path that holds `mark`."""
+    start, _, rest = path.rpartition(mark)
+    return not os.path.lexists(start + mark + rest.partition(b"/")[0])

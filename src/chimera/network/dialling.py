@@ -231,4 +231,6 @@ async def _tunnel(line: socket.socket, proxy: Proxy, target: Target) -> None:
         status = None
     if not status or not 200 <= status < 300:
         said = f"it answered {status}" if status else "it did not answer in HTTP"
+        if status == 407:
+            said += "; give its URL the right login, as in http://USER:PASSWORD@HOST:PORT"
         raise OSError(errno.ECONNREFUSED, said)

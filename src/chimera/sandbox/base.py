@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chimera.errors import UsageError, WorkspaceError
@@ -23,6 +24,15 @@ _Words: TypeAlias = str | Iterable[str] | None
 
 
 class Base:
+    def __init_subclass__(cls) -> None:
+        """A TypeError for a misspelt keyword names the function, so each class gets its own."""
+        if Base in cls.__bases__:
+            shared = Base.__init__
+            own = FunctionType(shared.__code__, shared.__globals__)
+            own.__kwdefaults__, own.__annotations__ = shared.__kwdefaults__, shared.__annotations__
+            own.__qualname__ = f"{cls.__name__}.__init__"
+            cls.__init__ = own  # type: ignore[method-assign]
+
     def __init__(
         self,
         *,

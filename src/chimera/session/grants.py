@@ -41,6 +41,17 @@ def still_valid(stored: Policy) -> tuple[Policy, list[str]]:
     return pinning.still_valid(stored)
 
 
+def inherited(asked: Policy, whole: Policy) -> list[str]:
+    """A copy that is to be thrown away would otherwise change the host without a word."""
+    stored = sorted(map(text.show, {*whole.sources("rw")} - {*asked.sources("rw")}))
+    if not stored:
+        return []
+    return [
+        f"this workspace has --rw {text.some(stored, 3)}, so writes there go straight to the "
+        "host; --cow in its place keeps them in the workspace"
+    ]
+
+
 def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
     granted = (*ACCESS, "socket", "device")
     wanted = [(f"--{name}", path) for name in granted for path in policy.sources(name)]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import _socket
+import errno
 import os
 import time
 
-from chimera import paths
+from chimera import paths, text
 from chimera.errors import SetupError, explain
 from chimera.hiding import resolve
 from chimera.policy import secrets
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from chimera.session.server import Server
     from chimera.supervisor.asking import Ask, Denial
     from chimera.supervisor.command import Follower, Invocation
+    from chimera.supervisor.launcher import StepError
     from chimera.supervisor.loop import Loop
     from chimera.workspace.store import Stored
 
@@ -129,6 +131,17 @@ class Live:
         assert box.limits
         assert box.oversight
         return box.limits.remarks() + box.oversight.remarks(failed=failed)
+
+    def why_missing(self, failure: StepError) -> list[str]:
+        """For a program that the host may well have."""
+        policy = self.box.situation.policy
+        if failure.errno != errno.ENOENT:
+            return []
+        if policy.rootfs:
+            return [f"it and its loader must be in --rootfs {text.show(policy.rootfs)}"]
+        if policy.only:
+            return ["--only must show it and its loader, as `--profile cell` does for the system's"]
+        return []
 
     def make_door(self) -> _socket.socket | None:
         """A one-off run goes on without, where the state folder cannot hold a socket."""

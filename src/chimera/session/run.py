@@ -95,6 +95,8 @@ class Session:
         """Set once there is a workspace that stays."""
         self.changes: list[Delta] = []
         self.project = paths.ROOT
+        self.written_through: tuple[bytes, ...] = ()
+        """The host's paths that --rw opened, whose changes no workspace sees."""
         self.conceal: Callable[[tuple[bytes, ...]], tuple[bytes, ...]] = tuple
         """Puts placeholders where words hold the value of a --secret."""
 
@@ -144,10 +146,12 @@ class Session:
             self._open_existing()
             if self._before:
                 stored_policy, notes = grants.still_valid(self._before.policy)
-                policy = stored_policy.plus(policy)
+                asked, policy = policy, stored_policy.plus(policy)
+                notes += grants.inherited(asked, policy)
                 self._dormant = grants.dormant(self._before.policy, policy)
                 for note in notes:
                     self._say(note)
+            self.written_through = tuple(dict.fromkeys(policy.sources("rw")))
             if ready is None:
                 job = Job(self._loop, command.fds, owns_signals=self._owns_process)
             live, fds = self._set_up(box, command, policy, streams, warm=ready is not None)
@@ -231,7 +235,8 @@ class Session:
         finally:
             running.close()
         self._started = not running.failed_to_start
-        running.check_started(live.remarks(failed=True) if running.failed_to_start else ())
+        if failure := running.failure:
+            running.check_started(live.remarks(failed=True) + live.why_missing(failure))
         status = _KILLED if running.status is None else running.status
         live.events.write(
             "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out

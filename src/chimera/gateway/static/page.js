@@ -110,7 +110,7 @@ async function change(id, doing, path, request, done) {
   tell(doing);
   try {
     const reply = await call("POST", path, request);
-    tell([done(reply), reply.restarted && "The sandbox was restarted.", ...reply.notes].filter(Boolean).join(" "));
+    tell([done(reply), ...reply.notes.map((note) => `${note[0].toUpperCase()}${note.slice(1)}.`)].join(" "));
   } catch (error) {
     tell("");
     throw error;

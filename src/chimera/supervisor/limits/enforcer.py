@@ -123,9 +123,11 @@ class Enforcer:
             check_out_of_reach(situation)
         notes = []
         if loose:
+            instead = "watches the sandbox, which can overshoot for a moment"
+            if loose == ["cpu"]:
+                instead = "pins the sandbox to that many processors"
             notes.append(
-                f"with no cgroup for {_flags(loose)}, Chimera watches the sandbox, which can "
-                "overshoot for a moment; `chimera doctor` says why"
+                f"with no cgroup for {_flags(loose)}, Chimera {instead}; `chimera doctor` says why"
             )
         if self._processors and policy.cpu and policy.cpu % 1:
             notes.append(f"without a cgroup, --cpu {policy.cpu:g} counts as {int(policy.cpu)}")
