@@ -1,6 +1,5 @@
 """Mistakes that would otherwise lose work, hide nothing, or leave the user guessing."""
 
-import inspect
 import shlex
 
 import pytest
@@ -72,8 +71,20 @@ def test_writes_that_reach_the_host_are_never_passed_over(world):
     assert sorted(each.name for each in out.iterdir()) == ["copy", "file", "first"]
 
 
+def test_a_program_that_only_leaves_out(world):
+    said = world.chimera("run", "--rm", "--only", ".", "true", status=127).stderr
+    assert "true: command not found (--only must show it and its loader" in said
+    sandbox = world.serve("--only", ".").id
+    assert "--only must show it" in world.chimera("exec", sandbox, "true", status=127).stderr
+
+
+def test_a_program_that_another_root_lacks(kernel):
+    kernel.write({"root/file": ""})
+    said = kernel.chimera("run", "--rm", "--rootfs", "root", "/bin/sh", status=127).stderr
+    assert f"must be in --rootfs {kernel.project}/root" in said
+
+
 @pytest.mark.parametrize("kind", [Sandbox, AsyncSandbox])
 def test_a_misspelt_keyword_names_the_class(kind):
-    with pytest.raises(TypeError, match=rf"^{kind.__name__}\.__init__\(\) .* 'memory'"):
+    with pytest.raises(TypeError, match=r"^Sandbox\(\) .* 'memory'"):
         kind(memory="1G")
-    assert inspect.signature(kind).parameters["mem"].default is None

@@ -152,6 +152,8 @@ def test_a_proxy_that_refuses_or_is_of_another_kind(world, company):
     done = world.run(script, "--net", "nat", env=wrong, status=1)
     assert reached(done.stdout) == {"one.example.test:443": "ECONNREFUSED"}
     assert "proxy, for one.example.test:443: it answered 40" in done.stderr
+    done = world.run(script, "--net", "nat", env={"HTTPS_PROXY": f"{PROXY}:3128"}, status=1)
+    assert "it answered 407; give its URL the right login" in done.stderr
 
     other = {"HTTPS_PROXY": f"socks5://me:dummy@{PROXY}:1080"}
     said = world.run(":", "--net", "nat", env=other, status=125).stderr

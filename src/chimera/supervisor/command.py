@@ -229,9 +229,9 @@ def explain(
     if failure.step.name != "execve" and failure.step.op != plan.OP_EXEC:
         return failure
     name, shown = os.fsdecode(program), text.quote(program)
+    aside = "".join(f" ({remark})" for remark in remarks)
     if failure.errno in (errno.ENOENT, errno.ENOTDIR):
         is_path = "/" in name
         cause = "no such program, or its interpreter is missing" if is_path else "command not found"
-        return errors.ProgramNotFoundError(failure.errno, f"{shown}: {cause}", name)
-    cause += "".join(f" ({remark})" for remark in remarks)
-    return errors.ProgramNotRunnableError(failure.errno, f"{shown}: {cause}", name)
+        return errors.ProgramNotFoundError(failure.errno, f"{shown}: {cause}{aside}", name)
+    return errors.ProgramNotRunnableError(failure.errno, f"{shown}: {cause}{aside}", name)
