@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from types import FunctionType
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chimera.errors import UsageError, WorkspaceError
@@ -24,15 +23,6 @@ _Words: TypeAlias = str | Iterable[str] | None
 
 
 class Base:
-    def __init_subclass__(cls) -> None:
-        """A TypeError for a misspelt keyword names the function, so each class gets its own."""
-        if Base in cls.__bases__:
-            shared = Base.__init__
-            own = FunctionType(shared.__code__, shared.__globals__)
-            own.__kwdefaults__, own.__annotations__ = shared.__kwdefaults__, shared.__annotations__
-            own.__qualname__ = f"{cls.__name__}.__init__"
-            cls.__init__ = own  # type: ignore[method-assign]
-
     def __init__(
         self,
         *,
@@ -94,6 +84,8 @@ class Base:
 
             syscalls.wanted(system_calls)
         self._lifetime = Lifetime(settings, system_calls, ask)
+
+    __init__.__qualname__ = "Sandbox"  # what the TypeError for a misspelt keyword calls it
 
     @property
     def id(self) -> str:
