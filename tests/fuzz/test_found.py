@@ -134,6 +134,23 @@ def test_an_archives_folders_count_towards_the_limit_on_nesting(inhabited, tmp_p
         Workspace.import_(tmp_path / "in.tar")
 
 
+def test_a_base_has_a_name_that_a_folder_can_hold(inhabited, tmp_path):
+    record = json.dumps(["/" + "a" * 256, *samples.BASES[0][1:]]) + "\n"
+    (tmp_path / "in.tar").write_bytes(whole(member("bases.jsonl", content=record.encode())))
+
+    with pytest.raises(ChimeraError, match="a name is too long"):
+        Workspace.import_(tmp_path / "in.tar")
+
+
+@pytest.mark.parametrize("blank", ["\x1c", "\u2003"])
+def test_whatever_is_stripped_to_check_a_number_is_stripped_to_read_it(blank):
+    given = {"mem": f"{blank}0.5{blank}G", "cpu": f"{blank}0.5", "pids": f"7{blank}"}
+
+    policy = options.parse(given, b"/", b"/home/me").policy
+
+    assert (policy.mem, policy.cpu, policy.pids) == (1 << 29, 0.5, 7)
+
+
 def test_a_profile_that_the_locale_cannot_spell_says_so(world):
     world.write({"p.toml": 'hide = "données"\n'})
     ascii_only = {"LC_ALL": "C", "PYTHONUTF8": "0"}

@@ -41,7 +41,8 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 def _number(value: Any) -> float:
     """NaN, which fails every comparison, for all but a plain decimal number."""
     if isinstance(value, str):
-        digits = value.strip().replace(".", "", 1)
+        value = value.strip()
+        digits = value.replace(".", "", 1)
         if digits.isascii() and digits.isdigit() and len(digits) <= _MOST_DIGITS:
             return float(value) if "." in value else int(value)
     elif isinstance(value, int | float) and not isinstance(value, bool):

@@ -150,7 +150,7 @@ def _decoded(lines: IO[bytes]) -> dict[bytes, Entry]:
         arrival.check_amounts(len(found), 0)
         if parts > MOST_CHUNKS:
             raise ValueError(f"it has more than {MOST_CHUNKS:,} chunks")
-    foreign.check_nesting(found)
+    foreign.check_paths(found)
     return found
 
 

@@ -159,8 +159,8 @@ class _Plan:
         records = {path: self._with_copy(path, base) for path, base in records.items()}
         arrival.check_amounts(len(found), self._content)
         foreign.check_count(len(records))
-        foreign.check_nesting(records)
-        foreign.check_nesting(entry.path for entry in found)
+        foreign.check_paths(records)
+        foreign.check_paths(entry.path for entry in found)
         portable = described._replace(
             created=time.time(),
             name=None,

@@ -208,7 +208,7 @@ class _Reader:
             arrival.check_path(path)
             deleted.add(paths.join(top, path[1:]))
             arrival.check_amounts(len(found) + len(deleted), 0)
-        foreign.check_nesting((*found, *deleted))
+        foreign.check_paths((*found, *deleted))
         for path in sorted(deleted):
             above = paths.enclosing(path, found)
             if above is None or (above != path and found[above].kind == FOLDER):

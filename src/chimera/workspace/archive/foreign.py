@@ -23,6 +23,7 @@ MOST_NESTING = 1 << 35
 """The sum of each path's length times its depth, which is what it costs to look above it."""
 # The longest path and link target, with every byte escaped.
 _LONGEST_LINE = 512 << 10
+_LONGEST_NAME = 255
 _FURTHER_RECORD = re.compile(rb"\]\s*,")
 
 
@@ -39,13 +40,17 @@ def read_bases(new: Stored) -> dict[bytes, State]:
     records = bases.read(new.fd)[0]
     if not all(map(paths.is_normal, records)):
         raise ValueError("a base has no absolute path")
-    check_nesting(records)
+    check_paths(records)
     return records
 
 
-def check_nesting(found: Iterable[bytes], so_far: int = 0) -> int:
+def check_paths(found: Iterable[bytes], so_far: int = 0) -> int:
     """Returns the sum, for a caller that has its paths one by one."""
-    total = so_far + sum(len(path) * path.count(b"/") for path in found)
+    total = so_far
+    for path in found:
+        if len(path) > _LONGEST_NAME and max(map(len, path.split(b"/"))) > _LONGEST_NAME:
+            raise ValueError(f"a name is too long, at over {_LONGEST_NAME} bytes")
+        total += len(path) * path.count(b"/")
     if total > MOST_NESTING:
         raise ValueError("too many of its paths are nested too deeply")
     return total

@@ -199,7 +199,7 @@ class _Importer:
             _set_xattrs(folders.through_proc(tree.at(path)), info)
             tree.set_opaque(path, OPAQUE in info.pax_headers)
             self._folders.append((path, _attributes(info)))
-            self._nesting = foreign.check_nesting([path], self._nesting)
+            self._nesting = foreign.check_paths([path], self._nesting)
             return
         if info.islnk():
             if not _is(stat.S_IFREG, tree.stat(_in_tree(info.linkname))):
