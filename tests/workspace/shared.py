@@ -61,7 +61,7 @@ class Guest:
 
     def wait_for_survey(self):
         saved = folder_of(self._world, self.id) / "witness.jsonl"
-        eventually(lambda: saved.exists() and saved.stat().st_size)
+        eventually(lambda: '/"]\n' in saved.read_text())  # a folder's list of names
 
     def wait_for_base(self, name):
         saved = folder_of(self._world, self.id) / "bases.jsonl"

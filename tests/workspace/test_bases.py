@@ -62,6 +62,27 @@ def test_other_work_in_the_same_folders_is_no_alarm(project, ending):
     assert project.host("ls; stat -c %a dir").stdout.split() == ["a", "dir", "mine", "new", "700"]
 
 
+def test_work_above_the_project_is_no_alarm_after_an_early_kill(project):
+    with running(project) as guest:
+        guest.do("echo guest | tee a new; rm -r dir")
+        guest.process.kill()
+    project.host("touch ../meanwhile ../../meanwhile")
+
+    project.apply(guest.id)
+
+    assert project.host("cat a new; ls").stdout.split() == ["guest", "guest", "a", "new", "notes"]
+
+
+def test_a_project_that_was_swapped_after_an_early_kill_is_a_conflict(project):
+    project.host("cp -a . ../other; echo mine > ../other/dir/b")
+    with running(project) as guest:
+        guest.do("echo guest > dir/b")
+        guest.process.kill()
+    project.host('mv "$PWD" ../away; mv ../other "$PWD"')
+
+    assert "conflict: " in refused(project, guest.id)
+
+
 def test_a_folder_that_the_user_changed_during_the_run_keeps_that(project):
     with running(project) as guest:
         guest.wait_for_survey()

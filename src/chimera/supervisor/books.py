@@ -37,6 +37,11 @@ class Books:
         git_folder = witness.git_folder(manifest.project)
         others += [] if paths.within(git_folder, manifest.project) else [git_folder]
         self._witness.anchor([manifest.project, *others])
+        try:
+            # No ctime can vouch for the anchors if the run is killed and their folders are busy.
+            list(self._witness.save(workspace.fd))
+        except OSError:
+            pass  # With less proof, apply reports more conflicts.
         loop.chore(self._witness.survey(manifest.project, others))
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._witness.save(workspace.fd)))
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._sweep()))

@@ -61,6 +61,7 @@ class Witness:
         self._names: dict[bytes, bytes] = {}
         self._fine: set[int] = set()
         """The devices on which a ctime has shown a fraction of a second."""
+        self._is_saved = False
 
     def close(self) -> None:
         if self.git_index:
@@ -183,13 +184,19 @@ class Witness:
         return False
 
     def save(self, workspace: int) -> Iterator[None]:
-        """Store what is known, for the next open after a crash."""
-        flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-        with open(os.open(FILE, flags, 0o600, dir_fd=workspace), "w", encoding="ascii") as file:
-            file.write(f"{self.began}\n")
+        """Store what is known, for the next open after a crash.
+
+        A later save appends, so that a kill in the middle of it loses nothing of an earlier one.
+        """
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if self._is_saved else os.O_TRUNC)
+        with open(os.open(FILE, flags, 0o600, dir_fd=workspace), "wb") as file:
+            if not self._is_saved:
+                file.write(b"%d\n" % self.began)
             for folder, seen in list(self._seen.items()):
-                file.write(jsontext.dumps([folder, *seen, self._names.get(folder)]) + "\n")
+                line = jsontext.dumps([folder, *seen, self._names.get(folder)])
+                file.write(line.encode() + b"\n")
                 yield
+        self._is_saved = True
 
     @staticmethod
     def load(workspace: int, began: int, *, same_boot: bool) -> Witness:
