@@ -16,7 +16,7 @@ import pytest
 from chimera import ChimeraError, Workspace
 from chimera.remote import streams
 from remote.shared import CHANGES, pull
-from workspace.shared import folder_of, read
+from workspace.shared import folder_of, picture, read
 
 STORED = Path(__file__).parent / "stored"
 
@@ -163,19 +163,31 @@ def test_grants_and_setuid_bits_do_not_come_in(inhabited, tmp_path):
     assert arrived.name is None
 
 
-def test_any_damage_is_noticed_and_a_push_mends_a_pack_that_is_cut(inhabited, tmp_path):
+def test_no_damage_gets_through_and_a_push_mends_a_pack_that_is_cut(inhabited, tmp_path):
     original = Workspace.open(inhabited.run("seq 999 > f; echo g > g").id)
     url = original.push(f"file://{tmp_path}/work")
     (pack,) = tmp_path.glob("_chimera/packs/*")
-    chance = random.Random(0)
+    chance, refusals = random.Random(0), []
+    expected = picture(folder_of(inhabited, original.id) / "tree" / str(inhabited.project)[1:])
     for file in (tmp_path / "work/000001.revision", pack):
         whole = file.read_bytes()
         for place in chance.sample(range(10, len(whole) - 10), 12):
-            for damaged in (whole[:place], whole[:place] + b"\xff\0\xff" + whole[place + 3 :]):
-                file.write_bytes(damaged)
-                with pytest.raises(ChimeraError, match="is damaged"):
-                    Workspace.pull(url)
+            file.write_bytes(whole[:place])
+            with pytest.raises(ChimeraError, match="is damaged"):
+                Workspace.pull(url)
+            file.write_bytes(whole[:place] + b"\xff\0\xff" + whole[place + 3 :])
+            try:
+                arrived = Workspace.pull(url)
+            except ChimeraError as error:
+                refusals.append(str(error))
+            else:  # The hash covers a chunk's content, which a blow to zlib's trailer spares.
+                tree = folder_of(inhabited, arrived.id) / "tree"
+                assert picture(tree / str(inhabited.project)[1:]) == expected
+                assert arrived.diff() == original.diff()
+                inhabited.chimera("workspace", "rm", arrived.id)
         file.write_bytes(whole)
+    assert len(refusals) >= 18
+    assert all("is damaged" in each for each in refusals), refusals
     assert inhabited.workspaces() == [original.id]
 
     pack.write_bytes(whole[:-1])
