@@ -8,7 +8,7 @@ import pytest
 from chimera import Sandbox
 from chimera.cli import run
 from chimera.errors import UsageError
-from chimera.policy import agents, logins, secrets
+from chimera.policy import agentfolders, agents, logins
 from chimera.policy.model import AGENTS, Policy
 
 KEY = "dummy-key-0123456789"
@@ -38,7 +38,7 @@ def test_the_commands_name_picks_a_profile_and_one_line_says_so(policy, capfd, n
     assert line.startswith(f"chimera: profile {name}: reaches only {found.allow_host[0]}")
     assert "saves its login to the host" in line
     assert "--profile none" in line
-    assert name in agents.KNOWN.keys() & logins.FORMS.keys() & secrets.AGENT_LOGINS.keys()
+    assert name in agents.KNOWN.keys() & logins.FORMS.keys() & agentfolders.LOGINS.keys()
 
 
 @pytest.mark.parametrize("line", ["--profile none claude", "claude-code", "env claude", "pip"])

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import secrets
+from chimera.policy import agentfolders
 from chimera.policy.model import Policy
 
 
@@ -91,7 +91,7 @@ KNOWN = {
 }
 
 STEERING = frozenset(
-    [variable for variable, _ in secrets.AGENTS_MOVED_BY.values()]
+    [variable for variable, _ in agentfolders.MOVED_BY.values()]
     + [name.encode() for agent in KNOWN.values() for api in agent.apis for name in api.moved_by]
 )
 """The variables that say where a login is saved or a key is sent, so that setting one is a grant.
@@ -115,13 +115,13 @@ def variables(policy: Policy) -> dict[bytes, bytes]:
 
 def folder(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
     """Where the agent keeps its login and its settings."""
-    return secrets.agent_folders(name, environ, [home])[0]
+    return agentfolders.folders(name, environ, [home])[0]
 
 
 def login_file(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
     """With the symlinks on the way to it resolved."""
     inside = os.path.realpath(folder(name, environ, home))
-    return os.path.join(inside, secrets.AGENT_LOGINS[name][0])
+    return os.path.join(inside, agentfolders.LOGINS[name][0])
 
 
 def command(policy: Policy, argv: tuple[bytes, ...]) -> tuple[bytes, ...]:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import agents, hosts, network, secrets
+from chimera.policy import agentfolders, agents, hosts, network, secrets
 from chimera.policy.agents import Api
 from chimera.policy.model import Policy
 
@@ -50,7 +50,7 @@ def needed(policy: Policy, home: bytes) -> Policy:
 def _moved_folders(policy: Policy) -> Iterator[bytes]:
     """Stored with the workspace, since it may be reviewed in a shell that lacks these."""
     assigned = {entry.partition(b"=")[0] for entry in policy.env if b"=" in entry}
-    for agent, (variable, _) in secrets.AGENTS_MOVED_BY.items():
+    for agent, (variable, _) in agentfolders.MOVED_BY.items():
         value = os.environb.get(variable, b"")
         if agent in policy.agent and variable not in assigned and value.startswith(b"/"):
             yield variable + b"=" + value
