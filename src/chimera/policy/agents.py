@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import agentfolders
+from chimera.policy import agentfiles, agentfolders
 from chimera.policy.model import Policy
 
 
@@ -92,6 +92,7 @@ KNOWN = {
 
 STEERING = frozenset(
     [variable for variable, _ in agentfolders.MOVED_BY.values()]
+    + [b"ANTHROPIC_CONFIG_DIR"]
     + [name.encode() for agent in KNOWN.values() for api in agent.apis for name in api.moved_by]
 )
 """The variables that say where a login is saved or a key is sent, so that setting one is a grant.
@@ -122,6 +123,13 @@ def login_file(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
     """With the symlinks on the way to it resolved."""
     inside = os.path.realpath(folder(name, environ, home))
     return os.path.join(inside, agentfolders.LOGINS[name][0])
+
+
+def shown_paths(policy: Policy, home: bytes, project: bytes, cwd: bytes) -> list[bytes]:
+    """What the policy's agents see of a closed home folder. The paths need not exist."""
+    environ = variables(policy)
+    each = (agentfiles.shown(name, environ, home, project, cwd) for name in policy.agent)
+    return list(dict.fromkeys(path for found in each for path in found))
 
 
 def command(policy: Policy, argv: tuple[bytes, ...]) -> tuple[bytes, ...]:
