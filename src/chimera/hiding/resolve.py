@@ -8,7 +8,7 @@ import stat
 from chimera import paths
 from chimera.hiding import ssh
 from chimera.linux import host, mounts
-from chimera.policy import secrets
+from chimera.policy import agentfolders, secrets
 from chimera.record import Record
 
 TYPE_CHECKING = False
@@ -158,14 +158,17 @@ def _well_known(homes: set[bytes]) -> Iterator[bytes]:
 
 def agent_folders(agent: str, env: tuple[bytes, ...], homes: Collection[bytes]) -> list[bytes]:
     """Its usual ones, and all that the host's variables or a policy's `env` have moved it to."""
-    found = secrets.agent_folders(agent, os.environb, homes)
+    found = agentfolders.folders(agent, os.environb, homes)
     for name, _, value in (entry.partition(b"=") for entry in env):
-        found += secrets.agent_folders(agent, {name: value}, ())
+        found += agentfolders.folders(agent, {name: value}, ())
     return found
 
 
 def _others_logins(policy: Policy, homes: set[bytes]) -> Iterator[bytes]:
-    for agent, names in secrets.AGENT_LOGINS.items():
+    if "claude" not in policy.agent:
+        for folder in agentfolders.console_folders(os.environb, homes):
+            yield paths.normal(folder + b"/credentials")
+    for agent, names in agentfolders.LOGINS.items():
         for folder in () if agent in policy.agent else agent_folders(agent, policy.env, homes):
             folder = paths.normal(folder)
             yield from [paths.join(folder, name) for name in names]

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from chimera import paths
 from chimera.linux.folders import MISSING, Folders
-from chimera.policy import secrets
+from chimera.policy import agentfolders
 from chimera.workspace import state
 from chimera.workspace.bases import MOST_COPIED, Bases
 from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
@@ -19,8 +19,6 @@ from chimera.workspace.witness import Witness
 # known by inode, size and time, so for them a touch on the host counts as a conflict.
 _MOST_DELETED_HASHED = 1 << 30
 _MOST_HASHED_LIVE = 4 << 20
-# A copy of an agent's login would travel with the workspace.
-_LOGINS = frozenset(login[0] for login in secrets.AGENT_LOGINS.values())
 
 COPIED, REPLACED = "copied", "replaced"
 
@@ -134,7 +132,8 @@ class Recorder:
                 return now
             self._room -= now.size
         base = state.examined(self._host, path, now)
-        may_copy = self.keeps_copies and paths.split(path)[1] not in _LOGINS
+        # A copy of an agent's login would travel with the workspace.
+        may_copy = self.keeps_copies and paths.split(path)[1] not in agentfolders.SAVED_NAMES
         if may_copy and new.kind == now.kind == FILE and base.digest:
             content = state.read_file(self._host, path, now.size) if _is_small(now) else b"\0"
             if b"\0" not in content:
