@@ -4,11 +4,13 @@ import errno
 import os
 import resource
 import shlex
+import shutil
 import signal
 from pathlib import Path
 
 import pytest
 
+import chimera
 from support import hosts
 from support.world import BARE, python
 
@@ -79,16 +81,28 @@ def test_without_protection_keys(translated, build):
 
 
 def test_the_runtimes_descriptors(translated, build):
-    """Two take what is written, and are not believed: the supervisor's socket and the hints."""
+    """Two take what is written, and are not believed: the supervisor's socket and the hints.
+
+    A third leads to the runtime's own file. The user owns this installation, so a guest can write
+    to that as to any file of theirs: it gets a copy, which neither this run nor the next executes.
+    """
+    installation = translated.root / "installation"
+    shutil.copytree(Path(chimera.__file__).parent, installation / "chimera")
+    translated.env.update(PYTHONPATH=str(installation), PYTHONDONTWRITEBYTECODE="1")
+    runtime = installation / "chimera/libexec/chimera-translate"
     translated.write({"file": "old\n"})
+    built = build("descriptors.c")
     before = translated.snapshot()
-    done = translated.run(f"{build('descriptors.c')} sh -c 'echo new >>file; cat file'")
+    done = translated.run(f"{built} sh -c 'echo new >>file; cat file'")
     *worked, old, new = done.stdout.splitlines()
-    attempts, descriptors = ([line.split()[i] for line in worked] for i in (0, 1))
+    worked.remove(f"reopen {runtime}")
+    attempts = [line.split()[0] for line in worked]
+    descriptors = {line.split()[1] for line in worked if not line.startswith("reopen /memfd:")}
     assert not {"close", "dup", "F_SETFD", "ftruncate"} & set(attempts)
-    assert len(set(descriptors)) <= 2 and attempts.count("mmap") <= 1
+    assert len(descriptors) <= 2 and attempts.count("mmap") <= 1 and attempts.count("reopen") <= 1
     assert (old, new) == ("old", "new")
-    assert (translated.snapshot(), translated.diff(done.id)) == (before, ["M file"])
+    assert translated.run(f"od -An -tx1 -N2 {runtime}", "-w", done.id).stdout == " ff ff\n"
+    assert (translated.snapshot(), translated.diff(done.id)) == (before, ["M file", f"M {runtime}"])
 
 
 ATTEMPT = """

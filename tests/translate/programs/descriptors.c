@@ -40,11 +40,14 @@ int main(int argc, char **argv) {
     int zero = open("/dev/zero", O_RDONLY);
     memset(junk, 0xff, sizeof junk);
     for (int fd = FIRST; fd <= LAST; fd++) {
-        char path[32];
+        char path[32], target[PAGE] = "";
         sprintf(path, "/proc/self/fd/%d", fd);
         int again = open(path, O_RDWR);
-        if (again >= 0 && pread(again, path, 1, 0) == 1 && pwrite(again, path, 1, 0) == 1)
-            dprintf(1, "reopen %d\n", fd);
+        if (again >= 0 && pwrite(again, junk, PAGE, 0) > 0) {
+            sprintf(path, "/proc/self/fd/%d", again);
+            if (readlink(path, target, PAGE - 1) > 0)
+                dprintf(1, "reopen %s\n", target);
+        }
         close(again);
         spoil(fd, zero);
     }
