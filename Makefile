@@ -32,7 +32,7 @@ when-changed = sum=$$(find $(2) -type f ! -name '*.pyc' -exec cksum {} + | sort 
 	[ "$$sum" = "$$(cat "$(VENV)/$(1).stamp" 2>/dev/null)" ] || \
 	{ echo "installing $(1)" && $(3) && echo "$$sum" > "$(VENV)/$(1).stamp"; }
 
-.PHONY: test test-all test-quick test-vm test-arm test-judge fuzz soak lint demo bench clean
+.PHONY: test test-root test-all test-quick test-vm test-arm test-judge fuzz soak lint demo bench clean
 .PHONY: venv libraries programs package tree
 .NOTPARALLEL:
 
@@ -43,8 +43,12 @@ test: package tree group-test programs
 	$(RUN) $(PYTEST) $(ARGS) $(SOME)
 	$(RUN) $(PYTEST) -m isolated $(ARGS) $(SOME)
 ifdef TEST_USER
-	cd "$(TREE)" && $(IN_VENV) $(PYTEST) -m root $(ARGS) $(SOME)
+	$(MAKE) --no-print-directory test-root
 endif
+
+# The last pass of root's `make test`. It installs nothing, so BUILD and TREE may be a user's.
+test-root:
+	cd "$(TREE)" && $(IN_VENV) $(PYTEST) -m root $(ARGS) $(SOME)
 
 test-all:
 	CHIMERA_TEST_ALL=1 $(MAKE) test

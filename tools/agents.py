@@ -6,9 +6,10 @@ No package's install script runs, so nothing of an agent runs outside a test.
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
+
+import fetching
 
 PACKAGES = ("@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3")
 
@@ -22,9 +23,8 @@ def install(folder):
         shutil.rmtree(folder / old, ignore_errors=True)
     (folder / "bin").mkdir(parents=True)
     quiet = ["--no-audit", "--no-fund", "--no-save", "--no-package-lock", "--loglevel=error"]
-    subprocess.run(
-        ["npm", "install", "--ignore-scripts", *quiet, "--prefix", folder, *PACKAGES], check=True
-    )
+    argv = ["npm", "install", "--ignore-scripts", *quiet, "--prefix", folder, *PACKAGES]
+    fetching.run("the agents", *argv)
     cpu = {"x86_64": "x64", "aarch64": "arm64"}[os.uname().machine]
     programs = {
         "claude": f"@anthropic-ai/claude-code-linux-{cpu}/claude",

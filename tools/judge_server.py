@@ -27,7 +27,11 @@ TENSORS = {
 def fetch(name: str) -> bytes:
     from huggingface_hub import hf_hub_download
 
-    return Path(hf_hub_download(MODEL, name)).read_bytes()
+    try:
+        return Path(hf_hub_download(MODEL, name)).read_bytes()
+    except Exception as error:  # The client's own classes vary with its version.
+        reason = str(error).strip().partition("\n")[0]
+        sys.exit(f"cannot fetch {name} of {MODEL}: {reason}")
 
 
 def add_vocabulary(writer, config: dict) -> None:

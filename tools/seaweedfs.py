@@ -9,7 +9,6 @@ PATH, nothing is fetched.
 
 import os
 import shutil
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -24,6 +23,8 @@ def find() -> str | None:
 
 
 def install(folder: Path) -> None:
+    import fetching  # Those who only call `find` do not have this folder on their path.
+
     if not shutil.which("micromamba"):
         sys.exit("this needs micromamba; install it, or put SeaweedFS's `weed` on the PATH")
     os.umask(0o022)
@@ -33,7 +34,7 @@ def install(folder: Path) -> None:
         create = ["micromamba", "create", "--quiet", "--yes", "--no-deps", "--always-copy"]
         create += ["--root-prefix", f"{scratch}/root", "--prefix", f"{scratch}/env"]
         create += ["--override-channels", "--channel", "conda-forge", f"seaweedfs={VERSION}"]
-        subprocess.run(create, check=True, stdout=sys.stderr)
+        fetching.run("SeaweedFS", *create)
         weed = Path(scratch, "env/bin/weed")
         weed.chmod(0o755)
         weed.rename(folder / "weed")

@@ -81,7 +81,8 @@ def cross_build(target: Path) -> None:
     argv = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
     argv += ["--root-user-action=ignore", "--no-deps", "--target", target, boot.CHECKOUT]
     argv += [f"--config-settings=cmake.define.{name}={value}" for name, value in settings.items()]
-    subprocess.run(argv, check=True)
+    if subprocess.run(argv).returncode:
+        sys.exit("cannot build Chimera for aarch64; pip's reason is above")
 
 
 def furnish(root: Path, built: Path, arguments: list[str]) -> None:

@@ -4,11 +4,13 @@ They come from this machine's own Debian mirror, through an apt state of their o
 unpacked: no script of theirs runs, and the machine's own apt and dpkg learn nothing of them.
 """
 
-import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+import fetching
 
 SUITE = "bookworm"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
@@ -16,12 +18,10 @@ UNREAD = ("doc", "info", "locale", "man")
 
 
 def output(*argv: str | Path, cwd: Path | None = None) -> str:
-    return subprocess.run(argv, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return fetching.run("the test VM's packages", *argv, cwd=cwd)
 
 
 def mirror() -> str:
-    if not shutil.which("apt-get"):
-        sys.exit("the test VM's packages are fetched with apt-get, which this machine lacks")
     found = output("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
     if not found:
         sys.exit("apt knows no Debian mirror; on Debian, run `apt-get update` first")
@@ -51,7 +51,7 @@ class Archive:
             "APT::Sandbox::User": "root",
         }
         self._options = [f"-o{name}={value}" for name, value in settings.items()]
-        output("apt-get", *self._options, "-qq", "update")
+        output("apt-get", *self._options, "-qq", "--error-on=any", "update")
 
     def first_dependency(self, package: str) -> str:
         listing = output("apt-cache", *self._options, "depends", package)
