@@ -43,7 +43,7 @@ def _common_folder(project: bytes) -> bytes | None:
     if os.path.isdir(entry):
         return None if os.path.islink(entry) else entry
     own = _target(entry, b"gitdir: ")
-    if own is None:
+    if own is None or paths.within(own, project):
         return None
     if paths.split(paths.parent(own))[1] == b"worktrees":
         if _target(paths.join(own, b"gitdir"), b"") == entry:

@@ -40,6 +40,9 @@ class Moves:
         """These moves, and that of `path` to where its symlinks lead."""
         return Moves([*self._to.items(), (path, path)])
 
+    def leads_to(self, path: bytes) -> bool:
+        return path in self._to.values()
+
     def of(self, path: bytes) -> bytes:
         old = paths.enclosing(path, self._to)
         return path if old is None else moved(path, old, self._to[old])

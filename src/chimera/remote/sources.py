@@ -33,7 +33,7 @@ def fetch(
     from chimera.remote.pull import pull
 
     new = pull(store, source, progress, name=name, moves=moves, purpose=purpose)
-    _mention_project(new, say)
+    _check_project(new, moves, say)
     return new
 
 
@@ -52,7 +52,7 @@ def import_file(
         from chimera.remote.agentfs import reader
 
         new = reader.import_(store, path, name, moves or Moves(), progress, say)
-        _mention_project(new, say)
+        _check_project(new, moves, say)
         return new
     if moves:
         raise UsageError("--map goes with a URL or an AgentFS database, and not with an archive")
@@ -101,8 +101,10 @@ def _is_database(path: bytes) -> bool:
         return file.read(len(agentfs.MAGIC)) == agentfs.MAGIC
 
 
-def _mention_project(new: Stored, say: Callable[[str], None]) -> None:
+def _check_project(new: Stored, moves: Moves | None, say: Callable[[str], None]) -> None:
     project = new.manifest.project
+    if moves and moves.leads_to(project):
+        new.save(new.manifest._replace(foreign=False))
     if not os.path.isdir(project):
         option = text.quote(project + b"=NEW")
         say(f"its project is not on this machine; pull or import it with --map {option} to move it")
@@ -110,7 +112,7 @@ def _mention_project(new: Stored, say: Callable[[str], None]) -> None:
 
 
 def _mention_wide_project(new: Stored, say: Callable[[str], None]) -> None:
-    """Its author chose the project, and a plain `apply` takes all that is in there."""
+    """Its author chose the project."""
     project = new.manifest.project
     if paths.within(host.home(), project):
         say(f"its project is all of {text.show(project)}, so review it well before you apply it")

@@ -46,6 +46,8 @@ class Manifest(Record):
     size: int = 0
     """With `entries`, a tally of the tree. If it differs after a reboot, data was lost."""
     suspect: bool = False
+    foreign: bool = False
+    """An archive or a remote chose `project`, and the user did not."""
 
     def encode(self) -> bytes:
         fields = {"format": FORMAT, **self._asdict(), "policy": self.policy.to_json()}
@@ -82,6 +84,8 @@ def decode(raw: bytes) -> Manifest:
         entries=_field(stored, "entries", int),
         size=_field(stored, "size", int),
         suspect=_field(stored, "suspect", bool),
+        # Before there was this field, only `since` told of an import.
+        foreign=_field({"foreign": stored["since"] == 1, **stored}, "foreign", bool),
     )
     if manifest.created >= _LATEST:
         raise ValueError("its field created is missing or wrong")

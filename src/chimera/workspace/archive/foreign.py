@@ -92,6 +92,7 @@ def adopt(
         policy=described.policy.restrictions(),
         began=0,
         since=1,  # Any reference of this host's may be news to the guest.
+        foreign=True,
         boot=host.boot_id(),
         entries=entries,
         size=size,
