@@ -19,6 +19,10 @@ enum zone {
     ZONE_SYSTEM = 7,        /* the host's devices, sockets, /proc and /sys: their names stay put */
     ZONE_ABSENT = 8,        /* nothing is there, and nothing can be made */
     ZONE_WAY = 9,           /* only in a rule: the folder is read-only, and all below it absent */
+    ZONE_MASKED_READ_ONLY = 10,
+    /* Only in a rule: the folder is ZONE_COW or ZONE_READ_ONLY, and all below it masked. */
+    ZONE_MASKED_BELOW = 11,
+    ZONE_MASKED_BELOW_READ_ONLY = 12,
 };
 
 enum setting {
