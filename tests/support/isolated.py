@@ -2,8 +2,8 @@
 
 They run in a pass of their own, since a process cannot leave a user namespace. Each worker has its
 own network and mount namespaces, so every port is free, 80 and 443 too. Besides loopback it has
-PUBLIC and PUBLIC6, which count as addresses on the internet and exist only here. Names come from
-`support.names`.
+PUBLIC and PUBLIC6, which count as addresses on the internet, LAN for the local network, and OWN for
+the host itself. All exist only here. Names come from `support.names`.
 """
 
 import ctypes
@@ -11,12 +11,15 @@ import os
 import struct
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 from chimera.linux import abi
 
 PUBLIC = [f"93.184.216.{n}" for n in range(1, 9)]
 PUBLIC6 = "2606:2800:220:1::1"
+LAN = ["192.168.77.1", "192.168.77.2"]
+OWN = ["93.184.217.1", "192.168.78.1"]
 NAMESERVER = "127.0.0.53"
 
 _INSIDE = "CHIMERA_TESTS_ISOLATED"
@@ -60,9 +63,13 @@ def enter(config):
 def _furnish():
     _check(_libc.unshare(abi.CLONE_NEWNET | abi.CLONE_NEWNS))
     _check(_libc.mount(None, b"/", None, abi.MS_REC | abi.MS_PRIVATE, None))
-    lines = ["link set lo up", *(f"address add {each} dev lo" for each in (*PUBLIC, PUBLIC6))]
-    path = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
-    subprocess.run(["ip", "-batch", "-"], input="\n".join(lines), text=True, check=True, env=path)
+    others = (*PUBLIC, PUBLIC6, *LAN)
+    _ip("link set lo up", *(f"address add {each} dev lo" for each in (*others, *OWN)))
+    while PUBLIC6 not in _ip("route show table all type local"):  # It comes a moment later.
+        time.sleep(0.01)
+    # The kernel's local table says which addresses are the host's own.
+    _ip(*(f"route del local {each} dev lo table local" for each in others))
+    _ip(*(f"route add local {each} dev lo table main metric 1" for each in others))
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")  # of this namespace
     folder = tempfile.mkdtemp()
     _check(_libc.mount(b"tmpfs", folder.encode(), b"tmpfs", 0, None))
@@ -74,6 +81,13 @@ def _furnish():
     os.rmdir(folder)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
+
+
+def _ip(*lines):
+    path = {"PATH": "/usr/bin:/bin:/usr/sbin:/sbin"}
+    return subprocess.check_output(
+        ["ip", "-batch", "-"], input="\n".join(lines), text=True, env=path
+    )
 
 
 def _keep_capabilities(mask):
