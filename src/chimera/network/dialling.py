@@ -11,18 +11,25 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from chimera.network import rules, sniffing
+from chimera import text
+from chimera.network import rules, sniffing, tunnels
 from chimera.network.gate import Gate, settle
 from chimera.network.outside import Line, RefusedError, UnreachableError
-from chimera.network.proxies import Proxies, Proxy
+from chimera.network.proxies import Malformed, Proxies, Proxy
 from chimera.policy import hosts
-from chimera.policy.hosts import LOCALHOST, Address, Target
+from chimera.policy.hosts import LOCALHOST, WEB_PORTS, Address, Target
+
+if TYPE_CHECKING:
+    from chimera.network.http.trust import HostTrust
 
 PATIENCE = 30
 """In seconds, for a server or a proxy to accept a connection."""
 _NEXT_ADDRESS_AFTER = 0.25  # RFC 8305
 _BEHIND_A_PROXY = 1  # How long a lookup may take where it is only a check.
+_BEFORE_ANOTHER_ROUTE = 5
 _REMEMBERED, _MISS_REMEMBERED = 30, 2
 _MOST_REMEMBERED, _MOST_LOOKUPS, _MOST_ADDRESSES = 4096, 32, 16
 _LOOPBACK = (ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1"))
@@ -37,6 +44,9 @@ class Dialler:
         self._known: dict[str, tuple[float, asyncio.Future[Sequence[Address] | OSError]]] = {}
         self._lookups = asyncio.Semaphore(_MOST_LOOKUPS)
         self.log = gate.supervisor.log
+
+    def download_queries(self, target: Target) -> list[str] | None:
+        return self._gate.rules.download_queries(target)
 
     async def deny(
         self, kind: str, subject: str, rule: str, allow: str | None, pid: int | None
@@ -94,11 +104,16 @@ class Dialler:
         has_proxy = self._proxies.leading_to(target, plain_http=plain_http) is not None
         if hosts.is_address(target.host):
             return await self._addresses(target.host)
+        patience = PATIENCE
+        if has_proxy:
+            patience = _BEHIND_A_PROXY if target.port in WEB_PORTS else _BEFORE_ANOTHER_ROUTE
         try:
-            async with asyncio.timeout(_BEHIND_A_PROXY if has_proxy else PATIENCE):
+            async with asyncio.timeout(patience):
                 found = await self._addresses(target.host)
         except OSError as error:
             if has_proxy:
+                if denied := self._gate.rules.for_unresolved(target):
+                    await self._refuse(str(target), denied, pid)
                 return ()
             reason = error.strerror or "the lookup timed out"
             raise UnreachableError(
@@ -109,18 +124,23 @@ class Dialler:
         refused = [(address, denied) for address, denied in verdicts.items() if denied]
         if refused and (has_proxy or not allowed):  # A proxy could pick any of them.
             address, denied = refused[0]
-            if await self._gate.refuse(f"{target} at {address}", denied, pid):
-                return [address]
-            way_out = f"; `{denied.allow}` allows it" if denied.allow else ""
-            raise RefusedError(errno.EACCES, f"the sandbox refuses {target} at {address}{way_out}")
+            await self._refuse(f"{target} at {address}", denied, pid)
+            return [address]
         return allowed
+
+    async def _refuse(self, subject: str, denied: rules.Denied, pid: int | None) -> None:
+        """Returns only if the user lets it go ahead."""
+        if not await self._gate.refuse(subject, denied, pid):
+            way_out = f"; `{denied.allow}` allows it" if denied.allow else ""
+            raise RefusedError(errno.EACCES, f"the sandbox refuses {subject}{way_out}")
 
     def _verdict(self, target: Target, address: Address) -> rules.Denied | None:
         """HTTP rules for an address are not to be dodged by a name that leads there."""
-        if self._is_ruled(Target(rules.host_of(address), target.port)) and not self._is_ruled(
-            target
-        ):
-            return rules.Denied("an HTTP rule for that address")
+        meant = Target(rules.host_of(address), target.port)
+        if self._is_ruled(meant) and not self._is_ruled(target):
+            option = f"--allow-host {text.quote(str(meant))}"
+            is_registry = self._gate.rules.download_queries(meant) is not None
+            return rules.Denied("an HTTP rule for that address", option if is_registry else None)
         return self._gate.rules.for_address(target, address)
 
     async def dial(self, target: Target, *, plain_http: bool = False) -> Line:
@@ -137,30 +157,78 @@ class Dialler:
     ) -> Line:
         """`addresses` come from `check`. With None, the target is looked up and not checked."""
         proxy = self._proxies.leading_to(target, plain_http=plain_http)
-        whom = f"the host's proxy, for {target}" if proxy else str(target)
+        kinds = {self._gate.rules.kind_of(each) for each in addresses or ()}
+        if proxy is None or (kinds and kinds <= {rules.LOOPBACK, rules.OWN}):
+            return await self._directly(target, addresses, PATIENCE)
+        # On other ports most clients know nothing of proxies, and most proxies take no CONNECT.
+        may_go_directly = bool(addresses) and target.port not in WEB_PORTS
+        if may_go_directly and (isinstance(proxy, Malformed) or rules.PUBLIC not in kinds):
+            with suppress(UnreachableError):
+                return await self._directly(target, addresses, _BEFORE_ANOTHER_ROUTE)
+        if isinstance(proxy, Malformed):
+            why = f"{proxy.variable} is no URL of an HTTP or SOCKS proxy; change or unset it"
+            raise UnreachableError(errno.EHOSTUNREACH, f"cannot reach {target}: {why}")
         try:
             async with asyncio.timeout(PATIENCE):
-                if proxy is None:
-                    addresses = (
-                        await self._addresses(target.host) if addresses is None else addresses
-                    )
-                    return Line(await _first_to_accept(addresses, target.port))
-                line = await _first_to_accept(await self._addresses(proxy.host), proxy.port)
-                if plain_http:
-                    return Line(line, proxy.headers)
-                try:
-                    await _tunnel(line, proxy, target)
-                except BaseException:
-                    line.close()
-                    raise
-                return Line(line)
-        except TimeoutError:
-            raise UnreachableError(
-                errno.ETIMEDOUT, f"{whom} did not answer in {PATIENCE} s"
-            ) from None
+                return await self._through(proxy, target, addresses or (), plain_http=plain_http)
         except OSError as error:
-            number = error.errno if error.errno and error.errno > 0 else errno.EHOSTUNREACH
-            raise UnreachableError(number, f"cannot reach {whom}: {error.strerror}") from None
+            is_declined = isinstance(error, tunnels.DeclinedError) and not proxy.is_socks
+            if proxy.is_optional or (may_go_directly and is_declined):
+                with suppress(UnreachableError):
+                    return await self._directly(target, addresses, _BEFORE_ANOTHER_ROUTE)
+            raise _unreachable(f"the host's proxy, for {target}", error) from None
+
+    async def _directly(
+        self, target: Target, addresses: Sequence[Address] | None, patience: float
+    ) -> Line:
+        try:
+            async with asyncio.timeout(patience):
+                addresses = await self._addresses(target.host) if addresses is None else addresses
+                return Line(await _first_to_accept(addresses, target.port))
+        except OSError as error:
+            raise _unreachable(str(target), error) from None
+
+    async def _through(
+        self, proxy: Proxy, target: Target, addresses: Sequence[Address], *, plain_http: bool
+    ) -> Line:
+        line = await _first_to_accept(await self._addresses(proxy.host), proxy.port)
+        if proxy.scheme == "https":
+            line = await tunnels.decrypted(line, proxy.host, self._trust, self._gate)
+        if plain_http and not proxy.is_socks:
+            return Line(line, proxy.headers)
+        try:
+            await tunnels.request(line, proxy, self._as_told(proxy, target, addresses))
+        except BaseException:
+            line.close()
+            raise
+        return Line(line)
+
+    def _as_told(self, proxy: Proxy, target: Target, addresses: Sequence[Address]) -> Target:
+        """A proxy's own lookup could give another address than the one that was checked.
+
+        So it is told that address, but on the web's ports, where proxies decide by the name.
+        """
+        takes_names = proxy.scheme not in ("socks4", "socks5")
+        if not addresses or (
+            takes_names and (target.port in WEB_PORTS or self._gate.rules.is_named(target))
+        ):
+            return target
+        return Target(str(min(addresses, key=lambda each: each.version)), target.port)
+
+    @cached_property
+    def _trust(self) -> HostTrust:
+        from chimera.network.http.trust import HostTrust
+
+        trust = HostTrust(self._proxies.environ)
+        trust.read()
+        return trust
+
+
+def _unreachable(whom: str, error: OSError) -> UnreachableError:
+    if isinstance(error, TimeoutError):
+        return UnreachableError(errno.ETIMEDOUT, f"{whom} did not answer in {PATIENCE} s")
+    number = error.errno if error.errno and error.errno > 0 else errno.EHOSTUNREACH
+    return UnreachableError(number, f"cannot reach {whom}: {error.strerror}")
 
 
 async def connected(line: socket.socket, address: tuple[str, int]) -> socket.socket:
@@ -213,24 +281,3 @@ async def _first_to_accept(addresses: Sequence[Address], port: int) -> socket.so
         for each in tried:
             if each is not winner and not each.cancel() and not each.exception():
                 each.result().close()
-
-
-async def _tunnel(line: socket.socket, proxy: Proxy, target: Target) -> None:
-    import h11
-
-    client, where = h11.Connection(h11.CLIENT), str(target).encode()
-    headers = [(b"host", where), *proxy.headers.items()]
-    request = client.send(h11.Request(method=b"CONNECT", target=where, headers=headers))
-    await asyncio.get_running_loop().sock_sendall(line, request)
-    # What follows the reply is the server's, and stays unread.
-    seen = await sniffing.peek(line, lambda data: b"\r\n\r\n" in data)
-    client.receive_data(line.recv(seen.find(b"\r\n\r\n") + 4) if b"\r\n\r\n" in seen else b"")
-    try:
-        status = getattr(client.next_event(), "status_code", None)
-    except h11.ProtocolError:
-        status = None
-    if not status or not 200 <= status < 300:
-        said = f"it answered {status}" if status else "it did not answer in HTTP"
-        if status == 407:
-            said += "; give its URL the right login, as in http://USER:PASSWORD@HOST:PORT"
-        raise OSError(errno.ECONNREFUSED, said)

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
-from chimera.network.outside import Line, Outside
+from chimera.network.outside import Line
+from chimera.network.rules import Rules
 from chimera.policy.hosts import HostRule, Target
 from chimera.policy.model import Policy
 
 if TYPE_CHECKING:
+    from chimera.network.destinations import Destinations
+    from chimera.network.dialling import Dialler
     from chimera.network.http.inspector import Inspector
     from chimera.network.http.judge import JudgeSettings
     from chimera.network.vault import Vault
@@ -19,15 +22,28 @@ if TYPE_CHECKING:
 
 
 class Inspection:
-    outside: Outside
+    outside: Dialler
 
-    def __init__(self, policy: Policy, vault: Vault, environ: Mapping[bytes, bytes]) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        vault: Vault,
+        environ: Mapping[bytes, bytes],
+        known: Destinations | None = None,
+    ) -> None:
+        self._known = known
         self._policy, self._vault, self._environ = policy, vault, environ
         self._allow = _parsed("allow_http", policy.allow_http)
         self._deny = _parsed("deny_http", policy.deny_http)
         self.has_judge = policy.judge is not None
         self._inspector: Inspector | None = None
-        if policy.record and not (self._allow or self._deny or policy.secret or self.has_judge):
+        self._limits_registries = (
+            known is not None and Rules.of(policy, self.allowed_hosts, (), known).may_download
+        )
+        self._decrypts_any = bool(
+            self._allow or self._deny or policy.secret or self.has_judge or self._limits_registries
+        )
+        if policy.record and not self._decrypts_any:
             raise UsageError(
                 "--record keeps the requests that are inspected, and none would be; name the "
                 "hosts, as in --allow-http '* example.com/*'"
@@ -38,10 +54,16 @@ class Inspection:
         return [rule.host for rule in self._allow]
 
     def is_ruled(self, target: Target) -> bool:
-        return any(rule.host.covers(target) for rule in (*self._allow, *self._deny))
+        return self._is_narrowed(target) or any(rule.host.covers(target) for rule in self._deny)
 
     def only_denies(self, target: Target) -> bool:
-        return not self.has_judge and not any(rule.host.covers(target) for rule in self._allow)
+        return not self.has_judge and not self._is_narrowed(target)
+
+    def _is_narrowed(self, target: Target) -> bool:
+        """Whether only some requests are allowed there."""
+        if any(rule.host.covers(target) for rule in self._allow):
+            return True
+        return self._limits_registries and self.outside.download_queries(target) is not None
 
     def decrypts(self, target: Target) -> bool:
         has_secret = any(rule.host.covers(target) for rule, _, _ in self._vault.secrets)
@@ -49,22 +71,24 @@ class Inspection:
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
         """See `Inspector.trust`."""
-        policy = self._policy
-        is_needed = self._allow or self._deny or policy.secret or self.has_judge
-        return self._loaded().trust() if is_needed else ({}, {})
+        return self._loaded().trust() if self._decrypts_any else ({}, {})
 
     def _loaded(self) -> Inspector:
         if self._inspector is None:
             from chimera.network.http.inspector import Inspector
 
+            environ = self._environ
+            if self._known and self._decrypts_any:
+                environ = {**self._known.ca_variables(), **environ}
             self._inspector = Inspector(
                 allow=self._allow,
                 deny=self._deny,
                 secrets=self._vault.secrets,
                 judge=self._judge(),
                 record=self._policy.record,
-                environ=self._environ,
+                environ=environ,
                 outside=self.outside,
+                download_queries=self.outside.download_queries if self._limits_registries else None,
             )
         return self._inspector
 
@@ -96,9 +120,19 @@ class Inspection:
     ) -> None:
         await self._loaded().serve(guest, target, pid, tls=tls, line=line)
 
+    async def serve_proxied(
+        self,
+        guest: socket.socket,
+        pid: int | None,
+        admit: Callable[[str | None], Awaitable[Target]],
+    ) -> None:
+        await self._loaded().serve_proxied(guest, pid, admit)
+
     async def close(self) -> None:
         if self._inspector:
             await self._inspector.close()
+        if self._known:
+            self._known.close()
 
 
 def _parsed(option: str, spelled: tuple[str, ...]) -> list[RequestRule]:

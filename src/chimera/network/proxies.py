@@ -1,4 +1,4 @@
-"""The host's proxy settings, as curl reads them."""
+"""Proxies' URLs, and the host's variables that name them, as curl reads them."""
 
 from __future__ import annotations
 
@@ -6,31 +6,76 @@ import base64
 import os
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from chimera.errors import SetupError, UsageError
+from chimera.errors import UsageError
 from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, HostRule, Target
 
 VARIABLES = frozenset(
-    spell(prefix + kind)
+    spell(kind)
     for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"no_proxy", b"ftp_proxy")
-    for prefix in (b"", b"npm_config_")
     for spell in (bytes.lower, bytes.upper)
-) | {b"npm_config_proxy", b"NPM_CONFIG_PROXY", b"PIP_PROXY", b"CARGO_HTTP_PROXY"}
-"""Guests get none of these, since they would try to reach the proxy by themselves."""
+)
+"""Guests get none of these, since Chimera goes through the proxy for them."""
+
+_PORTS = {
+    "http": 80,
+    "https": 443,
+    **dict.fromkeys(("socks4", "socks4a", "socks5", "socks5h"), 1080),
+}
 
 
 @dataclass(frozen=True, slots=True)
 class Proxy:
+    scheme: str
     host: str
     port: int
-    headers: Mapping[bytes, bytes]
+    login: tuple[bytes, bytes] | None = field(default=None, repr=False)
+    is_optional: bool = False
+    """Whether some clients ignore the setting, so that they work while the proxy is down."""
+
+    @property
+    def is_socks(self) -> bool:
+        return self.scheme.startswith("socks")
+
+    @property
+    def headers(self) -> dict[bytes, bytes]:
+        if self.login is None:
+            return {}
+        return {b"proxy-authorization": b"Basic " + base64.b64encode(b":".join(self.login))}
+
+
+@dataclass(frozen=True, slots=True)
+class Malformed:
+    """A variable that names no proxy. As natively, only what would go through it fails."""
+
+    variable: str
+
+
+ADDRESSED: ContextVar[Proxy | None] = ContextVar("proxy", default=None)
+"""The proxy that the guest itself has addressed, for the tasks that serve that connection."""
+
+
+def parse(url: str) -> Proxy:
+    """Raises ValueError, which may quote a password."""
+    url = url.strip().strip("\"'")
+    parts = urlsplit(url if "://" in url else "http://" + url)
+    scheme = "socks5h" if parts.scheme == "socks" else parts.scheme
+    if scheme not in _PORTS or not parts.hostname:
+        raise ValueError("no proxy's URL")
+    login = None
+    if parts.username is not None:
+        user, password = os.fsencode(parts.username), os.fsencode(parts.password or "")
+        login = unquote_to_bytes(user), unquote_to_bytes(password)
+    return Proxy(scheme, hosts.canonical(parts.hostname), parts.port or _PORTS[scheme], login)
 
 
 class Proxies:
     def __init__(self, environ: Mapping[bytes, bytes]) -> None:
+        self.environ = environ
         self._plain = _proxy(*_setting(environ, b"http_proxy", b"all_proxy"))
         self._other = _proxy(*_setting(environ, b"https_proxy", b"all_proxy"))
         spared = _setting(environ, b"no_proxy")[1].replace(",", " ").split()
@@ -43,10 +88,12 @@ class Proxies:
     def spares(self, host: str) -> bool:
         return any(rule.ports is None and rule.names(host) for rule in self._spared)
 
-    def leading_to(self, target: Target, *, plain_http: bool) -> Proxy | None:
+    def leading_to(self, target: Target, *, plain_http: bool) -> Proxy | Malformed | None:
         address = hosts.address_of(target.host)
         if target.host == LOCALHOST or (address and address.is_loopback):
             return None
+        if addressed := ADDRESSED.get():
+            return addressed
         if any(rule.covers(target) for rule in self._spared):
             return None
         return self._plain if plain_http else self._other
@@ -59,22 +106,13 @@ def _setting(environ: Mapping[bytes, bytes], *names: bytes) -> tuple[str, str]:
     return "", ""
 
 
-def _proxy(name: str, url: str) -> Proxy | None:
-    """The error leaves the URL out, since that may hold a password."""
-    if not url:
-        return None
-    with suppress(ValueError):
-        parts = urlsplit(url if "://" in url else "http://" + url)
-        if parts.scheme == "http" and parts.hostname:
-            headers = {}
-            if parts.username is not None:
-                login = unquote_to_bytes(f"{parts.username}:{parts.password or ''}")
-                headers[b"proxy-authorization"] = b"Basic " + base64.b64encode(login)
-            return Proxy(parts.hostname, parts.port or 80, headers)
-    raise SetupError(
-        f"network rules work through a proxy of the form http://HOST:PORT, and {name} names "
-        "another kind; change or unset it"
-    )
+def _proxy(name: str, url: str) -> Proxy | Malformed | None:
+    """curl and wget ignore HTTP_PROXY in upper case, while Python, Go and npm use it."""
+    is_optional = name == "HTTP_PROXY"
+    try:
+        return replace(parse(url), is_optional=is_optional) if url else None
+    except ValueError:
+        return None if is_optional else Malformed(name)
 
 
 def _spared(entry: str) -> list[HostRule]:

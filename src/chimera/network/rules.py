@@ -1,16 +1,19 @@
-"""Where a guest may connect. Nothing here does any I/O.
+"""Where a guest may connect. What the host's settings and addresses are, `Known` finds out.
 
-A deny wins over every allow. Loopback and link-local addresses are the host's *inner* ones: they
-are open only to a rule that names no other addresses. Under an allowlist, private addresses are
-open only to a rule that names addresses, so neither `*` nor a name's own records can open them.
+A deny wins over every allow. Without an allowlist the internet is open, and so are the *implied*
+destinations: registries, proxies and the project's remotes. Loopback and link-local addresses are
+the host's *inner* ones: they are open only to a rule that names no other addresses. The host's
+other addresses and the local network are open only to a rule that names addresses or the exact
+name, so that no wildcard opens them.
 """
 
 from __future__ import annotations
 
 import ipaddress
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import TYPE_CHECKING, Protocol
 
 from chimera import text
 from chimera.errors import UsageError
@@ -18,8 +21,12 @@ from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, WEB_PORTS, Address, HostRule, Target
 from chimera.policy.model import Policy
 
+if TYPE_CHECKING:
+    from chimera.network.proxies import Proxy
+
 MOST_LIVE = 1024
 PUBLIC, PRIVATE, LOOPBACK, LINK_LOCAL = "public", "private", "loopback", "link-local"
+OWN, MULTICAST = "host's own", "multicast"
 
 _INNER = {
     ipaddress.ip_network(spelled): kind
@@ -33,7 +40,49 @@ _INNER = {
     }.items()
     for spelled in ranges
 }
-_NAT64 = ipaddress.ip_network("64:ff9b::/96")
+_NEAR = {
+    ipaddress.ip_network(spelled): kind
+    for kind, ranges in {
+        PRIVATE: (
+            *("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
+            *("fc00::/7", "fec0::/10"),
+        ),
+        MULTICAST: ("224.0.0.0/4", "255.255.255.255/32", "ff00::/8"),
+    }.items()
+    for spelled in ranges
+}
+_NAT64 = (ipaddress.ip_network("64:ff9b::/96"), ipaddress.ip_network("64:ff9b:1::/48"))
+_INTERNET = HostRule("*", range(1, 65536))
+_LOCAL_DOMAINS = (
+    *(".localhost", ".localdomain", ".local", ".internal", ".intranet"),
+    *(".lan", ".home", ".home.arpa", ".corp"),
+)
+PROFILE_HOSTS = {
+    "pip": ("pypi.org", "files.pythonhosted.org"),
+    "npm": ("registry.npmjs.org", "registry.yarnpkg.com"),
+    "cargo": ("crates.io", "index.crates.io", "static.crates.io"),
+}
+"""A workspace stores a profile's hosts and not its name, so these stand for the profile."""
+
+
+class Known(Protocol):
+    """See `destinations.Destinations`."""
+
+    def is_own(self, address: Address) -> bool: ...
+
+    def registries_of(self, ecosystem: str) -> Collection[Target]: ...
+
+    @property
+    def registries(self) -> Collection[Target]: ...
+
+    @property
+    def downloads(self) -> Mapping[Target, list[str]]: ...
+
+    @property
+    def remotes(self) -> Collection[Target]: ...
+
+    @property
+    def proxies(self) -> Mapping[Target, Proxy]: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,19 +96,16 @@ def carried(address: Address) -> Address:
     """The IPv4 address that an IPv6 one leads to, or the address itself."""
     if isinstance(address, ipaddress.IPv4Address):
         return address
-    if address in _NAT64:
+    if any(address in each for each in _NAT64):
         return ipaddress.IPv4Address(int(address) & 0xFFFFFFFF)
     return address.ipv4_mapped or address.sixtofour or address
 
 
 @lru_cache(maxsize=1024)
 def kind_of(address: Address) -> str:
+    """By its range alone, so it is never OWN."""
     address = carried(address)
-    for inner, kind in _INNER.items():
-        if address in inner:
-            return kind
-    is_site_local = getattr(address, "is_site_local", False)
-    return PUBLIC if address.is_global and not (address.is_multicast or is_site_local) else PRIVATE
+    return next((kind for among, kind in (_INNER | _NEAR).items() if address in among), PUBLIC)
 
 
 def _is_inner(rule: HostRule) -> bool:
@@ -69,8 +115,24 @@ def _is_inner(rule: HostRule) -> bool:
     return any(named[0] in inner and named[-1] in inner for inner in _INNER)
 
 
+def _is_near(rule: HostRule, known: Known | None) -> bool:
+    """Whether it names only addresses that `nat` closes."""
+    named = rule.hosts
+    if _is_inner(rule) or isinstance(named, str):
+        return _is_inner(rule)
+    first, last = carried(named[0]), carried(named[-1])
+    if any(first in near and last in near for near in (*_INNER, *_NEAR)):
+        return True
+    return first == last and known is not None and known.is_own(first)
+
+
 def _names_addresses(rule: HostRule) -> bool:
     return rule.hosts == LOCALHOST or not isinstance(rule.hosts, str)
+
+
+def _is_exact(rule: HostRule) -> bool:
+    named = rule.hosts
+    return not named.startswith("*") if isinstance(named, str) else named.num_addresses == 1
 
 
 @lru_cache(maxsize=1024)
@@ -88,14 +150,28 @@ class Rules:
     """Whether --net nat was given."""
     live: tuple[tuple[bool, HostRule], ...] = ()
     """Those of `chimera policy`, each after whether it allows. The latest comes first, and wins."""
+    known: Known | None = None
+    implies: bool = True
+    """Whether there are implied destinations at all."""
+    ecosystems: tuple[str, ...] = ()
+    """Those whose profiles are in the allowlist, which opens their mirrors too."""
+    may_download: bool = False
+    """Whether registries are open for downloads, beside the allowlist."""
 
     @staticmethod
-    def of(policy: Policy, by_http: Iterable[HostRule], by_secret: Iterable[HostRule]) -> Rules:
-        """The last two are the hosts that --allow-http and --secret name."""
+    def of(
+        policy: Policy,
+        by_http: Iterable[HostRule],
+        by_secret: Iterable[HostRule],
+        known: Known | None = None,
+    ) -> Rules:
+        """`by_http` and `by_secret` are the hosts that --allow-http and --secret name."""
         listed = [hosts.rule("allow_host", each) for each in policy.allow_host]
         by_http = list(by_http)
-        if policy.net == "nat":
-            is_closed = not all(map(_is_inner, listed))
+        if _INTERNET in listed:
+            is_closed = False
+        elif policy.net == "nat":
+            is_closed = not all(_is_near(each, known) for each in listed)
         else:
             is_narrowed = bool(by_http) or policy.on_deny == "ask"
             is_closed = policy.net == "none" or bool(listed) or (is_narrowed and not policy.judge)
@@ -104,6 +180,12 @@ class Rules:
             tuple(hosts.rule("deny_host", each) for each in policy.deny_host),
             is_closed,
             policy.net == "nat",
+            known=known,
+            implies=policy.net != "none" or bool(listed),
+            ecosystems=tuple(
+                name for name, own in PROFILE_HOSTS.items() if {*own} <= {*policy.allow_host}
+            ),
+            may_download=is_closed and bool(policy.agent) and policy.net != "none",
         )
 
     def amended(self, action: str, given: Iterable[str]) -> Rules:
@@ -141,10 +223,64 @@ class Rules:
                 return Denied("policy deny")
         return None
 
-    def _unlisted(self, spelled: str, *, is_inner: bool = False) -> Denied:
-        keeps_open = "--net nat " * (is_inner and not self.is_closed and not self.is_nat)
-        rule = "--allow-host" if self.is_closed else "--net nat"
-        return Denied(rule, f"{keeps_open}--allow-host {text.quote(spelled)}")
+    def kind_of(self, address: Address) -> str:
+        kind = kind_of(address)
+        if kind in (PUBLIC, PRIVATE) and self.known:
+            spellings = {address, carried(address)}
+            return OWN if any(map(self.known.is_own, spellings)) else kind
+        return kind
+
+    def _hint(self, spelled: str) -> str:
+        """The options that open an address, and close nothing."""
+        option = f"--allow-host {text.quote(spelled)}"
+        stays = self.is_closed or self.is_nat or _INTERNET in self.allow
+        return option if stays else f"--net nat {option}"
+
+    def _unlisted(self, spelled: str) -> Denied:
+        return Denied("--allow-host" if self.is_closed else "--net nat", self._hint(spelled))
+
+    def _implied(self, *, with_remotes: bool = True) -> Iterator[Collection[Target]]:
+        """What is open wherever it resolves. Each collection is found only when it is reached."""
+        if not (self.known and self.implies):
+            return
+        if self.is_closed:
+            yield from map(self.known.registries_of, self.ecosystems)
+            if self.may_download:
+                yield self.known.downloads
+        else:
+            yield self.known.registries
+            if with_remotes:
+                yield self.known.remotes
+
+    def _implies(self, target: Target, kind: str) -> bool:
+        """A project may come from anyone, and link-local addresses hand out a cloud's keys."""
+        return any(target in each for each in self._implied(with_remotes=kind != LINK_LOCAL))
+
+    def implies_name(self, name: str) -> bool:
+        proxies = self.known.proxies if self.known and self.implies else ()
+        return any(each.host == name for some in (proxies, *self._implied()) for each in some)
+
+    def is_implied(self, target: Target) -> bool:
+        """Whether it is open only because settings name it."""
+        return self.for_datagram(target) is not None and self.for_target(target) is None
+
+    def proxy_at(self, target: Target) -> Proxy | None:
+        """The proxy that Chimera answers for there, unless the user has opened just that port."""
+        proxy = self.known.proxies.get(target) if self.known and self.implies else None
+        if proxy is None or any(
+            rule.ports and len(rule.ports) == 1 and rule.opens(target) and _is_exact(rule)
+            for rule in self._grants()
+        ):
+            return None
+        return proxy
+
+    def download_queries(self, target: Target) -> list[str] | None:
+        """If only downloads are allowed there, the paths that may be sent a POST too."""
+        if not (self.may_download and self.known) or target not in self.known.downloads:
+            return None
+        if any(target in self.known.registries_of(each) for each in self.ecosystems):
+            return None
+        return self.known.downloads[target] if self.for_datagram(target) else None
 
     def for_name(self, name: str) -> Denied | None:
         """Whether it may be looked up, which it may if any port could be open."""
@@ -155,40 +291,76 @@ class Rules:
                 return None if allows else Denied("policy deny")
         if not self.is_closed or any(rule.names(name) for rule in self.allow):
             return None
-        return self._unlisted(name)
+        return None if self.implies_name(name) else self._unlisted(name)
 
     def for_target(self, target: Target) -> Denied | None:
+        denied = self.for_server(target)
+        is_liftable = denied and denied.allow
+        return None if is_liftable and self.proxy_at(target) else denied
+
+    def for_server(self, target: Target) -> Denied | None:
+        """The same where Chimera does not answer in a proxy's place."""
         address = hosts.address_of("127.0.0.1" if target.host == LOCALHOST else target.host)
         if denied := self._denial(target) or (address and self._denial(_to(address, target))):
             return denied
-        kind = kind_of(address) if address else PUBLIC
-        if self._is_open(kind, (rule for rule in self._grants() if rule.opens(target))):
+        kind = self.kind_of(address) if address else PUBLIC
+        granting = (rule for rule in self._grants() if rule.opens(target))
+        if self._is_open(kind, granting) or self._implies(target, kind):
             return None
-        is_inner = kind in (LOOPBACK, LINK_LOCAL)
-        is_usual = target.port in WEB_PORTS and not is_inner
-        return self._unlisted(target.host if is_usual else str(target), is_inner=is_inner)
+        is_usual = target.port in WEB_PORTS and kind == PUBLIC
+        return self._unlisted(target.host if is_usual else str(target))
 
     def for_address(self, target: Target, address: Address) -> Denied | None:
         """For what the name of an allowed target has turned out to mean."""
-        meant, kind = _to(address, target), kind_of(address)
+        meant, kind = _to(address, target), self.kind_of(address)
         if denied := self._denial(meant) or self._denial(Target(host_of(address), target.port)):
             return denied
-        if kind == PUBLIC or self._is_open(kind, (r for r in self._grants() if r.covers(meant))):
+        spellings = (meant, Target(host_of(address), target.port))
+        granting = (rule for rule in self._grants() if any(map(rule.covers, spellings)))
+        if kind == PUBLIC or self._is_open(kind, granting):
             return None
-        unlisted = self._unlisted(str(meant), is_inner=kind != PRIVATE)
-        return Denied(f"{kind} address", unlisted.allow)
+        if kind in (PRIVATE, OWN) and any(map(_is_exact, self._naming(target))):
+            return None
+        # A name server that blocks a name answers 0.0.0.0, which Linux takes for loopback.
+        if not address.is_unspecified and self._implies(target, kind):
+            return None
+        return Denied(f"{kind} address", self._hint(str(meant)))
+
+    def for_datagram(self, target: Target, address: Address | None = None) -> Denied | None:
+        """For UDP, which no setting opens."""
+        bare = replace(self, implies=False)
+        return bare.for_address(target, address) if address else bare.for_server(target)
+
+    def for_unresolved(self, target: Target) -> Denied | None:
+        """For an allowed name that only a proxy can look up, so that no address is checked."""
+        is_local = "." not in target.host or target.host.endswith(_LOCAL_DOMAINS)
+        if (target.port in WEB_PORTS and not is_local) or self.is_named(target):
+            return None
+        option = f"--allow-host {text.quote(str(target))}"
+        if not (self.is_closed or _INTERNET in self.allow):
+            option = f"--allow-host '*:*' {option}"
+        return Denied("an address that only the proxy knows", option)
+
+    def is_named(self, target: Target) -> bool:
+        """Whether the user or their settings have chosen that name, or its domain."""
+        return any(self._naming(target)) or self._implies(target, PUBLIC)
+
+    def _naming(self, target: Target) -> Iterator[HostRule]:
+        return (rule for rule in self._grants() if rule.hosts != "*" and rule.opens(target))
 
     def _is_open(self, kind: str, matching: Iterator[HostRule]) -> bool:
         if kind in (LOOPBACK, LINK_LOCAL):
             return any(map(_is_inner, matching))
-        return not self.is_closed or any(kind == PUBLIC or _names_addresses(r) for r in matching)
+        if kind == PUBLIC:
+            return not self.is_closed or any(matching)
+        return any(map(_names_addresses, matching))
 
     def for_server_name(self, target: Target, name: str) -> Denied | None:
         """For the name that a guest gives in TLS. One server may answer for many sites."""
         named = Target(name, target.port)
         if hosts.is_address(target.host):
             return self._denial(named)
-        return self.for_target(named)
+        return self.for_server(named)
 
     def names_port(self, target: Target) -> bool:
         """Whether the user has opened it by its number, as for another protocol than HTTP."""

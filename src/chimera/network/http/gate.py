@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import dataclasses
 import re
+from collections.abc import Callable
 
 from chimera import text
 from chimera.network.http import har, http2, limits, screening, secrets
@@ -21,6 +22,7 @@ from chimera.network.http.messages import (
 from chimera.network.http.screening import Ruling
 from chimera.network.http.secrets import Swaps
 from chimera.network.outside import Outside
+from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule
 
 _LONGEST_LOGGED = 2048
@@ -34,6 +36,7 @@ class Office:
     judge: Judge | None
     recorder: Recorder | None
     redactions: Swaps
+    download_queries: Callable[[Target], list[str] | None]
     busy: int = 0
 
     def words(self, raw: bytes | str) -> str:
@@ -85,6 +88,9 @@ class Gate:
         office, request, place = self.office, entry.request, self.route.place
         unfit = screening.tidy(request, place)
         ruling = unfit or screening.decide(request, place, self.allow, self.deny)
+        queries = office.download_queries(place.target)
+        if queries is not None and ruling.is_allowed is not False:
+            ruling = screening.unless_download(request, place, queries) or ruling
         if ruling.is_allowed is None:
             if office.judge:
                 ruling = await self._judged(office.judge, exchange, entry)
@@ -145,6 +151,11 @@ class Gate:
     def _log(self, entry: Entry) -> None:
         details = {"status": entry.response.status or None, **entry.notes, "pid": self.pid}
         self.office.outside.log("request", **self._named(entry), **details)
+
+    def explain_failure(self, error: FailedError) -> str:
+        """Logs a request that could not be read, and returns the words for the guest."""
+        self.log_failure(error.status, str(error))
+        return self.office.words(str(error))
 
     def log_failure(self, status: int | None, why: str) -> None:
         """Of a connection that brought no request that could be read."""

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from chimera.network import sniffing
@@ -20,7 +20,7 @@ from chimera.network.http.screening import Place
 from chimera.network.http.secrets import Secret, Swaps, echoes, redactions
 from chimera.network.http.trust import HostTrust
 from chimera.network.http.wire import Wire
-from chimera.network.outside import Line, Outside
+from chimera.network.outside import Line, Outside, RefusedError
 from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule, SecretRule
 
@@ -41,6 +41,7 @@ class Inspector:
         record: bytes | None,
         environ: Mapping[bytes, bytes],
         outside: Outside,
+        download_queries: Callable[[Target], list[str] | None] | None = None,
     ) -> None:
         """Each of `secrets` is a rule, the placeholder and the real value."""
         self._allow, self._deny = allow, deny
@@ -48,7 +49,7 @@ class Inspector:
         self._echoes: dict[tuple[Secret, ...], Swaps] = {}
         self._authority: Authority | None = None
         self._reach = upstream.Reach(outside, HostTrust(environ))
-        if allow or deny or secrets or judge:
+        if allow or deny or secrets or judge or download_queries:
             from chimera.network.http import authority
 
             self._reach.trust.read()
@@ -56,7 +57,9 @@ class Inspector:
         hidden = redactions(self._secrets)
         model = Judge(judge, environ, self._reach) if judge else None
         recorder = None if record is None else Recorder(record, hidden)
-        self._office = Office(outside, model, recorder, hidden)
+        self._office = Office(
+            outside, model, recorder, hidden, download_queries or (lambda _: None)
+        )
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
         """Files for the guest's /dev/chimera, by name, and variables for it."""
@@ -81,7 +84,10 @@ class Inspector:
                 place = await self._decrypt(guest, wire, gate)
                 gate = dataclasses.replace(gate, route=dataclasses.replace(gate.route, place=place))
             servers.wants_http2 = wire.is_http2 if tls else await _has_preface(wire)
-            await (_serve_http2 if servers.wants_http2 else _serve_http1)(wire, gate)
+            if servers.wants_http2:
+                await _serve_http2(wire, gate)
+            else:
+                await _serve_http1(wire, gate.handle, gate.explain_failure)
             await servers.close()
             await wire.finish()
         except (OSError, GuestGoneError):
@@ -89,6 +95,45 @@ class Inspector:
         finally:
             wire.close()
             await servers.close()
+
+    async def serve_proxied(
+        self,
+        guest: socket.socket,
+        pid: int | None,
+        admit: Callable[[str | None], Awaitable[Target]],
+    ) -> None:
+        """For plain requests to a proxy, each of which can be for another server.
+
+        `admit` is given a request's URL if it has one, and raises RefusedError.
+        """
+        wire = Wire(guest)
+        latest: dict[Target, upstream.Upstream] = {}
+
+        async def hang_up() -> None:
+            if latest:
+                await latest.popitem()[1].close()
+
+        async def handle(stream: http1.FromGuest, request: Request) -> None:
+            url = None if request.target.startswith(b"/") else request.target.decode("latin-1")
+            if url and not url.lower().startswith("http://"):
+                raise FailedError(400, "a proxy takes http:// URLs; use CONNECT for others")
+            try:
+                target = await admit(url)
+            except RefusedError as error:
+                raise FailedError(403, str(error.strerror)) from None
+            if target not in latest:
+                await hang_up()
+                latest[target] = upstream.Upstream(self._reach, target, False, None)
+            await self._gate(Place(target, False), latest[target], pid).handle(stream, request)
+
+        try:
+            await _serve_http1(wire, handle, lambda error: self._office.words(str(error)))
+            await wire.finish()
+        except (OSError, GuestGoneError):
+            pass
+        finally:
+            wire.close()
+            await hang_up()
 
     def _gate(self, place: Place, servers: upstream.Upstream, pid: int | None) -> Gate:
         target, office = place.target, self._office
@@ -98,7 +143,9 @@ class Inspector:
         if known and known not in self._echoes:
             self._echoes[known] = echoes(known)
         sent = [each for each in known if each.may_go(target, place.tls)]
-        has_rules, is_recorded = bool(allow or deny or office.judge), bool(office.recorder)
+        is_registry = office.download_queries(target) is not None
+        has_rules = bool(allow or deny or office.judge or is_registry)
+        is_recorded = bool(office.recorder)
         route = Route(place, servers, sent, self._echoes.get(known), has_rules, is_recorded)
         return Gate(office, route, allow, deny, pid)
 
@@ -134,24 +181,27 @@ async def _has_preface(wire: Wire) -> bool:
     return seen.startswith(http2.PREFACE)
 
 
-async def _serve_http1(wire: Wire, gate: Gate) -> None:
+async def _serve_http1(
+    wire: Wire,
+    handle: Callable[[http1.FromGuest, Request], Awaitable[None]],
+    explain: Callable[[FailedError], str],
+) -> None:
     guest = http1.FromGuest(wire)
     while True:
         try:
             async with asyncio.timeout(limits.IDLE_SECONDS):
                 request = await guest.receive()
+            assert isinstance(request, Request)
+            await handle(guest, request)
         except (TimeoutError, GuestGoneError):
             return
         except FailedError as error:
-            gate.log_failure(error.status, str(error))
-            response, body = own_response(error.status, gate.office.words(str(error)))
+            response, body = own_response(error.status, explain(error))
             response.headers.append((b"Connection", b"close"))
             with contextlib.suppress(FailedError):
                 for part in (response, body, End()):
                     await guest.send(part)
             return
-        assert isinstance(request, Request)
-        await gate.handle(guest, request)
         if not guest.start_next():
             return
 

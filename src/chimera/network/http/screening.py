@@ -130,6 +130,20 @@ def decide(
     return Ruling(None, None)
 
 
+def unless_download(request: Request, place: Place, queries: Sequence[str]) -> Ruling | None:
+    """Refuses a tidy request that could upload. `queries` are paths at which a POST only asks."""
+    methods = set(_methods(request))
+    if methods <= {"GET", "HEAD"}:
+        if not (request.has_body or messages.is_websocket(request.headers)):
+            return None
+    elif methods == {"POST"} and request.target.decode("latin-1") in queries:
+        return None
+    option = f"--allow-host {text.quote(str(place.target).removesuffix(':443'))}"
+    return Ruling(
+        False, "the agent's profile", "an agent may only download from a registry", option
+    )
+
+
 def _methods(request: Request) -> list[str]:
     """Its own, and those that it asks the server to act on in its place."""
     found = [request.method]
