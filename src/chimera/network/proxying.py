@@ -58,10 +58,11 @@ class ProxyServer:
         call = self._call
         try:
             await self._admit(target)
-            if self._gate.rules.proxy_at(call.target):
-                raise RefusedError(errno.EACCES, "a tunnel cannot lead to another proxy")
             inner = await carrier.place(call.target, call.pid)
             call.addresses, call.dialling = inner.addresses, inner.dialling
+            call.is_to_proxy = inner.is_to_proxy
+            if call.is_to_proxy:
+                raise RefusedError(errno.EACCES, "a tunnel cannot lead to another proxy")
             if call.dialling:
                 await call.dialling
         except UnreachableError as error:
