@@ -1,13 +1,16 @@
 """Bounds on a sandbox's memory, processor time, processes and disk.
 
-Every sandbox gets a cap on processes, which costs one system call. All else loads only if a limit
-is asked for: `enforcer` gives each to the kernel (`cgroup`, `controls`) or to a watch (`tasks`,
-`memory`, `disk`).
+Every sandbox gets a cap on processes and the highest OOM score, which cost a few system calls, and
+one that lasts gets a watch on the disk's `reserve`. All else loads only if a limit is asked for:
+`enforcer` gives each to the kernel (`cgroup`, `controls`) or to a watch (`tasks`, `memory`,
+`disk`).
 """
 
 from __future__ import annotations
 
+import errno
 import os
+import time
 
 from chimera.linux import abi
 from chimera.linux import host as linux_host
@@ -20,18 +23,46 @@ if TYPE_CHECKING:
 
     from chimera.events import EventLog
     from chimera.linux.host import Host
+    from chimera.linux.notify import Listener, Notification
     from chimera.plan import Situation
     from chimera.policy.model import Policy
     from chimera.supervisor.limits.enforcer import Enforcer
+    from chimera.supervisor.limits.reserve import ReserveWatch
     from chimera.supervisor.loop import Loop
     from chimera.workspace.store import Stored
 
 NAMES = ("mem", "cpu", "pids", "disk", "io_rbps", "io_wbps")
 DEFAULT_PIDS = 8192
+TRAPPED = ("fallocate",)
 
 _RLIMIT_NPROC = 6
 _KEEPER_AND_INIT = 2
 _GLANCE_EVERY = 0.5
+_SHORTEST_POLL = 0.005
+# Far above what a guest can take, so that it gets only a small part between two polls.
+_BYTES_A_SECOND, _INODES_A_SECOND = 100 << 30, 4_000_000
+_FIRST_TO_BE_KILLED = b"1000"
+
+
+def poll_interval(free_bytes: int, free_inodes: int) -> float:
+    """Some file systems, such as Btrfs, have no count of inodes."""
+    seconds = free_bytes / _BYTES_A_SECOND
+    if free_inodes:
+        seconds = min(seconds, free_inodes / _INODES_A_SECOND)
+    return min(max(seconds, _SHORTEST_POLL), _GLANCE_EVERY)
+
+
+def _set_oom_score_adj(pid: int, value: bytes | None) -> None:
+    """None means this process's own. Anyone may raise a score, and lower it again that far."""
+    try:
+        value = value or linux_host.read(b"/proc/self/oom_score_adj")
+        fd = os.open(b"/proc/%d/oom_score_adj" % pid, os.O_WRONLY)
+        try:
+            os.write(fd, value)
+        finally:
+            os.close(fd)
+    except OSError:
+        pass  # In another sandbox /proc is read-only, and that sandbox's score is inherited.
 
 
 def machine_tasks() -> tuple[int, int]:
@@ -71,6 +102,8 @@ class Limits:
     def __init__(self, policy: Policy, host: Host) -> None:
         self._policy, self._host = policy, host
         self._enforcer: Enforcer | None = None
+        self._reserve: ReserveWatch | None = None
+        self._load_reserve: Callable[[], ReserveWatch] | None = None
         self._keeper = 0
         self._lacking: frozenset[bytes] = frozenset()
         self.notes: list[str] = []
@@ -90,6 +123,7 @@ class Limits:
         Raises SetupError if this host cannot enforce one of the policy's limits, as `steps` may.
         """
         self._keeper = keeper
+        _set_oom_score_adj(keeper, _FIRST_TO_BE_KILLED)  # for init and the guests to inherit
         if self._enforcer:
             self._enforcer.admit(keeper)
 
@@ -105,6 +139,9 @@ class Limits:
         self, loop: Loop, workspace: Stored, events: EventLog, end: Callable[[], None]
     ) -> None:
         """The sandbox is up. `end` kills every guest and keeps the workspace."""
+        _set_oom_score_adj(self._keeper, None)
+        if not self._policy.disk:
+            self._watch_reserve(loop, workspace, events, end)
 
         def begin(enforcer: Enforcer) -> None:
             enforcer.watch(loop, self._keeper, self._lacking, workspace, events, end)
@@ -120,9 +157,39 @@ class Limits:
         else:
             loop.after(_GLANCE_EVERY, glance)
 
+    def _watch_reserve(
+        self, loop: Loop, workspace: Stored, events: EventLog, end: Callable[[], None]
+    ) -> None:
+        status, now = os.fstatvfs(workspace.fd), time.time_ns()
+
+        def load() -> ReserveWatch:
+            if self._reserve is None:
+                from chimera.supervisor.limits.reserve import ReserveWatch
+
+                self._reserve = ReserveWatch(self._keeper, workspace, events, end, (status, now))
+            return self._reserve
+
+        def look() -> None:
+            loop.after(load().look(), look)
+
+        self._load_reserve = load
+        loop.after(poll_interval(status.f_bavail * status.f_frsize, status.f_favail), look)
+
+    def trap(self, listener: Listener, call: Notification) -> None:
+        """Answers the calls in TRAPPED."""
+        fd, _, offset, length = call.args[:4]
+        link = b"/proc/%d/fd/%d" % (call.thread, fd & 0xFFFFFFFF)
+        is_valid = offset + length < 1 << 63
+        if self._load_reserve and is_valid:
+            if not self._load_reserve().allows_fallocate(link, offset, length):
+                listener.answer(call, -errno.ENOSPC)
+                return
+        listener.proceed(call)
+
     def remarks(self) -> list[str]:
         """A line for each limit that has been hit so far. It changes when that is hit again."""
-        return self._enforcer.remarks() if self._enforcer else []
+        asked = self._enforcer.remarks() if self._enforcer else []
+        return asked + (self._reserve.lines() if self._reserve else [])
 
     def close(self) -> None:
         """The keeper has been reaped."""

@@ -14,9 +14,10 @@ import time
 from _struct import pack
 
 from chimera import paths
-from chimera.linux import abi, folders, host
+from chimera.linux import abi, folders
 from chimera.plan import Step
 from chimera.supervisor.limits import hits
+from chimera.supervisor.limits.guests import is_in_workspace
 from chimera.walls import bpf, seccomp
 from chimera.workspace import store
 
@@ -166,20 +167,13 @@ class DiskWatch:
         for guest in self._census.take():
             try:
                 for link, status in guest.nameless_files():
-                    if status.st_ino not in inodes and self._is_in_workspace(link):
+                    if status.st_ino not in inodes and is_in_workspace(
+                        link, self._workspace.path, self._overlays
+                    ):
                         inodes.add(status.st_ino)
                         self._sum += max(status.st_blocks * 512, LEAST_ENTRY)
             except PermissionError:
                 pass
-
-    def _is_in_workspace(self, link: bytes) -> bool:
-        try:
-            if paths.within(os.readlink(link), self._workspace.path):
-                return True
-            facts = host.read(link.replace(b"/fd/", b"/fdinfo/"))
-        except OSError:
-            return False
-        return int(facts.partition(b"mnt_id:")[2].split()[0]) in self._overlays
 
 
 def _is_engines(folder: bytes) -> bool:

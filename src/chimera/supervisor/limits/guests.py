@@ -6,6 +6,7 @@ import os
 import stat
 from _signal import SIGKILL  # type: ignore[import-not-found]
 
+from chimera import paths
 from chimera.errors import SetupError
 from chimera.linux import host, mounts
 from chimera.record import Record
@@ -71,6 +72,31 @@ class Guest(Record):
                 continue
             if stat.S_ISREG(status.st_mode) and not status.st_nlink:
                 yield folder + number, status
+
+    def writable_descriptors(self) -> Iterator[bytes]:
+        """Their links, whose mode is the descriptor's. None if it is not dumpable."""
+        folder = self.folder + b"/fd/"
+        try:
+            numbers = os.listdir(folder)
+        except OSError:
+            return
+        for number in numbers:
+            try:
+                if os.lstat(folder + number).st_mode & stat.S_IWUSR:
+                    yield folder + number
+            except OSError:
+                continue
+
+
+def is_in_workspace(link: bytes, workspace: bytes, overlays: set[int]) -> bool:
+    """For a descriptor's link. `overlays` has the ids of the sandbox's own mounts."""
+    try:
+        if paths.within(os.readlink(link), workspace):
+            return True
+        facts = host.read(link.replace(b"/fd/", b"/fdinfo/"))
+    except OSError:
+        return False
+    return int(facts.partition(b"mnt_id:")[2].split()[0]) in overlays
 
 
 def look_up(pid: int) -> Guest | None:
