@@ -11,6 +11,7 @@ RESOLVE_NO_MAGICLINKS = 2
 RESOLVE_NO_SYMLINKS = 4
 RESOLVE_BENEATH = 8
 RESOLVE_IN_ROOT = 0x10
+_SYNC_FILE_RANGE_WRITE = 2
 
 _syscall = ctypes.CDLL(None, use_errno=True).syscall
 _syscall.restype = ctypes.c_long
@@ -72,6 +73,14 @@ def process_vm_writev(pid: int, address: int, data: bytes) -> None:
 
 def syncfs(fd: int) -> None:
     _call("syncfs", fd)
+
+
+def start_writeback(fd: int) -> None:
+    """It is only a head start for `fsync`, which reports any failure."""
+    try:
+        _call("sync_file_range", fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
+    except OSError:
+        pass
 
 
 def inotify_init() -> int:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from chimera.workspace.store import Stored
 
 _FIRST_SWEEP = 1.0
+_SYNC_MANIFEST_AFTER = 0.25
 # A sweep is followed by this many times its own length of rest.
 _REST = 30
 
@@ -45,6 +46,12 @@ class Books:
         loop.chore(self._witness.survey(manifest.project, others))
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._witness.save(workspace.fd)))
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._sweep()))
+        loop.after(_SYNC_MANIFEST_AFTER, self._sync_manifest_soon)
+
+    def _sync_manifest_soon(self) -> None:
+        from chimera.workspace import durability
+
+        durability.sync_manifest_soon(self._workspace)
 
     def _sweep(self) -> Iterator[object]:
         """The sooner a base is recorded, the less likely the user has edited the file meanwhile."""
@@ -75,6 +82,10 @@ class Books:
     def note(self, path: bytes, fate: str) -> None:
         """An engine is about to change a path that the tree does not hold yet."""
         if self._noting is None:
+            from chimera.workspace import durability
+
+            # An in-process guest's own `fsync` goes straight to the kernel.
+            durability.sync_manifest(self._workspace)
             tree, host = Tree(self._workspace, locked=False), folders.Folders(paths.ROOT)
             self._noting = (tree, host, self._recorder(tree, host))
         _, host, recorder = self._noting
