@@ -9,7 +9,7 @@ import pytest
 from chimera.network.vault import placeholder
 from chimera.policy.logins import FORMS, LARGEST
 from support.overseen import events
-from support.world import eventually
+from support.terminal import Terminal
 
 LOGIN = ".claude/.credentials.json"
 CLAUDE = ("--profile", "claude", "--net", "none")
@@ -35,16 +35,38 @@ def signed_in(world, token="old", expires=1000):
     return world
 
 
-def test_a_renewal_survives_and_nothing_else_does(each_engine):
+QUESTION = "Type yes to save it: "
+
+
+def answering(world, script, answer, *flags):
+    """What the terminal showed."""
+    terminal = Terminal(world, [*world.launcher(*(flags or CLAUDE)), "bash", "-ec", script])
+    shown = terminal.see(QUESTION)
+    terminal.type(answer)
+    assert terminal.end() == 0
+    return shown + terminal.child.before
+
+
+def test_a_guest_cannot_put_another_account_in_place_of_the_users(each_engine):
+    before = signed_in(each_engine).snapshot()
+
+    done = each_engine.run(saving(login("theirs", 2000, hooks="touch ran")), *CLAUDE, "--rm")
+
+    assert each_engine.snapshot() == before
+    assert "claude has a new sign-in; Chimera cannot tell whose it is" in done.stderr
+    assert kept_aside(each_engine, done) == login("theirs", 2000)
+
+
+def test_a_confirmed_sign_in_is_saved_and_nothing_else_is(each_engine):
     world = signed_in(each_engine)
     before = world.snapshot(times=False)
-    renewed = login("new", 2000, hooks={"Stop": "touch ran"})
-    script = f"grep -q old ~/{LOGIN}; {saving(renewed)}; echo {{}} > ~/.claude/settings.json"
+    new = login("new", 2000, hooks={"Stop": "touch ran"})
+    script = f"grep -q old ~/{LOGIN}; {saving(new)}; echo {{}} > ~/.claude/settings.json"
 
-    done = world.run(script, *CLAUDE, "--rm")
+    shown = answering(world, script, "yes", *CLAUDE, "--rm")
 
     assert saved(world) == login("new", 2000)
-    assert f"claude's new login is saved in {world.home}/{LOGIN}\n" in done.stderr
+    assert f"claude's new login is saved in {world.home}/{LOGIN}" in shown
     after = world.snapshot(times=False)
     assert after.pop(f"home/{LOGIN}")["mode"] == "-rw-------"
     del before[f"home/{LOGIN}"]
@@ -52,13 +74,29 @@ def test_a_renewal_survives_and_nothing_else_does(each_engine):
     assert not list(world.state.glob("unsaved-*"))
 
 
+def test_only_what_is_typed_after_the_question_answers_it(world):
+    script = f"{saving(login('theirs'))}; stty raw -echo; echo ready; read -rn1"
+    terminal = Terminal(signed_in(world), [*world.launcher(*CLAUDE), "bash", "-ec", script])
+    terminal.see("ready")
+
+    terminal.type("xyes")
+    terminal.see(QUESTION)
+    terminal.child.send("no\r")
+
+    assert terminal.end() == 0
+    assert saved(world) == login("old")
+    assert [json.loads(each.read_text()) for each in world.state.glob("unsaved-*")] == [
+        login("theirs")
+    ]
+
+
 def test_a_kept_workspace_holds_no_token(each_engine):
     world = signed_in(each_engine, "dummy-first")
 
-    world.run(f"sed -i s/dummy-first/dummy-second/g ~/{LOGIN}; chmod 600 ~/{LOGIN}", *CLAUDE)
+    world.run(f"sed -i s/1000/2000/ ~/{LOGIN}; chmod 600 ~/{LOGIN}", *CLAUDE)
 
-    assert saved(world) == login("dummy-second")
-    world.call(["grep", "-r", "dummy-first-refresh\\|dummy-second-refresh", world.state], status=1)
+    assert saved(world) == login("dummy-first")
+    world.call(["grep", "-r", '"dummy-first', world.state], status=1)
 
 
 def test_a_first_login_is_saved_while_settings_wait_for_review(each_engine):
@@ -66,30 +104,22 @@ def test_a_first_login_is_saved_while_settings_wait_for_review(each_engine):
     steering = ["settings.json", "hooks/stop.sh", "CLAUDE.md", "projects/x/memory/MEMORY.md"]
     script = f"{saving(login('first'))}; cd ~/.claude; mkdir -p hooks projects/x/memory; "
 
-    done = world.run(script + f"touch {' '.join(steering)}", *CLAUDE)
+    answering(world, script + f"touch {' '.join(steering)}", "yes", *CLAUDE, "--name", "it")
 
     assert saved(world) == login("first")
     assert os.listdir(world.home / ".claude") == [".credentials.json"]
-    rows = json.loads(world.chimera("workspace", "diff", done.id, "--json").stdout)
+    rows = json.loads(world.chimera("workspace", "diff", "it", "--json").stdout)
     risky = {row["path"] for row in rows if row["risk"] == "steers an agent"}
     assert risky == {f"{world.home}/.claude/{name}" for name in steering}
-    assert [each["agent"] for each in events(world, done.id, "login")] == ["claude"]
+    assert [each["agent"] for each in events(world, "it", "login")] == ["claude"]
     world.call(
-        [
-            "grep",
-            "-rqa",
-            "-D",
-            "skip",
-            "first-refresh",
-            world.state / "workspaces" / done.id / "tree",
-        ],
-        status=1,
+        ["grep", "-rqa", "-D", "skip", "first-refresh", *world.state.glob("*/*/tree")], status=1
     )
-    resumed = world.run(f"grep -q first ~/{LOGIN}; {saving(login('second'))}", "-w", done.id)
+    resumed = world.run(f"grep -q first ~/{LOGIN}", "-w", "it")
     assert "starts from" not in resumed.stderr
-    world.apply(done.id, "--yes")
+    world.apply("it", "--yes", world.home / ".claude")
     assert (world.home / ".claude/hooks/stop.sh").exists()
-    assert saved(world) == login("second")
+    assert saved(world) == login("first")
 
 
 def test_a_kept_workspace_goes_on_with_the_hosts_login(world):
@@ -98,7 +128,7 @@ def test_a_kept_workspace_goes_on_with_the_hosts_login(world):
 
     done = world.run(f"cat ~/{LOGIN}", "-w", first.id)
 
-    assert json.loads(done.stdout) == saved(world) == login("newest", 3000)
+    assert json.loads(done.stdout)["claudeAiOauth"]["accessToken"] == "newest"
     assert world.diff(first.id) == []
 
 
@@ -107,90 +137,31 @@ def test_a_login_that_came_with_a_workspace_never_reaches_the_host(world):
 
     done = world.run(f"cat ~/{LOGIN}; touch ~/{LOGIN}", "--from", planted.id, *CLAUDE)
 
-    assert json.loads(done.stdout) == saved(world) == login("old")
+    assert json.loads(done.stdout)["claudeAiOauth"]["accessToken"] == "old"
+    assert saved(world) == login("old")
     assert "starts from the host's login" in done.stderr
     assert kept_aside(world, done) == login("theirs", 9000)
 
 
-@pytest.mark.slow
-def test_a_warm_sandbox_saves_a_login_before_it_is_killed(world):
-    sandbox = signed_in(world).serve(*CLAUDE, "--rm")
-
-    for token in ("second", "third"):
-        world.exec(sandbox, saving(login(token)))
-        eventually(lambda token=token: saved(world) == login(token))
-    sandbox.kill()
-    sandbox.wait()
-
-    assert os.listdir(world.home / ".claude") == [".credentials.json"]
-
-
-def test_a_guest_gets_the_hosts_renewal_and_can_renew_that(kernel):
-    guest = signed_in(kernel).start(*CLAUDE)
-    assert "old" in guest.ask(f"cat ~/{LOGIN}")
-
-    signed_in(kernel, "hosts", 2000)
-    eventually(lambda: "hosts" in guest.ask(f"cat ~/{LOGIN}"))
-    guest.ask(saving(login("guests", 3000)))
-    guest.finish()
-
-    assert saved(kernel) == login("guests", 3000)
-
-
-def test_a_folder_that_was_made_for_a_first_login_is_no_conflict(world):
-    guest = world.start(*CLAUDE)
-    guest.ask(f"{saving(login('first'))}; touch ~/.claude/settings.json")
-    eventually((world.home / LOGIN).exists)
-    guest.finish()
-
-    world.apply(guest.id, "--yes")
-
-    assert sorted(os.listdir(world.home / ".claude")) == [".credentials.json", "settings.json"]
-
-
-def test_a_guest_that_goes_on_renewing_does_not_undo_a_change_of_account(world):
-    guest = signed_in(world).start(*CLAUDE)
-    guest.ask(saving(login("new", 2000)))
-    eventually(lambda: saved(world) == login("new", 2000))
-    signed_in(world, "other-account", 3000)
-
-    guest.ask(saving(login("newest", 4000)))
-
-    assert "it has changed on the host" in guest.finish()
-    assert saved(world) == login("other-account", 3000)
-
-
-@pytest.mark.parametrize("on_host", [saving(login("newer", 3000)), f"rm ~/{LOGIN}"])
-def test_what_the_user_did_on_the_host_meanwhile_wins(world, on_host):
-    guest = signed_in(world).start(*CLAUDE)
-    world.host(on_host)
-    before = world.snapshot()
-
-    guest.ask(saving(login("new", 2000)))
-
-    assert "is left as it is, since it has changed on the host" in guest.finish()
-    assert world.snapshot() == before
-
-
 @pytest.mark.parametrize(
-    ("script", "reason"),
+    "script",
     [
-        ("rm $L", "it was deleted"),
-        ("echo {} > $L", "it holds no token"),
-        ("echo '{\"claudeAi' > $L", "it is not JSON"),
-        ("mv $L ~/real; sed -i s/old/new/ ~/real; ln -s ~/real $L", "it is no plain file"),
-        ("rm $L; mkfifo $L", "it is no plain file"),
-        ("truncate -s 1G $L", "it has over 256 KB"),
-        ("mv ~/.claude ~/other; sed -i s/old/new/ ~/other/.cred*; ln -s other ~/.claude", ""),
+        "rm $L",
+        "echo {} > $L",
+        "sed -i s/1000/9000/ $L",
+        "mv $L ~/real; sed -i s/old/new/ ~/real; ln -s ~/real $L",
+        "rm $L; mkfifo $L",
+        "truncate -s 1G $L",
+        "mv ~/.claude ~/other; sed -i s/old/new/ ~/other/.cred*; ln -s other ~/.claude",
     ],
 )
-def test_what_is_no_login_stays_inside(world, script, reason):
+def test_what_is_no_login_stays_inside(world, script):
     before = signed_in(world).snapshot()
 
-    done = world.run(f"L=~/{LOGIN}; {script}", *CLAUDE, "--rm")
+    world.run(f"L=~/{LOGIN}; {script}", *CLAUDE, "--rm")
 
-    assert not reason or f"is left as it is, since in the sandbox {reason}" in done.stderr
     assert world.snapshot() == before
+    assert not list(world.state.glob("unsaved-*"))
 
 
 def kept_aside(world, done):
@@ -200,20 +171,14 @@ def kept_aside(world, done):
     return json.loads(file.read_text())
 
 
-@pytest.mark.parametrize("through", [False, True])
-def test_a_symlink_on_the_host_is_neither_followed_nor_replaced(world, through):
+@pytest.mark.parametrize("by", ["cp", "mv"])
+def test_a_symlink_on_the_host_stays_and_its_file_gets_the_login(world, by):
     world.host(f"{saving(login('old'), 'real')}; mkdir ~/.claude; ln -s ../real ~/{LOGIN}")
-    before = world.snapshot()
 
-    script = (
-        saving(login("new", 2000), "draft") + f"; {'cp' if through else 'mv'} ~/draft ~/{LOGIN}"
-    )
+    answering(world, f"{saving(login('new'), 'draft')}; {by} ~/draft ~/{LOGIN}", "yes")
 
-    done = world.run(script, *CLAUDE, "--rm")
-
-    assert "is a symlink, so a renewed login cannot be saved" in done.stderr
-    assert kept_aside(world, done) == login("new", 2000)
-    assert world.snapshot() == before
+    assert (world.home / LOGIN).is_symlink()
+    assert saved(world, "real") == login("new")
 
 
 @pytest.mark.parametrize("odd", [login("a b"), {"renamed": "token"}])
@@ -244,10 +209,10 @@ def test_a_folder_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(worl
     world.env["CLAUDE_CONFIG_DIR"] = f"{world.home}/moved"
     script = saving(login("new"), "moved/.credentials.json") + "; echo x | tee ~/moved/a notes"
 
-    done = world.run(script, *CLAUDE)
+    answering(world, script, "yes", *CLAUDE, "--name", "it")
 
     assert saved(world, "dotfiles/.credentials.json") == login("new")
-    rows = json.loads(world.chimera("workspace", "diff", done.id, "--json").stdout)
+    rows = json.loads(world.chimera("workspace", "diff", "it", "--json").stdout)
     assert [row["risk"] for row in rows] == ["steers an agent"] * 2
     world.run("! grep -s new ~/dotfiles/.credentials.json", "--rm")
 
@@ -255,10 +220,11 @@ def test_a_folder_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(worl
 def test_a_host_that_cannot_be_written_is_reported(world):
     signed_in(world).host("chmod 500 ~/.claude")
 
-    done = world.run(f"chmod 700 ~/.claude; {saving(login('new'))}", *CLAUDE)
+    shown = answering(world, f"chmod 700 ~/.claude; {saving(login('new'))}", "yes")
 
-    assert "the new login could not be saved: Permission denied" in done.stderr
-    assert (kept_aside(world, done), saved(world)) == (login("new"), login("old"))
+    assert "the new login could not be saved: Permission denied" in shown
+    (aside,) = world.state.glob("unsaved-claude-*")
+    assert (json.loads(aside.read_text()), saved(world)) == (login("new"), login("old"))
 
 
 FILES = {
@@ -297,7 +263,7 @@ def test_only_the_users_own_options_show_a_login(world):
 
 def merged(agent, hosts, guests):
     form = FORMS[agent]
-    return form.merged(hosts, form.parse(json.dumps(guests).encode()))
+    return form.signed_in(hosts, form.parse(json.dumps(guests).encode()), form.credentials(hosts))
 
 
 def test_only_named_fields_cross():
@@ -307,6 +273,18 @@ def test_only_named_fields_cross():
     found = merged("gemini", hosts, {"access_token": "ya29.new", "own": 2, **program})
 
     assert found == {"access_token": "ya29.new", "own": 1}
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        {"personal_access_token": "at-new"},
+        {"agent_identity": "e30.e30.c2ln"},
+        {"agent_identity": {"agent_private_key": "a+/=", "email": "a@b.test", "task_id": None}},
+    ],
+)
+def test_each_of_codexs_ways_to_sign_in_is_saved(new):
+    assert merged("codex", {"tokens": {"refresh_token": "old"}}, new) == new
 
 
 def test_new_tokens_come_with_their_account():
@@ -321,8 +299,8 @@ def test_a_servers_token_is_renewed_but_no_server_is_added_or_moved():
     def server(url, token, expires):
         return {"serverUrl": url, "accessToken": token, "expiresAt": expires}
 
-    hosts = {"a": server("a", "old", 1), "b": server("b", "newer", 3), "c": server("c", "old", 1)}
-    guests = {name: server("elsewhere", "new", 2) for name in "abd"}
+    hosts = {"a": server("a", "old", 1), "c": server("c", "old", 1)}
+    guests = {name: server("elsewhere", "new", 2) for name in "ad"}
 
     found = merged("claude", login("x", mcpOAuth=hosts), login("x", mcpOAuth=guests))
 
@@ -352,7 +330,7 @@ def test_aiders_file_gets_its_key_and_no_other_variable(world):
     lines = shlex.quote('OPENROUTER_API_KEY="sk-or-new"\nAIDER_LINT_CMD=x')
     script = f"echo {lines} >> ~/.aider/oauth-keys.env"
 
-    world.run(script, "--profile", "aider", "--net", "none", "--rm")
+    answering(world, script, "yes", "--profile", "aider", "--net", "none", "--rm")
 
     content = (world.home / ".aider/oauth-keys.env").read_text()
     assert content == '# mine\nOWN=1\nOPENROUTER_API_KEY="sk-or-new"\n'

@@ -13,6 +13,7 @@ import pytest
 from support.isolated import PUBLIC
 from support.models import DONE, Model
 from support.names import NameServer
+from support.terminal import Terminal
 from support.web import Authority
 
 pytestmark = [pytest.mark.isolated, pytest.mark.slow]
@@ -167,7 +168,7 @@ def test_claude_is_still_signed_in_after_a_renewal_in_a_discarded_workspace(
     runs = [world.chimera("run", "--rm", "claude", "-p", "Go.", env=vendors.trust) for _ in "12"]
 
     assert [each.stdout.strip() for each in runs] == [DONE, DONE]
-    assert ["new login is saved" in each.stderr for each in runs] == [True, False]
+    assert ["renewed login is saved" in each.stderr for each in runs] == [True, False]
     assert [json.loads(each)["refresh_token"] for each in vendors.grants] == ["old-refresh"]
     assert bearers(vendors, "/v1/messages") == {"Bearer new-access"}
     assert os.listdir(world.home / ".claude") == [".credentials.json"]
@@ -188,14 +189,15 @@ def test_codex_signs_in_for_the_first_time_through_a_browser(world, installed, v
     vendors.routes["/oauth/token"] = granting(
         id_token=token, access_token=token, refresh_token="dummy-refresh"
     )
-    signing_in = world.spawn([*world.launcher("--rm"), "codex", "login"])
-    page = next(line for line in signing_in.stderr if line.startswith("https://auth.openai.com/"))
-    asked = dict(urllib.parse.parse_qsl(page.strip().partition("?")[2]))
+    terminal = Terminal(world, [*world.launcher("--rm"), "codex", "login"])
+    terminal.see("https://auth.openai.com/")
+    asked = dict(urllib.parse.parse_qsl(terminal.see("\n").strip().partition("?")[2]))
 
     urllib.request.urlopen(f"{asked['redirect_uri']}?code=dummy&state={asked['state']}").close()
 
-    assert signing_in.wait() == 0
-    assert "codex's new login is saved" in signing_in.stderr.read()
+    assert "the vendor issued it to me@example.test" in terminal.see("Type yes")
+    terminal.type("yes")
+    assert terminal.end() == 0
     assert os.listdir(world.home / ".codex") == ["auth.json"]
     account = {"id": "dummy-account", "workspace_backend_origin": "https://chatgpt.com"}
     account["account_routing_override"] = "NO_CONSTRAINT"

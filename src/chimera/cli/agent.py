@@ -50,7 +50,7 @@ def _with_callback(policy: Policy, name: str, words: list[str], home: bytes) -> 
     if agent.callback is None or not policy.is_relayed or policy.net == "none":
         return policy
     known = {key for api in agent.apis for key in api.keys}
-    has_login = os.path.lexists(agents.login_file(name, agents.variables(policy), home))
+    has_login = os.path.lexists(agents.login_files(policy._replace(agent=(name,)), home)[0].path)
     if (has_login or policy.secret or known & os.environ.keys()) and words[1:2] != ["login"]:
         return policy
     with socket.socket() as probe:

@@ -1,16 +1,20 @@
-"""The values of --secret, and the placeholders that guests get for them."""
+"""The credentials for which guests get placeholders: values of --secret, and agents' logins."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chimera.errors import UsageError
 from chimera.linux import host
-from chimera.policy.hosts import HostRule
+from chimera.policy.hosts import HostRule, Target
 
 if TYPE_CHECKING:
+    import asyncio
+
+    from chimera.network.hostlogin import HostLogin
+    from chimera.policy.model import Policy
     from chimera.policy.requests import SecretRule
 
 SHORTEST, LONGEST = 4, 8192
@@ -34,6 +38,9 @@ class Vault:
         self.hosts: list[HostRule] = []
         self.unset: list[str] = []
         """The rules whose variables have no value."""
+        self.logins: list[HostLogin] = []
+        """Added before a guest starts, once it is known which of them are hidden."""
+        self._renewals: set[asyncio.Task[Any]] = set()
         for spelled in wanted:
             from chimera.policy import requests
 
@@ -50,6 +57,23 @@ class Vault:
                     f"{LONGEST:,} bytes, and this variable holds something else; mend it"
                 )
         self.secrets.sort(key=lambda each: -len(each[2]))
+
+    @staticmethod
+    def of(policy: Policy, environ: Mapping[bytes, bytes]) -> Vault:
+        return Vault(policy.secret, environ)
+
+    def has_token_endpoint(self, target: Target) -> bool:
+        return any(each.target == target for login in self.logins for each in login.endpoints)
+
+    def track(self, renewal: asyncio.Task[Any]) -> None:
+        self._renewals.add(renewal)
+        renewal.add_done_callback(self._renewals.discard)
+
+    async def finish_renewals(self) -> None:
+        """The vendor may have spent the old token already."""
+        import asyncio
+
+        await asyncio.gather(*self._renewals, return_exceptions=True)
 
     def conceal(self, word: bytes) -> bytes:
         """A shell may have put the value into an argument, or into another variable."""

@@ -5,9 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+import tomllib
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
+from typing import Any
 
 from chimera import paths, text
 from chimera.policy import agentfolders
@@ -52,6 +54,7 @@ MAX_CONVERSATIONS = 50
 """Where each is a path of its own, only the latest are shown."""
 _MAX_SEARCHED = 2000
 _HEAD_SIZE = 8192
+MAX_SETTINGS = 64 << 20
 _CLAUDE_NAME_LENGTH = 200
 _CWD = re.compile(rb'"cwd":\s*("(?:[^"\\]|\\.)*")')
 
@@ -60,9 +63,9 @@ def shown(
     agent: str, environ: Mapping[bytes, bytes], home: bytes, project: bytes, cwd: bytes
 ) -> Iterator[bytes]:
     folder = paths.normal(agentfolders.folders(agent, environ, [home])[0])
-    names = [*agentfolders.LOGINS[agent], *_SETTINGS[agent].split()]
-    names += [name for name in _names(folder) if name.endswith(_SETTINGS_ENDINGS)]
-    yield from (paths.join(folder, name) for name in names)
+    own = [*agentfolders.LOGINS[agent], *_SETTINGS[agent].split()]
+    own += [name for name in names(folder) if name.endswith(_SETTINGS_ENDINGS)]
+    yield from (paths.join(folder, name) for name in own)
     yield from (paths.join(home, name) for name in _IN_HOME[agent].split())
     for above in paths.above([project]):
         yield from (paths.join(above, name) for name in _INSTRUCTIONS.get(agent, ()))
@@ -85,7 +88,7 @@ def _claude_conversations(folder: bytes, starts: set[bytes]) -> Iterator[bytes]:
     for start in starts:
         name = _claude_name(text.decode(start))
         yield (own := paths.join(top, name))
-        transcripts = [paths.join(own, each) for each in _names(own) if each.endswith(b".jsonl")]
+        transcripts = [paths.join(own, each) for each in names(own) if each.endswith(b".jsonl")]
         for transcript in sorted(transcripts, key=_changed, reverse=True)[:MAX_CONVERSATIONS]:
             session = paths.split(transcript)[1].removesuffix(b".jsonl")
             if session.strip(b"."):
@@ -112,7 +115,7 @@ def _claude_name(path: str) -> bytes:
 def _codex_conversations(folder: bytes, project: bytes, cwd: bytes) -> Iterator[bytes]:
     """They are filed by date, and only the first line of each says where it took place."""
     for path in islice(_latest_first(folder + b"/sessions", depth=4), _MAX_SEARCHED):
-        if path.endswith(b".jsonl") and (found := _CWD.search(_head(path))):
+        if path.endswith(b".jsonl") and (found := _CWD.search(head(path))):
             with suppress(ValueError):
                 start = text.encode(json.loads(found[1]))
                 if start in (project, cwd):
@@ -121,8 +124,8 @@ def _codex_conversations(folder: bytes, project: bytes, cwd: bytes) -> Iterator[
 
 def _gemini_conversations(folder: bytes, starts: set[bytes]) -> Iterator[bytes]:
     for top in (folder + b"/tmp", folder + b"/history"):
-        for name in _names(top)[:_MAX_SEARCHED]:
-            if _head(b"%s/%s/.project_root" % (top, name)).strip() in starts:
+        for name in names(top)[:_MAX_SEARCHED]:
+            if head(b"%s/%s/.project_root" % (top, name)).strip() in starts:
                 yield paths.join(top, name)
 
 
@@ -130,11 +133,11 @@ def _latest_first(path: bytes, depth: int) -> Iterator[bytes]:
     if not depth:
         yield path
         return
-    for name in sorted(_names(path), reverse=True):
+    for name in sorted(names(path), reverse=True):
         yield from _latest_first(paths.join(path, name), depth - 1)
 
 
-def _names(folder: bytes) -> list[bytes]:
+def names(folder: bytes) -> list[bytes]:
     try:
         return os.listdir(folder)
     except OSError:
@@ -148,7 +151,29 @@ def _changed(path: bytes) -> float:
         return 0
 
 
-def _head(path: bytes) -> bytes:
+def head(path: bytes, size: int = _HEAD_SIZE) -> bytes:
     with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-        return file.read(_HEAD_SIZE) or b""
+        return file.read(size) or b""
     return b""
+
+
+def read_json(path: bytes) -> dict[str, Any]:
+    return _read(path, json.loads)
+
+
+def read_toml(path: bytes) -> dict[str, Any]:
+    return _read(path, tomllib.loads)
+
+
+def _read(path: bytes, parse: Callable[[str], Any]) -> dict[str, Any]:
+    """Empty if it cannot be read, which the agent will say in its own words."""
+    try:
+        found = parse(head(path, MAX_SETTINGS).decode("utf-8-sig"))
+    except (ValueError, RecursionError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def table(settings: Mapping[str, Any], name: object) -> dict[str, Any]:
+    found = settings.get(name) if isinstance(name, str) else None
+    return found if isinstance(found, dict) else {}

@@ -26,7 +26,7 @@ MOVED_BY = {
     "gemini": (b"GEMINI_CLI_HOME", b"/.gemini"),
 }
 # The names of the files that are saved on the host. No workspace keeps a copy of one.
-SAVED_NAMES = frozenset(names[0] for names in LOGINS.values())
+SAVED_NAMES = frozenset(name for names in LOGINS.values() for name in names if name != b".env")
 
 
 def folders(name: str, environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -> list[bytes]:
@@ -45,3 +45,9 @@ def console_folders(environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -> l
         if (value := environ.get(name, b"")).startswith(b"/")
     ]
     return found + [home.rstrip(b"/") + b"/.config/anthropic" for home in homes]
+
+
+def is_login(path: bytes) -> bool:
+    """By its name alone. A Claude Console login is named after its profile."""
+    folder, _, name = path.rpartition(b"/")
+    return name in SAVED_NAMES or (folder.endswith(b"/credentials") and name.endswith(b".json"))

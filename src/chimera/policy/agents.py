@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import agentfiles, agentfolders
+from chimera.policy import agentfiles, agentfolders, loginfiles
+from chimera.policy.loginfiles import LoginFile
 from chimera.policy.model import Policy
 
 
@@ -119,10 +120,14 @@ def folder(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
     return agentfolders.folders(name, environ, [home])[0]
 
 
-def login_file(name: str, environ: Mapping[bytes, bytes], home: bytes) -> bytes:
-    """With the symlinks on the way to it resolved."""
-    inside = os.path.realpath(folder(name, environ, home))
-    return os.path.join(inside, agentfolders.LOGINS[name][0])
+def login_files(policy: Policy, home: bytes) -> list[LoginFile]:
+    environ = variables(policy)
+    return [file for name in policy.agent for file in loginfiles.of(name, environ, home)]
+
+
+def masks_logins(policy: Policy) -> bool:
+    """On the host's network Chimera sees no request, so the agent has to renew by itself."""
+    return policy.has_own_network
 
 
 def shown_paths(policy: Policy, home: bytes, project: bytes, cwd: bytes) -> list[bytes]:

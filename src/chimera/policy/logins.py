@@ -1,35 +1,42 @@
-"""What of an agent's login file may go from a guest to the host. Nothing here does any I/O.
+"""The forms of agents' login files, and the changes that Chimera makes to them. It does no I/O.
 
-The guest's file is never copied. The host's is rewritten with the guest's values for the fields
-that are named here, each in the form of a token, a word or a time. All
-else stays as the host has it: Gemini's file, for one, could name a program that fetches tokens.
+A guest's file is never copied. A renewal is written from the vendor's answer. A sign-in that the
+user has confirmed gives only the fields that are named here, each in the form of a token, a word or
+a time. All else stays as the host has it: Gemini's file, for one, could name a program to run.
 """
 
 from __future__ import annotations
 
+import copy
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from datetime import UTC, datetime
+from typing import Any, Literal, TypeAlias
 
 LARGEST = 256 << 10
 
 Fields: TypeAlias = dict[str, Any]
+Place: TypeAlias = tuple[str, ...]
+"""The keys that lead to an object in a file."""
 _Shape: TypeAlias = "Mapping[str, _Shape | Callable[[Any], object]]"
-_EACH = "*"
-"""In a shape, the entries that the host has already. None is added or removed."""
 _PLACEHOLDER = re.compile("chimera-[0-9a-f]{12,}")
 _ASSIGNMENT = re.compile(r"""\s*(?:export\s+)?(\w+)\s*=\s*(["']?)(\S*?)\2\s*""")
+_USUAL_LIFETIME = 3600
 
 
 def _matching(pattern: str) -> Callable[[Any], object]:
     return lambda value: isinstance(value, str) and re.fullmatch(pattern, value, re.ASCII)
 
 
+def is_placeholder(value: object) -> bool:
+    return isinstance(value, str) and bool(_PLACEHOLDER.fullmatch(value))
+
+
 def _token(value: Any) -> object:
     """A placeholder would replace the host's login with one that works nowhere else."""
-    return _matching(r"[\w.~+/=:|-]{0,16384}")(value) and not _PLACEHOLDER.fullmatch(value)
+    return _matching(r"[\w.~+/=:|-]{0,16384}")(value) and not is_placeholder(value)
 
 
 def _number(value: Any) -> bool:
@@ -37,6 +44,8 @@ def _number(value: Any) -> bool:
 
 
 _word = _matching(r"[\w.:-]{0,128}")
+_scope = _matching(r"[\w.:/ -]{0,4096}")
+_email = _matching(r"[\w.+@'-]{0,254}")
 _date = _matching(r"\d{4}-\d\d-\d\dT[\d:.]{8,18}(Z|[+-]\d\d:\d\d)")
 
 
@@ -44,15 +53,103 @@ def _words(value: Any) -> bool:
     return isinstance(value, list) and len(value) <= 64 and all(map(_word, value))
 
 
+def _identity(value: Any) -> object:
+    """Codex's is a token, or a flat record with a private key."""
+    if not isinstance(value, dict):
+        return _token(value)
+    return all(
+        _word(name) and (each in (None, True, False) or _token(each) or _email(each))
+        for name, each in value.items()
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """What a file calls the parts of an OAuth grant. An empty name: it keeps no such part."""
+
+    access: str = "access_token"
+    refresh: str = "refresh_token"
+    id_token: str = ""
+    expiry: str = ""
+    refresh_expiry: str = ""
+    per_second: int = 1000
+    scopes: str = ""
+    within: Place = ()
+    """Where they lie in a server's entry."""
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """A refresh token with what it last gave."""
+
+    place: Place
+    layout: Layout
+    fields: Fields
+    """Part of the file's, so a change to it changes those."""
+    server: Fields | None = None
+    """The whole entry, if it is an MCP server's."""
+
+    def _string(self, name: str) -> str:
+        value = self.fields.get(name) if name else None
+        return value if isinstance(value, str) else ""
+
+    @property
+    def access(self) -> str:
+        return self._string(self.layout.access)
+
+    @property
+    def refresh(self) -> str:
+        return self._string(self.layout.refresh)
+
+    @property
+    def id_token(self) -> str:
+        return self._string(self.layout.id_token)
+
+    @property
+    def scopes(self) -> list[str]:
+        value = self.fields.get(self.layout.scopes)
+        if isinstance(value, list):
+            return [each for each in value if isinstance(each, str)]
+        return self._string(self.layout.scopes).split()
+
+    def seconds_left(self, now: float) -> float | None:
+        value: Any = self.fields.get(self.layout.expiry)
+        return value / self.layout.per_second - now if _number(value) else None
+
+    def renew(self, answer: Fields, now: float) -> None:
+        """`answer` is a token endpoint's, as in RFC 6749."""
+        layout, fields = self.layout, self.fields
+        for name, given in (
+            (layout.access, "access_token"),
+            (layout.refresh, "refresh_token"),
+            (layout.id_token, "id_token"),
+        ):
+            if name and isinstance(answer.get(given), str) and answer[given]:
+                fields[name] = answer[given]
+        for name, seconds in (
+            (layout.expiry, answer.get("expires_in", _USUAL_LIFETIME)),
+            (layout.refresh_expiry, answer.get("refresh_token_expires_in")),
+        ):
+            lifetime: Any = int(str(seconds)) if _matching(r"\d{1,12}")(seconds) else seconds
+            if name and _number(lifetime):
+                fields[name] = int((now + lifetime) * layout.per_second)
+        if isinstance(scope := answer.get("scope"), str) and scope and layout.scopes in fields:
+            is_list = isinstance(fields[layout.scopes], list)
+            fields[layout.scopes] = scope.split() if is_list else scope
+
+
 @dataclass(frozen=True, slots=True)
 class Form:
     shape: _Shape
-    tokens: tuple[str, ...]
-    """A file with none of these is signed out. Dots lead into objects."""
-    age: str = ""
-    """The field that grows at each renewal."""
-    is_json: bool = True
-    """Otherwise it has lines of NAME=VALUE."""
+    """The fields of a sign-in with the vendor."""
+    main: tuple[Place, Layout] | None = None
+    servers: tuple[Place, Layout] | None = None
+    """The object that has an entry for each MCP server."""
+    keys: tuple[str, ...] = ()
+    """The credentials that are never renewed."""
+    renewed_at: str = ""
+    syntax: Literal["object", "list", "lines"] = "object"
+    """A JSON object, a JSON list of servers' entries, or lines of NAME=VALUE."""
 
     def parse(self, raw: bytes) -> Fields:
         """Raises ValueError, whose text quotes nothing of the file."""
@@ -60,56 +157,88 @@ class Form:
             raise ValueError(f"it has over {LARGEST >> 10} KB")
         try:
             content = raw.decode("utf-8-sig")
-            if not self.is_json:
+            if self.syntax == "lines":
                 lines = (line for line in content.splitlines() if len(line) < 1000)
                 return {m[1]: m[3] for m in map(_ASSIGNMENT.fullmatch, lines) if m}
             found = json.loads(content) if content.strip() else {}
-        except (ValueError, RecursionError):
-            raise ValueError(f"it is not {'JSON' if self.is_json else 'text'}") from None
+            if self.syntax == "list":
+                found = {str(each["serverName"]): each for each in found}
+        except (ValueError, RecursionError, TypeError, KeyError):
+            raise ValueError("it is not in the form that the agent writes") from None
         if not isinstance(found, dict):
             raise ValueError("it is no JSON object")
         return found
 
-    def tokens_in(self, fields: Fields) -> tuple[object, ...]:
-        return tuple(_at(fields, path) for path in self.tokens)
-
-    def is_later(self, one: Fields, other: Fields) -> bool:
-        return _is_later(_at(one, self.age), _at(other, self.age))
-
-    def merged(self, hosts: Fields, guests: Fields) -> Fields:
-        """Raises ValueError."""
-        if not any(self.tokens_in(guests)):
-            raise ValueError("it holds no token")
-        return _merged(self.shape, hosts, guests)
-
     def spelled(self, fields: Fields, before: bytes) -> bytes:
-        if self.is_json:
-            return json.dumps(fields, indent=2).encode() + b"\n"
+        if self.syntax != "lines":
+            whole = list(fields.values()) if self.syntax == "list" else fields
+            return json.dumps(whole, indent=2).encode() + b"\n"
         starts = re.compile(rf"\s*(export\s+)?({'|'.join(self.shape)})\s*=".encode())
         kept = [line for line in before.splitlines() if not starts.match(line)]
         new = [f'{name}="{fields[name]}"'.encode() for name in self.shape if name in fields]
         return b"\n".join([*kept, *new, b""])
 
+    def grants(self, fields: Fields) -> dict[Place, Grant]:
+        found = []
+        if self.main and (own := _at(fields, self.main[0])):
+            found.append(Grant(*self.main, own))
+        if self.servers:
+            place, layout = self.servers
+            for name, entry in _at(fields, place).items():
+                if own := _at(entry, layout.within):
+                    found.append(Grant((*place, name), layout, own, entry))
+        return {each.place: each for each in found if each.refresh or each.access}
 
-def _at(fields: Any, path: str) -> object:
-    for name in path.split("."):
+    def credentials(self, fields: Fields) -> set[str]:
+        """Those that last. An access token counts only where nothing renews it."""
+        found = {each.refresh or each.access for each in self.grants(fields).values()}
+        return found | self._keys(fields)
+
+    def tokens(self, fields: Fields) -> set[str]:
+        """All that stand for the account with the vendor."""
+        own = self.grants(fields).get(self.main[0]) if self.main else None
+        found = {own.access, own.refresh, own.id_token} if own else set()
+        return (found - {""}) | self._keys(fields)
+
+    def _keys(self, fields: Fields) -> set[str]:
+        return {str(fields[name]) for name in self.keys if fields.get(name)}
+
+    def renew(self, fields: Fields, grant: Grant, answer: Fields, now: float) -> None:
+        grant.renew(answer, now)
+        if self.renewed_at:
+            fields[self.renewed_at] = f"{datetime.fromtimestamp(now, UTC):%Y-%m-%dT%H:%M:%S.%fZ}"
+
+    def signed_in(self, hosts: Fields, guests: Fields, known: Collection[str]) -> Fields:
+        """The host's with the guest's new credentials. No server is added. Raises ValueError."""
+        result, theirs = copy.deepcopy(hosts), self.grants(guests)
+        own = theirs.get(self.main[0]) if self.main else None
+        has_new_grant = own is not None and (own.refresh or own.access) not in known
+        if has_new_grant or (not own and self._keys(guests).difference(known)):
+            result = _merged(self.shape, result, guests)
+        elif self._keys(guests).difference(known):
+            result = _merged({name: self.shape[name] for name in self.keys}, result, guests)
+        for place, grant in self.grants(result).items():
+            new = theirs.get(place)
+            if grant.server and new and (new.refresh or new.access) not in known:
+                layout = grant.layout
+                shape = {layout.access: _token, layout.refresh: _token, layout.expiry: _number}
+                merged = _merged(shape, grant.fields, new.fields)
+                grant.fields.clear()
+                grant.fields.update(merged)
+        return result
+
+
+def _at(fields: Any, place: Place) -> Fields:
+    for name in place:
         fields = fields.get(name) if isinstance(fields, dict) else None
-    return fields
-
-
-def _is_later(one: Any, other: Any) -> bool:
-    comparable = any(is_kind(one) and is_kind(other) for is_kind in (_number, _date))
-    return comparable and bool(one > other)
+    return fields if isinstance(fields, dict) else {}
 
 
 def _merged(shape: _Shape, hosts: Any, guests: Fields) -> Fields:
     result = dict(hosts) if isinstance(hosts, dict) else {}
     for name, kind in shape.items():
         value = guests.get(name)
-        if isinstance(kind, Mapping) and isinstance(each := kind.get(_EACH), Mapping):
-            if isinstance(result.get(name), dict) and isinstance(value, dict):
-                result[name] = {k: _renewed(each, v, value.get(k)) for k, v in result[name].items()}
-        elif name not in guests:
+        if name not in guests:
             result.pop(name, None)
         elif isinstance(kind, Mapping) and isinstance(value, dict):
             result[name] = _merged(kind, result.get(name), value)
@@ -120,49 +249,64 @@ def _merged(shape: _Shape, hosts: Any, guests: Fields) -> Fields:
     return result
 
 
-def _renewed(shape: _Shape, hosts: Any, guests: Any) -> Any:
-    is_renewed = _is_later(_at(guests, "expiresAt"), _at(hosts, "expiresAt"))
-    return _merged(shape, hosts, guests) if is_renewed else hosts
-
-
-_OAUTH = {"accessToken": _token, "refreshToken": _token, "expiresAt": _number}
+_TOKENS = dict.fromkeys(("access_token", "refresh_token", "id_token"), _token)
+_CLAUDE = Layout(
+    "accessToken",
+    "refreshToken",
+    expiry="expiresAt",
+    refresh_expiry="refreshTokenExpiresAt",
+    scopes="scopes",
+)
 FORMS = {
     "claude": Form(
         {
             "claudeAiOauth": {
-                **_OAUTH,
-                "refreshTokenExpiresAt": _number,
+                **dict.fromkeys(("accessToken", "refreshToken"), _token),
+                **dict.fromkeys(("expiresAt", "refreshTokenExpiresAt"), _number),
                 "scopes": _words,
                 **dict.fromkeys(("subscriptionType", "rateLimitTier", "clientId"), _word),
                 **dict.fromkeys(("accountUuid", "organizationUuid"), _word),
             },
-            "mcpOAuth": {_EACH: _OAUTH},
         },
-        ("claudeAiOauth.accessToken", "claudeAiOauth.refreshToken"),
-        "claudeAiOauth.expiresAt",
+        (("claudeAiOauth",), _CLAUDE),
+        (("mcpOAuth",), Layout("accessToken", "refreshToken", expiry="expiresAt", scopes="scope")),
+    ),
+    "console": Form(
+        {
+            **_TOKENS,
+            "expires_at": _number,
+            "scope": _scope,
+            "account_email": _email,
+            **dict.fromkeys(("version", "type", "organization_uuid", "workspace_id"), _word),
+        },
+        ((), Layout(expiry="expires_at", per_second=1, scopes="scope")),
     ),
     "codex": Form(
         {
             "auth_mode": _word,
-            "OPENAI_API_KEY": _token,
-            "tokens": {
-                **dict.fromkeys(("id_token", "access_token", "refresh_token"), _token),
-                "account_id": _word,
-            },
+            **dict.fromkeys(("OPENAI_API_KEY", "personal_access_token"), _token),
+            "agent_identity": _identity,
+            "tokens": {**_TOKENS, "account_id": _word},
             "last_refresh": _date,
         },
-        ("OPENAI_API_KEY", "tokens.access_token", "tokens.refresh_token"),
-        "last_refresh",
+        (("tokens",), Layout(id_token="id_token")),
+        keys=("OPENAI_API_KEY", "personal_access_token", "agent_identity"),
+        renewed_at="last_refresh",
     ),
+    "codex-mcp": Form({}, servers=((), Layout(expiry="expires_at", scopes="scopes"))),
     "gemini": Form(
-        {
-            **dict.fromkeys(("access_token", "refresh_token", "id_token"), _token),
-            "token_type": _word,
-            "scope": _matching(r"[\w.:/ -]{0,4096}"),
-            "expiry_date": _number,
-        },
-        ("access_token", "refresh_token"),
-        "expiry_date",
+        {**_TOKENS, "token_type": _word, "scope": _scope, "expiry_date": _number},
+        ((), Layout(id_token="id_token", expiry="expiry_date", scopes="scope")),
     ),
-    "aider": Form({"OPENROUTER_API_KEY": _token}, ("OPENROUTER_API_KEY",), is_json=False),
+    "gemini-mcp": Form(
+        {},
+        servers=(
+            (),
+            Layout(
+                "accessToken", "refreshToken", expiry="expiresAt", scopes="scope", within=("token",)
+            ),
+        ),
+        syntax="list",
+    ),
+    "aider": Form({"OPENROUTER_API_KEY": _token}, keys=("OPENROUTER_API_KEY",), syntax="lines"),
 }
