@@ -107,6 +107,8 @@ class Situation(Record):
     handler: SystemCalls | None = None
     is_warm: bool = False
     provided: tuple[Provided, ...] = ()
+    is_kept: bool = True
+    """The workspace is to stay, so a guest's `fsync` has to reach the disk."""
 
 
 class Reach(Record):
