@@ -15,10 +15,11 @@ union internet {
 };
 
 void network_start_process(void) {
-    static const uint16_t switched[] = {NR_socket, NR_listen, NR_setsockopt, NR_recvfrom,
-                                        NR_recvmsg};
+    static const uint16_t switched[] = {NR_socket, NR_setsockopt, NR_recvfrom, NR_recvmsg};
     for (size_t i = 0; is_on_hosts_network() && i < COUNT(switched); i++)
         call_kinds[switched[i]] = KIND_HANDLED;
+    if (terms->settings & SETTING_RELAYED)
+        call_kinds[NR_listen] = KIND_HANDLED;
 }
 
 /* The family that a resolver shows, or 0. chimera/network/switchboard.py gives it its name. */
@@ -57,7 +58,7 @@ static int put_loopback(union internet *address, int family, int port) {
     return sizeof address->four;
 }
 
-long resolver_connect(const void *address) {
+long resolver_check(const void *address) {
     union internet server;
     const union internet *given = address;
     put_loopback(&server, given->four.sin_family, DNS_PORT);
@@ -66,6 +67,16 @@ long resolver_connect(const void *address) {
                          : !memcmp(&given->six.sin6_addr, &server.six.sin6_addr, 16);
     bool is_open = (is_server && port_of(address) == DNS_PORT) || port_of(address) == PROBED_PORT;
     return is_open ? 0 : -ENETUNREACH;
+}
+
+/* Programs connect to any IPv4 address to learn their own. That works, and a send then fails. */
+long resolver_connect(int fd, const void *address) {
+    const struct sockaddr_in *given = address;
+    long result = resolver_check(address);
+    bool is_loopback = *(const uint8_t *)&given->sin_addr == 127;
+    if (result == 0 || given->sin_family != AF_INET || is_loopback)
+        return result;
+    return sys(shutdown, fd, SHUT_WR);
 }
 
 long network_bind(int fd, const void *address, int length) {
@@ -100,7 +111,12 @@ long on_socket(int family, int type, int protocol) {
     return descriptor_lower(fd, type & SOCK_CLOEXEC);
 }
 
+/* In a namespace, the supervisor listens only so that it can publish the port. */
 long on_listen(int fd, int backlog) {
+    struct sockaddr_storage name = {0};
+    socklen_t length = sizeof name;
+    if (!is_on_hosts_network() && (sys(getsockname, fd, &name, &length) < 0 || !is_internet(&name)))
+        return FORWARD;
     return sys(fcntl, fd, F_GETFD) < 0
                ? -EBADF
                : broker_ask((struct request){ASK_LISTEN, .numbers = {backlog}, .fd = &fd});

@@ -181,6 +181,12 @@ static long connect_by_broker(struct call *call, int fd, struct address *address
     return under_way && !(flags & O_NONBLOCK) ? await_connection(call, fd) : result;
 }
 
+/* Landlock refuses a host's abstract name with EPERM. Clients such as X11's go on to the socket
+ * file only if nobody seems to listen there. */
+static long as_absent(long result) {
+    return result == -EPERM ? -ECONNREFUSED : result;
+}
+
 long on_connect(struct call *call, int fd, long from, int length) {
     struct address address;
     long result = read_address(&address, from, length);
@@ -189,11 +195,13 @@ long on_connect(struct call *call, int fd, long from, int length) {
     if (is_path(&address) && sys(fcntl, fd, F_GETFD) < 0)
         return -EBADF;
     if (is_internet(&address) && is_resolver(fd))
-        return resolver_connect(&address);
+        return resolver_connect(fd, &address);
     if (is_brokered() || (is_internet(&address) && terms->settings & SETTING_RELAYED))
         return connect_by_broker(call, fd, &address);
-    if (!is_path(&address))
+    if (!is_named(&address))
         return FORWARD;
+    if (!is_path(&address))
+        return as_absent(signals_wait(call, NR_connect, fd, (long)&address, length, 0, 0, 0));
     long handle = redirect(&address);
     if (handle < 0)
         return handle;
@@ -208,7 +216,7 @@ static long send_to(struct call *call, int fd, struct msghdr *message, int flags
         read_address(&address, (long)message->msg_name, message->msg_namelen) < 0)
         return FORWARD;
     if (!is_path(&address))
-        return is_resolver(fd) ? resolver_connect(&address) ?: FORWARD : FORWARD;
+        return is_resolver(fd) ? resolver_check(&address) ?: FORWARD : FORWARD;
     long handle = redirect(&address);
     if (handle < 0)
         return handle;

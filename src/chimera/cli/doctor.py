@@ -147,6 +147,13 @@ def _limits(this: host.Host, *, has_namespaces: bool) -> Iterator[Finding]:
             yield Finding("limits", verdict, words.format(", ".join(flags)))
 
 
+def _network(*, has_namespaces: bool) -> Finding:
+    closed = "this machine and the local network are closed, unless you pass --net host"
+    if has_namespaces:
+        return Finding("network", OK, f"the internet, over TCP and UDP; {closed}")
+    return Finding("network", PARTLY, f"the internet, with no UDP but for DNS; {closed}")
+
+
 def _guard() -> Finding:
     try:
         Client().close()
@@ -202,7 +209,7 @@ def findings() -> Iterator[Finding]:
     _, withheld = secrets.guest_environment(os.environb, None, ())
     yield Finding("hidden", OK, ", ".join(map(text.show, hidden)) or "no credential files found")
     yield Finding("withheld", OK, ", ".join(map(text.show, withheld)) or "no variables")
-    yield Finding("network", OK, "the host's, loopback included, unless you pass --net none")
+    yield _network(has_namespaces=separation.verdict != NO)
     yield from _trial()
 
 

@@ -49,8 +49,8 @@ def place(from_: str | None, options: Mapping[str, Any]) -> tuple[Order, Policy]
         base, described = _find(from_)
         stored, cwd = described.policy.restrictions(), described.cwd
     both = stored.plus(settings.policy)
-    if both.net is None and not both.has_own_network:
-        # On the node's network a guest could reach Ray, which runs code outside the sandbox.
+    if both.net is None and not both.has_network_rule:
+        # A guest could reach Ray on a node with a public address, and so leave the sandbox.
         settings = settings._replace(policy=settings.policy._replace(net="none"))
     return Order(base, settings, cwd), both
 

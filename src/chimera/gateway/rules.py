@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from chimera import text
-from chimera.policy import agents, options
+from chimera.policy import agents, hosts, options, requests
 from chimera.policy.model import SIZE_FIELDS, Policy
 
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
@@ -56,9 +56,28 @@ def _holds(name: str, base: Policy, wanted: Policy) -> bool:
     if name == "on_deny":
         return theirs == "kill" or {ours, theirs} == {None, "refuse"}
     if name == "net":
-        return theirs == "none" or not base.has_own_network
+        is_same = {ours, theirs} == {None, "nat"} and not (_narrows(base) or _narrows(wanted))
+        return is_same or theirs == "none" or not base.has_own_network
     if name in _OPENINGS:
-        return not base.has_own_network or (wanted.net == "none" and theirs <= ours)
+        if not base.has_own_network or (wanted.net == "none" and theirs <= ours):
+            return True
+        is_open = base.net != "none" and not _narrows(base)
+        return is_open and all(_is_on_the_internet(name, each) for each in theirs)
+    return False
+
+
+def _narrows(policy: Policy) -> bool:
+    return bool(policy.allow_host or policy.allow_http or policy.asks_about_hosts)
+
+
+def _is_on_the_internet(option: str, spelled: str) -> bool:
+    """Whether a rule opens nothing that `nat` closes."""
+    if option == "allow_http":
+        named = requests.request_rule(option, spelled).host.hosts
+    else:
+        named = hosts.rule(option, spelled).hosts
+    if isinstance(named, str):
+        return named != hosts.LOCALHOST
     return False
 
 

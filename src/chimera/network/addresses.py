@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import errno
 import ipaddress
 import os
@@ -10,15 +11,30 @@ import struct
 from collections.abc import Callable
 
 from chimera.linux import calls
+from chimera.network import namespace
 from chimera.policy.hosts import Address
 
 LOOPBACK = ipaddress.IPv4Address("127.0.0.1")
+OWN = frozenset(map(ipaddress.ip_address, (namespace.OWN_IPV4, namespace.OWN_IPV6)))
+_SO_ATTACH_FILTER = 26
 _CLOSED = 7  # of the TCP states
 _SIZES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 24}
 
 
 def fail(number: int) -> OSError:
     return OSError(number, os.strerror(number))
+
+
+def is_inside(address: Address) -> bool:
+    """Whether what is sent there stays in a guest's network namespace."""
+    return address.is_loopback or address.is_unspecified or address.is_multicast or address in OWN
+
+
+def attach_filter(to: socket.socket, program: list[tuple[int, int, int, int]]) -> None:
+    """Classic BPF, which says how much of each packet the socket takes."""
+    code = array.array("B", b"".join(struct.pack("HBBI", *each) for each in program))
+    described = struct.pack("HP", len(program), code.buffer_info()[0])
+    to.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
 def read(raw: bytes) -> tuple[Address, int]:
@@ -53,7 +69,8 @@ class Borrowed:
         self.fd, self.inode = fd, os.fstat(fd).st_ino
         self.family = self.option(socket.SO_DOMAIN)
         is_stream = self.family in _SIZES and self.option(socket.SO_TYPE) == socket.SOCK_STREAM
-        self.is_tcp = is_stream and self.option(socket.SO_PROTOCOL) == socket.IPPROTO_TCP
+        protocols = (socket.IPPROTO_TCP, socket.IPPROTO_MPTCP)  # Go's servers ask for the second.
+        self.is_tcp = is_stream and self.option(socket.SO_PROTOCOL) in protocols
 
     def option(self, name: int, level: int = socket.SOL_SOCKET) -> int:
         return self.socket.getsockopt(level, name)

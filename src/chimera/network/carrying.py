@@ -49,14 +49,40 @@ class Carrier:
     def __init__(self, gate: Gate, dialler: Dialler, inspection: Inspection, relay: Relay) -> None:
         self._gate, self._dialler, self._inspection, self.relay = gate, dialler, inspection, relay
 
-    async def place(self, target: Target, pid: int | None) -> Call:
-        """Raises OSError if a name leads nowhere, or to an address that is refused."""
+    async def place(self, target: Target, pid: int | None, chosen: Address | None = None) -> Call:
+        """Raises OSError if a name leads nowhere, or to an address that is refused.
+
+        `chosen` is a real address of the name's, if the guest has connected to one.
+        """
         call, is_plain = Call(target, pid), target.port == _HTTP_PORT
         if not self._is_guarded(target):
-            call.addresses = await self._dialler.check(target, pid, plain_http=is_plain)
+            if chosen and not self._gate.rules.for_address(target, chosen):
+                call.addresses = [chosen]
+            else:
+                call.addresses = await self._dialler.check(target, pid, plain_http=is_plain)
             reaching = self._dialler.reach(target, call.addresses, plain_http=is_plain)
             call.dialling = self._gate.spawn(reaching)
         return call
+
+    async def admit_datagrams(self, target: Target, chosen: Address | None) -> Address | Denied:
+        """Where UDP for a target is to go. Raises OSError if a name leads nowhere."""
+        by = self._gate.rules
+        if denied := by.for_target(target):
+            return denied
+        # QUIC would pass what is checked over TCP: the server's name, and each request.
+        needs_check = by.is_closed and target.port in hosts.WEB_PORTS and not chosen
+        if needs_check or self._inspection.decrypts(target):
+            return Denied("default")
+        found = [chosen] if chosen else await self._dialler.look_up(target.host)
+        for address in sorted(found, key=lambda each: each.version):
+            denied = by.for_address(target, address)
+            if self._inspection.is_ruled(Target(rules.host_of(address), target.port)):
+                denied = Denied("an HTTP rule for that address")
+            if not denied:
+                return address
+        if denied:
+            return denied
+        raise fail(errno.EHOSTUNREACH)
 
     def _is_guarded(self, target: Target) -> bool:
         """Whether nothing may pass that has not been inspected."""

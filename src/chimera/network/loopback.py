@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import errno
-import fcntl
 import ipaddress
 import os
 import select
 import socket
-import struct
 import time
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from chimera.linux import calls, host
-from chimera.network import addresses, names
+from chimera.network import addresses
 from chimera.network.addresses import LOOPBACK, Borrowed, fail
 from chimera.network.dialling import connected
 from chimera.policy.hosts import Address
@@ -25,9 +23,45 @@ if TYPE_CHECKING:
 
 MOST_BOUND = 512
 """Of sockets at a time, without a namespace."""
-_SIOCSIFADDR, _SIOCSIFNETMASK = 0x8916, 0x891C
+_LOOPBACK6 = ipaddress.IPv6Address("::1")
 _LISTENING = b"0A"
 _LISTING_VALID = 1.0
+
+
+class _Watch:
+    """A guest's socket, of which nothing is kept that would hold it open."""
+
+    def __init__(self, guest: Borrowed) -> None:
+        # The kernel takes a socket out of this when its last descriptor is closed.
+        self._epoll = select.epoll()
+        self._epoll.register(guest.fd, 0)
+
+    @property
+    def is_open(self) -> bool:
+        if self._epoll.closed:
+            return False
+        return b"tfd:" in host.read(b"/proc/self/fdinfo/%d" % self._epoll.fileno())
+
+    @property
+    def is_listening(self) -> bool:
+        """For a socket that has listened. One that has been shut down counts as hung up."""
+        return self.is_open and not self._epoll.poll(0)
+
+    def close(self) -> None:
+        self._epoll.close()
+
+
+class Listening(_Watch):
+    def __init__(self, guest: Borrowed, address: Address, port: int, *, is_on_host: bool) -> None:
+        """`is_on_host`: it really has that very port of the host's 127.0.0.1."""
+        super().__init__(guest)
+        self.address, self.port, self.is_on_host = _reachable(address), port, is_on_host
+
+
+def _reachable(address: Address) -> Address:
+    if not address.is_unspecified:
+        return address
+    return _LOOPBACK6 if address.version == 6 else LOOPBACK
 
 
 class Loopback(Protocol):
@@ -35,8 +69,16 @@ class Loopback(Protocol):
         """To a guest that listens there. If none does, ECONNREFUSED, and the socket stays idle."""
         ...
 
-    async def enter(self, port: int) -> socket.socket:
-        """A connection from the host to a guest's port."""
+    def listen(self, guest: Borrowed, backlog: int) -> Listening | None:
+        """Makes the call in the guest's place. None for what is not TCP."""
+        ...
+
+    async def enter(self, port: int, address: Address | None) -> socket.socket:
+        """A connection from the host to a guest's port, at that address or else on loopback."""
+        ...
+
+    async def new_socket(self) -> socket.socket:
+        """For TCP over IPv4, in the network that guests' sockets are in."""
         ...
 
     def close(self) -> None: ...
@@ -46,27 +88,26 @@ class Namespaced:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
 
-    @staticmethod
-    def furnish(four: socket.socket, six: socket.socket | None) -> None:
-        """For any two sockets in the namespace."""
-        for request, value in (
-            (_SIOCSIFADDR, ipaddress.ip_address(names.OWN_ADDRESSES[0])),
-            (_SIOCSIFNETMASK, ipaddress.ip_address("255.255.255.255")),
-        ):
-            spelled = addresses.spell(socket.AF_INET, value, 0)
-            fcntl.ioctl(four, request, struct.pack("16s24s", b"lo:0", spelled))
-        if six:
-            own = ipaddress.ip_address(names.OWN_ADDRESSES[1]).packed
-            with suppress(OSError):  # IPv6 may be switched off.
-                fcntl.ioctl(six, _SIOCSIFADDR, struct.pack("16sIi", own, 128, 1))
+    def listen(self, guest: Borrowed, backlog: int) -> Listening | None:
+        guest.socket.listen(backlog)
+        if not guest.is_tcp:
+            return None
+        address, port = guest.own_end
+        return Listening(guest, ipaddress.ip_address(address), port, is_on_host=False)
+
+    async def new_socket(self) -> socket.socket:
+        return await self._supervisor.socket_inside(socket.AF_INET)
 
     def connect(self, guest: Borrowed, raw: bytes) -> int:
         result = guest.connect(raw)
         # On loopback a refusal has come already. A second call collects it.
         return guest.connect(raw) if result == -errno.EINPROGRESS and guest.is_idle else result
 
-    async def enter(self, port: int) -> socket.socket:
+    async def enter(self, port: int, address: Address | None) -> socket.socket:
         inside = self._supervisor.socket_inside
+        if address:
+            family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
+            return await connected(await inside(family), (str(address), port))
         try:
             return await connected(await inside(socket.AF_INET), ("127.0.0.1", port))
         except ConnectionRefusedError:
@@ -78,10 +119,7 @@ class Namespaced:
 
 @dataclass(slots=True)
 class _Bound:
-    """A guest's socket, of which nothing is kept that would hold it open."""
-
-    watch: select.epoll
-    """The kernel takes a socket out of this when its last descriptor is closed."""
+    watch: _Watch
     address: Address
     port: int
     real_port: int
@@ -89,13 +127,8 @@ class _Bound:
     takes_both: bool
 
     @property
-    def is_open(self) -> bool:
-        return b"tfd:" in host.read(b"/proc/self/fdinfo/%d" % self.watch.fileno())
-
-    @property
     def is_listening(self) -> bool:
-        """One that is only bound counts as hung up."""
-        return self.has_listened and not self.watch.poll(0) and self.is_open
+        return self.has_listened and self.watch.is_listening
 
     has_listened: bool = False
 
@@ -120,7 +153,7 @@ class Simulated:
             raise fail(errno.EADDRNOTAVAIL)
         if guest.own_end[1]:
             raise fail(errno.EINVAL)
-        for inode in [inode for inode, each in self._bound.items() if not each.is_open]:
+        for inode in [inode for inode, each in self._bound.items() if not each.watch.is_open]:
             self._bound.pop(inode).watch.close()
         if len(self._bound) >= MOST_BOUND:
             raise fail(errno.ENOBUFS)
@@ -130,10 +163,8 @@ class Simulated:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             real = probe.getsockname()[1]
         calls.bind(guest.fd, guest.on_loopback(real))
-        watch = select.epoll()
-        watch.register(guest.fd, 0)
         self._bound[guest.inode] = _Bound(
-            watch, address, port or real, real, guest.family, takes_both
+            _Watch(guest), address, port or real, real, guest.family, takes_both
         )
 
     def _check_free(
@@ -149,21 +180,23 @@ class Simulated:
                 if other.is_listening:
                     raise fail(errno.EADDRINUSE)
 
-    def listen(self, guest: Borrowed, backlog: int) -> None:
-        if guest.family != socket.AF_UNIX:
-            if guest.inode not in self._bound:
-                anywhere = ipaddress.ip_address("::" if guest.family == socket.AF_INET6 else 0)
-                self.bind(guest, addresses.spell(guest.family, anywhere, 0))
-            bound = self._bound[guest.inode]
-            if guest.own_end != (str(LOOPBACK), bound.real_port):
-                raise fail(errno.EINVAL)
-            self._check_free(guest, bound.address, bound.port, takes_both=bound.takes_both)
-            bound.has_listened = True
-        guest.socket.listen(backlog if 0 <= backlog < 1 << 31 else socket.SOMAXCONN)
+    def listen(self, guest: Borrowed, backlog: int) -> Listening:
+        if guest.inode not in self._bound:
+            anywhere = ipaddress.ip_address("::" if guest.family == socket.AF_INET6 else 0)
+            self.bind(guest, addresses.spell(guest.family, anywhere, 0))
+        bound = self._bound[guest.inode]
+        if guest.own_end != (str(LOOPBACK), bound.real_port):
+            raise fail(errno.EINVAL)
+        self._check_free(guest, bound.address, bound.port, takes_both=bound.takes_both)
+        bound.has_listened = True
+        guest.socket.listen(backlog)
+        return Listening(guest, bound.address, bound.port, is_on_host=bound.port == bound.real_port)
+
+    async def new_socket(self) -> socket.socket:
+        return socket.socket()
 
     def _real_port(self, address: Address, port: int) -> int | None:
-        if address.is_unspecified:
-            address = ipaddress.ip_address("::1") if address.version == 6 else LOOPBACK
+        address = _reachable(address)
         found = (b for b in self._bound.values() if b.port == port and b.takes(address))
         return next((each.real_port for each in found if each.is_listening), None)
 
@@ -171,8 +204,8 @@ class Simulated:
         real = self._real_port(*addresses.read(raw))
         return -errno.ECONNREFUSED if real is None else guest.connect(guest.on_loopback(real))
 
-    async def enter(self, port: int) -> socket.socket:
-        real = self._real_port(LOOPBACK, port) or self._real_port(ipaddress.ip_address("::1"), port)
+    async def enter(self, port: int, address: Address | None) -> socket.socket:
+        real = self._real_port(address or LOOPBACK, port) or self._real_port(_LOOPBACK6, port)
         if real is None:
             raise fail(errno.ECONNREFUSED)
         return await connected(socket.socket(), (str(LOOPBACK), real))

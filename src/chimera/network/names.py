@@ -1,7 +1,9 @@
-"""The sandbox's name server. It gives each allowed name a made-up address.
+"""The sandbox's name server.
 
-A connection to such an address tells the name that the guest meant. No query for another name
-leaves the sandbox, since a name is itself a message to whoever serves its domain.
+Where a rule or a proxy decides by name, a name gets a made-up address, so that a connection tells
+which name the guest meant even if several share a server. Elsewhere it gets its real addresses.
+No query for a refused name leaves the sandbox, since a name is itself a message to whoever serves
+its domain.
 """
 
 from __future__ import annotations
@@ -11,47 +13,77 @@ import ipaddress
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from chimera.network import dns
+from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, Address
 
 if TYPE_CHECKING:
     from chimera.network.dialling import Dialler
     from chimera.network.gate import Gate
 
-# Set aside for benchmarks by RFC 2544 and RFC 5180, so no host on the internet has them.
-MADE_UP = (ipaddress.ip_network("198.19.0.0/16"), ipaddress.ip_network("2001:2::/112"))
-OWN_ADDRESSES = ("198.18.255.1", "2001:2:0:1::1")
-"""The sandbox's loopback has these too, or AI_ADDRCONFIG would find neither family in use."""
+# Clients that guard against request forgery refuse every special-purpose range, so these are
+# ordinary unicast: one that its holder keeps without public services, and one not yet allocated.
+MADE_UP = (ipaddress.ip_network("28.19.0.0/16"), ipaddress.ip_network("3c00::/112"))
 MOST_NAMES = 60_000
 MOST_PENDING = 512
-SETTINGS = b"nameserver 127.0.0.1\noptions timeout:15 attempts:1\n"
 
+_MADE_UP_REVERSED = ".19.28.in-addr.arpa"
+_MAX_NAMES_AT_AN_ADDRESS = 8
 _LOCAL = {dns.A: [socket.inet_aton("127.0.0.1")], dns.AAAA: [bytes(15) + b"\1"]}
 _SAME_LOOKUP = 1.0  # in seconds. A client asks for both families.
 _PATIENCE = 5
 
 
-def hosts_file() -> bytes:
-    """The host's own would give guests real addresses, which no rule for a name matches."""
-    own = os.fsencode(socket.gethostname())
-    return b"127.0.0.1 localhost\n::1 localhost ip6-localhost ip6-loopback\n127.0.1.1 %s\n" % own
-
-
 class NameServer:
-    def __init__(self, gate: Gate, dialler: Dialler, *, looks_ahead: bool) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        dialler: Dialler,
+        local_names: list[list[bytes]],
+        *,
+        looks_ahead: bool,
+        is_inspected: bool,
+    ) -> None:
         """Unless it `looks_ahead`, a name is looked up only when a connection is let through."""
         self._gate, self._dialler, self._looks_ahead = gate, dialler, looks_ahead
+        self._is_inspected = is_inspected
+        self._real: dict[Address, list[str]] = {}
+        for spelled, *aliases in local_names:
+            with suppress(ValueError):
+                for alias in aliases:
+                    name = hosts.canonical(alias.decode())
+                    self._note(name, ipaddress.ip_address(spelled.decode()))
         self._numbers: dict[str, int] = {}
         """The one that was asked for last comes last."""
         self._names: dict[int, str] = {}
         self._pending = 0
         self._last_denied = ("", 0.0)
 
+    def names_at(self, address: Address) -> list[str]:
+        """The names that guests were given this real address for, the latest first."""
+        return self._real.get(address, [])
+
+    def _note(self, name: str, address: Address) -> None:
+        others = [each for each in self._real.pop(address, ()) if each != name]
+        self._real[address] = [name, *others][:_MAX_NAMES_AT_AN_ADDRESS]
+        if len(self._real) > MOST_NAMES:
+            del self._real[next(iter(self._real))]
+
+    def _may_be_real(self, name: str, found: Sequence[Address]) -> bool:
+        rules = self._gate.rules
+        if not found or rules.is_closed or self._gate.asks:
+            return False
+        if any(each.is_loopback for each in found):  # That leads to the guest's own.
+            return True
+        by_name = (*rules.deny, *(rule for _, rule in rules.live))
+        return not self._is_inspected and not any(rule.names(name) for rule in by_name)
+
     def name_of(self, address: Address) -> str | None:
+        """For a made-up address."""
         among = MADE_UP[address.version == 6]
         return self._names.get(int(address) - int(among.network_address))
 
@@ -84,7 +116,7 @@ class NameServer:
             return dns.reply(asked, dns.NO_ERROR, _LOCAL.get(kind, ()))
         denied = self._gate.rules.for_name(name)
         is_reverse = name.endswith(".arpa") and kind not in (dns.A, dns.AAAA)
-        if is_reverse and (denied or name.endswith("19.198.in-addr.arpa")):
+        if is_reverse and (denied or name.endswith(_MADE_UP_REVERSED)):
             return dns.reply(asked, dns.NO_SUCH_NAME)
         if denied and not self._gate.asks:
             last, when = self._last_denied
@@ -102,6 +134,11 @@ class NameServer:
             except OSError as error:
                 is_final = error.errno in (socket.EAI_NONAME, socket.EAI_NODATA)
                 return dns.reply(asked, dns.NO_SUCH_NAME if is_final else dns.FAILURE)
+            if self._may_be_real(name, found):
+                real = [each for each in found if each.version == (6 if kind == dns.AAAA else 4)]
+                for each in real:
+                    self._note(name, each)
+                return dns.reply(asked, dns.NO_ERROR, [each.packed for each in real])
             families.update(dns.AAAA for each in found if each.version == 6)
         return dns.reply(
             asked, dns.NO_ERROR, [self._made_up(name, kind)] if kind in families else ()

@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 import asyncio
-import errno
-import os
 import signal
 import socket
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from chimera import plan
-from chimera.errors import SetupError, explain
-from chimera.network import dns, names, proxies
+from chimera.network import names, namespace, proxies, publishing
 from chimera.network.carrying import Carrier
 from chimera.network.dialling import Dialler
 from chimera.network.gate import Gate, Supervisor
@@ -23,21 +19,8 @@ from chimera.network.relay import Relay
 from chimera.network.rules import Rules
 from chimera.network.switchboard import Switchboard
 from chimera.network.vault import Vault
-from chimera.policy import network
 from chimera.policy.model import Policy
 
-_COVERED = {
-    b"resolv.conf": (b"/etc/resolv.conf",),
-    b"hosts": (b"/etc/hosts",),
-    b"ca-bundle.pem": (
-        b"/etc/ssl/certs/ca-certificates.crt",
-        b"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
-        b"/etc/ca-certificates/extracted/tls-ca-bundle.pem",
-        b"/var/lib/ca-certificates/ca-bundle.pem",
-    ),
-    b"cacerts": (b"/etc/ssl/certs/java/cacerts", b"/etc/pki/ca-trust/extracted/java/cacerts"),
-}
-_BACKLOG = 4096
 _TO_END = 10  # in seconds. A guest can make a connect of ours wait.
 
 
@@ -45,7 +28,7 @@ class Network:
     """Its own methods are for the supervisor's thread."""
 
     def __init__(
-        self, policy: Policy, environ: Mapping[bytes, bytes], supervisor: Supervisor
+        self, policy: Policy, environ: Mapping[bytes, bytes], project: bytes, supervisor: Supervisor
     ) -> None:
         """Raises ChimeraError for what cannot work, before there is a sandbox."""
         self._supervisor = supervisor
@@ -63,45 +46,57 @@ class Network:
         self._loop = asyncio.SelectorEventLoop()
         owned.callback(self._loop.close)
         self._ending: asyncio.Future[None] = self._loop.create_future()
+        self._published: list[tuple[socket.socket, int]] = []
         try:
-            ports = map(network.published, policy.publish)
-            self._published = [(owned.enter_context(_door(outer)), inner) for outer, inner in ports]
-            trusted, self._variables = inspection.trust()
+            for outer, _, inner in (each.partition(":") for each in policy.publish):
+                doors = publishing.open_asked(int(outer))
+                self._published += [(owned.enter_context(door), int(inner)) for door in doors]
+            self.trusted, self._variables = inspection.trust()
+            """The certificate stores that guests are to get, by name."""
         except BaseException:
             self.close()
             raise
-        files = {b"resolv.conf": names.SETTINGS, b"hosts": names.hosts_file(), **trusted}
-        self.provided = tuple(
-            plan.Provided(plan.PROVIDED + b"/" + name, content, _covered(name))
-            for name, content in files.items()
-        )
+
+    @property
+    def may_send_datagrams(self) -> bool:
+        """An allowlist opens UDP only by a port's number."""
+        rules = self.gate.rules
+        return not rules.is_closed or any(rule.ports for rule in rules.allow)
 
     def environment(self, variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-        kept = {name: value for name, value in variables.items() if name not in proxies.VARIABLES}
-        return self.vault.environment(kept | self._variables)
+        return self.vault.environment({**variables, **self._variables})
 
-    def start(self, inside: Mapping[str, int] | None) -> Switchboard:
-        """`inside` has new sockets of the network namespace: `tcp`, `udp` and maybe `six`."""
+    def start(
+        self,
+        inside: Mapping[str, int],
+        local_names: list[list[bytes]],
+        say: Callable[[str], None],
+    ) -> Switchboard:
+        """It owns `inside`, the sockets that `namespace` has made, if there is one."""
         owned, gate = self._owned, self.gate
-        made = {
-            k: owned.enter_context(socket.socket(fileno=fd)) for k, fd in (inside or {}).items()
-        }
+        made = {name: owned.enter_context(socket.socket(fileno=fd)) for name, fd in inside.items()}
         loopback: Loopback = Simulated()
         if made:
-            Namespaced.furnish(made["udp"], made.get("six"))
-            made["udp"].bind(("127.0.0.1", dns.PORT))
-            made["udp"].setblocking(False)
             loopback = Namespaced(self._supervisor)
-        door = _listen(made.get("tcp") or owned.enter_context(socket.socket()), 0)
+        door = made.pop(namespace.RELAY, None) or owned.enter_context(socket.socket())
         relay = Relay()
         owned.callback(relay.close)
-        server = names.NameServer(gate, self._dialler, looks_ahead=not self._inspection.has_judge)
+        server = names.NameServer(
+            gate,
+            self._dialler,
+            local_names,
+            looks_ahead=not self._inspection.has_judge,
+            is_inspected=bool(self.trusted),
+        )
+        if name_socket := made.pop(namespace.NAME_SERVER, None):
+            name_socket.setblocking(False)
+            self._loop.call_soon(server.serve_datagrams, name_socket, lambda: None)
         carrier = Carrier(gate, self._dialler, self._inspection, relay)
-        board = self._board = Switchboard(self._loop, gate, server, carrier, loopback, door)
+        board = self._board = Switchboard(
+            self._loop, gate, server, carrier, loopback, publishing.listen(door, 0)
+        )
         owned.callback(board.close)
-        self._loop.call_soon(board.open, self._published)
-        if made:
-            self._loop.call_soon(server.serve_datagrams, made["udp"], lambda: None)
+        self._loop.call_soon(board.open, self._published, made, say)
         self._thread = threading.Thread(target=self._run, name="chimera-network", daemon=True)
         self._thread.start()
         return board
@@ -130,30 +125,3 @@ class Network:
             self._thread.start()
         self._loop.call_soon_threadsafe(self._ending.set_result, None)
         self._thread.join(_TO_END)
-
-
-def _covered(name: bytes) -> tuple[bytes, ...]:
-    """A symlink is covered itself, since what it leads to may be replaced at any time."""
-    there = filter(os.path.lexists, _COVERED.get(name, ()))
-    found = (os.path.join(os.path.realpath(os.path.dirname(p)), os.path.basename(p)) for p in there)
-    return tuple(dict.fromkeys(path for path in found if not os.path.isdir(path)))
-
-
-def _listen(door: socket.socket, port: int) -> socket.socket:
-    door.setblocking(False)
-    door.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-    door.bind(("127.0.0.1", port))
-    door.listen(_BACKLOG)
-    return door
-
-
-def _door(port: int) -> socket.socket:
-    door = socket.socket()
-    try:
-        door.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return _listen(door, port)
-    except OSError as error:
-        door.close()
-        other = 8000 + port if error.errno == errno.EACCES else port % 65535 + 1
-        way_out = f"choose another port of the host's, as in --publish {other}:{port}"
-        raise SetupError(explain(error, f"publish port {port}", way_out)) from None

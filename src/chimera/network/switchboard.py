@@ -8,18 +8,20 @@ from __future__ import annotations
 
 import asyncio
 import errno
-import ipaddress
 import os
 import socket
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera.network import addresses, carrying, dns, names, relay, rules
 from chimera.network.addresses import LOOPBACK, Borrowed, fail
 from chimera.network.carrying import Call, Carrier
+from chimera.network.datagrams import Datagrams
+from chimera.network.handshake import Handshake
 from chimera.network.loopback import HostPorts, Loopback, Simulated
 from chimera.network.outside import RefusedError, UnreachableError
+from chimera.network.publishing import Publisher
 from chimera.network.rules import Denied
 from chimera.policy.hosts import LOCALHOST, Address, Target
 
@@ -29,18 +31,19 @@ if TYPE_CHECKING:
 MOST_CONNECTIONS = 2048
 """At a time, in both directions together."""
 MOST_RESOLVERS = 512
-# For so many seconds a connect waits for the server's answer, so that it fails as it would
-# natively. A program that did not mean to wait is held up only for a server that is near.
+# For so many seconds a connect waits for the server's answer, and after that it is in progress.
+# A program that did not mean to wait is held up only for a server that is near.
 _BLOCKING_WAIT, _NEAR_WAIT = 1.0, 0.05
 _TO_ARRIVE = 10
 _MOST_PEERS = 4 * MOST_CONNECTIONS
 _TOO_MANY = Denied(f"the limit of {MOST_CONNECTIONS:,} connections")
-_OWN = frozenset(map(ipaddress.ip_address, names.OWN_ADDRESSES))
 _NAME_SERVER = Call(Target(LOCALHOST, dns.PORT), None)
 
 
 class Switchboard:
     """It fulfils `plan.Switchboard`."""
+
+    _publisher: Publisher
 
     def __init__(
         self,
@@ -61,12 +64,19 @@ class Switchboard:
         self._count = 0
         self._resolvers: set[socket.socket] = set()
         self._host_ports = HostPorts()
+        self._datagrams: Datagrams | None = None
 
-    def open(self, published: list[tuple[socket.socket, int]]) -> None:
+    def open(
+        self,
+        published: list[tuple[socket.socket, int]],
+        raw: Mapping[str, socket.socket],
+        say: Callable[[str], None],
+    ) -> None:
         """In the network's thread, as all but the methods of the protocol are."""
         self._loop.add_reader(self._door.fileno(), self._accept)
-        for door, port in published:
-            self._gate.spawn(self._publish(door, port))
+        self._publisher = Publisher(self._gate, self._take_caller, published, say)
+        if raw:
+            self._datagrams = Datagrams(self._gate, self._decide_datagrams, raw)
 
     def _take(
         self, fd: int, done: Callable[[int], None], act: Callable[[Borrowed], Awaitable[object]]
@@ -94,7 +104,9 @@ class Switchboard:
 
     def listen(self, fd: int, backlog: int, done: Callable[[int], None]) -> None:
         async def act(guest: Borrowed) -> None:
-            self._simulated().listen(guest, backlog)
+            most = backlog if 0 <= backlog < 1 << 31 else socket.SOMAXCONN
+            if listener := self._loopback.listen(guest, most):
+                self._publisher.add(listener)
 
         self._take(fd, done, act)
 
@@ -134,31 +146,27 @@ class Switchboard:
         address, port = addresses.read(raw)
         is_local = address.is_loopback or address.is_unspecified
         is_simulated = isinstance(self._loopback, Simulated)
-        if not is_simulated and address in _OWN:
+        if not is_simulated and address in addresses.OWN:
             return guest.connect(raw)
         if not guest.is_tcp:
-            if not is_local and not self._names.name_of(address):  # getaddrinfo tries each.
-                subject = f"{Target(rules.host_of(address), port)} over UDP"
-                await self._gate.refuse(
-                    subject, Denied("default"), pid, may_ask=False, is_routine=True
-                )
-            return -errno.ENETUNREACH if is_simulated else guest.connect(raw)
+            return await self._connect_datagrams(guest, raw, pid)
         if int.from_bytes(raw[:2], "little") != guest.family:
             return -errno.EAFNOSUPPORT
         if not guest.is_idle:  # The kernel says how far it has come, whatever the address.
             return guest.connect(addresses.spell(guest.family, LOOPBACK, self._port))
         self._peers.pop(guest.inode, None)
-        target = Target(self._host_at(address), port)
+        target = Target(LOCALHOST if address.is_unspecified else rules.host_of(address), port)
         if target == _NAME_SERVER.target:
             return self._put_through(guest, raw, _NAME_SERVER)
-        denied = self._gate.rules.for_target(target)
-        if denied and is_local:
+        if is_local and self._gate.rules.for_target(target):
             result = self._loopback.connect(guest, raw)
             if result != -errno.ECONNREFUSED:
-                self._remember(guest, raw if is_simulated else b"")
+                self._remember(guest.inode, _as_peer(guest, raw) if is_simulated else b"")
                 return result
-            if port not in self._host_ports:
+            if self._publisher.has(port) or port not in self._host_ports:
                 return result
+        target, chosen = self._meant(address, target)
+        denied = self._gate.rules.for_target(target)
         if denied and not await self._gate.refuse(str(target), denied, pid, is_routine=is_local):
             return -errno.ECONNREFUSED if is_local else -errno.EACCES
         if self._count >= MOST_CONNECTIONS:
@@ -166,19 +174,69 @@ class Switchboard:
             return -errno.ECONNREFUSED
         self._count += 1
         try:
-            return self._put_through(guest, raw, await self._place(guest, target, pid))
+            call = await self._place(guest, target, pid, chosen)
+            if call.dialling and not call.dialling.done():
+                return await self._put_off(guest, raw, call)
+            return self._put_through(guest, raw, call)
         finally:
             self._count -= 1
 
-    def _host_at(self, address: Address) -> str:
-        if address.is_unspecified:
-            return LOCALHOST
-        return self._names.name_of(address) or rules.host_of(address)
+    def _meant(self, address: Address, literal: Target) -> tuple[Target, Address | None]:
+        """What a guest means by an address, and that address if it is a name's real one."""
+        if name := self._names.name_of(address):
+            return Target(name, literal.port), None
+        by = self._gate.rules
+        named = [Target(name, literal.port) for name in self._names.names_at(address)]
+        if address.is_loopback or address.is_unspecified:  # Settings may name a mirror there.
+            is_closed = by.for_target(literal) is not None
+            named = [
+                each
+                for each in named
+                if is_closed and not (by.for_target(each) or by.for_address(each, address))
+            ]
+        if not named:
+            return literal, None
+        return next((t for t in named if not by.for_address(t, address)), named[0]), address
 
-    async def _place(self, guest: Borrowed, target: Target, pid: int) -> Call:
+    async def _connect_datagrams(self, guest: Borrowed, raw: bytes, pid: int) -> int:
+        """It sends nothing. Programs do it to sort addresses, and to learn their own."""
+        address, port = addresses.read(raw)
+        if isinstance(self._loopback, Simulated):
+            return -errno.ENETUNREACH
+        if not addresses.is_inside(address) and not self._names.name_of(address):
+            if self._datagrams is None and self._gate.rules.is_closed:
+                subject = f"{Target(rules.host_of(address), port)} over UDP"
+                denied = self._gate.rules.for_target(Target(rules.host_of(address), port))
+                await self._gate.refuse(
+                    subject, denied or Denied("default"), pid, may_ask=False, is_routine=True
+                )
+            elif address.version == 6:  # Where the host has no route for it, IPv4 is to come first.
+                with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as probe:
+                    probe.connect((str(address), port))
+        return guest.connect(raw)
+
+    async def _decide_datagrams(self, address: Address, port: int) -> Address | None:
+        target, _ = self._meant(address, Target(rules.host_of(address), port))
+        real = None if self._names.name_of(address) else address
+        subject = f"{target} over UDP" if port else f"{target.host} by ping"
+        try:
+            verdict = await self._carrier.admit_datagrams(target, real)
+        except OSError:
+            return None
+        if not isinstance(verdict, Denied):
+            self._log(target, None, protocol="udp" if port else "icmp")
+            return verdict
+        if verdict.allow and not port:  # No rule names ping.
+            verdict = Denied(verdict.rule, "--net host")
+        await self._gate.refuse(subject, verdict, None, may_ask=False, is_routine=True)
+        return None
+
+    async def _place(
+        self, guest: Borrowed, target: Target, pid: int, chosen: Address | None
+    ) -> Call:
         call = None
         try:
-            call = await self._carrier.place(target, pid)
+            call = await self._carrier.place(target, pid, chosen)
             wait = _NEAR_WAIT * carrying.is_near(call)
             wait = _BLOCKING_WAIT if os.get_blocking(guest.fd) else wait
             if call.dialling:
@@ -198,9 +256,9 @@ class Switchboard:
     def _log(self, target: Target, pid: int | None, **details: object) -> None:
         self._gate.supervisor.log("connect", host=target.host, port=target.port, **details, pid=pid)
 
-    def _remember(self, guest: Borrowed, raw: bytes) -> None:
-        if raw:
-            self._peers[guest.inode] = addresses.spell(guest.family, *addresses.read(raw))
+    def _remember(self, inode: int, peer: bytes) -> None:
+        if peer:
+            self._peers[inode] = peer
         if len(self._peers) > _MOST_PEERS:
             del self._peers[next(iter(self._peers))]
 
@@ -210,17 +268,54 @@ class Switchboard:
         if result not in (0, -errno.EINPROGRESS):
             call.hang_up()
             return result
-        self._remember(guest, raw)
+        self._remember(guest.inode, _as_peer(guest, raw))
         if call is not _NAME_SERVER:
             self._log(call.target, call.pid)
         end = guest.own_end
         arrival = self._expected[end] = self._loop.create_future()
         self._accept()
+        self._begin(call, self._serve(end, arrival, call))
+        return result
+
+    async def _put_off(self, guest: Borrowed, raw: bytes, call: Call) -> int:
+        """The server has yet to answer, so the guest's connect stays in progress."""
+        try:
+            handshake = await Handshake.make(self._loopback)
+        except OSError:  # The guest then sees a failure only as a reset.
+            return self._put_through(guest, raw, call)
+        result = addresses.result_of(lambda: guest.on_loopback(handshake.port))
+        result = result or guest.connect(addresses.spell(guest.family, LOOPBACK, handshake.port))
+        if result != -errno.EINPROGRESS:
+            handshake.close()
+            call.hang_up()
+            return result
+        self._log(call.target, call.pid)
+        serving = self._serve_later(
+            handshake, guest.own_end, guest.inode, _as_peer(guest, raw), call
+        )
+        self._begin(call, serving).add_done_callback(lambda _: handshake.close())
+        return result
+
+    async def _serve_later(
+        self, handshake: Handshake, end: tuple[str, int], inode: int, peer: bytes, call: Call
+    ) -> None:
+        assert call.dialling
+        try:
+            await call.dialling
+        except OSError as error:
+            self._log(call.target, call.pid, error=error.strerror)
+            await handshake.refuse()
+            return
+        self._remember(inode, peer)
+        with suppress(OSError):
+            await self._carry(await handshake.complete(end), call)
+
+    def _begin(self, call: Call, serving: Coroutine[None, None, None]) -> asyncio.Task[object]:
         self._count += 1
-        task = self._gate.spawn(self._serve(end, arrival, call))
+        task = self._gate.spawn(serving)
         self._calls[task] = call
         task.add_done_callback(self._served)
-        return result
+        return task
 
     def _served(self, task: asyncio.Task[object]) -> None:
         self._count -= 1
@@ -249,7 +344,10 @@ class Switchboard:
         except TimeoutError:
             self._expected.pop(end, None)
             return
-        with arrival.result() as guest:
+        await self._carry(arrival.result(), call)
+
+    async def _carry(self, guest: socket.socket, call: Call) -> None:
+        with guest:
             try:
                 if call is _NAME_SERVER:
                     await self._names.serve_stream(guest)
@@ -263,24 +361,18 @@ class Switchboard:
                 if not isinstance(error, OSError):
                     raise
 
-    async def _publish(self, door: socket.socket, port: int) -> None:
-        while True:
-            try:
-                caller, _ = await self._loop.sock_accept(door)
-            except OSError:  # out of descriptors
-                await asyncio.sleep(0.1)
-                continue
-            self._gate.supervisor.make_room(caller.fileno())
-            if self._count >= MOST_CONNECTIONS:
-                relay.reset(caller)
-            else:
-                self._count += 1
-                self._gate.spawn(self._let_in(caller, port))
+    def _take_caller(self, caller: socket.socket, port: int, address: Address | None) -> None:
+        self._gate.supervisor.make_room(caller.fileno())
+        if self._count >= MOST_CONNECTIONS:
+            relay.reset(caller)
+        else:
+            self._count += 1
+            self._gate.spawn(self._let_in(caller, port, address))
 
-    async def _let_in(self, caller: socket.socket, port: int) -> None:
+    async def _let_in(self, caller: socket.socket, port: int, address: Address | None) -> None:
         guest = None
         try:
-            guest = await self._loopback.enter(port)
+            guest = await self._loopback.enter(port, address)
             self._gate.supervisor.log("connect", published=port)
             await self._carrier.relay.join(guest, caller)
         except OSError:
@@ -294,6 +386,8 @@ class Switchboard:
     def review(self, before: rules.Rules) -> None:
         """Cuts the connections that the rules allowed before, or left to the user, and now deny."""
         now = self._gate.rules
+        if self._datagrams:
+            self._datagrams.review()
 
         def verdicts(by: rules.Rules, call: Call) -> list[Denied | None]:
             named = [by.for_address(call.target, each) for each in call.addresses]
@@ -310,4 +404,11 @@ class Switchboard:
         for arrival in self._expected.values():
             with suppress(asyncio.InvalidStateError, asyncio.CancelledError):
                 arrival.result().close()
+        self._publisher.close()
+        if self._datagrams:
+            self._datagrams.close()
         self._loopback.close()
+
+
+def _as_peer(guest: Borrowed, raw: bytes) -> bytes:
+    return addresses.spell(guest.family, *addresses.read(raw))

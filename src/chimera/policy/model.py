@@ -41,6 +41,7 @@ class Policy(Record):
     env: tuple[bytes, ...] = ()
     """`NAME` passes a variable, `NAME=VALUE` sets it. The last entry for a name wins."""
     net: str | None = None
+    """None is `nat`, unless `allow_host`, `allow_http` or `on_deny` makes an allowlist."""
     timeout: float | None = None
     strict: bool | None = None
     mem: int | None = None
@@ -93,7 +94,12 @@ class Policy(Record):
     @property
     def is_relayed(self) -> bool:
         """Whether the guests' connections go through the supervisor."""
-        return self.asks_about_hosts or self.net == "nat" or self.has_network_rule
+        return self.net in (None, "nat") or self.has_network_rule
+
+    @property
+    def has_default_network(self) -> bool:
+        """Whether it is `nat`, with nothing added or taken away."""
+        return self.net in (None, "nat") and not (self.has_network_rule or self.asks_about_hosts)
 
     @property
     def asks_about_hosts(self) -> bool:
@@ -181,15 +187,29 @@ class Policy(Record):
     def restrictions(self) -> Policy:
         """What is left without the grants: the policy of a workspace from elsewhere."""
         # A `nat` would keep open what the user's own later rules are to close.
-        only_denies = (self.deny_host or self.deny_http) and not (
-            self.asks_about_hosts or self.allow_host or self.allow_http or self.judge
-        )
         return Policy(
-            net="none" if self.net == "none" or (self.is_relayed and not only_denies) else None,
+            net="none" if self._narrows_network() else None,
             on_deny=self.on_deny if self.on_deny == "kill" else None,
             imported=tuple(dict.fromkeys((*self.ro, *self.only, *self.allow_exec))),
             **{name: getattr(self, name) for name in _RESTRICTING},
         )
+
+    def _narrows_network(self) -> bool:
+        """Whether some of the internet is closed by other means than deny rules."""
+        if self.net == "none" or self.asks_about_hosts or self.judge:
+            return True
+        if self.net is None and self.allow_http:
+            return True
+        if not self.allow_host:
+            return False
+        from chimera.policy import hosts
+
+        named = [hosts.rule("allow_host", each).hosts for each in self.allow_host]
+        is_near = (
+            each == hosts.LOCALHOST if isinstance(each, str) else not each.is_global
+            for each in named
+        )
+        return "*:*" not in self.allow_host and not (self.net == "nat" and all(is_near))
 
     def to_json(self) -> dict[str, object]:
         return {name: value for name, value in self._asdict().items() if value}

@@ -50,7 +50,7 @@ class Amendments:
         if hosts and not self._networking:
             raise UsageError(
                 "this sandbox's network cannot be changed while it runs; start it with "
-                "--net nat, --ask or a network rule"
+                "neither --net host nor --net none"
             )
         if not all(path.startswith(b"/") for path in given):
             raise UsageError("a path has to be absolute")

@@ -1,115 +1,190 @@
-"""Joins a sandbox's network to its supervisor, whose loop alone may log, ask and kill."""
+"""A sandbox's network as its supervisor sees it.
+
+Loading the network's thread takes longer than starting a sandbox. So with no rule to check, that
+waits for a guest's first connection, lookup, datagram or listening socket.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import errno
 import os
-import socket
-from collections import deque
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
-from chimera import plan, text
-from chimera.errors import SetupError, UsageError
+from chimera.errors import ChimeraError, SetupError
 from chimera.linux import abi, calls, host, notify
-from chimera.network.gate import settle
-from chimera.network.service import Network
-from chimera.plan import Step
-from chimera.session.room import make_room
-from chimera.supervisor.denials import Refusal
-from chimera.supervisor.inbox import Inbox
+from chimera.network import guest_settings, namespace
 from chimera.walls import namespaces
 
+TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable, Mapping
+
     from chimera.events import EventLog
     from chimera.network.switchboard import Switchboard
+    from chimera.plan import Situation
     from chimera.policy.model import Policy
+    from chimera.session.network_bridge import Bridge, Keep
     from chimera.session.referee import Referee
     from chimera.supervisor.loop import Loop
 
-_Keep: TypeAlias = Callable[[list[Step], list[int]], dict[str, int]]
-_Result = TypeVar("_Result")
-_CONNECT = abi.SYSCALLS["connect"]
+_CONNECT, _LISTEN = abi.SYSCALLS["connect"], abi.SYSCALLS["listen"]
 _LONGEST_ADDRESS = 28
-# In seconds. Waking the loop for each event would take the GIL from its own connection.
-_LOG_EVERY = 0.02
 
 
 class Networking:
-    """It fulfils `network.gate.Supervisor`."""
+    """It fulfils `plan.Switchboard`."""
 
-    _referee: Referee
+    _referee: Callable[[], Referee]
     _events: EventLog
-    _keep: _Keep
-    _board: Switchboard
+    _keep: Keep
 
     def __init__(
-        self, loop: Loop, policy: Policy, given: Policy, say: Callable[[str], None]
+        self,
+        loop: Loop,
+        policy: Policy,
+        given: Policy,
+        say: Callable[[str], None],
+        cwd: bytes = b"",
     ) -> None:
-        """`given` is the part of `policy` that was not stored."""
-        self._network = network = Network(policy, dict(os.environb), self)
-        self._loop, self._inbox = loop, Inbox(loop)
-        self._unwritten: deque[tuple[str, dict[str, object]]] = deque()
-        self._is_due = False
+        """`given` is the part of `policy` that was not stored. Raises ChimeraError."""
+        self._loop, self._policy, self._given, self._say = loop, policy, given, say
+        self._environ = dict(os.environb)
+        self._project = host.find_project(cwd or host.working_directory())
+        self._local_names = guest_settings.read_loopback_names()
+        self._bridge: Bridge | None = None
+        self._board: Switchboard | None = None
+        self._inside: dict[str, int] = {}
+        """The sockets in the network namespace, until the network's thread takes them."""
+        self._is_shared = self._has_failed = False
         self._is_open = True
-        self.last_failure: str | None = None
-        """A guest may have seen no more of it than a reset."""
-        self.provided = network.provided
-        self.make_room = make_room
-        for name in dict.fromkeys(each.partition("@")[0] for each in network.vault.unset):
-            if any(each.startswith(name + "@") for each in given.secret):
-                self.close()
-                raise UsageError(f"--secret {name}: that variable is empty or not set; export it")
-            say(f"{name} is not set, so this run goes without that --secret")
+        trusted = {}
+        if not policy.has_default_network or policy.record or policy.agent:
+            trusted = self._loaded().network.trusted
+        self.provided = guest_settings.provided(self._local_names, trusted)
+
+    def _loaded(self) -> Bridge:
+        if self._bridge is None:
+            from chimera.session.network_bridge import Bridge
+
+            self._bridge = Bridge(
+                self._loop, self._policy, self._given, self._say, self._environ, self._project
+            )
+        return self._bridge
 
     def start(
-        self, at: plan.Situation, referee: Referee, events: EventLog, keep: _Keep
-    ) -> Switchboard:
+        self, at: Situation, referee: Callable[[], Referee], events: EventLog, keep: Keep
+    ) -> None:
         self._referee, self._events, self._keep = referee, events, keep
-        self._network.gate.workspace = referee.workspace_id
-        inside = None
-        if not namespaces.shares_network(at):
-            inside = self._make(abi.AF_INET, tcp=abi.SOCK_STREAM, udp=abi.SOCK_DGRAM)
-            with suppress(SetupError):
-                inside |= self._make(abi.AF_INET6, six=abi.SOCK_DGRAM)
-        self._board = self._network.start(inside)
+        self._is_shared = namespaces.shares_network(at)
+        if not self._is_shared:
+            self._inside = dict(keep(namespace.basics(), []))
+            if self._bridge is None or self._bridge.network.may_send_datagrams:
+                self._route_datagrams(at.host.gid)
+        if self._bridge:
+            self._started()
+        for fd in self._inside.values():
+            self._loop.watch(fd, self._packet_came)
+
+    def _route_datagrams(self, gid: int) -> None:
+        for steps in namespace.datagram_routes(gid):
+            try:
+                self._inside |= self._keep(steps, [])
+            except SetupError:
+                pass
+
+    def _started(self) -> Switchboard:
+        if self._board is None:
+            bridge = self._loaded()
+            inside = self._take_sockets()
+            self._board = bridge.start(
+                self._referee(), self._events, self._keep, inside, self._local_names
+            )
         return self._board
 
-    def _make(self, family: int, **kinds: int) -> dict[str, int]:
-        steps = []
-        for name, kind in kinds.items():
-            steps += [Step("socket", family, kind, 0, into=plan.FD_A), plan.send(name, plan.FD_A)]
-        return self._keep([*steps, Step("close", plan.FD_A)], [])
+    def _take_sockets(self) -> dict[str, int]:
+        inside, self._inside = self._inside, {}
+        for fd in inside.values():
+            self._loop.unwatch(fd)
+        return inside
+
+    def _running(self) -> Switchboard:
+        """For a guest's call. If the network cannot start, the guest goes on without one."""
+        if self._is_open and not self._has_failed:
+            try:
+                return self._started()
+            except (ChimeraError, OSError) as error:
+                self._has_failed = True
+                self._say(f"the sandbox has no network: {error}; `--net host` gives it the host's")
+                for fd in self._take_sockets().values():
+                    os.close(fd)
+        raise OSError(errno.ENETDOWN, os.strerror(errno.ENETDOWN))
+
+    def _packet_came(self, _: int) -> None:
+        try:
+            self._running()
+        except OSError:
+            pass
+
+    def _board_for(self, fd: int, done: Callable[[int], None]) -> Switchboard | None:
+        try:
+            return self._running()
+        except OSError:
+            os.close(fd)
+            done(-errno.ENETDOWN)
+            return None
+
+    def connect(self, fd: int, address: bytes, pid: int, done: Callable[[int], None]) -> None:
+        if board := self._board_for(fd, done):
+            board.connect(fd, address, pid, done)
+
+    def bind(self, fd: int, address: bytes, done: Callable[[int], None]) -> None:
+        if board := self._board_for(fd, done):
+            board.bind(fd, address, done)
+
+    def listen(self, fd: int, backlog: int, done: Callable[[int], None]) -> None:
+        if _is_unix_socket(fd):
+            done(_listen_locally(fd, backlog))
+        elif board := self._board_for(fd, done):
+            board.listen(fd, backlog, done)
+
+    def address(self, fd: int, *, of_peer: bool) -> bytes:
+        return self._board.address(fd, of_peer=of_peer) if self._board else b""
+
+    def resolver(self, family: int) -> int:
+        return self._running().resolver(family)
 
     def environment(self, variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
-        return self._network.environment(variables)
+        withheld = guest_settings.PROXY_VARIABLES
+        kept = {name: value for name, value in variables.items() if name not in withheld}
+        return self._bridge.network.environment(kept) if self._bridge else kept
 
     def conceal(self, words: tuple[bytes, ...]) -> tuple[bytes, ...]:
-        return tuple(map(self._network.vault.conceal, words))
+        return self._bridge.conceal(words) if self._bridge else words
 
     def amendment(self, action: str, hosts: list[str]) -> Callable[[], list[str]]:
         """Checks a request of `chimera policy`. The result carries it out, and lists the rules."""
-        rules = self._network.gate.rules.amended(action, hosts)
+        if not hosts and self._board is None:
+            return list
+        self._started()
+        return self._loaded().amendment(action, hosts)
 
-        def carry_out() -> list[str]:
-            lifted = self._network.gate.rules.live if action == "reset" else ()
-            for each in (*hosts, *(str(rule) for _, rule in lifted)):
-                self._events.write("policy", action=action, host=each)
-            self._network.amend(rules)
-            return [f"{'allow' if allows else 'deny'} {rule}" for allows, rule in rules.live[::-1]]
-
-        return carry_out
+    @property
+    def last_failure(self) -> str | None:
+        """A guest may have seen no more of it than a reset."""
+        return self._bridge.last_failure if self._bridge else None
 
     def trap(self, listener: notify.Listener, call: notify.Notification) -> None:
         """Under the kernel engine. The namespace is the wall, so any call may simply proceed."""
         try:
-            (self._connect if call.number == _CONNECT else self._name_peer)(listener, call)
+            if call.number == _CONNECT:
+                self._trap_connect(listener, call)
+            elif call.number == _LISTEN:
+                self._trap_listen(listener, call)
+            else:
+                self._trap_getpeername(listener, call)
         except OSError:
             listener.proceed(call)
 
-    def _connect(self, listener: notify.Listener, call: notify.Notification) -> None:
+    def _trap_connect(self, listener: notify.Listener, call: notify.Notification) -> None:
         length = min(call.args[2] & 0xFFFFFFFF, _LONGEST_ADDRESS)
         address = notify.read_memory(call, call.args[1], length)
         if int.from_bytes(address[:2], "little") not in abi.INTERNET:
@@ -127,14 +202,28 @@ class Networking:
                 listener.answer(call, result)
 
         if listener.is_waiting(call):
-            self._board.connect(fd, address, call.thread, done)
+            self.connect(fd, address, call.thread, done)
         else:
             os.close(fd)
 
-    def _name_peer(self, listener: notify.Listener, call: notify.Notification) -> None:
+    def _trap_listen(self, listener: notify.Listener, call: notify.Notification) -> None:
+        def done(result: int) -> None:
+            if self._is_open:
+                listener.answer(call, result)
+
+        fd = _copy_of(call.thread, call.args[0] & 0xFFFFFFFF)
+        # Clients of a Unix socket learn who called listen, so that is left to the guest.
+        if not _is_unix_socket(fd) and listener.is_waiting(call):
+            self.listen(fd, call.args[1] & 0xFFFFFFFF, done)
+        else:
+            os.close(fd)
+            listener.proceed(call)
+
+    def _trap_getpeername(self, listener: notify.Listener, call: notify.Notification) -> None:
         link = b"/proc/%d/fd/%d" % (call.thread, call.args[0] & 0xFFFFFFFF)
-        is_socket = os.readlink(link).startswith(b"socket:")
-        address = self._board.peer(os.stat(link).st_ino) if is_socket else b""
+        address = b""
+        if self._board and os.readlink(link).startswith(b"socket:"):
+            address = self._board.peer(os.stat(link).st_ino)
         room = int.from_bytes(notify.read_memory(call, call.args[2], 4), "little", signed=True)
         if not address or room < 0 or not listener.is_waiting(call):
             listener.proceed(call)
@@ -143,70 +232,40 @@ class Networking:
         notify.write_memory(call, call.args[2], abi.words(len(address), size=4))
         listener.answer(call, 0)
 
-    async def _in_the_loop(self, work: Callable[[Callable[[_Result], None]], None]) -> _Result:
-        result: asyncio.Future[_Result] = asyncio.Future()
-        self._inbox.post(self._write_events)  # so that the log keeps its order
-        self._inbox.post(lambda: work(lambda value: settle(result, value)))
-        return await result
-
-    async def deny(
-        self,
-        *what: str,
-        rule: str,
-        allow: str | None,
-        pid: int | None,
-        may_ask: bool = True,
-        is_routine: bool = False,
-    ) -> bool:
-        kind, subject = (text.decode(word) for word in self.conceal(tuple(map(text.encode, what))))
-        refusal = Refusal(kind, subject, rule, allow)
-
-        def is_waiting() -> bool:
-            return self._is_open and (pid is None or os.path.exists(f"/proc/{pid}"))
-
-        return await self._in_the_loop(
-            lambda finish: self._referee.refuse(
-                refusal, pid, finish, is_waiting if may_ask else None, is_routine=is_routine
-            )
-        )
-
-    def log(self, kind: str, /, **details: object) -> None:
-        if kind == "connect" and "error" in details:
-            self.last_failure = text.escape(str(details["error"]))
-        self._unwritten.append((kind, details))
-        if not self._is_due:
-            self._is_due = True
-            self._inbox.post(lambda: self._loop.after(_LOG_EVERY, self._write_events))
-
-    def _write_events(self) -> None:
-        self._is_due = False
-        while self._unwritten:
-            kind, details = self._unwritten.popleft()
-            self._events.write(kind, **details)
-
-    async def socket_inside(self, family: int) -> socket.socket:
-        def make(finish: Callable[[int], None]) -> None:
-            try:
-                finish(self._make(family, tcp=abi.SOCK_STREAM)["tcp"] if self._is_open else -1)
-            except (SetupError, OSError):
-                finish(-1)
-
-        fd: int = await self._in_the_loop(make)
-        if fd < 0:
-            raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
-        return socket.socket(fileno=fd)
-
     def gather(self) -> None:
-        self._inbox.take()
-        self._write_events()
+        if self._bridge:
+            self._bridge.gather()
 
     def close(self) -> None:
         """No guest is left. The events log is still open."""
         if self._is_open:
             self._is_open = False
-            self._network.close()
-            self.gather()
-            self._inbox.close()
+            for fd in self._take_sockets().values():
+                os.close(fd)
+            if self._bridge:
+                self._bridge.close()
+
+
+def _is_unix_socket(fd: int) -> bool:
+    try:
+        return os.getxattr(fd, "system.sockprotoname").startswith(b"UNIX")
+    except OSError:
+        return False
+
+
+def _listen_locally(fd: int, backlog: int) -> int:
+    """Closes `fd`, and returns the call's result."""
+    import _socket
+
+    # SOCK_NONBLOCK only keeps Python from applying its default timeout.
+    guest = _socket.socket(abi.AF_UNIX, _socket.SOCK_NONBLOCK, 0, fd)
+    try:
+        guest.listen(backlog if 0 <= backlog < 1 << 31 else _socket.SOMAXCONN)
+    except OSError as error:
+        return -(error.errno or errno.EIO)
+    finally:
+        guest.close()
+    return 0
 
 
 def _copy_of(thread: int, fd: int) -> int:

@@ -97,8 +97,8 @@ class Oversight:
         self._networking, relaying = networking, None
         self.switchboard: Switchboard | None = None
         if networking:
-            self.switchboard = networking.start(situation, self.referee, events, self._keep)
-            relaying = networking.trap
+            networking.start(situation, lambda: self.referee, events, self._keep)
+            self.switchboard, relaying = networking, networking.trap
             traps.route(build.relayed(situation, view), relaying)
         connecting = knocking.watching(self, relaying)
         if not engine.in_process:

@@ -185,7 +185,8 @@ def _check_joining(live: Live, request: Message) -> None:
     except ValueError as error:
         raise UsageError(f"the field policy is wrong: {error}") from None
     now = live.box.situation.policy
-    now = Policy(net=None if now.is_relayed else "host", on_deny="refuse").plus(now)
+    is_nat = now.net is None and not (now.allow_host or now.allow_http or now.asks_about_hosts)
+    now = now._replace(net="nat" if is_nat else now.net, on_deny=now.on_deny or "refuse")
     merged = now.plus(wanted)._asdict()
     unlike = [
         name

@@ -18,17 +18,19 @@ if TYPE_CHECKING:
 OPENING = ("open", "openat", "openat2", "creat")
 EXECUTING = ("execve", "execveat")
 CONNECTING = ("connect",)
-RELAYING = ("connect", "getpeername")
+RELAYING = ("connect", "getpeername", "listen")
 
 
 def needs_private_sockets(situation: Situation, view: View) -> bool:
     """Whether the guest's Unix sockets have to be made for it, in another network namespace.
 
     Abstract socket names (X11, some D-Bus) belong to the network namespace of the socket, so on
-    the host's network they are the host's, unless Landlock is new enough to scope them.
+    the host's network they are the host's. A new Landlock can refuse them too, but with EPERM, on
+    which clients do not go on to try the socket file.
     """
-    exposed = not situation.policy.has_own_network and situation.landlock < landlock.ABI_SCOPES
-    return exposed and not view.reach  # An in-process runtime has the supervisor connect instead.
+    if situation.policy.has_own_network or view.reach:  # A runtime sees to this by itself.
+        return False
+    return situation.landlock < landlock.ABI_SCOPES or is_listening(situation)
 
 
 def is_listening(situation: Situation) -> bool:
@@ -71,11 +73,15 @@ def _check(situation: Situation, view: View) -> None:
         needs = [f"--on-deny {policy.on_deny}"] * (policy.on_deny in ("ask", "kill"))
         needs += ["--audit"] * bool(policy.audit and not view.reach)
         needs += ["--allow-exec"] * bool(policy.allow_exec and not view.reach)
-        needs += ["a network rule under the kernel engine"] * bool(relayed(situation, view))
         if needs:
             raise SetupError(
                 f"{needs[0]} needs the one seccomp listener, which an outer sandbox holds; "
                 "leave the option out"
+            )
+        if relayed(situation, view):
+            raise SetupError(
+                "to keep guests from the host's network, the kernel engine needs the one seccomp "
+                "listener, which an outer sandbox holds; use --net host or --net none"
             )
     if relayed(situation, view):
         from chimera.walls import network

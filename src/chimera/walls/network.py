@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import _socket as socket  # `socket` itself is slow to import.
 import errno
-import socket
 
 from chimera.errors import SetupError
 from chimera.linux import abi, calls, host
@@ -60,6 +60,6 @@ def check_reach() -> None:
         is_barred |= error.errno != errno.EBADF
     if is_barred:
         raise SetupError(
-            "the kernel engine needs pidfd_getfd for network rules, and this host refuses it; "
-            "have it allowed, or on x86-64 use --engine dispatch"
+            "to keep guests from the host's network, the kernel engine needs pidfd_getfd, which "
+            "this host refuses; use --net host or --net none, or on x86-64 --engine dispatch"
         )
