@@ -10,7 +10,7 @@ from chimera.engines.grants import loosely_hidden
 from chimera.errors import SetupError
 from chimera.plan import Step
 from chimera.session.oversight import Oversight
-from chimera.supervisor import wire
+from chimera.supervisor import limits, wire
 from chimera.supervisor.launcher import Launcher, StepError
 from chimera.walls import build, landlock, namespaces, seccomp
 
@@ -120,6 +120,7 @@ class Box:
             end=end,
         )
         self.limits.watch(self._loop, workspace, events, end)
+        self.oversight.route(limits.TRAPPED, self.limits.trap)
         if self.situation.policy.guard:
             self.oversight.start_guard()
         if view.chore:

@@ -84,7 +84,7 @@ class Oversight:
             build.denied(situation, view, engine.trapped),
             lambda attempt: self.referee.refuse_call(attempt),
         )
-        self.judge = traps.judge
+        self.judge, self.route = traps.judge, traps.route
         guard = None
         if namespaces.shares_processes(situation):
             from chimera.supervisor.processes import ProcessGuard

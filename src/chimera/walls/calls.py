@@ -43,7 +43,7 @@ RUNTIMES = frozenset(
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigsuspend rt_tgsigqueueinfo sched_yield seccomp
     security sendmmsg sendmsg sendto set_tid_address setpgid setrlimit setxattr setxattrat shmat
     shmctl sigaltstack socketpair stat statfs statx symlink symlinkat tgkill tkill truncate unlink
-    unlinkat utime utimensat utimes vfork write
+    unlinkat utime utimensat utimes vfork write fdatasync fsync
     """.split()
 )
 # Without a pid namespace, a command is first scoped away from init, which later lists orphans.
@@ -135,7 +135,7 @@ def lift(
     """Takes out the refusals that --allow-syscall names. --deny-syscall goes before it."""
     policy = situation.policy
     for name in sorted(set(policy.allow_syscall).difference(policy.deny_syscall)):
-        if name not in table or name in trapped:
+        if name not in table or name in trapped or name == "fallocate":
             continue
         if why := obstacle(name, situation, in_process=in_process):
             raise SetupError(f"--allow-syscall {name} is refused, since {why}; leave it out")

@@ -61,6 +61,7 @@ _ALL = 0xFFFFFFFF
 _SOCKET_TYPE = 0xF
 _SET_MODE_FILTER = 1
 _NEW_LISTENER = 1 << 3
+_FALLOCATE_FREES = 0x02 | 0x08
 _WAIT_KILLABLE_RECV = 1 << 5
 
 INTERNET_LENGTHS = (16, 28)
@@ -92,6 +93,8 @@ def rules(
     table["socket"] = [Case(refuse, ((0, _ALL, (abi.AF_VSOCK,)),))]
     if listening:
         table.update({name: [Case(bpf.NOTIFY)] for name in trapped})
+        # For the disk's reserve. Punching a hole and collapsing a range take no space.
+        table["fallocate"] = [Case(bpf.NOTIFY, ((1, _FALLOCATE_FREES, (0,)),))]
         # The kernel says the same, but only while the supervisor lives. After that a guest's own
         # listener would get the refused calls, and could let them through.
         takeover = ((0, _ALL, (_SET_MODE_FILTER,)), (1, _NEW_LISTENER, None))
