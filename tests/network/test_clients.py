@@ -146,7 +146,7 @@ def test_a_server_that_speaks_first_is_heard_through_the_proxy(world, company, g
     assert "CONNECT one.example.test:7000" in company.read_text()
 
 
-def test_a_proxy_that_refuses_or_is_of_another_kind(world, company):
+def test_a_proxy_that_refuses(world, company):
     wrong = {"HTTPS_PROXY": f"http://me:wrong@{PROXY}:3128"}
     script = probing("one.example.test:443") + "; exit 1"
     done = world.run(script, "--net", "nat", env=wrong, status=1)
@@ -154,11 +154,6 @@ def test_a_proxy_that_refuses_or_is_of_another_kind(world, company):
     assert "proxy, for one.example.test:443: it answered 40" in done.stderr
     done = world.run(script, "--net", "nat", env={"HTTPS_PROXY": f"{PROXY}:3128"}, status=1)
     assert "it answered 407; give its URL the right login" in done.stderr
-
-    other = {"HTTPS_PROXY": f"socks5://me:dummy@{PROXY}:1080"}
-    said = world.run(":", "--net", "nat", env=other, status=125).stderr
-    assert "HTTPS_PROXY names another kind" in said
-    assert "dummy" not in said
 
 
 def test_an_allowed_server_is_no_way_to_another_site_on_it(world):

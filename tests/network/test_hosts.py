@@ -76,7 +76,7 @@ def test_nat_is_open_but_for_the_hosts_loopback(each_engine):
             "localhost:7000": "ECONNREFUSED",
             "0.0.0.0:7000": "ECONNREFUSED",
             "[::ffff:127.0.0.1]:7000": "ECONNREFUSED",
-            "loop.example.test:7000": "EACCES",
+            "loop.example.test:7000": "ECONNREFUSED",
             "localhost:443": "127.0.0.1:443",
         },
         *("--net", "nat", *allow("localhost:443")),
@@ -161,7 +161,7 @@ def test_other_records_come_from_the_hosts_server_for_allowed_names_alone(each_e
 
     done = each_engine.run(python(asking).replace(" -S ", " ", 1), *allow("one.example.test"))
 
-    assert done.stdout.split() == ['"first"', "198.19.0.1", "unknown"]
+    assert done.stdout.split() == ['"first"', "28.19.0.1", "unknown"]
     assert set(names.asked) == {"one.example.test"}
 
 

@@ -90,11 +90,11 @@ def test_the_policy_changes_while_the_sandbox_runs(world):
 
 
 def test_the_hosts_network_cannot_be_ruled_later(world):
-    box = world.serve()
+    box = world.serve("--net", "host")
 
     done = world.chimera("policy", "deny", box.id, "--host", "one.example.test", status=2)
 
-    assert "start it with --net nat, --ask or a network rule" in done.stderr
+    assert "start it with neither --net host nor --net none" in done.stderr
     joining = world.run(":", "-w", box.id, "--allow-host", "one.example.test", status=125)
     assert "cannot change" in joining.stderr
 

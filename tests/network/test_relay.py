@@ -51,8 +51,9 @@ class Resetter(Server):
 def test_a_reset_stays_a_reset_and_a_stall_holds_up_nothing_else(world, greeters):
     script = """
         import socket, sys
-        stalled = socket.create_connection((sys.argv[1], 7002), timeout=9)
-        stalled.sendall(b"anyone?")
+        stalled = socket.socket()
+        stalled.setblocking(False)
+        stalled.connect_ex((sys.argv[1], 7002))
         line = socket.create_connection((sys.argv[1], 7001))
         line.sendall(b"x")
         try:
@@ -104,9 +105,9 @@ def test_a_connection_past_the_limit_is_refused_at_once(world):
     assert "the limit of 2,048 connections refuses it" in done.stderr
 
 
-def test_a_run_with_no_rule_loads_nothing_of_the_network(world):
+def test_a_run_with_no_rule_does_not_load_the_networks_thread(world):
     done = world.run(":", "--rm", env={"PYTHONPROFILEIMPORTTIME": "1"})
 
     assert "chimera.session.run" in done.stderr
-    assert "network" not in done.stderr
+    assert "network.service" not in done.stderr
     assert "asyncio" not in done.stderr

@@ -38,6 +38,7 @@ class Call:
     addresses: Sequence[Address] = ()
     dialling: asyncio.Task[Line] | None = None
     """None if nothing is to reach the server before a request has been allowed."""
+    is_to_proxy: bool = False
 
     def hang_up(self, close: Callable[[socket.socket], None] = socket.socket.close) -> None:
         task = self.dialling
@@ -46,7 +47,15 @@ class Call:
 
 
 class Carrier:
-    def __init__(self, gate: Gate, dialler: Dialler, inspection: Inspection, relay: Relay) -> None:
+    def __init__(
+        self,
+        gate: Gate,
+        dialler: Dialler,
+        inspection: Inspection,
+        relay: Relay,
+        name_of: Callable[[Address], str | None],
+    ) -> None:
+        self._name_of = name_of
         self._gate, self._dialler, self._inspection, self.relay = gate, dialler, inspection, relay
 
     async def place(self, target: Target, pid: int | None, chosen: Address | None = None) -> Call:
@@ -55,7 +64,8 @@ class Carrier:
         `chosen` is a real address of the name's, if the guest has connected to one.
         """
         call, is_plain = Call(target, pid), target.port == _HTTP_PORT
-        if not self._is_guarded(target):
+        call.is_to_proxy = self._gate.rules.proxy_at(target) is not None
+        if not (call.is_to_proxy or self._is_guarded(target)):
             if chosen and not self._gate.rules.for_address(target, chosen):
                 call.addresses = [chosen]
             else:
@@ -67,7 +77,7 @@ class Carrier:
     async def admit_datagrams(self, target: Target, chosen: Address | None) -> Address | Denied:
         """Where UDP for a target is to go. Raises OSError if a name leads nowhere."""
         by = self._gate.rules
-        if denied := by.for_target(target):
+        if denied := by.for_datagram(target):
             return denied
         # QUIC would pass what is checked over TCP: the server's name, and each request.
         needs_check = by.is_closed and target.port in hosts.WEB_PORTS and not chosen
@@ -75,7 +85,7 @@ class Carrier:
             return Denied("default")
         found = [chosen] if chosen else await self._dialler.look_up(target.host)
         for address in sorted(found, key=lambda each: each.version):
-            denied = by.for_address(target, address)
+            denied = by.for_datagram(target, address)
             if self._inspection.is_ruled(Target(rules.host_of(address), target.port)):
                 denied = Denied("an HTTP rule for that address")
             if not denied:
@@ -93,6 +103,11 @@ class Carrier:
 
     async def carry(self, guest: socket.socket, call: Call) -> None:
         """Raises OSError where the guest is to see a reset."""
+        if call.is_to_proxy:
+            from chimera.network.proxying import ProxyServer
+
+            await ProxyServer(guest, call, self._gate, self._name_of).serve(self, self._inspection)
+            return
         if call.dialling is None:
             await self._guard(guest, call)
             return

@@ -42,9 +42,8 @@ def loopback_names(hosts_file: bytes, hostname: bytes) -> list[list[bytes]]:
     lines = hosts_file.removeprefix(b"\xef\xbb\xbf").splitlines()
     rows = [row for line in lines if len(row := line.partition(b"#")[0].split()) > 1]
     kept = [row for row in rows if row[0].startswith(b"127.") or row[0] == b"::1"]
-    for address in (b"::1", b"127.0.0.1"):
-        if not any(row[0] == address and b"localhost" in row for row in kept):
-            kept.insert(0, [address, b"localhost"])
+    if not any(b"localhost" in row for row in kept):
+        kept[:0] = [[b"127.0.0.1", b"localhost"], [b"::1", b"localhost"]]
     if hostname and not any(hostname in row for row in kept):
         aliases = next((row[1:] for row in rows if hostname in row), [hostname])
         kept.append([b"127.0.1.1", *aliases])

@@ -32,7 +32,6 @@ MOST_NAMES = 60_000
 MOST_PENDING = 512
 
 _MADE_UP_REVERSED = ".19.28.in-addr.arpa"
-_MAX_NAMES_AT_AN_ADDRESS = 8
 _LOCAL = {dns.A: [socket.inet_aton("127.0.0.1")], dns.AAAA: [bytes(15) + b"\1"]}
 _SAME_LOOKUP = 1.0  # in seconds. A client asks for both families.
 _PATIENCE = 5
@@ -69,7 +68,7 @@ class NameServer:
 
     def _note(self, name: str, address: Address) -> None:
         others = [each for each in self._real.pop(address, ()) if each != name]
-        self._real[address] = [name, *others][:_MAX_NAMES_AT_AN_ADDRESS]
+        self._real[address] = [name, *others][: 256 if address.is_loopback else 8]
         if len(self._real) > MOST_NAMES:
             del self._real[next(iter(self._real))]
 
@@ -78,7 +77,7 @@ class NameServer:
         if not found or rules.is_closed or self._gate.asks:
             return False
         if any(each.is_loopback for each in found):  # That leads to the guest's own.
-            return True
+            return not rules.implies_name(name)
         by_name = (*rules.deny, *(rule for _, rule in rules.live))
         return not self._is_inspected and not any(rule.names(name) for rule in by_name)
 

@@ -9,8 +9,11 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
+from chimera.hiding import project
+from chimera.linux import host
 from chimera.network import names, namespace, proxies, publishing
 from chimera.network.carrying import Carrier
+from chimera.network.destinations import Destinations
 from chimera.network.dialling import Dialler
 from chimera.network.gate import Gate, Supervisor
 from chimera.network.inspection import Inspection
@@ -28,15 +31,16 @@ class Network:
     """Its own methods are for the supervisor's thread."""
 
     def __init__(
-        self, policy: Policy, environ: Mapping[bytes, bytes], project: bytes, supervisor: Supervisor
+        self, policy: Policy, environ: Mapping[bytes, bytes], cwd: bytes, supervisor: Supervisor
     ) -> None:
         """Raises ChimeraError for what cannot work, before there is a sandbox."""
         self._supervisor = supervisor
         self.vault = Vault(policy.secret, environ)
         if self.vault.secrets:
             self.vault.wipe_command_line()
-        self._inspection = inspection = Inspection(policy, self.vault, environ)
-        rules = Rules.of(policy, inspection.allowed_hosts, self.vault.hosts)
+        known = Destinations(policy, environ, project.find(cwd, host.home()))
+        self._inspection = inspection = Inspection(policy, self.vault, environ, known)
+        rules = Rules.of(policy, inspection.allowed_hosts, self.vault.hosts, known)
         self.gate = Gate(rules, supervisor, asks=policy.on_deny == "ask")
         self._dialler = Dialler(self.gate, proxies.Proxies(environ), inspection.is_ruled)
         inspection.outside = self._dialler
@@ -91,7 +95,7 @@ class Network:
         if name_socket := made.pop(namespace.NAME_SERVER, None):
             name_socket.setblocking(False)
             self._loop.call_soon(server.serve_datagrams, name_socket, lambda: None)
-        carrier = Carrier(gate, self._dialler, self._inspection, relay)
+        carrier = Carrier(gate, self._dialler, self._inspection, relay, server.name_of)
         board = self._board = Switchboard(
             self._loop, gate, server, carrier, loopback, publishing.listen(door, 0)
         )

@@ -158,7 +158,8 @@ class Switchboard:
         target = Target(LOCALHOST if address.is_unspecified else rules.host_of(address), port)
         if target == _NAME_SERVER.target:
             return self._put_through(guest, raw, _NAME_SERVER)
-        if is_local and self._gate.rules.for_target(target):
+        # Unless the user has opened the host's port, a guest's own server comes first.
+        if is_local and self._gate.rules.for_datagram(target):
             result = self._loopback.connect(guest, raw)
             if result != -errno.ECONNREFUSED:
                 self._remember(guest.inode, _as_peer(guest, raw) if is_simulated else b"")
@@ -188,15 +189,12 @@ class Switchboard:
         by = self._gate.rules
         named = [Target(name, literal.port) for name in self._names.names_at(address)]
         if address.is_loopback or address.is_unspecified:  # Settings may name a mirror there.
-            is_closed = by.for_target(literal) is not None
-            named = [
-                each
-                for each in named
-                if is_closed and not (by.for_target(each) or by.for_address(each, address))
-            ]
-        if not named:
-            return literal, None
-        return next((t for t in named if not by.for_address(t, address)), named[0]), address
+            if not by.for_target(literal):
+                return literal, None
+            named = [t for t in named if not (by.for_target(t) or by.for_address(t, address))]
+        if target := next((each for each in named if not by.for_address(each, address)), None):
+            return target, address
+        return (named[0], address) if named and by.for_target(literal) else (literal, None)
 
     async def _connect_datagrams(self, guest: Borrowed, raw: bytes, pid: int) -> int:
         """It sends nothing. Programs do it to sort addresses, and to learn their own."""

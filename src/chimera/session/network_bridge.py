@@ -47,10 +47,10 @@ class Bridge:
         given: Policy,
         say: Callable[[str], None],
         environ: Mapping[bytes, bytes],
-        project: bytes,
+        cwd: bytes,
     ) -> None:
         """`given` is the part of `policy` that was not stored."""
-        self.network = network = Network(policy, environ, project, self)
+        self.network = network = Network(policy, environ, cwd, self)
         self._loop, self._inbox, self._say = loop, Inbox(loop), say
         self._unwritten: deque[tuple[str, dict[str, object]]] = deque()
         self._is_due = False

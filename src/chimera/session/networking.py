@@ -48,7 +48,7 @@ class Networking:
         """`given` is the part of `policy` that was not stored. Raises ChimeraError."""
         self._loop, self._policy, self._given, self._say = loop, policy, given, say
         self._environ = dict(os.environb)
-        self._project = host.find_project(cwd or host.working_directory())
+        self._cwd = cwd or host.working_directory()
         self._local_names = guest_settings.read_loopback_names()
         self._bridge: Bridge | None = None
         self._board: Switchboard | None = None
@@ -66,7 +66,7 @@ class Networking:
             from chimera.session.network_bridge import Bridge
 
             self._bridge = Bridge(
-                self._loop, self._policy, self._given, self._say, self._environ, self._project
+                self._loop, self._policy, self._given, self._say, self._environ, self._cwd
             )
         return self._bridge
 
