@@ -10,11 +10,10 @@ import os
 from chimera import plan
 
 PROXY_VARIABLES = frozenset(
-    spell(prefix + kind)
+    spell(kind)
     for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"no_proxy", b"ftp_proxy")
-    for prefix in (b"", b"npm_config_")
     for spell in (bytes.lower, bytes.upper)
-) | {b"npm_config_proxy", b"NPM_CONFIG_PROXY", b"PIP_PROXY", b"CARGO_HTTP_PROXY"}
+)
 """Chimera goes through the host's proxy in the guest's place."""
 
 # It has no search domains, since the host's resolver applies those.

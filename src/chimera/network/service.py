@@ -35,7 +35,7 @@ class Network:
     ) -> None:
         """Raises ChimeraError for what cannot work, before there is a sandbox."""
         self._supervisor = supervisor
-        self.vault = Vault(policy.secret, environ)
+        self.vault = Vault.of(policy, environ)
         if self.vault.secrets:
             self.vault.wipe_command_line()
         known = Destinations(policy, environ, project.find(cwd, host.home()))
@@ -112,6 +112,7 @@ class Network:
 
     async def _until_the_end(self) -> None:
         await self._ending
+        await self.vault.finish_renewals()
         while others := asyncio.all_tasks() - {asyncio.current_task()}:
             for task in others:
                 task.cancel()

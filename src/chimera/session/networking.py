@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from chimera.events import EventLog
     from chimera.network.switchboard import Switchboard
+    from chimera.network.vault import Vault
     from chimera.plan import Situation
     from chimera.policy.model import Policy
     from chimera.session.network_bridge import Bridge, Keep
@@ -166,6 +167,10 @@ class Networking:
             return list
         self._started()
         return self._loaded().amendment(action, hosts)
+
+    @property
+    def vault(self) -> Vault:
+        return self._loaded().network.vault
 
     @property
     def last_failure(self) -> str | None:
