@@ -38,7 +38,7 @@ def configuration(first: bytes, home: bytes) -> tuple[list[bytes], list[bytes]]:
                 keys += [key for key in named if key.startswith(b"/")]
             elif keyword.lower() == b"include" and len(files) < _MOST_FILES:
                 for pattern in named:
-                    found = _matches(os.path.join(os.path.dirname(first), pattern))
+                    found = matches(os.path.join(os.path.dirname(first), pattern))
                     files += [match for match in found if match not in files]
     return files, keys
 
@@ -55,7 +55,7 @@ def _expand(value: bytes, home: bytes) -> bytes:
     return value
 
 
-def _matches(pattern: bytes) -> list[bytes]:
+def matches(pattern: bytes) -> list[bytes]:
     """`glob`, whose import is spared for the one form that nearly everyone writes."""
     folder, name = os.path.split(pattern)
     head, star, tail = name.partition(b"*")

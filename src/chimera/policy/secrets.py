@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from chimera.policy import secretwords
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Mapping
+    from collections.abc import Collection, Mapping, Sequence
+
+_SHORTEST_CONCEALED = 4
 
 
 def _names(listing: bytes) -> tuple[bytes, ...]:
@@ -27,7 +31,7 @@ IN_HOME = _names(b"""
     .m2/settings-security.xml .m2/settings-security4.xml .ivy2/.credentials .sbt/.credentials
     .sbt/1.0/credentials.sbt .lein/credentials.clj .hex/hex.config .pub-cache/credentials.json
     .conda/aau_token .anaconda/keyring .continuum/anaconda-client/tokens .mamba/auth
-    .rattler/credentials.json .conan2/credentials.json .vsce
+    .rattler/credentials.json .conan2/credentials.json .vsce .dotnet/corefx/cryptography
     .jupyter/jupyter_server_config.json .jupyter/jupyter_notebook_config.json
     .copilot/config.json .qwen/oauth_creds.json .qwen/.env .continue/.env .msmtprc .fetchmailrc
 
@@ -44,7 +48,9 @@ IN_HOME = _names(b"""
     .psql_history .mysql_history .mariadb_history .sqlite_history .rediscli_history .dbshell
     .duckdb_history .mongodb/mongosh .lesshst .viminfo .npm/_logs
     .aider.input.history .aider.chat.history.md .copilot/session-state .cursor/chats .qwen/tmp
-    .continue/sessions
+    .continue/sessions .gradle/daemon .vim/viminfo .vim/undo .vim/undodir .vim/swap .vim/backup
+    .emacs.d/history .emacs.d/savehist .emacs.d/recentf .emacs.d/eshell/history .emacs.d/backups
+    .emacs.d/auto-save-list .emacs.d/undo-tree-history
 """)
 
 IN_CONFIG = _names(b"""
@@ -73,7 +79,8 @@ IN_DATA = _names(b"""
     evolution
 
     fish/fish_history zsh/history atuin mcfly xonsh/history_json nano/search_history
-    powershell/PSReadLine nvim/shada opencode/storage opencode/opencode.db amp/threads
+    powershell/PSReadLine nvim/shada nvim/undo nvim/swap nvim/backup
+    opencode/storage opencode/opencode.db amp/threads
     amp/history.jsonl goose/sessions
 """)
 
@@ -86,7 +93,7 @@ IN_CACHE = _names(b"""
 """)
 
 IN_STATE = _names(b"""
-    bash/history zsh/history python_history lesshst nvim/shada mcfly
+    bash/history zsh/history python_history lesshst nvim/shada nvim/undo nvim/swap nvim/backup mcfly
     opencode/prompt-history.jsonl goose/logs
 """)
 
@@ -156,7 +163,9 @@ AGENT_HISTORIES = {
     "gemini": _names(b"tmp history"),
 }
 
-_HISTORY_MARKS = (b"hist", b"hst", b"session", b"log", b"shada", b"viminfo", b"atuin", b"mcfly")
+_HISTORY_MARKS = _names(
+    b"hist hst session log shada viminfo atuin mcfly daemon undo swap backup recentf auto-save"
+)
 
 
 def is_history(path: bytes) -> bool:
@@ -171,93 +180,105 @@ MARKED_IN_HOME = (
     (b".yarnrc.yml", (b"npmAuthToken", b"npmAuthIdent")),
 )
 
-# What is in each agent's folder that only its own profile shows. The first is its login.
-AGENT_LOGINS = {
-    "claude": (b".credentials.json",),
-    "codex": (b"auth.json", b".credentials.json"),
-    "gemini": (b"oauth_creds.json", b"gemini-credentials.json", b"mcp-oauth-tokens.json", b".env"),
-    "aider": (b"oauth-keys.env",),
-}
-AGENTS_MOVED_BY = {
-    "claude": (b"CLAUDE_CONFIG_DIR", b""),
-    "codex": (b"CODEX_HOME", b""),
-    "gemini": (b"GEMINI_CLI_HOME", b"/.gemini"),
-}
-
-_SECRET_PARTS = (b"SECRET", b"PASSWORD", b"PASSWD", b"PASSPHRASE", b"CREDENTIAL")
-_SECRET_ENDS = (b"TOKEN", b"APIKEY", b"ACCESSKEY", b"PRIVATEKEY")
-_SECRET_WORDS = frozenset(b"KEY KEYS PASS PWD PAT AUTH COOKIE DSN JWT WEBHOOK BEARER".split())
-_HARMLESS = frozenset((b"PWD", b"SSH_AUTH_SOCK", b"PASSWORD_STORE_DIR"))
-_TOKEN_STARTS = (
-    *(b"ghp_", b"gho_", b"ghs_", b"ghu_", b"github_pat_", b"glpat-", b"sk-", b"sk_live_"),
-    *(b"xoxb-", b"xoxp-", b"AKIA", b"ASIA", b"AIza", b"hf_", b"pypi-", b"npm_"),
-)
-_MOST_VERDICTS, _LONGEST_REMEMBERED = 1024, 128
-_verdicts: dict[bytes, bool | None] = {}
-
-
-def agent_folders(name: str, environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -> list[bytes]:
-    """The one that a variable names comes first."""
-    variable, rest = AGENTS_MOVED_BY.get(name, (b"", b""))
-    moved = environ.get(variable, b"")
-    usual = [home.rstrip(b"/") + b"/." + name.encode() for home in homes]
-    return [b"/" + moved.lstrip(b"/") + rest, *usual] if moved.startswith(b"/") else usual
-
-
-def _says_secret(name: bytes) -> bool | None:
-    """None if that depends on the value."""
-    upper = name.upper()
-    if upper in _HARMLESS or upper.startswith(b"GIT_CONFIG_KEY_"):
-        return False
-    for word in upper.replace(b"-", b"_").split(b"_"):
-        if word in _SECRET_WORDS or word.endswith(_SECRET_ENDS):
-            return True
-    for part in _SECRET_PARTS:
-        if part in upper:
-            return True
-    return None
-
 
 def looks_secret(name: bytes, value: bytes) -> bool:
-    if name in _verdicts:
-        verdict = _verdicts[name]
-    else:
-        verdict = _says_secret(name)
-        if len(_verdicts) < _MOST_VERDICTS and len(name) <= _LONGEST_REMEMBERED:
-            _verdicts[name] = verdict
-    if verdict is not None:
-        return verdict
-    if value.startswith(_TOKEN_STARTS) and len(value) >= 20 and b" " not in value:
-        return True
-    return b"PRIVATE KEY-----" in value or (b"@" in value and _has_login(value))
+    """Whether a variable is a secret, or holds one."""
+    return without_secret(name, value) != value
 
 
-def _has_login(value: bytes) -> bool:
-    """Whether `value` holds a URL with a password, or with a token in place of a user name."""
-    for rest in value.split(b"://")[1:]:
-        login = rest.partition(b"/")[0].rpartition(b"@")[0]
-        if b":" in login or len(login) >= 20:
-            return True
-    return False
+def without_secret(name: bytes, value: bytes) -> bytes | None:
+    """The settings in a variable's value, or None if nothing of it can be passed."""
+    if secretwords.is_secret_variable(name, value):
+        return None
+    is_plain = b"=" not in value and b" " not in value and b"@" not in value and b":" not in value
+    is_header = name.upper().endswith((b"_HEADER", b"_HEADERS"))
+    if is_plain or not (is_header or secretwords.may_hold_secret(name + b"=" + value)):
+        return value
+    from chimera.policy import blanking
+
+    return blanking.variable(name, value) or None
+
+
+def _git_setting(name: bytes, variables: Mapping[bytes, bytes]) -> bytes:
+    """GIT_CONFIG_KEY_n or GIT_CONFIG_VALUE_n, blanked. git fails if one of those is missing."""
+    value = variables[name]
+    key = variables.get(name.replace(b"_VALUE_", b"_KEY_"), b"") if b"_VALUE_" in name else b""
+    if secretwords.is_secret_setting(key, value):
+        return b""
+    is_header = key.lower().endswith(b".extraheader")
+    blanked = without_secret(b"_HEADER" if is_header else b"_" + key.rpartition(b".")[2], value)
+    return blanked or b""
+
+
+def blanked_variables(variables: Mapping[bytes, bytes]) -> dict[bytes, bytes | None]:
+    """Those that hold a secret, each with what is left of it."""
+    found = {}
+    for name, value in variables.items():
+        is_gits = name.startswith((b"GIT_CONFIG_KEY_", b"GIT_CONFIG_VALUE_"))
+        left = _git_setting(name, variables) if is_gits else without_secret(name, value)
+        if left != value:
+            found[name] = left
+    return found
 
 
 def guest_environment(
     host: Mapping[bytes, bytes], asked: Mapping[bytes, bytes] | None, options: tuple[bytes, ...]
 ) -> tuple[dict[bytes, bytes], list[bytes]]:
-    """The guest's variables, and the names of those withheld.
+    """The guest's variables, and the names of those that are withheld, in whole or in part.
 
     `asked` replaces the host's environment as it does for `subprocess`. A secret of the host's
     is withheld from it too, since callers build it as `{**os.environ, ...}`.
     """
-    passed = {}
+    passed = dict(host if asked is None else asked)
     withheld = set()
-    for name, value in (host if asked is None else asked).items():
-        if looks_secret(name, value) and host.get(name) == value:
+    for name, left in blanked_variables(passed).items():
+        if host.get(name) == passed[name]:
             withheld.add(name)
-        else:
-            passed[name] = value
+            if left is None:
+                del passed[name]
+            else:
+                passed[name] = left
     for entry in options:
         name, assigned, value = entry.partition(b"=")
         if assigned or name in host:
             passed[name] = value if assigned else host[name]
-    return passed, sorted(withheld - passed.keys())
+            withheld.discard(name)
+    return passed, sorted(withheld)
+
+
+def assigned(options: tuple[bytes, ...]) -> dict[bytes, bytes]:
+    """The variables that entries of --env set. The last entry for a name counts."""
+    last = {entry.partition(b"=")[0]: entry for entry in options}
+    return {name: entry[len(name) + 1 :] for name, entry in last.items() if entry != name}
+
+
+def storable(options: tuple[bytes, ...]) -> tuple[tuple[bytes, ...], tuple[bytes, ...]]:
+    """The entries of --env without their secrets, and the names that had one.
+
+    A secret does not become a bare NAME: that would pass the host's own in its place.
+    """
+    blanked = blanked_variables(assigned(options))
+    last = {entry.partition(b"=")[0]: entry for entry in options}
+    for name, left in blanked.items():
+        if left is None:
+            del last[name]
+        else:
+            last[name] = name + b"=" + left
+    return tuple(last.values()), tuple(blanked)
+
+
+def given_secrets(options: tuple[bytes, ...], host: Mapping[bytes, bytes]) -> set[bytes]:
+    """The secret values that entries of --env set or pass."""
+    found = set()
+    for name, is_set, value in (entry.partition(b"=") for entry in options):
+        value = value if is_set else host.get(name, b"")
+        if len(value) >= _SHORTEST_CONCEALED and looks_secret(name, value):
+            found.add(value)
+    return found
+
+
+def concealed(words: Sequence[bytes], values: Collection[bytes]) -> tuple[bytes, ...]:
+    """A command line as it is stored."""
+    for value in sorted(values, key=len, reverse=True):
+        words = [word.replace(value, b"[secret]") for word in words]
+    return tuple(words)

@@ -94,8 +94,9 @@ class Live:
         callers = {**own, **callers} if own else callers
         variables, withheld = secrets.guest_environment(callers, asked, options)
         if self.box.networking:
-            variables = self.box.networking.environment(variables)
-            withheld = [name for name in withheld if name not in variables]
+            before, variables = variables, self.box.networking.environment(variables)
+            replaced = {name for name, value in variables.items() if before.get(name) != value}
+            withheld = [name for name in withheld if name not in replaced]
         variables[b"CHIMERA_WORKSPACE"] = self.workspace.id.encode()
         return variables, withheld
 

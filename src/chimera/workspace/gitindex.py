@@ -6,7 +6,12 @@ import struct
 
 # Extensions that only speed git up.
 _CACHES = (b"TREE", b"UNTR", b"FSMN", b"EOIE", b"IEOT")
-_EXTENDED = 0x4000
+EXTENDED = 0x4000
+HASH_SIZES = (20, 32)
+MALFORMED = (ValueError, IndexError, struct.error)
+
+Span = tuple[int, int, int]
+"""Where an entry starts, where its name starts, and where that ends, after its NUL."""
 
 
 def is_index(path: bytes) -> bool:
@@ -18,41 +23,50 @@ def is_index(path: bytes) -> bool:
 
 def essence(content: bytes) -> bytes:
     """The same for indexes that stage the same things. What is no index is its own essence."""
-    for hash_size in (20, 32):
+    for hash_size in HASH_SIZES:
         try:
             return _parse(content, hash_size)
-        except (ValueError, IndexError, struct.error):
+        except MALFORMED:
             continue
     return b"raw " + content
 
 
-def _parse(content: bytes, hash_size: int) -> bytes:
+def spans(content: bytes, hash_size: int) -> tuple[int, list[Span], list[tuple[bytes, bytes]]]:
+    """The version, where the entries lie, and the extensions. Raises one of MALFORMED."""
     signature, version, count = struct.unpack_from(">4sII", content)
     if signature != b"DIRC" or version not in (2, 3, 4):
         raise ValueError
-    kept = bytearray(b"index %d " % (version == 4))
+    entries, extensions = [], []
     start = 12
     for _ in range(count):
         name = start + 42 + hash_size
         (flags,) = struct.unpack_from(">H", content, name - 2)
-        if flags & _EXTENDED:
+        if flags & EXTENDED:
             name += 2
         if version == 4:
-            while content[name] & 0x80:  # how much of the previous name to drop
-                name += 1
-            end = following = content.index(b"\0", name + 1) + 1
+            last = name
+            while content[last] & 0x80:  # how much of the previous name to drop
+                last += 1
+            end = following = content.index(b"\0", last + 1) + 1
         else:
             end = content.index(b"\0", name) + 1
             if min(end - 1 - name, 0xFFF) != flags & 0xFFF:
                 raise ValueError
             following = end + (start - end) % 8
-        kept += content[start + 24 : start + 28] + content[start + 40 : end]
+        entries.append((start, name, end))
         start = following
     while start < len(content) - hash_size:
         extension, length = struct.unpack_from(">4sI", content, start)
-        if extension not in _CACHES:
-            kept += content[start : start + 8 + length]
+        extensions.append((extension, content[start : start + 8 + length]))
         start += 8 + length
     if start != len(content) - hash_size:
         raise ValueError
-    return bytes(kept)
+    return version, entries, extensions
+
+
+def _parse(content: bytes, hash_size: int) -> bytes:
+    version, entries, extensions = spans(content, hash_size)
+    kept = bytearray(b"index %d " % (version == 4))
+    for start, _, end in entries:
+        kept += content[start + 24 : start + 28] + content[start + 40 : end]
+    return bytes(kept) + b"".join(whole for name, whole in extensions if name not in _CACHES)

@@ -1,0 +1,229 @@
+"""Finds and reads the settings files that may hold secrets, with those that they include."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths
+from chimera.hiding import ssh
+from chimera.policy import settingsfiles
+from chimera.record import Record
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Container, Iterable, Iterator, Mapping
+
+MAX_FILES = 500
+MAX_SIZE = 16 << 20
+# A larger file that a shell sources is a program, such as nvm.sh.
+MAX_SCRIPT_SIZE = 32 << 10
+_INCLUDING = ("shell", "fish", "git")
+_COMMAND_STARTS = frozenset(b"; { ( then do else and or builtin command".split())
+_NOT_FILES = (b"/dev", b"/proc", b"/sys")
+_NAME = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
+
+
+class File(Record):
+    path: bytes
+    """As its tool spells it."""
+    real: bytes
+    syntax: str
+    content: bytes | None
+    """None if it includes no others, and so has not been read."""
+    is_included: bool = False
+    """Other settings name it, and no guest can have written those."""
+    is_program: bool = False
+
+
+def find(
+    homes: Iterable[bytes], variables: Mapping[bytes, bytes], writable: Container[bytes] = ()
+) -> list[File]:
+    """The user's and the system's. `writable` has the folders that a guest can write in."""
+    pending = list(_listed(b"", settingsfiles.IN_SYSTEM))
+    for home in homes:
+        pending += _listed(home, settingsfiles.IN_HOME)
+        pending += _listed(paths.join(home, b".config"), settingsfiles.IN_CONFIG)
+    if (moved := variables.get(b"XDG_CONFIG_HOME", b"")).startswith(b"/"):
+        pending += _listed(moved, settingsfiles.IN_CONFIG)
+    for name in settingsfiles.MOVED_BY.keys() & variables.keys():
+        syntax, rests = settingsfiles.MOVED_BY[name]
+        for rest in rests if variables[name].startswith(b"/") else ():
+            path = paths.normal(variables[name] + rest)
+            pending += _files(path + b"/" if rest == b"/" else path, syntax)
+    return _read_all(pending, variables, writable)
+
+
+def of_repositories(tops: Iterable[bytes], variables: Mapping[bytes, bytes]) -> list[File]:
+    """Git's settings in these work trees or git folders, and in their submodules."""
+    folders = [folder for top in tops for folder in (paths.join(top, b".git"), top)]
+    pending = []
+    for folder in folders:
+        if not os.path.isdir(folder) or len(folders) > MAX_FILES:
+            continue
+        if os.access(folder + b"/HEAD", os.F_OK):
+            pending += [(folder + name, "git") for name in (b"/config", b"/config.worktree")]
+            folders += ssh.matches(folder + b"/modules/*") + ssh.matches(folder + b"/worktrees/*")
+        elif b"/modules/" in folder.partition(b".git")[2]:  # A submodule's name can hold slashes.
+            folders += ssh.matches(folder + b"/*")
+    return _read_all(pending, variables, (paths.ROOT,))
+
+
+def _listed(folder: bytes, table: Mapping[str, bytes]) -> Iterator[tuple[bytes, str]]:
+    """Most do not exist, and one listing costs less than a look at each."""
+    try:
+        present = set(os.listdir(folder)) if folder else None
+    except PermissionError:
+        present = None
+    except OSError:
+        return
+    for syntax, names in table.items():
+        for name in names.split():
+            if present is None or name.partition(b"/")[0] in present:
+                yield from _files(os.path.join(folder, name), syntax)
+
+
+def _files(path: bytes, syntax: str) -> list[tuple[bytes, str]]:
+    if not path.endswith(b"/"):
+        return [(path, syntax)]
+    endings = settingsfiles.ENDINGS.get(syntax, b"")
+    return [(each, syntax) for each in sorted(ssh.matches(path + b"*")) if each.endswith(endings)]
+
+
+def _read_all(
+    listed: list[tuple[bytes, str]], variables: Mapping[bytes, bytes], writable: Container[bytes]
+) -> list[File]:
+    pending = [(path, syntax, False, True) for path, syntax in listed]
+    found: dict[bytes, File] = {}
+    known = dict(variables)
+    for path, syntax, is_named, is_trusted in pending:
+        if path in found or (is_named and len(found) >= MAX_FILES):
+            continue
+        try:
+            real, content = read(path, MAX_SIZE if syntax in _INCLUDING else 0)
+        except (OSError, ValueError):
+            continue
+        is_script = is_named and syntax != "git"
+        is_program = is_script and (content is None or len(content) > MAX_SCRIPT_SIZE)
+        is_program |= is_script and paths.within(real, b"/usr")
+        found[path] = File(path, real, syntax, content, is_named and is_trusted, is_program)
+        if content and not is_program:
+            is_trusted = is_trusted and not paths.enclosing(real, writable)
+            named = _named_in(path, syntax, content, known)
+            pending += [(each, syntax, True, is_trusted) for each in named[:MAX_FILES]]
+    return list(found.values())
+
+
+def read(path: bytes, limit: int = MAX_SIZE) -> tuple[bytes, bytes | None]:
+    """A file's real path, and its content unless that is larger. No device or FIFO is opened."""
+    anchor = os.open(path, os.O_PATH)
+    try:
+        status = os.fstat(anchor)
+        link = b"/proc/self/fd/%d" % anchor
+        real = os.readlink(link)
+        if not stat.S_ISREG(status.st_mode) or paths.enclosing(real, _NOT_FILES):
+            raise FileNotFoundError
+        if status.st_size > limit:
+            return real, None
+        with open(link, "rb", buffering=0) as file:
+            return real, file.readall()
+    finally:
+        os.close(anchor)
+
+
+def _named_in(path: bytes, syntax: str, content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
+    if syntax == "git":
+        spelled = _included(content) if b"[include" in content.lower() else []
+        expanded = filter(None, (_expanded(each, known) for each in spelled))
+        return [os.path.join(paths.parent(path), each) for each in expanded]
+    return _sourced(content, known)
+
+
+def _included(content: bytes) -> Iterator[bytes]:
+    is_include = False
+    for line in map(bytes.strip, content.removeprefix(b"\xef\xbb\xbf").splitlines()):
+        if line.startswith(b"["):
+            is_include, line = line.lower().startswith(b"[include"), line.partition(b"]")[2]
+        key, _, value = line.partition(b"=")
+        if is_include and key.strip().lower() == b"path":
+            yield value.partition(b" #")[0].partition(b" ;")[0].strip()
+
+
+def _sourced(content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
+    """What `source` and `.` name, as far as assignments of paths and `for` loops tell."""
+    found = []
+    loops: dict[bytes, list[bytes]] = {}
+    for line in content.removeprefix(b"\xef\xbb\xbf").splitlines():
+        may_name = b"source" in line or b". " in line or b"/" in line
+        if not may_name or line.lstrip().startswith(b"#"):
+            continue
+        words = [b";", *_words(line.partition(b" #")[0])[:MAX_FILES], b";"]
+        for at, word in enumerate(words[1:-1], 1):
+            following = words[at + 1 : words.index(b";", at)]
+            if word in (b"source", b".", b"\\.") and following and words[at - 1] in _COMMAND_STARTS:
+                name = following[0].strip(b'"${}')
+                found += loops.get(name) or _matching(following[0], known)
+            elif word == b"for" and following[1:2] == [b"in"]:
+                loops[following[0]] = [p for w in following[2:] for p in _matching(w, known)]
+            elif word == b"set" and len(following) > 1:
+                _assign(following[-2], following[-1], known)
+            elif b"=" in word:
+                name, _, value = word.partition(b"=")
+                _assign(name, value, known)
+    return found
+
+
+def _words(line: bytes) -> list[bytes]:
+    """Split at spaces outside quotes, which are left out. Each operator becomes a `;`."""
+    pieces = line.replace(b"'", b'"').split(b'"')
+    for at, piece in enumerate(pieces):
+        is_quoted = at % 2
+        spaced = piece.replace(b"&", b";").replace(b"|", b";").replace(b";", b" ; ")
+        pieces[at] = piece.replace(b" ", b"\0") if is_quoted else spaced
+    return [word.replace(b"\0", b" ") for word in b"".join(pieces).split()]
+
+
+def _assign(name: bytes, value: bytes, known: dict[bytes, bytes]) -> None:
+    if name != b"HOME" and b":" not in value.replace(b":-", b""):
+        if (path := _expanded(value, known)).startswith(b"/"):
+            known[name] = path
+
+
+def _matching(word: bytes, known: Mapping[bytes, bytes]) -> list[bytes]:
+    """One list in braces and one pattern in the last name are understood."""
+    path = _expanded(word.removesuffix(b"(N)"), known)
+    if not path.startswith(b"/"):
+        return []
+    head, _, rest = path.partition(b"{")
+    choices, _, tail = rest.partition(b"}")
+    spelled = [head + choice + tail for choice in choices.split(b",")]
+    return [
+        found
+        for each in spelled
+        if b"*" not in os.path.dirname(each)
+        for found in sorted(ssh.matches(each))
+        # A shell's `*` matches no name that starts with a dot.
+        if b"/." not in found[len(os.path.dirname(each)) :] or b"/*" not in each
+    ]
+
+
+def _expanded(word: bytes, known: Mapping[bytes, bytes]) -> bytes:
+    """With `~`, `$NAME` and `${NAME:-default}` replaced. Empty if that takes a shell."""
+    word = word.replace(b'"', b"")
+    if word.startswith(b"~/"):
+        word = b"$HOME" + word[1:]
+    for _ in range(8):
+        head, dollar, rest = word.rpartition(b"$")
+        if not dollar:
+            return b"" if b"`" in word or len(word) > 4096 else word
+        if rest.startswith(b"{"):
+            inner, _, tail = rest[1:].partition(b"}")
+            name, _, default = inner.replace(b":-", b"-").partition(b"-")
+        else:
+            tail = rest.lstrip(_NAME)
+            name, default = rest[: len(rest) - len(tail)], b""
+        value = known.get(name) or default
+        if not value:
+            break
+        word = head + value + tail
+    return b""
