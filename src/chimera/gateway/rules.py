@@ -14,7 +14,7 @@ from chimera.policy.model import SIZE_FIELDS, Policy
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
 _GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish", "agent")
 _LIMITS = ("timeout", "cpu", "pids", *SIZE_FIELDS)
-_SWITCHED_ON = ("strict", "audit", "guard", "allow_exec")
+_SWITCHED_ON = ("strict", "audit", "guard", "allow_exec", "public_only")
 _OPENINGS = ("allow_host", "allow_http")
 _HIDING = ("hide", "hide_patterns", "show", "agent")
 _ARRANGING = ("only", "rootfs", "tmpfs", "ro", "rw", "cow", "mapped")
@@ -24,6 +24,12 @@ def looser(base: Policy, wanted: Policy) -> list[str]:
     """The options in which `wanted` allows more than `base`."""
     flags = _flags(name for name in base._asdict() if not _holds(name, base, wanted))
     return flags + [f"--env {text.show(name)}" for name in _steered(base.env, wanted.env)]
+
+
+def confinement(base: Policy, wanted: Policy) -> Policy:
+    """What to add to `wanted`, so that no name which it allows leads where `base` is closed."""
+    adds = any({*getattr(wanted, name)} - {*getattr(base, name)} for name in _OPENINGS)
+    return Policy(public_only=True if adds and base.has_own_network else None)
 
 
 def shows_more(base: Policy, wanted: Policy) -> list[str]:
@@ -56,7 +62,7 @@ def _holds(name: str, base: Policy, wanted: Policy) -> bool:
     if name == "on_deny":
         return theirs == "kill" or {ours, theirs} == {None, "refuse"}
     if name == "net":
-        is_same = {ours, theirs} == {None, "nat"} and not (_narrows(base) or _narrows(wanted))
+        is_same = {ours, theirs} == {None, "nat"} and not _narrows(base)
         return is_same or theirs == "none" or not base.has_own_network
     if name in _OPENINGS:
         if not base.has_own_network or (wanted.net == "none" and theirs <= ours):
@@ -71,14 +77,12 @@ def _narrows(policy: Policy) -> bool:
 
 
 def _is_on_the_internet(option: str, spelled: str) -> bool:
-    """Whether a rule opens nothing that `nat` closes."""
+    """A name counts, given `confinement`. An address could be one of the host's own."""
     if option == "allow_http":
         named = requests.request_rule(option, spelled).host.hosts
     else:
         named = hosts.rule(option, spelled).hosts
-    if isinstance(named, str):
-        return named != hosts.LOCALHOST
-    return False
+    return isinstance(named, str) and named != hosts.LOCALHOST
 
 
 def _steered(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> list[bytes]:

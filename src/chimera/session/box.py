@@ -309,8 +309,11 @@ class Box:
 
 
 def _explain(error: StepError) -> str:
+    if error.step is build.COPY_PROBE:
+        return build.NO_SOCKET_COPIES
     if error.errno == errno.ENOSPC and error.step.name in ("unshare", "clone"):
         cause = "this host allows no more namespaces (user.max_*_namespaces, or 32 are nested)"
+        cause += "; if only network namespaces are lacking, --net host does without"
     elif error.errno == errno.E2BIG and error.step.name == "landlock_restrict_self":
         return "outer sandboxes hold all 16 layers of Landlock; run Chimera outside some of them"
     elif error.errno in (errno.EPERM, errno.EACCES):

@@ -10,7 +10,7 @@ import errno
 import os
 
 from chimera.errors import ChimeraError, SetupError
-from chimera.linux import abi, calls, host, notify
+from chimera.linux import abi, host, notify
 from chimera.network import guest_settings, namespace
 from chimera.walls import namespaces
 
@@ -82,8 +82,9 @@ class Networking:
                 self._route_datagrams(at.host.gid)
         if self._bridge:
             self._started()
-        for fd in self._inside.values():
-            self._loop.watch(fd, self._packet_came)
+        for name, fd in self._inside.items():
+            if name != namespace.RELAY:  # Until it listens, it counts as hung up.
+                self._loop.watch(fd, self._packet_came)
 
     def _route_datagrams(self, gid: int) -> None:
         for steps in namespace.datagram_routes(gid):
@@ -275,6 +276,8 @@ def _listen_locally(fd: int, backlog: int) -> int:
 
 def _copy_of(thread: int, fd: int) -> int:
     """Before Linux 6.9, only a whole process has a pidfd."""
+    from chimera.linux import calls
+
     try:
         process = calls.pidfd_open(thread, os.O_EXCL)  # PIDFD_THREAD
     except OSError:

@@ -7,6 +7,7 @@ import os
 
 from chimera import plan, text
 from chimera.errors import SetupError
+from chimera.linux import host
 from chimera.plan import Step
 from chimera.walls import landlock, namespaces, seccomp
 
@@ -19,6 +20,12 @@ OPENING = ("open", "openat", "openat2", "creat")
 EXECUTING = ("execve", "execveat")
 CONNECTING = ("connect",)
 RELAYING = ("connect", "getpeername", "listen")
+# To relay a guest's socket, the supervisor takes a copy of it. Init shares its seccomp filters.
+COPY_PROBE = Step("pidfd_getfd", -1, 0, 0, tolerate=errno.EBADF)
+NO_SOCKET_COPIES = (
+    "to keep guests from the host's network, the kernel engine needs pidfd_getfd, which this host "
+    "refuses; use --net host or --net none, or on x86-64 --engine dispatch"
+)
 
 
 def needs_private_sockets(situation: Situation, view: View) -> bool:
@@ -84,9 +91,12 @@ def _check(situation: Situation, view: View) -> None:
                 "listener, which an outer sandbox holds; use --net host or --net none"
             )
     if relayed(situation, view):
-        from chimera.walls import network
-
-        network.check_reach()
+        try:
+            is_barred = host.read(b"/proc/sys/kernel/yama/ptrace_scope").strip() == b"3"
+        except OSError:
+            is_barred = False
+        if is_barred:
+            raise SetupError(NO_SOCKET_COPIES)
     if policy.allow_exec and not view.reach and situation.landlock < landlock.ABI_WRITES:
         raise SetupError(
             "the kernel engine needs Landlock ABI 2 for --allow-exec; switch Landlock on in "
@@ -116,6 +126,7 @@ def seal(
 
         filtering[:0] = programs.restrict(situation.policy.allow_exec)
     return [
+        *([COPY_PROBE] if relayed(situation, view) else []),
         # A core file would be written to the real working directory.
         *namespaces.drop_privileges(
             situation, no_cores=bool(view.reach) and not situation.landlock

@@ -5,8 +5,7 @@ from __future__ import annotations
 import _socket as socket  # `socket` itself is slow to import.
 import errno
 
-from chimera.errors import SetupError
-from chimera.linux import abi, calls, host
+from chimera.linux import abi
 from chimera.walls import bpf
 from chimera.walls.bpf import Case
 
@@ -46,20 +45,3 @@ def add_rules(table: dict[str, list[Case]], refuse: int) -> None:
         Case(bpf.ERRNO | errno.ENOPROTOOPT, ((1, _ALL, (level,)), (2, _ALL, options)))
         for level, options in _DETOURS.items()
     ]
-
-
-def check_reach() -> None:
-    """Under the kernel engine, the supervisor takes a copy of each socket that is to connect."""
-    try:
-        is_barred = host.read(b"/proc/sys/kernel/yama/ptrace_scope").strip() == b"3"
-    except OSError:
-        is_barred = False
-    try:
-        calls.pidfd_getfd(-1, 0)
-    except OSError as error:
-        is_barred |= error.errno != errno.EBADF
-    if is_barred:
-        raise SetupError(
-            "to keep guests from the host's network, the kernel engine needs pidfd_getfd, which "
-            "this host refuses; use --net host or --net none, or on x86-64 --engine dispatch"
-        )
