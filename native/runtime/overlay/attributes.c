@@ -24,7 +24,7 @@ static long check_right(const struct stat *status, struct place *place, enum rig
 }
 
 static long change_place(struct place *place, int *fd, enum right right, struct request request) {
-    if (place->zone == ZONE_READ_ONLY || is_closed(place))
+    if (is_read_only(place->zone) || is_closed(place))
         return -EROFS;
     struct stat status = place_status(place);
     long result = check_right(&status, place, right);

@@ -107,7 +107,7 @@ static void apply_rules(struct arena *arena, size_t middle, const struct place *
             continue;
         enum zone zone = zone_of(path, put_text(name, entry->d_name) - path);
         bool is_hosts = (char *)entry >= arena->start + middle;
-        if (zone == ZONE_ABSENT || (is_hosts && zone == ZONE_MASKED))
+        if (zone == ZONE_ABSENT || (is_hosts && is_masked(zone)))
             entry->d_ino = 0;
         else if (zone == ZONE_CLOSED_FILE)
             entry->d_type = DT_SOCK;

@@ -112,8 +112,8 @@ long on_access(int folder, long address, int mode, int flags) {
     result = place_access(&place, mode, flags);
     bool is_settings =
         !strcmp(place.path, "/sys") || after(place.path, "/sys/") || after(place.path, "/proc/sys");
-    return result == 0 && mode & W_OK && (place.zone == ZONE_READ_ONLY || is_settings) ? -EROFS
-                                                                                       : result;
+    return result == 0 && mode & W_OK && (is_read_only(place.zone) || is_settings) ? -EROFS
+                                                                                   : result;
 }
 
 long on_readlink(int folder, long address, long out, int room) {

@@ -65,7 +65,7 @@ static long examine(struct walk *walk) {
     if (is_folder)
         walk->upper_end = place->length;
     bool shadowed = result == 0;
-    if (!host_is_open || place->zone == ZONE_MASKED ||
+    if (!host_is_open || is_masked(place->zone) ||
         (shadowed && !is_folder && !(walk->flags & FOR_NAME)))
         return 0;
     result = look((struct real){AT_FDCWD, place->path}, &place->host_status);

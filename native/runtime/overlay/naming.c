@@ -69,7 +69,7 @@ static long create_over_whiteout(struct place *place, maker *make, void *details
 long place_create(struct place *place, maker *make, void *details, bool gives_descriptor) {
     if (place->layer != NOWHERE)
         return -EEXIST;
-    if (place->zone == ZONE_READ_ONLY || place->zone == ZONE_ABSENT)
+    if (is_read_only(place->zone) || place->zone == ZONE_ABSENT)
         return -EROFS;
     if (place->zone == ZONE_SYSTEM || is_fixed(place))
         return after(place->path, "/proc/") ? -ENOENT : -EACCES;
@@ -127,8 +127,9 @@ static long make_link(struct real where, void *details) {
 
 /* Zones are as mounts: no link or rename leads from one into another. */
 static bool is_same_mount(const struct place *one, const struct place *other) {
-    enum zone first = one->zone == ZONE_MASKED ? ZONE_COW : one->zone;
-    return first == (other->zone == ZONE_MASKED ? ZONE_COW : other->zone);
+    if (is_layered(one->zone) && is_layered(other->zone))
+        return is_read_only(one->zone) == is_read_only(other->zone);
+    return one->zone == other->zone;
 }
 
 /* The kernel follows such a link to the open file itself, which may be the host's. */
@@ -154,7 +155,7 @@ long on_link(int old_folder, long old_path, int new_folder, long new_path, int f
         return result;
     if (new.layer != NOWHERE || new.ends_in_slash)
         return new.layer != NOWHERE ? -EEXIST : -ENOENT;
-    if (new.zone == ZONE_READ_ONLY)
+    if (is_read_only(new.zone))
         return -EROFS;
     if (!(old.is_magic ? is_on_same_side : is_same_mount)(&old, &new))
         return -EXDEV;
@@ -187,7 +188,7 @@ long on_unlink(int folder, long address, int flags) {
         return result;
     if (place.dots || place.length == 1)
         return !flags ? -EISDIR : place.dots == 2 ? -ENOTEMPTY : place.dots ? -EINVAL : -EBUSY;
-    if (place.zone == ZONE_READ_ONLY)
+    if (is_read_only(place.zone))
         return -EROFS;
     if (place.layer == NOWHERE)
         return -ENOENT;
@@ -226,7 +227,7 @@ static long check_rename(const struct place *old, const struct place *new, unsig
         return -EBUSY;
     if (new->dots || new->length == 1)
         return flags & RENAME_NOREPLACE ? -EEXIST : -EBUSY;
-    if (old->zone == ZONE_READ_ONLY)
+    if (is_read_only(old->zone))
         return -EROFS;
     if (old->layer == NOWHERE || (exchanges && new->layer == NOWHERE))
         return -ENOENT;

@@ -84,7 +84,7 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
         return -EACCES;
     if (terms->settings & SETTING_NO_LANDLOCK && type == S_IFCHR && after(place->path, "/dev/pt"))
         return open_past_walls(place, flags);
-    if (place->zone == ZONE_READ_ONLY && (writes || type == S_IFIFO) &&
+    if (is_read_only(place->zone) && (writes || type == S_IFIFO) &&
         !(place->layer == UPPER && type == S_IFIFO))
         return -EROFS;
     if ((type == S_IFCHR || type == S_IFBLK) && !place->is_magic && !after(place->path, "/dev/"))

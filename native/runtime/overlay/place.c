@@ -16,6 +16,19 @@ bool holds_live_rule(const char *folder, size_t length) {
     return false;
 }
 
+static enum zone zone_by(const struct rule *rule, bool is_its_own_path) {
+    switch (rule->zone) {
+    case ZONE_WAY:
+        return is_its_own_path ? ZONE_READ_ONLY : ZONE_ABSENT;
+    case ZONE_MASKED_BELOW:
+        return is_its_own_path ? ZONE_COW : ZONE_MASKED;
+    case ZONE_MASKED_BELOW_READ_ONLY:
+        return is_its_own_path ? ZONE_READ_ONLY : ZONE_MASKED_READ_ONLY;
+    default:
+        return rule->zone;
+    }
+}
+
 /* The rules are sorted with the longest first. */
 enum zone zone_of(const char *path, size_t length) {
     for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count;
@@ -31,9 +44,7 @@ enum zone zone_of(const char *path, size_t length) {
             continue;
         if (!size ||
             (path[size - 1] == rule_path(rule)[size - 1] && !memcmp(path, rule_path(rule), size)))
-            return rule->zone != ZONE_WAY          ? rule->zone
-                   : size == length || length == 1 ? ZONE_READ_ONLY
-                                                   : ZONE_ABSENT;
+            return zone_by(rule, size == length || length == 1);
     }
     return ZONE_COW;
 }
@@ -41,9 +52,12 @@ enum zone zone_of(const char *path, size_t length) {
 bool zone_varies_in(const char *folder, size_t length) {
     length = length == 1 ? 0 : length;
     const struct rule *end = terms->rules + terms->rule_count;
-    for (const struct rule *rule = terms->rules; rule < end && rule->length > length; rule++)
-        if (rule_path(rule)[length] == '/' && !memcmp(folder, rule_path(rule), length))
+    for (const struct rule *rule = terms->rules; rule < end && rule->length >= length; rule++) {
+        bool is_inner = rule->length > length ? rule_path(rule)[length] == '/'
+                                              : zone_by(rule, true) != zone_by(rule, false);
+        if (is_inner && !memcmp(folder, rule_path(rule), length))
             return true;
+    }
     return holds_live_rule(folder, length);
 }
 

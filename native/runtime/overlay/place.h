@@ -82,8 +82,14 @@ enum zone zone_of(const char *path, size_t length);
 bool zone_varies_in(const char *folder, size_t length);
 /* Whether a path that was closed during the run lies here, and would move along. */
 bool holds_live_rule(const char *folder, size_t length);
+static inline bool is_masked(enum zone zone) {
+    return zone == ZONE_MASKED || zone == ZONE_MASKED_READ_ONLY;
+}
+static inline bool is_read_only(enum zone zone) {
+    return zone == ZONE_READ_ONLY || zone == ZONE_MASKED_READ_ONLY;
+}
 static inline bool is_layered(enum zone zone) {
-    return zone == ZONE_COW || zone == ZONE_READ_ONLY || zone == ZONE_MASKED;
+    return zone == ZONE_COW || zone == ZONE_READ_ONLY || is_masked(zone);
 }
 /* Another thread can swap a descriptor once its path is judged, and then only Landlock is left. */
 static inline bool trusts_descriptors(void) {

@@ -17,10 +17,13 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
+    from chimera.hiding.visibility import Visibility
     from chimera.session.run import Outcome
 
 TIMED_OUT = 124
 _SIGINT, _SIGPIPE, _SIGSYS = 2, 13, 31
+_SHELL_MARKS = str.maketrans(dict.fromkeys("\"'`;|&<>()=", " "))
+_MOST_WORDS = 200
 _SHELLS = os.fsencode(os.path.dirname(__file__)) + b"/shell"
 
 _USAGE = """\
@@ -143,11 +146,12 @@ def command_of(words: list[str], cwd: bytes) -> Command:
 
 def prepare(given: dict[str, Any], words: list[str]) -> tuple[options.Settings, Command]:
     cwd = host.working_directory()
+    command = command_of(words, cwd)._replace(typed=tuple(map(os.fsencode, words[1:])))
     if words and os.path.basename(words[0]) in AGENTS:
         from chimera.cli import agent
 
-        return agent.settings_for(given, words, cwd, host.home()), command_of(words, cwd)
-    return options.parse(given, cwd, host.home()), command_of(words, cwd)
+        return agent.settings_for(given, words, cwd, host.home()), command
+    return options.parse(given, cwd, host.home()), command
 
 
 def session_of(settings: options.Settings) -> Session:
@@ -160,7 +164,7 @@ def conclude(session: Session | None, outcome: Outcome, words: list[str]) -> int
     for remark in outcome.remarks:
         console.say(remark)
     if status not in (0, -_SIGINT, -_SIGPIPE):
-        _explain_failure(outcome, status, in_detail=session is not None)
+        _explain_failure(outcome, status, words, in_detail=session is not None)
     if session:
         sum_up(session, "chimera run", words)
     if status == -_SIGINT and outcome.interrupted and os.getsid(0) != os.getpid():
@@ -187,7 +191,7 @@ def _die_of_interrupt() -> None:
     signal.raise_signal(signal.SIGINT)
 
 
-def _explain_failure(outcome: Outcome, status: int, *, in_detail: bool) -> None:
+def _explain_failure(outcome: Outcome, status: int, words: list[str], *, in_detail: bool) -> None:
     """A harness runs many commands in one sandbox, and each `grep` that finds nothing fails."""
     if outcome.timeout:
         whose = "" if in_detail else ", up to the sandbox's own"
@@ -197,15 +201,27 @@ def _explain_failure(outcome: Outcome, status: int, *, in_detail: bool) -> None:
     if outcome.withheld and in_detail:
         names = [text.quote(name) for name in outcome.withheld]
         console.say(f"withheld variables: {text.some(names, 30)}; pass one with --env {names[0]}")
+    if outcome.closed and in_detail:
+        console.say(_explain_closed(outcome.closed, words))
     if outcome.credentials and in_detail:
-        home = host.home().rstrip(b"/") + b"/"
-        shown = [
-            "~/" + text.quote(path[len(home) :]) if path.startswith(home) else text.quote(path)
-            for path in outcome.credentials
-        ]
+        shown = list(map(_from_home, outcome.credentials))
         console.say(
             f"hidden credentials: {text.some(shown, 30)}; reveal one with --show {shown[0]}"
         )
+
+
+def _explain_closed(visibility: Visibility, words: list[str]) -> str:
+    """Names a path if the command has one, be it inside a script or behind a symlink."""
+    for word in " ".join(words).translate(_SHELL_MARKS).split()[:_MOST_WORDS]:
+        path = os.path.realpath(os.path.expanduser(os.fsencode(word.replace("$HOME/", "~/"))))
+        if not visibility.shows(path) and os.path.exists(path):
+            return f"{_from_home(path)} is closed to guests; --show {_from_home(path)} opens it"
+    return "of homes and drives, guests see only the project and its tools; --show PATH opens more"
+
+
+def _from_home(path: bytes) -> str:
+    home = host.home().rstrip(b"/") + b"/"
+    return "~/" + text.quote(path[len(home) :]) if path.startswith(home) else text.quote(path)
 
 
 def _summary(session: Session) -> str:

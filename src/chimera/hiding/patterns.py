@@ -8,6 +8,7 @@ import re
 
 from chimera import paths, text
 from chimera.errors import UsageError
+from chimera.hiding import project
 from chimera.linux import host
 from chimera.policy.spelling import has_wildcard
 
@@ -23,7 +24,7 @@ def pin(top: bytes, pattern: bytes) -> tuple[tuple[bytes, bytes], list[bytes]]:
     top = os.path.realpath(top)
     literal = paths.normal(paths.join(top, pattern))
     if pattern.partition(b"/")[0] == _ANY_DEPTH:
-        top = host.find_project(top)
+        top = project.find(top, host.home())
     is_plausible = b"*" not in pattern or os.path.lexists(literal)
     return (top, pattern.removeprefix(b"./")), [literal] * is_plausible
 

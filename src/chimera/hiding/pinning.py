@@ -26,7 +26,7 @@ def pin(given: Policy) -> Policy:
         for name in (*ACCESS, "socket")
     }
     pinned["mapped"] = tuple((name, _existing(name, src), dest) for name, src, dest in given.mapped)
-    pinned["show"] = tuple(map(os.path.realpath, given.show))
+    pinned["show"] = _unique([name for path in given.show for name in _with_links(path)])
     pinned["only"] = _unique([name for path in given.only for name in _with_links(path)])
     pinned["device"] = _unique([name for path in given.device for name in _devices(path)])
     pinned["tmpfs"] = tuple(map(paths.normal, given.tmpfs))
@@ -150,7 +150,11 @@ def still_valid(stored: Policy) -> tuple[Policy, list[str]]:
         name: tuple(p for p in getattr(stored, name) if stays(name, p, valid=_is_real(p)))
         for name in ("rw", "cow", "socket")
     }
-    kept["show"] = tuple(p for p in stored.show if stays("show", p, valid=os.path.realpath(p) == p))
+    # A symlink stays while it leads towards a path that is shown.
+    ways = {*stored.show, *paths.above(stored.show)}
+    kept["show"] = tuple(
+        p for p in stored.show if stays("show", p, valid=os.path.realpath(p) in ways)
+    )
     kept["mapped"] = tuple(m for m in stored.mapped if stays(m[0], m[1], valid=_is_real(m[1])))
     nodes = [p for p in stored.device if _is_real(p) and _is_device(os.stat(p).st_mode)]
     kept["device"] = tuple(

@@ -6,36 +6,46 @@ import os
 import stat
 
 from chimera import paths
-from chimera.hiding import ssh
+from chimera.hiding import homes, ssh
+from chimera.hiding.visibility import Visibility
 from chimera.linux import host, mounts
-from chimera.policy import agentfolders, secrets
+from chimera.policy import agentfolders, secrets, tools
 from chimera.record import Record
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterator
+    from collections.abc import Collection, Iterable, Iterator
 
     from chimera.policy.model import Policy
 
 FOLDER, FILE, MISSING = "folder", "file", "missing"
 _MOST_LOOKED_AT = 200
+_IN_SHARED = (
+    (tools.CONFIG, secrets.IN_CONFIG),
+    (tools.DATA, secrets.IN_DATA),
+    (tools.CACHE, secrets.IN_CACHE),
+    (tools.STATE, secrets.IN_STATE),
+)
 
 
 class Hidden(Record):
     kinds: dict[bytes, str]
-    """Each hidden path, free of symlinks, and what is there now. None lies within another."""
-    links: tuple[bytes, ...]
-    """Symlinks to hidden paths. A guest may see them, but `apply` leaves them alone."""
+    """Each path that an engine must hide, free of symlinks, and what is to stand in its place.
+
+    With MISSING the guest finds nothing there, whatever the host has. None lies within another.
+    """
+    protected: tuple[bytes, ...]
+    """What `apply` leaves alone: those, symlinks to them, and credentials in closed folders."""
     credentials: tuple[bytes, ...]
     """The existing paths that are hidden by default, which `--show` would reveal."""
     state: tuple[bytes, ...]
     """Chimera's state folder, by every path that leads to it."""
     asked: frozenset[bytes] = frozenset()
     """The paths that --hide names or matches."""
+    visibility: Visibility = Visibility()
 
-    @property
-    def protected(self) -> tuple[bytes, ...]:
-        return (*self.kinds, *self.links)
+    def shows(self, path: bytes) -> bool:
+        return self.visibility.shows(path) and not paths.enclosing(path, self.kinds)
 
 
 class _Finder:
@@ -76,22 +86,43 @@ class _Finder:
         return real, kind
 
 
-def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> Hidden:
-    finder = _Finder()
-    shown = {finder.find(path)[0] for path in policy.show}
+def _credentials(policy: Policy, finder: _Finder, needed: Iterable[bytes]) -> dict[bytes, str]:
+    """All but those that --show names exactly. To show a folder above one is not to name it."""
+    own = homes.own()
+    pending = [(path, False) for path in (*_well_known(own), *_others_logins(policy, own))]
+    pending += [(path, True) for path in _transcripts(policy, own)]
+    named = set(policy.show)
+    revealed = named.intersection(finder.find(path)[0] for path, _ in pending) if named else ()
+    with_needed = named.union(finder.find(path)[0] for path in needed)
     kinds: dict[bytes, str] = {}
-    homes = _homes()
-    pending = [*_well_known(homes), *_others_logins(policy, homes)]
     while pending:
-        real, kind = finder.hide(pending.pop())
-        if real in kinds or (shown and paths.enclosing(real, shown)):
+        path, is_transcript = pending.pop()
+        real, kind = finder.hide(path)
+        spared = with_needed if is_transcript else named
+        if real in kinds or real in spared or (revealed and paths.enclosing(real, revealed)):
             continue
-        if kind == FOLDER and any(paths.within(path, real) for path in shown):
-            pending += [entry.path for entry in _entries(real)]
-            continue
-        kinds[real] = kind
-        if kind == FOLDER:
-            pending += _links_out(real)
+        if kind == FOLDER and any(paths.within(each, real) for each in spared):
+            pending += [(entry.path, is_transcript) for entry in _entries(real)]
+        elif kind != MISSING and (is_transcript or secrets.is_history(path)):
+            # Its program must be able to begin a new one. Below --rw only a cover can hide it.
+            kinds[real] = kind if paths.enclosing(real, policy.sources("rw")) else MISSING
+        else:
+            kinds[real] = kind
+            if kind == FOLDER:
+                pending += [(link, False) for link in _links_out(real)]
+    return kinds
+
+
+def resolve(
+    policy: Policy,
+    state: bytes,
+    table: dict[bytes, mounts.Mount],
+    visibility: Visibility = Hidden.visibility,
+    needed: Iterable[bytes] = (),
+) -> Hidden:
+    """`needed` has the conversations that the policy's agent is to find among its others."""
+    finder = _Finder()
+    kinds = _credentials(policy, finder, needed)
     credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
     asked = dict(map(finder.hide, _asked_for(policy, state)))
     kinds.update(asked)
@@ -111,7 +142,14 @@ def resolve(policy: Policy, state: bytes, table: dict[bytes, mounts.Mount]) -> H
         if not within or path == paths.ROOT or paths.parent(path) not in within
     }
     states = (state, *mounts.aliases(state, table))
-    return Hidden(outermost, tuple(finder.links), credentials, states, frozenset(asked))
+    # In a closed folder a path is absent already, but an earlier run may have made it anew.
+    covered = {
+        path: kind if visibility.shows(path) else MISSING
+        for path, kind in outermost.items()
+        if path in asked or visibility.shows(path)
+    }
+    protected = (*outermost, *finder.links)
+    return Hidden(covered, protected, credentials, states, frozenset(asked), visibility)
 
 
 def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
@@ -132,67 +170,57 @@ def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
     return plain
 
 
-def _well_known(homes: set[bytes]) -> Iterator[bytes]:
+def _well_known(own_homes: set[bytes]) -> Iterator[bytes]:
     environ = host.variables()
-    for home in homes:
+    for home in own_homes:
         prefix = home.rstrip(b"/") + b"/"
         yield from [prefix + name for name in secrets.IN_HOME]
-        yield from [prefix + b".config/" + name for name in secrets.IN_CONFIG]
-        yield from [prefix + b".local/share/" + name for name in secrets.IN_DATA]
+        for (_, usual), names in _IN_SHARED:
+            yield from [prefix + usual + b"/" + name for name in names]
         yield from ssh.private_files(home)
         for name, marks in secrets.MARKED_IN_HOME:
             if _holds(prefix + name, marks):
                 yield prefix + name
-    moved = (
-        *secrets.MOVED_BY,
-        *((b"XDG_CONFIG_HOME", b"/" + name) for name in secrets.IN_CONFIG),
-        *((b"XDG_DATA_HOME", b"/" + name) for name in secrets.IN_DATA),
-    )
+    moved = [(variable, rest) for variable, rest in secrets.MOVED_BY if variable in environ]
+    for (variable, _), names in _IN_SHARED:
+        moved += [(variable, b"/" + name) for name in names] if variable in environ else []
     for variable, rest in moved:
-        for value in environ[variable].split(b":") if variable in environ else ():
+        for value in environ[variable].split(b":"):
             if value.startswith(b"/") and not value.startswith(b"/dev/"):
                 yield paths.normal(b"/" + value + rest)
     if os.geteuid() == 0:
         yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
 
 
-def agent_folders(agent: str, env: tuple[bytes, ...], homes: Collection[bytes]) -> list[bytes]:
+def _transcripts(policy: Policy, own_homes: set[bytes]) -> list[bytes]:
+    return [
+        paths.join(paths.normal(folder), name)
+        for agent, names in secrets.AGENT_HISTORIES.items()
+        for folder in agent_folders(agent, policy.env, own_homes)
+        for name in names
+    ]
+
+
+def agent_folders(agent: str, env: tuple[bytes, ...], own_homes: Collection[bytes]) -> list[bytes]:
     """Its usual ones, and all that the host's variables or a policy's `env` have moved it to."""
-    found = agentfolders.folders(agent, os.environb, homes)
+    found = agentfolders.folders(agent, os.environb, own_homes)
     for name, _, value in (entry.partition(b"=") for entry in env):
         found += agentfolders.folders(agent, {name: value}, ())
     return found
 
 
-def _others_logins(policy: Policy, homes: set[bytes]) -> Iterator[bytes]:
+def _others_logins(policy: Policy, own_homes: set[bytes]) -> Iterator[bytes]:
     if "claude" not in policy.agent:
-        for folder in agentfolders.console_folders(os.environb, homes):
+        for folder in agentfolders.console_folders(os.environb, own_homes):
             yield paths.normal(folder + b"/credentials")
     for agent, names in agentfolders.LOGINS.items():
-        for folder in () if agent in policy.agent else agent_folders(agent, policy.env, homes):
+        for folder in () if agent in policy.agent else agent_folders(agent, policy.env, own_homes):
             folder = paths.normal(folder)
             yield from [paths.join(folder, name) for name in names]
             # Signing in with a Console account puts a key among the settings, and their copies.
             for settings in (folder + b".json", folder + b"/.claude.json") * (agent == "claude"):
                 if _holds(settings, (b'"primaryApiKey"',)):
                     yield from (settings, settings + b".backup", paths.join(folder, b"backups"))
-
-
-def _users() -> set[str]:
-    return {str(os.geteuid()), os.environ.get("SUDO_UID", "")}
-
-
-def _homes() -> set[bytes]:
-    """$HOME may point elsewhere than the account's home, and sudo has a second user behind it."""
-    import pwd
-
-    homes = {host.home()}
-    for uid in _users():
-        try:
-            homes.add(os.fsencode(pwd.getpwuid(int(uid)).pw_dir))
-        except (KeyError, ValueError, OverflowError):
-            pass
-    return {paths.normal(home) for home in homes if home.startswith(b"/")}
 
 
 def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
@@ -217,7 +245,7 @@ def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
             target = os.path.realpath(entry.path)
             is_secret = os.path.isfile(target) or (deeper and os.path.isdir(target))
             needed = paths.within(host.home(), target) or paths.within(target, b"/usr")
-            if is_secret and not needed and str(os.stat(target).st_uid) in _users():
+            if is_secret and not needed and str(os.stat(target).st_uid) in homes.own_users():
                 found.append(entry.path)
     return found
 

@@ -142,6 +142,7 @@ class Moves:
             project=self.of(described.project),
             home=self.of(described.home),
             hidden=both(described.hidden),
+            shown=both(described.shown),
             policy=policy,
         )
 

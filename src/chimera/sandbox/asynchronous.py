@@ -52,15 +52,15 @@ async def _aside(work: Callable[[], _T], undo: Callable[[_T], object] = lambda _
         raise
 
 
-async def _hold(lifetime: Lifetime, cwd: bytes) -> Stay:
-    return await _aside(lambda: lifetime.hold(cwd), lifetime.release)
+async def _hold(lifetime: Lifetime, command: Command) -> Stay:
+    return await _aside(lambda: lifetime.hold(command.cwd, command.argv[0]), lifetime.release)
 
 
 @asynccontextmanager
 async def _sent(lifetime: Lifetime, command: Command) -> AsyncIterator[Errand]:
     stay = lifetime.hold_at_once()
     if stay is None:
-        stay = await _hold(lifetime, command.cwd)
+        stay = await _hold(lifetime, command)
     try:
         errand = Errand(stay, command)
         try:

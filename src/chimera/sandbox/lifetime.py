@@ -120,23 +120,23 @@ class Lifetime:
             say(f"sandbox {joined.id} discards its workspace when it ends, with this work too")
         return Stay(joined, shared=True) if joined else None
 
-    def _start(self, cwd: bytes, *, shared: bool) -> Stay:
+    def _start(self, cwd: bytes, program: bytes = b"", *, shared: bool) -> Stay:
         from chimera.session.warm import Warm
 
-        place = Command(SERVE, cwd, {}, handler=self._handler)
+        place = Command(SERVE, cwd, {}, handler=self._handler, program=program)
         warm = Warm(self.settings, say, place, self._decide)
         warm.wait_until_ready()
         return Stay(warm, shared=shared)
 
-    def hold(self, cwd: bytes, *, shared: bool = False) -> Stay:
+    def hold(self, cwd: bytes, program: bytes = b"", *, shared: bool = False) -> Stay:
         """Starts a sandbox if need be. With `rm`, only a `shared` one serves other commands too."""
         with self._turn:
             stay = self._stay or self._join()
             if stay or shared or not self.settings.rm:
-                self._stay = stay = stay or self._start(cwd, shared=True)
+                self._stay = stay = stay or self._start(cwd, program, shared=True)
                 stay.holds += 1
                 return stay
-        return self._start(cwd, shared=False)
+        return self._start(cwd, program, shared=False)
 
     def hold_at_once(self) -> Stay | None:
         """A hold within a `with` block, which takes no waiting to get or to release."""

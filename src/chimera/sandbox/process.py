@@ -47,7 +47,7 @@ class Process:
             self.stdin, self.stdout, self.stderr = (
                 self._open(undo, ends, number, size) for number in range(3)
             )
-            self._stay = lifetime.hold(command.cwd)
+            self._stay = lifetime.hold(command.cwd, command.argv[0])
             undo.callback(lifetime.release, self._stay)
             self._errand = Errand(self._stay, command)
             undo.callback(self._errand.close)

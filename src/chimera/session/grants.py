@@ -6,13 +6,17 @@ import os
 
 from chimera import paths, text
 from chimera.errors import UsageError
-from chimera.hiding.resolve import MISSING
+from chimera.hiding import homes
+from chimera.linux import host
 from chimera.policy.model import ACCESS, PATH_FIELDS
+from chimera.workspace.tree import Tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.hiding.resolve import Hidden
+    from chimera.hiding.visibility import Visibility
     from chimera.policy.model import Policy
+    from chimera.workspace.store import Stored
 
 
 def _has_paths(policy: Policy) -> bool:
@@ -60,11 +64,11 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
     wanted += [("--tmpfs", path) for path in policy.tmpfs]
     for what, path in (("the working directory", cwd), *wanted):
         cover = paths.enclosing(path, hidden.kinds)
-        if cover is None or hidden.kinds[cover] == MISSING:
+        if cover is None or not os.path.lexists(cover):
             continue
         if cover in hidden.state:
             way_out = "no guest may see Chimera's state folder"
-        elif cover in hidden.credentials:
+        elif cover not in hidden.asked:
             way_out = f"add --show {text.quote(cover)}"
         else:
             way_out = "drop that --hide"
@@ -80,6 +84,49 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
                 f"{places.around(cwd).option} leaves out the working directory "
                 f"{text.show(cwd)}; add `--cow .`, or start from another folder"
             )
+
+
+def check_not_closed(cwd: bytes, visibility: Visibility, workspace: Stored) -> None:
+    """The answer is the same whether the host has that folder or not."""
+    if visibility.shows(paths.normal(cwd)):
+        return
+    with Tree(workspace, locked=False) as tree:
+        try:
+            if tree.stat(paths.normal(cwd)) or tree.replaced(paths.normal(cwd)):
+                return
+        except PermissionError:
+            return  # The guest has closed a folder of its own, and will be told so.
+    raise UsageError(
+        f"the working directory {text.show(cwd)} is closed to this sandbox; start it with "
+        f"--show {text.quote(cwd)}, or work in {text.show(workspace.manifest.project)}"
+    )
+
+
+def without_unseen(policy: Policy, visibility: Visibility) -> tuple[Policy, tuple[bytes, ...]]:
+    """An import's paths open nothing. Returns the policy for this run, and the --ro left out."""
+    unseen = {path for path in policy.imported if not visibility.shows(path)}
+    for name in ("only", "allow_exec"):
+        for path in filter(os.path.lexists, unseen.intersection(getattr(policy, name))):
+            raise UsageError(
+                f"this workspace came with --{name.replace('_', '-')} {text.show(path)}, which is "
+                f"closed to guests; if it is to see that, add --show {text.quote(path)}"
+            )
+    kept = tuple(path for path in policy.ro if path not in unseen)
+    return policy._replace(ro=kept), tuple(unseen.intersection(policy.ro))
+
+
+def home_notice(policy: Policy, visibility: Visibility) -> str | None:
+    """For a home that is shown although no option says so."""
+    home = host.home()
+    named = (*policy.show, *policy.sources("rw"), *policy.sources("cow"), *policy.only)
+    if not visibility.shows_whole(home) or paths.enclosing(home, named):
+        return None
+    if policy.rootfs or not homes.can_be_closed(home):
+        return None
+    return (
+        "all of your home but its credentials is shown, since the run starts there or names it; "
+        "start in a project's folder to close it"
+    )
 
 
 def dormant(stored: Policy, now: Policy) -> tuple[bytes, ...]:

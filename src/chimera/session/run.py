@@ -8,7 +8,7 @@ import time
 from chimera import engines, errors, paths
 from chimera.errors import ChimeraError, SetupError
 from chimera.events import EventLog
-from chimera.hiding import resolve
+from chimera.hiding import project, resolve, shown
 from chimera.linux import host, mounts
 from chimera.plan import Situation
 from chimera.record import Record
@@ -28,6 +28,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
+    from chimera.hiding.visibility import Visibility
     from chimera.policy.model import Policy
     from chimera.policy.options import Settings
     from chimera.session.logins import Logins
@@ -52,6 +53,10 @@ class Command(Record):
     shown: tuple[bytes, ...] | None = None
     """What listings call it, if not `argv`."""
     handler: SystemCalls | None = None
+    program: bytes = b""
+    """What a sandbox that stays is started for, if it is for one program."""
+    typed: tuple[bytes, ...] = ()
+    """The words that the user typed. The guest is shown the paths among them."""
 
 
 class Outcome(Record):
@@ -67,6 +72,8 @@ class Outcome(Record):
     engine: str
     passed_over: dict[str, str]
     """The engines that `auto` tried first, each with the reason."""
+    closed: Visibility | None = None
+    """What the guest had of homes and drives, if its own home was closed."""
 
 
 class Session:
@@ -188,10 +195,19 @@ class Session:
 
         self._store.prepare()
         table = mounts.current()
-        hidden = resolve.resolve(policy, self._store.path, table)
+        request = self._request(command, policy)
+        visibility = shown.find(policy, request, table)
+        policy, unseen = grants.without_unseen(policy, visibility)
+        self._dormant += unseen
+        hidden = resolve.resolve(policy, self._store.path, table, visibility, request.needed)
         grants.check_visible(policy, hidden, command.cwd)
+        if self._workspace:
+            grants.check_not_closed(command.cwd, visibility, self._workspace)
+        if notice := grants.home_notice(policy, visibility):
+            self._say(notice)
         # The working directory may exist only in the workspace.
-        near = next(filter(os.path.isdir, (command.cwd, *paths.ancestors(command.cwd))))
+        above = filter(visibility.shows, (command.cwd, *paths.ancestors(command.cwd)))
+        near = next(filter(os.path.isdir, above))
         situation = Situation(
             *(policy, this_host, table, hidden, near, host.home(), 0, streams.terminal),
             handler=command.handler,
@@ -213,6 +229,22 @@ class Session:
         for note in box.notes:
             self._say(note)
         return live, fds
+
+    def _request(self, command: Command, policy: Policy) -> shown.Request:
+        """A workspace keeps to the project that it began in, unless an import chose that."""
+        before, home = self._before, host.home()
+        if before is None or before.foreign:
+            top = project.find(command.cwd, home)
+        else:
+            top = before.cwd if paths.within(home, before.project) else before.project
+        variables = {**host.variables(), **(command.environment or {})}
+        program = command.program or command.argv[0]
+        needed: tuple[bytes, ...] = ()
+        if policy.agent:
+            from chimera.policy import agents
+
+            needed = tuple(agents.shown_paths(policy, home, top, command.cwd))
+        return shown.Request(top, command.cwd, home, variables, program, command.typed, needed)
 
     def _open_door(self, live: Live) -> None:
         live.open_door()
@@ -308,7 +340,7 @@ class Session:
         fresh = Manifest(
             created=time.time(),
             cwd=situation.cwd,
-            project=host.find_project(situation.cwd),
+            project=project.find(situation.cwd, situation.home),
             home=situation.home,
             command=self.conceal(command.shown or command.argv),
             policy=situation.policy._replace(ro=situation.policy.ro + self._dormant, record=None),
@@ -323,6 +355,8 @@ class Session:
             policy=fresh.policy,
             name=self._settings.name or (before.name if before else None),
             hidden=situation.hidden.protected,
+            closed=tuple(sorted(situation.hidden.visibility.closed)),
+            shown=tuple(sorted(situation.hidden.visibility.shown)),
             began=time.time_ns(),
             boot=host.boot_id(),
         )
@@ -355,6 +389,7 @@ class Session:
 
 def _outcome(live: Live, status: int) -> Outcome:
     box = live.box
-    credentials = box.situation.hidden.credentials
-    remarks = live.remarks(failed=status != 0)
-    return Outcome(status, None, False, [], credentials, remarks, box.engine.name, box.passed_over)
+    hidden, remarks = box.situation.hidden, live.remarks(failed=status != 0)
+    closed = hidden.visibility if box.situation.home in hidden.visibility.closed else None
+    engine = (box.engine.name, box.passed_over)
+    return Outcome(status, None, False, [], hidden.credentials, remarks, *engine, closed)

@@ -13,6 +13,7 @@ from chimera.errors import WorkspaceError
 from chimera.hiding.places import Places
 from chimera.session.client import Client, GoneError, NotRunningError
 from chimera.workspace.changes import Changes, Delta
+from chimera.workspace.state import ABSENT
 from chimera.workspace.store import Stored
 
 _PATIENCE = 60
@@ -39,4 +40,10 @@ def denied(stored: Stored) -> frozenset[bytes]:
 def narrow(changes: Changes, closed: frozenset[bytes], deltas: Iterable[Delta]) -> list[Delta]:
     """Those that are neither hidden nor `closed`. Nor is such a path read for a deleted folder."""
     changes.hidden |= closed
-    return [delta for delta in deltas if not paths.enclosing(delta.path, changes.hidden)]
+    shows = changes.tree.visibility.shows
+    return [
+        delta
+        for delta in deltas
+        if not paths.enclosing(delta.path, changes.hidden)
+        if delta.base.kind == ABSENT or shows(delta.path)
+    ]

@@ -67,10 +67,15 @@ class Changes:
     def on_host(self, path: bytes) -> State:
         """What is there now. A hidden or closed path looks empty, and is never read."""
         try:
-            hidden = paths.enclosing(path, self.hidden)
+            hidden = paths.enclosing(path, self.hidden) or self._was_never_seen(path)
             return state.NOTHING if hidden else state.of(self.host.stat(path))
         except PermissionError:
             return state.NOTHING
+
+    def _was_never_seen(self, path: bytes) -> bool:
+        """An earlier run may have been shown what the last one was not."""
+        is_closed = not self.tree.visibility.shows(path)
+        return is_closed and self.bases.of(path).kind in (ABSENT, UNKNOWN)
 
     def _compare(self, entry: Entry) -> None:
         path, new, recorded, _, status = entry

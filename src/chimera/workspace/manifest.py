@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from chimera import jsontext, paths, text
+from chimera.hiding.visibility import Visibility
 from chimera.policy import options
 from chimera.policy.model import Policy
 from chimera.record import Record
@@ -36,6 +37,9 @@ class Manifest(Record):
     """The target of the symlinks that spell a deletion portably, once one has been needed."""
     hidden: tuple[bytes, ...] = ()
     """What the last run hid."""
+    closed: tuple[bytes, ...] = ()
+    shown: tuple[bytes, ...] = ()
+    """With `closed`, what the last run had of homes and drives."""
     began: int = 0
     """When the run began whose changes still lack base records, in nanoseconds; else 0."""
     since: int = 0
@@ -48,6 +52,10 @@ class Manifest(Record):
     suspect: bool = False
     foreign: bool = False
     """An archive or a remote chose `project`, and the user did not."""
+
+    @property
+    def visibility(self) -> Visibility:
+        return Visibility(self.closed, self.shown)
 
     def encode(self) -> bytes:
         fields = {"format": FORMAT, **self._asdict(), "policy": self.policy.to_json()}
@@ -78,6 +86,8 @@ def decode(raw: bytes) -> Manifest:
         spelling=_field(stored, "spelling", str),
         whiteout=text.encode(_field({"whiteout": "", **stored}, "whiteout", str)),
         hidden=tuple(map(_path, _strings(stored, "hidden"))),
+        closed=tuple(map(_path, _strings({"closed": [], **stored}, "closed"))),
+        shown=tuple(map(_path, _strings({"shown": [], **stored}, "shown"))),
         began=_field(stored, "began", int),
         since=_field(stored, "since", int),
         boot=_field(stored, "boot", str),

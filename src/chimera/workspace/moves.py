@@ -3,6 +3,7 @@
 To rename a host folder, its contents are first moved into a new folder beside it, which then
 takes its name. If that is interrupted, the contents are put back before anyone reads the tree.
 A host file that is renamed over another has both names for a moment, and then loses the old one.
+An entry on its way from one overlay to another has a spare name for a moment.
 """
 
 from __future__ import annotations
@@ -19,7 +20,9 @@ if TYPE_CHECKING:
     from chimera.workspace.tree import Tree
 
 FILE = b"move.json"
+SPARES = b"spares"
 _DRAFT = b"whiteout.new"
+_SPARE = b".chimera-"
 
 
 def begin(stored: Stored, folder: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
@@ -37,12 +40,57 @@ def end(stored: Stored) -> None:
     os.unlink(FILE, dir_fd=stored.fd)
 
 
+def spare_name() -> bytes:
+    return _SPARE + os.urandom(8).hex().encode()
+
+
+class SpareJournal:
+    """The latest spare names. It is rewritten in place, since an install makes a link per file."""
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+        self._fd = os.open(SPARES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stored.fd)
+
+    def begin(self, origin: bytes, spares: list[bytes]) -> None:
+        """A folder would go back to `origin`. A file's spare is a second name, and just goes."""
+        os.pwrite(self._fd, b"\0".join((origin, *spares)) + b"\0\0", 0)
+
+    def close(self) -> None:
+        os.close(self._fd)
+        os.unlink(SPARES, dir_fd=self._stored.fd)
+
+
+def _recover_spares(stored: Stored, tree: Tree) -> None:
+    origin, *spares = host.read(SPARES, stored.fd).partition(b"\0\0")[0].split(b"\0")
+    for spare in filter(paths.is_normal, spares):
+        folder, name = paths.split(spare)
+        status = tree.stat(spare) if name.startswith(_SPARE) else None
+        if status and not is_folder(status):
+            os.unlink(name, dir_fd=tree.writable(folder))
+        elif status and paths.is_normal(origin) and is_folder(tree.stat(paths.parent(origin))):
+            there, (home, old_name) = tree.stat(origin), paths.split(origin)
+            if there and is_whiteout(there):
+                os.unlink(old_name, dir_fd=tree.writable(home))
+            elif there:
+                old_name = displaced(old_name)
+            tree.set_opaque(spare, True)
+            above = os.dup(tree.writable(folder))
+            try:
+                os.rename(name, old_name, src_dir_fd=above, dst_dir_fd=tree.writable(home))
+            finally:
+                os.close(above)
+            tree.forget(spare)
+    os.unlink(SPARES, dir_fd=stored.fd)
+
+
 def displaced(name: bytes) -> bytes:
     """Where an entry goes if a guest has made another of its name during the move."""
     return name[:200] + b".displaced-" + os.urandom(4).hex().encode()
 
 
 def recover(stored: Stored, tree: Tree) -> None:
+    if stored.has(SPARES):
+        _recover_spares(stored, tree)
     if not stored.has(FILE):
         return
     try:

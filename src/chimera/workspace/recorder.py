@@ -29,7 +29,7 @@ class Recorder:
     ) -> None:
         self._tree, self._host, self._bases = tree, host, bases
         self._witness = witness
-        self._hidden = hidden
+        self._hidden, self._visibility = hidden, tree.visibility
         self._room = _MOST_DELETED_HASHED
         self._same: dict[tuple[bytes, int], bool] = {}
         self.keeps_copies = True
@@ -67,7 +67,7 @@ class Recorder:
 
     def _look(self, path: bytes) -> State:
         try:
-            return state.of(self._host.stat(path))
+            return state.of(self._host.stat(path) if self._visibility.shows(path) else None)
         except PermissionError:
             return state.UNPROVEN
 
@@ -81,6 +81,8 @@ class Recorder:
     def _capture(self, path: bytes, new: State) -> State:
         if paths.enclosing(path, self._hidden):
             return state.UNPROVEN
+        if not self._visibility.shows(path):
+            return state.NOTHING  # To the guest it was absent, so whatever is there is a conflict.
         try:
             status = self._host.stat(path)
             now = state.of(status)
@@ -176,6 +178,8 @@ class Recorder:
     def _names(self, folder: bytes) -> tuple[set[bytes], str]:
         if paths.enclosing(folder, self._hidden):
             return set(), UNKNOWN
+        if not self._visibility.shows_whole(folder):
+            return self._visibility.names_in(folder), ABSENT
         try:
             names = set(self._host.names(folder))
             status = os.fstat(self._host.at(folder))

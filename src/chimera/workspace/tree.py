@@ -80,6 +80,8 @@ class Tree(folders.Folders):
         self._workspace = stored.fd
         described = described or stored.manifest
         self.spelling, self._whiteout = described.spelling, described.whiteout
+        self.visibility = described.visibility
+        """What the last run had of the host below this tree."""
         self._lends = locked and os.geteuid() != 0
         self._lent: dict[int, tuple[bytes, int]] = {}
         if locked and stored.has(_LENT):

@@ -14,6 +14,7 @@ import ray
 from chimera.cluster.node import bases
 from chimera.cluster.node.leases import Lease
 from chimera.cluster.orders import Order
+from chimera.hiding import project
 from chimera.linux import host
 from chimera.policy.model import Policy
 from chimera.sandbox import arguments
@@ -35,7 +36,7 @@ class Berth:
                 if order.base:
                     bases.branch(self.store, order.base, new)
                 else:
-                    place = (order.cwd, host.find_project(order.cwd), host.home())
+                    place = (order.cwd, project.find(order.cwd, host.home()), host.home())
                     new.save(Manifest(time.time(), *place, SERVE, Policy()))
             except BaseException:
                 self._lease.close()

@@ -12,7 +12,7 @@ from chimera.engines import standins
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import refuse
 from chimera.engines.inprocess.leaping import LeapingFolders, LeapingTree
-from chimera.engines.inprocess.zones import is_copied, zone_at
+from chimera.engines.inprocess.zones import MASKED, is_copied, zone_at
 from chimera.linux import abi, calls, folders
 from chimera.workspace import store
 from chimera.workspace.copying import copy_content
@@ -46,15 +46,16 @@ class CopyUp:
         folders.remove_tree(self._workspace.fd, store.DRAFTS)
 
     def _on_host(self, path: bytes) -> os.stat_result | None:
-        return None if zone_at(path, self._zones) == wire.ZONE_MASKED else self._host.stat(path)
+        return None if zone_at(path, self._zones) in MASKED else self._host.stat(path)
 
     def _host_names(self, folder: bytes) -> list[bytes]:
         if not is_folder(self._on_host(folder)):
             return []
+        unruled = zone_at(paths.join(folder, b"."), self._zones)
         return [
             name
             for name in self._host.names(folder)
-            if self._zones.get(paths.join(folder, name)) != wire.ZONE_MASKED
+            if self._zones.get(paths.join(folder, name), unruled) not in MASKED
         ]
 
     def _copy_up(self, path: bytes, *, empty: bool = False) -> None:

@@ -9,12 +9,12 @@ import stat
 from _struct import pack
 
 from chimera.engines.inprocess import wire
-from chimera.engines.inprocess.zones import zone_at
+from chimera.engines.inprocess.zones import MASKED, zone_at
 from chimera.linux import abi, symlinks
 from chimera.workspace import store
 from chimera.workspace.tree import Tree, is_whiteout
 
-_SEEN_IN_TREE = (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_MASKED, wire.ZONE_WAY)
+_SEEN_IN_TREE = (wire.ZONE_COW, wire.ZONE_READ_ONLY, *MASKED)
 
 
 class LiveRules:
@@ -38,7 +38,7 @@ class LiveRules:
             path = self._workspace.path + b"/" + store.WORK + path
         with Tree(self._workspace) as tree:
             held = tree.stat(path) if zone in _SEEN_IN_TREE else None
-            if is_whiteout(held) if held else zone in (wire.ZONE_MASKED, wire.ZONE_ABSENT):
+            if is_whiteout(held) if held else zone in (*MASKED, wire.ZONE_ABSENT):
                 raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
             if held:
                 return held, tree.readlink(path) if stat.S_ISLNK(held.st_mode) else None

@@ -36,8 +36,13 @@ class Upper(CopyUp):
         note: Callable[[bytes, str], None],
     ) -> None:
         super().__init__(workspace, zones, shared, note)
-        hidden = situation.hidden.kinds
-        self._fixed = {*situation.mounts, *(p for p in zones if hidden.get(p) != MISSING)}
+        hidden, policy = situation.hidden, situation.policy
+        movable = {*hidden.visibility.closed, *hidden.visibility.shown}.difference(
+            *(policy.ro, policy.rw, policy.cow, policy.only, policy.tmpfs, policy.socket),
+            hidden.kinds,
+        )
+        self._fixed = {p for p in zones if p not in movable and hidden.kinds.get(p) != MISSING}
+        self._fixed.update(filter(hidden.visibility.shows, situation.mounts))
         self._holding = {above for path in self._fixed for above in paths.ancestors(path)}
 
     def change(self, asked: wire.Question) -> None:

@@ -17,6 +17,7 @@ from chimera.workspace.tree import Tree, is_whiteout
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from chimera.hiding.resolve import Hidden
     from chimera.plan import Situation
     from chimera.policy.model import Policy
 
@@ -30,7 +31,21 @@ _NOT_THE_HOSTS = (
     wire.ZONE_CLOSED_FILE,
     wire.ZONE_CLOSED_FOLDER,
     wire.ZONE_WAY,
+    wire.ZONE_MASKED_READ_ONLY,
+    wire.ZONE_MASKED_BELOW,
+    wire.ZONE_MASKED_BELOW_READ_ONLY,
 )
+MASKED = (wire.ZONE_MASKED, wire.ZONE_MASKED_READ_ONLY)
+# The rules that give their own path one zone, and all below it another.
+_TWOFOLD = {
+    wire.ZONE_WAY: (wire.ZONE_READ_ONLY, wire.ZONE_ABSENT),
+    wire.ZONE_MASKED_BELOW: (wire.ZONE_COW, wire.ZONE_MASKED),
+    wire.ZONE_MASKED_BELOW_READ_ONLY: (wire.ZONE_READ_ONLY, wire.ZONE_MASKED_READ_ONLY),
+}
+_CLOSING = {
+    wire.ZONE_COW: wire.ZONE_MASKED_BELOW,
+    wire.ZONE_READ_ONLY: wire.ZONE_MASKED_BELOW_READ_ONLY,
+}
 _TUN = os.makedev(10, 200)
 
 
@@ -105,10 +120,25 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
         from chimera.engines.inprocess import narrowing
 
         zones = narrowing.narrowed(policy, zones)
+    zones = _with_closed(zones, situation.hidden)
     for path in (path for each in situation.provided for path in each.covers):
         if zone_at(path, zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_DIRECT):
             zones[path] = wire.ZONE_PRIVATE
     return zones
+
+
+def _with_closed(zones: dict[bytes, int], hidden: Hidden) -> dict[bytes, int]:
+    """Mask what the host has in closed folders, and keep the shown paths in the zones they had."""
+    visibility = hidden.visibility
+    result = {p: zone for p, zone in zones.items() if p in hidden.kinds or visibility.shows(p)}
+    for path in (*visibility.closed, *visibility.shown):
+        zone = zone_at(path, zones)
+        if zone in _CLOSING and zones.get(path) != wire.ZONE_WAY:
+            result[path] = _CLOSING[zone] if path in visibility.closed else zone
+    for path, zone in result.items():
+        if zone == wire.ZONE_MASKED and zone_at(paths.parent(path), zones) == wire.ZONE_READ_ONLY:
+            result[path] = wire.ZONE_MASKED_READ_ONLY
+    return result
 
 
 def open_devices(policy: Policy) -> list[bytes]:
@@ -118,8 +148,8 @@ def open_devices(policy: Policy) -> list[bytes]:
 
 def zone_at(path: bytes, zones: dict[bytes, int]) -> int:
     rule = paths.enclosing(path, zones)
-    if rule is not None and zones[rule] == wire.ZONE_WAY:
-        return wire.ZONE_READ_ONLY if rule == path else wire.ZONE_ABSENT
+    if rule is not None and zones[rule] in _TWOFOLD:
+        return _TWOFOLD[zones[rule]][rule != path]
     return wire.ZONE_COW if rule is None else zones[rule]
 
 
@@ -127,7 +157,8 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
     """Whether the tree may take the host's entry, be it only as the way to a deeper one."""
     zone = zone_at(path, zones)
     if zone == wire.ZONE_PRIVATE:
-        return any(zones[rule] == wire.ZONE_COW and paths.within(rule, path) for rule in zones)
+        inner = (rule for rule in zones if paths.within(rule, path))
+        return any(zone_at(rule, zones) == wire.ZONE_COW for rule in inner)
     return zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)
 
 
@@ -140,7 +171,7 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     ways = {above for path in closed for above in paths.ancestors(path)}
     wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
     layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]
-    # What --only and --cow open up again, inside something closed.
+    # What is opened up again, inside something closed.
     granted = [path for path in layered if path not in ways and paths.enclosing(path, closed)]
     granted += [b"/sys"] * (paths.ROOT in closed)
     for way in ways:

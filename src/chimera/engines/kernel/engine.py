@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
     from chimera.engines.kernel.arrangement import Arrangement
+    from chimera.engines.kernel.crossmount import CrossMount
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Hider, Running, Situation, Trap
 
@@ -47,6 +48,8 @@ class KernelEngine:
         self._root = -1
         self._optional: set[bytes] = set()
         self._arrangement: Arrangement | None = None
+        self._crossing: CrossMount | None = None
+        self._mounts: set[bytes] = set()
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
         workspace, policy = self._workspace, situation.policy
@@ -74,6 +77,7 @@ class KernelEngine:
             os.mkdir(folder, 0o700, dir_fd=workspace.fd)
         ahead(view.stored_layers(shape, masks, workspace.path))
 
+        self._mounts = set(situation.mounts)
         granted = (*policy.ro, *policy.rw, *policy.socket)
         self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
         copied = {path: self._is_in_stored_layer(path) for path in policy.cow}
@@ -151,9 +155,37 @@ class KernelEngine:
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
 
         def trap(listener: Listener, call: Notification) -> None:
-            (link if call.number in linking else rename)(listener, call)
+            is_link = call.number in linking
+            try:
+                ends = lookup.ends(call)
+            except OSError:
+                listener.proceed(call)  # The kernel will meet the same obstacle.
+                return
+            if self._arrangement is None and not lookup.is_within_one_mount(ends):
+                if self._cross_mount(root).handle(listener, call, ends, is_link=is_link):
+                    return
+            (link if is_link else rename)(listener, call, ends)
 
         return trap
+
+    def _cross_mount(self, root: lookup.Root) -> CrossMount:
+        if self._crossing is None:
+            from chimera.engines.kernel.crossmount import CrossMount
+
+            self._crossing = CrossMount(self._workspace, root, self._crosses)
+        return self._crossing
+
+    def _crosses(self, old: bytes, new: bytes) -> bool:
+        """Whether only the sandbox's own mounts lie between the two."""
+        if not (self._is_stored(old) and self._is_stored(new)):
+            return False
+        if old in self._pinned or any(paths.within(path, old) for path in self._fixed):
+            return False
+        layers, on_host = (
+            {paths.enclosing(paths.parent(path), table) for path in (old, new)}
+            for table in (self._stored, self._mounts)
+        )
+        return len(layers) == 2 and len(on_host) == 1
 
     def _is_stored(self, path: bytes) -> bool:
         return self._is_in_stored_layer(path) and path not in self._fixed
@@ -186,7 +218,9 @@ class KernelEngine:
         return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
 
     def close(self) -> None:
-        pass
+        if self._crossing:
+            self._crossing.close()
+            self._crossing = None
 
     def verdict(self) -> None:
         pass
@@ -208,8 +242,7 @@ def _ssh_settings(situation: Situation, tree: Tree) -> dict[bytes, bytes]:
         if not os.path.isfile(spelled) or os.stat(spelled).st_uid != 0:
             continue
         path = os.path.realpath(spelled)
-        shown = not paths.enclosing(path, situation.hidden.kinds) and not tree.replaced(path)
-        if shown and os.access(path, os.R_OK):
+        if situation.hidden.shows(path) and not tree.replaced(path) and os.access(path, os.R_OK):
             found[path] = ssh.read_settings(path)
     return found
 

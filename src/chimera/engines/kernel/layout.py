@@ -4,6 +4,9 @@ An overlay shows one file system, and in a user namespace it cannot start at a f
 mounts below it. Such a folder, a *spine*, is rebuilt entry by entry in a *skeleton* in memory,
 and each folder in it gets an overlay, a *layer*, of its own. Folders are never simply bound
 read-only where they could hold a socket or FIFO, since those reach the host through a bind.
+
+A closed folder is rebuilt in the same way, from the entries that are shown. Whiteouts for the
+others would be cheaper, but would let through every name that the host makes during the run.
 """
 
 from __future__ import annotations
@@ -81,6 +84,9 @@ class _Survey:
         self.at = situation
         self.tree = tree if tree.names(paths.ROOT) else None
         self.layout = Layout([], [], [], [], [], {})
+        self.visibility = situation.hidden.visibility
+        self.points = {*situation.mounts, *self.visibility.closed}
+        self.above_points = paths.above(self.points)
         self.spines = paths.above(situation.mounts)
         self.skipped = {*SYSTEM, *situation.policy.rw}
         self.skipped.update(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
@@ -98,6 +104,7 @@ class _Survey:
             self.layout.skeleton.append(Bone(path, FOLDER, mode, status=status))
         if path in self.skipped or not (mode & 0o100 or self.at.host.uid == 0):
             return
+        is_closed = path in self.visibility.closed
         if self.tree and self.tree.replaced(path):
             if not stored:
                 raise SetupError(
@@ -112,8 +119,10 @@ class _Survey:
                 "it looks empty; --rw shows it, and writes through"
             )
         unshowable = mount.kind in mounts.NOT_FILES or path in self.at.lacking
-        if unshowable or (path in self.spines and not self.at.host.sees_below_mounts):
-            self._spine(path, mode, boned=boned, stored=stored, bare=unshowable)
+        if is_closed:
+            self._spine(path, status, boned=boned, stored=stored, bare=False)
+        elif unshowable or (path in self.spines and not self.at.host.sees_below_mounts):
+            self._spine(path, status, boned=boned, stored=stored, bare=unshowable)
         else:
             self._layer(path, mode, mount, boned=boned, stored=stored)
 
@@ -131,7 +140,7 @@ class _Survey:
         else:
             writes = self.unwritable
         self.layout.layers.append(Layer(path, writes, mode, noexec=b"noexec" in mount.options))
-        for point in self._mounts_in(path):
+        for point in self._points_in(path):
             status = _look(point)
             if status is None or paths.enclosing(paths.parent(point), self.skipped):
                 continue
@@ -141,14 +150,17 @@ class _Survey:
                 if not (self.tree and self.tree.replaced(point)):
                     self.layout.files.append(point)
 
-    def _mounts_in(self, path: bytes) -> list[bytes]:
-        if path not in self.spines:
+    def _points_in(self, path: bytes) -> list[bytes]:
+        """The outermost mounts and closed folders below a layer."""
+        if path not in self.above_points:
             return []
-        return sorted(
-            point
-            for point in self.at.mounts
-            if point != paths.ROOT and paths.enclosing(paths.parent(point), self.at.mounts) == path
-        )
+        inner = {point for point in self.points if point != path and paths.within(point, path)}
+        outermost = (point for point in inner if not paths.enclosing(paths.parent(point), inner))
+        return sorted(point for point in outermost if not self._is_masked(point))
+
+    def _is_masked(self, path: bytes) -> bool:
+        kinds = self.at.hidden.kinds
+        return kinds.get(paths.enclosing(path, kinds) or b"") == MISSING
 
     def _writable_in(self, folder: bytes) -> tuple[bytes, ...] | None:
         if folder not in self.seen:
@@ -183,8 +195,9 @@ class _Survey:
                     break
         return True
 
-    def _spine(self, path: bytes, mode: int, *, boned: bool, stored: bool, bare: bool) -> None:
-        """With `bare`, show only the way to the mounts below."""
+    def _names(self, path: bytes, *, bare: bool) -> set[bytes]:
+        if path in self.visibility.closed:
+            return self.visibility.names_in(path)
         inside = paths.join(path, b"")
         names = {
             wanted[len(inside) :].partition(b"/")[0]
@@ -195,13 +208,26 @@ class _Survey:
             names.update(() if bare else os.listdir(path))
         except OSError:
             pass
-        children = [paths.join(path, name) for name in sorted(names)]
+        return names
+
+    def _spine(
+        self, path: bytes, own: os.stat_result, *, boned: bool, stored: bool, bare: bool
+    ) -> None:
+        """With `bare`, show only the way to the mounts below."""
+        mode, is_closed = standins.mode(path, own), path in self.visibility.closed
+        children = [paths.join(path, name) for name in sorted(self._names(path, bare=bare))]
+        children = [child for child in children if not self._is_masked(child)]
         writable = not bare and bool(mode & 0o200 or self.at.host.uid == 0)
         changed = self.tree is not None and any(map(self.tree.replaced, children))
         if not boned:
-            chain = [path, *paths.ancestors(path)][::-1]
-            self.layout.skeleton.extend(Bone(folder, FOLDER, mode) for folder in chain)
-            self.layout.layers.append(Layer(path, BOUND, mode, of_skeleton=True))
+            chain = list(paths.ancestors(path))[::-1]
+            self.layout.skeleton.extend(Bone(folder, FOLDER, 0o755) for folder in chain)
+            self.layout.skeleton.append(Bone(path, FOLDER, mode, status=own))
+            if is_closed and (writable or changed or stored):
+                stored = True
+                self.layout.scaffold.append(path)
+            writes = STORED if is_closed and stored else BOUND
+            self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
         elif (writable or changed) and not stored:
             stored = True
             self.layout.scaffold.append(path)
@@ -209,7 +235,7 @@ class _Survey:
         elif path == paths.ROOT:
             writes = SEALED if self.unwritable == SEALED else BOUND
             self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
-        if writable and path != paths.ROOT and path in (self.at.cwd, self.at.home):
+        if writable and not is_closed and path in {self.at.cwd, self.at.home} - {paths.ROOT}:
             self.layout.notes.append(
                 f"a file system is mounted below {text.show(path)}, so the folders directly in "
                 "it cannot be renamed or removed, and its files are a snapshot"
@@ -293,7 +319,8 @@ def _anchors(situation: Situation) -> set[bytes]:
     if policy.rootfs:
         named += [policy.rootfs + rest for rest in (b"", b"/tmp", b"/var/tmp", situation.home)]
     writable = [path for path in named if path.startswith(b"/") and os.access(path, os.W_OK)]
-    return {situation.cwd, situation.home, *map(os.path.realpath, writable)}
+    found = {situation.cwd, situation.home, *map(os.path.realpath, writable)}
+    return set(filter(situation.hidden.visibility.shows, found))
 
 
 def survey(situation: Situation, tree: Tree) -> Layout:
@@ -321,7 +348,7 @@ def is_unfaithful(situation: Situation) -> bool:
         return not paths.enclosing(situation.cwd, situation.policy.rw)
     if situation.host.sees_below_mounts:
         return False
-    places = {situation.cwd, situation.home} - {paths.ROOT}
+    places = {situation.cwd, situation.home} - {paths.ROOT} - situation.hidden.visibility.closed
     spines = places & paths.above(situation.mounts)
     return _is_shared(situation) or any(
         os.access(path, os.W_OK) and not paths.enclosing(path, situation.policy.rw)

@@ -16,7 +16,7 @@ import stat
 import time
 
 from chimera.engines.kernel import lookup
-from chimera.linux import abi, folders
+from chimera.linux import folders
 from chimera.workspace.tree import Tree
 
 TYPE_CHECKING = False
@@ -44,22 +44,21 @@ class Links:
         self._is_stored, self._refresh = is_stored, refresh
         self._spent_until = 0.0
 
-    def __call__(self, listener: Listener, call: Notification) -> None:
+    def __call__(self, listener: Listener, call: Notification, ends: lookup.Ends) -> None:
         now = time.monotonic()
         try:
-            if self._is_host_object(call):
+            if self._is_host_object(*ends[0]):
                 listener.answer(call, -errno.EXDEV)
                 return
             if self._spent_until < now + _BURST / _PER_SECOND:
                 self._spent_until = max(self._spent_until, now) + 1 / _PER_SECOND
-                if self._copy_up(listener, call):
+                if self._copy_up(listener, call, ends):
                     self._refresh()
         except OSError:
             pass  # The kernel will meet the same obstacle, and name it properly.
         listener.proceed(call)
 
-    def _is_host_object(self, call: Notification) -> bool:
-        start, path = _source(call)
+    def _is_host_object(self, start: bytes, path: bytes) -> bool:
         if b"/objects/" not in path or b"/tmp_" in path:
             return False
         with (
@@ -71,9 +70,9 @@ class Links:
             copy = tree.stat(old.path)
         return copy is None or copy.st_ino != old.inode
 
-    def _copy_up(self, listener: Listener, call: Notification) -> bool:
+    def _copy_up(self, listener: Listener, call: Notification, ends: lookup.Ends) -> bool:
         """Whether the view still shows the host's inode for the file."""
-        with lookup.Found(self._root, *_source(call)) as old:
+        with lookup.Found(self._root, *ends[0]) as old:
             if not stat.S_ISREG(old.mode) or not self._is_stored(old.path):
                 return False
             with Tree(self._workspace, locked=False) as tree:
@@ -81,9 +80,3 @@ class Links:
             if copy is None and listener.is_waiting(call):
                 folders.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
             return copy is None or copy.st_ino != old.inode
-
-
-def _source(call: Notification) -> tuple[bytes, bytes]:
-    args = call.args
-    start = (abi.AT_FDCWD, args[0]) if call.number == abi.SYSCALLS.get("link") else args[:2]
-    return lookup.spelled(call, *start)

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 
     from chimera.linux.notify import Notification
 
+Ends = tuple[tuple[bytes, bytes], tuple[bytes, bytes], int]
+_WITHOUT_FOLDERS = {abi.SYSCALLS.get(name) for name in ("link", "rename")}
+_WITH_FLAGS = {abi.SYSCALLS[name] for name in ("linkat", "renameat2")}
+
 
 def spelled(call: Notification, folder: int, address: int) -> tuple[bytes, bytes]:
     """The link in /proc to where the lookup starts, and the path as the guest gave it."""
@@ -24,6 +28,29 @@ def spelled(call: Notification, folder: int, address: int) -> tuple[bytes, bytes
     if folder == abi.AT_FDCWD & 0xFFFFFFFF:
         return b"/proc/%d/cwd" % call.thread, path
     return b"/proc/%d/fd/%d" % (call.thread, folder), path
+
+
+def ends(call: Notification) -> Ends:
+    """The old and the new name of a link or rename, each as `spelled` gives it, and the flags."""
+    args = call.args
+    if call.number in _WITHOUT_FOLDERS:
+        args = (abi.AT_FDCWD, args[0], abi.AT_FDCWD, args[1])
+    flags = args[4] & 0xFFFFFFFF if call.number in _WITH_FLAGS else 0
+    return spelled(call, args[0], args[1]), spelled(call, args[2], args[3]), flags
+
+
+def is_within_one_mount(ends: Ends) -> bool:
+    """The common case of a link or rename, told quickly. False if in doubt."""
+    try:
+        folders = {top + b"/" + os.path.dirname(path.rstrip(b"/")) for top, path in ends[:2]}
+        return len(folders) == 1 or _is_one_overlay(*map(os.stat, folders))
+    except OSError:
+        return False
+
+
+def _is_one_overlay(one: os.stat_result, other: os.stat_result) -> bool:
+    """An absolute symlink leads the lookup to the host's folder, which lies on no overlay."""
+    return one.st_dev == other.st_dev and os.major(one.st_dev) == 0
 
 
 def missing_folder(start: bytes, path: bytes) -> int:

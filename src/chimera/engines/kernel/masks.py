@@ -51,7 +51,7 @@ class Masks:
         }
         for path, kind in situation.hidden.kinds.items():
             place = path if path in places else around.get(paths.parent(path))
-            masked = place in overlays and path not in situation.mounts
+            masked = place in overlays and (kind == MISSING or path not in situation.mounts)
             if masked and path in situation.hidden.state:
                 kind = MISSING
             if place and masked:
@@ -60,6 +60,12 @@ class Masks:
                 kind = self._as_changed(path, kind)
             if kind != MISSING and not paths.within(path, b"/dev"):
                 self.covered[path] = kind
+        for layer in (
+            layer for layer in layers if layer.path in situation.hidden.visibility.closed
+        ):
+            place = paths.enclosing(paths.parent(layer.path), places)
+            if place in overlays and layer.path not in situation.mounts:
+                self._by_layer.setdefault(place or b"", {})[layer.path] = FOLDER
         self._sockets: list[bytes] = []
         """Those that --rw would lay open, where Landlock cannot refuse them."""
         if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:

@@ -29,7 +29,7 @@ class Mover:
             return
         if self._workspace.has(moves.FILE):  # an earlier move could be neither made nor unmade
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        spare = paths.join(paths.parent(folder), b".chimera-" + os.urandom(8).hex().encode())
+        spare = paths.join(paths.parent(folder), moves.spare_name())
         self._journal = (folder, spare, {})
         moves.begin(self._workspace, *self._journal)
         with folders.Folders(b".", self._root) as view:

@@ -54,9 +54,9 @@ class Renames:
         self._fixed, self._pinned = fixed, pinned
         self._mover: Mover | None = None
 
-    def __call__(self, listener: Listener, call: Notification) -> None:
+    def __call__(self, listener: Listener, call: Notification, ends: lookup.Ends) -> None:
         try:
-            movers = self._folders_to_move(call)
+            movers = self._folders_to_move(ends)
         except _RefusedError as refusal:
             listener.answer(call, -refusal.args[0])
             return
@@ -71,17 +71,13 @@ class Renames:
         else:
             listener.proceed(call)
 
-    def _folders_to_move(self, call: Notification) -> list[bytes]:
-        args = call.args
-        if call.number == abi.SYSCALLS.get("rename"):
-            args = (abi.AT_FDCWD, args[0], abi.AT_FDCWD, args[1])
-        flags = args[4] & 0xFFFFFFFF if call.number == abi.SYSCALLS["renameat2"] else 0
-        source = lookup.spelled(call, args[0], args[1])
+    def _folders_to_move(self, given: lookup.Ends) -> list[bytes]:
+        source, target, flags = given
         if flags != abi.RENAME_EXCHANGE and _is_plainly_a_file(*source):
             return []
         if flags > abi.RENAME_EXCHANGE:
             return []
-        with self._find(*source) as old, self._find(*lookup.spelled(call, args[2], args[3])) as new:
+        with self._find(*source) as old, self._find(*target) as new:
             ends = (old, new) if flags == abi.RENAME_EXCHANGE else (old,)
             moved = [end for end in ends if stat.S_ISDIR(end.mode)]
             if not moved or old.path == new.path:

@@ -1,0 +1,170 @@
+"""Makes `link` and `rename` work between two overlays that show one file system of the host's.
+
+The kernel refuses both across mounts, and each folder that is shown in a closed one is a mount:
+pnpm and uv link from their caches into the project. But all stored layers have their upper side
+in one tree. So the entry gets a spare name there, which no overlay has looked up yet, and the
+receiving overlay then renames it, under the kernel's own checks.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+from collections.abc import Callable
+from contextlib import ExitStack
+
+from chimera import paths
+from chimera.engines.kernel import lookup
+from chimera.engines.kernel.lookup import Found
+from chimera.engines.kernel.mover import Mover
+from chimera.linux import abi, calls, folders
+from chimera.linux.notify import Listener, Notification
+from chimera.workspace import moves
+from chimera.workspace.store import Stored
+from chimera.workspace.tree import Tree
+
+
+class CrossMount:
+    def __init__(
+        self, workspace: Stored, root: lookup.Root, crosses: Callable[[bytes, bytes], bool]
+    ) -> None:
+        """`crosses` tells whether an entry may go between two paths, and needs help to."""
+        self._workspace, self._root, self._crosses = workspace, root, crosses
+        self._mover = Mover(workspace, root.fd)
+        self._journal = moves.SpareJournal(workspace)
+
+    def close(self) -> None:
+        self._journal.close()
+
+    def handle(
+        self, listener: Listener, call: Notification, ends: lookup.Ends, *, is_link: bool
+    ) -> bool:
+        """Whether the call was one for this class, and has been answered."""
+        source, target, flags = ends
+        with ExitStack() as stack:
+            try:
+                old = stack.enter_context(Found(self._root, *source))
+                new = stack.enter_context(Found(self._root, *target))
+                # The supervisor has the user's rights, which a guest of root's may have given up.
+                is_user = os.geteuid() != 0 or os.stat(b"/proc/%d" % call.thread).st_uid == 0
+                is_plain = not (source[1].endswith(b"/") or target[1].endswith(b"/"))
+                if not (is_user and self._crosses(old.path, new.path) and _is_movable(old)):
+                    return False
+            except OSError:
+                return False
+            if is_link:
+                follows = flags & abi.AT_SYMLINK_FOLLOW and stat.S_ISLNK(old.mode)
+                # A local `git clone` insists that both names show one device. Refused, it copies.
+                if follows or flags & ~abi.AT_SYMLINK_FOLLOW or _is_git_object(old.path):
+                    return False
+            elif flags not in (0, abi.RENAME_NOREPLACE):
+                return False
+            if not (is_plain or stat.S_ISDIR(old.mode)) or not listener.is_waiting(call):
+                return False
+            try:
+                if is_link:
+                    self._add_name(old, new)
+                else:
+                    self._rename(old, new, flags)
+            except OSError as error:
+                listener.answer(call, -(error.errno or errno.EIO))
+            else:
+                listener.answer(call, 0)
+        return True
+
+    def _add_name(self, old: Found, new: Found) -> None:
+        if new.mode or not old.mode:
+            raise _error(errno.EEXIST if old.mode else errno.ENOENT)
+        if stat.S_ISDIR(old.mode):
+            raise _error(errno.EPERM)
+        self._link(old, new, abi.RENAME_NOREPLACE)
+
+    def _rename(self, old: Found, new: Found, flags: int) -> None:
+        if not (old.is_writable(folder=True) and new.is_writable(folder=True)):
+            raise _error(errno.EACCES)
+        if stat.S_ISDIR(old.mode):
+            self._move_folder(old, new, flags)
+        elif self._link(old, new, flags):
+            os.unlink(old.name, dir_fd=old.folder)
+
+    def _link(self, old: Found, new: Found, flags: int) -> bool:
+        """False if the two names were one file already."""
+        with Tree(self._workspace, locked=False) as tree:
+            _copy_up(tree, old.path, old.folder, old.name)
+            _copy_up(tree, paths.parent(new.path), new.folder, b".")
+            source, target = tree.stat(old.path), tree.stat(new.path)
+            if source and target and source.st_ino == target.st_ino and not flags:
+                return False
+            spare = moves.spare_name()
+            self._journal.begin(b"", [paths.join(paths.parent(new.path), spare)])
+            above = os.dup(tree.at(paths.parent(old.path)))
+            try:
+                into = tree.at(paths.parent(new.path))
+                os.link(old.name, spare, src_dir_fd=above, dst_dir_fd=into, follow_symlinks=False)
+            finally:
+                os.close(above)
+            try:
+                calls.renameat2(new.folder, spare, new.folder, new.name, flags)
+            except OSError:
+                os.unlink(spare, dir_fd=into)
+                raise
+        return True
+
+    def _move_folder(self, old: Found, new: Found, flags: int) -> None:
+        self._mover.move_up(old.path)
+        spare = moves.spare_name()
+        ends = [paths.join(paths.parent(end.path), spare) for end in (old, new)]
+        with Tree(self._workspace, locked=False) as tree:
+            _copy_up(tree, paths.parent(new.path), new.folder, b".")
+            self._journal.begin(old.path, ends)
+            os.rename(old.name, spare, src_dir_fd=old.folder, dst_dir_fd=old.folder)
+            try:
+                _rename_in(tree, *ends)
+                try:
+                    calls.renameat2(new.folder, spare, new.folder, new.name, flags)
+                except OSError:
+                    _rename_in(tree, *reversed(ends))
+                    raise
+            except OSError:
+                os.rename(spare, old.name, src_dir_fd=old.folder, dst_dir_fd=old.folder)
+                raise
+
+
+def _is_movable(old: Found) -> bool:
+    """Not what covers a path that was denied during the run: a socket, or a folder's mount."""
+    if not old.mode:
+        return True  # It is to be ENOENT, as on the host.
+    if stat.S_ISDIR(old.mode):
+        return os.lstat(old.name, dir_fd=old.folder).st_dev == os.fstat(old.folder).st_dev
+    return stat.S_ISREG(old.mode) or stat.S_ISLNK(old.mode) or stat.S_ISFIFO(old.mode)
+
+
+def _is_git_object(path: bytes) -> bool:
+    above, found, rest = path.partition(b"/objects/")
+    return bool(found) and above.endswith(b".git") and b"tmp_" not in rest
+
+
+def _copy_up(tree: Tree, path: bytes, folder: int, name: bytes) -> None:
+    """Setting the times that it has already makes overlayfs copy it."""
+    if tree.stat(path) is None:
+        status = os.lstat(name, dir_fd=folder)
+        times = (status.st_atime_ns, status.st_mtime_ns)
+        try:
+            os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+        except OSError as error:  # For another user's, let the program copy instead.
+            is_foreign = error.errno in (errno.EPERM, errno.EOVERFLOW)
+            raise _error(errno.EXDEV) if is_foreign else error from None
+
+
+def _rename_in(tree: folders.Folders, old: bytes, new: bytes) -> None:
+    above = os.dup(tree.at(paths.parent(old)))
+    try:
+        into, name = tree.locate(new)
+        os.rename(paths.split(old)[1], name, src_dir_fd=above, dst_dir_fd=into)
+    finally:
+        os.close(above)
+
+
+def _error(number: int) -> OSError:
+    return OSError(number, os.strerror(number))

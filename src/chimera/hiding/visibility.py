@@ -1,0 +1,51 @@
+"""Which parts of homes and drives a guest has. Nothing here looks at a disk."""
+
+from __future__ import annotations
+
+from chimera import paths
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+
+class Visibility:
+    """A *closed* folder holds nothing of the host's but the closed folders and *shown* paths in it.
+
+    A shown path is there with all below it. What no closed folder holds is there too.
+    """
+
+    def __init__(self, closed: Iterable[bytes] = (), shown: Iterable[bytes] = ()) -> None:
+        """The folders between a closed one and a path below it must be closed too: see `of`."""
+        self.closed, self.shown = frozenset(closed), frozenset(shown)
+        self._rules = self.closed | self.shown
+
+    @staticmethod
+    def of(
+        private: Iterable[bytes], shown: Iterable[bytes], kept: Iterable[bytes] = ()
+    ) -> Visibility:
+        """The deeper of `private` and `shown` wins. `kept` folders are there, be they empty."""
+        wanted = set(shown)
+        closed = set(private) - wanted
+        rules = closed | wanted
+
+        def is_in_closed(path: bytes) -> bool:
+            return path != paths.ROOT and paths.enclosing(paths.parent(path), rules) in closed
+
+        needed = set(filter(is_in_closed, wanted))
+        folders = {*closed, *(p for p in kept if paths.enclosing(p, rules) in closed)}
+        between = {p for p in paths.above(folders | needed) if paths.enclosing(p, rules) in closed}
+        return Visibility(folders | between, needed)
+
+    def shows(self, path: bytes) -> bool:
+        """Whether the guest has the host's entry at this path, which is free of symlinks."""
+        rule = paths.enclosing(path, self._rules)
+        return rule == path or rule not in self.closed
+
+    def shows_whole(self, path: bytes) -> bool:
+        """As `shows`, but not for a closed folder."""
+        return paths.enclosing(path, self._rules) not in self.closed
+
+    def names_in(self, folder: bytes) -> set[bytes]:
+        """Those that a closed folder may hold."""
+        return {name for above, name in map(paths.split, self._rules) if above == folder}
