@@ -296,7 +296,7 @@ class Session:
             job.close(killed=killed)
         if logins := self._logins:
             self._logins = None
-            logins.close()
+            logins.close(may_ask=self._owns_process)
         if live:
             if live.is_warm and self._started and not live.commands:
                 live.open_books(afresh=True)

@@ -135,7 +135,7 @@ class Recorder:
             self._room -= now.size
         base = state.examined(self._host, path, now)
         # A copy of an agent's login would travel with the workspace.
-        may_copy = self.keeps_copies and paths.split(path)[1] not in agentfolders.SAVED_NAMES
+        may_copy = self.keeps_copies and not agentfolders.is_login(path)
         if may_copy and new.kind == now.kind == FILE and base.digest:
             content = state.read_file(self._host, path, now.size) if _is_small(now) else b"\0"
             if b"\0" not in content:
