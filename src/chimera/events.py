@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 FILE = b"events.jsonl"
 KINDS = (
-    *("start", "exit", "denied", "allowed", "exec", "open", "connect"),
+    *("start", "exit", "denied", "allowed", "exec", "open", "connect", "publish"),
     *("request", "judge", "policy", "limit", "dropped", "apply", "undo", "login"),
     *("checkpoint", "rollback", "restart"),
 )

@@ -43,7 +43,7 @@ OPTIONS = (
     Option("tmpfs", "PATH", "put an empty folder at PATH, which is never kept", many=True),
     Option("socket", "PATH", "let the guest connect to this host socket", many=True),
     Option(
-        "net", "host|none|nat", "the host's network (default); own loopback; that and a way out"
+        "net", "host|none|nat", "the host's network; only a loopback; the internet too (default)"
     ),
     Option("allow_host", "HOST[:PORT]", "allow this host, and close all others", many=True),
     Option("deny_host", "HOST[:PORT]", "refuse this name, *.domain, address or range", many=True),

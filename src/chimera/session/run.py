@@ -189,7 +189,9 @@ class Session:
         if policy.is_relayed or policy.record:
             from chimera.session.networking import Networking
 
-            box.networking = Networking(self._loop, policy, self._settings.policy, self._say)
+            box.networking = Networking(
+                self._loop, policy, self._settings.policy, self._say, command.cwd
+            )
             self.conceal = box.networking.conceal
             policy = policy._replace(env=self.conceal(policy.env))
 
