@@ -30,6 +30,9 @@ long on_fcntl(int fd, int command, long argument);
 long on_dup3(int old, int new);
 long on_close_range(unsigned first, unsigned last, unsigned flags);
 
+/* overlay/syncing.c */
+long on_fsync(int fd);
+
 /* overlay/opening.c */
 long on_open(struct call *call, int folder, long path, int flags, mode_t mode, uint64_t resolve);
 long on_openat2(struct call *call, int folder, long path, long how, size_t size);

@@ -27,7 +27,7 @@ def find(cwd: bytes, home: bytes) -> bytes:
 
 def repository(project: bytes, home: bytes) -> tuple[bytes, ...]:
     """The project's git folder and its other work trees, as far as they lie outside it."""
-    common = _common_folder(project)
+    common = common_folder(project)
     if common is None:
         return ()
     found = [common, *_linked_work_trees(common)]
@@ -37,7 +37,7 @@ def repository(project: bytes, home: bytes) -> tuple[bytes, ...]:
     return tuple(sorted(p for p in outside if not paths.enclosing(paths.parent(p), outside)))
 
 
-def _common_folder(project: bytes) -> bytes | None:
+def common_folder(project: bytes) -> bytes | None:
     """Where the objects and references lie: see gitrepository-layout(5)."""
     entry = paths.join(project, b".git")
     if os.path.isdir(entry):

@@ -126,7 +126,10 @@ class Session:
 
     def _explained(self, command: Command, ready: Callable[[Live], None] | None) -> Outcome:
         try:
-            return self._run(command, ready)
+            began = time.time_ns()
+            outcome = self._run(command, ready)
+            self._flush(began)
+            return outcome
         except errors.HandlerError as error:
             raised = error.raised
         except OSError as error:
@@ -142,6 +145,14 @@ class Session:
             if self._live:
                 self._live.hang_up()
         raise raised
+
+    def _flush(self, began: int) -> None:
+        """A new workspace with no changes holds nothing to lose."""
+        workspace = self._workspace
+        if workspace and self.workspace_id and (self._before or workspace.manifest.entries):
+            from chimera.workspace import durability
+
+            durability.flush(workspace, began)
 
     def _run(self, command: Command, ready: Callable[[Live], None] | None) -> Outcome:
         policy = grants.pin(self._settings.policy)
@@ -190,7 +201,7 @@ class Session:
             from chimera.session.networking import Networking
 
             box.networking = Networking(
-                self._loop, policy, self._settings.policy, self._say, command.cwd
+                self._loop, policy, self._settings.policy, self._say, self._project(command.cwd)
             )
             self.conceal = box.networking.conceal
             policy = policy._replace(env=self.conceal(policy.env))
@@ -214,6 +225,7 @@ class Session:
             *(policy, this_host, table, hidden, near, host.home(), 0, streams.terminal),
             handler=command.handler,
             is_warm=warm,
+            is_kept=not self._settings.rm,
             provided=box.networking.provided if box.networking else (),
         )
         workspace = self._begin(command, situation, box.likely_spelling)
@@ -232,13 +244,15 @@ class Session:
             self._say(note)
         return live, fds
 
-    def _request(self, command: Command, policy: Policy) -> shown.Request:
+    def _project(self, cwd: bytes) -> bytes:
         """A workspace keeps to the project that it began in, unless an import chose that."""
         before, home = self._before, host.home()
         if before is None or before.foreign:
-            top = project.find(command.cwd, home)
-        else:
-            top = before.cwd if paths.within(home, before.project) else before.project
+            return project.find(cwd, home)
+        return before.cwd if paths.within(home, before.project) else before.project
+
+    def _request(self, command: Command, policy: Policy) -> shown.Request:
+        top, home = self._project(command.cwd), host.home()
         variables = {**host.variables(), **(command.environment or {})}
         program = command.program or command.argv[0]
         needed: tuple[bytes, ...] = ()
@@ -364,7 +378,8 @@ class Session:
         )
         self.project = manifest.project
         if self._workspace:
-            self._workspace.save(manifest)
+            # A manifest that a power cut tore would take the earlier runs' work with it.
+            self._workspace.save(manifest, sync=not self._settings.rm)
         else:
             self._workspace = self._store.create(manifest)
         return self._workspace

@@ -6,7 +6,7 @@ import os
 
 from chimera import paths, text
 from chimera.engines import grants
-from chimera.engines.kernel import layout, links, lookup, renames, system, view
+from chimera.engines.kernel import layout, links, lookup, renames, syncs, system, view
 from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.scaffold import Scaffold
 from chimera.errors import SetupError
@@ -14,6 +14,7 @@ from chimera.hiding import ssh
 from chimera.hiding.resolve import MISSING
 from chimera.linux import abi, deferred, folders, mounts
 from chimera.plan import OP_EXEC, Step, View
+from chimera.walls import build
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
 from chimera.workspace.tree import Tree, can_hold_deletions
@@ -75,7 +76,9 @@ class KernelEngine:
         work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
         for folder in work:
             os.mkdir(folder, 0o700, dir_fd=workspace.fd)
-        ahead(view.stored_layers(shape, masks, workspace.path))
+        self.trapped = KernelEngine.trapped + (syncs.TRAPPED if situation.is_kept else ())
+        is_volatile = build.is_listening(situation) or not situation.is_kept
+        ahead(view.stored_layers(shape, masks, workspace.path, is_volatile))
 
         self._mounts = set(situation.mounts)
         granted = (*policy.ro, *policy.rw, *policy.socket)
@@ -152,9 +155,14 @@ class KernelEngine:
             self._workspace, root, whole, self._stored, self._fixed, self._pinned
         )
         link = links.Links(self._workspace, root, self._is_stored, running.refresh)
+        sync = syncs.Syncs(self._workspace, root, self._is_in_stored_layer)
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
+        syncing = {abi.SYSCALLS[name] for name in syncs.TRAPPED}
 
         def trap(listener: Listener, call: Notification) -> None:
+            if call.number in syncing:
+                sync(listener, call)
+                return
             is_link = call.number in linking
             try:
                 ends = lookup.ends(call)

@@ -67,16 +67,16 @@ def unstored_layers(shape: Layout, masks: Masks) -> list[Step]:
     for bone in shape.skeleton:
         steps += _bone(bone)
     layers = _part(shape, stored=False)
-    return steps + _masks(layers, masks) + _layers(layers, masks, b"")
+    return steps + _masks(layers, masks) + _layers(layers, masks, b"", False)
 
 
 def stored_masks(shape: Layout, masks: Masks) -> list[Step]:
     return _masks(_part(shape, stored=True), masks)
 
 
-def stored_layers(shape: Layout, masks: Masks, workspace: bytes) -> list[Step]:
+def stored_layers(shape: Layout, masks: Masks, workspace: bytes, volatile: bool) -> list[Step]:
     """Once the workspace has its scaffold and work folders."""
-    return _layers(_part(shape, stored=True), masks, workspace)
+    return _layers(_part(shape, stored=True), masks, workspace, volatile)
 
 
 def finish(
@@ -180,7 +180,7 @@ def _is_bound(layer: Layer) -> bool:
     return layer.writes == BOUND or (layer.writes == SEALED and layer.of_skeleton)
 
 
-def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes) -> list[Step]:
+def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes, volatile: bool) -> list[Step]:
     """The kernel complains of an upper inside one in use, so inner layers are mounted first."""
     early: list[Step] = []
     steps: list[Step] = []
@@ -191,17 +191,25 @@ def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes) -> list[St
             steps += bind(source, layer.path, SAFE | abi.MS_RDONLY if layer.writes == BOUND else 0)
         elif layer.writes == STORED and paths.enclosing(layer.path, stored):
             spot = b"layer%d" % index
-            early[:0] = mkdir(spot, 0) + _overlay(layer, index, source, spot, masks, workspace)
+            early[:0] = mkdir(spot, 0) + _overlay(
+                layer, index, source, spot, masks, workspace, volatile
+            )
             steps.append(Step("mount", spot, in_view(layer.path), 0, abi.MS_MOVE, 0))
         else:
-            steps += _overlay(layer, index, source, in_view(layer.path), masks, workspace)
+            steps += _overlay(layer, index, source, in_view(layer.path), masks, workspace, volatile)
         if layer.writes == STORED:
             stored.add(layer.path)
     return early + steps
 
 
 def _overlay(
-    layer: Layer, index: int, source: bytes, target: bytes, masks: Masks, workspace: bytes
+    layer: Layer,
+    index: int,
+    source: bytes,
+    target: bytes,
+    masks: Masks,
+    workspace: bytes,
+    volatile: bool,
 ) -> list[Step]:
     steps: list[Step] = []
     lowers = masks.lowers[b"mask%d" % index]
@@ -217,10 +225,12 @@ def _overlay(
         else:
             upper, work = b"upper%d" % index, b"work%d" % index
             steps += mkdir(upper, layer.mode) + mkdir(work, 0o700)
-        # volatile: unmounting would otherwise sync the whole disk.
+        # volatile: unmounting would otherwise sync the whole disk. `syncs` keeps fsync real.
         # xino: files keep one device and inode number, whichever layer they come from.
         options = b"userxattr,index=off,metacopy=off,"
-        options += b"volatile,xino=on" if layer.writes == STORED else b"xino=off"
+        options += b"xino=on" if layer.writes == STORED else b"xino=off"
+        if volatile and layer.writes == STORED:
+            options += b",volatile"
         options += b",upperdir=%s,workdir=%s" % (upper, work)
     options += b",lowerdir=" + b":".join([*lowers, _spell(source, b"lower%d" % index, steps)])
     return [*steps, mount(b"overlay", target, flags, options, layer.path)]

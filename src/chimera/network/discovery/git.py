@@ -44,7 +44,7 @@ class Git:
         """The project's git folder. Empty if a guest could put another in its place."""
         if self._files.is_writable(self._files.project + b"/.git"):
             return ""
-        return os.fsdecode(project._common_folder(self._files.project) or b"")
+        return os.fsdecode(project.common_folder(self._files.project) or b"")
 
     def _read(self, path: str) -> Iterator[tuple[str, str]]:
         for key, value in _parsed(self._files.settings(path)):
