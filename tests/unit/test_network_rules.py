@@ -2,7 +2,9 @@
 
 import contextlib
 import ipaddress
+import itertools
 import random
+import shlex
 import ssl
 
 import dns.message
@@ -12,7 +14,7 @@ from chimera.errors import UsageError
 from chimera.network import dns as stub
 from chimera.network import sniffing
 from chimera.network.proxies import Proxies
-from chimera.network.rules import Rules
+from chimera.network.rules import PROFILE_HOSTS, Rules
 from chimera.policy import hosts, options
 from chimera.policy.hosts import Target
 from chimera.policy.model import Policy
@@ -90,12 +92,138 @@ def test_inner_addresses_are_closed_to_all_but_their_own_rule(address):
 
 
 @pytest.mark.parametrize("address", PRIVATE)
-def test_private_addresses_are_open_under_nat_and_need_a_range_under_a_list(address):
-    assert is_open(rules(net="nat"), address)
-    assert leads(rules(net="nat"), address)
-    assert not is_open(rules(allow_host="*"), address)
-    assert not leads(rules(allow_host=["*", "a.test"]), address)
-    assert leads(rules(allow_host=["a.test:22", "0.0.0.0/0", "::/0"]), address, 22)
+def test_private_addresses_need_a_range_or_the_exact_name(address):
+    for by in (rules(), rules(net="nat"), rules(allow_host="*"), rules(allow_host="*:*")):
+        assert not is_open(by, address)
+        assert not leads(by, address)
+    assert not leads(rules(allow_host="*.test"), address)
+    assert leads(rules(allow_host=["*.test:22", "0.0.0.0/0", "::/0"]), address, 22)
+    assert leads(rules(allow_host="a.test"), address)
+    assert not leads(rules(allow_host=["*:*", "a.test"]), address, 22)
+
+
+@pytest.mark.parametrize("address", ["198.18.0.1", "192.0.2.1", "240.0.0.1", "2001:db8::1"])
+def test_all_other_addresses_are_the_internet(address):
+    assert is_open(rules(), address, 22)
+    assert leads(rules(), address, 22)
+
+
+class Host:
+    """It has one public address, a mirror, a remote and a proxy."""
+
+    registries = downloads = {Target("mirror.test", 8081): []}  # noqa: RUF012
+    remotes = (Target("forge.test", 22), Target("169.254.169.254", 80))
+    proxies = {Target("localhost", 3128): "the proxy"}  # noqa: RUF012
+
+    def is_own(self, address):
+        return str(address) == "8.8.4.4"
+
+    def registries_of(self, ecosystem):
+        return self.registries if ecosystem == "pip" else ()
+
+
+def on_host(given=None, **more):
+    return Rules.of((given or Policy()).plus(policy(**more)), (), (), Host())
+
+
+def following(hint):
+    words = shlex.split(hint)
+    found = {"allow_host": [b for a, b in itertools.pairwise(words) if a == "--allow-host"]}
+    return found | ({"net": "nat"} if "--net" in words else {})
+
+
+OWN = ["8.8.4.4", "::ffff:8.8.4.4", "64:ff9b::808:404", "64:ff9b:1::808:404", "2002:808:404::1"]
+
+
+@pytest.mark.parametrize(
+    "address", [*INNER, *PRIVATE, *OWN, "224.0.0.1", "255.255.255.255", "ff02::1"]
+)
+@pytest.mark.parametrize(
+    "before", [{}, {"net": "nat"}, {"deny_host": "x.test"}, {"allow_host": "*:*"}]
+)
+def test_following_a_hint_opens_that_port_and_closes_nothing(address, before):
+    literal, named = Target(hosts.canonical(address), 5432), Target("a.test", 5432)
+    meant = hosts.address_of(address)
+
+    for ask in (lambda by: by.for_target(literal), lambda by: by.for_address(named, meant)):
+        after = on_host(policy(**before), **following(ask(on_host(**before)).allow))
+
+        assert ask(after) is None
+        assert is_open(after, "b.test", 22) and is_open(after, "8.8.8.8", 53)
+        assert not is_open(after, address, 5433) and not leads(after, address, 5433)
+
+
+def test_a_public_host_beside_nat_is_still_an_allowlist():
+    for listed in ("a.test", "8.8.8.8", "0.0.0.0/0"):
+        assert not is_open(on_host(net="nat", allow_host=[listed, "10.0.0.1"]), "b.test")
+
+
+def test_under_nat_a_name_opens_no_other_port_of_an_allowed_address():
+    by = rules(net="nat", allow_host=["localhost", "10.0.0.1"])
+
+    assert leads(by, "127.0.0.1", 80) and leads(by, "10.0.0.1", 80)
+    assert not leads(by, "127.0.0.1", 22) and not leads(by, "10.0.0.1", 22)
+
+
+def reaches(by, host, port, address):
+    target = Target(host, port)
+    return not (by.for_target(target) or by.for_address(target, ipaddress.ip_address(address)))
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1", "10.0.0.1", "8.8.4.4", "169.254.169.254"])
+def test_what_settings_name_is_open_wherever_it_resolves_on_that_port(address):
+    by = on_host()
+
+    assert reaches(by, "mirror.test", 8081, address)
+    assert reaches(by, "forge.test", 22, address) == (address != "169.254.169.254")
+    assert not is_open(by, "169.254.169.254", 80)
+    assert not reaches(by, "mirror.test", 443, address)
+    assert not reaches(by, "mirror.test", 8081, "0.0.0.0")
+    assert by.for_datagram(Target("mirror.test", 8081), ipaddress.ip_address(address))
+    assert not reaches(on_host(deny_host="mirror.test"), "mirror.test", 8081, address)
+    assert not reaches(on_host(allow_host="a.test"), "mirror.test", 8081, address)
+
+
+@pytest.mark.parametrize("name", PROFILE_HOSTS)
+def test_a_package_profile_opens_its_own_mirrors(name):
+    by = on_host(profile=name)
+
+    assert by.ecosystems == (name,)
+    assert reaches(by, "mirror.test", 8081, "10.0.0.1") == (name == "pip")
+    assert (by.for_name("mirror.test") is None) == (name == "pip")
+    assert not is_open(by, "forge.test", 22)
+
+
+def test_an_agent_only_downloads_unless_the_host_is_allowed_outright():
+    agent, mirror = policy(profile="claude"), Target("mirror.test", 8081)
+
+    assert reaches(on_host(agent), "mirror.test", 8081, "10.0.0.1")
+    assert on_host(agent).download_queries(mirror) == []
+    assert not is_open(on_host(agent), "forge.test", 22)
+    for more in ({"allow_host": str(mirror)}, {"profile": "pip"}, {"net": "nat"}):
+        assert on_host(agent, **more).download_queries(mirror) is None
+    for more in ({}, {"allow_host": "a.test"}):
+        assert on_host(agent, net="none", **more).for_target(mirror)
+        assert on_host(agent, net="none", **more).for_name("mirror.test")
+
+
+def test_a_proxy_is_answered_for_unless_just_its_port_is_allowed():
+    proxy = Target("localhost", 3128)
+
+    for by in (on_host(), on_host(allow_host="a.test"), on_host(allow_host="localhost:*")):
+        assert by.for_target(proxy) is None and by.proxy_at(proxy)
+    assert on_host().for_server(proxy)
+    assert on_host(deny_host="localhost").for_target(proxy)
+    assert on_host(allow_host="localhost:3128").proxy_at(proxy) is None
+
+
+def test_a_name_that_only_a_proxy_knows_must_be_of_the_web():
+    assert on_host().for_unresolved(Target("a.test", 443)) is None
+    assert on_host().for_unresolved(Target("forge.test", 22)) is None
+    for target in (Target("a.test", 5432), Target("wiki", 80), Target("host.docker.internal", 80)):
+        after = on_host(**following(on_host().for_unresolved(target).allow))
+        assert after.for_unresolved(target) is None
+        assert is_open(after, "b.test", 22)
 
 
 def test_an_inner_address_opens_by_its_own_rule_and_nat_stays_open():

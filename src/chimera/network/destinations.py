@@ -80,7 +80,7 @@ class Destinations:
         found = [proxy for each in self._ecosystems.values() for proxy in each.proxies]
         found += [*registries.java_proxies(self._files), *self._git.proxies()]
         found.sort(key=lambda proxy: proxy.login is not None)  # The last for an address counts.
-        return {_as_seen(Target(p.host, p.port)): p for p in found if p.scheme != "https"}
+        return {_as_seen(p.target): p for p in found if p.scheme != "https"}
 
     def ca_variables(self) -> dict[bytes, bytes]:
         """The files of certificates that settings name, as the variables that would name them."""

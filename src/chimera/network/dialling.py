@@ -191,7 +191,7 @@ class Dialler:
     async def _through(
         self, proxy: Proxy, target: Target, addresses: Sequence[Address], *, plain_http: bool
     ) -> Line:
-        line = await _first_to_accept(await self._addresses(proxy.host), proxy.port)
+        line = await _first_to_accept(await self._addresses(proxy.host), proxy.target.port)
         if proxy.scheme == "https":
             line = await tunnels.decrypted(line, proxy.host, self._trust, self._gate)
         if plain_http and not proxy.is_socks:

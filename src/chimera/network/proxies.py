@@ -16,7 +16,7 @@ from chimera.policy.hosts import LOCALHOST, HostRule, Target
 
 VARIABLES = frozenset(
     spell(kind)
-    for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"no_proxy", b"ftp_proxy")
+    for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"ftp_proxy")
     for spell in (bytes.lower, bytes.upper)
 )
 """Guests get none of these, since Chimera goes through the proxy for them."""
@@ -32,7 +32,8 @@ _PORTS = {
 class Proxy:
     scheme: str
     host: str
-    port: int
+    """As the URL spells it, which is what its certificate has to bear."""
+    target: Target
     login: tuple[bytes, bytes] | None = field(default=None, repr=False)
     is_optional: bool = False
     """Whether some clients ignore the setting, so that they work while the proxy is down."""
@@ -70,7 +71,8 @@ def parse(url: str) -> Proxy:
     if parts.username is not None:
         user, password = os.fsencode(parts.username), os.fsencode(parts.password or "")
         login = unquote_to_bytes(user), unquote_to_bytes(password)
-    return Proxy(scheme, hosts.canonical(parts.hostname), parts.port or _PORTS[scheme], login)
+    target = Target(hosts.canonical(parts.hostname), parts.port or _PORTS[scheme])
+    return Proxy(scheme, parts.hostname, target, login)
 
 
 class Proxies:

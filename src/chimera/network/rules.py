@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Protocol
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import hosts
-from chimera.policy.hosts import LOCALHOST, WEB_PORTS, Address, HostRule, Target
+from chimera.policy.hosts import LOCALHOST, WEB_PORTS, Address, HostRule, Range, Target
 from chimera.policy.model import Policy
 
 if TYPE_CHECKING:
@@ -108,22 +108,25 @@ def kind_of(address: Address) -> str:
     return next((kind for among, kind in (_INNER | _NEAR).items() if address in among), PUBLIC)
 
 
-def _is_inner(rule: HostRule) -> bool:
+def _lies_in(rule: HostRule, ranges: Iterable[Range]) -> bool:
+    """Whether one of the ranges has all the addresses that it names."""
     named = rule.hosts
     if isinstance(named, str):
         return named == LOCALHOST
-    return any(named[0] in inner and named[-1] in inner for inner in _INNER)
+    return any(carried(named[0]) in each and carried(named[-1]) in each for each in ranges)
+
+
+def _is_inner(rule: HostRule) -> bool:
+    return _lies_in(rule, _INNER)
 
 
 def _is_near(rule: HostRule, known: Known | None) -> bool:
     """Whether it names only addresses that `nat` closes."""
-    named = rule.hosts
-    if _is_inner(rule) or isinstance(named, str):
-        return _is_inner(rule)
-    first, last = carried(named[0]), carried(named[-1])
-    if any(first in near and last in near for near in (*_INNER, *_NEAR)):
+    if _lies_in(rule, (*_INNER, *_NEAR)):
         return True
-    return first == last and known is not None and known.is_own(first)
+    if isinstance(rule.hosts, str) or not (known and _is_exact(rule)):
+        return False
+    return known.is_own(rule.hosts[0]) or known.is_own(carried(rule.hosts[0]))
 
 
 def _names_addresses(rule: HostRule) -> bool:
@@ -316,7 +319,9 @@ class Rules:
         if denied := self._denial(meant) or self._denial(Target(host_of(address), target.port)):
             return denied
         spellings = (meant, Target(host_of(address), target.port))
-        granting = (rule for rule in self._grants() if any(map(rule.covers, spellings)))
+        # Under an allowlist the name's rule has chosen the port. Otherwise any name could.
+        takes = HostRule.covers if self.is_closed else HostRule.opens
+        granting = (rule for rule in self._grants() if any(takes(rule, t) for t in spellings))
         if kind == PUBLIC or self._is_open(kind, granting):
             return None
         if kind in (PRIVATE, OWN) and any(map(_is_exact, self._naming(target))):

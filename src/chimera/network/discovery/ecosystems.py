@@ -156,6 +156,7 @@ ECOSYSTEMS = {
                 ),
             ),
         ),
+        queries=("git-upload-pack",),  # for an index that is a git repository
         ca_variable="CARGO_HTTP_CAINFO",
     ),
     "rustup": Ecosystem("static.rust-lang.org", Keys("rustup-dist-server", "rustup-update-root")),
@@ -239,7 +240,11 @@ ECOSYSTEMS = {
     "pub": Ecosystem("pub.dev", Keys("pub-hosted-url", "flutter-storage-base-url")),
     "hex": Ecosystem("repo.hex.pm builds.hex.pm", Keys("hex-mirror(-url)?")),
     "jsr": Ecosystem("jsr.io npm.jsr.io", Keys("jsr-url")),
-    "huggingface": Ecosystem("huggingface.co", Keys("hf-endpoint")),
+    "huggingface": Ecosystem(
+        "huggingface.co cdn-lfs.hf.co cas-bridge.xethub.hf.co cas-server.xethub.hf.co "
+        "transfer.xethub.hf.co",
+        Keys("hf-endpoint"),
+    ),
     "apt": Ecosystem(
         "",
         Keys(),

@@ -109,7 +109,7 @@ def _target(url: str, config: ssh.Config) -> Target | None:
     if has_scheme and scheme not in ("ssh", "git+ssh", "ssh+git"):
         return registries.target_of(url)
     if not has_scheme:
-        found = re.match(r"(?:[^/@:]+@)?(?:\[([^\]/]+)\]|([^/:]+)):(?!:)", url)
+        found = re.match(r"(?:[^/@:\[]+@)?(?:\[([^\]/]+)\]|([^/:]+)):(?!:)", url)
         if not found:
             return None
         rest = found[1] or found[2]

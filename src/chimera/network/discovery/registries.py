@@ -17,7 +17,7 @@ from chimera.policy import hosts
 from chimera.policy.hosts import Target
 
 _PORTS = {"http": 80, "https": 443, "ssh": 22, "git": 9418}
-_URL = re.compile(r"""(?i)\bhttps?://[^\s,|"']+""")
+_URL = re.compile(r"""(?i)\b(?:https?|ssh)://[^\s,|"']+""")
 _VARIABLE = re.compile(r"\$\{(?:env\.)?(\w+)(?::?-([^}]*))?\??\}")
 _NO_PROXY = ("", "false", "null", "none", "direct", "_none_")
 
