@@ -41,7 +41,7 @@ class Inspection:
             known is not None and Rules.of(policy, self.allowed_hosts, (), known).may_download
         )
         self._decrypts_any = bool(
-            self._allow or self._deny or policy.secret or self.has_judge or self._limits_registries
+            self._allow or self._deny or policy.secret or self.has_judge or policy.agent
         )
         if policy.record and not self._decrypts_any:
             raise UsageError(
@@ -67,6 +67,7 @@ class Inspection:
 
     def decrypts(self, target: Target) -> bool:
         has_secret = any(rule.host.covers(target) for rule, _, _ in self._vault.secrets)
+        has_secret = has_secret or self._vault.has_token_endpoint(target)
         return has_secret or self.has_judge or self.is_ruled(target)
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
@@ -88,6 +89,7 @@ class Inspection:
                 record=self._policy.record,
                 environ=environ,
                 outside=self.outside,
+                logins=self._vault if self._policy.agent else None,
                 download_queries=self.outside.download_queries if self._limits_registries else None,
             )
         return self._inspector

@@ -14,13 +14,6 @@ from chimera.errors import UsageError
 from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, HostRule, Target
 
-VARIABLES = frozenset(
-    spell(kind)
-    for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"ftp_proxy")
-    for spell in (bytes.lower, bytes.upper)
-)
-"""Guests get none of these, since Chimera goes through the proxy for them."""
-
 _PORTS = {
     "http": 80,
     "https": 443,

@@ -109,6 +109,9 @@ class Exchange:
                 (b"grpc-status", b"7" if status == 403 else b"14"),  # denied, or unavailable
                 (b"grpc-message", quote(body.strip(), " /:'*").encode()),
             ]
+        await self.reply(response, body)
+
+    async def reply(self, response: Response, body: bytes) -> None:
         await self._to_guest(response)
         if response.has_body:
             await self._to_guest(body)

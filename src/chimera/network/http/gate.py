@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 
 from chimera import text
-from chimera.network.http import har, http2, limits, screening, secrets
+from chimera.network.http import har, http2, limits, querykeys, screening, secrets
 from chimera.network.http.exchange import Exchange, Route
 from chimera.network.http.har import Entry, Recorder
 from chimera.network.http.judge import Judge, Verdict
@@ -19,6 +19,7 @@ from chimera.network.http.messages import (
     Stream,
     UnheardError,
 )
+from chimera.network.http.oauth import TokenEndpoints
 from chimera.network.http.screening import Ruling
 from chimera.network.http.secrets import Swaps
 from chimera.network.outside import Outside
@@ -37,6 +38,7 @@ class Office:
     recorder: Recorder | None
     redactions: Swaps
     download_queries: Callable[[Target], list[str] | None]
+    tokens: TokenEndpoints | None = None
     busy: int = 0
 
     def words(self, raw: bytes | str) -> str:
@@ -110,7 +112,10 @@ class Gate:
                 entry.notes["denied"] = True
                 return await exchange.answer(403, f"the sandbox blocked {subject}: {why}.{way_out}")
             entry.notes["rule"] = "--ask"
-        await exchange.relay()
+        if self.route.secrets:
+            querykeys.move_to_header(request, place.target.host)
+        if not (office.tokens and await office.tokens.serve(exchange, entry, place)):
+            await exchange.relay()
 
     async def _judged(self, judge: Judge, exchange: Exchange, entry: Entry) -> Ruling:
         request, office = entry.request, self.office

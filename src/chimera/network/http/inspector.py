@@ -16,6 +16,7 @@ from chimera.network.http.gate import Gate, Office
 from chimera.network.http.har import Recorder
 from chimera.network.http.judge import Judge, JudgeSettings
 from chimera.network.http.messages import End, FailedError, GuestGoneError, Request
+from chimera.network.http.oauth import TokenEndpoints
 from chimera.network.http.screening import Place
 from chimera.network.http.secrets import Secret, Swaps, echoes, redactions
 from chimera.network.http.trust import HostTrust
@@ -26,6 +27,7 @@ from chimera.policy.requests import RequestRule, SecretRule
 
 if TYPE_CHECKING:
     from chimera.network.http.authority import Authority
+    from chimera.network.vault import Vault
 
 
 class Inspector:
@@ -41,6 +43,7 @@ class Inspector:
         record: bytes | None,
         environ: Mapping[bytes, bytes],
         outside: Outside,
+        logins: Vault | None = None,
         download_queries: Callable[[Target], list[str] | None] | None = None,
     ) -> None:
         """Each of `secrets` is a rule, the placeholder and the real value."""
@@ -49,7 +52,7 @@ class Inspector:
         self._echoes: dict[tuple[Secret, ...], Swaps] = {}
         self._authority: Authority | None = None
         self._reach = upstream.Reach(outside, HostTrust(environ))
-        if allow or deny or secrets or judge or download_queries:
+        if allow or deny or secrets or judge or download_queries or logins:
             from chimera.network.http import authority
 
             self._reach.trust.read()
@@ -57,8 +60,9 @@ class Inspector:
         hidden = redactions(self._secrets)
         model = Judge(judge, environ, self._reach) if judge else None
         recorder = None if record is None else Recorder(record, hidden)
+        tokens = TokenEndpoints(logins, self._reach) if logins else None
         self._office = Office(
-            outside, model, recorder, hidden, download_queries or (lambda _: None)
+            outside, model, recorder, hidden, download_queries or (lambda _: None), tokens
         )
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
