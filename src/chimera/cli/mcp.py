@@ -7,6 +7,7 @@ import signal
 from chimera import extras
 from chimera.cli import console, run, staying
 from chimera.linux import host
+from chimera.mcp import environment
 from chimera.policy import options
 from chimera.sandbox.blocking import Sandbox
 
@@ -31,6 +32,7 @@ def main(arguments: list[str]) -> int:
     if "help" in given:
         print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
         return 0
+    environment.restore()
     box, cwd = Sandbox(**given), host.working_directory()
     extras.require("mcp")
     staying.on_ending_signals(signal.default_int_handler)

@@ -34,7 +34,7 @@ OPTIONS = (
     Option("from_", "ID", "start from a copy of this workspace, or of a URL or an exported file"),
     Option("name", "NAME", "name the workspace; the name serves wherever an ID does"),
     Option("hide", "PATH", "make PATH unreadable; patterns such as '**/.env' work", many=True),
-    Option("show", "PATH", "exempt PATH from the default hiding of credentials", many=True),
+    Option("show", "PATH", "show more of home or a drive; name a credential exactly", many=True),
     Option("env", "NAME[=VALUE]", "pass a withheld variable, or set one", many=True),
     Option("ro", "SRC[:DEST]", "make SRC read-only, or show it read-only at DEST", many=True),
     Option("rw", "SRC[:DEST]", "write SRC straight through to the host", many=True),
@@ -88,6 +88,8 @@ class Settings(Record):
     from_: str | None = None
     name: str | None = None
     engine: str = "auto"
+    project: bytes | None = None
+    """The one to show, for a caller that has its working directory from an imported manifest."""
 
 
 # What a run has that a workspace does not store. Of these, a profile can give the first two.

@@ -99,7 +99,8 @@ class Lifetime:
         if workspace_id:
             self._kept_in = workspace_id
             bounds = self.settings.policy.bounds()
-            self.settings = Settings(bounds, workspace=workspace_id, engine=self.settings.engine)
+            engine, project = self.settings.engine, self.settings.project
+            self.settings = Settings(bounds, workspace=workspace_id, engine=engine, project=project)
 
     def _join(self) -> Stay | None:
         if self.settings.workspace is None:

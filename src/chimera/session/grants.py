@@ -88,17 +88,20 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
 
 def check_not_closed(cwd: bytes, visibility: Visibility, workspace: Stored) -> None:
     """The answer is the same whether the host has that folder or not."""
-    if visibility.shows(paths.normal(cwd)):
+    place, manifest = paths.normal(cwd), workspace.manifest
+    if visibility.shows(place):
         return
+    # Without the host's side of an imported project, its files would seem to be deleted.
+    is_half = manifest.foreign and place == manifest.cwd and os.path.isdir(place)
     with Tree(workspace, locked=False) as tree:
         try:
-            if tree.stat(paths.normal(cwd)) or tree.replaced(paths.normal(cwd)):
+            if not is_half and (tree.stat(place) or tree.replaced(place)):
                 return
         except PermissionError:
             return  # The guest has closed a folder of its own, and will be told so.
     raise UsageError(
         f"the working directory {text.show(cwd)} is closed to this sandbox; start it with "
-        f"--show {text.quote(cwd)}, or work in {text.show(workspace.manifest.project)}"
+        f"--show {text.quote(place)}, or start a new one in that folder"
     )
 
 

@@ -248,7 +248,7 @@ class Session:
         """A workspace keeps to the project that it began in, unless an import chose that."""
         before, home = self._before, host.home()
         if before is None or before.foreign:
-            return project.find(cwd, home)
+            return self._settings.project or project.find(cwd, home)
         return before.cwd if paths.within(home, before.project) else before.project
 
     def _request(self, command: Command, policy: Policy) -> shown.Request:

@@ -1,0 +1,43 @@
+"""Gets back the variables that say where credentials and Chimera's own state lie.
+
+Clients start an MCP server with only a few variables. Without these, what they moved would not be
+hidden, and the workspace would be kept where the user's own `chimera` does not look.
+"""
+
+from __future__ import annotations
+
+import os
+
+from chimera.linux import host
+from chimera.policy import agentfolders, secrets, tools
+
+_MAX_ANCESTORS = 32
+_NAMES = frozenset(
+    (
+        *(b"CHIMERA_HOME", b"ANTHROPIC_CONFIG_DIR"),
+        *(variable for variable, _ in (tools.CONFIG, tools.CACHE, tools.DATA, tools.STATE)),
+        *(variable for variable, _ in (*secrets.MOVED_BY, *agentfolders.MOVED_BY.values())),
+    )
+)
+
+
+def restore() -> None:
+    """From the client and the programs that started it, the nearest first, as long as HOME is ours.
+
+    A client may keep its own environment from being read, as Codex does.
+    """
+    pid = os.getppid()
+    for _ in range(_MAX_ANCESTORS):
+        try:
+            entries = host.read(b"/proc/%d/environ" % pid).split(b"\0")
+        except OSError:
+            entries = []
+        theirs = {name: value for name, _, value in (each.partition(b"=") for each in entries)}
+        if entries and theirs.get(b"HOME") != os.environb.get(b"HOME"):
+            return
+        for name in _NAMES.intersection(theirs):
+            os.environb.setdefault(name, theirs[name])
+        try:
+            pid = int(host.stat_fields(pid)[1])
+        except OSError:
+            return
