@@ -8,11 +8,12 @@ import pytest
 from chimera import Sandbox
 from chimera.cli import run
 from chimera.errors import UsageError
-from chimera.policy import agentfolders, agents, logins
+from chimera.policy import agentfolders, agents, agentsettings, logins
 from chimera.policy.model import AGENTS, Policy
 
 KEY = "dummy-key-0123456789"
 CLAUDE = ("api.anthropic.com", "claude.ai", "claude.com", "platform.claude.com")
+CLAUDE += ("mcp-proxy.anthropic.com",)
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_the_commands_name_picks_a_profile_and_one_line_says_so(policy, capfd, n
     assert found.allow_host
     (line,) = capfd.readouterr().err.splitlines()
     assert line.startswith(f"chimera: profile {name}: reaches only {found.allow_host[0]}")
-    assert "saves its login to the host" in line
+    assert "has its login renewed on the host" in line
     assert "--profile none" in line
     assert name in agents.KNOWN.keys() & logins.FORMS.keys() & agentfolders.LOGINS.keys()
 
@@ -149,6 +150,9 @@ def test_aider_gets_the_providers_that_it_has_variables_for(policy):
         ("codex exec -- -s", 1),
         ("codex exec -s danger-full-access", 1),
         ("codex --sandbox=danger-full-access", 1),
+        ("codex -sdanger-full-access", 1),
+        ("codex -c sandbox_mode=danger-full-access", 1),
+        ("codex -c model=x", 1),
         ("codex --yolo", 0),
     ],
 )
@@ -162,10 +166,112 @@ def test_codex_is_told_once_to_go_without_its_sandbox(typed, count):
     assert agents.command(Policy(agent=("claude",)), argv) == argv
 
 
-@pytest.mark.parametrize("line", ["codex exec -s read-only", "codex --full-auto", "gemini -s"])
+@pytest.mark.parametrize(
+    "line",
+    [
+        "codex exec -s read-only",
+        "codex -sread-only",
+        "codex -s=read-only",
+        "codex --full-auto",
+        "codex -c sandbox_mode=read-only",
+        'codex exec --config=sandbox_mode="workspace-write"',
+        "codex -cdefault_permissions=:read-only",
+        "gemini -s",
+        "gemini -ys",
+        'claude --settings {"sandbox":{"enabled":true}}',
+    ],
+)
 def test_an_inner_sandbox_that_is_asked_for_is_not_silently_left_out(policy, line):
     with pytest.raises(UsageError, match="own sandbox, which cannot start"):
         policy(line)
+
+
+OFF = '{"sandbox":{"enabled":false}}'
+
+
+@pytest.mark.parametrize(
+    ("typed", "run"),
+    [
+        ("remote-control --name a", f"remote-control --settings {OFF} --name a"),
+        ("logs 1", "logs 1"),
+        ('-p --settings={"model":"a"} b', f'-p --settings {{"model":"a",{OFF[1:]} b'),
+        ("--settings {} --settings {} b", f"--settings {{}} --settings {OFF} b"),
+        ("-- --settings a", f"--settings {OFF} -- --settings a"),
+    ],
+)
+def test_claudes_last_settings_switch_its_sandbox_off(typed, run):
+    found = agents.command(Policy(agent=("claude",)), (b"claude", *typed.encode().split()))
+
+    assert found == (b"claude", *run.encode().split())
+
+
+def test_a_codex_profile_brings_its_provider_and_headers(policy, inhabited):
+    provider = """
+        [model_providers.work]
+        base_url = "https://a.test/v1"
+        env_key = "WORK_KEY"
+        env_http_headers = { X-Token = "WORK_TOKEN", X-Team = "TEAM" }
+    """
+    inhabited.write({"../.codex/config.toml": provider})
+    inhabited.write({"../.codex/work.config.toml": 'model_provider = "work"'})
+
+    assert policy("codex", WORK_KEY=KEY, WORK_TOKEN=KEY, TEAM="backend").secret == ()
+    for line in ("codex -p work", "codex exec --profile=work", "codex -c model_provider=work"):
+        found = policy(line)
+        assert found.secret == ("WORK_KEY@a.test:443", "WORK_TOKEN@a.test:443")
+        assert "a.test:443" in found.allow_host
+
+
+def test_managed_settings_move_the_api_and_a_projects_do_not(policy, inhabited, monkeypatch, capfd):
+    def moving(host):
+        return json.dumps({"env": {"ANTHROPIC_BASE_URL": f"https://{host}"}})
+
+    inhabited.write({".claude/settings.json": moving("project.test")})
+    inhabited.write({"../managed.d/1.json": moving("managed.test")})
+    inhabited.write({"../.claude/settings.json": moving("user.test")})
+    monkeypatch.setattr(agentsettings, "CLAUDE_MANAGED", bytes(inhabited.home / "managed"))
+    consent = "--env ANTHROPIC_BASE_URL=https://project.test"
+
+    found = policy("claude", ANTHROPIC_API_KEY=KEY)
+
+    assert found.secret == ("ANTHROPIC_API_KEY@managed.test:443",)
+    assert "project.test" not in str(found)
+    assert f"if you trust that server, add {consent}" in capfd.readouterr().err
+    assert "ANTHROPIC_API_KEY@project.test:443" in policy(f"{consent} claude").secret
+    assert "if you trust" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("region", "host"),
+    [
+        ("eu", "aiplatform.eu.rep.googleapis.com"),
+        ("us-east1", "us-east1-aiplatform.googleapis.com"),
+        ("a.test/", "aiplatform.googleapis.com"),
+    ],
+)
+def test_vertex_is_reached_in_its_region(policy, region, host):
+    found = policy("gemini", GOOGLE_CLOUD_LOCATION=region, GOOGLE_GENAI_USE_VERTEXAI="true")
+
+    assert found.allow_host[-1] == host
+    assert policy("gemini", GOOGLE_API_KEY=KEY).secret[-1] == f"GOOGLE_API_KEY@{host}"
+
+
+def test_aider_can_fetch_its_list_of_models_and_no_open_host_is_narrowed(policy):
+    (rule,) = policy("aider").allow_http
+
+    assert rule.startswith("GET raw.githubusercontent.com/BerriAI/litellm/")
+    assert policy("--net nat aider").allow_http == policy("--net none aider").allow_http == ()
+    assert policy("--allow-host raw.githubusercontent.com aider").allow_http == ()
+
+
+def test_a_login_in_the_keyring_is_named_with_a_way_out(policy, inhabited, capfd):
+    (inhabited.home / ".codex/auth.json").unlink()
+    inhabited.write({"../.codex/config.toml": 'cli_auth_credentials_store = "keyring"'})
+
+    found = policy("codex")
+
+    assert "sign in once with `chimera run codex login`" in capfd.readouterr().err
+    assert b"cli_auth_credentials_store=file" in agents.command(found, (b"codex", b"login"))
 
 
 def test_a_resumed_workspace_is_not_widened(policy, inhabited):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import socket
+from collections.abc import Iterator
 from typing import Any
 
-from chimera import text
+from chimera import paths, text
 from chimera.cli import console
-from chimera.policy import agents, keys, options
+from chimera.policy import agentfiles, agents, agentsettings, keys, options
 from chimera.policy.model import Policy
 from chimera.policy.options import Settings
 from chimera.workspace.store import Store
@@ -17,7 +18,7 @@ from chimera.workspace.store import Store
 def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: bytes) -> Settings:
     """For a command that bears an agent's name."""
     name, named = os.path.basename(words[0]), given.get("profile", [])
-    settings = options.parse(given, cwd, home)
+    argv, settings = tuple(map(os.fsencode, words)), options.parse(given, cwd, home)
     if "none" in named and not settings.policy.agent:
         return settings
     stored, is_picked = Policy(), not settings.policy.agent
@@ -26,7 +27,7 @@ def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: byte
             stored, last = workspace.manifest.policy, workspace.manifest.command
         # Its policy is what the user made of the profile then, and must not be widened now.
         if is_picked and name in stored.agent:
-            more = keys.needed(stored.plus(settings.policy), home)
+            more = keys.needed(stored.plus(settings.policy), home, argv)
             return settings._replace(policy=settings.policy.plus(more))
         if is_picked and any(os.path.basename(word) == name.encode() for word in last[:1]):
             return settings
@@ -35,13 +36,55 @@ def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: byte
         given = given | {"profile": [name, *named]} | ({"net": "none"} if stays_shut else {})
         settings = options.parse(given, cwd, home)
     if name in settings.policy.agent:
-        agents.command(settings.policy, tuple(map(os.fsencode, words)))  # It may refuse.
+        agents.command(settings.policy, argv)  # It may refuse.
+        if name == "codex":  # Its arguments can choose another provider.
+            typed = options.layer({"secret": given.get("secret", [])}, cwd, home)[0]
+            more = keys.needed(settings.policy._replace(secret=typed.secret), home, argv)
+            settings = settings._replace(policy=settings.policy.plus(more))
         if source is None:
             settings = settings._replace(policy=_with_callback(settings.policy, name, words, home))
     if is_picked or name in settings.policy.agent:
         line = _summary(name, stored.plus(settings.policy))
         console.say(line + "; `--profile none` goes without" * is_picked)
+    if name in settings.policy.agent:
+        for warning in _warnings(name, settings.policy, cwd, home):
+            console.say(warning)
     return settings
+
+
+def _warnings(name: str, policy: Policy, cwd: bytes, home: bytes) -> Iterator[str]:
+    environ = agents.variables(policy)
+    setup = agentsettings.read(name, environ, home)
+    if name == "claude":
+        variable = "ANTHROPIC_BASE_URL"
+        for file in (b".claude/settings.local.json", b".claude/settings.json"):
+            url = agentfiles.table(agentfiles.read_json(paths.join(cwd, file)), "env").get(variable)
+            agreed = (setup.values.get(variable), text.decode(environ.get(variable.encode(), b"")))
+            if isinstance(url, str) and url:
+                if url not in agreed:
+                    yield (
+                        f"the project's {file.decode()} moves the API, and no key follows it; if "
+                        f"you trust that server, add --env {text.quote(f'{variable}={url[:300]}')}"
+                    )
+                break
+    names = {key for api in setup.apis for key in api.keys}
+    has_key = any(map(setup.values.get, names))
+    if not has_key and (way_out := _keyring_way_out(name, environ, home)):
+        yield f"{name} keeps its login in the keyring, which no sandbox can reach; {way_out}"
+
+
+def _keyring_way_out(name: str, environ: dict[bytes, bytes], home: bytes) -> str | None:
+    """None unless the agent's only login can be there."""
+    folder = agents.folder(name, environ, home)
+    if name == "codex" and not os.path.exists(folder + b"/auth.json"):
+        uses_keyring = agents.codex_store(environ, home) in ("keyring", "auto")
+        return "sign in once with `chimera run codex login`" if uses_keyring else None
+    if name == "gemini" and not os.path.exists(folder + b"/gemini-credentials.json"):
+        if environ.get(b"GEMINI_FORCE_ENCRYPTED_FILE_STORAGE") == b"true":
+            return "unset GEMINI_FORCE_ENCRYPTED_FILE_STORAGE, and sign in again"
+        if b'"gemini-api-key"' in agentfiles.head(folder + b"/settings.json"):
+            return "set GEMINI_API_KEY"
+    return None
 
 
 def _with_callback(policy: Policy, name: str, words: list[str], home: bytes) -> Policy:
@@ -71,8 +114,9 @@ def _summary(name: str, policy: Policy) -> str:
         parts.append(f"gets a placeholder for {text.some(hidden, 2)}")
     if name in policy.agent:
         agent = agents.KNOWN[name]
-        parts.append("saves its login to the host")
-        parts += ["has its own sandbox off"] * bool(agent.unsandboxed)
+        parts.append("has its login renewed on the host")
+        if name in ("claude", "codex"):
+            parts.append("has its own sandbox off")
         if f"{agent.callback}:{agent.callback}" in policy.publish:
             parts.append(f"signs in on port {agent.callback}")
     return f"profile {name}: " + (", ".join(parts) or "your own options")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from chimera.errors import UsageError
@@ -57,10 +58,34 @@ class Vault:
                     f"{LONGEST:,} bytes, and this variable holds something else; mend it"
                 )
         self.secrets.sort(key=lambda each: -len(each[2]))
+        self._variables = {rule.name.encode(): stand_in for rule, stand_in, _ in self.secrets}
 
     @staticmethod
     def of(policy: Policy, environ: Mapping[bytes, bytes]) -> Vault:
-        return Vault(policy.secret, environ)
+        vault = Vault(policy.secret, environ)
+        if policy.agent:
+            vault._add_agents_keys(policy, environ)
+        return vault
+
+    def _add_agents_keys(self, policy: Policy, environ: Mapping[bytes, bytes]) -> None:
+        """Their hosts are not added: the policy has those that are to be open."""
+        from chimera.policy import keys, requests
+
+        self.secrets = [
+            (rule, keys.kept_start(rule.name, value) + stand_in, value)
+            for rule, stand_in, value in self.secrets
+        ]
+        self._variables = {rule.name.encode(): stand_in for rule, stand_in, _ in self.secrets}
+        stored = keys.stored(policy, host.home())
+        for key in stored:
+            with suppress(UsageError):
+                rule = requests.secret_rule(f"{key.name}@{key.host}")
+                self.secrets.append((rule, key.placeholder, key.value))
+        self.secrets.sort(key=lambda each: -len(each[2]))
+        for name in {key.source for key in stored} & environ.keys() - set(policy.env):
+            value = keys.concealed(environ[name], stored)
+            if not keys.has_other_secret(name, value):
+                self._variables[name] = value
 
     def has_token_endpoint(self, target: Target) -> bool:
         return any(each.target == target for login in self.logins for each in login.endpoints)
@@ -100,4 +125,4 @@ class Vault:
         """A client of a warm sandbox may have a value that the sandbox lacks."""
         unset = {each.partition("@")[0].encode() for each in self.unset}
         kept = {name: self.conceal(value) for name, value in variables.items() if name not in unset}
-        return kept | {rule.name.encode(): stand_in for rule, stand_in, _ in self.secrets}
+        return kept | self._variables

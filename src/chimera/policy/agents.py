@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from chimera import text
-from chimera.errors import UsageError
-from chimera.policy import agentfiles, agentfolders, loginfiles
+from chimera.linux import host
+from chimera.policy import agentfiles, agentfolders, innersandbox, loginfiles
 from chimera.policy.loginfiles import LoginFile
 from chimera.policy.model import Policy
 
@@ -20,21 +20,25 @@ class Api:
     host: str | None
     moved_by: tuple[str, ...] = ()
     """The variables and settings that give it another URL. The first that is set counts."""
+    is_needed: bool = False
+    """Its host is opened even if there is no key."""
+    is_in_use: bool = True
+    """Otherwise its host is not opened, though it gets its key if the user opens it."""
 
 
 @dataclass(frozen=True, slots=True)
 class Agent:
     apis: tuple[Api, ...]
-    unsandboxed: tuple[bytes, ...] = ()
-    """The arguments that switch off its own sandbox, which needs namespaces."""
     arguments: tuple[bytes, ...] = ()
-    """Others that it is always given."""
+    """Those that it is always given."""
+    downloads: tuple[str, ...] = ()
+    """Rules for what it fetches from a host that is not opened as a whole."""
     callback: int | None = None
     """The port on localhost that a browser is sent back to, after signing in."""
 
 
-def _by_litellm(name: str, host: str | None = None) -> Api:
-    return Api((f"{name}_API_KEY",), host, (f"{name}_API_BASE",))
+def _by_litellm(name: str, where: str | None = None) -> Api:
+    return Api((f"{name}_API_KEY",), where, (f"{name}_API_BASE",))
 
 
 KNOWN = {
@@ -46,14 +50,14 @@ KNOWN = {
                 ("ANTHROPIC_BASE_URL",),
             ),
         ),
-        unsandboxed=(b"--settings", b'{"sandbox":{"enabled":false}}'),
     ),
     "codex": Agent(
         (
             Api(("CODEX_API_KEY",), "api.openai.com", ("openai_base_url",)),
             Api(("OPENAI_API_KEY",), "api.openai.com", ("openai_base_url", "OPENAI_BASE_URL")),
+            Api(("CODEX_ACCESS_TOKEN",), "chatgpt.com", ("chatgpt_base_url",)),
+            Api(("CODEX_ACCESS_TOKEN",), "auth.openai.com"),
         ),
-        unsandboxed=(b"--sandbox", b"danger-full-access"),
         # The daemon would end with the sandbox, and leave a copy of Codex in each workspace.
         arguments=(b"-c", b"features.daemon_auto_start=false"),
         callback=1455,
@@ -81,11 +85,15 @@ KNOWN = {
                 ("AIDER_OPENAI_API_BASE", "OPENAI_BASE_URL", "OPENAI_API_BASE"),
             ),
             _by_litellm("DEEPSEEK", "api.deepseek.com"),
-            Api((), None, ("GEMINI_API_BASE",)),  # Its key goes in the URL, where no secret can.
+            _by_litellm("GEMINI", "generativelanguage.googleapis.com"),
             _by_litellm("GROQ", "api.groq.com"),
             _by_litellm("OPENROUTER", "openrouter.ai"),
             _by_litellm("XAI", "api.x.ai"),
             *map(_by_litellm, ("AZURE", "LM_STUDIO", "OLLAMA")),
+        ),
+        downloads=(
+            "GET raw.githubusercontent.com/BerriAI/litellm/main/"
+            "model_prices_and_context_window.json",
         ),
         callback=8484,
     ),
@@ -93,17 +101,13 @@ KNOWN = {
 
 STEERING = frozenset(
     [variable for variable, _ in agentfolders.MOVED_BY.values()]
-    + [b"ANTHROPIC_CONFIG_DIR"]
+    + [b"ANTHROPIC_CONFIG_DIR", b"GOOGLE_CLOUD_LOCATION"]
     + [name.encode() for agent in KNOWN.values() for api in agent.apis for name in api.moved_by]
 )
 """The variables that say where a login is saved or a key is sent, so that setting one is a grant.
 
 Chimera itself acts on no other that a policy sets. Those are for the guest alone.
 """
-
-_GEMINI_SANDBOXED = (b"-s", b"--sandbox", b"--sandbox=true")
-_CODEX_UNSANDBOXED = (b"--dangerously-bypass-approvals-and-sandbox", b"--yolo")
-_CODEX_SANDBOXED = (b"--full-auto", b"--approve-for-me")
 
 
 def variables(policy: Policy) -> dict[bytes, bytes]:
@@ -142,29 +146,13 @@ def command(policy: Policy, argv: tuple[bytes, ...]) -> tuple[bytes, ...]:
     name = text.decode(os.path.basename(argv[0]))
     if name not in policy.agent:
         return argv
-    words = argv[1 : argv.index(b"--") if b"--" in argv else None]
-    for word in words if name == "gemini" else ():
-        if word in _GEMINI_SANDBOXED:
-            raise _no_inner_sandbox(name, word)
-    agent, is_off = KNOWN[name], name == "codex" and _is_unsandboxed(words)
-    return (argv[0], *agent.arguments, *(() if is_off else agent.unsandboxed), *argv[1:])
+    more = KNOWN[name].arguments
+    if name == "codex" and codex_store(variables(policy), host.home()) == "keyring":
+        more += (b"-c", b"cli_auth_credentials_store=file")  # No keyring is within reach.
+    return innersandbox.switched_off(name, (argv[0], *more, *argv[1:]))
 
 
-def _is_unsandboxed(words: tuple[bytes, ...]) -> bool:
-    """Codex refuses a second --sandbox. Raises if one is asked for, which must not be ignored."""
-    found = False
-    for word, after in zip(words, (*words[1:], b""), strict=False):
-        flag, _, attached = word.partition(b"=")
-        is_mode = flag in (b"-s", b"--sandbox")
-        if word in _CODEX_UNSANDBOXED or (is_mode and (attached or after) == b"danger-full-access"):
-            found = True
-        elif is_mode or word in _CODEX_SANDBOXED:
-            raise _no_inner_sandbox("codex", flag)
-    return found
-
-
-def _no_inner_sandbox(name: str, flag: bytes) -> UsageError:
-    return UsageError(
-        f"{text.quote(flag)} asks for {name}'s own sandbox, which cannot start inside this one; "
-        "leave that out, and give Chimera `--ro .` if nothing is to be written"
-    )
+def codex_store(environ: Mapping[bytes, bytes], home: bytes) -> object:
+    """Where Codex keeps its login."""
+    settings = agentfiles.read_toml(folder("codex", environ, home) + b"/config.toml")
+    return settings.get("cli_auth_credentials_store")

@@ -1,56 +1,135 @@
-"""Makes a --secret of each API key that an agent would use, for the host that it would go to."""
+"""Keeps from an agent each API key that it would use, and finds the host that the key is for.
+
+A key in a variable becomes a --secret. One in the agent's own files is read again at each start.
+"""
 
 from __future__ import annotations
 
-import json
+import hashlib
 import os
-import tomllib
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import agentfolders, agents, hosts, network, secrets
+from chimera.policy import agentfolders, agents, agentsettings, hosts, network, secrets
 from chimera.policy.agents import Api
 from chimera.policy.model import Policy
 
-_LARGEST_SETTINGS = 1 << 20
 _SHORTEST_SECRET = 4
+_STORED = re.compile(r"[!#-&(-\[\]-~]{8,8192}")
+"""A value that every syntax spells as it is, and that is not found in a file by chance."""
+# Codex tells a personal token by this start. Any other holds a private key, which it signs with.
+_CODEX_TOKEN, _PERSONAL = "CODEX_ACCESS_TOKEN", "at-"
 
 
-def needed(policy: Policy, home: bytes) -> Policy:
+@dataclass(frozen=True, slots=True, repr=False)
+class StoredKey:
+    name: str
+    value: bytes
+    source: bytes
+    """A file's path, or the name of a variable that holds more than this."""
+    host: str
+
+    @property
+    def placeholder(self) -> bytes:
+        """The same in every run. Of the key it has eight bits, to tell it from its neighbours."""
+        own = hashlib.sha256(self.value).hexdigest()[:2]
+        place = hashlib.sha256(self.source + b"\0" + self.name.encode()).hexdigest()[:38]
+        return kept_start(self.name, self.value) + f"chimera-{place}{own}".encode()
+
+
+def kept_start(name: str, value: bytes) -> bytes:
+    """What a placeholder must share with its key."""
+    start = _PERSONAL.encode()
+    return start if name == _CODEX_TOKEN and value.startswith(start) else b""
+
+
+def needed(policy: Policy, home: bytes, argv: tuple[bytes, ...] = ()) -> Policy:
     """The options that the policy's agents need on top of it, with today's variables."""
-    environ = agents.variables(policy)
     settled = {text.decode(entry.partition(b"=")[0]) for entry in policy.env}
     settled |= {each.partition("@")[0] for each in policy.secret}
-    secret, passed, moved = [], [], []
-    for api, source, url in _apis(policy, environ, home):
+    secret, passed, listed = [], [], []
+    for api, source, url, found in _apis(policy, home, argv):
+        if not api.is_in_use:
+            continue
         keys = [key for key in api.keys if key not in settled and os.environ.get(key, "").strip()]
-        stand_ins = [key for key in keys if len(os.environ[key].strip()) < _SHORTEST_SECRET]
-        passed += stand_ins  # such as a local server wants
-        keys = [key for key in keys if key not in stand_ins]
+        passed += [key for key in keys if _is_needed_itself(key, os.environ[key].strip())]
+        keys = [key for key in keys if key not in passed]
         place = api.host
         if url:
             if source not in settled and _is_withheld(source):
                 raise UsageError(
                     f"{source} holds a login, so it is withheld; pass it with --env {source}"
                 )
-            rule = _host_of(source, url, keys)
-            moved += [rule] * _must_be_listed(rule, policy)
-            place = str(rule)
+            place = str(_host_of(source, url, keys))
+        if place and (url or found or api.is_needed) and place not in policy.allow_host:
+            if _must_be_listed(hosts.rule("allow_host", place), policy):
+                listed.append(place)
         secret += [f"{key}@{place}" for key in keys if place]
     return Policy(
         secret=network.rules("secret", secret),
-        allow_host=tuple(dict.fromkeys(map(str, moved))),
-        env=(*map(text.encode, passed), *_moved_folders(policy)),
+        allow_host=tuple(dict.fromkeys(listed)),
+        allow_http=tuple(_downloads(policy)),
+        env=(*map(text.encode, dict.fromkeys(passed)), *_moved_folders(policy)),
     )
+
+
+def stored(policy: Policy, home: bytes) -> list[StoredKey]:
+    """A key is here once for each host. None is where Chimera does not see the requests."""
+    found = []
+    for api, source, url, values in _apis(policy, home) if agents.masks_logins(policy) else ():
+        with suppress(UsageError):  # No key is sent there, so the agent keeps its own.
+            place = str(_host_of(source, url, [source])) if url else api.host
+            found += [
+                StoredKey(each.name, each.value.encode(), each.source, place)
+                for each in values
+                if place and _STORED.fullmatch(each.value)
+                if not _is_needed_itself(each.name, each.value)
+            ]
+    return list(dict.fromkeys(found))
+
+
+def concealed(content: bytes, keys: list[StoredKey]) -> bytes:
+    for key in sorted(keys, key=lambda each: -len(each.value)):
+        content = re.sub(rb"(?<![\w-])%s(?![\w-])" % re.escape(key.value), key.placeholder, content)
+    return content
+
+
+def has_other_secret(name: bytes, value: bytes) -> bool:
+    """Whether a variable that holds several keys has one that is not concealed."""
+    items = re.split(rb"[,\n]", value.strip(b"[] "))
+    pairs = (re.split(rb"[:=]", item, maxsplit=1) for item in items if b"chimera-" not in item)
+    return any(
+        name == b"AIDER_API_KEY" or secrets.looks_secret(pair[0].strip(), pair[-1].strip())
+        for pair in pairs
+        if pair[0].strip()
+    )
+
+
+def _is_needed_itself(name: str, value: str) -> bool:
+    """A very short one is no secret, but such as a local server wants."""
+    return len(value) < _SHORTEST_SECRET or (name == _CODEX_TOKEN and value[:3] != _PERSONAL)
+
+
+def _downloads(policy: Policy) -> Iterator[str]:
+    """A rule would narrow a host that is open already."""
+    for spelled in (rule for name in policy.agent for rule in agents.KNOWN[name].downloads):
+        name = spelled.split()[1].partition("/")[0]
+        rules = (hosts.rule("allow_host", each) for each in policy.allow_host)
+        is_open = any(rule.covers(hosts.Target(name, 443)) for rule in rules)
+        if not is_open and _must_be_listed(hosts.rule("allow_host", name), policy):
+            yield spelled
 
 
 def _moved_folders(policy: Policy) -> Iterator[bytes]:
     """Stored with the workspace, since it may be reviewed in a shell that lacks these."""
     assigned = {entry.partition(b"=")[0] for entry in policy.env if b"=" in entry}
-    for agent, (variable, _) in agentfolders.MOVED_BY.items():
+    moving = [(agent, variable) for agent, (variable, _) in agentfolders.MOVED_BY.items()]
+    for agent, variable in (*moving, ("claude", b"ANTHROPIC_CONFIG_DIR")):
         value = os.environb.get(variable, b"")
         if agent in policy.agent and variable not in assigned and value.startswith(b"/"):
             yield variable + b"=" + value
@@ -91,40 +170,17 @@ def _host_of(source: str, url: str, keys: list[str]) -> hosts.HostRule:
 
 
 def _apis(
-    policy: Policy, environ: Mapping[bytes, bytes], home: bytes
-) -> Iterator[tuple[Api, str, str]]:
-    """Each with the name of what gives it another URL, and that URL; or with nothing twice."""
+    policy: Policy, home: bytes, argv: tuple[bytes, ...] = ()
+) -> Iterator[tuple[Api, str, str, list[agentsettings.Found]]]:
+    """Each with what gives it another URL and that URL, if anything does, and its stored keys."""
+    environ = agents.variables(policy)
+    assigned = dict(text.decode(entry).split("=", 1) for entry in policy.env if b"=" in entry)
     for name in policy.agent:
-        values: dict[str, Any] = {text.decode(k): text.decode(v) for k, v in environ.items()}
-        apis, folder = agents.KNOWN[name].apis, agents.folder(name, environ, home)
-        if name == "claude":
-            values |= _table(_read(folder + b"/settings.json", json.loads), "env")
-        elif name == "codex":
-            settings = _read(folder + b"/config.toml", tomllib.loads)
-            values["openai_base_url"] = settings.get("openai_base_url")
-            chosen = _table(_table(settings, "model_providers"), settings.get("model_provider"))
-            if url := chosen.get("base_url"):
-                values["base_url"], key = url, chosen.get("env_key")
-                keys = [key] if isinstance(key, str) and key.isidentifier() else []
-                keys += ["CODEX_API_KEY"] * (chosen.get("requires_openai_auth") is True)
-                apis = (Api(tuple(keys), None, ("base_url",)),)
-        for api in apis:
-            source = next((each for each in api.moved_by if values.get(each)), "")
-            yield api, source, str(values[source]) if source else ""
-
-
-def _read(path: bytes, parse: Callable[[str], Any]) -> dict[str, Any]:
-    """Empty if it cannot be read, which the agent will say in its own words."""
-    try:
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                found = parse(file.read(_LARGEST_SETTINGS).decode("utf-8-sig"))
-            return found if isinstance(found, dict) else {}
-    except (OSError, ValueError, RecursionError):
-        pass
-    return {}
-
-
-def _table(settings: dict[str, Any], name: object) -> dict[str, Any]:
-    found = settings.get(name) if isinstance(name, str) else None
-    return found if isinstance(found, dict) else {}
+        setup = agentsettings.read(name, environ, home, argv)
+        for api in setup.apis:
+            found = [each for each in setup.stored if each.name in api.keys]
+            source = next((each for each in api.moved_by if setup.values.get(each)), "")
+            yield api, source, setup.values.get(source, ""), found
+            # A project's settings win over the user's, and --env is how the user agrees to them.
+            if assigned.get(source) not in (None, "", setup.values.get(source)):
+                yield api, source, assigned[source], found

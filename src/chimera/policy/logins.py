@@ -21,7 +21,7 @@ Fields: TypeAlias = dict[str, Any]
 Place: TypeAlias = tuple[str, ...]
 """The keys that lead to an object in a file."""
 _Shape: TypeAlias = "Mapping[str, _Shape | Callable[[Any], object]]"
-_PLACEHOLDER = re.compile("chimera-[0-9a-f]{12,}")
+_PLACEHOLDER = re.compile("(at-)?chimera-[0-9a-f]{12,}")
 _ASSIGNMENT = re.compile(r"""\s*(?:export\s+)?(\w+)\s*=\s*(["']?)(\S*?)\2\s*""")
 _USUAL_LIFETIME = 3600
 
@@ -211,6 +211,8 @@ class Form:
     def signed_in(self, hosts: Fields, guests: Fields, known: Collection[str]) -> Fields:
         """The host's with the guest's new credentials. No server is added. Raises ValueError."""
         result, theirs = copy.deepcopy(hosts), self.grants(guests)
+        masked = [name for name in self.keys if is_placeholder(guests.get(name))]
+        guests = guests | {name: hosts.get(name) for name in masked}
         own = theirs.get(self.main[0]) if self.main else None
         has_new_grant = own is not None and (own.refresh or own.access) not in known
         if has_new_grant or (not own and self._keys(guests).difference(known)):

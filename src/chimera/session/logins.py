@@ -37,8 +37,8 @@ class Logins:
             for file in agents.login_files(at.policy, at.home)
             if not paths.enclosing(os.path.realpath(file.path), at.hidden.kinds)
         ]
-        if vault := getattr(live.box.networking, "vault", None):
-            vault.logins.extend(self._each)
+        if live.box.networking:
+            live.box.networking.vault.logins.extend(self._each)
         with Tree(live.workspace) as tree:
             for login in self._each:
                 if tree.stat(login.file.path):

@@ -266,4 +266,4 @@ def _signed_out() -> tuple[Response, bytes]:
 async def _reply(exchange: Exchange, response: Response, body: bytes) -> None:
     headers = messages.without(messages.end_to_end(response.headers), _FRAMING)
     headers.append((b"Content-Length", b"%d" % len(body)))
-    await exchange.reply(Response(response.status, headers, True, response.reason), body)  # type: ignore[attr-defined,unused-ignore]
+    await exchange.reply(Response(response.status, headers, True, response.reason), body)
