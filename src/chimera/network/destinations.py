@@ -15,7 +15,6 @@ from chimera.policy.hosts import LOCALHOST, Address, Target
 
 if TYPE_CHECKING:
     from chimera.network.discovery.files import HostFiles
-    from chimera.network.discovery.git import Git
     from chimera.network.discovery.registries import Found, Registry
     from chimera.network.proxies import Proxy
     from chimera.policy.model import Policy
@@ -42,12 +41,6 @@ class Destinations:
         return registries.find(self._files)
 
     @cached_property
-    def _git(self) -> Git:
-        from chimera.network.discovery.git import Git
-
-        return Git(self._files)
-
-    @cached_property
     def registries(self) -> Collection[Target]:
         """The usual ones, and those that settings name."""
         return _targets(each for e in self._ecosystems.values() for each in (*e.usual, *e.named))
@@ -70,15 +63,16 @@ class Destinations:
 
     @cached_property
     def remotes(self) -> Collection[Target]:
-        return set(map(_as_seen, self._git.remotes()))
+        from chimera.network.discovery.git import Git
+
+        return set(map(_as_seen, Git(self._files).remotes()))
 
     @cached_property
     def proxies(self) -> Mapping[Target, Proxy]:
         """Those that Chimera can answer for, which it cannot if the guest expects TLS."""
-        from chimera.network.discovery import registries
+        from chimera.network.discovery import proxies
 
-        found = [proxy for each in self._ecosystems.values() for proxy in each.proxies]
-        found += [*registries.java_proxies(self._files), *self._git.proxies()]
+        found = proxies.find(self._files)
         found.sort(key=lambda proxy: proxy.login is not None)  # The last for an address counts.
         return {_as_seen(p.target): p for p in found if p.scheme != "https"}
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import base64
+import binascii
 import os
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field, replace
-from urllib.parse import unquote_to_bytes, urlsplit
 
 from chimera.errors import UsageError
 from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, HostRule, Target
+from chimera.record import Record
 
 _PORTS = {
     "http": 80,
@@ -21,13 +20,12 @@ _PORTS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
-class Proxy:
+class Proxy(Record):
     scheme: str
     host: str
     """As the URL spells it, which is what its certificate has to bear."""
     target: Target
-    login: tuple[bytes, bytes] | None = field(default=None, repr=False)
+    login: tuple[bytes, bytes] | None = None
     is_optional: bool = False
     """Whether some clients ignore the setting, so that they work while the proxy is down."""
 
@@ -39,11 +37,14 @@ class Proxy:
     def headers(self) -> dict[bytes, bytes]:
         if self.login is None:
             return {}
-        return {b"proxy-authorization": b"Basic " + base64.b64encode(b":".join(self.login))}
+        login = binascii.b2a_base64(b":".join(self.login), newline=False)
+        return {b"proxy-authorization": b"Basic " + login}
+
+    def __repr__(self) -> str:
+        return f"<proxy {self.scheme}://{self.target}>"  # without the password
 
 
-@dataclass(frozen=True, slots=True)
-class Malformed:
+class Malformed(Record):
     """A variable that names no proxy. As natively, only what would go through it fails."""
 
     variable: str
@@ -55,6 +56,8 @@ ADDRESSED: ContextVar[Proxy | None] = ContextVar("proxy", default=None)
 
 def parse(url: str) -> Proxy:
     """Raises ValueError, which may quote a password."""
+    from urllib.parse import unquote_to_bytes, urlsplit
+
     url = url.strip().strip("\"'")
     parts = urlsplit(url if "://" in url else "http://" + url)
     scheme = "socks5h" if parts.scheme == "socks" else parts.scheme
@@ -105,7 +108,7 @@ def _proxy(name: str, url: str) -> Proxy | Malformed | None:
     """curl and wget ignore HTTP_PROXY in upper case, while Python, Go and npm use it."""
     is_optional = name == "HTTP_PROXY"
     try:
-        return replace(parse(url), is_optional=is_optional) if url else None
+        return parse(url)._replace(is_optional=is_optional) if url else None
     except ValueError:
         return None if is_optional else Malformed(name)
 

@@ -7,12 +7,12 @@ stands for `_` too. A path may start with `~` or a variable, and may hold `*`.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from chimera.network.discovery import formats
+from chimera.record import Record
 
 
-class Keys(NamedTuple):
+class Keys(Record):
     main: str = ""
     """For a registry that takes the place of the usual one."""
     extra: str = ""
@@ -22,14 +22,14 @@ class Keys(NamedTuple):
     """For a file of certificates."""
 
 
-class Source(NamedTuple):
+class Source(Record):
     paths: str
     """With spaces between them."""
     parse: Callable[[str], formats.Pairs]
     keys: Keys
 
 
-class Ecosystem(NamedTuple):
+class Ecosystem(Record):
     usual: str
     """The public registry's hosts, with spaces between them."""
     variables: Keys
@@ -90,8 +90,8 @@ ECOSYSTEMS = {
         Keys("(conda|mamba)-channel-alias", "(conda|mamba)-(default-)?channels"),
         (
             Source(
-                f"{_CONDA_FILES} ~/.condarc ~/.mambarc $CONDARC $MAMBARC ~/*conda*/.condarc "
-                "~/miniforge3/.condarc /opt/conda/.condarc",
+                f"{_CONDA_FILES} ~/.condarc ~/.mambarc $CONDARC $MAMBARC ~/miniconda3/.condarc "
+                "~/anaconda3/.condarc ~/miniforge3/.condarc /opt/conda/.condarc",
                 formats.yaml,
                 Keys(
                     "channel-alias",
@@ -289,6 +289,10 @@ ECOSYSTEMS = {
     ),
 }
 
+GIT_FILES = (
+    *("/etc/gitconfig", "$GIT_CONFIG_SYSTEM"),
+    *(f"{_CONFIG}/git/config", "~/.gitconfig", "$GIT_CONFIG_GLOBAL"),
+)
 JAVA_OPTIONS = (
     *("JAVA_TOOL_OPTIONS", "JDK_JAVA_OPTIONS", "_JAVA_OPTIONS"),
     *("JAVA_OPTS", "MAVEN_OPTS", "GRADLE_OPTS"),

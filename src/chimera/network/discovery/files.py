@@ -40,8 +40,16 @@ class HostFiles:
         return value and value + slash + rest
 
     def matching(self, path: str) -> list[str]:
-        if "*" not in path:
-            return [path]
+        """The paths that fit one with `*`. A whole folder's files spare the import of `glob`."""
+        fixed, star, rest = path.partition("*")
+        if not star:
+            return [path] if path else []
+        folder = os.path.dirname(fixed)
+        if not os.path.isdir(folder):
+            return []
+        if fixed.endswith("/") and not rest:
+            with suppress(OSError):
+                return [fixed + name for name in sorted(os.listdir(folder))[:MAX_MATCHES]]
         import glob
 
         return sorted(glob.glob(path))[:MAX_MATCHES]
@@ -62,8 +70,8 @@ class HostFiles:
                 with open(path, "rb") as file:
                     content = file.read(status.st_size)
                 is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                decoded = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
-                return decoded.replace("\r\n", "\n")
+                decoded = content.decode("utf-16" if is_wide else "utf-8", "replace")
+                return decoded.removeprefix("\ufeff").replace("\r\n", "\n")
         return ""
 
     def is_writable(self, path: bytes) -> bool:

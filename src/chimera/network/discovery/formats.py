@@ -8,7 +8,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeAlias
-from urllib.parse import quote
 
 from chimera.policy.hosts import bracketed
 
@@ -112,6 +111,8 @@ def _xml(content: str) -> Element:
 
 
 def _proxy_url(scheme: str, host: str, port: str, user: str, password: str) -> str:
+    from urllib.parse import quote
+
     login = f"{quote(user, '${}')}:{quote(password, '${}')}@" if user else ""
     return f"{scheme}://{login}{bracketed(host)}:{port}"
 

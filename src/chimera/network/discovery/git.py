@@ -13,8 +13,8 @@ from urllib.parse import urlsplit
 
 from chimera.hiding import project
 from chimera.network.discovery import registries, ssh
+from chimera.network.discovery.ecosystems import GIT_FILES
 from chimera.network.discovery.files import HostFiles
-from chimera.network.proxies import Proxy
 from chimera.policy.hosts import Target
 from chimera.workspace.review import gitconfig
 
@@ -22,17 +22,13 @@ Settings: TypeAlias = list[tuple[str, str]]
 
 MAX_REMOTES = 1024
 _MAX_INCLUDES = 64
-_FILES = (
-    *("/etc/gitconfig", "$GIT_CONFIG_SYSTEM"),
-    *("$XDG_CONFIG_HOME/git/config", "~/.gitconfig", "$GIT_CONFIG_GLOBAL"),
-)
 
 
 class Git:
     def __init__(self, files: HostFiles) -> None:
         self._files = files
         self._includes = 0
-        self._users = [each for path in _FILES for each in self._read(files.expand(path))]
+        self._users = [each for path in GIT_FILES for each in self._read(files.expand(path))]
         for name, key in files.variables.items():
             if name.startswith("GIT_CONFIG_KEY_"):
                 value = files.variables.get(name.replace("KEY", "VALUE"), "")
@@ -64,8 +60,8 @@ class Git:
         pattern = pattern + "*" if pattern.endswith("/") else pattern
         return fnmatchcase(self._folder.lower(), pattern.lower())
 
-    def proxies(self) -> list[Proxy]:
-        return registries.parse_proxies(_values(self._users, r"https?\.(.*\.)?proxy"))
+    def proxies(self) -> list[str]:
+        return _values(self._users, r"https?\.(.*\.)?proxy")
 
     def remotes(self) -> set[Target]:
         """The repository's includes are left out: they can be files that the project tracks."""
