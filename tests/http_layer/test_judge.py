@@ -27,7 +27,9 @@ class Model(web.Server):
     def _answer(self, handler):
         self.asked.append(json.loads(b"".join(handler.pieces())))
         if isinstance(said := self.says(), int):
-            handler.reply("{}", said)
+            handler.reply("{}", said, {"Retry-After": "0"})
+        elif isinstance(said, dict):
+            handler.reply(json.dumps({"error": said}), 400)
         elif handler.path.endswith("/messages"):
             blocks = [{"type": "thinking", "thinking": DENY}, {"type": "text", "text": said}]
             handler.reply(json.dumps({"content": blocks}))
@@ -144,6 +146,23 @@ def test_a_server_that_knows_no_schema_is_asked_without(judged, model):
     rig = judged()
     assert rig.ask("/a").status == rig.ask("/b").status == 200
     assert len(model.asked) == 3
+
+
+def test_a_model_that_refuses_the_older_options_is_asked_without(judged, model):
+    refusal = {"message": "Unsupported parameter: 'max_tokens'", "code": "unsupported_parameter"}
+    model.says = lambda: refusal if {"max_tokens", "temperature"} & {*model.asked[-1]} else ALLOW
+    rig = judged()
+    assert [rig.ask(path).status for path in ("/a", "/b")] == [200, 200]
+    assert ["max_completion_tokens" in each for each in model.asked] == [False, True, True]
+    assert all("response_format" in each for each in model.asked)
+
+
+def test_a_busy_server_is_asked_again_a_few_times(judged, model):
+    model.says = iter([429, 529, ALLOW, 429, 429, 429, 429]).__next__
+    rig = judged("/v1/messages")
+    assert rig.ask("/a").status == 200
+    assert "still too busy (status 429)" in rig.ask("/b").text
+    assert len(model.asked) == 7
 
 
 def test_the_request_is_data_without_secrets(judged, model, server):

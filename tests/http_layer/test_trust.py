@@ -13,6 +13,7 @@ from support.world import need
 
 pytestmark = pytest.mark.isolated
 VARIABLES = "SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS GIT_SSL_CAINFO"
+VARIABLES += " CODEX_CA_CERTIFICATE"
 
 
 @pytest.fixture
@@ -35,6 +36,7 @@ def test_the_hosts_settings_count_on_both_sides(inspect, server, company, tmp_pa
     assert ssl.PEM_cert_to_DER_cert(pem.decode()) in javastore.read(files[b"cacerts"])
     assert not any(b"PRIVATE" in each for each in files.values())
     assert variables[b"SSL_CERT_FILE"] == b"/dev/chimera/ca-bundle.pem"
+    assert name == "SSL_CERT_DIR" or variables[name.encode()].startswith(b"/dev/chimera/")
 
 
 def test_a_damaged_setting_costs_no_other(inspect, server, tmp_path):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from chimera import extras, text
 from chimera.errors import SetupError, WorkspaceError
+from chimera.remote import google
 from chimera.remote.address import Address
 
 if TYPE_CHECKING:
@@ -201,6 +202,8 @@ def _connect(address: Address, local: str | None) -> ObjectStore:
         client["allow_http"] = endpoint.startswith("http://")
     if address.scheme == "s3":
         _check_aws_login()
+    elif address.scheme == "gs" and (provider := google.credential_provider()):
+        settings["credential_provider"] = provider
     kinds: dict[str, Callable[..., ObjectStore]] = {
         "s3": store.S3Store,
         "gs": store.GCSStore,

@@ -5,13 +5,18 @@ from __future__ import annotations
 import re
 
 from chimera import paths
-from chimera.policy import secrets
+from chimera.policy import agentfolders, secrets
 
 _KNOWN = (
     *secrets.IN_HOME,
     *(b".config/" + name for name in secrets.IN_CONFIG),
     *(b".local/share/" + name for name in secrets.IN_DATA),
-    *(b".claude/.credentials.json", b".codex/auth.json", b".gemini/oauth_creds.json"),
+    *(
+        b".%s/%s" % (agent.encode(), name)
+        for agent, names in agentfolders.LOGINS.items()
+        for name in names
+    ),
+    b".config/anthropic/credentials",
 )
 _KNOWN_PLACE = re.compile(b"/(?:%s)(?:/|$)" % b"|".join(map(re.escape, _KNOWN)))
 _KEY_FILE = re.compile(rb"id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)?|.*\.(?:p12|pfx|kdbx|keytab)", re.S)

@@ -8,21 +8,22 @@ import json
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from urllib.parse import urlsplit
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.network.http import http1, limits, upstream
-from chimera.network.http.messages import End, FailedError, Request, Response
-from chimera.network.http.wire import Wire
+from chimera.network.http import client, limits, messages, upstream
+from chimera.network.http.messages import FailedError, Request, Response
 from chimera.policy import hosts
 
 KEY = b"CHIMERA_JUDGE_KEY"
 _ANTHROPIC, _OPENAI = "api.anthropic.com", "api.openai.com"
 _VENDORS_KEYS = {_ANTHROPIC: b"ANTHROPIC_API_KEY", _OPENAI: b"OPENAI_API_KEY"}
-_LONGEST_ANSWER = 1 << 20
+_BUSY = (429, 503, 529)
+_PAUSES = (0.5, 1.0, 2.0)  # in seconds, before each new try, unless the server names its own
+_LONGEST_PAUSE = 10
 _LONGEST_REASON = 300
 _MOST_TOKENS = 2048  # Some models think first.
 
@@ -81,6 +82,20 @@ class _Endpoint:
     is_anthropic: bool
 
 
+@dataclass(frozen=True, slots=True)
+class _Dialect:
+    """What a server of OpenAI's protocol takes, which only its refusals tell."""
+
+    has_schema: bool
+    has_older_options: bool
+    """OpenAI's newer models refuse `max_tokens` and `temperature`, whoever hosts them."""
+
+    def after_refusal(self, answer: bytes) -> _Dialect | None:
+        if self.has_older_options and re.search(rb"max_tokens|temperature", answer):
+            return replace(self, has_older_options=False)
+        return replace(self, has_schema=False) if self.has_schema else None
+
+
 def _endpoint(url: str) -> _Endpoint:
     try:
         parts = urlsplit(url.strip())
@@ -127,7 +142,10 @@ class Judge:
         self._pending: dict[bytes, asyncio.Task[Verdict]] = {}
         self._turns = asyncio.Semaphore(limits.JUDGE_AT_ONCE)
         self._allowance, self._since = float(limits.JUDGE_PER_MINUTE), time.monotonic()
-        self._takes_schema = not self._endpoint.is_anthropic
+        is_anthropic = self._endpoint.is_anthropic
+        self._dialect = _Dialect(
+            not is_anthropic, not is_anthropic and self._endpoint.host != _OPENAI
+        )
 
     async def ask(self, shown: Mapping[str, object]) -> tuple[Verdict, bool]:
         """The verdict on a request, and whether it was given for an earlier one."""
@@ -172,14 +190,17 @@ class Judge:
         return verdict
 
     async def _consult(self, question: str) -> Verdict:
-        with_schema = self._takes_schema
-        status, answer = await self._post(self._body(question, with_schema))
-        if with_schema and status in (400, 422):  # Not every server knows `response_format`.
-            status, answer = await self._post(self._body(question, False))
-            self._takes_schema = status != 200
+        dialect = self._dialect
+        status, answer = await self._post(self._body(question, dialect))
+        while status in (400, 422) and (plainer := dialect.after_refusal(answer)):
+            dialect = plainer
+            status, answer = await self._post(self._body(question, dialect))
         if status != 200:
             what = KEY.decode() if status in (401, 403) else "--judge-url and --judge-model"
+            if status in _BUSY:
+                return _failure(f"its server is still too busy (status {status}); try again")
             return _failure(f"its server answered with status {status}; check {what}")
+        self._dialect = dialect
         try:
             word, reason = _read(answer, self._endpoint.is_anthropic)
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -187,7 +208,7 @@ class Judge:
         reason = reason.replace(self._key.decode(), "[key]") if self._key else reason
         return Verdict(word == "allow", text.escape(" ".join(reason.split())[:_LONGEST_REASON]))
 
-    def _body(self, question: str, with_schema: bool) -> bytes:
+    def _body(self, question: str, dialect: _Dialect) -> bytes:
         rules = _INSTRUCTIONS.format(policy=self._settings.policy)
         turns = [{"role": "user", "content": question}]
         body: dict[str, object] = {"model": self._settings.model}
@@ -195,19 +216,28 @@ class Judge:
             body |= {"system": rules, "messages": turns, "max_tokens": _MOST_TOKENS}
         else:
             body["messages"] = [{"role": "system", "content": rules}, *turns]
-            if self._endpoint.host == _OPENAI:  # Its newer models refuse the other two.
-                body["max_completion_tokens"] = _MOST_TOKENS
-            else:
+            if dialect.has_older_options:
                 body |= {"max_tokens": _MOST_TOKENS, "temperature": 0}
-        if with_schema:
+            else:
+                body["max_completion_tokens"] = _MOST_TOKENS
+        if dialect.has_schema:
             schema = {"name": "verdict", "strict": True, "schema": _SCHEMA}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}
         return json.dumps(body).encode()
 
     async def _post(self, body: bytes) -> tuple[int, bytes]:
+        response, answer = await self._post_once(body)
+        for pause in _PAUSES:
+            if response.status not in _BUSY:
+                break
+            named = messages.value_of(response.headers, b"retry-after") or b""
+            await asyncio.sleep(min(float(named), _LONGEST_PAUSE) if named.isdigit() else pause)
+            response, answer = await self._post_once(body)
+        return response.status, answer
+
+    async def _post_once(self, body: bytes) -> tuple[Response, bytes]:
         at = self._endpoint
-        headers = [(b"Content-Type", b"application/json"), (b"Content-Length", b"%d" % len(body))]
-        headers += [(b"User-Agent", b"chimera"), (b"Accept-Encoding", b"identity")]
+        headers = [(b"Content-Type", b"application/json"), (b"User-Agent", b"chimera")]
         if at.is_anthropic:
             headers.append((b"anthropic-version", b"2023-06-01"))
         if self._key:
@@ -216,23 +246,8 @@ class Judge:
         request = Request(b"POST", at.target.encode(), at.authority.encode(), headers, True)
         host = hosts.canonical(at.host)
         line = await self._reach.outside.dial_own(host, at.port, plain_http=not at.tls)
-        wire = Wire(line.socket)
-        try:
-            if at.tls:
-                await upstream.secure(wire, self._reach.trust, at.host)
-            server = http1.ToServer(wire, upstream.through_proxy(line, f"http://{at.authority}"))
-            for each in (request, body, End()):
-                await server.send(each)
-            status, answer = 0, b""
-            while not isinstance(part := await server.receive(), End):
-                if isinstance(part, Response):
-                    if (status := part.status) >= 200 and not part.has_body:
-                        break
-                elif isinstance(part, bytes) and len(answer := answer + part) > _LONGEST_ANSWER:
-                    raise FailedError(502, "its answer is too long")
-            return status, answer
-        finally:
-            wire.close()
+        name = at.host if at.tls else None
+        return await client.exchange(line, self._reach.trust, name, request, body)
 
     async def close(self) -> None:
         tasks = list(self._pending.values())
