@@ -7,7 +7,8 @@ import os
 from collections.abc import Callable
 
 from chimera import paths, text
-from chimera.policy import agentfiles, agents, agentsettings, keys
+from chimera.policy import agentfiles, agents, agentsettings, keys, logins
+from chimera.policy.loginfiles import LoginFile
 from chimera.policy.model import Policy
 
 _TRUSTED = "hasTrustDialogAccepted"
@@ -17,9 +18,8 @@ _PREFIXES = {"gemini": ("GEMINI_", "GOOGLE_CLOUD_", "GOOGLE_GENAI_"), "aider": (
 def settings(
     policy: Policy, home: bytes, project: bytes, cwd: bytes, shows: Callable[[bytes], bool]
 ) -> dict[bytes, bytes]:
-    """By real path, for the files that need one. Logins are not among them."""
+    """By real path, for the files that need one."""
     environ, copies = agents.variables(policy), {}
-    logins = {os.path.realpath(file.path) for file in agents.login_files(policy, home)}
     if "claude" in policy.agent:
         path = os.path.realpath(agentsettings.claude_state(environ, home))
         if shows(path) and (content := _for_one_project(path, project, cwd)):
@@ -28,16 +28,25 @@ def settings(
     if not shows(shared) and (content := _own_variables(policy, shared)):
         copies[paths.join(os.path.realpath(home), b".env")] = content
     stored = keys.stored(policy, home)
-    for key in stored:
-        path = os.path.realpath(key.source)
-        if (
-            key.source.startswith(b"/")
-            and path not in copies
-            and path not in logins
-            and shows(path)
-        ):
+    for path in {os.path.realpath(key.source) for key in stored if key.source.startswith(b"/")}:
+        if path not in copies and shows(path) and not paths.within(path, b"/etc"):
             copies[path] = agentfiles.head(path, agentfiles.MAX_SETTINGS)
-    return {path: keys.concealed(content, stored) for path, content in copies.items()}
+    for file in agents.login_files(policy, home):
+        path = os.path.realpath(file.path)
+        raw = agentfiles.head(path, logins.LARGEST + 1) if shows(path) else b""
+        if (content := login(policy, file, raw)) != raw:
+            copies[path] = content
+    # Below --rw a copy would be read-only, and an agent has to write these files.
+    opened = policy.sources("rw")
+    return {
+        path: keys.concealed(content, stored)
+        for path, content in copies.items()
+        if not paths.enclosing(path, opened)
+    }
+
+
+def login(policy: Policy, file: LoginFile, raw: bytes) -> bytes:
+    return file.for_guest(raw) if agents.masks_logins(policy) else raw
 
 
 def _for_one_project(path: bytes, project: bytes, cwd: bytes) -> bytes | None:

@@ -18,10 +18,11 @@ from chimera import errors, paths, text
 from chimera.linux import folders
 from chimera.network import hostlogin
 from chimera.network.hostlogin import HostLogin, SaveError
-from chimera.policy import agents, logins
+from chimera.policy import agentcopies, agents, keys, logins
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
+    from chimera.hiding.resolve import Hidden
     from chimera.plan import Situation
     from chimera.session.live import Live
 
@@ -30,12 +31,12 @@ _EVERY = 1.0
 
 class Logins:
     def __init__(self, live: Live, at: Situation, say: Callable[[str], None]) -> None:
-        """Before the view is built."""
+        """Before the view is built, and before the copies of the host's files are put in it."""
         self._live, self._say = live, say
         self._each = [
             HostLogin(file, live.workspace.store.path)
             for file in agents.login_files(at.policy, at.home)
-            if not paths.enclosing(os.path.realpath(file.path), at.hidden.kinds)
+            if not _is_hidden(os.path.realpath(file.path), at.hidden)
         ]
         if live.box.networking:
             live.box.networking.vault.logins.extend(self._each)
@@ -46,7 +47,7 @@ class Logins:
                         f"{login.file.agent} starts from the host's login, not from the workspace's"
                     )
                 self._take_out(tree, login, may_ask=False)
-                _show_through(tree, login, agents.masks_logins(at.policy))
+                _show_through(tree, login, at)
         self._seen = [login.fields() for login in self._each]
         self._timer = live.loop.after(_EVERY, self._look)
 
@@ -133,6 +134,11 @@ class Logins:
         )
 
 
+def _is_hidden(path: bytes, hidden: Hidden) -> bool:
+    """The file itself is hidden behind its copy too, which does not count."""
+    return path in hidden.asked or paths.enclosing(paths.parent(path), hidden.kinds) is not None
+
+
 def _is_new(login: HostLogin, raw: bytes) -> bool:
     """Whether a guest's file may hold a login that the host lacks, in whatever form."""
     form, hosts = login.file.form, login.fields()
@@ -147,7 +153,7 @@ def _is_new(login: HostLogin, raw: bytes) -> bool:
     return any(value and name not in (*form.shape, *hosts) for name, value in guests.items())
 
 
-def _show_through(tree: Tree, login: HostLogin, masks: bool) -> None:
+def _show_through(tree: Tree, login: HostLogin, at: Situation) -> None:
     """A folder that a guest made, as at a first login, hides the host's of that name."""
     folder, name = paths.split(login.file.path)
     status = tree.stat(folder)
@@ -157,7 +163,8 @@ def _show_through(tree: Tree, login: HostLogin, masks: bool) -> None:
         if raw := login.content():
             fd = os.open(name, folders.CREATE, 0o600, dir_fd=tree.writable(folder))
             with open(fd, "wb") as file:
-                file.write(login.file.for_guest(raw) if masks else raw)
+                content = agentcopies.login(at.policy, login.file, raw)
+                file.write(keys.concealed(content, keys.stored(at.policy, at.home)))
 
 
 def _has_terminal() -> bool:
