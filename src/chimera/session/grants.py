@@ -89,7 +89,8 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
 def check_not_closed(cwd: bytes, visibility: Visibility, workspace: Stored) -> None:
     """The answer is the same whether the host has that folder or not."""
     place, manifest = paths.normal(cwd), workspace.manifest
-    if visibility.shows(place):
+    is_above = place == host.home() or paths.within(manifest.project, place)
+    if visibility.shows_whole(place) or (is_above and visibility.shows(place)):
         return
     # Without the host's side of an imported project, its files would seem to be deleted.
     is_half = manifest.foreign and place == manifest.cwd and os.path.isdir(place)

@@ -1,0 +1,277 @@
+"""Of homes and drives, a guest has only the project and what its tools need."""
+
+import json
+import os
+import tarfile
+
+import pytest
+
+from chimera import ChimeraError, Sandbox
+from support import hosts
+from support.world import python
+
+PRIVATE = "dummy-private"
+SEARCH = f"grep -rls {PRIVATE} ~ | sort"
+
+
+def plant(world, *names, content=PRIVATE):
+    world.write({f"../{name}": content for name in names})
+
+
+def found(world, *flags, **options):
+    """The planted files that a guest can read."""
+    listing = world.run(SEARCH, "--rm", *flags, **options).stdout
+    return listing.replace(f"{world.home}/", "").split()
+
+
+def script(world, name, body):
+    plant(world, name, content=body)
+    (world.home / name).chmod(0o755)
+
+
+@pytest.mark.core
+def test_the_rest_of_home_is_absent(each_engine):
+    needed = [".bashrc", ".cache/uv/x", ".cargo/registry/x", ".config/git/ignore", "project/.env"]
+    rest = ["Documents/tax", "other/.env", ".config/unheard-of/login", ".local/share/app/db"]
+    rest += [".bash_history", ".claude/projects/other/talk.jsonl", ".cargo/credentials.toml"]
+    plant(each_engine, *needed, *rest)
+    assert found(each_engine) == needed
+    listed = each_engine.run("cd; ls -A . .config; test ! -e Documents/tax", "--rm").stdout
+    assert listed.split() == [
+        *(".:", ".bashrc", ".cache", ".cargo", ".config", ".local", "project"),
+        *(".config:", "git"),
+    ]
+
+
+def test_what_the_host_makes_during_the_run_is_absent_too(each_engine):
+    plant(each_engine, ".config/git/ignore", content="")
+    guest = each_engine.start("--rm")
+    plant(each_engine, "late", ".config/late/login", ".local/late")
+    reads = "cat ~/late ~/.config/late/login ~/.local/late; ls -AR ~"
+    assert "late" not in guest.ask(f"({reads}) 2>/dev/null || true; ls -AR ~")
+    assert PRIVATE not in guest.ask(reads, status=None)
+
+
+@pytest.mark.core
+def test_what_a_guest_could_not_see_is_a_conflict_and_is_never_read(each_engine):
+    world = each_engine
+    plant(world, "notes", "Documents/tax", ".config/app/login")
+    plant(world, ".config/git/ignore", content="x")
+    changes = "cd; echo new > notes; mkdir Documents; echo new > Documents/tax; echo new > fresh"
+    made = world.run(changes + "; rm -rf .config 2>/dev/null || true").id
+    assert world.run("cat ~/notes ~/Documents/tax", "-w", made).stdout == "new\nnew\n"
+    assert f"A {world.home}/notes" in world.diff(made)
+    assert PRIVATE not in world.chimera("workspace", "diff", made, "--patch", cwd=world.home).stdout
+    assert PRIVATE not in world.host(f"grep -r {PRIVATE} {world.state} || true").stdout
+    world.chimera("workspace", "export", made, world.root / "out.tar")
+    assert PRIVATE.encode() not in (world.root / "out.tar").read_bytes()
+    (world.root / "out.tar").unlink()
+    refused = world.apply(made, world.home, status=1)
+    assert "notes" in refused.stderr
+    assert "Documents/tax" in refused.stderr
+    assert len(world.host(f"grep -rl {PRIVATE} ~/notes ~/Documents ~/.config").stdout.split()) == 3
+
+
+def test_show_opens_more_but_no_credential_that_it_does_not_name(each_engine):
+    plant(each_engine, "data/set", "notes", ".aws/credentials", ".zsh_history", ".ssh/key")
+    os.symlink("data", each_engine.home / "link")
+    assert each_engine.run("cat ~/link/set", "--show", "~/link").stdout == PRIVATE
+    assert found(each_engine, "--show", "~") == ["data/set", "notes"]
+    assert found(each_engine, "--show", "~/.aws", "--show", "~/.zsh_history") == [
+        *(".aws/credentials", ".zsh_history")
+    ]
+
+
+def test_where_a_run_starts(world):
+    plant(world, "notes", ".netrc", "code/a/f", "code/b/f")
+    in_home = world.run(SEARCH, cwd=world.home)
+    assert len(in_home.stdout.split()) == 3
+    assert "all of your home" in in_home.stderr
+    assert found(world, cwd="/") == found(world, cwd=world.root) == []
+    world.host("git init -q ~")
+    assert found(world, cwd=world.home / "code/a") == ["code/a/f"]
+
+
+def test_tools_come_with_their_installations(each_engine):
+    world = each_engine
+    script(world, "sdk/tool/bin/tool", '#!/bin/sh\ncat "${0%/*}/../share/data"\n')
+    script(world, "apps/other/bin/other", '#!/bin/sh\ncat "$(dirname "$(realpath $0)")/../lib/x"\n')
+    script(world, "Documents/bin/mine", "#!/bin/sh\necho mine\n")
+    needed = ["apps/other/lib/x", "certs/ca.pem", "pylib/m.py", "sdk/tool/share/data"]
+    plant(world, *needed, "sdk/notes", "Documents/tax", ".local/diary", "certs/key", "notes")
+    world.host("mkdir ~/.local/bin; ln -s ~/apps/other/bin/other ~/.local/bin/")
+    folders = [world.home / name for name in ("sdk/tool/bin", ".local/bin", "Documents/bin", "")]
+    env = {
+        "PATH": ":".join([*map(str, folders), world.env["PATH"]]),
+        "SSL_CERT_FILE": f"{world.home}/certs/ca.pem",
+        "PYTHONPATH": f"{world.home}/pylib:{world.home}:{world.home}/.local",
+    }
+    assert world.run("tool; other; mine", env=env).stdout == 2 * PRIVATE + "mine\n"
+    assert found(world, env=env) == needed
+
+
+def test_settings_are_found_through_a_dotfile_managers_links(each_engine):
+    world = each_engine
+    needed = ["dotfiles/bash/rc", "dotfiles/ignored", "dotfiles/nvim/init.lua"]
+    plant(world, *needed, "dotfiles/work/vpn.conf")
+    plant(world, "dotfiles/git", content="[include]\n\tpath = ~/dotfiles/git.local\n")
+    plant(world, "dotfiles/git.local", content="[core]\n excludesFile = ~/dotfiles/ignored\n")
+    world.host("""
+        cd; mkdir -p .config/nvim; ln -s dotfiles/bash/rc .bashrc; ln -s dotfiles/git .gitconfig
+        ln -s ../../dotfiles/nvim/init.lua .config/nvim/
+    """)
+    assert found(world) == needed
+    changed = "git config --global user.name Guest; git config user.name; cat ~/.config/nvim/*"
+    assert world.run(changed).stdout == "Guest\n" + PRIVATE
+
+
+def test_a_typed_path_and_the_commands_own_installation_are_shown(each_engine):
+    world = each_engine
+    plant(world, "Downloads/a", "Downloads/b", "opt/tool/lib/x", ".netrc")
+    script(world, "opt/tool/bin/run", '#!/bin/sh\ncat "${0%/*}/../lib/x" "$1"; ls ~/Downloads\n')
+    run = [*world.launcher("--rm"), world.home / "opt/tool/bin/run"]
+    assert world.call([*run, "../Downloads/a"]).stdout == 2 * PRIVATE + "a\n"
+    world.call([*world.launcher("--rm"), "touch", world.home / "Downloads/new"])
+    assert world.call([*world.launcher(), "cat", world.home / ".netrc"], status=1).stdout == ""
+    failed = world.run("cat ~/Downloads/b", status=1)
+    assert "--show ~/Downloads/b opens it" in failed.stderr
+
+
+def test_nothing_in_the_project_opens_more(world):
+    plant(world, "other/.env", "other/bin/python", "other/lib/x", "Documents/tax")
+    world.host("""
+        git init -q ~/other; git -C ~/other add -A; git -C ~/other commit -qm one
+        git -C ~/other worktree add -q ~/other-tree
+        mkdir -p .venv/bin; echo "home = $HOME/other/bin" > .venv/pyvenv.cfg
+        ln -s ~/other/bin/python .venv/bin/python; ln -s ~/Documents docs; ln -s ~/other/lib lib
+        touch 'a=..'
+    """)
+    env = {"PATH": f"{world.project}/.venv/bin:{world.env['PATH']}"}
+    env |= {"PYTHONPATH": f"{world.project}/lib", "VIRTUAL_ENV": f"{world.project}/.venv"}
+    assert found(world, env=env) == []
+    typed = [*world.launcher("--rm"), "bash", "-c", SEARCH, "docs", "docs/tax", "a=.."]
+    assert world.call(typed).stdout == ""
+    for pointer in ("other/.git", "other/.git/worktrees/other-tree"):
+        world.write({".git": f"gitdir: {world.home}/{pointer}\n"})
+        assert world.run("ls ~", cwd=world.project).stdout == "project\n"
+    world.host("rm .git; git init -q; mkdir -p .git/worktrees/x")
+    world.write({".git/worktrees/x/gitdir": f"{world.home}/other-tree/.git\n"})
+    assert world.run("ls ~").stdout == "project\n"
+
+
+def test_a_repository_comes_with_its_work_trees(each_engine):
+    world = each_engine
+    world.host("git init -q; git commit -q --allow-empty -m one; git worktree add -q ~/trees/b")
+    plant(world, "trees/unrelated")
+    work = "echo x > f; git add f; git commit -qm two; git worktree prune; git worktree list"
+    for cwd in (world.project, world.home / "trees/b"):
+        assert len(world.run(work, cwd=cwd).stdout.splitlines()) == 2
+        assert found(world, cwd=cwd) == []
+
+
+def test_a_later_working_directory_that_is_closed_is_an_error(inhabited):
+    world, other = inhabited, inhabited.home / "other"
+    plant(world, "other/.env")
+    made = world.run("mkdir ~/own").id
+    assert f"--show {other}" in world.run("cat .env", "-w", made, cwd=other, status=125).stderr
+    assert world.run(SEARCH, "-w", made, cwd=world.home).stdout == ""
+    served = world.serve("-w", made)
+    assert f"--show {other}" in world.exec(served, "ls", "--cwd", other, status=125).stderr
+    world.exec(served, "true", "--cwd", world.home / "own")
+    assert world.chimera("exec", served.id, "cat", other / ".env", status=1).stdout == ""
+    box = Sandbox()
+    assert box.run(["cat", other / ".env"], capture_output=True).returncode == 1
+    with pytest.raises(ChimeraError, match="--show"):
+        box.run(["true"], cwd=other)
+
+
+def test_an_imported_manifest_opens_nothing(world):
+    plant(world, "Documents/tax")
+    documents, archive = str(world.home / "Documents"), world.root / "in.tar"
+    world.chimera("workspace", "export", world.run("touch f").id, world.root / "out.tar")
+    with tarfile.open(world.root / "out.tar") as old, tarfile.open(archive, "w") as new:
+        for member in old:
+            content = old.extractfile(member) if member.isfile() else None
+            if member.name.endswith("manifest.json"):
+                stored = json.load(content) | {"project": documents, "cwd": documents}
+                stored |= {"shown": [documents], "closed": [], "foreign": False}
+                stored["policy"] |= {"show": [documents], "ro": [documents]}
+                (world.root / "forged").write_text(json.dumps(stored))
+                member.size = (world.root / "forged").stat().st_size
+                content = world.cleanup.enter_context((world.root / "forged").open("rb"))
+            new.addfile(member, content)
+    world.chimera("workspace", "import", archive, "--name", "forged")
+    assert world.run(f"test -e f; {SEARCH}", "-w", "forged").stdout == ""
+
+
+def test_drives_and_other_homes_are_closed(each_engine):
+    world = each_engine
+    admin = hosts.private_mounts(world)
+    planted = "/mnt/disk/photos /mnt/disk/code/f /media/stick/x"
+    admin.ask(f"""
+        mount -t tmpfs tmpfs /mnt; mount -t tmpfs tmpfs /media
+        mkdir /mnt/disk /media/stick; mount -t tmpfs tmpfs /mnt/disk; mkdir /mnt/disk/code
+        for each in {planted}; do echo {PRIVATE} > $each; done
+    """)
+    search = f"grep -rls {PRIVATE} /mnt /media | sort"
+    assert len(world.host(search).stdout.split()) == 3
+    assert world.run(search).stdout == ""
+    assert world.run(search, "--show", "/media").stdout == "/media/stick/x\n"
+    inside = ["env", "--chdir=/mnt/disk/code", *world.launcher(), "sh", "-c", f"touch g; {search}"]
+    assert world.call(inside).stdout == "/mnt/disk/code/f\n"
+
+
+@pytest.mark.root
+def test_roots_guests_have_no_other_users_home(each_engine):
+    world = each_engine
+    plant(world, "notes")
+    others = f"mount -t tmpfs tmpfs /home; mkdir /home/other; echo {PRIVATE} > /home/other/x"
+    world.prefix = ["unshare", "--mount", "sh", "-ec", others + '; exec "$@"', "sh"]
+    search = f"grep -rls {PRIVATE} /home ~; mkdir /home/new; echo x > ~/new; ls /home"
+    assert world.run(f"set +e; {search}").stdout == "new\n"
+
+
+@pytest.mark.core
+def test_links_and_renames_work_between_shown_folders(anywhere):
+    world = anywhere
+    plant(world, ".cache/uv/wheel", ".cache/uv/unpacked/a/b", ".cache/pip/x", content="cached")
+    world.write({"old": "old", "full/x": ""})
+    steps = python("""
+        import errno, os
+        def fails(number, call, *arguments):
+            try:
+                call(*arguments)
+            except OSError as error:
+                assert error.errno == number, error
+            else:
+                assert False, arguments
+        cache, home = os.path.expanduser("~/.cache/uv/"), os.path.expanduser("~/")
+        os.link(cache + "wheel", "linked")
+        assert os.stat("linked").st_nlink == 2
+        fails(errno.EEXIST, os.link, cache + "wheel", "old")
+        fails(errno.ENOENT, os.link, cache + "none", "new")
+        fails(errno.ENOTEMPTY, os.rename, cache + "unpacked", "full")
+        fails(errno.EISDIR, os.rename, cache + "wheel", "full")
+        os.rename(cache + "unpacked", "moved")
+        os.rename("old", home + "old")
+        os.mkdir(home + "store")
+        os.rename(home + "old", home + "store/old")
+        os.rename(home + "store", home + ".cache/pip/store")
+    """)
+    listing = "cd; grep -r '' project .cache | sort"
+    expected = [
+        *(".cache/pip/store/old:old", ".cache/pip/x:cached", ".cache/uv/wheel:cached"),
+        *("project/linked:cached", "project/moved/a/b:cached"),
+    ]
+    done = world.run(f"{steps}; {listing}")
+    assert done.stdout.split() == expected
+    if done.id:
+        assert world.run(listing, "-w", done.id).stdout.split() == expected
+        assert not [line for line in world.diff(done.id) if ".chimera" in line]
+
+
+def test_read_only_home_stays_closed_and_read_only(each_engine):
+    plant(each_engine, "notes")
+    made = each_engine.run("mkdir ~/own; echo x > ~/own/f").id
+    checks = "test -e ~/own/f; test ! -e ~/notes; touch ~/new || touch ~/own/new || echo refused"
+    assert each_engine.run(checks, "-w", made, "--ro", "~").stdout == "refused\n"
