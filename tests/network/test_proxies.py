@@ -89,10 +89,10 @@ def sites(world, ca):
 )
 def test_each_kind_of_proxy_carries_a_run(world, sites, ca, scheme, told):
     sites["one.test:443"].routes["/"] = lambda handler: handler.reply(bytes(3 << 20))
-    script = "curl -sSf https://one.test/ | wc -c"
+    script = "curl -sSf --proxy-cacert $SSL_CERT_FILE https://one.test/ | wc -c"
     with Proxy(tls=ca.context("127.0.0.1") if scheme == "https://" else None) as proxy:
         settings = {"ALL_PROXY": f"{scheme}me:d%40mmy@127.0.0.1:{proxy.port}"}
-        assert world.host(script, env=settings | {"CURL_CA_BUNDLE": str(ca.path)}).stdout
+        assert int(world.host(script, env=settings).stdout) == 3 << 20
         proxy.asked.clear()
         natively, proxy.logins = proxy.logins, set()
 

@@ -202,6 +202,8 @@ def test_an_agent_only_downloads_unless_the_host_is_allowed_outright():
     assert not is_open(on_host(agent), "forge.test", 22)
     for more in ({"allow_host": str(mirror)}, {"profile": "pip"}, {"net": "nat"}):
         assert on_host(agent, **more).download_queries(mirror) is None
+    with_login = Rules.of(agent, (), [hosts.rule("secret", str(mirror))], Host())
+    assert with_login.download_queries(mirror) == []
     for more in ({}, {"allow_host": "a.test"}):
         assert on_host(agent, net="none", **more).for_target(mirror)
         assert on_host(agent, net="none", **more).for_name("mirror.test")

@@ -160,6 +160,8 @@ class Rules:
     """Those whose profiles are in the allowlist, which opens their mirrors too."""
     may_download: bool = False
     """Whether registries are open for downloads, beside the allowlist."""
+    outright: tuple[HostRule, ...] = ()
+    """Those of `allow` that lift that limit. A secret's host does not: a mirror may need a login."""
     public_only: bool = False
     """Whether `allow` opens only the internet, wherever a name leads."""
 
@@ -191,6 +193,7 @@ class Rules:
                 name for name, own in PROFILE_HOSTS.items() if {*own} <= {*policy.allow_host}
             ),
             may_download=is_closed and bool(policy.agent) and policy.net != "none",
+            outright=(*listed, *by_http),
             public_only=bool(policy.public_only),
         )
 
@@ -284,7 +287,8 @@ class Rules:
             return None
         if any(target in self.known.registries_of(each) for each in self.ecosystems):
             return None
-        return self.known.downloads[target] if self.for_datagram(target) else None
+        is_limited = replace(self, allow=self.outright, implies=False).for_server(target)
+        return self.known.downloads[target] if is_limited else None
 
     def for_name(self, name: str) -> Denied | None:
         """Whether it may be looked up, which it may if any port could be open."""
