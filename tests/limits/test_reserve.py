@@ -5,7 +5,7 @@ That is a small tmpfs in a private namespace. Each flood is bounded, and then wa
 
 import pytest
 
-from chimera.supervisor.limits.reserve import BYTES, Gauge
+from chimera.supervisor.limits.reserve import BYTES, INODES, Gauge
 from support import hosts
 from support.world import python
 
@@ -139,3 +139,11 @@ def test_touching_a_large_file_is_not_filling_the_disk():
     assert gauge.is_low(500 * MB, 2)
     assert not gauge.blames(500 * MB, used=5 * GB + MB, recent=5 * GB)
     assert gauge.blames(500 * MB, used=5 * GB + 400 * MB, recent=5 * GB)
+
+
+def test_a_tree_too_large_to_count_is_judged_when_half_the_reserve_has_gone():
+    gauge = Gauge(INODES, 16_000_000, 15_000_000, 0, 0)
+    assert not gauge.blames(90_000, used=200_000, recent=1)
+    assert not gauge.blames_unfinished(90_000, used=200_000, recent=1)
+    assert not gauge.blames_unfinished(40_000, used=200_000, recent=0)
+    assert gauge.blames_unfinished(40_000, used=200_000, recent=1)

@@ -6,6 +6,7 @@ workspace counted, to tell whether the sandbox or somebody else has taken it.
 
 from __future__ import annotations
 
+import heapq
 import os
 import stat
 import time
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _SLICE, _AT_ONCE = 0.01, 0.001
 _TIMESTAMP_GRANULARITY = 20_000_000  # nanoseconds; two of the kernel's slowest ticks
+_LARGE_TREE = 100_000  # entries
 _WAY_OUT = "free some space, set CHIMERA_HOME to a larger disk, or allow more with --disk"
 
 
@@ -72,6 +74,11 @@ class Gauge:
         is_active = min(growth, recent) >= max(self.reserve // 2, self._harmless)
         return is_active and 4 * growth >= self._free_at_start - free
 
+    def blames_unfinished(self, free: int, used: int, recent: int) -> bool:
+        """For a tree that is too large to count before the rest of the reserve goes."""
+        growth = used - self._used_at_start
+        return free < self.reserve // 2 and growth >= self.reserve and recent > 0
+
     def refuses(self, free: int, wanted: int) -> bool:
         return wanted >= self._harmless and free - wanted < self.reserve
 
@@ -117,7 +124,7 @@ class ReserveWatch:
         self._census = Census(keeper)
         self._device = os.fstat(workspace.fd).st_dev
         status, now = first
-        space, inodes = self._free_when_counted = _free(status)
+        space, inodes = self._free = self._free_when_counted = _free(status)
         before = workspace.manifest
         self._gauges = (
             Gauge(BYTES, status.f_blocks * status.f_frsize, space, before.size, now),
@@ -137,7 +144,8 @@ class ReserveWatch:
 
     def look(self) -> float:
         """Returns the seconds until the next look."""
-        free, now = self._free_now(), time.time_ns()
+        free = self._free = self._free_now()
+        now = time.time_ns()
         if self._count is None and hits.ENDED not in self._lines:
             low = [i for i, gauge in enumerate(self._gauges) if gauge.is_low(free[i], now)]
             if low:
@@ -154,7 +162,11 @@ class ReserveWatch:
         for _ in self._counting(tally, free):
             for index in low:
                 gauge = self._gauges[index]
-                if gauge.blames(free[index], tally.used[index], tally.recent[index]):
+                so_far = (tally.used[index], tally.recent[index])
+                if gauge.blames(free[index], *so_far) or (
+                    tally.used[1] >= _LARGE_TREE
+                    and gauge.blames_unfinished(self._free[index], *so_far)
+                ):
                     self._stop(index, tally.used[index])
                     return
             yield
@@ -164,18 +176,19 @@ class ReserveWatch:
             self._gauges[index].restart(free[index], tally.used[index], now)
 
     def _counting(self, tally: _Tally, free: tuple[int, int]) -> Iterator[None]:
-        """Open files come first, since a fast writer is found there however large the tree is."""
+        """Open files come first, and then the newest folders, to find a runaway guest's soon."""
         self._add_open_files(tally)
         yield
-        pending = [(b"/" + name, 0) for name in (store.WORK, store.TREE)]
+        pending = [(0, b"/" + name) for name in (store.TREE, store.WORK)]
         with folders.Folders(b".", self._workspace.fd) as top:
             while pending:
-                folder, changed = pending.pop()
+                order, folder = heapq.heappop(pending)
+                changed = -order
                 try:
                     for name, status in _entries(top.at(folder)):
                         tally.add(status)
                         if stat.S_ISDIR(status.st_mode):
-                            pending.append((paths.join(folder, name), status.st_ctime_ns))
+                            heapq.heappush(pending, (-status.st_ctime_ns, paths.join(folder, name)))
                         yield
                 except PermissionError:
                     # What a guest is changing out of sight is taken to hold all that was lost.
