@@ -32,8 +32,8 @@ when-changed = sum=$$(find $(2) -type f ! -name '*.pyc' -exec cksum {} + | sort 
 	[ "$$sum" = "$$(cat "$(VENV)/$(1).stamp" 2>/dev/null)" ] || \
 	{ echo "installing $(1)" && $(3) && echo "$$sum" > "$(VENV)/$(1).stamp"; }
 
-.PHONY: test test-root test-all test-quick test-vm test-arm test-judge fuzz soak lint demo bench clean
-.PHONY: venv libraries programs package tree
+.PHONY: test test-root test-all test-quick test-vm test-power test-arm test-judge fuzz soak lint demo bench clean
+.PHONY: venv libraries programs package tree vm-kernel
 .NOTPARALLEL:
 
 # ARGS may select no test of one pass, for which pytest's status is 5.
@@ -54,8 +54,8 @@ test-all:
 	CHIMERA_TEST_ALL=1 $(MAKE) test
 
 test-quick: package tree group-test
-	$(RUN) $(PYTEST) -m 'not slow' $(ARGS) $(SOME)
-	$(RUN) $(PYTEST) -m 'isolated and not slow' $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -p support.quick -m 'not slow' $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -p support.quick -m 'isolated and not slow' $(ARGS) $(SOME)
 
 # Seconds for each parser, and for each engine.
 FUZZ_SECONDS ?= 60
@@ -72,8 +72,13 @@ test-judge: package tree group-test group-judge
 	umask 022 && "$(VENV)/bin/python" tools/judge_server.py "$(BUILD)/judge"
 	$(RUN) CHIMERA_TESTS_MODEL="$(BUILD)/judge" python -m pytest -qs tests/http_layer/real_judge.py
 
-test-vm: package tree group-test
-	umask 022 && "$(VENV)/bin/python" tools/vm/kernel.py "$(BUILD)/vm"
+vm-kernel: venv
+	umask 022 && "$(VENV)/bin/python" -B tools/vm/kernel.py "$(BUILD)/vm"
+
+test-power: package tree group-test vm-kernel
+	$(RUN) python tools/vm/power.py "$(BUILD)/vm" $(ARGS)
+
+test-vm: package tree group-test vm-kernel
 	"$(VENV)/bin/python" -c 'from chimera.guard import build; build.compiled("$(VENV)/guard")'
 	$(RUN) python tools/vm/boot.py "$(BUILD)/vm" $(ARGS)
 

@@ -32,6 +32,10 @@ MACHINES = {
     "aarch64": (f"ttyAMA0 {SOFTER}", ["-machine", "virt", "-cpu", "cortex-a72"]),
 }
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
+CORE = """
+tests as_tester python -m pytest -m core
+tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits tests/guard
+"""
 
 
 def shared_folders() -> list[Path]:
@@ -40,7 +44,7 @@ def shared_folders() -> list[Path]:
     return sorted({path for path in wanted if not set(path.parents) & set(wanted)})
 
 
-def init_script(shared: list[Path], share: str, arguments: list[str]) -> str:
+def init_script(shared: list[Path], share: str, arguments: list[str], tests: str) -> str:
     options = "ro,trans=virtio,version=9p2000.L,cache=loose,msize=512000"
     values = {
         "MOUNTS": "\n".join(
@@ -55,6 +59,7 @@ def init_script(shared: list[Path], share: str, arguments: list[str]) -> str:
         "SHARE": share,
         "ARGUMENTS": shlex.join(arguments),
         "VERDICT": VERDICT,
+        "TESTS": tests,
     }
     return filled_in("init.sh", values)
 
@@ -103,11 +108,13 @@ def qemu(folder: Path, disk: Path, shared: list[Path], machine: str) -> list[str
 
 
 def run(argv: list[str], label: str = "") -> int:
-    """Show the machine's console, a line at a time, until it stops. Returns its tests' status."""
+    """Show the machine's console until its tests give their status, and then kill it."""
     status, rest = None, b""
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as machine:
         try:
-            while is_heard := select.select([machine.stdout], [], [], MOST_SILENCE)[0]:
+            while status is None:
+                if not (is_heard := select.select([machine.stdout], [], [], MOST_SILENCE)[0]):
+                    break
                 if not (chunk := os.read(machine.stdout.fileno(), 65536)):
                     break
                 *lines, rest = (rest + chunk.replace(b"\r", b"")).split(b"\n")
@@ -132,7 +139,7 @@ def main(folder: Path, arguments: list[str]) -> int:
     def run_share(index: int) -> int:
         share = f"{index + 1}/{count}"
         with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
-            disk = make_disk(Path(scratch), shared, init_script(shared, share, arguments))
+            disk = make_disk(Path(scratch), shared, init_script(shared, share, arguments, CORE))
             return run(qemu(folder, disk, shared, os.uname().machine), f"{share}: ")
 
     with ThreadPoolExecutor(count) as pool:

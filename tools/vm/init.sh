@@ -47,8 +47,11 @@ tests() {
     "$@" -q --color=no --timeout=280 -o console_output_style=classic @ARGUMENTS@ </dev/null ||
         [ $? = 5 ] || status=1
 }
-tests /usr/bin/setpriv --reuid=${owner%:*} --regid=${owner#*:} --clear-groups \
-    env HOME=/home/tester python -m pytest -m core
-tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits tests/guard
+as_tester() {
+    /usr/bin/setpriv --reuid=${owner%:*} --regid=${owner#*:} --clear-groups \
+        env HOME=/home/tester "$@"
+}
+@TESTS@
+# boot.py now kills the machine, with nothing synced.
 echo "@VERDICT@$status"
-/vm/busybox poweroff -f
+/vm/busybox sleep 300

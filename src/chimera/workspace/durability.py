@@ -37,7 +37,7 @@ def sync_manifest(workspace: Stored) -> None:
     state = workspace.store
     above = (workspace.path, state.workspaces, state.names, state.path)
     for path in (paths.join(workspace.path, manifest.FILE), *above):
-        _sync_and_close(os.open(path, folders.READ))
+        _sync_and_close(os.open(path, os.O_RDONLY))
 
 
 def sync_manifest_soon(workspace: Stored) -> None:
