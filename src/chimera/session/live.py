@@ -11,6 +11,7 @@ from chimera import paths, text
 from chimera.errors import SetupError, explain
 from chimera.hiding import resolve
 from chimera.policy import secrets
+from chimera.session import grants
 from chimera.supervisor import asking
 from chimera.supervisor.books import Books
 from chimera.supervisor.command import Running
@@ -102,6 +103,7 @@ class Live:
 
     def start(self, call: Invocation, follower: Follower) -> Running:
         box = self.box
+        grants.check_not_closed(call.cwd, box.situation.hidden.visibility, self.workspace)
         if box.situation.policy.agent:
             from chimera.policy import agents
 
