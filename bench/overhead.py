@@ -31,6 +31,34 @@ def _command_line(at: Scratch, engine: str, target: float | None) -> Cell:
     return Cell.compared(chimera, partial(trial, sys.executable, "-c", "pass"), _ROUNDS, target)
 
 
+def _run_time(at: Scratch, engine: str, *words: str) -> float:
+    argv = [CHIMERA, "run", "--engine", engine, "--rm", *words]
+    return timing.timed(lambda: tools.run_native(argv, at.small))[0]
+
+
+def _default_network(at: Scratch, engine: str, target: float | None) -> Cell:
+    run = partial(_run_time, at, engine)
+    return Cell.compared(
+        partial(run, "true"), partial(run, "--net", "host", "true"), _ROUNDS, target
+    )
+
+
+def _first_connection(at: Scratch, engine: str, target: float | None) -> Cell:
+    """Nothing listens on the guest's loopback, so no server's time counts."""
+    run = partial(_run_time, at, engine, "bash", "-c")
+    trials = {
+        "idle": partial(run, ":"),
+        "connects": partial(run, "true </dev/tcp/127.0.0.1/9 || true"),
+    }
+    idle, connects = timing.medians(trials, _ROUNDS).values()
+    if isinstance(idle, NoFigureError):
+        raise idle
+    if isinstance(connects, NoFigureError):
+        raise connects
+    added = (connects - idle) * 1000
+    return Cell(f"+{added:.0f} ms", added, target)
+
+
 def _kept_run(engine: str, project: Path, state: Path, *, remove: bool = True) -> float:
     """A run that is kept does all that one with --rm does at the start, and surveys the project."""
     with scratch.state_folder(state):
@@ -137,6 +165,8 @@ def _handler(at: Scratch, engine: str, target: float | None) -> Cell:
 
 ROWS: dict[str, tuple[str, Callable[[Scratch, str, float | None], Cell]]] = {
     targets.COMMAND_LINE: ("`chimera run --rm true`, to `python -c pass`", _command_line),
+    targets.DEFAULT_NETWORK: ("the same, to a run with `--net host`", _default_network),
+    targets.FIRST_CONNECTION: ("added by a guest's first connection", _first_connection),
     targets.PROJECT_SIZE: (f"start-up in a project of {FILES:,} files, to one", _project_size),
     targets.KEPT_WORKSPACES: (f"start-up beside {KEPT} kept workspaces, to none", _kept_workspaces),
     targets.MEMORY: (f"supervisor's peak memory, {FILES:,} files written", _memory),

@@ -18,8 +18,6 @@ void network_start_process(void) {
     static const uint16_t switched[] = {NR_socket, NR_setsockopt, NR_recvfrom, NR_recvmsg};
     for (size_t i = 0; is_on_hosts_network() && i < COUNT(switched); i++)
         call_kinds[switched[i]] = KIND_HANDLED;
-    if (terms->settings & SETTING_RELAYED)
-        call_kinds[NR_listen] = KIND_HANDLED;
 }
 
 /* The family that a resolver shows, or 0. chimera/network/switchboard.py gives it its name. */
@@ -115,6 +113,8 @@ long on_socket(int family, int type, int protocol) {
 long on_listen(int fd, int backlog) {
     struct sockaddr_storage name = {0};
     socklen_t length = sizeof name;
+    if (!(terms->settings & SETTING_RELAYED))
+        return FORWARD;
     if (!is_on_hosts_network() && (sys(getsockname, fd, &name, &length) < 0 || !is_internet(&name)))
         return FORWARD;
     return sys(fcntl, fd, F_GETFD) < 0

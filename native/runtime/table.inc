@@ -73,6 +73,7 @@ HANDLED(removexattrat, on_removexattr(A, B, C, D))
 /* Socket addresses, which can be paths */
 HANDLED(socketpair, on_socketpair(A, B, C, D))
 HANDLED(bind, on_bind(A, B, C))
+HANDLED(listen, on_listen(A, B))
 HANDLED(connect, on_connect(call, A, B, C))
 HANDLED(sendto, on_sendto(call))
 HANDLED(sendmsg, on_sendmsg(call, A, B, C))
@@ -82,7 +83,6 @@ HANDLED(getpeername, on_getname(NR_getpeername, A, B, C))
 
 /* Forwarded, unless the runtime stands in for a network namespace */
 SWITCHED(socket, on_socket(A, B, C))
-SWITCHED(listen, on_listen(A, B))
 SWITCHED(setsockopt, on_setsockopt(A, B, C))
 SWITCHED(recvfrom, on_recvfrom(call, A, B, C, D, E, F))
 SWITCHED(recvmsg, on_recvmsg(call, A, B, C))

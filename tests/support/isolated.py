@@ -71,6 +71,7 @@ def _furnish():
     _ip(*(f"route del local {each} dev lo table local" for each in others))
     _ip(*(f"route add local {each} dev lo table main metric 1" for each in others))
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")  # of this namespace
+    Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{os.getegid()} {os.getegid()}")
     folder = tempfile.mkdtemp()
     _check(_libc.mount(b"tmpfs", folder.encode(), b"tmpfs", 0, None))
     for target, content in _FILES.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import errno
 import ipaddress
 import os
@@ -16,7 +15,6 @@ from chimera.policy.hosts import Address
 
 LOOPBACK = ipaddress.IPv4Address("127.0.0.1")
 OWN = frozenset(map(ipaddress.ip_address, (namespace.OWN_IPV4, namespace.OWN_IPV6)))
-_SO_ATTACH_FILTER = 26
 _CLOSED = 7  # of the TCP states
 _SIZES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 24}
 
@@ -28,13 +26,6 @@ def fail(number: int) -> OSError:
 def is_inside(address: Address) -> bool:
     """Whether what is sent there stays in a guest's network namespace."""
     return address.is_loopback or address.is_unspecified or address.is_multicast or address in OWN
-
-
-def attach_filter(to: socket.socket, program: list[tuple[int, int, int, int]]) -> None:
-    """Classic BPF, which says how much of each packet the socket takes."""
-    code = array.array("B", b"".join(struct.pack("HBBI", *each) for each in program))
-    described = struct.pack("HP", len(program), code.buffer_info()[0])
-    to.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
 def read(raw: bytes) -> tuple[Address, int]:

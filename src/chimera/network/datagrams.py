@@ -6,6 +6,7 @@ address that it has sent to can answer.
 
 from __future__ import annotations
 
+import array
 import asyncio
 import errno
 import ipaddress
@@ -30,6 +31,7 @@ _IDLE = 180  # in seconds, after which a socket of the host's is closed
 _TURNS = 64  # before others get theirs
 _BUFFER = 1 << 22
 _IP_RECVERR, _IPV6_RECVERR, _IPV6_HDRINCL = 11, 25, 36
+_SO_ATTACH_FILTER = 26
 _PING_PORT = 0
 
 Decide: TypeAlias = Callable[[Address, int], Awaitable[Address | None]]
@@ -55,6 +57,13 @@ _OUTBOUND = {
         *_VERDICTS,
     ],
 }
+
+
+def _attach_filter(to: socket.socket, program: list[tuple[int, int, int, int]]) -> None:
+    """Classic BPF, which says how much of each packet the socket takes."""
+    code = array.array("B", b"".join(struct.pack("HBBI", *each) for each in program))
+    described = struct.pack("HP", len(program), code.buffer_info()[0])
+    to.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
 class _Outlet:
@@ -85,7 +94,7 @@ class Datagrams:
         for name, each in raw.items():
             each.setblocking(False)
             each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
-            addresses.attach_filter(each, _OUTBOUND[each.family])
+            _attach_filter(each, _OUTBOUND[each.family])
             if each.family == socket.AF_INET6:
                 each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
                 each.setsockopt(socket.IPPROTO_IPV6, _IPV6_HDRINCL, 1)

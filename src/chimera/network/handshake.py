@@ -12,13 +12,12 @@ import socket
 import time
 from typing import TYPE_CHECKING
 
-from chimera.network import addresses
 from chimera.network.dialling import connected
 
 if TYPE_CHECKING:
     from chimera.network.loopback import Loopback
 
-_DROP_ALL = [(0x06, 0, 0, 0)]
+_IP_MINTTL = 21
 
 
 class Handshake:
@@ -26,7 +25,7 @@ class Handshake:
         """Owns two new TCP sockets of the guest's network. Raises OSError."""
         self._silent, self._answering, self._began = silent, answering, time.monotonic()
         try:
-            addresses.attach_filter(silent, _DROP_ALL)
+            silent.setsockopt(socket.IPPROTO_IP, _IP_MINTTL, 255)  # Guests send with less.
             silent.bind(("127.0.0.1", 0))
             for each in (silent, answering):
                 each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)

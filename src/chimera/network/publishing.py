@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 MAX_AUTOMATIC = 128
 MAX_ANNOUNCED = 8
+_MAX_WATCHED = 256
 _BACKLOG = 4096
 _CHECK_EVERY = 0.1  # in seconds. Nothing tells us when a guest closes a socket.
 _EPHEMERAL = range(32768, 61000)  # Linux's default, which a new namespace has
@@ -96,36 +97,36 @@ class Publisher:
             self._serve(door, port)
 
     def has(self, port: int) -> bool:
-        """Whether this port of the host's is ours."""
-        return port in self._doors or port in self._asked_outside
+        """Whether this port of the host's is ours, or a guest listens on the same number."""
+        if port in self._doors or port in self._asked_outside:
+            return True
+        return any(each.is_listening for each in self._listeners.get(port, ()))
 
     def add(self, listener: Listening) -> None:
         """A guest has begun to listen. This owns `listener`."""
         port = listener.port
-        if self._gate.rules.is_closed or port in self._asked_inside:
-            listener.close()
-            return
         if port in self._listeners or len(self._listeners) >= MAX_AUTOMATIC:
             self._release_unused()
-        is_full = sum(map(len, self._listeners.values())) >= 4 * MAX_AUTOMATIC
-        if is_full or (port not in self._doors and not self._publish(listener)):
+        if sum(map(len, self._listeners.values())) >= _MAX_WATCHED:
             listener.close()
             return
         self._listeners.setdefault(port, []).append(listener)
         self._timer = self._timer or self._loop.call_later(_CHECK_EVERY, self._check)
+        if not (self._gate.rules.is_closed or port in self._asked_inside or port in self._doors):
+            self._publish(listener)
 
-    def _publish(self, listener: Listening) -> bool:
+    def _publish(self, listener: Listening) -> None:
         port = listener.port
         if len(self._doors) >= MAX_AUTOMATIC:
             self._announce(port, f"port {port} is not published: {MAX_AUTOMATIC} are already")
-            return False
+            return
         families = (socket.AF_INET6,) if listener.is_on_host else (socket.AF_INET, socket.AF_INET6)
         try:
             self._doors[port] = _open(port, families)
         except OSError as error:
             if port not in _EPHEMERAL:
                 self._announce(port, explain(error, f"publish port {port}", _way_out(error, port)))
-            return False
+            return
         for door in self._doors[port]:
             self._gate.supervisor.make_room(door.fileno())
             self._serve(door, port)
@@ -134,7 +135,6 @@ class Publisher:
             self._loop.call_later(_LASTING, self._announce_published, listener)
         else:
             self._announce_published(listener)
-        return True
 
     def _announce_published(self, listener: Listening) -> None:
         if listener.is_listening:
@@ -171,7 +171,7 @@ class Publisher:
 
     def _check(self) -> None:
         self._release_unused()
-        self._timer = self._loop.call_later(_CHECK_EVERY, self._check) if self._doors else None
+        self._timer = self._loop.call_later(_CHECK_EVERY, self._check) if self._listeners else None
 
     def _release_unused(self) -> None:
         for port, listeners in list(self._listeners.items()):
@@ -184,7 +184,7 @@ class Publisher:
     def _release(self, port: int) -> None:
         for listener in self._listeners.pop(port):
             listener.close()
-        for door in self._doors.pop(port):
+        for door in self._doors.pop(port, ()):
             self._loop.remove_reader(door)
             door.close()
 

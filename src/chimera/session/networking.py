@@ -7,6 +7,7 @@ waits for a guest's first connection, lookup, datagram or listening socket.
 from __future__ import annotations
 
 import errno
+import gc
 import os
 
 from chimera.errors import ChimeraError, SetupError
@@ -64,8 +65,13 @@ class Networking:
 
     def _loaded(self) -> Bridge:
         if self._bridge is None:
-            from chimera.session.network_bridge import Bridge
-
+            collects = gc.isenabled()
+            gc.disable()  # A guest waits for these imports, which leave no garbage.
+            try:
+                from chimera.session.network_bridge import Bridge
+            finally:
+                if collects:
+                    gc.enable()
             self._bridge = Bridge(
                 self._loop, self._policy, self._given, self._say, self._environ, self._cwd
             )
