@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from chimera.errors import SetupError, UsageError
+from chimera.hiding import project
 from chimera.linux import host
 from chimera.policy.model import Policy
 from chimera.policy.options import Settings
@@ -47,6 +48,7 @@ def place(from_: str | None, options: Mapping[str, Any]) -> tuple[Order, Policy]
     base, stored, cwd = None, Policy(), host.working_directory()
     if from_ is not None:
         base, described = _find(from_)
+        settings = settings._replace(project=project.find(cwd, host.home()))
         stored, cwd = described.policy.restrictions(), described.cwd
     both = stored.plus(settings.policy)
     if both.net is None and not both.has_network_rule:

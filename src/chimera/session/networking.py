@@ -45,12 +45,12 @@ class Networking:
         policy: Policy,
         given: Policy,
         say: Callable[[str], None],
-        cwd: bytes = b"",
+        cwd: bytes,
     ) -> None:
         """`given` is the part of `policy` that was not stored. Raises ChimeraError."""
         self._loop, self._policy, self._given, self._say = loop, policy, given, say
         self._environ = dict(os.environb)
-        self._cwd = cwd or host.working_directory()
+        self._cwd = cwd
         self._local_names = guest_settings.read_loopback_names()
         self._bridge: Bridge | None = None
         self._board: Switchboard | None = None
