@@ -275,3 +275,22 @@ def test_read_only_home_stays_closed_and_read_only(each_engine):
     made = each_engine.run("mkdir ~/own; echo x > ~/own/f").id
     checks = "test -e ~/own/f; test ! -e ~/notes; touch ~/new || touch ~/own/new || echo refused"
     assert each_engine.run(checks, "-w", made, "--ro", "~").stdout == "refused\n"
+
+
+@pytest.mark.core
+def test_a_shown_folder_can_be_removed_moved_and_made_again(anywhere):
+    world = anywhere
+    plant(world, ".cache/uv/a/b", ".cache/pip/x", content="cached")
+    steps = """
+        cd ~/.cache; rmdir uv 2>&1 | grep -c 'not empty'
+        rm -r uv; test ! -e uv; mkdir uv; echo new > uv/f; ln uv/f ~/project/f
+        mv pip moved; cd; mv project renamed
+    """
+    listing = "cd; grep -r '' .cache renamed | sort; test ! -e project"
+    expected = [".cache/moved/x:cached", ".cache/uv/f:new", "renamed/f:new"]
+    done = world.run(steps + listing)
+    assert done.stdout.split() == ["1", *expected]
+    if done.id:
+        assert world.run(listing, "-w", done.id, cwd=world.home).stdout.split() == expected
+        world.apply(done.id, "--all", "--yes")
+        assert world.host(listing, cwd=world.home).stdout.split() == expected

@@ -46,8 +46,7 @@ class CrossMount:
             try:
                 old = stack.enter_context(Found(self._root, *source))
                 new = stack.enter_context(Found(self._root, *target))
-                # The supervisor has the user's rights, which a guest of root's may have given up.
-                is_user = os.geteuid() != 0 or os.stat(b"/proc/%d" % call.thread).st_uid == 0
+                is_user = lookup.has_users_rights(call)
                 is_plain = not (source[1].endswith(b"/") or target[1].endswith(b"/"))
                 if not (is_user and self._crosses(old.path, new.path) and _is_movable(old)):
                     return False

@@ -6,7 +6,7 @@ import os
 
 from chimera import paths, text
 from chimera.engines import grants
-from chimera.engines.kernel import layout, links, lookup, renames, syncs, system, view
+from chimera.engines.kernel import layout, links, lookup, renames, rmdirs, syncs, system, view
 from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.scaffold import Scaffold
 from chimera.errors import SetupError
@@ -51,6 +51,8 @@ class KernelEngine:
         self._arrangement: Arrangement | None = None
         self._crossing: CrossMount | None = None
         self._mounts: set[bytes] = set()
+        self._removable: set[bytes] = set()
+        """The layers that are mounts only because they are shown in a closed folder."""
 
     def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
         workspace, policy = self._workspace, situation.policy
@@ -88,6 +90,9 @@ class KernelEngine:
         self._stored.update(copied)
         secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
         self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
+        self._removable = set() if policy.rearranges else self._find_removable(situation)
+        self._fixed -= self._removable
+        self.trapped += rmdirs.TRAPPED if self._removable else ()
         self._fixed.update(*(each.covers for each in situation.provided))
         needed = (situation.cwd, situation.home, b"/usr", b"/etc")
         self._optional = {
@@ -108,6 +113,19 @@ class KernelEngine:
             chore=self._remove_marks(work),
             confirm=lambda: layout.confirm(shape),
         )
+
+    def _find_removable(self, situation: Situation) -> set[bytes]:
+        return {
+            path
+            for path in situation.hidden.visibility.shown.difference(
+                situation.mounts, situation.policy.cow
+            )
+            if self._stored.get(path) and self._is_in_stored_layer(paths.parent(path))
+        }
+
+    def _forget_layer(self, path: bytes) -> None:
+        self._removable.remove(path)
+        del self._stored[path]
 
     def _remove_marks(self, work: list[bytes]) -> Iterator[None]:
         """`volatile` leaves marks that only a later mount would read, and `work` never has one."""
@@ -152,16 +170,18 @@ class KernelEngine:
         root = lookup.Root(self._root, self._arrangement.copied if self._arrangement else bytes)
         whole = running.descriptors.get("whole", self._root)
         rename = renames.Renames(
-            self._workspace, root, whole, self._stored, self._fixed, self._pinned
+            self._workspace, root, whole, self._stored, self._fixed, self._pinned, self._removable
         )
         link = links.Links(self._workspace, root, self._is_stored, running.refresh)
         sync = syncs.Syncs(self._workspace, root, self._is_in_stored_layer)
         linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
-        syncing = {abi.SYSCALLS[name] for name in syncs.TRAPPED}
+        rmdir = rmdirs.Rmdirs(root, self._removable, self._forget_layer)
+        others: dict[int | None, Trap] = {abi.SYSCALLS[name]: sync for name in syncs.TRAPPED}
+        others.update({abi.SYSCALLS.get(name): rmdir for name in rmdirs.TRAPPED})
 
         def trap(listener: Listener, call: Notification) -> None:
-            if call.number in syncing:
-                sync(listener, call)
+            if call.number in others:
+                others[call.number](listener, call)
                 return
             is_link = call.number in linking
             try:
@@ -187,7 +207,10 @@ class KernelEngine:
         """Whether only the sandbox's own mounts lie between the two."""
         if not (self._is_stored(old) and self._is_stored(new)):
             return False
-        if old in self._pinned or any(paths.within(path, old) for path in self._fixed):
+        mounted = (*self._fixed, *self._removable)
+        if old in self._pinned or new in self._removable:
+            return False
+        if any(paths.within(path, old) for path in mounted):
             return False
         layers, on_host = (
             {paths.enclosing(paths.parent(path), table) for path in (old, new)}

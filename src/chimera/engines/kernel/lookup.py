@@ -53,6 +53,11 @@ def _is_one_overlay(one: os.stat_result, other: os.stat_result) -> bool:
     return one.st_dev == other.st_dev and os.major(one.st_dev) == 0
 
 
+def has_users_rights(call: Notification) -> bool:
+    """Those with which the supervisor would act for it. A guest of root's can give them up."""
+    return os.geteuid() != 0 or os.stat(b"/proc/%d" % call.thread).st_uid == 0
+
+
 def missing_folder(start: bytes, path: bytes) -> int:
     """The errno if the path's folder is surely missing, whatever the guest's root. Otherwise 0."""
     from chimera.linux import calls

@@ -42,16 +42,17 @@ class Renames:
         writable: dict[bytes, bool],
         fixed: set[bytes],
         pinned: set[bytes],
+        removable: set[bytes],
     ) -> None:
         """`writable` says of each mount whether it is a stored layer. `fixed` must not move.
 
         Nor must the folders in `pinned`, which changes during the run. `whole` is the view with
-        everything at its host path.
+        everything at its host path. `removable` has the mounts that can go, but not move.
         """
         self._workspace, self._root, self._whole = workspace, root, whole
         self._writable = writable
         self._holding = paths.above(fixed)
-        self._fixed, self._pinned = fixed, pinned
+        self._fixed, self._pinned, self._removable = fixed, pinned, removable
         self._mover: Mover | None = None
 
     def __call__(self, listener: Listener, call: Notification, ends: lookup.Ends) -> None:
@@ -85,6 +86,8 @@ class Renames:
             doom = _doom(old, new, flags)
             if not doom and any(e.path in self._holding or e.path in self._pinned for e in moved):
                 raise _RefusedError(errno.EBUSY)
+            if not doom and any(paths.within(p, e.path) for p in self._removable for e in moved):
+                raise _RefusedError(errno.EXDEV)  # `mv` then copies, and removes.
             mount = paths.enclosing(paths.parent(old.path), self._writable)
             if mount is None or mount != paths.enclosing(paths.parent(new.path), self._writable):
                 return []
