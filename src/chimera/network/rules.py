@@ -161,7 +161,7 @@ class Rules:
     may_download: bool = False
     """Whether registries are open for downloads, beside the allowlist."""
     outright: tuple[HostRule, ...] = ()
-    """Those of `allow` that lift that limit. A secret's host does not: a mirror may need a login."""
+    """Those of `allow` that lift that limit. A secret does not: a mirror may need a login."""
     public_only: bool = False
     """Whether `allow` opens only the internet, wherever a name leads."""
 
