@@ -112,8 +112,9 @@ def survive_an_accident(home: Home) -> None:
     said = home.run("chimera run --rm sh -c 'cat ~/.ssh/id_ed25519 || echo refused'")
     expect("refused" in said and FILES[".ssh/id_ed25519"] not in said, "the key is hidden")
 
-    tell("Discard the accident.")
+    tell("Discard the accident. It stays in the trash for a week, in case you need it after all.")
     home.run(f"chimera workspace rm {wrecked}")
+    expect(wrecked in home.run("chimera workspace restore"), "the trash lists the workspace")
     expect(home.snapshot() == before, "the host is intact")
     tell(f"Checked: all {len(before)} paths in the home have their old content, mode and time.")
 
@@ -121,12 +122,13 @@ def survive_an_accident(home: Home) -> None:
 def keep_good_work(home: Home) -> None:
     prices = home.project / "src/prices.py"
     tell("Now a change worth keeping. Review it, then apply it.")
-    edited = home.keep("chimera run sed -i s/3/4/ src/prices.py")
+    edited = home.keep("chimera run sh -c 'sed -i s/3/4/ src/prices.py; date > ~/note'")
     home.run(f"chimera workspace diff {edited} --patch")
     expect(prices.read_text() == "TEA = 3\n", "nothing reaches the host before apply")
     home.run(f"chimera workspace apply {edited}")
     home.run("git status --short")
     expect(prices.read_text() == "TEA = 4\n", "apply takes the change to the host")
+    expect(not (home.path / "note").exists(), "it leaves what lies outside the project")
 
 
 def main() -> int:

@@ -45,7 +45,7 @@ def test_a_refused_apply_writes_nothing_and_stops_nothing(gateway):
     assert list(box.call("POST", "/apply", status=409)["paths"]) == [f"{world.project}/a"]
     refusal = box.call("POST", "/apply", {"skip_conflicts": True}, status=409)
     assert list(refusal["paths"]) == [f"{world.project}/.envrc"]
-    assert "everything" in box.call("POST", "/apply", {"paths": []}, status=400)["error"]
+    assert "whole project" in box.call("POST", "/apply", {"paths": []}, status=400)["error"]
     assert "no apply" in box.call("POST", "/undo", status=409)["error"]
     box.run("pgrep -f '^sleep 8473'")
     assert world.host("ls -A; cat a").stdout == "a\nhost\n"

@@ -85,25 +85,14 @@ def test_scratch_caches_and_history_are_left_unless_asked_for(project):
 
     words = project.apply(workspace).stderr
 
-    assert "~/.bash_history, ~/.cache" in words
-    assert "--all or a PATH" in words
-    assert sorted(os.listdir(project.home)) == [".local", "kept", "project"]
+    assert f"(~/kept, ~/.cache/tool/x, {scratch}, ~/.bash_history); a PATH or --all" in words
+    assert sorted(os.listdir(project.home)) == [".local", "project"]
     assert (project.project / ".cache/x").exists()
-    project.apply(workspace, "../.bash_history")
-    assert (project.home / ".bash_history").exists()
+    project.apply(workspace, "../kept")
+    assert (project.home / "kept").exists()
     assert not (project.home / ".cache").exists()
     project.apply(workspace, "--all")
     assert (project.home / ".cache/tool/x").exists() and scratch.exists()
-
-
-def test_a_file_replaced_by_a_folder_of_caches_is_applied_as_one(project):
-    project.host("echo file > ../tool")
-    workspace = project.run("rm ~/tool; mkdir -p ~/tool/.cache; touch ~/tool/.cache/x").id
-
-    project.apply(workspace)
-
-    assert os.listdir(project.home / "tool") == []
-    assert len(project.diff(workspace)) == 2
 
 
 def test_paths_pick_and_bring_their_new_folders(project):

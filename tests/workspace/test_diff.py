@@ -48,27 +48,44 @@ def test_stat_groups_and_counts(repository):
     repository.write({"node_modules/old/index.js": ""})
     script = """
         echo x > a; git add a; rm -r dir node_modules/old; mkdir node_modules/new ~/.cache
-        touch node_modules/new/{1..99} ~/.cache/{1,2} ~/.bashrc ~/.bash_history ~/other
+        touch node_modules/new/{1..99}
+        echo x | tee ~/.cache/{1,2} ~/.bashrc ~/.bash_history ~/other
     """
 
     assert repository.diff(repository.run(script).id, "--stat") == [
-        "risky, since they act outside the sandbox later: 1",
-        "  A ~/.bashrc  (shell start-up file)",
         f"this project ({repository.project}): 1 modified, 1 deleted",
         "  D dir/  (with 3 paths in it)",
         "  M a",
-        "elsewhere: 2 added",
-        "  A ~/.bashrc",
-        "  A ~/other",
         "git internals: 2 added, 1 modified",
         "    .git/  2 added, 1 modified",
-        "dependencies and caches: 103 added, 1 deleted",
+        "dependencies and caches: 100 added, 1 deleted",
         "  D node_modules/old/  (with 1 path in it)",
-        "    ~/.cache/  3 added",
         "    node_modules/  100 added",
-        "scratch: 1 added",
-        "  A ~/.bash_history",
+        "outside the project, and left by a plain apply: 6 added",
+        "  risky, so apply asks about them: 3",
+        "    A ~/.bashrc  (shell start-up file)",
+        "    2 files that could be run or loaded: ~/.cache/",
+        "  elsewhere: 2 added",
+        "    A ~/.bashrc",
+        "    A ~/other",
+        "  dependencies and caches: 3 added",
+        "      ~/.cache/  3 added",
+        "  scratch: 1 added",
+        "    A ~/.bash_history",
     ]
+
+
+def test_a_binary_patch_for_a_sha256_repository(project):
+    project.write({"dir/old": b"\0old", "dir/gone": b"\0gone"})
+    project.host("git init -q --object-format=sha256; git add -A; git commit -qm first")
+    project.host("git worktree add -q ../linked")
+    script = r"printf '\0new' | tee dir/old > dir/new; rm dir/gone; echo text > a"
+
+    for cwd in (project.project, project.home / "linked"):
+        workspace = project.run(script, cwd=cwd).id
+        project.host(f"chimera workspace diff {workspace} --patch | git apply", cwd=cwd)
+        said = project.host("cat a dir/old dir/new; ls dir", cwd=cwd).stdout
+        assert said == "text\n\0new\0newb\nnew\nold\nsub\n"
 
 
 def _as_git_sees(root):

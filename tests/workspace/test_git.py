@@ -7,6 +7,9 @@ from chimera.linux import calls
 from workspace.shared import picture, refused, undo
 
 COMMIT = "echo guest > a; git commit -qam second"
+SUBMODULE = (
+    "GIT_ALLOW_PROTOCOL=file git submodule -q add file://$HOME/library v1.2; git commit -qm x"
+)
 FSCK = "git fsck --strict --no-dangling"
 
 
@@ -18,10 +21,10 @@ FSCK = "git fsck --strict --no-dangling"
         f"{COMMIT}; git gc -q --prune=now",
         "git mv dir moved; git commit -qm second",
         "echo guest > a; git stash -q",
-        "git worktree add -q ../linked",
-        "git clone -q file://$PWD ../copy; git clone -q --bare file://$PWD ../bare.git",
-        "GIT_ALLOW_PROTOCOL=file git submodule -q add file://$HOME/library v1.2; git commit -qm x",
-        "git remote add origin https://example.test/x; git config user.name Other",
+        "git worktree add -q linked",
+        "git clone -q file://$HOME/library copy; git clone -q --bare file://$PWD bare.git",
+        SUBMODULE,
+        "git config user.name Other; git checkout -q --track -b other main",
         "git init -q inner",
     ],
 )
@@ -33,9 +36,9 @@ def test_ordinary_git_work_raises_no_alarm_and_holds_on_the_host(repository, wor
     look = "git --no-optional-locks status -s; git log --all --format='%H %d'"
     look += "; git worktree list; git submodule status"
     before = picture(repository.project)
-    done = repository.run(f"{work}; {look}")
+    done = repository.run(f"{work}; {look}", "--show", repository.home / "library")
 
-    repository.apply(done.id)
+    repository.apply(done.id, *(["--yes"] if work == SUBMODULE else []))  # It adds a remote.
 
     assert repository.host(f"{FSCK}; {look}").stdout == done.stdout
     undo(repository, done.id)

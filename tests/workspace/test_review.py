@@ -49,19 +49,20 @@ def test_see_pick_and_apply(repository):
 
     assert tmux.after("", "q quit").splitlines()[:12] == [
         f" workspace {workspace}: 4 of 6 picked",
-        "> [ ] A ~/.bashrc  [risky]",
-        "  [x] M a",
+        "> [x] M a",
         "  [-] M dir/b  [conflict]",
         "  [x] D dir/sub/",
         "  [x] R notes -> renamed",
         "  [x] M .git/index",
-        " 1 of 6, elsewhere",
-        "risky: shell start-up file",
-        "A ~/.bashrc  (file, mode 644)",
-        "@@ -0,0 +1 @@",
+        "  [ ] A ~/.bashrc  [risky]  [outside]",
+        " 1 of 6, this project",
+        "M a",
+        "@@ -1 +1 @@",
+        "-a",
         "+guest",
     ]
-    tmux.after("j", "-a\n+guest")
+    tmux.after("G", "risky: shell start-up file\nA ~/.bashrc  (file, mode 644)")
+    tmux.after("g", "-a\n+guest")
     tmux.after("Down Space", "\n\ncannot be applied: changed on both sides")
     tmux.after("j Space", "> [ ] D dir/sub/")
     tmux.after("Enter", "Apply 3 items? [y/N]")
@@ -83,6 +84,17 @@ def test_a_risky_item_is_only_picked_by_itself_and_quitting_applies_nothing(proj
     tmux.after("Space Enter", "Apply 2 items, 1 of them risky?")
     assert "nothing was applied" in tmux.after("n q", "ended with 0")
     assert picture(project.project) == before
+
+
+def test_what_lies_outside_is_only_picked_by_itself(project):
+    tmux = review(project, "echo guest | tee a ~/notes")[1]()
+
+    tmux.after("", "[ ] A ~/notes  [outside]")
+    tmux.after("n", "0 of 2 picked")
+    tmux.after("a", "1 of 2 picked")
+    tmux.after("j Space Enter", "Apply 2 items, 1 outside the project?")
+    tmux.after("y", "ended with 0")
+    assert (project.home / "notes").exists()
 
 
 def test_nothing_can_be_hidden_off_the_screen(project):

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
-from contextlib import ExitStack
+from typing import NoReturn
 
 from chimera import text
 from chimera.cli import console, summary
 from chimera.cli.diff import as_json
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.screen import Screen
-from chimera.errors import ConflictError, UsageError
-from chimera.workspace.apply import commands, foresight
+from chimera.errors import ConflictError
+from chimera.workspace.apply import commands, sequence
 from chimera.workspace.apply.commands import Proposal
 from chimera.workspace.apply.journal import DETACHED
 from chimera.workspace.opened import Opened
-from chimera.workspace.review.groups import Places
-from chimera.workspace.store import UNDO, Store
+from chimera.workspace.review import outside
+from chimera.workspace.store import UNDO, Store, Stored
+
+_MAX_NAMED = 12
 
 
 def apply(parser: Parser) -> Handler:
     parser.workspace()
     parser.places()
-    parser.switch("--all", "also scratch files, caches and shell history outside the project")
+    parser.switch("--all", "also what lies outside the project and its repository")
     parser.switch("--dry-run", "list what would be applied, and write nothing")
     parser.switch("--skip-conflicts", "apply what can be, and leave the rest in the workspace")
     parser.switch("--force", "let the workspace win every conflict; `undo` takes that back")
@@ -33,84 +36,93 @@ def apply(parser: Parser) -> Handler:
 
 
 def _apply(given: argparse.Namespace) -> int:
-    if given.force and given.skip_conflicts:
-        raise UsageError("--force overrides conflicts and --skip-conflicts leaves them; give one")
-
-    def propose(opened: Opened) -> Proposal:
-        wanted = list(map(opened.place, given.paths))
-        return commands.propose(opened, wanted, everything=given.all, force=given.force)
-
-    with Store().open(given.id) as stored, ExitStack() as stack:
-        refuses = not (given.dry_run or given.skip_conflicts or given.force)
-        if refuses and (foreseen := foresight.refused(stored, console.PROGRESS, propose)):
-            check(foreseen, skip_conflicts=False)
-        opened = stack.enter_context(
-            commands.applying(stored, console.PROGRESS, console.say, dry_run=given.dry_run)
-        )
-        proposal = propose(opened)
-        places = commands.places_of(opened)
-        if given.dry_run:
-            _list(proposal, places, json=given.json)
-        check(proposal, skip_conflicts=given.skip_conflicts)
-        if proposal.risks and not given.yes:
-            _confirm(proposal, dry_run=given.dry_run)
-        if not given.dry_run:
-            commands.carry_out(opened, proposal)
-            if given.json:
-                _list(proposal, places, json=True)
-        report(opened, proposal, dry_run=given.dry_run, by_default=not (given.paths or given.all))
+    asked = sequence.request(
+        list(map(os.fsencode, given.paths)),
+        everything=given.all,
+        dry_run=given.dry_run,
+        skip_conflicts=given.skip_conflicts,
+        force=given.force,
+        yes=given.yes,
+        spelled=("--force", "--skip-conflicts"),
+    )
+    terminal = _Terminal()
+    with Store().open(given.id) as stored:
+        proposal, warnings = run(stored, asked, terminal)
+    if given.dry_run or given.json:
+        _list(proposal, json=given.json)
+    if proposal.plan.obstacles and not given.skip_conflicts:  # Only a dry run gets here.
+        terminal.refuse_obstacles(proposal)
+    _name_obstacles(proposal)
+    if given.dry_run and not given.yes:
+        _name_risks(proposal)
+    report(stored.id, proposal, warnings, dry_run=given.dry_run)
     return 0
 
 
-def _list(proposal: Proposal, places: Places, *, json: bool) -> None:
+def run(
+    stored: Stored, asked: sequence.Request, reviewer: sequence.Reviewer
+) -> tuple[Proposal, list[str]]:
+    def with_warnings(opened: Opened, proposal: Proposal) -> tuple[Proposal, list[str]]:
+        return proposal, commands.warnings(opened, proposal)
+
+    return sequence.run(stored, asked, reviewer, with_warnings, console.PROGRESS, console.say)
+
+
+def _list(proposal: Proposal, *, json: bool) -> None:
+    taken = proposal.plan.taken
     with Screen(paged=False) as out:
         if json:
-            out.json(as_json(delta, places, proposal.risks) for delta in proposal.plan.taken)
-        for delta in () if json else proposal.plan.taken:
+            out.json(as_json(delta, proposal.places, proposal.risks) for delta in taken)
+        for delta in () if json else taken:
             out.line(f"{delta.kind} {text.show(delta.path)}", delta.kind)
 
 
-def check(proposal: Proposal, *, skip_conflicts: bool) -> None:
-    obstacles = proposal.plan.obstacles
-    for path, obstacle in obstacles.items():
+def _name_obstacles(proposal: Proposal) -> None:
+    for path, obstacle in proposal.plan.obstacles.items():
         what = "conflict" if obstacle.is_conflict else "cannot write"
         console.say(f"{what}: {text.show(path)}: {obstacle.reason}")
-    if obstacles and not skip_conflicts:
+
+
+def _name_risks(proposal: Proposal) -> None:
+    piles: dict[tuple[bytes, str], list[bytes]] = {}
+    for path, reason in proposal.risks.items():
+        folder = proposal.places.bulky_root(path) if reason in outside.GENERAL else None
+        piles.setdefault((folder or path, reason), []).append(path)
+    for (folder, reason), pile in piles.items():
+        where = text.show(pile[0])
+        if len(pile) > 1:
+            where = f"{len(pile):,} files in {text.show(folder)}"
+        console.say(f"risky: {where}: {reason}")
+
+
+class _Terminal:
+    def refuse_obstacles(self, proposal: Proposal) -> NoReturn:
+        _name_obstacles(proposal)
         way_out = "--skip-conflicts applies the rest"
-        if all(obstacle.is_conflict for obstacle in obstacles.values()):
+        if all(obstacle.is_conflict for obstacle in proposal.plan.obstacles.values()):
             way_out += ", and --force overwrites the host"
         raise ConflictError(f"nothing was applied; {way_out}")
 
+    def confirm_risks(self, proposal: Proposal) -> None:
+        _name_risks(proposal)
+        if not (sys.stdin.isatty() and sys.stderr.isatty()):
+            raise ConflictError(
+                "nothing was applied, since those are risky; name the other paths to take, "
+                "or read those with `diff --patch PATH`, then add --yes"
+            )
+        import termios
 
-def _confirm(proposal: Proposal, *, dry_run: bool) -> None:
-    for path, reason in proposal.risks.items():
-        console.say(f"risky: {text.show(path)}: {reason}")
-    if dry_run:
-        return
-    if not (sys.stdin.isatty() and sys.stderr.isatty()):
-        raise ConflictError(
-            "nothing was applied, since those act outside the sandbox later; "
-            "name the paths to take, as in `apply ID .`, or read those with `diff --patch PATH`, "
-            "then add --yes"
-        )
-    import termios
-
-    termios.tcflush(0, termios.TCIFLUSH)  # A guest may have left an answer waiting.
-    print(
-        "These act outside the sandbox later. Apply them? [y/N] ",
-        end="",
-        file=sys.stderr,
-        flush=True,
-    )
-    if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
-        raise ConflictError("nothing was applied; give PATHs, or use `review`, to pick changes")
+        termios.tcflush(0, termios.TCIFLUSH)  # A guest may have left an answer waiting.
+        print("Apply these risky changes too? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
+            raise ConflictError("nothing was applied; give PATHs, or use `review`, to pick changes")
 
 
-def report(opened: Opened, proposal: Proposal, *, dry_run: bool, by_default: bool) -> None:
-    plan, places = proposal.plan, commands.places_of(opened)
+def report(workspace_id: str, proposal: Proposal, warnings: list[str], *, dry_run: bool) -> None:
+    plan, places = proposal.plan, proposal.places
 
     def named(some: list[bytes]) -> str:
-        return text.some([summary.short(path, places) for path in dict.fromkeys(some)])
+        return text.some([places.short(path) for path in dict.fromkeys(some)])
 
     if plan.merged:
         console.say(f"merged with the host's edits: {named(plan.merged)}")
@@ -127,22 +139,22 @@ def report(opened: Opened, proposal: Proposal, *, dry_run: bool, by_default: boo
         console.say(
             f"left, since hidden paths are never written: {named([d.path for d in plan.hidden])}"
         )
-    if proposal.left and by_default:
-        bundles = [
-            summary.bundle(delta.path, places.group(delta.path), places) for delta in proposal.left
-        ]
+    if proposal.left and proposal.is_plain:
         console.say(
-            f"left {text.count(len(proposal.left), 'change')} to scratch files, caches and history "
-            f"({named(list(filter(None, bundles)))}); --all or a PATH takes those too"
+            f"left in the workspace, as outside the project: {summary.counts(proposal.left)} "
+            f"({text.some(summary.outline(proposal.left, places), _MAX_NAMED)}); "
+            "a PATH or --all takes those too"
         )
     elif proposal.left:
         console.say(f"still in the workspace: {summary.counts(proposal.left)}")
+    for warning in warnings:
+        console.say(warning)
     if not plan.taken:
         console.say("nothing to apply")
     elif dry_run:
         console.say(f"would apply: {summary.counts(plan.taken)}")
     else:
-        undo = f"chimera workspace undo {opened.stored.id}"
+        undo = f"chimera workspace undo {workspace_id}"
         console.say(f"applied: {summary.counts(plan.taken)}; `{undo}` takes that back")
 
 

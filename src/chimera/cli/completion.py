@@ -116,7 +116,8 @@ def _flag(flags: dict[str, grammar.Flag], typed: str, path: tuple[str, ...]) -> 
 def _values(value: Value, typed: str, path: tuple[str, ...], operands: list[str]) -> Answer:
     label = value.label
     if label == "ID":
-        found = _workspaces(running=path[0] in _NEED_A_SANDBOX)
+        is_running = path[0] in _NEED_A_SANDBOX
+        found = _trashed() if value.name == "trashed" else _workspaces(running=is_running)
         return Answer("words", {word: about for word, about in found if word not in operands})
     if label == "DIR":
         return Answer("folders")
@@ -155,6 +156,15 @@ def _names(value: Value, typed: str, operands: list[str]) -> list[str]:
         classes = CLASSES if value.label == "CALLS" else ()
         return [earlier + name for name in (*classes, *sorted(SYSCALLS))]
     return []
+
+
+def _trashed() -> Iterator[tuple[str, str]]:
+    from chimera.workspace import trash
+
+    for entry in trash.entries(store.Store()):
+        its = entry.manifest()
+        about = text.command_line(its.command) if its else "cannot be opened"
+        yield from ((word, about) for word in (entry.id, its and its.name) if word)
 
 
 def _workspaces(*, running: bool) -> Iterator[tuple[str, str]]:

@@ -12,7 +12,7 @@ from chimera.cli.screen import Screen
 from chimera.errors import UsageError
 from chimera.workspace import opened
 from chimera.workspace.changes import REMOVED, Changes, Delta
-from chimera.workspace.review import groups
+from chimera.workspace.review import groups, scope
 from chimera.workspace.store import Store
 
 
@@ -42,7 +42,7 @@ def _run(given: argparse.Namespace) -> int:
         changes, manifest = it.changes, stored.manifest
         console.PROGRESS.end()
         deltas = changes.within(wanted)
-        places = groups.Places(manifest.project, manifest.home, manifest.policy.env)
+        places = scope.of(manifest)
         # A plain listing for a program has no room for risks, so they are not worked out.
         plain = not (given.stat or given.json or screen.is_terminal())
         risks = {}
@@ -91,6 +91,7 @@ def _patch(
     out: Screen, changes: Changes, deltas: list[Delta], risks: dict[bytes, str], *, anywhere: bool
 ) -> list[str]:
     """For a program, only what `git apply` can take, unless PATHs ask for more."""
+    from chimera.hiding import project
     from chimera.linux import host
     from chimera.workspace.review.patch import Patch
 
@@ -126,7 +127,7 @@ def _patch(
         shown = text.some([text.show(path) for path in patch.passed_over], 3)
         left_out.append(f"{len(patch.passed_over):,} that a patch cannot express ({shown})")
     notes = [f"changes left out of the patch: {'; '.join(left_out)}"] if left_out else []
-    top = host.find_project(cwd)
+    top = project.find(cwd, host.home())
     if top != cwd and not terminal:
         # git reads such names from the top of the work tree, and silently skips what misses.
         below = text.quote(paths.relative(cwd, top))

@@ -88,9 +88,8 @@ class _Picker:
                 item.picked = not item.picked
             elif key in ("a", "n"):
                 for each in self._items:  # A risky one is only ever ticked by itself.
-                    each.picked = (
-                        key == "a" and not each.obstacle and (each.picked or not each.risk)
-                    )
+                    is_wanted = each.picked or not (each.risk or each.is_outside)
+                    each.picked = key == "a" and not each.obstacle and is_wanted
             elif key == "\t":
                 self._enlarged = not self._enlarged
             elif key in ("\n", "KEY_ENTER") and self._confirm():
@@ -125,7 +124,9 @@ class _Picker:
     def _confirm(self) -> bool:
         picked = [item for item in self._items if item.picked]
         risky = sum(bool(item.risk) for item in picked)
+        outside = sum(item.is_outside for item in picked)
         warning = f", {risky} of them risky" if risky else ""
+        warning += f", {outside} outside the project" if outside else ""
         self._draw(f"Apply {text.count(len(picked), 'item')}{warning}? [y/N]")
         return self._key() in ("y", "Y")
 
@@ -143,9 +144,12 @@ class _Picker:
         for row, item in enumerate(self._items[self._top : self._top + rows]):
             mark = "-" if item.obstacle else "x" if item.picked else " "
             note = "  [conflict]" if item.obstacle else "  [risky]" if item.risk else ""
+            note += "  [outside]" if item.is_outside else ""
             start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {item.kind} "
             label = _shortened(item.label, width - len(start) - len(note) - 1)
-            self._put(1 + row, start + label + note, "!" if note else item.kind)
+            self._put(
+                1 + row, start + label + note, "!" if item.obstacle or item.risk else item.kind
+            )
 
         wrapped = self._wrapped(width - 1)
         page = max(1, height - rows - 3)

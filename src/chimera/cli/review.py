@@ -15,7 +15,7 @@ from chimera.workspace.changes import Delta
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.opened import Opened
 from chimera.workspace.review import groups
-from chimera.workspace.review.items import RENAMED, Item, gather, propose, remark
+from chimera.workspace.review.items import RENAMED, Item, Picks, gather, remark
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.store import Store
 
@@ -62,24 +62,24 @@ def _run(given: argparse.Namespace) -> int:
                 console.say("nothing was applied")
                 return 0
         picked = [delta for item in items if item.picked for delta in item.deltas]
-        with commands.applying(stored, console.PROGRESS, console.say) as opened:
-            proposal = propose(opened, picked, whole)
-            commands.carry_out(opened, proposal)
-            apply.report(opened, proposal, dry_run=False, by_default=False)
+        picks = Picks(picked, whole)
+        apply.report(stored.id, *apply.run(stored, picks.request, picks), dry_run=False)
     return 0
 
 
 def _items(opened: Opened, whole: commands.Proposal) -> list[Item]:
-    places, items = commands.places_of(opened), gather(opened, whole, summary.bundle)
+    places, items = whole.places, gather(opened, whole, summary.bundle)
     for key, item in items.items():
         if item.is_bundle:
-            item.label = f"{summary.short(key, places)}/  {summary.counts(item.deltas)}"
+            item.label = f"{places.short(key)}/  {summary.counts(item.deltas)}"
         elif item.kind == RENAMED:
             item.label = " -> ".join(summary.label(delta, places) for delta in item.deltas)
         else:
             item.label = summary.label(item.deltas[-1], places)
     order = list(groups.TITLES)
-    return sorted(items.values(), key=lambda item: (not item.risk, order.index(item.group)))
+    return sorted(
+        items.values(), key=lambda item: (item.is_outside, not item.risk, order.index(item.group))
+    )
 
 
 def _details(opened: Opened, whole: commands.Proposal, item: Item) -> list[tuple[str, str]]:
@@ -90,7 +90,7 @@ def _details(opened: Opened, whole: commands.Proposal, item: Item) -> list[tuple
 
 
 def _describe(opened: Opened, whole: commands.Proposal, item: Item) -> Iterator[tuple[str, str]]:
-    places = commands.places_of(opened)
+    places = whole.places
     if item.obstacle:
         yield "D", f"cannot be applied: {item.obstacle}"
     risky = [delta for delta in item.deltas if delta.path in whole.risks]
@@ -99,12 +99,12 @@ def _describe(opened: Opened, whole: commands.Proposal, item: Item) -> Iterator[
         yield "!", f"risky: {where}{whole.risks[delta.path]}"
     if item.deltas[0].path in whole.plan.merged:
         yield "M", "the host has edited this too, and the two will be merged"
-    if item.is_bundle:
-        yield from _patch(opened, risky)
+    if item.is_bundle and item.group == groups.GIT:
+        yield from _patch(opened, places, risky)
     for delta in item.deltas:
         yield delta.kind if item.is_bundle else "title", _heading(delta, places)
     if not (item.is_bundle and item.group == groups.GIT):
-        yield from _patch(opened, item.deltas)
+        yield from _patch(opened, places, item.deltas)
 
 
 def _heading(delta: Delta, places: groups.Places) -> str:
@@ -112,14 +112,14 @@ def _heading(delta: Delta, places: groups.Places) -> str:
     return f"{delta.kind} {summary.label(delta, places)}" + f"  ({more})" * bool(more)
 
 
-def _patch(opened: Opened, deltas: list[Delta]) -> Iterator[tuple[str, str]]:
+def _patch(opened: Opened, places: groups.Places, deltas: list[Delta]) -> Iterator[tuple[str, str]]:
     """The hunks. Git's headers would fill half of a small screen."""
-    patch, places = Patch(opened.changes), commands.places_of(opened)
+    patch = Patch(opened.changes)
     pairs = patch.pairs(deltas)
     for pair in pairs:
         path = next(version.path for version in reversed(pair) if version)
         if len(pairs) > 1 or path != deltas[-1].path:
-            yield "title", summary.short(path, places)
+            yield "title", places.short(path)
         style = ""
         for line in patch.render(pair, None, binary=False):
             style = screen.patch_style(line, style)

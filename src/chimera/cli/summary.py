@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from chimera import paths, text
 from chimera.linux import host
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta
-from chimera.workspace.review import groups
+from chimera.workspace.review import groups, scope
+from chimera.workspace.review.outside import GENERAL
 from chimera.workspace.state import FOLDER
 
 _WORDS = {ADDED: "added", MODIFIED: "modified", REMOVED: "deleted"}
@@ -22,32 +23,68 @@ def counts(deltas: Iterable[Delta]) -> str:
 
 
 def one_line(deltas: list[Delta], project: bytes) -> str:
-    places = groups.Places(project, host.home())
-    deleted = [
-        label(delta, places)
-        for delta in deltas
-        if delta.kind == REMOVED and places.group(delta.path) == groups.PROJECT
+    places = scope.around(project, host.home())
+    own, outside = _split(deltas, places)
+    said = counts(own) + _deleted(own, groups.PROJECT, places)
+    if not outside:
+        return said
+    rest = counts(outside) + _deleted(outside, groups.ELSEWHERE, places)
+    return f"{said or 'no changes in the project'}; outside the project: {rest}"
+
+
+def _split(deltas: list[Delta], places: groups.Places) -> tuple[list[Delta], list[Delta]]:
+    own: list[Delta] = []
+    outside: list[Delta] = []
+    for delta in deltas:
+        (own if places.is_own(delta.path) else outside).append(delta)
+    return own, outside
+
+
+def _deleted(deltas: list[Delta], group: str, places: groups.Places) -> str:
+    found = [
+        label(d, places) for d in deltas if d.kind == REMOVED and places.group(d.path) == group
     ]
-    return counts(deltas) + (f" ({text.some(deleted, 3)})" if deleted else "")
+    return f" ({text.some(found, 3)})" if found else ""
 
 
-def short(path: bytes, places: groups.Places) -> str:
-    if places.in_project(path) and places.project != paths.ROOT:
-        return text.show(paths.relative(path, places.project) or b".")
-    if paths.within(path, places.home) and places.home == host.home() != paths.ROOT:
-        return "~/" + text.show(paths.relative(path, places.home))
-    return text.show(path)
+def outline(deltas: list[Delta], places: groups.Places) -> list[str]:
+    """Names that cover all these changes: deletions first, and caches and scratch files last."""
+    order = list(groups.TITLES)
+    new = {delta.path for delta in deltas if delta.kind == ADDED and delta.new.kind == FOLDER}
+    piles: dict[bytes, list[Delta]] = {}
+    for delta in deltas:
+        group = places.group(delta.path)
+        top = None if delta.kind == REMOVED else bundle(delta.path, group, places)
+        if top is None:
+            top = delta.path
+            while paths.parent(top) in new:
+                top = paths.parent(top)
+        piles.setdefault(top, []).append(delta)
+    parents = {paths.parent(delta.path) for delta in deltas} & new
+    named = []
+    for top, pile in piles.items():
+        # A new folder is named by the deepest path that stands for all that it holds.
+        ends = [delta for delta in pile if delta.path not in parents]
+        if not ends:
+            continue
+        if len(ends) == 1:
+            name = label(ends[0], places)
+        else:
+            folder = _common_folder([delta.path for delta in ends])
+            name = places.short(folder if paths.within(folder, top) else top).rstrip("/") + "/"
+        named.append((pile[0].kind != REMOVED, order.index(places.group(ends[0].path)), name))
+    return list(dict.fromkeys(name for *_, name in sorted(named)))
 
 
 def label(delta: Delta, places: groups.Places) -> str:
     is_folder = (delta.base if delta.kind == REMOVED else delta.new).kind == FOLDER
-    return short(delta.path, places).rstrip("/") + "/" * is_folder
+    return places.short(delta.path).rstrip("/") + "/" * is_folder
 
 
 def bundle(path: bytes, group: str, places: groups.Places) -> bytes | None:
     """The folder under which a change in a bulky group is counted."""
     if group == groups.GIT:
-        return groups.repository(path)
+        return places.repository(path)
     if group == groups.DEPENDENCIES:
         return places.bulky_root(path)
     return places.scratch_root(path) if group == groups.SCRATCH else None
@@ -57,11 +94,28 @@ def stat(
     changes: Changes, deltas: list[Delta], places: groups.Places, risks: dict[bytes, str]
 ) -> Iterator[tuple[str, str]]:
     """Lines, each with the kind of change or the style that colours it."""
-    if risks:
-        yield "!", f"risky, since they act outside the sandbox later: {len(risks):,}"
-        for delta in deltas:
-            if delta.path in risks:
-                yield "!", f"  {delta.kind} {label(delta, places)}  ({risks[delta.path]})"
+    own, outside = _split(deltas, places)
+    yield from _section(changes, own, places, risks)
+    if outside:
+        yield "title", f"outside the project, and left by a plain apply: {counts(outside)}"
+        for style, line in _section(changes, outside, places, risks):
+            yield style, f"  {line}"
+    if not deltas:
+        yield "", "no changes"
+
+
+def _section(
+    changes: Changes, deltas: list[Delta], places: groups.Places, risks: dict[bytes, str]
+) -> Iterator[tuple[str, str]]:
+    risky = [delta for delta in deltas if delta.path in risks]
+    named = [delta for delta in risky if risks[delta.path] not in GENERAL]
+    if risky:
+        yield "!", f"risky, so apply asks about them: {len(risky):,}"
+    for delta in named:
+        yield "!", f"  {delta.kind} {label(delta, places)}  ({risks[delta.path]})"
+    if general := [delta for delta in risky if risks[delta.path] in GENERAL]:
+        where = text.some(outline(general, places))
+        yield "!", f"  {text.count(len(general), 'file')} that could be run or loaded: {where}"
     grouped: dict[str, list[Delta]] = {group: [] for group in groups.TITLES}
     for delta in deltas:
         grouped[places.group(delta.path)].append(delta)
@@ -70,8 +124,6 @@ def stat(
             where = f" ({text.show(places.project)})" if group == groups.PROJECT else ""
             yield "title", f"{groups.TITLES[group]}{where}: {counts(members)}"
             yield from _group(changes, group, members, places)
-    if not deltas:
-        yield "", "no changes"
 
 
 def _group(
@@ -93,7 +145,7 @@ def _group(
         ).append(delta)
     for (path, _), pile in sorted(piles.items(), key=lambda item: (not item[0][1], item[0][0])):
         if len(pile) > 1 and not (path == top and len(pile) <= _MOST_LISTED and crowded):
-            yield "", f"    {short(path, places).rstrip('/')}/  {counts(pile)}"
+            yield "", f"    {places.short(path).rstrip('/')}/  {counts(pile)}"
             continue
         for delta in pile:
             held = sum(1 for _ in changes.bases.below(delta.path)) if delta.kind == REMOVED else 0

@@ -14,7 +14,7 @@ from chimera.cli.parser import Handler, Parser
 from chimera.cli.screen import Screen
 from chimera.errors import ChimeraError, UsageError
 from chimera.policy import options
-from chimera.workspace import checkpoints, keeping
+from chimera.workspace import checkpoints, keeping, trash
 from chimera.workspace.store import Store
 
 
@@ -67,19 +67,72 @@ def _as_json(row: keeping.Row) -> dict[str, object]:
 
 def _rm(parser: Parser) -> Handler:
     parser.add_argument("ids", metavar="ID", nargs="+", help="an id, a unique prefix, or a name")
+    parser.switch("--now", "delete for good, also from the trash")
 
     def run(given: argparse.Namespace) -> int:
-        status = 0
+        status, trashed = 0, []
         for reference in given.ids:
             try:
-                with Store().open(reference) as stored:
-                    keeping.remove(stored)
+                if workspace_id := keeping.remove_by_reference(Store(), reference, now=given.now):
+                    trashed.append(workspace_id)
             except ChimeraError as error:
                 console.say(str(error))
                 status = 1
+        _tell_trashed(trashed)
         return status
 
     return run
+
+
+def _tell_trashed(ids: list[str]) -> None:
+    if ids:
+        which = ids[0] if len(ids) == 1 else "ID"
+        console.say(
+            f"moved {text.some(ids)} to the trash for {trash.DAYS} days; `chimera workspace "
+            f"restore {which}` brings it back, and `rm --now {which}` frees its space"
+        )
+
+
+def _restore(parser: Parser) -> Handler:
+    about = "an id, a unique prefix of one, or a name; without it, list the trash"
+    parser.add_argument("trashed", metavar="ID", nargs="?", help=about)
+    parser.switch("--json", "list the trash as JSON")
+
+    def run(given: argparse.Namespace) -> int:
+        store = Store()
+        if given.trashed is None:
+            _list_trash(store, as_json=given.json)
+            return 0
+        if given.json:
+            raise UsageError("--json goes with the listing; leave out the ID")
+        entry = trash.latest(store, given.trashed)
+        if note := trash.restore(store, entry):
+            console.say(note)
+        console.say(f"restored workspace {entry.id}")
+        return 0
+
+    return run
+
+
+def _list_trash(store: Store, *, as_json: bool) -> None:
+    trash.expire(store)
+    rows = []
+    for entry in trash.entries(store):
+        its = entry.manifest()
+        created, size = (its.created, its.size) if its else (entry.removed, 0)
+        rows.append((entry, keeping.Row(entry.id, created, size, False, its)))
+    with Screen(paged=False) as screen:
+        if as_json:
+            screen.json(
+                {**_as_json(row), "removed": entry.removed, "expires": entry.expires}
+                for entry, row in rows
+            )
+            return
+        screen.line(f"{'ID':8}  REMOVED  {'SIZE':>5}  COMMAND", "title")
+        for entry, row in rows:
+            ago = f"{text.age(time.time() - entry.removed)} ago"
+            about = _about(row) if row.manifest else "[cannot be opened]"
+            screen.line(f"{row.id}  {ago:>7}  {text.size(row.size):>5}  {about}")
 
 
 def _age(word: str) -> float:
@@ -97,14 +150,26 @@ def _prune(parser: Parser) -> Handler:
     wider = parser.add_mutually_exclusive_group()
     wider.add_argument("--all", action="store_true", help="also those that hold changes")
     wider.add_argument("--older-than", metavar="AGE", help="any not used for this long, such as 7d")
+    wider.add_argument("--trash", action="store_true", help="empty the trash instead")
+    parser.switch("--now", "delete for good, where those with changes would go to the trash")
     parser.switch("--dry-run", "only list them")
     parser.switch("--json", "print JSON")
 
     def run(given: argparse.Namespace) -> int:
         age = None if given.older_than is None else _age(given.older_than)
-        gone = list(
-            keeping.prune(Store(), everything=given.all, older_than=age, dry_run=given.dry_run)
-        )
+        if given.trash:
+            pruned = list(keeping.empty_trash(Store(), dry_run=given.dry_run))
+        else:
+            pruned = list(
+                keeping.prune(
+                    Store(),
+                    everything=given.all,
+                    older_than=age,
+                    dry_run=given.dry_run,
+                    now=given.now,
+                )
+            )
+        gone = [each.id for each in pruned]
         with Screen(paged=False) as screen:
             if given.json:
                 screen.json(gone)
@@ -113,6 +178,7 @@ def _prune(parser: Parser) -> Handler:
         console.say(
             f"{'would remove' if given.dry_run else 'removed'} {text.count(len(gone), 'workspace')}"
         )
+        _tell_trashed([each.id for each in pruned if each.is_trashed])
         return 0
 
     return run
@@ -199,7 +265,7 @@ COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
     ),
     "apply": (
         _from("apply", "apply"),
-        "Take changes to the host.",
+        "Take the changes in the project to the host.",
         "ID --dry-run\nID src/ README.md",
     ),
     "undo": (_from("apply", "undo"), "Restore what the last apply replaced.", "ID"),
@@ -210,7 +276,8 @@ COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
     ),
     "rollback": (_rollback, "Discard what was written since a checkpoint.", "ID 1"),
     "branch": (_branch, "Copy a workspace, and print the copy's id.", "ID --name second-try"),
-    "rm": (_rm, "Discard workspaces, with all their changes.", "ID"),
+    "rm": (_rm, "Remove workspaces. Unapplied work goes to the trash.", "ID\nID --now"),
+    "restore": (_restore, "Bring a workspace back from the trash, or list the trash.", "\nID"),
     "prune": (_prune, "Remove the workspaces that are empty or fully applied.", "--older-than 30d"),
     "export": (
         _from("remote", "export"),

@@ -162,8 +162,9 @@ async def read_patch(request: Request, id: Id, path: Places = None) -> Response:
 
 @router.post(_ONE + "/apply", response_model=models.Applied)
 async def apply_changes(request: Request, id: Id, body: models.Apply | None = None) -> Json:
-    """Takes changes to the host. A conflict, or a risky change without `yes`, gives 409 with
-    `paths`, and nothing is written. A running sandbox is restarted."""
+    """Takes the project and its repository to the host, or else `paths` or `all`. A conflict, or
+    a risky change without `yes`, gives 409 with `paths`, and nothing is written. A running sandbox
+    is restarted."""
     asked = body or models.Apply()
     return await fleet_of(request).in_turn(id, lambda it: Json(changing.apply(it, asked)))
 
@@ -207,7 +208,18 @@ def list_workspaces(request: Request) -> Json:
 
 
 @router.delete("/workspaces/{id}", status_code=204)
-async def discard_workspace(request: Request, id: Id) -> Response:
-    """Deletes it with all its changes. If this gateway runs its sandbox, that is ended first."""
-    await fleet_of(request).discard(id)
+async def discard_workspace(
+    request: Request,
+    id: Id,
+    now: Annotated[bool, Query(description="Delete it for good, also from the trash.")] = False,
+) -> Response:
+    """One that holds unapplied work goes to the trash for seven days. If this gateway runs its
+    sandbox, that is ended first."""
+    await fleet_of(request).discard(id, now=now)
     return Response(status_code=204)
+
+
+@router.post("/workspaces/{id}/restore", response_model=models.Restored)
+def restore_workspace(request: Request, id: Id) -> Json:
+    """Brings one back from the trash. Of several that had one name, that is the last removed."""
+    return Json(fleet_of(request).restore(id))

@@ -16,10 +16,9 @@ from chimera.gateway.models import Apply
 from chimera.gateway.replies import RefusedError
 from chimera.session import sight
 from chimera.workspace import history, opened
-from chimera.workspace.api import describe
-from chimera.workspace.apply import commands
-from chimera.workspace.apply.commands import Proposal, Say
-from chimera.workspace.changes import Delta
+from chimera.workspace.api import Change, describe, outcome
+from chimera.workspace.apply import commands, sequence
+from chimera.workspace.apply.commands import Say
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import SILENT
 from chimera.workspace.review import groups
@@ -39,17 +38,17 @@ def _places(it: Opened, given: Iterable[str]) -> list[bytes]:
     return [it.place(fleet.place(it.stored.manifest.cwd, path)) for path in given]
 
 
-def _listed(it: Opened, deltas: list[Delta], risks: dict[bytes, str]) -> list[Reply]:
+def _listed(changes: list[Change]) -> list[Reply]:
     return [
         {"kind": each.kind, "path": each.path, "group": each.group, "risk": each.risk}
-        for each in describe(deltas, commands.places_of(it), risks)
+        for each in changes
     ]
 
 
 def diff(stored: Stored, within: list[str]) -> list[Reply]:
     with opened.reading(stored) as it:
-        deltas = it.changes.within(_places(it, within))
-        return _listed(it, deltas, Risks(it.changes, commands.places_of(it)).of(deltas))
+        deltas, places = it.changes.within(_places(it, within)), commands.places_of(it)
+        return _listed(describe(deltas, places, Risks(it.changes, places).of(deltas)))
 
 
 def patch(stored: Stored, within: list[str]) -> bytes:
@@ -83,50 +82,40 @@ def restarting(stored: Stored, work: Callable[[Say], Reply]) -> Reply:
     return {**reply, "restarted": restarted, "notes": notes}
 
 
-def carry_out(
-    stored: Stored, propose: Callable[[Opened], Proposal], *, dry_run: bool = False
-) -> Reply:
-    """`propose` raises to refuse. It is tried first, so that a refusal stops no sandbox."""
+def carry_out(stored: Stored, asked: sequence.Request, reviewer: sequence.Reviewer) -> Reply:
+    warnings: list[str] = []
 
-    def work(say: Say, *, dry_run: bool) -> Reply:
-        with commands.applying(stored, SILENT, say, dry_run=dry_run) as it:
-            proposal = propose(it)
-            plan = proposal.plan
-            if not dry_run:
-                commands.carry_out(it, proposal)
-            return {
-                "changes": _listed(it, plan.taken, proposal.risks),
-                "left": _listed(it, sorted([*proposal.left, *plan.skipped, *plan.hidden]), {}),
-                "conflicts": {text.decode(p): each.reason for p, each in plan.obstacles.items()},
-                "merged": list(map(text.decode, plan.merged)),
-            }
+    def work(say: Say) -> Reply:
+        applied, found = sequence.run(stored, asked, reviewer, outcome, SILENT, say)
+        warnings.extend(found)
+        return {
+            "changes": _listed(applied.changes),
+            "left": _listed(applied.left),
+            "conflicts": applied.conflicts,
+            "merged": applied.merged,
+        }
 
-    if dry_run or fleet.is_running(stored):
-        foreseen = restarting(stored, lambda say: work(say, dry_run=True))
-        if dry_run or not foreseen["changes"]:
-            return foreseen
-    return restarting(stored, lambda say: work(say, dry_run=False))
+    reply = restarting(stored, work)
+    return {**reply, "notes": [*reply["notes"], *warnings]}
 
 
 def apply(stored: Stored, request: Apply) -> Reply:
-    if request.force and request.skip_conflicts:
-        raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
     if request.paths == []:
-        raise UsageError("paths is empty, which would apply everything; name some, or leave it out")
-
-    def propose(it: Opened) -> Proposal:
-        wanted = _places(it, request.paths or ())
-        proposal = commands.propose(it, wanted, everything=request.all, force=request.force)
-        obstacles = {path: each.reason for path, each in proposal.plan.obstacles.items()}
-        if obstacles and not (request.skip_conflicts or request.dry_run):
-            way_out = "skip_conflicts applies the rest"
-            raise commands.refusal("nothing was applied", obstacles, way_out)
-        if proposal.risks and not (request.yes or request.dry_run):
-            what = "nothing was applied, since these are risky"
-            raise commands.refusal(what, proposal.risks, 'review them, then send "yes": true')
-        return proposal
-
-    return carry_out(stored, propose, dry_run=request.dry_run)
+        raise UsageError(
+            "paths is empty, which would apply the whole project; name some, or leave it out"
+        )
+    asked = sequence.request(
+        [fleet.place(stored.manifest.cwd, path) for path in request.paths or ()],
+        everything=request.all,
+        dry_run=request.dry_run,
+        skip_conflicts=request.skip_conflicts,
+        force=request.force,
+        yes=request.yes,
+    )
+    reviewer = sequence.Unattended(
+        "skip_conflicts applies the rest", 'review them, then send "yes": true'
+    )
+    return carry_out(stored, asked, reviewer)
 
 
 def undo(stored: Stored) -> Reply:

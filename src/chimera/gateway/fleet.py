@@ -27,7 +27,7 @@ from chimera.sandbox.lifetime import Lifetime
 from chimera.session import grants
 from chimera.session.client import Client
 from chimera.text import say
-from chimera.workspace import keeping, store
+from chimera.workspace import keeping, store, trash
 from chimera.workspace.store import Store, Stored
 
 _T = TypeVar("_T")
@@ -218,12 +218,34 @@ class Fleet:
             if held := self.held.pop(key, None):
                 await asyncio.to_thread(held.end)
 
-    async def discard(self, reference: str) -> None:
-        key = self.key_of(reference)
+    async def discard(self, reference: str, *, now: bool) -> None:
+        try:
+            key = self.key_of(reference)
+        except RefusedError as error:
+            if not (now and error.status == 404 and len(trash.find(self.store, reference)) == 1):
+                raise
+            await asyncio.to_thread(trash.delete, self.store, self._trashed(reference))
+            return
         was_rm = key in self.held and self.held[key].rm
         await self.end(key)
         if not was_rm:
-            await self.in_turn(key, keeping.remove)
+            await self.in_turn(key, lambda stored: keeping.remove(stored, now=now))
+
+    def restore(self, reference: str) -> dict[str, Any]:
+        entry = self._trashed(reference)
+        note = trash.restore(self.store, entry)
+        return {"id": entry.id, "notes": [note] if note else []}
+
+    def _trashed(self, reference: str) -> trash.Entry:
+        """As for `open`, the gateway's policy decides which ones it may touch."""
+        try:
+            entry = trash.latest(self.store, reference)
+        except WorkspaceError as error:
+            raise RefusedError(404, str(error)) from None
+        if (settings := self.terms.settings) and (its := entry.manifest()):
+            flags = rules.shows_more(settings.policy, its.policy)
+            _refuse(flags, f"workspace {entry.id}", "use `chimera workspace`")
+        return entry
 
     async def _end_quietly(self, key: str) -> None:
         try:

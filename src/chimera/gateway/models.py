@@ -66,7 +66,7 @@ class Apply(_Request):
     model_config = ConfigDict(json_schema_extra={"examples": [{"dry_run": True}]})
 
     paths: Annotated[list[str] | None, _about("Only what is at or below these.")] = None
-    all: Annotated[bool, _about("Also scratch files and caches outside the project.")] = False
+    all: Annotated[bool, _about("Also what lies outside the project and its repository.")] = False
     dry_run: Annotated[bool, _about("Say what would happen, and write nothing.")] = False
     skip_conflicts: Annotated[bool, _about("Leave conflicts in the workspace.")] = False
     force: Annotated[bool, _about("Let the workspace win every conflict.")] = False
@@ -104,6 +104,11 @@ class Workspace(BaseModel):
     rm: bool
 
 
+class Restored(BaseModel):
+    id: str
+    notes: Annotated[list[str], _about("That its name was taken meanwhile, if it was.")]
+
+
 class Exit(BaseModel):
     stdout: str
     stderr: str
@@ -132,7 +137,7 @@ class Change(BaseModel):
     kind: Literal["A", "M", "D"]
     path: str
     group: Literal["project", "git", "dependencies", "scratch", "elsewhere"]
-    risk: Annotated[str | None, _about("Why it could act outside the sandbox later.")]
+    risk: Annotated[str | None, _about("Why an apply needs `yes` for it.")]
 
 
 class Restart(BaseModel):

@@ -47,7 +47,7 @@ class Listing:
         self.id, self.revision, self.time = stored.id, os.urandom(8).hex(), time.time()
         with opened.reading(stored) as it:
             self._whole = commands.propose(it, everything=True)
-            self._changes, self._places = it.changes, commands.places_of(it)
+            self._changes, self._places = it.changes, self._whole.places
             self._items = list(items.gather(it, self._whole, None).items())
         plan = self._whole.plan
         self._fixed = {path for path, each in plan.obstacles.items() if not each.is_conflict}
@@ -67,12 +67,8 @@ class Listing:
         }
 
     def _short(self, path: bytes) -> str:
-        places = self._places
-        if places.in_project(path) and places.project != paths.ROOT:
-            return text.show(paths.relative(path, places.project) or b".")
-        if paths.within(path, places.home) and places.home != paths.ROOT:
-            return "~/" + text.show(paths.relative(path, places.home) or b".")
-        return text.show(path)
+        short = self._places.short(path)
+        return "~/." if short == "~/" else short  # The page needs a last name for each row.
 
     def _row(self, path: bytes, item: Item) -> list[Any]:
         """A list, and only the facts that apply, since there can be very many."""
@@ -80,6 +76,7 @@ class Listing:
         is_folder = (last.base if last.kind == REMOVED else last.new).kind == FOLDER
         more: dict[str, Any] = {"risk": item.risk, "obstacle": item.obstacle}
         more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged
+        more["outside"] = item.is_outside
         if item.obstacle:
             more["forceable"] = not any(paths.enclosing(d.path, self._fixed) for d in item.deltas)
         if item.kind == items.RENAMED:
@@ -142,5 +139,6 @@ class Listing:
 
     def apply(self, stored: Stored, picked: list[int]) -> dict[str, Any]:
         deltas = [delta for index in sorted(set(picked)) for delta in self._item(index).deltas]
-        done = changing.carry_out(stored, lambda it: items.propose(it, deltas, self._whole))
+        picks = items.Picks(deltas, self._whole)
+        done = changing.carry_out(stored, picks.request, picks)
         return {"restarted": done["restarted"], "notes": done["notes"]}

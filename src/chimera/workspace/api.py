@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -12,8 +11,8 @@ from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.text import say
-from chimera.workspace import checkpoints, keeping, opened
-from chimera.workspace.apply import commands, foresight
+from chimera.workspace import checkpoints, keeping, opened, trash
+from chimera.workspace.apply import commands, sequence
 from chimera.workspace.changes import Delta
 from chimera.workspace.progress import SILENT
 from chimera.workspace.review.groups import Places
@@ -34,7 +33,7 @@ class Change:
     group: str
     """`project`, `git`, `dependencies`, `scratch` or `elsewhere`."""
     risk: str | None
-    """Why it could act outside the sandbox later, if it could."""
+    """Why `apply` needs a yes for it, if it does."""
 
     def __str__(self) -> str:
         return f"{self.kind} {text.show(self.path)}"
@@ -46,7 +45,7 @@ class Applied:
 
     changes: list[Change]
     left: list[Change]
-    """All that stays in the workspace: not asked for, hidden, or skipped."""
+    """All that stays in the workspace: outside the project, not asked for, hidden, or skipped."""
     conflicts: dict[str, str]
     """The paths that stood in the way, each with its reason."""
     merged: list[str]
@@ -57,6 +56,18 @@ def describe(deltas: Iterable[Delta], places: Places, risks: dict[bytes, str]) -
         Change(delta.kind, os.fsdecode(delta.path), places.group(delta.path), risks.get(delta.path))
         for delta in deltas
     ]
+
+
+def outcome(it: opened.Opened, proposal: commands.Proposal) -> tuple[Applied, list[str]]:
+    """With the warnings about what is left."""
+    places, left = proposal.places, proposal.staying
+    applied = Applied(
+        describe(proposal.plan.taken, places, proposal.risks),
+        describe(left, places, Risks(it.changes, places).of(left) if left else {}),
+        {os.fsdecode(path): reason for path, reason in proposal.obstacles.items()},
+        list(map(os.fsdecode, proposal.plan.merged)),
+    )
+    return applied, commands.warnings(it, proposal)
 
 
 def _moves(given: Mapping[Any, _Path] | None) -> Moves:
@@ -82,6 +93,15 @@ class Workspace:
         with Store().open(id) as stored:
             stored.manifest  # noqa: B018  # A damaged one is refused here.
             return Workspace(stored.store, stored.id)
+
+    @staticmethod
+    def restore(id: str) -> Workspace:
+        """Bring one back from the trash. Of several that had one name, that is the last removed."""
+        store = Store()
+        entry = trash.latest(store, id)
+        if note := trash.restore(store, entry):
+            say(note)
+        return Workspace(store, entry.id)
 
     @staticmethod
     def all() -> list[Workspace]:
@@ -148,43 +168,29 @@ class Workspace:
     ) -> Applied:
         """Take changes to the host. The keywords mirror `chimera workspace apply`'s options.
 
+        Without `paths` or `all` that is the project and its repository, and `left` has the rest.
+
         Raises ConflictError, with nothing written, if a path conflicts or cannot be written, or
         if a change is risky and `yes` is not given. A dry run reports those instead.
 
         A sandbox that is up in the workspace is stopped and restarted, except for a dry run.
         """
-        if force and skip_conflicts:
-            raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
-        refuses = not (dry_run or skip_conflicts)
-
-        def propose(it: opened.Opened) -> commands.Proposal:
-            return commands.propose(it, list(map(it.place, paths)), everything=all, force=force)
-
-        def checked(proposal: commands.Proposal) -> dict[bytes, str]:
-            found = {path: each.reason for path, each in proposal.plan.obstacles.items()}
-            if found and refuses:
-                way_out = "skip_conflicts=True applies the rest"
-                raise commands.refusal("nothing was applied", found, way_out)
-            return found
-
-        with self._stored() as stored, ExitStack() as stack:
-            if refuses and not force and (foreseen := foresight.refused(stored, SILENT, propose)):
-                checked(foreseen)
-            it = stack.enter_context(commands.applying(stored, SILENT, say, dry_run=dry_run))
-            proposal = propose(it)
-            plan, places, obstacles = proposal.plan, commands.places_of(it), checked(proposal)
-            if not dry_run:
-                if proposal.risks and not yes:
-                    what = "nothing was applied, since these are risky"
-                    raise commands.refusal(what, proposal.risks, "review them, then pass yes=True")
-                commands.carry_out(it, proposal)
-        left = sorted([*proposal.left, *plan.skipped, *plan.hidden])
-        return Applied(
-            describe(plan.taken, places, proposal.risks),
-            describe(left, places, {}),
-            {os.fsdecode(path): reason for path, reason in obstacles.items()},
-            list(map(os.fsdecode, plan.merged)),
+        asked = sequence.request(
+            list(map(os.fsencode, paths)),
+            everything=all,
+            dry_run=dry_run,
+            skip_conflicts=skip_conflicts,
+            force=force,
+            yes=yes,
         )
+        reviewer = sequence.Unattended(
+            "skip_conflicts=True applies the rest", "review them, then pass yes=True"
+        )
+        with self._stored() as stored:
+            applied, warnings = sequence.run(stored, asked, reviewer, outcome, SILENT, say)
+        for warning in warnings:
+            say(warning)
+        return applied
 
     def undo(self) -> None:
         """Restore what the last apply replaced, and put its changes back in the workspace."""
@@ -230,6 +236,9 @@ class Workspace:
         with self._stored() as stored:
             return str(push.push(stored, url, force=force, confirm=confirm).address)
 
-    def remove(self) -> None:
-        with self._stored() as stored:
-            keeping.remove(stored)
+    def remove(self, *, now: bool = False) -> None:
+        """One that holds unapplied work goes to the trash for seven days, unless `now` is given.
+
+        With `now` this also deletes one that is in the trash.
+        """
+        keeping.remove_by_reference(self._store, self._id, now=now)

@@ -7,13 +7,16 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from chimera import events, text
+from chimera import events, paths, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.workspace import checkpoints, manifest, opened
+from chimera.linux.folders import Folders
+from chimera.workspace import bases, checkpoints, manifest, opened, trash
+from chimera.workspace.apply import retire
+from chimera.workspace.apply.journal import Journal
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
-from chimera.workspace.store import RESCUED, TREE, Store, Stored
+from chimera.workspace.store import RESCUED, TREE, MissingWorkspaceError, Store, Stored
 from chimera.workspace.tree import Tree
 
 
@@ -57,21 +60,85 @@ def rows(store: Store) -> list[Row]:
     return sorted(found, key=lambda row: row.created)
 
 
-def remove(stored: Stored) -> None:
+def remove(stored: Stored, *, now: bool = False) -> bool:
+    """Returns whether it went to the trash, as unapplied work does unless it is to go `now`."""
+    is_trashed = _remove(stored, now=now)
+    trash.expire(stored.store)
+    return is_trashed
+
+
+def _remove(stored: Stored, *, now: bool) -> bool:
     stored.lock(to_remove=True)
     stored.store.refuse_read_only()
-    stored.refuse_unfinished()
-    try:
-        stored.manifest  # noqa: B018  # Reading it lets its name be released.
-    except WorkspaceError:
-        pass
+    is_damaged = _is_damaged(stored)
+    if not is_damaged:
+        stored.refuse_unfinished()
+    if not now and not _is_stillborn(stored) and (is_damaged or _may_hold_work(stored)):
+        trash.put(stored)
+        return True
     with opened.explained(f"remove workspace {stored.id}"):
         stored.discard()
+    return False
+
+
+def _is_damaged(stored: Stored) -> bool:
+    """An interrupted apply whose records are damaged can be neither finished nor taken back."""
+    try:
+        stored.manifest  # noqa: B018  # Reading it also lets its name be released.
+        if phase := stored.unfinished():
+            with Folders(phase, stored.fd) as records:
+                Journal.read(records.at(paths.ROOT))
+                for file in (retire.BEFORE, retire.AFTER):
+                    bases.read(records.at(paths.ROOT), file)
+            bases.read(stored.fd)
+            return not stored.has(TREE)
+    except (WorkspaceError, OSError, ValueError):
+        return True
+    return False
+
+
+def _may_hold_work(stored: Stored) -> bool:
+    try:
+        return _holds_work(stored)
+    except Exception:  # However it is damaged, it must be possible to remove it.
+        return True
+
+
+def _holds_work(stored: Stored) -> bool:
+    if stored.has(RESCUED) or any(each.entries for each in checkpoints.listing(stored)):
+        return True
+    with opened.reading(stored) as it:
+        return bool(it.live or it.changes.deltas)
+
+
+def remove_by_reference(store: Store, reference: str, *, now: bool) -> str | None:
+    """Returns the id if it went to the trash. With `now`, it may be one that is in there."""
+    try:
+        stored = store.open(reference)
+    except MissingWorkspaceError:
+        if not (found := trash.find(store, reference)):
+            raise
+        ids = text.some([entry.id for entry in found])
+        if len(found) > 1:
+            raise WorkspaceError(f"in the trash, {reference} could be {ids}; give the id") from None
+        if not now:
+            raise WorkspaceError(
+                f"workspace {ids} is in the trash already; --now deletes it for good"
+            ) from None
+        trash.delete(store, found[0])
+        return None
+    with stored:
+        return stored.id if remove(stored, now=now) else None
+
+
+class Pruned(NamedTuple):
+    id: str
+    is_trashed: bool
 
 
 def prune(
-    store: Store, *, everything: bool, older_than: float | None, dry_run: bool
-) -> Iterator[str]:
+    store: Store, *, everything: bool, older_than: float | None, dry_run: bool, now: bool = False
+) -> Iterator[Pruned]:
     """Yields what goes. Without a wider rule, that is only what holds no change, in a checkpoint
     either.
 
@@ -79,7 +146,9 @@ def prune(
     """
     if not dry_run:
         store.sweep()
+        trash.expire(store)
     for stored in _each(store):
+        is_empty = False
         try:
             if not stored.try_lock() or stored.unfinished():
                 continue
@@ -90,15 +159,20 @@ def prune(
             elif everything:
                 goes = bool(stored.manifest)  # Reading it passes over one that is damaged.
             else:
-                with opened.reading(stored) as it:
-                    goes = not (it.live or it.changes.deltas or stored.has(RESCUED))
-                goes = goes and not any(each.entries for each in checkpoints.listing(stored))
+                goes = is_empty = not _holds_work(stored)
         except WorkspaceError:
             continue
         if goes:
-            if not dry_run:
-                remove(stored)
-            yield stored.id
+            yield Pruned(stored.id, not dry_run and _remove(stored, now=now or is_empty))
+
+
+def empty_trash(store: Store, *, dry_run: bool) -> Iterator[Pruned]:
+    if not dry_run:
+        trash.expire(store)
+    for entry in trash.entries(store):
+        if not dry_run:
+            trash.delete(store, entry)
+        yield Pruned(entry.id, False)
 
 
 def _is_stillborn(stored: Stored) -> bool:

@@ -50,6 +50,10 @@ _UNSEEN = b".unseen"
 _ELSEWHERE = "set CHIMERA_HOME to a folder of your own"
 
 
+class MissingWorkspaceError(WorkspaceError):
+    """No workspace has that id or name."""
+
+
 def location() -> bytes:
     chosen = os.environb.get(b"CHIMERA_HOME")
     if not chosen:
@@ -68,6 +72,7 @@ class Store:
         self.path = path or location()
         self.workspaces = self.path + b"/workspaces"
         self.names = self.path + b"/names"
+        self.trash = self.path + b"/trash"
         self.stage = self.path + b"/stage"
         """An empty folder on which a sandbox may mount things, in its own namespace."""
 
@@ -231,17 +236,35 @@ class Store:
                 return Stored(self, found[0])
             except FileNotFoundError:
                 pass
-        raise WorkspaceError(
-            f"there is no workspace {text.quote(reference)}; `chimera workspace list` shows them"
-        )
+        way_out = "`chimera workspace list` shows them"
+        if os.path.isdir(self.trash):
+            way_out += ", and `chimera workspace restore` those in the trash"
+        raise MissingWorkspaceError(f"there is no workspace {text.quote(reference)}; {way_out}")
+
+    def delete(self, path: bytes, workspace_id: str) -> None:
+        """Remove a workspace's folder. It vanishes at once, and `sweep` finishes after a crash."""
+        discarded = self.folder_of(workspace_id) + _DISCARDED
+        try:
+            os.rename(path, discarded)
+        except OSError:
+            discarded = path  # Even a new name can need room, and a full disk has none.
+        _remove(discarded)
 
     def sweep(self) -> None:
         """Finish removals that were interrupted, and remove what killed pulls left."""
         self._sweep_unseen()
         for name in self._listing():
             if name.endswith(_DISCARDED):
-                with folders.Folders(self.workspaces) as top:
-                    folders.remove_tree(top.at(b"/"), name)
+                try:
+                    _remove(self.workspaces + b"/" + name)
+                except FileNotFoundError:
+                    continue  # Another process is at it.
+
+
+def _remove(path: bytes) -> None:
+    above, name = os.path.split(path)
+    with folders.Folders(above) as top:
+        folders.remove_tree(top.at(b"/"), name, hurry=True)
 
 
 class _Turn:
@@ -386,15 +409,32 @@ class Stored:
         if name and self.store.holder(name) == self.id:
             os.unlink(self.store.names + b"/" + name.encode())
 
+    def release_name(self) -> None:
+        """Once its folder has moved away, which has made the name free already."""
+        if name := self._manifest and self._manifest.name:
+            try:
+                with _Turn(self.store.names):
+                    if not self.store.holder(name):
+                        os.unlink(self.store.names + b"/" + name.encode())
+            except OSError:
+                pass  # Whoever takes the name next replaces the link.
+
+    def reclaim_name(self) -> bool:
+        """Take the name in its manifest, or drop that from there if another has it by now."""
+        self.lock()
+        name = self.manifest.name
+        try:
+            if name and self.store.holder(name) != self.id:
+                self._claim(name)
+        except WorkspaceError:
+            self.save(self.manifest._replace(name=None))
+            return False
+        return True
+
     def discard(self) -> None:
         """Remove the workspace. It vanishes at once, so nobody can open half of it."""
         self._release(self._manifest.name if self._manifest else None)
-        with folders.Folders(self.store.workspaces) as top:
-            above, name = top.locate(b"/" + self.id.encode() + self._suffix)
-            try:
-                if not self._suffix:
-                    os.rename(name, name + _DISCARDED, src_dir_fd=above, dst_dir_fd=above)
-                    name += _DISCARDED
-            except OSError:
-                pass  # Even a new name can need room, and a full disk has none.
-            folders.remove_tree(above, name, hurry=True)
+        if self._suffix:
+            _remove(self.path)
+        else:
+            self.store.delete(self.path, self.id)

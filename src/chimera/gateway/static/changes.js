@@ -93,10 +93,13 @@ export async function confirmApply(isRunning) {
   const request = { revision: listing.revision, picked: ticked.map((item) => item.index) };
   const section = (title, some, reason) => some.length > 0 &&
     make("div", {}, make("h3", {}, title), pathList(some.map((item) => [item.path, reason(item)])));
+  const left = items.filter((item) => item.outside && !item.ticked).length;
   const body = [
     make("p", {}, "Undo takes this back.", isRunning && " The sandbox is stopped and started again, which ends its processes."),
     listing.warning && make("p.problem", {}, listing.warning),
+    left > 0 && make("p", {}, `The workspace keeps ${count(left, "change")} outside the project.`),
     section("These act outside the sandbox later", ticked.filter(FLAGS.risky), FLAGS.risky),
+    section("These lie outside the project", ticked.filter((item) => item.outside && !item.risk), () => ""),
     section("These overwrite work done on the host", ticked.filter(FLAGS.conflict), FLAGS.conflict),
     section("These are deleted", ticked.filter((item) => item.kind === "D"), (item) => item.remark ?? ""),
   ];

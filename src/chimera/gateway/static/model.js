@@ -77,9 +77,12 @@ export function flatten(tops, isOpen) {
 }
 
 // A folder ticks nothing that is risky or in conflict: each of those takes a tick of its own.
+// One that holds changes to the project ticks nothing outside it.
 export function toggle(node) {
   const leaves = flatten([node], () => true).filter((each) => each.item);
-  const plain = leaves.filter(({ item }) => (node.item ? canTick(item) : !isFlagged(item)));
+  const hasOwn = leaves.some(({ item }) => !item.outside);
+  const plain = leaves.filter(({ item }) =>
+    node.item ? canTick(item) : !isFlagged(item) && !(hasOwn && item.outside));
   const ticks = plain.some(({ item }) => !item.ticked);
   for (const leaf of ticks ? plain : leaves) {
     if (leaf.item.ticked === ticks) continue;

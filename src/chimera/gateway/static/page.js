@@ -131,7 +131,10 @@ onClick("undo", "Cannot undo", async ({ id, running }) => {
   await change(id, "Undoing…", `/api/sandboxes/${id}/undo`, undefined, () => "The apply was undone.");
 });
 onClick("discard", "The workspace was not discarded", async (workspace) => {
-  const words = "All its changes are deleted, and its last apply can no longer be undone. The host stays as it is.";
+  const words = workspace.rm
+    ? "All its changes are deleted for good. The host stays as it is."
+    : "The host stays as it is. A workspace with unapplied changes goes to the trash, and for seven days " +
+      `"chimera workspace restore ${workspace.id}" brings it back. Any other is deleted, with its undo record.`;
   if (!(await ask(`Discard ${titleOf(workspace)}?`, make("p", {}, words), "Discard", { careful: true }))) return;
   await call("DELETE", `/api/workspaces/${workspace.id}`);
   tell(`Discarded ${titleOf(workspace)}.`);

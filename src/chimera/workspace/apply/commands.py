@@ -1,4 +1,4 @@
-"""`apply` and `undo` from start to end, for every front door."""
+"""The steps of an apply, which `sequence` puts in order, and `undo` from start to end."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from chimera import errors, paths, text
 from chimera.errors import ConflictError, WorkspaceError
@@ -14,13 +14,14 @@ from chimera.events import EventLog
 from chimera.linux import folders
 from chimera.workspace import checkpoints, pausing, store
 from chimera.workspace import opened as opening
-from chimera.workspace.apply import planner, retire, selection
+from chimera.workspace.apply import leftovers, planner, retire, selection
 from chimera.workspace.apply.forward import Apply
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
-from chimera.workspace.changes import Delta
+from chimera.workspace.changes import Delta, in_order
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import Progress
+from chimera.workspace.review import scope
 from chimera.workspace.review.groups import Places
 from chimera.workspace.review.risks import Risks
 
@@ -34,6 +35,18 @@ class Proposal:
     """What was not asked for."""
     risks: dict[bytes, str]
     in_scope: Callable[[bytes], bool]
+    places: Places
+    is_plain: bool = False
+    """It is for the project and its repository, as no paths were given."""
+
+    @property
+    def obstacles(self) -> dict[bytes, str]:
+        return {path: obstacle.reason for path, obstacle in self.plan.obstacles.items()}
+
+    @property
+    def staying(self) -> list[Delta]:
+        """All that stays in the workspace: not asked for, skipped or hidden."""
+        return in_order([*self.left, *self.plan.skipped, *self.plan.hidden])
 
 
 @contextmanager
@@ -67,34 +80,45 @@ def recovered(stored: store.Stored, progress: Progress, say: Say) -> Iterator[Op
 
 
 def places_of(opened: Opened) -> Places:
-    its = opened.stored.manifest
-    return Places(its.project, its.home, its.policy.env)
+    return scope.of(opened.stored.manifest)
 
 
 def propose(
     opened: Opened, wanted: Sequence[bytes] = (), *, everything: bool = False, force: bool = False
 ) -> Proposal:
-    changes = opened.changes
+    changes, places = opened.changes, places_of(opened)
     if wanted:
-        chosen, named = selection.by_path(changes, wanted), set(wanted)
-        return propose_these(opened, chosen, force, lambda path: bool(paths.enclosing(path, named)))
-    chosen = changes.deltas if everything else selection.by_default(changes, places_of(opened))
-    return propose_these(opened, chosen, force, lambda _: True)
+        chosen, named = selection.by_path(changes, places, wanted), set(wanted)
+        proposal = propose_these(opened, places, chosen, force=force)
+        return replace(proposal, in_scope=lambda path: bool(paths.enclosing(path, named)))
+    chosen = changes.deltas if everything else selection.by_default(changes, places)
+    return replace(propose_these(opened, places, chosen, force=force), is_plain=not everything)
 
 
-def propose_these(
-    opened: Opened, chosen: list[Delta], force: bool, in_scope: Callable[[bytes], bool]
-) -> Proposal:
+def propose_these(opened: Opened, places: Places, chosen: list[Delta], *, force: bool) -> Proposal:
     changes = opened.changes
     since = opened.stored.manifest.since
     plan = planner.plan(changes, chosen, since, opened.progress, force=force)
     asked = {delta.path for delta in chosen}
     left = [delta for delta in changes.deltas if delta.path not in asked]
-    risks = Risks(changes, places_of(opened)).of(plan.taken)
+    risks = Risks(changes, places).of(plan.taken)
     if opened.stored.manifest.suspect and plan.swaps:
         risks[opened.stored.path] = "the machine went down before this workspace was safely on disk"
     opened.progress.end()
-    return Proposal(plan, left, risks, in_scope)
+    return Proposal(plan, left, risks, lambda _: True, places)
+
+
+def warnings(opened: Opened, proposal: Proposal) -> list[str]:
+    """What the user may not expect of this apply, because of what it leaves."""
+    its, places, plain = opened.stored.manifest, proposal.places, proposal.is_plain
+    taken = proposal.plan.taken
+    found = leftovers.warnings(opened.changes, places, taken, proposal.staying, plain=plain)
+    if plain and proposal.left and its.foreign and its.project != places.project:
+        found.append(
+            "this workspace was imported, so only the project that you are in counts as its own; "
+            f"it was made in {text.show(its.project)}"
+        )
+    return found
 
 
 def refusal(what: str, found: dict[bytes, str], way_out: str) -> ConflictError:

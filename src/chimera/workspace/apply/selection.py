@@ -12,23 +12,17 @@ from chimera.workspace.state import ABSENT, FOLDER
 
 
 def by_default(changes: Changes, places: groups.Places) -> list[Delta]:
-    """All but the disposable, and the new folders that hold nothing else."""
-    taken = []
-    needed: set[bytes] = set()
-    spared: set[bytes] = set()
-    replaced = {delta.path for delta in changes.deltas if delta.kind != ADDED}
-    for delta in reversed(changes.deltas):
-        path = delta.path
-        only_a_way = path in spared and path not in replaced
-        if (places.is_disposable(path) or only_a_way) and path not in needed:
-            spared.add(paths.parent(path))
-        else:
-            needed.update((path, paths.parent(path)))
-            taken.append(delta)
-    return taken[::-1]
+    """The project and its repository. Of the folders above, only those that are simply new."""
+    own = [delta for delta in changes.deltas if places.is_own(delta.path)]
+    if not own:
+        return []
+    above = set(paths.ancestors(places.project))
+    above -= {delta.path for delta in changes.deltas if delta.kind != ADDED}
+    made = [d for d in changes.deltas if d.path in above and d.new.kind == FOLDER]
+    return in_order([*made, *own]) if made else own
 
 
-def by_path(changes: Changes, wanted: Sequence[bytes]) -> list[Delta]:
+def by_path(changes: Changes, places: groups.Places, wanted: Sequence[bytes]) -> list[Delta]:
     found = changes.within(wanted)
     touched = {above for delta in found for above in (delta.path, *paths.ancestors(delta.path))}
     for place in wanted:
@@ -38,10 +32,10 @@ def by_path(changes: Changes, wanted: Sequence[bytes]) -> list[Delta]:
                 f"the workspace has no change at {text.show(place)}; "
                 "`chimera workspace diff` lists those it has"
             )
-    return completed(changes, found)
+    return completed(changes, places, found)
 
 
-def completed(changes: Changes, chosen: list[Delta]) -> list[Delta]:
+def completed(changes: Changes, places: groups.Places, chosen: list[Delta]) -> list[Delta]:
     """With the new folders that the chosen changes lie in. Refuses part of a repository."""
     own = {delta.path for delta in chosen}
     above = {folder for delta in chosen for folder in paths.ancestors(delta.path)} - own
@@ -51,9 +45,9 @@ def completed(changes: Changes, chosen: list[Delta]) -> list[Delta]:
         if d.path in above and d.kind == ADDED and d.new.kind == FOLDER
     }
     whole = in_order([*chosen, *(delta for delta in changes.deltas if delta.path in made)])
-    repositories = {repository for path in own if (repository := groups.repository(path))}
+    repositories = {repository for path in own if (repository := places.repository(path))}
     others = [delta for delta in changes.deltas if delta.path not in own] if repositories else []
-    split = {groups.repository(delta.path) for delta in others}
+    split = {places.repository(delta.path) for delta in others}
     deleted = {delta.path for delta in others if delta.kind == REMOVED}
     for repository in sorted(repositories):
         in_deleted = paths.enclosing(repository, deleted) and not paths.enclosing(repository, own)

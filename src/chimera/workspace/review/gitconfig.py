@@ -1,4 +1,4 @@
-"""Reads git's configuration syntax, without running git, to find settings that name programs."""
+"""Reads git's configuration syntax, without running git, to find programs and remotes in it."""
 
 from __future__ import annotations
 
@@ -15,13 +15,22 @@ _BLANK = re.compile(rb"(?:\s|[#;][^\n]*)*")
 # Whole sections, and last words in any section, that run something or bring in more settings.
 _SECTIONS = frozenset(
     "alias pager include includeif filter credential difftool mergetool browser man guitool "
-    "hook protocol url instaweb sendemail".split()
+    "hook protocol instaweb sendemail tar trailer".split()
 )
 _WORDS = frozenset(
     "editor pager askpass sshcommand gitproxy hookspath fsmonitor alternaterefscommand worktree "
     "external textconv command cmd driver program helper difffilter templatedir uploadpack "
     "receivepack packobjectshook recentobjectshook defaultkeycommand vcs tool guitool browser "
-    "viewer tunnel path".split()
+    "viewer tunnel path clean smudge process standalonetransferagent".split()
+)
+
+# What decides where git connects, and whom it believes there.
+_REMOTE_WORDS = frozenset(
+    "url pushurl insteadof pushinsteadof proxy pushdefault pushremote mirror push curloptresolve "
+    "sslverify sslcainfo sslcapath uri".split()
+)
+_PUBLIC_FORGE = re.compile(
+    rb"(https://|ssh://git@|git@)(github\.com|gitlab\.com|codeberg\.org|bitbucket\.org)[:/][\w.~/-]+"
 )
 
 Setting = tuple[str, bytes]
@@ -58,16 +67,46 @@ def names_program(key: str, value: bytes) -> bool:
     return section in _SECTIONS or word in _WORDS
 
 
+def names_remote(key: str, value: bytes) -> bool:
+    section, word = key.partition(".")[0], key.rpartition(".")[2]
+    if section == "branch" and word == "remote":  # a remote's name, or a URL in its place
+        return b":" in value or b"/" in value
+    return word in _REMOTE_WORDS
+
+
+def is_usual_origin(url: bytes) -> bool:
+    """Whether a remote there opens nothing that is closed: it is a path, or a public forge."""
+    is_path = url.startswith((b"/", b"./", b"../", b"file:///"))
+    return is_path or bool(_PUBLIC_FORGE.fullmatch(url))
+
+
+def _parse_old(content: bytes) -> list[Setting]:
+    try:
+        return parse(content)
+    except ValueError:
+        return []
+
+
 def new_programs(old: bytes, new: bytes) -> list[str]:
     """The keys that name a program in `new` and did not do so, with that value, in `old`."""
-    try:
-        before = set(parse(old))
-    except ValueError:
-        before = set()
-    return sorted(
-        {
-            key
-            for key, value in parse(new)
-            if (key, value) not in before and names_program(key, value)
-        }
-    )
+    added = set(parse(new)) - set(_parse_old(old))
+    return sorted({key for key, value in added if names_program(key, value)})
+
+
+def changed_remotes(old: bytes, new: bytes) -> list[Setting]:
+    """The settings for remotes that differ. Git fetches from the first of several URLs."""
+    before, after = _remotes(_parse_old(old)), _remotes(parse(new))
+    return [
+        (key, value)
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key)
+        for value in after.get(key) or before[key]
+    ]
+
+
+def _remotes(settings: list[Setting]) -> dict[str, list[bytes]]:
+    found: dict[str, list[bytes]] = {}
+    for key, value in settings:
+        if names_remote(key, value):
+            found.setdefault(key, []).append(value)
+    return found

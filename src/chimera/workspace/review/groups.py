@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from chimera import paths
+from chimera import paths, text
 
 PROJECT = "project"
 GIT = "git"
 DEPENDENCIES = "dependencies"
 SCRATCH = "scratch"
 ELSEWHERE = "elsewhere"
+
+NO_PROJECT = paths.ROOT
+"""A run that starts in `/` has no project."""
 
 TITLES = {
     PROJECT: "this project",
@@ -18,10 +21,8 @@ TITLES = {
     SCRATCH: "scratch",
 }
 
-_CACHE_NAMES = frozenset(
-    b"__pycache__ .cache .mypy_cache .pytest_cache .ruff_cache .hypothesis .ccache".split()
-)
-_BULKY_NAMES = _CACHE_NAMES | frozenset(
+_BULKY_NAMES = frozenset(
+    b"__pycache__ .cache .mypy_cache .pytest_cache .ruff_cache .hypothesis .ccache "
     b"node_modules bower_components site-packages dist-packages .venv venv .tox .nox .gradle "
     b".next .nuxt .turbo .parcel-cache .terraform".split()
 )
@@ -49,55 +50,88 @@ def repository(path: bytes) -> bytes | None:
 
 
 class Places:
-    def __init__(self, project: bytes, home: bytes, env: tuple[bytes, ...] = ()) -> None:
-        """`env` is the policy's, which can move an agent's folder."""
-        self.project, self.home, self.env = project, home, env
+    def __init__(
+        self,
+        project: bytes,
+        home: bytes,
+        env: tuple[bytes, ...] = (),
+        git_folder: bytes | None = None,
+    ) -> None:
+        """`env` is the policy's, which can move an agent's folder.
+
+        `git_folder` is the project's, if that lies outside it.
+        """
+        self.project, self.home, self.env, self.git_folder = project, home, env, git_folder
+        self.holds_home = paths.within(home, project)
         self._caches = {b"/var/cache", *(paths.join(home, name) for name in _CACHES_IN_HOME)}
         self._roots = _SCRATCH_PLACES | {project, home}
 
     def in_project(self, path: bytes) -> bool:
-        return paths.within(path, self.project)
+        """Home's dot files, dot folders and caches are its tools', even if the run began there."""
+        if self.project == NO_PROJECT or not paths.within(path, self.project):
+            return False
+        if not self.holds_home:
+            return True
+        if paths.within(self.home, path):
+            return False
+        if self.project != self.home:
+            return not paths.within(path, self.home)
+        return not (self._is_dotted(path) or paths.enclosing(path, self._caches))
+
+    def is_own(self, path: bytes) -> bool:
+        """Whether a plain `apply` takes it: it is in the project or in its repository."""
+        return self.in_project(path) or self._in_git_folder(path)
+
+    def repository(self, path: bytes) -> bytes | None:
+        """The git folder that `path` is applied with."""
+        return self.git_folder if self._in_git_folder(path) else repository(path)
 
     def group(self, path: bytes) -> str:
         if self._is_scratch(path):
             return SCRATCH
-        if repository(path):
+        if self.repository(path):
             return GIT
         if self.bulky_root(path):
             return DEPENDENCIES
         return PROJECT if self.in_project(path) else ELSEWHERE
 
-    def is_disposable(self, path: bytes) -> bool:
-        """Whether a plain `apply` leaves it: scratch, caches and history outside the project."""
+    def short(self, path: bytes) -> str:
+        """As a user would type it in the project."""
         if self.in_project(path):
-            return False
-        return self._is_scratch(path) or self._root_of(path, _CACHE_NAMES) is not None
+            return text.show(paths.relative(path, self.project) or b".")
+        if paths.within(path, self.home) and self.home != paths.ROOT:
+            return "~/" + text.show(paths.relative(path, self.home))
+        return text.show(path)
 
     def bulky_root(self, path: bytes) -> bytes | None:
-        """The folder of dependencies or cached files that `path` lies within."""
-        return self._root_of(path, _BULKY_NAMES)
+        """The folder of dependencies or cached files that `path` lies within.
 
-    def scratch_root(self, path: bytes) -> bytes:
-        return path if self._is_history(path) else paths.enclosing(path, _SCRATCH_PLACES) or path
-
-    def _root_of(self, path: bytes, names: frozenset[bytes]) -> bytes | None:
-        """Only what follows the project or home counts, since either may lie in such a folder."""
+        Only what follows the project or home counts, since either may lie in such a folder.
+        """
         walked = paths.enclosing(path, self._roots) or paths.ROOT
         for name in paths.relative(path, walked).split(b"/"):
             walked = paths.join(walked, name)
-            if name in names or walked in self._caches:
+            if name in _BULKY_NAMES or walked in self._caches:
                 return walked
         return None
 
-    def _is_history(self, path: bytes) -> bool:
-        dotted = paths.within(path, self.home) and paths.relative(path, self.home).startswith(b".")
-        return dotted and path.endswith(_HISTORIES)
+    def scratch_root(self, path: bytes) -> bytes:
+        return path if self.is_history(path) else paths.enclosing(path, _SCRATCH_PLACES) or path
+
+    def is_history(self, path: bytes) -> bool:
+        return path.endswith(_HISTORIES) and self._is_dotted(path)
+
+    def _is_dotted(self, path: bytes) -> bool:
+        return paths.within(path, self.home) and paths.relative(path, self.home).startswith(b".")
+
+    def _in_git_folder(self, path: bytes) -> bool:
+        return self.git_folder is not None and paths.within(path, self.git_folder)
 
     def _is_scratch(self, path: bytes) -> bool:
-        if self.in_project(path):
+        if self.is_own(path):
             return False
         root = paths.enclosing(path, self._roots)
         if root in _SCRATCH_PLACES and root != self.home:
             # What happens to a folder above the project or home happens to them too.
             return not (paths.within(self.project, path) or paths.within(self.home, path))
-        return self._is_history(path)
+        return self.is_history(path)

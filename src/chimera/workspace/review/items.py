@@ -5,12 +5,13 @@ from __future__ import annotations
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NoReturn
 
 from chimera import paths
-from chimera.workspace.apply import commands, selection
+from chimera.workspace.apply import commands, selection, sequence
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.opened import Opened
-from chimera.workspace.review import groups
+from chimera.workspace.review import groups, outside
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.state import FILE, FOLDER, LINK, UNKNOWN, State, examined
 
@@ -31,6 +32,8 @@ class Item:
     risk: str = ""
     obstacle: str = ""
     picked: bool = False
+    is_outside: bool = False
+    """It lies outside the project and its repository."""
 
     @property
     def is_bundle(self) -> bool:
@@ -39,7 +42,7 @@ class Item:
 
 def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> dict[bytes, Item]:
     """By path, and without labels. What a plain `apply` takes without asking is picked."""
-    changes, places = opened.changes, commands.places_of(opened)
+    changes, places = opened.changes, whole.places
     usual = {delta.path for delta in selection.by_default(changes, places)}
     obstacles = {path: obstacle.reason for path, obstacle in whole.plan.obstacles.items()}
     obstacles.update((delta.path, "hidden, so never written") for delta in whole.plan.hidden)
@@ -51,12 +54,15 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
     items: dict[bytes, Item] = {}
     for delta in changes.deltas:
         path, group = delta.path, places.group(delta.path)
-        key = groups.repository(path)
+        key = places.repository(path)
         if key is None and delta.kind == ADDED and path in parents and path not in replaced:
             continue  # A new folder comes with whatever is picked inside it.
-        if key is None and bundle and path not in whole.risks and path not in obstacles:
-            own_deletion = path in replaced and places.in_project(path)
-            key = None if own_deletion else bundle(path, group, places)
+        risk = whole.risks.get(path)
+        if key is None and path not in obstacles:
+            if risk in outside.GENERAL:
+                key = places.bulky_root(path)
+            elif bundle and not risk and not (path in replaced and places.in_project(path)):
+                key = bundle(path, group, places)
         items.setdefault(key or path, Item(group, [])).deltas.append(_hashed(changes, delta))
     _join_renames(changes, items, {*whole.risks, *obstacles})
     for item in items.values():
@@ -65,7 +71,8 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
             item.kind = item.deltas[0].kind if len(inner) == 1 else RETYPED
         item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
         item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
-        item.picked = not item.risk and not item.obstacle and usual.issuperset(inner)
+        item.is_outside = not usual.issuperset(inner)
+        item.picked = not (item.risk or item.obstacle or item.is_outside)
     return items
 
 
@@ -99,26 +106,46 @@ def remark(delta: Delta) -> str:
     return f"mode {base.mode:o} -> {new.mode:o}" * (base.mode != new.mode)
 
 
-def propose(opened: Opened, picked: list[Delta], seen: commands.Proposal) -> commands.Proposal:
-    """For what was picked from `seen`, at an earlier opening. Raises if that is not as it was.
+class Picks:
+    """What was picked from `seen`, at an earlier opening. It is applied only as it was then.
 
-    A conflict that was picked, and seen as one, goes the workspace's way.
+    Picking a risky change is the yes for it. A conflict that was picked, and seen as one, goes the
+    workspace's way.
     """
-    wanted = {delta.path for delta in picked}
-    now = [delta for delta in opened.changes.deltas if delta.path in wanted]
-    read = {delta.path for delta in picked if delta.new.digest}
-    versions = {_version(_hashed(opened.changes, d) if d.path in read else d) for d in now}
-    stale = {version[0] for version in versions ^ {*map(_version, picked)}}
-    _refuse(dict.fromkeys(sorted(wanted & stale), "changed in the sandbox"))
-    chosen = selection.completed(opened.changes, in_order(now))
-    proposal = commands.propose_these(opened, chosen, False, lambda _: True)
-    if found := proposal.plan.obstacles:
-        fresh = {path: each for path, each in found.items() if path not in seen.plan.obstacles}
-        _refuse({p: "conflict: " * each.is_conflict + each.reason for p, each in fresh.items()})
-        proposal = commands.propose_these(opened, chosen, True, lambda _: True)
-        _refuse({path: each.reason for path, each in proposal.plan.obstacles.items()})
-    _refuse({path: risk for path, risk in proposal.risks.items() if path not in seen.risks})
-    return proposal
+
+    def __init__(self, picked: list[Delta], seen: commands.Proposal) -> None:
+        self._picked, self._seen = picked, seen
+        self.request = sequence.Request(self._propose)
+
+    def _propose(self, opened: Opened) -> commands.Proposal:
+        changes, places, picked = opened.changes, self._seen.places, self._picked
+        wanted = {delta.path for delta in picked}
+        now = [delta for delta in changes.deltas if delta.path in wanted]
+        read = {delta.path for delta in picked if delta.new.digest}
+        versions = {_version(_hashed(changes, d) if d.path in read else d) for d in now}
+        stale = {version[0] for version in versions ^ {*map(_version, picked)}}
+        if changed := sorted(wanted & stale):
+            _refuse(dict.fromkeys(changed, "changed in the sandbox"))
+        chosen = selection.completed(changes, places, in_order(now))
+        proposal = commands.propose_these(opened, places, chosen, force=False)
+        found, known = proposal.plan.obstacles, self._seen.plan.obstacles
+        if fresh := {path: each for path, each in found.items() if path not in known}:
+            proposal.plan.obstacles = fresh
+        elif found:
+            return commands.propose_these(opened, places, chosen, force=True)
+        return proposal
+
+    def refuse_obstacles(self, proposal: commands.Proposal) -> NoReturn:
+        _refuse(
+            {
+                path: f"conflict: {obstacle.reason}" if obstacle.is_conflict else obstacle.reason
+                for path, obstacle in proposal.plan.obstacles.items()
+            }
+        )
+
+    def confirm_risks(self, proposal: commands.Proposal) -> None:
+        if fresh := {p: risk for p, risk in proposal.risks.items() if p not in self._seen.risks}:
+            _refuse(fresh)
 
 
 def _is_closed(new: State) -> bool:
@@ -141,7 +168,6 @@ def _version(delta: Delta) -> tuple[object, ...]:
     return delta.path, delta.kind, new.kind, new.mode, *content
 
 
-def _refuse(found: dict[bytes, str]) -> None:
-    if found:
-        what = "nothing was applied, since this is not as it was reviewed"
-        raise commands.refusal(what, found, "review it again")
+def _refuse(found: dict[bytes, str]) -> NoReturn:
+    what = "nothing was applied, since this is not as it was reviewed"
+    raise commands.refusal(what, found, "review it again")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import functools
 import hashlib
 import os
 import zlib
@@ -13,7 +14,7 @@ from chimera import paths
 from chimera.linux.folders import Folders
 from chimera.workspace import state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.review import lines
+from chimera.workspace.review import lines, worktrees
 from chimera.workspace.state import CHUNK, FILE, FOLDER, LINK, State
 
 MOST_TEXT = 8 << 20
@@ -22,7 +23,7 @@ MOST_BINARY = 512 << 20
 """`git apply` refuses a patch of a gigabyte, so a larger file is only named."""
 
 _CONTEXT = 3
-_NO_BLOB = b"0" * 40
+_ID_LENGTHS = {"sha1": 40, "sha256": 64}
 _ESCAPES = {7: b"\\a", 8: b"\\b", 9: b"\\t", 10: b"\\n", 13: b"\\r", 34: b'\\"', 92: b"\\\\"}
 
 
@@ -52,8 +53,8 @@ class Version(NamedTuple):
         content = b"".join(self.chunks()) if self.state.size <= MOST_TEXT else b"\0"
         return content if lines.is_text(content) else None
 
-    def blob(self) -> bytes:
-        digest = hashlib.sha1(b"blob %d\0" % self.state.size, usedforsecurity=False)
+    def blob(self, algorithm: str = "sha1") -> bytes:
+        digest = hashlib.new(algorithm, b"blob %d\0" % self.state.size, usedforsecurity=False)
         for chunk in self.chunks():
             digest.update(chunk)
         return digest.hexdigest().encode()
@@ -65,6 +66,7 @@ Pair = tuple[Version | None, Version | None]
 class Patch:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
+        self._object_format = functools.cache(worktrees.object_format)
         self.passed_over: list[bytes] = []
         """What git's format cannot say: FIFOs, empty folders, finer modes and xattrs."""
 
@@ -118,7 +120,10 @@ class Patch:
         )
         texts = [version.text() if version else b"" for version in pair]
         huge = any(version and version.state.size > MOST_BINARY for version in pair)
-        blobs = [version.blob() if version and not huge else _NO_BLOB for version in pair]
+        # `git apply` checks a binary patch against its own repository's object ids.
+        algorithm = self._object_format(start) if start else "sha1"
+        no_blob = b"0" * _ID_LENGTHS[algorithm]
+        blobs = [version.blob(algorithm) if version and not huge else no_blob for version in pair]
         header = list(_header(old, new, names, texts))
         if blobs[0] == blobs[1] and not huge:
             if header:
@@ -128,7 +133,7 @@ class Patch:
             return
         yield from (b"diff --git %s %s\n" % (a, b), *header)
         mode = b" " + old.mode if old and new and old.mode == new.mode else b""
-        width = 7 if None not in texts else 40
+        width = 7 if None not in texts else len(no_blob)
         yield b"index %s..%s%s\n" % (blobs[0][:width], blobs[1][:width], mode)
         a, b = a if old else b"/dev/null", b if new else b"/dev/null"
         if texts[0] is not None and texts[1] is not None:

@@ -1,11 +1,10 @@
-"""Changes that will run later outside the sandbox, or steer the next agent run."""
+"""Changes that need a yes: they will run later outside the sandbox, or steer the next run."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import suppress
 
 from chimera import paths, text
 from chimera.hiding import resolve
@@ -14,23 +13,22 @@ from chimera.linux.folders import Folders
 from chimera.policy.spelling import expand_user
 from chimera.workspace import state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.review import gitconfig, groups
+from chimera.workspace.review import gitconfig, groups, names, worktrees
+from chimera.workspace.review.names import AGENT, EDITOR, HOOK, PYTHON, SHELL, SSH, TOOL
+from chimera.workspace.review.outside import Outside
 from chimera.workspace.state import FILE, FOLDER
 
-_SHELL = "shell start-up file"
 _LOGIN = "starts at login or on a timer"
-_AGENT = "steers an agent"
-_EDITOR = "editor settings, which can run programs"
-_TOOL = "settings that make a tool run programs"
-_SSH = "grants or steers ssh access"
-_HOOK = "git hook"
 _GIT = "git settings"
 _REDIRECT = "points git at other hooks and settings"
+_REMOTE = "changes a git remote, which later runs may reach"
+_RUN_BY_GIT = "a program that git's settings name"
+_ENVIRONMENT = "runs when this Python environment is used"
 _ON_PATH = "in a folder on PATH"
 
 # A leading ~ is the home folder, and ~c the one for settings.
 _PLACES = {
-    _SHELL: "~/.profile ~/.bashrc ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.bash_aliases "
+    SHELL: "~/.profile ~/.bashrc ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.bash_aliases "
     "~/.bashrc.d ~/.bash_completion ~/.inputrc ~/.zshenv ~/.zprofile ~/.zshrc ~/.zlogin "
     "~/.zlogout ~/.oh-my-zsh ~/.kshrc ~/.cshrc ~/.tcshrc ~/.login ~/.pam_environment ~c/fish "
     "~c/zsh ~c/nushell ~c/direnv ~/.cargo/env ~/.nvm/nvm.sh ~/.local/share/bash-completion "
@@ -41,41 +39,33 @@ _PLACES = {
     "~c/i3 ~c/sway ~c/hypr /etc/systemd /usr/lib/systemd /etc/xdg/autostart /etc/init.d "
     "/etc/rc.local /etc/crontab /etc/cron.d /etc/cron.hourly /etc/cron.daily /etc/cron.weekly "
     "/etc/cron.monthly /var/spool/cron /etc/udev/rules.d",
-    _SSH: "~/.ssh/authorized_keys ~/.ssh/authorized_keys2 ~/.ssh/config ~/.ssh/config.d "
+    SSH: "~/.ssh/authorized_keys ~/.ssh/authorized_keys2 ~/.ssh/config ~/.ssh/config.d "
     "~/.ssh/rc ~/.ssh/environment /etc/ssh",
     "decides who may log in or become root": "/etc/passwd /etc/shadow /etc/group /etc/sudoers "
     "/etc/sudoers.d /etc/pam.d",
-    _AGENT: "~/.claude.json ~/.aider.conf.yml ~c/opencode ~c/goose ~c/github-copilot "
+    AGENT: "~/.claude.json ~/.aider.conf.yml ~c/opencode ~c/goose ~c/github-copilot "
     "/etc/claude-code /etc/codex /etc/gemini-cli",
-    _EDITOR: "~/.vimrc ~/.vim ~c/nvim ~/.local/share/nvim/site ~/.emacs ~/.emacs.d ~c/emacs "
+    EDITOR: "~/.vimrc ~/.vim ~c/nvim ~/.local/share/nvim/site ~/.emacs ~/.emacs.d ~c/emacs "
     "~c/Code/User ~c/Cursor/User ~c/VSCodium/User ~/.vscode-server ~c/zed ~c/helix ~c/JetBrains",
-    _TOOL: "~/.npmrc ~/.cargo/config.toml ~/.cargo/config ~c/pip ~/.pip ~/.gdbinit ~/.tmux.conf "
+    TOOL: "~/.npmrc ~/.cargo/config.toml ~/.cargo/config ~c/pip ~/.pip ~/.gdbinit ~/.tmux.conf "
     "~c/tmux ~/.gnupg/gpg.conf ~/.gnupg/gpg-agent.conf ~/.gradle/init.d",
     _GIT: "~/.gitconfig ~c/git/config /etc/gitconfig",
     "Chimera's own profiles": "~c/chimera",
     _ON_PATH: "~/bin ~/.local/bin",
 }
 
-# These count wherever they lie, since tools look for them in the folder they start in.
-_NAMES = {
-    name.encode(): reason
-    for reason, names in {
-        _AGENT: "CLAUDE.md CLAUDE.local.md AGENTS.md AGENTS.override.md GEMINI.md .claude .codex "
-        ".gemini .agents .cursor .cursorrules .windsurf .windsurfrules .clinerules .continue "
-        ".mcp.json .aider.conf.yml .aider.model.settings.yml .aider.model.metadata.json "
-        "copilot-instructions.md opencode.json",
-        _EDITOR: ".vscode .idea .zed .devcontainer .nvim.lua .nvimrc .exrc .dir-locals.el",
-        _SHELL: ".envrc .mise.toml mise.toml",
-        _HOOK: ".husky .githooks .pre-commit-config.yaml lefthook.yml",
-        _SSH: "authorized_keys",
-    }.items()
-    for name in names.split()
-}
-
 _POINTER = re.compile(rb"gitdir: .*/\.git/(worktrees|modules)/.+")
 _REFERENCES = re.compile(rb"/\.git/(logs/)?refs/remotes/[^/]+/HEAD\Z")
 _EXEC = re.compile(rb"^\s*(exec|x)\s", re.MULTILINE)
+_IN_ENVIRONMENT = re.compile(rb"/(pyvenv\.cfg|bin/(activate|python|pypy)[^/]*)\Z")
+_SITE = (b"/site-packages", b"/dist-packages")
+_CUSTOMIZE_PACKAGES = (b"/sitecustomize", b"/usercustomize")
+# What virtualenv, uv, setuptools and coverage put into a new environment.
+_USUAL_PTH = re.compile(
+    rb"(_virtualenv|distutils-precedence|a1_coverage|pytest-cov|__editable__.*|.*-nspkg)\.pth"
+)
 _MOST_READ = 1 << 20
+_MAX_INCLUDE_DEPTH = 10
 
 
 def _read(side: Folders, path: bytes) -> bytes:
@@ -93,18 +83,15 @@ def _agents_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> Iterator
     for agent in ("claude", "codex", "gemini"):
         for folder in resolve.agent_folders(agent, env, homes):
             yield folder
-            with suppress(OSError), os.scandir(folder) as entries:
-                yield from (entry.path for entry in entries if entry.is_symlink())
+            yield from _links_in(folder)
 
 
 def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[bytes, str]:
     """By their names and by what those resolve to: dotfiles are often symlinks into a project."""
     environ = os.environb
     spelled = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
-    spelled += [
-        (environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")
-    ]
-    spelled += [(path, _AGENT) for path in _agents_places(homes, env)]
+    spelled += [(environ.get(name, b""), SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")]
+    spelled += [(path, AGENT) for path in _agents_places(homes, env)]
     for home in homes:
         settings = {paths.join(home, b".config"), environ.get(b"XDG_CONFIG_HOME") or b"-"}
         for reason, places in _PLACES.items():
@@ -119,6 +106,14 @@ def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[byte
     return known
 
 
+def _links_in(folder: bytes) -> list[bytes]:
+    try:
+        with os.scandir(folder) as entries:
+            return [entry.path for entry in entries if entry.is_symlink()]
+    except OSError:
+        return []
+
+
 class Risks:
     def __init__(self, changes: Changes, places: groups.Places) -> None:
         self._changes, self._places = changes, places
@@ -130,47 +125,67 @@ class Risks:
             self._above.update(dict.fromkeys(paths.ancestors(path), reason))
         for path in self._on_path:
             del self._known[path]
+        self._outside = Outside(places, self._on_path)
         self._by_folder: dict[bytes, str | None] = {}
+        self._foreign: dict[bytes, bool] = {}
         added = {d.path for d in changes.deltas if d.kind == ADDED and d.new.kind == FOLDER}
-        fresh = added - {d.path for d in changes.deltas if d.kind == REMOVED}
+        self._fresh = added - {d.path for d in changes.deltas if d.kind == REMOVED}
         self._clones = {
             paths.parent(d.path)
             for d in changes.deltas
-            if d.path.endswith(b"/.git") and paths.parent(d.path) in fresh
-        }
-        for path, reason in list(self._known.items()):
-            if reason == _GIT:
-                self._follow_settings(path)
-        self._follow_settings(paths.join(places.project, b".git/config"))
-        self._follow_hooks(paths.join(places.project, b".git/hooks"))
+            if d.path.endswith(b"/.git") and paths.parent(d.path) in self._fresh
+        } - {places.project}
+        shared = [path for path, reason in self._known.items() if reason == _GIT]
+        touched = paths.above(delta.path for delta in changes.deltas) - self._fresh
+        for folder in touched | {places.project}:
+            if folder == places.project or os.path.lexists(paths.join(folder, b".git")):
+                self._follow_work_tree(folder, shared)
+
+    def _follow_work_tree(self, top: bytes, shared: list[bytes]) -> None:
+        """Finds the files that count for what the host's settings and symlinks make of them."""
+        own, common = worktrees.git_folders(top)
+        files = [*shared, paths.join(common, b"config"), paths.join(own, b"config.worktree")]
+        seen: set[bytes] = set()
+        for _ in range(_MAX_INCLUDE_DEPTH):
+            seen.update(files)
+            files = [more for file in files for more in self._follow_settings(file, top)]
+            files = list(set(files) - seen)
+        self._follow_hooks(paths.join(common, b"hooks"))
+        for link in _links_in(top):
+            if reason := names.reason_for(paths.split(link)[1]):
+                self._follow(link, reason)
+
+    def _follow(self, path: bytes, reason: str) -> bytes:
+        real = os.path.realpath(path)
+        self._known.setdefault(real, reason)
+        return real
 
     def _follow_hooks(self, folder: bytes) -> None:
         """A hook, or the folder of them, is often a symlink to a script in the project."""
-        try:
-            names = os.listdir(folder)
-        except OSError:
-            return
-        for path in filter(os.path.islink, (folder, *(paths.join(folder, n) for n in names))):
-            self._known[os.path.realpath(path)] = _HOOK
+        for path in filter(os.path.islink, (folder, *_links_in(folder))):
+            self._follow(path, HOOK)
 
-    def _follow_settings(self, path: bytes) -> None:
-        """Git's settings can put hooks, and more settings, anywhere."""
-        try:
-            settings = gitconfig.parse(_read(self._changes.host, path))
-        except ValueError:
-            return
-        for key, value in settings:
-            if key == "core.hookspath":
-                start, reason = self._places.project, _HOOK
-            elif key.startswith("include") and key.endswith(".path"):
-                start, reason = paths.parent(path), _GIT
-            else:
+    def _follow_settings(self, file: bytes, top: bytes) -> Iterator[bytes]:
+        """Git's settings can put hooks and programs anywhere. Yields the files they include."""
+        for key, value in worktrees.settings(file):
+            if not value or b"\0" in value:
                 continue
-            if value and b"\0" not in value:
-                self._known[os.path.realpath(os.path.join(start, expand_user(value)))] = reason
+            if key == "core.hookspath":
+                self._follow_hooks(self._follow(os.path.join(top, expand_user(value)), HOOK))
+            elif key.startswith("include") and key.endswith(".path"):
+                yield self._follow(os.path.join(paths.parent(file), expand_user(value)), _GIT)
+            elif gitconfig.names_program(key, value):
+                for word in value.lstrip(b"!").replace(b"'", b" ").split():
+                    program = os.path.join(top, expand_user(word))
+                    if b"/" in word and os.path.isfile(program):
+                        self._follow(program, _RUN_BY_GIT)
 
     def of(self, deltas: Iterable[Delta]) -> dict[bytes, str]:
-        return {delta.path: reason for delta in deltas if (reason := self._judge(delta))}
+        return {
+            delta.path: reason
+            for delta in deltas
+            if (reason := self._judge(delta) or self._outside.judge(delta))
+        }
 
     def _judge(self, delta: Delta) -> str | None:
         path = delta.path
@@ -187,12 +202,15 @@ class Risks:
         if name in (b"config", b"config.worktree") and self._is_git_folder(folder):
             return self._settings(delta)
         if name == b"hooks" and self._is_git_folder(folder):
-            return _HOOK
+            return HOOK
         if folder.endswith(b"/hooks") and self._is_git_folder(paths.parent(folder)):
-            return None if name.endswith(b".sample") else _HOOK
+            return None if name.endswith(b".sample") else HOOK
         if name == b".git" or (name == b"commondir" and self._is_git_folder(folder)):
             return None if delta.kind == REMOVED or self._is_usual_pointer(delta) else _REDIRECT
-        if groups.repository(folder):
+        if self._places.repository(folder):
+            if folder.endswith((b"/remotes", b"/branches")) and delta.kind != REMOVED:
+                if self._is_git_folder(paths.parent(folder)):
+                    return _REMOTE  # the older way to define one
             if name == b"git-rebase-todo" and _EXEC.search(_read(self._changes.tree, path)):
                 return "makes git run a program: exec in an unfinished rebase"
             # git follows a symlink here, to hooks and settings that would pass as plain files.
@@ -200,31 +218,64 @@ class Risks:
         if folder in self._on_path or path in self._on_path:
             return _ON_PATH if delta.kind != REMOVED else None
         if folder not in self._by_folder:
-            self._by_folder[folder] = self._judge_folder(folder)
-        named = _NAMES.get(name)
-        return self._by_folder[folder] or (
-            named if named and not self._is_foreign(folder) else None
-        )
+            around = paths.enclosing(folder, self._known)
+            self._by_folder[folder] = self._known[around] if around else None
+        return self._by_folder[folder] or self._in_python(delta) or self._by_name(delta)
 
     def _held_known(self, folder: bytes) -> bool:
         return any(path in self._known for path, _ in self._changes.bases.below(folder))
 
-    def _judge_folder(self, folder: bytes) -> str | None:
-        known = paths.enclosing(folder, self._known)
-        if known:
-            return self._known[known]
-        named = self._named_in(folder)
-        return named if named and not self._is_foreign(folder) else None
+    def _by_name(self, delta: Delta) -> str | None:
+        folder, name = paths.split(delta.path)
+        if folder not in self._foreign:
+            self._foreign[folder] = self._is_foreign(folder)
+        if self._foreign[folder]:
+            return None
+        if delta.new.kind == state.LINK and name in names.FOLDERS:
+            return f"replaces a folder that holds: {names.FOLDERS[name]}"
+        return self._named(delta.path)
 
     def _is_foreign(self, folder: bytes) -> bool:
         """In a dependency or a fresh clone, such files are their authors' and as expected."""
         top = self._places.bulky_root(folder) or paths.enclosing(folder, self._clones)
-        return top is not None and not self._named_in(top)
+        return top is not None and not self._named(top)
 
-    def _named_in(self, folder: bytes) -> str | None:
-        start = paths.enclosing(folder, {self._places.project, self._places.home}) or paths.ROOT
-        inner = paths.relative(folder, start).split(b"/")
-        return next((_NAMES[name] for name in inner if name in _NAMES), None)
+    def _named(self, path: bytes) -> str | None:
+        start = paths.enclosing(path, {self._places.project, self._places.home}) or paths.ROOT
+        return names.reason_for(paths.relative(path, start))
+
+    def _in_python(self, delta: Delta) -> str | None:
+        """What runs in an environment without being imported. A new one has its usual files."""
+        if delta.kind == REMOVED:
+            return None
+        folder, name = paths.split(delta.path)
+        if found := _IN_ENVIRONMENT.search(delta.path):
+            top = delta.path[: found.start()]
+            is_one = top.endswith((b"/.venv", b"/venv")) or os.path.isfile(top + b"/pyvenv.cfg")
+            return _ENVIRONMENT if is_one and top not in self._fresh else None
+        if not folder.endswith(_SITE):
+            return PYTHON if folder.endswith(_CUSTOMIZE_PACKAGES) else None
+        if name.startswith((b"sitecustomize", b"usercustomize")):
+            return PYTHON
+        if not name.endswith(b".pth"):
+            return None
+        if self._places.in_project(folder):
+            is_usual = folder in self._fresh and _USUAL_PTH.fullmatch(name)
+            if is_usual or self._only_adds_project(delta):
+                return None
+        return PYTHON
+
+    def _only_adds_project(self, delta: Delta) -> bool:
+        """As the `.pth` file of an editable install does."""
+        if delta.new.kind != FILE or not 0 < delta.new.size <= _MOST_READ:
+            return False
+        # Python splits lines at more characters than bytes do.
+        lines = list(
+            map(text.encode, text.decode(_read(self._changes.tree, delta.path)).splitlines())
+        )
+        return bool(lines) and all(
+            line.startswith(b"/") and self._places.in_project(paths.normal(line)) for line in lines
+        )
 
     def _is_git_folder(self, folder: bytes) -> bool:
         """A `.git`, a submodule's or work tree's folder in one, or a bare repository."""
@@ -237,6 +288,8 @@ class Risks:
     def _is_usual_pointer(self, delta: Delta) -> bool:
         """Whether it is what `git worktree add` and `git submodule add` write."""
         pointer = _read(self._changes.tree, delta.path).strip()
+        if delta.kind == ADDED and delta.new.kind == FILE and not delta.new.size:
+            return True  # It leads nowhere. uv makes one, so that git looks no further up.
         if delta.path.endswith(b"/commondir"):
             return pointer == b"../.." and paths.parts(delta.path)[-3:-2] == [b"worktrees"]
         inner = pointer.partition(b".git/")[2]
@@ -250,7 +303,21 @@ class Risks:
                 raise ValueError
             hidden = self._changes.on_host(delta.path).kind != FILE
             old = b"" if hidden else _read(self._changes.host, delta.path)
-            keys = gitconfig.new_programs(old, _read(self._changes.tree, delta.path))
+            new = _read(self._changes.tree, delta.path)
+            keys, remotes = gitconfig.new_programs(old, new), gitconfig.changed_remotes(old, new)
         except ValueError:
             return "git settings that could not be checked"
-        return f"makes git run a program: {text.escape(text.some(keys))}" if keys else None
+        folder = paths.parent(delta.path)
+        is_new_and_bare = folder in self._fresh and not self._places.repository(folder)
+        if is_new_and_bare or paths.enclosing(folder, self._clones):
+            remotes = [
+                (key, value)
+                for key, value in remotes
+                if not (key.endswith(".url") and gitconfig.is_usual_origin(value))
+            ]
+        found = {
+            "makes git run a program": keys,
+            _REMOTE: [key for key in dict(remotes) if key not in keys],
+        }
+        said = [f"{what}: {text.escape(text.some(some))}" for what, some in found.items() if some]
+        return "; ".join(said) or None

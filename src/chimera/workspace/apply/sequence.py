@@ -1,0 +1,150 @@
+"""An apply from the request to the result. Every front end goes through `run`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn, Protocol, TypeVar
+
+from chimera import paths
+from chimera.errors import UsageError, WorkspaceError
+from chimera.workspace import opened as opening
+from chimera.workspace.apply import commands
+from chimera.workspace.apply.commands import Proposal, Say
+from chimera.workspace.manifest import SERVE
+from chimera.workspace.opened import Opened
+from chimera.workspace.progress import Progress
+from chimera.workspace.state import UNKNOWN
+from chimera.workspace.store import Stored
+
+_T = TypeVar("_T")
+
+
+class Reviewer(Protocol):
+    """How a front end words a refusal, and how it gets a yes."""
+
+    def refuse_obstacles(self, proposal: Proposal) -> NoReturn: ...
+
+    def confirm_risks(self, proposal: Proposal) -> None:
+        """Raises ConflictError for a no."""
+
+
+@dataclass(frozen=True)
+class Unattended:
+    """For a program, which cannot be asked. The hints name its own way to give each option."""
+
+    skip_hint: str
+    yes_hint: str
+
+    def refuse_obstacles(self, proposal: Proposal) -> NoReturn:
+        raise commands.refusal("nothing was applied", proposal.obstacles, self.skip_hint)
+
+    def confirm_risks(self, proposal: Proposal) -> None:
+        what = "nothing was applied, since these are risky"
+        raise commands.refusal(what, proposal.risks, self.yes_hint)
+
+
+@dataclass(frozen=True)
+class Request:
+    propose: Callable[[Opened], Proposal]
+    dry_run: bool = False
+    """A dry run is never refused. Its proposal has the obstacles and the risks."""
+    skip_conflicts: bool = False
+    yes: bool = False
+
+
+def request(
+    wanted: Sequence[bytes],
+    *,
+    everything: bool,
+    dry_run: bool,
+    skip_conflicts: bool,
+    force: bool,
+    yes: bool,
+    spelled: tuple[str, str] = ("force", "skip_conflicts"),
+) -> Request:
+    """From the options of `workspace apply`. `spelled` has the caller's names for two of them."""
+    if force and skip_conflicts:
+        raise UsageError(f"{spelled[0]} overrides conflicts and {spelled[1]} leaves them; give one")
+
+    def propose(opened: Opened) -> Proposal:
+        places = list(map(opened.place, wanted))
+        return commands.propose(opened, places, everything=everything, force=force)
+
+    return Request(propose, dry_run, skip_conflicts, yes)
+
+
+def run(
+    stored: Stored,
+    asked: Request,
+    reviewer: Reviewer,
+    describe: Callable[[Opened, Proposal], _T],
+    progress: Progress,
+    say: Say,
+) -> _T:
+    """Returns what `describe` makes of the proposal, while the tree still holds its changes.
+
+    Stopping a sandbox ends its processes. So the apply is first tried beside it, and it goes on
+    running if the apply is refused or has nothing to take.
+    """
+    confirmed: set[object] = set()
+
+    def check_risks(proposal: Proposal) -> None:
+        versions = _risky_versions(proposal)
+        if not asked.yes and not versions <= confirmed:
+            reviewer.confirm_risks(proposal)
+            confirmed.update(versions)
+
+    if not asked.dry_run and _has_sandbox(stored):
+        trial = None
+        try:
+            with opening.reading(stored, progress) as opened:
+                proposal = asked.propose(opened)
+                is_sure = _has_proven_obstacle(opened, proposal)
+                is_idle = not (proposal.plan.taken or proposal.plan.obstacles)
+                if is_idle and not stored.unfinished():
+                    return describe(opened, proposal)
+                trial = proposal
+        except WorkspaceError:
+            pass  # A guest was in the way, or the apply itself will say what is wrong.
+        if trial and not stored.unfinished():
+            if is_sure and not asked.skip_conflicts:
+                reviewer.refuse_obstacles(trial)
+            check_risks(trial)
+
+    with commands.applying(stored, progress, say, dry_run=asked.dry_run) as opened:
+        proposal = asked.propose(opened)
+        if asked.dry_run:
+            return describe(opened, proposal)
+        if proposal.plan.obstacles and not asked.skip_conflicts:
+            reviewer.refuse_obstacles(proposal)
+        check_risks(proposal)
+        described = describe(opened, proposal)
+        commands.carry_out(opened, proposal)
+    return described
+
+
+def _has_sandbox(stored: Stored) -> bool:
+    return not stored.try_lock() and stored.manifest.command == SERVE and not stored.unfinished()
+
+
+def _has_proven_obstacle(opened: Opened, proposal: Proposal) -> bool:
+    """A base that has no proof yet may get one when the sandbox stops."""
+    changes = opened.changes
+    proven = {delta.path for delta in changes.deltas if delta.base.kind != UNKNOWN}
+    return any(
+        path in proven
+        and (obstacle.is_conflict or changes.bases.of(paths.parent(path)).kind != UNKNOWN)
+        for path, obstacle in proposal.plan.obstacles.items()
+    )
+
+
+def _risky_versions(proposal: Proposal) -> set[object]:
+    """A yes is for the files as they were then. No guest can set a ctime."""
+    found: set[object] = set(proposal.risks.items())
+    found.update(
+        (delta.path, delta.kind, delta.new.inode, delta.new.size, delta.new.ctime)
+        for delta in proposal.plan.taken
+        if delta.path in proposal.risks
+    )
+    return found

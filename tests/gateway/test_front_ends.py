@@ -1,0 +1,118 @@
+"""The command line, Python and the gateway give one answer to one apply."""
+
+import json
+import re
+
+import pytest
+
+from chimera import ConflictError, Sandbox, Workspace
+from support.gateway import Gateway
+
+pytestmark = pytest.mark.isolated
+
+WORK = "echo guest | tee a both AGENTS.md ~/notes ~/.bashrc"
+CASES = [
+    ({}, ["both"], None),
+    ({"skip_conflicts": True}, ["AGENTS.md"], None),
+    ({"skip_conflicts": True, "yes": True}, None, ["AGENTS.md", "a"]),
+    ({"force": True, "all": True}, [".bashrc", "AGENTS.md"], None),
+    ({"force": True, "yes": True}, None, ["AGENTS.md", "a", "both"]),
+    ({"force": True, "all": True, "yes": True}, None, ".bashrc notes AGENTS.md a both".split()),
+    ({"paths": ["a", "../notes"]}, None, ["notes", "a"]),
+    ({"paths": ["same"]}, None, []),
+    ({"dry_run": True, "force": True}, None, ["AGENTS.md", "a", "both"]),
+]
+
+
+def command_line(world, _, workspace, paths=(), **options):
+    flags = [f"--{name.replace('_', '-')}" for name in options]
+    done = world.apply(workspace, "--json", *flags, *paths, status=None)
+    if done.returncode:
+        found = re.findall(r"^chimera: (?:conflict|risky): (.*?): ", done.stderr, re.MULTILINE)
+        return found, None
+    return None, [each["path"] for each in json.loads(done.stdout)]
+
+
+def python(_, __, workspace, paths=(), **options):
+    try:
+        return None, [
+            each.path for each in Workspace.open(workspace).apply(*paths, **options).changes
+        ]
+    except ConflictError as error:
+        return list(error.paths), None
+
+
+def http(_, gateway, workspace, **options):
+    reply = gateway.http.post(f"/api/sandboxes/{workspace}/apply", json=options)
+    if reply.status_code == 409:
+        return list(reply.json()["paths"]), None
+    return None, [each["path"] for each in reply.json()["changes"]]
+
+
+def names(paths):
+    return paths and [path.rpartition("/")[2] for path in paths]
+
+
+@pytest.fixture
+def gateway(inhabited):
+    return Gateway(inhabited)
+
+
+@pytest.mark.parametrize("front_end", [command_line, python, http])
+def test_the_same_answers_and_only_an_apply_stops_the_sandbox(inhabited, gateway, front_end):
+    world = inhabited
+    world.write({"a": "old\n", "both": "old\n", "same": "old\n"})
+    world.run(WORK, "--name", "job")
+    world.write({"both": "host\n"})
+    with Sandbox(workspace="job") as box:
+        for options, refused, taken in CASES:
+            before, pid = (
+                world.snapshot(),
+                box.run("sleep 99 >&- 2>&- & echo $!", shell=True).stdout,
+            )
+
+            answer = front_end(world, gateway, "job", **options)
+
+            assert tuple(map(names, answer)) == (refused, taken), options
+            is_applied = bool(taken) and "dry_run" not in options
+            assert (world.snapshot() != before) == is_applied, options
+            is_alive = (
+                box.run(["grep", "-q", "^sleep", f"/proc/{int(pid)}/cmdline"]).returncode == 0
+            )
+            assert is_alive != is_applied, options
+            if is_applied:
+                assert len(box.workspace.diff()) == 5 - len(taken), options
+                box.workspace.undo()
+
+
+@pytest.mark.parametrize("front_end", [command_line, python, http])
+def test_a_base_that_is_not_proven_yet_is_no_conflict(inhabited, gateway, front_end):
+    inhabited.write({"a": "old\n"})
+    with Sandbox(engine="kernel") as box:
+        box.run(["sh", "-c", "sleep 0.1; echo new > guest-file"])
+        inhabited.write({"host-file": ""})
+
+        assert names(front_end(inhabited, gateway, box.workspace.id)[1]) == ["guest-file"]
+
+
+def test_left_and_the_trash(inhabited, gateway):
+    script = "echo guest | tee a ~/.bashrc; ln -s ~/.bashrc link"
+    job = inhabited.run(script, "--name", "job").id
+    left = Workspace.open(job).apply(dry_run=True).left
+
+    reply = gateway.call("POST", "/api/sandboxes/job/apply")
+
+    assert [(each.path, each.risk) for each in left] == [
+        (f"{inhabited.home}/.bashrc", "shell start-up file")
+    ]
+    assert [(each["path"], each["risk"]) for each in reply["left"]] == [
+        (left[0].path, left[0].risk)
+    ]
+    assert reply["notes"][0].endswith("link -> ~/.bashrc") and not reply["restarted"]
+    gateway.call("DELETE", "/api/workspaces/job", status=204)
+    assert gateway.call("POST", "/api/workspaces/job/restore") == {"id": job, "notes": []}
+    assert Workspace.open("job").diff() == left
+    gateway.call("DELETE", "/api/workspaces/job", status=204)
+    gateway.call("DELETE", "/api/workspaces/job", status=404)
+    gateway.call("DELETE", "/api/workspaces/job?now=true", status=204)
+    gateway.call("POST", "/api/workspaces/job/restore", status=404)
