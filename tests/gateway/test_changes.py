@@ -126,3 +126,13 @@ def test_a_review_in_a_terminal_restarts_the_sandbox_only_to_apply(gateway, box)
     box.run("pgrep -f '^sleep 8474'")
     assert "restarted" in review("\ry")
     assert world.host("cat made").stdout == "guest\n"
+
+
+def test_a_request_opens_nothing_that_is_closed(world):
+    world.host("mkdir ../private sub; echo dummy-private > ../private/notes")
+    gateway, private = Gateway(world), f"{world.home}/private"
+
+    for options in ({"cwd": private}, {"cwd": "~/"}, {"env": {"PYTHONPATH": private}}):
+        assert "--show" in gateway.refusal(403, **options)
+
+    assert gateway.create(cwd="sub").run(f"cat {private}/notes || echo absent") == "absent\n"

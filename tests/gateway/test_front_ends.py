@@ -66,19 +66,15 @@ def test_the_same_answers_and_only_an_apply_stops_the_sandbox(inhabited, gateway
     world.write({"both": "host\n"})
     with Sandbox(workspace="job") as box:
         for options, refused, taken in CASES:
-            before, pid = (
-                world.snapshot(),
-                box.run("sleep 99 >&- 2>&- & echo $!", shell=True).stdout,
-            )
+            before = world.snapshot()
+            box.run(["sh", "-c", "sleep 8475 >&- 2>&- &"])
 
             answer = front_end(world, gateway, "job", **options)
 
             assert tuple(map(names, answer)) == (refused, taken), options
             is_applied = bool(taken) and "dry_run" not in options
             assert (world.snapshot() != before) == is_applied, options
-            is_alive = (
-                box.run(["grep", "-q", "^sleep", f"/proc/{int(pid)}/cmdline"]).returncode == 0
-            )
+            is_alive = box.run(["pgrep", "-f", "^sleep 8475"]).returncode == 0
             assert is_alive != is_applied, options
             if is_applied:
                 assert len(box.workspace.diff()) == 5 - len(taken), options

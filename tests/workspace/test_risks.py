@@ -78,6 +78,12 @@ def test_well_known_places(repository):
         ("true", "ln -s dir .github", ".github"),
         ("true", "git config lfs.extension.x.clean ./x", ".git/config"),
         ("true", ORIGIN, ".git/config"),
+        ("true", "git config submodule.x.url http://localhost/x", ".git/config"),
+        (
+            "true",
+            "mkdir -p .git/modules/x; git config -f .git/modules/x/config remote.o.url h:x",
+            ".git/modules/x/config",
+        ),
         (ORIGIN, "git remote set-url origin http://10.0.0.1/x", ".git/config"),
         (ORIGIN, "git remote set-url --push origin http://10.0.0.1/x", ".git/config"),
         (ORIGIN, "git config url.http://10.0.0.1/.insteadOf https://example.test/", ".git/config"),

@@ -50,6 +50,16 @@ def test_the_rest_is_named_stays_and_blocks_nothing(project):
     assert (project.home / SITE / "x.pth").exists() and project.diff(done.id) == []
 
 
+def test_replacing_what_the_guest_could_not_see_is_a_conflict(project):
+    project.host("mkdir ../folder; echo mine | tee ../file ../folder/x")
+    workspace = project.run("echo guest | tee ~/file ~/folder").id
+
+    words = refused(project, workspace, "--all", "--yes")
+
+    assert "file: the host has a file here that the guest could not see" in words
+    assert "folder: the host has a folder here that the guest could not see" in words
+
+
 def test_outside_the_project_only_what_is_harmless_needs_no_yes(project):
     asked = """
         .config/new-tool/settings .cache/pip/http/1 .cargo/registry/src/x/lib.rs other/x.py

@@ -14,9 +14,10 @@ from weakref import WeakValueDictionary
 
 from chimera import text
 from chimera.errors import ChimeraError, UsageError, WorkspaceError
-from chimera.gateway import rules
+from chimera.gateway import closed, rules
 from chimera.gateway.models import NewSandbox, Tightening
 from chimera.gateway.replies import RefusedError
+from chimera.hiding import project
 from chimera.linux import host
 from chimera.policy import options, spelling
 from chimera.policy.model import Policy
@@ -202,6 +203,7 @@ class Fleet:
         # Pinning again shows if a path that the gateway grants has come to lead elsewhere.
         policy = grants.pin(base.policy.plus(asked.policy))
         _refuse(rules.looser(base.policy, policy), "this sandbox", "a request can only tighten")
+        closed.check(base.policy, self.terms.cwd, policy, cwd)
         return base._replace(policy=policy, name=asked.name, rm=base.rm or request.rm), cwd
 
     def _resumed(self, key: str) -> tuple[Settings, bytes]:
@@ -211,7 +213,8 @@ class Fleet:
         if self.terms.settings:
             flags = rules.looser(base.policy, manifest.policy) + ["--rm"] * base.rm
             _refuse(flags, f"workspace {key}", f"use `chimera run -w {key}`")
-        return Settings(Policy(), workspace=key, engine=base.engine), manifest.cwd
+        own = project.find(self.terms.cwd, host.home())  # An imported workspace chooses none.
+        return Settings(Policy(), workspace=key, engine=base.engine, project=own), manifest.cwd
 
     async def end(self, key: str) -> None:
         async with self._turn(key):

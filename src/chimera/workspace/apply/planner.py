@@ -20,6 +20,7 @@ from chimera.workspace.review import groups, lines
 from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
 
 _UNPROVEN = "the host changed here during the run, so what the guest started from is not known"
+_UNSEEN = "the host has a file here that the guest could not see"
 
 
 class _BlockedError(Exception):
@@ -90,6 +91,11 @@ class _Planner:
         if not self._force:
             raise _BlockedError(reason, is_conflict=True)
 
+    def _check_seen(self, path: bytes, base: State, reason: str = _UNSEEN) -> None:
+        """For an entry of the host's that is about to go. Other conflicts would mislead here."""
+        if base.kind == ABSENT and not self._changes.tree.visibility.shows(path):
+            self._conflict(reason)
+
     def _decide(self, delta: Delta, *, replaces: bool) -> None:
         path, new, base = delta.path, delta.new, delta.base
         folder = paths.parent(path)
@@ -114,6 +120,7 @@ class _Planner:
                 self._conflict("deleted on the host")
             self._add(self._piece(path, new))
         elif now.kind == FOLDER:
+            self._check_seen(path, base, "the host has a folder here that the guest could not see")
             if base.kind != FOLDER:
                 self._conflict(
                     _UNPROVEN if base.kind == UNKNOWN else "the host has a folder here now"
@@ -121,6 +128,7 @@ class _Planner:
             self._check_deleted(path, now)
             self._clear_folder(path, now, new)
         elif new.kind == DELETED:
+            self._check_seen(path, base)
             if not state.is_still(self._host, path, now, base):
                 self._conflict(_UNPROVEN if base.kind == UNKNOWN else "changed on the host")
             self._swap(path, now, None)
@@ -290,6 +298,7 @@ class _Planner:
         base = self._changes.bases.records.get(path, state.NOTHING)
         if self._force:
             return
+        self._check_seen(path, base, f"the guest could not see {text.show(path)}")
         if base.kind == ABSENT:
             self._conflict(f"the host has added {text.show(path)}")
         if now.kind == FOLDER:
@@ -306,6 +315,7 @@ class _Planner:
         now, new = state.examined(self._host, path, now), state.examined(tree, path, delta.new)
         if state.same(now, new) or self._equal_though_large(path, now, new):
             return
+        self._check_seen(path, base)
         if base.kind == now.kind == FILE and base.mode & ~now.mode & 0o200:
             self._conflict("made read-only on the host")
         merged = self._merge(path, base, now, new)

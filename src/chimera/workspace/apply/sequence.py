@@ -8,13 +8,14 @@ from typing import NoReturn, Protocol, TypeVar
 
 from chimera import paths
 from chimera.errors import UsageError, WorkspaceError
+from chimera.workspace import gitindex
 from chimera.workspace import opened as opening
 from chimera.workspace.apply import commands
 from chimera.workspace.apply.commands import Proposal, Say
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import Progress
-from chimera.workspace.state import UNKNOWN
+from chimera.workspace.state import FILE, UNKNOWN, UNPROVEN
 from chimera.workspace.store import Stored
 
 _T = TypeVar("_T")
@@ -100,7 +101,7 @@ def run(
         try:
             with opening.reading(stored, progress) as opened:
                 proposal = asked.propose(opened)
-                is_sure = _has_proven_obstacle(opened, proposal)
+                is_sure = _has_lasting_obstacle(opened, proposal)
                 is_idle = not (proposal.plan.taken or proposal.plan.obstacles)
                 if is_idle and not stored.unfinished():
                     return describe(opened, proposal)
@@ -128,15 +129,19 @@ def _has_sandbox(stored: Stored) -> bool:
     return not stored.try_lock() and stored.manifest.command == SERVE and not stored.unfinished()
 
 
-def _has_proven_obstacle(opened: Opened, proposal: Proposal) -> bool:
-    """A base that has no proof yet may get one when the sandbox stops."""
-    changes = opened.changes
-    proven = {delta.path for delta in changes.deltas if delta.base.kind != UNKNOWN}
-    return any(
-        path in proven
-        and (obstacle.is_conflict or changes.bases.of(paths.parent(path)).kind != UNKNOWN)
-        for path, obstacle in proposal.plan.obstacles.items()
-    )
+def _has_lasting_obstacle(opened: Opened, proposal: Proposal) -> bool:
+    """A base with no proof yet may get one when the sandbox stops, unless its file is too new."""
+    changes, began = opened.changes, opened.stored.manifest.began
+    bases = {delta.path: delta.base for delta in changes.deltas}
+    for path, obstacle in proposal.plan.obstacles.items():
+        if bases.get(path, UNPROVEN).kind == UNKNOWN:
+            now = changes.on_host(path)
+            # The supervisor holds the git index open, and so has proof of its own for that.
+            if now.kind == FILE and now.ctime > began and not gitindex.is_index(path):
+                return True
+        elif obstacle.is_conflict or changes.bases.of(paths.parent(path)).kind != UNKNOWN:
+            return True
+    return False
 
 
 def _risky_versions(proposal: Proposal) -> set[object]:

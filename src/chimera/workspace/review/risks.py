@@ -21,6 +21,7 @@ from chimera.workspace.state import FILE, FOLDER
 _LOGIN = "starts at login or on a timer"
 _GIT = "git settings"
 _REDIRECT = "points git at other hooks and settings"
+_UNCHECKED = "git settings that could not be checked"
 _REMOTE = "changes a git remote, which later runs may reach"
 _RUN_BY_GIT = "a program that git's settings name"
 _ENVIRONMENT = "runs when this Python environment is used"
@@ -199,8 +200,13 @@ class Risks:
             return known
         if path in self._above and (delta.kind != REMOVED or self._held_known(path)):
             return f"replaces a folder that holds: {self._above[path]}"
-        if name in (b"config", b"config.worktree") and self._is_git_folder(folder):
-            return self._settings(delta)
+        if name in (b"config", b"config.worktree"):
+            if self._is_git_folder(folder):
+                return self._settings(delta)
+            # A later apply may bring the HEAD that makes this a submodule's git folder.
+            found = self._settings(delta) if self._places.repository(folder) else None
+            if found and found != _UNCHECKED:
+                return found
         if name == b"hooks" and self._is_git_folder(folder):
             return HOOK
         if folder.endswith(b"/hooks") and self._is_git_folder(paths.parent(folder)):
@@ -306,7 +312,7 @@ class Risks:
             new = _read(self._changes.tree, delta.path)
             keys, remotes = gitconfig.new_programs(old, new), gitconfig.changed_remotes(old, new)
         except ValueError:
-            return "git settings that could not be checked"
+            return _UNCHECKED
         folder = paths.parent(delta.path)
         is_new_and_bare = folder in self._fresh and not self._places.repository(folder)
         if is_new_and_bare or paths.enclosing(folder, self._clones):
