@@ -38,6 +38,8 @@ HANDLED(renameat, on_rename(A, B, C, D, 0))
 HANDLED(renameat2, on_rename(A, B, C, D, E))
 HANDLED(inotify_add_watch, on_inotify_add_watch(A, B, C))
 HANDLED(flock, on_flock(call, A, B))
+HANDLED(fsync, on_fsync(A))
+HANDLED(fdatasync, on_fsync(A))
 HANDLED(ioctl, on_ioctl(A, B, C))
 
 /* Attributes */
@@ -171,7 +173,7 @@ FORWARDED(pause) FORWARDED(nanosleep) FORWARDED(getitimer) FORWARDED(alarm) FORW
 FORWARDED(getpid) FORWARDED(sendfile) FORWARDED(accept) FORWARDED(shutdown) FORWARDED(getsockopt)
 FORWARDED(wait4) FORWARDED(uname) FORWARDED(semget) FORWARDED(semop) FORWARDED(semctl)
 FORWARDED(msgget) FORWARDED(msgsnd) FORWARDED(msgrcv) FORWARDED(msgctl)
-FORWARDED(fsync) FORWARDED(fdatasync) FORWARDED(umask)
+FORWARDED(umask)
 FORWARDED(gettimeofday) FORWARDED(getrlimit) FORWARDED(getrusage) FORWARDED(sysinfo)
 FORWARDED(times) FORWARDED(getuid) FORWARDED(getgid) FORWARDED(setuid) FORWARDED(setgid)
 FORWARDED(geteuid) FORWARDED(getegid) FORWARDED(getppid) FORWARDED(getpgrp) FORWARDED(setsid)
