@@ -93,6 +93,8 @@ def rules(
     table["socket"] = [Case(refuse, ((0, _ALL, (abi.AF_VSOCK,)),))]
     if listening:
         table.update({name: [Case(bpf.NOTIFY)] for name in trapped})
+        if "unlinkat" in trapped:  # only as rmdir
+            table["unlinkat"] = [Case(bpf.NOTIFY, ((2, abi.AT_REMOVEDIR, None),))]
         # For the disk's reserve. Punching a hole and collapsing a range take no space.
         table["fallocate"] = [Case(bpf.NOTIFY, ((1, _FALLOCATE_FREES, (0,)),))]
         # The kernel says the same, but only while the supervisor lives. After that a guest's own
