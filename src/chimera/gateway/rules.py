@@ -14,7 +14,7 @@ from chimera.policy.model import SIZE_FIELDS, Policy
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
 _GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish", "agent")
 _LIMITS = ("timeout", "cpu", "pids", *SIZE_FIELDS)
-_SWITCHED_ON = ("strict", "audit", "guard", "allow_exec", "public_only")
+_SWITCHED_ON = ("strict", "audit", "guard", "allow_exec")
 _OPENINGS = ("allow_host", "allow_http")
 _HIDING = ("hide", "hide_patterns", "show", "agent")
 _ARRANGING = ("only", "rootfs", "tmpfs", "ro", "rw", "cow", "mapped")
@@ -24,12 +24,6 @@ def looser(base: Policy, wanted: Policy) -> list[str]:
     """The options in which `wanted` allows more than `base`."""
     flags = _flags(name for name in base._asdict() if not _holds(name, base, wanted))
     return flags + [f"--env {text.show(name)}" for name in _steered(base.env, wanted.env)]
-
-
-def confinement(base: Policy, wanted: Policy) -> Policy:
-    """What to add to `wanted`, so that no name which it allows leads where `base` is closed."""
-    adds = any({*getattr(wanted, name)} - {*getattr(base, name)} for name in _OPENINGS)
-    return Policy(public_only=True if adds and base.has_own_network else None)
 
 
 def shows_more(base: Policy, wanted: Policy) -> list[str]:
@@ -77,12 +71,12 @@ def _narrows(policy: Policy) -> bool:
 
 
 def _is_on_the_internet(option: str, spelled: str) -> bool:
-    """A name counts, given `confinement`. An address could be one of the host's own."""
+    """Only a wildcard is sure to be. An exact name or an address may open the local network."""
     if option == "allow_http":
         named = requests.request_rule(option, spelled).host.hosts
     else:
         named = hosts.rule(option, spelled).hosts
-    return isinstance(named, str) and named != hosts.LOCALHOST
+    return isinstance(named, str) and named.startswith("*")
 
 
 def _steered(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> list[bytes]:
