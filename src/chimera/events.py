@@ -59,6 +59,8 @@ class EventLog:
         """How many events were left out, in all."""
         self.gather: Callable[[], None] | None = None
         """Has what guests have reported written, before a command's exit is."""
+        self.conceal: Callable[[Sequence[bytes]], Sequence[bytes]] = tuple
+        """Takes the secrets out of a command line."""
 
     def write(self, kind: str, /, **details: object) -> None:
         if kind == "exit":
@@ -66,6 +68,7 @@ class EventLog:
                 self.gather()
             self._report_drops()
         if isinstance(command := details.get("command"), list | tuple):
+            command = details["command"] = self.conceal(command)
             details.update(_clipped(command))
         source = kind
         if kind == "denied":  # The first detail says what was denied.

@@ -120,6 +120,7 @@ CLEAN = [
     ("toml", 'env_key = "A_KEY"\ncredential-provider = "cargo:token"\ntoken_limit = 5'),
     ("toml", 'env_http_headers = { "Authorization" = "MY_HEADER" }'),
     ("json", '{"key": "ctrl+a", "apiKeyHelper": "get-key", "auth": {"selectedType": "a"}}'),
+    ("json", '{"A_KEY": "chimera-0123456789abcdef"}'),
     ("xml", "<s><password>${env.A}</password><privateKey>/home/a/k</privateKey></s>"),
 ]
 

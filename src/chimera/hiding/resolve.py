@@ -178,9 +178,6 @@ def _well_known(own_homes: set[bytes]) -> Iterator[bytes]:
         for (_, usual), names in _IN_SHARED:
             yield from [prefix + usual + b"/" + name for name in names]
         yield from ssh.private_files(home)
-        for name, marks in secrets.MARKED_IN_HOME:
-            if _holds(prefix + name, marks):
-                yield prefix + name
     moved = [(variable, rest) for variable, rest in secrets.MOVED_BY if variable in environ]
     for (variable, _), names in _IN_SHARED:
         moved += [(variable, b"/" + name) for name in names] if variable in environ else []

@@ -42,6 +42,8 @@ class Request(Record):
     program: bytes = b""
     typed: tuple[bytes, ...] = ()
     """The words of a command that the user typed. Any of them may be a path."""
+    included: tuple[bytes, ...] = ()
+    """The files that the user's settings source or include."""
     needed: tuple[bytes, ...] = ()
     """What the policy's agent needs."""
 
@@ -56,6 +58,8 @@ def find(policy: Policy, request: Request, table: dict[bytes, mounts.Mount]) -> 
     finder.add_tools(dict(request.variables) | _assigned(policy))
     for path in request.needed:
         finder.add_settings(path)
+    for path in request.included:
+        finder.add(path)
     for word in request.typed:
         finder.add_typed(word)
     for path in (*policy.tmpfs, *(dest for _, _, dest in policy.mapped)):

@@ -109,6 +109,10 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         if name in _NAMES and value is not None and not (value is False and name in _SWITCHES)
     }
     layers = [layer(values, cwd, home)]
+    if "hide" in values:
+        from chimera.policy import typos
+
+        typos.check_hidden(layers[0][0])
     if "profile" in values:
         from chimera.policy import profiles
 

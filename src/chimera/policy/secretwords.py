@@ -93,6 +93,8 @@ def is_secret_setting(key: bytes, value: bytes) -> bool:
     """In a file, where `key` and `auth` are parts of many names, so that the last word decides."""
     if not value or value.lower() in _CHOICES or is_path(value) or reference(value):
         return False
+    if _is_placeholder(value):
+        return False
     if key.isupper() and is_secret_variable(key, value):
         return True
     words = key.translate(_SPACE_FOR_OTHERS).split() or [b""]
@@ -103,6 +105,12 @@ def is_secret_setting(key: bytes, value: bytes) -> bool:
         return True
     is_key = joined.endswith(b"key") and not any(kind in joined for kind in _PUBLIC_KEYS)
     return is_key and is_random(value)
+
+
+def _is_placeholder(value: bytes) -> bool:
+    """What a guest has in place of a --secret."""
+    start, _, digits = value.rpartition(b" ")[2].removeprefix(b"at-").partition(b"-")
+    return start == b"chimera" and len(digits) >= 12 and not digits.strip(b"0123456789abcdef")
 
 
 def is_path(value: bytes) -> bool:

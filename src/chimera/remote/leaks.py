@@ -34,7 +34,8 @@ class Leaks:
         usual = resolve.resolve(Policy(env=policy.env), it.stored.store.path, mounts.current())
         self._hidden = it.hidden.union(usual.kinds)
         self._values: dict[bytes, bytes] = {}
-        named = (text.encode(each.partition("@")[0]) for each in policy.secret)
+        named = [text.encode(each.partition("@")[0]) for each in policy.secret]
+        named += it.stored.manifest.unstored
         for name, is_given, value in (each.partition(b"=") for each in (*policy.env, *named)):
             value = value if is_given else os.environb.get(name, b"")
             is_secret = len(value) >= _SHORTEST_VALUE and secrets.looks_secret(name, value)

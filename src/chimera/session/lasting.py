@@ -128,7 +128,7 @@ class Lasting(Session):
     def _finish(self, box: Box, books: Books | None, *, started: bool) -> None:
         workspace = self._workspace
         if workspace and self._is_between:
-            box.tidy()
+            self._tidy(box)
             if books:
                 self.workspace_id = workspace.id
                 books.settle(SILENT, summarise=False)
@@ -139,7 +139,7 @@ class Lasting(Session):
                     opened.settle(self._witness)
         elif workspace and self._settings.rm and _holds_host_files(workspace):
             self._say(f"workspace {workspace.id} is kept, since it holds files of the host's")
-            box.tidy()
+            self._tidy(box)
         else:
             super()._finish(box, books, started=started)
 

@@ -49,6 +49,8 @@ class Live:
         self.is_provisional = False
         """A new workspace is to stay only if a command has run."""
         self.last_environment: tuple[object, tuple[dict[bytes, bytes], list[bytes]]] | None = None
+        self._given: set[bytes] = set()
+        events.conceal = lambda words: secrets.concealed(words, self._given)
         self._ending = False
         self._door: _socket.socket | None = None
         self.server: Server | None = None
@@ -93,6 +95,7 @@ class Live:
         # What the sandbox was started to pass needs no client to bring it.
         own = {n: os.environb[n] for n in self.box.situation.policy.env if n in os.environb}
         callers = {**own, **callers} if own else callers
+        self._given |= secrets.given_secrets(options, callers)
         variables, withheld = secrets.guest_environment(callers, asked, options)
         if self.box.networking:
             before, variables = variables, self.box.networking.environment(variables)

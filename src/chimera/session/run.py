@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import time
 
-from chimera import engines, errors, paths
+from chimera import engines, errors, paths, text
 from chimera.errors import ChimeraError, SetupError
 from chimera.events import EventLog
-from chimera.hiding import project, resolve, shown
+from chimera.hiding import blanked, project, resolve, shown, tracked
 from chimera.linux import host, mounts
-from chimera.plan import Situation
+from chimera.plan import PROVIDED, Provided, Situation
+from chimera.policy import secrets
 from chimera.record import Record
 from chimera.session import grants
 from chimera.session.box import Box
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from chimera.policy.model import Policy
     from chimera.policy.options import Settings
     from chimera.session.logins import Logins
+    from chimera.session.substitution import Substitution
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.books import Books
     from chimera.supervisor.loop import Loop
@@ -96,6 +98,7 @@ class Session:
         self._loop = loop
         self._live: Live | None = None
         self._logins: Logins | None = None
+        self._substitution: Substitution | None = None
         self._started = self._is_to_stop = False
         self.asker: Ask | None = None
         self.workspace_id: str | None = None
@@ -167,6 +170,10 @@ class Session:
                 asked, policy = policy, stored_policy.plus(policy)
                 notes += grants.inherited(asked, policy)
                 self._dormant = grants.dormant(self._before.policy, policy)
+                notes += [
+                    f"the secret in --env {name} was not stored; give --env {name}=VALUE again"
+                    for name in map(text.quote, self._not_given_again())
+                ]
                 for note in notes:
                     self._say(note)
             self.written_through = tuple(dict.fromkeys(policy.sources("rw")))
@@ -209,11 +216,14 @@ class Session:
         self._store.prepare()
         table = mounts.current()
         request = self._request(command, policy)
-        visibility = shown.find(policy, request, table)
+        files = blanked.candidates(policy, request)
+        included = tuple(file.path for file in files if file.is_included)
+        visibility = shown.find(policy, request._replace(included=included), table)
         policy, unseen = grants.without_unseen(policy, visibility)
         self._dormant += unseen
         hidden = resolve.resolve(policy, self._store.path, table, visibility, request.needed)
         grants.check_visible(policy, hidden, command.cwd)
+        hidden, copies, read_only = blanked.find(files, policy, request, hidden, table)
         if self._workspace:
             grants.check_not_closed(command.cwd, visibility, self._workspace)
         if notice := grants.home_notice(policy, visibility):
@@ -228,7 +238,15 @@ class Session:
             is_kept=not self._settings.rm,
             provided=box.networking.provided if box.networking else (),
         )
+        for number, (path, content) in enumerate(read_only.items()):
+            cover = Provided(PROVIDED + b"/settings-%d" % number, content, (path,))
+            situation = situation._replace(provided=(*situation.provided, cover))
         workspace = self._begin(command, situation, box.likely_spelling)
+        if (work_trees := tracked.by_work_tree(hidden)) or copies:
+            from chimera.session.substitution import Substitution
+
+            self._substitution = Substitution(workspace)
+            self._substitution.put_in(situation, copies, work_trees)
         events = EventLog(workspace.fd)
         live = self._live = Live(self._loop, workspace, box, events, keeps=not self._settings.rm)
         live.is_warm, live.asker = warm, self.asker
@@ -352,13 +370,15 @@ class Session:
             return branch.branch(source, None, self._progress)
 
     def _begin(self, command: Command, situation: Situation, spelling: str) -> Stored:
-        before = self._before
+        before, env = self._before, situation.policy.env
+        stored_env, unstored = secrets.storable(env)
+        given = secrets.given_secrets(env, os.environb)
         fresh = Manifest(
             created=time.time(),
             cwd=situation.cwd,
             project=project.find(situation.cwd, situation.home),
             home=situation.home,
-            command=self.conceal(command.shown or command.argv),
+            command=secrets.concealed(self.conceal(command.shown or command.argv), given),
             policy=situation.policy._replace(ro=situation.policy.ro + self._dormant, record=None),
         )
         if not before and spelling != fresh.spelling:
@@ -368,7 +388,8 @@ class Session:
             fresh = fresh._replace(spelling=spelling, whiteout=new_whiteout())
         manifest = (before or fresh)._replace(
             command=fresh.command,
-            policy=fresh.policy,
+            policy=fresh.policy._replace(env=stored_env),
+            unstored=(*self._not_given_again(), *unstored),
             name=self._settings.name or (before.name if before else None),
             hidden=situation.hidden.protected,
             closed=tuple(sorted(situation.hidden.visibility.closed)),
@@ -384,6 +405,17 @@ class Session:
             self._workspace = self._store.create(manifest)
         return self._workspace
 
+    def _not_given_again(self) -> list[bytes]:
+        given = {entry.partition(b"=")[0] for entry in self._settings.policy.env}
+        return [name for name in self._before.unstored if name not in given] if self._before else []
+
+    def _tidy(self, box: Box) -> None:
+        """For a workspace that is kept."""
+        box.tidy()
+        if substitution := self._substitution:
+            self._substitution = None
+            substitution.take_out()
+
     def _finish(self, box: Box, books: Books | None, *, started: bool) -> None:
         workspace = self._workspace
         if workspace is None:
@@ -394,7 +426,7 @@ class Session:
             return
         if started:
             self.workspace_id = workspace.id
-        box.tidy()
+        self._tidy(box)
         if started and books:
             self.changes = books.settle(self._progress, summarise=self._owns_process)
             self._progress.end()

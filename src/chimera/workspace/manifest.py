@@ -40,6 +40,8 @@ class Manifest(Record):
     closed: tuple[bytes, ...] = ()
     shown: tuple[bytes, ...] = ()
     """With `closed`, what the last run had of homes and drives."""
+    unstored: tuple[bytes, ...] = ()
+    """The variables that --env gave a secret, which `policy` lacks."""
     began: int = 0
     """When the run began whose changes still lack base records, in nanoseconds; else 0."""
     since: int = 0
@@ -88,6 +90,7 @@ def decode(raw: bytes) -> Manifest:
         hidden=tuple(map(_path, _strings(stored, "hidden"))),
         closed=tuple(map(_path, _strings({"closed": [], **stored}, "closed"))),
         shown=tuple(map(_path, _strings({"shown": [], **stored}, "shown"))),
+        unstored=tuple(map(text.encode, _strings({"unstored": [], **stored}, "unstored"))),
         began=_field(stored, "began", int),
         since=_field(stored, "since", int),
         boot=_field(stored, "boot", str),

@@ -15,7 +15,7 @@ from chimera.errors import ChimeraError, UsageError, WorkspaceError
 from chimera.hiding import resolve
 from chimera.linux import folders, host, mounts
 from chimera.policy.model import Policy
-from chimera.workspace import moves, state, store, witness
+from chimera.workspace import moves, state, store, substitutes, witness
 from chimera.workspace.bases import Bases
 from chimera.workspace.changes import Changes
 from chimera.workspace.progress import SILENT, Progress
@@ -98,6 +98,7 @@ class Opened:
         if not self.stored.keeps_socket:
             folders.remove_tree(self.stored.fd, store.CONTROL)
         moves.recover(self.stored, self.tree)
+        substitutes.take_out(self.tree)
         self.progress.begin("recording changes")
         present, entries, size = set(), 0, 0
         for entry in Recorder(self.tree, self.host, self.bases, seen, self.hidden).record():

@@ -77,7 +77,7 @@ class Tree(folders.Folders):
             super().__init__(top, stored.fd)
         except folders.MISSING:
             raise stored.damaged("tree", "it is missing") from None
-        self._workspace = stored.fd
+        self.workspace = stored.fd
         described = described or stored.manifest
         self.spelling, self._whiteout = described.spelling, described.whiteout
         self.visibility = described.visibility
@@ -111,7 +111,7 @@ class Tree(folders.Folders):
             return
         if status.st_ino not in self._lent:
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
-            journal = os.open(_LENT, flags, 0o600, dir_fd=self._workspace)
+            journal = os.open(_LENT, flags, 0o600, dir_fd=self.workspace)
             try:
                 line = jsontext.dumps([status.st_ino, path, mode]) + "\n"
                 folders.write_all(journal, line.encode())
@@ -131,7 +131,7 @@ class Tree(folders.Folders):
                 continue  # An interrupted attempt had already closed the folder above.
             if status and status.st_ino == inode:
                 self.chmod(path, mode)
-        os.unlink(_LENT, dir_fd=self._workspace)
+        os.unlink(_LENT, dir_fd=self.workspace)
         self._lent.clear()
         self._lends = lends
         self.forget()

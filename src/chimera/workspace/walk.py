@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace import state
+from chimera.workspace import state, substitutes
 from chimera.workspace.bases import Bases, implied_by
 from chimera.workspace.state import FOLDER, State
 from chimera.workspace.tree import Tree
@@ -32,6 +32,7 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
     passed_over = (*folders.MISSING, PermissionError) if live else ()
     pending: list[tuple[bytes, State | None, bool]] = [(paths.ROOT, None, False)]
     records = bases.records
+    not_the_guests = substitutes.untouched(tree)
     while pending:
         folder, base, covered = pending.pop()
         base = records.get(folder, base)
@@ -43,6 +44,8 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[Entry]:
             continue
         for name in names:
             path = prefix + name
+            if path in not_the_guests:
+                continue
             try:
                 status = tree.stat_in(tree.at(folder), name)
                 new = state.in_tree(tree, status)

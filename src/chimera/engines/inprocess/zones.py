@@ -122,7 +122,9 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
         zones = narrowing.narrowed(policy, zones)
     zones = _with_closed(zones, situation.hidden)
     for path in (path for each in situation.provided for path in each.covers):
-        if zone_at(path, zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_DIRECT):
+        is_blanked = zones.get(path) == wire.ZONE_CLOSED_FILE and path not in situation.hidden.asked
+        is_shown = zone_at(path, zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_DIRECT)
+        if is_shown or is_blanked:
             zones[path] = wire.ZONE_PRIVATE
     return zones
 
@@ -165,9 +167,10 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
 def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     """The folders beside the way to each hidden path. Landlock grants these, and not the way."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
-    closed -= {
-        p for each in situation.provided for p in each.covers if zones.get(p) == wire.ZONE_PRIVATE
-    }
+    covered = {
+        p for each in situation.provided for p in each.covers
+    } - situation.hidden.kinds.keys()
+    closed -= {path for path in covered if zones.get(path) == wire.ZONE_PRIVATE}
     ways = {above for path in closed for above in paths.ancestors(path)}
     wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
     layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]

@@ -1,0 +1,92 @@
+"""Puts a run's substitutes in its tree, and takes them out again: see `workspace.substitutes`."""
+
+from __future__ import annotations
+
+import os
+import stat
+
+from chimera import paths
+from chimera.engines import standins
+from chimera.engines.kernel.scaffold import Scaffold
+from chimera.linux import folders
+from chimera.workspace import substitutes, witness
+from chimera.workspace.substitutes import Substitute
+from chimera.workspace.tree import Tree
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from chimera.plan import Situation
+    from chimera.workspace.store import Stored
+
+    _Planned = tuple[Substitute, bytes, os.stat_result]
+
+
+class Substitution:
+    def __init__(self, workspace: Stored) -> None:
+        self._workspace = workspace
+        self._scaffold = Scaffold()
+
+    def put_in(
+        self, at: Situation, copies: Mapping[bytes, bytes], tracked: Mapping[bytes, set[bytes]]
+    ) -> None:
+        """Call before an engine looks at the tree, and before any base is recorded."""
+        planned: dict[bytes, _Planned] = {}
+        with Tree(self._workspace) as tree, folders.Folders(paths.ROOT) as host:
+            for path, content in copies.items():
+                if (status := host.stat(path)) and not tree.replaced(path):
+                    is_file = stat.S_ISREG(status.st_mode)
+                    mode = standins.mode(path, status) & 0o777 if is_file else 0o600
+                    planned[path] = (Substitute(substitutes.digest(content), mode), content, status)
+            for top, names in tracked.items():
+                index = paths.join(witness.git_folder(top), b"index")
+                if at.hidden.shows(index) and not paths.enclosing(index, at.policy.sources("rw")):
+                    if marked := self._marked(tree, host, index, names):
+                        planned[index] = marked
+            if not planned:
+                return
+            substitutes.announce(tree.workspace, {path: it[0] for path, it in planned.items()})
+            self._scaffold.put_up(tree, [paths.parent(path) for path in planned])
+            for path, (it, content, status) in planned.items():
+                substitutes.write(tree, path, content, status, it.mode)
+
+    def _marked(
+        self, tree: Tree, host: folders.Folders, index: bytes, names: set[bytes]
+    ) -> _Planned | None:
+        is_guests = tree.replaced(index) is not None
+        found = substitutes.read(tree if is_guests else host, index)
+        if found is None or not _may_list(found[0], names):
+            return None
+        from chimera.workspace import indexmarks, state
+        from chimera.workspace.bases import Bases
+
+        def shared(name: bytes) -> bytes:
+            return substitutes.beside(index, name, tree)
+
+        content, status = found
+        marked, marks = indexmarks.mark(content, names, shared)
+        if not marks:
+            return None
+        if is_guests:
+            mode = tree.mode(status)
+            content = (substitutes.read(host, index) or (b"",))[0]
+        else:
+            mode = standins.mode(index, status) & 0o777
+            # The guest goes on from this copy, however long the sandbox waits for a command.
+            bases = Bases(self._workspace)
+            bases.add(index, state.of(status)._replace(digest=state.hash_content(index, content)))
+            bases.save()
+        unchanged = substitutes.digest(indexmarks.unmark(content, {}, shared))
+        return Substitute(unchanged, mode, marks, is_guests), marked, status
+
+    def take_out(self) -> None:
+        """Call after the engine has taken out its own folders."""
+        with Tree(self._workspace) as tree:
+            substitutes.take_out(tree)
+            self._scaffold.take_down(tree)
+
+
+def _may_list(index: bytes, names: set[bytes]) -> bool:
+    """Version 4 leaves out the starts of names, and a split index has most of them elsewhere."""
+    return index[7:8] == b"\4" or b"link\0" in index or any(name in index for name in names)

@@ -1,0 +1,131 @@
+"""Files that Chimera puts in the tree for the length of a run, and that are no guest's change.
+
+There are two kinds: a settings file with its secrets blanked, and a git index in which the hidden
+files are marked. They are listed in FILE before they are in the tree, so that whoever opens the
+workspace after a crash can take them out.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+
+from chimera import jsontext, paths, text
+from chimera.linux import folders, host
+from chimera.record import Record
+from chimera.workspace import gitindex
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Mapping
+
+    from chimera.workspace.tree import Tree
+
+FILE = b"substitutes.json"
+MAX_SIZE = 256 << 20
+_DRAFT = FILE + b".draft"
+
+
+class Substitute(Record):
+    digest: str
+    """Of its content while the guest has not changed it. An index is unmarked for this."""
+    mode: int
+    marks: Mapping[bytes, int] = {}
+    """For an index: the bits that were set, by the entries' names."""
+    is_guests: bool = False
+    """An earlier run left this index, so it stays."""
+
+
+def digest(content: bytes) -> str:
+    return hashlib.sha256(gitindex.essence(content)).hexdigest()
+
+
+def announce(workspace: int, listed: Mapping[bytes, Substitute]) -> None:
+    rows = {path: each._asdict() for path, each in listed.items()}
+    folders.replace_file(workspace, FILE, jsontext.dumps(rows).encode())
+
+
+def _announced(workspace: int) -> dict[bytes, Substitute]:
+    try:
+        rows = jsontext.loads(host.read(FILE, workspace))
+    except (FileNotFoundError, ValueError):
+        return {}  # It was just removed, or the machine went down before it was on disk.
+    return {
+        text.encode(path): Substitute(**row)._replace(
+            marks={text.encode(name): bits for name, bits in row["marks"].items()}
+        )
+        for path, row in rows.items()
+    }
+
+
+def write(tree: Tree, path: bytes, content: bytes, like: os.stat_result, mode: int) -> None:
+    """In one step. git tells by its index's time which files to read, so that is kept too."""
+    folders.remove_tree(tree.workspace, _DRAFT)
+    fd = os.open(_DRAFT, folders.CREATE, 0o600, dir_fd=tree.workspace)
+    try:
+        folders.write_all(fd, content)
+        if like[4:6] != os.fstat(fd)[4:6] and host.can_give(like.st_uid, like.st_gid):
+            os.chown(fd, like.st_uid, like.st_gid)
+        os.chmod(fd, mode)
+        os.utime(fd, ns=(like.st_atime_ns, like.st_mtime_ns))
+    finally:
+        os.close(fd)
+    folder, name = paths.split(path)
+    os.rename(_DRAFT, name, src_dir_fd=tree.workspace, dst_dir_fd=tree.writable(folder))
+
+
+def read(side: folders.Folders, path: bytes) -> tuple[bytes, os.stat_result] | None:
+    """A regular file of the tree or the host, if it is there and not too large."""
+    try:
+        status = side.stat(path)
+        if not status or not stat.S_ISREG(status.st_mode) or status.st_size > MAX_SIZE:
+            return None
+        with open(side.open(path), "rb") as file:
+            return file.read(MAX_SIZE), os.fstat(file.fileno())
+    except (PermissionError, *folders.MISSING):
+        return None
+
+
+def beside(index: bytes, name: bytes, tree: Tree) -> bytes:
+    """The shared part of a split index, as the guest has it."""
+    path = paths.join(paths.parent(index), name)
+    with folders.Folders(paths.ROOT) as top:
+        found = read(tree, path) or read(top, path)
+    return found[0] if found else b""
+
+
+def _unmarked(tree: Tree, path: bytes, it: Substitute) -> tuple[bytes, os.stat_result] | None:
+    found = read(tree, path)
+    if found is None or not it.marks:
+        return found
+    from chimera.workspace import indexmarks
+
+    return indexmarks.unmark(found[0], it.marks, lambda name: beside(path, name, tree)), found[1]
+
+
+def _is_untouched(tree: Tree, it: Substitute, content: bytes, status: os.stat_result) -> bool:
+    """git gives each new index the mode that the umask says."""
+    return (bool(it.marks) or tree.mode(status) == it.mode) and digest(content) == it.digest
+
+
+def untouched(tree: Tree) -> set[bytes]:
+    """Those that a running guest has left as they were."""
+    return {
+        path
+        for path, it in _announced(tree.workspace).items()
+        if (found := _unmarked(tree, path, it)) and _is_untouched(tree, it, *found)
+    }
+
+
+def take_out(tree: Tree) -> None:
+    """Call when every guest has ended. What a guest changed stays, but loses its marks."""
+    for path, it in _announced(tree.workspace).items():
+        if found := _unmarked(tree, path, it):
+            content, status = found
+            if not it.is_guests and _is_untouched(tree, it, content, status):
+                os.unlink(paths.split(path)[1], dir_fd=tree.writable(paths.parent(path)))
+            elif it.marks:
+                write(tree, path, content, status, tree.mode(status))
+    for name in (_DRAFT, FILE):
+        folders.remove_tree(tree.workspace, name)
