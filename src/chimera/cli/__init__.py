@@ -18,7 +18,7 @@ Run any command on this machine, and keep what it writes in a workspace.
 
 usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
        chimera workspace list | diff | review | apply | undo | checkpoint | rollback
-       chimera workspace branch | rm | prune | export | import | push | pull
+       chimera workspace branch | rm | restore | prune | export | import | push | pull
        chimera serve [-d] [OPTIONS]
        chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]
        chimera ps | stop ID | events ID | policy show|deny|allow|reset ID
@@ -117,5 +117,10 @@ def _status(arguments: list[str]) -> int:
 
 def main() -> NoReturn:
     console.prepare()
+    status = _status(sys.argv[1:])
+    if sys.argv[1:2] == ["run"]:
+        from chimera.cli import expiry
+
+        expiry.start()
     # Tearing the interpreter down would take as long as a short run, and nothing depends on it.
-    os._exit(_status(sys.argv[1:]))
+    os._exit(status)
