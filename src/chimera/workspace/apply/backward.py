@@ -40,6 +40,8 @@ class Reversible(Transaction):
                 continue
             if now.kind == FOLDER and not folder.has_own_mode(now):
                 found[folder.path] = "its mode changed since the apply"
+        for step, own in self._steps():
+            found.update(step.moved_on(own))
         return found
 
     @cached_property
@@ -82,10 +84,14 @@ class Reversible(Transaction):
         Returns the paths left alone because the host has changed them since, each with the place
         where its old version was put.
         """
-        journal, left = self._journal, {}
+        journal = self._journal
+        left: dict[bytes, bytes | None] = {}
         swapped = self._phase != store.STAGING
         if swapped and self._phase != store.UNDOING:
             self._enter(store.UNDOING)
+        if swapped:
+            for step, folder in self._steps(backward=True):
+                left.update(dict.fromkeys(step.revert(folder)))
         self._host.forget()
         self._open_folders()
         self._fetch_old()
@@ -96,6 +102,7 @@ class Reversible(Transaction):
                 left[journal.entries[index].path] = self._rescue(index)
             renaming.discard(self._host, journal.spare(index))
         self._close_folders(forward=False)
+        self._release_steps()
         if swapped:
             if not self._own.stat(b"/" + DETACHED):
                 self._reinstate()

@@ -10,7 +10,7 @@ from chimera.linux import calls, folders
 from chimera.workspace import bases, state, store
 from chimera.workspace.apply import renaming, repository, retire
 from chimera.workspace.apply.backward import Reversible
-from chimera.workspace.apply.journal import KEPT, OLD, Entry, Folder
+from chimera.workspace.apply.journal import KEPT, OLD, Entry, Folder, step_folder
 from chimera.workspace.apply.staging import Stager
 from chimera.workspace.apply.steps import Plan, Swap
 from chimera.workspace.state import ABSENT, State
@@ -31,6 +31,8 @@ class Apply(Reversible):
             self._stage(plan, remaining)
             self._enter(store.SWAPPING)
             self._swap_all(plan.swaps)
+            for step, folder in self._steps():
+                step.commit(folder)
             self._sync()
             self._enter(store.CLOSING)
         except BaseException:
@@ -56,9 +58,10 @@ class Apply(Reversible):
                 if before.get(name) != after.get(name)
             }
             journal.folders.append(Folder(path, old, new, changed))
+        journal.steps = plan.steps
         journal.write(own)
         folders.sync_folder(self._stored.fd)
-        for name in (OLD, KEPT):
+        for name in (OLD, KEPT, *map(step_folder, range(len(plan.steps)))):
             os.mkdir(name[1:], 0o700, dir_fd=own)
         bases.write(own, retire.AFTER, remaining)
         if self._stored.has(bases.FILE):
@@ -70,6 +73,8 @@ class Apply(Reversible):
         for index, swap in enumerate(plan.swaps):
             journal.entries[index].staged.extend(stager.stage(swap, journal.spare(index)))
         stager.finish()
+        for step, folder in self._steps():
+            step.prepare(folder)
         self._host.forget()
         journal.write(own)
         self._progress.begin("syncing")
@@ -116,6 +121,7 @@ class Apply(Reversible):
     def close(self, *, resumed: bool = False) -> None:
         """The host has everything. Tidy it, and the workspace."""
         journal = self._journal
+        self._release_steps()
         self._open_folders()
         self._progress.begin("keeping the old versions", len(journal.entries))
         copied = []

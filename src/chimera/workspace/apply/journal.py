@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders
+from chimera.workspace.apply import stepkinds
+from chimera.workspace.apply.steps import Step
 from chimera.workspace.state import FOLDER, NOTHING, State
 
 DETACHED = b"detached"
@@ -64,6 +66,7 @@ class Journal:
     retired: list[bytes] = field(default_factory=list)
     read_only: list[tuple[bytes, int, int]] = field(default_factory=list)
     """Path, inode and mode of the tree's folders that must be made writable to be moved."""
+    steps: list[Step] = field(default_factory=list)
 
     def spare(self, index: int) -> bytes:
         """Beside the target: first the new version, and after the swap the old one."""
@@ -84,6 +87,8 @@ class Journal:
                 file.write(dumps(["folder", text.decode(path), *rest]) + "\n")
             for path, inode, mode in self.read_only:
                 file.write(dumps(["read_only", text.decode(path), inode, mode]) + "\n")
+            for step in self.steps:
+                file.write(dumps(["step", step.kind, step.record()]) + "\n")
             for kind in _LISTS:
                 file.write(dumps([kind, list(map(text.decode, getattr(self, kind)))]) + "\n")
             file.flush()
@@ -122,10 +127,16 @@ class Journal:
             case ["folder", path, old, new, dict(xattrs)]:
                 values = {name: (_hex(was), _hex(now)) for name, (was, now) in xattrs.items()}
                 self.folders.append(Folder(_path(path), _state(old), _state(new), values))
+            case ["step", str(kind), dict(record)]:
+                self.steps.append(stepkinds.load(kind, record))
             case [kind, list(listed)] if kind in _LISTS:
                 getattr(self, kind).extend(map(_path, listed))
             case _:
                 raise ValueError(_WRONG)
+
+
+def step_folder(number: int) -> bytes:
+    return b"/step-%d" % number
 
 
 def _number(value: Any) -> int:

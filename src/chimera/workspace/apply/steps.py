@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from chimera.workspace.changes import Delta
 from chimera.workspace.state import State
@@ -44,6 +44,41 @@ class Obstacle(NamedTuple):
     """If not, the path cannot be written, and no flag overrides that."""
 
 
+class Step(Protocol):
+    """A change to the host that is no swap, such as an update of git's references.
+
+        apply       prepare, (the swaps), commit, release
+        going back  revert, (the swaps), release
+
+    After a crash or for an undo it is made anew from its record, by `stepkinds.load`. So `revert`
+    and `release` must be safe to call twice, and however far `prepare` and `commit` had come.
+    `folder` is a descriptor of an empty folder of its own, which stays with the undo record.
+    """
+
+    kind: ClassVar[str]
+
+    def record(self) -> dict[str, Any]:
+        """For JSON. It is journalled before `prepare`, and again after it."""
+
+    def prepare(self, folder: int) -> None:
+        """Take locks and check. ConflictError stops the apply before any swap."""
+
+    def commit(self, folder: int) -> None:
+        """Compare and swap. Any exception takes the whole apply back."""
+
+    def moved_on(self, folder: int) -> dict[bytes, str]:
+        """What stands in the way of an undo, each with the reason. Writes nothing."""
+
+    def revert(self, folder: int) -> dict[bytes, str]:
+        """Returns the targets that could not be put back, each with the reason."""
+
+    def release(self, folder: int) -> None:
+        """Remove the lock files that it made, and nobody else's."""
+
+    def targets(self) -> list[bytes]:
+        """The paths by which the user knows what it changes."""
+
+
 @dataclass
 class Plan:
     swaps: list[Swap] = field(default_factory=list)
@@ -58,3 +93,7 @@ class Plan:
     """Files that lose a setuid or setgid bit."""
     spared: list[bytes] = field(default_factory=list)
     """Git objects that the guest removed, and that stay since the host may need them."""
+    steps: list[Step] = field(default_factory=list)
+    """Committed in this order after the swaps, and reverted in the opposite order before them."""
+    held_open: set[bytes] = field(default_factory=set)
+    """Host files that are replaced by force although a program has them open for writing."""

@@ -13,13 +13,14 @@ from __future__ import annotations
 
 import os
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from chimera import paths
 from chimera.linux import calls, folders
 from chimera.workspace import state
-from chimera.workspace.apply.journal import Journal
+from chimera.workspace.apply.journal import Journal, step_folder
+from chimera.workspace.apply.steps import Step
 from chimera.workspace.bases import Bases
 from chimera.workspace.opened import Opened, tally
 from chimera.workspace.state import FOLDER, State
@@ -51,7 +52,23 @@ class Transaction:
     def targets(self) -> list[bytes]:
         """Where it changes the host."""
         retouched = [f.path for f in self._journal.folders if f.old != f.new]
-        return sorted([*(entry.path for entry in self._journal.entries), *retouched])
+        stepped = [path for step in self._journal.steps for path in step.targets()]
+        return sorted([*(entry.path for entry in self._journal.entries), *retouched, *stepped])
+
+    def _steps(self, *, backward: bool = False) -> Iterator[tuple[Step, int]]:
+        """Each with a descriptor of its folder. One that has no folder was never begun."""
+        numbered = list(enumerate(self._journal.steps))
+        for number, step in reversed(numbered) if backward else numbered:
+            if self._own.stat(step_folder(number)):
+                fd = self._own.open(step_folder(number))
+                try:
+                    yield step, fd
+                finally:
+                    os.close(fd)
+
+    def _release_steps(self) -> None:
+        for step, folder in self._steps(backward=True):
+            step.release(folder)
 
     def _enter(self, phase: bytes) -> None:
         fd = self._stored.fd
