@@ -42,6 +42,10 @@ class Obstacle(NamedTuple):
     reason: str
     is_conflict: bool
     """If not, the path cannot be written, and no flag overrides that."""
+    version: str = ""
+    """Of a conflict: identifies what the host has there. Consent to overwrite is for this alone."""
+    lost: tuple[bytes, ...] = ()
+    """Of a conflict: the files that the host added or changed there, which overwriting removes."""
 
 
 class Step(Protocol):
@@ -86,6 +90,10 @@ class Plan:
     taken: list[Delta] = field(default_factory=list)
     """The changes that the host will have afterwards, also those that it has already."""
     obstacles: dict[bytes, Obstacle] = field(default_factory=dict)
+    overridden: dict[bytes, Obstacle] = field(default_factory=dict)
+    """The conflicts that go the workspace's way, by consent."""
+    ignored: dict[bytes, str] = field(default_factory=dict)
+    """Paths that git ignores and at which the host's version stays, each with the reason."""
     skipped: list[Delta] = field(default_factory=list)
     hidden: list[Delta] = field(default_factory=list)
     merged: list[bytes] = field(default_factory=list)
