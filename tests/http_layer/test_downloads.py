@@ -13,7 +13,7 @@ import pytest
 from support import web
 from support.isolated import LAN, PUBLIC
 from support.names import NameServer
-from support.world import need
+from support.world import eventually, need
 
 pytestmark = pytest.mark.isolated
 AGENT = ("--profile", "claude")
@@ -127,3 +127,23 @@ def test_a_mirror_takes_the_place_of_the_usual_registry(world, servers, mirrored
     script = GET + f"get https://{MIRROR}/; get https://pypi.org/; get http://{MIRROR}/"
 
     assert world.run(script, *AGENT).stdout == "200 000 000 "
+
+
+@pytest.mark.slow
+def test_the_limit_holds_through_a_real_proxy_that_only_pips_settings_name(world, servers, ca):
+    log, settings = world.root / "proxy.log", world.root / "proxy.conf"
+    settings.write_text(f'Listen 127.0.0.1\nPort 3129\nLogFile "{log}"\nBasicAuth me dummy\n')
+    world.spawn([need("tinyproxy"), "-d", "-c", settings])
+    eventually(lambda: log.exists() and "Accepting" in log.read_text(), "the proxy")
+    (world.home / ".pip").mkdir()
+    pip = f"[global]\nproxy = http://me:dummy@127.0.0.1:3129\ncert = {ca.path}\n"
+    (world.home / ".pip/pip.conf").write_text(pip)
+    script = f"""{GET}
+        {sys.executable} -m pip -q download --disable-pip-version-check tiny
+        get -x localhost:3129 -d x https://pypi.org/legacy/
+    """
+
+    assert world.run(script, *AGENT).stdout == "403 "
+
+    assert [each.path for each in servers[0].requests] == ["/simple/tiny/", f"/{WHEEL}"]
+    assert "CONNECT pypi.org:443" in log.read_text()

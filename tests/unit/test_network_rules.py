@@ -219,15 +219,6 @@ def test_a_proxy_is_answered_for_unless_just_its_port_is_allowed():
     assert on_host(allow_host="localhost:3128").proxy_at(proxy) is None
 
 
-def test_a_gateways_client_opens_only_the_internet_by_a_name():
-    by = on_host(Policy(public_only=True), allow_host=["a.test", "wiki:80", "localhost:3128"])
-
-    assert reaches(by, "a.test", 443, "8.8.8.8")
-    assert not any(reaches(by, "a.test", 443, each) for each in ("10.0.0.1", "8.8.4.4"))
-    assert by.for_unresolved(Target("wiki", 80))
-    assert by.proxy_at(Target("localhost", 3128))
-
-
 def test_a_name_that_only_a_proxy_knows_must_be_of_the_web():
     assert on_host().for_unresolved(Target("a.test", 443)) is None
     assert on_host().for_unresolved(Target("forge.test", 22)) is None

@@ -162,8 +162,6 @@ class Rules:
     """Whether registries are open for downloads, beside the allowlist."""
     outright: tuple[HostRule, ...] = ()
     """Those of `allow` that lift that limit. A secret does not: a mirror may need a login."""
-    public_only: bool = False
-    """Whether `allow` opens only the internet, wherever a name leads."""
 
     @staticmethod
     def of(
@@ -194,7 +192,6 @@ class Rules:
             ),
             may_download=is_closed and bool(policy.agent) and policy.net != "none",
             outright=(*listed, *by_http),
-            public_only=bool(policy.public_only),
         )
 
     def amended(self, action: str, given: Iterable[str]) -> Rules:
@@ -218,10 +215,8 @@ class Rules:
         before = replace(self, live=())
         return any(before.for_target(Target(named, port)) is None for port in ports[:16])
 
-    def _grants(self, kind: str = PUBLIC) -> Iterator[HostRule]:
-        """The rules that may open an address of that kind."""
-        if kind == PUBLIC or not self.public_only:
-            yield from self.allow
+    def _grants(self) -> Iterator[HostRule]:
+        yield from self.allow
         yield from (rule for allows, rule in self.live if allows)
 
     def _denial(self, target: Target) -> Denied | None:
@@ -275,7 +270,7 @@ class Rules:
         """The proxy that Chimera answers for there, unless the user has opened just that port."""
         is_opened = any(
             rule.ports and len(rule.ports) == 1 and rule.opens(target) and _is_exact(rule)
-            for rule in self._grants(PRIVATE)
+            for rule in self._grants()
         )
         if is_opened or not (self.known and self.implies):
             return None
@@ -312,7 +307,7 @@ class Rules:
         if denied := self._denial(target) or (address and self._denial(_to(address, target))):
             return denied
         kind = self.kind_of(address) if address else PUBLIC
-        granting = (rule for rule in self._grants(kind) if rule.opens(target))
+        granting = (rule for rule in self._grants() if rule.opens(target))
         if self._is_open(kind, granting) or self._implies(target, kind):
             return None
         is_usual = target.port in WEB_PORTS and kind == PUBLIC
@@ -326,7 +321,7 @@ class Rules:
         spellings = (meant, Target(host_of(address), target.port))
         # Under an allowlist the name's rule has chosen the port. Otherwise any name could.
         takes = HostRule.covers if self.is_closed else HostRule.opens
-        granting = (rule for rule in self._grants(kind) if any(takes(rule, t) for t in spellings))
+        granting = (rule for rule in self._grants() if any(takes(rule, t) for t in spellings))
         if kind == PUBLIC or self._is_open(kind, granting):
             return None
         if kind in (PRIVATE, OWN) and any(map(_is_exact, self._naming(target))):
@@ -356,7 +351,7 @@ class Rules:
         return any(self._naming(target)) or self._implies(target, PUBLIC)
 
     def _naming(self, target: Target) -> Iterator[HostRule]:
-        return (rule for rule in self._grants(PRIVATE) if rule.hosts != "*" and rule.opens(target))
+        return (rule for rule in self._grants() if rule.hosts != "*" and rule.opens(target))
 
     def _is_open(self, kind: str, matching: Iterator[HostRule]) -> bool:
         if kind in (LOOPBACK, LINK_LOCAL):
