@@ -6,6 +6,10 @@ from chimera.policy import options
 from chimera.policy.model import Policy
 
 STORED = Path(__file__).parent / "stored"
+AIDERS_MODEL_LIST = (
+    "GET raw.githubusercontent.com/BerriAI/litellm/main/model_prices_and_context_window.json"
+)
+"""It comes with the agent, not from the profile."""
 
 
 def test_every_key_of_the_first_release(tmp_path, monkeypatch):
@@ -31,7 +35,7 @@ def test_every_key_of_the_first_release(tmp_path, monkeypatch):
         allow_host=("*.example.test", "192.0.2.0/24:22"),
         deny_host=("ads.example.test",),
         publish=("8080:3000",),
-        allow_http=("GET api.example.test/v1/*",),
+        allow_http=("GET api.example.test/v1/*", AIDERS_MODEL_LIST),
         deny_http=("DELETE api.example.test/*",),
         secret=("TOKEN@api.example.test",),
         judge="Only reading.",
