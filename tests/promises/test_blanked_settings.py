@@ -1,6 +1,7 @@
 """Settings are shown with their secrets blanked, and that copy is no change. All are dummies."""
 
 import json
+import sys
 import tarfile
 
 import pytest
@@ -54,6 +55,12 @@ def test_an_edited_copy_is_never_applied(each_engine):
     for name in (".npmrc", ".pip/pip.conf"):
         assert (each_engine.home / name).read_text() == NPMRC
     nowhere_stored(each_engine)
+
+
+def test_resuming_after_the_guest_put_a_folder_in_its_place(each_engine):
+    each_engine.write({"../.npmrc": NPMRC})
+    workspace = each_engine.run("rm ~/.npmrc; mkdir ~/.npmrc").id
+    each_engine.run("test -d ~/.npmrc", "-w", workspace)
 
 
 def test_a_login_shell_does_not_bring_a_secret_back(each_engine):
@@ -223,3 +230,5 @@ def test_a_mistyped_hide_stops_the_run(kernel):
     kernel.run("true", "-w", workspace)
     kernel.run("true", "--hide", ".evn", "--hide", ".env")
     kernel.run("true", "--profile", kernel.home / "p.toml")
+    code = "import chimera\ntry: chimera.Sandbox(hide='.evn')\nexcept Exception as e: print(e)"
+    assert "/.env does" in kernel.call([sys.executable, "-c", code]).stdout

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from chimera.policy.model import Policy
 
 _SHORTEST_VALUE = 8
+# Such a variable may be withheld, as AUTH_EMAIL is, while git's settings need the same value.
+_IDENTITIES = (b"_USER", b"_USERNAME", b"_NAME", b"_EMAIL", b"_LOGIN", b"_OWNER")
 _WIDE = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 _WITHOUT_OVERLAY = (b"vfat", b"msdos", b"exfat")
 
@@ -105,7 +107,7 @@ class _Blanker:
         self._values = {
             variables[name]: left or b""
             for name, left in blanked.items()
-            if name not in policy.env and _is_telling(variables[name])
+            if name not in policy.env and _is_telling(name, variables[name])
         }
 
     def blank(self, file: settings.File, content: bytes) -> bytes:
@@ -135,8 +137,10 @@ class _Blanker:
         return blanking.settings(content, file.syntax, variables)
 
 
-def _is_telling(value: bytes) -> bool:
+def _is_telling(name: bytes, value: bytes) -> bool:
     """Whether a value means the secret wherever it stands. `postgres` does not, nor does a path."""
+    if name.upper().endswith(_IDENTITIES):
+        return False
     is_word = value.isalpha() and value.islower() and len(value) < 16
     # Taking out a quote or a line break could leave a file that its tool cannot parse.
     has_syntax = value.translate(None, b"\"'\\\n") != value

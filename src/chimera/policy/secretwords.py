@@ -173,7 +173,7 @@ def _is_assigned(content: bytes, at: int) -> bool:
     """Whether the name around this place looks secret, and seems to be given a value."""
     before = content[max(at - _LONGEST_NAME, 0) : at].rpartition(b"\n")[2]
     after = content[at : at + 2 * _LONGEST_NAME].partition(b"\n")[0]
-    lead, rest = before.rstrip(_NAME), after.lstrip(_NAME)
+    lead, rest = before.rstrip(_NAME + b"."), after.lstrip(_NAME + b".")
     name = before[len(lead) :] + after[: len(after) - len(rest)]
     if name.startswith(b"BUNDLE_HTTP") or lead.endswith(b"<name>"):
         return True

@@ -35,7 +35,7 @@ class Substitution:
         planned: dict[bytes, _Planned] = {}
         with Tree(self._workspace) as tree, folders.Folders(paths.ROOT) as host:
             for path, content in copies.items():
-                if (status := host.stat(path)) and not tree.replaced(path):
+                if (status := host.stat(path)) and not _is_guests(tree, path):
                     is_file = stat.S_ISREG(status.st_mode)
                     mode = standins.mode(path, status) & 0o777 if is_file else 0o600
                     planned[path] = (Substitute(substitutes.digest(content), mode), content, status)
@@ -54,7 +54,7 @@ class Substitution:
     def _marked(
         self, tree: Tree, host: folders.Folders, index: bytes, names: set[bytes]
     ) -> _Planned | None:
-        is_guests = tree.replaced(index) is not None
+        is_guests = _is_guests(tree, index)
         found = substitutes.read(tree if is_guests else host, index)
         if found is None or not _may_list(found[0], names):
             return None
@@ -85,6 +85,11 @@ class Substitution:
         with Tree(self._workspace) as tree:
             substitutes.take_out(tree)
             self._scaffold.take_down(tree)
+
+
+def _is_guests(tree: Tree, path: bytes) -> bool:
+    """Whether an earlier run has made, changed or deleted what is there."""
+    return bool(tree.stat(path) or tree.replaced(path))
 
 
 def _may_list(index: bytes, names: set[bytes]) -> bool:
