@@ -45,6 +45,10 @@ def find(
     the tree where they lie.
     """
     blanker = _Blanker(policy, host.variables())
+    if blanker.values:
+        files = files + settings.of_system_shells()
+    else:
+        files = [file for file in files if not file.is_program]
     agents = _agents_copies(policy, request, hidden) if policy.agent else {}
     contents: dict[bytes, bytes | None] = dict(agents)
     for file in {file.real: file for file in reversed(files)}.values():
@@ -104,7 +108,7 @@ class _Blanker:
             + [text.encode(rule.partition("@")[0]) for rule in policy.secret]
         )
         self._withheld = frozenset(n for n, left in blanked.items() if left is None) - self._passed
-        self._values = {
+        self.values = {
             variables[name]: left or b""
             for name, left in blanked.items()
             if name not in policy.env and _is_telling(name, variables[name])
@@ -119,7 +123,7 @@ class _Blanker:
         return content if blanked == narrow else blanked.decode(errors="replace").encode(encoding)
 
     def _blank(self, file: settings.File, content: bytes) -> bytes:
-        is_suspect = any(value in content for value in self._values)
+        is_suspect = any(value in content for value in self.values)
         if not is_suspect and not file.is_program:
             is_suspect = secretwords.may_hold_secret(content)
             is_suspect = is_suspect or any(name in content for name in self._withheld)
@@ -127,7 +131,7 @@ class _Blanker:
             return content
         from chimera.policy import blanking
 
-        variables = blanking.Variables(self._values, self._withheld, self._passed)
+        variables = blanking.Variables(self.values, self._withheld, self._passed)
         for agent in self._agents:
             endings, keys = settingsfiles.AGENT_KEYS.get(agent, ((), None))
             if file.path.endswith(endings):

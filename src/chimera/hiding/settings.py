@@ -20,6 +20,7 @@ MAX_SIZE = 16 << 20
 MAX_SCRIPT_SIZE = 32 << 10
 _INCLUDING = ("shell", "fish", "git")
 _COMMAND_STARTS = frozenset(b"; { ( then do else and or builtin command".split())
+_BOM = b"\xef\xbb\xbf"
 _NOT_FILES = (b"/dev", b"/proc", b"/sys")
 _NAME = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
@@ -30,10 +31,11 @@ class File(Record):
     real: bytes
     syntax: str
     content: bytes | None
-    """None if it includes no others, and so has not been read."""
+    """None if it has not been read yet."""
     is_included: bool = False
     """Other settings name it, and no guest can have written those."""
     is_program: bool = False
+    """Its names mean nothing, so it is searched only for the values of withheld variables."""
 
 
 def find(
@@ -69,6 +71,12 @@ def of_repositories(tops: Iterable[bytes], variables: Mapping[bytes, bytes]) -> 
     return _read_all(pending, variables, (paths.ROOT,))
 
 
+def of_system_shells() -> list[File]:
+    """Mostly the distribution's programs, but an image may export a token in one."""
+    listed = _listed(b"", {"shell": settingsfiles.SYSTEM_START_UP})
+    return [File(path, os.path.realpath(path), it, None, is_program=True) for path, it in listed]
+
+
 def _listed(folder: bytes, table: Mapping[str, bytes]) -> Iterator[tuple[bytes, str]]:
     """Most do not exist, and one listing costs less than a look at each."""
     try:
@@ -99,13 +107,13 @@ def _read_all(
     for path, syntax, is_named, is_trusted in pending:
         if path in found or (is_named and len(found) >= MAX_FILES):
             continue
+        is_script = is_named and syntax != "git"
+        limit = MAX_SCRIPT_SIZE if is_script else MAX_SIZE
         try:
-            real, content = read(path, MAX_SIZE if syntax in _INCLUDING else 0)
+            real, content = read(path, limit if syntax in _INCLUDING else 0)
         except (OSError, ValueError):
             continue
-        is_script = is_named and syntax != "git"
-        is_program = is_script and (content is None or len(content) > MAX_SCRIPT_SIZE)
-        is_program |= is_script and paths.within(real, b"/usr")
+        is_program = is_script and (content is None or paths.within(real, b"/usr"))
         found[path] = File(path, real, syntax, content, is_named and is_trusted, is_program)
         if content and not is_program:
             is_trusted = is_trusted and not paths.enclosing(real, writable)
@@ -141,7 +149,7 @@ def _named_in(path: bytes, syntax: str, content: bytes, known: dict[bytes, bytes
 
 def _included(content: bytes) -> Iterator[bytes]:
     is_include = False
-    for line in map(bytes.strip, content.removeprefix(b"\xef\xbb\xbf").splitlines()):
+    for line in map(bytes.strip, content.removeprefix(_BOM).splitlines()):
         if line.startswith(b"["):
             is_include, line = line.lower().startswith(b"[include"), line.partition(b"]")[2]
         key, _, value = line.partition(b"=")
@@ -153,10 +161,7 @@ def _sourced(content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
     """What `source` and `.` name, as far as assignments of paths and `for` loops tell."""
     found = []
     loops: dict[bytes, list[bytes]] = {}
-    for line in content.removeprefix(b"\xef\xbb\xbf").splitlines():
-        may_name = b"source" in line or b". " in line or b"/" in line
-        if not may_name or line.lstrip().startswith(b"#"):
-            continue
+    for line in _naming_lines(content):
         words = [b";", *_words(line.partition(b" #")[0])[:MAX_FILES], b";"]
         for at, word in enumerate(words[1:-1], 1):
             following = words[at + 1 : words.index(b";", at)]
@@ -171,6 +176,18 @@ def _sourced(content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
                 name, _, value = word.partition(b"=")
                 _assign(name, value, known)
     return found
+
+
+def _naming_lines(content: bytes) -> list[bytes]:
+    """Those that may source a file, and with them any that may set a variable for that."""
+    lines = content.removeprefix(_BOM).splitlines()
+    lines = [line for line in lines if b"/" in line or b"$" in line]
+    lines = [line for line in lines if not line.lstrip().startswith(b"#")]
+    sourcing = [line for line in lines if b"source" in line or b". " in line]
+    if b"$" not in b"".join(sourcing).replace(b"$HOME/", b""):
+        return sourcing
+    wanted = set(sourcing)
+    return [line for line in lines if b"/" in line or line in wanted]
 
 
 def _words(line: bytes) -> list[bytes]:

@@ -68,6 +68,8 @@ IN_SYSTEM = {
     "yaml": b"/etc/conda/.condarc /etc/conda/condarc",
 }
 
+SYSTEM_START_UP = b"/etc/profile /etc/profile.d/ /etc/bash.bashrc /etc/bashrc /etc/zsh/zshenv"
+
 # Variables that move such files, each with the files below its value.
 MOVED_BY = {
     b"BASH_ENV": ("shell", (b"",)),
