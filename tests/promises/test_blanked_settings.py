@@ -109,6 +109,18 @@ def test_below_rw_the_copy_is_read_only(each_engine):
         assert SECRET in each_engine.host("git remote get-url origin").stdout
 
 
+@pytest.mark.parametrize("grant", ["--ro", "--rw", "--cow"])
+def test_showing_it_elsewhere_does_not_reveal_it(kernel, grant):
+    kernel.write({"../.pip/pip.conf": NPMRC})
+    for source in ("~/.pip", "~/.pip/pip.conf"):
+        done = kernel.run("grep -rh = ~/x", grant, f"{source}:~/x", status=None)
+        if grant != "--rw":
+            assert done.stdout == BLANKED, done.stderr
+        else:
+            assert done.stdout == ""
+            assert "--show" in done.stderr
+
+
 def test_a_running_or_killed_sandbox_shows_no_change(each_engine):
     each_engine.write({"../.npmrc": NPMRC, ".env": SECRET})
     each_engine.host("git init -q; git add .; git commit -qm 1")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from chimera import paths, text
+from chimera.errors import UsageError
 from chimera.hiding import homes, project, settings
 from chimera.hiding.resolve import FILE, MISSING
 from chimera.linux import host, mounts
@@ -67,6 +68,11 @@ def find(
             contents.update(dict.fromkeys(filter(hidden.shows, names), blanked))
     if not contents:
         return hidden, {}, {}
+    for path in contents.keys() & policy.sources("rw"):
+        raise UsageError(
+            f"--rw {text.show(path)} holds a secret, so a guest is shown only a copy without it; "
+            f"add --show {text.quote(path)}"
+        )
 
     copies: dict[bytes, bytes] = {}
     read_only: dict[bytes, bytes] = {}
