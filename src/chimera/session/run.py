@@ -242,11 +242,6 @@ class Session:
             cover = Provided(PROVIDED + b"/settings-%d" % number, content, (path,))
             situation = situation._replace(provided=(*situation.provided, cover))
         workspace = self._begin(command, situation, box.likely_spelling)
-        if (work_trees := tracked.by_work_tree(hidden)) or copies:
-            from chimera.session.substitution import Substitution
-
-            self._substitution = Substitution(workspace)
-            self._substitution.put_in(situation, copies, work_trees)
         events = EventLog(workspace.fd)
         live = self._live = Live(self._loop, workspace, box, events, keeps=not self._settings.rm)
         live.is_warm, live.asker = warm, self.asker
@@ -254,6 +249,11 @@ class Session:
             from chimera.session.logins import Logins
 
             self._logins = Logins(live, situation, self._say)
+        if (work_trees := tracked.by_work_tree(hidden)) or copies:
+            from chimera.session.substitution import Substitution
+
+            self._substitution = Substitution(workspace)
+            self._substitution.put_in(situation, copies, work_trees)
         if not warm:
             live.open_books()
         fds = box.build(workspace, situation, events, note=live.note, ask=live.ask, end=live.end)

@@ -76,9 +76,11 @@ def check(situation: Situation) -> None:
         for path in kept:
             if paths.within(path, granted):
                 what = "read-only" if path in policy.ro else "hidden"
+                is_default = path in situation.hidden.credentials
+                or_show = f", or add --show {text.quote(path)}" if is_default else ""
                 raise SetupError(
                     f"--rw {text.show(granted)} holds {text.show(path)}, which only the kernel "
-                    f"engine can keep {what} there; grant a narrower folder"
+                    f"engine can keep {what} there; grant a narrower folder{or_show}"
                 )
 
 
