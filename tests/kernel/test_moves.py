@@ -81,14 +81,16 @@ def test_a_move_that_fills_the_disk_is_taken_back(kernel):
 CLEARED_LATE = """\
 import os
 from chimera import cli
+from chimera.linux import abi
 from chimera.linux.notify import Listener
 
 proceed = Listener.proceed
 
 def clearing(listener, call):
-    here = f"/proc/{call.thread}/cwd"
-    os.unlink(f"{here}/file")
-    os.makedirs(f"{here}/absent")
+    if call.number == abi.SYSCALLS["renameat2"]:
+        here = f"/proc/{call.thread}/cwd"
+        os.unlink(f"{here}/file")
+        os.makedirs(f"{here}/absent")
     proceed(listener, call)
 
 Listener.proceed = clearing

@@ -25,7 +25,7 @@ def test_proc_shows_only_the_sandbox(kernel):
 
 
 def test_dev_is_minimal(kernel):
-    names = "fd full null ptmx pts random shm stderr stdin stdout tty urandom zero"
+    names = "chimera fd full null ptmx pts random shm stderr stdin stdout tty urandom zero"
     assert kernel.run("ls /dev").stdout.split() == names.split()
 
 

@@ -137,7 +137,8 @@ def test_net(place):
     """
     port = int(place.spawn(["sh", "-c", "exec " + python(serve)]).stdout.readline())
     probe = f"if : < /dev/tcp/127.0.0.1/{port}; then echo open; else echo closed; fi"
-    assert place.run(probe).stdout == place.run(probe, "--net", "host").stdout == "open\n"
+    assert place.run(probe, "--net", "host").stdout == "open\n"
+    assert place.run(probe).stdout == "closed\n"
     closed = place.run(probe, "--net", "none")
     assert closed.stdout == place.run(probe, "-w", closed.id).stdout == "closed\n"
 

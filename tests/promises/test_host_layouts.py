@@ -23,7 +23,7 @@ def test_a_second_file_system(each_engine, point):
     folders = (".", "sub", "other", point)
     work = "".join(f"echo new >> {folder}/file; echo new > {folder}/added; " for folder in folders)
 
-    done = world.run(f"{work} rm gone {point}/gone; {look}")
+    done = world.run(f"{work} rm gone {point}/gone; {look}", "--show", point)
 
     assert world.host(look).stdout == before
     disk = point.replace("..", str(world.home))
@@ -32,7 +32,7 @@ def test_a_second_file_system(each_engine, point):
         wanted |= {f"M {folder}file", f"A {folder}added"}
     assert set(world.diff(done.id)) == wanted
     assert world.run(look, "-w", done.id).stdout == done.stdout
-    world.apply(done.id, "--all")
+    world.apply(done.id, "--all", "--yes")
     assert world.host(look).stdout == done.stdout
 
 
@@ -115,9 +115,8 @@ def test_under_an_outer_seccomp_listener(each_engine):
     server = Server(each_engine)
     hosts.with_outer_listener(each_engine)
     before = each_engine.snapshot()
-    done = each_engine.run(
-        f"mv folder moved; unshare --user true || echo refused; {server.probe()}"
-    )
+    script = f"mv folder moved; unshare --user true || echo refused; {server.probe()}"
+    done = each_engine.run(script, "--net", "host")
     assert done.stdout == "refused\nrefused\n"
     is_missed = each_engine.engine != BARE  # which has no seccomp at all
     assert ("an outer sandbox holds the one seccomp listener" in done.stderr) == is_missed
@@ -142,7 +141,7 @@ def test_without_landlock(kernel):
 def test_any_working_directory(each_engine, start):
     each_engine.write({"file": ""})
     cwd = each_engine.home if start == "~" else start
-    done = each_engine.run("pwd; rm ~/project/file", cwd=cwd)
+    done = each_engine.run("pwd; rm ~/project/file", "--show", "~/project", cwd=cwd)
     assert (done.stdout, each_engine.diff(done.id)) == (f"{cwd}\n", ["D file"])
     assert (each_engine.project / "file").exists()
 

@@ -56,7 +56,7 @@ def test_calls_that_the_supervisor_hears_of_fail_as_they_do_outside(each_engine)
             result = syscall(*(ctypes.c_long(a) if isinstance(a, int) else a for a in args))
             print(str(args[1:])[:60], result, ctypes.get_errno())
         for number in (renameat2, linkat):
-            for bad in (-1, 0, b"", b"..", b"folder/.", b"file/", b"x" * 5000):
+            for bad in (-1, 0, b"", b"folder/..", b"folder/.", b"file/", b"x" * 5000):
                 attempt(number, -100, bad, -100, b"new", 0)
                 attempt(number, -100, b"folder", -100, bad, 1 if number == renameat2 else 0)
             attempt(number, 999, b"folder", -100, b"new", 0)
