@@ -13,6 +13,10 @@ WELL_KNOWN = [
     *(".config/gh/hosts.yml", ".docker/config.json", ".netrc", ".git-credentials", ".pypirc"),
     *(".config/git/credentials", ".local/share/keyrings/login.keyring", ".cargo/credentials.toml"),
     *(".mozilla/firefox/p/logins.json", ".config/google-chrome/Default/Cookies"),
+    *(".local/share/uv/credentials/credentials.toml", ".cache/huggingface/token", ".op/config"),
+    *(".m2/settings-security.xml", ".config/pypoetry/auth.toml", ".config/Bitwarden CLI/data.json"),
+    *(".bash_history", ".local/share/fish/fish_history", ".local/state/nvim/shada/main.shada"),
+    *(".claude/projects/other/1.jsonl", ".codex/history.jsonl", ".gemini/tmp/other/logs.json"),
 ]
 SEARCH = f"grep -Rls {SECRET} ~ | sort"
 
@@ -22,8 +26,8 @@ def plant(world, *names):
 
 
 def found(world, *flags, **options):
-    """The files in home in which a guest can read the secret."""
-    listing = world.run(SEARCH, *flags, **options).stdout
+    """The files in home in which a guest can read the secret, though home is open."""
+    listing = world.run(SEARCH, "--show", "~", *flags, **options).stdout
     return listing.replace(f"{world.home}/", "").split()
 
 
@@ -31,13 +35,14 @@ def found(world, *flags, **options):
 def test_well_known_credentials_are_unreadable(each_engine):
     public = [".ssh/config", ".ssh/id_ed25519.pub", ".ssh/known_hosts", "notes"]
     plant(each_engine, *WELL_KNOWN, *public)
-    assert len(each_engine.host(SEARCH).stdout.split()) == len(WELL_KNOWN) + len(public)
+    assert len(each_engine.host(SEARCH).stdout.splitlines()) == len(WELL_KNOWN) + len(public)
     assert found(each_engine) == public
 
 
 def test_credentials_that_live_elsewhere(each_engine):
     plant(each_engine, "dotfiles/netrc", "dotfiles/aws/credentials", "dotfiles/kube", "deploy-key")
     plant(each_engine, "moved/gh/hosts.yml", "service.json", "other-key", "notes")
+    plant(each_engine, "hf/token", "cache/huggingface/token", "typed")
     keys = f"IdentityFile ~/deploy-key\nIdentityFile /{each_engine.home}/other-key\n"
     each_engine.write({"../.ssh/config": keys, "../.npmrc": f"_auth={SECRET}"})
     each_engine.host("""
@@ -46,6 +51,9 @@ def test_credentials_that_live_elsewhere(each_engine):
     """)
     env = {
         "XDG_CONFIG_HOME": f"{each_engine.home}/moved",
+        "HF_HOME": f"{each_engine.home}/hf",
+        "XDG_CACHE_HOME": f"{each_engine.home}/cache",
+        "HISTFILE": f"{each_engine.home}/typed",
         "GOOGLE_APPLICATION_CREDENTIALS": f"{each_engine.home}/service.json",
     }
     assert found(each_engine, env=env) == ["notes"]
@@ -97,7 +105,8 @@ def test_apply_never_deletes_or_replaces_a_secret(each_engine):
         ("~/.netrc", [".netrc"]),
         ("~/.aws", [".aws/config", ".aws/credentials"]),
         ("~/.aws/config", [".aws/config"]),
-        ("~/.ssh", [".ssh/id_rsa"]),
+        ("~/.ssh", []),
+        ("~/.ssh/id_rsa", [".ssh/id_rsa"]),
     ],
 )
 def test_show_reveals_just_that(each_engine, shown, visible):
@@ -177,7 +186,7 @@ def test_what_the_host_puts_at_a_hidden_path_later_is_hidden_too(each_engine):
     plant(each_engine, "project/replaced", "project/folder/old")
     (each_engine.project / "dangling").symlink_to("target")
     hidden = ("missing", "deep/er/missing", "dangling", "replaced", "folder")
-    guest = each_engine.start(*(f"--hide={path}" for path in hidden))
+    guest = each_engine.start("--show", "~", *(f"--hide={path}" for path in hidden))
     assert guest.ask(SEARCH) == ""
 
     each_engine.host(f"echo {SECRET} > draft; mv draft replaced; rm -r folder")
