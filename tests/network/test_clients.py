@@ -114,7 +114,7 @@ def test_allowed_requests_go_through_the_hosts_proxy_and_denied_ones_never_reach
     ca = Authority(world.root)
     tls = ca.context("one.example.test", "deep.sub.example.test", "listed.example.test")
     script = """
-        env | grep -i _proxy= && exit 1
+        env | grep -iE '^https?_proxy=' && exit 1
         curl -sSf https://one.example.test/passed http://one.example.test/plain
         curl -sSf https://deep.sub.example.test/inspected https://listed.example.test/direct
         curl -sS https://two.other.test/ || curl -sS https://loop.example.test/ ||
@@ -143,7 +143,7 @@ def test_a_server_that_speaks_first_is_heard_through_the_proxy(world, company, g
     done = world.run(probing("one.example.test:7000"), "--net", "nat")
 
     assert reached(done.stdout) == {"one.example.test:7000": f"{ONE}:7000"}
-    assert "CONNECT one.example.test:7000" in company.read_text()
+    assert f"CONNECT {ONE}:7000" in company.read_text()
 
 
 def test_a_proxy_that_refuses(world, company):

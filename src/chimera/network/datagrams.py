@@ -94,7 +94,8 @@ class Datagrams:
         for name, each in raw.items():
             each.setblocking(False)
             each.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
-            _attach_filter(each, _OUTBOUND[each.family])
+            with suppress(OSError):  # It only saves work.
+                _attach_filter(each, _OUTBOUND[each.family])
             if each.family == socket.AF_INET6:
                 each.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_RECVPKTINFO, 1)
                 each.setsockopt(socket.IPPROTO_IPV6, _IPV6_HDRINCL, 1)

@@ -11,10 +11,13 @@ from chimera import plan
 
 PROXY_VARIABLES = frozenset(
     spell(kind)
-    for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"no_proxy", b"ftp_proxy")
+    for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"ftp_proxy")
     for spell in (bytes.lower, bytes.upper)
 )
-"""Chimera goes through the host's proxy in the guest's place."""
+"""Chimera goes through the host's proxy in the guest's place.
+
+`no_proxy` stays, for tools whose own settings name a proxy.
+"""
 
 # It has no search domains, since the host's resolver applies those.
 _RESOLV_CONF = b"nameserver 127.0.0.1\noptions timeout:15 attempts:1\n"

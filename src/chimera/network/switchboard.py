@@ -389,7 +389,12 @@ class Switchboard:
 
         def verdicts(by: rules.Rules, call: Call) -> list[Denied | None]:
             named = [by.for_address(call.target, each) for each in call.addresses]
-            return [by.for_target(call.target), *named]
+            is_limited = by.download_queries(call.target) is not None
+            return [
+                by.for_target(call.target),
+                Denied("downloads only") if is_limited else None,
+                *named,
+            ]
 
         for task, call in self._calls.items():
             changes = zip(verdicts(before, call), verdicts(now, call), strict=True)

@@ -84,8 +84,6 @@ class Policy(Record):
     judge_url: str | None = None
     judge_model: str | None = None
     record: bytes | None = None
-    public_only: bool | None = None
-    """Allow rules open only the internet, wherever a name leads. The gateway sets it."""
     agent: tuple[str, ...] = ()
     """Those whose logins are shown, and carried back. Only a profile can name one."""
 
@@ -260,7 +258,7 @@ def _stored(name: str, value: Any) -> Any:
         _require(type(value) is int and 0 < value < 1 << 63)
     elif name in ("timeout", "cpu"):
         _require(type(value) in (int, float) and 0 < value < 1e9)
-    elif name in ("strict", "audit", "guard", "public_only"):
+    elif name in ("strict", "audit", "guard"):
         _require(value is True)
     else:
         _require(value in {"on_deny": ON_DENY, "net": NETS}.get(name, ()))
