@@ -140,3 +140,12 @@ def test_trace(user):
     said = lines.next(status=1).stderr
     assert lines.take() == "..."
     assert lines.take() in said.splitlines()
+
+
+def test_showing_more_of_home(user):
+    files = {"../Downloads/sales.csv": "a\n", "../datasets/x": "data\n", "../.netrc": "dummy"}
+    user.world.write({**files, "Makefile": "train:\n\t@cat ~/datasets/x; ls ~"})
+    lines = user.read("home", "--show ~/datasets")
+    assert lines.next().stdout.split()[:3] == ["1", "1", "2"]
+    assert lines.next().stdout == "data\ndatasets\nproject\n"
+    assert lines.next(input="cat ~/Downloads/*; cat ~/.netrc || true\n").stdout == "a\n"
