@@ -125,6 +125,31 @@ def test_only_what_was_shown_is_applied(page, gateway, box):
     assert gateway.world.host("git status -suall").stdout == "?? file\n?? folder/a\n"
 
 
+def test_what_lies_outside_the_project_starts_unticked(page, gateway):
+    world = gateway.world
+    script = """
+        mkdir -p node_modules ~/.cache ~/.npm
+        echo x | tee a node_modules/m ~/notes ~/.cache/{1,2,x.log} ~/.npm/only
+    """
+    workspace = world.run(script).id
+    visit(page, gateway, workspace)
+    expect(page.locator("#counts")).to_have_text("2 of 6 ticked")
+    expect(row(page, "~/.npm/only")).to_contain_text("risky")
+    for _ in range(2):
+        page.get_by_role("treeitem").filter(has_text="dependencies").locator(".tick").click()
+    expect(page.locator("#counts")).to_have_text("2 of 6 ticked")
+
+    row(page, "~/notes").locator(".tick").click()
+    page.locator("#apply").click()
+    expect(page.get_by_role("dialog")).to_contain_text("keeps 3 changes outside the project")
+    expect(page.get_by_role("dialog")).to_contain_text("lie outside the project~/notes")
+    answer(page, "Apply")
+
+    expect(page.locator("#counts")).to_have_text("0 of 3 ticked")
+    assert not (world.home / ".cache").exists()
+    (world.home / "notes").unlink()
+
+
 def test_what_a_guest_wrote_stays_text(page, gateway):
     name, content = f"{MARKUP}\u202e\n\udcff.html", f"</code>{MARKUP}\u202e\x1b[2J\udcff"
     script = 'printf %s "$1" > "$0"'

@@ -47,7 +47,8 @@ def test_an_archive_carries_bases_and_restrictions_but_no_grants(project, packer
     ).stdout.strip()
 
     assert project.diff(workspace) == CHANGES
-    done = project.run("ls dir; grep -c : /proc/net/dev; touch ../common/x", "-w", workspace)
+    script = "ls dir; grep -c : /proc/net/dev; touch ../common/x"
+    done = project.run(script, "-w", workspace, "--show", "../common")
     assert done.stdout == "new\n1\n"
     assert os.listdir(project.home / "common") == []
     project.host("sed -i s/line.9/user/ notes")

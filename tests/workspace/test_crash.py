@@ -124,7 +124,7 @@ class Scene:
             self.undo()
         assert self.look() == self.old
         assert self.workspace.diff() == self.changes
-        self.workspace.remove()
+        self.workspace.remove(now=True)
         self.workspace = self._pristine.branch()
 
 

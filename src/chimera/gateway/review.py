@@ -73,6 +73,8 @@ class Listing:
     def _row(self, path: bytes, item: Item) -> list[Any]:
         """A list, and only the facts that apply, since there can be very many."""
         last = item.deltas[-1]
+        if not item.is_bundle and item.group != groups.GIT:
+            path = last.path  # A folder of dependencies may have just one change.
         is_folder = (last.base if last.kind == REMOVED else last.new).kind == FOLDER
         more: dict[str, Any] = {"risk": item.risk, "obstacle": item.obstacle}
         more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged

@@ -18,8 +18,9 @@ from typing import Self
 
 from chimera import paths
 from chimera.linux import calls, folders
-from chimera.workspace import state
+from chimera.workspace import bases, state
 from chimera.workspace.apply.journal import Journal
+from chimera.workspace.apply.retire import AFTER, BEFORE
 from chimera.workspace.bases import Bases
 from chimera.workspace.opened import Opened, tally
 from chimera.workspace.state import FOLDER, State
@@ -37,10 +38,17 @@ class Transaction:
             os.mkdir(phase, 0o700, dir_fd=self._stored.fd)
         self._own = folders.Folders(phase, self._stored.fd)
         try:
-            self._journal = journal or Journal.read(self._own.at(paths.ROOT))
+            self._journal = journal or self._read_records()
         except ValueError as error:
             self._own.close()
             raise self._stored.damaged("apply journal", str(error)) from None
+
+    def _read_records(self) -> Journal:
+        """The bases are needed last, so damage to them must show before the host is touched."""
+        folder = self._own.at(paths.ROOT)
+        for file in (BEFORE, AFTER):
+            bases.read(folder, file)
+        return Journal.read(folder)
 
     def __enter__(self) -> Self:
         return self
