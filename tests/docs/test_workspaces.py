@@ -215,7 +215,7 @@ def test_a_pushed_entry_has_the_fields_that_are_listed(user, ann):
     bucket = user.world.root / "bucket"
     user.world.chimera("workspace", "push", user.fill("1a2b3c4d"), f"file://{bucket}/a")
     revision = json.loads(gzip.decompress((bucket / "a/000001.revision").read_bytes()))
-    depth, (wanted,) = revision["entries"]
+    depth, wanted = revision["entries"]
     chunks = {}
     for name in revision["packs"]:
         pack = (bucket / "_chimera/packs" / name).read_bytes()
@@ -223,5 +223,6 @@ def test_a_pushed_entry_has_the_fields_that_are_listed(user, ann):
         for digest, stored, real in struct.iter_unpack(">32sII", pack[:end]):
             data, at = pack[at : at + stored], at + stored
             chunks[digest.hex()] = data if stored == real else zlib.decompress(data)
-    lengths = {len(json.loads(line)) for line in chunks[wanted].splitlines()}
+    entries = b"".join(chunks[digest] for digest in wanted)
+    lengths = {len(json.loads(line)) for line in entries.splitlines()}
     assert (depth, lengths) == (0, {len(listed.split(","))})

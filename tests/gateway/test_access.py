@@ -24,7 +24,7 @@ def port_of(gateway):
 def test_every_route_wants_the_token(gateway, box):
     described = gateway.call("GET", "/openapi.json")["paths"]
     routes = [(method, path) for path in described for method in described[path]]
-    assert len(routes) == 17
+    assert len(routes) == 18
     assert all(described[path][method]["security"] for method, path in routes)
     routes += [("get", "/openapi.json"), ("post", "/page/session"), ("get", "/page/{id}/changes")]
     routes += [("get", "/static/../api/sandboxes"), ("post", "/"), ("get", "/nothing")]

@@ -178,7 +178,11 @@ def test_a_grant_does_not_follow_a_new_symlink(strict):
         ({"rw": (b"/a",)}, {}, ""),
         ({}, {"rw": (b"/a",), "allow_syscall": ("ptrace",)}, "--rw --allow-syscall"),
         ({}, {"env": (b"KEY",)}, "--env"),
-        ({}, {"ro": (b"/a",), "only": (b"/a",), "allow_host": ("a",)}, ""),
+        ({}, {"ro": (b"/a",), "only": (b"/a",), "allow_host": ("*.a",)}, ""),
+        ({}, {"allow_host": ("a",)}, "--allow-host"),  # It may have a private address.
+        ({"net": "host"}, {"allow_host": ("a",)}, ""),
+        ({}, {"net": "nat"}, ""),
+        ({}, {"net": "host"}, "--net"),
         ({"only": (b"/a",)}, {"only": (b"/a",), "ro": (b"/b",)}, "--ro"),
         ({"allow_exec": (b"/a",)}, {"allow_exec": (b"/a", b"/b")}, "--allow-exec"),
         ({"allow_host": ("a",)}, {"net": "nat"}, "--net --allow-host"),

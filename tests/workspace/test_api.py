@@ -56,7 +56,9 @@ def test_branch_export_import_and_remove(project):
         second.diff()
 
 
-@pytest.mark.parametrize("file", ["manifest.json", "bases.jsonl", "undo/journal.jsonl", "undo/bases.before"])
+@pytest.mark.parametrize(
+    "file", ["manifest.json", "bases.jsonl", "undo/journal.jsonl", "undo/bases.before"]
+)
 def test_a_damaged_workspace_is_named_and_can_be_removed(project, file):
     workspace = Workspace.open(project.run("rm a").id)
     workspace.apply()

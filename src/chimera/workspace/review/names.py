@@ -26,12 +26,12 @@ _PATTERNS = {
         .github/instructions .github/prompts .github/chatmodes .github/skills .github/copilot
     """,
     EDITOR: """
-        .vscode *.code-workspace .devcontainer .devcontainer.json .idea .run .fleet .zed .helix
+        .vscode *.code-workspace .devcontainer .devcontainer.json .idea *.run.xml .zed .helix
         .nvim.lua .nvimrc .lazy.lua .neoconf.json .exrc .vimrc .lvimrc .vim .dir-locals.el
         .dir-locals-2.el *.sublime-project .gitpod.yml
     """,
     SHELL: """
-        .envrc .envrc.* .autoenv* mise.toml .mise.toml mise.*.toml .mise.*.toml .mise .config/mise
+        .envrc .envrc.local .autoenv* mise.toml .mise.toml mise.*.toml .mise.*.toml .mise .config/mise
         .config/mise.toml mise/config.toml mise/config.*.toml mise/conf.d mise/tasks mise-tasks
         .mise-tasks .rtx.toml .rvmrc
     """,
