@@ -96,7 +96,7 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, testers, capsys):
     for path in (own, own / "cgroup.procs", own / "cgroup.subtree_control"):
         os.chown(path, world.uid, -1)
     world.prefix = [*entering(own), *as_tester]
-    guest = world.start("--guard", "--pids", "99", "--rw", project / "shared")
+    guest = world.start("--guard", "--net", "host", "--pids", "99", "--rw", project / "shared")
     world.prefix = as_tester
 
     (sandbox,) = guarded()
@@ -218,7 +218,7 @@ def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(daemon, testers):
 def test_what_the_supervisor_does_for_a_guest_is_ruled_and_logged(daemon, inhabited):
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
-        chimera.Sandbox(guard=True, engine="translate") as sandbox,
+        chimera.Sandbox(guard=True, engine="translate", net="host") as sandbox,
     ):
         port = server.getsockname()[1]
         script = f": </etc/shadow; echo > made; : <>/dev/tcp/127.0.0.1/{port}"

@@ -85,13 +85,14 @@ def test_a_listing_of_a_url_fetches_no_added_file(here, shelf):
     assert os.listdir(here.state / "workspaces") == [original]
 
 
-def test_whatever_leaves_is_searched_for_credentials(inhabited, tmp_path, capsys):
+def test_whatever_leaves_is_searched_for_credentials(inhabited, tmp_path, capsys, monkeypatch):
     world = inhabited
     world.write({"plans": "secret plans\n", "old": "dummy-old-value\n"})
     script = "touch plans; echo A_KEY=x > +; ln + .env; echo $MY_TOKEN | tee leak old; echo x > ok"
     flags = ["--env", "MY_TOKEN=dummy-old-value"]
     original = Workspace.open(world.run(script, *flags).id)
     world.run(": psql postgres://me:dummy@db/x", "-w", original.id, "--hide", "plans")
+    monkeypatch.setenv("MY_TOKEN", "dummy-old-value")  # The workspace has stored only the name.
     expected = {".env", "leak", "old", "plans", "the commands that were run"}
 
     with pytest.raises(ConflictError) as refusal:

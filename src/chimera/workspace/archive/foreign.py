@@ -90,6 +90,7 @@ def adopt(
         spelling=local.spelling,
         whiteout=local.whiteout,
         policy=described.policy.restrictions(),
+        unstored=(),  # A stranger must not have the run ask for a secret.
         began=0,
         since=1,  # Any reference of this host's may be news to the guest.
         foreign=True,
