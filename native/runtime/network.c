@@ -20,15 +20,22 @@ void network_start_process(void) {
         call_kinds[switched[i]] = KIND_HANDLED;
 }
 
-/* The family that a resolver shows, or 0. chimera/network/switchboard.py gives it its name. */
+/* What follows the prefix of a resolver's name, or NULL: its IP version, and then '+' unless there
+ * is an allowlist. chimera/network/switchboard.py gives it that name. */
+static const char *resolver_traits(int fd, struct sockaddr_un *name) {
+    socklen_t length = sizeof *name - 1;
+    *name = (struct sockaddr_un){0};
+    if (!is_on_hosts_network() || sys(getsockname, fd, name, &length) < 0 ||
+        name->sun_family != AF_UNIX || name->sun_path[0])
+        return NULL;
+    return after(name->sun_path + 1, "chimera-udp");
+}
+
+/* The family that a resolver shows, or 0. */
 static int resolver_family(int fd) {
-    struct sockaddr_un name = {0};
-    socklen_t length = sizeof name - 1;
-    if (!is_on_hosts_network() || sys(getsockname, fd, &name, &length) < 0 ||
-        name.sun_family != AF_UNIX || name.sun_path[0])
-        return 0;
-    const char *rest = after(name.sun_path + 1, "chimera-udp");
-    return !rest ? 0 : *rest == '6' ? AF_INET6 : AF_INET;
+    struct sockaddr_un name;
+    const char *traits = resolver_traits(fd, &name);
+    return !traits ? 0 : *traits == '6' ? AF_INET6 : AF_INET;
 }
 
 bool is_resolver(int fd) {
@@ -67,14 +74,17 @@ long resolver_check(const void *address) {
     return is_open ? 0 : -ENETUNREACH;
 }
 
-/* Programs connect to any IPv4 address to learn their own. That works, and a send then fails. */
+/* Programs connect to any IPv4 address to learn their own. Without an allowlist that works, and a
+ * send then fails. */
 long resolver_connect(int fd, const void *address) {
     const struct sockaddr_in *given = address;
     long result = resolver_check(address);
     bool is_loopback = *(const uint8_t *)&given->sin_addr == 127;
     if (result == 0 || given->sin_family != AF_INET || is_loopback)
         return result;
-    return sys(shutdown, fd, SHUT_WR);
+    struct sockaddr_un name;
+    const char *traits = resolver_traits(fd, &name);
+    return traits && after(traits, "4+") ? sys(shutdown, fd, SHUT_WR) : result;
 }
 
 long network_bind(int fd, const void *address, int length) {

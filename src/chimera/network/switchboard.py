@@ -132,7 +132,8 @@ class Switchboard:
         self._gate.supervisor.make_room(theirs.fileno())
         ours.setblocking(False)
         version = 6 if family == socket.AF_INET6 else 4
-        theirs.bind(b"\0chimera-udp%d:%s" % (version, os.urandom(12).hex().encode()))
+        mark = b":" if self._gate.rules.is_closed else b"+"
+        theirs.bind(b"\0chimera-udp%d%s%s" % (version, mark, os.urandom(12).hex().encode()))
         self._resolvers.add(ours)
 
         def ended() -> None:
