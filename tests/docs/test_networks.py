@@ -54,22 +54,27 @@ def reached(reading):
 
 def test_hosts_and_ports(user):
     lines = user.read("network", "pip install flask")
-    user.tool("pip", REACH.format("pypi.org files.pythonhosted.org example.org"))
-    done = lines.next()
-    assert done.stdout.split() == ["pypi.org", "files.pythonhosted.org"]
-    assert user.read("network", "denied a connection").whole() in done.stderr
-
     user.tool("npm", "exec python -um http.server 3000")
     server = lines.start()
     assert "Serving" in server.stdout.readline()
     with urllib.request.urlopen("http://127.0.0.1:3000") as page:
         assert b".tools" in page.read()
+    assert (
+        server.stderr.readline().strip() == user.read("network", "published port").whole().strip()
+    )
     server.terminate()
     server.wait()
 
-    user.tool("pytest", "curl -s localhost:5432/db; ! curl -s https://example.org")
+    user.tool("pytest", "curl -s localhost:5432/db; curl -so /dev/null https://example.org")
+    user.tool("./deploy", "curl -s localhost:5432/deploy")
     with Server(port=5432):
         assert json.loads(lines.next().stdout)["path"] == "/db"
+        assert json.loads(lines.next().stdout)["path"] == "/deploy"
+
+    user.tool("pip", REACH.format("pypi.org files.pythonhosted.org example.org"))
+    done = lines.next()
+    assert done.stdout.split() == ["pypi.org", "files.pythonhosted.org"]
+    assert user.read("network", "denied a connection").whole() in done.stderr
 
     user.tool("./agent", "curl -s https://example.org/asked")
     terminal = Terminal(user.world, ["/bin/bash", "-c", lines.take()])

@@ -63,7 +63,7 @@ def test_every_number_gets_its_verdict_in_few_steps(arch, listening):
         elif name in refused:
             expected = NOTIFY if listening else EPERM
         else:
-            expected = NOTIFY if listening and name == "renameat2" else ALLOW
+            expected = NOTIFY if listening and name in ("renameat2", "fallocate") else ALLOW
         verdict, steps = interpret(program, arch, number)
         assert verdict == expected, name
         assert steps <= 30

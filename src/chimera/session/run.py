@@ -278,7 +278,9 @@ class Session:
             from chimera.policy import agents
 
             needed = tuple(agents.shown_paths(policy, home, top, command.cwd))
-        return shown.Request(top, command.cwd, home, variables, program, command.typed, needed)
+        return shown.Request(
+            top, command.cwd, home, variables, program, command.typed, needed=needed
+        )
 
     def _open_door(self, live: Live) -> None:
         live.open_door()
