@@ -1,6 +1,7 @@
 """Settings are shown with their secrets blanked, and that copy is no change. All are dummies."""
 
 import json
+import sys
 import tarfile
 
 import pytest
@@ -56,6 +57,12 @@ def test_an_edited_copy_is_never_applied(each_engine):
     nowhere_stored(each_engine)
 
 
+def test_resuming_after_the_guest_put_a_folder_in_its_place(each_engine):
+    each_engine.write({"../.npmrc": NPMRC})
+    workspace = each_engine.run("rm ~/.npmrc; mkdir ~/.npmrc").id
+    each_engine.run("test -d ~/.npmrc", "-w", workspace)
+
+
 def test_a_login_shell_does_not_bring_a_secret_back(each_engine):
     profile = f"export A_TOKEN={SECRET} EDITOR=ed\n. ~/.more\n"
     each_engine.write({"../dotfiles/profile": profile, "../.more": f"export B=b ODD={SECRET}"})
@@ -100,6 +107,18 @@ def test_below_rw_the_copy_is_read_only(each_engine):
         script = "git remote get-url origin; ! git config a.b c && ! echo >> .git/config"
         assert each_engine.run(script, "--rw", ".").stdout == "https://h.test/r\n"
         assert SECRET in each_engine.host("git remote get-url origin").stdout
+
+
+@pytest.mark.parametrize("grant", ["--ro", "--rw", "--cow"])
+def test_showing_it_elsewhere_does_not_reveal_it(kernel, grant):
+    kernel.write({"../.pip/pip.conf": NPMRC})
+    for source in ("~/.pip", "~/.pip/pip.conf"):
+        done = kernel.run("grep -rh = ~/x", grant, f"{source}:~/x", status=None)
+        if grant != "--rw":
+            assert done.stdout == BLANKED, done.stderr
+        else:
+            assert done.stdout == ""
+            assert "--show" in done.stderr
 
 
 def test_a_running_or_killed_sandbox_shows_no_change(each_engine):
@@ -223,3 +242,5 @@ def test_a_mistyped_hide_stops_the_run(kernel):
     kernel.run("true", "-w", workspace)
     kernel.run("true", "--hide", ".evn", "--hide", ".env")
     kernel.run("true", "--profile", kernel.home / "p.toml")
+    code = "import chimera\ntry: chimera.Sandbox(hide='.evn')\nexcept Exception as e: print(e)"
+    assert "/.env does" in kernel.call([sys.executable, "-c", code]).stdout

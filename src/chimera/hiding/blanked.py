@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from chimera import paths, text
+from chimera.errors import UsageError
 from chimera.hiding import homes, project, settings
 from chimera.hiding.resolve import FILE, MISSING
 from chimera.linux import host, mounts
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from chimera.policy.model import Policy
 
 _SHORTEST_VALUE = 8
+# Such a variable may be withheld, as AUTH_EMAIL is, while git's settings need the same value.
+_IDENTITIES = (b"_USER", b"_USERNAME", b"_NAME", b"_EMAIL", b"_LOGIN", b"_OWNER")
 _WIDE = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 _WITHOUT_OVERLAY = (b"vfat", b"msdos", b"exfat")
 
@@ -43,6 +46,10 @@ def find(
     the tree where they lie.
     """
     blanker = _Blanker(policy, host.variables())
+    if blanker.values:
+        files = files + settings.of_system_shells()
+    else:
+        files = [file for file in files if not file.is_program]
     agents = _agents_copies(policy, request, hidden) if policy.agent else {}
     contents: dict[bytes, bytes | None] = dict(agents)
     for file in {file.real: file for file in reversed(files)}.values():
@@ -61,6 +68,11 @@ def find(
             contents.update(dict.fromkeys(filter(hidden.shows, names), blanked))
     if not contents:
         return hidden, {}, {}
+    for path in contents.keys() & policy.sources("rw"):
+        raise UsageError(
+            f"--rw {text.show(path)} holds a secret, so a guest is shown only a copy without it; "
+            f"add --show {text.quote(path)}"
+        )
 
     copies: dict[bytes, bytes] = {}
     read_only: dict[bytes, bytes] = {}
@@ -102,10 +114,10 @@ class _Blanker:
             + [text.encode(rule.partition("@")[0]) for rule in policy.secret]
         )
         self._withheld = frozenset(n for n, left in blanked.items() if left is None) - self._passed
-        self._values = {
+        self.values = {
             variables[name]: left or b""
             for name, left in blanked.items()
-            if name not in policy.env and _is_telling(variables[name])
+            if name not in policy.env and _is_telling(name, variables[name])
         }
 
     def blank(self, file: settings.File, content: bytes) -> bytes:
@@ -117,7 +129,7 @@ class _Blanker:
         return content if blanked == narrow else blanked.decode(errors="replace").encode(encoding)
 
     def _blank(self, file: settings.File, content: bytes) -> bytes:
-        is_suspect = any(value in content for value in self._values)
+        is_suspect = any(value in content for value in self.values)
         if not is_suspect and not file.is_program:
             is_suspect = secretwords.may_hold_secret(content)
             is_suspect = is_suspect or any(name in content for name in self._withheld)
@@ -125,7 +137,7 @@ class _Blanker:
             return content
         from chimera.policy import blanking
 
-        variables = blanking.Variables(self._values, self._withheld, self._passed)
+        variables = blanking.Variables(self.values, self._withheld, self._passed)
         for agent in self._agents:
             endings, keys = settingsfiles.AGENT_KEYS.get(agent, ((), None))
             if file.path.endswith(endings):
@@ -135,8 +147,10 @@ class _Blanker:
         return blanking.settings(content, file.syntax, variables)
 
 
-def _is_telling(value: bytes) -> bool:
+def _is_telling(name: bytes, value: bytes) -> bool:
     """Whether a value means the secret wherever it stands. `postgres` does not, nor does a path."""
+    if name.upper().endswith(_IDENTITIES):
+        return False
     is_word = value.isalpha() and value.islower() and len(value) < 16
     # Taking out a quote or a line break could leave a file that its tool cannot parse.
     has_syntax = value.translate(None, b"\"'\\\n") != value

@@ -132,7 +132,8 @@ class Switchboard:
         self._gate.supervisor.make_room(theirs.fileno())
         ours.setblocking(False)
         version = 6 if family == socket.AF_INET6 else 4
-        theirs.bind(b"\0chimera-udp%d:%s" % (version, os.urandom(12).hex().encode()))
+        mark = b":" if self._gate.rules.is_closed else b"+"
+        theirs.bind(b"\0chimera-udp%d%s%s" % (version, mark, os.urandom(12).hex().encode()))
         self._resolvers.add(ours)
 
         def ended() -> None:
@@ -389,7 +390,12 @@ class Switchboard:
 
         def verdicts(by: rules.Rules, call: Call) -> list[Denied | None]:
             named = [by.for_address(call.target, each) for each in call.addresses]
-            return [by.for_target(call.target), *named]
+            is_limited = by.download_queries(call.target) is not None
+            return [
+                by.for_target(call.target),
+                Denied("downloads only") if is_limited else None,
+                *named,
+            ]
 
         for task, call in self._calls.items():
             changes = zip(verdicts(before, call), verdicts(now, call), strict=True)
