@@ -42,7 +42,7 @@ def mark(
     content: bytes, hidden: Container[bytes], shared: ReadShared
 ) -> tuple[bytes, dict[bytes, int]]:
     """Marks the entries at or below the `hidden` names. Also returns the bits that it set."""
-    index = _decode(content, shared)
+    index = decode(content, shared)
     added = {}
     for at, entry in enumerate(index.entries if index else ()):
         name = entry.name
@@ -55,7 +55,7 @@ def mark(
 
 
 def unmark(content: bytes, added: Mapping[bytes, int], shared: ReadShared) -> bytes:
-    index = _decode(content, shared)
+    index = decode(content, shared)
     if index is None:
         return content
     entries = [
@@ -65,7 +65,7 @@ def unmark(content: bytes, added: Mapping[bytes, int], shared: ReadShared) -> by
     return _encode(index._replace(entries=entries))
 
 
-def _decode(content: bytes, shared: ReadShared) -> _Index | None:
+def decode(content: bytes, shared: ReadShared) -> _Index | None:
     for hash_size in gitindex.HASH_SIZES:
         try:
             version, spans, extensions = gitindex.spans(content, hash_size)

@@ -1,0 +1,251 @@
+"""What a guest did to the references of one repository, and what each was before.
+
+A reference's earlier value comes from its base record or from the guest's reflog. Where neither
+tells, the caller goes by ancestry alone.
+"""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+from chimera import jsontext, paths, text
+from chimera.workspace import state
+from chimera.workspace.changes import REMOVED, Changes
+from chimera.workspace.git import formats, layout
+from chimera.workspace.git.formats import BRANCHES, HEAD, STASH, TAGS, Logged
+from chimera.workspace.git.layout import Checkout, Repository
+from chimera.workspace.state import ABSENT, FILE, FOLDER
+
+_SWITCH = b"checkout: moving from "
+
+
+class Moved(NamedTuple):
+    base: str | None
+    """None if the guest made it, or if there is no telling."""
+    tip: str | None
+    """None if the guest deleted it."""
+
+
+@dataclass
+class Ledger:
+    """What earlier applies delivered from a workspace that then stayed on its own branch."""
+
+    refs: dict[str, str | None] = field(default_factory=dict)
+    stashes: list[str] = field(default_factory=list)
+    rewritten: dict[str, str] = field(default_factory=dict)
+    """The commits that arrived without a rejected change, with the ids that they got."""
+
+    def encode(self) -> bytes:
+        return json.dumps(vars(self), sort_keys=True).encode()
+
+    @staticmethod
+    def decode(content: bytes | None) -> Ledger:
+        """The guest can write it. One that is damaged is empty."""
+        try:
+            found = Ledger(**jsontext.loads(content or b"{}"))
+            ids = [*filter(None, found.refs.values()), *found.rewritten.values(), *found.rewritten]
+            if all(formats.object_id(id.encode()) == id for id in ids + found.stashes):
+                return found
+        except (ValueError, TypeError, AttributeError):
+            pass
+        return Ledger()
+
+
+class Guest:
+    def __init__(self, changes: Changes, repository: Repository, since: int) -> None:
+        self.changes, self.repository, self.since = changes, repository, since
+        self._folder = repository.folder
+        self.deltas = {delta.path: delta for delta in repository.internals}
+        self.host_refs = formats.host_refs(changes.host, self._folder)
+        self.ledger = Ledger.decode(self._written(layout.LEDGER))
+
+    def on_host(self, path: bytes) -> bytes | None:
+        return formats.read(self.changes.host, path)
+
+    def read(self, path: bytes) -> bytes | None:
+        """As the guest would see it."""
+        if self.changes.tree.replaced(path):
+            return formats.read(self.changes.tree, path)
+        return self.on_host(path)
+
+    def _written(self, name: bytes, folder: bytes | None = None) -> bytes | None:
+        path = paths.join(folder or self._folder, name)
+        return formats.read(self.changes.tree, path) if path in self.deltas else None
+
+    def _before(self, path: bytes) -> bytes | None:
+        """What the guest started from: empty if there was no file, and None if it is not known."""
+        base = self.changes.bases.of(path)
+        if base.kind != FILE:
+            return b"" if base.kind in (ABSENT, FOLDER) else None
+        if (copy := self.changes.bases.content(path, base)) is not None:
+            return copy
+        # A log only grows, so the start of either side's may be the base.
+        for side in (self.changes.host, self.changes.tree):
+            start = (formats.read(side, path) or b"")[: base.size]
+            if state.hash_content(path, start) == base.digest:
+                return start
+        return None
+
+    def logged(self, name: bytes, folder: bytes | None = None) -> list[Logged]:
+        """The guest's own entries in a reflog."""
+        entries = formats.reflog(self._written(b"logs/" + name, folder))
+        if not entries:
+            return []
+        path = paths.join(folder or self._folder, b"logs/" + name)
+        before = self._before(path)
+        if before is None:
+            entries = [entry for entry in entries if entry.time >= self.since // 10**9]
+            before = self.on_host(path)
+        # Dropping an entry rewrites the old id of the next.
+        earlier = {entry[1:] for entry in formats.reflog(before)}
+        return [entry for entry in entries if entry[1:] not in earlier]
+
+    @cached_property
+    def _packed(self) -> dict[bytes, str]:
+        return formats.packed_refs(self.read(self._folder + b"/packed-refs"))
+
+    @cached_property
+    def _packed_before(self) -> dict[bytes, str] | None:
+        path = self._folder + b"/packed-refs"
+        if self.changes.tree.replaced(path):
+            before = self._before(path)
+            return None if before is None else formats.packed_refs(before)
+        return self._packed if self.changes.on_host(path).mtime <= self.since else None
+
+    def tip(self, ref: bytes) -> str | None:
+        if ref in self.moved:
+            return self.moved[ref].tip
+        return formats.object_id(self.read(paths.join(self._folder, ref))) or self._packed.get(ref)
+
+    @cached_property
+    def moved(self) -> dict[bytes, Moved]:
+        """Every reference that the guest changed, but for the stash."""
+        names = set()
+        for path, delta in self.deltas.items():
+            names.add(paths.relative(path, self._folder))
+            if delta.kind == REMOVED and paths.within(path, self._folder + b"/refs"):
+                below = self.changes.bases.below(path)
+                names.update(paths.relative(inner, self._folder) for inner, _ in below)
+        if b"packed-refs" in names:
+            before = self._packed_before or {}
+            names.update(name for name, _ in self._packed.items() ^ before.items())
+        names.update(map(text.encode, self.ledger.refs))
+        found = {}
+        for name in sorted(filter(formats.is_ref_name, names - {STASH})):
+            moved = self._move_of(name)
+            if moved and moved.base != moved.tip:
+                found[name] = moved
+        return found
+
+    def _move_of(self, name: bytes) -> Moved | None:
+        path = paths.join(self._folder, name)
+        tree = self.changes.tree
+        loose = formats.read(tree, path)
+        if loose is not None and not formats.object_id(loose):
+            return None  # a symbolic reference, or rubbish
+        tip = formats.object_id(loose) or self._packed.get(name)
+        if text.decode(name) in self.ledger.refs:
+            return Moved(self.ledger.refs[text.decode(name)], tip)
+        logged = self.logged(name)
+        is_replaced = tree.replaced(path) is not None
+        if not is_replaced and not logged and self.changes.on_host(path).kind == FILE:
+            return None  # The host's loose one wins over whatever is packed.
+        base = self.changes.bases.of(path) if is_replaced else state.NOTHING
+        if base.kind == FILE:
+            guesses = [tip, self.host_refs.get(name), *(entry.old for entry in logged[:1])]
+            guesses.append(formats.object_id(self._before(path)))
+            log = self.on_host(b"%s/logs/%s" % (self._folder, name))
+            guesses += [entry.new for entry in formats.reflog(log)]
+            for id in filter(None, guesses):
+                if state.hash_content(path, id.encode() + b"\n") == base.digest:
+                    return Moved(id, tip)
+        if logged and logged[-1].new == tip and (logged[0].old or base.kind != FILE):
+            # A branch that was renamed has an entry that leads from its tip to its tip.
+            is_renamed = any(entry.message.startswith(b"Branch: ") for entry in logged)
+            return Moved(None if is_renamed else logged[0].old, tip)
+        if base.kind in (ABSENT, FOLDER) and self._packed_before is not None:
+            return Moved(self._packed_before.get(name), tip)
+        # One that was only packed may be one that the host has deleted since.
+        return Moved(None, tip) if loose else None
+
+    @cached_property
+    def arriving(self) -> dict[bytes, Moved]:
+        """The branches, and the tags that are new."""
+        return {
+            name: moved
+            for name, moved in self.moved.items()
+            if name.startswith(BRANCHES) or (name.startswith(TAGS) and moved.base is None)
+        }
+
+    @cached_property
+    def stashes(self) -> list[Logged]:
+        known = formats.reflog(self.on_host(self._folder + b"/logs/" + STASH))
+        delivered = {*self.ledger.stashes, *(entry.new for entry in known), None}
+        return [entry for entry in self.logged(STASH) if entry.new not in delivered]
+
+    def has_used(self, checkout: Checkout) -> bool:
+        """Whether it staged, committed or switched there."""
+        names = (HEAD, b"index", b"logs/HEAD", *layout.OPERATIONS)
+        written = [name for name in names if paths.join(checkout.folder, name) in self.deltas]
+        return bool(self.logged(HEAD, checkout.folder) if written == [b"logs/HEAD"] else written)
+
+    def head(self, checkout: Checkout) -> tuple[bytes, str | None]:
+        """The branch that the guest was on, or HEAD if on none; and its commit."""
+        path = checkout.folder + b"/HEAD"
+        content = self.read(path)
+        ref = formats.head_ref(content)
+        if not self.changes.tree.replaced(path) and self.changes.on_host(path).ctime > self.since:
+            ref, id = self._head_at_the_time(checkout, ref, formats.object_id(content))
+        else:
+            id = formats.object_id(content)
+        return ref, (id if ref == HEAD else self.tip(ref))
+
+    def _head_at_the_time(
+        self, checkout: Checkout, ref: bytes, id: str | None
+    ) -> tuple[bytes, str | None]:
+        """The guest never wrote HEAD, and the host has since."""
+        if logged := self.logged(HEAD, checkout.folder):
+            last = logged[-1]
+            same = [name for name in self.arriving if self.logged(name)[-1:] == [last]]
+            if same:
+                return (ref if ref in same else same[0]), None
+        # The host's first switch after the guest's first step tells where both were before it.
+        log = checkout.folder + b"/logs/HEAD"
+        seen = set(formats.reflog(formats.read(self.changes.tree, log)))
+        index = self.changes.bases.of(checkout.folder + b"/index")
+        entries = formats.reflog(self.on_host(log))
+        began = max(self.since, index.mtime) // 10**9
+        later = [entry for entry in entries if entry not in seen and entry.time >= began]
+        for entry in later:
+            if entry.message.startswith(_SWITCH):
+                name = entry.message.removeprefix(_SWITCH).partition(b" ")[0]
+                if formats.object_id(name) or not formats.is_ref_name(BRANCHES + name):
+                    return HEAD, entry.old
+                return BRANCHES + name, None
+            if entry.message.startswith(b"rebase"):
+                path = checkout.folder + b"/rebase-merge/head-name"
+                if rebased := self.on_host(path):
+                    return formats.head_ref(rebased), None
+        return ref, id
+
+    def first_commit(self, checkout: Checkout) -> str | None:
+        """Where HEAD was when the guest first moved it, if it did."""
+        logged = self.logged(HEAD, checkout.folder)
+        return logged[0].old if logged else None
+
+    def operation(self, checkout: Checkout) -> str | None:
+        """One that the guest began and left unfinished."""
+        for name, what in layout.OPERATIONS.items():
+            delta = self.deltas.get(paths.join(checkout.folder, name))
+            if delta and delta.kind != REMOVED:
+                return what
+        return None
+
+    def index(self, checkout: Checkout) -> formats.Index | None:
+        """None if the guest has none of its own."""
+        if not self.changes.tree.replaced(checkout.folder + b"/index"):
+            return None
+        return formats.index(checkout.folder, self.read)

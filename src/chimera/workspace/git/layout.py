@@ -1,0 +1,123 @@
+"""Finds the host's repositories that a guest changed: see gitrepository-layout(5)."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from chimera import paths
+from chimera.workspace import state
+from chimera.workspace.changes import Changes, Delta
+from chimera.workspace.review import worktrees
+from chimera.workspace.review.groups import Places
+from chimera.workspace.state import FOLDER
+
+LEDGER = b"chimera-applied"
+OPERATIONS = {
+    b"rebase-merge": "a rebase",
+    b"rebase-apply": "a rebase or `git am`",
+    b"MERGE_HEAD": "a merge",
+    b"CHERRY_PICK_HEAD": "a cherry-pick",
+    b"REVERT_HEAD": "a revert",
+    b"sequencer": "a cherry-pick or revert",
+}
+
+# What only git itself writes. All else, such as settings and hooks, is reviewed as a file.
+_INTERNAL = re.compile(
+    rb"(objects|refs|logs|rr-cache|rebase-merge|rebase-apply|sequencer|lost-found|lfs)(/.*)?"
+    rb"|[A-Z_]+|index|sharedindex\.\w+|packed-refs(\.new)?|shallow|gc\.(log|pid)|[^/]+\.lock"
+    rb"|info/(refs|grafts)|" + LEDGER,
+    re.DOTALL,
+)
+LFS_OBJECT = re.compile(rb"lfs/objects/[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
+
+
+class Checkout(NamedTuple):
+    folder: bytes
+    """Where its HEAD and its index lie."""
+    top: bytes
+    """Its work tree."""
+
+
+@dataclass
+class Repository:
+    folder: bytes
+    object_format: str
+    checkouts: list[Checkout]
+    internals: list[Delta] = field(default_factory=list)
+    new_checkouts: list[bytes] = field(default_factory=list)
+    """The git folders of the work trees that the guest added. They arrive as files."""
+
+    def top(self, places: Places) -> bytes:
+        """The work tree that the paths of its commits are shown in."""
+        tops = [checkout.top for checkout in self.checkouts]
+        return places.project if places.project in tops else next(iter(tops), self.folder)
+
+
+def is_git_folder(folder: bytes) -> bool:
+    """On the host."""
+    return os.path.isfile(folder + b"/HEAD") and os.path.isdir(folder + b"/objects")
+
+
+def find(changes: Changes, places: Places) -> list[Repository]:
+    """Outer ones first. One that the guest made, or deleted whole, is only files."""
+    found: dict[bytes, Repository | None] = {}
+
+    def at(folder: bytes) -> Repository | None:
+        if folder not in found:
+            found[folder] = _open(changes, folder)
+        return found[folder]
+
+    for delta in changes.deltas:
+        outer = places.repository(delta.path)
+        repository = at(outer) if outer and outer != delta.path else None
+        while repository and delta.path.startswith(repository.folder + b"/modules/"):
+            modules = repository.folder + b"/modules/"
+            inner = [above for above in paths.ancestors(delta.path) if above.startswith(modules)]
+            repository = next(filter(None, map(at, reversed(inner))), None)
+        if repository:
+            _sort_in(repository, delta)
+    return [it for _, it in sorted(found.items(), key=_depth) if it and it.internals]
+
+
+def _depth(pair: tuple[bytes, object]) -> tuple[int, bytes]:
+    return pair[0].count(b"/"), pair[0]
+
+
+def _sort_in(repository: Repository, delta: Delta) -> None:
+    name = paths.relative(delta.path, repository.folder)
+    if name.startswith(b"worktrees/") and name.count(b"/") > 1:
+        _, which, name = name.split(b"/", 2)
+        folder = b"%s/worktrees/%s" % (repository.folder, which)
+        if all(checkout.folder != folder for checkout in repository.checkouts):
+            if name == b"HEAD":
+                repository.new_checkouts.append(folder)
+            return
+    if _INTERNAL.fullmatch(name):
+        repository.internals.append(delta)
+
+
+def _open(changes: Changes, folder: bytes) -> Repository | None:
+    if state.of(changes.tree.stat(folder)).kind != FOLDER:
+        return None
+    if os.path.realpath(folder) != folder or not is_git_folder(folder):
+        return None
+    settings = dict(worktrees.settings(folder + b"/config"))
+    if settings.get("extensions.refstorage", b"files") != b"files":
+        return None
+    settings.update(worktrees.settings(folder + b"/config.worktree"))
+    checkouts = []
+    if configured := settings.get("core.worktree"):
+        checkouts.append(Checkout(folder, os.path.realpath(os.path.join(folder, configured))))
+    elif folder.endswith(b"/.git") and settings.get("core.bare") != b"true":
+        checkouts.append(Checkout(folder, paths.parent(folder)))
+    linked = folder + b"/worktrees"
+    for name in sorted(os.listdir(linked)) if os.path.isdir(linked) else ():
+        own = paths.join(linked, name)
+        if pointer := worktrees.read(own + b"/gitdir").rstrip(b"\r\n").replace(b"\0", b""):
+            top = os.path.realpath(os.path.dirname(os.path.join(own, pointer)))
+            checkouts.append(Checkout(own, top))
+    is_sha256 = settings.get("extensions.objectformat") == b"sha256"
+    return Repository(folder, "sha256" if is_sha256 else "sha1", checkouts)
