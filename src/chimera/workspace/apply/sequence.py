@@ -10,7 +10,7 @@ from chimera import paths
 from chimera.errors import UsageError, WorkspaceError
 from chimera.workspace import gitindex
 from chimera.workspace import opened as opening
-from chimera.workspace.apply import commands
+from chimera.workspace.apply import commands, turns
 from chimera.workspace.apply.commands import Proposal, Say
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.opened import Opened
@@ -93,7 +93,8 @@ def run(
     def check_risks(proposal: Proposal) -> None:
         versions = _risky_versions(proposal)
         if not asked.yes and not versions <= confirmed:
-            reviewer.confirm_risks(proposal)
+            with turns.given_up():
+                reviewer.confirm_risks(proposal)
             confirmed.update(versions)
 
     if not asked.dry_run and _has_sandbox(stored):
@@ -121,7 +122,7 @@ def run(
             reviewer.refuse_obstacles(proposal)
         check_risks(proposal)
         described = describe(opened, proposal)
-        commands.carry_out(opened, proposal)
+        commands.carry_out(opened, proposal, say)
     return described
 
 
