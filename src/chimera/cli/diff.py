@@ -21,6 +21,7 @@ def diff(parser: Parser) -> Handler:
     parser.places()
     parser.switch("--stat", "a summary by group, with every deletion in the project")
     parser.switch("--patch", "a patch for `git apply`, with paths relative to this directory")
+    parser.switch("--ignored", "with --patch, also the files that git ignores")
     parser.switch("--json", "print JSON")
     remote.declare_map(parser)
     return _run
@@ -29,6 +30,8 @@ def diff(parser: Parser) -> Handler:
 def _run(given: argparse.Namespace) -> int:
     if given.stat + given.patch + given.json > 1:
         raise UsageError("give one of --stat, --patch and --json")
+    if given.ignored and not given.patch:
+        raise UsageError("--ignored goes with --patch; the other listings have those files already")
     is_url = "://" in given.id
     if given.map and not is_url:
         raise UsageError("--map goes with a URL")
@@ -56,6 +59,11 @@ def _run(given: argparse.Namespace) -> int:
             for style, line in summary.stat(changes, deltas, places, risks):
                 out.line(line, style)
         elif given.patch:
+            if not given.ignored:
+                from chimera.workspace.review import ignoring
+
+                deltas, note = ignoring.left_out(changes, places, deltas, wanted)
+                notes += [f"{note}; --ignored or a PATH adds them"] if note else []
             notes += _patch(out, changes, deltas, risks, anywhere=bool(wanted))
         else:
             for delta in deltas:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from chimera.cli import apply, console, screen, summary
 from chimera.cli.parser import Handler, Parser
 from chimera.errors import UsageError
-from chimera.workspace.apply import commands
+from chimera.workspace.apply import commands, turns
 from chimera.workspace.changes import Delta
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.opened import Opened
@@ -58,7 +58,9 @@ def _run(given: argparse.Namespace) -> int:
                 return 0
             title = f"workspace {stored.id}"
             title += " (suspect: the machine went down)" * stored.manifest.suspect
-            if not pick(title, items, lambda item: _details(opened, whole, item)):
+            with turns.given_up():
+                is_accepted = pick(title, items, lambda item: _details(opened, whole, item))
+            if not is_accepted:
                 console.say("nothing was applied")
                 return 0
         picked = [delta for item in items if item.picked for delta in item.deltas]

@@ -21,7 +21,7 @@ from chimera.workspace.apply import commands, sequence
 from chimera.workspace.apply.commands import Say
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import SILENT
-from chimera.workspace.review import groups
+from chimera.workspace.review import groups, ignoring
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import Stored
@@ -52,11 +52,13 @@ def diff(stored: Stored, within: list[str]) -> list[Reply]:
 
 
 def patch(stored: Stored, within: list[str]) -> bytes:
-    """Unless paths are given, of the project without its repository."""
+    """Unless paths are given, of the project without its repository and what git ignores."""
     denied = sight.denied(stored)
     with opened.reading(stored) as it:
         project, made, found = stored.manifest.project, Patch(it.changes), bytearray()
-        deltas = sight.narrow(it.changes, denied, it.changes.within(_places(it, within)))
+        named = _places(it, within)
+        deltas = sight.narrow(it.changes, denied, it.changes.within(named))
+        deltas, _ = ignoring.left_out(it.changes, commands.places_of(it), deltas, named)
         if not within:
             deltas = [d for d in deltas if paths.within(d.path, project)]
         for pair in made.pairs(deltas):

@@ -10,7 +10,7 @@ from chimera.session import sight
 from chimera.workspace import opened
 from chimera.workspace.apply.commands import places_of
 from chimera.workspace.changes import Changes, Delta
-from chimera.workspace.review import groups
+from chimera.workspace.review import groups, ignoring
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import Store
@@ -37,7 +37,8 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
         denied = sight.denied(stored)
         with opened.reading(stored) as it:
             places, order = places_of(it), list(groups.TITLES)
-            deltas = it.changes.within([it.place(files.expanded(path)) for path in wanted])
+            named = [it.place(files.expanded(path)) for path in wanted]
+            deltas = it.changes.within(named)
             shown = sorted(
                 sight.narrow(it.changes, denied, deltas),
                 key=lambda delta: order.index(places.group(delta.path)),
@@ -46,7 +47,11 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
             if total > len(shown):
                 notes.append(f"left out {total - len(shown):,} changes; give paths to see them")
             risks = Risks(it.changes, places).of(shown)
-            edits = _patch(it.changes, shown, cwd, notes) if patch else None
+            edits = None
+            if patch:
+                kept, note = ignoring.left_out(it.changes, places, shown, named)
+                notes += [f"{note}; give their paths to see them"] if note else []
+                edits = _patch(it.changes, kept, cwd, notes)
     listed = [Change(kind=d.kind, path=text.show(d.path), risk=risks.get(d.path)) for d in shown]
     return Diff(total=total, changes=listed, patch=edits, notes=notes)
 
