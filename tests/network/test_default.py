@@ -136,6 +136,7 @@ _OWN_NAMES = """
         for name in (socket.gethostname(), "app.localhost", "dev.test", "loop.example.test"):
             with socket.create_connection((name, 7000)), server.accept()[0]:
                 pass
+    socket.create_server(("", 80)).close()  # This host lets users have it.
     with socket.socket(type=socket.SOCK_DGRAM) as probe:
         probe.connect(("10.255.255.255", 1))
         with socket.create_server((probe.getsockname()[0], 0)) as server:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from _struct import pack
 
 from chimera import plan
-from chimera.linux import abi
+from chimera.linux import abi, host
 from chimera.plan import Step
 
 OWN_IPV4 = bytes((198, 18, 255, 1))
@@ -19,6 +19,7 @@ OWN_IPV6 = bytes.fromhex("2001 0002 0000 0001 0000 0000 0000 0001")
 RELAY, NAME_SERVER, UDP4, UDP6, PING = "relay", "name server", "udp4", "udp6", "ping"
 """The names under which the steps send their sockets."""
 
+_LOWEST_PORT = b"/proc/sys/net/ipv4/ip_unprivileged_port_start"
 _LO, _TABLE = 1, 100
 _ICMP, _UDP, _ICMPV6 = 1, 17, 58
 _RTM_SETLINK, _RTM_NEWADDR, _RTM_NEWROUTE, _RTM_NEWRULE, _RTM_DELRULE = 19, 20, 24, 32, 33
@@ -39,6 +40,17 @@ def basics() -> list[Step]:
         plan.send(RELAY, plan.FD_A),
         Step("close", plan.FD_A),
     ]
+
+
+def low_ports(uid: int) -> list[Step]:
+    """Lets guests bind the ports that the user can natively. Containers often allow all."""
+    try:
+        lowest = b"0" if uid == 0 else host.read(_LOWEST_PORT).strip()
+    except OSError:
+        return []
+    if lowest == b"1024":  # as in every new namespace
+        return []
+    return [*plan.write_file(_LOWEST_PORT, lowest), Step("close", plan.FD_A)]
 
 
 def datagram_routes(gid: int) -> list[list[Step]]:

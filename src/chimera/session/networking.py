@@ -84,20 +84,19 @@ class Networking:
         self._is_shared = namespaces.shares_network(at)
         if not self._is_shared:
             self._inside = dict(keep(namespace.basics(), []))
+            optional = [namespace.low_ports(at.host.uid)]
             if self._bridge is None or self._bridge.network.may_send_datagrams:
-                self._route_datagrams(at.host.gid)
+                optional += namespace.datagram_routes(at.host.gid)
+            for steps in filter(None, optional):
+                try:
+                    self._inside |= keep(steps, [])
+                except SetupError:
+                    pass
         if self._bridge:
             self._started()
         for name, fd in self._inside.items():
             if name != namespace.RELAY:  # Until it listens, it counts as hung up.
                 self._loop.watch(fd, self._packet_came)
-
-    def _route_datagrams(self, gid: int) -> None:
-        for steps in namespace.datagram_routes(gid):
-            try:
-                self._inside |= self._keep(steps, [])
-            except SetupError:
-                pass
 
     def _started(self) -> Switchboard:
         if self._board is None:
