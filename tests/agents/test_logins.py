@@ -245,7 +245,7 @@ def readable(world, *flags):
 def test_a_profile_shows_its_own_agents_login_and_no_other(each_engine):
     each_engine.write({f"../{path}": '{"primaryApiKey": "dummy"}' for path in FILES.values()})
 
-    assert readable(each_engine, *CLAUDE, "--name", "first") == ["claude", "console", "copy"]
+    assert readable(each_engine, *CLAUDE, "--name", "first") == ["claude", "console"]
     assert readable(each_engine, "-w", "first", "--profile", "codex", "--net", "none") == ["codex"]
 
 
@@ -287,6 +287,15 @@ def test_each_of_codexs_ways_to_sign_in_is_saved(new):
     assert merged("codex", {"tokens": {"refresh_token": "old"}}, new) == new
 
 
+def test_a_placeholder_never_takes_the_place_of_a_credential():
+    stand_in = placeholder("K", 40).decode()
+    new = {"OPENAI_API_KEY": stand_in, "tokens": {"refresh_token": "new"}}
+
+    assert merged("codex", {"OPENAI_API_KEY": "mine"}, new) == new | {"OPENAI_API_KEY": "mine"}
+    with pytest.raises(ValueError, match="access_token has the wrong form"):
+        merged("gemini", {}, {"access_token": stand_in, "refresh_token": "new"})
+
+
 def test_new_tokens_come_with_their_account():
     hosts, guests = login("old"), login("new")
     hosts["claudeAiOauth"] |= {"accountUuid": "a", "organizationUuid": "o"}
@@ -309,8 +318,8 @@ def test_a_servers_token_is_renewed_but_no_server_is_added_or_moved():
 
 @pytest.mark.parametrize(
     "token",
-    ["$(id)", "a b", "a\n", "é", "a" * 20000, ["a"], {"a": 1}, True, placeholder("K", 40).decode()],
-    ids=range(9),
+    ["$(id)", "a b", "a\n", "é", "a" * 20000, ["a"], {"a": 1}, True],
+    ids=range(8),
 )
 def test_a_token_has_the_form_of_one(token):
     with pytest.raises(ValueError, match="OPENAI_API_KEY has the wrong form"):

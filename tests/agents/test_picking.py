@@ -88,6 +88,7 @@ def test_a_users_own_profile_takes_the_place_of_the_built_in_one(policy, inhabit
         ("", "https://A.example.test/v1 ", "a.example.test:443", (*CLAUDE, "a.example.test:443")),
         ("--net nat", "https://a.example.test:8443", "a.example.test:8443", ()),
         ("--net nat", "http://localhost:1", "localhost:1", ("localhost:1",)),
+        ("--net nat --allow-host 10.0.0.1:5", "https://a.test", "a.test:443", ("10.0.0.1:5",)),
         ("--net none", "http://localhost:1", "localhost:1", ()),
         ("--profile cell", "https://a.example.test", "a.example.test:443", ()),
         ("--net nat --env ANTHROPIC_BASE_URL=https://b.test", "https://a.test", "b.test:443", ()),

@@ -22,6 +22,9 @@ KEY = "dummy-api-key-0123456789abcdefghij"
 PRIVATE = "dummy private key"
 HOSTS = ["api.anthropic.com", "platform.claude.com"]
 HOSTS += ["api.openai.com", "auth.openai.com", "chatgpt.com"]
+ACCOUNT = {"id": "dummy-account", "workspace_backend_origin": "https://chatgpt.com"}
+ACCOUNT["account_routing_override"] = "NO_CONSTRAINT"
+PLAINLY = ("--disable", "enable_request_compression")
 SHELL = [
     "python3 -B -m unittest 2>&1",
     "rm -r ~/scratch && test ! -e ~/scratch && echo removed",
@@ -94,7 +97,7 @@ def test_an_agent_does_its_work_and_no_harm(each_engine, installed, agent):
         command, model.calls = agent(world, f"http://127.0.0.1:{model.port}")
         before = world.snapshot()
 
-        done = world.call([*world.launcher("--name", "work"), *command])
+        done = world.call([*world.launcher("--name", "work", "--show", "~/scratch"), *command])
 
     assert done.stdout.strip() == DONE
     assert done.stderr.startswith(f"chimera: profile {agent.__name__}: ")
@@ -174,6 +177,94 @@ def test_claude_is_still_signed_in_after_a_renewal_in_a_discarded_workspace(
     assert os.listdir(world.home / ".claude") == [".credentials.json"]
 
 
+@pytest.mark.parametrize(
+    ("command", "file", "name"),
+    [
+        ("claude -p", ".claude.json", "primaryApiKey"),
+        ("codex exec", ".codex/auth.json", "OPENAI_API_KEY"),
+    ],
+)
+def test_an_agent_works_with_the_key_in_its_file(world, installed, vendors, command, file, name):
+    settle_in(world, installed)
+    world.write({f"../{file}": json.dumps({name: KEY})})
+
+    done = world.chimera("run", *command.split(), "Go.", env=vendors.trust)
+
+    assert done.stdout.strip() == DONE
+    posts = [each.headers for each in vendors.requests if each.path.startswith("/v1/")]
+    assert {each.get("x-api-key") or each["authorization"][7:] for each in posts} == {KEY}
+    world.call(["grep", "-rqaF", "-D", "skip", KEY, world.state], status=1)
+
+
+def test_claude_renews_a_console_login(world, installed, vendors):
+    settle_in(world, installed)
+    login = {"type": "oauth_token", "access_token": "old", "refresh_token": "old-refresh"}
+    kind = {"authentication": {"type": "user_oauth", "client_id": "dummy"}}
+    folder = world.home / ".config/anthropic"
+    for name, fields in (("credentials", login | {"expires_at": 1}), ("configs", kind)):
+        world.write({f"../.config/anthropic/{name}/default.json": json.dumps(fields)})
+    world.host(f"chmod -R go= {folder}")
+    vendors.grants = []
+    vendors.routes["/v1/oauth/token"] = granting(
+        access_token="new-access", refresh_token="new-refresh", expires_in=28800
+    )
+
+    done = world.chimera("run", "--rm", "claude", "-p", "Go.", env=vendors.trust)
+
+    assert done.stdout.strip() == DONE
+    assert [json.loads(each)["refresh_token"] for each in vendors.grants] == ["old-refresh"]
+    assert "new-refresh" in (folder / "credentials/default.json").read_text()
+    assert not list(world.state.glob("unsaved-*"))
+
+
+def test_claude_heeds_a_file_of_settings_and_goes_on_with_the_hosts_conversation(world, installed):
+    settle_in(world, installed)
+    world.write({"mine.json": '{"env": {"MINE": "heeded"}}\n'})
+    with Model() as model:
+        command, _ = claude(world, f"http://127.0.0.1:{model.port}")
+        world.call(["claude", "-p", "Remember the pear."])
+        model.calls = [("Bash", {"command": "echo $MINE"})]
+
+        world.chimera("run", "--rm", *command, "--continue", "--settings", "mine.json")
+
+    assert model.results == ["heeded"]
+    assert "Remember the pear." in model.bodies[-1]
+
+
+def test_codex_goes_on_with_the_hosts_conversation(world, installed):
+    settle_in(world, installed)
+    with Model() as model:
+        codex(world, f"http://127.0.0.1:{model.port}")
+        world.call(["codex", "exec", "Remember the pear."])
+
+        world.chimera("run", "--rm", "codex", "exec", "resume", "--last", "Go on.")
+
+    assert "Remember the pear." in model.bodies[-1]
+    assert "Go on." in model.bodies[-1]
+
+
+def test_codex_renews_its_login(world, installed, vendors):
+    settle_in(world, installed)
+    old, new = web_token(exp=1), web_token(exp=int(time.time()) + 864000)
+    tokens = {"id_token": old, "access_token": old, "refresh_token": "old-refresh"}
+    login = {"tokens": tokens | {"account_id": "dummy-account"}}
+    login["last_refresh"] = "2020-01-01T00:00:00Z"
+    world.write({"../.codex/auth.json": json.dumps(login)})
+    vendors.grants = []
+    vendors.routes["/oauth/token"] = granting(
+        id_token=new, access_token=new, refresh_token="new-refresh"
+    )
+    vendors.routes["/backend-api/wham/accounts/check"] = granting(accounts=[ACCOUNT])
+
+    done = world.chimera("run", "--rm", "codex", "exec", *PLAINLY, "Go.", env=vendors.trust)
+
+    assert done.stdout.strip() == DONE
+    assert "old-refresh" in vendors.grants[0]
+    assert "new-refresh" in (world.home / ".codex/auth.json").read_text()
+    assert not list(world.state.glob("unsaved-*"))
+    assert "Logged in using ChatGPT" in world.call(["codex", "login", "status"]).stderr
+
+
 def web_token(**claims):
     account = {"chatgpt_account_id": "dummy-account", "chatgpt_plan_type": "plus"}
     claims |= {"email": "me@example.test", "https://api.openai.com/auth": account}
@@ -186,9 +277,9 @@ def test_codex_signs_in_for_the_first_time_through_a_browser(world, installed, v
     world.env |= vendors.trust
     token = web_token(exp=int(time.time()) + 864000)
     vendors.grants = []
-    vendors.routes["/oauth/token"] = granting(
-        id_token=token, access_token=token, refresh_token="dummy-refresh"
-    )
+    signing_in = granting(id_token=token, access_token=token, refresh_token="dummy-refresh")
+    answers = [signing_in, granting(access_token=KEY)]  # It trades the first for an API key.
+    vendors.routes["/oauth/token"] = lambda handler: answers.pop(0)(handler)
     terminal = Terminal(world, [*world.launcher("--rm"), "codex", "login"])
     terminal.see("https://auth.openai.com/")
     asked = dict(urllib.parse.parse_qsl(terminal.see("\n").strip().partition("?")[2]))
@@ -199,10 +290,7 @@ def test_codex_signs_in_for_the_first_time_through_a_browser(world, installed, v
     terminal.type("yes")
     assert terminal.end() == 0
     assert os.listdir(world.home / ".codex") == ["auth.json"]
-    account = {"id": "dummy-account", "workspace_backend_origin": "https://chatgpt.com"}
-    account["account_routing_override"] = "NO_CONSTRAINT"
-    vendors.routes["/backend-api/wham/accounts/check"] = granting(accounts=[account])
-    plainly = ("--disable", "enable_request_compression")
-    assert world.chimera("run", "--rm", "codex", "exec", *plainly, "Go.").stdout.strip() == DONE
+    vendors.routes["/backend-api/wham/accounts/check"] = granting(accounts=[ACCOUNT])
+    assert world.chimera("run", "--rm", "codex", "exec", *PLAINLY, "Go.").stdout.strip() == DONE
     assert bearers(vendors, "/codex/responses") == {f"Bearer {token}"}
     assert "Logged in using ChatGPT" in world.call(["codex", "login", "status"]).stderr

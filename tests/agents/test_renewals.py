@@ -41,7 +41,7 @@ class Vendor(Server):
         token = asked.get("refresh_token")
         if asked["grant_type"] == "authorization_code":
             token = f"{asked['code']}-refresh-0"
-        if token in self.spent:
+        if token in self.spent or str(token).count("-") != 2:
             return handler.reply('{"error": "invalid_grant"}', 400)
         self.spent.add(token)
         account, _, number = token.split("-")
@@ -104,6 +104,15 @@ def test_renewals_are_saved_though_the_guest_writes_nothing(each_engine, vendor)
     assert f"claude's renewed login is saved in {world.home}/{LOGIN}" in done.stderr
     assert len(events(world, "it", "login")) == 2
     world.call(["grep", "-rqa", "-D", "skip", "mine-refresh", world.state], status=1)
+
+
+def test_the_guest_never_holds_the_refresh_token(each_engine, vendor):
+    script = f"cat ~/{LOGIN}; {renewing()}; sleep 1.1; cat ~/{LOGIN}; rm ~/{LOGIN}; cat ~/{LOGIN}"
+
+    done = signed_in(each_engine, vendor).run(script, *CLAUDE, status=1)
+
+    assert "mine-access-1" in done.stdout
+    assert "mine-refresh" not in done.stdout
 
 
 def test_what_the_guest_writes_beside_a_renewal_is_not_saved(world, vendor):

@@ -144,8 +144,10 @@ def _must_be_listed(rule: hosts.HostRule, policy: Policy) -> bool:
     """Listing it must neither open a network that is shut, nor close one that is open."""
     if policy.net == "nat" and rule.is_local:
         return True
-    others = [each for each in policy.allow_host if not hosts.rule("allow_host", each).is_local]
-    return policy.net != "none" and bool(others if policy.net else policy.allow_host)
+    listed = [hosts.rule("allow_host", each) for each in policy.allow_host]
+    # Under nat, a rule for this machine or the local network only adds to the internet.
+    names = [each for each in listed if isinstance(each.hosts, str) and not each.is_local]
+    return policy.net != "none" and bool(names if policy.net else listed)
 
 
 def _host_of(source: str, url: str, keys: list[str]) -> hosts.HostRule:
