@@ -31,9 +31,9 @@ _PATTERNS = {
         .dir-locals-2.el *.sublime-project .gitpod.yml
     """,
     SHELL: """
-        .envrc .envrc.local .autoenv* mise.toml .mise.toml mise.*.toml .mise.*.toml .mise .config/mise
-        .config/mise.toml mise/config.toml mise/config.*.toml mise/conf.d mise/tasks mise-tasks
-        .mise-tasks .rtx.toml .rvmrc
+        .envrc .envrc.local .autoenv* mise.toml .mise.toml mise.*.toml .mise.*.toml .mise
+        .config/mise .config/mise.toml mise/config.toml mise/config.*.toml mise/conf.d mise/tasks
+        mise-tasks .mise-tasks .rtx.toml .rvmrc
     """,
     HOOK: """
         .husky .huskyrc* .githooks .git-hooks .pre-commit-config.yaml .pre-commit-config.yml

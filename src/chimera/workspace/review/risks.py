@@ -58,7 +58,9 @@ _PLACES = {
 _POINTER = re.compile(rb"gitdir: .*/\.git/(worktrees|modules)/.+")
 _REFERENCES = re.compile(rb"/\.git/(logs/)?refs/remotes/[^/]+/HEAD\Z")
 _EXEC = re.compile(rb"^\s*(exec|x)\s", re.MULTILINE)
-_IN_ENVIRONMENT = re.compile(rb"/(pyvenv\.cfg|bin/(activate(_this)?(\.\w+)?|(python|pypy)[\d.t]*))\Z")
+_IN_ENVIRONMENT = re.compile(
+    rb"/(pyvenv\.cfg|bin/(activate(_this)?(\.\w+)?|(python|pypy)[\d.t]*))\Z"
+)
 _SITE = (b"/site-packages", b"/dist-packages")
 _CUSTOMIZE_PACKAGES = (b"/sitecustomize", b"/usercustomize")
 # What virtualenv, uv, setuptools and coverage put into a new environment.
