@@ -155,13 +155,13 @@ def test_the_renewal_of_another_login_is_not_saved(world, vendor):
 def test_a_guest_that_ends_before_the_answer_does_not_lose_it(world, vendor):
     vendor.may_answer.clear()
     guest = signed_in(world, vendor).start(*CLAUDE)
-    guest.ask(f"{{ {renewing()}; }} >/dev/null 2>&1 &")
+    guest.ask(f"for _ in 1 2 3; do {{ {renewing()}; }} >/dev/null 2>&1 & done; sleep 0.5")
     eventually(lambda: vendor.asked)
-    threading.Timer(1, vendor.may_answer.set).start()
+    threading.Timer(3, vendor.may_answer.set).start()
 
     guest.finish()
 
-    assert saved(world)["refreshToken"] == "mine-refresh-1"
+    assert saved(world)["refreshToken"] == f"mine-refresh-{len(vendor.asked)}"
 
 
 def test_a_guest_cannot_revoke_the_login(world, vendor):

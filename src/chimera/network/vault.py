@@ -41,6 +41,8 @@ class Vault:
         """The rules whose variables have no value."""
         self.logins: list[HostLogin] = []
         """Added before a guest starts, once it is known which of them are hidden."""
+        self.is_ending = False
+        """No renewal may begin, as the process might exit before its answer."""
         self._renewals: set[asyncio.Task[Any]] = set()
         for spelled in wanted:
             from chimera.policy import requests
@@ -98,6 +100,7 @@ class Vault:
         """The vendor may have spent the old token already."""
         import asyncio
 
+        self.is_ending = True
         await asyncio.gather(*self._renewals, return_exceptions=True)
 
     def conceal(self, word: bytes) -> bytes:

@@ -27,6 +27,9 @@ if TYPE_CHECKING:
     from chimera.session.live import Live
 
 _EVERY = 1.0
+# A guest may have left the terminal swallowing or concealing text. This ends an open control
+# string, and resets the attributes and the character set.
+_PLAIN_TEXT = b"\x1b\\\x1b[0m\x1b(B\x0f"
 
 
 class Logins:
@@ -112,6 +115,9 @@ class Logins:
             whose = "Chimera cannot tell whose it is"
             if account and not is_for_server:
                 whose = f"the vendor issued it to {text.escape(account[:254])}"
+            if may_ask:
+                with suppress(OSError):
+                    os.write(2, _PLAIN_TEXT)
             self._say(f"{name} has {what}; {whose}")
             if may_ask and _confirms(f"Did you sign in yourself, and shall it be saved in {path}?"):
                 try:
@@ -181,7 +187,7 @@ def _confirms(question: str) -> bool:
         modes[0] |= termios.ICRNL
         modes[3] |= termios.ICANON | termios.ECHO | termios.ISIG
         termios.tcsetattr(0, termios.TCSAFLUSH, modes)
-        os.write(2, text.encode(f"\x1b[0m{question} Type yes to save it: "))
+        os.write(2, text.encode(f"{question} Type yes to save it: "))
         return os.read(0, 4096).strip().lower() == b"yes"
     except (OSError, termios.error, KeyboardInterrupt):
         return False

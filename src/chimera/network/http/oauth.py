@@ -113,7 +113,7 @@ class TokenEndpoints:
             if answer := _at_hand(login, grant):
                 response, body = _json(200, answer)
             else:
-                self._count()
+                self._admit()
                 response, body = await self._post(place, *_renewal(request, asked, grant))
                 answer = _object(body)
                 if response.status == 200 and _string(answer, "access_token"):
@@ -126,7 +126,9 @@ class TokenEndpoints:
                 body = body.replace(json.dumps(real)[1:-1].encode(), token.encode())
         return response, body
 
-    def _count(self) -> None:
+    def _admit(self) -> None:
+        if self._vault.is_ending:
+            raise FailedError(503, "the sandbox is ending")
         now = time.monotonic()
         if len(self._recent) == RENEWALS_PER_MINUTE and now - self._recent[0] < 60:
             raise FailedError(
