@@ -66,7 +66,7 @@ def test_events_are_there_at_the_exit_and_out_of_the_guests_reach(each_engine):
 
 def test_without_the_audit_only_commands_and_denials_are_logged(each_engine):
     (each_engine.home / ".netrc").write_text("dummy")
-    done = each_engine.run("cat ~/.netrc || true")
+    done = each_engine.run("cat ~/.netrc || true", "--show", "~")
     seen = ["denied"] * (each_engine.engine in IN_PROCESS)
     assert [event["kind"] for event in events(each_engine, done.id)] == ["start", *seen, "exit"]
     assert (f"`--show {each_engine.home}/.netrc` allows it" in done.stderr) == bool(seen)

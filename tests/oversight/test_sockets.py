@@ -14,7 +14,7 @@ def test_a_socket_works_when_granted_and_is_named_when_not(each_engine):
 
     granted = world.run(signing, "--socket", socket)
     refused = world.run(f"{signing} || exit 1", status=1)
-    own = world.run(f"rm {socket}; ssh-agent -a {socket} ssh-add -l", status=1)
+    own = world.run(f"rm -f {socket}; ssh-agent -a {socket} ssh-add -l", status=1)
 
     assert "BEGIN SSH SIGNATURE" in granted.stdout
     assert f"the host's socket {socket} once; `--socket {socket}` allows it" in refused.stderr

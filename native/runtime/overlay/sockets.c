@@ -116,7 +116,10 @@ long on_bind(int fd, long from, int length) {
 
 /* Finds a socket file. The host's are out of reach, but for those that --socket grants. */
 static long find_socket(struct place *place, const struct address *address) {
-    long result = place_find(place, AT_FDCWD, path_of(address), FOLLOW);
+    const char *path = path_of(address);
+    long result = place_find(place, AT_FDCWD, path, FOLLOW);
+    if (result == -ENOENT && *path == '/' && is_masked(place->zone))
+        broker_tell((struct request){TELL_SOCKET, path}); /* The host may have one there. */
     if (result < 0 || (result = place_access(place, W_OK, AT_EACCESS)) < 0)
         return result;
     if (place->layer != HOST || !is_layered(place->zone))
