@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import stat
@@ -30,6 +31,8 @@ NO_WALLS = (
 ENGINES = ["kernel", *IN_PROCESS]
 NATIVE = "native"
 CHIMERA = str(Path(sys.executable).parent / "chimera")
+# A clone is usually called chimera too, so that name alone does not mean the package.
+_OWN_TRACEBACK = re.compile(r'File "[^"]*(-packages|/src)/chimera/')
 
 
 def need(tool):
@@ -139,7 +142,7 @@ class World:
         )
         if self.engine == BARE:
             done.stderr = done.stderr.replace(NO_WALLS, "", 1)
-        assert "Traceback" not in done.stderr or "/chimera/" not in done.stderr, done.stderr
+        assert not _OWN_TRACEBACK.search(done.stderr), done.stderr
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         return done
 

@@ -157,9 +157,13 @@ MOVED_BY = (
 AGENT_HISTORIES = {
     "claude": _names(b"""
         projects history.jsonl file-history paste-cache plans todos debug session-env
-        shell-snapshots
+        shell-snapshots backups tasks
     """),
-    "codex": _names(b"sessions archived_sessions history.jsonl log shell_snapshots"),
+    "codex": _names(b"""
+        sessions archived_sessions history.jsonl log shell_snapshots session_index.jsonl memories
+        state_5.sqlite state_5.sqlite-wal state_5.sqlite-shm logs_2.sqlite logs_2.sqlite-wal
+        logs_2.sqlite-shm memories_1.sqlite memories_1.sqlite-wal memories_1.sqlite-shm
+    """),
     "gemini": _names(b"tmp history"),
 }
 
