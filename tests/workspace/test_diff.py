@@ -144,7 +144,8 @@ def test_git_applies_patches_of_random_edits(project):
             )
         project.write({f"../edited/f{number}": "".join(lines) + rng.choice(["", "end"])})
 
-    assert _check_patch(project, project.run("cp ../edited/* .").id).count(b"diff --git") > 100
+    workspace = project.run("cp ../edited/* .", "--show", "../edited").id
+    assert _check_patch(project, workspace).count(b"diff --git") > 100
 
 
 def test_the_patch_shows_the_guests_edit_alone(project):
