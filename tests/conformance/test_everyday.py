@@ -246,9 +246,9 @@ def test_writes_to_home_and_the_temporary_folders(anywhere):
     if anywhere.engine != NATIVE:
         assert not any(map(os.path.exists, files))
         assert anywhere.diff(done.id) == sorted(f"A {file}" for file in files)
-        anywhere.apply(done.id, *files[:3])
+        anywhere.apply(done.id, "--yes", *files[:3])
         # Other tests change /tmp itself meanwhile, so nothing proves that these two were absent.
-        anywhere.apply(done.id, "--force", *files[3:])
+        anywhere.apply(done.id, "--yes", "--force", *files[3:])
     anywhere.host(check)
 
 

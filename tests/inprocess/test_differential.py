@@ -20,7 +20,7 @@ def test_random_calls(in_process, seed):
     before = world.snapshot()
 
     expected = world.host(f"cd native; {calls} 400").stdout.splitlines()
-    done = world.run(f"cd sandboxed; {calls} 400")
+    done = world.run(f"cd sandboxed; {calls} 400", "--show", PROGRAM)
 
     for got, wanted in zip(done.stdout.splitlines(), expected, strict=True):
         assert got == wanted

@@ -45,7 +45,7 @@ def test_a_program_with_two_names_stays_allowed_once_its_lookup_is_dropped(kerne
 def test_a_carriage_return_does_not_end_a_row_of_the_mount_table(kernel):
     hosts.private_mounts(kernel, r"mkdir -p ../a/$'b\rc'; mount -t tmpfs x ../a/$'b\rc'")
     kernel.host(r"echo there > ../a/$'b\rc'/file")
-    assert kernel.run(r"cat ../a/$'b\rc'/file").stdout == "there\n"
+    assert kernel.run(r"cat ../a/$'b\rc'/file", "--show", "~").stdout == "there\n"
     assert b"/b\rc" in mounts.parse(b"2 1 0:1 / /b\rc rw - tmpfs x rw\n")
 
 

@@ -71,7 +71,7 @@ def test_a_pulled_workspace_keeps_restrictions_and_no_grants(here, shelf):
     push(here, here.run("touch new", *flags).id, f"file://{shelf}/work")
 
     script = "grep -c : /proc/net/dev; echo ${TOKEN-none}; ! grep -s . notes; touch ../common/x"
-    done = here.run(script, "--from", f"file://{shelf}/work")
+    done = here.run(script, "--from", f"file://{shelf}/work", "--show", "../common")
 
     assert done.stdout == "1\nnone\n"
     assert os.listdir(here.home / "common") == []
@@ -112,7 +112,7 @@ def test_odd_names_in_a_local_folder_are_passed_over(here, shelf):
 def test_unrelated_workspaces_share_contents_and_are_listed(here, shelf):
     here.host("head -c 2M /dev/urandom > ../data")
     for name in ("one", "two"):
-        push(here, here.run(f"cp ../data {name}").id, f"file://{shelf}/{name}")
+        push(here, here.run(f"cp ../data {name}", "--show", "../data").id, f"file://{shelf}/{name}")
     (shelf / "broken").mkdir()
     (shelf / "broken/000001.revision").write_text("damaged")
     (shelf / "other things").mkdir()

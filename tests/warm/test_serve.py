@@ -253,7 +253,7 @@ def test_joining_takes_the_options_in_force_and_refuses_what_it_cannot_keep(worl
         return world.chimera("run", "-w", sandbox.id, *flags, "true", status=status).stderr
 
     served = world.serve("--hide", "**/.env")
-    join(served, "--net", "host", "--on-deny", "refuse", "--hide", "**/.env", status=0)
+    join(served, "--net", "nat", "--on-deny", "refuse", "--hide", "**/.env", status=0)
     assert "cannot change --hide;" in join(served, "--hide", "**/other")
     shown = world.chimera("policy", "show", served.id).stdout
     assert f"--hide '{world.project}/**/.env'" in shown

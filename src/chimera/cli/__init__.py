@@ -118,7 +118,7 @@ def _status(arguments: list[str]) -> int:
 def main() -> NoReturn:
     console.prepare()
     status = _status(sys.argv[1:])
-    if sys.argv[1:2] == ["run"]:
+    if sys.argv[1:2] == ["run"] and status != RUN_FAILURE:
         from chimera.cli import expiry
 
         expiry.start()

@@ -42,8 +42,8 @@ RUNTIMES = frozenset(
     remap_file_pages removexattr removexattrat rename renameat renameat2 rmdir rseq rseq_slice_yield
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigsuspend rt_tgsigqueueinfo sched_yield seccomp
     security sendmmsg sendmsg sendto set_tid_address setpgid setrlimit setxattr setxattrat shmat
-    shmctl sigaltstack socketpair stat statfs statx symlink symlinkat tgkill tkill truncate unlink
-    unlinkat utime utimensat utimes vfork write fdatasync fsync
+    shmctl shutdown sigaltstack socketpair stat statfs statx symlink symlinkat tgkill tkill truncate
+    unlink unlinkat utime utimensat utimes vfork write fdatasync fsync
     """.split()
 )
 # Without a pid namespace, a command is first scoped away from init, which later lists orphans.
