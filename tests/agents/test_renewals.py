@@ -41,7 +41,7 @@ class Vendor(Server):
         token = asked.get("refresh_token")
         if asked["grant_type"] == "authorization_code":
             token = f"{asked['code']}-refresh-0"
-        if token in self.spent:
+        if token in self.spent or str(token).count("-") != 2:
             return handler.reply('{"error": "invalid_grant"}', 400)
         self.spent.add(token)
         account, _, number = token.split("-")
@@ -106,6 +106,15 @@ def test_renewals_are_saved_though_the_guest_writes_nothing(each_engine, vendor)
     world.call(["grep", "-rqa", "-D", "skip", "mine-refresh", world.state], status=1)
 
 
+def test_the_guest_never_holds_the_refresh_token(each_engine, vendor):
+    script = f"cat ~/{LOGIN}; {renewing()}; sleep 1.1; cat ~/{LOGIN}; rm ~/{LOGIN}; cat ~/{LOGIN}"
+
+    done = signed_in(each_engine, vendor).run(script, *CLAUDE, status=1)
+
+    assert "mine-access-1" in done.stdout
+    assert "mine-refresh" not in done.stdout
+
+
 def test_what_the_guest_writes_beside_a_renewal_is_not_saved(world, vendor):
     forge = f"sed -i 's/mine/theirs/g; s/theirs-refresh/mine-refresh/' ~/{LOGIN}"
 
@@ -146,13 +155,13 @@ def test_the_renewal_of_another_login_is_not_saved(world, vendor):
 def test_a_guest_that_ends_before_the_answer_does_not_lose_it(world, vendor):
     vendor.may_answer.clear()
     guest = signed_in(world, vendor).start(*CLAUDE)
-    guest.ask(f"{{ {renewing()}; }} >/dev/null 2>&1 &")
+    guest.ask(f"for _ in 1 2 3; do {{ {renewing()}; }} >/dev/null 2>&1 & done; sleep 0.5")
     eventually(lambda: vendor.asked)
-    threading.Timer(1, vendor.may_answer.set).start()
+    threading.Timer(3, vendor.may_answer.set).start()
 
     guest.finish()
 
-    assert saved(world)["refreshToken"] == "mine-refresh-1"
+    assert saved(world)["refreshToken"] == f"mine-refresh-{len(vendor.asked)}"
 
 
 def test_a_guest_cannot_revoke_the_login(world, vendor):
