@@ -119,6 +119,7 @@ def _drop_old_name(stored: Stored, tree: Tree, file: bytes, twin: bytes) -> None
     if old and new and not is_whiteout(old) and old.st_ino == new.st_ino:
         folder, name = paths.split(file)
         folders.remove_tree(stored.fd, _DRAFT)
+        tree.expect_whiteouts(folder)
         tree.make_whiteout(stored.fd, _DRAFT)
         os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
 

@@ -10,13 +10,12 @@ import os
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace.manifest import MIXED, OVERLAY, PORTABLE
+from chimera.workspace.manifest import MIXED, PORTABLE
 from chimera.workspace.tree import Tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.bases import Bases
-    from chimera.workspace.opened import Opened
     from chimera.workspace.store import Stored
 
 _DRAFT = b"whiteout.new"
@@ -50,37 +49,25 @@ def spell_out(tree: Tree, bases: Bases, folder: bytes) -> None:
 def _respell(stored: Stored, spelling: str) -> None:
     from chimera.workspace.opened import Opened
     from chimera.workspace.progress import SILENT
-    from chimera.workspace.state import DELETED, FOLDER
+    from chimera.workspace.state import DELETED, FILE, FOLDER
     from chimera.workspace.walk import walk
 
     with Opened(stored, SILENT) as opened:
-        tree, covering = opened.tree, []
+        tree, covering, marked = opened.tree, [], [paths.ROOT]
         tree.spelling = spelling
         for entry in walk(tree, opened.bases):
             folder, name = paths.split(entry.path)
-            if entry.new.kind == FOLDER and entry.covers and spelling == PORTABLE:
-                covering.append(entry.path)
-            elif (
-                entry.new.kind == DELETED
-                and spelling == OVERLAY
-                and _hides_nothing(opened, entry.path)
-            ):
-                # overlayfs would list a whiteout in a folder that it does not merge.
-                os.unlink(name, dir_fd=tree.writable(folder))
-            elif entry.new.kind == DELETED:
+            if entry.new.kind == DELETED:
                 folders.remove_tree(stored.fd, _DRAFT)
+                tree.expect_whiteouts(folder)
                 tree.make_whiteout(stored.fd, _DRAFT)
                 os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
-        for path in covering:
-            spell_out(tree, opened.bases, path)
-        for path in covering:
-            tree.set_opaque(path, False)
-
-
-def _hides_nothing(opened: Opened, path: bytes) -> bool:
-    """A whiteout that came along with a renamed folder. One with a base is a deletion."""
-    from chimera.workspace import state
-
-    if opened.bases.records.get(path, state.NOTHING).kind != state.ABSENT:
-        return False
-    return not state.allows(opened.host, paths.parent(path), os.F_OK)
+            elif entry.new.kind in (FILE, FOLDER):
+                marked.append(entry.path)
+                if entry.new.kind == FOLDER and entry.covers:
+                    covering.append(entry.path)
+        if spelling == PORTABLE:
+            for path in covering:
+                spell_out(tree, opened.bases, path)
+            for path in marked:
+                tree.remove_own_xattrs(path)

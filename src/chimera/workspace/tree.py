@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 OWN_XATTRS = "user.overlay."
 _OPAQUE = "user.overlay.opaque"
+_ORIGIN = "user.overlay.origin"
 _LENT = b"lent.jsonl"
 _DEVICE = os.stat_result((stat.S_IFCHR, *[0] * 9), {"st_rdev": 0})
 
@@ -48,17 +49,20 @@ def is_opaque(side: folders.Folders, folder: bytes) -> bool:
         raise
 
 
-def user_xattrs(file: int | bytes) -> dict[str, bytes]:
-    """The extended attributes that count as part of a file."""
+def _xattr_names(file: int | bytes) -> list[str]:
     try:
-        names = os.listxattr(file)
+        return os.listxattr(file)
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise
-        return {}
+        return []
+
+
+def user_xattrs(file: int | bytes) -> dict[str, bytes]:
+    """The extended attributes that count as part of a file."""
     return {
         name: os.getxattr(file, name)
-        for name in sorted(names)
+        for name in sorted(_xattr_names(file))
         if name.startswith("user.") and not name.startswith(OWN_XATTRS)
     }
 
@@ -184,7 +188,28 @@ class Tree(folders.Folders):
 
     def white_out(self, path: bytes) -> None:
         folder, name = paths.split(path)
+        self.expect_whiteouts(folder)
         self.make_whiteout(self.writable(folder), name)
+
+    def expect_whiteouts(self, folder: bytes) -> None:
+        """overlayfs lists the whiteouts in a folder that the host lacks, unless it has an origin."""
+        if self.spelling == OVERLAY:
+            try:
+                path = folders.through_proc(self.writable(folder))
+                os.setxattr(path, _ORIGIN, b"", os.XATTR_CREATE)
+            except FileExistsError:
+                pass
+
+    def remove_own_xattrs(self, path: bytes) -> None:
+        """Of a file or folder. Only overlayfs keeps them from a guest."""
+        fd = self.open(path)
+        try:
+            for name in _xattr_names(fd):
+                if name.startswith(OWN_XATTRS):
+                    self._lend(fd, path, 0o600)
+                    os.removexattr(fd, name)
+        finally:
+            os.close(fd)
 
     def make_whiteout(self, folder: int, name: bytes) -> None:
         if self.spelling == OVERLAY:
