@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from chimera import ConflictError, Workspace
+from chimera.errors import UsageError
 from workspace import operations
 from workspace.shared import picture
 
@@ -46,7 +47,12 @@ class Twins:
     def apply_some(self):
         changes = self.workspace.diff()
         chosen = self.rng.sample(changes, min(len(changes), 2))
-        return self.workspace.apply(*(change.path for change in chosen)).changes
+        try:
+            return self.workspace.apply(*(change.path for change in chosen)).changes
+        except UsageError as error:
+            if "replaces a file of the host's" not in str(error):
+                raise
+            return []
 
     def assert_applied(self):
         self.workspace.apply()

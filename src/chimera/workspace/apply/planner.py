@@ -6,13 +6,16 @@ import functools
 import itertools
 import os
 import stat
+from collections.abc import Collection, Mapping
 from typing import Literal
 
 from chimera import paths, text
 from chimera.linux import mounts
 from chimera.workspace import state
-from chimera.workspace.apply import repository
+from chimera.workspace.apply import consent, repository
+from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.steps import Obstacle, Piece, Plan, Retouch, Swap
+from chimera.workspace.apply.writers import Writers
 from chimera.workspace.bases import MOST_COPIED
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.progress import Progress
@@ -29,23 +32,36 @@ class _BlockedError(Exception):
 
 
 def plan(
-    changes: Changes, deltas: list[Delta], since: int, progress: Progress, *, force: bool
+    changes: Changes,
+    deltas: list[Delta],
+    since: int,
+    progress: Progress,
+    *,
+    force: Consent,
+    named: Collection[bytes] = (),
 ) -> Plan:
-    """What is in the way is left out, with all that depends on it. `since` is the manifest's."""
-    planner = _Planner(changes, since, progress, force=force)
-    first = planner.run(deltas, set())
+    """What is in the way is left out, with all that depends on it. `since` is the manifest's.
+
+    `named` has the paths that the user gave.
+    """
+    planner = _Planner(changes, since, progress, force)
+    first = planner.settle(deltas, set())
     broken = {top for path in first.obstacles if (top := groups.repository(path))}
     if not broken:
         return first
-    second = planner.run(deltas, broken)
-    second.obstacles = first.obstacles
+    second = planner.settle(deltas, broken)
+    second.obstacles = {**first.obstacles, **second.obstacles}
     return second
 
 
 class _Planner:
-    def __init__(self, changes: Changes, since: int, progress: Progress, *, force: bool) -> None:
+    def __init__(self, changes: Changes, since: int, progress: Progress, force: Consent) -> None:
         self._changes, self._host, self._progress = changes, changes.host, progress
-        self._since, self._force = since, force
+        self._since, self._consent = since, force
+        self._outdated: set[bytes] = set()
+        """The conflicts at which the host no longer has the version that was shown."""
+        self._writers = Writers(self._host)
+        self._twins: dict[tuple[int, ...], bytes | None] = {}
         self._used: dict[bytes, bool] = {}
         self._mounts = set(mounts.current())
         self._above_mounts = {above for point in self._mounts for above in paths.ancestors(point)}
@@ -56,7 +72,30 @@ class _Planner:
             for above in paths.ancestors(path)
         }
 
-    def run(self, deltas: list[Delta], blocked: set[bytes]) -> Plan:
+    def settle(self, deltas: list[Delta], blocked: set[bytes]) -> Plan:
+        """Versions are read after the states in the plan, so no swap is for a later one."""
+        by_path = {delta.path: delta for delta in deltas}
+        while True:
+            plan = self._run(deltas, set(blocked))
+            for found in (plan.obstacles, plan.overridden):
+                for path, obstacle in found.items():
+                    if obstacle.is_conflict:
+                        found[path] = consent.describe(self._changes, by_path[path], obstacle)
+            outdated = {
+                path
+                for path, version in consent.versions(plan.overridden).items()
+                if isinstance(self._consent, Mapping) and self._consent[path] != version
+            }
+            if not outdated:
+                return plan
+            self._outdated |= outdated
+
+    def _may_override(self, path: bytes) -> bool:
+        if isinstance(self._consent, bool):
+            return self._consent
+        return path in self._consent and path not in self._outdated
+
+    def _run(self, deltas: list[Delta], blocked: set[bytes]) -> Plan:
         self._plan = plan = Plan()
         self._fresh: dict[bytes, Swap] = {}
         self._writable: dict[bytes, State] = {}
@@ -73,9 +112,12 @@ class _Planner:
             if blocked and paths.enclosing(path, blocked):
                 plan.skipped += here
                 continue
+            self._force, self._overridden = self._may_override(path), ""
             try:
                 self._decide(here[-1], replaces=here[0].kind == REMOVED)
                 plan.taken += here
+                if self._overridden:
+                    plan.overridden[path] = Obstacle(self._overridden, True)
                 continue
             except _BlockedError as error:
                 plan.obstacles[path] = error.obstacle
@@ -90,6 +132,7 @@ class _Planner:
     def _conflict(self, reason: str) -> None:
         if not self._force:
             raise _BlockedError(reason, is_conflict=True)
+        self._overridden = self._overridden or reason
 
     def _check_seen(self, path: bytes, base: State, reason: str = _UNSEEN) -> None:
         """For an entry of the host's that is about to go. Other conflicts would mislead here."""
@@ -166,12 +209,21 @@ class _Planner:
 
     def _piece(self, path: bytes, new: State, merged: bytes | None = None) -> Piece:
         new = self._disarm(path, new)
-        for twin in self._changes.links.get(new.inode, ()) if merged is None else ():
-            if twin in self._changes.unchanged:
-                there = state.examined(self._host, twin, self._changes.on_host(twin))
-                if state.same(there, state.examined(self._changes.tree, path, new)):
-                    return Piece(path, new, twin=twin)
-        return Piece(path, new, merged)
+        if merged is not None or new.inode not in self._changes.links:
+            return Piece(path, new, merged)
+        key = (new.inode, new.mode, new.uid, new.gid)
+        if key not in self._twins:
+            self._twins[key] = self._find_twin(path, new)
+        return Piece(path, new, twin=self._twins[key])
+
+    def _find_twin(self, path: bytes, new: State) -> bytes | None:
+        changes = self._changes
+        for twin in changes.links[new.inode]:
+            if twin in changes.unchanged:
+                new = new if new.digest else state.examined(changes.tree, path, new)
+                if state.same(state.examined(self._host, twin, changes.on_host(twin)), new):
+                    return twin
+        return None
 
     def _join(self, swap: Swap, piece: Piece) -> None:
         swap.pieces.append(piece)
@@ -206,6 +258,10 @@ class _Planner:
             guarded = folder.mode & stat.S_ISVTX and folder.uid != os.geteuid()
             if not mine and (guarded or (piece and not state.allows(self._host, path, os.W_OK))):
                 raise _BlockedError("it belongs to another user", is_conflict=False)
+        for each, there in ((path, now), *(inside or {}).items()):
+            if there.kind in (FILE, ABSENT) and (reason := self._writers.reason(each)):
+                self._conflict(reason if each == path else f"{text.show(each)}: {reason}")
+                self._plan.held_open.add(each)
         swap = Swap(path, now, [], inside)
         self._plan.swaps.append(swap)
         if piece:
@@ -296,7 +352,7 @@ class _Planner:
 
     def _check_deleted(self, path: bytes, now: State) -> None:
         base = self._changes.bases.records.get(path, state.NOTHING)
-        if self._force:
+        if self._overridden:
             return
         self._check_seen(path, base, f"the guest could not see {text.show(path)}")
         if base.kind == ABSENT:

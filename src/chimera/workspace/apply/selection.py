@@ -8,7 +8,7 @@ from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.review import groups
-from chimera.workspace.state import ABSENT, FOLDER
+from chimera.workspace.state import ABSENT, FOLDER, LINK
 
 
 def by_default(changes: Changes, places: groups.Places) -> list[Delta]:
@@ -32,11 +32,18 @@ def by_path(changes: Changes, places: groups.Places, wanted: Sequence[bytes]) ->
                 f"the workspace has no change at {text.show(place)}; "
                 "`chimera workspace diff` lists those it has"
             )
+    # A path that leads through a folder where the host has a symlink names that replacement too.
+    links = {d.path for d in changes.deltas if d.kind == REMOVED and d.base.kind == LINK}
+    links = (links & touched) - {delta.path for delta in found}
+    found = in_order([*found, *(delta for delta in changes.deltas if delta.path in links)])
     return completed(changes, places, found)
 
 
 def completed(changes: Changes, places: groups.Places, chosen: list[Delta]) -> list[Delta]:
-    """With the new folders that the chosen changes lie in. Refuses part of a repository."""
+    """With the new folders that the chosen changes lie in.
+
+    Refuses part of a repository, and a choice that would take a deletion along.
+    """
     own = {delta.path for delta in chosen}
     above = {folder for delta in chosen for folder in paths.ancestors(delta.path)} - own
     made = {
@@ -44,6 +51,12 @@ def completed(changes: Changes, places: groups.Places, chosen: list[Delta]) -> l
         for d in changes.deltas
         if d.path in above and d.kind == ADDED and d.new.kind == FOLDER
     }
+    for delta in changes.deltas:
+        if delta.kind == REMOVED and delta.path in made:
+            raise UsageError(
+                f"the new folder {text.show(delta.path)} replaces a file of the host's, so what it "
+                "holds cannot be applied alone; take that path too"
+            )
     whole = in_order([*chosen, *(delta for delta in changes.deltas if delta.path in made)])
     repositories = {repository for path in own if (repository := places.repository(path))}
     others = [delta for delta in changes.deltas if delta.path not in own] if repositories else []

@@ -1,0 +1,93 @@
+"""Consent to overwrite the host is for the version that was shown, and for no later one."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+
+from chimera import paths, text
+from chimera.linux import folders, host
+from chimera.workspace import state
+from chimera.workspace.apply.steps import Obstacle, Plan
+from chimera.workspace.changes import Changes, Delta
+from chimera.workspace.state import ABSENT, FILE, FOLDER, State
+from chimera.workspace.store import Stored
+
+FILE_NAME = b"conflicts.json"
+
+Consent = bool | Mapping[bytes, str]
+"""To every conflict, to none, or to those at these paths while they have these versions."""
+
+
+def describe(changes: Changes, delta: Delta, obstacle: Obstacle) -> Obstacle:
+    """A conflict with the host's version, and with the files that overwriting would remove."""
+    version, lost = hashlib.sha256(), []
+    for path, now in _on_host(changes, delta):
+        content = now.digest or (now.kind == FILE and (now.inode, now.size, now.mtime))
+        facts = (path, now.kind, now.mode, now.uid, now.gid, now.xattrs, content)
+        version.update(repr(facts).encode())
+        if now.kind not in (ABSENT, FOLDER) and not _is_as_met(changes, path, now):
+            lost.append(path)
+    return obstacle._replace(version=version.hexdigest()[:32], lost=tuple(sorted(lost)))
+
+
+def _is_as_met(changes: Changes, path: bytes, now: State) -> bool:
+    base = changes.bases.of(path)
+    if now.digest and base.digest:
+        return state.same(now, base)
+    return state.is_still(changes.host, path, now, base)
+
+
+def _on_host(changes: Changes, delta: Delta) -> Iterator[tuple[bytes, State]]:
+    """What the change would replace. A folder that stays a folder keeps what it holds."""
+    pending = [delta.path]
+    while pending:
+        path = pending.pop()
+        try:
+            now = state.examined(changes.host, path, state.of(changes.host.stat(path)))
+            yield path, now
+            if now.kind == FOLDER and delta.new.kind != FOLDER:
+                inner = (paths.join(path, name) for name in sorted(changes.host.names(path)))
+                pending += [each for each in inner if each not in changes.hidden]
+        except (PermissionError, *folders.MISSING):
+            continue
+
+
+def versions(obstacles: Mapping[bytes, Obstacle]) -> dict[bytes, str]:
+    return {path: each.version for path, each in obstacles.items() if each.is_conflict}
+
+
+def lost(obstacles: Mapping[bytes, Obstacle]) -> list[bytes]:
+    return sorted({path for each in obstacles.values() for path in each.lost})
+
+
+def remember(stored: Stored, plan: Plan) -> None:
+    """Call when a plan's conflicts have been shown."""
+    shown = versions({**plan.overridden, **plan.obstacles})
+    if not shown:
+        return
+    rows = {text.decode(path): version for path, version in {**_shown(stored), **shown}.items()}
+    try:
+        folders.replace_file(stored.fd, FILE_NAME, json.dumps(rows).encode())
+    except OSError:
+        pass  # A state folder that is full or read-only can still be reviewed.
+
+
+def given(stored: Stored) -> Consent:
+    """What `--force` agrees to: the conflicts as they were last shown, or all if none were."""
+    return _shown(stored) or True
+
+
+def forget(stored: Stored) -> None:
+    folders.remove_tree(stored.fd, FILE_NAME)
+
+
+def _shown(stored: Stored) -> dict[bytes, str]:
+    try:
+        rows = json.loads(host.read(FILE_NAME, stored.fd))
+        return {text.encode(path): version for path, version in rows.items()}
+    except FileNotFoundError:
+        return {}
+    except (ValueError, AttributeError, RecursionError):
+        return {paths.ROOT: ""}  # Some were shown, and it is not known which.
