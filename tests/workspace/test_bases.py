@@ -1,7 +1,10 @@
 """Whenever the host changes, its change survives; and what did not change raises no alarm."""
 
+import mmap
+
 import pytest
 
+from chimera.workspace import revisions
 from workspace.shared import LINES, folder_of, read, refused, running
 
 SWAP = "mv dir ../away; mv ../other dir"
@@ -195,3 +198,101 @@ def test_a_machine_crash_during_a_run_makes_apply_ask(project):
     assert "the machine went down" in refused(project, guest.id)
     project.apply(guest.id, "--yes")
     assert read(project, "a") == "guest\n"
+
+
+STALE_WRITES = {
+    "in place": 'printf %s "$new" 1<> notes; truncate -s ${#new} notes',
+    "after an append": 'echo x >> notes; printf %s "$new" > notes',
+    "after a chmod": 'chmod 644 notes; printf %s "$new" > notes',
+    "after a move": 'mv notes old; printf %s "$new" > notes; rm old',
+}
+
+
+@pytest.mark.parametrize("edit", ["echo mine >> notes", "sed -i '$d' notes", "chmod 600 notes"])
+def test_a_write_from_an_older_reading_loses_nothing(each_engine, edit):
+    for name in STALE_WRITES:
+        each_engine.write({f"{name}/notes": LINES})
+    with running(each_engine) as guest:
+        guest.do('new=$(cat "in place/notes"; echo guest)')
+        guest.wait_for_survey()
+        for name, write in STALE_WRITES.items():
+            each_engine.host(edit, cwd=each_engine.project / name)
+            guest.do(f'(cd "{name}"; {write})')
+    edited = each_engine.snapshot()
+
+    each_engine.apply(guest.id, "--skip-conflicts")
+
+    if edit.startswith("chmod"):
+        assert each_engine.host("stat -c %a 'in place/notes' *move/notes").stdout == "600\n600\n"
+    else:
+        assert each_engine.snapshot() == edited
+
+
+def test_a_guest_that_saw_the_hosts_edit_has_no_conflict(each_engine):
+    each_engine.write(dict.fromkeys(("appended", "replaced", "moved", "dir/moved"), LINES))
+    (each_engine.project / "binary").write_bytes(bytes(300_000))
+    with running(each_engine) as guest:
+        guest.wait_for_survey()
+        each_engine.host("echo mine | tee -a appended moved dir/moved binary new")
+        each_engine.host("sed -i s/line.5/mine/ replaced")
+        guest.do("echo guest | tee -a appended binary new; sed -i s/line.6/guest/ replaced")
+        guest.do("mv moved renamed; mv dir folder")
+        guest.wait_for_base("replaced")
+        each_engine.host("sed -i s/line.1/later/ replaced")
+
+    each_engine.apply(guest.id)
+
+    assert read(each_engine, "appended") == LINES + "mine\nguest\n"
+    assert read(each_engine, "binary") == "\0" * 300_000 + "mine\nguest\n"
+    assert read(each_engine, "new") == "mine\nguest\n"
+    assert read(each_engine, "renamed") == read(each_engine, "folder/moved") == LINES + "mine\n"
+    assert read(each_engine, "replaced").split("\n")[::4] == ["later", "mine", "line 9"]
+    assert read(each_engine, "replaced").split("\n")[5] == "guest"
+
+
+def test_work_that_the_host_put_away_for_a_moment_is_not_lost(each_engine):
+    each_engine.write({"notes": LINES})
+    with running(each_engine) as guest:
+        guest.wait_for_survey()
+        each_engine.host("cp notes ../stash; sed -i /line.5/d notes")
+        guest.do("new=$(head -n4 notes; echo guest)")
+        each_engine.host("cp ../stash notes")
+        guest.do('echo "$new" > notes')
+
+    assert "conflict: " in refused(each_engine, guest.id)
+
+
+@pytest.mark.parametrize("when", ["during", "after"])
+def test_a_write_through_a_mapping_is_not_lost(each_engine, when):
+    each_engine.write({"db": "\0" * 8192})
+    with open(each_engine.project / "db", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        mapped[:5] = b"first"
+        with running(each_engine) as guest:
+            guest.wait_for_survey()
+            guest.do("echo guest >> db")
+            if when == "during":
+                mapped[9:13] = b"mine"
+        mapped[9:13] = b"mine"
+
+    assert "conflict: " in refused(each_engine, guest.id)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "guests", "is_included"),
+    [
+        ("a b c", "a b c d", "A b c d e", True),
+        ("a b c", "a b c d", "A b c", False),
+        ("a b c d", "a c d", "a c D", True),
+        ("a b c d", "a c d", "a B c d", False),
+        ("a b c", "a b", "a b c d", False),
+        ("a b c", "a B c", "A B C", True),
+        ("a b c", "a B c", "a b B c", False),
+        ("x x y z", "x y z", "x x y Z", False),
+        ("a b c", "c b a", "a b c d", False),
+        ("a b", "a b", "a x b", True),
+        ("a b", "a b", "a", False),
+    ],
+)
+def test_whether_the_guest_has_an_edit(before, after, guests, is_included):
+    texts = ((each + " ").replace(" ", "\n").encode() for each in (before, after, guests))
+    assert revisions.includes_edit(*texts) == is_included

@@ -12,14 +12,18 @@ enum { MAX_TRIES = 64, TEMPORARY = O_TMPFILE & ~O_DIRECTORY };
 enum { LARGE_FILE = 0100000 }; /* which a 64-bit C library spells 0 */
 enum { PLAIN_FLAGS = O_CLOEXEC | O_DIRECTORY | O_NOCTTY | O_NOFOLLOW | O_NONBLOCK | LARGE_FILE };
 
-long place_copy_up(struct place *place, bool without_content) {
-    long result =
-        broker_ask((struct request){ASK_COPY_UP, place->path, .numbers = {without_content}});
+static long copy_up_for(struct place *place, int open_flags) {
+    int purpose = open_flags & (O_TRUNC | O_APPEND);
+    long result = broker_ask((struct request){ASK_COPY_UP, place->path, .numbers = {purpose}});
     if (result == 0) {
         place->layer = UPPER;
         place->parent_upper = true;
     }
     return result;
+}
+
+long place_copy_up(struct place *place, bool without_content) {
+    return copy_up_for(place, without_content ? O_TRUNC : 0);
 }
 
 static bool is_to_copy(const struct place *place) {
@@ -94,7 +98,7 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
         int needed =
             (writes ? W_OK : 0) | ((flags & O_ACCMODE) != O_WRONLY && type != S_IFDIR ? R_OK : 0);
         long result = place_access(place, needed, AT_EACCESS);
-        if (result < 0 || (result = place_copy_up(place, flags & O_TRUNC)) < 0)
+        if (result < 0 || (result = copy_up_for(place, flags)) < 0)
             return result;
     }
     return open_real(call, place, flags & ~O_CREAT, mode);

@@ -7,12 +7,13 @@ import time
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace import witness
+from chimera.supervisor.copies import CopyRefresher
+from chimera.workspace import originals, witness
 from chimera.workspace.tree import Tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Callable, Iterator
 
     from chimera.supervisor.loop import Loop
     from chimera.workspace.bases import Bases
@@ -28,7 +29,9 @@ _REST = 30
 
 
 class Books:
-    def __init__(self, loop: Loop, workspace: Stored) -> None:
+    def __init__(
+        self, loop: Loop, workspace: Stored, refresh_view: Callable[[], object] = tuple
+    ) -> None:
         self._loop, self._workspace = loop, workspace
         self._bases: Bases | None = None
         self._noting: tuple[Tree, folders.Folders, Recorder] | None = None
@@ -44,6 +47,10 @@ class Books:
         except OSError:
             pass  # With less proof, apply reports more conflicts.
         loop.chore(self._witness.survey(manifest.project, others))
+        loop.chore(originals.read(self._witness, manifest))
+        self.copies = CopyRefresher(
+            loop, workspace, self._witness, refresh_view, self._bases_so_far
+        )
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._witness.save(workspace.fd)))
         loop.after(_FIRST_SWEEP, lambda: loop.chore(self._sweep()))
         loop.after(_SYNC_MANIFEST_AFTER, self._sync_manifest_soon)

@@ -12,11 +12,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from chimera import paths, text
 from chimera.linux import folders
+from chimera.policy import agentfolders
 from chimera.workspace import state
 from chimera.workspace.state import ABSENT, FOLDER, UNKNOWN, State, shared
 from chimera.workspace.store import Stored
 
 FILE = b"bases.jsonl"
+REVISIONS = (b"earlier.jsonl", b"later.jsonl")
 COPIES = b"copies"
 MOST_COPIED = 1 << 20
 
@@ -83,9 +85,13 @@ class Bases:
         self._stored = stored
         try:
             self.records, self._length = read(stored.fd)
+            earlier, later = (read(stored.fd, name)[0] for name in REVISIONS)
         except ValueError as error:
             raise stored.damaged("list of bases", str(error)) from None
+        self.revisions = {path: (earlier[path], later[path]) for path in later if path in earlier}
+        """The host's two versions of each file that it changed during the run: see `revisions`."""
         self._unsaved: list[bytes] = []
+        self._has_unsaved_revisions = False
         self._copies: int | None = None
         self._children: dict[bytes, list[bytes]] | None = None
 
@@ -120,7 +126,26 @@ class Bases:
         self._unsaved.append(path)
         self._children = None
 
+    def add_revision(self, path: bytes, earlier: State, later: State) -> None:
+        self.revisions[path] = (earlier, later)
+        self._has_unsaved_revisions = True
+
+    def is_undecided(self, path: bytes) -> bool:
+        base = self.records.get(path)
+        return base is not None and base.kind in (UNKNOWN, ABSENT) and path in self.revisions
+
+    def forget_revisions(self) -> None:
+        self.revisions.clear()
+        self._has_unsaved_revisions = False
+        for name in REVISIONS:
+            folders.remove_tree(self._stored.fd, name)
+
     def save(self) -> None:
+        if self._has_unsaved_revisions:
+            for side, name in enumerate(REVISIONS):
+                rows = encode((path, both[side]) for path, both in self.revisions.items())
+                folders.replace_file(self._stored.fd, name, b"".join(rows))
+            self._has_unsaved_revisions = False
         if not self._unsaved:
             return
         fd = os.open(FILE, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._stored.fd)
@@ -141,12 +166,16 @@ class Bases:
             if path not in wanted and not paths.enclosing(path, listed)
         ]
         if stale:
-            for path in stale:
-                del self.records[path]
-            write(self._stored.fd, FILE, self.records)
-            self._length = os.stat(FILE, dir_fd=self._stored.fd).st_size
-            self._unsaved.clear()
-            self._children = None
+            self.remove(stale)
+
+    def remove(self, stale: list[bytes]) -> None:
+        for path in stale:
+            del self.records[path]
+            self._has_unsaved_revisions |= self.revisions.pop(path, None) is not None
+        write(self._stored.fd, FILE, self.records)
+        self._length = os.stat(FILE, dir_fd=self._stored.fd).st_size
+        self._unsaved.clear()
+        self._children = None
 
     def _copies_file(self) -> int:
         if self._copies is None:
@@ -154,11 +183,14 @@ class Bases:
             self._copies = os.open(COPIES, flags, 0o600, dir_fd=self._stored.fd)
         return self._copies
 
-    def store_copy(self, content: bytes) -> int:
+    def with_copy(self, path: bytes, base: State, content: bytes) -> State:
+        """For a small text file. A copy of an agent's login would travel with the workspace."""
+        if len(content) > MOST_COPIED or b"\0" in content or agentfolders.is_login(path):
+            return base
         fd = self._copies_file()
         offset = os.lseek(fd, 0, os.SEEK_END)
         folders.write_all(fd, content)
-        return offset
+        return base._replace(copy=offset)
 
     def content(self, path: bytes, base: State) -> bytes | None:
         """The copy of a small text file, if there is one and it is intact."""

@@ -85,6 +85,7 @@ class Opened:
                 recorder.keeps_copies = False
                 for _ in recorder.record(live=True):
                     pass
+                recorder.decide()
             else:
                 self.settle(seen, suspect=not same_boot)
         elif not same_boot and not self.live and not self.stored.unfinished():
@@ -101,14 +102,17 @@ class Opened:
         substitutes.take_out(self.tree)
         self.progress.begin("recording changes")
         present, entries, size = set(), 0, 0
-        for entry in Recorder(self.tree, self.host, self.bases, seen, self.hidden).record():
+        recorder = Recorder(self.tree, self.host, self.bases, seen, self.hidden)
+        for entry in recorder.record():
             self.progress.tick()
             if entry.path in self.bases.records:
                 present.add(entry.path)
             entries += 1
             size += entry.new.size if entry.new.kind == FILE else 0
-        self.bases.keep_only(present)
+        recorder.decide()
         self.bases.save()
+        self.bases.forget_revisions()
+        self.bases.keep_only(present)
         folders.remove_tree(self.stored.fd, witness.FILE)
         manifest = self.stored.manifest
         self.stored.save(

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from chimera import paths
 from chimera.linux.folders import MISSING, Folders
-from chimera.policy import agentfolders
 from chimera.workspace import state
 from chimera.workspace.bases import MOST_COPIED, Bases
 from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
@@ -20,7 +19,7 @@ from chimera.workspace.witness import Witness
 _MOST_DELETED_HASHED = 1 << 30
 _MOST_HASHED_LIVE = 4 << 20
 
-COPIED, REPLACED = "copied", "replaced"
+COPIED, APPENDED, REPLACED = "copied", "appended", "replaced"
 
 
 class Recorder:
@@ -50,16 +49,45 @@ class Recorder:
     def observe(self, path: bytes, fate: str) -> None:
         """For an engine that sees a change coming.
 
-        If the guest goes on from a copy, the base is what the host has right now. If it replaces
-        or deletes the entry, it may have read an older one, so the base needs its usual proof.
+        The guest may have read an older file than the one that it gets a copy of, and may write
+        from that. So a file's base needs its usual proof, whatever its fate.
         """
         now = self._look(path)
         if now.kind == FOLDER and os.geteuid() in (0, now.uid):
             self._bases.add(path, state.examined(self._host, path, now))
-        elif now.kind not in (FOLDER, ABSENT) and fate == COPIED:
+        elif now.kind not in (FOLDER, ABSENT, FILE) and fate in (COPIED, APPENDED):
             self._bases.add(path, self._leaf(path, now, now) or state.UNPROVEN)
         elif now.kind not in (FOLDER, ABSENT):
             self._bases.add(path, self._capture(path, State(DELETED) if fate == DELETED else now))
+            if fate == APPENDED and self._bases.is_undecided(path):
+                self._allow_appending(path)
+
+    def _allow_appending(self, path: bytes) -> None:
+        """Whatever the file held at first, it will do if the guest only adds to the host's."""
+        earlier, later = self._bases.revisions[path]
+        if earlier.kind == UNKNOWN or earlier.copy < 0:
+            self._bases.add_revision(path, state.NOTHING, later)
+
+    def base_now(self, path: bytes) -> State:
+        """Of a file in the tree, while guests are at work. It is recorded if it was not yet."""
+        status = self._tree.stat(path)
+        if status is None or self._tree.replaced(paths.parent(path)):
+            return state.UNPROVEN
+        if path not in self._bases.records:
+            self._bases.add(path, self._capture(path, state.in_tree(self._tree, status)))
+        if not self._bases.is_undecided(path):
+            return self._bases.records[path]
+        from chimera.workspace import revisions
+
+        return revisions.base_of(self._tree, self._bases, path) or state.UNPROVEN
+
+    def decide(self) -> None:
+        """Give a base to each file that the host changed during the run, where its content can."""
+        if self._bases.revisions:
+            from chimera.workspace import revisions
+
+            for path, base in list(revisions.resolved(self._tree, self._bases)):
+                self._bases.add(path, base)
 
     def _is_long(self, entry: Entry) -> bool:
         now = self._look(entry.path)
@@ -94,16 +122,34 @@ class Recorder:
             elif status and self._is_same_folder(paths.parent(path)):
                 proven = self._leaf(path, now, new) if self._witness.is_old(status) else None
                 proven = proven or self._git_index(path)
-                if proven:
+                if proven and not self._was_written_in_memory(path, proven):
                     return proven
+            was_absent = self._witness.was_absent(self._host, path, absent_now=status is None)
+            if now.kind == FILE or path in self._witness.originals:
+                earlier = state.NOTHING if was_absent else self._original(path)
+                later = self._leaf(path, now, new) if now.kind == FILE else None
+                self._bases.add_revision(path, earlier, later or state.UNPROVEN)
             # The guest can only have deleted what it saw, whatever was there at first.
-            if new.kind != DELETED and self._witness.was_absent(
-                self._host, path, absent_now=status is None
-            ):
+            if new.kind != DELETED and was_absent:
                 return state.NOTHING
         except (PermissionError, *MISSING):
             pass
         return state.UNPROVEN
+
+    def _was_written_in_memory(self, path: bytes, now: State) -> bool:
+        """A write through a shared mapping may move no time."""
+        _, content, _ = self._witness.originals.get(path, (None, None, None))
+        return content is not None and now.digest not in ("", state.hash_content(path, content))
+
+    def _original(self, path: bytes) -> State:
+        if path not in self._witness.originals:
+            return state.UNPROVEN
+        status, content, xattrs = self._witness.originals[path]
+        if content is None:
+            return state.of(status)
+        digest = state.hash_content(path, content)
+        first = state.of(status)._replace(digest=digest, xattrs=state.hash_xattrs(xattrs))
+        return self._bases.with_copy(path, first, content)
 
     def _folder(self, path: bytes, status: os.stat_result, new: State) -> State:
         base = state.examined(self._host, path, state.of(status))
@@ -134,12 +180,8 @@ class Recorder:
                 return now
             self._room -= now.size
         base = state.examined(self._host, path, now)
-        # A copy of an agent's login would travel with the workspace.
-        may_copy = self.keeps_copies and not agentfolders.is_login(path)
-        if may_copy and new.kind == now.kind == FILE and base.digest:
-            content = state.read_file(self._host, path, now.size) if _is_small(now) else b"\0"
-            if b"\0" not in content:
-                base = base._replace(copy=self._bases.store_copy(content))
+        if self.keeps_copies and new.kind == now.kind == FILE and base.digest and _is_small(now):
+            base = self._bases.with_copy(path, base, state.read_file(self._host, path, now.size))
         return base if self._look(path)[:6] == now[:6] else None
 
     def _git_index(self, path: bytes) -> State | None:

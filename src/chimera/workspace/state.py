@@ -169,11 +169,14 @@ def same(one: State, other: State) -> bool:
 
 
 def is_still(host: Folders, path: bytes, now: State, then: State, known_as: bytes = b"") -> bool:
-    """Whether the host's entry, which is no folder, is as it was. A mere touch changes nothing."""
+    """Whether the host's entry, which is no folder, is as it was. A mere touch changes nothing.
+
+    Times count only where there is no digest, since a write through a mapping may move none.
+    """
     if now.kind != then.kind or not same_attributes(now, then):
         return False
     untouched = (now.inode, now.size, now.mtime) == (then.inode, then.size, then.mtime)
-    if now.kind == ABSENT or (untouched and now.ctime == then.ctime):
+    if now.kind == ABSENT or (untouched and now.ctime == then.ctime and not then.digest):
         return True
     if then.digest:
         now = examined(host, path, now, known_as)

@@ -192,7 +192,7 @@ class Tree(folders.Folders):
         self.make_whiteout(self.writable(folder), name)
 
     def expect_whiteouts(self, folder: bytes) -> None:
-        """overlayfs lists the whiteouts in a folder that the host lacks, unless it has an origin."""
+        """overlayfs lists whiteouts in a folder that the host lacks, unless it has an origin."""
         if self.spelling == OVERLAY:
             try:
                 path = folders.through_proc(self.writable(folder))

@@ -19,6 +19,8 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
+    from chimera.workspace.originals import Original
+
 FILE = b"witness.jsonl"
 
 # Past this the survey stops. What it has not reached is proven by ctimes alone.
@@ -57,6 +59,7 @@ class Witness:
         self.began = began
         self.git_index: tuple[bytes, int] | None = None
         """The project's git index, held open. Editors rewrite it all the time."""
+        self.originals: dict[bytes, Original] = {}
         self._seen: dict[bytes, tuple[int, int, int]] = {}
         self._names: dict[bytes, bytes] = {}
         self._fine: set[int] = set()

@@ -58,7 +58,7 @@ class CopyUp:
             if self._zones.get(paths.join(folder, name), unruled) not in MASKED
         ]
 
-    def _copy_up(self, path: bytes, *, empty: bool = False) -> None:
+    def _copy_up(self, path: bytes, fate: str = COPIED) -> None:
         """Have the tree hold `path`, and so the folders above it."""
         status = self._tree.stat(path)
         if status is not None:
@@ -71,18 +71,18 @@ class CopyUp:
         if not is_folder(status):
             raise refuse(errno.ENOENT)
         for each in reversed(missing):
-            self._copy_one(each, empty=empty)
+            self._copy_one(each, fate)
 
-    def _copy_one(self, path: bytes, *, empty: bool = False) -> None:
+    def _copy_one(self, path: bytes, fate: str = COPIED) -> None:
         """The copy appears whole, and its folder keeps its times."""
         if not is_copied(path, self._zones):
             raise refuse(errno.ENOENT)
         # Noted first: an edit on the host in between is then a conflict, and not lost.
-        self._note(path, REPLACED if empty else COPIED)
+        self._note(path, fate)
         original = self._on_host(path)
         if original is None:
             raise refuse(errno.ENOENT)
-        self._draft(path, original, empty=empty)
+        self._draft(path, original, empty=fate == REPLACED)
         if not is_folder(original):
             self._shared.disguise(os.lstat(b"draft", dir_fd=self._drafts).st_ino, original)
         above, name = paths.split(path)

@@ -21,7 +21,7 @@ from chimera.hiding.resolve import MISSING
 from chimera.linux import abi, folders
 from chimera.plan import Situation
 from chimera.workspace import moves, store
-from chimera.workspace.recorder import REPLACED
+from chimera.workspace.recorder import APPENDED, COPIED, REPLACED
 from chimera.workspace.state import DELETED
 from chimera.workspace.tree import is_folder, is_whiteout
 
@@ -49,7 +49,8 @@ class Upper(CopyUp):
         flags = asked.numbers[0]
         try:
             if asked.ask == wire.ASK_COPY_UP:
-                self._copy_up(self._changeable(asked.path), empty=bool(flags))
+                fate = REPLACED if flags & os.O_TRUNC else APPENDED if flags else COPIED
+                self._copy_up(self._changeable(asked.path), fate)
             elif asked.ask == wire.ASK_REMOVE:
                 self._remove(self._changeable(asked.path), folder=bool(flags))
             elif asked.ask == wire.ASK_RENAME:
