@@ -7,7 +7,7 @@ import time
 from chimera import events, paths
 from chimera.linux import host
 from chimera.linux.folders import Folders
-from chimera.workspace import bases, opened, store
+from chimera.workspace import bases, opened, pins, store
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.progress import Progress
 
@@ -26,6 +26,8 @@ def branch(source: store.Stored, name: str | None, progress: Progress) -> store.
                     source.has, (bases.FILE, bases.COPIES, events.FILE, store.LINEAGE)
                 ):
                     copy_tree(old, b"/" + file, new, b"/" + file, progress.tick)
+            for file in (pins.FILE, pins.PENDING):
+                pins.share(source.fd, copy.fd, file, file)
             copy.save(source.manifest._replace(created=time.time(), name=None, boot=host.boot_id()))
             copy.reveal(name)
         except BaseException:

@@ -1,0 +1,259 @@
+"""The folder of pins: writes a new one from a list of entries, and removes those without a user.
+
+A small pin is a plain copy. A large one has hard links to the files that an earlier pin has too,
+and to git's objects, which git never changes in place. No other file of the host's is linked.
+"""
+
+from __future__ import annotations
+
+import errno
+import fcntl
+import marshal
+import os
+import stat
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+from chimera import paths
+from chimera.linux import abi, folders, host
+from chimera.workspace import pins
+from chimera.workspace.pins import Pin
+from chimera.workspace.tree import OWN_XATTRS
+
+Identity = tuple[int, ...]
+"""What tells one version of a host file from another: see `identity`."""
+Entry = tuple[bytes, os.stat_result, bool]
+"""Where to read it; its status; and whether it never changes, so that a link will do."""
+
+MAX_SMALL_ENTRIES, MAX_SMALL_SIZE = 2000, 32 << 20
+_SOURCES = b"sources"
+_DRAFT, _CACHED = b"draft", b"cached.json"
+
+
+def identity(status: os.stat_result) -> Identity:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_mode
+
+
+def sources(pin: Pin) -> dict[bytes, Identity]:
+    """The host's files that the pin has copies of."""
+    try:
+        found = marshal.loads(host.read(pin.folder + b"/" + _SOURCES))
+    except (OSError, ValueError, EOFError, TypeError):
+        return {}
+    return found if isinstance(found, dict) else {}
+
+
+def is_small(entries: int, size: int) -> bool:
+    return entries <= MAX_SMALL_ENTRIES and size <= MAX_SMALL_SIZE
+
+
+def total_size(entries: Mapping[bytes, Entry]) -> int:
+    return sum(s.st_size for _, s, _ in entries.values() if stat.S_ISREG(s.st_mode))
+
+
+class PinStore:
+    """Use it through `locked`. A pin must be attached before the lock is let go."""
+
+    def __init__(self, path: bytes, fd: int) -> None:
+        self._path, self._fd = path, fd
+
+    def find(self, key: bytes) -> Pin | None:
+        return pins.of(self._fd, key + b"/" + pins.FILE)
+
+    def latest(self, roots: tuple[bytes, ...]) -> Pin | None:
+        """Of this project, and written since the machine started, so that it is whole."""
+        found = filter(None, map(self.find, filter(bytes.isalnum, folders.names_in(self._fd))))
+        usable = [pin for pin in found if pin.roots == roots and pin.boot == host.boot_id()]
+        return max(usable, key=lambda pin: os.stat(pin.folder).st_mtime_ns, default=None)
+
+    def cache(self, pin: Pin) -> None:
+        """Have one that is costly to make again outlive its workspace, until the next is made."""
+        if not is_small(pin.entries, pin.size):
+            pins.attach(pin, self._fd, _CACHED)
+
+    def sweep(self, *, cached_too: bool) -> None:
+        if cached_too:
+            folders.remove_tree(self._fd, _CACHED)
+        for name in filter(bytes.isalnum, folders.names_in(self._fd)):
+            with suppress(*folders.MISSING):
+                if os.stat(name + b"/" + pins.FILE, dir_fd=self._fd).st_nlink > 1:
+                    continue
+            self._remove(name)
+
+    def _remove(self, name: bytes) -> None:
+        with suppress(*folders.MISSING):  # first, so that nobody takes the rest for a pin
+            os.unlink(name + b"/" + pins.FILE, dir_fd=self._fd)
+        folders.remove_tree(self._fd, name)
+
+    def write(
+        self,
+        key: bytes,
+        described: Pin,
+        entries: Mapping[bytes, Entry],
+        identities: dict[bytes, Identity],
+        tick: Callable[[], None],
+    ) -> Pin:
+        """`entries` has each folder before what it holds. One that has vanished is left out."""
+        self._remove(_DRAFT)
+        draft = self._path + b"/" + _DRAFT
+        try:
+            os.mkdir(draft, 0o700)
+            # The folders on the way are open to all, for a guest of root's that changes its user.
+            for folder in sorted(paths.above(described.roots)):
+                os.mkdir(draft + b"/tree" + folder)
+                os.chmod(draft + b"/tree" + folder, 0o755)
+            writer = _Writer(
+                draft + b"/tree", links=not is_small(len(entries), total_size(entries))
+            )
+            count, size = writer.write(entries, tick)
+            pin = described._replace(
+                folder=self._path + b"/" + key,
+                origin=described.origin or key.decode(),
+                boot=host.boot_id(),
+                entries=count,
+                size=size,
+            )
+            for name, content in ((_SOURCES, marshal.dumps(identities)), (pins.FILE, pin.encode())):
+                folders.replace_file(self._fd, _DRAFT + b"/" + name, content)
+            self._remove(key)
+            os.rename(draft, pin.folder)
+        except BaseException:
+            self._remove(_DRAFT)
+            raise
+        return pin
+
+
+@contextmanager
+def locked(state: bytes, *, wait: bool = True) -> Iterator[PinStore]:
+    """Raises BlockingIOError if it is not to wait, and another process is at work."""
+    path = state + b"/" + pins.FOLDER
+    os.makedirs(path, 0o700, exist_ok=True)
+    fd = os.open(path, folders.LIST)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield PinStore(path, fd)
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may have the descriptor too.
+        os.close(fd)
+
+
+def sweep(state: bytes, *, cached_too: bool = False) -> None:
+    """Whoever holds the lock sweeps too, so this need not wait."""
+    if os.path.isdir(state + b"/" + pins.FOLDER):
+        with suppress(OSError), locked(state, wait=False) as store:
+            store.sweep(cached_too=cached_too)
+
+
+class _Writer:
+    def __init__(self, tree: bytes, *, links: bool) -> None:
+        self._tree, self._links = tree, links
+        self._can_clone = True
+        self._first_names: dict[tuple[int, int], bytes] = {}
+
+    def write(self, entries: Mapping[bytes, Entry], tick: Callable[[], None]) -> tuple[int, int]:
+        """Returns the tally."""
+        made, count, size = [], 0, 0
+        for path, (source, status, is_constant) in entries.items():
+            target, kind = self._tree + path, stat.S_IFMT(status.st_mode)
+            tick()
+            try:
+                if kind == stat.S_IFREG:
+                    size += self._file(source, target, status, is_constant=is_constant)
+                elif kind == stat.S_IFDIR:
+                    os.mkdir(target, 0o700)
+                    made.append((source, target, status))
+                elif kind == stat.S_IFLNK:
+                    os.symlink(os.readlink(source), target)
+                    _own_and_date(target, status)
+                else:
+                    os.mknod(target, kind)
+                    _own_and_date(target, status)
+                    os.chmod(target, stat.S_IMODE(status.st_mode))
+                count += 1
+            except OSError as error:
+                # The host has removed it since it was listed, or put another kind in its place.
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL):
+                    raise
+        for source, target, status in reversed(made):
+            _copy_xattrs(source, target)
+            _own_and_date(target, status)
+            os.chmod(target, _mode(status) | 0o500)
+        return count, size
+
+    def _file(
+        self, source: bytes, target: bytes, status: os.stat_result, *, is_constant: bool
+    ) -> int:
+        """Returns its size."""
+        twin = source if is_constant and self._links else None
+        if twin is None and status.st_nlink > 1 and not is_constant:
+            twin = self._first_names.setdefault((status.st_dev, status.st_ino), target)
+        if twin is not None and twin != target:
+            try:
+                os.link(twin, target, follow_symlinks=False)
+                return status.st_size
+            except OSError:
+                pass  # It is on another file system, or another user's.
+        original = os.open(source, folders.READ)
+        try:
+            status = os.fstat(original)
+            if not stat.S_ISREG(status.st_mode):
+                raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+            copy = os.open(target, folders.CREATE, 0o600)
+            try:
+                size = self._content(original, copy, status)
+                _copy_xattrs(original, copy)
+                _own_and_date(copy, status)
+                os.chmod(copy, _mode(status) | 0o400)
+            finally:
+                os.close(copy)
+        finally:
+            os.close(original)
+        return size
+
+    def _content(self, original: int, copy: int, status: os.stat_result) -> int:
+        size = status.st_size
+        if self._can_clone and size:
+            try:
+                fcntl.ioctl(copy, abi.FICLONE, original)
+                return os.fstat(copy).st_size
+            except OSError:
+                self._can_clone = False
+        if status.st_blocks * 512 >= size:
+            done = 0
+            while done < size and (sent := os.sendfile(copy, original, None, size - done)):
+                done += sent
+            return done
+        from chimera.workspace.copying import copy_content
+
+        copy_content(original, copy, size)  # It has holes.
+        return size
+
+
+_OWN = (os.geteuid(), os.getegid())
+
+
+def _mode(status: os.stat_result) -> int:
+    """A copy of another user's file must not run as this one."""
+    mode = stat.S_IMODE(status.st_mode)
+    if stat.S_ISREG(status.st_mode) and status[4:6] != _OWN:
+        return mode & ~(stat.S_ISUID | stat.S_ISGID)
+    return mode
+
+
+def _own_and_date(target: int | bytes, status: os.stat_result) -> None:
+    follows = isinstance(target, int)
+    if status[4:6] != _OWN and host.can_give(status.st_uid, status.st_gid):
+        with suppress(PermissionError):
+            os.chown(target, status.st_uid, status.st_gid, follow_symlinks=follows)
+    os.utime(target, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=follows)
+
+
+def _copy_xattrs(source: int | bytes, target: int | bytes) -> None:
+    """overlayfs would obey its own marks in a lower layer, so those stay out."""
+    try:
+        for name in os.listxattr(source):
+            if name.startswith(("user.", "system.posix_acl_")) and not name.startswith(OWN_XATTRS):
+                os.setxattr(target, name, os.getxattr(source, name))
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise

@@ -1,0 +1,55 @@
+"""What an apply does to a workspace's pin.
+
+What is applied leaves the tree, so a new pin must show it. If the guest's commits have joined the
+host's on the branch that both are on, that is a pin of the host. Otherwise it is the old pin with
+those entries, and the guest sees nothing change.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+from chimera import paths
+from chimera.errors import ChimeraError
+from chimera.linux import folders
+from chimera.workspace import pinning, pins, substitutes, witness
+from chimera.workspace.pins import AFTER, BEFORE, Pin
+from chimera.workspace.store import Stored
+from chimera.workspace.tree import Tree
+
+
+def advance(stored: Stored, tree: Tree, phase: int, retired: Sequence[bytes]) -> None:
+    """Call when the host has the changes, and the tree still has too. It can be done twice."""
+    folders.remove_tree(stored.fd, pins.PENDING)
+    if pins.of(phase, AFTER) is None:
+        pin = pins.of(stored.fd)
+        tops = [path for path in retired if pin and _touches(pin, path)]
+        if pin is None or not tops:
+            return
+        pins.share(stored.fd, phase, new=BEFORE)
+        try:
+            if _has_joined_host(pin, tree, tops):
+                pinning.take(stored, pinning.scope_of(stored), phase, AFTER)
+            else:
+                pinning.absorb(stored, pin, tree, tops, phase, AFTER)
+        except (OSError, ChimeraError):
+            pass  # The apply stands. With no pin the guest sees the host, which has it all.
+    pins.share(phase, stored.fd, old=AFTER)
+
+
+def _touches(pin: Pin, path: bytes) -> bool:
+    return pin.covers(path) or path in pin.live or any(paths.within(r, path) for r in pin.roots)
+
+
+def _has_joined_host(pin: Pin, tree: Tree, tops: list[bytes]) -> bool:
+    own = witness.git_folder(pin.roots[0])
+    branches = (pin.roots[1] if pin.roots[1:] else own) + b"/refs/heads"
+    leaves = (paths.within(top, branches) or paths.within(branches, top) for top in tops)
+    if not (tree.stat(branches) and any(leaves)):
+        return False
+    head = own + b"/HEAD"
+    with pins.Lower(pin) as lower, folders.Folders(paths.ROOT) as host:
+        guests = substitutes.read(tree, head) or substitutes.read(lower, head)
+        hosts = substitutes.read(host, head)
+    return bool(guests and hosts and guests[0] == hosts[0] and os.path.isdir(branches))
