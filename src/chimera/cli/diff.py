@@ -56,7 +56,10 @@ def _run(given: argparse.Namespace) -> int:
         if given.json:
             out.json(as_json(delta, places, risks) for delta in deltas)
         elif given.stat:
-            for style, line in summary.stat(changes, deltas, places, risks):
+            from chimera.workspace.review import commits
+
+            works = commits.listed(it, places) if any(places.repository(d.path) for d in deltas) else []
+            for style, line in summary.stat(changes, deltas, places, risks, works):
                 out.line(line, style)
         elif given.patch:
             if not given.ignored:

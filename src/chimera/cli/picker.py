@@ -127,6 +127,9 @@ class _Picker:
         outside = sum(item.is_outside for item in picked)
         warning = f", {risky} of them risky" if risky else ""
         warning += f", {outside} outside the project" if outside else ""
+        if any(item.history for item in picked):
+            rejected = sum(item.is_committed and not item.picked for item in self._items)
+            warning += f", with {rejected} left out of the commits" if rejected else ""
         self._draw(f"Apply {text.count(len(picked), 'item')}{warning}? [y/N]")
         return self._key() in ("y", "Y")
 
@@ -146,7 +149,8 @@ class _Picker:
             note = "  [conflict]" if item.obstacle else "  [risky]" if item.risk else ""
             note += "  [outside]" if item.is_outside else ""
             start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {item.kind} "
-            label = _shortened(item.label, width - len(start) - len(note) - 1)
+            room = width - len(start) - len(note) - 1
+            label = _wrap(item.label, max(room, 2))[0] if item.history else _shortened(item.label, room)
             self._put(
                 1 + row, start + label + note, "!" if item.obstacle or item.risk else item.kind
             )

@@ -72,7 +72,9 @@ def _run(given: argparse.Namespace) -> int:
 def _items(opened: Opened, whole: commands.Proposal) -> list[Item]:
     places, items = whole.places, gather(opened, whole, summary.bundle)
     for key, item in items.items():
-        if item.is_bundle:
+        if item.history:
+            item.label = "; ".join([f"git: {item.history.label}", *item.history.switches])
+        elif item.is_bundle:
             item.label = f"{places.short(key)}/  {summary.counts(item.deltas)}"
         elif item.kind == RENAMED:
             item.label = " -> ".join(summary.label(delta, places) for delta in item.deltas)
@@ -101,9 +103,17 @@ def _describe(opened: Opened, whole: commands.Proposal, item: Item) -> Iterator[
         yield "!", f"risky: {where}{whole.risks[delta.path]}"
     if item.deltas[0].path in whole.plan.merged:
         yield "M", "the host has edited this too, and the two will be merged"
+    if item.is_committed:
+        yield "", "unless this is picked, the commits arrive without it"
+    if item.history:
+        for path, reason in item.history.risks.items():
+            yield "!", f"risky: {places.short(path)}, in a commit: {reason}"
+        yield from (("M", line) for line in item.history.switches)
+        yield "title", item.history.label
+        yield from (("", line) for line in item.history.lines)
     if item.is_bundle and item.group == groups.GIT:
         yield from _patch(opened, places, risky)
-    for delta in item.deltas:
+    for delta in item.files:
         yield delta.kind if item.is_bundle else "title", _heading(delta, places)
     if not (item.is_bundle and item.group == groups.GIT):
         yield from _patch(opened, places, item.deltas)

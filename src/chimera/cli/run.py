@@ -229,7 +229,7 @@ def _summary(session: Session) -> str:
     if session.changes:
         from chimera.cli import summary
 
-        said = summary.one_line(session.changes, session.project)
+        said = summary.one_line(session.changes, session.project, session.workspace_id)
     if through := list(map(text.show, session.written_through)):
         said += f", not counting what went straight to --rw {text.some(through, 3)}"
     return said

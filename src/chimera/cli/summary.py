@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
+import functools
+import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
+from chimera.errors import ChimeraError
 from chimera.linux import host
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta
+from chimera.workspace.opened import Opened
+from chimera.workspace.progress import SILENT
 from chimera.workspace.review import groups, scope
 from chimera.workspace.review.outside import GENERAL
 from chimera.workspace.state import FOLDER
+from chimera.workspace.store import Store
+
+if TYPE_CHECKING:
+    from chimera.workspace.review.commits import Work
 
 _WORDS = {ADDED: "added", MODIFIED: "modified", REMOVED: "deleted"}
 # More additions and modifications than this in a group are shown by folder.
@@ -22,14 +33,43 @@ def counts(deltas: Iterable[Delta]) -> str:
     return ", ".join(f"{kinds[kind]:,} {word}" for kind, word in _WORDS.items() if kinds[kind])
 
 
-def one_line(deltas: list[Delta], project: bytes) -> str:
+def one_line(deltas: list[Delta], project: bytes, workspace_id: str | None = None) -> str:
     places = scope.around(project, host.home())
     own, outside = _split(deltas, places)
-    said = counts(own) + _deleted(own, groups.PROJECT, places)
+    in_git: list[str] = []
+    if workspace_id and any(places.repository(delta.path) for delta in own):
+        with suppress(ChimeraError, OSError):  # The run has ended well, whatever this finds.
+            own, in_git = _by_reflog(workspace_id, own, places)
+    said = "; ".join(filter(None, [counts(own) + _deleted(own, groups.PROJECT, places), *in_git]))
     if not outside:
         return said
     rest = counts(outside) + _deleted(outside, groups.ELSEWHERE, places)
     return f"{said or 'no changes in the project'}; outside the project: {rest}"
+
+
+class _Compared(Changes):
+    """Changes that were found just now. Walking the tree again would double the wait."""
+
+    def __init__(self, opened: Opened, deltas: list[Delta]) -> None:
+        self.tree, self.host, self.bases = opened.tree, opened.host, opened.bases
+        self.hidden, self.deltas = opened.hidden, deltas
+
+
+def _by_reflog(
+    workspace_id: str, deltas: list[Delta], places: groups.Places
+) -> tuple[list[Delta], list[str]]:
+    """The changes that are files, and the others in words."""
+    from chimera.workspace.review import commits
+
+    with Store().open(workspace_id) as stored, Opened(stored, SILENT, live=True) as opened:
+        works = commits.find(_Compared(opened, deltas), places, stored.manifest.since)
+        said = [each for work in works for each in (work.label_by_reflog(), *work.switches())]
+    return _files(deltas, works), said
+
+
+def _files(deltas: list[Delta], works: Sequence[Work]) -> list[Delta]:
+    internal = {path for work in works for path in work.guest.deltas}
+    return [delta for delta in deltas if delta.path not in internal]
 
 
 def _split(deltas: list[Delta], places: groups.Places) -> tuple[list[Delta], list[Delta]]:
@@ -91,21 +131,29 @@ def bundle(path: bytes, group: str, places: groups.Places) -> bytes | None:
 
 
 def stat(
-    changes: Changes, deltas: list[Delta], places: groups.Places, risks: dict[bytes, str]
+    changes: Changes,
+    deltas: list[Delta],
+    places: groups.Places,
+    risks: dict[bytes, str],
+    works: Sequence[Work] = (),
 ) -> Iterator[tuple[str, str]]:
     """Lines, each with the kind of change or the style that colours it."""
     own, outside = _split(deltas, places)
-    yield from _section(changes, own, places, risks)
+    yield from _section(changes, own, places, risks, works)
     if outside:
         yield "title", f"outside the project, and left by a plain apply: {counts(outside)}"
-        for style, line in _section(changes, outside, places, risks):
+        for style, line in _section(changes, outside, places, risks, works):
             yield style, f"  {line}"
     if not deltas:
         yield "", "no changes"
 
 
 def _section(
-    changes: Changes, deltas: list[Delta], places: groups.Places, risks: dict[bytes, str]
+    changes: Changes,
+    deltas: list[Delta],
+    places: groups.Places,
+    risks: dict[bytes, str],
+    works: Sequence[Work],
 ) -> Iterator[tuple[str, str]]:
     risky = [delta for delta in deltas if delta.path in risks]
     named = [delta for delta in risky if risks[delta.path] not in GENERAL]
@@ -117,13 +165,19 @@ def _section(
         where = text.some(outline(general, places))
         yield "!", f"  {text.count(len(general), 'file')} that could be run or loaded: {where}"
     grouped: dict[str, list[Delta]] = {group: [] for group in groups.TITLES}
-    for delta in deltas:
+    for delta in _files(deltas, works):
         grouped[places.group(delta.path)].append(delta)
     for group, members in grouped.items():
         if members:
             where = f" ({text.show(places.project)})" if group == groups.PROJECT else ""
-            yield "title", f"{groups.TITLES[group]}{where}: {counts(members)}"
+            title = "git's files" if group == groups.GIT else groups.TITLES[group]
+            yield "title", f"{title}{where}: {counts(members)}"
             yield from _group(changes, group, members, places)
+        for work in works if group == groups.PROJECT else ():
+            if any(delta.path in work.guest.deltas for delta in deltas):
+                yield "title", f"git: {work.label()}"
+                yield from (("", f"  {line}") for line in work.lines(_MOST_LISTED))
+                yield from (("M", f"  {line}") for line in work.switches())
 
 
 def _group(
@@ -132,11 +186,14 @@ def _group(
     crowded = sum(delta.kind != REMOVED for delta in members) > _MOST_LISTED
     top = _common_folder([delta.path for delta in members if delta.kind != REMOVED])
     piles: dict[tuple[bytes, bool], list[Delta]] = {}
+    is_known = functools.cache(lambda folder: not crowded and os.path.isdir(folder))
     for delta in members:
         # Git deletes its own files as it works. Any other deletion of the user's is spelled out.
         folder = bundle(delta.path, group, places)
         if delta.kind == REMOVED and group != groups.GIT and places.in_project(delta.path):
             folder = None
+        elif folder and group == groups.GIT and is_known(folder):
+            folder = None  # settings and hooks
         elif folder is None and crowded and delta.kind != REMOVED:
             first = paths.relative(delta.path, top).partition(b"/")
             folder = paths.join(top, first[0]) if first[1] or delta.new.kind == FOLDER else top

@@ -17,7 +17,7 @@ from chimera.gateway.highlight import Highlighter
 from chimera.linux.folders import Folders
 from chimera.session import sight
 from chimera.workspace import opened, store
-from chimera.workspace.apply import commands
+from chimera.workspace.apply import commands, consent
 from chimera.workspace.bases import Bases
 from chimera.workspace.changes import REMOVED, Changes, Delta
 from chimera.workspace.review import groups, items
@@ -73,17 +73,24 @@ class Listing:
     def _row(self, path: bytes, item: Item) -> list[Any]:
         """A list, and only the facts that apply, since there can be very many."""
         last = item.deltas[-1]
-        if not item.is_bundle and item.group != groups.GIT:
+        if not item.is_bundle:
             path = last.path  # A folder of dependencies may have just one change.
         is_folder = (last.base if last.kind == REMOVED else last.new).kind == FOLDER
         more: dict[str, Any] = {"risk": item.risk, "obstacle": item.obstacle}
         more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged
         more["outside"] = item.is_outside
         if item.obstacle:
+            found = self._whole.plan.obstacles
             more["forceable"] = not any(paths.enclosing(d.path, self._fixed) for d in item.deltas)
+            lost = consent.lost({d.path: found[d.path] for d in item.deltas if d.path in found})
+            more["lost"] = list(map(self._short, lost))
         if item.kind == items.RENAMED:
             more["from"] = self._short(item.deltas[0].path)
-        if item.is_bundle:
+        more["committed"] = item.is_committed
+        if item.history:
+            more["folder"], more["label"] = False, item.history.label
+            more["switches"] = item.history.switches
+        elif item.is_bundle:
             more["remark"] = f"{text.count(len(item.deltas), 'change')}, applied together"
         elif last.kind == REMOVED and is_folder:
             held = sum(1 for _ in self._changes.bases.below(path))
@@ -130,6 +137,12 @@ class Listing:
         patch, risks = Patch(changes), self._whole.risks
         if len(visible) < len(item.deltas):
             yield "", iter([hunks.remark(_CLOSED)])
+        if item.history:
+            lines = [
+                f"{self._short(path)}, in a commit: {reason}"
+                for path, reason in item.history.risks.items()
+            ]
+            yield "", map(hunks.remark, [*lines, *item.history.lines])
         shown = [d for d in visible if not item.is_bundle or d.path in risks]
         for pair in patch.pairs(shown):
             path = next(version.path for version in reversed(pair) if version)
@@ -137,7 +150,7 @@ class Listing:
             title = self._short(path) + (f" ({risks[path]})" if path in risks else "")
             yield "" if is_own else title, hunks.rows(patch, pair, highlighter)
         if item.is_bundle:
-            yield "", (hunks.remark(f"{d.kind} {self._short(d.path)}") for d in item.deltas)
+            yield "", (hunks.remark(f"{d.kind} {self._short(d.path)}") for d in item.files)
 
     def apply(self, stored: Stored, picked: list[int]) -> dict[str, Any]:
         deltas = [delta for index in sorted(set(picked)) for delta in self._item(index).deltas]

@@ -94,6 +94,9 @@ export async function confirmApply(isRunning) {
   const section = (title, some, reason) => some.length > 0 &&
     make("div", {}, make("h3", {}, title), pathList(some.map((item) => [item.path, reason(item)])));
   const left = items.filter((item) => item.outside && !item.ticked).length;
+  const commits = ticked.filter((item) => item.label);
+  const rejected = commits.length ? items.filter((item) => item.committed && !item.ticked) : [];
+  const lost = ticked.flatMap((item) => item.lost ?? []).map((path) => [path, ""]);
   const body = [
     make("p", {}, "Undo takes this back.", isRunning && " The sandbox is stopped and started again, which ends its processes."),
     listing.warning && make("p.problem", {}, listing.warning),
@@ -101,6 +104,9 @@ export async function confirmApply(isRunning) {
     section("These act outside the sandbox later", ticked.filter(FLAGS.risky), FLAGS.risky),
     section("These lie outside the project", ticked.filter((item) => item.outside && !item.risk), () => ""),
     section("These overwrite work done on the host", ticked.filter(FLAGS.conflict), FLAGS.conflict),
+    lost.length > 0 && make("div", {}, make("h3", {}, "The host's version of these files goes"), pathList(lost, Infinity)),
+    section("These arrive in git", commits, (item) => [item.label, ...(item.switches ?? [])].join("; ")),
+    section("These are left out of the commits", rejected, () => ""),
     section("These are deleted", ticked.filter((item) => item.kind === "D"), (item) => item.remark ?? ""),
   ];
   const careful = ticked.some(isFlagged) || Boolean(listing.warning);

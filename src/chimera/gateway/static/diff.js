@@ -39,6 +39,9 @@ function notes(item) {
   return [
     item.risk && note("risky", "Risky:", `${item.risk}. Once applied, it acts outside the sandbox.`),
     item.obstacle && note("conflict", item.forceable ? "Conflict:" : "Cannot be applied:", `${item.obstacle}.${wayOut}`),
+    item.lost && note("conflict", "The host's work in these goes:", item.lost.join(", ")),
+    ...(item.switches ?? []).map((words) => note("", "Branch:", `${words}.`)),
+    item.committed && note("", "Committed:", "unless this is ticked, the commits arrive without it."),
     item.merged && note("", "Merge:", "the host has edited this too, and both edits will be kept."),
   ];
 }
@@ -54,8 +57,8 @@ export async function showNode(node, address) {
   const { signal } = (loading = new AbortController());
   const tally = make("span.tally");
   const heading = make("header", {},
-    make("h2", {}, item.from ? `${item.from} → ${item.path}` : item.path),
-    make("span.quiet", {}, [KINDS[item.kind], item.remark].filter(Boolean).join(", ")), tally);
+    make("h2", {}, item.from ? `${item.from} → ${item.path}` : item.label ?? item.path),
+    make("span.quiet", {}, [!item.label && KINDS[item.kind], item.remark].filter(Boolean).join(", ")), tally);
   pane.replaceChildren(heading, ...notes(item).filter(Boolean));
   pane.scrollTop = 0;
   try {

@@ -59,8 +59,8 @@ export function ask(title, body, action, { careful = false, cancel = "Cancel" } 
   });
 }
 
-export function pathList(entries) {
-  const items = entries.slice(0, 200).map(([path, reason]) =>
+export function pathList(entries, most = 200) {
+  const items = entries.slice(0, most).map(([path, reason]) =>
     make("li", {}, make("code", {}, visible(path)), " ", make("span.quiet", {}, visible(reason))));
   const rest = entries.length - items.length;
   return make("ul.paths", {}, items, rest > 0 && make("li", {}, `and ${number(rest)} more`));

@@ -35,7 +35,7 @@ export function build(items, groups) {
     const key = `${item.group}/${item.path}`;
     const cut = key.lastIndexOf("/");
     const parent = reach(key.slice(0, cut));
-    parent.children.push({ name: key.slice(cut + 1), key: `${key}\0`, parent, item });
+    parent.children.push({ name: item.label ?? key.slice(cut + 1), key: `${key}\0`, parent, item });
     for (let above = parent; above; above = above.parent) {
       above.total++;
       above.ticked += item.ticked;

@@ -16,7 +16,7 @@ NO_PROJECT = paths.ROOT
 TITLES = {
     PROJECT: "this project",
     ELSEWHERE: "elsewhere",
-    GIT: "git internals",
+    GIT: "git",
     DEPENDENCIES: "dependencies and caches",
     SCRATCH: "scratch",
 }

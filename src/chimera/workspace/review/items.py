@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import re
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,19 +13,34 @@ from chimera import paths
 from chimera.workspace.apply import commands, selection, sequence
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.opened import Opened
-from chimera.workspace.review import groups, outside
+from chimera.workspace.git import layout
+from chimera.workspace.review import commits, groups, outside
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.state import FILE, FOLDER, LINK, UNKNOWN, State, examined
 
 RENAMED, RETYPED = "R", "T"
+_MAX_COMMITS = 1000
+_SETTING = re.compile(rb"config(\.worktree)?|description|(hooks|info)/.+", re.DOTALL)
 
 Bundle = Callable[[bytes, str, groups.Places], bytes | None]
 """From a path and its group to the folder that it is picked with, if any."""
 
 
 @dataclass(slots=True)
+class History:
+    """What the item for a repository's commits, references and index shows in place of paths."""
+
+    label: str
+    lines: list[str]
+    switches: list[str]
+    internal: set[bytes]
+    risks: dict[bytes, str]
+    """The risky files that only a commit has."""
+
+
+@dataclass(slots=True)
 class Item:
-    """What is picked as one: a file, a whole repository, or a folder of dependencies."""
+    """What is picked as one: a file, the commits, a new repository, or a folder of dependencies."""
 
     group: str
     deltas: list[Delta]
@@ -34,10 +51,20 @@ class Item:
     picked: bool = False
     is_outside: bool = False
     """It lies outside the project and its repository."""
+    history: History | None = None
+    is_committed: bool = False
+    """A commit changes it. If the commits are picked and this is not, they arrive without it."""
+
+    @property
+    def files(self) -> list[Delta]:
+        """The changes that arrive as files."""
+        internal = self.history.internal if self.history else ()
+        return [delta for delta in self.deltas if delta.path not in internal]
 
     @property
     def is_bundle(self) -> bool:
-        return self.kind != RENAMED and self.deltas[0].path != self.deltas[-1].path
+        is_several = self.deltas[0].path != self.deltas[-1].path
+        return self.history is not None or (self.kind != RENAMED and is_several)
 
 
 def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> dict[bytes, Item]:
@@ -51,10 +78,17 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
         obstacles.update({delta.path: obstacles[cause]} if cause else {})
     parents = {paths.parent(delta.path) for delta in changes.deltas}
     replaced = {delta.path for delta in changes.deltas if delta.kind == REMOVED}
+    works = commits.listed(opened, places)
+    internal = {path: work.folder for work in works for path in work.guest.deltas}
+    is_reviewable = functools.cache(layout.is_git_folder)
     items: dict[bytes, Item] = {}
     for delta in changes.deltas:
         path, group = delta.path, places.group(delta.path)
         key = places.repository(path)
+        if path in internal:
+            key = internal[path]
+        elif key and key not in replaced and _is_setting(key, path) and is_reviewable(key):
+            key = path
         if key is None and delta.kind == ADDED and path in parents and path not in replaced:
             continue  # A new folder comes with whatever is picked inside it.
         risk = whole.risks.get(path)
@@ -65,15 +99,34 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
                 key = bundle(path, group, places)
         items.setdefault(key or path, Item(group, [])).deltas.append(_hashed(changes, delta))
     _join_renames(changes, items, {*whole.risks, *obstacles})
+    changed = {delta.path for delta in changes.deltas}
+    committed = commits.holding(works, changed)
+    for work in works:
+        unlisted = commits.holding([work], whole.risks.keys() - changed)
+        items[work.folder].history = History(
+            work.label(),
+            list(work.lines(_MAX_COMMITS)),
+            work.switches(),
+            set(work.guest.deltas),
+            {path: whole.risks[path] for path in sorted(unlisted)},
+        )
     for item in items.values():
         inner = [delta.path for delta in item.deltas]
         if not item.is_bundle and item.kind != RENAMED:
             item.kind = item.deltas[0].kind if len(inner) == 1 else RETYPED
         item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
+        if item.history and not item.risk:
+            item.risk = next(iter(item.history.risks.values()), "")
+        item.is_committed = not committed.isdisjoint(inner)
         item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
         item.is_outside = not usual.issuperset(inner)
         item.picked = not (item.risk or item.obstacle or item.is_outside)
     return items
+
+
+def _is_setting(repository: bytes, path: bytes) -> bool:
+    """Each of these means something by itself, unlike the files of a new work tree or submodule."""
+    return bool(_SETTING.fullmatch(paths.relative(path, repository)))
 
 
 def _join_renames(changes: Changes, items: dict[bytes, Item], apart: set[bytes]) -> None:
@@ -126,6 +179,10 @@ class Picks:
         stale = {version[0] for version in versions ^ {*map(_version, picked)}}
         if changed := sorted(wanted & stale):
             _refuse(dict.fromkeys(changed, "changed in the sandbox"))
+        for repository in layout.find(changes, places):
+            internal = {delta.path for delta in repository.internals}
+            if internal & wanted and internal - wanted:
+                _refuse({repository.folder: "changed in the sandbox"})
         chosen = selection.completed(changes, places, in_order(now))
         proposal = commands.propose_these(opened, places, chosen, force=False)
         found, known = proposal.plan.obstacles, self._seen.plan.obstacles
