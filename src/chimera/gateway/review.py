@@ -80,13 +80,12 @@ class Listing:
         more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged
         more["outside"] = item.is_outside
         if item.obstacle:
-            found = self._whole.plan.obstacles
             more["forceable"] = not any(paths.enclosing(d.path, self._fixed) for d in item.deltas)
-            lost = consent.lost({d.path: found[d.path] for d in item.deltas if d.path in found})
+            lost = consent.lost(items.in_the_way(self._whole.plan, item.deltas))
             more["lost"] = list(map(self._short, lost))
         if item.kind == items.RENAMED:
             more["from"] = self._short(item.deltas[0].path)
-        more["committed"] = item.is_committed
+        more["committed"], more["ignored"] = item.is_committed, item.is_ignored
         if item.history:
             more["folder"], more["label"] = False, item.history.label
             more["switches"] = item.history.switches

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from chimera import paths
-from chimera.workspace.apply import commands, selection, sequence
+from chimera.workspace.apply import commands, consent, selection, sequence
+from chimera.workspace.apply.steps import Obstacle, Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.opened import Opened
 from chimera.workspace.git import layout
@@ -52,6 +53,8 @@ class Item:
     is_outside: bool = False
     """It lies outside the project and its repository."""
     history: History | None = None
+    is_ignored: bool = False
+    """Git ignores it and the host has changed it too, so the host's version stays."""
     is_committed: bool = False
     """A commit changes it. If the commits are picked and this is not, they arrive without it."""
 
@@ -117,11 +120,18 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
         item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
         if item.history and not item.risk:
             item.risk = next(iter(item.history.risks.values()), "")
+        item.is_ignored = not item.is_bundle and inner[-1] in whole.plan.ignored
         item.is_committed = not committed.isdisjoint(inner)
         item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
         item.is_outside = not usual.issuperset(inner)
         item.picked = not (item.risk or item.obstacle or item.is_outside)
     return items
+
+
+def in_the_way(plan: Plan, deltas: list[Delta]) -> dict[bytes, Obstacle]:
+    """The obstacles at these changes, and at the new folders or the repository that they lie in."""
+    own = {delta.path for delta in deltas}
+    return {path: plan.obstacles[path] for path in own | paths.above(own) if path in plan.obstacles}
 
 
 def _is_setting(repository: bytes, path: bytes) -> bool:
@@ -162,8 +172,8 @@ def remark(delta: Delta) -> str:
 class Picks:
     """What was picked from `seen`, at an earlier opening. It is applied only as it was then.
 
-    Picking a risky change is the yes for it. A conflict that was picked, and seen as one, goes the
-    workspace's way.
+    Picking a risky change is the yes for it. A conflict that was picked goes the workspace's way,
+    if the host still has the version that was seen.
     """
 
     def __init__(self, picked: list[Delta], seen: commands.Proposal) -> None:
@@ -184,13 +194,8 @@ class Picks:
             if internal & wanted and internal - wanted:
                 _refuse({repository.folder: "changed in the sandbox"})
         chosen = selection.completed(changes, places, in_order(now))
-        proposal = commands.propose_these(opened, places, chosen, force=False)
-        found, known = proposal.plan.obstacles, self._seen.plan.obstacles
-        if fresh := {path: each for path, each in found.items() if path not in known}:
-            proposal.plan.obstacles = fresh
-        elif found:
-            return commands.propose_these(opened, places, chosen, force=True)
-        return proposal
+        shown = consent.versions(in_the_way(self._seen.plan, picked))
+        return commands.propose_these(opened, places, chosen, force=shown)
 
     def refuse_obstacles(self, proposal: commands.Proposal) -> NoReturn:
         _refuse(
