@@ -51,7 +51,8 @@ def test_commits_by_branch_and_the_switch(repository):
         (f"{COMMIT} One; {COMMIT} Two; git reset -q HEAD~", "1 modified; new history on main"),
         (
             f"git switch -qd; {COMMIT} One",
-            '1 modified; 1 commit on no branch ("One"); apply switches from main to a detached HEAD',
+            '1 modified; 1 commit on no branch ("One"); '
+            "apply switches from main to a detached HEAD",
         ),
     ],
 )

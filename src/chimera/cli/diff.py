@@ -58,7 +58,9 @@ def _run(given: argparse.Namespace) -> int:
         elif given.stat:
             from chimera.workspace.review import commits
 
-            works = commits.listed(it, places) if any(places.repository(d.path) for d in deltas) else []
+            works = (
+                commits.listed(it, places) if any(places.repository(d.path) for d in deltas) else []
+            )
             for style, line in summary.stat(changes, deltas, places, risks, works):
                 out.line(line, style)
         elif given.patch:

@@ -150,7 +150,9 @@ class _Picker:
             note += "  [outside]" if item.is_outside else ""
             start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {item.kind} "
             room = width - len(start) - len(note) - 1
-            label = _wrap(item.label, max(room, 2))[0] if item.history else _shortened(item.label, room)
+            label = (
+                _wrap(item.label, max(room, 2))[0] if item.history else _shortened(item.label, room)
+            )
             self._put(
                 1 + row, start + label + note, "!" if item.obstacle or item.risk else item.kind
             )

@@ -127,7 +127,9 @@ def listed(opened: Opened, places: Places) -> list[Work]:
 
     commits = listing.commits(opened, places)
     return [
-        Work(guest, places, [each for each in commits if each.repository == guest.repository.folder])
+        Work(
+            guest, places, [each for each in commits if each.repository == guest.repository.folder]
+        )
         for guest in listing.guests(opened, places)
     ]
 

@@ -7,14 +7,14 @@ import re
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from chimera import paths
 from chimera.workspace.apply import commands, consent, selection, sequence
 from chimera.workspace.apply.steps import Obstacle, Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
-from chimera.workspace.opened import Opened
 from chimera.workspace.git import layout
+from chimera.workspace.opened import Opened
 from chimera.workspace.review import commits, groups, outside
 from chimera.workspace.review.patch import Patch
 from chimera.workspace.state import FILE, FOLDER, LINK, UNKNOWN, State, examined
@@ -194,7 +194,7 @@ class Picks:
             if internal & wanted and internal - wanted:
                 _refuse({repository.folder: "changed in the sandbox"})
         chosen = selection.completed(changes, places, in_order(now))
-        shown = consent.versions(in_the_way(self._seen.plan, picked))
+        shown: Any = consent.versions(in_the_way(self._seen.plan, picked))
         return commands.propose_these(opened, places, chosen, force=shown)
 
     def refuse_obstacles(self, proposal: commands.Proposal) -> NoReturn:
