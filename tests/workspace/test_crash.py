@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import signal
+import time
 import traceback
 
 import pytest
@@ -90,6 +91,7 @@ class Scene:
         self.workspace = self._pristine.branch()
         # The conflict keeps part of an opaque folder in the workspace.
         world.host("sed -i 9s/^/host/ merge; echo mine > remade/clash")
+        self._began = time.time_ns()
         self.old, self.changes = self.look(), self.workspace.diff()
         self.apply()
         self.new, self.left = self.look(), self.workspace.diff()
@@ -103,7 +105,9 @@ class Scene:
 
     def look(self):
         found = picture(self._world.project)
-        found.get("merge", {}).pop("mtime", None)  # A merged file bears the time of the merge.
+        for facts in found.values():
+            if facts.get("mtime", 0) > self._began:
+                facts["mtime"] = "that of the apply"
         return found
 
     def assert_whole(self, *, may_lack=()):

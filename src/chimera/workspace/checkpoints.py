@@ -17,7 +17,7 @@ from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import calls, folders, host
 from chimera.linux.folders import Folders
 from chimera.workspace import bases, manifest, opened, pausing, store, undone
-from chimera.workspace.apply import journal, renaming
+from chimera.workspace.apply import journal, records, renaming
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
@@ -29,7 +29,7 @@ MOST = 32
 _DRAFT = CHECKPOINTS + b"/draft"
 """What is being made or removed."""
 _APPLY = b"apply"
-"""Holds the token of the apply that the tree had been through last."""
+"""Holds the tokens of the applies that the tree had been through, the last one first."""
 _UNDONE = b"undone-"
 """Before the token of an apply that checkpoints have been through, and that was undone since."""
 _LEAST_ENTRY = 4096
@@ -59,9 +59,9 @@ def listing(stored: Stored) -> list[Checkpoint]:
     for checkpoint in ids(stored):
         try:
             with _open(stored, checkpoint) as saved:
-                its, lost = saved.manifest, _undone(stored, host.read(_APPLY, saved.fd))
+                its, tokens = saved.manifest, host.read(_APPLY, saved.fd).split()
             entries, size = its.entries, its.size
-            if lost:
+            for lost in filter(None, (_undone(stored, token) for token in tokens)):
                 with _open(stored, lost) as more:
                     entries, size = entries + more.manifest.entries, size + more.manifest.size
         except (FileNotFoundError, WorkspaceError):
@@ -94,13 +94,13 @@ def _tokens(stored: Stored) -> set[bytes]:
     found = set()
     for checkpoint in ids(stored):
         with suppress(FileNotFoundError), _open(stored, checkpoint) as saved:
-            found.add(host.read(_APPLY, saved.fd))
+            found.update(host.read(_APPLY, saved.fd).split())
     return found
 
 
 def before_undo(stored: Stored, progress: Progress) -> None:
     """Keeps what the checkpoints since the last apply have on the host alone. Needs the lock."""
-    token = _undo_token(stored)
+    token = records.token(stored)
     if not token.isalnum() or token not in _tokens(stored) or _undone(stored, token):
         return
     with _drafting(stored, progress) as draft, _Part(stored.store, stored.id, store.UNDO) as last:
@@ -117,7 +117,7 @@ def take(stored: Stored, progress: Progress, say: Say) -> str:
         stored.refuse_unfinished()
         checkpoint = str(int(max(ids(stored), key=int, default=0)) + 1)
         now = stored.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
-        _copy(stored, stored, it.tree, now, _last_apply(stored), progress)
+        _copy(stored, stored, it.tree, now, _applies(stored), progress)
         _rename(stored, _DRAFT, CHECKPOINTS + b"/" + checkpoint.encode())
         _log(stored, "checkpoint", checkpoint)
         _drop_oldest(stored, say)
@@ -131,11 +131,11 @@ def roll_back(stored: Stored, checkpoint: str, progress: Progress, say: Say) -> 
             stored.refuse_unfinished()
             _check(stored, checkpoint)
             with _open(stored, checkpoint) as saved, Tree(saved) as tree:
-                then, token = saved.manifest, host.read(_APPLY, saved.fd)
+                then, tokens = saved.manifest, host.read(_APPLY, saved.fd).split()
                 if then.boot != host.boot_id():
                     lost = opened.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
                     then = then._replace(suspect=then.suspect or lost)
-                _copy(stored, saved, tree, then, token, progress)
+                _copy(stored, saved, tree, then, tokens, progress)
             # Nothing of the copy is synced, so after a reboot its tally has to be checked.
             stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
         with opened.explained(f"roll back workspace {stored.id}"):
@@ -164,7 +164,12 @@ def _check(stored: Stored, checkpoint: str) -> None:
 
 
 def _copy(
-    stored: Stored, source: Stored, tree: Tree, its: Manifest, token: bytes, progress: Progress
+    stored: Stored,
+    source: Stored,
+    tree: Tree,
+    its: Manifest,
+    tokens: list[bytes],
+    progress: Progress,
 ) -> None:
     """Makes the draft."""
     with _drafting(stored, progress) as draft:
@@ -174,11 +179,13 @@ def _copy(
             copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
         # The file of copies only grows, so the places that the records name stay good.
         bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
-        folders.replace_file(draft.fd, _APPLY, token, sync=True)
+        folders.replace_file(draft.fd, _APPLY, b" ".join(tokens), sync=True)
         folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
-        if token != _undo_token(stored) and (lost := _undone(stored, token)):
-            with _open(stored, lost) as saved:
-                undone.put_back(saved, draft, progress)
+        standing = {records.token(stored, record) for record in records.newest_first(stored)}
+        for token in tokens:
+            if token not in standing and (lost := _undone(stored, token)):
+                with _open(stored, lost) as saved:
+                    undone.put_back(saved, draft, progress)
 
 
 @contextmanager
@@ -212,7 +219,7 @@ def finish_rollback(stored: Stored) -> None:
                 renaming.carry(new, tree, own, tree)
             if ready.has(bases.FILE):
                 os.rename(bases.FILE, bases.FILE, src_dir_fd=ready.fd, dst_dir_fd=stored.fd)
-            _mark_undo(stored, host.read(_APPLY, ready.fd))
+            _mark_undo(stored, host.read(_APPLY, ready.fd).split())
         # The policy, and what it hides, stay as they are today.
         kept = ("spelling", "since", "entries", "size", "suspect")
         stored.save(stored.manifest._replace(**{f: getattr(then, f) for f in kept}), sync=True)
@@ -222,29 +229,23 @@ def finish_rollback(stored: Stored) -> None:
         _clear_draft(stored)
 
 
-def _last_apply(stored: Stored) -> bytes:
-    """Its token, unless a rollback has taken the tree to another time."""
-    if stored.has(store.UNDO + b"/" + journal.DETACHED):
-        return b""
-    return _undo_token(stored)
+def _applies(stored: Stored) -> list[bytes]:
+    """Their tokens, without those from which a rollback has taken the tree to another time."""
+    return [
+        records.token(stored, record)
+        for record in records.newest_first(stored)
+        if not stored.has(record + b"/" + journal.DETACHED)
+    ]
 
 
-def _undo_token(stored: Stored) -> bytes:
-    try:
-        with Folders(store.UNDO, stored.fd) as last:
-            return text.encode(journal.Journal.read(last.at(paths.ROOT)).token)
-    except (FileNotFoundError, ValueError):
-        return b""
-
-
-def _mark_undo(stored: Stored, token: bytes) -> None:
+def _mark_undo(stored: Stored, tokens: list[bytes]) -> None:
     """An undo must not give its base records to a tree that never went through that apply."""
-    if stored.has(store.UNDO):
-        with Folders(store.UNDO, stored.fd) as last:
-            if token and token == _undo_token(stored):
-                folders.remove_tree(last.at(paths.ROOT), journal.DETACHED)
+    for record in records.newest_first(stored):
+        with suppress(NotADirectoryError), Folders(record, stored.fd) as own:
+            if records.token(stored, record) in tokens:
+                folders.remove_tree(own.at(paths.ROOT), journal.DETACHED)
             else:
-                folders.replace_file(last.at(paths.ROOT), journal.DETACHED, b"", sync=True)
+                folders.replace_file(own.at(paths.ROOT), journal.DETACHED, b"", sync=True)
 
 
 def _drop_oldest(stored: Stored, say: Say) -> None:

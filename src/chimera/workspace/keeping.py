@@ -7,12 +7,11 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from chimera import events, paths, text
+from chimera import events, text
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux.folders import Folders
 from chimera.workspace import bases, checkpoints, manifest, opened, trash
-from chimera.workspace.apply import retire
-from chimera.workspace.apply.journal import Journal
+from chimera.workspace.apply import records
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
@@ -86,13 +85,11 @@ def _is_damaged(stored: Stored) -> bool:
     try:
         stored.manifest  # noqa: B018  # Reading it also lets its name be released.
         if phase := stored.unfinished():
-            with Folders(phase, stored.fd) as records:
-                Journal.read(records.at(paths.ROOT))
-                for file in (retire.BEFORE, retire.AFTER):
-                    bases.read(records.at(paths.ROOT), file)
+            with Folders(phase, stored.fd) as own:
+                records.verified(own, phase)
             bases.read(stored.fd)
             return not stored.has(TREE)
-    except (WorkspaceError, OSError, ValueError):
+    except Exception:  # However it is damaged, it must be possible to remove it.
         return True
     return False
 

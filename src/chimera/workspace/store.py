@@ -30,13 +30,15 @@ DRAFTS = b"drafts"
 CONTROL = b"control"
 """The socket of the sandbox that runs in it."""
 UNDO = b"undo"
+EARLIER = b"earlier"
+"""The undo records of the applies before the last."""
 CHECKPOINTS = b"checkpoints"
 ROLLBACK = b"rollback"
 """A rollback that is committed, and not yet in place."""
 LINEAGE = b"lineage.json"
 """The pushed revisions that it comes from."""
 RESCUED = b"rescued"
-"""Old versions that an interrupted apply could not put back, as the host had moved on."""
+"""Versions of host files that an apply or undo set aside, and could not put back."""
 STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (
     b"apply.staging",
     b"apply.swapping",

@@ -50,8 +50,7 @@ def put_back(saved: Stored, draft: Stored, progress: Progress) -> None:
         entries, size = opened.tally(tree, Bases(draft))
     folders.remove_tree(draft.fd, store.UNDOING)
     since = min(filter(None, (steps.since, its.since)), default=0)
-    its = its._replace(entries=entries, size=size, since=since)
-    folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+    draft.save(its._replace(entries=entries, size=size, since=since), sync=True)
 
 
 def _copy(source: Tree, folder: int, name: bytes, progress: Progress) -> None:

@@ -7,18 +7,20 @@ import time
 from collections.abc import Callable
 
 from chimera import errors, text
-from chimera.errors import ConflictError, WorkspaceError
+from chimera.errors import ChimeraError, ConflictError, WorkspaceError
 from chimera.events import EventLog
 from chimera.workspace import checkpoints, pausing, store
 from chimera.workspace import opened as opening
-from chimera.workspace.apply import retire, turns
-from chimera.workspace.apply.forward import Apply
+from chimera.workspace.apply import records, retire, turns
+from chimera.workspace.apply.backward import Outcome
+from chimera.workspace.apply.forward import Apply, OvertakenError
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import Progress
 
 Say = Callable[[str], None]
+_MAX_IN_ERROR = 5
 
 
 def refusal(what: str, found: dict[bytes, str], way_out: str) -> ConflictError:
@@ -33,22 +35,40 @@ def apply(opened: Opened, plan: Plan, in_scope: Callable[[bytes], bool], say: Sa
         return  # And the last apply is still the one to undo.
     journal = Journal(os.urandom(4).hex(), time.time_ns(), stored.manifest.since)
     remaining = retire.plan(opened.changes, plan.taken, in_scope, journal)
+    outcome = Outcome()
     try:
         with Apply(opened, store.STAGING, journal) as transaction:
+            outcome = transaction.outcome
             transaction.commit(plan, remaining)
             transaction.close()
-    except OSError as error:
-        failure = errors.explain(error, f"apply workspace {stored.id}")
-        if stored.unfinished():
-            outcome = "nothing is lost: `apply` again finishes, and `undo` rolls back"
-        elif checkpoints._undo_token(stored) == journal.token.encode():
-            outcome = "all was applied"
+    except (OSError, ChimeraError) as error:
+        left = _sentences(outcome)
+        if isinstance(error, ChimeraError) and not left:
+            raise
+        if isinstance(error, OSError):
+            cause = errors.explain(error, f"apply workspace {stored.id}")
         else:
-            outcome = "the host is as it was"
-        raise WorkspaceError(f"{failure}; {outcome}") from error
+            cause = error.what if isinstance(error, OvertakenError) else str(error)
+        left = _shortened(left, opened.progress, say)
+        raise WorkspaceError(f"{cause}; {_state_after(stored, journal, left)}") from error
+    except BaseException:
+        _tell(_sentences(outcome), opened.progress, say)
+        raise
     finally:
         opened.progress.end()
     _log(stored, "apply", len(plan.taken))
+    for path in sorted(plan.held_open):
+        say(f"a program still writes to the old {text.show(path)}, not the new one; restart it")
+
+
+def _state_after(stored: store.Stored, journal: Journal, left: list[str]) -> str:
+    if stored.unfinished():
+        return "; ".join(["nothing is lost: `apply` again finishes, and `undo` rolls back", *left])
+    if records.token(stored) == journal.token.encode():
+        return "all was applied"
+    if left:
+        return "the apply was taken back, except that " + "; ".join(left)
+    return "the host is as it was"
 
 
 def recover(stored: store.Stored, progress: Progress, say: Say) -> None:
@@ -60,7 +80,7 @@ def recover(stored: store.Stored, progress: Progress, say: Say) -> None:
                 progress.end()
                 say("finished the apply that was interrupted")
             else:
-                _tell_left(it.take_back(), progress, say)
+                _tell(_sentences(it.take_back()), progress, say)
 
 
 def undo(stored: store.Stored, progress: Progress, say: Say) -> list[bytes]:
@@ -81,15 +101,20 @@ def _undo(opened: Opened, say: Say) -> list[bytes]:
         moved = transaction.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
         if moved:
             progress.end()
-            way_out = "put those back as they were applied, then undo again"
+            way_out = "put those back as they were applied, or close them, then undo again"
             raise refusal("nothing was undone, since the host has moved on", moved, way_out)
         if phase == store.UNDO:
             checkpoints.before_undo(stored, progress)
-        left = transaction.take_back()
-        _tell_left(left, progress, say)
-        restored = [path for path in transaction.targets() if path not in left]
-    _log(stored, "undo", len(restored))
-    return restored
+        outcome = transaction.take_back()
+    _log(stored, "undo", len(outcome.restored))
+    _tell([*outcome.superseded.values(), *outcome.set_aside], progress, say)
+    if outcome.failed:
+        restored = text.count(len(outcome.restored), "path")
+        failed = _shortened(list(outcome.failed.values()), progress, say)
+        raise WorkspaceError(
+            f"the undo is incomplete: it restored {restored}, but {'; '.join(failed)}"
+        )
+    return outcome.restored
 
 
 def _to_undo(stored: store.Stored) -> bytes:
@@ -99,11 +124,21 @@ def _to_undo(stored: store.Stored) -> bytes:
     return phase
 
 
-def _tell_left(left: dict[bytes, bytes | None], progress: Progress, say: Say) -> None:
+def _sentences(outcome: Outcome) -> list[str]:
+    return [*outcome.failed.values(), *outcome.superseded.values(), *outcome.set_aside]
+
+
+def _shortened(sentences: list[str], progress: Progress, say: Say) -> list[str]:
+    """Those that an error has room for. The others are said."""
+    rest = sentences[_MAX_IN_ERROR:]
+    _tell(rest, progress, say)
+    return [*sentences[:_MAX_IN_ERROR], f"and {len(rest)} more"] if rest else sentences
+
+
+def _tell(sentences: list[str], progress: Progress, say: Say) -> None:
     progress.end()
-    for path, place in left.items():
-        saved = f"; its old version is {text.show(place)}" if place else ""
-        say(f"{text.show(path)} has changed since the apply, and stays as it is{saved}")
+    for sentence in sentences:
+        say(sentence)
 
 
 def _log(stored: store.Stored, kind: str, count: int) -> None:

@@ -50,6 +50,15 @@ class Folder(NamedTuple):
         return now.kind == FOLDER and now.mode in (old, new, old | 0o700, new | 0o700)
 
 
+class Touch(NamedTuple):
+    """A host file of which only the time changes."""
+
+    path: bytes
+    size: int
+    old: int
+    new: int
+
+
 @dataclass
 class Journal:
     token: str
@@ -67,10 +76,13 @@ class Journal:
     read_only: list[tuple[bytes, int, int]] = field(default_factory=list)
     """Path, inode and mode of the tree's folders that must be made writable to be moved."""
     steps: list[Step] = field(default_factory=list)
+    touches: list[Touch] = field(default_factory=list)
+    parents: dict[bytes, int] = field(default_factory=dict)
+    """The inodes of the host's folders that get spare names."""
 
-    def spare(self, index: int) -> bytes:
+    def spare(self, index: int, target: bytes) -> bytes:
         """Beside the target: first the new version, and after the swap the old one."""
-        folder = self.entries[index].path.rpartition(b"/")[0]
+        folder = target.rpartition(b"/")[0]
         return b"%s/.chimera-%s-%d" % (folder, self.token.encode(), index)
 
     def write(self, folder: int) -> None:
@@ -87,6 +99,10 @@ class Journal:
                 file.write(dumps(["folder", text.decode(path), *rest]) + "\n")
             for path, inode, mode in self.read_only:
                 file.write(dumps(["read_only", text.decode(path), inode, mode]) + "\n")
+            for path, size, was, mtime in self.touches:
+                file.write(dumps(["touch", text.decode(path), size, was, mtime]) + "\n")
+            for path, inode in self.parents.items():
+                file.write(dumps(["parent", text.decode(path), inode]) + "\n")
             for step in self.steps:
                 file.write(dumps(["step", step.kind, step.record()]) + "\n")
             for kind in _LISTS:
@@ -104,14 +120,17 @@ class Journal:
             fd = os.open(FILE, folders.READ, dir_fd=folder)
         except FileNotFoundError:
             return journal
+        line = b""
         with open(fd, "rb") as file:
             try:
                 for line in file:
                     journal._take(*jsontext.loads(line))
-            except TypeError:
+            except (TypeError, RecursionError):
                 raise ValueError(_WRONG) from None
         if not journal.token:
             raise ValueError("its first line is missing")
+        if jsontext.loads(line)[0] != _LISTS[-1]:
+            raise ValueError("its last line is missing")
         return journal
 
     def _take(self, *row: Any) -> None:
@@ -127,6 +146,10 @@ class Journal:
             case ["folder", path, old, new, dict(xattrs)]:
                 values = {name: (_hex(was), _hex(now)) for name, (was, now) in xattrs.items()}
                 self.folders.append(Folder(_path(path), _state(old), _state(new), values))
+            case ["touch", path, size, old, new]:
+                self.touches.append(Touch(_path(path), *map(_number, (size, old, new))))
+            case ["parent", path, inode]:
+                self.parents[_path(path)] = _number(inode)
             case ["step", str(kind), dict(record)]:
                 self.steps.append(stepkinds.load(kind, record))
             case [kind, list(listed)] if kind in _LISTS:

@@ -39,10 +39,10 @@ class Stager:
             staged.append((inner, self._make(piece, spare + inner, replaced)))
         return staged
 
-    def finish(self) -> None:
+    def finish(self, times: dict[int, int]) -> None:
         """Folders get their modes and times last, and the deepest first."""
         for path, new in reversed(self._folders):
-            self._set_attributes(path, new)
+            self._set_attributes(path, new._replace(mtime=times.get(new.mtime, new.mtime)))
 
     def _make(self, piece: Piece, path: bytes, replaced: State | None) -> State:
         new = piece.new

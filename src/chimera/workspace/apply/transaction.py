@@ -3,7 +3,7 @@
     staging   new versions are made under spare names      crash: they are removed
     swapping  each changes places with its target          crash: they are swapped back
     closing   old versions move into the workspace         crash: it is finished
-    undo      done; the folder stays until the next apply
+    undo      done; `records` keeps the folder
     undoing   old versions are swapped back in             crash: it is finished
 
 Going back never removes anything but an exact copy of what the workspace holds.
@@ -16,12 +16,15 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from chimera import paths
+from chimera import paths, text
+from chimera.errors import WorkspaceError
 from chimera.linux import calls, folders
-from chimera.workspace import bases, state
+from chimera.workspace import state, store
+from chimera.workspace.apply import records
 from chimera.workspace.apply.journal import Journal, step_folder
-from chimera.workspace.apply.retire import AFTER, BEFORE
+from chimera.workspace.apply.relocation import Tracker
 from chimera.workspace.apply.steps import Step
+from chimera.workspace.apply.writers import Writers
 from chimera.workspace.bases import Bases
 from chimera.workspace.opened import Opened, tally
 from chimera.workspace.state import FOLDER, State
@@ -37,31 +40,59 @@ class Transaction:
         self._phase = phase
         if journal:
             os.mkdir(phase, 0o700, dir_fd=self._stored.fd)
-        self._own = folders.Folders(phase, self._stored.fd)
         try:
-            self._journal = journal or self._read_records()
+            self._own = folders.Folders(phase, self._stored.fd)
+        except NotADirectoryError:
+            raise self._damaged("it is no folder") from None
+        try:
+            self._journal = journal or records.verified(self._own, phase)
         except ValueError as error:
             self._own.close()
-            raise self._stored.damaged("apply journal", str(error)) from None
-
-    def _read_records(self) -> Journal:
-        """The bases are needed last, so damage to them must show before the host is touched."""
-        folder = self._own.at(paths.ROOT)
-        for file in (BEFORE, AFTER):
-            bases.read(folder, file)
-        return Journal.read(folder)
+            raise self._damaged(str(error)) from None
+        self._entries = list(self._journal.entries)
+        """The journal's, each with the path that it has on the host now."""
+        self._tracker = Tracker(self._host, self._journal.parents)
+        self._writers = Writers(self._host)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._tracker.close()
         self._own.close()
 
-    def targets(self) -> list[bytes]:
-        """Where it changes the host."""
-        retouched = [f.path for f in self._journal.folders if f.old != f.new]
-        stepped = [path for step in self._journal.steps for path in step.targets()]
-        return sorted([*(entry.path for entry in self._journal.entries), *retouched, *stepped])
+    def _damaged(self, flaw: str) -> WorkspaceError:
+        stored = self._stored
+        if self._phase != store.UNDO:
+            return stored.damaged("apply journal", flaw)
+        return WorkspaceError(
+            f"the apply journal of workspace {stored.id} is damaged ({text.escape(flaw)}), so "
+            f"nothing was undone; the old versions are in {text.show(stored.path)}/undo/old"
+        )
+
+    def _spare(self, index: int) -> bytes:
+        return self._journal.spare(index, self._entries[index].path)
+
+    def _watch_parents(self) -> None:
+        self._tracker.watch({paths.parent(entry.path) for entry in self._entries})
+
+    def _relocate(self) -> list[int]:
+        """Follows the folders that the host has moved. Returns the entries that have a new path."""
+        moved, found = self._tracker.moved(), []
+        for index, entry in enumerate(self._journal.entries if moved else ()):
+            folder, name = paths.split(entry.path)
+            path, last = paths.join(moved.get(folder, folder), name), self._entries[index].path
+            if path == last:
+                continue
+            # An inode number may have been used again, so it alone proves nothing.
+            has_staged = bool(entry.staged) and not self._host.stat(last)
+            has_staged = (
+                has_staged and state.of(self._host.stat(path)).inode == entry.staged[0][1].inode
+            )
+            if has_staged or self._host.stat(self._journal.spare(index, path)):
+                self._entries[index] = entry._replace(path=path)
+                found.append(index)
+        return found
 
     def _steps(self, *, backward: bool = False) -> Iterator[tuple[Step, int]]:
         """Each with a descriptor of its folder. One that has no folder was never begun."""
@@ -88,7 +119,7 @@ class Transaction:
         """Every file system that the apply touches."""
         calls.syncfs(self._stored.fd)
         synced = {os.fstat(self._stored.fd).st_dev}
-        touched = {paths.parent(entry.path) for entry in self._journal.entries}
+        touched = {paths.parent(entry.path) for entry in self._entries}
         for folder in sorted(touched.union(folder.path for folder in self._journal.folders)):
             try:
                 device = os.fstat(self._host.at(folder)).st_dev

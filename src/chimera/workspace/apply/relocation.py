@@ -1,0 +1,97 @@
+"""Finds the folders that the host has moved while an apply had spare names in them."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from chimera import paths
+from chimera.linux.folders import MISSING, Folders
+
+MAX_HELD = 128
+MAX_SEARCHED = 50_000
+
+
+class Tracker:
+    """Asks the kernel about the folders that it holds open. Others are searched for by inode."""
+
+    def __init__(self, host: Folders, inodes: dict[bytes, int]) -> None:
+        """`inodes` is the journal's."""
+        self._host, self._inodes = host, inodes
+        self._held: dict[bytes, int] = {}
+        self._not_found: set[bytes] = set()
+
+    def close(self) -> None:
+        for fd in self._held.values():
+            os.close(fd)
+
+    def watch(self, folders: Iterable[bytes]) -> None:
+        for folder in folders:
+            try:
+                fd = self._host.at(folder)
+            except (PermissionError, *MISSING):
+                continue
+            self._inodes[folder] = os.fstat(fd).st_ino
+            if len(self._held) < MAX_HELD:
+                self._held[folder] = os.dup(fd)
+
+    def moved(self) -> dict[bytes, bytes]:
+        """The present path of each folder that has another now."""
+        self._host.forget()
+        found, missing = {}, {}
+        for folder, inode in self._inodes.items():
+            if folder in self._not_found or self._is_at(folder, inode):
+                continue
+            if (fd := self._held.get(folder)) is None:
+                missing[inode] = folder
+                continue
+            with suppress(OSError):
+                if self._is_at(place := os.readlink(b"/proc/self/fd/%d" % fd), inode):
+                    found[folder] = place
+        if missing:
+            found.update(_search(missing))
+            self._not_found.update(folder for folder in missing.values() if folder not in found)
+        return found
+
+    def _is_at(self, path: bytes, inode: int) -> bool:
+        try:
+            status = self._host.stat(path)
+        except PermissionError:
+            return True  # The apply itself may have closed a folder above.
+        return status is not None and status.st_ino == inode
+
+
+def _search(wanted: dict[int, bytes]) -> dict[bytes, bytes]:
+    """Outwards from where they were. A rename never leaves its file system."""
+    starts = {above for folder in wanted.values() for above in paths.ancestors(folder)}
+    nearest = {_nearest(folder) for folder in wanted.values()}
+    devices = set()
+    for folder in nearest:
+        with suppress(OSError):
+            devices.add(os.lstat(folder).st_dev)
+    found: dict[bytes, bytes] = {}
+    seen: set[bytes] = set()
+    for start in sorted(starts, key=len, reverse=True):
+        pending = deque([start])
+        while pending and len(found) < len(wanted) and len(seen) < MAX_SEARCHED:
+            folder = pending.popleft()
+            if folder in seen:
+                continue
+            seen.add(folder)
+            with suppress(OSError):
+                status = os.lstat(folder)
+                if status.st_dev not in devices:
+                    continue
+                if status.st_ino in wanted:
+                    found[wanted[status.st_ino]] = folder
+                with os.scandir(folder) as entries:
+                    pending += [e.path for e in entries if e.is_dir(follow_symlinks=False)]
+    return found
+
+
+def _nearest(folder: bytes) -> bytes:
+    while not os.path.isdir(folder := paths.parent(folder)):
+        pass
+    return folder
