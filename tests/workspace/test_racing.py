@@ -308,3 +308,18 @@ def test_make_rebuilds_only_what_was_built_from_an_old_version(each_engine):
     undo(world, workspace)
     world.host("rm for-host")
     assert picture(world.project) == before
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize("kind", ["ignored", "binary"])
+def test_an_output_that_lacks_a_later_edit_of_the_hosts_is_rebuilt(world, kind):
+    recipe = "cat $^ > $@" if kind == "ignored" else "cat $^ | gzip > $@"
+    world.write({"Makefile": f"out: a b\n\t{recipe}\n", "a": "a\n", "b": "b\n"})
+    if kind == "ignored":
+        world.host("echo out > .gitignore; git init -q")
+    workspace = world.run("echo guest > a; make").id
+    world.write({"b": "host\n"})
+
+    world.apply(workspace)
+
+    assert world.host("make -s; zcat -f out").stdout == "guest\nhost\n"

@@ -87,11 +87,12 @@ class Apply(Reversible):
                 journal.entries[index].staged.extend(stager.stage(swap, self._spare(index)))
         new_times = times.Times(self._opened, plan.swaps, set(journal.retired))
         journal.touches = new_times.touches
+        folder_times: dict[bytes, int] = {}
         for index, swap in enumerate(plan.swaps):
             with _overtaken_if_missing(swap.path):
-                self._set_times(index, swap, new_times)
+                folder_times.update(self._set_times(index, swap, new_times))
         with _overtaken_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
-            stager.finish(new_times.by_guest_time)
+            stager.finish(folder_times)
         for step, folder in self._steps():
             step.prepare(folder)
         self._host.forget()
@@ -99,13 +100,18 @@ class Apply(Reversible):
         self._progress.begin("syncing")
         self._sync()
 
-    def _set_times(self, index: int, swap: Swap, new_times: times.Times) -> None:
-        staged = self._entries[index].staged
+    def _set_times(self, index: int, swap: Swap, new_times: times.Times) -> dict[bytes, int]:
+        """Returns those of the folders, which are set along with their modes."""
+        staged, for_folders = self._entries[index].staged, {}
         for number, piece in enumerate(swap.pieces):
-            if (mtime := new_times.of(piece, swap)) is not None:
+            if (mtime := new_times.by_path.get(piece.path)) is not None:
                 inner, made = staged[number]
-                times.set_time(self._host, self._spare(index) + inner, mtime)
                 staged[number] = (inner, made._replace(mtime=mtime))
+                if made.kind == FOLDER:
+                    for_folders[self._spare(index) + inner] = mtime
+                else:
+                    times.set_time(self._host, self._spare(index) + inner, mtime)
+        return for_folders
 
     def _check_before(self, plan: Plan) -> None:
         """Staging takes longest. What the host did meanwhile is found with nothing to take back."""

@@ -39,10 +39,10 @@ class Stager:
             staged.append((inner, self._make(piece, spare + inner, replaced)))
         return staged
 
-    def finish(self, times: dict[int, int]) -> None:
+    def finish(self, times: dict[bytes, int]) -> None:
         """Folders get their modes and times last, and the deepest first."""
         for path, new in reversed(self._folders):
-            self._set_attributes(path, new._replace(mtime=times.get(new.mtime, new.mtime)))
+            self._set_attributes(path, new._replace(mtime=times.get(path, new.mtime)))
 
     def _make(self, piece: Piece, path: bytes, replaced: State | None) -> State:
         new = piece.new

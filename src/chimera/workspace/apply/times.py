@@ -1,7 +1,8 @@
 """Gives what the guest wrote the time of the apply, in the order in which the guest wrote it.
 
-So `make` rebuilds what the host built from an old version meanwhile, and nothing that the guest
-built. A time from before the run or from the future was set on purpose, and stays.
+So `make` rebuilds what the host built from an old version meanwhile, and not what the guest built.
+But an output that was built without a later edit of the host's stays older than that edit. A time
+from before the run or from the future was set on purpose, and stays.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ from collections.abc import Container
 from chimera import paths
 from chimera.linux.folders import Folders
 from chimera.workspace import state
+from chimera.workspace.apply import outputs
 from chimera.workspace.apply.journal import Touch
 from chimera.workspace.apply.steps import Piece, Swap
 from chimera.workspace.opened import Opened
 from chimera.workspace.review import scope
-from chimera.workspace.state import FILE, State
+from chimera.workspace.state import FILE
 
 _STEP = 1000
 """Nanoseconds between two times. A `float` of seconds still tells them apart."""
@@ -25,58 +27,78 @@ _CLOCK_LAG = 20 * 10**6
 """Files get their times from a clock that is up to one tick behind."""
 _MAX_IMPORTED_AGE = 365 * 86400
 """An archive does not say when its run began."""
+_FEW = 200
+_PIN = b"pin.json"
 
 
 class Times:
     def __init__(self, opened: Opened, swaps: list[Swap], retired: Container[bytes]) -> None:
-        its, now = opened.stored.manifest, time.time_ns()
-        start = its.since - _CLOCK_LAG
+        self._opened, self._places = opened, scope.of(opened.stored.manifest)
+        its = opened.stored.manifest
+        self._start, self._end = its.since, time.time_ns()
         if its.since <= 1:
-            start = int(its.created - _MAX_IMPORTED_AGE) * 10**9
+            self._start = int(its.created - _MAX_IMPORTED_AGE) * 10**9
+        pieces = [piece for swap in swaps for piece in swap.pieces if _is_written(piece, swap)]
         written = {
-            piece.new.mtime
-            for swap in swaps
-            for piece in swap.pieces
-            if start <= piece.new.mtime <= now and _is_written(piece, swap)
+            piece.path: piece.new.mtime
+            for piece in pieces
+            if self._start - _CLOCK_LAG <= piece.new.mtime <= self._end and piece.merged is None
         }
-        rewritten = _rewritten(opened, retired, min(written), now) if written else []
-        order = sorted(written.union(mtime for _, _, mtime in rewritten))
-        self._now = time.time_ns()
-        first = self._now - len(order) * _STEP
-        self.by_guest_time = {mtime: first + rank * _STEP for rank, mtime in enumerate(order)}
+        rewritten = self._rewritten(retired, min(written.values())) if written else {}
+        outdated = self._outdated(written | rewritten, {swap.path for swap in swaps})
+        order = sorted({*written.values(), *rewritten.values()})
+        now = time.time_ns()
+        ranked = {mtime: now - (len(order) - rank) * _STEP for rank, mtime in enumerate(order)}
+
+        self.by_path = {path: outdated.get(path, ranked[mtime]) for path, mtime in written.items()}
+        """For the pieces that do not keep their times."""
+        # A merged file is newer than anything that was built from either side.
+        self.by_path.update((piece.path, now) for piece in pieces if piece.merged is not None)
+        bases = opened.changes.unchanged
         self.touches = [
-            Touch(path, base.size, base.mtime, self.by_guest_time[mtime])
-            for path, base, mtime in rewritten
+            Touch(path, bases[path].size, bases[path].mtime, ranked[mtime])
+            for path, mtime in rewritten.items()
+            if path not in outdated
         ]
 
-    def of(self, piece: Piece, swap: Swap) -> int | None:
-        """None if it keeps its time."""
-        if piece.merged is not None:
-            return self._now  # It is newer than anything that was built from either side.
-        return self.by_guest_time.get(piece.new.mtime) if _is_written(piece, swap) else None
+    def _rewritten(self, retired: Container[bytes], start: int) -> dict[bytes, int]:
+        """Outputs that the guest built again with the same content, such as a stamp file."""
+        changes, found = self._opened.changes, {}
+        for path, base in changes.unchanged.items():
+            if base.kind == FILE and base.digest and paths.enclosing(path, retired):
+                mtime = state.of(changes.tree.stat(path)).mtime
+                if start <= mtime <= self._end and mtime != base.mtime and self._is_work(path):
+                    if changes.on_host(path)[:4] == base[:4]:
+                        found[path] = mtime
+        return found
+
+    def _is_work(self, path: bytes) -> bool:
+        return self._places.in_project(path) and not self._places.repository(path)
+
+    def _outdated(self, written: dict[bytes, int], swapped: set[bytes]) -> dict[bytes, int]:
+        """The outputs that may lack an edit of the host's, each with a time before that edit."""
+        changes, work = self._opened.changes, list(filter(self._is_work, written))
+        # Whichever is cheaper comes first: looking at what is applied, or at the whole project.
+        built = outputs.among(changes, changes.tree, work) if len(work) <= _FEW else None
+        if built == set():
+            return {}
+        edits = outputs.host_edits(changes, self._places, self._start, self._end, swapped)
+        if not edits:
+            return {}
+        if built is None:
+            built = outputs.among(changes, changes.tree, work)
+        found = {path: written[path] for path in built}
+        if self._opened.stored.has(_PIN):  # Its guest has seen none of them.
+            before = min(edits) - _STEP
+            return {path: min(mtime, before) for path, mtime in found.items()}
+        last = max(edits)
+        return {path: mtime for path, mtime in found.items() if mtime < last}
 
 
 def _is_written(piece: Piece, swap: Swap) -> bool:
     """A `chmod` or a new name for a host file is no write."""
     is_as_old = piece.new.kind == swap.old.kind == FILE and piece.new[2:4] == swap.old[2:4]
-    return not (piece.twin or is_as_old)
-
-
-def _rewritten(
-    opened: Opened, retired: Container[bytes], start: int, end: int
-) -> list[tuple[bytes, State, int]]:
-    """Outputs that the guest built again with the same content, such as a stamp file."""
-    places, found = scope.of(opened.stored.manifest), []
-    for path, base in opened.changes.unchanged.items():
-        if base.kind != FILE or not base.digest or not paths.enclosing(path, retired):
-            continue
-        if not places.in_project(path) or places.repository(path):
-            continue
-        mtime = state.of(opened.tree.stat(path)).mtime
-        if start <= mtime <= end and mtime != base.mtime:
-            if opened.changes.on_host(path)[:4] == base[:4]:
-                found.append((path, base, mtime))
-    return found
+    return piece.merged is not None or not (piece.twin or is_as_old)
 
 
 def set_time(host: Folders, path: bytes, mtime: int) -> None:

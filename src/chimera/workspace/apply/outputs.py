@@ -1,0 +1,52 @@
+"""Tells what a build made from what people edit. What git ignores, or is binary, was built."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Collection, Container
+from contextlib import suppress
+
+from chimera.linux.folders import Folders
+from chimera.workspace import state
+from chimera.workspace.changes import Changes
+from chimera.workspace.review import groups, ignoring, lines
+
+MAX_SCANNED = 100_000
+"""How many of the project's entries on the host are looked at, from the top down."""
+_SAMPLE = 8000
+
+
+def among(changes: Changes, side: Folders, some: Collection[bytes]) -> set[bytes]:
+    found = ignoring.ignored(changes, some) if some else set()
+    return found | {path for path in some if path not in found and _is_binary(side, path)}
+
+
+def _is_binary(side: Folders, path: bytes) -> bool:
+    with suppress(OSError):
+        if state.of(side.stat(path)).kind == state.FILE:
+            return not lines.is_text(state.read_file(side, path, _SAMPLE))
+    return False
+
+
+def host_edits(
+    changes: Changes, places: groups.Places, start: int, end: int, but: Container[bytes]
+) -> list[int]:
+    """The times, between these two, at which the host last wrote each source of the project."""
+    written: dict[bytes, int] = {}
+    pending, room = deque([places.project]), MAX_SCANNED
+    while pending and room > 0:
+        with suppress(OSError), os.scandir(pending.popleft()) as entries:
+            for entry in entries:
+                room -= 1
+                if entry.is_dir(follow_symlinks=False):
+                    if places.group(entry.path) == groups.PROJECT:
+                        pending.append(entry.path)
+                    continue
+                with suppress(FileNotFoundError):
+                    mtime = entry.stat(follow_symlinks=False).st_mtime_ns
+                    if start <= mtime <= end and not entry.name.startswith(b"."):
+                        written[entry.path] = mtime
+    asked = [path for path in written if path not in but and changes.on_host(path).size]
+    built = among(changes, changes.host, asked)
+    return [written[path] for path in asked if path not in built]
