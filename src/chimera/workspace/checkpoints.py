@@ -16,7 +16,7 @@ from chimera import events, paths, text
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import calls, folders, host
 from chimera.linux.folders import Folders
-from chimera.workspace import bases, manifest, opened, pausing, store, undone
+from chimera.workspace import bases, manifest, opened, pausing, pins, store, undone
 from chimera.workspace.apply import journal, records, renaming
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
@@ -179,6 +179,7 @@ def _copy(
             copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
         # The file of copies only grows, so the places that the records name stay good.
         bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
+        pins.share(source.fd, draft.fd)
         folders.replace_file(draft.fd, _APPLY, b" ".join(tokens), sync=True)
         folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
         standing = {records.token(stored, record) for record in records.newest_first(stored)}
@@ -219,6 +220,8 @@ def finish_rollback(stored: Stored) -> None:
                 renaming.carry(new, tree, own, tree)
             if ready.has(bases.FILE):
                 os.rename(bases.FILE, bases.FILE, src_dir_fd=ready.fd, dst_dir_fd=stored.fd)
+            pins.share(ready.fd, stored.fd)
+            folders.remove_tree(stored.fd, pins.PENDING)
             _mark_undo(stored, host.read(_APPLY, ready.fd).split())
         # The policy, and what it hides, stay as they are today.
         kept = ("spelling", "since", "entries", "size", "suspect")

@@ -251,10 +251,18 @@ class Store:
         except OSError:
             discarded = path  # Even a new name can need room, and a full disk has none.
         _remove(discarded)
+        self._sweep_pins(cached_too=False)
+
+    def _sweep_pins(self, *, cached_too: bool) -> None:
+        if os.access(self.path + b"/pins", os.F_OK):
+            from chimera.workspace import pinstore
+
+            pinstore.sweep(self.path, cached_too=cached_too)
 
     def sweep(self) -> None:
         """Finish removals that were interrupted, and remove what killed pulls left."""
         self._sweep_unseen()
+        self._sweep_pins(cached_too=True)
         for name in self._listing():
             if name.endswith(_DISCARDED):
                 try:

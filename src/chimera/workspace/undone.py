@@ -12,7 +12,7 @@ from contextlib import suppress
 from chimera import paths
 from chimera.linux import folders
 from chimera.linux.folders import Folders
-from chimera.workspace import manifest, opened, store
+from chimera.workspace import manifest, opened, pins, store
 from chimera.workspace.apply import journal, retire
 from chimera.workspace.bases import Bases
 from chimera.workspace.copying import copy_tree
@@ -60,7 +60,7 @@ def _copy(source: Tree, folder: int, name: bytes, progress: Progress) -> None:
 
 
 def _link_records(source: Stored, folder: int) -> None:
-    for name in filter(source.has, (journal.FILE, retire.BEFORE)):
+    for name in filter(source.has, (journal.FILE, retire.BEFORE, pins.BEFORE, pins.AFTER)):
         os.link(name, name, src_dir_fd=source.fd, dst_dir_fd=folder)
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from chimera import paths, text
 from chimera.errors import ConflictError
 from chimera.linux import calls, folders
-from chimera.workspace import bases, state, store
+from chimera.workspace import bases, pins, state, store
 from chimera.workspace.apply import records, renaming, repository, retire, times, writers
 from chimera.workspace.apply.backward import Reversible
 from chimera.workspace.apply.journal import KEPT, OLD, Entry, Folder, step_folder
@@ -213,6 +213,11 @@ class Apply(Reversible):
             self._keep_old(pending, resumed=resumed)
             pending = self._relocate()
         self._close_folders(forward=True)
+        if any(map(self._stored.has, (pins.FILE, pins.PENDING))):
+            from chimera.workspace import repinning
+
+            phase = self._own.at(paths.ROOT)
+            repinning.advance(self._stored, self._opened.tree, phase, self._journal.retired)
         retire.retire(self._opened.tree, self._own, self._stored.fd, self._journal)
         self._retally()
         records.push(self._stored)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace import bases, state
+from chimera.workspace import bases, pins, state
 from chimera.workspace.apply import renaming
 from chimera.workspace.apply.journal import KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
@@ -87,6 +87,7 @@ def retire(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal)
 
 def reinstate(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal) -> None:
     """What the guest has done since the apply stays on top."""
+    pins.restore(phase.at(paths.ROOT), workspace)
     for index, path in enumerate(journal.retired):
         kept = b"%s/%d" % (KEPT, index)
         above = tree.stat(paths.parent(path))

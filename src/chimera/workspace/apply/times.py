@@ -13,7 +13,7 @@ from collections.abc import Container
 
 from chimera import paths
 from chimera.linux.folders import Folders
-from chimera.workspace import state
+from chimera.workspace import pins, state
 from chimera.workspace.apply import outputs
 from chimera.workspace.apply.journal import Touch
 from chimera.workspace.apply.steps import Piece, Swap
@@ -28,7 +28,6 @@ _CLOCK_LAG = 20 * 10**6
 _MAX_IMPORTED_AGE = 365 * 86400
 """An archive does not say when its run began."""
 _FEW = 200
-_PIN = b"pin.json"
 
 
 class Times:
@@ -88,7 +87,7 @@ class Times:
         if built is None:
             built = outputs.among(changes, changes.tree, work)
         found = {path: written[path] for path in built}
-        if self._opened.stored.has(_PIN):  # Its guest has seen none of them.
+        if self._opened.stored.has(pins.FILE):  # Its guest has seen none of them.
             before = min(edits) - _STEP
             return {path: min(mtime, before) for path, mtime in found.items()}
         last = max(edits)
