@@ -77,6 +77,17 @@ def test_what_the_guest_tracks_and_what_is_risky_stay_in(repository):
     assert patched(repository, workspace)[0] == {"a.log", ".envrc"}
 
 
+def test_many_files(repository):
+    repository.host("mkdir out; touch out/kept; git add out; echo out/ > .gitignore")
+    script = """
+        mkdir out/sub dir/out; touch out/sub/{1..1000}; echo x | tee out/{kept,x} dir/{b,out/x}
+    """
+    files, notes = patched(repository, repository.run(script).id)
+
+    assert files == {"out/kept", "dir/b"}
+    assert "1,004 changes (dir/out, out/sub, out/x)" in notes
+
+
 def test_a_later_rule_of_the_hosts_hides_nothing(repository):
     repository.host("echo '*.log' > .gitignore; git add -A; git commit -qm rules")
     workspace = repository.run("echo x | tee a.log work").id

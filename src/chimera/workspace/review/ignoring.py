@@ -14,7 +14,7 @@ from functools import partial
 
 from chimera import paths, text
 from chimera.linux import host
-from chimera.workspace import manifest, state
+from chimera.workspace import manifest, pins, state
 from chimera.workspace.changes import Changes, Delta
 from chimera.workspace.git import formats
 from chimera.workspace.git.command import Git, GitError
@@ -23,6 +23,7 @@ from chimera.workspace.review.risks import Risks
 from chimera.workspace.state import ABSENT, FILE, FOLDER
 
 _RULES = b".gitignore"
+_MANY = 1000
 # The tools that make these folders put a .gitignore in them that says `*`.
 _SELF_IGNORING = frozenset(
     b".venv venv .pytest_cache .mypy_cache .ruff_cache .hypothesis .tox .nox .pixi htmlcov".split()
@@ -68,11 +69,13 @@ def left_out(
     """
     found = ignored(changes, {*named, *(delta.path for delta in deltas)})
     asked = found.intersection(named)
-    others = [d for d in deltas if d.path in found and not paths.enclosing(d.path, asked)]
+    others = [delta for delta in deltas if delta.path in found]
+    if asked:
+        others = [delta for delta in others if not paths.enclosing(delta.path, asked)]
     out = {delta.path for delta in others} - Risks(changes, places).of(others).keys()
     if not out:
         return deltas, ""
-    tops = sorted(path for path in out if not paths.enclosing(paths.parent(path), out))
+    tops = sorted(path for path in out if paths.parent(path) not in out)
     where = text.some(list(map(places.short, tops)))
     note = f"left out of the patch, as ignored by git: {text.count(len(out), 'change')} ({where})"
     return [delta for delta in deltas if delta.path not in out], note
@@ -82,14 +85,20 @@ class _WorkTree:
     def __init__(self, changes: Changes, top: bytes, since: int | None) -> None:
         self._changes, self._top, self._since = changes, top, since
         self._folder = worktrees.git_folders(top)[0]
+        self._pin = pins.of(changes.tree.workspace)
 
     def ignored(self, some: list[bytes]) -> set[bytes]:
         if os.geteuid() not in (0, os.stat(self._folder).st_uid):
             return set()  # Git itself reads no settings of another user's.
         above = {folder for folder in paths.above(some) if paths.within(folder, self._top)}
         whole = set(filter(self._ignores_itself, above))
-        found = {path for path in some if paths.enclosing(path, whole)} if whole else set()
-        found |= self._matching([path for path in some if path not in found], above)
+        if len(some) > _MANY:  # Most lie in a few folders, and all in an ignored folder is ignored.
+            depth = self._top.count(b"/")
+            high = {folder for folder in above if folder.count(b"/") <= depth + 1}
+            whole |= self._matching(list(high - {self._top}), high)
+        covered = {folder for folder in above if paths.enclosing(folder, whole)}
+        found = {path for path in some if path in whole or paths.parent(path) in covered}
+        found |= self._matching([path for path in some if path not in found], above - covered)
         return self._untracked(found) if found else found
 
     def _matching(self, some: list[bytes], above: set[bytes]) -> set[bytes]:
@@ -124,6 +133,8 @@ class _WorkTree:
 
     def _rules(self, path: bytes) -> bytes | None:
         changes = self._changes
+        if self._pin and self._pin.holds(path) and paths.enclosing(path, changes.hidden) is None:
+            return formats.read(changes.host, self._pin.real(path))
         if self._since is not None and path in changes.bases.records:
             base = changes.bases.records[path]
             copy = changes.bases.content(path, base)
