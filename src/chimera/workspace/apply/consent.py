@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 
 from chimera import paths, text
 from chimera.linux import folders, host
@@ -20,26 +20,31 @@ Consent = bool | Mapping[bytes, str]
 """To every conflict, to none, or to those at these paths while they have these versions."""
 
 
-def describe(changes: Changes, delta: Delta, obstacle: Obstacle) -> Obstacle:
+def describe(
+    changes: Changes, delta: Delta, obstacle: Obstacle, staying: Container[bytes]
+) -> Obstacle:
     """A conflict with the host's version, and with the files that overwriting would remove."""
     version, lost = hashlib.sha256(), []
-    for path, now in _on_host(changes, delta):
+    for path, now in on_host(changes, delta, staying):
         content = now.digest or (now.kind == FILE and (now.inode, now.size, now.mtime))
         facts = (path, now.kind, now.mode, now.uid, now.gid, now.xattrs, content)
         version.update(repr(facts).encode())
-        if now.kind not in (ABSENT, FOLDER) and not _is_as_met(changes, path, now):
+        if now.kind not in (ABSENT, FOLDER) and not is_as_met(changes, path, now):
             lost.append(path)
     return obstacle._replace(version=version.hexdigest()[:32], lost=tuple(sorted(lost)))
 
 
-def _is_as_met(changes: Changes, path: bytes, now: State) -> bool:
+def is_as_met(changes: Changes, path: bytes, now: State) -> bool:
+    """Whether the host's entry, which has been examined, is its base."""
     base = changes.bases.of(path)
-    if now.digest and base.digest:
+    if now.kind == FOLDER or (now.digest and base.digest):
         return state.same(now, base)
     return state.is_still(changes.host, path, now, base)
 
 
-def _on_host(changes: Changes, delta: Delta) -> Iterator[tuple[bytes, State]]:
+def on_host(
+    changes: Changes, delta: Delta, staying: Container[bytes] = ()
+) -> Iterator[tuple[bytes, State]]:
     """What the change would replace. A folder that stays a folder keeps what it holds."""
     pending = [delta.path]
     while pending:
@@ -49,7 +54,7 @@ def _on_host(changes: Changes, delta: Delta) -> Iterator[tuple[bytes, State]]:
             yield path, now
             if now.kind == FOLDER and delta.new.kind != FOLDER:
                 inner = (paths.join(path, name) for name in sorted(changes.host.names(path)))
-                pending += [each for each in inner if each not in changes.hidden]
+                pending += [p for p in inner if p not in changes.hidden and p not in staying]
         except (PermissionError, *folders.MISSING):
             continue
 

@@ -45,11 +45,11 @@ def plan(
     `named` has the paths that the user gave.
     """
     planner = _Planner(changes, since, progress, force)
-    first = planner.settle(deltas, set())
+    first = planner.settle(deltas, set(), named)
     broken = {top for path in first.obstacles if (top := groups.repository(path))}
     if not broken:
         return first
-    second = planner.settle(deltas, broken)
+    second = planner.settle(deltas, broken, named)
     second.obstacles = {**first.obstacles, **second.obstacles}
     return second
 
@@ -60,6 +60,11 @@ class _Planner:
         self._since, self._consent = since, force
         self._outdated: set[bytes] = set()
         """The conflicts at which the host no longer has the version that was shown."""
+        self._asked: set[bytes] = set()
+        self._ignored: set[bytes] = set()
+        """Those of the paths that were asked about which git ignores."""
+        self._staying: dict[bytes, set[bytes]] = {}
+        """For a deleted folder, the ignored paths in it that the host has added or changed."""
         self._writers = Writers(self._host)
         self._twins: dict[tuple[int, ...], bytes | None] = {}
         self._used: dict[bytes, bool] = {}
@@ -72,15 +77,20 @@ class _Planner:
             for above in paths.ancestors(path)
         }
 
-    def settle(self, deltas: list[Delta], blocked: set[bytes]) -> Plan:
+    def settle(self, deltas: list[Delta], blocked: set[bytes], named: Collection[bytes]) -> Plan:
         """Versions are read after the states in the plan, so no swap is for a later one."""
         by_path = {delta.path: delta for delta in deltas}
         while True:
             plan = self._run(deltas, set(blocked))
+            contested = {*plan.obstacles, *plan.overridden, *plan.merged} - self._asked
+            if contested and self._find_ignored([by_path[path] for path in contested], named):
+                continue
             for found in (plan.obstacles, plan.overridden):
                 for path, obstacle in found.items():
                     if obstacle.is_conflict:
-                        found[path] = consent.describe(self._changes, by_path[path], obstacle)
+                        found[path] = consent.describe(
+                            self._changes, by_path[path], obstacle, self._staying.get(path, ())
+                        )
             outdated = {
                 path
                 for path, version in consent.versions(plan.overridden).items()
@@ -90,7 +100,33 @@ class _Planner:
                 return plan
             self._outdated |= outdated
 
+    def _find_ignored(self, contested: list[Delta], named: Collection[bytes]) -> bool:
+        """Returns whether there are any. One that the user named and forces counts as any other."""
+        from chimera.workspace.review import ignoring
+
+        changes, own = self._changes, {delta.path for delta in contested}
+        self._asked |= own
+        inside = {
+            path: delta.path
+            for delta in contested
+            if delta.new.kind == DELETED and not groups.repository(delta.path)
+            for path, now in consent.on_host(changes, delta)
+            if path != delta.path
+            and (not consent.is_as_met(changes, path, now) or self._writers.reason(path))
+        }
+        forced = set(named) if self._consent else set()
+        found = ignoring.ignored(changes, {*own, *inside, *forced})
+        forced &= found
+        found = {path for path in found if not paths.enclosing(path, forced)}
+        self._ignored |= found & own
+        for path in found.intersection(inside):
+            if not paths.enclosing(paths.parent(path), found):
+                self._staying.setdefault(inside[path], set()).add(path)
+        return bool(found)
+
     def _may_override(self, path: bytes) -> bool:
+        if path in self._ignored:
+            return False
         if isinstance(self._consent, bool):
             return self._consent
         return path in self._consent and path not in self._outdated
@@ -118,11 +154,15 @@ class _Planner:
                 plan.taken += here
                 if self._overridden:
                     plan.overridden[path] = Obstacle(self._overridden, True)
+                for inner in sorted(self._staying.get(path, ())):
+                    plan.ignored[inner] = "changed on the host, in a folder that the guest deleted"
                 continue
             except _BlockedError as error:
                 plan.obstacles[path] = error.obstacle
             except PermissionError:
                 plan.obstacles[path] = Obstacle("the host does not let you look there", False)
+            if path in self._ignored:
+                plan.ignored[path] = plan.obstacles.pop(path).reason
             plan.skipped += here
             if here[-1].kind == ADDED and here[-1].new.kind == FOLDER:
                 blocked.add(path)
@@ -169,7 +209,8 @@ class _Planner:
                     _UNPROVEN if base.kind == UNKNOWN else "the host has a folder here now"
                 )
             self._check_deleted(path, now)
-            self._clear_folder(path, now, new)
+            staying = self._staying.get(path, set())
+            self._clear_folder(path, now, new, staying, paths.above(staying))
         elif new.kind == DELETED:
             self._check_seen(path, base)
             if not state.is_still(self._host, path, now, base):
@@ -308,24 +349,26 @@ class _Planner:
             self._conflict(_UNPROVEN if base.kind == UNKNOWN else "its mode changed on both sides")
         return new
 
-    def _clear_folder(self, path: bytes, now: State, new: State) -> None:
-        if path not in self._above_hidden:
+    def _clear_folder(
+        self, path: bytes, now: State, new: State, staying: set[bytes], above_staying: set[bytes]
+    ) -> None:
+        if path not in self._above_hidden and path not in above_staying:
             piece = None if new.kind == DELETED else self._piece(path, new)
             self._swap(path, now, piece, self._check_inside(path, now))
             return
         if new.kind != DELETED:
             raise _BlockedError("the host's folder holds a hidden path", is_conflict=False)
-        # A hidden path is never moved, so the folders above it stay and the rest goes.
+        # The folders above a hidden or ignored path that stays do so too, and the rest goes.
         mark = len(self._plan.swaps)
         try:
             for name in self._host.names(path):
                 inner = paths.join(path, name)
-                if inner in self._changes.hidden:
+                if inner in self._changes.hidden or inner in staying:
                     continue
                 there = state.of(self._host.stat(inner))
                 self._check_deleted(inner, there)
                 if there.kind == FOLDER:
-                    self._clear_folder(inner, there, new)
+                    self._clear_folder(inner, there, new, staying, above_staying)
                 else:
                     self._swap(inner, there, None)
         except BaseException:
@@ -374,7 +417,7 @@ class _Planner:
         self._check_seen(path, base)
         if base.kind == now.kind == FILE and base.mode & ~now.mode & 0o200:
             self._conflict("made read-only on the host")
-        merged = self._merge(path, base, now, new)
+        merged = None if path in self._ignored else self._merge(path, base, now, new)
         if merged is None:
             reasons = {UNKNOWN: _UNPROVEN, ABSENT: "made on the host too, with other content"}
             self._conflict(reasons.get(base.kind, "changed on both sides"))
