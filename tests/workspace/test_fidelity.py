@@ -175,3 +175,17 @@ def test_a_chown_on_the_host_is_not_lost_to_roots_apply(project):
     project.apply(workspace)
 
     assert project.host("stat -c %u a; cat a").stdout == "1234\nguest\n"
+
+
+@pytest.mark.parametrize("road", ["direct", "archive"])
+def test_changing_engines_leaves_no_ghosts_or_xattrs(project, road):
+    project.write({"gone/x": "", "gone/y": ""})
+    script = "rm dir/b gone/x; mv dir moved"
+    workspace = _carry(project, project.run(script, "--engine", "dispatch").id, road)
+    project.host("rm -r gone")
+
+    script = "echo more >> a; chmod 400 a; ls -A gone moved"
+    listed = project.run(script, "--engine", "kernel", "-w", workspace).stdout
+    assert listed.split() == ["gone:", "moved:", "sub"]
+    script = "getfattr -Rdm- .; ls -A gone moved"
+    assert project.run(script, "--engine", "dispatch", "-w", workspace).stdout == listed

@@ -13,7 +13,7 @@ from chimera.linux import abi, folders
 from chimera.linux.folders import Folders
 from chimera.workspace.holes import extents
 from chimera.workspace.state import CHUNK
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import ACCESS_ACL, DEFAULT_ACL, Tree, raw_acl
 
 
 def copy_content(source: int, target: int, size: int) -> None:
@@ -132,14 +132,27 @@ def _finish(source: Folders, target: Folders, path: bytes, status: os.stat_resul
         folders.chmod_at(folder, name, mode)
 
 
-def imitate_folder(view: Folders, source: bytes, target: bytes, status: os.stat_result) -> None:
-    """Give `target` the attributes of `source`, which had this status."""
+def imitate_folder(
+    view: Folders, source: bytes, target: bytes, status: os.stat_result, tree: Tree | None = None
+) -> None:
+    """Give `target` the attributes of `source`, which had this status.
+
+    `tree` is the upper layer, if `view` is an overlay. That refuses an ACL which names a user whom
+    its namespace does not map.
+    """
     fd = view.open(target)
     try:
         original = folders.through_proc(view.at(source))
         for name in os.listxattr(original):
-            if name.startswith(("user.", "system.posix_acl_")):
+            if name.startswith("user."):
                 os.setxattr(fd, name, os.getxattr(original, name))
+        upper = b"/proc/self/fd/%d" % (tree.at(target) if tree else fd)
+        inherited = os.listxattr(upper)
+        for name in (ACCESS_ACL, DEFAULT_ACL):
+            if acl := raw_acl(original, name):
+                os.setxattr(upper, name, acl)
+            elif name in inherited:
+                os.removexattr(upper, name)
         if os.geteuid() == 0:
             os.chown(fd, status.st_uid, status.st_gid)
         os.chmod(fd, stat.S_IMODE(status.st_mode))

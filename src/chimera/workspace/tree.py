@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from chimera.workspace.manifest import Manifest
 
 OWN_XATTRS = "user.overlay."
+ACCESS_ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 _OPAQUE = "user.overlay.opaque"
 _ORIGIN = "user.overlay.origin"
 _LENT = b"lent.jsonl"
@@ -65,6 +66,16 @@ def user_xattrs(file: int | bytes) -> dict[str, bytes]:
         for name in sorted(_xattr_names(file))
         if name.startswith("user.") and not name.startswith(OWN_XATTRS)
     }
+
+
+def raw_acl(path: bytes, name: str) -> bytes:
+    """Empty if there is none."""
+    try:
+        return os.getxattr(path, name, follow_symlinks=False)
+    except OSError as error:
+        if error.errno not in (errno.ENODATA, errno.ENOTSUP):
+            raise
+        return b""
 
 
 class Tree(folders.Folders):

@@ -32,9 +32,9 @@ class Mover:
         spare = paths.join(paths.parent(folder), moves.spare_name())
         self._journal = (folder, spare, {})
         moves.begin(self._workspace, *self._journal)
-        with folders.Folders(b".", self._root) as view:
+        with folders.Folders(b".", self._root) as view, Tree(self._workspace, locked=False) as tree:
             try:
-                self._drain(view, folder, spare)
+                self._drain(view, folder, spare, tree)
             except OSError as error:
                 self._turn_back(view, folder, spare)
                 moves.end(self._workspace)
@@ -55,16 +55,18 @@ class Mover:
     def _turn_back(self, view: folders.Folders, folder: bytes, spare: bytes) -> None:
         view.forget()
         if view.stat(spare):
-            self._drain(view, spare, folder, back=True)
+            self._drain(view, spare, folder, None)
         for path, mode in sorted(self._journal[2].items(), reverse=True):
             if view.stat(path):
                 view.chmod(path, mode)
 
-    def _drain(self, view: folders.Folders, top: bytes, into: bytes, *, back: bool = False) -> None:
+    def _drain(self, view: folders.Folders, top: bytes, into: bytes, tree: Tree | None) -> None:
         """Move all that is below `top` to the same place below `into`, which then takes its name.
 
-        On the way `back`, `into` keeps its name and attributes. Guests go on working meanwhile.
+        With no `tree` it is the way back, on which `into` keeps its name and attributes. Guests go
+        on working meanwhile.
         """
+        back = tree is None
         pending: list[tuple[bytes, bytes, os.stat_result | None]] = [(top, into, None)]
         chances = _MOST_LATECOMERS
         while pending:
@@ -82,7 +84,7 @@ class Mover:
                 pending += [(paths.join(source, n), paths.join(target, n), None) for n in inner]
                 continue
             if not back:
-                imitate_folder(view, source, target, status)
+                imitate_folder(view, source, target, status, tree)
             above, name = view.locate(source)
             try:
                 if source == top and not back:

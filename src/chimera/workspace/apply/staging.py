@@ -9,15 +9,16 @@ import errno
 import os
 import time
 
+from chimera import paths
 from chimera.linux import folders
 from chimera.workspace import copying, state
+from chimera.workspace.apply.acls import Acls
 from chimera.workspace.apply.steps import Piece, Swap
 from chimera.workspace.changes import Changes
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import FILE, FOLDER, LINK, State
 from chimera.workspace.tree import user_xattrs
 
-_ACL = "system.posix_acl_access"
 _SMALL = 1 << 15
 
 
@@ -26,7 +27,7 @@ class Stager:
         self._changes, self._progress = changes, progress
         self._tree, self._host = changes.tree, changes.host
         self._root = os.geteuid() == 0
-        self._group = os.getegid()
+        self._acls = Acls(changes)
         self._first_names: dict[tuple[int, int], tuple[bytes, State]] = {}
         self._folders: list[tuple[bytes, State]] = []
 
@@ -51,10 +52,11 @@ class Stager:
         folder, name = self._host.locate(path)
         if new.kind == FOLDER:
             os.mkdir(name, 0o700, dir_fd=folder)
-            _set_xattrs(
-                folders.through_proc(self._host.at(path)),
-                state.folder_xattrs(self._tree, piece.path),
-            )
+            xattrs = state.folder_xattrs(self._tree, piece.path)
+            with folders.Folders(name, folder) as made:
+                place = folders.through_proc(made.at(paths.ROOT))
+                _set_xattrs(place, xattrs)
+                new = new._replace(mode=self._acls.give(place, piece.path, new, None))
             self._folders.append((path, new))
             return new._replace(inode=os.fstat(self._host.at(path)).st_ino)
         if new.kind == LINK:
@@ -99,9 +101,7 @@ class Stager:
                 _set_xattrs(fd, xattrs)
                 if self._root:
                     os.chown(fd, new.uid, new.gid)
-                if replaced:
-                    self._inherit(fd, self._on_host(piece.path), replaced)
-                os.chmod(fd, new.mode)
+                os.chmod(fd, self._acls.give(fd, piece.path, new, replaced))
                 # A merged file is newer than anything that was built from either side.
                 mtime = new.mtime if piece.merged is None else time.time_ns()
                 os.utime(fd, ns=(mtime, mtime))
@@ -117,17 +117,6 @@ class Stager:
     def _on_host(self, path: bytes) -> bytes:
         """A name for it that is never too long."""
         return folders.through_proc(*self._host.locate(path))
-
-    def _inherit(self, fd: int, path: bytes, replaced: State) -> None:
-        """Whoever could use the old file through its group or ACL can use the new one."""
-        try:
-            if not self._root and replaced.gid != self._group:
-                os.chown(fd, -1, replaced.gid)
-            if _ACL in os.listxattr(path, follow_symlinks=False):
-                os.setxattr(fd, _ACL, os.getxattr(path, _ACL, follow_symlinks=False))
-        except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise
 
     def _set_attributes(self, path: bytes, new: State) -> None:
         folder, name = self._host.locate(path)

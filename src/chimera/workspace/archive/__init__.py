@@ -1,5 +1,6 @@
 """A workspace as one tar file. docs/format.md describes it."""
 
 MTIME, XATTRS, OPAQUE = "CHIMERA.mtime", "CHIMERA.xattrs", "CHIMERA.opaque"
+ACL = "CHIMERA.acl"
 END = b"end"
 MOST_HEADER = 1 << 20

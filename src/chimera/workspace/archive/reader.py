@@ -20,10 +20,10 @@ from chimera import events, paths, text
 from chimera.errors import WorkspaceError
 from chimera.linux import folders, host
 from chimera.workspace import bases, manifest, opened, state, store
-from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS, foreign
+from chimera.workspace.archive import ACL, END, MOST_HEADER, MTIME, OPAQUE, XATTRS, foreign
 from chimera.workspace.copying import link
 from chimera.workspace.progress import Progress
-from chimera.workspace.tree import OWN_XATTRS, Tree
+from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
 
 MOST_ENTRIES = 2_000_000
 MOST_BYTES = 64 << 30
@@ -197,6 +197,8 @@ class _Importer:
         if info.isdir():
             os.mkdir(name, 0o700, dir_fd=folder)
             _set_xattrs(folders.through_proc(tree.at(path)), info)
+            if ACL in info.pax_headers:
+                tree.chmod(path, 0o700)
             tree.set_opaque(path, OPAQUE in info.pax_headers)
             self._folders.append((path, _attributes(info)))
             self._nesting = foreign.check_paths([path], self._nesting)
@@ -254,6 +256,13 @@ def _set_xattrs(file: int | bytes, info: tarfile.TarInfo) -> None:
         ):
             raise ValueError(f"{text.quote(info.name)} has the forbidden xattr {text.quote(name)}")
         os.setxattr(file, name, base64.b64decode(value))
+    if ACL in info.pax_headers:
+        try:
+            os.setxattr(file, ACCESS_ACL, base64.b64decode(info.pax_headers[ACL]))
+        except OSError as error:
+            raise ValueError(
+                f"the ACL of {text.quote(info.name)} cannot be kept here ({error.strerror})"
+            ) from None
 
 
 def _attributes(info: tarfile.TarInfo) -> _Attributes:

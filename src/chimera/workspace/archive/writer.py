@@ -11,10 +11,10 @@ from typing import IO
 from chimera import events, text
 from chimera.linux import folders
 from chimera.workspace import bases, manifest, opened, state, store
-from chimera.workspace.archive import END, MOST_HEADER, MTIME, OPAQUE, XATTRS
+from chimera.workspace.archive import ACL, END, MOST_HEADER, MTIME, OPAQUE, XATTRS
 from chimera.workspace.holes import bridged, extents
 from chimera.workspace.progress import Progress
-from chimera.workspace.tree import Tree, user_xattrs
+from chimera.workspace.tree import ACCESS_ACL, Tree, raw_acl, user_xattrs
 from chimera.workspace.walk import Entry, walk
 
 _TYPES = {
@@ -79,6 +79,9 @@ def _write_entry(out: IO[bytes], tree: Tree, entry: Entry, first_names: dict[int
     info.type, info.mode, info.uid, info.gid = _TYPES[new.kind], new.mode, new.uid, new.gid
     info.mtime = max(new.mtime // 10**9, 0)
     extra = info.pax_headers = {MTIME: str(new.mtime)}
+    if new.kind in (state.FILE, state.FOLDER):
+        if acl := raw_acl(folders.through_proc(*tree.locate(path)), ACCESS_ACL):
+            extra[ACL] = base64.b64encode(acl).decode()
     if new.kind == state.LINK:
         info.linkname = text.decode(tree.readlink(path))
     elif new.kind == state.FILE and new.inode in first_names:

@@ -1,0 +1,53 @@
+"""ACLs survive a move and an apply, and access never widens."""
+
+import pytest
+
+from workspace.shared import undo
+
+BEFORE = """
+mkdir -p dir/inner shared; echo plain > plain; echo old > shared/old; echo over > over
+for f in file edited kept dir/inner/file; do echo $f > $f; chmod 600 $f; done
+setfacl -m g::-,u:1:rw file edited kept dir/inner/file
+setfacl -m g::-,g:2:rx dir dir/inner; setfacl -dm u:1:r dir/inner; setfacl -dm u:3:rw shared
+echo replaced > replaced; setfacl -m u:4:r replaced
+"""
+WORK = """
+mv file moved; mv edited also-moved; echo more | tee -a also-moved kept shared/old
+mv dir folder; echo new > folder/inner/new; mv plain shared; mv over replaced
+mkdir shared/made; echo new | tee shared/new shared/made/new
+"""
+LIST = "find . -mindepth 1 | sort | xargs getfacl -n"
+
+
+def test_they_end_as_they_would_natively(each_engine):
+    world, native = each_engine, each_engine.root / "native"
+    native.mkdir()
+    world.host(BEFORE + WORK, cwd=native)
+    before = world.host(BEFORE + LIST).stdout
+    workspace = world.run(WORK).id
+
+    world.apply(workspace)
+
+    assert world.host(LIST).stdout == world.host(LIST, cwd=native).stdout
+    undo(world, workspace)
+    assert world.host(LIST).stdout == before
+
+
+@pytest.mark.parametrize("work", ["mv file moved", "mv file moved; echo more >> moved"])
+def test_they_survive_an_archive(world, work):
+    wanted = world.host(BEFORE + "getfacl -cn file").stdout
+    world.chimera("workspace", "export", world.run(work).id, "../work.tar")
+
+    world.apply(world.chimera("workspace", "import", "../work.tar").stdout.strip())
+
+    assert world.host("getfacl -cn moved").stdout == wanted
+
+
+def test_a_guest_gives_nobody_rights_that_a_review_would_not_show(each_engine):
+    each_engine.host("echo old > old; chmod 600 old")
+    script = "umask 77; echo new > new; mkdir dir; setfacl -m u:$(id -u):rw old new dir"
+
+    each_engine.apply(each_engine.run(script + "; setfacl -dm u:$(id -u):rw dir").id)
+
+    lines = each_engine.host("getfacl -cn old new dir").stdout.split()
+    assert {line[-3:] for line in lines if "user::" not in line and "mask" not in line} == {"---"}
