@@ -113,7 +113,7 @@ class CopyRefresher:
     def _refresh(self, due: dict[bytes, _Version], *, may_remove: bool) -> None:
         from contextlib import closing, nullcontext
 
-        from chimera.workspace import substitutes, unchanged
+        from chimera.workspace import pins, substitutes, unchanged
         from chimera.workspace.bases import Bases
         from chimera.workspace.recorder import Recorder
         from chimera.workspace.tree import Tree
@@ -122,7 +122,7 @@ class CopyRefresher:
         with (
             nullcontext(self._bases()) if self._bases else closing(Bases(self._workspace)) as bases,
             Tree(self._workspace, locked=False) as tree,
-            folders.Folders(paths.ROOT) as host,
+            pins.lower(self._workspace.fd) as host,
         ):
             recorder = Recorder(tree, host, bases, self._witness, hidden)
             passed_over = {*hidden, *substitutes._announced(tree.workspace)}

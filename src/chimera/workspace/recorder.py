@@ -9,6 +9,7 @@ from chimera import paths
 from chimera.linux.folders import MISSING, Folders
 from chimera.workspace import state
 from chimera.workspace.bases import MOST_COPIED, Bases
+from chimera.workspace.pinbases import PinBases
 from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
 from chimera.workspace.tree import Tree
 from chimera.workspace.walk import Entry, walk
@@ -28,6 +29,7 @@ class Recorder:
     ) -> None:
         self._tree, self._host, self._bases = tree, host, bases
         self._witness = witness
+        self._pinned = PinBases(tree.workspace, bases)
         self._hidden, self._visibility = hidden, tree.visibility
         self._room = _MOST_DELETED_HASHED
         self._same: dict[tuple[bytes, int], bool] = {}
@@ -52,6 +54,9 @@ class Recorder:
         The guest may have read an older file than the one that it gets a copy of, and may write
         from that. So a file's base needs its usual proof, whatever its fate.
         """
+        if self._pinned.holds(path):
+            self._bases.add(path, self._capture(path, State(DELETED if fate == DELETED else FILE)))
+            return
         now = self._look(path)
         if now.kind == FOLDER and os.geteuid() in (0, now.uid):
             self._bases.add(path, state.examined(self._host, path, now))
@@ -109,6 +114,8 @@ class Recorder:
     def _capture(self, path: bytes, new: State) -> State:
         if paths.enclosing(path, self._hidden):
             return state.UNPROVEN
+        if self._pinned.holds(path):
+            return self._pinned.base(path, new, keeps_copy=self.keeps_copies)
         if not self._visibility.shows(path):
             return state.NOTHING  # To the guest it was absent, so whatever is there is a conflict.
         try:
@@ -220,6 +227,8 @@ class Recorder:
     def _names(self, folder: bytes) -> tuple[set[bytes], str]:
         if paths.enclosing(folder, self._hidden):
             return set(), UNKNOWN
+        if self._pinned.holds(folder):
+            return self._pinned.names(folder)
         if not self._visibility.shows_whole(folder):
             return self._visibility.names_in(folder), ABSENT
         try:

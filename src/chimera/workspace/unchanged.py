@@ -13,7 +13,7 @@ from contextlib import closing, suppress
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace import gitindex, state
+from chimera.workspace import gitindex, pins, state
 from chimera.workspace.apply.writers import take_lease
 from chimera.workspace.bases import Bases
 from chimera.workspace.state import ABSENT, FILE, FOLDER, LINK, State
@@ -27,7 +27,7 @@ def drop(stored: Stored) -> None:
     """Call with the lock, before a run, once the last run's bases are all recorded."""
     with (
         Tree(stored) as tree,
-        folders.Folders(paths.ROOT) as host,
+        pins.lower(stored.fd) as host,
         closing(Bases(stored)) as bases,
     ):
         hidden, dropped, size = frozenset(stored.manifest.hidden), [], 0
