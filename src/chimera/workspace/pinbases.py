@@ -40,9 +40,7 @@ class PinBases:
             if not base.digest and (source := self._sources.get(path)):
                 return base._replace(inode=source[0], ctime=source[3])  # It is known by these.
             if keeps_copy and new.kind != DELETED and base.size <= MOST_COPIED:
-                content = state.read_file(side, path, base.size)
-                if b"\0" not in content:
-                    return base._replace(copy=self._bases.store_copy(content))
+                return self._bases.with_copy(path, base, state.read_file(side, path, base.size))
             return base
 
     def names(self, folder: bytes) -> tuple[set[bytes], str]:
