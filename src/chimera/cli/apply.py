@@ -31,6 +31,8 @@ def apply(parser: Parser) -> Handler:
     parser.switch("--skip-conflicts", "apply what can be, and leave the rest in the workspace")
     parser.switch("--force", "let the workspace win every conflict; `undo` takes that back")
     parser.switch("--yes", "apply risky changes without asking")
+    about = "put all the work, committed or not, on a new branch, and write no file"
+    parser.add_argument("--branch", metavar="NAME", nargs="?", const="", help=about)
     parser.switch("--json", "print what was applied as JSON")
     return _apply
 
@@ -43,6 +45,7 @@ def _apply(given: argparse.Namespace) -> int:
         skip_conflicts=given.skip_conflicts,
         force=given.force,
         yes=given.yes,
+        branch=given.branch,
         spelled=("--force", "--skip-conflicts"),
     )
     terminal = _Terminal()
@@ -73,7 +76,7 @@ def _list(proposal: Proposal, *, json: bool) -> None:
     with Screen(paged=False) as out:
         if json:
             out.json(as_json(delta, proposal.places, proposal.risks) for delta in taken)
-        for delta in () if json else taken:
+        for delta in () if json else proposal.files:
             out.line(f"{delta.kind} {text.show(delta.path)}", delta.kind)
 
 
@@ -81,6 +84,9 @@ def _name_obstacles(proposal: Proposal) -> None:
     for path, obstacle in proposal.plan.obstacles.items():
         what = "conflict" if obstacle.is_conflict else "cannot write"
         console.say(f"{what}: {text.show(path)}: {obstacle.reason}")
+        for lost in obstacle.lost:
+            if lost != path:
+                console.say(f"  the host's {text.show(lost)} would go")
 
 
 def _name_risks(proposal: Proposal) -> None:
@@ -99,9 +105,11 @@ class _Terminal:
     def refuse_obstacles(self, proposal: Proposal) -> NoReturn:
         _name_obstacles(proposal)
         way_out = "--skip-conflicts applies the rest"
-        if all(obstacle.is_conflict for obstacle in proposal.plan.obstacles.values()):
+        obstacles = proposal.plan.obstacles.values()
+        if all(obstacle.is_conflict for obstacle in obstacles) and not proposal.is_forced:
             way_out += ", and --force overwrites the host"
-        raise ConflictError(f"nothing was applied; {way_out}")
+        others = sequence.other_ways(proposal, "--force", "--branch")
+        raise ConflictError("; ".join(["nothing was applied", way_out, *others]))
 
     def confirm_risks(self, proposal: Proposal) -> None:
         _name_risks(proposal)
@@ -149,13 +157,18 @@ def report(workspace_id: str, proposal: Proposal, warnings: list[str], *, dry_ru
         console.say(f"still in the workspace: {summary.counts(proposal.left)}")
     for warning in warnings:
         console.say(warning)
-    if not plan.taken:
+    for commit in proposal.commits[-_MAX_NAMED:]:
+        where = f"{commit.id[:7]} on {text.show(commit.branch)}"
+        console.say(f"commit {where}: {text.escape(commit.subject)}")
+    parts = [summary.counts(proposal.files)] if proposal.files else []
+    parts += [text.count(len(proposal.commits), "commit")] if proposal.commits else []
+    done = ", ".join(parts) or "the changes in git"
+    if proposal.is_empty:
         console.say("nothing to apply")
     elif dry_run:
-        console.say(f"would apply: {summary.counts(plan.taken)}")
+        console.say(f"would apply: {done}")
     else:
-        undo = f"chimera workspace undo {workspace_id}"
-        console.say(f"applied: {summary.counts(plan.taken)}; `{undo}` takes that back")
+        console.say(f"applied: {done}; `chimera workspace undo {workspace_id}` takes that back")
 
 
 def undo(parser: Parser) -> Handler:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chimera import text
@@ -14,6 +14,7 @@ from chimera.text import say
 from chimera.workspace import checkpoints, keeping, opened, trash
 from chimera.workspace.apply import commands, sequence
 from chimera.workspace.changes import Delta
+from chimera.workspace.git.listing import Commit
 from chimera.workspace.progress import SILENT
 from chimera.workspace.review.groups import Places
 from chimera.workspace.review.risks import Risks
@@ -49,6 +50,8 @@ class Applied:
     conflicts: dict[str, str]
     """The paths that stood in the way, each with its reason."""
     merged: list[str]
+    commits: list[Commit] = field(default_factory=list)
+    """Those that arrive, oldest first."""
 
 
 def describe(deltas: Iterable[Delta], places: Places, risks: dict[bytes, str]) -> list[Change]:
@@ -66,6 +69,7 @@ def outcome(it: opened.Opened, proposal: commands.Proposal) -> tuple[Applied, li
         describe(left, places, Risks(it.changes, places).of(left) if left else {}),
         {os.fsdecode(path): reason for path, reason in proposal.obstacles.items()},
         list(map(os.fsdecode, proposal.plan.merged)),
+        proposal.commits,
     )
     return applied, commands.warnings(it, proposal)
 
@@ -165,10 +169,12 @@ class Workspace:
         skip_conflicts: bool = False,
         force: bool = False,
         yes: bool = False,
+        branch: str | bool = False,
     ) -> Applied:
         """Take changes to the host. The keywords mirror `chimera workspace apply`'s options.
 
         Without `paths` or `all` that is the project and its repository, and `left` has the rest.
+        With `branch`, a name or True, the work goes on a new branch and no file is written.
 
         Raises ConflictError, with nothing written, if a path conflicts or cannot be written, or
         if a change is risky and `yes` is not given. A dry run reports those instead.
@@ -182,6 +188,7 @@ class Workspace:
             skip_conflicts=skip_conflicts,
             force=force,
             yes=yes,
+            branch=branch if isinstance(branch, str) else "" if branch else None,
         )
         reviewer = sequence.Unattended(
             "skip_conflicts=True applies the rest", "review them, then pass yes=True"

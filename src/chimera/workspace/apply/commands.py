@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from chimera import paths, text
 from chimera.workspace import opened as opening
 from chimera.workspace import pausing, store
-from chimera.workspace.apply import execution, leftovers, planner, selection, turns
+from chimera.workspace.apply import commits, consent, execution, leftovers, selection, turns
+from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.execution import refusal as refusal
 from chimera.workspace.apply.execution import undo as undo
 from chimera.workspace.apply.steps import Plan
 from chimera.workspace.changes import Delta, in_order
+from chimera.workspace.git import listing
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import Progress
 from chimera.workspace.review import scope
@@ -33,6 +35,20 @@ class Proposal:
     places: Places
     is_plain: bool = False
     """It is for the project and its repository, as no paths were given."""
+    commits: list[listing.Commit] = field(default_factory=list)
+    """Those that arrive, with the ids that they have on the host."""
+    notes: list[str] = field(default_factory=list)
+    waiting: list[Delta] = field(default_factory=list)
+    """What stays in the workspace since the guest's branch is not checked out."""
+    offers_branch: bool = False
+    """Commits are held up, and could go on a new branch."""
+    is_forced: bool = False
+    files: list[Delta] = field(default_factory=list)
+    """What is taken, but for git's objects, references and indexes."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.plan.taken or self.plan.steps)
 
     @property
     def obstacles(self) -> dict[bytes, str]:
@@ -40,8 +56,8 @@ class Proposal:
 
     @property
     def staying(self) -> list[Delta]:
-        """All that stays in the workspace: not asked for, skipped or hidden."""
-        return in_order([*self.left, *self.plan.skipped, *self.plan.hidden])
+        """All that stays in the workspace: not asked for, skipped, hidden or waiting."""
+        return in_order([*self.left, *self.plan.skipped, *self.plan.hidden, *self.waiting])
 
 
 @contextmanager
@@ -76,35 +92,89 @@ def places_of(opened: Opened) -> Places:
 
 
 def propose(
-    opened: Opened, wanted: Sequence[bytes] = (), *, everything: bool = False, force: bool = False
+    opened: Opened,
+    wanted: Sequence[bytes] = (),
+    *,
+    everything: bool = False,
+    force: Consent = False,
+    branch: str | None = None,
 ) -> Proposal:
+    """With `branch`, which is empty for the default name, the work goes on a new branch."""
     changes, places = opened.changes, places_of(opened)
     if wanted:
-        chosen, named = selection.by_path(changes, places, wanted), set(wanted)
-        proposal = propose_these(opened, places, chosen, force=force)
-        return replace(proposal, in_scope=lambda path: bool(paths.enclosing(path, named)))
-    chosen = changes.deltas if everything else selection.by_default(changes, places)
-    return replace(propose_these(opened, places, chosen, force=force), is_plain=not everything)
+        chosen = selection.by_path(changes, places, wanted)
+    else:
+        chosen = changes.deltas if everything else selection.by_default(changes, places)
+    if branch is not None:
+        return _proposal(
+            opened, places, chosen, commits.plan_branch(opened, places, chosen, branch)
+        )
+    proposal = propose_these(opened, places, chosen, force=force, named=wanted)
+    return replace(proposal, is_plain=not (wanted or everything))
 
 
-def propose_these(opened: Opened, places: Places, chosen: list[Delta], *, force: bool) -> Proposal:
-    changes = opened.changes
-    since = opened.stored.manifest.since
-    plan = planner.plan(changes, chosen, since, opened.progress, force=force)
+def propose_these(
+    opened: Opened,
+    places: Places,
+    chosen: list[Delta],
+    *,
+    force: Consent,
+    named: Sequence[bytes] = (),
+) -> Proposal:
+    """Commits that are chosen arrive without the changes that are not."""
+    return _proposal(
+        opened, places, chosen, commits.plan(opened, places, chosen, force, named), named
+    )
+
+
+def _proposal(
+    opened: Opened,
+    places: Places,
+    chosen: list[Delta],
+    planned: commits.Planned,
+    named: Sequence[bytes] = (),
+) -> Proposal:
+    changes, plan, wanted = opened.changes, planned.plan, set(named)
     asked = {delta.path for delta in chosen}
     left = [delta for delta in changes.deltas if delta.path not in asked]
-    risks = Risks(changes, places).of(plan.taken)
-    if opened.stored.manifest.suspect and plan.swaps:
+    internal = listing.internals(changes, places)
+    risks = commits.risks(changes, places, planned.commits)
+    files = [delta for delta in plan.taken if delta.path not in internal]
+    risks |= Risks(changes, places).of(files)
+    if opened.stored.manifest.suspect and (plan.swaps or plan.steps):
         risks[opened.stored.path] = "the machine went down before this workspace was safely on disk"
     opened.progress.end()
-    return Proposal(plan, left, risks, lambda _: True, places)
+
+    def in_scope(path: bytes) -> bool:
+        is_asked = not wanted or paths.enclosing(path, wanted) is not None
+        return is_asked and not (planned.held and paths.enclosing(path, planned.held))
+
+    return Proposal(
+        plan,
+        left,
+        risks,
+        in_scope,
+        places,
+        files=files,
+        commits=planned.commits,
+        notes=planned.notes,
+        waiting=planned.waiting,
+        offers_branch=planned.offers_branch,
+    )
 
 
 def warnings(opened: Opened, proposal: Proposal) -> list[str]:
     """What the user may not expect of this apply, because of what it leaves."""
     its, places, plain = opened.stored.manifest, proposal.places, proposal.is_plain
     taken = proposal.plan.taken
-    found = leftovers.warnings(opened.changes, places, taken, proposal.staying, plain=plain)
+    plan = proposal.plan
+    left = in_order([*proposal.left, *plan.skipped, *plan.hidden])
+    found = proposal.notes + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
+    if lost := consent.lost(plan.overridden):
+        found.append(f"this overwrites the host's {', '.join(map(places.short, lost))}")
+    if plan.ignored:
+        listed = ", ".join(map(places.short, plan.ignored))
+        found.append(f"git ignores these and both sides changed them, so the host's stay: {listed}")
     if plain and proposal.left and its.foreign and its.project != places.project:
         found.append(
             "this workspace was imported, so only the project that you are in counts as its own; "

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NoReturn, Protocol, TypeVar
 
 from chimera import paths
 from chimera.errors import UsageError, WorkspaceError
 from chimera.workspace import gitindex
 from chimera.workspace import opened as opening
-from chimera.workspace.apply import commands, turns
+from chimera.workspace.apply import commands, consent, turns
 from chimera.workspace.apply.commands import Proposal, Say
+from chimera.workspace.git import layout
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.opened import Opened
 from chimera.workspace.progress import Progress
-from chimera.workspace.state import FILE, UNKNOWN, UNPROVEN
+from chimera.workspace.state import FILE, UNKNOWN
 from chimera.workspace.store import Stored
 
 _T = TypeVar("_T")
@@ -38,11 +39,25 @@ class Unattended:
     yes_hint: str
 
     def refuse_obstacles(self, proposal: Proposal) -> NoReturn:
-        raise commands.refusal("nothing was applied", proposal.obstacles, self.skip_hint)
+        hints = [self.skip_hint, *other_ways(proposal, "force", "the option branch")]
+        raise commands.refusal("nothing was applied", proposal.obstacles, "; ".join(hints))
 
     def confirm_risks(self, proposal: Proposal) -> None:
         what = "nothing was applied, since these are risky"
         raise commands.refusal(what, proposal.risks, self.yes_hint)
+
+
+def other_ways(proposal: Proposal, force: str, branch: str) -> list[str]:
+    """What a refusal adds to its front end's hint, with that one's names for two options."""
+    found = []
+    if proposal.offers_branch:
+        found.append(f"{branch} puts all the work on a new branch")
+    if proposal.is_forced and any(it.is_conflict for it in proposal.plan.obstacles.values()):
+        found.append(
+            f"the host has changed since the conflicts were shown, so give {force} again "
+            "to overwrite these"
+        )
+    return found
 
 
 @dataclass(frozen=True)
@@ -62,15 +77,28 @@ def request(
     skip_conflicts: bool,
     force: bool,
     yes: bool,
+    branch: str | None = None,
     spelled: tuple[str, str] = ("force", "skip_conflicts"),
 ) -> Request:
     """From the options of `workspace apply`. `spelled` has the caller's names for two of them."""
     if force and skip_conflicts:
         raise UsageError(f"{spelled[0]} overrides conflicts and {spelled[1]} leaves them; give one")
 
+    if branch is not None and (everything or force or skip_conflicts):
+        raise UsageError("a new branch takes only the project, and nothing conflicts with it")
+    agreed: list[consent.Consent] = []
+
     def propose(opened: Opened) -> Proposal:
+        """A second call overwrites only what the first one found, which the user may have seen."""
+        given = agreed[0] if agreed else force and consent.given(opened.stored)
         places = list(map(opened.place, wanted))
-        return commands.propose(opened, places, everything=everything, force=force)
+        proposal = commands.propose(
+            opened, places, everything=everything, force=given, branch=branch
+        )
+        agreed[:] = [
+            consent.versions(proposal.plan.overridden) if proposal.risks and not yes else given
+        ]
+        return replace(proposal, is_forced=force)
 
     return Request(propose, dry_run, skip_conflicts, yes)
 
@@ -103,7 +131,7 @@ def run(
             with opening.reading(stored, progress) as opened:
                 proposal = asked.propose(opened)
                 is_sure = _has_lasting_obstacle(opened, proposal)
-                is_idle = not (proposal.plan.taken or proposal.plan.obstacles)
+                is_idle = proposal.is_empty and not proposal.plan.obstacles
                 if is_idle and not stored.unfinished():
                     return describe(opened, proposal)
                 trial = proposal
@@ -111,11 +139,14 @@ def run(
             pass  # A guest was in the way, or the apply itself will say what is wrong.
         if trial and not stored.unfinished():
             if is_sure and not asked.skip_conflicts:
+                consent.remember(stored, trial.plan)
                 reviewer.refuse_obstacles(trial)
             check_risks(trial)
 
     with commands.applying(stored, progress, say, dry_run=asked.dry_run) as opened:
         proposal = asked.propose(opened)
+        if asked.dry_run or proposal.plan.obstacles:
+            consent.remember(stored, proposal.plan)
         if asked.dry_run:
             return describe(opened, proposal)
         if proposal.plan.obstacles and not asked.skip_conflicts:
@@ -123,6 +154,8 @@ def run(
         check_risks(proposal)
         described = describe(opened, proposal)
         commands.carry_out(opened, proposal, say)
+        if not proposal.plan.obstacles:
+            consent.forget(stored)
     return described
 
 
@@ -135,7 +168,9 @@ def _has_lasting_obstacle(opened: Opened, proposal: Proposal) -> bool:
     changes, began = opened.changes, opened.stored.manifest.began
     bases = {delta.path: delta.base for delta in changes.deltas}
     for path, obstacle in proposal.plan.obstacles.items():
-        if bases.get(path, UNPROVEN).kind == UNKNOWN:
+        if path not in bases or layout.is_git_folder(path):
+            return True  # It is about commits or a lock, and not about a base.
+        if bases[path].kind == UNKNOWN:
             now = changes.on_host(path)
             # The supervisor holds the git index open, and so has proof of its own for that.
             if now.kind == FILE and now.ctime > began and not gitindex.is_index(path):
@@ -153,4 +188,6 @@ def _risky_versions(proposal: Proposal) -> set[object]:
         for delta in proposal.plan.taken
         if delta.path in proposal.risks
     )
+    risky = (each for each in proposal.commits if not proposal.risks.keys().isdisjoint(each.files))
+    found.update(each.id for each in risky)
     return found

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from chimera.workspace.apply.steps import Step
+from chimera.workspace.git import update
 
-LOADERS: dict[str, Callable[[dict[str, Any]], Step]] = {}
+LOADERS: dict[str, Callable[[dict[str, Any]], Step]] = {update.Update.kind: update.load}
 """By `Step.kind`. A loader checks every value, since an undo acts on the host by them."""
 
 

@@ -76,3 +76,8 @@ class Git:
             said = "; ".join(text.decode(complaint).strip().splitlines()[:_MAX_ERROR_LINES])
             raise GitError(f"git {os.fsdecode(arguments[0])} failed: {text.escape(said)}")
         return output or b""
+
+
+def on_host(folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}) -> Git:
+    """For a repository of the user's. A partial clone is kept from fetching."""
+    return Git(folder, work_tree, {b"GIT_ALLOW_PROTOCOL": b"none", **env})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,6 +14,10 @@ from chimera.workspace.git.command import GitError
 
 BRANCHES, TAGS, STASH, HEAD = b"refs/heads/", b"refs/tags/", b"refs/stash", b"HEAD"
 TREE, GITLINK, SYMLINK, REGULAR, EXECUTABLE = 0o40000, 0o160000, 0o120000, 0o100644, 0o100755
+MODES = (GITLINK, SYMLINK, REGULAR, EXECUTABLE)
+EMPTY_BLOBS = [
+    hashlib.new(name, b"blob 0\0", usedforsecurity=False).hexdigest() for name in ("sha1", "sha256")
+]
 
 _ID = rb"[0-9a-f]{40}(?:[0-9a-f]{24})?"
 _PACKED = re.compile(rb"^(%s) (refs/[^\n]+)$" % _ID, re.MULTILINE)

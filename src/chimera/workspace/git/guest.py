@@ -147,10 +147,11 @@ class Guest:
         if loose is not None and not formats.object_id(loose):
             return None  # a symbolic reference, or rubbish
         tip = formats.object_id(loose) or self._packed.get(name)
-        if text.decode(name) in self.ledger.refs:
-            return Moved(self.ledger.refs[text.decode(name)], tip)
         logged = self.logged(name)
         is_replaced = tree.replaced(path) is not None
+        if text.decode(name) in self.ledger.refs:
+            is_own = is_replaced or tree.replaced(self._folder + b"/packed-refs")
+            return Moved(self.ledger.refs[text.decode(name)], tip) if is_own else None
         if not is_replaced and not logged and self.changes.on_host(path).kind == FILE:
             return None  # The host's loose one wins over whatever is packed.
         base = self.changes.bases.of(path) if is_replaced else state.NOTHING

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -30,6 +31,9 @@ _INTERNAL = re.compile(
     rb"|[A-Z_]+|index|sharedindex\.\w+|packed-refs(\.new)?|shallow|gc\.(log|pid)|[^/]+\.lock"
     rb"|info/(refs|grafts)|" + LEDGER,
     re.DOTALL,
+)
+_SETTING = re.compile(
+    rb"/(config(\.worktree)?|description|hooks(/[^/]+)?|info(/(?!refs|grafts)[^/]+)?)\Z"
 )
 LFS_OBJECT = re.compile(rb"lfs/objects/[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
 
@@ -67,7 +71,7 @@ def find(changes: Changes, places: Places) -> list[Repository]:
 
     def at(folder: bytes) -> Repository | None:
         if folder not in found:
-            found[folder] = _open(changes, folder)
+            found[folder] = open_at(changes, folder)
         return found[folder]
 
     for delta in changes.deltas:
@@ -99,25 +103,59 @@ def _sort_in(repository: Repository, delta: Delta) -> None:
         repository.internals.append(delta)
 
 
-def _open(changes: Changes, folder: bytes) -> Repository | None:
-    if state.of(changes.tree.stat(folder)).kind != FOLDER:
+def open_at(changes: Changes, folder: bytes) -> Repository | None:
+    """None unless the host has a repository there that the guest has not deleted."""
+    if state.of(changes.tree.stat(folder)).kind not in (FOLDER, state.ABSENT):
         return None
     if os.path.realpath(folder) != folder or not is_git_folder(folder):
         return None
     settings = dict(worktrees.settings(folder + b"/config"))
     if settings.get("extensions.refstorage", b"files") != b"files":
         return None
+    is_sha256 = settings.get("extensions.objectformat") == b"sha256"
+    return Repository(folder, "sha256" if is_sha256 else "sha1", checkouts(folder))
+
+
+def checkouts(folder: bytes) -> list[Checkout]:
+    settings = dict(worktrees.settings(folder + b"/config"))
     settings.update(worktrees.settings(folder + b"/config.worktree"))
-    checkouts = []
+    found = []
     if configured := settings.get("core.worktree"):
-        checkouts.append(Checkout(folder, os.path.realpath(os.path.join(folder, configured))))
+        found.append(Checkout(folder, os.path.realpath(os.path.join(folder, configured))))
     elif folder.endswith(b"/.git") and settings.get("core.bare") != b"true":
-        checkouts.append(Checkout(folder, paths.parent(folder)))
+        found.append(Checkout(folder, paths.parent(folder)))
     linked = folder + b"/worktrees"
     for name in sorted(os.listdir(linked)) if os.path.isdir(linked) else ():
         own = paths.join(linked, name)
         if pointer := worktrees.read(own + b"/gitdir").rstrip(b"\r\n").replace(b"\0", b""):
             top = os.path.realpath(os.path.dirname(os.path.join(own, pointer)))
-            checkouts.append(Checkout(own, top))
-    is_sha256 = settings.get("extensions.objectformat") == b"sha256"
-    return Repository(folder, "sha256" if is_sha256 else "sha1", checkouts)
+            found.append(Checkout(own, top))
+    return found
+
+
+def is_partial(repository: bytes) -> bool:
+    with suppress(OSError):
+        return any(
+            name.endswith(b".promisor") for name in os.listdir(repository + b"/objects/pack")
+        )
+    return False
+
+
+def operation(checkout: Checkout) -> str | None:
+    """One that is unfinished on the host."""
+    begun = (name for name in OPERATIONS if os.path.lexists(paths.join(checkout.folder, name)))
+    return OPERATIONS.get(next(begun, b""))
+
+
+def rebased_branch(checkout: Checkout) -> bytes | None:
+    """HEAD is detached during a rebase, which moves this branch at its end."""
+    for name in (b"/rebase-merge/head-name", b"/rebase-apply/head-name"):
+        if (ref := worktrees.read(checkout.folder + name).strip()).startswith(b"refs/"):
+            return ref
+    return None
+
+
+def is_setting(path: bytes) -> bool:
+    """Whether it is a setting or a hook of a repository that the host has. Each stands alone."""
+    found = _SETTING.search(path)
+    return bool(found and is_git_folder(path[: found.start()]))

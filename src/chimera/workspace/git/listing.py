@@ -16,7 +16,7 @@ from chimera.workspace.git.formats import HEAD, STASH, TAGS, Entry
 from chimera.workspace.git.guest import Guest, Ledger
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.opened import Opened
-from chimera.workspace.review import groups
+from chimera.workspace.review import groups, worktrees
 from chimera.workspace.review.groups import Places
 
 
@@ -37,9 +37,20 @@ def internals(changes: Changes, places: Places) -> set[bytes]:
 
 
 def guests(opened: Opened, places: Places) -> list[Guest]:
+    return [_guest_of(opened, each) for each in layout.find(opened.changes, places)]
+
+
+def of_project(opened: Opened, places: Places) -> Guest | None:
+    """Also if the guest has not touched it. None if the host has no repository there."""
+    common = worktrees.git_folders(places.project)[1]
+    changed = (each for each in layout.find(opened.changes, places) if each.folder == common)
+    repository = next(changed, None) or layout.open_at(opened.changes, common)
+    return _guest_of(opened, repository) if repository else None
+
+
+def _guest_of(opened: Opened, repository: layout.Repository) -> Guest:
     manifest = opened.stored.manifest
-    since = manifest.since or manifest.began
-    return [Guest(opened.changes, each, since) for each in layout.find(opened.changes, places)]
+    return Guest(opened.changes, repository, manifest.since or manifest.began)
 
 
 def tips(guest: Guest) -> list[tuple[bytes, str]]:

@@ -19,7 +19,7 @@ from contextlib import closing, contextmanager, suppress
 from chimera import paths
 from chimera.linux import folders
 from chimera.workspace import copying
-from chimera.workspace.git import formats
+from chimera.workspace.git import formats, layout
 from chimera.workspace.git.command import NO_USER_SETTINGS, Git, GitError
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.objects import Objects
@@ -64,15 +64,15 @@ def opened(guest: Guest) -> Iterator[Objects]:
             yield objects
 
 
-def is_partial(repository: bytes) -> bool:
-    with suppress(OSError):
-        return any(
-            name.endswith(b".promisor") for name in os.listdir(repository + b"/objects/pack")
-        )
-    return False
+def offer(objects: Objects, refs: Mapping[bytes, str], head: bytes) -> None:
+    """Gives it just these references."""
+    shutil.rmtree(objects.folder + b"/refs/guest", ignore_errors=True)
+    _write_refs(objects.folder, refs)
+    if head != b"ref: HEAD":
+        _write(objects.folder + b"/HEAD", head + b"\n")
 
 
-def write_refs(folder: bytes, refs: Mapping[bytes, str]) -> None:
+def _write_refs(folder: bytes, refs: Mapping[bytes, str]) -> None:
     lines = (b"%s %s\n" % (id.encode(), name) for name, id in sorted(refs.items()))
     _write(folder + b"/packed-refs", b"".join(lines))
 
@@ -86,7 +86,7 @@ def _create(folder: bytes, guest: Guest, refs: Mapping[bytes, str]) -> None:
     source = guest.repository.folder
     for name in (b"refs", b"objects/info", b"objects/pack"):
         os.makedirs(paths.join(folder, name))
-    settings = _SETTINGS + (_PARTIAL if is_partial(source) else "")
+    settings = _SETTINGS + (_PARTIAL if layout.is_partial(source) else "")
     if guest.repository.object_format != "sha1":
         settings += f"[extensions]\nobjectFormat = {guest.repository.object_format}\n"
     _write(folder + b"/config", settings.encode())
@@ -95,7 +95,7 @@ def _create(folder: bytes, guest: Guest, refs: Mapping[bytes, str]) -> None:
     _write(folder + b"/objects/info/alternates", b'"%s"\n' % quoted)
     if shallow := guest.on_host(source + b"/shallow"):
         _write(folder + b"/shallow", shallow)
-    write_refs(folder, refs)
+    _write_refs(folder, refs)
 
 
 def _stores(repository: bytes) -> list[bytes]:
@@ -121,7 +121,7 @@ def fetch(objects: Objects, guest: Guest, wanted: Iterable[str | None]) -> None:
     _copy_objects(guest, served)
     options = ["--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"]
     remote: list[str | bytes] = [served]
-    if is_partial(guest.repository.folder):
+    if layout.is_partial(guest.repository.folder):
         # Only with a filter does git accept a pack that leads to absent objects. This drops none.
         objects.git.run("config", "remote.guest.url", served)
         objects.git.run("config", "remote.guest.promisor", "true")

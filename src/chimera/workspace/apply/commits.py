@@ -1,0 +1,356 @@
+"""Plans an apply in which repositories arrive as commits, and all else as files."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from chimera import paths, text
+from chimera.errors import UsageError
+from chimera.workspace import state
+from chimera.workspace.apply import consent, planner
+from chimera.workspace.apply.consent import Consent
+from chimera.workspace.apply.steps import Obstacle, Plan
+from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
+from chimera.workspace.git import branching, formats, layout, listing, quarantine, update
+from chimera.workspace.git.command import GitError
+from chimera.workspace.git.guest import Guest
+from chimera.workspace.git.merge import Merge, Result, show
+from chimera.workspace.opened import Opened
+from chimera.workspace.review import groups, worktrees
+from chimera.workspace.review.groups import Places
+from chimera.workspace.review.risks import Risks
+from chimera.workspace.state import FILE, FOLDER
+
+_HISTORY = re.compile(rb"/(refs/.*|reftable/.*|packed-refs|HEAD)\Z", re.DOTALL)
+_UNREAD = state.State(FILE, size=1 << 62)
+"""A version in a commit. No check can clear it by the content of the workspace's file."""
+
+
+@dataclass
+class Planned:
+    plan: Plan
+    commits: list[listing.Commit] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    waiting: list[Delta] = field(default_factory=list)
+    """What stays since the guest's branch is not checked out."""
+    held: set[bytes] = field(default_factory=set)
+    """The folders in which the guest's view must stay as it is."""
+    offers_branch: bool = False
+
+
+def plan(
+    opened: Opened, places: Places, chosen: list[Delta], force: Consent, named: Collection[bytes]
+) -> Planned:
+    with ExitStack() as stack:
+        return _Planner(opened, places, chosen, force, named).run(stack)
+
+
+def risks(changes: Changes, places: Places, commits: list[listing.Commit]) -> dict[bytes, str]:
+    """A commit can hold a file that a later one removes, or lie on a branch that the guest left."""
+    holders = {path: commit for commit in commits for path in commit.files}
+    if not holders:
+        return {}
+    found = Risks(changes, places).of(Delta(p, MODIFIED, _UNREAD, state.UNPROVEN) for p in holders)
+    return {
+        path: f"{reason} (in a commit on {text.show(holders[path].branch)})"
+        for path, reason in found.items()
+    }
+
+
+def rejection(changes: Changes, chosen: Iterable[Delta]) -> Callable[[bytes], bool]:
+    """Tells the paths whose change was not chosen, or is never written."""
+    taken = {delta.path for delta in chosen if delta.new.kind != FOLDER}
+    verdicts = {d.path: d.path not in taken for d in changes.deltas if d.new.kind != FOLDER}
+    verdicts.update(dict.fromkeys(taken, False))
+    replaced = {delta.path for delta in changes.deltas if delta.new.kind == FOLDER}
+
+    def is_rejected(path: bytes) -> bool:
+        nearest = paths.enclosing(path, verdicts)
+        if nearest is None or (nearest != path and nearest in replaced):
+            return False
+        return verdicts[nearest] or paths.enclosing(nearest, changes.hidden) is not None
+
+    return is_rejected
+
+
+class _Planner:
+    def __init__(
+        self,
+        opened: Opened,
+        places: Places,
+        chosen: list[Delta],
+        force: Consent,
+        named: Collection[bytes],
+    ) -> None:
+        self._opened, self._changes, self._places = opened, opened.changes, places
+        self._chosen, self._force, self._named = chosen, force, named
+        self._asked = {delta.path for delta in chosen}
+        self._waiting_tops: set[bytes] = set()
+
+    def run(self, stack: ExitStack) -> Planned:
+        guests = listing.guests(self._opened, self._places)
+        internal = {path for guest in guests for path in guest.deltas}
+        guests = [guest for guest in guests if self._is_asked(guest)]
+        locks = self._locks(guests)
+        merges, broken = [], {}
+        for guest in guests:
+            if guest.repository.folder in locks.values():
+                continue
+            try:
+                objects = stack.enter_context(quarantine.opened(guest))
+                merges.append(Merge(guest, objects, self._places, self._may_write))
+                self._waiting_tops.update(checkout.top for checkout in merges[-1].waiting)
+            except GitError as error:
+                broken[guest.repository.folder] = Obstacle(str(error), False)
+
+        stopped = {*locks.values(), *(checkout.top for checkout in locks), *broken}
+        stopped.update(checkout.top for folder in broken for checkout in layout.checkouts(folder))
+        skipped = [d for d in self._chosen if paths.enclosing(d.path, stopped)] if stopped else []
+        rest = [d for d in self._chosen if not (stopped and paths.enclosing(d.path, stopped))]
+        files = [delta for delta in rest if delta.path not in internal]
+        waiting = self._waiting(merges, files)
+        away = {delta.path for delta in waiting}
+        files, arrived = self._rebased(merges, [d for d in files if d.path not in away])
+        large = [delta for merge in merges for delta in _lfs_objects(merge.guest)]
+
+        planned = Planned(self._plan_files(in_order([*files, *large])), waiting=waiting)
+        plan = planned.plan
+        plan.taken += arrived
+        plan.skipped += skipped
+        plan.obstacles.update(broken)
+        for checkout in locks:
+            plan.obstacles[checkout.folder + b"/index.lock"] = Obstacle(update.LOCKED, False)
+        planned.held = {*stopped, *self._waiting_tops}
+        renamed: dict[str, str] = {}
+        for merge in reversed(merges):  # A submodule comes before the commits that name its own.
+            self._add(planned, merge, renamed, {delta.path for delta in large})
+        plan.taken, plan.skipped = in_order(plan.taken), in_order(plan.skipped)
+        return planned
+
+    def _is_asked(self, guest: Guest) -> bool:
+        if guest.deltas:
+            return not self._asked.isdisjoint(guest.deltas)
+        return not self._named and any(map(self._places.in_project, self._asked))
+
+    def _locks(self, guests: list[Guest]) -> dict[layout.Checkout, bytes]:
+        """The work trees of this apply in which git is at work, each with its repository."""
+        found = {
+            checkout: guest.repository.folder
+            for guest in guests
+            for checkout in filter(guest.has_used, guest.repository.checkouts)
+        }
+        project = self._places.project
+        if any(map(self._places.is_own, self._asked)):
+            own, common = worktrees.git_folders(project)
+            found[layout.Checkout(own, project)] = common
+        return {each: folder for each, folder in found.items() if update.is_locked(each.folder)}
+
+    def _may_write(self, top: bytes) -> bool:
+        if paths.enclosing(paths.parent(top), self._waiting_tops) and os.path.isfile(
+            top + b"/.git"
+        ):
+            return False  # A submodule waits with the work tree around it.
+        if top == self._places.project or self._places.in_project(top):
+            return True
+        inside = [
+            delta.path in self._asked
+            for delta in self._changes.within([top])
+            if not self._places.is_own(delta.path)
+        ]
+        return bool(inside) and all(inside)
+
+    def _waiting(self, merges: list[Merge], files: list[Delta]) -> list[Delta]:
+        if not self._waiting_tops:
+            return []
+        tops = {checkout.top for merge in merges for checkout in merge.following}
+        tops |= self._waiting_tops | {self._places.project}
+        # The files of a work tree that the guest added arrive with its entry in `.git`.
+        tops.update(checkout.top for merge in merges for checkout in merge.added)
+        folders = {merge.guest.repository.folder for merge in merges}
+        return [
+            delta
+            for delta in files
+            if paths.enclosing(delta.path, tops) in self._waiting_tops
+            and not paths.enclosing(delta.path, folders)
+        ]
+
+    def _rebased(self, merges: list[Merge], files: list[Delta]) -> tuple[list[Delta], list[Delta]]:
+        """Where the host has checked out the guest's branch since, that has the files' bases.
+
+        Also returns the changes that the host got by that checkout.
+        """
+        changes, arrived, bases = self._changes, [], {}
+        by_path = {delta.path: delta for delta in files}
+        for merge in merges:
+            for top, shared in merge.shared_files():
+                for name, entry in shared.items():
+                    delta = by_path.get(paths.join(top, name))
+                    if delta is None or paths.enclosing(delta.path, changes.hidden):
+                        continue
+                    if listing.holds(merge.objects, changes.tree, delta.path, entry):
+                        arrived.append(delta)
+                    elif listing.holds(merge.objects, changes.host, delta.path, entry):
+                        now = changes.on_host(delta.path)
+                        bases[delta.path] = state.examined(changes.host, delta.path, now)
+        done = {delta.path for delta in arrived}
+        kept = [d._replace(base=bases.get(d.path, d.base)) for d in files if d.path not in done]
+        return kept, arrived
+
+    def _plan_files(self, files: list[Delta]) -> Plan:
+        """No consent lets files take the place of a repository that the user has committed to."""
+        own = paths.join(self._places.project, b".git")
+        deleted = []
+        is_deleted = any(delta.path == own and delta.kind == REMOVED for delta in files)
+        if is_deleted and layout.is_git_folder(own) and formats.host_refs(self._changes.host, own):
+            deleted = [delta for delta in files if delta.path == own]
+            files = [delta for delta in files if delta.path != own]
+        plan = self._ask_planner(files, self._force)
+        if guarded := [
+            path for path, it in plan.overridden.items() if any(map(_is_history, it.lost))
+        ]:
+            versions = consent.versions(plan.overridden)
+            plan = self._ask_planner(files, {p: v for p, v in versions.items() if p not in guarded})
+        for path, obstacle in plan.obstacles.items():
+            if any(map(_is_history, obstacle.lost)):
+                plan.obstacles[path] = Obstacle("that would drop commits of yours", False)
+        if deleted:
+            reason = "the guest deleted the repository with your commits, which only you can do"
+            plan.obstacles[own] = Obstacle(reason, False)
+            plan.skipped += deleted
+        return plan
+
+    def _ask_planner(self, files: list[Delta], force: Consent) -> Plan:
+        since, progress = self._opened.stored.manifest.since, self._opened.progress
+        return planner.plan(self._changes, files, since, progress, force=force, named=self._named)
+
+    def _add(
+        self, planned: Planned, merge: Merge, renamed: dict[str, str], large: set[bytes]
+    ) -> None:
+        plan, guest = planned.plan, merge.guest
+        folder = guest.repository.folder
+        internals = [delta for delta in guest.repository.internals if delta.path not in large]
+        result = self._decide(planned, merge, renamed)
+        if result is None:
+            plan.skipped += internals
+            planned.held.add(folder)
+            planned.offers_branch |= bool(guest.arriving or merge.heads)
+            return
+        renamed.update(result.renamed)
+        planned.commits += result.commits
+        planned.notes += result.notes
+        if not result.update.is_empty():
+            plan.steps.append(result.update)
+        if merge.waiting:
+            planned.waiting += internals
+            planned.held.add(folder)
+            planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]
+        else:
+            plan.taken += internals
+
+    def _decide(self, planned: Planned, merge: Merge, renamed: Mapping[str, str]) -> Result | None:
+        """None if the repository stays in the workspace."""
+        plan, guest = planned.plan, merge.guest
+        folder = guest.repository.folder
+        try:
+            result = merge.decide(rejection(self._changes, self._chosen), renamed)
+        except GitError as error:
+            plan.obstacles[folder] = Obstacle(str(error), False)
+            return None
+        if result.clashes:
+            refs = sorted((name, old) for name, (old, _) in result.update.refs.items())
+            version = state.hash_content(b"", repr((refs, result.clashes)).encode())[:32]
+            obstacle = Obstacle("; ".join(result.clashes), True, version)
+            force = self._force
+            if not (force.get(folder) == version if isinstance(force, Mapping) else force):
+                plan.obstacles[folder] = obstacle
+                return None
+            plan.overridden[folder] = obstacle
+        # Commits and files arrive together, or the work tree would seem to revert the commits.
+        needed = {path for each in result.update.checkouts for path in each.paths()}
+        skipped = {delta.path for delta in plan.skipped} - plan.ignored.keys()
+        if any(paths.enclosing(path, skipped) for path in needed) or any(
+            paths.within(path, folder + b"/modules") or paths.within(path, folder + b"/lfs")
+            for path in skipped
+        ):
+            planned.notes.append("the commits stay in the workspace, with the files that conflict")
+            return None
+        return result
+
+    def _about_waiting(self, merge: Merge, checkout: layout.Checkout) -> str:
+        ref, tip = merge.heads[checkout]
+        said = f"the checkout stays on {show(merge.host_head(checkout)[0])}"
+        if checkout.top != self._places.project:
+            said += f" in {self._places.short(checkout.top)}"
+        said += f", and the workspace on {show(ref)}"
+        done = listing.committed(merge.objects, self._changes, checkout.top, tip)
+        inside = self._changes.within([checkout.top])
+        left = [d.path for d in inside if d.path not in done and d.new.kind != FOLDER]
+        if named := [self._places.short(path) for path in left if not groups.repository(path)]:
+            said += (
+                f"; its uncommitted work waits there ({text.some(named)}), "
+                "until you check that out and apply again, or use --branch"
+            )
+        return said
+
+
+def _is_history(path: bytes) -> bool:
+    return bool(_HISTORY.search(path)) and any(map(layout.is_git_folder, paths.ancestors(path)))
+
+
+def _lfs_objects(guest: Guest) -> list[Delta]:
+    """The new files of Git LFS that have the content that their name says, with their folders."""
+    tree, found = guest.changes.tree, set()
+    for path, delta in guest.deltas.items():
+        named = layout.LFS_OBJECT.fullmatch(paths.relative(path, guest.repository.folder))
+        if named and delta.new.kind == FILE and not os.path.lexists(path):
+            with open(tree.open(path), "rb") as file:
+                if hashlib.file_digest(file, "sha256").hexdigest() == named[1].decode():
+                    found.add(path)
+    found.update(folder for folder in paths.above(found) if not os.path.lexists(folder))
+    return [
+        delta._replace(kind=ADDED, base=state.NOTHING)
+        for path, delta in guest.deltas.items()
+        if path in found
+    ]
+
+
+def plan_branch(opened: Opened, places: Places, chosen: list[Delta], name: str) -> Planned:
+    """Nothing leaves the workspace, and no file of the work tree is written."""
+    changes, stored = opened.changes, opened.stored
+    own, common = worktrees.git_folders(places.project)
+    guest = listing.of_project(opened, places)
+    if guest is None:
+        raise UsageError(
+            f"--branch needs a git repository on the host, in {text.show(places.project)}"
+        )
+    label = stored.manifest.name or stored.id
+    ref = branching.choose_name(guest, name, label)
+    is_rejected = rejection(changes, [*chosen, *guest.repository.internals])
+    files = [
+        delta
+        for delta in chosen
+        if places.in_project(delta.path)
+        and not (places.repository(delta.path) or paths.enclosing(delta.path, changes.hidden))
+    ]
+    planned = Planned(Plan(), held={paths.ROOT})
+    with quarantine.opened(guest) as objects:
+        checkout = layout.Checkout(own, places.project)
+        message = f"Add the uncommitted work of workspace {label}"
+        result = branching.decide(
+            guest, objects, places, checkout, ref, files, is_rejected, message
+        )
+    if result.update.refs:
+        large = _lfs_objects(guest)
+        planned.plan = planner.plan(changes, large, 0, opened.progress, force=False)
+        planned.plan.steps.append(result.update)
+    planned.commits, planned.notes = result.commits, result.notes
+    others = [each for each in listing.guests(opened, places) if each.repository.folder != common]
+    if inner := list(filter(listing.tips, others)):
+        listed = text.some([places.short(each.repository.top(places)) for each in inner])
+        planned.notes.append(f"the commits in {listed} stay in the workspace")
+    return planned

@@ -1,0 +1,128 @@
+"""Rewrites commits: onto another tip, or without some changes. Neither side is special here.
+
+Files merge as they do in an apply, by `lines.merge`, so no merge driver runs and a commit merges
+just when its files do. Renames are not followed. Authors, dates and messages stay.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping
+
+from chimera import text
+from chimera.workspace.git.command import GitError
+from chimera.workspace.git.formats import EXECUTABLE, GITLINK, REGULAR, Entry
+from chimera.workspace.git.objects import Commit, Objects
+from chimera.workspace.review import lines
+
+
+class ClashError(GitError):
+    """Both sides changed one thing."""
+
+
+def merge_entry(
+    objects: Objects, base: Entry | None, ours: Entry | None, theirs: Entry | None
+) -> Entry | None:
+    """Raises ClashError."""
+    if ours in (base, theirs):
+        return theirs
+    if theirs == base:
+        return ours
+    if not (base and ours and theirs):
+        raise ClashError
+    if not {base.mode, ours.mode, theirs.mode} <= {REGULAR, EXECUTABLE}:
+        raise ClashError
+    mode = theirs.mode if ours.mode == base.mode else ours.mode
+    if base.id in (ours.id, theirs.id) or ours.id == theirs.id:
+        return Entry(mode, theirs.id if ours.id == base.id else ours.id)
+    try:
+        texts = [objects.read(entry.id, b"blob") for entry in (base, ours, theirs)]
+    except GitError:
+        raise ClashError from None
+    merged = lines.merge(*texts) if all(map(lines.is_text, texts)) else None
+    if merged is None:
+        raise ClashError
+    return Entry(mode, objects.write(b"blob", merged))
+
+
+def replay(
+    objects: Objects, base: str | None, tip: str, onto: str, *, force: bool = False
+) -> dict[str, str]:
+    """Puts the commits from `base` to `tip` on top of `onto`. Returns their new ids.
+
+    Raises ClashError, unless with `force` the commit's version of each such file wins.
+    """
+    pending = objects.between([tip], [base, onto])
+    inside = set(pending)
+    fork = tip
+    while fork in inside:
+        parents = objects.commit(fork).parents
+        if not parents:
+            raise GitError("the two histories have no commit in common")
+        fork = parents[0]
+    found = {fork: onto}
+    for id in pending:
+        commit = objects.commit(id)
+        moved = next((parent for parent in commit.parents if parent in found), None)
+        if moved is None:
+            continue
+        target, edits = objects.tree_of(found[moved]), {}
+        old_tree = objects.tree_of(moved)
+        theirs = objects.diff(old_tree, target)
+        for name, (old, new) in objects.diff(old_tree, commit.tree).items():
+            try:
+                edits[name] = merge_entry(objects, old, theirs.get(name, (old, old))[1], new)
+            except ClashError:
+                if not force:
+                    raise ClashError(
+                        f"the commit {text.quote(commit.subject)} clashes in {text.show(name)}"
+                    ) from None
+                edits[name] = new
+        parents = tuple(found.get(parent, parent) for parent in commit.parents)
+        found[id] = _write(objects, commit, objects.edit(target, edits), parents)
+    return {id: new for id, new in found.items() if id in inside or id == tip}
+
+
+def strip(
+    objects: Objects,
+    commits: Iterable[str],
+    is_rejected: Callable[[bytes], bool],
+    renamed: Mapping[str, str],
+    kept: Container[str] = (),
+) -> dict[str, str]:
+    """Takes the rejected paths' changes out of `commits`, which have their parents first.
+
+    `renamed` has commits that were rewritten before, here or in a submodule. Returns it with the
+    commits that changed now. One that is left empty is dropped, unless it is to be `kept`.
+    """
+    found = dict(renamed)
+    for id in commits:
+        if id in found:
+            continue
+        commit = objects.commit(id)
+        parents = tuple(found.get(parent, parent) for parent in commit.parents)
+        olds = [objects.tree_of(parent) for parent in commit.parents] or [None]
+        news = [objects.tree_of(parent) for parent in parents] or [None]
+        own = objects.diff(olds[0], commit.tree)
+        edits: dict[bytes, Entry | None] = {}
+        for name, (before, after) in objects.diff(news[0], commit.tree).items():
+            if is_rejected(name):
+                # A merge may bring what the user did there.
+                if all(objects.entry(other, name) != after for other in news[1:]):
+                    edits[name] = before
+            elif after and after.mode == GITLINK and after.id in found:
+                edits[name] = after._replace(id=found[after.id])
+            elif name not in own:
+                edits[name] = before  # It was taken out of an earlier commit.
+        if edits or parents != commit.parents:
+            tree = objects.edit(commit.tree, edits)
+            found[id] = _write(objects, commit, tree, parents, keep=id in kept)
+    return found
+
+
+def _write(
+    objects: Objects, old: Commit, tree: str, parents: tuple[str, ...], *, keep: bool = False
+) -> str:
+    if len(parents) == 1 and not keep and tree == objects.tree_of(parents[0]):
+        if old.tree != objects.tree_of(old.parents[0]):
+            return parents[0]
+    return objects.write_commit(old._replace(tree=tree, parents=parents))

@@ -1,0 +1,31 @@
+"""A temporary repository with the guest's branches and tags, for git on the host to fetch from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from chimera import text
+from chimera.errors import WorkspaceError
+from chimera.workspace.git import layout, listing, quarantine
+from chimera.workspace.git.command import Git
+from chimera.workspace.git.formats import BRANCHES, HEAD, TAGS
+from chimera.workspace.opened import Opened
+from chimera.workspace.review import worktrees
+from chimera.workspace.review.groups import Places
+
+
+@contextmanager
+def served(opened: Opened, places: Places) -> Iterator[Git]:
+    """Its objects have been through the quarantine. It outlasts `opened`."""
+    guest = listing.of_project(opened, places)
+    if guest is None:
+        raise WorkspaceError(f"the host has no git repository in {text.show(places.project)}")
+    ref, tip = guest.head(layout.Checkout(worktrees.git_folders(places.project)[0], places.project))
+    refs = guest.host_refs | {name: moved.tip for name, moved in guest.arriving.items()}
+    shown = {name: id for name, id in refs.items() if id and name.startswith((BRANCHES, TAGS))}
+    with quarantine.opened(guest) as objects:
+        quarantine.fetch(objects, guest, [tip, *shown.values()])
+        shown = {name: id for name, id in shown.items() if objects.kind(id)}
+        quarantine.offer(objects, shown, tip.encode() if ref == HEAD and tip else b"ref: " + ref)
+        yield objects.git
