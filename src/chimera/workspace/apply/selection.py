@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta, in_order
+from chimera.workspace.git import layout
 from chimera.workspace.review import groups
 from chimera.workspace.state import ABSENT, FOLDER, LINK
 
@@ -58,9 +59,14 @@ def completed(changes: Changes, places: groups.Places, chosen: list[Delta]) -> l
                 "holds cannot be applied alone; take that path too"
             )
     whole = in_order([*chosen, *(delta for delta in changes.deltas if delta.path in made)])
-    repositories = {repository for path in own if (repository := places.repository(path))}
+
+    def unit(path: bytes) -> bytes | None:
+        repository = places.repository(path)
+        return None if repository is None or layout.is_setting(path) else repository
+
+    repositories = {repository for path in own if (repository := unit(path))}
     others = [delta for delta in changes.deltas if delta.path not in own] if repositories else []
-    split = {places.repository(delta.path) for delta in others}
+    split = {unit(delta.path) for delta in others}
     deleted = {delta.path for delta in others if delta.kind == REMOVED}
     for repository in sorted(repositories):
         in_deleted = paths.enclosing(repository, deleted) and not paths.enclosing(repository, own)
