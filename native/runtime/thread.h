@@ -26,7 +26,7 @@ struct action {
 };
 
 /* The runtime's own descriptors. They stay open across exec, and the guest never sees them. */
-enum own { OWN_TERMS, OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_RUNTIME, OWN_COUNT };
+enum own { OWN_TERMS, OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_PIN, OWN_RUNTIME, OWN_COUNT };
 
 /* A vfork child shares its parent's memory but not these, so it gets a copy. */
 struct process {

@@ -36,12 +36,14 @@ enum setting {
     SETTING_RELAYED = 128,        /* the supervisor makes every connection to an IP address */
     SETTING_HOSTS_NETWORK = 256,  /* and there is no network namespace behind that */
     SETTING_JUDGED_SIGNALS = 512, /* the filter may refuse even a signal to oneself */
+    SETTING_PINNED = 1024,        /* `pin` is filled in */
 };
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
 enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769, TOP_MARKS = 256, LOADER_SITES = 32 };
 /* See translate/shelf.h. The mark is a signal that C libraries keep for themselves. */
 enum { SHELF_SLOTS = 512, SHELF_MARK = 33, PLACE_SLOTS = 2048 };
+enum { PIN_ROOM = 65536 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
@@ -91,6 +93,9 @@ struct terms {
     uint64_t shelf_seed; /* 0 if there is no shelf */
     uint64_t shelf_room; /* the most that it would take now */
     struct shelved shelved[SHELF_SLOTS];
+    /* Strings: the pin's tree; the folders that it stands in for, and an empty one; the folders in
+     * those that are the host's again, and an empty one. */
+    char pin[PIN_ROOM];
 };
 
 /* Where the first dynamic loader of a sandbox makes its calls: see dispatch/loader.c. */

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from chimera.linux.notify import Listener, Notification
     from chimera.policy.model import Policy
     from chimera.syscalls import SystemCalls
+    from chimera.workspace.pins import Pin
     from chimera.workspace.store import Stored
 
     Argument: TypeAlias = int | bytes | tuple[int | bytes, ...]
@@ -109,6 +110,11 @@ class Situation(Record):
     provided: tuple[Provided, ...] = ()
     is_kept: bool = True
     """The workspace is to stay, so a guest's `fsync` has to reach the disk."""
+    pin: Pin | None = None
+
+    def lower(self, path: bytes) -> bytes:
+        """Where a guest's path is on disk, if the tree lacks it."""
+        return self.pin.real(path) if self.pin else path
 
 
 class Reach(Record):

@@ -43,8 +43,7 @@ static enum presence probe_folder(struct place *place, size_t length, enum layer
     struct stat status;
     char kept = place->path[length];
     place->path[length] = 0;
-    long result =
-        probe(layer == UPPER ? place_upper(place) : (struct real){AT_FDCWD, place->path}, &status);
+    long result = probe(layer == UPPER ? place_upper(place) : lower_real(place->path), &status);
     place->path[length] = kept;
     return presence_of(result, &status);
 }
@@ -70,7 +69,7 @@ static void note_top_of_gap(struct place *place) {
 }
 
 static struct real place_on_host(const struct place *place) {
-    return place->shortcut.path ? place->shortcut : (struct real){AT_FDCWD, place->path};
+    return place->shortcut.path ? place->shortcut : lower_real(place->path);
 }
 
 static long probe_host(struct place *place, const struct known_folder *above) {
@@ -170,7 +169,8 @@ long find_directly(struct place *place, int folder, const char *path, enum looku
     place->zone = zone_of(place->path, place->length);
     if (place->zone != ZONE_COW && place->zone != ZONE_READ_ONLY)
         return GO_ON;
-    if (folder != NO_FOLDER && trusts_descriptors() && start < place->length)
+    if (folder != NO_FOLDER && trusts_descriptors() && start < place->length &&
+        !is_pinned(place->path, start) && !is_pinned(place->path, place->length))
         place->shortcut = (struct real){folder, place->path + start + (start > 1)};
 
     struct known_folder *above = recall_folder(place->path, parent_length(place));

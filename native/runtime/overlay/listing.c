@@ -59,7 +59,8 @@ static long read_entries(struct arena *arena, int fd, bool is_upper) {
 
 static long read_layer(struct arena *arena, struct real real, bool is_upper) {
     long fd = sys(openat, real.folder, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd == -EACCES && !is_upper) /* above a hidden path, where Landlock grants nothing */
+    if (fd == -EACCES &&
+        real.folder == AT_FDCWD) /* above a hidden path, where Landlock grants nothing */
         fd = broker_ask((struct request){ASK_OPEN, real.path, .numbers = {O_DIRECTORY}});
     if (fd < 0)
         return fd;
@@ -119,7 +120,7 @@ static long read_listing(struct arena *arena, struct place *place) {
     long result = place->layer == UPPER ? read_layer(arena, place_upper(place), true) : 0;
     size_t middle = arena->used;
     if (result == 0 && place->on_host && S_ISDIR(place->host_status.st_mode))
-        result = read_layer(arena, (struct real){AT_FDCWD, place->path}, false);
+        result = read_layer(arena, lower_real(place->path), false);
     if (result < 0)
         return result;
     if (zone_varies_in(place->path, place->length))

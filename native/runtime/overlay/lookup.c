@@ -68,7 +68,7 @@ static long examine(struct walk *walk) {
     if (!host_is_open || is_masked(place->zone) ||
         (shadowed && !is_folder && !(walk->flags & FOR_NAME)))
         return 0;
-    result = look((struct real){AT_FDCWD, place->path}, &place->host_status);
+    result = look(lower_real(place->path), &place->host_status);
     place->on_host = result == 0;
     walk->host_lacks = result == -ENOENT;
     if (place->on_host && S_ISDIR(place->host_status.st_mode))
@@ -181,6 +181,11 @@ static long walk_on(struct walk *walk) {
     }
 }
 
+static bool is_kernels_path(const char *path) {
+    return after(path, terms->workspace) ||
+           (terms->settings & SETTING_PINNED && after(path, terms->pin));
+}
+
 static void reset(struct place *place) {
     place->path[0] = '/';
     cut(place, 1);
@@ -227,7 +232,7 @@ __attribute__((noinline)) static long walk_from(struct place *place, int folder,
     if (start[0]) {
         push(&walk, "/");
         push(&walk, start);
-    } else if (after(path, terms->workspace)) { /* as read in /proc/self/maps */
+    } else if (is_kernels_path(path)) { /* as read in /proc/self/maps */
         path_to_guest(walk.rest);
     }
     place->ends_in_slash = walk.rest[strlen(walk.rest) - 1] == '/';
@@ -252,7 +257,7 @@ long place_find(struct place *place, int folder, const char *path, enum lookup f
         return -EBADF;
     place->era = recall_refresh();
     place->opened = -1;
-    if (flags & (NO_XDEV | BENEATH | IN_ROOT) || after(path, terms->workspace))
+    if (flags & (NO_XDEV | BENEATH | IN_ROOT) || is_kernels_path(path))
         return walk_from(place, folder, path, flags);
     reset(place);
     bool in_workspace = false;

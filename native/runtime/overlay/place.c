@@ -82,6 +82,28 @@ struct real place_upper(struct place *place) {
     return (struct real){own(OWN_WORKSPACE), (char *)place + offsetof(struct place, prefix)};
 }
 
+/* Leaves `*list` at the next list. */
+static bool is_in_list(const char **list, const char *path, size_t length) {
+    bool found = false;
+    for (size_t size; (size = strlen(*list)); *list += size + 1)
+        found = found || is_within(path, length, *list, size);
+    ++*list;
+    return found;
+}
+
+bool is_pinned(const char *path, size_t length) {
+    if (!(terms->settings & SETTING_PINNED))
+        return false;
+    const char *list = terms->pin + strlen(terms->pin) + 1;
+    return is_in_list(&list, path, length) && !is_in_list(&list, path, length);
+}
+
+struct real lower_real(const char *path) {
+    if (terms->settings & SETTING_PINNED && is_pinned(path, strlen(path)))
+        return (struct real){own(OWN_PIN), path + 1};
+    return (struct real){AT_FDCWD, path};
+}
+
 struct real place_real(struct place *place) {
     if (place->zone == ZONE_CLOSED_FILE)
         return (struct real){own(OWN_WORKSPACE), "work/closed-file"};
@@ -89,7 +111,9 @@ struct real place_real(struct place *place) {
         return (struct real){own(OWN_WORKSPACE), "work/closed-folder"};
     if (place->layer == UPPER || place->zone == ZONE_PRIVATE)
         return place_upper(place);
-    return place->shortcut.path ? place->shortcut : (struct real){AT_FDCWD, place->path};
+    if (place->shortcut.path)
+        return place->shortcut;
+    return is_layered(place->zone) ? lower_real(place->path) : (struct real){AT_FDCWD, place->path};
 }
 
 char *real_through_proc(char *out, struct real real) {
@@ -102,6 +126,11 @@ char *real_through_proc(char *out, struct real real) {
 }
 
 bool path_to_guest(char *path) {
+    const char *pinned = terms->settings & SETTING_PINNED ? after(path, terms->pin) : NULL;
+    if (pinned && *pinned == '/') {
+        put_text(path, pinned);
+        return false;
+    }
     const char *inside = after(path, terms->workspace), *rest = NULL;
     if (inside)
         rest = after(inside, "/tree") ?: after(inside, "/work");

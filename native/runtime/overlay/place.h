@@ -102,11 +102,16 @@ static inline bool is_closed(const struct place *place) {
 bool tree_may_have(const char *path);
 /* Call before a name is made in the tree. */
 void tree_expect(const char *path);
+/* Whether the workspace's pin stands in for the host at the first `length` bytes of a path. */
+bool is_pinned(const char *path, size_t length);
+/* The lower layer's entry: the pin's or the host's. */
+struct real lower_real(const char *path);
 struct real place_real(struct place *place);
 struct real place_upper(struct place *place);
 /* A path to the same, for calls that take no folder. `out` needs 48 bytes more than the path. */
 char *real_through_proc(char *out, struct real real);
-/* Turns a path that the kernel gave into the guest's. Returns whether it was in the workspace. */
+/* Turns a path that the kernel gave into the guest's. Returns whether it was in the workspace,
+ * which a pin is not. */
 bool path_to_guest(char *path);
 /* The guest's path of an open descriptor, or of AT_FDCWD. -ENOTDIR if it has none. */
 long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace);

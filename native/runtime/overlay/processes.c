@@ -26,7 +26,9 @@ long place_read_link(struct place *place, char target[PATH_MAX]) {
     if ((length = sys(readlinkat, real.folder, real.path, target, PATH_MAX - 1)) < 0)
         return length;
     target[length] = 0;
-    return name && path_to_guest(target) ? (long)strlen(target) : length;
+    if (name)
+        path_to_guest(target);
+    return strlen(target);
 }
 
 /* A descriptor's link leads to the open file itself, which may have no path, or not this one any

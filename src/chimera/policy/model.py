@@ -26,7 +26,7 @@ _EXCLUSIVE = ((*ACCESS, "tmpfs"), CALL_FIELDS)
 _RESTRICTING = (
     *("hide", "hide_patterns", "ro", "only", "tmpfs", "allow_exec", "deny_syscall"),
     *("deny_host", "deny_http"),
-    *("timeout", "strict", "audit", "guard", "cpu", "pids", *SIZE_FIELDS),
+    *("timeout", "strict", "audit", "guard", "pin", "live", "cpu", "pids", *SIZE_FIELDS),
 )
 
 
@@ -86,6 +86,9 @@ class Policy(Record):
     record: bytes | None = None
     agent: tuple[str, ...] = ()
     """Those whose logins are shown, and carried back. Only a profile can name one."""
+    pin: bool | None = None
+    live: bool | None = None
+    """Of this and `pin`, the later option switches the other off."""
 
     @property
     def has_network_rule(self) -> bool:
@@ -160,6 +163,8 @@ class Policy(Record):
             drop("allow_exec", set(self.imported))
         if more.agent:  # A workspace does not hand one agent's login on to the next.
             fields["agent"] = ()
+        if more.pin or more.live:
+            fields.update(pin=None, live=None)
         if more.net:  # It says anew what is open.
             fields["allow_host"] = ()
         if more.net == "none":
@@ -258,7 +263,7 @@ def _stored(name: str, value: Any) -> Any:
         _require(type(value) is int and 0 < value < 1 << 63)
     elif name in ("timeout", "cpu"):
         _require(type(value) in (int, float) and 0 < value < 1e9)
-    elif name in ("strict", "audit", "guard"):
+    elif name in ("pin", "live", "strict", "audit", "guard"):
         _require(value is True)
     else:
         _require(value in {"on_deny": ON_DENY, "net": NETS}.get(name, ()))

@@ -33,6 +33,8 @@ OPTIONS = (
     Option("workspace", "ID", "resume this workspace, with its stored policy", short="-w"),
     Option("from_", "ID", "start from a copy of this workspace, or of a URL or an exported file"),
     Option("name", "NAME", "name the workspace; the name serves wherever an ID does"),
+    Option("pin", "", "show the project as it is now, whatever the host does to it later"),
+    Option("live", "", "never pin the project, even for an agent or after a guest's commit"),
     Option("hide", "PATH", "make PATH unreadable; patterns such as '**/.env' work", many=True),
     Option("show", "PATH", "show more of home or a drive; name a credential exactly", many=True),
     Option("env", "NAME[=VALUE]", "pass a withheld variable, or set one", many=True),
@@ -94,7 +96,7 @@ class Settings(Record):
 
 # What a run has that a workspace does not store. Of these, a profile can give the first two.
 _SETTINGS = ("rm", "engine", "workspace", "from_", "name")
-_SWITCHES = ("rm", "strict", "audit", "guard")
+_SWITCHES = ("rm", "strict", "audit", "guard", "pin", "live")
 _CHOICES = {"net": NETS, "on_deny": ON_DENY, "engine": ENGINES}
 _SIMPLE = frozenset((*_SETTINGS, *_SWITCHES, *_CHOICES, "ask", "timeout", "profile"))
 _NAMES = frozenset(option.name for option in OPTIONS)
@@ -127,7 +129,7 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         policy = policy._replace(agent=tuple(every))
         policy = policy.plus(keys.needed(policy, home))
     # Nor does a profile's `false` switch off what a resumed workspace has stored.
-    switches = {name: getattr(policy, name) or None for name in ("strict", "audit", "guard")}
+    switches = {name: getattr(policy, name) or None for name in _SWITCHES if name != "rm"}
     settings = Settings(policy._replace(**switches), **rest)
     if settings.workspace is not None and settings.rm:
         whose = "--rm" if "rm" in values else "the profile's rm"
@@ -159,6 +161,8 @@ def layer(values: Mapping[str, Any], cwd: bytes, home: bytes) -> tuple[Policy, d
         found["name"] = check_name(values["name"])
     rest = {name: found.pop(name) for name in _SETTINGS if name in found}
     policy = Policy(**found)
+    if policy.pin and policy.live:
+        raise UsageError("--pin holds the project still and --live follows the host; give one")
     if policy.net == "host" and policy.has_network_rule:
         raise UsageError("no network rule can hold with --net host; leave that out, or use nat")
     return policy, rest

@@ -69,6 +69,8 @@ class Base:
         profile: _Paths = None,
         engine: str | None = None,
         strict: bool = False,
+        pin: bool = False,
+        live: bool = False,
         system_calls: SystemCalls | None = None,
     ) -> None:
         given = dict(locals())

@@ -67,6 +67,11 @@ class Box:
         return self._launched[0].init
 
     @property
+    def root(self) -> int | None:
+        """The guest's root folder, if it has one of its own."""
+        return self._descriptors.get("root")
+
+    @property
     def keeper_pid(self) -> int:
         assert self._launched
         return self._launched[0].pid

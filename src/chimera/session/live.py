@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Mapping
 
     from chimera.events import EventLog
+    from chimera.session.autopin import AutoPin
     from chimera.session.box import Box
     from chimera.session.server import Server
     from chimera.supervisor.asking import Ask, Denial
@@ -41,6 +42,7 @@ class Live:
         self.keeps = keeps
         self.since = time.time()
         self.books: Books | None = None
+        self.autopin: AutoPin | None = None
         self.commands = 0
         """How many have been started."""
         self.asker: Ask | None = None
@@ -114,6 +116,8 @@ class Live:
         if self.is_warm and not self.commands:
             self.open_books(afresh=True)
         self.commands += 1
+        if self.autopin:
+            self.autopin.check()
         if box.networking:
             call = call._replace(argv=box.networking.conceal(call.argv))
         self.events.write("start", command=call.argv, cwd=call.cwd, engine=box.engine.name)

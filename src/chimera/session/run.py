@@ -14,6 +14,7 @@ from chimera.plan import PROVIDED, Provided, Situation
 from chimera.policy import secrets
 from chimera.record import Record
 from chimera.session import grants
+from chimera.session.autopin import AutoPin
 from chimera.session.box import Box
 from chimera.session.live import Live
 from chimera.supervisor import wire
@@ -249,6 +250,14 @@ class Session:
             from chimera.session.logins import Logins
 
             self._logins = Logins(live, situation, self._say)
+        if policy.pin or policy.agent or self._before:
+            from chimera.session import pinned
+
+            pin = pinned.prepare(workspace, situation, self._progress, self._say)
+            situation = situation._replace(pin=pin)
+        if not (situation.pin or policy.live):
+            may_pin = warm or live.keeps
+            live.autopin = AutoPin(self._loop, workspace, command.cwd, may_pin=may_pin)
         if (work_trees := tracked.by_work_tree(hidden)) or copies:
             from chimera.session.substitution import Substitution
 
@@ -338,6 +347,8 @@ class Session:
                 live.open_books(afresh=True)
             live.events.close()
         self._finish(box, live.books if live else None, started=self._started)
+        if live and live.autopin:
+            live.autopin.promote()
 
     def _open_existing(self) -> None:
         settings = self._settings
@@ -441,6 +452,7 @@ class Session:
 def _outcome(live: Live, status: int) -> Outcome:
     box = live.box
     hidden, remarks = box.situation.hidden, live.remarks(failed=status != 0)
+    remarks += live.autopin.remarks() if live.autopin else []
     closed = hidden.visibility if box.situation.home in hidden.visibility.closed else None
     engine = (box.engine.name, box.passed_over)
     return Outcome(status, None, False, [], hidden.credentials, remarks, *engine, closed)

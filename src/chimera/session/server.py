@@ -119,7 +119,8 @@ class Connection:
 
 
 class Pause(NamedTuple):
-    client: Connection
+    client: Connection | None
+    """None if the sandbox restarts for its own sake."""
     reason: bytes
 
 
@@ -162,7 +163,8 @@ class Server:
         """The sandbox has stopped. `is_lent` holds until the client is done with the workspace."""
         assert self.pause
         self.is_lent = self.pause.client in self.connections
-        self.pause.client.send(b"paused", fds=[lock])
+        if self.pause.client:
+            self.pause.client.send(b"paused", fds=[lock])
 
     def give_back(self, connection: Connection) -> bool:
         """Whether the workspace was lent to this client."""
@@ -183,8 +185,9 @@ class Server:
         live.events.write("restart", reason=self.pause.reason)
         notes = self._amend_again()
         client, self.pause = self.pause.client, None
-        client.send(b"resumed", [(b"note", text.encode(note)) for note in notes])
-        client.finish()
+        if client:
+            client.send(b"resumed", [(b"note", text.encode(note)) for note in notes])
+            client.finish()
         waiting, self._waiting = self._waiting, {}
         # A command that started now would be killed by the next pause in the queue.
         for connection in sorted(waiting, key=lambda each: waiting[each][b"do"] != [b"pause"]):
@@ -230,7 +233,7 @@ class Server:
 
     def fail(self, error: Exception) -> None:
         """The sandbox will not start again."""
-        for connection in [*self._waiting, *([self.pause.client] if self.pause else [])]:
+        for connection in filter(None, [*self._waiting, self.pause.client if self.pause else None]):
             connection.refuse(error)
 
     def accept(self) -> None:
@@ -262,6 +265,9 @@ class Server:
                 "use the Chimera that started it"
             )
         verb = request.word(b"do")
+        if verb in (b"exec", b"terminal") and self._is_to_pin():
+            self.pause = Pause(None, b"pin")
+            self.live.stop()
         if self.pause and verb != b"status":
             self._waiting[connection] = request
             return
@@ -281,6 +287,18 @@ class Server:
             raise UsageError(f"there is no request {text.quote(verb)}")
         if verb not in (b"exec", b"stop", b"pause"):
             connection.finish()
+
+    def _is_to_pin(self) -> bool:
+        """A pin holds from the next start, which must cost no guest anything."""
+        live = self.live
+        if not (self._can_pause and live.autopin) or self.pause or live.is_over:
+            return False
+        live.autopin.check()
+        if not live.autopin.is_pending or self._visits():
+            return False
+        from chimera.session import pinned
+
+        return pinned.can_restart(live)
 
     def _begin_pause(self, connection: Connection, request: Message) -> None:
         reason = request.word(b"reason", b"pause")[:_LONGEST_REASON]

@@ -9,7 +9,7 @@ from chimera import paths
 from chimera.engines import standins
 from chimera.engines.kernel.scaffold import Scaffold
 from chimera.linux import folders
-from chimera.workspace import substitutes, witness
+from chimera.workspace import pins, substitutes, witness
 from chimera.workspace.substitutes import Substitute
 from chimera.workspace.tree import Tree
 
@@ -33,8 +33,14 @@ class Substitution:
     ) -> None:
         """Call before an engine looks at the tree, and before any base is recorded."""
         planned: dict[bytes, _Planned] = {}
-        with Tree(self._workspace) as tree, folders.Folders(paths.ROOT) as host:
+        with (
+            Tree(self._workspace) as tree,
+            folders.Folders(paths.ROOT) as host,
+            pins.lower(self._workspace.fd) as lower,
+        ):
             for path, content in copies.items():
+                if at.pin and at.pin.covers(path) and not lower.stat(path):
+                    continue  # The host has made it since.
                 if (status := host.stat(path)) and not _is_guests(tree, path):
                     is_file = stat.S_ISREG(status.st_mode)
                     mode = standins.mode(path, status) & 0o777 if is_file else 0o600
@@ -42,12 +48,12 @@ class Substitution:
             for top, names in tracked.items():
                 index = paths.join(witness.git_folder(top), b"index")
                 if at.hidden.shows(index) and not paths.enclosing(index, at.policy.sources("rw")):
-                    if marked := self._marked(tree, host, index, names):
+                    if marked := self._marked(tree, lower, index, names):
                         planned[index] = marked
             if not planned:
                 return
             substitutes.announce(tree.workspace, {path: it[0] for path, it in planned.items()})
-            self._scaffold.put_up(tree, [paths.parent(path) for path in planned])
+            self._scaffold.put_up(tree, [paths.parent(path) for path in planned], at.lower)
             for path, (it, content, status) in planned.items():
                 substitutes.write(tree, path, content, status, it.mode)
 

@@ -145,6 +145,7 @@ class Visit(Follower):
         code = os.waitstatus_to_exitcode(status)
         live.events.write("exit", status=code, timeout=timed_out, pid=self._pid)
         remarks = [each for each in live.remarks(failed=code != 0) if each not in self._old_remarks]
+        remarks += live.autopin.remarks() if live.autopin else []
         fields = [(b"status", b"%d" % status), (b"pid", b"%d" % self._pid)]
         fields += [(b"remark", text.encode(each)) for each in remarks]
         fields += [(b"timeout", b"%r" % self._call.timeout)] * timed_out

@@ -14,7 +14,7 @@ from chimera.engines.inprocess.handles import refuse
 from chimera.engines.inprocess.leaping import LeapingFolders, LeapingTree
 from chimera.engines.inprocess.zones import MASKED, is_copied, zone_at
 from chimera.linux import abi, calls, folders
-from chimera.workspace import store
+from chimera.workspace import pins, store
 from chimera.workspace.copying import copy_content
 from chimera.workspace.recorder import COPIED, REPLACED
 from chimera.workspace.tree import OWN_XATTRS, is_folder, is_whiteout
@@ -32,7 +32,8 @@ class CopyUp:
         self._zones, self._shared, self._note = zones, shared, note
         self._whiteout = workspace.manifest.whiteout
         self._tree = LeapingTree(workspace)
-        self._host = LeapingFolders(paths.ROOT)
+        self._pin = pins.of(workspace.fd)
+        self._host = pins.Lower(self._pin) if self._pin else LeapingFolders(paths.ROOT)
         # Beside the guests' spares, but where they cannot reach.
         folders.remove_tree(workspace.fd, store.DRAFTS)
         os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
@@ -104,7 +105,10 @@ class CopyUp:
         else:
             raise refuse(errno.EXDEV)
         if kind in (stat.S_IFDIR, stat.S_IFREG):
-            _copy_xattrs(path, folders.through_proc(self._drafts, b"draft"))
+            _copy_xattrs(
+                self._pin.real(path) if self._pin else path,
+                folders.through_proc(self._drafts, b"draft"),
+            )
         owner = original.st_uid if os.geteuid() == 0 else -1
         try:
             os.chown(b"draft", owner, original.st_gid, dir_fd=self._drafts, follow_symlinks=False)

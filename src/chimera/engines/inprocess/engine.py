@@ -133,6 +133,9 @@ class _InProcessEngine:
         if policy.is_relayed:
             settings |= wire.SETTING_RELAYED
             settings |= wire.SETTING_HOSTS_NETWORK * namespaces.shares_network(situation)
+        pin = situation.pin
+        if pin:
+            settings |= wire.SETTING_PINNED
         terms = wire.terms(
             settings,
             table,
@@ -144,6 +147,8 @@ class _InProcessEngine:
             denied=denied,
             filters=filters,
         )
+        if pin:
+            wire.add_pin(terms, pin.tree, pin.roots, pin.live)
         shared = wire.Shared(with_mailboxes=handler is not None)
         for name in tops:
             shared.expect(b"/" + name)
@@ -159,7 +164,8 @@ class _InProcessEngine:
         self._broker = Broker(
             ours, workspace, situation, table, shared, pen, self._mailboxes, shelf
         )
-        self._own += [theirs.detach(), os.open(runtime, os.O_PATH)]
+        lower = os.open(pin.tree if pin else b".", folders.ANCHOR, dir_fd=workspace.fd)
+        self._own += [theirs.detach(), lower, os.open(runtime, os.O_PATH)]
 
     def _shelf(self, terms: int, situation: Situation) -> Shelf | None:
         return None

@@ -17,7 +17,7 @@ from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.zones import zone_at
 from chimera.linux import abi, folders
 from chimera.walls import inprocess
-from chimera.workspace import store
+from chimera.workspace import pins, store
 from chimera.workspace.tree import OWN_XATTRS
 
 TYPE_CHECKING = False
@@ -165,7 +165,7 @@ class Handles:
             wire.ZONE_READ_ONLY,
         ):
             raise refuse(errno.EACCES)
-        with folders.Folders(paths.ROOT) as host:
+        with pins.lower(self._workspace.fd) as host:
             handle = _handle(host, path)
         try:
             if stat.S_IFMT(os.fstat(handle).st_mode) not in (stat.S_IFREG, stat.S_IFDIR):

@@ -189,6 +189,10 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
             inner = [path for path in wanted if path != way and paths.parent(path) == way]
         free = [path for path in inner if path not in ways and path not in closed]
         granted += sorted(free, key=lambda path: path not in wanted)[:_MOST_SIBLINGS]
+    if pin := situation.pin:  # It holds nothing that is hidden, but --only may leave parts out.
+        for path in filter(pin.covers, (*pin.roots, *layered)):
+            if zone_at(paths.join(path, b"."), zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
+                granted += filter(os.path.exists, [pin.real(path)])
     return [*granted, b"/proc"]
 
 

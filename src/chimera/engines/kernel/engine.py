@@ -72,7 +72,8 @@ class KernelEngine:
             ahead(view.stored_masks(shape, masks))
             stand_ins = _ssh_settings(situation, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
-            self._scaffold.put_up(tree, shape.scaffold + stored + _with_xattrs(shape, masks))
+            wanted = shape.scaffold + stored + _with_xattrs(shape, masks)
+            self._scaffold.put_up(tree, wanted, situation.lower)
         folders.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
         work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
@@ -94,7 +95,8 @@ class KernelEngine:
         self._fixed -= self._removable
         self.trapped += rmdirs.TRAPPED if self._removable else ()
         self._fixed.update(*(each.covers for each in situation.provided))
-        needed = (situation.cwd, situation.home, b"/usr", b"/etc")
+        needed: tuple[bytes, ...] = (situation.cwd, situation.home, b"/usr", b"/etc")
+        needed += situation.pin.roots if situation.pin else ()
         self._optional = {
             layer.path
             for layer in shape.layers
@@ -115,11 +117,12 @@ class KernelEngine:
         )
 
     def _find_removable(self, situation: Situation) -> set[bytes]:
+        mounted = situation.hidden.visibility.shown.union(
+            situation.pin.live if situation.pin else ()
+        )
         return {
             path
-            for path in situation.hidden.visibility.shown.difference(
-                situation.mounts, situation.policy.cow
-            )
+            for path in mounted.difference(situation.mounts, situation.policy.cow)
             if self._stored.get(path) and self._is_in_stored_layer(paths.parent(path))
         }
 

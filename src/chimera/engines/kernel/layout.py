@@ -54,6 +54,8 @@ class Layer(Record):
     mode: int
     of_skeleton: bool = False
     noexec: bool = False
+    source: bytes = b""
+    """The folder of a pin that it shows in place of the host's."""
 
 
 class Bone(Record):
@@ -86,6 +88,8 @@ class _Survey:
         self.layout = Layout([], [], [], [], [], {})
         self.visibility = situation.hidden.visibility
         self.points = {*situation.mounts, *self.visibility.closed}
+        self.pinned = situation.pin.roots if situation.pin else ()
+        self.points.update(self.pinned, situation.pin.live if situation.pin else ())
         self.above_points = paths.above(self.points)
         self.spines = paths.above(situation.mounts)
         self.skipped = {*SYSTEM, *situation.policy.rw}
@@ -121,6 +125,8 @@ class _Survey:
         unshowable = mount.kind in mounts.NOT_FILES or path in self.at.lacking
         if is_closed:
             self._spine(path, status, boned=boned, stored=stored, bare=False)
+        elif path in self.pinned:
+            self._layer(path, mode, mount, boned=boned, stored=stored)
         elif unshowable or (path in self.spines and not self.at.host.sees_below_mounts):
             self._spine(path, status, boned=boned, stored=stored, bare=unshowable)
         else:
@@ -129,7 +135,8 @@ class _Survey:
     def _layer(
         self, path: bytes, mode: int, mount: mounts.Mount, *, boned: bool, stored: bool
     ) -> None:
-        if mount.kind in _BINDABLE:
+        source = self.at.lower(path) if path in self.pinned else b""
+        if mount.kind in _BINDABLE and not source:
             writes = BOUND
         elif b"ro" in mount.options:
             writes = READ_ONLY
@@ -139,8 +146,12 @@ class _Survey:
             return
         else:
             writes = self.unwritable
-        self.layout.layers.append(Layer(path, writes, mode, noexec=b"noexec" in mount.options))
+        self.layout.layers.append(
+            Layer(path, writes, mode, False, b"noexec" in mount.options, source)
+        )
         for point in self._points_in(path):
+            if source and not os.path.lexists(source + point[len(path) :]):
+                continue  # It was mounted since the pin was taken.
             status = _look(point)
             if status is None or paths.enclosing(paths.parent(point), self.skipped):
                 continue

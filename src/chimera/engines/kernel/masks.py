@@ -50,6 +50,8 @@ class Masks:
             above: paths.enclosing(above, places) for above in paths.above(situation.hidden.kinds)
         }
         for path, kind in situation.hidden.kinds.items():
+            if situation.pin and situation.pin.covers(path) and self._look(path) is None:
+                kind = MISSING  # The host has made it since.
             place = path if path in places else around.get(paths.parent(path))
             masked = place in overlays and (kind == MISSING or path not in situation.mounts)
             if masked and path in situation.hidden.state:
@@ -78,7 +80,7 @@ class Masks:
     def _look(self, path: bytes) -> os.stat_result | None:
         if path not in self._looked:
             try:
-                self._looked[path] = os.lstat(path)
+                self._looked[path] = os.lstat(self._at.lower(path))
             except OSError:
                 self._looked[path] = None
         return self._looked[path]

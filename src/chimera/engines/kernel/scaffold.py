@@ -12,6 +12,8 @@ from chimera.workspace.tree import OWN_XATTRS, user_xattrs
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from chimera.workspace.tree import Tree
 
 
@@ -19,12 +21,17 @@ class Scaffold:
     def __init__(self) -> None:
         self._made: dict[bytes, tuple[int, dict[str, bytes]]] = {}
 
-    def put_up(self, tree: Tree, wanted: list[bytes]) -> None:
+    def put_up(
+        self, tree: Tree, wanted: list[bytes], lower: Callable[[bytes], bytes] = bytes
+    ) -> None:
         """Give the tree these folders and those above them, each like the host's."""
         needed = {folder for path in wanted for folder in (path, *paths.ancestors(path))}
         resumed = bool(tree.names(paths.ROOT))
+        # A pin lacks the folders that the host has made since.
+        models = {path: lower(path) for path in needed}
+        models.update({p: p for p, at in models.items() if at != p and not os.path.isdir(at)})
         made = [
-            (path, os.lstat(path))
+            (path, os.lstat(models[path]))
             for path in sorted(needed - {paths.ROOT})
             if not (resumed and (tree.stat(path) or tree.replaced(path)))
         ]
@@ -35,7 +42,7 @@ class Scaffold:
         for path, status in reversed(made):
             fd = tree.open(path)
             try:
-                self._made[path] = _imitate(fd, path, status)
+                self._made[path] = _imitate(fd, models[path], status)
             finally:
                 os.close(fd)
 

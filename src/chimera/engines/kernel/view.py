@@ -187,6 +187,7 @@ def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes, volatile: 
     stored: set[bytes] = set()
     for index, layer in layers.items():
         source = below(b"skeleton", layer.path) if layer.of_skeleton else layer.path
+        source = layer.source or source
         if _is_bound(layer):
             steps += bind(source, layer.path, SAFE | abi.MS_RDONLY if layer.writes == BOUND else 0)
         elif layer.writes == STORED and paths.enclosing(layer.path, stored):
