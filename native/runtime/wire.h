@@ -120,7 +120,7 @@ struct shared {
 
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
 enum ask {
-    ASK_COPY_UP = 1,      /* path; numbers[0]: leave the content out */
+    ASK_COPY_UP = 1,      /* path; numbers[0]: O_TRUNC or O_APPEND, if it is for that */
     ASK_REMOVE = 2,       /* path; numbers[0]: it must be a folder */
     ASK_RENAME = 3,       /* path, other; numbers[0]: renameat2's flags */
     ASK_PLACE = 4,        /* move the spare named `path` to `other`, which was deleted */

@@ -13,8 +13,9 @@ from chimera.policy.model import PATH_FIELDS
 from chimera.policy.options import Settings
 from chimera.session.run import Command, Outcome, Session
 from chimera.session.server import Server
+from chimera.supervisor.copies import CopyRefresher
 from chimera.supervisor.loop import Loop
-from chimera.workspace import store, witness
+from chimera.workspace import originals, store, witness
 from chimera.workspace.progress import SILENT
 
 if TYPE_CHECKING:
@@ -101,11 +102,12 @@ class Lasting(Session):
         if workspace is None:
             super()._open_existing()
             return
+        from chimera.workspace import unchanged
         from chimera.workspace.apply import commands
 
         # The client may have died at any step.
         with commands.recovered(workspace, SILENT, self._say):
-            pass
+            unchanged.drop(workspace)
         self._before = workspace.manifest
 
     def _open_door(self, live: Live) -> None:
@@ -151,10 +153,12 @@ def _light_witness(live: Live) -> witness.Witness:
     seen, others = witness.Witness(manifest.began), [manifest.cwd, manifest.home]
     seen.anchor([manifest.project, *others])
     witness.pass_tick(workspace.fd, manifest.began)
+    live.copies = CopyRefresher(loop, workspace, seen, live.refresh_view)
 
     def survey() -> None:
         if live.commands:
             loop.chore(seen.survey(manifest.project, others))
+            loop.chore(originals.read(seen, manifest))
             loop.chore(seen.save(workspace.fd))
         else:
             loop.after(_SURVEY_AFTER, survey)

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from chimera.session.server import Server
     from chimera.supervisor.asking import Ask, Denial
     from chimera.supervisor.command import Follower, Invocation
+    from chimera.supervisor.copies import CopyRefresher
     from chimera.supervisor.launcher import StepError
     from chimera.supervisor.loop import Loop
     from chimera.workspace.store import Stored
@@ -43,6 +44,7 @@ class Live:
         self.since = time.time()
         self.books: Books | None = None
         self.autopin: AutoPin | None = None
+        self.copies: CopyRefresher | None = None
         self.commands = 0
         """How many have been started."""
         self.asker: Ask | None = None
@@ -73,8 +75,12 @@ class Live:
         if self.keeps and afresh:
             workspace.save(workspace.manifest._replace(began=time.time_ns()))
         if self.keeps:
-            self.books = Books(self.loop, workspace)
+            self.books = Books(self.loop, workspace, self.refresh_view)
+            self.copies = self.books.copies
             witness.pass_tick(workspace.fd, workspace.manifest.began)
+
+    def refresh_view(self) -> None:
+        self.box.begin_refresh()()
 
     def note(self, path: bytes, fate: str) -> None:
         if self.books:
@@ -115,6 +121,8 @@ class Live:
             call = call._replace(argv=agents.command(box.situation.policy, call.argv))
         if self.is_warm and not self.commands:
             self.open_books(afresh=True)
+        if self.copies and self.commands:
+            self.copies.check(may_remove=True)
         self.commands += 1
         if self.autopin:
             self.autopin.check()

@@ -365,6 +365,10 @@ class Session:
             self._workspace = workspace = self._copy_of(settings.from_)
         else:
             return
+        if workspace.manifest.entries:
+            from chimera.workspace import unchanged
+
+            unchanged.drop(workspace)
         self._progress.end()
         self._before = workspace.manifest
         if workspace.manifest.suspect:

@@ -124,6 +124,8 @@ class Visit(Follower):
         self.is_over = True
         live, running = self._live, self._running
         live.loop.cancel(self._watching)
+        if live.copies and not live.is_over:
+            live.copies.check()
         self._streams.finish()
         self._release(self._owned)
         for _, done in self._questions:
