@@ -10,7 +10,10 @@ from chimera.workspace import pinning, pinstore
 from workspace.shared import LINES
 
 SEED = "git init -q -b main . && git add -A && git commit -qm first"
-LOOK = "find . -name .git -prune -o -type f -print | sort | xargs grep ^; git status -sb; git log --oneline"
+LOOK = """
+    grep -r ^ . --exclude-dir=.git --exclude-dir=node_modules | sort
+    git status -sb; git log --oneline; git show side:a
+"""
 MOVE_ON = """
     echo in-place >> a; git commit -qam later; git checkout -qb other; echo new > new; rm -r dir
     git add -A; git commit -qm other; git branch -qD main side
@@ -35,16 +38,15 @@ def test_it_sees_files_references_and_objects_as_they_were(each_engine):
         git checkout -qb side; echo side > a; git commit -qam side; git checkout -q main
         echo uncommitted >> notes; echo staged > staged; git add staged; {MANY}
     """)
-    look = LOOK.replace(".git -prune", ".git -prune -o -name node_modules -prune") + "; git show side:a"
-    before = world.host(look).stdout
+    before = world.host(LOOK).stdout
     guest = world.start("--pin")
 
     world.host(MOVE_ON + "touch node_modules/live")
 
-    assert guest.ask(look) == before
+    assert guest.ask(LOOK) == before
     assert guest.ask("cd dir; pwd -P; cat ../dir/b") == f"{world.project}/dir\nb\n"
     guest.finish()
-    assert world.run(look + "; test -e node_modules/live", "-w", guest.id).stdout == before
+    assert world.run(LOOK + "test -e node_modules/live", "-w", guest.id).stdout == before
     assert not list(pins(world)[0].glob("tree/**/node_modules/*"))
     assert world.run("cat new", "-w", guest.id, "--live").stdout == "new\n"
 
@@ -90,10 +92,10 @@ def test_a_host_edit_merges_and_the_guest_keeps_its_view(each_engine):
 
 def test_hidden_and_blanked_files_stay_out(each_engine):
     world = seeded(each_engine)
-    world.write({"key": "dummy-1\n", ".npmrc": "//r.test/:_authToken=dummy-2-abcdefgh\n"})
-    world.write({"dir/x.pem": "dummy-3\n"})
+    world.write({"key": "dummy-1\n", "dir/x.pem": "dummy-3\n"})
+    world.host("git remote add origin https://me:dummy-2-abcdefgh@r.test/x")
     grep = ["grep", "-rl", "-D", "skip", "dummy-[12]", world.state / "pins"]
-    workspace = world.run("! cat key; ! grep dummy .npmrc", "--pin", "--hide", "key").id
+    workspace = world.run("! cat key && git remote -v | grep -v dummy", "--pin", "--hide", "key").id
     world.call(grep, status=1)
 
     world.host("rm dir/x.pem")
