@@ -70,10 +70,10 @@ def test_a_guest_that_puts_the_old_content_back_keeps_it(each_engine):
         guest.do("timeout 20 sh -c 'until grep -q mine b; do sleep 0.05; done'; grep old a")
 
 
-@pytest.mark.parametrize("when", ["run", "command"])
+@pytest.mark.parametrize("when", ["run", "command", "beside a hidden file"])
 def test_an_index_that_git_status_refreshed(each_engine, when):
     world = each_engine
-    world.write({"mine": "0\n", "theirs": "0\n"})
+    world.write(dict.fromkeys(("mine", "theirs", "hidden"), "0\n"))
     world.host("git init -q . && git add -A && git commit -qm0 && touch -d '1 minute ago' theirs")
     fix = "echo fix > mine; git commit -qam fix"
     if when == "run":
@@ -81,8 +81,9 @@ def test_an_index_that_git_status_refreshed(each_engine, when):
         world.host(fix)
         assert world.run("git show :mine", "-w", workspace).stdout == "fix\n"
     else:
-        with running(world) as guest:
+        with running(world, *([] if when == "command" else ["--hide", "hidden"])) as guest:
             guest.do("git status")
             world.host(fix)
             guest.do("git show :mine | grep fix || (sleep 2; git show :mine | grep fix)")
+            guest.do('test -z "$(git status -s hidden)"')
         assert world.diff(guest.id) == []

@@ -125,10 +125,12 @@ class CopyRefresher:
             pins.lower(self._workspace.fd) as host,
         ):
             recorder = Recorder(tree, host, bases, self._witness, hidden)
-            passed_over = {*hidden, *substitutes._announced(tree.workspace)}
+            substituted = substitutes._announced(tree.workspace)
             for path, version in sorted(due.items(), reverse=True):
                 try:
-                    if tree.visibility.shows(path) and not paths.enclosing(path, passed_over):
+                    if path in substituted:
+                        has_changed |= unchanged.refresh_marked_index(tree, host, bases, path)
+                    elif tree.visibility.shows(path) and not paths.enclosing(path, hidden):
                         base = recorder.base_now(path)
                         has_changed |= unchanged.refresh(
                             tree, host, bases, path, base, may_remove=may_remove

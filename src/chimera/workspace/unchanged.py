@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import fcntl
 import os
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 
 from chimera import paths
 from chimera.linux import folders
-from chimera.workspace import gitindex, pins, state
+from chimera.workspace import gitindex, indexmarks, pins, state, substitutes
 from chimera.workspace.apply.writers import take_lease
 from chimera.workspace.bases import Bases
 from chimera.workspace.state import ABSENT, FILE, FOLDER, LINK, State
@@ -112,13 +113,7 @@ def refresh(
     is_rewritten = now.kind == FILE and max(now.size, copy.size) <= MAX_REFRESHED_SIZE
     if not (is_rewritten or may_remove) or (is_index and tree.stat(path + b".lock")):
         raise BlockingIOError
-    folder, name = tree.locate(path)
-    flags = folders.READ | (os.O_RDWR if is_rewritten else 0)
-    with open(os.open(name, flags, dir_fd=folder), "rb", 0) as held:
-        # It is refused while a guest has the file open, and makes one wait that opens it now.
-        take_lease(held.fileno(), fcntl.F_WRLCK)
-        if state.of(os.fstat(held.fileno()))[:6] != copy[:6]:
-            raise BlockingIOError
+    with _leased(tree, path, copy, os.O_RDWR if is_rewritten else os.O_RDONLY) as fd:
         if not is_rewritten:
             remove(tree, path, copy)
             bases.remove([path])
@@ -130,8 +125,51 @@ def refresh(
             bases.add_revision(path, base, bases.with_copy(path, later, content))
             bases.add(path, state.UNPROVEN)
         bases.save()
-        _overwrite(held.fileno(), copy, later, content, xattrs)
+        _overwrite(fd, copy, later, content, xattrs)
     return True
+
+
+def refresh_marked_index(tree: Tree, host: folders.Folders, bases: Bases, path: bytes) -> bool:
+    """As `refresh`, for an index that is one of the run's `substitutes`."""
+    listed = substitutes._announced(tree.workspace)
+    it, now = listed[path], state.of(host.stat(path))
+    if not it.marks or it.is_guests or now.kind != FILE:
+        return False
+    if state.is_still(host, path, now, bases.of(path)):
+        return False
+    if tree.stat(path + b".lock"):
+        raise BlockingIOError
+    copy = state.of(tree.stat(path))
+    if path not in substitutes.untouched(tree):
+        return False
+
+    def shared(name: bytes) -> bytes:
+        return substitutes.beside(path, name, tree)
+
+    with _leased(tree, path, copy, os.O_RDWR) as fd:
+        later, content, xattrs = _read_whole(host, path)
+        marked, marks = indexmarks.mark(content, it.marks, shared)
+        if not marks:
+            return False  # Without any, it could not be told from a blanked file.
+        digest = substitutes.digest(indexmarks.unmark(content, {}, shared))
+        bases.add(path, later)
+        bases.save()
+        substitutes.announce(
+            tree.workspace, {**listed, path: it._replace(digest=digest, marks=marks)}
+        )
+        _overwrite(fd, copy, later, marked, xattrs)
+    return True
+
+
+@contextmanager
+def _leased(tree: Tree, path: bytes, copy: State, access: int) -> Iterator[int]:
+    """A lease is refused while a guest has the file open, and makes one wait that opens it now."""
+    folder, name = tree.locate(path)
+    with open(os.open(name, folders.READ | access, dir_fd=folder), "rb", 0) as file:
+        take_lease(file.fileno(), fcntl.F_WRLCK)
+        if state.of(os.fstat(file.fileno()))[:6] != copy[:6]:
+            raise BlockingIOError
+        yield file.fileno()
 
 
 def _read_whole(host: folders.Folders, path: bytes) -> tuple[State, bytes, dict[str, bytes]]:
