@@ -12,6 +12,7 @@ from support.web import Authority, Server
 KEY = "dummy-Key-0123456789abcdefghij"
 HOSTS = ["api.anthropic.com", "api.openai.com", "generativelanguage.googleapis.com"]
 HOSTS += ["api.groq.com", "openrouter.ai", "chatgpt.com", "work.example.test"]
+HOSTS += ["raw.githubusercontent.com"]
 
 
 def found(world, agent, word):
@@ -135,3 +136,12 @@ def test_geminis_key_goes_from_the_url_to_a_header(world, api):
     (seen,) = api.requests
     assert (seen.path.partition("?")[2], seen.headers["x-goog-api-key"]) == ("alt=sse", KEY)
     assert KEY not in done.stdout
+
+
+@pytest.mark.isolated
+def test_aider_reaches_its_list_of_models_and_no_other_file_there(world, api):
+    path = "/BerriAI/litellm/main/model_prices_and_context_window.json"
+
+    world.run(f"curl -sS https://{HOSTS[7]}{{{path},/other}}", "--profile", "aider", "--rm")
+
+    assert [each.path for each in api.requests] == [path]

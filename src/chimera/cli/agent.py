@@ -94,7 +94,8 @@ def _with_callback(policy: Policy, name: str, words: list[str], home: bytes) -> 
         return policy
     known = {key for api in agent.apis for key in api.keys}
     has_login = os.path.lexists(agents.login_files(policy._replace(agent=(name,)), home)[0].path)
-    if (has_login or policy.secret or known & os.environ.keys()) and words[1:2] != ["login"]:
+    has_key = policy.secret or known & os.environ.keys() or keys.stored(policy, home)
+    if (has_login or has_key) and words[1:2] != ["login"]:
         return policy
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
