@@ -145,14 +145,15 @@ def test_a_secret_in_a_clone(user, web):
 @pytest.mark.slow
 def test_agents_and_package_hosts(user):
     """tests/agents runs the real ones."""
-    reaching(user, "claude", "codex", "gemini", "pip")
+    reaching(user, "claude", "codex", "gemini", "pip", "npm")
     claude, codex, gemini = reached(user.read("agents", "chimera run claude"))
-    assert (claude, codex) == (["api.anthropic.com"], ["pypi.org", "github.com", "api.openai.com"])
+    assert claude == ["pypi.org", "registry.npmjs.org", "api.anthropic.com"]
+    assert codex == ["pypi.org", "github.com", "registry.npmjs.org", "api.openai.com"]
     assert "example.org" in gemini
     assert reached(user.read("profiles", "--profile npm")) == [
         ["pypi.org", "github.com"],
-        ["registry.npmjs.org", "api.anthropic.com"],
+        ["registry.npmjs.org"],
     ]
     user.read("agents", "claude.toml").save()
     own = user.world.chimera("run", "claude").stdout.split()
-    assert own == ["pypi.org", "github.com", "api.anthropic.com"]
+    assert own == ["pypi.org", "github.com", "registry.npmjs.org", "api.anthropic.com"]
