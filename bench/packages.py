@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from tools import fetching
+
 from bench.timing import AbsentError
 
 WHEELS = {
@@ -63,7 +65,7 @@ class Packages:
 
 def _download_wheels(folder: Path) -> None:
     download = ["download", "--quiet", "--disable-pip-version-check", "--only-binary=:all:"]
-    subprocess.run([sys.executable, "-m", "pip", *download, *REQUIREMENTS], cwd=folder, check=True)
+    fetching.run("the wheels", sys.executable, "-m", "pip", *download, *REQUIREMENTS, cwd=folder)
 
 
 def _fill_npm_cache(folder: Path) -> None:
@@ -72,7 +74,7 @@ def _fill_npm_cache(folder: Path) -> None:
     install = ["npm", "install", "--loglevel=error", "--ignore-scripts", *NPM_ALONE]
     # With its address in the lock file, a package is found whichever registry is set later.
     install.append("--omit-lockfile-registry-resolved=false")
-    subprocess.run(install, cwd=folder, check=True)
+    fetching.run("the npm packages", *install, cwd=folder)
     shutil.rmtree(folder / "node_modules")
 
 
