@@ -61,7 +61,9 @@ def test_it_listens_on_both_loopbacks_and_nowhere_else(gateway):
         socket.create_connection((PUBLIC[0], port_of(gateway)))
 
 
-def test_a_guest_reaches_the_port_but_has_no_token(gateway, box):
+def test_a_guest_that_reaches_the_port_has_no_token(world):
+    gateway = Gateway(world, "--net", "host")
+    box = gateway.create()
     code = f"""
         import http.client, os
         gateway = http.client.HTTPConnection("127.0.0.1", {port_of(gateway)})

@@ -58,7 +58,8 @@ def test_the_policy_holds_with_what_a_request_adds(strict):
     assert strict.create(workspace=box.id).exec("sleep 50", timeout=100)["timed_out"]
 
 
-def test_a_request_can_close_the_network(gateway):
+def test_a_request_can_close_the_network(world):
+    gateway = Gateway(world, "--net", "host")
     assert connects(gateway.create())
     assert not connects(gateway.create(net="none"))
 

@@ -8,7 +8,7 @@ import pytest
 
 from chimera import ChimeraError, Sandbox
 from support import hosts
-from support.world import python
+from support.world import IN_PROCESS, python
 
 PRIVATE = "dummy-private"
 SEARCH = f"grep -rls {PRIVATE} ~ | sort"
@@ -99,6 +99,7 @@ def test_tools_come_with_their_installations(each_engine):
     script(world, "Documents/bin/mine", "#!/bin/sh\necho mine\n")
     needed = ["apps/other/lib/x", "certs/ca.pem", "pylib/m.py", "sdk/tool/share/data"]
     plant(world, *needed, "sdk/notes", "Documents/tax", ".local/diary", "certs/key", "notes")
+    plant(world, "sdk/tool/.env", "sdk/tool/access_token.json", "apps/other/credentials")
     world.host("mkdir ~/.local/bin; ln -s ~/apps/other/bin/other ~/.local/bin/")
     folders = [world.home / name for name in ("sdk/tool/bin", ".local/bin", "Documents/bin", "")]
     env = {
@@ -135,6 +136,13 @@ def test_a_typed_path_and_the_commands_own_installation_are_shown(each_engine):
     assert world.call([*world.launcher(), "cat", world.home / ".netrc"], status=1).stdout == ""
     failed = world.run("cat ~/Downloads/b", status=1)
     assert "--show ~/Downloads/b opens it" in failed.stderr
+
+
+@pytest.mark.skipif(not IN_PROCESS, reason="the in-process engines need x86-64")
+def test_a_large_typed_file_can_be_written(world):
+    world.host("truncate -s 100M ~/large")
+    done = world.chimera("run", "--rm", "sh", "-c", 'echo x > "$0"; cat "$0"', world.home / "large")
+    assert (done.stdout, (world.home / "large").stat().st_size) == ("x\n", 100 << 20)
 
 
 def test_nothing_in_the_project_opens_more(world):

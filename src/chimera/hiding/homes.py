@@ -43,6 +43,8 @@ def private(table: dict[bytes, mounts.Mount]) -> set[bytes]:
     # Where a directory service keeps the accounts, the others' homes lie beside the user's.
     beside = {paths.parent(home) for home in mine if _holds_homes(paths.parent(home))}
     others = {ALL_HOMES, b"/root", *beside, *_local_accounts()}
+    # To look at a home may be to mount it.
+    others = {p for p in others if paths.parent(p) != ALL_HOMES or os.path.islink(p)}
     others = _real_folders(others)
     found = {path for path in others if not paths.enclosing(paths.parent(path), others)}
     found |= _real_folders(mine)

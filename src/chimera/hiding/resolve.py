@@ -86,10 +86,18 @@ class _Finder:
         return real, kind
 
 
-def _credentials(policy: Policy, finder: _Finder, needed: Iterable[bytes]) -> dict[bytes, str]:
+def _credentials(
+    policy: Policy, finder: _Finder, installations: Iterable[bytes], needed: Iterable[bytes]
+) -> dict[bytes, str]:
     """All but those that --show names exactly. To show a folder above one is not to name it."""
     own = homes.own()
     pending = [(path, False) for path in (*_well_known(own), *_others_logins(policy, own))]
+    pending += [
+        (entry.path, False)
+        for folder in installations
+        for entry in _entries(folder)[:_MOST_LOOKED_AT]
+        if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
+    ]
     pending += [(path, True) for path in _transcripts(policy, own)]
     named = set(policy.show)
     revealed = named.intersection(finder.find(path)[0] for path, _ in pending) if named else ()
@@ -122,7 +130,7 @@ def resolve(
 ) -> Hidden:
     """`needed` has the conversations that the policy's agent is to find among its others."""
     finder = _Finder()
-    kinds = _credentials(policy, finder, needed)
+    kinds = _credentials(policy, finder, visibility.installations, needed)
     credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
     asked = dict(map(finder.hide, _asked_for(policy, state)))
     kinds.update(asked)

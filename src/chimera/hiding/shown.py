@@ -65,7 +65,8 @@ def find(policy: Policy, request: Request, table: dict[bytes, mounts.Mount]) -> 
     for path in (*policy.tmpfs, *(dest for _, _, dest in policy.mapped)):
         finder.add_mount_point(path)
     finder.shown.discard(os.path.realpath(homes.ALL_HOMES))  # Only --show and --rw open that.
-    return Visibility.of(private, finder.shown, finder.kept)
+    found = Visibility.of(private, finder.shown, finder.kept)
+    return Visibility(found.closed, found.shown, finder.installations)
 
 
 def _granted(policy: Policy, private: set[bytes]) -> list[bytes]:
@@ -85,13 +86,14 @@ class _Finder:
     def __init__(self, private: set[bytes], request: Request, writable: set[bytes]) -> None:
         self.shown: set[bytes] = set()
         self.kept: set[bytes] = set()
+        self.installations: set[bytes] = set()
         self._private, self._request = private, request
         # A project such as `/` holds the homes, but no guest of its can write in those.
         self._writable = {path for path in writable if not paths.within(request.home, path)}
         self._known: dict[bytes, tuple[bytes, int] | None] = {b"": (paths.ROOT, stat.S_IFDIR)}
         self._shared: set[bytes] = set()
         self._program_folders: set[bytes] = set()
-        self._installations: set[bytes] = set()
+        self._visited: set[bytes] = set()
 
     def _resolve(self, path: bytes, links: int = 0) -> tuple[bytes, int] | None:
         """The real path and its type, or None. The symlinks on the way are shown."""
@@ -239,11 +241,11 @@ class _Finder:
             return
         # A virtual environment's interpreter is a symlink to another installation's.
         beside = self._real(os.path.dirname(spelled))
-        if real in self._installations or not os.path.isfile(real):
+        if real in self._visited or not os.path.isfile(real):
             if beside:
                 self._add_installation(beside)
             return
-        self._installations.add(real)
+        self._visited.add(real)
         self.add(real)
         for folder in {beside or real, paths.parent(real)}:
             self._add_installation(folder)
@@ -257,8 +259,15 @@ class _Finder:
         folder = paths.parent(program)
         if found:
             self.add(top + b"/node_modules")
-        elif os.access(program, os.X_OK) and _is_tools_own(folder, self._request.home):
-            self.add(folder)
+        elif os.access(program, os.X_OK):
+            self._add_if_installation(folder)
+
+    def _add_if_installation(self, folder: bytes) -> bool:
+        is_marked = any(os.path.lexists(paths.join(folder, m)) for m in tools.INSTALLATION_MARKS)
+        if not (is_marked or _is_tools_own(folder, self._request.home)) or not self.add(folder):
+            return False
+        self.installations.add(folder)
+        return True
 
     def _add_interpreter(self, script: bytes) -> None:
         try:
@@ -275,23 +284,21 @@ class _Finder:
     def _add_installation(self, folder: bytes) -> bool:
         """The one that a folder of programs belongs to. Returns whether there is one."""
         prefix, name = paths.split(folder)
-        if prefix in self._installations:
+        if prefix in self._visited:
             return True
         if name not in tools.PROGRAM_FOLDERS or paths.enclosing(folder, self._writable):
             return False
         if not paths.enclosing(prefix, self._private) or self._is_shared(prefix):
             return self._add_base_python(prefix)
-        is_marked = any(os.path.lexists(paths.join(prefix, m)) for m in tools.INSTALLATION_MARKS)
-        if not is_marked and not _is_tools_own(prefix, self._request.home):
+        if not self._add_if_installation(prefix):
             return False
-        self._installations.add(prefix)
-        self.add(prefix)
+        self._visited.add(prefix)
         self._add_base_python(prefix)
         return True
 
     def _add_base_python(self, prefix: bytes) -> bool:
         settings = ssh.read_settings(paths.join(prefix, b"pyvenv.cfg"))
-        self._installations.update([prefix] if settings else ())
+        self._visited.update([prefix] if settings else ())
         for _, folder in _assignments(settings, (b"home",)):
             if real := self.add(folder):
                 self._add_installation(real)

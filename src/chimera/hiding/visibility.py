@@ -15,8 +15,15 @@ class Visibility:
     A shown path is there with all below it. What no closed folder holds is there too.
     """
 
-    def __init__(self, closed: Iterable[bytes] = (), shown: Iterable[bytes] = ()) -> None:
+    def __init__(
+        self,
+        closed: Iterable[bytes] = (),
+        shown: Iterable[bytes] = (),
+        installations: Iterable[bytes] = (),
+    ) -> None:
         """The folders between a closed one and a path below it must be closed too: see `of`."""
+        self.installations = frozenset(installations)
+        """The folders that are shown for a program in them, and may also hold its login."""
         self.closed, self.shown = frozenset(closed), frozenset(shown)
         self._rules = self.closed | self.shown
 

@@ -172,6 +172,19 @@ _HISTORY_MARKS = _names(
 )
 
 
+_LOGIN_WORDS = (b"credential", b"token", b"secret", b"auth", b"login", b"passw", b"history")
+_DATA_ENDINGS = frozenset(b"json jsonl yaml yml toml ini conf cfg txt db sqlite".split())
+
+
+def is_login_name(name: bytes) -> bool:
+    """Of a file at the top of a tool's own folder, where a tool that no list knows may keep one."""
+    stem, dot, ending = name.lower().lstrip(b".").partition(b".")
+    if name.startswith(b".env") or ending == b"key":
+        return True
+    is_data = not dot or ending in _DATA_ENDINGS
+    return is_data and stem != b"authors" and any(word in stem for word in _LOGIN_WORDS)
+
+
 def is_history(path: bytes) -> bool:
     """Of a path from these lists. Its program writes to it unasked, so it should look absent."""
     name = path.rpartition(b"/")[2].lower()

@@ -341,11 +341,20 @@ def _is_shared(situation: Situation) -> bool:
     return foreign and not start.st_mode & stat.S_ISVTX and os.access(situation.cwd, os.W_OK)
 
 
+def _is_too_large_to_copy(path: bytes) -> bool:
+    """Shown alone in a closed folder, such a file could only be read-only."""
+    status = _look(path)
+    is_large = status and stat.S_ISREG(status.st_mode) and status.st_size > _MOST_COPIED
+    return bool(is_large) and os.access(path, os.W_OK) and not os.access(path, os.X_OK)
+
+
 def is_unfaithful(situation: Situation) -> bool:
     """Whether overlays would fail the user in the home folder or the working directory."""
     bound = mounts.holding(situation.cwd, situation.mounts).kind in _BINDABLE
     if bound and os.access(situation.cwd, os.W_OK):
         return not paths.enclosing(situation.cwd, situation.policy.rw)
+    if any(map(_is_too_large_to_copy, situation.hidden.visibility.shown)):
+        return True
     if situation.host.sees_below_mounts:
         return False
     places = {situation.cwd, situation.home} - {paths.ROOT} - situation.hidden.visibility.closed
