@@ -7,7 +7,18 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from bench import cluster, network, overhead, remote, report, review, scratch, tools, workloads
+from bench import (
+    cluster,
+    network,
+    overhead,
+    pinning,
+    remote,
+    report,
+    review,
+    scratch,
+    tools,
+    workloads,
+)
 from bench.report import Cell, Row
 from bench.timing import NoFigureError
 from chimera.linux import mounts
@@ -50,6 +61,7 @@ def _single(name: str, rows: Callable[[], list[tuple[str, float, float, str]]]) 
 _WHOLE_TABLES: dict[str, tuple[str, Callable[[], list[Row]]]] = {
     "network": ("network rules", network.rows),
     "review": ("review and apply", lambda: _single("diff and apply", review.rows)),
+    "pin": ("pinning a project", lambda: _single("pin", pinning.rows)),
     "push": ("pushing to S3", lambda: _single("push", remote.rows)),
     "cluster": ("a Ray cluster", lambda: _single("map", cluster.rows)),
 }

@@ -1,0 +1,236 @@
+"""Puts a guest's commits and staged changes on top of the host's, in a copy of the tree.
+
+The guest's references, logs and index are then written anew, as if it had started from the new
+pin. As in an apply, no git reads the guest's `.git`.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from chimera import paths, text
+from chimera.linux import folders
+from chimera.workspace import pins, state
+from chimera.workspace.changes import REMOVED
+from chimera.workspace.git import formats, index, quarantine, replay
+from chimera.workspace.git.command import NO_USER_SETTINGS, Git, GitError
+from chimera.workspace.git.formats import GITLINK, HEAD, STASH, Entry
+from chimera.workspace.git.guest import Guest
+from chimera.workspace.git.layout import Checkout
+from chimera.workspace.git.objects import Objects
+from chimera.workspace.pins import Pin
+from chimera.workspace.tree import Tree, is_folder
+
+_KEPT = (b"objects/", b"lfs/", b"shallow")
+
+
+class _View(pins.Lower):
+    """The tree over a pin, for reading."""
+
+    def __init__(self, pin: Pin, tree: Tree) -> None:
+        super().__init__(pin)
+        self._tree = tree
+
+    def stat(self, path: bytes) -> os.stat_result | None:
+        return self._tree.stat(path) if self._tree.replaced(path) else super().stat(path)
+
+    def open(self, path: bytes) -> int:
+        return self._tree.open(path) if self._tree.replaced(path) else super().open(path)
+
+    def names(self, folder: bytes) -> list[bytes]:
+        if self._tree.replaced(folder):
+            return self._tree.names(folder)
+        if not is_folder(self._tree.stat(folder)):
+            return super().names(folder)
+        below = super().names(folder) if is_folder(super().stat(folder)) else []
+        return list({*below, *self._tree.names(folder)})
+
+
+class _Side:
+    def __init__(self, side: folders.Folders, repository: bytes) -> None:
+        self.side, self.refs = side, formats.host_refs(side, repository)
+
+    def read(self, path: bytes) -> bytes | None:
+        return formats.read(self.side, path)
+
+    def head(self, checkout: Checkout) -> tuple[bytes, str | None]:
+        content = self.read(checkout.folder + b"/HEAD")
+        ref = formats.head_ref(content)
+        return ref, (formats.object_id(content) if ref == HEAD else self.refs.get(ref))
+
+
+def carry(guest: Guest, old: Pin, new: Pin, draft: Tree) -> None:
+    """Raises GitError, and the draft is then of no use."""
+    folder = guest.repository.folder
+    with (
+        _View(old, guest.changes.tree) as view,
+        pins.Lower(old) as before,
+        pins.Lower(new) as after,
+        quarantine.opened(guest) as objects,
+    ):
+        with open(objects.folder + b"/objects/info/alternates", "ab") as file:
+            stores = (pin.real(folder + b"/objects") for pin in (old, new))
+            file.writelines(store + b"\n" for store in stores if b"\n" not in store)
+        sides = (_Side(side, folder) for side in (view, before, after))
+        _Carrier(guest, objects, draft, *sides).run()
+
+
+class _Carrier:
+    def __init__(
+        self, guest: Guest, objects: Objects, draft: Tree, own: _Side, before: _Side, after: _Side
+    ) -> None:
+        self._guest, self._objects, self._draft = guest, objects, draft
+        self._own, self._before, self._after = own, before, after
+        self._folder = guest.repository.folder
+        self._files: dict[bytes, bytes] = {}
+        self._wanted: list[str] = []
+        self._refs = {name: id for name, id in own.refs.items() if id != before.refs.get(name)}
+        self._refs.pop(STASH, None)
+
+    def run(self) -> None:
+        guest, objects, after = self._guest, self._objects, self._after
+        stashes = guest.stashes  # Those that an apply has delivered are the host's by now.
+        quarantine.fetch(objects, guest, [*self._refs.values(), *(each.new for each in stashes)])
+        settled = {
+            self._checkout(each) for each in guest.repository.checkouts if guest.has_used(each)
+        }
+        for name, tip in self._refs.items():
+            base, host = self._before.refs.get(name), after.refs.get(name)
+            if (
+                name not in settled
+                and name.startswith(formats.BRANCHES)
+                and host not in (base, None)
+            ):
+                self._refs[name] = self._replayed(name, base, tip, host)
+        for name, tip in self._refs.items():
+            if tip != after.refs.get(name):
+                self._set(self._folder, name, [(tip, b"chimera: sync")], after.refs.get(name))
+        if stashes:
+            steps = [(entry.new or "", entry.message) for entry in stashes]
+            self._set(self._folder, STASH, steps, after.refs.get(STASH))
+        self._pack()
+        self._replace()
+
+    def _replayed(self, name: bytes, base: str | None, tip: str | None, onto: str | None) -> str:
+        objects = self._objects
+        if tip is None or onto is None or objects.is_ancestor(onto, tip):
+            return tip or onto or ""
+        if not objects.is_ancestor(base, tip):
+            label = text.show(formats.short(name))
+            raise GitError(f"the guest's {label} does not build on what the host had")
+        return (
+            onto if objects.is_ancestor(tip, onto) else replay.replay(objects, base, tip, onto)[tip]
+        )
+
+    def _checkout(self, checkout: Checkout) -> bytes:
+        """Returns the guest's branch there."""
+        guest, objects = self._guest, self._objects
+        own = formats.index(checkout.folder, self._own.read)
+        if guest.operation(checkout) or own.is_unmerged:
+            raise GitError("the guest is in the middle of a rebase or merge; finish that first")
+        if own.skipped:
+            raise GitError("the guest has used git in a sparse checkout, which sync cannot merge")
+        (ref, tip), (old_ref, old) = self._own.head(checkout), self._before.head(checkout)
+        host_ref, host = self._after.head(checkout)
+        if host_ref not in (old_ref, ref):
+            raise GitError("the host has switched to another branch; switch back, or apply")
+        theirs = self._after.refs.get(ref)
+        if ref != host_ref and theirs != self._before.refs.get(ref):
+            if not objects.is_ancestor(theirs, tip):
+                label = text.show(formats.short(ref))
+                raise GitError(f"the host has other commits on {label}; check that out, or apply")
+        staged_ids = {entry.id for entry in own.entries.values() if entry.mode != GITLINK}
+        known = {
+            entry.id for entry in formats.index(checkout.folder, self._before.read).entries.values()
+        }
+        quarantine.fetch(objects, guest, [tip, *(staged_ids - known)])
+        base = old if host_ref == old_ref else self._before.refs.get(ref)
+        new = (tip if host == old else self._replayed(ref, base, tip, host)) or None
+        if new and ref != HEAD:
+            self._refs[ref] = new
+        if new and (ref, new) != (host_ref, host):
+            self._set(checkout.folder, HEAD, [(new, b"chimera: sync")], host)
+        self._files.pop(checkout.folder + b"/HEAD", None)
+        if ref != host_ref or (ref == HEAD and new != host):
+            head = (new or "").encode() if ref == HEAD else b"ref: " + ref
+            self._files[checkout.folder + b"/HEAD"] = head + b"\n"
+        self._index(checkout, index.staged(objects, own, tip), objects.tree_of(new))
+        return ref
+
+    def _index(
+        self,
+        checkout: Checkout,
+        staged: Mapping[bytes, tuple[Entry | None, Entry | None]],
+        tree: str | None,
+    ) -> None:
+        objects, edits = self._objects, {}
+        for name, (old, new) in staged.items():
+            try:
+                edits[name] = replay.merge_entry(objects, old, objects.entry(tree, name), new)
+            except replay.ClashError:
+                raise GitError(f"what the guest staged clashes in {text.show(name)}") from None
+        tree, file = objects.edit(tree, edits), objects.folder + b"/synced-index"
+        self._wanted += [entry.id for entry in edits.values() if entry and entry.mode != GITLINK]
+        Git(objects.folder, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file}).run(
+            "read-tree", tree
+        )
+        self._wanted.append(tree)  # The index names it.
+        with open(file, "rb") as made:
+            self._files[checkout.folder + b"/index"] = made.read()
+        os.unlink(file)
+
+    def _set(
+        self, folder: bytes, name: bytes, steps: list[tuple[str, bytes]], old: str | None
+    ) -> None:
+        """An apply tells by the log what the guest started from."""
+        path = b"%s/logs/%s" % (folder, name)
+        log = self._after.read(path) or b""
+        for id, message in steps:
+            ids = f"{old or '0' * len(id)} {id}".encode()
+            log += b"%s Chimera <> %d +0000\t%s\n" % (ids, int(time.time()), message)
+            self._wanted.append(old := id)
+        self._files[paths.join(folder, name)] = steps[-1][0].encode() + b"\n"
+        if not name.startswith(formats.TAGS):
+            self._files[path] = log
+
+    def _pack(self) -> None:
+        objects = self._objects
+        known = [id for id in self._after.refs.values() if objects.kind(id)]
+        listed = "".join(f"{id}\n" for id in (*self._wanted, *(f"^{id}" for id in known)))
+        stem = objects.folder + b"/synced"
+        options = ("--revs", "--quiet", "--missing=allow-promisor")
+        for name in objects.git.run("pack-objects", *options, stem, stdin=listed.encode()).split():
+            for suffix in (b".pack", b".idx"):
+                with open(stem + b"-" + name + suffix, "rb") as file:
+                    self._files[self._folder + b"/objects/pack/pack-" + name + suffix] = file.read()
+
+    def _replace(self) -> None:
+        draft = self._draft
+        for delta in reversed(self._guest.repository.internals):
+            path = delta.path
+            status = draft.stat(path)
+            if is_folder(status):
+                draft.set_opaque(path, False)
+            elif status and (
+                delta.kind == REMOVED or not paths.relative(path, self._folder).startswith(_KEPT)
+            ):
+                os.unlink(paths.split(path)[1], dir_fd=draft.writable(paths.parent(path)))
+        for path, content in self._files.items():
+            self._write(path, content)
+
+    def _write(self, path: bytes, content: bytes) -> None:
+        draft = self._draft
+        for folder in reversed(list(paths.ancestors(path))):
+            if draft.stat(folder) is None:
+                above, name = draft.writable(paths.parent(folder)), paths.split(folder)[1]
+                os.mkdir(name, dir_fd=above)
+                if (like := state.of(self._after.side.stat(folder))).kind == state.FOLDER:
+                    folders.chmod_at(above, name, like.mode)
+        above, name = draft.writable(paths.parent(path)), paths.split(path)[1]
+        with suppress(FileNotFoundError):
+            os.unlink(name, dir_fd=above)
+        with open(os.open(name, folders.CREATE, 0o666, dir_fd=above), "wb") as file:
+            file.write(content)
