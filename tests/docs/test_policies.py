@@ -82,7 +82,7 @@ def test_a_profile(user):
 @pytest.mark.slow
 def test_oversight(user):
     need("gdb")
-    user.world.write({"Makefile": "all:\n\t@cat Makefile", "../notes": "private"})
+    user.world.write({"Makefile": "all:\n\t@cat Makefile", "notes": "private"})
     compile_to(user.world.project / "a.out", "int main() { return 0; }")
     user.tool("./agent", "exec strace true")
     lines = user.read("oversight", "--ask ./agent")
@@ -102,7 +102,7 @@ def test_oversight(user):
     user.world.exec(served, "strace true", status=1)
     assert "ptrace" in following.stdout.readline()
     lines.next()
-    user.world.exec(served, "cat ~/notes", status=1)
+    user.world.exec(served, "cat notes", status=1)
 
 
 def test_the_count_of_denials(user):

@@ -91,7 +91,7 @@ def test_clients_trust_the_sandbox_and_still_the_host(kernel, site, env, tmp_pat
         f"{how} {URL}/{name} https://{OTHER}/{name}" for name, how in clients.items()
     )
 
-    done = kernel.run(script, "--rm", *SECRET, env=env)
+    done = kernel.run(script, "--rm", "--show", PROGRAMS, *SECRET, env=env)
 
     found = {
         (each.path[1:], each.headers["host"], each.headers["x-key"] == REAL)

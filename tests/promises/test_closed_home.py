@@ -186,6 +186,7 @@ def test_a_later_working_directory_that_is_closed_is_an_error(inhabited):
     served = world.serve("-w", made)
     assert f"--show {other}" in world.exec(served, "ls", "--cwd", other, status=125).stderr
     world.exec(served, "true", "--cwd", world.home / "own")
+    assert "hidden already" in world.chimera("policy", "deny", made, "--path", other).stderr
     assert world.chimera("exec", served.id, "cat", other / ".env", status=1).stdout == ""
     box = Sandbox()
     assert box.run(["cat", other / ".env"], capture_output=True).returncode == 1

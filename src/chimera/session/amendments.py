@@ -104,7 +104,8 @@ class Amendments:
                 found[self._hider.resolve(spelled)] = None
             except OSError as error:
                 failure = failure or error
-        if failure and not found and not paths.enclosing(on_host, fixed):
+        is_closed = os.path.lexists(on_host) and not self._at.hidden.shows(on_host)
+        if failure and not (found or is_closed or paths.enclosing(on_host, fixed)):
             if above := paths.enclosing(on_host, self.covered):
                 raise UsageError(f"{text.show(path)} is denied, as part of {text.show(above)}")
             raise UsageError(
