@@ -44,6 +44,10 @@ class Outcome:
     """A sentence for each other version that was kept."""
 
 
+def _files(entry: Entry, top: bytes) -> list[bytes]:
+    return [top + inner for inner, made in entry.staged if made.kind == FILE]
+
+
 class Reversible(Transaction):
     _swapped: set[int] | None = None
     """The swaps that were begun. Only the process that made them knows."""
@@ -65,8 +69,9 @@ class Reversible(Transaction):
                     found[entry.path] = "its folder is gone"
                 elif not self._holds_staged(entry, entry.path):
                     found[entry.path] = "changed since the apply"
-                elif reason := self._is_in_use(entry, entry.path):
-                    found[entry.path] = reason
+                for path in _files(entry, entry.path):
+                    if reason := self._writers.reason(path):
+                        found.setdefault(path, reason)
             except PermissionError:
                 continue  # The apply itself may have closed a folder above. It is checked later.
         for folder in self._journal.folders:
@@ -95,9 +100,8 @@ class Reversible(Transaction):
         }
         return {path for path in objects if groups.repository(path) in used}
 
-    def _is_in_use(self, entry: Entry, path: bytes) -> str | None:
-        files = (path + inner for inner, made in entry.staged if made.kind == FILE)
-        return next(filter(None, map(self._writers.reason, files)), None)
+    def _is_in_use(self, entry: Entry, path: bytes) -> bool:
+        return any(map(self._writers.has_writer, _files(entry, path)))
 
     @cached_property
     def _verified(self) -> dict[tuple[object, ...], bool]:

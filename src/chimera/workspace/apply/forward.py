@@ -119,8 +119,9 @@ class Apply(Reversible):
         for index, swap in enumerate(plan.swaps):
             if swap.pieces and not self._host.stat(self._spare(index)):
                 raise OvertakenError(swap.path)
-            self._check_old(plan, swap, swap.path)
-            if swap.path not in plan.held_open and self._writers.is_in_open_database(swap.path):
+            if not self._is_as_planned(swap, swap.path):
+                raise OvertakenError(swap.path)
+            if swap.path not in plan.held_open and self._writers.is_beside_open_database(swap.path):
                 raise OvertakenError(swap.path, is_open=True)
 
     def _check_after(self, plan: Plan) -> None:
@@ -131,7 +132,6 @@ class Apply(Reversible):
                 self._check_old(plan, swap, self._spare(index))
 
     def _check_old(self, plan: Plan, swap: Swap, place: bytes) -> None:
-        """`place` is where the old version is now."""
         for path, then in {swap.path: swap.old, **(swap.inside or {})}.items():
             if then.kind == FILE and path not in plan.held_open:
                 if self._writers.has_writer(place + path[len(swap.path) :]):

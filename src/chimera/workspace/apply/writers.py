@@ -11,9 +11,9 @@ import os
 import signal
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
-from typing import NamedTuple
+from typing import Self
 
 from chimera.linux.folders import Folders
 
@@ -23,15 +23,24 @@ _NETWORK_FILE_SYSTEMS = (b"nfs", b"nfs4", b"cifs", b"smb3")
 """These also refuse a lease whenever the server has not delegated the file."""
 
 
-class Lease(NamedTuple):
-    fd: int | None
-    had_writer: bool = False
+class Lease:
+    """While it is held, a program that opens the file for writing waits."""
+
+    def __init__(self, fd: int | None = None, *, had_writer: bool = False) -> None:
+        self._fd, self.had_writer = fd, had_writer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
 
     def is_contested(self) -> bool:
         """Whether a program has the file open for writing, or waits in `open` to do so."""
-        if self.fd is None:
+        if self._fd is None:
             return self.had_writer
-        return fcntl.fcntl(self.fd, fcntl.F_GETLEASE) == fcntl.F_UNLCK
+        return fcntl.fcntl(self._fd, fcntl.F_GETLEASE) == fcntl.F_UNLCK
 
 
 def take_lease(fd: int, kind: int) -> None:
@@ -50,7 +59,7 @@ class Writers:
         """Why `path` must not be replaced, removed or made now. It need not exist."""
         if self.has_writer(path):
             return REASON
-        if self.is_in_open_database(path):
+        if self.is_beside_open_database(path) or self.has_writer(path + b"-shm"):
             return "a program on the host has its SQLite database open"
         return None
 
@@ -58,38 +67,31 @@ class Writers:
         with self.lease(path) as lease:
             return lease.had_writer
 
-    def is_in_open_database(self, path: bytes) -> bool:
+    def is_beside_open_database(self, path: bytes) -> bool:
         """SQLite's files only make sense together. Even a reader writes to the `-shm`."""
         if not path.endswith(_SQLITE_SUFFIXES):
-            return self.has_writer(path + b"-shm")
+            return False
         database = path.rpartition(b"-")[0]
         return any(self.has_writer(database + suffix) for suffix in (b"", *_SQLITE_SUFFIXES))
 
-    @contextmanager
-    def lease(self, path: bytes) -> Iterator[Lease]:
-        """While it is held, a program that opens the file for writing waits."""
-        status = fd = None
-        with suppress(OSError):
+    def lease(self, path: bytes) -> Lease:
+        try:
             status = self._host.stat(path)
-            if status and stat.S_ISREG(status.st_mode):
-                fd = self._host.open(path)
+        except OSError:
+            return Lease()
         if status is None or not stat.S_ISREG(status.st_mode):
-            yield Lease(None)
-        elif fd is None:
-            yield Lease(None, (status.st_dev, status.st_ino) in self._in_proc)
-        else:
-            try:
-                yield self._take(fd, status)
-            finally:
-                os.close(fd)
-
-    def _take(self, fd: int, status: os.stat_result) -> Lease:
+            return Lease()
+        try:
+            fd = self._host.open(path)
+        except OSError:
+            return Lease(had_writer=(status.st_dev, status.st_ino) in self._in_proc)
         try:
             take_lease(fd, fcntl.F_RDLCK)
         except OSError as error:
+            os.close(fd)
             if isinstance(error, BlockingIOError) and status.st_dev not in self._network_devices:
-                return Lease(None, had_writer=True)
-            return Lease(None, (status.st_dev, status.st_ino) in self._in_proc)
+                return Lease(had_writer=True)
+            return Lease(had_writer=(status.st_dev, status.st_ino) in self._in_proc)
         return Lease(fd)
 
     @cached_property
