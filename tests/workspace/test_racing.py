@@ -323,3 +323,13 @@ def test_an_output_that_lacks_a_later_edit_of_the_hosts_is_rebuilt(world, kind):
     world.apply(workspace)
 
     assert world.host("make -s; zcat -f out").stdout == "guest\nhost\n"
+
+
+def test_force_replaces_a_file_that_is_open_and_says_so(unsynced):
+    workspace = _edit(unsynced, "a").id
+    with open(unsynced.project / "a", "a"):
+        assert "open for writing" in refused(unsynced, workspace)
+        words = unsynced.apply(workspace, "--force").stderr
+
+    assert "a program still writes to the old" in words
+    assert read(unsynced, "a") == EDITED
