@@ -1,5 +1,6 @@
 """Commits come back as commits, and nothing of the user's is lost on the way."""
 
+import functools
 import os
 import signal
 import subprocess
@@ -7,7 +8,7 @@ import sys
 
 import pytest
 
-from workspace.shared import picture, refused, undo
+from workspace.shared import picture, refused, running, undo
 
 COMMIT = "echo guest > a; git commit -qam second"
 SUBMODULE = (
@@ -16,6 +17,7 @@ SUBMODULE = (
 FSCK = "git fsck --strict --no-dangling"
 
 MINE = "echo mine >> dir/b; git commit -qam mine"
+PRUNE_SIDE = "git branch -qD side; git reflog expire --expire=now --all; git gc -q --prune=now"
 EDIT_NOTES = "sed -i 's/line {0}/{1}/' notes"
 
 
@@ -190,6 +192,13 @@ def test_on_another_branch_the_checkout_is_left_and_uncommitted_work_waits(repos
     assert (log(repository), status(repository)) == (["mine", "first"], [])
     assert log(repository, "main") == ["second", "mine", "first"]
     assert "nothing to apply" in repository.apply(workspace).stderr
+    repository.run("git commit -qm third a", "-w", workspace)
+    repository.apply(workspace)
+    assert log(repository, "main") == ["third", "second", "mine", "first"]
+    repository.host("git checkout -q main")
+    repository.apply(workspace)
+    assert log(repository) == ["third", "second", "mine", "first"]
+    assert status(repository) == ["?? new"]
 
 
 def test_the_hosts_branch_is_checked_out_anew_if_the_guest_moved_it_and_left(repository):
@@ -247,9 +256,7 @@ def test_deleted_references_stay_deleted(repository, packed):
 def test_commits_on_what_the_host_has_pruned_leave_it_sound(repository):
     repository.host(f"git checkout -qb side; {MINE}; git checkout -q main")
     workspace = repository.run("git branch new $(git commit-tree -p side -m work side^{tree})").id
-    repository.host(
-        "git branch -qD side; git reflog expire --expire=now --all; git gc -q --prune=now"
-    )
+    repository.host(PRUNE_SIDE)
 
     done = repository.chimera("workspace", "apply", workspace, status=None)
 
@@ -294,6 +301,41 @@ def test_a_rejected_change_reaches_no_commit(repository):
     )
     repository.apply(workspace)
     assert out(repository, "cat bad") == "unwanted\nunwanted too\n"
+
+
+def test_a_rejected_change_reaches_no_later_branch_either(repository):
+    workspace = repository.run(
+        "echo unwanted > bad; echo x > a; git add -A; git commit -qm both"
+    ).id
+    repository.host(MINE)
+    repository.apply(workspace, "a", ".git")
+    repository.run("echo y > a; git commit -qm more a; git branch side", "-w", workspace)
+
+    repository.apply(workspace, "a", ".git")
+
+    assert log(repository) == ["more", "both", "mine", "first"]
+    assert (out(repository, "git log --all -- bad"), status(repository)) == ("", [])
+
+
+def test_edits_in_a_pinned_project_wait_for_their_branch(repository):
+    workspace = repository.run("echo guest > a", "--pin").id
+    repository.host("git checkout -qb other")
+
+    assert "waits there (a)" in repository.apply(workspace).stderr
+    assert status(repository) == []
+    repository.host("git checkout -q main")
+    repository.apply(workspace)
+    assert status(repository) == [" M a"]
+
+
+def test_a_pin_has_the_commits_that_the_host_has_pruned(repository):
+    repository.host(f"git checkout -qb side; {MINE}; git checkout -q main")
+    workspace = repository.run(f"git checkout -qb new side; {COMMIT}", "--pin").id
+    repository.host(PRUNE_SIDE)
+
+    repository.apply(workspace)
+
+    assert log(repository, "--all") == ["second", "mine", "first"]
 
 
 def test_commits_stay_with_a_file_that_conflicts(repository):
@@ -545,3 +587,33 @@ def test_an_apply_that_is_killed_is_made_good(repository, after):
     assert (log(repository), status(repository)) == (["second", "first"], [])
     assert out(repository, "git branch --show-current; git stash list | wc -l") == "fix\n1\n"
     assert not [name for name in os.listdir(repository.project / ".git") if "index." in name]
+
+
+@pytest.mark.parametrize("order", ["xyz", "yzx", "zyx"])
+def test_three_agents_and_the_user_come_together_in_any_order(repository, order):
+    def commit(name):
+        return f"echo {name} > {name}; git add {name}; git commit -qm {name}"
+
+    agent = functools.partial(running, repository, "--pin")
+    with agent() as x, agent() as y, agent() as z:
+        x.do(commit("x1"))
+        y.do(commit("y1"))
+        z.do(f"git checkout -qb feature; {commit('z1')}")
+        repository.host(f"{MINE}; echo stashed > a; git stash -q")
+        x.do(EDIT_NOTES.format(2, "x") + "; git commit -qm x2 notes")
+        repository.host(f"git checkout -qb other; {commit('u')}; echo edited > a")
+        y.do(EDIT_NOTES.format(8, "y") + "; git commit -qm y2 notes")
+        z.do(commit("z2"))
+    agents = {"x": x, "y": y, "z": z}
+
+    for name in order:
+        repository.apply(agents[name].id)
+
+    theirs = [f"{name}{n}" for name in reversed(order) if name != "z" for n in (2, 1)]
+    assert log(repository, "main") == [*theirs, "mine", "first"]
+    assert log(repository, "feature") == ["z2", "z1", "first"]
+    assert (log(repository), status(repository)) == (["u", "mine", "first"], [" M a"])
+    assert (
+        out(repository, "git show main:notes | grep -v line; git show stash:a") == "x\ny\nstashed\n"
+    )
+    assert out(repository, "git diff --name-only main other").split() == ["notes", "u", "x1", "y1"]

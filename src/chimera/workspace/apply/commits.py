@@ -245,7 +245,7 @@ class _Planner:
         planned.notes += result.notes
         if not result.update.is_empty():
             plan.steps.append(result.update)
-        if merge.waiting:
+        if result.stays:
             planned.waiting += internals
             planned.held.add(folder)
             planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]

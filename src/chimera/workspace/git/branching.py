@@ -72,7 +72,12 @@ def decide(
 
     on_host = listing.on_host(guest)
     commits = objects.between([tip, *moved.values()], on_host)
-    renamed = replay.strip(objects, commits, lambda n: is_rejected(paths.join(checkout.top, n)), {})
+    earlier = guest.ledger.rejections()
+
+    def is_left_out(id: str, name: bytes) -> bool:
+        return name in earlier.get(id, ()) or is_rejected(paths.join(checkout.top, name))
+
+    renamed = replay.strip(objects, commits, is_left_out, {})
     tips = {own: tip, **{name: id for name, id in moved.items() if name != own}}
     final = {name: renamed.get(id, id) for name, id in tips.items() if id}
     result = merge.Result(Update(guest.repository.folder))

@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from chimera import jsontext, paths, text
-from chimera.workspace import state
+from chimera.workspace import pins, state
 from chimera.workspace.changes import REMOVED, Changes
 from chimera.workspace.git import formats, layout
 from chimera.workspace.git.formats import BRANCHES, HEAD, STASH, TAGS, Logged
@@ -35,19 +35,29 @@ class Ledger:
 
     refs: dict[str, str | None] = field(default_factory=dict)
     stashes: list[str] = field(default_factory=list)
-    rewritten: dict[str, str] = field(default_factory=dict)
-    """The commits that arrived without a rejected change, with the ids that they got."""
+    rejected: list[list[list[str]]] = field(default_factory=list)
+    """Pairs of commits and of the names whose changes those arrived without."""
 
     def encode(self) -> bytes:
         return json.dumps(vars(self), sort_keys=True).encode()
+
+    def rejections(self) -> dict[str, set[bytes]]:
+        """By commit."""
+        found: dict[str, set[bytes]] = {}
+        for commits, names in self.rejected:
+            spelled = set(map(text.encode, names))
+            found.update((id, found[id] | spelled if id in found else spelled) for id in commits)
+        return found
 
     @staticmethod
     def decode(content: bytes | None) -> Ledger:
         """The guest can write it. One that is damaged is empty."""
         try:
             found = Ledger(**jsontext.loads(content or b"{}"))
-            ids = [*filter(None, found.refs.values()), *found.rewritten.values(), *found.rewritten]
-            if all(formats.object_id(id.encode()) == id for id in ids + found.stashes):
+            ids = [*filter(None, found.refs.values()), *found.stashes]
+            ids += [id for commits, _ in found.rejected for id in commits]
+            if all(formats.object_id(id.encode()) == id for id in ids):
+                found.rejections()
                 return found
         except (ValueError, TypeError, AttributeError):
             pass
@@ -60,7 +70,12 @@ class Guest:
         self._folder = repository.folder
         self.deltas = {delta.path: delta for delta in repository.internals}
         self.host_refs = formats.host_refs(changes.host, self._folder)
-        self.ledger = Ledger.decode(self._written(layout.LEDGER))
+        pin = pins.of(changes.tree.workspace)
+        self.pin = pin if pin and pin.covers(self._folder) else None
+        ledger = paths.join(self._folder, layout.LEDGER)
+        self.ledger = Ledger.decode(self.read(ledger))
+        if ledger not in self.deltas:  # It went into the pin, with the references of that time.
+            self.ledger = Ledger(rejected=self.ledger.rejected)
 
     def on_host(self, path: bytes) -> bytes | None:
         return formats.read(self.changes.host, path)
@@ -69,7 +84,11 @@ class Guest:
         """As the guest would see it."""
         if self.changes.tree.replaced(path):
             return formats.read(self.changes.tree, path)
-        return self.on_host(path)
+        return self.below(path)
+
+    def below(self, path: bytes) -> bytes | None:
+        """What lies below the tree: the pin's file, or else the host's."""
+        return self.on_host(self.pin.real(path) if self.pin else path)
 
     def _written(self, name: bytes, folder: bytes | None = None) -> bytes | None:
         path = paths.join(folder or self._folder, name)
@@ -83,8 +102,8 @@ class Guest:
         if (copy := self.changes.bases.content(path, base)) is not None:
             return copy
         # A log only grows, so the start of either side's may be the base.
-        for side in (self.changes.host, self.changes.tree):
-            start = (formats.read(side, path) or b"")[: base.size]
+        for content in (self.below(path), self.read(path)):
+            start = (content or b"")[: base.size]
             if state.hash_content(path, start) == base.digest:
                 return start
         return None
@@ -113,7 +132,8 @@ class Guest:
         if self.changes.tree.replaced(path):
             before = self._before(path)
             return None if before is None else formats.packed_refs(before)
-        return self._packed if self.changes.on_host(path).mtime <= self.since else None
+        is_old = self.pin or self.changes.on_host(path).mtime <= self.since
+        return self._packed if is_old else None
 
     def tip(self, ref: bytes) -> str | None:
         if ref in self.moved:
@@ -152,9 +172,13 @@ class Guest:
         if text.decode(name) in self.ledger.refs:
             is_own = is_replaced or tree.replaced(self._folder + b"/packed-refs")
             return Moved(self.ledger.refs[text.decode(name)], tip) if is_own else None
-        if not is_replaced and not logged and self.changes.on_host(path).kind == FILE:
+        if not is_replaced and not logged and self.below(path):
             return None  # The host's loose one wins over whatever is packed.
         base = self.changes.bases.of(path) if is_replaced else state.NOTHING
+        earlier = formats.reflog(self._written(b"logs/" + name))[: -len(logged)] if logged else []
+        is_renamed = any(entry.message.startswith(b"Branch: ") for entry in logged)
+        if earlier and earlier[-1].new == logged[0].old and not is_renamed:
+            return Moved(logged[0].old, tip)  # A base may have been recorded later than this.
         if base.kind == FILE:
             guesses = [tip, self.host_refs.get(name), *(entry.old for entry in logged[:1])]
             guesses.append(formats.object_id(self._before(path)))
@@ -165,7 +189,6 @@ class Guest:
                     return Moved(id, tip)
         if logged and logged[-1].new == tip and (logged[0].old or base.kind != FILE):
             # A branch that was renamed has an entry that leads from its tip to its tip.
-            is_renamed = any(entry.message.startswith(b"Branch: ") for entry in logged)
             return Moved(None if is_renamed else logged[0].old, tip)
         if base.kind in (ABSENT, FOLDER) and self._packed_before is not None:
             return Moved(self._packed_before.get(name), tip)
@@ -188,7 +211,12 @@ class Guest:
         return [entry for entry in self.logged(STASH) if entry.new not in delivered]
 
     def has_used(self, checkout: Checkout) -> bool:
-        """Whether it staged, committed or switched there."""
+        """Whether it staged, committed or switched there, or is pinned to another branch."""
+        if self.pin and layout.has_left_pin(self.changes, self.pin, checkout.folder):
+            return checkout.top == self.pin.roots[0] or self._has_written(checkout)
+        return self._has_written(checkout)
+
+    def _has_written(self, checkout: Checkout) -> bool:
         names = (HEAD, b"index", b"logs/HEAD", *layout.OPERATIONS)
         written = [name for name in names if paths.join(checkout.folder, name) in self.deltas]
         return bool(self.logged(HEAD, checkout.folder) if written == [b"logs/HEAD"] else written)
@@ -213,6 +241,8 @@ class Guest:
             same = [name for name in self.arriving if self.logged(name)[-1:] == [last]]
             if same:
                 return (ref if ref in same else same[0]), None
+        if self.pin:
+            return ref, id
         # The host's first switch after the guest's first step tells where both were before it.
         log = checkout.folder + b"/logs/HEAD"
         seen = set(formats.reflog(formats.read(self.changes.tree, log)))

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chimera import paths
-from chimera.workspace import state
+from chimera.workspace import pins, state
 from chimera.workspace.changes import Changes, Delta
+from chimera.workspace.git import formats
 from chimera.workspace.review import worktrees
 from chimera.workspace.review.groups import Places
 from chimera.workspace.state import FOLDER
@@ -83,7 +84,19 @@ def find(changes: Changes, places: Places) -> list[Repository]:
             repository = next(filter(None, map(at, reversed(inner))), None)
         if repository:
             _sort_in(repository, delta)
-    return [it for _, it in sorted(found.items(), key=_depth) if it and it.internals]
+    changed = {folder: it for folder, it in found.items() if it and it.internals}
+    if changes.deltas and (pin := pins.of(changes.tree.workspace)):
+        own, common = worktrees.git_folders(places.project)
+        if has_left_pin(changes, pin, own) and (repository := at(common)):
+            changed[common] = repository
+    return [it for _, it in sorted(changed.items(), key=_depth)]
+
+
+def has_left_pin(changes: Changes, pin: pins.Pin, folder: bytes) -> bool:
+    """Whether the host has switched to another branch than the pin has."""
+    head = folder + b"/HEAD"
+    then, now = (formats.read(changes.host, path) for path in (pin.real(head), head))
+    return then is not None and formats.head_ref(then) != formats.head_ref(now)
 
 
 def _depth(pair: tuple[bytes, object]) -> tuple[int, bytes]:

@@ -13,7 +13,7 @@ from chimera.workspace.changes import Changes, Delta
 from chimera.workspace.git import formats, layout, quarantine
 from chimera.workspace.git.command import GitError
 from chimera.workspace.git.formats import HEAD, STASH, TAGS, Entry
-from chimera.workspace.git.guest import Guest, Ledger
+from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.opened import Opened
 from chimera.workspace.review import groups, worktrees
@@ -152,13 +152,14 @@ def delivered(opened: Opened, places: Places) -> set[bytes]:
     """The changed paths that an earlier apply brought to the host inside commits."""
     found: set[bytes] = set()
     for guest in guests(opened, places):
-        if guest.ledger == Ledger() or guest.arriving or guest.stashes:
+        if not (guest.ledger.refs or guest.ledger.stashes) or guest.arriving or guest.stashes:
             continue
         with suppress(GitError), quarantine.opened(guest) as objects:
             for checkout in filter(guest.has_used, guest.repository.checkouts):
                 tip = guest.head(checkout)[1]
                 quarantine.fetch(objects, guest, [tip])
-                if not guest.ledger.rewritten:
-                    found |= committed(objects, opened.changes, checkout.top, tip)
+                lost = {text.encode(name) for _, names in guest.ledger.rejected for name in names}
+                held = committed(objects, opened.changes, checkout.top, tip)
+                found |= {path for path in held if paths.relative(path, checkout.top) not in lost}
             found.update(guest.deltas)
     return found

@@ -34,6 +34,8 @@ class Result:
     """The result is what --force makes of these."""
     renamed: dict[str, str] = field(default_factory=dict)
     """The new id of each commit that was rewritten."""
+    stays: bool = False
+    """The workspace keeps its `.git`, with a ledger of what has arrived."""
 
 
 def show(ref: bytes) -> str:
@@ -78,6 +80,9 @@ class Merge:
         if path in self.guest.deltas and base.kind != state.UNKNOWN:
             # Git gives the file a new mode each time, by the umask.
             return state.is_still(changes.host, path, now._replace(mode=base.mode), base)
+        if self.guest.pin and path not in self.guest.deltas:
+            sides = (self.guest.below(path), self.guest.on_host(path))
+            return len({state.hash_content(path, content or b"") for content in sides}) == 1
         return now.mtime <= self.guest.since
 
     def _is_idle(self, checkout: Checkout) -> bool:
@@ -88,7 +93,8 @@ class Merge:
         logged = guest.logged(HEAD, checkout.folder)
         if logged and (logged[0].old, logged[-1].new) != (self.host_head(checkout)[1], tip):
             return False
-        if ref in guest.moved and guest.moved[ref].base != guest.host_refs.get(ref):
+        base = guest.moved[ref].base if ref in guest.moved else tip
+        if ref != HEAD and base != guest.host_refs.get(ref):
             return False
         own_index = checkout.folder + b"/index"
         since = max(guest.since, self._changes.bases.of(own_index).mtime)
@@ -155,7 +161,9 @@ class Merge:
             if is_shared and base and ref != HEAD and ref == self.host_head(checkout)[0]:
                 with suppress(GitError):  # `decide` reports it.
                     quarantine.fetch(self.objects, guest, [base])
-                    yield checkout.top, self.objects.files(self.objects.tree_of(base))
+                    files = self.objects.files(self.objects.tree_of(base))
+                    lost = {text.encode(n) for _, names in guest.ledger.rejected for n in names}
+                    yield checkout.top, {n: each for n, each in files.items() if n not in lost}
 
     def _staged_ids(self) -> set[str]:
         known = {each for found in self._host_indexes.values() for each in found.entries.values()}
@@ -203,15 +211,25 @@ class Merge:
         return any(is_rejected(paths.join(top, name)) for top in tops)
 
     def _strip(self, inner: Mapping[str, str]) -> dict[str, str]:
-        objects, earlier = self.objects, self.guest.ledger.rewritten
+        objects, earlier = self.objects, self.guest.ledger.rejections()
         commits = objects.between([id for _, id in self._tips], self._known)
         stashes = [id for name, id in self._tips if name == STASH]
         parts = {part for id in stashes for part in objects.commit(id).parents[1:]}
-        before = {old: new for old, new in earlier.items() if objects.kind(new)}
-        found = replay.strip(objects, commits, self._is_rejected, {**inner, **before}, parts)
-        touched = {name for id in commits if id in found for name in listing.touched(objects, id)}
-        if names := sorted(filter(self._is_rejected, touched)):
-            left_out = text.some(list(map(text.show, names)))
+        # A change to a commit that has arrived would take the guest's branch off the host's.
+        arrived = [moved.base for moved in self.guest.arriving.values()]
+        fresh = set(objects.between([id for _, id in self._tips], [*self._known, *arrived]))
+        names = set()
+
+        def is_left_out(id: str, name: bytes) -> bool:
+            if id in fresh and self._is_rejected(name):
+                names.add(name)
+                return True
+            return name in earlier.get(id, ())
+
+        found = replay.strip(objects, commits, is_left_out, inner, parts)
+        self._rejected = [[sorted(fresh), sorted(map(text.decode, names))]] if names else []
+        if names:
+            left_out = text.some(list(map(text.show, sorted(names))))
             self._result.notes.append(f"the commits are rewritten without {left_out}")
         return found
 
@@ -424,7 +442,9 @@ class Merge:
             listing.describe(objects, self._repository, self._places, arriving, self._known)
         )
         self._note_what_stays()
-        if self.waiting and not update.is_empty():
+        # A pinned guest goes on from its own commits, so what they lost must be remembered.
+        result.stays = bool(self.waiting or (guest.pin and self._rejected))
+        if result.stays and (self._rejected or not update.is_empty()):
             self._write_ledger()
         others = [row.id for row in _new_rows(update) if row.id and row.mode != GITLINK]
         others += [tree for each in update.checkouts for tree in each.trees or ()]
@@ -447,7 +467,7 @@ class Merge:
         ledger = Ledger(
             earlier.refs | delivered,
             earlier.stashes + [each.new for each in guest.stashes if each.new],
-            earlier.rewritten | self._stripped,
+            earlier.rejected + self._rejected,
         )
         if ledger != earlier:
             path = paths.join(self._repository.folder, layout.LEDGER)

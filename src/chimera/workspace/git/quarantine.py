@@ -91,11 +91,16 @@ def _create(folder: bytes, guest: Guest, refs: Mapping[bytes, str]) -> None:
         settings += f"[extensions]\nobjectFormat = {guest.repository.object_format}\n"
     _write(folder + b"/config", settings.encode())
     _write(folder + b"/HEAD", b"ref: refs/heads/none\n")
-    quoted = re.sub(rb'["\\\n]', lambda found: b"\\%03o" % found[0][0], source + b"/objects")
-    _write(folder + b"/objects/info/alternates", b'"%s"\n' % quoted)
+    _borrow(folder, source + b"/objects")
     if shallow := guest.on_host(source + b"/shallow"):
         _write(folder + b"/shallow", shallow)
     _write_refs(folder, refs)
+
+
+def _borrow(folder: bytes, store: bytes) -> None:
+    quoted = re.sub(rb'["\\\n]', lambda found: b"\\%03o" % found[0][0], store)
+    with open(folder + b"/objects/info/alternates", "ab") as file:
+        file.write(b'"%s"\n' % quoted)
 
 
 def _stores(repository: bytes) -> list[bytes]:
@@ -126,7 +131,11 @@ def fetch(objects: Objects, guest: Guest, wanted: Iterable[str | None]) -> None:
         objects.git.run("config", "remote.guest.url", served)
         objects.git.run("config", "remote.guest.promisor", "true")
         remote = ["--filter=blob:limit=1000g", "guest"]
-    server = _server(top, served, _stores(guest.repository.folder))
+    stores = _stores(guest.repository.folder)
+    if guest.pin:  # It has what the host has pruned since, and what the guest made earlier.
+        stores.append(guest.pin.real(guest.repository.folder + b"/objects"))
+        _borrow(served, stores[-1])
+    server = _server(top, served, stores)
     try:
         objects.git.run(
             "fetch", *options, f"--upload-pack={server}", *remote, "+refs/guest/*:refs/guest/*"

@@ -85,14 +85,14 @@ def replay(
 def strip(
     objects: Objects,
     commits: Iterable[str],
-    is_rejected: Callable[[bytes], bool],
+    is_rejected: Callable[[str, bytes], bool],
     renamed: Mapping[str, str],
     kept: Container[str] = (),
 ) -> dict[str, str]:
     """Takes the rejected paths' changes out of `commits`, which have their parents first.
 
-    `renamed` has commits that were rewritten before, here or in a submodule. Returns it with the
-    commits that changed now. One that is left empty is dropped, unless it is to be `kept`.
+    `renamed` has the commits that were rewritten in submodules. Returns it with the commits that
+    changed here. One that is left empty is dropped, unless it is to be `kept`.
     """
     found = dict(renamed)
     for id in commits:
@@ -105,7 +105,7 @@ def strip(
         own = objects.diff(olds[0], commit.tree)
         edits: dict[bytes, Entry | None] = {}
         for name, (before, after) in objects.diff(news[0], commit.tree).items():
-            if is_rejected(name):
+            if is_rejected(id, name):
                 # A merge may bring what the user did there.
                 if all(objects.entry(other, name) != after for other in news[1:]):
                     edits[name] = before

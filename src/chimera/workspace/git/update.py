@@ -82,7 +82,7 @@ class Update:
         self._filters: dict[bytes, dict[bytes, bytes]] = {}
 
     def is_empty(self) -> bool:
-        return not (self.refs or self.stashes or self.checkouts or self.added)
+        return not (self.refs or self.stashes or self.checkouts or self.added or self.ledgers)
 
     def open_pack(self, folder: bytes) -> int:
         """A file with no name, for the objects that the host lacks. It goes with this object."""
