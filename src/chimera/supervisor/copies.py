@@ -125,7 +125,7 @@ class CopyRefresher:
             pins.lower(self._workspace.fd) as host,
         ):
             recorder = Recorder(tree, host, bases, self._witness, hidden)
-            substituted = substitutes._announced(tree.workspace)
+            substituted = substitutes.announced(tree.workspace)
             for path, version in sorted(due.items(), reverse=True):
                 try:
                     if path in substituted:

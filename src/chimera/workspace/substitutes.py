@@ -46,7 +46,7 @@ def announce(workspace: int, listed: Mapping[bytes, Substitute]) -> None:
     folders.replace_file(workspace, FILE, jsontext.dumps(rows).encode())
 
 
-def _announced(workspace: int) -> dict[bytes, Substitute]:
+def announced(workspace: int) -> dict[bytes, Substitute]:
     try:
         rows = jsontext.loads(host.read(FILE, workspace))
     except (FileNotFoundError, ValueError):
@@ -113,14 +113,14 @@ def untouched(tree: Tree) -> set[bytes]:
     """Those that a running guest has left as they were."""
     return {
         path
-        for path, it in _announced(tree.workspace).items()
+        for path, it in announced(tree.workspace).items()
         if (found := _unmarked(tree, path, it)) and _is_untouched(tree, it, *found)
     }
 
 
 def take_out(tree: Tree) -> None:
     """Call when every guest has ended. What a guest changed stays, but loses its marks."""
-    for path, it in _announced(tree.workspace).items():
+    for path, it in announced(tree.workspace).items():
         if found := _unmarked(tree, path, it):
             content, status = found
             if not it.is_guests and _is_untouched(tree, it, content, status):

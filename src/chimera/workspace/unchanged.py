@@ -131,7 +131,7 @@ def refresh(
 
 def refresh_marked_index(tree: Tree, host: folders.Folders, bases: Bases, path: bytes) -> bool:
     """As `refresh`, for an index that is one of the run's `substitutes`."""
-    listed = substitutes._announced(tree.workspace)
+    listed = substitutes.announced(tree.workspace)
     it, now = listed[path], state.of(host.stat(path))
     if not it.marks or it.is_guests or now.kind != FILE:
         return False
