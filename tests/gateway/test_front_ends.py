@@ -25,7 +25,10 @@ CASES = [
 
 
 def command_line(world, _, workspace, paths=(), **options):
-    flags = [f"--{name.replace('_', '-')}" for name in options]
+    flags = [
+        f"--{name.replace('_', '-')}" + ("" if value is True else f"={value}")
+        for name, value in options.items()
+    ]
     done = world.apply(workspace, "--json", *flags, *paths, status=None)
     if done.returncode:
         found = re.findall(r"^chimera: (?:conflict|risky): (.*?): ", done.stderr, re.MULTILINE)
@@ -89,6 +92,51 @@ def test_a_base_that_is_not_proven_yet_is_no_conflict(inhabited, gateway, front_
         inhabited.write({"host-file": ""})
 
         assert names(front_end(inhabited, gateway, box.workspace.id)[1]) == ["guest-file"]
+
+
+@pytest.mark.parametrize("front_end", [command_line, python, http])
+def test_force_is_for_the_conflict_that_was_shown(inhabited, gateway, front_end):
+    world = inhabited
+    world.write({"both": "old\n"})
+    world.run("echo guest > both", "--name", "job")
+    world.write({"both": "shown\n"})
+    assert names(front_end(world, gateway, "job")[0]) == ["both"]
+    world.write({"both": "later\n"})
+
+    assert names(front_end(world, gateway, "job", force=True)[0]) == ["both"]
+    assert (world.project / "both").read_text() == "later\n"
+    assert names(front_end(world, gateway, "job", force=True)[1]) == ["both"]
+
+
+@pytest.mark.parametrize("front_end", [command_line, python, http])
+def test_commits_that_clash_go_on_a_branch(inhabited, gateway, front_end):
+    world = inhabited
+    world.host("git init -qb main; echo old > a; git add a; git commit -qm first")
+    world.run("echo guest > a; git commit -qam guest; echo loose > b", "--name", "job")
+    world.host("echo host > a; git commit -qam host")
+
+    assert "a" in names(front_end(world, gateway, "job")[0])
+    assert front_end(world, gateway, "job", branch="theirs")[0] is None
+
+    assert world.host("git show theirs:a theirs:b; cat *").stdout == "guest\nloose\nhost\n"
+    assert world.host("git log --format=%s; git status -s").stdout == "host\nfirst\n"
+
+
+def test_the_reply_has_the_commits(inhabited, gateway):
+    inhabited.host("git init -qb main; git commit -q --allow-empty -m first")
+    inhabited.run(r"echo x > a; git add a; git commit -qm $'Add \e[1m'", "--name", "job")
+
+    reply = gateway.call("POST", "/api/sandboxes/job/apply")
+
+    assert reply["commits"] == [
+        {
+            "id": inhabited.host("git rev-parse HEAD").stdout.strip(),
+            "subject": "Add \x1b[1m",
+            "branch": "main",
+            "repository": f"{inhabited.project}/.git",
+            "files": [f"{inhabited.project}/a"],
+        }
+    ]
 
 
 def test_left_and_the_trash(inhabited, gateway):

@@ -128,6 +128,41 @@ def test_a_ticked_conflict_overwrites_only_what_was_shown(page, gateway):
     assert world.host("ls; cat both").stdout == "both\nguest\n"
 
 
+def test_commits_are_listed_and_arrive_without_what_is_unticked(page, gateway):
+    world = gateway.world
+    world.host("git init -qb main; git commit -q --allow-empty -m first")
+    work = "git switch -qc '<b>'; echo x | tee wanted unwanted; git add -A"
+    workspace = world.run(f"{work}; git commit -qm '{MARKUP}'; git config alias.x '!true'").id
+    visit(page, gateway, workspace)
+
+    expect(row(page, ".git/config")).not_to_be_checked()
+    row(page, ".git").get_by_text("1 commit on <b>").click()
+    expect(page.locator("#diff")).to_contain_text(MARKUP)
+    expect(page.locator("#diff")).to_contain_text("apply switches from main to <b>")
+    row(page, "unwanted").locator(".tick").click()
+    page.locator("#apply").click()
+    expect(page.get_by_role("dialog")).to_contain_text("left out of the commitsunwanted")
+    answer(page, "Apply")
+
+    expect(page.locator("#toast")).to_contain_text("Applied 2 changes")
+    assert world.host("git show --format=%s --name-only").stdout == f"{MARKUP}\n\nwanted\n"
+    assert world.host("git status -s; git log --all -- unwanted").stdout == ""
+    assert "alias" not in (world.project / ".git/config").read_text()
+
+
+def test_a_commit_that_was_not_shown_is_not_applied(gateway, box):
+    gateway.world.host("git init -qb main; git commit -q --allow-empty -m first")
+    box.run("git branch seen")
+    listing = gateway.call("GET", f"/page/{box.id}/changes")
+    box.run("git update-ref refs/heads/unseen $(git commit-tree -m unseen HEAD^{tree})")
+    picks = {"revision": listing["revision"], "picked": list(range(len(listing["items"])))}
+
+    reply = gateway.http.post(f"/page/{box.id}/apply", json=picks)
+
+    assert "changed in the sandbox" in reply.json()["error"]
+    assert gateway.world.host("git branch").stdout == "* main\n"
+
+
 def test_only_what_was_shown_is_applied(page, gateway, box):
     box.run("git init -q; echo seen > file; mkdir folder; echo x | tee folder/a folder/.envrc")
     visit(page, gateway, box.id)

@@ -74,6 +74,35 @@ def test_see_pick_and_apply(repository):
     assert repository.diff(workspace) == [f"A {repository.home}/.bashrc", "M dir/b", "D dir/sub"]
 
 
+def test_a_dropped_change_reaches_no_commit(repository):
+    work = "git switch -qc fix; echo guest | tee a unwanted .git/hooks/pre-push; git add -A"
+    tmux = review(repository, f"{work}; git commit -qm 'Mend a'")[1]()
+
+    assert tmux.after("", "q quit").splitlines()[1:5] == [
+        "> [ ] A .git/hooks/pre-push  [risky]",
+        "  [x] M a",
+        "  [x] A unwanted",
+        "  [x]   git: 1 commit on fix; apply switches from main to fix",
+    ]
+    tmux.after("G", " Mend a\n")
+    tmux.after("k Space Enter", "Apply 2 items, with 1 left out of the commits?")
+    tmux.after("y", "ended with 0")
+
+    assert repository.host("git show --format=%s%d --name-only").stdout.split("\n\n") == [
+        "Mend a (HEAD -> fix)",
+        "a\n",
+    ]
+    assert repository.host("git status -s; git log --all -- unwanted").stdout == ""
+    assert not (repository.project / ".git/hooks/pre-push").exists()
+
+
+def test_commits_start_unpicked_while_a_file_of_theirs_conflicts(repository):
+    start = review(repository, "echo guest | tee a notes; git commit -qam Both")[1]
+    repository.host("echo mine > a")
+
+    assert "> [ ]   git: 1 commit on main" in start().after("G", "commits change is in conflict")
+
+
 def test_a_risky_item_is_only_picked_by_itself_and_quitting_applies_nothing(project):
     _, start = review(project, "echo guest | tee a AGENTS.md")
     before, tmux = picture(project.project), start()

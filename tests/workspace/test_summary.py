@@ -62,6 +62,14 @@ def test_the_line_that_ends_a_run(repository, script, said):
     assert ending(repository.run(script)) == said
 
 
+def test_what_has_arrived_as_commits_is_not_listed_again(repository):
+    workspace = repository.run(f"{COMMIT} One; echo x > loose").id
+    repository.host("git switch -qc other")
+    repository.apply(workspace)
+
+    assert stat(repository, workspace) == ["  A loose"]
+
+
 def test_subjects_and_branch_names_stay_text(repository):
     done = repository.run(rf"git switch -qc $'b\xe2\x80\xae\xff'; {COMMIT} $'\e[2J'$(seq -s. 999)")
 

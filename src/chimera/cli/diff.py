@@ -56,8 +56,12 @@ def _run(given: argparse.Namespace) -> int:
         if given.json:
             out.json(as_json(delta, places, risks) for delta in deltas)
         elif given.stat:
+            from chimera.workspace.git import listing
             from chimera.workspace.review import commits
 
+            if delivered := listing.delivered(it, places):
+                deltas = [delta for delta in deltas if delta.path not in delivered]
+                notes.append("this leaves out what an earlier apply brought to the host as commits")
             works = (
                 commits.listed(it, places) if any(places.repository(d.path) for d in deltas) else []
             )
@@ -75,7 +79,7 @@ def _run(given: argparse.Namespace) -> int:
                 risk = risks.get(delta.path)
                 line = f"{delta.kind} {text.show(delta.path)}"
                 out.line(f"{line}  (risky: {risk})" if risk else line, "!" if risk else delta.kind)
-        if wanted and not deltas:
+        if wanted and not changes.within(wanted):
             notes += [
                 f"there is no {text.show(path)} on the host, and no change there"
                 for path in wanted

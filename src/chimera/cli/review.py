@@ -103,8 +103,8 @@ def _describe(opened: Opened, whole: commands.Proposal, item: Item) -> Iterator[
         yield "!", f"risky: {where}{whole.risks[delta.path]}"
     if item.deltas[0].path in whole.plan.merged:
         yield "M", "the host has edited this too, and the two will be merged"
-    if item.is_ignored:
-        yield "M", "git ignores this and the host has changed it too, so the host's version stays"
+    if item.stays:
+        yield "M", item.stays
     if item.is_committed:
         yield "", "unless this is picked, the commits arrive without it"
     if item.history:

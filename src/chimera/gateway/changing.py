@@ -95,6 +95,16 @@ def carry_out(stored: Stored, asked: sequence.Request, reviewer: sequence.Review
             "left": _listed(applied.left),
             "conflicts": applied.conflicts,
             "merged": applied.merged,
+            "commits": [
+                {
+                    "id": each.id,
+                    "subject": each.subject,
+                    "branch": each.branch,
+                    "repository": os.fsdecode(each.repository),
+                    "files": list(map(os.fsdecode, each.files)),
+                }
+                for each in applied.commits
+            ],
         }
 
     reply = restarting(stored, work)
@@ -113,6 +123,11 @@ def apply(stored: Stored, request: Apply) -> Reply:
         skip_conflicts=request.skip_conflicts,
         force=request.force,
         yes=request.yes,
+        branch=request.branch
+        if isinstance(request.branch, str)
+        else ""
+        if request.branch
+        else None,
     )
     reviewer = sequence.Unattended(
         "skip_conflicts applies the rest", 'review them, then send "yes": true'

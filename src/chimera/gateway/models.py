@@ -71,6 +71,9 @@ class Apply(_Request):
     skip_conflicts: Annotated[bool, _about("Leave conflicts in the workspace.")] = False
     force: Annotated[bool, _about("Let the workspace win every conflict.")] = False
     yes: Annotated[bool, _about("Take risky changes too.")] = False
+    branch: Annotated[
+        str | bool, _about("Put the work on a new branch and write no file. `true` picks a name.")
+    ] = False
 
 
 class Rollback(_Request):
@@ -140,6 +143,14 @@ class Change(BaseModel):
     risk: Annotated[str | None, _about("Why an apply needs `yes` for it.")]
 
 
+class Commit(BaseModel):
+    id: Annotated[str, _about("As it is on the host.")]
+    subject: str
+    branch: Annotated[str, _about("A branch's name, or `HEAD`, `stash` or `tag NAME`.")]
+    repository: Annotated[str, _about("Its git folder.")]
+    files: list[str]
+
+
 class Restart(BaseModel):
     restarted: Annotated[bool, _about("The sandbox was stopped and started again under its id.")]
     notes: list[str]
@@ -150,6 +161,7 @@ class Applied(Restart):
     left: Annotated[list[Change], _about("What stays in the workspace.")]
     conflicts: Annotated[dict[str, str], _about("Each path in the way, with its reason.")]
     merged: Annotated[list[str], _about("Files that both sides had edited.")]
+    commits: Annotated[list[Commit], _about("Those that arrive, oldest first.")]
 
 
 class Undone(Restart):

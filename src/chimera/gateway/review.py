@@ -85,7 +85,7 @@ class Listing:
             more["lost"] = list(map(self._short, lost))
         if item.kind == items.RENAMED:
             more["from"] = self._short(item.deltas[0].path)
-        more["committed"], more["ignored"] = item.is_committed, item.is_ignored
+        more["committed"], more["stays"] = item.is_committed, item.stays
         if item.history:
             more["folder"], more["label"] = False, item.history.label
             more["switches"] = item.history.switches

@@ -107,6 +107,7 @@ export async function confirmApply(isRunning) {
     lost.length > 0 && make("div", {}, make("h3", {}, "The host's version of these files goes"), pathList(lost, Infinity)),
     section("These arrive in git", commits, (item) => [item.label, ...(item.switches ?? [])].join("; ")),
     section("These are left out of the commits", rejected, () => ""),
+    section("These stay in the workspace", ticked.filter((item) => item.stays), (item) => item.stays),
     section("These are deleted", ticked.filter((item) => item.kind === "D"), (item) => item.remark ?? ""),
   ];
   const careful = ticked.some(isFlagged) || Boolean(listing.warning);

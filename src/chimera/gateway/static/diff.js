@@ -42,7 +42,7 @@ function notes(item) {
     item.lost && note("conflict", "The host's work in these goes:", item.lost.join(", ")),
     ...(item.switches ?? []).map((words) => note("", "Branch:", `${words}.`)),
     item.committed && note("", "Committed:", "unless this is ticked, the commits arrive without it."),
-    item.ignored && note("", "Ignored:", "git ignores this and the host has changed it too, so the host's version stays."),
+    item.stays && note("", "Stays in the workspace:", `${item.stays}.`),
     item.merged && note("", "Merge:", "the host has edited this too, and both edits will be kept."),
   ];
 }

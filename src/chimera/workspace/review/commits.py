@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.workspace.changes import Changes
 from chimera.workspace.git import formats, layout
+from chimera.workspace.git.command import GitError
 from chimera.workspace.git.formats import BRANCHES, HEAD
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.opened import Opened
@@ -109,15 +111,22 @@ class Work:
         for checkout in filter(guest.has_used, guest.repository.checkouts):
             path = checkout.folder + b"/HEAD"
             old, new = formats.head_ref(guest.on_host(path)), guest.head(checkout)[0]
-            if old != new and guest.changes.on_host(path).mtime <= guest.since:
+            if old != new and checkout in self._following():
                 is_own = checkout.top == self.places.project
                 which = "" if is_own else f" {self.places.short(checkout.top)}"
                 found.append(f"apply switches{which} from {_head(old)} to {_head(new)}")
         return found
 
+    def _following(self) -> list[layout.Checkout]:
+        from chimera.workspace.git import merge, quarantine
+
+        with suppress(GitError), quarantine.opened(self.guest) as objects:
+            return merge.Merge(self.guest, objects, self.places, self.places.in_project).following
+        return []
+
 
 def find(changes: Changes, places: Places, since: int) -> list[Work]:
-    """Without their commits. It runs nothing."""
+    """Without their commits."""
     return [Work(Guest(changes, each, since), places) for each in layout.find(changes, places)]
 
 

@@ -7,7 +7,7 @@ import re
 import stat
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from chimera import paths
 from chimera.workspace.apply import commands, consent, selection, sequence
@@ -53,8 +53,8 @@ class Item:
     is_outside: bool = False
     """It lies outside the project and its repository."""
     history: History | None = None
-    is_ignored: bool = False
-    """Git ignores it and the host has changed it too, so the host's version stays."""
+    stays: str = ""
+    """Why it stays in the workspace although it is no obstacle, if it does."""
     is_committed: bool = False
     """A commit changes it. If the commits are picked and this is not, they arrive without it."""
 
@@ -103,6 +103,8 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
         items.setdefault(key or path, Item(group, [])).deltas.append(_hashed(changes, delta))
     _join_renames(changes, items, {*whole.risks, *obstacles})
     changed = {delta.path for delta in changes.deltas}
+    waiting = {delta.path for delta in whole.waiting}
+    skipped = {delta.path for delta in whole.plan.skipped}
     committed = commits.holding(works, changed)
     for work in works:
         unlisted = commits.holding([work], whole.risks.keys() - changed)
@@ -120,11 +122,17 @@ def gather(opened: Opened, whole: commands.Proposal, bundle: Bundle | None) -> d
         item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
         if item.history and not item.risk:
             item.risk = next(iter(item.history.risks.values()), "")
-        item.is_ignored = not item.is_bundle and inner[-1] in whole.plan.ignored
+        if not item.is_bundle and inner[-1] in whole.plan.ignored:
+            item.stays = "git ignores this and the host has changed it too, so the host's stays"
+        elif not item.history and inner[-1] in waiting:
+            item.stays = "the guest's branch is not checked out, so this arrives only in a commit"
         item.is_committed = not committed.isdisjoint(inner)
         item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
         item.is_outside = not usual.issuperset(inner)
         item.picked = not (item.risk or item.obstacle or item.is_outside)
+        if item.history and not item.obstacle and not skipped.isdisjoint(item.history.internal):
+            item.picked = False  # They would arrive without the file, which nobody has rejected.
+            item.history.lines.insert(0, "a file that these commits change is in conflict")
     return items
 
 
@@ -194,7 +202,7 @@ class Picks:
             if internal & wanted and internal - wanted:
                 _refuse({repository.folder: "changed in the sandbox"})
         chosen = selection.completed(changes, places, in_order(now))
-        shown: Any = consent.versions(in_the_way(self._seen.plan, picked))
+        shown = consent.versions(in_the_way(self._seen.plan, picked))
         return commands.propose_these(opened, places, chosen, force=shown)
 
     def refuse_obstacles(self, proposal: commands.Proposal) -> NoReturn:
