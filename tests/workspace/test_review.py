@@ -99,8 +99,10 @@ def test_a_dropped_change_reaches_no_commit(repository):
 def test_commits_start_unpicked_while_a_file_of_theirs_conflicts(repository):
     start = review(repository, "echo guest | tee a notes; git commit -qam Both")[1]
     repository.host("echo mine > a")
+    tmux = start()
+    tmux.after("", "q quit")
 
-    assert "> [ ]   git: 1 commit on main" in start().after("G", "commits change is in conflict")
+    assert "> [ ]   git: 1 commit on main" in tmux.after("G", "commits change is in conflict")
 
 
 def test_a_risky_item_is_only_picked_by_itself_and_quitting_applies_nothing(project):

@@ -17,7 +17,7 @@ HELP = """\
 Run any command on this machine, and keep what it writes in a workspace.
 
 usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
-       chimera workspace list | diff | review | apply | undo | checkpoint | rollback
+       chimera workspace list | diff | review | apply | undo | sync | checkpoint | rollback
        chimera workspace branch | rm | restore | prune | export | import | push | pull
        chimera serve [-d] [OPTIONS]
        chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]

@@ -269,6 +269,7 @@ COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
         "ID --dry-run\nID src/ README.md",
     ),
     "undo": (_from("apply", "undo"), "Restore what the last apply replaced.", "ID"),
+    "sync": (_from("sync", "sync"), "Bring the host's later work into a pinned workspace.", "ID"),
     "checkpoint": (
         _checkpoint,
         "Save a workspace as it is, and print the checkpoint.",

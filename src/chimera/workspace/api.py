@@ -204,6 +204,16 @@ class Workspace:
         with self._stored() as stored:
             commands.undo(stored, SILENT, say)
 
+    def sync(self) -> None:
+        """Bring the host's later work into a pinned workspace, or raise ConflictError.
+
+        A sandbox that is up in it is stopped and restarted.
+        """
+        from chimera.workspace.sync import sequence as syncing
+
+        with self._stored() as stored:
+            syncing.run(stored, SILENT, say)
+
     def checkpoint(self) -> str:
         """Save the workspace as it is. A sandbox that is up in it is stopped and restarted."""
         with self._stored() as stored:
