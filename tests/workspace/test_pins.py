@@ -51,6 +51,13 @@ def test_it_sees_files_references_and_objects_as_they_were(each_engine):
     assert world.run("cat new", "-w", guest.id, "--live").stdout == "new\n"
 
 
+def test_git_knows_the_copies_without_reading_them(each_engine):
+    world = seeded(each_engine)
+    world.host("touch -d @7 a notes dir/b .gitignore; git status; echo A > a; touch -d @7 a")
+
+    assert world.run("git diff-files --name-only", "--pin").stdout == "a\n"
+
+
 def test_workspaces_share_a_pin_that_no_guest_changes(each_engine):
     world = seeded(each_engine)
     world.host(MANY)

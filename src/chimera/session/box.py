@@ -254,7 +254,7 @@ class Box:
 
     def watch_soon(self, workspace: Stored) -> Timer | None:
         """Cancel it if the command ends first. A user has only 128 inotify instances."""
-        if self._watcher or not self._refresh:
+        if self._watcher or not self._refresh or self.situation.pin:
             return None
         return self._loop.after(_WATCH_AFTER, lambda: self._watch(workspace, self._refresh))
 

@@ -304,7 +304,7 @@ def _take(store: PinStore, wanted: Scope, progress: Progress) -> tuple[Pin, bool
             if identities.get(path) == then and stat.S_ISREG(then[4]):
                 entries[path] = (earlier.tree + path, entries[path][1], True)
     progress.begin("pinning", len(entries))
-    pin = store.write(key, described, entries, identities, progress.tick)
+    pin = store.write(key, described, entries, dict(identities), progress.tick)
     in_git = (
         path for path in listing.in_git if path.endswith((b"HEAD", b"/index")) or b"refs" in path
     )

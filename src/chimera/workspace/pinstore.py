@@ -12,11 +12,12 @@ import marshal
 import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from chimera import paths
 from chimera.linux import abi, folders, host
-from chimera.workspace import pins
+from chimera.workspace import pinindex, pins, witness
 from chimera.workspace.pins import Pin
 from chimera.workspace.tree import OWN_XATTRS
 
@@ -26,6 +27,8 @@ Entry = tuple[bytes, os.stat_result, bool]
 """Where to read it; its status; and whether it never changes, so that a link will do."""
 
 MAX_SMALL_ENTRIES, MAX_SMALL_SIZE = 2000, 32 << 20
+_BATCH, _MAX_THREADS = 500, 4
+_MAX_READ = 16 << 10
 _SOURCES = b"sources"
 _DRAFT, _CACHED = b"draft", b"cached.json"
 
@@ -106,6 +109,7 @@ class PinStore:
                 draft + b"/tree", links=not is_small(len(entries), total_size(entries))
             )
             count, size = writer.write(entries, tick)
+            _restamp(draft + b"/tree", described.roots[0], identities)
             pin = described._replace(
                 folder=self._path + b"/" + key,
                 origin=described.origin or key.decode(),
@@ -121,6 +125,22 @@ class PinStore:
             self._remove(_DRAFT)
             raise
         return pin
+
+
+def _restamp(tree: bytes, project: bytes, identities: dict[bytes, Identity]) -> None:
+    """The index may be a link to another pin's, so it is replaced. Its size and times stay."""
+    path = witness.git_folder(project) + b"/index"
+    source = identities.pop(path, None)
+    if source is None or not stat.S_ISREG(source[4]):
+        return
+    with suppress(FileNotFoundError, PermissionError):
+        status, content = os.lstat(tree + path), host.read(tree + path)
+        content = pinindex.restamped(content, project, tree, identities)
+        os.unlink(tree + path)
+        with open(os.open(tree + path, folders.CREATE, 0o600), "wb", 0) as file:
+            folders.write_all(file.fileno(), content)
+            _own_and_date(file.fileno(), status)
+            os.chmod(file.fileno(), _mode(status))
 
 
 @contextmanager
@@ -148,62 +168,103 @@ class _Writer:
     def __init__(self, tree: bytes, *, links: bool) -> None:
         self._tree, self._links = tree, links
         self._can_clone = True
+        self._given_modes: set[int] = set()
+        """Those that the umask leaves as they are."""
         self._first_names: dict[tuple[int, int], bytes] = {}
 
     def write(self, entries: Mapping[bytes, Entry], tick: Callable[[], None]) -> tuple[int, int]:
         """Returns the tally."""
-        made, count, size = [], 0, 0
-        for path, (source, status, is_constant) in entries.items():
-            target, kind = self._tree + path, stat.S_IFMT(status.st_mode)
-            tick()
-            try:
-                if kind == stat.S_IFREG:
-                    size += self._file(source, target, status, is_constant=is_constant)
-                elif kind == stat.S_IFDIR:
-                    os.mkdir(target, 0o700)
-                    made.append((source, target, status))
-                elif kind == stat.S_IFLNK:
-                    os.symlink(os.readlink(source), target)
-                    _own_and_date(target, status)
-                else:
-                    os.mknod(target, kind)
-                    _own_and_date(target, status)
-                    os.chmod(target, stat.S_IMODE(status.st_mode))
-                count += 1
-            except OSError as error:
-                # The host has removed it since it was listed, or put another kind in its place.
-                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL):
-                    raise
+        made, leaves, last = [], [], []
+        for path, entry in entries.items():
+            source, status, is_constant = entry
+            if stat.S_ISDIR(status.st_mode):
+                os.mkdir(self._tree + path, 0o700)
+                made.append((source, self._tree + path, status))
+            elif status.st_nlink > 1 and not is_constant:
+                last.append((path, entry))  # One thread makes these, as they are linked.
+            else:
+                leaves.append((path, entry))
+        batches = [leaves[at : at + _BATCH] for at in range(0, len(leaves), _BATCH)] + [last]
+        sizes: list[int] = []
+        workers = ThreadPoolExecutor(min(len(batches), len(os.sched_getaffinity(0)), _MAX_THREADS))
+        try:
+            for written in workers.map(self._leaves, batches):
+                sizes += written
+                for _ in written:
+                    tick()
+        finally:
+            workers.shutdown(cancel_futures=True)
         for source, target, status in reversed(made):
             _copy_xattrs(source, target)
             _own_and_date(target, status)
             os.chmod(target, _mode(status) | 0o500)
-        return count, size
+        return len(made) + len(sizes), sum(sizes)
 
-    def _file(
-        self, source: bytes, target: bytes, status: os.stat_result, *, is_constant: bool
-    ) -> int:
-        """Returns its size."""
-        twin = source if is_constant and self._links else None
-        if twin is None and status.st_nlink > 1 and not is_constant:
-            twin = self._first_names.setdefault((status.st_dev, status.st_ino), target)
-        if twin is not None and twin != target:
+    def _leaves(self, batch: list[tuple[bytes, Entry]]) -> list[int]:
+        """The size of each that was written."""
+        with folders.Folders(self._tree) as tree:
+            return self._leaves_in(tree, batch)
+
+    def _leaves_in(self, tree: folders.Folders, batch: list[tuple[bytes, Entry]]) -> list[int]:
+        sizes = []
+        for path, (source, status, is_constant) in batch:
+            target, kind = self._tree + path, stat.S_IFMT(status.st_mode)
             try:
+                if kind == stat.S_IFREG:
+                    is_linked = (is_constant or status.st_nlink > 1) and self._link(
+                        source, target, status, is_constant=is_constant
+                    )
+                    sizes.append(
+                        status.st_size
+                        if is_linked
+                        else self._copy(source, status.st_uid, *tree.locate(path))
+                    )
+                    continue
+                if kind == stat.S_IFLNK:
+                    os.symlink(os.readlink(source), target)
+                else:
+                    os.mknod(target, kind)
+                    os.chmod(target, stat.S_IMODE(status.st_mode))
+                _own_and_date(target, status)
+                sizes.append(0)
+            except OSError as error:
+                # The host has removed it since it was listed, or put another kind in its place.
+                if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.EINVAL):
+                    raise
+        return sizes
+
+    def _link(
+        self, source: bytes, target: bytes, status: os.stat_result, *, is_constant: bool
+    ) -> bool:
+        if is_constant:
+            twin = source if self._links else target
+        else:
+            twin = self._first_names.setdefault((status.st_dev, status.st_ino), target)
+        if twin != target:
+            with suppress(OSError):  # It is on another file system, or another user's.
                 os.link(twin, target, follow_symlinks=False)
-                return status.st_size
-            except OSError:
-                pass  # It is on another file system, or another user's.
-        original = os.open(source, folders.READ)
+                return True
+        return False
+
+    def _copy(self, source: bytes, owner: int, folder: int, name: bytes) -> int:
+        """Returns its size."""
+        original = os.open(source, folders.READ | (os.O_NOATIME if owner == _OWN[0] else 0))
         try:
             status = os.fstat(original)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-            copy = os.open(target, folders.CREATE, 0o600)
+            mode = _mode(status) | 0o400
+            # Setting an xattr takes the right to write, and a write clears the setuid bit.
+            first = mode & 0o777 | 0o200
+            copy = os.open(name, folders.CREATE, first, dir_fd=folder)
             try:
                 size = self._content(original, copy, status)
+                if mode not in self._given_modes and stat.S_IMODE(os.fstat(copy).st_mode) == mode:
+                    self._given_modes.add(mode)
                 _copy_xattrs(original, copy)
                 _own_and_date(copy, status)
-                os.chmod(copy, _mode(status) | 0o400)
+                if mode not in self._given_modes:
+                    os.chmod(copy, mode)
             finally:
                 os.close(copy)
         finally:
@@ -212,7 +273,12 @@ class _Writer:
 
     def _content(self, original: int, copy: int, status: os.stat_result) -> int:
         size = status.st_size
-        if self._can_clone and size:
+        if size <= _MAX_READ:
+            content = os.read(original, size)
+            if (written := os.write(copy, content)) < len(content):
+                folders.write_all(copy, content[written:])
+            return len(content)
+        if self._can_clone:
             try:
                 fcntl.ioctl(copy, abi.FICLONE, original)
                 return os.fstat(copy).st_size
