@@ -137,7 +137,7 @@ def _proposal(
     changes, plan, wanted = opened.changes, planned.plan, set(named)
     asked = {delta.path for delta in chosen}
     left = [delta for delta in changes.deltas if delta.path not in asked]
-    internal = listing.internals(changes, places)
+    internal = listing.internals(changes, places) | planned.in_commits
     risks = commits.risks(changes, places, planned.commits)
     files = [delta for delta in plan.taken if delta.path not in internal]
     risks |= Risks(changes, places).of(files)

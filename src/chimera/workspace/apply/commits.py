@@ -21,7 +21,7 @@ from chimera.workspace.git.command import GitError
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.merge import Merge, Result, show
 from chimera.workspace.opened import Opened
-from chimera.workspace.review import groups, worktrees
+from chimera.workspace.review import groups, ignoring, worktrees
 from chimera.workspace.review.groups import Places
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.state import FILE, FOLDER
@@ -40,6 +40,8 @@ class Planned:
     """What stays since the guest's branch is not checked out."""
     held: set[bytes] = field(default_factory=set)
     """The folders in which the guest's view must stay as it is."""
+    in_commits: set[bytes] = field(default_factory=set)
+    """What is taken although the host has it only in commits, on a branch that it is not on."""
     offers_branch: bool = False
 
 
@@ -245,12 +247,22 @@ class _Planner:
         planned.notes += result.notes
         if not result.update.is_empty():
             plan.steps.append(result.update)
+        planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]
         if result.stays:
             planned.waiting += internals
             planned.held.add(folder)
-            planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]
-        else:
-            plan.taken += internals
+            return
+        plan.taken += internals
+        for checkout in merge.waiting:  # Its files leave the tree for the pin.
+            done = [
+                delta
+                for delta in planned.waiting
+                if paths.within(delta.path, checkout.top) and not groups.repository(delta.path)
+            ]
+            plan.taken += done
+            planned.in_commits.update(delta.path for delta in done)
+            planned.waiting = [d for d in planned.waiting if d.path not in planned.in_commits]
+            planned.held.discard(checkout.top)
 
     def _decide(self, planned: Planned, merge: Merge, renamed: Mapping[str, str]) -> Result | None:
         """None if the repository stays in the workspace."""
@@ -282,15 +294,15 @@ class _Planner:
         return result
 
     def _about_waiting(self, merge: Merge, checkout: layout.Checkout) -> str:
-        ref, tip = merge.heads[checkout]
+        ref = merge.heads[checkout][0]
         said = f"the checkout stays on {show(merge.host_head(checkout)[0])}"
         if checkout.top != self._places.project:
             said += f" in {self._places.short(checkout.top)}"
         said += f", and the workspace on {show(ref)}"
-        done = listing.committed(merge.objects, self._changes, checkout.top, tip)
-        inside = self._changes.within([checkout.top])
-        left = [d.path for d in inside if d.path not in done and d.new.kind != FOLDER]
-        if named := [self._places.short(path) for path in left if not groups.repository(path)]:
+        tree = self._changes.tree
+        left = [p for p in merge.uncommitted(checkout) if state.of(tree.stat(p)).kind != FOLDER]
+        ignored = ignoring.ignored(self._changes, left)
+        if named := [self._places.short(path) for path in left if path not in ignored]:
             said += (
                 f"; its uncommitted work waits there ({text.some(named)}), "
                 "until you check that out and apply again, or use --branch"

@@ -7,6 +7,7 @@ tells, the caller goes by ancestry alone.
 from __future__ import annotations
 
 import json
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -20,6 +21,10 @@ from chimera.workspace.git.layout import Checkout, Repository
 from chimera.workspace.state import ABSENT, FILE, FOLDER
 
 _SWITCH = b"checkout: moving from "
+_MAKES_COMMIT = re.compile(
+    rb"(commit|cherry-pick|revert|am)\b|[^:]*\((pick|continue|reword|edit|squash|fixup)\):"
+    rb"|[^:]*: Merge made"
+)
 
 
 class Moved(NamedTuple):
@@ -209,6 +214,12 @@ class Guest:
         known = formats.reflog(self.on_host(self._folder + b"/logs/" + STASH))
         delivered = {*self.ledger.stashes, *(entry.new for entry in known), None}
         return [entry for entry in self.logged(STASH) if entry.new not in delivered]
+
+    def made(self) -> list[str]:
+        """The commits that its reflogs say it made, oldest first."""
+        logs = [self.logged(HEAD, each.folder) for each in self.repository.checkouts]
+        made = (entry.new for log in logs for entry in log if _MAKES_COMMIT.match(entry.message))
+        return list(dict.fromkeys(filter(None, made)))
 
     def has_used(self, checkout: Checkout) -> bool:
         """Whether it staged, committed or switched there, or is pinned to another branch."""

@@ -19,6 +19,7 @@ from chimera.workspace.git.layout import Checkout
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.git.replay import ClashError
 from chimera.workspace.git.update import KEPT, CheckoutUpdate, Update, head_of
+from chimera.workspace.review import groups
 from chimera.workspace.review.groups import Places
 
 _MAX_TAG_DEPTH = 20
@@ -218,6 +219,11 @@ class Merge:
         # A change to a commit that has arrived would take the guest's branch off the host's.
         arrived = [moved.base for moved in self.guest.arriving.values()]
         fresh = set(objects.between([id for _, id in self._tips], [*self._known, *arrived]))
+        # The user may have fetched the guest's commits to look at them, and then reject a change.
+        made = [id for id in self.guest.made() if objects.kind(id) == b"commit"]
+        fetched = set(objects.between(made, arrived)).intersection(made).difference(commits)
+        commits = [id for id in made if id in fetched] + commits
+        fresh |= fetched
         names = set()
 
         def is_left_out(id: str, name: bytes) -> bool:
@@ -443,7 +449,7 @@ class Merge:
         )
         self._note_what_stays()
         # A pinned guest goes on from its own commits, so what they lost must be remembered.
-        result.stays = bool(self.waiting or (guest.pin and self._rejected))
+        result.stays = bool(guest.pin and self._rejected) or not all(map(self._is_done, self.waiting))
         if result.stays and (self._rejected or not update.is_empty()):
             self._write_ledger()
         others = [row.id for row in _new_rows(update) if row.id and row.mode != GITLINK]
@@ -453,6 +459,21 @@ class Merge:
                 pairs = index.staged(objects, index.expand(objects, found), guest.head(checkout)[1])
                 others += [new.id for _, new in pairs.values() if new and new.mode != GITLINK]
         pack(objects, update, [*(id for _, id in arriving), *others], self._known)
+
+    def uncommitted(self, checkout: Checkout) -> list[bytes]:
+        """The changed paths of a work tree that are not as the guest's commit has them."""
+        done = listing.committed(self.objects, self._changes, checkout.top, self.heads[checkout][1])
+        inside = [delta.path for delta in self._changes.within([checkout.top])]
+        return [path for path in inside if path not in done and not groups.repository(path)]
+
+    def _is_done(self, checkout: Checkout) -> bool:
+        """Whether all its work is in commits, and a pin can keep the guest's view of it."""
+        guest = self.guest
+        if not guest.pin or checkout.top != guest.pin.roots[0] or self.uncommitted(checkout):
+            return False
+        own = guest.index(checkout)
+        committed = self.objects.files(self.objects.tree_of(self.heads[checkout][1]))
+        return bool(guest.deltas and own and index.expand(self.objects, own).entries == committed)
 
     def _note_what_stays(self) -> None:
         guest = self.guest
