@@ -318,7 +318,9 @@ def test_a_rejected_change_reaches_no_later_branch_either(repository):
 
 
 def test_a_change_can_be_rejected_after_a_fetch(repository):
-    workspace = repository.run("echo unwanted > bad; echo x > a; git add -A; git commit -qm both").id
+    workspace = repository.run(
+        "echo unwanted > bad; echo x > a; git add -A; git commit -qm both"
+    ).id
     repository.apply(workspace, "--branch=look")
 
     repository.apply(workspace, "a", ".git")
@@ -327,14 +329,18 @@ def test_a_change_can_be_rejected_after_a_fetch(repository):
 
 
 def test_a_workspace_whose_commits_have_all_arrived_is_empty_and_stays_on_its_branch(repository):
-    work = "git checkout -qb fix; mkdir new; echo 1 > new/n; rm -r dir; git add -A; git commit -qm 1"
+    work = (
+        "git checkout -qb fix; mkdir new; echo 1 > new/n; rm -r dir; git add -A; git commit -qm 1"
+    )
     workspace = repository.run(work).id
     repository.host(MINE)
 
     round_trip(repository, workspace)
 
     assert not repository.diff(workspace)
-    repository.run("test ! -e dir; echo 2 >> new/n; git commit -qam 2; echo 3 >> new/n", "-w", workspace)
+    repository.run(
+        "test ! -e dir; echo 2 >> new/n; git commit -qam 2; echo 3 >> new/n", "-w", workspace
+    )
     repository.apply(workspace)
     assert log(repository, "fix") == ["2", "1", "first"]
     assert (log(repository), status(repository)) == (["mine", "first"], [])

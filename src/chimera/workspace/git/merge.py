@@ -218,6 +218,7 @@ class Merge:
         parts = {part for id in stashes for part in objects.commit(id).parents[1:]}
         # A change to a commit that has arrived would take the guest's branch off the host's.
         arrived = [moved.base for moved in self.guest.arriving.values()]
+        arrived += self.guest.ledger.refs.values()
         fresh = set(objects.between([id for _, id in self._tips], [*self._known, *arrived]))
         # The user may have fetched the guest's commits to look at them, and then reject a change.
         made = [id for id in self.guest.made() if objects.kind(id) == b"commit"]
@@ -449,7 +450,9 @@ class Merge:
         )
         self._note_what_stays()
         # A pinned guest goes on from its own commits, so what they lost must be remembered.
-        result.stays = bool(guest.pin and self._rejected) or not all(map(self._is_done, self.waiting))
+        result.stays = bool(guest.pin and self._rejected) or not all(
+            map(self._is_done, self.waiting)
+        )
         if result.stays and (self._rejected or not update.is_empty()):
             self._write_ledger()
         others = [row.id for row in _new_rows(update) if row.id and row.mode != GITLINK]
