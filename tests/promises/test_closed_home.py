@@ -233,11 +233,17 @@ def test_drives_and_other_homes_are_closed(each_engine):
 @pytest.mark.root
 def test_roots_guests_have_no_other_users_home(each_engine):
     world = each_engine
-    plant(world, "notes")
-    others = f"mount -t tmpfs tmpfs /home; mkdir /home/other; echo {PRIVATE} > /home/other/x"
-    world.prefix = ["unshare", "--mount", "sh", "-ec", others + '; exec "$@"', "sh"]
-    search = f"grep -rls {PRIVATE} /home ~; mkdir /home/new; echo x > ~/new; ls /home"
-    assert world.run(f"set +e; {search}").stdout == "new\n"
+    plant(world, "notes", "../other/notes", "../shared/notes")
+    accounts = world.root / "passwd"
+    accounts.write_text(
+        f"root:x:0:0::/root:/bin/sh\nother:x:4321:4321::{world.root}/other:/bin/sh\n"
+    )
+    mounting = f'mount --bind {accounts} /etc/passwd; exec "$@"'
+    world.prefix = ["unshare", "--mount", "sh", "-ec", mounting, "sh"]
+    done = world.run(
+        f"cd ~/..; echo x > other/new; grep -rls {PRIVATE} home other shared; ls other"
+    )
+    assert done.stdout == "shared/notes\nnew\n"
 
 
 @pytest.mark.core
