@@ -17,7 +17,7 @@ from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.steps import Obstacle, Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.git import branching, formats, layout, listing, quarantine, update
-from chimera.workspace.git.command import GitError
+from chimera.workspace.git.command import GitError, UnfetchableError
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.merge import Merge, Result, show
 from chimera.workspace.opened import Opened
@@ -240,7 +240,6 @@ class _Planner:
         if result is None:
             plan.skipped += internals
             planned.held.add(folder)
-            planned.offers_branch |= bool(guest.arriving or merge.heads)
             return
         renamed.update(result.renamed)
         planned.commits += result.commits
@@ -268,10 +267,12 @@ class _Planner:
         """None if the repository stays in the workspace."""
         plan, guest = planned.plan, merge.guest
         folder = guest.repository.folder
+        is_own = folder == worktrees.git_folders(self._places.project)[1]
         try:
             result = merge.decide(rejection(self._changes, self._chosen), renamed)
         except GitError as error:
             plan.obstacles[folder] = Obstacle(str(error), False)
+            planned.offers_branch |= is_own and not isinstance(error, UnfetchableError)
             return None
         if result.clashes:
             refs = sorted((name, old) for name, (old, _) in result.update.refs.items())
@@ -280,6 +281,7 @@ class _Planner:
             force = self._force
             if not (force.get(folder) == version if isinstance(force, Mapping) else force):
                 plan.obstacles[folder] = obstacle
+                planned.offers_branch |= is_own
                 return None
             plan.overridden[folder] = obstacle
         # Commits and files arrive together, or the work tree would seem to revert the commits.
@@ -290,6 +292,7 @@ class _Planner:
             for path in skipped
         ):
             planned.notes.append("the commits stay in the workspace, with the files that conflict")
+            planned.offers_branch |= is_own
             return None
         return result
 

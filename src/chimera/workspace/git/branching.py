@@ -64,7 +64,8 @@ def decide(
         pairs = index.staged(objects, index.expand(objects, staged), tip)
         edits = {name: new for name, (_, new) in pairs.items()}
     tracked = {*objects.files(objects.tree_of(tip)), *(staged.entries if staged else ())}
-    edits |= _Files(guest, objects, checkout).edits(deltas, tracked)
+    files = _Files(guest, objects, checkout)
+    edits |= files.edits(deltas, tracked)
     tree = objects.edit(objects.tree_of(tip), edits)
     if tree != (objects.tree_of(tip) or objects.edit(None, {})):
         parents, headers = (tip,) if tip else (), _headers(checkout)
@@ -88,6 +89,8 @@ def decide(
                 raise UsageError(f"the branch {merge.show(new)} exists; give --branch another name")
             result.update.refs[new] = (None, id)
             result.notes.append(f"the work goes on the new branch {merge.show(new)}")
+    if os.path.isdir(objects.folder + b"/lfs"):
+        result.update.large = files.large
     if guest.stashes:
         result.notes.append("the guest's stashes stay in the workspace")
     merge.check_names(guest.host_refs, result.update.refs)
@@ -112,6 +115,9 @@ class _Files:
         # Git reads the guest's rules from a work tree that holds nothing else.
         self._rules = tempfile.mkdtemp(dir=paths.parent(objects.folder))
         env = {b"GIT_OBJECT_DIRECTORY": objects.folder + b"/objects"}
+        env |= command.lfs_in(objects.folder)
+        self.large: list[bytes] = []
+        """The files that Git LFS stands a pointer in for."""
         self._git = command.on_host(checkout.folder, self._rules, env)
 
     def edits(self, deltas: list[Delta], tracked: set[bytes]) -> dict[bytes, Entry | None]:
@@ -134,6 +140,11 @@ class _Files:
         files = sorted(set(files) - {name.removeprefix(b"./") for name in ignored})
         rows = self._ask("check-attr", *_CONVERTING, names=files)
         converted = {rows[at] for at in range(0, len(rows), 3) if rows[at + 2] != b"unspecified"}
+        self.large = [
+            paths.join(self._top, rows[at])
+            for at in range(0, len(rows), 3)
+            if rows[at + 1 : at + 3] == [b"filter", b"lfs"] and by_name[rows[at]].new.kind == FILE
+        ]
         for name in files:
             found[name] = self._entry(name, by_name[name].new, name in converted)
         return found

@@ -20,6 +20,10 @@ class GitError(WorkspaceError):
     """Git failed, or a repository holds what cannot be carried over."""
 
 
+class UnfetchableError(GitError):
+    """The guest's commits cannot be had, so no new branch can take them either."""
+
+
 class Git:
     def __init__(
         self, folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
@@ -81,3 +85,16 @@ class Git:
 def on_host(folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}) -> Git:
     """For a repository of the user's. A partial clone is kept from fetching."""
     return Git(folder, work_tree, {b"GIT_ALLOW_PROTOCOL": b"none", **env})
+
+
+def with_settings(settings: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
+    """The variables by which git takes these."""
+    env = {b"GIT_CONFIG_COUNT": b"%d" % len(settings)}
+    for number, (key, value) in enumerate(settings.items()):
+        env |= {b"GIT_CONFIG_KEY_%d" % number: key, b"GIT_CONFIG_VALUE_%d" % number: value}
+    return env
+
+
+def lfs_in(folder: bytes) -> dict[bytes, bytes]:
+    """Git LFS stores each file that its filter reads. These variables have it do so elsewhere."""
+    return with_settings({b"lfs.storage": folder + b"/lfs"})

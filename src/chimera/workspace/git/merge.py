@@ -12,7 +12,7 @@ from functools import cached_property
 from chimera import paths, text
 from chimera.workspace import state
 from chimera.workspace.git import command, formats, index, layout, listing, quarantine, replay
-from chimera.workspace.git.command import GitError
+from chimera.workspace.git.command import GitError, UnfetchableError
 from chimera.workspace.git.formats import BRANCHES, GITLINK, HEAD, STASH, TAGS, Entry
 from chimera.workspace.git.guest import Guest, Ledger, Moved
 from chimera.workspace.git.layout import Checkout
@@ -112,7 +112,8 @@ class Merge:
         return next((now.mtime for now in found if now.kind != state.ABSENT), 0)
 
     def _edited(self, checkout: Checkout) -> set[bytes]:
-        return index.changed_files(command.on_host(checkout.folder, checkout.top))
+        env = command.lfs_in(self.objects.folder)
+        return index.changed_files(command.on_host(checkout.folder, checkout.top, env))
 
     @cached_property
     def _indexes(self) -> dict[Checkout, formats.Index]:
@@ -149,7 +150,9 @@ class Merge:
         for name, id in self._tips:
             kind = self.objects.kind(id)
             if kind is None or (kind != b"commit" and not name.startswith(TAGS)):
-                raise GitError(f"{show(name)} names a commit that is missing, or was pruned")
+                raise UnfetchableError(
+                    f"{show(name)} names a commit that is missing, or was pruned"
+                )
 
     def shared_files(self) -> Iterator[tuple[bytes, dict[bytes, Entry]]]:
         """The work trees in which the host has come to the guest's branch, with what it got."""
@@ -426,9 +429,16 @@ class Merge:
         arriving += [(HEAD, new.decode()) for _, new in heads if formats.object_id(new)]
         for checkout in self.added:
             ref, id = guest.head(checkout)
-            if id and (id in result.renamed or (ref in guest.host_refs and ref in update.refs)):
-                if ref == HEAD or id not in self._stripped:
-                    raise GitError(f"the guest's work tree {text.show(checkout.top)} cannot move")
+            new = (
+                self._stripped.get(id or "", id)
+                if ref == HEAD
+                else update.refs.get(ref, (id, id))[1]
+            )
+            if new != id:  # Its index arrives as a file, and would not fit.
+                raise GitError(
+                    f"the commits of the guest's work tree {text.show(checkout.top)} would be "
+                    "rewritten; remove that work tree in the workspace"
+                )
             arriving += [(HEAD, id)] if id and ref == HEAD else []
         staying = [id for name, id in guest.host_refs.items() if name not in update.refs]
         final = [*staying, *(id for _, id in arriving)]

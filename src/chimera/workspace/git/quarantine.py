@@ -20,7 +20,7 @@ from chimera import paths
 from chimera.linux import folders
 from chimera.workspace import copying
 from chimera.workspace.git import formats, layout
-from chimera.workspace.git.command import NO_USER_SETTINGS, Git, GitError
+from chimera.workspace.git.command import NO_USER_SETTINGS, Git, GitError, UnfetchableError
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.review import worktrees
@@ -142,7 +142,7 @@ def fetch(objects: Objects, guest: Guest, wanted: Iterable[str | None]) -> None:
         )
     except GitError as error:
         why = "the guest's commits are damaged, or rest on objects that the host has pruned"
-        raise GitError(f"{why} ({error})") from None
+        raise UnfetchableError(f"{why} ({error})") from None
     finally:
         shutil.rmtree(served)
         objects.close()  # Its readers do not know the new pack.

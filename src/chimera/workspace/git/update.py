@@ -31,7 +31,7 @@ KEPT = b"refs/chimera/kept/"
 LOCK_PATIENCE = 1.0
 """An editor's `git status` holds the lock for a moment."""
 LOCKED = "git is at work in this work tree on the host (index.lock)"
-_BEGUN = b"begun"
+_BEGUN, _MOVED = b"begun", b"moved"
 _APPLY, _UNDO = "chimera: apply", "chimera: undo"
 _MAX_NESTING = 8
 
@@ -74,6 +74,8 @@ class Update:
     checkouts: list[CheckoutUpdate] = field(default_factory=list)
     added: list[bytes] = field(default_factory=list)
     """The git folders of work trees that the same apply brings as files."""
+    large: list[bytes] = field(default_factory=list)
+    """Files of the tree that Git LFS must store. Like objects, they stay when this is undone."""
     ledgers: tuple[bytes | None, bytes] | None = None
     token: str = field(default_factory=lambda: os.urandom(4).hex())
 
@@ -116,7 +118,12 @@ class Update:
         os.fsync(folder)
         try:
             self._add_objects()
+            with _tree(folder) as tree:
+                for path in self.large:
+                    with open(tree.open(path), "rb") as file:
+                        self._git().run("lfs", "clean", stdin=file.fileno())
             self._move_refs(self.refs, _APPLY)
+            os.close(os.open(_MOVED, folders.CREATE, 0o600, dir_fd=folder))
             for id, message in self.stashes:
                 self._git().run("update-ref", "--create-reflog", "-m", message or b"-", STASH, id)
             for each in self.checkouts:
@@ -146,7 +153,7 @@ class Update:
         for name, (old, new) in self.refs.items():
             if now.get(name) == new:
                 refs[name] = (new, old)
-            elif now.get(name) != old:
+            elif now.get(name) != old and os.access(_MOVED, os.F_OK, dir_fd=folder):
                 left[paths.join(self.folder, name)] = "changed since the apply"
         if left:  # What these keep may have no other reference.
             refs = {name: pair for name, pair in refs.items() if not name.startswith(KEPT)}
@@ -186,10 +193,7 @@ class Update:
             # The apply may have brought the guest's settings, whose filters must not run.
             before = self._filters[checkout.folder]
             keys = [key for key, value in _filters(checkout).items() if before.get(key) != value]
-            env[b"GIT_CONFIG_COUNT"] = b"%d" % len(keys)
-            for number, key in enumerate(keys):
-                env[b"GIT_CONFIG_KEY_%d" % number] = key
-                env[b"GIT_CONFIG_VALUE_%d" % number] = before.get(key, b"")
+            env |= command.with_settings({key: before.get(key, b"") for key in keys})
         return command.on_host(checkout.folder, checkout.top, env)
 
     def _host_refs(self) -> dict[bytes, str]:
@@ -330,9 +334,7 @@ class Update:
 
     def _write_ledger(self, folder: int, content: bytes | None) -> None:
         """It lies in the tree, so that checkpoints and archives have the one that fits."""
-        above = (b"../" * depth for depth in range(1, _MAX_NESTING))
-        top = next(up for up in above if os.access(up + manifest.FILE, os.F_OK, dir_fd=folder))
-        with folders.Folders(top + store.TREE, folder) as tree, suppress(*folders.MISSING):
+        with _tree(folder) as tree, suppress(*folders.MISSING):
             inside = tree.at(self.folder)
             folders.remove_tree(inside, layout.LEDGER)
             if content is not None:
@@ -388,6 +390,13 @@ def load(record: dict[str, Any]) -> Update:
             found.trees = (old, new)
         update.checkouts.append(found)
     return update
+
+
+def _tree(folder: int) -> folders.Folders:
+    """That of the workspace which a step's folder lies in."""
+    above = (b"../" * depth for depth in range(1, _MAX_NESTING))
+    top = next(up for up in above if os.access(up + manifest.FILE, os.F_OK, dir_fd=folder))
+    return folders.Folders(top + store.TREE, folder)
 
 
 def _checked(value: object, is_valid: Callable[[bytes], object] = lambda _: True) -> bytes:
