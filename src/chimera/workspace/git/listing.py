@@ -146,3 +146,20 @@ def committed(objects: Objects, changes: Changes, top: bytes, tip: str | None) -
 
     inside = [d for d in changes.within([top]) if not groups.repository(d.path)]
     return {delta.path for delta in inside if is_committed(delta)}
+
+
+def delivered(opened: Opened, places: Places) -> set[bytes]:
+    """The changed paths that an earlier apply brought to the host inside commits."""
+    found: set[bytes] = set()
+    for guest in guests(opened, places):
+        if not (guest.ledger.refs or guest.ledger.stashes) or guest.arriving or guest.stashes:
+            continue
+        with suppress(GitError), quarantine.opened(guest) as objects:
+            for checkout in filter(guest.has_used, guest.repository.checkouts):
+                tip = guest.head(checkout)[1]
+                quarantine.fetch(objects, guest, [tip])
+                lost = {text.encode(name) for _, names in guest.ledger.rejected for name in names}
+                held = committed(objects, opened.changes, checkout.top, tip)
+                found |= {path for path in held if paths.relative(path, checkout.top) not in lost}
+            found.update(guest.deltas)
+    return found
