@@ -97,6 +97,20 @@ def test_a_host_edit_merges_and_the_guest_keeps_its_view(each_engine):
     assert (world.project / "notes").read_text() == f"host\n{LINES}guest\nagain\n"
 
 
+@pytest.mark.parametrize("later", ["git status", "echo 2 > dir/b; git commit -qam two"])
+def test_the_guests_repository_is_sound_after_an_apply_and_its_undo(world, later):
+    workspace = seeded(world).run("echo 1 > a; git commit -qam one").id
+    world.host("echo host >> notes; git commit -qam host")
+    world.apply(workspace)
+    assert "host" in world.run(f"{later}; git log --format=%s", "-w", workspace).stdout
+
+    world.chimera("workspace", "undo", workspace)
+
+    look = "git rev-list --quiet --objects --all; git status -s; git log --format=%s"
+    history = "one\nfirst\n" if later == "git status" else "two\none\nhost\nfirst\n"
+    assert world.run(look, "-w", workspace).stdout == history
+
+
 def test_hidden_and_blanked_files_stay_out(each_engine):
     world = seeded(each_engine)
     world.write({"key": "dummy-1\n", "dir/x.pem": "dummy-3\n"})
@@ -133,6 +147,18 @@ def test_a_run_that_commits_is_pinned_unless_it_is_live(world):
     assert world.run("cat dir/b", "-w", pinned).stdout == "b\n"
     assert world.run("cat dir/b", "--from", pinned).stdout == "b\n"
     assert world.run("cat dir/b", "-w", live).stdout == "later\n"
+
+
+@pytest.mark.parametrize(
+    ("profile", "seen"),
+    [("pin = true", "a"), ('agent = "aider"', "a"), ('agent = "aider"\nlive = true', "later")],
+)
+def test_profiles_and_agents(world, profile, seen):
+    world.write({"a": "a\n", "../own.toml": profile})
+    workspace = world.run("true", "--profile", "../own.toml").id
+    world.host("echo later > a")
+
+    assert world.run("cat a", "-w", workspace).stdout == seen + "\n"
 
 
 def test_the_user_is_told_of_a_checkout_under_a_running_command(world):

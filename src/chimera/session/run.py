@@ -456,7 +456,9 @@ class Session:
 def _outcome(live: Live, status: int) -> Outcome:
     box = live.box
     hidden, remarks = box.situation.hidden, live.remarks(failed=status != 0)
-    remarks += live.autopin.remarks() if live.autopin else []
+    if live.autopin:
+        live.autopin.check()
+        remarks += [] if live.is_warm else live.autopin.remarks()  # Each client has had its own.
     closed = hidden.visibility if box.situation.home in hidden.visibility.closed else None
     engine = (box.engine.name, box.passed_over)
     return Outcome(status, None, False, [], hidden.credentials, remarks, *engine, closed)

@@ -91,10 +91,16 @@ def share(source: int, target: int, old: bytes = FILE, new: bytes = FILE) -> Non
 
 
 def restore(phase: int, workspace: int) -> None:
-    """After an undo. A pin that `workspace sync` has made since stays."""
-    now, after = of(workspace), of(phase, AFTER)
-    if of(phase, BEFORE) and (now and now.origin) == (after and after.origin):
-        share(phase, workspace, old=BEFORE)
+    """Call before an undo gives the tree its entries back. A pin from a later sync stays."""
+    now, before, after = of(workspace), of(phase, BEFORE), of(phase, AFTER)
+    if before is None or (now and now.origin) != (after and after.origin):
+        return
+    if now and now.origin != before.origin:
+        from chimera.workspace import repinning
+
+        if not repinning.release(now, workspace):
+            return
+    share(phase, workspace, old=BEFORE)
 
 
 def _link(old: bytes, source: int | None, new: bytes, target: int) -> None:

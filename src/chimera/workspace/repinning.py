@@ -15,7 +15,7 @@ from chimera.errors import ChimeraError
 from chimera.linux import folders
 from chimera.workspace import pinning, pins, substitutes, witness
 from chimera.workspace.pins import AFTER, BEFORE, Pin
-from chimera.workspace.store import Stored
+from chimera.workspace.store import TREE, Stored
 from chimera.workspace.tree import Tree
 
 
@@ -36,6 +36,24 @@ def advance(stored: Stored, tree: Tree, phase: int, retired: Sequence[bytes]) ->
         except (OSError, ChimeraError):
             pass  # The apply stands. With no pin the guest sees the host, which has it all.
     pins.share(phase, stored.fd, old=AFTER)
+
+
+def release(pin: Pin, workspace: int) -> bool:
+    """False if the guest's git has built on this pin, whose objects it then needs."""
+    own = witness.git_folder(pin.roots[0])
+    common, index = pin.roots[1] if pin.roots[1:] else own, own + b"/index"
+    with folders.Folders(TREE, workspace) as tree, pins.Lower(pin) as lower:
+        try:
+            if any(map(tree.stat, (common + b"/objects", common + b"/refs", own + b"/HEAD"))):
+                return False
+            if guests := substitutes.read(tree, index):
+                first = substitutes.read(lower, index) or (b"",)
+                if substitutes.digest(guests[0]) != substitutes.digest(first[0]):
+                    return False
+                os.unlink(b"index", dir_fd=tree.at(own))  # `git status` has only refreshed it.
+        except PermissionError:
+            return False
+    return True
 
 
 def _touches(pin: Pin, path: bytes) -> bool:
