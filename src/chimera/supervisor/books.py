@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import time
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from chimera.workspace.store import Stored
 
 _FIRST_SWEEP = 1.0
+# A short run pays for reading no more of the project than this many files.
+_FIRST_ORIGINALS = 256
 _SYNC_MANIFEST_AFTER = 0.25
 # A sweep is followed by this many times its own length of rest.
 _REST = 30
@@ -47,7 +50,9 @@ class Books:
         except OSError:
             pass  # With less proof, apply reports more conflicts.
         loop.chore(self._witness.survey(manifest.project, others))
-        loop.chore(originals.read(self._witness, manifest))
+        reading = originals.read(self._witness, manifest)
+        loop.chore(itertools.islice(reading, _FIRST_ORIGINALS))
+        loop.after(_FIRST_SWEEP, lambda: loop.chore(reading))
         self.copies = CopyRefresher(
             loop, workspace, self._witness, refresh_view, self._bases_so_far
         )
