@@ -59,11 +59,14 @@ def test_a_host_whose_proc_is_partly_covered(files):
     does_the_main_job(files)
 
 
-def test_a_mount_inside_home_gets_dispatch(files):
+def test_a_mount_inside_a_shown_home_gets_dispatch(files):
+    shown = ("--show", "~")
     hosts.private_mounts(files, "mkdir ../disk; mount -t tmpfs tmpfs ../disk")
-    assert picked(files) == "dispatch"
-    files.run("mv ../project ../renamed")
-    assert "is mounted below" in files.run("true", "--rw", "other", "--ro", "other/x").stderr
+    assert picked(files) == "kernel"  # while that mount is closed
+    assert files.run("grep -c CHIMERA_RUNTIME /proc/self/environ", *shown).stdout == "1\n"
+    files.run("mv ../project ../renamed", *shown)
+    nested = ("--rw", "other", "--ro", "other/x")
+    assert "is mounted below" in files.run("true", *shown, *nested).stderr
 
 
 def on_a_containers_root(world):

@@ -63,7 +63,7 @@ class Round:
         }
 
     def flags(self):
-        return ("-w" if self.is_stored else "--name", self.name)
+        return ("-w" if self.is_stored else "--name", self.name, "--show", "~/canary")
 
     def spawn(self, argv):
         return self.world.spawn(argv, stdin=subprocess.DEVNULL)

@@ -84,7 +84,9 @@ class _Import:
         if is_small:
             _chimera("workspace", "diff", arrived.id, "--patch")
             arrived.export(cell.INPUTS / self.again)
-            assert Workspace.import_(cell.INPUTS / self.again).diff() == changes
+            again = Workspace.import_(cell.INPUTS / self.again).diff()
+            # Only --map makes an imported project the user's, so the groups may differ.
+            assert list(map(str, again)) == list(map(str, changes)), (again, changes)
         return True
 
     def _bring(self, source, _):
