@@ -110,6 +110,7 @@ RESTRICTIONS |= dict.fromkeys(("mem", "disk", "io_rbps", "io_wbps"), "1G")
 
 def test_every_field_is_stored():
     policy = parsed(**GRANTS, **RESTRICTIONS)._replace(imported=(b"/o",), agent=("claude",))
+    policy = policy._replace(pin=True, live=True)
     assert set(policy.to_json()) == set(Policy._fields)
     assert Policy.from_json(jsontext.loads(jsontext.dumps(policy.to_json()).encode())) == policy
 

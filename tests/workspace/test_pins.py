@@ -51,6 +51,17 @@ def test_it_sees_files_references_and_objects_as_they_were(each_engine):
     assert world.run("cat new", "-w", guest.id, "--live").stdout == "new\n"
 
 
+@pytest.mark.root
+def test_roots_pin_keeps_owners_and_modes(each_engine):
+    world = seeded(each_engine)
+    world.host("chown -R 1234:1234 dir; chmod 2755 dir/b; chmod 0 a; ln -s a link; mkfifo fifo")
+    look = "stat -c '%n %u %g %a %F' a dir dir/b link fifo; cat a"
+    before, workspace = world.host(look).stdout, world.run("true", "--pin").id
+    world.host("rm -r a dir")
+
+    assert world.run(look, "-w", workspace).stdout == before
+
+
 def test_git_knows_the_copies_without_reading_them(each_engine):
     world = seeded(each_engine)
     world.host("touch -d @7 a notes dir/b .gitignore; git status; echo A > a; touch -d @7 a")

@@ -29,6 +29,7 @@ Entry = tuple[bytes, os.stat_result, bool]
 MAX_SMALL_ENTRIES, MAX_SMALL_SIZE = 2000, 32 << 20
 _BATCH, _MAX_THREADS = 500, 4
 _MAX_READ = 16 << 10
+_SET_ID = stat.S_ISUID | stat.S_ISGID
 _SOURCES = b"sources"
 _DRAFT, _CACHED = b"draft", b"cached.json"
 
@@ -197,7 +198,7 @@ class _Writer:
         for source, target, status in reversed(made):
             _copy_xattrs(source, target)
             _own_and_date(target, status)
-            os.chmod(target, _mode(status) | 0o500)
+            os.chmod(target, _mode(status) | (0o500 if _OWN[0] else 0))
         return len(made) + len(sizes), sum(sizes)
 
     def _leaves(self, batch: list[tuple[bytes, Entry]]) -> list[int]:
@@ -253,7 +254,7 @@ class _Writer:
             status = os.fstat(original)
             if not stat.S_ISREG(status.st_mode):
                 raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
-            mode = _mode(status) | 0o400
+            mode = _mode(status) | (0o400 if _OWN[0] else 0)
             # Setting an xattr takes the right to write, and a write clears the setuid bit.
             first = mode & 0o777 | 0o200
             copy = os.open(name, folders.CREATE, first, dir_fd=folder)
@@ -301,8 +302,13 @@ _OWN = (os.geteuid(), os.getegid())
 def _mode(status: os.stat_result) -> int:
     """A copy of another user's file must not run as this one."""
     mode = stat.S_IMODE(status.st_mode)
-    if stat.S_ISREG(status.st_mode) and status[4:6] != _OWN:
-        return mode & ~(stat.S_ISUID | stat.S_ISGID)
+    if (
+        stat.S_ISREG(status.st_mode)
+        and mode & _SET_ID
+        and status[4:6] != _OWN
+        and not host.can_give(*status[4:6])
+    ):
+        return mode & ~_SET_ID
     return mode
 
 
