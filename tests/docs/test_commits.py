@@ -37,6 +37,6 @@ def test_a_new_branch_and_a_fetch(user):
     user.read("git", "--branch=parser").each()
     user.read("git", "git fetch").each()
 
-    shown = user.world.host("git show {chimera/fix,parser,agent}:parser").stdout
-    assert shown == "fixed\n" * 3
+    for branch in ("chimera/fix", "parser", "agent"):
+        assert user.world.host(f"git show {branch}:parser").stdout == "fixed\n"
     assert not user.has("parser")

@@ -46,6 +46,7 @@ def test_commits_by_branch_and_the_switch(repository):
     ("script", "said"),
     [
         ("git branch new; git branch -qD old", "new branch new, branch old deleted"),
+        ("rm -rf .git", "1 deleted (.git/)"),
         ("echo x > a; git stash -q", "a stash"),
         ("echo x > a; git add a", "1 modified; changes to git's index"),
         (f"{COMMIT} One; {COMMIT} Two; git reset -q HEAD~", "1 modified; new history on main"),

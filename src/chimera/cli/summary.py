@@ -82,7 +82,9 @@ def _split(deltas: list[Delta], places: groups.Places) -> tuple[list[Delta], lis
 
 def _deleted(deltas: list[Delta], group: str, places: groups.Places) -> str:
     found = [
-        label(d, places) for d in deltas if d.kind == REMOVED and places.group(d.path) == group
+        label(d, places)
+        for d in deltas
+        if d.kind == REMOVED and (places.group(d.path) == group or d.path.endswith(b"/.git"))
     ]
     return f" ({text.some(found, 3)})" if found else ""
 
