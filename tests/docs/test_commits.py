@@ -32,11 +32,14 @@ def test_both_sides_commit(user):
 
 
 def test_a_new_branch_and_a_fetch(user):
-    user.workspace(WORK, "--name", "fix")
+    workspace = user.workspace(WORK, "--name", "fix")
 
-    user.read("git", "--branch=parser").each()
+    lines = user.read("git", "--branch=parser")
+    for branch in ("chimera/fix", "parser"):
+        lines.next()
+        assert user.world.host(f"git show {branch}:parser").stdout == "fixed\n"
+        user.world.chimera("workspace", "undo", workspace)
     user.read("git", "git fetch").each()
 
-    for branch in ("chimera/fix", "parser", "agent"):
-        assert user.world.host(f"git show {branch}:parser").stdout == "fixed\n"
+    assert user.world.host("git show agent:parser").stdout == "fixed\n"
     assert not user.has("parser")
