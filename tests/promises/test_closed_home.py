@@ -111,6 +111,37 @@ def test_tools_come_with_their_installations(each_engine):
     assert found(world, env=env) == needed
 
 
+def test_a_checkout_or_a_tools_dot_folder_gives_only_its_code(kernel):
+    code = [".local/share/foo/lib/x", ".tool/lib/x", "work/web/lib/x", "work/web/util.js"]
+    data = [".tool/keystores/main", "work/web/server/.env", "work/web/config/master.key"]
+    plant(kernel, *code, *data, ".local/share/foo/chats/1")
+    plant(kernel, "work/web/package.json", content="{}")
+    for name in (".tool/bin/tool", "work/web/cli.js", ".local/share/foo/run"):
+        script(kernel, name, "#!/bin/sh\necho ran\n")
+    script(kernel, ".local/bin/foo", '#!/bin/sh\nexec "$HOME/.local/share/foo/run" "$@"\n')
+    kernel.host("ln -s ~/work/web/cli.js ~/.local/bin/cli")
+    env = {"PATH": f"{kernel.home}/.tool/bin:{kernel.home}/.local/bin:{kernel.env['PATH']}"}
+    assert kernel.run("tool; cli; foo", env=env).stdout == 3 * "ran\n"
+    assert found(kernel, env=env) == code
+
+
+def test_paths_in_moved_settings_are_shown_and_stray_tokens_are_not(kernel):
+    token = "ghp_" + 6 * "dUm3y7"
+    script(kernel, "hooks/pre-commit", "#!/bin/sh\nexit 1\n")
+    plant(kernel, "xdg/git/config", content="[core]\nhooksPath = ~/hooks\n")
+    plant(kernel, "xdg/go/env", content=f"GOMODCACHE={kernel.home}/modules\n")
+    plant(
+        kernel, ".m2/settings.xml", content="<localRepository>${user.home}/jars</localRepository>"
+    )
+    plant(kernel, "modules/x", "jars/x")
+    strays = ["xdg/zsh/secrets.zsh", "xdg/git/work", "xdg/nvim/init.lua", ".m2/settings.xml.bak"]
+    plant(kernel, *strays, content=f'A="{token}"\n')
+    kernel.env["XDG_CONFIG_HOME"] = str(kernel.home / "xdg")
+    kernel.run("git init -q; git commit --allow-empty -m refused", status=1)
+    assert found(kernel) == ["jars/x", "modules/x"]
+    assert kernel.run(f"grep -rl {token} ~ || true").stdout == ""
+
+
 def test_settings_are_found_through_a_dotfile_managers_links(each_engine):
     world = each_engine
     needed = ["dotfiles/bash/rc", "dotfiles/ignored", "dotfiles/nvim/init.lua"]
@@ -159,6 +190,7 @@ def test_nothing_in_the_project_opens_more(world):
     assert found(world, env=env) == []
     typed = [*world.launcher("--rm"), "bash", "-c", SEARCH, "docs", "docs/tax", "a=.."]
     assert world.call(typed).stdout == ""
+    assert "--show" in world.chimera("run", ".venv/bin/python", status=127).stderr
     for pointer in ("other/.git", "other/.git/worktrees/other-tree"):
         world.write({".git": f"gitdir: {world.home}/{pointer}\n"})
         assert world.run("ls ~", cwd=world.project).stdout == "project\n"
@@ -190,6 +222,8 @@ def test_a_later_working_directory_that_is_closed_is_an_error(inhabited):
     assert world.chimera("exec", served.id, "cat", other / ".env", status=1).stdout == ""
     box = Sandbox()
     assert box.run(["cat", other / ".env"], capture_output=True).returncode == 1
+    moved = {**os.environ, "PYTHONPATH": str(other)}
+    assert box.run(["cat", other / ".env"], capture_output=True, env=moved).returncode == 1
     with pytest.raises(ChimeraError, match="--show"):
         box.run(["true"], cwd=other)
 

@@ -97,6 +97,7 @@ def _credentials(
         for folder in installations
         for entry in _entries(folder)[:_MOST_LOOKED_AT]
         if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
+        if not os.access(entry.path, os.X_OK)
     ]
     pending += [(path, True) for path in _transcripts(policy, own)]
     named = set(policy.show)

@@ -27,6 +27,7 @@ _MAX_LINKS = 40
 _MAX_SETTINGS_ENTRIES = 400
 _MAX_PROGRAMS = 5000
 _MAX_INCLUDES = 50
+_MAX_WRAPPER_SIZE = 2048
 # The distribution's own, whose symlinks are many and never lead into a home.
 _PACKAGED = (b"/usr/bin", b"/usr/sbin", b"/bin", b"/sbin", b"/nix/store", b"/gnu/store")
 _PACKAGE = os.fsencode(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -162,7 +163,10 @@ class _Finder:
                 for folder in bases[base]:
                     for path in _present(folder, names.split()):
                         add(path)
-        self._add_named_by_settings(home)
+        for places, variable, keys in tools.PATH_KEYS:
+            files = [paths.join(folder, name) for base, name in places for folder in bases[base]]
+            self._add_named_in([*files, variables.get(variable, b"")], keys.split())
+        self._add_ssh_settings(home)
         self._add_named_by(variables)
         for path in (*tools.SYSTEM_LINKS, _PACKAGE):
             self.add(path)
@@ -198,18 +202,18 @@ class _Finder:
                 elif entry.is_dir() and entry.name != b".git":
                     pending.append(entry.path)
 
-    def _add_named_by_settings(self, home: bytes) -> None:
-        for names, keys in tools.PATH_KEYS.items():
-            files = [paths.join(home, name) for name in names]
-            for file in files:
-                real = self._real(file)
-                if real is None or paths.enclosing(real, self._writable):
-                    continue
-                for key, value in _assignments(ssh.read_settings(real), keys):
-                    path = _expanded(value, home)
-                    if key == b"path" and len(files) < _MAX_INCLUDES:  # git's include
-                        files.append(path := os.path.join(paths.parent(file), path))
-                    self.add(path)
+    def _add_named_in(self, files: list[bytes], keys: list[bytes]) -> None:
+        for file in files:
+            real = self._real(file)
+            if real is None or paths.enclosing(real, self._writable):
+                continue
+            for key, value in _assignments(ssh.read_settings(real), keys):
+                path = _expanded(value, self._request.home)
+                if key == b"path" and len(files) < _MAX_INCLUDES:  # git's include
+                    files.append(path := os.path.join(paths.parent(file), path))
+                self.add(path)
+
+    def _add_ssh_settings(self, home: bytes) -> None:
         folder = paths.join(home, b".ssh")
         if self._real(folder):
             included, _ = ssh.configuration(folder + b"/config", home)
@@ -233,7 +237,7 @@ class _Finder:
                 if not is_installed or _leads_out(entry.path):
                     self._add_program(entry.path)
             elif top and not is_installed:
-                self._add_interpreter(entry.path)
+                self._add_run_by(entry.path)
 
     def _add_program(self, spelled: bytes) -> None:
         real = self._real(spelled)
@@ -251,7 +255,7 @@ class _Finder:
             self._add_installation(folder)
         if paths.enclosing(real, self._private):
             self._add_package(real)
-            self._add_interpreter(real)
+            self._add_run_by(real)
 
     def _add_package(self, program: bytes) -> None:
         """An npm package needs those beside it, and an unpacked archive the rest of its folder."""
@@ -263,23 +267,40 @@ class _Finder:
             self._add_if_installation(folder)
 
     def _add_if_installation(self, folder: bytes) -> bool:
-        is_marked = any(os.path.lexists(paths.join(folder, m)) for m in tools.INSTALLATION_MARKS)
-        if not (is_marked or _is_tools_own(folder, self._request.home)) or not self.add(folder):
+        is_dotted = _is_in_dot_folder(folder, self._request.home)
+        if self._is_shared(folder) or not (is_dotted or _has(folder, tools.INSTALLATION_MARKS)):
             return False
-        self.installations.add(folder)
+        is_tools_top = is_dotted and self._is_shared(paths.parent(folder))
+        is_mixed = is_tools_top or _has(folder, tools.CHECKOUT_MARKS)
+        if is_mixed and not _has(folder, (b"pyvenv.cfg", b"conda-meta")):
+            for entry in _entries(folder)[:_MAX_PROGRAMS]:
+                is_code = entry.name.endswith(tools.CODE_ENDINGS) or os.access(entry.path, os.X_OK)
+                if entry.name in tools.INSTALLATION_PARTS or (is_code and not entry.is_dir()):
+                    self.add(entry.path)
+        else:
+            self.add(folder)
+            self.installations.add(folder)
         return True
 
-    def _add_interpreter(self, script: bytes) -> None:
+    def _add_run_by(self, script: bytes) -> None:
+        """Its interpreter, and for a short wrapper the programs that it names."""
         try:
             fd = os.open(script, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
             try:
-                start = os.read(fd, 256)
+                start = os.read(fd, _MAX_WRAPPER_SIZE)
             finally:
                 os.close(fd)
         except OSError:
             return
-        if start.startswith(b"#!") and (words := start[2:].partition(b"\n")[0].split()):
-            self._add_program(words[0])
+        first, _, rest = start.partition(b"\n")
+        if not first.startswith(b"#!") or not (words := first[2:].split()):
+            return
+        self._add_program(words[0])
+        if words[-1].endswith(b"sh") and len(start) < _MAX_WRAPPER_SIZE:
+            for word in rest.translate(None, b"\"'").replace(b"\0", b" ").split():
+                path = _expanded(word, self._request.home)
+                if path.startswith(b"/") and os.access(path, os.X_OK) and os.path.isfile(path):
+                    self._add_program(path)
 
     def _add_installation(self, folder: bytes) -> bool:
         """The one that a folder of programs belongs to. Returns whether there is one."""
@@ -323,14 +344,16 @@ class _Finder:
         (self.kept if os.path.isdir(real) else self.shown).add(real)
 
 
-def _is_tools_own(folder: bytes, home: bytes) -> bool:
+def _is_in_dot_folder(folder: bytes, home: bytes) -> bool:
     """Installers make folders such as ~/.tool and ~/.local/share/tool. People make the others."""
-    is_dotted = paths.within(folder, home) and paths.relative(folder, home).startswith(b".")
-    return is_dotted and not any(os.path.lexists(f + b"/.git") for f in _below(folder, home))
+    if not (paths.within(folder, home) and paths.relative(folder, home).startswith(b".")):
+        return False
+    inside = (each for each in (folder, *paths.ancestors(folder)) if len(each) > len(home))
+    return not any(_has(each, (b".git",)) for each in inside)
 
 
-def _below(path: bytes, top: bytes) -> list[bytes]:
-    return [each for each in (path, *paths.ancestors(path)) if len(each) > len(top)]
+def _has(folder: bytes, names: tuple[bytes, ...]) -> bool:
+    return any(os.path.lexists(paths.join(folder, name)) for name in names)
 
 
 def _leads_out(link: bytes) -> bool:
@@ -362,13 +385,15 @@ def _assignments(settings: bytes, keys: Container[bytes]) -> list[tuple[bytes, b
     found = []
     for line in settings.splitlines():
         key, _, value = line.partition(b"=")
+        if line.lstrip().startswith(b"<"):
+            key, _, value = line.lstrip()[1:].partition(b"</")[0].partition(b">")
         if (key := key.strip().lower()) in keys:
             found.append((key, value.partition(b" #")[0].partition(b" ;")[0].strip().strip(b"\"'")))
     return found
 
 
 def _expanded(path: bytes, home: bytes) -> bytes:
-    for short in (b"~/", b"$HOME/", b"${HOME}/"):
+    for short in (b"~/", b"$HOME/", b"${HOME}/", b"${user.home}/"):
         if path.startswith(short):
             return paths.join(home, path[len(short) :])
     return path

@@ -55,7 +55,7 @@ IN_HOME = _names(b"""
 
 IN_CONFIG = _names(b"""
     git/credentials gh/hosts.yml hub glab-cli tea gcloud doctl hcloud scw linode-cli openstack
-    rclone/rclone.conf containers/auth.json helm/repositories.yaml helm/registry argocd
+    rclone/rclone.conf containers/auth.json helm/repositories.yaml helm/registry argocd nix/netrc
     opentofu/credentials.tfrc.json .wrangler/config netlify/config.json ngrok stripe kaggle
     configstore/firebase-tools.json configstore/snyk.json
     sops/age age op 1Password Bitwarden Bitwarden%20CLI gopass keepassxc

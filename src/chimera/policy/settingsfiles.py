@@ -28,7 +28,7 @@ IN_HOME = {
         .claude/settings.json .claude/settings.local.json .gemini/settings.json .cursor/mcp.json
         .qwen/settings.json .copilot/mcp-config.json .continue/config.json
     """,
-    "xml": b".m2/settings.xml .ivy2/ivysettings.xml .nuget/NuGet/",
+    "xml": b".m2/ .ivy2/ivysettings.xml .nuget/NuGet/",
     "code": b"""
         .vimrc .vim/vimrc .emacs .emacs.d/init.el .emacs.d/custom.el .Rprofile .lein/profiles.clj
         .gradle/init.gradle .gradle/init.gradle.kts .gradle/init.d/ .julia/config/startup.jl
@@ -38,10 +38,10 @@ IN_HOME = {
 
 IN_CONFIG = {
     "shell": b"""
-        zsh/.zshenv zsh/.zprofile zsh/.zshrc zsh/.zlogin bash/ shell/ environment.d/
+        zsh/ bash/ shell/ environment.d/
         tmux/tmux.conf
     """,
-    "fish": b"fish/config.fish fish/fish_variables fish/conf.d/",
+    "fish": b"fish/config.fish fish/fish_variables fish/conf.d/ fish/functions/",
     "git": b"git/config",
     "ini": b"pip/pip.conf npm/npmrc pnpm/rc pnpm/auth.ini go/env nix/nix.conf",
     "toml": b"""
@@ -58,6 +58,7 @@ IN_CONFIG = {
         nvim/init.lua nvim/init.vim nvim/lua/ nvim/lua/config/ nvim/lua/plugins/ vim/vimrc
         emacs/init.el nushell/env.nu nushell/config.nu
     """,
+    "text": b"git/",
 }
 
 IN_SYSTEM = {
@@ -111,7 +112,7 @@ MOVED_BY = {
 ENDINGS = {
     "fish": (b".fish",),
     "toml": (b".toml",),
-    "xml": (b".config", b".Config"),
+    "xml": (b".config", b".Config", b".xml", b".bak", b".old", b".orig", b"~"),
     "code": (b".lua", b".vim", b".gradle", b".kts"),
 }
 

@@ -98,17 +98,28 @@ PARTS_OF = {b"GOPATH": (b"bin", b"pkg"), b"HF_HOME": (b"hub",)}
 # Variables that name a program.
 PROGRAM_VARIABLES = (b"SHELL", b"EDITOR", b"VISUAL", b"PAGER", b"CC", b"CXX", b"CONDA_EXE")
 
-# Settings of the form `key = value`, and those of their keys that name a path.
-PATH_KEYS = {
-    (b".gitconfig", b".config/git/config"): frozenset(
+# Settings of the form `key = value` or `<key>value</key>`, and those of their keys that name a
+# path. Each is at these places, or where the variable says.
+PATH_KEYS = (
+    (
+        ((HOME, b".gitconfig"), (CONFIG, b"git/config")),
+        b"GIT_CONFIG_GLOBAL",
         b"path excludesfile attributesfile hookspath template templatedir allowedsignersfile "
-        b"sslcainfo sslcapath".split()
+        b"sslcainfo sslcapath",
     ),
-    (b".npmrc", b".config/pnpm/rc"): frozenset(b"cafile prefix cache store-dir".split()),
-    (b".pip/pip.conf", b".config/pip/pip.conf", b".config/uv/uv.toml"): frozenset(
-        b"cert cache-dir find-links".split()
+    (
+        ((HOME, b".npmrc"), (CONFIG, b"pnpm/rc")),
+        b"NPM_CONFIG_USERCONFIG",
+        b"cafile prefix cache store-dir",
     ),
-}
+    (
+        ((HOME, b".pip/pip.conf"), (CONFIG, b"pip/pip.conf"), (CONFIG, b"uv/uv.toml")),
+        b"PIP_CONFIG_FILE",
+        b"cert cache-dir find-links",
+    ),
+    (((CONFIG, b"go/env"),), b"GOENV", b"gomodcache gocache gobin"),
+    (((HOME, b".m2/settings.xml"),), b"", b"localrepository"),
+)
 
 # The system's paths that may be symlinks to a drive, as /etc/resolv.conf is under WSL.
 SYSTEM_LINKS = (b"/etc/resolv.conf", b"/tmp", b"/var/tmp", b"/opt", b"/usr/local", b"/nix")
@@ -119,6 +130,17 @@ INSTALLATION_MARKS = (
     *(b"pyvenv.cfg", b"conda-meta", b"lib", b"lib64", b"libexec", b"share", b"pkg"),
     *(b"versions", b"node_modules", b"package.json", b"packages"),
 )
+# A tool's dot folder holds its data too, and a checkout its owner's work. Of those, only the
+# programs at the top are shown, and these.
+INSTALLATION_PARTS = frozenset(
+    b"""
+    bin sbin shims condabin libexec lib lib32 lib64 share include man doc completions pkg packages
+    versions version VERSION toolchains installs plugins runtime jre node_modules package.json
+    dist build src vendor templates env
+    """.split()
+)
+CODE_ENDINGS = (b".sh", b".py", b".js", b".mjs", b".cjs", b".rb", b".jar", b".so", b".wasm")
+CHECKOUT_MARKS = (b".git", b"package.json", b"pyproject.toml", b"Gemfile", b"Cargo.toml")
 # None of these is ever one program's installation, whatever it holds.
 SHARED = frozenset(
     b".local .config .cache .local/share .local/state .var .var/app snap "

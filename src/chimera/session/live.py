@@ -138,7 +138,7 @@ class Live:
         assert box.oversight
         return box.limits.remarks() + box.oversight.remarks(failed=failed)
 
-    def why_missing(self, failure: StepError) -> list[str]:
+    def why_missing(self, failure: StepError, call: Invocation) -> list[str]:
         """For a program that the host may well have."""
         policy = self.box.situation.policy
         if failure.errno != errno.ENOENT:
@@ -147,6 +147,10 @@ class Live:
             return [f"it and its loader must be in --rootfs {text.show(policy.rootfs)}"]
         if policy.only:
             return ["--only must show it and its loader, as `--profile cell` does for the system's"]
+        program = os.path.realpath(os.path.join(call.cwd, call.argv[0]))
+        if b"/" in call.argv[0] and os.path.isfile(program):
+            if not self.box.situation.hidden.visibility.shows(program):
+                return [f"it leads to a closed path; --show {text.quote(program)} opens that"]
         return []
 
     def make_door(self) -> _socket.socket | None:

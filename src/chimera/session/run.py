@@ -271,7 +271,7 @@ class Session:
 
     def _request(self, command: Command, policy: Policy) -> shown.Request:
         top, home = self._project(command.cwd), host.home()
-        variables = {**host.variables(), **(command.environment or {})}
+        variables = host.variables()
         program = command.program or command.argv[0]
         needed: tuple[bytes, ...] = ()
         if policy.agent:
@@ -304,7 +304,7 @@ class Session:
             running.close()
         self._started = not running.failed_to_start
         if failure := running.failure:
-            running.check_started(live.remarks(failed=True) + live.why_missing(failure))
+            running.check_started(live.remarks(failed=True) + live.why_missing(failure, call))
         status = _KILLED if running.status is None else running.status
         live.events.write(
             "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out

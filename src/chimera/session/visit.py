@@ -133,7 +133,7 @@ class Visit(Follower):
             step = "execve" if failure.step.op == plan.OP_EXEC else failure.step.name
             fields = [(b"step", step.encode()), (b"errno", b"%d" % failure.errno)]
             remarks = [each for each in live.remarks(failed=True) if each not in self._old_remarks]
-            remarks += live.why_missing(failure)
+            remarks += live.why_missing(failure, self._call)
             self._client.send(b"failed", fields + [(b"remark", text.encode(r)) for r in remarks])
         else:
             live.has_run = True

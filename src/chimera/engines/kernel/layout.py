@@ -41,6 +41,7 @@ FOLDER, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
 # No server can listen on these. overlayfs refuses those that ignore case.
 _BINDABLE = frozenset(b"vfat msdos exfat squashfs iso9660 erofs cramfs".split())
 _MOST_COPIED = 64 << 20
+_LARGEST_COPIED_PROGRAM = 1 << 20
 _MOST_REMEMBERED = 1024
 
 # Looking at every entry of /etc and its like is most of a survey, and nearly always finds the
@@ -254,6 +255,9 @@ class _Survey:
         uid = self.at.host.uid
         # A container's root has no say over a file whose owner it does not map.
         is_readable = uid == status.st_uid or (uid == 0 and os.access(path, os.R_OK))
+        if path in self.visibility.shown and status.st_mode & 0o100:
+            if status.st_size > _LARGEST_COPIED_PROGRAM:
+                return False  # Every start would pay for it.
         return status.st_size <= self.room and is_readable and not has_xattrs(path)
 
     def _leaf(self, path: bytes, status: os.stat_result, *, writable: bool) -> None:
