@@ -107,3 +107,15 @@ def test_without_a_repository_nothing_is_ignored(project):
     project.write({".gitignore": "*.log\n"})
 
     assert patched(project, project.run("echo x > a.log").id) == ({"a.log"}, "")
+
+
+def test_ignored_files_do_not_crowd_the_work_out_of_mcps_patch(inhabited):
+    from chimera.mcp import changes
+
+    inhabited.host("git init -q; echo build > .gitignore")
+    workspace = inhabited.run("mkdir build; echo x | tee build/{1..600} work").id
+
+    found = changes.diff(workspace, bytes(inhabited.project), (), patch=True)
+
+    assert re.findall(r"\+\+\+ b/(.*)", found.patch) == ["work"]
+    assert "ignored by git: 601 changes (build)" in found.notes[-1]

@@ -39,19 +39,19 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
             places, order = places_of(it), list(groups.TITLES)
             named = [it.place(files.expanded(path)) for path in wanted]
             deltas = it.changes.within(named)
-            shown = sorted(
+            visible = sorted(
                 sight.narrow(it.changes, denied, deltas),
                 key=lambda delta: order.index(places.group(delta.path)),
             )
-            total, shown, notes = len(shown), shown[:MOST_CHANGES], []
+            total, shown, notes = len(visible), visible[:MOST_CHANGES], []
             if total > len(shown):
                 notes.append(f"left out {total - len(shown):,} changes; give paths to see them")
             risks = Risks(it.changes, places).of(shown)
             edits = None
             if patch:
-                kept, note = ignoring.left_out(it.changes, places, shown, named)
+                kept, note = ignoring.left_out(it.changes, places, visible, named)
                 notes += [f"{note}; give their paths to see them"] if note else []
-                edits = _patch(it.changes, kept, cwd, notes)
+                edits = _patch(it.changes, kept[:MOST_CHANGES], cwd, notes)
     listed = [Change(kind=d.kind, path=text.show(d.path), risk=risks.get(d.path)) for d in shown]
     return Diff(total=total, changes=listed, patch=edits, notes=notes)
 
