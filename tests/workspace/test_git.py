@@ -96,10 +96,11 @@ def test_a_switch_of_branch_is_told(repository):
     assert out(repository, "git checkout -q -; git branch --show-current") == "main\n"
 
 
-def test_commits_go_on_top_of_the_hosts(repository):
+@pytest.mark.parametrize("view", ["--pin", "--live"])
+def test_commits_go_on_top_of_the_hosts(repository, view):
     edit = EDIT_NOTES.format(2, "guest")
     work = f"{COMMIT}; {edit}; git commit -qam third; git tag -am tag v1; echo x > dir/sub/c"
-    workspace = repository.run(work).id
+    workspace = repository.run(work, view).id
     repository.host(EDIT_NOTES.format(8, "host") + "; git commit -qam mine")
 
     round_trip(repository, workspace)
@@ -244,7 +245,7 @@ def test_an_edit_that_the_guest_committed_and_the_user_stashed_is_checked_out(re
 @pytest.mark.parametrize("packed", ["true", "git pack-refs --all"])
 def test_deleted_references_stay_deleted(repository, packed):
     repository.host(f"git branch old; git tag v0; echo x > a; git stash -q; {packed}")
-    workspace = repository.run(f"{COMMIT}; git gc -q").id
+    workspace = repository.run(f"{COMMIT}; git gc -q", "--live").id
     repository.host("git branch -qD old; git tag -d v0; git stash drop -q; git gc -q --prune=now")
 
     repository.apply(workspace)
@@ -315,6 +316,27 @@ def test_a_rejected_change_reaches_no_later_branch_either(repository):
 
     assert log(repository) == ["more", "both", "mine", "first"]
     assert (out(repository, "git log --all -- bad"), status(repository)) == ("", [])
+
+
+def test_a_guest_cannot_pass_its_commits_off_as_applied(repository):
+    work = """
+        echo unwanted > bad; echo x > a; git add -A; git commit -qm both
+        printf '{"refs": {"refs/heads/other": "%s"}}' $(git rev-parse HEAD) > .git/chimera-applied
+    """
+    repository.apply(repository.run(work).id, "a", ".git")
+
+    assert (log(repository), out(repository, "git log --all -- bad")) == (["both", "first"], "")
+
+
+def test_with_no_pin_the_guests_branch_is_known_by_its_reflog(repository):
+    workspace = repository.run(f"{COMMIT}; echo later > a", "--live").id
+    repository.host(f"{MINE}; git checkout -qb other")
+
+    assert "waits there (a)" in repository.apply(workspace).stderr
+    repository.host("git checkout -q main")
+    repository.apply(workspace)
+
+    assert (log(repository), status(repository)) == (["second", "mine", "first"], [" M a"])
 
 
 def test_a_change_can_be_rejected_after_a_fetch(repository):

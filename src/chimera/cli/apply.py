@@ -142,7 +142,10 @@ def report(workspace_id: str, proposal: Proposal, warnings: list[str], *, dry_ru
             "on the host; `git gc` removes those that nothing needs"
         )
     if plan.skipped:
-        console.say(f"skipped, and still in the workspace: {summary.counts(plan.skipped)}")
+        files = proposal.skipped_files
+        parts = [summary.counts(files)] if files else []
+        parts += ["the changes in git"] if len(files) < len(plan.skipped) else []
+        console.say(f"skipped, and still in the workspace: {', '.join(parts)}")
     if plan.hidden:
         console.say(
             f"left, since hidden paths are never written: {named([d.path for d in plan.hidden])}"

@@ -45,6 +45,7 @@ class Proposal:
     is_forced: bool = False
     files: list[Delta] = field(default_factory=list)
     """What is taken, but for git's objects, references and indexes."""
+    skipped_files: list[Delta] = field(default_factory=list)
 
     @property
     def is_empty(self) -> bool:
@@ -156,6 +157,7 @@ def _proposal(
         in_scope,
         places,
         files=files,
+        skipped_files=[delta for delta in plan.skipped if delta.path not in internal],
         commits=planned.commits,
         notes=planned.notes,
         waiting=planned.waiting,

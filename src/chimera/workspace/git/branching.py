@@ -72,7 +72,7 @@ def decide(
         tip = objects.write_commit(Commit(tree, parents, headers, message.encode() + b"\n"))
 
     on_host = listing.on_host(guest)
-    commits = objects.between([tip, *moved.values()], on_host)
+    commits = merge.own_commits(guest, objects, [tip, *moved.values()])
     earlier = guest.ledger.rejections()
 
     def is_left_out(id: str, name: bytes) -> bool:
@@ -83,7 +83,7 @@ def decide(
     final = {name: renamed.get(id, id) for name, id in tips.items() if id}
     result = merge.Result(Update(guest.repository.folder))
     for name, id in final.items():
-        if objects.between([id], on_host):
+        if id in commits or objects.between([id], on_host):
             new = ref + b"-" + formats.short(name) if result.update.refs else ref
             if new in guest.host_refs:
                 raise UsageError(f"the branch {merge.show(new)} exists; give --branch another name")

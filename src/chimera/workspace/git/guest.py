@@ -59,11 +59,11 @@ class Ledger:
         """The guest can write it. One that is damaged is empty."""
         try:
             found = Ledger(**jsontext.loads(content or b"{}"))
-            ids = [*filter(None, found.refs.values()), *found.stashes]
-            ids += [id for commits, _ in found.rejected for id in commits]
+            refs = {text.decode(text.encode(name)): id for name, id in found.refs.items()}
+            ids = [*filter(None, refs.values()), *found.stashes, *found.rejections()]
             if all(formats.object_id(id.encode()) == id for id in ids):
-                found.rejections()
-                return found
+                tips = {name: id or None for name, id in refs.items()}
+                return Ledger(tips, list(found.stashes), list(found.rejected))
         except (ValueError, TypeError, AttributeError):
             pass
         return Ledger()

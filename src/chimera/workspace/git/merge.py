@@ -216,28 +216,19 @@ class Merge:
 
     def _strip(self, inner: Mapping[str, str]) -> dict[str, str]:
         objects, earlier = self.objects, self.guest.ledger.rejections()
-        commits = objects.between([id for _, id in self._tips], self._known)
+        commits = own_commits(self.guest, objects, [id for _, id in self._tips])
         stashes = [id for name, id in self._tips if name == STASH]
         parts = {part for id in stashes for part in objects.commit(id).parents[1:]}
-        # A change to a commit that has arrived would take the guest's branch off the host's.
-        arrived = [moved.base for moved in self.guest.arriving.values()]
-        arrived += self.guest.ledger.refs.values()
-        fresh = set(objects.between([id for _, id in self._tips], [*self._known, *arrived]))
-        # The user may have fetched the guest's commits to look at them, and then reject a change.
-        made = [id for id in self.guest.made() if objects.kind(id) == b"commit"]
-        fetched = set(objects.between(made, arrived)).intersection(made).difference(commits)
-        commits = [id for id in made if id in fetched] + commits
-        fresh |= fetched
         names = set()
 
         def is_left_out(id: str, name: bytes) -> bool:
-            if id in fresh and self._is_rejected(name):
+            if self._is_rejected(name):
                 names.add(name)
                 return True
             return name in earlier.get(id, ())
 
         found = replay.strip(objects, commits, is_left_out, inner, parts)
-        self._rejected = [[sorted(fresh), sorted(map(text.decode, names))]] if names else []
+        self._rejected = [[commits, sorted(map(text.decode, names))]] if names else []
         if names:
             left_out = text.some(list(map(text.show, sorted(names))))
             self._result.notes.append(f"the commits are rewritten without {left_out}")
@@ -506,6 +497,15 @@ class Merge:
         if ledger != earlier:
             path = paths.join(self._repository.folder, layout.LEDGER)
             self._result.update.ledgers = (formats.read(self._changes.tree, path), ledger.encode())
+
+
+def own_commits(guest: Guest, objects: Objects, tips: Iterable[str | None]) -> list[str]:
+    """With parents first. Also those that the user has already fetched to look at."""
+    new = objects.between(tips, listing.on_host(guest))
+    arrived = [*(moved.base for moved in guest.arriving.values()), *guest.ledger.refs.values()]
+    made = [id for id in guest.made() if objects.kind(id) == b"commit"]
+    fetched = set(objects.between(made, arrived)).difference(new)
+    return [id for id in made if id in fetched] + new
 
 
 def _new_rows(update: Update) -> Iterable[index.Row]:
