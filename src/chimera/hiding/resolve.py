@@ -87,19 +87,21 @@ class _Finder:
 
 
 def _credentials(
-    policy: Policy, finder: _Finder, installations: Iterable[bytes], needed: Iterable[bytes]
+    policy: Policy, finder: _Finder, visibility: Visibility, needed: Iterable[bytes]
 ) -> dict[bytes, str]:
     """All but those that --show names exactly. To show a folder above one is not to name it."""
     own = homes.own()
-    pending = [(path, False) for path in (*_well_known(own), *_others_logins(policy, own))]
+    pending = [
+        (path, False) for path in (*_well_known(own, visibility), *_others_logins(policy, own))
+    ]
     pending += [
         (entry.path, False)
-        for folder in installations
+        for folder in visibility.installations
         for entry in _entries(folder)[:_MOST_LOOKED_AT]
         if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
         if not os.access(entry.path, os.X_OK)
     ]
-    pending += [(path, True) for path in _transcripts(policy, own)]
+    pending += [(path, True) for path in _transcripts(policy, own, visibility)]
     named = set(policy.show)
     revealed = named.intersection(finder.find(path)[0] for path, _ in pending) if named else ()
     with_needed = named.union(finder.find(path)[0] for path in needed)
@@ -131,7 +133,7 @@ def resolve(
 ) -> Hidden:
     """`needed` has the conversations that the policy's agent is to find among its others."""
     finder = _Finder()
-    kinds = _credentials(policy, finder, visibility.installations, needed)
+    kinds = _credentials(policy, finder, visibility, needed)
     credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
     asked = dict(map(finder.hide, _asked_for(policy, state)))
     kinds.update(asked)
@@ -179,13 +181,26 @@ def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
     return plain
 
 
-def _well_known(own_homes: set[bytes]) -> Iterator[bytes]:
+def _named_in(folder: bytes, names: Iterable[bytes], visibility: Visibility) -> list[bytes]:
+    """In a closed folder, what is missing now stays absent, and most of these are missing."""
+    prefix = paths.join(folder, b"")
+    if not visibility.shows_whole(os.path.realpath(folder) if os.path.exists(folder) else folder):
+        try:
+            listed = set(os.listdir(folder))
+            names = [name for name in names if name.partition(b"/")[0] in listed]
+        except FileNotFoundError:
+            return []
+        except OSError:
+            pass  # It may still be searched.
+    return [prefix + name for name in names]
+
+
+def _well_known(own_homes: set[bytes], visibility: Visibility) -> Iterator[bytes]:
     environ = host.variables()
     for home in own_homes:
-        prefix = home.rstrip(b"/") + b"/"
-        yield from [prefix + name for name in secrets.IN_HOME]
+        yield from _named_in(home, secrets.IN_HOME, visibility)
         for (_, usual), names in _IN_SHARED:
-            yield from [prefix + usual + b"/" + name for name in names]
+            yield from _named_in(paths.join(home, usual), names, visibility)
         yield from ssh.private_files(home)
     moved = [(variable, rest) for variable, rest in secrets.MOVED_BY if variable in environ]
     for (variable, _), names in _IN_SHARED:
@@ -198,11 +213,12 @@ def _well_known(own_homes: set[bytes]) -> Iterator[bytes]:
         yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
 
 
-def _transcripts(policy: Policy, own_homes: set[bytes]) -> list[bytes]:
+def _transcripts(policy: Policy, own_homes: set[bytes], visibility: Visibility) -> list[bytes]:
     return [
         paths.join(paths.normal(folder), name)
         for agent, names in secrets.AGENT_HISTORIES.items()
         for folder in agent_folders(agent, policy.env, own_homes)
+        if os.path.lexists(folder) or visibility.shows(paths.normal(folder))
         for name in names
     ]
 
