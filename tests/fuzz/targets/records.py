@@ -79,7 +79,7 @@ class Journal(_InFolder):
         assert all(list(map(type, each)) == list(map(type, State(""))) for each in states)
         numbers = [read.began, read.since, *(n for each in read.read_only for n in each[1:])]
         assert all(type(each) is int for each in numbers)
-        assert all(read.spare(index).startswith(b"/") for index in range(len(read.entries)))
+        assert all(read.spare(n, it.path).startswith(b"/") for n, it in enumerate(read.entries))
         read.write(self._fd)
         assert journal.Journal.read(self._fd).folders == read.folders
         return True
