@@ -67,7 +67,8 @@ def decide(
     files = _Files(guest, objects, checkout)
     edits |= files.edits(deltas, tracked)
     tree = objects.edit(objects.tree_of(tip), edits)
-    if tree != (objects.tree_of(tip) or objects.edit(None, {})):
+    has_edits = tree != (objects.tree_of(tip) or objects.edit(None, {}))
+    if has_edits:
         parents, headers = (tip,) if tip else (), _headers(checkout)
         tip = objects.write_commit(Commit(tree, parents, headers, message.encode() + b"\n"))
 
@@ -83,7 +84,7 @@ def decide(
     final = {name: renamed.get(id, id) for name, id in tips.items() if id}
     result = merge.Result(Update(guest.repository.folder))
     for name, id in final.items():
-        if id in commits or objects.between([id], on_host):
+        if id in commits or (name == own and has_edits) or objects.between([id], on_host):
             new = ref + b"-" + formats.short(name) if result.update.refs else ref
             if new in guest.host_refs:
                 raise UsageError(f"the branch {merge.show(new)} exists; give --branch another name")
