@@ -40,7 +40,7 @@ def test_system_calls_behind_the_runtime(in_process):
 
 ASK = """
     import os, resource, socket, struct, sys
-    broker = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024) - 2
+    broker = min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1024) - 3
     def ask(what, path=b"", other=b"", number=0, fd=None):
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         body = struct.pack("II4q", what, len(path), number, 0, 0, 0) + path + other

@@ -166,3 +166,13 @@ def test_from_python_and_in_completion(project, inhabited):
 
     with pytest.raises(ChimeraError, match="the trash has no"):
         Workspace.restore(job.id)
+
+
+def test_what_force_overwrote_can_be_undone_after_rm(project):
+    job = project.run("echo guest > a").id
+    project.write({"a": "the user's only copy\n"})
+    project.apply(job, "--force")
+    workspace(project, "rm", job)
+    workspace(project, "restore", job)
+    undo(project, job)
+    assert read(project, "a") == "the user's only copy\n"

@@ -32,7 +32,7 @@ def apply(parser: Parser) -> Handler:
     parser.switch("--force", "let the workspace win every conflict; `undo` takes that back")
     parser.switch("--yes", "apply risky changes without asking")
     about = "put all the work, committed or not, on a new branch, and write no file"
-    parser.add_argument("--branch", metavar="NAME", nargs="?", const="", help=about)
+    parser.optional_value("--branch", "NAME", about)
     parser.switch("--json", "print what was applied as JSON")
     return _apply
 
@@ -148,7 +148,8 @@ def report(workspace_id: str, proposal: Proposal, warnings: list[str], *, dry_ru
         console.say(f"skipped, and still in the workspace: {', '.join(parts)}")
     if plan.hidden:
         console.say(
-            f"left, since hidden paths are never written: {named([d.path for d in plan.hidden])}"
+            f"left, since hidden paths are never written: {named([d.path for d in plan.hidden])}; "
+            "`diff --patch` shows what the guest wrote there"
         )
     if proposal.left and proposal.is_plain:
         console.say(

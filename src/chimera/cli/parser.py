@@ -30,6 +30,7 @@ class Parser(argparse.ArgumentParser):
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
+        self._valued: set[str] = set()
 
     def error(self, message: str) -> NoReturn:
         message = message.replace("\0", "")
@@ -37,6 +38,11 @@ class Parser(argparse.ArgumentParser):
 
     def switch(self, flag: str, about: str) -> None:
         self.add_argument(flag, action="store_true", help=about)
+
+    def optional_value(self, flag: str, name: str, about: str) -> None:
+        """`--flag[=NAME]`. Alone it gives the empty string, and never takes the next word."""
+        self.add_argument(flag, metavar=name, nargs="?", const="", help=about)
+        self._valued.add(flag)
 
     def workspace(self) -> None:
         self.add_argument("id", metavar="ID", help="an id, a unique prefix of one, or a name")
@@ -52,7 +58,8 @@ class Parser(argparse.ArgumentParser):
             raise Described(self)
         end = arguments.index("--") if "--" in arguments else len(arguments)
         # parse_intermixed_args loses `--`. No argument can hold a NUL, so that marks what follows.
-        marked = [*arguments[:end], *("\0" + word for word in arguments[end + 1 :])]
+        options = [word + "=" if word in self._valued else word for word in arguments[:end]]
+        marked = [*options, *("\0" + word for word in arguments[end + 1 :])]
         try:
             given = self.parse_intermixed_args(marked)
         except SystemExit:

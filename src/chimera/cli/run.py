@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from chimera import text
+from chimera import paths, text
 from chimera.cli import console
 from chimera.errors import UsageError
 from chimera.linux import host
@@ -12,6 +12,7 @@ from chimera.policy import options
 from chimera.policy.model import AGENTS
 from chimera.session.run import Command, Session
 from chimera.supervisor.loop import Loop
+from chimera.workspace import store
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -212,9 +213,10 @@ def _explain_failure(outcome: Outcome, status: int, words: list[str], *, in_deta
 
 def _explain_closed(visibility: Visibility, words: list[str]) -> str:
     """Names a path if the command has one, be it inside a script or behind a symlink."""
+    state = os.path.realpath(store.location())
     for word in " ".join(words).translate(_SHELL_MARKS).split()[:_MOST_WORDS]:
         path = os.path.realpath(os.path.expanduser(os.fsencode(word.replace("$HOME/", "~/"))))
-        if not visibility.shows(path) and os.path.exists(path):
+        if os.path.exists(path) and not (visibility.shows(path) or paths.within(path, state)):
             return f"{_from_home(path)} is closed to guests; --show {_from_home(path)} opens it"
     return "of homes and drives, guests see only the project and its tools; --show PATH opens more"
 

@@ -15,7 +15,7 @@ from chimera.workspace.apply import records
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
-from chimera.workspace.store import RESCUED, TREE, MissingWorkspaceError, Store, Stored
+from chimera.workspace.store import FORCED, RESCUED, TREE, MissingWorkspaceError, Store, Stored
 from chimera.workspace.tree import Tree
 
 
@@ -103,6 +103,8 @@ def _may_hold_work(stored: Stored) -> bool:
 
 def _holds_work(stored: Stored) -> bool:
     if stored.has(RESCUED) or any(each.entries for each in checkpoints.listing(stored)):
+        return True
+    if stored.has(FORCED) and records.newest_first(stored):
         return True
     with opened.reading(stored) as it:
         return bool(it.live or it.changes.deltas)

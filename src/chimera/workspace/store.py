@@ -39,6 +39,8 @@ LINEAGE = b"lineage.json"
 """The pushed revisions that it comes from."""
 RESCUED = b"rescued"
 """Versions of host files that an apply or undo set aside, and could not put back."""
+FORCED = b"forced"
+"""An empty file: an undo record may hold the only copy of work that --force overwrote."""
 STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (
     b"apply.staging",
     b"apply.swapping",

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from chimera import paths, text
+from chimera.linux import folders
 from chimera.workspace import opened as opening
 from chimera.workspace import pausing, store
 from chimera.workspace.apply import commits, consent, execution, leftovers, selection, turns
@@ -186,4 +187,6 @@ def warnings(opened: Opened, proposal: Proposal) -> list[str]:
 
 
 def carry_out(opened: Opened, proposal: Proposal, say: Say) -> None:
+    if consent.lost(proposal.plan.overridden):
+        folders.replace_file(opened.stored.fd, store.FORCED, b"")
     execution.apply(opened, proposal.plan, proposal.in_scope, say)
