@@ -267,7 +267,7 @@ def test_drives_and_other_homes_are_closed(each_engine):
 @pytest.mark.root
 def test_roots_guests_have_no_other_users_home(each_engine):
     world = each_engine
-    plant(world, "notes", "../other/notes", "../shared/notes")
+    plant(world, "notes", "../other/notes", "../common/notes")
     accounts = world.root / "passwd"
     accounts.write_text(
         f"root:x:0:0::/root:/bin/sh\nother:x:4321:4321::{world.root}/other:/bin/sh\n"
@@ -275,9 +275,9 @@ def test_roots_guests_have_no_other_users_home(each_engine):
     mounting = f'mount --bind {accounts} /etc/passwd; exec "$@"'
     world.prefix = ["unshare", "--mount", "sh", "-ec", mounting, "sh"]
     done = world.run(
-        f"cd ~/..; echo x > other/new; grep -rls {PRIVATE} home other shared; ls other"
+        f"cd ~/..; echo x > other/new; grep -rls {PRIVATE} home other common; ls other"
     )
-    assert done.stdout == "shared/notes\nnew\n"
+    assert done.stdout == "common/notes\nnew\n"
 
 
 @pytest.mark.core

@@ -8,7 +8,7 @@ import stat
 from chimera import paths
 from chimera.hiding import homes, ssh
 from chimera.hiding.visibility import Visibility
-from chimera.linux import host, mounts
+from chimera.linux import folders, host, mounts
 from chimera.policy import agentfolders, secrets, tools
 from chimera.record import Record
 
@@ -97,7 +97,7 @@ def _credentials(
     pending += [
         (entry.path, False)
         for folder in visibility.installations
-        for entry in _entries(folder)[:_MOST_LOOKED_AT]
+        for entry in folders.entries(folder)[:_MOST_LOOKED_AT]
         if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
         if not os.access(entry.path, os.X_OK)
     ]
@@ -113,7 +113,7 @@ def _credentials(
         if real in kinds or real in spared or (revealed and paths.enclosing(real, revealed)):
             continue
         if kind == FOLDER and any(paths.within(each, real) for each in spared):
-            pending += [(entry.path, is_transcript) for entry in _entries(real)]
+            pending += [(entry.path, is_transcript) for entry in folders.entries(real)]
         elif kind != MISSING and (is_transcript or secrets.is_history(path)):
             # Its program must be able to begin a new one. Below --rw only a cover can hide it.
             kinds[real] = kind if paths.enclosing(real, policy.sources("rw")) else MISSING
@@ -145,8 +145,8 @@ def resolve(
         if paths.enclosing(path, table) in bound:
             kinds.update(map(finder.find, mounts.aliases(path, table)))
 
-    folders = {path for path, kind in kinds.items() if kind != FILE}
-    within = {above for above in paths.above(kinds) if paths.enclosing(above, folders)}
+    holding = {path for path, kind in kinds.items() if kind != FILE}
+    within = {above for above in paths.above(kinds) if paths.enclosing(above, holding)}
     outermost = {
         path: kind
         for path, kind in kinds.items()
@@ -210,7 +210,9 @@ def _well_known(own_homes: set[bytes], visibility: Visibility) -> Iterator[bytes
             if value.startswith(b"/") and not value.startswith(b"/dev/"):
                 yield paths.normal(b"/" + value + rest)
     if os.geteuid() == 0:
-        yield from [entry.path for entry in _entries(b"/etc/ssh") if entry.name.endswith(b"_key")]
+        yield from [
+            entry.path for entry in folders.entries(b"/etc/ssh") if entry.name.endswith(b"_key")
+        ]
 
 
 def _transcripts(policy: Policy, own_homes: set[bytes], visibility: Visibility) -> list[bytes]:
@@ -245,14 +247,6 @@ def _others_logins(policy: Policy, own_homes: set[bytes]) -> Iterator[bytes]:
                     yield from (settings, settings + b".backup", paths.join(folder, b"backups"))
 
 
-def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []
-
-
 def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
     """Dotfile managers keep the real file elsewhere, and profiles get moved to another disk.
 
@@ -260,7 +254,7 @@ def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
     such places as Downloads.
     """
     found = []
-    for entry in _entries(folder)[:_MOST_LOOKED_AT]:
+    for entry in folders.entries(folder)[:_MOST_LOOKED_AT]:
         if deeper and entry.is_dir(follow_symlinks=False):
             found += _links_out(entry.path, deeper=False)
         elif entry.is_symlink():

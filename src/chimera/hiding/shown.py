@@ -13,7 +13,7 @@ import sys
 from chimera import paths
 from chimera.hiding import homes, project, ssh
 from chimera.hiding.visibility import Visibility
-from chimera.linux import mounts
+from chimera.linux import folders, mounts
 from chimera.policy import tools
 from chimera.policy.model import Policy
 from chimera.record import Record
@@ -194,7 +194,7 @@ class _Finder:
         for folder in pending:
             if folder is None or room <= 0 or paths.enclosing(folder, self._writable):
                 continue
-            entries = _entries(folder)[:room]
+            entries = folders.entries(folder)[:room]
             room -= len(entries) + 1
             for entry in entries:
                 if entry.is_symlink():
@@ -217,7 +217,10 @@ class _Finder:
         folder = paths.join(home, b".ssh")
         if self._real(folder):
             included, _ = ssh.configuration(folder + b"/config", home)
-            for path in (*included, *(e.path for e in _entries(folder) if e.name[-4:] == b".pub")):
+            for path in (
+                *included,
+                *(e.path for e in folders.entries(folder) if e.name[-4:] == b".pub"),
+            ):
                 self.add(path)
 
     def _add_program_folder(self, spelled: bytes) -> None:
@@ -232,7 +235,7 @@ class _Finder:
         is_installed = self._add_installation(folder)
         if top in tools.DRIVES and not is_installed:
             return  # Under WSL the PATH has Windows's folders, which take seconds to list.
-        for entry in _entries(folder)[:_MAX_PROGRAMS]:
+        for entry in folders.entries(folder)[:_MAX_PROGRAMS]:
             if entry.is_symlink():
                 if not is_installed or _leads_out(entry.path):
                     self._add_program(entry.path)
@@ -273,7 +276,7 @@ class _Finder:
         is_tools_top = is_dotted and self._is_shared(paths.parent(folder))
         is_mixed = is_tools_top or _has(folder, tools.CHECKOUT_MARKS)
         if is_mixed and not _has(folder, (b"pyvenv.cfg", b"conda-meta")):
-            for entry in _entries(folder)[:_MAX_PROGRAMS]:
+            for entry in folders.entries(folder)[:_MAX_PROGRAMS]:
                 is_code = entry.name.endswith(tools.CODE_ENDINGS) or os.access(entry.path, os.X_OK)
                 if entry.name in tools.INSTALLATION_PARTS or (is_code and not entry.is_dir()):
                     self.add(entry.path)
@@ -371,14 +374,6 @@ def _present(folder: bytes, names: list[bytes]) -> list[bytes]:
     except OSError:
         listed = {name.partition(b"/")[0] for name in names}
     return [paths.join(folder, name) for name in names if name.partition(b"/")[0] in listed]
-
-
-def _entries(folder: bytes) -> list[os.DirEntry[bytes]]:
-    try:
-        with os.scandir(folder) as entries:
-            return list(entries)
-    except OSError:
-        return []
 
 
 def _assignments(settings: bytes, keys: Container[bytes]) -> list[tuple[bytes, bytes]]:

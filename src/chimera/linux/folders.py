@@ -140,6 +140,15 @@ def through_proc(fd: int, name: bytes = b".") -> bytes:
     return b"/proc/self/fd/%d/%s" % (fd, name)
 
 
+def entries(folder: bytes) -> list[os.DirEntry[bytes]]:
+    """Nothing for what cannot be listed."""
+    try:
+        with os.scandir(folder) as listing:
+            return list(listing)
+    except OSError:
+        return []
+
+
 def names_in(folder: int) -> list[bytes]:
     fd = os.open(b".", LIST, dir_fd=folder)
     try:

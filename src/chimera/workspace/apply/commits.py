@@ -207,10 +207,10 @@ class _Planner:
         """No consent lets files take the place of a repository that the user has committed to."""
         own = paths.join(self._places.project, b".git")
         deleted = []
-        is_deleted = any(delta.path == own and delta.kind == REMOVED for delta in files)
-        if is_deleted and layout.is_git_folder(own) and formats.host_refs(self._changes.host, own):
-            deleted = [delta for delta in files if delta.path == own]
-            files = [delta for delta in files if delta.path != own]
+        gone = next((d.path for d in files if d.kind == REMOVED and paths.within(own, d.path)), b"")
+        if gone and layout.is_git_folder(own) and formats.host_refs(self._changes.host, own):
+            deleted = [delta for delta in files if paths.within(delta.path, gone)]
+            files = [delta for delta in files if not paths.within(delta.path, gone)]
         plan = self._ask_planner(files, self._force)
         if guarded := [
             path for path, it in plan.overridden.items() if any(map(_is_history, it.lost))
@@ -222,7 +222,7 @@ class _Planner:
                 plan.obstacles[path] = Obstacle("that would drop commits of yours", False)
         if deleted:
             reason = "the guest deleted the repository with your commits, which only you can do"
-            plan.obstacles[own] = Obstacle(reason, False)
+            plan.obstacles[gone] = Obstacle(reason, False)
             plan.skipped += deleted
         return plan
 

@@ -190,10 +190,19 @@ class Risks:
             if (reason := self._judge(delta) or self._outside.judge(delta))
         }
 
+    def _holds_repository(self, folder: bytes) -> bool:
+        """Not one that a package manager cloned."""
+        if self._places.group(folder) == groups.DEPENDENCIES:
+            return False
+        inside = (path for path, base in self._changes.bases.below(folder) if base.kind == FOLDER)
+        return any(path.endswith(b"/.git/objects") for path in inside)
+
     def _judge(self, delta: Delta) -> str | None:
         path = delta.path
         if delta.new.kind == FOLDER:
             return None  # What it holds is judged for itself.
+        if delta.kind == REMOVED and delta.base.kind == FOLDER and self._holds_repository(path):
+            return "deletes a git repository, with its commits"
         folder, name = paths.split(path)
         known = self._known.get(path)
         if known == _GIT:
