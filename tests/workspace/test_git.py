@@ -526,6 +526,42 @@ def test_each_kind_of_clone(repository, clone):
     assert out(repository, look + " | wc -l").endswith("\n0\n")
 
 
+@pytest.mark.parametrize(
+    ("view", "meanwhile", "applies"),
+    [("--live", ":", 1), ("--pin", MINE, 2), ("--pin", f"{MINE}; git checkout -qb other", 1)],
+)
+def test_undone_commits_arrive_again_with_later_ones(repository, view, meanwhile, applies):
+    workspace = repository.run(COMMIT, view).id
+    repository.host(meanwhile)
+    before = log(repository, "main")
+    repository.apply(workspace)
+    repository.run("echo more >> a; git commit -qam third", "-w", workspace)
+    if applies == 2:
+        repository.apply(workspace)
+    for _ in range(applies):
+        undo(repository, workspace)
+
+    repository.apply(workspace)
+
+    assert (log(repository, "main"), status(repository)) == (["third", "second", *before], [])
+
+
+@pytest.mark.parametrize("syncs", [False, True])
+def test_an_undo_does_not_make_the_users_commit_the_guests(repository, syncs):
+    workspace = repository.run(COMMIT, "--pin").id
+    repository.host(MINE)
+    repository.apply(workspace)
+    repository.run("echo more >> notes; git commit -qam third", "-w", workspace)
+    undo(repository, workspace)
+    repository.host("git reset -q --hard HEAD~")
+    if syncs:
+        repository.chimera("workspace", "sync", workspace)
+
+    repository.apply(workspace)
+
+    assert (log(repository), status(repository)) == (["third", "second", "first"], [])
+
+
 def test_the_first_commit_of_a_repository(project):
     project.host("git init -q -b main")
     workspace = project.run("git add -A; git commit -qm first").id

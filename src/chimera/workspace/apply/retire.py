@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Callable
 
@@ -12,10 +13,12 @@ from chimera.workspace import bases, pins, state
 from chimera.workspace.apply import renaming
 from chimera.workspace.apply.journal import KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
+from chimera.workspace.review import groups
 from chimera.workspace.state import FILE, FOLDER, State
 from chimera.workspace.tree import Tree, is_opaque
 
 BEFORE, AFTER = b"bases.before", b"bases.after"
+_REFERENCE_OR_LOG = re.compile(rb"/(refs/.+|packed-refs|HEAD)\Z", re.DOTALL)
 
 
 def plan(
@@ -103,12 +106,19 @@ def reinstate(tree: Tree, phase: folders.Folders, workspace: int, journal: Journ
     swapped = {entry.path for entry in journal.entries}
     since, _ = bases.read(workspace)
     records = {path: base for path, base in since.items() if not paths.enclosing(path, swapped)}
+    retired = set(journal.retired)
     for path, base in bases.read(phase.at(paths.ROOT), BEFORE)[0].items():
         later = records.get(path)
-        if later and later.kind == base.kind == FILE:
+        if later and later.kind == base.kind == FILE and not _was_moved_by_git(path, retired):
             continue  # The apply left this file alone, and the guest has met it anew.
         records[path] = base._replace(rest=later.rest) if later and later.rest else base
     bases.write(workspace, bases.FILE, records)
+
+
+def _was_moved_by_git(path: bytes, retired: set[bytes]) -> bool:
+    """A reference is applied without a swap. Its later base would count the commits as arrived."""
+    is_reference = _REFERENCE_OR_LOG.search(path) and groups.repository(path)
+    return bool(is_reference and paths.enclosing(path, retired))
 
 
 def _merge(phase: folders.Folders, top: bytes, tree: Tree, into: bytes) -> None:

@@ -13,6 +13,8 @@ from chimera.workspace import indexmarks, substitutes
 from chimera.workspace.git.command import GitError
 
 BRANCHES, TAGS, STASH, HEAD = b"refs/heads/", b"refs/tags/", b"refs/stash", b"HEAD"
+APPLIED, UNDONE = b"chimera: apply", b"chimera: undo"
+"""The messages in the host's reflogs."""
 TREE, GITLINK, SYMLINK, REGULAR, EXECUTABLE = 0o40000, 0o160000, 0o120000, 0o100644, 0o100755
 MODES = (GITLINK, SYMLINK, REGULAR, EXECUTABLE)
 EMPTY_BLOBS = [

@@ -125,7 +125,23 @@ class Guest:
             before = self.on_host(path)
         # Dropping an entry rewrites the old id of the next.
         earlier = {entry[1:] for entry in formats.reflog(before)}
-        return [entry for entry in entries if entry[1:] not in earlier]
+        return self._from_undone(path, [entry for entry in entries if entry[1:] not in earlier])
+
+    def _from_undone(self, log: bytes, entries: list[Logged]) -> list[Logged]:
+        """A guest that went on after an apply has the host's log up to there.
+
+        Once that apply is undone, its entry stands for the guest's work. Those before are the user's.
+        """
+        if all(entry.message != formats.APPLIED for entry in entries):
+            return entries
+        hosts = set(formats.reflog(self.on_host(log)))
+        undone = {(entry.new, entry.old) for entry in hosts if entry.message == formats.UNDONE}
+        for at, entry in enumerate(entries):
+            if entry not in hosts:
+                break
+            if entry.message == formats.APPLIED and (entry.old, entry.new) in undone:
+                return entries[at:]
+        return entries
 
     @cached_property
     def _packed(self) -> dict[bytes, str]:

@@ -32,7 +32,6 @@ LOCK_PATIENCE = 1.0
 """An editor's `git status` holds the lock for a moment."""
 LOCKED = "git is at work in this work tree on the host (index.lock)"
 _BEGUN, _MOVED = b"begun", b"moved"
-_APPLY, _UNDO = "chimera: apply", "chimera: undo"
 _MAX_NESTING = 8
 
 
@@ -122,7 +121,7 @@ class Update:
                 for path in self.large:
                     with open(tree.open(path), "rb") as file:
                         self._git().run("lfs", "clean", stdin=file.fileno())
-            self._move_refs(self.refs, _APPLY)
+            self._move_refs(self.refs, formats.APPLIED)
             os.close(os.open(_MOVED, folders.CREATE, 0o600, dir_fd=folder))
             for id, message in self.stashes:
                 self._git().run("update-ref", "--create-reflog", "-m", message or b"-", STASH, id)
@@ -166,7 +165,7 @@ class Update:
             self._edit_index(each.checkout, trees, edits)
             if head_of(each.checkout.folder) == each.heads[1]:
                 self._move_head(each.checkout, each.heads[1], each.heads[0])
-        self._move_refs(refs, _UNDO)
+        self._move_refs(refs, formats.UNDONE)
         self._drop_stashes()
         if self.ledgers:
             self._write_ledger(folder, self.ledgers[0])
@@ -298,7 +297,7 @@ class Update:
             options.insert(0, "--missing=allow-promisor")
         git.run("rev-list", *options, stdin="".join(id + "\n" for id in tips).encode())
 
-    def _move_refs(self, refs: dict[bytes, tuple[str | None, str | None]], why: str) -> None:
+    def _move_refs(self, refs: dict[bytes, tuple[str | None, str | None]], why: bytes) -> None:
         """Git cannot delete `a` and make `a/b` at once. No commit is unreachable in between."""
         batches: list[list[bytes]] = [[], [], [], []]
         for name, (old, new) in refs.items():

@@ -87,6 +87,14 @@ class _Carrier:
         self._folder = guest.repository.folder
         self._files: dict[bytes, bytes] = {}
         self._wanted: list[str] = []
+        for name, moved in guest.arriving.items():
+            if all(entry.message != formats.APPLIED for entry in guest.logged(name)):
+                continue
+            # That apply was undone, so the pin has commits that are the guest's again.
+            if moved.base:
+                before.refs[name] = moved.base
+            else:
+                before.refs.pop(name, None)
         self._refs = {name: id for name, id in own.refs.items() if id != before.refs.get(name)}
         self._refs.pop(STASH, None)
 
@@ -116,9 +124,13 @@ class _Carrier:
 
     def _replayed(self, name: bytes, base: str | None, tip: str | None, onto: str | None) -> str:
         objects = self._objects
-        if tip is None or onto is None or objects.is_ancestor(onto, tip):
+        if tip is None or onto is None:
             return tip or onto or ""
-        if not objects.is_ancestor(base, tip):
+        builds_on_base = objects.is_ancestor(base, tip)
+        has_dropped_commit = builds_on_base and not objects.is_ancestor(base, onto)
+        if objects.is_ancestor(onto, tip) and not has_dropped_commit:
+            return tip
+        if not builds_on_base:
             label = text.show(formats.short(name))
             raise GitError(f"the guest's {label} does not build on what the host had")
         return (
