@@ -35,10 +35,9 @@ def test_git_mv_of_an_existing_directory(repository):
 
 
 def test_git_gc(repository):
-    check = (
-        f"git count-objects | grep -q '^0 objects'; git show HEAD:README | grep -qx one; {CLEAN}"
-    )
-    holds(repository, "git gc -q --prune=now", check)
+    """How the guest has packed its objects is not applied."""
+    work = "git gc -q --prune=now; git count-objects | grep -q '^0 objects'"
+    holds(repository, work, f"git show HEAD:README | grep -qx one; {CLEAN}")
 
 
 def test_git_worktree_add(repository):

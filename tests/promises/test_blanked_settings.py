@@ -200,12 +200,13 @@ def test_the_users_own_marks_stay(kernel):
     assert kernel.host("git ls-files -v '*.env' b").stdout == "S .env\nH b\nH deep/er/.env\n"
 
 
-def test_staging_on_the_host_meanwhile_is_a_conflict(kernel):
+def test_staging_on_the_host_meanwhile_is_kept(kernel):
     track(kernel)
     sandbox = kernel.serve("--hide", ".env")
     kernel.host("touch mine; git add mine")
     kernel.exec(sandbox, "touch b; git add b")
-    assert ".git/index" in kernel.apply(sandbox.id, "--yes", status=1).stderr
+    kernel.apply(sandbox.id, "--yes")
+    assert kernel.host("git status -s; git ls-files -v .env").stdout == "A  b\nA  mine\nH .env\n"
 
 
 def test_a_repository_of_dotfiles(each_engine):
