@@ -304,6 +304,20 @@ def test_a_rejected_change_reaches_no_commit(repository):
     assert out(repository, "cat bad") == "unwanted\nunwanted too\n"
 
 
+@pytest.mark.parametrize("arguments", [["a", "dir", ".git"], ["a", "dir", "--branch=look"], []])
+def test_a_file_of_intermediate_commits_arrives_only_if_picked(repository, arguments):
+    work = """
+        echo unwanted > bad; echo x > a; echo x > dir/draft; git add -A; git commit -qm both
+        git tag v1; git mv bad renamed; git rm -q dir/draft; git commit -qm move
+        mv renamed last
+    """
+    repository.apply(repository.run(work, "--pin").id, *arguments)
+
+    names = set(out(repository, "git log --all --format= --name-only --no-renames").split())
+    assert "dir/draft" in names
+    assert names & {"bad", "renamed"} == (set() if arguments else {"bad", "renamed"})
+
+
 def test_a_rejected_change_reaches_no_later_branch_either(repository):
     workspace = repository.run(
         "echo unwanted > bad; echo x > a; git add -A; git commit -qm both"

@@ -109,7 +109,7 @@ def propose(
         chosen = changes.deltas if everything else selection.by_default(changes, places)
     if branch is not None:
         return _proposal(
-            opened, places, chosen, commits.plan_branch(opened, places, chosen, branch)
+            opened, places, chosen, commits.plan_branch(opened, places, chosen, branch, wanted)
         )
     proposal = propose_these(opened, places, chosen, force=force, named=wanted)
     return replace(proposal, is_plain=not (wanted or everything))

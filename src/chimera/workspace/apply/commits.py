@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -17,6 +17,7 @@ from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.steps import Obstacle, Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.git import branching, formats, layout, listing, quarantine, update
+from chimera.workspace.git.choice import Choice
 from chimera.workspace.git.command import GitError, UnfetchableError
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.merge import Merge, Result, show
@@ -62,22 +63,6 @@ def risks(changes: Changes, places: Places, commits: list[listing.Commit]) -> di
         path: f"{reason} (in a commit on {text.show(holders[path].branch)})"
         for path, reason in found.items()
     }
-
-
-def rejection(changes: Changes, chosen: Iterable[Delta]) -> Callable[[bytes], bool]:
-    """Tells the paths whose change was not chosen, or is never written."""
-    taken = {delta.path for delta in chosen if delta.new.kind != FOLDER}
-    verdicts = {d.path: d.path not in taken for d in changes.deltas if d.new.kind != FOLDER}
-    verdicts.update(dict.fromkeys(taken, False))
-    replaced = {delta.path for delta in changes.deltas if delta.new.kind == FOLDER}
-
-    def is_rejected(path: bytes) -> bool:
-        nearest = paths.enclosing(path, verdicts)
-        if nearest is None or (nearest != path and nearest in replaced):
-            return False
-        return verdicts[nearest] or paths.enclosing(nearest, changes.hidden) is not None
-
-    return is_rejected
 
 
 class _Planner:
@@ -269,7 +254,7 @@ class _Planner:
         folder = guest.repository.folder
         is_own = folder == worktrees.git_folders(self._places.project)[1]
         try:
-            result = merge.decide(rejection(self._changes, self._chosen), renamed)
+            result = merge.decide(Choice(self._changes, self._chosen, self._named), renamed)
         except GitError as error:
             plan.obstacles[folder] = Obstacle(str(error), False)
             planned.offers_branch |= is_own and not isinstance(error, UnfetchableError)
@@ -334,7 +319,9 @@ def _lfs_objects(guest: Guest) -> list[Delta]:
     ]
 
 
-def plan_branch(opened: Opened, places: Places, chosen: list[Delta], name: str) -> Planned:
+def plan_branch(
+    opened: Opened, places: Places, chosen: list[Delta], name: str, named: Collection[bytes]
+) -> Planned:
     """Nothing leaves the workspace, and no file of the work tree is written."""
     changes, stored = opened.changes, opened.stored
     own, common = worktrees.git_folders(places.project)
@@ -345,7 +332,7 @@ def plan_branch(opened: Opened, places: Places, chosen: list[Delta], name: str) 
         )
     label = stored.manifest.name or stored.id
     ref = branching.choose_name(guest, name, label)
-    is_rejected = rejection(changes, [*chosen, *guest.repository.internals])
+    choice = Choice(changes, [*chosen, *guest.repository.internals], named)
     files = [
         delta
         for delta in chosen
@@ -356,9 +343,7 @@ def plan_branch(opened: Opened, places: Places, chosen: list[Delta], name: str) 
     with quarantine.opened(guest) as objects:
         checkout = layout.Checkout(own, places.project)
         message = f"Add the uncommitted work of workspace {label}"
-        result = branching.decide(
-            guest, objects, places, checkout, ref, files, is_rejected, message
-        )
+        result = branching.decide(guest, objects, places, checkout, ref, files, choice, message)
     if result.update.refs:
         large = _lfs_objects(guest)
         planned.plan = planner.plan(changes, large, 0, opened.progress, force=False)

@@ -7,13 +7,14 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.workspace import state
 from chimera.workspace.changes import REMOVED, Delta
 from chimera.workspace.git import command, formats, index, listing, merge, quarantine, replay
+from chimera.workspace.git.choice import Choice
 from chimera.workspace.git.formats import BRANCHES, GITLINK, Entry
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.layout import Checkout
@@ -46,7 +47,7 @@ def decide(
     checkout: Checkout,
     ref: bytes,
     deltas: list[Delta],
-    is_rejected: Callable[[bytes], bool],
+    choice: Choice,
     message: str,
 ) -> merge.Result:
     """`deltas` are the work tree's. The guest's other branches get `ref` and their own name."""
@@ -75,9 +76,11 @@ def decide(
     on_host = listing.on_host(guest)
     commits = merge.own_commits(guest, objects, [tip, *moved.values()])
     earlier = guest.ledger.rejections()
+    unpicked = choice.unpicked(guest, objects, [checkout.top], commits, [])
 
     def is_left_out(id: str, name: bytes) -> bool:
-        return name in earlier.get(id, ()) or is_rejected(paths.join(checkout.top, name))
+        is_rejected = choice.is_rejected(paths.join(checkout.top, name))
+        return is_rejected or name in unpicked or name in earlier.get(id, ())
 
     renamed = replay.strip(objects, commits, is_left_out, {})
     tips = {own: tip, **{name: id for name, id in moved.items() if name != own}}

@@ -130,7 +130,7 @@ class Guest:
     def _from_undone(self, log: bytes, entries: list[Logged]) -> list[Logged]:
         """A guest that went on after an apply has the host's log up to there.
 
-        Once that apply is undone, its entry stands for the guest's work. Those before are the user's.
+        Once that is undone, its entry stands for the guest's work. Those before are the user's.
         """
         if all(entry.message != formats.APPLIED for entry in entries):
             return entries

@@ -12,6 +12,7 @@ from functools import cached_property
 from chimera import paths, text
 from chimera.workspace import state
 from chimera.workspace.git import command, formats, index, layout, listing, quarantine, replay
+from chimera.workspace.git.choice import Choice
 from chimera.workspace.git.command import GitError, UnfetchableError
 from chimera.workspace.git.formats import BRANCHES, GITLINK, HEAD, STASH, TAGS, Entry
 from chimera.workspace.git.guest import Guest, Ledger, Moved
@@ -174,8 +175,8 @@ class Merge:
         entries = {each for found in self._indexes.values() for each in found.entries.values()}
         return {entry.id for entry in entries - known if entry.mode != GITLINK}
 
-    def decide(self, is_rejected: Callable[[bytes], bool], inner: Mapping[str, str]) -> Result:
-        """`is_rejected` takes a path. `inner` has what was rewritten in submodules."""
+    def decide(self, choice: Choice, inner: Mapping[str, str]) -> Result:
+        """`inner` has what was rewritten in submodules."""
         guest = self.guest
         for checkout in self.heads:
             what = guest.operation(checkout)
@@ -186,8 +187,7 @@ class Merge:
                 )
         self.fetch()
         tops = [each.top for each in (*self.heads, *self.added) if self._may_write(each.top)]
-        tops = tops or [self._repository.top(self._places)]
-        self._rejection = (is_rejected, tops)
+        self._choice, self._tops = choice, tops or [self._repository.top(self._places)]
         self._result = result = Result(Update(self._repository.folder))
         self._known = listing.on_host(guest)
         self._stripped = self._strip(inner)
@@ -211,18 +211,18 @@ class Merge:
         return result
 
     def _is_rejected(self, name: bytes) -> bool:
-        is_rejected, tops = self._rejection
-        return any(is_rejected(paths.join(top, name)) for top in tops)
+        return any(self._choice.is_rejected(paths.join(top, name)) for top in self._tops)
 
     def _strip(self, inner: Mapping[str, str]) -> dict[str, str]:
         objects, earlier = self.objects, self.guest.ledger.rejections()
         commits = own_commits(self.guest, objects, [id for _, id in self._tips])
         stashes = [id for name, id in self._tips if name == STASH]
         parts = {part for id in stashes for part in objects.commit(id).parents[1:]}
+        unpicked = self._choice.unpicked(self.guest, objects, self._tops, commits, stashes)
         names = set()
 
         def is_left_out(id: str, name: bytes) -> bool:
-            if self._is_rejected(name):
+            if name in unpicked or self._is_rejected(name):
                 names.add(name)
                 return True
             return name in earlier.get(id, ())

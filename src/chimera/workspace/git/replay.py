@@ -11,7 +11,7 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from chimera import text
 from chimera.workspace.git.command import GitError
 from chimera.workspace.git.formats import EXECUTABLE, GITLINK, REGULAR, Entry
-from chimera.workspace.git.objects import Commit, Objects
+from chimera.workspace.git.objects import Commit, Diff, Objects
 from chimera.workspace.review import lines
 
 
@@ -80,6 +80,39 @@ def replay(
         parents = tuple(found.get(parent, parent) for parent in commit.parents)
         found[id] = _write(objects, commit, objects.edit(target, edits), parents)
     return {id: new for id, new in found.items() if id in inside or id == tip}
+
+
+def intermediate(objects: Objects, commits: list[str], stashes: Iterable[str]) -> set[bytes]:
+    """The files that `commits` change, but in no stash and at no end of their history."""
+    stashed = {id for stash in stashes for id in (stash, *objects.commit(stash).parents[1:])}
+    inside = set(commits) - stashed
+    changed: set[bytes] = set()
+    lasting: set[bytes] = set()
+    ends = set(inside)
+    for id in commits:
+        commit = objects.commit(id)
+        names = objects.diff(objects.tree_of(next(iter(commit.parents), None)), commit.tree)
+        if id in inside:
+            changed.update(names)
+            ends.difference_update(commit.parents)
+        else:
+            lasting.update(names)
+    for end in ends:
+        lasting.update(net_change(objects, end, inside))
+    return changed - lasting
+
+
+def net_change(objects: Objects, tip: str, commits: Container[str]) -> Diff:
+    """What those of `commits` that lead to `tip` change in all."""
+    return objects.diff(objects.tree_of(_fork(objects, tip, commits)), objects.tree_of(tip))
+
+
+def _fork(objects: Objects, tip: str, inside: Container[str]) -> str | None:
+    """The first commit outside, by first parents. None if those end in a root commit."""
+    id: str | None = tip
+    while id and id in inside:
+        id = next(iter(objects.commit(id).parents), None)
+    return id
 
 
 def strip(
