@@ -576,6 +576,56 @@ def test_an_undo_does_not_make_the_users_commit_the_guests(repository, syncs):
     assert (log(repository), status(repository)) == (["third", "second", "first"], [])
 
 
+@pytest.mark.parametrize("syncs", [False, True])
+def test_work_that_was_applied_and_then_committed_does_not_clash(repository, syncs):
+    workspace = repository.run("echo 1 >> notes; echo 1 > new; echo 1 >> a", "--pin").id
+    repository.apply(workspace)
+    repository.host("git add -A; git commit -qm mine")
+    work = "echo 2 >> notes; echo 2 >> new; rm a; git add -A; git commit -qm second"
+    repository.run(work, "-w", workspace)
+    if syncs:
+        repository.chimera("workspace", "sync", workspace)
+
+    repository.apply(workspace)
+
+    assert (log(repository), status(repository)) == (["second", "mine", "first"], [])
+    assert out(repository, "test ! -e a && grep -hv line notes new") == "1\n2\n1\n2\n"
+
+
+@pytest.mark.parametrize("view", ["--pin", "--live"])
+def test_an_edit_of_the_users_that_both_sides_committed_does_not_clash(repository, view):
+    repository.host("echo 1 >> notes")
+    workspace = repository.run(COMMIT, view).id
+    repository.host("git commit -qam mine; echo 2 >> notes; git commit -qam more")
+
+    repository.apply(workspace)
+
+    assert (log(repository), status(repository)) == (["second", "more", "mine", "first"], [])
+    assert out(repository, "grep -v line notes") == "1\n2\n"
+
+
+def test_a_root_commit_goes_on_top_of_another(project):
+    project.host("git init -q -b main")
+    work = "echo {0} > {0}; git add {0}; git commit -qm {0}"
+    one, two = (project.run(work.format(name), "--pin").id for name in ("one", "two"))
+    project.apply(one)
+
+    round_trip(project, two)
+
+    assert log(project) == ["two", "one"]
+    assert out(project, "git status -s -uno; git ls-files") == "one\ntwo\n"
+
+
+def test_a_file_that_arrived_in_a_commit_is_not_counted_again(repository):
+    workspace = repository.run(f"{COMMIT}; echo later >> notes").id
+    repository.host("git checkout -qb other")
+    repository.apply(workspace)
+    repository.host("git checkout -q main")
+
+    assert "applied: 1 modified" in repository.apply(workspace).stderr
+    assert status(repository) == [" M notes"]
+
+
 def test_the_first_commit_of_a_repository(project):
     project.host("git init -q -b main")
     workspace = project.run("git add -A; git commit -qm first").id

@@ -42,7 +42,7 @@ class Planned:
     held: set[bytes] = field(default_factory=set)
     """The folders in which the guest's view must stay as it is."""
     in_commits: set[bytes] = field(default_factory=set)
-    """What is taken although the host has it only in commits, on a branch that it is not on."""
+    """What is taken with no file written, since it reaches the host in commits."""
     offers_branch: bool = False
 
 
@@ -108,6 +108,7 @@ class _Planner:
         planned = Planned(self._plan_files(in_order([*files, *large])), waiting=waiting)
         plan = planned.plan
         plan.taken += arrived
+        planned.in_commits.update(delta.path for delta in arrived)
         plan.skipped += skipped
         plan.obstacles.update(broken)
         for checkout in locks:

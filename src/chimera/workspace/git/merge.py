@@ -19,6 +19,7 @@ from chimera.workspace.git.guest import Guest, Ledger, Moved
 from chimera.workspace.git.layout import Checkout
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.git.replay import ClashError
+from chimera.workspace.git.uncommitted import seen_on
 from chimera.workspace.git.update import KEPT, CheckoutUpdate, Update, head_of
 from chimera.workspace.review import groups
 from chimera.workspace.review.groups import Places
@@ -261,11 +262,12 @@ class Merge:
             return tip
         if not objects.is_ancestor(base, tip):
             raise GitError(f"the guest rewrote {show(name)}, and the host has changed it too")
+        seen = seen_on(self.guest, objects, base)
         try:
-            found = replay.replay(objects, base, tip, host)
+            found = replay.replay(objects, base, tip, host, seen)
         except ClashError as clash:
             result.clashes.append(f"on {show(name)}, {clash} with the host's commits")
-            found = replay.replay(objects, base, tip, host, force=True)
+            found = replay.replay(objects, base, tip, host, seen, force=True)
         result.notes.append(f"the guest's commits go on top of the host's on {show(name)}")
         result.renamed = found | {old: found.get(id, id) for old, id in result.renamed.items()}
         return found[tip]

@@ -7,12 +7,16 @@ just when its files do. Renames are not followed. Authors, dates and messages st
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Iterable, Mapping
+from functools import cache
 
 from chimera import text
 from chimera.workspace.git.command import GitError
 from chimera.workspace.git.formats import EXECUTABLE, GITLINK, REGULAR, Entry
 from chimera.workspace.git.objects import Commit, Diff, Objects
 from chimera.workspace.review import lines
+
+Seen = Callable[[bytes, Entry | None, Entry | None], Entry | None]
+"""From a name, its committed entry and the host's, to the file that the guest found there."""
 
 
 class ClashError(GitError):
@@ -44,8 +48,31 @@ def merge_entry(
     return Entry(mode, objects.write(b"blob", merged))
 
 
+def merge_from_seen(
+    objects: Objects,
+    name: bytes,
+    entries: tuple[Entry | None, Entry | None, Entry | None],
+    seen: Seen | None,
+) -> Entry | None:
+    """As `merge_entry`. An uncommitted edit that the guest found may be on both sides by now."""
+    base, ours, theirs = entries
+    try:
+        return merge_entry(objects, base, ours, theirs)
+    except ClashError:
+        found = seen(name, base, ours) if seen else None
+        if found is None:
+            raise
+        return merge_entry(objects, found, ours, theirs)
+
+
 def replay(
-    objects: Objects, base: str | None, tip: str, onto: str, *, force: bool = False
+    objects: Objects,
+    base: str | None,
+    tip: str,
+    onto: str,
+    seen: Seen | None = None,
+    *,
+    force: bool = False,
 ) -> dict[str, str]:
     """Puts the commits from `base` to `tip` on top of `onto`. Returns their new ids.
 
@@ -53,31 +80,34 @@ def replay(
     """
     pending = objects.between([tip], [base, onto])
     inside = set(pending)
-    fork = tip
-    while fork in inside:
-        parents = objects.commit(fork).parents
-        if not parents:
-            raise GitError("the two histories have no commit in common")
-        fork = parents[0]
-    found = {fork: onto}
+    fork = _fork(objects, tip, inside)
+    if fork is None and base:
+        raise GitError("the two histories have no commit in common")
+    found = {fork: onto} if fork else {}
+    root = None if fork else _root(objects, tip)
+    hosts = cache(lambda: [objects.tree_of(id) for id in objects.between([onto], [fork])])
     for id in pending:
         commit = objects.commit(id)
         moved = next((parent for parent in commit.parents if parent in found), None)
-        if moved is None:
+        if moved is None and id != root:
             continue
-        target, edits = objects.tree_of(found[moved]), {}
+        target, edits = objects.tree_of(found[moved] if moved else onto), {}
         old_tree = objects.tree_of(moved)
         theirs = objects.diff(old_tree, target)
         for name, (old, new) in objects.diff(old_tree, commit.tree).items():
+            ours = theirs.get(name, (old, old))[1]
             try:
-                edits[name] = merge_entry(objects, old, theirs.get(name, (old, old))[1], new)
+                edits[name] = merge_from_seen(objects, name, (old, ours, new), seen)
             except ClashError:
+                is_first = old == objects.entry(objects.tree_of(fork), name)
+                if new and is_first and any(objects.entry(it, name) == new for it in hosts()):
+                    continue  # The host committed this very version, and went on from it.
                 if not force:
                     raise ClashError(
                         f"the commit {text.quote(commit.subject)} clashes in {text.show(name)}"
                     ) from None
                 edits[name] = new
-        parents = tuple(found.get(parent, parent) for parent in commit.parents)
+        parents = tuple(found.get(parent, parent) for parent in commit.parents) or (onto,)
         found[id] = _write(objects, commit, objects.edit(target, edits), parents)
     return {id: new for id, new in found.items() if id in inside or id == tip}
 
@@ -112,6 +142,12 @@ def _fork(objects: Objects, tip: str, inside: Container[str]) -> str | None:
     id: str | None = tip
     while id and id in inside:
         id = next(iter(objects.commit(id).parents), None)
+    return id
+
+
+def _root(objects: Objects, id: str) -> str:
+    while parents := objects.commit(id).parents:
+        id = parents[0]
     return id
 
 
@@ -156,6 +192,6 @@ def _write(
     objects: Objects, old: Commit, tree: str, parents: tuple[str, ...], *, keep: bool = False
 ) -> str:
     if len(parents) == 1 and not keep and tree == objects.tree_of(parents[0]):
-        if old.tree != objects.tree_of(old.parents[0]):
+        if not old.parents or old.tree != objects.tree_of(old.parents[0]):
             return parents[0]
     return objects.write_commit(old._replace(tree=tree, parents=parents))

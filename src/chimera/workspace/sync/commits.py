@@ -21,6 +21,7 @@ from chimera.workspace.git.formats import GITLINK, HEAD, STASH, Entry
 from chimera.workspace.git.guest import Guest
 from chimera.workspace.git.layout import Checkout
 from chimera.workspace.git.objects import Objects
+from chimera.workspace.git.uncommitted import seen_on
 from chimera.workspace.pins import Pin
 from chimera.workspace.tree import Tree, is_folder
 
@@ -133,9 +134,9 @@ class _Carrier:
         if not builds_on_base:
             label = text.show(formats.short(name))
             raise GitError(f"the guest's {label} does not build on what the host had")
-        return (
-            onto if objects.is_ancestor(tip, onto) else replay.replay(objects, base, tip, onto)[tip]
-        )
+        if objects.is_ancestor(tip, onto):
+            return onto
+        return replay.replay(objects, base, tip, onto, seen_on(self._guest, objects, base))[tip]
 
     def _checkout(self, checkout: Checkout) -> bytes:
         """Returns the guest's branch there."""
@@ -169,7 +170,8 @@ class _Carrier:
         if ref != host_ref or (ref == HEAD and new != host):
             head = (new or "").encode() if ref == HEAD else b"ref: " + ref
             self._files[checkout.folder + b"/HEAD"] = head + b"\n"
-        self._index(checkout, index.staged(objects, own, tip), objects.tree_of(new))
+        seen = seen_on(guest, objects, base)
+        self._index(checkout, index.staged(objects, own, tip), objects.tree_of(new), seen)
         return ref
 
     def _index(
@@ -177,11 +179,13 @@ class _Carrier:
         checkout: Checkout,
         staged: Mapping[bytes, tuple[Entry | None, Entry | None]],
         tree: str | None,
+        seen: replay.Seen | None,
     ) -> None:
         objects, edits = self._objects, {}
         for name, (old, new) in staged.items():
             try:
-                edits[name] = replay.merge_entry(objects, old, objects.entry(tree, name), new)
+                entries = (old, objects.entry(tree, name), new)
+                edits[name] = replay.merge_from_seen(objects, name, entries, seen)
             except replay.ClashError:
                 raise GitError(f"what the guest staged clashes in {text.show(name)}") from None
         tree, file = objects.edit(tree, edits), objects.folder + b"/synced-index"
