@@ -137,8 +137,8 @@ class Live:
         at = self.box.situation
         if not at.policy.hide_patterns:
             return []
-        now = resolve.resolve(at.policy, self.workspace.store.path, at.mounts)
-        return [path for path in now.protected if not paths.enclosing(path, at.hidden.protected)]
+        now = resolve.resolve(at.policy, self.workspace.store.path, at.mounts, at.hidden.visibility)
+        return sorted(path for path in now.asked if not paths.enclosing(path, at.hidden.protected))
 
     def time_limit(self, asked: float | None) -> float | None:
         limits = (self.box.situation.policy.timeout, asked)
