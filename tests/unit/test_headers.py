@@ -117,7 +117,7 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
     header = RUNTIME / "wire.h"
     ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "TOPIC_")
     ours |= constants(shared, "MAILBOX_", "LETTER_", "FILTER_ROOM", "TELL_", "COMMAND_")
-    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHELF_", "PLACE_")
+    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHELF_", "PLACE_", "PIN_ROOM")
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,

@@ -83,7 +83,7 @@ class Apart:
                 operations.perform(*operation)
 
     def run(self):
-        flags = ["--engine", self.rng.choice(ENGINES)]
+        flags = ["--engine", self.rng.choice(ENGINES), "--show", operations.__file__]
         flags += ["-w", self.workspace.id] if self.workspace else []
         program = shlex.join([sys.executable, "-S", operations.__file__])
         with running(self.world, *flags) as guest:
