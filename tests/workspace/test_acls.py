@@ -33,14 +33,21 @@ def test_they_end_as_they_would_natively(each_engine):
     assert world.host(LIST).stdout == before
 
 
-@pytest.mark.parametrize("work", ["mv file moved", "mv file moved; echo more >> moved"])
-def test_they_survive_an_archive(world, work):
-    wanted = world.host(BEFORE + "getfacl -cn file").stdout
-    world.chimera("workspace", "export", world.run(work).id, "../work.tar")
+@pytest.mark.parametrize("edit", ["true", "echo more >> moved"])
+@pytest.mark.parametrize(
+    ("out", "back", "place"),
+    [("export", "import", "work.tar"), ("export", "import", "work.db"), ("push", "pull", "a/work")],
+)
+def test_they_survive_a_transfer(world, edit, out, back, place):
+    wanted = world.host(BEFORE + "chmod u-w file dir/inner; getfacl -cn file dir dir/inner").stdout
+    work = f"mv file moved; chmod u+w moved; {edit}; chmod u-w moved; mv dir folder"
+    (world.root / "a").mkdir()
+    place = f"{'file://' if out == 'push' else ''}{world.root}/{place}"
+    world.chimera("workspace", out, world.run(work).id, place)
 
-    world.apply(world.chimera("workspace", "import", "../work.tar").stdout.strip())
+    world.apply(world.chimera("workspace", back, place).stdout.strip())
 
-    assert world.host("getfacl -cn moved").stdout == wanted
+    assert world.host("getfacl -cn moved folder folder/inner").stdout == wanted
 
 
 def test_a_guest_gives_nobody_rights_that_a_review_would_not_show(each_engine):

@@ -1,13 +1,14 @@
 """Builds a new workspace from entries that came from elsewhere.
 
-Nothing is made through a symlink or outside the workspace. Devices, setuid bits, xattrs other than
-the user's and the policy's grants do not come in. A flaw in the input is a ValueError.
+Nothing is made through a symlink or outside the workspace. Devices, setuid bits, the policy's
+grants and xattrs other than the user's and ACLs do not come in. A flaw in the input is a ValueError.
 """
 
 from __future__ import annotations
 
 import errno
 import os
+import stat
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,7 +26,7 @@ from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import DELETED, FIFO, FILE, FOLDER, LINK, State
 from chimera.workspace.store import Store, Stored
-from chimera.workspace.tree import OWN_XATTRS, Tree
+from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
 
 MOST_IN_LIST = 1 << 30
 """Bytes of entries, of bases, and of events."""
@@ -157,7 +158,7 @@ class Arrival:
             flaw = f"is larger than {text.size(MOST_APPARENT_SIZE)}"
         elif not (abs(entry.mtime) < 1 << 92 and all(-1 <= each < 2**32 - 1 for each in owners)):
             flaw = "has an impossible time or owner"
-        elif any(not x.startswith("user.") or x.startswith(OWN_XATTRS) for x in entry.xattrs):
+        elif any(not x.startswith("user.") or x.startswith(OWN_XATTRS) for x in entry.user_xattrs):
             flaw = "has a forbidden xattr"
         else:
             return
@@ -237,5 +238,14 @@ class Arrival:
 
 
 def _set_xattrs(file: int | bytes, entry: Entry) -> None:
-    for name, value in entry.xattrs.items():
+    for name, value in entry.user_xattrs.items():
         os.setxattr(file, name, value)
+    if acl := entry.xattrs.get(ACCESS_ACL):
+        mode = stat.S_IMODE(os.stat(file).st_mode)
+        try:
+            os.setxattr(file, ACCESS_ACL, acl)
+        except OSError as error:
+            raise ValueError(
+                f"the ACL of {text.quote(entry.path[-200:])} cannot be kept here ({error.strerror})"
+            ) from None
+        os.chmod(file, mode)  # The ACL has set the final mode, which may forbid filling the entry.

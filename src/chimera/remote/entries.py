@@ -9,10 +9,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from chimera import paths, text
+from chimera.linux import folders
 from chimera.workspace import state
 from chimera.workspace.opened import Opened
 from chimera.workspace.state import ABSENT, DELETED, FIFO, FILE, FOLDER, LINK, OTHER, State
-from chimera.workspace.tree import user_xattrs
+from chimera.workspace.tree import ACCESS_ACL, raw_acl, user_xattrs
 from chimera.workspace.walk import walk
 
 OPAQUE = "opaque"
@@ -38,8 +39,13 @@ class Entry(NamedTuple):
     size: int = 0
     target: bytes = b""
     xattrs: Mapping[str, bytes] = {}
+    """The user's, and the access ACL."""
     parts: tuple[tuple[int, bytes], ...] = ()
     """A file's content, as offsets with the names that its source has for what goes there."""
+
+    @property
+    def user_xattrs(self) -> dict[str, bytes]:
+        return {name: value for name, value in self.xattrs.items() if name != ACCESS_ACL}
 
     def encode(self) -> bytes:
         xattrs = {name: base64.b64encode(value).decode() for name, value in self.xattrs.items()}
@@ -92,6 +98,9 @@ def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
                 entry = entry._replace(size=new.size, xattrs=user_xattrs(file.fileno()))
             if status.st_nlink > 1:
                 names.setdefault(new.inode, []).append(path)
+        if new.kind in (FILE, FOLDER):
+            if acl := raw_acl(folders.through_proc(*tree.locate(path)), ACCESS_ACL):
+                entry = entry._replace(xattrs={**entry.xattrs, ACCESS_ACL: acl})
         found[path] = entry
 
     records = it.bases.records

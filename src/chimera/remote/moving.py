@@ -110,7 +110,7 @@ class Moves:
         ways = {above for old in self._to for above in paths.ancestors(old) if above in entries}
         for path in sorted(ways, reverse=True):
             entry, base = entries[path], records.get(path, state.NOTHING)
-            same = (entry.mode, state.hash_xattrs(dict(entry.xattrs))) == (base.mode, base.xattrs)
+            same = (entry.mode, state.hash_xattrs(entry.user_xattrs)) == (base.mode, base.xattrs)
             if not held[path] and (same or base.kind == ABSENT):
                 del entries[path]
                 records.pop(path, None)
