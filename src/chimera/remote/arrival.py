@@ -1,7 +1,8 @@
 """Builds a new workspace from entries that came from elsewhere.
 
 Nothing is made through a symlink or outside the workspace. Devices, setuid bits, the policy's
-grants and xattrs other than the user's and ACLs do not come in. A flaw in the input is a ValueError.
+grants and xattrs other than the user's and ACLs do not come in. A flaw in the input is a
+ValueError.
 """
 
 from __future__ import annotations
