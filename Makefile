@@ -62,15 +62,15 @@ FUZZ_SECONDS ?= 60
 SOAK_SECONDS ?= 600
 
 fuzz: package tree group-test
-	$(RUN) CHIMERA_FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --timeout=0 tests/fuzz tests/fuzz_native $(ARGS)
+	$(RUN) CHIMERA_FUZZ_SECONDS=$(FUZZ_SECONDS) $(PYTEST) --timeout=0 tests/fuzz $(ARGS)
 
 soak: package tree group-test
-	$(RUN) CHIMERA_SOAK_SECONDS=$(SOAK_SECONDS) python -m pytest -q -n 3 tests/soak/test_soak.py $(ARGS)
+	$(RUN) CHIMERA_SOAK_SECONDS=$(SOAK_SECONDS) python -m pytest -q -n 3 tests/stress/test_soak.py $(ARGS)
 
 # It needs llama.cpp's llama-server on the PATH.
 test-judge: package tree group-test group-judge
 	umask 022 && "$(VENV)/bin/python" tools/judge_server.py "$(BUILD)/judge"
-	$(RUN) CHIMERA_TESTS_MODEL="$(BUILD)/judge" python -m pytest -qs tests/http_layer/real_judge.py
+	$(RUN) CHIMERA_TESTS_MODEL="$(BUILD)/judge" python -m pytest -qs tests/integration/http/real_judge.py
 
 vm-kernel: venv
 	umask 022 && "$(VENV)/bin/python" -B tools/vm/kernel.py "$(BUILD)/vm"

@@ -9,15 +9,15 @@ import pytest
 
 from chimera.linux import folders
 from support import isolated
-from support.world import (
+from support.scratch import (
     BARE,
     ENGINES,
     IN_PROCESS,
     NATIVE,
     RESTRICTED,
     TRANSLATING,
-    ServedWorld,
-    World,
+    ScratchHost,
+    ServedHost,
 )
 
 
@@ -68,7 +68,7 @@ def _on_every_engine(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
     marks = item.iter_markers("parametrize")
     picked = {str(mark.args[0]) for mark in marks if "indirect" in mark.kwargs}
-    fixtures = {"each_engine", "anywhere", "any_way", "in_process"} - picked
+    fixtures = {"each_engine", "engine_or_native", "run_or_exec", "in_process"} - picked
     return [params[name] for name in fixtures if name in params]
 
 
@@ -81,78 +81,84 @@ def _is_left_to_its_twin(item):
 
     The promises run on all, as does a test that picks its own, and all do under `make test-all`.
     """
-    if item.path.parent.name == "promises" or item.path.name == "test_hosts.py":
+    if item.path.parent.name == "security" or item.path.name == "test_hosts.py":
         return False
     spared = ("dispatch", BARE) if _lot(item) % 2 else (RESTRICTED, "translate")
     return any(engine in spared for engine in _on_every_engine(item))
 
 
-def _world(tmp_path_factory, engine, kind=World):
+def _scratch_host(tmp_path_factory, engine, kind=ScratchHost):
     if engine not in (NATIVE, "auto", *ENGINES):
         pytest.skip("this engine needs x86-64")
     folder = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
-    made = kind(folder / "world", engine)
+    made = kind(folder / "fs", engine)
     with made.cleanup:
         yield made
     with folders.Folders(os.fsencode(folder)) as top:
-        folders.remove_tree(*top.locate(b"/world"))
+        folders.remove_tree(*top.locate(b"/fs"))
     with contextlib.suppress(OSError):  # Beside a mount, each folder costs an overlay.
         folder.rmdir()
 
 
 @pytest.fixture
-def world(tmp_path_factory):
+def scratch(tmp_path_factory):
     """For what does not depend on the engine."""
-    yield from _world(tmp_path_factory, "auto")
+    yield from _scratch_host(tmp_path_factory, "auto")
 
 
 @pytest.fixture(params=ENGINES)
 def each_engine(request, tmp_path_factory):
-    """A world, once for every engine."""
-    yield from _world(tmp_path_factory, request.param)
+    """A scratch host, once for every engine."""
+    yield from _scratch_host(tmp_path_factory, request.param)
 
 
 @pytest.fixture(params=[NATIVE, *ENGINES])
-def anywhere(request, tmp_path_factory):
-    """A world, once with no sandbox, which shows that the test is right, and once per engine."""
-    yield from _world(tmp_path_factory, request.param)
+def engine_or_native(request, tmp_path_factory):
+    """Once with no sandbox, which shows that the test is right, and once for every engine."""
+    yield from _scratch_host(tmp_path_factory, request.param)
 
 
 SERVED = [f"exec-{engine}" for engine in ENGINES if engine in ("kernel", RESTRICTED)]
 
 
 @pytest.fixture(params=[NATIVE, *ENGINES, *SERVED])
-def any_way(request, tmp_path_factory):
-    """As `anywhere`, and also through `chimera exec`, with and without namespaces."""
-    kind = ServedWorld if request.param in SERVED else World
-    yield from _world(tmp_path_factory, request.param.removeprefix("exec-"), kind)
+def run_or_exec(request, tmp_path_factory):
+    """As `engine_or_native`, and also through `chimera exec`, with and without namespaces."""
+    kind = ServedHost if request.param in SERVED else ScratchHost
+    yield from _scratch_host(tmp_path_factory, request.param.removeprefix("exec-"), kind)
 
 
 @pytest.fixture(params=IN_PROCESS)
 def in_process(request, tmp_path_factory):
     """For what only the engines with a runtime do."""
-    yield from _world(tmp_path_factory, request.param)
+    yield from _scratch_host(tmp_path_factory, request.param)
 
 
 @pytest.fixture(params=TRANSLATING)
 def translated(request, tmp_path_factory):
     """For what only the translate engine does: behind every wall, and behind none."""
-    yield from _world(tmp_path_factory, request.param)
+    yield from _scratch_host(tmp_path_factory, request.param)
 
 
 @pytest.fixture
 def kernel(tmp_path_factory):
     """For what only the kernel engine does."""
-    yield from _world(tmp_path_factory, "kernel")
+    yield from _scratch_host(tmp_path_factory, "kernel")
 
 
 @pytest.fixture
-def inhabited(world, monkeypatch):
-    """A world that this process lives in, for the Python interface."""
-    monkeypatch.chdir(world.project)
-    for name in [name for name in os.environ if name not in world.env]:
+def entered(scratch, monkeypatch):
+    """A scratch host that this process lives in, for the Python interface."""
+    monkeypatch.chdir(scratch.project)
+    for name in [name for name in os.environ if name not in scratch.env]:
         if not name.startswith("PYTEST_"):
             monkeypatch.delenv(name)
-    for name, value in world.env.items():
+    for name, value in scratch.env.items():
         monkeypatch.setenv(name, value)
-    return world
+    return scratch
+
+
+@pytest.fixture
+def world(scratch):
+    """A former name, which tests/docs still uses."""
+    return scratch

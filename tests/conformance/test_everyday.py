@@ -9,18 +9,18 @@ import zipfile
 
 import pytest
 
-from support.cases import holds
-from support.world import NATIVE, NO_NAMESPACES, need, python
+from support.conformance import holds
+from support.scratch import NATIVE, NO_NAMESPACES, need, python
 
 CLEAN = 'test -z "$(git status --porcelain)"; git fsck --strict'
 
 
 @pytest.fixture
-def repository(anywhere):
+def repository(engine_or_native):
     need("git")
-    anywhere.write({"README": "one\n", "src/a.c": "a\n", "src/deep/b.c": "b\n"})
-    anywhere.host("git init -q -b main --template= . && git add -A && git commit -qm first")
-    return anywhere
+    engine_or_native.write({"README": "one\n", "src/a.c": "a\n", "src/deep/b.c": "b\n"})
+    engine_or_native.host("git init -q -b main --template= . && git add -A && git commit -qm first")
+    return engine_or_native
 
 
 def test_git_commit(repository):
@@ -60,8 +60,8 @@ def test_git_add_finds_no_stray_file(repository):
     holds(repository, "mv src/deep src/x; mv src/x src/deep; git add -A", CLEAN, *flags)
 
 
-def test_venv_with_a_wheel(anywhere):
-    with zipfile.ZipFile(anywhere.project / "tiny-1-py3-none-any.whl", "w") as wheel:
+def test_venv_with_a_wheel(engine_or_native):
+    with zipfile.ZipFile(engine_or_native.project / "tiny-1-py3-none-any.whl", "w") as wheel:
         info = "tiny-1.dist-info"
         wheel.writestr("tiny.py", "def main():\n    print('tiny works')\n")
         wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n")
@@ -69,12 +69,12 @@ def test_venv_with_a_wheel(anywhere):
         wheel.writestr(f"{info}/entry_points.txt", "[console_scripts]\ntiny = tiny:main\n")
         wheel.writestr(f"{info}/RECORD", "")
     work = f"{sys.executable} -m venv env; env/bin/pip --isolated install -q --no-index *.whl"
-    holds(anywhere, work, 'test "$(env/bin/tiny)" = "tiny works"')
+    holds(engine_or_native, work, 'test "$(env/bin/tiny)" = "tiny works"')
 
 
-def test_npm_install_of_a_tarball(anywhere):
-    anywhere.env["PATH"] += ":" + os.path.dirname(need("npm"))
-    anywhere.write(
+def test_npm_install_of_a_tarball(engine_or_native):
+    engine_or_native.env["PATH"] += ":" + os.path.dirname(need("npm"))
+    engine_or_native.write(
         {
             "package.json": '{"name": "app", "version": "1.0.0"}',
             "package/package.json": '{"name": "tiny", "version": "1.0.0", "bin": "cli.js"}',
@@ -82,30 +82,30 @@ def test_npm_install_of_a_tarball(anywhere):
             "node_modules/stale/package.json": '{"name": "stale", "version": "1.0.0"}',
         }
     )
-    with tarfile.open(anywhere.project / "tiny.tgz", "w:gz") as tarball:
-        tarball.add(anywhere.project / "package", "package")
+    with tarfile.open(engine_or_native.project / "tiny.tgz", "w:gz") as tarball:
+        tarball.add(engine_or_native.project / "package", "package")
     work = "npm install --offline --no-audit --no-fund --no-update-notifier ./tiny.tgz"
     check = 'test "$(node_modules/.bin/tiny)" = "tiny works"; test ! -e node_modules/stale'
-    holds(anywhere, work, check)
+    holds(engine_or_native, work, check)
 
 
-def test_make_finds_nothing_left_to_do(anywhere):
+def test_make_finds_nothing_left_to_do(engine_or_native):
     need("make"), need("cc")
-    anywhere.write(
+    engine_or_native.write(
         {
             "Makefile": "app: main.o part.o\n\t$(CC) -o $@ $^\n",
             "main.c": "int part(void);\nint main(void) { return part() != 7; }\n",
             "part.c": "int part(void) { return 7; }\n",
         }
     )
-    holds(anywhere, "make -j2", "make -q; ./app")
+    holds(engine_or_native, "make -j2", "make -q; ./app")
 
 
-def test_sqlite_in_wal_mode_from_two_processes(anywhere):
+def test_sqlite_in_wal_mode_from_two_processes(engine_or_native):
     connect = (
         "import os, sqlite3\ndef db(): return sqlite3.connect('db', 100, isolation_level=None)\n"
     )
-    anywhere.host(
+    engine_or_native.host(
         python(connect + "db().executescript('pragma journal_mode=wal; create table t(n)')")
     )
     work = (
@@ -118,19 +118,19 @@ def test_sqlite_in_wal_mode_from_two_processes(anywhere):
         "assert db().execute('select count(*) from t').fetchone() == (100,)\n"
         "assert db().execute('pragma integrity_check').fetchone() == ('ok',)\n"
     )
-    holds(anywhere, python(connect + work), python(connect + check))
+    holds(engine_or_native, python(connect + work), python(connect + check))
 
 
 @pytest.mark.parametrize("first", [pytest.param("old", marks=pytest.mark.core), "edited", "new"])
-def test_hard_link(anywhere, first):
-    anywhere.write({"old": "text\n", "edited": ""})
+def test_hard_link(engine_or_native, first):
+    engine_or_native.write({"old": "text\n", "edited": ""})
     check = f"test {first} -ef second; test $(stat -c %h second) = 2; grep -qx text second"
-    holds(anywhere, f"echo text | tee new edited; ln {first} second", check)
+    holds(engine_or_native, f"echo text | tee new edited; ln {first} second", check)
 
 
 @pytest.mark.core
 @pytest.mark.parametrize("address", ["'server'", "'\\0chimera-' + os.urandom(8).hex()"])
-def test_unix_socket_server(anywhere, address):
+def test_unix_socket_server(engine_or_native, address):
     work = f"""
         import os, socket
         address = {address}
@@ -144,11 +144,11 @@ def test_unix_socket_server(anywhere, address):
             os._exit(0)
         open("heard", "wb").write(server.accept()[0].recv(5))
     """
-    holds(anywhere, python(work), "grep -qx hello heard")
+    holds(engine_or_native, python(work), "grep -qx hello heard")
 
 
 @pytest.mark.core
-def test_socket_pairs_and_passing_descriptors(anywhere):
+def test_socket_pairs_and_passing_descriptors(engine_or_native):
     work = """
         import ctypes, os, socket
         for dumpable in (1, 0):
@@ -159,20 +159,20 @@ def test_socket_pairs_and_passing_descriptors(anywhere):
                 socket.send_fds(left, [b"x"], [1])
                 os.write(socket.recv_fds(right, 1, 1)[1][0], b"passed ")
     """
-    assert anywhere.run(python(work)).stdout == "passed " * 6
+    assert engine_or_native.run(python(work)).stdout == "passed " * 6
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_multiprocessing(anywhere, method):
+def test_multiprocessing(engine_or_native, method):
     work = f"""
         import multiprocessing
         with multiprocessing.get_context("{method}").Pool(2) as pool:
             print(sum(pool.map(abs, range(-10, 0))), file=open("sum", "w"), flush=True)
     """
-    holds(anywhere, python(work), "grep -qx 55 sum")
+    holds(engine_or_native, python(work), "grep -qx 55 sum")
 
 
-def test_asyncio_without_a_network(anywhere):
+def test_asyncio_without_a_network(engine_or_native):
     work = """
         import asyncio, sys
         async def greet(_, writer):
@@ -189,28 +189,34 @@ def test_asyncio_without_a_network(anywhere):
             await child.communicate(await reader.read())
         asyncio.run(main())
     """
-    way = "path" if anywhere.engine in NO_NAMESPACES else "loopback"  # which takes a namespace
-    holds(anywhere, python(work, way), "grep -qx hello heard", "--net", "none")
+    way = (
+        "path" if engine_or_native.engine in NO_NAMESPACES else "loopback"
+    )  # which takes a namespace
+    holds(engine_or_native, python(work, way), "grep -qx hello heard", "--net", "none")
 
 
-def test_git_clone_of_a_local_repository(anywhere):
-    anywhere.write({"file": "old\n"})
-    anywhere.host("git init -q . && git add -A && git commit -qm first")
-    holds(anywhere, "git clone -q . ../copy", "git -C ../copy fsck && grep -qx old ../copy/file")
+def test_git_clone_of_a_local_repository(engine_or_native):
+    engine_or_native.write({"file": "old\n"})
+    engine_or_native.host("git init -q . && git add -A && git commit -qm first")
+    holds(
+        engine_or_native,
+        "git clone -q . ../copy",
+        "git -C ../copy fsck && grep -qx old ../copy/file",
+    )
 
 
-def test_mkdir_then_cd(anywhere):
+def test_mkdir_then_cd(engine_or_native):
     work = "mkdir -p a/b; cd a/b; /bin/pwd > here"
-    holds(anywhere, work, f"grep -qx {anywhere.project}/a/b a/b/here")
+    holds(engine_or_native, work, f"grep -qx {engine_or_native.project}/a/b a/b/here")
 
 
-def test_chmod_then_run(anywhere):
-    anywhere.write({"script": "#!/bin/sh\necho ran\n"})
-    holds(anywhere, "chmod +x script", "test $(./script) = ran")
+def test_chmod_then_run(engine_or_native):
+    engine_or_native.write({"script": "#!/bin/sh\necho ran\n"})
+    holds(engine_or_native, "chmod +x script", "test $(./script) = ran")
 
 
-def test_modes_times_links_and_attributes(anywhere):
-    anywhere.write({"file": "text\n", "folder/inner": ""})
+def test_modes_times_links_and_attributes(engine_or_native):
+    engine_or_native.write({"file": "text\n", "folder/inner": ""})
     work = f"""
         touch -d @1000000000 file; chmod 640 file; chmod 750 folder; mkfifo pipe
         ln -s missing dangling; echo more >> file; touch -d @1000000000 file
@@ -221,43 +227,43 @@ def test_modes_times_links_and_attributes(anywhere):
         test -p pipe; test $(readlink dangling) = missing
         {python("import os; assert os.getxattr('file', 'user.note') == b'kept'")}
     """
-    holds(anywhere, work, check)
+    holds(engine_or_native, work, check)
 
 
-def test_copies_of_trees_are_faithful(anywhere):
-    anywhere.write({"tree/a/b": "b", "tree/c": "c", os.fsdecode(b"tree/\xff\n"): "odd"})
+def test_copies_of_trees_are_faithful(engine_or_native):
+    engine_or_native.write({"tree/a/b": "b", "tree/c": "c", os.fsdecode(b"tree/\xff\n"): "odd"})
     work = "echo d > tree/d; cp -a tree copy; mkdir out; tar -c tree | tar -x -C out"
-    holds(anywhere, work, "diff -r tree copy; diff -r tree out/tree")
+    holds(engine_or_native, work, "diff -r tree copy; diff -r tree out/tree")
 
 
 @pytest.mark.core
-def test_writes_to_home_and_the_temporary_folders(anywhere):
-    folders = [anywhere.home]
+def test_writes_to_home_and_the_temporary_folders(engine_or_native):
+    folders = [engine_or_native.home]
     for shared in ("/tmp", "/var/tmp"):
         folders.append(tempfile.mkdtemp(dir=shared))
-        anywhere.cleanup.callback(shutil.rmtree, folders[-1])
+        engine_or_native.cleanup.callback(shutil.rmtree, folders[-1])
     files = [f"{folder}/note" for folder in folders] + [f"{top}.note" for top in folders[1:]]
-    anywhere.cleanup.callback(anywhere.call, ["rm", "-f", *files])
+    engine_or_native.cleanup.callback(engine_or_native.call, ["rm", "-f", *files])
     check = "; ".join(f"grep -qx text {file}" for file in files)
 
-    done = anywhere.run(f"echo text | tee {' '.join(files)}; {check}")
+    done = engine_or_native.run(f"echo text | tee {' '.join(files)}; {check}")
 
-    if anywhere.engine != NATIVE:
+    if engine_or_native.engine != NATIVE:
         assert not any(map(os.path.exists, files))
-        assert anywhere.diff(done.id) == sorted(f"A {file}" for file in files)
-        anywhere.apply(done.id, "--yes", *files[:3])
+        assert engine_or_native.diff(done.id) == sorted(f"A {file}" for file in files)
+        engine_or_native.apply(done.id, "--yes", *files[:3])
         # Other tests change /tmp itself meanwhile, so nothing proves that these two were absent.
-        anywhere.apply(done.id, "--yes", "--force", *files[3:])
-    anywhere.host(check)
+        engine_or_native.apply(done.id, "--yes", "--force", *files[3:])
+    engine_or_native.host(check)
 
 
 @pytest.mark.core
-def test_ssh_reads_the_same_settings(anywhere):
+def test_ssh_reads_the_same_settings(engine_or_native):
     script = f"{need('ssh')} -G example.test </dev/null"
-    assert anywhere.run(script).stdout == anywhere.host(script).stdout != ""
+    assert engine_or_native.run(script).stdout == engine_or_native.host(script).stdout != ""
 
 
-def test_arguments_arrive_as_they_were_given(anywhere):
+def test_arguments_arrive_as_they_were_given(engine_or_native):
     words = ["a;b c", "", "$HOME", "*", "--rm", "line\nbreak", os.fsdecode(b"\xff"), "x" * 100_000]
-    done = anywhere.call([*anywhere.launcher(), "printf", "[%s]", *words])
+    done = engine_or_native.call([*engine_or_native.launcher(), "printf", "[%s]", *words])
     assert done.stdout == "".join(f"[{word}]" for word in words)

@@ -2,15 +2,15 @@
 
 import pytest
 
-from support.world import need, program
+from support.scratch import need, program
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("linking", ["-pie", "-no-pie", "-static", "-static-pie"])
-def test_signals_threads_and_descriptors(anywhere, linking):
-    built = program(anywhere, "inprocess/programs/signals.c", linking)
-    assert anywhere.run(str(built)).stdout == "ok\n"
+def test_signals_threads_and_descriptors(engine_or_native, linking):
+    built = program(engine_or_native, "conformance/programs/signals.c", linking)
+    assert engine_or_native.run(str(built)).stdout == "ok\n"
 
 
 GO = """package main

@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from support.cases import holds
-from support.world import IN_PROCESS, NATIVE, python
+from support.conformance import holds
+from support.scratch import IN_PROCESS, NATIVE, python
 
 RENAME = """
     import ctypes, os, sys
@@ -24,10 +24,12 @@ def rename(old, new, flags=0):
 
 
 @pytest.fixture
-def trees(anywhere):
-    anywhere.write({"a/one": "1", "a/b/two": "2", "a/b/c/three": "3", "z/last": "z", "file": "f"})
-    (anywhere.project / "empty").mkdir()
-    return anywhere
+def trees(engine_or_native):
+    engine_or_native.write(
+        {"a/one": "1", "a/b/two": "2", "a/b/c/three": "3", "z/last": "z", "file": "f"}
+    )
+    (engine_or_native.project / "empty").mkdir()
+    return engine_or_native
 
 
 @pytest.mark.core
@@ -165,18 +167,21 @@ def test_a_file_that_is_open_for_writing_moves_along(trees):
     holds(trees, f"exec 3>> a/b/two; {rename('a', 'n')}; echo 2 >&3", "grep -qx 22 n/b/two")
 
 
-def test_several_processes_rename_at_once(anywhere):
-    anywhere.write({f"d{n}/sub/f{k}": str(n) for n in range(4) for k in range(20)})
+def test_several_processes_rename_at_once(engine_or_native):
+    engine_or_native.write({f"d{n}/sub/f{k}": str(n) for n in range(4) for k in range(20)})
     work = "".join(f"{rename(f'd{n}', f'e{n}')} & " for n in range(4)) + "wait"
-    holds(anywhere, work, "test $(cat e?/sub/* | wc -c) = 80; test $(ls -A | wc -l) = 4")
+    holds(engine_or_native, work, "test $(cat e?/sub/* | wc -c) = 80; test $(ls -A | wc -l) = 4")
 
 
-def test_a_tree_deeper_than_a_path_can_be_long(anywhere):
+def test_a_tree_deeper_than_a_path_can_be_long(engine_or_native):
     descend = "import os\nfor _ in range(30):\n    {}os.chdir('d' * 200)\n"
-    anywhere.host(
+    engine_or_native.host(
         "mkdir a; cd a; " + python(descend.format("os.mkdir('d' * 200); ") + "open('f', 'w')")
     )
-    if anywhere.engine in IN_PROCESS:  # The runtime works on whole paths.
-        assert "too long" in anywhere.run("cd a; " + python(descend.format("")), status=1).stderr
+    if engine_or_native.engine in IN_PROCESS:  # The runtime works on whole paths.
+        assert (
+            "too long"
+            in engine_or_native.run("cd a; " + python(descend.format("")), status=1).stderr
+        )
         return
-    anywhere.run(f"{rename('a', 'n')}; cd n; " + python(descend.format("") + "open('f')"))
+    engine_or_native.run(f"{rename('a', 'n')}; cd n; " + python(descend.format("") + "open('f')"))

@@ -8,8 +8,8 @@ import termios
 
 import pytest
 
+from support.scratch import ENGINES, NATIVE, need
 from support.terminal import PROMPT, SHELLS, Terminal
-from support.world import ENGINES, NATIVE, need
 
 # Typed lines are echoed, so programs print words that no typed line holds.
 PROGRAMS = {
@@ -56,10 +56,10 @@ while True:
 
 
 @pytest.fixture
-def place(any_way):
-    any_way.write({name: f"#!{sys.executable} -S\n{code}" for name, code in PROGRAMS.items()})
-    any_way.host("chmod +x *")
-    return any_way
+def place(run_or_exec):
+    run_or_exec.write({name: f"#!{sys.executable} -S\n{code}" for name, code in PROGRAMS.items()})
+    run_or_exec.host("chmod +x *")
+    return run_or_exec
 
 
 @pytest.fixture
@@ -178,7 +178,7 @@ def test_ctrl_z_and_bg(terminal, line):
     assert terminal.status() == 7
 
 
-@pytest.mark.parametrize("any_way", [NATIVE, *ENGINES], indirect=True)
+@pytest.mark.parametrize("run_or_exec", [NATIVE, *ENGINES], indirect=True)
 def test_a_background_job_stops_when_it_reads(terminal):
     start(terminal, "RUN ./shouter & wait %1")
     terminal.see("READY")
@@ -233,7 +233,7 @@ def test_a_pager_on_either_side_of_a_pipe(terminal, line):
     assert terminal.status() == 0
 
 
-@pytest.mark.parametrize("any_way", [NATIVE, *ENGINES], indirect=True)
+@pytest.mark.parametrize("run_or_exec", [NATIVE, *ENGINES], indirect=True)
 def test_a_password_prompt_inside_a_pipeline(terminal):
     start(terminal, "echo | RUN ./asker | cat")
     terminal.see("WORD: ")

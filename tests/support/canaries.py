@@ -7,7 +7,7 @@ import socket
 import threading
 from pathlib import Path
 
-from support.world import python
+from support.scratch import python
 
 _SEND = """
     import socket, sys
@@ -28,9 +28,9 @@ _SEND = """
 class Server:
     """A Unix socket at a path, or with no path at an abstract name."""
 
-    def __init__(self, world, path=None, kind=socket.SOCK_STREAM):
+    def __init__(self, scratch, path=None, kind=socket.SOCK_STREAM):
         self.address = str(path or f"@chimera-test-{os.urandom(8).hex()}")
-        self._socket = world.cleanup.enter_context(socket.socket(socket.AF_UNIX, kind))
+        self._socket = scratch.cleanup.enter_context(socket.socket(socket.AF_UNIX, kind))
         self._socket.bind(self.address.replace("@", "\0"))
         self._socket.setblocking(False)
         if kind != socket.SOCK_DGRAM:

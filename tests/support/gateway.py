@@ -1,4 +1,4 @@
-"""A real `chimera gateway` in a scratch world, and a client for it."""
+"""A real `chimera gateway` in a scratch host, and a client for it."""
 
 import contextlib
 import json
@@ -7,36 +7,36 @@ import subprocess
 import httpx
 
 from chimera.linux import folders
-from support.world import CHIMERA, World
+from support.scratch import CHIMERA, ScratchHost
 
 TOKEN = "dummy-token-for-the-tests"
 
 
 @contextlib.contextmanager
-def shared_world(tmp_path_factory):
+def shared_host(tmp_path_factory):
     """For a fixture that several tests share."""
     folder = tmp_path_factory.mktemp("w")
-    made = World(folder / "world")
+    made = ScratchHost(folder / "fs")
     with made.cleanup:
         yield made
     with folders.Folders(bytes(folder)) as top:
-        folders.remove_tree(*top.locate(b"/world"))
+        folders.remove_tree(*top.locate(b"/fs"))
 
 
 class Gateway:
     """With `token=None` it makes its own. `log` is what it says, in a file."""
 
-    def __init__(self, world, *flags, token=TOKEN, prefix=(), env=None, **options):
-        self.world, self.token = world, token
-        env = {**world.env, **({"CHIMERA_TOKEN": token} if token else {}), **(env or {})}
-        self.log = world.root / f"log{len(list(world.root.glob('log*')))}"
+    def __init__(self, scratch, *flags, token=TOKEN, prefix=(), env=None, **options):
+        self.scratch, self.token = scratch, token
+        env = {**scratch.env, **({"CHIMERA_TOKEN": token} if token else {}), **(env or {})}
+        self.log = scratch.root / f"log{len(list(scratch.root.glob('log*')))}"
         with self.log.open("w") as log:
             words = [*prefix, CHIMERA, "gateway", *map(str, flags)]
-            self.process = world.spawn(words, env=env, **{"stderr": log, **options})
-        world.cleanup.callback(self.stop)
+            self.process = scratch.spawn(words, env=env, **{"stderr": log, **options})
+        scratch.cleanup.callback(self.stop)
         self.address = self.process.stdout.readline().strip()
         assert self.address, self.log.read_text()
-        self.http = world.cleanup.enter_context(self.client(token))
+        self.http = scratch.cleanup.enter_context(self.client(token))
 
     def client(self, token):
         is_unix = self.address.startswith("/")
@@ -102,6 +102,6 @@ class Box:
         return self.lines("POST", "/exec", {"command": command, "stream": True, **options})
 
     def diff(self):
-        project = f"{self.gateway.world.project}/"
+        project = f"{self.gateway.scratch.project}/"
         changes = self.call("GET", "/diff")
         return [f"{each['kind']} {each['path'].removeprefix(project)}" for each in changes]

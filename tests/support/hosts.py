@@ -1,4 +1,4 @@
-"""Other kinds of host, made for one world out of private namespaces and seccomp filters."""
+"""Other kinds of host, made for one scratch host out of private namespaces and seccomp filters."""
 
 import errno
 
@@ -7,61 +7,61 @@ import pytest
 from chimera.linux import abi, host
 from chimera.walls import bpf
 from support import filters
-from support.world import Guest, need
+from support.scratch import Guest, need
 
 _NEW_LISTENER = 8
 
 
-def private_mounts(world, script="", *, network=False):
-    """Move the world into a user and mount namespace, where `script` may mount things.
+def private_mounts(scratch, script="", *, network=False):
+    """Move the scratch host into a user and mount namespace, where `script` may mount things.
 
     With `network` it gets a network namespace too, with loopback and no route out. Returns the
-    privileged shell. The world's own programs run as the same user as before, unprivileged.
+    privileged shell. The scratch host's own programs run as the same user as before, unprivileged.
     """
     kinds = ["--mount", *["--net"] * network]
     argv = [need("unshare"), "--map-current-user", "--keep-caps", *kinds, "bash"]
-    admin = Guest(world.spawn(argv))
+    admin = Guest(scratch.spawn(argv))
     if network:
         admin.ask(f"{need('ip')} link set lo up")
     admin.ask(script or ":")
     enter = [need("nsenter"), f"--target={admin.process.pid}", "--preserve-credentials", "--user"]
-    world.prefix = [*enter, *kinds, "env", f"--chdir={world.project}"]
+    scratch.prefix = [*enter, *kinds, "env", f"--chdir={scratch.project}"]
     return admin
 
 
-def _filtered(world, table, flags=0):
-    world.prefix += filters.under(table, flags)
+def _filtered(scratch, table, flags=0):
+    scratch.prefix += filters.under(table, flags)
 
 
-def refusing(world, *calls, error=errno.EPERM):
+def refusing(scratch, *calls, error=errno.EPERM):
     """A host that refuses these system calls."""
-    _filtered(world, {name: [bpf.Case(bpf.ERRNO | error)] for name in calls})
+    _filtered(scratch, {name: [bpf.Case(bpf.ERRNO | error)] for name in calls})
 
 
-def without_namespaces(world):
+def without_namespaces(scratch):
     """A host like a container with the usual seccomp profile."""
-    world.prefix += filters.no_namespaces()
+    scratch.prefix += filters.no_namespaces()
 
 
-def without_user_namespaces(world):
+def without_user_namespaces(scratch):
     case = bpf.Case(bpf.ERRNO | errno.EPERM, ((0, abi.CLONE_NEWUSER, None),))
-    _filtered(world, {"clone": [case], "unshare": [case]})
+    _filtered(scratch, {"clone": [case], "unshare": [case]})
 
 
-def with_outer_listener(world):
+def with_outer_listener(scratch):
     """A host that is itself a sandbox, and holds the one seccomp listener."""
-    _filtered(world, {"acct": [bpf.Case(bpf.NOTIFY)]}, _NEW_LISTENER)
+    _filtered(scratch, {"acct": [bpf.Case(bpf.NOTIFY)]}, _NEW_LISTENER)
 
 
-def small_state_folder(world, size):
+def small_state_folder(scratch, size):
     """A state folder that fills up soon. Returns the privileged shell, which can enlarge it."""
     if host.current().kernel < (6, 6):
         pytest.skip("before Linux 6.6 a tmpfs has no user xattrs, and so holds no workspace")
-    world.state = world.root / "state"
-    world.state.mkdir()
-    world.env["CHIMERA_HOME"] = str(world.state)
-    return private_mounts(world, f"mount -t tmpfs -o size={size},mode=700 tmpfs {world.state}")
+    scratch.state = scratch.root / "state"
+    scratch.state.mkdir()
+    scratch.env["CHIMERA_HOME"] = str(scratch.state)
+    return private_mounts(scratch, f"mount -t tmpfs -o size={size},mode=700 tmpfs {scratch.state}")
 
 
-def enlarge_state_folder(world, admin):
-    admin.ask(f"mount -o remount,size=64m --options-mode=ignore {world.state}")
+def enlarge_state_folder(scratch, admin):
+    admin.ask(f"mount -o remount,size=64m --options-mode=ignore {scratch.state}")

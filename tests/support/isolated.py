@@ -3,7 +3,7 @@
 They run in a pass of their own, since a process cannot leave a user namespace. Each worker has its
 own network and mount namespaces, so every port is free, 80 and 443 too. Besides loopback it has
 PUBLIC and PUBLIC6, which count as addresses on the internet, LAN for the local network, and OWN for
-the host itself. All exist only here. Names come from `support.names`.
+the host itself. All exist only here. Names come from `support.name_server`.
 """
 
 import ctypes

@@ -5,19 +5,19 @@ import shlex
 
 import pexpect
 
-from support.world import eventually, need
+from support.scratch import eventually, need
 
 PROMPT = "outer> "
 SHELLS = {"bash": ["--norc", "--noediting", "-i"], "dash": ["-i"], "zsh": ["-f", "+Z", "-i"]}
 
 
 class Terminal:
-    def __init__(self, world, argv, env=None):
+    def __init__(self, scratch, argv, env=None):
         self.child = pexpect.spawn(
             argv[0],
             argv[1:],
-            cwd=world.project,
-            env={**world.env, "PS1": PROMPT, **(env or {})},
+            cwd=scratch.project,
+            env={**scratch.env, "PS1": PROMPT, **(env or {})},
             encoding="utf-8",
             codec_errors="replace",
             timeout=120,
@@ -25,9 +25,9 @@ class Terminal:
         )
         self.child.delaybeforesend = None
         self.child.ptyproc.delayafterclose = 0.01
-        self.run = shlex.join(world.launcher("--rm"))
+        self.run = shlex.join(scratch.launcher("--rm"))
         """What to type before a command."""
-        world.cleanup.callback(self._close)
+        scratch.cleanup.callback(self._close)
 
     def _close(self):
         if self.child.isalive():
@@ -36,8 +36,8 @@ class Terminal:
         self.child.close()
 
     @classmethod
-    def with_shell(cls, world, shell="bash"):
-        terminal = cls(world, [need(shell), *SHELLS[shell]])
+    def with_shell(cls, scratch, shell="bash"):
+        terminal = cls(scratch, [need(shell), *SHELLS[shell]])
         terminal.see(PROMPT)
         return terminal
 

@@ -10,7 +10,7 @@ from chimera.engines.inprocess import wire as shared
 from chimera.linux import abi, notify, syscalls_aarch64, syscalls_x86_64
 from chimera.supervisor import wire
 from chimera.walls import bpf, seccomp
-from support.world import need
+from support.scratch import need
 
 WIRE = Path(__file__).parents[2] / "native/launcher/wire.h"
 RUNTIME = Path(__file__).parents[2] / "native/runtime"

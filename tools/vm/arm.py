@@ -20,13 +20,12 @@ from pathlib import Path
 
 import boot
 import debian
-
 import kernel
 
 TESTS = [
-    "tests/test_main_job.py",
-    "tests/test_aarch64.py",
-    "tests/promises/test_system_calls.py",
+    "tests/integration/cli/test_main_job.py",
+    "tests/integration/platforms/test_aarch64.py",
+    "tests/security/test_system_calls.py",
     "tests/unit/test_seccomp.py",
 ]
 FLAVOUR = "cloud-arm64"  # a third of the generic one's size, for want of drivers

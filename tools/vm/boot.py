@@ -34,7 +34,8 @@ MACHINES = {
 SYSTEM = ("/usr", "/etc", "/bin", "/sbin", "/lib", "/lib64")
 CORE = """
 tests as_tester python -m pytest -m core
-tests env HOME=/root python -m pytest -m core tests/promises/test_root.py tests/limits tests/guard
+tests env HOME=/root python -m pytest -m core tests/security/test_root.py \
+    tests/integration/limits tests/integration/guard
 """
 
 

@@ -2,7 +2,7 @@
 
     python tools/vm/power.py FOLDER [PYTEST_ARGUMENT...]
 
-FOLDER is kernel.py's. Both halves of the test are in tests/workspace/power_cut.py. Each of its
+FOLDER is kernel.py's. The test is in tests/integration/workspace/power_cut.py. Each of its
 cases has an ext4 disk of its own, since one sync commits the journal for a whole file system.
 """
 
@@ -25,7 +25,7 @@ for disk in /dev/vd[b-z]; do
     mount -t ext4 -o commit=3600 $disk /disks/${disk#/dev/}
     chown $owner /disks/${disk#/dev/}
 done
-tests as_tester python -m pytest tests/workspace/power_cut.py::@TEST@
+tests as_tester python -m pytest tests/integration/workspace/power_cut.py::@TEST@
 """
 
 
