@@ -22,7 +22,8 @@ __all__ = [
     "host_syscall",
 ]
 
-TYPE_CHECKING = False
+from typing import TYPE_CHECKING
+
 if TYPE_CHECKING:
     from chimera.errors import ChimeraError, ConflictError
     from chimera.sandbox.asynchronous import AsyncProcess, AsyncSandbox

@@ -7,16 +7,13 @@ launcher carries that out. Any step that fails ends the run.
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
 
 from chimera import text
 from chimera.linux import abi
-from chimera.record import Record
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator, Mapping
-    from typing import Protocol, TypeAlias
-
     from chimera.hiding.resolve import Hidden
     from chimera.linux.host import Host
     from chimera.linux.mounts import Mount
@@ -30,8 +27,6 @@ if TYPE_CHECKING:
     """A number; a string or struct to point at; or an array of numbers and such pointers."""
     Trap: TypeAlias = Callable[[Listener, Notification], None]
     """Answers a system call that seccomp sent to the supervisor."""
-else:
-    Protocol = object
 
 OP_CALL, OP_USERNS, OP_SEND, OP_FOREGROUND, OP_EXEC, OP_PAIR = range(6)
 TOLERATE_ANY = -1
@@ -80,7 +75,7 @@ def send(name: str, fd: int) -> Step:
     return Step(name, fd, op=OP_SEND)
 
 
-class Provided(Record):
+class Provided(NamedTuple):
     """A file that Chimera makes for the guest. It is no part of the workspace."""
 
     path: bytes
@@ -90,7 +85,7 @@ class Provided(Record):
     """The files that it also takes the place of, where the guest has them."""
 
 
-class Situation(Record):
+class Situation(NamedTuple):
     """All that a plan is made from."""
 
     policy: Policy
@@ -117,14 +112,14 @@ class Situation(Record):
         return self.pin.real(path) if self.pin else path
 
 
-class Reach(Record):
+class Reach(NamedTuple):
     """All of the host that a guest may read and execute, where no mount keeps it from the rest."""
 
     readable: list[bytes]
     runtime: bytes
 
 
-class View(Record):
+class View(NamedTuple):
     """An engine's part of a plan."""
 
     steps: list[Step]
@@ -144,7 +139,7 @@ class View(Record):
     """Checks, while init works, what the plan took for granted. If false, the set-up restarts."""
 
 
-class Running(Record):
+class Running(NamedTuple):
     """What an engine can call on once the sandbox is up."""
 
     loop: Loop

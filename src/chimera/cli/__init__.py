@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
+from typing import NoReturn
 
 import chimera
 from chimera import errors, text
 from chimera.cli import console
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import NoReturn
 
 HELP = """\
 Run any command on this machine, and keep what it writes in a workspace.

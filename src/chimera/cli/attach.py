@@ -7,27 +7,26 @@ relayed. So does one whose denials the user is asked about, since it must not re
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
-from _signal import SIGCONT, SIGINT, SIGSTOP, SIGTSTP, SIGWINCH
+import signal
+from collections.abc import Callable
+from signal import SIGCONT, SIGINT, SIGSTOP, SIGTSTP, SIGWINCH
+from typing import TYPE_CHECKING
 
 from chimera.linux import host
 from chimera.session import client as clients
 from chimera.supervisor.asking import Denial
 from chimera.supervisor.loop import Loop
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.cli.relay import Relay
     from chimera.session.client import Client, Fields
     from chimera.session.run import Command, Outcome
     from chimera.workspace.protocol import Message
 
 _PASSED_ON = (
-    *(_signal.SIGHUP, SIGINT, _signal.SIGQUIT, _signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2),
-    *(_signal.SIGALRM, SIGTSTP, SIGCONT, SIGWINCH),
+    *(signal.SIGHUP, SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
+    *(signal.SIGALRM, SIGTSTP, SIGCONT, SIGWINCH),
 )
 
 
@@ -52,9 +51,9 @@ class Attached:
         os.umask(mask)
         self._more.append((b"umask", b"%d" % mask))
         wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        _signal.set_wakeup_fd(wake[1], warn_on_full_buffer=False)
-        wanted = [each for each in _PASSED_ON if _signal.getsignal(each) != _signal.SIG_IGN]
-        handlers = {number: _signal.signal(number, lambda *_: None) for number in wanted}
+        signal.set_wakeup_fd(wake[1], warn_on_full_buffer=False)
+        wanted = [each for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN]
+        handlers = {number: signal.signal(number, lambda *_: None) for number in wanted}
         try:
             command = self._with_terminal()
             with self._connect() as self._client:
@@ -67,14 +66,14 @@ class Attached:
             if self._relay:
                 self._relay.close()
             for number, handler in handlers.items():
-                _signal.signal(number, handler)
+                signal.signal(number, handler)
         assert self._outcome
         is_relayed = self._relay is not None and self._relay.saw_interrupt
         if is_relayed and os.waitstatus_to_exitcode(self._outcome.status) == -SIGINT:
             # The terminal was raw, so the script that called us has not had the signal.
-            handler = _signal.signal(SIGINT, _signal.SIG_IGN)
+            handler = signal.signal(SIGINT, signal.SIG_IGN)
             os.killpg(0, SIGINT)
-            _signal.signal(SIGINT, handler)
+            signal.signal(SIGINT, handler)
         return self._outcome._replace(interrupted=self._interrupted or is_relayed)
 
     def _with_terminal(self) -> Command:
@@ -137,9 +136,9 @@ class Attached:
         whole_group, self._asked_to_stop = not self._asked_to_stop, False
         if self._relay:
             self._relay.let_go()
-        handler = _signal.signal(SIGTSTP, _signal.SIG_DFL)
+        handler = signal.signal(SIGTSTP, signal.SIG_DFL)
         os.kill(0 if whole_group else os.getpid(), SIGTSTP)
-        _signal.signal(SIGTSTP, handler)
+        signal.signal(SIGTSTP, handler)
         if self._relay:
             self._relay.adjust()
         self._signal(SIGCONT)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from chimera import remote
 from chimera.cli import console
 from chimera.errors import UsageError
 from chimera.workspace import store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.policy.options import Settings
     from chimera.session.run import Command, Outcome, Session

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING, Any
 
 from chimera import paths, text
 from chimera.cli import console
@@ -14,10 +15,7 @@ from chimera.session.run import Command, Session
 from chimera.supervisor.loop import Loop
 from chimera.workspace import store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Any
-
     from chimera.hiding.visibility import Visibility
     from chimera.session.run import Outcome
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from chimera.errors import SetupError, UsageError
 from chimera.linux import abi
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Engine
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import devices
 from chimera.errors import SetupError
 from chimera.hiding.resolve import MISSING, is_missing_at
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
     from chimera.policy.model import Policy

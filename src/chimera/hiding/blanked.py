@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding import homes, project, settings
@@ -9,10 +12,7 @@ from chimera.hiding.resolve import FILE, MISSING
 from chimera.linux import host, mounts
 from chimera.policy import secrets, secretwords, settingsfiles
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
     from chimera.hiding.resolve import Hidden
     from chimera.hiding.shown import Request
     from chimera.policy.model import Policy

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import Any
 
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.hiding.resolve import is_missing_at
 from chimera.policy import fields
 from chimera.policy.model import ACCESS, Policy
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 _MOST_LINKS = 40
 _OWN_IN_DEV = (b"/dev/pts", b"/dev/shm", b"/dev/console")

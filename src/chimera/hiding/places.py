@@ -7,11 +7,11 @@ and all other options go by the host's paths, so this is the one translation bet
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.policy.model import ACCESS, Policy
-from chimera.record import Record
 
 # What a place has.
 SHOWN = "shown"  # its source, as the guest would have that without any of these options
@@ -25,7 +25,7 @@ _MAPPED = {"ro": READ_ONLY, "rw": THROUGH, "cow": SHOWN}
 _MOST_LINKS = 40
 
 
-class Place(Record):
+class Place(NamedTuple):
     kind: str
     source: bytes | None
     option: str

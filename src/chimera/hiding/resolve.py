@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths
 from chimera.hiding import homes, ssh
 from chimera.hiding.visibility import Visibility
 from chimera.linux import folders, host, mounts
 from chimera.policy import agentfolders, secrets, tools
-from chimera.record import Record
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Collection, Iterable, Iterator
-
     from chimera.policy.model import Policy
 
 FOLDER, FILE, MISSING = "folder", "file", "missing"
@@ -28,7 +26,7 @@ _IN_SHARED = (
 )
 
 
-class Hidden(Record):
+class Hidden(NamedTuple):
     kinds: dict[bytes, str]
     """Each path that an engine must hide, free of symlinks, and what is to stand in its place.
 

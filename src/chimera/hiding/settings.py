@@ -4,15 +4,12 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Container, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from chimera import paths
 from chimera.hiding import ssh
 from chimera.policy import settingsfiles
-from chimera.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Container, Iterable, Iterator, Mapping
 
 MAX_FILES = 500
 MAX_SIZE = 16 << 20
@@ -25,7 +22,7 @@ _NOT_FILES = (b"/dev", b"/proc", b"/sys")
 _NAME = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
 
-class File(Record):
+class File(NamedTuple):
     path: bytes
     """As its tool spells it."""
     real: bytes

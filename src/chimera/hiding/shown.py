@@ -9,6 +9,8 @@ from __future__ import annotations
 import os
 import stat
 import sys
+from collections.abc import Container, Mapping
+from typing import NamedTuple
 
 from chimera import paths
 from chimera.hiding import homes, project, ssh
@@ -16,11 +18,6 @@ from chimera.hiding.visibility import Visibility
 from chimera.linux import folders, mounts
 from chimera.policy import tools
 from chimera.policy.model import Policy
-from chimera.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Container, Mapping
 
 MAX_SHOWN = 2000
 _MAX_LINKS = 40
@@ -33,7 +30,7 @@ _PACKAGED = (b"/usr/bin", b"/usr/sbin", b"/bin", b"/sbin", b"/nix/store", b"/gnu
 _PACKAGE = os.fsencode(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
-class Request(Record):
+class Request(NamedTuple):
     """What a run is for."""
 
     project: bytes

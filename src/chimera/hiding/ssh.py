@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 
 from chimera import paths
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _PUBLIC_STARTS = (b"known_hosts", b"authorized_keys", b"allowed_signers")
 _MOST_FILES = 1000

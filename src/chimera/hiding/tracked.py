@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.hiding.resolve import MISSING
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.hiding.resolve import Hidden
 

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from chimera import paths
+from collections.abc import Iterable
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
+from chimera import paths
 
 
 class Visibility:

@@ -3,7 +3,7 @@
 import ctypes
 import errno
 import os
-from _struct import pack
+from struct import pack
 
 from chimera.linux import abi
 

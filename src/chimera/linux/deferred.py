@@ -6,9 +6,9 @@ folder frees its block, which on some disks is a synchronous discard. Nobody nee
 
 from __future__ import annotations
 
-import _socket
 import os
-from _struct import pack
+import socket
+from struct import pack
 
 
 def close(fds: list[int]) -> None:
@@ -18,10 +18,10 @@ def close(fds: list[int]) -> None:
     kernel's collector of such cycles does the closing, and no thread or process is left behind.
     """
     try:
-        sender, receiver = _socket.socketpair()
+        sender, receiver = socket.socketpair()
         try:
             rights = pack(f"{1 + len(fds)}i", receiver.fileno(), *fds)
-            sender.sendmsg([b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)])
+            sender.sendmsg([b"."], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, rights)])
         finally:
             receiver.close()
             while fds:

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import _thread
 import errno
 import os
 import stat
+import threading
+from typing import Self
 
 from chimera import paths
 from chimera.linux import deferred
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Self
 
 ANCHOR = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
 LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
@@ -245,7 +242,7 @@ def _remove(top: Folders, start: bytes, *, is_helper: bool) -> None:
 def _share_out(folder: int, names: list[bytes]) -> None:
     """Have threads remove what they can of these folders, since much of the time is waiting."""
 
-    def work(own: Folders, done: _thread.LockType) -> None:
+    def work(own: Folders, done: threading.Event) -> None:
         try:
             with own:
                 while True:
@@ -253,15 +250,14 @@ def _share_out(folder: int, names: list[bytes]) -> None:
         except (IndexError, OSError):
             pass  # The caller meets the same obstacle.
         finally:
-            done.release()
+            done.set()
 
     started = []
     try:
         for _ in range(_HELPERS):
-            own, done = Folders(b".", folder), _thread.allocate_lock()
-            done.acquire()
+            own, done = Folders(b".", folder), threading.Event()
             try:
-                _thread.start_new_thread(work, (own, done))
+                threading.Thread(target=work, args=(own, done), daemon=True).start()
             except RuntimeError:
                 own.close()
                 break
@@ -274,10 +270,10 @@ def _share_out(folder: int, names: list[bytes]) -> None:
         _await_all(started)
 
 
-def _await_all(locks: list[_thread.LockType]) -> None:
-    for lock in locks:
-        with lock:
-            pass
+def _await_all(threads_done: list[threading.Event]) -> None:
+    """Before Python 3.13, `Thread.join` returns early once a signal has interrupted it."""
+    for done in threads_done:
+        done.wait()
 
 
 def _unlink_files(folder: int) -> list[bytes]:

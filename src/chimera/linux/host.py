@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from chimera import paths
 from chimera.errors import SetupError, UsageError
 from chimera.linux import abi
-from chimera.record import Record
 
 _FIRST_USER_NAMESPACE = 0xEFFFFFFD
 
 
-class Host(Record):
+class Host(NamedTuple):
     uid: int
     gid: int
     kernel: tuple[int, int]

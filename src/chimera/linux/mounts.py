@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from chimera import paths
 from chimera.linux import host
-from chimera.record import Record
 
 # File systems that show the kernel and not files.
 NOT_FILES = frozenset(
@@ -13,7 +14,7 @@ NOT_FILES = frozenset(
 )
 
 
-class Mount(Record):
+class Mount(NamedTuple):
     point: bytes
     kind: bytes
     device: bytes

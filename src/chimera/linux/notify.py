@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import fcntl
 import os
-from _struct import pack, unpack
+from struct import pack, unpack
+from typing import NamedTuple
 
 from chimera.linux import abi
-from chimera.record import Record
 
 _RECV = 0xC0502100
 _SEND = 0xC0182101
@@ -19,7 +19,7 @@ _SYNC_WAKE_UP = 1
 _UNTAGGED = (1 << 56) - 1
 
 
-class Notification(Record):
+class Notification(NamedTuple):
     id: int
     thread: int
     number: int

@@ -6,7 +6,7 @@ pick them up, so no tun device is needed. Every run loads this, so it imports ne
 
 from __future__ import annotations
 
-from _struct import pack
+from struct import pack
 
 from chimera import plan
 from chimera.linux import abi, host

@@ -7,11 +7,11 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from chimera.errors import UsageError
 from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, HostRule, Target
-from chimera.record import Record
 
 _PORTS = {
     "http": 80,
@@ -20,7 +20,7 @@ _PORTS = {
 }
 
 
-class Proxy(Record):
+class Proxy(NamedTuple):
     scheme: str
     host: str
     """As the URL spells it, which is what its certificate has to bear."""
@@ -44,7 +44,7 @@ class Proxy(Record):
         return f"<proxy {self.scheme}://{self.target}>"  # without the password
 
 
-class Malformed(Record):
+class Malformed(NamedTuple):
     """A variable that names no proxy. As natively, only what would go through it fails."""
 
     variable: str

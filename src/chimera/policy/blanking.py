@@ -8,15 +8,13 @@ dialect's extras survive, and a login that was commented out is blanked too.
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera.policy import secretwords
 from chimera.policy.secretwords import is_secret_setting
-from chimera.record import Record
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     Match = re.Match[bytes]
 
 # A repeated group is made atomic, since `(...)*+` can match wrongly before Python 3.11.5.
@@ -27,7 +25,7 @@ _NAME = rb"(?<![\w.-])[\w.-]{1,128}+"
 _BOM = b"\xef\xbb\xbf"
 
 
-class Variables(Record):
+class Variables(NamedTuple):
     """What becomes of the user's variables in the sandbox."""
 
     values: Mapping[bytes, bytes] = {}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any
+
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import spelling, values
@@ -15,11 +18,6 @@ from chimera.policy.model import (
     SIZE_FIELDS,
     Policy,
 )
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
 
 
 def of(given: Mapping[str, Any], cwd: bytes, home: bytes) -> dict[str, Any]:

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from chimera import paths, text
-from chimera.record import Record
+from typing import Any, NamedTuple
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
+from chimera import paths, text
 
 ACCESS = ("ro", "rw", "cow")
 """What can become of a write. These options also take SRC:DEST."""
@@ -30,7 +27,7 @@ _RESTRICTING = (
 )
 
 
-class Policy(Record):
+class Policy(NamedTuple):
     """Fields bear the names of their options. None means that the option was not given."""
 
     hide: tuple[bytes, ...] = ()

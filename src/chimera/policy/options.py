@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy.model import NETS, ON_DENY, Policy
-from chimera.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
 
 ENGINES = ("auto", "kernel", "dispatch", "translate")
 
 
-class Option(Record):
+class Option(NamedTuple):
     name: str
     value: str
     """What help calls the value. Empty for a switch."""
@@ -81,7 +78,7 @@ OPTIONS = (
 )
 
 
-class Settings(Record):
+class Settings(NamedTuple):
     """All options, checked. Paths are absolute, with their symlinks not yet resolved."""
 
     policy: Policy
@@ -129,7 +126,9 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         policy = policy._replace(agent=tuple(every))
         policy = policy.plus(keys.needed(policy, home))
     # Nor does a profile's `false` switch off what a resumed workspace has stored.
-    switches = {name: getattr(policy, name) or None for name in _SWITCHES if name != "rm"}
+    switches: dict[str, Any] = {
+        name: getattr(policy, name) or None for name in _SWITCHES if name != "rm"
+    }
     settings = Settings(policy._replace(**switches), **rest)
     if settings.workspace is not None and settings.rm:
         whose = "--rm" if "rm" in values else "the profile's rm"

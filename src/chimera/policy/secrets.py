@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from chimera.policy import secretwords
+from collections.abc import Collection, Mapping, Sequence
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Collection, Mapping, Sequence
+from chimera.policy import secretwords
 
 _SHORTEST_CONCEALED = 4
 

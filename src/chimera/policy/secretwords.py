@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
+from collections.abc import Iterator
 
 _SECRET_PARTS = (b"SECRET", b"PASSWORD", b"PASSWD", b"PASSPHRASE", b"CREDENTIAL")
 _SECRET_ENDS = (b"TOKEN", b"APIKEY", b"ACCESSKEY", b"PRIVATEKEY", b"AUTHORIZATION")

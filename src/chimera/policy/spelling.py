@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import os
+from typing import Any
 
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.policy.values import flag, spelled
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 MOST_VALUES = 10_000
 _PATH_MAX = 4096

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.errors import UsageError
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.policy.model import Policy
 

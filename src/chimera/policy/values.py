@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
+from typing import Any
 
 from chimera import text
 from chimera.errors import UsageError
 from chimera.linux import abi
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable
-    from typing import Any
 
 # Below these no program starts, so the unit has probably been forgotten.
 _LEAST = {"mem": 4 << 20, "disk": 64 << 10, "io_rbps": 4 << 10, "io_wbps": 4 << 10}

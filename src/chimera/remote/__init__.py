@@ -6,10 +6,10 @@ Whatever comes in is untrusted, and keeps only its restrictions. docs/remote.md 
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera.policy import options
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.store import Store
 

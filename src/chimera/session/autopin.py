@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import os
 import time
+from typing import TYPE_CHECKING
 
 from chimera.errors import SetupError
 from chimera.workspace import store, witness
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.supervisor.loop import Loop
     from chimera.workspace.store import Stored

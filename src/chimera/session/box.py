@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import engines, plan
 from chimera.engines.grants import loosely_hidden
@@ -14,10 +16,7 @@ from chimera.supervisor import limits, wire
 from chimera.supervisor.launcher import Launcher, StepError
 from chimera.walls import build, landlock, namespaces, seccomp
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.events import EventLog
     from chimera.linux.host import Host
     from chimera.plan import Engine, Situation, View

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-import _socket
 import os
+import socket
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Self
 
 from chimera import errors, jsontext, text
 from chimera.errors import ChimeraError, SetupError, UsageError, WorkspaceError
@@ -13,11 +15,7 @@ from chimera.supervisor import command as commands
 from chimera.supervisor.launcher import StepError
 from chimera.workspace import protocol, store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-    from typing import Self
-
     from chimera.policy.options import Settings
     from chimera.session.run import Command
     from chimera.workspace.protocol import Message
@@ -35,7 +33,7 @@ class Client:
     def __init__(self, workspace: store.Stored, patience: float | None = None) -> None:
         """With `patience`, a sandbox that is silent for that many seconds gives TimeoutError."""
         self.id = workspace.id
-        self._socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         self._socket.settimeout(patience)
         try:
             self._socket.connect(store.control_address(workspace.fd))
@@ -61,21 +59,21 @@ class Client:
 
     def hang_up(self) -> None:
         """Unlike `close`, this is heard even if a forked process holds the connection too."""
-        self._socket.shutdown(_socket.SHUT_RDWR)
+        self._socket.shutdown(socket.SHUT_RDWR)
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
     def server_pid(self) -> int:
-        raw = self._socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12)
+        raw = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         return int.from_bytes(raw[:4], "little")
 
     def send(self, verb: bytes, fields: Fields = (), fds: Sequence[int] = ()) -> None:
         raw = protocol.encode([(b"chimera", protocol.VERSION), (b"do", verb), *fields])
         try:
-            sent = self._socket.sendmsg([raw], protocol.rights(fds), _socket.MSG_NOSIGNAL)
+            sent = self._socket.sendmsg([raw], protocol.rights(fds), socket.MSG_NOSIGNAL)
             if sent < len(raw):
-                self._socket.sendall(raw[sent:], _socket.MSG_NOSIGNAL)
+                self._socket.sendall(raw[sent:], socket.MSG_NOSIGNAL)
         except ConnectionError:
             pass  # The reason, or the end of the connection, is about to be read.
 
@@ -83,7 +81,7 @@ class Client:
         """The next reply. Raises if that is an error, or if the sandbox has gone."""
         while (message := self.reader.take()) is None:
             try:
-                if not self.reader.fill(0 if wait else _socket.MSG_DONTWAIT):
+                if not self.reader.fill(0 if wait else socket.MSG_DONTWAIT):
                     raise GoneError(f"sandbox {self.id} has ended, or was killed")
             except BlockingIOError:
                 return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.errors import UsageError
@@ -11,7 +12,6 @@ from chimera.linux import host
 from chimera.policy.model import ACCESS, PATH_FIELDS
 from chimera.workspace.tree import Tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.hiding.resolve import Hidden
     from chimera.hiding.visibility import Visibility

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-import _socket
 import errno
 import os
+import socket
 import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.errors import SetupError, explain
@@ -17,10 +19,7 @@ from chimera.supervisor.books import Books
 from chimera.supervisor.command import Running
 from chimera.workspace import store, witness
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     from chimera.events import EventLog
     from chimera.session.autopin import AutoPin
     from chimera.session.box import Box
@@ -56,7 +55,7 @@ class Live:
         self._given: set[bytes] = set()
         events.conceal = lambda words: secrets.concealed(words, self._given)
         self._ending = False
-        self._door: _socket.socket | None = None
+        self._door: socket.socket | None = None
         self.server: Server | None = None
 
     @property
@@ -165,9 +164,9 @@ class Live:
                 return [f"it leads to a closed path; --show {text.quote(program)} opens that"]
         return []
 
-    def make_door(self) -> _socket.socket | None:
+    def make_door(self) -> socket.socket | None:
         """A one-off run goes on without, where the state folder cannot hold a socket."""
-        door = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM)
+        door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
             self._remove_door()
             door.bind(store.control_address(self.workspace.fd))

@@ -9,16 +9,16 @@ from __future__ import annotations
 import errno
 import gc
 import os
+import socket
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from chimera.errors import ChimeraError, SetupError
 from chimera.linux import abi, host, notify
 from chimera.network import guest_settings, namespace
 from chimera.walls import namespaces
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     from chimera.events import EventLog
     from chimera.network.switchboard import Switchboard
     from chimera.network.vault import Vault
@@ -266,12 +266,10 @@ def _is_unix_socket(fd: int) -> bool:
 
 def _listen_locally(fd: int, backlog: int) -> int:
     """Closes `fd`, and returns the call's result."""
-    import _socket
-
     # SOCK_NONBLOCK only keeps Python from applying its default timeout.
-    guest = _socket.socket(abi.AF_UNIX, _socket.SOCK_NONBLOCK, 0, fd)
+    guest = socket.socket(abi.AF_UNIX, socket.SOCK_NONBLOCK, 0, fd)
     try:
-        guest.listen(backlog if 0 <= backlog < 1 << 31 else _socket.SOMAXCONN)
+        guest.listen(backlog if 0 <= backlog < 1 << 31 else socket.SOMAXCONN)
     except OSError as error:
         return -(error.errno or errno.EIO)
     finally:

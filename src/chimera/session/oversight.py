@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from chimera import paths, plan, text
 from chimera.errors import SetupError
@@ -17,10 +19,7 @@ from chimera.supervisor.traps import PrivateSockets, Traps
 from chimera.walls import build, namespaces
 from chimera.workspace import store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     from chimera.events import EventLog
     from chimera.plan import Deputy, Engine, Hider, Situation, Switchboard, Trap, View
     from chimera.session.amendments import Amendments

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from contextlib import closing
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.errors import SetupError
@@ -10,10 +13,7 @@ from chimera.hiding import project as projects
 from chimera.linux import folders, host
 from chimera.workspace import pins, store, witness
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.plan import Situation
     from chimera.session.live import Live
     from chimera.workspace.pinning import Scope
@@ -85,8 +85,6 @@ def promote(workspace: Stored) -> None:
 
 def guest_changed(workspace: Stored, path: bytes) -> bool:
     """For a file of the host's git folder. A mere `git status` changes none."""
-    from contextlib import closing
-
     from chimera.workspace import state, substitutes
     from chimera.workspace.bases import Bases
     from chimera.workspace.tree import Tree

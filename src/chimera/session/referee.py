@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
+from typing import TYPE_CHECKING
+
 from chimera import paths, text
 from chimera.linux import host
 from chimera.supervisor import asking
@@ -9,10 +12,7 @@ from chimera.supervisor.asking import Denial
 from chimera.supervisor.denials import Denials, Refusal, describe
 from chimera.walls import calls
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Container
-
     from chimera.events import EventLog
     from chimera.plan import Situation
     from chimera.supervisor.questions import Questions

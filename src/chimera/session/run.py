@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import engines, errors, paths, text
 from chimera.errors import ChimeraError, SetupError
@@ -12,7 +14,6 @@ from chimera.hiding import blanked, project, resolve, shown, tracked
 from chimera.linux import host, mounts
 from chimera.plan import PROVIDED, Provided, Situation
 from chimera.policy import secrets
-from chimera.record import Record
 from chimera.session import grants
 from chimera.session.autopin import AutoPin
 from chimera.session.box import Box
@@ -26,10 +27,7 @@ from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import SILENT
 from chimera.workspace.store import Store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     from chimera.hiding.visibility import Visibility
     from chimera.policy.model import Policy
     from chimera.policy.options import Settings
@@ -46,7 +44,7 @@ if TYPE_CHECKING:
 _KILLED = 9
 
 
-class Command(Record):
+class Command(NamedTuple):
     argv: tuple[bytes, ...]
     cwd: bytes
     fds: Mapping[int, int]
@@ -62,7 +60,7 @@ class Command(Record):
     """The words that the user typed. The guest is shown the paths among them."""
 
 
-class Outcome(Record):
+class Outcome(NamedTuple):
     status: int
     """A wait status."""
     timeout: float | None

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _socket
 import fcntl
 import os
 import select
-from _struct import unpack
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from struct import unpack
 from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import errors, jsontext, text
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from chimera.session.live import Live
 
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
-_QUIETLY = _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT
+_QUIETLY = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
 # A client that reads nothing is dropped once this much waits for it.
 _MOST_UNSENT = 16 << 20
 _WAIT_FOR_DESCRIPTORS = 0.1
@@ -33,21 +33,21 @@ _LONGEST_REASON = 64
 
 
 class Connection:
-    def __init__(self, server: Server, socket: _socket.socket) -> None:
-        self._server, self._socket = server, socket
+    def __init__(self, server: Server, peer: socket.socket) -> None:
+        self._server, self._socket = server, peer
         self._loop = server.live.loop
-        self.reader = protocol.Reader(socket)
+        self.reader = protocol.Reader(peer)
         self.visit: Visit | None = None
         self._unsent = bytearray()
         self._is_open = self._is_fresh = True
         self._is_closing = False
-        self._loop.watch(socket.fileno(), self.ready)
+        self._loop.watch(peer.fileno(), self.ready)
 
     def ready(self, events: int) -> None:
         if events & select.POLLOUT:
             self._flush()
         try:
-            if self._is_open and not self.reader.fill(_socket.MSG_DONTWAIT):
+            if self._is_open and not self.reader.fill(socket.MSG_DONTWAIT):
                 self._take_end()
             while self._is_open and (message := self.reader.take()) is not None:
                 self._take(message)
@@ -125,7 +125,7 @@ class Pause(NamedTuple):
 
 
 class Server:
-    def __init__(self, live: Live, door: _socket.socket, *, can_pause: bool = False) -> None:
+    def __init__(self, live: Live, door: socket.socket, *, can_pause: bool = False) -> None:
         """With `can_pause` it outlives `live`, and has the door to itself."""
         self._door, self._can_pause = door, can_pause
         self.connections: dict[Connection, None] = {}
@@ -238,7 +238,7 @@ class Server:
 
     def accept(self) -> None:
         try:
-            fd, _ = self._door._accept()  # type: ignore[attr-defined]
+            peer, _ = self._door.accept()
         except BlockingIOError:
             return
         except OSError:  # Out of descriptors. The client waits until a command has ended.
@@ -246,15 +246,14 @@ class Server:
             loop.unwatch(door)
             loop.after(_WAIT_FOR_DESCRIPTORS, lambda: loop.watch(door, lambda _: self.accept()))
             return
-        make_room(fd)
-        socket = _socket.socket(_socket.AF_UNIX, _socket.SOCK_STREAM, 0, fd)
-        socket.setblocking(True)  # whatever default the host program has set
-        pid, uid, _ = unpack("iII", socket.getsockopt(_socket.SOL_SOCKET, _socket.SO_PEERCRED, 12))
+        make_room(peer.fileno())
+        peer.setblocking(True)  # whatever default the host program has set
+        pid, uid, _ = unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         # The state folder's mode and the walls say the same. This holds where they are missing.
         if uid != os.geteuid() or (pid != self._trusted and self._guests.owns(pid)):
-            socket.close()
+            peer.close()
             return
-        connection = Connection(self, socket)
+        connection = Connection(self, peer)
         self.connections[connection] = None
         connection.ready(select.POLLIN)
 

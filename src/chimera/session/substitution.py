@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines import standins
@@ -13,10 +15,7 @@ from chimera.workspace import pins, substitutes, witness
 from chimera.workspace.substitutes import Substitute
 from chimera.workspace.tree import Tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
     from chimera.plan import Situation
     from chimera.workspace.store import Stored
 

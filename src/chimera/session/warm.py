@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import atexit
 import os
+import signal
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -63,7 +63,7 @@ class Warm:
 
     def _serve(self, place: Command) -> None:
         # Signals are the main thread's, whose waits only they interrupt.
-        _signal.pthread_sigmask(_signal.SIG_BLOCK, range(1, 32))
+        signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
         try:
             self.outcome = self.session.serve(place, self._ready)
         except BaseException as error:

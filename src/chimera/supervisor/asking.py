@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from chimera.record import Record
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-    from typing import TypeAlias
-
     Ask: TypeAlias = Callable[["Denial", Callable[[str], None]], None]
     """Puts the question without waiting. The callback gets one of ANSWERS, later, in the loop."""
 
 ONCE, NO, ALWAYS, KILL = ANSWERS = ("once", "no", "always", "kill")
 
 
-class Denial(Record):
+class Denial(NamedTuple):
     """Something that a guest tried and the policy refuses."""
 
     kind: str

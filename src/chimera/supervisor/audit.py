@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import _socket
 import os
-from _json import encode_basestring_ascii
+import socket
+from typing import TYPE_CHECKING
 
+from chimera import jsontext, text
 from chimera.linux import abi
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.events import EventLog
 
@@ -22,9 +22,7 @@ class Audit:
         self._events = events
 
     def opens(self, pid: int, path: bytes | None, flags: int) -> None:
-        name = "null"
-        if path is not None:
-            name = encode_basestring_ascii(path.decode("utf-8", "surrogateescape"))
+        name = "null" if path is None else jsontext.dumps(text.decode(path))
         writes = "true" if flags & _WRITING and not flags & os.O_PATH else "false"
         self._events.write_encoded("open", f',"path":{name},"write":{writes},"pid":{pid}', "open")
 
@@ -44,9 +42,9 @@ def socket_file(address: bytes) -> bytes:
 def spell(address: bytes) -> bytes | str:
     family, port = int.from_bytes(address[:2], "little"), int.from_bytes(address[2:4], "big")
     if family == abi.AF_INET and len(address) >= 8:
-        return f"{_socket.inet_ntop(family, address[4:8])}:{port}"
+        return f"{socket.inet_ntop(family, address[4:8])}:{port}"
     if family == abi.AF_INET6 and len(address) >= 24:
-        return f"[{_socket.inet_ntop(family, address[8:24])}]:{port}"
+        return f"[{socket.inet_ntop(family, address[8:24])}]:{port}"
     if family == abi.AF_UNIX:
         return socket_file(address) or b"@" + address[3:].rstrip(b"\0")
     return f"family {family}"

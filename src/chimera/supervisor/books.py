@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import os
 import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import folders
@@ -12,10 +14,7 @@ from chimera.supervisor.copies import CopyRefresher
 from chimera.workspace import originals, witness
 from chimera.workspace.tree import Tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
     from chimera.supervisor.loop import Loop
     from chimera.workspace.bases import Bases
     from chimera.workspace.changes import Delta

@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import errno
 import os
-from _signal import SIGCONT, SIGKILL, SIGTERM  # type: ignore[import-not-found]
+from collections.abc import Mapping, Sequence
+from signal import SIGCONT, SIGKILL, SIGTERM
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import errors, plan, text
 from chimera.errors import SetupError
 from chimera.plan import Step
-from chimera.record import Record
 from chimera.supervisor import wire
 from chimera.supervisor.launcher import StepError
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping, Sequence
-
     from chimera.plan import Starter
     from chimera.supervisor.launcher import Channel
     from chimera.supervisor.loop import Loop, Timer
@@ -56,7 +54,7 @@ _FOLDER_ERRORS: dict[int, type[FolderError]] = {
 }
 
 
-class Invocation(Record):
+class Invocation(NamedTuple):
     argv: tuple[bytes, ...]
     environment: Mapping[bytes, bytes]
     cwd: bytes

@@ -9,16 +9,16 @@ from __future__ import annotations
 import os
 import stat
 import time
+from collections.abc import Callable
+from contextlib import closing, nullcontext
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import folders
 from chimera.workspace import store, witness
 from chimera.workspace.originals import GENERATED
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.supervisor.loop import Loop
     from chimera.workspace.bases import Bases
     from chimera.workspace.store import Stored
@@ -111,8 +111,6 @@ class CopyRefresher:
             self._versions[path] = _version(there) if self._witness.is_old(there) else _UNSEEN
 
     def _refresh(self, due: dict[bytes, _Version], *, may_remove: bool) -> None:
-        from contextlib import closing, nullcontext
-
         from chimera.workspace import pins, substitutes, unchanged
         from chimera.workspace.bases import Bases
         from chimera.workspace.recorder import Recorder

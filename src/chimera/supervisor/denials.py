@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from chimera import text
-from chimera.record import Record
+from typing import TYPE_CHECKING, NamedTuple
 
-TYPE_CHECKING = False
+from chimera import text
+
 if TYPE_CHECKING:
     from chimera.events import EventLog
 
@@ -18,7 +18,7 @@ _SPELLED = {
 _ROUTINE = ("call", "io_uring_setup")
 
 
-class Refusal(Record):
+class Refusal(NamedTuple):
     kind: str
     """A key of _SPELLED. It names the event's field that holds the subject."""
     subject: str

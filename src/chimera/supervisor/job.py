@@ -9,25 +9,23 @@ the other, and when the command stops, so does the caller.
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import os
+import signal
 import time
-from _signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU
+from collections.abc import Mapping
+from signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU
+from typing import TYPE_CHECKING, Any
 
 from chimera.linux import host
 from chimera.supervisor.command import Follower
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-    from typing import Any
-
     from chimera.supervisor.loop import Loop, Timer
 
 _WANTS_TERMINAL = (SIGTTIN, SIGTTOU)
 _FORWARDED = (
     *(SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGCONT, *_WANTS_TERMINAL),
-    *(_signal.SIGTERM, _signal.SIGUSR1, _signal.SIGUSR2, _signal.SIGALRM, _signal.SIGWINCH),
+    *(signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGWINCH),
 )
 
 
@@ -54,10 +52,10 @@ class Job(Follower):
 
     def _catch_signals(self) -> None:
         self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        _signal.set_wakeup_fd(self._wake[1], warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wake[1], warn_on_full_buffer=False)
         for number in _FORWARDED:
-            if _signal.getsignal(number) != _signal.SIG_IGN:  # as under nohup
-                self._handlers[number] = _signal.signal(number, lambda *_: None)
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                self._handlers[number] = signal.signal(number, lambda *_: None)
         self._loop.watch(self._wake[0], self._take_signals)
 
     def _take_signals(self, _: int = 0, *, but: int = 0) -> None:
@@ -136,10 +134,10 @@ class Job(Follower):
         self._asked_to_stop = False
         if self.holds_terminal:
             self._take_terminal()
-        handler = _signal.signal(number, _signal.SIG_DFL) if number in self._handlers else None
+        handler = signal.signal(number, signal.SIG_DFL) if number in self._handlers else None
         os.kill(0 if whole_group else os.getpid(), number)
         if handler:
-            _signal.signal(number, handler)
+            signal.signal(number, handler)
         if self._owns_signals:
             # The caller resumes the command. Doing so again later could undo the next Ctrl-Z.
             self._take_signals(but=SIGCONT)
@@ -152,10 +150,10 @@ class Job(Follower):
         self.signal(SIGCONT)
 
     def _signal_own_group(self, number: int) -> None:
-        handler = _signal.signal(number, _signal.SIG_IGN) if number in self._handlers else None
+        handler = signal.signal(number, signal.SIG_IGN) if number in self._handlers else None
         os.killpg(0, number)
         if handler:
-            _signal.signal(number, handler)
+            signal.signal(number, handler)
 
     def _foreground(self) -> int:
         try:
@@ -171,13 +169,13 @@ class Job(Follower):
         self.holds_terminal = False
 
     def _set_foreground(self, group: int) -> bool:
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [SIGTTOU])
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTTOU])
         try:
             os.tcsetpgrp(self.terminal or 0, group)
         except OSError:
             return False
         finally:
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return True
 
     def _read_modes(self) -> list[Any]:
@@ -197,8 +195,8 @@ class Job(Follower):
             os.close(self.terminal)
         if self._owns_signals:
             for number, handler in self._handlers.items():
-                _signal.signal(number, handler)
-            _signal.set_wakeup_fd(-1)
+                signal.signal(number, handler)
+            signal.set_wakeup_fd(-1)
             self._loop.unwatch(self._wake[0])
             for fd in self._wake:
                 os.close(fd)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from chimera.linux import abi, notify
 from chimera.walls.seccomp import INTERNET_LENGTHS
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Overseer, Trap
 

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
-import _socket
 import fcntl
 import os
 import select
-from _struct import pack, unpack_from
+import signal
+import socket
+from collections.abc import Callable, Sequence
+from struct import pack, unpack_from
+from typing import TYPE_CHECKING
 
 from chimera import errors, native, plan
 from chimera.errors import SetupError
 from chimera.linux import host
 from chimera.supervisor import wire
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Sequence
-
     from chimera.plan import Step
     from chimera.supervisor.loop import Loop
 
-_CONTROL_SPACE = _socket.CMSG_SPACE(4) + _socket.CMSG_SPACE(12)
+_CONTROL_SPACE = socket.CMSG_SPACE(4) + socket.CMSG_SPACE(12)
 _FEWEST_DESCRIPTORS = plan.PASSED + wire.MAX_PASSED + 8
 _GONE = "the sandbox ended unexpectedly; was it killed, or did the machine run out of memory?"
 
@@ -49,10 +48,10 @@ class Request:
 class Channel:
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
-        self._socket, self.far_end = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        self._socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._socket.setblocking(True)  # whatever default the host program has set
         self.far_end.setblocking(True)
-        self._socket.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._requests: dict[int, Request] = {}
         self._last_id = 0
         self.ended = False
@@ -76,8 +75,8 @@ class Channel:
         try:
             os.write(memory, wire.program(steps))
             rights = (
-                _socket.SOL_SOCKET,
-                _socket.SCM_RIGHTS,
+                socket.SOL_SOCKET,
+                socket.SCM_RIGHTS,
                 pack(f"{1 + len(fds)}i", memory, *fds),
             )
             header = wire.request(kind, self._last_id, flags, base)
@@ -95,7 +94,7 @@ class Channel:
 
     def _offer(self, header: bytes, rights: tuple[int, int, bytes]) -> bool:
         try:
-            self._socket.sendmsg([header], [rights], _socket.MSG_NOSIGNAL | _socket.MSG_DONTWAIT)
+            self._socket.sendmsg([header], [rights], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
         except BlockingIOError:
             return False
         return True
@@ -108,19 +107,19 @@ class Channel:
         """Take what has been reported so far."""
         try:
             while not self.ended:
-                self.receive(_socket.MSG_DONTWAIT)
+                self.receive(socket.MSG_DONTWAIT)
         except BlockingIOError:
             pass
 
     def receive(self, flags: int = 0) -> None:
         try:
             raw, control, _, _ = self._socket.recvmsg(
-                wire.REPORT_SIZE, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC | flags
+                wire.REPORT_SIZE, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC | flags
             )
         except ConnectionResetError:
             return  # It left requests unread. What it had reported still follows.
         extras = {kind: unpack_from("i", data)[0] for _, kind, data in control}
-        fd, pid = extras.get(_socket.SCM_RIGHTS, -1), extras.get(_socket.SCM_CREDENTIALS, 0)
+        fd, pid = extras.get(socket.SCM_RIGHTS, -1), extras.get(socket.SCM_CREDENTIALS, 0)
         report = wire.report(raw, fd, pid) if raw else None
         if report is None or report.kind == wire.REPORT_ENDED:
             self.ended = True
@@ -158,7 +157,7 @@ class Channel:
         return request.result
 
     def hang_up(self) -> None:
-        self._socket.shutdown(_socket.SHUT_WR)
+        self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
         self._loop.unwatch(self._socket.fileno())
@@ -191,7 +190,7 @@ class Launcher:
                     (os.POSIX_SPAWN_DUP2, 0, 2),
                 ],
                 # Python ignores the first two, and an ignored signal would reach the guest so.
-                setsigdef=(_signal.SIGPIPE, _signal.SIGXFSZ, _signal.SIGCHLD),
+                setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD),
                 setsigmask=range(1, 32),
             )
         except BaseException as error:

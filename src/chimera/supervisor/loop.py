@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import select
 import time
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Generator, Iterator
-    from typing import TypeAlias
-
     Timer: TypeAlias = tuple[float, Callable[[], object]]
 
 

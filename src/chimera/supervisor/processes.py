@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+from typing import TYPE_CHECKING
 
 from chimera.linux import abi, host
 from chimera.walls.inprocess import PRIORITY_CALLS, PROCESS_CALLS
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Trap

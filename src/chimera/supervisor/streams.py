@@ -10,15 +10,12 @@ from __future__ import annotations
 import fcntl
 import os
 import stat
+from collections.abc import Mapping
 
 from chimera import plan
 from chimera.errors import SetupError
 from chimera.linux import abi
 from chimera.plan import Step
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK
 

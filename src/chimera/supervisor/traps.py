@@ -5,6 +5,8 @@ from __future__ import annotations
 import errno
 import os
 import select
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from chimera import plan
 from chimera.linux import abi, notify
@@ -13,10 +15,7 @@ from chimera.supervisor import wire
 from chimera.supervisor.launcher import StepError
 from chimera.walls import bpf
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Mapping
-
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Trap
     from chimera.supervisor.launcher import Channel

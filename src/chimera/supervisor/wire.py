@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from _struct import pack, unpack
+from struct import pack, unpack
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera.linux import abi
 from chimera.plan import OP_CALL
-from chimera.record import Record
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Step
 
@@ -25,7 +24,7 @@ _STEP_WORDS = 10
 _UNUSED = [(0,) * (6 - used) for used in range(7)]
 
 
-class Report(Record):
+class Report(NamedTuple):
     kind: int
     id: int
     step: int

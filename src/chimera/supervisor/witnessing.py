@@ -9,16 +9,15 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from _struct import unpack_from
+from collections.abc import Iterable, Sequence
+from struct import unpack_from
+from typing import TYPE_CHECKING
 
 from chimera import events, native, paths
 from chimera.linux import abi, host, symlinks
 from chimera.supervisor import audit
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
-
     from chimera.linux.notify import Listener, Notification
     from chimera.plan import Overseer, Trap
 

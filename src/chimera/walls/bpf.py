@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-from _struct import pack
-
-from chimera.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
+from collections.abc import Mapping
+from struct import pack
+from typing import NamedTuple
 
 KILL = 0x80000000
 ERRNO = 0x00050000
@@ -20,7 +16,7 @@ JUMP, IF_EQUAL, IF_AT_LEAST, IF_ANY_BIT = 0x05, 0x15, 0x35, 0x45
 _NUMBER, _ARCH, _ARGUMENTS = 0, 4, 16
 
 
-class Case(Record):
+class Case(NamedTuple):
     """A verdict for calls in which each argument, under its mask, has one of some values.
 
     Only an argument's low half is looked at. The kernel ignores the high half of an int, so a

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import os
+from typing import TYPE_CHECKING
 
 from chimera import plan, text
 from chimera.errors import SetupError
@@ -11,7 +12,6 @@ from chimera.linux import host
 from chimera.plan import Step
 from chimera.walls import landlock, namespaces, seccomp
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation, View
     from chimera.walls.bpf import Case

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import text
 from chimera.errors import SetupError, UsageError
@@ -10,7 +11,6 @@ from chimera.linux import abi, host
 from chimera.walls import bpf, seccomp
 from chimera.walls.bpf import Case
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import errno
 import os
+from typing import TYPE_CHECKING
 
 from chimera.linux import abi
 from chimera.walls import bpf, landlock, namespaces
 from chimera.walls.bpf import Case
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
 

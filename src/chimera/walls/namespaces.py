@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import errno
+from typing import TYPE_CHECKING
 
 from chimera import plan
 from chimera.linux import abi
 from chimera.linux import host as linux_host
 from chimera.plan import Step
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.linux.host import Host
     from chimera.plan import Situation

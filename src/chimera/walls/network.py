@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import _socket as socket  # `socket` itself is slow to import.
 import errno
+import socket
 
 from chimera.linux import abi
 from chimera.walls import bpf

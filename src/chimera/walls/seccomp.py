@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import errno
+from collections.abc import Mapping
 
 from chimera import plan
 from chimera.linux import abi
 from chimera.plan import Step
 from chimera.walls import bpf
 from chimera.walls.bpf import Case
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Mapping
 
 REFUSED = {
     "kernel modules": ("init_module", "finit_module", "delete_module"),

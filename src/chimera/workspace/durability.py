@@ -6,18 +6,18 @@ but also waits for everything else on the file system, so a detached process mak
 
 from __future__ import annotations
 
-import _thread
 import errno
 import os
 import stat
 import sys
+import threading
 import time
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import folders
 from chimera.workspace import manifest, store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.store import Stored
 
@@ -50,7 +50,7 @@ def sync_manifest_soon(workspace: Stored) -> None:
             pass  # The end of the run tries again, and reports it.
 
     try:
-        _thread.start_new_thread(sync, ())
+        threading.Thread(target=sync, daemon=True).start()
     except RuntimeError:
         sync()
 

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from chimera import jsontext, paths, text
 from chimera.hiding.visibility import Visibility
 from chimera.policy import options
 from chimera.policy.model import Policy
-from chimera.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from typing import Any
 
 FILE = b"manifest.json"
 FORMAT = 1
@@ -24,7 +21,7 @@ class NewerFormatError(ValueError):
     """Written by a later release."""
 
 
-class Manifest(Record):
+class Manifest(NamedTuple):
     created: float
     cwd: bytes
     project: bytes

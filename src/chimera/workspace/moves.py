@@ -9,12 +9,12 @@ An entry on its way from one overlay to another has a spare name for a moment.
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host
 from chimera.workspace.tree import is_folder, is_whiteout
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.store import Stored
     from chimera.workspace.tree import Tree
@@ -27,7 +27,11 @@ _SPARE = b".chimera-"
 
 def begin(stored: Stored, folder: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
     """`modes` has the true mode of each folder that is opened up for the move."""
-    entry = {"folder": folder, "spare": spare, "modes": modes}
+    entry = {
+        "folder": folder,
+        "spare": spare,
+        "modes": {text.decode(path): mode for path, mode in modes.items()},
+    }
     folders.replace_file(stored.fd, FILE, jsontext.dumps(entry).encode())
 
 

@@ -8,16 +8,14 @@ from __future__ import annotations
 import os
 import stat
 import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
 from chimera import paths
 from chimera.linux import folders
 from chimera.workspace.tree import user_xattrs
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-    from typing import TypeAlias
-
     from chimera.workspace.manifest import Manifest
     from chimera.workspace.witness import Witness
 

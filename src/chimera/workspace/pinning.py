@@ -8,12 +8,12 @@ import os
 import stat
 import time
 from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from chimera import errors, paths, text
 from chimera.errors import SetupError
 from chimera.hiding import project as projects
 from chimera.linux import host, mounts
-from chimera.record import Record
 from chimera.workspace import pins, pinstore
 from chimera.workspace.pins import Pin
 from chimera.workspace.pinstore import Entry, Identity, PinStore
@@ -32,7 +32,7 @@ _LOCK_PATIENCE = 2.0
 _TICK, _COARSE_TICK = 20 * 10**6, 2 * 10**9
 
 
-class Scope(Record):
+class Scope(NamedTuple):
     """What of the host a workspace's pin is to have."""
 
     roots: tuple[bytes, ...]

@@ -8,10 +8,10 @@ whether it is still needed, through every rename, removal and crash.
 from __future__ import annotations
 
 import os
+from typing import NamedTuple
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host
-from chimera.record import Record
 
 FOLDER = b"pins"
 FILE = b"pin.json"
@@ -21,7 +21,7 @@ BEFORE, AFTER = b"pin.before.json", b"pin.after.json"
 """In the folder of an apply."""
 
 
-class Pin(Record):
+class Pin(NamedTuple):
     folder: bytes
     roots: tuple[bytes, ...]
     """The project, and its git folder if that lies elsewhere."""

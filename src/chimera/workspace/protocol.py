@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import _socket
 import os
-from _struct import pack, unpack_from
+import socket
+from collections.abc import Iterable, Sequence
+from struct import pack, unpack_from
 
 from chimera import text
 from chimera.errors import UsageError
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterable, Sequence
 
 VERSION = b"1"
 MOST_BYTES = 8 << 20
@@ -20,7 +17,7 @@ MOST_DESCRIPTORS = 54
 """The launcher takes 64, and the terminal and an engine's own go along."""
 
 _LENGTH = 4
-_CONTROL_SPACE = _socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
+_CONTROL_SPACE = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
 
 
 class Message(dict[bytes, list[bytes]]):
@@ -54,13 +51,13 @@ def encode(fields: Iterable[tuple[bytes, bytes]]) -> bytes:
 
 
 def rights(fds: Sequence[int]) -> list[tuple[int, int, bytes]]:
-    return [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack(f"{len(fds)}i", *fds))] if fds else []
+    return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack(f"{len(fds)}i", *fds))] if fds else []
 
 
 class Reader:
     """Puts one connection's messages together. A message's descriptors come no later than it."""
 
-    def __init__(self, connection: _socket.socket) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._buffer = bytearray()
         self._fds: list[int] = []
@@ -69,14 +66,14 @@ class Reader:
         """One read. False at the end."""
         try:
             data, control, got, _ = self._connection.recvmsg(
-                1 << 16, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC | flags
+                1 << 16, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC | flags
             )
         except ConnectionError:
             return False
         for _, kind, raw in control:
-            if kind == _socket.SCM_RIGHTS:
+            if kind == socket.SCM_RIGHTS:
                 self._fds += unpack_from(f"{len(raw) // 4}i", raw)
-        if got & _socket.MSG_CTRUNC or len(self._fds) > MOST_DESCRIPTORS:
+        if got & socket.MSG_CTRUNC or len(self._fds) > MOST_DESCRIPTORS:
             raise UsageError(
                 f"a command can be given at most {MOST_DESCRIPTORS} descriptors, "
                 "and `ulimit -n` must leave room for them"

@@ -7,13 +7,13 @@ that is cut short is simply done again.
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import folders
 from chimera.workspace.manifest import MIXED, PORTABLE
 from chimera.workspace.tree import Tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.bases import Bases
     from chimera.workspace.store import Stored

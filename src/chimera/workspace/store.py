@@ -9,6 +9,7 @@ import errno
 import fcntl
 import os
 import time
+from typing import TYPE_CHECKING, Self
 
 from chimera import errors, text
 from chimera.errors import UsageError, WorkspaceError
@@ -16,10 +17,7 @@ from chimera.linux import folders, host
 from chimera.policy import options
 from chimera.workspace import manifest
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from typing import Self
-
     from chimera.workspace.manifest import Manifest
 
 TREE = b"tree"

@@ -10,16 +10,14 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host
-from chimera.record import Record
 from chimera.workspace import gitindex
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Mapping
-
     from chimera.workspace.tree import Tree
 
 FILE = b"substitutes.json"
@@ -27,7 +25,7 @@ MAX_SIZE = 256 << 20
 _DRAFT = FILE + b".draft"
 
 
-class Substitute(Record):
+class Substitute(NamedTuple):
     digest: str
     """Of its content while the guest has not changed it. An index is unmarked for this."""
     mode: int
@@ -42,7 +40,10 @@ def digest(content: bytes) -> str:
 
 
 def announce(workspace: int, listed: Mapping[bytes, Substitute]) -> None:
-    rows = {path: each._asdict() for path, each in listed.items()}
+    rows = {}
+    for path, each in listed.items():
+        marks = {text.decode(name): bits for name, bits in each.marks.items()}
+        rows[text.decode(path)] = {**each._asdict(), "marks": marks}
     folders.replace_file(workspace, FILE, jsontext.dumps(rows).encode())
 
 

@@ -15,13 +15,13 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host, mounts
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.workspace.manifest import Manifest
 

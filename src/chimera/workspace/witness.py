@@ -11,14 +11,13 @@ from __future__ import annotations
 import os
 import stat
 import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
 from chimera.linux import folders, host
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
-
     from chimera.workspace.originals import Original
 
 FILE = b"witness.jsonl"

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import _socket
 import errno
 import os
-from _struct import pack, unpack_from
+import socket
+from struct import pack, unpack_from
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import Handles, refuse
 from chimera.linux import abi
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     import mmap
 
@@ -27,18 +27,18 @@ _MOST_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
 # More than the channel's buffer holds.
 _MOST_GATHERED = 4096
 _TELL_OPEN = pack("I", wire.TELL_OPEN)
-_CONTROL_SPACE = _socket.CMSG_SPACE(8) + _socket.CMSG_SPACE(12)
-_QUIETLY = _socket.MSG_DONTWAIT | _socket.MSG_NOSIGNAL
+_CONTROL_SPACE = socket.CMSG_SPACE(8) + socket.CMSG_SPACE(12)
+_QUIETLY = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
 
 
 def answer(way_back: int, result: int, fd: int | None = None, data: bytes = b"") -> None:
     """Closes both descriptors. The guest may have gone, or sent something that is no socket."""
     try:
-        reply = _socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, way_back)
+        reply = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, way_back)
     except OSError:
         os.close(way_back)
     else:
-        rights = [] if fd is None else [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, pack("i", fd))]
+        rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack("i", fd))]
         try:
             reply.sendmsg([pack("q", result), data], rights, _QUIETLY)
         except OSError:
@@ -78,7 +78,7 @@ def _switch(board: Switchboard, asked: wire.Question, way_back: int, sender: int
 class Broker:
     def __init__(
         self,
-        channel: _socket.socket,
+        channel: socket.socket,
         workspace: Stored,
         situation: Situation,
         zones: dict[bytes, int],
@@ -94,7 +94,7 @@ class Broker:
         self._mailboxes, self._shelf = mailboxes, shelf
         channel.setblocking(False)
         # Each request then says which process sent it, by this side's pid.
-        channel.setsockopt(_socket.SOL_SOCKET, _socket.SO_PASSCRED, 1)
+        channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._running: Running | None = None
         self._handles = Handles(workspace, situation, zones)
         self._upper: Upper | None = None
@@ -140,7 +140,7 @@ class Broker:
         """False if nothing was waiting."""
         try:
             raw, control, _, _ = self._channel.recvmsg(
-                _MOST_ASKED, _CONTROL_SPACE, _socket.MSG_CMSG_CLOEXEC
+                _MOST_ASKED, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC
             )
         except OSError:
             return False
@@ -152,10 +152,10 @@ class Broker:
         fds = [
             fd
             for _, kind, data in control
-            if kind == _socket.SCM_RIGHTS
+            if kind == socket.SCM_RIGHTS
             for fd in unpack_from(f"{len(data) // 4}i", data)
         ]
-        senders = (data for _, kind, data in control if kind == _socket.SCM_CREDENTIALS)
+        senders = (data for _, kind, data in control if kind == socket.SCM_CREDENTIALS)
         try:
             if len(raw) >= wire.QUESTION_SIZE:
                 asked = wire.question(raw, fds[1] if len(fds) > 1 else -1)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import _socket
 import fcntl
 import os
+import socket
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import native, plan
 from chimera.engines import grants
@@ -19,10 +21,7 @@ from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
 from chimera.workspace.tree import Tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.shelf import Shelf
     from chimera.plan import Hider, Running, Situation, Trap
@@ -159,7 +158,7 @@ class _InProcessEngine:
             self._mailboxes = Mailboxes(handler, terms, shared.fd)
         shelf = self._shelf(terms, situation)
         pen = wire.seal(terms)
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         theirs.setblocking(True)
         self._broker = Broker(
             ours, workspace, situation, table, shared, pen, self._mailboxes, shelf

@@ -10,7 +10,10 @@ import errno
 import fcntl
 import os
 import stat
+import threading
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.inprocess import wire
@@ -20,10 +23,7 @@ from chimera.walls import inprocess
 from chimera.workspace import pins, store
 from chimera.workspace.tree import OWN_XATTRS
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.plan import Situation
 
 _UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
@@ -189,8 +189,6 @@ class Handles:
 
     def connect(self, asked: wire.Question, done: Callable[[int], None]) -> None:
         """Raises at once, or calls `done` from a thread, since a guest could make it wait."""
-        import _thread
-
         from chimera.linux import calls
 
         if not self._connects:
@@ -219,7 +217,7 @@ class Handles:
             done(result)
 
         try:
-            _thread.start_new_thread(attempt, (os.dup(asked.fd),))
+            threading.Thread(target=attempt, args=(os.dup(asked.fd),), daemon=True).start()
         except (OSError, RuntimeError):
             if handle >= 0:
                 os.close(handle)

@@ -6,7 +6,7 @@ import errno
 import mmap
 import os
 import stat
-from _struct import pack
+from struct import pack
 
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.zones import MASKED, zone_at

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines.inprocess import wire
@@ -10,7 +11,6 @@ from chimera.errors import SetupError
 from chimera.hiding.places import MEMORY, NOTHING, READ_ONLY, SYSTEM, Places
 from chimera.linux import folders
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.policy.model import Policy
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import fcntl
 import mmap
 import os
-from _struct import pack, unpack
+from struct import pack, unpack
+from typing import TYPE_CHECKING
 
 from chimera.engines.inprocess import wire
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.policy.model import Policy
 

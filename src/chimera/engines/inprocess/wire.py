@@ -6,11 +6,11 @@ import fcntl
 import mmap
 import os
 import time
-from _struct import pack, unpack_from
+from struct import pack, unpack_from
+from typing import NamedTuple
 
 from chimera.errors import SetupError
 from chimera.linux import abi, host
-from chimera.record import Record
 
 ZONE_COW, ZONE_READ_ONLY, ZONE_MASKED, ZONE_DIRECT, ZONE_PRIVATE = range(5)
 ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM, ZONE_ABSENT, ZONE_WAY = range(5, 10)
@@ -55,7 +55,7 @@ _NO_USER = 0xFFFFFFFF
 _SEAL_SIZE = abi.F_SEAL_SHRINK | abi.F_SEAL_GROW | abi.F_SEAL_SEAL
 
 
-class Question(Record):
+class Question(NamedTuple):
     ask: int
     numbers: tuple[int, ...]
     path: bytes

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import devices
@@ -15,7 +16,6 @@ from chimera.linux import folders, mounts
 from chimera.walls import namespaces
 from chimera.workspace.tree import Tree, is_whiteout
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.hiding.resolve import Hidden
     from chimera.plan import Situation

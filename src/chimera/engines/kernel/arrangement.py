@@ -10,6 +10,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import paths, plan, text
 from chimera.engines.kernel import layout
@@ -31,7 +32,6 @@ from chimera.linux import abi, mounts
 from chimera.plan import Step
 from chimera.walls import landlock
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.engines.kernel.masks import Masks
     from chimera.plan import Situation

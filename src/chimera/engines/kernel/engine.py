@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import grants
@@ -19,10 +21,7 @@ from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
 from chimera.workspace.tree import Tree, can_hold_deletions
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
     from chimera.engines.kernel.arrangement import Arrangement
     from chimera.engines.kernel.crossmount import CrossMount
     from chimera.linux.notify import Listener, Notification

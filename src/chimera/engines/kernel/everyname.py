@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import errno
 import os
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.errors import UsageError
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.hiding.places import Places
     from chimera.plan import Hider

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths, text
 from chimera.engines import standins
@@ -20,10 +21,8 @@ from chimera.engines.grants import SYSTEM
 from chimera.errors import SetupError
 from chimera.hiding.resolve import MISSING
 from chimera.linux import mounts
-from chimera.record import Record
 from chimera.walls import landlock
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
     from chimera.workspace.tree import Tree
@@ -49,7 +48,7 @@ _MOST_REMEMBERED = 1024
 _last_seen: dict[bytes, tuple[bytes, ...] | None] = {}
 
 
-class Layer(Record):
+class Layer(NamedTuple):
     path: bytes
     writes: str
     mode: int
@@ -59,7 +58,7 @@ class Layer(Record):
     """The folder of a pin that it shows in place of the host's."""
 
 
-class Bone(Record):
+class Bone(NamedTuple):
     """One entry of the skeleton."""
 
     path: bytes
@@ -69,7 +68,7 @@ class Bone(Record):
     status: os.stat_result | None = None
 
 
-class Layout(Record):
+class Layout(NamedTuple):
     layers: list[Layer]
     """Each comes after those that it lies in."""
     skeleton: list[Bone]

@@ -14,15 +14,14 @@ from __future__ import annotations
 import errno
 import stat
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera.engines.kernel import lookup
 from chimera.linux import folders
 from chimera.workspace.tree import Tree
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.linux.notify import Listener, Notification
     from chimera.workspace.store import Stored
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import abi, notify
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.linux.notify import Notification
 
 Ends = tuple[tuple[bytes, bytes], tuple[bytes, bytes], int]

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines import standins
@@ -19,7 +20,6 @@ from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mk
 from chimera.hiding.resolve import FILE, FOLDER, MISSING
 from chimera.walls import landlock
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.engines.kernel.layout import Layer
     from chimera.plan import Situation, Step

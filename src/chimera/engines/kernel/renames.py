@@ -14,12 +14,12 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.kernel import lookup
 from chimera.linux import abi, folders
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.engines.kernel.lookup import Found
     from chimera.engines.kernel.mover import Mover

@@ -8,15 +8,14 @@ from __future__ import annotations
 
 import errno
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.kernel import lookup
 from chimera.linux import abi, folders
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.linux.notify import Listener, Notification
 
 TRAPPED = ("rmdir", "unlinkat")

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import os
 import stat
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines import standins
 from chimera.linux import folders, host
 from chimera.workspace.tree import OWN_XATTRS, user_xattrs
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.workspace.tree import Tree
 
 

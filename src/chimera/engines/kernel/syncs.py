@@ -7,17 +7,16 @@ help, since they act on the tree's file.
 
 from __future__ import annotations
 
-import _thread
 import errno
 import os
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera.linux import abi, folders, notify
 from chimera.workspace import store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.engines.kernel.lookup import Root
     from chimera.linux.notify import Listener, Notification
 
@@ -49,7 +48,9 @@ class Syncs:
             if len(self._busy) <= _MAX_THREADS:
                 own = notify.Listener(os.dup(listener.fd))  # The thread may outlast the sandbox.
                 try:
-                    _thread.start_new_thread(self._sync_and_close, (own, call, *target))
+                    threading.Thread(
+                        target=self._sync_and_close, args=(own, call, *target), daemon=True
+                    ).start()
                     return
                 except RuntimeError:
                     os.close(own.fd)

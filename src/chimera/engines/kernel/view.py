@@ -8,6 +8,7 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from typing import TYPE_CHECKING
 
 from chimera import paths, plan
 from chimera.engines.kernel import layout, system
@@ -28,7 +29,6 @@ from chimera.engines.kernel.operations import (
 from chimera.linux import abi
 from chimera.plan import Step
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.engines.kernel.arrangement import Arrangement
     from chimera.engines.kernel.layout import Bone, Layer, Layout

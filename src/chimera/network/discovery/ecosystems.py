@@ -7,12 +7,12 @@ stands for `_` too. A path may start with `~` or a variable, and may hold `*`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from chimera.network.discovery import formats
-from chimera.record import Record
 
 
-class Keys(Record):
+class Keys(NamedTuple):
     main: str = ""
     """For a registry that takes the place of the usual one."""
     extra: str = ""
@@ -22,14 +22,14 @@ class Keys(Record):
     """For a file of certificates."""
 
 
-class Source(Record):
+class Source(NamedTuple):
     paths: str
     """With spaces between them."""
     parse: Callable[[str], formats.Pairs]
     keys: Keys
 
 
-class Ecosystem(Record):
+class Ecosystem(NamedTuple):
     usual: str
     """The public registry's hosts, with spaces between them."""
     variables: Keys

@@ -11,16 +11,15 @@ from __future__ import annotations
 import errno
 import os
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera.linux import abi
 from chimera.linux import host as linux_host
 from chimera.plan import Step
 from chimera.walls import namespaces
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.events import EventLog
     from chimera.linux.host import Host
     from chimera.linux.notify import Listener, Notification

@@ -13,11 +13,11 @@ from __future__ import annotations
 import os
 import sys
 import time
+from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.linux import host, mounts
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.plan import Situation
 

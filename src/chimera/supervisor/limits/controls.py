@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 import time
+from typing import TYPE_CHECKING
 
 from chimera import text
 from chimera.errors import SetupError
 from chimera.linux import host
 from chimera.supervisor.limits import cgroup, hits
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.policy.model import Policy
     from chimera.supervisor.limits.hits import Hits

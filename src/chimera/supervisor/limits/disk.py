@@ -11,7 +11,9 @@ import errno
 import os
 import stat
 import time
-from _struct import pack
+from collections.abc import Callable, Iterator
+from struct import pack
+from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import abi, folders
@@ -21,10 +23,7 @@ from chimera.supervisor.limits.guests import is_in_workspace
 from chimera.walls import bpf, seccomp
 from chimera.workspace import store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
     from chimera.plan import Situation
     from chimera.supervisor.limits.guests import Census
     from chimera.supervisor.limits.hits import Hits

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import errors, text
 from chimera.errors import SetupError
@@ -12,10 +14,7 @@ from chimera.supervisor.limits.controls import CONTROLLERS, Controls
 from chimera.supervisor.limits.guests import Census
 from chimera.supervisor.limits.hits import Hits, flag
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.events import EventLog
     from chimera.linux.host import Host
     from chimera.plan import Situation, Step

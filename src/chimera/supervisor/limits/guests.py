@@ -4,21 +4,18 @@ from __future__ import annotations
 
 import os
 import stat
-from _signal import SIGKILL  # type: ignore[import-not-found]
+from collections.abc import Iterator
+from signal import SIGKILL
+from typing import NamedTuple
 
 from chimera import paths
 from chimera.errors import SetupError
 from chimera.linux import host, mounts
-from chimera.record import Record
-
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from collections.abc import Iterator
 
 _FORKED_WITHOUT_EXEC = 0x40
 
 
-class Guest(Record):
+class Guest(NamedTuple):
     pid: int
     parent: int
     state: bytes

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from chimera import text
 from chimera.supervisor.limits import DEFAULT_PIDS
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
     from chimera.events import EventLog
     from chimera.policy.model import Policy

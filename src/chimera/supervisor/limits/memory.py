@@ -7,15 +7,14 @@ tables, memfds, and the files of the sandbox's own tmpfs mounts. Each page count
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera.linux import host
 from chimera.supervisor.limits import guests as processes
 from chimera.supervisor.limits import hits
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.supervisor.limits.guests import Census, Guest
     from chimera.supervisor.limits.hits import Hits
 

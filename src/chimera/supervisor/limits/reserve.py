@@ -10,18 +10,16 @@ import heapq
 import os
 import stat
 import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths, text
 from chimera.linux import folders
-from chimera.record import Record
 from chimera.supervisor.limits import hits, poll_interval
 from chimera.supervisor.limits.guests import Census, is_in_workspace
 from chimera.workspace import store
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterator
-
     from chimera.events import EventLog
     from chimera.workspace.store import Stored
 
@@ -31,7 +29,7 @@ _LARGE_TREE = 100_000  # entries
 _WAY_OUT = "free some space, set CHIMERA_HOME to a larger disk, or allow more with --disk"
 
 
-class Bounds(Record):
+class Bounds(NamedTuple):
     least: int
     most: int
     """Between these, the reserve is a twentieth of the file system."""

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera.supervisor.limits import hits, machine_tasks
 
-TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from chimera.supervisor.limits.guests import Census, Guest
     from chimera.supervisor.limits.hits import Hits
 
