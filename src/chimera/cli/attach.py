@@ -21,7 +21,7 @@ from chimera.supervisor.loop import Loop
 if TYPE_CHECKING:
     from chimera.cli.relay import Relay
     from chimera.session.client import Client, Fields
-    from chimera.session.run import Command, Outcome
+    from chimera.session.commands import Command, Outcome
     from chimera.workspace.protocol import Message
 
 _PASSED_ON = (
@@ -113,7 +113,7 @@ class Attached:
 
     def _ask(self, reply: Message) -> None:
         assert self._relay
-        denial = Denial(*(reply.said(name.encode(), b"") for name in Denial._fields))
+        denial = Denial(*(reply.string(name.encode(), b"") for name in Denial._fields))
         answer = self._relay.ask(denial, self._client.fileno())
         self._client.send(b"answer", [(b"answer", answer.encode())])
 

@@ -17,7 +17,8 @@ from chimera.linux import abi, host, mounts
 from chimera.plan import Step
 from chimera.policy import options, secrets
 from chimera.policy.model import Policy
-from chimera.session.run import Command, Session
+from chimera.session.commands import Command
+from chimera.session.run import Session
 from chimera.supervisor import limits, wire
 from chimera.supervisor.launcher import Launcher, StepError
 from chimera.supervisor.limits import cgroup, controls, enforcer, hits

@@ -11,7 +11,8 @@ from chimera.workspace import store
 
 if TYPE_CHECKING:
     from chimera.policy.options import Settings
-    from chimera.session.run import Command, Outcome, Session
+    from chimera.session.commands import Command, Outcome
+    from chimera.session.run import Session
 
 
 def run(settings: Settings, command: Command) -> tuple[Session | None, Outcome] | None:

@@ -94,7 +94,7 @@ def _ask(workspace: store.Stored, fields: list[tuple[bytes, bytes]]) -> dict[str
             dict(zip(("action", "host"), text.decode(rule).split(" ", 1), strict=True))
             for rule in reply.get(b"host", ())
         ],
-        "enforced": reply.said(b"enforced"),
+        "enforced": reply.string(b"enforced"),
     }
 
 

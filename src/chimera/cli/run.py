@@ -11,13 +11,14 @@ from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.policy import options
 from chimera.policy.model import AGENTS
-from chimera.session.run import Command, Session
+from chimera.session.commands import Command
+from chimera.session.run import Session
 from chimera.supervisor.loop import Loop
 from chimera.workspace import store
 
 if TYPE_CHECKING:
     from chimera.hiding.visibility import Visibility
-    from chimera.session.run import Outcome
+    from chimera.session.commands import Outcome
 
 TIMED_OUT = 124
 _SIGINT, _SIGPIPE, _SIGSYS = 2, 13, 31

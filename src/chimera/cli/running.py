@@ -38,7 +38,7 @@ def _describe(workspace: store.Stored) -> dict[str, Any]:
                 "running": None,
             }
         numbers = {name: status.number(name.encode()) for name in ("pid", "since", "running")}
-        return {**row, "engine": status.said(b"engine"), **numbers}
+        return {**row, "engine": status.string(b"engine"), **numbers}
 
 
 def _rows() -> list[dict[str, Any]]:

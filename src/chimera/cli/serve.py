@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from chimera.cli import RUN_FAILURE, console, run, staying
 from chimera.linux import host
 from chimera.policy import options
+from chimera.session.commands import Command
 from chimera.session.lasting import Lasting
-from chimera.session.run import Command
 from chimera.supervisor.loop import Loop
 from chimera.workspace.manifest import SERVE
 

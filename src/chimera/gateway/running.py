@@ -21,7 +21,7 @@ from chimera.policy import options
 from chimera.sandbox import arguments
 from chimera.sandbox.asynchronous import EventLoop, carry_out
 from chimera.sandbox.pipes import Pipes
-from chimera.session.run import Command, Outcome
+from chimera.session.commands import Command, Outcome
 
 MOST_KEPT = 16 << 20
 

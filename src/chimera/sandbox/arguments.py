@@ -14,7 +14,7 @@ from chimera import text as printing
 from chimera.errors import ChimeraError, UsageError
 from chimera.linux import host
 from chimera.sandbox.pipes import Pipes, descriptor
-from chimera.session.run import Command, Outcome
+from chimera.session.commands import Command, Outcome
 from chimera.workspace import protocol
 
 Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]

@@ -17,7 +17,7 @@ from chimera.sandbox.base import Base
 from chimera.sandbox.errand import Errand
 from chimera.sandbox.lifetime import Lifetime, Stay
 from chimera.sandbox.pipes import Ends, Pipes
-from chimera.session.run import Command, Outcome
+from chimera.session.commands import Command, Outcome
 
 _T = TypeVar("_T")
 _LIMIT = 1 << 16

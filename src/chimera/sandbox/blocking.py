@@ -11,7 +11,7 @@ from chimera.sandbox.arguments import Args, Path, Stream
 from chimera.sandbox.base import Base
 from chimera.sandbox.lifetime import Lifetime, Stay
 from chimera.sandbox.pipes import Ends, Pipes
-from chimera.session.run import Command, Outcome
+from chimera.session.commands import Command, Outcome
 from chimera.supervisor.loop import Loop
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from chimera.sandbox import arguments
 from chimera.sandbox.pipes import Pipes, Watching
-from chimera.session.run import Command, Outcome
+from chimera.session.commands import Command, Outcome
 from chimera.supervisor.loop import Loop
 
 if TYPE_CHECKING:

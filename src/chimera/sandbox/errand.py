@@ -10,7 +10,7 @@ import time
 from chimera.errors import UsageError
 from chimera.sandbox.lifetime import Stay
 from chimera.session import client as clients
-from chimera.session.run import Command, Outcome
+from chimera.session.commands import Command, Outcome
 from chimera.text import say
 from chimera.workspace import protocol
 

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.policy.options import Settings
-from chimera.session.run import Command, Outcome, Session
+from chimera.session.commands import Command, Outcome
+from chimera.session.run import Session
 from chimera.supervisor.loop import Loop
 from chimera.text import say
 from chimera.workspace import store

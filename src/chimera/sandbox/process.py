@@ -17,7 +17,7 @@ from chimera.sandbox.arguments import Args, Codec, CommandTimedOutError
 from chimera.sandbox.errand import Errand
 from chimera.sandbox.lifetime import Lifetime
 from chimera.sandbox.pipes import Ends
-from chimera.session.run import Command
+from chimera.session.commands import Command
 from chimera.supervisor.loop import Loop
 
 # As with `subprocess`, a command goes on when its `Process` is dropped.

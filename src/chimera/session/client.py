@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Self
 from chimera import errors, jsontext, text
 from chimera.errors import ChimeraError, SetupError, UsageError, WorkspaceError
 from chimera.plan import Step
-from chimera.session.run import Outcome
+from chimera.session.commands import Outcome
 from chimera.supervisor import command as commands
 from chimera.supervisor.launcher import StepError
 from chimera.workspace import protocol, store
 
 if TYPE_CHECKING:
     from chimera.policy.options import Settings
-    from chimera.session.run import Command
+    from chimera.session.commands import Command
     from chimera.workspace.protocol import Message
 
     Fields = Iterable[tuple[bytes, bytes]]
@@ -87,7 +87,7 @@ class Client:
                 return None
         if message.word(b"event") == b"error":
             kind = UsageError if message.word(b"kind") == b"usage" else SetupError
-            raise kind(message.said(b"message"))
+            raise kind(message.string(b"message"))
         return message
 
     def request(self, verb: bytes, fields: Fields = ()) -> Message:
@@ -144,12 +144,12 @@ def outcome(reply: Message, command: Command) -> Outcome | None:
     event = reply.word(b"event")
     remarks = list(map(text.decode, reply.get(b"remark", ())))
     if event == b"failed":
-        failure = StepError(Step(reply.said(b"step")), reply.number(b"errno", 4095) or 0)
+        failure = StepError(Step(reply.string(b"step")), reply.number(b"errno", 4095) or 0)
         raise commands.explain(failure, command.argv[0], command.cwd, remarks)
     if event != b"exited":
         return None
     if b"restarts" in reply:
-        why = text.escape(reply.said(b"restarts"))
+        why = text.escape(reply.string(b"restarts"))
         remarks.append(f"the command was killed, since the sandbox restarts for the {why}")
     elif b"ended" in reply and not remarks:
         remarks.append("the sandbox ended while the command was running")

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from chimera.policy.model import PATH_FIELDS
 from chimera.policy.options import Settings
-from chimera.session.run import Command, Outcome, Session
+from chimera.session.commands import Command, Outcome
+from chimera.session.run import Session
 from chimera.session.server import Server
 from chimera.supervisor.copies import CopyRefresher
 from chimera.supervisor.loop import Loop

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from chimera import engines, errors, paths, text
 from chimera.errors import ChimeraError, SetupError
@@ -17,6 +17,7 @@ from chimera.policy import secrets
 from chimera.session import grants
 from chimera.session.autopin import AutoPin
 from chimera.session.box import Box
+from chimera.session.commands import Command, Outcome
 from chimera.session.live import Live
 from chimera.supervisor import wire
 from chimera.supervisor.command import Invocation
@@ -28,7 +29,6 @@ from chimera.workspace.progress import SILENT
 from chimera.workspace.store import Store
 
 if TYPE_CHECKING:
-    from chimera.hiding.visibility import Visibility
     from chimera.policy.model import Policy
     from chimera.policy.options import Settings
     from chimera.session.logins import Logins
@@ -36,45 +36,11 @@ if TYPE_CHECKING:
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.books import Books
     from chimera.supervisor.loop import Loop
-    from chimera.syscalls import SystemCalls
     from chimera.workspace.changes import Delta
     from chimera.workspace.progress import Progress
     from chimera.workspace.store import Stored
 
 _KILLED = 9
-
-
-class Command(NamedTuple):
-    argv: tuple[bytes, ...]
-    cwd: bytes
-    fds: Mapping[int, int]
-    """Each of the guest's descriptors, and the one of this process that it is a copy of."""
-    environment: Mapping[bytes, bytes] | None = None
-    timeout: float | None = None
-    shown: tuple[bytes, ...] | None = None
-    """What listings call it, if not `argv`."""
-    handler: SystemCalls | None = None
-    program: bytes = b""
-    """What a sandbox that stays is started for, if it is for one program."""
-    typed: tuple[bytes, ...] = ()
-    """The words that the user typed. The guest is shown the paths among them."""
-
-
-class Outcome(NamedTuple):
-    status: int
-    """A wait status."""
-    timeout: float | None
-    """The time limit, if it was hit."""
-    interrupted: bool
-    withheld: list[bytes]
-    credentials: tuple[bytes, ...]
-    remarks: list[str]
-    """Of limits that were hit and of denials."""
-    engine: str
-    passed_over: dict[str, str]
-    """The engines that `auto` tried first, each with the reason."""
-    closed: Visibility | None = None
-    """What the guest had of homes and drives, if its own home was closed."""
 
 
 class Session:

@@ -53,7 +53,7 @@ class Visit(Follower):
         if b"policy" in request:
             _check_joining(live, request)
         given = dict(zip(numbers, self._owned, strict=True))
-        asked = options.seconds(request.said(b"timeout")) if b"timeout" in request else None
+        asked = options.seconds(request.string(b"timeout")) if b"timeout" in request else None
         terminal = given.get(request.number(b"terminal"))  # type: ignore[arg-type]
         environment, self._withheld = _environment(live, request)
         self._streams = Streams(given)
@@ -93,8 +93,8 @@ class Visit(Follower):
         if verb == b"signal":
             number = message.number(b"number", LAST_SIGNAL) or 0
             self._running.signal(number, whole_group=b"group" in message)
-        elif verb == b"answer" and message.said(b"answer") in asking.ANSWERS and self._questions:
-            self._questions.pop(0)[1](message.said(b"answer"))
+        elif verb == b"answer" and message.string(b"answer") in asking.ANSWERS and self._questions:
+            self._questions.pop(0)[1](message.string(b"answer"))
             self._put_question()
         else:
             raise UsageError(f"{text.quote(verb)} is neither a signal nor an answer that is due")
@@ -196,7 +196,9 @@ def _check_joining(live: Live, request: Message) -> None:
         for name, value in now._asdict().items()
         if (set(value) != set(merged[name]) if isinstance(value, tuple) else value != merged[name])
     ]
-    unlike += ["engine"] * (request.said(b"engine", b"auto") not in ("auto", live.box.engine.name))
+    unlike += ["engine"] * (
+        request.string(b"engine", b"auto") not in ("auto", live.box.engine.name)
+    )
     if unlike:
         flags = text.some(list(dict.fromkeys(map(options.flag_of, unlike))))
         raise UsageError(

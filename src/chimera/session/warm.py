@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 
 from chimera.session.callbacks import CallbackAsker
 from chimera.session.client import Client, GoneError, NotRunningError, joining
+from chimera.session.commands import Command, Outcome
 from chimera.session.lasting import Lasting
 from chimera.session.room import make_room
-from chimera.session.run import Command, Outcome, Session
+from chimera.session.run import Session
 from chimera.supervisor.inbox import Inbox
 from chimera.supervisor.loop import Loop
 from chimera.workspace.manifest import SERVE

@@ -76,7 +76,7 @@ def _ask(
         return False
     reply = _reply(reader)
     if reply and reply.word(b"event") == b"error":
-        raise WorkspaceError(reply.said(b"message"))
+        raise WorkspaceError(reply.string(b"message"))
     return reply is not None
 
 
@@ -91,6 +91,6 @@ def _how_it_went(workspace_id: str, reason: str, reply: protocol.Message | None)
     if reply is None:
         return f"{stopped}, and has ended"
     if reply.word(b"event") == b"error":
-        return f"{stopped}, and could not restart: {reply.said(b'message')}"
+        return f"{stopped}, and could not restart: {reply.string(b'message')}"
     notes = map(text.decode, reply.get(b"note", ()))
     return "; ".join([f"{stopped} and restarted, so its processes have ended", *notes])

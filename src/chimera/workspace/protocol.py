@@ -30,7 +30,7 @@ class Message(dict[bytes, list[bytes]]):
             raise UsageError(f"the message lacks the field {text.show(key)}")
         return default
 
-    def said(self, key: bytes, default: bytes | None = None) -> str:
+    def string(self, key: bytes, default: bytes | None = None) -> str:
         return text.decode(self.word(key, default))
 
     def numbers(self, key: bytes, most: int) -> list[int]:

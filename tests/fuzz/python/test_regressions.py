@@ -12,7 +12,7 @@ from chimera.network import sniffing
 from chimera.policy import options
 from chimera.policy.model import Policy
 from chimera.session import client, grants
-from chimera.session.run import Command
+from chimera.session.commands import Command
 from chimera.workspace import manifest
 from chimera.workspace.archive import foreign
 from chimera.workspace.protocol import Message

@@ -15,7 +15,7 @@ from chimera.network import dns as names
 from chimera.network import sniffing
 from chimera.policy import hosts
 from chimera.session import client
-from chimera.session.run import Command
+from chimera.session.commands import Command
 from chimera.workspace import gitindex, protocol
 from fuzz.python import mutations
 from fuzz.python.targets import is_refused
