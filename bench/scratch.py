@@ -13,7 +13,7 @@ from pathlib import Path
 from unittest import mock
 
 from bench import packages
-from chimera.linux import folders
+from chimera.linux import dirfd
 
 FILES, CHECKED_OUT = 5000, 50_000
 NEEDLE, NEEDLE_EVERY = "needle", 50
@@ -171,9 +171,9 @@ def _commit(project: Path) -> Path:
 def clean(project: Path) -> list[str]:
     """Remove all that is not committed, and return the names. `git clean` takes much longer."""
     strays = git(project, "ls-files", "--others", "--directory", "-z").split("\0")[:-1]
-    with folders.Folders(bytes(project)) as top:
+    with dirfd.DirCache(bytes(project)) as top:
         for name in strays:
-            folders.remove_tree(*top.locate(b"/" + os.fsencode(name.rstrip("/"))))
+            dirfd.remove_tree(*top.locate(b"/" + os.fsencode(name.rstrip("/"))))
     return strays
 
 
@@ -190,8 +190,8 @@ def folder() -> Iterator[Path]:
         yield root
     finally:
         # A workspace holds read-only folders, which shutil.rmtree cannot empty.
-        with folders.Folders(bytes(root.parent)) as above:
-            folders.remove_tree(*above.locate(b"/" + os.fsencode(root.name)))
+        with dirfd.DirCache(bytes(root.parent)) as above:
+            dirfd.remove_tree(*above.locate(b"/" + os.fsencode(root.name)))
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import zlib
 
 import pytest
 
-from chimera.linux import folders
+from chimera.linux import dirfd
 from support import isolated
 from support.scratch import (
     BARE,
@@ -94,8 +94,8 @@ def _scratch_host(tmp_path_factory, engine, kind=ScratchHost):
     made = kind(folder / "fs", engine)
     with made.cleanup:
         yield made
-    with folders.Folders(os.fsencode(folder)) as top:
-        folders.remove_tree(*top.locate(b"/fs"))
+    with dirfd.DirCache(os.fsencode(folder)) as top:
+        dirfd.remove_tree(*top.locate(b"/fs"))
     with contextlib.suppress(OSError):  # Beside a mount, each folder costs an overlay.
         folder.rmdir()
 

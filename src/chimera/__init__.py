@@ -25,30 +25,30 @@ __all__ = [
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from chimera.api.async_sandbox import AsyncProcess, AsyncSandbox
+    from chimera.api.pool import Pool
+    from chimera.api.process import Process
+    from chimera.api.sandbox import Sandbox
+    from chimera.api.workspace import Applied, Change, Workspace
     from chimera.errors import ChimeraError, ConflictError
-    from chimera.sandbox.asynchronous import AsyncProcess, AsyncSandbox
-    from chimera.sandbox.blocking import Sandbox
-    from chimera.sandbox.pool import Pool
-    from chimera.sandbox.process import Process
     from chimera.supervisor.asking import Denial
     from chimera.syscalls import SystemCall, SystemCalls, host_syscall
-    from chimera.workspace.api import Applied, Change, Workspace
 
 # Loaded on first use, so that the command line pays only for what it needs.
 _HOMES = {
-    "Applied": "workspace.api",
-    "AsyncProcess": "sandbox.asynchronous",
-    "AsyncSandbox": "sandbox.asynchronous",
-    "Change": "workspace.api",
+    "Applied": "api.workspace",
+    "AsyncProcess": "api.async_sandbox",
+    "AsyncSandbox": "api.async_sandbox",
+    "Change": "api.workspace",
     "ChimeraError": "errors",
     "ConflictError": "errors",
     "Denial": "supervisor.asking",
-    "Pool": "sandbox.pool",
-    "Process": "sandbox.process",
-    "Sandbox": "sandbox.blocking",
+    "Pool": "api.pool",
+    "Process": "api.process",
+    "Sandbox": "api.sandbox",
     "SystemCall": "syscalls",
     "SystemCalls": "syscalls",
-    "Workspace": "workspace.api",
+    "Workspace": "api.workspace",
     "host_syscall": "syscalls",
 }
 

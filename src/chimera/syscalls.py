@@ -12,7 +12,7 @@ from chimera import text
 from chimera.errors import ChimeraError, UsageError
 from chimera.linux import syscalls_x86_64
 
-MOST_BYTES = 1 << 30
+MAX_BYTES = 1 << 30
 """What one `read` or `write` of guest memory can move."""
 
 _NAMES = {number: name for name, number in syscalls_x86_64.NUMBERS.items()}
@@ -24,7 +24,7 @@ class GuestError(ChimeraError, OSError):
     """The guest's thread could not do what a handler asked of it."""
 
 
-class Fate(Enum):
+class NoResult(Enum):
     """Why a call that was made has no result."""
 
     PUT_OFF = auto()
@@ -35,10 +35,10 @@ class Fate(Enum):
     """The thread is gone, or the call is one that never returns."""
 
 
-class Guest(Protocol):
+class GuestThread(Protocol):
     """The guest's thread, which waits in its call. Failures are negated errnos."""
 
-    def perform(self, args: list[int | bytes]) -> int | Fate: ...
+    def perform(self, args: list[int | bytes]) -> int | NoResult: ...
 
     def read(self, address: int, size: int) -> bytes | int: ...
 
@@ -54,14 +54,16 @@ class SystemCall:
 
     __slots__ = ("_guest", "_is_due", "_result", "args", "name", "number", "pid", "tid")
 
-    def __init__(self, guest: Guest, number: int, args: list[int], pid: int, tid: int) -> None:
+    def __init__(
+        self, guest: GuestThread, number: int, args: list[int], pid: int, tid: int
+    ) -> None:
         self.number = number
         self.name = _NAMES.get(number) or f"syscall_{number}"
         self.args: list[Any] = args
         """The six registers, as signed numbers. Put bytes in one to pass a pointer to them."""
         self.pid, self.tid = pid, tid
         """As the guest knows them."""
-        self._guest: Guest | None = guest
+        self._guest: GuestThread | None = guest
         self._result: int | None = None
         self._is_due = False
         """It never returns, and so is made once `handle` has."""
@@ -112,7 +114,7 @@ class SystemCall:
             raise GuestError(-found, f"guest memory at {address:#x}: {os.strerror(-found)}")
         return found
 
-    def _waiting(self) -> Guest:
+    def _waiting(self) -> GuestThread:
         if self._guest is None:
             raise UsageError(f"this {self.name} call is over; use a call only within `handle`")
         return self._guest
@@ -140,16 +142,16 @@ def host_syscall(call: SystemCall) -> int | None:
     thread that was killed, and a call that a signal has put off, which then comes again.
     """
     result = perform(call)
-    return None if isinstance(result, Fate) else result
+    return None if isinstance(result, NoResult) else result
 
 
-def perform(call: SystemCall) -> int | Fate:
+def perform(call: SystemCall) -> int | NoResult:
     if not isinstance(call, SystemCall):
         raise UsageError(f"host_syscall takes the call that `handle` was given, not {call!r}")
     guest = call._waiting()
     if call.name in _NEVER_RETURN:
         call._is_due = True
-        return Fate.ENDED
+        return NoResult.ENDED
     return guest.perform(call.args)
 
 
@@ -161,8 +163,8 @@ def word(value: int) -> int:
 
 
 def _size(size: int) -> int:
-    if not isinstance(size, int) or not 0 <= size <= MOST_BYTES:
-        raise UsageError(f"{size!r} cannot be a size: give a number from 0 to {MOST_BYTES:,}")
+    if not isinstance(size, int) or not 0 <= size <= MAX_BYTES:
+        raise UsageError(f"{size!r} cannot be a size: give a number from 0 to {MAX_BYTES:,}")
     return size
 
 

@@ -44,7 +44,7 @@ def commands(path=()):
 def routes():
     from fastapi import FastAPI
 
-    from chimera.gateway import api
+    from chimera.gateway import routes as api
 
     app = FastAPI()
     app.include_router(api.router)

@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from chimera.policy.model import Policy
-from chimera.supervisor.limits.controls import Controls
+from chimera.isolation.limits.controls import Controls
+from chimera.policy.options import Policy
 
 
 @pytest.mark.parametrize(("peak", "is_blamed"), [(11, True), (7, False), (None, True)])

@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from chimera.supervisor.loop import Loop
-from chimera.supervisor.watcher import Watcher
+from chimera.engines.kernel.watcher import Watcher
+from chimera.linux.loop import Loop
 
 
 def catch_up(watcher, loop):
     with suppress(BlockingIOError):
         while True:
             watcher._ready(0)
-    loop.run_until(lambda: not loop._chores)
+    loop.run_until(lambda: not loop._idle_tasks)
 
 
 def test_a_folder_made_while_the_queue_overflows_is_watched(tmp_path):

@@ -13,12 +13,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from chimera.engines.kernel import connect_traps
+from chimera.engines.kernel.auditor import SeccompAuditor
+from chimera.engines.launcher.traps import Traps
+from chimera.isolation import bpf, seccomp
 from chimera.linux import abi, notify
-from chimera.supervisor import knocking
-from chimera.supervisor.loop import Loop
-from chimera.supervisor.traps import Traps
-from chimera.supervisor.witnessing import Witness
-from chimera.walls import bpf, seccomp
+from chimera.linux.loop import Loop
 from support import filters, hosts
 from support.scratch import python
 
@@ -117,7 +117,10 @@ def test_what_is_read_for_a_call_that_is_gone_is_not_used(trapped, kind):
     hear = lambda *what: heard.append(what)  # noqa: E731
     audit = SimpleNamespace(opens=hear, executes=hear, connects=hear)
     overseer = SimpleNamespace(audit=audit, notice_hidden=hear, notice_socket=hear)
-    witness, knock = Witness(overseer, -1, judges=False), knocking.watching(overseer, None)
+    witness, knock = (
+        SeccompAuditor(overseer, -1, judges=False),
+        connect_traps.watching(overseer, None),
+    )
     if kind == "connect":
         witness.connecting(listener, call, knock)
     else:

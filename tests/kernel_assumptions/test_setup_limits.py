@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
+from chimera.isolation import landlock
 from chimera.linux import abi
-from chimera.walls import landlock
 from support import hosts
 from support.scratch import IN_PROCESS
 

@@ -7,8 +7,8 @@ import sys
 import zlib
 from pathlib import Path
 
+from chimera.isolation import bpf, seccomp
 from chimera.linux import abi
-from chimera.walls import bpf, seccomp
 
 _SET_SECCOMP, _SET_SYSCALL_USER_DISPATCH = 22, 59
 

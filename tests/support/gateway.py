@@ -6,7 +6,7 @@ import subprocess
 
 import httpx
 
-from chimera.linux import folders
+from chimera.linux import dirfd
 from support.scratch import CHIMERA, ScratchHost
 
 TOKEN = "dummy-token-for-the-tests"
@@ -19,8 +19,8 @@ def shared_host(tmp_path_factory):
     made = ScratchHost(folder / "fs")
     with made.cleanup:
         yield made
-    with folders.Folders(bytes(folder)) as top:
-        folders.remove_tree(*top.locate(b"/fs"))
+    with dirfd.DirCache(bytes(folder)) as top:
+        dirfd.remove_tree(*top.locate(b"/fs"))
 
 
 class Gateway:

@@ -4,8 +4,8 @@ import errno
 
 import pytest
 
+from chimera.isolation import bpf
 from chimera.linux import abi, host
-from chimera.walls import bpf
 from support import filters
 from support.scratch import Guest, need
 

@@ -10,7 +10,7 @@ import threading
 from urllib.parse import urlsplit
 
 from chimera.network.http.inspector import Inspector
-from chimera.network.outside import Line, UnreachableError
+from chimera.network.outbound.backend import Outbound, UnreachableError
 from chimera.policy.hosts import Target, canonical
 from chimera.policy.requests import request_rule, secret_rule
 from support.scratch import need
@@ -88,7 +88,7 @@ class Inspected:
     async def dial(self, target, *, plain_http=False):
         self.dials.append(target)
         line = await self.dial_own("localhost", self.server_port)
-        return Line(line.socket, self.proxy_headers if plain_http else None)
+        return Outbound(line.socket, self.proxy_headers if plain_http else None)
 
     async def dial_own(self, host, port, *, plain_http=False):
         try:
@@ -98,7 +98,7 @@ class Inspected:
         except OSError as error:
             raise UnreachableError(f"cannot reach {host}: {error.strerror}") from None
         peer.setblocking(False)
-        return Line(peer)
+        return Outbound(peer)
 
     async def deny(self, kind, subject, rule, allow, pid):
         self.denials.append((kind, subject, rule, allow, pid))

@@ -15,7 +15,8 @@ import subprocess
 import sys
 
 from chimera import cli
-from chimera.cli import parser, run, workspace
+from chimera.cli import parser
+from chimera.cli.commands import run, workspace
 from chimera.policy import options
 from support import documents
 
@@ -129,7 +130,7 @@ def _parse(words, world):
         options.parse(given, os.fsencode(world.project), os.fsencode(world.home))
     else:
         module, _, function = cli.COMMANDS[name].partition(".")
-        main = getattr(importlib.import_module(f"chimera.cli.{module}"), function or "main")
+        main = getattr(importlib.import_module(f"chimera.cli.commands.{module}"), function or "main")
         try:
             main(parser.DESCRIBE)
         except parser.Described as described:

@@ -29,7 +29,7 @@ def read(scratch, name):
     return (scratch.project / name).read_text()
 
 
-def folder_of(scratch, workspace):
+def path_of(scratch, workspace):
     return scratch.state / "workspaces" / workspace
 
 
@@ -60,11 +60,11 @@ class Guest:
         return said.strip()
 
     def wait_for_survey(self):
-        saved = folder_of(self._scratch_host, self.id) / "witness.jsonl"
+        saved = path_of(self._scratch_host, self.id) / "witness.jsonl"
         eventually(lambda: '/"]\n' in saved.read_text())  # a folder's list of names
 
     def wait_for_base(self, name):
-        saved = folder_of(self._scratch_host, self.id) / "bases.jsonl"
+        saved = path_of(self._scratch_host, self.id) / "bases.jsonl"
         eventually(lambda: saved.exists() and f'/{name}"' in saved.read_text())
 
 

@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from chimera.hiding import settings
-from chimera.policy import blanking, secrets, secretwords, typos
+from chimera.policy import blanking, secret_heuristics, secrets, typos
+from chimera.policy.visibility import settings_files
 
 S = "dummy0secret0value"
 KEY = "-----BEGIN PRIVATE KEY-----\\nZHVtbXk=\\n-----END PRIVATE KEY-----"
@@ -131,7 +131,7 @@ def blank(content, syntax, **variables):
 
 @pytest.mark.parametrize(("syntax", "content", "left"), FILES)
 def test_a_file_loses_its_secrets_and_nothing_else(syntax, content, left):
-    assert secretwords.may_hold_secret(content.encode())
+    assert secret_heuristics.may_hold_secret(content.encode())
     assert blank(content, syntax) == left
     assert blank(left, syntax) == left
     assert blank(f"\ufeff{content}\n", syntax) == f"\ufeff{left}\n"
@@ -153,7 +153,9 @@ def test_a_file_without_secrets_stays_as_it_is(syntax, content):
 def test_the_systems_start_up_files_are_not_even_suspect():
     files = list(Path("/etc/skel").glob(".*"))
     assert files
-    assert not [f for f in files if f.is_file() and secretwords.may_hold_secret(f.read_bytes())]
+    assert not [
+        f for f in files if f.is_file() and secret_heuristics.may_hold_secret(f.read_bytes())
+    ]
 
 
 def test_what_is_known_of_the_variables_counts():
@@ -275,7 +277,7 @@ def test_sourced_and_included_files_are_found(tmp_path):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(files.get(name, ""))
     home = bytes(tmp_path)
-    found = settings.find([home], {b"HOME": home}, {home + b"/project"})
+    found = settings_files.find([home], {b"HOME": home}, {home + b"/project"})
     own = {f.path[len(home) + 1 :].decode(): f.is_included for f in found if home in f.path}
     assert sorted(n for n in own if own[n]) == sorted([*included, "a", "project/rc"])
     assert sorted(n for n in own if not own[n]) == [".bashrc", ".gitconfig", "named-by-the-project"]

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from chimera.network.destinations import Destinations
+from chimera.network.discovery.destinations import Destinations
 from chimera.network.discovery.files import HostFiles
 from chimera.policy.hosts import Target
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 
 
 class Machine:

@@ -5,11 +5,10 @@ import struct
 import subprocess
 from pathlib import Path
 
-from chimera import plan
 from chimera.engines.inprocess import wire as shared
+from chimera.engines.launcher import wire
+from chimera.isolation import bpf, seccomp, steps
 from chimera.linux import abi, notify, syscalls_aarch64, syscalls_x86_64
-from chimera.supervisor import wire
-from chimera.walls import bpf, seccomp
 from support.scratch import need
 
 WIRE = Path(__file__).parents[2] / "native/launcher/wire.h"
@@ -42,7 +41,7 @@ def constants(module, *prefixes):
 
 def test_the_wire_constants_are_the_same_on_both_sides():
     ours = constants(wire, "REQUEST_", "REPORT_", "SPAWN_", "KEEPER_", "INIT_", "MAX_")
-    ours |= constants(plan, "OP_", "TOLERATE_", "KEEPER_")
+    ours |= constants(steps, "OP_", "TOLERATE_", "KEEPER_")
     del ours["REPORT_SIZE"]
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", WIRE.read_text())) == set(ours)
     assert_in_c([WIRE], ours)
@@ -63,9 +62,9 @@ def test_the_wire_structures_are_laid_out_alike():
     report = wire.report(raw, -1, 0)
     locate("report", raw, 4, kind=report.kind, id=report.id, step=report.step, value=report.value)
     header = wire.program([])
-    step = wire.program([plan.Step("openat", 1001, into=1002, tolerate=1003)])[len(header) :]
+    step = wire.program([steps.Step("openat", 1001, into=1002, tolerate=1003)])[len(header) :]
     locate("step", step, 8, number=abi.SYSCALLS["openat"], args=1001, into=1002, tolerate=1003)
-    program = wire.program([plan.Step("chdir", b"/")] * 3 + [plan.Step("getpid")] * 2)
+    program = wire.program([steps.Step("chdir", b"/")] * 3 + [steps.Step("getpid")] * 2)
     locate("program", program, 8, steps=len(header), step_count=5, relocation_count=3)
     for structure, raw in (("request", request), ("program", header), ("step", step)):
         layout[f"sizeof(struct {structure})"] = len(raw)

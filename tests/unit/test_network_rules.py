@@ -12,12 +12,12 @@ import pytest
 
 from chimera.errors import UsageError
 from chimera.network import dns as stub
-from chimera.network import sniffing
-from chimera.network.proxies import Proxies
+from chimera.network.outbound.proxies import Proxies
 from chimera.network.rules import PROFILE_HOSTS, Rules
+from chimera.network.tcp import sniffing
 from chimera.policy import hosts, options
 from chimera.policy.hosts import Target
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 
 
 def policy(**given):

@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 
 from chimera import Sandbox, jsontext
-from chimera.cli import run
+from chimera.cli.commands import run
 from chimera.errors import UsageError
-from chimera.hiding.places import Places
 from chimera.linux import mounts
 from chimera.policy import options, secrets
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
+from chimera.policy.visibility.places import Places
 
 
 def test_keywords_mirror_the_options():

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from chimera.linux import folders
+from chimera.linux import dirfd
 
 
 def _no_thread(*_):
@@ -28,8 +28,8 @@ def test_a_wide_tree_goes_and_nothing_else(tmp_path, monkeypatch, has_threads):
     if not has_threads:
         monkeypatch.setattr(_thread, "start_new_thread", _no_thread)
     held = os.listdir("/proc/self/fd")
-    with folders.Folders(bytes(tmp_path)) as top:
-        folders.remove_tree(top.at(b"/"), b"tree")
+    with dirfd.DirCache(bytes(tmp_path)) as top:
+        dirfd.remove_tree(top.at(b"/"), b"tree")
     assert os.listdir(tmp_path) == ["kept"]
     assert (tmp_path / "kept/file").read_text() == "kept"
     assert os.listdir("/proc/self/fd") == held
@@ -47,6 +47,6 @@ def test_no_thread_outlives_an_interrupt(tmp_path, monkeypatch):
         start(work, arguments)
 
     monkeypatch.setattr(_thread, "start_new_thread", start_two)
-    with folders.Folders(os.fsencode(tmp_path)) as top, pytest.raises(KeyboardInterrupt):
-        folders.remove_tree(*top.locate(b"/tree"))
+    with dirfd.DirCache(os.fsencode(tmp_path)) as top, pytest.raises(KeyboardInterrupt):
+        dirfd.remove_tree(*top.locate(b"/tree"))
     assert [lock.locked() for lock in running] == [False, False]

@@ -6,8 +6,8 @@ import struct
 
 import pytest
 
+from chimera.isolation import bpf, seccomp
 from chimera.linux import syscalls_aarch64, syscalls_x86_64
-from chimera.walls import bpf, seccomp
 
 # From linux/audit.h and linux/seccomp.h, and on purpose not from the code under test.
 X86_64, AARCH64, I386, ARM = 0xC000003E, 0xC00000B7, 0x40000003, 0x40000028

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import chimera
 from chimera import errors, text
-from chimera.cli import console
+from chimera.cli.terminal import console
 
 HELP = """\
 Run any command on this machine, and keep what it writes in a workspace.
@@ -37,7 +37,7 @@ FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
 COMMANDS = {
     **{name: name for name in ("run", "serve", "exec", "trace", "workspace", "doctor")},
     **{name: name for name in ("gateway", "mcp", "guard", "completion")},
-    **{"ps": "running.ps", "stop": "running.stop", "events": "events", "policy": "policy"},
+    **{"ps": "ps.ps", "stop": "ps.stop", "events": "events", "policy": "policy"},
 }
 _BUILT_IN = ("cd", "source", ".", "export")
 
@@ -45,7 +45,7 @@ _BUILT_IN = ("cd", "source", ".", "export")
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in COMMANDS:
         module, _, function = COMMANDS[name].partition(".")
-        found = __import__(f"chimera.cli.{module}", fromlist=[module])
+        found = __import__(f"chimera.cli.commands.{module}", fromlist=[module])
         return int(getattr(found, function or "main")(arguments))
     if name == "help" and arguments[:1] and arguments[0] in COMMANDS:
         return _dispatch(arguments[0], [*arguments[1:2] * (arguments[0] == "workspace"), "--help"])
@@ -53,7 +53,7 @@ def _dispatch(name: str, arguments: list[str]) -> int:
         print(HELP)
         return 0
     if name == "__complete":
-        from chimera.cli import completion
+        from chimera.cli.commands import completion
 
         return completion.reply(arguments)
     if name == "--version":
@@ -66,7 +66,7 @@ def _instead_of(name: str) -> str:
     import difflib
     import shutil
 
-    from chimera.cli import workspace
+    from chimera.cli.commands import workspace
 
     if name in workspace.COMMANDS:
         return f"try `chimera workspace {name}`"
@@ -116,8 +116,8 @@ def main() -> NoReturn:
     console.prepare()
     status = _status(sys.argv[1:])
     if sys.argv[1:2] == ["run"] and status != RUN_FAILURE:
-        from chimera.cli import expiry
+        from chimera.api import expiry
 
-        expiry.start()
+        expiry.expire_trash_in_background()
     # Tearing the interpreter down would take as long as a short run, and nothing depends on it.
     os._exit(status)

@@ -8,9 +8,9 @@ from contextlib import ExitStack
 
 from chimera import text
 from chimera.errors import ChimeraError, UsageError
-from chimera.workspace import opened as opening
+from chimera.workspace import groups
+from chimera.workspace import view as opening
 from chimera.workspace.git import serving
-from chimera.workspace.review import scope
 from chimera.workspace.store import Store
 
 
@@ -42,7 +42,7 @@ def _converse(arguments: list[str]) -> int:
 def _serve(reference: str) -> int:
     with ExitStack() as stack:
         with Store().open(reference) as stored, opening.reading(stored) as opened:
-            git = stack.enter_context(serving.served(opened, scope.of(stored.manifest)))
+            git = stack.enter_context(serving.served(opened, groups.places_for(stored.manifest)))
         os.write(1, b"\n")
         with git.start("upload-pack", ".", stdin=0, stdout=1, stderr=2) as process:
             return process.wait()

@@ -39,7 +39,7 @@ def subcommands(path: tuple[str, ...]) -> dict[str, str]:
     if not path:
         return dict.fromkeys(cli.COMMANDS, "")
     if path == ("workspace",):
-        from chimera.cli import workspace
+        from chimera.cli.commands import workspace
 
         return {name: about for name, (_, about, _) in workspace.COMMANDS.items()}
     return {}
@@ -49,11 +49,11 @@ def of(path: tuple[str, ...]) -> Grammar:
     if subcommands(path):
         return Grammar(_HELP | ({} if path else {"--version": Flag("", None)}), [])
     if path[0] == "workspace":
-        from chimera.cli import workspace
+        from chimera.cli.commands import workspace
 
         return _of_parser(workspace.declare(path[1])[0])
     name, _, function = cli.COMMANDS[path[0]].partition(".")
-    module = importlib.import_module(f"chimera.cli.{name}")
+    module = importlib.import_module(f"chimera.cli.commands.{name}")
     # A command has either a `_USAGE` and a table for `run.parse`, or a `Parser`.
     if usage := getattr(module, "_USAGE", None):
         table = vars(module).get("_OPTIONS") or vars(module).get("OPTIONS", options.OPTIONS)

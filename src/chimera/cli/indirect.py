@@ -5,17 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from chimera import remote
-from chimera.cli import console
+from chimera.cli.terminal import console
 from chimera.errors import UsageError
 from chimera.workspace import store
 
 if TYPE_CHECKING:
+    from chimera.control.commands import CommandRequest, CommandResult
     from chimera.policy.options import Settings
-    from chimera.session.commands import Command, Outcome
-    from chimera.session.run import Session
+    from chimera.supervisor.supervisor import Supervisor
 
 
-def run(settings: Settings, command: Command) -> tuple[Session | None, Outcome] | None:
+def run(
+    settings: Settings, command: CommandRequest
+) -> tuple[Supervisor | None, CommandResult] | None:
     """None if it is neither."""
     on_deny = settings.policy.on_deny
     reference = settings.from_ if settings.workspace is None else settings.workspace
@@ -30,9 +32,11 @@ def run(settings: Settings, command: Command) -> tuple[Session | None, Outcome] 
     return _asking(settings, command) if on_deny == "ask" else None
 
 
-def _join(workspace: store.Stored, settings: Settings, command: Command) -> Outcome | None:
-    from chimera.cli.attach import Attached
-    from chimera.session.warm import join
+def _join(
+    workspace: store.WorkspaceDir, settings: Settings, command: CommandRequest
+) -> CommandResult | None:
+    from chimera.api.attach import AttachedCommand
+    from chimera.supervisor.handles import join
 
     joined = join(workspace, settings)
     if joined and not joined.keeps:
@@ -40,19 +44,19 @@ def _join(workspace: store.Stored, settings: Settings, command: Command) -> Outc
             f"sandbox {joined.id} is running with --rm, so what this command writes would be "
             f"discarded; if that is fine, use `chimera exec {joined.id}`"
         )
-    return Attached(joined.connect, command, joined.fields).run() if joined else None
+    return AttachedCommand(joined.connect, command, joined.fields).run() if joined else None
 
 
-def _asking(settings: Settings, command: Command) -> tuple[Session, Outcome]:
+def _asking(settings: Settings, command: CommandRequest) -> tuple[Supervisor, CommandResult]:
     """The guest must not have the terminal, so this process is a client of its own sandbox."""
-    from chimera.cli.attach import Attached
-    from chimera.session.warm import Warm
+    from chimera.api.attach import AttachedCommand
+    from chimera.supervisor.handles import SupervisorThread
 
     place = command._replace(fds={})
-    warm = Warm(settings, console.say, place, sums_up=True)
+    warm = SupervisorThread(settings, console.say, place, sums_up=True)
     warm.wait_until_ready()
     try:
-        outcome = Attached(warm.connect, command, ()).run()
+        outcome = AttachedCommand(warm.connect, command, ()).run()
     finally:
         warm.close()
     return warm.session, outcome

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Any
 
 from chimera import text
-from chimera.cli import run
+from chimera.cli.commands import run
 from chimera.errors import UsageError
 from chimera.policy.options import Option
 

@@ -7,9 +7,9 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from chimera import text
+from chimera.api.arguments import Args, Path
+from chimera.api.workspace import Change
 from chimera.errors import ChimeraError
-from chimera.sandbox.arguments import Args, Path
-from chimera.workspace.api import Change
 
 
 class LostError(ChimeraError):

@@ -12,13 +12,13 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from chimera import text as printing
-from chimera.cluster import orders
+from chimera.api.arguments import Args
+from chimera.cluster import placement
 from chimera.cluster.jobs import Job, Result, gave_up
 from chimera.cluster.node.task import Batch, empty_result, run_job
 from chimera.errors import ChimeraError, UsageError
 from chimera.policy.options import seconds
 from chimera.remote import address
-from chimera.sandbox.arguments import Args
 
 # Commands that Ray has at a time: at least this many, and this many for each of its processors.
 _FEWEST_PENDING, _PENDING_PER_CPU = 256, 4
@@ -53,16 +53,16 @@ def map(
         raise UsageError("keep takes True, False or a function that gets a Result")
     if to is not None and not keep:
         raise UsageError("to says where kept workspaces go, and none is kept; add keep=True")
-    declared = orders.declared_resources()
-    order, policy = orders.place(from_ or "", options)
+    declared = placement.declared_resources()
+    order, policy = placement.place(from_ or "", options)
     base = address.parse(from_)
-    folder = base if to is None else address.parse(to, any_name=True).as_folder()
+    folder = base if to is None else address.parse(to, any_name=True).as_directory()
     prefix = str(folder._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
     batch = Batch(order, shell, text, patch, keep, prefix, yes)
     # By default Ray queues tasks at the caller's node, and can leave another idle for seconds.
     usual = {"name": "chimera.cluster.map", "scheduling_strategy": "SPREAD", "max_retries": retries}
     own = {**usual, **(ray_options or {})}
-    task = _task.options(**orders.resources(policy, declared, own))
+    task = _task.options(**placement.resources(policy, declared, own))
     room = max(_FEWEST_PENDING, _PENDING_PER_CPU * int(declared.get("CPU", 0)))
     return _results(task, batch, enumerate(commands), room)
 

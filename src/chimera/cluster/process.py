@@ -10,11 +10,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, Self
 
-from chimera.cluster.line import PIECE, Line, RemoteFile
+from chimera.api import arguments
+from chimera.api.arguments import Args, Codec, CommandTimedOutError
+from chimera.cluster.actor_client import CHUNK, ActorClient, RemoteFile
 from chimera.errors import ChimeraError, UsageError
-from chimera.linux import folders
-from chimera.sandbox import arguments
-from chimera.sandbox.arguments import Args, Codec, CommandTimedOutError
+from chimera.linux import dirfd
 
 # Seconds to wait for the last output after an exit. A background process may hold the pipe.
 _LINGER = 1
@@ -25,7 +25,7 @@ class RemoteProcess:
 
     def __init__(
         self,
-        line: Line,
+        line: ActorClient,
         args: Args,
         started: tuple[int, int, list[int | None]],
         relayed: dict[int, int],
@@ -151,5 +151,5 @@ def _feed(stream: IO[Any], given: str | bytes | None) -> None:
 
 def _relay(source: RemoteFile, fd: int) -> None:
     with suppress(ChimeraError), source, open(fd, "wb", 0):
-        while data := source.read(PIECE):
-            folders.write_all(fd, data)
+        while data := source.read(CHUNK):
+            dirfd.write_all(fd, data)

@@ -12,29 +12,29 @@ from typing import Any, Self
 
 import ray
 
-from chimera.cluster import orders
+from chimera.api import arguments
+from chimera.api.arguments import Args, CommandTimedOutError, Path, Stream
+from chimera.api.pipes import descriptor
+from chimera.api.workspace import Change, Workspace
+from chimera.cluster import placement
+from chimera.cluster.actor_client import CHUNK, ActorClient, RemoteFile
 from chimera.cluster.jobs import LostError
-from chimera.cluster.line import PIECE, Line, RemoteFile
-from chimera.cluster.node.actor import MOST_CALLS, Actor
+from chimera.cluster.node.actor import MAX_CALLS, SandboxActor
 from chimera.cluster.process import RemoteProcess
 from chimera.errors import UsageError
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.policy.options import check_name
-from chimera.sandbox import arguments
-from chimera.sandbox.arguments import Args, CommandTimedOutError, Path, Stream
-from chimera.sandbox.pipes import descriptor
-from chimera.workspace.api import Change, Workspace
 from chimera.workspace.archive import reader
 from chimera.workspace.progress import SILENT
 from chimera.workspace.store import Store
 
-_actor = ray.remote(Actor)
+_actor = ray.remote(SandboxActor)
 
 
 class RemoteWorkspace:
     """The workspace of a `RemoteSandbox`. It lasts until that is closed."""
 
-    def __init__(self, line: Line) -> None:
+    def __init__(self, line: ActorClient) -> None:
         self._line = line
 
     def diff(self, *paths: Path) -> list[Change]:
@@ -49,7 +49,7 @@ class RemoteWorkspace:
         """A copy on this machine, which comes through Ray. The sandbox restarts, as for `push`."""
         checked, store = None if name is None else check_name(name), Store()
         source: Any = RemoteFile(self._line, self._line.ask("export"))
-        with io.BufferedReader(source, PIECE) as archive:
+        with io.BufferedReader(source, CHUNK) as archive:
             return Workspace(store, reader.import_(store, archive, checked, SILENT))
 
 
@@ -66,12 +66,12 @@ class RemoteSandbox:
         ray_options: Mapping[str, Any] | None = None,
         **options: Any,
     ) -> None:
-        declared = orders.declared_resources()
-        order, policy = orders.place(from_, options)
-        asked = orders.resources(policy, declared, ray_options or {})
+        declared = placement.declared_resources()
+        order, policy = placement.place(from_, options)
+        asked = placement.resources(policy, declared, ray_options or {})
         # An actor that Ray started again would have no sandbox.
-        asked |= {"max_concurrency": MOST_CALLS, "max_restarts": 0}
-        self._line = Line(_actor.options(**asked).remote())
+        asked |= {"max_concurrency": MAX_CALLS, "max_restarts": 0}
+        self._line = ActorClient(_actor.options(**asked).remote())
         try:
             self._id, self._node = map(str, self._line.ask("start", order))
         except BaseException:
@@ -137,7 +137,7 @@ class RemoteSandbox:
         """As `Sandbox.run`. Output that is not captured is written when the command has ended."""
         codec = arguments.codec(text, encoding, errors)
         streams = (input, stdin, stdout, stderr, capture_output, codec)
-        run = arguments.Run(args, *streams, check, timeout, cwd, env, shell, ())
+        run = arguments.RunCall(args, *streams, check, timeout, cwd, env, shell, ())
         keywords, relayed = _keywords(stdin, *run.outputs(), env, shell=shell)
         keywords |= {"stdin": None, "input": arguments.encode(input, codec), "timeout": timeout}
         try:
@@ -147,7 +147,7 @@ class RemoteSandbox:
             done, returncode, limit = late, 0, late.timeout
         outputs = {1: done.stdout, 2: done.stderr}
         for stream, fd in relayed.items():
-            folders.write_all(fd, outputs.pop(stream) or b"")
+            dirfd.write_all(fd, outputs.pop(stream) or b"")
         return run.completed(returncode, limit, outputs.get(1), outputs.get(2))
 
     def popen(

@@ -1,4 +1,4 @@
-"""The ways to give a guest its copy-on-write view. Each fulfils `chimera.plan.Engine`."""
+"""The ways to give a guest its copy-on-write view."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from chimera.errors import SetupError, UsageError
 from chimera.linux import abi
 
 if TYPE_CHECKING:
-    from chimera.plan import Engine
+    from chimera.isolation.steps import Engine
 
 
 def candidates(asked: str, *, handled: bool) -> list[str]:

@@ -13,9 +13,9 @@ from starlette.types import ASGIApp
 import chimera
 from chimera import text
 from chimera.errors import ChimeraError
-from chimera.gateway import api, page, replies
+from chimera.gateway import page, replies, routes
+from chimera.gateway.access import AccessControl
 from chimera.gateway.fleet import Fleet
-from chimera.gateway.guard import Guard
 from chimera.gateway.highlight import Highlighter
 from chimera.gateway.models import Tightening
 from chimera.gateway.replies import Json
@@ -29,7 +29,7 @@ def make(fleet: Fleet, tokens: Tokens, highlighter: Highlighter) -> ASGIApp:
     app = FastAPI(
         title="Chimera's API",
         version=chimera.__version__,
-        description=api.DESCRIPTION,
+        description=routes.DESCRIPTION,
         # FastAPI's own pages load their scripts from another site.
         docs_url=None,
         redoc_url=None,
@@ -45,7 +45,7 @@ def make(fleet: Fleet, tokens: Tokens, highlighter: Highlighter) -> ASGIApp:
     app.state.fleet, app.state.tokens, app.state.highlighter = fleet, tokens, highlighter
     app.state.listings = {}
     # This only describes the token. The guard checks it, for every address.
-    app.include_router(api.router, dependencies=[Depends(HTTPBearer(auto_error=False))])
+    app.include_router(routes.router, dependencies=[Depends(HTTPBearer(auto_error=False))])
     app.include_router(page.router)
     static = page.static_files()
 
@@ -55,7 +55,7 @@ def make(fleet: Fleet, tokens: Tokens, highlighter: Highlighter) -> ASGIApp:
 
     for address in static:
         app.add_route(address, serve_file, include_in_schema=False)
-    return Guard(app, tokens, static)
+    return AccessControl(app, tokens, static)
 
 
 async def _failed(_: Request, error: Exception) -> Response:
@@ -65,7 +65,7 @@ async def _failed(_: Request, error: Exception) -> Response:
 async def _unrouted(request: Request, error: HTTPException) -> Response:
     if error.status_code == 400:
         return Json({"error": "the body is not JSON in UTF-8, or is nested too deeply"}, 400)
-    asked = f"{request.method} {values.spelled(request.scope['path'])}"
+    asked = f"{request.method} {values.quote(request.scope['path'])}"
     return Json(
         {"error": f"there is no route {asked}; see /docs"}, error.status_code, error.headers
     )
@@ -90,7 +90,7 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
 def _explain(flaw: dict[str, Any]) -> str:
     if flaw["type"] == "json_invalid":
         return f"the body is not JSON at character {flaw['loc'][-1]}"
-    name = values.spelled(flaw["loc"][:2][-1])
+    name = values.quote(flaw["loc"][:2][-1])
     if flaw["type"] == "extra_forbidden":
         return f"there is no field {name}"
     return f"{name} is missing" if flaw["type"] == "missing" else f"{name} is wrong ({flaw['msg']})"

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from chimera import text
-from chimera.gateway.replies import RefusedError
-from chimera.hiding import project, shown
-from chimera.hiding.visibility import Visibility
+from chimera.gateway.replies import HttpError
 from chimera.linux import host, mounts
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
+from chimera.policy.visibility import project, shown_paths
+from chimera.policy.visibility.closed import Visibility
 
 
 def check(base: Policy, base_cwd: bytes, policy: Policy, cwd: bytes) -> None:
@@ -16,7 +16,7 @@ def check(base: Policy, base_cwd: bytes, policy: Policy, cwd: bytes) -> None:
     opened = [path for path in (cwd, *wanted.shown) if not allowed.shows_whole(path)]
     opened += filter(wanted.shows_whole, allowed.closed)
     if opened:
-        raise RefusedError(
+        raise HttpError(
             403,
             f"{text.show(opened[0])} is closed to this gateway's sandboxes; start the gateway "
             f"with --show {text.quote(opened[0])}",
@@ -25,5 +25,5 @@ def check(base: Policy, base_cwd: bytes, policy: Policy, cwd: bytes) -> None:
 
 def _visibility(policy: Policy, cwd: bytes) -> Visibility:
     home = host.home()
-    request = shown.Request(project.find(cwd, home), cwd, home, host.variables())
-    return shown.find(policy, request, mounts.current())
+    request = shown_paths.RunContext(project.find(cwd, home), cwd, home, host.variables())
+    return shown_paths.find(policy, request, mounts.current())

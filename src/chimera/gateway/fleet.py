@@ -13,30 +13,29 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from chimera import text
+from chimera.api import files
+from chimera.api.async_sandbox import AsyncSandbox
+from chimera.api.handle import SandboxHandle
+from chimera.control.client import ControlClient
 from chimera.errors import ChimeraError, UsageError, WorkspaceError
 from chimera.gateway import closed, rules
 from chimera.gateway.models import NewSandbox, Tightening
-from chimera.gateway.replies import RefusedError
-from chimera.hiding import project
+from chimera.gateway.replies import HttpError
 from chimera.linux import host
-from chimera.policy import options, spelling
-from chimera.policy.model import Policy
-from chimera.policy.options import Settings
-from chimera.sandbox import files
-from chimera.sandbox.asynchronous import AsyncSandbox
-from chimera.sandbox.lifetime import Lifetime
-from chimera.session import grants
-from chimera.session.client import Client
+from chimera.policy import options, values
+from chimera.policy.options import Policy, Settings
+from chimera.policy.visibility import project
+from chimera.supervisor import grants
 from chimera.text import say
-from chimera.workspace import keeping, store, trash
-from chimera.workspace.store import Store, Stored
+from chimera.workspace import manage, store, trash
+from chimera.workspace.store import Store, WorkspaceDir
 
 _T = TypeVar("_T")
 _LOOK_AGAIN = 5
 
 
 @dataclass(frozen=True)
-class Terms:
+class FleetConfig:
     settings: Settings | None
     """With pinned paths. None for a review: no workspace is made, and each keeps its policy."""
     cwd: bytes
@@ -44,11 +43,11 @@ class Terms:
     idle: float
 
 
-class Held(AsyncSandbox):
+class FleetSandbox(AsyncSandbox):
     """A sandbox that stays up until `end`. Making one blocks."""
 
     def __init__(self, settings: Settings, cwd: bytes) -> None:
-        self._lifetime = self.lifetime = Lifetime(settings, None, None)
+        self._lifetime = self.lifetime = SandboxHandle(settings, None, None)
         first = self.lifetime.hold(cwd, shared=True)
         self.lifetime.enter()
         self.lifetime.release(first)
@@ -72,7 +71,7 @@ class Held(AsyncSandbox):
 
     def place(self, path: str) -> bytes:
         """For a file tool, which leaves `~` to the guest."""
-        word = spelling.as_bytes("path", path) if path else b""
+        word = values.as_bytes("path", path) if path else b""
         return word if files.is_in_home(word) else place(self.cwd, path)
 
     def end(self) -> None:
@@ -82,17 +81,17 @@ class Held(AsyncSandbox):
 def place(cwd: bytes, path: str) -> bytes:
     if not path:
         raise UsageError("a path is empty; give `.` for the sandbox's own folder")
-    return os.path.join(cwd, files.expanded(spelling.as_bytes("path", path)))
+    return os.path.join(cwd, files.expanded(values.as_bytes("path", path)))
 
 
-def is_running(stored: Stored) -> bool:
+def is_running(stored: WorkspaceDir) -> bool:
     """A sandbox that was killed has left its socket, but not its lock."""
-    with Stored(stored.store, stored.id) as probe:
+    with WorkspaceDir(stored.store, stored.id) as probe:
         return probe.has(store.CONTROL) and not probe.try_lock()
 
 
-def _not_running(key: str) -> RefusedError:
-    return RefusedError(
+def _not_running(key: str) -> HttpError:
+    return HttpError(
         404, f'sandbox {key} is not running here; POST {{"workspace": "{key}"}} to /api/sandboxes'
     )
 
@@ -100,23 +99,23 @@ def _not_running(key: str) -> RefusedError:
 def _refuse(flags: list[str], what: str, way_out: str) -> None:
     if flags:
         message = f"{what} is looser than the gateway in {text.some(flags)}; {way_out}"
-        raise RefusedError(403, message)
+        raise HttpError(403, message)
 
 
 class Fleet:
-    def __init__(self, terms: Terms) -> None:
+    def __init__(self, terms: FleetConfig) -> None:
         self.terms, self.store = terms, Store()
-        self.held: dict[str, Held] = {}
+        self.held: dict[str, FleetSandbox] = {}
         self.is_closing = False
         self._starting = 0
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def open(self, reference: str) -> Stored:
+    def open(self, reference: str) -> WorkspaceDir:
         """Any workspace, running or not, unless it may hold what the gateway's policy hides."""
         try:
             stored = self.store.open(reference)
         except WorkspaceError as error:
-            raise RefusedError(404, str(error)) from None
+            raise HttpError(404, str(error)) from None
         try:
             if (settings := self.terms.settings) and stored.id not in self.held:
                 flags = rules.shows_more(settings.policy, stored.manifest.policy)
@@ -133,7 +132,7 @@ class Fleet:
         with self.open(reference) as stored:
             return stored.id
 
-    def find(self, reference: str) -> Held:
+    def find(self, reference: str) -> FleetSandbox:
         key = self.key_of(reference)
         if key in self.held and self._is_up(key):
             return self.held[key]
@@ -141,14 +140,14 @@ class Fleet:
 
     def _is_up(self, key: str) -> bool:
         """`chimera stop`, a limit or a denial may have ended it."""
-        with suppress(FileNotFoundError, WorkspaceError), Stored(self.store, key) as stored:
+        with suppress(FileNotFoundError, WorkspaceError), WorkspaceDir(self.store, key) as stored:
             return not stored.try_lock()
         return False
 
     def _turn(self, key: str) -> asyncio.Lock:
         return self._turns.setdefault(key, asyncio.Lock())
 
-    async def in_turn(self, reference: str, work: Callable[[Stored], _T]) -> _T:
+    async def in_turn(self, reference: str, work: Callable[[WorkspaceDir], _T]) -> _T:
         """On a thread. Requests take turns here, since the workspace's lock has little patience."""
 
         def opened() -> _T:
@@ -162,11 +161,11 @@ class Fleet:
                     return await asyncio.to_thread(opened)
             return await asyncio.to_thread(opened)
 
-    async def start(self, request: NewSandbox) -> tuple[Held, bool]:
+    async def start(self, request: NewSandbox) -> tuple[FleetSandbox, bool]:
         """The sandbox, and whether it is new."""
         await self.forget_ended()
         if request.workspace is None:
-            return await self._admit(lambda: Held(*self._new(request))), True
+            return await self._admit(lambda: FleetSandbox(*self._new(request))), True
         if request.model_dump(exclude_defaults=True).keys() != {"workspace"}:
             raise UsageError("a workspace is resumed with its stored options; give nothing else")
         key = self.key_of(request.workspace)
@@ -174,14 +173,14 @@ class Fleet:
             if held := self.held.get(key):
                 with held.use():
                     return held, False
-            return await self._admit(lambda: Held(*self._resumed(key))), True
+            return await self._admit(lambda: FleetSandbox(*self._resumed(key))), True
 
-    async def _admit(self, make: Callable[[], Held]) -> Held:
+    async def _admit(self, make: Callable[[], FleetSandbox]) -> FleetSandbox:
         if self.is_closing:
-            raise RefusedError(503, "the gateway is stopping")
+            raise HttpError(503, "the gateway is stopping")
         if len(self.held) + self._starting >= self.terms.most:
             most = f"{self.terms.most} sandbox{'es' * (self.terms.most > 1)}"
-            raise RefusedError(429, f"the gateway has {most}; delete one, or raise --max-sandboxes")
+            raise HttpError(429, f"the gateway has {most}; delete one, or raise --max-sandboxes")
         self._starting += 1
         try:
             held = await asyncio.to_thread(make)
@@ -193,15 +192,15 @@ class Fleet:
     def _new(self, request: NewSandbox) -> tuple[Settings, bytes]:
         base, cwd, home = self.terms.settings, self.terms.cwd, host.home()
         if base is None:
-            raise RefusedError(403, "a review makes no new workspace; use `chimera gateway`")
+            raise HttpError(403, "a review makes no new workspace; use `chimera gateway`")
         if request.cwd is not None:
-            cwd = os.path.realpath(spelling.path("cwd", request.cwd, cwd, home))
+            cwd = os.path.realpath(values.path("cwd", request.cwd, cwd, home))
             if not os.path.isdir(cwd):
                 raise UsageError(f"cwd {text.show(cwd)} is not a folder")
         given = {name: getattr(request, name) for name in (*Tightening.model_fields, "name")}
         asked = options.parse(given, cwd, home)
         # Pinning again shows if a path that the gateway grants has come to lead elsewhere.
-        policy = grants.pin(base.policy.plus(asked.policy))
+        policy = grants.resolve_paths(base.policy.plus(asked.policy))
         _refuse(rules.looser(base.policy, policy), "this sandbox", "a request can only tighten")
         closed.check(base.policy, self.terms.cwd, policy, cwd)
         return base._replace(policy=policy, name=asked.name, rm=base.rm or request.rm), cwd
@@ -224,7 +223,7 @@ class Fleet:
     async def discard(self, reference: str, *, now: bool) -> None:
         try:
             key = self.key_of(reference)
-        except RefusedError as error:
+        except HttpError as error:
             if not (now and error.status == 404 and len(trash.find(self.store, reference)) == 1):
                 raise
             await asyncio.to_thread(trash.delete, self.store, self._trashed(reference))
@@ -232,19 +231,19 @@ class Fleet:
         was_rm = key in self.held and self.held[key].rm
         await self.end(key)
         if not was_rm:
-            await self.in_turn(key, lambda stored: keeping.remove(stored, now=now))
+            await self.in_turn(key, lambda stored: manage.remove(stored, now=now))
 
     def restore(self, reference: str) -> dict[str, Any]:
         entry = self._trashed(reference)
         note = trash.restore(self.store, entry)
         return {"id": entry.id, "notes": [note] if note else []}
 
-    def _trashed(self, reference: str) -> trash.Entry:
+    def _trashed(self, reference: str) -> trash.TrashEntry:
         """As for `open`, the gateway's policy decides which ones it may touch."""
         try:
             entry = trash.latest(self.store, reference)
         except WorkspaceError as error:
-            raise RefusedError(404, str(error)) from None
+            raise HttpError(404, str(error)) from None
         if (settings := self.terms.settings) and (its := entry.manifest()):
             flags = rules.shows_more(settings.policy, its.policy)
             _refuse(flags, f"workspace {entry.id}", "use `chimera workspace`")
@@ -278,8 +277,8 @@ class Fleet:
         """Those of `chimera exec` count too."""
         with (
             suppress(ChimeraError, OSError),
-            Stored(self.store, key) as stored,
-            Client(stored, _LOOK_AGAIN) as client,
+            WorkspaceDir(self.store, key) as stored,
+            ControlClient(stored, _LOOK_AGAIN) as client,
         ):
             return bool(client.request(b"status").number(b"running"))
         return False
@@ -292,7 +291,10 @@ class Fleet:
     def workspaces(self) -> list[dict[str, Any]]:
         rows = []
         for key in self.store.ids():
-            with suppress(FileNotFoundError, WorkspaceError), Stored(self.store, key) as stored:
+            with (
+                suppress(FileNotFoundError, WorkspaceError),
+                WorkspaceDir(self.store, key) as stored,
+            ):
                 its, held = stored.manifest, self.held.get(key)
                 row: dict[str, Any] = {"id": key, "name": its.name, "created": its.created}
                 row |= {"command": list(map(text.decode, its.command))}
@@ -300,7 +302,7 @@ class Fleet:
                 rows.append({**row, "held": held is not None, "rm": bool(held and held.rm)})
         return sorted(rows, key=itemgetter("created"))
 
-    def describe(self, held: Held) -> dict[str, Any]:
+    def describe(self, held: FleetSandbox) -> dict[str, Any]:
         with self.open(held.key) as stored:
             facts = {"id": held.key, "name": stored.manifest.name, "cwd": text.decode(held.cwd)}
         return {**facts, "rm": held.rm, "since": held.since, "idle": round(held.idle, 3)}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from chimera import paths, text
 from chimera.gateway.highlight import Highlighter, Spans
-from chimera.workspace.review.patch import Pair, Patch, Version
+from chimera.workspace.review.patch import Pair, PatchWriter, Version
 
 Piece = tuple[str, str]
 """A class of the style sheet, and text."""
@@ -20,11 +20,11 @@ _LONGEST_LINE = 5000
 _HUNK = re.compile(rb"@@ -(\d+)(?:,\d+)? \+(\d+)")
 
 
-def remark(words: str) -> Row:
+def warning(words: str) -> Row:
     return "!", 0, 0, [("", words)]
 
 
-def rows(patch: Patch, pair: Pair, highlighter: Highlighter) -> Iterator[Row]:
+def rows(patch: PatchWriter, pair: Pair, highlighter: Highlighter) -> Iterator[Row]:
     old = new = 0
     colours: list[list[Spans]] = []
     for line in patch.render(pair, None, binary=False):
@@ -34,9 +34,9 @@ def rows(patch: Patch, pair: Pair, highlighter: Highlighter) -> Iterator[Row]:
             yield "@", 0, 0, [("", line.decode().rstrip())]
         elif line.startswith(b"Binary files "):
             sizes = " -> ".join(text.size(version.state.size) for version in pair if version)
-            yield remark(f"binary, or too large to show ({sizes})")
+            yield warning(f"binary, or too large to show ({sizes})")
         elif colours and line.startswith(b"\\"):
-            yield remark("no newline at the end of the file")
+            yield warning("no newline at the end of the file")
         elif colours:
             mark, content = chr(line[0]), text.decode(line[1:]).removesuffix("\n")
             side, number = (colours[0], old) if mark == "-" else (colours[1], new)

@@ -6,11 +6,11 @@ from importlib import resources
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from chimera.gateway.api import fleet_of
-from chimera.gateway.replies import Json, RefusedError
-from chimera.gateway.review import Listing
+from chimera.gateway.replies import HttpError, Json
+from chimera.gateway.review import PageReview
+from chimera.gateway.routes import fleet_of
 from chimera.linux import host
-from chimera.workspace.store import Stored
+from chimera.workspace.store import WorkspaceDir
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
@@ -34,10 +34,10 @@ class _Picks(BaseModel):
     picked: list[int]
 
 
-def _listing(request: Request, id: str, revision: str) -> Listing:
-    found: Listing | None = request.app.state.listings.get(revision)
+def _listing(request: Request, id: str, revision: str) -> PageReview:
+    found: PageReview | None = request.app.state.listings.get(revision)
     if found is None or found.id != id:
-        raise RefusedError(410, "this list of changes has expired; review the new one")
+        raise HttpError(410, "this list of changes has expired; review the new one")
     return found
 
 
@@ -50,12 +50,12 @@ async def session(request: Request) -> Json:
 
 @router.get("/{id}/changes")
 async def changes(request: Request, id: str) -> Json:
-    def listed(stored: Stored) -> tuple[Listing, Json]:
-        made = Listing(stored)
+    def listed(stored: WorkspaceDir) -> tuple[PageReview, Json]:
+        made = PageReview(stored)
         return made, Json(made.as_json())
 
     listing, reply = await fleet_of(request).in_turn(id, listed)
-    kept: dict[str, Listing] = request.app.state.listings
+    kept: dict[str, PageReview] = request.app.state.listings
     kept[listing.revision] = listing
     for revision in list(kept)[:-_MOST_LISTINGS]:
         del kept[revision]

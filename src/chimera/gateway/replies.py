@@ -18,7 +18,7 @@ LINES = "application/x-ndjson"
 _T = TypeVar("_T")
 
 
-class RefusedError(errors.ChimeraError):
+class HttpError(errors.ChimeraError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
@@ -45,7 +45,7 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (
 
 
 def failure(error: Exception) -> Json:
-    if isinstance(error, RefusedError):
+    if isinstance(error, HttpError):
         return Json({"error": str(error)}, error.status)
     if isinstance(error, errors.ConflictError):
         return Json({"error": str(error), "paths": error.paths}, 409)
@@ -74,7 +74,7 @@ async def while_wanted(receive: Receive, work: Awaitable[_T]) -> _T | None:
         gone.cancel()
 
 
-class Stream(Response):
+class StreamReply(Response):
     """Sends what a generator yields. An error before its first piece still gets its own status."""
 
     def __init__(self, pieces: AsyncGenerator[bytes], media_type: str = LINES) -> None:

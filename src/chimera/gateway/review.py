@@ -11,20 +11,19 @@ from contextlib import closing
 from typing import Any
 
 from chimera import paths, text
+from chimera.api import diff_filter, review
+from chimera.api.review import Item
 from chimera.errors import UsageError
-from chimera.gateway import changing, hunks
+from chimera.gateway import hunks, workspaces
 from chimera.gateway.highlight import Highlighter
-from chimera.linux.folders import Folders
-from chimera.session import sight
-from chimera.workspace import opened, store
-from chimera.workspace.apply import commands, consent
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import groups, store, view
+from chimera.workspace.apply import consent, proposal
 from chimera.workspace.bases import Bases
 from chimera.workspace.changes import REMOVED, Changes, Delta
-from chimera.workspace.review import groups, items
-from chimera.workspace.review.items import Item
-from chimera.workspace.review.patch import Patch
-from chimera.workspace.state import FOLDER
-from chimera.workspace.store import Stored
+from chimera.workspace.review.patch import PatchWriter
+from chimera.workspace.state import DIRECTORY
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 _MOST_ROWS, _MOST_FILES = 20_000, 200
@@ -36,19 +35,19 @@ _SUSPECT = "The machine went down before this workspace was safely on disk."
 class _KnownBases(Bases):
     """Records that were read before. Reading them for each file would take longer than its diff."""
 
-    def __init__(self, stored: Stored, earlier: Bases) -> None:
+    def __init__(self, stored: WorkspaceDir, earlier: Bases) -> None:
         vars(self).update(vars(earlier), _stored=stored, _copies=None)
 
 
-class Listing:
+class PageReview:
     """It holds no descriptor and no lock, so it can be kept for as long as the page shows it."""
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: WorkspaceDir) -> None:
         self.id, self.revision, self.time = stored.id, os.urandom(8).hex(), time.time()
-        with opened.reading(stored) as it:
-            self._whole = commands.propose(it, everything=True)
+        with view.reading(stored) as it:
+            self._whole = proposal.propose(it, everything=True)
             self._changes, self._places = it.changes, self._whole.places
-            self._items = list(items.gather(it, self._whole, None).items())
+            self._items = list(review.gather(it, self._whole, None).items())
         plan = self._whole.plan
         self._fixed = {path for path, each in plan.obstacles.items() if not each.is_conflict}
         self._fixed.update(delta.path for delta in plan.hidden)
@@ -75,15 +74,15 @@ class Listing:
         last = item.deltas[-1]
         if not item.is_bundle:
             path = last.path  # A folder of dependencies may have just one change.
-        is_folder = (last.base if last.kind == REMOVED else last.new).kind == FOLDER
+        is_folder = (last.base if last.kind == REMOVED else last.new).kind == DIRECTORY
         more: dict[str, Any] = {"risk": item.risk, "obstacle": item.obstacle}
         more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged
         more["outside"] = item.is_outside
         if item.obstacle:
             more["forceable"] = not any(paths.enclosing(d.path, self._fixed) for d in item.deltas)
-            lost = consent.lost(items.in_the_way(self._whole.plan, item.deltas))
+            lost = consent.lost(review.in_the_way(self._whole.plan, item.deltas))
             more["lost"] = list(map(self._short, lost))
-        if item.kind == items.RENAMED:
+        if item.kind == review.RENAMED:
             more["from"] = self._short(item.deltas[0].path)
         more["committed"], more["stays"] = item.is_committed, item.stays
         if item.history:
@@ -94,8 +93,8 @@ class Listing:
         elif last.kind == REMOVED and is_folder:
             held = sum(1 for _ in self._changes.bases.below(path))
             more["remark"] = f"with {text.count(held, 'path')} in it"
-        elif (remark := items.remark(last)) != "file, mode 644":
-            more["remark"] = remark
+        elif (warning := review.warning(last)) != "file, mode 644":
+            more["remark"] = warning
         kind = item.kind.strip() or (item.deltas[0].kind if item.deltas[0].path == path else "M")
         facts = {name: value for name, value in more.items() if value}
         return [item.group, self._short(path), kind, int(item.picked), facts]
@@ -106,17 +105,17 @@ class Listing:
         return self._items[index][1]
 
     def details(
-        self, stored: Stored, index: int, highlighter: Highlighter, *, as_guest: bool
+        self, stored: WorkspaceDir, index: int, highlighter: Highlighter, *, as_guest: bool
     ) -> dict[str, Any]:
         """`as_guest` leaves out what the sandbox may not read."""
         item, changes = self._item(index), copy.copy(self._changes)
         visible = item.deltas
         if as_guest:
-            visible = sight.narrow(changes, sight.denied(stored), visible)
+            visible = diff_filter.narrow(changes, diff_filter.denied(stored), visible)
         with (
-            opened.explained(f"read workspace {stored.id}"),
+            view.explained(f"read workspace {stored.id}"),
             Tree(stored, locked=stored.try_lock()) as changes.tree,
-            Folders(paths.ROOT) as changes.host,
+            DirCache(paths.ROOT) as changes.host,
             closing(_KnownBases(stored, changes.bases)) as changes.bases,
         ):
             files, room = [], _MOST_ROWS
@@ -125,7 +124,7 @@ class Listing:
                 files.append({"title": title, "rows": some})
                 room -= len(some)
                 if room < 0 or len(files) >= _MOST_FILES:
-                    some.append(hunks.remark(_MORE))
+                    some.append(hunks.warning(_MORE))
                     return {"files": files, "is_cut": True}
         return {"files": files, "is_cut": False}
 
@@ -133,15 +132,15 @@ class Listing:
         self, changes: Changes, item: Item, visible: list[Delta], highlighter: Highlighter
     ) -> Iterator[tuple[str, Iterator[hunks.Row]]]:
         """Of a repository, the content of what is risky, and the names of the rest."""
-        patch, risks = Patch(changes), self._whole.risks
+        patch, risks = PatchWriter(changes), self._whole.risks
         if len(visible) < len(item.deltas):
-            yield "", iter([hunks.remark(_CLOSED)])
+            yield "", iter([hunks.warning(_CLOSED)])
         if item.history:
             lines = [
                 f"{self._short(path)}, in a commit: {reason}"
                 for path, reason in item.history.risks.items()
             ]
-            yield "", map(hunks.remark, [*lines, *item.history.lines])
+            yield "", map(hunks.warning, [*lines, *item.history.lines])
         shown = [d for d in visible if not item.is_bundle or d.path in risks]
         for pair in patch.pairs(shown):
             path = next(version.path for version in reversed(pair) if version)
@@ -149,10 +148,10 @@ class Listing:
             title = self._short(path) + (f" ({risks[path]})" if path in risks else "")
             yield "" if is_own else title, hunks.rows(patch, pair, highlighter)
         if item.is_bundle:
-            yield "", (hunks.remark(f"{d.kind} {self._short(d.path)}") for d in item.files)
+            yield "", (hunks.warning(f"{d.kind} {self._short(d.path)}") for d in item.files)
 
-    def apply(self, stored: Stored, picked: list[int]) -> dict[str, Any]:
+    def apply(self, stored: WorkspaceDir, picked: list[int]) -> dict[str, Any]:
         deltas = [delta for index in sorted(set(picked)) for delta in self._item(index).deltas]
-        picks = items.Picks(deltas, self._whole)
-        done = changing.carry_out(stored, picks.request, picks)
+        picks = review.Picks(deltas, self._whole)
+        done = workspaces.carry_out(stored, picks.request, picks)
         return {"restarted": done["restarted"], "notes": done["notes"]}

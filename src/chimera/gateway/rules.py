@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from chimera import text
-from chimera.policy import agents, hosts, options, requests
-from chimera.policy.model import SIZE_FIELDS, Policy
+from chimera.policy import hosts, options, requests
+from chimera.policy.agents import catalog
+from chimera.policy.options import SIZE_FIELDS, Policy
 
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
 _GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish", "agent")
@@ -82,7 +83,7 @@ def _is_on_the_internet(option: str, spelled: str) -> bool:
 def _steered(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> list[bytes]:
     """Even a gateway with no agent refuses these, since a workspace can be resumed with one."""
     names = {entry.partition(b"=")[0] for entry in theirs if entry not in ours}
-    return sorted(names & agents.STEERING)
+    return sorted(names & catalog.STEERING)
 
 
 def _keeps_variables(ours: tuple[bytes, ...], theirs: tuple[bytes, ...]) -> bool:

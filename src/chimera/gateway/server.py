@@ -14,31 +14,31 @@ import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from chimera.gateway import app, listening
-from chimera.gateway.fleet import Fleet, Terms
-from chimera.gateway.guard import ADMITTED
+from chimera.gateway.access import ADMITTED
+from chimera.gateway.fleet import Fleet, FleetConfig
 from chimera.gateway.highlight import Highlighter
 from chimera.gateway.tokens import Tokens
-from chimera.session.room import make_room
+from chimera.linux.rlimit import raise_nofile_limit
 
-MOST_STRANGERS = 256
+MAX_UNAUTHENTICATED = 256
 
 _THREADS = 64
 # Seconds. Longer than clients keep an idle connection, so none is closed as it is used again.
 _KEEP_ALIVE = 120
 _GRACE = 3
 
-_strangers: dict[_Connection, None] = {}
+_strangers: dict[_HttpConnection, None] = {}
 """The connections that may not have brought the token yet, oldest first."""
 
 
-class _Connection(H11Protocol):
+class _HttpConnection(H11Protocol):
     """A guest can connect too, and must not use up the descriptors of every supervisor here."""
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
-        make_room(transport.get_extra_info("socket").fileno())
+        raise_nofile_limit(transport.get_extra_info("socket").fileno())
         _strangers[self] = None
-        if len(_strangers) > MOST_STRANGERS:
+        if len(_strangers) > MAX_UNAUTHENTICATED:
             oldest = next(iter(_strangers))
             del _strangers[oldest]
             if ADMITTED not in (oldest.scope or {}):
@@ -49,7 +49,7 @@ class _Connection(H11Protocol):
         super().connection_lost(exc)
 
 
-class _Server(uvicorn.Server):
+class _UvicornServer(uvicorn.Server):
     def __init__(self, config: uvicorn.Config, fleet: Fleet, ready: Callable[[], None]) -> None:
         super().__init__(config)
         self._fleet, self._ready = fleet, ready
@@ -68,13 +68,13 @@ class _Server(uvicorn.Server):
 
 
 def serve(
-    terms: Terms, tokens: Tokens, sockets: list[socket.socket], ready: Callable[[], None]
+    terms: FleetConfig, tokens: Tokens, sockets: list[socket.socket], ready: Callable[[], None]
 ) -> None:
     fleet = Fleet(terms)
     with closing(Highlighter()) as highlighter:
         config = uvicorn.Config(
             app.make(fleet, tokens, highlighter),
-            http=_Connection,
+            http=_HttpConnection,
             ws="none",
             lifespan="off",
             interface="asgi3",
@@ -87,7 +87,7 @@ def serve(
             timeout_keep_alive=_KEEP_ALIVE,
             timeout_graceful_shutdown=_GRACE,
         )
-        server = _Server(config, fleet, ready)
+        server = _UvicornServer(config, fleet, ready)
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, lambda *_: setattr(server, "should_exit", True))

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from chimera.errors import UsageError
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace.store import Store
 
 VARIABLE = b"CHIMERA_TOKEN"
@@ -70,7 +70,7 @@ def private_file(ending: str, content: str) -> Iterator[bytes]:
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     try:
         try:
-            folders.write_all(fd, content.encode())
+            dirfd.write_all(fd, content.encode())
         finally:
             os.close(fd)
         yield path

@@ -20,19 +20,19 @@ _NO_PEER = (1 << 32) - 1
 _START_ONE = "start it as root with `chimera guard serve`"
 
 
-class GoneError(SetupError):
+class GuardGoneError(SetupError):
     """No daemon is there, or it has stopped answering."""
 
 
-class SilentError(GoneError):
+class GuardTimeoutError(GuardGoneError):
     """It may still be there."""
 
 
-def _silence() -> SilentError:
-    return SilentError(f"the guard has not answered in {PATIENCE} s; restart it")
+def _silence() -> GuardTimeoutError:
+    return GuardTimeoutError(f"the guard has not answered in {PATIENCE} s; restart it")
 
 
-class Client:
+class GuardClient:
     def __init__(self, hear: Callable[[bytes], None] = lambda _: None) -> None:
         """`hear` gets each record."""
         self._hear, self._buffer = hear, bytearray()
@@ -47,10 +47,12 @@ class Client:
             self.close()
             is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
             why = "" if is_absent else f" ({error.strerror or error})"
-            raise GoneError(f"no guard is listening at {where}{why}; {_START_ONE}") from None
+            raise GuardGoneError(f"no guard is listening at {where}{why}; {_START_ONE}") from None
         if protocol.peer_of(self._socket).uid:
             self.close()
-            raise GoneError(f"what listens at {where} is not root's, and so no guard; {_START_ONE}")
+            raise GuardGoneError(
+                f"what listens at {where} is not root's, and so no guard; {_START_ONE}"
+            )
 
     def _connect(self) -> None:
         """Only a blocking socket waits for room in the daemon's queue."""
@@ -103,7 +105,7 @@ class Client:
         except OSError:
             chunk = b""
         if not chunk:
-            raise GoneError(f"the guard has stopped; {_START_ONE}")
+            raise GuardGoneError(f"the guard has stopped; {_START_ONE}")
         self._buffer += chunk
 
     def _take(self) -> dict[str, Any] | None:

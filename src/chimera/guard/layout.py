@@ -25,7 +25,7 @@ WAY, DENY, EXEMPT = range(3)
 WATCH = 1 << 63
 
 KEY = struct.Struct("Q")
-FOLLOWER = struct.Struct(f"III12s{len(KINDS)}Q")
+SUBSCRIBER = struct.Struct(f"III12s{len(KINDS)}Q")
 HEADER = struct.Struct("IIqQII")
 BRANCH = struct.Struct("QQ256s")
 NODE = struct.Struct("QQ")

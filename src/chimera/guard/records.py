@@ -77,7 +77,7 @@ def address(raw: bytes, folder: bytes | None = None) -> bytes | str | None:
     return _spelled(folder, raw[2:]) if raw[2:3].strip(b"\0") else b"@" + raw[3:].rstrip(b"\0")
 
 
-class Tally:
+class LossCounter:
     """The kernel counts what it makes, so this also finds what a dying daemon took with it."""
 
     def __init__(self) -> None:

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from pydantic import BaseModel, Field
 
 from chimera import paths, text
-from chimera.sandbox import files
-from chimera.session import sight
-from chimera.workspace import opened
-from chimera.workspace.apply.commands import places_of
+from chimera.api import diff_filter, files
+from chimera.workspace import groups, view
+from chimera.workspace.apply.proposal import places_of
 from chimera.workspace.changes import Changes, Delta
-from chimera.workspace.review import groups, ignoring
-from chimera.workspace.review.patch import Patch
+from chimera.workspace.review import gitignore
+from chimera.workspace.review.patch import PatchWriter
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import Store
 
@@ -34,13 +33,13 @@ class Diff(BaseModel):
 
 def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -> Diff:
     with Store().open(workspace_id) as stored:
-        denied = sight.denied(stored)
-        with opened.reading(stored) as it:
+        denied = diff_filter.denied(stored)
+        with view.reading(stored) as it:
             places, order = places_of(it), list(groups.TITLES)
             named = [it.place(files.expanded(path)) for path in wanted]
             deltas = it.changes.within(named)
             visible = sorted(
-                sight.narrow(it.changes, denied, deltas),
+                diff_filter.narrow(it.changes, denied, deltas),
                 key=lambda delta: order.index(places.group(delta.path)),
             )
             total, shown, notes = len(visible), visible[:MOST_CHANGES], []
@@ -49,7 +48,7 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
             risks = Risks(it.changes, places).of(shown)
             edits = None
             if patch:
-                kept, note = ignoring.left_out(it.changes, places, visible, named)
+                kept, note = gitignore.left_out(it.changes, places, visible, named)
                 notes += [f"{note}; give their paths to see them"] if note else []
                 edits = _patch(it.changes, kept[:MOST_CHANGES], cwd, notes)
     listed = [Change(kind=d.kind, path=text.show(d.path), risk=risks.get(d.path)) for d in shown]
@@ -57,7 +56,7 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
 
 
 def _patch(changes: Changes, deltas: list[Delta], cwd: bytes, notes: list[str]) -> str:
-    patch, made = Patch(changes), bytearray()
+    patch, made = PatchWriter(changes), bytearray()
     for pair in patch.pairs([delta for delta in deltas if not groups.repository(delta.path)]):
         names = [version.path for version in pair if version]
         if any(map(groups.repository, names)):

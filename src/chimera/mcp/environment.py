@@ -9,14 +9,24 @@ from __future__ import annotations
 import os
 
 from chimera.linux import host
-from chimera.policy import agentfolders, secrets, tools
+from chimera.policy import secrets
+from chimera.policy.agents import directories
+from chimera.policy.visibility import tool_paths
 
 _MAX_ANCESTORS = 32
 _NAMES = frozenset(
     (
         *(b"CHIMERA_HOME", b"ANTHROPIC_CONFIG_DIR"),
-        *(variable for variable, _ in (tools.CONFIG, tools.CACHE, tools.DATA, tools.STATE)),
-        *(variable for variable, _ in (*secrets.MOVED_BY, *agentfolders.MOVED_BY.values())),
+        *(
+            variable
+            for variable, _ in (
+                tool_paths.CONFIG,
+                tool_paths.CACHE,
+                tool_paths.DATA,
+                tool_paths.STATE,
+            )
+        ),
+        *(variable for variable, _ in (*secrets.MOVED_BY, *directories.MOVED_BY.values())),
     )
 )
 

@@ -15,8 +15,8 @@ from mcp.types import ToolAnnotations
 
 import chimera
 from chimera import errors, text
+from chimera.api.base import BaseSandbox
 from chimera.mcp.tools import Tools
-from chimera.sandbox.base import Base
 
 _INSTRUCTIONS = """\
 These tools work in a sandbox on the user's Linux machine, starting in {cwd}. It has the user's \
@@ -28,7 +28,7 @@ _READS = ToolAnnotations(read_only_hint=True, open_world_hint=False)
 _WRITES = ToolAnnotations(read_only_hint=False, open_world_hint=False)
 
 
-class _Server(MCPServer):
+class _StrictServer(MCPServer):
     async def call_tool(self, name: str, arguments: dict[str, Any], *more: Any, **rest: Any) -> Any:
         """The SDK drops an unknown argument, so a command with `workdir` would run elsewhere."""
         for tool in await self.list_tools():
@@ -41,9 +41,9 @@ class _Server(MCPServer):
         return await super().call_tool(name, arguments, *more, **rest)
 
 
-def build(box: Base, cwd: bytes) -> MCPServer:
+def build(box: BaseSandbox, cwd: bytes) -> MCPServer:
     about = _INSTRUCTIONS.format(cwd=text.show(cwd), id=box.id)
-    server = _Server(
+    server = _StrictServer(
         "chimera", instructions=about, version=chimera.__version__, log_level="WARNING"
     )
     tools = Tools(box, cwd)

@@ -20,7 +20,7 @@ _FIRST_NAME = b"\xc0\x0c"
 
 
 @dataclass(frozen=True, slots=True)
-class Question:
+class DnsQuestion:
     id: int
     name: str | None
     """Canonical. None for what no host could be called."""
@@ -29,7 +29,7 @@ class Question:
     """As it came, since a client may compare the letters' case."""
 
 
-def question(message: bytes) -> Question:
+def question(message: bytes) -> DnsQuestion:
     """Raises ValueError for all but a plain query."""
     if len(message) < _HEADER.size:
         raise ValueError("too short")
@@ -46,7 +46,7 @@ def question(message: bytes) -> Question:
         raise ValueError("too short")
     kind, group = struct.unpack_from("!HH", message, at + 1)
     name = _name(labels) if group == _INTERNET else None
-    return Question(number, name, kind, message[_HEADER.size : at + 5])
+    return DnsQuestion(number, name, kind, message[_HEADER.size : at + 5])
 
 
 def _name(labels: list[bytes]) -> str | None:
@@ -59,7 +59,7 @@ def _name(labels: list[bytes]) -> str | None:
     return None if hosts.address_of(name) else name
 
 
-def reply(asked: Question, code: int, addresses: Sequence[bytes] = ()) -> bytes:
+def reply(asked: DnsQuestion, code: int, addresses: Sequence[bytes] = ()) -> bytes:
     flags = _IS_REPLY | _RECURSE | _CAN_RECURSE | code
     records = (
         _FIRST_NAME + struct.pack("!HHIH", asked.kind, _INTERNET, _SECONDS_VALID, len(each)) + each
@@ -70,14 +70,14 @@ def reply(asked: Question, code: int, addresses: Sequence[bytes] = ()) -> bytes:
     )
 
 
-def query(number: int, asked: Question) -> bytes:
+def query(number: int, asked: DnsQuestion) -> bytes:
     """The same question, with nothing else that the guest has put into its message."""
     return (
         _HEADER.pack(number, _RECURSE, 1, 0, 0, 0) + asked.spelled[:-4].lower() + asked.spelled[-4:]
     )
 
 
-def passed_on(answer: bytes, sent: bytes, asked: Question) -> bytes | None:
+def passed_on(answer: bytes, sent: bytes, asked: DnsQuestion) -> bytes | None:
     """A server's answer to `sent`, as one to the guest. None if it answers something else."""
     end = len(sent)
     if answer[:2] != sent[:2] or answer[_HEADER.size : end].lower() != sent[_HEADER.size :].lower():

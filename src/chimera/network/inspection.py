@@ -7,22 +7,22 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
-from chimera.network.outside import Line
+from chimera.network.outbound.backend import Outbound
 from chimera.network.rules import Rules
 from chimera.policy.hosts import HostRule, Target
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 
 if TYPE_CHECKING:
-    from chimera.network.destinations import Destinations
-    from chimera.network.dialling import Dialler
+    from chimera.network.credentials.vault import Vault
+    from chimera.network.discovery.destinations import Destinations
     from chimera.network.http.inspector import Inspector
     from chimera.network.http.judge import JudgeSettings
-    from chimera.network.vault import Vault
+    from chimera.network.outbound.dialer import Dialer
     from chimera.policy.requests import RequestRule
 
 
 class Inspection:
-    outside: Dialler
+    outside: Dialer
 
     def __init__(
         self,
@@ -118,7 +118,7 @@ class Inspection:
         pid: int | None,
         *,
         tls: bool,
-        line: Line | None = None,
+        line: Outbound | None = None,
     ) -> None:
         await self._loaded().serve(guest, target, pid, tls=tls, line=line)
 

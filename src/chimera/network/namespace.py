@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from struct import pack
 
-from chimera import plan
+from chimera.isolation import steps
+from chimera.isolation.steps import Step
 from chimera.linux import abi, host
-from chimera.plan import Step
 
 OWN_IPV4 = bytes((198, 18, 255, 1))
 OWN_IPV6 = bytes.fromhex("2001 0002 0000 0001 0000 0000 0000 0001")
@@ -33,12 +33,12 @@ def basics() -> list[Step]:
     name_server = pack("H", abi.AF_INET) + pack("!H4B8x", 53, 127, 0, 0, 1)
     return [
         *_configure(_address(abi.AF_INET, OWN_IPV4), _address(abi.AF_INET6, OWN_IPV6)),
-        Step("socket", abi.AF_INET, abi.SOCK_DGRAM, 0, into=plan.FD_A),
-        Step("bind", plan.FD_A, name_server, len(name_server)),
-        plan.send(NAME_SERVER, plan.FD_A),
-        Step("socket", abi.AF_INET, abi.SOCK_STREAM, 0, into=plan.FD_A),
-        plan.send(RELAY, plan.FD_A),
-        Step("close", plan.FD_A),
+        Step("socket", abi.AF_INET, abi.SOCK_DGRAM, 0, into=steps.FD_A),
+        Step("bind", steps.FD_A, name_server, len(name_server)),
+        steps.send(NAME_SERVER, steps.FD_A),
+        Step("socket", abi.AF_INET, abi.SOCK_STREAM, 0, into=steps.FD_A),
+        steps.send(RELAY, steps.FD_A),
+        Step("close", steps.FD_A),
     ]
 
 
@@ -50,7 +50,7 @@ def low_ports(uid: int) -> list[Step]:
         return []
     if lowest == b"1024":  # as in every new namespace
         return []
-    return [*plan.write_file(_LOWEST_PORT, lowest), Step("close", plan.FD_A)]
+    return [*steps.write_file(_LOWEST_PORT, lowest), Step("close", steps.FD_A)]
 
 
 def datagram_routes(gid: int) -> list[list[Step]]:
@@ -73,7 +73,7 @@ def datagram_routes(gid: int) -> list[list[Step]]:
         [*_raw_socket(UDP4, abi.AF_INET, _UDP), *_configure(link, *four)],
         [*_raw_socket(UDP6, abi.AF_INET6, _UDP), *_configure(*six)],
         [
-            *plan.write_file(b"/proc/sys/net/ipv4/ping_group_range", b"%d %d" % (gid, gid)),
+            *steps.write_file(b"/proc/sys/net/ipv4/ping_group_range", b"%d %d" % (gid, gid)),
             *_raw_socket(PING, abi.AF_INET, _ICMP),
             *_configure(_divert(abi.AF_INET, _ICMP)),
         ],
@@ -82,8 +82,8 @@ def datagram_routes(gid: int) -> list[list[Step]]:
 
 def _raw_socket(name: str, family: int, protocol: int) -> list[Step]:
     return [
-        Step("socket", family, abi.SOCK_RAW, protocol, into=plan.FD_A),
-        plan.send(name, plan.FD_A),
+        Step("socket", family, abi.SOCK_RAW, protocol, into=steps.FD_A),
+        steps.send(name, steps.FD_A),
     ]
 
 
@@ -91,9 +91,9 @@ def _configure(*messages: bytes) -> list[Step]:
     """The kernel carries out each message within the write, and goes on after one that fails."""
     batch = b"".join(messages)
     return [
-        Step("socket", abi.AF_NETLINK, abi.SOCK_RAW, 0, into=plan.FD_A),
-        Step("write", plan.FD_A, batch, len(batch), subject=b"lo"),
-        Step("close", plan.FD_A),
+        Step("socket", abi.AF_NETLINK, abi.SOCK_RAW, 0, into=steps.FD_A),
+        Step("write", steps.FD_A, batch, len(batch), subject=b"lo"),
+        Step("close", steps.FD_A),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Where a guest may connect. What the host's settings and addresses are, `Known` finds out.
+"""Where a guest may connect. What the host's settings and addresses are, `HostFacts` finds out.
 
 A deny wins over every allow. Without an allowlist the internet is open, and so are the *implied*
 destinations: registries, proxies and the project's remotes. Loopback and link-local addresses are
@@ -19,10 +19,10 @@ from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, WEB_PORTS, Address, HostRule, Range, Target
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 
 if TYPE_CHECKING:
-    from chimera.network.proxies import Proxy
+    from chimera.network.outbound.proxies import Proxy
 
 MOST_LIVE = 1024
 PUBLIC, PRIVATE, LOOPBACK, LINK_LOCAL = "public", "private", "loopback", "link-local"
@@ -65,7 +65,7 @@ PROFILE_HOSTS = {
 """A workspace stores a profile's hosts and not its name, so these stand for the profile."""
 
 
-class Known(Protocol):
+class HostFacts(Protocol):
     """See `destinations.Destinations`."""
 
     def is_own(self, address: Address) -> bool: ...
@@ -120,7 +120,7 @@ def _is_inner(rule: HostRule) -> bool:
     return _lies_in(rule, _INNER)
 
 
-def _is_near(rule: HostRule, known: Known | None) -> bool:
+def _is_near(rule: HostRule, known: HostFacts | None) -> bool:
     """Whether it names only addresses that `nat` closes."""
     if _lies_in(rule, (*_INNER, *_NEAR)):
         return True
@@ -153,7 +153,7 @@ class Rules:
     """Whether --net nat was given."""
     live: tuple[tuple[bool, HostRule], ...] = ()
     """Those of `chimera policy`, each after whether it allows. The latest comes first, and wins."""
-    known: Known | None = None
+    known: HostFacts | None = None
     implies: bool = True
     """Whether there are implied destinations at all."""
     ecosystems: tuple[str, ...] = ()
@@ -168,7 +168,7 @@ class Rules:
         policy: Policy,
         by_http: Iterable[HostRule],
         by_secret: Iterable[HostRule],
-        known: Known | None = None,
+        known: HostFacts | None = None,
     ) -> Rules:
         """`by_http` and `by_secret` are the hosts that --allow-http and --secret name."""
         listed = [hosts.rule("allow_host", each) for each in policy.allow_host]

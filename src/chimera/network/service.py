@@ -9,20 +9,22 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from chimera.hiding import project
 from chimera.linux import host
-from chimera.network import names, namespace, proxies, publishing
-from chimera.network.carrying import Carrier
-from chimera.network.destinations import Destinations
-from chimera.network.dialling import Dialler
-from chimera.network.gate import Gate, Supervisor
+from chimera.network import nameserver, namespace
+from chimera.network.broker import ConnectBroker
+from chimera.network.credentials.vault import Vault
+from chimera.network.discovery.destinations import Destinations
+from chimera.network.enforcer import Enforcer, SupervisorLink
 from chimera.network.inspection import Inspection
-from chimera.network.loopback import Loopback, Namespaced, Simulated
-from chimera.network.relay import Relay
+from chimera.network.outbound import proxies
+from chimera.network.outbound.dialer import Dialer
 from chimera.network.rules import Rules
-from chimera.network.switchboard import Switchboard
-from chimera.network.vault import Vault
-from chimera.policy.model import Policy
+from chimera.network.tcp import publishing
+from chimera.network.tcp.loopback import Loopback, Namespaced, Simulated
+from chimera.network.tcp.proxy import TcpProxy
+from chimera.network.tcp.relay import SpliceRelay
+from chimera.policy.options import Policy
+from chimera.policy.visibility import project
 
 _TO_END = 10  # in seconds. A guest can make a connect of ours wait.
 
@@ -31,7 +33,7 @@ class Network:
     """Its own methods are for the supervisor's thread."""
 
     def __init__(
-        self, policy: Policy, environ: Mapping[bytes, bytes], cwd: bytes, supervisor: Supervisor
+        self, policy: Policy, environ: Mapping[bytes, bytes], cwd: bytes, supervisor: SupervisorLink
     ) -> None:
         """Raises ChimeraError for what cannot work, before there is a sandbox."""
         self._supervisor = supervisor
@@ -41,10 +43,10 @@ class Network:
         known = Destinations(policy, environ, project.find(cwd, host.home()))
         self._inspection = inspection = Inspection(policy, self.vault, environ, known)
         rules = Rules.of(policy, inspection.allowed_hosts, self.vault.hosts, known)
-        self.gate = Gate(rules, supervisor, asks=policy.on_deny == "ask")
-        self._dialler = Dialler(self.gate, proxies.Proxies(environ), inspection.is_ruled)
+        self.gate = Enforcer(rules, supervisor, asks=policy.on_deny == "ask")
+        self._dialler = Dialer(self.gate, proxies.Proxies(environ), inspection.is_ruled)
         inspection.outside = self._dialler
-        self._board: Switchboard | None = None
+        self._board: ConnectBroker | None = None
         self._thread: threading.Thread | None = None
         self._owned = owned = ExitStack()
         self._loop = asyncio.SelectorEventLoop()
@@ -75,7 +77,7 @@ class Network:
         inside: Mapping[str, int],
         local_names: list[list[bytes]],
         say: Callable[[str], None],
-    ) -> Switchboard:
+    ) -> ConnectBroker:
         """It owns `inside`, the sockets that `namespace` has made, if there is one."""
         owned, gate = self._owned, self.gate
         made = {name: owned.enter_context(socket.socket(fileno=fd)) for name, fd in inside.items()}
@@ -83,9 +85,9 @@ class Network:
         if made:
             loopback = Namespaced(self._supervisor)
         door = made.pop(namespace.RELAY, None) or owned.enter_context(socket.socket())
-        relay = Relay()
+        relay = SpliceRelay()
         owned.callback(relay.close)
-        server = names.NameServer(
+        server = nameserver.NameServer(
             gate,
             self._dialler,
             local_names,
@@ -95,8 +97,8 @@ class Network:
         if name_socket := made.pop(namespace.NAME_SERVER, None):
             name_socket.setblocking(False)
             self._loop.call_soon(server.serve_datagrams, name_socket, lambda: None)
-        carrier = Carrier(gate, self._dialler, self._inspection, relay, server.name_of)
-        board = self._board = Switchboard(
+        carrier = TcpProxy(gate, self._dialler, self._inspection, relay, server.name_of)
+        board = self._board = ConnectBroker(
             self._loop, gate, server, carrier, loopback, publishing.listen(door, 0)
         )
         owned.callback(board.close)

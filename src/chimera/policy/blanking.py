@@ -11,8 +11,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
-from chimera.policy import secretwords
-from chimera.policy.secretwords import is_secret_setting
+from chimera.policy import secret_heuristics
+from chimera.policy.secret_heuristics import is_secret_setting
 
 if TYPE_CHECKING:
     Match = re.Match[bytes]
@@ -87,7 +87,7 @@ def _headers(value: bytes) -> bytes:
     kept = [
         item
         for item, (name, *rest) in pairs
-        if not (rest and secretwords.is_secret_variable(name.strip(), rest[0].strip()))
+        if not (rest and secret_heuristics.is_secret_variable(name.strip(), rest[0].strip()))
     ]
     return text(separator.join(kept), is_value=True)
 
@@ -105,7 +105,7 @@ def text(content: bytes, *, is_value: bool = False) -> bytes:
     def login(found: Match) -> bytes:
         start = found[1]
         user, _, password = found[2].partition(b":")
-        if not secretwords.is_login(found[2]) or not is_literal(password or user):
+        if not secret_heuristics.is_login(found[2]) or not is_literal(password or user):
             return found[0]
         # Given only a name, git and pip would ask for its password. A database needs the name.
         is_web = re.search(rb"(?i)http|socks|ftp|proxy", start)
@@ -153,12 +153,12 @@ def text(content: bytes, *, is_value: bool = False) -> bytes:
         content = re.sub(
             rb"(--(\w[\w-]{2,64}+)%s)(?!-)([^;)%s]{8,}+)" % (gap, stops), option, content
         )
-    if secretwords.PRIVATE_KEY in content:
+    if secret_heuristics.PRIVATE_KEY in content:
         edge = rb"-----%s [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
         key = edge % b"BEGIN" + rb"[\w\s+/=:,.\\-]{0,20000}?" + edge % b"END"
         content = re.sub(key, b"", content)
-    tokens = rb"(?<![\w-])(?:%s)[\w-]{16,}+" % b"|".join(secretwords.TOKEN_STARTS)
-    return re.sub(tokens, lambda m: b"" if secretwords.is_random(m[0]) else m[0], content)
+    tokens = rb"(?<![\w-])(?:%s)[\w-]{16,}+" % b"|".join(secret_heuristics.TOKEN_STARTS)
+    return re.sub(tokens, lambda m: b"" if secret_heuristics.is_random(m[0]) else m[0], content)
 
 
 def _inside(quoted: bytes, is_value: bool) -> bytes:
@@ -174,7 +174,7 @@ def _unquoted(value: bytes) -> bytes:
 def _is_unusable(key: bytes, value: bytes, variables: Variables) -> bool:
     """Yarn stops at a variable that is not set, and pnpm then ignores the whole file."""
     key, value = _unquoted(key), _unquoted(value)
-    return is_secret_setting(key, value) or secretwords.reference(value) in variables.withheld
+    return is_secret_setting(key, value) or secret_heuristics.reference(value) in variables.withheld
 
 
 def _ini(content: bytes, variables: Variables) -> bytes:
@@ -186,7 +186,7 @@ def _ini(content: bytes, variables: Variables) -> bytes:
             return start
         if key.strip().lower() == b"extraheader":
             name, colon, rest = _unquoted(value).partition(b":")
-            if secretwords.is_secret_variable(name, rest.strip()):
+            if secret_heuristics.is_secret_variable(name, rest.strip()):
                 return start + name + colon  # curl then sends no such header
         return found[0]
 
@@ -294,8 +294,8 @@ def _xml(content: bytes, _: Variables) -> bytes:
         return found[1] + found[4] if is_secret_setting(found[2], found[3].strip()) else found[0]
 
     def header(found: Match) -> bytes:
-        is_secret = secretwords.is_secret_variable(found[2], found[3])
-        return found[1] if is_secret and not secretwords.reference(found[3]) else found[0]
+        is_secret = secret_heuristics.is_secret_variable(found[2], found[3])
+        return found[1] if is_secret and not secret_heuristics.reference(found[3]) else found[0]
 
     def added(found: Match, *, is_key: bool = False) -> bytes:
         key = re.search(rb"\bkey\s*=\s*(%s)" % _QUOTED, found[0])
@@ -333,7 +333,7 @@ _OUTSIDE_QUOTES = rb"""(?>(?:[^'"\\]|\\.|%s)*)""" % _QUOTED
 
 def _is_secret_word(name: bytes, word: bytes, variables: Variables) -> bool:
     """Whether a shell must not give the variable this value."""
-    if name in variables.passed and secretwords.may_hold_secret(b"%s=%s" % (name, word)):
+    if name in variables.passed and secret_heuristics.may_hold_secret(b"%s=%s" % (name, word)):
         return True
     bare = re.sub(_SINGLE, b"", word) if word.startswith((b"'", b"$'")) else word
     if not re.search(rb"(?<!\\)\$[\w{(]|`|^\(", bare):

@@ -7,8 +7,8 @@ from typing import Any
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import spelling, values
-from chimera.policy.model import (
+from chimera.policy import values
+from chimera.policy.options import (
     ACCESS,
     AGENTS,
     CALL_FIELDS,
@@ -25,33 +25,33 @@ def of(given: Mapping[str, Any], cwd: bytes, home: bytes) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, value in given.items():
         if name in ACCESS:
-            pairs = [spelling.mapping(name, v, cwd, home) for v in spelling.several(name, value)]
+            pairs = [values.mapping(name, v, cwd, home) for v in values.several(name, value)]
             fields[name] = tuple(source for source, dest in pairs if source == dest)
             moved = [(name, source, dest) for source, dest in pairs if source != dest]
             fields["mapped"] = (*fields.get("mapped", ()), *moved)
         elif name == "hide":
-            found = [(v, spelling.pattern(v, cwd, home)) for v in spelling.several(name, value)]
-            fields[name] = tuple(spelling.path(name, v, cwd, home) for v, p in found if not p)
+            found = [(v, values.pattern(v, cwd, home)) for v in values.several(name, value)]
+            fields[name] = tuple(values.path(name, v, cwd, home) for v, p in found if not p)
             fields["hide_patterns"] = tuple(pattern for _, pattern in found if pattern)
         elif name in PATH_FIELDS:
-            items = spelling.several(name, value)
+            items = values.several(name, value)
             if not items and name in ("only", "allow_exec"):
                 raise UsageError(
                     f"{values.flag(name)} got an empty list, which would allow everything; "
                     "name a path, or leave it out"
                 )
-            fields[name] = tuple(spelling.path(name, item, cwd, home) for item in items)
+            fields[name] = tuple(values.path(name, item, cwd, home) for item in items)
         elif name in ("rootfs", "record"):
-            fields[name] = spelling.path(name, value, cwd, home)
+            fields[name] = values.path(name, value, cwd, home)
         elif name == "env":
-            fields[name] = spelling.variables(value)
+            fields[name] = values.variables(value)
         elif name in SIZE_FIELDS:
             fields[name] = values.size(name, value)
         elif name in CALL_FIELDS:
-            fields[name] = values.calls(name, spelling.several(name, value))
+            fields[name] = values.calls(name, values.several(name, value))
         elif name == "agent":
             if value not in AGENTS:
-                raise UsageError(f"agent takes {' or '.join(AGENTS)}, not {values.spelled(value)}")
+                raise UsageError(f"agent takes {' or '.join(AGENTS)}, not {values.quote(value)}")
             fields[name] = (value,)
         elif name == "cpu":
             fields[name] = values.processors(value)

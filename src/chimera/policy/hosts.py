@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import TypeAlias
 
 from chimera.errors import UsageError
-from chimera.policy.values import flag, spelled
+from chimera.policy.values import flag, quote
 
 Address: TypeAlias = ipaddress.IPv4Address | ipaddress.IPv6Address
 Range: TypeAlias = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -110,13 +110,13 @@ def rule(option: str, given: object) -> HostRule:
     """`option` is the name of the one that `given` is a value of."""
 
     def wrong(way_out: str) -> UsageError:
-        return UsageError(f"{flag(option)} cannot take the host {spelled(given)}; {way_out}")
+        return UsageError(f"{flag(option)} cannot take the host {quote(given)}; {way_out}")
 
     usual = "give a name, '*.example.com', an address or a range, with :PORT if you like"
     if not isinstance(given, str) or not 0 < len(word := given.strip()) <= _LONGEST:
         raise wrong(usual)
     if "://" in word:
-        raise wrong(f"leave out the URL's other parts: {spelled(word.split('/')[2])}")
+        raise wrong(f"leave out the URL's other parts: {quote(word.split('/')[2])}")
     if "," in word or " " in word:
         raise wrong("give one host at a time, and repeat the option")
     hosts, ports = word, None
@@ -127,7 +127,7 @@ def rule(option: str, given: object) -> HostRule:
     if hosts.startswith("[") and hosts.endswith("]"):
         hosts = hosts[1:-1]
     if hosts.startswith("."):
-        raise wrong(f"for its subdomains, write {spelled('*' + word)}")
+        raise wrong(f"for its subdomains, write {quote('*' + word)}")
     try:
         return HostRule(_hosts(hosts), ports)
     except ValueError as error:

@@ -7,23 +7,23 @@ from urllib.parse import urlsplit
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import hosts, spelling
-from chimera.policy.values import flag, spelled
+from chimera.policy import hosts, values
+from chimera.policy.values import flag, quote
 
-MOST_PUBLISHED = 128
+MAX_PUBLISHED = 128
 _LONGEST_TEXT = 16384
 
 
 def rules(name: str, given: Any) -> tuple[str, ...]:
     """For an option that takes several values."""
-    items = [given] if isinstance(given, int) else spelling.several(name, given)
+    items = [given] if isinstance(given, int) else values.several(name, given)
     if not items and name in ("allow_host", "allow_http"):
         raise UsageError(
             f"{flag(name)} got an empty list, which would allow everything; name a host, or use "
             "--net none"
         )
-    if name == "publish" and len(items) > MOST_PUBLISHED:
-        raise UsageError(f"--publish takes at most {MOST_PUBLISHED} ports")
+    if name == "publish" and len(items) > MAX_PUBLISHED:
+        raise UsageError(f"--publish takes at most {MAX_PUBLISHED} ports")
     return tuple(dict.fromkeys(_rule(name, item) for item in items))
 
 
@@ -47,7 +47,7 @@ def published(given: Any) -> tuple[int, int]:
     words = str(given).strip().split(":") if type(given) in (int, str) else []
     if not 1 <= len(words) <= 2 or not all(w.isdigit() and hosts.port_range(w) for w in words):
         raise UsageError(
-            f"--publish takes PORT or PORT:INSIDE, such as 8080:3000, not {spelled(given)}; "
+            f"--publish takes PORT or PORT:INSIDE, such as 8080:3000, not {quote(given)}; "
             "it always listens on 127.0.0.1"
         )
     return int(words[0]), int(words[-1])
@@ -58,7 +58,7 @@ def judging(name: str, given: Any) -> str:
     word = given.strip() if isinstance(given, str) else ""
     if not word or "\0" in word or len(word) > _LONGEST_TEXT:
         raise UsageError(
-            f"{flag(name)} takes a text of up to {_LONGEST_TEXT:,} characters, not {spelled(given)}"
+            f"{flag(name)} takes a text of up to {_LONGEST_TEXT:,} characters, not {quote(given)}"
         )
     if name == "judge_url":
         try:

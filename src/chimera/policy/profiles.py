@@ -1,15 +1,104 @@
-"""Finds profiles, follows `extends`, and checks their keys."""
+"""Finds profiles, follows `extends`, and checks their keys.
+
+A TOML file as editors really save it, and the lines that its keys are on.
+"""
 
 from __future__ import annotations
 
+import codecs
 import os
+import re
+import tomllib
 from typing import Any, TypeAlias
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import options, spelling, values
-from chimera.policy.document import MOST_BYTES, Document
-from chimera.policy.model import PATH_FIELDS, Policy
+from chimera.policy import options, values
+from chimera.policy.options import PATH_FIELDS, Policy
+
+MAX_BYTES = 64 << 10
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_MOST_DOTS = 500
+_MOST_CANDIDATES = 20
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_WORD_PROCESSED = re.compile("[\u2018\u2019\u201c\u201d\u00a0]")
+_BARE_VALUE = re.compile(r"\s*([\w-]+)\s*=\s*([^\s\"'\[{#][^\"'#]*)")
+
+
+class Document:
+    def __init__(self, path: bytes, raw: bytes) -> None:
+        self.path = path
+        if len(raw) > MAX_BYTES:
+            raise self.error(f"a profile has at most {MAX_BYTES >> 10} KB; split it with extends")
+        self._lines = re.split("\r\n|\r|\n", self._decode(raw).lstrip("\ufeff"))
+        if not "".join(self._lines).strip():  # as a failed save or a failed `<(...)` leaves it
+            raise self.error("it is empty; if that is meant, put a comment in it")
+        for number, line in enumerate(self._lines, 1):
+            if line.count(".") > _MOST_DOTS:
+                raise self.error(f"a line has at most {_MOST_DOTS} dots; break it up", number)
+        try:
+            self.table: dict[str, Any] = tomllib.loads("\n".join(self._lines))
+        except RecursionError:
+            raise self.error("it is nested too deeply; a value is at most a list") from None
+        except ValueError as error:
+            raise self._malformed(str(error)) from None
+        for key, value in self.table.items():
+            if _has_stray_byte(value):
+                raise self.error("this is not UTF-8; save the file as UTF-8", self.line_of(key))
+
+    def _decode(self, raw: bytes) -> str:
+        """A stray byte does no harm in a comment, so UTF-8 is checked in the values."""
+        encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
+        if encoding is None and b"\0" in raw[:2]:
+            encoding = "utf-16-le" if raw[0] else "utf-16-be"
+        try:
+            return raw.decode(encoding) if encoding else text.decode(raw)
+        except UnicodeError:
+            raise self.error("it is not text; save it as UTF-8") from None
+
+    def _malformed(self, said: str) -> UsageError:
+        found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", said, re.DOTALL)
+        cause, number = (found[1], int(found[2])) if found else (said, len(self._lines))
+        line, way_out = self._lines[number - 1], 'write each option as name = "value"'
+        if _WORD_PROCESSED.search(line):
+            way_out = "use plain quotes and spaces"
+        elif "overwrite" in cause:
+            way_out = "give each option once, and several values as a list"
+        elif "\\" in line:
+            way_out = "put a value that has a backslash in 'single quotes'"
+        elif bare := _BARE_VALUE.match(line):
+            word = bare[2].strip()[:80]
+            meant = word.lower() if word.lower() in ("true", "false") else f'"{word}"'
+            way_out = f"write {bare[1][:80]} = {meant}"
+        return self.error(text.escape(f"this is not TOML ({cause[:200]}); {way_out}"), number)
+
+    def line_of(self, key: str) -> int | None:
+        start = re.compile(rf"\s*\[*\s*[\"']?{re.escape(key)}[\"']?\s*[=.\]]")
+        candidates = [index for index, line in enumerate(self._lines) if start.match(line)]
+        for index in candidates[:_MOST_CANDIDATES]:
+            try:
+                tomllib.loads("\n".join(self._lines[:index]))
+            except ValueError:
+                continue  # It lies inside a string or a list.
+            return index + 1
+        return None
+
+    def error(self, message: str, line: int | None = None) -> UsageError:
+        return UsageError(f"{text.show(self.path)}{f', line {line}' if line else ''}: {message}")
+
+
+def _has_stray_byte(value: Any) -> bool:
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return any(
+        isinstance(item, str) and re.search("[\udc80-\udcff]", item)
+        for item in (items if isinstance(items, list) else [items])
+    )
+
 
 Layer: TypeAlias = tuple[Policy, dict[str, Any]]
 
@@ -24,7 +113,7 @@ _KEYS = {"extends", "agent", *_FLAGS} - {"profile", *_OF_ONE_RUN}
 def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:
     """The profiles that --profile names, each after those that it extends."""
     loader = _Loader(cwd, home)
-    for reference in spelling.several("profile", given):
+    for reference in values.several("profile", given):
         loader.add(loader.read(loader.find(reference, cwd)), ())
     return loader.layers
 
@@ -51,12 +140,12 @@ class _Loader:
 
     def find(self, reference: Any, start: bytes, asker: bytes = b"") -> bytes:
         """A name never means `asker`, so that a user's cell.toml can extend the built-in one."""
-        word = spelling.as_bytes("profile", reference)
+        word = values.as_bytes("profile", reference)
         if not word:
             raise UsageError("a profile's name is empty; give one, such as cell")
         is_file = isinstance(reference, os.PathLike) or b"/" in word or word.endswith(_SUFFIX)
         if is_file:
-            return spelling.path("profile", word, start, self._home)
+            return values.path("profile", word, start, self._home)
         found = [os.path.join(folder, word + _SUFFIX) for folder in self._folders]
         found = list(filter(_is_there, found))
         if found:
@@ -70,7 +159,7 @@ class _Loader:
         else:
             way_out = f"there are: {text.some(list(map(text.quote, known)), 20)}"
         raise UsageError(
-            f"no profile {values.spelled(word)} is built in or in "
+            f"no profile {values.quote(word)} is built in or in "
             f"{text.show(self._folders[0])}; {way_out}"
         )
 
@@ -80,7 +169,7 @@ class _Loader:
             raise UsageError(f"a run takes at most {MOST_FILES} profiles; merge some")
         try:
             with open(path, "rb") as file:
-                return path, file.read(MOST_BYTES + 1)
+                return path, file.read(MAX_BYTES + 1)
         except OSError as error:
             raise UsageError(
                 f"cannot read the profile {text.show(path)}: {error.strerror}; "
@@ -170,7 +259,7 @@ def _check_key(key: str, value: Any) -> None:
         way_out = f"did you mean {near.replace('-', '_') if '_' in key else near}?"
     else:
         way_out = "`chimera run --help` lists them"
-    raise UsageError(f"there is no option {values.spelled(key)}; {way_out}")
+    raise UsageError(f"there is no option {values.quote(key)}; {way_out}")
 
 
 def _check_no_variable(name: str, value: Any) -> None:
@@ -185,6 +274,6 @@ def _check_no_variable(name: str, value: Any) -> None:
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str) and (item.startswith("$") or "${" in item or "$USER" in item):
                 raise UsageError(
-                    f"{values.spelled(item)}: a profile's paths take no variables; "
+                    f"{values.quote(item)}: a profile's paths take no variables; "
                     "write ~ for your home, and . for the working directory"
                 )

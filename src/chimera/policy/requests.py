@@ -16,9 +16,9 @@ from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import hosts
 from chimera.policy.hosts import HostRule
-from chimera.policy.values import flag, nearest, spelled
+from chimera.policy.values import flag, nearest, quote
 
-MOST_READINGS = 128
+MAX_READINGS = 128
 _MOST_WORK = 1 << 18  # in characters of all the readings
 _LONGEST_RULE = 4096
 _USUAL_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
@@ -104,7 +104,7 @@ def readings(path: str) -> tuple[str, ...]:
         for habit in _HABITS:
             if (other := habit(each)) not in found:
                 found.append(other)
-        if len(found) > MOST_READINGS or len(found) * len(found[0]) > _MOST_WORK:
+        if len(found) > MAX_READINGS or len(found) * len(found[0]) > _MOST_WORK:
             raise ValueError("servers could read the path in too many ways")
     return tuple(found)
 
@@ -165,7 +165,7 @@ def request_rule(option: str, given: object) -> RequestRule:
     """`option` is the name of the one that `given` is a value of."""
 
     def wrong(way_out: str) -> UsageError:
-        return UsageError(f"{flag(option)} cannot take {spelled(given)}; {way_out}")
+        return UsageError(f"{flag(option)} cannot take {quote(given)}; {way_out}")
 
     usual = "write 'METHOD HOST/PATH' in quotes, such as 'GET api.example.com/v1/*'"
     if not isinstance(given, str) or len(given) > _LONGEST_RULE or not given.strip():
@@ -193,7 +193,7 @@ def request_rule(option: str, given: object) -> RequestRule:
         raise wrong("it takes one address, not a range; for a path, put the port before it")
     path = slash + path if slash else "/*"
     if without_dots(path) != path:
-        raise wrong(f"write the path without . and ..: {spelled(without_dots(path))}")
+        raise wrong(f"write the path without . and ..: {quote(without_dots(path))}")
     pattern = "*".join(_spell(text.encode(piece)) for piece in re.split(r"\*+", path))
     where = hosts.rule(option, host)
     try:
@@ -239,5 +239,5 @@ def secret_rule(given: object) -> SecretRule:
     elif host.is_local and (host.ports is None or len(host.ports) > 1):
         way_out = "name the one port that may have the secret, as in localhost:8080"
     if way_out:
-        raise UsageError(f"--secret cannot take the host {spelled(place)}; {way_out}")
+        raise UsageError(f"--secret cannot take the host {quote(place)}; {way_out}")
     return SecretRule(name, host)

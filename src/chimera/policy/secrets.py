@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from chimera.policy import secretwords
+from chimera.policy import secret_heuristics
 
 _SHORTEST_CONCEALED = 4
 
@@ -203,11 +203,11 @@ def looks_secret(name: bytes, value: bytes) -> bool:
 
 def without_secret(name: bytes, value: bytes) -> bytes | None:
     """The settings in a variable's value, or None if nothing of it can be passed."""
-    if secretwords.is_secret_variable(name, value):
+    if secret_heuristics.is_secret_variable(name, value):
         return None
     is_plain = b"=" not in value and b" " not in value and b"@" not in value and b":" not in value
     is_header = name.upper().endswith((b"_HEADER", b"_HEADERS"))
-    if is_plain or not (is_header or secretwords.may_hold_secret(name + b"=" + value)):
+    if is_plain or not (is_header or secret_heuristics.may_hold_secret(name + b"=" + value)):
         return value
     from chimera.policy import blanking
 
@@ -218,7 +218,7 @@ def _git_setting(name: bytes, variables: Mapping[bytes, bytes]) -> bytes:
     """GIT_CONFIG_KEY_n or GIT_CONFIG_VALUE_n, blanked. git fails if one of those is missing."""
     value = variables[name]
     key = variables.get(name.replace(b"_VALUE_", b"_KEY_"), b"") if b"_VALUE_" in name else b""
-    if secretwords.is_secret_setting(key, value):
+    if secret_heuristics.is_secret_setting(key, value):
         return b""
     is_header = key.lower().endswith(b".extraheader")
     blanked = without_secret(b"_HEADER" if is_header else b"_" + key.rpartition(b".")[2], value)

@@ -9,7 +9,7 @@ from chimera import paths, text
 from chimera.errors import UsageError
 
 if TYPE_CHECKING:
-    from chimera.policy.model import Policy
+    from chimera.policy.options import Policy
 
 MAX_NAMES = 20_000
 _TEMPLATES = (b"example", b"sample", b"template", b"dist", b"pub")

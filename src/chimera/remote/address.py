@@ -29,7 +29,7 @@ class Address(NamedTuple):
         path = quote("/".join((*self.folder, self.name)), safe="/=+,:")
         return f"{self.scheme}://{self.bucket}/{path}" + f"@{self.revision}" * bool(self.revision)
 
-    def as_folder(self) -> Address:
+    def as_directory(self) -> Address:
         return Address(self.scheme, self.bucket, (*self.folder, *filter(None, [self.name])))
 
 
@@ -71,4 +71,4 @@ def parse(url: str, *, any_name: bool = False) -> Address:
             f"{text.quote(last)} cannot be a workspace's name: end the URL with up to 64 letters, "
             "digits, '.', '_' and '-', starting with a letter or digit"
         )
-    return found._replace(name=last).as_folder()
+    return found._replace(name=last).as_directory()

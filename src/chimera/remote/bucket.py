@@ -74,7 +74,7 @@ class TakenError(StorageError):
     pass
 
 
-class Listed(NamedTuple):
+class ListedObject(NamedTuple):
     name: str
     size: int
     modified: float
@@ -111,13 +111,15 @@ class Bucket:
         while pending:
             yield pending.popleft().result()
 
-    def listing(self, folder: str) -> tuple[list[Listed], list[str]]:
+    def listing(self, folder: str) -> tuple[list[ListedObject], list[str]]:
         """The objects and the folders that are directly in `folder`."""
         if local := self._local:
             return self._attempt("list", folder, lambda: _list_local(os.path.join(local, folder)))
         found = self._request("list", folder, lambda: self._store.list_with_delimiter(folder))
         objects = [
-            Listed(each["path"].rpartition("/")[2], each["size"], each["last_modified"].timestamp())
+            ListedObject(
+                each["path"].rpartition("/")[2], each["size"], each["last_modified"].timestamp()
+            )
             for each in found["objects"]
         ]
         return objects, [path.rpartition("/")[2] for path in found["common_prefixes"]]
@@ -225,7 +227,7 @@ def _check_aws_login() -> None:
         )
 
 
-def _list_local(folder: str) -> tuple[list[Listed], list[str]]:
+def _list_local(folder: str) -> tuple[list[ListedObject], list[str]]:
     """obstore gives up on a folder for one name that it cannot spell, or one link in a loop."""
     try:
         names = sorted(os.listdir(folder))
@@ -243,7 +245,7 @@ def _list_local(folder: str) -> tuple[list[Listed], list[str]]:
         if stat.S_ISDIR(status.st_mode):
             inner.append(name)
         else:
-            objects.append(Listed(name, status.st_size, status.st_mtime))
+            objects.append(ListedObject(name, status.st_size, status.st_mtime))
     return objects, inner
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import re
 
 from chimera import paths
-from chimera.policy import agentfolders, secrets
+from chimera.policy import secrets
+from chimera.policy.agents import directories
 
 _KNOWN = (
     *secrets.IN_HOME,
@@ -13,7 +14,7 @@ _KNOWN = (
     *(b".local/share/" + name for name in secrets.IN_DATA),
     *(
         b".%s/%s" % (agent.encode(), name)
-        for agent, names in agentfolders.LOGINS.items()
+        for agent, names in directories.LOGINS.items()
         for name in names
     ),
     b".config/anthropic/credentials",

@@ -9,27 +9,27 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from chimera import paths, text
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import state
-from chimera.workspace.opened import Opened
-from chimera.workspace.state import ABSENT, DELETED, FIFO, FILE, FOLDER, LINK, OTHER, State
+from chimera.workspace.bases.walk import walk
+from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FIFO, FILE, LINK, OTHER, State
 from chimera.workspace.tree import ACCESS_ACL, raw_acl, user_xattrs
-from chimera.workspace.walk import walk
+from chimera.workspace.view import WorkspaceView
 
 OPAQUE = "opaque"
 """A folder that replaces the host's."""
-TWIN = "twin"
+HARD_LINK = "twin"
 """A further name of the file at `target`."""
-FOLDERS = (FOLDER, OPAQUE)
+DIRECTORIES = (DIRECTORY, OPAQUE)
 NO_OWNER = -1
 """Only root's tree keeps owners. This stands for whoever owns the path where it arrives."""
 
-_KINDS = (FILE, FOLDER, OPAQUE, LINK, FIFO, DELETED, TWIN)
+_KINDS = (FILE, DIRECTORY, OPAQUE, LINK, FIFO, DELETED, HARD_LINK)
 _TYPES = [str, str, int, int, int, int, int, str, dict, list]
 _dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
-class Entry(NamedTuple):
+class PortableEntry(NamedTuple):
     path: bytes
     kind: str
     mode: int = 0
@@ -54,7 +54,7 @@ class Entry(NamedTuple):
         return _dumps(row).encode() + b"\n"
 
 
-def decode(line: bytes) -> Entry:
+def decode(line: bytes) -> PortableEntry:
     """Checks the form alone. Raises ValueError."""
     row: Any = json.loads(line)
     if type(row) is not list or list(map(type, row)) != _TYPES or row[1] not in _KINDS:
@@ -66,47 +66,47 @@ def decode(line: bytes) -> Entry:
         raise ValueError("an entry has the wrong form") from None
     if any(type(offset) is not int for offset, _ in parts):
         raise ValueError("an entry has the wrong form")
-    return Entry._make((text.encode(row[0]), *row[1:7], text.encode(row[7]), xattrs, parts))
+    return PortableEntry._make((text.encode(row[0]), *row[1:7], text.encode(row[7]), xattrs, parts))
 
 
 def keeps_owners() -> bool:
     return os.geteuid() == 0
 
 
-def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
+def of(it: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
     """The entries, still without their parts, and the bases. Both are sorted by path."""
     tree, owned = it.tree, keeps_owners()
     it.progress.begin("listing", it.stored.manifest.entries)
-    found: dict[bytes, Entry] = {}
+    found: dict[bytes, PortableEntry] = {}
     names: dict[int, list[bytes]] = {}
     for path, new, base, _, status in walk(tree, it.bases):
         it.progress.tick()
         if new.kind in (DELETED, OTHER):  # A socket means nothing once its server has ended.
             if new.kind == DELETED or not base or base.kind != ABSENT:
-                found[path] = Entry(path, DELETED)
+                found[path] = PortableEntry(path, DELETED)
             continue
-        entry = Entry(path, new.kind, new.mode, new.mtime)
+        entry = PortableEntry(path, new.kind, new.mode, new.mtime)
         if owned:
             entry = entry._replace(uid=new.uid, gid=new.gid)
         if new.kind == LINK:
             entry = entry._replace(target=tree.readlink(path))
-        elif new.kind == FOLDER:
-            kind = OPAQUE if tree.is_opaque(path) else FOLDER
-            entry = entry._replace(kind=kind, xattrs=state.folder_xattrs(tree, path))
+        elif new.kind == DIRECTORY:
+            kind = OPAQUE if tree.is_opaque(path) else DIRECTORY
+            entry = entry._replace(kind=kind, xattrs=state.directory_xattrs(tree, path))
         elif new.kind == FILE:
             with open(tree.open(path), "rb", 0) as file:
                 entry = entry._replace(size=new.size, xattrs=user_xattrs(file.fileno()))
             if status.st_nlink > 1:
                 names.setdefault(new.inode, []).append(path)
-        if new.kind in (FILE, FOLDER):
-            if acl := raw_acl(folders.through_proc(*tree.locate(path)), ACCESS_ACL):
+        if new.kind in (FILE, DIRECTORY):
+            if acl := raw_acl(dirfd.through_proc(*tree.locate(path)), ACCESS_ACL):
                 entry = entry._replace(xattrs={**entry.xattrs, ACCESS_ACL: acl})
         found[path] = entry
 
     records = it.bases.records
     bases = {path: _portable(it, path, records[path], owned) for path in sorted(records)}
     for twins in map(sorted, names.values()):
-        found.update({path: Entry(path, TWIN, target=twins[0]) for path in twins[1:]})
+        found.update({path: PortableEntry(path, HARD_LINK, target=twins[0]) for path in twins[1:]})
         # Whether the guest joined these files shows in whether their bases were one. No file of
         # any host has a negative inode, so this is all that the numbers can say.
         numbers: dict[int, int] = {}
@@ -116,7 +116,7 @@ def of(it: Opened) -> tuple[list[Entry], dict[bytes, State]]:
     return [found[path] for path in sorted(found)], bases
 
 
-def _portable(it: Opened, path: bytes, base: State, owned: bool) -> State:
+def _portable(it: WorkspaceView, path: bytes, base: State, owned: bool) -> State:
     """Elsewhere only content can show that a file is unchanged, so a missing hash is made now."""
     if base.kind == FILE and not base.digest and not paths.enclosing(path, it.hidden):
         try:

@@ -6,15 +6,15 @@ import os
 from collections.abc import Iterator
 
 from chimera import events, paths, text
-from chimera.hiding import resolve
-from chimera.linux import folders, mounts
+from chimera.linux import dirfd, mounts
 from chimera.policy import secrets
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
+from chimera.policy.visibility import hidden_paths
 from chimera.remote import credentials, streams
-from chimera.workspace.holes import extents
-from chimera.workspace.opened import Opened
+from chimera.workspace.bases.walk import walk
+from chimera.workspace.sparse import extents
 from chimera.workspace.state import CHUNK, FILE
-from chimera.workspace.walk import walk
+from chimera.workspace.view import WorkspaceView
 
 HISTORY = b"the commands that were run"
 """Stands for the events and the manifest among the paths that look like credentials."""
@@ -26,12 +26,12 @@ _MOST_WARNINGS = 30
 class Leaks:
     """Show it what is about to leave. `found` then has each suspect, with the reason."""
 
-    def __init__(self, it: Opened) -> None:
+    def __init__(self, it: WorkspaceView) -> None:
         self._it = it
         self.found: dict[bytes, str] = {}
         policy = it.stored.manifest.policy
         # Without --show and the agent, so that what those revealed counts too.
-        usual = resolve.resolve(Policy(env=policy.env), it.stored.store.path, mounts.current())
+        usual = hidden_paths.find(Policy(env=policy.env), it.stored.store.path, mounts.current())
         self._hidden = it.hidden.union(usual.kinds)
         self._values: dict[bytes, bytes] = {}
         named = [text.encode(each.partition("@")[0]) for each in policy.secret]
@@ -75,7 +75,7 @@ class Leaks:
             self.found[HISTORY] = f"they hold {held}"
 
 
-def in_workspace(it: Opened) -> dict[bytes, str]:
+def in_workspace(it: WorkspaceView) -> dict[bytes, str]:
     leaks = Leaks(it)
     it.progress.begin("looking for credentials", it.stored.manifest.entries)
     for entry in walk(it.tree, it.bases):
@@ -86,7 +86,7 @@ def in_workspace(it: Opened) -> dict[bytes, str]:
         if content := it.bases.content(path, base):
             leaks.copy(path, content)
     if it.stored.has(events.FILE):
-        with open(os.open(events.FILE, folders.READ, dir_fd=it.stored.fd), "rb") as log:
+        with open(os.open(events.FILE, dirfd.READ, dir_fd=it.stored.fd), "rb") as log:
             for piece in streams.cut(iter(lambda: log.readline(CHUNK), b"")):
                 leaks.history(piece)
     return dict(sorted(leaks.found.items()))

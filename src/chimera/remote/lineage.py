@@ -7,15 +7,15 @@ what was sent before.
 from __future__ import annotations
 
 from chimera import jsontext
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.remote import packs
-from chimera.workspace.store import LINEAGE, Stored
+from chimera.workspace.store import LINEAGE, WorkspaceDir
 
 _MOST_REVISIONS = 10_000
 
 
 class Lineage:
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: WorkspaceDir) -> None:
         """A damaged file counts as empty, which makes a push more careful and no less correct."""
         self._stored = stored
         self._revisions: list[str] = []
@@ -35,4 +35,4 @@ class Lineage:
         self._revisions = [*self._revisions[-_MOST_REVISIONS:], packs.digest(revision).hex()]
         self.packs = names
         content = jsontext.dumps({"revisions": self._revisions, "packs": names})
-        folders.replace_file(self._stored.fd, LINEAGE, content.encode() + b"\n", sync=True)
+        dirfd.replace_file(self._stored.fd, LINEAGE, content.encode() + b"\n", sync=True)

@@ -15,11 +15,11 @@ from typing import NamedTuple
 
 from chimera.remote.bucket import Bucket, MissingError, StorageError
 
-FOLDER = "_chimera/packs"
+DIRECTORY = "_chimera/packs"
 CHUNK = 1 << 20
 PACK = 8 << 20
-MOST_IN_PACK = 1 << 16
-MOST_CHUNKS = 4_000_000
+MAX_IN_PACK = 1 << 16
+MAX_CHUNKS = 4_000_000
 
 _ROW = struct.Struct(">32sII")
 _NAME = re.compile(r"([0-9a-f]{64})-([1-9][0-9]{0,4})")
@@ -31,10 +31,10 @@ _GAP = 256 << 10
 class DamagedError(ValueError):
     def __init__(self, pack: str, flaw: str) -> None:
         super().__init__(flaw)
-        self.key = f"{FOLDER}/{pack}"
+        self.key = f"{DIRECTORY}/{pack}"
 
 
-class Spot(NamedTuple):
+class ChunkLocation(NamedTuple):
     pack: str
     start: int
     stored: int
@@ -48,7 +48,7 @@ def digest(content: bytes | memoryview) -> bytes:
 
 def is_name(name: object) -> bool:
     found = _NAME.fullmatch(name) if isinstance(name, str) else None
-    return found is not None and int(found[2]) <= MOST_IN_PACK
+    return found is not None and int(found[2]) <= MAX_IN_PACK
 
 
 def batches(chunks: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes, bytes]]]:
@@ -57,7 +57,7 @@ def batches(chunks: Iterable[tuple[bytes, bytes]]) -> Iterator[list[tuple[bytes,
     for chunk in chunks:
         batch.append(chunk)
         size += len(chunk[1])
-        if size >= PACK or len(batch) == MOST_IN_PACK:
+        if size >= PACK or len(batch) == MAX_IN_PACK:
             yield batch
             batch, size = [], 0
     if batch:
@@ -86,11 +86,11 @@ def _squeezed(content: bytes) -> bytes:
 
 def _read(bucket: Bucket, pack: str, start: int, length: int) -> memoryview:
     try:
-        content = bucket.read(f"{FOLDER}/{pack}", start, length)
+        content = bucket.read(f"{DIRECTORY}/{pack}", start, length)
     except MissingError:
         raise DamagedError(pack, "is missing") from None
     except StorageError as error:
-        if "range" not in str(error).lower() or bucket.size(f"{FOLDER}/{pack}") > start:
+        if "range" not in str(error).lower() or bucket.size(f"{DIRECTORY}/{pack}") > start:
             raise
         content = memoryview(b"")
     if len(content) != length:
@@ -98,7 +98,9 @@ def _read(bucket: Bucket, pack: str, start: int, length: int) -> memoryview:
     return content
 
 
-def read_index(bucket: Bucket, pack: str, listed_size: int | None = None) -> dict[bytes, Spot]:
+def read_index(
+    bucket: Bucket, pack: str, listed_size: int | None = None
+) -> dict[bytes, ChunkLocation]:
     expected, _, count = pack.partition("-")
     start = int(count) * _ROW.size
     if listed_size is not None and listed_size < start:
@@ -110,7 +112,7 @@ def read_index(bucket: Bucket, pack: str, listed_size: int | None = None) -> dic
     for key, stored, size in _ROW.iter_unpack(index):
         if not 0 < stored <= size <= CHUNK:
             raise DamagedError(pack, "has an index that makes no sense")
-        spots[key] = Spot(pack, start, stored, size)
+        spots[key] = ChunkLocation(pack, start, stored, size)
         start += stored
     if listed_size not in (None, start):
         raise DamagedError(pack, "is cut short")
@@ -121,10 +123,10 @@ class Chunks:
     """The chunks of some packs."""
 
     def __init__(self, bucket: Bucket, packs: list[str]) -> None:
-        if sum(int(pack.partition("-")[2]) for pack in packs) > MOST_CHUNKS:
-            raise ValueError(f"it has more than {MOST_CHUNKS:,} chunks")
+        if sum(int(pack.partition("-")[2]) for pack in packs) > MAX_CHUNKS:
+            raise ValueError(f"it has more than {MAX_CHUNKS:,} chunks")
         self._bucket = bucket
-        self._spots: dict[bytes, Spot] = {}
+        self._spots: dict[bytes, ChunkLocation] = {}
         for spots in bucket.each(lambda pack: read_index(bucket, pack), packs):
             self._spots.update(spots)
 
@@ -138,9 +140,9 @@ class Chunks:
         for found in self._bucket.each(self._fetch_run, self._runs(keys)):
             yield from found
 
-    def _runs(self, keys: Iterable[bytes]) -> Iterator[list[tuple[Spot, bytes]]]:
+    def _runs(self, keys: Iterable[bytes]) -> Iterator[list[tuple[ChunkLocation, bytes]]]:
         """Neighbours that one request can read."""
-        run: list[tuple[Spot, bytes]] = []
+        run: list[tuple[ChunkLocation, bytes]] = []
         pack, end, weight = "", 0, 0
         for spot, key in sorted((self._spots[key], key) for key in set(keys)):
             if run and (spot.pack != pack or spot.start > end + _GAP or weight >= PACK):
@@ -152,7 +154,7 @@ class Chunks:
         if run:
             yield run
 
-    def _fetch_run(self, run: list[tuple[Spot, bytes]]) -> list[tuple[bytes, bytes]]:
+    def _fetch_run(self, run: list[tuple[ChunkLocation, bytes]]) -> list[tuple[bytes, bytes]]:
         first, last = run[0][0], run[-1][0]
         body = _read(self._bucket, first.pack, first.start, last.start + last.stored - first.start)
         found = []

@@ -11,21 +11,21 @@ from typing import IO, Literal
 
 from chimera import events, paths, text
 from chimera.errors import UsageError
-from chimera.linux import folders
-from chimera.remote import arrival, entries, revisions, streams
+from chimera.linux import dirfd
+from chimera.remote import builder, entries, revisions, streams
 from chimera.remote.address import parse
-from chimera.remote.arrival import MOST_IN_LIST, Arrival
 from chimera.remote.bucket import Bucket
-from chimera.remote.entries import TWIN, Entry
+from chimera.remote.builder import MAX_LIST_SIZE, WorkspaceBuilder
+from chimera.remote.entries import HARD_LINK, PortableEntry
 from chimera.remote.lineage import Lineage
-from chimera.remote.moving import Moves
-from chimera.remote.packs import CHUNK, MOST_CHUNKS, Chunks
+from chimera.remote.packs import CHUNK, MAX_CHUNKS, Chunks
+from chimera.remote.path_map import PathMap
 from chimera.remote.revisions import Revision
 from chimera.workspace import bases
 from chimera.workspace.archive import foreign
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.state import ABSENT, FILE, State
-from chimera.workspace.store import Store, Stored
+from chimera.workspace.store import Store, WorkspaceDir
 
 Purpose = Literal["keep", "read", "list"]
 """Only one to keep can be found by others. In one to list, most added files are mere holes."""
@@ -47,19 +47,19 @@ def pull(
     progress: Progress = SILENT,
     *,
     name: str | None = None,
-    moves: Moves | None = None,
+    moves: PathMap | None = None,
     purpose: Purpose = "keep",
-) -> Stored:
+) -> WorkspaceDir:
     """The new workspace is returned open and locked."""
     address = parse(url)
     with Bucket(address) as bucket:
         raw = revisions.find(bucket, address)[1]
-        with arrival.new_workspace(store, name, f"pull {address}", unseen=purpose != "keep") as new:
+        with builder.new_workspace(store, name, f"pull {address}", unseen=purpose != "keep") as new:
             try:
                 revision = revisions.decode(raw)
                 Lineage(new).add(raw, revision.packs)
                 chunks = Chunks(bucket, revision.packs)
-                _build(new, revision, chunks, moves or Moves(), progress, purpose)
+                _build(new, revision, chunks, moves or PathMap(), progress, purpose)
             except (ValueError, OverflowError, RecursionError) as flaw:
                 if isinstance(flaw, UsageError):
                     raise
@@ -68,10 +68,10 @@ def pull(
 
 
 def _build(
-    new: Stored,
+    new: WorkspaceDir,
     revision: Revision,
     chunks: Chunks,
-    moves: Moves,
+    moves: PathMap,
     progress: Progress,
     purpose: Purpose,
 ) -> None:
@@ -79,13 +79,13 @@ def _build(
     found = _entries(new, chunks, revision.entries)
     for file, stream in ((bases.FILE, revision.bases), (events.FILE, revision.events)):
         with _create(new, file) as out:
-            streams.read(chunks, stream, out, MOST_IN_LIST)
+            streams.read(chunks, stream, out, MAX_LIST_SIZE)
     records = foreign.read_bases(new)
     for path in records.keys() - {b"/"}:
-        arrival.check_path(path)
+        builder.check_path(path)
     described, found, records = moves.carry_out(revision.workspace, found, records)
     if moves:
-        arrival.add_ways(found, records)
+        builder.add_parents(found, records)
 
     places: dict[bytes, list[tuple[bytes, int]]] = {}
     copies, content = _place_copies(records, chunks)
@@ -94,7 +94,7 @@ def _build(
             places.setdefault(key, []).append((entry.path, offset))
             content += chunks.size(key)
     wanted = places.keys() | copies.keys()
-    with closing(Arrival(new, found, progress)) as tree, _create(new, bases.COPIES) as out:
+    with closing(WorkspaceBuilder(new, found, progress)) as tree, _create(new, bases.COPIES) as out:
         tree.lay_out(content)
         progress.begin("fetching MiB", -(-sum(map(chunks.size, wanted)) // CHUNK))
         done = 0
@@ -110,46 +110,50 @@ def _build(
         tree.finish(described, records)
 
 
-def _create(new: Stored, file: bytes) -> io.BufferedWriter:
-    return open(os.open(file, folders.CREATE, 0o600, dir_fd=new.fd), "wb")
+def _create(new: WorkspaceDir, file: bytes) -> io.BufferedWriter:
+    return open(os.open(file, dirfd.CREATE, 0o600, dir_fd=new.fd), "wb")
 
 
-def _to_compare(found: dict[bytes, Entry], records: dict[bytes, State]) -> dict[bytes, Entry]:
+def _to_compare(
+    found: dict[bytes, PortableEntry], records: dict[bytes, State]
+) -> dict[bytes, PortableEntry]:
     """The files whose content has a say in a listing."""
     wanted = set()
     for path, entry in found.items():
-        if entry.kind not in (FILE, TWIN):
+        if entry.kind not in (FILE, HARD_LINK):
             continue
         recorded = paths.enclosing(path, records)
         base = records[recorded] if recorded else None
         if base and recorded != path:
             base = bases.implied_by(base)
         if not base or base.kind != ABSENT or _READ_IN_LISTING.search(paths.split(path)[1]):
-            wanted.add(entry.target if entry.kind == TWIN else path)
+            wanted.add(entry.target if entry.kind == HARD_LINK else path)
     return {path: found[path] for path in wanted & found.keys()}
 
 
-def _entries(new: Stored, chunks: Chunks, stream: streams.Stream) -> dict[bytes, Entry]:
+def _entries(
+    new: WorkspaceDir, chunks: Chunks, stream: streams.ChunkTree
+) -> dict[bytes, PortableEntry]:
     with tempfile.TemporaryFile(dir=new.path) as lines:
-        streams.read(chunks, stream, lines, MOST_IN_LIST)
+        streams.read(chunks, stream, lines, MAX_LIST_SIZE)
         lines.seek(0)
         return _decoded(lines)
 
 
-def _decoded(lines: IO[bytes]) -> dict[bytes, Entry]:
-    found: dict[bytes, Entry] = {}
+def _decoded(lines: IO[bytes]) -> dict[bytes, PortableEntry]:
+    found: dict[bytes, PortableEntry] = {}
     parts = 0
     # The longest line is that of a file with all the content that a workspace may hold.
     for line in iter(lambda: lines.readline(32 << 20), b""):
         entry = entries.decode(line)
-        arrival.check_path(entry.path)
+        builder.check_path(entry.path)
         if entry.path in found:
             raise ValueError(f"{text.quote(entry.path[-200:])} comes twice")
         found[entry.path] = entry
         parts += len(entry.parts)
-        arrival.check_amounts(len(found), 0)
-        if parts > MOST_CHUNKS:
-            raise ValueError(f"it has more than {MOST_CHUNKS:,} chunks")
+        builder.check_amounts(len(found), 0)
+        if parts > MAX_CHUNKS:
+            raise ValueError(f"it has more than {MAX_CHUNKS:,} chunks")
     foreign.check_paths(found)
     return found
 

@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 from chimera import events, text
 from chimera.errors import ConflictError, UsageError, WorkspaceError
-from chimera.linux import folders
-from chimera.remote import arrival, entries, packs, revisions, streams
+from chimera.linux import dirfd
+from chimera.remote import builder, entries, packs, revisions, streams
 from chimera.remote.address import Address, parse
 from chimera.remote.bucket import Bucket, StorageError, TakenError
-from chimera.remote.entries import TWIN, Entry
+from chimera.remote.entries import HARD_LINK, PortableEntry
 from chimera.remote.leaks import Leaks
 from chimera.remote.lineage import Lineage
-from chimera.remote.packs import CHUNK, Spot
+from chimera.remote.packs import CHUNK, ChunkLocation
 from chimera.remote.revisions import Revision
-from chimera.workspace import bases, manifest, opened
-from chimera.workspace.apply.commands import refusal
+from chimera.workspace import bases, manifest, view
+from chimera.workspace.apply.proposal import refusal
 from chimera.workspace.archive import foreign
-from chimera.workspace.holes import extents
 from chimera.workspace.progress import SILENT, Progress
+from chimera.workspace.sparse import extents
 from chimera.workspace.state import FILE, State
-from chimera.workspace.store import Stored
+from chimera.workspace.store import WorkspaceDir
 
 # Besides its own packs, a push looks into the folder's newest: this many, and one for each MiB.
 _FEWEST_STRANGERS = 24
@@ -45,7 +45,7 @@ def refuse(found: dict[bytes, str]) -> None:
 
 
 def push(
-    stored: Stored,
+    stored: WorkspaceDir,
     url: str,
     progress: Progress = SILENT,
     *,
@@ -57,11 +57,11 @@ def push(
     if address.revision:
         raise UsageError(f"a push makes the next revision; leave out @{address.revision}")
     address = address._replace(name=address.name or stored.manifest.name or stored.id)
-    with opened.locked(stored, "push", progress) as it, Bucket(address, writing=True) as bucket:
+    with view.locked(stored, "push", progress) as it, Bucket(address, writing=True) as bucket:
         stored.refuse_unfinished()
         lineage = Lineage(stored)
         number, newest = _newest(bucket, address, lineage, force=force)
-        plan = _Plan(it, _known(bucket, lineage, newest, stored.manifest.size, progress))
+        plan = _PushPlan(it, _known(bucket, lineage, newest, stored.manifest.size, progress))
         try:
             revision = plan.make()
         except ValueError as flaw:
@@ -106,22 +106,22 @@ def _is_same(old: Revision, new: Revision) -> bool:
 
 def _known(
     bucket: Bucket, lineage: Lineage, newest: Revision | None, size: int, progress: Progress
-) -> dict[bytes, Spot]:
+) -> dict[bytes, ChunkLocation]:
     """Chunks that are there. A pack that is missing or cut short has none, so a push mends it."""
-    listed = [each for each in bucket.listing(packs.FOLDER)[0] if packs.is_name(each.name)]
+    listed = [each for each in bucket.listing(packs.DIRECTORY)[0] if packs.is_name(each.name)]
     listed.sort(key=lambda each: each.modified, reverse=True)
     own = {*lineage.packs, *(newest.packs if newest else ())}
     chosen = [each for each in listed if each.name in own]
     chosen += [each for each in listed if each.name not in own][: _FEWEST_STRANGERS + (size >> 20)]
 
-    def index(number: int) -> dict[bytes, Spot]:
+    def index(number: int) -> dict[bytes, ChunkLocation]:
         try:
             return packs.read_index(bucket, chosen[number].name, chosen[number].size)
         except packs.DamagedError:
             return {}
 
-    known: dict[bytes, Spot] = {}
-    room = packs.MOST_CHUNKS // 2
+    known: dict[bytes, ChunkLocation] = {}
+    room = packs.MAX_CHUNKS // 2
     progress.begin("looking at packs", len(chosen))
     for spots in bucket.each(index, range(len(chosen))):
         progress.tick()
@@ -132,21 +132,21 @@ def _known(
     return known
 
 
-class _Source(NamedTuple):
+class _ChunkSource(NamedTuple):
     file: bytes
     """A path in the tree, or the name of one of the workspace's own files."""
     offset: int
     size: int
 
 
-class _Plan:
+class _PushPlan:
     """Hashes everything, and notes where each chunk that must be sent can be read again."""
 
-    def __init__(self, it: opened.Opened, known: dict[bytes, Spot]) -> None:
+    def __init__(self, it: view.WorkspaceView, known: dict[bytes, ChunkLocation]) -> None:
         self._it, self._known = it, known
         self._used: set[str] = set()
         self._content = 0
-        self.new: dict[bytes, _Source | bytes] = {}
+        self.new: dict[bytes, _ChunkSource | bytes] = {}
         self._fresh: set[bytes] = set()
         self.leaks = Leaks(it)
 
@@ -157,7 +157,7 @@ class _Plan:
         it.progress.begin("hashing", len(found))
         lines = [self._with_parts(entry).encode() for entry in found]
         records = {path: self._with_copy(path, base) for path, base in records.items()}
-        arrival.check_amounts(len(found), self._content)
+        builder.check_amounts(len(found), self._content)
         foreign.check_count(len(records))
         foreign.check_paths(records)
         foreign.check_paths(entry.path for entry in found)
@@ -178,7 +178,7 @@ class _Plan:
             sorted(self._used),
         )
 
-    def _keep(self, content: bytes, source: _Source | None = None) -> bytes:
+    def _keep(self, content: bytes, source: _ChunkSource | None = None) -> bytes:
         key = packs.digest(content)
         if key in self._known:
             self._used.add(self._known[key].pack)
@@ -186,13 +186,13 @@ class _Plan:
             self.new[key] = source or content
         return key
 
-    def _stream(self, lines: list[bytes]) -> streams.Stream:
+    def _stream(self, lines: list[bytes]) -> streams.ChunkTree:
         _check_list(sum(map(len, lines)))
         return streams.gather(map(self._keep, streams.cut(lines)), self._keep)
 
-    def _with_parts(self, entry: Entry) -> Entry:
+    def _with_parts(self, entry: PortableEntry) -> PortableEntry:
         self._it.progress.tick()
-        if entry.kind == TWIN and entry.target in self._fresh:
+        if entry.kind == HARD_LINK and entry.target in self._fresh:
             self.leaks.file(entry.path)
         if entry.kind != FILE or not entry.size:
             return entry
@@ -201,7 +201,7 @@ class _Plan:
             for offset, size in _pieces(file.fileno(), entry.size):
                 content = os.pread(file.fileno(), size, offset)
                 start = start or content
-                parts.append((offset, self._keep(content, _Source(entry.path, offset, size))))
+                parts.append((offset, self._keep(content, _ChunkSource(entry.path, offset, size))))
                 self._content += size
         if any(key in self.new for _, key in parts):
             self._fresh.add(entry.path)
@@ -214,7 +214,7 @@ class _Plan:
         if not content or packs.digest(content).hex() != base.digest:
             return base._replace(copy=0 if content == b"" else -1)
         self._content += len(content)
-        if self._keep(content, _Source(bases.COPIES, base.copy, base.size)) in self.new:
+        if self._keep(content, _ChunkSource(bases.COPIES, base.copy, base.size)) in self.new:
             self.leaks.copy(path, content)
         return base._replace(copy=0)
 
@@ -225,7 +225,7 @@ class _Plan:
         with open(self._open(events.FILE), "rb") as file:
             _check_list(os.fstat(file.fileno()).st_size)
             for piece in streams.cut(iter(lambda: file.readline(CHUNK), b"")):
-                key = self._keep(piece, _Source(events.FILE, offset, len(piece)))
+                key = self._keep(piece, _ChunkSource(events.FILE, offset, len(piece)))
                 if key in self.new:
                     self.leaks.history(piece)
                 offset += len(piece)
@@ -234,7 +234,7 @@ class _Plan:
     def _open(self, file: bytes) -> int:
         if file.startswith(b"/"):
             return self._it.tree.open(file)
-        return os.open(file, folders.READ, dir_fd=self._it.stored.fd)
+        return os.open(file, dirfd.READ, dir_fd=self._it.stored.fd)
 
     def size(self) -> int:
         return sum(
@@ -256,8 +256,10 @@ class _Plan:
 
 
 def _check_list(size: int) -> None:
-    if size > arrival.MOST_IN_LIST:
-        raise ValueError(f"its entries, bases or events take over {arrival.MOST_IN_LIST >> 30} GiB")
+    if size > builder.MAX_LIST_SIZE:
+        raise ValueError(
+            f"its entries, bases or events take over {builder.MAX_LIST_SIZE >> 30} GiB"
+        )
 
 
 def _pieces(fd: int, size: int) -> Iterator[tuple[int, int]]:
@@ -270,12 +272,12 @@ def _pieces(fd: int, size: int) -> Iterator[tuple[int, int]]:
             offset += piece
 
 
-def _send(bucket: Bucket, plan: _Plan, progress: Progress) -> tuple[list[str], int]:
+def _send(bucket: Bucket, plan: _PushPlan, progress: Progress) -> tuple[list[str], int]:
     def put(batch: list[tuple[bytes, bytes]]) -> tuple[str, int, int]:
         size = sum(len(content) for _, content in batch)
         name, body = packs.build(batch)
         batch.clear()
-        bucket.write(f"{packs.FOLDER}/{name}", body)
+        bucket.write(f"{packs.DIRECTORY}/{name}", body)
         return name, size, len(body)
 
     names, sent, done = [], 0, 0

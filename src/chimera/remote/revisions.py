@@ -12,13 +12,13 @@ from chimera.errors import WorkspaceError
 from chimera.policy import options
 from chimera.remote import packs, streams
 from chimera.remote.address import Address, parse
-from chimera.remote.bucket import Bucket, Listed, MissingError, StorageError
-from chimera.remote.streams import Stream
+from chimera.remote.bucket import Bucket, ListedObject, MissingError, StorageError
+from chimera.remote.streams import ChunkTree
 from chimera.workspace import manifest
 from chimera.workspace.manifest import Manifest, NewerFormatError
 
 FORMAT = 1
-MOST_SIZE = 16 << 20
+MAX_SIZE = 16 << 20
 _GZIP = 31
 _STREAMS = ("entries", "bases", "events")
 _NAME = re.compile(r"([0-9]{6}|[1-9][0-9]{6,11})\.revision")
@@ -27,16 +27,16 @@ _NAME = re.compile(r"([0-9]{6}|[1-9][0-9]{6,11})\.revision")
 class Revision(NamedTuple):
     workspace: Manifest
     """Its `created` is the time of the push."""
-    entries: Stream
-    bases: Stream
-    events: Stream
+    entries: ChunkTree
+    bases: ChunkTree
+    events: ChunkTree
     packs: list[str]
 
     def encode(self) -> bytes:
         fields = {"format": FORMAT, **self._asdict()}
         fields["workspace"] = json.loads(self.workspace.encode())
         content = jsontext.dumps(fields).encode() + b"\n"
-        if len(content) > MOST_SIZE:
+        if len(content) > MAX_SIZE:
             raise WorkspaceError("the workspace's manifest is too large to push; hide fewer paths")
         return zlib.compress(content, wbits=_GZIP)
 
@@ -45,7 +45,7 @@ def decode(raw: bytes) -> Revision:
     """Raises ValueError, with the flaw as its text."""
     unpacker = zlib.decompressobj(_GZIP)
     try:
-        content = unpacker.decompress(raw, MOST_SIZE + 1)
+        content = unpacker.decompress(raw, MAX_SIZE + 1)
     except zlib.error:
         raise ValueError("its revision does not match its checksum") from None
     if not unpacker.eof or unpacker.unused_data:
@@ -67,11 +67,11 @@ def decode(raw: bytes) -> Revision:
     return Revision(described, entries, bases, events, list(dict.fromkeys(names)))
 
 
-def _stream(value: Any) -> Stream:
+def _stream(value: Any) -> ChunkTree:
     match value:
-        case [int(depth), list(top)] if 0 <= depth <= streams.MOST_DEPTH:
+        case [int(depth), list(top)] if 0 <= depth <= streams.MAX_DEPTH:
             if all(isinstance(key, str) for key in top):
-                return Stream(depth, top)
+                return ChunkTree(depth, top)
     raise ValueError("its revision has a list that makes no sense")
 
 
@@ -79,14 +79,14 @@ def key_of(name: str, number: int) -> str:
     return f"{name}/{number:06}.revision"
 
 
-def numbered(bucket: Bucket, name: str) -> dict[int, Listed]:
+def numbered(bucket: Bucket, name: str) -> dict[int, ListedObject]:
     found = ((_NAME.fullmatch(each.name), each) for each in bucket.listing(name)[0])
     return {int(match[1]): each for match, each in found if match and int(match[1])}
 
 
-def read(bucket: Bucket, name: str, listed: Listed) -> bytes:
+def read(bucket: Bucket, name: str, listed: ListedObject) -> bytes:
     """Empty if it cannot be a revision."""
-    if not 0 < listed.size <= MOST_SIZE:
+    if not 0 < listed.size <= MAX_SIZE:
         return b""
     return bytes(bucket.read(f"{name}/{listed.name}", 0, listed.size))
 
@@ -96,7 +96,7 @@ def find(bucket: Bucket, address: Address) -> tuple[int, bytes]:
     found = numbered(bucket, address.name) if address.name else {}
     if not found:
         is_folder = not address.name or bucket.listing(address.name)[1]
-        folder = address.as_folder() if is_folder else bucket.address
+        folder = address.as_directory() if is_folder else bucket.address
         raise WorkspaceError(
             f"there is no workspace at {address}; `chimera workspace list {folder}` shows those "
             "in the folder"
@@ -125,25 +125,25 @@ def refusal(address: Address, flaw: Exception) -> WorkspaceError:
     )
 
 
-class Row(NamedTuple):
+class RevisionRow(NamedTuple):
     address: Address
     pushed: float
     workspace: Manifest | None
     problem: str | None = None
 
 
-def rows(url: str) -> list[Row]:
+def rows(url: str) -> list[RevisionRow]:
     """The workspaces in the folder at `url`, and the one at `url` itself, oldest first."""
     address = parse(url, any_name=True)
     with Bucket(address) as above:
         itself = _row(above, address.name) if address.name else None
-    with Bucket(address.as_folder()) as bucket:
+    with Bucket(address.as_directory()) as bucket:
         names = filter(options.is_name, bucket.listing("")[1])
         found = [itself, *bucket.each(lambda name: _row(bucket, name), names)]
     return sorted(filter(None, found), key=lambda row: row.pushed)
 
 
-def _row(bucket: Bucket, name: str) -> Row | None:
+def _row(bucket: Bucket, name: str) -> RevisionRow | None:
     address = bucket.address._replace(name=name)
     try:
         found = numbered(bucket, name)
@@ -155,8 +155,8 @@ def _row(bucket: Bucket, name: str) -> Row | None:
     except MissingError:
         return None
     except StorageError as error:
-        return Row(address, 0, None, str(error))
+        return RevisionRow(address, 0, None, str(error))
     try:
-        return Row(address, newest.modified, decode(raw).workspace)
+        return RevisionRow(address, newest.modified, decode(raw).workspace)
     except ValueError as flaw:
-        return Row(address, newest.modified, None, str(refusal(address, flaw)))
+        return RevisionRow(address, newest.modified, None, str(refusal(address, flaw)))

@@ -10,10 +10,10 @@ from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.remote import address, agentfs
-from chimera.remote.moving import Moves
-from chimera.workspace import keeping, opened
+from chimera.remote.path_map import PathMap
+from chimera.workspace import manage, view
 from chimera.workspace.progress import Progress
-from chimera.workspace.store import Store, Stored
+from chimera.workspace.store import Store, WorkspaceDir
 
 if TYPE_CHECKING:
     from chimera.remote.pull import Purpose
@@ -26,9 +26,9 @@ def fetch(
     say: Callable[[str], None],
     *,
     name: str | None = None,
-    moves: Moves | None = None,
+    moves: PathMap | None = None,
     purpose: Purpose = "keep",
-) -> Stored:
+) -> WorkspaceDir:
     """From a URL. The new workspace is returned open and locked."""
     from chimera.remote.pull import pull
 
@@ -44,32 +44,34 @@ def import_file(
     say: Callable[[str], None],
     *,
     name: str | None = None,
-    moves: Moves | None = None,
-) -> Stored:
+    moves: PathMap | None = None,
+) -> WorkspaceDir:
     """An archive or an AgentFS database, whatever it is called. Returned open and locked."""
     _check_is_file(path, "`chimera workspace pull`", "/dev/stdin reads a pipe")
     if _is_database(path):
         from chimera.remote.agentfs import reader
 
-        new = reader.import_(store, path, name, moves or Moves(), progress, say)
+        new = reader.import_(store, path, name, moves or PathMap(), progress, say)
         _check_project(new, moves, say)
         return new
     if moves:
         raise UsageError("--map goes with a URL or an AgentFS database, and not with an archive")
-    new = store.open(keeping.import_file(store, path, name, progress))
+    new = store.open(manage.import_file(store, path, name, progress))
     new.lock()
     _mention_wide_project(new, say)
     return new
 
 
-def start_from(store: Store, source: str, progress: Progress, say: Callable[[str], None]) -> Stored:
+def start_from(
+    store: Store, source: str, progress: Progress, say: Callable[[str], None]
+) -> WorkspaceDir:
     if address.is_url(source):
         return fetch(store, source, progress, say)
     return import_file(store, os.fsencode(source), progress, say)
 
 
 def export_file(
-    stored: Stored, path: bytes, progress: Progress, say: Callable[[str], None]
+    stored: WorkspaceDir, path: bytes, progress: Progress, say: Callable[[str], None]
 ) -> None:
     from chimera.remote import leaks
 
@@ -79,8 +81,8 @@ def export_file(
 
         writer.export(stored, path, progress)
     else:
-        keeping.export_file(stored, path, progress)
-    with opened.exporting(stored, progress) as it:
+        manage.export_file(stored, path, progress)
+    with view.exporting(stored, progress) as it:
         found = leaks.in_workspace(it)
     progress.end()
     for warning in leaks.warnings(found):
@@ -97,11 +99,11 @@ def _check_is_file(path: bytes, for_urls: str, for_streams: str) -> None:
 def _is_database(path: bytes) -> bool:
     if not os.path.isfile(path):  # A pipe can be read only once.
         return False
-    with opened.explained(f"read {text.show(path)}"), open(path, "rb") as file:
+    with view.explained(f"read {text.show(path)}"), open(path, "rb") as file:
         return file.read(len(agentfs.MAGIC)) == agentfs.MAGIC
 
 
-def _check_project(new: Stored, moves: Moves | None, say: Callable[[str], None]) -> None:
+def _check_project(new: WorkspaceDir, moves: PathMap | None, say: Callable[[str], None]) -> None:
     project = new.manifest.project
     if moves and moves.leads_to(project):
         new.save(new.manifest._replace(foreign=False))
@@ -111,7 +113,7 @@ def _check_project(new: Stored, moves: Moves | None, say: Callable[[str], None])
     _mention_wide_project(new, say)
 
 
-def _mention_wide_project(new: Stored, say: Callable[[str], None]) -> None:
+def _mention_wide_project(new: WorkspaceDir, say: Callable[[str], None]) -> None:
     """Its author chose the project."""
     project = new.manifest.project
     if paths.within(host.home(), project):

@@ -13,14 +13,14 @@ from typing import IO, NamedTuple
 from chimera import text
 from chimera.remote.packs import CHUNK, Chunks
 
-MOST_DEPTH = 8
+MAX_DEPTH = 8
 _LINES = 64
 """In a chunk, on average."""
 _FEWEST_LINES = 8
 _MOST_IN_LEVEL = 64 << 20
 
 
-class Stream(NamedTuple):
+class ChunkTree(NamedTuple):
     depth: int
     """How many levels of chunks that list hashes lie between `top` and the content."""
     top: list[str]
@@ -41,16 +41,16 @@ def cut(lines: Iterable[bytes]) -> Iterator[bytes]:
         yield bytes(piece)
 
 
-def gather(keys: Iterable[bytes], keep: Callable[[bytes], bytes]) -> Stream:
+def gather(keys: Iterable[bytes], keep: Callable[[bytes], bytes]) -> ChunkTree:
     """The stream of these chunks. `keep` stores a further chunk, and returns its hash."""
     top, depth = [key.hex() for key in keys], 0
     while len(top) > _FEWEST_LINES:
         top = [keep(piece).hex() for piece in cut(f"{key}\n".encode() for key in top)]
         depth += 1
-    return Stream(depth, top)
+    return ChunkTree(depth, top)
 
 
-def read(chunks: Chunks, stream: Stream, out: IO[bytes], most: int) -> None:
+def read(chunks: Chunks, stream: ChunkTree, out: IO[bytes], most: int) -> None:
     """Raises ValueError."""
     keys = stream.top
     for _ in range(stream.depth):

@@ -1,1 +1,1 @@
-"""One loop per sandbox: it starts commands, answers seccomp and keeps the workspace's books."""
+"""Runs one sandbox: its state, commands, denials, live policy and base records."""

@@ -14,14 +14,14 @@ from contextlib import closing, nullcontext
 from typing import TYPE_CHECKING
 
 from chimera import paths
-from chimera.linux import folders
-from chimera.workspace import store, witness
-from chimera.workspace.originals import GENERATED
+from chimera.linux import dirfd
+from chimera.workspace import host_snapshot, store
+from chimera.workspace.host_snapshot import GENERATED
 
 if TYPE_CHECKING:
-    from chimera.supervisor.loop import Loop
+    from chimera.linux.loop import Loop
     from chimera.workspace.bases import Bases
-    from chimera.workspace.store import Stored
+    from chimera.workspace.store import WorkspaceDir
 
     _Version = tuple[int, int] | None
 
@@ -38,8 +38,8 @@ class CopyRefresher:
     def __init__(
         self,
         loop: Loop,
-        workspace: Stored,
-        seen: witness.Witness,
+        workspace: WorkspaceDir,
+        seen: host_snapshot.HostSnapshot,
         refresh_view: Callable[[], object],
         bases: Callable[[], Bases] | None = None,
     ) -> None:
@@ -47,7 +47,7 @@ class CopyRefresher:
         self._loop, self._workspace, self._witness = loop, workspace, seen
         self._bases, self._refresh_view = bases, refresh_view
         project = workspace.manifest.project
-        self._git_folder = witness.git_folder(project)
+        self._git_folder = host_snapshot.git_directory(project)
         self._folders: dict[bytes, int] = dict.fromkeys((project, self._git_folder), 0)
         """Each with the ctime that it had in the tree when it was listed."""
         self._versions: dict[bytes, _Version] = {}
@@ -82,7 +82,7 @@ class CopyRefresher:
         if ctime == self._folders[folder]:
             return []
         self._folders[folder] = ctime if time.time_ns() - ctime > _TICK_NS else 0
-        with folders.Folders(place, top) as side:
+        with dirfd.DirCache(place, top) as side:
             names = {b"index"} if folder == self._git_folder else set(side.names(paths.ROOT))
             if len(names) > 32:
                 names &= {*os.listdir(folder), *(self._witness.names(folder) or ())}
@@ -111,9 +111,9 @@ class CopyRefresher:
             self._versions[path] = _version(there) if self._witness.is_old(there) else _UNSEEN
 
     def _refresh(self, due: dict[bytes, _Version], *, may_remove: bool) -> None:
-        from chimera.workspace import pins, substitutes, unchanged
-        from chimera.workspace.bases import Bases
-        from chimera.workspace.recorder import Recorder
+        from chimera.workspace import pins, substitutes
+        from chimera.workspace.bases import Bases, unchanged
+        from chimera.workspace.bases.recorder import BaseRecorder
         from chimera.workspace.tree import Tree
 
         hidden, has_changed = frozenset(self._workspace.manifest.hidden), False
@@ -122,7 +122,7 @@ class CopyRefresher:
             Tree(self._workspace, locked=False) as tree,
             pins.lower(self._workspace.fd) as host,
         ):
-            recorder = Recorder(tree, host, bases, self._witness, hidden)
+            recorder = BaseRecorder(tree, host, bases, self._witness, hidden)
             substituted = substitutes.announced(tree.workspace)
             for path, version in sorted(due.items(), reverse=True):
                 try:

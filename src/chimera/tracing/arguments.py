@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from chimera.syscalls import Fate, SystemCall
+from chimera.syscalls import NoResult, SystemCall
 from chimera.tracing.constants import LAST_SIGNAL, NAMES, signal_name
 from chimera.tracing.signatures import Signature
 
-MOST_BYTES = 32
+MAX_BYTES = 32
 """Of a buffer. Paths and other strings are shown up to `_LONGEST_STRING`."""
-MOST_ITEMS = 32
+MAX_ITEMS = 32
 
 _LONGEST_STRING = 4096
 _MOST_VARIABLES = 1 << 16
@@ -54,7 +54,9 @@ class Argument:
         return struct.unpack(layout, self.call.read(address, struct.calcsize(layout)))
 
 
-def spell(call: SystemCall, index: int, kind: str, result: int | Fate | None = None) -> str | None:
+def spell(
+    call: SystemCall, index: int, kind: str, result: int | NoResult | None = None
+) -> str | None:
     """None if this call does not use the argument."""
     value, filled = call.args[index], None
     if kind[0] == ">":
@@ -71,9 +73,11 @@ def spell(call: SystemCall, index: int, kind: str, result: int | Fate | None = N
         return _pointer(value)
 
 
-def spell_result(signature: Signature, result: int | Fate) -> str:
-    if isinstance(result, Fate):
-        return {Fate.REPLACED: "0", Fate.ENDED: "?"}.get(result, "? ERESTARTSYS (To be restarted)")
+def spell_result(signature: Signature, result: int | NoResult) -> str:
+    if isinstance(result, NoResult):
+        return {NoResult.REPLACED: "0", NoResult.ENDED: "?"}.get(
+            result, "? ERESTARTSYS (To be restarted)"
+        )
     if result < 0:
         return f"-1 {_ERRNOS.get(-result, -result)} ({os.strerror(-result)})"
     return {"ptr": _hex, "mode": _mode}.get(signature.result, str)(result)
@@ -126,7 +130,7 @@ def _string(call: SystemCall, address: int) -> str:
 
 def _buffer(call: SystemCall, address: int, size: int) -> str:
     try:
-        return quote(call.read(address, min(size, MOST_BYTES)), is_cut=size > MOST_BYTES)
+        return quote(call.read(address, min(size, MAX_BYTES)), is_cut=size > MAX_BYTES)
     except OSError:
         return _pointer(address)
 
@@ -150,21 +154,19 @@ def _pointers(it: Argument, most: int) -> list[int]:
 
 
 def _strings(it: Argument) -> str:
-    found = _pointers(it, MOST_ITEMS + 1)
-    return _list(
-        (_string(it.call, at) for at in found[:MOST_ITEMS]), is_cut=len(found) > MOST_ITEMS
-    )
+    found = _pointers(it, MAX_ITEMS + 1)
+    return _list((_string(it.call, at) for at in found[:MAX_ITEMS]), is_cut=len(found) > MAX_ITEMS)
 
 
 def _vectors_at(it: Argument, address: int, count: int) -> str:
     count &= _WORD
-    words = it.unpack(f"{2 * min(count, MOST_ITEMS)}Q", address)
+    words = it.unpack(f"{2 * min(count, MAX_ITEMS)}Q", address)
     left, items = it.filled, []
     for base, size in zip(words[::2], words[1::2], strict=True):
         used = size if left is None else min(size, left)
         left = None if left is None else left - used
         items.append(f"{{iov_base={_buffer(it.call, base, used)}, iov_len={size}}}")
-    return _list(items, is_cut=count > MOST_ITEMS)
+    return _list(items, is_cut=count > MAX_ITEMS)
 
 
 def _address_at(it: Argument, address: int, size: int) -> str:
@@ -202,9 +204,9 @@ def _message(it: Argument) -> str:
 
 def _polls(it: Argument) -> str:
     count = it.beside(1) & 0xFFFFFFFF
-    entries = struct.iter_unpack("iHH", it.call.read(it.value, 8 * min(count, MOST_ITEMS)))
+    entries = struct.iter_unpack("iHH", it.call.read(it.value, 8 * min(count, MAX_ITEMS)))
     items = (f"{{fd={fd}, events={NAMES['poll_events'](events)}}}" for fd, events, _ in entries)
-    return _list(items, is_cut=count > MOST_ITEMS)
+    return _list(items, is_cut=count > MAX_ITEMS)
 
 
 def _signal_set(mask: int) -> str:

@@ -7,7 +7,7 @@ import select
 import signal
 
 
-class Output:
+class TraceOutput:
     """Writes at once, so that a trace is whole up to a crash. A failure leaves the guest alone."""
 
     def __init__(self, fd: int) -> None:

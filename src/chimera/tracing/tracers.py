@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from chimera import syscalls
-from chimera.syscalls import Fate, SystemCall, SystemCalls
+from chimera.syscalls import NoResult, SystemCall, SystemCalls
 from chimera.tracing import arguments
-from chimera.tracing.output import Output
+from chimera.tracing.output import TraceOutput
 from chimera.tracing.signatures import SIGNATURES, UNKNOWN
 
 PATIENCE = 0.1
@@ -31,7 +31,7 @@ class Printer(SystemCalls):
     are in the order in which the calls began, and at most one call has begun unseen.
     """
 
-    def __init__(self, calls: Collection[str] | None, output: Output) -> None:
+    def __init__(self, calls: Collection[str] | None, output: TraceOutput) -> None:
         self.calls, self._output = calls, output
         self._lock = threading.Lock()
         self._unseen: _Begun | None = None
@@ -88,14 +88,14 @@ class Printer(SystemCalls):
 
 
 def _spell(
-    call: SystemCall, kinds: Iterable[tuple[int, str]], result: int | Fate | None = None
+    call: SystemCall, kinds: Iterable[tuple[int, str]], result: int | NoResult | None = None
 ) -> str:
     words = (arguments.spell(call, index, kind, result) for index, kind in kinds)
     return ", ".join(word for word in words if word is not None)
 
 
 @dataclass
-class _Tally:
+class _CallStats:
     seconds: float = 0
     calls: int = 0
     errors: int = 0
@@ -110,10 +110,10 @@ class _Tally:
 class Counter(SystemCalls):
     """A table at the end. Its times are by the clock, and include the trip to Python."""
 
-    def __init__(self, calls: Collection[str] | None, output: Output) -> None:
+    def __init__(self, calls: Collection[str] | None, output: TraceOutput) -> None:
         self.calls, self._output = calls, output
         self._lock = threading.Lock()
-        self._tallies: defaultdict[str, _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[str, _CallStats] = defaultdict(_CallStats)
 
     def handle(self, call: SystemCall) -> None:
         began = time.perf_counter()
@@ -122,13 +122,13 @@ class Counter(SystemCalls):
         with self._lock:
             tally = self._tallies[call.name]
             tally.seconds += seconds
-            tally.calls += result is not Fate.PUT_OFF
+            tally.calls += result is not NoResult.PUT_OFF
             tally.errors += isinstance(result, int) and result < 0
 
     def finish(self) -> None:
         with self._lock:
             rows = sorted(self._tallies.items(), key=lambda row: -row[1].seconds)
-        total = _Tally(
+        total = _CallStats(
             sum(tally.seconds for _, tally in rows),
             sum(tally.calls for _, tally in rows),
             sum(tally.errors for _, tally in rows),

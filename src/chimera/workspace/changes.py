@@ -8,12 +8,12 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from chimera import paths
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import gitindex, state
 from chimera.workspace.bases import Bases
-from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, OTHER, UNKNOWN, State
+from chimera.workspace.bases.walk import WalkEntry, walk
+from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FILE, OTHER, UNKNOWN, State
 from chimera.workspace.tree import Tree, user_xattrs
-from chimera.workspace.walk import Entry, walk
 
 ADDED, MODIFIED, REMOVED = "A", "M", "D"
 _GONE = State(DELETED)
@@ -36,7 +36,7 @@ class Changes:
     def __init__(
         self,
         tree: Tree,
-        host: folders.Folders,
+        host: dirfd.DirCache,
         bases: Bases,
         hidden: frozenset[bytes],
         *,
@@ -58,7 +58,7 @@ class Changes:
             tick()
             try:
                 self._compare(entry)
-            except folders.MISSING:
+            except dirfd.MISSING:
                 if not live:
                     raise
         self._find_joined()
@@ -77,7 +77,7 @@ class Changes:
         is_closed = not self.tree.visibility.shows(path)
         return is_closed and self.bases.of(path).kind in (ABSENT, UNKNOWN)
 
-    def _compare(self, entry: Entry) -> None:
+    def _compare(self, entry: WalkEntry) -> None:
         path, new, recorded, _, status = entry
         old = base = recorded or state.UNPROVEN
         if new.kind == FILE and status.st_nlink == 1 and base.kind in (FILE, ABSENT):
@@ -94,18 +94,18 @@ class Changes:
             base = state.UNPROVEN._replace(rest=base.rest) if old.kind != ABSENT else base
         if new.kind == FILE and status.st_nlink > 1:
             self.links.setdefault(new.inode, []).append(path)
-        if new.kind == FOLDER and not new.mode & 0o200:
+        if new.kind == DIRECTORY and not new.mode & 0o200:
             self.read_only[path] = new.mode
-        if new.kind == FOLDER and entry.covers:
+        if new.kind == DIRECTORY and entry.covers:
             self.covering.add(path)
-            if old.kind == FOLDER:
+            if old.kind == DIRECTORY:
                 self._find_left_out(path)
 
         if new.kind == DELETED:
             kinds = "" if old.kind in (ABSENT, entry.new.kind) else REMOVED
         elif old.kind == ABSENT:
             kinds = ADDED
-        elif (old.kind == FOLDER) != (new.kind == FOLDER):
+        elif (old.kind == DIRECTORY) != (new.kind == DIRECTORY):
             kinds = REMOVED + ADDED
         else:
             kinds = MODIFIED if self._differs(path, new, old) else ""
@@ -125,7 +125,7 @@ class Changes:
     def _differs(self, path: bytes, new: State, old: State) -> bool:
         if new.kind != old.kind or not state.same_attributes(new, old):
             return True
-        if new.kind == FOLDER:
+        if new.kind == DIRECTORY:
             return self.holds_xattrs and state.examined(self.tree, path, new).xattrs != old.xattrs
         if new.kind == FILE and new.size != old.size and not gitindex.is_index(path):
             return True

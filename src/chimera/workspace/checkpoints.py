@@ -2,6 +2,11 @@
 
 A rollback makes its copy aside and commits with one rename, to `rollback`. Each step after that
 can be done twice, and whoever next takes the lock finishes them.
+
+Keeps what an undo takes off the host, for the checkpoints that were taken after its apply.
+
+Their trees lack what was applied, since the guest saw that on the host. So a rollback to one does
+to its copy what the undo did to the workspace.
 """
 
 from __future__ import annotations
@@ -13,18 +18,79 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from chimera import events, paths, text
+from chimera.control import suspend
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import calls, folders, host
-from chimera.linux.folders import Folders
-from chimera.workspace import bases, manifest, opened, pausing, pins, store, undone
-from chimera.workspace.apply import journal, records, renaming
+from chimera.linux import calls, dirfd, host
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import bases, manifest, pins, renames, store, undo_records, view
+from chimera.workspace.apply import journal, retire
+from chimera.workspace.bases import Bases
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
-from chimera.workspace.store import CHECKPOINTS, ROLLBACK, Stored
+from chimera.workspace.store import CHECKPOINTS, ROLLBACK, WorkspaceDir
 from chimera.workspace.tree import Tree
 
-MOST = 32
+_KEPT = journal.KEPT[1:]
+
+
+def _save_undone(
+    last: WorkspaceDir, its: manifest.Manifest, saved: WorkspaceDir, progress: Progress
+) -> None:
+    """From the folder of the last apply to an empty one."""
+    progress.begin("copying for the checkpoints")
+    with Tree(last, described=its, top=_KEPT) as kept:
+        _copy_into(kept, saved.fd, store.TREE, progress)
+    _link_records(last, saved.fd)
+    with Tree(saved, described=its) as tree:
+        entries, size = view.tally(tree, Bases(saved))
+    its = its._replace(name=None, entries=entries, size=size)
+    dirfd.replace_file(saved.fd, manifest.FILE, its.encode(), sync=True)
+
+
+def _put_back_undone(saved: WorkspaceDir, draft: WorkspaceDir, progress: Progress) -> None:
+    """Into a copy of a checkpoint."""
+    its = draft.manifest
+    its = its._replace(spelling=manifest.MIXED) if its.whiteout else its
+    os.mkdir(store.UNDOING, 0o700, dir_fd=draft.fd)
+    with DirCache(store.UNDOING, draft.fd) as phase, Tree(draft, described=its) as tree:
+        with Tree(saved) as kept:
+            _copy_into(kept, phase.at(paths.ROOT), _KEPT, progress)
+        _link_records(saved, phase.at(paths.ROOT))
+        steps = journal.Journal.read(phase.at(paths.ROOT))
+        steps.read_only = _read_only_copies(steps, phase)
+        retire.reinstate(tree, phase, draft.fd, steps)
+        entries, size = view.tally(tree, Bases(draft))
+    dirfd.remove_tree(draft.fd, store.UNDOING)
+    since = min(filter(None, (steps.since, its.since)), default=0)
+    draft.save(its._replace(entries=entries, size=size, since=since), sync=True)
+
+
+def _copy_into(source: Tree, folder: int, name: bytes, progress: Progress) -> None:
+    os.mkdir(name, 0o700, dir_fd=folder)
+    with DirCache(name, folder) as copy:
+        copy_tree(source, paths.ROOT, copy, paths.ROOT, progress.tick)
+
+
+def _link_records(source: WorkspaceDir, folder: int) -> None:
+    for name in filter(source.has, (journal.FILE, retire.BEFORE, pins.BEFORE, pins.AFTER)):
+        os.link(name, name, src_dir_fd=source.fd, dst_dir_fd=folder)
+
+
+def _read_only_copies(steps: journal.Journal, phase: DirCache) -> list[tuple[bytes, int, int]]:
+    """The journal knows these folders by their inodes."""
+    numbers, found = {path: number for number, path in enumerate(steps.retired)}, []
+    for path, _, mode in steps.read_only:
+        if top := paths.enclosing(path, numbers):
+            with suppress(PermissionError):
+                if status := phase.stat(
+                    b"%s/%d%s" % (journal.KEPT, numbers[top], path[len(top) :])
+                ):
+                    found.append((path, status.st_ino, mode))
+    return found
+
+
+MAX_CHECKPOINTS = 32
 
 _DRAFT = CHECKPOINTS + b"/draft"
 """What is being made or removed."""
@@ -44,17 +110,17 @@ class Checkpoint(NamedTuple):
     size: int
 
 
-def ids(stored: Stored) -> list[str]:
+def ids(stored: WorkspaceDir) -> list[str]:
     """Oldest first."""
     try:
-        with Folders(CHECKPOINTS, stored.fd) as folder:
+        with DirCache(CHECKPOINTS, stored.fd) as folder:
             names = folder.names(paths.ROOT)
     except FileNotFoundError:
         return []
     return [name.decode() for name in sorted(filter(bytes.isdigit, names), key=int)]
 
 
-def listing(stored: Stored) -> list[Checkpoint]:
+def listing(stored: WorkspaceDir) -> list[Checkpoint]:
     found = []
     for checkpoint in ids(stored):
         try:
@@ -70,7 +136,7 @@ def listing(stored: Stored) -> list[Checkpoint]:
     return found
 
 
-class _Part(Stored):
+class _Part(WorkspaceDir):
     """A folder in a workspace that has a manifest, a tree and base records of its own."""
 
     def damaged(self, part: str, flaw: str) -> WorkspaceError:
@@ -80,17 +146,17 @@ class _Part(Stored):
         )
 
 
-def _open(stored: Stored, checkpoint: str) -> Stored:
+def _open(stored: WorkspaceDir, checkpoint: str) -> WorkspaceDir:
     return _Part(stored.store, stored.id, CHECKPOINTS + b"/" + checkpoint.encode())
 
 
-def _undone(stored: Stored, token: bytes) -> str | None:
+def _undone(stored: WorkspaceDir, token: bytes) -> str | None:
     """The name of what `before_undo` has kept of this apply."""
     name = _UNDONE + token
     return name.decode() if token.isalnum() and stored.has(CHECKPOINTS + b"/" + name) else None
 
 
-def _tokens(stored: Stored) -> set[bytes]:
+def _tokens(stored: WorkspaceDir) -> set[bytes]:
     found = set()
     for checkpoint in ids(stored):
         with suppress(FileNotFoundError), _open(stored, checkpoint) as saved:
@@ -98,21 +164,21 @@ def _tokens(stored: Stored) -> set[bytes]:
     return found
 
 
-def before_undo(stored: Stored, progress: Progress) -> None:
+def before_undo(stored: WorkspaceDir, progress: Progress) -> None:
     """Keeps what the checkpoints since the last apply have on the host alone. Needs the lock."""
-    token = records.token(stored)
+    token = undo_records.token(stored)
     if not token.isalnum() or token not in _tokens(stored) or _undone(stored, token):
         return
     with _drafting(stored, progress) as draft, _Part(stored.store, stored.id, store.UNDO) as last:
-        undone.save(last, stored.manifest, draft, progress)
+        _save_undone(last, stored.manifest, draft, progress)
         calls.syncfs(stored.fd)
     _rename(stored, _DRAFT, CHECKPOINTS + b"/" + _UNDONE + token)
 
 
-def take(stored: Stored, progress: Progress, say: Say) -> str:
+def take(stored: WorkspaceDir, progress: Progress, say: Say) -> str:
     with (
-        pausing.paused(stored, "checkpoint", say),
-        opened.locked(stored, "take a checkpoint of", progress) as it,
+        suspend.suspended(stored, "checkpoint", say),
+        view.locked(stored, "take a checkpoint of", progress) as it,
     ):
         stored.refuse_unfinished()
         checkpoint = str(int(max(ids(stored), key=int, default=0)) + 1)
@@ -124,23 +190,23 @@ def take(stored: Stored, progress: Progress, say: Say) -> str:
     return checkpoint
 
 
-def roll_back(stored: Stored, checkpoint: str, progress: Progress, say: Say) -> None:
-    _check(stored, checkpoint)  # before anything is stopped
-    with pausing.paused(stored, "rollback", say):
-        with opened.locked(stored, "roll back", progress):
+def roll_back(stored: WorkspaceDir, checkpoint: str, progress: Progress, say: Say) -> None:
+    check_exists(stored, checkpoint)  # before anything is stopped
+    with suspend.suspended(stored, "rollback", say):
+        with view.locked(stored, "roll back", progress):
             stored.refuse_unfinished()
-            _check(stored, checkpoint)
+            check_exists(stored, checkpoint)
             with _open(stored, checkpoint) as saved, Tree(saved) as tree:
                 then, tokens = saved.manifest, host.read(_APPLY, saved.fd).split()
                 if then.boot != host.boot_id():
-                    lost = opened.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
+                    lost = view.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
                     then = then._replace(suspect=then.suspect or lost)
                 _copy(stored, saved, tree, then, tokens, progress)
             # Nothing of the copy is synced, so after a reboot its tally has to be checked.
             stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
-        with opened.explained(f"roll back workspace {stored.id}"):
+        with view.explained(f"roll back workspace {stored.id}"):
             _rename(stored, _DRAFT, ROLLBACK)
-            folders.sync_folder(stored.fd)
+            dirfd.sync_folder(stored.fd)
         finish_rollback(stored)
         _log(stored, "rollback", checkpoint)
         if stored.has(store.UNDO + b"/" + journal.DETACHED):
@@ -150,10 +216,10 @@ def roll_back(stored: Stored, checkpoint: str, progress: Progress, say: Say) -> 
             )
 
 
-def _check(stored: Stored, checkpoint: str) -> None:
+def check_exists(stored: WorkspaceDir, checkpoint: str) -> None:
     if not isinstance(checkpoint, str):
         raise UsageError(f"a checkpoint is the string that checkpoint() gave, not {checkpoint!r}")
-    with opened.explained(f"list the checkpoints of workspace {stored.id}"):
+    with view.explained(f"list the checkpoints of workspace {stored.id}"):
         known = ids(stored)
     if checkpoint not in known:
         span = " to ".join(dict.fromkeys(known[:1] + known[-1:]))
@@ -164,8 +230,8 @@ def _check(stored: Stored, checkpoint: str) -> None:
 
 
 def _copy(
-    stored: Stored,
-    source: Stored,
+    stored: WorkspaceDir,
+    source: WorkspaceDir,
     tree: Tree,
     its: Manifest,
     tokens: list[bytes],
@@ -175,22 +241,24 @@ def _copy(
     with _drafting(stored, progress) as draft:
         progress.begin("copying", its.entries)
         os.mkdir(store.TREE, 0o700, dir_fd=draft.fd)
-        with Folders(store.TREE, draft.fd) as copy:
+        with DirCache(store.TREE, draft.fd) as copy:
             copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
         # The file of copies only grows, so the places that the records name stay good.
         bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
         pins.share(source.fd, draft.fd)
-        folders.replace_file(draft.fd, _APPLY, b" ".join(tokens), sync=True)
-        folders.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
-        standing = {records.token(stored, record) for record in records.newest_first(stored)}
+        dirfd.replace_file(draft.fd, _APPLY, b" ".join(tokens), sync=True)
+        dirfd.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+        standing = {
+            undo_records.token(stored, record) for record in undo_records.newest_first(stored)
+        }
         for token in tokens:
             if token not in standing and (lost := _undone(stored, token)):
                 with _open(stored, lost) as saved:
-                    undone.put_back(saved, draft, progress)
+                    _put_back_undone(saved, draft, progress)
 
 
 @contextmanager
-def _drafting(stored: Stored, progress: Progress) -> Iterator[Stored]:
+def _drafting(stored: WorkspaceDir, progress: Progress) -> Iterator[WorkspaceDir]:
     if not stored.has(CHECKPOINTS):
         os.mkdir(CHECKPOINTS, 0o700, dir_fd=stored.fd)
     _clear_draft(stored)
@@ -205,79 +273,83 @@ def _drafting(stored: Stored, progress: Progress) -> Iterator[Stored]:
         progress.end()
 
 
-def finish_rollback(stored: Stored) -> None:
+def finish_rollback(stored: WorkspaceDir) -> None:
     """Puts a committed rollback in place. The caller holds the lock."""
-    with opened.explained(f"finish the rollback of workspace {stored.id}"):
+    with view.explained(f"finish the rollback of workspace {stored.id}"):
         with (
             _Part(stored.store, stored.id, ROLLBACK) as ready,
-            Folders(b".", stored.fd) as own,
-            Folders(b".", ready.fd) as new,
+            DirCache(b".", stored.fd) as own,
+            DirCache(b".", ready.fd) as new,
         ):
             then, tree = ready.manifest, b"/" + store.TREE
             if ready.has(store.TREE):
                 if stored.has(store.TREE):
-                    renaming.carry(own, tree, new, b"/old")
-                renaming.carry(new, tree, own, tree)
+                    renames.move(own, tree, new, b"/old")
+                renames.move(new, tree, own, tree)
             if ready.has(bases.FILE):
                 os.rename(bases.FILE, bases.FILE, src_dir_fd=ready.fd, dst_dir_fd=stored.fd)
             pins.share(ready.fd, stored.fd)
-            folders.remove_tree(stored.fd, pins.PENDING)
+            dirfd.remove_tree(stored.fd, pins.PENDING)
             _mark_undo(stored, host.read(_APPLY, ready.fd).split())
         # The policy, and what it hides, stay as they are today.
         kept = ("spelling", "since", "entries", "size", "suspect")
         stored.save(stored.manifest._replace(**{f: getattr(then, f) for f in kept}), sync=True)
         _clear_draft(stored)
         _rename(stored, ROLLBACK, _DRAFT)
-        folders.sync_folder(stored.fd)
+        dirfd.sync_folder(stored.fd)
         _clear_draft(stored)
 
 
-def _applies(stored: Stored) -> list[bytes]:
+def _applies(stored: WorkspaceDir) -> list[bytes]:
     """Their tokens, without those from which a rollback has taken the tree to another time."""
     return [
-        records.token(stored, record)
-        for record in records.newest_first(stored)
+        undo_records.token(stored, record)
+        for record in undo_records.newest_first(stored)
         if not stored.has(record + b"/" + journal.DETACHED)
     ]
 
 
-def _mark_undo(stored: Stored, tokens: list[bytes]) -> None:
+def _mark_undo(stored: WorkspaceDir, tokens: list[bytes]) -> None:
     """An undo must not give its base records to a tree that never went through that apply."""
-    for record in records.newest_first(stored):
-        with suppress(NotADirectoryError), Folders(record, stored.fd) as own:
-            if records.token(stored, record) in tokens:
-                folders.remove_tree(own.at(paths.ROOT), journal.DETACHED)
+    for record in undo_records.newest_first(stored):
+        with suppress(NotADirectoryError), DirCache(record, stored.fd) as own:
+            if undo_records.token(stored, record) in tokens:
+                dirfd.remove_tree(own.at(paths.ROOT), journal.DETACHED)
             else:
-                folders.replace_file(own.at(paths.ROOT), journal.DETACHED, b"", sync=True)
+                dirfd.replace_file(own.at(paths.ROOT), journal.DETACHED, b"", sync=True)
 
 
-def _drop_oldest(stored: Stored, say: Say) -> None:
+def _drop_oldest(stored: WorkspaceDir, say: Say) -> None:
     sizes = {each.id: each.size + each.entries * _LEAST_ENTRY for each in listing(stored)}
     room, known = stored.manifest.policy.disk, ids(stored)
-    while len(known) > MOST or (room and len(known) > 1 and sum(sizes.values()) > room):
-        why = f"a workspace keeps {MOST}" if len(known) > MOST else "they must fit in --disk"
+    while len(known) > MAX_CHECKPOINTS or (room and len(known) > 1 and sum(sizes.values()) > room):
+        why = (
+            f"a workspace keeps {MAX_CHECKPOINTS}"
+            if len(known) > MAX_CHECKPOINTS
+            else "they must fit in --disk"
+        )
         oldest = known.pop(0)
         sizes.pop(oldest, None)
         _rename(stored, CHECKPOINTS + b"/" + oldest.encode(), _DRAFT)
         _clear_draft(stored)
         say(f"dropped checkpoint {oldest}, the oldest, since {why}")
-    with Folders(CHECKPOINTS, stored.fd) as folder:
+    with DirCache(CHECKPOINTS, stored.fd) as folder:
         names = {name for name in folder.names(paths.ROOT) if name.startswith(_UNDONE)}
     for name in names and names - {_UNDONE + token for token in _tokens(stored)}:
         _rename(stored, CHECKPOINTS + b"/" + name, _DRAFT)
         _clear_draft(stored)
 
 
-def _rename(stored: Stored, old: bytes, new: bytes) -> None:
+def _rename(stored: WorkspaceDir, old: bytes, new: bytes) -> None:
     os.rename(old, new, src_dir_fd=stored.fd, dst_dir_fd=stored.fd)
 
 
-def _clear_draft(stored: Stored) -> None:
-    with Folders(b".", stored.fd) as own:
-        folders.remove_tree(*own.locate(b"/" + _DRAFT))
+def _clear_draft(stored: WorkspaceDir) -> None:
+    with DirCache(b".", stored.fd) as own:
+        dirfd.remove_tree(*own.locate(b"/" + _DRAFT))
 
 
-def _log(stored: Stored, kind: str, checkpoint: str) -> None:
+def _log(stored: WorkspaceDir, kind: str, checkpoint: str) -> None:
     try:
         log = events.EventLog(stored.fd)
     except OSError:

@@ -9,9 +9,9 @@ import stat
 from collections.abc import Callable
 
 from chimera import paths
-from chimera.linux import abi, folders
-from chimera.linux.folders import Folders
-from chimera.workspace.holes import extents
+from chimera.linux import abi, dirfd
+from chimera.linux.dirfd import DirCache
+from chimera.workspace.sparse import extents
 from chimera.workspace.state import CHUNK
 from chimera.workspace.tree import ACCESS_ACL, DEFAULT_ACL, Tree, raw_acl
 
@@ -33,7 +33,7 @@ def copy_content(source: int, target: int, size: int) -> None:
 
 
 def copy_tree(
-    source: Folders, top: bytes, target: Folders, into: bytes, tick: Callable[[], None]
+    source: DirCache, top: bytes, target: DirCache, into: bytes, tick: Callable[[], None]
 ) -> None:
     """Copy the entry `top`, with all below it, to the new path `into`."""
     first_names: dict[int, bytes] = {}
@@ -41,7 +41,7 @@ def copy_tree(
     made: list[tuple[bytes, os.stat_result]] = []
     while pending:
         old, new = pending.pop()
-        status = Folders.stat(source, old)  # A whiteout is copied as it is spelled.
+        status = DirCache.stat(source, old)  # A whiteout is copied as it is spelled.
         if status is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), old)
         tick()
@@ -51,7 +51,7 @@ def copy_tree(
                 os.mkdir(name, 0o700, dir_fd=folder)
             fd = _open(source, old, status)
             try:
-                _copy_xattrs(fd, folders.through_proc(target.at(new)))
+                _copy_xattrs(fd, dirfd.through_proc(target.at(new)))
                 names = [os.fsencode(name) for name in os.listdir(fd)]
             finally:
                 os.close(fd)
@@ -68,7 +68,7 @@ def copy_tree(
         _finish(source, target, new, status)
 
 
-def link(side: Folders, existing: bytes, new: bytes) -> None:
+def link(side: DirCache, existing: bytes, new: bytes) -> None:
     folder, name = side.locate(existing)
     folder = os.dup(folder)
     try:
@@ -78,7 +78,7 @@ def link(side: Folders, existing: bytes, new: bytes) -> None:
         os.close(folder)
 
 
-def _open(source: Folders, path: bytes, status: os.stat_result) -> int:
+def _open(source: DirCache, path: bytes, status: os.stat_result) -> int:
     """A tree lends itself permissions. Any other source is about to be deleted."""
     needed = 0o500 if stat.S_ISDIR(status.st_mode) else 0o400
     closed = status.st_mode & needed != needed and status.st_uid == os.geteuid() != 0
@@ -88,7 +88,7 @@ def _open(source: Folders, path: bytes, status: os.stat_result) -> int:
 
 
 def _copy_leaf(
-    source: Folders, old: bytes, target: Folders, new: bytes, status: os.stat_result
+    source: DirCache, old: bytes, target: DirCache, new: bytes, status: os.stat_result
 ) -> None:
     folder, name = target.locate(new)
     if stat.S_ISLNK(status.st_mode):
@@ -97,7 +97,7 @@ def _copy_leaf(
         os.mknod(name, stat.S_IFMT(status.st_mode), status.st_rdev, dir_fd=folder)
     else:
         with open(_open(source, old, status), "rb", 0) as original:
-            fd = os.open(name, folders.CREATE, 0o600, dir_fd=folder)
+            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=folder)
             try:
                 copy_content(original.fileno(), fd, status.st_size)
                 _copy_xattrs(original.fileno(), fd)
@@ -118,7 +118,7 @@ def _copy_xattrs(source: int, target: int | bytes) -> None:
                 raise
 
 
-def _finish(source: Folders, target: Folders, path: bytes, status: os.stat_result) -> None:
+def _finish(source: DirCache, target: DirCache, path: bytes, status: os.stat_result) -> None:
     folder, name = target.locate(path)
     if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
         try:
@@ -129,11 +129,11 @@ def _finish(source: Folders, target: Folders, path: bytes, status: os.stat_resul
     os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):
         mode = source.mode(status) if isinstance(source, Tree) else stat.S_IMODE(status.st_mode)
-        folders.chmod_at(folder, name, mode)
+        dirfd.chmod_at(folder, name, mode)
 
 
-def imitate_folder(
-    view: Folders, source: bytes, target: bytes, status: os.stat_result, tree: Tree | None = None
+def copy_directory_attributes(
+    view: DirCache, source: bytes, target: bytes, status: os.stat_result, tree: Tree | None = None
 ) -> None:
     """Give `target` the attributes of `source`, which had this status.
 
@@ -142,7 +142,7 @@ def imitate_folder(
     """
     fd = view.open(target)
     try:
-        original = folders.through_proc(view.at(source))
+        original = dirfd.through_proc(view.at(source))
         for name in os.listxattr(original):
             if name.startswith("user."):
                 os.setxattr(fd, name, os.getxattr(original, name))

@@ -15,11 +15,11 @@ import time
 from typing import TYPE_CHECKING
 
 from chimera import paths
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import manifest, store
 
 if TYPE_CHECKING:
-    from chimera.workspace.store import Stored
+    from chimera.workspace.store import WorkspaceDir
 
 MAX_ENTRIES = 2000
 MAX_BYTES = 256 << 20
@@ -29,7 +29,7 @@ _TIMESTAMP_GRANULARITY = 2 * 10**9
 _SYNCFS = "import ctypes, os, sys; os.fork() or ctypes.CDLL(None).syncfs(int(sys.argv[1]))"
 
 
-def sync_manifest(workspace: Stored) -> None:
+def sync_manifest(workspace: WorkspaceDir) -> None:
     """Without it and the folders above it, files that a guest has synced could not be opened.
 
     It goes by paths, so any thread may call it, even when the workspace has been closed.
@@ -40,7 +40,7 @@ def sync_manifest(workspace: Stored) -> None:
         _sync_and_close(os.open(path, os.O_RDONLY))
 
 
-def sync_manifest_soon(workspace: Stored) -> None:
+def sync_manifest_soon(workspace: WorkspaceDir) -> None:
     """In a thread, since a disk that a guest keeps busy can take seconds."""
 
     def sync() -> None:
@@ -55,9 +55,9 @@ def sync_manifest_soon(workspace: Stored) -> None:
         sync()
 
 
-def flush(workspace: Stored, since: int) -> None:
+def flush(workspace: WorkspaceDir, since: int) -> None:
     """Sync the records, and the entries of the tree that changed after `since`, in nanoseconds."""
-    with folders.Folders(b".", workspace.fd) as top:
+    with dirfd.DirCache(b".", workspace.fd) as top:
         try:
             changed = _changed(top, since - _TIMESTAMP_GRANULARITY)
             is_synced = changed is not None and _sync_in_time(top, changed)
@@ -71,19 +71,19 @@ def flush(workspace: Stored, since: int) -> None:
         _start_syncfs(workspace)
 
 
-def _records(top: folders.Folders) -> list[bytes]:
+def _records(top: dirfd.DirCache) -> list[bytes]:
     found = {b"/" + name: top.stat(b"/" + name) for name in top.names(paths.ROOT)}
     return [path for path, status in found.items() if status and stat.S_ISREG(status.st_mode)]
 
 
-def _changed(top: folders.Folders, since: int) -> list[bytes] | None:
+def _changed(top: dirfd.DirCache, since: int) -> list[bytes] | None:
     """Files and then folders, or None if there is too much. Other entries go with their folder."""
     files, pending, size = _records(top), [b"/" + store.TREE], 0
     changed_folders = pending.copy()
     while pending:
         folder = pending.pop()
         fd = top.at(folder)
-        for name in folders.names_in(fd):
+        for name in dirfd.names_in(fd):
             status = os.stat(name, dir_fd=fd, follow_symlinks=False)
             is_changed = status.st_ctime_ns >= since
             if stat.S_ISDIR(status.st_mode):
@@ -98,7 +98,7 @@ def _changed(top: folders.Folders, since: int) -> list[bytes] | None:
     return files + changed_folders[::-1]
 
 
-def _sync_in_time(top: folders.Folders, changed: list[bytes]) -> bool:
+def _sync_in_time(top: dirfd.DirCache, changed: list[bytes]) -> bool:
     """Once all the writing has begun, the files share one commit of the file system's journal."""
     from chimera.linux import calls
 
@@ -130,13 +130,13 @@ def _sync_and_close(fd: int) -> None:
         os.close(fd)
 
 
-def _start_syncfs(workspace: Stored) -> None:
+def _start_syncfs(workspace: WorkspaceDir) -> None:
     """The process has none of the caller's descriptors, and not the workspace's lock."""
     import subprocess
 
     from chimera.linux import calls
 
-    fd = os.open(workspace.store.workspaces, folders.LIST)
+    fd = os.open(workspace.store.workspaces, dirfd.LIST)
     try:
         subprocess.run(
             [sys.executable or "", "-I", "-S", "-c", _SYNCFS, str(fd)],

@@ -10,27 +10,27 @@ from typing import Any, Self
 
 from chimera import errors, events, jsontext, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.workspace.store import Stored
+from chimera.workspace.store import WorkspaceDir
 
 _CHUNK = 1 << 16
 # No event that Chimera writes is nearly this long.
 _LONGEST_LINE = 1 << 20
 
 
-def read(stored: Stored, kinds: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
+def read(stored: WorkspaceDir, kinds: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
     """The events so far, oldest first. `stored` must stay open until the first has been taken."""
-    return _drained(Reader(stored, kinds))
+    return _drained(EventReader(stored, kinds))
 
 
-def _drained(reader: Reader) -> Iterator[dict[str, Any]]:
+def _drained(reader: EventReader) -> Iterator[dict[str, Any]]:
     with reader:
         yield from reader.more()
 
 
-class Reader:
+class EventReader:
     """Passes over lines that are no events, and holds a last line back until it is whole."""
 
-    def __init__(self, stored: Stored, kinds: Iterable[str] | None = None) -> None:
+    def __init__(self, stored: WorkspaceDir, kinds: Iterable[str] | None = None) -> None:
         self._stored, self._kinds = stored, _checked(kinds)
         self._fd: int | None = None
         self._partial = b""

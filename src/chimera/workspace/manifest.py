@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from chimera import jsontext, paths, text
-from chimera.hiding.visibility import Visibility
 from chimera.policy import options
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
+from chimera.policy.visibility.closed import Visibility
 
 FILE = b"manifest.json"
 FORMAT = 1
-OVERLAY, PORTABLE, MIXED = SPELLINGS = ("overlay", "portable", "mixed")
+OVERLAY, PORTABLE, MIXED = WHITEOUT_FORMATS = ("overlay", "portable", "mixed")
 SERVE = (b"(serve)",)
 """The command of a sandbox that stays."""
 _LATEST = 1 << 37  # in seconds. A date has a year of four digits.
@@ -99,7 +99,7 @@ def decode(raw: bytes) -> Manifest:
     )
     if manifest.created >= _LATEST:
         raise ValueError("its field created is missing or wrong")
-    if manifest.spelling not in SPELLINGS:
+    if manifest.spelling not in WHITEOUT_FORMATS:
         raise NewerFormatError(f"the spelling {text.quote(manifest.spelling)}")
     whiteout = manifest.whiteout
     if (whiteout or manifest.spelling != OVERLAY) and not (

@@ -10,18 +10,18 @@ import stat
 from typing import NamedTuple
 
 from chimera import paths, text
-from chimera.linux.folders import MISSING, Folders
+from chimera.linux.dirfd import MISSING, DirCache
 from chimera.linux.host import can_give
 from chimera.workspace import gitindex
-from chimera.workspace.holes import extents
+from chimera.workspace.sparse import extents
 from chimera.workspace.tree import Tree, is_whiteout, user_xattrs
 
-FILE, FOLDER, LINK, FIFO, OTHER = "file", "folder", "link", "fifo", "other"
+FILE, DIRECTORY, LINK, FIFO, OTHER = "file", "folder", "link", "fifo", "other"
 ABSENT, DELETED, UNKNOWN = "absent", "deleted", "unknown"
 
-_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFIFO: FIFO}
+_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: DIRECTORY, stat.S_IFLNK: LINK, stat.S_IFIFO: FIFO}
 
-MOST_HASHED = 256 << 20
+MAX_HASHED = 256 << 20
 """A larger file is known by its inode, size and time alone."""
 CHUNK = 1 << 20
 
@@ -101,7 +101,7 @@ def read_all(fd: int, size: int) -> bytes:
     return content
 
 
-def read_file(side: Folders, path: bytes, size: int) -> bytes:
+def read_file(side: DirCache, path: bytes, size: int) -> bytes:
     fd = side.open(path)
     try:
         return read_all(fd, size)
@@ -110,7 +110,7 @@ def read_file(side: Folders, path: bytes, size: int) -> bytes:
 
 
 def hash_open_file(path: bytes, fd: int, size: int) -> str:
-    if size <= CHUNK or (size <= MOST_HASHED and gitindex.is_index(path)):
+    if size <= CHUNK or (size <= MAX_HASHED and gitindex.is_index(path)):
         return hash_content(path, read_all(fd, size))
     digest = hashlib.sha256()
     for offset in range(0, size + 1, CHUNK):
@@ -118,14 +118,14 @@ def hash_open_file(path: bytes, fd: int, size: int) -> str:
     return digest.hexdigest()
 
 
-def examined(side: Folders, path: bytes, state: State, known_as: bytes = b"") -> State:
+def examined(side: DirCache, path: bytes, state: State, known_as: bytes = b"") -> State:
     """`state` with its digest and xattrs filled in, as far as they can be read."""
     try:
         if state.kind == LINK:
             return state._replace(digest=text.decode(side.readlink(path)))
-        if state.kind == FOLDER:
-            return state._replace(xattrs=hash_xattrs(folder_xattrs(side, path)))
-        if state.kind != FILE or state.size > MOST_HASHED:
+        if state.kind == DIRECTORY:
+            return state._replace(xattrs=hash_xattrs(directory_xattrs(side, path)))
+        if state.kind != FILE or state.size > MAX_HASHED:
             return state
         fd = side.open(path)
     except (PermissionError, FileNotFoundError):
@@ -137,11 +137,11 @@ def examined(side: Folders, path: bytes, state: State, known_as: bytes = b"") ->
         os.close(fd)
 
 
-def folder_xattrs(side: Folders, path: bytes) -> dict[str, bytes]:
+def directory_xattrs(side: DirCache, path: bytes) -> dict[str, bytes]:
     return user_xattrs(b"/proc/self/fd/%d" % side.at(path))
 
 
-def holds_xattrs(side: Folders) -> bool:
+def holds_xattrs(side: DirCache) -> bool:
     """If the tree's file system has none, a file that lacks them has not lost them."""
     try:
         os.getxattr(b"/proc/self/fd/%d" % side.at(paths.ROOT), "user.chimera")
@@ -168,7 +168,7 @@ def same(one: State, other: State) -> bool:
     return same_content(one, other) and same_attributes(one, other) and one.xattrs == other.xattrs
 
 
-def is_still(host: Folders, path: bytes, now: State, then: State, known_as: bytes = b"") -> bool:
+def is_still(host: DirCache, path: bytes, now: State, then: State, known_as: bytes = b"") -> bool:
     """Whether the host's entry, which is no folder, is as it was. A mere touch changes nothing.
 
     Times count only where there is no digest, since a write through a mapping may move none.
@@ -183,7 +183,7 @@ def is_still(host: Folders, path: bytes, now: State, then: State, known_as: byte
     return untouched if now.kind == FILE and not now.digest else same(now, then)
 
 
-def equal_files(one: Folders, other: Folders, path: bytes) -> bool:
+def equal_files(one: DirCache, other: DirCache, path: bytes) -> bool:
     """Compare two files of one size that are too large to be hashed."""
     with open(one.open(path), "rb", 0) as left, open(other.open(path), "rb", 0) as right:
         if user_xattrs(left.fileno()) != user_xattrs(right.fileno()):
@@ -198,7 +198,7 @@ def equal_files(one: Folders, other: Folders, path: bytes) -> bool:
         return os.fstat(fds[0]).st_size == os.fstat(fds[1]).st_size
 
 
-def allows(side: Folders, path: bytes, access: int) -> bool:
+def allows(side: DirCache, path: bytes, access: int) -> bool:
     """`os.access`, for a path of any length."""
     try:
         folder, name = side.locate(path)

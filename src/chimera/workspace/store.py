@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 from chimera import errors, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.policy import options
 from chimera.workspace import manifest
 
@@ -120,7 +120,7 @@ class Store:
             number = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
             raise self._unwritable(OSError(number, os.strerror(number)))
 
-    def create(self, first: Manifest | None = None) -> Stored:
+    def create(self, first: Manifest | None = None) -> WorkspaceDir:
         """A new, locked workspace. It stays out of listings until it has a manifest."""
         self.prepare()
         stored = None
@@ -128,10 +128,10 @@ class Store:
             while stored is None:
                 workspace_id = os.urandom(4).hex()
                 try:
-                    os.mkdir(self.folder_of(workspace_id), 0o700)
+                    os.mkdir(self.path_of(workspace_id), 0o700)
                 except FileExistsError:
                     continue
-                stored = Stored(self, workspace_id)
+                stored = WorkspaceDir(self, workspace_id)
             stored.lock()
             os.mkdir(TREE, 0o700, dir_fd=stored.fd)
             if first:
@@ -145,7 +145,7 @@ class Store:
             raise
         return stored
 
-    def create_unseen(self) -> Stored:
+    def create_unseen(self) -> WorkspaceDir:
         """A new, locked workspace that nobody can find until its `reveal`.
 
         If its process dies before that, the next call or `sweep` removes it.
@@ -153,12 +153,14 @@ class Store:
         self.prepare()
         try:
             self._sweep_unseen()
-            with _Turn(self.workspaces):  # No sweep may come between the folder and its lock.
+            with _DirectoryLock(
+                self.workspaces
+            ):  # No sweep may come between the folder and its lock.
                 workspace_id = os.urandom(4).hex()
-                while os.path.lexists(self.folder_of(workspace_id)):
+                while os.path.lexists(self.path_of(workspace_id)):
                     workspace_id = os.urandom(4).hex()
-                os.mkdir(self.folder_of(workspace_id) + _UNSEEN, 0o700)
-                stored = Stored(self, workspace_id, unseen=True)
+                os.mkdir(self.path_of(workspace_id) + _UNSEEN, 0o700)
+                stored = WorkspaceDir(self, workspace_id, unseen=True)
                 stored.lock()
             try:
                 os.mkdir(TREE, 0o700, dir_fd=stored.fd)
@@ -175,15 +177,17 @@ class Store:
             if not name.endswith(_UNSEEN):
                 continue
             try:
-                with Stored(self, text.decode(name.removesuffix(_UNSEEN)), unseen=True) as left:
-                    with _Turn(self.workspaces):
+                with WorkspaceDir(
+                    self, text.decode(name.removesuffix(_UNSEEN)), unseen=True
+                ) as left:
+                    with _DirectoryLock(self.workspaces):
                         is_orphan = left.try_lock(to_remove=True)
                     if is_orphan:
                         left.discard()
             except (FileNotFoundError, WorkspaceError):
                 continue  # It was finished or removed meanwhile.
 
-    def folder_of(self, workspace_id: str) -> bytes:
+    def path_of(self, workspace_id: str) -> bytes:
         return self.workspaces + b"/" + workspace_id.encode()
 
     def _listing(self) -> list[bytes]:
@@ -210,7 +214,7 @@ class Store:
         except OSError:
             return None
         try:
-            with Stored(self, workspace_id) as stored:
+            with WorkspaceDir(self, workspace_id) as stored:
                 is_idle = not stored.has(manifest.FILE) and stored.try_lock(to_remove=True)
                 return None if is_idle and not stored.has(manifest.FILE) else workspace_id
         except (FileNotFoundError, NotADirectoryError, WorkspaceError):
@@ -218,13 +222,13 @@ class Store:
         except OSError:
             return workspace_id
 
-    def open(self, reference: str) -> Stored:
+    def open(self, reference: str) -> WorkspaceDir:
         """Find a workspace by id, name or unique prefix of its id."""
         if not isinstance(reference, str) or not reference:
             raise UsageError("a workspace is given by its id or name, and this one is empty")
         if "://" in reference:
             raise UsageError("this takes no URL; `chimera workspace pull URL` gives an id for it")
-        if options.is_id(reference) and os.path.isdir(self.folder_of(reference)):
+        if options.is_id(reference) and os.path.isdir(self.path_of(reference)):
             found = [reference]
         elif options.is_name(reference) and (named := self.holder(reference)):
             found = [named]
@@ -235,7 +239,7 @@ class Store:
         if found:
             self._check_owner(os.stat(self.path))
             try:
-                return Stored(self, found[0])
+                return WorkspaceDir(self, found[0])
             except FileNotFoundError:
                 pass
         way_out = "`chimera workspace list` shows them"
@@ -245,7 +249,7 @@ class Store:
 
     def delete(self, path: bytes, workspace_id: str) -> None:
         """Remove a workspace's folder. It vanishes at once, and `sweep` finishes after a crash."""
-        discarded = self.folder_of(workspace_id) + _DISCARDED
+        discarded = self.path_of(workspace_id) + _DISCARDED
         try:
             os.rename(path, discarded)
         except OSError:
@@ -255,9 +259,9 @@ class Store:
 
     def _sweep_pins(self, *, cached_too: bool) -> None:
         if os.access(self.path + b"/pins", os.F_OK):
-            from chimera.workspace import pinstore
+            from chimera.workspace.pins import pin_store
 
-            pinstore.sweep(self.path, cached_too=cached_too)
+            pin_store.sweep(self.path, cached_too=cached_too)
 
     def sweep(self) -> None:
         """Finish removals that were interrupted, and remove what killed pulls left."""
@@ -273,15 +277,15 @@ class Store:
 
 def _remove(path: bytes) -> None:
     above, name = os.path.split(path)
-    with folders.Folders(above) as top:
-        folders.remove_tree(top.at(b"/"), name, hurry=True)
+    with dirfd.DirCache(above) as top:
+        dirfd.remove_tree(top.at(b"/"), name, hurry=True)
 
 
-class _Turn:
+class _DirectoryLock:
     """Lets one process at a time check a folder's entries and then change them."""
 
     def __init__(self, folder: bytes) -> None:
-        self._fd = os.open(folder, folders.LIST)
+        self._fd = os.open(folder, dirfd.LIST)
 
     def __enter__(self) -> None:
         fcntl.flock(self._fd, fcntl.LOCK_EX)
@@ -291,7 +295,7 @@ class _Turn:
         os.close(self._fd)
 
 
-class Stored:
+class WorkspaceDir:
     """One workspace's folder, held open. Whoever changes it holds its lock."""
 
     def __init__(
@@ -301,8 +305,8 @@ class Stored:
         self.store = store
         self.id = workspace_id
         self._suffix = _UNSEEN if unseen else b""
-        self.path = store.folder_of(workspace_id) + self._suffix + (part and b"/" + part)
-        self.fd = os.open(self.path, folders.LIST)
+        self.path = store.path_of(workspace_id) + self._suffix + (part and b"/" + part)
+        self.fd = os.open(self.path, dirfd.LIST)
         self.keeps_socket = False
         """Its sandbox has stopped in order to start again, and still listens."""
         self._manifest: Manifest | None = None
@@ -390,22 +394,22 @@ class Stored:
     def save(self, new: Manifest, *, sync: bool = False) -> None:
         if new.name and self.store.holder(new.name) != self.id:
             self._claim(new.name)
-        folders.replace_file(self.fd, manifest.FILE, new.encode(), sync=sync)
+        dirfd.replace_file(self.fd, manifest.FILE, new.encode(), sync=sync)
         if self._manifest and self._manifest.name != new.name:
             self._release(self._manifest.name)
         self._manifest = new
 
     def reveal(self, name: str | None) -> None:
         """Make one from `create_unseen`, which has its manifest by now, an ordinary workspace."""
-        os.rename(self.path, self.store.folder_of(self.id))
-        self.path, self._suffix = self.store.folder_of(self.id), b""
+        os.rename(self.path, self.store.path_of(self.id))
+        self.path, self._suffix = self.store.path_of(self.id), b""
         if name:
             self.save(self.manifest._replace(name=name))
 
     def _claim(self, name: str) -> None:
         link = self.store.names + b"/" + name.encode()
         try:
-            with _Turn(self.store.names):
+            with _DirectoryLock(self.store.names):
                 if os.path.islink(link) and not self.store.holder(name):
                     os.unlink(link)
                 os.symlink(self.id, link)
@@ -423,7 +427,7 @@ class Stored:
         """Once its folder has moved away, which has made the name free already."""
         if name := self._manifest and self._manifest.name:
             try:
-                with _Turn(self.store.names):
+                with _DirectoryLock(self.store.names):
                     if not self.store.holder(name):
                         os.unlink(self.store.names + b"/" + name.encode())
             except OSError:

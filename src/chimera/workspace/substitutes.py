@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import jsontext, paths, text
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.workspace import gitindex
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def announce(workspace: int, listed: Mapping[bytes, Substitute]) -> None:
     for path, each in listed.items():
         marks = {text.decode(name): bits for name, bits in each.marks.items()}
         rows[text.decode(path)] = {**each._asdict(), "marks": marks}
-    folders.replace_file(workspace, FILE, jsontext.dumps(rows).encode())
+    dirfd.replace_file(workspace, FILE, jsontext.dumps(rows).encode())
 
 
 def announced(workspace: int) -> dict[bytes, Substitute]:
@@ -62,10 +62,10 @@ def announced(workspace: int) -> dict[bytes, Substitute]:
 
 def write(tree: Tree, path: bytes, content: bytes, like: os.stat_result, mode: int) -> None:
     """In one step. git tells by its index's time which files to read, so that is kept too."""
-    folders.remove_tree(tree.workspace, _DRAFT)
-    fd = os.open(_DRAFT, folders.CREATE, 0o600, dir_fd=tree.workspace)
+    dirfd.remove_tree(tree.workspace, _DRAFT)
+    fd = os.open(_DRAFT, dirfd.CREATE, 0o600, dir_fd=tree.workspace)
     try:
-        folders.write_all(fd, content)
+        dirfd.write_all(fd, content)
         if like[4:6] != os.fstat(fd)[4:6] and host.can_give(like.st_uid, like.st_gid):
             os.chown(fd, like.st_uid, like.st_gid)
         os.chmod(fd, mode)
@@ -76,7 +76,7 @@ def write(tree: Tree, path: bytes, content: bytes, like: os.stat_result, mode: i
     os.rename(_DRAFT, name, src_dir_fd=tree.workspace, dst_dir_fd=tree.writable(folder))
 
 
-def read(side: folders.Folders, path: bytes) -> tuple[bytes, os.stat_result] | None:
+def read(side: dirfd.DirCache, path: bytes) -> tuple[bytes, os.stat_result] | None:
     """A regular file of the tree or the host, if it is there and not too large."""
     try:
         status = side.stat(path)
@@ -84,14 +84,14 @@ def read(side: folders.Folders, path: bytes) -> tuple[bytes, os.stat_result] | N
             return None
         with open(side.open(path), "rb") as file:
             return file.read(MAX_SIZE), os.fstat(file.fileno())
-    except (PermissionError, *folders.MISSING):
+    except (PermissionError, *dirfd.MISSING):
         return None
 
 
 def beside(index: bytes, name: bytes, tree: Tree) -> bytes:
     """The shared part of a split index, as the guest has it."""
     path = paths.join(paths.parent(index), name)
-    with folders.Folders(paths.ROOT) as top:
+    with dirfd.DirCache(paths.ROOT) as top:
         found = read(tree, path) or read(top, path)
     return found[0] if found else b""
 
@@ -100,9 +100,9 @@ def _unmarked(tree: Tree, path: bytes, it: Substitute) -> tuple[bytes, os.stat_r
     found = read(tree, path)
     if found is None or not it.marks:
         return found
-    from chimera.workspace import indexmarks
+    from chimera.workspace import gitindex
 
-    return indexmarks.unmark(found[0], it.marks, lambda name: beside(path, name, tree)), found[1]
+    return gitindex.unmark(found[0], it.marks, lambda name: beside(path, name, tree)), found[1]
 
 
 def _is_untouched(tree: Tree, it: Substitute, content: bytes, status: os.stat_result) -> bool:
@@ -129,4 +129,4 @@ def take_out(tree: Tree) -> None:
             elif it.marks:
                 write(tree, path, content, status, tree.mode(status))
     for name in (_DRAFT, FILE):
-        folders.remove_tree(tree.workspace, name)
+        dirfd.remove_tree(tree.workspace, name)

@@ -15,17 +15,17 @@ from typing import NamedTuple
 
 from chimera import errors, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.policy import options
 from chimera.workspace import manifest
 from chimera.workspace.manifest import Manifest
-from chimera.workspace.store import Store, Stored
+from chimera.workspace.store import Store, WorkspaceDir
 
 DAYS = 7
 _LIFETIME = DAYS * 86400
 
 
-class Entry(NamedTuple):
+class TrashEntry(NamedTuple):
     removed: float
     id: str
     path: bytes
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
             return None
 
 
-def put(stored: Stored) -> None:
+def put(stored: WorkspaceDir) -> None:
     """The caller holds the lock."""
     store = stored.store
     try:
@@ -58,7 +58,7 @@ def put(stored: Stored) -> None:
     stored.release_name()
 
 
-def _all(store: Store) -> list[Entry]:
+def _all(store: Store) -> list[TrashEntry]:
     try:
         names = os.listdir(store.trash)
     except FileNotFoundError:
@@ -69,16 +69,18 @@ def _all(store: Store) -> list[Entry]:
     for name in names:
         workspace_id, _, when = name.partition(b".")
         if options.is_id(text.decode(workspace_id)) and when.isdigit():
-            found.append(Entry(int(when) / 1e9, workspace_id.decode(), store.trash + b"/" + name))
+            found.append(
+                TrashEntry(int(when) / 1e9, workspace_id.decode(), store.trash + b"/" + name)
+            )
     return sorted(found)
 
 
-def entries(store: Store) -> list[Entry]:
+def entries(store: Store) -> list[TrashEntry]:
     """Those that can be restored, in the order of their removal."""
     return [entry for entry in _all(store) if entry.expires > time.time()]
 
 
-def find(store: Store, reference: str) -> list[Entry]:
+def find(store: Store, reference: str) -> list[TrashEntry]:
     """By id, name or unique prefix of the id. Several may have had one name, one after another."""
     if not isinstance(reference, str) or not reference:
         raise UsageError("a workspace is given by its id or name, and this one is empty")
@@ -94,7 +96,7 @@ def find(store: Store, reference: str) -> list[Entry]:
     return found
 
 
-def latest(store: Store, reference: str) -> Entry:
+def latest(store: Store, reference: str) -> TrashEntry:
     if found := find(store, reference):
         return found[-1]
     raise WorkspaceError(
@@ -104,9 +106,9 @@ def latest(store: Store, reference: str) -> Entry:
 
 
 @contextmanager
-def _locked(entry: Entry, doing: str) -> Iterator[None]:
+def _locked(entry: TrashEntry, doing: str) -> Iterator[None]:
     try:
-        fd = os.open(entry.path, folders.LIST)
+        fd = os.open(entry.path, dirfd.LIST)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX)
             yield
@@ -118,15 +120,15 @@ def _locked(entry: Entry, doing: str) -> Iterator[None]:
         raise WorkspaceError(errors.explain(error, f"{doing} workspace {entry.id}")) from None
 
 
-def restore(store: Store, entry: Entry) -> str | None:
+def restore(store: Store, entry: TrashEntry) -> str | None:
     """Returns a note if it could not get its name back."""
     store.prepare()
     its = entry.manifest()
     with _locked(entry, "restore"):
-        os.rename(entry.path, store.folder_of(entry.id))
+        os.rename(entry.path, store.path_of(entry.id))
     if not (its and its.name):
         return None
-    with Stored(store, entry.id) as stored:
+    with WorkspaceDir(store, entry.id) as stored:
         if stored.reclaim_name():
             return None
     return (
@@ -135,13 +137,13 @@ def restore(store: Store, entry: Entry) -> str | None:
     )
 
 
-def delete(store: Store, entry: Entry) -> None:
+def delete(store: Store, entry: TrashEntry) -> None:
     """For good. It leaves the trash first, so that nobody can restore half of it."""
     with _locked(entry, "delete"):
         store.delete(entry.path, entry.id)
 
 
-def expired(store: Store) -> list[Entry]:
+def expired(store: Store) -> list[TrashEntry]:
     return [entry for entry in _all(store) if entry.expires <= time.time()]
 
 

@@ -18,7 +18,7 @@ import stat
 from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
-from chimera.linux import folders, host, mounts
+from chimera.linux import dirfd, host, mounts
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
 
@@ -37,13 +37,13 @@ def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
-def is_folder(status: os.stat_result | None) -> bool:
+def is_directory(status: os.stat_result | None) -> bool:
     return status is not None and stat.S_ISDIR(status.st_mode)
 
 
-def is_opaque(side: folders.Folders, folder: bytes) -> bool:
+def is_opaque(side: dirfd.DirCache, folder: bytes) -> bool:
     try:
-        return os.getxattr(folders.through_proc(side.at(folder)), _OPAQUE) == b"y"
+        return os.getxattr(dirfd.through_proc(side.at(folder)), _OPAQUE) == b"y"
     except OSError as error:
         if error.errno in (errno.ENODATA, errno.ENOTSUP):
             return False
@@ -78,10 +78,10 @@ def raw_acl(path: bytes, name: str) -> bytes:
         return b""
 
 
-class Tree(folders.Folders):
+class Tree(dirfd.DirCache):
     def __init__(
         self,
-        stored: store.Stored,
+        stored: store.WorkspaceDir,
         *,
         locked: bool = True,
         described: Manifest | None = None,
@@ -90,7 +90,7 @@ class Tree(folders.Folders):
         """Without the lock a sandbox may be running, so nothing is lent or written."""
         try:
             super().__init__(top, stored.fd)
-        except folders.MISSING:
+        except dirfd.MISSING:
             raise stored.damaged("tree", "it is missing") from None
         self.workspace = stored.fd
         described = described or stored.manifest
@@ -104,7 +104,7 @@ class Tree(folders.Folders):
                 inode, path, mode = jsontext.loads(line)
                 self._lent.setdefault(inode, (text.encode(path), mode))
             self.give_back()
-            folders.remove_tree(stored.fd, _LENT)  # It may have held just one torn line.
+            dirfd.remove_tree(stored.fd, _LENT)  # It may have held just one torn line.
 
     def close(self) -> None:
         try:
@@ -129,7 +129,7 @@ class Tree(folders.Folders):
             journal = os.open(_LENT, flags, 0o600, dir_fd=self.workspace)
             try:
                 line = jsontext.dumps([status.st_ino, path, mode]) + "\n"
-                folders.write_all(journal, line.encode())
+                dirfd.write_all(journal, line.encode())
             finally:
                 os.close(journal)
             self._lent[status.st_ino] = (path, mode)
@@ -154,7 +154,7 @@ class Tree(folders.Folders):
     def stat(self, path: bytes) -> os.stat_result | None:
         try:
             return self.stat_in(*self.locate(path))
-        except folders.MISSING:
+        except dirfd.MISSING:
             return None
 
     def stat_in(self, folder: int, name: bytes) -> os.stat_result:
@@ -191,7 +191,7 @@ class Tree(folders.Folders):
     def set_opaque(self, folder: bytes, opaque: bool) -> None:
         """A portable tree cannot be given the mark, so there the host's names show through."""
         if opaque != self.is_opaque(folder) and (self.spelling == OVERLAY or not opaque):
-            path = folders.through_proc(self.writable(folder))
+            path = dirfd.through_proc(self.writable(folder))
             if opaque:
                 os.setxattr(path, _OPAQUE, b"y")
             else:
@@ -206,7 +206,7 @@ class Tree(folders.Folders):
         """overlayfs lists whiteouts in a folder that the host lacks, unless it has an origin."""
         if self.spelling == OVERLAY:
             try:
-                path = folders.through_proc(self.writable(folder))
+                path = dirfd.through_proc(self.writable(folder))
                 os.setxattr(path, _ORIGIN, b"", os.XATTR_CREATE)
             except FileExistsError:
                 pass

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from chimera.linux import folders
+from chimera.linux import dirfd
 from fuzz.native import layers, samples
 from support.scratch import need
 
@@ -98,5 +98,5 @@ def test_decoder(tmp_path):
 def test_lookups_and_listings(tmp_path):
     layers.make(tmp_path / "scenes", SEED)
     fuzz("lookup", tmp_path.resolve(), runs=2000, longest=128)
-    with folders.Folders(os.fsencode(tmp_path)) as top:
-        folders.remove_tree(*top.locate(b"/scenes"))
+    with dirfd.DirCache(os.fsencode(tmp_path)) as top:
+        dirfd.remove_tree(*top.locate(b"/scenes"))

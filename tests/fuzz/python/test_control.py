@@ -8,7 +8,8 @@ import struct
 
 import pytest
 
-from chimera.workspace import protocol, store
+from chimera.control import messages
+from chimera.workspace import store
 from fuzz.python import mutations
 from support.scratch import eventually
 
@@ -57,10 +58,13 @@ def _mutated(rng, project):
 
 
 def _exchange(folder, raw, fds):
-    with socket.socket(socket.AF_UNIX) as line, contextlib.closing(protocol.Reader(line)) as reader:
+    with (
+        socket.socket(socket.AF_UNIX) as line,
+        contextlib.closing(messages.MessageReader(line)) as reader,
+    ):
         line.settimeout(120)
         line.connect(store.control_address(folder))
-        line.sendmsg([raw], protocol.rights(fds))
+        line.sendmsg([raw], messages.rights(fds))
         while reader.fill():
             pass
         return [reply.word(b"event") for reply in iter(reader.take, None)]

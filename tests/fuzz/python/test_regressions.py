@@ -8,18 +8,19 @@ import tracemalloc
 import pytest
 
 from chimera import ChimeraError, Workspace, jsontext
-from chimera.network import sniffing
+from chimera.control import client
+from chimera.control.commands import CommandRequest
+from chimera.control.messages import Message
+from chimera.network.tcp import sniffing
 from chimera.policy import options
-from chimera.policy.model import Policy
-from chimera.session import client, grants
-from chimera.session.commands import Command
+from chimera.policy.options import Policy
+from chimera.supervisor import grants
 from chimera.workspace import manifest
 from chimera.workspace.archive import foreign
-from chimera.workspace.protocol import Message
 from fuzz.python import samples
 from fuzz.python.targets import wire
 from integration.workspace.test_archive import member, whole
-from support.workspaces import folder_of, read
+from support.workspaces import path_of, read
 
 
 @pytest.mark.parametrize("word", ["NaN", "-Infinity", "1e999"])
@@ -52,7 +53,7 @@ def test_a_recording_above_the_working_directory_is_a_policy_that_can_be_sent(sc
         {"record": "../x.har"}, bytes(scratch.project), bytes(scratch.home)
     ).policy
 
-    sent = jsontext.dumps(grants.pin(given).to_json())
+    sent = jsontext.dumps(grants.resolve_paths(given).to_json())
 
     assert Policy.from_json(json.loads(sent)).record == bytes(scratch.home / "x.har")
 
@@ -76,7 +77,7 @@ def test_a_senseless_report_of_an_end_is_an_error(field):
     reply = Message({b"event": [b"exited"], field[0]: [field[1]]})
 
     with pytest.raises(ChimeraError, match="makes no sense"):
-        client.outcome(reply, Command((b"x",), b"/", {}, None))
+        client.outcome(reply, CommandRequest((b"x",), b"/", {}, None))
 
 
 def test_a_manifest_has_a_date_that_can_be_shown():
@@ -88,7 +89,7 @@ def test_an_undo_takes_nothing_in_its_journal_on_trust(entered):
     entered.write({"notes": "old\n"})
     applied = Workspace.open(entered.run("echo new > notes").id)
     applied.apply()
-    journal = folder_of(entered, applied.id) / "undo/journal.jsonl"
+    journal = path_of(entered, applied.id) / "undo/journal.jsonl"
     good = journal.read_text()
 
     for old, new in (
@@ -123,12 +124,12 @@ def test_the_headers_of_an_archives_folders_do_not_stay_in_memory(entered, tmp_p
     finally:
         tracemalloc.stop()
 
-    assert len(os.listdir(folder_of(entered, arrived.id) / "tree")) == 40
+    assert len(os.listdir(path_of(entered, arrived.id) / "tree")) == 40
     assert peak < 8 << 20
 
 
 def test_an_archives_folders_count_towards_the_limit_on_nesting(entered, tmp_path, monkeypatch):
-    monkeypatch.setattr(foreign, "MOST_NESTING", 1000)
+    monkeypatch.setattr(foreign, "MAX_NESTING", 1000)
     folders = [member("tree" + "/a" * depth, tarfile.DIRTYPE) for depth in range(1, 20)]
     (tmp_path / "in.tar").write_bytes(whole(*folders))
 

@@ -6,8 +6,8 @@ import shlex
 
 import pytest
 
-from chimera.network.vault import placeholder
-from chimera.policy.logins import FORMS, LARGEST
+from chimera.network.credentials.vault import placeholder
+from chimera.policy.agents.logins import FORMATS, MAX_FILE_SIZE
 from support.denials import events
 from support.terminal import Terminal
 
@@ -262,7 +262,7 @@ def test_only_the_users_own_options_show_a_login(scratch):
 
 
 def merged(agent, hosts, guests):
-    form = FORMS[agent]
+    form = FORMATS[agent]
     return form.signed_in(hosts, form.parse(json.dumps(guests).encode()), form.credentials(hosts))
 
 
@@ -327,11 +327,11 @@ def test_a_token_has_the_form_of_one(token):
 
 
 @pytest.mark.parametrize(
-    "raw", [b"[]", b"[" * 100000, b"\xff", b"1" * 9000, b" " * (LARGEST + 1)], ids=range(5)
+    "raw", [b"[]", b"[" * 100000, b"\xff", b"1" * 9000, b" " * (MAX_FILE_SIZE + 1)], ids=range(5)
 )
 def test_a_file_has_the_form_of_one(raw):
     with pytest.raises(ValueError, match=r"^it (is no|has over)"):
-        FORMS["codex"].parse(raw)
+        FORMATS["codex"].parse(raw)
 
 
 def test_aiders_file_gets_its_key_and_no_other_variable(scratch):

@@ -6,10 +6,10 @@ import os
 import pytest
 
 from chimera import Sandbox
-from chimera.cli import run
+from chimera.cli.commands import run
 from chimera.errors import UsageError
-from chimera.policy import agentfolders, agents, agentsettings, logins
-from chimera.policy.model import AGENTS, Policy
+from chimera.policy.agents import api_settings, catalog, directories, logins
+from chimera.policy.options import AGENTS, Policy
 
 KEY = "dummy-key-0123456789"
 CLAUDE = ("api.anthropic.com", "claude.ai", "claude.com", "platform.claude.com")
@@ -39,7 +39,7 @@ def test_the_commands_name_picks_a_profile_and_one_line_says_so(policy, capfd, n
     assert line.startswith(f"chimera: profile {name}: reaches only {found.allow_host[0]}")
     assert "has its login renewed on the host" in line
     assert "--profile none" in line
-    assert name in agents.KNOWN.keys() & logins.FORMS.keys() & agentfolders.LOGINS.keys()
+    assert name in catalog.KNOWN.keys() & logins.FORMATS.keys() & directories.LOGINS.keys()
 
 
 @pytest.mark.parametrize("line", ["--profile none claude", "claude-code", "env claude", "pip"])
@@ -160,11 +160,11 @@ def test_aider_gets_the_providers_that_it_has_variables_for(policy):
 def test_codex_is_told_once_to_go_without_its_sandbox(typed, count):
     argv = tuple(typed.encode().split())
 
-    found = agents.command(Policy(agent=("codex",)), argv)
+    found = catalog.command(Policy(agent=("codex",)), argv)
 
     assert b" ".join(found).count(b"danger-full-access") == count
     assert found[1 - len(argv) :] == argv[1:]
-    assert agents.command(Policy(agent=("claude",)), argv) == argv
+    assert catalog.command(Policy(agent=("claude",)), argv) == argv
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,7 @@ OFF = '{"sandbox":{"enabled":false}}'
     ],
 )
 def test_claudes_last_settings_switch_its_sandbox_off(typed, run):
-    found = agents.command(Policy(agent=("claude",)), (b"claude", *typed.encode().split()))
+    found = catalog.command(Policy(agent=("claude",)), (b"claude", *typed.encode().split()))
 
     assert found == (b"claude", *run.encode().split())
 
@@ -230,7 +230,7 @@ def test_managed_settings_move_the_api_and_a_projects_do_not(policy, entered, mo
     entered.write({".claude/settings.json": moving("project.test")})
     entered.write({"../managed.d/1.json": moving("managed.test")})
     entered.write({"../.claude/settings.json": moving("user.test")})
-    monkeypatch.setattr(agentsettings, "CLAUDE_MANAGED", bytes(entered.home / "managed"))
+    monkeypatch.setattr(api_settings, "CLAUDE_MANAGED", bytes(entered.home / "managed"))
     consent = "--env ANTHROPIC_BASE_URL=https://project.test"
 
     found = policy("claude", ANTHROPIC_API_KEY=KEY)
@@ -272,7 +272,7 @@ def test_a_login_in_the_keyring_is_named_with_a_way_out(policy, entered, capfd):
     found = policy("codex")
 
     assert "sign in once with `chimera run codex login`" in capfd.readouterr().err
-    assert b"cli_auth_credentials_store=file" in agents.command(found, (b"codex", b"login"))
+    assert b"cli_auth_credentials_store=file" in catalog.command(found, (b"codex", b"login"))
 
 
 def test_a_resumed_workspace_is_not_widened(policy, entered):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from chimera.policy import agentfiles
+from chimera.policy.agents import own_files
 from support.isolated import PUBLIC
 from support.name_server import NameServer
 from support.web import Authority, Server
@@ -25,7 +25,7 @@ def found(scratch, agent, word):
 def files_of(scratch):
     """For each agent, its own, and those about other projects."""
     here, other = str(scratch.project), str(scratch.home / "other")
-    name = agentfiles._claude_name(here).decode()
+    name = own_files._claude_name(here).decode()
     return {
         "claude": (
             {

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from chimera import AsyncSandbox, ChimeraError, Sandbox
-from chimera.sandbox import bounded, files
+from chimera.api import capture, files
 from support.scratch import ENGINES, NO_NAMESPACES
 
 pytestmark = pytest.mark.usefixtures("entered")
@@ -57,11 +57,11 @@ def test_errors_and_bounds(entered, monkeypatch):
             with pytest.raises(ChimeraError, match=r"a path has|NUL"):
                 files.read(box, path)
         with pytest.raises(ChimeraError, match="up to 64 MiB"):
-            files.write(box, "big", bytes(files.MOST_BYTES + 1))
-        monkeypatch.setattr(files, "MOST_ENTRIES", 2)
+            files.write(box, "big", bytes(files.MAX_BYTES + 1))
+        monkeypatch.setattr(files, "MAX_ENTRIES", 2)
         listing = files.listing(box, ".")
         assert (len(listing.entries), listing.more) == (2, True)
-        done = bounded.run(box, bounded.Job(["seq", "100000"], most=14, timeout=60))
+        done = capture.run(box, capture.CaptureRequest(["seq", "100000"], most=14, timeout=60))
         assert done.stdout == (b"1\n2\n3\n4", 588895 - 14, b"100000\n")
     with Sandbox(rm=True, allow_exec="/usr/bin/true") as box:
         assert errno_of(files.read, box, "a") == errno.ENOEXEC

@@ -126,12 +126,12 @@ def test_run_imports_nothing_heavy(scratch, flags):
     program = f"""\
 import sys
 sys.path[:0] = {[chimera.__path__[0] + "/..", *sys.path]}
-from chimera.supervisor.loop import Loop
+from chimera.linux.loop import Loop
 Loop.after = lambda *_: None
 from chimera.cli import run
 assert run.main({shlex.split(flags + " true")}) == 0
 print(*sys.modules)
 """
     loaded = scratch.call([sys.executable, "-S", "-c", program]).stdout.split()
-    assert "chimera.walls.seccomp" in loaded
+    assert "chimera.isolation.seccomp" in loaded
     assert set(HEAVY) & set(loaded) == set()

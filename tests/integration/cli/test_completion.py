@@ -7,7 +7,8 @@ import shlex
 import pytest
 
 from chimera import Sandbox, cli
-from chimera.cli import completion, grammar
+from chimera.cli import grammar
+from chimera.cli.commands import completion
 from support.scratch import need
 from support.terminal import PROMPT, Terminal
 

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from chimera import ChimeraError, Sandbox, Workspace, cluster
-from chimera.cluster import orders
+from chimera.cluster import placement
 from chimera.cluster.node import bases, leases
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 from chimera.workspace.store import Store
 from support.scratch import snapshot
 
@@ -24,7 +24,7 @@ def push(scratch, script, name="base", **options):
 
 def branch(node, url):
     """The tree of a branch on the node."""
-    base = orders.place(url, {})[0].base if isinstance(url, str) else url
+    base = placement.place(url, {})[0].base if isinstance(url, str) else url
     with node.create() as new:
         bases.branch(node, base, new)
         return os.fsdecode(new.path) + "/tree"
@@ -56,12 +56,12 @@ def test_the_public_names_need_no_ray_until_they_are_used():
     ],
 )
 def test_limits_become_resources(policy, own, asked):
-    assert orders.resources(policy, {"CPU", "chimera_disk"}, own) == asked
+    assert placement.resources(policy, {"CPU", "chimera_disk"}, own) == asked
 
 
 def test_the_bases_limits_count_unless_others_are_given(entered):
     url = push(entered, "true", mem="1G", disk="1G")
-    policy = orders.place(url, {"disk": "2G"})[1]
+    policy = placement.place(url, {"disk": "2G"})[1]
     assert (policy.mem, policy.disk) == (1 << 30, 2 << 30)
 
 
@@ -70,7 +70,7 @@ def test_the_bases_limits_count_unless_others_are_given(entered):
     [({}, "none"), ({"net": "host"}, "host"), ({"allow_host": "example.test"}, None)],
 )
 def test_the_network_is_closed_unless_an_option_speaks_of_it(entered, options, net):
-    assert orders.place(None, options)[0].settings.policy.net == net
+    assert placement.place(None, options)[0].settings.policy.net == net
 
 
 @pytest.mark.parametrize("mode", ["700", "0"])
@@ -86,7 +86,7 @@ def test_branches_that_are_made_at_once_are_exact(entered, node, mode):
 
 
 def test_a_failed_fetch_is_made_good_by_the_next(entered, node):
-    base = orders.place(push(entered, "echo one > file"), {})[0].base
+    base = placement.place(push(entered, "echo one > file"), {})[0].base
     shelf = entered.root / "shelf"
     shelf.rename(entered.root / "aside")
     push(entered, "echo two > file")

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from chimera.walls import programs
+from chimera.engines.launcher import exec_allowlist
 from support.denials import events
 from support.scratch import program, python
 
@@ -43,7 +43,7 @@ def test_only_programs_below_the_paths_run(place):
 
 
 def test_the_loader_a_memfd_and_a_descriptor_are_no_way_around(place):
-    loader = os.fsdecode(next(filter(os.path.exists, programs.loaders(()))))
+    loader = os.fsdecode(next(filter(os.path.exists, exec_allowlist.loaders(()))))
     code = """
         import os
         memory = os.memfd_create("/../usr/bin/echo", 0)

@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from chimera.supervisor import questions
+from chimera.supervisor import asking
 from chimera.supervisor.asking import Denial
 from support.denials import calling, events, results
 from support.scratch import CHIMERA, NO_NAMESPACES, eventually, python
@@ -125,20 +125,20 @@ def test_a_client_of_a_warm_sandbox_is_asked_and_gets_its_terminal_back(scratch)
 class Asked:
     def __init__(self):
         self.open, self.settled = [], []
-        self.questions = questions.Questions(
+        self.questions = asking.QuestionQueue(
             lambda _, done: self.open.append(done), lambda *_: None
         )
 
     def put(self, subject, *, is_waiting=True):
         denial = Denial("call", subject)
-        self.questions.put(questions.Waiter(denial, lambda: is_waiting, self.settled.append))
+        self.questions.put(asking.Waiter(denial, lambda: is_waiting, self.settled.append))
 
 
 def test_a_flood_of_questions_is_bounded(monkeypatch):
     asked = Asked()
     for _ in range(1000):
         asked.put("ptrace")
-    assert (len(asked.open), len(asked.settled)) == (1, 1000 - questions.MOST_WAITING)
+    assert (len(asked.open), len(asked.settled)) == (1, 1000 - asking.MOST_WAITING)
     asked.open.pop()("once")
     assert asked.settled.count("once") == 1
     noes = 0
@@ -146,9 +146,9 @@ def test_a_flood_of_questions_is_bounded(monkeypatch):
         asked.open.pop()("no")
         asked.put("ptrace")
         noes += 1
-    assert (noes, len(asked.settled)) == (questions.MOST_NOES, 1000 + noes)
+    assert (noes, len(asked.settled)) == (asking.MOST_NOES, 1000 + noes)
     asked.put("syslog", is_waiting=False)
     assert not asked.open
-    monkeypatch.setattr(questions, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(asking, "QUIET_SECONDS", 0)
     asked.put("ptrace")
     assert len(asked.open) == 1

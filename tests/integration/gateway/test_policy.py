@@ -7,8 +7,9 @@ import pytest
 
 from chimera.gateway import rules
 from chimera.gateway.models import NewSandbox
-from chimera.policy import agents, options
-from chimera.policy.model import Policy
+from chimera.policy import options
+from chimera.policy.agents import catalog
+from chimera.policy.options import Policy
 from support.gateway import Box, Gateway, shared_host
 from support.isolated import PUBLIC
 from support.scratch import python
@@ -115,11 +116,11 @@ def test_nor_does_a_workspace_from_elsewhere(gateway):
 def test_other_variables_are_the_guests_alone(monkeypatch):
     monkeypatch.setenv("HOME", "/ours")
     policy = Policy(env=(b"HOME=/theirs", b"CODEX_HOME=/moved"))
-    found = agents.variables(policy)
+    found = catalog.variables(policy)
     assert (found[b"HOME"], found[b"CODEX_HOME"]) == (b"/ours", b"/moved")
     assert rules.looser(policy, policy) == []
     monkeypatch.setenv("CODEX_HOME", "/passed")
-    assert agents.variables(policy.plus(Policy(env=(b"CODEX_HOME",))))[b"CODEX_HOME"] == b"/passed"
+    assert catalog.variables(policy.plus(Policy(env=(b"CODEX_HOME",))))[b"CODEX_HOME"] == b"/passed"
 
 
 def test_a_workspace_that_saw_a_login_is_only_listed(gateway):

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from chimera.guard import build, places, programs, protocol
+from chimera.guard import build, guest_paths, protocol
+from chimera.guard.daemon import programs
 from support.scratch import CHIMERA, ScratchHost
 
 UNIT = Path(build.__file__).with_name("chimera-guard.service")
@@ -50,7 +51,7 @@ def dummy_shadow_files():
         upper, work = Path(temporary, "upper"), Path(temporary, "work")
         upper.mkdir()
         work.mkdir()
-        for path in places.SHADOW_FILES:
+        for path in guest_paths.SHADOW_FILES:
             (upper / os.path.basename(path).decode()).write_text("dummy\n")
         layers = f"lowerdir=/etc,upperdir={upper},workdir={work}"
         subprocess.run(["mount", "-t", "overlay", "-o", layers, "overlay", "/etc"], check=True)

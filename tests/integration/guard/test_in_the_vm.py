@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 
 import chimera
-from chimera.cli import doctor
-from chimera.cli import guard as cli
+from chimera.cli.commands import doctor
+from chimera.cli.commands import guard as cli
 from chimera.errors import SetupError
-from chimera.guard import layout, programs, protocol
-from chimera.guard.client import Client
-from chimera.guard.libbpf import Map
+from chimera.guard import layout, protocol
+from chimera.guard.client import GuardClient
+from chimera.guard.daemon import programs
+from chimera.guard.daemon.libbpf import Map
 from support.scratch import CHIMERA, RESTRICTED, eventually
 
 pytestmark = [pytest.mark.core, pytest.mark.root]
@@ -28,7 +29,7 @@ NO_RULES = {"deny": [], "exempt": []}
 def client(uid=0):
     os.seteuid(uid)
     try:
-        return contextlib.closing(Client())
+        return contextlib.closing(GuardClient())
     finally:
         os.seteuid(0)
 
@@ -208,9 +209,9 @@ def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(daemon, user_host
 
     # The entry of a sandbox that has ended meanwhile does not keep the old programs.
     daemon.crash()
-    sizes = layout.KEY.size, layout.FOLLOWER.size
+    sizes = layout.KEY.size, layout.SUBSCRIBER.size
     with contextlib.closing(Map(programs.PINS + b"/followers", *sizes)) as followers:
-        followers[layout.KEY.pack(1 << 40)] = bytes(layout.FOLLOWER.size)
+        followers[layout.KEY.pack(1 << 40)] = bytes(layout.SUBSCRIBER.size)
     daemon.start()
     assert not os.path.samestat(old, (pins / "rules").stat())
 

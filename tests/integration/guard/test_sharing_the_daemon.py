@@ -12,8 +12,9 @@ from unittest.mock import Mock
 import pytest
 
 from chimera.errors import SetupError, UsageError
-from chimera.guard import cgroups, client, layout, programs, protocol, registry, server, shares
-from chimera.session import guarding
+from chimera.guard import client, layout, protocol
+from chimera.guard.daemon import cgroups, programs, quotas, registry, server
+from chimera.supervisor import guard_link
 
 USER = 5
 
@@ -45,9 +46,9 @@ def connect(door):
 @pytest.fixture
 def loop(door, monkeypatch):
     """Its `go` takes one round."""
-    monkeypatch.setattr(shares, "payer_of", lambda _: USER)
+    monkeypatch.setattr(quotas, "account_of", lambda _: USER)
     monkeypatch.setattr(server, "_SWEEP_EVERY", 0.01)
-    serving = server.Server(Mock(sandboxes={}), door)
+    serving = server.GuardServer(Mock(sandboxes={}), door)
     stop, stopping = os.pipe()
     serving.go = lambda: serving._round(stop)
     yield serving
@@ -57,7 +58,7 @@ def loop(door, monkeypatch):
 
 
 def test_a_process_that_gains_rights_goes_back_where_it_was_found(tmp_path, monkeypatch):
-    plain = cgroups.Process(9, frozenset([USER]), frozenset([USER]), 0, True)
+    plain = cgroups.ProcessStatus(9, frozenset([USER]), frozenset([USER]), 0, True)
     found, made = tmp_path / "limited", tmp_path / "limited/guard"
     made.mkdir(parents=True)
     files = [folder / "cgroup.procs" for folder in (tmp_path, found, made)]
@@ -79,9 +80,9 @@ def test_a_process_that_gains_rights_goes_back_where_it_was_found(tmp_path, monk
 def test_a_client_waits_for_room_in_the_queue(door, connect, monkeypatch):
     door.listen(0)
     connect()
-    with monkeypatch.context() as hasty, pytest.raises(client.SilentError):
+    with monkeypatch.context() as hasty, pytest.raises(client.GuardTimeoutError):
         hasty.setattr(client, "PATIENCE", 0.02)
-        client.Client()
+        client.GuardClient()
 
     def make_room(waiter):
         time.sleep(0.05)
@@ -93,8 +94,8 @@ def test_a_client_waits_for_room_in_the_queue(door, connect, monkeypatch):
     thread = threading.Thread(target=make_room, args=[threading.get_ident()])
     thread.start()
     try:
-        with contextlib.suppress(client.GoneError):  # The door is not root's.
-            client.Client().close()
+        with contextlib.suppress(client.GuardGoneError):  # The door is not root's.
+            client.GuardClient().close()
     finally:
         thread.join()
         signal.signal(signal.SIGUSR1, usual)
@@ -107,10 +108,10 @@ def test_connections_are_accepted_in_batches_and_counted_by_payer(loop, connect,
     links = [connect() for _ in range(21)]
     loop.go()
     assert b"at most 20 connections" in links[-1].recv(999)
-    monkeypatch.setattr(shares, "payer_of", lambda _: shares.ROOT)
+    monkeypatch.setattr(quotas, "account_of", lambda _: quotas.ROOT)
     connect()
     loop.go()
-    assert loop._held == {USER: 20, shares.ROOT: 1}
+    assert loop._held == {USER: 20, quotas.ROOT: 1}
 
 
 @pytest.mark.parametrize("sent", [b"\1", protocol.message({"version": 1, "do": "sync"}), b""])
@@ -127,7 +128,7 @@ def test_every_turn_is_charged(loop, connect, sent):
 def test_a_user_over_the_budget_is_not_read_until_it_is_paid_off(loop, connect, monkeypatch):
     busy = connect()
     loop.go()
-    monkeypatch.setattr(shares, "payer_of", lambda _: USER + 1)
+    monkeypatch.setattr(quotas, "account_of", lambda _: USER + 1)
     other = connect()
     loop.go()
     loop._budget.spend(USER, time.monotonic(), time.monotonic() + 1000)
@@ -137,13 +138,13 @@ def test_a_user_over_the_budget_is_not_read_until_it_is_paid_off(loop, connect, 
     assert b"a JSON object" in other.recv(999)
     with pytest.raises(BlockingIOError):
         busy.recv(999)
-    loop._budget = shares.Budget()
+    loop._budget = quotas.TimeBudget()
     loop.go()
     assert b"a JSON object" in busy.recv(999)
 
 
 def test_a_user_who_keeps_the_daemon_busy_has_to_wait():
-    budget = shares.Budget()
+    budget = quotas.TimeBudget()
     for payer in (0, 5):
         budget.spend(payer, 100, 140)
     assert [budget.wait(payer, 140) for payer in (0, 5, 6)] == [0, 10, 0]
@@ -154,28 +155,28 @@ def test_a_subordinate_uid_counts_as_its_owner(tmp_path, monkeypatch):
     owner, first = pwd.getpwnam("nobody").pw_uid, 3_000_000_000
     listed = f"#\nnobody:{first}:2\n{owner}:{first + 2}:1\nroot:{first + 3}:1\nroot:{owner}:1\n"
     (tmp_path / "subuid").write_text(listed + f"no-such-user:{first + 4}:1\nnobody:0:1\n")
-    monkeypatch.setattr(shares, "SUBORDINATE_UIDS", tmp_path / "subuid")
-    shares._ranges.cache_clear()
-    payers = [shares.payer_of(uid) for uid in (0, owner, *range(first, first + 6))]
-    assert payers == [shares.ROOT, *[owner] * 4, *[shares.NAMELESS] * 3]
+    monkeypatch.setattr(quotas, "SUBORDINATE_UIDS", tmp_path / "subuid")
+    quotas._ranges.cache_clear()
+    payers = [quotas.account_of(uid) for uid in (0, owner, *range(first, first + 6))]
+    assert payers == [quotas.ROOT, *[owner] * 4, *[quotas.NAMELESS] * 3]
 
 
 def test_users_cannot_take_roots_sandboxes():
     each = layout.MOST_SANDBOXES_EACH
-    shares.check_room(4, [0, 1, 2] * each)
-    shares.check_room(0, [1, 2, 3] * each + [0] * (each - 1))
+    quotas.check_quota(4, [0, 1, 2] * each)
+    quotas.check_quota(0, [1, 2, 3] * each + [0] * (each - 1))
     for payer, payers in ((1, [1]), (4, [1, 2, 3]), (0, [0])):
         with pytest.raises(UsageError, match="at most 128 sandboxes"):
-            shares.check_room(payer, payers * each)
+            quotas.check_quota(payer, payers * each)
 
 
 @pytest.mark.parametrize("audits", [False, True])
 def test_the_tracepoints_outlast_the_daemon_only_for_a_record(audits):
-    known = object.__new__(registry.Registry)
+    known = object.__new__(registry.GuardRegistry)
     known._programs, known._unfollow = Mock(), Mock()
     entry = registry._entry(0, audits, 1, "")
-    known.sandboxes = {7: registry.Sandbox(Mock(id=7, is_empty=False), Mock(), entry)}
-    known._watches = {0: registry.Follower(layout.WATCH, Mock(), audits=True)}
+    known.sandboxes = {7: registry.GuardedSandbox(Mock(id=7, is_empty=False), Mock(), entry)}
+    known._watches = {0: registry.Subscriber(layout.WATCH, Mock(), audits=True)}
     known.close()
     assert known._programs.stop_tracing.called != audits
     known._programs.unload.assert_not_called()
@@ -199,22 +200,22 @@ def test_a_refused_path_does_not_hold_up_later_changes(monkeypatch, is_away):
 
     def request(do, deny=(), **_):
         if daemon.is_away:
-            raise client.GoneError("it has stopped")
+            raise client.GuardGoneError("it has stopped")
         if "/bad" in deny:
             raise SetupError("it refuses")
         if do == "rules":
             daemon.armed = deny
         return {"cgroup": 7}
 
-    monkeypatch.setattr(guarding, "Client", lambda _: Mock(request=request))
-    monkeypatch.setattr(guarding, "exposed_by", lambda _: None)
+    monkeypatch.setattr(guard_link, "GuardClient", lambda _: Mock(request=request))
+    monkeypatch.setattr(guard_link, "exposed_by", lambda _: None)
     situation, engine = Mock(policy=Mock(guard=False)), Mock(in_process=False)
-    sandbox = guarding.Guarding(Mock(), situation, engine, Mock(), Mock(), Mock())
+    sandbox = guard_link.GuardLink(Mock(), situation, engine, Mock(), Mock(), Mock())
     sandbox.register(1, set())
     daemon.is_away = is_away
     with pytest.raises(SetupError):
         sandbox.deny(b"/bad", insist=False)
-    with pytest.raises(client.GoneError) if is_away else contextlib.nullcontext():
+    with pytest.raises(client.GuardGoneError) if is_away else contextlib.nullcontext():
         sandbox.deny(b"/early", insist=False)
     daemon.is_away = False
     sandbox.deny(b"/late", insist=False)

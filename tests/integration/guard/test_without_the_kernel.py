@@ -12,11 +12,12 @@ import pytest
 
 import chimera
 from chimera.errors import SetupError, UsageError
-from chimera.guard import build, layout, libbpf, places, protocol, records, requests, rules
-from chimera.guard.cgroups import Process
+from chimera.guard import build, guest_paths, layout, protocol, records, rules
+from chimera.guard.daemon import libbpf, requests
+from chimera.guard.daemon.cgroups import ProcessStatus
 from chimera.guard.layout import DENY, EXEMPT
 from chimera.linux import abi, mounts, syscalls_aarch64, syscalls_x86_64
-from chimera.session.guarding import GuardedHider
+from chimera.supervisor.guard_link import GuardedHider
 from support.scratch import need
 
 
@@ -82,7 +83,7 @@ def test_the_programs_are_compiled_once(tmp_path, monkeypatch):
 )
 def test_both_sides_agree_on_the_layout(machine, table):
     facts = {
-        "sizeof(struct follower)": layout.FOLLOWER.size,
+        "sizeof(struct follower)": layout.SUBSCRIBER.size,
         "sizeof(struct header)": layout.HEADER.size,
         "sizeof(struct branch)": layout.BRANCH.size,
         "sizeof(struct node)": layout.NODE.size,
@@ -145,7 +146,7 @@ def test_a_bad_list_of_rules_is_refused(deny):
 
 
 def test_an_in_process_guests_path_is_denied_in_each_place():
-    own = places.Places((b"/h/state/tree",), (b"/opt/runtime",))
+    own = guest_paths.GuestPaths((b"/h/state/tree",), (b"/opt/runtime",))
     assert own.denied([b"/h/a"]) == {b"/h/a": b"/h/a", b"/h/state/tree/h/a": b"/h/a"}
     assert own.exempt(own.denied([b"/h/a"])) == []
     assert own.exempt(own.denied([b"/h", b"/opt"])) == [b"/h/state/tree", b"/opt/runtime"]
@@ -155,7 +156,7 @@ def test_an_in_process_guests_path_is_denied_in_each_place():
 
 def test_shadow_files_are_found_under_other_names():
     table = mounts.parse(b"1 1 8:1 / / rw - ext4 a rw\n2 1 8:1 /etc /mnt/etc rw - ext4 a rw\n")
-    found = places.shadow_files(table, [(b"/", b"/host"), (b"/etc/shadow", b"/s")])
+    found = guest_paths.shadow_files(table, [(b"/", b"/host"), (b"/etc/shadow", b"/s")])
     assert {b"/etc/gshadow", b"/mnt/etc/shadow", b"/host/mnt/etc/shadow-", b"/s"} <= set(found)
 
 
@@ -211,7 +212,7 @@ def test_records(raw, fields):
 
 
 def test_a_loss_is_counted_once():
-    tally = records.Tally()
+    tally = records.LossCounter()
     tally.known[layout.OPEN] = 4
     assert tally.losses([0, 9, 0, 1, 2]) == {"open": 5, "denied": 3}
     assert tally.losses([0, 9, 0, 1, 2]) == {}
@@ -237,6 +238,6 @@ def test_a_user_rules_only_a_process_that_has_no_more_rights(change):
     status = (
         b"Name:\tx\nPPid:\t1\nUid:\t5\t5\t5\t5\nGid:\t6\t6\t6\t6\nCapPrm:\t00\nNoNewPrivs:\t1\n"
     )
-    plain, raised = Process.parse(status), Process.parse(status.replace(*change))
+    plain, raised = ProcessStatus.parse(status), ProcessStatus.parse(status.replace(*change))
     assert [plain.may_be_ruled_by(uid) for uid in (0, 5, 6)] == [True, True, False]
     assert [raised.may_be_ruled_by(uid) for uid in (0, 5, 6)] == [True, False, False]

@@ -17,7 +17,7 @@ from wsproto import events
 
 from chimera.errors import UsageError
 from chimera.network.http import limits
-from chimera.network.http.secrets import Scrubber, Swaps
+from chimera.network.http.secrets import Scrubber, Substitutions
 from support.inspector import HOST, PLACEHOLDER, REAL
 
 pytestmark = pytest.mark.isolated
@@ -140,7 +140,7 @@ def test_pieces_are_scrubbed_as_the_whole_is():
         olds = {bytes(chance.choices(b"ab", k=chance.randint(1, 5))) for _ in range(2)}
         pairs = {old: b"<%d>" % n for n, old in enumerate(sorted(olds, key=len, reverse=True))}
         pieces = [bytes(chance.choices(b"aab.", k=chance.randint(0, 6))) for _ in range(6)]
-        scrubber = Scrubber(Swaps(pairs))
+        scrubber = Scrubber(Substitutions(pairs))
         found = b"".join(map(scrubber.feed, pieces)) + scrubber.feed(b".")
         swap = lambda match: pairs[match[0]]  # noqa: B023, E731
         assert found == re.sub(b"|".join(pairs), swap, b"".join(pieces) + b".")

@@ -5,7 +5,7 @@ That is a small tmpfs in a private namespace. Each flood is bounded, and then wa
 
 import pytest
 
-from chimera.supervisor.limits.reserve import BYTES, INODES, Gauge
+from chimera.isolation.limits.reserve import BYTES, INODES, Gauge
 from support import hosts
 from support.scratch import python
 

@@ -16,10 +16,10 @@ import pytest
 
 import chimera
 from chimera.errors import SetupError
+from chimera.isolation.limits import DEFAULT_PIDS, enforcer, guests
+from chimera.isolation.steps import SandboxSpec
 from chimera.linux import mounts
-from chimera.plan import Situation
-from chimera.policy.model import Policy
-from chimera.supervisor.limits import DEFAULT_PIDS, enforcer, guests
+from chimera.policy.options import Policy
 from support import hosts
 from support.scratch import CHIMERA, NO_NAMESPACES, eventually, need, python
 
@@ -261,7 +261,7 @@ def test_doctor_says_how_each_limit_is_enforced(scratch):
 def test_a_grant_that_shows_the_cgroups_is_refused():
     def check(point, granted):
         table = mounts.parse(b"1 0 0:1 / %s rw - cgroup2 cgroup2 rw\n" % point)
-        enforcer.check_out_of_reach(Situation(Policy(rw=(granted,)), None, table))
+        enforcer.check_out_of_reach(SandboxSpec(Policy(rw=(granted,)), None, table))
 
     check(b"/sys/fs/cgroup", b"/")
     check(b"/mnt/groups", b"/mnt/other")

@@ -48,7 +48,7 @@ def test_the_host_and_its_network_are_closed_until_a_hint_is_followed(each_engin
 def test_an_address_that_the_host_gains_is_its_own_at_once():
     code = """
         import ipaddress, subprocess
-        from chimera.network.ownaddresses import OwnAddresses, _can_bind
+        from chimera.network.discovery.own_addresses import OwnAddresses, _can_bind
         own = OwnAddresses()
         def check(spelled, expected):
             address = ipaddress.ip_address(spelled)

@@ -8,7 +8,7 @@ import struct
 
 import pytest
 
-from chimera.network import switchboard
+from chimera.network import broker
 from support.denials import events
 from support.isolated import PUBLIC
 from support.scratch import python
@@ -101,13 +101,13 @@ def test_a_connection_past_the_limit_is_refused_at_once(scratch):
             ["prlimit", "--nofile=1024:", *scratch.launcher(*NAT), "sh", "-c", python(script, ONE)]
         )
 
-    assert int(done.stdout) == switchboard.MOST_CONNECTIONS
+    assert int(done.stdout) == broker.MOST_CONNECTIONS
     assert "the limit of 2,048 connections refuses it" in done.stderr
 
 
 def test_a_run_with_no_rule_does_not_load_the_networks_thread(scratch):
     done = scratch.run(":", "--rm", env={"PYTHONPROFILEIMPORTTIME": "1"})
 
-    assert "chimera.session.run" in done.stderr
+    assert "chimera.supervisor.supervisor" in done.stderr
     assert "network.service" not in done.stderr
     assert "asyncio" not in done.stderr

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from chimera.errors import UsageError
-from chimera.hiding import patterns
+from chimera.policy.visibility import patterns
 
 FILES = [".env", "a/.env", "a/b/.env", "a/key.pem", "a/.envrc", "key.pem", "[id]/x", "i/y", "s*r"]
 

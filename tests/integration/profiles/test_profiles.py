@@ -7,7 +7,7 @@ import pytest
 from chimera import Sandbox
 from chimera.errors import UsageError
 from chimera.policy import options, profiles
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 
 SAMPLE = """\
 # café

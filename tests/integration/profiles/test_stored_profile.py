@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from chimera.policy import options
-from chimera.policy.model import Policy
+from chimera.policy.options import Policy
 
 STORED = Path(__file__).parent / "stored"
 AIDERS_MODEL_LIST = (

@@ -2,7 +2,7 @@
 
 import pytest
 
-from chimera.linux import folders
+from chimera.linux import dirfd
 from support.scratch import ScratchHost
 
 pytest.register_assert_rewrite("integration.remote.shared")
@@ -22,8 +22,8 @@ def there(here):
     other.host(START)
     with other.cleanup:
         yield other
-    with folders.Folders(bytes(other.root.parent)) as top:
-        folders.remove_tree(*top.locate(b"/other"))
+    with dirfd.DirCache(bytes(other.root.parent)) as top:
+        dirfd.remove_tree(*top.locate(b"/other"))
 
 
 @pytest.fixture

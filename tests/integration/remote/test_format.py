@@ -16,7 +16,7 @@ import pytest
 from chimera import ChimeraError, Workspace
 from chimera.remote import streams
 from integration.remote.shared import CHANGES, pull
-from support.workspaces import folder_of, picture, read
+from support.workspaces import path_of, picture, read
 
 STORED = Path(__file__).parent / "stored"
 
@@ -26,7 +26,7 @@ def check_sample(scratch, arrived):
     added = ["link", "many", *(f"many/{n:04}" for n in range(1, 1001)), "sparse", "twin"]
     expected = [*CHANGES, *(f"A {name}" for name in added)]
     assert scratch.diff(arrived) == sorted(expected, key=lambda line: line[2:])
-    manifest = json.loads((folder_of(scratch, arrived) / "manifest.json").read_text())
+    manifest = json.loads((path_of(scratch, arrived) / "manifest.json").read_text())
     assert manifest["policy"] == {"net": "none"}
     assert "status=0" in scratch.chimera("events", arrived).stdout
     scratch.host("sed -i s/line.9/user/ notes")
@@ -156,7 +156,7 @@ def test_grants_and_setuid_bits_do_not_come_in(entered, tmp_path):
 
     arrived = Workspace.pull(forge(tmp_path, rows, workspace={"policy": policy, "name": "mine"}))
 
-    folder = folder_of(entered, arrived.id)
+    folder = path_of(entered, arrived.id)
     assert json.loads((folder / "manifest.json").read_text())["policy"] == {"hide": ["/h"]}
     assert stat.S_IMODE((folder / "tree/f").stat().st_mode) == 0o755
     assert (folder / "tree/f").read_text() == "data"
@@ -168,7 +168,7 @@ def test_no_damage_gets_through_and_a_push_mends_a_pack_that_is_cut(entered, tmp
     url = original.push(f"file://{tmp_path}/work")
     (pack,) = tmp_path.glob("_chimera/packs/*")
     chance, refusals = random.Random(0), []
-    expected = picture(folder_of(entered, original.id) / "tree" / str(entered.project)[1:])
+    expected = picture(path_of(entered, original.id) / "tree" / str(entered.project)[1:])
     for file in (tmp_path / "work/000001.revision", pack):
         whole = file.read_bytes()
         for place in chance.sample(range(10, len(whole) - 10), 12):
@@ -181,7 +181,7 @@ def test_no_damage_gets_through_and_a_push_mends_a_pack_that_is_cut(entered, tmp
             except ChimeraError as error:
                 refusals.append(str(error))
             else:  # The hash covers a chunk's content, which a blow to zlib's trailer spares.
-                tree = folder_of(entered, arrived.id) / "tree"
+                tree = path_of(entered, arrived.id) / "tree"
                 assert picture(tree / str(entered.project)[1:]) == expected
                 assert arrived.diff() == original.diff()
                 entered.chimera("workspace", "rm", arrived.id)

@@ -17,7 +17,7 @@ from chimera import ChimeraError, ConflictError, Workspace
 from chimera.remote import address, bucket
 from integration.remote.shared import workspace
 from integration.remote.test_format import DATA, MIB, entry, forge, sha
-from support.workspaces import folder_of, read
+from support.workspaces import path_of, read
 
 
 @pytest.mark.parametrize("carrier", ["url", "tar"])
@@ -31,7 +31,7 @@ def test_a_run_takes_no_base_from_the_host_for_what_came_without_one(entered, tm
     rows += [entry(f"{top}/emptied", "opaque", 0o755)]
     arrived = Workspace.pull(forge(tmp_path, rows, workspace={"project": str(top)}))
     if carrier == "tar":
-        (folder_of(scratch, arrived.id) / "bases.jsonl").write_text("")
+        (path_of(scratch, arrived.id) / "bases.jsonl").write_text("")
         arrived.export(tmp_path / "in.tar")
         arrived = Workspace.import_(tmp_path / "in.tar")
 
@@ -46,7 +46,7 @@ def test_a_run_takes_no_base_from_the_host_for_what_came_without_one(entered, tm
 def test_a_killed_pull_is_invisible_and_the_next_removes_it(entered, tmp_path):
     url = forge(tmp_path, [entry("/f", size=4, parts=[[0, DATA]])])
     code = (
-        "import os, sys, chimera.remote.arrival as it\n"
+        "import os, sys, chimera.remote.builder as it\n"
         "it.Arrival.finish = lambda *_: os.kill(os.getpid(), 19)\n"
         "from chimera import Workspace; Workspace.pull(sys.argv[1], name='mine')"
     )
@@ -72,7 +72,7 @@ def test_a_listing_of_a_url_fetches_no_added_file(here, remote_dir):
     original, url = here.run(script).id, f"file://{remote_dir}/work"
     workspace(here, "push", original, url)
     (pack,) = remote_dir.glob("_chimera/packs/*")
-    big = (folder_of(here, original) / f"tree{here.project}/big").read_bytes()
+    big = (path_of(here, original) / f"tree{here.project}/big").read_bytes()
     pack.write_bytes(pack.read_bytes().replace(big, bytes(len(big))))
 
     there, local = (workspace(here, "diff", each, "--json").stdout for each in (url, original))

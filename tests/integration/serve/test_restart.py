@@ -11,7 +11,7 @@ from subprocess import PIPE
 import pytest
 
 from chimera import AsyncSandbox, ChimeraError, ConflictError, Sandbox
-from chimera.workspace import pausing
+from chimera.control import suspend
 from chimera.workspace.store import Store
 from support import canaries
 from support.scratch import eventually
@@ -216,7 +216,7 @@ def test_with_rm_every_kind_of_change_is_applied_twice_over(each_engine):
 def test_the_lock_stays_with_the_client_if_the_sandbox_is_killed(entered):
     box, notes = entered.serve(), []
     entered.exec(box, "touch made")
-    with Store().open(box.id) as stored, pausing.paused(stored, "test", notes.append):
+    with Store().open(box.id) as stored, suspend.suspended(stored, "test", notes.append):
         box.kill()
         box.wait()
         assert "is in use" in entered.chimera("workspace", "rm", box.id, status=1).stderr
@@ -227,7 +227,7 @@ def test_the_lock_stays_with_the_client_if_the_sandbox_is_killed(entered):
 
 def test_a_sandbox_that_is_told_to_end_waits_for_its_workspace(entered):
     box = entered.serve("--rm")
-    with Store().open(box.id) as stored, pausing.paused(stored, "test", lambda _: None):
+    with Store().open(box.id) as stored, suspend.suspended(stored, "test", lambda _: None):
         box.terminate()
         assert box.id in entered.chimera("ps").stdout
     assert (box.wait(), entered.workspaces()) == (0, [])

@@ -3,7 +3,7 @@
 import pytest
 
 from chimera import Applied, Change, ChimeraError, ConflictError, Workspace
-from support.workspaces import folder_of, read
+from support.workspaces import path_of, read
 
 pytestmark = pytest.mark.usefixtures("entered")
 
@@ -62,7 +62,7 @@ def test_branch_export_import_and_remove(project):
 def test_a_damaged_workspace_is_named_and_can_be_removed(project, file):
     workspace = Workspace.open(project.run("rm a").id)
     workspace.apply()
-    (folder_of(project, workspace.id) / file).write_text('["what"]\n')
+    (path_of(project, workspace.id) / file).write_text('["what"]\n')
 
     with pytest.raises(ChimeraError, match="is damaged"):
         workspace.undo()

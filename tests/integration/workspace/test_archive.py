@@ -12,7 +12,7 @@ import pytest
 from chimera import ChimeraError, Workspace
 from chimera.workspace.archive import reader
 from support.scratch import snapshot
-from support.workspaces import folder_of, read, refused
+from support.workspaces import path_of, read, refused
 
 WORK = "sed -i s/line.1/guest/ notes; rm -r a dir; mkdir dir; touch dir/new"
 CHANGES = ["D a", "D dir/b", "A dir/new", "D dir/sub", "M notes"]
@@ -20,7 +20,7 @@ CHANGES = ["D a", "D dir/b", "A dir/new", "D dir/sub", "M notes"]
 
 def test_a_branch_and_a_run_from_leave_the_original_alone(project):
     original = project.run(WORK, "--hide", "secret").id
-    before = snapshot(folder_of(project, original))
+    before = snapshot(path_of(project, original))
 
     branch = project.chimera("workspace", "branch", original, "--name", "try").stdout.strip()
     project.run("echo more >> dir/new; rm notes", "-w", "try")
@@ -29,7 +29,7 @@ def test_a_branch_and_a_run_from_leave_the_original_alone(project):
     assert done.stdout.split() == [".:", "dir", "notes", "dir:", "new"]
     assert project.diff(done.id) == [*CHANGES, "A other"]
     assert project.diff(branch) == [*CHANGES[:-1], "D notes"]
-    assert snapshot(folder_of(project, original)) == before
+    assert snapshot(path_of(project, original)) == before
     assert "is taken" in refused(project, original, "--name", "try", command="branch")
     assert len(os.listdir(project.state / "workspaces")) == 3
 

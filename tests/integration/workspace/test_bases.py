@@ -4,8 +4,8 @@ import mmap
 
 import pytest
 
-from chimera.workspace import revisions
-from support.workspaces import LINES, folder_of, read, refused, running
+from chimera.workspace.bases import revisions
+from support.workspaces import LINES, path_of, read, refused, running
 
 SWAP = "mv dir ../away; mv ../other dir"
 CLASHES = {
@@ -173,7 +173,7 @@ def test_git_status_on_the_host_during_the_run_is_no_conflict(repository, where)
 def test_git_status_in_the_sandbox_is_no_change(repository):
     workspace = repository.run("touch -d 2001-01-01 a; git status").id
 
-    tree = folder_of(repository, workspace) / "tree" / repository.project.relative_to("/")
+    tree = path_of(repository, workspace) / "tree" / repository.project.relative_to("/")
     assert (tree / ".git/index").read_bytes() != (repository.project / ".git/index").read_bytes()
     assert repository.diff(workspace) == []
 
@@ -192,7 +192,7 @@ def test_a_machine_crash_during_a_run_makes_apply_ask(project):
     with running(project) as guest:
         guest.do("echo guest > a")
         guest.process.kill()
-    manifest = folder_of(project, guest.id) / "manifest.json"
+    manifest = path_of(project, guest.id) / "manifest.json"
     manifest.write_text(manifest.read_text().replace('"boot":"', '"boot":"earlier'))
 
     assert "the machine went down" in refused(project, guest.id)

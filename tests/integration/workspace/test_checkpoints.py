@@ -9,7 +9,7 @@ from chimera import ChimeraError, ConflictError, Sandbox, Workspace
 from chimera.workspace import checkpoints
 from integration.workspace.test_crash import stop
 from support.scratch import IN_PROCESS, snapshot
-from support.workspaces import folder_of
+from support.workspaces import path_of
 
 
 def resume(workspace, script, **options):
@@ -66,14 +66,14 @@ def test_a_rollback_or_checkpoint_that_is_cut_short_is_whole_or_not_at_all(enter
     for count in itertools.count(0, 5):
         if not stop(workspace.checkpoint, count, fault):
             break
-    folder = folder_of(entered, workspace.id) / "checkpoints"
+    folder = path_of(entered, workspace.id) / "checkpoints"
     for name in sorted(path.name for path in folder.iterdir())[1:]:
         workspace.rollback(name)
         assert look(entered, workspace) == states[1]
 
 
 def look(scratch, workspace):
-    changes, folder = workspace.diff(), folder_of(scratch, workspace.id)
+    changes, folder = workspace.diff(), path_of(scratch, workspace.id)
     manifest = json.loads((folder / "manifest.json").read_text())
     bases = sorted((folder / "bases.jsonl").read_text().splitlines())
     return changes, snapshot(folder / "tree"), bases, manifest["entries"], manifest["size"]
@@ -143,9 +143,9 @@ def test_undone_work_stays_for_as_long_as_its_checkpoint(entered, monkeypatch):
     entered.chimera("workspace", "prune")
     workspace.rollback(applied)
     assert resume(workspace, "cat new") == "work\n"
-    monkeypatch.setattr(checkpoints, "MOST", 1)
+    monkeypatch.setattr(checkpoints, "MAX_CHECKPOINTS", 1)
     last = workspace.checkpoint()
-    assert [each.name for each in folder_of(entered, workspace.id).glob("checkpoints/*")] == [last]
+    assert [each.name for each in path_of(entered, workspace.id).glob("checkpoints/*")] == [last]
 
 
 def test_a_rollback_keeps_the_policy_and_the_events(entered):
@@ -160,7 +160,7 @@ def test_a_rollback_keeps_the_policy_and_the_events(entered):
 
 
 def test_the_oldest_go_past_the_count_or_the_disk_limit(entered, capfd, monkeypatch):
-    monkeypatch.setattr(checkpoints, "MOST", 2)
+    monkeypatch.setattr(checkpoints, "MAX_CHECKPOINTS", 2)
     workspace = begun("head -c 3000000 /dev/zero > big")
     assert [workspace.checkpoint() for _ in range(3)] == ["1", "2", "3"]
     assert "dropped checkpoint 1, the oldest" in capfd.readouterr().err
@@ -187,7 +187,7 @@ def test_checkpoints_go_with_their_workspace_and_not_before(entered):
 
 def test_a_checkpoint_that_lost_data_in_a_crash_is_suspect(entered):
     workspace = begun("echo data > made")
-    saved = folder_of(entered, workspace.id) / "checkpoints" / workspace.checkpoint()
+    saved = path_of(entered, workspace.id) / "checkpoints" / workspace.checkpoint()
     manifest = json.loads((saved / "manifest.json").read_text())
     (saved / "manifest.json").write_text(json.dumps({**manifest, "boot": "earlier"}))
     (saved / f"tree{entered.project}/made").write_text("")

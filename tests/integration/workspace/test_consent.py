@@ -4,14 +4,14 @@ import os
 
 import pytest
 
-from chimera.workspace import opened, store
+from chimera.workspace import store, view
 from chimera.workspace.apply import consent, planner
 from chimera.workspace.progress import SILENT
 from support.workspaces import LINES, read, refused
 
 
 def plan(workspace, force=False):
-    with store.Store().open(workspace) as stored, opened.reading(stored) as it:
+    with store.Store().open(workspace) as stored, view.reading(stored) as it:
         return planner.plan(it.changes, it.changes.deltas, 0, SILENT, force=force)
 
 

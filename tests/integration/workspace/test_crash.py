@@ -11,7 +11,7 @@ import pytest
 
 from chimera import ChimeraError, Workspace
 from chimera.linux import abi, calls
-from support.workspaces import folder_of, picture
+from support.workspaces import path_of, picture
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -123,7 +123,7 @@ class Scene:
         assert self.workspace.diff() == self.left
 
     def roll_back(self):
-        kept = os.listdir(folder_of(self._scratch_host, self.workspace.id))
+        kept = os.listdir(path_of(self._scratch_host, self.workspace.id))
         if any(name in ("undo", *PHASES) for name in kept):
             self.undo()
         assert self.look() == self.old
@@ -200,7 +200,7 @@ def _stop_halfway(scratch):
         assert stop(workspace.apply, count, "kill")
         if (scratch.project / "a").read_text() == "new\n":
             return workspace
-        if any(name in PHASES for name in os.listdir(folder_of(scratch, workspace.id))):
+        if any(name in PHASES for name in os.listdir(path_of(scratch, workspace.id))):
             workspace.undo()
 
 
@@ -211,7 +211,7 @@ def test_an_edit_made_after_the_crash_survives_the_roll_back(unsynced):
     words = unsynced.chimera("workspace", "undo", workspace.id).stderr
 
     assert unsynced.host("cat a b; ls -A").stdout == "mine\nold\na\nb\n"
-    (rescued,) = (folder_of(unsynced, workspace.id) / "rescued").iterdir()
+    (rescued,) = (path_of(unsynced, workspace.id) / "rescued").iterdir()
     assert rescued.read_text() == "old\n"
     assert str(rescued) in words
 

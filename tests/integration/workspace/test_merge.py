@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from chimera.workspace.review import lines
+from chimera.workspace import linediff
 from support.scratch import need
 
 ROUNDS = 40 * int(os.environ.get("CHIMERA_TEST_SEEDS", "12"))
@@ -29,7 +29,9 @@ ROUNDS = 40 * int(os.environ.get("CHIMERA_TEST_SEEDS", "12"))
 )
 def test_examples(base, ours, theirs, merged):
     for sides in ((ours, theirs), (theirs, ours)):
-        assert lines.merge(base.encode(), *map(str.encode, sides)) == (merged and merged.encode())
+        assert linediff.merge(base.encode(), *map(str.encode, sides)) == (
+            merged and merged.encode()
+        )
 
 
 def _edited(rng, base, word):
@@ -60,7 +62,7 @@ def _cases(tmp_path, repeated):
         git = subprocess.run(
             [need("git"), "merge-file", "-p", *texts], cwd=tmp_path, capture_output=True
         )
-        own = lines.merge(texts["base"], texts["ours"], texts["theirs"])
+        own = linediff.merge(texts["base"], texts["ours"], texts["theirs"])
         yield texts, own, None if git.returncode else git.stdout
 
 
@@ -79,7 +81,7 @@ def test_loses_no_line_where_lines_repeat(tmp_path):
         agreed += own == gits
         if own is not None:
             ours, base, theirs, merged = (
-                {line for line in lines.split(text) if len(line) > 2}
+                {line for line in linediff.split(text) if len(line) > 2}
                 for text in (*texts.values(), own)
             )
             assert merged == (ours & theirs) | (ours - base) | (theirs - base), texts
@@ -94,4 +96,4 @@ def test_a_long_file_with_many_edits():
         ours[number] = both[number] = b"ours\n"
         theirs[number + 5] = both[number + 5] = b"theirs\n"
 
-    assert lines.merge(*map(b"".join, (base, ours, theirs))) == b"".join(both)
+    assert linediff.merge(*map(b"".join, (base, ours, theirs))) == b"".join(both)

@@ -6,7 +6,7 @@ import pytest
 
 from chimera import Sandbox
 from chimera.errors import SetupError
-from chimera.workspace import pinning, pinstore
+from chimera.workspace.pins import pin_store, pinning
 from support.workspaces import LINES
 
 SEED = "git init -q -b main . && git add -A && git commit -qm first"
@@ -215,7 +215,7 @@ def test_a_rollback_goes_back_to_the_pin_of_its_checkpoint(entered):
 
 
 def test_a_large_pin_links_only_what_never_changes(entered, monkeypatch):
-    monkeypatch.setattr(pinstore, "MAX_SMALL_ENTRIES", 0)
+    monkeypatch.setattr(pin_store, "MAX_SMALL_ENTRIES", 0)
     scratch = seeded(entered)
     first, second = Sandbox(pin=True), Sandbox(pin=True)
     first.run(["true"], check=True)

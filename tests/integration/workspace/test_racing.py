@@ -13,11 +13,12 @@ import pytest
 
 from chimera import ChimeraError, ConflictError, Workspace
 from chimera.linux import calls
-from chimera.linux.folders import Folders
-from chimera.workspace.apply import relocation, renaming, writers
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import renames, writers
+from chimera.workspace.apply import relocation
 from integration.workspace.test_crash import _stop_halfway
 from support.scratch import CHIMERA
-from support.workspaces import LINES, folder_of, picture, read, refused, undo
+from support.workspaces import LINES, path_of, picture, read, refused, undo
 
 EDITED = LINES.replace("line 1", "guest")
 APPENDER = """
@@ -89,7 +90,7 @@ def test_writers_are_found_and_readers_are_not(tmp_path, monkeypatch, has_leases
         open(tmp_path / "written", "a"),
         _mapped(tmp_path / "mapped"),
         closing(sqlite3.connect(tmp_path / "db")) as database,
-        Folders(b"/") as host,
+        DirCache(b"/") as host,
     ):
         database.execute("create table t(a)")
         found = writers.Writers(host)
@@ -119,7 +120,7 @@ def test_a_program_that_opens_the_file_at_the_swap_writes_to_the_one_that_stays(
 
     def start_writer():
         writer.append(subprocess.Popen(["sh", "-c", "echo host >> a"], cwd=unsynced.project))
-        with Folders(b"/") as host:
+        with DirCache(b"/") as host:
             while writer[0].poll() is None:
                 if writers.Writers(host).has_writer(bytes(unsynced.project / "a")):
                     break
@@ -144,7 +145,7 @@ def test_lines_appended_to_an_applied_file_go_back_with_the_old_version(unsynced
 
     assert [read(unsynced, name) for name in "ab"] == [LINES + "host\n", "mine\n"]
     assert not _litter(unsynced)
-    assert not (folder_of(unsynced, workspace.id) / "rescued").exists()
+    assert not (path_of(unsynced, workspace.id) / "rescued").exists()
 
 
 def test_an_applied_file_that_the_host_rewrote_is_named_when_the_rest_goes_back(
@@ -158,7 +159,7 @@ def test_an_applied_file_that_the_host_rewrote_is_named_when_the_rest_goes_back(
     with pytest.raises(ChimeraError, match=r"taken back, except that .*/a has changed") as caught:
         workspace.apply()
 
-    (rescued,) = (folder_of(unsynced, workspace.id) / "rescued").iterdir()
+    (rescued,) = (path_of(unsynced, workspace.id) / "rescued").iterdir()
     assert rescued.read_text() == LINES
     assert str(rescued) in str(caught.value)
     assert not isinstance(caught.value, ConflictError)
@@ -248,7 +249,7 @@ def test_undo_refuses_a_file_that_is_open_for_writing(unsynced):
 def test_two_applies_take_turns_and_merge(unsynced, monkeypatch):
     first = _edit(unsynced, "a")
     second = unsynced.run("echo second >> a").id
-    exchange, started = renaming.exchange, []
+    exchange, started = renames.exchange, []
 
     def start_second(*arguments):
         started.append(
@@ -263,7 +264,7 @@ def test_two_applies_take_turns_and_merge(unsynced, monkeypatch):
         assert "waiting for another apply" in started[0].stderr.readline()
         exchange(*arguments)
 
-    monkeypatch.setattr(renaming, "exchange", start_second)
+    monkeypatch.setattr(renames, "exchange", start_second)
     first.apply()
 
     started[0].communicate()

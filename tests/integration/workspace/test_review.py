@@ -7,7 +7,8 @@ import shlex
 import pytest
 
 from chimera import Workspace
-from chimera.cli import console, workspace
+from chimera.cli.commands import workspace
+from chimera.cli.terminal import console
 from support.scratch import eventually, need
 from support.workspaces import picture, read
 

@@ -5,7 +5,7 @@ import json
 import pexpect
 import pytest
 
-from chimera.workspace.review import gitconfig
+from chimera.workspace.git import gitconfig
 from support.scratch import CHIMERA
 from support.workspaces import refused
 

@@ -6,13 +6,13 @@ import os
 import pytest
 
 from chimera import Workspace
-from support.workspaces import folder_of, read, refused
+from support.workspaces import path_of, read, refused
 
 SITE = ".local/lib/python3.11/site-packages"
 
 
 def edit_manifest(scratch, workspace, **fields):
-    file = folder_of(scratch, workspace) / "manifest.json"
+    file = path_of(scratch, workspace) / "manifest.json"
     file.write_text(json.dumps({**json.loads(file.read_text()), **fields}))
 
 

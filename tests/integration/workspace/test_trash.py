@@ -8,9 +8,9 @@ import time
 import pytest
 
 from chimera import ChimeraError, Workspace
-from chimera.cli import completion
+from chimera.cli.commands import completion
 from support.scratch import eventually
-from support.workspaces import folder_of, read, undo
+from support.workspaces import path_of, read, undo
 
 DAY = 86400
 
@@ -122,7 +122,7 @@ def test_old_entries_go_by_themselves(project, command):
 def test_a_damaged_workspace_can_be_removed(project, damage):
     job = project.run("echo guest | tee a new", "--name", "job").id
     project.apply(job, "a")
-    project.host(damage, cwd=folder_of(project, job))
+    project.host(damage, cwd=path_of(project, job))
 
     workspace(project, "rm", "job")
     assert trashed(project) == [job]

@@ -3,9 +3,8 @@
 import pytest
 
 from chimera import ChimeraError, Workspace
-from chimera.workspace import state
-from chimera.workspace.apply import records
-from support.workspaces import folder_of, picture, read, refused
+from chimera.workspace import state, undo_records
+from support.workspaces import path_of, picture, read, refused
 
 ROUNDS = ["echo one >> a; mkdir x; touch x/1", "echo two >> a; rm -r dir x/1", "mv x dir; rm a"]
 
@@ -30,7 +29,7 @@ def test_undo_goes_back_through_each_apply(project):
 
 
 def test_only_the_newest_records_are_kept(unsynced, monkeypatch):
-    monkeypatch.setattr(records, "MAX_RECORDS", 3)
+    monkeypatch.setattr(undo_records, "MAX_RECORDS", 3)
     workspace = Workspace.open(unsynced.run("touch 1 2 3 4 5").id)
     for name in "12345":
         workspace.apply(unsynced.project / name)
@@ -73,7 +72,7 @@ def test_a_checkpoint_keeps_the_work_of_several_applies_that_are_undone(project)
 def test_a_damaged_record_changes_nothing_and_blocks_nothing(project, damage):
     workspace = project.run("echo guest > a").id
     project.apply(workspace)
-    project.host(damage, cwd=folder_of(project, workspace) / "undo")
+    project.host(damage, cwd=path_of(project, workspace) / "undo")
 
     assert "is damaged" in refused(project, workspace, command="undo")
     project.run("echo again > a", "-w", workspace)
@@ -85,7 +84,7 @@ def test_a_record_without_the_newer_lines_is_undone(project):
     before = picture(project.project)
     workspace = project.run("echo guest > a; rm -r dir").id
     project.apply(workspace)
-    project.host("sed -i '/^..parent/d' journal.jsonl", cwd=folder_of(project, workspace) / "undo")
+    project.host("sed -i '/^..parent/d' journal.jsonl", cwd=path_of(project, workspace) / "undo")
 
     Workspace.open(workspace).undo()
 

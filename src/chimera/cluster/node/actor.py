@@ -14,23 +14,23 @@ from typing import IO, Any
 
 import ray
 
-from chimera.cluster.node.berth import Berth
-from chimera.cluster.orders import Order
+from chimera.api.arguments import Args, Path
+from chimera.api.process import Process
+from chimera.api.workspace import Change
+from chimera.cluster.node.sandbox import NodeSandbox
+from chimera.cluster.placement import NodeRequest
 from chimera.errors import ChimeraError, UsageError
-from chimera.linux import folders
-from chimera.sandbox.arguments import Args, Path
-from chimera.sandbox.process import Process
-from chimera.workspace.api import Change
+from chimera.linux import dirfd
 from chimera.workspace.archive import writer
 from chimera.workspace.progress import SILENT
 
-MOST_CALLS = 1000
+MAX_CALLS = 1000
 
 
-class Actor:
+class SandboxActor:
     def __init__(self) -> None:
-        self._host = Host()
-        self._threads = ThreadPoolExecutor(MOST_CALLS)
+        self._host = SandboxService()
+        self._threads = ThreadPoolExecutor(MAX_CALLS)
 
     async def call(self, method: str, *args: Any) -> tuple[Any, ChimeraError | None]:
         """An error goes back as a value, since Ray would wrap it in a class of its own."""
@@ -41,8 +41,8 @@ class Actor:
             return None, error
 
 
-class Host:
-    _berth: Berth
+class SandboxService:
+    _berth: NodeSandbox
 
     def __init__(self) -> None:
         self._turn = threading.RLock()
@@ -50,9 +50,9 @@ class Host:
         self._processes: dict[int, Process] = {}
         self._files: dict[int, IO[bytes]] = {}
 
-    def start(self, order: Order) -> tuple[str, str]:
+    def start(self, order: NodeRequest) -> tuple[str, str]:
         """The ids of the workspace and of the node."""
-        self._berth = Berth(order)
+        self._berth = NodeSandbox(order)
         try:
             self._bring_up()
         except BaseException:
@@ -111,7 +111,7 @@ class Host:
     def write(self, number: int, data: bytes) -> bool:
         """False if nobody reads any more."""
         with suppress(BrokenPipeError):
-            folders.write_all(self._files[number].fileno(), data)
+            dirfd.write_all(self._files[number].fileno(), data)
             return True
         return False
 

@@ -14,15 +14,15 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
 from chimera import events, paths
-from chimera.cluster.orders import Base
+from chimera.cluster.placement import PushedRevision
 from chimera.errors import WorkspaceError
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.remote.lineage import Lineage
 from chimera.workspace import bases, state
+from chimera.workspace.bases.walk import walk
 from chimera.workspace.copying import copy_tree
-from chimera.workspace.store import LINEAGE, TREE, Store, Stored
+from chimera.workspace.store import LINEAGE, TREE, Store, WorkspaceDir
 from chimera.workspace.tree import Tree
-from chimera.workspace.walk import walk
 
 KEPT, IDLE = 8, 3600
 """A base goes once it is not among the KEPT that were used last, and has been IDLE for seconds."""
@@ -32,10 +32,10 @@ _READY = b"ready"
 _TURN = b"turn"
 _CLOSED = b"closed"
 """The base has something that its owner cannot read, so copying it changes modes for a while."""
-_NEEDED = {state.FILE: 0o400, state.FOLDER: 0o500}
+_NEEDED = {state.FILE: 0o400, state.DIRECTORY: 0o500}
 
 
-def branch(node: Store, base: Base, into: Stored) -> None:
+def branch(node: Store, base: PushedRevision, into: WorkspaceDir) -> None:
     """Fill a new workspace, which is locked, with a copy of the base."""
     shelf = node.path + b"/cluster/bases"
     # What was fetched before a reboot may not have reached the disk whole.
@@ -47,7 +47,7 @@ def branch(node: Store, base: Base, into: Stored) -> None:
                 if not _has(own, _READY):
                     _evict(shelf)
                     _fetch(own, base)
-        with Stored(own, os.readlink(own.path + b"/" + _READY).decode()) as source:
+        with WorkspaceDir(own, os.readlink(own.path + b"/" + _READY).decode()) as source:
             if _has(own, _CLOSED):
                 with _turn(own):
                     _copy(source, into, locked=True)
@@ -64,7 +64,7 @@ def _in_use(folder: bytes) -> Iterator[None]:
     while True:
         os.makedirs(folder, 0o700, exist_ok=True)
         try:
-            fd = os.open(folder, folders.LIST)
+            fd = os.open(folder, dirfd.LIST)
         except FileNotFoundError:
             continue
         try:
@@ -84,12 +84,12 @@ def _turn(own: Store) -> Iterator[None]:
         yield
 
 
-def _fetch(own: Store, base: Base) -> None:
+def _fetch(own: Store, base: PushedRevision) -> None:
     from chimera.remote.pull import pull
 
-    with folders.Folders(own.path) as top:  # A worker may have died in the middle.
+    with dirfd.DirCache(own.path) as top:  # A worker may have died in the middle.
         for left in (own.workspaces, own.stage):
-            folders.remove_tree(*top.locate(left.removeprefix(own.path)))
+            dirfd.remove_tree(*top.locate(left.removeprefix(own.path)))
     with pull(own, base.url) as fetched:
         if not Lineage(fetched).has(base.revision):
             fetched.discard()
@@ -103,10 +103,10 @@ def _fetch(own: Store, base: Base) -> None:
         os.symlink(fetched.id, own.path + b"/" + _READY)
 
 
-def _copy(source: Stored, copy: Stored, *, locked: bool) -> None:
-    with Tree(source, locked=locked) as original, folders.Folders(TREE, copy.fd) as tree:
+def _copy(source: WorkspaceDir, copy: WorkspaceDir, *, locked: bool) -> None:
+    with Tree(source, locked=locked) as original, dirfd.DirCache(TREE, copy.fd) as tree:
         copy_tree(original, paths.ROOT, tree, paths.ROOT, lambda: None)
-    with folders.Folders(b".", source.fd) as old, folders.Folders(b".", copy.fd) as new:
+    with dirfd.DirCache(b".", source.fd) as old, dirfd.DirCache(b".", copy.fd) as new:
         for file in filter(source.has, (bases.FILE, bases.COPIES, events.FILE, LINEAGE)):
             copy_tree(old, b"/" + file, new, b"/" + file, lambda: None)
     copy.save(source.manifest._replace(created=time.time()))
@@ -120,12 +120,12 @@ def _evict(shelf: bytes) -> None:
     for name in sorted(used, key=used.__getitem__)[:-KEPT]:
         if time.time() - used[name] < IDLE:
             return
-        with suppress(BlockingIOError, FileNotFoundError), folders.Folders(shelf) as top:
-            fd = os.open(shelf + b"/" + name, folders.LIST)
+        with suppress(BlockingIOError, FileNotFoundError), dirfd.DirCache(shelf) as top:
+            fd = os.open(shelf + b"/" + name, dirfd.LIST)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.fstat(fd).st_nlink:
-                    folders.remove_tree(fd, _READY)
-                    folders.remove_tree(*top.locate(b"/" + name))
+                    dirfd.remove_tree(fd, _READY)
+                    dirfd.remove_tree(*top.locate(b"/" + name))
             finally:
                 os.close(fd)

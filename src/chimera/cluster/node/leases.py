@@ -16,9 +16,9 @@ from contextlib import suppress
 from functools import cache
 
 from chimera.errors import WorkspaceError
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.policy import options
-from chimera.workspace.store import Store, Stored
+from chimera.workspace.store import Store, WorkspaceDir
 
 # Ray ends a worker's children and its process group, so the shell is neither.
 _SWEEPER = 'exec 3<&0; { read -r _ <&3; exec "$@"; } &'
@@ -29,7 +29,7 @@ def _folder(store: Store) -> bytes:
     return store.path + b"/cluster/leases"
 
 
-class Lease:
+class WorkspaceLease:
     """A new workspace, which is discarded at `close` or when this process ends."""
 
     def __init__(self, store: Store) -> None:
@@ -58,7 +58,7 @@ class Lease:
             os.close(self._fd)
 
 
-def _discard(workspace: Stored) -> None:
+def _discard(workspace: WorkspaceDir) -> None:
     with suppress(WorkspaceError):  # It is gone already.
         if not workspace.try_lock(patience=1, to_remove=True):
             raise BlockingIOError(f"workspace {workspace.id} is in use")
@@ -104,11 +104,11 @@ def _reclaim(store: Store, workspace_id: str) -> bool:
                 fcntl.flock(lease, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
-            if os.path.isdir(store.folder_of(workspace_id)):
-                with Stored(store, workspace_id) as workspace:
+            if os.path.isdir(store.path_of(workspace_id)):
+                with WorkspaceDir(store, workspace_id) as workspace:
                     _discard(workspace)
-            with folders.Folders(store.workspaces) as top:  # A removal may have been cut short.
-                folders.remove_tree(*top.locate(b"/%s.discarded" % workspace_id.encode()))
+            with dirfd.DirCache(store.workspaces) as top:  # A removal may have been cut short.
+                dirfd.remove_tree(*top.locate(b"/%s.discarded" % workspace_id.encode()))
             os.unlink(path)
     except OSError:
         return not os.path.exists(path)

@@ -9,22 +9,21 @@ from typing import NamedTuple
 import ray
 
 from chimera import paths
+from chimera.api import arguments, capture
 from chimera.cluster.jobs import Job, Result
-from chimera.cluster.node.berth import Berth
-from chimera.cluster.orders import Order
+from chimera.cluster.node.sandbox import NodeSandbox
+from chimera.cluster.placement import NodeRequest
 from chimera.errors import ChimeraError
-from chimera.sandbox import arguments, bounded
-from chimera.workspace import opened
-from chimera.workspace.review import groups
-from chimera.workspace.review.patch import Patch
+from chimera.workspace import groups, view
+from chimera.workspace.review.patch import PatchWriter
 
-MOST_OUTPUT = MOST_PATCH = 8 << 20
+MAX_OUTPUT = MAX_PATCH = 8 << 20
 
 
 class Batch(NamedTuple):
     """What the commands of one `map` have in common."""
 
-    order: Order
+    order: NodeRequest
     shell: bool
     text: bool
     patch: bool
@@ -43,7 +42,7 @@ def run_job(batch: Batch, index: int, job: Job) -> Result:
     node = ray.get_runtime_context().get_node_id()
     result = replace(empty_result(index, job, text=batch.text), node=node)
     try:
-        with Berth(batch.order) as berth:
+        with NodeSandbox(batch.order) as berth:
             result = _run(berth, batch, job, result)
             result = replace(result, changes=berth.workspace.diff())
             if batch.patch:
@@ -57,13 +56,15 @@ def run_job(batch: Batch, index: int, job: Job) -> Result:
     return result
 
 
-def _run(berth: Berth, batch: Batch, job: Job, result: Result) -> Result:
+def _run(berth: NodeSandbox, batch: Batch, job: Job, result: Result) -> Result:
     given = job.input.encode() if isinstance(job.input, str) else job.input or b""
     words = arguments.command(job.args, {}, "/", None, (), shell=batch.shell).argv
-    bound = bounded.Job(words, MOST_OUTPUT, job.timeout, given, berth.path(job.cwd), job.env)
-    done = bounded.run(berth.box, bound)
+    bound = capture.CaptureRequest(
+        words, MAX_OUTPUT, job.timeout, given, berth.path(job.cwd), job.env
+    )
+    done = capture.run(berth.box, bound)
     out, err = (each.head + each.tail for each in (done.stdout, done.stderr))
-    err += "".join(f"chimera: {remark}\n" for remark in done.remarks).encode(errors="replace")
+    err += "".join(f"chimera: {warning}\n" for warning in done.warnings).encode(errors="replace")
     codec = ("utf-8", "replace") if batch.text else None
     return replace(
         result,
@@ -75,10 +76,10 @@ def _run(berth: Berth, batch: Batch, job: Job, result: Result) -> Result:
     )
 
 
-def _patch(berth: Berth) -> bytes | None:
+def _patch(berth: NodeSandbox) -> bytes | None:
     """Of the project, for `git apply` at its top. None if it is too large."""
-    with berth.store.open(berth.workspace.id) as stored, opened.reading(stored) as it:
-        project, patch, made = stored.manifest.project, Patch(it.changes), bytearray()
+    with berth.store.open(berth.workspace.id) as stored, view.reading(stored) as it:
+        project, patch, made = stored.manifest.project, PatchWriter(it.changes), bytearray()
         deltas = [
             delta
             for delta in it.changes.within([project])
@@ -89,6 +90,6 @@ def _patch(berth: Berth) -> bytes | None:
                 continue
             for line in patch.render(pair, project, binary=True):
                 made += line
-                if len(made) > MOST_PATCH:
+                if len(made) > MAX_PATCH:
                     return None
     return bytes(made)

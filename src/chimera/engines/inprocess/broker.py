@@ -16,12 +16,18 @@ from chimera.linux import abi
 if TYPE_CHECKING:
     import mmap
 
+    from chimera.engines.inprocess.code_cache import CodeCache
     from chimera.engines.inprocess.mailboxes import Mailboxes
-    from chimera.engines.inprocess.shelf import Shelf
     from chimera.engines.inprocess.upper import Upper
+    from chimera.isolation.steps import (
+        AuditProtocol,
+        EngineContext,
+        NetworkHooks,
+        PathHider,
+        SandboxSpec,
+    )
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Auditor, Hider, Running, Situation, Switchboard
-    from chimera.workspace.store import Stored
+    from chimera.workspace.store import WorkspaceDir
 
 _MOST_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
 # More than the channel's buffer holds.
@@ -58,7 +64,7 @@ def _is_for_network(asked: wire.Question) -> bool:
     return wire.ASK_RESOLVER <= asked.ask <= wire.ASK_ADDRESS
 
 
-def _switch(board: Switchboard, asked: wire.Question, way_back: int, sender: int) -> None:
+def _switch(board: NetworkHooks, asked: wire.Question, way_back: int, sender: int) -> None:
     def done(result: int) -> None:
         answer(way_back, result)
 
@@ -79,13 +85,13 @@ class Broker:
     def __init__(
         self,
         channel: socket.socket,
-        workspace: Stored,
-        situation: Situation,
+        workspace: WorkspaceDir,
+        situation: SandboxSpec,
         zones: dict[bytes, int],
         shared: wire.Shared,
         pen: mmap.mmap,
         mailboxes: Mailboxes | None,
-        shelf: Shelf | None,
+        shelf: CodeCache | None,
     ) -> None:
         self._channel, self._workspace, self._at = channel, workspace, situation
         self._zones, self._shared, self._pen = zones, shared, pen
@@ -95,12 +101,12 @@ class Broker:
         channel.setblocking(False)
         # Each request then says which process sent it, by this side's pid.
         channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._running: Running | None = None
+        self._running: EngineContext | None = None
         self._handles = Handles(workspace, situation, zones)
         self._upper: Upper | None = None
-        self._audit: Auditor | None = None
+        self._audit: AuditProtocol | None = None
 
-    def serve(self, running: Running) -> None:
+    def serve(self, running: EngineContext) -> None:
         self._running, self._audit = running, running.overseer.audit
         self._handles.outputs = running.outputs
         running.loop.watch(self._channel.fileno(), self._ready)
@@ -110,7 +116,7 @@ class Broker:
     def new_terminal(self) -> int:
         return self._handles.open(b"/dev/ptmx", os.O_RDWR)
 
-    def hider(self) -> Hider:
+    def hider(self) -> PathHider:
         from chimera.engines.inprocess.live import LiveRules
 
         return LiveRules(self._workspace, self._zones, self._pen, self._closed)

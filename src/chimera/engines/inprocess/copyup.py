@@ -8,22 +8,21 @@ import stat
 from collections.abc import Callable
 
 from chimera import paths
-from chimera.engines import standins
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import refuse
 from chimera.engines.inprocess.leaping import LeapingFolders, LeapingTree
 from chimera.engines.inprocess.zones import MASKED, is_copied, zone_at
-from chimera.linux import abi, calls, folders
-from chimera.workspace import pins, store
+from chimera.linux import abi, calls, dirfd
+from chimera.workspace import permissions, pins, store
+from chimera.workspace.bases.recorder import COPIED, REPLACED
 from chimera.workspace.copying import copy_content
-from chimera.workspace.recorder import COPIED, REPLACED
-from chimera.workspace.tree import OWN_XATTRS, is_folder, is_whiteout
+from chimera.workspace.tree import OWN_XATTRS, is_directory, is_whiteout
 
 
 class CopyUp:
     def __init__(
         self,
-        workspace: store.Stored,
+        workspace: store.WorkspaceDir,
         zones: dict[bytes, int],
         shared: wire.Shared,
         note: Callable[[bytes, str], None],
@@ -35,22 +34,22 @@ class CopyUp:
         self._pin = pins.of(workspace.fd)
         self._host = pins.Lower(self._pin) if self._pin else LeapingFolders(paths.ROOT)
         # Beside the guests' spares, but where they cannot reach.
-        folders.remove_tree(workspace.fd, store.DRAFTS)
+        dirfd.remove_tree(workspace.fd, store.DRAFTS)
         os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
         self._workspace = workspace
-        self._drafts = os.open(store.DRAFTS, folders.ANCHOR, dir_fd=workspace.fd)
+        self._drafts = os.open(store.DRAFTS, dirfd.ANCHOR, dir_fd=workspace.fd)
 
     def close(self) -> None:
         self._tree.close()
         self._host.close()
         os.close(self._drafts)
-        folders.remove_tree(self._workspace.fd, store.DRAFTS)
+        dirfd.remove_tree(self._workspace.fd, store.DRAFTS)
 
     def _on_host(self, path: bytes) -> os.stat_result | None:
         return None if zone_at(path, self._zones) in MASKED else self._host.stat(path)
 
     def _host_names(self, folder: bytes) -> list[bytes]:
-        if not is_folder(self._on_host(folder)):
+        if not is_directory(self._on_host(folder)):
             return []
         unruled = zone_at(paths.join(folder, b"."), self._zones)
         return [
@@ -69,7 +68,7 @@ class CopyUp:
         missing = [path]
         while (status := self._tree.stat(paths.parent(missing[-1]))) is None:
             missing.append(paths.parent(missing[-1]))
-        if not is_folder(status):
+        if not is_directory(status):
             raise refuse(errno.ENOENT)
         for each in reversed(missing):
             self._copy_one(each, fate)
@@ -84,7 +83,7 @@ class CopyUp:
         if original is None:
             raise refuse(errno.ENOENT)
         self._draft(path, original, empty=fate == REPLACED)
-        if not is_folder(original):
+        if not is_directory(original):
             self._shared.disguise(os.lstat(b"draft", dir_fd=self._drafts).st_ino, original)
         above, name = paths.split(path)
         folder = self._tree.writable(above)
@@ -107,7 +106,7 @@ class CopyUp:
         if kind in (stat.S_IFDIR, stat.S_IFREG):
             _copy_xattrs(
                 self._pin.real(path) if self._pin else path,
-                folders.through_proc(self._drafts, b"draft"),
+                dirfd.through_proc(self._drafts, b"draft"),
             )
         owner = original.st_uid if os.geteuid() == 0 else -1
         try:
@@ -117,10 +116,10 @@ class CopyUp:
         times = (original.st_atime_ns, original.st_mtime_ns)
         os.utime(b"draft", ns=times, dir_fd=self._drafts, follow_symlinks=False)
         if kind != stat.S_IFLNK:
-            os.chmod(b"draft", standins.mode(path, original), dir_fd=self._drafts)
+            os.chmod(b"draft", permissions.effective_mode(path, original), dir_fd=self._drafts)
 
     def _draft_file(self, path: bytes, original: os.stat_result, *, empty: bool) -> None:
-        with open(os.open(b"draft", folders.CREATE, 0o600, dir_fd=self._drafts), "wb", 0) as copy:
+        with open(os.open(b"draft", dirfd.CREATE, 0o600, dir_fd=self._drafts), "wb", 0) as copy:
             if not empty:
                 with open(self._host.open(path), "rb", 0) as source:
                     if not os.path.samestat(os.fstat(source.fileno()), original):
@@ -135,27 +134,27 @@ class CopyUp:
             mode = os.lstat(name, dir_fd=folder).st_mode
             if not stat.S_ISDIR(mode) or mode & 0o200:
                 raise
-            folders.chmod_at(folder, name, stat.S_IMODE(mode) | 0o200)
+            dirfd.chmod_at(folder, name, stat.S_IMODE(mode) | 0o200)
             try:
                 _rename(folder, name, new_folder, new_name, flags)
                 folder, name = new_folder, new_name
             finally:
-                folders.chmod_at(folder, name, stat.S_IMODE(mode))
+                dirfd.chmod_at(folder, name, stat.S_IMODE(mode))
 
     def _copy_all(self, top: bytes) -> None:
         """Have the tree hold all that the guest sees at and below `top`."""
         self._copy_up(top)
-        pending = [top] if is_folder(self._tree.stat(top)) else []
+        pending = [top] if is_directory(self._tree.stat(top)) else []
         while pending:
             folder = pending.pop()
             original = self._on_host(folder)
-            if original and is_folder(original):
+            if original and is_directory(original):
                 self._shared.disguise(os.fstat(self._tree.at(folder)).st_ino, original)
             for name in self._host_names(folder):
                 path = paths.join(folder, name)
                 if self._tree.stat(path) is None:
                     self._copy_one(path)
-                if is_folder(self._tree.stat(path)):
+                if is_directory(self._tree.stat(path)):
                     pending.append(path)
 
 

@@ -8,23 +8,26 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from chimera import native, plan
-from chimera.engines import grants
+from chimera import native
+from chimera.engines import path_checks
+from chimera.engines.inprocess import confinement as inprocess
 from chimera.engines.inprocess import wire, zones
 from chimera.engines.inprocess.broker import Broker
+from chimera.engines.inprocess.confinement import scopes_each_command
+from chimera.engines.launcher import confinement
 from chimera.errors import SetupError
-from chimera.linux import abi, folders
-from chimera.plan import Reach, Step, View
-from chimera.walls import build, inprocess, landlock, namespaces, seccomp
-from chimera.walls.inprocess import scopes_each_command
+from chimera.isolation import landlock, namespaces, seccomp
+from chimera.isolation import steps as plan
+from chimera.isolation.steps import ReadAllowlist, Step, View
+from chimera.linux import abi, dirfd
 from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
+    from chimera.engines.inprocess.code_cache import CodeCache
     from chimera.engines.inprocess.mailboxes import Mailboxes
-    from chimera.engines.inprocess.shelf import Shelf
-    from chimera.plan import Hider, Running, Situation, Trap
+    from chimera.isolation.steps import EngineContext, PathHider, SandboxSpec, Trap
 
 _PR_SET_SYSCALL_USER_DISPATCH = 59
 _DISPATCH = b"Syscall User Dispatch"
@@ -37,14 +40,14 @@ class _InProcessEngine:
     in_process = True
     trapped: tuple[str, ...] = ("security",)
 
-    def __init__(self, workspace: store.Stored) -> None:
+    def __init__(self, workspace: store.WorkspaceDir) -> None:
         self._workspace = workspace
         self._own: list[int] = []
         self._scoping = 0
         self._broker: Broker | None = None
         self._mailboxes: Mailboxes | None = None
 
-    def check(self, situation: Situation) -> None:
+    def check(self, situation: SandboxSpec) -> None:
         if not situation.landlock and not self.confines:
             raise SetupError(
                 f"the {self.name} engine needs Landlock to wall in writes, and this host has none"
@@ -54,15 +57,15 @@ class _InProcessEngine:
                 f"the state folder is mounted noexec, so the {self.name} engine could not run "
                 "what a guest builds; set CHIMERA_HOME to another folder"
             )
-        grants.check_not_system(situation.policy)
+        path_checks.check_not_system(situation.policy)
         with Tree(self._workspace) as tree:
-            grants.check_not_replaced(situation.policy, tree)
+            path_checks.check_not_replaced(situation.policy, tree)
         zones.check(situation)
 
-    def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
+    def prepare(self, situation: SandboxSpec, ahead: Callable[[list[Step]], None]) -> View:
         self.close()
         workspace, policy = self._workspace, situation.policy
-        folders.remove_tree(workspace.fd, store.WORK)
+        dirfd.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o711, dir_fd=workspace.fd)
         if situation.host.uid == 0:  # for guests that become another user; the state stays closed
             os.chmod(workspace.fd, 0o711)
@@ -73,12 +76,12 @@ class _InProcessEngine:
 
         with Tree(workspace) as tree:
             table, tops = zones.of(situation, tree), tree.names(b"/")
-        with folders.Folders(store.WORK, workspace.fd) as work:
+        with dirfd.DirCache(store.WORK, workspace.fd) as work:
             zones.furnish(work.at(b"/"), situation, table)
         runtime = os.fsencode(native.program(f"chimera-{self.name}"))
         self._open_own(situation, table, runtime, tops)
 
-        is_scoped = scopes_each_command(situation, listening=build.is_listening(situation))
+        is_scoped = scopes_each_command(situation, listening=confinement.is_listening(situation))
         if is_scoped and namespaces.shares_processes(situation):
             self._scoping = situation.landlock
         steps = []
@@ -93,13 +96,13 @@ class _InProcessEngine:
             steps + namespaces.fresh_proc(situation),
             writable=[*own, *policy.rw, *devices],
             refresh=[],
-            notes=grants.notes(situation),
-            reach=Reach(zones.readable(situation, table), runtime),
+            notes=path_checks.notes(situation),
+            reach=ReadAllowlist(zones.readable(situation, table), runtime),
             gaps=tuple(gaps),
         )
 
     def _open_own(
-        self, situation: Situation, table: dict[bytes, int], runtime: bytes, tops: list[bytes]
+        self, situation: SandboxSpec, table: dict[bytes, int], runtime: bytes, tops: list[bytes]
     ) -> None:
         """The runtime's own descriptors, in the order of native/runtime/thread.h."""
         workspace, handler, policy = self._workspace, situation.handler, situation.policy
@@ -123,9 +126,9 @@ class _InProcessEngine:
             )
         denied: frozenset[int] = frozenset()
         if policy.deny_syscall:
-            from chimera.walls import calls
+            from chimera.isolation import syscall_rules
 
-            denied = frozenset(abi.SYSCALLS[name] for name in calls.by_runtime(situation))
+            denied = frozenset(abi.SYSCALLS[name] for name in syscall_rules.by_runtime(situation))
         settings |= wire.SETTING_DENIED_CALLS * bool(denied)
         settings |= wire.SETTING_PROGRAMS * bool(policy.allow_exec)
         settings |= wire.SETTING_AUDIT * bool(policy.audit)
@@ -151,7 +154,7 @@ class _InProcessEngine:
         shared = wire.Shared(with_mailboxes=handler is not None)
         for name in tops:
             shared.expect(b"/" + name)
-        self._own = [terms, shared.fd, os.open(b".", folders.ANCHOR, dir_fd=workspace.fd)]
+        self._own = [terms, shared.fd, os.open(b".", dirfd.ANCHOR, dir_fd=workspace.fd)]
         if handler is not None:
             from chimera.engines.inprocess.mailboxes import Mailboxes
 
@@ -163,19 +166,19 @@ class _InProcessEngine:
         self._broker = Broker(
             ours, workspace, situation, table, shared, pen, self._mailboxes, shelf
         )
-        lower = os.open(pin.tree if pin else b".", folders.ANCHOR, dir_fd=workspace.fd)
+        lower = os.open(pin.tree if pin else b".", dirfd.ANCHOR, dir_fd=workspace.fd)
         self._own += [theirs.detach(), lower, os.open(runtime, os.O_PATH)]
 
-    def _shelf(self, terms: int, situation: Situation) -> Shelf | None:
+    def _shelf(self, terms: int, situation: SandboxSpec) -> CodeCache | None:
         return None
 
-    def falls_short(self, situation: Situation) -> bool:
+    def falls_short(self, situation: SandboxSpec) -> bool:
         return False
 
     def can_lack(self, step: Step) -> bool:
         return False
 
-    def attach(self, running: Running) -> Trap:
+    def attach(self, running: EngineContext) -> Trap:
         assert self._broker
         self._broker.serve(running)
         return self._broker.trap
@@ -184,7 +187,7 @@ class _InProcessEngine:
         if self._broker:
             self._broker.gather()
 
-    def hider(self, running: Running) -> Hider:
+    def hider(self, running: EngineContext) -> PathHider:
         assert self._broker
         return self._broker.hider()
 
@@ -217,7 +220,7 @@ class _InProcessEngine:
             self._mailboxes.check()
 
     def finish(self) -> None:
-        folders.remove_tree(self._workspace.fd, store.WORK)
+        dirfd.remove_tree(self._workspace.fd, store.WORK)
         os.chmod(store.TREE, 0o700, dir_fd=self._workspace.fd)
 
 
@@ -230,11 +233,11 @@ class TranslateEngine(_InProcessEngine):
     name = "translate"
     confines = True
 
-    def _shelf(self, terms: int, situation: Situation) -> Shelf | None:
-        from chimera.engines.inprocess import shelf
+    def _shelf(self, terms: int, situation: SandboxSpec) -> CodeCache | None:
+        from chimera.engines.inprocess import code_cache
 
-        room = shelf.room_for(situation.policy)
+        room = code_cache.room_for(situation.policy)
         try:
-            return shelf.Shelf(terms, room) if room else None
+            return code_cache.CodeCache(terms, room) if room else None
         except OSError:
             return None

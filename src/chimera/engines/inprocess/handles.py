@@ -16,15 +16,14 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chimera import paths
-from chimera.engines.inprocess import wire
+from chimera.engines.inprocess import confinement, wire
 from chimera.engines.inprocess.zones import zone_at
-from chimera.linux import abi, folders
-from chimera.walls import inprocess
+from chimera.linux import abi, dirfd
 from chimera.workspace import pins, store
 from chimera.workspace.tree import OWN_XATTRS
 
 if TYPE_CHECKING:
-    from chimera.plan import Situation
+    from chimera.isolation.steps import SandboxSpec
 
 _UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
 _MOST_LISTINGS = 4
@@ -45,7 +44,7 @@ def checked(path: bytes) -> bytes:
 
 class Handles:
     def __init__(
-        self, workspace: store.Stored, situation: Situation, zones: dict[bytes, int]
+        self, workspace: store.WorkspaceDir, situation: SandboxSpec, zones: dict[bytes, int]
     ) -> None:
         self._workspace, self._policy, self._zones = workspace, situation.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
@@ -53,7 +52,7 @@ class Handles:
         self._writable += (b"pipe:[", b"socket:[")
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
-        self._connects = inprocess.brokers_connect(situation)
+        self._connects = confinement.brokers_connect(situation)
         self._host_sockets: set[tuple[int, ...]] = set()
         """Those below --rw, by inode, since a guest can give them other names."""
         if situation.policy.rw and self._connects:
@@ -150,7 +149,7 @@ class Handles:
         if path in (b"/dev/ptmx", b"/dev/pts/ptmx"):
             return self._new_terminal(kept)
         if path == b"/dev/pts":
-            return os.open(path, folders.LIST)
+            return os.open(path, dirfd.LIST)
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
         for link in (b"/proc/self/fd/%d" % fd for fd in self.outputs):
@@ -228,9 +227,9 @@ class Handles:
         if zone in (wire.ZONE_DIRECT, wire.ZONE_SYSTEM):
             if path not in self._policy.socket and not paths.enclosing(path, self._policy.rw):
                 raise refuse(errno.ECONNREFUSED)
-            side = folders.Folders(paths.ROOT)
+            side = dirfd.DirCache(paths.ROOT)
         else:
-            side = folders.Folders(
+            side = dirfd.DirCache(
                 store.WORK if zone == wire.ZONE_PRIVATE else store.TREE, self._workspace.fd
             )
         with side:
@@ -241,7 +240,7 @@ class Handles:
         return handle
 
 
-def _handle(side: folders.Folders, path: bytes) -> int:
+def _handle(side: dirfd.DirCache, path: bytes) -> int:
     folder, name = side.locate(path)
     return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
 

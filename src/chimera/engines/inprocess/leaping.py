@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 
 from chimera import paths
-from chimera.linux import calls, folders
+from chimera.linux import calls, dirfd
 from chimera.workspace.tree import Tree
 
 _WORTH_A_LEAP = 3
 
 
-class LeapingFolders(folders.Folders):
+class LeapingFolders(dirfd.DirCache):
     def at(self, folder: bytes) -> int:
         if not self._open and folder.count(b"/") > _WORTH_A_LEAP:
             self._leap(paths.parent(folder))
@@ -20,7 +20,7 @@ class LeapingFolders(folders.Folders):
     def _leap(self, folder: bytes) -> None:
         """Whatever is unusual is left to the walk, which can lend itself permissions."""
         try:
-            fd = calls.openat2(self._root, folder[1:], folders.ANCHOR, calls.RESOLVE_NO_SYMLINKS)
+            fd = calls.openat2(self._root, folder[1:], dirfd.ANCHOR, calls.RESOLVE_NO_SYMLINKS)
         except OSError:
             return
         if os.fstat(fd).st_mode & 0o500 == 0o500:

@@ -24,7 +24,11 @@ class LiveRules:
     )
 
     def __init__(
-        self, workspace: store.Stored, zones: dict[bytes, int], pen: mmap.mmap, closed: set[bytes]
+        self,
+        workspace: store.WorkspaceDir,
+        zones: dict[bytes, int],
+        pen: mmap.mmap,
+        closed: set[bytes],
     ) -> None:
         """`closed` gets the paths, for the supervisor's side to refuse as well."""
         self._workspace, self._zones, self._pen, self._closed = workspace, zones, pen, closed

@@ -16,7 +16,7 @@ from chimera import syscalls
 from chimera.engines.inprocess import wire
 from chimera.errors import UsageError
 from chimera.linux import calls, host
-from chimera.syscalls import Fate, SystemCall, SystemCalls
+from chimera.syscalls import NoResult, SystemCall, SystemCalls
 
 ROOM = wire.LETTER_SIZE - wire.DATA_OFFSET
 
@@ -174,16 +174,16 @@ class Mailbox:
         result = self._report()
         return result if result > wire.RESTART else -errno.EFAULT
 
-    def perform(self, args: list[int | bytes]) -> int | Fate:
+    def perform(self, args: list[int | bytes]) -> int | NoResult:
         self._in_exec = self._about[0] in _EXECS
         try:
             self._send_call(wire.TOPIC_PERFORM, args)
             self._made = self._report()
         except _GoneError:
-            return Fate.REPLACED if self._replaced else Fate.ENDED
+            return NoResult.REPLACED if self._replaced else NoResult.ENDED
         finally:
             self._in_exec = False
-        return Fate.PUT_OFF if self._made == wire.RESTART else self._made
+        return NoResult.PUT_OFF if self._made == wire.RESTART else self._made
 
     def read(self, address: int, size: int) -> bytes | int:
         parts = []

@@ -15,7 +15,7 @@ from chimera.engines.inprocess.mailbox import Mailbox
 from chimera.errors import HandlerError
 
 if TYPE_CHECKING:
-    from chimera.plan import Loop
+    from chimera.isolation.steps import LoopProtocol
     from chimera.syscalls import SystemCalls
 
 LAST_WORDS = 2.0
@@ -34,9 +34,9 @@ class Mailboxes:
         self._lock = threading.Lock()
         self._raised: list[BaseException] = []
         self._alarm: int | None = os.eventfd(0)
-        self._loop: Loop | None = None
+        self._loop: LoopProtocol | None = None
 
-    def serve(self, loop: Loop) -> None:
+    def serve(self, loop: LoopProtocol) -> None:
         assert self._alarm is not None
         self._loop = loop
         loop.watch(self._alarm, self._sound)

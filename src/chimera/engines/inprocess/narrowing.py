@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 from chimera import paths, text
 from chimera.engines.inprocess import wire
 from chimera.errors import SetupError
-from chimera.hiding.places import MEMORY, NOTHING, READ_ONLY, SYSTEM, Places
-from chimera.linux import folders
+from chimera.linux import dirfd
+from chimera.policy.visibility.places import MEMORY, NOTHING, READ_ONLY, SYSTEM, Places
 
 if TYPE_CHECKING:
-    from chimera.policy.model import Policy
+    from chimera.policy.options import Policy
 
 # Private folders lie in the workspace's work folder, which has these names already.
 _TAKEN = (b"/spare", b"/closed-file", b"/closed-folder")
@@ -69,7 +69,7 @@ def furnish(work: int, policy: Policy) -> None:
     places = Places(policy)
     for path, place in places.all.items():
         if place.kind == MEMORY or places.around(paths.parent(path)).kind == MEMORY:
-            spot = folders.through_proc(work, path[1:])
+            spot = dirfd.through_proc(work, path[1:])
             os.makedirs(os.path.dirname(spot), exist_ok=True)
             if os.path.isdir(path):
                 os.makedirs(spot, exist_ok=True)

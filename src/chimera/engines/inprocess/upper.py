@@ -17,20 +17,20 @@ from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.copyup import CopyUp
 from chimera.engines.inprocess.handles import checked, refuse
 from chimera.engines.inprocess.zones import zone_at
-from chimera.hiding.resolve import MISSING
-from chimera.linux import abi, folders
-from chimera.plan import Situation
-from chimera.workspace import moves, store
-from chimera.workspace.recorder import APPENDED, COPIED, REPLACED
+from chimera.isolation.steps import SandboxSpec
+from chimera.linux import abi, dirfd
+from chimera.policy.visibility.hidden_paths import MISSING
+from chimera.workspace import rename_journal, store
+from chimera.workspace.bases.recorder import APPENDED, COPIED, REPLACED
 from chimera.workspace.state import DELETED
-from chimera.workspace.tree import is_folder, is_whiteout
+from chimera.workspace.tree import is_directory, is_whiteout
 
 
 class Upper(CopyUp):
     def __init__(
         self,
-        workspace: store.Stored,
-        situation: Situation,
+        workspace: store.WorkspaceDir,
+        situation: SandboxSpec,
         zones: dict[bytes, int],
         shared: wire.Shared,
         note: Callable[[bytes, str], None],
@@ -63,7 +63,7 @@ class Upper(CopyUp):
             else:
                 raise refuse(errno.ENOSYS)
         finally:
-            folders.remove_tree(self._drafts, b"draft")
+            dirfd.remove_tree(self._drafts, b"draft")
             self._tree.give_back()
             # Guests move folders too, and so does the user.
             self._tree.forget()
@@ -85,7 +85,7 @@ class Upper(CopyUp):
     def _enter(self, path: bytes) -> None:
         """Have the tree hold the folder of a name that is about to change."""
         self._copy_up(paths.parent(path))
-        if not is_folder(self._tree.stat(paths.parent(path))):
+        if not is_directory(self._tree.stat(paths.parent(path))):
             raise refuse(errno.ENOTDIR)
 
     def _check_empty(self, folder: bytes) -> None:
@@ -98,7 +98,7 @@ class Upper(CopyUp):
     def _remove(self, path: bytes, *, folder: bool) -> None:
         self._enter(path)
         status = self._seen(path)
-        if status is None or folder != is_folder(status):
+        if status is None or folder != is_directory(status):
             raise refuse(
                 errno.ENOENT if status is None else errno.ENOTDIR if folder else errno.EISDIR
             )
@@ -122,19 +122,19 @@ class Upper(CopyUp):
             self._forget(path, held)
 
     def _forget(self, path: bytes, gone: os.stat_result | None) -> None:
-        if gone and (is_folder(gone) or gone.st_nlink == 1):
+        if gone and (is_directory(gone) or gone.st_nlink == 1):
             self._shared.retire(gone.st_ino)
         self._tree.forget(path)
 
     def _unlink(self, above: int, name: bytes, held: os.stat_result) -> None:
         """Guests add to a folder without asking, so only the kernel's rmdir can call it empty."""
-        if not is_folder(held):
+        if not is_directory(held):
             os.unlink(name, dir_fd=above)
             return
-        folders.chmod_at(above, name, 0o700)
-        with folders.Folders(name, above) as inside:
+        dirfd.chmod_at(above, name, 0o700)
+        with dirfd.DirCache(name, above) as inside:
             fd = inside.at(paths.ROOT)
-            marks = [n for n in folders.names_in(fd) if is_whiteout(self._tree.stat_in(fd, n))]
+            marks = [n for n in dirfd.names_in(fd) if is_whiteout(self._tree.stat_in(fd, n))]
             for mark in marks:
                 os.unlink(mark, dir_fd=fd)
             try:
@@ -142,7 +142,7 @@ class Upper(CopyUp):
             except OSError:
                 for mark in marks:
                     self._tree.make_whiteout(fd, mark)
-                folders.chmod_at(above, name, stat.S_IMODE(held.st_mode))
+                dirfd.chmod_at(above, name, stat.S_IMODE(held.st_mode))
                 raise
 
     def _replace_with_draft(
@@ -152,12 +152,14 @@ class Upper(CopyUp):
         above, name = paths.split(path)
         if held is None and self._on_host(path):
             self._note(path, REPLACED)
-        if not (held and (is_folder(held) or is_folder(os.lstat(b"draft", dir_fd=self._drafts)))):
+        if not (
+            held and (is_directory(held) or is_directory(os.lstat(b"draft", dir_fd=self._drafts)))
+        ):
             flags = 0 if held or clobber else abi.RENAME_NOREPLACE
             self._move(self._drafts, b"draft", self._tree.writable(above), name, flags)
             self._forget(path, held)
             return
-        if is_folder(held):
+        if is_directory(held):
             self._tree.give_back()
             self._tree.chmod(path, 0o700)
         folder = self._tree.writable(above)
@@ -172,28 +174,28 @@ class Upper(CopyUp):
     def _place_spare(self, name: bytes, path: bytes) -> None:
         if b"/" in name or name in (b"", b".", b".."):
             raise refuse(errno.EINVAL)
-        with folders.Folders(store.WORK, self._workspace.fd) as work:
+        with dirfd.DirCache(store.WORK, self._workspace.fd) as work:
             self._move(work.at(b"/spare"), name, self._drafts, b"draft", 0)
         self._enter(path)
         above, made = (
             os.fstat(self._tree.at(paths.parent(path))),
             os.lstat(b"draft", dir_fd=self._drafts),
         )
-        if above.st_mode & stat.S_ISGID and (is_folder(made) or made.st_nlink == 1):
+        if above.st_mode & stat.S_ISGID and (is_directory(made) or made.st_nlink == 1):
             try:  # what it would have inherited, had it been made in its place
                 os.chown(b"draft", -1, above.st_gid, dir_fd=self._drafts, follow_symlinks=False)
             except PermissionError:
                 pass
-            if is_folder(made):
-                folders.chmod_at(self._drafts, b"draft", stat.S_IMODE(made.st_mode) | stat.S_ISGID)
+            if is_directory(made):
+                dirfd.chmod_at(self._drafts, b"draft", stat.S_IMODE(made.st_mode) | stat.S_ISGID)
         self._place_draft(path)
 
     def _place_draft(self, path: bytes) -> None:
         self._enter(path)
         if self._seen(path):
             raise refuse(errno.EEXIST)
-        if is_folder(os.lstat(b"draft", dir_fd=self._drafts)):
-            with folders.Folders(b".", self._drafts) as drafts:
+        if is_directory(os.lstat(b"draft", dir_fd=self._drafts)):
+            with dirfd.DirCache(b".", self._drafts) as drafts:
                 self._cover(drafts, b"/draft", path)
         self._replace_with_draft(path, self._tree.stat(path))
 
@@ -201,7 +203,7 @@ class Upper(CopyUp):
         folder, name = self._tree.locate(path)
         os.link(name, b"draft", src_dir_fd=folder, dst_dir_fd=self._drafts, follow_symlinks=False)
 
-    def _cover(self, side: folders.Folders, top: bytes, destination: bytes) -> None:
+    def _cover(self, side: dirfd.DirCache, top: bytes, destination: bytes) -> None:
         """Give the folder `top` whiteouts for what the host would show through it elsewhere."""
         pending = [(top, destination)]
         while pending:
@@ -214,7 +216,7 @@ class Upper(CopyUp):
                 held = side.stat(paths.join(folder, name))
                 if held is None:
                     os.symlink(self._whiteout, name, dir_fd=side.at(folder))
-                elif is_folder(held):
+                elif is_directory(held):
                     pending.append((paths.join(folder, name), paths.join(there, name)))
             if names:
                 os.utime(b".", ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=side.at(folder))
@@ -233,9 +235,9 @@ class Upper(CopyUp):
         if target and not exchanges:
             if flags == abi.RENAME_NOREPLACE or new in self._fixed:
                 raise refuse(errno.EEXIST if flags else errno.EBUSY)
-            if is_folder(moved) != is_folder(target):
-                raise refuse(errno.EISDIR if is_folder(target) else errno.ENOTDIR)
-            if is_folder(target):
+            if is_directory(moved) != is_directory(target):
+                raise refuse(errno.EISDIR if is_directory(target) else errno.ENOTDIR)
+            if is_directory(target):
                 self._check_empty(new)
         return moved
 
@@ -249,14 +251,14 @@ class Upper(CopyUp):
                 self._copy_all(source)
             except PermissionError:  # It holds something unreadable: let `mv` do what it can.
                 raise refuse(errno.EXDEV) from None
-            if is_folder(self._tree.stat(source)):
+            if is_directory(self._tree.stat(source)):
                 self._cover(self._tree, source, destination)
         self._tree.give_back()
         self._tree.forget()
         moved = self._check_rename(old, new, flags)  # Guests have gone on during the copying.
         if exchanges:
             self._move_in_tree(old, new, abi.RENAME_EXCHANGE)
-        elif is_folder(moved):
+        elif is_directory(moved):
             self._swap_with_whiteout(old, new, self._tree.stat(new), clobber=False)
         else:
             self._rename_file(old, new, clobber=not flags)
@@ -287,13 +289,13 @@ class Upper(CopyUp):
                     raise
                 os.unlink(b"draft", dir_fd=self._drafts)
         # For a moment it has both names, rather than the host's file showing at the old one.
-        moves.begin_twin(self._workspace, old, new)
+        rename_journal.begin_twin(self._workspace, old, new)
         try:
             self._link_to_draft(old)
             self._replace_with_draft(new, replaced, clobber=clobber)
             self._delete(old)
         finally:
-            moves.end(self._workspace)
+            rename_journal.end(self._workspace)
 
     def _swap_with_whiteout(
         self, old: bytes, new: bytes, held: os.stat_result | None, *, clobber: bool

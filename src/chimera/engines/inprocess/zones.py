@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import devices
-from chimera.engines.grants import SYSTEM
 from chimera.engines.inprocess import wire
+from chimera.engines.path_checks import SYSTEM
 from chimera.errors import SetupError
-from chimera.hiding.resolve import FILE, FOLDER, MISSING
-from chimera.linux import folders, mounts
-from chimera.walls import namespaces
+from chimera.isolation import namespaces
+from chimera.linux import dirfd, mounts
+from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
 from chimera.workspace.tree import Tree, is_whiteout
 
 if TYPE_CHECKING:
-    from chimera.hiding.resolve import Hidden
-    from chimera.plan import Situation
-    from chimera.policy.model import Policy
+    from chimera.isolation.steps import SandboxSpec
+    from chimera.policy.options import Policy
+    from chimera.policy.visibility.hidden_paths import Hidden
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
@@ -49,7 +49,7 @@ _CLOSING = {
 _TUN = os.makedev(10, 200)
 
 
-def check(situation: Situation) -> None:
+def check(situation: SandboxSpec) -> None:
     """Landlock only grants: it cannot take back a part of a folder that it has given."""
     policy = situation.policy
     if policy.rearranges:
@@ -92,7 +92,7 @@ def _ignores_case(path: bytes) -> bool:
     )
 
 
-def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
+def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
     policy = situation.policy
     zones = {b"/proc": wire.ZONE_SYSTEM, b"/sys": wire.ZONE_SYSTEM, b"/dev": wire.ZONE_PRIVATE}
     # Through a second /proc the supervisor would open its own files, and a second /dev has disks.
@@ -113,7 +113,7 @@ def of(situation: Situation, tree: Tree) -> dict[bytes, int]:
             continue
         held = tree.stat(path) if path in situation.hidden.asked else None
         if held and not is_whiteout(held):  # An earlier run has made it.
-            kind = FOLDER if stat.S_ISDIR(held.st_mode) else FILE
+            kind = DIRECTORY if stat.S_ISDIR(held.st_mode) else FILE
         if kind == MISSING or path in situation.hidden.state:
             zones[path] = wire.ZONE_MASKED
         else:
@@ -166,7 +166,7 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
     return zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)
 
 
-def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
+def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
     """The folders beside the way to each hidden path. Landlock grants these, and not the way."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
     covered = {
@@ -196,7 +196,7 @@ def readable(situation: Situation, zones: dict[bytes, int]) -> list[bytes]:
     return [*granted, b"/proc"]
 
 
-def furnish(work: int, situation: Situation, zones: dict[bytes, int]) -> None:
+def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
     """The guest's /dev, its private folders and files, and the placeholders for hidden paths."""
     policy = situation.policy
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
@@ -219,13 +219,13 @@ def furnish(work: int, situation: Situation, zones: dict[bytes, int]) -> None:
             os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
     for each in situation.provided:
         for path in (each.path, *(p for p in each.covers if zones.get(p) == wire.ZONE_PRIVATE)):
-            spot = folders.through_proc(work, path[1:])
+            spot = dirfd.through_proc(work, path[1:])
             os.makedirs(os.path.dirname(spot), exist_ok=True)
             with open(spot, "xb") as file:
                 file.write(each.content)
                 os.fchmod(file.fileno(), 0o444)
     for path in (*inner, b"/dev"):
-        folders.chmod_at(work, path[1:], 0o555)
+        dirfd.chmod_at(work, path[1:], 0o555)
     if policy.tmpfs:
         from chimera.engines.inprocess import narrowing
 

@@ -12,7 +12,7 @@ import os
 import stat
 from typing import TYPE_CHECKING
 
-from chimera import paths, plan, text
+from chimera import paths, text
 from chimera.engines.kernel import layout
 from chimera.engines.kernel.operations import (
     SAFE,
@@ -26,15 +26,24 @@ from chimera.engines.kernel.operations import (
     symlink,
 )
 from chimera.errors import SetupError
-from chimera.hiding.places import MEMORY, NOTHING, READ_ONLY, SHOWN, THROUGH, Place, Places, moved
-from chimera.hiding.resolve import FILE, FOLDER, MISSING
+from chimera.isolation import landlock, steps
+from chimera.isolation.steps import Step
 from chimera.linux import abi, mounts
-from chimera.plan import Step
-from chimera.walls import landlock
+from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
+from chimera.policy.visibility.places import (
+    MEMORY,
+    NOTHING,
+    READ_ONLY,
+    SHOWN,
+    THROUGH,
+    Place,
+    Places,
+    moved,
+)
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.masks import Masks
-    from chimera.plan import Situation
+    from chimera.isolation.steps import SandboxSpec
     from chimera.workspace.tree import Tree
 
 _GUEST = b"guest"
@@ -43,7 +52,7 @@ _SEALED = SAFE | abi.MS_RDONLY
 
 class Arrangement:
     def __init__(
-        self, situation: Situation, shape: layout.Layout, masks: Masks, tree: Tree
+        self, situation: SandboxSpec, shape: layout.Layout, masks: Masks, tree: Tree
     ) -> None:
         """Adds the mount points that the host lacks to `shape` and `masks`."""
         self._at, self._shape, self._masks, self._tree = situation, shape, masks, tree
@@ -56,8 +65,8 @@ class Arrangement:
         """The guest's paths that take writes and are no part of the ordinary view."""
         whole = abi.OPEN_TREE_CLONE | abi.AT_RECURSIVE | os.O_CLOEXEC
         self.steps = [
-            Step("open_tree", abi.AT_FDCWD, in_view(paths.ROOT), whole, into=plan.FD_A),
-            plan.send("whole", plan.FD_A),
+            Step("open_tree", abi.AT_FDCWD, in_view(paths.ROOT), whole, into=steps.FD_A),
+            steps.send("whole", steps.FD_A),
             *mkdir(_GUEST, 0o755),
         ]
         """They follow the ordinary view's, and end in the new root."""
@@ -91,7 +100,7 @@ class Arrangement:
         for point, mounted in at.mounts.items():
             if mounted.kind in mounts.NOT_FILES or point == b"/dev":
                 if paths.within(point, source) and mounted.kind != b"autofs":
-                    closed[point] = FOLDER if os.path.isdir(point) else FILE
+                    closed[point] = DIRECTORY if os.path.isdir(point) else FILE
         if at.landlock < landlock.ABI_SOCKET_PATHS:
             from chimera.linux import sockets
 

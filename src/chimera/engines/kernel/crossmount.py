@@ -18,21 +18,21 @@ from chimera import paths
 from chimera.engines.kernel import lookup
 from chimera.engines.kernel.lookup import Found
 from chimera.engines.kernel.mover import Mover
-from chimera.linux import abi, calls, folders
+from chimera.linux import abi, calls, dirfd
 from chimera.linux.notify import Listener, Notification
-from chimera.workspace import moves
-from chimera.workspace.store import Stored
+from chimera.workspace import rename_journal
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 
 class CrossMount:
     def __init__(
-        self, workspace: Stored, root: lookup.Root, crosses: Callable[[bytes, bytes], bool]
+        self, workspace: WorkspaceDir, root: lookup.Root, crosses: Callable[[bytes, bytes], bool]
     ) -> None:
         """`crosses` tells whether an entry may go between two paths, and needs help to."""
         self._workspace, self._root, self._crosses = workspace, root, crosses
         self._mover = Mover(workspace, root.fd)
-        self._journal = moves.SpareJournal(workspace)
+        self._journal = rename_journal.SpareJournal(workspace)
 
     def close(self) -> None:
         self._journal.close()
@@ -95,7 +95,7 @@ class CrossMount:
             source, target = tree.stat(old.path), tree.stat(new.path)
             if source and target and source.st_ino == target.st_ino and not flags:
                 return False
-            spare = moves.spare_name()
+            spare = rename_journal.spare_name()
             self._journal.begin(b"", [paths.join(paths.parent(new.path), spare)])
             above = os.dup(tree.at(paths.parent(old.path)))
             try:
@@ -112,7 +112,7 @@ class CrossMount:
 
     def _move_folder(self, old: Found, new: Found, flags: int) -> None:
         self._mover.move_up(old.path)
-        spare = moves.spare_name()
+        spare = rename_journal.spare_name()
         ends = [paths.join(paths.parent(end.path), spare) for end in (old, new)]
         with Tree(self._workspace, locked=False) as tree:
             _copy_up(tree, paths.parent(new.path), new.folder, b".")
@@ -156,7 +156,7 @@ def _copy_up(tree: Tree, path: bytes, folder: int, name: bytes) -> None:
             raise _error(errno.EXDEV) if is_foreign else error from None
 
 
-def _rename_in(tree: folders.Folders, old: bytes, new: bytes) -> None:
+def _rename_in(tree: dirfd.DirCache, old: bytes, new: bytes) -> None:
     above = os.dup(tree.at(paths.parent(old)))
     try:
         into, name = tree.locate(new)

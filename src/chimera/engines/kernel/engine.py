@@ -7,25 +7,25 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from chimera import paths, text
-from chimera.engines import grants
+from chimera.engines import path_checks
 from chimera.engines.kernel import layout, links, lookup, renames, rmdirs, syncs, system, view
 from chimera.engines.kernel.masks import Masks
-from chimera.engines.kernel.scaffold import Scaffold
+from chimera.engines.launcher import confinement
 from chimera.errors import SetupError
-from chimera.hiding import ssh
-from chimera.hiding.resolve import MISSING
-from chimera.linux import abi, deferred, folders, mounts
-from chimera.plan import OP_EXEC, Step, View
-from chimera.walls import build
+from chimera.isolation.steps import OP_EXEC, Step, View
+from chimera.linux import abi, async_close, dirfd, mounts
+from chimera.policy.visibility import ssh
+from chimera.policy.visibility.hidden_paths import MISSING
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
+from chimera.workspace.scaffold import Scaffold
 from chimera.workspace.tree import Tree, can_hold_deletions
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.arrangement import Arrangement
     from chimera.engines.kernel.crossmount import CrossMount
+    from chimera.isolation.steps import EngineContext, PathHider, SandboxSpec, Trap
     from chimera.linux.notify import Listener, Notification
-    from chimera.plan import Hider, Running, Situation, Trap
 
 OLDEST_KERNEL = (5, 12)
 _MOST_HELD = 32
@@ -38,7 +38,7 @@ class KernelEngine:
     confines = False
     trapped: tuple[str, ...] = (*renames.TRAPPED, *links.TRAPPED)
 
-    def __init__(self, workspace: store.Stored) -> None:
+    def __init__(self, workspace: store.WorkspaceDir) -> None:
         self._workspace = workspace
         self._scaffold = Scaffold()
         self._stored: dict[bytes, bool] = {}
@@ -53,13 +53,13 @@ class KernelEngine:
         self._removable: set[bytes] = set()
         """The layers that are mounts only because they are shown in a closed folder."""
 
-    def prepare(self, situation: Situation, ahead: Callable[[list[Step]], None]) -> View:
+    def prepare(self, situation: SandboxSpec, ahead: Callable[[list[Step]], None]) -> View:
         workspace, policy = self._workspace, situation.policy
         if self._stored:  # An earlier attempt failed, and the host may have changed since.
             self.finish()
             self._scaffold = Scaffold()
         with Tree(workspace) as tree:
-            grants.check_not_replaced(policy, tree)
+            path_checks.check_not_replaced(policy, tree)
             ahead(view.begin(situation, workspace.store.stage))
             shape = layout.survey(situation, tree)
             masks = Masks(situation, shape.layers, tree)
@@ -73,20 +73,20 @@ class KernelEngine:
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
             wanted = shape.scaffold + stored + _with_xattrs(shape, masks)
             self._scaffold.put_up(tree, wanted, situation.lower)
-        folders.remove_tree(workspace.fd, store.WORK)
+        dirfd.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
         work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
         for folder in work:
             os.mkdir(folder, 0o700, dir_fd=workspace.fd)
         self.trapped = KernelEngine.trapped + (syncs.TRAPPED if situation.is_kept else ())
-        is_volatile = build.is_listening(situation) or not situation.is_kept
+        is_volatile = confinement.is_listening(situation) or not situation.is_kept
         ahead(view.stored_layers(shape, masks, workspace.path, is_volatile))
 
         self._mounts = set(situation.mounts)
         granted = (*policy.ro, *policy.rw, *policy.socket)
         self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
         copied = {path: self._is_in_stored_layer(path) for path in policy.cow}
-        self._stored.update(dict.fromkeys((*granted, *grants.SYSTEM), False))
+        self._stored.update(dict.fromkeys((*granted, *path_checks.SYSTEM), False))
         self._stored.update(copied)
         secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
         self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
@@ -110,12 +110,12 @@ class KernelEngine:
             view.finish(situation, shape, masks, stand_ins, arrangement),
             writable=writable,
             refresh=view.refresh(overlays),
-            notes=shape.notes + grants.notes(situation),
-            chore=self._remove_marks(work),
+            notes=shape.notes + path_checks.notes(situation),
+            idle_task=self._remove_marks(work),
             confirm=lambda: layout.confirm(shape),
         )
 
-    def _find_removable(self, situation: Situation) -> set[bytes]:
+    def _find_removable(self, situation: SandboxSpec) -> set[bytes]:
         mounted = situation.hidden.visibility.shown.union(
             situation.pin.live if situation.pin else ()
         )
@@ -139,16 +139,16 @@ class KernelEngine:
                     os.chmod(path, 0o700, dir_fd=top)
                 os.unlink(marks[1] + b"/dirty", dir_fd=top)
                 for path in reversed(marks):
-                    held.append(os.open(path, folders.ANCHOR, dir_fd=top))
+                    held.append(os.open(path, dirfd.ANCHOR, dir_fd=top))
                     os.rmdir(path, dir_fd=top)
                 if len(held) >= _MOST_HELD:
-                    deferred.close(held)
+                    async_close.close(held)
                 yield
         finally:
-            deferred.close(held)
+            async_close.close(held)
 
-    def check(self, situation: Situation) -> None:
-        grants.check_not_system(situation.policy)
+    def check(self, situation: SandboxSpec) -> None:
+        path_checks.check_not_system(situation.policy)
         if situation.host.kernel < OLDEST_KERNEL:
             raise SetupError("the kernel engine needs Linux 5.12 or later; upgrade the kernel")
         state = self._workspace.store.path
@@ -159,7 +159,7 @@ class KernelEngine:
                 "cannot keep changes; set CHIMERA_HOME to a folder on ext4, XFS or Btrfs"
             )
 
-    def falls_short(self, situation: Situation) -> bool:
+    def falls_short(self, situation: SandboxSpec) -> bool:
         return layout.is_unfaithful(situation)
 
     def can_lack(self, step: Step) -> bool:
@@ -167,7 +167,7 @@ class KernelEngine:
             step.name == "mount" and step.args[0] == b"overlay" and step.subject in self._optional
         )
 
-    def attach(self, running: Running) -> Trap:
+    def attach(self, running: EngineContext) -> Trap:
         self._root = running.descriptors["root"]
         root = lookup.Root(self._root, self._arrangement.copied if self._arrangement else bytes)
         whole = running.descriptors.get("whole", self._root)
@@ -230,7 +230,7 @@ class KernelEngine:
     def gather(self) -> None:
         pass
 
-    def hider(self, running: Running) -> Hider:
+    def hider(self, running: EngineContext) -> PathHider:
         from chimera.engines.kernel.live import LiveMounts
 
         if self._arrangement is None:
@@ -259,12 +259,12 @@ class KernelEngine:
         pass
 
     def finish(self) -> None:
-        folders.remove_tree(self._workspace.fd, store.WORK, hurry=True)
+        dirfd.remove_tree(self._workspace.fd, store.WORK, hurry=True)
         with Tree(self._workspace) as tree:
             self._scaffold.take_down(tree)
 
 
-def _ssh_settings(situation: Situation, tree: Tree) -> dict[bytes, bytes]:
+def _ssh_settings(situation: SandboxSpec, tree: Tree) -> dict[bytes, bytes]:
     """ssh rejects settings that belong to neither root nor the user, and root shows as nobody."""
     if situation.host.uid == 0:
         return {}

@@ -10,16 +10,16 @@ from chimera import paths, text
 from chimera.errors import UsageError
 
 if TYPE_CHECKING:
-    from chimera.hiding.places import Places
-    from chimera.plan import Hider
+    from chimera.isolation.steps import PathHider
+    from chimera.policy.visibility.places import Places
 
 
 class EveryName:
-    """A `Hider` that goes by the host's paths, over one that goes by the guest's."""
+    """A `PathHider` that goes by the host's paths, over one that goes by the guest's."""
 
     gap = None
 
-    def __init__(self, inner: Hider, places: Places, pinned: set[bytes]) -> None:
+    def __init__(self, inner: PathHider, places: Places, pinned: set[bytes]) -> None:
         self._inner, self._places, self._pinned = inner, places, pinned
         self._meanings: dict[bytes, tuple[list[bytes], list[bytes]]] = {}
         """For each resolved path: the host's paths that it means, and the guest's names."""

@@ -16,15 +16,15 @@ import stat
 from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths, text
-from chimera.engines import standins
-from chimera.engines.grants import SYSTEM
+from chimera.engines.path_checks import SYSTEM
 from chimera.errors import SetupError
-from chimera.hiding.resolve import MISSING
+from chimera.isolation import landlock
 from chimera.linux import mounts
-from chimera.walls import landlock
+from chimera.policy.visibility.hidden_paths import MISSING
+from chimera.workspace import permissions
 
 if TYPE_CHECKING:
-    from chimera.plan import Situation
+    from chimera.isolation.steps import SandboxSpec
     from chimera.workspace.tree import Tree
 
 
@@ -82,7 +82,7 @@ class Layout(NamedTuple):
 
 
 class _Survey:
-    def __init__(self, situation: Situation, tree: Tree) -> None:
+    def __init__(self, situation: SandboxSpec, tree: Tree) -> None:
         self.at = situation
         self.tree = tree if tree.names(paths.ROOT) else None
         self.layout = Layout([], [], [], [], [], {})
@@ -103,7 +103,7 @@ class _Survey:
 
     def place(self, path: bytes, status: os.stat_result, *, boned: bool, stored: bool) -> None:
         """Show a folder. `boned`: its parent is skeleton. `stored`: a stored layer is above."""
-        mode = standins.mode(path, status)
+        mode = permissions.effective_mode(path, status)
         if boned:
             self.layout.skeleton.append(Bone(path, FOLDER, mode, status=status))
         if path in self.skipped or not (mode & 0o100 or self.at.host.uid == 0):
@@ -225,7 +225,7 @@ class _Survey:
         self, path: bytes, own: os.stat_result, *, boned: bool, stored: bool, bare: bool
     ) -> None:
         """With `bare`, show only the way to the mounts below."""
-        mode, is_closed = standins.mode(path, own), path in self.visibility.closed
+        mode, is_closed = permissions.effective_mode(path, own), path in self.visibility.closed
         children = [paths.join(path, name) for name in sorted(self._names(path, bare=bare))]
         children = [child for child in children if not self._is_masked(child)]
         writable = not bare and bool(mode & 0o200 or self.at.host.uid == 0)
@@ -323,7 +323,7 @@ def confirm(shape: Layout) -> bool:
     return {folder: _writable_entries(folder) for folder in shape.presumed} == shape.presumed
 
 
-def _anchors(situation: Situation) -> set[bytes]:
+def _anchors(situation: SandboxSpec) -> set[bytes]:
     """Where users write. Deeper down in other people's folders, nobody looks for such places."""
     environ = os.environb
     named = [b"/tmp", b"/var/tmp", *environ.get(b"PATH", b"").split(b":")]
@@ -337,7 +337,7 @@ def _anchors(situation: Situation) -> set[bytes]:
     return set(filter(situation.hidden.visibility.shows, found))
 
 
-def survey(situation: Situation, tree: Tree) -> Layout:
+def survey(situation: SandboxSpec, tree: Tree) -> Layout:
     looking = _Survey(situation, tree)
     looking.place(paths.ROOT, os.stat(paths.ROOT), boned=True, stored=False)
     if _is_shared(situation):
@@ -348,7 +348,7 @@ def survey(situation: Situation, tree: Tree) -> Layout:
     return looking.layout
 
 
-def _is_shared(situation: Situation) -> bool:
+def _is_shared(situation: SandboxSpec) -> bool:
     """Whether the user works on files with an owner or group that a user namespace cannot map."""
     host, start = situation.host, os.stat(situation.cwd)
     foreign = host.uid != 0 and (start.st_uid, start.st_gid) != (host.uid, host.gid)
@@ -362,7 +362,7 @@ def _is_too_large_to_copy(path: bytes) -> bool:
     return bool(is_large) and os.access(path, os.W_OK) and not os.access(path, os.X_OK)
 
 
-def is_unfaithful(situation: Situation) -> bool:
+def is_unfaithful(situation: SandboxSpec) -> bool:
     """Whether overlays would fail the user in the home folder or the working directory."""
     bound = mounts.holding(situation.cwd, situation.mounts).kind in _BINDABLE
     if bound and os.access(situation.cwd, os.W_OK):

@@ -18,12 +18,12 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from chimera.engines.kernel import lookup
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
     from chimera.linux.notify import Listener, Notification
-    from chimera.workspace.store import Stored
+    from chimera.workspace.store import WorkspaceDir
 
 TRAPPED = ("link", "linkat")
 
@@ -34,7 +34,7 @@ _PER_SECOND = 20
 class Links:
     def __init__(
         self,
-        workspace: Stored,
+        workspace: WorkspaceDir,
         root: lookup.Root,
         is_stored: Callable[[bytes], bool],
         refresh: Callable[[], None],
@@ -77,5 +77,5 @@ class Links:
             with Tree(self._workspace, locked=False) as tree:
                 copy = tree.stat(old.path)
             if copy is None and listener.is_waiting(call):
-                folders.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
+                dirfd.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
             return copy is None or copy.st_ino != old.inode

@@ -11,10 +11,11 @@ import errno
 import os
 import stat
 
-from chimera import paths, plan, text
+from chimera import paths, text
 from chimera.errors import SetupError
-from chimera.linux import abi, calls, folders, symlinks
-from chimera.plan import Running, Step
+from chimera.isolation import steps as plan
+from chimera.isolation.steps import EngineContext, Step
+from chimera.linux import abi, calls, dirfd, symlinks
 
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MOVE_BY_DESCRIPTORS = 0x44
@@ -53,7 +54,7 @@ class _Covers:
 class LiveMounts:
     gap = None
 
-    def __init__(self, running: Running, pinned: set[bytes]) -> None:
+    def __init__(self, running: EngineContext, pinned: set[bytes]) -> None:
         """`pinned` gets the folders that must not be renamed, which would copy the covers."""
         self._root, self._keep, self._pinned = running.descriptors["root"], running.keep, pinned
         self._refresh = running.refresh
@@ -115,7 +116,7 @@ class LiveMounts:
     def _held_within(self, path: bytes) -> list[tuple[bytes, bytes]]:
         """The links in the guests' /proc that lead to `path` or below, and where they lead."""
         found = []
-        top = folders.through_proc(self._root, b"proc")
+        top = dirfd.through_proc(self._root, b"proc")
         for pid in filter(bytes.isdigit, os.listdir(top)):
             own = top + b"/" + pid
             links = [b"%s/task/%s/cwd" % (own, task) for task in _listing(own + b"/task")]
@@ -142,7 +143,7 @@ class LiveMounts:
         chain = [covers.hold(held)]
         while len(chain) < depth and os.fstat(chain[-1]).st_mode & 0o777:
             chain.append(covers.hold(os.open(b"..", os.O_PATH, dir_fd=chain[-1])))
-        names = os.listdir(folders.through_proc(held, b"."))
+        names = os.listdir(dirfd.through_proc(held, b"."))
         if len(covers.mounts) + len(names) > _MOST_COVERS:
             raise OSError(errno.ENOSPC, "too many mounts")
         for name in names:

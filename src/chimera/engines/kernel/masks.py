@@ -13,16 +13,16 @@ import stat
 from typing import TYPE_CHECKING
 
 from chimera import paths
-from chimera.engines import standins
-from chimera.engines.grants import SYSTEM
 from chimera.engines.kernel import layout, operations
 from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mknod
-from chimera.hiding.resolve import FILE, FOLDER, MISSING
-from chimera.walls import landlock
+from chimera.engines.path_checks import SYSTEM
+from chimera.isolation import landlock
+from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
+from chimera.workspace import permissions
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.layout import Layer
-    from chimera.plan import Situation, Step
+    from chimera.isolation.steps import SandboxSpec, Step
     from chimera.workspace.tree import Tree
 
 # A socket, because not even root can open one, and git, grep and tar pass over it quietly.
@@ -31,7 +31,7 @@ _WHITEOUT = stat.S_IFCHR
 
 
 class Masks:
-    def __init__(self, situation: Situation, layers: list[Layer], tree: Tree) -> None:
+    def __init__(self, situation: SandboxSpec, layers: list[Layer], tree: Tree) -> None:
         self._at, self._tree = situation, tree
         self._looked: dict[bytes, os.stat_result | None] = {}
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
@@ -67,7 +67,7 @@ class Masks:
         ):
             place = paths.enclosing(paths.parent(layer.path), places)
             if place in overlays and layer.path not in situation.mounts:
-                self._by_layer.setdefault(place or b"", {})[layer.path] = FOLDER
+                self._by_layer.setdefault(place or b"", {})[layer.path] = DIRECTORY
         self._sockets: list[bytes] = []
         """Those that --rw would lay open, where Landlock cannot refuse them."""
         if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
@@ -97,7 +97,9 @@ class Masks:
             return MISSING if self._tree.replaced(path) else kind
         if kind == MISSING and path not in self._at.hidden.asked:
             return MISSING  # the guest's own
-        return {stat.S_IFDIR: FOLDER, stat.S_IFREG: FILE}.get(stat.S_IFMT(status.st_mode), MISSING)
+        return {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE}.get(
+            stat.S_IFMT(status.st_mode), MISSING
+        )
 
     def add_point(self, layer: Layer, path: bytes, kind: int) -> None:
         """Show an empty file or folder to mount on. One in the tree would count as a change."""
@@ -112,11 +114,11 @@ class Masks:
         """The steps that make a layer's mask."""
         entries = self._by_layer.get(layer.path, {})
         top = {
-            path: {FILE: PLACEHOLDER, FOLDER: stat.S_IFDIR, MISSING: _WHITEOUT}[kind]
+            path: {FILE: PLACEHOLDER, DIRECTORY: stat.S_IFDIR, MISSING: _WHITEOUT}[kind]
             for path, kind in entries.items()
         }
         # A placeholder folder would merge with the host's, but for a whiteout in between.
-        under = {path: _WHITEOUT for path, kind in entries.items() if kind == FOLDER}
+        under = {path: _WHITEOUT for path, kind in entries.items() if kind == DIRECTORY}
         trees = {name + b"+": self._points.get(layer.path), name: top, name + b"-": under}
         needed = {folder: nodes for folder, nodes in trees.items() if nodes}
         self.lowers[name] = list(needed)
@@ -134,7 +136,9 @@ class Masks:
                 if not status or not stat.S_ISDIR(status.st_mode):
                     return False
                 make_folder(paths.parent(folder))
-                steps.extend(mkdir(name + folder[start:], standins.mode(folder, status)))
+                steps.extend(
+                    mkdir(name + folder[start:], permissions.effective_mode(folder, status))
+                )
                 steps.extend(operations.own_like(name + folder[start:], status))
                 made.add(folder)
             return True
@@ -157,7 +161,7 @@ class Masks:
             return []
         steps = [*mkdir(b"closed-folder", 0), mknod(b"closed-file", PLACEHOLDER)]
         for path, kind in (*self.covered.items(), *((path, FILE) for path in self._sockets)):
-            steps += bind_read_only(b"closed-folder" if kind == FOLDER else b"closed-file", path)
+            steps += bind_read_only(b"closed-folder" if kind == DIRECTORY else b"closed-file", path)
         return steps
 
     def pin(self) -> list[Step]:

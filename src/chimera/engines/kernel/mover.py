@@ -7,11 +7,11 @@ import os
 import stat
 
 from chimera import paths
-from chimera.linux import calls, folders
+from chimera.linux import calls, dirfd
 from chimera.linux.abi import RENAME_NOREPLACE
-from chimera.workspace import moves
-from chimera.workspace.copying import imitate_folder
-from chimera.workspace.store import Stored
+from chimera.workspace import rename_journal
+from chimera.workspace.copying import copy_directory_attributes
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 # How often a folder that has just been emptied may turn out to have a new entry.
@@ -19,7 +19,7 @@ _MOST_LATECOMERS = 1000
 
 
 class Mover:
-    def __init__(self, workspace: Stored, root: int) -> None:
+    def __init__(self, workspace: WorkspaceDir, root: int) -> None:
         self._workspace, self._root = workspace, root
         self._journal: tuple[bytes, bytes, dict[bytes, int]] = (b"", b"", {})
 
@@ -27,21 +27,23 @@ class Mover:
         """Afterwards the guest sees the same files, unless this raises and it sees the old ones."""
         if self._is_up(folder):
             return
-        if self._workspace.has(moves.FILE):  # an earlier move could be neither made nor unmade
+        if self._workspace.has(
+            rename_journal.FILE
+        ):  # an earlier move could be neither made nor unmade
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        spare = paths.join(paths.parent(folder), moves.spare_name())
+        spare = paths.join(paths.parent(folder), rename_journal.spare_name())
         self._journal = (folder, spare, {})
-        moves.begin(self._workspace, *self._journal)
-        with folders.Folders(b".", self._root) as view, Tree(self._workspace, locked=False) as tree:
+        rename_journal.begin(self._workspace, *self._journal)
+        with dirfd.DirCache(b".", self._root) as view, Tree(self._workspace, locked=False) as tree:
             try:
                 self._drain(view, folder, spare, tree)
             except OSError as error:
                 self._turn_back(view, folder, spare)
-                moves.end(self._workspace)
+                rename_journal.end(self._workspace)
                 if error.errno == errno.EOVERFLOW:  # someone else's file: let `mv` copy instead
                     raise OSError(errno.EXDEV, os.strerror(errno.EXDEV)) from None
                 raise
-        moves.end(self._workspace)
+        rename_journal.end(self._workspace)
 
     def _is_up(self, folder: bytes) -> bool:
         with Tree(self._workspace, locked=False) as tree:
@@ -52,7 +54,7 @@ class Mover:
             except PermissionError:
                 return False
 
-    def _turn_back(self, view: folders.Folders, folder: bytes, spare: bytes) -> None:
+    def _turn_back(self, view: dirfd.DirCache, folder: bytes, spare: bytes) -> None:
         view.forget()
         if view.stat(spare):
             self._drain(view, spare, folder, None)
@@ -60,7 +62,7 @@ class Mover:
             if view.stat(path):
                 view.chmod(path, mode)
 
-    def _drain(self, view: folders.Folders, top: bytes, into: bytes, tree: Tree | None) -> None:
+    def _drain(self, view: dirfd.DirCache, top: bytes, into: bytes, tree: Tree | None) -> None:
         """Move all that is below `top` to the same place below `into`, which then takes its name.
 
         With no `tree` it is the way back, on which `into` keeps its name and attributes. Guests go
@@ -84,7 +86,7 @@ class Mover:
                 pending += [(paths.join(source, n), paths.join(target, n), None) for n in inner]
                 continue
             if not back:
-                imitate_folder(view, source, target, status, tree)
+                copy_directory_attributes(view, source, target, status, tree)
             above, name = view.locate(source)
             try:
                 if source == top and not back:
@@ -98,25 +100,25 @@ class Mover:
                 pending.append((source, target, status))
             view.forget(source)
 
-    def _open_up(self, view: folders.Folders, folder: bytes) -> os.stat_result:
+    def _open_up(self, view: dirfd.DirCache, folder: bytes) -> os.stat_result:
         """The chmod also copies the folder up, which recovery relies on."""
         status = os.fstat(view.at(folder))
         mode = stat.S_IMODE(status.st_mode)
         if mode & 0o700 != 0o700:
             self._journal[2][folder] = mode
-            moves.begin(self._workspace, *self._journal)
+            rename_journal.begin(self._workspace, *self._journal)
         view.chmod(folder, mode | 0o700)
         return status
 
     def _move_entries(
-        self, view: folders.Folders, source: bytes, target: bytes, *, back: bool
+        self, view: dirfd.DirCache, source: bytes, target: bytes, *, back: bool
     ) -> list[bytes]:
         """Returns the names of the folders that cannot go as a whole."""
         inner = []
         above = os.dup(view.at(source))
         try:
             into = view.at(target)
-            for name in folders.names_in(above):
+            for name in dirfd.names_in(above):
                 try:
                     if not _move_entry(above, into, name, back=back):
                         inner.append(name)
@@ -139,7 +141,9 @@ def _move_entry(source: int, target: int, name: bytes, *, back: bool) -> bool:
             return False
         # A guest has used the name while its owner was away in the spare folder.
         spare = source if back else target
-        calls.renameat2(spare, name, spare, aside := moves.displaced(name), RENAME_NOREPLACE)
+        calls.renameat2(
+            spare, name, spare, aside := rename_journal.displaced(name), RENAME_NOREPLACE
+        )
         return _move_entry(source, target, aside if back else name, back=back)
     except OSError as error:
         if not (stat.S_ISDIR(mode) and error.errno in (errno.EXDEV, errno.EACCES)):

@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.kernel import lookup
-from chimera.linux import abi, folders
+from chimera.linux import abi, dirfd
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.lookup import Found
     from chimera.engines.kernel.mover import Mover
     from chimera.linux.notify import Listener, Notification
-    from chimera.workspace.store import Stored
+    from chimera.workspace.store import WorkspaceDir
 
 TRAPPED = ("rename", "renameat", "renameat2")
 
@@ -36,7 +36,7 @@ class _RefusedError(Exception):
 class Renames:
     def __init__(
         self,
-        workspace: Stored,
+        workspace: WorkspaceDir,
         root: lookup.Root,
         whole: int,
         writable: dict[bytes, bool],
@@ -102,7 +102,7 @@ class Renames:
     def _find(self, start: bytes, path: bytes) -> Found:
         try:
             return lookup.Found(self._root, start, path)
-        except folders.MISSING:
+        except dirfd.MISSING:
             if doom := lookup.missing_folder(start, path):
                 raise _RefusedError(doom) from None
             raise
@@ -138,7 +138,7 @@ def _is_permitted(old: Found, new: Found, moved: list[Found]) -> bool:
 
 def _has_entries(folder: Found) -> bool:
     try:
-        with os.scandir(folders.through_proc(folder.folder, folder.name)) as entries:
+        with os.scandir(dirfd.through_proc(folder.folder, folder.name)) as entries:
             return next(entries, None) is not None
     except PermissionError:
         return False

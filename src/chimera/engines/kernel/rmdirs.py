@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.kernel import lookup
-from chimera.linux import abi, folders
+from chimera.linux import abi, dirfd
 
 if TYPE_CHECKING:
     from chimera.linux.notify import Listener, Notification
@@ -46,7 +46,7 @@ class Rmdirs:
 
     def _remove(self, listener: Listener, call: Notification, found: lookup.Found) -> None:
         # Below the mount, the host's entries do not show.
-        if os.listdir(folders.through_proc(found.folder, found.name)):
+        if os.listdir(dirfd.through_proc(found.folder, found.name)):
             listener.answer(call, -errno.ENOTEMPTY)
         elif listener.is_waiting(call):
             os.rmdir(found.name, dir_fd=found.folder)

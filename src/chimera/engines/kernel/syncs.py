@@ -13,7 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from chimera.linux import abi, folders, notify
+from chimera.linux import abi, dirfd, notify
 from chimera.workspace import store
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ _DELETED = b" (deleted)"
 
 class Syncs:
     def __init__(
-        self, workspace: store.Stored, root: Root, is_stored: Callable[[bytes], bool]
+        self, workspace: store.WorkspaceDir, root: Root, is_stored: Callable[[bytes], bool]
     ) -> None:
         self._workspace, self._root, self._is_stored = workspace, root, is_stored
         self._has_synced_manifest = False
@@ -90,10 +90,10 @@ class Syncs:
             if is_tmpfile or os.stat(link).st_nlink:
                 raise FileNotFoundError
             return None
-        with folders.Folders(store.TREE, self._workspace.fd) as tree:
+        with dirfd.DirCache(store.TREE, self._workspace.fd) as tree:
             try:
                 fd = tree.open(path)
-            except folders.MISSING:
+            except dirfd.MISSING:
                 fd = None
         try:
             if os.readlink(link) != name:  # It was renamed meanwhile.
@@ -107,7 +107,7 @@ class Syncs:
     def _whole_file_system(self) -> tuple[int, Callable[[int], None]]:
         from chimera.linux import calls
 
-        return os.open(b".", folders.LIST, dir_fd=self._workspace.fd), calls.syncfs
+        return os.open(b".", dirfd.LIST, dir_fd=self._workspace.fd), calls.syncfs
 
     def _sync_and_close(
         self, listener: Listener, call: Notification, fd: int, sync: Callable[[int], None]

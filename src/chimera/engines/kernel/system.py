@@ -6,7 +6,6 @@ import errno
 import os
 import stat
 
-from chimera import plan
 from chimera.engines import devices
 from chimera.engines.kernel.operations import (
     SAFE,
@@ -18,9 +17,10 @@ from chimera.engines.kernel.operations import (
     restrict,
     symlink,
 )
+from chimera.isolation import steps as plan
+from chimera.isolation.namespaces import PROC, proc_flags
+from chimera.isolation.steps import Step
 from chimera.linux import abi
-from chimera.plan import Step
-from chimera.walls.namespaces import PROC, proc_flags
 
 WRITABLE = [b"/proc", b"/dev"]
 
@@ -33,11 +33,11 @@ def points() -> list[bytes]:
     return [b"/proc", *[b"/sys"] * os.path.isdir("/sys"), b"/dev"]
 
 
-def steps(situation: plan.Situation) -> list[Step]:
+def steps(situation: plan.SandboxSpec) -> list[Step]:
     return [*_proc(situation), *_sys(), *_dev(situation)]
 
 
-def _proc(situation: plan.Situation) -> list[Step]:
+def _proc(situation: plan.SandboxSpec) -> list[Step]:
     # Root needs no capability to write the machine's settings here, or to chmod what it shares
     # with the host, which includes each process's `net`.
     flags = proc_flags(situation) | (abi.MS_RDONLY if situation.host.uid == 0 else 0)
@@ -48,7 +48,7 @@ def _sys() -> list[Step]:
     return bind(b"/sys", b"/sys", _NO_PROGRAMS | abi.MS_RDONLY) if os.path.isdir("/sys") else []
 
 
-def cover(provided: tuple[plan.Provided, ...]) -> list[Step]:
+def cover(provided: tuple[plan.ProvidedFile, ...]) -> list[Step]:
     """Steps in the guest's own root. Unlike mount, move_mount can cover a symlink itself."""
     steps = []
     for each in provided:
@@ -61,7 +61,7 @@ def cover(provided: tuple[plan.Provided, ...]) -> list[Step]:
     return steps
 
 
-def _dev(situation: plan.Situation) -> list[Step]:
+def _dev(situation: plan.SandboxSpec) -> list[Step]:
     terminal, asked = situation.terminal, situation.policy.device
     made = [mount(b"tmpfs", in_view(b"/dev"), SAFE, b"mode=755", b"/dev")]
     nodes = {b"/dev/" + name: b"/dev/" + name for name in devices.NAMES}

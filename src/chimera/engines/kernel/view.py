@@ -10,7 +10,7 @@ import os
 import stat
 from typing import TYPE_CHECKING
 
-from chimera import paths, plan
+from chimera import paths
 from chimera.engines.kernel import layout, system
 from chimera.engines.kernel.layout import BOUND, READ_ONLY, SEALED, STORED
 from chimera.engines.kernel.operations import (
@@ -26,14 +26,15 @@ from chimera.engines.kernel.operations import (
     own_like,
     symlink,
 )
+from chimera.isolation import steps as plan
+from chimera.isolation.steps import Step
 from chimera.linux import abi
-from chimera.plan import Step
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.arrangement import Arrangement
     from chimera.engines.kernel.layout import Bone, Layer, Layout
     from chimera.engines.kernel.masks import Masks
-    from chimera.plan import Situation
+    from chimera.isolation.steps import SandboxSpec
 
 _FSCONFIG_CMD_RECONFIGURE = 7
 _FSPICK_NOFOLLOW_CLOEXEC = 3
@@ -44,7 +45,7 @@ def work_folder(index: int) -> bytes:
     return b"work/%d" % index
 
 
-def begin(situation: Situation, stage: bytes) -> list[Step]:
+def begin(situation: SandboxSpec, stage: bytes) -> list[Step]:
     """The steps that need no survey. The system's folders wait in a view of their own."""
     points = [step for path in system.points() for step in mkdir(in_view(path), 0o755)]
     return [
@@ -80,7 +81,7 @@ def stored_layers(shape: Layout, masks: Masks, workspace: bytes, volatile: bool)
 
 
 def finish(
-    situation: Situation,
+    situation: SandboxSpec,
     shape: Layout,
     masks: Masks,
     stand_ins: dict[bytes, bytes],

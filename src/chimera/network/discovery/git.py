@@ -11,12 +11,12 @@ from functools import cached_property
 from typing import TypeAlias
 from urllib.parse import urlsplit
 
-from chimera.hiding import project
 from chimera.network.discovery import registries, ssh
 from chimera.network.discovery.ecosystems import GIT_FILES
 from chimera.network.discovery.files import HostFiles
 from chimera.policy.hosts import Target
-from chimera.workspace.review import gitconfig
+from chimera.policy.visibility import project
+from chimera.workspace.git import gitconfig
 
 Settings: TypeAlias = list[tuple[str, str]]
 
@@ -24,7 +24,7 @@ MAX_REMOTES = 1024
 _MAX_INCLUDES = 64
 
 
-class Git:
+class GitSettings:
     def __init__(self, files: HostFiles) -> None:
         self._files = files
         self._includes = 0
@@ -40,7 +40,7 @@ class Git:
         """The project's git folder. Empty if a guest could put another in its place."""
         if self._files.is_writable(self._files.project + b"/.git"):
             return ""
-        return os.fsdecode(project.common_folder(self._files.project) or b"")
+        return os.fsdecode(project.common_directory(self._files.project) or b"")
 
     def _read(self, path: str) -> Iterator[tuple[str, str]]:
         for key, value in _parsed(self._files.settings(path)):
@@ -71,7 +71,7 @@ class Git:
         urls = [*_rewrites(self._users, "insteadof").values()]
         for url in _values(own, r"(remote\..*\.(push)?|submodule\..*\.)url")[:MAX_REMOTES]:
             urls += [_rewritten(url, fetching), _rewritten(url, fetching | pushing)]
-        config = ssh.Config(self._files)
+        config = ssh.SshConfig(self._files)
         return {target for url in set(urls) if (target := _target(url, config))}
 
 
@@ -99,7 +99,7 @@ def _rewritten(url: str, rewrites: dict[str, str]) -> str:
     return url if start is None else rewrites[start] + url[len(start) :]
 
 
-def _target(url: str, config: ssh.Config) -> Target | None:
+def _target(url: str, config: ssh.SshConfig) -> Target | None:
     """See "GIT URLS" in git-clone(1). A path and a remote helper's address give None."""
     scheme, has_scheme, rest = url.partition("://")
     if has_scheme and scheme not in ("ssh", "git+ssh", "ssh+git"):

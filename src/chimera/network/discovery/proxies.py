@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from chimera.network import proxies
 from chimera.network.discovery import formats, settings
 from chimera.network.discovery.ecosystems import ECOSYSTEMS, GIT_FILES, JAVA_OPTIONS
 from chimera.network.discovery.files import HostFiles
+from chimera.network.outbound import proxies
 
 _NO_PROXY = ("", "false", "null", "none", "direct", "_none_")
 
@@ -31,6 +31,6 @@ def _urls(files: HostFiles) -> Iterator[str]:
     for_git = [files.settings(files.expand(path)) for path in GIT_FILES]
     for_git += [value for name, value in files.variables.items() if name.startswith("GIT_CONFIG")]
     if any(word in each.lower() for each in for_git for word in ("proxy", "include")):
-        from chimera.network.discovery.git import Git
+        from chimera.network.discovery.git import GitSettings
 
-        yield from Git(files).proxies()
+        yield from GitSettings(files).proxies()

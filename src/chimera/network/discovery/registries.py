@@ -17,23 +17,23 @@ _PORTS = {"http": 80, "https": 443, "ssh": 22, "git": 9418}
 _URL = re.compile(r"""(?i)\b(?:https?|ssh)://[^\s,|"']+""")
 
 
-class Registry(NamedTuple):
+class PackageRegistry(NamedTuple):
     target: Target
     path: str
     """Of its URL, with a slash at the end."""
 
 
-class Found(NamedTuple):
+class FoundRegistries(NamedTuple):
     """What there is for one ecosystem."""
 
-    usual: list[Registry]
-    named: list[Registry]
+    usual: list[PackageRegistry]
+    named: list[PackageRegistry]
     is_replaced: bool
     """Whether the settings put another registry in the place of the usual one."""
     ca_file: str
 
     @property
-    def in_use(self) -> list[Registry]:
+    def in_use(self) -> list[PackageRegistry]:
         return self.named if self.is_replaced else [*self.named, *self.usual]
 
 
@@ -45,17 +45,17 @@ def target_of(url: str) -> Target | None:
     return None
 
 
-def find(files: HostFiles) -> dict[str, Found]:
+def find(files: HostFiles) -> dict[str, FoundRegistries]:
     return {name: _find(each, files) for name, each in ECOSYSTEMS.items()}
 
 
-def _find(ecosystem: Ecosystem, files: HostFiles) -> Found:
+def _find(ecosystem: Ecosystem, files: HostFiles) -> FoundRegistries:
     values = settings.values(
         ecosystem, files, ("main", "extra", "ca"), ("://", "cert", "cafile", "cainfo")
     )
-    usual = [Registry(Target(host, 443), "/") for host in ecosystem.usual.split()]
+    usual = [PackageRegistry(Target(host, 443), "/") for host in ecosystem.usual.split()]
     main = _registries(values["main"])
-    return Found(
+    return FoundRegistries(
         usual,
         [*main, *_registries(values["extra"])],
         bool(main) and not any(each.target.host in ecosystem.usual.split() for each in main),
@@ -63,9 +63,9 @@ def _find(ecosystem: Ecosystem, files: HostFiles) -> Found:
     )
 
 
-def _registries(values: list[str]) -> list[Registry]:
+def _registries(values: list[str]) -> list[PackageRegistry]:
     return [
-        Registry(target, urlsplit(url).path.rstrip("/") + "/")
+        PackageRegistry(target, urlsplit(url).path.rstrip("/") + "/")
         for value in values
         for url in _URL.findall(value)
         if (target := target_of(url))

@@ -18,7 +18,7 @@ _MAX_DEPTH, _MAX_JUMPS = 4, 4
 _LINE = re.compile(r"(?im)^[ \t]*(host|match|hostname|port|proxyjump|include)[ \t=]+(.*)")
 
 
-class Config:
+class SshConfig:
     def __init__(self, files: HostFiles) -> None:
         self._files = files
         self._lines: dict[str, list[tuple[str, list[str]]]] = {}

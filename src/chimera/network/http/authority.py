@@ -11,7 +11,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.linux.host import memory_file
 from chimera.policy import hosts
 
@@ -86,7 +86,7 @@ class Authority:
         context.num_tickets = 0
         fd = memory_file("chimera-leaf")
         try:
-            folders.write_all(fd, self._locked_key + leaf + self.certificate)
+            dirfd.write_all(fd, self._locked_key + leaf + self.certificate)
             context.load_cert_chain(f"/proc/self/fd/{fd}", password=self._password)
         finally:
             os.close(fd)

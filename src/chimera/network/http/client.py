@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 from chimera.network.http import http1, upstream
-from chimera.network.http.messages import End, FailedError, Request, Response
+from chimera.network.http.messages import End, FailedError, HttpRequest, HttpResponse
+from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
-from chimera.network.http.wire import Wire
-from chimera.network.outside import Line
+from chimera.network.outbound.backend import Outbound
 
 MAX_ANSWER = 1 << 20
 
 
 async def exchange(
-    line: Line, trust: HostTrust, tls_name: str | None, request: Request, body: bytes
-) -> tuple[Response, bytes]:
+    line: Outbound, trust: HostTrust, tls_name: str | None, request: HttpRequest, body: bytes
+) -> tuple[HttpResponse, bytes]:
     """It closes `line`. Raises FailedError and OSError."""
-    wire = Wire(line.socket)
+    wire = Transport(line.socket)
     request.headers += [(b"Content-Length", b"%d" % len(body)), (b"Accept-Encoding", b"identity")]
     try:
         if tls_name:
@@ -24,9 +24,9 @@ async def exchange(
         server = http1.ToServer(wire, upstream.through_proxy(line, origin))
         for each in (request, body, End()):
             await server.send(each)
-        response, answer = Response(0, [], False), b""
+        response, answer = HttpResponse(0, [], False), b""
         while not isinstance(part := await server.receive(), End):
-            if isinstance(part, Response):
+            if isinstance(part, HttpResponse):
                 if (response := part).status >= 200 and not part.has_body:
                     break
             elif isinstance(part, bytes) and len(answer := answer + part) > MAX_ANSWER:

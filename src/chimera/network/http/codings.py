@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 
 from chimera.network.http.messages import Headers, tokens
-from chimera.network.http.wire import PIECE
+from chimera.network.http.transport import PIECE
 
 READABLE = (b"gzip", b"x-gzip", b"deflate", b"identity")
 

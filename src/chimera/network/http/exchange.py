@@ -12,22 +12,22 @@ from http import HTTPStatus
 from urllib.parse import quote
 
 from chimera.network.http import codings, http1, http2, limits, messages, secrets, websocket
-from chimera.network.http.har import Entry
+from chimera.network.http.har import HarEntry
+from chimera.network.http.match import REROUTING, Origin
 from chimera.network.http.messages import (
     End,
     FailedError,
     GuestGoneError,
     Headers,
+    HttpRequest,
+    HttpResponse,
+    HttpStream,
     Part,
-    Request,
-    Response,
-    Stream,
     UnheardError,
     tokens,
     without,
 )
-from chimera.network.http.screening import REROUTING, Place
-from chimera.network.http.secrets import Scrubber, Secret, Swaps
+from chimera.network.http.secrets import Scrubber, Secret, Substitutions
 from chimera.network.http.upstream import Upstream
 
 _REPEATABLE = (b"GET", b"HEAD", b"OPTIONS")
@@ -39,17 +39,19 @@ _UNREADABLE = "the answer is compressed in a way that Chimera cannot search for 
 class Route:
     """What the requests on one connection have in common."""
 
-    place: Place
+    place: Origin
     upstream: Upstream
     secrets: Sequence[Secret]
     """Those that may be sent."""
-    echoes: Swaps | None
+    echoes: Substitutions | None
     has_rules: bool
     is_recorded: bool
 
 
 class Exchange:
-    def __init__(self, guest: Stream, entry: Entry, route: Route, tell: Callable[[], None]) -> None:
+    def __init__(
+        self, guest: HttpStream, entry: HarEntry, route: Route, tell: Callable[[], None]
+    ) -> None:
         """`tell` is called once the status is known, before the guest hears it."""
         self._guest, self._entry, self._route, self._tell = guest, entry, route, tell
         self._request = entry.request
@@ -67,7 +69,7 @@ class Exchange:
             return
         if tokens(self._request.headers, b"expect") == [b"100-continue"]:
             self._is_continued = True
-            await self._inform(Response(100, [], False, b"Continue"))
+            await self._inform(HttpResponse(100, [], False, b"Continue"))
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not self._entry.sent.is_over and self._entry.sent.size <= size:
@@ -82,13 +84,13 @@ class Exchange:
             self._entry.sent.add(part)
         return part
 
-    async def _inform(self, response: Response) -> None:
+    async def _inform(self, response: HttpResponse) -> None:
         if self._request.version != "HTTP/1.0":
             await self._guest.send(response)
 
-    async def _to_guest(self, part: Response | bytes | End) -> None:
+    async def _to_guest(self, part: HttpResponse | bytes | End) -> None:
         entry = self._entry
-        if isinstance(part, Response):
+        if isinstance(part, HttpResponse):
             entry.response, entry.answered = part, time.time()
             self._tell()
         elif isinstance(part, End):
@@ -111,7 +113,7 @@ class Exchange:
             ]
         await self.reply(response, body)
 
-    async def reply(self, response: Response, body: bytes) -> None:
+    async def reply(self, response: HttpResponse, body: bytes) -> None:
         await self._to_guest(response)
         if response.has_body:
             await self._to_guest(body)
@@ -137,7 +139,7 @@ class Exchange:
             finally:
                 server.close()
 
-    def _outgoing(self, *, is_proxied: bool) -> Request:
+    def _outgoing(self, *, is_proxied: bool) -> HttpRequest:
         route, given = self._route, self._request.headers
         headers = messages.end_to_end(given)
         if route.has_rules:
@@ -155,7 +157,7 @@ class Exchange:
             if names:
                 self._entry.notes["secrets"] = names
             if back:
-                self._echoes = Swaps({**route.echoes.pairs, **back})
+                self._echoes = Substitutions({**route.echoes.pairs, **back})
         if b"trailers" in tokens(given, b"te"):
             headers.append((b"TE", b"trailers"))
         if messages.is_websocket(given):
@@ -224,12 +226,12 @@ class Exchange:
                 await asyncio.sleep(limits.HALF_CLOSED_SECONDS)
         raise GuestGoneError
 
-    async def _response(self, server: Stream) -> Response:
+    async def _response(self, server: HttpStream) -> HttpResponse:
         try:
             async with asyncio.timeout(limits.ANSWER_SECONDS) as self._patience:
                 while True:
                     response = await server.receive()
-                    assert isinstance(response, Response)
+                    assert isinstance(response, HttpResponse)
                     self._is_heard = True
                     if response.status >= 200 or response.status == 101:
                         return response
@@ -240,7 +242,7 @@ class Exchange:
         finally:
             self._patience = None
 
-    def _cleaned(self, response: Response) -> Response:
+    def _cleaned(self, response: HttpResponse) -> HttpResponse:
         # Alt-Svc would send the client to QUIC or to another port, where nothing is open.
         response.headers = without(messages.end_to_end(response.headers), (b"alt-svc",))
         if self._echoes:
@@ -248,7 +250,7 @@ class Exchange:
             response.reason = self._echoes.whole(response.reason)
         return response
 
-    async def _download(self, server: Stream, response: Response) -> None:
+    async def _download(self, server: HttpStream, response: HttpResponse) -> None:
         if self._echoes and response.has_body:
             try:
                 return await self._download_scrubbed(server, response, self._echoes)
@@ -260,7 +262,9 @@ class Exchange:
                 await self._to_guest(part)
             await self._to_guest(End(_trailers(part)))
 
-    async def _download_scrubbed(self, server: Stream, response: Response, swaps: Swaps) -> None:
+    async def _download_scrubbed(
+        self, server: HttpStream, response: HttpResponse, swaps: Substitutions
+    ) -> None:
         decoder, scrubber = codings.Decoder(response.headers), Scrubber(swaps)
         if tokens(response.headers, b"grpc-encoding") not in ([], [b"identity"]):
             raise ValueError
@@ -292,7 +296,7 @@ def _trailers(end: Part) -> Headers:
     return end.trailers and without(messages.end_to_end(end.trailers), (b"host", b"content-length"))
 
 
-def _is_grpc(request: Request) -> bool:
+def _is_grpc(request: HttpRequest) -> bool:
     kinds = tokens(request.headers, b"content-type")
     return any(each.partition(b"+")[0] == b"application/grpc" for each in kinds)
 
@@ -301,7 +305,7 @@ def _as_cgi(name: bytes) -> bytes:
     return name.lower().replace(b"_", b"-")
 
 
-def own_response(status: int, words: str, method: bytes = b"") -> tuple[Response, bytes]:
+def own_response(status: int, words: str, method: bytes = b"") -> tuple[HttpResponse, bytes]:
     body = f"chimera: {words}\n".encode(errors="replace")
     headers = [
         (b"Content-Type", b"text/plain; charset=utf-8"),
@@ -310,4 +314,6 @@ def own_response(status: int, words: str, method: bytes = b"") -> tuple[Response
         (b"Cache-Control", b"no-store"),
         (b"X-Chimera", b"denied" if status == 403 else b"failed"),
     ]
-    return Response(status, headers, method != b"HEAD", HTTPStatus(status).phrase.encode()), body
+    return HttpResponse(
+        status, headers, method != b"HEAD", HTTPStatus(status).phrase.encode()
+    ), body

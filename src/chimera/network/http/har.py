@@ -14,10 +14,10 @@ from urllib.parse import parse_qsl
 
 from chimera import errors, text
 from chimera.errors import SetupError, UsageError
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.network.http import codings, limits, secrets
-from chimera.network.http.messages import Headers, Request, Response, value_of
-from chimera.network.http.secrets import Swaps
+from chimera.network.http.messages import Headers, HttpRequest, HttpResponse, value_of
+from chimera.network.http.secrets import Substitutions
 
 _START = b'{"log":{"version":"1.2","creator":{"name":"Chimera","version":"1"},"entries":['
 _END = b"\n]}}\n"
@@ -33,7 +33,7 @@ class Body:
         if len(self.start) < limits.RECORDED_BODY:
             self.start += data[: limits.RECORDED_BODY - len(self.start)]
 
-    def shown(self, headers: Headers, swaps: Swaps, most: int) -> tuple[bytes, bool]:
+    def shown(self, headers: Headers, swaps: Substitutions, most: int) -> tuple[bytes, bool]:
         """Its start, decoded and without secrets, and whether that is all of it."""
         try:
             data, is_all = codings.start_of(self.start, headers, most)
@@ -43,18 +43,18 @@ class Body:
         return swaps.split(data, is_last=is_all)[0], is_all
 
 
-class Entry:
+class HarEntry:
     """A request as the guest sent it, and the response as the guest got it."""
 
-    def __init__(self, request: Request, origin: str) -> None:
+    def __init__(self, request: HttpRequest, origin: str) -> None:
         self.request, self.origin = request, origin
-        self.response = Response(0, [], False)
+        self.response = HttpResponse(0, [], False)
         self.sent, self.received = Body(), Body()
         self.sent.is_over = not request.has_body
         self.notes: dict[str, object] = {}
         self.began, self.answered = time.time(), 0.0
 
-    def document(self, swaps: Swaps) -> dict[str, object]:
+    def document(self, swaps: Substitutions) -> dict[str, object]:
         request, response, now = self.request, self.response, time.time()
         target = swaps.whole(request.target).decode("latin-1")
         query = parse_qsl(target.partition("?")[2], keep_blank_values=True)
@@ -90,7 +90,7 @@ class Entry:
         }
 
 
-def _message(version: str, headers: Headers, body: Body, swaps: Swaps) -> dict[str, object]:
+def _message(version: str, headers: Headers, body: Body, swaps: Substitutions) -> dict[str, object]:
     fields = [
         {"name": name.decode("latin-1"), "value": value.decode("latin-1")}
         for name, value in secrets.redacted(headers, swaps)
@@ -99,7 +99,9 @@ def _message(version: str, headers: Headers, body: Body, swaps: Swaps) -> dict[s
     return {"httpVersion": version, "cookies": [], "headers": fields, **sizes}
 
 
-def _content(body: Body, headers: Headers, swaps: Swaps, encoding: str) -> dict[str, object]:
+def _content(
+    body: Body, headers: Headers, swaps: Substitutions, encoding: str
+) -> dict[str, object]:
     kind = swaps.whole(value_of(headers, b"content-type") or b"").decode("latin-1")
     data, is_all = body.shown(headers, swaps, limits.RECORDED_BODY)
     found: dict[str, object] = {"mimeType": kind}
@@ -120,10 +122,10 @@ def as_text(data: bytes, is_all: bool) -> str | None:
         return data[: error.start].decode() if is_cut else None
 
 
-class Recorder:
-    def __init__(self, path: bytes, swaps: Swaps) -> None:
+class HarRecorder:
+    def __init__(self, path: bytes, swaps: Substitutions) -> None:
         self._swaps = swaps
-        self._unfinished: dict[Entry, None] = {}
+        self._unfinished: dict[HarEntry, None] = {}
         self._size, self._left_out = len(_START), 0
         try:
             self._fd = _create(path)
@@ -131,10 +133,10 @@ class Recorder:
             doing = f"write {text.show(path)}"
             raise SetupError(errors.explain(error, doing, "give --record another path")) from None
 
-    def begin(self, entry: Entry) -> None:
+    def begin(self, entry: HarEntry) -> None:
         self._unfinished[entry] = None
 
-    def finish(self, entry: Entry) -> None:
+    def finish(self, entry: HarEntry) -> None:
         if self._unfinished.pop(entry, True) or self._fd < 0:
             return
         if not self._left_out:
@@ -175,9 +177,9 @@ def _create(path: bytes) -> int:
                 f"--record would replace {text.show(path)}, which is not a HAR file; "
                 "remove it or give another path"
             )
-        fd = os.open(draft, folders.CREATE, 0o600, dir_fd=folder)
+        fd = os.open(draft, dirfd.CREATE, 0o600, dir_fd=folder)
         try:
-            folders.write_all(fd, _START + _END)
+            dirfd.write_all(fd, _START + _END)
             os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
         except OSError:
             os.close(fd)
@@ -194,5 +196,5 @@ def _may_replace(folder: int, name: bytes) -> bool:
             return False
     except FileNotFoundError:
         return True
-    with open(os.open(name, folders.READ, dir_fd=folder), "rb") as file:
+    with open(os.open(name, dirfd.READ, dir_fd=folder), "rb") as file:
         return bool(re.match(rb'\Z|\s*\{\s*"log"\s*:', file.read(256)))

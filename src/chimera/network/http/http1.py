@@ -14,20 +14,20 @@ from chimera.network.http.messages import (
     FailedError,
     GuestGoneError,
     Headers,
+    HttpRequest,
+    HttpResponse,
     Part,
-    Request,
-    Response,
     tokens,
     value_of,
     without,
 )
-from chimera.network.http.wire import Wire
+from chimera.network.http.transport import Transport
 
 _CHUNKED = (b"Transfer-Encoding", b"chunked")
 
 
-class _Connection:
-    def __init__(self, wire: Wire, role: type[h11.CLIENT | h11.SERVER], longest: int) -> None:
+class _Http1Connection:
+    def __init__(self, wire: Transport, role: type[h11.CLIENT | h11.SERVER], longest: int) -> None:
         self.wire = wire
         self._h11 = h11.Connection(role, longest)
         self._longest = longest
@@ -40,7 +40,7 @@ class _Connection:
     def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
         raise NotImplementedError
 
-    def _event(self, head: Request | Response) -> h11.Event:
+    def _event(self, head: HttpRequest | HttpResponse) -> h11.Event:
         raise NotImplementedError
 
     async def receive(self) -> Part:
@@ -93,14 +93,14 @@ class _Connection:
     def is_done(self) -> bool:
         return self._h11.our_state is self._h11.their_state is h11.DONE
 
-    def switch(self) -> Wire:
+    def switch(self) -> Transport:
         """After a 101."""
         self.wire.unread(self._h11.trailing_data[0])
         return self.wire
 
 
-class FromGuest(_Connection):
-    def __init__(self, wire: Wire) -> None:
+class FromGuest(_Http1Connection):
+    def __init__(self, wire: Transport) -> None:
         super().__init__(wire, h11.SERVER, limits.REQUEST_HEAD)
 
     def _failure(self, error: Exception) -> Exception:
@@ -125,10 +125,10 @@ class FromGuest(_Connection):
             self._h11.next_event()
         host, rest = value_of(headers, b"host"), without(headers, (b"host",))
         version = f"HTTP/{event.http_version.decode()}"
-        return Request(event.method, event.target, host, rest, has_body, version)
+        return HttpRequest(event.method, event.target, host, rest, has_body, version)
 
-    def _event(self, head: Request | Response) -> h11.Event:
-        assert isinstance(head, Response)
+    def _event(self, head: HttpRequest | HttpResponse) -> h11.Event:
+        assert isinstance(head, HttpResponse)
         reason, headers = head.reason, head.headers
         if head.status < 200:
             return h11.InformationalResponse(
@@ -162,8 +162,8 @@ class FromGuest(_Connection):
             self.wire.close(reset=True)
 
 
-class ToServer(_Connection):
-    def __init__(self, wire: Wire, proxy: tuple[bytes, Headers] | None = None) -> None:
+class ToServer(_Http1Connection):
+    def __init__(self, wire: Transport, proxy: tuple[bytes, Headers] | None = None) -> None:
         """`proxy` has what goes before each target, and the proxy's own headers."""
         super().__init__(wire, h11.CLIENT, limits.RESPONSE_HEAD)
         self.proxy = proxy
@@ -192,10 +192,10 @@ class ToServer(_Connection):
         if status >= 200 and not has_body:
             self._h11.next_event()
         version = f"HTTP/{event.http_version.decode()}"
-        return Response(status, headers, has_body, event.reason, version)
+        return HttpResponse(status, headers, has_body, event.reason, version)
 
-    def _event(self, head: Request | Response) -> h11.Event:
-        assert isinstance(head, Request)
+    def _event(self, head: HttpRequest | HttpResponse) -> h11.Event:
+        assert isinstance(head, HttpRequest)
         self._method = head.method
         prefix, extra = self.proxy or (b"", [])
         self._is_chunked = head.has_body and value_of(head.headers, b"content-length") is None

@@ -24,14 +24,14 @@ from chimera.network.http.messages import (
     FailedError,
     GuestGoneError,
     Headers,
+    HttpRequest,
+    HttpResponse,
     Part,
-    Request,
-    Response,
     UnheardError,
     value_of,
     without,
 )
-from chimera.network.http.wire import PIECE, Wire
+from chimera.network.http.transport import PIECE, Transport
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 # Of a stream and of the connection. A server is far away, so it needs more.
@@ -74,8 +74,10 @@ class _Graceful(H2Connection):
         return [], [event]
 
 
-class Connection:
-    def __init__(self, wire: Wire, accept: Callable[[Http2Stream], None] | None = None) -> None:
+class Http2Connection:
+    def __init__(
+        self, wire: Transport, accept: Callable[[Http2Stream], None] | None = None
+    ) -> None:
         """With `accept`, which is given each new stream, the peer is a guest."""
         self.wire, self._accept = wire, accept
         self.is_client = accept is None
@@ -159,10 +161,10 @@ class Connection:
 
 
 class Http2Stream:
-    def __init__(self, connection: Connection, number: int) -> None:
+    def __init__(self, connection: Http2Connection, number: int) -> None:
         self._connection, self._h2, self._number = connection, connection.h2, number
         connection.streams[number] = self
-        self._ready: deque[Request | Response | End | bytearray] = deque()
+        self._ready: deque[HttpRequest | HttpResponse | End | bytearray] = deque()
         self._news, self.room = asyncio.Event(), asyncio.Event()
         self._failure: Exception | None = None
         self._is_received = self._is_sent = False
@@ -233,10 +235,10 @@ class Http2Stream:
             self.fail(FailedError(502, "the server could not be sent the request in HTTP/2"))
             raise self._failure or GuestGoneError() from None
 
-    def _send_headers(self, part: Request | Response | End) -> None:
+    def _send_headers(self, part: HttpRequest | HttpResponse | End) -> None:
         if isinstance(part, End):
             headers, is_last = part.trailers, True
-        elif isinstance(part, Response):
+        elif isinstance(part, HttpResponse):
             headers = [(b":status", b"%d" % part.status), *part.headers]
             is_last = part.status >= 200 and not part.has_body
         else:
@@ -294,14 +296,14 @@ def _plain(headers: Iterable[Any]) -> Headers:
     return [(name, value) for name, value in headers if not name.startswith(b":")]
 
 
-def _head(fields: Iterable[Any], has_body: bool) -> Request | Response:
+def _head(fields: Iterable[Any], has_body: bool) -> HttpRequest | HttpResponse:
     named, headers = dict(fields), _plain(fields)
     if b":status" in named:
         # h2 tells an interim answer by the first character alone.
         if len(named[b":status"]) != 3 or (status := int(named[b":status"])) < 100 or status == 101:
             raise ValueError("no status")
-        return Response(status, headers, has_body, version="HTTP/2")
+        return HttpResponse(status, headers, has_body, version="HTTP/2")
     # h2 has checked that the two agree if there are both.
     authority = named.get(b":authority") or value_of(headers, b"host")
     method, target = named[b":method"], named.get(b":path", b"")
-    return Request(method, target, authority, without(headers, (b"host",)), has_body, "HTTP/2")
+    return HttpRequest(method, target, authority, without(headers, (b"host",)), has_body, "HTTP/2")

@@ -9,25 +9,25 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from chimera.network import sniffing
 from chimera.network.http import http1, http2, limits, upstream
 from chimera.network.http.exchange import Route, own_response
-from chimera.network.http.gate import Gate, Office
-from chimera.network.http.har import Recorder
+from chimera.network.http.filter import FilterContext, RequestFilter
+from chimera.network.http.har import HarRecorder
 from chimera.network.http.judge import Judge, JudgeSettings
-from chimera.network.http.messages import End, FailedError, GuestGoneError, Request
+from chimera.network.http.match import Origin
+from chimera.network.http.messages import End, FailedError, GuestGoneError, HttpRequest
 from chimera.network.http.oauth import TokenEndpoints
-from chimera.network.http.screening import Place
-from chimera.network.http.secrets import Secret, Swaps, echoes, redactions
+from chimera.network.http.secrets import Secret, Substitutions, echoes, redactions
+from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
-from chimera.network.http.wire import Wire
-from chimera.network.outside import Line, Outside, RefusedError
+from chimera.network.outbound.backend import AddressDeniedError, HttpBackend, Outbound
+from chimera.network.tcp import sniffing
 from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule, SecretRule
 
 if TYPE_CHECKING:
+    from chimera.network.credentials.vault import Vault
     from chimera.network.http.authority import Authority
-    from chimera.network.vault import Vault
 
 
 class Inspector:
@@ -42,16 +42,16 @@ class Inspector:
         judge: JudgeSettings | None,
         record: bytes | None,
         environ: Mapping[bytes, bytes],
-        outside: Outside,
+        outside: HttpBackend,
         logins: Vault | None = None,
         download_queries: Callable[[Target], list[str] | None] | None = None,
     ) -> None:
         """Each of `secrets` is a rule, the placeholder and the real value."""
         self._allow, self._deny = allow, deny
         self._secrets = [Secret(*each) for each in secrets]
-        self._echoes: dict[tuple[Secret, ...], Swaps] = {}
+        self._echoes: dict[tuple[Secret, ...], Substitutions] = {}
         self._authority: Authority | None = None
-        self._reach = upstream.Reach(outside, HostTrust(environ))
+        self._reach = upstream.UpstreamContext(outside, HostTrust(environ))
         if allow or deny or secrets or judge or download_queries or logins:
             from chimera.network.http import authority
 
@@ -59,9 +59,9 @@ class Inspector:
             self._authority = authority.Authority()
         hidden = redactions(self._secrets)
         model = Judge(judge, environ, self._reach) if judge else None
-        recorder = None if record is None else Recorder(record, hidden)
+        recorder = None if record is None else HarRecorder(record, hidden)
         tokens = TokenEndpoints(logins, self._reach) if logins else None
-        self._office = Office(
+        self._office = FilterContext(
             outside, model, recorder, hidden, download_queries or (lambda _: None), tokens
         )
 
@@ -78,12 +78,12 @@ class Inspector:
         pid: int | None,
         *,
         tls: bool,
-        line: Line | None = None,
+        line: Outbound | None = None,
     ) -> None:
         """Serves `guest` to its end. It closes that and `line`, also if it is cancelled."""
-        wire, servers = Wire(guest), upstream.Upstream(self._reach, target, tls, line)
+        wire, servers = Transport(guest), upstream.Upstream(self._reach, target, tls, line)
         try:
-            gate = self._gate(Place(target, tls), servers, pid)
+            gate = self._gate(Origin(target, tls), servers, pid)
             if tls:
                 place = await self._decrypt(guest, wire, gate)
                 gate = dataclasses.replace(gate, route=dataclasses.replace(gate.route, place=place))
@@ -110,25 +110,25 @@ class Inspector:
 
         `admit` is given a request's URL if it has one, and raises RefusedError.
         """
-        wire = Wire(guest)
+        wire = Transport(guest)
         latest: dict[Target, upstream.Upstream] = {}
 
         async def hang_up() -> None:
             if latest:
                 await latest.popitem()[1].close()
 
-        async def handle(stream: http1.FromGuest, request: Request) -> None:
+        async def handle(stream: http1.FromGuest, request: HttpRequest) -> None:
             url = None if request.target.startswith(b"/") else request.target.decode("latin-1")
             if url and not url.lower().startswith("http://"):
                 raise FailedError(400, "a proxy takes http:// URLs; use CONNECT for others")
             try:
                 target = await admit(url)
-            except RefusedError as error:
+            except AddressDeniedError as error:
                 raise FailedError(403, str(error.strerror)) from None
             if target not in latest:
                 await hang_up()
                 latest[target] = upstream.Upstream(self._reach, target, False, None)
-            await self._gate(Place(target, False), latest[target], pid).handle(stream, request)
+            await self._gate(Origin(target, False), latest[target], pid).handle(stream, request)
 
         try:
             await _serve_http1(wire, handle, lambda error: self._office.words(str(error)))
@@ -139,7 +139,7 @@ class Inspector:
             wire.close()
             await hang_up()
 
-    def _gate(self, place: Place, servers: upstream.Upstream, pid: int | None) -> Gate:
+    def _gate(self, place: Origin, servers: upstream.Upstream, pid: int | None) -> RequestFilter:
         target, office = place.target, self._office
         allow = [rule for rule in self._allow if rule.host.covers(target)]
         deny = [rule for rule in self._deny if rule.host.covers(target)]
@@ -151,9 +151,9 @@ class Inspector:
         has_rules = bool(allow or deny or office.judge or is_registry)
         is_recorded = bool(office.recorder)
         route = Route(place, servers, sent, self._echoes.get(known), has_rules, is_recorded)
-        return Gate(office, route, allow, deny, pid)
+        return RequestFilter(office, route, allow, deny, pid)
 
-    async def _decrypt(self, guest: socket.socket, wire: Wire, gate: Gate) -> Place:
+    async def _decrypt(self, guest: socket.socket, wire: Transport, gate: RequestFilter) -> Origin:
         target = gate.route.place.target
         if self._authority is None:
             raise GuestGoneError
@@ -165,7 +165,7 @@ class Inspector:
             why = upstream.cause(error) if isinstance(error, OSError) else "it is not TLS"
             gate.log_failure(None, f"the TLS handshake with the guest failed: {why}")
             raise GuestGoneError from None
-        return Place(target, True, name)
+        return Origin(target, True, name)
 
     async def close(self) -> None:
         if self._office.recorder:
@@ -174,7 +174,7 @@ class Inspector:
             await self._office.judge.close()
 
 
-async def _has_preface(wire: Wire) -> bool:
+async def _has_preface(wire: Transport) -> bool:
     seen = b""
     async with asyncio.timeout(limits.IDLE_SECONDS):
         while len(seen) < len(http2.PREFACE) and http2.PREFACE.startswith(seen):
@@ -186,8 +186,8 @@ async def _has_preface(wire: Wire) -> bool:
 
 
 async def _serve_http1(
-    wire: Wire,
-    handle: Callable[[http1.FromGuest, Request], Awaitable[None]],
+    wire: Transport,
+    handle: Callable[[http1.FromGuest, HttpRequest], Awaitable[None]],
     explain: Callable[[FailedError], str],
 ) -> None:
     guest = http1.FromGuest(wire)
@@ -195,7 +195,7 @@ async def _serve_http1(
         try:
             async with asyncio.timeout(limits.IDLE_SECONDS):
                 request = await guest.receive()
-            assert isinstance(request, Request)
+            assert isinstance(request, HttpRequest)
             await handle(guest, request)
         except (TimeoutError, GuestGoneError):
             return
@@ -210,10 +210,10 @@ async def _serve_http1(
             return
 
 
-async def _serve_http2(wire: Wire, gate: Gate) -> None:
+async def _serve_http2(wire: Transport, gate: RequestFilter) -> None:
     async def serve(stream: http2.Http2Stream) -> None:
         request = await stream.receive()
-        assert isinstance(request, Request)
+        assert isinstance(request, HttpRequest)
         await gate.handle(stream, request)
 
     def accept(stream: http2.Http2Stream) -> None:
@@ -231,7 +231,7 @@ async def _serve_http2(wire: Wire, gate: Gate) -> None:
     tasks: set[asyncio.Task[None]] = set()
     faults: list[BaseException] = []
     try:
-        await http2.Connection(wire, accept).run()
+        await http2.Http2Connection(wire, accept).run()
     finally:
         if tasks:
             await asyncio.wait(tasks)

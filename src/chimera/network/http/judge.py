@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from chimera import text
 from chimera.errors import UsageError
 from chimera.network.http import client, limits, messages, upstream
-from chimera.network.http.messages import FailedError, Request, Response
+from chimera.network.http.messages import FailedError, HttpRequest, HttpResponse
 from chimera.policy import hosts
 
 KEY = b"CHIMERA_JUDGE_KEY"
@@ -131,7 +131,10 @@ def _key(endpoint: _Endpoint, environ: Mapping[bytes, bytes]) -> bytes:
 
 class Judge:
     def __init__(
-        self, settings: JudgeSettings, environ: Mapping[bytes, bytes], reach: upstream.Reach
+        self,
+        settings: JudgeSettings,
+        environ: Mapping[bytes, bytes],
+        reach: upstream.UpstreamContext,
     ) -> None:
         if not (settings.policy.strip() and settings.model.strip()):
             raise UsageError("--judge needs a policy in words, and --judge-model a model's name")
@@ -235,7 +238,7 @@ class Judge:
             response, answer = await self._post_once(body)
         return response.status, answer
 
-    async def _post_once(self, body: bytes) -> tuple[Response, bytes]:
+    async def _post_once(self, body: bytes) -> tuple[HttpResponse, bytes]:
         at = self._endpoint
         headers = [(b"Content-Type", b"application/json"), (b"User-Agent", b"chimera")]
         if at.is_anthropic:
@@ -243,7 +246,7 @@ class Judge:
         if self._key:
             bearer = (b"Authorization", b"Bearer " + self._key)
             headers.append((b"x-api-key", self._key) if at.is_anthropic else bearer)
-        request = Request(b"POST", at.target.encode(), at.authority.encode(), headers, True)
+        request = HttpRequest(b"POST", at.target.encode(), at.authority.encode(), headers, True)
         host = hosts.canonical(at.host)
         line = await self._reach.outside.dial_own(host, at.port, plain_http=not at.tls)
         name = at.host if at.tls else None

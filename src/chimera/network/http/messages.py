@@ -15,7 +15,7 @@ _HOP_BY_HOP = frozenset(
 
 
 @dataclass(slots=True)
-class Request:
+class HttpRequest:
     method: bytes
     target: bytes
     authority: bytes | None
@@ -26,7 +26,7 @@ class Request:
 
 
 @dataclass(slots=True)
-class Response:
+class HttpResponse:
     status: int
     headers: Headers
     has_body: bool
@@ -39,7 +39,7 @@ class End:
     trailers: Headers = field(default_factory=list)
 
 
-Part: TypeAlias = Request | Response | bytes | End
+Part: TypeAlias = HttpRequest | HttpResponse | bytes | End
 
 
 class FailedError(Exception):
@@ -58,7 +58,7 @@ class UnheardError(FailedError):
     """An HTTP/2 server says that it has not acted on the request."""
 
 
-class Stream(Protocol):
+class HttpStream(Protocol):
     """One request and its response, at one end.
 
     Each way there is a head. If that `has_body`, pieces of it follow, and then an End.

@@ -21,19 +21,20 @@ from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, urlencode
 
 from chimera import paths
-from chimera.network.http import client, codings, messages, screening
-from chimera.network.http.messages import FailedError, Headers, Request, Response
-from chimera.network.outside import UnreachableError
-from chimera.policy import logins, requests
-from chimera.policy.logins import Fields, Grant
+from chimera.network.http import client, codings, match, messages
+from chimera.network.http.messages import FailedError, Headers, HttpRequest, HttpResponse
+from chimera.network.outbound.backend import UnreachableError
+from chimera.policy import requests
+from chimera.policy.agents import logins
+from chimera.policy.agents.logins import Fields, Grant
 
 if TYPE_CHECKING:
-    from chimera.network.hostlogin import HostLogin
+    from chimera.network.credentials.host_login import HostLogin
+    from chimera.network.credentials.vault import Vault
     from chimera.network.http.exchange import Exchange
-    from chimera.network.http.har import Entry
-    from chimera.network.http.screening import Place
-    from chimera.network.http.upstream import Reach
-    from chimera.network.vault import Vault
+    from chimera.network.http.har import HarEntry
+    from chimera.network.http.match import Origin
+    from chimera.network.http.upstream import UpstreamContext
 
 MAX_BODY = 64 << 10
 RENEWALS_PER_MINUTE = 20
@@ -49,14 +50,14 @@ _JSON, _FORM = b"application/json", b"application/x-www-form-urlencoded"
 
 
 class TokenEndpoints:
-    def __init__(self, vault: Vault, reach: Reach) -> None:
+    def __init__(self, vault: Vault, reach: UpstreamContext) -> None:
         self._vault, self._reach = vault, reach
         self._turn = asyncio.Lock()
         self._recent: deque[float] = deque(maxlen=RENEWALS_PER_MINUTE)
 
-    async def serve(self, exchange: Exchange, entry: Entry, place: Place) -> bool:
+    async def serve(self, exchange: Exchange, entry: HarEntry, place: Origin) -> bool:
         """Whether it has answered the request. Otherwise that is to be relayed."""
-        request, path = entry.request, screening.path_of(entry.request)
+        request, path = entry.request, match.path_of(entry.request)
         near = [
             (login, endpoint)
             for login in self._vault.logins
@@ -97,16 +98,16 @@ class TokenEndpoints:
         await _reply(exchange, response, body)
         return True
 
-    def _grant(self, login: HostLogin, token: str, place: Place, path: str) -> Grant | None:
+    def _grant(self, login: HostLogin, token: str, place: Origin, path: str) -> Grant | None:
         """A token goes only to its own endpoint, though one file may name several."""
         grant = login.grant_for(token)
         own = login.file.endpoints(grant) if grant else ()
         return grant if any(each.has(place.target, place.tls, path) for each in own) else None
 
     async def _renew(
-        self, login: HostLogin, request: Request, place: Place, asked: Fields
-    ) -> tuple[Response, bytes]:
-        token, path = asked["refresh_token"], screening.path_of(request)
+        self, login: HostLogin, request: HttpRequest, place: Origin, asked: Fields
+    ) -> tuple[HttpResponse, bytes]:
+        token, path = asked["refresh_token"], match.path_of(request)
         async with self._turn, _locked(paths.parent(login.target)):
             if not (grant := self._grant(login, token, place, path)):
                 return _signed_out()
@@ -136,7 +137,9 @@ class TokenEndpoints:
             )
         self._recent.append(now)
 
-    async def _post(self, place: Place, request: Request, body: bytes) -> tuple[Response, bytes]:
+    async def _post(
+        self, place: Origin, request: HttpRequest, body: bytes
+    ) -> tuple[HttpResponse, bytes]:
         reach, name = self._reach, place.target.host if place.tls else None
         request = dataclasses.replace(request, has_body=True, version="HTTP/1.1")
         try:
@@ -160,11 +163,11 @@ def _revokes(path: str) -> bool:
     return any(each.startswith(("revoke", "revocation")) for each in ends)
 
 
-def _is_json(request: Request) -> bool:
+def _is_json(request: HttpRequest) -> bool:
     return b"json" in (messages.value_of(request.headers, b"content-type") or b"").lower()
 
 
-def _parameters(request: Request, body: bytes) -> Fields:
+def _parameters(request: HttpRequest, body: bytes) -> Fields:
     return _object(body) if _is_json(request) else dict(parse_qsl(body.decode(errors="replace")))
 
 
@@ -180,7 +183,7 @@ def _string(fields: Fields, name: str) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _renewal(guests: Request, asked: Fields, grant: Grant) -> tuple[Request, bytes]:
+def _renewal(guests: HttpRequest, asked: Fields, grant: Grant) -> tuple[HttpRequest, bytes]:
     names = _PASSED_TO_SERVERS if grant.server else _PASSED
     fields = {"grant_type": "refresh_token", "refresh_token": grant.refresh}
     fields |= {name: value for name in names if (value := _string(asked, name)) and value.isascii()}
@@ -195,7 +198,7 @@ def _renewal(guests: Request, asked: Fields, grant: Grant) -> tuple[Request, byt
     headers.append((b"Content-Type", _JSON if _is_json(guests) else _FORM))
     body = json.dumps(fields) if _is_json(guests) else urlencode(fields)
     path = guests.target.partition(b"?")[0]
-    return Request(b"POST", path, guests.authority, headers, True), body.encode()
+    return HttpRequest(b"POST", path, guests.authority, headers, True), body.encode()
 
 
 def _at_hand(login: HostLogin, grant: Grant) -> Fields:
@@ -256,16 +259,16 @@ async def _locked(folder: bytes) -> AsyncIterator[None]:
         os.close(fd)
 
 
-def _json(status: int, fields: Fields) -> tuple[Response, bytes]:
-    return Response(status, [(b"Content-Type", _JSON)], True), json.dumps(fields).encode()
+def _json(status: int, fields: Fields) -> tuple[HttpResponse, bytes]:
+    return HttpResponse(status, [(b"Content-Type", _JSON)], True), json.dumps(fields).encode()
 
 
-def _signed_out() -> tuple[Response, bytes]:
+def _signed_out() -> tuple[HttpResponse, bytes]:
     why = "chimera: the host has no login that is renewed here"
     return _json(400, {"error": "invalid_grant", "error_description": why})
 
 
-async def _reply(exchange: Exchange, response: Response, body: bytes) -> None:
+async def _reply(exchange: Exchange, response: HttpResponse, body: bytes) -> None:
     headers = messages.without(messages.end_to_end(response.headers), _FRAMING)
     headers.append((b"Content-Length", b"%d" % len(body)))
-    await exchange.reply(Response(response.status, headers, True, response.reason), body)
+    await exchange.reply(HttpResponse(response.status, headers, True, response.reason), body)

@@ -1,4 +1,9 @@
-"""Puts real values in the place of placeholders, and the other way round. It does no I/O."""
+"""Puts real values in the place of placeholders, and the other way round. It does no I/O.
+
+Moves a placeholder from a URL to a header, where an API takes its key in either.
+
+No secret is put into a URL, which servers log and repeat. aider sends Gemini's key in one.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +18,26 @@ from urllib.parse import quote, quote_plus
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.network.http import limits
-from chimera.network.http.messages import Headers
+from chimera.network.http import limits, messages
+from chimera.network.http.messages import Headers, HttpRequest
 from chimera.policy.hosts import Target
 from chimera.policy.requests import SecretRule
+
+_GOOGLE = ("generativelanguage.googleapis.com", "aiplatform.googleapis.com")
+_HEADER = b"x-goog-api-key"
+_KEY = re.compile(rb"key=(chimera-[0-9a-f]+)")
+
+
+def move_to_header(request: HttpRequest, host: str) -> None:
+    path, _, query = request.target.partition(b"?")
+    if host not in _GOOGLE and not re.search(rb"/models/[^/]+:\w+\Z", path):
+        return
+    parameters = query.split(b"&")
+    if found := next(filter(None, map(_KEY.fullmatch, parameters)), None):
+        rest = b"&".join(each for each in parameters if each != found[0])
+        request.target = path + b"?" + rest if rest else path
+        request.headers = [*messages.without(request.headers, (_HEADER,)), (_HEADER, found[1])]
+
 
 _SHORTEST_BASE64 = 8  # Anything shorter would turn up by chance.
 _CREDENTIAL = re.compile(
@@ -63,7 +84,7 @@ def _spellings(value: bytes) -> list[bytes]:
     return found
 
 
-class Swaps:
+class Substitutions:
     """Replaces each of some byte strings, leftmost and then longest first."""
 
     def __init__(self, pairs: Mapping[bytes, bytes]) -> None:
@@ -104,9 +125,9 @@ class Swaps:
 
 
 class Scrubber:
-    """`Swaps` for bytes that come in pieces."""
+    """`Substitutions` for bytes that come in pieces."""
 
-    def __init__(self, swaps: Swaps) -> None:
+    def __init__(self, swaps: Substitutions) -> None:
         self._swaps, self._held = swaps, b""
         self._given = 0
         """How many of the held bytes have been released."""
@@ -127,19 +148,19 @@ class Scrubber:
         return self._held[given:]
 
 
-def echoes(secrets: Iterable[Secret]) -> Swaps:
+def echoes(secrets: Iterable[Secret]) -> Substitutions:
     """From real values to placeholders."""
     pairs: dict[bytes, bytes] = {}
     for each in secrets:
         for old, new in zip(_spellings(each.value), _spellings(each.placeholder), strict=True):
             if old:
                 pairs.setdefault(old, new)
-    return Swaps(pairs)
+    return Substitutions(pairs)
 
 
-def redactions(secrets: Sequence[Secret]) -> Swaps:
+def redactions(secrets: Sequence[Secret]) -> Substitutions:
     """From real values and placeholders to the names of their variables."""
-    return Swaps(
+    return Substitutions(
         {
             old: b"[secret %b]" % each.rule.name.encode()
             for each in secrets
@@ -149,7 +170,7 @@ def redactions(secrets: Sequence[Secret]) -> Swaps:
     )
 
 
-def redacted(headers: Headers, swaps: Swaps) -> Headers:
+def redacted(headers: Headers, swaps: Substitutions) -> Headers:
     """Also without the credentials that are the guest's own, as far as their names tell."""
     return [
         (name, b"[redacted, %d bytes]" % len(value) if _CREDENTIAL.search(name.lower()) else value)
@@ -161,7 +182,7 @@ def reveal(
     headers: Headers, secrets: Sequence[Secret]
 ) -> tuple[Headers, list[str], dict[bytes, bytes]]:
     """Headers with the real values, the names of those, and the way back for Basic credentials."""
-    swaps = Swaps({each.placeholder: each.value for each in secrets})
+    swaps = Substitutions({each.placeholder: each.value for each in secrets})
     result, seen, back = [], [], {}
     for name, value in headers:
         seen.append(value)

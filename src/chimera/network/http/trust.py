@@ -13,7 +13,7 @@ import ssl
 import stat
 from collections.abc import Iterable, Mapping
 
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.network.http import javastore
 
 FOLDER = b"/dev/chimera/"
@@ -78,7 +78,7 @@ class HostTrust:
             context.options |= ssl.OP_NO_RENEGOTIATION
             fd = host.memory_file("chimera-roots")
             try:
-                folders.write_all(fd, _pem(self._all))
+                dirfd.write_all(fd, _pem(self._all))
                 context.load_verify_locations(f"/proc/self/fd/{fd}")
             except ssl.SSLError:
                 for each in self._all:  # One that is damaged must not cost the rest.

@@ -9,22 +9,29 @@ from dataclasses import dataclass
 
 from chimera.network.http import http1, http2, limits
 from chimera.network.http.messages import FailedError
+from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
-from chimera.network.http.wire import Wire
-from chimera.network.outside import Line, Outside, RefusedError, UnreachableError
+from chimera.network.outbound.backend import (
+    AddressDeniedError,
+    HttpBackend,
+    Outbound,
+    UnreachableError,
+)
 from chimera.policy.hosts import Target
 
 
 @dataclass(slots=True)
-class Reach:
+class UpstreamContext:
     """What all the connections of a sandbox share."""
 
-    outside: Outside
+    outside: HttpBackend
     trust: HostTrust
     extra_lines: int = 0
 
 
-async def secure(wire: Wire, trust: HostTrust, name: str, *, offer_http2: bool = False) -> None:
+async def secure(
+    wire: Transport, trust: HostTrust, name: str, *, offer_http2: bool = False
+) -> None:
     """Starts TLS with a server, and verifies it."""
     try:
         context = trust.context()
@@ -50,15 +57,17 @@ def cause(error: OSError) -> str:
     return "it took too long" if isinstance(error, TimeoutError) else "the connection was closed"
 
 
-def through_proxy(line: Line, origin: str) -> tuple[bytes, list[tuple[bytes, bytes]]] | None:
+def through_proxy(line: Outbound, origin: str) -> tuple[bytes, list[tuple[bytes, bytes]]] | None:
     headers = line.proxy_headers
     return None if headers is None else (origin.encode(), list(headers.items()))
 
 
 class Upstream:
-    def __init__(self, reach: Reach, target: Target, tls: bool, line: Line | None) -> None:
+    def __init__(
+        self, reach: UpstreamContext, target: Target, tls: bool, line: Outbound | None
+    ) -> None:
         self._reach, self._target, self._tls, self._spare = reach, target, tls, line
-        self._connections: list[http1.ToServer | http2.Connection] = []
+        self._connections: list[http1.ToServer | http2.Http2Connection] = []
         self._readers: set[asyncio.Task[None]] = set()
         self._lines = 0
         self._first = asyncio.Lock()
@@ -96,7 +105,7 @@ class Upstream:
             wire, line = await self._dial()
             if self._tls:
                 await secure(wire, self._reach.trust, name, offer_http2=self.wants_http2)
-            connection: http1.ToServer | http2.Connection
+            connection: http1.ToServer | http2.Http2Connection
             if wire.is_http2 or (self.wants_http2 and not self._tls):
                 connection = await self._start_http2(wire)
             else:
@@ -113,25 +122,25 @@ class Upstream:
         self._connections.append(connection)
         return stream
 
-    async def _dial(self) -> tuple[Wire, Line]:
+    async def _dial(self) -> tuple[Transport, Outbound]:
         is_plain = not (self._tls or self.wants_http2)
         line, self._spare = self._spare, None
         if line:
-            wire = Wire(line.socket)
+            wire = Transport(line.socket)
             if (is_plain or line.proxy_headers is None) and wire.is_quiet():
                 return wire, line
             wire.close()
         try:
             line = await self._reach.outside.dial(self._target, plain_http=is_plain)
-        except RefusedError as error:
+        except AddressDeniedError as error:
             raise FailedError(403, error.strerror or str(error)) from None
         except UnreachableError as error:
             status = 504 if error.errno == errno.ETIMEDOUT else 502
             raise FailedError(status, error.strerror or str(error)) from None
-        return Wire(line.socket), line
+        return Transport(line.socket), line
 
-    async def _start_http2(self, wire: Wire) -> http2.Connection:
-        connection = http2.Connection(wire)
+    async def _start_http2(self, wire: Transport) -> http2.Http2Connection:
+        connection = http2.Http2Connection(wire)
         self._readers.add(reader := asyncio.create_task(connection.run()))
         reader.add_done_callback(self._readers.discard)
         try:

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
 from chimera.network.http import limits
-from chimera.network.http.secrets import Scrubber, Swaps
-from chimera.network.http.wire import Wire
+from chimera.network.http.secrets import Scrubber, Substitutions
+from chimera.network.http.transport import Transport
 
 _LONGEST_CONTROL = 125
 
@@ -19,7 +19,7 @@ _LONGEST_CONTROL = 125
 class _Frames:
     """Takes the secrets out of what a server sends."""
 
-    def __init__(self, swaps: Swaps) -> None:
+    def __init__(self, swaps: Substitutions) -> None:
         self._swaps, self._scrubber = swaps, Scrubber(swaps)
         self._in, self._out = FrameProtocol(True, []), FrameProtocol(False, [])
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
@@ -45,7 +45,9 @@ class _Frames:
         return bytes(result)
 
 
-async def _copy(source: Wire, sink: Wire, change: Callable[[bytes], bytes] = bytes) -> None:
+async def _copy(
+    source: Transport, sink: Transport, change: Callable[[bytes], bytes] = bytes
+) -> None:
     with contextlib.suppress(OSError, ParseFailed):
         while data := await source.read():
             sink.write(change(data))
@@ -53,7 +55,7 @@ async def _copy(source: Wire, sink: Wire, change: Callable[[bytes], bytes] = byt
     await sink.end()
 
 
-async def relay(guest: Wire, server: Wire, swaps: Swaps | None) -> None:
+async def relay(guest: Transport, server: Transport, swaps: Substitutions | None) -> None:
     up = asyncio.create_task(_copy(guest, server))
     down = asyncio.create_task(_copy(server, guest, _Frames(swaps).feed if swaps else bytes))
     try:

@@ -11,7 +11,7 @@ from chimera import events
 TOOL = "run"
 
 
-class Call(NamedTuple):
+class ToolCall(NamedTuple):
     """A row of `tool_calls`."""
 
     name: str
@@ -24,7 +24,7 @@ class Call(NamedTuple):
     duration_ms: int | None
 
 
-def of_events(log: Iterable[dict[str, Any]]) -> Iterator[Call]:
+def of_events(log: Iterable[dict[str, Any]]) -> Iterator[ToolCall]:
     """From `start` and `exit` events.
 
     Those do not say which exit is whose. So commands that ran at once get an outcome only if it
@@ -51,9 +51,9 @@ def of_events(log: Iterable[dict[str, Any]]) -> Iterator[Call]:
     yield from (_call(start, None) for start in starts)
 
 
-def _call(start: dict[str, Any], end: dict[str, Any] | None) -> Call:
+def _call(start: dict[str, Any], end: dict[str, Any] | None) -> ToolCall:
     parameters = json.dumps({name: start.get(name) for name in ("command", "cwd", "engine")})
-    call = Call(TOOL, parameters, None, None, "pending", int(start["time"]), None, None)
+    call = ToolCall(TOOL, parameters, None, None, "pending", int(start["time"]), None, None)
     if end is None:
         return call
     took = round((end["time"] - start["time"]) * 1000)

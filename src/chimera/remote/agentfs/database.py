@@ -11,17 +11,17 @@ from typing import Any
 
 from chimera import text
 from chimera.errors import WorkspaceError
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import state
 from chimera.workspace.copying import copy_content
-from chimera.workspace.store import DRAFTS, Stored
+from chimera.workspace.store import DRAFTS, WorkspaceDir
 
 _MOST_IN_ROW = 32 << 20
 _SUFFIXES = (b"", b"-wal")
 
 
 @contextmanager
-def opened(path: bytes, new: Stored) -> Iterator[Database]:
+def opened(path: bytes, new: WorkspaceDir) -> Iterator[Database]:
     """A copy, since even a reader makes files beside a database that has a write-ahead log."""
     real, copy = os.path.realpath(path), b"%s/%s/agent.db" % (new.path, DRAFTS)
     os.mkdir(DRAFTS, 0o700, dir_fd=new.fd)
@@ -40,7 +40,7 @@ def opened(path: bytes, new: Stored) -> Iterator[Database]:
         with closing(sqlite3.connect(copy)) as db:
             yield Database(db)
     finally:
-        folders.remove_tree(new.fd, DRAFTS)
+        dirfd.remove_tree(new.fd, DRAFTS)
 
 
 def _versions(path: bytes) -> dict[bytes, state.State]:
@@ -53,7 +53,7 @@ def _copy(source: bytes, target: bytes) -> None:
         status = os.fstat(old.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{text.show(source)} is no regular file")
-        with open(os.open(target, folders.CREATE, 0o600), "wb", 0) as new:
+        with open(os.open(target, dirfd.CREATE, 0o600), "wb", 0) as new:
             copy_content(old.fileno(), new.fileno(), status.st_size)
 
 

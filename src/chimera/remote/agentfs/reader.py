@@ -11,23 +11,23 @@ from types import NoneType
 
 from chimera import events, paths, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import folders, host
-from chimera.policy.model import Policy
-from chimera.remote import arrival
+from chimera.linux import dirfd, host
+from chimera.policy.options import Policy
+from chimera.remote import builder
 from chimera.remote.agentfs import FORMAT, ROOT_INODE, calls, database
 from chimera.remote.agentfs.database import Database
-from chimera.remote.arrival import MOST_IN_LIST, Arrival
-from chimera.remote.entries import NO_OWNER, TWIN, Entry
-from chimera.remote.moving import Moves
+from chimera.remote.builder import MAX_LIST_SIZE, WorkspaceBuilder
+from chimera.remote.entries import HARD_LINK, NO_OWNER, PortableEntry
+from chimera.remote.path_map import PathMap
 from chimera.workspace import bases, manifest
 from chimera.workspace.archive import foreign
-from chimera.workspace.archive.reader import MOST_BYTES
+from chimera.workspace.archive.reader import MAX_BYTES
 from chimera.workspace.manifest import Manifest, NewerFormatError
 from chimera.workspace.progress import Progress
-from chimera.workspace.state import ABSENT, DELETED, FIFO, FILE, FOLDER, LINK, UNKNOWN, State
-from chimera.workspace.store import Store, Stored
+from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FIFO, FILE, LINK, UNKNOWN, State
+from chimera.workspace.store import Store, WorkspaceDir
 
-_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: FOLDER, stat.S_IFLNK: LINK, stat.S_IFIFO: FIFO}
+_KINDS = {stat.S_IFREG: FILE, stat.S_IFDIR: DIRECTORY, stat.S_IFLNK: LINK, stat.S_IFIFO: FIFO}
 _FILES = {b"bases": bases.FILE, b"copies": bases.COPIES, b"events": events.FILE}
 _SCHEMAS = (b"0.0", b"0.1", b"0.2", b"0.3", b"0.4")
 _MAYBE_NUMBER, _MAYBE_TEXT = (int, NoneType), (bytes, NoneType)
@@ -37,15 +37,15 @@ def import_(
     store: Store,
     path: bytes,
     name: str | None,
-    moves: Moves,
+    moves: PathMap,
     progress: Progress,
     say: Callable[[str], None],
-) -> Stored:
+) -> WorkspaceDir:
     """The new workspace is returned open and locked."""
-    with arrival.new_workspace(store, name, f"import {text.show(path)}") as new:
+    with builder.new_workspace(store, name, f"import {text.show(path)}") as new:
         try:
             with database.opened(path, new) as db:
-                notes = _Reader(db, new, progress).read(path, moves)
+                notes = _DatabaseReader(db, new, progress).read(path, moves)
         except UsageError:
             raise
         except NewerFormatError as flaw:
@@ -63,8 +63,8 @@ def import_(
     return new
 
 
-class _Reader:
-    def __init__(self, db: Database, new: Stored, progress: Progress) -> None:
+class _DatabaseReader:
+    def __init__(self, db: Database, new: WorkspaceDir, progress: Progress) -> None:
         self._db, self._new, self._progress = db, new, progress
         if not all(map(db.columns, ("fs_inode", "fs_dentry", "fs_data"))):
             raise ValueError("it lacks AgentFS's tables")
@@ -79,12 +79,12 @@ class _Reader:
         self._files: dict[int, bytes] = {}
         """The first name of each file."""
 
-    def read(self, file: bytes, moves: Moves) -> list[str]:
+    def read(self, file: bytes, moves: PathMap) -> list[str]:
         """Returns what the user should know."""
         top = self._db.pairs("fs_overlay_config").get(b"base_path") or os.getcwdb()
         top = top.rstrip(b"/") or paths.ROOT
         if top != paths.ROOT:
-            arrival.check_path(top)
+            builder.check_path(top)
         described = Manifest(0, top, top, host.home(), (b"(agentfs)", file), Policy())
         if b"manifest" in self._own:
             described = manifest.decode(self._own[b"manifest"])
@@ -92,7 +92,7 @@ class _Reader:
         self._own_files()
         records = foreign.read_bases(self._new)
         for path in records.keys() - {paths.ROOT}:
-            arrival.check_path(path)
+            builder.check_path(path)
         found = self._tree(top)
         self._deletions(top, found)
         if moves.of(top) == top != os.path.realpath(top):
@@ -100,7 +100,7 @@ class _Reader:
         described, found, records = moves.carry_out(described, found, records)
         unproven = _fill_in(found, records)
 
-        with closing(Arrival(self._new, found, self._progress)) as tree:
+        with closing(WorkspaceBuilder(self._new, found, self._progress)) as tree:
             tree.lay_out(0)
             self._contents(tree, {inode: moves.of(path) for inode, path in self._files.items()})
             tree.finish(described, records)
@@ -118,12 +118,12 @@ class _Reader:
         with ExitStack() as stack:
             files, is_torn = {}, False
             for key, name in _FILES.items():
-                fd = os.open(name, folders.CREATE, 0o600, dir_fd=self._new.fd)
+                fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=self._new.fd)
                 files[key] = stack.enter_context(open(fd, "wb"))
             for key, start, data in self._db.rows(
                 "chimera_file", name=bytes, start=int, data=bytes
             ):
-                most = MOST_BYTES if key == b"copies" else MOST_IN_LIST
+                most = MAX_BYTES if key == b"copies" else MAX_LIST_SIZE
                 if key not in files or start != files[key].tell() or start + len(data) > most:
                     raise ValueError("a row of chimera_file is out of place")
                 files[key].write(data)
@@ -142,12 +142,12 @@ class _Reader:
                 if number > known:
                     words = text.decode(tool), text.decode(parameters or b"")
                     log.write(calls.as_events(*words, error is not None, start, end))
-                    if log.tell() > MOST_IN_LIST:
-                        raise ValueError(f"its tool calls take over {MOST_IN_LIST >> 30} GiB")
+                    if log.tell() > MAX_LIST_SIZE:
+                        raise ValueError(f"its tool calls take over {MAX_LIST_SIZE >> 30} GiB")
 
-    def _inodes(self) -> dict[int, Entry]:
+    def _inodes(self) -> dict[int, PortableEntry]:
         """Each as an entry that has no path yet."""
-        found: dict[int, Entry] = {}
+        found: dict[int, PortableEntry] = {}
         numbers = dict.fromkeys(("ino", "mode", "uid", "gid", "size", "mtime"), int)
         for inode, mode, uid, gid, size, seconds, rest in self._db.rows(
             "fs_inode", **numbers, mtime_nsec=_MAYBE_NUMBER
@@ -156,8 +156,8 @@ class _Reader:
             if b"owners" not in self._own:
                 uid = gid = NO_OWNER
             mtime, size = seconds * 10**9 + (rest or 0), size if kind == FILE else 0
-            found[inode] = Entry(b"", kind, mode & 0o7777, mtime, uid, gid, size)
-            arrival.check_amounts(len(found), 0)
+            found[inode] = PortableEntry(b"", kind, mode & 0o7777, mtime, uid, gid, size)
+            builder.check_amounts(len(found), 0)
         for inode, target in self._db.rows("fs_symlink", ino=int, target=bytes):
             if inode in found and found[inode].kind == LINK:
                 found[inode] = found[inode]._replace(target=target)
@@ -168,53 +168,53 @@ class _Reader:
             found[inode] = found[inode]._replace(xattrs=xattrs[inode])
         return found
 
-    def _tree(self, top: bytes) -> dict[bytes, Entry]:
+    def _tree(self, top: bytes) -> dict[bytes, PortableEntry]:
         inodes = self._inodes()
         held: dict[int, list[tuple[bytes, int]]] = {}
         rows = self._db.rows("fs_dentry", name=bytes, parent_ino=int, ino=int)
         for count, (name, folder, inode) in enumerate(rows, 1):
-            arrival.check_amounts(count, 0)
+            builder.check_amounts(count, 0)
             if name in (b"", b".", b"..") or b"/" in name or inode not in inodes:
                 raise ValueError(f"the entry {text.quote(name[:200])} makes no sense")
             held.setdefault(folder, []).append((name, inode))
-        found: dict[bytes, Entry] = {}
-        pending, entered, room = [(top, ROOT_INODE)], {ROOT_INODE}, MOST_IN_LIST
+        found: dict[bytes, PortableEntry] = {}
+        pending, entered, room = [(top, ROOT_INODE)], {ROOT_INODE}, MAX_LIST_SIZE
         while pending:
             folder, above = pending.pop()
             for name, inode in held.get(above, ()):
                 self._progress.tick()
                 path = paths.join(folder, name)
-                arrival.check_path(path)
+                builder.check_path(path)
                 entry = inodes[inode]._replace(path=path)
                 if (room := room - len(path)) < 0:
-                    raise ValueError(f"its paths take over {MOST_IN_LIST >> 30} GiB")
+                    raise ValueError(f"its paths take over {MAX_LIST_SIZE >> 30} GiB")
                 if path in found or inode in entered:
                     raise ValueError(f"{text.quote(path[-200:])} comes twice, or holds itself")
                 if not entry.kind:
                     raise ValueError(f"{text.quote(path)} is a device, which no workspace holds")
-                if entry.kind == FOLDER:
+                if entry.kind == DIRECTORY:
                     entered.add(inode)
                     pending.append((path, inode))
                 elif entry.kind == FILE and self._files.setdefault(inode, path) != path:
-                    entry = Entry(path, TWIN, target=self._files[inode])
+                    entry = PortableEntry(path, HARD_LINK, target=self._files[inode])
                 if entry.kind != DELETED:  # A socket means nothing once its server has ended.
                     found[path] = entry
         return found
 
-    def _deletions(self, top: bytes, found: dict[bytes, Entry]) -> None:
+    def _deletions(self, top: bytes, found: dict[bytes, PortableEntry]) -> None:
         """AgentFS looks in its own files first, so a whiteout counts only where it has none."""
         deleted = set()
         for (path,) in self._db.rows("fs_whiteout", path=bytes):
-            arrival.check_path(path)
+            builder.check_path(path)
             deleted.add(paths.join(top, path[1:]))
-            arrival.check_amounts(len(found) + len(deleted), 0)
+            builder.check_amounts(len(found) + len(deleted), 0)
         foreign.check_paths((*found, *deleted))
         for path in sorted(deleted):
             above = paths.enclosing(path, found)
-            if above is None or (above != path and found[above].kind == FOLDER):
-                found[path] = Entry(path, DELETED)
+            if above is None or (above != path and found[above].kind == DIRECTORY):
+                found[path] = PortableEntry(path, DELETED)
 
-    def _contents(self, tree: Arrival, files: dict[int, bytes]) -> None:
+    def _contents(self, tree: WorkspaceBuilder, files: dict[int, bytes]) -> None:
         written = 0
         self._progress.begin("importing chunks")
         for inode, number, data in self._db.rows("fs_data", ino=int, chunk_index=int, data=bytes):
@@ -222,32 +222,32 @@ class _Reader:
             if len(data) > self._chunk:
                 raise ValueError("a chunk is larger than chunk_size")
             written += len(data)
-            arrival.check_amounts(0, written)
+            builder.check_amounts(0, written)
             if inode in files and data != bytes(len(data)):
                 tree.write(files[inode], number * self._chunk, data)
 
 
-def _fill_in(found: dict[bytes, Entry], records: dict[bytes, State]) -> int:
+def _fill_in(found: dict[bytes, PortableEntry], records: dict[bytes, State]) -> int:
     """Give a base to what AgentFS's own tools wrote. Returns for how many none is known.
 
     Their folders have modes that nobody chose, so one that the host has is taken as it is there.
     """
     unknown = 0
     implied: dict[bytes, State | None] = {}
-    with folders.Folders(paths.ROOT) as top:
+    with dirfd.DirCache(paths.ROOT) as top:
         for path in [path for path in found if found[path].kind == DELETED]:
-            if path not in records and arrival.unproven(top, path).kind == ABSENT:
+            if path not in records and builder.unproven(top, path).kind == ABSENT:
                 del found[path]
-        arrival.add_ways(found, records)
+        builder.add_parents(found, records)
         for path in sorted(found):
             kind, base = found[path].kind, records.get(path) or implied.get(paths.parent(path))
             if base is None:
-                if kind == FOLDER and (same := arrival.like_host(top, path)):
+                if kind == DIRECTORY and (same := builder.like_host(top, path)):
                     found[path], base = same
                 else:
-                    base = arrival.unproven(top, path)
+                    base = builder.unproven(top, path)
                     unknown += base.kind == UNKNOWN
                 records[path] = base
-            if kind == FOLDER:
+            if kind == DIRECTORY:
                 implied[path] = bases.implied_by(base)
     return unknown

@@ -11,19 +11,19 @@ from contextlib import closing
 
 from chimera import events, paths, text
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import folders
-from chimera.remote import arrival, entries
+from chimera.linux import dirfd
+from chimera.remote import builder, entries
 from chimera.remote.agentfs import FORMAT, ROOT_INODE, calls
-from chimera.remote.entries import FOLDERS, OPAQUE, TWIN, Entry
-from chimera.workspace import bases, history, opened, state
+from chimera.remote.entries import DIRECTORIES, HARD_LINK, OPAQUE, PortableEntry
+from chimera.workspace import bases, history, state, view
 from chimera.workspace.progress import Progress
-from chimera.workspace.state import DELETED, FIFO, FILE, FOLDER, LINK, State
-from chimera.workspace.store import Stored
+from chimera.workspace.state import DELETED, DIRECTORY, FIFO, FILE, LINK, State
+from chimera.workspace.store import WorkspaceDir
 
 _CHUNK = 4096
 _TYPES = {
     FILE: stat.S_IFREG,
-    FOLDER: stat.S_IFDIR,
+    DIRECTORY: stat.S_IFDIR,
     OPAQUE: stat.S_IFDIR,
     LINK: stat.S_IFLNK,
     FIFO: stat.S_IFIFO,
@@ -66,20 +66,20 @@ _INDEXES = {
 }
 
 
-def export(stored: Stored, path: bytes, progress: Progress) -> None:
-    with opened.explained(f"write {text.show(path)}"):
+def export(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
+    with view.explained(f"write {text.show(path)}"):
         # SQLite would play a log that an earlier database left behind into this one.
         for taken in filter(os.path.lexists, (path, path + b"-wal", path + b"-journal")):
             raise UsageError(f"{text.show(taken)} exists; remove it, or choose another name")
-        os.close(os.open(path, folders.CREATE, 0o600))
+        os.close(os.open(path, dirfd.CREATE, 0o600))
     try:
         with (
-            opened.exporting(stored, progress) as it,
+            view.exporting(stored, progress) as it,
             closing(sqlite3.connect(os.path.abspath(path), isolation_level=None)) as db,
         ):
             stored.refuse_unfinished()
             db.execute("BEGIN")
-            _Writer(it, db).write()
+            _DatabaseWriter(it, db).write()
             db.execute("COMMIT")
     except BaseException as error:
         os.unlink(path)
@@ -96,8 +96,8 @@ def _spelled(name: bytes) -> str | bytes:
         return name
 
 
-class _Writer:
-    def __init__(self, it: opened.Opened, db: sqlite3.Connection) -> None:
+class _DatabaseWriter:
+    def __init__(self, it: view.WorkspaceView, db: sqlite3.Connection) -> None:
         self._it, self._db = it, db
         self._now = int(time.time())
         self._inodes = {paths.ROOT: ROOT_INODE}
@@ -109,7 +109,7 @@ class _Writer:
         it, stored = self._it, self._it.stored
         found, records = entries.of(it)
         try:
-            arrival.check_amounts(len(found), sum(entry.size for entry in found))
+            builder.check_amounts(len(found), sum(entry.size for entry in found))
         except ValueError as flaw:
             raise WorkspaceError(
                 f"workspace {stored.id} cannot be exported, since {flaw}; AgentFS has no holes in "
@@ -128,7 +128,7 @@ class _Writer:
         for count, call in enumerate(calls.of_events(history.read(stored, ("start", "exit"))), 1):
             self._insert("tool_calls", count, *call)
         if stored.has(events.FILE):
-            with open(os.open(events.FILE, folders.READ, dir_fd=stored.fd), "rb") as log:
+            with open(os.open(events.FILE, dirfd.READ, dir_fd=stored.fd), "rb") as log:
                 while piece := log.read(state.CHUNK):
                     self._insert("chimera_file", "events", log.tell() - len(piece), piece)
         # Grants mean nothing elsewhere, and --env values may be secrets.
@@ -137,32 +137,32 @@ class _Writer:
         self._insert("chimera_config", "manifest", portable.encode().decode())
         self._insert("chimera_config", "last_call", str(count))
 
-    def _tree(self, found: list[Entry]) -> None:
+    def _tree(self, found: list[PortableEntry]) -> None:
         it = self._it
-        twins = Counter(entry.target for entry in found if entry.kind == TWIN)
+        twins = Counter(entry.target for entry in found if entry.kind == HARD_LINK)
         present = {entry.path for entry in found}
         opaque = {entry.path for entry in found if entry.kind == OPAQUE}
-        self._inode(Entry(paths.ROOT, FOLDER, 0o755, self._now * 10**9), 1)
+        self._inode(PortableEntry(paths.ROOT, DIRECTORY, 0o755, self._now * 10**9), 1)
         it.progress.begin("exporting", len(found))
         for entry in found:
             it.progress.tick()
             if entry.kind == DELETED:
                 self._white_out(entry.path)
                 continue
-            if entry.kind != TWIN:
+            if entry.kind != HARD_LINK:
                 self._inodes[entry.path] = len(self._inodes) + 1
                 self._inode(entry, 1 + twins[entry.path])
             folder, name = paths.split(entry.path)
-            inode = self._inodes[entry.target if entry.kind == TWIN else entry.path]
+            inode = self._inodes[entry.target if entry.kind == HARD_LINK else entry.path]
             self._insert("fs_dentry", None, _spelled(name), self._inodes[folder], inode)
-            if opaque and entry.kind in FOLDERS and paths.enclosing(entry.path, opaque):
+            if opaque and entry.kind in DIRECTORIES and paths.enclosing(entry.path, opaque):
                 for path in sorted(set(it.bases.children(entry.path)) - present):
                     self._white_out(path)
 
     def _white_out(self, path: bytes) -> None:
         self._insert("fs_whiteout", _spelled(path), _spelled(paths.parent(path)), self._now)
 
-    def _inode(self, entry: Entry, names: int) -> None:
+    def _inode(self, entry: PortableEntry, names: int) -> None:
         inode, (seconds, rest) = self._inodes[entry.path], divmod(entry.mtime, 10**9)
         owner = (os.geteuid(), os.getegid()) if entry.uid == entries.NO_OWNER else entry[4:6]
         size, mode = entry.size or len(entry.target), _TYPES[entry.kind] | entry.mode

@@ -18,34 +18,34 @@ from functools import cached_property
 from typing import NamedTuple
 
 from chimera import paths
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import state
 from chimera.workspace.changes import ADDED, REMOVED, Changes
-from chimera.workspace.state import FILE, FOLDER, State
+from chimera.workspace.state import DIRECTORY, FILE, State
 from chimera.workspace.tree import ACCESS_ACL, DEFAULT_ACL, raw_acl
 
 _HEADER, _ENTRY = struct.pack("<I", 2), struct.Struct("<HHI")
 _USER, _GROUP_OBJ, _GROUP, _OTHER = 0x02, 0x04, 0x08, 0x20
 
 
-class Entry(NamedTuple):
+class AclEntry(NamedTuple):
     tag: int
     rights: int
     id: int
 
 
-Acl = tuple[Entry, ...]
+Acl = tuple[AclEntry, ...]
 
 
-def read(side: folders.Folders, path: bytes, name: str) -> Acl:
+def read(side: dirfd.DirCache, path: bytes, name: str) -> Acl:
     try:
-        raw = raw_acl(folders.through_proc(*side.locate(path)), name)
-    except (PermissionError, *folders.MISSING):
+        raw = raw_acl(dirfd.through_proc(*side.locate(path)), name)
+    except (PermissionError, *dirfd.MISSING):
         return ()
-    return tuple(map(Entry._make, _ENTRY.iter_unpack(raw[len(_HEADER) :])))
+    return tuple(map(AclEntry._make, _ENTRY.iter_unpack(raw[len(_HEADER) :])))
 
 
-def limited(acl: Acl, granted: set[Entry], everyones: int) -> Acl:
+def limited(acl: Acl, granted: set[AclEntry], everyones: int) -> Acl:
     return tuple(
         each._replace(rights=each.rights & everyones)
         if each.tag in (_USER, _GROUP) and each not in granted
@@ -79,7 +79,7 @@ class Acls:
         acl = self._access(path, new, origin, replaces=replaced is not None)
         if acl is not None and not _write(file, ACCESS_ACL, acl):
             mode = mode_without(acl, mode)
-        if new.kind == FOLDER:
+        if new.kind == DIRECTORY:
             self._give_default(file, path, origin)
             if acl:  # It has yet to be filled, and the ACL has set its mode.
                 os.chmod(file, stat.S_IMODE(staged.st_mode))
@@ -166,12 +166,12 @@ class Acls:
             if delta.kind != ADDED:
                 below = self._changes.bases.below(delta.path) if delta.kind == REMOVED else ()
                 for path, base in ((delta.path, delta.base), *below):
-                    if base.kind in (FILE, FOLDER):
+                    if base.kind in (FILE, DIRECTORY):
                         found.setdefault(_identity(base), []).append(path)
         return found
 
     @cached_property
-    def _moved_entries(self) -> set[Entry]:
+    def _moved_entries(self) -> set[AclEntry]:
         """For an entry that was also edited, so that its origin cannot be told."""
         return {
             entry

@@ -8,17 +8,16 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from chimera.linux import folders
-from chimera.linux.folders import Folders
-from chimera.workspace import state
-from chimera.workspace.apply import writers
+from chimera.linux import dirfd
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import state, writers
 from chimera.workspace.state import FILE, State
 
 MAX_SIZE = 64 << 20
 _PATIENCE = 1.0
 
 
-def is_only_appended(host: Folders, path: bytes, staged: State, known_as: bytes) -> bool:
+def is_only_appended(host: DirCache, path: bytes, staged: State, known_as: bytes) -> bool:
     """Whether `path` is the staged file itself, with nothing changed but perhaps its end."""
     status = host.stat(path)
     now = state.of(status)
@@ -34,7 +33,7 @@ def is_only_appended(host: Folders, path: bytes, staged: State, known_as: bytes)
 
 
 @contextmanager
-def target(host: Folders, path: bytes) -> Iterator[int | None]:
+def target(host: DirCache, path: bytes) -> Iterator[int | None]:
     """Opens a file for appending. Where it can, it makes others wait, so that order is kept."""
     fd = _open(host, path, os.O_WRONLY | os.O_APPEND)
     try:
@@ -47,7 +46,7 @@ def target(host: Folders, path: bytes) -> Iterator[int | None]:
             os.close(fd)
 
 
-def move(host: Folders, spare: bytes, staged: State, known_as: bytes, into: int) -> None:
+def move(host: DirCache, spare: bytes, staged: State, known_as: bytes, into: int) -> None:
     """Afterwards `spare` is as it was staged, unless a program keeps it open or rewrote it."""
     fd = _open(host, spare, os.O_RDWR)
     if fd is None:
@@ -58,14 +57,14 @@ def move(host: Folders, spare: bytes, staged: State, known_as: bytes, into: int)
         content = state.read_all(fd, size)
         if size > staged.size:
             if state.hash_content(known_as, content[: staged.size]) == staged.digest:
-                folders.write_all(into, content[staged.size :])
+                dirfd.write_all(into, content[staged.size :])
                 os.fsync(into)
                 os.ftruncate(fd, staged.size)
     finally:
         os.close(fd)
 
 
-def _open(host: Folders, path: bytes, access: int) -> int | None:
+def _open(host: DirCache, path: bytes, access: int) -> int | None:
     try:
         if state.of(host.stat(path)).kind != FILE:
             return None

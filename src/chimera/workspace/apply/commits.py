@@ -11,21 +11,21 @@ from dataclasses import dataclass, field
 
 from chimera import paths, text
 from chimera.errors import UsageError
-from chimera.workspace import state
+from chimera.workspace import groups, state
 from chimera.workspace.apply import consent, planner
 from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.steps import Obstacle, Plan
 from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
-from chimera.workspace.git import branching, formats, layout, listing, quarantine, update
-from chimera.workspace.git.choice import Choice
+from chimera.workspace.git import branching, formats, layout, listing, quarantine, update, worktrees
+from chimera.workspace.git.choice import PathChoice
 from chimera.workspace.git.command import GitError, UnfetchableError
-from chimera.workspace.git.guest import Guest
-from chimera.workspace.git.merge import Merge, Result, show
-from chimera.workspace.opened import Opened
-from chimera.workspace.review import groups, ignoring, worktrees
-from chimera.workspace.review.groups import Places
+from chimera.workspace.git.guest import GuestRepository
+from chimera.workspace.git.merge import MergeResult, RepositoryMerge, show
+from chimera.workspace.groups import ProjectPlaces
+from chimera.workspace.review import gitignore
 from chimera.workspace.review.risks import Risks
-from chimera.workspace.state import FILE, FOLDER
+from chimera.workspace.state import DIRECTORY, FILE
+from chimera.workspace.view import WorkspaceView
 
 _HISTORY = re.compile(rb"/(refs/.*|reftable/.*|packed-refs|HEAD)\Z", re.DOTALL)
 _UNREAD = state.State(FILE, size=1 << 62)
@@ -47,13 +47,19 @@ class Planned:
 
 
 def plan(
-    opened: Opened, places: Places, chosen: list[Delta], force: Consent, named: Collection[bytes]
+    opened: WorkspaceView,
+    places: ProjectPlaces,
+    chosen: list[Delta],
+    force: Consent,
+    named: Collection[bytes],
 ) -> Planned:
     with ExitStack() as stack:
-        return _Planner(opened, places, chosen, force, named).run(stack)
+        return _CommitPlanner(opened, places, chosen, force, named).run(stack)
 
 
-def risks(changes: Changes, places: Places, commits: list[listing.Commit]) -> dict[bytes, str]:
+def risks(
+    changes: Changes, places: ProjectPlaces, commits: list[listing.Commit]
+) -> dict[bytes, str]:
     """A commit can hold a file that a later one removes, or lie on a branch that the guest left."""
     holders = {path: commit for commit in commits for path in commit.files}
     if not holders:
@@ -65,11 +71,11 @@ def risks(changes: Changes, places: Places, commits: list[listing.Commit]) -> di
     }
 
 
-class _Planner:
+class _CommitPlanner:
     def __init__(
         self,
-        opened: Opened,
-        places: Places,
+        opened: WorkspaceView,
+        places: ProjectPlaces,
         chosen: list[Delta],
         force: Consent,
         named: Collection[bytes],
@@ -90,7 +96,7 @@ class _Planner:
                 continue
             try:
                 objects = stack.enter_context(quarantine.opened(guest))
-                merges.append(Merge(guest, objects, self._places, self._may_write))
+                merges.append(RepositoryMerge(guest, objects, self._places, self._may_write))
                 self._waiting_tops.update(checkout.top for checkout in merges[-1].waiting)
             except GitError as error:
                 broken[guest.repository.folder] = Obstacle(str(error), False)
@@ -120,12 +126,12 @@ class _Planner:
         plan.taken, plan.skipped = in_order(plan.taken), in_order(plan.skipped)
         return planned
 
-    def _is_asked(self, guest: Guest) -> bool:
+    def _is_asked(self, guest: GuestRepository) -> bool:
         if guest.deltas:
             return not self._asked.isdisjoint(guest.deltas)
         return not self._named and any(map(self._places.in_project, self._asked))
 
-    def _locks(self, guests: list[Guest]) -> dict[layout.Checkout, bytes]:
+    def _locks(self, guests: list[GuestRepository]) -> dict[layout.Checkout, bytes]:
         """The work trees of this apply in which git is at work, each with its repository."""
         found = {
             checkout: guest.repository.folder
@@ -134,7 +140,7 @@ class _Planner:
         }
         project = self._places.project
         if any(map(self._places.is_own, self._asked)):
-            own, common = worktrees.git_folders(project)
+            own, common = worktrees.git_directories(project)
             found[layout.Checkout(own, project)] = common
         return {each: folder for each, folder in found.items() if update.is_locked(each.folder)}
 
@@ -152,7 +158,7 @@ class _Planner:
         ]
         return bool(inside) and all(inside)
 
-    def _waiting(self, merges: list[Merge], files: list[Delta]) -> list[Delta]:
+    def _waiting(self, merges: list[RepositoryMerge], files: list[Delta]) -> list[Delta]:
         if not self._waiting_tops:
             return []
         tops = {checkout.top for merge in merges for checkout in merge.following}
@@ -167,7 +173,9 @@ class _Planner:
             and not paths.enclosing(delta.path, folders)
         ]
 
-    def _rebased(self, merges: list[Merge], files: list[Delta]) -> tuple[list[Delta], list[Delta]]:
+    def _rebased(
+        self, merges: list[RepositoryMerge], files: list[Delta]
+    ) -> tuple[list[Delta], list[Delta]]:
         """Where the host has checked out the guest's branch since, that has the files' bases.
 
         Also returns the changes that the host got by that checkout.
@@ -194,7 +202,7 @@ class _Planner:
         own = paths.join(self._places.project, b".git")
         deleted = []
         gone = next((d.path for d in files if d.kind == REMOVED and paths.within(own, d.path)), b"")
-        if gone and layout.is_git_folder(own) and formats.host_refs(self._changes.host, own):
+        if gone and layout.is_git_directory(own) and formats.host_refs(self._changes.host, own):
             deleted = [delta for delta in files if paths.within(delta.path, gone)]
             files = [delta for delta in files if not paths.within(delta.path, gone)]
         plan = self._ask_planner(files, self._force)
@@ -217,7 +225,7 @@ class _Planner:
         return planner.plan(self._changes, files, since, progress, force=force, named=self._named)
 
     def _add(
-        self, planned: Planned, merge: Merge, renamed: dict[str, str], large: set[bytes]
+        self, planned: Planned, merge: RepositoryMerge, renamed: dict[str, str], large: set[bytes]
     ) -> None:
         plan, guest = planned.plan, merge.guest
         folder = guest.repository.folder
@@ -249,13 +257,15 @@ class _Planner:
             planned.waiting = [d for d in planned.waiting if d.path not in planned.in_commits]
             planned.held.discard(checkout.top)
 
-    def _decide(self, planned: Planned, merge: Merge, renamed: Mapping[str, str]) -> Result | None:
+    def _decide(
+        self, planned: Planned, merge: RepositoryMerge, renamed: Mapping[str, str]
+    ) -> MergeResult | None:
         """None if the repository stays in the workspace."""
         plan, guest = planned.plan, merge.guest
         folder = guest.repository.folder
-        is_own = folder == worktrees.git_folders(self._places.project)[1]
+        is_own = folder == worktrees.git_directories(self._places.project)[1]
         try:
-            result = merge.decide(Choice(self._changes, self._chosen, self._named), renamed)
+            result = merge.decide(PathChoice(self._changes, self._chosen, self._named), renamed)
         except GitError as error:
             plan.obstacles[folder] = Obstacle(str(error), False)
             planned.offers_branch |= is_own and not isinstance(error, UnfetchableError)
@@ -282,15 +292,15 @@ class _Planner:
             return None
         return result
 
-    def _about_waiting(self, merge: Merge, checkout: layout.Checkout) -> str:
+    def _about_waiting(self, merge: RepositoryMerge, checkout: layout.Checkout) -> str:
         ref = merge.heads[checkout][0]
         said = f"the checkout stays on {show(merge.host_head(checkout)[0])}"
         if checkout.top != self._places.project:
             said += f" in {self._places.short(checkout.top)}"
         said += f", and the workspace on {show(ref)}"
         tree = self._changes.tree
-        left = [p for p in merge.uncommitted(checkout) if state.of(tree.stat(p)).kind != FOLDER]
-        ignored = ignoring.ignored(self._changes, left)
+        left = [p for p in merge.uncommitted(checkout) if state.of(tree.stat(p)).kind != DIRECTORY]
+        ignored = gitignore.ignored(self._changes, left)
         if named := [self._places.short(path) for path in left if path not in ignored]:
             said += (
                 f"; its uncommitted work waits there ({text.some(named)}), "
@@ -300,10 +310,10 @@ class _Planner:
 
 
 def _is_history(path: bytes) -> bool:
-    return bool(_HISTORY.search(path)) and any(map(layout.is_git_folder, paths.ancestors(path)))
+    return bool(_HISTORY.search(path)) and any(map(layout.is_git_directory, paths.ancestors(path)))
 
 
-def _lfs_objects(guest: Guest) -> list[Delta]:
+def _lfs_objects(guest: GuestRepository) -> list[Delta]:
     """The new files of Git LFS that have the content that their name says, with their folders."""
     tree, found = guest.changes.tree, set()
     for path, delta in guest.deltas.items():
@@ -321,11 +331,15 @@ def _lfs_objects(guest: Guest) -> list[Delta]:
 
 
 def plan_branch(
-    opened: Opened, places: Places, chosen: list[Delta], name: str, named: Collection[bytes]
+    opened: WorkspaceView,
+    places: ProjectPlaces,
+    chosen: list[Delta],
+    name: str,
+    named: Collection[bytes],
 ) -> Planned:
     """Nothing leaves the workspace, and no file of the work tree is written."""
     changes, stored = opened.changes, opened.stored
-    own, common = worktrees.git_folders(places.project)
+    own, common = worktrees.git_directories(places.project)
     guest = listing.of_project(opened, places)
     if guest is None:
         raise UsageError(
@@ -333,7 +347,7 @@ def plan_branch(
         )
     label = stored.manifest.name or stored.id
     ref = branching.choose_name(guest, name, label)
-    choice = Choice(changes, [*chosen, *guest.repository.internals], named)
+    choice = PathChoice(changes, [*chosen, *guest.repository.internals], named)
     files = [
         delta
         for delta in chosen

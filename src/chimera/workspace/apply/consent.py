@@ -7,12 +7,12 @@ import json
 from collections.abc import Container, Iterator, Mapping
 
 from chimera import paths, text
-from chimera.linux import folders, host
+from chimera.linux import dirfd, host
 from chimera.workspace import state
 from chimera.workspace.apply.steps import Obstacle, Plan
 from chimera.workspace.changes import Changes, Delta
-from chimera.workspace.state import ABSENT, FILE, FOLDER, State
-from chimera.workspace.store import Stored
+from chimera.workspace.state import ABSENT, DIRECTORY, FILE, State
+from chimera.workspace.store import WorkspaceDir
 
 FILE_NAME = b"conflicts.json"
 
@@ -29,7 +29,7 @@ def describe(
         content = now.digest or (now.kind == FILE and (now.inode, now.size, now.mtime))
         facts = (path, now.kind, now.mode, now.uid, now.gid, now.xattrs, content)
         version.update(repr(facts).encode())
-        if now.kind not in (ABSENT, FOLDER) and not is_as_met(changes, path, now):
+        if now.kind not in (ABSENT, DIRECTORY) and not is_as_met(changes, path, now):
             lost.append(path)
     return obstacle._replace(version=version.hexdigest()[:32], lost=tuple(sorted(lost)))
 
@@ -37,7 +37,7 @@ def describe(
 def is_as_met(changes: Changes, path: bytes, now: State) -> bool:
     """Whether the host's entry, which has been examined, is its base."""
     base = changes.bases.of(path)
-    if now.kind == FOLDER or (now.digest and base.digest):
+    if now.kind == DIRECTORY or (now.digest and base.digest):
         return state.same(now, base)
     return state.is_still(changes.host, path, now, base)
 
@@ -52,10 +52,10 @@ def on_host(
         try:
             now = state.examined(changes.host, path, state.of(changes.host.stat(path)))
             yield path, now
-            if now.kind == FOLDER and delta.new.kind != FOLDER:
+            if now.kind == DIRECTORY and delta.new.kind != DIRECTORY:
                 inner = (paths.join(path, name) for name in sorted(changes.host.names(path)))
                 pending += [p for p in inner if p not in changes.hidden and p not in staying]
-        except (PermissionError, *folders.MISSING):
+        except (PermissionError, *dirfd.MISSING):
             continue
 
 
@@ -67,28 +67,28 @@ def lost(obstacles: Mapping[bytes, Obstacle]) -> list[bytes]:
     return sorted({path for each in obstacles.values() for path in each.lost})
 
 
-def remember(stored: Stored, plan: Plan) -> None:
+def remember(stored: WorkspaceDir, plan: Plan) -> None:
     """Call when a plan's conflicts have been shown."""
     shown = versions({**plan.overridden, **plan.obstacles})
     if not shown:
         return
     rows = {text.decode(path): version for path, version in {**_shown(stored), **shown}.items()}
     try:
-        folders.replace_file(stored.fd, FILE_NAME, json.dumps(rows).encode())
+        dirfd.replace_file(stored.fd, FILE_NAME, json.dumps(rows).encode())
     except OSError:
         pass  # A state folder that is full or read-only can still be reviewed.
 
 
-def given(stored: Stored) -> Consent:
+def given(stored: WorkspaceDir) -> Consent:
     """What `--force` agrees to: the conflicts as they were last shown, or all if none were."""
     return _shown(stored) or True
 
 
-def forget(stored: Stored) -> None:
-    folders.remove_tree(stored.fd, FILE_NAME)
+def forget(stored: WorkspaceDir) -> None:
+    dirfd.remove_tree(stored.fd, FILE_NAME)
 
 
-def _shown(stored: Stored) -> dict[bytes, str]:
+def _shown(stored: WorkspaceDir) -> dict[bytes, str]:
     try:
         rows = json.loads(host.read(FILE_NAME, stored.fd))
         return {text.encode(path): version for path, version in rows.items()}

@@ -7,17 +7,17 @@ import time
 from collections.abc import Callable
 
 from chimera import errors, text
+from chimera.control import suspend
 from chimera.errors import ChimeraError, ConflictError, WorkspaceError
 from chimera.events import EventLog
-from chimera.workspace import checkpoints, pausing, store
-from chimera.workspace import opened as opening
-from chimera.workspace.apply import records, retire, turns
-from chimera.workspace.apply.backward import Outcome
-from chimera.workspace.apply.forward import Apply, OvertakenError
+from chimera.workspace import checkpoints, store, undo_records
+from chimera.workspace import view as opening
+from chimera.workspace.apply import apply_lock, retire
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
-from chimera.workspace.opened import Opened
+from chimera.workspace.apply.transaction import Apply, OvertakenError, UndoOutcome
 from chimera.workspace.progress import Progress
+from chimera.workspace.view import WorkspaceView
 
 Say = Callable[[str], None]
 _MAX_IN_ERROR = 5
@@ -29,13 +29,13 @@ def refusal(what: str, found: dict[bytes, str], way_out: str) -> ConflictError:
     return ConflictError(f"{what}: {listed}; {way_out}", named)
 
 
-def apply(opened: Opened, plan: Plan, in_scope: Callable[[bytes], bool], say: Say) -> None:
+def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], say: Say) -> None:
     stored = opened.stored
     if not (plan.taken or plan.steps):
         return  # And the last apply is still the one to undo.
     journal = Journal(os.urandom(4).hex(), time.time_ns(), stored.manifest.since)
     remaining = retire.plan(opened.changes, plan.taken, in_scope, journal)
-    outcome = Outcome()
+    outcome = UndoOutcome()
     try:
         with Apply(opened, store.STAGING, journal) as transaction:
             outcome = transaction.outcome
@@ -61,17 +61,17 @@ def apply(opened: Opened, plan: Plan, in_scope: Callable[[bytes], bool], say: Sa
         say(f"a program still writes to the old {text.show(path)}, not the new one; restart it")
 
 
-def _state_after(stored: store.Stored, journal: Journal, left: list[str]) -> str:
+def _state_after(stored: store.WorkspaceDir, journal: Journal, left: list[str]) -> str:
     if stored.unfinished():
         return "; ".join(["nothing is lost: `apply` again finishes, and `undo` rolls back", *left])
-    if records.token(stored) == journal.token.encode():
+    if undo_records.token(stored) == journal.token.encode():
         return "all was applied"
     if left:
         return "the apply was taken back, except that " + "; ".join(left)
     return "the host is as it was"
 
 
-def recover(stored: store.Stored, progress: Progress, say: Say) -> None:
+def recover(stored: store.WorkspaceDir, progress: Progress, say: Say) -> None:
     """See to an apply or undo that was interrupted. The caller holds the lock."""
     if phase := stored.unfinished():
         with opening.locked(stored, "recover", progress) as opened, Apply(opened, phase) as it:
@@ -83,20 +83,20 @@ def recover(stored: store.Stored, progress: Progress, say: Say) -> None:
                 _tell(_sentences(it.take_back()), progress, say)
 
 
-def undo(stored: store.Stored, progress: Progress, say: Say) -> list[bytes]:
+def undo(stored: store.WorkspaceDir, progress: Progress, say: Say) -> list[bytes]:
     """Returns the paths that were restored."""
-    with turns.taken(stored.store, say):
-        _to_undo(stored)  # before anything is stopped
+    with apply_lock.held(stored.store, say):
+        phase_to_undo(stored)  # before anything is stopped
         with (
-            pausing.paused(stored, "undo", say),
+            suspend.suspended(stored, "undo", say),
             opening.locked(stored, "undo the apply of", progress) as opened,
         ):
-            return _undo(opened, say)
+            return undo_last(opened, say)
 
 
-def _undo(opened: Opened, say: Say) -> list[bytes]:
+def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
     stored, progress = opened.stored, opened.progress
-    phase = _to_undo(stored)
+    phase = phase_to_undo(stored)
     with Apply(opened, phase) as transaction:
         moved = transaction.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
         if moved:
@@ -117,14 +117,14 @@ def _undo(opened: Opened, say: Say) -> list[bytes]:
     return outcome.restored
 
 
-def _to_undo(stored: store.Stored) -> bytes:
+def phase_to_undo(stored: store.WorkspaceDir) -> bytes:
     phase = stored.unfinished() or store.UNDO
     if not stored.has(phase):
         raise WorkspaceError(f"workspace {stored.id} has no apply to undo")
     return phase
 
 
-def _sentences(outcome: Outcome) -> list[str]:
+def _sentences(outcome: UndoOutcome) -> list[str]:
     return [*outcome.failed.values(), *outcome.superseded.values(), *outcome.set_aside]
 
 
@@ -141,7 +141,7 @@ def _tell(sentences: list[str], progress: Progress, say: Say) -> None:
         say(sentence)
 
 
-def _log(stored: store.Stored, kind: str, count: int) -> None:
+def _log(stored: store.WorkspaceDir, kind: str, count: int) -> None:
     try:
         events = EventLog(stored.fd)
     except OSError:

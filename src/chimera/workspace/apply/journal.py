@@ -2,20 +2,37 @@
 
 The journal lies in a folder of the workspace whose name is the phase (see `store.PHASES`), so
 one rename moves the whole apply on. Each step of each phase can be done twice.
+
+Makes a journalled `JournaledStep` anew from its record.
 """
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from chimera import jsontext, paths, text
-from chimera.linux import folders
-from chimera.workspace.apply import stepkinds
-from chimera.workspace.apply.steps import Step
-from chimera.workspace.state import FOLDER, NOTHING, State
+from chimera.linux import dirfd
+from chimera.workspace.apply.steps import JournaledStep
+from chimera.workspace.git import update
+from chimera.workspace.state import DIRECTORY, NOTHING, State
+
+LOADERS: dict[str, Callable[[dict[str, Any]], JournaledStep]] = {
+    update.RepositoryUpdate.kind: update.load
+}
+"""By `JournaledStep.kind`. A loader checks every value, since an undo acts on the host by them."""
+
+
+def _load_step(kind: str, record: dict[str, Any]) -> JournaledStep:
+    """Raises ValueError if the record is damaged."""
+    try:
+        return LOADERS[kind](record)
+    except (KeyError, TypeError):
+        raise ValueError("a step has the wrong form") from None
+
 
 DETACHED = b"detached"
 """Marks an apply that the tree, since a rollback, has not been through."""
@@ -28,7 +45,7 @@ _LISTS = ("whiteouts", "sealed", "opened", "retired")
 _WRONG = "a line has the wrong form"
 
 
-class Entry(NamedTuple):
+class SwapRecord(NamedTuple):
     """One swap."""
 
     path: bytes
@@ -37,7 +54,7 @@ class Entry(NamedTuple):
     """What was made for it, each by its path below `path`. Empty for a removal."""
 
 
-class Folder(NamedTuple):
+class DirectoryRecord(NamedTuple):
     path: bytes
     old: State
     new: State
@@ -47,7 +64,7 @@ class Folder(NamedTuple):
     def has_own_mode(self, now: State) -> bool:
         """Whether its mode is one that the apply found or gave, and so no edit of the user's."""
         old, new = self.old.mode, self.new.mode
-        return now.kind == FOLDER and now.mode in (old, new, old | 0o700, new | 0o700)
+        return now.kind == DIRECTORY and now.mode in (old, new, old | 0o700, new | 0o700)
 
 
 class Touch(NamedTuple):
@@ -65,8 +82,8 @@ class Journal:
     began: int = 0
     since: int = 0
     """The manifest's, before the apply."""
-    entries: list[Entry] = field(default_factory=list)
-    folders: list[Folder] = field(default_factory=list)
+    entries: list[SwapRecord] = field(default_factory=list)
+    folders: list[DirectoryRecord] = field(default_factory=list)
     whiteouts: list[bytes] = field(default_factory=list)
     """Deletions that an opaque folder implied, to be spelled out before it stops being opaque."""
     sealed: list[bytes] = field(default_factory=list)
@@ -75,7 +92,7 @@ class Journal:
     retired: list[bytes] = field(default_factory=list)
     read_only: list[tuple[bytes, int, int]] = field(default_factory=list)
     """Path, inode and mode of the tree's folders that must be made writable to be moved."""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[JournaledStep] = field(default_factory=list)
     touches: list[Touch] = field(default_factory=list)
     parents: dict[bytes, int] = field(default_factory=dict)
     """The inodes of the host's folders that get spare names."""
@@ -110,14 +127,14 @@ class Journal:
             file.flush()
             os.fsync(file.fileno())
         os.rename(FILE + b".new", FILE, src_dir_fd=folder, dst_dir_fd=folder)
-        folders.sync_folder(folder)
+        dirfd.sync_folder(folder)
 
     @staticmethod
     def read(folder: int) -> Journal:
         """Raises ValueError if it is damaged. One that was never written is empty."""
         journal = Journal("")
         try:
-            fd = os.open(FILE, folders.READ, dir_fd=folder)
+            fd = os.open(FILE, dirfd.READ, dir_fd=folder)
         except FileNotFoundError:
             return journal
         line = b""
@@ -142,23 +159,23 @@ class Journal:
                 self.read_only.append((_path(path), _number(inode), _number(mode)))
             case ["swap", path, old, list(made)]:
                 staged = [(_path(inner) if inner else b"", _state(new)) for inner, new in made]
-                self.entries.append(Entry(_path(path), _state(old), staged))
+                self.entries.append(SwapRecord(_path(path), _state(old), staged))
             case ["folder", path, old, new, dict(xattrs)]:
                 values = {name: (_hex(was), _hex(now)) for name, (was, now) in xattrs.items()}
-                self.folders.append(Folder(_path(path), _state(old), _state(new), values))
+                self.folders.append(DirectoryRecord(_path(path), _state(old), _state(new), values))
             case ["touch", path, size, old, new]:
                 self.touches.append(Touch(_path(path), *map(_number, (size, old, new))))
             case ["parent", path, inode]:
                 self.parents[_path(path)] = _number(inode)
             case ["step", str(kind), dict(record)]:
-                self.steps.append(stepkinds.load(kind, record))
+                self.steps.append(_load_step(kind, record))
             case [kind, list(listed)] if kind in _LISTS:
                 getattr(self, kind).extend(map(_path, listed))
             case _:
                 raise ValueError(_WRONG)
 
 
-def step_folder(number: int) -> bytes:
+def step_directory(number: int) -> bytes:
     return b"/step-%d" % number
 
 

@@ -9,10 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from chimera import paths, text
-from chimera.workspace import state
+from chimera.workspace import groups, state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.review import groups
-from chimera.workspace.state import FILE, FOLDER, LINK
+from chimera.workspace.state import DIRECTORY, FILE, LINK
 
 MAX_SCANNED = 50_000
 """How many of the project's entries on the host are looked at to find its symlinks."""
@@ -21,12 +20,17 @@ _MAX_POINTER_SIZE = 4096
 
 
 def warnings(
-    changes: Changes, places: groups.Places, taken: list[Delta], left: list[Delta], *, plain: bool
+    changes: Changes,
+    places: groups.ProjectPlaces,
+    taken: list[Delta],
+    left: list[Delta],
+    *,
+    plain: bool,
 ) -> list[str]:
     """A `plain` apply stands for the whole project, so the links that the host has count too."""
     if not left:
         return []
-    view = _View(changes, left)
+    view = _GuestView(changes, left)
     links = [d.path for d in taken if d.new.kind == LINK and places.in_project(d.path)]
     if plain and places.project != groups.NO_PROJECT:
         links += [link for link in _host_links(places) if link not in view.changed]
@@ -47,7 +51,7 @@ def warnings(
     ]
 
 
-class _View:
+class _GuestView:
     """Paths as the guest saw them."""
 
     def __init__(self, changes: Changes, left: list[Delta]) -> None:
@@ -86,10 +90,10 @@ class _View:
         return place if place in self.left or place in self._above_left else None
 
     def _is_no_folder(self, path: bytes) -> bool:
-        return path not in self.changed or self.changed[path].new.kind != FOLDER
+        return path not in self.changed or self.changed[path].new.kind != DIRECTORY
 
 
-def _host_links(places: groups.Places) -> Iterator[bytes]:
+def _host_links(places: groups.ProjectPlaces) -> Iterator[bytes]:
     """Those near the top come first. Repositories and dependencies are not entered."""
     pending, room = deque([places.project]), MAX_SCANNED
     while pending:
@@ -105,7 +109,9 @@ def _host_links(places: groups.Places) -> Iterator[bytes]:
                     pending.append(entry.path)
 
 
-def _work_trees(changes: Changes, taken: list[Delta], view: _View) -> Iterator[tuple[bytes, bytes]]:
+def _work_trees(
+    changes: Changes, taken: list[Delta], view: _GuestView
+) -> Iterator[tuple[bytes, bytes]]:
     for delta in taken:
         if delta.path.endswith(b"/gitdir") and delta.new.kind == FILE:
             with suppress(OSError):
@@ -117,7 +123,7 @@ def _work_trees(changes: Changes, taken: list[Delta], view: _View) -> Iterator[t
 
 
 def _moved_out(
-    changes: Changes, places: groups.Places, taken: list[Delta], left: list[Delta]
+    changes: Changes, places: groups.ProjectPlaces, taken: list[Delta], left: list[Delta]
 ) -> Iterator[tuple[bytes, bytes]]:
     """Deleted files of the user's whose content is in a file that is left."""
     deleted = {

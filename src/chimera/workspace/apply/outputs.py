@@ -7,30 +7,30 @@ from collections import deque
 from collections.abc import Collection, Container
 from contextlib import suppress
 
-from chimera.linux.folders import Folders
-from chimera.workspace import state
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import groups, linediff, state
 from chimera.workspace.changes import Changes
-from chimera.workspace.review import groups, ignoring, lines
+from chimera.workspace.review import gitignore
 
 MAX_SCANNED = 100_000
 """How many of the project's entries on the host are looked at, from the top down."""
 _SAMPLE = 8000
 
 
-def among(changes: Changes, side: Folders, some: Collection[bytes]) -> set[bytes]:
-    found = ignoring.ignored(changes, some) if some else set()
+def among(changes: Changes, side: DirCache, some: Collection[bytes]) -> set[bytes]:
+    found = gitignore.ignored(changes, some) if some else set()
     return found | {path for path in some if path not in found and _is_binary(side, path)}
 
 
-def _is_binary(side: Folders, path: bytes) -> bool:
+def _is_binary(side: DirCache, path: bytes) -> bool:
     with suppress(OSError):
         if state.of(side.stat(path)).kind == state.FILE:
-            return not lines.is_text(state.read_file(side, path, _SAMPLE))
+            return not linediff.is_text(state.read_file(side, path, _SAMPLE))
     return False
 
 
 def host_edits(
-    changes: Changes, places: groups.Places, start: int, end: int, but: Container[bytes]
+    changes: Changes, places: groups.ProjectPlaces, start: int, end: int, but: Container[bytes]
 ) -> list[int]:
     """The times, between these two, at which the host last wrote each source of the project."""
     written: dict[bytes, int] = {}

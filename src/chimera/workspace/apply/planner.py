@@ -11,16 +11,15 @@ from typing import Literal
 
 from chimera import paths, text
 from chimera.linux import mounts
-from chimera.workspace import state
+from chimera.workspace import groups, linediff, state
 from chimera.workspace.apply import consent, repository
 from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.steps import Obstacle, Piece, Plan, Retouch, Swap
-from chimera.workspace.apply.writers import Writers
-from chimera.workspace.bases import MOST_COPIED
+from chimera.workspace.bases import MAX_COPIED
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.progress import Progress
-from chimera.workspace.review import groups, lines
-from chimera.workspace.state import ABSENT, DELETED, FILE, FOLDER, UNKNOWN, State
+from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FILE, UNKNOWN, State
+from chimera.workspace.writers import Writers
 
 _UNPROVEN = "the host changed here during the run, so what the guest started from is not known"
 _UNSEEN = "the host has a file here that the guest could not see"
@@ -102,7 +101,7 @@ class _Planner:
 
     def _find_ignored(self, contested: list[Delta], named: Collection[bytes]) -> bool:
         """Returns whether there are any. One that the user named and forces counts as any other."""
-        from chimera.workspace.review import ignoring
+        from chimera.workspace.review import gitignore
 
         changes, own = self._changes, {delta.path for delta in contested}
         self._asked |= own
@@ -115,7 +114,7 @@ class _Planner:
             and (not consent.is_as_met(changes, path, now) or self._writers.reason(path))
         }
         forced = set(named) if self._consent else set()
-        found = ignoring.ignored(changes, {*own, *inside, *forced})
+        found = gitignore.ignored(changes, {*own, *inside, *forced})
         forced &= found
         found = {path for path in found if not paths.enclosing(path, forced)}
         self._ignored |= found & own
@@ -164,7 +163,7 @@ class _Planner:
             if path in self._ignored:
                 plan.ignored[path] = plan.obstacles.pop(path).reason
             plan.skipped += here
-            if here[-1].kind == ADDED and here[-1].new.kind == FOLDER:
+            if here[-1].kind == ADDED and here[-1].new.kind == DIRECTORY:
                 blocked.add(path)
         plan.swaps.sort(key=repository.rank)
         return plan
@@ -189,7 +188,7 @@ class _Planner:
         now = state.of(self._host.stat(path))
         if now.kind == ABSENT and new.kind == DELETED:
             return
-        if now.kind == new.kind == FOLDER:
+        if now.kind == new.kind == DIRECTORY:
             self._retouch(delta, now)
             return
         if top := groups.repository(path):
@@ -202,9 +201,9 @@ class _Planner:
             elif base.kind != ABSENT and not replaces:
                 self._conflict("deleted on the host")
             self._add(self._piece(path, new))
-        elif now.kind == FOLDER:
+        elif now.kind == DIRECTORY:
             self._check_seen(path, base, "the host has a folder here that the guest could not see")
-            if base.kind != FOLDER:
+            if base.kind != DIRECTORY:
                 self._conflict(
                     _UNPROVEN if base.kind == UNKNOWN else "the host has a folder here now"
                 )
@@ -242,7 +241,7 @@ class _Planner:
 
     def _disarm(self, path: bytes, new: State) -> State:
         """On a folder the setgid bit only hands its group down."""
-        bits = stat.S_ISUID if new.kind == FOLDER else stat.S_ISUID | stat.S_ISGID
+        bits = stat.S_ISUID if new.kind == DIRECTORY else stat.S_ISUID | stat.S_ISGID
         if not new.mode & bits:
             return new
         self._plan.disarmed.append(path)
@@ -268,14 +267,14 @@ class _Planner:
 
     def _join(self, swap: Swap, piece: Piece) -> None:
         swap.pieces.append(piece)
-        if piece.new.kind == FOLDER:
+        if piece.new.kind == DIRECTORY:
             self._fresh[piece.path] = swap
 
     def _add(self, piece: Piece) -> None:
         """With --force, folders that the host has lost meanwhile are made again."""
         chain = [piece]
         while (folder := paths.parent(chain[-1].path)) not in self._fresh:
-            if folder in self._writable or state.of(self._host.stat(folder)).kind == FOLDER:
+            if folder in self._writable or state.of(self._host.stat(folder)).kind == DIRECTORY:
                 top = chain.pop()
                 self._swap(
                     top.path, state.of(self._host.stat(top.path)) if chain else state.NOTHING, top
@@ -315,7 +314,9 @@ class _Planner:
             now = state.of(os.fstat(fd))
             if not os.access(".", os.W_OK | os.X_OK, dir_fd=fd, effective_ids=True):
                 base = self._changes.bases.of(folder)
-                as_met = base.kind == FOLDER and base.mode == now.mode and now.mode & 0o300 != 0o300
+                as_met = (
+                    base.kind == DIRECTORY and base.mode == now.mode and now.mode & 0o300 != 0o300
+                )
                 if not as_met or now.uid != os.geteuid() or os.statvfs(fd).f_flag & os.ST_RDONLY:
                     reason = f"the folder {text.show(folder)} is not writable"
                     raise _BlockedError(reason, is_conflict=False)
@@ -325,11 +326,11 @@ class _Planner:
 
     def _retouch(self, delta: Delta, now: State) -> None:
         path, new, base = delta.path, delta.new, delta.base
-        if base.kind not in (FOLDER, UNKNOWN):
+        if base.kind not in (DIRECTORY, UNKNOWN):
             return  # Both sides made this folder, and the host's stays as it is.
         wanted = self._disarm(path, self._merge_attributes(base, now, new))
-        new_xattrs = state.folder_xattrs(self._changes.tree, path)
-        old_xattrs = state.folder_xattrs(self._host, path)
+        new_xattrs = state.directory_xattrs(self._changes.tree, path)
+        old_xattrs = state.directory_xattrs(self._host, path)
         ours, theirs = state.hash_xattrs(new_xattrs), state.hash_xattrs(old_xattrs)
         sets_xattrs = self._changes.holds_xattrs and ours not in (base.xattrs, theirs)
         if sets_xattrs and theirs != base.xattrs:
@@ -367,7 +368,7 @@ class _Planner:
                     continue
                 there = state.of(self._host.stat(inner))
                 self._check_deleted(inner, there)
-                if there.kind == FOLDER:
+                if there.kind == DIRECTORY:
                     self._clear_folder(inner, there, new, staying, above_staying)
                 else:
                     self._swap(inner, there, None)
@@ -389,7 +390,7 @@ class _Planner:
                 path = paths.join(folder, name)
                 there = inside[path] = state.of(self._host.stat(path))
                 self._check_deleted(path, there)
-                if there.kind == FOLDER:
+                if there.kind == DIRECTORY:
                     pending.append((path, there))
         return inside
 
@@ -400,7 +401,7 @@ class _Planner:
         self._check_seen(path, base, f"the guest could not see {text.show(path)}")
         if base.kind == ABSENT:
             self._conflict(f"the host has added {text.show(path)}")
-        if now.kind == FOLDER:
+        if now.kind == DIRECTORY:
             is_still = state.same(state.examined(self._host, path, now), base)
         else:
             is_still = state.is_still(self._host, path, now, base)
@@ -428,7 +429,7 @@ class _Planner:
         self._plan.merged.append(path)
 
     def _equal_though_large(self, path: bytes, now: State, new: State) -> bool:
-        large = now.kind == new.kind == FILE and now.size == new.size > state.MOST_HASHED
+        large = now.kind == new.kind == FILE and now.size == new.size > state.MAX_HASHED
         alike = large and state.same_attributes(now, new)
         return alike and state.equal_files(self._changes.tree, self._host, path)
 
@@ -442,13 +443,13 @@ class _Planner:
             return None
         if state.same_content(now, base) or state.same_content(now, new):
             return True
-        if max(now.size, new.size) > 8 * MOST_COPIED or not now.digest:
+        if max(now.size, new.size) > 8 * MAX_COPIED or not now.digest:
             return None
         theirs = state.read_file(self._host, path, now.size)
         if state.same_content(new, base):
             return theirs
         first = self._changes.bases.content(path, base)
         ours = state.read_file(self._changes.tree, path, new.size)
-        if first is None or not (lines.is_text(ours) and lines.is_text(theirs)):
+        if first is None or not (linediff.is_text(ours) and linediff.is_text(theirs)):
             return None
-        return lines.merge(first, ours, theirs)
+        return linediff.merge(first, ours, theirs)

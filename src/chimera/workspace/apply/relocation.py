@@ -8,16 +8,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from chimera import paths
-from chimera.linux.folders import MISSING, Folders
+from chimera.linux.dirfd import MISSING, DirCache
 
 MAX_HELD = 128
 MAX_SEARCHED = 50_000
 
 
-class Tracker:
+class DirectoryTracker:
     """Asks the kernel about the folders that it holds open. Others are searched for by inode."""
 
-    def __init__(self, host: Folders, inodes: dict[bytes, int]) -> None:
+    def __init__(self, host: DirCache, inodes: dict[bytes, int]) -> None:
         """`inodes` is the journal's."""
         self._host, self._inodes = host, inodes
         self._held: dict[bytes, int] = {}

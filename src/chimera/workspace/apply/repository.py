@@ -6,11 +6,10 @@ import re
 from collections.abc import Container
 
 from chimera import paths
-from chimera.linux.folders import MISSING, Folders
-from chimera.workspace import state
+from chimera.linux.dirfd import MISSING, DirCache
+from chimera.workspace import groups, state
 from chimera.workspace.apply.steps import Swap
-from chimera.workspace.review import groups
-from chimera.workspace.state import FOLDER
+from chimera.workspace.state import DIRECTORY
 
 _OBJECTS = re.compile(rb"/\.git/(modules/.+/)?objects(/([0-9a-f]{2}|pack)(/|\Z)|\Z)", re.DOTALL)
 _REFERENCES = re.compile(rb"/refs/|/reftable/|/(HEAD|packed-refs|index)\Z")
@@ -32,14 +31,14 @@ def rank(swap: Swap) -> int:
     return 3 if groups.repository(swap.path) else 2
 
 
-def is_used_since(host: Folders, repository: bytes, when: int, but: Container[bytes] = ()) -> bool:
+def is_used_since(host: DirCache, repository: bytes, when: int, but: Container[bytes] = ()) -> bool:
     """Whether the host's git has written a reference or an index, which may name any object."""
     pending = [repository]
     while pending:
         path = pending.pop()
         try:
             now = state.NOTHING if path in but or is_object(path) else state.of(host.stat(path))
-            if now.kind == FOLDER:
+            if now.kind == DIRECTORY:
                 pending += [paths.join(path, name) for name in host.names(path)]
             elif now.mtime > when and _REFERENCES.search(path, len(repository)):
                 return True

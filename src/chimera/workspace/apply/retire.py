@@ -8,13 +8,11 @@ import stat
 from collections.abc import Callable
 
 from chimera import paths
-from chimera.linux import folders
-from chimera.workspace import bases, pins, state
-from chimera.workspace.apply import renaming
+from chimera.linux import dirfd
+from chimera.workspace import bases, groups, pins, renames, state
 from chimera.workspace.apply.journal import KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.review import groups
-from chimera.workspace.state import FILE, FOLDER, State
+from chimera.workspace.state import DIRECTORY, FILE, State
 from chimera.workspace.tree import Tree, is_opaque
 
 BEFORE, AFTER = b"bases.before", b"bases.after"
@@ -63,12 +61,12 @@ def plan(
         else:
             base = pending[path].base if path in pending else changes.unchanged[path]
         records[path] = base._replace(rest="") if path in opened else base
-        if path in pending and pending[path].new.kind != FOLDER:
+        if path in pending and pending[path].new.kind != DIRECTORY:
             records.update(changes.bases.below(path))
     return records
 
 
-def retire(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal) -> None:
+def retire(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) -> None:
     for path in journal.whiteouts:
         if not tree.stat(path):
             tree.white_out(path)
@@ -81,14 +79,14 @@ def retire(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal)
     for index, path in enumerate(journal.retired):
         if tree.stat(path):
             tree.writable(paths.parent(path))
-            renaming.carry(tree, path, phase, b"%s/%d" % (KEPT, index))
+            renames.move(tree, path, phase, b"%s/%d" % (KEPT, index))
     tree.forget()
     tree.give_back()
     if phase.stat(b"/" + AFTER):
         os.rename(AFTER, bases.FILE, src_dir_fd=phase.at(paths.ROOT), dst_dir_fd=workspace)
 
 
-def reinstate(tree: Tree, phase: folders.Folders, workspace: int, journal: Journal) -> None:
+def reinstate(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) -> None:
     """What the guest has done since the apply stays on top."""
     pins.restore(phase.at(paths.ROOT), workspace)
     for index, path in enumerate(journal.retired):
@@ -121,7 +119,7 @@ def _was_moved_by_git(path: bytes, retired: set[bytes]) -> bool:
     return bool(is_reference and paths.enclosing(path, retired))
 
 
-def _merge(phase: folders.Folders, top: bytes, tree: Tree, into: bytes) -> None:
+def _merge(phase: dirfd.DirCache, top: bytes, tree: Tree, into: bytes) -> None:
     pending = [(top, into)]
     while pending:
         kept, path = pending.pop()
@@ -129,7 +127,7 @@ def _merge(phase: folders.Folders, top: bytes, tree: Tree, into: bytes) -> None:
         assert old
         if later is None:
             tree.writable(paths.parent(path))
-            renaming.carry(phase, kept, tree, path)
+            renames.move(phase, kept, tree, path)
         elif not stat.S_ISDIR(later.st_mode):
             continue
         elif not stat.S_ISDIR(old.st_mode):

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 
 from chimera import paths, text
 from chimera.errors import UsageError
+from chimera.workspace import groups
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta, in_order
 from chimera.workspace.git import layout
-from chimera.workspace.review import groups
-from chimera.workspace.state import ABSENT, FOLDER, LINK
+from chimera.workspace.state import ABSENT, DIRECTORY, LINK
 
 
-def by_default(changes: Changes, places: groups.Places) -> list[Delta]:
+def by_default(changes: Changes, places: groups.ProjectPlaces) -> list[Delta]:
     """The project and its repository. Of the folders above, only those that are simply new."""
     own = [delta for delta in changes.deltas if places.is_own(delta.path)]
     if not own:
         return []
     above = set(paths.ancestors(places.project))
     above -= {delta.path for delta in changes.deltas if delta.kind != ADDED}
-    made = [d for d in changes.deltas if d.path in above and d.new.kind == FOLDER]
+    made = [d for d in changes.deltas if d.path in above and d.new.kind == DIRECTORY]
     return in_order([*made, *own]) if made else own
 
 
-def by_path(changes: Changes, places: groups.Places, wanted: Sequence[bytes]) -> list[Delta]:
+def by_path(changes: Changes, places: groups.ProjectPlaces, wanted: Sequence[bytes]) -> list[Delta]:
     found = changes.within(wanted)
     touched = {above for delta in found for above in (delta.path, *paths.ancestors(delta.path))}
     for place in wanted:
@@ -40,7 +40,7 @@ def by_path(changes: Changes, places: groups.Places, wanted: Sequence[bytes]) ->
     return completed(changes, places, found)
 
 
-def completed(changes: Changes, places: groups.Places, chosen: list[Delta]) -> list[Delta]:
+def completed(changes: Changes, places: groups.ProjectPlaces, chosen: list[Delta]) -> list[Delta]:
     """With the new folders that the chosen changes lie in.
 
     Refuses part of a repository, and a choice that would take a deletion along.
@@ -50,7 +50,7 @@ def completed(changes: Changes, places: groups.Places, chosen: list[Delta]) -> l
     made = {
         d.path
         for d in changes.deltas
-        if d.path in above and d.kind == ADDED and d.new.kind == FOLDER
+        if d.path in above and d.kind == ADDED and d.new.kind == DIRECTORY
     }
     for delta in changes.deltas:
         if delta.kind == REMOVED and delta.path in made:

@@ -10,13 +10,13 @@ import os
 import time
 
 from chimera import paths
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import copying, state
 from chimera.workspace.apply.acls import Acls
 from chimera.workspace.apply.steps import Piece, Swap
 from chimera.workspace.changes import Changes
 from chimera.workspace.progress import Progress
-from chimera.workspace.state import FILE, FOLDER, LINK, State
+from chimera.workspace.state import DIRECTORY, FILE, LINK, State
 from chimera.workspace.tree import user_xattrs
 
 _SMALL = 1 << 15
@@ -50,11 +50,11 @@ class Stager:
         if new.kind == FILE:
             return self._link(piece, path) or self._write(piece, path, replaced)
         folder, name = self._host.locate(path)
-        if new.kind == FOLDER:
+        if new.kind == DIRECTORY:
             os.mkdir(name, 0o700, dir_fd=folder)
-            xattrs = state.folder_xattrs(self._tree, piece.path)
-            with folders.Folders(name, folder) as made:
-                place = folders.through_proc(made.at(paths.ROOT))
+            xattrs = state.directory_xattrs(self._tree, piece.path)
+            with dirfd.DirCache(name, folder) as made:
+                place = dirfd.through_proc(made.at(paths.ROOT))
                 _set_xattrs(place, xattrs)
                 new = new._replace(mode=self._acls.give(place, piece.path, new, None))
             self._folders.append((path, new))
@@ -93,7 +93,7 @@ class Stager:
         source = self._tree.open(piece.path)
         try:
             folder, name = self._host.locate(path)
-            fd = os.open(name, folders.CREATE, 0o600, dir_fd=folder)
+            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=folder)
             try:
                 digest = _fill(source, fd, piece)
                 inherits = replaced and not self._changes.holds_xattrs
@@ -116,7 +116,7 @@ class Stager:
 
     def _on_host(self, path: bytes) -> bytes:
         """A name for it that is never too long."""
-        return folders.through_proc(*self._host.locate(path))
+        return dirfd.through_proc(*self._host.locate(path))
 
     def _set_attributes(self, path: bytes, new: State) -> None:
         folder, name = self._host.locate(path)
@@ -124,7 +124,7 @@ class Stager:
             os.chown(name, new.uid, new.gid, dir_fd=folder, follow_symlinks=False)
         os.utime(name, ns=(new.mtime, new.mtime), dir_fd=folder, follow_symlinks=False)
         if new.kind != LINK:
-            folders.chmod_at(folder, name, new.mode)
+            dirfd.chmod_at(folder, name, new.mode)
 
 
 def _fill(source: int, target: int, piece: Piece) -> str:
@@ -132,10 +132,10 @@ def _fill(source: int, target: int, piece: Piece) -> str:
     size = piece.new.size
     if piece.merged is not None or size <= _SMALL:
         content = state.read_all(source, size) if piece.merged is None else piece.merged
-        folders.write_all(target, content)
+        dirfd.write_all(target, content)
         return state.hash_content(piece.path, content)
     copying.copy_content(source, target, size)
-    return state.hash_open_file(piece.path, source, size) if size <= state.MOST_HASHED else ""
+    return state.hash_open_file(piece.path, source, size) if size <= state.MAX_HASHED else ""
 
 
 def _set_xattrs(file: int | bytes, xattrs: dict[str, bytes]) -> None:

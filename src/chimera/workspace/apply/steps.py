@@ -48,7 +48,7 @@ class Obstacle(NamedTuple):
     """Of a conflict: the files that the host added or changed there, which overwriting removes."""
 
 
-class Step(Protocol):
+class JournaledStep(Protocol):
     """A change to the host that is no swap, such as an update of git's references.
 
         apply       prepare, (the swaps), commit, release
@@ -101,7 +101,7 @@ class Plan:
     """Files that lose a setuid or setgid bit."""
     spared: list[bytes] = field(default_factory=list)
     """Git objects that the guest removed, and that stay since the host may need them."""
-    steps: list[Step] = field(default_factory=list)
+    steps: list[JournaledStep] = field(default_factory=list)
     """Committed in this order after the swaps, and reverted in the opposite order before them."""
     held_open: set[bytes] = field(default_factory=set)
     """Host files that are replaced by force although a program has them open for writing."""

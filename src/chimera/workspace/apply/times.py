@@ -12,14 +12,13 @@ import time
 from collections.abc import Container
 
 from chimera import paths
-from chimera.linux.folders import Folders
-from chimera.workspace import pins, state
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import groups, pins, state
 from chimera.workspace.apply import outputs
 from chimera.workspace.apply.journal import Touch
 from chimera.workspace.apply.steps import Piece, Swap
-from chimera.workspace.opened import Opened
-from chimera.workspace.review import scope
 from chimera.workspace.state import FILE
+from chimera.workspace.view import WorkspaceView
 
 _STEP = 1000
 """Nanoseconds between two times. A `float` of seconds still tells them apart."""
@@ -31,8 +30,8 @@ _FEW = 200
 
 
 class Times:
-    def __init__(self, opened: Opened, swaps: list[Swap], retired: Container[bytes]) -> None:
-        self._opened, self._places = opened, scope.of(opened.stored.manifest)
+    def __init__(self, opened: WorkspaceView, swaps: list[Swap], retired: Container[bytes]) -> None:
+        self._opened, self._places = opened, groups.places_for(opened.stored.manifest)
         its = opened.stored.manifest
         self._start, self._end = its.since, time.time_ns()
         if its.since <= 1:
@@ -100,12 +99,12 @@ def _is_written(piece: Piece, swap: Swap) -> bool:
     return piece.merged is not None or not (piece.twin or is_as_old)
 
 
-def set_time(host: Folders, path: bytes, mtime: int) -> None:
+def set_time(host: DirCache, path: bytes, mtime: int) -> None:
     folder, name = host.locate(path)
     os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
 
 
-def touch(host: Folders, touches: list[Touch], *, forward: bool) -> None:
+def touch(host: DirCache, touches: list[Touch], *, forward: bool) -> None:
     """Passes over a file that the host has written since, or that has other names."""
     for path, size, old, new in touches:
         found, wanted = (old, new) if forward else (new, old)

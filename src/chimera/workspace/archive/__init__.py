@@ -3,4 +3,4 @@
 MTIME, XATTRS, OPAQUE = "CHIMERA.mtime", "CHIMERA.xattrs", "CHIMERA.opaque"
 ACL = "CHIMERA.acl"
 END = b"end"
-MOST_HEADER = 1 << 20
+MAX_HEADER = 1 << 20

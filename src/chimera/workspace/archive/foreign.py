@@ -9,17 +9,17 @@ from collections.abc import Iterable, Mapping
 from contextlib import closing
 
 from chimera import paths
-from chimera.linux import folders, host, mounts
-from chimera.policy.model import Policy
-from chimera.workspace import bases, opened, spelling, state
+from chimera.linux import dirfd, host, mounts
+from chimera.policy.options import Policy
+from chimera.workspace import bases, state, view, whiteouts
+from chimera.workspace.bases.walk import walk
 from chimera.workspace.manifest import PORTABLE, Manifest
-from chimera.workspace.state import FOLDER, UNKNOWN, State
-from chimera.workspace.store import Stored
+from chimera.workspace.state import DIRECTORY, UNKNOWN, State
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree, can_hold_deletions
-from chimera.workspace.walk import walk
 
-MOST_BASES = 4_000_000
-MOST_NESTING = 1 << 35
+MAX_BASES = 4_000_000
+MAX_NESTING = 1 << 35
 """The sum of each path's length times its depth, which is what it costs to look above it."""
 # The longest path and link target, with every byte escaped.
 _LONGEST_LINE = 512 << 10
@@ -27,11 +27,11 @@ _LONGEST_NAME = 255
 _FURTHER_RECORD = re.compile(rb"\]\s*,")
 
 
-def read_bases(new: Stored) -> dict[bytes, State]:
+def read_bases(new: WorkspaceDir) -> dict[bytes, State]:
     """Raises ValueError."""
     if new.has(bases.FILE):
         count = 0
-        with open(os.open(bases.FILE, folders.READ, dir_fd=new.fd), "rb") as file:
+        with open(os.open(bases.FILE, dirfd.READ, dir_fd=new.fd), "rb") as file:
             while line := file.readline(_LONGEST_LINE):
                 if len(line) == _LONGEST_LINE:
                     raise ValueError("a base is too long")
@@ -51,26 +51,30 @@ def check_paths(found: Iterable[bytes], so_far: int = 0) -> int:
         if len(path) > _LONGEST_NAME and max(map(len, path.split(b"/"))) > _LONGEST_NAME:
             raise ValueError(f"a name is too long, at over {_LONGEST_NAME} bytes")
         total += len(path) * path.count(b"/")
-    if total > MOST_NESTING:
+    if total > MAX_NESTING:
         raise ValueError("too many of its paths are nested too deeply")
     return total
 
 
 def check_count(count: int) -> None:
-    if count > MOST_BASES:
-        raise ValueError(f"it has more than {MOST_BASES:,} base records")
+    if count > MAX_BASES:
+        raise ValueError(f"it has more than {MAX_BASES:,} base records")
 
 
-def local_spelling(new: Stored) -> Manifest:
+def local_whiteout_format(new: WorkspaceDir) -> Manifest:
     """For the `Tree` that is to be filled. This state folder may be unable to hold overlayfs's."""
     local = Manifest(0, b"/", b"/", b"/", (), Policy())
     if can_hold_deletions(new.fd, mounts.current()):
         return local
-    return local._replace(spelling=PORTABLE, whiteout=spelling.new_whiteout())
+    return local._replace(spelling=PORTABLE, whiteout=whiteouts.new_whiteout())
 
 
 def adopt(
-    new: Stored, tree: Tree, described: Manifest, local: Manifest, opaque: Mapping[bytes, bool]
+    new: WorkspaceDir,
+    tree: Tree,
+    described: Manifest,
+    local: Manifest,
+    opaque: Mapping[bytes, bool],
 ) -> Manifest:
     """Once the tree is filled and the bases are written. `opaque` has each of the tree's folders.
 
@@ -81,9 +85,9 @@ def adopt(
             replacing = {path for path, is_opaque in opaque.items() if is_opaque}
             for path in opaque if replacing else ():
                 if paths.enclosing(path, replacing):
-                    spelling.spell_out(tree, recorded, path)
+                    whiteouts.white_out_deleted(tree, recorded, path)
         _close_gaps(new, tree, recorded)
-        entries, size = opened.tally(tree, recorded)
+        entries, size = view.tally(tree, recorded)
     return described._replace(
         created=time.time(),
         name=None,
@@ -100,7 +104,7 @@ def adopt(
     )
 
 
-def _close_gaps(new: Stored, tree: Tree, recorded: bases.Bases) -> None:
+def _close_gaps(new: WorkspaceDir, tree: Tree, recorded: bases.Bases) -> None:
     """Mark as unknown whatever has no record, and every listing that is missing.
 
     The next run would take those for its own doing, and fill them in from this host. `apply` would
@@ -112,10 +116,10 @@ def _close_gaps(new: Stored, tree: Tree, recorded: bases.Bases) -> None:
             records[entry.path], has_gaps = state.UNPROVEN, True
         if not entry.covers:
             continue
-        left_out = recorded.children(entry.path) if entry.new.kind == FOLDER else ()
+        left_out = recorded.children(entry.path) if entry.new.kind == DIRECTORY else ()
         for path in (entry.path, *left_out):
             base = records.get(path) or entry.base
-            if base and base.kind in (FOLDER, UNKNOWN) and not base.rest:
+            if base and base.kind in (DIRECTORY, UNKNOWN) and not base.rest:
                 records[path], has_gaps = base._replace(rest=UNKNOWN), True
     if has_gaps:
         bases.write(new.fd, bases.FILE, records)

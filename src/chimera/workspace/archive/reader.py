@@ -18,28 +18,28 @@ from typing import IO, NamedTuple, cast
 
 from chimera import events, paths, text
 from chimera.errors import WorkspaceError
-from chimera.linux import folders, host
-from chimera.workspace import bases, manifest, opened, state, store
-from chimera.workspace.archive import ACL, END, MOST_HEADER, MTIME, OPAQUE, XATTRS, foreign
+from chimera.linux import dirfd, host
+from chimera.workspace import bases, manifest, state, store, view
+from chimera.workspace.archive import ACL, END, MAX_HEADER, MTIME, OPAQUE, XATTRS, foreign
 from chimera.workspace.copying import link
 from chimera.workspace.progress import Progress
 from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
 
-MOST_ENTRIES = 2_000_000
-MOST_BYTES = 64 << 30
-MOST_APPARENT_SIZE = 1 << 40
-MOST_PATH = 64 << 10
+MAX_ENTRIES = 2_000_000
+MAX_BYTES = 64 << 30
+MAX_APPARENT_SIZE = 1 << 40
+MAX_PATH = 64 << 10
 _MOST_IN_FILE = {
     manifest.FILE: 16 << 20,
     bases.FILE: 1 << 30,
-    bases.COPIES: MOST_BYTES,
+    bases.COPIES: MAX_BYTES,
     events.FILE: 1 << 30,
 }
 _EXTENDED = (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 
-class _Source:
+class _Decompressor:
     """The archive, unpacked a piece at a time. tarfile's own unpacking has no bound on memory."""
 
     def __init__(self, file: io.BufferedReader) -> None:
@@ -56,13 +56,13 @@ class _Source:
             raise ValueError(f"it cannot be unpacked ({error})") from None
 
 
-class _Bounded(tarfile.TarInfo):
+class _BoundedTarInfo(tarfile.TarInfo):
     """tarfile reads an extended header into memory, whatever size it claims."""
 
     def _proc_member(self, tar: tarfile.TarFile) -> object:
         if self.type in _EXTENDED:
-            if not 0 <= self.size <= MOST_HEADER:
-                raise ValueError(f"a header is larger than {MOST_HEADER >> 20} MiB")
+            if not 0 <= self.size <= MAX_HEADER:
+                raise ValueError(f"a header is larger than {MAX_HEADER >> 20} MiB")
         elif self.type not in tarfile.SUPPORTED_TYPES or self.type == tarfile.GNUTYPE_SPARSE:
             raise ValueError("a header is of a kind that Chimera does not write")
         return super()._proc_member(tar)  # type: ignore[misc]
@@ -85,9 +85,9 @@ def import_(
 ) -> str:
     with home.create_unseen() as new:
         try:
-            with opened.explained("import the archive"):
+            with view.explained("import the archive"):
                 try:
-                    _Importer(new, progress).read(_Source(source))
+                    _Importer(new, progress).read(_Decompressor(source))
                     new.reveal(name)
                 except (tarfile.TarError, ValueError, OverflowError, RecursionError) as flaw:
                     if isinstance(flaw, manifest.NewerFormatError):
@@ -106,19 +106,21 @@ def import_(
 
 
 class _Importer:
-    def __init__(self, new: store.Stored, progress: Progress) -> None:
+    def __init__(self, new: store.WorkspaceDir, progress: Progress) -> None:
         self._new, self._progress = new, progress
-        self._room = MOST_BYTES
-        self._local = foreign.local_spelling(new)
+        self._room = MAX_BYTES
+        self._local = foreign.local_whiteout_format(new)
         self._folders: list[tuple[bytes, _Attributes]] = []
         self._nesting = 0
 
-    def read(self, source: _Source) -> None:
+    def read(self, source: _Decompressor) -> None:
         described = None
         self._progress.begin("importing")
         stream = cast("IO[bytes]", source)
         with (
-            tarfile.open(fileobj=stream, mode="r|", tarinfo=_Bounded, encoding="utf-8") as tar,
+            tarfile.open(
+                fileobj=stream, mode="r|", tarinfo=_BoundedTarInfo, encoding="utf-8"
+            ) as tar,
             Tree(self._new, described=self._local) as tree,
         ):
             for info in self._members(tar):
@@ -136,7 +138,7 @@ class _Importer:
                     and not self._new.has(spelled)
                     and spelled != manifest.FILE
                 ):
-                    fd = os.open(spelled, folders.CREATE, 0o600, dir_fd=self._new.fd)
+                    fd = os.open(spelled, dirfd.CREATE, 0o600, dir_fd=self._new.fd)
                     with open(fd, "wb") as file:
                         self._extract(tar, info, file, _MOST_IN_FILE[spelled])
                 else:
@@ -152,14 +154,14 @@ class _Importer:
             self._finish(tree, described)
 
     def _members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
-        for _ in range(MOST_ENTRIES):
+        for _ in range(MAX_ENTRIES):
             info = tar.next()
             if info is None:
                 return
             tar.members.clear()  # type: ignore[attr-defined]
             self._progress.tick()
             yield info
-        raise ValueError(f"it has more than {MOST_ENTRIES:,} entries")
+        raise ValueError(f"it has more than {MAX_ENTRIES:,} entries")
 
     def _extract(
         self, tar: tarfile.TarFile, info: tarfile.TarInfo, out: IO[bytes], most: int
@@ -176,7 +178,7 @@ class _Importer:
             end = start + length
             self._room -= length
         if self._room < 0:
-            raise ValueError(f"it holds more than {MOST_BYTES >> 30} GiB")
+            raise ValueError(f"it holds more than {MAX_BYTES >> 30} GiB")
         stored = sum(length for _, length in stretches)
         if not 0 <= tar.offset - info.offset_data - stored < tarfile.BLOCKSIZE:
             raise ValueError(f"the holes of {text.quote(info.name)} make no sense")
@@ -196,7 +198,7 @@ class _Importer:
         folder, name = tree.locate(path)
         if info.isdir():
             os.mkdir(name, 0o700, dir_fd=folder)
-            _set_xattrs(folders.through_proc(tree.at(path)), info)
+            _set_xattrs(dirfd.through_proc(tree.at(path)), info)
             if ACL in info.pax_headers:
                 tree.chmod(path, 0o700)
             tree.set_opaque(path, OPAQUE in info.pax_headers)
@@ -216,8 +218,8 @@ class _Importer:
         elif info.isfifo():
             os.mkfifo(name, 0o600, dir_fd=folder)
         elif info.isreg():
-            with open(os.open(name, folders.CREATE, 0o600, dir_fd=folder), "wb") as file:
-                self._extract(tar, info, file, MOST_APPARENT_SIZE)
+            with open(os.open(name, dirfd.CREATE, 0o600, dir_fd=folder), "wb") as file:
+                self._extract(tar, info, file, MAX_APPARENT_SIZE)
                 _set_xattrs(file.fileno(), info)
         else:
             raise ValueError(f"{text.quote(info.name)} is a device, which no workspace holds")
@@ -239,7 +241,7 @@ def _is(kind: int, status: os.stat_result | None) -> bool:
 
 def _in_tree(name: str) -> bytes:
     top, _, rest = text.encode(name).partition(b"/")
-    if top != store.TREE or not rest or len(rest) > MOST_PATH or not paths.is_normal(b"/" + rest):
+    if top != store.TREE or not rest or len(rest) > MAX_PATH or not paths.is_normal(b"/" + rest):
         raise ValueError(f"{text.quote(name[:200])} has no place in a workspace")
     return b"/" + rest
 
@@ -279,4 +281,4 @@ def _set_attributes(tree: Tree, path: bytes, wanted: _Attributes) -> None:
         os.chown(name, *wanted.owner, dir_fd=folder, follow_symlinks=False)
     os.utime(name, ns=(wanted.mtime, wanted.mtime), dir_fd=folder, follow_symlinks=False)
     if wanted.mode is not None:
-        folders.chmod_at(folder, name, wanted.mode)
+        dirfd.chmod_at(folder, name, wanted.mode)

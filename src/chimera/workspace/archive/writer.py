@@ -1,25 +1,61 @@
-"""Writes a workspace as an archive."""
+"""Writes a workspace as an archive.
+
+The compression that an archive's name asks for.
+"""
 
 from __future__ import annotations
 
 import base64
+import importlib
 import json
 import os
 import tarfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO
 
 from chimera import events, text
-from chimera.linux import folders
-from chimera.workspace import bases, manifest, opened, state, store
-from chimera.workspace.archive import ACL, END, MOST_HEADER, MTIME, OPAQUE, XATTRS
-from chimera.workspace.holes import bridged, extents
+from chimera.errors import UsageError
+from chimera.linux import dirfd
+from chimera.workspace import bases, manifest, state, store, view
+from chimera.workspace.archive import ACL, END, MAX_HEADER, MTIME, OPAQUE, XATTRS
+from chimera.workspace.bases.walk import WalkEntry, walk
 from chimera.workspace.progress import Progress
+from chimera.workspace.sparse import bridged, extents
 from chimera.workspace.tree import ACCESS_ACL, Tree, raw_acl, user_xattrs
-from chimera.workspace.walk import Entry, walk
+
+_MODULES = {
+    **dict.fromkeys((b".gz", b".tgz"), "gzip"),
+    **dict.fromkeys((b".bz2", b".tbz", b".tbz2"), "bz2"),
+    **dict.fromkeys((b".xz", b".txz"), "lzma"),
+}
+_OTHERS = (b".zip", b".7z", b".zst", b".tzst", b".lz", b".lz4", b".lzma")
+
+
+def compressor_for(path: bytes) -> Callable[[IO[bytes]], AbstractContextManager[IO[bytes]]]:
+    """What to wrap the file in. Leaving the wrapper does not close the file."""
+    suffix = os.path.splitext(path)[1].lower()
+    if suffix in (b".patch", b".diff"):
+        raise UsageError("export writes no patch; `chimera workspace diff ID --patch` prints one")
+    if suffix in _OTHERS:
+        raise UsageError(
+            f"export writes no {text.show(suffix)} file; end the name with .tar, .tar.gz, "
+            ".tar.bz2, .tar.xz or .db"
+        )
+    if suffix not in _MODULES:
+        return nullcontext
+    try:
+        module = importlib.import_module(_MODULES[suffix])
+    except ImportError:
+        raise UsageError(
+            f"this Python was built without {_MODULES[suffix]}; end the name with .tar"
+        ) from None
+    return lambda file: module.open(file, "wb")
+
 
 _TYPES = {
     state.FILE: tarfile.REGTYPE,
-    state.FOLDER: tarfile.DIRTYPE,
+    state.DIRECTORY: tarfile.DIRTYPE,
     state.LINK: tarfile.SYMTYPE,
     state.FIFO: tarfile.FIFOTYPE,
     state.DELETED: tarfile.CHRTYPE,
@@ -27,15 +63,15 @@ _TYPES = {
 }
 
 
-def export(stored: store.Stored, out: IO[bytes], progress: Progress) -> None:
-    with opened.exporting(stored, progress) as it:
+def export(stored: store.WorkspaceDir, out: IO[bytes], progress: Progress) -> None:
+    with view.exporting(stored, progress) as it:
         stored.refuse_unfinished()
         # Grants mean nothing elsewhere, and --env values may be secrets.
         portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())
         _write_file(out, manifest.FILE, portable.encode())
         _write_bases(out, it.bases)
         if stored.has(events.FILE):
-            with open(os.open(events.FILE, folders.READ, dir_fd=stored.fd), "rb", 0) as file:
+            with open(os.open(events.FILE, dirfd.READ, dir_fd=stored.fd), "rb", 0) as file:
                 info = tarfile.TarInfo(text.decode(events.FILE))
                 _write_regular(out, info, file.fileno(), os.fstat(file.fileno()).st_size)
         progress.begin("exporting", stored.manifest.entries)
@@ -73,21 +109,21 @@ def _write_bases(out: IO[bytes], recorded: bases.Bases) -> None:
         out.write(bytes(-info.size % tarfile.BLOCKSIZE))
 
 
-def _write_entry(out: IO[bytes], tree: Tree, entry: Entry, first_names: dict[int, str]) -> None:
+def _write_entry(out: IO[bytes], tree: Tree, entry: WalkEntry, first_names: dict[int, str]) -> None:
     path, new = entry.path, entry.new
     info = tarfile.TarInfo(text.decode(store.TREE + path))
     info.type, info.mode, info.uid, info.gid = _TYPES[new.kind], new.mode, new.uid, new.gid
     info.mtime = max(new.mtime // 10**9, 0)
     extra = info.pax_headers = {MTIME: str(new.mtime)}
-    if new.kind in (state.FILE, state.FOLDER):
-        if acl := raw_acl(folders.through_proc(*tree.locate(path)), ACCESS_ACL):
+    if new.kind in (state.FILE, state.DIRECTORY):
+        if acl := raw_acl(dirfd.through_proc(*tree.locate(path)), ACCESS_ACL):
             extra[ACL] = base64.b64encode(acl).decode()
     if new.kind == state.LINK:
         info.linkname = text.decode(tree.readlink(path))
     elif new.kind == state.FILE and new.inode in first_names:
         info.type, info.linkname = tarfile.LNKTYPE, first_names[new.inode]
-    elif new.kind == state.FOLDER:
-        extra.update(_spell_xattrs(state.folder_xattrs(tree, path)))
+    elif new.kind == state.DIRECTORY:
+        extra.update(_spell_xattrs(state.directory_xattrs(tree, path)))
         extra.update({OPAQUE: "y"} if tree.is_opaque(path) else {})
     if info.type != tarfile.REGTYPE:
         out.write(_header(info))
@@ -106,7 +142,7 @@ def _spell_xattrs(xattrs: dict[str, bytes]) -> dict[str, str]:
 
 def _write_regular(out: IO[bytes], info: tarfile.TarInfo, fd: int, size: int) -> None:
     """A file with holes goes in GNU tar's sparse format 0.1."""
-    stretches = bridged(list(extents(fd, size)), MOST_HEADER // 64)
+    stretches = bridged(list(extents(fd, size)), MAX_HEADER // 64)
     info.size = sum(length for _, length in stretches)
     if 8**11 <= info.size < size:
         stretches, info.size = [(0, size)], size

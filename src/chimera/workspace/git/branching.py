@@ -11,23 +11,22 @@ from collections.abc import Iterable
 
 from chimera import paths, text
 from chimera.errors import UsageError
-from chimera.workspace import state
+from chimera.workspace import groups, state
 from chimera.workspace.changes import REMOVED, Delta
 from chimera.workspace.git import command, formats, index, listing, merge, quarantine, replay
-from chimera.workspace.git.choice import Choice
-from chimera.workspace.git.formats import BRANCHES, GITLINK, Entry
-from chimera.workspace.git.guest import Guest
+from chimera.workspace.git.choice import PathChoice
+from chimera.workspace.git.formats import BRANCHES, GITLINK, GitEntry
+from chimera.workspace.git.guest import GuestRepository
 from chimera.workspace.git.layout import Checkout
-from chimera.workspace.git.objects import Commit, Objects
-from chimera.workspace.git.update import Update
-from chimera.workspace.review import groups
-from chimera.workspace.state import FILE, FOLDER, LINK
+from chimera.workspace.git.objects import CommitObject, Objects
+from chimera.workspace.git.update import RepositoryUpdate
+from chimera.workspace.state import DIRECTORY, FILE, LINK
 
 _CONVERTING = ("filter", "ident", "working-tree-encoding")
 _NOBODY = b"Chimera <chimera@localhost> %d +0000"
 
 
-def choose_name(guest: Guest, given: str, label: str) -> bytes:
+def choose_name(guest: GuestRepository, given: str, label: str) -> bytes:
     if given:
         ref = BRANCHES + os.fsencode(given)
         if not formats.is_ref_name(ref) or given.startswith("-") or given in ("HEAD", "@"):
@@ -41,15 +40,15 @@ def choose_name(guest: Guest, given: str, label: str) -> bytes:
 
 
 def decide(
-    guest: Guest,
+    guest: GuestRepository,
     objects: Objects,
-    places: groups.Places,
+    places: groups.ProjectPlaces,
     checkout: Checkout,
     ref: bytes,
     deltas: list[Delta],
-    choice: Choice,
+    choice: PathChoice,
     message: str,
-) -> merge.Result:
+) -> merge.MergeResult:
     """`deltas` are the work tree's. The guest's other branches get `ref` and their own name."""
     own, tip = guest.head(checkout)
     staged = guest.index(checkout)
@@ -60,7 +59,7 @@ def decide(
         wanted += [e.id for e in staged.entries.values() if e not in known and e.mode != GITLINK]
     quarantine.fetch(objects, guest, wanted)
 
-    edits: dict[bytes, Entry | None] = {}
+    edits: dict[bytes, GitEntry | None] = {}
     if staged and not staged.is_unmerged:
         pairs = index.staged(objects, index.expand(objects, staged), tip)
         edits = {name: new for name, (_, new) in pairs.items()}
@@ -71,7 +70,7 @@ def decide(
     has_edits = tree != (objects.tree_of(tip) or objects.edit(None, {}))
     if has_edits:
         parents, headers = (tip,) if tip else (), _headers(checkout)
-        tip = objects.write_commit(Commit(tree, parents, headers, message.encode() + b"\n"))
+        tip = objects.write_commit(CommitObject(tree, parents, headers, message.encode() + b"\n"))
 
     on_host = listing.on_host(guest)
     commits = merge.own_commits(guest, objects, [tip, *moved.values()])
@@ -85,7 +84,7 @@ def decide(
     renamed = replay.strip(objects, commits, is_left_out, {})
     tips = {own: tip, **{name: id for name, id in moved.items() if name != own}}
     final = {name: renamed.get(id, id) for name, id in tips.items() if id}
-    result = merge.Result(Update(guest.repository.folder))
+    result = merge.MergeResult(RepositoryUpdate(guest.repository.folder))
     for name, id in final.items():
         if id in commits or (name == own and has_edits) or objects.between([id], on_host):
             new = ref + b"-" + formats.short(name) if result.update.refs else ref
@@ -113,7 +112,7 @@ def _headers(checkout: Checkout) -> tuple[bytes, bytes]:
 class _Files:
     """Makes entries of the guest's files as `git add --all` would, with the user's own filters."""
 
-    def __init__(self, guest: Guest, objects: Objects, checkout: Checkout) -> None:
+    def __init__(self, guest: GuestRepository, objects: Objects, checkout: Checkout) -> None:
         self._guest, self._objects, self._top = guest, objects, checkout.top
         self._tree = guest.changes.tree
         # Git reads the guest's rules from a work tree that holds nothing else.
@@ -124,10 +123,10 @@ class _Files:
         """The files that Git LFS stands a pointer in for."""
         self._git = command.on_host(checkout.folder, self._rules, env)
 
-    def edits(self, deltas: list[Delta], tracked: set[bytes]) -> dict[bytes, Entry | None]:
+    def edits(self, deltas: list[Delta], tracked: set[bytes]) -> dict[bytes, GitEntry | None]:
         by_name = {paths.relative(delta.path, self._top): delta for delta in deltas}
         removed = {delta.path for delta in deltas if delta.kind == REMOVED}
-        found: dict[bytes, Entry | None] = {
+        found: dict[bytes, GitEntry | None] = {
             name: None for name in tracked if paths.enclosing(paths.join(self._top, name), removed)
         }
         files = [
@@ -171,20 +170,20 @@ class _Files:
                         file.write(content)
             marker = state.of(self._tree.stat(real + b"/.git")).kind
             if folder != paths.ROOT and (
-                marker in (FILE, FOLDER) or os.path.lexists(real + b"/.git")
+                marker in (FILE, DIRECTORY) or os.path.lexists(real + b"/.git")
             ):
                 nested.add(folder)
         return nested
 
-    def _entry(self, name: bytes, new: state.State, is_converted: bool) -> Entry:
+    def _entry(self, name: bytes, new: state.State, is_converted: bool) -> GitEntry:
         path, mode = paths.join(self._top, name), listing.mode_of(new)
         if new.kind == LINK:
-            return Entry(mode, self._objects.write(b"blob", self._tree.readlink(path)))
+            return GitEntry(mode, self._objects.write(b"blob", self._tree.readlink(path)))
         content = None if is_converted else formats.read(self._tree, path)
         if content is not None and b"\r" not in content:
-            return Entry(mode, self._objects.write(b"blob", content))
+            return GitEntry(mode, self._objects.write(b"blob", content))
         with open(self._tree.open(path), "rb") as file:
             said = self._git.run(
                 "hash-object", "-w", "--stdin", b"--path=" + name, stdin=file.fileno()
             )
-        return Entry(mode, said.decode().strip())
+        return GitEntry(mode, said.decode().strip())

@@ -6,24 +6,24 @@ import os
 from collections.abc import Collection, Iterable, Iterator
 
 from chimera import paths
+from chimera.workspace import groups
 from chimera.workspace.changes import Changes, Delta
 from chimera.workspace.git import replay
-from chimera.workspace.git.guest import Guest
+from chimera.workspace.git.guest import GuestRepository
 from chimera.workspace.git.index import expand
 from chimera.workspace.git.objects import Objects
-from chimera.workspace.review import groups
-from chimera.workspace.state import FOLDER
+from chimera.workspace.state import DIRECTORY
 
 
-class Choice:
+class PathChoice:
     def __init__(self, changes: Changes, chosen: Iterable[Delta], named: Collection[bytes]) -> None:
         """`named` has the paths that the user gave."""
         self._hidden, self._is_by_path = changes.hidden, bool(named)
-        taken = {delta.path for delta in chosen if delta.new.kind != FOLDER}
+        taken = {delta.path for delta in chosen if delta.new.kind != DIRECTORY}
         self._picked = {*taken, *named}
-        left = {delta.path for delta in changes.deltas if delta.new.kind != FOLDER} - taken
+        left = {delta.path for delta in changes.deltas if delta.new.kind != DIRECTORY} - taken
         self._verdicts = dict.fromkeys(left, True) | dict.fromkeys(taken, False)
-        self._replaced = {delta.path for delta in changes.deltas if delta.new.kind == FOLDER}
+        self._replaced = {delta.path for delta in changes.deltas if delta.new.kind == DIRECTORY}
         self._above_left = paths.above(path for path in left if not groups.repository(path))
 
     def is_rejected(self, path: bytes) -> bool:
@@ -35,7 +35,7 @@ class Choice:
 
     def unpicked(
         self,
-        guest: Guest,
+        guest: GuestRepository,
         objects: Objects,
         tops: list[bytes],
         commits: list[str],
@@ -56,7 +56,7 @@ class Choice:
         }
 
 
-def _added_and_gone(guest: Guest, objects: Objects, commits: set[str]) -> Iterator[bytes]:
+def _added_and_gone(guest: GuestRepository, objects: Objects, commits: set[str]) -> Iterator[bytes]:
     """The new files of the guest's last commit that it has since moved or removed."""
     for checkout in filter(guest.has_used, guest.repository.checkouts):
         tip, index = guest.head(checkout)[1], guest.index(checkout)

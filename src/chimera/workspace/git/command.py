@@ -24,7 +24,7 @@ class UnfetchableError(GitError):
     """The guest's commits cannot be had, so no new branch can take them either."""
 
 
-class Git:
+class GitRunner:
     def __init__(
         self, folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
     ) -> None:
@@ -82,9 +82,11 @@ class Git:
         return output or b""
 
 
-def on_host(folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}) -> Git:
+def on_host(
+    folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
+) -> GitRunner:
     """For a repository of the user's. A partial clone is kept from fetching."""
-    return Git(folder, work_tree, {b"GIT_ALLOW_PROTOCOL": b"none", **env})
+    return GitRunner(folder, work_tree, {b"GIT_ALLOW_PROTOCOL": b"none", **env})
 
 
 def with_settings(settings: Mapping[bytes, bytes]) -> dict[bytes, bytes]:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from chimera import paths
-from chimera.linux import folders
-from chimera.workspace import indexmarks, substitutes
+from chimera.linux import dirfd
+from chimera.workspace import gitindex, substitutes
 from chimera.workspace.git.command import GitError
 
 BRANCHES, TAGS, STASH, HEAD = b"refs/heads/", b"refs/tags/", b"refs/stash", b"HEAD"
@@ -32,14 +32,14 @@ _STAGE, _INTENT_TO_ADD, _SKIP_WORKTREE = 0x3000, 0x2000 << 16, 0x4000 << 16
 Read = Callable[[bytes], bytes | None]
 
 
-class Entry(NamedTuple):
+class GitEntry(NamedTuple):
     """Of a tree or an index."""
 
     mode: int
     id: str
 
 
-class Logged(NamedTuple):
+class ReflogEntry(NamedTuple):
     old: str | None
     new: str | None
     time: int
@@ -47,7 +47,7 @@ class Logged(NamedTuple):
 
 
 class Index(NamedTuple):
-    entries: dict[bytes, Entry]
+    entries: dict[bytes, GitEntry]
     """A sparse index has folders too, whose names end in a slash."""
     skipped: set[bytes]
     intended: set[bytes]
@@ -55,7 +55,7 @@ class Index(NamedTuple):
     is_unmerged: bool
 
 
-def read(side: folders.Folders, path: bytes) -> bytes | None:
+def read(side: dirfd.DirCache, path: bytes) -> bytes | None:
     found = substitutes.read(side, path)
     return found[0] if found else None
 
@@ -88,7 +88,7 @@ def packed_refs(content: bytes | None) -> dict[bytes, str]:
     return {name: id.decode() for id, name in _PACKED.findall(content or b"") if is_ref_name(name)}
 
 
-def host_refs(host: folders.Folders, folder: bytes) -> dict[bytes, str]:
+def host_refs(host: dirfd.DirCache, folder: bytes) -> dict[bytes, str]:
     """Loose ones are read first, since `git pack-refs` removes them last."""
     loose, pending = {}, [b"refs"]
     while pending:
@@ -96,15 +96,15 @@ def host_refs(host: folders.Folders, folder: bytes) -> dict[bytes, str]:
         path = paths.join(folder, name)
         try:
             pending += [name + b"/" + inner for inner in host.names(path)]
-        except folders.MISSING:
+        except dirfd.MISSING:
             if is_ref_name(name) and (id := object_id(read(host, path))):
                 loose[name] = id
     return packed_refs(read(host, folder + b"/packed-refs")) | loose
 
 
-def reflog(content: bytes | None) -> list[Logged]:
+def reflog(content: bytes | None) -> list[ReflogEntry]:
     return [
-        Logged(object_id(old), object_id(new), int(time), message)
+        ReflogEntry(object_id(old), object_id(new), int(time), message)
         for old, new, time, message in _LOGGED.findall(content or b"")
     ]
 
@@ -113,7 +113,7 @@ def index(folder: bytes, read_file: Read) -> Index:
     content = read_file(folder + b"/index")
     if content is None:
         return Index({}, set(), set(), False)
-    decoded = indexmarks.decode(content, lambda name: read_file(paths.join(folder, name)) or b"")
+    decoded = gitindex.decode(content, lambda name: read_file(paths.join(folder, name)) or b"")
     if decoded is None:
         raise GitError("its index is damaged")
     entries, skipped, intended = {}, set(), set()
@@ -121,7 +121,7 @@ def index(folder: bytes, read_file: Read) -> Index:
         if flags & _INTENT_TO_ADD:
             intended.add(name)
         else:
-            entries[name] = Entry(int.from_bytes(head[24:28]), head[40:].hex())
+            entries[name] = GitEntry(int.from_bytes(head[24:28]), head[40:].hex())
         if flags & _SKIP_WORKTREE:
             skipped.add(name)
     return Index(entries, skipped, intended, any(each.flags & _STAGE for each in decoded.entries))

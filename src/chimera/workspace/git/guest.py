@@ -16,9 +16,9 @@ from chimera import jsontext, paths, text
 from chimera.workspace import pins, state
 from chimera.workspace.changes import REMOVED, Changes
 from chimera.workspace.git import formats, layout
-from chimera.workspace.git.formats import BRANCHES, HEAD, STASH, TAGS, Logged
+from chimera.workspace.git.formats import BRANCHES, HEAD, STASH, TAGS, ReflogEntry
 from chimera.workspace.git.layout import Checkout, Repository
-from chimera.workspace.state import ABSENT, FILE, FOLDER
+from chimera.workspace.state import ABSENT, DIRECTORY, FILE
 
 _SWITCH = b"checkout: moving from "
 _MAKES_COMMIT = re.compile(
@@ -27,7 +27,7 @@ _MAKES_COMMIT = re.compile(
 )
 
 
-class Moved(NamedTuple):
+class RefChange(NamedTuple):
     base: str | None
     """None if the guest made it, or if there is no telling."""
     tip: str | None
@@ -69,7 +69,7 @@ class Ledger:
         return Ledger()
 
 
-class Guest:
+class GuestRepository:
     def __init__(self, changes: Changes, repository: Repository, since: int) -> None:
         self.changes, self.repository, self.since = changes, repository, since
         self._folder = repository.folder
@@ -103,7 +103,7 @@ class Guest:
         """What the guest started from: empty if there was no file, and None if it is not known."""
         base = self.changes.bases.of(path)
         if base.kind != FILE:
-            return b"" if base.kind in (ABSENT, FOLDER) else None
+            return b"" if base.kind in (ABSENT, DIRECTORY) else None
         if (copy := self.changes.bases.content(path, base)) is not None:
             return copy
         # A log only grows, so the start of either side's may be the base.
@@ -113,7 +113,7 @@ class Guest:
                 return start
         return None
 
-    def logged(self, name: bytes, folder: bytes | None = None) -> list[Logged]:
+    def logged(self, name: bytes, folder: bytes | None = None) -> list[ReflogEntry]:
         """The guest's own entries in a reflog."""
         entries = formats.reflog(self._written(b"logs/" + name, folder))
         if not entries:
@@ -127,7 +127,7 @@ class Guest:
         earlier = {entry[1:] for entry in formats.reflog(before)}
         return self._from_undone(path, [entry for entry in entries if entry[1:] not in earlier])
 
-    def _from_undone(self, log: bytes, entries: list[Logged]) -> list[Logged]:
+    def _from_undone(self, log: bytes, entries: list[ReflogEntry]) -> list[ReflogEntry]:
         """A guest that went on after an apply has the host's log up to there.
 
         Once that is undone, its entry stands for the guest's work. Those before are the user's.
@@ -162,7 +162,7 @@ class Guest:
         return formats.object_id(self.read(paths.join(self._folder, ref))) or self._packed.get(ref)
 
     @cached_property
-    def moved(self) -> dict[bytes, Moved]:
+    def moved(self) -> dict[bytes, RefChange]:
         """Every reference that the guest changed, but for the stash."""
         names = set()
         for path, delta in self.deltas.items():
@@ -181,7 +181,7 @@ class Guest:
                 found[name] = moved
         return found
 
-    def _move_of(self, name: bytes) -> Moved | None:
+    def _move_of(self, name: bytes) -> RefChange | None:
         path = paths.join(self._folder, name)
         tree = self.changes.tree
         loose = formats.read(tree, path)
@@ -192,14 +192,14 @@ class Guest:
         is_replaced = tree.replaced(path) is not None
         if text.decode(name) in self.ledger.refs:
             is_own = is_replaced or tree.replaced(self._folder + b"/packed-refs")
-            return Moved(self.ledger.refs[text.decode(name)], tip) if is_own else None
+            return RefChange(self.ledger.refs[text.decode(name)], tip) if is_own else None
         if not is_replaced and not logged and self.below(path):
             return None  # The host's loose one wins over whatever is packed.
         base = self.changes.bases.of(path) if is_replaced else state.NOTHING
         earlier = formats.reflog(self._written(b"logs/" + name))[: -len(logged)] if logged else []
         is_renamed = any(entry.message.startswith(b"Branch: ") for entry in logged)
         if earlier and earlier[-1].new == logged[0].old and not is_renamed:
-            return Moved(logged[0].old, tip)  # A base may have been recorded later than this.
+            return RefChange(logged[0].old, tip)  # A base may have been recorded later than this.
         if base.kind == FILE:
             guesses = [tip, self.host_refs.get(name), *(entry.old for entry in logged[:1])]
             guesses.append(formats.object_id(self._before(path)))
@@ -207,17 +207,17 @@ class Guest:
             guesses += [entry.new for entry in formats.reflog(log)]
             for id in filter(None, guesses):
                 if state.hash_content(path, id.encode() + b"\n") == base.digest:
-                    return Moved(id, tip)
+                    return RefChange(id, tip)
         if logged and logged[-1].new == tip and (logged[0].old or base.kind != FILE):
             # A branch that was renamed has an entry that leads from its tip to its tip.
-            return Moved(None if is_renamed else logged[0].old, tip)
-        if base.kind in (ABSENT, FOLDER) and self._packed_before is not None:
-            return Moved(self._packed_before.get(name), tip)
+            return RefChange(None if is_renamed else logged[0].old, tip)
+        if base.kind in (ABSENT, DIRECTORY) and self._packed_before is not None:
+            return RefChange(self._packed_before.get(name), tip)
         # One that was only packed may be one that the host has deleted since.
-        return Moved(None, tip) if loose else None
+        return RefChange(None, tip) if loose else None
 
     @cached_property
-    def arriving(self) -> dict[bytes, Moved]:
+    def arriving(self) -> dict[bytes, RefChange]:
         """The branches, and the tags that are new."""
         return {
             name: moved
@@ -226,7 +226,7 @@ class Guest:
         }
 
     @cached_property
-    def stashes(self) -> list[Logged]:
+    def stashes(self) -> list[ReflogEntry]:
         known = formats.reflog(self.on_host(self._folder + b"/logs/" + STASH))
         delivered = {*self.ledger.stashes, *(entry.new for entry in known), None}
         return [entry for entry in self.logged(STASH) if entry.new not in delivered]

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from chimera import text
 from chimera.workspace.git import formats, replay
-from chimera.workspace.git.command import Git, GitError
-from chimera.workspace.git.formats import GITLINK, TREE, Entry, Index
+from chimera.workspace.git.command import GitError, GitRunner
+from chimera.workspace.git.formats import GITLINK, TREE, GitEntry, Index
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.git.replay import ClashError
 
 
-class Row(NamedTuple):
+class IndexRow(NamedTuple):
     """What an index has for one name."""
 
     mode: int
@@ -22,8 +22,8 @@ class Row(NamedTuple):
     is_skipped: bool = False
 
 
-INTENDED = Row(0, "")
-Edits = dict[bytes, tuple[Row | None, Row | None]]
+INTENDED = IndexRow(0, "")
+Edits = dict[bytes, tuple[IndexRow | None, IndexRow | None]]
 
 
 def expand(objects: Objects, index: Index) -> Index:
@@ -38,26 +38,26 @@ def expand(objects: Objects, index: Index) -> Index:
     return index._replace(entries=entries, skipped=skipped)
 
 
-def row(index: Index, name: bytes) -> Row | None:
+def row(index: Index, name: bytes) -> IndexRow | None:
     entry = index.entries.get(name)
     if entry is None:
         return INTENDED if name in index.intended else None
-    return Row(*entry, name in index.skipped)
+    return IndexRow(*entry, name in index.skipped)
 
 
-def rows(git: Git) -> dict[bytes, Row]:
+def rows(git: GitRunner) -> dict[bytes, IndexRow]:
     """Of the index that this git uses. An unmerged or merely intended entry matches no plan."""
     found = {}
     for line in git.run("ls-files", "-z", "--stage", "-t").split(b"\0")[:-1]:
         facts, _, name = line.partition(b"\t")
         tag, mode, id, stage = facts.split()
-        found[name] = Row(int(mode, 8), id.decode() if stage == b"0" else "-", tag == b"S")
+        found[name] = IndexRow(int(mode, 8), id.decode() if stage == b"0" else "-", tag == b"S")
     return found
 
 
 def staged(
     objects: Objects, guest: Index, tip: str | None
-) -> dict[bytes, tuple[Entry | None, Entry | None]]:
+) -> dict[bytes, tuple[GitEntry | None, GitEntry | None]]:
     """Where the guest's index differs from its commit."""
     committed = objects.files(objects.tree_of(tip))
     names = {name for name, _ in committed.items() ^ guest.entries.items()}
@@ -80,13 +80,13 @@ def take_over(
     renamed: Mapping[str, str],
 ) -> Edits:
     """For a host index that is as the guest found it. `tips` are the guest's and the new one."""
-    target: dict[bytes, Entry | None] = dict(objects.files(objects.tree_of(tips[1])))
+    target: dict[bytes, GitEntry | None] = dict(objects.files(objects.tree_of(tips[1])))
     for name, (_, new) in staged(objects, guest, tips[0]).items():
         target[name] = new and new._replace(id=renamed.get(new.id, new.id))
     edits: Edits = {}
     for name in {*target, *host.entries, *host.intended, *guest.intended}:
         entry = target.get(name)
-        wanted = Row(*entry, name in guest.skipped) if entry else None
+        wanted = IndexRow(*entry, name in guest.skipped) if entry else None
         if not entry and name in guest.intended and formats.is_tracked_name(name):
             wanted = INTENDED
         if wanted != row(host, name) and not is_rejected(name):
@@ -94,16 +94,16 @@ def take_over(
     return edits
 
 
-class Merger:
+class IndexMerger:
     """For a host index that the user has changed meanwhile."""
 
     def __init__(self, objects: Objects, host: Index, old: str | None, new: str | None) -> None:
         self._objects, self._host = objects, host
         self._new_tree = objects.tree_of(new)
         self._committed = objects.diff(objects.tree_of(old), self._new_tree)
-        self._target: dict[bytes, Entry | None] = {}
+        self._target: dict[bytes, GitEntry | None] = {}
 
-    def add_commits(self, was_seen: Callable[[bytes, Entry], bool]) -> list[bytes]:
+    def add_commits(self, was_seen: Callable[[bytes, GitEntry], bool]) -> list[bytes]:
         """Returns the names at which the user's staged version clashes. It stays as it is."""
         clashes = []
         for name, (old, new) in self._committed.items():
@@ -130,11 +130,11 @@ class Merger:
         for name, entry in self._target.items():
             is_skipped = name in (host.skipped if name in host.entries else skipped_by_guest)
             if entry != host.entries.get(name):
-                found[name] = (row(host, name), Row(*entry, is_skipped) if entry else None)
+                found[name] = (row(host, name), IndexRow(*entry, is_skipped) if entry else None)
         return found
 
 
-def changed_files(git: Git) -> set[bytes]:
+def changed_files(git: GitRunner) -> set[bytes]:
     """The tracked files that are staged or edited."""
     options = ("--porcelain", "-z", "--no-renames", "-uno", "--ignore-submodules=all")
     return {line[3:] for line in git.run("status", *options).split(b"\0")[:-1]}

@@ -11,10 +11,9 @@ from typing import NamedTuple
 from chimera import paths
 from chimera.workspace import pins, state
 from chimera.workspace.changes import Changes, Delta
-from chimera.workspace.git import formats
-from chimera.workspace.review import worktrees
-from chimera.workspace.review.groups import Places
-from chimera.workspace.state import FOLDER
+from chimera.workspace.git import formats, worktrees
+from chimera.workspace.groups import ProjectPlaces
+from chimera.workspace.state import DIRECTORY
 
 LEDGER = b"chimera-applied"
 OPERATIONS = {
@@ -55,18 +54,18 @@ class Repository:
     new_checkouts: list[bytes] = field(default_factory=list)
     """The git folders of the work trees that the guest added. They arrive as files."""
 
-    def top(self, places: Places) -> bytes:
+    def top(self, places: ProjectPlaces) -> bytes:
         """The work tree that the paths of its commits are shown in."""
         tops = [checkout.top for checkout in self.checkouts]
         return places.project if places.project in tops else next(iter(tops), self.folder)
 
 
-def is_git_folder(folder: bytes) -> bool:
+def is_git_directory(folder: bytes) -> bool:
     """On the host."""
     return os.path.isfile(folder + b"/HEAD") and os.path.isdir(folder + b"/objects")
 
 
-def find(changes: Changes, places: Places) -> list[Repository]:
+def find(changes: Changes, places: ProjectPlaces) -> list[Repository]:
     """Outer ones first. One that the guest made, or deleted whole, is only files."""
     found: dict[bytes, Repository | None] = {}
 
@@ -86,7 +85,7 @@ def find(changes: Changes, places: Places) -> list[Repository]:
             _sort_in(repository, delta)
     changed = {folder: it for folder, it in found.items() if it and it.internals}
     if changes.deltas and (pin := pins.of(changes.tree.workspace)):
-        own, common = worktrees.git_folders(places.project)
+        own, common = worktrees.git_directories(places.project)
         if has_left_pin(changes, pin, own) and (repository := at(common)):
             changed[common] = repository
     return [it for _, it in sorted(changed.items(), key=_depth)]
@@ -118,9 +117,9 @@ def _sort_in(repository: Repository, delta: Delta) -> None:
 
 def open_at(changes: Changes, folder: bytes) -> Repository | None:
     """None unless the host has a repository there that the guest has not deleted."""
-    if state.of(changes.tree.stat(folder)).kind not in (FOLDER, state.ABSENT):
+    if state.of(changes.tree.stat(folder)).kind not in (DIRECTORY, state.ABSENT):
         return None
-    if os.path.realpath(folder) != folder or not is_git_folder(folder):
+    if os.path.realpath(folder) != folder or not is_git_directory(folder):
         return None
     settings = dict(worktrees.settings(folder + b"/config"))
     if settings.get("extensions.refstorage", b"files") != b"files":
@@ -171,4 +170,4 @@ def rebased_branch(checkout: Checkout) -> bytes | None:
 def is_setting(path: bytes) -> bool:
     """Whether it is a setting or a hook of a repository that the host has. Each stands alone."""
     found = _SETTING.search(path)
-    return bool(found and is_git_folder(path[: found.start()]))
+    return bool(found and is_git_directory(path[: found.start()]))

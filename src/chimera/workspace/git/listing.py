@@ -7,17 +7,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from chimera import paths, text
-from chimera.linux.folders import Folders
-from chimera.workspace import state
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import groups, state
 from chimera.workspace.changes import Changes, Delta
-from chimera.workspace.git import formats, layout, quarantine
+from chimera.workspace.git import formats, layout, quarantine, worktrees
 from chimera.workspace.git.command import GitError
-from chimera.workspace.git.formats import HEAD, STASH, TAGS, Entry
-from chimera.workspace.git.guest import Guest
+from chimera.workspace.git.formats import HEAD, STASH, TAGS, GitEntry
+from chimera.workspace.git.guest import GuestRepository
 from chimera.workspace.git.objects import Objects
-from chimera.workspace.opened import Opened
-from chimera.workspace.review import groups, worktrees
-from chimera.workspace.review.groups import Places
+from chimera.workspace.groups import ProjectPlaces
+from chimera.workspace.view import WorkspaceView
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,29 +30,29 @@ class Commit:
     files: tuple[bytes, ...]
 
 
-def internals(changes: Changes, places: Places) -> set[bytes]:
+def internals(changes: Changes, places: ProjectPlaces) -> set[bytes]:
     """The changed paths that arrive as commits, and never as files."""
     return {delta.path for each in layout.find(changes, places) for delta in each.internals}
 
 
-def guests(opened: Opened, places: Places) -> list[Guest]:
+def guests(opened: WorkspaceView, places: ProjectPlaces) -> list[GuestRepository]:
     return [_guest_of(opened, each) for each in layout.find(opened.changes, places)]
 
 
-def of_project(opened: Opened, places: Places) -> Guest | None:
+def of_project(opened: WorkspaceView, places: ProjectPlaces) -> GuestRepository | None:
     """Also if the guest has not touched it. None if the host has no repository there."""
-    common = worktrees.git_folders(places.project)[1]
+    common = worktrees.git_directories(places.project)[1]
     changed = (each for each in layout.find(opened.changes, places) if each.folder == common)
     repository = next(changed, None) or layout.open_at(opened.changes, common)
     return _guest_of(opened, repository) if repository else None
 
 
-def _guest_of(opened: Opened, repository: layout.Repository) -> Guest:
+def _guest_of(opened: WorkspaceView, repository: layout.Repository) -> GuestRepository:
     manifest = opened.stored.manifest
-    return Guest(opened.changes, repository, manifest.since or manifest.began)
+    return GuestRepository(opened.changes, repository, manifest.since or manifest.began)
 
 
-def tips(guest: Guest) -> list[tuple[bytes, str]]:
+def tips(guest: GuestRepository) -> list[tuple[bytes, str]]:
     """Each reference that may lead to new commits."""
     found = [(name, moved.tip) for name, moved in guest.arriving.items()]
     heads = [guest.head(each) for each in guest.repository.checkouts if guest.has_used(each)]
@@ -62,7 +61,7 @@ def tips(guest: Guest) -> list[tuple[bytes, str]]:
     return [(name, id) for name, id in found if id]
 
 
-def on_host(guest: Guest) -> list[str]:
+def on_host(guest: GuestRepository) -> list[str]:
     """All that keeps a commit of the host's alive, but for reflogs."""
     stashes = formats.reflog(guest.on_host(guest.repository.folder + b"/logs/" + STASH))
     heads = [guest.on_host(each.folder + b"/HEAD") for each in guest.repository.checkouts]
@@ -70,7 +69,7 @@ def on_host(guest: Guest) -> list[str]:
     return [*guest.host_refs.values(), *filter(None, others)]
 
 
-def commits(opened: Opened, places: Places) -> list[Commit]:
+def commits(opened: WorkspaceView, places: ProjectPlaces) -> list[Commit]:
     """Oldest first. A repository whose commits cannot be fetched has none; `apply` says why."""
     found: list[Commit] = []
     for guest in guests(opened, places):
@@ -86,7 +85,7 @@ def commits(opened: Opened, places: Places) -> list[Commit]:
 def describe(
     objects: Objects,
     repository: layout.Repository,
-    places: Places,
+    places: ProjectPlaces,
     wanted: Iterable[tuple[bytes, str]],
     known: Iterable[str | None],
 ) -> Iterator[Commit]:
@@ -117,7 +116,7 @@ def touched(objects: Objects, id: str) -> set[bytes]:
     return set.intersection(*(set(objects.diff(old, commit.tree)) for old in olds))
 
 
-def holds(objects: Objects, side: Folders, path: bytes, entry: Entry | None) -> bool:
+def holds(objects: Objects, side: DirCache, path: bytes, entry: GitEntry | None) -> bool:
     """Whether a file of the tree or the host is just what an entry says, with no filter."""
     now = state.of(side.stat(path))
     if entry is None or now.kind not in (state.FILE, state.LINK):
@@ -138,7 +137,7 @@ def committed(objects: Objects, changes: Changes, top: bytes, tip: str | None) -
     folders = paths.above(paths.join(top, name) for name in files)
 
     def is_committed(delta: Delta) -> bool:
-        if delta.new.kind == state.FOLDER:
+        if delta.new.kind == state.DIRECTORY:
             return delta.path in folders
         entry = files.get(paths.relative(delta.path, top))
         was_folder = entry is None and delta.path in folders
@@ -148,7 +147,7 @@ def committed(objects: Objects, changes: Changes, top: bytes, tip: str | None) -
     return {delta.path for delta in inside if is_committed(delta)}
 
 
-def delivered(opened: Opened, places: Places) -> set[bytes]:
+def delivered(opened: WorkspaceView, places: ProjectPlaces) -> set[bytes]:
     """The changed paths that an earlier apply brought to the host inside commits."""
     found: set[bytes] = set()
     for guest in guests(opened, places):

@@ -10,27 +10,26 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from chimera import paths, text
-from chimera.workspace import state
+from chimera.workspace import groups, state
 from chimera.workspace.git import command, formats, index, layout, listing, quarantine, replay
-from chimera.workspace.git.choice import Choice
+from chimera.workspace.git.choice import PathChoice
 from chimera.workspace.git.command import GitError, UnfetchableError
-from chimera.workspace.git.formats import BRANCHES, GITLINK, HEAD, STASH, TAGS, Entry
-from chimera.workspace.git.guest import Guest, Ledger, Moved
+from chimera.workspace.git.formats import BRANCHES, GITLINK, HEAD, STASH, TAGS, GitEntry
+from chimera.workspace.git.guest import GuestRepository, Ledger, RefChange
 from chimera.workspace.git.layout import Checkout
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.git.replay import ClashError
 from chimera.workspace.git.uncommitted import seen_on
-from chimera.workspace.git.update import KEPT, CheckoutUpdate, Update, head_of
-from chimera.workspace.review import groups
-from chimera.workspace.review.groups import Places
+from chimera.workspace.git.update import KEPT, CheckoutUpdate, RepositoryUpdate, head_of
+from chimera.workspace.groups import ProjectPlaces
 
 _MAX_TAG_DEPTH = 20
 _SIGNATURE = re.compile(rb"^-----BEGIN [A-Z ]+-----$", re.MULTILINE)
 
 
 @dataclass
-class Result:
-    update: Update
+class MergeResult:
+    update: RepositoryUpdate
     commits: list[listing.Commit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     clashes: list[str] = field(default_factory=list)
@@ -45,11 +44,15 @@ def show(ref: bytes) -> str:
     return "a detached HEAD" if ref == HEAD else text.show(formats.short(ref))
 
 
-class Merge:
+class RepositoryMerge:
     """A checkout that the guest used either *follows*, and gets the guest's files, or *waits*."""
 
     def __init__(
-        self, guest: Guest, objects: Objects, places: Places, may_write: Callable[[bytes], bool]
+        self,
+        guest: GuestRepository,
+        objects: Objects,
+        places: ProjectPlaces,
+        may_write: Callable[[bytes], bool],
     ) -> None:
         """`may_write` tells whether this apply is for the work tree at a path."""
         self.guest, self.objects, self._places = guest, objects, places
@@ -156,7 +159,7 @@ class Merge:
                     f"{show(name)} names a commit that is missing, or was pruned"
                 )
 
-    def shared_files(self) -> Iterator[tuple[bytes, dict[bytes, Entry]]]:
+    def shared_files(self) -> Iterator[tuple[bytes, dict[bytes, GitEntry]]]:
         """The work trees in which the host has come to the guest's branch, with what it got."""
         guest = self.guest
         for checkout in self.following:
@@ -176,7 +179,7 @@ class Merge:
         entries = {each for found in self._indexes.values() for each in found.entries.values()}
         return {entry.id for entry in entries - known if entry.mode != GITLINK}
 
-    def decide(self, choice: Choice, inner: Mapping[str, str]) -> Result:
+    def decide(self, choice: PathChoice, inner: Mapping[str, str]) -> MergeResult:
         """`inner` has what was rewritten in submodules."""
         guest = self.guest
         for checkout in self.heads:
@@ -189,7 +192,7 @@ class Merge:
         self.fetch()
         tops = [each.top for each in (*self.heads, *self.added) if self._may_write(each.top)]
         self._choice, self._tops = choice, tops or [self._repository.top(self._places)]
-        self._result = result = Result(Update(self._repository.folder))
+        self._result = result = MergeResult(RepositoryUpdate(self._repository.folder))
         self._known = listing.on_host(guest)
         self._stripped = self._strip(inner)
         result.renamed.update(self._stripped)
@@ -235,7 +238,7 @@ class Merge:
             self._result.notes.append(f"the commits are rewritten without {left_out}")
         return found
 
-    def _branch(self, name: bytes, moved: Moved) -> None:
+    def _branch(self, name: bytes, moved: RefChange) -> None:
         result, host = self._result, self.guest.host_refs.get(name)
         base, tip = (id and self._stripped.get(id, id) for id in moved)
         if tip is None:
@@ -353,9 +356,9 @@ class Merge:
         def is_own(name: bytes) -> bool:
             path = paths.join(checkout.top, name)
             delta = changed.get(paths.enclosing(path, changed) or b"")
-            return bool(delta and delta.new.kind != state.FOLDER) and not self._is_rejected(name)
+            return bool(delta and delta.new.kind != state.DIRECTORY) and not self._is_rejected(name)
 
-        def was_seen(name: bytes, staged: Entry) -> bool:
+        def was_seen(name: bytes, staged: GitEntry) -> bool:
             path = paths.join(checkout.top, name)
             content = objects.read(staged.id, b"blob") if staged.mode != GITLINK else b""
             return changes.bases.of(path).digest == state.hash_content(path, content)
@@ -367,7 +370,7 @@ class Merge:
                 objects, host, own, (tip, new), self._is_rejected, renamed
             )
         else:
-            merger = index.Merger(objects, host, old, new)
+            merger = index.IndexMerger(objects, host, old, new)
             if clashes := merger.add_commits(was_seen):
                 listed = text.some(list(map(text.show, clashes)))
                 self._result.clashes.append(f"the commits clash with what you staged in {listed}")
@@ -401,13 +404,13 @@ class Merge:
             is_in_way = before is None and os.path.lexists(path) and not os.path.isdir(path)
             if name in edited or is_in_way or paths.enclosing(path, self._changes.hidden):
                 raise GitError(f"the commits would overwrite your {self._places.short(path)}")
-        merger = index.Merger(objects, host, old, new)
+        merger = index.IndexMerger(objects, host, old, new)
         merger.add_commits(lambda *_: False)
         update.edits = merger.edits(())
         self._set_files(update, old, {name: entry for name, (_, entry) in changed.items()})
 
     def _set_files(
-        self, update: CheckoutUpdate, old: str | None, files: Mapping[bytes, Entry | None]
+        self, update: CheckoutUpdate, old: str | None, files: Mapping[bytes, GitEntry | None]
     ) -> None:
         if files := {name: entry for name, entry in files.items() if name in update.edits}:
             tree = self.objects.tree_of(old) or self.objects.edit(None, {})
@@ -501,7 +504,7 @@ class Merge:
             self._result.update.ledgers = (formats.read(self._changes.tree, path), ledger.encode())
 
 
-def own_commits(guest: Guest, objects: Objects, tips: Iterable[str | None]) -> list[str]:
+def own_commits(guest: GuestRepository, objects: Objects, tips: Iterable[str | None]) -> list[str]:
     """With parents first. Also those that the user has already fetched to look at."""
     new = objects.between(tips, listing.on_host(guest))
     arrived = [*(moved.base for moved in guest.arriving.values()), *guest.ledger.refs.values()]
@@ -510,7 +513,7 @@ def own_commits(guest: Guest, objects: Objects, tips: Iterable[str | None]) -> l
     return [id for id in made if id in fetched] + new
 
 
-def _new_rows(update: Update) -> Iterable[index.Row]:
+def _new_rows(update: RepositoryUpdate) -> Iterable[index.IndexRow]:
     return (new for each in update.checkouts for _, new in each.edits.values() if new)
 
 
@@ -524,7 +527,7 @@ def check_names(
         raise GitError(f"{show(name[1:])} would be both a branch and a folder of branches")
 
 
-def pack(objects: Objects, update: Update, wanted: list[str], known: list[str]) -> None:
+def pack(objects: Objects, update: RepositoryUpdate, wanted: list[str], known: list[str]) -> None:
     """Only what these lead to reaches the host."""
     if wanted:
         listed = [*wanted, *(f"^{id}" for id in known if objects.kind(id))]

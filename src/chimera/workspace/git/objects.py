@@ -11,8 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from chimera import text
-from chimera.workspace.git.command import Git, GitError
-from chimera.workspace.git.formats import TREE, Entry
+from chimera.workspace.git.command import GitError, GitRunner
+from chimera.workspace.git.formats import TREE, GitEntry
 
 MAX_DEPTH = 400
 MAX_PATHS = 5_000_000
@@ -20,7 +20,7 @@ MAX_PATHS = 5_000_000
 MAX_READ = 64 << 20
 _SIGNATURES = (b"gpgsig", b"mergetag")
 
-Diff = dict[bytes, tuple[Entry | None, Entry | None]]
+Diff = dict[bytes, tuple[GitEntry | None, GitEntry | None]]
 
 
 class OverlapError(GitError):
@@ -30,7 +30,7 @@ class OverlapError(GitError):
         super().__init__(f"{text.show(name)} would be both a file and a folder")
 
 
-class Commit(NamedTuple):
+class CommitObject(NamedTuple):
     tree: str
     parents: tuple[str, ...]
     headers: tuple[bytes, ...]
@@ -43,11 +43,11 @@ class Commit(NamedTuple):
 
 
 class Objects:
-    def __init__(self, folder: bytes, git: Git, object_format: str) -> None:
+    def __init__(self, folder: bytes, git: GitRunner, object_format: str) -> None:
         self.folder, self.git, self._format = folder, git, object_format
         self._hash_size = hashlib.new(object_format, usedforsecurity=False).digest_size
         self._readers: dict[str, subprocess.Popen[bytes]] = {}
-        self._commits: dict[str, Commit] = {}
+        self._commits: dict[str, CommitObject] = {}
 
     def close(self) -> None:
         for reader in self._readers.values():
@@ -95,7 +95,7 @@ class Objects:
             file.write(zlib.compress(b"%s %d\0%s" % (kind, len(content), content), 1))
         return id
 
-    def commit(self, id: str) -> Commit:
+    def commit(self, id: str) -> CommitObject:
         if id not in self._commits:
             head, _, message = self.read(id, b"commit").partition(b"\n\n")
             first, *lines = head.replace(b"\n ", b"\0").split(b"\n")
@@ -105,10 +105,12 @@ class Objects:
             kept = [
                 line.replace(b"\0", b"\n ") for line in lines if not line.startswith(_SIGNATURES)
             ]
-            self._commits[id] = Commit(first[5:].decode(), tuple(parents), tuple(kept), message)
+            self._commits[id] = CommitObject(
+                first[5:].decode(), tuple(parents), tuple(kept), message
+            )
         return self._commits[id]
 
-    def write_commit(self, commit: Commit) -> str:
+    def write_commit(self, commit: CommitObject) -> str:
         lines = [f"tree {commit.tree}", *(f"parent {id}" for id in dict.fromkeys(commit.parents))]
         head = b"\n".join([*(line.encode() for line in lines), *commit.headers])
         return self.write(b"commit", head + b"\n\n" + commit.message)
@@ -128,13 +130,13 @@ class Objects:
     def is_ancestor(self, old: str | None, new: str | None) -> bool:
         return old == new or not self.between([old], [new])
 
-    def _entries(self, tree: str | None) -> dict[bytes, Entry]:
+    def _entries(self, tree: str | None) -> dict[bytes, GitEntry]:
         content, at, found = self.read(tree, b"tree") if tree else b"", 0, {}
         while at < len(content):
             end = content.index(b"\0", at) + 1
             mode, _, name = content[at : end - 1].partition(b" ")
             at = end + self._hash_size
-            found[name] = Entry(int(mode, 8), content[end:at].hex())
+            found[name] = GitEntry(int(mode, 8), content[end:at].hex())
         return found
 
     def diff(self, old: str | None, new: str | None) -> Diff:
@@ -159,29 +161,29 @@ class Objects:
                     found[prefix + name] = (was, now)
         return found
 
-    def files(self, tree: str | None) -> dict[bytes, Entry]:
+    def files(self, tree: str | None) -> dict[bytes, GitEntry]:
         return {name: new for name, (_, new) in self.diff(None, tree).items() if new}
 
-    def entry(self, tree: str | None, name: bytes) -> Entry | None:
+    def entry(self, tree: str | None, name: bytes) -> GitEntry | None:
         """None for a folder too."""
-        found = Entry(TREE, tree) if tree else None
+        found = GitEntry(TREE, tree) if tree else None
         for part in name.split(b"/"):
             found = self._entries(found.id).get(part) if found and found.mode == TREE else None
         return found if found and found.mode != TREE else None
 
-    def edit(self, tree: str | None, edits: Mapping[bytes, Entry | None]) -> str:
+    def edit(self, tree: str | None, edits: Mapping[bytes, GitEntry | None]) -> str:
         """A tree with these files set or removed. Raises OverlapError."""
         return self._edit(tree, edits, b"") or self.write(b"tree", b"")
 
     def _edit(
-        self, tree: str | None, edits: Mapping[bytes, Entry | None], prefix: bytes
+        self, tree: str | None, edits: Mapping[bytes, GitEntry | None], prefix: bytes
     ) -> str | None:
         if prefix.count(b"/") > MAX_DEPTH:
             raise GitError(f"a path has over {MAX_DEPTH} levels")
         entries = self._entries(tree)
         trees = {name: each.id for name, each in entries.items() if each.mode == TREE}
         files = {name: each for name, each in entries.items() if each.mode != TREE}
-        below: dict[bytes, dict[bytes, Entry | None]] = {}
+        below: dict[bytes, dict[bytes, GitEntry | None]] = {}
         for path, entry in edits.items():
             name, slash, rest = path.partition(b"/")
             if slash:
@@ -196,7 +198,7 @@ class Objects:
         if both := trees.keys() & files.keys():
             raise OverlapError(prefix + min(both))
         rows = [(name, name, entry) for name, entry in files.items()]
-        rows += [(name + b"/", name, Entry(TREE, id)) for name, id in trees.items()]
+        rows += [(name + b"/", name, GitEntry(TREE, id)) for name, id in trees.items()]
         content = b"".join(
             b"%o %s\0%s" % (entry.mode, name, bytes.fromhex(entry.id))
             for _, name, entry in sorted(rows)

@@ -17,13 +17,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 
 from chimera import paths
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import copying
-from chimera.workspace.git import formats, layout
-from chimera.workspace.git.command import NO_USER_SETTINGS, Git, GitError, UnfetchableError
-from chimera.workspace.git.guest import Guest
+from chimera.workspace.git import formats, layout, worktrees
+from chimera.workspace.git.command import NO_USER_SETTINGS, GitError, GitRunner, UnfetchableError
+from chimera.workspace.git.guest import GuestRepository
 from chimera.workspace.git.objects import Objects
-from chimera.workspace.review import worktrees
 from chimera.workspace.state import FILE
 
 _OBJECT_FILE = re.compile(rb"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[\w-]+\.(pack|idx))")
@@ -54,12 +53,12 @@ _PARTIAL = '[remote "absent"]\npromisor = true\nurl = none://\n'
 
 
 @contextmanager
-def opened(guest: Guest) -> Iterator[Objects]:
+def opened(guest: GuestRepository) -> Iterator[Objects]:
     """Empty, until `fetch`."""
     with tempfile.TemporaryDirectory(prefix=b"chimera-git-") as top:
         folder = os.path.realpath(top) + b"/quarantine"
         _create(folder, guest, guest.host_refs)
-        git = Git(folder, env=NO_USER_SETTINGS)
+        git = GitRunner(folder, env=NO_USER_SETTINGS)
         with closing(Objects(folder, git, guest.repository.object_format)) as objects:
             yield objects
 
@@ -82,7 +81,7 @@ def _write(path: bytes, content: bytes) -> None:
         file.write(content)
 
 
-def _create(folder: bytes, guest: Guest, refs: Mapping[bytes, str]) -> None:
+def _create(folder: bytes, guest: GuestRepository, refs: Mapping[bytes, str]) -> None:
     source = guest.repository.folder
     for name in (b"refs", b"objects/info", b"objects/pack"):
         os.makedirs(paths.join(folder, name))
@@ -114,7 +113,7 @@ def _stores(repository: bytes) -> list[bytes]:
     return found
 
 
-def fetch(objects: Objects, guest: Guest, wanted: Iterable[str | None]) -> None:
+def fetch(objects: Objects, guest: GuestRepository, wanted: Iterable[str | None]) -> None:
     """An id that neither side has is passed over. Raises GitError for a broken history."""
     size = len(objects.name(b"blob", b""))
     missing = sorted(id for id in set(wanted) if id and len(id) == size and not objects.kind(id))
@@ -148,7 +147,7 @@ def fetch(objects: Objects, guest: Guest, wanted: Iterable[str | None]) -> None:
         objects.close()  # Its readers do not know the new pack.
 
 
-def _copy_objects(guest: Guest, served: bytes) -> None:
+def _copy_objects(guest: GuestRepository, served: bytes) -> None:
     tree = guest.changes.tree
     for path, delta in guest.deltas.items():
         name = paths.relative(path, guest.repository.folder)
@@ -156,7 +155,7 @@ def _copy_objects(guest: Guest, served: bytes) -> None:
             copy = paths.join(served, name)
             os.makedirs(paths.parent(copy), exist_ok=True)
             with (
-                suppress(*folders.MISSING),
+                suppress(*dirfd.MISSING),
                 open(tree.open(path), "rb") as source,
                 open(copy, "wb") as target,
             ):

@@ -10,12 +10,12 @@ from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
 
 from chimera import text
+from chimera.workspace import linediff
 from chimera.workspace.git.command import GitError
-from chimera.workspace.git.formats import EXECUTABLE, GITLINK, REGULAR, Entry
-from chimera.workspace.git.objects import Commit, Diff, Objects
-from chimera.workspace.review import lines
+from chimera.workspace.git.formats import EXECUTABLE, GITLINK, REGULAR, GitEntry
+from chimera.workspace.git.objects import CommitObject, Diff, Objects
 
-Seen = Callable[[bytes, Entry | None, Entry | None], Entry | None]
+Seen = Callable[[bytes, GitEntry | None, GitEntry | None], GitEntry | None]
 """From a name, its committed entry and the host's, to the file that the guest found there."""
 
 
@@ -24,8 +24,8 @@ class ClashError(GitError):
 
 
 def merge_entry(
-    objects: Objects, base: Entry | None, ours: Entry | None, theirs: Entry | None
-) -> Entry | None:
+    objects: Objects, base: GitEntry | None, ours: GitEntry | None, theirs: GitEntry | None
+) -> GitEntry | None:
     """Raises ClashError."""
     if ours in (base, theirs):
         return theirs
@@ -37,23 +37,23 @@ def merge_entry(
         raise ClashError
     mode = theirs.mode if ours.mode == base.mode else ours.mode
     if base.id in (ours.id, theirs.id) or ours.id == theirs.id:
-        return Entry(mode, theirs.id if ours.id == base.id else ours.id)
+        return GitEntry(mode, theirs.id if ours.id == base.id else ours.id)
     try:
         texts = [objects.read(entry.id, b"blob") for entry in (base, ours, theirs)]
     except GitError:
         raise ClashError from None
-    merged = lines.merge(*texts) if all(map(lines.is_text, texts)) else None
+    merged = linediff.merge(*texts) if all(map(linediff.is_text, texts)) else None
     if merged is None:
         raise ClashError
-    return Entry(mode, objects.write(b"blob", merged))
+    return GitEntry(mode, objects.write(b"blob", merged))
 
 
 def merge_from_seen(
     objects: Objects,
     name: bytes,
-    entries: tuple[Entry | None, Entry | None, Entry | None],
+    entries: tuple[GitEntry | None, GitEntry | None, GitEntry | None],
     seen: Seen | None,
-) -> Entry | None:
+) -> GitEntry | None:
     """As `merge_entry`. An uncommitted edit that the guest found may be on both sides by now."""
     base, ours, theirs = entries
     try:
@@ -172,7 +172,7 @@ def strip(
         olds = [objects.tree_of(parent) for parent in commit.parents] or [None]
         news = [objects.tree_of(parent) for parent in parents] or [None]
         own = objects.diff(olds[0], commit.tree)
-        edits: dict[bytes, Entry | None] = {}
+        edits: dict[bytes, GitEntry | None] = {}
         for name, (before, after) in objects.diff(news[0], commit.tree).items():
             if is_rejected(id, name):
                 # A merge may bring what the user did there.
@@ -189,7 +189,7 @@ def strip(
 
 
 def _write(
-    objects: Objects, old: Commit, tree: str, parents: tuple[str, ...], *, keep: bool = False
+    objects: Objects, old: CommitObject, tree: str, parents: tuple[str, ...], *, keep: bool = False
 ) -> str:
     if len(parents) == 1 and not keep and tree == objects.tree_of(parents[0]):
         if not old.parents or old.tree != objects.tree_of(old.parents[0]):

@@ -7,21 +7,22 @@ from contextlib import contextmanager
 
 from chimera import text
 from chimera.errors import WorkspaceError
-from chimera.workspace.git import layout, listing, quarantine
-from chimera.workspace.git.command import Git
+from chimera.workspace.git import layout, listing, quarantine, worktrees
+from chimera.workspace.git.command import GitRunner
 from chimera.workspace.git.formats import BRANCHES, HEAD, TAGS
-from chimera.workspace.opened import Opened
-from chimera.workspace.review import worktrees
-from chimera.workspace.review.groups import Places
+from chimera.workspace.groups import ProjectPlaces
+from chimera.workspace.view import WorkspaceView
 
 
 @contextmanager
-def served(opened: Opened, places: Places) -> Iterator[Git]:
+def served(opened: WorkspaceView, places: ProjectPlaces) -> Iterator[GitRunner]:
     """Its objects have been through the quarantine. It outlasts `opened`."""
     guest = listing.of_project(opened, places)
     if guest is None:
         raise WorkspaceError(f"the host has no git repository in {text.show(places.project)}")
-    ref, tip = guest.head(layout.Checkout(worktrees.git_folders(places.project)[0], places.project))
+    ref, tip = guest.head(
+        layout.Checkout(worktrees.git_directories(places.project)[0], places.project)
+    )
     refs = guest.host_refs | {name: moved.tip for name, moved in guest.arriving.items()}
     shown = {name: id for name, id in refs.items() if id and name.startswith((BRANCHES, TAGS))}
     with quarantine.opened(guest) as objects:

@@ -18,14 +18,13 @@ from typing import Any, ClassVar
 
 from chimera import paths, text
 from chimera.errors import ConflictError
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import manifest, store
-from chimera.workspace.git import command, formats, index, layout
-from chimera.workspace.git.command import Git, GitError
+from chimera.workspace.git import command, formats, index, layout, worktrees
+from chimera.workspace.git.command import GitError, GitRunner
 from chimera.workspace.git.formats import HEAD, STASH
-from chimera.workspace.git.index import INTENDED, Edits, Row
+from chimera.workspace.git.index import INTENDED, Edits, IndexRow
 from chimera.workspace.git.layout import Checkout
-from chimera.workspace.review import worktrees
 
 KEPT = b"refs/chimera/kept/"
 LOCK_PATIENCE = 1.0
@@ -64,7 +63,7 @@ class CheckoutUpdate:
 
 
 @dataclass
-class Update:
+class RepositoryUpdate:
     kind: ClassVar[str] = "git"
 
     folder: bytes
@@ -113,7 +112,7 @@ class Update:
         self._filters = {each.checkout.folder: _filters(each.checkout) for each in self.checkouts}
 
     def commit(self, folder: int) -> None:
-        os.close(os.open(_BEGUN, folders.CREATE, 0o600, dir_fd=folder))
+        os.close(os.open(_BEGUN, dirfd.CREATE, 0o600, dir_fd=folder))
         os.fsync(folder)
         try:
             self._add_objects()
@@ -122,7 +121,7 @@ class Update:
                     with open(tree.open(path), "rb") as file:
                         self._git().run("lfs", "clean", stdin=file.fileno())
             self._move_refs(self.refs, formats.APPLIED)
-            os.close(os.open(_MOVED, folders.CREATE, 0o600, dir_fd=folder))
+            os.close(os.open(_MOVED, dirfd.CREATE, 0o600, dir_fd=folder))
             for id, message in self.stashes:
                 self._git().run("update-ref", "--create-reflog", "-m", message or b"-", STASH, id)
             for each in self.checkouts:
@@ -135,7 +134,7 @@ class Update:
             self._write_ledger(folder, self.ledgers[1])
 
     def moved_on(self, folder: int) -> dict[bytes, str]:
-        if not layout.is_git_folder(self.folder):
+        if not layout.is_git_directory(self.folder):
             return {self.folder: "the repository is gone"}
         found = self._differences(1)
         for each in self.checkouts:
@@ -182,7 +181,7 @@ class Update:
                     _refresh(git)
             os.unlink(checkout.folder + b"/index.lock")
 
-    def _git(self, checkout: Checkout | None = None, draft: bytes | None = None) -> Git:
+    def _git(self, checkout: Checkout | None = None, draft: bytes | None = None) -> GitRunner:
         if checkout is None:
             # From a work tree's own folder, git logs a move of its branch for HEAD too.
             folder = self.checkouts[0].checkout.folder if self.checkouts else self.folder
@@ -196,7 +195,7 @@ class Update:
         return command.on_host(checkout.folder, checkout.top, env)
 
     def _host_refs(self) -> dict[bytes, str]:
-        with folders.Folders(paths.ROOT) as host:
+        with dirfd.DirCache(paths.ROOT) as host:
             return formats.host_refs(host, self.folder)
 
     def _differences(self, side: int) -> dict[bytes, str]:
@@ -252,7 +251,7 @@ class Update:
                 os.unlink(self._draft(checkout) + ending)
 
     @contextmanager
-    def _index(self, checkout: Checkout) -> Iterator[Git]:
+    def _index(self, checkout: Checkout) -> Iterator[GitRunner]:
         """Git works on a copy, which then takes the index's place."""
         real, draft = checkout.folder + b"/index", self._draft(checkout)
         self._remove_draft(checkout)
@@ -333,13 +332,11 @@ class Update:
 
     def _write_ledger(self, folder: int, content: bytes | None) -> None:
         """It lies in the tree, so that checkpoints and archives have the one that fits."""
-        with _tree(folder) as tree, suppress(*folders.MISSING):
+        with _tree(folder) as tree, suppress(*dirfd.MISSING):
             inside = tree.at(self.folder)
-            folders.remove_tree(inside, layout.LEDGER)
+            dirfd.remove_tree(inside, layout.LEDGER)
             if content is not None:
-                with open(
-                    os.open(layout.LEDGER, folders.CREATE, 0o600, dir_fd=inside), "wb"
-                ) as out:
+                with open(os.open(layout.LEDGER, dirfd.CREATE, 0o600, dir_fd=inside), "wb") as out:
                     out.write(content)
 
     def record(self) -> dict[str, Any]:
@@ -364,9 +361,9 @@ class Update:
         }
 
 
-def load(record: dict[str, Any]) -> Update:
+def load(record: dict[str, Any]) -> RepositoryUpdate:
     """Raises ValueError, KeyError or TypeError if the record is damaged."""
-    update = Update(_checked(record["folder"], paths.is_normal))
+    update = RepositoryUpdate(_checked(record["folder"], paths.is_normal))
     update.token = _checked(record["token"], bytes.isalnum).decode()
     update.added = [_checked(path, paths.is_normal) for path in record["added"]]
     for name, (old, new) in dict(record["refs"]).items():
@@ -391,11 +388,11 @@ def load(record: dict[str, Any]) -> Update:
     return update
 
 
-def _tree(folder: int) -> folders.Folders:
+def _tree(folder: int) -> dirfd.DirCache:
     """That of the workspace which a step's folder lies in."""
     above = (b"../" * depth for depth in range(1, _MAX_NESTING))
     top = next(up for up in above if os.access(up + manifest.FILE, os.F_OK, dir_fd=folder))
-    return folders.Folders(top + store.TREE, folder)
+    return dirfd.DirCache(top + store.TREE, folder)
 
 
 def _checked(value: object, is_valid: Callable[[bytes], object] = lambda _: True) -> bytes:
@@ -412,10 +409,10 @@ def _is_head(value: bytes) -> bool:
     return formats.is_ref_name(value) or bool(formats.object_id(value))
 
 
-def _row(value: Any) -> Row | None:
-    if value is None or Row(*value) == INTENDED:
+def _row(value: Any) -> IndexRow | None:
+    if value is None or IndexRow(*value) == INTENDED:
         return value and INTENDED
-    return Row(int(value[0]), _id(value[1]), bool(value[2]))
+    return IndexRow(int(value[0]), _id(value[1]), bool(value[2]))
 
 
 def _texts(some: Iterable[bytes]) -> list[str]:
@@ -426,7 +423,7 @@ def _joined(lines: Iterable[bytes]) -> bytes:
     return b"".join(line + b"\0" for line in lines)
 
 
-def _matches(now: Row | None, planned: Row | None) -> bool:
+def _matches(now: IndexRow | None, planned: IndexRow | None) -> bool:
     """Git lists an intended entry as an empty file, and leaves it out if the file is missing."""
     if planned == INTENDED:
         return now is None or now.id in formats.EMPTY_BLOBS
@@ -441,7 +438,7 @@ def _link(draft: bytes, lock: bytes) -> None:
             target.write(source.read())
 
 
-def _refresh(git: Git) -> None:
+def _refresh(git: GitRunner) -> None:
     options = ("-q", "--unmerged", "--ignore-submodules", "--refresh")
     git.run("update-index", *options, accept=(0, 1))
 

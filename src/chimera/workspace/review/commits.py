@@ -12,9 +12,9 @@ from chimera.workspace.changes import Changes
 from chimera.workspace.git import formats, layout
 from chimera.workspace.git.command import GitError
 from chimera.workspace.git.formats import BRANCHES, HEAD
-from chimera.workspace.git.guest import Guest
-from chimera.workspace.opened import Opened
-from chimera.workspace.review.groups import Places
+from chimera.workspace.git.guest import GuestRepository
+from chimera.workspace.groups import ProjectPlaces
+from chimera.workspace.view import WorkspaceView
 
 if TYPE_CHECKING:
     from chimera.workspace.git.listing import Commit
@@ -24,9 +24,9 @@ _SHORT_SUBJECT, _SHORT_ID = 50, 7
 
 
 @dataclass
-class Work:
-    guest: Guest
-    places: Places
+class GitActivity:
+    guest: GuestRepository
+    places: ProjectPlaces
     commits: list[Commit] = field(default_factory=list)
 
     @property
@@ -121,29 +121,34 @@ class Work:
         from chimera.workspace.git import merge, quarantine
 
         with suppress(GitError), quarantine.opened(self.guest) as objects:
-            return merge.Merge(self.guest, objects, self.places, self.places.in_project).following
+            return merge.RepositoryMerge(
+                self.guest, objects, self.places, self.places.in_project
+            ).following
         return []
 
 
-def find(changes: Changes, places: Places, since: int) -> list[Work]:
+def find(changes: Changes, places: ProjectPlaces, since: int) -> list[GitActivity]:
     """Without their commits."""
-    return [Work(Guest(changes, each, since), places) for each in layout.find(changes, places)]
+    return [
+        GitActivity(GuestRepository(changes, each, since), places)
+        for each in layout.find(changes, places)
+    ]
 
 
-def listed(opened: Opened, places: Places) -> list[Work]:
+def listed(opened: WorkspaceView, places: ProjectPlaces) -> list[GitActivity]:
     """With their commits."""
     from chimera.workspace.git import listing
 
     commits = listing.commits(opened, places)
     return [
-        Work(
+        GitActivity(
             guest, places, [each for each in commits if each.repository == guest.repository.folder]
         )
         for guest in listing.guests(opened, places)
     ]
 
 
-def holding(works: list[Work], some: set[bytes]) -> set[bytes]:
+def holding(works: list[GitActivity], some: set[bytes]) -> set[bytes]:
     """Those of these paths at or below which a commit changes a file."""
     files = {path for work in works for commit in work.commits for path in commit.files}
     return some & (files | paths.above(files))

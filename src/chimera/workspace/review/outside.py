@@ -9,9 +9,9 @@ import os
 from collections.abc import Iterable
 
 from chimera import paths
+from chimera.workspace import groups
 from chimera.workspace.changes import ADDED, REMOVED, Delta
-from chimera.workspace.review import groups
-from chimera.workspace.state import FILE, FOLDER
+from chimera.workspace.state import DIRECTORY, FILE
 
 DELETION = "a deletion outside the project"
 DELETION_IN_HOME = "a deletion, and the project holds all of home"
@@ -34,8 +34,8 @@ _BUILD_FILES = frozenset(
 _NEVER_LOADED = (b".log", b"/CACHEDIR.TAG", b"/.gitignore")
 
 
-class Outside:
-    def __init__(self, places: groups.Places, on_path: Iterable[bytes]) -> None:
+class OutsideRisks:
+    def __init__(self, places: groups.ProjectPlaces, on_path: Iterable[bytes]) -> None:
         self._places = places
         above = {paths.parent(path) for path in on_path if path.endswith((b"/bin", b"/shims"))}
         self._installations = {top for top in above if not paths.within(places.home, top)}
@@ -47,7 +47,7 @@ class Outside:
             return None
         if delta.kind == REMOVED:
             return DELETION_IN_HOME if is_own else DELETION
-        if delta.new.kind == FOLDER or self._is_inert(delta):
+        if delta.new.kind == DIRECTORY or self._is_inert(delta):
             return None
         if paths.enclosing(path, self._installations):
             return INSTALLED

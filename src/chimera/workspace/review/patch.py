@@ -11,15 +11,15 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from chimera import paths
-from chimera.linux.folders import Folders
-from chimera.workspace import state
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import linediff, state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.review import lines, worktrees
-from chimera.workspace.state import CHUNK, FILE, FOLDER, LINK, State
+from chimera.workspace.git import worktrees
+from chimera.workspace.state import CHUNK, DIRECTORY, FILE, LINK, State
 
-MOST_TEXT = 8 << 20
+MAX_TEXT_SIZE = 8 << 20
 """A larger file is treated as binary."""
-MOST_BINARY = 512 << 20
+MAX_BINARY_SIZE = 512 << 20
 """`git apply` refuses a patch of a gigabyte, so a larger file is only named."""
 
 _CONTEXT = 3
@@ -32,7 +32,7 @@ class Version(NamedTuple):
 
     path: bytes
     state: State
-    side: Folders
+    side: DirCache
     copy: bytes | None = None
 
     @property
@@ -50,8 +50,8 @@ class Version(NamedTuple):
                 yield chunk
 
     def text(self) -> bytes | None:
-        content = b"".join(self.chunks()) if self.state.size <= MOST_TEXT else b"\0"
-        return content if lines.is_text(content) else None
+        content = b"".join(self.chunks()) if self.state.size <= MAX_TEXT_SIZE else b"\0"
+        return content if linediff.is_text(content) else None
 
     def blob(self, algorithm: str = "sha1") -> bytes:
         digest = hashlib.new(algorithm, b"blob %d\0" % self.state.size, usedforsecurity=False)
@@ -63,7 +63,7 @@ class Version(NamedTuple):
 Pair = tuple[Version | None, Version | None]
 
 
-class Patch:
+class PatchWriter:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
         self._object_format = functools.cache(worktrees.object_format)
@@ -78,7 +78,7 @@ class Patch:
         for delta in deltas:
             new = Version(delta.path, delta.new, self._changes.tree)
             olds = [] if delta.kind == ADDED else list(self._old_versions(delta))
-            if delta.new.kind == FOLDER:
+            if delta.new.kind == DIRECTORY:
                 if delta.kind != ADDED or not self._changes.tree.names(delta.path):
                     self.passed_over.append(delta.path)
             elif olds and olds[0].state.kind == delta.new.kind:
@@ -119,7 +119,7 @@ class Patch:
             for side, name in zip((b"a/", b"b/"), names, strict=True)
         )
         texts = [version.text() if version else b"" for version in pair]
-        huge = any(version and version.state.size > MOST_BINARY for version in pair)
+        huge = any(version and version.state.size > MAX_BINARY_SIZE for version in pair)
         # `git apply` checks a binary patch against its own repository's object ids.
         algorithm = self._object_format(start) if start else "sha1"
         no_blob = b"0" * _ID_LENGTHS[algorithm]
@@ -140,7 +140,7 @@ class Patch:
             if texts[0] or texts[1]:
                 yield b"--- %s%s\n" % (a, b"\t" * (b" " in a))
                 yield b"+++ %s%s\n" % (b, b"\t" * (b" " in b))
-                yield from _hunks(lines.split(texts[0]), lines.split(texts[1]))
+                yield from _hunks(linediff.split(texts[0]), linediff.split(texts[1]))
         elif binary and not huge:
             yield from _literal(new)
         else:
@@ -174,9 +174,11 @@ def _header(
 def _similarity(old: bytes | None, new: bytes | None) -> int:
     if old == new or old is None or new is None:
         return 100
-    before = lines.split(old)
+    before = linediff.split(old)
     lost = sum(
-        len(line) for e in lines.edits(before, lines.split(new)) for line in before[e.start : e.end]
+        len(line)
+        for e in linediff.edits(before, linediff.split(new))
+        for line in before[e.start : e.end]
     )
     return min(99, 100 * (len(old) - lost) // max(len(old), len(new)))
 
@@ -190,7 +192,7 @@ def _match_renames(removed: list[Version], added: list[Version]) -> list[Pair]:
     def eligible(version: Version) -> bool:
         above = paths.enclosing(paths.parent(version.path), occupied)
         return (
-            0 < version.state.size <= state.MOST_HASHED and version.path not in twice and not above
+            0 < version.state.size <= state.MAX_HASHED and version.path not in twice and not above
         )
 
     sizes = {version.state.size for version in added} & {version.state.size for version in removed}
@@ -226,8 +228,8 @@ def _quote(name: bytes) -> bytes:
 
 
 def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:
-    groups: list[list[lines.Edit]] = []
-    for edit in lines.edits(old, new):
+    groups: list[list[linediff.Edit]] = []
+    for edit in linediff.edits(old, new):
         if groups and edit.start - groups[-1][-1].end <= 2 * _CONTEXT:
             groups[-1].append(edit)
         else:

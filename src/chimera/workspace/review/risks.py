@@ -7,16 +7,17 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 
 from chimera import paths, text
-from chimera.hiding import resolve
 from chimera.linux import host
-from chimera.linux.folders import Folders
-from chimera.policy.spelling import expand_user
-from chimera.workspace import state
+from chimera.linux.dirfd import DirCache
+from chimera.policy.values import expand_user
+from chimera.policy.visibility import hidden_paths
+from chimera.workspace import groups, state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
-from chimera.workspace.review import gitconfig, groups, names, worktrees
+from chimera.workspace.git import gitconfig, worktrees
+from chimera.workspace.review import names
 from chimera.workspace.review.names import AGENT, EDITOR, HOOK, PYTHON, SHELL, SSH, TOOL
-from chimera.workspace.review.outside import Outside
-from chimera.workspace.state import FILE, FOLDER
+from chimera.workspace.review.outside import OutsideRisks
+from chimera.workspace.state import DIRECTORY, FILE
 
 _LOGIN = "starts at login or on a timer"
 _GIT = "git settings"
@@ -71,7 +72,7 @@ _MOST_READ = 1 << 20
 _MAX_INCLUDE_DEPTH = 10
 
 
-def _read(side: Folders, path: bytes) -> bytes:
+def _read(side: DirCache, path: bytes) -> bytes:
     try:
         found = state.of(side.stat(path))
         return (
@@ -84,7 +85,7 @@ def _read(side: Folders, path: bytes) -> bytes:
 def _agents_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> Iterator[bytes]:
     """Their folders, wherever a variable has put them, and the symlinks at the top of those."""
     for agent in ("claude", "codex", "gemini"):
-        for folder in resolve.agent_folders(agent, env, homes):
+        for folder in hidden_paths.agent_directories(agent, env, homes):
             yield folder
             yield from _links_in(folder)
 
@@ -118,7 +119,7 @@ def _links_in(folder: bytes) -> list[bytes]:
 
 
 class Risks:
-    def __init__(self, changes: Changes, places: groups.Places) -> None:
+    def __init__(self, changes: Changes, places: groups.ProjectPlaces) -> None:
         self._changes, self._places = changes, places
         homes = {places.home, host.home()}
         self._known = _known_places(homes, places.env)
@@ -128,10 +129,10 @@ class Risks:
             self._above.update(dict.fromkeys(paths.ancestors(path), reason))
         for path in self._on_path:
             del self._known[path]
-        self._outside = Outside(places, self._on_path)
+        self._outside = OutsideRisks(places, self._on_path)
         self._by_folder: dict[bytes, str | None] = {}
         self._foreign: dict[bytes, bool] = {}
-        added = {d.path for d in changes.deltas if d.kind == ADDED and d.new.kind == FOLDER}
+        added = {d.path for d in changes.deltas if d.kind == ADDED and d.new.kind == DIRECTORY}
         self._fresh = added - {d.path for d in changes.deltas if d.kind == REMOVED}
         self._clones = {
             paths.parent(d.path)
@@ -146,7 +147,7 @@ class Risks:
 
     def _follow_work_tree(self, top: bytes, shared: list[bytes]) -> None:
         """Finds the files that count for what the host's settings and symlinks make of them."""
-        own, common = worktrees.git_folders(top)
+        own, common = worktrees.git_directories(top)
         files = [*shared, paths.join(common, b"config"), paths.join(own, b"config.worktree")]
         seen: set[bytes] = set()
         for _ in range(_MAX_INCLUDE_DEPTH):
@@ -194,14 +195,16 @@ class Risks:
         """Not one that a package manager cloned."""
         if self._places.group(folder) == groups.DEPENDENCIES:
             return False
-        inside = (path for path, base in self._changes.bases.below(folder) if base.kind == FOLDER)
+        inside = (
+            path for path, base in self._changes.bases.below(folder) if base.kind == DIRECTORY
+        )
         return any(path.endswith(b"/.git/objects") for path in inside)
 
     def _judge(self, delta: Delta) -> str | None:
         path = delta.path
-        if delta.new.kind == FOLDER:
+        if delta.new.kind == DIRECTORY:
             return None  # What it holds is judged for itself.
-        if delta.kind == REMOVED and delta.base.kind == FOLDER and self._holds_repository(path):
+        if delta.kind == REMOVED and delta.base.kind == DIRECTORY and self._holds_repository(path):
             return "deletes a git repository, with its commits"
         folder, name = paths.split(path)
         known = self._known.get(path)

@@ -12,23 +12,23 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from chimera import paths, text
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace import pins, state
 from chimera.workspace.changes import REMOVED
 from chimera.workspace.git import formats, index, quarantine, replay
-from chimera.workspace.git.command import NO_USER_SETTINGS, Git, GitError
-from chimera.workspace.git.formats import GITLINK, HEAD, STASH, Entry
-from chimera.workspace.git.guest import Guest
+from chimera.workspace.git.command import NO_USER_SETTINGS, GitError, GitRunner
+from chimera.workspace.git.formats import GITLINK, HEAD, STASH, GitEntry
+from chimera.workspace.git.guest import GuestRepository
 from chimera.workspace.git.layout import Checkout
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.git.uncommitted import seen_on
 from chimera.workspace.pins import Pin
-from chimera.workspace.tree import Tree, is_folder
+from chimera.workspace.tree import Tree, is_directory
 
 _KEPT = (b"objects/", b"lfs/", b"shallow")
 
 
-class _View(pins.Lower):
+class _TreeOverPin(pins.Lower):
     """The tree over a pin, for reading."""
 
     def __init__(self, pin: Pin, tree: Tree) -> None:
@@ -44,14 +44,14 @@ class _View(pins.Lower):
     def names(self, folder: bytes) -> list[bytes]:
         if self._tree.replaced(folder):
             return self._tree.names(folder)
-        if not is_folder(self._tree.stat(folder)):
+        if not is_directory(self._tree.stat(folder)):
             return super().names(folder)
-        below = super().names(folder) if is_folder(super().stat(folder)) else []
+        below = super().names(folder) if is_directory(super().stat(folder)) else []
         return list({*below, *self._tree.names(folder)})
 
 
 class _Side:
-    def __init__(self, side: folders.Folders, repository: bytes) -> None:
+    def __init__(self, side: dirfd.DirCache, repository: bytes) -> None:
         self.side, self.refs = side, formats.host_refs(side, repository)
 
     def read(self, path: bytes) -> bytes | None:
@@ -63,11 +63,11 @@ class _Side:
         return ref, (formats.object_id(content) if ref == HEAD else self.refs.get(ref))
 
 
-def carry(guest: Guest, old: Pin, new: Pin, draft: Tree) -> None:
+def carry(guest: GuestRepository, old: Pin, new: Pin, draft: Tree) -> None:
     """Raises GitError, and the draft is then of no use."""
     folder = guest.repository.folder
     with (
-        _View(old, guest.changes.tree) as view,
+        _TreeOverPin(old, guest.changes.tree) as view,
         pins.Lower(old) as before,
         pins.Lower(new) as after,
         quarantine.opened(guest) as objects,
@@ -81,7 +81,13 @@ def carry(guest: Guest, old: Pin, new: Pin, draft: Tree) -> None:
 
 class _Carrier:
     def __init__(
-        self, guest: Guest, objects: Objects, draft: Tree, own: _Side, before: _Side, after: _Side
+        self,
+        guest: GuestRepository,
+        objects: Objects,
+        draft: Tree,
+        own: _Side,
+        before: _Side,
+        after: _Side,
     ) -> None:
         self._guest, self._objects, self._draft = guest, objects, draft
         self._own, self._before, self._after = own, before, after
@@ -177,7 +183,7 @@ class _Carrier:
     def _index(
         self,
         checkout: Checkout,
-        staged: Mapping[bytes, tuple[Entry | None, Entry | None]],
+        staged: Mapping[bytes, tuple[GitEntry | None, GitEntry | None]],
         tree: str | None,
         seen: replay.Seen | None,
     ) -> None:
@@ -190,7 +196,7 @@ class _Carrier:
                 raise GitError(f"what the guest staged clashes in {text.show(name)}") from None
         tree, file = objects.edit(tree, edits), objects.folder + b"/synced-index"
         self._wanted += [entry.id for entry in edits.values() if entry and entry.mode != GITLINK]
-        Git(objects.folder, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file}).run(
+        GitRunner(objects.folder, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file}).run(
             "read-tree", tree
         )
         self._wanted.append(tree)  # The index names it.
@@ -228,7 +234,7 @@ class _Carrier:
         for delta in reversed(self._guest.repository.internals):
             path = delta.path
             status = draft.stat(path)
-            if is_folder(status):
+            if is_directory(status):
                 draft.set_opaque(path, False)
             elif status and (
                 delta.kind == REMOVED or not paths.relative(path, self._folder).startswith(_KEPT)
@@ -243,10 +249,10 @@ class _Carrier:
             if draft.stat(folder) is None:
                 above, name = draft.writable(paths.parent(folder)), paths.split(folder)[1]
                 os.mkdir(name, dir_fd=above)
-                if (like := state.of(self._after.side.stat(folder))).kind == state.FOLDER:
-                    folders.chmod_at(above, name, like.mode)
+                if (like := state.of(self._after.side.stat(folder))).kind == state.DIRECTORY:
+                    dirfd.chmod_at(above, name, like.mode)
         above, name = draft.writable(paths.parent(path)), paths.split(path)[1]
         with suppress(FileNotFoundError):
             os.unlink(name, dir_fd=above)
-        with open(os.open(name, folders.CREATE, 0o666, dir_fd=above), "wb") as file:
+        with open(os.open(name, dirfd.CREATE, 0o666, dir_fd=above), "wb") as file:
             file.write(content)

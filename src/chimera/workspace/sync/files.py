@@ -6,23 +6,22 @@ import os
 from collections.abc import Container
 
 from chimera import paths
-from chimera.linux import folders
-from chimera.workspace import pinstore, state, substitutes
-from chimera.workspace.bases import MOST_COPIED
+from chimera.linux import dirfd
+from chimera.workspace import linediff, state, substitutes
+from chimera.workspace.bases import MAX_COPIED
 from chimera.workspace.changes import REMOVED, Changes, Delta
-from chimera.workspace.pins import Pin
-from chimera.workspace.review import lines
-from chimera.workspace.state import ABSENT, FILE, FOLDER, State
+from chimera.workspace.pins import Pin, pin_store
+from chimera.workspace.state import ABSENT, DIRECTORY, FILE, State
 from chimera.workspace.tree import Tree
 
 _BOTH = "changed on both sides"
 
 
 class FileMerge:
-    def __init__(self, changes: Changes, pin: Pin, newer: folders.Folders, draft: Tree) -> None:
+    def __init__(self, changes: Changes, pin: Pin, newer: dirfd.DirCache, draft: Tree) -> None:
         """`newer` is the pin's tree. `draft` is a copy of the workspace's, and gets the result."""
         self._changes, self._pin, self._newer, self._draft = changes, pin, newer, draft
-        self._sources = pinstore.sources(pin)
+        self._sources = pin_store.sources(pin)
         self.conflicts: dict[bytes, str] = {}
         self.merged: list[bytes] = []
 
@@ -51,11 +50,11 @@ class FileMerge:
                 self._remove(path)
             elif theirs.kind != ABSENT and not self._is_whole(path, theirs, base):
                 self.conflicts[path] = "deleted here, and changed on the host"
-        elif new.kind == theirs.kind == FOLDER:
+        elif new.kind == theirs.kind == DIRECTORY:
             if base.kind == ABSENT:  # overlayfs marks a new folder as hiding what lies below.
                 self._draft.set_opaque(path, False)
         elif not self._is_as(path, theirs, base) and not (
-            new.kind == FOLDER and theirs.kind == ABSENT
+            new.kind == DIRECTORY and theirs.kind == ABSENT
         ):
             self._merge(path, base, theirs, state.examined(self._changes.tree, path, new))
 
@@ -65,7 +64,7 @@ class FileMerge:
         for path, now, then in pending:
             if not self._is_as(path, now, then):
                 return False
-            for name in self._newer.names(path) if now.kind == FOLDER else ():
+            for name in self._newer.names(path) if now.kind == DIRECTORY else ():
                 if self._pin.holds(inner := paths.join(path, name)):
                     pending.append((inner, self._theirs(inner), self._changes.bases.of(inner)))
         return True
@@ -89,23 +88,23 @@ class FileMerge:
     def _merged(self, path: bytes, base: State, theirs: State, new: State) -> bytes | None:
         if not base.kind == theirs.kind == new.kind == FILE or base.xattrs or new.xattrs:
             return None
-        if max(theirs.size, new.size) > 8 * MOST_COPIED or theirs.xattrs:
+        if max(theirs.size, new.size) > 8 * MAX_COPIED or theirs.xattrs:
             return None
         ours = state.read_file(self._changes.tree, path, new.size)
         others = state.read_file(self._newer, path, theirs.size)
         if state.same_content(theirs, base) or state.same_content(new, base):
             return ours if state.same_content(theirs, base) else others
         first = self._changes.bases.content(path, base)
-        if first is None or not (lines.is_text(ours) and lines.is_text(others)):
+        if first is None or not (linediff.is_text(ours) and linediff.is_text(others)):
             return None
-        return lines.merge(first, ours, others)
+        return linediff.merge(first, ours, others)
 
     def _copy(self, path: bytes, base: State) -> None:
         """One that the guest never changed must not turn into a change of the host's work."""
         theirs, draft = self._theirs(path), self._draft
         if draft.stat(path) is None:
             return
-        if path in self._changes.covering and base.kind == theirs.kind == FOLDER:
+        if path in self._changes.covering and base.kind == theirs.kind == DIRECTORY:
             names = (paths.join(path, name) for name in self._newer.names(path))
             if any(self._changes.bases.of(inner).kind == ABSENT for inner in names):
                 self.conflicts[path] = "replaced here, and added to on the host"
@@ -113,14 +112,14 @@ class FileMerge:
             return
         if paths.parent(path) in self._changes.covering and theirs.kind != ABSENT:
             self.conflicts[path] = _BOTH
-        elif base.kind != FOLDER or not draft.names(path):
+        elif base.kind != DIRECTORY or not draft.names(path):
             self._remove(path)
-        elif theirs.kind == FOLDER:
+        elif theirs.kind == DIRECTORY:
             draft.chmod(path, theirs.mode)
         elif theirs.kind != ABSENT:
             self.conflicts[path] = "the host has no folder here any more"
 
     def _remove(self, path: bytes) -> None:
         if self._draft.stat(path):
-            folders.remove_tree(self._draft.writable(paths.parent(path)), paths.split(path)[1])
+            dirfd.remove_tree(self._draft.writable(paths.parent(path)), paths.split(path)[1])
             self._draft.forget(path)

@@ -8,35 +8,36 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 from chimera import paths
+from chimera.control import suspend
 from chimera.errors import ConflictError
-from chimera.linux import calls, folders, host
-from chimera.workspace import bases, checkpoints, opened, pausing, pinning, pins, store
-from chimera.workspace.apply.commands import refusal
+from chimera.linux import calls, dirfd, host
+from chimera.workspace import bases, checkpoints, groups, pins, store, view
+from chimera.workspace.apply.proposal import refusal
 from chimera.workspace.git import listing
 from chimera.workspace.git.command import GitError
-from chimera.workspace.opened import Opened
-from chimera.workspace.pins import Pin
+from chimera.workspace.host_snapshot import HostSnapshot
+from chimera.workspace.pins import Pin, pinning
 from chimera.workspace.progress import Progress
-from chimera.workspace.review import ignoring, scope
-from chimera.workspace.store import Stored
+from chimera.workspace.review import gitignore
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.sync import commits
 from chimera.workspace.sync.files import FileMerge
 from chimera.workspace.tree import Tree
-from chimera.workspace.witness import Witness
+from chimera.workspace.view import WorkspaceView
 
 _NEWER = b"pin.sync.json"
 _NOTHING_DONE = "nothing was synced"
 
 
-def run(stored: Stored, progress: Progress, say: Callable[[str], None]) -> list[bytes] | None:
+def run(stored: WorkspaceDir, progress: Progress, say: Callable[[str], None]) -> list[bytes] | None:
     """Returns the files that were merged, or None if the workspace has no pin to renew."""
     if not any(map(stored.has, (pins.FILE, pins.PENDING))):
         return None
-    with pausing.paused(stored, "sync", say), opened.locked(stored, "sync", progress) as it:
+    with suspend.suspended(stored, "sync", say), view.locked(stored, "sync", progress) as it:
         stored.refuse_unfinished()
         old, began = pins.of(stored.fd), time.time_ns()
         if old is None:
-            folders.remove_tree(stored.fd, pins.PENDING)
+            dirfd.remove_tree(stored.fd, pins.PENDING)
             return None
         try:
             new = pinning.take(stored, pinning.scope_of(stored), stored.fd, _NEWER, progress)
@@ -47,13 +48,13 @@ def run(stored: Stored, progress: Progress, say: Callable[[str], None]) -> list[
                 merged, unresolved = _merge(it, old, new, draft)
                 _record(it, new, draft, unresolved, began)
         finally:
-            folders.remove_tree(stored.fd, _NEWER)
+            dirfd.remove_tree(stored.fd, _NEWER)
             progress.end()
     return merged
 
 
 @contextmanager
-def _replacing(it: Opened) -> Iterator[Stored]:
+def _replacing(it: WorkspaceView) -> Iterator[WorkspaceDir]:
     """Gives a copy of the workspace, which takes its place unless there is an error."""
     stored = it.stored
     its = stored.manifest._replace(name=None, boot=host.boot_id())
@@ -67,18 +68,20 @@ def _replacing(it: Opened) -> Iterator[Stored]:
         raise
     it.tree.give_back()
     checkpoints._rename(stored, checkpoints._DRAFT, store.ROLLBACK)
-    folders.sync_folder(stored.fd)
+    dirfd.sync_folder(stored.fd)
     checkpoints.finish_rollback(stored)
 
 
-def _merge(it: Opened, old: Pin, new: Pin, draft: Stored) -> tuple[list[bytes], set[bytes]]:
+def _merge(
+    it: WorkspaceView, old: Pin, new: Pin, draft: WorkspaceDir
+) -> tuple[list[bytes], set[bytes]]:
     """The files that were merged, and the ignored ones that both sides changed."""
-    every = listing.guests(it, scope.of(it.stored.manifest))
+    every = listing.guests(it, groups.places_for(it.stored.manifest))
     guests = [guest for guest in every if old.holds(guest.repository.folder)]
-    with Tree(draft) as tree, folders.Folders(new.tree) as newer:
+    with Tree(draft) as tree, dirfd.DirCache(new.tree) as newer:
         files = FileMerge(it.changes, new, newer, tree)
         files.run({path for guest in guests for path in guest.deltas})
-        ignored = ignoring.ignored(it.changes, files.conflicts) if files.conflicts else set()
+        ignored = gitignore.ignored(it.changes, files.conflicts) if files.conflicts else set()
         if found := {path: why for path, why in files.conflicts.items() if path not in ignored}:
             raise refusal(_NOTHING_DONE, found, "make the two sides agree there, and sync again")
         for guest in guests:
@@ -90,7 +93,9 @@ def _merge(it: Opened, old: Pin, new: Pin, draft: Stored) -> tuple[list[bytes], 
     return files.merged, ignored
 
 
-def _record(it: Opened, pin: Pin, draft: Stored, unresolved: set[bytes], began: int) -> None:
+def _record(
+    it: WorkspaceView, pin: Pin, draft: WorkspaceDir, unresolved: set[bytes], began: int
+) -> None:
     """Takes the bases from the new pin. An unresolved change keeps its own."""
     records = {
         path: base
@@ -103,5 +108,5 @@ def _record(it: Opened, pin: Pin, draft: Stored, unresolved: set[bytes], began: 
     os.close(os.open(bases.COPIES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=it.stored.fd))
     os.link(bases.COPIES, bases.COPIES, src_dir_fd=it.stored.fd, dst_dir_fd=draft.fd)
     draft.save(draft.manifest._replace(since=began))
-    with Opened(draft, it.progress) as merged, closing(Witness(began)) as witness:
+    with WorkspaceView(draft, it.progress) as merged, closing(HostSnapshot(began)) as witness:
         merged.settle(witness)

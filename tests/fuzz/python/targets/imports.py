@@ -12,7 +12,7 @@ import tarfile
 import zlib
 
 from chimera import ChimeraError, Workspace, cli
-from chimera.linux import folders
+from chimera.linux import dirfd
 from chimera.workspace.store import Store
 from fuzz.python import jail, mutations, samples
 from fuzz.python.jail import PROJECT
@@ -49,9 +49,9 @@ class _Import:
 
     def _clear(self):
         for folder in (jail.INPUTS, jail.STATE / "workspaces", jail.STATE / "names"):
-            with folders.Folders(bytes(folder)) as top:
+            with dirfd.DirCache(bytes(folder)) as top:
                 for name in os.listdir(bytes(folder)):
-                    folders.remove_tree(top.at(b"/"), name)
+                    dirfd.remove_tree(top.at(b"/"), name)
 
     def take(self, given):
         descriptors = _open_files()
@@ -153,7 +153,7 @@ class Remote(_Import):
 
     watched = tuple(
         f"chimera.remote.{name}"
-        for name in ("arrival", "entries", "moving", "packs", "pull", "revisions", "streams")
+        for name in ("builder", "entries", "path_map", "packs", "pull", "revisions", "streams")
     )
 
     def seeds(self):

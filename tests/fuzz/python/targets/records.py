@@ -21,7 +21,7 @@ class _InFolder:
 
 
 class Manifest:
-    watched = ("chimera.workspace.manifest", "chimera.policy.model")
+    watched = ("chimera.workspace.manifest", "chimera.policy.options")
     is_structured = True
 
     def seeds(self):

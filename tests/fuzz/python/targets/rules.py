@@ -4,10 +4,10 @@ import os
 
 from chimera import jsontext
 from chimera.errors import UsageError
-from chimera.hiding import patterns
 from chimera.policy import hosts, network, options, requests
-from chimera.policy.model import RULE_FIELDS, Policy
-from chimera.session import grants
+from chimera.policy.options import RULE_FIELDS, Policy
+from chimera.policy.visibility import patterns
+from chimera.supervisor import grants
 from fuzz.python import jail, mutations
 from fuzz.python.targets import is_refused
 
@@ -26,7 +26,7 @@ OPTIONS = [
 def _check_options(given):
     try:
         settings = options.parse(given, bytes(jail.PROJECT), bytes(jail.HOME))
-        policy = grants.pin(settings.policy)
+        policy = grants.resolve_paths(settings.policy)
         near = [each for each in policy.hide_patterns if each[0].startswith(bytes(jail.HOME))]
         patterns.expand(near, set())
     except UsageError as error:
@@ -92,8 +92,12 @@ class Paths:
 
 class Options:
     watched = (
-        *(f"chimera.policy.{name}" for name in ("options", "fields", "values", "spelling")),
-        *("chimera.policy.model", "chimera.hiding.patterns", "chimera.hiding.pinning"),
+        *(f"chimera.policy.{name}" for name in ("options", "fields", "values")),
+        *(
+            "chimera.policy.options",
+            "chimera.policy.visibility.patterns",
+            "chimera.policy.visibility.real_paths",
+        ),
     )
     is_structured = True
 
@@ -106,7 +110,7 @@ class Options:
 
 class Profile:
     watched = (
-        *(f"chimera.policy.{name}" for name in ("document", "profiles", "options", "values")),
+        *(f"chimera.policy.{name}" for name in ("profiles", "options", "values")),
         "tomllib._parser",
     )
     is_structured = False

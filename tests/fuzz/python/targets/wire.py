@@ -11,12 +11,13 @@ from contextlib import closing, suppress
 import dns.message
 
 from chimera import ChimeraError, jsontext
+from chimera.control import client
+from chimera.control import messages as protocol
+from chimera.control.commands import CommandRequest
 from chimera.network import dns as names
-from chimera.network import sniffing
+from chimera.network.tcp import sniffing
 from chimera.policy import hosts
-from chimera.session import client
-from chimera.session.commands import Command
-from chimera.workspace import gitindex, protocol
+from chimera.workspace import gitindex
 from fuzz.python import mutations
 from fuzz.python.targets import is_refused
 
@@ -59,7 +60,7 @@ def _sized(width, body):
 class Tls:
     """If OpenSSL finds a server's name, it is the one that the rules were held against."""
 
-    watched = ("chimera.network.sniffing",)
+    watched = ("chimera.network.tcp.sniffing",)
     is_structured = False
 
     def __init__(self):
@@ -110,7 +111,7 @@ def _over_a_socket(data, read):
 
 
 class Framing:
-    watched = ("chimera.workspace.protocol",)
+    watched = ("chimera.control.messages",)
     is_structured = False
 
     def seeds(self):
@@ -129,7 +130,7 @@ class Framing:
         return bool(messages)
 
     def _all(self, connection):
-        with closing(protocol.Reader(connection)) as reader:
+        with closing(protocol.MessageReader(connection)) as reader:
             while reader.fill():
                 pass
             return list(iter(reader.take, None))
@@ -138,7 +139,7 @@ class Framing:
 class Replies:
     """What a client makes of a sandbox's answers."""
 
-    watched = ("chimera.workspace.protocol", "chimera.session.client")
+    watched = ("chimera.control.messages", "chimera.control.client")
     is_structured = True
 
     def seeds(self):
@@ -162,9 +163,9 @@ class Replies:
             return False
 
     def _follow(self, connection):
-        line = client.Client.__new__(client.Client)
-        line.id, line.reader = "0" * 8, protocol.Reader(connection)
-        while not (end := client.outcome(line.receive(), Command((b"x",), b"/", {}, None))):
+        line = client.ControlClient.__new__(client.ControlClient)
+        line.id, line.reader = "0" * 8, protocol.MessageReader(connection)
+        while not (end := client.outcome(line.receive(), CommandRequest((b"x",), b"/", {}, None))):
             pass
         os.waitstatus_to_exitcode(end.status)
         return True

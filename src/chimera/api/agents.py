@@ -1,0 +1,123 @@
+"""Picks an agent's profile by the command's name, and says in one line what that does."""
+
+from __future__ import annotations
+
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any
+
+from chimera import paths, text
+from chimera.cli.terminal import console
+from chimera.policy import options
+from chimera.policy.agents import api_keys, api_settings, catalog, own_files
+from chimera.policy.options import Policy, Settings
+from chimera.workspace.store import Store
+
+
+def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: bytes) -> Settings:
+    """For a command that bears an agent's name."""
+    name, named = os.path.basename(words[0]), given.get("profile", [])
+    argv, settings = tuple(map(os.fsencode, words)), options.parse(given, cwd, home)
+    if "none" in named and not settings.policy.agent:
+        return settings
+    stored, is_picked = Policy(), not settings.policy.agent
+    if (source := settings.workspace or settings.from_) is not None:
+        with Store().open(source) as workspace:
+            stored, last = workspace.manifest.policy, workspace.manifest.command
+        # Its policy is what the user made of the profile then, and must not be widened now.
+        if is_picked and name in stored.agent:
+            more = api_keys.needed(stored.plus(settings.policy), home, argv)
+            return settings._replace(policy=settings.policy.plus(more))
+        if is_picked and any(os.path.basename(word) == name.encode() for word in last[:1]):
+            return settings
+    if is_picked:
+        stays_shut = stored.net == "none" and settings.policy.net is None
+        given = given | {"profile": [name, *named]} | ({"net": "none"} if stays_shut else {})
+        settings = options.parse(given, cwd, home)
+    if name in settings.policy.agent:
+        catalog.command(settings.policy, argv)  # It may refuse.
+        if name == "codex":  # Its arguments can choose another provider.
+            typed = options.layer({"secret": given.get("secret", [])}, cwd, home)[0]
+            more = api_keys.needed(settings.policy._replace(secret=typed.secret), home, argv)
+            settings = settings._replace(policy=settings.policy.plus(more))
+        if source is None:
+            settings = settings._replace(policy=_with_callback(settings.policy, name, words, home))
+    if is_picked or name in settings.policy.agent:
+        line = _summary(name, stored.plus(settings.policy))
+        console.say(line + "; `--profile none` goes without" * is_picked)
+    if name in settings.policy.agent:
+        for warning in _warnings(name, settings.policy, cwd, home):
+            console.say(warning)
+    return settings
+
+
+def _warnings(name: str, policy: Policy, cwd: bytes, home: bytes) -> Iterator[str]:
+    environ = catalog.variables(policy)
+    setup = api_settings.read(name, environ, home)
+    if name == "claude":
+        variable = "ANTHROPIC_BASE_URL"
+        for file in (b".claude/settings.local.json", b".claude/settings.json"):
+            url = own_files.table(own_files.read_json(paths.join(cwd, file)), "env").get(variable)
+            agreed = (setup.values.get(variable), text.decode(environ.get(variable.encode(), b"")))
+            if isinstance(url, str) and url:
+                if url not in agreed:
+                    yield (
+                        f"the project's {file.decode()} moves the API, and no key follows it; if "
+                        f"you trust that server, add --env {text.quote(f'{variable}={url[:300]}')}"
+                    )
+                break
+    names = {key for api in setup.apis for key in api.keys}
+    has_key = any(map(setup.values.get, names))
+    if not has_key and (way_out := _keyring_way_out(name, environ, home)):
+        yield f"{name} keeps its login in the keyring, which no sandbox can reach; {way_out}"
+
+
+def _keyring_way_out(name: str, environ: dict[bytes, bytes], home: bytes) -> str | None:
+    """None unless the agent's only login can be there."""
+    folder = catalog.directory(name, environ, home)
+    if name == "codex" and not os.path.exists(folder + b"/auth.json"):
+        uses_keyring = catalog.codex_store(environ, home) in ("keyring", "auto")
+        return "sign in once with `chimera run codex login`" if uses_keyring else None
+    if name == "gemini" and not os.path.exists(folder + b"/gemini-credentials.json"):
+        if environ.get(b"GEMINI_FORCE_ENCRYPTED_FILE_STORAGE") == b"true":
+            return "unset GEMINI_FORCE_ENCRYPTED_FILE_STORAGE, and sign in again"
+        if b'"gemini-api-key"' in own_files.head(folder + b"/settings.json"):
+            return "set GEMINI_API_KEY"
+    return None
+
+
+def _with_callback(policy: Policy, name: str, words: list[str], home: bytes) -> Policy:
+    """A browser that signs in is sent to a port of the host's, and the agent waits inside."""
+    agent = catalog.KNOWN[name]
+    if agent.callback is None or not policy.is_relayed or policy.net == "none":
+        return policy
+    known = {key for api in agent.apis for key in api.keys}
+    has_login = os.path.lexists(catalog.login_files(policy._replace(agent=(name,)), home)[0].path)
+    has_key = policy.secret or known & os.environ.keys() or api_keys.stored(policy, home)
+    if (has_login or has_key) and words[1:2] != ["login"]:
+        return policy
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("127.0.0.1", agent.callback))
+        except OSError:
+            console.say(f"port {agent.callback} is taken, so no browser can sign {name} in")
+            return policy
+    return Policy(publish=(f"{agent.callback}:{agent.callback}",)).plus(policy)
+
+
+def _summary(name: str, policy: Policy) -> str:
+    parts = []
+    if policy.allow_host and policy.net != "nat":
+        parts.append(f"reaches only {text.some(list(policy.allow_host), 2)}")
+    if hidden := list(dict.fromkeys(each.partition("@")[0] for each in policy.secret)):
+        parts.append(f"gets a placeholder for {text.some(hidden, 2)}")
+    if name in policy.agent:
+        agent = catalog.KNOWN[name]
+        parts.append("has its login renewed on the host")
+        if name in ("claude", "codex"):
+            parts.append("has its own sandbox off")
+        if f"{agent.callback}:{agent.callback}" in policy.publish:
+            parts.append(f"signs in on port {agent.callback}")
+    return f"profile {name}: " + (", ".join(parts) or "your own options")

@@ -1,0 +1,141 @@
+"""Joins the user's terminal to a guest's pty, and parts the two while the user is asked."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import select
+import termios
+import tty
+from typing import TYPE_CHECKING, Any
+
+from chimera.api import prompt
+
+if TYPE_CHECKING:
+    from chimera.linux.loop import Loop
+    from chimera.supervisor.asking import Denial
+
+_CHUNK = 65536
+_MOST_DRAINED = 16
+_LOOK_AGAIN = 0.2
+
+
+class PtyRelay:
+    def __init__(self, loop: Loop, master: int, slave: int, numbers: list[int]) -> None:
+        """`numbers` are the guest's descriptors that stand for the terminal."""
+        self._loop, self._master, self._slave = loop, master, slave
+        self._terminal = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
+        self.is_used = bool(numbers)
+        self.saw_interrupt = False
+        # In a pipeline a neighbour may need the terminal, which then keeps its modes.
+        self._takes_over = {0, 1} <= set(numbers)
+        self._reads = 0 in numbers
+        self._modes: list[Any] | None = None
+        self._typed = b""
+        self._is_listening = False
+        modes = termios.tcgetattr(self._terminal)
+        if not self._takes_over:
+            modes[tty.LFLAG] &= ~termios.ECHO
+            modes[tty.OFLAG] &= ~termios.OPOST
+        termios.tcsetattr(slave, termios.TCSANOW, modes)
+        os.set_blocking(master, False)
+        self._resize()
+
+    def begin(self) -> None:
+        self._loop.watch(self._master, self._master_ready)
+        self._keep_adjusting()
+
+    def _keep_adjusting(self) -> None:
+        """`fg` tells nothing to a job that was running."""
+        self.adjust()
+        self._loop.after(_LOOK_AGAIN, self._keep_adjusting)
+
+    def _in_foreground(self) -> bool:
+        try:
+            return os.tcgetpgrp(self._terminal) == os.getpgrp()
+        except OSError:
+            return False
+
+    def _resize(self) -> None:
+        try:
+            size = fcntl.ioctl(self._terminal, termios.TIOCGWINSZ, bytes(8))
+            fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
+        except OSError:
+            pass  # The terminal has gone, and SIGHUP is on its way.
+
+    def adjust(self) -> None:
+        self._resize()
+        wanted = self._reads and self._in_foreground()
+        if wanted and self._takes_over and self._modes is None:
+            self._modes = termios.tcgetattr(self._terminal)
+            tty.setraw(self._terminal, termios.TCSANOW)
+        self._listen(wanted and not self._typed)
+
+    def _listen(self, wanted: bool) -> None:
+        if wanted and not self._is_listening:
+            self._loop.watch(self._terminal, self._terminal_ready)
+        elif not wanted:
+            self._loop.unwatch(self._terminal)
+        self._is_listening = wanted
+
+    def let_go(self) -> None:
+        """Show what the guest has written so far, and give the terminal its modes back."""
+        for _ in range(_MOST_DRAINED):
+            if not self._show():
+                break
+        self._listen(False)
+        modes, self._modes = self._modes, None
+        if modes and self._in_foreground():
+            termios.tcsetattr(self._terminal, termios.TCSADRAIN, modes)
+
+    def _terminal_ready(self, _: int) -> None:
+        if not self._in_foreground():
+            self._listen(False)
+            return
+        try:
+            typed = os.read(self._terminal, _CHUNK)
+        except BlockingIOError:
+            return
+        except OSError:
+            self._reads = False
+            self._listen(False)
+            return
+        keys = termios.tcgetattr(self._slave)[tty.CC]
+        self.saw_interrupt |= keys[termios.VINTR] in typed
+        self._typed += typed or keys[termios.VEOF]
+        self._type()
+
+    def _type(self) -> None:
+        try:
+            self._typed = self._typed[os.write(self._master, self._typed) :]
+        except BlockingIOError:
+            pass
+        events = select.POLLIN | (select.POLLOUT if self._typed else 0)
+        self._loop.watch(self._master, self._master_ready, events)
+        self._listen(not self._typed)
+
+    def _master_ready(self, events: int) -> None:
+        if events & select.POLLOUT:
+            self._type()
+        self._show()
+
+    def _show(self) -> bool:
+        try:
+            output = os.read(self._master, _CHUNK)
+        except OSError:
+            return False
+        prompt.write_all(self._terminal, output)
+        return bool(output)
+
+    def ask(self, denial: Denial, sandbox: int) -> str:
+        """Nothing passes either way meanwhile. `sandbox` becomes readable if it is too late."""
+        self.let_go()
+        try:
+            return prompt.ask(self._terminal, denial, sandbox)
+        finally:
+            self.adjust()
+
+    def close(self) -> None:
+        self.let_go()
+        for fd in (self._master, self._slave, self._terminal):
+            os.close(fd)

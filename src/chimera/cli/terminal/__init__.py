@@ -1,0 +1,1 @@
+"""Output and dialogues on the user's terminal."""

@@ -1,0 +1,1 @@
+"""A sandbox's control socket: its messages, client and server."""

@@ -1,0 +1,66 @@
+"""Keeps translations for later runs of a program. native/runtime/translate/shelf.h says how."""
+
+from __future__ import annotations
+
+import fcntl
+import mmap
+import os
+from struct import pack, unpack
+from typing import TYPE_CHECKING
+
+from chimera.engines.inprocess import wire
+
+if TYPE_CHECKING:
+    from chimera.policy.options import Policy
+
+MOST = 256 << 20
+_SHARE_OF_MEMORY = 16
+_ROOM, _SLOTS = wire.SEED_OFFSET // 8 + 1, wire.SEED_OFFSET // 8 + 2
+
+
+def room_for(policy: Policy) -> int:
+    """The runtime's own calls for the shelf could be among those that the policy denies."""
+    return 0 if policy.deny_syscall else min(MOST, (policy.mem or MOST << 8) // _SHARE_OF_MEMORY)
+
+
+class CodeCache:
+    def __init__(self, terms: int, room: int) -> None:
+        """Adds to the terms, before they are sealed. Raises OSError if a `ulimit` forbids that."""
+        self._next = -(-os.fstat(terms).st_size // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._slots: dict[int, int] = {}
+        os.ftruncate(terms, self._next + room)
+        self._pen = mmap.mmap(terms, self._next + room)
+        os.pwrite(terms, os.urandom(8) + pack("Q", room // 2), wire.SEED_OFFSET)
+
+    def put(self, fd: int) -> None:
+        """Any guest can send a file, but only a runtime can have marked it."""
+        try:
+            if fcntl.fcntl(fd, fcntl.F_GETSIG) == wire.SHELF_MARK:
+                self._copy(fd)
+        except OSError:
+            pass
+
+    def _copy(self, fd: int) -> None:
+        start, size = self._next, os.fstat(fd).st_size
+        (key,) = unpack("Q", os.pread(fd, 8, 0))
+        if start + size > len(self._pen) or (slot := self._slot_for(key)) is None:
+            return
+        with memoryview(self._pen) as view, view[: wire.TERMS_SIZE].cast("Q") as words:
+            self._next += size
+            if os.preadv(fd, [view[start : self._next]], 0) == size:
+                # Runtimes read these meanwhile, so each is one aligned store.
+                words[_SLOTS + 2 * slot + 1] = start
+                words[_SLOTS + 2 * slot] = key
+            is_full = len(self._slots) == wire.SHELF_SLOTS
+            words[_ROOM] = 0 if is_full else (len(self._pen) - self._next) // 2
+        self._pen.madvise(mmap.MADV_DONTNEED, start, size)
+
+    def _slot_for(self, key: int) -> int | None:
+        for probe in range(wire.SHELF_SLOTS):
+            slot = (key + probe) % wire.SHELF_SLOTS
+            if self._slots.setdefault(slot, key) == key:
+                return slot
+        return None
+
+    def close(self) -> None:
+        self._pen.close()

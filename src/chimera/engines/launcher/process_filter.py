@@ -1,0 +1,95 @@
+"""Without a pid namespace, lets a guest signal and tune guests, and nobody else."""
+
+from __future__ import annotations
+
+import errno
+import os
+from typing import TYPE_CHECKING
+
+from chimera.engines.inprocess.confinement import PRIORITY_CALLS, PROCESS_CALLS
+from chimera.linux import abi, host
+
+if TYPE_CHECKING:
+    from chimera.isolation.steps import Trap
+    from chimera.linux.notify import Listener, Notification
+
+_MOST_GENERATIONS = 10_000
+
+
+def _signed(value: int) -> int:
+    return (value & 0xFFFFFFFF ^ 0x80000000) - 0x80000000
+
+
+def _family(pid: int) -> tuple[int, int] | None:
+    """The parent and the process group."""
+    try:
+        fields = host.stat_fields(pid)
+        return int(fields[1]), int(fields[2])
+    except (OSError, IndexError):
+        return None
+
+
+class ProcessFilter:
+    """Every argument that it judges is in a register, where the guest cannot change it."""
+
+    TRAPPED = PROCESS_CALLS
+
+    def __init__(self, keeper: int, refuse: Trap) -> None:
+        self._keeper, self._refuse = keeper, refuse
+        self._caller = 0
+        self._names = {number: name for name, number in abi.SYSCALLS.items()}
+
+    def __call__(self, listener: Listener, call: Notification) -> None:
+        self._caller = call.thread
+        allowed = self._judge(self._names[call.number], *map(_signed, call.args[:3]))
+        if allowed is None:
+            listener.answer(call, -errno.ESRCH)
+        elif allowed:
+            listener.proceed(call)
+        else:
+            self._refuse(listener, call)
+
+    def owns(self, pid: int) -> bool:
+        self._caller = -1
+        return self._is_guest(pid) is not False
+
+    def _judge(self, name: str, first: int, second: int, third: int) -> bool | None:
+        """None if there is no such process. A guest's own group is always safe to name as 0."""
+        if name == "setpgid":
+            return second < 0 or bool(self._is_guest_group(second)) or bool(self._is_guest(second))
+        if name in PRIORITY_CALLS:
+            scope = first - (name == "ioprio_set")
+            if scope == os.PRIO_PROCESS:
+                return self._is_guest(second)
+            return scope == os.PRIO_PGRP and (second == 0 or self._is_guest_group(second))
+        target = third if name == "fcntl" else first
+        if target > 0:
+            return self._is_guest(target)
+        if name not in ("kill", "fcntl") or target == 0:
+            return True  # or invalid, which the kernel will say
+        return target != -1 and self._is_guest_group(-target)
+
+    def _is_guest(self, pid: int) -> bool | None:
+        """The keeper adopts every orphan, so all of the sandbox descends from it."""
+        current = pid
+        for _ in range(_MOST_GENERATIONS):
+            family = _family(current)
+            if family is None and current == pid:
+                return None
+            if family is None:
+                current = pid  # An ancestor has just ended, and someone has adopted its children.
+            elif family[0] == self._caller:  # which is how init ends them if the keeper has died
+                return True
+            elif family[0] == self._keeper or family[0] <= 1:
+                return family[0] == self._keeper and current != pid  # Init itself is no guest.
+            else:
+                current = family[0]
+        return False
+
+    def _is_guest_group(self, group: int) -> bool | None:
+        leader = _family(group)
+        if leader and leader[1] == group:
+            return self._is_guest(group)
+        pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+        members = [pid for pid in pids if (_family(pid) or (0, 0))[1] == group]
+        return all(self._is_guest(pid) is not False for pid in members) if members else None

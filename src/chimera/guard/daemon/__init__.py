@@ -1,0 +1,1 @@
+"""The root daemon, which loads the eBPF programs and serves sandboxes."""

@@ -1,0 +1,230 @@
+"""The daemon's loop. It never waits for a client: a slow one's events stay in its ring."""
+
+from __future__ import annotations
+
+import os
+import resource
+import select
+import signal
+import socket
+import stat
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from chimera import errors, text
+from chimera.errors import ChimeraError, SetupError, UsageError
+from chimera.guard import layout, protocol
+from chimera.guard.daemon import quotas, requests
+from chimera.guard.daemon.registry import GuardRegistry
+
+MOST_CONNECTIONS_EACH = layout.MOST_SANDBOXES_EACH + 32
+MOST_CONNECTIONS = 2 * layout.MOST_SANDBOXES
+
+_CHUNK = 1 << 16
+_SWEEP_EVERY = 1.0
+_ACCEPTED_AT_ONCE = 64
+
+
+class _DaemonConnection:
+    def __init__(self, link: socket.socket, caller: requests.RequestHandler, payer: int) -> None:
+        self.link, self.caller, self.payer = link, caller, payer
+        self._incoming, self._outgoing = bytearray(), bytearray()
+        self.is_over = False
+
+    def wanted(self) -> dict[int, int]:
+        """Nothing more is taken on until all has been sent, which bounds what is held."""
+        if self._outgoing:
+            return {self.link.fileno(): select.POLLOUT}
+        follower = self.caller.follower
+        fds = [self.link.fileno(), *([follower.ring.fd] if follower else [])]
+        return dict.fromkeys(fds, select.POLLIN)
+
+    def turn(self) -> None:
+        try:
+            if not self._outgoing:
+                self._read()
+                self._forward(_CHUNK)
+            if self._outgoing:
+                del self._outgoing[: self.link.send(self._outgoing[: 4 * _CHUNK])]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.is_over = True
+
+    def _forward(self, room: int) -> None:
+        for record in self.caller.follower.ring.take(room) if self.caller.follower else ():
+            self._outgoing += protocol.frame(protocol.RECORD, record)
+
+    def _read(self) -> None:
+        try:
+            chunk = self.link.recv(_CHUNK)
+        except BlockingIOError:
+            return
+        self._incoming += chunk
+        self.is_over = not chunk
+        try:
+            taken = protocol.take(self._incoming, protocol.LONGEST_REQUEST)
+            if taken and self._incoming:
+                raise ValueError("a request has to wait for the reply to the last")
+        except ValueError as error:
+            self._outgoing += protocol.message({"error": str(error)})
+            self.is_over = True
+            return
+        if taken:
+            reply = self._answer(taken[1])
+            self._outgoing += protocol.message(reply)
+
+    def _answer(self, body: bytes) -> dict[str, Any]:
+        try:
+            reply = self.caller.answer(requests.parse(body))
+            if "made" in reply:  # What was counted is in the ring by now, or is lost.
+                self._forward(layout.AUDIT_RING)
+            return reply
+        except ChimeraError as error:
+            return {"error": str(error)}
+        except OSError as error:
+            return {"error": f"it met an error: {error.strerror}"}
+
+
+class GuardServer:
+    def __init__(self, registry: GuardRegistry, door: socket.socket) -> None:
+        self._registry, self._door = registry, door
+        self._connections: list[_DaemonConnection] = []
+        self._held: Counter[int] = Counter()
+        self._budget = quotas.TimeBudget()
+
+    def run(self, stop: int) -> None:
+        """Until `stop` is readable."""
+        swept = time.monotonic()
+        while self._round(stop):
+            if time.monotonic() > swept + _SWEEP_EVERY:
+                self._registry.sweep(self._budget)
+                swept = time.monotonic()
+        while self._connections:
+            self._drop(self._connections[0])
+
+    def _round(self, stop: int) -> bool:
+        """A user who is over the budget is left out until that is paid off."""
+        now, worked = time.monotonic(), time.thread_time()
+        waits = {payer: self._budget.wait(payer, now) for payer in self._held}
+        poll, owners = select.poll(), {}
+        for connection in self._connections:
+            if not waits[connection.payer]:
+                for fd, events in connection.wanted().items():
+                    poll.register(fd, events)
+                    owners[fd] = connection
+        for fd in (stop, self._door.fileno()):
+            poll.register(fd, select.POLLIN)
+        timeout = min([_SWEEP_EVERY, *filter(None, waits.values())])
+        ready = [fd for fd, _ in poll.poll(timeout * 1000)]
+        if stop in ready:
+            return False
+        due = dict.fromkeys(owners[fd] for fd in ready if fd in owners)
+        polling = (time.thread_time() - worked) / max(len(due), 1)
+        for connection in due:
+            began = time.monotonic()
+            if not self._budget.wait(connection.payer, began):
+                connection.turn()
+                if connection.is_over:
+                    self._drop(connection)
+                self._budget.spend(connection.payer, began - polling, time.monotonic())
+        if self._door.fileno() in ready:
+            self._accept()
+        return True
+
+    def _accept(self) -> None:
+        for _ in range(_ACCEPTED_AT_ONCE):
+            began = time.monotonic()
+            try:
+                link = self._door.accept()[0]
+            except OSError:
+                return
+            peer = protocol.peer_of(link)
+            payer = quotas.account_of(peer.uid)
+            self._admit(link, peer, payer)
+            self._budget.spend(payer, began, time.monotonic())
+
+    def _admit(self, link: socket.socket, peer: protocol.Peer, payer: int) -> None:
+        link.setblocking(False)
+        try:
+            is_full = len(self._connections) >= MOST_CONNECTIONS
+            is_full |= self._held[payer] >= MOST_CONNECTIONS_EACH
+            if is_full and payer != quotas.ROOT:
+                raise UsageError(
+                    f"it takes at most {MOST_CONNECTIONS_EACH} connections from a user, and "
+                    f"{MOST_CONNECTIONS:,} in all; stop some sandboxes"
+                )
+            self._registry.check_outside(peer.pid)
+        except UsageError as error:
+            with link:
+                try:
+                    link.send(protocol.message({"error": str(error)}))
+                except OSError:
+                    pass
+            return
+        caller = requests.RequestHandler(self._registry, peer)
+        self._connections.append(_DaemonConnection(link, caller, payer))
+        self._held[payer] += 1
+
+    def _drop(self, connection: _DaemonConnection) -> None:
+        self._connections.remove(connection)
+        self._held[connection.payer] -= 1
+        connection.caller.leave()
+        connection.link.close()
+
+
+def _listen(address: str) -> socket.socket:
+    """The lock on the pins is held, so a socket that is there is a dead daemon's."""
+    door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    try:
+        os.makedirs(os.path.dirname(address) or ".", exist_ok=True)
+        if os.path.lexists(address) and stat.S_ISSOCK(os.lstat(address).st_mode):
+            os.unlink(address)
+        os.umask(0o111)
+        door.bind(address)
+        door.listen(socket.SOMAXCONN)
+    except OSError as error:
+        door.close()
+        raise SetupError(errors.explain(error, f"listen at {text.show(address)}")) from None
+    finally:
+        os.umask(0o022)
+    door.setblocking(False)
+    return door
+
+
+def _tell_systemd() -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
+            link.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
+
+
+def serve(say: Callable[[str], None]) -> None:
+    """Until SIGTERM, SIGINT or SIGHUP."""
+    if os.geteuid():
+        raise SetupError("only root can load the guard's programs; run this with sudo")
+    os.umask(0o022)
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    stop, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(signalled)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: None)
+    address, registry = protocol.address(), GuardRegistry()
+    try:
+        with _listen(address) as door:
+            adopted = len(registry.sandboxes)
+            again = f", and has adopted {_sandboxes(adopted)}" * bool(adopted)
+            say(f"the guard is listening at {text.show(address)}{again}")
+            _tell_systemd()
+            GuardServer(registry, door).run(stop)
+            os.unlink(address)
+    finally:
+        registry.close()
+    if registry.sandboxes:
+        say(f"the rules of {_sandboxes(len(registry.sandboxes))} stay in force")
+
+
+def _sandboxes(count: int) -> str:
+    return f"{count} sandbox" + "es" * (count != 1)

@@ -1,0 +1,282 @@
+"""Gets a sandbox a cgroup v2 of its own, and removes it.
+
+    TOP            a new child of this process's cgroup, or a scope of the user's systemd
+    ├─ guests      init and every guest, or the guard's cgroup for them; the limits are set here
+    └─ keeper      out of their way
+
+A cgroup that holds a process cannot give controllers to its children, unless it is the root. So
+where this process is alone in its cgroup, it steps aside into a child for as long as it needs to.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from chimera import paths, text
+from chimera.linux import host, mounts
+
+if TYPE_CHECKING:
+    from chimera.isolation.steps import SandboxSpec
+
+GUESTS, KEEPER = b"/guests", b"/keeper"
+
+_PREFIX = b"chimera-"
+_ASIDE = b"/chimera-supervisor"
+_PATIENCE = 10.0
+# A shell waits, since it is small. Python starts only if the supervisor went without a word.
+_JANITOR = b'read -r _ || exec "$@"'
+_CLEAN_UP = (
+    b"import os, sys; sys.path.insert(0, sys.argv[1]);"
+    b"from chimera.isolation.limits import cgroup; cgroup.clean_up_after(os.fsencode(sys.argv[2]))"
+)
+
+
+class UnavailableError(Exception):
+    """Says why there is no cgroup to be had."""
+
+
+def write(path: bytes, value: bytes) -> None:
+    fd = os.open(path, os.O_WRONLY)
+    try:
+        os.write(fd, value)
+    finally:
+        os.close(fd)
+
+
+def of(pid: int) -> bytes:
+    """The folder of a process's cgroup."""
+    lines = host.read(b"/proc/%d/cgroup" % pid).split(b"\n")
+    for path in (line[3:] for line in lines if line.startswith(b"0::")):
+        for mount in mounts.current().values():
+            if (
+                mount.kind == b"cgroup2"
+                and paths.is_normal(path)
+                and paths.within(path, mount.root)
+            ):
+                return paths.join(mount.point, paths.relative(path, mount.root)).rstrip(b"/")
+    raise UnavailableError("cgroup v2 is not mounted")
+
+
+def exposed_by(situation: SandboxSpec) -> tuple[bytes, bytes] | None:
+    """A path of --rw that shows cgroups, and their mount. Below /sys they stay read-only."""
+    moved = {source for _, source, _ in situation.policy.mapped}
+    for point, mount in situation.mounts.items():
+        for path in situation.policy.sources("rw") if mount.kind == b"cgroup2" else ():
+            overlaps = paths.within(point, path) or paths.within(path, point)
+            if overlaps and (path in moved or not paths.within(point, b"/sys")):
+                return path, point
+    return None
+
+
+def _words(path: bytes) -> set[bytes]:
+    return set(host.read(path).split())
+
+
+def _enable(folder: bytes, controllers: set[bytes], sign: bytes = b"+") -> None:
+    write(folder + b"/cgroup.subtree_control", b" ".join(sign + each for each in controllers))
+
+
+def _is_systemds(folder: bytes) -> bool:
+    """systemd may take the controllers back from a unit's cgroup, unless it has delegated it."""
+    if not os.path.isdir("/run/systemd/system"):
+        return False
+    for each in (folder, *sorted(paths.ancestors(folder), key=len, reverse=True)):
+        if each.endswith((b".scope", b".service", b".slice")):
+            return not {"user.delegate", "trusted.delegate"}.intersection(os.listxattr(each))
+    return False
+
+
+class Cgroup:
+    def __init__(self, keeper: int, wanted: set[bytes]) -> None:
+        """Puts `keeper` among the guests, so that init and its cgroup namespace begin there.
+
+        It has those of the `wanted` controllers that can be had. Raises UnavailableError for none.
+        """
+        self.top = b""
+        self.controllers: set[bytes] = set()
+        self.is_scope = False
+        self._keeper, self._wanted = keeper, wanted
+        self._name = b"%s%d-%s" % (_PREFIX, os.getpid(), os.urandom(4).hex().encode())
+        self._janitor: tuple[int, int] | None = None
+        try:
+            self._base = of(os.getpid()).removesuffix(_ASIDE)
+            routes = [self._below_own, self._in_scope]
+            if _is_systemds(self._base):
+                routes.reverse()
+        except OSError as error:
+            raise UnavailableError(f"cgroups cannot be read: {error.strerror}") from None
+        reasons = []
+        for route in routes:
+            try:
+                route()
+                return
+            except UnavailableError as error:
+                reasons.append(str(error))
+            except OSError as error:
+                reasons.append(f"{text.show(error.filename or self.top)}: {error.strerror}")
+            self._retreat()
+        raise UnavailableError(", and ".join(reasons))
+
+    def _offered(self, folder: bytes) -> set[bytes]:
+        offered = self._wanted & _words(folder + b"/cgroup.controllers")
+        if not offered:
+            names = ", ".join(sorted(map(text.decode, self._wanted)))
+            raise UnavailableError(f"the cgroup {text.show(folder)} has no controller for {names}")
+        return offered
+
+    def _below_own(self) -> None:
+        base = self._base
+        controllers = self._offered(base)
+        if not all(os.access(base + name, os.W_OK) for name in (b"", b"/cgroup.subtree_control")):
+            raise UnavailableError(f"the cgroup {text.show(base)} is not delegated to you")
+        is_root = not os.path.exists(base + b"/cgroup.type")
+        members = set() if is_root else _words(base + b"/cgroup.procs")
+        if not members <= {b"%d" % os.getpid(), b"%d" % self._keeper}:
+            raise UnavailableError(f"the cgroup {text.show(base)} holds other processes too")
+        _sweep(base)
+        self.top = base + b"/" + self._name
+        if members:
+            os.makedirs(base + _ASIDE, exist_ok=True)
+            for pid in members:
+                write(base + _ASIDE + b"/cgroup.procs", pid)
+        self._janitor = _start_janitor(self.top)
+        os.mkdir(self.top)
+        if missing := controllers - _words(base + b"/cgroup.subtree_control"):
+            _enable(base, missing)
+        self._furnish(controllers)
+
+    def _in_scope(self) -> None:
+        from chimera.isolation.limits import systemd
+
+        unit = self._name + b".scope"
+        systemd.start_scope(unit, self._keeper)
+        deadline = time.monotonic() + _PATIENCE
+        while not (folder := of(self._keeper)).endswith(b"/" + unit):
+            if time.monotonic() > deadline:
+                raise UnavailableError("systemd did not start the scope that it was asked for")
+            time.sleep(0.002)
+        self.top, self.is_scope = folder, True
+        self._furnish(self._offered(folder))
+
+    def _furnish(self, controllers: set[bytes]) -> None:
+        for name in (GUESTS, KEEPER):
+            os.mkdir(self.top + name)
+        write(self.top + GUESTS + b"/cgroup.procs", b"%d" % self._keeper)
+        _enable(self.top, controllers)
+        self.controllers = controllers
+
+    def _retreat(self) -> None:
+        """From a route that failed halfway."""
+        if self.top and not self.is_scope:
+            try:
+                write(of(os.getpid()) + b"/cgroup.procs", b"%d" % self._keeper)
+            except OSError:
+                pass
+        self.close()
+
+    def release_keeper(self) -> None:
+        """It must be able to end the sandbox, whatever the guests have used up."""
+        write(self.top + KEEPER + b"/cgroup.procs", b"%d" % self._keeper)
+
+    def close(self) -> None:
+        """systemd removes a scope by itself, once that is empty."""
+        top, self.top = self.top, b""
+        is_removed = not top or self.is_scope or _remove(top)
+        if self._janitor:
+            (pid, pipe), self._janitor = self._janitor, None
+            try:
+                os.write(pipe, b"\n" * is_removed)
+            except BrokenPipeError:
+                pass
+            os.close(pipe)
+            try:
+                os.waitpid(pid, 0)
+            except ChildProcessError:
+                pass  # The host program reaps its children itself.
+        if top and not self.is_scope:
+            _step_back(self._base)
+        self.is_scope = False
+
+
+def _remove(top: bytes) -> bool:
+    """The kernel refuses while a process is left."""
+    for folder, _, _ in [*os.walk(top, topdown=False), (top, [], [])]:
+        try:
+            os.rmdir(folder)
+        except FileNotFoundError:
+            pass
+        except OSError:
+            return False
+    return True
+
+
+def _sandboxes(base: bytes) -> dict[bytes, bytes]:
+    """Each sandbox's cgroup, with the pid of its supervisor."""
+    named = (name.split(b"-") for name in os.listdir(base) if name.startswith(_PREFIX))
+    return {
+        base + b"/" + b"-".join(parts): parts[1]
+        for parts in named
+        if len(parts) == 3 and parts[1].isdigit() and not parts[2].strip(b"0123456789abcdef")
+    }
+
+
+def _sweep(base: bytes) -> None:
+    for top, pid in _sandboxes(base).items():
+        if not os.path.exists(b"/proc/" + pid):
+            _remove(top)
+
+
+def _step_back(base: bytes) -> None:
+    """Leave `base` as it was found. The kernel takes no controller from a sandbox that uses it."""
+    try:
+        if os.path.isdir(base + _ASIDE) and not _sandboxes(base):
+            if enabled := _words(base + b"/cgroup.subtree_control"):
+                _enable(base, enabled, b"-")
+            for pid in _words(base + _ASIDE + b"/cgroup.procs"):
+                write(base + b"/cgroup.procs", pid)
+            os.rmdir(base + _ASIDE)
+    except OSError:
+        pass  # Another sandbox has just started, and will do this in its turn.
+
+
+def _start_janitor(top: bytes) -> tuple[int, int]:
+    """Returns its pid, and the pipe whose closing sets it to work."""
+    package = os.fsencode(__file__).rsplit(b"/", 4)[0]
+    python = [os.fsencode(sys.executable), b"-IBSc", _CLEAN_UP, package, top]
+    theirs, ours = os.pipe()
+    try:
+        actions: list[tuple[object, ...]] = [
+            (os.POSIX_SPAWN_DUP2, theirs, 0),
+            (os.POSIX_SPAWN_OPEN, 1, "/dev/null", os.O_WRONLY, 0),
+            (os.POSIX_SPAWN_DUP2, 1, 2),
+        ]
+        # An inherited pipe that it held would not close when a command closes it.
+        actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable()]
+        argv = [b"sh", b"-c", _JANITOR, b"chimera-janitor", *python]
+        return os.posix_spawn(b"/bin/sh", argv, {}, file_actions=actions, setsid=True), ours
+    except BaseException:
+        os.close(ours)
+        raise
+    finally:
+        os.close(theirs)
+
+
+def _inheritable() -> list[int]:
+    found = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        try:
+            found += [fd] * (fd > 2 and os.get_inheritable(fd))
+        except OSError:
+            pass
+    return found
+
+
+def clean_up_after(top: bytes) -> None:
+    """The janitor's work. The keeper is ending the guests meanwhile."""
+    deadline = time.monotonic() + _PATIENCE
+    while not _remove(top) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    _step_back(paths.parent(top))

@@ -1,0 +1,243 @@
+"""Chooses how each limit is enforced on this host, and keeps the watches going."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from chimera import errors, text
+from chimera.errors import SetupError
+from chimera.isolation.limits import DEFAULT_PIDS, NAMES, cgroup, kernel_counts_tasks, tasks
+from chimera.isolation.limits.controls import CONTROLLERS, Controls
+from chimera.isolation.limits.guests import Census
+from chimera.isolation.limits.hits import Hits, flag
+
+if TYPE_CHECKING:
+    from chimera.events import EventLog
+    from chimera.isolation.limits.disk import DiskWatch
+    from chimera.isolation.limits.memory import MemoryWatch
+    from chimera.isolation.steps import SandboxSpec, Step
+    from chimera.linux.host import Host
+    from chimera.linux.loop import Loop, Timer
+    from chimera.policy.options import Policy
+    from chimera.workspace.store import WorkspaceDir
+
+CGROUP, RLIMIT, WATCH, AFFINITY, NOTHING = "cgroup", "rlimit", "watch", "affinity", "nothing"
+
+_OFTEN, _SELDOM, _AT_ONCE = 0.02, 0.25, 0.001
+_IDLE_AFTER = 1.0
+_REST_PER_WORK, _LONGEST_REST = 10, 0.25
+GET_A_CGROUP = (
+    "start Chimera alone in a delegated cgroup, as `systemd-run --scope -p Delegate=yes` does"
+)
+
+
+def means(name: str, controllers: set[bytes], *, kernel_counts: bool) -> str:
+    """How a limit is enforced, given the controllers of the sandbox's cgroup."""
+    if name in CONTROLLERS and CONTROLLERS[name] <= controllers:
+        return CGROUP
+    if name == "pids" and kernel_counts:
+        return RLIMIT
+    return {"cpu": AFFINITY, "io_rbps": NOTHING, "io_wbps": NOTHING}.get(name, WATCH)
+
+
+def _flags(names: list[str]) -> str:
+    return " and ".join(filter(None, (", ".join(map(flag, names[:-1])), flag(names[-1]))))
+
+
+class Enforcer:
+    def __init__(self, policy: Policy, host: Host) -> None:
+        self._policy, self._host = policy, host
+        self._names = [name for name in NAMES if getattr(policy, name)]
+        self._cgroup: cgroup.Cgroup | None = None
+        self._no_cgroup = ""
+        self._hits: Hits | None = None
+        self._controls: Controls | None = None
+        self._tasks: tasks.TaskWatch | None = None
+        self._memory: MemoryWatch | None = None
+        self._disk: DiskWatch | None = None
+        self._processors: set[int] = set()
+        self._needs_census = self._is_closed = False
+        self._busy_at = time.monotonic()
+        self._idle_timer: Timer | None = None
+
+    def _means(self, name: str, lacking: frozenset[bytes] | None = None) -> str:
+        counts = lacking is not None and kernel_counts_tasks(self._host, lacking)
+        return means(
+            name, self._cgroup.controllers if self._cgroup else set(), kernel_counts=counts
+        )
+
+    def has_cgroup_for(self, name: str) -> bool:
+        return name in self._names and self._means(name) == CGROUP
+
+    def _why_no_cgroup(self, names: list[str]) -> str:
+        if not self._cgroup:
+            return self._no_cgroup
+        missing = set().union(*(CONTROLLERS[name] for name in names)) - self._cgroup.controllers
+        return f"the {' or '.join(sorted(map(text.decode, missing)))} controller is not delegated"
+
+    def admit(self, keeper: int) -> None:
+        self._drop_cgroup()
+        wanted: set[bytes] = set().union(*(CONTROLLERS.get(name, ()) for name in self._names))
+        if wanted and not self._no_cgroup:
+            try:
+                self._cgroup = cgroup.Cgroup(keeper, wanted)
+            except cgroup.UnavailableError as error:
+                self._no_cgroup = str(error)
+        if names := [name for name in self._names if self._means(name) == NOTHING]:
+            raise SetupError(
+                f"only a cgroup can enforce {_flags(names)}, but {self._why_no_cgroup(names)}; "
+                f"leave that out, or {GET_A_CGROUP}"
+            )
+        if self._policy.cpu and self._means("cpu") == AFFINITY:
+            if self._policy.cpu < 1:
+                raise SetupError(
+                    f"only a cgroup can enforce a --cpu below 1, but {self._why_no_cgroup(['cpu'])}"
+                    f"; give --cpu 1, or {GET_A_CGROUP}"
+                )
+            self._processors = tasks.choose_processors(int(self._policy.cpu))
+            os.sched_setaffinity(keeper, self._processors)
+
+    def plan(self, situation: SandboxSpec) -> tuple[list[Step], list[str]]:
+        """Init's steps, and notes for the user."""
+        policy = self._policy
+        loose = [
+            name
+            for name in self._names
+            if name != "disk" and self._means(name, situation.lacking) in (WATCH, AFFINITY)
+        ]
+        if policy.strict and policy.disk:
+            raise SetupError(
+                "--strict refuses, since the kernel does not enforce --disk; leave that out, and "
+                "set CHIMERA_HOME to a folder on a file system of the size that you can spare"
+            )
+        if policy.strict and loose:
+            raise SetupError(
+                f"--strict refuses, since the kernel would not enforce {_flags(loose)}: "
+                f"{self._why_no_cgroup(loose)}; {GET_A_CGROUP}"
+            )
+        if self._cgroup:
+            check_out_of_reach(situation)
+        notes = []
+        if loose:
+            instead = "watches the sandbox, which can overshoot for a moment"
+            if loose == ["cpu"]:
+                instead = "pins the sandbox to that many processors"
+            notes.append(
+                f"with no cgroup for {_flags(loose)}, Chimera {instead}; `chimera doctor` says why"
+            )
+        if self._processors and policy.cpu and policy.cpu % 1:
+            notes.append(f"without a cgroup, --cpu {policy.cpu:g} counts as {int(policy.cpu)}")
+        if not policy.disk:
+            return [], notes
+        from chimera.isolation.limits import disk
+
+        return disk.steps(situation, policy.disk), notes
+
+    def watch(
+        self,
+        loop: Loop,
+        keeper: int,
+        lacking: frozenset[bytes],
+        workspace: WorkspaceDir,
+        events: EventLog,
+        end: Callable[[], None],
+    ) -> None:
+        policy = self._policy
+        self._loop = loop
+        record = self._hits = Hits(policy, events)
+        census = self._census = Census(keeper)
+        if self._cgroup:
+            names = [name for name in self._names if self.has_cgroup_for(name)]
+            self._controls = Controls(self._cgroup.top + cgroup.GUESTS, policy, names, record)
+            try:
+                self._cgroup.release_keeper()
+                self._controls.impose()
+            except OSError as error:
+                raise SetupError(errors.explain(error, f"set {_flags(names)}")) from None
+        ways = {name: self._means(name, lacking) for name in self._names}
+        if WATCH in ways.values() or self._processors:
+            census.check()
+        if ways.get("pids") != CGROUP:
+            is_held = kernel_counts_tasks(self._host, lacking)
+            self._tasks = tasks.TaskWatch(policy.pids or DEFAULT_PIDS, record, end, is_held=is_held)
+        if policy.mem and ways["mem"] == WATCH:
+            from chimera.isolation.limits.memory import MemoryWatch
+
+            self._memory = MemoryWatch(policy.mem, census, record, end)
+        if policy.disk:
+            from chimera.isolation.limits.disk import DiskWatch
+
+            self._disk = DiskWatch(policy.disk, workspace, census, record, end)
+        self._needs_census = bool(self._memory or self._processors or self._disk)
+        self._needs_census |= bool(self._tasks and policy.pids)
+        loop.after(_OFTEN, self._look)
+
+    def _look(self) -> None:
+        began, self._idle_timer = time.monotonic(), None
+        if self._controls:
+            self._controls.look()
+        guests = []
+        if self._tasks and (self._needs_census or self._tasks.is_near()):
+            guests = self._tasks.look(self._census)
+        elif self._needs_census:
+            guests = self._census.take()
+        if self._memory:
+            self._memory.look(guests)
+        if self._processors:
+            tasks.keep_on(self._processors, guests)
+        rest = min(max(_REST_PER_WORK * (time.monotonic() - began), _OFTEN), _LONGEST_REST)
+        if self._disk:
+            self._disk.look()
+        if guests:
+            self._busy_at = began
+        if (self._disk and self._disk.is_urgent) or (self._memory and self._memory.is_suspicious):
+            self._loop.after(_AT_ONCE, self._look)
+        elif not self._needs_census:
+            self._loop.after(_SELDOM, self._look)
+        elif began > self._busy_at + _IDLE_AFTER:
+            self._idle_timer = self._loop.after(_SELDOM, self._look)
+        else:
+            self._loop.after(rest, self._look)
+
+    def warnings(self) -> list[str]:
+        """A command is about to start, or has ended. Usually this only reads a few counters."""
+        if not self._hits:
+            return []
+        if not self._is_closed:
+            self._busy_at = time.monotonic()
+            if self._idle_timer:
+                self._loop.cancel(self._idle_timer)
+                self._idle_timer = None
+                self._loop.after(_OFTEN, self._look)
+            if self._controls:
+                self._controls.look()
+            if self._tasks and self._policy.pids:
+                self._tasks.look_between_commands(self._census)
+            if self._disk:
+                self._disk.look(to_the_end=True)
+        return self._hits.lines()
+
+    def _drop_cgroup(self) -> None:
+        if self._cgroup:
+            self._cgroup.close()
+            self._cgroup = None
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._controls:
+            self._controls.close()
+        if self._memory:
+            self._memory.close()
+        self._drop_cgroup()
+
+
+def check_out_of_reach(situation: SandboxSpec) -> None:
+    """The cgroup's files are the user's own. /sys is read-only, but they may show elsewhere too."""
+    if exposed := cgroup.exposed_by(situation):
+        raise SetupError(
+            f"--rw {text.show(exposed[0])} would let guests lift their limits through the "
+            f"cgroups at {text.show(exposed[1])}; grant a narrower folder"
+        )

@@ -1,0 +1,1 @@
+"""Connections from the host to the outside, direct or through a proxy."""

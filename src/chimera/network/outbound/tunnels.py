@@ -1,0 +1,158 @@
+"""Asks a proxy for a connection: by CONNECT, or by SOCKS 4, 4a or 5 (RFC 1928 and 1929)."""
+
+from __future__ import annotations
+
+import asyncio
+import errno
+import socket
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from chimera.network.outbound.proxies import Proxy
+from chimera.network.tcp import sniffing
+from chimera.policy import hosts
+from chimera.policy.hosts import Target
+
+if TYPE_CHECKING:
+    from chimera.network.enforcer import Enforcer
+    from chimera.network.http.transport import Transport
+    from chimera.network.http.trust import HostTrust
+
+SOCKS_IPV4, SOCKS_NAME, SOCKS_IPV6 = 1, 3, 4
+_NO_LOGIN, _PASSWORD = 0, 2
+_GRANTED = 90  # in SOCKS 4
+_LOGIN_NEEDED = "give its URL the right login, as in {}://USER:PASSWORD@HOST:PORT"
+
+
+class DeclinedError(OSError):
+    """The proxy was reached, and does not make the connection."""
+
+    def __init__(self, why: str) -> None:
+        super().__init__(errno.ECONNREFUSED, why)
+
+
+async def receive(stream: socket.socket, size: int) -> bytes:
+    """Just so many bytes. What follows them stays unread."""
+    data = b""
+    while len(data) < size:
+        if not (more := await asyncio.get_running_loop().sock_recv(stream, size - len(data))):
+            raise OSError(errno.ECONNRESET, "it hung up")
+        data += more
+    return data
+
+
+async def receive_head(stream: socket.socket) -> bytes:
+    """The head of an HTTP message, or nothing. What follows it stays unread."""
+    seen = await sniffing.peek(stream, lambda data: b"\r\n\r\n" in data)
+    return stream.recv(seen.find(b"\r\n\r\n") + 4) if b"\r\n\r\n" in seen else b""
+
+
+async def receive_socks_address(stream: socket.socket, kind: int) -> tuple[bytes, int]:
+    size = {SOCKS_IPV4: 4, SOCKS_IPV6: 16}.get(kind) or (await receive(stream, 1))[0]
+    return await receive(stream, size), int.from_bytes(await receive(stream, 2))
+
+
+async def request(line: socket.socket, proxy: Proxy, target: Target) -> None:
+    """Raises OSError."""
+    if not proxy.is_socks:
+        await _connect(line, proxy, target)
+    elif proxy.scheme.startswith("socks4"):
+        await _socks4(line, proxy, target)
+    else:
+        await _socks5(line, proxy, target)
+
+
+async def _ask(line: socket.socket, message: bytes, size: int) -> bytes:
+    await asyncio.get_running_loop().sock_sendall(line, message)
+    return await receive(line, size)
+
+
+async def _connect(line: socket.socket, proxy: Proxy, target: Target) -> None:
+    import h11
+
+    client, where = h11.Connection(h11.CLIENT), str(target).encode()
+    headers = [(b"host", where), *proxy.headers.items()]
+    head = client.send(h11.Request(method=b"CONNECT", target=where, headers=headers))
+    await asyncio.get_running_loop().sock_sendall(line, head)
+    client.receive_data(await receive_head(line))
+    try:
+        status = getattr(client.next_event(), "status_code", None)
+    except h11.ProtocolError:
+        status = None
+    if status == 407:
+        raise DeclinedError(f"it answered 407; {_LOGIN_NEEDED.format(proxy.scheme)}")
+    if not status or not 200 <= status < 300:
+        raise DeclinedError(f"it answered {status}" if status else "it did not answer in HTTP")
+
+
+async def _socks4(line: socket.socket, proxy: Proxy, target: Target) -> None:
+    address, user = hosts.address_of(target.host), proxy.login[0] if proxy.login else b""
+    if address and address.version == 4:
+        where = address.packed + user + b"\0"
+    else:
+        where = b"\0\0\0\1" + user + b"\0" + target.host.encode() + b"\0"
+    reply = await _ask(line, b"\4\1" + target.port.to_bytes(2) + where, 8)
+    if reply[1] != _GRANTED:
+        raise DeclinedError(f"it answered with the SOCKS error {reply[1]}")
+
+
+async def _socks5(line: socket.socket, proxy: Proxy, target: Target) -> None:
+    methods = [_NO_LOGIN, _PASSWORD] if proxy.login else [_NO_LOGIN]
+    version, method = await _ask(line, bytes([5, len(methods), *methods]), 2)
+    if version != 5:
+        raise DeclinedError("it did not answer in SOCKS 5")
+    is_let_in = method == _NO_LOGIN
+    if method == _PASSWORD and proxy.login:
+        login = b"\1" + b"".join(_counted(each) for each in proxy.login)
+        is_let_in = (await _ask(line, login, 2))[1] == 0
+    if not is_let_in:
+        raise DeclinedError(f"it refused the login; {_LOGIN_NEEDED.format(proxy.scheme)}")
+    if address := hosts.address_of(target.host):
+        where = bytes([SOCKS_IPV4 if address.version == 4 else SOCKS_IPV6]) + address.packed
+    else:
+        where = bytes([SOCKS_NAME]) + _counted(target.host.encode())
+    _, error, _, kind = await _ask(line, b"\5\1\0" + where + target.port.to_bytes(2), 4)
+    if error:
+        raise DeclinedError(f"it answered with the SOCKS error {error}")
+    await receive_socks_address(line, kind)
+
+
+def _counted(word: bytes) -> bytes:
+    return bytes([len(word[:255])]) + word[:255]
+
+
+async def decrypted(
+    line: socket.socket, name: str, trust: HostTrust, gate: Enforcer
+) -> socket.socket:
+    """Starts TLS with a proxy, and returns a socket that carries the plain text. Owns `line`."""
+    from chimera.network.http import upstream
+    from chimera.network.http.messages import FailedError
+    from chimera.network.http.transport import Transport
+
+    outer = Transport(line)
+    try:
+        await upstream.secure(outer, trust, name)
+        ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+    except BaseException as error:
+        outer.close()
+        if isinstance(error, FailedError):
+            raise OSError(errno.ECONNREFUSED, str(error)) from None
+        raise
+    inner = Transport(ours)
+    upload, download = gate.spawn(_copy(inner, outer)), gate.spawn(_copy(outer, inner))
+    download.add_done_callback(lambda _: upload.cancel())
+    upload.add_done_callback(lambda _: download.add_done_callback(close))
+
+    def close(_: object) -> None:
+        inner.close()
+        outer.close()
+
+    return theirs
+
+
+async def _copy(source: Transport, sink: Transport) -> None:
+    with suppress(OSError):
+        while data := await source.read():
+            sink.write(data)
+            await sink.drain()
+    await sink.end()

@@ -1,0 +1,1 @@
+"""Carries guests' TCP connections."""

@@ -1,0 +1,1 @@
+"""What each coding agent needs: its files, its logins and its API."""

@@ -1,0 +1,303 @@
+"""From the policy and the list of well-known credentials to real paths.
+
+Finds the git indexes that may list hidden files.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Collection, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from chimera import paths
+from chimera.linux import dirfd, host, mounts
+from chimera.policy import secrets
+from chimera.policy.agents import directories
+from chimera.policy.visibility import homes, ssh, tool_paths
+from chimera.policy.visibility.closed import Visibility
+
+if TYPE_CHECKING:
+    from chimera.policy.options import Policy
+if TYPE_CHECKING:
+    pass
+
+
+DIRECTORY, FILE, MISSING = "folder", "file", "missing"
+_MOST_LOOKED_AT = 200
+_IN_SHARED = (
+    (tool_paths.CONFIG, secrets.IN_CONFIG),
+    (tool_paths.DATA, secrets.IN_DATA),
+    (tool_paths.CACHE, secrets.IN_CACHE),
+    (tool_paths.STATE, secrets.IN_STATE),
+)
+
+
+class Hidden(NamedTuple):
+    kinds: dict[bytes, str]
+    """Each path that an engine must hide, free of symlinks, and what is to stand in its place.
+
+    With MISSING the guest finds nothing there, whatever the host has. None lies within another.
+    """
+    protected: tuple[bytes, ...]
+    """What `apply` leaves alone: those, symlinks to them, and credentials in closed folders."""
+    credentials: tuple[bytes, ...]
+    """The existing paths that are hidden by default, which `--show` would reveal."""
+    state: tuple[bytes, ...]
+    """Chimera's state folder, by every path that leads to it."""
+    asked: frozenset[bytes] = frozenset()
+    """The paths that --hide names or matches."""
+    visibility: Visibility = Visibility()
+
+    def shows(self, path: bytes) -> bool:
+        return self.visibility.shows(path) and not paths.enclosing(path, self.kinds)
+
+
+class _PathResolver:
+    """Resolves paths, most of which don't exist, with one look at each folder on the way."""
+
+    def __init__(self) -> None:
+        self.links: list[bytes] = []
+        self._known = {paths.ROOT: (paths.ROOT, DIRECTORY)}
+
+    def find(self, path: bytes) -> tuple[bytes, str]:
+        found = self._known.get(path)
+        if found is None:
+            above, _, name = path.rpartition(b"/")
+            folder, kind = self._known.get(above) or self.find(above or paths.ROOT)
+            real = path if folder == above != paths.ROOT else paths.join(folder, name)
+            found = self._known[path] = self._look(real) if kind == DIRECTORY else (real, MISSING)
+        return found
+
+    def _look(self, path: bytes) -> tuple[bytes, str]:
+        if not os.access(path, os.F_OK, follow_symlinks=False):
+            return path, MISSING
+        try:
+            mode = os.lstat(path).st_mode
+            if stat.S_ISLNK(mode):
+                path = os.path.realpath(path)
+                mode = os.stat(path).st_mode
+        except OSError:
+            return path, MISSING
+        return path, DIRECTORY if stat.S_ISDIR(mode) else FILE
+
+    def hide(self, path: bytes) -> tuple[bytes, str]:
+        real, kind = self.find(path)
+        if real != path:
+            folder, name = paths.split(path)
+            link = paths.join(self.find(folder)[0], name)
+            if link != real:
+                self.links.append(link)
+        return real, kind
+
+
+def _credentials(
+    policy: Policy, finder: _PathResolver, visibility: Visibility, needed: Iterable[bytes]
+) -> dict[bytes, str]:
+    """All but those that --show names exactly. To show a folder above one is not to name it."""
+    own = homes.own()
+    pending = [
+        (path, False) for path in (*_well_known(own, visibility), *_others_logins(policy, own))
+    ]
+    pending += [
+        (entry.path, False)
+        for folder in visibility.installations
+        for entry in dirfd.entries(folder)[:_MOST_LOOKED_AT]
+        if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
+        if not os.access(entry.path, os.X_OK)
+    ]
+    pending += [(path, True) for path in _transcripts(policy, own, visibility)]
+    named = set(policy.show)
+    revealed = named.intersection(finder.find(path)[0] for path, _ in pending) if named else ()
+    with_needed = named.union(finder.find(path)[0] for path in needed)
+    kinds: dict[bytes, str] = {}
+    while pending:
+        path, is_transcript = pending.pop()
+        real, kind = finder.hide(path)
+        spared = with_needed if is_transcript else named
+        if real in kinds or real in spared or (revealed and paths.enclosing(real, revealed)):
+            continue
+        if kind == DIRECTORY and any(paths.within(each, real) for each in spared):
+            pending += [(entry.path, is_transcript) for entry in dirfd.entries(real)]
+        elif kind != MISSING and (is_transcript or secrets.is_history(path)):
+            # Its program must be able to begin a new one. Below --rw only a cover can hide it.
+            kinds[real] = kind if paths.enclosing(real, policy.sources("rw")) else MISSING
+        else:
+            kinds[real] = kind
+            if kind == DIRECTORY:
+                pending += [(link, False) for link in _links_out(real)]
+    return kinds
+
+
+def find(
+    policy: Policy,
+    state: bytes,
+    table: dict[bytes, mounts.Mount],
+    visibility: Visibility = Hidden.visibility,
+    needed: Iterable[bytes] = (),
+) -> Hidden:
+    """`needed` has the conversations that the policy's agent is to find among its others."""
+    finder = _PathResolver()
+    kinds = _credentials(policy, finder, visibility, needed)
+    credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
+    asked = dict(map(finder.hide, _asked_for(policy, state)))
+    kinds.update(asked)
+    kinds[state] = DIRECTORY
+
+    devices = [mount.device for mount in table.values()]
+    bound = {point for point, mount in table.items() if devices.count(mount.device) > 1}
+    for path in list(kinds) if bound else ():
+        if paths.enclosing(path, table) in bound:
+            kinds.update(map(finder.find, mounts.aliases(path, table)))
+
+    holding = {path for path, kind in kinds.items() if kind != FILE}
+    within = {above for above in paths.above(kinds) if paths.enclosing(above, holding)}
+    outermost = {
+        path: kind
+        for path, kind in kinds.items()
+        if not within or path == paths.ROOT or paths.parent(path) not in within
+    }
+    states = (state, *mounts.aliases(state, table))
+    # In a closed folder a path is absent already, but an earlier run may have made it anew.
+    covered = {
+        path: kind if visibility.shows(path) else MISSING
+        for path, kind in outermost.items()
+        if path in asked or visibility.shows(path)
+    }
+    protected = (*outermost, *finder.links)
+    return Hidden(covered, protected, credentials, states, frozenset(asked), visibility)
+
+
+def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
+    """A path could be meant as the host's or as the guest's, so both are hidden."""
+    plain, wanted = list(policy.hide), list(policy.hide_patterns)
+    if (plain or wanted) and (policy.rootfs or policy.mapped):
+        from chimera.policy.visibility.places import Places
+
+        places = Places(policy)
+        plain += filter(None, [places.to_host(places.follow(path)) for path in plain])
+        for top, pattern in policy.hide_patterns:
+            if (source := places.to_host(places.follow(top))) not in (None, top):
+                wanted.append((source or top, pattern))
+    if wanted:
+        from chimera.policy.visibility import patterns
+
+        plain += patterns.expand(wanted, {state, b"/proc", b"/sys", b"/dev", *plain})
+    return plain
+
+
+def _named_in(folder: bytes, names: Iterable[bytes], visibility: Visibility) -> list[bytes]:
+    """In a closed folder, what is missing now stays absent, and most of these are missing."""
+    prefix = paths.join(folder, b"")
+    if not visibility.shows_whole(os.path.realpath(folder) if os.path.exists(folder) else folder):
+        try:
+            listed = set(os.listdir(folder))
+            names = [name for name in names if name.partition(b"/")[0] in listed]
+        except FileNotFoundError:
+            return []
+        except OSError:
+            pass  # It may still be searched.
+    return [prefix + name for name in names]
+
+
+def _well_known(own_homes: set[bytes], visibility: Visibility) -> Iterator[bytes]:
+    environ = host.variables()
+    for home in own_homes:
+        yield from _named_in(home, secrets.IN_HOME, visibility)
+        for (_, usual), names in _IN_SHARED:
+            yield from _named_in(paths.join(home, usual), names, visibility)
+        yield from ssh.private_files(home)
+    moved = [(variable, rest) for variable, rest in secrets.MOVED_BY if variable in environ]
+    for (variable, _), names in _IN_SHARED:
+        moved += [(variable, b"/" + name) for name in names] if variable in environ else []
+    for variable, rest in moved:
+        for value in environ[variable].split(b":"):
+            if value.startswith(b"/") and not value.startswith(b"/dev/"):
+                yield paths.normal(b"/" + value + rest)
+    if os.geteuid() == 0:
+        yield from [
+            entry.path for entry in dirfd.entries(b"/etc/ssh") if entry.name.endswith(b"_key")
+        ]
+
+
+def _transcripts(policy: Policy, own_homes: set[bytes], visibility: Visibility) -> list[bytes]:
+    return [
+        paths.join(paths.normal(folder), name)
+        for agent, names in secrets.AGENT_HISTORIES.items()
+        for folder in agent_directories(agent, policy.env, own_homes)
+        if os.path.lexists(folder) or visibility.shows(paths.normal(folder))
+        for name in names
+    ]
+
+
+def agent_directories(
+    agent: str, env: tuple[bytes, ...], own_homes: Collection[bytes]
+) -> list[bytes]:
+    """Its usual ones, and all that the host's variables or a policy's `env` have moved it to."""
+    found = directories.candidates(agent, os.environb, own_homes)
+    for name, _, value in (entry.partition(b"=") for entry in env):
+        found += directories.candidates(agent, {name: value}, ())
+    return found
+
+
+def _others_logins(policy: Policy, own_homes: set[bytes]) -> Iterator[bytes]:
+    if "claude" not in policy.agent:
+        for folder in directories.console_candidates(os.environb, own_homes):
+            yield paths.normal(folder + b"/credentials")
+    for agent, names in directories.LOGINS.items():
+        for folder in (
+            () if agent in policy.agent else agent_directories(agent, policy.env, own_homes)
+        ):
+            folder = paths.normal(folder)
+            yield from [paths.join(folder, name) for name in names]
+            # Signing in with a Console account puts a key among the settings, and their copies.
+            for settings in (folder + b".json", folder + b"/.claude.json") * (agent == "claude"):
+                if _holds(settings, (b'"primaryApiKey"',)):
+                    yield from (settings, settings + b".backup", paths.join(folder, b"backups"))
+
+
+def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
+    """Dotfile managers keep the real file elsewhere, and profiles get moved to another disk.
+
+    Two levels are looked at. A link to a folder counts only on the first: deeper ones lead to
+    such places as Downloads.
+    """
+    found = []
+    for entry in dirfd.entries(folder)[:_MOST_LOOKED_AT]:
+        if deeper and entry.is_dir(follow_symlinks=False):
+            found += _links_out(entry.path, deeper=False)
+        elif entry.is_symlink():
+            target = os.path.realpath(entry.path)
+            is_secret = os.path.isfile(target) or (deeper and os.path.isdir(target))
+            needed = paths.within(host.home(), target) or paths.within(target, b"/usr")
+            if is_secret and not needed and str(os.stat(target).st_uid) in homes.own_users():
+                found.append(entry.path)
+    return found
+
+
+def _holds(path: bytes, marks: tuple[bytes, ...]) -> bool:
+    content = ssh.read_settings(path)
+    return any(mark in content for mark in marks)
+
+
+def is_missing_at(path: bytes, mark: bytes) -> bool:
+    """Whether the host lacks the last name on the path that holds `mark`."""
+    start, _, rest = path.rpartition(mark)
+    return not os.path.lexists(start + mark + rest.partition(b"/")[0])
+
+
+def by_work_tree(hidden: Hidden) -> dict[bytes, set[bytes]]:
+    """The work trees that the guest has, each with the names of what is hidden in it."""
+    existing = {path for path, kind in hidden.kinds.items() if kind != MISSING}
+    existing.update(path for path in hidden.credentials if path in hidden.kinds)
+    existing.difference_update(hidden.state)
+    shown = (
+        folder for folder in paths.above(existing) if hidden.shows(paths.join(folder, b".git"))
+    )
+    tops = {folder for folder in shown if os.access(paths.join(folder, b".git"), os.F_OK)}
+    found: dict[bytes, set[bytes]] = {}
+    for path in existing if tops else ():
+        top = paths.enclosing(paths.parent(path), tops)
+        if top and not paths.within(path, paths.join(top, b".git")):
+            found.setdefault(top, set()).add(paths.relative(path, top))
+    return found

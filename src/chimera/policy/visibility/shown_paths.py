@@ -1,0 +1,397 @@
+"""Works out what a guest is shown of homes and drives: the project, and what its tools need.
+
+Only what the user wrote counts: options, variables and the files in home. A guest can write in the
+project and below --rw, so no symlink there is followed, and no file there is read.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+from collections.abc import Container, Mapping
+from typing import NamedTuple
+
+from chimera import paths
+from chimera.linux import dirfd, mounts
+from chimera.policy.options import Policy
+from chimera.policy.visibility import homes, project, ssh, tool_paths
+from chimera.policy.visibility.closed import Visibility
+
+MAX_SHOWN = 2000
+_MAX_LINKS = 40
+_MAX_SETTINGS_ENTRIES = 400
+_MAX_PROGRAMS = 5000
+_MAX_INCLUDES = 50
+_MAX_WRAPPER_SIZE = 2048
+# The distribution's own, whose symlinks are many and never lead into a home.
+_PACKAGED = (b"/usr/bin", b"/usr/sbin", b"/bin", b"/sbin", b"/nix/store", b"/gnu/store")
+_PACKAGE = os.fsencode(os.path.abspath(__file__)).rsplit(b"/", 3)[0]
+
+
+class RunContext(NamedTuple):
+    """What a run is for."""
+
+    project: bytes
+    cwd: bytes
+    home: bytes
+    variables: Mapping[bytes, bytes]
+    program: bytes = b""
+    typed: tuple[bytes, ...] = ()
+    """The words of a command that the user typed. Any of them may be a path."""
+    included: tuple[bytes, ...] = ()
+    """The files that the user's settings source or include."""
+    needed: tuple[bytes, ...] = ()
+    """What the policy's agent needs."""
+
+
+def find(policy: Policy, request: RunContext, table: dict[bytes, mounts.Mount]) -> Visibility:
+    private = homes.private(table)
+    opened = {*policy.show, *policy.sources("rw")}
+    private = {folder for folder in private if not paths.enclosing(folder, opened)}
+    own = (request.project, *project.repository(request.project, request.home))
+    finder = _ShownPaths(private, request, writable={*own, *policy.sources("rw")})
+    finder.shown.update(own, opened, _granted(policy, private))
+    finder.add_tools(dict(request.variables) | _assigned(policy))
+    for path in request.needed:
+        finder.add_settings(path)
+    for path in request.included:
+        finder.add(path)
+    for word in request.typed:
+        finder.add_typed(word)
+    for path in (*policy.tmpfs, *(dest for _, _, dest in policy.mapped)):
+        finder.add_mount_point(path)
+    finder.shown.discard(os.path.realpath(homes.ALL_HOMES))  # Only --show and --rw open that.
+    found = Visibility.of(private, finder.shown, finder.kept)
+    return Visibility(found.closed, found.shown, finder.installations)
+
+
+def _granted(policy: Policy, private: set[bytes]) -> list[bytes]:
+    """The paths that options name. `--ro ~` is a restriction, and opens nothing."""
+    named = [*policy.only, *policy.cow, *policy.socket, *(src for _, src, _ in policy.mapped)]
+    named += [path for path in (*policy.ro, *policy.allow_exec) if path not in private]
+    named += [policy.rootfs] if policy.rootfs else []
+    return [path for path in named if path not in policy.imported]
+
+
+def _assigned(policy: Policy) -> dict[bytes, bytes]:
+    entries = (entry.partition(b"=") for entry in policy.env)
+    return {name: value for name, is_assigned, value in entries if is_assigned}
+
+
+class _ShownPaths:
+    def __init__(self, private: set[bytes], request: RunContext, writable: set[bytes]) -> None:
+        self.shown: set[bytes] = set()
+        self.kept: set[bytes] = set()
+        self.installations: set[bytes] = set()
+        self._private, self._request = private, request
+        # A project such as `/` holds the homes, but no guest of its can write in those.
+        self._writable = {path for path in writable if not paths.within(request.home, path)}
+        self._known: dict[bytes, tuple[bytes, int] | None] = {b"": (paths.ROOT, stat.S_IFDIR)}
+        self._shared: set[bytes] = set()
+        self._program_folders: set[bytes] = set()
+        self._visited: set[bytes] = set()
+
+    def _resolve(self, path: bytes, links: int = 0) -> tuple[bytes, int] | None:
+        """The real path and its type, or None. The symlinks on the way are shown."""
+        path = path.rstrip(b"/")
+        if path not in self._known:
+            above, _, name = path.rpartition(b"/")
+            folder = self._resolve(above, links)
+            is_folder = folder is not None and stat.S_ISDIR(folder[1])
+            self._known[path] = self._step(folder[0], name, links) if folder and is_folder else None
+        return self._known[path]
+
+    def _step(self, folder: bytes, name: bytes, links: int) -> tuple[bytes, int] | None:
+        if name in (b".", b".."):
+            if name == b"..":
+                self.kept.add(folder)
+            return folder if name == b"." else paths.parent(folder), stat.S_IFDIR
+        path = paths.join(folder, name)
+        try:
+            mode = os.lstat(path).st_mode
+            if not stat.S_ISLNK(mode):
+                return path, mode
+            if links == _MAX_LINKS or paths.enclosing(folder, self._writable):
+                return None
+            target = os.path.join(folder, os.readlink(path))
+        except (OSError, ValueError):
+            return None
+        self.shown.add(path)
+        return self._resolve(target, links + 1)
+
+    def _real(self, path: bytes) -> bytes | None:
+        is_sound = path.startswith(b"/") and path.count(b"/") < 200
+        found = self._resolve(path) if is_sound else None
+        return found[0] if found else None
+
+    def _is_shared(self, path: bytes) -> bool:
+        """Whether it holds much more than one tool's files."""
+        top = paths.enclosing(path, self._private)
+        if top is None or path in self._shared:
+            return top is not None
+        rest = paths.relative(path, top)
+        if top == homes.ALL_HOMES:  # another user's
+            rest = rest.partition(b"/")[2]
+        return not rest or rest in tool_paths.SHARED or paths.within(self._request.home, path)
+
+    def add(self, path: bytes) -> bytes | None:
+        """Show one thing that a tool needs. Returns its real path, if that is now shown."""
+        real = self._real(path)
+        if real is None or self._is_shared(real) or len(self.shown) >= MAX_SHOWN:
+            return None
+        if paths.enclosing(real, self._private):
+            self.shown.add(real)
+        return real
+
+    def add_tools(self, variables: Mapping[bytes, bytes]) -> None:
+        home = self._request.home
+        for name in (b"HOME", b"PWD"):  # for the symlinks by which the user knows these
+            self._real(variables.get(name, b""))
+        bases = {tool_paths.HOME: [home]}
+        for base in (tool_paths.CONFIG, tool_paths.CACHE, tool_paths.DATA, tool_paths.STATE):
+            spelled = (paths.join(home, base[1]), variables.get(base[0], b""))
+            bases[base] = list({real for real in map(self._real, spelled) if real})
+            self._shared.update(bases[base])
+        self.kept |= self._shared
+        for table, add in (
+            (tool_paths.TOOLCHAINS, self.add),
+            (tool_paths.SETTINGS, self.add_settings),
+        ):
+            for base, names in table.items():
+                for folder in bases[base]:
+                    for path in _present(folder, names.split()):
+                        add(path)
+        for places, variable, keys in tool_paths.PATH_KEYS:
+            files = [paths.join(folder, name) for base, name in places for folder in bases[base]]
+            self._add_named_in([*files, variables.get(variable, b"")], keys.split())
+        self._add_ssh_settings(home)
+        self._add_named_by(variables)
+        for path in (*tool_paths.SYSTEM_LINKS, _PACKAGE):
+            self.add(path)
+        for folder in (*variables.get(b"PATH", b"").split(b":"), paths.join(home, b".local/bin")):
+            self._add_program_folder(folder)
+        self._add_program(os.fsencode(sys.executable))
+        self.add(os.fsencode(sys.base_prefix))
+        if b"/" in self._request.program:
+            self._add_program(os.path.join(self._request.cwd, self._request.program))
+
+    def _add_named_by(self, variables: Mapping[bytes, bytes]) -> None:
+        for name in tool_paths.PATH_VARIABLES.intersection(variables):
+            for path in variables[name].split(b":"):
+                self.add(path)
+        for name, parts in tool_paths.PARTS_OF.items():
+            for path in filter(None, variables.get(name, b"").split(b":")):
+                for part in parts:
+                    self.add(paths.join(path, part))
+        for name in tool_paths.PROGRAM_VARIABLES:
+            self._add_program(variables.get(name, b"").partition(b" ")[0])
+
+    def add_settings(self, path: bytes) -> None:
+        """A dotfile manager makes a symlink of a folder, or of each file in it."""
+        pending, room = [self.add(path)], _MAX_SETTINGS_ENTRIES
+        for folder in pending:
+            if folder is None or room <= 0 or paths.enclosing(folder, self._writable):
+                continue
+            entries = dirfd.entries(folder)[:room]
+            room -= len(entries) + 1
+            for entry in entries:
+                if entry.is_symlink():
+                    pending.append(self.add(entry.path))
+                elif entry.is_dir() and entry.name != b".git":
+                    pending.append(entry.path)
+
+    def _add_named_in(self, files: list[bytes], keys: list[bytes]) -> None:
+        for file in files:
+            real = self._real(file)
+            if real is None or paths.enclosing(real, self._writable):
+                continue
+            for key, value in _assignments(ssh.read_settings(real), keys):
+                path = _expanded(value, self._request.home)
+                if key == b"path" and len(files) < _MAX_INCLUDES:  # git's include
+                    files.append(path := os.path.join(paths.parent(file), path))
+                self.add(path)
+
+    def _add_ssh_settings(self, home: bytes) -> None:
+        folder = paths.join(home, b".ssh")
+        if self._real(folder):
+            included, _ = ssh.configuration(folder + b"/config", home)
+            for path in (
+                *included,
+                *(e.path for e in dirfd.entries(folder) if e.name[-4:] == b".pub"),
+            ):
+                self.add(path)
+
+    def _add_program_folder(self, spelled: bytes) -> None:
+        """One on the PATH, with the installations of the programs in it."""
+        folder = self.add(spelled)
+        if folder is None or folder in self._program_folders:
+            return
+        self._program_folders.add(folder)
+        top = paths.enclosing(folder, self._private)
+        if paths.enclosing(folder, (*self._writable, *_PACKAGED)):
+            return
+        is_installed = self._add_installation(folder)
+        if top in tool_paths.DRIVES and not is_installed:
+            return  # Under WSL the PATH has Windows's folders, which take seconds to list.
+        for entry in dirfd.entries(folder)[:_MAX_PROGRAMS]:
+            if entry.is_symlink():
+                if not is_installed or _leads_out(entry.path):
+                    self._add_program(entry.path)
+            elif top and not is_installed:
+                self._add_run_by(entry.path)
+
+    def _add_program(self, spelled: bytes) -> None:
+        real = self._real(spelled)
+        if real is None or paths.enclosing(real, (*self._writable, *_PACKAGED)):
+            return
+        # A virtual environment's interpreter is a symlink to another installation's.
+        beside = self._real(os.path.dirname(spelled))
+        if real in self._visited or not os.path.isfile(real):
+            if beside:
+                self._add_installation(beside)
+            return
+        self._visited.add(real)
+        self.add(real)
+        for folder in {beside or real, paths.parent(real)}:
+            self._add_installation(folder)
+        if paths.enclosing(real, self._private):
+            self._add_package(real)
+            self._add_run_by(real)
+
+    def _add_package(self, program: bytes) -> None:
+        """An npm package needs those beside it, and an unpacked archive the rest of its folder."""
+        top, found, _ = program.partition(b"/node_modules/")
+        folder = paths.parent(program)
+        if found:
+            self.add(top + b"/node_modules")
+        elif os.access(program, os.X_OK):
+            self._add_if_installation(folder)
+
+    def _add_if_installation(self, folder: bytes) -> bool:
+        is_dotted = _is_in_dot_folder(folder, self._request.home)
+        if self._is_shared(folder) or not (
+            is_dotted or _has(folder, tool_paths.INSTALLATION_MARKS)
+        ):
+            return False
+        is_tools_top = is_dotted and self._is_shared(paths.parent(folder))
+        is_mixed = is_tools_top or _has(folder, tool_paths.CHECKOUT_MARKS)
+        if is_mixed and not _has(folder, (b"pyvenv.cfg", b"conda-meta")):
+            for entry in dirfd.entries(folder)[:_MAX_PROGRAMS]:
+                is_code = entry.name.endswith(tool_paths.CODE_ENDINGS) or os.access(
+                    entry.path, os.X_OK
+                )
+                if entry.name in tool_paths.INSTALLATION_PARTS or (is_code and not entry.is_dir()):
+                    self.add(entry.path)
+        else:
+            self.add(folder)
+            self.installations.add(folder)
+        return True
+
+    def _add_run_by(self, script: bytes) -> None:
+        """Its interpreter, and for a short wrapper the programs that it names."""
+        try:
+            fd = os.open(script, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+            try:
+                start = os.read(fd, _MAX_WRAPPER_SIZE)
+            finally:
+                os.close(fd)
+        except OSError:
+            return
+        first, _, rest = start.partition(b"\n")
+        if not first.startswith(b"#!") or not (words := first[2:].split()):
+            return
+        self._add_program(words[0])
+        if words[-1].endswith(b"sh") and len(start) < _MAX_WRAPPER_SIZE:
+            for word in rest.translate(None, b"\"'").replace(b"\0", b" ").split():
+                path = _expanded(word, self._request.home)
+                if path.startswith(b"/") and os.access(path, os.X_OK) and os.path.isfile(path):
+                    self._add_program(path)
+
+    def _add_installation(self, folder: bytes) -> bool:
+        """The one that a folder of programs belongs to. Returns whether there is one."""
+        prefix, name = paths.split(folder)
+        if prefix in self._visited:
+            return True
+        if name not in tool_paths.PROGRAM_DIRECTORIES or paths.enclosing(folder, self._writable):
+            return False
+        if not paths.enclosing(prefix, self._private) or self._is_shared(prefix):
+            return self._add_base_python(prefix)
+        if not self._add_if_installation(prefix):
+            return False
+        self._visited.add(prefix)
+        self._add_base_python(prefix)
+        return True
+
+    def _add_base_python(self, prefix: bytes) -> bool:
+        settings = ssh.read_settings(paths.join(prefix, b"pyvenv.cfg"))
+        self._visited.update([prefix] if settings else ())
+        for _, folder in _assignments(settings, (b"home",)):
+            if real := self.add(folder):
+                self._add_installation(real)
+        return bool(settings)
+
+    def add_typed(self, word: bytes) -> None:
+        """A whole word, or what follows `=` or `@` in one."""
+        # A glob brings the names of a guest's files, such as `a=..`, but those hold no slash.
+        inner = [word.partition(mark)[2] for mark in (b"=", b"@")]
+        for spelled in (word, *(_expanded(w, self._request.home) for w in inner if b"/" in w)):
+            if not spelled or b"\n" in spelled:
+                continue
+            path = os.path.join(self._request.cwd, spelled)
+            if real := self._real(path):
+                self.shown.add(real)
+            elif folder := self._real(os.path.dirname(path.rstrip(b"/"))):
+                self.kept.add(folder)  # A file is to be made there.
+
+    def add_mount_point(self, path: bytes) -> None:
+        """The mount covers whatever the host has there."""
+        real = next(filter(None, map(self._real, (path, *paths.ancestors(path)))))
+        (self.kept if os.path.isdir(real) else self.shown).add(real)
+
+
+def _is_in_dot_folder(folder: bytes, home: bytes) -> bool:
+    """Installers make folders such as ~/.tool and ~/.local/share/tool. People make the others."""
+    if not (paths.within(folder, home) and paths.relative(folder, home).startswith(b".")):
+        return False
+    inside = (each for each in (folder, *paths.ancestors(folder)) if len(each) > len(home))
+    return not any(_has(each, (b".git",)) for each in inside)
+
+
+def _has(folder: bytes, names: tuple[bytes, ...]) -> bool:
+    return any(os.path.lexists(paths.join(folder, name)) for name in names)
+
+
+def _leads_out(link: bytes) -> bool:
+    """Of the installation that holds the link's folder."""
+    try:
+        return os.readlink(link).startswith((b"/", b"../.."))
+    except OSError:
+        return False
+
+
+def _present(folder: bytes, names: list[bytes]) -> list[bytes]:
+    """Those whose first part exists. One listing costs less than a look at each."""
+    try:
+        listed = set(os.listdir(folder))
+    except OSError:
+        listed = {name.partition(b"/")[0] for name in names}
+    return [paths.join(folder, name) for name in names if name.partition(b"/")[0] in listed]
+
+
+def _assignments(settings: bytes, keys: Container[bytes]) -> list[tuple[bytes, bytes]]:
+    found = []
+    for line in settings.splitlines():
+        key, _, value = line.partition(b"=")
+        if line.lstrip().startswith(b"<"):
+            key, _, value = line.lstrip()[1:].partition(b"</")[0].partition(b">")
+        if (key := key.strip().lower()) in keys:
+            found.append((key, value.partition(b" #")[0].partition(b" ;")[0].strip().strip(b"\"'")))
+    return found
+
+
+def _expanded(path: bytes, home: bytes) -> bytes:
+    for short in (b"~/", b"$HOME/", b"${HOME}/", b"${user.home}/"):
+        if path.startswith(short):
+            return paths.join(home, path[len(short) :])
+    return path

@@ -1,1 +1,0 @@
-"""One run from start to end: a workspace, an engine, the walls and a supervisor, put together."""

@@ -1,0 +1,129 @@
+"""Keeps a workspace's base records while its sandbox runs, and closes them afterwards."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from chimera import paths
+from chimera.linux import dirfd
+from chimera.supervisor.copies import CopyRefresher
+from chimera.workspace import host_snapshot
+from chimera.workspace.tree import Tree
+
+if TYPE_CHECKING:
+    from chimera.linux.loop import Loop
+    from chimera.workspace.bases import Bases
+    from chimera.workspace.bases.recorder import BaseRecorder
+    from chimera.workspace.changes import Delta
+    from chimera.workspace.progress import Progress
+    from chimera.workspace.store import WorkspaceDir
+
+_FIRST_SWEEP = 1.0
+# A short run pays for reading no more of the project than this many files.
+_FIRST_ORIGINALS = 256
+_SYNC_MANIFEST_AFTER = 0.25
+# A sweep is followed by this many times its own length of rest.
+_REST = 30
+
+
+class BaseTracker:
+    def __init__(
+        self, loop: Loop, workspace: WorkspaceDir, refresh_view: Callable[[], object] = tuple
+    ) -> None:
+        self._loop, self._workspace = loop, workspace
+        self._bases: Bases | None = None
+        self._noting: tuple[Tree, dirfd.DirCache, BaseRecorder] | None = None
+        manifest = workspace.manifest
+        self._witness = host_snapshot.HostSnapshot(manifest.began)
+        others = [manifest.cwd, manifest.home, os.path.realpath(b"/tmp")]
+        git_folder = host_snapshot.git_directory(manifest.project)
+        others += [] if paths.within(git_folder, manifest.project) else [git_folder]
+        self._witness.anchor([manifest.project, *others])
+        try:
+            # No ctime can vouch for the anchors if the run is killed and their folders are busy.
+            list(self._witness.save(workspace.fd))
+        except OSError:
+            pass  # With less proof, apply reports more conflicts.
+        loop.idle_task(self._witness.survey(manifest.project, others))
+        reading = host_snapshot.read_originals(self._witness, manifest)
+        loop.idle_task(itertools.islice(reading, _FIRST_ORIGINALS))
+        loop.after(_FIRST_SWEEP, lambda: loop.idle_task(reading))
+        self.copies = CopyRefresher(
+            loop, workspace, self._witness, refresh_view, self._bases_so_far
+        )
+        loop.after(_FIRST_SWEEP, lambda: loop.idle_task(self._witness.save(workspace.fd)))
+        loop.after(_FIRST_SWEEP, lambda: loop.idle_task(self._sweep()))
+        loop.after(_SYNC_MANIFEST_AFTER, self._sync_manifest_soon)
+
+    def _sync_manifest_soon(self) -> None:
+        from chimera.workspace import durability
+
+        durability.sync_manifest_soon(self._workspace)
+
+    def _sweep(self) -> Iterator[object]:
+        """The sooner a base is recorded, the less likely the user has edited the file meanwhile."""
+        started = time.thread_time()
+        try:
+            with Tree(self._workspace, locked=False) as tree, dirfd.DirCache(paths.ROOT) as host:
+                try:
+                    yield from self._recorder(tree, host).record(live=True, brief=True)
+                finally:
+                    self._bases_so_far().save()
+        finally:
+            rest = max(_FIRST_SWEEP, _REST * (time.thread_time() - started))
+            self._loop.after(rest, lambda: self._loop.idle_task(self._sweep()))
+
+    def _bases_so_far(self) -> Bases:
+        if self._bases is None:
+            from chimera.workspace.bases import Bases
+
+            self._bases = Bases(self._workspace)
+        return self._bases
+
+    def _recorder(self, tree: Tree, host: dirfd.DirCache) -> BaseRecorder:
+        from chimera.workspace.bases.recorder import BaseRecorder
+
+        hidden = frozenset(self._workspace.manifest.hidden)
+        return BaseRecorder(tree, host, self._bases_so_far(), self._witness, hidden)
+
+    def note(self, path: bytes, fate: str) -> None:
+        """An engine is about to change a path that the tree does not hold yet."""
+        if self._noting is None:
+            from chimera.workspace import durability
+
+            # An in-process guest's own `fsync` goes straight to the kernel.
+            durability.sync_manifest(self._workspace)
+            tree, host = Tree(self._workspace, locked=False), dirfd.DirCache(paths.ROOT)
+            self._noting = (tree, host, self._recorder(tree, host))
+        _, host, recorder = self._noting
+        try:
+            recorder.observe(path, fate)
+        finally:
+            host.forget()
+        self._bases_so_far().save()
+
+    def close(self) -> None:
+        self._witness.close()
+        if self._bases:
+            self._bases.close()
+        for side in self._noting[:2] if self._noting else ():
+            side.close()
+
+    def settle(self, progress: Progress, *, summarise: bool) -> list[Delta]:
+        """Call when every guest has ended. With `summarise`, returns the changes."""
+        workspace = self._workspace
+        with Tree(workspace) as tree:
+            untouched = not tree.names(paths.ROOT)
+        if untouched and not workspace.has(b"bases.jsonl"):
+            dirfd.remove_tree(workspace.fd, host_snapshot.FILE)
+            workspace.save(workspace.manifest._replace(began=0, entries=0, size=0))
+            return []
+        from chimera.workspace.view import WorkspaceView
+
+        with WorkspaceView(workspace, progress) as opened:
+            opened.settle(self._witness)
+            return opened.changes.deltas if summarise else []

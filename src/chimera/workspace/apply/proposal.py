@@ -1,0 +1,192 @@
+"""The steps of an apply, which `sequence` puts in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from chimera import paths, text
+from chimera.control import suspend
+from chimera.linux import dirfd
+from chimera.workspace import groups, store
+from chimera.workspace import view as opening
+from chimera.workspace.apply import apply_lock, commits, consent, execution, leftovers, selection
+from chimera.workspace.apply.consent import Consent
+from chimera.workspace.apply.execution import refusal as refusal
+from chimera.workspace.apply.execution import undo as undo
+from chimera.workspace.apply.steps import Plan
+from chimera.workspace.changes import Delta, in_order
+from chimera.workspace.git import listing
+from chimera.workspace.groups import ProjectPlaces
+from chimera.workspace.progress import Progress
+from chimera.workspace.review.risks import Risks
+from chimera.workspace.view import WorkspaceView
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    plan: Plan
+    left: list[Delta]
+    """What was not asked for."""
+    risks: dict[bytes, str]
+    in_scope: Callable[[bytes], bool]
+    places: ProjectPlaces
+    is_plain: bool = False
+    """It is for the project and its repository, as no paths were given."""
+    commits: list[listing.Commit] = field(default_factory=list)
+    """Those that arrive, with the ids that they have on the host."""
+    notes: list[str] = field(default_factory=list)
+    waiting: list[Delta] = field(default_factory=list)
+    """What stays in the workspace since the guest's branch is not checked out."""
+    offers_branch: bool = False
+    """Commits are held up, and could go on a new branch."""
+    is_forced: bool = False
+    files: list[Delta] = field(default_factory=list)
+    """What is taken, but for git's objects, references and indexes."""
+    skipped_files: list[Delta] = field(default_factory=list)
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.plan.taken or self.plan.steps)
+
+    @property
+    def obstacles(self) -> dict[bytes, str]:
+        return {path: obstacle.reason for path, obstacle in self.plan.obstacles.items()}
+
+    @property
+    def staying(self) -> list[Delta]:
+        """All that stays in the workspace: not asked for, skipped, hidden or waiting."""
+        return in_order([*self.left, *self.plan.skipped, *self.plan.hidden, *self.waiting])
+
+
+@contextmanager
+def applying(
+    stored: store.WorkspaceDir, progress: Progress, say: Say, *, dry_run: bool = False
+) -> Iterator[WorkspaceView]:
+    """Lock a workspace for an apply. Its sandbox stops meanwhile, unless this is a dry run."""
+    if dry_run:
+        stored.refuse_unfinished()
+        with opening.reading(stored, progress) as opened:
+            yield opened
+    else:
+        with (
+            apply_lock.held(stored.store, say),
+            suspend.suspended(stored, "apply", say),
+            recovered(stored, progress, say) as opened,
+        ):
+            yield opened
+
+
+@contextmanager
+def recovered(stored: store.WorkspaceDir, progress: Progress, say: Say) -> Iterator[WorkspaceView]:
+    """Lock a workspace, after seeing to an apply or undo that was interrupted."""
+    stored.lock()
+    execution.recover(stored, progress, say)
+    with opening.locked(stored, "apply", progress) as opened:
+        yield opened
+
+
+def places_of(opened: WorkspaceView) -> ProjectPlaces:
+    return groups.places_for(opened.stored.manifest)
+
+
+def propose(
+    opened: WorkspaceView,
+    wanted: Sequence[bytes] = (),
+    *,
+    everything: bool = False,
+    force: Consent = False,
+    branch: str | None = None,
+) -> Proposal:
+    """With `branch`, which is empty for the default name, the work goes on a new branch."""
+    changes, places = opened.changes, places_of(opened)
+    if wanted:
+        chosen = selection.by_path(changes, places, wanted)
+    else:
+        chosen = changes.deltas if everything else selection.by_default(changes, places)
+    if branch is not None:
+        return _proposal(
+            opened, places, chosen, commits.plan_branch(opened, places, chosen, branch, wanted)
+        )
+    proposal = propose_these(opened, places, chosen, force=force, named=wanted)
+    return replace(proposal, is_plain=not (wanted or everything))
+
+
+def propose_these(
+    opened: WorkspaceView,
+    places: ProjectPlaces,
+    chosen: list[Delta],
+    *,
+    force: Consent,
+    named: Sequence[bytes] = (),
+) -> Proposal:
+    """Commits that are chosen arrive without the changes that are not."""
+    return _proposal(
+        opened, places, chosen, commits.plan(opened, places, chosen, force, named), named
+    )
+
+
+def _proposal(
+    opened: WorkspaceView,
+    places: ProjectPlaces,
+    chosen: list[Delta],
+    planned: commits.Planned,
+    named: Sequence[bytes] = (),
+) -> Proposal:
+    changes, plan, wanted = opened.changes, planned.plan, set(named)
+    asked = {delta.path for delta in chosen}
+    left = [delta for delta in changes.deltas if delta.path not in asked]
+    internal = listing.internals(changes, places) | planned.in_commits
+    risks = commits.risks(changes, places, planned.commits)
+    files = [delta for delta in plan.taken if delta.path not in internal]
+    risks |= Risks(changes, places).of(files)
+    if opened.stored.manifest.suspect and (plan.swaps or plan.steps):
+        risks[opened.stored.path] = "the machine went down before this workspace was safely on disk"
+    opened.progress.end()
+
+    def in_scope(path: bytes) -> bool:
+        is_asked = not wanted or paths.enclosing(path, wanted) is not None
+        return is_asked and not (planned.held and paths.enclosing(path, planned.held))
+
+    return Proposal(
+        plan,
+        left,
+        risks,
+        in_scope,
+        places,
+        files=files,
+        skipped_files=[delta for delta in plan.skipped if delta.path not in internal],
+        commits=planned.commits,
+        notes=planned.notes,
+        waiting=planned.waiting,
+        offers_branch=planned.offers_branch,
+    )
+
+
+def warnings(opened: WorkspaceView, proposal: Proposal) -> list[str]:
+    """What the user may not expect of this apply, because of what it leaves."""
+    its, places, plain = opened.stored.manifest, proposal.places, proposal.is_plain
+    taken = proposal.plan.taken
+    plan = proposal.plan
+    left = in_order([*proposal.left, *plan.skipped, *plan.hidden])
+    found = proposal.notes + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
+    if lost := consent.lost(plan.overridden):
+        found.append(f"this overwrites the host's {', '.join(map(places.short, lost))}")
+    if plan.ignored:
+        listed = ", ".join(map(places.short, plan.ignored))
+        found.append(f"git ignores these and both sides changed them, so the host's stay: {listed}")
+    if plain and proposal.left and its.foreign and its.project != places.project:
+        found.append(
+            "this workspace was imported, so only the project that you are in counts as its own; "
+            f"it was made in {text.show(its.project)}"
+        )
+    return found
+
+
+def carry_out(opened: WorkspaceView, proposal: Proposal, say: Say) -> None:
+    if consent.lost(proposal.plan.overridden):
+        dirfd.replace_file(opened.stored.fd, store.FORCED, b"")
+    execution.apply(opened, proposal.plan, proposal.in_scope, say)

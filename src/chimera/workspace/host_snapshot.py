@@ -1,0 +1,298 @@
+"""What the project's files held when a run began, kept in memory.
+
+If the host edits one during the run, this shows what the edit was: see `revisions`.
+
+Proof of what the host looked like when a run began.
+
+An engine that cannot see a copy-up records the base later, from the host. That is sound only
+for an entry that has not changed since the run began, which its ctime shows. A ctime cannot
+show that a name was absent, or that a folder above was not swapped for another, once anything
+else in that folder has changed. For that, the project's folders are listed while the run starts.
+"""
+
+from __future__ import annotations
+
+import os
+import stat
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeAlias
+
+from chimera import jsontext, paths, text
+from chimera.linux import dirfd, host
+from chimera.workspace.tree import user_xattrs
+
+if TYPE_CHECKING:
+    from chimera.workspace.manifest import Manifest
+
+    Original: TypeAlias = tuple[os.stat_result, bytes | None, dict[str, bytes]]
+    """A file's status, its content unless that was too large, and its user xattrs."""
+if TYPE_CHECKING:
+    pass
+
+
+MAX_FILES = 4096
+MAX_FILE_SIZE = 256 << 10
+MAX_TOTAL_SIZE = 8 << 20
+GENERATED = frozenset((b"node_modules", b".venv", b"__pycache__", b".cache"))
+_SQLITE_PAGE = 512
+
+
+def read_originals(witness: HostSnapshot, manifest: Manifest) -> Iterator[None]:
+    """Fill `witness.originals` from the folders that it has listed. Yields after each file."""
+    room, queue = MAX_TOTAL_SIZE, [manifest.project]
+    hidden, visibility = frozenset(manifest.hidden), manifest.visibility
+    with dirfd.DirCache(paths.ROOT) as host:
+        for folder in queue:
+            in_use = _open_in_this_process()
+            for name in witness.names(folder) or ():
+                path = paths.join(folder, name)
+                if name == b".git" or name in GENERATED:
+                    continue
+                if path in hidden or not visibility.shows(path):
+                    continue
+                try:
+                    status = host.stat(path)
+                    if status and stat.S_ISDIR(status.st_mode):
+                        queue.append(path)
+                    elif status and stat.S_ISREG(status.st_mode) and witness.is_old(status):
+                        fits = status.st_size <= min(room, MAX_FILE_SIZE)
+                        is_read = fits and not _may_be_locked(status, in_use)
+                        found = (
+                            _read_original(host, path, status) if is_read else (status, None, {})
+                        )
+                        witness.originals[path] = found
+                        room -= len(found[1] or b"")
+                except OSError:
+                    continue
+                if len(witness.originals) >= MAX_FILES:
+                    return
+                yield
+
+
+def _read_original(host: dirfd.DirCache, path: bytes, status: os.stat_result) -> Original:
+    folder, name = host.locate(path)
+    keeps_atime = os.O_NOATIME if status.st_uid == os.geteuid() else 0
+    fd = os.open(name, dirfd.READ | keeps_atime, dir_fd=folder)
+    try:
+        content, xattrs = os.pread(fd, status.st_size + 1, 0), user_xattrs(fd)
+        after = os.fstat(fd)
+    finally:
+        os.close(fd)
+    is_same = os.path.samestat(after, status) and after.st_ctime_ns == status.st_ctime_ns
+    return status, content if is_same and len(content) == status.st_size else None, xattrs
+
+
+def _may_be_locked(status: os.stat_result, in_use: set[tuple[int, ...]]) -> bool:
+    """Closing a file drops this process's locks on it, and this may be the user's own program."""
+    may_be_database = "_sqlite3" in sys.modules and status.st_size % _SQLITE_PAGE == 0
+    return may_be_database or status[1:3] in in_use
+
+
+def _open_in_this_process() -> set[tuple[int, ...]]:
+    found: set[tuple[int, ...]] = set()
+    for number in os.listdir("/proc/self/fd"):
+        try:
+            found.add(os.fstat(int(number))[1:3])
+        except OSError:
+            continue
+    return found
+
+
+FILE = b"witness.jsonl"
+
+# Past this the survey stops. What it has not reached is proven by ctimes alone.
+_MOST_BYTES = 4 << 20
+_FOLDER_COST = 300
+
+
+def pass_tick(folder: int, began: int) -> None:
+    """Wait until any change to a file gets a ctime later than `began`.
+
+    File times come from a clock that lags by up to a tick. Since Linux 6.13 a change right
+    after a stat pulls that clock forward, so this does not sleep there.
+    """
+    for attempt in range(100):
+        if os.fstat(folder).st_ctime_ns > began:
+            return
+        if attempt > 1:
+            time.sleep(0.0005)
+        os.utime(folder)
+
+
+def git_directory(project: bytes) -> bytes:
+    """Where the project's index lies. In a linked work tree or a submodule, `.git` is a pointer."""
+    usual = paths.join(project, b".git")
+    if not os.path.isfile(usual):
+        return usual
+    try:
+        pointer = host.read(usual).partition(b"gitdir: ")[2].rstrip(b"\r\n")
+        return os.path.realpath(os.path.join(project, pointer)) if pointer else usual
+    except (OSError, ValueError):
+        return usual
+
+
+class HostSnapshot:
+    def __init__(self, began: int) -> None:
+        self.began = began
+        self.git_index: tuple[bytes, int] | None = None
+        """The project's git index, held open. Editors rewrite it all the time."""
+        self.originals: dict[bytes, Original] = {}
+        self._seen: dict[bytes, tuple[int, int, int]] = {}
+        self._names: dict[bytes, bytes] = {}
+        self._fine: set[int] = set()
+        """The devices on which a ctime has shown a fraction of a second."""
+        self._is_saved = False
+
+    def close(self) -> None:
+        if self.git_index:
+            os.close(self.git_index[1])
+            self.git_index = None
+
+    def is_old(self, status: os.stat_result) -> bool:
+        # A whole second suggests a file system that rounds times down, by up to two seconds.
+        # But a clock that ticks in step with the second gives one to a file now and then.
+        slack = 0 if self._keeps_fractions(status) else 2 * 10**9
+        return status.st_ctime_ns + slack <= self.began
+
+    def _keeps_fractions(self, status: os.stat_result) -> bool:
+        if status.st_ctime_ns % 10**9:
+            self._fine.add(status.st_dev)
+        return status.st_dev in self._fine
+
+    def anchor(self, places: list[bytes]) -> None:
+        """Note which folders these are, and those above them. Call before the guest starts."""
+        for place in places:
+            for folder in (place, *paths.ancestors(place)):
+                if folder in self._seen:
+                    break
+                try:
+                    status = os.lstat(folder)
+                except OSError:
+                    continue
+                self._keeps_fractions(status)
+                self._seen[folder] = (status.st_dev, status.st_ino, status.st_mode)
+
+    def survey(self, project: bytes, others: list[bytes]) -> Iterator[None]:
+        """List the project and the top of the other anchors. Yields often, so others can run."""
+        with dirfd.DirCache(paths.ROOT) as top:
+            try:
+                index = paths.join(git_directory(project), b"index")
+                self.git_index = (index, top.open(index))
+            except OSError:
+                pass
+            queue = [(project, True), *((other, False) for other in others if other != project)]
+            room = _MOST_BYTES
+            for folder, descend in queue:
+                inner: list[bytes] = []
+                try:
+                    yield from self._list(top, folder, inner)
+                except OSError:
+                    continue
+                inner = inner if descend else []
+                room -= len(self._names.get(folder, b"")) + _FOLDER_COST * len(inner)
+                if room < 0:
+                    return
+                queue += [(paths.join(folder, name), True) for name in inner]
+                yield
+
+    def _list(self, top: dirfd.DirCache, folder: bytes, inner: list[bytes]) -> Iterator[None]:
+        fd = top.open(folder)
+        try:
+            status = os.fstat(fd)
+            if folder in self._seen:
+                if not self._is_seen(folder, status):
+                    return
+            else:
+                above = os.fstat(top.at(paths.parent(folder)))
+                settled = self.is_old(status) or self.is_old(above)
+                if not (settled and self._is_seen(paths.parent(folder), above)):
+                    return
+                mode = status.st_mode if self.is_old(status) else 0
+                self._seen[folder] = (status.st_dev, status.st_ino, mode)
+            names = bytearray(b"/")
+            with os.scandir(fd) as entries:
+                for count, entry in enumerate(entries, 1):
+                    name = os.fsencode(entry.name)
+                    names += name + b"/"
+                    if entry.is_dir(follow_symlinks=False):
+                        inner.append(name)
+                    if len(names) > _MOST_BYTES:
+                        return
+                    if count % 256 == 0:
+                        yield
+            if self.is_old(os.fstat(fd)):
+                self._names[folder] = bytes(names)
+        finally:
+            os.close(fd)
+
+    def _is_seen(self, folder: bytes, status: os.stat_result) -> bool:
+        return self._seen.get(folder, (0, 0))[:2] == (status.st_dev, status.st_ino)
+
+    def mode(self, folder: bytes) -> int | None:
+        seen = self._seen.get(folder)
+        return stat.S_IMODE(seen[2]) if seen and seen[2] else None
+
+    def names(self, folder: bytes) -> list[bytes] | None:
+        names = self._names.get(folder)
+        return None if names is None else names.split(b"/")[1:-1]
+
+    def is_same_folder(self, top: dirfd.DirCache, folder: bytes) -> bool:
+        """Whether the folder that is at this path now was there when the run began."""
+        status = top.stat(folder)
+        while status and stat.S_ISDIR(status.st_mode):
+            if folder in self._seen:
+                return self._is_seen(folder, status)
+            if folder == paths.ROOT:
+                return True
+            folder = paths.parent(folder)
+            above = top.stat(folder)
+            # A rename stamps the folder that moved as well as the one that it moved into.
+            if not (above and (self.is_old(status) or self.is_old(above))):
+                return False
+            status = above
+        return False
+
+    def was_absent(self, top: dirfd.DirCache, path: bytes, *, absent_now: bool) -> bool:
+        while path != paths.ROOT:
+            path, name = paths.split(path)
+            if path in self._names:
+                return b"/" + name + b"/" not in self._names[path]
+            status = top.stat(path)
+            if status and stat.S_ISDIR(status.st_mode) and self.is_same_folder(top, path):
+                return absent_now and self.is_old(status)
+            absent_now = status is None
+        return False
+
+    def save(self, workspace: int) -> Iterator[None]:
+        """Store what is known, for the next open after a crash.
+
+        A later save appends, so that a kill in the middle of it loses nothing of an earlier one.
+        """
+        flags = os.O_WRONLY | os.O_CREAT | (os.O_APPEND if self._is_saved else os.O_TRUNC)
+        with open(os.open(FILE, flags, 0o600, dir_fd=workspace), "wb") as file:
+            if not self._is_saved:
+                file.write(b"%d\n" % self.began)
+            for folder, seen in list(self._seen.items()):
+                line = jsontext.dumps([folder, *seen, self._names.get(folder)])
+                file.write(line.encode() + b"\n")
+                yield
+        self._is_saved = True
+
+    @staticmethod
+    def load(workspace: int, began: int, *, same_boot: bool) -> HostSnapshot:
+        """Whatever can still be trusted of a saved survey. Device numbers change at a reboot."""
+        witness = HostSnapshot(began)
+        witness._keeps_fractions(os.fstat(workspace))
+        try:
+            first, *lines = host.read(FILE, workspace).split(b"\n")[:-1]
+            for line in lines if int(first) == began else ():
+                spelled, device, inode, mode, names = jsontext.loads(line)
+                if same_boot:
+                    witness._seen[text.encode(spelled)] = (device, inode, mode)
+                if names is not None:
+                    witness._names[text.encode(spelled)] = text.encode(names)
+        except (OSError, ValueError):
+            pass
+        return witness

@@ -1,0 +1,255 @@
+"""A new workspace that starts as a copy of another.
+
+Looking after the collection: listing, removing, pruning, and carrying in and out.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from chimera import events, paths, text
+from chimera.errors import UsageError, WorkspaceError
+from chimera.linux import host
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import bases, checkpoints, manifest, pins, store, trash, undo_records, view
+from chimera.workspace.bases import Bases
+from chimera.workspace.copying import copy_tree
+from chimera.workspace.manifest import Manifest
+from chimera.workspace.progress import Progress
+from chimera.workspace.store import (
+    FORCED,
+    RESCUED,
+    TREE,
+    MissingWorkspaceError,
+    Store,
+    WorkspaceDir,
+)
+from chimera.workspace.tree import Tree
+
+
+def branch(source: store.WorkspaceDir, name: str | None, progress: Progress) -> store.WorkspaceDir:
+    """The copy is returned open and locked. It has no apply to undo."""
+    with view.locked(source, "copy", progress) as original:
+        source.refuse_unfinished()
+        copy = source.store.create_unseen()
+        try:
+            progress.begin("copying", source.manifest.entries)
+            with DirCache(store.TREE, copy.fd) as tree:
+                copy_tree(original.tree, paths.ROOT, tree, paths.ROOT, progress.tick)
+            with DirCache(b".", source.fd) as old, DirCache(b".", copy.fd) as new:
+                for file in filter(
+                    source.has, (bases.FILE, bases.COPIES, events.FILE, store.LINEAGE)
+                ):
+                    copy_tree(old, b"/" + file, new, b"/" + file, progress.tick)
+            for file in (pins.FILE, pins.PENDING):
+                pins.share(source.fd, copy.fd, file, file)
+            copy.save(source.manifest._replace(created=time.time(), name=None, boot=host.boot_id()))
+            copy.reveal(name)
+        except BaseException:
+            copy.discard()
+            copy.close()
+            raise
+    return copy
+
+
+class WorkspaceRow(NamedTuple):
+    id: str
+    created: float
+    size: int
+    in_use: bool
+    manifest: Manifest | None
+    problem: str | None = None
+
+
+def _each(store: Store) -> Iterator[WorkspaceDir]:
+    for workspace_id in store.ids():
+        try:
+            stored = WorkspaceDir(store, workspace_id)
+        except FileNotFoundError:
+            continue
+        with stored:
+            yield stored
+
+
+def rows(store: Store) -> list[WorkspaceRow]:
+    found = []
+    for stored in _each(store):
+        in_use = False
+        try:
+            in_use = not stored.try_lock()
+            if in_use and not stored.has(manifest.FILE):
+                continue  # still being made
+            described, size = stored.manifest, stored.manifest.size
+            if described.began:
+                with Tree(stored, locked=False) as tree:
+                    size = view.tally(tree, Bases(stored), live=True)[1]
+            found.append(WorkspaceRow(stored.id, described.created, size, in_use, described))
+        except WorkspaceError as error:
+            if os.path.isdir(stored.path):
+                found.append(
+                    WorkspaceRow(
+                        stored.id, os.fstat(stored.fd).st_mtime, 0, in_use, None, str(error)
+                    )
+                )
+    return sorted(found, key=lambda row: row.created)
+
+
+def remove(stored: WorkspaceDir, *, now: bool = False) -> bool:
+    """Returns whether it went to the trash, as unapplied work does unless it is to go `now`."""
+    is_trashed = _remove(stored, now=now)
+    trash.expire(stored.store)
+    return is_trashed
+
+
+def _remove(stored: WorkspaceDir, *, now: bool) -> bool:
+    stored.lock(to_remove=True)
+    stored.store.refuse_read_only()
+    is_damaged = _is_damaged(stored)
+    if not is_damaged:
+        stored.refuse_unfinished()
+    if not now and not _is_stillborn(stored) and (is_damaged or _may_hold_work(stored)):
+        trash.put(stored)
+        return True
+    with view.explained(f"remove workspace {stored.id}"):
+        stored.discard()
+    return False
+
+
+def _is_damaged(stored: WorkspaceDir) -> bool:
+    """An interrupted apply whose records are damaged can be neither finished nor taken back."""
+    try:
+        stored.manifest  # noqa: B018  # Reading it also lets its name be released.
+        if phase := stored.unfinished():
+            with DirCache(phase, stored.fd) as own:
+                undo_records.verified(own, phase)
+            bases.read(stored.fd)
+            return not stored.has(TREE)
+    except Exception:  # However it is damaged, it must be possible to remove it.
+        return True
+    return False
+
+
+def _may_hold_work(stored: WorkspaceDir) -> bool:
+    try:
+        return _holds_work(stored)
+    except Exception:  # However it is damaged, it must be possible to remove it.
+        return True
+
+
+def _holds_work(stored: WorkspaceDir) -> bool:
+    if stored.has(RESCUED) or any(each.entries for each in checkpoints.listing(stored)):
+        return True
+    if stored.has(FORCED) and undo_records.newest_first(stored):
+        return True
+    with view.reading(stored) as it:
+        return bool(it.live or it.changes.deltas)
+
+
+def remove_by_reference(store: Store, reference: str, *, now: bool) -> str | None:
+    """Returns the id if it went to the trash. With `now`, it may be one that is in there."""
+    try:
+        stored = store.open(reference)
+    except MissingWorkspaceError:
+        if not (found := trash.find(store, reference)):
+            raise
+        ids = text.some([entry.id for entry in found])
+        if len(found) > 1:
+            raise WorkspaceError(f"in the trash, {reference} could be {ids}; give the id") from None
+        if not now:
+            raise WorkspaceError(
+                f"workspace {ids} is in the trash already; --now deletes it for good"
+            ) from None
+        trash.delete(store, found[0])
+        return None
+    with stored:
+        return stored.id if remove(stored, now=now) else None
+
+
+class Pruned(NamedTuple):
+    id: str
+    is_trashed: bool
+
+
+def prune(
+    store: Store, *, everything: bool, older_than: float | None, dry_run: bool, now: bool = False
+) -> Iterator[Pruned]:
+    """Yields what goes. Without a wider rule, that is only what holds no change, in a checkpoint
+    either.
+
+    One that is in use, half applied, damaged or too new is always left.
+    """
+    if not dry_run:
+        store.sweep()
+        trash.expire(store)
+    for stored in _each(store):
+        is_empty = False
+        try:
+            if not stored.try_lock() or stored.unfinished():
+                continue
+            if _is_stillborn(stored):
+                goes = True
+            elif older_than is not None:
+                goes = time.time() - _last_used(stored, stored.manifest) > older_than
+            elif everything:
+                goes = bool(stored.manifest)  # Reading it passes over one that is damaged.
+            else:
+                goes = is_empty = not _holds_work(stored)
+        except WorkspaceError:
+            continue
+        if goes:
+            yield Pruned(stored.id, not dry_run and _remove(stored, now=now or is_empty))
+
+
+def empty_trash(store: Store, *, dry_run: bool) -> Iterator[Pruned]:
+    if not dry_run:
+        trash.expire(store)
+    for entry in trash.entries(store):
+        if not dry_run:
+            trash.delete(store, entry)
+        yield Pruned(entry.id, False)
+
+
+def _is_stillborn(stored: WorkspaceDir) -> bool:
+    """Its run was killed before it had a manifest. A newer one may just be waiting for its lock."""
+    if stored.has(manifest.FILE) or time.time() - os.fstat(stored.fd).st_mtime < 1:
+        return False
+    return not (stored.has(TREE) and os.listdir(stored.path + b"/" + TREE))
+
+
+def _last_used(stored: WorkspaceDir, described: Manifest) -> float:
+    try:
+        return max(described.created, os.stat(events.FILE, dir_fd=stored.fd).st_mtime)
+    except FileNotFoundError:
+        return described.created
+
+
+def export_file(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
+    from chimera.workspace.archive import writer
+
+    packed = writer.compressor_for(path)
+    with view.explained(f"write {text.show(path)}"):
+        try:
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except FileExistsError:
+            raise UsageError(
+                f"{text.show(path)} exists; remove it, or choose another name"
+            ) from None
+        try:
+            with open(fd, "wb") as file:
+                with packed(file) as out:
+                    writer.export(stored, out, progress)
+                file.flush()
+                os.fsync(fd)
+        except BaseException:
+            os.unlink(path)
+            raise
+
+
+def import_file(store: Store, path: bytes, name: str | None, progress: Progress) -> str:
+    from chimera.workspace.archive import reader
+
+    with view.explained(f"read {text.show(path)}"), open(path, "rb") as file:
+        return reader.import_(store, file, name, progress)

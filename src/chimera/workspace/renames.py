@@ -1,0 +1,207 @@
+"""Moves a folder entry by entry, where it cannot be renamed.
+
+On a container's overlay root, a folder from the image gives EXDEV, though each file in it moves.
+Nothing is copied or deleted here, so a move that was cut short can be made again, either way.
+
+The renames that an apply is made of, also on file systems that lack the atomic ones.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+import stat
+
+from chimera import paths
+from chimera.linux import abi, calls, dirfd
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import copying
+from chimera.workspace.copying import copy_tree
+
+_MODES = b".modes"
+
+
+def _start_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
+    """Call `_end_piecewise_move` once `into` has its final name."""
+    _move_entries(host, top, into, into + _MODES)
+
+
+def _end_piecewise_move(host: DirCache, into: bytes) -> None:
+    dirfd.remove_tree(*host.locate(into + _MODES))
+
+
+def _revert_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
+    """Take back what there is of a `_start_piecewise_move`."""
+    if host.stat(into):
+        _move_entries(host, into, top, None)
+    if not host.stat(into + _MODES):
+        return
+    with open(host.open(into + _MODES), "rb") as notes:
+        lent = [note.split(b" ", 1) for note in notes.read().split(b"\0")[:-1]]
+    for mode, path in reversed(lent):
+        status = host.stat(path) if paths.is_normal(path) and paths.within(path, top) else None
+        if status and stat.S_ISDIR(status.st_mode):
+            host.chmod(path, int(mode, 8))
+    _end_piecewise_move(host, into)
+
+
+def _open_up(host: DirCache, path: bytes, mode: int, notes: bytes | None) -> None:
+    if mode & 0o700 == 0o700:
+        return
+    if notes:
+        folder, name = host.locate(notes)
+        fd = os.open(
+            name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder
+        )
+        try:
+            dirfd.write_all(fd, b"%o %s\0" % (mode, path))
+        finally:
+            os.close(fd)
+    host.chmod(path, mode | 0o700)
+
+
+def _move_entries(host: DirCache, top: bytes, into: bytes, notes: bytes | None) -> None:
+    """`notes` gets the mode of each folder that is opened up. Without, this is the way back."""
+    pending: list[tuple[bytes, bytes, os.stat_result | None, bool]] = [(top, into, None, False)]
+    while pending:
+        source, target, status, is_new = pending.pop()
+        if status is None:
+            status = os.fstat(host.at(source))
+            _open_up(host, source, stat.S_IMODE(status.st_mode), notes)
+            is_new = not host.stat(target)
+            if is_new:
+                folder, name = host.locate(target)
+                os.mkdir(name, 0o700, dir_fd=folder)
+        inner = _move_files(host, source, target)
+        if inner:
+            pending.append((source, target, status, is_new))
+            pending += [(paths.join(source, n), paths.join(target, n), None, False) for n in inner]
+            continue
+        if is_new:
+            copying.copy_directory_attributes(host, source, target, status)
+        folder, name = host.locate(source)
+        os.rmdir(name, dir_fd=folder)
+        host.forget(source)
+    host.forget(into)
+
+
+def _move_files(host: DirCache, source: bytes, target: bytes) -> list[bytes]:
+    """Returns the names of the folders, which stay."""
+    inner = []
+    above = os.dup(host.at(source))
+    try:
+        for name in dirfd.names_in(above):
+            if stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode):
+                inner.append(name)
+            else:
+                calls.renameat2(above, name, host.at(target), name, abi.RENAME_NOREPLACE)
+    finally:
+        os.close(above)
+    return inner
+
+
+_SIDE = b".side"
+_TRASH = b".trash"
+_PART = b".part"
+_DRAIN = b".drain"
+
+
+def put(host: DirCache, source: bytes, target: bytes) -> None:
+    """Rename within one folder. Raises FileExistsError rather than replace anything."""
+    folder, old = host.locate(source)
+    new = paths.split(target)[1]
+    try:
+        calls.renameat2(folder, old, folder, new, abi.RENAME_NOREPLACE)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        if host.stat(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
+        os.rename(old, new, src_dir_fd=folder, dst_dir_fd=folder)
+
+
+def set_aside(host: DirCache, target: bytes, spare: bytes, suffix: bytes = b"") -> None:
+    """`put`, for what the host had."""
+    try:
+        put(host, target, spare + suffix)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        _start_piecewise_move(host, target, spare + _DRAIN)
+        put(host, spare + _DRAIN, spare + suffix)
+        _end_piecewise_move(host, spare + _DRAIN)
+
+
+def exchange(host: DirCache, spare: bytes, target: bytes) -> None:
+    folder, name = host.locate(spare)
+    other = paths.split(target)[1]
+    try:
+        calls.renameat2(folder, name, folder, other, abi.RENAME_EXCHANGE)
+        return
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.EXDEV):
+            raise
+    # NFS and some FUSE file systems: with a second link the target is at least never missing.
+    both = {"src_dir_fd": folder, "dst_dir_fd": folder}
+    try:
+        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+            raise IsADirectoryError
+        os.link(other, name + _SIDE, **both, follow_symlinks=False)
+    except OSError:
+        set_aside(host, target, spare, _SIDE)
+        both = dict.fromkeys(both, host.locate(spare)[0])
+    os.rename(name, other, **both)
+    os.rename(name + _SIDE, name, **both)
+
+
+def repair(host: DirCache, spare: bytes, target: bytes) -> None:
+    """Clear up after an exchange, a copy or a removal that was cut short."""
+    if not host.stat(paths.parent(spare)):
+        return
+    _revert_piecewise_move(host, target, spare + _DRAIN)
+    if host.stat(spare + _SIDE):
+        if not host.stat(spare):
+            put(host, spare + _SIDE, spare)
+        elif not host.stat(target):
+            put(host, spare + _SIDE, target)
+    for leftover in (_SIDE, _TRASH, _PART):
+        if host.stat(spare + leftover):
+            dirfd.remove_tree(*host.locate(spare + leftover))
+
+
+def discard(side: DirCache, path: bytes) -> None:
+    """Remove an entry, so that no half of it is ever found under its name."""
+    status = side.stat(path)
+    if status and stat.S_ISDIR(status.st_mode):
+        dirfd.remove_tree(*side.locate(path + _TRASH))
+        put(side, path, path + _TRASH)
+        side.forget(path)
+        path += _TRASH
+    if status:
+        dirfd.remove_tree(*side.locate(path))
+
+
+def move(source: DirCache, old: bytes, target: DirCache, new: bytes) -> bool:
+    """Move an entry. Across file systems it is copied, the original stays, and this is False."""
+    folder, name = source.locate(old)
+    new_folder, new_name = target.locate(new)
+    try:
+        try:
+            os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+        except PermissionError:  # To get a new parent, a folder must itself be writable.
+            mode = os.lstat(name, dir_fd=folder).st_mode
+            if not stat.S_ISDIR(mode) or mode & 0o200:
+                raise
+            dirfd.chmod_at(folder, name, stat.S_IMODE(mode) | 0o200)
+            os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+            dirfd.chmod_at(new_folder, new_name, stat.S_IMODE(mode))
+        return True
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+    discard(target, new)
+    discard(target, new + _PART)
+    copy_tree(source, old, target, new + _PART, lambda: None)
+    target.forget(new + _PART)
+    put(target, new + _PART, new)
+    return False

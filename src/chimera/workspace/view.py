@@ -1,0 +1,209 @@
+"""A workspace opened for review or apply, with whatever a run or a crash left undone finished."""
+
+from __future__ import annotations
+
+import errno
+import os
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
+from typing import Self
+
+from chimera import errors, paths
+from chimera.errors import ChimeraError, UsageError, WorkspaceError
+from chimera.linux import dirfd, host, mounts
+from chimera.policy.options import Policy
+from chimera.policy.visibility import hidden_paths
+from chimera.workspace import host_snapshot, rename_journal, state, store, substitutes
+from chimera.workspace.bases import Bases
+from chimera.workspace.bases.recorder import BaseRecorder
+from chimera.workspace.bases.walk import walk
+from chimera.workspace.changes import Changes
+from chimera.workspace.host_snapshot import HostSnapshot
+from chimera.workspace.progress import SILENT, Progress
+from chimera.workspace.state import DIRECTORY, FILE
+from chimera.workspace.tree import Tree
+
+_ROLLBACK_PATIENCE = 5
+
+
+class WorkspaceView:
+    """With `live`, as when another holds the lock, the view is a snapshot. Nothing is written."""
+
+    def __init__(
+        self, stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+    ) -> None:
+        self.stored, self.progress, self.live = stored, progress, live
+        self.hidden = frozenset(stored.manifest.hidden)
+        with ExitStack() as stack:
+            self.tree = stack.enter_context(Tree(stored, locked=not live))
+            self.host = stack.enter_context(dirfd.DirCache(paths.ROOT))
+            self.bases = stack.enter_context(closing(Bases(stored)))
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @cached_property
+    def changes(self) -> Changes:
+        self.progress.begin("comparing", self.stored.manifest.entries)
+        return Changes(
+            self.tree, self.host, self.bases, self.hidden, live=self.live, tick=self.progress.tick
+        )
+
+    def place(self, path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> bytes:
+        """A path that a user gave, as the tree would spell it. A last symlink means the link."""
+        given = os.fsencode(path)
+        if not given or b"\0" in given:
+            raise UsageError("a path is empty or holds a NUL byte; is a shell variable unset?")
+        place = paths.ROOT if given.startswith(b"/") else os.getcwdb()
+        for name in given.split(b"/"):
+            # Where the guest made a folder, the host's symlink no longer counts.
+            if os.path.islink(place) and state.of(self.tree.stat(place)).kind != DIRECTORY:
+                place = os.path.realpath(place)
+            if name not in (b"", b"."):
+                place = paths.parent(place) if name == b".." else paths.join(place, name)
+        return place
+
+    def protect_current_secrets(self) -> None:
+        """The workspace may come from elsewhere, and the host may have gained keys since."""
+        # What patterns and places hid is in the manifest, and neither may stand in apply's way.
+        its = self.stored.manifest.policy
+        policy = Policy(its.hide, its.show, env=its.env)
+        now = hidden_paths.find(policy, self.stored.store.path, mounts.current())
+        self.hidden = self.hidden.union(now.protected)
+
+    def recover(self) -> None:
+        manifest = self.stored.manifest
+        same_boot = manifest.boot in ("", host.boot_id())
+        if manifest.began:
+            seen = HostSnapshot.load(self.stored.fd, manifest.began, same_boot=same_boot)
+            if self.live:
+                recorder = BaseRecorder(self.tree, self.host, self.bases, seen, self.hidden)
+                recorder.keeps_copies = False
+                for _ in recorder.record(live=True):
+                    pass
+                recorder.decide()
+            else:
+                self.settle(seen, suspect=not same_boot)
+        elif not same_boot and not self.live and not self.stored.unfinished():
+            lost = tally(self.tree, self.bases) != (manifest.entries, manifest.size)
+            self.stored.save(manifest._replace(boot="", suspect=manifest.suspect or lost))
+
+    def settle(self, seen: HostSnapshot, *, suspect: bool = False) -> None:
+        """Close the books of a run whose processes have all ended."""
+        for scratch in (store.WORK, store.DRAFTS):
+            dirfd.remove_tree(self.stored.fd, scratch)
+        if not self.stored.keeps_socket:
+            dirfd.remove_tree(self.stored.fd, store.CONTROL)
+        rename_journal.recover(self.stored, self.tree)
+        substitutes.take_out(self.tree)
+        self.progress.begin("recording changes")
+        present, entries, size = set(), 0, 0
+        recorder = BaseRecorder(self.tree, self.host, self.bases, seen, self.hidden)
+        for entry in recorder.record():
+            self.progress.tick()
+            if entry.path in self.bases.records:
+                present.add(entry.path)
+            entries += 1
+            size += entry.new.size if entry.new.kind == FILE else 0
+        recorder.decide()
+        self.bases.save()
+        self.bases.forget_revisions()
+        self.bases.keep_only(present)
+        dirfd.remove_tree(self.stored.fd, host_snapshot.FILE)
+        manifest = self.stored.manifest
+        self.stored.save(
+            manifest._replace(
+                began=0,
+                since=manifest.since or manifest.began,
+                entries=entries,
+                size=size,
+                suspect=suspect or manifest.suspect,
+            )
+        )
+
+
+def tally(tree: Tree, bases: Bases, *, live: bool = False) -> tuple[int, int]:
+    """How many entries the tree has, and how many bytes its files hold."""
+    entries = size = 0
+    for entry in walk(tree, bases, live=live):
+        entries += 1
+        size += entry.new.size if entry.new.kind == FILE else 0
+    return entries, size
+
+
+@contextmanager
+def explained(doing: str) -> Iterator[None]:
+    """Turn a failed system call into an error that a user can act on."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, ChimeraError | BrokenPipeError):
+            raise
+        raise WorkspaceError(errors.explain(error, doing)) from error
+
+
+@contextmanager
+def reading(stored: store.WorkspaceDir, progress: Progress = SILENT) -> Iterator[WorkspaceView]:
+    """Open a workspace to look at it, also while it is in use."""
+    live = not stored.try_lock()
+    deadline = time.monotonic() + _ROLLBACK_PATIENCE
+    while live and stored.has(store.ROLLBACK) and time.monotonic() < deadline:
+        time.sleep(0.01)  # The tree is changing places.
+    with explained(f"read workspace {stored.id}"), _to_read(stored, progress, live=live) as opened:
+        yield opened
+
+
+@contextmanager
+def exporting(stored: store.WorkspaceDir, progress: Progress) -> Iterator[WorkspaceView]:
+    stored.lock(to_read=True)
+    with explained(f"export workspace {stored.id}"), _to_read(stored, progress) as opened:
+        yield opened
+
+
+@contextmanager
+def locked(
+    stored: store.WorkspaceDir, doing: str, progress: Progress = SILENT
+) -> Iterator[WorkspaceView]:
+    stored.lock()
+    with explained(f"{doing} workspace {stored.id}"), _recovered(stored, progress) as opened:
+        yield opened
+
+
+def _recovered(
+    stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+) -> WorkspaceView:
+    with ExitStack() as stack:
+        opened = stack.enter_context(WorkspaceView(stored, progress, live=live))
+        opened.protect_current_secrets()
+        opened.recover()
+        stack.pop_all()
+    return opened
+
+
+def _to_read(
+    stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+) -> WorkspaceView:
+    """In a state folder that is full or read-only, a run's books are closed in memory alone."""
+    try:
+        return _recovered(stored, progress, live=live)
+    except OSError as error:
+        is_stuck = error.errno in (errno.ENOSPC, errno.EDQUOT) or not stored.is_writable()
+        if live or not is_stuck or stored.has(rename_journal.FILE):
+            raise
+    with ExitStack() as stack:
+        opened = stack.enter_context(_recovered(stored, progress, live=True))
+        try:
+            tally(opened.tree, opened.bases)  # No guest is at work, so nothing may be passed over.
+        except PermissionError:
+            raise WorkspaceError(
+                f"workspace {stored.id} has a folder that the guest closed, and opening that takes "
+                "a write to the state folder; make it writable, or free some space"
+            ) from None
+        stack.pop_all()
+    return opened

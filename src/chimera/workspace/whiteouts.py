@@ -1,0 +1,73 @@
+"""Respells a tree's deletions when a workspace moves from one engine to another.
+
+`Tree` reads both spellings at any time, and each step here keeps the meaning, so a conversion
+that is cut short is simply done again.
+"""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+from chimera import paths
+from chimera.linux import dirfd
+from chimera.workspace.manifest import MIXED, PORTABLE
+from chimera.workspace.tree import Tree
+
+if TYPE_CHECKING:
+    from chimera.workspace.bases import Bases
+    from chimera.workspace.store import WorkspaceDir
+
+_DRAFT = b"whiteout.new"
+
+
+def new_whiteout() -> bytes:
+    """No guest's symlink has this target by chance, even in a copy of another workspace."""
+    return b"chimera-deleted-" + os.urandom(16).hex().encode()
+
+
+def convert(stored: WorkspaceDir, spelling: str) -> None:
+    manifest = stored.manifest
+    if manifest.spelling == spelling:
+        return
+    manifest = manifest._replace(whiteout=manifest.whiteout or new_whiteout())
+    with Tree(stored) as tree:
+        is_empty = not tree.names(paths.ROOT)
+    if not is_empty:
+        stored.save(manifest._replace(spelling=MIXED), sync=True)
+        _respell(stored, spelling)
+    stored.save(manifest._replace(spelling=spelling))
+
+
+def white_out_deleted(tree: Tree, bases: Bases, folder: bytes) -> None:
+    """Give a folder that replaces the host's a whiteout for each name that the guest deleted."""
+    for path in bases.children(folder):
+        if tree.stat(path) is None:
+            tree.white_out(path)
+
+
+def _respell(stored: WorkspaceDir, spelling: str) -> None:
+    from chimera.workspace.bases.walk import walk
+    from chimera.workspace.progress import SILENT
+    from chimera.workspace.state import DELETED, DIRECTORY, FILE
+    from chimera.workspace.view import WorkspaceView
+
+    with WorkspaceView(stored, SILENT) as opened:
+        tree, covering, marked = opened.tree, [], [paths.ROOT]
+        tree.spelling = spelling
+        for entry in walk(tree, opened.bases):
+            folder, name = paths.split(entry.path)
+            if entry.new.kind == DELETED:
+                dirfd.remove_tree(stored.fd, _DRAFT)
+                tree.expect_whiteouts(folder)
+                tree.make_whiteout(stored.fd, _DRAFT)
+                os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
+            elif entry.new.kind in (FILE, DIRECTORY):
+                marked.append(entry.path)
+                if entry.new.kind == DIRECTORY and entry.covers:
+                    covering.append(entry.path)
+        if spelling == PORTABLE:
+            for path in covering:
+                white_out_deleted(tree, opened.bases, path)
+            for path in marked:
+                tree.remove_own_xattrs(path)
