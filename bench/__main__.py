@@ -24,10 +24,10 @@ from bench.timing import NoFigureError
 from chimera.linux import mounts
 
 
-def _machine(folder: Path) -> str:
+def _machine(directory: Path) -> str:
     facts = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
     models = (value.strip() for name, _, value in facts if name.strip() == "model name")
-    disk = mounts.holding(bytes(folder), mounts.current()).kind.decode()
+    disk = mounts.holding(bytes(directory), mounts.current()).kind.decode()
     return ", ".join(
         [
             f"{len(os.sched_getaffinity(0))} cores of {next(models, platform.machine())}",

@@ -142,14 +142,14 @@ def _cells(engine: str) -> list[Cell]:
 
 
 def _measure() -> dict[str, list[dict[str, object]]]:
-    with tempfile.TemporaryDirectory() as folder:
-        key = Path(folder, "server.key")
+    with tempfile.TemporaryDirectory() as directory:
+        key = Path(directory, "server.key")
         making = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
         naming = "-subj /CN=localhost -addext subjectAltName=DNS:localhost"
         files = ["-keyout", str(key), "-out", str(key.with_suffix(".crt"))]
         subprocess.run([*making.split(), *naming.split(), *files], check=True, capture_output=True)
         os.environ["SSL_CERT_FILE"] = files[-1]
-        os.chdir(folder)
+        os.chdir(directory)
         forking = multiprocessing.get_context("fork")
         for serve, port, more in ((_serve_plain, PLAIN, ()), (_serve_secure, SECURE, (key,))):
             door = socket.create_server(("127.0.0.1", port))

@@ -61,7 +61,7 @@ def _first_connection(at: Scratch, engine: str, target: float | None) -> Cell:
 
 def _kept_run(engine: str, project: Path, state: Path, *, remove: bool = True) -> float:
     """A run that is kept does all that one with --rm does at the start, and surveys the project."""
-    with scratch.state_folder(state):
+    with scratch.state_directory(state):
         sandbox = Sandbox(engine=engine)
         seconds, _ = timing.timed(lambda: tools.run_in(sandbox, ["true"], project))
         if remove:

@@ -45,14 +45,14 @@ class Packages:
         wanted = repr((self.versions, sys.version_info[:2])).encode()
         return f"bench-{self.program}-{hashlib.sha256(wanted).hexdigest()[:8]}"
 
-    def folder(self) -> Path:
+    def directory(self) -> Path:
         for place in (_SHARED, _OWN):
             if (place / self._name).is_dir():
                 return place / self._name
         raise AbsentError(f"`python -m bench.packages` fetches the packages for {self.program}")
 
     def fetch(self) -> None:
-        """The folder takes its place only once it is whole."""
+        """The directory takes its place only once it is whole."""
         place = _OWN if os.geteuid() else _SHARED
         place.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=place) as scratch:
@@ -63,19 +63,19 @@ class Packages:
             whole.rename(place / self._name)
 
 
-def _download_wheels(folder: Path) -> None:
+def _download_wheels(directory: Path) -> None:
     download = ["download", "--quiet", "--disable-pip-version-check", "--only-binary=:all:"]
-    fetching.run("the wheels", sys.executable, "-m", "pip", *download, *REQUIREMENTS, cwd=folder)
+    fetching.run("the wheels", sys.executable, "-m", "pip", *download, *REQUIREMENTS, cwd=directory)
 
 
-def _fill_npm_cache(folder: Path) -> None:
+def _fill_npm_cache(directory: Path) -> None:
     """Leaves a project with a lock file, and a cache that holds all that the lock file names."""
-    (folder / "package.json").write_text(json.dumps({"private": True, "dependencies": MODULES}))
+    (directory / "package.json").write_text(json.dumps({"private": True, "dependencies": MODULES}))
     install = ["npm", "install", "--loglevel=error", "--ignore-scripts", *NPM_ALONE]
     # With its address in the lock file, a package is found whichever registry is set later.
     install.append("--omit-lockfile-registry-resolved=false")
-    fetching.run("the npm packages", *install, cwd=folder)
-    shutil.rmtree(folder / "node_modules")
+    fetching.run("the npm packages", *install, cwd=directory)
+    shutil.rmtree(directory / "node_modules")
 
 
 PIP = Packages("pip", WHEELS, _download_wheels)
@@ -85,6 +85,6 @@ if __name__ == "__main__":
     os.umask(0o022)
     for packages in (PIP, NPM) if shutil.which("npm") else (PIP,):
         try:
-            packages.folder()
+            packages.directory()
         except AbsentError:
             packages.fetch()

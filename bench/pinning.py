@@ -27,7 +27,7 @@ def _blocks(top: Path) -> int:
 def rows() -> list[tuple[str, float, float, str]]:
     """Label, measured value, the most that it should be, and detail."""
     seconds: dict[str, list[float]] = {"git": [], "first": [], "second": []}
-    with scratch.folder() as root:
+    with scratch.directory() as root:
         project = root / "project"
         scratch.git(root, "clone", "-q", str(scratch.Scratch(root).repository), project.name)
         for number in range(ROUNDS):

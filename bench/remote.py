@@ -95,7 +95,7 @@ def _inside() -> list[tuple[str, float, float, str]]:
     weed = seaweedfs.find()
     if not weed:
         raise RuntimeError("SeaweedFS is not installed; run `python tools/seaweedfs.py`")
-    with scratch.folder() as root:
+    with scratch.directory() as root:
         (root / "server").mkdir()
         with s3server.serving(weed, root / "server") as tap:
             return _measure(_Case(root, tap))

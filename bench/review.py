@@ -18,7 +18,7 @@ DIFF_TARGET, APPLY_TARGET, MEMORY_TARGET = 4.0, 3.0, 150.0
 LINEAR_TARGET = 1.25
 """The time a file at MANY, over that at FEW."""
 
-# Files of about 1 kB, 100 to a folder. Every other edit keeps the size, so diff has to read it.
+# Files of about 1 kB, 100 to a directory. Every other edit keeps the size, so diff has to read it.
 WRITE = """
 import os, sys
 count, edited = int(sys.argv[1]), sys.argv[2] == "edited"
@@ -76,7 +76,7 @@ class _Case:
 def rows() -> list[tuple[str, float, float, str]]:
     """Label, measured value, the most that it should be, and detail."""
     found = []
-    with scratch.folder() as root:
+    with scratch.directory() as root:
         for kind in ("added", "modified"):
             few, many = (_Case(root / f"{kind}{n}", kind, n) for n in (FEW, MANY))
             for number in range(ROUNDS):

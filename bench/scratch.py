@@ -1,4 +1,4 @@
-"""The folder that a benchmark works in, and the projects that it makes there."""
+"""The directory that a benchmark works in, and the projects that it makes there."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ NEEDLE, NEEDLE_EVERY = "needle", 50
 C_UNITS, C_FUNCTIONS = 24, 8
 NUMBERS = 3_000_000
 
-_FILES_IN_A_FOLDER = 25
+_FILES_IN_A_DIRECTORY = 25
 _MAKEFILE = """\
 program: $(patsubst %.c,%.o,$(wildcard *.c))
 \t$(CC) -o $@ $^
@@ -45,25 +45,25 @@ class Scratch:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.area = root / "area"
-        """All that a workload writes to. The peers make this folder copy-on-write."""
-        self.temporary = self._folder("tmp")
+        """All that a workload writes to. The peers make this directory copy-on-write."""
+        self.temporary = self._directory("tmp")
 
-    def _folder(self, name: str) -> Path:
-        folder = self.area / name
-        folder.mkdir(parents=True)
-        return folder
+    def _directory(self, name: str) -> Path:
+        directory = self.area / name
+        directory.mkdir(parents=True)
+        return directory
 
     @cached_property
     def small(self) -> Path:
         """A git project of one file."""
-        project = self._folder("small")
+        project = self._directory("small")
         (project / "README").write_text("A small project.\n")
         return _commit(project)
 
     @cached_property
     def large(self) -> Path:
         """A git project of FILES files, of about 1 kB each."""
-        project = self._folder("large")
+        project = self._directory("large")
         for number in range(FILES):
             name, text = _source(number)
             file = project / name
@@ -86,7 +86,7 @@ class Scratch:
     @cached_property
     def node_project(self) -> Path:
         """A git project with a lock file, and npm's cache of all that it names."""
-        return _commit(Path(shutil.copytree(packages.NPM.folder(), self.area / "node")))
+        return _commit(Path(shutil.copytree(packages.NPM.directory(), self.area / "node")))
 
     @cached_property
     def archive(self) -> Path:
@@ -113,7 +113,7 @@ class Scratch:
     @cached_property
     def c_program(self) -> Path:
         """A git project whose program prints how many of its functions ran."""
-        project = self._folder("c")
+        project = self._directory("c")
         (project / "Makefile").write_text(_MAKEFILE)
         headers = "".join(f"#include <{name}.h>\n" for name in ("stdio", "stdlib", "string"))
         names = []
@@ -130,10 +130,10 @@ class Scratch:
 
 def _source(number: int) -> tuple[str, str]:
     """The name and text of a file of a large project."""
-    folder = number // _FILES_IN_A_FOLDER
+    directory = number // _FILES_IN_A_DIRECTORY
     lines = [f"line {line} of file {number} in a large project\n" for line in range(25)]
     text = "".join(lines) + f"{NEEDLE}\n" * (number % NEEDLE_EVERY == 0)
-    return f"src/part{folder // 10}/unit{folder}/file{number}.txt", text
+    return f"src/part{directory // 10}/unit{directory}/file{number}.txt", text
 
 
 def _c_function(name: str) -> str:
@@ -164,7 +164,7 @@ def _commit(project: Path) -> Path:
     git(project, "init", "-q")
     git(project, "add", ".")
     git(project, "commit", "-qm", "Start")
-    clean(project)  # Git does not know of empty folders.
+    clean(project)  # Git does not know of empty directories.
     return project
 
 
@@ -177,26 +177,26 @@ def clean(project: Path) -> list[str]:
     return strays
 
 
-def state_folder(path: Path) -> AbstractContextManager[object]:
+def state_directory(path: Path) -> AbstractContextManager[object]:
     return mock.patch.dict(os.environ, CHIMERA_HOME=str(path))
 
 
 @contextmanager
-def folder() -> Iterator[Path]:
+def directory() -> Iterator[Path]:
     """Below $TMPDIR, or else /var/tmp: /tmp is often in memory, and projects are on disks."""
     parent = os.environ.get("TMPDIR", "/var/tmp")
     root = Path(tempfile.mkdtemp(prefix="chimera-bench-", dir=parent)).resolve()
     try:
         yield root
     finally:
-        # A workspace holds read-only folders, which shutil.rmtree cannot empty.
+        # A workspace holds read-only directories, which shutil.rmtree cannot empty.
         with dirfd.DirCache(bytes(root.parent)) as above:
             dirfd.remove_tree(*above.locate(b"/" + os.fsencode(root.name)))
 
 
 @contextmanager
 def made() -> Iterator[Scratch]:
-    with folder() as root:
+    with directory() as root:
         scratch = Scratch(root)
         variables = {
             "TMPDIR": str(scratch.temporary),
@@ -205,7 +205,7 @@ def made() -> Iterator[Scratch]:
             "PIP_CONFIG_FILE": os.devnull,
             "LC_ALL": "C",
         }
-        with mock.patch.dict(os.environ, variables), state_folder(scratch.root / "state"):
+        with mock.patch.dict(os.environ, variables), state_directory(scratch.root / "state"):
             # An outer make would lend its job slots, and a git hook its repository.
             for name in ("MAKEFLAGS", "MFLAGS", "MAKELEVEL", "GIT_DIR", "GIT_INDEX_FILE"):
                 os.environ.pop(name, None)

@@ -29,7 +29,7 @@ NAMES = (NATIVE, *ENGINES, BUBBLEWRAP, "proot", "sandlock")
 class Tool:
     name: str
     run: Callable[[list[str], Path], str]
-    """Runs a command in a folder, and returns its output. Raises NoFigureError."""
+    """Runs a command in a directory, and returns its output. Raises NoFigureError."""
     copy_on_write: bool = True
 
 

@@ -85,7 +85,7 @@ def _getppid(at: Scratch) -> Job:
 def _pip(at: Scratch) -> Job:
     """Into a new virtual environment, whose Python then imports each package."""
     pip = [sys.executable, "-m", "pip", "--python=env", "--isolated", "--no-cache-dir", "--quiet"]
-    wheels = ["--no-index", f"--find-links={packages.PIP.folder()}", *packages.REQUIREMENTS]
+    wheels = ["--no-index", f"--find-links={packages.PIP.directory()}", *packages.REQUIREMENTS]
     names = list(packages.WHEELS)
     check = f"import {', '.join(names)}, importlib.metadata as m; print(*map(m.version, {names}))"
     commands = (

@@ -19,12 +19,12 @@
 
 enum { FAILURE = 125 };
 
-/* Through the folder's descriptor, since an address has room for only 107 bytes. */
+/* Through the directory's descriptor, since an address has room for only 107 bytes. */
 static int connect_to(const char *workspace) {
-    int folder = open(workspace, O_PATH | O_DIRECTORY), sandbox = socket(AF_UNIX, SOCK_STREAM, 0);
+    int directory = open(workspace, O_PATH | O_DIRECTORY), sandbox = socket(AF_UNIX, SOCK_STREAM, 0);
     struct sockaddr_un address = {.sun_family = AF_UNIX};
-    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/control", folder);
-    if (folder < 0 || connect(sandbox, (struct sockaddr *)&address, sizeof address) < 0)
+    snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/control", directory);
+    if (directory < 0 || connect(sandbox, (struct sockaddr *)&address, sizeof address) < 0)
         err(FAILURE, "no sandbox is running in %s", workspace);
     return sandbox;
 }

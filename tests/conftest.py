@@ -90,14 +90,14 @@ def _is_left_to_its_twin(item):
 def _scratch_host(tmp_path_factory, engine, kind=ScratchHost):
     if engine not in (NATIVE, "auto", *ENGINES):
         pytest.skip("this engine needs x86-64")
-    folder = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
-    made = kind(folder / "fs", engine)
+    directory = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
+    made = kind(directory / "fs", engine)
     with made.cleanup:
         yield made
-    with dirfd.DirCache(os.fsencode(folder)) as top:
+    with dirfd.DirCache(os.fsencode(directory)) as top:
         dirfd.remove_tree(*top.locate(b"/fs"))
-    with contextlib.suppress(OSError):  # Beside a mount, each folder costs an overlay.
-        folder.rmdir()
+    with contextlib.suppress(OSError):  # Beside a mount, each directory costs an overlay.
+        directory.rmdir()
 
 
 @pytest.fixture

@@ -14,16 +14,16 @@ import fetching
 PACKAGES = ("@anthropic-ai/claude-code@2.1.358", "@openai/codex@0.177.3")
 
 
-def install(folder):
-    stamp = folder / "installed"
+def install(directory):
+    stamp = directory / "installed"
     if stamp.exists() and tuple(stamp.read_text().split()) == PACKAGES:
         return
     print("installing", *PACKAGES)
     for old in ("node_modules", "bin"):
-        shutil.rmtree(folder / old, ignore_errors=True)
-    (folder / "bin").mkdir(parents=True)
+        shutil.rmtree(directory / old, ignore_errors=True)
+    (directory / "bin").mkdir(parents=True)
     quiet = ["--no-audit", "--no-fund", "--no-save", "--no-package-lock", "--loglevel=error"]
-    argv = ["npm", "install", "--ignore-scripts", *quiet, "--prefix", folder, *PACKAGES]
+    argv = ["npm", "install", "--ignore-scripts", *quiet, "--prefix", directory, *PACKAGES]
     fetching.run("the agents", *argv)
     cpu = {"x86_64": "x64", "aarch64": "arm64"}[os.uname().machine]
     programs = {
@@ -31,9 +31,9 @@ def install(folder):
         "codex": "@openai/codex/bin/codex.js",
     }
     for name, program in programs.items():
-        if not (folder / "node_modules" / program).is_file():
+        if not (directory / "node_modules" / program).is_file():
             sys.exit(f"npm did not install {program}")
-        (folder / "bin" / name).symlink_to(f"../node_modules/{program}")
+        (directory / "bin" / name).symlink_to(f"../node_modules/{program}")
     stamp.write_text("\n".join(PACKAGES))
 
 

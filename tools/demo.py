@@ -1,4 +1,4 @@
-"""Shows the main job on a scratch git project, with a scratch home and state folder.
+"""Shows the main job on a scratch git project, with a scratch home and state directory.
 
 Every command that is printed is really run, and all that follows it is its real output.
 It needs `chimera` and `git` on PATH. The exit status is 1 if anything is not as it should be.

@@ -1,4 +1,4 @@
-"""A Ray cluster on loopback whose nodes each have a state folder, with usage statistics off.
+"""A Ray cluster on loopback whose nodes each have a state directory, with usage statistics off.
 
 For the tests and the benchmark. It starts only in a network with no route out.
 """
@@ -32,7 +32,7 @@ class Nodes:
         self.cluster, self._root = cluster, root
         self._environment = dict(os.environ)
         self.states: dict[str, Path] = {}
-        """Each node's state folder, by its id."""
+        """Each node's state directory, by its id."""
         self.variables: dict[str, str] = {}
         """What another program needs to connect."""
 
@@ -51,7 +51,7 @@ class Nodes:
 
 @contextmanager
 def running(home: Path, nodes: Sequence[Mapping[str, Any]]) -> Iterator[Nodes]:
-    """Connects this process. `home` is a scratch folder, and `nodes` has Ray's options."""
+    """Connects this process. `home` is a scratch directory, and `nodes` has Ray's options."""
     _check_closed()
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     with (

@@ -111,12 +111,12 @@ def _ports() -> range:
 
 
 @contextmanager
-def serving(weed: str, folder: Path) -> Iterator[Tap]:
+def serving(weed: str, directory: Path) -> Iterator[Tap]:
     """The server holds most writes back until it has been up for 15 s."""
     _check_closed()
     login = {"accessKey": KEY, "secretKey": SECRET}
     user = {"name": "test", "credentials": [login], "actions": ["Admin", "Read", "Write", "List"]}
-    (folder / "users.json").write_text(json.dumps({"identities": [user]}))
+    (directory / "users.json").write_text(json.dumps({"identities": [user]}))
     ports = master, volume, filer, s3 = _ports()
     flags = f"""
         -dir=. -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none
@@ -124,12 +124,12 @@ def serving(weed: str, folder: Path) -> Iterator[Tap]:
         -master.port={master} -volume.port={volume} -filer.port={filer}
         -s3 -s3.port={s3} -s3.port.iceberg=0 -s3.config=users.json
     """
-    env = {"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true"}
-    log = folder / "weed.log"
+    env = {"HOME": str(directory), "AWS_EC2_METADATA_DISABLED": "true"}
+    log = directory / "weed.log"
     with (
         log.open("wb") as out,
         subprocess.Popen(
-            [weed, "server", *flags.split()], cwd=folder, env=env, stdout=out, stderr=out
+            [weed, "server", *flags.split()], cwd=directory, env=env, stdout=out, stderr=out
         ) as server,
         Tap(s3) as tap,
     ):
@@ -139,7 +139,7 @@ def serving(weed: str, folder: Path) -> Iterator[Tap]:
             subprocess.run(
                 [weed, "shell", f"-master=127.0.0.1:{master}", f"-filer=127.0.0.1:{filer}"],
                 input=f"s3.bucket.create -name {BUCKET}\n".encode(),
-                cwd=folder,
+                cwd=directory,
                 env=env,
                 capture_output=True,
                 check=True,

@@ -22,14 +22,14 @@ def find() -> str | None:
     return shutil.which("weed", path=f"{SHARED}:{OWN}:{os.environ.get('PATH', os.defpath)}")
 
 
-def install(folder: Path) -> None:
-    import fetching  # Those who only call `find` do not have this folder on their path.
+def install(directory: Path) -> None:
+    import fetching  # Those who only call `find` do not have this directory on their path.
 
     if not shutil.which("micromamba"):
         sys.exit("this needs micromamba; install it, or put SeaweedFS's `weed` on the PATH")
     os.umask(0o022)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
         # `weed` needs no other file, and takes its place only once it is whole.
         create = ["micromamba", "create", "--quiet", "--yes", "--no-deps", "--always-copy"]
         create += ["--root-prefix", f"{scratch}/root", "--prefix", f"{scratch}/env"]
@@ -37,7 +37,7 @@ def install(folder: Path) -> None:
         fetching.run("SeaweedFS", *create)
         weed = Path(scratch, "env/bin/weed")
         weed.chmod(0o755)
-        weed.rename(folder / "weed")
+        weed.rename(directory / "weed")
 
 
 if __name__ == "__main__":

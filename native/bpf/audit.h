@@ -82,23 +82,23 @@ INLINE struct file *file_at(u32 fd) {
     return fd < READ(table->max_fds) ? READ(all[fd]) : 0;
 }
 
-INLINE void add_folder(int fd) {
+INLINE void add_directory(int fd) {
     struct fs_struct *fs = READ(current()->fs);
     struct file *file = file_at(fd);
     if (fd == AT_FDCWD || file)
         add_path(file ? &file->f_path : &fs->pwd);
 }
 
-INLINE long add_spelled(struct event *event, int folder, u64 path) {
+INLINE long add_spelled(struct event *event, int directory, u64 path) {
     char first = 0;
     probe_read_user(&first, 1, path);
     if (first != '/')
-        add_folder(folder);
+        add_directory(directory);
     return probe_read_user_str(rest_of(event), PATH_SIZE, path);
 }
 
 /* What was opened is taken from the kernel, and not from memory that the guest can change. */
-INLINE void report_open(struct event *event, int folder, u64 path, u64 flags) {
+INLINE void report_open(struct event *event, int directory, u64 path, u64 flags) {
     struct file *file = event->header.result < 0 ? 0 : file_at(event->header.result);
     if (file)
         flags = READ(file->f_flags) | (flags & (O_CREAT | O_TRUNC));
@@ -107,7 +107,7 @@ INLINE void report_open(struct event *event, int folder, u64 path, u64 flags) {
     event->header.detail = flags;
     if (file)
         add_path(&file->f_path);
-    send(OPEN, event, file ? 0 : add_spelled(event, folder, path));
+    send(OPEN, event, file ? 0 : add_spelled(event, directory, path));
 }
 
 INLINE void report_refusal(s64 number, s64 result) {
@@ -141,23 +141,23 @@ SECTION("tp_btf/sys_exit") int audit_exit(u64 *args) {
         report_refusal(call.number, result);
 
     event->header = (struct header){.result = result};
-    int folder = AT_FDCWD;
+    int directory = AT_FDCWD;
     u64 path = call.args[0], flags = call.args[1];
     switch (call.number) {
     case NR_connect:
-        add_folder(AT_FDCWD);
+        add_directory(AT_FDCWD);
         send(CONNECT, event, add_memory(event, call.args[1], (u32)call.args[2], ADDRESS_SIZE));
         return 0;
     case NR_execveat:
-        folder = call.args[0], path = call.args[1];
+        directory = call.args[0], path = call.args[1];
         __attribute__((fallthrough));
     case NR_execve:
         if (result < 0)
-            send(EXEC, event, add_spelled(event, folder, path));
+            send(EXEC, event, add_spelled(event, directory, path));
         return 0;
     case NR_openat:
     case NR_openat2:
-        folder = call.args[0], path = call.args[1], flags = call.args[2];
+        directory = call.args[0], path = call.args[1], flags = call.args[2];
         if (call.number == NR_openat2)
             probe_read_user(&flags, sizeof flags, call.args[2]);
         break;
@@ -171,7 +171,7 @@ SECTION("tp_btf/sys_exit") int audit_exit(u64 *args) {
     default:
         return 0;
     }
-    report_open(event, folder, path, flags);
+    report_open(event, directory, path, flags);
     return 0;
 }
 

@@ -26,7 +26,7 @@ struct header {
 
 struct {
     NUMBER(type, HASH);
-    NUMBER(max_entries, MOST_SANDBOXES + MOST_WATCHES);
+    NUMBER(max_entries, MAX_SANDBOXES + MAX_WATCHES);
     NUMBER(map_flags, NO_PREALLOC);
     TYPE(key, u64);
     TYPE(value, struct follower);
@@ -39,14 +39,14 @@ struct ring {
 
 struct {
     NUMBER(type, HASH_OF_MAPS);
-    NUMBER(max_entries, MOST_SANDBOXES + MOST_WATCHES);
+    NUMBER(max_entries, MAX_SANDBOXES + MAX_WATCHES);
     TYPE(key, u64);
     struct ring *values[];
 } rings SECTION(".maps");
 
 struct {
     NUMBER(type, CGROUP_ARRAY);
-    NUMBER(max_entries, MOST_WATCHES);
+    NUMBER(max_entries, MAX_WATCHES);
     NUMBER(key_size, 4);
     NUMBER(value_size, 4);
 } watched SECTION(".maps");
@@ -67,7 +67,7 @@ INLINE int is_audited(void) {
     struct follower *sandbox = own_sandbox();
     if (sandbox && sandbox->audits)
         return 1;
-    for (u32 slot = 0; slot < MOST_WATCHES; slot++)
+    for (u32 slot = 0; slot < MAX_WATCHES; slot++)
         if (current_task_under_cgroup(&watched, slot) == 1)
             return 1;
     return 0;
@@ -89,7 +89,7 @@ INLINE void tell(enum kind kind, struct header *event, u64 size) {
     if (sandbox && (sandbox->audits || kind == REFUSED_PATH))
         tell_one(get_current_cgroup_id(), kind, event, size);
     /* A watch knows no rule by its id. It sees the call fail. */
-    for (u32 slot = 0; slot < MOST_WATCHES && kind != REFUSED_PATH; slot++)
+    for (u32 slot = 0; slot < MAX_WATCHES && kind != REFUSED_PATH; slot++)
         if (current_task_under_cgroup(&watched, slot) == 1)
             tell_one(WATCH | slot, kind, event, size);
 }

@@ -17,7 +17,7 @@ struct node {
 
 struct {
     NUMBER(type, HASH);
-    NUMBER(max_entries, MOST_BRANCHES);
+    NUMBER(max_entries, MAX_BRANCHES);
     NUMBER(map_flags, NO_PREALLOC);
     TYPE(key, struct branch);
     TYPE(value, struct node);
@@ -56,7 +56,7 @@ struct descent {
 static long descend(u32 level, struct descent *descent) {
     struct ascent ascent = {.at = descent->file, .names = unknown_zero()};
     ascent.wanted = descent->depth - level;
-    loop(MOST_STEPS, ascend, &ascent, 0);
+    loop(MAX_STEPS, ascend, &ascent, 0);
     __builtin_memset(descent->branch.name, 0, NAME_SIZE);
     probe_read_kernel_str(descent->branch.name, NAME_SIZE, READ(ascent.named->d_name.name));
     struct node *node = map_lookup_elem(&rules, &descent->branch);
@@ -70,7 +70,7 @@ static long descend(u32 level, struct descent *descent) {
     return 0;
 }
 
-/* With `moves`, a folder above a rule is refused too, since the rule would stay behind. */
+/* With `moves`, a directory above a rule is refused too, since the rule would stay behind. */
 static __attribute__((noinline)) int is_denied(struct path *path, struct dentry *entry, int moves) {
     struct descent descent = {.file = place_of(path), .branch.cgroup = get_current_cgroup_id()};
     if (entry)
@@ -81,7 +81,7 @@ static __attribute__((noinline)) int is_denied(struct path *path, struct dentry 
     u64 is_known;
     {
         struct ascent ascent = {.at = descent.file, .names = unknown_zero()};
-        loop(MOST_STEPS, ascend, &ascent, 0);
+        loop(MAX_STEPS, ascend, &ascent, 0);
         descent.depth = ascent.names;
         is_known = ascent.is_over;
     }
@@ -113,7 +113,7 @@ SECTION("lsm/path_unlink") int deny_unlink(u64 *args) {
     return own_sandbox() && is_denied(PATH(0), ENTRY(1), 0) ? -EACCES : 0;
 }
 
-/* The kernel has checked that the old name is on the new folder's mount. */
+/* The kernel has checked that the old name is on the new directory's mount. */
 SECTION("lsm/path_link") int deny_link(u64 *args) {
     return own_sandbox() && is_denied(PATH(1), ENTRY(0), 0) ? -EACCES : 0;
 }

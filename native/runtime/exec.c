@@ -175,25 +175,25 @@ static long execute(struct launch *launch, bool name_will_close, long argv, long
     return result;
 }
 
-long on_exec(struct call *call, int folder, long address, long argv, long envp, int flags) {
+long on_exec(struct call *call, int directory, long address, long argv, long envp, int flags) {
     if (flags & ~(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW))
         return -EINVAL;
     if (!signals_hold())
         return RESTART;
     char name[PATH_MAX + 32], *path = name;
-    if (folder != AT_FDCWD)
-        path = put_text(put_number(put_text(name, "/dev/fd/"), (unsigned)folder, 10), "/");
+    if (directory != AT_FDCWD)
+        path = put_text(put_number(put_text(name, "/dev/fd/"), (unsigned)directory, 10), "/");
     long result = guest_string(path, address, PATH_MAX);
-    if (result < 0 || (result = audit_exec(folder, path, argv)) < 0)
+    if (result < 0 || (result = audit_exec(directory, path, argv)) < 0)
         return result;
     struct launch launch;
     launch.word_count = 0;
     launch.name = *path == '/' ? path : name;
-    if ((result = place_find(&launch.place, folder, path, lookup_flags(flags))) < 0)
+    if ((result = place_find(&launch.place, directory, path, lookup_flags(flags))) < 0)
         return result;
     if (!*path && path != name)
         path[-1] = 0;
-    bool will_close = launch.name != path && sys(fcntl, folder, F_GETFD) & FD_CLOEXEC;
+    bool will_close = launch.name != path && sys(fcntl, directory, F_GETFD) & FD_CLOEXEC;
     uint64_t mask = *call->mask | (this_thread()->sigsys_blocked ? SIGNAL_BIT(SIGSYS) : 0);
     return execute(&launch, will_close, argv, envp, mask);
 }
@@ -216,7 +216,7 @@ static long try_path(const char *path, char **argv, char **envp, uint64_t mask) 
 }
 
 long exec_search(char **argv, char **envp, uint64_t mask) {
-    const char *name = argv[0], *folders = "/bin:/usr/bin";
+    const char *name = argv[0], *directories = "/bin:/usr/bin";
     size_t length = strlen(name);
     if (length == 0 || length >= PATH_MAX)
         return length ? -ENAMETOOLONG : -ENOENT;
@@ -225,9 +225,9 @@ long exec_search(char **argv, char **envp, uint64_t mask) {
             return try_path(name, argv, envp, mask);
     for (char **variable = envp; *variable; variable++)
         if (after(*variable, "PATH="))
-            folders = after(*variable, "PATH=");
+            directories = after(*variable, "PATH=");
     long failure = -ENOENT;
-    for (const char *start = folders, *end = start;; start = ++end) {
+    for (const char *start = directories, *end = start;; start = ++end) {
         while (*end && *end != ':')
             end++;
         char path[PATH_MAX];

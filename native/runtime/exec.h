@@ -16,7 +16,7 @@ enum handover {
     HANDOVER_PROGRAM,     /* a descriptor plus one; 0 if argv[0] is yet to be searched for */
     HANDOVER_INTERPRETER, /* likewise, 0 for none. Before that search, a pipe for its failure */
     HANDOVER_MASK,
-    HANDOVER_NAME_LENGTH, /* of the name that it was run by, or else of the folder to start in */
+    HANDOVER_NAME_LENGTH, /* of the name that it was run by, or else of the directory to start in */
     HANDOVER_COUNT,
 };
 

@@ -15,7 +15,7 @@ long on_arch_prctl(int code, long address);
 long on_prctl(int option);
 
 /* exec.c */
-long on_exec(struct call *call, int folder, long path, long argv, long envp, int flags);
+long on_exec(struct call *call, int directory, long path, long argv, long envp, int flags);
 
 /* descriptors.c */
 bool is_own(int fd);
@@ -34,20 +34,20 @@ long on_close_range(unsigned first, unsigned last, unsigned flags);
 long on_fsync(int fd);
 
 /* overlay/opening.c */
-long on_open(struct call *call, int folder, long path, int flags, mode_t mode, uint64_t resolve);
-long on_openat2(struct call *call, int folder, long path, long how, size_t size);
+long on_open(struct call *call, int directory, long path, int flags, mode_t mode, uint64_t resolve);
+long on_openat2(struct call *call, int directory, long path, long how, size_t size);
 long on_truncate(long path, off_t length);
 long on_flock(struct call *call, int fd, int operation);
 long on_ioctl(int fd, unsigned request, long argument);
 long on_inotify_add_watch(int fd, long path, uint32_t mask);
 
 /* overlay/looking.c */
-long on_stat(int folder, long path, long out, int flags);
+long on_stat(int directory, long path, long out, int flags);
 long on_fstat(int fd, long out);
-long on_statx(int folder, long path, int flags, unsigned wanted, long out);
+long on_statx(int directory, long path, int flags, unsigned wanted, long out);
 long on_statfs(long path, long out);
-long on_access(int folder, long path, int mode, int flags);
-long on_readlink(int folder, long path, long out, int room);
+long on_access(int directory, long path, int mode, int flags);
+long on_readlink(int directory, long path, long out, int room);
 long on_chdir(long path);
 long on_fchdir(int fd);
 long on_getcwd(long out, size_t room);
@@ -58,24 +58,24 @@ void listings_after_fork(void);
 void listings_after_child(const struct thread *child);
 
 /* overlay/naming.c */
-long on_mkdir(int folder, long path, mode_t mode);
-long on_mknod(int folder, long path, mode_t mode);
-long on_symlink(long target, int folder, long path);
-long on_link(int old_folder, long old, int new_folder, long new, int flags);
-long on_unlink(int folder, long path, int flags);
-long on_rename(int old_folder, long old, int new_folder, long new, unsigned flags);
+long on_mkdir(int directory, long path, mode_t mode);
+long on_mknod(int directory, long path, mode_t mode);
+long on_symlink(long target, int directory, long path);
+long on_link(int old_directory, long old, int new_directory, long new, int flags);
+long on_unlink(int directory, long path, int flags);
+long on_rename(int old_directory, long old, int new_directory, long new, unsigned flags);
 
 /* overlay/attributes.c. A `path` of BY_DESCRIPTOR means the open file `folder` itself. */
 enum { BY_DESCRIPTOR = -1 };
-long on_chmod(int folder, long path, mode_t mode, int flags);
-long on_chown(int folder, long path, uid_t uid, gid_t gid, int flags);
-long on_utimens(int folder, long path, long times, int flags);
-long on_utimes(int folder, long path, long times, bool in_microseconds);
-long on_setxattr(int folder, long path, int flags, long name, long value, size_t size, int how);
-long on_removexattr(int folder, long path, int flags, long name);
+long on_chmod(int directory, long path, mode_t mode, int flags);
+long on_chown(int directory, long path, uid_t uid, gid_t gid, int flags);
+long on_utimens(int directory, long path, long times, int flags);
+long on_utimes(int directory, long path, long times, bool in_microseconds);
+long on_setxattr(int directory, long path, int flags, long name, long value, size_t size, int how);
+long on_removexattr(int directory, long path, int flags, long name);
 /* With no name, lists them. */
-long on_getxattr(int folder, long path, int flags, const long *name, long out, size_t room);
-long on_xattrat(int folder, long path, int flags, long name, long more, size_t size, bool sets);
+long on_getxattr(int directory, long path, int flags, const long *name, long out, size_t room);
+long on_xattrat(int directory, long path, int flags, long name, long more, size_t size, bool sets);
 
 /* overlay/sockets.c */
 long on_socketpair(int family, int type, int protocol, long out);

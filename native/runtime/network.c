@@ -5,7 +5,7 @@
 
 #include "handlers.h"
 
-enum { SOCKET_TYPE = 0xf, MOST_PARTS = 16, DNS_PORT = 53 };
+enum { SOCKET_TYPE = 0xf, MAX_PARTS = 16, DNS_PORT = 53 };
 /* musl connects to this port of loopback to learn which families there are. */
 enum { PROBED_PORT = 65535 };
 
@@ -166,9 +166,9 @@ long on_recvfrom(struct call *call, int fd, long data, size_t size, int flags, l
 
 long on_recvmsg(struct call *call, int fd, long from, int flags) {
     struct msghdr message;
-    struct iovec parts[MOST_PARTS];
+    struct iovec parts[MAX_PARTS];
     if (guest_read(&message, from, sizeof message) < 0 || !message.msg_name || !is_resolver(fd) ||
-        message.msg_iovlen > MOST_PARTS ||
+        message.msg_iovlen > MAX_PARTS ||
         guest_read(parts, (long)message.msg_iov, message.msg_iovlen * sizeof *parts) < 0)
         return FORWARD;
     long result = receive(call, fd, &message, parts, flags);

@@ -23,10 +23,10 @@ void oversight_hidden(const char *path) {
     broker_tell((struct request){TELL_HIDDEN, path});
 }
 
-static long tell_of(int folder, const char *path, struct request request) {
+static long tell_of(int directory, const char *path, struct request request) {
     char whole[2 * PATH_MAX + 2], *end = whole;
     bool in_workspace;
-    if (*path != '/' && folder_path(folder, whole, &in_workspace) == 0) {
+    if (*path != '/' && directory_path(directory, whole, &in_workspace) == 0) {
         end += strlen(whole);
         end = put_text(end, *path && end - whole > 1 ? "/" : "");
     }
@@ -35,13 +35,13 @@ static long tell_of(int folder, const char *path, struct request request) {
     return broker_tell(request);
 }
 
-long audit_open(int folder, const char *path, int flags) {
+long audit_open(int directory, const char *path, int flags) {
     if (!(terms->settings & SETTING_AUDIT))
         return 0;
-    return tell_of(folder, path, (struct request){TELL_OPEN, .numbers = {flags}});
+    return tell_of(directory, path, (struct request){TELL_OPEN, .numbers = {flags}});
 }
 
-long audit_exec(int folder, const char *path, long argv) {
+long audit_exec(int directory, const char *path, long argv) {
     if (!(terms->settings & SETTING_AUDIT))
         return 0;
     char words[COMMAND_ROOM];
@@ -53,7 +53,8 @@ long audit_exec(int folder, const char *path, long argv) {
             break;
         used = length < 0 ? sizeof words : used + length + 1;
     }
-    return tell_of(folder, path, (struct request){TELL_EXEC, .other = used ? words : NULL, used});
+    return tell_of(directory, path,
+                   (struct request){TELL_EXEC, .other = used ? words : NULL, used});
 }
 
 long audit_connect(const void *address, size_t length, bool is_path) {

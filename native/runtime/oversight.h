@@ -16,8 +16,8 @@ long oversight_call(const struct call *call);
 /* `program` is a path with no symlink. */
 long oversight_program(const char *program);
 /* These take a path as the guest spelled it, and where its lookup starts. */
-long audit_open(int folder, const char *path, int flags);
-long audit_exec(int folder, const char *path, long argv);
+long audit_open(int directory, const char *path, int flags);
+long audit_exec(int directory, const char *path, long argv);
 long audit_connect(const void *address, size_t length, bool is_path);
 
 /* The guest has been refused the hidden `path`. */

@@ -9,18 +9,18 @@
 
 /* What holds below a path. The longest rule that matches decides. */
 enum zone {
-    ZONE_COW = 0,           /* the tree over the host */
-    ZONE_READ_ONLY = 1,     /* the same, but nothing can be changed */
-    ZONE_MASKED = 2,        /* the tree alone: the host's side is hidden */
-    ZONE_DIRECT = 3,        /* the host itself */
-    ZONE_PRIVATE = 4,       /* the same path below the workspace's work folder */
-    ZONE_CLOSED_FILE = 5,   /* a placeholder that cannot be opened */
-    ZONE_CLOSED_FOLDER = 6, /* likewise */
-    ZONE_SYSTEM = 7,        /* the host's devices, sockets, /proc and /sys: their names stay put */
-    ZONE_ABSENT = 8,        /* nothing is there, and nothing can be made */
-    ZONE_WAY = 9,           /* only in a rule: the folder is read-only, and all below it absent */
+    ZONE_COW = 0,              /* the tree over the host */
+    ZONE_READ_ONLY = 1,        /* the same, but nothing can be changed */
+    ZONE_MASKED = 2,           /* the tree alone: the host's side is hidden */
+    ZONE_DIRECT = 3,           /* the host itself */
+    ZONE_PRIVATE = 4,          /* the same path below the workspace's work directory */
+    ZONE_CLOSED_FILE = 5,      /* a placeholder that cannot be opened */
+    ZONE_CLOSED_DIRECTORY = 6, /* likewise */
+    ZONE_SYSTEM = 7, /* the host's devices, sockets, /proc and /sys: their names stay put */
+    ZONE_ABSENT = 8, /* nothing is there, and nothing can be made */
+    ZONE_WAY = 9,    /* only in a rule: the directory is read-only, and all below it absent */
     ZONE_MASKED_READ_ONLY = 10,
-    /* Only in a rule: the folder is ZONE_COW or ZONE_READ_ONLY, and all below it masked. */
+    /* Only in a rule: the directory is ZONE_COW or ZONE_READ_ONLY, and all below it masked. */
     ZONE_MASKED_BELOW = 11,
     ZONE_MASKED_BELOW_READ_ONLY = 12,
 };
@@ -93,8 +93,8 @@ struct terms {
     uint64_t shelf_seed; /* 0 if there is no shelf */
     uint64_t shelf_room; /* the most that it would take now */
     struct shelved shelved[SHELF_SLOTS];
-    /* Strings: the pin's tree; the folders that it stands in for, and an empty one; the folders in
-     * those that are the host's again, and an empty one. */
+    /* Strings: the pin's tree; the directories that it stands in for, and an empty one; the
+     * directories in those that are the host's again, and an empty one. */
     char pin[PIN_ROOM];
 };
 
@@ -105,12 +105,12 @@ struct loader {
 };
 
 struct shared {
-    uint64_t begun, ended;   /* count the guests' changes to folders: overlay/recall.h */
+    uint64_t begun, ended;   /* count the guests' changes to directories: overlay/recall.h */
     uint64_t last_begun;     /* in cycles */
     uint64_t chdirs;         /* counts the guests' changes of working directory */
     uint64_t changes;        /* the supervisor's to the tree, twice each: odd meanwhile */
     uint64_t renaming;       /* how many guests are in the middle of a rename */
-    uint8_t tops[TOP_MARKS]; /* set at a hash of each name in the tree's top folder */
+    uint8_t tops[TOP_MARKS]; /* set at a hash of each name in the tree's top directory */
     struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
@@ -121,7 +121,7 @@ struct shared {
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
 enum ask {
     ASK_COPY_UP = 1,      /* path; numbers[0]: O_TRUNC or O_APPEND, if it is for that */
-    ASK_REMOVE = 2,       /* path; numbers[0]: it must be a folder */
+    ASK_REMOVE = 2,       /* path; numbers[0]: it must be a directory */
     ASK_RENAME = 3,       /* path, other; numbers[0]: renameat2's flags */
     ASK_PLACE = 4,        /* move the spare named `path` to `other`, which was deleted */
     ASK_LINK = 5,         /* path, other */

@@ -57,7 +57,7 @@ class ConflictError(ChimeraError):
         self.paths = paths or {}
 
 
-_WAYS_OUT = {
+_HINTS = {
     errno.ENOSPC: "free some space and try again",
     errno.EDQUOT: "free some of your quota and try again",
     errno.EMFILE: "raise `ulimit -n` and try again",
@@ -77,14 +77,14 @@ def _is_adrift(name: object) -> bool:
     return False
 
 
-def explain(error: OSError, doing: str, way_out: str = "") -> str:
+def explain(error: OSError, doing: str, hint: str = "") -> str:
     """One line for a failed system call: `cannot DOING: cause; way out`."""
     name = error.filename
     where = f" ({text.show(name)})" if isinstance(name, str | bytes) else ""
-    way_out = _WAYS_OUT.get(error.errno or 0, way_out)
+    hint = _HINTS.get(error.errno or 0, hint)
     if error.errno == errno.ENOENT and _is_adrift(name):
-        way_out = "the working directory no longer exists, so change to another"
+        hint = "the working directory no longer exists, so change to another"
     message = f"cannot {doing}: {error.strerror or error}"
     if where[2:-1] not in doing:
         message += where
-    return f"{message}; {way_out}" if way_out else message
+    return f"{message}; {hint}" if hint else message

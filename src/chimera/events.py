@@ -45,9 +45,9 @@ class _Allowance:
 
 
 class EventLog:
-    def __init__(self, folder: int) -> None:
+    def __init__(self, directory: int) -> None:
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
-        self._fd = os.open(FILE, flags, 0o600, dir_fd=folder)
+        self._fd = os.open(FILE, flags, 0o600, dir_fd=directory)
         size = os.fstat(self._fd).st_size
         self._is_torn = size > 0 and os.pread(self._fd, 1, size - 1) != b"\n"
         self._allowances: dict[str, _Allowance] = {}

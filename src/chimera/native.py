@@ -1,4 +1,4 @@
-"""Finds the native programs, which the build puts in the package's `libexec` folder."""
+"""Finds the native programs, which the build puts in the package's `libexec` directory."""
 
 import os
 import sys

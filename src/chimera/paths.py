@@ -8,13 +8,13 @@ from collections.abc import Container, Iterable, Iterator
 ROOT = b"/"
 
 
-def join(folder: bytes, name: bytes) -> bytes:
-    return folder + name if folder == ROOT else folder + b"/" + name
+def join(directory: bytes, name: bytes) -> bytes:
+    return directory + name if directory == ROOT else directory + b"/" + name
 
 
 def split(path: bytes) -> tuple[bytes, bytes]:
-    folder, _, name = path.rpartition(b"/")
-    return folder or ROOT, name
+    directory, _, name = path.rpartition(b"/")
+    return directory or ROOT, name
 
 
 def parent(path: bytes) -> bytes:
@@ -25,25 +25,25 @@ def parts(path: bytes) -> list[bytes]:
     return [] if path == ROOT else path[1:].split(b"/")
 
 
-def within(path: bytes, folder: bytes) -> bool:
-    """Whether `path` is `folder` or lies below it."""
-    return path == folder or folder == ROOT or path.startswith(folder + b"/")
+def within(path: bytes, directory: bytes) -> bool:
+    """Whether `path` is `directory` or lies below it."""
+    return path == directory or directory == ROOT or path.startswith(directory + b"/")
 
 
-def relative(path: bytes, folder: bytes) -> bytes:
-    """The rest of `path` after `folder`, which it lies within; empty if they are equal."""
-    return path[len(folder) :].lstrip(b"/")
+def relative(path: bytes, directory: bytes) -> bytes:
+    """The rest of `path` after `directory`, which it lies within; empty if they are equal."""
+    return path[len(directory) :].lstrip(b"/")
 
 
 def ancestors(path: bytes) -> Iterator[bytes]:
-    """The folders above `path`, nearest first."""
+    """The directories above `path`, nearest first."""
     while path != ROOT:
         path = parent(path)
         yield path
 
 
 def above(some: Iterable[bytes]) -> set[bytes]:
-    """The folders that any of these paths lies below."""
+    """The directories that any of these paths lies below."""
     found = set()
     for path in some:
         while path != ROOT and (path := path.rpartition(b"/")[0] or ROOT) not in found:
@@ -51,9 +51,9 @@ def above(some: Iterable[bytes]) -> set[bytes]:
     return found
 
 
-def enclosing(path: bytes, folders: Container[bytes]) -> bytes | None:
-    """The deepest of `folders` that `path` lies within."""
-    while path not in folders:
+def enclosing(path: bytes, directories: Container[bytes]) -> bytes | None:
+    """The deepest of `directories` that `path` lies within."""
+    while path not in directories:
         if path == ROOT:
             return None
         path = path.rpartition(b"/")[0] or ROOT

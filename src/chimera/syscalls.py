@@ -189,6 +189,6 @@ def number_of(name: str) -> int:
         import difflib
 
         near = difflib.get_close_matches(name, syscalls_x86_64.NUMBERS, 1)
-        way_out = f"did you mean {near[0]}?" if near else "syscalls(2) lists them"
-        raise UsageError(f"there is no system call {text.quote(name)}; {way_out}")
+        hint = f"did you mean {near[0]}?" if near else "syscalls(2) lists them"
+        raise UsageError(f"there is no system call {text.quote(name)}; {hint}")
     return syscalls_x86_64.NUMBERS[name]

@@ -237,12 +237,14 @@ def test_copies_of_trees_are_faithful(engine_or_native):
 
 
 @pytest.mark.core
-def test_writes_to_home_and_the_temporary_folders(engine_or_native):
-    folders = [engine_or_native.home]
+def test_writes_to_home_and_the_temporary_directories(engine_or_native):
+    directories = [engine_or_native.home]
     for shared in ("/tmp", "/var/tmp"):
-        folders.append(tempfile.mkdtemp(dir=shared))
-        engine_or_native.cleanup.callback(shutil.rmtree, folders[-1])
-    files = [f"{folder}/note" for folder in folders] + [f"{top}.note" for top in folders[1:]]
+        directories.append(tempfile.mkdtemp(dir=shared))
+        engine_or_native.cleanup.callback(shutil.rmtree, directories[-1])
+    files = [f"{directory}/note" for directory in directories] + [
+        f"{top}.note" for top in directories[1:]
+    ]
     engine_or_native.cleanup.callback(engine_or_native.call, ["rm", "-f", *files])
     check = "; ".join(f"grep -qx text {file}" for file in files)
 

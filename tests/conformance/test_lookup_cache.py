@@ -97,7 +97,7 @@ def test_a_process_that_shares_descriptors_and_directory_but_not_memory(place):
     )
 
 
-def test_folders_that_another_guest_makes_moves_and_removes(place):
+def test_directories_that_another_guest_makes_moves_and_removes(place):
     passes(
         place,
         """
@@ -126,7 +126,7 @@ def test_folders_that_another_guest_makes_moves_and_removes(place):
     )
 
 
-def test_host_folders_that_another_guest_writes_in_or_closes(place):
+def test_host_directories_that_another_guest_writes_in_or_closes(place):
     place.write({f"{kind}{n}/deep/name": "old" for kind in "cde" for n in range(30)})
     passes(
         place,

@@ -159,7 +159,7 @@ def test_a_last_dot_counts_even_before_a_slash(place):
     )
 
 
-def test_a_file_made_while_its_folder_is_removed_or_replaced_is_not_lost(place):
+def test_a_file_made_while_its_directory_is_removed_or_replaced_is_not_lost(place):
     place.write({f"big/{number}": "" for number in range(500)})
     place.host("mkdir empty{0..99}")
     passes(

@@ -169,7 +169,7 @@ def test_the_guest_sees_what_the_host_edits_meanwhile(engine_or_native):
     """)
     eventually(lambda: guest.ask(look, None) == engine_or_native.host(look).stdout, "the edits")
     engine_or_native.host("printf newer > draft; mv draft made/file")
-    eventually(lambda: guest.ask("cat made/file", None) == "newer", "the edit in a new folder")
+    eventually(lambda: guest.ask("cat made/file", None) == "newer", "the edit in a new directory")
 
     guest.finish()
     assert engine_or_native.engine == NATIVE or engine_or_native.diff(guest.id) == []

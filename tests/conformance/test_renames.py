@@ -123,7 +123,7 @@ def test_rename(trees, work, check):
     holds(trees, work, check)
 
 
-def test_subfolders_that_are_closed_to_their_owner(trees):
+def test_subdirectories_that_are_closed_to_their_owner(trees):
     trees.host("chmod 0 a/b/c; chmod 300 a/b")
     if trees.engine in IN_PROCESS:  # Only a user namespace can read past its owner's mode bits.
         trees.run(rename("a", "n"), status=errno.EXDEV)

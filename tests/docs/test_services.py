@@ -18,10 +18,10 @@ pytestmark = [pytest.mark.isolated, pytest.mark.slow]
 
 @pytest.fixture
 def agents(user):
-    folder = Path(sys.prefix, "agents/bin")
-    if not (folder / "codex").exists():
+    directory = Path(sys.prefix, "agents/bin")
+    if not (directory / "codex").exists():
         (pytest.fail if os.environ.get("CI") else pytest.skip)("run tools/agents.py first")
-    user.world.env["PATH"] += f":{folder}"
+    user.world.env["PATH"] += f":{directory}"
     user.world.env["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = "1"
 
 

@@ -99,8 +99,8 @@ def test_patches(user):
     user.world.host(COMMIT)
     user.workspace("echo new > src/a")
     lines = user.read("review", "git apply")
-    for folder in (".", "src"):
-        lines.next(cwd=user.world.project / folder)
+    for directory in (".", "src"):
+        lines.next(cwd=user.world.project / directory)
         assert user.file("src/a") == "new\n"
         user.world.write({"src/a": "old\n"})
 
@@ -175,9 +175,9 @@ def test_moving_to_another_disk(user):
 def ann(user):
     """A workspace that was made in another folder, and a folder in place of the bucket."""
     app, bucket = user.world.root / "app", user.world.root / "bucket"
-    for folder in (app, user.world.project):
-        folder.mkdir(exist_ok=True)
-        (folder / "login").write_text("broken\n")
+    for directory in (app, user.world.project):
+        directory.mkdir(exist_ok=True)
+        (directory / "login").write_text("broken\n")
     bucket.mkdir()
     made = user.world.run(r"echo fixed > login; printf 'test:\n\tcat login' > Makefile", cwd=app)
     user.placeholders |= {"1a2b3c4d": made.id, "/home/ann/app": app}

@@ -1,4 +1,4 @@
-"""What the counters of cgroup v2 mean, on a folder that stands in for a cgroup."""
+"""What the counters of cgroup v2 mean, on a directory that stands in for a cgroup."""
 
 from unittest import mock
 

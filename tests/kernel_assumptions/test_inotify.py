@@ -17,7 +17,7 @@ def catch_up(watcher, loop):
     loop.run_until(lambda: not loop._idle_tasks)
 
 
-def test_a_folder_made_while_the_queue_overflows_is_watched(tmp_path):
+def test_a_directory_made_while_the_queue_overflows_is_watched(tmp_path):
     room = int(Path("/proc/sys/fs/inotify/max_queued_events").read_text())
     if room > 100_000:
         pytest.skip("this host's inotify queue takes too long to fill")
@@ -37,7 +37,7 @@ def test_a_folder_made_while_the_queue_overflows_is_watched(tmp_path):
         watcher.close()
 
 
-def test_a_folder_that_leaves_the_project_gives_up_its_watch(tmp_path):
+def test_a_directory_that_leaves_the_project_gives_up_its_watch(tmp_path):
     project, loop, told = tmp_path / "project", Loop(), []
     for name in ("moved/inner", "removed", "kept"):
         (project / name).mkdir(parents=True)

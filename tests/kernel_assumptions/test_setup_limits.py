@@ -39,7 +39,7 @@ os.execv(sys.argv[1], sys.argv[1:])
     assert "16 layers of Landlock" in kernel.run("touch ran", status=125).stderr
 
 
-def test_an_outer_landlock_layer_that_forbids_moves_between_folders(scratch):
+def test_an_outer_landlock_layer_that_forbids_moves_between_directories(scratch):
     asking = ctypes.CDLL(None).syscall
     if asking(abi.SYSCALLS["landlock_create_ruleset"], None, None, 1) < 1 or not IN_PROCESS:
         pytest.skip("this needs Landlock, and an engine that does without mounts")

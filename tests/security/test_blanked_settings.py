@@ -57,7 +57,7 @@ def test_an_edited_copy_is_never_applied(each_engine):
     nowhere_stored(each_engine)
 
 
-def test_resuming_after_the_guest_put_a_folder_in_its_place(each_engine):
+def test_resuming_after_the_guest_put_a_directory_in_its_place(each_engine):
     each_engine.write({"../.npmrc": NPMRC})
     workspace = each_engine.run("rm ~/.npmrc; mkdir ~/.npmrc").id
     each_engine.run("test -d ~/.npmrc", "-w", workspace)

@@ -108,9 +108,11 @@ def test_tools_come_with_their_installations(each_engine):
     plant(scratch, *needed, "sdk/notes", "Documents/tax", ".local/diary", "certs/key", "notes")
     plant(scratch, "sdk/tool/.env", "sdk/tool/access_token.json", "apps/other/credentials")
     scratch.host("mkdir ~/.local/bin; ln -s ~/apps/other/bin/other ~/.local/bin/")
-    folders = [scratch.home / name for name in ("sdk/tool/bin", ".local/bin", "Documents/bin", "")]
+    directories = [
+        scratch.home / name for name in ("sdk/tool/bin", ".local/bin", "Documents/bin", "")
+    ]
     env = {
-        "PATH": ":".join([*map(str, folders), scratch.env["PATH"]]),
+        "PATH": ":".join([*map(str, directories), scratch.env["PATH"]]),
         "SSL_CERT_FILE": f"{scratch.home}/certs/ca.pem",
         "PYTHONPATH": f"{scratch.home}/pylib:{scratch.home}:{scratch.home}/.local",
     }
@@ -118,7 +120,7 @@ def test_tools_come_with_their_installations(each_engine):
     assert found(scratch, env=env) == needed
 
 
-def test_a_checkout_or_a_tools_dot_folder_gives_only_its_code(kernel):
+def test_a_checkout_or_a_tools_dot_directory_gives_only_its_code(kernel):
     code = [".local/share/foo/lib/x", ".tool/lib/x", "work/web/lib/x", "work/web/util.js"]
     data = [".tool/keystores/main", "work/web/server/.env", "work/web/config/master.key"]
     plant(kernel, *code, *data, ".local/share/foo/chats/1")
@@ -299,7 +301,7 @@ def test_roots_guests_have_no_other_users_home(each_engine):
 
 
 @pytest.mark.core
-def test_links_and_renames_work_between_shown_folders(engine_or_native):
+def test_links_and_renames_work_between_shown_directories(engine_or_native):
     scratch = engine_or_native
     plant(scratch, ".cache/uv/wheel", ".cache/uv/unpacked/a/b", ".cache/pip/x", content="cached")
     scratch.write({"old": "old", "full/x": ""})
@@ -345,7 +347,7 @@ def test_read_only_home_stays_closed_and_read_only(each_engine):
 
 
 @pytest.mark.core
-def test_a_shown_folder_can_be_removed_moved_and_made_again(engine_or_native):
+def test_a_shown_directory_can_be_removed_moved_and_made_again(engine_or_native):
     scratch = engine_or_native
     plant(scratch, ".cache/uv/a/b", ".cache/pip/x", content="cached")
     steps = """

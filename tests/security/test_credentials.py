@@ -81,7 +81,7 @@ def test_a_secret_does_not_get_into_the_workspace(each_engine, attempt):
     assert each_engine.host(script).stdout == "read\n"
 
 
-def test_renaming_a_folder_above_a_secret_is_refused(each_engine):
+def test_renaming_a_directory_above_a_secret_is_refused(each_engine):
     plant(each_engine, "project/a/b/token", "project/other/file")
     code = "import os\ntry: os.rename('a', 'n')\nexcept OSError as error: print(error.errno)"
     done = each_engine.run(python(code), "--hide", "a/b/token")
@@ -249,7 +249,7 @@ def test_a_failed_run_says_what_was_withheld(each_engine):
     assert "GITHUB_TOKEN" not in each_engine.run("true", env=env).stderr
 
 
-def test_what_a_hidden_folder_links_to_is_hidden(each_engine):
+def test_what_a_hidden_directory_links_to_is_hidden(each_engine):
     plant(each_engine, "disk/profile/logins", "dotfiles/token", "notes")
     each_engine.host("cd; mkdir -p .mozilla .aws/sso; ln -s ~/disk/profile .mozilla/firefox")
     each_engine.host("ln -s ~/dotfiles/token ~/.aws/sso/token; ln -s ~ ~/.aws/home")

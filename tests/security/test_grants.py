@@ -62,7 +62,7 @@ def test_a_link_does_not_carry_rw_further(place):
     assert (place.project / "file").read_text() == "old\n"
 
 
-def test_a_folder_can_be_renamed_below_rw(place):
+def test_a_directory_can_be_renamed_below_rw(place):
     place.run(python("import os; os.rename('a/b', 'a/c')"), "--rw", "a")
     assert (place.project / "a/c/file").exists()
 

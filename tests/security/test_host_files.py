@@ -100,9 +100,9 @@ def test_the_callers_other_descriptors_stay_outside(canaries):
         canaries.host(script, pass_fds=[file.fileno()])
 
 
-def test_a_folder_is_refused_as_input(canaries):
+def test_a_directory_is_refused_as_input(canaries):
     command = shlex.join([*canaries.launcher(), "sh", "-c", "touch $0/new", "/dev/fd/3"])
-    assert "descriptor 3 is a folder" in canaries.host(f"{command} 3< folder", status=125).stderr
+    assert "descriptor 3 is a directory" in canaries.host(f"{command} 3< folder", status=125).stderr
     assert os.listdir(canaries.project / "folder") == ["inner"]
 
 
@@ -128,7 +128,7 @@ def test_shared_memory_is_private(canaries):
 
 
 @pytest.mark.core
-def test_the_state_folder_is_private_and_invisible(canaries):
+def test_the_state_directory_is_private_and_invisible(canaries):
     first = canaries.run("echo earlier-work > new").id
     assert stat.S_IMODE(canaries.state.stat().st_mode) == 0o700
     search = f"grep -rqs earlier-work {canaries.state}"
@@ -158,7 +158,7 @@ def test_an_edit_on_the_host_survives_apply(canaries):
     assert (canaries.project / "file").read_text() == "host\n"
 
 
-def test_a_folder_above_a_hidden_path_keeps_its_xattrs(each_engine):
+def test_a_directory_above_a_hidden_path_keeps_its_xattrs(each_engine):
     each_engine.host(f"mkdir ~/.config; {need('setfattr')} -n user.tag -v kept ~/.config")
     workspace = each_engine.run("touch ~/.config/new").id
     assert each_engine.diff(workspace) == [f"A {each_engine.home}/.config/new"]

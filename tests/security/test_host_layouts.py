@@ -20,16 +20,18 @@ def test_a_second_file_system(each_engine, point):
     scratch.host(f"echo old > {point}/file; touch {point}/gone")
     look = "cd; find project disk -printf '%p %y %m\\n' | sort; grep -r . project disk | sort"
     before = scratch.host(look).stdout
-    folders = (".", "sub", "other", point)
-    work = "".join(f"echo new >> {folder}/file; echo new > {folder}/added; " for folder in folders)
+    directories = (".", "sub", "other", point)
+    work = "".join(
+        f"echo new >> {directory}/file; echo new > {directory}/added; " for directory in directories
+    )
 
     done = scratch.run(f"{work} rm gone {point}/gone; {look}", "--show", point)
 
     assert scratch.host(look).stdout == before
     disk = point.replace("..", str(scratch.home))
     wanted = {"D gone", f"D {disk}/gone"}
-    for folder in ("", "sub/", "other/", f"{disk}/"):
-        wanted |= {f"M {folder}file", f"A {folder}added"}
+    for directory in ("", "sub/", "other/", f"{disk}/"):
+        wanted |= {f"M {directory}file", f"A {directory}added"}
     assert set(scratch.diff(done.id)) == wanted
     assert scratch.run(look, "-w", done.id).stdout == done.stdout
     scratch.apply(done.id, "--all", "--yes")
@@ -78,7 +80,7 @@ def test_a_secret_is_hidden_wherever_it_is_mounted(each_engine, mount):
     assert done.stdout == f"{each_engine.root}/notes\n"
 
 
-def test_the_state_folder_is_hidden_behind_an_alias(each_engine):
+def test_the_state_directory_is_hidden_behind_an_alias(each_engine):
     each_engine.run("echo earlier-work > new")
     hosts.private_mounts(each_engine, "mkdir ../../alias; mount --bind ~ ../../alias")
     search = "grep -rqs earlier-work ../../alias/.local && echo read || echo refused"

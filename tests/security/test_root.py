@@ -1,4 +1,4 @@
-"""What root's guests get. Nothing here writes outside scratch folders, even with no sandbox."""
+"""What root's guests get. Nothing here writes outside scratch directories, even with no sandbox."""
 
 import os
 

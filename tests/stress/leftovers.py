@@ -48,19 +48,19 @@ def described(top):
     return "\n".join(lines)
 
 
-def references(folder):
-    """The mounts and descriptors, of any process of this user's, that name `folder`."""
+def references(directory):
+    """The mounts and descriptors, of any process of this user's, that name `directory`."""
     found = []
     for process in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             lines = canaries.descriptors(process.name)
             lines += (process / "mountinfo").read_text(errors="replace").splitlines()
-            found += [(process.name, line) for line in lines if f"{folder}/" in line]
+            found += [(process.name, line) for line in lines if f"{directory}/" in line]
     return found
 
 
-def is_locked(folder):
-    fd = os.open(folder, os.O_RDONLY)
+def is_locked(directory):
+    fd = os.open(directory, os.O_RDONLY)
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

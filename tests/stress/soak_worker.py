@@ -158,9 +158,9 @@ class Round:
         assert leftovers.processes() == []
         link = self.scratch.state / "names" / self.name
         if link.is_symlink():
-            folder = self.scratch.state / "workspaces" / os.readlink(link)
-            assert not leftovers.is_locked(folder)
-            self.is_stored = (folder / "manifest.json").exists()
+            directory = self.scratch.state / "workspaces" / os.readlink(link)
+            assert not leftovers.is_locked(directory)
+            self.is_stored = (directory / "manifest.json").exists()
         return None if self.is_doomed else took
 
     def check_workspace(self):

@@ -1,4 +1,4 @@
-"""A full or read-only state folder, and a working directory that is deleted."""
+"""A full or read-only state directory, and a working directory that is deleted."""
 
 import os
 import shutil
@@ -32,7 +32,7 @@ def test_changes_that_find_no_room(each_engine):
     """The disk gets a little more room each time, until all of them fit."""
     scratch = each_engine
     scratch.write(FILES)
-    admin = hosts.small_state_folder(scratch, "1m")
+    admin = hosts.small_state_directory(scratch, "1m")
     guest, filler = scratch.start(), scratch.state / "filler"
     admin.ask(f"cat /dev/zero > {filler}", status=1)
     for _ in range(12):
@@ -46,15 +46,16 @@ def test_changes_that_find_no_room(each_engine):
     assert {"./edit:new", "./moved:old", "./renamed/inner/file:old"} <= set(seen)
     guest.process.communicate("exit\n")
 
-    hosts.enlarge_state_folder(scratch, admin)
+    hosts.enlarge_state_directory(scratch, admin)
     scratch.apply(guest.id)
     assert scratch.host(LOOK).stdout.splitlines() == seen
 
 
 def _stuck(scratch, way):
-    """A state folder with a run that has ended and one that was killed. Returns how to free it."""
+    """A state directory with a run that has ended and one that was killed. Returns how to free
+    it."""
     scratch.write(FILES)
-    admin = hosts.small_state_folder(scratch, "1m")
+    admin = hosts.small_state_directory(scratch, "1m")
     scratch.run("echo first > edit", "--name", "ended")
     scratch.apply("ended")
     scratch.run("echo second > edit", "-w", "ended")
@@ -66,13 +67,13 @@ def _stuck(scratch, way):
     admin.ask(f"flock {scratch.state}/workspaces/{guest.id} true")
     if way == "full":
         admin.ask(f"cat /dev/zero > {scratch.state}/filler", status=1)
-        return lambda: hosts.enlarge_state_folder(scratch, admin)
+        return lambda: hosts.enlarge_state_directory(scratch, admin)
     admin.ask(f"mount --bind -o ro {scratch.state} {scratch.state}")
     return lambda: admin.ask(f"umount {scratch.state}")
 
 
 @pytest.mark.parametrize(("way", "advice"), [("full", "free some"), ("read-only", "writable")])
-def test_a_state_folder_that_takes_nothing(scratch, way, advice):
+def test_a_state_directory_that_takes_nothing(scratch, way, advice):
     free = _stuck(scratch, way)
     before, changes = scratch.host(LOOK).stdout, ["D gone", "A made", "M move"]
     assert scratch.diff("killed", ".") == changes
@@ -90,29 +91,29 @@ def test_a_state_folder_that_takes_nothing(scratch, way, advice):
     assert scratch.host("cat made move").stdout == "work\nold\nwork\n"
 
 
-@pytest.mark.parametrize("folder", ["own", "/var/tmp"])
-def test_a_closed_folder_is_never_left_out(kernel, folder):
+@pytest.mark.parametrize("directory", ["own", "/var/tmp"])
+def test_a_closed_directory_is_never_left_out(kernel, directory):
     guest = kernel.start()
-    guest.ask(f"mkdir -p {folder}; echo work > {folder}/{guest.id}; chmod 0 {folder}")
+    guest.ask(f"mkdir -p {directory}; echo work > {directory}/{guest.id}; chmod 0 {directory}")
     guest.process.kill()
     stored = kernel.state / "workspaces" / guest.id
     kernel.host(f"flock {stored} chmod 500 {stored}")
     for line in (f"diff {guest.id}", f"export {guest.id} ../work.tar"):
         assert "the guest closed" in refusal(kernel, f"workspace {line}")
     stored.chmod(0o700)
-    assert f"{folder}/{guest.id}" in workspace(kernel, "diff", guest.id)
+    assert f"{directory}/{guest.id}" in workspace(kernel, "diff", guest.id)
 
 
 @pytest.mark.parametrize("can_look", [True, False])
 def test_work_in_a_stand_in_that_was_closed_again_is_never_left_out(kernel, can_look):
-    """The tree gets what a run leaves for a closed folder of root's, and then a file in it."""
+    """The tree gets what a run leaves for a closed directory of root's, and then a file in it."""
     closed = [
         path
         for path in ("/root", "/lost+found")
         if os.path.isdir(path) and not any(os.access(path, right) for right in (4, 2, 1))
     ]
     if not closed:
-        pytest.skip("no folder of root's is closed here")
+        pytest.skip("no directory of root's is closed here")
     guest = kernel.start()
     guest.ask("echo work > made")
     guest.process.kill()
@@ -133,13 +134,13 @@ def test_work_in_a_stand_in_that_was_closed_again_is_never_left_out(kernel, can_
 
 
 def test_old_versions_that_find_no_room(scratch):
-    """An apply moves them to the state folder, and an undo moves them back."""
-    admin = hosts.small_state_folder(scratch, "1m")
+    """An apply moves them to the state directory, and an undo moves them back."""
+    admin = hosts.small_state_directory(scratch, "1m")
     admin.ask("mkdir disk; mount -t tmpfs -o size=3m tmpfs disk; yes | head -c 2M > disk/big || :")
     before = scratch.host("cksum disk/big").stdout
     job = scratch.run("echo small > disk/new; mv disk/new disk/big").id
     assert "nothing is lost" in refusal(scratch, f"workspace apply {job}")
-    hosts.enlarge_state_folder(scratch, admin)
+    hosts.enlarge_state_directory(scratch, admin)
     scratch.apply(job)
     assert scratch.host("ls -A disk; cat disk/big").stdout == "big\nsmall\n"
 
@@ -151,14 +152,14 @@ def test_old_versions_that_find_no_room(scratch):
     assert scratch.diff(job, ".") == ["M disk/big"]
 
 
-def test_doctor_sees_a_read_only_state_folder(scratch):
+def test_doctor_sees_a_read_only_state_directory(scratch):
     scratch.run("true")
     hosts.private_mounts(scratch, f"mount --bind -o ro {scratch.state} {scratch.state}")
     lines = scratch.chimera("doctor", status=None).stdout.splitlines()
     assert "Read-only" in next(line for line in lines if line.startswith("state"))
 
 
-def test_commands_in_a_deleted_folder(scratch):
+def test_commands_in_a_deleted_directory(scratch):
     """Those that need it say that it has gone, and the others work."""
     adrift = "mkdir ../adrift; cd ../adrift; rmdir ../adrift"
     scratch.run("touch made", "--name", "job")

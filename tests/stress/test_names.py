@@ -1,4 +1,4 @@
-"""Names that are not UTF-8, in the project's own path and the state folder's too."""
+"""Names that are not UTF-8, in the project's own path and the state directory's too."""
 
 import asyncio
 import json

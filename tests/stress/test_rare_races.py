@@ -41,7 +41,7 @@ Upper._delete = dying
 cli.main()
 """
 
-# Just when the folder has been emptied, a guest writes to it.
+# Just when the directory has been emptied, a guest writes to it.
 LATECOMER = """\
 import os, sys
 from chimera import cli
@@ -91,13 +91,13 @@ def test_a_killed_rename_leaves_one_name(in_process, target):
     assert (done.returncode, step > 2) == (0, True)
 
 
-@pytest.mark.parametrize(("end", "status", "folder"), [("finish", 0, "b"), ("kill", -9, "a")])
-def test_a_folder_that_is_written_to_while_it_moves(kernel, end, status, folder):
+@pytest.mark.parametrize(("end", "status", "directory"), [("finish", 0, "b"), ("kill", -9, "a")])
+def test_a_directory_that_is_written_to_while_it_moves(kernel, end, status, directory):
     kernel.write({"a/file": "early\n"})
     argv = [*kernel.launcher("--name", "job")[1:], "mv", "a", "b"]
     kernel.call([sys.executable, "-c", LATECOMER, end, *argv], status=status)
-    look = f"ls -A; cd {folder}; cat file new file.displaced-*"
-    assert kernel.run(look, "-w", "job").stdout.split() == [folder, "late", "late", "early"]
+    look = f"ls -A; cd {directory}; cat file new file.displaced-*"
+    assert kernel.run(look, "-w", "job").stdout.split() == [directory, "late", "late", "early"]
 
 
 def test_prune_takes_a_workspace_that_never_got_its_manifest(scratch):

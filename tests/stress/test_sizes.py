@@ -87,7 +87,7 @@ FILL = """
 
 
 def test_many_files(each_engine):
-    """Half of each lot is in one folder."""
+    """Half of each lot is in one directory."""
     each_engine.host(python(FILL, "old", FILES // 10), timeout=PATIENCE)
     each_engine.host(python(FILL, "gone", FILES // 10), timeout=PATIENCE)
     script = f"mv old moved; rm -r gone; {python(FILL, 'made', FILES)}"

@@ -15,11 +15,11 @@ TOKEN = "dummy-token-for-the-tests"
 @contextlib.contextmanager
 def shared_host(tmp_path_factory):
     """For a fixture that several tests share."""
-    folder = tmp_path_factory.mktemp("w")
-    made = ScratchHost(folder / "fs")
+    directory = tmp_path_factory.mktemp("w")
+    made = ScratchHost(directory / "fs")
     with made.cleanup:
         yield made
-    with dirfd.DirCache(bytes(folder)) as top:
+    with dirfd.DirCache(bytes(directory)) as top:
         dirfd.remove_tree(*top.locate(b"/fs"))
 
 

@@ -53,8 +53,8 @@ def with_outer_listener(scratch):
     _filtered(scratch, {"acct": [bpf.Case(bpf.NOTIFY)]}, _NEW_LISTENER)
 
 
-def small_state_folder(scratch, size):
-    """A state folder that fills up soon. Returns the privileged shell, which can enlarge it."""
+def small_state_directory(scratch, size):
+    """A state directory that fills up soon. Returns the privileged shell, which can enlarge it."""
     if host.current().kernel < (6, 6):
         pytest.skip("before Linux 6.6 a tmpfs has no user xattrs, and so holds no workspace")
     scratch.state = scratch.root / "state"
@@ -63,5 +63,5 @@ def small_state_folder(scratch, size):
     return private_mounts(scratch, f"mount -t tmpfs -o size={size},mode=700 tmpfs {scratch.state}")
 
 
-def enlarge_state_folder(scratch, admin):
+def enlarge_state_directory(scratch, admin):
     admin.ask(f"mount -o remount,size=64m --options-mode=ignore {scratch.state}")

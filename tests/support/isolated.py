@@ -36,7 +36,7 @@ def is_inside():
 
 
 def is_wanted(config):
-    """By `-m isolated`, or by naming only files and folders that have such tests."""
+    """By `-m isolated`, or by naming only files and directories that have such tests."""
     if "isolated" in config.option.markexpr.split():
         return True
     named = [Path(each.partition("::")[0]) for each in config.option.file_or_dir]
@@ -72,14 +72,14 @@ def _furnish():
     _ip(*(f"route add local {each} dev lo table main metric 1" for each in others))
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")  # of this namespace
     Path("/proc/sys/net/ipv4/ping_group_range").write_text(f"{os.getegid()} {os.getegid()}")
-    folder = tempfile.mkdtemp()
-    _check(_libc.mount(b"tmpfs", folder.encode(), b"tmpfs", 0, None))
+    directory = tempfile.mkdtemp()
+    _check(_libc.mount(b"tmpfs", directory.encode(), b"tmpfs", 0, None))
     for target, content in _FILES.items():
-        source = Path(folder, Path(target).name)
+        source = Path(directory, Path(target).name)
         source.write_text(content)
         _check(_libc.mount(bytes(source), target.encode(), None, abi.MS_BIND, None))
-    _check(_libc.umount2(folder.encode(), abi.MNT_DETACH))
-    os.rmdir(folder)
+    _check(_libc.umount2(directory.encode(), abi.MNT_DETACH))
+    os.rmdir(directory)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
 

@@ -130,7 +130,9 @@ def _parse(words, world):
         options.parse(given, os.fsencode(world.project), os.fsencode(world.home))
     else:
         module, _, function = cli.COMMANDS[name].partition(".")
-        main = getattr(importlib.import_module(f"chimera.cli.commands.{module}"), function or "main")
+        main = getattr(
+            importlib.import_module(f"chimera.cli.commands.{module}"), function or "main"
+        )
         try:
             main(parser.DESCRIBE)
         except parser.Described as described:

@@ -126,7 +126,7 @@ class ScratchHost:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
 
     def snapshot(self, **options):
-        """All of the scratch host but Chimera's state folder."""
+        """All of the scratch host but Chimera's state directory."""
         return snapshot(self.root, skip=[self.state], **options)
 
     def call(self, argv, *, status=0, env=None, **options):

@@ -1,6 +1,6 @@
 """Web servers in threads, and a CA for them.
 
-    ca = Authority(folder)
+    ca = Authority(directory)
     with Server(PUBLIC[0], 443, tls=ca.context("api.example.test")) as server:
         ...  # A client that trusts `ca.path` is sent its own request back, as JSON.
         server.requests[0].headers["authorization"]
@@ -29,13 +29,13 @@ _PEM = serialization.Encoding.PEM
 
 
 class Authority:
-    def __init__(self, folder, name="Test CA"):
-        self._folder = Path(folder)
+    def __init__(self, directory, name="Test CA"):
+        self._directory = Path(directory)
         self._key = ec.generate_private_key(ec.SECP256R1())
         self._name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
         usage = x509.KeyUsage(*[False] * 5, True, True, False, False)
         own = self._sign(self._name, self._key, 30, x509.BasicConstraints(True, None), usage)
-        self.path = self._folder / f"{name.replace(' ', '-')}.pem"
+        self.path = self._directory / f"{name.replace(' ', '-')}.pem"
         self.path.write_bytes(own)
 
     def _sign(self, subject, key, days, *extensions):
@@ -57,7 +57,7 @@ class Authority:
         subject = x509.Name([x509.NameAttribute(x509.NameOID.ORGANIZATION_NAME, "Test")])
         others = x509.SubjectAlternativeName(map(_general_name, names))
         plain = serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-        path = self._folder / f"leaf-{x509.random_serial_number():x}.pem"
+        path = self._directory / f"leaf-{x509.random_serial_number():x}.pem"
         path.write_bytes(key.private_bytes(_PEM, *plain) + self._sign(subject, key, days, others))
         return path
 

@@ -61,7 +61,7 @@ class Guest:
 
     def wait_for_survey(self):
         saved = path_of(self._scratch_host, self.id) / "witness.jsonl"
-        eventually(lambda: '/"]\n' in saved.read_text())  # a folder's list of names
+        eventually(lambda: '/"]\n' in saved.read_text())  # a directory's list of names
 
     def wait_for_base(self, name):
         saved = path_of(self._scratch_host, self.id) / "bases.jsonl"

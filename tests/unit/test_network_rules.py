@@ -55,7 +55,7 @@ def test_a_rule_has_one_spelling(given, stored):
 
 
 @pytest.mark.parametrize(
-    ("name", "given", "way_out"),
+    ("name", "given", "hint"),
     [
         ("allow_host", "https://example.test/x", "other parts: example.test"),
         ("allow_host", "a.test,b.test", "one host at a time"),
@@ -72,8 +72,8 @@ def test_a_rule_has_one_spelling(given, stored):
         ("judge_url", "https://me:dummy@a.test/v1", "no login"),
     ],
 )
-def test_a_bad_rule_names_the_way_out(name, given, way_out):
-    assert way_out in str(pytest.raises(UsageError, policy, **{name: given}).value)
+def test_a_bad_rule_names_the_hint(name, given, hint):
+    assert hint in str(pytest.raises(UsageError, policy, **{name: given}).value)
 
 
 INNER = [

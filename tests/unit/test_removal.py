@@ -22,8 +22,8 @@ def test_a_wide_tree_goes_and_nothing_else(tmp_path, monkeypatch, has_threads):
         (inner / "file").write_text("")
         (inner / "link").symlink_to(tmp_path / "kept")
         (inner / "empty").mkdir(0)
-        for folder, mode in zip((inner, *inner.parents), (0o500, 0, 0o300), strict=False):
-            folder.chmod(mode)
+        for directory, mode in zip((inner, *inner.parents), (0o500, 0, 0o300), strict=False):
+            directory.chmod(mode)
     (tmp_path / "tree").chmod(0o500)
     if not has_threads:
         monkeypatch.setattr(_thread, "start_new_thread", _no_thread)

@@ -46,8 +46,8 @@ FILES = {
 }
 
 
-def fetch(folder: Path) -> None:
-    root, used = folder / "root", folder / "recipe"
+def fetch(directory: Path) -> None:
+    root, used = directory / "root", directory / "recipe"
     recipe = kernel.recipe() + Path(__file__).read_bytes() + sys.version.encode()
     if used.exists() and used.read_bytes() == recipe:
         return
@@ -57,9 +57,9 @@ def fetch(folder: Path) -> None:
     for name in ("bin", "lib", "sbin"):
         (root / "usr" / name).mkdir(parents=True)
         (root / name).symlink_to(f"usr/{name}")
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
         archive = debian.Archive(Path(scratch), "arm64")
-        kernel.fetch(archive, FLAVOUR, folder)
+        kernel.fetch(archive, FLAVOUR, directory)
         archive.unpack(PACKAGES, root)
     for name in ("vm", "dev", "proc", "sys", "run", "tmp", "var/tmp", "root", "home/tester"):
         (root / name).mkdir(parents=True, exist_ok=True)
@@ -105,17 +105,17 @@ def furnish(root: Path, built: Path, arguments: list[str]) -> None:
     (root / "vm/init").write_text(boot.filled_in("arm-init.sh", values))
 
 
-def main(folder: Path, arguments: list[str]) -> int:
+def main(directory: Path, arguments: list[str]) -> int:
     os.umask(0o022)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
         built, root, disk = (Path(scratch, name) for name in ("built", "root", "disk"))
-        argv = boot.qemu(folder, disk, [], "aarch64")
+        argv = boot.qemu(directory, disk, [], "aarch64")
         with ThreadPoolExecutor() as pool:
             building = pool.submit(cross_build, built)
-            fetch(folder)
+            fetch(directory)
             building.result()
-        shutil.copytree(folder / "root", root, symlinks=True, copy_function=os.link)
+        shutil.copytree(directory / "root", root, symlinks=True, copy_function=os.link)
         furnish(root, built, arguments)
         subprocess.run(["chmod", "-R", "a+rX", root], check=True)
         boot.format_disk(disk, root)

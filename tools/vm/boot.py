@@ -21,8 +21,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
-MOST_MACHINES = 4
-MOST_SILENCE = 300  # seconds; longer than a test may take
+MAX_MACHINES = 4
+MAX_SILENCE = 300  # seconds; longer than a test may take
 VERDICT = "vm: the tests ended with status "
 # Hardening that doubles the time that an emulated aarch64 takes.
 SOFTER = "nokaslr kpti=0 rodata=off init_on_alloc=0 cryptomgr.notests"
@@ -39,7 +39,7 @@ tests env HOME=/root python -m pytest -m core tests/security/test_root.py \
 """
 
 
-def shared_folders() -> list[Path]:
+def shared_directories() -> list[Path]:
     wanted = [Path(path) for path in SYSTEM if os.path.isdir(path) and not os.path.islink(path)]
     wanted += [Path(path).resolve() for path in (sys.prefix, sys.base_prefix, CHECKOUT)]
     return sorted({path for path in wanted if not set(path.parents) & set(wanted)})
@@ -95,11 +95,11 @@ def format_disk(disk: Path, root: Path) -> None:
     )
 
 
-def qemu(folder: Path, disk: Path, shared: list[Path], machine: str) -> list[str]:
+def qemu(directory: Path, disk: Path, shared: list[Path], machine: str) -> list[str]:
     console, board = MACHINES[machine]
     argv = [find(f"qemu-system-{machine}"), *board, "-accel", "tcg", "-smp", "1", "-m", "2G"]
     argv += ["-nodefaults", "-nic", "none", "-display", "none", "-serial", "stdio", "-no-reboot"]
-    argv += ["-kernel", f"{folder}/vmlinuz", "-initrd", f"{folder}/initramfs"]
+    argv += ["-kernel", f"{directory}/vmlinuz", "-initrd", f"{directory}/initramfs"]
     argv += ["-append", f"console={console} quiet loglevel=3 panic=-1 mitigations=off norandmaps"]
     argv += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
     for index, path in enumerate(shared):
@@ -114,7 +114,7 @@ def run(argv: list[str], label: str = "") -> int:
     with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as machine:
         try:
             while status is None:
-                if not (is_heard := select.select([machine.stdout], [], [], MOST_SILENCE)[0]):
+                if not (is_heard := select.select([machine.stdout], [], [], MAX_SILENCE)[0]):
                     break
                 if not (chunk := os.read(machine.stdout.fileno(), 65536)):
                     break
@@ -126,22 +126,22 @@ def run(argv: list[str], label: str = "") -> int:
         finally:
             machine.kill()
     if status is None:
-        fate = "stopped" if is_heard else f"was silent for {MOST_SILENCE} s"
+        fate = "stopped" if is_heard else f"was silent for {MAX_SILENCE} s"
         print(f"{label}{rest.decode(errors='replace')}", flush=True)
         sys.exit(f"{label}the test VM {fate} before its tests had ended")
     return status
 
 
-def main(folder: Path, arguments: list[str]) -> int:
+def main(directory: Path, arguments: list[str]) -> int:
     os.umask(0o022)
-    shared = shared_folders()
-    count = min(len(os.sched_getaffinity(0)), MOST_MACHINES)
+    shared = shared_directories()
+    count = min(len(os.sched_getaffinity(0)), MAX_MACHINES)
 
     def run_share(index: int) -> int:
         share = f"{index + 1}/{count}"
         with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
             disk = make_disk(Path(scratch), shared, init_script(shared, share, arguments, CORE))
-            return run(qemu(folder, disk, shared, os.uname().machine), f"{share}: ")
+            return run(qemu(directory, disk, shared, os.uname().machine), f"{share}: ")
 
     with ThreadPoolExecutor(count) as pool:
         return max(pool.map(run_share, range(count)))

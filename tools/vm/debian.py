@@ -58,7 +58,7 @@ class Archive:
         return listing.partition("Depends:")[2].split()[0]
 
     def unpack(self, packages: list[str], root: Path) -> None:
-        """Just these, without what they depend on. Symlinks to folders in `root` are kept."""
+        """Just these, without what they depend on. Symlinks to directories in `root` are kept."""
         root.mkdir(exist_ok=True)
         output("apt-get", *self._options, "-qq", "download", *packages, cwd=self.scratch)
         files = list(self.scratch.glob("*.deb"))

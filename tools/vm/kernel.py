@@ -58,14 +58,14 @@ def cpio(files: dict[str, bytes]) -> bytes:
     return bytes(archive)
 
 
-def fetch(archive: debian.Archive, flavour: str, folder: Path) -> None:
+def fetch(archive: debian.Archive, flavour: str, directory: Path) -> None:
     unpacked = archive.scratch / "kernel"
     archive.unpack([archive.first_dependency(f"linux-image-{flavour}"), "busybox-static"], unpacked)
     modules = load_order(unpacked).items()
     files = {f"{index:02}-{name}.ko": code for index, (name, code) in enumerate(modules)}
     files |= {"init": INIT.encode(), "busybox": (unpacked / "bin/busybox").read_bytes()}
-    (folder / "initramfs").write_bytes(cpio(files))
-    shutil.copyfile(next(unpacked.glob("boot/vmlinuz-6.1.*")), folder / "vmlinuz")
+    (directory / "initramfs").write_bytes(cpio(files))
+    shutil.copyfile(next(unpacked.glob("boot/vmlinuz-6.1.*")), directory / "vmlinuz")
 
 
 def recipe() -> bytes:
@@ -73,15 +73,15 @@ def recipe() -> bytes:
     return Path(__file__).read_bytes() + Path(debian.__file__).read_bytes()
 
 
-def main(folder: Path) -> None:
-    used = folder / "recipe"
+def main(directory: Path) -> None:
+    used = directory / "recipe"
     if used.exists() and used.read_bytes() == recipe():
         return
     print("fetching Debian's Linux 6.1", flush=True)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory) as scratch:
         archive = debian.Archive(Path(scratch))
-        fetch(archive, archive.architecture, folder)
+        fetch(archive, archive.architecture, directory)
     used.write_bytes(recipe())
 
 

@@ -29,9 +29,9 @@ tests as_tester python -m pytest tests/integration/workspace/power_cut.py::@TEST
 """
 
 
-def main(folder: Path, arguments: list[str]) -> int:
+def main(directory: Path, arguments: list[str]) -> int:
     os.umask(0o022)
-    shared = boot.shared_folders()
+    shared = boot.shared_directories()
     with tempfile.TemporaryDirectory(prefix="chimera-vm-") as scratch:
         drives = []
         for index in range(DISKS):
@@ -45,7 +45,7 @@ def main(folder: Path, arguments: list[str]) -> int:
             init = boot.init_script(shared, "1/1", arguments, tests)
             Path(scratch, half).mkdir()
             root = boot.make_disk(Path(scratch, half), shared, init)
-            argv = boot.qemu(folder, root, shared, os.uname().machine)
+            argv = boot.qemu(directory, root, shared, os.uname().machine)
             if status := boot.run(argv + drives, f"{half} the cut: "):
                 return status
     return 0

@@ -5,7 +5,7 @@
 #include "dispatch.h"
 
 /* musl's loader is its whole library, and each patched page is a copy. */
-enum { MOST_TRAPS = 48, NUMBER_BITS = 16 };
+enum { MAX_TRAPS = 48, NUMBER_BITS = 16 };
 
 static uint8_t *code;
 static size_t code_size;
@@ -44,7 +44,7 @@ void loader_mapped(int fd, void *start, size_t size) {
 }
 
 void loader_consider(const uint8_t *site, long number) {
-    if (traps >= MOST_TRAPS || (traps++, (size_t)(site - code) >= code_size))
+    if (traps >= MAX_TRAPS || (traps++, (size_t)(site - code) >= code_size))
         return;
     uint64_t found = (uint64_t)(site - code) << NUMBER_BITS | number;
     for (int i = 0; i < LOADER_SITES; i++) {

@@ -1,7 +1,7 @@
 /* Most paths hold no symlink and no dots, and the kernel can walk those whole: once a layer, or in
- * one layer alone if the other is known to lack the folder.
+ * one layer alone if the other is known to lack the directory.
  *
- * That is believed of a layer only while the other has the folder. Any guest can make one that
+ * That is believed of a layer only while the other has the directory. Any guest can make one that
  * neither has, and a name that is missing must be missing now. */
 #include <linux/openat2.h>
 
@@ -15,7 +15,7 @@ static bool lacks_openat2, lacks_only_regular;
 /* Fails with ELOOP if a symlink lies on the way. */
 static long open_plainly(struct real real, uint64_t flags) {
     struct open_how how = {flags, 0, RESOLVE_NO_SYMLINKS};
-    long fd = lacks_openat2 ? -ENOSYS : sys(openat2, real.folder, real.path, &how, sizeof how);
+    long fd = lacks_openat2 ? -ENOSYS : sys(openat2, real.directory, real.path, &how, sizeof how);
     if (fd == -ENOSYS)
         lacks_openat2 = true;
     if (fd == -EINVAL && flags & ONLY_REGULAR)
@@ -39,7 +39,7 @@ static enum presence presence_of(long result, const struct stat *status) {
 }
 
 /* What a layer has at the first `length` bytes of the path. */
-static enum presence probe_folder(struct place *place, size_t length, enum layer layer) {
+static enum presence probe_directory(struct place *place, size_t length, enum layer layer) {
     struct stat status;
     char kept = place->path[length];
     place->path[length] = 0;
@@ -49,56 +49,57 @@ static enum presence probe_folder(struct place *place, size_t length, enum layer
 }
 
 static enum presence probe_parent(struct place *place, enum layer layer) {
-    return probe_folder(place, parent_length(place), layer);
+    return probe_directory(place, parent_length(place), layer);
 }
 
-/* The tree lacks the folder that `place` is in. A folder higher up speaks for its neighbours too.
+/* The tree lacks the directory that `place` is in. A directory higher up speaks for its neighbours
+ * too.
  */
 static void note_top_of_gap(struct place *place) {
-    enum { MOST_STEPS = 4 };
+    enum { MAX_STEPS = 4 };
     size_t top = parent_length(place);
-    for (int steps = 0; steps < MOST_STEPS; steps++) {
+    for (int steps = 0; steps < MAX_STEPS; steps++) {
         size_t length = top;
         while (place->path[--length] != '/') {
         }
-        if (!length || probe_folder(place, length, UPPER) != LACKS_IT)
+        if (!length || probe_directory(place, length, UPPER) != LACKS_IT)
             break;
         top = length;
     }
-    recall_folder(place->path, top)->tree = LACKS_IT;
+    recall_directory(place->path, top)->tree = LACKS_IT;
 }
 
 static struct real place_on_host(const struct place *place) {
     return place->shortcut.path ? place->shortcut : lower_real(place->path);
 }
 
-static long probe_host(struct place *place, const struct known_folder *above) {
+static long probe_host(struct place *place, const struct known_directory *above) {
     struct real real = place_on_host(place);
     bool is_one_name = place->shortcut.path && !real.path[name_length(real.path)];
     return (is_one_name || above->host == HAS_IT ? look : probe)(real, &place->host_status);
 }
 
-static long probe_upper(struct place *place, const struct known_folder *above) {
+static long probe_upper(struct place *place, const struct known_directory *above) {
     if (!tree_may_have(place->path))
         return -ENOENT;
-    /* Only the supervisor could have put a symlink on the way to a folder of the host's. */
+    /* Only the supervisor could have put a symlink on the way to a directory of the host's. */
     bool has_no_link = above->tree == HAS_IT ||
                        (above->tree == LACKS_IT && above->host == HAS_IT && lacks_openat2);
     long result = (has_no_link ? look : probe)(place_upper(place), &place->status);
     return result == 0 && has_no_link && above->tree != HAS_IT ? -EAGAIN : result;
 }
 
-static void note_folder(const struct place *place, enum presence tree, enum presence host) {
-    struct known_folder *found = recall_folder(place->path, place->length);
+static void note_directory(const struct place *place, enum presence tree, enum presence host) {
+    struct known_directory *found = recall_directory(place->path, place->length);
     found->tree = tree;
     found->host = host;
 }
 
 /* Only where opening is harmless whatever is there: a host's FIFO or device must stay shut. */
-static long open_directly(struct place *place, struct known_folder *above) {
-    bool is_folder = place->open_flags & O_DIRECTORY;
-    uint64_t flags = place->open_flags | (is_folder ? 0 : ONLY_REGULAR);
-    if (!is_folder && (lacks_only_regular || place->ends_in_slash))
+static long open_directly(struct place *place, struct known_directory *above) {
+    bool is_directory = place->open_flags & O_DIRECTORY;
+    uint64_t flags = place->open_flags | (is_directory ? 0 : ONLY_REGULAR);
+    if (!is_directory && (lacks_only_regular || place->ends_in_slash))
         return GO_ON;
     bool asks_tree =
         tree_may_have(place->path) && !(above->tree == LACKS_IT && above->host != LACKS_IT);
@@ -111,16 +112,16 @@ static long open_directly(struct place *place, struct known_folder *above) {
     if (fd < 0)
         return fd == -ENOENT || fd == -ELOOP ? fd : GO_ON;
     *(layer == HOST ? &above->host : &above->tree) = HAS_IT;
-    if (is_folder && layer == HOST)
-        note_folder(place, LACKS_IT, HAS_IT);
+    if (is_directory && layer == HOST)
+        note_directory(place, LACKS_IT, HAS_IT);
     place->layer = layer;
-    place->status.st_mode = is_folder ? S_IFDIR : S_IFREG;
+    place->status.st_mode = is_directory ? S_IFDIR : S_IFREG;
     place->opened = fd;
     return 0;
 }
 
 /* Sets `layer` and what goes with it. */
-static long probe_layers(struct place *place, struct known_folder *above, enum lookup flags) {
+static long probe_layers(struct place *place, struct known_directory *above, enum lookup flags) {
     long upper = -ENOENT, host = GO_ON;
     if (above->tree == LACKS_IT && above->host != LACKS_IT)
         host = probe_host(place, above);
@@ -149,12 +150,12 @@ static long probe_layers(struct place *place, struct known_folder *above, enum l
     if (place->layer == HOST)
         place->status = place->host_status;
     if (place->layer != NOWHERE && S_ISDIR(place->status.st_mode))
-        note_folder(place, presence_of(upper, &place->status),
-                    presence_of(host, &place->host_status));
+        note_directory(place, presence_of(upper, &place->status),
+                       presence_of(host, &place->host_status));
     return 0;
 }
 
-long find_directly(struct place *place, int folder, const char *path, enum lookup flags) {
+long find_directly(struct place *place, int directory, const char *path, enum lookup flags) {
     size_t start = place->length;
     for (size_t length; *path; path += length + (path[length] == '/')) {
         length = name_length(path);
@@ -169,11 +170,11 @@ long find_directly(struct place *place, int folder, const char *path, enum looku
     place->zone = zone_of(place->path, place->length);
     if (place->zone != ZONE_COW && place->zone != ZONE_READ_ONLY)
         return GO_ON;
-    if (folder != NO_FOLDER && trusts_descriptors() && start < place->length &&
+    if (directory != NO_DIRECTORY && trusts_descriptors() && start < place->length &&
         !is_pinned(place->path, start) && !is_pinned(place->path, place->length))
-        place->shortcut = (struct real){folder, place->path + start + (start > 1)};
+        place->shortcut = (struct real){directory, place->path + start + (start > 1)};
 
-    struct known_folder *above = recall_folder(place->path, parent_length(place));
+    struct known_directory *above = recall_directory(place->path, parent_length(place));
     if (++above->visits == 2 && above->tree == UNASKED &&
         (above->tree = probe_parent(place, UPPER)) == LACKS_IT)
         note_top_of_gap(place);

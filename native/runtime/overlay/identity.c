@@ -49,7 +49,7 @@ struct stat place_status(const struct place *place) {
             status.st_mtim = host->st_mtim;
             status.st_ctim = host->st_ctim;
         }
-        /* The tree's folder only stands in for someone else's. Root's is a true copy. */
+        /* The tree's directory only stands in for someone else's. Root's is a true copy. */
         if (host->st_uid != status.st_uid && sys(geteuid) != 0 && status.st_uid != 0) {
             status.st_uid = host->st_uid;
             status.st_gid = host->st_gid;

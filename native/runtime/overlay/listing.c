@@ -58,9 +58,9 @@ static long read_entries(struct arena *arena, int fd, bool is_upper) {
 }
 
 static long read_layer(struct arena *arena, struct real real, bool is_upper) {
-    long fd = sys(openat, real.folder, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    long fd = sys(openat, real.directory, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd == -EACCES &&
-        real.folder == AT_FDCWD) /* above a hidden path, where Landlock grants nothing */
+        real.directory == AT_FDCWD) /* above a hidden path, where Landlock grants nothing */
         fd = broker_ask((struct request){ASK_OPEN, real.path, .numbers = {O_DIRECTORY}});
     if (fd < 0)
         return fd;
@@ -181,10 +181,10 @@ static void keep(struct kept *listing) {
     arena_release(&dropped.entries);
 }
 
-/* Whether a descriptor's own folder holds all that is to be listed. */
+/* Whether a descriptor's own directory holds all that is to be listed. */
 static bool is_only_layer(const char *path, bool in_workspace) {
     size_t length = strlen(path);
-    const struct known_folder *known = recall_folder(path, length);
+    const struct known_directory *known = recall_directory(path, length);
     return !in_workspace && trusts_descriptors() && known->tree == LACKS_IT &&
            known->host == HAS_IT && !zone_varies_in(path, length);
 }
@@ -249,7 +249,7 @@ long on_getdents(int fd, long out, unsigned room, bool wide) {
     if (is_own(fd))
         return -EBADF;
     if (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) ||
-        folder_path(fd, path, &in_workspace) < 0)
+        directory_path(fd, path, &in_workspace) < 0)
         return FORWARD;
     size_t length = strlen(path);
     if (is_layered(zone_of(path, length)))

@@ -9,7 +9,7 @@ enum {
     STAT_FLAGS = AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | AT_NO_AUTOMOUNT | STATX_SYNC_BITS
 };
 
-/* An open folder is one layer of it, so its path says more. */
+/* An open directory is one layer of it, so its path says more. */
 static long descriptor_status(int fd, struct stat *status) {
     long result = is_own(fd) ? -EBADF : sys(newfstatat, fd, "", status, AT_EMPTY_PATH);
     if (result < 0)
@@ -17,8 +17,8 @@ static long descriptor_status(int fd, struct stat *status) {
     char path[PATH_MAX];
     bool in_workspace;
     struct place place;
-    if (S_ISDIR(status->st_mode) && folder_path(fd, path, &in_workspace) == 0 &&
-        (in_workspace || recall_folder(path, strlen(path))->tree != LACKS_IT) &&
+    if (S_ISDIR(status->st_mode) && directory_path(fd, path, &in_workspace) == 0 &&
+        (in_workspace || recall_directory(path, strlen(path))->tree != LACKS_IT) &&
         place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) &&
         is_layered(place.zone))
         *status = place_status(&place);
@@ -28,29 +28,29 @@ static long descriptor_status(int fd, struct stat *status) {
 }
 
 /* `*real` is left naming the file, for a second look. */
-static long find_status(int folder, long address, int flags, struct place *place, struct real *real,
-                        struct stat *status) {
+static long find_status(int directory, long address, int flags, struct place *place,
+                        struct real *real, struct stat *status) {
     if (flags & ~STAT_FLAGS)
         return -EINVAL;
     char path[PATH_MAX];
     long result =
         address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
     if (result == 0 && flags & AT_EMPTY_PATH) {
-        *real = (struct real){folder, ""};
-        return descriptor_status(folder, status);
+        *real = (struct real){directory, ""};
+        return descriptor_status(directory, status);
     }
-    if (result < 0 || (result = place_find(place, folder, path, lookup_flags(flags))) < 0)
+    if (result < 0 || (result = place_find(place, directory, path, lookup_flags(flags))) < 0)
         return result;
     *real = place_real(place);
     *status = place_status(place);
     return 0;
 }
 
-long on_stat(int folder, long address, long out, int flags) {
+long on_stat(int directory, long address, long out, int flags) {
     struct place place;
     struct real real;
     struct stat status;
-    long result = find_status(folder, address, flags, &place, &real, &status);
+    long result = find_status(directory, address, flags, &place, &real, &status);
     return result < 0 ? result : guest_write(out, &status, sizeof status);
 }
 
@@ -60,17 +60,17 @@ long on_fstat(int fd, long out) {
     return result < 0 ? result : guest_write(out, &status, sizeof status);
 }
 
-long on_statx(int folder, long address, int flags, unsigned wanted, long out) {
+long on_statx(int directory, long address, int flags, unsigned wanted, long out) {
     struct place place;
     struct real real;
     struct stat status;
-    long result = find_status(folder, address, flags, &place, &real, &status);
+    long result = find_status(directory, address, flags, &place, &real, &status);
     if (result < 0)
         return result;
     flags |= *real.path && !place.is_magic ? AT_SYMLINK_NOFOLLOW : 0;
     if (!is_guests(out, sizeof(struct statx)))
         return -EFAULT;
-    if ((result = sys(statx, real.folder, real.path, flags, wanted, out)) < 0)
+    if ((result = sys(statx, real.directory, real.path, flags, wanted, out)) < 0)
         return result;
     struct statx *given = (struct statx *)out;
     given->stx_ino = status.st_ino;
@@ -102,11 +102,11 @@ long on_statfs(long address, long out) {
     return sys(statfs, real_through_proc(path, place_real(&place)), out);
 }
 
-long on_access(int folder, long address, int mode, int flags) {
+long on_access(int directory, long address, int mode, int flags) {
     if (mode & ~7 || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH))
         return -EINVAL;
     struct place place;
-    long result = place_find_guest(&place, folder, address, lookup_flags(flags));
+    long result = place_find_guest(&place, directory, address, lookup_flags(flags));
     if (result < 0 || mode == F_OK || S_ISLNK(place.status.st_mode))
         return result;
     result = place_access(&place, mode, flags);
@@ -116,13 +116,13 @@ long on_access(int folder, long address, int mode, int flags) {
                                                                                    : result;
 }
 
-long on_readlink(int folder, long address, long out, int room) {
+long on_readlink(int directory, long address, long out, int room) {
     char target[PATH_MAX];
     struct place place;
     long result = room <= 0 ? -EINVAL : guest_string(target, address, sizeof target);
     if (result == 0)
         return FORWARD; /* of a descriptor that is open on the link itself */
-    if (result < 0 || (result = place_find(&place, folder, target, 0)) < 0)
+    if (result < 0 || (result = place_find(&place, directory, target, 0)) < 0)
         return result;
     long length = S_ISLNK(place.status.st_mode) ? place_read_link(&place, target) : -EINVAL;
     if (length < 0)
@@ -141,7 +141,7 @@ long on_chdir(long address) {
     struct place place;
     char path[PATH_MAX + 48];
     long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
-    if (result == 0 && place.zone == ZONE_CLOSED_FOLDER)
+    if (result == 0 && place.zone == ZONE_CLOSED_DIRECTORY)
         return -EACCES;
     return result < 0 ? result
                       : count_chdir(sys(chdir, real_through_proc(path, place_real(&place))));

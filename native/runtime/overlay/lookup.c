@@ -9,8 +9,8 @@ struct walk {
     enum lookup flags;
     char *rest; /* what is left to walk. It lies at the end of `pending`, so links fit before it */
     char pending[3 * PATH_MAX];
-    size_t floor;     /* the length of the folder that BENEATH and IN_ROOT keep to */
-    size_t upper_end; /* how much of the path is known to be folders in the tree */
+    size_t floor;     /* the length of the directory that BENEATH and IN_ROOT keep to */
+    size_t upper_end; /* how much of the path is known to be directories in the tree */
     size_t host_end;  /* likewise on the host */
     bool host_lacks;  /* it has nothing at all at the name after `host_end` */
     int links;
@@ -22,7 +22,7 @@ enum lookup lookup_flags(int at_flags) {
            (at_flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
 }
 
-/* Looks at the last name of `place`. Its folder has been walked, so nothing above is a link. */
+/* Looks at the last name of `place`. Its directory has been walked, so nothing above is a link. */
 static long examine(struct walk *walk) {
     struct place *place = walk->place;
     size_t parent = parent_length(place);
@@ -36,7 +36,7 @@ static long examine(struct walk *walk) {
 
     walk->is_plain &= place->zone == ZONE_COW || place->zone == ZONE_READ_ONLY;
     if (walk->is_plain && !*walk->rest) { /* Without openat2, nothing else finds this out. */
-        struct known_folder *above = recall_folder(place->path, parent);
+        struct known_directory *above = recall_directory(place->path, parent);
         above->tree = place->parent_upper ? HAS_IT : LACKS_IT;
         above->host = host_is_open ? HAS_IT : walk->host_lacks ? LACKS_IT : UNASKED;
     }
@@ -44,7 +44,8 @@ static long examine(struct walk *walk) {
     long result = -ENOENT;
     if (place->zone == ZONE_ABSENT)
         return 0;
-    if (place->zone == ZONE_PRIVATE) /* A layered folder may lie below, so the tree stays open. */
+    if (place->zone ==
+        ZONE_PRIVATE) /* A layered directory may lie below, so the tree stays open. */
         walk->upper_end = place->length;
     if (!is_layered(place->zone)) {
         if (place->zone == ZONE_SYSTEM && process_is_private(place->path))
@@ -61,12 +62,12 @@ static long examine(struct walk *walk) {
     } else if (result != -ENOENT) {
         return result;
     }
-    bool is_folder = place->layer == UPPER && S_ISDIR(place->status.st_mode);
-    if (is_folder)
+    bool is_directory = place->layer == UPPER && S_ISDIR(place->status.st_mode);
+    if (is_directory)
         walk->upper_end = place->length;
     bool shadowed = result == 0;
     if (!host_is_open || is_masked(place->zone) ||
-        (shadowed && !is_folder && !(walk->flags & FOR_NAME)))
+        (shadowed && !is_directory && !(walk->flags & FOR_NAME)))
         return 0;
     result = look(lower_real(place->path), &place->host_status);
     place->on_host = result == 0;
@@ -124,7 +125,7 @@ static long go_up(struct walk *walk) {
     return 0;
 }
 
-static long examine_folder(struct walk *walk) {
+static long examine_directory(struct walk *walk) {
     struct place *place = walk->place;
     if (place->length == 1)
         walk->upper_end = walk->host_end = 1;
@@ -139,7 +140,7 @@ static long walk_on(struct walk *walk) {
         while (*walk->rest == '/')
             walk->rest++;
         if (!*walk->rest)
-            return examine_folder(walk);
+            return examine_directory(walk);
         const char *name = walk->rest;
         size_t length = name_length(name);
         walk->rest += length;
@@ -150,7 +151,7 @@ static long walk_on(struct walk *walk) {
         dev_t device = walk->flags & NO_XDEV ? place_status(place).st_dev : 0;
         long result = 0;
         if ((place->dots = count_dots(name, length))) {
-            if (place->length > 1 && (result = examine_folder(walk)) == 0)
+            if (place->length > 1 && (result = examine_directory(walk)) == 0)
                 result = place_access(place, X_OK, AT_EACCESS);
             if (result < 0 || (place->dots == 2 && (result = go_up(walk)) < 0))
                 return result;
@@ -173,7 +174,7 @@ static long walk_on(struct walk *walk) {
             return 0;
         } else if (!S_ISDIR(place->status.st_mode)) {
             return -ENOTDIR;
-        } else if (place->zone == ZONE_CLOSED_FOLDER && !is_last) {
+        } else if (place->zone == ZONE_CLOSED_DIRECTORY && !is_last) {
             return -EACCES;
         } else if (is_last) {
             return 0;
@@ -197,14 +198,15 @@ static void reset(struct place *place) {
 
 /* Not inlined, so that a direct lookup touches none of this stack: a new process pays for each
  * page. */
-__attribute__((noinline)) static long walk_from(struct place *place, int folder, const char *path,
-                                                enum lookup flags) {
+__attribute__((noinline)) static long walk_from(struct place *place, int directory,
+                                                const char *path, enum lookup flags) {
     char start[PATH_MAX];
     struct walk walk;
     bool is_confined = flags & (BENEATH | IN_ROOT), in_workspace;
     long result = 0;
     start[0] = 0;
-    if ((*path != '/' || is_confined) && (result = folder_path(folder, start, &in_workspace)) < 0)
+    if ((*path != '/' || is_confined) &&
+        (result = directory_path(directory, start, &in_workspace)) < 0)
         return result;
     walk.place = place;
     walk.flags = flags;
@@ -216,7 +218,7 @@ __attribute__((noinline)) static long walk_from(struct place *place, int folder,
     *walk.rest = 0;
     reset(place);
     if (flags & (NO_XDEV | BENEATH | IN_ROOT) && start[0]) {
-        /* The way to the starting folder is not the caller's concern. */
+        /* The way to the starting directory is not the caller's concern. */
         walk.flags = FOLLOW;
         push(&walk, "/");
         push(&walk, start);
@@ -237,41 +239,42 @@ __attribute__((noinline)) static long walk_from(struct place *place, int folder,
     }
     place->ends_in_slash = walk.rest[strlen(walk.rest) - 1] == '/';
     if (flags & NO_XDEV)
-        examine_folder(&walk);
+        examine_directory(&walk);
     return walk_on(&walk);
 }
 
-long place_find(struct place *place, int folder, const char *path, enum lookup flags) {
+long place_find(struct place *place, int directory, const char *path, enum lookup flags) {
     if (!*path) {
         if (!(flags & EMPTY_PATH))
             return -ENOENT;
-        if (folder != AT_FDCWD && (is_own(folder) || sys(fcntl, folder, F_GETFD) < 0))
+        if (directory != AT_FDCWD && (is_own(directory) || sys(fcntl, directory, F_GETFD) < 0))
             return -EBADF;
         char link[48];
-        put_number(put_text(link, "/proc/thread-self/fd/"), (unsigned)folder, 10);
-        return place_find(place, AT_FDCWD, folder == AT_FDCWD ? "." : link, flags | FOLLOW);
+        put_number(put_text(link, "/proc/thread-self/fd/"), (unsigned)directory, 10);
+        return place_find(place, AT_FDCWD, directory == AT_FDCWD ? "." : link, flags | FOLLOW);
     }
     if (*path == '/' && flags & BENEATH)
         return -EXDEV;
-    if ((*path != '/' || flags & IN_ROOT) && is_own(folder))
+    if ((*path != '/' || flags & IN_ROOT) && is_own(directory))
         return -EBADF;
     place->era = recall_refresh();
     place->opened = -1;
     if (flags & (NO_XDEV | BENEATH | IN_ROOT) || is_kernels_path(path))
-        return walk_from(place, folder, path, flags);
+        return walk_from(place, directory, path, flags);
     reset(place);
     bool in_workspace = false;
-    long result = *path == '/' ? 0 : folder_path(folder, place->path, &in_workspace);
+    long result = *path == '/' ? 0 : directory_path(directory, place->path, &in_workspace);
     if (result < 0)
         return result;
     place->length = strlen(place->path);
-    result = find_directly(place, *path == '/' || in_workspace ? NO_FOLDER : folder, path, flags);
-    return result == GO_ON ? walk_from(place, folder, path, flags) : result;
+    result =
+        find_directly(place, *path == '/' || in_workspace ? NO_DIRECTORY : directory, path, flags);
+    return result == GO_ON ? walk_from(place, directory, path, flags) : result;
 }
 
-long place_find_guest(struct place *place, int folder, long address, enum lookup flags) {
+long place_find_guest(struct place *place, int directory, long address, enum lookup flags) {
     char path[PATH_MAX];
     path[0] = 0;
     long result = address || !(flags & EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
-    return result < 0 ? result : place_find(place, folder, path, flags);
+    return result < 0 ? result : place_find(place, directory, path, flags);
 }

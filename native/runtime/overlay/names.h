@@ -35,14 +35,14 @@ static inline bool is_marked_deleted(struct place *place) {
     struct real upper = place_upper(place);
     return S_ISLNK(place->status.st_mode) &&
            (size_t)place->status.st_size == strlen(terms->whiteout) &&
-           is_whiteout(upper.folder, upper.path);
+           is_whiteout(upper.directory, upper.path);
 }
 
 static inline long look(struct real real, struct stat *status) {
-    return sys(newfstatat, real.folder, real.path, status, AT_SYMLINK_NOFOLLOW);
+    return sys(newfstatat, real.directory, real.path, status, AT_SYMLINK_NOFOLLOW);
 }
 
-/* Looks up `path` below the folder at `place`, or returns GO_ON. `folder` is open on that, on the
- * host, unless it is NO_FOLDER. */
-enum { NO_FOLDER = -1 };
-long find_directly(struct place *place, int folder, const char *path, enum lookup flags);
+/* Looks up `path` below the directory at `place`, or returns GO_ON. `folder` is open on that, on
+ * the host, unless it is NO_DIRECTORY. */
+enum { NO_DIRECTORY = -1 };
+long find_directly(struct place *place, int directory, const char *path, enum lookup flags);

@@ -12,16 +12,16 @@ static bool is_fixed(const struct place *place) {
 }
 
 /* The supervisor acts with its own rights, so the guest's are checked here first. */
-static long may_change_folder(const struct place *place) {
+static long may_change_directory(const struct place *place) {
     char path[PATH_MAX];
     size_t length = parent_length(place);
     memcpy(path, place->path, length);
     path[length] = 0;
-    struct place folder;
-    long result = place_find(&folder, AT_FDCWD, path, 0);
-    if (result < 0 || (result = place_access_folder(&folder, W_OK | X_OK)) < 0)
+    struct place directory;
+    long result = place_find(&directory, AT_FDCWD, path, 0);
+    if (result < 0 || (result = place_access_directory(&directory, W_OK | X_OK)) < 0)
         return result;
-    struct stat above = place_status(&folder);
+    struct stat above = place_status(&directory);
     if (place->layer == NOWHERE || !(above.st_mode & S_ISVTX))
         return 0;
     uid_t user = sys(geteuid);
@@ -31,7 +31,7 @@ static long may_change_folder(const struct place *place) {
 static long ensure_parent(struct place *place) {
     if (place->parent_upper || !is_layered(place->zone))
         return 0;
-    long result = may_change_folder(place);
+    long result = may_change_directory(place);
     if (result < 0)
         return result;
     char path[PATH_MAX];
@@ -57,7 +57,7 @@ static long create_over_whiteout(struct place *place, maker *make, void *details
     char *end = put_text(put_number(name, sys(gettid), 10), "-");
     put_number(end, __atomic_add_fetch(&made, 1, __ATOMIC_RELAXED) ^ __builtin_ia32_rdtsc() << 16,
                16);
-    long result = may_change_folder(place);
+    long result = may_change_directory(place);
     if (result < 0 || (result = make((struct real){own(OWN_WORKSPACE), spare}, details)) < 0)
         return result;
     long placed = broker_ask((struct request){ASK_PLACE, name, place->path});
@@ -79,49 +79,50 @@ long place_create(struct place *place, maker *make, void *details, bool gives_de
     return result < 0 ? result : make(where_to_make(place), details);
 }
 
-static long create(int folder, long address, bool is_folder, maker *make, void *details) {
+static long create(int directory, long address, bool is_directory, maker *make, void *details) {
     struct place place;
-    long result = place_find_guest(&place, folder, address, FOR_NAME);
+    long result = place_find_guest(&place, directory, address, FOR_NAME);
     if (result < 0)
         return result;
-    if (place.layer == NOWHERE && place.ends_in_slash && !is_folder)
+    if (place.layer == NOWHERE && place.ends_in_slash && !is_directory)
         return -ENOENT;
     return place_create(&place, make, details, false);
 }
 
-static long make_folder(struct real where, void *mode) {
-    return sys(mkdirat, where.folder, where.path, *(mode_t *)mode);
+static long make_directory(struct real where, void *mode) {
+    return sys(mkdirat, where.directory, where.path, *(mode_t *)mode);
 }
 
-long on_mkdir(int folder, long path, mode_t mode) {
-    return create(folder, path, true, make_folder, &mode);
+long on_mkdir(int directory, long path, mode_t mode) {
+    return create(directory, path, true, make_directory, &mode);
 }
 
 static long make_node(struct real where, void *mode) {
-    return sys(mknodat, where.folder, where.path, *(mode_t *)mode, 0);
+    return sys(mknodat, where.directory, where.path, *(mode_t *)mode, 0);
 }
 
-long on_mknod(int folder, long path, mode_t mode) {
-    return S_ISCHR(mode) || S_ISBLK(mode) ? -EPERM : create(folder, path, false, make_node, &mode);
+long on_mknod(int directory, long path, mode_t mode) {
+    return S_ISCHR(mode) || S_ISBLK(mode) ? -EPERM
+                                          : create(directory, path, false, make_node, &mode);
 }
 
 static long make_symlink(struct real where, void *target) {
-    return sys(symlinkat, target, where.folder, where.path);
+    return sys(symlinkat, target, where.directory, where.path);
 }
 
-long on_symlink(long address, int folder, long path) {
+long on_symlink(long address, int directory, long path) {
     char target[PATH_MAX];
     long length = guest_string(target, address, sizeof target);
     if (length <= 0)
         return length ?: -ENOENT;
-    return strcmp(target, terms->whiteout) ? create(folder, path, false, make_symlink, target)
+    return strcmp(target, terms->whiteout) ? create(directory, path, false, make_symlink, target)
                                            : -EINVAL;
 }
 
 static long make_link(struct real where, void *details) {
     struct place *old = details;
     struct real real = place_real(old);
-    return sys(linkat, real.folder, real.path, where.folder, where.path,
+    return sys(linkat, real.directory, real.path, where.directory, where.path,
                old->is_magic ? AT_SYMLINK_FOLLOW : 0);
 }
 
@@ -144,14 +145,14 @@ static bool is_on_same_side(const struct place *magic, const struct place *new) 
     return new->zone == ZONE_DIRECT && zone_of(target, length) == ZONE_DIRECT;
 }
 
-long on_link(int old_folder, long old_path, int new_folder, long new_path, int flags) {
+long on_link(int old_directory, long old_path, int new_directory, long new_path, int flags) {
     if (flags & ~(AT_SYMLINK_FOLLOW | AT_EMPTY_PATH))
         return -EINVAL;
     enum lookup lookup =
         (flags & AT_SYMLINK_FOLLOW ? FOLLOW : 0) | (flags & AT_EMPTY_PATH ? EMPTY_PATH : 0);
     struct place old, new;
-    long result = place_find_guest(&old, old_folder, old_path, lookup | FOR_CHANGE);
-    if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0)
+    long result = place_find_guest(&old, old_directory, old_path, lookup | FOR_CHANGE);
+    if (result < 0 || (result = place_find_guest(&new, new_directory, new_path, FOR_NAME)) < 0)
         return result;
     if (new.layer != NOWHERE || new.ends_in_slash)
         return new.layer != NOWHERE ? -EEXIST : -ENOENT;
@@ -160,7 +161,7 @@ long on_link(int old_folder, long old_path, int new_folder, long new_path, int f
     if (!(old.is_magic ? is_on_same_side : is_same_mount)(&old, &new))
         return -EXDEV;
     if (S_ISDIR(old.status.st_mode))
-        return may_change_folder(&new) ?: -EPERM;
+        return may_change_directory(&new) ?: -EPERM;
     if (old.layer == HOST && old.zone == ZONE_COW) {
         uid_t user = sys(geteuid);
         if (user != 0 && user != old.status.st_uid &&
@@ -170,8 +171,8 @@ long on_link(int old_folder, long old_path, int new_folder, long new_path, int f
             return result;
     }
     result = place_create(&new, make_link, &old, false);
-    /* Landlock's first ABI refuses every link between folders. */
-    if (result == -EXDEV && old.layer == UPPER && (result = may_change_folder(&new)) == 0)
+    /* Landlock's first ABI refuses every link between directories. */
+    if (result == -EXDEV && old.layer == UPPER && (result = may_change_directory(&new)) == 0)
         result = broker_ask((struct request){ASK_LINK, old.path, new.path});
     return result;
 }
@@ -180,10 +181,10 @@ static bool is_private(const struct place *place) {
     return !is_layered(place->zone) || (!place->on_host && !place->deleted);
 }
 
-long on_unlink(int folder, long address, int flags) {
+long on_unlink(int directory, long address, int flags) {
     struct place place;
     long result =
-        flags & ~AT_REMOVEDIR ? -EINVAL : place_find_guest(&place, folder, address, FOR_NAME);
+        flags & ~AT_REMOVEDIR ? -EINVAL : place_find_guest(&place, directory, address, FOR_NAME);
     if (result < 0)
         return result;
     if (place.dots || place.length == 1)
@@ -201,15 +202,15 @@ long on_unlink(int folder, long address, int flags) {
     if (is_private(&place)) {
         struct real real = place_real(&place);
         recall_begin_change(flags);
-        result = sys(unlinkat, real.folder, real.path, flags);
+        result = sys(unlinkat, real.directory, real.path, flags);
         recall_end_change(flags);
         if (result == 0)
             identity_retire(&place.status);
-        /* It may hold nothing but whiteouts, if the host's folder has gone since. */
+        /* It may hold nothing but whiteouts, if the host's directory has gone since. */
         if (result != -ENOTEMPTY || !is_layered(place.zone))
             return result;
     }
-    return may_change_folder(&place)
+    return may_change_directory(&place)
                ?: broker_ask((struct request){ASK_REMOVE, place.path, .numbers = {flags != 0}});
 }
 
@@ -246,42 +247,43 @@ static long check_rename(const struct place *old, const struct place *new, unsig
 }
 
 static long may_rename(struct place *old, struct place *new, bool exchanges) {
-    long result = may_change_folder(old) ?: may_change_folder(new);
-    bool is_folder = S_ISDIR(old->status.st_mode);
-    bool onto_folder = new->layer != NOWHERE && S_ISDIR(new->status.st_mode);
-    if (result == 0 && !exchanges && new->layer != NOWHERE && is_folder != onto_folder)
-        return is_folder ? -ENOTDIR : -EISDIR;
+    long result = may_change_directory(old) ?: may_change_directory(new);
+    bool is_directory = S_ISDIR(old->status.st_mode);
+    bool onto_directory = new->layer != NOWHERE && S_ISDIR(new->status.st_mode);
+    if (result == 0 && !exchanges && new->layer != NOWHERE && is_directory != onto_directory)
+        return is_directory ? -ENOTDIR : -EISDIR;
     size_t length = parent_length(old);
     if (result < 0 || (length == parent_length(new) && !memcmp(old->path, new->path, length)))
         return result;
-    /* A folder that gets a new parent has its .. rewritten. */
-    result = is_folder ? place_access(old, W_OK, AT_EACCESS) : 0;
-    return result == 0 && exchanges && onto_folder ? place_access(new, W_OK, AT_EACCESS) : result;
+    /* A directory that gets a new parent has its .. rewritten. */
+    result = is_directory ? place_access(old, W_OK, AT_EACCESS) : 0;
+    return result == 0 && exchanges && onto_directory ? place_access(new, W_OK, AT_EACCESS)
+                                                      : result;
 }
 
 /* The supervisor changes the tree in several steps, and waits for the renames that are counted
  * here. Returns -EXDEV, as the kernel may, to leave this one to the supervisor. */
 static long rename_alone(struct place *old, struct place *new, unsigned flags, uint64_t changes) {
     struct real from = place_real(old), to = where_to_make(new);
-    bool moves_folder = S_ISDIR(old->status.st_mode) || flags == RENAME_EXCHANGE;
+    bool moves_directory = S_ISDIR(old->status.st_mode) || flags == RENAME_EXCHANGE;
     long result = -EXDEV;
-    recall_begin_change(moves_folder);
+    recall_begin_change(moves_directory);
     __atomic_add_fetch(&shared->renaming, 1, __ATOMIC_SEQ_CST);
     if (!is_layered(old->zone) ||
         (changes % 2 == 0 && changes == __atomic_load_n(&shared->changes, __ATOMIC_SEQ_CST)))
-        result = sys(renameat2, from.folder, from.path, to.folder, to.path, flags);
+        result = sys(renameat2, from.directory, from.path, to.directory, to.path, flags);
     __atomic_sub_fetch(&shared->renaming, 1, __ATOMIC_SEQ_CST);
-    recall_end_change(moves_folder);
+    recall_end_change(moves_directory);
     return result;
 }
 
-long on_rename(int old_folder, long old_path, int new_folder, long new_path, unsigned flags) {
+long on_rename(int old_directory, long old_path, int new_directory, long new_path, unsigned flags) {
     if (flags > RENAME_EXCHANGE)
         return -EINVAL;
     struct place old, new;
     uint64_t changes = __atomic_load_n(&shared->changes, __ATOMIC_SEQ_CST);
-    long result = place_find_guest(&old, old_folder, old_path, FOR_NAME);
-    if (result < 0 || (result = place_find_guest(&new, new_folder, new_path, FOR_NAME)) < 0 ||
+    long result = place_find_guest(&old, old_directory, old_path, FOR_NAME);
+    if (result < 0 || (result = place_find_guest(&new, new_directory, new_path, FOR_NAME)) < 0 ||
         (result = check_rename(&old, &new, flags)) < 0)
         return result;
     if (new.layer == old.layer && new.status.st_ino == old.status.st_ino &&

@@ -30,7 +30,7 @@ static bool is_to_copy(const struct place *place) {
     return place->layer == HOST && place->zone == ZONE_COW;
 }
 
-/* Landlock grants whole folders, so near a hidden path it refuses some that are not hidden. It
+/* Landlock grants whole directories, so near a hidden path it refuses some that are not hidden. It
  * also refuses every terminal but the caller's. The supervisor knows better. */
 static long open_past_walls(struct place *place, int flags) {
     char target[PATH_MAX];
@@ -45,9 +45,9 @@ static long open_real(struct call *call, struct place *place, int flags, mode_t 
     struct real real = place_real(place);
     int real_flags = place->is_magic ? flags : flags | O_NOFOLLOW;
     bool may_wait = S_ISFIFO(place->status.st_mode) && !(flags & (O_NONBLOCK | O_PATH));
-    long fd = call && may_wait ? signals_wait(call, NR_openat, real.folder, (long)real.path,
+    long fd = call && may_wait ? signals_wait(call, NR_openat, real.directory, (long)real.path,
                                               real_flags, mode, 0, 0)
-                               : sys(openat, real.folder, real.path, real_flags, mode);
+                               : sys(openat, real.directory, real.path, real_flags, mode);
     int needed = (flags & O_ACCMODE) == O_RDONLY ? R_OK : W_OK;
     if (fd == -EACCES && place->layer == HOST && place_access(place, needed, AT_EACCESS) == 0)
         return open_past_walls(place, flags);
@@ -65,7 +65,7 @@ struct opening {
 
 static long make_file(struct real where, void *details) {
     const struct opening *how = details;
-    return sys(openat, where.folder, where.path, how->flags | O_EXCL, how->mode);
+    return sys(openat, where.directory, where.path, how->flags | O_EXCL, how->mode);
 }
 
 static long open_existing(struct call *call, struct place *place, int flags, mode_t mode) {
@@ -104,7 +104,7 @@ static long open_existing(struct call *call, struct place *place, int flags, mod
     return open_real(call, place, flags & ~O_CREAT, mode);
 }
 
-static long open_path(struct call *call, int folder, const char *path, int flags, mode_t mode,
+static long open_path(struct call *call, int directory, const char *path, int flags, mode_t mode,
                       enum lookup lookup) {
     if (flags & O_PATH)
         flags &= O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
@@ -121,7 +121,7 @@ static long open_path(struct call *call, int folder, const char *path, int flags
     long result;
     /* Another process can make or remove the file between the lookup and the open. */
     for (int tries = 0;; tries++) {
-        if ((result = place_find(&place, folder, path, lookup)) < 0)
+        if ((result = place_find(&place, directory, path, lookup)) < 0)
             break;
         if (flags & O_CREAT && place.ends_in_slash)
             return -EISDIR;
@@ -151,16 +151,17 @@ static long open_path(struct call *call, int folder, const char *path, int flags
     return result;
 }
 
-long on_open(struct call *call, int folder, long address, int flags, mode_t mode,
+long on_open(struct call *call, int directory, long address, int flags, mode_t mode,
              uint64_t resolve) {
     char path[PATH_MAX];
     long result = guest_string(path, address, sizeof path);
     if (result < 0)
         return result;
-    return audit_open(folder, path, flags) ?: open_path(call, folder, path, flags, mode, resolve);
+    return audit_open(directory, path, flags)
+               ?: open_path(call, directory, path, flags, mode, resolve);
 }
 
-long on_openat2(struct call *call, int folder, long path, long address, size_t size) {
+long on_openat2(struct call *call, int directory, long path, long address, size_t size) {
     union {
         struct open_how how;
         char bytes[PAGE];
@@ -178,8 +179,9 @@ long on_openat2(struct call *call, int folder, long path, long address, size_t s
         (how->resolve & BENEATH && how->resolve & IN_ROOT) ||
         (how->flags & O_PATH && how->flags & ~(O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)))
         return -EINVAL;
-    return how->resolve & CACHED ? -EAGAIN
-                                 : on_open(call, folder, path, how->flags, how->mode, how->resolve);
+    return how->resolve & CACHED
+               ? -EAGAIN
+               : on_open(call, directory, path, how->flags, how->mode, how->resolve);
 }
 
 /* Before Landlock's ABI 3, seccomp has to refuse truncate(2) itself. */

@@ -9,9 +9,9 @@ static enum zone live_zone(const struct live_rule *rule) {
     return __atomic_load_n(&rule->zone, __ATOMIC_ACQUIRE);
 }
 
-bool holds_live_rule(const char *folder, size_t length) {
+bool holds_live_rule(const char *directory, size_t length) {
     for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count; rule++)
-        if (live_zone(rule) && is_within(rule->path, rule->length, folder, length))
+        if (live_zone(rule) && is_within(rule->path, rule->length, directory, length))
             return true;
     return false;
 }
@@ -49,16 +49,16 @@ enum zone zone_of(const char *path, size_t length) {
     return ZONE_COW;
 }
 
-bool zone_varies_in(const char *folder, size_t length) {
+bool zone_varies_in(const char *directory, size_t length) {
     length = length == 1 ? 0 : length;
     const struct rule *end = terms->rules + terms->rule_count;
     for (const struct rule *rule = terms->rules; rule < end && rule->length >= length; rule++) {
         bool is_inner = rule->length > length ? rule_path(rule)[length] == '/'
                                               : zone_by(rule, true) != zone_by(rule, false);
-        if (is_inner && !memcmp(folder, rule_path(rule), length))
+        if (is_inner && !memcmp(directory, rule_path(rule), length))
             return true;
     }
-    return holds_live_rule(folder, length);
+    return holds_live_rule(directory, length);
 }
 
 static uint8_t *mark_of(const char *path) {
@@ -107,7 +107,7 @@ struct real lower_real(const char *path) {
 struct real place_real(struct place *place) {
     if (place->zone == ZONE_CLOSED_FILE)
         return (struct real){own(OWN_WORKSPACE), "work/closed-file"};
-    if (place->zone == ZONE_CLOSED_FOLDER)
+    if (place->zone == ZONE_CLOSED_DIRECTORY)
         return (struct real){own(OWN_WORKSPACE), "work/closed-folder"};
     if (place->layer == UPPER || place->zone == ZONE_PRIVATE)
         return place_upper(place);
@@ -118,8 +118,8 @@ struct real place_real(struct place *place) {
 
 char *real_through_proc(char *out, struct real real) {
     char *end = out;
-    if (real.folder != AT_FDCWD)
-        end = put_text(put_number(put_text(out, "/proc/thread-self/fd/"), real.folder, 10),
+    if (real.directory != AT_FDCWD)
+        end = put_text(put_number(put_text(out, "/proc/thread-self/fd/"), real.directory, 10),
                        *real.path ? "/" : "");
     put_text(end, real.path);
     return out;
@@ -169,9 +169,9 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
     return 0;
 }
 
-bool is_whiteout(int folder, const char *path) {
+bool is_whiteout(int directory, const char *path) {
     char target[sizeof terms->whiteout];
-    long length = sys(readlinkat, folder, path, target, sizeof target - 1);
+    long length = sys(readlinkat, directory, path, target, sizeof target - 1);
     if (length < 0)
         return false;
     target[length] = 0;
@@ -187,10 +187,10 @@ size_t parent_length(const struct place *place) {
 
 static long access_real(struct real real, int mode, int flags) {
     long result =
-        flags & AT_EACCESS ? sys(faccessat2, real.folder, real.path, mode, AT_EACCESS) : -ENOSYS;
+        flags & AT_EACCESS ? sys(faccessat2, real.directory, real.path, mode, AT_EACCESS) : -ENOSYS;
     /* Some container profiles answer calls that they don't know with EPERM. */
     if (result == -ENOSYS || result == -EPERM)
-        result = sys(faccessat, real.folder, real.path, mode);
+        result = sys(faccessat, real.directory, real.path, mode);
     return result;
 }
 
@@ -198,9 +198,9 @@ long place_access(struct place *place, int mode, int flags) {
     return access_real(place_real(place), mode, flags);
 }
 
-long place_access_folder(struct place *place, int mode) {
+long place_access_directory(struct place *place, int mode) {
     char path[PATH_MAX + 64];
     struct real real = place_real(place);
     put_text(put_text(path, real.path), *real.path ? "/" : "");
-    return access_real((struct real){real.folder, path}, mode, AT_EACCESS);
+    return access_real((struct real){real.directory, path}, mode, AT_EACCESS);
 }

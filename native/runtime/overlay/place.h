@@ -1,7 +1,7 @@
 /* The copy-on-write view: where a guest's path really is.
  *
  * The *upper* layer is the workspace's tree, which mirrors host paths. A symlink with the target
- * `terms->whiteout` marks a deletion. A folder that both layers have shows the entries of both.
+ * `terms->whiteout` marks a deletion. A directory that both layers have shows the entries of both.
  *
  * The runtime shares only counts of changes, so any number of processes can work at once. A name
  * that the host does not have is made and removed right here, by the kernel's own atomic calls.
@@ -31,24 +31,24 @@ enum lookup {
 
 enum { PREFIX_LENGTH = 4 };
 
-/* A folder and a path to give to the kernel. */
+/* A directory and a path to give to the kernel. */
 struct real {
-    int folder;
+    int directory;
     const char *path;
 };
 
 struct place {
-    char prefix[PREFIX_LENGTH]; /* makes `path` relative to the workspace's folder */
+    char prefix[PREFIX_LENGTH]; /* makes `path` relative to the workspace's directory */
     char path[PATH_MAX];        /* as the guest sees it: absolute, with no symlink */
     size_t length;
     enum zone zone;
     enum layer layer;
     struct stat status; /* of the entry in `layer` */
-    bool on_host;       /* the host has the name too. Known for FOR_NAME, and for folders */
+    bool on_host;       /* the host has the name too. Known for FOR_NAME, and for directories */
     struct stat host_status;
     struct real shortcut; /* if it has a path: a shorter way to the host's entry */
     bool deleted;         /* a whiteout stands here */
-    bool parent_upper;    /* its folder is known to be in the tree */
+    bool parent_upper;    /* its directory is known to be in the tree */
     bool is_magic;        /* a link in /proc to something that has no path: the kernel follows it */
     bool ends_in_slash;
     int dots;     /* 1 or 2 if it ends in . or .. */
@@ -58,8 +58,8 @@ struct place {
 };
 
 /* lookup.c. Only with FOR_NAME is a missing last name no failure. */
-long place_find(struct place *place, int folder, const char *path, enum lookup flags);
-long place_find_guest(struct place *place, int folder, long address, enum lookup flags);
+long place_find(struct place *place, int directory, const char *path, enum lookup flags);
+long place_find_guest(struct place *place, int directory, long address, enum lookup flags);
 enum lookup lookup_flags(int at_flags);
 
 /* processes.c */
@@ -74,14 +74,15 @@ long place_read_link(struct place *place, char target[PATH_MAX]);
 
 /* place.c */
 /* Whether the first `length` bytes of a path are the first `size` of `folder`, or lie below. */
-static inline bool is_within(const char *path, size_t length, const char *folder, size_t size) {
-    return size <= length && (size == length || path[size] == '/') && !memcmp(path, folder, size);
+static inline bool is_within(const char *path, size_t length, const char *directory, size_t size) {
+    return size <= length && (size == length || path[size] == '/') &&
+           !memcmp(path, directory, size);
 }
 enum zone zone_of(const char *path, size_t length);
-/* Whether some rule is for a name directly in this folder. */
-bool zone_varies_in(const char *folder, size_t length);
+/* Whether some rule is for a name directly in this directory. */
+bool zone_varies_in(const char *directory, size_t length);
 /* Whether a path that was closed during the run lies here, and would move along. */
-bool holds_live_rule(const char *folder, size_t length);
+bool holds_live_rule(const char *directory, size_t length);
 static inline bool is_masked(enum zone zone) {
     return zone == ZONE_MASKED || zone == ZONE_MASKED_READ_ONLY;
 }
@@ -96,7 +97,7 @@ static inline bool trusts_descriptors(void) {
     return !(terms->settings & SETTING_NO_LANDLOCK);
 }
 static inline bool is_closed(const struct place *place) {
-    return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_FOLDER;
+    return place->zone == ZONE_CLOSED_FILE || place->zone == ZONE_CLOSED_DIRECTORY;
 }
 /* False if the tree has nothing at the first name of this path, as is usual for /usr and /etc. */
 bool tree_may_have(const char *path);
@@ -108,18 +109,18 @@ bool is_pinned(const char *path, size_t length);
 struct real lower_real(const char *path);
 struct real place_real(struct place *place);
 struct real place_upper(struct place *place);
-/* A path to the same, for calls that take no folder. `out` needs 48 bytes more than the path. */
+/* A path to the same, for calls that take no directory. `out` needs 48 bytes more than the path. */
 char *real_through_proc(char *out, struct real real);
 /* Turns a path that the kernel gave into the guest's. Returns whether it was in the workspace,
  * which a pin is not. */
 bool path_to_guest(char *path);
 /* The guest's path of an open descriptor, or of AT_FDCWD. -ENOTDIR if it has none. */
 long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace);
-bool is_whiteout(int folder, const char *path);
+bool is_whiteout(int directory, const char *path);
 size_t parent_length(const struct place *place);
 long place_access(struct place *place, int mode, int flags);
 /* ENOTDIR, and not EACCES, if another guest has just put a file in its place. */
-long place_access_folder(struct place *place, int mode);
+long place_access_directory(struct place *place, int mode);
 
 /* identity.c */
 /* Makes the status of a file look as it did before it was copied up. */

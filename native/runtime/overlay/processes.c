@@ -1,4 +1,4 @@
-/* The folders of processes in /proc, whose links lead past the view. */
+/* The directories of processes in /proc, whose links lead past the view. */
 #include "../exec.h"
 #include "place.h"
 
@@ -23,7 +23,7 @@ long place_read_link(struct place *place, char target[PATH_MAX]) {
     if (name && !strcmp(name, "exe") && (length = exec_program_of(pid, target)) > 0)
         return length;
     struct real real = place_real(place);
-    if ((length = sys(readlinkat, real.folder, real.path, target, PATH_MAX - 1)) < 0)
+    if ((length = sys(readlinkat, real.directory, real.path, target, PATH_MAX - 1)) < 0)
         return length;
     target[length] = 0;
     if (name)

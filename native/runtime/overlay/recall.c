@@ -3,15 +3,15 @@
 /* A guest that is killed in the middle of a change never ends it. */
 static const int64_t LONGEST_CHANGE = 32 * MOMENT;
 
-void recall_begin_change(bool of_folder) {
-    if (!of_folder)
+void recall_begin_change(bool of_directory) {
+    if (!of_directory)
         return;
     __atomic_store_n(&shared->last_begun, __builtin_ia32_rdtsc(), __ATOMIC_RELAXED);
     __atomic_add_fetch(&shared->begun, 1, __ATOMIC_SEQ_CST);
 }
 
-void recall_end_change(bool of_folder) {
-    if (of_folder)
+void recall_end_change(bool of_directory) {
+    if (of_directory)
         __atomic_add_fetch(&shared->ended, 1, __ATOMIC_SEQ_CST);
 }
 
@@ -26,8 +26,8 @@ uint32_t recall_refresh(void) {
     if (is_changing || changes != recall->changes || now - recall->since > MOMENT) {
         for (int i = 0; i < KNOWN_DESCRIPTORS; i++)
             recall->descriptors[i].last_use = 0;
-        for (int i = 0; i < KNOWN_FOLDERS; i++)
-            recall->folders[i].last_use = 0;
+        for (int i = 0; i < KNOWN_DIRECTORIES; i++)
+            recall->directories[i].last_use = 0;
         recall->changes = changes;
         recall->since = now;
         recall->uses = 0;
@@ -36,10 +36,11 @@ uint32_t recall_refresh(void) {
     return recall->era;
 }
 
-struct known_folder *recall_folder(const char *path, size_t length) {
+struct known_directory *recall_directory(const char *path, size_t length) {
     struct recall *recall = &this_thread()->recall;
-    struct known_folder *oldest = recall->folders, *above = NULL;
-    for (struct known_folder *each = oldest; each < recall->folders + KNOWN_FOLDERS; each++) {
+    struct known_directory *oldest = recall->directories, *above = NULL;
+    for (struct known_directory *each = oldest; each < recall->directories + KNOWN_DIRECTORIES;
+         each++) {
         oldest = each->last_use < oldest->last_use ? each : oldest;
         if (!each->last_use || !is_within(path, length, each->path, each->length))
             continue;
@@ -121,7 +122,7 @@ long recall_duplicate(int fd, int command, long lowest) {
 }
 
 /* Asking /proc costs more than all the rest of a lookup. */
-long folder_path(int fd, char path[PATH_MAX], bool *in_workspace) {
+long directory_path(int fd, char path[PATH_MAX], bool *in_workspace) {
     const struct known_descriptor *known = recall_descriptor(fd);
     if (known) {
         put_text(path, known->path);

@@ -80,13 +80,13 @@ static long make_socket(struct real where, void *fd) {
     struct address address;
     if (set_path(&address, where) == 0)
         return sys(bind, *(int *)fd, &address, address.length);
-    /* Too long for an address: go by a descriptor of its folder. */
-    char folder[PATH_MAX + PREFIX_LENGTH];
-    char *name = put_text(folder, where.path);
+    /* Too long for an address: go by a descriptor of its directory. */
+    char directory[PATH_MAX + PREFIX_LENGTH];
+    char *name = put_text(directory, where.path);
     while (*name != '/')
         name--;
     *name++ = 0;
-    long result = sys(openat, where.folder, folder, O_PATH | O_CLOEXEC), handle = result;
+    long result = sys(openat, where.directory, directory, O_PATH | O_CLOEXEC), handle = result;
     if (result >= 0 && (result = set_path(&address, (struct real){handle, name})) == 0)
         result = sys(bind, *(int *)fd, &address, address.length);
     sys(close, handle);

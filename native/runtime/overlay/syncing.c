@@ -1,8 +1,8 @@
-/* fsync of a folder that was opened on the host, before the tree had it. */
+/* fsync of a directory that was opened on the host, before the tree had it. */
 #include "../handlers.h"
 #include "place.h"
 
-/* The names that the guest has since made or renamed there are in the tree's folder. */
+/* The names that the guest has since made or renamed there are in the tree's directory. */
 long on_fsync(int fd) {
     struct stat status;
     if (is_own(fd) || sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode))

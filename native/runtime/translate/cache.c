@@ -11,7 +11,7 @@ _Static_assert(sizeof(struct exit) == 32 && sizeof(struct mark) == 12, "");
 
 enum {
     SMALLEST_SIZE = 1 << 20,
-    MOST_IN_NARROW = 2000,
+    MAX_IN_NARROW = 2000,
     FIRST_SLOTS = 1 << 14,
     AHEAD = 32 << 10,
     EMPTY = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
@@ -156,7 +156,7 @@ void cache_make_room(void) {
     populate_ahead(&code_ready, cache.code_end);
     populate_ahead(&exits_ready, cache.exits + cache.exit_count);
     populate_ahead(&marks_ready, cache.marks + cache.mark_count);
-    if (cache.published_count > MOST_IN_NARROW)
+    if (cache.published_count > MAX_IN_NARROW)
         cache_widen();
     if ((size_t)(cache.code_end - cache.code) + 2 * BLOCK_CODE < cache.code_size &&
         cache.mark_count + 2 * BLOCK_RECORDS < most_marks() &&

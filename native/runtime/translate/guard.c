@@ -69,9 +69,9 @@ bool is_guests(uintptr_t start, size_t size) {
 
 /* It is closed until it has its key, so another thread cannot write first. */
 void *map_own(size_t size, int protection, int flags, int fd, off_t offset) {
-    enum { MOST_TRIES = 1 << 16 };
+    enum { MAX_TRIES = 1 << 16 };
     size = round_up(size, PAGE);
-    for (int tries = 0; tries < MOST_TRIES && size < HEAP_SIZE; tries++) {
+    for (int tries = 0; tries < MAX_TRIES && size < HEAP_SIZE; tries++) {
         uintptr_t place = __atomic_fetch_add(&heap_used, size, __ATOMIC_RELAXED) % HEAP_SIZE;
         if (place + size > HEAP_SIZE)
             continue;

@@ -69,20 +69,20 @@ def _warnings(name: str, policy: Policy, cwd: bytes, home: bytes) -> Iterator[st
                 break
     names = {key for api in setup.apis for key in api.keys}
     has_key = any(map(setup.values.get, names))
-    if not has_key and (way_out := _keyring_way_out(name, environ, home)):
-        yield f"{name} keeps its login in the keyring, which no sandbox can reach; {way_out}"
+    if not has_key and (hint := _keyring_hint(name, environ, home)):
+        yield f"{name} keeps its login in the keyring, which no sandbox can reach; {hint}"
 
 
-def _keyring_way_out(name: str, environ: dict[bytes, bytes], home: bytes) -> str | None:
+def _keyring_hint(name: str, environ: dict[bytes, bytes], home: bytes) -> str | None:
     """None unless the agent's only login can be there."""
-    folder = catalog.directory(name, environ, home)
-    if name == "codex" and not os.path.exists(folder + b"/auth.json"):
+    directory = catalog.directory(name, environ, home)
+    if name == "codex" and not os.path.exists(directory + b"/auth.json"):
         uses_keyring = catalog.codex_store(environ, home) in ("keyring", "auto")
         return "sign in once with `chimera run codex login`" if uses_keyring else None
-    if name == "gemini" and not os.path.exists(folder + b"/gemini-credentials.json"):
+    if name == "gemini" and not os.path.exists(directory + b"/gemini-credentials.json"):
         if environ.get(b"GEMINI_FORCE_ENCRYPTED_FILE_STORAGE") == b"true":
             return "unset GEMINI_FORCE_ENCRYPTED_FILE_STORAGE, and sign in again"
-        if b'"gemini-api-key"' in own_files.head(folder + b"/settings.json"):
+        if b'"gemini-api-key"' in own_files.head(directory + b"/settings.json"):
             return "set GEMINI_API_KEY"
     return None
 

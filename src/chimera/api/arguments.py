@@ -95,8 +95,8 @@ def command(
     shell: bool,
 ) -> CommandRequest:
     fds = {**streams, **{fd: descriptor(fd) for fd in pass_fds}}
-    if len(fds) > messages.MOST_DESCRIPTORS:
-        raise UsageError(f"a command can be given at most {messages.MOST_DESCRIPTORS} descriptors")
+    if len(fds) > messages.MAX_DESCRIPTORS:
+        raise UsageError(f"a command can be given at most {messages.MAX_DESCRIPTORS} descriptors")
     start = host.working_directory() if cwd is None else os.path.realpath(word(cwd))
     return CommandRequest(
         _argv(args, shell=shell), start, fds, None if env is None else _variables(env)

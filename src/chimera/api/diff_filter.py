@@ -38,7 +38,8 @@ def denied(stored: WorkspaceDir) -> frozenset[bytes]:
 
 
 def narrow(changes: Changes, closed: frozenset[bytes], deltas: Iterable[Delta]) -> list[Delta]:
-    """Those that are neither hidden nor `closed`. Nor is such a path read for a deleted folder."""
+    """Those that are neither hidden nor `closed`. Nor is such a path read for a deleted
+    directory."""
     changes.hidden |= closed
     shows = changes.tree.visibility.shows
     return [

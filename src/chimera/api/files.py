@@ -69,7 +69,7 @@ class FileEntry(NamedTuple):
     name: str
     """As `os.fsdecode` gives it."""
     kind: str
-    """`file`, `folder`, `link` or `other`."""
+    """`file`, `directory`, `link` or `other`."""
     size: int
     mode: int
     mtime: int
@@ -79,7 +79,7 @@ class DirectoryListing(NamedTuple):
     entries: list[FileEntry]
     """Sorted by name."""
     more: bool
-    """The folder has more than `MAX_ENTRIES`."""
+    """The directory has more than `MAX_ENTRIES`."""
 
 
 def read(
@@ -95,7 +95,7 @@ async def read_async(
 
 
 def write(box: BaseSandbox, path: arguments.Path, data: bytes) -> None:
-    """Makes the folders on the way. A file that is there keeps its mode."""
+    """Makes the directories on the way. A file that is there keeps its mode."""
     _run(box, "write", path, _writing(box, path, data))
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from chimera.supervisor.asking import Denial
 
 _CHUNK = 65536
-_MOST_DRAINED = 16
+_MAX_DRAINED = 16
 _LOOK_AGAIN = 0.2
 
 
@@ -80,7 +80,7 @@ class PtyRelay:
 
     def let_go(self) -> None:
         """Show what the guest has written so far, and give the terminal its modes back."""
-        for _ in range(_MOST_DRAINED):
+        for _ in range(_MAX_DRAINED):
             if not self._show():
                 break
         self._listen(False)

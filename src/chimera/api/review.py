@@ -26,7 +26,7 @@ _MAX_COMMITS = 1000
 _SETTING = re.compile(rb"config(\.worktree)?|description|(hooks|info)/.+", re.DOTALL)
 
 Bundle = Callable[[bytes, str, groups.ProjectPlaces], bytes | None]
-"""From a path and its group to the folder that it is picked with, if any."""
+"""From a path and its group to the directory that it is picked with, if any."""
 
 
 @dataclass(slots=True)
@@ -43,7 +43,8 @@ class History:
 
 @dataclass(slots=True)
 class Item:
-    """What is picked as one: a file, the commits, a new repository, or a folder of dependencies."""
+    """What is picked as one: a file, the commits, a new repository, or a directory of
+    dependencies."""
 
     group: str
     deltas: list[Delta]
@@ -86,7 +87,7 @@ def gather(
     parents = {paths.parent(delta.path) for delta in changes.deltas}
     replaced = {delta.path for delta in changes.deltas if delta.kind == REMOVED}
     works = commits.listed(opened, places)
-    internal = {path: work.folder for work in works for path in work.guest.deltas}
+    internal = {path: work.directory for work in works for path in work.guest.deltas}
     is_reviewable = functools.cache(layout.is_git_directory)
     items: dict[bytes, Item] = {}
     for delta in changes.deltas:
@@ -97,7 +98,7 @@ def gather(
         elif key and key not in replaced and _is_setting(key, path) and is_reviewable(key):
             key = path
         if key is None and delta.kind == ADDED and path in parents and path not in replaced:
-            continue  # A new folder comes with whatever is picked inside it.
+            continue  # A new directory comes with whatever is picked inside it.
         risk = whole.risks.get(path)
         if key is None and path not in obstacles:
             if risk in outside.GENERAL:
@@ -112,7 +113,7 @@ def gather(
     committed = commits.holding(works, changed)
     for work in works:
         unlisted = commits.holding([work], whole.risks.keys() - changed)
-        items[work.folder].history = History(
+        items[work.directory].history = History(
             work.label(),
             list(work.lines(_MAX_COMMITS)),
             work.switches(),
@@ -141,7 +142,8 @@ def gather(
 
 
 def in_the_way(plan: Plan, deltas: list[Delta]) -> dict[bytes, Obstacle]:
-    """The obstacles at these changes, and at the new folders or the repository that they lie in."""
+    """The obstacles at these changes, and at the new directories or the repository that they lie
+    in."""
     own = {delta.path for delta in deltas}
     return {path: plan.obstacles[path] for path in own | paths.above(own) if path in plan.obstacles}
 
@@ -204,7 +206,7 @@ class Picks:
         for repository in layout.find(changes, places):
             internal = {delta.path for delta in repository.internals}
             if internal & wanted and internal - wanted:
-                _refuse({repository.folder: "changed in the sandbox"})
+                _refuse({repository.directory: "changed in the sandbox"})
         chosen = selection.completed(changes, places, in_order(now))
         shown = consent.versions(in_the_way(self._seen.plan, picked))
         return proposal.propose_these(opened, places, chosen, force=shown)
@@ -235,7 +237,8 @@ def _hashed(changes: Changes, delta: Delta) -> Delta:
 
 
 def _version(delta: Delta) -> tuple[object, ...]:
-    """No guest can set a ctime. A folder's times follow what it holds, which counts by itself."""
+    """No guest can set a ctime. A directory's times follow what it holds, which counts by
+    itself."""
     new = delta.new
     proof = new.digest if _is_closed(new) else new.ctime
     content = () if new.kind == DIRECTORY else (new.size, new.mtime, new.inode, proof)

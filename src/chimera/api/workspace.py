@@ -30,7 +30,7 @@ _Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 @dataclass(frozen=True, slots=True)
 class Change:
     kind: str
-    """`A`, `M` or `D`. A deleted folder is one change."""
+    """`A`, `M` or `D`. A deleted directory is one change."""
     path: str
     group: str
     """`project`, `git`, `dependencies`, `scratch` or `elsewhere`."""

@@ -13,13 +13,11 @@ from chimera.errors import UsageError
 from chimera.policy.options import Option
 
 
-def read(
-    arguments: list[str], name: str, table: tuple[Option, ...], way_out: str
-) -> dict[str, Any]:
-    """The options by name. `way_out` says what to do with a command, which stands for its `{}`."""
+def read(arguments: list[str], name: str, table: tuple[Option, ...], hint: str) -> dict[str, Any]:
+    """The options by name. `hint` says what to do with a command, which stands for its `{}`."""
     given, words = run.parse(arguments, name, table)
     if words:
-        raise UsageError(f"{name} takes no command; {way_out.format(text.command_line(words))}")
+        raise UsageError(f"{name} takes no command; {hint.format(text.command_line(words))}")
     return given
 
 

@@ -42,7 +42,7 @@ def map(
 ) -> Generator[Result, None, None]:
     """Run each command in a branch of the workspace at `from_`, and yield results as they finish.
 
-    The workspaces that `keep` picks are pushed to the folder `to`, or else beside `from_`. The
+    The workspaces that `keep` picks are pushed to the directory `to`, or else beside `from_`. The
     other keywords are those of `Sandbox`. Closing the generator kills what still runs.
     """
     if isinstance(commands, str | bytes | os.PathLike | Job):
@@ -56,8 +56,8 @@ def map(
     declared = placement.declared_resources()
     order, policy = placement.place(from_ or "", options)
     base = address.parse(from_)
-    folder = base if to is None else address.parse(to, any_name=True).as_directory()
-    prefix = str(folder._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
+    directory = base if to is None else address.parse(to, any_name=True).as_directory()
+    prefix = str(directory._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
     batch = Batch(order, shell, text, patch, keep, prefix, yes)
     # By default Ray queues tasks at the caller's node, and can leave another idle for seconds.
     usual = {"name": "chimera.cluster.map", "scheduling_strategy": "SPREAD", "max_retries": retries}

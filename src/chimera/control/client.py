@@ -111,8 +111,8 @@ class GoneError(ChimeraError):
 
 def start(client: ControlClient, command: CommandRequest, more: Fields = ()) -> None:
     """Ask for a command to be run. It is killed if the connection closes."""
-    if len(command.fds) > messages.MOST_DESCRIPTORS:
-        raise UsageError(f"a command can be given at most {messages.MOST_DESCRIPTORS} descriptors")
+    if len(command.fds) > messages.MAX_DESCRIPTORS:
+        raise UsageError(f"a command can be given at most {messages.MAX_DESCRIPTORS} descriptors")
     fields = [(b"cwd", command.cwd), *more]
     fields += [(b"arg", word) for word in command.argv]
     fields += [(b"fd", b"%d" % number) for number in command.fds]

@@ -11,13 +11,13 @@ from chimera import text
 from chimera.errors import UsageError
 
 VERSION = b"1"
-MOST_BYTES = 8 << 20
+MAX_BYTES = 8 << 20
 LAST_SIGNAL = 64
-MOST_DESCRIPTORS = 54
+MAX_DESCRIPTORS = 54
 """The launcher takes 64, and the terminal and an engine's own go along."""
 
 _LENGTH = 4
-_CONTROL_SPACE = socket.CMSG_SPACE(4 * MOST_DESCRIPTORS)
+_CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 
 
 class Message(dict[bytes, list[bytes]]):
@@ -45,8 +45,8 @@ class Message(dict[bytes, list[bytes]]):
 
 def encode(fields: Iterable[tuple[bytes, bytes]]) -> bytes:
     body = b"".join([b"%s=%s\0" % field for field in fields])
-    if len(body) > MOST_BYTES:
-        raise UsageError(f"a command and its environment can come to {MOST_BYTES >> 20} MiB in all")
+    if len(body) > MAX_BYTES:
+        raise UsageError(f"a command and its environment can come to {MAX_BYTES >> 20} MiB in all")
     return pack("<I", len(body)) + body
 
 
@@ -73,9 +73,9 @@ class MessageReader:
         for _, kind, raw in control:
             if kind == socket.SCM_RIGHTS:
                 self._fds += unpack_from(f"{len(raw) // 4}i", raw)
-        if got & socket.MSG_CTRUNC or len(self._fds) > MOST_DESCRIPTORS:
+        if got & socket.MSG_CTRUNC or len(self._fds) > MAX_DESCRIPTORS:
             raise UsageError(
-                f"a command can be given at most {MOST_DESCRIPTORS} descriptors, "
+                f"a command can be given at most {MAX_DESCRIPTORS} descriptors, "
                 "and `ulimit -n` must leave room for them"
             )
         self._buffer += data
@@ -85,8 +85,8 @@ class MessageReader:
         if len(self._buffer) < _LENGTH:
             return None
         end = _LENGTH + unpack_from("<I", self._buffer)[0]
-        if end > _LENGTH + MOST_BYTES:
-            raise UsageError(f"a message can have at most {MOST_BYTES >> 20} MiB")
+        if end > _LENGTH + MAX_BYTES:
+            raise UsageError(f"a message can have at most {MAX_BYTES >> 20} MiB")
         if len(self._buffer) < end:
             return None
         *fields, rest = bytes(self._buffer[_LENGTH:end]).split(b"\0")

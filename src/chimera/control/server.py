@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441
 _QUIETLY = socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
 # A client that reads nothing is dropped once this much waits for it.
-_MOST_UNSENT = 16 << 20
+_MAX_UNSENT = 16 << 20
 _WAIT_FOR_DESCRIPTORS = 0.1
 _LONGEST_REASON = 64
 
@@ -95,7 +95,7 @@ class ControlConnection:
             pass
         except OSError:
             self._unsent.clear()  # The end of the connection is about to be read.
-        if len(self._unsent) > _MOST_UNSENT or (self._is_closing and not self._unsent):
+        if len(self._unsent) > _MAX_UNSENT or (self._is_closing and not self._unsent):
             self.close()
         else:
             events = select.POLLIN | (select.POLLOUT if self._unsent else 0)
@@ -252,7 +252,7 @@ class ControlServer:
         raise_nofile_limit(peer.fileno())
         peer.setblocking(True)  # whatever default the host program has set
         pid, uid, _ = unpack("iII", peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        # The state folder's mode and the walls say the same. This holds where they are missing.
+        # The state directory's mode and the walls say the same. This holds where they are missing.
         if uid != os.geteuid() or (pid != self._trusted and self._guests.owns(pid)):
             peer.close()
             return

@@ -23,7 +23,7 @@ def granted(devices: tuple[bytes, ...]) -> list[bytes]:
     return [path for path in devices if path != b"/dev/null" and not is_own(path)]
 
 
-def folders_for(devices: list[bytes]) -> list[bytes]:
-    """The folders that /dev needs to hold these, outermost first."""
-    needed = {folder for path in devices for folder in paths.ancestors(path)}
+def directories_for(devices: list[bytes]) -> list[bytes]:
+    """The directories that /dev needs to hold these, outermost first."""
+    needed = {directory for path in devices for directory in paths.ancestors(path)}
     return sorted(needed - {paths.ROOT, b"/dev"})

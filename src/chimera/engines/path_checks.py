@@ -45,7 +45,7 @@ def check_not_system(policy: Policy) -> None:
         if outer := paths.enclosing(path, policy.rw):
             raise SetupError(
                 f"--cow {text.show(path)} lies in --rw {text.show(outer)}, where nothing is "
-                "copied on write; grant a narrower folder"
+                "copied on write; grant a narrower directory"
             )
 
 
@@ -56,7 +56,7 @@ def notes(situation: SandboxSpec) -> list[str]:
     wide = paths.enclosing(situation.home, policy.cow) if policy.only else None
     if wide and wide == situation.cwd:
         said = f"the working directory {text.show(wide)} is shown, and with it all of your home"
-        return [f"{said}; start from a project's folder", *unhidden]
+        return [f"{said}; start from a project's directory", *unhidden]
     return unhidden
 
 
@@ -124,6 +124,6 @@ def _holds_files(tree: Tree, top: bytes) -> bool:
 
 
 def _is_plain(tree: Tree, path: bytes) -> bool:
-    """Whether the tree has a file or folder there, of the same type as the host."""
+    """Whether the tree has a file or directory there, of the same type as the host."""
     status = tree.stat(path)
     return status is not None and (status.st_mode ^ os.lstat(path).st_mode) & 0o170000 == 0

@@ -80,7 +80,7 @@ class FleetSandbox(AsyncSandbox):
 
 def place(cwd: bytes, path: str) -> bytes:
     if not path:
-        raise UsageError("a path is empty; give `.` for the sandbox's own folder")
+        raise UsageError("a path is empty; give `.` for the sandbox's own directory")
     return os.path.join(cwd, files.expanded(values.as_bytes("path", path)))
 
 
@@ -96,9 +96,9 @@ def _not_running(key: str) -> HttpError:
     )
 
 
-def _refuse(flags: list[str], what: str, way_out: str) -> None:
+def _refuse(flags: list[str], what: str, hint: str) -> None:
     if flags:
-        message = f"{what} is looser than the gateway in {text.some(flags)}; {way_out}"
+        message = f"{what} is looser than the gateway in {text.some(flags)}; {hint}"
         raise HttpError(403, message)
 
 
@@ -119,8 +119,8 @@ class Fleet:
         try:
             if (settings := self.terms.settings) and stored.id not in self.held:
                 flags = rules.shows_more(settings.policy, stored.manifest.policy)
-                way_out = f"use `chimera workspace review --web {stored.id}`"
-                _refuse(flags, f"workspace {stored.id}", way_out)
+                hint = f"use `chimera workspace review --web {stored.id}`"
+                _refuse(flags, f"workspace {stored.id}", hint)
         except BaseException:
             stored.close()
             raise
@@ -196,7 +196,7 @@ class Fleet:
         if request.cwd is not None:
             cwd = os.path.realpath(values.path("cwd", request.cwd, cwd, home))
             if not os.path.isdir(cwd):
-                raise UsageError(f"cwd {text.show(cwd)} is not a folder")
+                raise UsageError(f"cwd {text.show(cwd)} is not a directory")
         given = {name: getattr(request, name) for name in (*Tightening.model_fields, "name")}
         asked = options.parse(given, cwd, home)
         # Pinning again shows if a path that the gateway grants has come to lead elsewhere.

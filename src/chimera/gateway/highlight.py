@@ -16,7 +16,7 @@ from contextlib import suppress
 Spans = list[tuple[str, int]]
 """One line: the class and the length of each stretch."""
 
-_MOST_TEXT = 300_000
+_MAX_TEXT = 300_000
 _PATIENCE = 2
 # The first that a token's type starts with. The page's style sheet has the classes.
 _CLASSES = {
@@ -46,7 +46,7 @@ class Highlighter:
 
     def spans(self, name: str, content: str) -> list[Spans]:
         """For each line. Empty if the language is unknown, or the text too long or too slow."""
-        if not 0 < len(content) <= _MOST_TEXT:
+        if not 0 < len(content) <= _MAX_TEXT:
             return []
         with self._turn:
             # -P keeps the working directory, which may hold applied work, off the import path.

@@ -49,8 +49,8 @@ def on_loopback(port: int) -> Iterator[list[socket.socket]]:
         try:
             sockets = _both(stack, port)
         except OSError as error:
-            way_out = "give another --port, or none for a free one"
-            raise SetupError(errors.explain(error, f"listen on port {port}", way_out)) from None
+            hint = "give another --port, or none for a free one"
+            raise SetupError(errors.explain(error, f"listen on port {port}", hint)) from None
         yield sockets
 
 
@@ -72,8 +72,8 @@ def on_path(path: bytes) -> Iterator[list[socket.socket]]:
             made.bind(path)
             made.listen(BACKLOG)
         except OSError as error:
-            doing, way_out = f"listen on {text.show(path)}", "give another path to --unix"
-            raise SetupError(errors.explain(error, doing, way_out)) from None
+            doing, hint = f"listen on {text.show(path)}", "give another path to --unix"
+            raise SetupError(errors.explain(error, doing, hint)) from None
         ours = os.lstat(path)
         try:
             yield [made]

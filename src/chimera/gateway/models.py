@@ -147,7 +147,7 @@ class Commit(BaseModel):
     id: Annotated[str, _about("As it is on the host.")]
     subject: str
     branch: Annotated[str, _about("A branch's name, or `HEAD`, `stash` or `tag NAME`.")]
-    repository: Annotated[str, _about("Its git folder.")]
+    repository: Annotated[str, _about("Its git directory.")]
     files: list[str]
 
 

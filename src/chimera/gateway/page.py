@@ -15,7 +15,7 @@ from chimera.workspace.store import WorkspaceDir
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
 # A list of 50,000 changes takes about 50 MB.
-_MOST_LISTINGS = 3
+_MAX_LISTINGS = 3
 
 router = APIRouter(prefix="/page", include_in_schema=False)
 
@@ -57,7 +57,7 @@ async def changes(request: Request, id: str) -> Json:
     listing, reply = await fleet_of(request).in_turn(id, listed)
     kept: dict[str, PageReview] = request.app.state.listings
     kept[listing.revision] = listing
-    for revision in list(kept)[:-_MOST_LISTINGS]:
+    for revision in list(kept)[:-_MAX_LISTINGS]:
         del kept[revision]
     return reply
 

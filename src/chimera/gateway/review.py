@@ -26,7 +26,7 @@ from chimera.workspace.state import DIRECTORY
 from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
-_MOST_ROWS, _MOST_FILES = 20_000, 200
+_MAX_ROWS, _MAX_FILES = 20_000, 200
 _MORE = "there is more; `chimera workspace diff --patch` shows all of it"
 _CLOSED = "hidden from the sandbox; `chimera workspace diff --patch` shows it"
 _SUSPECT = "The machine went down before this workspace was safely on disk."
@@ -73,10 +73,10 @@ class PageReview:
         """A list, and only the facts that apply, since there can be very many."""
         last = item.deltas[-1]
         if not item.is_bundle:
-            path = last.path  # A folder of dependencies may have just one change.
-        is_folder = (last.base if last.kind == REMOVED else last.new).kind == DIRECTORY
+            path = last.path  # A directory of dependencies may have just one change.
+        is_directory = (last.base if last.kind == REMOVED else last.new).kind == DIRECTORY
         more: dict[str, Any] = {"risk": item.risk, "obstacle": item.obstacle}
-        more["folder"], more["merged"] = is_folder or item.is_bundle, path in self._merged
+        more["folder"], more["merged"] = is_directory or item.is_bundle, path in self._merged
         more["outside"] = item.is_outside
         if item.obstacle:
             more["forceable"] = not any(paths.enclosing(d.path, self._fixed) for d in item.deltas)
@@ -90,7 +90,7 @@ class PageReview:
             more["switches"] = item.history.switches
         elif item.is_bundle:
             more["remark"] = f"{text.count(len(item.deltas), 'change')}, applied together"
-        elif last.kind == REMOVED and is_folder:
+        elif last.kind == REMOVED and is_directory:
             held = sum(1 for _ in self._changes.bases.below(path))
             more["remark"] = f"with {text.count(held, 'path')} in it"
         elif (warning := review.warning(last)) != "file, mode 644":
@@ -118,12 +118,12 @@ class PageReview:
             DirCache(paths.ROOT) as changes.host,
             closing(_KnownBases(stored, changes.bases)) as changes.bases,
         ):
-            files, room = [], _MOST_ROWS
+            files, room = [], _MAX_ROWS
             for title, rows in self._files(changes, item, visible, highlighter):
                 some = list(itertools.islice(rows, room + 1))
                 files.append({"title": title, "rows": some})
                 room -= len(some)
-                if room < 0 or len(files) >= _MOST_FILES:
+                if room < 0 or len(files) >= _MAX_FILES:
                     some.append(hunks.warning(_MORE))
                     return {"files": files, "is_cut": True}
         return {"files": files, "is_cut": False}

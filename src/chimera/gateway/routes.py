@@ -117,7 +117,7 @@ async def read_file(
 
 @router.put(_ONE + "/files", status_code=204, openapi_extra={"requestBody": {"content": _BINARY}})
 async def write_file(request: Request, id: Id, path: Place) -> Response:
-    """The body becomes its content, as if a guest wrote it. Folders on the way are made."""
+    """The body becomes its content, as if a guest wrote it. Directories on the way are made."""
     held = fleet_of(request).find(id)
     place = held.place(_paths(request)[-1])
     await _as_guest(held, files.write_async(held, place, await request.body()))
@@ -147,7 +147,7 @@ async def read_events(
 
 @router.get(_ONE + "/diff", response_model=list[models.Change])
 async def list_changes(request: Request, id: Id, path: Places = None) -> Json:
-    """Sorted by path. A deleted folder is one change."""
+    """Sorted by path. A deleted directory is one change."""
     within = _paths(request)
     return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.diff(it, within)))
 

@@ -62,7 +62,7 @@ def is_private(fd: int) -> bool:
 
 @contextmanager
 def private_file(ending: str, content: str) -> Iterator[bytes]:
-    """A file in the state folder, which no guest sees, until the end of the block."""
+    """A file in the state directory, which no guest sees, until the end of the block."""
     store = Store()
     store.prepare()
     os.makedirs(store.path + b"/gateways", 0o700, exist_ok=True)

@@ -27,7 +27,7 @@ from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.view import WorkspaceView
 
-MOST_PATCH = 64 << 20
+MAX_PATCH = 64 << 20
 
 _EVENTS_AT_ONCE = 2000
 _LOOK_AGAIN = 0.2
@@ -67,8 +67,8 @@ def patch(stored: WorkspaceDir, within: list[str]) -> bytes:
                 continue
             for line in made.render(pair, project, binary=True):
                 found += line
-                if len(found) > MOST_PATCH:
-                    raise HttpError(413, f"the patch is over {MOST_PATCH >> 20} MiB; give paths")
+                if len(found) > MAX_PATCH:
+                    raise HttpError(413, f"the patch is over {MAX_PATCH >> 20} MiB; give paths")
         return bytes(found)
 
 

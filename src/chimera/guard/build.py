@@ -23,11 +23,11 @@ _CALLS = ("open", "creat", "openat", "openat2", "connect", "execve", "execveat")
 def flags(machine: str = abi.MACHINE, calls: dict[str, int] = abi.SYSCALLS) -> list[str]:
     values = {
         f"MACHINE_{machine}": 1,
-        "MOST_SANDBOXES": layout.MOST_SANDBOXES,
-        "MOST_WATCHES": layout.MOST_WATCHES,
+        "MAX_SANDBOXES": layout.MAX_SANDBOXES,
+        "MAX_WATCHES": layout.MAX_WATCHES,
         # While rules are replaced, the old and the new are both there.
-        "MOST_BRANCHES": (layout.MOST_SANDBOXES + 1) * layout.MOST_NAMES,
-        "MOST_STEPS": layout.MOST_STEPS,
+        "MOST_BRANCHES": (layout.MAX_SANDBOXES + 1) * layout.MAX_NAMES,
+        "MAX_STEPS": layout.MAX_STEPS,
         "COMMAND_SIZE": layout.COMMAND_SIZE,
         **{f"NR_{name}": calls[name] for name in _CALLS if name in calls},
     }

@@ -33,7 +33,7 @@ def shadow_files(
 
 class GuestPaths(NamedTuple):
     layers: tuple[bytes, ...] = ()
-    """The folders that hold the guest's own files, each under its whole path."""
+    """The directories that hold the guest's own files, each under its whole path."""
     needed: tuple[bytes, ...] = ()
     """What else the engine has to open, whatever is denied around it."""
 
@@ -42,7 +42,7 @@ class GuestPaths(NamedTuple):
         return {layer + path: path for path in guests for layer in (b"", *self.layers)}
 
     def exempt(self, denied: dict[bytes, bytes]) -> list[bytes]:
-        """To deny the folder that holds the workspace must not deny all of the guest's files."""
+        """To deny the directory that holds the workspace must not deny all of the guest's files."""
         own = (*self.layers, *self.needed)
         return [path for path in own if paths.enclosing(paths.parent(path), denied)]
 

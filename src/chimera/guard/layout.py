@@ -7,12 +7,12 @@ import struct
 VERSION = 1
 """Of the pinned maps and of the protocol. A daemon adopts only the pins of its own version."""
 
-MOST_SANDBOXES, MOST_SANDBOXES_EACH = 512, 128
-MOST_WATCHES = 4
-MOST_NAMES = 2048
-"""In one sandbox's rules. A folder that several paths share counts once."""
+MAX_SANDBOXES, MAX_SANDBOXES_EACH = 512, 128
+MAX_WATCHES = 4
+MAX_NAMES = 2048
+"""In one sandbox's rules. A directory that several paths share counts once."""
 DEEPEST_RULE = 64
-MOST_STEPS = 4096
+MAX_STEPS = 4096
 """From a file to the root. One that lies deeper is denied."""
 COMMAND_SIZE = 16384
 AUDIT_RING, RULES_RING = 4 << 20, 64 << 10

@@ -56,15 +56,15 @@ def _path(names: bytes, end: int) -> bytes | None:
     return b".../" + joined if joined else None
 
 
-def _spelled(folder: bytes | None, string: bytes) -> bytes | None:
+def _spelled(directory: bytes | None, string: bytes) -> bytes | None:
     name = string.partition(b"\0")[0]
-    if not string or name.startswith(b"/") or folder is None:
+    if not string or name.startswith(b"/") or directory is None:
         return name or None
-    return paths.join(folder, name) if name else folder
+    return paths.join(directory, name) if name else directory
 
 
-def address(raw: bytes, folder: bytes | None = None) -> bytes | str | None:
-    """`folder` is where a socket's relative path starts."""
+def address(raw: bytes, directory: bytes | None = None) -> bytes | str | None:
+    """`directory` is where a socket's relative path starts."""
     if len(raw) < 2:
         return None
     family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4], "big")
@@ -74,7 +74,7 @@ def address(raw: bytes, folder: bytes | None = None) -> bytes | str | None:
         return f"[{socket.inet_ntop(family, raw[8:24])}]:{port}"
     if family != socket.AF_UNIX:
         return f"family {family}"
-    return _spelled(folder, raw[2:]) if raw[2:3].strip(b"\0") else b"@" + raw[3:].rstrip(b"\0")
+    return _spelled(directory, raw[2:]) if raw[2:3].strip(b"\0") else b"@" + raw[3:].rstrip(b"\0")
 
 
 class LossCounter:

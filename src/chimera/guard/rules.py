@@ -16,7 +16,7 @@ from chimera.guard import layout
 Rules: TypeAlias = Mapping[bytes, int]
 """Paths, each with `layout.DENY` or `layout.EXEMPT`."""
 Tree: TypeAlias = dict[tuple[int, bytes], tuple[int, int]]
-"""From a folder's id and a name in it, to that name's id and effect. The root's id is 0."""
+"""From a directory's id and a name in it, to that name's id and effect. The root's id is 0."""
 
 _LONGEST_NAME = 255
 
@@ -30,15 +30,15 @@ def _check(path: bytes) -> None:
         raise UsageError(f"a rule needs a plain absolute path below /, not {text.quote(path[:80])}")
     if path.count(b"/") > layout.DEEPEST_RULE:
         raise UsageError(
-            f"the guard takes no path more than {layout.DEEPEST_RULE} folders deep; "
-            "deny a folder above it"
+            f"the guard takes no path more than {layout.DEEPEST_RULE} directories deep; "
+            "deny a directory above it"
         )
     if max(map(len, paths.parts(path))) > _LONGEST_NAME:
         raise UsageError(f"no name in a path has more than {_LONGEST_NAME} bytes")
 
 
 def tree_of(rules: Rules) -> Tree:
-    """Raises UsageError. A folder comes before what is in it."""
+    """Raises UsageError. A directory comes before what is in it."""
     tree: Tree = {}
     for path in rules:
         _check(path)
@@ -48,10 +48,10 @@ def tree_of(rules: Rules) -> Tree:
             if (parent, name) not in tree:
                 tree[parent, name] = (id_of(so_far), rules.get(so_far, layout.WAY))
             parent = tree[parent, name][0]
-        if len(tree) > layout.MOST_NAMES:
+        if len(tree) > layout.MAX_NAMES:
             raise UsageError(
-                f"the guard holds at most {layout.MOST_NAMES:,} names in a sandbox's rules; "
-                "deny a folder above some of them"
+                f"the guard holds at most {layout.MAX_NAMES:,} names in a sandbox's rules; "
+                "deny a directory above some of them"
             )
     return tree
 
@@ -63,10 +63,10 @@ def rules_of(tree: Tree) -> dict[bytes, int]:
         inside.setdefault(parent, []).append(name)
     rules, pending = {}, [(0, b"")]
     while pending:
-        parent, folder = pending.pop()
+        parent, directory = pending.pop()
         for name in inside.pop(parent, ()):
             id, effect = tree[parent, name]
-            pending.append((id, folder + b"/" + name))
+            pending.append((id, directory + b"/" + name))
             if effect != layout.WAY:
-                rules[folder + b"/" + name] = effect
+                rules[directory + b"/" + name] = effect
     return dict(sorted(rules.items()))

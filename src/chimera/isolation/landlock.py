@@ -24,7 +24,7 @@ SCOPE_ABSTRACT_UNIX_SOCKET = 1
 SCOPE_SIGNAL = 2
 
 # The first ABI that has each feature. ABI 1 can guard writes only by refusing every rename
-# between folders, which ordinary programs survive only if a runtime does those for them.
+# between directories, which ordinary programs survive only if a runtime does those for them.
 ABI_WRITES = 2
 ABI_TRUNCATE = 3
 ABI_IOCTLS = 5
@@ -50,13 +50,13 @@ def _allow(fd: int, rights: int, tolerate: int = 0) -> Step:
 
 def restrict(
     version: int,
-    folders: list[bytes],
+    directories: list[bytes],
     files: list[bytes],
     sockets: list[bytes],
     outputs: list[int],
     reach: plan.ReadAllowlist | None = None,
 ) -> list[Step]:
-    """Allow writes below `folders`, to `files`, and to `outputs`, which are descriptors.
+    """Allow writes below `directories`, to `files`, and to `outputs`, which are descriptors.
 
     With `reach`, reading is allowed only there and wherever writing is.
     """
@@ -79,13 +79,14 @@ def restrict(
             opening.tolerate = plan.TOLERATE_ANY
             steps += [opening, reading]
     on_files = rights & (READ_FILE | WRITE_FILE | TRUNCATE | IOCTL_DEV)
-    on_folders = rights & ~(EXECUTE | IOCTL_DEV | MAKE_DEVICE | RESOLVE_UNIX)
-    for_folder, for_file = [_allow(plan.FD_A, on_folders)], [_allow(plan.FD_A, on_files)]
+    on_directories = rights & ~(EXECUTE | IOCTL_DEV | MAKE_DEVICE | RESOLVE_UNIX)
+    for_directory, for_file = [_allow(plan.FD_A, on_directories)], [_allow(plan.FD_A, on_files)]
     if not reach:
-        # In a rearranged view the host cannot tell which it is. A file refuses a folder's rights.
-        for_folder = for_file = [_allow(plan.FD_A, on_folders, errno.EINVAL), *for_file]
+        # In a rearranged view the host cannot tell which it is. A file refuses a directory's
+        # rights.
+        for_directory = for_file = [_allow(plan.FD_A, on_directories, errno.EINVAL), *for_file]
     for_socket = [_allow(plan.FD_A, RESOLVE_UNIX)] if rights & RESOLVE_UNIX else []
-    for places, rules in ((folders, for_folder), (files, for_file), (sockets, for_socket)):
+    for places, rules in ((directories, for_directory), (files, for_file), (sockets, for_socket)):
         for path in places if rules else ():
             steps += [plan.open_as(plan.FD_A, path, os.O_PATH), *rules]
     # So that /dev/stdout can be opened again. Pipes need no rule, and Landlock refuses one.
@@ -97,7 +98,7 @@ def keep_from_init(version: int, free: int) -> list[Step]:
     """A command's steps, which use `free` and the number below. Only as pid 1 is init safe."""
     if version < ABI_SCOPES:
         return []
-    # Any layer refuses renames between folders, unless it grants them.
+    # Any layer refuses renames between directories, unless it grants them.
     ruleset = abi.words(REFER, 0, SCOPE_SIGNAL)
     rule = abi.words(REFER) + abi.words(free - 1, size=4)
     return [

@@ -1,7 +1,7 @@
 """Closing descriptors without waiting for what their last close sets off.
 
 Closing an inotify instance waits out a grace period of about 10 ms. The last close of a removed
-folder frees its block, which on some disks is a synchronous discard. Nobody needs either result.
+directory frees its block, which on some disks is a synchronous discard. Nobody needs either result.
 """
 
 from __future__ import annotations

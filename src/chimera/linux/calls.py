@@ -27,13 +27,13 @@ def _call(name: str, *args: int | bytes, path: bytes | None = None) -> int:
     return result
 
 
-def renameat2(old_folder: int, old: bytes, new_folder: int, new: bytes, flags: int) -> None:
-    _call("renameat2", old_folder, old, new_folder, new, flags, path=new)
+def renameat2(old_directory: int, old: bytes, new_directory: int, new: bytes, flags: int) -> None:
+    _call("renameat2", old_directory, old, new_directory, new, flags, path=new)
 
 
-def openat2(folder: int, path: bytes, flags: int, resolve: int) -> int:
+def openat2(directory: int, path: bytes, flags: int, resolve: int) -> int:
     how = abi.words(flags | os.O_CLOEXEC, 0, resolve)
-    return _call("openat2", folder, path, how, len(how), path=path)
+    return _call("openat2", directory, path, how, len(how), path=path)
 
 
 def process_vm_readv(pid: int, address: int, most: int) -> bytes:

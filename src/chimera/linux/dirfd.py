@@ -16,23 +16,23 @@ LIST = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 READ = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
 CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 
-# What a lookup gives when nothing is there, or when something that is no folder is in the way.
+# What a lookup gives when nothing is there, or when something that is no directory is in the way.
 MISSING = (FileNotFoundError, NotADirectoryError)
 
-_MOST_OPEN = 32
+_MAX_OPEN = 32
 _NEAR, _MILESTONE = 6, 128
 _WORTH_SHARING, _HELPERS = 16, 8
 
 
-def _is_milestone(folder: bytes) -> bool:
-    """One deep folder in many stays open longer, so that going back up need not start at `/`."""
-    return len(folder) > 2 * _MILESTONE and hash(folder) % _MILESTONE == 0
+def _is_milestone(directory: bytes) -> bool:
+    """One deep directory in many stays open longer, so that going back up need not start at `/`."""
+    return len(directory) > 2 * _MILESTONE and hash(directory) % _MILESTONE == 0
 
 
 class DirCache:
-    """Paths are absolute, with the root folder as `/`.
+    """Paths are absolute, with the root directory as `/`.
 
-    The folders that were used last stay open, so walking a tree costs one `open` a folder.
+    The directories that were used last stay open, so walking a tree costs one `open` a directory.
     A descriptor from `at` is borrowed, and good until the next call on this object.
     """
 
@@ -51,112 +51,112 @@ class DirCache:
         os.close(self._root)
 
     def forget(self, below: bytes = paths.ROOT) -> None:
-        """Call after a folder was renamed or removed."""
+        """Call after a directory was renamed or removed."""
         for path in [path for path in self._open if paths.within(path, below)]:
             os.close(self._open.pop(path))
 
     def abandon(self) -> None:
-        """`forget`, without waiting for the disk to take back the folders that were removed."""
+        """`forget`, without waiting for the disk to take back the directories that were removed."""
         held, self._open = list(self._open.values()), {}
         async_close.close(held)
 
-    def at(self, folder: bytes) -> int:
-        fd = self._open.get(folder)
+    def at(self, directory: bytes) -> int:
+        fd = self._open.get(directory)
         if fd is not None:
             return fd
         missing = []
-        while folder != paths.ROOT and folder not in self._open:
-            missing.append(folder)
-            folder = paths.parent(folder)
-        fd = self._open.get(folder, self._root)
+        while directory != paths.ROOT and directory not in self._open:
+            missing.append(directory)
+            directory = paths.parent(directory)
+        fd = self._open.get(directory, self._root)
         if len(missing) > _NEAR:
             fd = self._descend(fd, missing[_NEAR:])
-        for folder in reversed(missing[:_NEAR]):
-            fd = self._hold(folder, self._enter(fd, folder))
+        for directory in reversed(missing[:_NEAR]):
+            fd = self._hold(directory, self._enter(fd, directory))
         return fd
 
     def _descend(self, fd: int, way: list[bytes]) -> int:
         """A long way down must not push all else out, so only its milestones and end are held."""
         passing = None
         try:
-            for folder in reversed(way):
-                fd = self._enter(fd, folder)
+            for directory in reversed(way):
+                fd = self._enter(fd, directory)
                 if passing is not None:
                     os.close(passing)
                 passing = fd
-                if folder is way[0] or _is_milestone(folder):
+                if directory is way[0] or _is_milestone(directory):
                     passing = None
-                    self._hold(folder, fd)
+                    self._hold(directory, fd)
         finally:
             if passing is not None:
                 os.close(passing)
         return fd
 
-    def _hold(self, folder: bytes, fd: int) -> int:
-        if len(self._open) >= _MOST_OPEN:
-            oldest = list(self._open)[: _MOST_OPEN * 5 // 8]
+    def _hold(self, directory: bytes, fd: int) -> int:
+        if len(self._open) >= _MAX_OPEN:
+            oldest = list(self._open)[: _MAX_OPEN * 5 // 8]
             spared = next((each for each in oldest if not _is_milestone(each)), oldest[0])
             os.close(self._open.pop(spared))
-        self._open[folder] = fd
+        self._open[directory] = fd
         return fd
 
-    def _enter(self, above: int, folder: bytes) -> int:
-        return os.open(paths.split(folder)[1], ANCHOR, dir_fd=above)
+    def _enter(self, above: int, directory: bytes) -> int:
+        return os.open(paths.split(directory)[1], ANCHOR, dir_fd=above)
 
     def locate(self, path: bytes) -> tuple[int, bytes]:
-        """The descriptor of the folder that holds `path`, and the name in it."""
-        folder, _, name = path.rpartition(b"/")
-        return self.at(folder or paths.ROOT), name or b"."
+        """The descriptor of the directory that holds `path`, and the name in it."""
+        directory, _, name = path.rpartition(b"/")
+        return self.at(directory or paths.ROOT), name or b"."
 
     def stat(self, path: bytes) -> os.stat_result | None:
         try:
-            folder, name = self.locate(path)
-            return os.stat(name, dir_fd=folder, follow_symlinks=False)
+            directory, name = self.locate(path)
+            return os.stat(name, dir_fd=directory, follow_symlinks=False)
         except MISSING:
             return None
 
-    def names(self, folder: bytes) -> list[bytes]:
-        return names_in(self.at(folder))
+    def names(self, directory: bytes) -> list[bytes]:
+        return names_in(self.at(directory))
 
     def open(self, path: bytes) -> int:
-        """Open a regular file or a folder for reading."""
-        folder, name = self.locate(path)
-        return os.open(name, READ, dir_fd=folder)
+        """Open a regular file or a directory for reading."""
+        directory, name = self.locate(path)
+        return os.open(name, READ, dir_fd=directory)
 
     def readlink(self, path: bytes) -> bytes:
-        folder, name = self.locate(path)
-        return os.readlink(name, dir_fd=folder)
+        directory, name = self.locate(path)
+        return os.readlink(name, dir_fd=directory)
 
     def chmod(self, path: bytes, mode: int) -> None:
-        folder, name = self.locate(path)
-        chmod_at(folder, name, mode)
+        directory, name = self.locate(path)
+        chmod_at(directory, name, mode)
 
 
 def through_proc(fd: int, name: bytes = b".") -> bytes:
-    """A path for calls that take no folder descriptor."""
+    """A path for calls that take no directory descriptor."""
     return b"/proc/self/fd/%d/%s" % (fd, name)
 
 
-def entries(folder: bytes) -> list[os.DirEntry[bytes]]:
+def entries(directory: bytes) -> list[os.DirEntry[bytes]]:
     """Nothing for what cannot be listed."""
     try:
-        with os.scandir(folder) as listing:
+        with os.scandir(directory) as listing:
             return list(listing)
     except OSError:
         return []
 
 
-def names_in(folder: int) -> list[bytes]:
-    fd = os.open(b".", LIST, dir_fd=folder)
+def names_in(directory: int) -> list[bytes]:
+    fd = os.open(b".", LIST, dir_fd=directory)
     try:
         return [os.fsencode(name) for name in os.listdir(fd)]
     finally:
         os.close(fd)
 
 
-def chmod_at(folder: int, name: bytes, mode: int) -> None:
+def chmod_at(directory: int, name: bytes, mode: int) -> None:
     """chmod that refuses a symlink."""
-    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
     try:
         if stat.S_ISLNK(os.fstat(fd).st_mode):
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), name)
@@ -171,42 +171,44 @@ def write_all(fd: int, data: bytes) -> None:
         view = view[os.write(fd, view) :]
 
 
-def replace_file(folder: int, name: bytes, data: bytes, *, sync: bool = False) -> None:
+def replace_file(directory: int, name: bytes, data: bytes, *, sync: bool = False) -> None:
     """Write a small file so that readers see all of the old one or all of the new."""
     draft = name + b".new"
-    fd = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600, dir_fd=folder)
+    fd = os.open(
+        draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600, dir_fd=directory
+    )
     try:
         write_all(fd, data)
         if sync:
             os.fsync(fd)
     finally:
         os.close(fd)
-    os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+    os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
     if sync:
-        sync_folder(folder)
+        sync_directory(directory)
 
 
-def sync_folder(folder: int) -> None:
-    fd = os.open(b".", LIST, dir_fd=folder)
+def sync_directory(directory: int) -> None:
+    fd = os.open(b".", LIST, dir_fd=directory)
     try:
         os.fsync(fd)
     finally:
         os.close(fd)
 
 
-def remove_tree(folder: int, name: bytes, *, hurry: bool = False) -> None:
+def remove_tree(directory: int, name: bytes, *, hurry: bool = False) -> None:
     """Remove an entry with all below it, whatever the modes. It need not exist.
 
     With `hurry` it is gone on return, but a few blocks may be freed only a moment later.
     """
     try:
-        os.unlink(name, dir_fd=folder)
+        os.unlink(name, dir_fd=directory)
         return
     except FileNotFoundError:
         return
     except IsADirectoryError:
         pass
-    with DirCache(b".", folder) as top:
+    with DirCache(b".", directory) as top:
         _remove(top, b"/" + name, is_helper=False)
         if hurry:
             top.abandon()
@@ -239,8 +241,8 @@ def _remove(top: DirCache, start: bytes, *, is_helper: bool) -> None:
         pending += [(path, True), *[(paths.join(path, child), False) for child in inner]]
 
 
-def _share_out(folder: int, names: list[bytes]) -> None:
-    """Have threads remove what they can of these folders, since much of the time is waiting."""
+def _share_out(directory: int, names: list[bytes]) -> None:
+    """Have threads remove what they can of these directories, since much of the time is waiting."""
 
     def work(own: DirCache, done: threading.Event) -> None:
         try:
@@ -255,7 +257,7 @@ def _share_out(folder: int, names: list[bytes]) -> None:
     started = []
     try:
         for _ in range(_HELPERS):
-            own, done = DirCache(b".", folder), threading.Event()
+            own, done = DirCache(b".", directory), threading.Event()
             try:
                 threading.Thread(target=work, args=(own, done), daemon=True).start()
             except RuntimeError:
@@ -265,7 +267,7 @@ def _share_out(folder: int, names: list[bytes]) -> None:
         _await_all(started)
     except OSError:
         _await_all(started)  # Fewer will do, or none.
-    finally:  # After an interrupt, each helper ends with the folder that it has.
+    finally:  # After an interrupt, each helper ends with the directory that it has.
         names.clear()
         _await_all(started)
 
@@ -276,12 +278,12 @@ def _await_all(threads_done: list[threading.Event]) -> None:
         done.wait()
 
 
-def _unlink_files(folder: int) -> list[bytes]:
-    """Unlink what is no folder, and return the names of the rest."""
+def _unlink_files(directory: int) -> list[bytes]:
+    """Unlink what is no directory, and return the names of the rest."""
     rest = []
-    for name in names_in(folder):
+    for name in names_in(directory):
         try:
-            os.unlink(name, dir_fd=folder)
+            os.unlink(name, dir_fd=directory)
         except IsADirectoryError:
             rest.append(name)
     return rest

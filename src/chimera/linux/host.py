@@ -23,12 +23,12 @@ class Host(NamedTuple):
     gid_map: bytes = b""
     capabilities: int = 0
     sees_below_mounts: bool = False
-    """Whether a folder with mounts below it can be a layer. Only the real root's can."""
+    """Whether a directory with mounts below it can be a layer. Only the real root's can."""
 
 
-def read(path: bytes, folder: int | None = None) -> bytes:
+def read(path: bytes, directory: int | None = None) -> bytes:
     """A whole small file, at a third of the cost of `open`."""
-    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
     try:
         chunks = []
         while chunk := os.read(fd, 65536):
@@ -149,7 +149,7 @@ def working_directory() -> bytes:
 
 def find_project(cwd: bytes) -> bytes:
     """The git work tree around `cwd`, or `cwd`."""
-    for folder in (cwd, *paths.ancestors(cwd)):
-        if os.access(paths.join(folder, b".git"), os.F_OK):
-            return folder
+    for directory in (cwd, *paths.ancestors(cwd)):
+        if os.access(paths.join(directory, b".git"), os.F_OK):
+            return directory
     return cwd

@@ -74,7 +74,8 @@ class Loop:
 
 
 def _forgiving(work: Iterator[object]) -> Generator[object, None, None]:
-    """A chore reads folders that others are changing. If it trips, the run goes on without it."""
+    """A chore reads directories that others are changing. If it trips, the run goes on without
+    it."""
     try:
         yield from work
     except OSError:

@@ -19,7 +19,7 @@ class Mount(NamedTuple):
     kind: bytes
     device: bytes
     root: bytes
-    """The folder of the file system that shows at `point`."""
+    """The directory of the file system that shows at `point`."""
     options: tuple[bytes, ...]
 
 
@@ -89,5 +89,5 @@ def aliases(path: bytes, mounts: dict[bytes, Mount]) -> list[bytes]:
     return found
 
 
-def _below(folder: bytes, rest: bytes) -> bytes:
-    return paths.join(folder, rest) if rest else folder
+def _below(directory: bytes, rest: bytes) -> bytes:
+    return paths.join(directory, rest) if rest else directory

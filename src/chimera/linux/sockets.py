@@ -1,4 +1,4 @@
-"""Finds the host's Unix sockets below some folders, without walking those."""
+"""Finds the host's Unix sockets below some directories, without walking those."""
 
 from __future__ import annotations
 
@@ -13,19 +13,19 @@ def below(tops: tuple[bytes, ...]) -> list[bytes]:
     """The kernel lists each socket by the name that it was bound to.
 
     That name may be relative to some process's working directory, and servers such as ssh bind
-    under a draft name and then move it. So every folder that a name could mean is searched.
+    under a draft name and then move it. So every directory that a name could mean is searched.
     """
     rows = host.read(b"/proc/net/unix").split(b"\n")
     names = [b"".join(row.split(None, 7)[7:]) for row in rows]
     spelled = {os.path.dirname(name) for name in names[1:] if name and not name.startswith(b"@")}
-    relative = not all(folder.startswith(b"/") for folder in spelled)
+    relative = not all(directory.startswith(b"/") for directory in spelled)
     starts = {*tops, *(_working_directories() if relative else ())}
-    folders = {os.path.join(start, folder) for start in starts for folder in spelled}
+    directories = {os.path.join(start, directory) for start in starts for directory in spelled}
     return sorted(
         path
-        for folder in {*tops, *map(os.path.realpath, folders)}
-        if paths.enclosing(folder, tops)
-        for path in _sockets_in(folder)
+        for directory in {*tops, *map(os.path.realpath, directories)}
+        if paths.enclosing(directory, tops)
+        for path in _sockets_in(directory)
     )
 
 
@@ -39,9 +39,9 @@ def _working_directories() -> set[bytes]:
     return found
 
 
-def _sockets_in(folder: bytes) -> list[bytes]:
+def _sockets_in(directory: bytes) -> list[bytes]:
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(directory) as entries:
             odd = [e.path for e in entries if not (e.is_symlink() or e.is_file() or e.is_dir())]
     except OSError:
         return []

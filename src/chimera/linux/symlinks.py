@@ -8,14 +8,14 @@ from collections.abc import Callable
 
 from chimera import paths
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 def resolve(path: bytes, target_of: Callable[[bytes], bytes | None]) -> bytes:
     """`path` without dots and symlinks.
 
-    `target_of` is given paths whose folder is resolved. It returns None for what is no symlink, and
-    raises OSError for what is missing.
+    `target_of` is given paths whose directory is resolved. It returns None for what is no symlink,
+    and raises OSError for what is missing.
     """
     done, links = paths.ROOT, 0
     pending = path.split(b"/")[::-1]
@@ -28,7 +28,7 @@ def resolve(path: bytes, target_of: Callable[[bytes], bytes | None]) -> bytes:
         if target is None:
             done = paths.join(done, name)
             continue
-        if (links := links + 1) > _MOST_LINKS:
+        if (links := links + 1) > _MAX_LINKS:
             raise OSError(errno.ELOOP, os.strerror(errno.ELOOP), path)
         if done.startswith(b"/proc/") and target.endswith(b" (deleted)") and not pending:
             return target  # A memfd's name is the guest's choice, dots and all.
@@ -38,7 +38,7 @@ def resolve(path: bytes, target_of: Callable[[bytes], bytes | None]) -> bytes:
 
 
 def target(path: bytes, root: int | None = None) -> bytes | None:
-    """A `target_of` for the folder `root`, or for this process's own."""
+    """A `target_of` for the directory `root`, or for this process's own."""
     try:
         return os.readlink(path if root is None else b"." + path, dir_fd=root)
     except OSError as error:

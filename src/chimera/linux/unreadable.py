@@ -1,4 +1,4 @@
-"""A look into a folder of the user's that its mode closes, where that mode cannot be changed.
+"""A look into a directory of the user's that its mode closes, where that mode cannot be changed.
 
 In a user namespace of its own, a process may read whatever its user owns.
 """

@@ -14,8 +14,8 @@ from chimera.workspace.review.patch import PatchWriter
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.store import Store
 
-MOST_CHANGES = 500
-MOST_PATCH = 64 << 10
+MAX_CHANGES = 500
+MAX_PATCH = 64 << 10
 
 
 class Change(BaseModel):
@@ -42,7 +42,7 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
                 diff_filter.narrow(it.changes, denied, deltas),
                 key=lambda delta: order.index(places.group(delta.path)),
             )
-            total, shown, notes = len(visible), visible[:MOST_CHANGES], []
+            total, shown, notes = len(visible), visible[:MAX_CHANGES], []
             if total > len(shown):
                 notes.append(f"left out {total - len(shown):,} changes; give paths to see them")
             risks = Risks(it.changes, places).of(shown)
@@ -50,7 +50,7 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
             if patch:
                 kept, note = gitignore.left_out(it.changes, places, visible, named)
                 notes += [f"{note}; give their paths to see them"] if note else []
-                edits = _patch(it.changes, kept[:MOST_CHANGES], cwd, notes)
+                edits = _patch(it.changes, kept[:MAX_CHANGES], cwd, notes)
     listed = [Change(kind=d.kind, path=text.show(d.path), risk=risks.get(d.path)) for d in shown]
     return Diff(total=total, changes=listed, patch=edits, notes=notes)
 
@@ -64,7 +64,7 @@ def _patch(changes: Changes, deltas: list[Delta], cwd: bytes, notes: list[str]) 
         start = cwd if all(paths.within(name, cwd) for name in names) else None
         for line in patch.render(pair, start, binary=False):
             made += line
-            if len(made) > MOST_PATCH:
-                notes.append(f"the patch is cut at {MOST_PATCH >> 10} KiB; give paths to see more")
-                return made[:MOST_PATCH].decode(errors="replace")
+            if len(made) > MAX_PATCH:
+                notes.append(f"the patch is cut at {MAX_PATCH >> 10} KiB; give paths to see more")
+                return made[:MAX_PATCH].decode(errors="replace")
     return made.decode(errors="replace")

@@ -27,7 +27,7 @@ MAX_CONCURRENT = 32
 MAX_TIMEOUT = 3600
 
 _LONGEST_COMMAND = 100_000
-_Path = Annotated[str, Field(description="Absolute, from ~, or from the starting folder.")]
+_Path = Annotated[str, Field(description="Absolute, from ~, or from the starting directory.")]
 _Encoding = Literal["utf-8", "base64"]
 
 
@@ -51,7 +51,7 @@ class WriteOutput(BaseModel):
 
 class ListedEntry(BaseModel):
     name: str
-    kind: str = Field(description="file, folder, link or other.")
+    kind: str = Field(description="file, directory, link or other.")
     size: int
 
 
@@ -167,7 +167,7 @@ class Tools:
     async def write_file(
         self, path: _Path, content: str, encoding: _Encoding = "utf-8"
     ) -> WriteOutput:
-        """Make or replace a file in the sandbox, and the folders on the way to it."""
+        """Make or replace a file in the sandbox, and the directories on the way to it."""
         data = text.encode(content)
         if encoding == "base64":
             try:
@@ -179,7 +179,7 @@ class Tools:
         return WriteOutput(size=len(data))
 
     async def list_folder(self, path: _Path = ".") -> ListOutput:
-        """List a folder as the sandbox has it, up to 1,000 entries."""
+        """List a directory as the sandbox has it, up to 1,000 entries."""
         async with self._turns.shared():
             found, more = await files.listing_async(self._box, path)
         entries = [

@@ -29,15 +29,15 @@ from chimera.policy.hosts import LOCALHOST, Address, Target
 if TYPE_CHECKING:
     from chimera.network.enforcer import Enforcer
 
-MOST_CONNECTIONS = 2048
+MAX_CONNECTIONS = 2048
 """At a time, in both directions together."""
-MOST_RESOLVERS = 512
+MAX_RESOLVERS = 512
 # For so many seconds a connect waits for the server's answer, and after that it is in progress.
 # A program that did not mean to wait is held up only for a server that is near.
 _BLOCKING_WAIT, _NEAR_WAIT = 1.0, 0.05
 _TO_ARRIVE = 10
-_MOST_PEERS = 4 * MOST_CONNECTIONS
-_TOO_MANY = Denied(f"the limit of {MOST_CONNECTIONS:,} connections")
+_MAX_PEERS = 4 * MAX_CONNECTIONS
+_TOO_MANY = Denied(f"the limit of {MAX_CONNECTIONS:,} connections")
 _NAME_SERVER = TcpConnection(Target(LOCALHOST, dns.PORT), None)
 
 
@@ -127,7 +127,7 @@ class ConnectBroker:
 
     def resolver(self, family: int) -> int:
         self._simulated()
-        if len(self._resolvers) >= MOST_RESOLVERS:
+        if len(self._resolvers) >= MAX_RESOLVERS:
             raise fail(errno.ENOBUFS)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._gate.supervisor.make_room(theirs.fileno())
@@ -172,7 +172,7 @@ class ConnectBroker:
         denied = self._gate.rules.for_target(target)
         if denied and not await self._gate.refuse(str(target), denied, pid, is_routine=is_local):
             return -errno.ECONNREFUSED if is_local else -errno.EACCES
-        if self._count >= MOST_CONNECTIONS:
+        if self._count >= MAX_CONNECTIONS:
             await self._gate.refuse(str(target), _TOO_MANY, pid, may_ask=False, is_routine=True)
             return -errno.ECONNREFUSED
         self._count += 1
@@ -259,7 +259,7 @@ class ConnectBroker:
     def _remember(self, inode: int, peer: bytes) -> None:
         if peer:
             self._peers[inode] = peer
-        if len(self._peers) > _MOST_PEERS:
+        if len(self._peers) > _MAX_PEERS:
             del self._peers[next(iter(self._peers))]
 
     def _put_through(self, guest: GuestSocket, raw: bytes, call: TcpConnection) -> int:
@@ -372,7 +372,7 @@ class ConnectBroker:
 
     def _take_caller(self, caller: socket.socket, port: int, address: Address | None) -> None:
         self._gate.supervisor.make_room(caller.fileno())
-        if self._count >= MOST_CONNECTIONS:
+        if self._count >= MAX_CONNECTIONS:
             relay.reset(caller)
         else:
             self._count += 1

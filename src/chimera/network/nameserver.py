@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 # Clients that guard against request forgery refuse every special-purpose range, so these are
 # ordinary unicast: one that its holder keeps without public services, and one not yet allocated.
 MADE_UP = (ipaddress.ip_network("28.19.0.0/16"), ipaddress.ip_network("3c00::/112"))
-MOST_NAMES = 60_000
-MOST_PENDING = 512
+MAX_NAMES = 60_000
+MAX_PENDING = 512
 
 _MADE_UP_REVERSED = ".19.28.in-addr.arpa"
 _LOCAL = {dns.A: [socket.inet_aton("127.0.0.1")], dns.AAAA: [bytes(15) + b"\1"]}
@@ -69,7 +69,7 @@ class NameServer:
     def _note(self, name: str, address: Address) -> None:
         others = [each for each in self._real.pop(address, ()) if each != name]
         self._real[address] = [name, *others][: 256 if address.is_loopback else 8]
-        if len(self._real) > MOST_NAMES:
+        if len(self._real) > MAX_NAMES:
             del self._real[next(iter(self._real))]
 
     def _may_be_real(self, name: str, found: Sequence[Address]) -> bool:
@@ -88,7 +88,7 @@ class NameServer:
 
     def _made_up(self, name: str, kind: int) -> bytes:
         number = self._numbers.pop(name, None)
-        if number is None and len(self._numbers) >= MOST_NAMES:
+        if number is None and len(self._numbers) >= MAX_NAMES:
             number = self._numbers.pop(next(iter(self._numbers)))
         number = self._numbers[name] = number or len(self._numbers) + 1
         self._names[number] = name
@@ -99,7 +99,7 @@ class NameServer:
             asked = dns.question(message)
         except ValueError:
             return None
-        if self._pending >= MOST_PENDING:
+        if self._pending >= MAX_PENDING:
             return dns.reply(asked, dns.FAILURE)
         self._pending += 1
         try:

@@ -24,7 +24,7 @@ from chimera.policy.options import Policy
 if TYPE_CHECKING:
     from chimera.network.outbound.proxies import Proxy
 
-MOST_LIVE = 1024
+MAX_LIVE = 1024
 PUBLIC, PRIVATE, LOOPBACK, LINK_LOCAL = "public", "private", "loopback", "link-local"
 OWN, MULTICAST = "host's own", "multicast"
 
@@ -205,8 +205,8 @@ class Rules:
             others = tuple(each for each in live if each[1] != rule)
             only_lifts = action == "allow" and (False, rule) in live and self._was_open(rule)
             live = others if only_lifts else ((action == "allow", rule), *others)
-        if len(live) > MOST_LIVE:
-            raise UsageError(f"at most {MOST_LIVE:,} hosts can be ruled live; use a wildcard")
+        if len(live) > MAX_LIVE:
+            raise UsageError(f"at most {MAX_LIVE:,} hosts can be ruled live; use a wildcard")
         return replace(self, live=live)
 
     def _was_open(self, rule: HostRule) -> bool:

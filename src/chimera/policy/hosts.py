@@ -109,8 +109,8 @@ def canonical(host: str) -> str:
 def rule(option: str, given: object) -> HostRule:
     """`option` is the name of the one that `given` is a value of."""
 
-    def wrong(way_out: str) -> UsageError:
-        return UsageError(f"{flag(option)} cannot take the host {quote(given)}; {way_out}")
+    def wrong(hint: str) -> UsageError:
+        return UsageError(f"{flag(option)} cannot take the host {quote(given)}; {hint}")
 
     usual = "give a name, '*.example.com', an address or a range, with :PORT if you like"
     if not isinstance(given, str) or not 0 < len(word := given.strip()) <= _LONGEST:

@@ -62,7 +62,7 @@ class Policy(NamedTuple):
     audit: bool | None = None
     guard: bool | None = None
     hide_patterns: tuple[tuple[bytes, bytes], ...] = ()
-    """Each is a folder, and a pattern for the paths below it."""
+    """Each is a directory, and a pattern for the paths below it."""
     cow: tuple[bytes, ...] = ()
     mapped: tuple[tuple[str, bytes, bytes], ...] = ()
     """Each SRC:DEST, after the name of its option. `ro`, `rw` and `cow` have the plain paths."""
@@ -323,7 +323,7 @@ OPTIONS = (
     Option("rw", "SRC[:DEST]", "write SRC straight through to the host", many=True),
     Option("cow", "SRC[:DEST]", "show SRC copy-on-write, despite --ro or --only", many=True),
     Option("only", "PATH", "show only PATH, read-only, and what other options name", many=True),
-    Option("tmpfs", "PATH", "put an empty folder at PATH, which is never kept", many=True),
+    Option("tmpfs", "PATH", "put an empty directory at PATH, which is never kept", many=True),
     Option("socket", "PATH", "let the guest connect to this host socket", many=True),
     Option(
         "net", "host|none|nat", "the host's network; only a loopback; the internet too (default)"
@@ -345,7 +345,7 @@ OPTIONS = (
     Option("disk", "SIZE", "limit the size of the workspace"),
     Option("io_rbps", "SIZE", "limit reading from disks to this much a second"),
     Option("io_wbps", "SIZE", "limit writing to disks to this much a second"),
-    Option("rootfs", "DIR", "use DIR as the root folder, copy-on-write"),
+    Option("rootfs", "DIR", "use DIR as the root directory, copy-on-write"),
     Option("device", "PATH", "let the guest use this device", many=True),
     Option("deny_syscall", "NAME", "refuse this system call", many=True),
     Option("allow_syscall", "NAME", "lift a default refusal, such as that of ptrace", many=True),

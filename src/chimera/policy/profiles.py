@@ -18,8 +18,8 @@ from chimera.policy.options import PATH_FIELDS, Policy
 
 MAX_BYTES = 64 << 10
 # tomllib takes quadratic time and memory over the parts of a dotted key.
-_MOST_DOTS = 500
-_MOST_CANDIDATES = 20
+_MAX_DOTS = 500
+_MAX_CANDIDATES = 20
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -39,8 +39,8 @@ class Document:
         if not "".join(self._lines).strip():  # as a failed save or a failed `<(...)` leaves it
             raise self.error("it is empty; if that is meant, put a comment in it")
         for number, line in enumerate(self._lines, 1):
-            if line.count(".") > _MOST_DOTS:
-                raise self.error(f"a line has at most {_MOST_DOTS} dots; break it up", number)
+            if line.count(".") > _MAX_DOTS:
+                raise self.error(f"a line has at most {_MAX_DOTS} dots; break it up", number)
         try:
             self.table: dict[str, Any] = tomllib.loads("\n".join(self._lines))
         except RecursionError:
@@ -64,23 +64,23 @@ class Document:
     def _malformed(self, said: str) -> UsageError:
         found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", said, re.DOTALL)
         cause, number = (found[1], int(found[2])) if found else (said, len(self._lines))
-        line, way_out = self._lines[number - 1], 'write each option as name = "value"'
+        line, hint = self._lines[number - 1], 'write each option as name = "value"'
         if _WORD_PROCESSED.search(line):
-            way_out = "use plain quotes and spaces"
+            hint = "use plain quotes and spaces"
         elif "overwrite" in cause:
-            way_out = "give each option once, and several values as a list"
+            hint = "give each option once, and several values as a list"
         elif "\\" in line:
-            way_out = "put a value that has a backslash in 'single quotes'"
+            hint = "put a value that has a backslash in 'single quotes'"
         elif bare := _BARE_VALUE.match(line):
             word = bare[2].strip()[:80]
             meant = word.lower() if word.lower() in ("true", "false") else f'"{word}"'
-            way_out = f"write {bare[1][:80]} = {meant}"
-        return self.error(text.escape(f"this is not TOML ({cause[:200]}); {way_out}"), number)
+            hint = f"write {bare[1][:80]} = {meant}"
+        return self.error(text.escape(f"this is not TOML ({cause[:200]}); {hint}"), number)
 
     def line_of(self, key: str) -> int | None:
         start = re.compile(rf"\s*\[*\s*[\"']?{re.escape(key)}[\"']?\s*[=.\]]")
         candidates = [index for index, line in enumerate(self._lines) if start.match(line)]
-        for index in candidates[:_MOST_CANDIDATES]:
+        for index in candidates[:_MAX_CANDIDATES]:
             try:
                 tomllib.loads("\n".join(self._lines[:index]))
             except ValueError:
@@ -102,7 +102,7 @@ def _has_stray_byte(value: Any) -> bool:
 
 Layer: TypeAlias = tuple[Policy, dict[str, Any]]
 
-MOST_DEPTH, MOST_FILES = 16, 64
+MAX_DEPTH, MAX_FILES = 16, 64
 _BUILT_IN = os.path.join(os.fsencode(os.path.dirname(__file__)), b"builtin")
 _SUFFIX = b".toml"
 _OF_ONE_RUN = ("workspace", "from", "name")
@@ -120,10 +120,10 @@ def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:
 
 def names(home: bytes) -> list[str]:
     """The user's own profiles and the built-in ones."""
-    return sorted({name for folder in _folders(home) for name in _names_in(folder)})
+    return sorted({name for directory in _directories(home) for name in _names_in(directory)})
 
 
-def _folders(home: bytes) -> tuple[bytes, bytes]:
+def _directories(home: bytes) -> tuple[bytes, bytes]:
     # A relative value would lead into the project, and the XDG specification voids one.
     config = os.environb.get(b"XDG_CONFIG_HOME", b"")
     config = config if config.startswith(b"/") else os.path.join(home, b".config")
@@ -136,7 +136,7 @@ class _Loader:
         self.layers: list[Layer] = []
         self._added: set[bytes] = set()
         self._count = 0
-        self._folders = _folders(home)
+        self._directories = _directories(home)
 
     def find(self, reference: Any, start: bytes, asker: bytes = b"") -> bytes:
         """A name never means `asker`, so that a user's cell.toml can extend the built-in one."""
@@ -146,27 +146,27 @@ class _Loader:
         is_file = isinstance(reference, os.PathLike) or b"/" in word or word.endswith(_SUFFIX)
         if is_file:
             return values.path("profile", word, start, self._home)
-        found = [os.path.join(folder, word + _SUFFIX) for folder in self._folders]
+        found = [os.path.join(directory, word + _SUFFIX) for directory in self._directories]
         found = list(filter(_is_there, found))
         if found:
             return found[-1] if os.path.realpath(found[0]) == asker else found[0]
         known = names(self._home)
         beside = [n for n in (word + _SUFFIX, word) if os.path.isfile(os.path.join(start, n))]
         if beside:
-            way_out = f"for the file, write {text.quote(b'./' + beside[0])}"
+            hint = f"for the file, write {text.quote(b'./' + beside[0])}"
         elif near := values.nearest(text.decode(word), known):
-            way_out = f"did you mean {text.quote(near)}?"
+            hint = f"did you mean {text.quote(near)}?"
         else:
-            way_out = f"there are: {text.some(list(map(text.quote, known)), 20)}"
+            hint = f"there are: {text.some(list(map(text.quote, known)), 20)}"
         raise UsageError(
             f"no profile {values.quote(word)} is built in or in "
-            f"{text.show(self._folders[0])}; {way_out}"
+            f"{text.show(self._directories[0])}; {hint}"
         )
 
     def read(self, path: bytes) -> tuple[bytes, bytes]:
         self._count += 1
-        if self._count > MOST_FILES:
-            raise UsageError(f"a run takes at most {MOST_FILES} profiles; merge some")
+        if self._count > MAX_FILES:
+            raise UsageError(f"a run takes at most {MAX_FILES} profiles; merge some")
         try:
             with open(path, "rb") as file:
                 return path, file.read(MAX_BYTES + 1)
@@ -229,9 +229,9 @@ def _is_there(path: bytes) -> bool:
     return True
 
 
-def _names_in(folder: bytes) -> list[str]:
+def _names_in(directory: bytes) -> list[str]:
     try:
-        files = os.listdir(folder)
+        files = os.listdir(directory)
     except OSError:
         return []
     return [text.decode(name.removesuffix(_SUFFIX)) for name in files if name.endswith(_SUFFIX)]
@@ -242,8 +242,8 @@ def _check_chain(chain: tuple[bytes, ...], base: bytes) -> None:
         circle = (*chain[chain.index(base) :], base)
         steps = " -> ".join(text.show(os.path.basename(path)) for path in circle)
         raise UsageError(f"extends goes in a circle ({steps}); take one step out")
-    if len(chain) >= MOST_DEPTH:
-        raise UsageError(f"extends goes at most {MOST_DEPTH} profiles deep; merge some")
+    if len(chain) >= MAX_DEPTH:
+        raise UsageError(f"extends goes at most {MAX_DEPTH} profiles deep; merge some")
 
 
 def _check_key(key: str, value: Any) -> None:
@@ -254,12 +254,12 @@ def _check_key(key: str, value: Any) -> None:
         raise UsageError(f"{key} belongs to one run; give --{key} on the command line")
     near = "extends" if key == "profile" else values.nearest(dashed.lstrip("-"), sorted(_KEYS))
     if isinstance(value, dict) and near != "env":
-        way_out = "a profile has no sections but [env], so remove this heading"
+        hint = "a profile has no sections but [env], so remove this heading"
     elif near:
-        way_out = f"did you mean {near.replace('-', '_') if '_' in key else near}?"
+        hint = f"did you mean {near.replace('-', '_') if '_' in key else near}?"
     else:
-        way_out = "`chimera run --help` lists them"
-    raise UsageError(f"there is no option {values.quote(key)}; {way_out}")
+        hint = "`chimera run --help` lists them"
+    raise UsageError(f"there is no option {values.quote(key)}; {hint}")
 
 
 def _check_no_variable(name: str, value: Any) -> None:

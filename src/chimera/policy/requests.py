@@ -19,7 +19,7 @@ from chimera.policy.hosts import HostRule
 from chimera.policy.values import flag, nearest, quote
 
 MAX_READINGS = 128
-_MOST_WORK = 1 << 18  # in characters of all the readings
+_MAX_WORK = 1 << 18  # in characters of all the readings
 _LONGEST_RULE = 4096
 _USUAL_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _SCHEMES = ("https://", "http://", "wss://", "ws://")
@@ -104,7 +104,7 @@ def readings(path: str) -> tuple[str, ...]:
         for habit in _HABITS:
             if (other := habit(each)) not in found:
                 found.append(other)
-        if len(found) > MAX_READINGS or len(found) * len(found[0]) > _MOST_WORK:
+        if len(found) > MAX_READINGS or len(found) * len(found[0]) > _MAX_WORK:
             raise ValueError("servers could read the path in too many ways")
     return tuple(found)
 
@@ -164,8 +164,8 @@ class RequestRule:
 def request_rule(option: str, given: object) -> RequestRule:
     """`option` is the name of the one that `given` is a value of."""
 
-    def wrong(way_out: str) -> UsageError:
-        return UsageError(f"{flag(option)} cannot take {quote(given)}; {way_out}")
+    def wrong(hint: str) -> UsageError:
+        return UsageError(f"{flag(option)} cannot take {quote(given)}; {hint}")
 
     usual = "write 'METHOD HOST/PATH' in quotes, such as 'GET api.example.com/v1/*'"
     if not isinstance(given, str) or len(given) > _LONGEST_RULE or not given.strip():
@@ -231,13 +231,13 @@ def secret_rule(given: object) -> SecretRule:
     if place.lower().startswith("https://"):
         place = place.partition("://")[2].removesuffix("/")
     host = hosts.rule("secret", place)
-    where, way_out = host.hosts, None
+    where, hint = host.hosts, None
     if where == "*" or (not isinstance(where, str) and where.num_addresses > 1):
-        way_out = "name each host that may have the secret"
+        hint = "name each host that may have the secret"
     elif isinstance(where, str) and where.startswith("*.") and where.count(".") == 1:
-        way_out = "anyone can have a name there, so name a domain, as in '*.example.com'"
+        hint = "anyone can have a name there, so name a domain, as in '*.example.com'"
     elif host.is_local and (host.ports is None or len(host.ports) > 1):
-        way_out = "name the one port that may have the secret, as in localhost:8080"
-    if way_out:
-        raise UsageError(f"--secret cannot take the host {quote(place)}; {way_out}")
+        hint = "name the one port that may have the secret, as in localhost:8080"
+    if hint:
+        raise UsageError(f"--secret cannot take the host {quote(place)}; {hint}")
     return SecretRule(name, host)

@@ -27,7 +27,7 @@ _KEY_ENDS = (
 )
 _KEY_WORDS = frozenset(b"auth pass pwd pat jwt bearer cookie credential credentials".split())
 _PUBLIC_KEYS = (b"signing", b"public", b"gpg", b"ssh", b"host", b"cache")
-_TOP_FOLDERS = frozenset(b"dev etc home mnt nix opt proc root run srv tmp usr var".split())
+_TOP_DIRECTORIES = frozenset(b"dev etc home mnt nix opt proc root run srv tmp usr var".split())
 
 TOKEN_STARTS = (
     *(b"ghp_", b"gho_", b"ghs_", b"ghu_", b"github_pat_", b"glpat-", b"sk-", b"sk_live_"),
@@ -115,7 +115,7 @@ def is_path(value: bytes) -> bool:
     """A key in base64 can start with a slash too."""
     top, slash, rest = value.partition(b"/")
     if not top:
-        return rest.partition(b"/")[0] in _TOP_FOLDERS
+        return rest.partition(b"/")[0] in _TOP_DIRECTORIES
     return bool(slash) and top in (b"~", b".", b"..", b"$HOME", b"${HOME}")
 
 

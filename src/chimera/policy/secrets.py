@@ -151,7 +151,7 @@ MOVED_BY = (
     (b"ZDOTDIR", b"/.zsh_history"),
 )
 
-# Transcripts and prompts in each agent's folder. They are about all of the user's projects.
+# Transcripts and prompts in each agent's directory. They are about all of the user's projects.
 AGENT_HISTORIES = {
     "claude": _names(b"""
         projects history.jsonl file-history paste-cache plans todos debug session-env
@@ -175,7 +175,8 @@ _DATA_ENDINGS = frozenset(b"json jsonl yaml yml toml ini conf cfg txt db sqlite"
 
 
 def is_login_name(name: bytes) -> bool:
-    """Of a file at the top of a tool's own folder, where a tool that no list knows may keep one."""
+    """Of a file at the top of a tool's own directory, where a tool that no list knows may keep
+    one."""
     stem, dot, ending = name.lower().lstrip(b".").partition(b".")
     if name.startswith(b".env") or ending == b"key":
         return True

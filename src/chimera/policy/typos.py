@@ -37,12 +37,12 @@ def _near_paths(path: bytes) -> list[bytes]:
     missing = path
     while not os.path.lexists(paths.parent(missing)):
         missing = paths.parent(missing)
-    folder, name = paths.split(missing)
+    directory, name = paths.split(missing)
     try:
-        names = sorted(os.listdir(folder))[:MAX_NAMES]
+        names = sorted(os.listdir(directory))[:MAX_NAMES]
     except OSError:
         return []
-    found = (paths.join(folder, n) + path[len(missing) :] for n in names if is_near(name, n))
+    found = (paths.join(directory, n) + path[len(missing) :] for n in names if is_near(name, n))
     return [each for each in found if os.path.lexists(each)]
 
 

@@ -15,9 +15,9 @@ from chimera.linux import abi
 
 # Below these no program starts, so the unit has probably been forgotten.
 _LEAST = {"mem": 4 << 20, "disk": 64 << 10, "io_rbps": 4 << 10, "io_wbps": 4 << 10}
-_LEAST_CPU, _MOST_CPU = 0.01, 65536  # A cgroup's least quota is 1 ms in 100.
-_MOST_PIDS = 1 << 22  # the kernel's PID_MAX_LIMIT
-_MOST_DIGITS = 30
+_LEAST_CPU, _MAX_CPU = 0.01, 65536  # A cgroup's least quota is 1 ms in 100.
+_MAX_PIDS = 1 << 22  # the kernel's PID_MAX_LIMIT
+_MAX_DIGITS = 30
 
 
 def flag(name: str) -> str:
@@ -43,7 +43,7 @@ def _number(value: Any) -> float:
     if isinstance(value, str):
         value = value.strip()
         digits = value.replace(".", "", 1)
-        if digits.isascii() and digits.isdigit() and len(digits) <= _MOST_DIGITS:
+        if digits.isascii() and digits.isdigit() and len(digits) <= _MAX_DIGITS:
             return float(value) if "." in value else int(value)
     elif isinstance(value, int | float) and not isinstance(value, bool):
         return value
@@ -79,9 +79,9 @@ def size(name: str, value: Any) -> int:
 
 def processors(value: Any) -> float:
     amount = _number(value)
-    if not _LEAST_CPU <= amount <= _MOST_CPU:
+    if not _LEAST_CPU <= amount <= _MAX_CPU:
         raise UsageError(
-            f"--cpu takes a number of processors from {_LEAST_CPU} to {_MOST_CPU:,}, such as 2 or "
+            f"--cpu takes a number of processors from {_LEAST_CPU} to {_MAX_CPU:,}, such as 2 or "
             f"0.5, not {quote(value)}"
         )
     return float(amount)
@@ -89,10 +89,8 @@ def processors(value: Any) -> float:
 
 def processes(value: Any) -> int:
     amount = _number(value)
-    if not 1 <= amount <= _MOST_PIDS or amount != int(amount):
-        raise UsageError(
-            f"--pids takes a whole number from 1 to {_MOST_PIDS:,}, not {quote(value)}"
-        )
+    if not 1 <= amount <= _MAX_PIDS or amount != int(amount):
+        raise UsageError(f"--pids takes a whole number from 1 to {_MAX_PIDS:,}, not {quote(value)}")
     return int(amount)
 
 
@@ -110,8 +108,8 @@ def calls(name: str, lists: list[Any]) -> tuple[str, ...]:
                 found[word] = None
             elif not _is_known_elsewhere(word):
                 near = nearest(word, abi.SYSCALLS)
-                way_out = f"did you mean {near}?" if near else "`man 2 syscalls` lists them"
-                raise UsageError(f"{flag(name)}: there is no system call {quote(word)}; {way_out}")
+                hint = f"did you mean {near}?" if near else "`man 2 syscalls` lists them"
+                raise UsageError(f"{flag(name)}: there is no system call {quote(word)}; {hint}")
     return tuple(found)
 
 
@@ -185,7 +183,7 @@ def mapping(name: str, value: Any, cwd: bytes, home: bytes) -> tuple[bytes, byte
         if len(sides) > 2:
             raise UsageError(
                 f"{flag(name)} {quote(raw)} has more than one SRC:DEST; write \\: for a colon "
-                "that ends a folder's name"
+                "that ends a directory's name"
             )
         if len(sides) == 2 and sides[1].endswith((b":ro", b":rw")):
             raise UsageError(
@@ -202,7 +200,7 @@ def has_wildcard(name: bytes) -> bool:
 
 
 def pattern(value: Any, cwd: bytes, home: bytes) -> tuple[bytes, bytes] | None:
-    """A folder and a pattern below it, if this --hide is one. See `hiding.patterns.pin`."""
+    """A directory and a pattern below it, if this --hide is one. See `hiding.patterns.pin`."""
     raw = as_bytes("hide", value)
     if isinstance(value, os.PathLike) or not has_wildcard(raw):
         return None

@@ -1,4 +1,4 @@
-"""What a URL names: a folder in some storage, a workspace in it, and perhaps one revision."""
+"""What a URL names: a directory in some storage, a workspace in it, and perhaps one revision."""
 
 from __future__ import annotations
 
@@ -18,19 +18,19 @@ class Address(NamedTuple):
     scheme: str
     bucket: str
     """Empty for `file`."""
-    folder: tuple[str, ...]
-    """The workspaces of one folder share their contents."""
+    directory: tuple[str, ...]
+    """The workspaces of one directory share their contents."""
     name: str = ""
-    """Empty if the URL names only the folder."""
+    """Empty if the URL names only the directory."""
     revision: int = 0
     """0 for the newest."""
 
     def __str__(self) -> str:
-        path = quote("/".join((*self.folder, self.name)), safe="/=+,:")
+        path = quote("/".join((*self.directory, self.name)), safe="/=+,:")
         return f"{self.scheme}://{self.bucket}/{path}" + f"@{self.revision}" * bool(self.revision)
 
     def as_directory(self) -> Address:
-        return Address(self.scheme, self.bucket, (*self.folder, *filter(None, [self.name])))
+        return Address(self.scheme, self.bucket, (*self.directory, *filter(None, [self.name])))
 
 
 def is_url(reference: object) -> bool:
@@ -38,7 +38,7 @@ def is_url(reference: object) -> bool:
 
 
 def parse(url: str, *, any_name: bool = False) -> Address:
-    """With `any_name`, a last part that can be no workspace's name is taken as a folder."""
+    """With `any_name`, a last part that can be no workspace's name is taken as a directory."""
     if not is_url(url) or len(url) > _LONGEST:
         raise UsageError(f"{text.quote(str(url)[:200])} is no URL; {_EXAMPLE}")
     scheme, _, rest = url.partition("://")

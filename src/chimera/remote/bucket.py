@@ -1,4 +1,4 @@
-"""One folder of object storage, through obstore: retried, parallel, and with readable errors."""
+"""One directory of object storage, through obstore: retried, parallel, and with readable errors."""
 
 from __future__ import annotations
 
@@ -47,12 +47,12 @@ _AWS_LOGINS = (
     *("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE"),
     *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
 )
-_WAYS_OUT = {
+_HINTS = {
     "s3": "check the bucket, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
     "AWS_ENDPOINT_URL",
     "gs": "check the bucket and GOOGLE_APPLICATION_CREDENTIALS",
     "az": "check the container, AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY",
-    "file": "check that the folder above the workspace's name is yours to use",
+    "file": "check that the directory above the workspace's name is yours to use",
 }
 
 _users: list[int] = []
@@ -81,14 +81,14 @@ class ListedObject(NamedTuple):
 
 
 class Bucket:
-    """Keys are relative to the address's folder."""
+    """Keys are relative to the address's directory."""
 
     def __init__(self, address: Address, *, writing: bool = False) -> None:
         extras.require("s3")
         self.address = address._replace(name="", revision=0)
-        self._local = "/" + "/".join(address.folder) if address.scheme == "file" else None
+        self._local = "/" + "/".join(address.directory) if address.scheme == "file" else None
         if self._local and not writing and not os.path.isdir(self._local):
-            raise MissingError(f"there is no folder {text.show(self._local)}; check the URL")
+            raise MissingError(f"there is no directory {text.show(self._local)}; check the URL")
         self._store = self._attempt("open", "", lambda: _connect(address, self._local))
         self._pool = ThreadPoolExecutor(PARALLEL, "chimera-transfer")
 
@@ -111,11 +111,13 @@ class Bucket:
         while pending:
             yield pending.popleft().result()
 
-    def listing(self, folder: str) -> tuple[list[ListedObject], list[str]]:
-        """The objects and the folders that are directly in `folder`."""
+    def listing(self, directory: str) -> tuple[list[ListedObject], list[str]]:
+        """The objects and the directories that are directly in `directory`."""
         if local := self._local:
-            return self._attempt("list", folder, lambda: _list_local(os.path.join(local, folder)))
-        found = self._request("list", folder, lambda: self._store.list_with_delimiter(folder))
+            return self._attempt(
+                "list", directory, lambda: _list_local(os.path.join(local, directory))
+            )
+        found = self._request("list", directory, lambda: self._store.list_with_delimiter(directory))
         objects = [
             ListedObject(
                 each["path"].rpartition("/")[2], each["size"], each["last_modified"].timestamp()
@@ -170,8 +172,8 @@ class Bucket:
                 kind = TakenError
             elif isinstance(error, FileNotFoundError):
                 kind = MissingError
-            way_out = _WAYS_OUT[self.address.scheme]
-            raise kind(f"cannot {verb} {self.url(key)}: {_cause(error)}; {way_out}") from None
+            hint = _HINTS[self.address.scheme]
+            raise kind(f"cannot {verb} {self.url(key)}: {_cause(error)}; {hint}") from None
 
 
 def _connect(address: Address, local: str | None) -> ObjectStore:
@@ -191,7 +193,7 @@ def _connect(address: Address, local: str | None) -> ObjectStore:
         if value := os.environ.get(f"{_PREFIXES[address.scheme]}_{option.upper()}"):
             client[option] = value
     settings: dict[str, Any] = {"client_options": client, "retry_config": _RETRIES}
-    settings["prefix"] = "/".join(address.folder) or None
+    settings["prefix"] = "/".join(address.directory) or None
     given = map(os.environ.get, _ENDPOINTS.get(address.scheme, ()))
     if endpoint := next(filter(None, given), None):
         found = _ENDPOINT.fullmatch(endpoint)
@@ -227,18 +229,18 @@ def _check_aws_login() -> None:
         )
 
 
-def _list_local(folder: str) -> tuple[list[ListedObject], list[str]]:
-    """obstore gives up on a folder for one name that it cannot spell, or one link in a loop."""
+def _list_local(directory: str) -> tuple[list[ListedObject], list[str]]:
+    """obstore gives up on a directory for one name that it cannot spell, or one link in a loop."""
     try:
-        names = sorted(os.listdir(folder))
+        names = sorted(os.listdir(directory))
     except (FileNotFoundError, NotADirectoryError):
         return [], []
     objects, inner = [], []
     for name in names:
         try:
-            status = os.stat(os.path.join(folder, name))
+            status = os.stat(os.path.join(directory, name))
         except OSError as error:
-            leads_nowhere = os.path.islink(os.path.join(folder, name))
+            leads_nowhere = os.path.islink(os.path.join(directory, name))
             if leads_nowhere or isinstance(error, FileNotFoundError):
                 continue
             raise
@@ -249,10 +251,10 @@ def _list_local(folder: str) -> tuple[list[ListedObject], list[str]]:
     return objects, inner
 
 
-def _sync(folder: str, key: str) -> None:
+def _sync(directory: str, key: str) -> None:
     """The object and the names that lead to it, so that no revision outlasts its packs."""
     while True:
-        fd = os.open(os.path.join(folder, key), os.O_RDONLY | os.O_NONBLOCK)
+        fd = os.open(os.path.join(directory, key), os.O_RDONLY | os.O_NONBLOCK)
         try:
             os.fsync(fd)
         finally:

@@ -30,7 +30,7 @@ from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
 
 MAX_LIST_SIZE = 1 << 30
 """Bytes of entries, of bases, and of events."""
-_MOST_IN_WAYS = 256 << 20
+_MAX_IN_WAYS = 256 << 20
 
 
 @contextmanager
@@ -68,7 +68,7 @@ def check_path(path: bytes) -> None:
 
 
 def like_host(top: dirfd.DirCache, path: bytes) -> tuple[PortableEntry, State] | None:
-    """A folder that stands for the host's and changes nothing, with its base."""
+    """A directory that stands for the host's and changes nothing, with its base."""
     try:
         status = top.stat(path)
     except PermissionError:
@@ -85,14 +85,14 @@ def like_host(top: dirfd.DirCache, path: bytes) -> tuple[PortableEntry, State] |
 
 
 def add_parents(entries: dict[bytes, PortableEntry], records: dict[bytes, State]) -> None:
-    """Add the folders that are missing above the entries."""
-    room = _MOST_IN_WAYS
+    """Add the directories that are missing above the entries."""
+    room = _MAX_IN_WAYS
     with dirfd.DirCache(paths.ROOT) as top:
         for path in list(entries):
             while (path := paths.parent(path)) != paths.ROOT and path not in entries:
                 room -= len(path) + 256
                 if room < 0:
-                    raise ValueError("its paths lead through too many folders")
+                    raise ValueError("its paths lead through too many directories")
                 if found := like_host(top, path):
                     entries[path], records[path] = found
                 else:
@@ -151,7 +151,7 @@ class WorkspaceBuilder:
         first = self._entries.get(entry.target)
         owners = entry[4:6]
         if paths.parent(entry.path) != paths.ROOT and not (above and above.kind in DIRECTORIES):
-            flaw = "is not in a folder"
+            flaw = "is not in a directory"
         elif entry.kind == HARD_LINK and not (first and first.kind == FILE):
             flaw = "is a link to no file"
         elif entry.kind == LINK and (not 0 < len(entry.target) < 4096 or b"\0" in entry.target):
@@ -168,22 +168,22 @@ class WorkspaceBuilder:
 
     def _make(self, entry: PortableEntry) -> None:
         tree = self._tree
-        folder, name = tree.locate(entry.path)
+        directory, name = tree.locate(entry.path)
         if entry.kind == FILE:
-            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=folder)
+            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=directory)
             try:
                 os.ftruncate(fd, entry.size)
                 _set_xattrs(fd, entry)
             finally:
                 os.close(fd)
         elif entry.kind in DIRECTORIES:
-            os.mkdir(name, 0o700, dir_fd=folder)
+            os.mkdir(name, 0o700, dir_fd=directory)
             _set_xattrs(dirfd.through_proc(tree.at(entry.path)), entry)
             tree.set_opaque(entry.path, entry.kind == OPAQUE)
         elif entry.kind == LINK:
-            os.symlink(entry.target, name, dir_fd=folder)
+            os.symlink(entry.target, name, dir_fd=directory)
         elif entry.kind == FIFO:
-            os.mkfifo(name, 0o600, dir_fd=folder)
+            os.mkfifo(name, 0o600, dir_fd=directory)
         elif entry.kind == DELETED:
             tree.white_out(entry.path)
 
@@ -193,8 +193,8 @@ class WorkspaceBuilder:
             raise ValueError(f"the content of {text.quote(path[-200:])} does not fit its size")
         if not self._open or self._open[0] != path:
             self._close_file()
-            folder, name = self._tree.locate(path)
-            self._open = path, os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=folder)
+            directory, name = self._tree.locate(path)
+            self._open = path, os.open(name, os.O_WRONLY | os.O_NOFOLLOW, dir_fd=directory)
         os.lseek(self._open[1], offset, os.SEEK_SET)
         dirfd.write_all(self._open[1], content)
 
@@ -230,13 +230,13 @@ class WorkspaceBuilder:
     def _set_attributes(self, entry: PortableEntry) -> None:
         if entry.kind in (DELETED, HARD_LINK):
             return
-        folder, name = self._tree.locate(entry.path)
+        directory, name = self._tree.locate(entry.path)
         if self._is_root and host.can_give(*(owner := self._owner(entry.path, *entry[4:6]))):
-            os.chown(name, *owner, dir_fd=folder, follow_symlinks=False)
-        os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=folder, follow_symlinks=False)
+            os.chown(name, *owner, dir_fd=directory, follow_symlinks=False)
+        os.utime(name, ns=(entry.mtime, entry.mtime), dir_fd=directory, follow_symlinks=False)
         if entry.kind != LINK:
             allowed = 0o3777 if entry.kind in DIRECTORIES else 0o1777
-            dirfd.chmod_at(folder, name, entry.mode & allowed)
+            dirfd.chmod_at(directory, name, entry.mode & allowed)
 
 
 def _set_xattrs(file: int | bytes, entry: PortableEntry) -> None:

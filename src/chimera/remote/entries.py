@@ -17,7 +17,7 @@ from chimera.workspace.tree import ACCESS_ACL, raw_acl, user_xattrs
 from chimera.workspace.view import WorkspaceView
 
 OPAQUE = "opaque"
-"""A folder that replaces the host's."""
+"""A directory that replaces the host's."""
 HARD_LINK = "twin"
 """A further name of the file at `target`."""
 DIRECTORIES = (DIRECTORY, OPAQUE)

@@ -20,7 +20,7 @@ HISTORY = b"the commands that were run"
 """Stands for the events and the manifest among the paths that look like credentials."""
 
 _SHORTEST_VALUE = 8
-_MOST_WARNINGS = 30
+_MAX_WARNINGS = 30
 
 
 class Leaks:
@@ -93,7 +93,7 @@ def in_workspace(it: WorkspaceView) -> dict[bytes, str]:
 
 
 def warnings(found: dict[bytes, str]) -> Iterator[str]:
-    for path, reason in list(found.items())[:_MOST_WARNINGS]:
+    for path, reason in list(found.items())[:_MAX_WARNINGS]:
         yield f"looks like a credential: {text.show(path)}: {reason}"
-    if len(found) > _MOST_WARNINGS:
-        yield f"and {len(found) - _MOST_WARNINGS:,} more"
+    if len(found) > _MAX_WARNINGS:
+        yield f"and {len(found) - _MAX_WARNINGS:,} more"

@@ -11,7 +11,7 @@ from chimera.linux import dirfd, host
 from chimera.remote import packs
 from chimera.workspace.store import LINEAGE, WorkspaceDir
 
-_MOST_REVISIONS = 10_000
+_MAX_REVISIONS = 10_000
 
 
 class Lineage:
@@ -32,7 +32,7 @@ class Lineage:
         return packs.digest(revision).hex() in self._revisions
 
     def add(self, revision: bytes, names: list[str]) -> None:
-        self._revisions = [*self._revisions[-_MOST_REVISIONS:], packs.digest(revision).hex()]
+        self._revisions = [*self._revisions[-_MAX_REVISIONS:], packs.digest(revision).hex()]
         self.packs = names
         content = jsontext.dumps({"revisions": self._revisions, "packs": names})
         dirfd.replace_file(self._stored.fd, LINEAGE, content.encode() + b"\n", sync=True)

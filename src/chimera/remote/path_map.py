@@ -50,7 +50,7 @@ class PathMap:
     def carry_out(
         self, described: Manifest, entries: dict[bytes, PortableEntry], records: dict[bytes, State]
     ) -> tuple[Manifest, dict[bytes, PortableEntry], dict[bytes, State]]:
-        """The paths must have been checked. The folders above each NEW may still be missing."""
+        """The paths must have been checked. The directories above each NEW may still be missing."""
         if not self._to:
             return described, entries, records
         for old in self._to:
@@ -69,12 +69,12 @@ class PathMap:
         bases = {self.of(path): base for path, base in records.items() if path not in entries}
         bases |= {self.of(path): base for path, base in records.items() if path in entries}
         if paths.ROOT in placed and placed.pop(paths.ROOT).kind != DIRECTORY:
-            raise UsageError("--map: a file or a replaced folder cannot be the root folder")
+            raise UsageError("--map: a file or a replaced directory cannot be the root directory")
         for new in self._to.values():
             for above in paths.ancestors(new):
                 if above in placed and placed[above].kind not in DIRECTORIES:
                     raise UsageError(
-                        f"--map leads below {text.show(above)}, which is no folder in the "
+                        f"--map leads below {text.show(above)}, which is no directory in the "
                         "workspace; choose another place"
                     )
         bases.pop(paths.ROOT, None)
@@ -87,7 +87,7 @@ class PathMap:
         entries: dict[bytes, PortableEntry],
         records: dict[bytes, State],
     ) -> None:
-        """See that nothing about `old` is said only by the folders above it."""
+        """See that nothing about `old` is said only by the directories above it."""
         for above in paths.ancestors(old):
             if above in entries and entries[above].kind != DIRECTORY:
                 raise UsageError(
@@ -105,7 +105,7 @@ class PathMap:
             records[old] = implied_by(records[recorded]) or state.UNPROVEN
 
     def _drop_ways(self, entries: dict[bytes, PortableEntry], records: dict[bytes, State]) -> None:
-        """The folders that only led to what has moved."""
+        """The directories that only led to what has moved."""
         held = Counter(paths.parent(path) for path in entries if path not in self._to)
         ways = {above for old in self._to for above in paths.ancestors(old) if above in entries}
         for path in sorted(ways, reverse=True):

@@ -1,4 +1,4 @@
-"""Sends a workspace: first the chunks that the folder lacks, and last the revision."""
+"""Sends a workspace: first the chunks that the directory lacks, and last the revision."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from chimera.workspace.sparse import extents
 from chimera.workspace.state import FILE, State
 from chimera.workspace.store import WorkspaceDir
 
-# Besides its own packs, a push looks into the folder's newest: this many, and one for each MiB.
+# Besides its own packs, a push looks into the directory's newest: this many, and one for each MiB.
 _FEWEST_STRANGERS = 24
 
 

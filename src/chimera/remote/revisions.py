@@ -95,11 +95,11 @@ def find(bucket: Bucket, address: Address) -> tuple[int, bytes]:
     """The number and content of the revision that an address names."""
     found = numbered(bucket, address.name) if address.name else {}
     if not found:
-        is_folder = not address.name or bucket.listing(address.name)[1]
-        folder = address.as_directory() if is_folder else bucket.address
+        is_directory = not address.name or bucket.listing(address.name)[1]
+        directory = address.as_directory() if is_directory else bucket.address
         raise WorkspaceError(
-            f"there is no workspace at {address}; `chimera workspace list {folder}` shows those "
-            "in the folder"
+            f"there is no workspace at {address}; `chimera workspace list {directory}` shows those "
+            "in the directory"
         )
     number = address.revision or max(found)
     if number not in found:
@@ -133,7 +133,7 @@ class RevisionRow(NamedTuple):
 
 
 def rows(url: str) -> list[RevisionRow]:
-    """The workspaces in the folder at `url`, and the one at `url` itself, oldest first."""
+    """The workspaces in the directory at `url`, and the one at `url` itself, oldest first."""
     address = parse(url, any_name=True)
     with Bucket(address) as above:
         itself = _row(above, address.name) if address.name else None

@@ -17,7 +17,7 @@ MAX_DEPTH = 8
 _LINES = 64
 """In a chunk, on average."""
 _FEWEST_LINES = 8
-_MOST_IN_LEVEL = 64 << 20
+_MAX_IN_LEVEL = 64 << 20
 
 
 class ChunkTree(NamedTuple):
@@ -55,7 +55,7 @@ def read(chunks: Chunks, stream: ChunkTree, out: IO[bytes], most: int) -> None:
     keys = stream.top
     for _ in range(stream.depth):
         level = io.BytesIO()
-        _scatter(chunks, keys, level, _MOST_IN_LEVEL)
+        _scatter(chunks, keys, level, _MAX_IN_LEVEL)
         listed = level.getvalue().decode("latin-1")
         keys = [listed[start : start + 64] for start in range(0, len(listed), 65)]
     _scatter(chunks, keys, out, most)

@@ -166,7 +166,7 @@ class ActiveSandbox:
         return []
 
     def make_door(self) -> socket.socket | None:
-        """A one-off run goes on without, where the state folder cannot hold a socket."""
+        """A one-off run goes on without, where the state directory cannot hold a socket."""
         door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         try:
             self._remove_door()
@@ -175,8 +175,8 @@ class ActiveSandbox:
         except OSError as error:
             door.close()
             if self.is_warm:
-                way_out = "set CHIMERA_HOME to a folder on a local disk"
-                raise SetupError(explain(error, "make the control socket", way_out)) from None
+                hint = "set CHIMERA_HOME to a directory on a local disk"
+                raise SetupError(explain(error, "make the control socket", hint)) from None
             return None
         door.setblocking(False)
         return door

@@ -62,8 +62,8 @@ class CallbackAsker:
             self._calls.post(lambda: done(answer))
 
 
-MOST_WAITING = 64
-MOST_NOES = 3
+MAX_WAITING = 64
+MAX_NOES = 3
 """After this many in a row for one subject, the answer is no for a while, without asking."""
 QUIET_SECONDS = 60
 
@@ -91,7 +91,7 @@ class QuestionQueue:
     def put(self, waiter: Waiter) -> None:
         if waiter.key in self._always:
             waiter.settle(ALWAYS)
-        elif self._recent_noes(waiter.key) >= MOST_NOES or len(self._waiting) >= MOST_WAITING:
+        elif self._recent_noes(waiter.key) >= MAX_NOES or len(self._waiting) >= MAX_WAITING:
             waiter.settle(NO)
         else:
             self._waiting.append(waiter)

@@ -40,11 +40,12 @@ class BaseTracker:
         manifest = workspace.manifest
         self._witness = host_snapshot.HostSnapshot(manifest.began)
         others = [manifest.cwd, manifest.home, os.path.realpath(b"/tmp")]
-        git_folder = host_snapshot.git_directory(manifest.project)
-        others += [] if paths.within(git_folder, manifest.project) else [git_folder]
+        git_directory = host_snapshot.git_directory(manifest.project)
+        others += [] if paths.within(git_directory, manifest.project) else [git_directory]
         self._witness.anchor([manifest.project, *others])
         try:
-            # No ctime can vouch for the anchors if the run is killed and their folders are busy.
+            # No ctime can vouch for the anchors if the run is killed and their directories are
+            # busy.
             list(self._witness.save(workspace.fd))
         except OSError:
             pass  # With less proof, apply reports more conflicts.

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 # A command that ends sooner than this is not worth watching the project for.
 _WATCH_AFTER = 0.3
 # The host may remove a path between the look at it and the step that uses it.
-_MOST_RETRIES = 8
+_MAX_RETRIES = 8
 _ASK_DOCTOR = "; `chimera doctor` says what this host lacks"
 
 
@@ -68,7 +68,7 @@ class Box:
 
     @property
     def root(self) -> int | None:
-        """The guest's root folder, if it has one of its own."""
+        """The guest's root directory, if it has one of its own."""
         return self._descriptors.get("root")
 
     @property
@@ -142,7 +142,9 @@ class Box:
                 self.launch(self.situation.host, self.situation.policy, self.situation.lacking)
             engine = engines.load(name)(workspace)
             if exacting and engine.falls_short(self.situation):
-                self.passed_over[name] = "overlayfs could not show this folder or home faithfully"
+                self.passed_over[name] = (
+                    "overlayfs could not show this directory or home faithfully"
+                )
                 queue.append((name, False))
                 self._engine = None
                 continue
@@ -161,7 +163,7 @@ class Box:
 
     def _raise(self, engine: Engine, workspace: WorkspaceDir) -> View:
         """Try one engine, again and again without whatever turns out to be missing."""
-        retries = _MOST_RETRIES
+        retries = _MAX_RETRIES
         while True:
             try:
                 return self._attempt(engine, workspace)
@@ -238,7 +240,9 @@ class Box:
         building = launcher.init.send(wire.REQUEST_RUN, steps, outputs)
         self._descriptors = building.descriptors
         if view.confirm and not view.confirm():
-            raise _OutdatedError("the host's folders keep changing during the set-up; try again")
+            raise _OutdatedError(
+                "the host's directories keep changing during the set-up; try again"
+            )
         for request in (*begun, building):  # Init exits at the first failure.
             launcher.init.wait(request)
         return view
@@ -324,7 +328,7 @@ def _explain(error: StepError) -> str:
     elif error.errno in (errno.EPERM, errno.EACCES):
         cause = f"this host refuses a step that the sandbox needs ({error.step})"
     elif error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return f"{error}; free some space in the state folder and try again"
+        return f"{error}; free some space in the state directory and try again"
     else:
         cause = str(error)
     return cause + _ASK_DOCTOR

@@ -1,7 +1,7 @@
 """Finds the project's files that both the tree and the host have, and notices the host's edits.
 
 It is asked at every command of a warm sandbox, so where nothing has changed it costs one `lstat`
-for each such file and folder. `workspace.unchanged` does the rest.
+for each such file and directory. `workspace.unchanged` does the rest.
 """
 
 from __future__ import annotations
@@ -47,11 +47,11 @@ class CopyRefresher:
         self._loop, self._workspace, self._witness = loop, workspace, seen
         self._bases, self._refresh_view = bases, refresh_view
         project = workspace.manifest.project
-        self._git_folder = host_snapshot.git_directory(project)
-        self._folders: dict[bytes, int] = dict.fromkeys((project, self._git_folder), 0)
+        self._git_directory = host_snapshot.git_directory(project)
+        self._directories: dict[bytes, int] = dict.fromkeys((project, self._git_directory), 0)
         """Each with the ctime that it had in the tree when it was listed."""
         self._versions: dict[bytes, _Version] = {}
-        """Of each file and folder, the host's version that has been dealt with."""
+        """Of each file and directory, the host's version that has been dealt with."""
         loop.after(_INTERVAL, self._repeat)
 
     def _repeat(self) -> None:
@@ -61,10 +61,10 @@ class CopyRefresher:
 
     def check(self, *, may_remove: bool = False) -> None:
         """`may_remove`: a command is about to start, so a copy may go if the host has no file."""
-        pending = list(self._folders)
-        for folder in pending:
+        pending = list(self._directories)
+        for directory in pending:
             try:
-                pending += self._list(folder)
+                pending += self._list(directory)
             except OSError:
                 continue
         versions = {path: _version(_lstat(path)) for path in self._versions}
@@ -75,27 +75,27 @@ class CopyRefresher:
             except OSError:
                 pass  # A guest or the user was in the way, and the next check tries again.
 
-    def _list(self, folder: bytes) -> list[bytes]:
-        """Returns the folders that are new. A symlink can mislead this, but not `_refresh`."""
-        top, place = self._workspace.fd, store.TREE + folder
+    def _list(self, directory: bytes) -> list[bytes]:
+        """Returns the directories that are new. A symlink can mislead this, but not `_refresh`."""
+        top, place = self._workspace.fd, store.TREE + directory
         ctime = os.lstat(place, dir_fd=top).st_ctime_ns
-        if ctime == self._folders[folder]:
+        if ctime == self._directories[directory]:
             return []
-        self._folders[folder] = ctime if time.time_ns() - ctime > _TICK_NS else 0
+        self._directories[directory] = ctime if time.time_ns() - ctime > _TICK_NS else 0
         with dirfd.DirCache(place, top) as side:
-            names = {b"index"} if folder == self._git_folder else set(side.names(paths.ROOT))
+            names = {b"index"} if directory == self._git_directory else set(side.names(paths.ROOT))
             if len(names) > 32:
-                names &= {*os.listdir(folder), *(self._witness.names(folder) or ())}
+                names &= {*os.listdir(directory), *(self._witness.names(directory) or ())}
             found = []
             for name in names - GENERATED - {b".git"}:
-                path = paths.join(folder, name)
+                path = paths.join(directory, name)
                 if path in self._versions:
                     continue
                 if len(self._versions) >= _MAX_PATHS:
                     break
                 held, there = side.stat(b"/" + name), _lstat(path)
                 if held and there and stat.S_ISDIR(held.st_mode) and stat.S_ISDIR(there.st_mode):
-                    self._folders[path], self._versions[path] = 0, _UNSEEN
+                    self._directories[path], self._versions[path] = 0, _UNSEEN
                     found.append(path)
                 elif held and stat.S_ISREG(held.st_mode):
                     self._add_file(path, held, there)
@@ -105,7 +105,7 @@ class CopyRefresher:
         if there is None:
             if path in self._witness.originals:
                 self._versions[path] = _UNSEEN
-        elif paths.parent(path) == self._git_folder or there.st_size == held.st_size:
+        elif paths.parent(path) == self._git_directory or there.st_size == held.st_size:
             self._versions[path] = _UNSEEN  # It gets its base now, while that can be proven.
         else:
             self._versions[path] = _version(there) if self._witness.is_old(there) else _UNSEEN
@@ -141,7 +141,7 @@ class CopyRefresher:
                     self._versions[path] = version
                 else:  # If it is copied up again, it is found again.
                     del self._versions[path]
-                    self._folders.pop(path, None)
+                    self._directories.pop(path, None)
             if has_changed:
                 self._refresh_view()
             bases.save()

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from chimera.supervisor.asking import QuestionQueue
 
 
-_MOST_COUNTED, _MOST_SHOWN = 512, 8
+_MAX_COUNTED, _MAX_SHOWN = 512, 8
 _SPELLED = {
     **{"call": "the system call {}", "exec": "running {}", "path": "opening {}"},
     **{"host": "a connection to {}", "request": "the request {}", "socket": "the host's socket {}"},
@@ -59,7 +59,7 @@ class DenialLog:
         self._events.write("denied", **details, pid=pid, **more)
         key = (refusal.kind, refusal.subject)
         self._counts[key] = (refusal, self._counts.pop(key, (refusal, 0))[1] + 1)
-        if len(self._counts) > _MOST_COUNTED:
+        if len(self._counts) > _MAX_COUNTED:
             del self._counts[next(iter(self._counts))]
         self._total += 1
         self._warnings.clear()
@@ -77,14 +77,14 @@ class DenialLog:
                 if key != _ROUTINE:
                     barred[refusal.subject] = count
                     continue
-            lines.append((key, f"denied {describe(*key)} {_times(count)}; {_way_out(refusal)}"))
+            lines.append((key, f"denied {describe(*key)} {_times(count)}; {_hint(refusal)}"))
         # Programs try a socket such as D-Bus's in passing, too.
         told = [line for key, line in lines if failed or (key != _ROUTINE and key[0] != "socket")]
-        shown = told[-_MOST_SHOWN:]
+        shown = told[-_MAX_SHOWN:]
         if barred:
             what = f"system call{'s' * (len(barred) > 1)} {text.some(sorted(barred))}"
             shown.append(f"denied the {what} {_times(sum(barred.values()))}; no option allows that")
-        if len(told) > _MOST_SHOWN:
+        if len(told) > _MAX_SHOWN:
             listing = f"chimera events {self._id} --kind denied"
             shown.append(f"{text.count(self._total, 'denial')} in all; see `{listing}`")
         return shown
@@ -94,7 +94,7 @@ def _times(count: int) -> str:
     return "once" if count == 1 else f"{count:,} times"
 
 
-def _way_out(refusal: Refusal) -> str:
+def _hint(refusal: Refusal) -> str:
     if refusal.allow:
         return f"`{refusal.allow}` allows it"
     return "no option allows that" if refusal.rule == "default" else f"{refusal.rule} refuses it"
@@ -180,7 +180,7 @@ class DenialHandler:
         self._events.write("allowed", **{denial.kind: denial.subject}, answer=answer)
 
     def may_run(self, pid: int | None, program: bytes) -> bool:
-        """The dynamic loader runs any file that it is given, so no folder's grant covers it."""
+        """The dynamic loader runs any file that it is given, so no directory's grant covers it."""
         allowed = self.programs
         is_loader = program in self.loaders or paths.split(program)[1].startswith(_LOADER_NAMES)
         if program in allowed if is_loader else paths.enclosing(program, allowed):

@@ -27,8 +27,8 @@ def _has_paths(policy: Policy) -> bool:
 def resolve_paths(given: Policy) -> Policy:
     """A policy as the user gave it, ready to be stored."""
     if given.record and not paths.is_normal(given.record):
-        folder, name = paths.split(given.record)
-        given = given._replace(record=paths.normal(paths.join(os.path.realpath(folder), name)))
+        directory, name = paths.split(given.record)
+        given = given._replace(record=paths.normal(paths.join(os.path.realpath(directory), name)))
     if not _has_paths(given):
         return given
     from chimera.policy.visibility import real_paths
@@ -67,13 +67,13 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
         if cover is None or not os.path.lexists(cover):
             continue
         if cover in hidden.state:
-            way_out = "no guest may see Chimera's state folder"
+            hint = "no guest may see Chimera's state directory"
         elif cover not in hidden.asked:
-            way_out = f"add --show {text.quote(cover)}"
+            hint = f"add --show {text.quote(cover)}"
         else:
-            way_out = "drop that --hide"
+            hint = "drop that --hide"
         raise UsageError(
-            f"{what} {text.show(path)} is hidden, as part of {text.show(cover)}; {way_out}"
+            f"{what} {text.show(path)} is hidden, as part of {text.show(cover)}; {hint}"
         )
     if policy.rearranges:
         from chimera.policy.visibility.places import Places
@@ -82,12 +82,12 @@ def check_visible(policy: Policy, hidden: Hidden, cwd: bytes) -> None:
         if places.working_directory(cwd) is None and not policy.rootfs:
             raise UsageError(
                 f"{places.around(cwd).option} leaves out the working directory "
-                f"{text.show(cwd)}; add `--cow .`, or start from another folder"
+                f"{text.show(cwd)}; add `--cow .`, or start from another directory"
             )
 
 
 def check_not_closed(cwd: bytes, visibility: Visibility, workspace: WorkspaceDir) -> None:
-    """The answer is the same whether the host has that folder or not."""
+    """The answer is the same whether the host has that directory or not."""
     place, manifest = paths.normal(cwd), workspace.manifest
     is_above = place == host.home() or paths.within(manifest.project, place)
     if visibility.shows_whole(place) or (is_above and visibility.shows(place)):
@@ -99,10 +99,10 @@ def check_not_closed(cwd: bytes, visibility: Visibility, workspace: WorkspaceDir
             if not is_half and (tree.stat(place) or tree.replaced(place)):
                 return
         except PermissionError:
-            return  # The guest has closed a folder of its own, and will be told so.
+            return  # The guest has closed a directory of its own, and will be told so.
     raise UsageError(
         f"the working directory {text.show(cwd)} is closed to this sandbox; start it with "
-        f"--show {text.quote(place)}, or start a new one in that folder"
+        f"--show {text.quote(place)}, or start a new one in that directory"
     )
 
 
@@ -129,7 +129,7 @@ def home_notice(policy: Policy, visibility: Visibility) -> str | None:
         return None
     return (
         "all of your home but its credentials is shown, since the run starts there or names it; "
-        "start in a project's folder to close it"
+        "start in a project's directory to close it"
     )
 
 

@@ -40,9 +40,9 @@ class GuardLink:
         self._id = workspace.id
         self._places = guest_paths.GuestPaths()
         if engine.in_process:
-            folder = os.path.realpath(workspace.path)
+            directory = os.path.realpath(workspace.path)
             runtime = os.path.realpath(os.fsencode(native.program(f"chimera-{engine.name}")))
-            layers = tuple(folder + b"/" + name for name in (store.TREE, store.WORK))
+            layers = tuple(directory + b"/" + name for name in (store.TREE, store.WORK))
             self._places = guest_paths.GuestPaths(layers, (runtime,))
         self.fixed: list[bytes] = []
         """What --guard itself denies."""
@@ -66,7 +66,7 @@ class GuardLink:
         if exposed := exposed_by(self._at):
             raise SetupError(
                 f"--rw {text.show(exposed[0])} would let guests leave the guard through the "
-                f"cgroups at {text.show(exposed[1])}; grant a narrower folder"
+                f"cgroups at {text.show(exposed[1])}; grant a narrower directory"
             )
         audits = bool(self._at.policy.guard)
         self._open("register", pid=init, workspace=self._id, audit=audits, **self._rules(live))

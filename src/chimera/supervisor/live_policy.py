@@ -17,7 +17,7 @@ from chimera.policy.visibility.hidden_paths import MISSING
 if TYPE_CHECKING:
     from chimera.supervisor.networking import LazyNetwork
 
-MOST_PATHS = 128
+MAX_PATHS = 128
 _ACTIONS = (b"show", b"deny", b"allow", b"reset")
 _FIELDS = {b"chimera", b"do", b"action", b"path", b"host"}
 
@@ -77,8 +77,10 @@ class LivePolicy:
         if self._hider.gap and self._at.policy.strict:
             raise SetupError(f"--strict refuses, since {self._hider.gap}")
         wanted = {path: self._meanings(path) for path in given}  # All are checked first.
-        if len(self.covered.union(*wanted.values())) > MOST_PATHS:
-            raise UsageError(f"at most {MOST_PATHS} paths can be denied; deny a folder above them")
+        if len(self.covered.union(*wanted.values())) > MAX_PATHS:
+            raise UsageError(
+                f"at most {MAX_PATHS} paths can be denied; deny a directory above them"
+            )
         notes = []
         for path, meanings in wanted.items():
             if not meanings:
@@ -114,7 +116,7 @@ class LivePolicy:
                 raise UsageError(f"{text.show(path)} is denied, as part of {text.show(above)}")
             raise UsageError(
                 f"cannot find {text.show(path)} in the sandbox: {failure.strerror}; "
-                "deny a path that exists, such as the folder above"
+                "deny a path that exists, such as the directory above"
             )
         for real in found:
             if real == paths.ROOT or paths.enclosing(real, SYSTEM):

@@ -2,7 +2,7 @@
 
 Renewals never pass through a guest's file: `network.http.oauth` saves them. A file with any other
 credential may be a stranger's, so it reaches the host only if the user says so. Otherwise it is
-moved to the state folder, as it may be the only login that works.
+moved to the state directory, as it may be the only login that works.
 """
 
 from __future__ import annotations
@@ -84,16 +84,16 @@ class AgentLogins:
             status = tree.stat(path)
             if status is None or not (path == login.file.path or stat.S_ISREG(status.st_mode)):
                 continue
-            folder, name = paths.split(path)
+            directory, name = paths.split(path)
             raw = host_login.read(tree, path) if stat.S_ISREG(status.st_mode) else None
             if raw and _is_new(login, raw):
                 # First of all, so that no signal loses it. A rename needs no room on the disk.
                 aside = login.name_aside()
-                os.rename(name, aside, src_dir_fd=tree.writable(folder))
+                os.rename(name, aside, src_dir_fd=tree.writable(directory))
                 os.chmod(aside, 0o600)
                 self._offer(login, raw, aside, may_ask=may_ask)
             else:
-                dirfd.remove_tree(tree.writable(folder), name)
+                dirfd.remove_tree(tree.writable(directory), name)
 
     def _offer(self, login: HostLogin, raw: bytes, aside: bytes, *, may_ask: bool) -> None:
         name, path, form = login.file.agent, text.show(login.file.path), login.file.form
@@ -106,7 +106,7 @@ class AgentLogins:
         is_whole = bool(merged) and form.credentials(guests) <= login.known | form.credentials(
             merged
         )
-        way_out = "it is as the guest wrote it, so read it before you copy any of it"
+        hint = "it is as the guest wrote it, so read it before you copy any of it"
         if merged != hosts:
             content = form.spelled(merged, before or b"")
             account = login.account_of(form.tokens(merged))
@@ -133,10 +133,10 @@ class AgentLogins:
             if is_whole:
                 with suppress(OSError):
                     host_login.rewrite(aside, content)
-                    way_out = f"if you signed in yourself, move it to {path}"
+                    hint = f"if you signed in yourself, move it to {path}"
         self._say(
             f"the login that {name} had in workspace {self._live.workspace.id} is kept in "
-            f"{text.show(aside)}; {way_out}"
+            f"{text.show(aside)}; {hint}"
         )
 
 
@@ -160,14 +160,14 @@ def _is_new(login: HostLogin, raw: bytes) -> bool:
 
 
 def _show_through(tree: Tree, login: HostLogin, at: SandboxSpec) -> None:
-    """A folder that a guest made, as at a first login, hides the host's of that name."""
-    folder, name = paths.split(login.file.path)
-    status = tree.stat(folder)
-    if not (status and stat.S_ISDIR(status.st_mode) and tree.replaced(folder)):
+    """A directory that a guest made, as at a first login, hides the host's of that name."""
+    directory, name = paths.split(login.file.path)
+    status = tree.stat(directory)
+    if not (status and stat.S_ISDIR(status.st_mode) and tree.replaced(directory)):
         return
     with suppress(ValueError, PermissionError):
         if raw := login.content():
-            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=tree.writable(folder))
+            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=tree.writable(directory))
             with open(fd, "wb") as file:
                 content = masked_copies.login(at.policy, login.file, raw)
                 file.write(api_keys.concealed(content, api_keys.stored(at.policy, at.home)))

@@ -99,7 +99,7 @@ class AutoPin:
             promote(self._workspace)
 
 
-_WAY_OUT = "give --live to follow the host instead"
+_HINT = "give --live to follow the host instead"
 
 
 def _scope(workspace: WorkspaceDir, cwd: bytes) -> PinScope:
@@ -127,7 +127,7 @@ def prepare(
         wanted = _scope(workspace, at.cwd)
     except SetupError as error:
         if policy.pin:
-            raise SetupError(f"{error}; start in a project's folder, or {_WAY_OUT}") from None
+            raise SetupError(f"{error}; start in a project's directory, or {_HINT}") from None
         if was_pinned:
             say(f"{error}, so workspace {workspace.id} follows the host again")
             dirfd.remove_tree(workspace.fd, pins.FILE)
@@ -142,7 +142,7 @@ def prepare(
             workspace, wanted, workspace.fd, pins.FILE, progress, cached=not at.is_kept
         )
     except SetupError as error:
-        raise SetupError(f"{error}; {_WAY_OUT}") from None
+        raise SetupError(f"{error}; {_HINT}") from None
 
 
 def take_pending(workspace: WorkspaceDir, cwd: bytes) -> bool:
@@ -163,7 +163,7 @@ def promote(workspace: WorkspaceDir) -> None:
 
 
 def guest_changed(workspace: WorkspaceDir, path: bytes) -> bool:
-    """For a file of the host's git folder. A mere `git status` changes none."""
+    """For a file of the host's git directory. A mere `git status` changes none."""
     from chimera.workspace import state, substitutes
     from chimera.workspace.bases import Bases
     from chimera.workspace.tree import Tree

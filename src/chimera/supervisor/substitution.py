@@ -85,7 +85,7 @@ class Substitution:
         return Substitute(unchanged, mode, marks, is_guests), marked, status
 
     def take_out(self) -> None:
-        """Call after the engine has taken out its own folders."""
+        """Call after the engine has taken out its own directories."""
         with Tree(self._workspace) as tree:
             substitutes.take_out(tree)
             self._scaffold.take_down(tree)

@@ -20,7 +20,7 @@ MAX_BYTES = 32
 MAX_ITEMS = 32
 
 _LONGEST_STRING = 4096
-_MOST_VARIABLES = 1 << 16
+_MAX_VARIABLES = 1 << 16
 _PAGE = 4096
 _AT_FDCWD = -100
 _CREATING = os.O_CREAT | (os.O_TMPFILE & ~os.O_DIRECTORY)
@@ -309,7 +309,7 @@ _POINTERS: dict[str, _Speller] = {
     "path": lambda it: _string(it.call, it.value),
     "string": lambda it: _string(it.call, it.value),
     "strings": _strings,
-    "environment": lambda it: f"{_hex(it.value)} /* {len(_pointers(it, _MOST_VARIABLES))} vars */",
+    "environment": lambda it: f"{_hex(it.value)} /* {len(_pointers(it, _MAX_VARIABLES))} vars */",
     "bytes": _bytes,
     "vectors": lambda it: _vectors_at(it, it.value, it.beside(1)),
     "int_at": lambda it: _list(map(str, it.unpack("i"))),

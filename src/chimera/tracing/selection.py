@@ -84,7 +84,7 @@ def _calls_of(word: str) -> frozenset[str]:
         raise UsageError(f"! negates a whole filter; give {text.quote(word)} an -e of its own")
     if word.startswith("%"):
         near = difflib.get_close_matches(word, CLASSES, 1)
-        way_out = f"did you mean {near[0]}?" if near else f"there are {', '.join(CLASSES)}"
-        raise UsageError(f"there is no class of calls {text.quote(word)}; {way_out}")
+        hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(CLASSES)}"
+        raise UsageError(f"there is no class of calls {text.quote(word)}; {hint}")
     syscalls.number_of(word)
     return frozenset((word,))

@@ -31,7 +31,8 @@ def _order(delta: Delta) -> tuple[bytes, bool]:
 
 
 class Changes:
-    """A deleted folder is one delta. A change between folder and file is a D and then an A."""
+    """A deleted directory is one delta. A change between directory and file is a D and then an
+    A."""
 
     def __init__(
         self,
@@ -48,9 +49,9 @@ class Changes:
         self.unchanged: dict[bytes, State] = {}
         """The tree's other entries, each with its base: copied up, but as they were."""
         self.covering: set[bytes] = set()
-        """The tree's folders through which nothing of the host's shows."""
+        """The tree's directories through which nothing of the host's shows."""
         self.read_only: dict[bytes, int] = {}
-        """The modes of the tree's folders that their owner may not write to."""
+        """The modes of the tree's directories that their owner may not write to."""
         self.links: dict[int, list[bytes]] = {}
         """The names of each of the tree's files that has several."""
         self.holds_xattrs = state.holds_xattrs(tree)
@@ -114,8 +115,8 @@ class Changes:
         if not kinds:
             self.unchanged[path] = base
 
-    def _find_left_out(self, folder: bytes) -> None:
-        for path in self.bases.children(folder):
+    def _find_left_out(self, directory: bytes) -> None:
+        for path in self.bases.children(directory):
             base = self.bases.records[path]
             if base.kind == UNKNOWN and self.on_host(path).kind == ABSENT:
                 continue

@@ -37,7 +37,7 @@ _KEPT = journal.KEPT[1:]
 def _save_undone(
     last: WorkspaceDir, its: manifest.Manifest, saved: WorkspaceDir, progress: Progress
 ) -> None:
-    """From the folder of the last apply to an empty one."""
+    """From the directory of the last apply to an empty one."""
     progress.begin("copying for the checkpoints")
     with Tree(last, described=its, top=_KEPT) as kept:
         _copy_into(kept, saved.fd, store.TREE, progress)
@@ -66,19 +66,19 @@ def _put_back_undone(saved: WorkspaceDir, draft: WorkspaceDir, progress: Progres
     draft.save(its._replace(entries=entries, size=size, since=since), sync=True)
 
 
-def _copy_into(source: Tree, folder: int, name: bytes, progress: Progress) -> None:
-    os.mkdir(name, 0o700, dir_fd=folder)
-    with DirCache(name, folder) as copy:
+def _copy_into(source: Tree, directory: int, name: bytes, progress: Progress) -> None:
+    os.mkdir(name, 0o700, dir_fd=directory)
+    with DirCache(name, directory) as copy:
         copy_tree(source, paths.ROOT, copy, paths.ROOT, progress.tick)
 
 
-def _link_records(source: WorkspaceDir, folder: int) -> None:
+def _link_records(source: WorkspaceDir, directory: int) -> None:
     for name in filter(source.has, (journal.FILE, retire.BEFORE, pins.BEFORE, pins.AFTER)):
-        os.link(name, name, src_dir_fd=source.fd, dst_dir_fd=folder)
+        os.link(name, name, src_dir_fd=source.fd, dst_dir_fd=directory)
 
 
 def _read_only_copies(steps: journal.Journal, phase: DirCache) -> list[tuple[bytes, int, int]]:
-    """The journal knows these folders by their inodes."""
+    """The journal knows these directories by their inodes."""
     numbers, found = {path: number for number, path in enumerate(steps.retired)}, []
     for path, _, mode in steps.read_only:
         if top := paths.enclosing(path, numbers):
@@ -113,8 +113,8 @@ class Checkpoint(NamedTuple):
 def ids(stored: WorkspaceDir) -> list[str]:
     """Oldest first."""
     try:
-        with DirCache(CHECKPOINTS, stored.fd) as folder:
-            names = folder.names(paths.ROOT)
+        with DirCache(CHECKPOINTS, stored.fd) as directory:
+            names = directory.names(paths.ROOT)
     except FileNotFoundError:
         return []
     return [name.decode() for name in sorted(filter(bytes.isdigit, names), key=int)]
@@ -137,7 +137,7 @@ def listing(stored: WorkspaceDir) -> list[Checkpoint]:
 
 
 class _Part(WorkspaceDir):
-    """A folder in a workspace that has a manifest, a tree and base records of its own."""
+    """A directory in a workspace that has a manifest, a tree and base records of its own."""
 
     def damaged(self, part: str, flaw: str) -> WorkspaceError:
         return WorkspaceError(
@@ -206,7 +206,7 @@ def roll_back(stored: WorkspaceDir, checkpoint: str, progress: Progress, say: Sa
             stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
         with view.explained(f"roll back workspace {stored.id}"):
             _rename(stored, _DRAFT, ROLLBACK)
-            dirfd.sync_folder(stored.fd)
+            dirfd.sync_directory(stored.fd)
         finish_rollback(stored)
         _log(stored, "rollback", checkpoint)
         if stored.has(store.UNDO + b"/" + journal.DETACHED):
@@ -296,7 +296,7 @@ def finish_rollback(stored: WorkspaceDir) -> None:
         stored.save(stored.manifest._replace(**{f: getattr(then, f) for f in kept}), sync=True)
         _clear_draft(stored)
         _rename(stored, ROLLBACK, _DRAFT)
-        dirfd.sync_folder(stored.fd)
+        dirfd.sync_directory(stored.fd)
         _clear_draft(stored)
 
 
@@ -333,8 +333,8 @@ def _drop_oldest(stored: WorkspaceDir, say: Say) -> None:
         _rename(stored, CHECKPOINTS + b"/" + oldest.encode(), _DRAFT)
         _clear_draft(stored)
         say(f"dropped checkpoint {oldest}, the oldest, since {why}")
-    with DirCache(CHECKPOINTS, stored.fd) as folder:
-        names = {name for name in folder.names(paths.ROOT) if name.startswith(_UNDONE)}
+    with DirCache(CHECKPOINTS, stored.fd) as directory:
+        names = {name for name in directory.names(paths.ROOT) if name.startswith(_UNDONE)}
     for name in names and names - {_UNDONE + token for token in _tokens(stored)}:
         _rename(stored, CHECKPOINTS + b"/" + name, _DRAFT)
         _clear_draft(stored)

@@ -47,8 +47,8 @@ def copy_tree(
         tick()
         if stat.S_ISDIR(status.st_mode):
             if new != paths.ROOT:
-                folder, name = target.locate(new)
-                os.mkdir(name, 0o700, dir_fd=folder)
+                directory, name = target.locate(new)
+                os.mkdir(name, 0o700, dir_fd=directory)
             fd = _open(source, old, status)
             try:
                 _copy_xattrs(fd, dirfd.through_proc(target.at(new)))
@@ -69,13 +69,15 @@ def copy_tree(
 
 
 def link(side: DirCache, existing: bytes, new: bytes) -> None:
-    folder, name = side.locate(existing)
-    folder = os.dup(folder)
+    directory, name = side.locate(existing)
+    directory = os.dup(directory)
     try:
-        new_folder, new_name = side.locate(new)
-        os.link(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder, follow_symlinks=False)
+        new_directory, new_name = side.locate(new)
+        os.link(
+            name, new_name, src_dir_fd=directory, dst_dir_fd=new_directory, follow_symlinks=False
+        )
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
 def _open(source: DirCache, path: bytes, status: os.stat_result) -> int:
@@ -90,14 +92,14 @@ def _open(source: DirCache, path: bytes, status: os.stat_result) -> int:
 def _copy_leaf(
     source: DirCache, old: bytes, target: DirCache, new: bytes, status: os.stat_result
 ) -> None:
-    folder, name = target.locate(new)
+    directory, name = target.locate(new)
     if stat.S_ISLNK(status.st_mode):
-        os.symlink(source.readlink(old), name, dir_fd=folder)
+        os.symlink(source.readlink(old), name, dir_fd=directory)
     elif not stat.S_ISREG(status.st_mode):
-        os.mknod(name, stat.S_IFMT(status.st_mode), status.st_rdev, dir_fd=folder)
+        os.mknod(name, stat.S_IFMT(status.st_mode), status.st_rdev, dir_fd=directory)
     else:
         with open(_open(source, old, status), "rb", 0) as original:
-            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=folder)
+            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=directory)
             try:
                 copy_content(original.fileno(), fd, status.st_size)
                 _copy_xattrs(original.fileno(), fd)
@@ -119,17 +121,17 @@ def _copy_xattrs(source: int, target: int | bytes) -> None:
 
 
 def _finish(source: DirCache, target: DirCache, path: bytes, status: os.stat_result) -> None:
-    folder, name = target.locate(path)
+    directory, name = target.locate(path)
     if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
         try:
-            os.chown(name, status.st_uid, status.st_gid, dir_fd=folder, follow_symlinks=False)
+            os.chown(name, status.st_uid, status.st_gid, dir_fd=directory, follow_symlinks=False)
         except PermissionError:
             pass
     times = (status.st_atime_ns, status.st_mtime_ns)
-    os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+    os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):
         mode = source.mode(status) if isinstance(source, Tree) else stat.S_IMODE(status.st_mode)
-        dirfd.chmod_at(folder, name, mode)
+        dirfd.chmod_at(directory, name, mode)
 
 
 def copy_directory_attributes(

@@ -30,7 +30,7 @@ _SYNCFS = "import ctypes, os, sys; os.fork() or ctypes.CDLL(None).syncfs(int(sys
 
 
 def sync_manifest(workspace: WorkspaceDir) -> None:
-    """Without it and the folders above it, files that a guest has synced could not be opened.
+    """Without it and the directories above it, files that a guest has synced could not be opened.
 
     It goes by paths, so any thread may call it, even when the workspace has been closed.
     """
@@ -77,25 +77,26 @@ def _records(top: dirfd.DirCache) -> list[bytes]:
 
 
 def _changed(top: dirfd.DirCache, since: int) -> list[bytes] | None:
-    """Files and then folders, or None if there is too much. Other entries go with their folder."""
+    """Files and then directories, or None if there is too much. Other entries go with their
+    directory."""
     files, pending, size = _records(top), [b"/" + store.TREE], 0
-    changed_folders = pending.copy()
+    changed_directories = pending.copy()
     while pending:
-        folder = pending.pop()
-        fd = top.at(folder)
+        directory = pending.pop()
+        fd = top.at(directory)
         for name in dirfd.names_in(fd):
             status = os.stat(name, dir_fd=fd, follow_symlinks=False)
             is_changed = status.st_ctime_ns >= since
             if stat.S_ISDIR(status.st_mode):
-                pending.append(paths.join(folder, name))
+                pending.append(paths.join(directory, name))
                 if is_changed:
-                    changed_folders.append(pending[-1])
+                    changed_directories.append(pending[-1])
             elif is_changed and stat.S_ISREG(status.st_mode):
-                files.append(paths.join(folder, name))
+                files.append(paths.join(directory, name))
                 size += status.st_blocks * 512
-            if len(files) + len(changed_folders) > MAX_ENTRIES or size > MAX_BYTES:
+            if len(files) + len(changed_directories) > MAX_ENTRIES or size > MAX_BYTES:
                 return None
-    return files + changed_folders[::-1]
+    return files + changed_directories[::-1]
 
 
 def _sync_in_time(top: dirfd.DirCache, changed: list[bytes]) -> bool:
@@ -119,7 +120,7 @@ def _fsync(fd: int) -> None:
     try:
         os.fsync(fd)
     except OSError as error:
-        if error.errno != errno.EINVAL:  # Some file systems cannot sync a folder.
+        if error.errno != errno.EINVAL:  # Some file systems cannot sync a directory.
             raise
 
 

@@ -63,19 +63,20 @@ class ProjectPlaces:
         project: bytes,
         home: bytes,
         env: tuple[bytes, ...] = (),
-        git_folder: bytes | None = None,
+        git_directory: bytes | None = None,
     ) -> None:
-        """`env` is the policy's, which can move an agent's folder.
+        """`env` is the policy's, which can move an agent's directory.
 
-        `git_folder` is the project's, if that lies outside it.
+        `git_directory` is the project's, if that lies outside it.
         """
-        self.project, self.home, self.env, self.git_folder = project, home, env, git_folder
+        self.project, self.home, self.env, self.git_directory = project, home, env, git_directory
         self.holds_home = paths.within(home, project)
         self._caches = {b"/var/cache", *(paths.join(home, name) for name in _CACHES_IN_HOME)}
         self._roots = _SCRATCH_PLACES | {project, home}
 
     def in_project(self, path: bytes) -> bool:
-        """Home's dot files, dot folders and caches are its tools', even if the run began there."""
+        """Home's dot files, dot directories and caches are its tools', even if the run began
+        there."""
         if self.project == NO_PROJECT or not paths.within(path, self.project):
             return False
         if not self.holds_home:
@@ -88,11 +89,11 @@ class ProjectPlaces:
 
     def is_own(self, path: bytes) -> bool:
         """Whether a plain `apply` takes it: it is in the project or in its repository."""
-        return self.in_project(path) or self._in_git_folder(path)
+        return self.in_project(path) or self._in_git_directory(path)
 
     def repository(self, path: bytes) -> bytes | None:
-        """The git folder that `path` is applied with."""
-        return self.git_folder if self._in_git_folder(path) else repository(path)
+        """The git directory that `path` is applied with."""
+        return self.git_directory if self._in_git_directory(path) else repository(path)
 
     def group(self, path: bytes) -> str:
         if self._is_scratch(path):
@@ -112,9 +113,9 @@ class ProjectPlaces:
         return text.show(path)
 
     def bulky_root(self, path: bytes) -> bytes | None:
-        """The folder of dependencies or cached files that `path` lies within.
+        """The directory of dependencies or cached files that `path` lies within.
 
-        Only what follows the project or home counts, since either may lie in such a folder.
+        Only what follows the project or home counts, since either may lie in such a directory.
         """
         walked = paths.enclosing(path, self._roots) or paths.ROOT
         for name in paths.relative(path, walked).split(b"/"):
@@ -132,15 +133,15 @@ class ProjectPlaces:
     def _is_dotted(self, path: bytes) -> bool:
         return paths.within(path, self.home) and paths.relative(path, self.home).startswith(b".")
 
-    def _in_git_folder(self, path: bytes) -> bool:
-        return self.git_folder is not None and paths.within(path, self.git_folder)
+    def _in_git_directory(self, path: bytes) -> bool:
+        return self.git_directory is not None and paths.within(path, self.git_directory)
 
     def _is_scratch(self, path: bytes) -> bool:
         if self.is_own(path):
             return False
         root = paths.enclosing(path, self._roots)
         if root in _SCRATCH_PLACES and root != self.home:
-            # What happens to a folder above the project or home happens to them too.
+            # What happens to a directory above the project or home happens to them too.
             return not (paths.within(self.project, path) or paths.within(self.home, path))
         return self.is_history(path)
 
@@ -158,11 +159,11 @@ def places_for(manifest: Manifest) -> ProjectPlaces:
 
 
 def places_around(project: bytes, home: bytes, env: tuple[bytes, ...] = ()) -> ProjectPlaces:
-    return ProjectPlaces(project, home, env, _git_folder(project, home))
+    return ProjectPlaces(project, home, env, _git_directory(project, home))
 
 
 def _shared_with_working_directory(claimed: bytes, home: bytes) -> bytes:
-    """An archive can name any folder, so it gets no more than a run that started here would."""
+    """An archive can name any directory, so it gets no more than a run that started here would."""
     try:
         here = projects.find(os.getcwdb(), home)
     except OSError:
@@ -174,12 +175,12 @@ def _shared_with_working_directory(claimed: bytes, home: bytes) -> bytes:
     return here if paths.within(here, claimed) else NO_PROJECT
 
 
-def _git_folder(project: bytes, home: bytes) -> bytes | None:
+def _git_directory(project: bytes, home: bytes) -> bytes | None:
     """That of a linked work tree or a submodule. The other work trees are other people's work."""
     for found in projects.repository(project, home):
-        for folder in (paths.join(found, b".git"), found):
-            if os.path.isfile(folder + b"/HEAD") and os.path.isdir(folder + b"/objects"):
-                return folder
-            if os.path.lexists(folder):
+        for directory in (paths.join(found, b".git"), found):
+            if os.path.isfile(directory + b"/HEAD") and os.path.isdir(directory + b"/objects"):
+                return directory
+            if os.path.lexists(directory):
                 break
     return None

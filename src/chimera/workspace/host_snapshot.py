@@ -6,8 +6,9 @@ Proof of what the host looked like when a run began.
 
 An engine that cannot see a copy-up records the base later, from the host. That is sound only
 for an entry that has not changed since the run began, which its ctime shows. A ctime cannot
-show that a name was absent, or that a folder above was not swapped for another, once anything
-else in that folder has changed. For that, the project's folders are listed while the run starts.
+show that a name was absent, or that a directory above was not swapped for another, once anything
+else in that directory has changed. For that, the project's directories are listed while the run
+starts.
 """
 
 from __future__ import annotations
@@ -40,14 +41,14 @@ _SQLITE_PAGE = 512
 
 
 def read_originals(witness: HostSnapshot, manifest: Manifest) -> Iterator[None]:
-    """Fill `witness.originals` from the folders that it has listed. Yields after each file."""
+    """Fill `witness.originals` from the directories that it has listed. Yields after each file."""
     room, queue = MAX_TOTAL_SIZE, [manifest.project]
     hidden, visibility = frozenset(manifest.hidden), manifest.visibility
     with dirfd.DirCache(paths.ROOT) as host:
-        for folder in queue:
+        for directory in queue:
             in_use = _open_in_this_process()
-            for name in witness.names(folder) or ():
-                path = paths.join(folder, name)
+            for name in witness.names(directory) or ():
+                path = paths.join(directory, name)
                 if name == b".git" or name in GENERATED:
                     continue
                 if path in hidden or not visibility.shows(path):
@@ -72,9 +73,9 @@ def read_originals(witness: HostSnapshot, manifest: Manifest) -> Iterator[None]:
 
 
 def _read_original(host: dirfd.DirCache, path: bytes, status: os.stat_result) -> Original:
-    folder, name = host.locate(path)
+    directory, name = host.locate(path)
     keeps_atime = os.O_NOATIME if status.st_uid == os.geteuid() else 0
-    fd = os.open(name, dirfd.READ | keeps_atime, dir_fd=folder)
+    fd = os.open(name, dirfd.READ | keeps_atime, dir_fd=directory)
     try:
         content, xattrs = os.pread(fd, status.st_size + 1, 0), user_xattrs(fd)
         after = os.fstat(fd)
@@ -103,22 +104,22 @@ def _open_in_this_process() -> set[tuple[int, ...]]:
 FILE = b"witness.jsonl"
 
 # Past this the survey stops. What it has not reached is proven by ctimes alone.
-_MOST_BYTES = 4 << 20
-_FOLDER_COST = 300
+_MAX_BYTES = 4 << 20
+_DIRECTORY_COST = 300
 
 
-def pass_tick(folder: int, began: int) -> None:
+def pass_tick(directory: int, began: int) -> None:
     """Wait until any change to a file gets a ctime later than `began`.
 
     File times come from a clock that lags by up to a tick. Since Linux 6.13 a change right
     after a stat pulls that clock forward, so this does not sleep there.
     """
     for attempt in range(100):
-        if os.fstat(folder).st_ctime_ns > began:
+        if os.fstat(directory).st_ctime_ns > began:
             return
         if attempt > 1:
             time.sleep(0.0005)
-        os.utime(folder)
+        os.utime(directory)
 
 
 def git_directory(project: bytes) -> bytes:
@@ -162,17 +163,17 @@ class HostSnapshot:
         return status.st_dev in self._fine
 
     def anchor(self, places: list[bytes]) -> None:
-        """Note which folders these are, and those above them. Call before the guest starts."""
+        """Note which directories these are, and those above them. Call before the guest starts."""
         for place in places:
-            for folder in (place, *paths.ancestors(place)):
-                if folder in self._seen:
+            for directory in (place, *paths.ancestors(place)):
+                if directory in self._seen:
                     break
                 try:
-                    status = os.lstat(folder)
+                    status = os.lstat(directory)
                 except OSError:
                     continue
                 self._keeps_fractions(status)
-                self._seen[folder] = (status.st_dev, status.st_ino, status.st_mode)
+                self._seen[directory] = (status.st_dev, status.st_ino, status.st_mode)
 
     def survey(self, project: bytes, others: list[bytes]) -> Iterator[None]:
         """List the project and the top of the other anchors. Yields often, so others can run."""
@@ -183,34 +184,34 @@ class HostSnapshot:
             except OSError:
                 pass
             queue = [(project, True), *((other, False) for other in others if other != project)]
-            room = _MOST_BYTES
-            for folder, descend in queue:
+            room = _MAX_BYTES
+            for directory, descend in queue:
                 inner: list[bytes] = []
                 try:
-                    yield from self._list(top, folder, inner)
+                    yield from self._list(top, directory, inner)
                 except OSError:
                     continue
                 inner = inner if descend else []
-                room -= len(self._names.get(folder, b"")) + _FOLDER_COST * len(inner)
+                room -= len(self._names.get(directory, b"")) + _DIRECTORY_COST * len(inner)
                 if room < 0:
                     return
-                queue += [(paths.join(folder, name), True) for name in inner]
+                queue += [(paths.join(directory, name), True) for name in inner]
                 yield
 
-    def _list(self, top: dirfd.DirCache, folder: bytes, inner: list[bytes]) -> Iterator[None]:
-        fd = top.open(folder)
+    def _list(self, top: dirfd.DirCache, directory: bytes, inner: list[bytes]) -> Iterator[None]:
+        fd = top.open(directory)
         try:
             status = os.fstat(fd)
-            if folder in self._seen:
-                if not self._is_seen(folder, status):
+            if directory in self._seen:
+                if not self._is_seen(directory, status):
                     return
             else:
-                above = os.fstat(top.at(paths.parent(folder)))
+                above = os.fstat(top.at(paths.parent(directory)))
                 settled = self.is_old(status) or self.is_old(above)
-                if not (settled and self._is_seen(paths.parent(folder), above)):
+                if not (settled and self._is_seen(paths.parent(directory), above)):
                     return
                 mode = status.st_mode if self.is_old(status) else 0
-                self._seen[folder] = (status.st_dev, status.st_ino, mode)
+                self._seen[directory] = (status.st_dev, status.st_ino, mode)
             names = bytearray(b"/")
             with os.scandir(fd) as entries:
                 for count, entry in enumerate(entries, 1):
@@ -218,37 +219,37 @@ class HostSnapshot:
                     names += name + b"/"
                     if entry.is_dir(follow_symlinks=False):
                         inner.append(name)
-                    if len(names) > _MOST_BYTES:
+                    if len(names) > _MAX_BYTES:
                         return
                     if count % 256 == 0:
                         yield
             if self.is_old(os.fstat(fd)):
-                self._names[folder] = bytes(names)
+                self._names[directory] = bytes(names)
         finally:
             os.close(fd)
 
-    def _is_seen(self, folder: bytes, status: os.stat_result) -> bool:
-        return self._seen.get(folder, (0, 0))[:2] == (status.st_dev, status.st_ino)
+    def _is_seen(self, directory: bytes, status: os.stat_result) -> bool:
+        return self._seen.get(directory, (0, 0))[:2] == (status.st_dev, status.st_ino)
 
-    def mode(self, folder: bytes) -> int | None:
-        seen = self._seen.get(folder)
+    def mode(self, directory: bytes) -> int | None:
+        seen = self._seen.get(directory)
         return stat.S_IMODE(seen[2]) if seen and seen[2] else None
 
-    def names(self, folder: bytes) -> list[bytes] | None:
-        names = self._names.get(folder)
+    def names(self, directory: bytes) -> list[bytes] | None:
+        names = self._names.get(directory)
         return None if names is None else names.split(b"/")[1:-1]
 
-    def is_same_folder(self, top: dirfd.DirCache, folder: bytes) -> bool:
-        """Whether the folder that is at this path now was there when the run began."""
-        status = top.stat(folder)
+    def is_same_directory(self, top: dirfd.DirCache, directory: bytes) -> bool:
+        """Whether the directory that is at this path now was there when the run began."""
+        status = top.stat(directory)
         while status and stat.S_ISDIR(status.st_mode):
-            if folder in self._seen:
-                return self._is_seen(folder, status)
-            if folder == paths.ROOT:
+            if directory in self._seen:
+                return self._is_seen(directory, status)
+            if directory == paths.ROOT:
                 return True
-            folder = paths.parent(folder)
-            above = top.stat(folder)
-            # A rename stamps the folder that moved as well as the one that it moved into.
+            directory = paths.parent(directory)
+            above = top.stat(directory)
+            # A rename stamps the directory that moved as well as the one that it moved into.
             if not (above and (self.is_old(status) or self.is_old(above))):
                 return False
             status = above
@@ -260,7 +261,7 @@ class HostSnapshot:
             if path in self._names:
                 return b"/" + name + b"/" not in self._names[path]
             status = top.stat(path)
-            if status and stat.S_ISDIR(status.st_mode) and self.is_same_folder(top, path):
+            if status and stat.S_ISDIR(status.st_mode) and self.is_same_directory(top, path):
                 return absent_now and self.is_old(status)
             absent_now = status is None
         return False
@@ -274,8 +275,8 @@ class HostSnapshot:
         with open(os.open(FILE, flags, 0o600, dir_fd=workspace), "wb") as file:
             if not self._is_saved:
                 file.write(b"%d\n" % self.began)
-            for folder, seen in list(self._seen.items()):
-                line = jsontext.dumps([folder, *seen, self._names.get(folder)])
+            for directory, seen in list(self._seen.items()):
+                line = jsontext.dumps([directory, *seen, self._names.get(directory)])
                 file.write(line.encode() + b"\n")
                 yield
         self._is_saved = True

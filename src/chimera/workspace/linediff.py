@@ -12,7 +12,7 @@ from difflib import SequenceMatcher
 from typing import NamedTuple
 
 # A stretch with no unique line and more pairs of lines than this counts as one replacement.
-_MOST_PAIRS = 250_000
+_MAX_PAIRS = 250_000
 
 
 class Edit(NamedTuple):
@@ -65,7 +65,7 @@ def edits(old: list[bytes], new: list[bytes]) -> list[Edit]:
             i, j = i + 1, j + 1
         while i < end_i and j < end_j and old[end_i - 1] == new[end_j - 1]:
             end_i, end_j = end_i - 1, end_j - 1
-        if 1 < (end_i - i) * (end_j - j) <= _MOST_PAIRS:
+        if 1 < (end_i - i) * (end_j - j) <= _MAX_PAIRS:
             matcher = SequenceMatcher(None, old[i:end_i], new[j:end_j])
             found += [
                 Edit(i + a, i + b, j + c, j + d)

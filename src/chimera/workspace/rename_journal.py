@@ -1,6 +1,6 @@
-"""The journal of a folder that is being moved into the tree, and its recovery.
+"""The journal of a directory that is being moved into the tree, and its recovery.
 
-To rename a host folder, its contents are first moved into a new folder beside it, which then
+To rename a host directory, its contents are first moved into a new directory beside it, which then
 takes its name. If that is interrupted, the contents are put back before anyone reads the tree.
 A host file that is renamed over another has both names for a moment, and then loses the old one.
 An entry on its way from one overlay to another has a spare name for a moment.
@@ -25,10 +25,10 @@ _DRAFT = b"whiteout.new"
 _SPARE = b".chimera-"
 
 
-def begin(stored: WorkspaceDir, folder: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
-    """`modes` has the true mode of each folder that is opened up for the move."""
+def begin(stored: WorkspaceDir, directory: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
+    """`modes` has the true mode of each directory that is opened up for the move."""
     entry = {
-        "folder": folder,
+        "folder": directory,
         "spare": spare,
         "modes": {text.decode(path): mode for path, mode in modes.items()},
     }
@@ -56,7 +56,7 @@ class SpareJournal:
         self._fd = os.open(SPARES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stored.fd)
 
     def begin(self, origin: bytes, spares: list[bytes]) -> None:
-        """A folder would go back to `origin`. A file's spare is a second name, and just goes."""
+        """A directory would go back to `origin`. A file's spare is a second name, and just goes."""
         os.pwrite(self._fd, b"\0".join((origin, *spares)) + b"\0\0", 0)
 
     def close(self) -> None:
@@ -67,10 +67,10 @@ class SpareJournal:
 def _recover_spares(stored: WorkspaceDir, tree: Tree) -> None:
     origin, *spares = host.read(SPARES, stored.fd).partition(b"\0\0")[0].split(b"\0")
     for spare in filter(paths.is_normal, spares):
-        folder, name = paths.split(spare)
+        directory, name = paths.split(spare)
         status = tree.stat(spare) if name.startswith(_SPARE) else None
         if status and not is_directory(status):
-            os.unlink(name, dir_fd=tree.writable(folder))
+            os.unlink(name, dir_fd=tree.writable(directory))
         elif status and paths.is_normal(origin) and is_directory(tree.stat(paths.parent(origin))):
             there, (home, old_name) = tree.stat(origin), paths.split(origin)
             if there and is_whiteout(there):
@@ -78,7 +78,7 @@ def _recover_spares(stored: WorkspaceDir, tree: Tree) -> None:
             elif there:
                 old_name = displaced(old_name)
             tree.set_opaque(spare, True)
-            above = os.dup(tree.writable(folder))
+            above = os.dup(tree.writable(directory))
             try:
                 os.rename(name, old_name, src_dir_fd=above, dst_dir_fd=tree.writable(home))
             finally:
@@ -121,25 +121,27 @@ def recover(stored: WorkspaceDir, tree: Tree) -> None:
 def _drop_old_name(stored: WorkspaceDir, tree: Tree, file: bytes, twin: bytes) -> None:
     old, new = tree.stat(file), tree.stat(twin)
     if old and new and not is_whiteout(old) and old.st_ino == new.st_ino:
-        folder, name = paths.split(file)
+        directory, name = paths.split(file)
         dirfd.remove_tree(stored.fd, _DRAFT)
-        tree.expect_whiteouts(folder)
+        tree.expect_whiteouts(directory)
         tree.make_whiteout(stored.fd, _DRAFT)
-        os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
+        os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(directory))
 
 
-def _put_back(tree: Tree, spare: bytes, folder: bytes) -> None:
-    pending = [(spare, folder)]
+def _put_back(tree: Tree, spare: bytes, directory: bytes) -> None:
+    pending = [(spare, directory)]
     while pending:
         source, target = pending.pop()
         for name in tree.names(source):
             moved, home = paths.join(source, name), paths.join(target, name)
-            moves_folder, there = is_directory(tree.stat(moved)), tree.stat(home)
-            if moves_folder and is_directory(there):
+            moves_directory, there = is_directory(tree.stat(moved)), tree.stat(home)
+            if moves_directory and is_directory(there):
                 pending.append((moved, home))
             else:
                 new_name = displaced(name) if there and not is_whiteout(there) else name
-                if moves_folder and there and new_name == name:  # It had been emptied and removed.
+                if (
+                    moves_directory and there and new_name == name
+                ):  # It had been emptied and removed.
                     tree.set_opaque(moved, True)
                     dirfd.remove_tree(tree.writable(target), name)
                 above = os.dup(tree.writable(source))

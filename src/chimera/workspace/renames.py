@@ -1,6 +1,6 @@
-"""Moves a folder entry by entry, where it cannot be renamed.
+"""Moves a directory entry by entry, where it cannot be renamed.
 
-On a container's overlay root, a folder from the image gives EXDEV, though each file in it moves.
+On a container's overlay root, a directory from the image gives EXDEV, though each file in it moves.
 Nothing is copied or deleted here, so a move that was cut short can be made again, either way.
 
 The renames that an apply is made of, also on file systems that lack the atomic ones.
@@ -49,9 +49,9 @@ def _open_up(host: DirCache, path: bytes, mode: int, notes: bytes | None) -> Non
     if mode & 0o700 == 0o700:
         return
     if notes:
-        folder, name = host.locate(notes)
+        directory, name = host.locate(notes)
         fd = os.open(
-            name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=folder
+            name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory
         )
         try:
             dirfd.write_all(fd, b"%o %s\0" % (mode, path))
@@ -61,7 +61,7 @@ def _open_up(host: DirCache, path: bytes, mode: int, notes: bytes | None) -> Non
 
 
 def _move_entries(host: DirCache, top: bytes, into: bytes, notes: bytes | None) -> None:
-    """`notes` gets the mode of each folder that is opened up. Without, this is the way back."""
+    """`notes` gets the mode of each directory that is opened up. Without, this is the way back."""
     pending: list[tuple[bytes, bytes, os.stat_result | None, bool]] = [(top, into, None, False)]
     while pending:
         source, target, status, is_new = pending.pop()
@@ -70,8 +70,8 @@ def _move_entries(host: DirCache, top: bytes, into: bytes, notes: bytes | None) 
             _open_up(host, source, stat.S_IMODE(status.st_mode), notes)
             is_new = not host.stat(target)
             if is_new:
-                folder, name = host.locate(target)
-                os.mkdir(name, 0o700, dir_fd=folder)
+                directory, name = host.locate(target)
+                os.mkdir(name, 0o700, dir_fd=directory)
         inner = _move_files(host, source, target)
         if inner:
             pending.append((source, target, status, is_new))
@@ -79,14 +79,14 @@ def _move_entries(host: DirCache, top: bytes, into: bytes, notes: bytes | None) 
             continue
         if is_new:
             copying.copy_directory_attributes(host, source, target, status)
-        folder, name = host.locate(source)
-        os.rmdir(name, dir_fd=folder)
+        directory, name = host.locate(source)
+        os.rmdir(name, dir_fd=directory)
         host.forget(source)
     host.forget(into)
 
 
 def _move_files(host: DirCache, source: bytes, target: bytes) -> list[bytes]:
-    """Returns the names of the folders, which stay."""
+    """Returns the names of the directories, which stay."""
     inner = []
     above = os.dup(host.at(source))
     try:
@@ -107,17 +107,17 @@ _DRAIN = b".drain"
 
 
 def put(host: DirCache, source: bytes, target: bytes) -> None:
-    """Rename within one folder. Raises FileExistsError rather than replace anything."""
-    folder, old = host.locate(source)
+    """Rename within one directory. Raises FileExistsError rather than replace anything."""
+    directory, old = host.locate(source)
     new = paths.split(target)[1]
     try:
-        calls.renameat2(folder, old, folder, new, abi.RENAME_NOREPLACE)
+        calls.renameat2(directory, old, directory, new, abi.RENAME_NOREPLACE)
     except OSError as error:
         if error.errno != errno.EINVAL:
             raise
         if host.stat(target):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target) from None
-        os.rename(old, new, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(old, new, src_dir_fd=directory, dst_dir_fd=directory)
 
 
 def set_aside(host: DirCache, target: bytes, spare: bytes, suffix: bytes = b"") -> None:
@@ -133,18 +133,18 @@ def set_aside(host: DirCache, target: bytes, spare: bytes, suffix: bytes = b"") 
 
 
 def exchange(host: DirCache, spare: bytes, target: bytes) -> None:
-    folder, name = host.locate(spare)
+    directory, name = host.locate(spare)
     other = paths.split(target)[1]
     try:
-        calls.renameat2(folder, name, folder, other, abi.RENAME_EXCHANGE)
+        calls.renameat2(directory, name, directory, other, abi.RENAME_EXCHANGE)
         return
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.EXDEV):
             raise
     # NFS and some FUSE file systems: with a second link the target is at least never missing.
-    both = {"src_dir_fd": folder, "dst_dir_fd": folder}
+    both = {"src_dir_fd": directory, "dst_dir_fd": directory}
     try:
-        if stat.S_ISDIR(os.lstat(name, dir_fd=folder).st_mode):
+        if stat.S_ISDIR(os.lstat(name, dir_fd=directory).st_mode):
             raise IsADirectoryError
         os.link(other, name + _SIDE, **both, follow_symlinks=False)
     except OSError:
@@ -183,18 +183,18 @@ def discard(side: DirCache, path: bytes) -> None:
 
 def move(source: DirCache, old: bytes, target: DirCache, new: bytes) -> bool:
     """Move an entry. Across file systems it is copied, the original stays, and this is False."""
-    folder, name = source.locate(old)
-    new_folder, new_name = target.locate(new)
+    directory, name = source.locate(old)
+    new_directory, new_name = target.locate(new)
     try:
         try:
-            os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
-        except PermissionError:  # To get a new parent, a folder must itself be writable.
-            mode = os.lstat(name, dir_fd=folder).st_mode
+            os.rename(name, new_name, src_dir_fd=directory, dst_dir_fd=new_directory)
+        except PermissionError:  # To get a new parent, a directory must itself be writable.
+            mode = os.lstat(name, dir_fd=directory).st_mode
             if not stat.S_ISDIR(mode) or mode & 0o200:
                 raise
-            dirfd.chmod_at(folder, name, stat.S_IMODE(mode) | 0o200)
-            os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
-            dirfd.chmod_at(new_folder, new_name, stat.S_IMODE(mode))
+            dirfd.chmod_at(directory, name, stat.S_IMODE(mode) | 0o200)
+            os.rename(name, new_name, src_dir_fd=directory, dst_dir_fd=new_directory)
+            dirfd.chmod_at(new_directory, new_name, stat.S_IMODE(mode))
         return True
     except OSError as error:
         if error.errno != errno.EXDEV:

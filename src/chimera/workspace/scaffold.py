@@ -1,4 +1,4 @@
-"""Folders that the engine puts in the tree before the guest starts, and takes out again."""
+"""Directories that the engine puts in the tree before the guest starts, and takes out again."""
 
 from __future__ import annotations
 
@@ -23,10 +23,10 @@ class Scaffold:
     def put_up(
         self, tree: Tree, wanted: list[bytes], lower: Callable[[bytes], bytes] = bytes
     ) -> None:
-        """Give the tree these folders and those above them, each like the host's."""
-        needed = {folder for path in wanted for folder in (path, *paths.ancestors(path))}
+        """Give the tree these directories and those above them, each like the host's."""
+        needed = {directory for path in wanted for directory in (path, *paths.ancestors(path))}
         resumed = bool(tree.names(paths.ROOT))
-        # A pin lacks the folders that the host has made since.
+        # A pin lacks the directories that the host has made since.
         models = {path: lower(path) for path in needed}
         models.update({p: p for p, at in models.items() if at != p and not os.path.isdir(at)})
         made = [
@@ -80,7 +80,7 @@ def _imitate(fd: int, path: bytes, status: os.stat_result) -> tuple[int, dict[st
                 os.setxattr(fd, name, value)
                 copied.update({name: value} if is_users else {})
     except OSError:
-        pass  # A folder that cannot be read still serves as a way to what lies below it.
+        pass  # A directory that cannot be read still serves as a way to what lies below it.
     os.chmod(fd, permissions.effective_mode(path, status))
     os.utime(fd, ns=(status.st_atime_ns, status.st_mtime_ns))
     return stat.S_IMODE(os.fstat(fd).st_mode), copied

@@ -42,7 +42,7 @@ class State(NamedTuple):
     copy: int = -1
     """In a base: where a copy of the content starts in the workspace's file of copies."""
     rest: str = ""
-    """In the base of a folder that was listed: what its unrecorded names were."""
+    """In the base of a directory that was listed: what its unrecorded names were."""
 
 
 NOTHING = State(ABSENT)
@@ -169,7 +169,7 @@ def same(one: State, other: State) -> bool:
 
 
 def is_still(host: DirCache, path: bytes, now: State, then: State, known_as: bytes = b"") -> bool:
-    """Whether the host's entry, which is no folder, is as it was. A mere touch changes nothing.
+    """Whether the host's entry, which is no directory, is as it was. A mere touch changes nothing.
 
     Times count only where there is no digest, since a write through a mapping may move none.
     """
@@ -201,7 +201,7 @@ def equal_files(one: DirCache, other: DirCache, path: bytes) -> bool:
 def allows(side: DirCache, path: bytes, access: int) -> bool:
     """`os.access`, for a path of any length."""
     try:
-        folder, name = side.locate(path)
+        directory, name = side.locate(path)
     except (PermissionError, *MISSING):
         return False
-    return os.access(name, access, dir_fd=folder, follow_symlinks=False)
+    return os.access(name, access, dir_fd=directory, follow_symlinks=False)

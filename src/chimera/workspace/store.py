@@ -1,4 +1,4 @@
-"""The state folder: making, finding, locking and removing workspaces.
+"""The state directory: making, finding, locking and removing workspaces.
 
 Starting a run lists nothing here, so it takes no longer with many workspaces than with none.
 """
@@ -45,11 +45,11 @@ STAGING, SWAPPING, CLOSING, UNDOING = PHASES = (
     b"apply.closing",
     b"apply.undoing",
 )
-"""The names that the folder of an unfinished apply or undo goes through."""
+"""The names that the directory of an unfinished apply or undo goes through."""
 
 _DISCARDED = b".discarded"
 _UNSEEN = b".unseen"
-_ELSEWHERE = "set CHIMERA_HOME to a folder of your own"
+_ELSEWHERE = "set CHIMERA_HOME to a directory of your own"
 
 
 class MissingWorkspaceError(WorkspaceError):
@@ -65,7 +65,7 @@ def location() -> bytes:
 
 
 def control_address(workspace: int) -> bytes:
-    """By the folder's descriptor, since a socket's address has room for only 107 bytes."""
+    """By the directory's descriptor, since a socket's address has room for only 107 bytes."""
     return b"/proc/self/fd/%d/%s" % (workspace, CONTROL)
 
 
@@ -76,16 +76,16 @@ class Store:
         self.names = self.path + b"/names"
         self.trash = self.path + b"/trash"
         self.stage = self.path + b"/stage"
-        """An empty folder on which a sandbox may mount things, in its own namespace."""
+        """An empty directory on which a sandbox may mount things, in its own namespace."""
 
     def prepare(self) -> None:
-        """Make the folder if need be, and see that it is this user's alone."""
+        """Make the directory if need be, and see that it is this user's alone."""
         try:
             if not os.path.isdir(self.stage):
                 os.makedirs(self.path, 0o700, exist_ok=True)
                 self._check_dedicated()
-                for folder in (self.workspaces, self.names, self.stage):
-                    os.makedirs(folder, 0o700, exist_ok=True)
+                for directory in (self.workspaces, self.names, self.stage):
+                    os.makedirs(directory, 0o700, exist_ok=True)
             status = os.stat(self.path)
             self._check_owner(status)
             if status.st_mode & 0o077:
@@ -96,28 +96,28 @@ class Store:
     def _check_owner(self, status: os.stat_result) -> None:
         if status.st_uid != os.geteuid():
             raise WorkspaceError(
-                f"the state folder {text.show(self.path)} belongs to another user; {_ELSEWHERE}"
+                f"the state directory {text.show(self.path)} belongs to another user; {_ELSEWHERE}"
             )
 
     def _check_dedicated(self) -> None:
-        """The folder is about to be closed to others and hidden from guests."""
+        """The directory is about to be closed to others and hidden from guests."""
         self._check_owner(os.stat(self.path))
         if host.home() == self.path or self.path == b"/":
             raise WorkspaceError(
-                f"{text.show(self.path)} cannot be the state folder, which guests never see; "
-                "set CHIMERA_HOME to a folder for Chimera alone"
+                f"{text.show(self.path)} cannot be the state directory, which guests never see; "
+                "set CHIMERA_HOME to a directory for Chimera alone"
             )
 
     def _unwritable(self, error: OSError) -> WorkspaceError:
-        doing = f"write to the state folder {text.show(self.path)}"
-        way_out = f"make it writable, or {_ELSEWHERE}"
-        return WorkspaceError(errors.explain(OSError(error.errno, error.strerror), doing, way_out))
+        doing = f"write to the state directory {text.show(self.path)}"
+        hint = f"make it writable, or {_ELSEWHERE}"
+        return WorkspaceError(errors.explain(OSError(error.errno, error.strerror), doing, hint))
 
-    def refuse_read_only(self, folder: bytes | None = None) -> None:
-        """`folder` is the part that is about to change, by default the list of workspaces."""
-        folder = folder or self.workspaces
-        if not os.access(folder, os.W_OK):
-            number = errno.EROFS if os.statvfs(folder).f_flag & os.ST_RDONLY else errno.EACCES
+    def refuse_read_only(self, directory: bytes | None = None) -> None:
+        """`directory` is the part that is about to change, by default the list of workspaces."""
+        directory = directory or self.workspaces
+        if not os.access(directory, os.W_OK):
+            number = errno.EROFS if os.statvfs(directory).f_flag & os.ST_RDONLY else errno.EACCES
             raise self._unwritable(OSError(number, os.strerror(number)))
 
     def create(self, first: Manifest | None = None) -> WorkspaceDir:
@@ -155,7 +155,7 @@ class Store:
             self._sweep_unseen()
             with _DirectoryLock(
                 self.workspaces
-            ):  # No sweep may come between the folder and its lock.
+            ):  # No sweep may come between the directory and its lock.
                 workspace_id = os.urandom(4).hex()
                 while os.path.lexists(self.path_of(workspace_id)):
                     workspace_id = os.urandom(4).hex()
@@ -197,7 +197,7 @@ class Store:
             return []
         except OSError as error:
             raise WorkspaceError(
-                errors.explain(error, "read the state folder", _ELSEWHERE)
+                errors.explain(error, "read the state directory", _ELSEWHERE)
             ) from None
 
     def ids(self) -> list[str]:
@@ -242,13 +242,14 @@ class Store:
                 return WorkspaceDir(self, found[0])
             except FileNotFoundError:
                 pass
-        way_out = "`chimera workspace list` shows them"
+        hint = "`chimera workspace list` shows them"
         if os.path.isdir(self.trash):
-            way_out += ", and `chimera workspace restore` those in the trash"
-        raise MissingWorkspaceError(f"there is no workspace {text.quote(reference)}; {way_out}")
+            hint += ", and `chimera workspace restore` those in the trash"
+        raise MissingWorkspaceError(f"there is no workspace {text.quote(reference)}; {hint}")
 
     def delete(self, path: bytes, workspace_id: str) -> None:
-        """Remove a workspace's folder. It vanishes at once, and `sweep` finishes after a crash."""
+        """Remove a workspace's directory. It vanishes at once, and `sweep` finishes after a
+        crash."""
         discarded = self.path_of(workspace_id) + _DISCARDED
         try:
             os.rename(path, discarded)
@@ -282,10 +283,10 @@ def _remove(path: bytes) -> None:
 
 
 class _DirectoryLock:
-    """Lets one process at a time check a folder's entries and then change them."""
+    """Lets one process at a time check a directory's entries and then change them."""
 
-    def __init__(self, folder: bytes) -> None:
-        self._fd = os.open(folder, dirfd.LIST)
+    def __init__(self, directory: bytes) -> None:
+        self._fd = os.open(directory, dirfd.LIST)
 
     def __enter__(self) -> None:
         fcntl.flock(self._fd, fcntl.LOCK_EX)
@@ -296,12 +297,12 @@ class _DirectoryLock:
 
 
 class WorkspaceDir:
-    """One workspace's folder, held open. Whoever changes it holds its lock."""
+    """One workspace's directory, held open. Whoever changes it holds its lock."""
 
     def __init__(
         self, store: Store, workspace_id: str, part: bytes = b"", *, unseen: bool = False
     ) -> None:
-        """`part` is a folder in it that is laid out like a workspace."""
+        """`part` is a directory in it that is laid out like a workspace."""
         self.store = store
         self.id = workspace_id
         self._suffix = _UNSEEN if unseen else b""
@@ -424,7 +425,7 @@ class WorkspaceDir:
             os.unlink(self.store.names + b"/" + name.encode())
 
     def release_name(self) -> None:
-        """Once its folder has moved away, which has made the name free already."""
+        """Once its directory has moved away, which has made the name free already."""
         if name := self._manifest and self._manifest.name:
             try:
                 with _DirectoryLock(self.store.names):

@@ -72,8 +72,8 @@ def write(tree: Tree, path: bytes, content: bytes, like: os.stat_result, mode: i
         os.utime(fd, ns=(like.st_atime_ns, like.st_mtime_ns))
     finally:
         os.close(fd)
-    folder, name = paths.split(path)
-    os.rename(_DRAFT, name, src_dir_fd=tree.workspace, dst_dir_fd=tree.writable(folder))
+    directory, name = paths.split(path)
+    os.rename(_DRAFT, name, src_dir_fd=tree.workspace, dst_dir_fd=tree.writable(directory))
 
 
 def read(side: dirfd.DirCache, path: bytes) -> tuple[bytes, os.stat_result] | None:

@@ -1,7 +1,7 @@
 """Removed workspaces that held unapplied work. Each can be restored for seven days.
 
-An entry is the workspace's own folder, renamed to `trash/ID.TIME`. So going in and coming out are
-each one rename, and the folder's lock still says who may change it.
+An entry is the workspace's own directory, renamed to `trash/ID.TIME`. So going in and coming out
+are each one rename, and the directory's lock still says who may change it.
 """
 
 from __future__ import annotations

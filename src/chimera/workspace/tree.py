@@ -2,11 +2,11 @@
 
 This is the one module that knows how deletions are spelled. A deleted path is a *whiteout*: in
 overlayfs's spelling a character device 0:0, and in the portable one a symlink to a target that
-the manifest names. Both are always read, and `stat` shows both as the device. A folder that
+the manifest names. Both are always read, and `stat` shows both as the device. A directory that
 replaces the host's instead of merging with it is *opaque*: it carries `user.overlay.opaque`.
 The portable spelling has no such mark, and a whiteout for each deleted name instead.
 
-A guest can close a file or folder even to its owner. To read it all the same, the tree *lends*
+A guest can close a file or directory even to its owner. To read it all the same, the tree *lends*
 itself the missing permission, notes that in a journal first, and gives it back on closing.
 """
 
@@ -41,9 +41,9 @@ def is_directory(status: os.stat_result | None) -> bool:
     return status is not None and stat.S_ISDIR(status.st_mode)
 
 
-def is_opaque(side: dirfd.DirCache, folder: bytes) -> bool:
+def is_opaque(side: dirfd.DirCache, directory: bytes) -> bool:
     try:
-        return os.getxattr(dirfd.through_proc(side.at(folder)), _OPAQUE) == b"y"
+        return os.getxattr(dirfd.through_proc(side.at(directory)), _OPAQUE) == b"y"
     except OSError as error:
         if error.errno in (errno.ENODATA, errno.ENOTSUP):
             return False
@@ -112,9 +112,9 @@ class Tree(dirfd.DirCache):
         finally:
             super().close()
 
-    def _enter(self, above: int, folder: bytes) -> int:
-        fd = super()._enter(above, folder)
-        self._lend(fd, folder, 0o500)
+    def _enter(self, above: int, directory: bytes) -> int:
+        fd = super()._enter(above, directory)
+        self._lend(fd, directory, 0o500)
         return fd
 
     def _lend(self, fd: int, path: bytes, bits: int) -> None:
@@ -143,7 +143,7 @@ class Tree(dirfd.DirCache):
             try:
                 status = self.stat(path)
             except PermissionError:
-                continue  # An interrupted attempt had already closed the folder above.
+                continue  # An interrupted attempt had already closed the directory above.
             if status and status.st_ino == inode:
                 self.chmod(path, mode)
         os.unlink(_LENT, dir_fd=self.workspace)
@@ -157,10 +157,12 @@ class Tree(dirfd.DirCache):
         except dirfd.MISSING:
             return None
 
-    def stat_in(self, folder: int, name: bytes) -> os.stat_result:
-        status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+    def stat_in(self, directory: int, name: bytes) -> os.stat_result:
+        status = os.stat(name, dir_fd=directory, follow_symlinks=False)
         may_be = status.st_size == len(self._whiteout) and stat.S_ISLNK(status.st_mode)
-        return _DEVICE if may_be and os.readlink(name, dir_fd=folder) == self._whiteout else status
+        return (
+            _DEVICE if may_be and os.readlink(name, dir_fd=directory) == self._whiteout else status
+        )
 
     def mode(self, status: os.stat_result) -> int:
         """The permissions that the guest gave to an entry."""
@@ -171,48 +173,48 @@ class Tree(dirfd.DirCache):
         try:
             return super().open(path)
         except PermissionError:
-            folder, name = self.locate(path)
-            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+            directory, name = self.locate(path)
+            fd = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
             try:
                 self._lend(fd, path, 0o400)
             finally:
                 os.close(fd)
             return super().open(path)
 
-    def writable(self, folder: bytes) -> int:
-        """`at`, for a folder whose entries or attributes are about to change."""
-        fd = self.at(folder)
-        self._lend(fd, folder, 0o700)
+    def writable(self, directory: bytes) -> int:
+        """`at`, for a directory whose entries or attributes are about to change."""
+        fd = self.at(directory)
+        self._lend(fd, directory, 0o700)
         return fd
 
-    def is_opaque(self, folder: bytes) -> bool:
-        return is_opaque(self, folder)
+    def is_opaque(self, directory: bytes) -> bool:
+        return is_opaque(self, directory)
 
-    def set_opaque(self, folder: bytes, opaque: bool) -> None:
+    def set_opaque(self, directory: bytes, opaque: bool) -> None:
         """A portable tree cannot be given the mark, so there the host's names show through."""
-        if opaque != self.is_opaque(folder) and (self.spelling == OVERLAY or not opaque):
-            path = dirfd.through_proc(self.writable(folder))
+        if opaque != self.is_opaque(directory) and (self.spelling == OVERLAY or not opaque):
+            path = dirfd.through_proc(self.writable(directory))
             if opaque:
                 os.setxattr(path, _OPAQUE, b"y")
             else:
                 os.removexattr(path, _OPAQUE)
 
     def white_out(self, path: bytes) -> None:
-        folder, name = paths.split(path)
-        self.expect_whiteouts(folder)
-        self.make_whiteout(self.writable(folder), name)
+        directory, name = paths.split(path)
+        self.expect_whiteouts(directory)
+        self.make_whiteout(self.writable(directory), name)
 
-    def expect_whiteouts(self, folder: bytes) -> None:
-        """overlayfs lists whiteouts in a folder that the host lacks, unless it has an origin."""
+    def expect_whiteouts(self, directory: bytes) -> None:
+        """overlayfs lists whiteouts in a directory that the host lacks, unless it has an origin."""
         if self.spelling == OVERLAY:
             try:
-                path = dirfd.through_proc(self.writable(folder))
+                path = dirfd.through_proc(self.writable(directory))
                 os.setxattr(path, _ORIGIN, b"", os.XATTR_CREATE)
             except FileExistsError:
                 pass
 
     def remove_own_xattrs(self, path: bytes) -> None:
-        """Of a file or folder. Only overlayfs keeps them from a guest."""
+        """Of a file or directory. Only overlayfs keeps them from a guest."""
         fd = self.open(path)
         try:
             for name in _xattr_names(fd):
@@ -222,11 +224,11 @@ class Tree(dirfd.DirCache):
         finally:
             os.close(fd)
 
-    def make_whiteout(self, folder: int, name: bytes) -> None:
+    def make_whiteout(self, directory: int, name: bytes) -> None:
         if self.spelling == OVERLAY:
-            os.mknod(name, stat.S_IFCHR, 0, dir_fd=folder)
+            os.mknod(name, stat.S_IFCHR, 0, dir_fd=directory)
         else:
-            os.symlink(self._whiteout, name, dir_fd=folder)
+            os.symlink(self._whiteout, name, dir_fd=directory)
 
     def replaced(self, path: bytes) -> bytes | None:
         """The entry, at `path` or above, by which the guest deleted or replaced the host's."""
@@ -241,16 +243,16 @@ class Tree(dirfd.DirCache):
         return None
 
 
-def can_hold_deletions(folder: int, table: dict[bytes, mounts.Mount]) -> bool:
+def can_hold_deletions(directory: int, table: dict[bytes, mounts.Mount]) -> bool:
     """Whether this file system takes overlayfs's spelling."""
-    if mounts.holding(os.readlink(b"/proc/self/fd/%d" % folder), table).kind in (
+    if mounts.holding(os.readlink(b"/proc/self/fd/%d" % directory), table).kind in (
         b"overlay",
         b"nfs",
         b"nfs4",
     ):
         return False
     try:
-        os.setxattr(folder, "user.chimera", b"")
+        os.setxattr(directory, "user.chimera", b"")
     except OSError as error:
         if error.errno == errno.ENOTSUP:
             return False

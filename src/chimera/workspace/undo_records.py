@@ -18,7 +18,7 @@ MAX_RECORDS = 16
 
 
 def newest_first(stored: WorkspaceDir) -> list[bytes]:
-    """Their folders, from the workspace's."""
+    """Their directories, from the workspace's."""
     earlier = [b"%s/%d" % (EARLIER, number) for number in reversed(_numbers(stored))]
     return [UNDO, *earlier] if stored.has(UNDO) else earlier
 
@@ -26,8 +26,8 @@ def newest_first(stored: WorkspaceDir) -> list[bytes]:
 def token(stored: WorkspaceDir, record: bytes = UNDO) -> bytes:
     """Empty if it is missing or damaged."""
     try:
-        with DirCache(record, stored.fd) as folder:
-            return text.encode(Journal.read(folder.at(paths.ROOT)).token)
+        with DirCache(record, stored.fd) as directory:
+            return text.encode(Journal.read(directory.at(paths.ROOT)).token)
     except (OSError, ValueError):
         return b""
 
@@ -58,17 +58,17 @@ def pop(stored: WorkspaceDir) -> None:
 def verified(own: DirCache, phase: bytes) -> Journal:
     """The journal, if the record has all that going back needs. Raises ValueError if not."""
     try:
-        folder = own.at(paths.ROOT)
-        journal = Journal.read(folder)
+        directory = own.at(paths.ROOT)
+        journal = Journal.read(directory)
         if phase == store.STAGING:
             return journal
         if not journal.token:
             raise ValueError("its journal is missing")
         for file in (retire.BEFORE, retire.AFTER):
-            bases.read(folder, file)
+            bases.read(directory, file)
         for part in (OLD, KEPT):
             if state.of(own.stat(part)).kind != DIRECTORY:
-                raise ValueError(f"its folder {text.decode(part[1:])} is missing")
+                raise ValueError(f"its directory {text.decode(part[1:])} is missing")
         if phase == UNDO:
             _check_contents(own, journal)
     except OSError as error:
@@ -89,8 +89,8 @@ def _check_contents(own: DirCache, journal: Journal) -> None:
 
 def _numbers(stored: WorkspaceDir) -> list[int]:
     try:
-        with DirCache(EARLIER, stored.fd) as folder:
-            return sorted(int(name) for name in folder.names(paths.ROOT) if name.isdigit())
+        with DirCache(EARLIER, stored.fd) as directory:
+            return sorted(int(name) for name in directory.names(paths.ROOT) if name.isdigit())
     except dirfd.MISSING:
         return []
 

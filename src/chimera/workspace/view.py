@@ -62,7 +62,7 @@ class WorkspaceView:
             raise UsageError("a path is empty or holds a NUL byte; is a shell variable unset?")
         place = paths.ROOT if given.startswith(b"/") else os.getcwdb()
         for name in given.split(b"/"):
-            # Where the guest made a folder, the host's symlink no longer counts.
+            # Where the guest made a directory, the host's symlink no longer counts.
             if os.path.islink(place) and state.of(self.tree.stat(place)).kind != DIRECTORY:
                 place = os.path.realpath(place)
             if name not in (b"", b"."):
@@ -189,7 +189,7 @@ def _recovered(
 def _to_read(
     stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
 ) -> WorkspaceView:
-    """In a state folder that is full or read-only, a run's books are closed in memory alone."""
+    """In a state directory that is full or read-only, a run's books are closed in memory alone."""
     try:
         return _recovered(stored, progress, live=live)
     except OSError as error:
@@ -202,8 +202,8 @@ def _to_read(
             tally(opened.tree, opened.bases)  # No guest is at work, so nothing may be passed over.
         except PermissionError:
             raise WorkspaceError(
-                f"workspace {stored.id} has a folder that the guest closed, and opening that takes "
-                "a write to the state folder; make it writable, or free some space"
+                f"workspace {stored.id} has a directory that the guest closed, and opening that "
+                "takes a write to the state directory; make it writable, or free some space"
             ) from None
         stack.pop_all()
     return opened

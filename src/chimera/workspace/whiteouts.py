@@ -39,9 +39,9 @@ def convert(stored: WorkspaceDir, spelling: str) -> None:
     stored.save(manifest._replace(spelling=spelling))
 
 
-def white_out_deleted(tree: Tree, bases: Bases, folder: bytes) -> None:
-    """Give a folder that replaces the host's a whiteout for each name that the guest deleted."""
-    for path in bases.children(folder):
+def white_out_deleted(tree: Tree, bases: Bases, directory: bytes) -> None:
+    """Give a directory that replaces the host's a whiteout for each name that the guest deleted."""
+    for path in bases.children(directory):
         if tree.stat(path) is None:
             tree.white_out(path)
 
@@ -56,12 +56,12 @@ def _respell(stored: WorkspaceDir, spelling: str) -> None:
         tree, covering, marked = opened.tree, [], [paths.ROOT]
         tree.spelling = spelling
         for entry in walk(tree, opened.bases):
-            folder, name = paths.split(entry.path)
+            directory, name = paths.split(entry.path)
             if entry.new.kind == DELETED:
                 dirfd.remove_tree(stored.fd, _DRAFT)
-                tree.expect_whiteouts(folder)
+                tree.expect_whiteouts(directory)
                 tree.make_whiteout(stored.fd, _DRAFT)
-                os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(folder))
+                os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(directory))
             elif entry.new.kind in (FILE, DIRECTORY):
                 marked.append(entry.path)
                 if entry.new.kind == DIRECTORY and entry.covers:

@@ -50,8 +50,8 @@ def use(name, flags):
         os.close(fd)
 
 
-def through_folder(folder, name):
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def through_directory(directory, name):
+    fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     try:
         before = sorted(os.listdir(fd))
         os.close(os.open(name, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o600, dir_fd=fd))
@@ -70,9 +70,9 @@ def change_open(name, mode):
         os.close(fd)
 
 
-def confined(folder, name, resolve):
+def confined(directory, name, resolve):
     how = (ctypes.c_uint64 * 3)(os.O_PATH, 0, resolve)
-    fd = os.open(folder, os.O_PATH)
+    fd = os.open(directory, os.O_PATH)
     try:
         opened = syscall(437, fd, name, ctypes.addressof(how), 24)
     finally:
@@ -137,7 +137,7 @@ CALLS = {
     "utime": lambda: (stamp, path()),
     "setxattr": lambda: (os.setxattr, path(), "user.x", b"value"),
     "getxattr": lambda: (os.getxattr, path(), "user.x"),
-    "at": lambda: (through_folder, path(), chance.choice(NAMES)),
+    "at": lambda: (through_directory, path(), chance.choice(NAMES)),
     "openat2": lambda: (
         confined,
         plain(),
@@ -148,9 +148,9 @@ CALLS = {
 }
 
 
-def plant(folder, depth):
+def plant(directory, depth):
     for name in chance.sample(NAMES, 3):
-        place = os.path.join(folder, name)
+        place = os.path.join(directory, name)
         kind = chance.choices(["folder", "file", "link"], [5 if depth < 2 else 1, 3, 1])[0]
         if kind == "folder":
             os.mkdir(place)

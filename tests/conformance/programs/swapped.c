@@ -1,12 +1,12 @@
-/* swapped A B NAME [hidden]: one thread points a descriptor at either folder while another reads
- * NAME in it. Each file starts with its folder's name, unless B's is hidden. */
+/* swapped A B NAME [hidden]: one thread points a descriptor at either directory while another reads
+ * NAME in it. Each file starts with its directory's name, unless B's is hidden. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
-static int folders[2], fd;
+static int directories[2], fd;
 static const char *name;
 static _Atomic int turn; /* odd during a swap */
 enum { SWAPS = 200000 };
@@ -22,7 +22,7 @@ static char first_byte(void) {
 static void *swap(void *unused) {
     for (int i = 1; i <= SWAPS; i++) {
         turn++;
-        dup2(folders[i % 2], fd);
+        dup2(directories[i % 2], fd);
         turn++;
         for (volatile int pause = i % 64 * 20; pause; pause--) {
         }
@@ -32,8 +32,8 @@ static void *swap(void *unused) {
 
 int main(int argc, char **argv) {
     for (int i = 0; i < 2; i++)
-        folders[i] = open(argv[1 + i], O_RDONLY | O_DIRECTORY);
-    fd = dup(folders[0]);
+        directories[i] = open(argv[1 + i], O_RDONLY | O_DIRECTORY);
+    fd = dup(directories[0]);
     name = argv[3];
     char expected[] = {*argv[1], argc > 4 ? 0 : *argv[2]};
     pthread_t thread;

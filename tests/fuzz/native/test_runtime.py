@@ -38,14 +38,14 @@ FLAGS = [
     *([] if SECONDS else ["-fno-sanitize-coverage=stack-depth,trace-cmp"]),
     # A harness stands in only for what it reaches. To call anything else is a crash.
     *"-no-pie -Wl,--unresolved-symbols=ignore-in-object-files".split(),
-    *(f"-I{RUNTIME / folder}" for folder in ("", "dispatch")),
+    *(f"-I{RUNTIME / directory}" for directory in ("", "dispatch")),
     *(f"-idirafter{RUNTIME / 'translate'}", "-include", HARNESSES / "system.h"),
 ]
 
 
-def fuzz(target, folder, runs, longest):
+def fuzz(target, directory, runs, longest):
     """Returns the inputs that reached something new."""
-    program, corpus = folder / target, folder / "corpus"
+    program, corpus = directory / target, directory / "corpus"
     sources = [HARNESSES / f"{target}.c", HARNESSES / "system.c"]
     sources += [RUNTIME / name for name in SOURCES[target]]
     subprocess.run([need("clang"), *FLAGS, *sources, "-o", program], check=True)
@@ -55,8 +55,8 @@ def fuzz(target, folder, runs, longest):
     limit = f"-max_total_time={max(1, round(SECONDS))}" if SECONDS else f"-runs={runs}"
     options = [limit, f"-seed={SEED}", f"-max_len={longest}", "-reload=0", "-timeout=60"]
     done = subprocess.run(
-        [program, *options, f"-artifact_prefix={folder}/", corpus],
-        env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0", "SCENES": str(folder / "scenes")},
+        [program, *options, f"-artifact_prefix={directory}/", corpus],
+        env={**os.environ, "ASAN_OPTIONS": "detect_leaks=0", "SCENES": str(directory / "scenes")},
         capture_output=True,
         text=True,
         errors="replace",

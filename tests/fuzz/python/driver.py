@@ -131,8 +131,8 @@ def main():
         return
 
     corpus = jail.TOP / "out/corpus"
-    for folder in (corpus, jail.TOP / "out/faults"):
-        folder.mkdir(exist_ok=True)
+    for directory in (corpus, jail.TOP / "out/faults"):
+        directory.mkdir(exist_ok=True)
     for number, seed in enumerate(target.seeds()):
         assert target.take(seed), f"seed {number} is refused"
         (corpus / f"seed{number}").write_bytes(

@@ -1,4 +1,4 @@
-"""Confines a fuzzer, by the kernel's means alone: no network, and three folders to write in.
+"""Confines a fuzzer, by the kernel's means alone: no network, and three directories to write in.
 
 A write anywhere else fails with EROFS, which the targets take for a fault. The paths are the same
 in every run, so that the inputs are too.
@@ -26,8 +26,8 @@ def enter(scratch):
     uid, gid = os.geteuid(), os.getegid()
     assert uid, "run this as an ordinary user"
     writable = [STATE, INPUTS, TOP / "out"]
-    for folder in writable:
-        (scratch / folder.name).mkdir(parents=True, exist_ok=True)
+    for directory in writable:
+        (scratch / directory.name).mkdir(parents=True, exist_ok=True)
     for name, content in FILES.items():
         path = scratch / PROJECT.relative_to(TOP) / name
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,8 +41,8 @@ def enter(scratch):
     for source, target in ((scratch, TOP), *zip(writable, writable, strict=True)):
         _check(_libc.mount(bytes(source), bytes(target), None, abi.MS_BIND, None))
     _set_attributes(b"/", _AT_RECURSIVE, _READ_ONLY, 0)
-    for folder in writable:
-        _set_attributes(bytes(folder), 0, 0, _READ_ONLY)
+    for directory in writable:
+        _set_attributes(bytes(directory), 0, 0, _READ_ONLY)
     _check(_libc.capset(struct.pack("Ii", 0x20080522, 0), bytes(24)))
 
     os.chdir(PROJECT)

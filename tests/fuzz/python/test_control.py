@@ -57,13 +57,13 @@ def _mutated(rng, project):
     return raw
 
 
-def _exchange(folder, raw, fds):
+def _exchange(directory, raw, fds):
     with (
         socket.socket(socket.AF_UNIX) as line,
         contextlib.closing(messages.MessageReader(line)) as reader,
     ):
         line.settimeout(120)
-        line.connect(store.control_address(folder))
+        line.connect(store.control_address(directory))
         line.sendmsg([raw], messages.rights(fds))
         while reader.fill():
             pass
@@ -76,8 +76,8 @@ def test_a_sandbox_outlives_any_request(scratch):
     scratch.write({"notes": "kept\n"})
     sandbox = scratch.serve("--net", "none")
     scratch.exec(sandbox, "true")
-    folder = os.open(scratch.state / "workspaces" / sandbox.id, os.O_RDONLY)
-    scratch.cleanup.callback(os.close, folder)
+    directory = os.open(scratch.state / "workspaces" / sandbox.id, os.O_RDONLY)
+    scratch.cleanup.callback(os.close, directory)
     null = os.open(os.devnull, os.O_WRONLY)
     scratch.cleanup.callback(os.close, null)
     before, rng, heard = scratch.snapshot(), random.Random(None if SECONDS else 0), set()
@@ -89,7 +89,7 @@ def test_a_sandbox_outlives_any_request(scratch):
     for _ in range(400 + int(200 * SECONDS)):
         with contextlib.suppress(mutations.Unbuildable):
             raw = _mutated(rng, str(scratch.project))
-            events = _exchange(folder, raw, [null] * rng.choice([0, 2, *[b"fd=" in raw] * 8]))
+            events = _exchange(directory, raw, [null] * rng.choice([0, 2, *[b"fd=" in raw] * 8]))
             assert events and set(events) <= EVENTS, (raw, sandbox.poll() and sandbox.stderr.read())
             heard.update(events)
 

@@ -65,7 +65,7 @@ def test_a_rule_that_could_not_be_read_back_is_not_stored(scratch, rule):
     assert "--deny-http cannot take" in said and not scratch.workspaces()
 
 
-def test_a_pattern_passes_over_no_folder_for_the_length_of_its_path(scratch):
+def test_a_pattern_passes_over_no_directory_for_the_length_of_its_path(scratch):
     scratch.host(f"for _ in $(seq 20); do mkdir {'a' * 250}; cd a*; done; echo dummy > .env")
 
     for pattern in ("**/.env", "b" * 300 + "/*"):
@@ -110,10 +110,10 @@ def test_an_undo_takes_nothing_in_its_journal_on_trust(entered):
     assert read(entered, "notes") == "old\n"
 
 
-def test_the_headers_of_an_archives_folders_do_not_stay_in_memory(entered, tmp_path):
+def test_the_headers_of_an_archives_directories_do_not_stay_in_memory(entered, tmp_path):
     padding = {"comment": "x" * 500_000}
-    folders = [member(f"tree/{n}", tarfile.DIRTYPE, pax_headers=padding) for n in range(40)]
-    for name, content in (("empty.tar", whole()), ("in.tar", whole(*folders))):
+    directories = [member(f"tree/{n}", tarfile.DIRTYPE, pax_headers=padding) for n in range(40)]
+    for name, content in (("empty.tar", whole()), ("in.tar", whole(*directories))):
         (tmp_path / name).write_bytes(content)
     Workspace.import_(tmp_path / "empty.tar")  # for its imports
 
@@ -128,16 +128,16 @@ def test_the_headers_of_an_archives_folders_do_not_stay_in_memory(entered, tmp_p
     assert peak < 8 << 20
 
 
-def test_an_archives_folders_count_towards_the_limit_on_nesting(entered, tmp_path, monkeypatch):
+def test_an_archives_directories_count_towards_the_limit_on_nesting(entered, tmp_path, monkeypatch):
     monkeypatch.setattr(foreign, "MAX_NESTING", 1000)
-    folders = [member("tree" + "/a" * depth, tarfile.DIRTYPE) for depth in range(1, 20)]
-    (tmp_path / "in.tar").write_bytes(whole(*folders))
+    directories = [member("tree" + "/a" * depth, tarfile.DIRTYPE) for depth in range(1, 20)]
+    (tmp_path / "in.tar").write_bytes(whole(*directories))
 
     with pytest.raises(ChimeraError, match="nested too deeply"):
         Workspace.import_(tmp_path / "in.tar")
 
 
-def test_a_base_has_a_name_that_a_folder_can_hold(entered, tmp_path):
+def test_a_base_has_a_name_that_a_directory_can_hold(entered, tmp_path):
     record = json.dumps(["/" + "a" * 256, *samples.BASES[0][1:]]) + "\n"
     (tmp_path / "in.tar").write_bytes(whole(member("bases.jsonl", content=record.encode())))
 

@@ -46,7 +46,7 @@ def test_no_input_causes_a_fault(target, tmp_path):
     assert "\tNEW " in done.stderr
 
 
-def test_a_write_outside_the_cells_folders_is_a_fault(tmp_path):
+def test_a_write_outside_the_cells_directories_is_a_fault(tmp_path):
     code = """
         import pathlib, sys
         from fuzz.python import jail, targets
@@ -61,5 +61,5 @@ def test_a_write_outside_the_cells_folders_is_a_fault(tmp_path):
 
     done = subprocess.run(words, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
-    assert "it wrote outside the state folder" in done.stderr
+    assert "it wrote outside the state directory" in done.stderr
     assert [path.name for path in tmp_path.rglob("*side")] == ["inside"]

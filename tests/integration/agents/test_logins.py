@@ -189,7 +189,7 @@ def test_a_login_of_an_unknown_form_is_kept_aside(scratch, odd):
 
 
 @pytest.mark.parametrize("by_flag", [False, True])
-def test_a_moved_folder_is_protected_in_a_shell_that_lacks_the_variable(scratch, by_flag):
+def test_a_moved_directory_is_protected_in_a_shell_that_lacks_the_variable(scratch, by_flag):
     scratch.host(saving(login("old"), "moved/.credentials.json") + "; touch ~/moved/settings.json")
     moved = {"CLAUDE_CONFIG_DIR": f"{scratch.home}/moved"}
     flags = ("--env", f"CLAUDE_CONFIG_DIR={scratch.home}/moved") * by_flag
@@ -203,7 +203,7 @@ def test_a_moved_folder_is_protected_in_a_shell_that_lacks_the_variable(scratch,
         scratch.run("! grep -s old ~/moved/.credentials.json", *flags, "--rm")
 
 
-def test_a_folder_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(scratch):
+def test_a_directory_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(scratch):
     scratch.host(f"{saving(login('old'), 'dotfiles/.credentials.json')}; ln -s dotfiles ~/moved")
     scratch.host("touch notes; ln -s $PWD/notes ~/dotfiles/CLAUDE.md")
     scratch.env["CLAUDE_CONFIG_DIR"] = f"{scratch.home}/moved"

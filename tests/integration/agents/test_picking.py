@@ -106,7 +106,7 @@ def test_a_key_is_a_secret_for_the_host_that_it_would_go_to(policy, flags, url, 
 
 
 @pytest.mark.parametrize(
-    ("url", "way_out"),
+    ("url", "hint"),
     [
         ("http://a.example.test", "--env ANTHROPIC_API_KEY"),
         ("https://me:hunter2@a.example.test", "--env ANTHROPIC_BASE_URL"),
@@ -114,8 +114,8 @@ def test_a_key_is_a_secret_for_the_host_that_it_would_go_to(policy, flags, url, 
         *((url, "not a URL") for url in ("a.test", "ftp://a", "https://*.test", "https://a:b")),
     ],
 )
-def test_a_url_that_a_key_cannot_follow_is_refused(policy, url, way_out):
-    with pytest.raises(UsageError, match=way_out) as refusal:
+def test_a_url_that_a_key_cannot_follow_is_refused(policy, url, hint):
+    with pytest.raises(UsageError, match=hint) as refusal:
         policy("claude", ANTHROPIC_API_KEY=KEY, ANTHROPIC_BASE_URL=url)
 
     assert "hunter2" not in str(refusal.value)
@@ -265,7 +265,7 @@ def test_aider_can_fetch_its_list_of_models_and_no_open_host_is_narrowed(policy)
     assert policy("--allow-host raw.githubusercontent.com aider").allow_http == ()
 
 
-def test_a_login_in_the_keyring_is_named_with_a_way_out(policy, entered, capfd):
+def test_a_login_in_the_keyring_is_named_with_a_hint(policy, entered, capfd):
     (entered.home / ".codex/auth.json").unlink()
     entered.write({"../.codex/config.toml": 'cli_auth_credentials_store = "keyring"'})
 

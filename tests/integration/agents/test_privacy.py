@@ -1,4 +1,4 @@
-"""What an agent is shown of the home folder, and the keys in its own files."""
+"""What an agent is shown of the home directory, and the keys in its own files."""
 
 import json
 

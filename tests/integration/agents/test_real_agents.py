@@ -200,10 +200,10 @@ def test_claude_renews_a_console_login(scratch, installed, vendors):
     settle_in(scratch, installed)
     login = {"type": "oauth_token", "access_token": "old", "refresh_token": "old-refresh"}
     kind = {"authentication": {"type": "user_oauth", "client_id": "dummy"}}
-    folder = scratch.home / ".config/anthropic"
+    directory = scratch.home / ".config/anthropic"
     for name, fields in (("credentials", login | {"expires_at": 1}), ("configs", kind)):
         scratch.write({f"../.config/anthropic/{name}/default.json": json.dumps(fields)})
-    scratch.host(f"chmod -R go= {folder}")
+    scratch.host(f"chmod -R go= {directory}")
     vendors.grants = []
     vendors.routes["/v1/oauth/token"] = granting(
         access_token="new-access", refresh_token="new-refresh", expires_in=28800
@@ -213,7 +213,7 @@ def test_claude_renews_a_console_login(scratch, installed, vendors):
 
     assert done.stdout.strip() == DONE
     assert [json.loads(each)["refresh_token"] for each in vendors.grants] == ["old-refresh"]
-    assert "new-refresh" in (folder / "credentials/default.json").read_text()
+    assert "new-refresh" in (directory / "credentials/default.json").read_text()
     assert not list(scratch.state.glob("unsaved-*"))
 
 

@@ -54,9 +54,9 @@ def refused(scratch, line, status, words, **options):
         ("run --ro missing true", 125, "missing"),
         ("run --rw missing true", 125, "missing"),
         ("run --rw . --ro . true", 125, "both"),
-        ("run --rw /dev/null true", 125, "neither a file nor a folder"),
+        ("run --rw /dev/null true", 125, "neither a file nor a directory"),
         ("run --rw /proc true", 125, "/proc"),
-        ("run --rw ~/.local/state/chimera true", 125, "state folder"),
+        ("run --rw ~/.local/state/chimera true", 125, "state directory"),
         ("run --socket . true", 125, "not a socket"),
         ("run no-such-program", 127, "no-such-program: command not found"),
         ("run ''", 127, "not found"),
@@ -95,8 +95,8 @@ def test_a_name_that_is_taken(scratch):
 
 def test_an_ambiguous_prefix(scratch):
     for new in ("abcd0000", "abcd1111"):
-        folder = scratch.state / "workspaces"
-        (folder / scratch.run("true").id).rename(folder / new)
+        directory = scratch.state / "workspaces"
+        (directory / scratch.run("true").id).rename(directory / new)
     refused(scratch, "workspace rm abcd", 1, "abcd0000, abcd1111")
     assert len(scratch.workspaces()) == 2
 
@@ -119,22 +119,24 @@ def test_a_working_directory_that_has_gone(scratch):
 def test_a_working_directory_that_the_workspace_deleted(scratch):
     scratch.write({"sub/file": ""})
     workspace = scratch.run("rm -r sub").id
-    refused(scratch, f"run -w {workspace} true", 125, "another folder", cwd=scratch.project / "sub")
+    refused(
+        scratch, f"run -w {workspace} true", 125, "another directory", cwd=scratch.project / "sub"
+    )
     assert scratch.diff(workspace) == ["D sub"]
 
 
 @pytest.mark.parametrize("place", ["sealed/state", "file", "file/state", "/", "~", "/proc/state"])
-def test_an_unusable_state_folder(scratch, place):
+def test_an_unusable_state_directory(scratch, place):
     scratch.host("touch file; mkdir -m 555 sealed")
     before = scratch.snapshot()
     refused(scratch, "run touch made", 125, "CHIMERA_HOME", env={"CHIMERA_HOME": place})
     assert scratch.snapshot() == before
 
 
-def test_a_state_folder_that_became_unwritable(scratch):
+def test_a_state_directory_that_became_unwritable(scratch):
     workspace = scratch.run("touch made").id
     (scratch.state / "workspaces").chmod(0o500)
-    refused(scratch, "run true", 125, "state folder")
+    refused(scratch, "run true", 125, "state directory")
     refused(scratch, f"workspace rm {workspace}", 1, "Permission denied")
     (scratch.state / "workspaces").chmod(0o700)
     assert scratch.diff(workspace) == ["A made"]
@@ -168,7 +170,7 @@ def test_a_manifest_that_cannot_be_read(scratch, damage, words):
 
 
 def test_a_disk_that_is_full_from_the_start(scratch):
-    admin = hosts.small_state_folder(scratch, "1m")
+    admin = hosts.small_state_directory(scratch, "1m")
     workspace = scratch.run("echo work > made").id
     admin.ask(f"cat /dev/zero > {scratch.state}/filler", status=1)
     refused(scratch, "run touch other", 125, "No space left")
@@ -180,14 +182,14 @@ def test_a_disk_that_is_full_from_the_start(scratch):
 
 def test_a_disk_that_the_guest_fills(scratch):
     scratch.write({"file": "old\n", "gone": ""})
-    admin = hosts.small_state_folder(scratch, "1m")
+    admin = hosts.small_state_directory(scratch, "1m")
     script = "echo new > file; rm gone; cat /dev/zero > filler 2>/dev/null || true"
     done = scratch.run(script, "--name", "job", status=125)
     (said,) = done.stderr.splitlines()
     assert "No space left" in said
     assert "is kept" in said
 
-    hosts.enlarge_state_folder(scratch, admin)
+    hosts.enlarge_state_directory(scratch, admin)
 
     scratch.run("rm filler", "-w", "job")
     scratch.apply("job")
@@ -199,7 +201,7 @@ def test_a_disk_that_the_guest_fills(scratch):
 
 @pytest.mark.parametrize("flags", [["--rm"], ["--name", "job"]])
 def test_a_full_disk_can_be_emptied(scratch, flags):
-    hosts.small_state_folder(scratch, "1m")
+    hosts.small_state_directory(scratch, "1m")
     done = scratch.run("cat /dev/zero > filler || echo full", *flags, status=None)
     assert done.stdout == "full\n"
     if "job" in flags:

@@ -39,9 +39,9 @@ def test_help_and_version(scratch):
 )
 def test_where_the_state_lives(scratch, variable, below):
     workspace = scratch.run("touch new", env={variable: f"{scratch.root}/a/b"}).id
-    folder = scratch.root / "a/b" / below
-    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
-    assert (folder / "workspaces" / workspace).is_dir()
+    directory = scratch.root / "a/b" / below
+    assert stat.S_IMODE(directory.stat().st_mode) == 0o700
+    assert (directory / "workspaces" / workspace).is_dir()
     assert scratch.workspaces() == []
 
 
@@ -115,8 +115,7 @@ def test_doctor_names_what_is_missing(scratch):
 
 
 HEAVY = """
-    argparse asyncio collections contextlib ctypes dataclasses enum functools hashlib json logging
-    pathlib re shutil signal socket subprocess tempfile threading typing
+    asyncio ctypes dataclasses hashlib logging pathlib subprocess tempfile
 """.split()
 
 

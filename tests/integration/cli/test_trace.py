@@ -54,8 +54,8 @@ def test_strace_lists_the_same_calls(scratch, flags, engine):
 @pytest.fixture(scope="module")
 def every_call(tmp_path_factory):
     """What strace prints, with these options, for each call that it knows."""
-    folder = tmp_path_factory.mktemp("calls")
-    built = program(SimpleNamespace(root=folder), "integration/cli/programs/every_call.c")
+    directory = tmp_path_factory.mktemp("calls")
+    built = program(SimpleNamespace(root=directory), "integration/cli/programs/every_call.c")
 
     def shown(*options):
         argv = [need("strace"), "-e", "raw=all", *options, built]

@@ -106,8 +106,8 @@ def test_only_idle_bases_make_way(entered, node, monkeypatch):
         branch(node, push(entered, f"touch {name}", name))
     idle, busy = shelf.iterdir()
     with bases._in_use(bytes(busy)):
-        for folder in (idle, busy):
-            os.utime(folder, (0, 0))
+        for directory in (idle, busy):
+            os.utime(directory, (0, 0))
         branch(node, push(entered, "touch c", "c"))
     assert (idle.exists(), busy.exists(), len(os.listdir(shelf))) == (False, True, 2)
 
@@ -115,7 +115,7 @@ def test_only_idle_bases_make_way(entered, node, monkeypatch):
 def test_a_sweep_takes_only_workspaces_whose_lease_is_free(entered, node):
     with node.create() as orphan, node.create() as users:
         pass
-    (folder := entered.root / "node/cluster/leases").mkdir(parents=True)
-    (folder / orphan.id).touch()
+    (directory := entered.root / "node/cluster/leases").mkdir(parents=True)
+    (directory / orphan.id).touch()
     assert leases.sweep(node)
-    assert (node.ids(), os.listdir(folder)) == ([users.id], [])
+    assert (node.ids(), os.listdir(directory)) == ([users.id], [])

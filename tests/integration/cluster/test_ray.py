@@ -1,4 +1,4 @@
-"""Against a two-node Ray cluster, with bases in a folder and in a real SeaweedFS."""
+"""Against a two-node Ray cluster, with bases in a directory and in a real SeaweedFS."""
 
 import itertools
 import os

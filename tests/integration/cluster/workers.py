@@ -8,8 +8,8 @@ from support import canaries
 from support.scratch import eventually
 
 
-def held(nodes, folder):
-    return [path for state in nodes.states.values() for path in state.glob(f"{folder}/*")]
+def held(nodes, directory):
+    return [path for state in nodes.states.values() for path in state.glob(f"{directory}/*")]
 
 
 def kill_worker(nodes, workspace_id):

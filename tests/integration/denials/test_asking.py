@@ -138,7 +138,7 @@ def test_a_flood_of_questions_is_bounded(monkeypatch):
     asked = Asked()
     for _ in range(1000):
         asked.put("ptrace")
-    assert (len(asked.open), len(asked.settled)) == (1, 1000 - asking.MOST_WAITING)
+    assert (len(asked.open), len(asked.settled)) == (1, 1000 - asking.MAX_WAITING)
     asked.open.pop()("once")
     assert asked.settled.count("once") == 1
     noes = 0
@@ -146,7 +146,7 @@ def test_a_flood_of_questions_is_bounded(monkeypatch):
         asked.open.pop()("no")
         asked.put("ptrace")
         noes += 1
-    assert (noes, len(asked.settled)) == (asking.MOST_NOES, 1000 + noes)
+    assert (noes, len(asked.settled)) == (asking.MAX_NOES, 1000 + noes)
     asked.put("syslog", is_waiting=False)
     assert not asked.open
     monkeypatch.setattr(asking, "QUIET_SECONDS", 0)

@@ -87,9 +87,9 @@ def test_allowances_are_apart_and_refill(tmp_path, monkeypatch):
     clock = [0.0]
     monkeypatch.setattr(log.time, "monotonic", lambda: clock[0])
     monkeypatch.setitem(log.ALLOWANCES, "open", 1000)
-    folder = os.open(tmp_path, os.O_RDONLY)
+    directory = os.open(tmp_path, os.O_RDONLY)
     (tmp_path / "events.jsonl").write_text('{"torn":')
-    written = log.EventLog(folder)
+    written = log.EventLog(directory)
     for day in range(2):
         clock[0] = 86400.0 * day
         for _ in range(100):
@@ -99,7 +99,7 @@ def test_allowances_are_apart_and_refill(tmp_path, monkeypatch):
     for _ in range(30_000):
         written.write("start", command=[b"git", b"status"], cwd=b"/home/user/project")
     written.close()
-    os.close(folder)
+    os.close(directory)
     logged = list(map(json.loads, (tmp_path / "events.jsonl").read_text().splitlines()[1:]))
     kinds = [event["kind"] for event in logged]
     kept = kinds.index("denied")

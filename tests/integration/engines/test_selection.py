@@ -70,7 +70,7 @@ def test_a_mount_inside_a_shown_home_gets_dispatch(files):
 
 
 def on_a_containers_root(scratch):
-    """Home, and so the project and the state folder, lie on overlayfs."""
+    """Home, and so the project and the state directory, lie on overlayfs."""
     layers = (
         f"lowerdir={scratch.root}/lower,upperdir={scratch.root}/upper,workdir={scratch.root}/work"
     )
@@ -84,7 +84,7 @@ def test_a_container(files):
     does_the_main_job(files)
 
 
-def test_a_folder_of_a_containers_image_is_replaced_by_a_file(files):
+def test_a_directory_of_a_containers_image_is_replaced_by_a_file(files):
     files.host("chmod 555 folder/inner; chmod 750 folder")
     on_a_containers_root(files)
     look = "find . -printf '%p %y %m\\n' | sort"
@@ -96,7 +96,7 @@ def test_a_folder_of_a_containers_image_is_replaced_by_a_file(files):
     assert files.host(look).stdout == before
 
 
-def test_a_state_folder_without_xattrs(files):
+def test_a_state_directory_without_xattrs(files):
     files.host("setfattr -n user.x -v y file")
     hosts.private_mounts(files, f"mount -t ramfs -o mode=700 ramfs {files.state}")
     assert picked(files) == "dispatch"
@@ -207,7 +207,7 @@ def test_what_the_user_edits_after_the_guest_has_read_it_is_not_lost(each_engine
     assert (each_engine.project / "file").read_text() == "user\n"
 
 
-def test_respelling_keeps_a_deletion_whose_folder_is_away(files):
+def test_respelling_keeps_a_deletion_whose_directory_is_away(files):
     workspace = files.run("rm other/x", "--engine", "dispatch").id
     files.host("mv other ../away")
     files.run("true", "-w", workspace, "--engine", "kernel")
@@ -215,7 +215,7 @@ def test_respelling_keeps_a_deletion_whose_folder_is_away(files):
     assert files.diff(workspace) == ["D other/x"]
 
 
-def test_a_lock_and_a_remade_folder_are_no_changes(in_process):
+def test_a_lock_and_a_remade_directory_are_no_changes(in_process):
     in_process.host("mkdir shared; chmod g+s shared; mkdir shared/x")
     done = in_process.run("flock -s /etc/passwd true; rmdir shared/x; mkdir shared/x")
     assert in_process.diff(done.id) == []
@@ -224,11 +224,11 @@ def test_a_lock_and_a_remade_folder_are_no_changes(in_process):
 @pytest.mark.root
 def test_a_project_of_a_secondary_group():
     user = pwd.getpwnam("chimera-test")
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = ScratchHost(folder)
+    with tempfile.TemporaryDirectory() as directory:
+        scratch = ScratchHost(directory)
         scratch.write({"folder/file": "old\n"})
         scratch.host(
-            f"chown -R {user.pw_uid}:{user.pw_gid} {folder}; "
+            f"chown -R {user.pw_uid}:{user.pw_gid} {directory}; "
             "chgrp -R 4242 .; chmod -R g+w .; chmod g+s . folder"
         )
         scratch.prefix = [

@@ -40,7 +40,7 @@ def test_rm_and_cwd(gateway):
     assert box.call("GET", "/files?path=file") == b"here"
     box.call("DELETE", status=204)
     assert gateway.scratch.workspaces() == []
-    assert "not a folder" in gateway.refusal(400, cwd="inner/file")
+    assert "not a directory" in gateway.refusal(400, cwd="inner/file")
 
 
 def test_a_sandbox_that_is_stopped_elsewhere_is_forgotten(gateway, box):

@@ -63,9 +63,9 @@ def nothing_is_left(cgroup):
         return not guarded() and not os.path.exists(cgroup) and not list(rules)
 
 
-def far_below(folder, cleanup):
-    """A descriptor of a folder whose path is longer than any call takes."""
-    fd = os.open(folder, os.O_RDONLY)
+def far_below(directory, cleanup):
+    """A descriptor of a directory whose path is longer than any call takes."""
+    fd = os.open(directory, os.O_RDONLY)
     for _ in range(20):
         cleanup.callback(os.close, fd)
         os.mkdir("n" * 255, dir_fd=fd)
@@ -114,7 +114,7 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, user_host, capsys):
     assert guest.ask("mkdir /tmp/etc; echo own > /tmp/etc/shadow; cat /tmp/etc/shadow") == "own\n"
     check_other_users(scratch, sandbox)
 
-    # No mount can keep a guest that is inside a folder from what is made there later.
+    # No mount can keep a guest that is inside a directory from what is made there later.
     guest.tell("cd shared/inner")
     guest.ask("cat old")
     assert scratch.chimera("policy", "deny", guest.id, "--path", "shared/inner").stderr == ""
@@ -259,7 +259,7 @@ def test_bad_requests_are_refused_and_harm_nobody(daemon):
     assert "knows no request" in refusal(STRANGER, "mount")
     assert "of the type int" in refusal(STRANGER, "resume", cgroup="/")
     with contextlib.ExitStack() as held:
-        for _ in range(layout.MOST_SANDBOXES_EACH + 32):
+        for _ in range(layout.MAX_SANDBOXES_EACH + 32):
             held.enter_context(client(STRANGER))
         assert "at most 160 connections from a user" in refusal(STRANGER, "status")
         assert "at most 160 connections" in refusal(STRANGER + 1, "status")  # It has no account.

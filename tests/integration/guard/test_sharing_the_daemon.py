@@ -61,7 +61,7 @@ def test_a_process_that_gains_rights_goes_back_where_it_was_found(tmp_path, monk
     plain = cgroups.ProcessStatus(9, frozenset([USER]), frozenset([USER]), 0, True)
     found, made = tmp_path / "limited", tmp_path / "limited/guard"
     made.mkdir(parents=True)
-    files = [folder / "cgroup.procs" for folder in (tmp_path, found, made)]
+    files = [directory / "cgroup.procs" for directory in (tmp_path, found, made)]
     for file in files:
         file.touch()
     cgroup = object.__new__(cgroups.Cgroup)
@@ -103,8 +103,8 @@ def test_a_client_waits_for_room_in_the_queue(door, connect, monkeypatch):
 
 
 def test_connections_are_accepted_in_batches_and_counted_by_payer(loop, connect, monkeypatch):
-    monkeypatch.setattr(server, "MOST_CONNECTIONS_EACH", 20)
-    monkeypatch.setattr(server, "MOST_CONNECTIONS", 20)
+    monkeypatch.setattr(server, "MAX_CONNECTIONS_EACH", 20)
+    monkeypatch.setattr(server, "MAX_CONNECTIONS", 20)
     links = [connect() for _ in range(21)]
     loop.go()
     assert b"at most 20 connections" in links[-1].recv(999)
@@ -162,7 +162,7 @@ def test_a_subordinate_uid_counts_as_its_owner(tmp_path, monkeypatch):
 
 
 def test_users_cannot_take_roots_sandboxes():
-    each = layout.MOST_SANDBOXES_EACH
+    each = layout.MAX_SANDBOXES_EACH
     quotas.check_quota(4, [0, 1, 2] * each)
     quotas.check_quota(0, [1, 2, 3] * each + [0] * (each - 1))
     for payer, payers in ((1, [1]), (4, [1, 2, 3]), (0, [0])):

@@ -130,7 +130,7 @@ def test_rules_come_back_from_their_tree():
         *([path] for path in (b"/", b"", b"a", b"/a/", b"/a/../b", b"//a", b"/a\0b")),
         [b"/" + b"n" * 256],
         [b"/a" * 65],
-        [b"/%d" % each for each in range(layout.MOST_NAMES + 1)],
+        [b"/%d" % each for each in range(layout.MAX_NAMES + 1)],
     ],
     ids=lambda paths: repr(paths[0][:8]),
 )

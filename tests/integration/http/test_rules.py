@@ -32,7 +32,7 @@ def test_a_rule_has_one_spelling(given, spelling):
 
 
 @pytest.mark.parametrize(
-    ("given", "way_out"),
+    ("given", "hint"),
     [
         *(
             (each, "METHOD HOST/PATH")
@@ -47,8 +47,8 @@ def test_a_rule_has_one_spelling(given, spelling):
         ("GET 10.0.0.0/8/x", "not a range"),
     ],
 )
-def test_a_bad_rule_names_the_way_out(given, way_out):
-    with pytest.raises(UsageError, match=f"^--allow-http .*{way_out}"):
+def test_a_bad_rule_names_the_hint(given, hint):
+    with pytest.raises(UsageError, match=f"^--allow-http .*{hint}"):
         rule(given)
 
 

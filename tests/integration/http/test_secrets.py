@@ -90,7 +90,7 @@ def test_a_pause_lets_out_no_more_than_three_bytes(inspect, server, monkeypatch)
     assert found in [f"ssk {REAL[:n]}{PLACEHOLDER[n:]}!" for n in range(4)]
 
 
-def test_the_way_out_of_a_denial_names_no_secret(inspect, server):
+def test_the_hint_of_a_denial_names_no_secret(inspect, server):
     rig = inspect(server, secrets=[RULE], allow=[f"{HOST}/a"])
     assert rig.ask(f"/b/{REAL}/c").text.endswith(f"'GET {HOST}/b/*/c'\n")
     assert REAL not in str(rig.denials)

@@ -20,20 +20,20 @@ HOG = "exec dd if=/dev/zero of=/dev/null bs=512M count=1"
 SLEEPERS = "(for i in $(seq 100); do sleep 600 >/dev/null 2>&1 & echo; done) | wc -l"
 
 
-def below(folder):
-    return sorted(path.name for path in folder.iterdir() if path.is_dir())
+def below(directory):
+    return sorted(path.name for path in directory.iterdir() if path.is_dir())
 
 
-def enter(folder):
-    return ["sh", "-c", f'echo $$ > {folder}/cgroup.procs && exec "$@"', "sh"]
+def enter(directory):
+    return ["sh", "-c", f'echo $$ > {directory}/cgroup.procs && exec "$@"', "sh"]
 
 
 def delegate(scratch):
     """Every program of the scratch host starts in a cgroup that is the test's own."""
-    folder = Path(DELEGATED) / os.urandom(4).hex()
-    folder.mkdir()
-    scratch.prefix = enter(folder)
-    return folder
+    directory = Path(DELEGATED) / os.urandom(4).hex()
+    directory.mkdir()
+    scratch.prefix = enter(directory)
+    return directory
 
 
 def counter(path, key):
@@ -41,8 +41,8 @@ def counter(path, key):
     return int(words[words.index(key) + 1])
 
 
-def as_found(folder):
-    return not below(folder) and not (folder / "cgroup.subtree_control").read_text().strip()
+def as_found(directory):
+    return not below(directory) and not (directory / "cgroup.subtree_control").read_text().strip()
 
 
 def test_the_kernel_holds_a_warm_sandbox_to_every_limit(kernel, serve, hits):
@@ -119,8 +119,8 @@ def test_a_systemd_user_scope_serves_where_the_cgroup_is_shared(kernel):
         f"{plain}Requires=dbus.socket\n[Service]\nExecStart={bus}\n"
     )
     kernel.env["XDG_RUNTIME_DIR"] = str(runtime)
-    folders = ("UNIT", "GENERATOR", "ENVIRONMENT_GENERATOR")
-    env = {**kernel.env, **{f"SYSTEMD_{each}_PATH": str(runtime) for each in folders}}
+    directories = ("UNIT", "GENERATOR", "ENVIRONMENT_GENERATOR")
+    env = {**kernel.env, **{f"SYSTEMD_{each}_PATH": str(runtime) for each in directories}}
     argv = [need("/lib/systemd/systemd"), "--user", "--unit=dbus.service"]
     manager = kernel.spawn(argv, env={**env, "SYSTEMD_UNIT_PATH": str(units)})
     kernel.cleanup.callback((managed / "cgroup.kill").write_text, "1")

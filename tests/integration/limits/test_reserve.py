@@ -1,4 +1,4 @@
-"""With no --disk, a sandbox is ended before it fills the state folder's file system.
+"""With no --disk, a sandbox is ended before it fills the state directory's file system.
 
 That is a small tmpfs in a private namespace. Each flood is bounded, and then waits to be ended.
 """
@@ -35,7 +35,7 @@ FLOODS = {
 
 
 def small_disk(scratch):
-    return hosts.small_state_folder(scratch, "64m,nr_inodes=2000")
+    return hosts.small_state_directory(scratch, "64m,nr_inodes=2000")
 
 
 def fill(admin, scratch, megabytes):
@@ -98,7 +98,7 @@ def test_a_disk_that_was_nearly_full_allows_small_work_but_no_flood(scratch):
     assert ENDED in scratch.run(python(WRITE, "write(create('big'), 9)"), status=137).stderr
 
 
-def test_the_ways_out(scratch):
+def test_the_hints(scratch):
     small_disk(scratch)
     ended = scratch.run(python(WRITE, FLOODS["one file"]), "--strict", status=137)
     assert ENDED in ended.stderr

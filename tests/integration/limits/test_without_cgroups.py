@@ -156,15 +156,17 @@ def test_small_go_and_node_programs_run(each_engine, small_go):
 
 @pytest.fixture(scope="session")
 def small_go(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("go")
-    (folder / "main.go").write_text(
+    directory = tmp_path_factory.mktemp("go")
+    (directory / "main.go").write_text(
         'package main\nimport "syscall"\n'
         "func main() { syscall.Nanosleep(&syscall.Timespec{Nsec: 1e8}, nil)\n"
         'syscall.Write(1, []byte("go\\n")) }'
     )
-    env = {"PATH": os.environ["PATH"], "HOME": str(folder), "GOTOOLCHAIN": "local"}
-    subprocess.run([need("go"), "build", "-o", "small", "main.go"], cwd=folder, env=env, check=True)
-    return folder / "small"
+    env = {"PATH": os.environ["PATH"], "HOME": str(directory), "GOTOOLCHAIN": "local"}
+    subprocess.run(
+        [need("go"), "build", "-o", "small", "main.go"], cwd=directory, env=env, check=True
+    )
+    return directory / "small"
 
 
 def test_real_use_is_stopped_with_the_reason(each_engine, hog, hits):

@@ -16,7 +16,7 @@ CLIENT = """
 """
 
 
-def test_a_moved_credential_stays_hidden_and_the_state_folder_is_the_users(scratch):
+def test_a_moved_credential_stays_hidden_and_the_state_directory_is_the_users(scratch):
     scratch.write({"kube": "dummy", "plain": "text"})
     env = {"KUBECONFIG": f"{scratch.project}/kube", "CHIMERA_HOME": f"{scratch.root}/state"}
     assert scratch.host(python(CLIENT).replace(" -S ", " ", 1), env=env).stdout == "text"

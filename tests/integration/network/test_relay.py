@@ -101,7 +101,7 @@ def test_a_connection_past_the_limit_is_refused_at_once(scratch):
             ["prlimit", "--nofile=1024:", *scratch.launcher(*NAT), "sh", "-c", python(script, ONE)]
         )
 
-    assert int(done.stdout) == broker.MOST_CONNECTIONS
+    assert int(done.stdout) == broker.MAX_CONNECTIONS
     assert "the limit of 2,048 connections refuses it" in done.stderr
 
 

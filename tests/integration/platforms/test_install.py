@@ -26,8 +26,8 @@ def pip(*arguments):
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_install(scratch, route):
     source, venv = scratch.root / "source", scratch.root / "venv"
-    for folder in ("src", "native"):
-        shutil.copytree(CHECKOUT / folder, source / folder)
+    for directory in ("src", "native"):
+        shutil.copytree(CHECKOUT / directory, source / directory)
     for file in ("pyproject.toml", "CMakeLists.txt", "README.md", "LICENSE", ".gitignore"):
         shutil.copy(CHECKOUT / file, source)
     if route == "wheel":

@@ -50,7 +50,7 @@ def test_what_a_pattern_matches(scratch, pattern, hidden):
     assert set(FILES) - readable(scratch, "--hide", pattern)[0] == set(hidden.split())
 
 
-def test_a_folder_that_cannot_be_searched_is_hidden_whole(scratch):
+def test_a_directory_that_cannot_be_searched_is_hidden_whole(scratch):
     scratch.write({"shut/.env": "dummy"})
     (scratch.project / "shut").chmod(0)
     assert scratch.run("chmod 700 shut; cat shut/.env", "--hide", "**/.env", status=1).stdout == ""
@@ -60,6 +60,6 @@ def test_a_folder_that_cannot_be_searched_is_hidden_whole(scratch):
 def test_a_search_is_bounded(tmp_path, monkeypatch, bound, said):
     for name in "abc":
         (tmp_path / name).touch()
-    monkeypatch.setattr(patterns, f"MOST_{bound}", 2)
+    monkeypatch.setattr(patterns, f"MAX_{bound}", 2)
     with pytest.raises(UsageError, match=said):
         patterns.expand([(os.fsencode(tmp_path), b"**/*")], set())

@@ -130,7 +130,7 @@ def test_a_users_profile_can_build_on_the_built_in_one_of_its_name(read):
 
 
 def test_extends_is_bounded(read):
-    chain = {f"p{n or ''}": f'extends = "p{n + 1}"' for n in range(profiles.MOST_DEPTH + 1)}
+    chain = {f"p{n or ''}": f'extends = "p{n + 1}"' for n in range(profiles.MAX_DEPTH + 1)}
     with pytest.raises(UsageError, match="16 profiles deep"):
         read(chain)
     with pytest.raises(UsageError, match="at most 64 profiles"):

@@ -1,4 +1,4 @@
-"""Two machines: each is a scratch host with a state folder and a copy of one project."""
+"""Two machines: each is a scratch host with a state directory and a copy of one project."""
 
 import pytest
 
@@ -28,5 +28,5 @@ def there(here):
 
 @pytest.fixture
 def remote_dir(here):
-    """A folder for file:// URLs."""
+    """A directory for file:// URLs."""
     return here.root / "remote_dir"

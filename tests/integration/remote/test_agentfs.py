@@ -180,7 +180,7 @@ def test_a_database_that_is_open_imports_unless_it_is_being_written(entered, mon
 
 
 ENDLESS = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT i FROM n"
-FOLDER = "UPDATE fs_inode SET mode = 16877, size = 0;"
+DIRECTORY = "UPDATE fs_inode SET mode = 16877, size = 0;"
 MALFORMED = {
     "other tables": ("DROP TABLE fs_dentry", "lacks AgentFS's tables"),
     "newer": ("UPDATE fs_config SET value = '0.9' WHERE key = 'schema_version'", "upgrade"),
@@ -191,7 +191,7 @@ MALFORMED = {
     "slash": ("UPDATE fs_dentry SET name = '../../x'", "makes no sense"),
     "nul": ("UPDATE fs_dentry SET name = x'610062'", "has no place"),
     "no inode": ("UPDATE fs_dentry SET ino = 99", "makes no sense"),
-    "loop": (FOLDER + "INSERT INTO fs_dentry VALUES (9, 'again', 2, 2)", "holds itself"),
+    "loop": (DIRECTORY + "INSERT INTO fs_dentry VALUES (9, 'again', 2, 2)", "holds itself"),
     "device": ("UPDATE fs_inode SET mode = 8630 WHERE ino = 2", "is a device"),
     "link to nothing": ("UPDATE fs_inode SET mode = 41471 WHERE ino = 2", "impossible target"),
     "text for a number": ("UPDATE fs_inode SET size = 'x'", "wrong form"),

@@ -64,7 +64,7 @@ def entry(path, kind="file", mode=0o644, size=0, target="", xattrs=None, parts=(
     return [path, kind, mode, mtime, -1, -1, size, target, xattrs or {}, list(parts)]
 
 
-def forge(folder, rows=(), *, chunks=(b"data",), bases=b"", workspace=None, **fields):
+def forge(directory, rows=(), *, chunks=(b"data",), bases=b"", workspace=None, **fields):
     """A revision, written from the manual alone."""
     listing = rows if isinstance(rows, bytes) else "".join(json.dumps(r) + "\n" for r in rows)
     listing = listing if isinstance(listing, bytes) else listing.encode()
@@ -75,19 +75,19 @@ def forge(folder, rows=(), *, chunks=(b"data",), bases=b"", workspace=None, **fi
         for plain, kept in held
     )
     name = f"{sha(index)}-{len(held)}"
-    (folder / "_chimera/packs").mkdir(parents=True)
-    (folder / "_chimera/packs" / name).write_bytes(index + b"".join(kept for _, kept in held))
+    (directory / "_chimera/packs").mkdir(parents=True)
+    (directory / "_chimera/packs" / name).write_bytes(index + b"".join(kept for _, kept in held))
     described = {"format": 1, "created": 0, "cwd": "/", "project": "/", "home": "/", "command": []}
     described |= {"policy": {}, "spelling": "overlay", "hidden": [], "boot": "", "suspect": False}
     described |= {"began": 0, "since": 0, "entries": 0, "size": 0, **(workspace or {})}
     revision = {"format": 1, "workspace": described, "packs": [name], "events": [0, []]}
     for key, content in (("entries", listing), ("bases", bases)):
         revision[key] = [0, [sha(content)] if content else []]
-    (folder / "work").mkdir()
-    (folder / "work/000001.revision").write_bytes(
+    (directory / "work").mkdir()
+    (directory / "work/000001.revision").write_bytes(
         gzip.compress(json.dumps(revision | fields).encode())
     )
-    return f"file://{folder}/work"
+    return f"file://{directory}/work"
 
 
 DATA, MIB = sha(b"data"), bytes(1 << 20)
@@ -122,7 +122,7 @@ MALFORMED = {
     "relative": ({"rows": [entry("x")]}, "has no place"),
     "root": ({"rows": [entry("/", "folder")]}, "has no place"),
     "twice": ({"rows": [OUT, entry("/out")]}, "comes twice"),
-    "through a link": ({"rows": [OUT, entry("/out/x")]}, "is not in a folder"),
+    "through a link": ({"rows": [OUT, entry("/out/x")]}, "is not in a directory"),
     "twin outside": ({"rows": [OUT, entry("/t", "twin", target="/out/a")]}, "link to no file"),
     "twin of a link": ({"rows": [OUT, entry("/t", "twin", target="/out")]}, "link to no file"),
     "content in a link": ({"rows": [[*OUT[:6], 4, *OUT[7:9], [[0, DATA]]]]}, "does not fit"),
@@ -156,10 +156,10 @@ def test_grants_and_setuid_bits_do_not_come_in(entered, tmp_path):
 
     arrived = Workspace.pull(forge(tmp_path, rows, workspace={"policy": policy, "name": "mine"}))
 
-    folder = path_of(entered, arrived.id)
-    assert json.loads((folder / "manifest.json").read_text())["policy"] == {"hide": ["/h"]}
-    assert stat.S_IMODE((folder / "tree/f").stat().st_mode) == 0o755
-    assert (folder / "tree/f").read_text() == "data"
+    directory = path_of(entered, arrived.id)
+    assert json.loads((directory / "manifest.json").read_text())["policy"] == {"hide": ["/h"]}
+    assert stat.S_IMODE((directory / "tree/f").stat().st_mode) == 0o755
+    assert (directory / "tree/f").read_text() == "data"
     assert arrived.name is None
 
 

@@ -93,14 +93,14 @@ def test_a_push_buries_no_revision_that_it_has_not_seen(here, remote_dir):
     assert "the newest is @3" in refused(here, "pull", f"{url}@4")
 
 
-def test_odd_names_in_a_local_folder_are_passed_over(here, remote_dir):
+def test_odd_names_in_a_local_directory_are_passed_over(here, remote_dir):
     url, job = f"file://{remote_dir}/one", here.run("echo work > made").id
     push(here, job, url)
-    for folder in (remote_dir, remote_dir / "one", remote_dir / "_chimera/packs"):
+    for directory in (remote_dir, remote_dir / "one", remote_dir / "_chimera/packs"):
         here.host(
             r"touch $'\xff' $'a\nb' %zz '#1'; mkdir $'\xfe' $'\x01'; mkfifo pipe;"
             "ln -s loop loop; ln -s gone dangling; ln -s ../_chimera/packs up",
-            cwd=folder,
+            cwd=directory,
         )
     lines = workspace(here, "list", f"file://{remote_dir}").stdout.splitlines()
     assert [line.split()[0] for line in lines[1:]] == [url]
@@ -249,7 +249,7 @@ def test_without_the_extra_the_error_names_it(entered, monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(not IN_PROCESS, reason="it needs an engine that runs without namespaces")
-def test_a_state_folder_that_cannot_hold_deletions(entered, monkeypatch, tmp_path):
+def test_a_state_directory_that_cannot_hold_deletions(entered, monkeypatch, tmp_path):
     scratch = entered
     scratch.write({"notes": "line 1\n", "a": "", "dir/b": "", "dir/sub/c": ""})
     url = Workspace.open(scratch.run(WORK).id).push(f"file://{tmp_path}/work")

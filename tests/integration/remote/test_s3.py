@@ -48,7 +48,7 @@ def tap(server, here, there):
 
 
 @pytest.fixture
-def folder(tap):
+def directory(tap):
     return f"s3://bucket/{os.urandom(4).hex()}"
 
 
@@ -60,24 +60,24 @@ def sent(tap):
     return sum(request.size for request in tap.seen)
 
 
-def listed(scratch, folder):
-    rows = json.loads(workspace(scratch, "list", folder, "--json").stdout)
+def listed(scratch, directory):
+    rows = json.loads(workspace(scratch, "list", directory, "--json").stdout)
     return [(row["name"], row["revision"]) for row in rows]
 
 
-def test_a_round_trip_keeps_everything_that_apply_keeps(here, there, folder):
+def test_a_round_trip_keeps_everything_that_apply_keeps(here, there, directory):
     def carry(original):
-        assert push(here, original, f"{folder}/all").stdout == f"{folder}/all\n"
-        return pull(there, f"{folder}/all", *moved(here, there))
+        assert push(here, original, f"{directory}/all").stdout == f"{directory}/all\n"
+        return pull(there, f"{directory}/all", *moved(here, there))
 
     check_that_everything_survives(here, there, carry)
 
 
-def test_a_url_can_be_listed_compared_and_run_from(here, there, folder):
-    url = push(here, here.run(WORK, "--name", "fix").id, f"{folder}/").stdout.strip()
+def test_a_url_can_be_listed_compared_and_run_from(here, there, directory):
+    url = push(here, here.run(WORK, "--name", "fix").id, f"{directory}/").stdout.strip()
 
-    assert url == f"{folder}/fix"
-    assert listed(there, folder) == listed(there, url) == [("fix", 1)]
+    assert url == f"{directory}/fix"
+    assert listed(there, directory) == listed(there, url) == [("fix", 1)]
     assert there.diff(url, *moved(here, there)) == CHANGES
     assert there.workspaces() == []
     done = here.run("cat dir/new; echo ${AWS_SECRET_ACCESS_KEY-withheld}", "--from", url)
@@ -85,9 +85,9 @@ def test_a_url_can_be_listed_compared_and_run_from(here, there, folder):
     assert "pushed revision 2" in push(here, done.id, url).stderr
 
 
-def test_small_files_are_packed_and_only_what_is_new_is_sent(here, tap, folder):
+def test_small_files_are_packed_and_only_what_is_new_is_sent(here, tap, directory):
     original = here.run("head -c 3M /dev/urandom | split -b 8K -a 4").id
-    push(here, original, f"{folder}/first")
+    push(here, original, f"{directory}/first")
     first = sent(tap)
     assert first > 3 << 20
     assert len(tap.seen) < 8
@@ -96,17 +96,17 @@ def test_small_files_are_packed_and_only_what_is_new_is_sent(here, tap, folder):
     for flag, name in (("-w", "first"), ("--from", "branch")):
         changed = here.run(f"echo {name} >> xaacd", flag, original).id
         tap.seen.clear()
-        push(here, changed, f"{folder}/{name}")
+        push(here, changed, f"{directory}/{name}")
         assert 0 < sent(tap) < first / 100
 
     tap.seen.clear()
-    assert "up to date" in push(here, original, f"{folder}/first").stderr
+    assert "up to date" in push(here, original, f"{directory}/first").stderr
     assert {request.method for request in tap.seen} == {"GET"}
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGINT])
-def test_a_killed_push_is_invisible_and_the_next_goes_on_from_it(here, there, tap, folder, blow):
-    url, original = f"{folder}/work", here.run(WORK).id
+def test_a_killed_push_is_invisible_and_the_next_goes_on_from_it(here, there, tap, directory, blow):
+    url, original = f"{directory}/work", here.run(WORK).id
     push(here, original, url)
     here.run(LARGE, "-w", original)
     held, killed, stored = threading.Event(), threading.Event(), []
@@ -128,7 +128,7 @@ def test_a_killed_push_is_invisible_and_the_next_goes_on_from_it(here, there, ta
         killed.set()
     tap.before = lambda _: None
 
-    assert listed(there, folder) == [("work", 1)]
+    assert listed(there, directory) == [("work", 1)]
     assert there.diff(url, *moved(here, there)) == CHANGES
     tap.seen.clear()
     push(here, original, url)
@@ -136,8 +136,8 @@ def test_a_killed_push_is_invisible_and_the_next_goes_on_from_it(here, there, ta
     there.run("sha256sum -c sum", "-w", pull(there, url, *moved(here, there)))
 
 
-def test_of_two_racing_pushes_one_is_told_that_it_lost(here, there, tap, folder):
-    url = f"{folder}/work"
+def test_of_two_racing_pushes_one_is_told_that_it_lost(here, there, tap, directory):
+    url = f"{directory}/work"
     both, turn = threading.Barrier(2, timeout=100), threading.Lock()
 
     def meet(request):
@@ -157,32 +157,35 @@ def test_of_two_racing_pushes_one_is_told_that_it_lost(here, there, tap, folder)
 
     assert [racers[winner].returncode, racers[loser].returncode] == [0, 1]
     assert "came first, so this one lost" in said[loser]
-    assert listed(here, folder) == [("work", 1)]
+    assert listed(here, directory) == [("work", 1)]
     assert [line.rpartition("/")[2].split()[-1] for line in here.diff(url)] == [winner]
 
 
-def test_a_damaged_object_is_named_and_can_be_mended(here, there, tap, folder):
+def test_a_damaged_object_is_named_and_can_be_mended(here, there, tap, directory):
     from obstore.store import S3Store
 
-    url, original = f"{folder}/work", here.run("head -c 1M /dev/urandom > f; sha256sum f > sum").id
+    url, original = (
+        f"{directory}/work",
+        here.run("head -c 1M /dev/urandom > f; sha256sum f > sum").id,
+    )
     push(here, original, url)
     settings = {"endpoint": tap.variables["AWS_ENDPOINT_URL"], "region": "us-east-1"}
     settings |= {"access_key_id": "dummy-key", "secret_access_key": "dummy-secret"}
-    store = S3Store.from_url(folder, client_options={"allow_http": True}, **settings)
+    store = S3Store.from_url(directory, client_options={"allow_http": True}, **settings)
     (pack,) = (each["path"] for each in store.list("_chimera").collect())
     content = bytearray(store.get(pack).bytes())
     content[len(content) // 2] ^= 1
     store.put(pack, bytes(content))
 
-    assert f"{folder}/{pack} does not match its hash" in refused(there, "pull", url)
+    assert f"{directory}/{pack} does not match its hash" in refused(there, "pull", url)
     assert here.run("touch ran", "--from", url, status=125).id is None
     store.delete(pack)
-    assert f"{folder}/{pack} is missing" in refused(there, "pull", url)
+    assert f"{directory}/{pack} is missing" in refused(there, "pull", url)
     push(here, original, url)
     there.run("sha256sum -c sum", "-w", pull(there, url, *moved(here, there)))
 
 
-def test_failures_are_retried_and_a_lost_answer_is_no_lost_race(here, there, tap, folder):
+def test_failures_are_retried_and_a_lost_answer_is_no_lost_race(here, there, tap, directory):
     failed = set()
 
     def fail_once(request):
@@ -193,22 +196,24 @@ def test_failures_are_retried_and_a_lost_answer_is_no_lost_race(here, there, tap
     tap.before = lambda request: None if is_commit(request) else fail_once(request)
     tap.after = lambda request: fail_once(request) if is_commit(request) else None
 
-    assert "pushed revision 1" in push(here, here.run(WORK).id, f"{folder}/work").stderr
+    assert "pushed revision 1" in push(here, here.run(WORK).id, f"{directory}/work").stderr
     assert sum(map(is_commit, tap.seen)) == 2
-    assert there.diff(f"{folder}/work", *moved(here, there)) == CHANGES
+    assert there.diff(f"{directory}/work", *moved(here, there)) == CHANGES
 
 
-def test_wrong_keys_and_a_missing_workspace_get_one_line_each(here, folder):
+def test_wrong_keys_and_a_missing_workspace_get_one_line_each(here, directory):
     original = here.run(WORK).id
     wrong = {"AWS_SECRET_ACCESS_KEY": "wrong-dummy"}
 
-    said = refused(here, "push", original, f"{folder}/work", env=wrong)
+    said = refused(here, "push", original, f"{directory}/work", env=wrong)
     assert "SignatureDoesNotMatch" in said
     assert said.count("\n") == 1
     assert "wrong-dummy" not in said
-    assert "no workspace at" in refused(here, "pull", f"{folder}/work")
-    assert "no keys for S3" in refused(here, "list", folder, env={"AWS_ACCESS_KEY_ID": ""})
-    assert "no URL such as" in refused(here, "list", folder, env={"AWS_ENDPOINT_URL": "127.0.0.1"})
+    assert "no workspace at" in refused(here, "pull", f"{directory}/work")
+    assert "no keys for S3" in refused(here, "list", directory, env={"AWS_ACCESS_KEY_ID": ""})
+    assert "no URL such as" in refused(
+        here, "list", directory, env={"AWS_ENDPOINT_URL": "127.0.0.1"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -222,13 +227,13 @@ def test_wrong_keys_and_a_missing_workspace_get_one_line_each(here, folder):
         ("AWS_CONDITIONAL_PUT", "disabled", "conditional put is disabled"),
     ],
 )
-def test_a_setting_that_obstore_cannot_use_is_named(here, folder, name, value, words):
-    said = push(here, here.run(WORK).id, f"{folder}/x", env={name: value}, status=1).stderr
+def test_a_setting_that_obstore_cannot_use_is_named(here, directory, name, value, words):
+    said = push(here, here.run(WORK).id, f"{directory}/x", env={name: value}, status=1).stderr
 
     assert words in said.splitlines()[-1]
 
 
-def test_a_fork_is_refused_and_does_not_hang(here, folder):
+def test_a_fork_is_refused_and_does_not_hang(here, directory):
     code = """
         import os, sys
         from chimera import ChimeraError, Workspace
@@ -241,7 +246,7 @@ def test_a_fork_is_refused_and_does_not_hang(here, folder):
         else:
             os.wait()
     """
-    url = push(here, here.run(WORK).id, f"{folder}/x").stdout.strip()
+    url = push(here, here.run(WORK).id, f"{directory}/x").stdout.strip()
 
     done = here.call([sys.executable, "-c", textwrap.dedent(code), url])
 

@@ -148,7 +148,7 @@ def test_a_pack_that_is_no_file_is_not_waited_for(here, remote_dir):
 
 
 @pytest.mark.parametrize(
-    ("new", "cause"), [("/", "cannot be the root folder"), ("/no-such/x", "is no folder")]
+    ("new", "cause"), [("/", "cannot be the root directory"), ("/no-such/x", "is no directory")]
 )
 def test_a_map_loses_no_entry(entered, tmp_path, new, cause):
     url = forge(tmp_path, [entry("/f"), entry("/no-such")])
@@ -168,7 +168,7 @@ def test_many_deep_paths_are_refused(entered, tmp_path):
         Workspace.import_(tmp_path / "x.db")
 
 
-def test_a_project_that_holds_the_home_folder_is_mentioned(entered, tmp_path, capsys):
+def test_a_project_that_holds_the_home_directory_is_mentioned(entered, tmp_path, capsys):
     Workspace.pull(forge(tmp_path, workspace={"project": "/"}))
 
     assert "its project is all of /," in capsys.readouterr().err

@@ -208,10 +208,10 @@ def test_a_stdio_mcp_server(scratch):
 def test_the_c_client(scratch):
     client = program(scratch, "../examples/client.c", "-Wall", "-Wextra", "-Werror")
     served = scratch.serve()
-    folder = scratch.state / "workspaces" / served.id
-    done = scratch.call([client, folder, "sh", "-c", "tee made; exit 3"], input="text", status=3)
+    directory = scratch.state / "workspaces" / served.id
+    done = scratch.call([client, directory, "sh", "-c", "tee made; exit 3"], input="text", status=3)
     assert (done.stdout, scratch.diff(served.id)) == ("text", ["A made"])
-    assert "No such file" in scratch.call([client, folder, "missing"], status=127).stderr
+    assert "No such file" in scratch.call([client, directory, "missing"], status=127).stderr
 
 
 def message(*fields):

@@ -54,8 +54,8 @@ def test_a_cell_in_tmp(each_engine):
 
 
 def test_a_cell_outside_tmp(each_engine):
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
-        scratch = ScratchHost(folder, each_engine.engine)
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as directory:
+        scratch = ScratchHost(directory, each_engine.engine)
         with scratch.cleanup:
             check_cell(scratch)
             scratch.run("touch ~/new", *CELL, "--rm", status=1)
@@ -88,13 +88,13 @@ def test_options_add_to_a_cell(each_engine):
     assert ((scratch.home / "out/file").read_text(), scratch.diff(done.id)) == ("new\n", [])
 
 
-def test_a_resumed_cell_does_not_open_up_to_another_folder(scratch):
+def test_a_resumed_cell_does_not_open_up_to_another_directory(scratch):
     workspace = scratch.run("true", *CELL).id
     done = scratch.run("true", "-w", workspace, cwd=scratch.home, status=125)
     assert "leaves out the working directory" in done.stderr
 
 
-def test_a_cell_in_the_home_folder_says_so(scratch):
+def test_a_cell_in_the_home_directory_says_so(scratch):
     assert "all of your home" in scratch.run("true", *CELL, cwd=scratch.home).stderr
 
 
@@ -141,7 +141,7 @@ def check_devices(scratch):
     scratch.run("test ! -e /dev/extra")
 
 
-def test_a_device_is_granted_by_name_link_or_folder(each_engine):
+def test_a_device_is_granted_by_name_link_or_directory(each_engine):
     check_devices(each_engine)
 
 

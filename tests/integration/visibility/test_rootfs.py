@@ -19,18 +19,18 @@ def place(kernel):
     return kernel
 
 
-def image(scratch, folder):
-    """A root folder with a few programs, and without /proc, /sys and /dev."""
+def image(scratch, directory):
+    """A root directory with a few programs, and without /proc, /sys and /dev."""
     for name in ("bash", "cat", "ls", "mv", "rm", "ln", "stat", "mkdir"):
         listed = subprocess.run(["ldd", need(name)], capture_output=True, text=True, check=True)
         libraries = {word: word for word in listed.stdout.split() if word.startswith("/")}
         for inside, source in {f"/bin/{name}": need(name), **libraries}.items():
-            (folder / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(source, folder / inside[1:])
-    (folder / "etc/old").mkdir(parents=True)
+            (directory / inside[1:]).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source, directory / inside[1:])
+    (directory / "etc/old").mkdir(parents=True)
     for name in ("etc/release", "etc/gone", "etc/old/file"):
-        (folder / name).write_text("image\n")
-    return folder
+        (directory / name).write_text("image\n")
+    return directory
 
 
 def succeeding(scratch, attempts, *flags):
@@ -115,7 +115,7 @@ def test_writes_at_a_destination_go_to_the_source(place):
     ]
 
 
-def test_two_folders_can_trade_places_and_nest(place):
+def test_two_directories_can_trade_places_and_nest(place):
     here = place.project
     flags = ["--ro", f"data:{here}/other", "--ro", f"other:{here}/data"]
     flags += ["--rw", f"other/name:{here}/other/deep/name"]
@@ -180,14 +180,14 @@ def test_colons_in_names(place):
         ("--ro data:/", "--rootfs DIR"),
         ("--ro data:/proc/x", "its own /dev, /proc and /sys"),
         ("--ro /proc:/x", "its own /dev, /proc and /sys"),
-        ("--ro data:/etc/passwd", "is no folder"),
-        ("--ro data/file:/etc", "is a folder"),
+        ("--ro data:/etc/passwd", "is no directory"),
+        ("--ro data/file:/etc", "is a directory"),
         ("--ro data:/x --ro other:/x", "are to be shown at /x"),
-        ("--ro ~/.local/state/chimera:/x", "state folder"),
+        ("--ro ~/.local/state/chimera:/x", "state directory"),
         ("--ro data:~/.local/state/chimera/x", "is hidden"),
         ("--rw data:/x --ro other:/x/new", "create it first"),
         ("--rw data --cow data/inner", "nothing is copied on write"),
-        ("--rootfs data/file", "is not a folder"),
+        ("--rootfs data/file", "is not a directory"),
         ("--rootfs data --only /usr", "give one of them"),
         ("--only /usr", "add `--cow .`"),
     ],

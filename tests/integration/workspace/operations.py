@@ -10,12 +10,12 @@ NAMES = ["a", "b", "c", "d", "a.b", "sp ace", "new\nline", "\udcff\udcfe", "-rf"
 
 def entries():
     found = []
-    for folder, folders, files in os.walk("."):
-        found += [os.path.join(folder, name) for name in folders + files]
+    for directory, directories, files in os.walk("."):
+        found += [os.path.join(directory, name) for name in directories + files]
     return sorted(found)
 
 
-def is_folder(path):
+def is_directory(path):
     return os.path.isdir(path) and not os.path.islink(path)
 
 
@@ -24,9 +24,9 @@ def is_file(path):
 
 
 def _remove(path):
-    if is_folder(path):
-        for folder, _, _ in os.walk(path):
-            os.chmod(folder, 0o700)
+    if is_directory(path):
+        for directory, _, _ in os.walk(path):
+            os.chmod(directory, 0o700)
         shutil.rmtree(path)
     elif os.path.lexists(path):
         os.unlink(path)
@@ -46,11 +46,11 @@ def _write(path, stamp, place=None):
 
 
 def perform(name, path, *rest):
-    """A read-only folder is opened for the moment, as a user would."""
-    folders = {os.path.dirname(each) for each in (path, *rest[: name in ("rename", "link")])}
-    closed = [folder for folder in sorted(folders) if not os.access(folder, os.W_OK)]
-    for folder in closed:
-        os.chmod(folder, 0o755)
+    """A read-only directory is opened for the moment, as a user would."""
+    directories = {os.path.dirname(each) for each in (path, *rest[: name in ("rename", "link")])}
+    closed = [directory for directory in sorted(directories) if not os.access(directory, os.W_OK)]
+    for directory in closed:
+        os.chmod(directory, 0o755)
     if name in ("create", "mkdir", "symlink", "mkfifo", "remove"):
         _remove(path)
     if name in ("create", "edit"):
@@ -61,19 +61,19 @@ def perform(name, path, *rest):
         os.setxattr(path, "user.tag", str(rest[0]).encode())
     elif name != "remove":
         getattr(os, name)(path, *rest)
-    for folder in closed:
-        os.chmod(folder, 0o555)
+    for directory in closed:
+        os.chmod(directory, 0o555)
 
 
 def choose(rng, *, links=True):
     """An operation that works in the current directory."""
     every = entries()
-    folders = [".", *filter(is_folder, every)]
+    directories = [".", *filter(is_directory, every)]
     files = list(filter(is_file, every))
-    writable = [path for path in files + folders[1:] if os.access(path, os.W_OK)]
+    writable = [path for path in files + directories[1:] if os.access(path, os.W_OK)]
     stamp = rng.randrange(10**18, 15 * 10**17)
     while True:
-        path = os.path.join(rng.choice(folders), rng.choice(NAMES))
+        path = os.path.join(rng.choice(directories), rng.choice(NAMES))
         name = rng.choices(
             "create mkdir edit remove rename link symlink mkfifo chmod setxattr".split(),
             [5, 4, 4, 2, 3, links, 1, 0.5, 2, 1],
@@ -91,14 +91,14 @@ def choose(rng, *, links=True):
             return name, old, stamp
         if name == "remove" and old:
             return name, old
-        if name == "chmod" and old in files + folders:
+        if name == "chmod" and old in files + directories:
             modes = [0o644, 0o600, 0o755, 0o444] if old in files else [0o755, 0o700, 0o555]
             return name, old, rng.choice(modes)
         if name == "link" and old in files and not os.path.lexists(path):
             return name, old, path
         if name == "rename" and old and not (path + "/").startswith(old + "/"):
-            fits = not is_folder(path) and not is_folder(old)
-            if (fits or not os.path.lexists(path)) and (old in writable or old not in folders):
+            fits = not is_directory(path) and not is_directory(old)
+            if (fits or not os.path.lexists(path)) and (old in writable or old not in directories):
                 return name, old, path
 
 

@@ -65,7 +65,7 @@ def test_force_still_merges_what_is_no_conflict(scratch):
 
 
 @pytest.mark.parametrize("instead", ["true", "echo file > dir", "ln -s .. dir"])
-def test_force_makes_lost_folders_again(project, instead):
+def test_force_makes_lost_directories_again(project, instead):
     workspace = project.run("echo guest | tee dir/sub/c dir/sub/new").id
     project.host(f"rm -r dir; {instead}")
 
@@ -95,7 +95,7 @@ def test_scratch_caches_and_history_are_left_unless_asked_for(project):
     assert (project.home / ".cache/tool/x").exists() and temporary.exists()
 
 
-def test_paths_pick_and_bring_their_new_folders(project):
+def test_paths_pick_and_bring_their_new_directories(project):
     workspace = project.run("mkdir -p x/y; touch x/y/one x/y/two ./-odd; rm -r dir").id
 
     project.apply(workspace, "x/y/one", "dir/sub", "--", "-odd")
@@ -119,7 +119,7 @@ def test_paths_follow_the_hosts_symlinks_unless_the_guest_replaced_them(project)
     assert project.diff(workspace) == ["A dir/y", "A replaced/x"]
 
 
-def test_undo_of_part_of_a_remade_folder_keeps_its_deletions(project):
+def test_undo_of_part_of_a_remade_directory_keeps_its_deletions(project):
     workspace = project.run("rm -r dir; mkdir -p dir/sub; touch dir/new dir/sub/new").id
     changes = project.diff(workspace)
 
@@ -218,13 +218,13 @@ def test_binary_files_are_not_merged(project):
     assert "changed on both sides" in refused(project, workspace)
 
 
-def test_hidden_paths_and_the_state_folder_outlive_their_folders(project):
+def test_hidden_paths_and_the_state_directory_outlive_their_directories(project):
     project.write({"dir/sub/secret": "dummy\n"})
     workspace = project.run("echo guest > a", "--hide", "dir/sub/secret").id
     # No engine lets a guest do this, but a workspace is untrusted.
     tree = project.state / "workspaces" / workspace / "tree"
-    for folder in (project.project / "dir", project.home / ".local"):
-        os.mknod(tree / folder.relative_to("/"), 0o20000)
+    for directory in (project.project / "dir", project.home / ".local"):
+        os.mknod(tree / directory.relative_to("/"), 0o20000)
     secret = project.project / "dir/sub/secret"
     os.utime(secret, (0, 1))
     before = secret.stat()
@@ -253,7 +253,7 @@ def _with_mounts(scratch, script, *arguments):
     return scratch.call([need("unshare"), "-Urm", "bash", "-ec", script, *arguments])
 
 
-def test_the_state_folder_on_another_file_system(project):
+def test_the_state_directory_on_another_file_system(project):
     project.host("setfattr -n user.k -v old a; ln -s a link; mkfifo dir/fifo; chmod 555 dir/sub")
     (project.root / "memory").mkdir()
     before = picture(project.project)
@@ -277,7 +277,7 @@ def test_the_state_folder_on_another_file_system(project):
     assert picture(project.project) == before
 
 
-def test_a_state_folder_without_xattrs_costs_the_host_none(project):
+def test_a_state_directory_without_xattrs_costs_the_host_none(project):
     workspace = project.run("echo g > a; touch notes dir/b").id
     project.chimera("workspace", "export", workspace, "../work.tar")
     project.host("setfattr -n user.k -v kept a notes dir; mkdir ../../memory")

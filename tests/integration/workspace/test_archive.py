@@ -91,7 +91,7 @@ def whole(*members, **changes):
     return manifest(**changes) + b"".join(members) + member("end") + bytes(1024)
 
 
-def folders_to(path):
+def directories_to(path):
     return [member(f"tree{p}", tarfile.DIRTYPE) for p in [path, *path.parents][-2::-1]]
 
 
@@ -119,7 +119,7 @@ MALFORMED = {
     "absolute": (whole(member("/x")), "has no place"),
     "a journal": (whole(member("undo", tarfile.DIRTYPE)), "has no place"),
     "escapes in a name": (whole(member("\x1b[2J")), "\\x1b[2J"),
-    "through a symlink": (whole(OUT, member("tree/out/x")), "not in a folder"),
+    "through a symlink": (whole(OUT, member("tree/out/x")), "not in a directory"),
     "over a symlink": (whole(OUT, member("tree/out")), "comes twice"),
     "link out": (whole(member("tree/f", tarfile.LNKTYPE, linkname="../x")), "has no place"),
     "link through": (
@@ -164,7 +164,7 @@ def test_the_limits_count_over_the_whole_archive(entered, monkeypatch):
     assert len(_import(entered, content).diff()) == 8
 
     for limit, value, words in (
-        ("MOST_BYTES", 7000, "holds more"),
+        ("MAX_BYTES", 7000, "holds more"),
         ("MOST_ENTRIES", 7, "7 entries"),
     ):
         with monkeypatch.context() as patch, pytest.raises(ChimeraError, match=words):
@@ -193,10 +193,10 @@ def test_an_archive_brings_no_setuid_bit_and_reaches_no_secret(project, entered)
     forged = [
         member(f"tree{key}", content=b"planted\n"),
         member(f"tree{project.home}/tool", mode=0o6755),
-        *folders_to(project.state)[-3:],
+        *directories_to(project.state)[-3:],
         member(f"tree{project.state}/planted"),
     ]
-    workspace = _import(project, whole(*folders_to(key.parent), *forged)).id
+    workspace = _import(project, whole(*directories_to(key.parent), *forged)).id
 
     assert "dummy key" not in "".join(project.diff(workspace, "--patch", "/"))
     project.apply(workspace, key, "../tool", project.state, "--force", "--yes")

@@ -21,9 +21,9 @@ CLASHES = {
     "edit in a remade folder": ("rm -r dir; mkdir dir", "echo mine > dir/b"),
     "edit in a renamed folder": ("mv dir new", "echo mine > dir/b"),
     "swapped folder": ("echo guest > dir/sub/c", SWAP),
-    "swapped folder that is deleted": ("rm -r dir", SWAP),
-    "deletion of the folder": ("echo guest > dir/new", "rm -r dir"),
-    "symlink for the folder": ("echo guest > dir/b", "rm -r dir; ln -s ../other dir"),
+    "swapped directory that is deleted": ("rm -r dir", SWAP),
+    "deletion of the directory": ("echo guest > dir/new", "rm -r dir"),
+    "symlink for the directory": ("echo guest > dir/b", "rm -r dir; ln -s ../other dir"),
     "chmod": ("chmod 700 dir", "chmod 750 dir"),
     "xattr": ("setfattr -n user.k -v guest dir", "setfattr -n user.k -v mine dir"),
 }
@@ -49,7 +49,7 @@ def test_a_host_change_is_a_conflict(project, clash, when):
 
 
 @pytest.mark.parametrize("ending", ["exit", "killed"])
-def test_other_work_in_the_same_folders_is_no_alarm(project, ending):
+def test_other_work_in_the_same_directories_is_no_alarm(project, ending):
     project.write({"gone/x": ""})
     with running(project) as guest:
         guest.wait_for_survey()
@@ -86,7 +86,7 @@ def test_a_project_that_was_swapped_after_an_early_kill_is_a_conflict(project):
     assert "conflict: " in refused(project, guest.id)
 
 
-def test_a_folder_that_the_user_changed_during_the_run_keeps_that(project):
+def test_a_directory_that_the_user_changed_during_the_run_keeps_that(project):
     with running(project) as guest:
         guest.wait_for_survey()
         guest.do("echo guest > dir/b")
@@ -131,7 +131,7 @@ def test_an_edit_between_runs_is_the_base_of_the_second(project):
     assert project.host("ls dir; cat dir/b").stdout == "b\nmine\nguest\n"
 
 
-def test_a_resumed_run_in_a_folder_whose_listing_is_not_proven(project):
+def test_a_resumed_run_in_a_directory_whose_listing_is_not_proven(project):
     with running(project) as guest:
         project.host("mkdir ../outside; mkdir ../outside/inner; echo mine > ../outside/inner/f")
         project.host("mv dir ../away; mv ../outside dir")

@@ -15,7 +15,7 @@ def test_edits_to_line_1_and_line_9_both_survive(each_engine):
     assert read(scratch, "notes") == LINES.replace("line 1", "guest").replace("line 9", "user")
 
 
-def test_a_file_added_to_a_deleted_folder_survives(each_engine):
+def test_a_file_added_to_a_deleted_directory_survives(each_engine):
     scratch = each_engine
     scratch.write({"dir/old": ""})
     workspace = scratch.run("rm -r dir").id
@@ -26,7 +26,7 @@ def test_a_file_added_to_a_deleted_folder_survives(each_engine):
     assert read(scratch, "dir/mine") == "mine\n"
 
 
-def test_a_renamed_folder(each_engine):
+def test_a_renamed_directory(each_engine):
     scratch = each_engine
     scratch.write({"dir/b": "b\n", "dir/sub/c": "c\n"})
     inside = picture(scratch.project / "dir")
@@ -38,7 +38,7 @@ def test_a_renamed_folder(each_engine):
     assert picture(scratch.project / "new") == inside
 
 
-def test_a_folder_deleted_and_made_again_with_one_file(each_engine):
+def test_a_directory_deleted_and_made_again_with_one_file(each_engine):
     scratch = each_engine
     scratch.write({"dir/b": "b\n", "dir/sub/c": "c\n"})
     workspace = scratch.run("rm -r dir; mkdir dir; echo one > dir/one").id
@@ -59,7 +59,7 @@ def test_touched_read_only_git_objects(each_engine):
     assert scratch.host("git fsck --strict; git log --format=%s").stdout == "second\nfirst\n"
 
 
-def test_links_fifos_and_empty_and_private_folders(each_engine):
+def test_links_fifos_and_empty_and_private_directories(each_engine):
     scratch = each_engine
     scratch.write({"a": ""})
     script = (

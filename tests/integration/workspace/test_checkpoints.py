@@ -66,17 +66,17 @@ def test_a_rollback_or_checkpoint_that_is_cut_short_is_whole_or_not_at_all(enter
     for count in itertools.count(0, 5):
         if not stop(workspace.checkpoint, count, fault):
             break
-    folder = path_of(entered, workspace.id) / "checkpoints"
-    for name in sorted(path.name for path in folder.iterdir())[1:]:
+    directory = path_of(entered, workspace.id) / "checkpoints"
+    for name in sorted(path.name for path in directory.iterdir())[1:]:
         workspace.rollback(name)
         assert look(entered, workspace) == states[1]
 
 
 def look(scratch, workspace):
-    changes, folder = workspace.diff(), path_of(scratch, workspace.id)
-    manifest = json.loads((folder / "manifest.json").read_text())
-    bases = sorted((folder / "bases.jsonl").read_text().splitlines())
-    return changes, snapshot(folder / "tree"), bases, manifest["entries"], manifest["size"]
+    changes, directory = workspace.diff(), path_of(scratch, workspace.id)
+    manifest = json.loads((directory / "manifest.json").read_text())
+    bases = sorted((directory / "bases.jsonl").read_text().splitlines())
+    return changes, snapshot(directory / "tree"), bases, manifest["entries"], manifest["size"]
 
 
 def test_undo_gives_no_newer_base_to_an_older_tree(entered, capfd):

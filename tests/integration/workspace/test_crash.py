@@ -89,7 +89,7 @@ class Scene:
         scratch.host(BEFORE)
         self._pristine = Workspace.open(scratch.run(WORK).id)
         self.workspace = self._pristine.branch()
-        # The conflict keeps part of an opaque folder in the workspace.
+        # The conflict keeps part of an opaque directory in the workspace.
         scratch.host("sed -i 9s/^/host/ merge; echo mine > remade/clash")
         self._began = time.time_ns()
         self.old, self.changes = self.look(), self.workspace.diff()
@@ -142,14 +142,14 @@ def _essence(found, name):
     return facts and {fact: value for fact, value in facts.items() if fact != "first_name"}
 
 
-def _try_every_write(scene, command, fault, ways_out, **whole):
+def _try_every_write(scene, command, fault, hints, **whole):
     for count in itertools.count():
-        for way_out in ways_out:
+        for hint in hints:
             if command == "undo":
                 scene.apply()
             was_stopped = stop(getattr(scene, command), count, fault)
             scene.assert_whole(**whole)
-            if way_out == "apply":
+            if hint == "apply":
                 scene.finish()
             scene.roll_back()
         if not was_stopped:
@@ -170,25 +170,27 @@ def test_one_failed_write_is_rolled_back_or_finished(unsynced):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "way_out"), [("apply", "undo"), ("undo", "apply")])
-def test_killed_where_renames_are_weak(unsynced, monkeypatch, command, way_out):
-    """As on NFS: no atomic exchange, and the state folder on another file system."""
+@pytest.mark.parametrize(("command", "hint"), [("apply", "undo"), ("undo", "apply")])
+def test_killed_where_renames_are_weak(unsynced, monkeypatch, command, hint):
+    """As on NFS: no atomic exchange, and the state directory on another file system."""
     rename, state = os.rename, str(unsynced.state)
 
-    def within_one(*names, **folders):
-        sides = {os.readlink(f"/proc/self/fd/{fd}").startswith(state) for fd in folders.values()}
+    def within_one(*names, **directories):
+        sides = {
+            os.readlink(f"/proc/self/fd/{fd}").startswith(state) for fd in directories.values()
+        }
         if len(sides) > 1:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        rename(*names, **folders)
+        rename(*names, **directories)
 
     def unsupported(*_):
         raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
 
     monkeypatch.setattr(os, "rename", within_one)
     monkeypatch.setattr(calls, "renameat2", unsupported)
-    # A file and a folder cannot change places there without a moment in which neither is there.
+    # A file and a directory cannot change places there without a moment in which neither is there.
     _try_every_write(
-        Scene(unsynced), command, "kill", [way_out], may_lack=("to-dir", "remade/to-file")
+        Scene(unsynced), command, "kill", [hint], may_lack=("to-dir", "remade/to-file")
     )
 
 
@@ -260,18 +262,18 @@ def test_an_edit_made_during_the_undo_survives(unsynced, monkeypatch, name, edit
 
 
 @pytest.mark.slow
-def test_killed_where_folders_cannot_be_renamed(unsynced, monkeypatch):
-    """As on a container's root, for the folders that come from its image."""
+def test_killed_where_directories_cannot_be_renamed(unsynced, monkeypatch):
+    """As on a container's root, for the directories that come from its image."""
     renameat2 = calls.renameat2
 
-    def as_overlayfs(folder, name, new_folder, new_name, flags):
-        sides = [(folder, name), *[(new_folder, new_name)] * (flags == abi.RENAME_EXCHANGE)]
+    def as_overlayfs(directory, name, new_directory, new_name, flags):
+        sides = [(directory, name), *[(new_directory, new_name)] * (flags == abi.RENAME_EXCHANGE)]
         for above, each in sides:
             if each in (b"gone", b"to-file") and os.path.isdir(
                 b"/proc/self/fd/%d/%s" % (above, each)
             ):
                 raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        renameat2(folder, name, new_folder, new_name, flags)
+        renameat2(directory, name, new_directory, new_name, flags)
 
     monkeypatch.setattr(calls, "renameat2", as_overlayfs)
     scene = Scene(unsynced)

@@ -158,7 +158,7 @@ def test_the_patch_shows_the_guests_edit_alone(project):
     assert project.diff(workspace, "--patch")[-3:] == ["@@ -1 +1,2 @@", " a", "+guest"]
 
 
-def test_a_patch_made_in_a_subfolder_says_what_it_lacks_and_needs(repository):
+def test_a_patch_made_in_a_subdirectory_says_what_it_lacks_and_needs(repository):
     workspace = repository.run("echo guest | tee a dir/b; mkfifo dir/fifo").id
     below = repository.project / "dir"
 

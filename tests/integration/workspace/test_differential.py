@@ -1,6 +1,6 @@
 """Random work in a sandbox, beside a host that writes before, during and after each step.
 
-Where the two work in different folders, the same operations done natively are the oracle. Where
+Where the two work in different directories, the same operations done natively are the oracle. Where
 they share files, nothing that the host wrote may be lost. CHIMERA_TEST_SEEDS=500 tries more.
 """
 
@@ -58,7 +58,7 @@ def interleaved(monkeypatch, rng, write):
 
 
 class Apart:
-    """The guest has one folder and the host another. `native` gets the work of both."""
+    """The guest has one directory and the host another. `native` gets the work of both."""
 
     def __init__(self, scratch, seed):
         self.scratch, self.rng, self.workspace = scratch, random.Random(seed), None
@@ -96,7 +96,7 @@ class Apart:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_work_in_other_folders_ends_as_it_would_natively(unsynced, monkeypatch, seed):
+def test_work_in_other_directories_ends_as_it_would_natively(unsynced, monkeypatch, seed):
     apart, guests = Apart(unsynced, seed), unsynced.project / "guest"
     for _ in range(2):
         before = picture(guests)

@@ -83,7 +83,7 @@ def test_what_the_guest_closed_to_itself(project, road):
     assert project.host("cat f x/y/f dir/sub/c; stat -c %Y x/y").stdout == "new\ninner\nnew\n7\n"
 
 
-def test_a_folder_that_the_host_closed_can_be_opened(project):
+def test_a_directory_that_the_host_closed_can_be_opened(project):
     project.host("chmod 0 dir")
 
     project.apply(project.run("chmod 755 dir").id)

@@ -1,7 +1,7 @@
 """Workspaces written by earlier releases must open. Never rewrite the files in `stored`.
 
-`format-1.tar.gz` is a home folder, /media/example/home, with a project and a state folder. Its
-workspace `stored` was applied in part, so it has both changes and an undo record.
+`format-1.tar.gz` is a home directory, /media/example/home, with a project and a state directory.
+Its workspace `stored` was applied in part, so it has both changes and an undo record.
 `archive-1.tar.gz` is the export of that workspace.
 """
 

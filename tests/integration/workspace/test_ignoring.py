@@ -57,7 +57,7 @@ def test_a_guest_cannot_hide_its_work(repository, hiding):
     assert "a.log" not in files
 
 
-def test_the_folders_that_tools_ignore_themselves(repository):
+def test_the_directories_that_tools_ignore_themselves(repository):
     repository.write({"dir/venv/mine": "mine\n"})
     script = r"""
         mkdir -p .venv/lib .pytest_cache

@@ -204,7 +204,7 @@ def test_no_line_of_a_busy_appender_is_lost(unsynced, command):
 
 @pytest.mark.parametrize("held", [0, relocation.MAX_HELD])
 @pytest.mark.parametrize("moment", ["staged", "swapping", "swapped"])
-def test_a_folder_that_the_host_moves_keeps_no_spare_names(unsynced, monkeypatch, moment, held):
+def test_a_directory_that_the_host_moves_keeps_no_spare_names(unsynced, monkeypatch, moment, held):
     unsynced.write({"d/a": "old\n", "d/b": "old\n", "z/c": "old\n", "far/away/x": ""})
     workspace = Workspace.open(unsynced.run("echo new | tee d/a d/added d/b z/c").id)
     monkeypatch.setattr(relocation, "MAX_HELD", held)

@@ -57,7 +57,7 @@ def test_replacing_what_the_guest_could_not_see_is_a_conflict(project):
     words = refused(project, workspace, "--all", "--yes")
 
     assert "file: the host has a file here that the guest could not see" in words
-    assert "folder: the host has a folder here that the guest could not see" in words
+    assert "folder: the host has a directory here that the guest could not see" in words
 
 
 def test_outside_the_project_only_what_is_harmless_needs_no_yes(project):
@@ -158,7 +158,7 @@ def test_a_run_in_home_leaves_the_dot_files_and_asks_about_deletions(project):
     assert not (project.home / SITE).exists() and not (project.project / "a").exists()
 
 
-def test_a_run_in_the_root_folder_has_no_project(project):
+def test_a_run_in_the_root_directory_has_no_project(project):
     done = project.run(f"echo guest > {project.root}/f", cwd="/")
 
     assert "no changes in the project; outside the project: 1 added" in done.stderr

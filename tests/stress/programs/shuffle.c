@@ -1,4 +1,4 @@
-// shuffle SEED MOVES: processes race to move the files and folders below the working directory.
+// shuffle SEED MOVES: processes race to move the files and directories below the working directory.
 // No move replaces anything, so every file is still there once, wherever this is stopped.
 
 #define _GNU_SOURCE
@@ -13,28 +13,28 @@
 
 enum { RACERS = 3, DEEPEST = 5, ROOM = 1024 };
 
-// Goes down at random from the working directory. Returns whether it ended at a folder.
-static int pick(char *path, int only_folders) {
+// Goes down at random from the working directory. Returns whether it ended at a directory.
+static int pick(char *path, int only_directories) {
     strcpy(path, ".");
     for (int depth = 0; depth < DEEPEST; depth++) {
-        DIR *folder = opendir(path);
-        if (!folder)
+        DIR *directory = opendir(path);
+        if (!directory)
             return 1;
         char name[256] = "";
-        int seen = 0, is_folder = 1;
-        for (struct dirent *entry; (entry = readdir(folder));) {
-            int fits = entry->d_name[0] != '.' && (!only_folders || entry->d_type == DT_DIR);
+        int seen = 0, is_directory = 1;
+        for (struct dirent *entry; (entry = readdir(directory));) {
+            int fits = entry->d_name[0] != '.' && (!only_directories || entry->d_type == DT_DIR);
             if (fits && rand() % ++seen == 0) {
                 strcpy(name, entry->d_name);
-                is_folder = entry->d_type == DT_DIR;
+                is_directory = entry->d_type == DT_DIR;
             }
         }
-        closedir(folder);
+        closedir(directory);
         if (!seen)
             return 1;
         strcat(strcat(path, "/"), name);
-        if (!is_folder || rand() % 4 == 0)
-            return is_folder;
+        if (!is_directory || rand() % 4 == 0)
+            return is_directory;
     }
     return 1;
 }

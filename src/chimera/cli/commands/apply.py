@@ -93,24 +93,24 @@ def _name_obstacles(proposal: Proposal) -> None:
 def _name_risks(proposal: Proposal) -> None:
     piles: dict[tuple[bytes, str], list[bytes]] = {}
     for path, reason in proposal.risks.items():
-        folder = proposal.places.bulky_root(path) if reason in outside.GENERAL else None
-        piles.setdefault((folder or path, reason), []).append(path)
-    for (folder, reason), pile in piles.items():
+        directory = proposal.places.bulky_root(path) if reason in outside.GENERAL else None
+        piles.setdefault((directory or path, reason), []).append(path)
+    for (directory, reason), pile in piles.items():
         where = text.show(pile[0])
         if len(pile) > 1:
-            where = f"{len(pile):,} files in {text.show(folder)}"
+            where = f"{len(pile):,} files in {text.show(directory)}"
         console.say(f"risky: {where}: {reason}")
 
 
 class _Terminal:
     def refuse_obstacles(self, proposal: Proposal) -> NoReturn:
         _name_obstacles(proposal)
-        way_out = "--skip-conflicts applies the rest"
+        hint = "--skip-conflicts applies the rest"
         obstacles = proposal.plan.obstacles.values()
         if all(obstacle.is_conflict for obstacle in obstacles) and not proposal.is_forced:
-            way_out += ", and --force overwrites the host"
+            hint += ", and --force overwrites the host"
         others = sequence.other_ways(proposal, "--force", "--branch")
-        raise ConflictError("; ".join(["nothing was applied", way_out, *others]))
+        raise ConflictError("; ".join(["nothing was applied", hint, *others]))
 
     def confirm_risks(self, proposal: Proposal) -> None:
         _name_risks(proposal)

@@ -5,7 +5,7 @@ line of the answer is one of these, and a candidate follows on each line, as `WO
 
     words        only the candidates
     files        those and the names of files
-    folders      the names of folders
+    directories      the names of directories
     command N    from word N on, counting from 0, this is another program's command line
 
 After `--flag=`, a candidate is the value alone. Users keep copies of the scripts, so this stays.

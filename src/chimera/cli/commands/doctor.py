@@ -83,7 +83,7 @@ def _landlock() -> Finding:
         return Finding("landlock", OK, f"ABI {version}: writes, signals and sockets")
     have = f"ABI {version}" if version else "absent"
     have += ", which is too old to use" if 0 < version < landlock.ABI_WRITES else ""
-    gap = "a host socket below an --rw folder can be reached if it is made during the run"
+    gap = "a host socket below an --rw directory can be reached if it is made during the run"
     return Finding(
         "landlock", PARTLY if version else NO, f"{have}; namespaces and seccomp stand in, but {gap}"
     )

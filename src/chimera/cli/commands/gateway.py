@@ -21,12 +21,12 @@ from chimera.policy.options import Option
 from chimera.supervisor import grants
 from chimera.workspace.store import Store
 
-_MOST_SANDBOXES, _IDLE = 64, "30m"
+_MAX_SANDBOXES, _IDLE = 64, "30m"
 _OF_ONE_SANDBOX = ("workspace", "from_", "name", "ask", "record")
 OPTIONS = (
     Option("port", "N", "listen on this port of loopback (default: a free one)"),
     Option("unix", "PATH", "listen on a Unix socket instead"),
-    Option("max_sandboxes", "COUNT", f"run at most this many at once (default {_MOST_SANDBOXES})"),
+    Option("max_sandboxes", "COUNT", f"run at most this many at once (default {_MAX_SANDBOXES})"),
     Option("idle", "TIME", f"end a sandbox that is not used for this long (default {_IDLE})"),
     *(option for option in options.OPTIONS if option.name not in _OF_ONE_SANDBOX),
 )
@@ -65,7 +65,7 @@ def main(arguments: list[str]) -> int:
     if given.get("unix") == "":
         raise UsageError("--unix got an empty path; is a shell variable unset?")
     port = _number("--port", given.get("port", "0"), 0, 65535)
-    most = _number("--max-sandboxes", given.get("max_sandboxes", f"{_MOST_SANDBOXES}"), 1, 10_000)
+    most = _number("--max-sandboxes", given.get("max_sandboxes", f"{_MAX_SANDBOXES}"), 1, 10_000)
     idle = options.seconds(given.get("idle", _IDLE), "--idle")
     known, cwd = tokens.checked(secret), host.working_directory()
     settings = options.parse(given, cwd, host.home())
@@ -112,7 +112,7 @@ def review(reference: str | None, port: str | None) -> int:
             console.say("Ctrl-C ends the review")
             _open_browser(stack, f"{page}/#{urlencode({**place, 'token': known.made})}")
 
-        terms = fleet.FleetConfig(None, b"/", _MOST_SANDBOXES, options.seconds(_IDLE))
+        terms = fleet.FleetConfig(None, b"/", _MAX_SANDBOXES, options.seconds(_IDLE))
         server.serve(terms, known, sockets, ready)
     return 0
 

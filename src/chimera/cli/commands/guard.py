@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("action", choices=("serve", "status", "watch"))
     parser.add_argument(
-        "cgroup", metavar="CGROUP", nargs="?", help="its folder, or as /proc/PID/cgroup has it"
+        "cgroup", metavar="CGROUP", nargs="?", help="its directory, or as /proc/PID/cgroup has it"
     )
     parser.switch("--json", "print JSON; for watch, one object a line")
     given = parser.read(arguments)

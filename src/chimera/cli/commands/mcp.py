@@ -29,8 +29,8 @@ examples:
 
 
 def main(arguments: list[str]) -> int:
-    way_out = "to put an MCP server in a sandbox, use `chimera run {}`"
-    given = staying.read(arguments, "mcp", _OPTIONS, way_out)
+    hint = "to put an MCP server in a sandbox, use `chimera run {}`"
+    given = staying.read(arguments, "mcp", _OPTIONS, hint)
     if "help" in given:
         print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
         return 0

@@ -23,7 +23,7 @@ from chimera.workspace.view import WorkspaceView
 
 __all__ = ["Item", "review"]
 
-_MOST_SHOWN = 20_000
+_MAX_SHOWN = 20_000
 
 
 def review(parser: Parser) -> Handler:
@@ -89,8 +89,8 @@ def _items(opened: WorkspaceView, whole: proposal.Proposal) -> list[Item]:
 
 
 def _details(opened: WorkspaceView, whole: proposal.Proposal, item: Item) -> list[tuple[str, str]]:
-    lines = list(itertools.islice(_describe(opened, whole, item), _MOST_SHOWN + 1))
-    if len(lines) > _MOST_SHOWN:
+    lines = list(itertools.islice(_describe(opened, whole, item), _MAX_SHOWN + 1))
+    if len(lines) > _MAX_SHOWN:
         lines[-1] = ("!", "there is more; `chimera workspace diff --patch` shows all of it")
     return lines
 

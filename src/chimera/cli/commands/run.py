@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 TIMED_OUT = 124
 _SIGINT, _SIGPIPE, _SIGSYS = 2, 13, 31
 _SHELL_MARKS = str.maketrans(dict.fromkeys("\"'`;|&<>()=", " "))
-_MOST_WORDS = 200
+_MAX_WORDS = 200
 _SHELLS = os.fsencode(os.path.dirname(os.path.dirname(__file__))) + b"/shell"
 
 _USAGE = """\
@@ -77,8 +77,8 @@ def _unknown(flag: str, flags: list[str], name: str) -> str:
     if any(flag in (option.flag, option.short) for option in options.OPTIONS):
         return f"{flag} is an option of run, but not of {name}; see `chimera {name} --help`"
     near = difflib.get_close_matches(flag, flags, 1, 0.7)
-    way_out = f"did you mean {near[0]}?" if near else f"`chimera {name} --help` lists them"
-    return f"there is no option {text.quote(flag)}; {way_out}"
+    hint = f"did you mean {near[0]}?" if near else f"`chimera {name} --help` lists them"
+    return f"there is no option {text.quote(flag)}; {hint}"
 
 
 def describe(table: tuple[options.Option, ...]) -> str:
@@ -113,9 +113,14 @@ def _descriptors(words: list[str]) -> dict[int, int]:
     """The standard streams, and those that the command names, as `<(...)` makes it do."""
     fds = {0: 0, 1: 1, 2: 2}
     for word in words:
-        for folder in ("/dev/fd/", "/proc/self/fd/"):
-            _, found, number = word.rpartition(folder)
-            if found and number.isascii() and number.isdigit() and os.path.lexists(folder + number):
+        for directory in ("/dev/fd/", "/proc/self/fd/"):
+            _, found, number = word.rpartition(directory)
+            if (
+                found
+                and number.isascii()
+                and number.isdigit()
+                and os.path.lexists(directory + number)
+            ):
                 fds[int(number)] = int(number)
     return fds
 
@@ -215,7 +220,7 @@ def _explain_failure(
 def _explain_closed(visibility: Visibility, words: list[str]) -> str:
     """Names a path if the command has one, be it inside a script or behind a symlink."""
     state = os.path.realpath(store.location())
-    for word in " ".join(words).translate(_SHELL_MARKS).split()[:_MOST_WORDS]:
+    for word in " ".join(words).translate(_SHELL_MARKS).split()[:_MAX_WORDS]:
         path = os.path.realpath(os.path.expanduser(os.fsencode(word.replace("$HOME/", "~/"))))
         if os.path.exists(path) and not (visibility.shows(path) or paths.within(path, state)):
             return f"{_from_home(path)} is closed to guests; --show {_from_home(path)} opens it"

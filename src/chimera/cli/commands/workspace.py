@@ -19,7 +19,7 @@ from chimera.workspace.store import Store
 
 
 def _list(parser: Parser) -> Handler:
-    parser.add_argument("url", metavar="URL", nargs="?", help="list those pushed to this folder")
+    parser.add_argument("url", metavar="URL", nargs="?", help="list those pushed to this directory")
     parser.switch("--json", "print JSON")
 
     def run(given: argparse.Namespace) -> int:
@@ -247,9 +247,9 @@ def _rollback(parser: Parser) -> Handler:
 
 def _from(module: str, name: str) -> Callable[[Parser], Handler]:
     def fill(parser: Parser) -> Handler:
-        handler: Handler = getattr(__import__(f"chimera.cli.commands.{module}", fromlist=[name]), name)(
-            parser
-        )
+        handler: Handler = getattr(
+            __import__(f"chimera.cli.commands.{module}", fromlist=[name]), name
+        )(parser)
         return handler
 
     return fill

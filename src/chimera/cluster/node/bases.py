@@ -1,7 +1,8 @@
 """A node's copies of bases: each is fetched once, and then branched by many workers at a time.
 
-Each has a folder that is a state folder of its own, so no command of the user's can change it.
-Whoever uses one has a shared lock on that folder, and whoever fetches has the lock of `turn` too.
+Each has a directory that is a state directory of its own, so no command of the user's can change
+it. Whoever uses one has a shared lock on that directory, and whoever fetches has the lock of `turn`
+too.
 """
 
 from __future__ import annotations
@@ -60,11 +61,11 @@ def _has(own: Store, name: bytes) -> bool:
 
 
 @contextmanager
-def _in_use(folder: bytes) -> Iterator[None]:
+def _in_use(directory: bytes) -> Iterator[None]:
     while True:
-        os.makedirs(folder, 0o700, exist_ok=True)
+        os.makedirs(directory, 0o700, exist_ok=True)
         try:
-            fd = os.open(folder, dirfd.LIST)
+            fd = os.open(directory, dirfd.LIST)
         except FileNotFoundError:
             continue
         try:

@@ -25,7 +25,7 @@ _SWEEPER = 'exec 3<&0; { read -r _ <&3; exec "$@"; } &'
 _ATTEMPTS = 20
 
 
-def _folder(store: Store) -> bytes:
+def _directory(store: Store) -> bytes:
     return store.path + b"/cluster/leases"
 
 
@@ -34,10 +34,10 @@ class WorkspaceLease:
 
     def __init__(self, store: Store) -> None:
         _watch_over(store.path)
-        os.makedirs(_folder(store), 0o700, exist_ok=True)
+        os.makedirs(_directory(store), 0o700, exist_ok=True)
         self.workspace = store.create()
         """Locked, until `hand_over`."""
-        self._path = _folder(store) + b"/" + self.workspace.id.encode()
+        self._path = _directory(store) + b"/" + self.workspace.id.encode()
         try:
             self._fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
         except BaseException:
@@ -88,7 +88,7 @@ def _watch_over(state: bytes) -> None:
 def sweep(store: Store) -> bool:
     """False if a workspace has resisted, as it can while its guests are being killed."""
     try:
-        names = os.listdir(_folder(store))
+        names = os.listdir(_directory(store))
     except FileNotFoundError:
         return True
     return all([_reclaim(store, os.fsdecode(name)) for name in names])  # noqa: C419
@@ -97,7 +97,7 @@ def sweep(store: Store) -> bool:
 def _reclaim(store: Store, workspace_id: str) -> bool:
     if not options.is_id(workspace_id):
         return True
-    path = _folder(store) + b"/" + workspace_id.encode()
+    path = _directory(store) + b"/" + workspace_id.encode()
     try:
         with open(path, "rb", 0) as lease:
             try:

@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from chimera.linux.notify import Listener, Notification
     from chimera.workspace.store import WorkspaceDir
 
-_MOST_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
+_MAX_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
 # More than the channel's buffer holds.
-_MOST_GATHERED = 4096
+_MAX_GATHERED = 4096
 _TELL_OPEN = pack("I", wire.TELL_OPEN)
 _CONTROL_SPACE = socket.CMSG_SPACE(8) + socket.CMSG_SPACE(12)
 _QUIETLY = socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL
@@ -122,7 +122,7 @@ class Broker:
         return LiveRules(self._workspace, self._zones, self._pen, self._closed)
 
     def gather(self) -> None:
-        for _ in range(_MOST_GATHERED):
+        for _ in range(_MAX_GATHERED):
             if not self._take_one():
                 break
 
@@ -146,7 +146,7 @@ class Broker:
         """False if nothing was waiting."""
         try:
             raw, control, _, _ = self._channel.recvmsg(
-                _MOST_ASKED, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC
+                _MAX_ASKED, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC
             )
         except OSError:
             return False

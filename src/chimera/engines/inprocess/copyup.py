@@ -10,7 +10,7 @@ from collections.abc import Callable
 from chimera import paths
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import refuse
-from chimera.engines.inprocess.leaping import LeapingFolders, LeapingTree
+from chimera.engines.inprocess.leaping import LeapingDirectories, LeapingTree
 from chimera.engines.inprocess.zones import MASKED, is_copied, zone_at
 from chimera.linux import abi, calls, dirfd
 from chimera.workspace import permissions, pins, store
@@ -32,7 +32,7 @@ class CopyUp:
         self._whiteout = workspace.manifest.whiteout
         self._tree = LeapingTree(workspace)
         self._pin = pins.of(workspace.fd)
-        self._host = pins.Lower(self._pin) if self._pin else LeapingFolders(paths.ROOT)
+        self._host = pins.Lower(self._pin) if self._pin else LeapingDirectories(paths.ROOT)
         # Beside the guests' spares, but where they cannot reach.
         dirfd.remove_tree(workspace.fd, store.DRAFTS)
         os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
@@ -48,18 +48,18 @@ class CopyUp:
     def _on_host(self, path: bytes) -> os.stat_result | None:
         return None if zone_at(path, self._zones) in MASKED else self._host.stat(path)
 
-    def _host_names(self, folder: bytes) -> list[bytes]:
-        if not is_directory(self._on_host(folder)):
+    def _host_names(self, directory: bytes) -> list[bytes]:
+        if not is_directory(self._on_host(directory)):
             return []
-        unruled = zone_at(paths.join(folder, b"."), self._zones)
+        unruled = zone_at(paths.join(directory, b"."), self._zones)
         return [
             name
-            for name in self._host.names(folder)
-            if self._zones.get(paths.join(folder, name), unruled) not in MASKED
+            for name in self._host.names(directory)
+            if self._zones.get(paths.join(directory, name), unruled) not in MASKED
         ]
 
     def _copy_up(self, path: bytes, fate: str = COPIED) -> None:
-        """Have the tree hold `path`, and so the folders above it."""
+        """Have the tree hold `path`, and so the directories above it."""
         status = self._tree.stat(path)
         if status is not None:
             if is_whiteout(status):
@@ -74,7 +74,7 @@ class CopyUp:
             self._copy_one(each, fate)
 
     def _copy_one(self, path: bytes, fate: str = COPIED) -> None:
-        """The copy appears whole, and its folder keeps its times."""
+        """The copy appears whole, and its directory keeps its times."""
         if not is_copied(path, self._zones):
             raise refuse(errno.ENOENT)
         # Noted first: an edit on the host in between is then a conflict, and not lost.
@@ -86,10 +86,10 @@ class CopyUp:
         if not is_directory(original):
             self._shared.disguise(os.lstat(b"draft", dir_fd=self._drafts).st_ino, original)
         above, name = paths.split(path)
-        folder = self._tree.writable(above)
-        before = os.fstat(folder)
-        self._move(self._drafts, b"draft", folder, name, abi.RENAME_NOREPLACE)
-        os.utime(b".", ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=folder)
+        directory = self._tree.writable(above)
+        before = os.fstat(directory)
+        self._move(self._drafts, b"draft", directory, name, abi.RENAME_NOREPLACE)
+        os.utime(b".", ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=directory)
 
     def _draft(self, path: bytes, original: os.stat_result, *, empty: bool) -> None:
         kind = stat.S_IFMT(original.st_mode)
@@ -126,41 +126,43 @@ class CopyUp:
                         raise refuse(errno.ENOENT)
                     copy_content(source.fileno(), copy.fileno(), original.st_size)
 
-    def _move(self, folder: int, name: bytes, new_folder: int, new_name: bytes, flags: int) -> None:
-        """To get a new parent a folder must be writable, which for the guest it need not be."""
+    def _move(
+        self, directory: int, name: bytes, new_directory: int, new_name: bytes, flags: int
+    ) -> None:
+        """To get a new parent a directory must be writable, which for the guest it need not be."""
         try:
-            _rename(folder, name, new_folder, new_name, flags)
+            _rename(directory, name, new_directory, new_name, flags)
         except PermissionError:
-            mode = os.lstat(name, dir_fd=folder).st_mode
+            mode = os.lstat(name, dir_fd=directory).st_mode
             if not stat.S_ISDIR(mode) or mode & 0o200:
                 raise
-            dirfd.chmod_at(folder, name, stat.S_IMODE(mode) | 0o200)
+            dirfd.chmod_at(directory, name, stat.S_IMODE(mode) | 0o200)
             try:
-                _rename(folder, name, new_folder, new_name, flags)
-                folder, name = new_folder, new_name
+                _rename(directory, name, new_directory, new_name, flags)
+                directory, name = new_directory, new_name
             finally:
-                dirfd.chmod_at(folder, name, stat.S_IMODE(mode))
+                dirfd.chmod_at(directory, name, stat.S_IMODE(mode))
 
     def _copy_all(self, top: bytes) -> None:
         """Have the tree hold all that the guest sees at and below `top`."""
         self._copy_up(top)
         pending = [top] if is_directory(self._tree.stat(top)) else []
         while pending:
-            folder = pending.pop()
-            original = self._on_host(folder)
+            directory = pending.pop()
+            original = self._on_host(directory)
             if original and is_directory(original):
-                self._shared.disguise(os.fstat(self._tree.at(folder)).st_ino, original)
-            for name in self._host_names(folder):
-                path = paths.join(folder, name)
+                self._shared.disguise(os.fstat(self._tree.at(directory)).st_ino, original)
+            for name in self._host_names(directory):
+                path = paths.join(directory, name)
                 if self._tree.stat(path) is None:
                     self._copy_one(path)
                 if is_directory(self._tree.stat(path)):
                     pending.append(path)
 
 
-def _rename(folder: int, name: bytes, new_folder: int, new_name: bytes, flags: int) -> None:
+def _rename(directory: int, name: bytes, new_directory: int, new_name: bytes, flags: int) -> None:
     try:
-        calls.renameat2(folder, name, new_folder, new_name, flags)
+        calls.renameat2(directory, name, new_directory, new_name, flags)
         return
     except OSError as error:
         if error.errno != errno.EINVAL or not flags:
@@ -168,10 +170,10 @@ def _rename(folder: int, name: bytes, new_folder: int, new_name: bytes, flags: i
     # NFS has neither flag. The supervisor is the only one to change these names.
     aside = b".chimera-" + os.urandom(8).hex().encode()
     if flags == abi.RENAME_EXCHANGE:
-        os.rename(new_name, aside, src_dir_fd=new_folder, dst_dir_fd=folder)
-    os.rename(name, new_name, src_dir_fd=folder, dst_dir_fd=new_folder)
+        os.rename(new_name, aside, src_dir_fd=new_directory, dst_dir_fd=directory)
+    os.rename(name, new_name, src_dir_fd=directory, dst_dir_fd=new_directory)
     if flags == abi.RENAME_EXCHANGE:
-        os.rename(aside, name, src_dir_fd=folder, dst_dir_fd=folder)
+        os.rename(aside, name, src_dir_fd=directory, dst_dir_fd=directory)
 
 
 def _copy_xattrs(original: bytes, copy: bytes) -> None:

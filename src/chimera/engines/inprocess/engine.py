@@ -54,8 +54,8 @@ class _InProcessEngine:
             )
         if os.fstatvfs(self._workspace.fd).f_flag & os.ST_NOEXEC:
             raise SetupError(
-                f"the state folder is mounted noexec, so the {self.name} engine could not run "
-                "what a guest builds; set CHIMERA_HOME to another folder"
+                f"the state directory is mounted noexec, so the {self.name} engine could not run "
+                "what a guest builds; set CHIMERA_HOME to another directory"
             )
         path_checks.check_not_system(situation.policy)
         with Tree(self._workspace) as tree:

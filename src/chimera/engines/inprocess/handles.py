@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from chimera.isolation.steps import SandboxSpec
 
 _UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
-_MOST_LISTINGS = 4
+_MAX_LISTINGS = 4
 _TIOCGPTN = 0x80045430
 _OPEN_FLAGS = os.O_NONBLOCK | os.O_DIRECTORY | os.O_APPEND
 _XATTRS = (b"user.", b"system.posix_acl_", b"security.capability")
@@ -68,7 +68,7 @@ class Handles:
     def _listing(self, thread: int) -> int:
         fd = self._listings.get(thread)
         if fd is None:
-            if len(self._listings) > _MOST_LISTINGS:
+            if len(self._listings) > _MAX_LISTINGS:
                 self._drop_listings()
             path = b"/proc/%d/fd" % thread if thread else b"/proc/self/fd"
             fd = self._listings[thread] = os.open(path, os.O_PATH)
@@ -241,8 +241,8 @@ class Handles:
 
 
 def _handle(side: dirfd.DirCache, path: bytes) -> int:
-    folder, name = side.locate(path)
-    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+    directory, name = side.locate(path)
+    return os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)
 
 
 def _is_allowed(address: bytes, workspace_id: str) -> bool:

@@ -54,11 +54,11 @@ class LiveRules:
     def hide(self, path: bytes) -> list[str]:
         if len(path) >= abi.PATH_MAX:
             raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-        is_folder = stat.S_ISDIR(self._look(path)[0].st_mode)
+        is_directory = stat.S_ISDIR(self._look(path)[0].st_mode)
         slot = self._slots[path] = min(set(range(wire.LIVE_SLOTS)).difference(self._slots.values()))
         start = wire.LIVE_OFFSET + slot * wire.LIVE_RULE_SIZE
         self._pen[start + 4 : start + 8 + len(path)] = pack("I", len(path)) + path
-        self._set_zone(slot, wire.ZONE_CLOSED_FOLDER if is_folder else wire.ZONE_CLOSED_FILE)
+        self._set_zone(slot, wire.ZONE_CLOSED_DIRECTORY if is_directory else wire.ZONE_CLOSED_FILE)
         self._count = max(self._count, slot + 1)
         self._pen[wire.LIVE_COUNT_OFFSET : wire.LIVE_COUNT_OFFSET + 8] = pack("Q", self._count)
         self._closed.add(path)

@@ -14,7 +14,7 @@ from chimera.policy.visibility.places import MEMORY, NOTHING, READ_ONLY, SYSTEM,
 if TYPE_CHECKING:
     from chimera.policy.options import Policy
 
-# Private folders lie in the workspace's work folder, which has these names already.
+# Private directories lie in the workspace's work directory, which has these names already.
 _TAKEN = (b"/spare", b"/closed-file", b"/closed-folder")
 
 
@@ -35,13 +35,13 @@ def check(policy: Policy) -> None:
         if place.kind == MEMORY and (not os.path.isdir(path) or paths.enclosing(path, _TAKEN)):
             raise SetupError(
                 f"{place.option}: only the kernel engine can put that where the host has no "
-                "folder; create one first"
+                "directory; create one first"
             )
         outer = paths.enclosing(path, policy.rw)
         if outer and place.kind in (MEMORY, READ_ONLY):
             raise SetupError(
                 f"--rw {text.show(outer)} holds {place.option}, which only the kernel engine can "
-                "keep there; grant a narrower folder"
+                "keep there; grant a narrower directory"
             )
 
 
@@ -65,7 +65,7 @@ def narrowed(policy: Policy, zones: dict[bytes, int]) -> dict[bytes, int]:
 
 
 def furnish(work: int, policy: Policy) -> None:
-    """Each private folder, and for its listings the names of the places inside it."""
+    """Each private directory, and for its listings the names of the places inside it."""
     places = Places(policy)
     for path, place in places.all.items():
         if place.kind == MEMORY or places.around(paths.parent(path)).kind == MEMORY:

@@ -1,6 +1,6 @@
 """Every change to a name that the host has.
 
-The tree has no opaque folders here. A folder that takes the place of a deleted one gets a
+The tree has no opaque directories here. A directory that takes the place of a deleted one gets a
 whiteout for each name that the host has in it. Each change shows in one step, so a guest that
 looks meanwhile never finds a stale host file, and a crash leaves nothing half done.
 """
@@ -52,7 +52,7 @@ class Upper(CopyUp):
                 fate = REPLACED if flags & os.O_TRUNC else APPENDED if flags else COPIED
                 self._copy_up(self._changeable(asked.path), fate)
             elif asked.ask == wire.ASK_REMOVE:
-                self._remove(self._changeable(asked.path), folder=bool(flags))
+                self._remove(self._changeable(asked.path), directory=bool(flags))
             elif asked.ask == wire.ASK_RENAME:
                 self._rename(self._changeable(asked.path), self._changeable(asked.other), flags)
             elif asked.ask == wire.ASK_PLACE:
@@ -65,7 +65,7 @@ class Upper(CopyUp):
         finally:
             dirfd.remove_tree(self._drafts, b"draft")
             self._tree.give_back()
-            # Guests move folders too, and so does the user.
+            # Guests move directories too, and so does the user.
             self._tree.forget()
             self._host.forget()
 
@@ -76,35 +76,35 @@ class Upper(CopyUp):
         return path
 
     def _seen(self, path: bytes) -> os.stat_result | None:
-        """What the guest sees at a path whose folder is in the tree."""
+        """What the guest sees at a path whose directory is in the tree."""
         status = self._tree.stat(path)
         if status is None:
             return self._on_host(path)
         return None if is_whiteout(status) else status
 
     def _enter(self, path: bytes) -> None:
-        """Have the tree hold the folder of a name that is about to change."""
+        """Have the tree hold the directory of a name that is about to change."""
         self._copy_up(paths.parent(path))
         if not is_directory(self._tree.stat(paths.parent(path))):
             raise refuse(errno.ENOTDIR)
 
-    def _check_empty(self, folder: bytes) -> None:
-        held = self._tree.names(folder) if self._tree.stat(folder) else []
-        if set(self._host_names(folder)).difference(held):
+    def _check_empty(self, directory: bytes) -> None:
+        held = self._tree.names(directory) if self._tree.stat(directory) else []
+        if set(self._host_names(directory)).difference(held):
             raise refuse(errno.ENOTEMPTY)
-        if any(self._seen(paths.join(folder, name)) for name in held):
+        if any(self._seen(paths.join(directory, name)) for name in held):
             raise refuse(errno.ENOTEMPTY)
 
-    def _remove(self, path: bytes, *, folder: bool) -> None:
+    def _remove(self, path: bytes, *, directory: bool) -> None:
         self._enter(path)
         status = self._seen(path)
-        if status is None or folder != is_directory(status):
+        if status is None or directory != is_directory(status):
             raise refuse(
-                errno.ENOENT if status is None else errno.ENOTDIR if folder else errno.EISDIR
+                errno.ENOENT if status is None else errno.ENOTDIR if directory else errno.EISDIR
             )
         if path in self._fixed:
             raise refuse(errno.EBUSY)
-        if folder:
+        if directory:
             self._check_empty(path)
         self._delete(path)
 
@@ -127,7 +127,8 @@ class Upper(CopyUp):
         self._tree.forget(path)
 
     def _unlink(self, above: int, name: bytes, held: os.stat_result) -> None:
-        """Guests add to a folder without asking, so only the kernel's rmdir can call it empty."""
+        """Guests add to a directory without asking, so only the kernel's rmdir can call it
+        empty."""
         if not is_directory(held):
             os.unlink(name, dir_fd=above)
             return
@@ -162,12 +163,12 @@ class Upper(CopyUp):
         if is_directory(held):
             self._tree.give_back()
             self._tree.chmod(path, 0o700)
-        folder = self._tree.writable(above)
-        self._move(self._drafts, b"draft", folder, name, abi.RENAME_EXCHANGE)
+        directory = self._tree.writable(above)
+        self._move(self._drafts, b"draft", directory, name, abi.RENAME_EXCHANGE)
         try:
             self._unlink(self._drafts, b"draft", held)
         except OSError:
-            self._move(self._drafts, b"draft", folder, name, abi.RENAME_EXCHANGE)
+            self._move(self._drafts, b"draft", directory, name, abi.RENAME_EXCHANGE)
             raise
         self._forget(path, held)
 
@@ -200,27 +201,31 @@ class Upper(CopyUp):
         self._replace_with_draft(path, self._tree.stat(path))
 
     def _link_to_draft(self, path: bytes) -> None:
-        folder, name = self._tree.locate(path)
-        os.link(name, b"draft", src_dir_fd=folder, dst_dir_fd=self._drafts, follow_symlinks=False)
+        directory, name = self._tree.locate(path)
+        os.link(
+            name, b"draft", src_dir_fd=directory, dst_dir_fd=self._drafts, follow_symlinks=False
+        )
 
     def _cover(self, side: dirfd.DirCache, top: bytes, destination: bytes) -> None:
-        """Give the folder `top` whiteouts for what the host would show through it elsewhere."""
+        """Give the directory `top` whiteouts for what the host would show through it elsewhere."""
         pending = [(top, destination)]
         while pending:
-            folder, there = pending.pop()
+            directory, there = pending.pop()
             names = self._host_names(there)
-            status = os.fstat(side.at(folder))
+            status = os.fstat(side.at(directory))
             if names and status.st_mode & 0o700 != 0o700:
-                side.chmod(folder, stat.S_IMODE(status.st_mode) | 0o700)
+                side.chmod(directory, stat.S_IMODE(status.st_mode) | 0o700)
             for name in names:
-                held = side.stat(paths.join(folder, name))
+                held = side.stat(paths.join(directory, name))
                 if held is None:
-                    os.symlink(self._whiteout, name, dir_fd=side.at(folder))
+                    os.symlink(self._whiteout, name, dir_fd=side.at(directory))
                 elif is_directory(held):
-                    pending.append((paths.join(folder, name), paths.join(there, name)))
+                    pending.append((paths.join(directory, name), paths.join(there, name)))
             if names:
-                os.utime(b".", ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=side.at(folder))
-                side.chmod(folder, stat.S_IMODE(status.st_mode))
+                os.utime(
+                    b".", ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=side.at(directory)
+                )
+                side.chmod(directory, stat.S_IMODE(status.st_mode))
 
     def _check_rename(self, old: bytes, new: bytes, flags: int) -> os.stat_result:
         moved, target = self._seen(old), self._seen(new)

@@ -13,7 +13,7 @@ from chimera.errors import SetupError
 from chimera.linux import abi, host
 
 ZONE_COW, ZONE_READ_ONLY, ZONE_MASKED, ZONE_DIRECT, ZONE_PRIVATE = range(5)
-ZONE_CLOSED_FILE, ZONE_CLOSED_FOLDER, ZONE_SYSTEM, ZONE_ABSENT, ZONE_WAY = range(5, 10)
+ZONE_CLOSED_FILE, ZONE_CLOSED_DIRECTORY, ZONE_SYSTEM, ZONE_ABSENT, ZONE_WAY = range(5, 10)
 ZONE_MASKED_READ_ONLY, ZONE_MASKED_BELOW, ZONE_MASKED_BELOW_READ_ONLY = range(10, 13)
 SETTING_BROKER_CONNECT, SETTING_ONE_USER, SETTING_NO_LANDLOCK, SETTING_HANDLERS = 1, 2, 4, 8
 SETTING_DENIED_CALLS, SETTING_PROGRAMS, SETTING_AUDIT = 16, 32, 64
@@ -100,7 +100,7 @@ def terms(
         rules += pack("IHH", 8 * len(zones) + len(names), len(spelled), zones[path])
         names += spelled
     if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_ROOM:
-        raise SetupError("the policy's paths, or the state folder's, are too long; shorten them")
+        raise SetupError("the policy's paths, or the state directory's, are too long; shorten them")
     assert len(filters) <= 8 * FILTER_ROOM
     bits = (1 << _WANTED_BITS) - 1 if wanted is None else sum(1 << number for number in wanted)
     header = pack(
@@ -119,7 +119,7 @@ def terms(
 def add_pin(fd: int, tree: bytes, roots: tuple[bytes, ...], live: tuple[bytes, ...]) -> None:
     spelled = b"\0".join((tree, *roots, b"", *live, b"", b""))
     if len(spelled) > PIN_ROOM:
-        raise SetupError("the paths of the project's ignored folders are too long; use --live")
+        raise SetupError("the paths of the project's ignored directories are too long; use --live")
     os.pwrite(fd, spelled, PIN_OFFSET)
 
 

@@ -23,13 +23,13 @@ if TYPE_CHECKING:
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
-# Past this many in one folder, the rest are opened by the supervisor, which is slower.
-_MOST_SIBLINGS = 128
+# Past this many in one directory, the rest are opened by the supervisor, which is slower.
+_MAX_SIBLINGS = 128
 _NOT_THE_HOSTS = (
     wire.ZONE_MASKED,
     wire.ZONE_PRIVATE,
     wire.ZONE_CLOSED_FILE,
-    wire.ZONE_CLOSED_FOLDER,
+    wire.ZONE_CLOSED_DIRECTORY,
     wire.ZONE_WAY,
     wire.ZONE_MASKED_READ_ONLY,
     wire.ZONE_MASKED_BELOW,
@@ -50,7 +50,7 @@ _TUN = os.makedev(10, 200)
 
 
 def check(situation: SandboxSpec) -> None:
-    """Landlock only grants: it cannot take back a part of a folder that it has given."""
+    """Landlock only grants: it cannot take back a part of a directory that it has given."""
     policy = situation.policy
     if policy.rearranges:
         from chimera.engines.inprocess import narrowing
@@ -68,7 +68,7 @@ def check(situation: SandboxSpec) -> None:
     for path, kind in situation.hidden.kinds.items():
         if kind != MISSING and _ignores_case(path):
             raise SetupError(
-                f"{text.show(path)} lies in a folder that ignores case, where only the kernel "
+                f"{text.show(path)} lies in a directory that ignores case, where only the kernel "
                 "engine can hide it; move it, or --show it"
             )
     kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
@@ -80,13 +80,13 @@ def check(situation: SandboxSpec) -> None:
                 or_show = f", or add --show {text.quote(path)}" if is_default else ""
                 raise SetupError(
                     f"--rw {text.show(granted)} holds {text.show(path)}, which only the kernel "
-                    f"engine can keep {what} there; grant a narrower folder{or_show}"
+                    f"engine can keep {what} there; grant a narrower directory{or_show}"
                 )
 
 
 def _ignores_case(path: bytes) -> bool:
-    folder, name = paths.split(path)
-    other = paths.join(folder, name.swapcase())
+    directory, name = paths.split(path)
+    other = paths.join(directory, name.swapcase())
     return (
         other != path and os.path.lexists(other) and os.path.samestat(*map(os.lstat, (path, other)))
     )
@@ -100,7 +100,7 @@ def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
         if mount.kind in mounts.NOT_FILES and not paths.enclosing(point, SYSTEM):
             if mount.kind != b"autofs":
                 zones[point] = (
-                    wire.ZONE_CLOSED_FOLDER if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
+                    wire.ZONE_CLOSED_DIRECTORY if os.path.isdir(point) else wire.ZONE_CLOSED_FILE
                 )
     zones.update(dict.fromkeys(policy.ro, wire.ZONE_READ_ONLY))
     zones.update(dict.fromkeys(policy.cow, wire.ZONE_COW))
@@ -117,7 +117,7 @@ def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
         if kind == MISSING or path in situation.hidden.state:
             zones[path] = wire.ZONE_MASKED
         else:
-            zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_FOLDER
+            zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_DIRECTORY
     if policy.rearranges:
         from chimera.engines.inprocess import narrowing
 
@@ -132,7 +132,8 @@ def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
 
 
 def _with_closed(zones: dict[bytes, int], hidden: Hidden) -> dict[bytes, int]:
-    """Mask what the host has in closed folders, and keep the shown paths in the zones they had."""
+    """Mask what the host has in closed directories, and keep the shown paths in the zones they
+    had."""
     visibility = hidden.visibility
     result = {p: zone for p, zone in zones.items() if p in hidden.kinds or visibility.shows(p)}
     for path in (*visibility.closed, *visibility.shown):
@@ -167,7 +168,8 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
 
 
 def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
-    """The folders beside the way to each hidden path. Landlock grants these, and not the way."""
+    """The directories beside the way to each hidden path. Landlock grants these, and not the
+    way."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
     covered = {
         p for each in situation.provided for p in each.covers
@@ -188,7 +190,7 @@ def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
         except OSError:
             inner = [path for path in wanted if path != way and paths.parent(path) == way]
         free = [path for path in inner if path not in ways and path not in closed]
-        granted += sorted(free, key=lambda path: path not in wanted)[:_MOST_SIBLINGS]
+        granted += sorted(free, key=lambda path: path not in wanted)[:_MAX_SIBLINGS]
     if pin := situation.pin:  # It holds nothing that is hidden, but --only may leave parts out.
         for path in filter(pin.covers, (*pin.roots, *layered)):
             if zone_at(paths.join(path, b"."), zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
@@ -197,7 +199,8 @@ def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
 
 
 def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
-    """The guest's /dev, its private folders and files, and the placeholders for hidden paths."""
+    """The guest's /dev, its private directories and files, and the placeholders for hidden
+    paths."""
     policy = situation.policy
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)
@@ -209,7 +212,7 @@ def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
     for name, target in devices.LINKS.items():
         os.symlink(target, b"dev/" + name, dir_fd=work)
     granted = devices.granted(policy.device)
-    inner = devices.folders_for(granted)
+    inner = devices.directories_for(granted)
     for path in inner:
         os.mkdir(path[1:], dir_fd=work)
     for path in granted:

@@ -94,7 +94,7 @@ class Arrangement:
         return steps + [restrict(spot, _SEALED, path)] * (place.kind == READ_ONLY)
 
     def _through(self, source: bytes, spot: bytes) -> list[Step]:
-        """The host's own folder has none of the view's covers, so it gets its own."""
+        """The host's own directory has none of the view's covers, so it gets its own."""
         at = self._at
         closed = {path: kind for path, kind in at.hidden.kinds.items() if kind != MISSING}
         for point, mounted in at.mounts.items():
@@ -132,21 +132,21 @@ class Arrangement:
         """See to it that there is something to mount on."""
         start = self.places.start_of(paths.parent(path))
         under = self.places.seen_from(start, path)
-        is_folder = place.source is None or os.path.isdir(place.source)
+        is_directory = place.source is None or os.path.isdir(place.source)
         is_link = place.source is not None and os.path.islink(place.source)
         if under is not None:
             if not (is_link and under == place.source):
                 through = self.places.all[start].kind == THROUGH
-                self._host_point(under, place, is_folder=is_folder, through=through)
+                self._host_point(under, place, is_directory=is_directory, through=through)
             return []
         ways = [way for way in paths.ancestors(path) if len(way) > len(start)]
         steps = [s for way in ways[::-1] for s in mkdir(below(_GUEST, way), 0o755, errno.EEXIST)]
         spot = below(_GUEST, path)
         if is_link:
             return [*steps, symlink(os.readlink(path), spot)]
-        return steps + (mkdir(spot, 0o755) if is_folder else [mknod(spot, stat.S_IFREG)])
+        return steps + (mkdir(spot, 0o755) if is_directory else [mknod(spot, stat.S_IFREG)])
 
-    def _host_point(self, path: bytes, place: Place, *, is_folder: bool, through: bool) -> None:
+    def _host_point(self, path: bytes, place: Place, *, is_directory: bool, through: bool) -> None:
         """The mount follows symlinks, so none may lie on the way: not the host's, nor a guest's."""
 
         def refuse(reason: str) -> SetupError:
@@ -161,15 +161,15 @@ class Arrangement:
             raise refuse("where the host has a symlink; choose another, or remove the link")
         own = None if through else self._tree.stat(path)
         replaced = None if through else self._tree.replaced(path)
-        fits = stat.S_ISDIR if is_folder else stat.S_ISREG
+        fits = stat.S_ISDIR if is_directory else stat.S_ISREG
         if (own and not fits(own.st_mode)) or (replaced and not own):
             raise refuse("which this workspace deleted or replaced; apply it, or start a new one")
         if own:
             return
         missing = [each for each in (path, *paths.ancestors(path)) if not os.path.lexists(each)]
         nearest = paths.parent(missing[-1]) if missing else path
-        if os.path.isdir(nearest) != (is_folder or bool(missing)):
-            what = "a folder" if os.path.isdir(nearest) else "no folder"
+        if os.path.isdir(nearest) != (is_directory or bool(missing)):
+            what = "a directory" if os.path.isdir(nearest) else "no directory"
             raise refuse(f"but {text.show(nearest)} is {what}; choose another")
         if not missing:
             return
@@ -179,23 +179,23 @@ class Arrangement:
             raise refuse("which only the host could make; create it first")
         mode = 0o755 if os.access(nearest, os.W_OK) else 0o555
         for each in reversed(missing):
-            is_way = is_folder or each != path
+            is_way = is_directory or each != path
             if not layer.of_skeleton:
                 self._masks.add_point(layer, each, stat.S_IFDIR | mode if is_way else stat.S_IFREG)
             elif each not in self._boned:
                 self._boned.add(each)
-                kind = layout.FOLDER if is_way else layout.BIND
+                kind = layout.DIRECTORY if is_way else layout.BIND
                 self._shape.skeleton.append(layout.Bone(each, kind, mode))
 
     def copied(self, path: bytes) -> bytes:
-        """The host path of a folder in which the guest's writes could go to the workspace."""
+        """The host path of a directory in which the guest's writes could go to the workspace."""
         source = self.places.to_host(path)
         if source is None or self.places.around(path).kind != SHOWN:
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
         return source
 
     def working_directory(self, cwd: bytes) -> bytes:
-        """Another root need not have the folder that its sandbox was started in."""
+        """Another root need not have the directory that its sandbox was started in."""
         inside = self.places.working_directory(cwd)
         if inside is None and self._at.policy.rootfs and cwd == self._at.cwd:
             return paths.ROOT

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _UNTAGGED = (1 << 56) - 1
 _PAGE, _SHORT = 4096, 256
 _CWD = abi.AT_FDCWD & 0xFFFFFFFF
-_MOST_SCRIPTS = 5
+_MAX_SCRIPTS = 5
 _LAUNCHER = "chimera-launcher"
 _OPEN, _OPENAT, _CREAT = map(abi.SYSCALLS.get, ("open", "openat", "creat"))
 
@@ -59,13 +59,15 @@ class _Memory:
         return words
 
 
-def _absolute(thread: int, folder: int, path: bytes) -> bytes:
+def _absolute(thread: int, directory: int, path: bytes) -> bytes:
     if path.startswith(b"/"):
         return path
-    folder &= 0xFFFFFFFF
+    directory &= 0xFFFFFFFF
     try:
         start = os.readlink(
-            b"/proc/%d/cwd" % thread if folder == _CWD else b"/proc/%d/fd/%d" % (thread, folder)
+            b"/proc/%d/cwd" % thread
+            if directory == _CWD
+            else b"/proc/%d/fd/%d" % (thread, directory)
         )
     except OSError:
         return path
@@ -93,13 +95,13 @@ class SeccompAuditor:
     def opening(self, listener: Listener, call: Notification) -> None:
         assert self._audit
         thread, args, number = call.thread, call.args, call.number
-        folder, address, flags = (_CWD, *args[:2]) if number in (_OPEN, _CREAT) else args[:3]
+        directory, address, flags = (_CWD, *args[:2]) if number in (_OPEN, _CREAT) else args[:3]
         try:
             if number == _CREAT:
                 flags = os.O_CREAT
             elif number not in (_OPEN, _OPENAT):
                 flags = int.from_bytes(self._memory.read(thread, flags & _UNTAGGED, 8), "little")
-            path = _absolute(thread, folder, self._memory.string(thread, address))
+            path = _absolute(thread, directory, self._memory.string(thread, address))
         except OSError:
             if listener.proceed(call):
                 self._audit.opens(thread, None, 0)
@@ -127,13 +129,13 @@ class SeccompAuditor:
         if self._is_launcher(thread):  # `starting` has seen to it.
             listener.proceed(call)
             return
-        folder, address, argv = (
+        directory, address, argv = (
             (_CWD, *args[:2]) if call.number == abi.SYSCALLS["execve"] else args[:3]
         )
         path, result = None, 0
         try:
             given = self._memory.string(thread, address)
-            path = _absolute(thread, folder, given)
+            path = _absolute(thread, directory, given)
         except OSError as error:
             result = -errno.EFAULT if error.errno == errno.EFAULT else -errno.EACCES
         words = self._memory.vector(thread, argv) if self._audit else []
@@ -143,8 +145,8 @@ class SeccompAuditor:
             self._audit.executes(thread, path, words)
         if self._judges and path is not None:
             # The text of a descriptor's link may name nothing, as a memfd's does.
-            link = b"/proc/self/fd/%d" % (folder & 0xFFFFFFFF)
-            result = self._judge(thread, path if given or folder & 0xFFFFFFFF == _CWD else link)
+            link = b"/proc/self/fd/%d" % (directory & 0xFFFFFFFF)
+            result = self._judge(thread, path if given or directory & 0xFFFFFFFF == _CWD else link)
         if self._judges and result:
             listener.answer(call, result)
         else:
@@ -160,8 +162,8 @@ class SeccompAuditor:
     def starting(self, argv: Sequence[bytes], variables: list[bytes], cwd: bytes) -> bool:
         """Searches for a command as execvp is about to. False if it must not run."""
         search = [each[5:] for each in variables if each.startswith(b"PATH=")] or [b"/bin:/usr/bin"]
-        for folder in [b""] if b"/" in argv[0] else search[0].split(b":"):
-            path = os.path.join(cwd, folder, argv[0])
+        for directory in [b""] if b"/" in argv[0] else search[0].split(b":"):
+            path = os.path.join(cwd, directory, argv[0])
             try:
                 if not self._is_program(self._resolve(None, path)):
                     continue
@@ -175,7 +177,7 @@ class SeccompAuditor:
     def _judge(self, thread: int | None, path: bytes) -> int:
         """0, or a negated errno. A script's interpreter has to be allowed too."""
         try:
-            for _ in range(_MOST_SCRIPTS + 1):
+            for _ in range(_MAX_SCRIPTS + 1):
                 real = self._resolve(thread, path)
                 if not real.endswith(b" (deleted)") and not self._is_program(real):
                     return -errno.EACCES

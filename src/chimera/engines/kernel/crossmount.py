@@ -1,6 +1,6 @@
 """Makes `link` and `rename` work between two overlays that show one file system of the host's.
 
-The kernel refuses both across mounts, and each folder that is shown in a closed one is a mount:
+The kernel refuses both across mounts, and each directory that is shown in a closed one is a mount:
 pnpm and uv link from their caches into the project. But all stored layers have their upper side
 in one tree. So the entry gets a spare name there, which no overlay has looked up yet, and the
 receiving overlay then renames it, under the kernel's own checks.
@@ -80,18 +80,18 @@ class CrossMount:
         self._link(old, new, abi.RENAME_NOREPLACE)
 
     def _rename(self, old: Found, new: Found, flags: int) -> None:
-        if not (old.is_writable(folder=True) and new.is_writable(folder=True)):
+        if not (old.is_writable(directory=True) and new.is_writable(directory=True)):
             raise _error(errno.EACCES)
         if stat.S_ISDIR(old.mode):
-            self._move_folder(old, new, flags)
+            self._move_directory(old, new, flags)
         elif self._link(old, new, flags):
-            os.unlink(old.name, dir_fd=old.folder)
+            os.unlink(old.name, dir_fd=old.directory)
 
     def _link(self, old: Found, new: Found, flags: int) -> bool:
         """False if the two names were one file already."""
         with Tree(self._workspace, locked=False) as tree:
-            _copy_up(tree, old.path, old.folder, old.name)
-            _copy_up(tree, paths.parent(new.path), new.folder, b".")
+            _copy_up(tree, old.path, old.directory, old.name)
+            _copy_up(tree, paths.parent(new.path), new.directory, b".")
             source, target = tree.stat(old.path), tree.stat(new.path)
             if source and target and source.st_ino == target.st_ino and not flags:
                 return False
@@ -104,38 +104,38 @@ class CrossMount:
             finally:
                 os.close(above)
             try:
-                calls.renameat2(new.folder, spare, new.folder, new.name, flags)
+                calls.renameat2(new.directory, spare, new.directory, new.name, flags)
             except OSError:
                 os.unlink(spare, dir_fd=into)
                 raise
         return True
 
-    def _move_folder(self, old: Found, new: Found, flags: int) -> None:
+    def _move_directory(self, old: Found, new: Found, flags: int) -> None:
         self._mover.move_up(old.path)
         spare = rename_journal.spare_name()
         ends = [paths.join(paths.parent(end.path), spare) for end in (old, new)]
         with Tree(self._workspace, locked=False) as tree:
-            _copy_up(tree, paths.parent(new.path), new.folder, b".")
+            _copy_up(tree, paths.parent(new.path), new.directory, b".")
             self._journal.begin(old.path, ends)
-            os.rename(old.name, spare, src_dir_fd=old.folder, dst_dir_fd=old.folder)
+            os.rename(old.name, spare, src_dir_fd=old.directory, dst_dir_fd=old.directory)
             try:
                 _rename_in(tree, *ends)
                 try:
-                    calls.renameat2(new.folder, spare, new.folder, new.name, flags)
+                    calls.renameat2(new.directory, spare, new.directory, new.name, flags)
                 except OSError:
                     _rename_in(tree, *reversed(ends))
                     raise
             except OSError:
-                os.rename(spare, old.name, src_dir_fd=old.folder, dst_dir_fd=old.folder)
+                os.rename(spare, old.name, src_dir_fd=old.directory, dst_dir_fd=old.directory)
                 raise
 
 
 def _is_movable(old: Found) -> bool:
-    """Not what covers a path that was denied during the run: a socket, or a folder's mount."""
+    """Not what covers a path that was denied during the run: a socket, or a directory's mount."""
     if not old.mode:
         return True  # It is to be ENOENT, as on the host.
     if stat.S_ISDIR(old.mode):
-        return os.lstat(old.name, dir_fd=old.folder).st_dev == os.fstat(old.folder).st_dev
+        return os.lstat(old.name, dir_fd=old.directory).st_dev == os.fstat(old.directory).st_dev
     return stat.S_ISREG(old.mode) or stat.S_ISLNK(old.mode) or stat.S_ISFIFO(old.mode)
 
 
@@ -144,13 +144,13 @@ def _is_git_object(path: bytes) -> bool:
     return bool(found) and above.endswith(b".git") and b"tmp_" not in rest
 
 
-def _copy_up(tree: Tree, path: bytes, folder: int, name: bytes) -> None:
+def _copy_up(tree: Tree, path: bytes, directory: int, name: bytes) -> None:
     """Setting the times that it has already makes overlayfs copy it."""
     if tree.stat(path) is None:
-        status = os.lstat(name, dir_fd=folder)
+        status = os.lstat(name, dir_fd=directory)
         times = (status.st_atime_ns, status.st_mtime_ns)
         try:
-            os.utime(name, ns=times, dir_fd=folder, follow_symlinks=False)
+            os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
         except OSError as error:  # For another user's, let the program copy instead.
             is_foreign = error.errno in (errno.EPERM, errno.EOVERFLOW)
             raise _error(errno.EXDEV) if is_foreign else error from None

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from chimera.linux.notify import Listener, Notification
 
 OLDEST_KERNEL = (5, 12)
-_MOST_HELD = 32
+_MAX_HELD = 32
 
 
 class KernelEngine:
@@ -44,14 +44,14 @@ class KernelEngine:
         self._stored: dict[bytes, bool] = {}
         self._fixed: set[bytes] = set()
         self._pinned: set[bytes] = set()
-        """The folders above the paths that were denied during the run."""
+        """The directories above the paths that were denied during the run."""
         self._root = -1
         self._optional: set[bytes] = set()
         self._arrangement: Arrangement | None = None
         self._crossing: CrossMount | None = None
         self._mounts: set[bytes] = set()
         self._removable: set[bytes] = set()
-        """The layers that are mounts only because they are shown in a closed folder."""
+        """The layers that are mounts only because they are shown in a closed directory."""
 
     def prepare(self, situation: SandboxSpec, ahead: Callable[[list[Step]], None]) -> View:
         workspace, policy = self._workspace, situation.policy
@@ -75,9 +75,11 @@ class KernelEngine:
             self._scaffold.put_up(tree, wanted, situation.lower)
         dirfd.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
-        work = [view.work_folder(i) for i, layer in enumerate(shape.layers) if layer.path in stored]
-        for folder in work:
-            os.mkdir(folder, 0o700, dir_fd=workspace.fd)
+        work = [
+            view.work_directory(i) for i, layer in enumerate(shape.layers) if layer.path in stored
+        ]
+        for directory in work:
+            os.mkdir(directory, 0o700, dir_fd=workspace.fd)
         self.trapped = KernelEngine.trapped + (syncs.TRAPPED if situation.is_kept else ())
         is_volatile = confinement.is_listening(situation) or not situation.is_kept
         ahead(view.stored_layers(shape, masks, workspace.path, is_volatile))
@@ -133,15 +135,15 @@ class KernelEngine:
         """`volatile` leaves marks that only a later mount would read, and `work` never has one."""
         top, held = self._workspace.fd, []
         try:
-            for folder in work:
-                marks = [folder + b"/work/incompat" + rest for rest in (b"", b"/volatile")]
-                for path in (folder + b"/work", *marks):
+            for directory in work:
+                marks = [directory + b"/work/incompat" + rest for rest in (b"", b"/volatile")]
+                for path in (directory + b"/work", *marks):
                     os.chmod(path, 0o700, dir_fd=top)
                 os.unlink(marks[1] + b"/dirty", dir_fd=top)
                 for path in reversed(marks):
                     held.append(os.open(path, dirfd.ANCHOR, dir_fd=top))
                     os.rmdir(path, dir_fd=top)
-                if len(held) >= _MOST_HELD:
+                if len(held) >= _MAX_HELD:
                     async_close.close(held)
                 yield
         finally:
@@ -155,8 +157,8 @@ class KernelEngine:
         kind = mounts.holding(state, situation.mounts).kind
         if not can_hold_deletions(self._workspace.fd, situation.mounts):
             raise SetupError(
-                f"the state folder {text.show(state)} is on {text.show(kind)}, where overlayfs "
-                "cannot keep changes; set CHIMERA_HOME to a folder on ext4, XFS or Btrfs"
+                f"the state directory {text.show(state)} is on {text.show(kind)}, where overlayfs "
+                "cannot keep changes; set CHIMERA_HOME to a directory on ext4, XFS or Btrfs"
             )
 
     def falls_short(self, situation: SandboxSpec) -> bool:
@@ -281,9 +283,11 @@ def _ssh_settings(situation: SandboxSpec, tree: Tree) -> dict[bytes, bytes]:
 
 
 def _with_xattrs(shape: layout.Layout, masks: Masks) -> list[bytes]:
-    """Folders that masks and the skeleton rebuild in memory, where they would lose xattrs."""
+    """Directories that masks and the skeleton rebuild in memory, where they would lose xattrs."""
     writes = {layer.path: layer.writes for layer in shape.layers}
-    rebuilt = masks.folders().union(b.path for b in shape.skeleton if b.kind == layout.FOLDER)
+    rebuilt = masks.directories().union(
+        b.path for b in shape.skeleton if b.kind == layout.DIRECTORY
+    )
     return [
         path
         for path in rebuilt

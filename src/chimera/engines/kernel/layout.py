@@ -1,11 +1,11 @@
 """Looks at the host and decides which overlays show it.
 
-An overlay shows one file system, and in a user namespace it cannot start at a folder that has
-mounts below it. Such a folder, a *spine*, is rebuilt entry by entry in a *skeleton* in memory,
-and each folder in it gets an overlay, a *layer*, of its own. Folders are never simply bound
+An overlay shows one file system, and in a user namespace it cannot start at a directory that has
+mounts below it. Such a directory, a *spine*, is rebuilt entry by entry in a *skeleton* in memory,
+and each directory in it gets an overlay, a *layer*, of its own. Directories are never simply bound
 read-only where they could hold a socket or FIFO, since those reach the host through a bind.
 
-A closed folder is rebuilt in the same way, from the entries that are shown. Whiteouts for the
+A closed directory is rebuilt in the same way, from the entries that are shown. Whiteouts for the
 others would be cheaper, but would let through every name that the host makes during the run.
 """
 
@@ -35,13 +35,13 @@ READ_ONLY = "read-only"
 BOUND = "bound"  # no overlay: a read-only bind
 
 # What a skeleton holds.
-FOLDER, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
+DIRECTORY, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
 
 # No server can listen on these. overlayfs refuses those that ignore case.
 _BINDABLE = frozenset(b"vfat msdos exfat squashfs iso9660 erofs cramfs".split())
-_MOST_COPIED = 64 << 20
+_MAX_COPIED = 64 << 20
 _LARGEST_COPIED_PROGRAM = 1 << 20
-_MOST_REMEMBERED = 1024
+_MAX_REMEMBERED = 1024
 
 # Looking at every entry of /etc and its like is most of a survey, and nearly always finds the
 # same. So a later survey starts from the last answer, and `confirm` looks while init mounts.
@@ -55,7 +55,7 @@ class Layer(NamedTuple):
     of_skeleton: bool = False
     noexec: bool = False
     source: bytes = b""
-    """The folder of a pin that it shows in place of the host's."""
+    """The directory of a pin that it shows in place of the host's."""
 
 
 class Bone(NamedTuple):
@@ -75,10 +75,10 @@ class Layout(NamedTuple):
     files: list[bytes]
     """Single files to bind read-only."""
     scaffold: list[bytes]
-    """Folders that the tree must have before it is mounted."""
+    """Directories that the tree must have before it is mounted."""
     notes: list[str]
     presumed: dict[bytes, tuple[bytes, ...] | None]
-    """What `_writable_entries` is taken to say of some folders, until `confirm` has looked."""
+    """What `_writable_entries` is taken to say of some directories, until `confirm` has looked."""
 
 
 class _Survey:
@@ -96,16 +96,16 @@ class _Survey:
         self.skipped.update(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
         self.anchors = _anchors(situation)
         self.seen: dict[bytes, tuple[bytes, ...] | None] = {}
-        self.room = _MOST_COPIED
+        self.room = _MAX_COPIED
         # Before 6.6, overlayfs fills the kernel's log with warnings about an upper on tmpfs.
         sealable = situation.landlock >= landlock.ABI_WRITES and situation.host.kernel >= (6, 6)
         self.unwritable = SEALED if sealable else READ_ONLY
 
     def place(self, path: bytes, status: os.stat_result, *, boned: bool, stored: bool) -> None:
-        """Show a folder. `boned`: its parent is skeleton. `stored`: a stored layer is above."""
+        """Show a directory. `boned`: its parent is skeleton. `stored`: a stored layer is above."""
         mode = permissions.effective_mode(path, status)
         if boned:
-            self.layout.skeleton.append(Bone(path, FOLDER, mode, status=status))
+            self.layout.skeleton.append(Bone(path, DIRECTORY, mode, status=status))
         if path in self.skipped or not (mode & 0o100 or self.at.host.uid == 0):
             return
         is_closed = path in self.visibility.closed
@@ -162,7 +162,7 @@ class _Survey:
                     self.layout.files.append(point)
 
     def _points_in(self, path: bytes) -> list[bytes]:
-        """The outermost mounts and closed folders below a layer."""
+        """The outermost mounts and closed directories below a layer."""
         if path not in self.above_points:
             return []
         inner = {point for point in self.points if point != path and paths.within(point, path)}
@@ -173,15 +173,15 @@ class _Survey:
         kinds = self.at.hidden.kinds
         return kinds.get(paths.enclosing(path, kinds) or b"") == MISSING
 
-    def _writable_in(self, folder: bytes) -> tuple[bytes, ...] | None:
-        if folder not in self.seen:
-            last = _last_seen.get(folder, False)
+    def _writable_in(self, directory: bytes) -> tuple[bytes, ...] | None:
+        if directory not in self.seen:
+            last = _last_seen.get(directory, False)
             # An arrangement could refuse the run for a stale answer.
             if isinstance(last, bool) or self.at.policy.rearranges:
-                self.seen[folder] = _writable_entries(folder)
+                self.seen[directory] = _writable_entries(directory)
             else:
-                self.seen[folder] = self.layout.presumed[folder] = last
-        return self.seen[folder]
+                self.seen[directory] = self.layout.presumed[directory] = last
+        return self.seen[directory]
 
     def _takes_writes(self, path: bytes, mode: int) -> bool:
         """Whether the user can write anywhere in this layer. Plans the scaffold for that."""
@@ -196,13 +196,13 @@ class _Survey:
         self.layout.scaffold.append(path)
         own = (self.at.host.uid, self.at.host.gid)
         for anchor in wanted:
-            # Copy-up fails for a folder whose owner or group the user namespace does not map.
-            for folder in (anchor, *paths.ancestors(anchor)):
-                status = _look(folder) if folder != path else None
+            # Copy-up fails for a directory whose owner or group the user namespace does not map.
+            for directory in (anchor, *paths.ancestors(anchor)):
+                status = _look(directory) if directory != path else None
                 if status is None or not stat.S_ISDIR(status.st_mode):
                     break
                 if (status.st_uid, status.st_gid) != own:
-                    self.layout.scaffold.append(folder)
+                    self.layout.scaffold.append(directory)
                     break
         return True
 
@@ -232,8 +232,8 @@ class _Survey:
         changed = self.tree is not None and any(map(self.tree.replaced, children))
         if not boned:
             chain = list(paths.ancestors(path))[::-1]
-            self.layout.skeleton.extend(Bone(folder, FOLDER, 0o755) for folder in chain)
-            self.layout.skeleton.append(Bone(path, FOLDER, mode, status=own))
+            self.layout.skeleton.extend(Bone(directory, DIRECTORY, 0o755) for directory in chain)
+            self.layout.skeleton.append(Bone(path, DIRECTORY, mode, status=own))
             if is_closed and (writable or changed or stored):
                 stored = True
                 self.layout.scaffold.append(path)
@@ -248,7 +248,7 @@ class _Survey:
             self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
         if writable and not is_closed and path in {self.at.cwd, self.at.home} - {paths.ROOT}:
             self.layout.notes.append(
-                f"a file system is mounted below {text.show(path)}, so the folders directly in "
+                f"a file system is mounted below {text.show(path)}, so the directories directly in "
                 "it cannot be renamed or removed, and its files are a snapshot"
             )
         for child in children:
@@ -303,28 +303,31 @@ def has_xattrs(path: bytes) -> bool:
     return any(name.startswith(("user.", "system.posix_acl_default")) for name in names)
 
 
-def _writable_entries(folder: bytes) -> tuple[bytes, ...] | None:
-    """None if the folder is empty."""
+def _writable_entries(directory: bytes) -> tuple[bytes, ...] | None:
+    """None if the directory is empty."""
     try:
-        with os.scandir(folder) as listing:
+        with os.scandir(directory) as listing:
             entries = list(listing)
         inner = [entry.path for entry in entries if not entry.is_symlink()]
         found = tuple(path for path in inner if os.access(path, os.W_OK)) if entries else None
     except OSError:
         found = ()
-    if len(_last_seen) >= _MOST_REMEMBERED:
+    if len(_last_seen) >= _MAX_REMEMBERED:
         _last_seen.clear()
-    _last_seen[folder] = found
+    _last_seen[directory] = found
     return found
 
 
 def confirm(shape: Layout) -> bool:
-    """Whether the host is as the survey presumed. Each folder is looked at, for the next one."""
-    return {folder: _writable_entries(folder) for folder in shape.presumed} == shape.presumed
+    """Whether the host is as the survey presumed. Each directory is looked at, for the next one."""
+    return {
+        directory: _writable_entries(directory) for directory in shape.presumed
+    } == shape.presumed
 
 
 def _anchors(situation: SandboxSpec) -> set[bytes]:
-    """Where users write. Deeper down in other people's folders, nobody looks for such places."""
+    """Where users write. Deeper down in other people's directories, nobody looks for such
+    places."""
     environ = os.environb
     named = [b"/tmp", b"/var/tmp", *environ.get(b"PATH", b"").split(b":")]
     named += [environ.get(name, b"") for name in (b"TMPDIR", b"XDG_RUNTIME_DIR")]
@@ -356,14 +359,14 @@ def _is_shared(situation: SandboxSpec) -> bool:
 
 
 def _is_too_large_to_copy(path: bytes) -> bool:
-    """Shown alone in a closed folder, such a file could only be read-only."""
+    """Shown alone in a closed directory, such a file could only be read-only."""
     status = _look(path)
-    is_large = status and stat.S_ISREG(status.st_mode) and status.st_size > _MOST_COPIED
+    is_large = status and stat.S_ISREG(status.st_mode) and status.st_size > _MAX_COPIED
     return bool(is_large) and os.access(path, os.W_OK) and not os.access(path, os.X_OK)
 
 
 def is_unfaithful(situation: SandboxSpec) -> bool:
-    """Whether overlays would fail the user in the home folder or the working directory."""
+    """Whether overlays would fail the user in the home directory or the working directory."""
     bound = mounts.holding(situation.cwd, situation.mounts).kind in _BINDABLE
     if bound and os.access(situation.cwd, os.W_OK):
         return not paths.enclosing(situation.cwd, situation.policy.rw)

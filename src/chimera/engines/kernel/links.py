@@ -77,5 +77,5 @@ class Links:
             with Tree(self._workspace, locked=False) as tree:
                 copy = tree.stat(old.path)
             if copy is None and listener.is_waiting(call):
-                dirfd.chmod_at(old.folder, old.name, stat.S_IMODE(old.mode))
+                dirfd.chmod_at(old.directory, old.name, stat.S_IMODE(old.mode))
             return copy is None or copy.st_ino != old.inode

@@ -1,7 +1,7 @@
 """Hides paths in a view that is in use, with mounts that the keeper puts over them.
 
 A mount changes nothing in the workspace, and covers a copy as well as the host's file. But a guest
-that is inside a folder already stays below the mount, so what it can reach from there is covered
+that is inside a directory already stays below the mount, so what it can reach from there is covered
 too.
 """
 
@@ -21,10 +21,10 @@ _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MOVE_BY_DESCRIPTORS = 0x44
 _UMOUNT_NOFOLLOW = 8
 _SEALED = abi.MS_RDONLY | abi.MS_NOSUID | abi.MS_NODEV | abi.MS_NOEXEC
-_MOST_COVERS, _MOST_ROUNDS = 2048, 8
+_MAX_COVERS, _MAX_ROUNDS = 2048, 8
 _HANDLE = os.O_PATH | os.O_NOFOLLOW
 
-_CLOSED_FOLDER = [
+_CLOSED_DIRECTORY = [
     Step("fsopen", b"tmpfs", 1, into=plan.FD_B),
     Step("fsconfig", plan.FD_B, _FSCONFIG_SET_STRING, b"mode", b"0", 0),
     Step("fsconfig", plan.FD_B, _FSCONFIG_CMD_CREATE, 0, 0, 0),
@@ -39,15 +39,15 @@ _CLOSED_FILE = [
 
 
 class _Covers:
-    """The mounts for one path. No guest can move a mount point, so folder and name stay true."""
+    """The mounts for one path. No guest can move a mount point, so directory and name stay true."""
 
     def __init__(self) -> None:
-        self.folders: list[int] = []
+        self.directories: list[int] = []
         self.mounts: list[tuple[int, bytes]] = []
         self.seen: set[tuple[int, int]] = set()
 
     def hold(self, fd: int) -> int:
-        self.folders.append(fd)
+        self.directories.append(fd)
         return fd
 
 
@@ -55,7 +55,7 @@ class LiveMounts:
     gap = None
 
     def __init__(self, running: EngineContext, pinned: set[bytes]) -> None:
-        """`pinned` gets the folders that must not be renamed, which would copy the covers."""
+        """`pinned` gets the directories that must not be renamed, which would copy the covers."""
         self._root, self._keep, self._pinned = running.descriptors["root"], running.keep, pinned
         self._refresh = running.refresh
         self._covers: dict[bytes, _Covers] = {}
@@ -67,28 +67,28 @@ class LiveMounts:
     def hide(self, path: bytes) -> list[str]:
         covers = self._covers[path] = _Covers()
         try:
-            folder, name = paths.split(path)
+            directory, name = paths.split(path)
             resolve = calls.RESOLVE_IN_ROOT | calls.RESOLVE_NO_SYMLINKS
-            above = covers.hold(calls.openat2(self._root, folder, os.O_PATH, resolve))
-            is_folder = stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode)
+            above = covers.hold(calls.openat2(self._root, directory, os.O_PATH, resolve))
+            is_directory = stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode)
             self._cover(covers, above, name)
         except BaseException:
             self.reveal(path)
             raise
         self._pinned.update(paths.ancestors(path))
-        if is_folder and not self._cover_insiders(covers, path):
+        if is_directory and not self._cover_insiders(covers, path):
             return [
                 f"a guest is inside {text.show(path)} already, and can still open some of what "
                 "is there; end that process, or stop the sandbox and resume it with --hide"
             ]
         return []
 
-    def _cover(self, covers: _Covers, folder: int, name: bytes) -> None:
-        target = os.open(name, _HANDLE, dir_fd=folder)
+    def _cover(self, covers: _Covers, directory: int, name: bytes) -> None:
+        target = os.open(name, _HANDLE, dir_fd=directory)
         try:
-            is_folder = stat.S_ISDIR(os.fstat(target).st_mode)
+            is_directory = stat.S_ISDIR(os.fstat(target).st_mode)
             steps = [
-                *(_CLOSED_FOLDER if is_folder else _CLOSED_FILE),
+                *(_CLOSED_DIRECTORY if is_directory else _CLOSED_FILE),
                 Step("move_mount", plan.FD_A, b"", plan.PASSED, b"", _MOVE_BY_DESCRIPTORS),
                 *[plan.send("cover", plan.FD_A)] * (name == b"."),
                 Step("close", plan.FD_A),
@@ -96,11 +96,11 @@ class LiveMounts:
             sent = self._keep(steps, [target])
         finally:
             os.close(target)
-        covers.mounts.append((covers.hold(sent["cover"]) if name == b"." else folder, name))
+        covers.mounts.append((covers.hold(sent["cover"]) if name == b"." else directory, name))
 
     def _cover_insiders(self, covers: _Covers, path: bytes) -> bool:
         """False if there is too much to cover, or guests keep moving."""
-        for _ in range(_MOST_ROUNDS):
+        for _ in range(_MAX_ROUNDS):
             before = len(covers.seen)
             try:
                 for link, inner in self._held_within(path):
@@ -130,7 +130,8 @@ class LiveMounts:
         return found
 
     def _cover_around(self, covers: _Covers, link: bytes, depth: int) -> None:
-        """Covers the entries of a folder that is held, and the folders that `..` leads to."""
+        """Covers the entries of a directory that is held, and the directories that `..` leads
+        to."""
         try:
             held = os.open(link, os.O_PATH | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError, ProcessLookupError):
@@ -144,7 +145,7 @@ class LiveMounts:
         while len(chain) < depth and os.fstat(chain[-1]).st_mode & 0o777:
             chain.append(covers.hold(os.open(b"..", os.O_PATH, dir_fd=chain[-1])))
         names = os.listdir(dirfd.through_proc(held, b"."))
-        if len(covers.mounts) + len(names) > _MOST_COVERS:
+        if len(covers.mounts) + len(names) > _MAX_COVERS:
             raise OSError(errno.ENOSPC, "too many mounts")
         for name in names:
             try:
@@ -158,25 +159,25 @@ class LiveMounts:
     def reveal(self, path: bytes) -> None:
         covers = self._covers[path]
         while covers.mounts:
-            folder, name = covers.mounts[-1]
+            directory, name = covers.mounts[-1]
             # The kernel has dropped the mount by itself if the host has removed what it sat on.
             flags = abi.MNT_DETACH | _UMOUNT_NOFOLLOW
             unmount = Step("umount2", name, flags, tolerate=plan.TOLERATE_ANY)
-            self._keep([Step("fchdir", plan.PASSED), unmount, Step("chdir", b"/")], [folder])
+            self._keep([Step("fchdir", plan.PASSED), unmount, Step("chdir", b"/")], [directory])
             covers.mounts.pop()
-        for fd in self._covers.pop(path).folders:
+        for fd in self._covers.pop(path).directories:
             os.close(fd)
         self._pinned.clear()
         self._pinned.update(*map(paths.ancestors, self._covers))
 
     def close(self) -> None:
         while self._covers:
-            for fd in self._covers.popitem()[1].folders:
+            for fd in self._covers.popitem()[1].directories:
                 os.close(fd)
 
 
-def _listing(folder: bytes) -> list[bytes]:
+def _listing(directory: bytes) -> list[bytes]:
     try:
-        return os.listdir(folder)
+        return os.listdir(directory)
     except OSError:
         return []

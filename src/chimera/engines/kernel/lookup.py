@@ -14,25 +14,25 @@ if TYPE_CHECKING:
     from chimera.linux.notify import Notification
 
 Ends = tuple[tuple[bytes, bytes], tuple[bytes, bytes], int]
-_WITHOUT_FOLDERS = {abi.SYSCALLS.get(name) for name in ("link", "rename")}
+_WITHOUT_DIRECTORIES = {abi.SYSCALLS.get(name) for name in ("link", "rename")}
 _WITH_FLAGS = {abi.SYSCALLS[name] for name in ("linkat", "renameat2")}
 
 
-def spelled(call: Notification, folder: int, address: int) -> tuple[bytes, bytes]:
+def spelled(call: Notification, directory: int, address: int) -> tuple[bytes, bytes]:
     """The link in /proc to where the lookup starts, and the path as the guest gave it."""
     path = notify.read_path(call, address)
-    folder &= 0xFFFFFFFF
+    directory &= 0xFFFFFFFF
     if path.startswith(b"/"):
         return b"/proc/%d/root" % call.thread, path
-    if folder == abi.AT_FDCWD & 0xFFFFFFFF:
+    if directory == abi.AT_FDCWD & 0xFFFFFFFF:
         return b"/proc/%d/cwd" % call.thread, path
-    return b"/proc/%d/fd/%d" % (call.thread, folder), path
+    return b"/proc/%d/fd/%d" % (call.thread, directory), path
 
 
 def ends(call: Notification) -> Ends:
     """The old and the new name of a link or rename, each as `spelled` gives it, and the flags."""
     args = call.args
-    if call.number in _WITHOUT_FOLDERS:
+    if call.number in _WITHOUT_DIRECTORIES:
         args = (abi.AT_FDCWD, args[0], abi.AT_FDCWD, args[1])
     flags = args[4] & 0xFFFFFFFF if call.number in _WITH_FLAGS else 0
     return spelled(call, args[0], args[1]), spelled(call, args[2], args[3]), flags
@@ -41,14 +41,14 @@ def ends(call: Notification) -> Ends:
 def is_within_one_mount(ends: Ends) -> bool:
     """The common case of a link or rename, told quickly. False if in doubt."""
     try:
-        folders = {top + b"/" + os.path.dirname(path.rstrip(b"/")) for top, path in ends[:2]}
-        return len(folders) == 1 or _is_one_overlay(*map(os.stat, folders))
+        directories = {top + b"/" + os.path.dirname(path.rstrip(b"/")) for top, path in ends[:2]}
+        return len(directories) == 1 or _is_one_overlay(*map(os.stat, directories))
     except OSError:
         return False
 
 
 def _is_one_overlay(one: os.stat_result, other: os.stat_result) -> bool:
-    """An absolute symlink leads the lookup to the host's folder, which lies on no overlay."""
+    """An absolute symlink leads the lookup to the host's directory, which lies on no overlay."""
     return one.st_dev == other.st_dev and os.major(one.st_dev) == 0
 
 
@@ -57,15 +57,16 @@ def has_users_rights(call: Notification) -> bool:
     return os.geteuid() != 0 or os.stat(b"/proc/%d" % call.thread).st_uid == 0
 
 
-def missing_folder(start: bytes, path: bytes) -> int:
-    """The errno if the path's folder is surely missing, whatever the guest's root. Otherwise 0."""
+def missing_directory(start: bytes, path: bytes) -> int:
+    """The errno if the path's directory is surely missing, whatever the guest's root. Otherwise
+    0."""
     from chimera.linux import calls
 
-    folder = os.path.dirname(path.strip(b"/"))
+    directory = os.path.dirname(path.strip(b"/"))
     top = os.open(start, os.O_PATH)
     try:
         resolve = calls.RESOLVE_BENEATH | calls.RESOLVE_NO_SYMLINKS
-        os.close(calls.openat2(top, folder or b".", os.O_PATH | os.O_DIRECTORY, resolve))
+        os.close(calls.openat2(top, directory or b".", os.O_PATH | os.O_DIRECTORY, resolve))
     except (FileNotFoundError, NotADirectoryError) as error:
         return error.errno or 0
     finally:
@@ -74,7 +75,7 @@ def missing_folder(start: bytes, path: bytes) -> int:
 
 
 class Root:
-    """The guest's root folder, and the way from the guest's paths to the host's."""
+    """The guest's root directory, and the way from the guest's paths to the host's."""
 
     def __init__(self, fd: int, to_host: Callable[[bytes], bytes] = bytes) -> None:
         """`to_host` raises OSError for a path that is not copied on write."""
@@ -82,7 +83,7 @@ class Root:
 
 
 class Found:
-    """An entry in the guest's view, which need not exist. Holds its folder open.
+    """An entry in the guest's view, which need not exist. Holds its directory open.
 
     Its `path` is the host's.
     """
@@ -90,30 +91,31 @@ class Found:
     def __init__(self, root: Root, start: bytes, path: bytes) -> None:
         from chimera.linux import calls
 
-        folder, self.name = os.path.split(path.rstrip(b"/"))
+        directory, self.name = os.path.split(path.rstrip(b"/"))
         if self.name in (b"", b".", b".."):
             raise OSError(errno.EINVAL, "not a name")
         resolve = calls.RESOLVE_IN_ROOT | calls.RESOLVE_NO_MAGICLINKS
-        whole = os.path.join(os.readlink(start), folder)
-        self.folder = calls.openat2(root.fd, whole, os.O_PATH | os.O_DIRECTORY, resolve)
+        whole = os.path.join(os.readlink(start), directory)
+        self.directory = calls.openat2(root.fd, whole, os.O_PATH | os.O_DIRECTORY, resolve)
         self.mode = self.inode = 0
         try:
-            above = root.to_host(os.readlink(b"/proc/self/fd/%d" % self.folder))
+            above = root.to_host(os.readlink(b"/proc/self/fd/%d" % self.directory))
             self.path = paths.join(above, self.name)
-            if os.access(self.name, os.F_OK, dir_fd=self.folder, follow_symlinks=False):
-                self.mode, self.inode = os.lstat(self.name, dir_fd=self.folder)[:2]
+            if os.access(self.name, os.F_OK, dir_fd=self.directory, follow_symlinks=False):
+                self.mode, self.inode = os.lstat(self.name, dir_fd=self.directory)[:2]
             elif len(self.name) > abi.NAME_MAX:
                 raise OSError(errno.ENAMETOOLONG, "not a name")
         except OSError:
-            os.close(self.folder)
+            os.close(self.directory)
             raise
 
     def __enter__(self) -> Found:
         return self
 
     def __exit__(self, *_: object) -> None:
-        os.close(self.folder)
+        os.close(self.directory)
 
-    def is_writable(self, *, folder: bool = False) -> bool:
-        """Whether the user may write to this, or with `folder` to the folder that holds it."""
-        return os.access(b"." if folder else self.name, os.W_OK, dir_fd=self.folder)
+    def is_writable(self, *, directory: bool = False) -> bool:
+        """Whether the user may write to this, or with `directory` to the directory that holds
+        it."""
+        return os.access(b"." if directory else self.name, os.W_OK, dir_fd=self.directory)

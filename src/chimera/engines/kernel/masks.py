@@ -37,15 +37,15 @@ class Masks:
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
         self._points: dict[bytes, dict[bytes, int]] = {}
         self.lowers: dict[bytes, list[bytes]] = {}
-        """The folders of each mask that has been built, topmost first."""
+        """The directories of each mask that has been built, topmost first."""
         self.covered: dict[bytes, str] = {}
-        """The paths to mount over, and whether each is a folder or a file."""
+        """The paths to mount over, and whether each is a directory or a file."""
         overlays = {
             layer.path for layer in layers if layer.writes != layout.BOUND and not layer.of_skeleton
         }
         places = {*(layer.path for layer in layers), *situation.policy.rw, *SYSTEM}
         changed = bool(tree.names(paths.ROOT))
-        # Most hidden paths share a few folders.
+        # Most hidden paths share a few directories.
         around = {
             above: paths.enclosing(above, places) for above in paths.above(situation.hidden.kinds)
         }
@@ -102,10 +102,10 @@ class Masks:
         )
 
     def add_point(self, layer: Layer, path: bytes, kind: int) -> None:
-        """Show an empty file or folder to mount on. One in the tree would count as a change."""
+        """Show an empty file or directory to mount on. One in the tree would count as a change."""
         self._points.setdefault(layer.path, {})[path] = kind
 
-    def folders(self) -> set[bytes]:
+    def directories(self) -> set[bytes]:
         """Those that the masks have on the way to hidden paths and mount points."""
         hidden = [path for entries in self._by_layer.values() for path in entries]
         return paths.above(hidden + [path for each in self._points.values() for path in each])
@@ -117,10 +117,10 @@ class Masks:
             path: {FILE: PLACEHOLDER, DIRECTORY: stat.S_IFDIR, MISSING: _WHITEOUT}[kind]
             for path, kind in entries.items()
         }
-        # A placeholder folder would merge with the host's, but for a whiteout in between.
+        # A placeholder directory would merge with the host's, but for a whiteout in between.
         under = {path: _WHITEOUT for path, kind in entries.items() if kind == DIRECTORY}
         trees = {name + b"+": self._points.get(layer.path), name: top, name + b"-": under}
-        needed = {folder: nodes for folder, nodes in trees.items() if nodes}
+        needed = {directory: nodes for directory, nodes in trees.items() if nodes}
         self.lowers[name] = list(needed)
         return [step for each in needed for step in self._tree_of(each, layer, needed[each])]
 
@@ -130,21 +130,21 @@ class Masks:
         made = {layer.path}
         whiteout = b""
 
-        def make_folder(folder: bytes) -> bool:
-            if folder not in made:
-                status = self._look(folder)
+        def make_directory(directory: bytes) -> bool:
+            if directory not in made:
+                status = self._look(directory)
                 if not status or not stat.S_ISDIR(status.st_mode):
                     return False
-                make_folder(paths.parent(folder))
+                make_directory(paths.parent(directory))
                 steps.extend(
-                    mkdir(name + folder[start:], permissions.effective_mode(folder, status))
+                    mkdir(name + directory[start:], permissions.effective_mode(directory, status))
                 )
-                steps.extend(operations.own_like(name + folder[start:], status))
-                made.add(folder)
+                steps.extend(operations.own_like(name + directory[start:], status))
+                made.add(directory)
             return True
 
         for path, node in nodes.items():
-            if make_folder(paths.parent(path)):
+            if make_directory(paths.parent(path)):
                 spot = name + path[start:]
                 if stat.S_ISDIR(node):
                     steps += mkdir(spot, stat.S_IMODE(node))
@@ -168,9 +168,9 @@ class Masks:
         """Below --rw a rename reaches the host, so make mount points of what must not move."""
         rw = set(self._at.policy.rw)
         pinned = {
-            folder
+            directory
             for path in ((*self.covered, *self._at.policy.ro) if rw else ())
-            for folder in paths.ancestors(path)
-            if folder not in rw and paths.enclosing(folder, rw)
+            for directory in paths.ancestors(path)
+            if directory not in rw and paths.enclosing(directory, rw)
         }
         return [step for path in sorted(pinned) for step in operations.bind(in_view(path), path, 0)]

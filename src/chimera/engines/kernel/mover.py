@@ -1,4 +1,4 @@
-"""Moves a folder into the upper layer, through the guest's own view of it."""
+"""Moves a directory into the upper layer, through the guest's own view of it."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from chimera.workspace.copying import copy_directory_attributes
 from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
-# How often a folder that has just been emptied may turn out to have a new entry.
-_MOST_LATECOMERS = 1000
+# How often a directory that has just been emptied may turn out to have a new entry.
+_MAX_LATECOMERS = 1000
 
 
 class Mover:
@@ -23,41 +23,41 @@ class Mover:
         self._workspace, self._root = workspace, root
         self._journal: tuple[bytes, bytes, dict[bytes, int]] = (b"", b"", {})
 
-    def move_up(self, folder: bytes) -> None:
+    def move_up(self, directory: bytes) -> None:
         """Afterwards the guest sees the same files, unless this raises and it sees the old ones."""
-        if self._is_up(folder):
+        if self._is_up(directory):
             return
         if self._workspace.has(
             rename_journal.FILE
         ):  # an earlier move could be neither made nor unmade
             raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
-        spare = paths.join(paths.parent(folder), rename_journal.spare_name())
-        self._journal = (folder, spare, {})
+        spare = paths.join(paths.parent(directory), rename_journal.spare_name())
+        self._journal = (directory, spare, {})
         rename_journal.begin(self._workspace, *self._journal)
         with dirfd.DirCache(b".", self._root) as view, Tree(self._workspace, locked=False) as tree:
             try:
-                self._drain(view, folder, spare, tree)
+                self._drain(view, directory, spare, tree)
             except OSError as error:
-                self._turn_back(view, folder, spare)
+                self._turn_back(view, directory, spare)
                 rename_journal.end(self._workspace)
                 if error.errno == errno.EOVERFLOW:  # someone else's file: let `mv` copy instead
                     raise OSError(errno.EXDEV, os.strerror(errno.EXDEV)) from None
                 raise
         rename_journal.end(self._workspace)
 
-    def _is_up(self, folder: bytes) -> bool:
+    def _is_up(self, directory: bytes) -> bool:
         with Tree(self._workspace, locked=False) as tree:
             try:
-                if not tree.stat(folder):
+                if not tree.stat(directory):
                     return False
-                return bool(tree.replaced(folder)) or not os.path.isdir(folder)
+                return bool(tree.replaced(directory)) or not os.path.isdir(directory)
             except PermissionError:
                 return False
 
-    def _turn_back(self, view: dirfd.DirCache, folder: bytes, spare: bytes) -> None:
+    def _turn_back(self, view: dirfd.DirCache, directory: bytes, spare: bytes) -> None:
         view.forget()
         if view.stat(spare):
-            self._drain(view, spare, folder, None)
+            self._drain(view, spare, directory, None)
         for path, mode in sorted(self._journal[2].items(), reverse=True):
             if view.stat(path):
                 view.chmod(path, mode)
@@ -70,7 +70,7 @@ class Mover:
         """
         back = tree is None
         pending: list[tuple[bytes, bytes, os.stat_result | None]] = [(top, into, None)]
-        chances = _MOST_LATECOMERS
+        chances = _MAX_LATECOMERS
         while pending:
             source, target, status = pending.pop()
             if source != top and not view.stat(source):
@@ -81,7 +81,7 @@ class Mover:
                     above, name = view.locate(target)
                     os.mkdir(name, 0o700, dir_fd=above)
             inner = self._move_entries(view, source, target, back=back)
-            if inner:  # This folder is looked at again, for what the guest has added meanwhile.
+            if inner:  # This directory is looked at again, for what the guest has added meanwhile.
                 pending.append((source, target, status))
                 pending += [(paths.join(source, n), paths.join(target, n), None) for n in inner]
                 continue
@@ -100,20 +100,20 @@ class Mover:
                 pending.append((source, target, status))
             view.forget(source)
 
-    def _open_up(self, view: dirfd.DirCache, folder: bytes) -> os.stat_result:
-        """The chmod also copies the folder up, which recovery relies on."""
-        status = os.fstat(view.at(folder))
+    def _open_up(self, view: dirfd.DirCache, directory: bytes) -> os.stat_result:
+        """The chmod also copies the directory up, which recovery relies on."""
+        status = os.fstat(view.at(directory))
         mode = stat.S_IMODE(status.st_mode)
         if mode & 0o700 != 0o700:
-            self._journal[2][folder] = mode
+            self._journal[2][directory] = mode
             rename_journal.begin(self._workspace, *self._journal)
-        view.chmod(folder, mode | 0o700)
+        view.chmod(directory, mode | 0o700)
         return status
 
     def _move_entries(
         self, view: dirfd.DirCache, source: bytes, target: bytes, *, back: bool
     ) -> list[bytes]:
-        """Returns the names of the folders that cannot go as a whole."""
+        """Returns the names of the directories that cannot go as a whole."""
         inner = []
         above = os.dup(view.at(source))
         try:
@@ -130,7 +130,7 @@ class Mover:
 
 
 def _move_entry(source: int, target: int, name: bytes, *, back: bool) -> bool:
-    """False for a folder that has to go piece by piece."""
+    """False for a directory that has to go piece by piece."""
     mode = os.lstat(name, dir_fd=source).st_mode
     if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):  # A workspace holds no device.
         raise OSError(errno.EXDEV, os.strerror(errno.EXDEV))
@@ -139,7 +139,7 @@ def _move_entry(source: int, target: int, name: bytes, *, back: bool) -> bool:
     except FileExistsError:
         if stat.S_ISDIR(mode) and stat.S_ISDIR(os.lstat(name, dir_fd=target).st_mode):
             return False
-        # A guest has used the name while its owner was away in the spare folder.
+        # A guest has used the name while its owner was away in the spare directory.
         spare = source if back else target
         calls.renameat2(
             spare, name, spare, aside := rename_journal.displaced(name), RENAME_NOREPLACE

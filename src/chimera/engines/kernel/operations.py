@@ -13,9 +13,9 @@ from chimera.linux import abi
 SAFE = abi.MS_NOSUID | abi.MS_NODEV
 
 
-def below(folder: bytes, path: bytes) -> bytes:
-    """Where the absolute `path` lies in a tree that is put together in `folder`."""
-    return folder if path == paths.ROOT else folder + path
+def below(directory: bytes, path: bytes) -> bytes:
+    """Where the absolute `path` lies in a tree that is put together in `directory`."""
+    return directory if path == paths.ROOT else directory + path
 
 
 def in_view(path: bytes) -> bytes:

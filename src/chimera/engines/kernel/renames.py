@@ -1,7 +1,7 @@
-"""Makes renaming a host folder work.
+"""Makes renaming a host directory work.
 
-Without `redirect_dir`, which a user namespace may not use, overlayfs renames only folders that
-lie wholly in the upper layer. So each rename waits here while such a folder is moved there, and
+Without `redirect_dir`, which a user namespace may not use, overlayfs renames only directories that
+lie wholly in the upper layer. So each rename waits here while such a directory is moved there, and
 then goes ahead as the guest's own call, under the kernel's own checks. Nothing here is a wall:
 a guest that changes the path meanwhile just gets EXDEV.
 
@@ -46,7 +46,7 @@ class Renames:
     ) -> None:
         """`writable` says of each mount whether it is a stored layer. `fixed` must not move.
 
-        Nor must the folders in `pinned`, which changes during the run. `whole` is the view with
+        Nor must the directories in `pinned`, which changes during the run. `whole` is the view with
         everything at its host path. `removable` has the mounts that can go, but not move.
         """
         self._workspace, self._root, self._whole = workspace, root, whole
@@ -57,7 +57,7 @@ class Renames:
 
     def __call__(self, listener: Listener, call: Notification, ends: lookup.Ends) -> None:
         try:
-            movers = self._folders_to_move(ends)
+            movers = self._directories_to_move(ends)
         except _RefusedError as refusal:
             listener.answer(call, -refusal.args[0])
             return
@@ -72,7 +72,7 @@ class Renames:
         else:
             listener.proceed(call)
 
-    def _folders_to_move(self, given: lookup.Ends) -> list[bytes]:
+    def _directories_to_move(self, given: lookup.Ends) -> list[bytes]:
         source, target, flags = given
         if flags != abi.RENAME_EXCHANGE and _is_plainly_a_file(*source):
             return []
@@ -103,7 +103,7 @@ class Renames:
         try:
             return lookup.Found(self._root, start, path)
         except dirfd.MISSING:
-            if doom := lookup.missing_folder(start, path):
+            if doom := lookup.missing_directory(start, path):
                 raise _RefusedError(doom) from None
             raise
 
@@ -129,16 +129,16 @@ def _doom(old: Found, new: Found, flags: int) -> int:
 
 
 def _is_permitted(old: Found, new: Found, moved: list[Found]) -> bool:
-    if not (old.is_writable(folder=True) and new.is_writable(folder=True)):
+    if not (old.is_writable(directory=True) and new.is_writable(directory=True)):
         return False
-    # A folder that gets another parent has its `..` rewritten.
+    # A directory that gets another parent has its `..` rewritten.
     same_parent = paths.parent(old.path) == paths.parent(new.path)
     return same_parent or all(end.is_writable() for end in moved)
 
 
-def _has_entries(folder: Found) -> bool:
+def _has_entries(directory: Found) -> bool:
     try:
-        with os.scandir(dirfd.through_proc(folder.folder, folder.name)) as entries:
+        with os.scandir(dirfd.through_proc(directory.directory, directory.name)) as entries:
             return next(entries, None) is not None
     except PermissionError:
         return False

@@ -1,7 +1,7 @@
-"""Lets a guest remove a folder that is a mount point only because it is shown in a closed one.
+"""Lets a guest remove a directory that is a mount point only because it is shown in a closed one.
 
 The kernel refuses that within the mount's own namespace. From the supervisor's it works, and the
-mount goes with the folder.
+mount goes with the directory.
 """
 
 from __future__ import annotations
@@ -46,9 +46,9 @@ class Rmdirs:
 
     def _remove(self, listener: Listener, call: Notification, found: lookup.Found) -> None:
         # Below the mount, the host's entries do not show.
-        if os.listdir(dirfd.through_proc(found.folder, found.name)):
+        if os.listdir(dirfd.through_proc(found.directory, found.name)):
             listener.answer(call, -errno.ENOTEMPTY)
         elif listener.is_waiting(call):
-            os.rmdir(found.name, dir_fd=found.folder)
+            os.rmdir(found.name, dir_fd=found.directory)
             self._removed(found.path)
             listener.answer(call, 0)

@@ -66,7 +66,9 @@ def _dev(situation: plan.SandboxSpec) -> list[Step]:
     made = [mount(b"tmpfs", in_view(b"/dev"), SAFE, b"mode=755", b"/dev")]
     nodes = {b"/dev/" + name: b"/dev/" + name for name in devices.NAMES}
     granted = devices.granted(asked)
-    made += [step for path in devices.folders_for(granted) for step in mkdir(in_view(path), 0o755)]
+    made += [
+        step for path in devices.directories_for(granted) for step in mkdir(in_view(path), 0o755)
+    ]
     for path in granted:
         if os.path.islink(path):
             made.append(symlink(os.path.realpath(path), in_view(path)))

@@ -41,12 +41,12 @@ _FSPICK_NOFOLLOW_CLOEXEC = 3
 _LONGEST_IN_OPTIONS = 1024
 
 
-def work_folder(index: int) -> bytes:
+def work_directory(index: int) -> bytes:
     return b"work/%d" % index
 
 
 def begin(situation: SandboxSpec, stage: bytes) -> list[Step]:
-    """The steps that need no survey. The system's folders wait in a view of their own."""
+    """The steps that need no survey. The system's directories wait in a view of their own."""
     points = [step for path in system.points() for step in mkdir(in_view(path), 0o755)]
     return [
         mount(b"tmpfs", stage, SAFE, b"mode=700", b"a tmpfs"),
@@ -76,7 +76,7 @@ def stored_masks(shape: Layout, masks: Masks) -> list[Step]:
 
 
 def stored_layers(shape: Layout, masks: Masks, workspace: bytes, volatile: bool) -> list[Step]:
-    """Once the workspace has its scaffold and work folders."""
+    """Once the workspace has its scaffold and work directories."""
     return _layers(_part(shape, stored=True), masks, workspace, volatile)
 
 
@@ -91,7 +91,7 @@ def finish(
     policy = situation.policy
     steps = [step for path in shape.files for step in bind_read_only(path, path)]
 
-    # Deeper paths come later and win. The system folders come after a grant of `/` alone.
+    # Deeper paths come later and win. The system directories come after a grant of `/` alone.
     grants = {path: bind(path, path, SAFE) for path in policy.rw}
     grants.update({path: bind_read_only(in_view(path), path) for path in policy.ro})
     for index, path in enumerate(policy.cow):  # Set aside before a --ro above reaches it.
@@ -142,7 +142,7 @@ def refresh(overlays: list[bytes]) -> list[Step]:
 
 def _bone(bone: Bone) -> list[Step]:
     path, status = below(b"skeleton", bone.path), bone.status
-    if bone.kind == layout.FOLDER:
+    if bone.kind == layout.DIRECTORY:
         return mkdir(path, bone.mode, errno.EEXIST) + own_like(path, status)
     if bone.kind == layout.LINK:
         return [symlink(bone.target, path)]
@@ -223,7 +223,7 @@ def _overlay(
     else:
         if layer.writes == STORED:
             upper = _spell(below(workspace + b"/tree", layer.path), b"upper%d" % index, steps)
-            work = _spell(workspace + b"/" + work_folder(index), b"work%d" % index, steps)
+            work = _spell(workspace + b"/" + work_directory(index), b"work%d" % index, steps)
         else:
             upper, work = b"upper%d" % index, b"work%d" % index
             steps += mkdir(upper, layer.mode) + mkdir(work, 0o700)
@@ -239,7 +239,7 @@ def _overlay(
 
 
 def _spell(path: bytes, link: bytes, steps: list[Step]) -> bytes:
-    """A folder's name in an overlay's options: its path, or a symlink that is added to `steps`.
+    """A directory's name in an overlay's options: its path, or a symlink that is added to `steps`.
 
     mount(2) silently cuts the options off after a page, and Linux 6.5 misreads an escaped comma.
     """

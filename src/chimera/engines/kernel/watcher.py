@@ -10,9 +10,9 @@ from chimera.linux.loop import Loop
 
 # IN_ATTRIB, IN_CLOSE_WRITE, IN_MOVED_FROM, IN_MOVED_TO, IN_CREATE, IN_DELETE, IN_DONT_FOLLOW
 _EVENTS = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x2000000
-_IS_FOLDER, _OVERFLOWED = 0x40000000, 0x4000
+_IS_DIRECTORY, _OVERFLOWED = 0x40000000, 0x4000
 # Watches come out of an allowance that the user's editor needs too.
-_MOST_WATCHED = 4096
+_MAX_WATCHED = 4096
 _PASSED_OVER = (b"/node_modules", b"/.venv", b"/__pycache__", b"/.git/objects")
 _SETTLING = 0.05
 # A refresh passes over what a guest is using at that moment, so it is repeated after each of these.
@@ -43,10 +43,10 @@ class Watcher:
     def _add(self) -> Iterator[None]:
         self._adding = False
         queue, watches = [self._project], set()
-        for folder in queue:
+        for directory in queue:
             try:
-                watches.add(calls.inotify_add_watch(self._fd, folder, _EVENTS))
-                with os.scandir(folder) as entries:
+                watches.add(calls.inotify_add_watch(self._fd, directory, _EVENTS))
+                with os.scandir(directory) as entries:
                     for count, entry in enumerate(entries, 1):
                         if entry.is_dir(follow_symlinks=False) and self._wants(entry.path, queue):
                             queue.append(entry.path)
@@ -59,24 +59,24 @@ class Watcher:
         self._tell()  # for what happened before each watch was in place
 
     def _keep_only(self, watches: set[int]) -> None:
-        """A watch follows its folder, also out of the project."""
+        """A watch follows its directory, also out of the project."""
         for watch in self._watches - watches:
             try:
                 calls.inotify_rm_watch(self._fd, watch)
             except OSError:
-                pass  # It went with its folder.
+                pass  # It went with its directory.
         self._watches = watches
 
-    def _wants(self, folder: bytes, queue: list[bytes]) -> bool:
-        passed_over = folder.endswith(_PASSED_OVER) or folder in self._skipped
-        return len(queue) < _MOST_WATCHED and not passed_over
+    def _wants(self, directory: bytes, queue: list[bytes]) -> bool:
+        passed_over = directory.endswith(_PASSED_OVER) or directory in self._skipped
+        return len(queue) < _MAX_WATCHED and not passed_over
 
     def _ready(self, _: int) -> None:
         events = os.read(self._fd, 65536)
         offset = 0
         while offset < len(events):
             mask = int.from_bytes(events[offset + 4 : offset + 8], "little")
-            if mask & (_IS_FOLDER | _OVERFLOWED):
+            if mask & (_IS_DIRECTORY | _OVERFLOWED):
                 self._add_later()
             offset += 16 + int.from_bytes(events[offset + 12 : offset + 16], "little")
         if not self._due:

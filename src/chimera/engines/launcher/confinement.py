@@ -110,7 +110,7 @@ def seal(
     """Init's last steps. Landlock and seccomp both need no_new_privs, so they follow it."""
     _check(situation, view)
     files = [path for path in view.writable if not os.path.isdir(path)]
-    folders = [path for path in view.writable if path not in files]
+    directories = [path for path in view.writable if path not in files]
     sockets = list(situation.policy.socket)
     filtering = []
     if seccomp.FILTERS not in situation.lacking:
@@ -131,7 +131,7 @@ def seal(
         *namespaces.drop_privileges(
             situation, no_cores=bool(view.reach) and not situation.landlock
         ),
-        *landlock.restrict(situation.landlock, folders, files, sockets, outputs, view.reach),
+        *landlock.restrict(situation.landlock, directories, files, sockets, outputs, view.reach),
         *filtering,
         Step("close_range", steps.FD_LOCK, steps.PASSED - 1, 0),
     ]

@@ -40,7 +40,7 @@ def _loader_of(program: bytes) -> bytes | None:
 
 
 def restrict(allowed: tuple[bytes, ...]) -> list[Step]:
-    # Any layer refuses renames between folders, unless it grants them.
+    # Any layer refuses renames between directories, unless it grants them.
     ruleset = abi.words(landlock.EXECUTE | landlock.REFER)
     steps = [Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=plan.FD_RULESET)]
     # A path that the view lacks gets no rule. Nor does one that a guest has made a symlink.

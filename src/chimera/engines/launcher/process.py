@@ -29,29 +29,29 @@ _RESTORE_SIGNALS = [
 ]
 
 
-class FolderError(SetupError, OSError):
+class DirectoryError(SetupError, OSError):
     """The working directory cannot be entered. The subclasses are what `subprocess` raises."""
 
     def __str__(self) -> str:
         return str(self.strerror)
 
 
-class FolderNotFoundError(FolderError, FileNotFoundError):
+class DirectoryNotFoundError(DirectoryError, FileNotFoundError):
     pass
 
 
-class NotAFolderError(FolderError, NotADirectoryError):
+class NotDirectoryError(DirectoryError, NotADirectoryError):
     pass
 
 
-class FolderClosedError(FolderError, PermissionError):
+class DirectoryClosedError(DirectoryError, PermissionError):
     pass
 
 
-_FOLDER_ERRORS: dict[int, type[FolderError]] = {
-    errno.ENOENT: FolderNotFoundError,
-    errno.ENOTDIR: NotAFolderError,
-    errno.EACCES: FolderClosedError,
+_DIRECTORY_ERRORS: dict[int, type[DirectoryError]] = {
+    errno.ENOENT: DirectoryNotFoundError,
+    errno.ENOTDIR: NotDirectoryError,
+    errno.EACCES: DirectoryClosedError,
 }
 
 
@@ -219,10 +219,10 @@ def explain(
 ) -> errors.ChimeraError:
     cause = os.strerror(failure.errno)
     if failure.step.name == "chdir":
-        return _FOLDER_ERRORS.get(failure.errno, FolderError)(
+        return _DIRECTORY_ERRORS.get(failure.errno, DirectoryError)(
             failure.errno,
             f"cannot start in {text.show(cwd)} inside the sandbox: {cause}; it may be "
-            "private there, or deleted by this workspace, so start from another folder",
+            "private there, or deleted by this workspace, so start from another directory",
             os.fsdecode(cwd),
         )
     if failure.step.name == "fork" and failure.errno == errno.EAGAIN:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from chimera.isolation.steps import Trap
     from chimera.linux.notify import Listener, Notification
 
-_MOST_GENERATIONS = 10_000
+_MAX_GENERATIONS = 10_000
 
 
 def _signed(value: int) -> int:
@@ -72,7 +72,7 @@ class ProcessFilter:
     def _is_guest(self, pid: int) -> bool | None:
         """The keeper adopts every orphan, so all of the sandbox descends from it."""
         current = pid
-        for _ in range(_MOST_GENERATIONS):
+        for _ in range(_MAX_GENERATIONS):
             family = _family(current)
             if family is None and current == pid:
                 return None

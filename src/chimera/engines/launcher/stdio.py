@@ -36,7 +36,7 @@ class Streams:
         status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
         if stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
             raise SetupError(
-                f"descriptor {number} is a folder or a bare path, which would lead out of the "
+                f"descriptor {number} is a directory or a bare path, which would lead out of the "
                 "sandbox; redirect it from a file"
             )
         writes = flags & os.O_ACCMODE != os.O_RDONLY

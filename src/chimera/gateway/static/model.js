@@ -1,4 +1,4 @@
-// The changes as a tree of folders, with what is ticked. It knows nothing of the document.
+// The changes as a tree of directories, with what is ticked. It knows nothing of the document.
 
 const MOST_UNFOLDED = 200;
 const FOLDED_GROUPS = ["dependencies", "scratch"];
@@ -17,7 +17,7 @@ function folder(name, key, parent) {
   return made;
 }
 
-// `groups` maps each group to its title, in order. Returns one folder for each that has items.
+// `groups` maps each group to its title, in order. Returns one directory for each that has items.
 export function build(items, groups) {
   const folders = new Map(Object.entries(groups).map(([key, title]) => [key, folder(title, key)]));
   const tops = [...folders.values()];
@@ -47,7 +47,7 @@ export function build(items, groups) {
   return tops.filter((top) => top.total);
 }
 
-// A folder that holds only one folder shares its row. Folders come before files.
+// A directory that holds only one directory shares its row. Directories come before files.
 function tidy(node) {
   while (node.parent && node.children.length === 1 && !node.children[0].item) {
     const [only] = node.children;
@@ -63,7 +63,7 @@ export function startsOpen(node) {
   return node.parent ? node.total <= MOST_UNFOLDED : !FOLDED_GROUPS.includes(node.key);
 }
 
-// The nodes in the order of their rows, going into the folders that `isOpen` says.
+// The nodes in the order of their rows, going into the directories that `isOpen` says.
 export function flatten(tops, isOpen) {
   const found = [];
   const pending = [...tops].reverse();
@@ -76,7 +76,7 @@ export function flatten(tops, isOpen) {
   return found;
 }
 
-// A folder ticks nothing that is risky or in conflict: each of those takes a tick of its own.
+// A directory ticks nothing that is risky or in conflict: each of those takes a tick of its own.
 // One that holds changes to the project ticks nothing outside it.
 export function toggle(node) {
   const leaves = flatten([node], () => true).filter((each) => each.item);

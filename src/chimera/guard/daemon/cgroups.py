@@ -19,8 +19,8 @@ from chimera.linux import host, mounts
 
 PREFIX = b"chimera-guard-"
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-_MOST_ROUNDS, _MOST_SECONDS = 64, 10
+_DIRECTORY = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_MAX_ROUNDS, _MAX_SECONDS = 64, 10
 
 
 class ProcessStatus(NamedTuple):
@@ -81,7 +81,7 @@ class Cgroup:
 
     def __init__(self, path: bytes) -> None:
         self.path = path
-        self._fd = os.open(path, _FOLDER)
+        self._fd = os.open(path, _DIRECTORY)
         status = os.fstat(self._fd)
         self.id = status.st_ino
         if status.st_uid:
@@ -106,8 +106,8 @@ class Cgroup:
     def _write(self, name: bytes, number: int) -> None:
         _write(self._file(name), number)
 
-    def members(self, folder: bytes = b".") -> list[int]:
-        listed = host.read(self._file(folder + b"/cgroup.procs")).split()
+    def members(self, directory: bytes = b".") -> list[int]:
+        listed = host.read(self._file(directory + b"/cgroup.procs")).split()
         return [pid for pid in map(int, listed) if pid]
 
     @property
@@ -124,8 +124,8 @@ class Cgroup:
         """Take in init and all below it, which may be forking meanwhile. Init adopts orphans."""
         is_guest = {0: False, init: True}
         moved: set[int] = set()
-        deadline = time.monotonic() + _MOST_SECONDS
-        for _ in range(_MOST_ROUNDS):
+        deadline = time.monotonic() + _MAX_SECONDS
+        for _ in range(_MAX_ROUNDS):
             is_settled = True
             for pid in self.members(b".."):
                 if time.monotonic() > deadline:
@@ -221,11 +221,11 @@ def existing(top: bytes) -> Iterator[Cgroup]:
     """Those that an earlier daemon has made."""
     pending = [top]
     while pending:
-        folder = pending.pop()
+        directory = pending.pop()
         try:
-            with os.scandir(folder) as entries:
+            with os.scandir(directory) as entries:
                 pending += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
-            if paths.split(folder)[1].startswith(PREFIX):
-                yield Cgroup(folder)
+            if paths.split(directory)[1].startswith(PREFIX):
+                yield Cgroup(directory)
         except (OSError, UsageError):
             pass  # It has gone, or is some user's own.

@@ -78,7 +78,7 @@ def _stderr_cut_short() -> Iterator[None]:
             stderr.writelines(deque(log, _LAST_LINES))
 
 
-def load_and_pin(path: bytes, folder: bytes, maps: list[bytes], programs: list[bytes]) -> None:
+def load_and_pin(path: bytes, directory: bytes, maps: list[bytes], programs: list[bytes]) -> None:
     loaded = call("bpf_object__open_file", path, None)
     try:
         with _stderr_cut_short():
@@ -88,7 +88,7 @@ def load_and_pin(path: bytes, folder: bytes, maps: list[bytes], programs: list[b
             program = call("bpf_object__find_program_by_name", loaded, name)
             fds[name] = call("bpf_program__fd", program)
         for name, fd in fds.items():
-            call("bpf_obj_pin", fd, folder + b"/" + name)
+            call("bpf_obj_pin", fd, directory + b"/" + name)
     finally:
         library().bpf_object__close(loaded)
 

@@ -50,11 +50,11 @@ def _ranges(_period: int) -> list[tuple[str, range]]:
 
 def check_quota(payer: int, payers: list[int]) -> None:
     """For one more sandbox. `payers` has one entry for each that there is."""
-    shared = layout.MOST_SANDBOXES - layout.MOST_SANDBOXES_EACH  # The rest is kept for root.
+    shared = layout.MAX_SANDBOXES - layout.MAX_SANDBOXES_EACH  # The rest is kept for root.
     is_full = payer != ROOT and len(payers) - payers.count(ROOT) >= shared
-    if is_full or payers.count(payer) >= layout.MOST_SANDBOXES_EACH:
+    if is_full or payers.count(payer) >= layout.MAX_SANDBOXES_EACH:
         raise UsageError(
-            f"it guards at most {layout.MOST_SANDBOXES_EACH} sandboxes for a user, and "
+            f"it guards at most {layout.MAX_SANDBOXES_EACH} sandboxes for a user, and "
             f"{shared} for all but root together; stop some"
         )
 

@@ -69,7 +69,7 @@ class GuardRegistry:
 
     def _adopt(self) -> None:
         maps = self._programs
-        for slot in range(layout.MOST_WATCHES):
+        for slot in range(layout.MAX_WATCHES):
             maps.watched.discard(_word(slot))
         known = set(maps.followers) & set(maps.rings)
         for cgroup in cgroups.existing(self._top):
@@ -191,23 +191,23 @@ class GuardRegistry:
         return list(layout.SUBSCRIBER.unpack(entry)[-len(layout.KINDS) :])
 
     def watch(self, named: bytes) -> Subscriber:
-        """`named` is a cgroup's folder, or its path as /proc/PID/cgroup has it."""
-        folder = os.path.realpath(named) if named.startswith(b"/") else b""
-        if not paths.within(folder, self._top):
-            folder = os.path.realpath(self._top + b"/" + named)
-        if not (paths.within(folder, self._top) and os.path.isdir(folder)):
+        """`named` is a cgroup's directory, or its path as /proc/PID/cgroup has it."""
+        directory = os.path.realpath(named) if named.startswith(b"/") else b""
+        if not paths.within(directory, self._top):
+            directory = os.path.realpath(self._top + b"/" + named)
+        if not (paths.within(directory, self._top) and os.path.isdir(directory)):
             raise UsageError(
                 f"there is no cgroup {text.quote(named)}; /proc/PID/cgroup names a process's"
             )
-        slot = min(set(range(layout.MOST_WATCHES)) - self._watches.keys(), default=None)
+        slot = min(set(range(layout.MAX_WATCHES)) - self._watches.keys(), default=None)
         if slot is None:
-            raise UsageError(f"it keeps at most {layout.MOST_WATCHES} watches; end one")
+            raise UsageError(f"it keeps at most {layout.MAX_WATCHES} watches; end one")
         self._trace()
         ring = Ring.create(layout.AUDIT_RING)
         follower = self._watches[slot] = Subscriber(layout.WATCH | slot, ring, audits=True)
         try:
             self._follow(follower, _entry(0, True, 0, ""))
-            fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 self._programs.watched[_word(slot)] = _word(fd)
             finally:

@@ -19,8 +19,8 @@ from chimera.guard import layout, protocol
 from chimera.guard.daemon import quotas, requests
 from chimera.guard.daemon.registry import GuardRegistry
 
-MOST_CONNECTIONS_EACH = layout.MOST_SANDBOXES_EACH + 32
-MOST_CONNECTIONS = 2 * layout.MOST_SANDBOXES
+MAX_CONNECTIONS_EACH = layout.MAX_SANDBOXES_EACH + 32
+MAX_CONNECTIONS = 2 * layout.MAX_SANDBOXES
 
 _CHUNK = 1 << 16
 _SWEEP_EVERY = 1.0
@@ -149,12 +149,12 @@ class GuardServer:
     def _admit(self, link: socket.socket, peer: protocol.Peer, payer: int) -> None:
         link.setblocking(False)
         try:
-            is_full = len(self._connections) >= MOST_CONNECTIONS
-            is_full |= self._held[payer] >= MOST_CONNECTIONS_EACH
+            is_full = len(self._connections) >= MAX_CONNECTIONS
+            is_full |= self._held[payer] >= MAX_CONNECTIONS_EACH
             if is_full and payer != quotas.ROOT:
                 raise UsageError(
-                    f"it takes at most {MOST_CONNECTIONS_EACH} connections from a user, and "
-                    f"{MOST_CONNECTIONS:,} in all; stop some sandboxes"
+                    f"it takes at most {MAX_CONNECTIONS_EACH} connections from a user, and "
+                    f"{MAX_CONNECTIONS:,} in all; stop some sandboxes"
                 )
             self._registry.check_outside(peer.pid)
         except UsageError as error:

@@ -47,7 +47,7 @@ def write(path: bytes, value: bytes) -> None:
 
 
 def of(pid: int) -> bytes:
-    """The folder of a process's cgroup."""
+    """The directory of a process's cgroup."""
     lines = host.read(b"/proc/%d/cgroup" % pid).split(b"\n")
     for path in (line[3:] for line in lines if line.startswith(b"0::")):
         for mount in mounts.current().values():
@@ -75,15 +75,15 @@ def _words(path: bytes) -> set[bytes]:
     return set(host.read(path).split())
 
 
-def _enable(folder: bytes, controllers: set[bytes], sign: bytes = b"+") -> None:
-    write(folder + b"/cgroup.subtree_control", b" ".join(sign + each for each in controllers))
+def _enable(directory: bytes, controllers: set[bytes], sign: bytes = b"+") -> None:
+    write(directory + b"/cgroup.subtree_control", b" ".join(sign + each for each in controllers))
 
 
-def _is_systemds(folder: bytes) -> bool:
+def _is_systemds(directory: bytes) -> bool:
     """systemd may take the controllers back from a unit's cgroup, unless it has delegated it."""
     if not os.path.isdir("/run/systemd/system"):
         return False
-    for each in (folder, *sorted(paths.ancestors(folder), key=len, reverse=True)):
+    for each in (directory, *sorted(paths.ancestors(directory), key=len, reverse=True)):
         if each.endswith((b".scope", b".service", b".slice")):
             return not {"user.delegate", "trusted.delegate"}.intersection(os.listxattr(each))
     return False
@@ -120,11 +120,13 @@ class Cgroup:
             self._retreat()
         raise UnavailableError(", and ".join(reasons))
 
-    def _offered(self, folder: bytes) -> set[bytes]:
-        offered = self._wanted & _words(folder + b"/cgroup.controllers")
+    def _offered(self, directory: bytes) -> set[bytes]:
+        offered = self._wanted & _words(directory + b"/cgroup.controllers")
         if not offered:
             names = ", ".join(sorted(map(text.decode, self._wanted)))
-            raise UnavailableError(f"the cgroup {text.show(folder)} has no controller for {names}")
+            raise UnavailableError(
+                f"the cgroup {text.show(directory)} has no controller for {names}"
+            )
         return offered
 
     def _below_own(self) -> None:
@@ -154,12 +156,12 @@ class Cgroup:
         unit = self._name + b".scope"
         systemd.start_scope(unit, self._keeper)
         deadline = time.monotonic() + _PATIENCE
-        while not (folder := of(self._keeper)).endswith(b"/" + unit):
+        while not (directory := of(self._keeper)).endswith(b"/" + unit):
             if time.monotonic() > deadline:
                 raise UnavailableError("systemd did not start the scope that it was asked for")
             time.sleep(0.002)
-        self.top, self.is_scope = folder, True
-        self._furnish(self._offered(folder))
+        self.top, self.is_scope = directory, True
+        self._furnish(self._offered(directory))
 
     def _furnish(self, controllers: set[bytes]) -> None:
         for name in (GUESTS, KEEPER):
@@ -203,9 +205,9 @@ class Cgroup:
 
 def _remove(top: bytes) -> bool:
     """The kernel refuses while a process is left."""
-    for folder, _, _ in [*os.walk(top, topdown=False), (top, [], [])]:
+    for directory, _, _ in [*os.walk(top, topdown=False), (top, [], [])]:
         try:
-            os.rmdir(folder)
+            os.rmdir(directory)
         except FileNotFoundError:
             pass
         except OSError:

@@ -24,7 +24,7 @@ CONTROLLERS = {
 }
 
 _PERIOD, _LONGEST_PERIOD, _LEAST_QUOTA = 100_000, 1_000_000, 1000
-_MOST_PIDS = 1 << 22
+_MAX_PIDS = 1 << 22
 _INIT = 1
 _RATES = {"io_rbps": b"rbytes=", "io_wbps": b"wbytes="}
 # The kernel does not count the times that it held a disk back. A rate this near the limit shows it.
@@ -39,27 +39,27 @@ def quota(processors: float) -> bytes:
 
 
 class Controls:
-    def __init__(self, folder: bytes, policy: Policy, names: list[str], record: Hits) -> None:
-        self._folder, self._policy, self._names, self._hits = folder, policy, names, record
+    def __init__(self, directory: bytes, policy: Policy, names: list[str], record: Hits) -> None:
+        self._directory, self._policy, self._names, self._hits = directory, policy, names, record
         self._files: dict[bytes, int] = {}
         self._seen = {"mem": 0, "pids": 0, "cpu": 0}
         self._moved: dict[tuple[str, bytes], int] = {}
         self._moved_at = time.monotonic()
 
     def _set(self, name: bytes, value: bytes) -> None:
-        cgroup.write(self._folder + b"/" + name, value)
+        cgroup.write(self._directory + b"/" + name, value)
 
     def impose(self) -> None:
         policy = self._policy
         if policy.pids and "pids" in self._names:
-            self._set(b"pids.max", b"%d" % min(policy.pids + _INIT, _MOST_PIDS))
+            self._set(b"pids.max", b"%d" % min(policy.pids + _INIT, _MAX_PIDS))
         if policy.cpu and "cpu" in self._names:
             self._set(b"cpu.max", quota(policy.cpu))
         rates = [(b"rbps", policy.io_rbps), (b"wbps", policy.io_wbps)]
         if spelled := b" ".join(b"%s=%d" % (key, max(rate, 2)) for key, rate in rates if rate):
             self._throttle(spelled)
         if policy.mem and "mem" in self._names:
-            if os.path.exists(self._folder + b"/memory.swap.max"):
+            if os.path.exists(self._directory + b"/memory.swap.max"):
                 self._set(b"memory.swap.max", b"0")
             self._set(b"memory.max", b"%d" % policy.mem)
 
@@ -84,7 +84,7 @@ class Controls:
 
     def _read(self, name: bytes) -> bytes:
         if name not in self._files:
-            self._files[name] = os.open(self._folder + b"/" + name, os.O_RDONLY)
+            self._files[name] = os.open(self._directory + b"/" + name, os.O_RDONLY)
         return os.pread(self._files[name], 65536, 0)
 
     def _news(self, limit: str, name: bytes, key: bytes) -> int:
@@ -110,7 +110,7 @@ class Controls:
                     add("mem", self._peak(b"memory.peak", policy.mem or 0), hits.KILLED, killed)
             if refused := self._news("pids", b"pids.events", b"max"):
                 # Before Linux 6.11, this also counts the forks that an outer cgroup refused.
-                if self._peak(b"pids.peak", _MOST_PIDS) >= (policy.pids or 0):
+                if self._peak(b"pids.peak", _MAX_PIDS) >= (policy.pids or 0):
                     add("pids", policy.pids or 0, hits.REFUSED, refused)
             if not self._seen["cpu"] and self._news("cpu", b"cpu.stat", b"nr_throttled"):
                 add("cpu", policy.cpu or 0, hits.SLOWED)

@@ -137,27 +137,27 @@ class DiskWatch:
         pending = [b"/" + store.TREE, b"/" + store.WORK]
         with dirfd.DirCache(b".", self._workspace.fd) as top:
             while pending and self._sum <= self._ceiling:
-                folder = pending.pop()
+                directory = pending.pop()
                 try:
-                    fd = top.at(folder)
+                    fd = top.at(directory)
                     for index, name in enumerate(dirfd.names_in(fd), 1):
                         if self._add_name(fd, name, seen):
-                            pending.append(paths.join(folder, name))
+                            pending.append(paths.join(directory, name))
                         if not index % _ENTRIES_A_STEP:
                             yield
                 except PermissionError:
-                    if not _is_engines(folder):
-                        closed.append(folder)
+                    if not _is_engines(directory):
+                        closed.append(directory)
                 except dirfd.MISSING:
                     pass
                 except OSError:
-                    closed.append(folder)
+                    closed.append(directory)
                 yield
 
-    def _add_name(self, folder: int, name: bytes, seen: set[tuple[int, int]]) -> bool:
-        """Whether it is a folder."""
+    def _add_name(self, directory: int, name: bytes, seen: set[tuple[int, int]]) -> bool:
+        """Whether it is a directory."""
         try:
-            status = os.stat(name, dir_fd=folder, follow_symlinks=False)
+            status = os.stat(name, dir_fd=directory, follow_symlinks=False)
         except FileNotFoundError:
             return False
         identity = (status.st_dev, status.st_ino)
@@ -180,9 +180,9 @@ class DiskWatch:
                 pass
 
 
-def _is_engines(folder: bytes) -> bool:
-    """The engines keep a few closed folders of their own in `work`."""
-    parts = folder.split(b"/")[1:]
+def _is_engines(directory: bytes) -> bool:
+    """The engines keep a few closed directories of their own in `work`."""
+    parts = directory.split(b"/")[1:]
     is_overlays = len(parts) == 3 and parts[2] == b"work" and parts[1] != b"spare"
     return parts[0] == store.WORK and (
         is_overlays or parts[1:] in ([b"closed-folder"], [b"dev", b"pts"])

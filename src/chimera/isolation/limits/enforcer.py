@@ -111,7 +111,7 @@ class Enforcer:
         if policy.strict and policy.disk:
             raise SetupError(
                 "--strict refuses, since the kernel does not enforce --disk; leave that out, and "
-                "set CHIMERA_HOME to a folder on a file system of the size that you can spare"
+                "set CHIMERA_HOME to a directory on a file system of the size that you can spare"
             )
         if policy.strict and loose:
             raise SetupError(
@@ -239,5 +239,5 @@ def check_out_of_reach(situation: SandboxSpec) -> None:
     if exposed := cgroup.exposed_by(situation):
         raise SetupError(
             f"--rw {text.show(exposed[0])} would let guests lift their limits through the "
-            f"cgroups at {text.show(exposed[1])}; grant a narrower folder"
+            f"cgroups at {text.show(exposed[1])}; grant a narrower directory"
         )

@@ -35,7 +35,7 @@ class Guest(NamedTuple):
             return []
 
     @property
-    def folder(self) -> bytes:
+    def directory(self) -> bytes:
         """A process whose first thread has ended shows its memory and files only in the others."""
         others = (
             [each for each in self.thread_ids() if each != self.pid] if self.state == b"Z" else []
@@ -54,33 +54,33 @@ class Guest(NamedTuple):
 
     def nameless_files(self) -> Iterator[tuple[bytes, os.stat_result]]:
         """Its descriptors of memfds and deleted files. PermissionError if it is not dumpable."""
-        folder = self.folder + b"/fd/"
+        directory = self.directory + b"/fd/"
         try:
-            numbers = os.listdir(folder)
+            numbers = os.listdir(directory)
         except (FileNotFoundError, ProcessLookupError):
             return
         for number in numbers:
             try:
                 # Only such a file is worth a stat, which on a network mount can hang.
-                if not os.readlink(folder + number).endswith(b" (deleted)"):
+                if not os.readlink(directory + number).endswith(b" (deleted)"):
                     continue
-                status = os.stat(folder + number)
+                status = os.stat(directory + number)
             except OSError:
                 continue
             if stat.S_ISREG(status.st_mode) and not status.st_nlink:
-                yield folder + number, status
+                yield directory + number, status
 
     def writable_descriptors(self) -> Iterator[bytes]:
         """Their links, whose mode is the descriptor's. None if it is not dumpable."""
-        folder = self.folder + b"/fd/"
+        directory = self.directory + b"/fd/"
         try:
-            numbers = os.listdir(folder)
+            numbers = os.listdir(directory)
         except OSError:
             return
         for number in numbers:
             try:
-                if os.lstat(folder + number).st_mode & stat.S_IWUSR:
-                    yield folder + number
+                if os.lstat(directory + number).st_mode & stat.S_IWUSR:
+                    yield directory + number
             except OSError:
                 continue
 

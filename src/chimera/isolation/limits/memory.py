@@ -23,7 +23,7 @@ _KILLED_BY_NOW = 1 << (9 - 1)  # SIGKILL in a mask of pending signals
 
 def _read(guest: Guest, name: bytes) -> bytes:
     try:
-        return host.read(guest.folder + b"/" + name)
+        return host.read(guest.directory + b"/" + name)
     except OSError:
         return b""
 

@@ -1,4 +1,4 @@
-"""Without --disk: ends a sandbox that is about to fill the state folder's file system.
+"""Without --disk: ends a sandbox that is about to fill the state directory's file system.
 
 Asking for the free space is cheap, so that is polled. Only when it falls below the reserve is the
 workspace counted, to tell whether the sandbox or somebody else has taken it.
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _SLICE, _AT_ONCE = 0.01, 0.001
 _TIMESTAMP_GRANULARITY = 20_000_000  # nanoseconds; two of the kernel's slowest ticks
 _LARGE_TREE = 100_000  # entries
-_WAY_OUT = "free some space, set CHIMERA_HOME to a larger disk, or allow more with --disk"
+_HINT = "free some space, set CHIMERA_HOME to a larger disk, or allow more with --disk"
 
 
 class Bounds(NamedTuple):
@@ -174,23 +174,26 @@ class ReserveWatch:
             self._gauges[index].restart(free[index], tally.used[index], now)
 
     def _counting(self, tally: _Tally, free: tuple[int, int]) -> Iterator[None]:
-        """Open files come first, and then the newest folders, to find a runaway guest's soon."""
+        """Open files come first, and then the newest directories, to find a runaway guest's
+        soon."""
         self._add_open_files(tally)
         yield
         pending = [(0, b"/" + name) for name in (store.TREE, store.WORK)]
         with dirfd.DirCache(b".", self._workspace.fd) as top:
             while pending:
-                order, folder = heapq.heappop(pending)
+                order, directory = heapq.heappop(pending)
                 changed = -order
                 try:
-                    for name, status in _entries(top.at(folder)):
+                    for name, status in _entries(top.at(directory)):
                         tally.add(status)
                         if stat.S_ISDIR(status.st_mode):
-                            heapq.heappush(pending, (-status.st_ctime_ns, paths.join(folder, name)))
+                            heapq.heappush(
+                                pending, (-status.st_ctime_ns, paths.join(directory, name))
+                            )
                         yield
                 except PermissionError:
                     # What a guest is changing out of sight is taken to hold all that was lost.
-                    if changed >= tally.since and _is_guests_own(folder):
+                    if changed >= tally.since and _is_guests_own(directory):
                         then = self._free_when_counted
                         tally.add_amounts((then[0] - free[0], then[1] - free[1]), changed)
                         yield
@@ -230,7 +233,7 @@ class ReserveWatch:
         self._log(("disk_reserve", "inode_reserve")[index], reserve, used, hits.ENDED)
         self._lines[hits.ENDED] = (
             f"the sandbox was filling the disk of {text.show(self._workspace.store.path)}, which "
-            f"had less than {left} left, so it was ended; {_WAY_OUT}"
+            f"had less than {left} left, so it was ended; {_HINT}"
         )
         self._end()
 
@@ -257,7 +260,7 @@ class ReserveWatch:
         self._lines[hits.REFUSED] = (
             f"allocating {text.size(length)} would have left less than {text.size(gauge.reserve)} "
             f"on the disk of {text.show(self._workspace.store.path)}, so it was refused{times}; "
-            f"{_WAY_OUT}"
+            f"{_HINT}"
         )
         return False
 
@@ -267,9 +270,9 @@ class ReserveWatch:
         )
 
 
-def _entries(folder: int) -> Iterator[tuple[bytes, os.stat_result]]:
-    """One at a time, since a runaway guest's folder can hold millions."""
-    fd = os.open(b".", dirfd.LIST, dir_fd=folder)
+def _entries(directory: int) -> Iterator[tuple[bytes, os.stat_result]]:
+    """One at a time, since a runaway guest's directory can hold millions."""
+    fd = os.open(b".", dirfd.LIST, dir_fd=directory)
     try:
         with os.scandir(fd) as entries:
             for entry in entries:
@@ -282,7 +285,7 @@ def _entries(folder: int) -> Iterator[tuple[bytes, os.stat_result]]:
         os.close(fd)
 
 
-def _is_guests_own(folder: bytes) -> bool:
-    """The engines keep closed folders too: in `work`, and as stand-ins for the host's."""
-    path = folder.removeprefix(b"/" + store.TREE)
-    return path != folder and (not os.path.lexists(path) or os.access(path, os.R_OK))
+def _is_guests_own(directory: bytes) -> bool:
+    """The engines keep closed directories too: in `work`, and as stand-ins for the host's."""
+    path = directory.removeprefix(b"/" + store.TREE)
+    return path != directory and (not os.path.lexists(path) or os.access(path, os.R_OK))

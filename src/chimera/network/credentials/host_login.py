@@ -153,33 +153,33 @@ def _replace(host: dirfd.DirCache, path: bytes, before: bytes | None, content: b
         above, name = host.locate(missing)
         os.mkdir(name, 0o700, dir_fd=above)
         _give_to_owner(host.at(missing), above)
-    folder, name = host.locate(path)
+    directory, name = host.locate(path)
     draft = b".chimera-" + os.urandom(8).hex().encode()
     try:
-        fd = os.open(b".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=folder)
+        fd = os.open(b".", os.O_WRONLY | os.O_TMPFILE, 0o600, dir_fd=directory)
     except OSError as error:
         if error.errno != errno.ENOTSUP:
             raise
-        fd = os.open(draft, dirfd.CREATE, 0o600, dir_fd=folder)
+        fd = os.open(draft, dirfd.CREATE, 0o600, dir_fd=directory)
     try:
         os.fchmod(fd, 0o600)
-        _give_to_owner(fd, folder)
+        _give_to_owner(fd, directory)
         dirfd.write_all(fd, content)
         os.fsync(fd)
         if read(host, path) != before:
             raise SaveError(_CHANGED)
         if not os.fstat(fd).st_nlink:
-            os.link(b"/proc/self/fd/%d" % fd, draft, dst_dir_fd=folder)
-        os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            os.link(b"/proc/self/fd/%d" % fd, draft, dst_dir_fd=directory)
+        os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
     finally:
         os.close(fd)
         with suppress(FileNotFoundError):
-            os.unlink(draft, dir_fd=folder)
-    dirfd.sync_folder(folder)
+            os.unlink(draft, dir_fd=directory)
+    dirfd.sync_directory(directory)
 
 
-def _give_to_owner(fd: int, folder: int) -> None:
+def _give_to_owner(fd: int, directory: int) -> None:
     """Root may be at work in another's home."""
     if os.geteuid() == 0:
-        status = os.fstat(folder)
+        status = os.fstat(directory)
         os.chown(b"/proc/self/fd/%d" % fd, status.st_uid, status.st_gid)

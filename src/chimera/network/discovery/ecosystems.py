@@ -41,10 +41,10 @@ class Ecosystem(NamedTuple):
 
 
 _CONFIG = "$XDG_CONFIG_HOME"
-_CONDA_FOLDERS = f"/etc/conda /var/lib/conda $CONDA_ROOT $CONDA_PREFIX {_CONFIG}/conda ~/.conda"
+_CONDA_DIRECTORIES = f"/etc/conda /var/lib/conda $CONDA_ROOT $CONDA_PREFIX {_CONFIG}/conda ~/.conda"
 _CONDA_FILES = " ".join(
-    f"{folder}/{name}"
-    for folder in _CONDA_FOLDERS.split()
+    f"{directory}/{name}"
+    for directory in _CONDA_DIRECTORIES.split()
     for name in (".condarc", "condarc", "condarc.d/*.y*ml")
 )
 

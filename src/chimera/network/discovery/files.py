@@ -40,16 +40,16 @@ class HostFiles:
         return value and value + slash + rest
 
     def matching(self, path: str) -> list[str]:
-        """The paths that fit one with `*`. A whole folder's files spare the import of `glob`."""
+        """The paths that fit one with `*`. A whole directory's files spare the import of `glob`."""
         fixed, star, rest = path.partition("*")
         if not star:
             return [path] if path else []
-        folder = os.path.dirname(fixed)
-        if not os.path.isdir(folder):
+        directory = os.path.dirname(fixed)
+        if not os.path.isdir(directory):
             return []
         if fixed.endswith("/") and not rest:
             with suppress(OSError):
-                return [fixed + name for name in sorted(os.listdir(folder))[:MAX_MATCHES]]
+                return [fixed + name for name in sorted(os.listdir(directory))[:MAX_MATCHES]]
         import glob
 
         return sorted(glob.glob(path))[:MAX_MATCHES]
@@ -75,7 +75,7 @@ class HostFiles:
         return ""
 
     def is_writable(self, path: bytes) -> bool:
-        """Whether a guest could change it, or a folder or a symlink on the way to it."""
+        """Whether a guest could change it, or a directory or a symlink on the way to it."""
         if not self._writable:
             return False
         here, pending, links = paths.ROOT, path.split(b"/"), 0

@@ -36,8 +36,8 @@ class GitSettings:
                 self._users.append((start + dot + word.lower(), value))
 
     @cached_property
-    def _folder(self) -> str:
-        """The project's git folder. Empty if a guest could put another in its place."""
+    def _directory(self) -> str:
+        """The project's git directory. Empty if a guest could put another in its place."""
         if self._files.is_writable(self._files.project + b"/.git"):
             return ""
         return os.fsdecode(project.common_directory(self._files.project) or b"")
@@ -58,14 +58,14 @@ class GitSettings:
         pattern = self._in_home(key.partition(":")[2].removesuffix(".path"))
         pattern = pattern if pattern.startswith("/") else "*/" + pattern
         pattern = pattern + "*" if pattern.endswith("/") else pattern
-        return fnmatchcase(self._folder.lower(), pattern.lower())
+        return fnmatchcase(self._directory.lower(), pattern.lower())
 
     def proxies(self) -> list[str]:
         return _values(self._users, r"https?\.(.*\.)?proxy")
 
     def remotes(self) -> set[Target]:
         """The repository's includes are left out: they can be files that the project tracks."""
-        own = _parsed(self._files.read(self._folder + "/config")) if self._folder else []
+        own = _parsed(self._files.read(self._directory + "/config")) if self._directory else []
         settings = self._users + own
         fetching, pushing = _rewrites(settings, "insteadof"), _rewrites(settings, "pushinsteadof")
         urls = [*_rewrites(self._users, "insteadof").values()]

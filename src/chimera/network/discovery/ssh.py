@@ -36,7 +36,9 @@ class SshConfig:
         host = options.get("hostname", "%h").replace("%h", alias)
         return registries.target_of(f"ssh://{bracketed(host)}:{port or options.get('port', 22)}")
 
-    def _options(self, path: str, folder: str, alias: str, depth: int) -> Iterator[tuple[str, str]]:
+    def _options(
+        self, path: str, directory: str, alias: str, depth: int
+    ) -> Iterator[tuple[str, str]]:
         applies = True
         for keyword, words in self._read(path):
             if keyword == "host":
@@ -49,9 +51,9 @@ class SshConfig:
             elif applies and depth < _MAX_DEPTH:
                 for word in words:
                     for each in self._files.matching(
-                        os.path.join(folder, self._files.expand(word))
+                        os.path.join(directory, self._files.expand(word))
                     ):
-                        yield from self._options(each, folder, alias, depth + 1)
+                        yield from self._options(each, directory, alias, depth + 1)
 
     def _read(self, path: str) -> list[tuple[str, list[str]]]:
         if path not in self._lines:

@@ -16,7 +16,7 @@ from chimera.linux.host import memory_file
 from chimera.policy import hosts
 
 _PEM = serialization.Encoding.PEM
-_MOST_KEPT = 512
+_MAX_KEPT = 512
 _LONGEST_COMMON_NAME = 64
 _DAY = datetime.timedelta(days=1)
 
@@ -64,7 +64,7 @@ class Authority:
         if context is None or made != today:
             context = self._make(host)
         self._kept[host] = context, today
-        if len(self._kept) > _MOST_KEPT:
+        if len(self._kept) > _MAX_KEPT:
             del self._kept[next(iter(self._kept))]
         return context
 

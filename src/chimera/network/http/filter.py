@@ -107,10 +107,10 @@ class RequestFilter:
                 "request", subject, ruling.rule or "", allow, self.pid
             )
             if unfit or not is_let:
-                way_out = f" The user can allow it with: {allow}" if allow else ""
+                hint = f" The user can allow it with: {allow}" if allow else ""
                 why = office.words(ruling.why).rstrip(".")
                 entry.notes["denied"] = True
-                return await exchange.answer(403, f"the sandbox blocked {subject}: {why}.{way_out}")
+                return await exchange.answer(403, f"the sandbox blocked {subject}: {why}.{hint}")
             entry.notes["rule"] = "--ask"
         if self.route.secrets:
             secrets.move_to_header(request, place.target.host)

@@ -169,32 +169,32 @@ class HarRecorder:
 def _create(path: bytes) -> int:
     """An earlier guest may have left a link there, so nothing that exists is written to."""
     above, name = os.path.split(path)
-    folder = os.open(above or b".", os.O_PATH | os.O_DIRECTORY)
+    directory = os.open(above or b".", os.O_PATH | os.O_DIRECTORY)
     draft = b".chimera-%b.har" % os.urandom(8).hex().encode()
     try:
-        if not _may_replace(folder, name or b"."):
+        if not _may_replace(directory, name or b"."):
             raise UsageError(
                 f"--record would replace {text.show(path)}, which is not a HAR file; "
                 "remove it or give another path"
             )
-        fd = os.open(draft, dirfd.CREATE, 0o600, dir_fd=folder)
+        fd = os.open(draft, dirfd.CREATE, 0o600, dir_fd=directory)
         try:
             dirfd.write_all(fd, _START + _END)
-            os.rename(draft, name, src_dir_fd=folder, dst_dir_fd=folder)
+            os.rename(draft, name, src_dir_fd=directory, dst_dir_fd=directory)
         except OSError:
             os.close(fd)
-            os.unlink(draft, dir_fd=folder)
+            os.unlink(draft, dir_fd=directory)
             raise
         return fd
     finally:
-        os.close(folder)
+        os.close(directory)
 
 
-def _may_replace(folder: int, name: bytes) -> bool:
+def _may_replace(directory: int, name: bytes) -> bool:
     try:
-        if not stat.S_ISREG(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
+        if not stat.S_ISREG(os.stat(name, dir_fd=directory, follow_symlinks=False).st_mode):
             return False
     except FileNotFoundError:
         return True
-    with open(os.open(name, dirfd.READ, dir_fd=folder), "rb") as file:
+    with open(os.open(name, dirfd.READ, dir_fd=directory), "rb") as file:
         return bool(re.match(rb'\Z|\s*\{\s*"log"\s*:', file.read(256)))

@@ -36,8 +36,8 @@ from chimera.network.http.transport import PIECE, Transport
 PREFACE = b"PRI * HTTP/2.0\r\n"
 # Of a stream and of the connection. A server is far away, so it needs more.
 _GUEST_WINDOWS, _SERVER_WINDOWS = (512 << 10, 8 << 20), (2 << 20, 32 << 20)
-_MOST_WAITING_HEADS = 64
-_MOST_BACKLOG = 2 << 20
+_MAX_WAITING_HEADS = 64
+_MAX_BACKLOG = 2 << 20
 _HEADER_TABLE = 4096
 
 # hpack logs every header at DEBUG, which would put secrets in the embedding program's log.
@@ -119,7 +119,7 @@ class Http2Connection:
                 for event in self.h2.receive_data(data):
                     self._handle(event)
                 self.flush()
-                if self.wire.backlog > _MOST_BACKLOG:  # It sends pings, and reads no answers.
+                if self.wire.backlog > _MAX_BACKLOG:  # It sends pings, and reads no answers.
                     await self.wire.drain()
         except (H2Error, ValueError):
             why = "the server's answer is not valid HTTP/2, or its head is too long"
@@ -182,7 +182,7 @@ class Http2Stream:
             self._is_received = event.stream_ended is not None
             self._ready.append(_head(event.headers, not self._is_received))
         elif isinstance(event, events.InformationalResponseReceived):
-            if len(self._ready) < _MOST_WAITING_HEADS:
+            if len(self._ready) < _MAX_WAITING_HEADS:
                 self._ready.append(_head(event.headers, False))
         elif isinstance(event, events.TrailersReceived | events.StreamEnded):
             if not self._is_received:

@@ -25,7 +25,7 @@ _BUSY = (429, 503, 529)
 _PAUSES = (0.5, 1.0, 2.0)  # in seconds, before each new try, unless the server names its own
 _LONGEST_PAUSE = 10
 _LONGEST_REASON = 300
-_MOST_TOKENS = 2048  # Some models think first.
+_MAX_TOKENS = 2048  # Some models think first.
 
 _INSTRUCTIONS = """\
 You decide whether a program in a sandbox may send an HTTP request. The user's policy is:
@@ -216,13 +216,13 @@ class Judge:
         turns = [{"role": "user", "content": question}]
         body: dict[str, object] = {"model": self._settings.model}
         if self._endpoint.is_anthropic:
-            body |= {"system": rules, "messages": turns, "max_tokens": _MOST_TOKENS}
+            body |= {"system": rules, "messages": turns, "max_tokens": _MAX_TOKENS}
         else:
             body["messages"] = [{"role": "system", "content": rules}, *turns]
             if dialect.has_older_options:
-                body |= {"max_tokens": _MOST_TOKENS, "temperature": 0}
+                body |= {"max_tokens": _MAX_TOKENS, "temperature": 0}
             else:
-                body["max_completion_tokens"] = _MOST_TOKENS
+                body["max_completion_tokens"] = _MAX_TOKENS
         if dialect.has_schema:
             schema = {"name": "verdict", "strict": True, "schema": _SCHEMA}
             body["response_format"] = {"type": "json_schema", "json_schema": schema}

@@ -236,10 +236,10 @@ def _note_sign_in(login: HostLogin, asked: Fields, answer: Fields) -> None:
 
 
 @asynccontextmanager
-async def _locked(folder: bytes) -> AsyncIterator[None]:
+async def _locked(directory: bytes) -> AsyncIterator[None]:
     """Two sandboxes must not spend one token. The wait is bounded, as a guest may hold the lock."""
     try:
-        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:
         yield
         return

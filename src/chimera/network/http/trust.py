@@ -16,7 +16,7 @@ from collections.abc import Iterable, Mapping
 from chimera.linux import dirfd, host
 from chimera.network.http import javastore
 
-FOLDER = b"/dev/chimera/"
+DIRECTORY = b"/dev/chimera/"
 BUNDLE, EXTRA, JAVA = b"ca-bundle.pem", b"ca-extra.pem", b"cacerts"
 
 _SYSTEM_BUNDLES = (
@@ -55,9 +55,9 @@ class HostTrust:
         system = next(filter(os.path.exists, _SYSTEM_BUNDLES), b"")
         self._system = _certificates(_read(system))
         named = [environ.get(name, b"") for name in (*_ALWAYS_SET, *_REPLACED_IF_SET, _NODE)]
-        for folder in [*environ.get(b"SSL_CERT_DIR", b"").split(b":"), *named]:
-            if folder.rstrip(b"/") != os.path.dirname(system):
-                named += _hashed_files(folder)
+        for directory in [*environ.get(b"SSL_CERT_DIR", b"").split(b":"), *named]:
+            if directory.rstrip(b"/") != os.path.dirname(system):
+                named += _hashed_files(directory)
         self._all = dict(self._system)
         for path in dict.fromkeys(named):
             if path != system:
@@ -104,9 +104,9 @@ class HostTrust:
         files = {BUNDLE: _pem(everything), EXTRA: _pem(extra), JAVA: javastore.write(in_java)}
 
         names = [*_ALWAYS_SET, *filter(environ.get, _REPLACED_IF_SET)]
-        variables = dict.fromkeys(names, FOLDER + BUNDLE) | {_NODE: FOLDER + EXTRA}
+        variables = dict.fromkeys(names, DIRECTORY + BUNDLE) | {_NODE: DIRECTORY + EXTRA}
         for name in _JAVA_OPTIONS:
-            options, added = environ.get(name, b""), _STORE_OPTION + b"=" + FOLDER + JAVA
+            options, added = environ.get(name, b""), _STORE_OPTION + b"=" + DIRECTORY + JAVA
             if _STORE_OPTION in options:  # The last of each counts.
                 added += b" %bType=JKS %bPassword=" % (_STORE_OPTION, _STORE_OPTION)
                 variables[name] = options + b" " + added + javastore.PASSWORD
@@ -124,13 +124,13 @@ def _read(path: bytes) -> bytes:
     return b""
 
 
-def _hashed_files(folder: bytes) -> list[bytes]:
+def _hashed_files(directory: bytes) -> list[bytes]:
     """Those that OpenSSL would look at."""
     try:
-        names = sorted(os.listdir(folder))
+        names = sorted(os.listdir(directory))
     except OSError:
         return []
-    return [folder + b"/" + name for name in names if re.fullmatch(rb"[0-9a-f]{8}\.\d+", name)]
+    return [directory + b"/" + name for name in names if re.fullmatch(rb"[0-9a-f]{8}\.\d+", name)]
 
 
 def _certificates(pem: bytes) -> dict[bytes, None]:

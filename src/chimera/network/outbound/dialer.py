@@ -33,7 +33,7 @@ _NEXT_ADDRESS_AFTER = 0.25  # RFC 8305
 _BEHIND_A_PROXY = 1  # How long a lookup may take where it is only a check.
 _BEFORE_ANOTHER_ROUTE = 5
 _REMEMBERED, _MISS_REMEMBERED = 30, 2
-_MOST_REMEMBERED, _MOST_LOOKUPS, _MOST_ADDRESSES = 4096, 32, 16
+_MAX_REMEMBERED, _MAX_LOOKUPS, _MAX_ADDRESSES = 4096, 32, 16
 _LOOPBACK = (ipaddress.ip_address("127.0.0.1"), ipaddress.ip_address("::1"))
 
 
@@ -46,7 +46,7 @@ class Dialer:
         """`is_ruled` says whether there are HTTP rules for a target."""
         self._gate, self._proxies, self._is_ruled = gate, proxies, is_ruled
         self._known: dict[str, tuple[float, asyncio.Future[Sequence[Address] | OSError]]] = {}
-        self._lookups = asyncio.Semaphore(_MOST_LOOKUPS)
+        self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
         self.log = gate.supervisor.log
 
     def download_queries(self, target: Target) -> list[str] | None:
@@ -73,7 +73,7 @@ class Dialer:
             finding = self._gate.spawn(self._find(host))
             self._known.pop(host, None)
             self._known[host] = (time.monotonic() + _REMEMBERED, finding)
-            if len(self._known) > _MOST_REMEMBERED:
+            if len(self._known) > _MAX_REMEMBERED:
                 del self._known[next(iter(self._known))]
         found = finding.result() if finding.done() else await asyncio.shield(finding)
         if isinstance(found, OSError):
@@ -89,7 +89,7 @@ class Dialer:
             try:
                 rows = socket.getaddrinfo(name.encode(), None, type=socket.SOCK_STREAM)
                 spelled = dict.fromkeys(str(row[4][0]).partition("%")[0] for row in rows)
-                found = [a for a in map(hosts.address_of, spelled) if a][:_MOST_ADDRESSES]
+                found = [a for a in map(hosts.address_of, spelled) if a][:_MAX_ADDRESSES]
             except OSError as error:
                 found = error
             resolve_threadsafe(result, found)
@@ -135,8 +135,8 @@ class Dialer:
     async def _refuse(self, subject: str, denied: rules.Denied, pid: int | None) -> None:
         """Returns only if the user lets it go ahead."""
         if not await self._gate.refuse(subject, denied, pid):
-            way_out = f"; `{denied.allow}` allows it" if denied.allow else ""
-            raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {subject}{way_out}")
+            hint = f"; `{denied.allow}` allows it" if denied.allow else ""
+            raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {subject}{hint}")
 
     def _verdict(self, target: Target, address: Address) -> rules.Denied | None:
         """HTTP rules for an address are not to be dodged by a name that leads there."""

@@ -21,7 +21,7 @@ from chimera.policy.hosts import Address
 if TYPE_CHECKING:
     from chimera.network.enforcer import SupervisorLink
 
-MOST_BOUND = 512
+MAX_BOUND = 512
 """Of sockets at a time, without a namespace."""
 _LOOPBACK6 = ipaddress.IPv6Address("::1")
 _LISTENING = b"0A"
@@ -157,7 +157,7 @@ class Simulated:
             raise fail(errno.EINVAL)
         for inode in [inode for inode, each in self._bound.items() if not each.watch.is_open]:
             self._bound.pop(inode).watch.close()
-        if len(self._bound) >= MOST_BOUND:
+        if len(self._bound) >= MAX_BOUND:
             raise fail(errno.ENOBUFS)
         takes_both = address.version == 6 and not guest.is_v6_only
         self._check_free(guest, address, port, takes_both=takes_both)

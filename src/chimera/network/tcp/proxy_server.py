@@ -91,8 +91,8 @@ class ProxyServer:
         target = Target((address and self._name_of(address)) or target.host, target.port)
         denied = self._gate.rules.for_server(target)
         if denied and not await self._gate.refuse(str(target), denied, self._call.pid):
-            way_out = f"; `{denied.allow}` allows it" if denied.allow else ""
-            raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {target}{way_out}")
+            hint = f"; `{denied.allow}` allows it" if denied.allow else ""
+            raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {target}{hint}")
         proxies.ADDRESSED.set(None if target == self._own else self._proxy)
         if target != self._call.target:
             self._call.target = target  # so that a live denial of it cuts this connection

@@ -61,7 +61,7 @@ def _door(family: int, port: int) -> socket.socket:
         raise
 
 
-def _way_out(error: OSError, port: int) -> str:
+def _hint(error: OSError, port: int) -> str:
     other = 8000 + port if error.errno == errno.EACCES else port % 65535 + 1
     return f"choose another port of the host's, as in --publish {other}:{port}"
 
@@ -71,7 +71,7 @@ def open_asked(port: int) -> list[socket.socket]:
     try:
         return _open(port, (socket.AF_INET, socket.AF_INET6))
     except OSError as error:
-        raise SetupError(explain(error, f"publish port {port}", _way_out(error, port))) from None
+        raise SetupError(explain(error, f"publish port {port}", _hint(error, port))) from None
 
 
 class Publisher:
@@ -125,7 +125,7 @@ class Publisher:
             self._doors[port] = _open(port, families)
         except OSError as error:
             if port not in _EPHEMERAL:
-                self._announce(port, explain(error, f"publish port {port}", _way_out(error, port)))
+                self._announce(port, explain(error, f"publish port {port}", _hint(error, port)))
             return
         for door in self._doors[port]:
             self._gate.supervisor.make_room(door.fileno())

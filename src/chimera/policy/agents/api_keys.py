@@ -75,7 +75,7 @@ def needed(policy: Policy, home: bytes, argv: tuple[bytes, ...] = ()) -> Policy:
         secret=network.rules("secret", secret),
         allow_host=tuple(dict.fromkeys(listed)),
         allow_http=tuple(_downloads(policy)),
-        env=(*map(text.encode, dict.fromkeys(passed)), *_moved_folders(policy)),
+        env=(*map(text.encode, dict.fromkeys(passed)), *_moved_directories(policy)),
     )
 
 
@@ -126,7 +126,7 @@ def _downloads(policy: Policy) -> Iterator[str]:
             yield spelled
 
 
-def _moved_folders(policy: Policy) -> Iterator[bytes]:
+def _moved_directories(policy: Policy) -> Iterator[bytes]:
     """Stored with the workspace, since it may be reviewed in a shell that lacks these."""
     assigned = {entry.partition(b"=")[0] for entry in policy.env if b"=" in entry}
     moving = [(agent, variable) for agent, (variable, _) in directories.MOVED_BY.items()]

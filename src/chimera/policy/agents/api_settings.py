@@ -61,15 +61,15 @@ def read(
     """`argv` is the agent's command, if the user has typed it."""
     values = {text.decode(name): text.decode(value) for name, value in environ.items()}
     setup = AgentSetup(list(catalog.KNOWN[agent].apis), values)
-    folder = catalog.directory(agent, environ, home)
+    directory = catalog.directory(agent, environ, home)
     if agent == "claude":
-        _claude(setup, folder, claude_state(environ, home))
+        _claude(setup, directory, claude_state(environ, home))
     elif agent == "codex":
-        _codex(setup, folder, argv)
+        _codex(setup, directory, argv)
     elif agent == "gemini":
-        _gemini(setup, folder)
+        _gemini(setup, directory)
     else:
-        _aider(setup, folder, home)
+        _aider(setup, directory, home)
     return setup
 
 
@@ -103,7 +103,7 @@ def _secret_headers(name: str, headers: Mapping[str, Any], source: bytes) -> Ite
             yield from (AgentSetting(name, word, source) for word in each.value.split()[-1:])
 
 
-def _claude(setup: AgentSetup, folder: bytes, state: bytes) -> None:
+def _claude(setup: AgentSetup, directory: bytes, state: bytes) -> None:
     custom = "ANTHROPIC_CUSTOM_HEADERS"
     headers = [AgentSetting(custom, setup.values.get(custom, ""), custom.encode())]
     kept = read_json(state)
@@ -111,10 +111,10 @@ def _claude(setup: AgentSetup, folder: bytes, state: bytes) -> None:
     setup.add(_strings(table(kept, "env"), state))
     extra = sorted(each for each in own_files.names(CLAUDE_MANAGED + b".d") if each[:1] != b".")
     for path in (
-        folder + b"/settings.json",
+        directory + b"/settings.json",
         CLAUDE_MANAGED + b".json",
         *(b"%s.d/%s" % (CLAUDE_MANAGED, name) for name in extra if name.endswith(b".json")),
-        folder + b"/remote-settings.json",
+        directory + b"/remote-settings.json",
     ):
         setup.add(_strings(table(read_json(path), "env"), path))
     for each in headers + [each for each in setup.stored if each.name == custom]:
@@ -122,9 +122,9 @@ def _claude(setup: AgentSetup, folder: bytes, state: bytes) -> None:
         setup.stored += _secret_headers("ANTHROPIC_AUTH_TOKEN", pairs, each.source)
 
 
-def _codex(setup: AgentSetup, folder: bytes, argv: tuple[bytes, ...]) -> None:
+def _codex(setup: AgentSetup, directory: bytes, argv: tuple[bytes, ...]) -> None:
     chosen = list(inner_sandbox.values_of(argv, b"-p", b"--profile"))[-1:]
-    layers = [(path, read_toml(path)) for path in codex_files(folder, chosen)]
+    layers = [(path, read_toml(path)) for path in codex_files(directory, chosen)]
     settings: dict[str, Any] = {}
     for _, layer in layers:
         settings |= layer
@@ -133,7 +133,7 @@ def _codex(setup: AgentSetup, folder: bytes, argv: tuple[bytes, ...]) -> None:
     setup.values["openai_base_url"] = str(settings.get("openai_base_url") or "")
     setup.values["chatgpt_base_url"] = str(settings.get("chatgpt_base_url") or "")
 
-    login = folder + b"/auth.json"
+    login = directory + b"/auth.json"
     kept = read_json(login)
     names = {"CODEX_API_KEY": "OPENAI_API_KEY", "CODEX_ACCESS_TOKEN": "personal_access_token"}
     setup.stored += _strings({name: kept.get(key) for name, key in names.items()}, login)
@@ -156,13 +156,13 @@ def _codex(setup: AgentSetup, folder: bytes, argv: tuple[bytes, ...]) -> None:
         setup.values["base_url"] = str(url)
         unused = [replace(api, is_in_use=False) for api in setup.apis]
         setup.apis = [Api(variables, None, ("base_url",)), *unused]
-    _codex_tokens(setup, folder)
+    _codex_tokens(setup, directory)
 
 
-def _codex_tokens(setup: AgentSetup, folder: bytes) -> None:
+def _codex_tokens(setup: AgentSetup, directory: bytes) -> None:
     """Each provider's own, whichever is chosen. It goes to the URL beside it."""
-    own = [name for name in own_files.names(folder) if name.endswith(b"config.toml")]
-    for path in (paths.join(folder, name) for name in sorted(own)):
+    own = [name for name in own_files.names(directory) if name.endswith(b"config.toml")]
+    for path in (paths.join(directory, name) for name in sorted(own)):
         providers = table(read_toml(path), "model_providers")
         for name in providers:
             provider, label = table(providers, name), f"provider_{len(setup.apis)}"
@@ -174,11 +174,11 @@ def _codex_tokens(setup: AgentSetup, folder: bytes) -> None:
                 setup.stored += found
 
 
-def codex_files(folder: bytes, profiles: list[bytes]) -> list[bytes]:
+def codex_files(directory: bytes, profiles: list[bytes]) -> list[bytes]:
     """A later one wins."""
-    own = [b"%s/%s.config.toml" % (folder, name) for name in profiles if b"/" not in name]
+    own = [b"%s/%s.config.toml" % (directory, name) for name in profiles if b"/" not in name]
     system, managed = CODEX_SYSTEM + b"/config.toml", CODEX_SYSTEM + b"/managed_config.toml"
-    return [system, folder + b"/config.toml", *own, managed]
+    return [system, directory + b"/config.toml", *own, managed]
 
 
 def _is_withheld(name: object) -> bool:
@@ -186,8 +186,8 @@ def _is_withheld(name: object) -> bool:
     return secrets.looks_secret(spelled, os.environb.get(spelled, b""))
 
 
-def _gemini(setup: AgentSetup, folder: bytes) -> None:
-    for path in (folder + b"/.env", paths.join(paths.parent(folder), b".env")):
+def _gemini(setup: AgentSetup, directory: bytes) -> None:
+    for path in (directory + b"/.env", paths.join(paths.parent(directory), b".env")):
         setup.add(dotenv(path), wins=False)
     region = setup.values.get("GOOGLE_CLOUD_LOCATION", "")
     hosts = ["aiplatform.googleapis.com"]
@@ -196,20 +196,20 @@ def _gemini(setup: AgentSetup, folder: bytes) -> None:
     elif region != "global" and _REGION.fullmatch(region):
         hosts.append(f"{region}-aiplatform.googleapis.com")
     # Its settings may have comments.
-    is_chosen = '"vertex-ai"' in _text(folder + b"/settings.json")
+    is_chosen = '"vertex-ai"' in _text(directory + b"/settings.json")
     is_chosen |= setup.values.get("GOOGLE_GENAI_USE_VERTEXAI") == "true"
     moved_by = ("GOOGLE_VERTEX_BASE_URL",)
     setup.apis += [Api(("GOOGLE_API_KEY",), host, moved_by, is_needed=is_chosen) for host in hosts]
 
 
-def _aider(setup: AgentSetup, folder: bytes, home: bytes) -> None:
+def _aider(setup: AgentSetup, directory: bytes, home: bytes) -> None:
     def keys_in(listed: str, source: bytes) -> list[AgentSetting]:
         return [
             AgentSetting(f"{m[1].upper()}_API_KEY", m[2], source) for m in _PAIR.finditer(listed)
         ]
 
     setup.stored += keys_in(setup.values.get("AIDER_API_KEY", ""), b"AIDER_API_KEY")
-    for path in (folder + b"/oauth-keys.env", paths.join(home, b".env")):
+    for path in (directory + b"/oauth-keys.env", paths.join(home, b".env")):
         setup.add(found := dotenv(path))
         for each in found:
             if each.name == "AIDER_API_KEY":

@@ -135,7 +135,7 @@ def masks_logins(policy: Policy) -> bool:
 
 
 def shown_paths(policy: Policy, home: bytes, project: bytes, cwd: bytes) -> list[bytes]:
-    """What the policy's agents see of a closed home folder. The paths need not exist."""
+    """What the policy's agents see of a closed home directory. The paths need not exist."""
     environ = variables(policy)
     each = (own_files.shown(name, environ, home, project, cwd) for name in policy.agent)
     return list(dict.fromkeys(path for found in each for path in found))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-# What is in each agent's folder that only its own profile shows. The first is its main login.
+# What is in each agent's directory that only its own profile shows. The first is its main login.
 LOGINS = {
     "claude": (b".credentials.json",),
     "codex": (b"auth.json", b".credentials.json"),
@@ -17,7 +17,7 @@ LOGINS = {
     ),
     "aider": (b"oauth-keys.env",),
 }
-# The variable that moves each agent's folder, with the folder's place below its value.
+# The variable that moves each agent's directory, with the directory's place below its value.
 MOVED_BY = {
     "claude": (b"CLAUDE_CONFIG_DIR", b""),
     "codex": (b"CODEX_HOME", b""),
@@ -47,5 +47,5 @@ def console_candidates(environ: Mapping[bytes, bytes], homes: Iterable[bytes]) -
 
 def is_login(path: bytes) -> bool:
     """By its name alone. A Claude Console login is named after its profile."""
-    folder, _, name = path.rpartition(b"/")
-    return name in SAVED_NAMES or (folder.endswith(b"/credentials") and name.endswith(b".json"))
+    directory, _, name = path.rpartition(b"/")
+    return name in SAVED_NAMES or (directory.endswith(b"/credentials") and name.endswith(b".json"))

@@ -355,7 +355,7 @@ class TokenEndpoint:
 class LoginFile:
     agent: str
     path: bytes
-    """With the symlinks to its folder resolved."""
+    """With the symlinks to its directory resolved."""
     form: LoginFormat
     vendors: tuple[TokenEndpoint, ...] = ()
 
@@ -387,10 +387,10 @@ class LoginFile:
 
 
 def files_of(agent: str, environ: Mapping[bytes, bytes], home: bytes) -> Iterator[LoginFile]:
-    folder = os.path.realpath(directories.candidates(agent, environ, [home])[0])
+    directory = os.path.realpath(directories.candidates(agent, environ, [home])[0])
 
     def file(name: bytes, form: str, *urls: object) -> LoginFile:
-        return LoginFile(agent, paths.join(folder, name), FORMATS[form], _endpoints(*urls))
+        return LoginFile(agent, paths.join(directory, name), FORMATS[form], _endpoints(*urls))
 
     main = directories.LOGINS[agent][0]
     if agent == "claude":
@@ -411,9 +411,9 @@ def files_of(agent: str, environ: Mapping[bytes, bytes], home: bytes) -> Iterato
 
 def _console_files(top: bytes) -> Iterator[LoginFile]:
     """One for each profile, and one for the profile that a first sign-in would make."""
-    folder = os.path.realpath(top + b"/credentials")
+    directory = os.path.realpath(top + b"/credentials")
     active = os.environb.get(b"ANTHROPIC_PROFILE") or own_files.head(top + b"/active_config")
-    there = [name for name in sorted(own_files.names(folder)) if name.endswith(b".json")]
+    there = [name for name in sorted(own_files.names(directory)) if name.endswith(b".json")]
     names = dict.fromkeys([(active.strip() or b"default") + b".json", *there])
     for name in list(filter(_PROFILE_NAME.fullmatch, names))[:_MAX_CONSOLE_PROFILES]:
         settings = own_files.read_json(b"%s/configs/%s" % (top, name))
@@ -422,7 +422,7 @@ def _console_files(top: bytes) -> Iterator[LoginFile]:
             bases.append("https://api.anthropic.com")
         urls = [f"{base.rstrip('/')}/v1/oauth/token" for base in bases if isinstance(base, str)]
         vendors = _endpoints(*(urls if name in there else ()), *_CLAUDE_URLS)
-        yield LoginFile("claude", paths.join(folder, name), FORMATS["console"], vendors)
+        yield LoginFile("claude", paths.join(directory, name), FORMATS["console"], vendors)
 
 
 def _endpoints(*urls: object) -> tuple[TokenEndpoint, ...]:

@@ -50,7 +50,7 @@ def login(policy: Policy, file: LoginFile, raw: bytes) -> bytes:
 
 
 def _for_one_project(path: bytes, project: bytes, cwd: bytes) -> bytes | None:
-    """Of the folders above, only whether they are trusted matters here."""
+    """Of the directories above, only whether they are trusted matters here."""
     state = own_files.read_json(path)
     kept = dict(state)
     own = {text.decode(each) for each in (project, cwd)}

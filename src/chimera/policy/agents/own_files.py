@@ -1,4 +1,4 @@
-"""What an agent sees of the home folder: its own set-up, and this project's conversations."""
+"""What an agent sees of the home directory: its own set-up, and this project's conversations."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any
 from chimera import paths, text
 from chimera.policy.agents import directories
 
-# Below the agent's own folder, beside its logins.
+# Below the agent's own directory, beside its logins.
 _SETTINGS = {
     "claude": b"""settings.json settings.local.json keybindings.json remote-settings.json
         policy-limits.json .claude.json agents commands hooks output-styles plugins rules skills
@@ -36,7 +36,7 @@ _IN_HOME = {
     "gemini": b".agents/skills",
     "aider": b".aider.conf.yml .aider.model.settings.yml .aider.model.metadata.json",
 }
-# Read in each folder above the project.
+# Read in each directory above the project.
 _INSTRUCTIONS = {"claude": (b"CLAUDE.md", b"CLAUDE.local.md", b"AGENTS.md")}
 # Variables that name a file of settings.
 _NAMED_BY = {
@@ -62,10 +62,10 @@ _CWD = re.compile(rb'"cwd":\s*("(?:[^"\\]|\\.)*")')
 def shown(
     agent: str, environ: Mapping[bytes, bytes], home: bytes, project: bytes, cwd: bytes
 ) -> Iterator[bytes]:
-    folder = paths.normal(directories.candidates(agent, environ, [home])[0])
+    directory = paths.normal(directories.candidates(agent, environ, [home])[0])
     own = [*directories.LOGINS[agent], *_SETTINGS[agent].split()]
-    own += [name for name in names(folder) if name.endswith(_SETTINGS_ENDINGS)]
-    yield from (paths.join(folder, name) for name in own)
+    own += [name for name in names(directory) if name.endswith(_SETTINGS_ENDINGS)]
+    yield from (paths.join(directory, name) for name in own)
     yield from (paths.join(home, name) for name in _IN_HOME[agent].split())
     for above in paths.above([project]):
         yield from (paths.join(above, name) for name in _INSTRUCTIONS.get(agent, ()))
@@ -75,16 +75,16 @@ def shown(
     if agent == "claude":
         console = paths.normal(directories.console_candidates(environ, [home])[0])
         yield from (console + name for name in (b"/active_config", b"/configs", b"/credentials"))
-        yield from _claude_conversations(folder, {project, cwd})
+        yield from _claude_conversations(directory, {project, cwd})
     elif agent == "codex":
-        yield from islice(_codex_conversations(folder, project, cwd), MAX_CONVERSATIONS)
+        yield from islice(_codex_conversations(directory, project, cwd), MAX_CONVERSATIONS)
     elif agent == "gemini":
-        yield from _gemini_conversations(folder, {project, cwd})
+        yield from _gemini_conversations(directory, {project, cwd})
 
 
-def _claude_conversations(folder: bytes, starts: set[bytes]) -> Iterator[bytes]:
+def _claude_conversations(directory: bytes, starts: set[bytes]) -> Iterator[bytes]:
     """Its memory of the project lies among them."""
-    top = folder + b"/projects"
+    top = directory + b"/projects"
     for start in starts:
         name = _claude_name(text.decode(start))
         yield (own := paths.join(top, name))
@@ -92,7 +92,9 @@ def _claude_conversations(folder: bytes, starts: set[bytes]) -> Iterator[bytes]:
         for transcript in sorted(transcripts, key=_changed, reverse=True)[:MAX_CONVERSATIONS]:
             session = paths.split(transcript)[1].removesuffix(b".jsonl")
             if session.strip(b"."):
-                extras = (b"%s/%s/%s" % (folder, x, session) for x in (b"file-history", b"tasks"))
+                extras = (
+                    b"%s/%s/%s" % (directory, x, session) for x in (b"file-history", b"tasks")
+                )
                 yield from filter(os.path.isdir, extras)
 
 
@@ -112,9 +114,9 @@ def _claude_name(path: str) -> bytes:
     return f"{name[:_CLAUDE_NAME_LENGTH]}-{digits}".encode()
 
 
-def _codex_conversations(folder: bytes, project: bytes, cwd: bytes) -> Iterator[bytes]:
+def _codex_conversations(directory: bytes, project: bytes, cwd: bytes) -> Iterator[bytes]:
     """They are filed by date, and only the first line of each says where it took place."""
-    for path in islice(_latest_first(folder + b"/sessions", depth=4), _MAX_SEARCHED):
+    for path in islice(_latest_first(directory + b"/sessions", depth=4), _MAX_SEARCHED):
         if path.endswith(b".jsonl") and (found := _CWD.search(head(path))):
             with suppress(ValueError):
                 start = text.encode(json.loads(found[1]))
@@ -122,8 +124,8 @@ def _codex_conversations(folder: bytes, project: bytes, cwd: bytes) -> Iterator[
                     yield path
 
 
-def _gemini_conversations(folder: bytes, starts: set[bytes]) -> Iterator[bytes]:
-    for top in (folder + b"/tmp", folder + b"/history"):
+def _gemini_conversations(directory: bytes, starts: set[bytes]) -> Iterator[bytes]:
+    for top in (directory + b"/tmp", directory + b"/history"):
         for name in names(top)[:_MAX_SEARCHED]:
             if head(b"%s/%s/.project_root" % (top, name)).strip() in starts:
                 yield paths.join(top, name)
@@ -137,9 +139,9 @@ def _latest_first(path: bytes, depth: int) -> Iterator[bytes]:
         yield from _latest_first(paths.join(path, name), depth - 1)
 
 
-def names(folder: bytes) -> list[bytes]:
+def names(directory: bytes) -> list[bytes]:
     try:
-        return os.listdir(folder)
+        return os.listdir(directory)
     except OSError:
         return []
 

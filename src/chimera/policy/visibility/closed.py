@@ -8,9 +8,10 @@ from chimera import paths
 
 
 class Visibility:
-    """A *closed* folder holds nothing of the host's but the closed folders and *shown* paths in it.
+    """A *closed* directory holds nothing of the host's but the closed directories and *shown* paths
+    in it.
 
-    A shown path is there with all below it. What no closed folder holds is there too.
+    A shown path is there with all below it. What no closed directory holds is there too.
     """
 
     def __init__(
@@ -19,9 +20,9 @@ class Visibility:
         shown: Iterable[bytes] = (),
         installations: Iterable[bytes] = (),
     ) -> None:
-        """The folders between a closed one and a path below it must be closed too: see `of`."""
+        """The directories between a closed one and a path below it must be closed too: see `of`."""
         self.installations = frozenset(installations)
-        """The folders that are shown for a program in them, and may also hold its login."""
+        """The directories that are shown for a program in them, and may also hold its login."""
         self.closed, self.shown = frozenset(closed), frozenset(shown)
         self._rules = self.closed | self.shown
 
@@ -29,7 +30,7 @@ class Visibility:
     def of(
         private: Iterable[bytes], shown: Iterable[bytes], kept: Iterable[bytes] = ()
     ) -> Visibility:
-        """The deeper of `private` and `shown` wins. `kept` folders are there, be they empty."""
+        """The deeper of `private` and `shown` wins. `kept` directories are there, be they empty."""
         wanted = set(shown)
         closed = set(private) - wanted
         rules = closed | wanted
@@ -38,9 +39,11 @@ class Visibility:
             return path != paths.ROOT and paths.enclosing(paths.parent(path), rules) in closed
 
         needed = set(filter(is_in_closed, wanted))
-        folders = {*closed, *(p for p in kept if paths.enclosing(p, rules) in closed)}
-        between = {p for p in paths.above(folders | needed) if paths.enclosing(p, rules) in closed}
-        return Visibility(folders | between, needed)
+        directories = {*closed, *(p for p in kept if paths.enclosing(p, rules) in closed)}
+        between = {
+            p for p in paths.above(directories | needed) if paths.enclosing(p, rules) in closed
+        }
+        return Visibility(directories | between, needed)
 
     def shows(self, path: bytes) -> bool:
         """Whether the guest has the host's entry at this path, which is free of symlinks."""
@@ -48,9 +51,9 @@ class Visibility:
         return rule == path or rule not in self.closed
 
     def shows_whole(self, path: bytes) -> bool:
-        """As `shows`, but not for a closed folder."""
+        """As `shows`, but not for a closed directory."""
         return paths.enclosing(path, self._rules) not in self.closed
 
-    def names_in(self, folder: bytes) -> set[bytes]:
-        """Those that a closed folder may hold."""
-        return {name for above, name in map(paths.split, self._rules) if above == folder}
+    def names_in(self, directory: bytes) -> set[bytes]:
+        """Those that a closed directory may hold."""
+        return {name for above, name in map(paths.split, self._rules) if above == directory}

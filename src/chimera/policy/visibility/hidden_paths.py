@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 DIRECTORY, FILE, MISSING = "folder", "file", "missing"
-_MOST_LOOKED_AT = 200
+_MAX_LOOKED_AT = 200
 _IN_SHARED = (
     (tool_paths.CONFIG, secrets.IN_CONFIG),
     (tool_paths.DATA, secrets.IN_DATA),
@@ -40,11 +40,11 @@ class Hidden(NamedTuple):
     With MISSING the guest finds nothing there, whatever the host has. None lies within another.
     """
     protected: tuple[bytes, ...]
-    """What `apply` leaves alone: those, symlinks to them, and credentials in closed folders."""
+    """What `apply` leaves alone: those, symlinks to them, and credentials in closed directories."""
     credentials: tuple[bytes, ...]
     """The existing paths that are hidden by default, which `--show` would reveal."""
     state: tuple[bytes, ...]
-    """Chimera's state folder, by every path that leads to it."""
+    """Chimera's state directory, by every path that leads to it."""
     asked: frozenset[bytes] = frozenset()
     """The paths that --hide names or matches."""
     visibility: Visibility = Visibility()
@@ -54,7 +54,7 @@ class Hidden(NamedTuple):
 
 
 class _PathResolver:
-    """Resolves paths, most of which don't exist, with one look at each folder on the way."""
+    """Resolves paths, most of which don't exist, with one look at each directory on the way."""
 
     def __init__(self) -> None:
         self.links: list[bytes] = []
@@ -64,8 +64,8 @@ class _PathResolver:
         found = self._known.get(path)
         if found is None:
             above, _, name = path.rpartition(b"/")
-            folder, kind = self._known.get(above) or self.find(above or paths.ROOT)
-            real = path if folder == above != paths.ROOT else paths.join(folder, name)
+            directory, kind = self._known.get(above) or self.find(above or paths.ROOT)
+            real = path if directory == above != paths.ROOT else paths.join(directory, name)
             found = self._known[path] = self._look(real) if kind == DIRECTORY else (real, MISSING)
         return found
 
@@ -84,8 +84,8 @@ class _PathResolver:
     def hide(self, path: bytes) -> tuple[bytes, str]:
         real, kind = self.find(path)
         if real != path:
-            folder, name = paths.split(path)
-            link = paths.join(self.find(folder)[0], name)
+            directory, name = paths.split(path)
+            link = paths.join(self.find(directory)[0], name)
             if link != real:
                 self.links.append(link)
         return real, kind
@@ -94,15 +94,15 @@ class _PathResolver:
 def _credentials(
     policy: Policy, finder: _PathResolver, visibility: Visibility, needed: Iterable[bytes]
 ) -> dict[bytes, str]:
-    """All but those that --show names exactly. To show a folder above one is not to name it."""
+    """All but those that --show names exactly. To show a directory above one is not to name it."""
     own = homes.own()
     pending = [
         (path, False) for path in (*_well_known(own, visibility), *_others_logins(policy, own))
     ]
     pending += [
         (entry.path, False)
-        for folder in visibility.installations
-        for entry in dirfd.entries(folder)[:_MOST_LOOKED_AT]
+        for directory in visibility.installations
+        for entry in dirfd.entries(directory)[:_MAX_LOOKED_AT]
         if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
         if not os.access(entry.path, os.X_OK)
     ]
@@ -158,7 +158,7 @@ def find(
         if not within or path == paths.ROOT or paths.parent(path) not in within
     }
     states = (state, *mounts.aliases(state, table))
-    # In a closed folder a path is absent already, but an earlier run may have made it anew.
+    # In a closed directory a path is absent already, but an earlier run may have made it anew.
     covered = {
         path: kind if visibility.shows(path) else MISSING
         for path, kind in outermost.items()
@@ -186,12 +186,14 @@ def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
     return plain
 
 
-def _named_in(folder: bytes, names: Iterable[bytes], visibility: Visibility) -> list[bytes]:
-    """In a closed folder, what is missing now stays absent, and most of these are missing."""
-    prefix = paths.join(folder, b"")
-    if not visibility.shows_whole(os.path.realpath(folder) if os.path.exists(folder) else folder):
+def _named_in(directory: bytes, names: Iterable[bytes], visibility: Visibility) -> list[bytes]:
+    """In a closed directory, what is missing now stays absent, and most of these are missing."""
+    prefix = paths.join(directory, b"")
+    if not visibility.shows_whole(
+        os.path.realpath(directory) if os.path.exists(directory) else directory
+    ):
         try:
-            listed = set(os.listdir(folder))
+            listed = set(os.listdir(directory))
             names = [name for name in names if name.partition(b"/")[0] in listed]
         except FileNotFoundError:
             return []
@@ -222,10 +224,10 @@ def _well_known(own_homes: set[bytes], visibility: Visibility) -> Iterator[bytes
 
 def _transcripts(policy: Policy, own_homes: set[bytes], visibility: Visibility) -> list[bytes]:
     return [
-        paths.join(paths.normal(folder), name)
+        paths.join(paths.normal(directory), name)
         for agent, names in secrets.AGENT_HISTORIES.items()
-        for folder in agent_directories(agent, policy.env, own_homes)
-        if os.path.lexists(folder) or visibility.shows(paths.normal(folder))
+        for directory in agent_directories(agent, policy.env, own_homes)
+        if os.path.lexists(directory) or visibility.shows(paths.normal(directory))
         for name in names
     ]
 
@@ -242,28 +244,30 @@ def agent_directories(
 
 def _others_logins(policy: Policy, own_homes: set[bytes]) -> Iterator[bytes]:
     if "claude" not in policy.agent:
-        for folder in directories.console_candidates(os.environb, own_homes):
-            yield paths.normal(folder + b"/credentials")
+        for directory in directories.console_candidates(os.environb, own_homes):
+            yield paths.normal(directory + b"/credentials")
     for agent, names in directories.LOGINS.items():
-        for folder in (
+        for directory in (
             () if agent in policy.agent else agent_directories(agent, policy.env, own_homes)
         ):
-            folder = paths.normal(folder)
-            yield from [paths.join(folder, name) for name in names]
+            directory = paths.normal(directory)
+            yield from [paths.join(directory, name) for name in names]
             # Signing in with a Console account puts a key among the settings, and their copies.
-            for settings in (folder + b".json", folder + b"/.claude.json") * (agent == "claude"):
+            for settings in (directory + b".json", directory + b"/.claude.json") * (
+                agent == "claude"
+            ):
                 if _holds(settings, (b'"primaryApiKey"',)):
-                    yield from (settings, settings + b".backup", paths.join(folder, b"backups"))
+                    yield from (settings, settings + b".backup", paths.join(directory, b"backups"))
 
 
-def _links_out(folder: bytes, *, deeper: bool = True) -> list[bytes]:
+def _links_out(directory: bytes, *, deeper: bool = True) -> list[bytes]:
     """Dotfile managers keep the real file elsewhere, and profiles get moved to another disk.
 
-    Two levels are looked at. A link to a folder counts only on the first: deeper ones lead to
+    Two levels are looked at. A link to a directory counts only on the first: deeper ones lead to
     such places as Downloads.
     """
     found = []
-    for entry in dirfd.entries(folder)[:_MOST_LOOKED_AT]:
+    for entry in dirfd.entries(directory)[:_MAX_LOOKED_AT]:
         if deeper and entry.is_dir(follow_symlinks=False):
             found += _links_out(entry.path, deeper=False)
         elif entry.is_symlink():
@@ -292,9 +296,11 @@ def by_work_tree(hidden: Hidden) -> dict[bytes, set[bytes]]:
     existing.update(path for path in hidden.credentials if path in hidden.kinds)
     existing.difference_update(hidden.state)
     shown = (
-        folder for folder in paths.above(existing) if hidden.shows(paths.join(folder, b".git"))
+        directory
+        for directory in paths.above(existing)
+        if hidden.shows(paths.join(directory, b".git"))
     )
-    tops = {folder for folder in shown if os.access(paths.join(folder, b".git"), os.F_OK)}
+    tops = {directory for directory in shown if os.access(paths.join(directory, b".git"), os.F_OK)}
     found: dict[bytes, set[bytes]] = {}
     for path in existing if tops else ():
         top = paths.enclosing(paths.parent(path), tops)

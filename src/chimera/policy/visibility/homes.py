@@ -1,4 +1,4 @@
-"""Finds the folders that are closed to guests: every user's home, and mounted drives."""
+"""Finds the directories that are closed to guests: every user's home, and mounted drives."""
 
 from __future__ import annotations
 
@@ -45,21 +45,21 @@ def private(table: dict[bytes, mounts.Mount]) -> set[bytes]:
     others = {ALL_HOMES, b"/root", *beside, *_local_accounts()}
     # To look at a home may be to mount it.
     others = {p for p in others if paths.parent(p) != ALL_HOMES or os.path.islink(p)}
-    others = _real_folders(others)
+    others = _real_directories(others)
     found = {path for path in others if not paths.enclosing(paths.parent(path), others)}
-    found |= _real_folders(mine)
+    found |= _real_directories(mine)
     for home in list(found):
         found.update(alias for alias in mounts.aliases(home, table) if _is_same(alias, home))
     found.update(map(os.path.realpath, tool_paths.DRIVES))
     return {path for path in found - _SYSTEM if not paths.enclosing(path, (b"/dev", b"/proc"))}
 
 
-def _real_folders(spelled: set[bytes]) -> set[bytes]:
+def _real_directories(spelled: set[bytes]) -> set[bytes]:
     return set(map(os.path.realpath, filter(os.path.isdir, spelled))) - _SYSTEM
 
 
-def _holds_homes(folder: bytes) -> bool:
-    return paths.split(folder)[1].lower().rstrip(b"0123456789") in (b"home", b"homes", b"users")
+def _holds_homes(directory: bytes) -> bool:
+    return paths.split(directory)[1].lower().rstrip(b"0123456789") in (b"home", b"homes", b"users")
 
 
 def _local_accounts() -> list[bytes]:

@@ -30,12 +30,12 @@ def anchor(top: bytes, pattern: bytes) -> tuple[tuple[bytes, bytes], list[bytes]
 
 
 def expand(patterns: list[tuple[bytes, bytes]], skipped: set[bytes]) -> list[bytes]:
-    """The paths that match. One walk serves a folder's patterns, and keeps out of `skipped`."""
+    """The paths that match. One walk serves a directory's patterns, and keeps out of `skipped`."""
     search = _Search(skipped)
     by_top: dict[bytes, list[tuple[bytes, ...]]] = {}
     for top, pattern in patterns:
         parts = pattern.split(b"/")
-        # `secrets/**` means what is in that folder, and hiding those entries covers the rest.
+        # `secrets/**` means what is in that directory, and hiding those entries covers the rest.
         parts[-1] = b"*" if parts[-1] == _ANY_DEPTH else parts[-1]
         by_top.setdefault(top, []).append(tuple(parts))
     for top, wanted in by_top.items():
@@ -44,7 +44,7 @@ def expand(patterns: list[tuple[bytes, bytes]], skipped: set[bytes]) -> list[byt
 
 
 class _Search:
-    """A *rest* is the parts of a pattern that are still to be matched below some folder."""
+    """A *rest* is the parts of a pattern that are still to be matched below some directory."""
 
     def __init__(self, skipped: set[bytes]) -> None:
         self.found: list[bytes] = []
@@ -55,20 +55,20 @@ class _Search:
     def walk(self, top: bytes, wanted: frozenset[tuple[bytes, ...]]) -> None:
         pending = [(top, wanted)]
         while pending:
-            folder, rests = pending.pop()
+            directory, rests = pending.pop()
             deep = frozenset(rest for rest in rests if rest[0] == _ANY_DEPTH)
             tests = [(self._test(rest[0]), rest[1:]) for rest in set(map(_past_any_depth, rests))]
-            entries = self._entries(folder)
+            entries = self._entries(directory)
             for entry in entries:
                 after = {rest for test, rest in tests if test.match(entry.name)}
                 if () in after:
                     self.found.append(entry.path)
                     continue
                 # `**` follows no symlink, so the walk ends.
-                if is_folder := entry.is_dir(follow_symlinks=False):
+                if is_directory := entry.is_dir(follow_symlinks=False):
                     after |= deep
                 if after and entry.path not in self._skipped:
-                    if is_folder or os.path.isdir(entry.path):  # That denies a path too long.
+                    if is_directory or os.path.isdir(entry.path):  # That denies a path too long.
                         pending.append((entry.path, frozenset(after)))
             self._looked_at += len(entries) + 1
             self._check_bounds(top)
@@ -82,33 +82,33 @@ class _Search:
             self._tests[part] = re.compile(spelled)
         return self._tests[part]
 
-    def _entries(self, folder: bytes) -> list[os.DirEntry[bytes]]:
+    def _entries(self, directory: bytes) -> list[os.DirEntry[bytes]]:
         try:
-            with os.scandir(folder) as entries:
+            with os.scandir(directory) as entries:
                 return list(entries)
         except (FileNotFoundError, NotADirectoryError):
             return []
         except PermissionError:
-            # A guest could still guess names there, or open up a folder of the user's own.
-            if os.access(folder, os.X_OK) or _is_own(folder):
-                self.found.append(folder)
+            # A guest could still guess names there, or open up a directory of the user's own.
+            if os.access(directory, os.X_OK) or _is_own(directory):
+                self.found.append(directory)
             return []
         except OSError as error:
             raise UsageError(
-                f"the patterns of --hide cannot search {text.show(folder[:200])}: "
-                f"{error.strerror}; start them with a narrower folder"
+                f"the patterns of --hide cannot search {text.show(directory[:200])}: "
+                f"{error.strerror}; start them with a narrower directory"
             ) from None
 
     def _check_bounds(self, top: bytes) -> None:
         if len(self.found) > MAX_MATCHES:
             raise UsageError(
                 f"the patterns of --hide match over {MAX_MATCHES:,} paths below "
-                f"{text.show(top)}; hide the folders that hold them instead"
+                f"{text.show(top)}; hide the directories that hold them instead"
             )
         if self._looked_at > MAX_LOOKED_AT:
             raise UsageError(
                 f"the patterns of --hide would search over {MAX_LOOKED_AT:,} names below "
-                f"{text.show(top)}; start them with a narrower folder"
+                f"{text.show(top)}; start them with a narrower directory"
             )
 
 
@@ -118,8 +118,8 @@ def _past_any_depth(rest: tuple[bytes, ...]) -> tuple[bytes, ...]:
     return rest
 
 
-def _is_own(folder: bytes) -> bool:
+def _is_own(directory: bytes) -> bool:
     try:
-        return os.lstat(folder).st_uid == os.geteuid()
+        return os.lstat(directory).st_uid == os.geteuid()
     except OSError:
         return False

@@ -22,7 +22,7 @@ NOTHING = "nothing"  # only the ways to deeper places
 
 SYSTEM = (b"/proc", b"/sys", b"/dev")
 _MAPPED = {"ro": READ_ONLY, "rw": THROUGH, "cow": SHOWN}
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 
 
 class Place(NamedTuple):
@@ -70,7 +70,7 @@ class Places:
         path = path if is_link else self.follow(path)
         if path == paths.ROOT and not (place.source == path and self.all[path].kind == NOTHING):
             raise UsageError(
-                f"{place.option} would cover the whole root folder; --rootfs DIR gives another "
+                f"{place.option} would cover the whole root directory; --rootfs DIR gives another "
                 "one, and --ro DIR or --rw DIR beside it says what becomes of writes"
             )
         if paths.enclosing(path, SYSTEM):
@@ -99,7 +99,7 @@ class Places:
                 done = here
                 continue
             links += 1
-            if links > _MOST_LINKS:
+            if links > _MAX_LINKS:
                 raise UsageError(f"{text.show(path)} leads through a loop of symlinks; mend that")
             target = os.readlink(source)
             done = paths.ROOT if target.startswith(b"/") else done
@@ -143,7 +143,8 @@ class Places:
         return list(dict.fromkeys(found))
 
     def working_directory(self, cwd: bytes) -> bytes | None:
-        """Where a guest starts whose caller is in `cwd`. None if the guest has no such folder."""
+        """Where a guest starts whose caller is in `cwd`. None if the guest has no such
+        directory."""
         names = self.to_guest(cwd)
         if names and cwd not in names:
             return names[0]

@@ -1,4 +1,4 @@
-"""Finds the project around a folder, and the parts of its git repository that lie elsewhere.
+"""Finds the project around a directory, and the parts of its git repository that lie elsewhere.
 
 A guest can write any file in the project, and the user may apply that. So a pointer in there is
 believed only if what it leads to points back.
@@ -17,16 +17,16 @@ _MAX_POINTER_SIZE = 1 << 20
 
 def find(cwd: bytes, home: bytes) -> bytes:
     """The git work tree around `cwd`, or else `cwd`. One that holds all of home does not count."""
-    for folder in (cwd, *paths.ancestors(cwd)):
-        if paths.within(home, folder):
+    for directory in (cwd, *paths.ancestors(cwd)):
+        if paths.within(home, directory):
             break
-        if os.access(paths.join(folder, b".git"), os.F_OK):
-            return folder
+        if os.access(paths.join(directory, b".git"), os.F_OK):
+            return directory
     return cwd
 
 
 def repository(project: bytes, home: bytes) -> tuple[bytes, ...]:
-    """The project's git folder and its other work trees, as far as they lie outside it."""
+    """The project's git directory and its other work trees, as far as they lie outside it."""
     common = common_directory(project)
     if common is None:
         return ()
@@ -52,29 +52,31 @@ def common_directory(project: bytes) -> bytes | None:
 
 
 def _linked_work_trees(common: bytes) -> list[bytes]:
-    folder = paths.join(common, b"worktrees")
-    if not os.path.isdir(folder) or os.path.islink(folder):
+    directory = paths.join(common, b"worktrees")
+    if not os.path.isdir(directory) or os.path.islink(directory):
         return []
     try:
-        names = sorted(os.listdir(folder))[:MAX_WORK_TREES]
+        names = sorted(os.listdir(directory))[:MAX_WORK_TREES]
     except OSError:
         return []
     found = []
-    for own in (paths.join(folder, name) for name in names):
+    for own in (paths.join(directory, name) for name in names):
         entry = _target(paths.join(own, b"gitdir"), b"")
         if entry and paths.split(entry)[1] == b".git" and _target(entry, b"gitdir: ") == own:
             found.append(paths.parent(entry))
     return found
 
 
-def _configured_work_trees(git_folder: bytes) -> list[bytes]:
-    """`core.worktree`, by which a submodule's git folder points back."""
+def _configured_work_trees(git_directory: bytes) -> list[bytes]:
+    """`core.worktree`, by which a submodule's git directory points back."""
     found = []
     for name in (b"config", b"config.worktree"):
-        for line in _read(paths.join(git_folder, name)).splitlines():
+        for line in _read(paths.join(git_directory, name)).splitlines():
             key, _, value = line.partition(b"=")
             if key.strip().lower() == b"worktree":
-                found.append(os.path.realpath(os.path.join(git_folder, value.strip().strip(b'"'))))
+                found.append(
+                    os.path.realpath(os.path.join(git_directory, value.strip().strip(b'"')))
+                )
     return found
 
 

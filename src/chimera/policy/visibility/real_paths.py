@@ -12,7 +12,7 @@ from chimera.policy import fields
 from chimera.policy.options import ACCESS, Policy
 from chimera.policy.visibility.hidden_paths import is_missing_at
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _OWN_IN_DEV = (b"/dev/pts", b"/dev/shm", b"/dev/console")
 
 
@@ -55,10 +55,10 @@ def _check_single(given: Policy) -> None:
         for path in getattr(given, name):
             # The names of devices and sockets have colons of their own, as in /dev/disk/by-path.
             if (b":" if name == "tmpfs" else b":/") in path and is_missing_at(path, b":"):
-                way_out = {"only": "; for SRC:DEST use --ro", "tmpfs": "; --mem bounds its size"}
+                hint = {"only": "; for SRC:DEST use --ro", "tmpfs": "; --mem bounds its size"}
                 raise UsageError(
                     f"--{name} {text.show(path)}: this takes one path, with nothing after a "
-                    f"colon{way_out.get(name, '')}"
+                    f"colon{hint.get(name, '')}"
                 )
 
 
@@ -68,14 +68,14 @@ def _unique(items: list[bytes]) -> tuple[bytes, ...]:
 
 def _own_name(path: bytes) -> bytes:
     """The real path of a symlink itself."""
-    folder, name = paths.split(path)
-    return paths.join(os.path.realpath(folder), name)
+    directory, name = paths.split(path)
+    return paths.join(os.path.realpath(directory), name)
 
 
 def _with_links(path: bytes) -> list[bytes]:
     """The real path, and the symlinks that lead there."""
     found, pending = [os.path.realpath(path)], [path]
-    while pending and len(found) <= _MOST_LINKS:
+    while pending and len(found) <= _MAX_LINKS:
         path = pending.pop()
         for link in map(_own_name, filter(os.path.islink, (path, *paths.ancestors(path)))):
             if link not in found:
@@ -89,8 +89,8 @@ def _mode(name: str, path: bytes) -> int:
         return os.stat(path).st_mode
     except OSError as error:
         is_pair = name in ACCESS and b":" in path
-        way_out = "give a path that exists" + ", and after a colon an absolute one" * is_pair
-        raise UsageError(f"--{name} {text.show(path)}: {error.strerror}; {way_out}") from None
+        hint = "give a path that exists" + ", and after a colon an absolute one" * is_pair
+        raise UsageError(f"--{name} {text.show(path)}: {error.strerror}; {hint}") from None
 
 
 def _existing(name: str, path: bytes) -> bytes:
@@ -101,10 +101,10 @@ def _existing(name: str, path: bytes) -> bytes:
             raise UsageError(f"{what} is not a socket; for files use --ro or --rw")
     elif name == "rootfs":
         if not stat.S_ISDIR(mode):
-            raise UsageError(f"{what} is not a folder; unpack or mount the image first")
+            raise UsageError(f"{what} is not a directory; unpack or mount the image first")
     elif not (stat.S_ISDIR(mode) or stat.S_ISREG(mode)):
         other = "device" if _is_device(mode) else "socket"
-        raise UsageError(f"{what} is neither a file nor a folder; for a {other} use --{other}")
+        raise UsageError(f"{what} is neither a file nor a directory; for a {other} use --{other}")
     return path
 
 
@@ -113,7 +113,7 @@ def _is_device(mode: int) -> bool:
 
 
 def _devices(path: bytes) -> list[bytes]:
-    """A node with the symlink that named it, or the nodes directly in a folder."""
+    """A node with the symlink that named it, or the nodes directly in a directory."""
     real = os.path.realpath(path)
     mode, what = _mode("device", real), f"--device {text.show(path)}"
     if not real.startswith(b"/dev/"):
@@ -165,7 +165,7 @@ def revalidate(stored: Policy) -> tuple[Policy, list[str]]:
         if _own_name(path) != path and path != paths.ROOT:
             raise UsageError(
                 f"--only {text.show(path)} of this workspace now leads through a symlink; "
-                "put the folder back, or start a new workspace"
+                "put the directory back, or start a new workspace"
             )
     if stored.rootfs and not (_is_real(stored.rootfs) and os.path.isdir(stored.rootfs)):
         raise UsageError(

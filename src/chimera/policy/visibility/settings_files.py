@@ -1,6 +1,6 @@
 """The files in which tools keep settings and secrets side by side, by their syntax.
 
-A name that ends in a slash stands for the files in that folder.
+A name that ends in a slash stands for the files in that directory.
 
 Finds and reads the settings files that may hold secrets, with those that they include.
 """
@@ -118,7 +118,7 @@ MOVED_BY = {
     b"MAVEN_HOME": ("xml", (b"/conf/settings.xml",)),
 }
 
-# In a folder, only the files with such an ending have that syntax.
+# In a directory, only the files with such an ending have that syntax.
 ENDINGS = {
     "fish": (b".fish",),
     "toml": (b".toml",),
@@ -165,7 +165,7 @@ class SettingsFile(NamedTuple):
 def find(
     homes: Iterable[bytes], variables: Mapping[bytes, bytes], writable: Container[bytes] = ()
 ) -> list[SettingsFile]:
-    """The user's and the system's. `writable` has the folders that a guest can write in."""
+    """The user's and the system's. `writable` has the directories that a guest can write in."""
     pending = list(_listed(b"", IN_SYSTEM))
     for home in homes:
         pending += _listed(home, IN_HOME)
@@ -181,17 +181,21 @@ def find(
 
 
 def of_repositories(tops: Iterable[bytes], variables: Mapping[bytes, bytes]) -> list[SettingsFile]:
-    """Git's settings in these work trees or git folders, and in their submodules."""
-    folders = [folder for top in tops for folder in (paths.join(top, b".git"), top)]
+    """Git's settings in these work trees or git directories, and in their submodules."""
+    directories = [directory for top in tops for directory in (paths.join(top, b".git"), top)]
     pending = []
-    for folder in folders:
-        if not os.path.isdir(folder) or len(folders) > MAX_FILES:
+    for directory in directories:
+        if not os.path.isdir(directory) or len(directories) > MAX_FILES:
             continue
-        if os.access(folder + b"/HEAD", os.F_OK):
-            pending += [(folder + name, "git") for name in (b"/config", b"/config.worktree")]
-            folders += ssh.matches(folder + b"/modules/*") + ssh.matches(folder + b"/worktrees/*")
-        elif b"/modules/" in folder.partition(b".git")[2]:  # A submodule's name can hold slashes.
-            folders += ssh.matches(folder + b"/*")
+        if os.access(directory + b"/HEAD", os.F_OK):
+            pending += [(directory + name, "git") for name in (b"/config", b"/config.worktree")]
+            directories += ssh.matches(directory + b"/modules/*") + ssh.matches(
+                directory + b"/worktrees/*"
+            )
+        elif (
+            b"/modules/" in directory.partition(b".git")[2]
+        ):  # A submodule's name can hold slashes.
+            directories += ssh.matches(directory + b"/*")
     return _read_all(pending, variables, (paths.ROOT,))
 
 
@@ -203,10 +207,10 @@ def of_system_shells() -> list[SettingsFile]:
     ]
 
 
-def _listed(folder: bytes, table: Mapping[str, bytes]) -> Iterator[tuple[bytes, str]]:
+def _listed(directory: bytes, table: Mapping[str, bytes]) -> Iterator[tuple[bytes, str]]:
     """Most do not exist, and one listing costs less than a look at each."""
     try:
-        present = set(os.listdir(folder)) if folder else None
+        present = set(os.listdir(directory)) if directory else None
     except PermissionError:
         present = None
     except OSError:
@@ -214,7 +218,7 @@ def _listed(folder: bytes, table: Mapping[str, bytes]) -> Iterator[tuple[bytes, 
     for syntax, names in table.items():
         for name in names.split():
             if present is None or name.partition(b"/")[0] in present:
-                yield from _files(os.path.join(folder, name), syntax)
+                yield from _files(os.path.join(directory, name), syntax)
 
 
 def _files(path: bytes, syntax: str) -> list[tuple[bytes, str]]:

@@ -48,7 +48,7 @@ class RunContext(NamedTuple):
 def find(policy: Policy, request: RunContext, table: dict[bytes, mounts.Mount]) -> Visibility:
     private = homes.private(table)
     opened = {*policy.show, *policy.sources("rw")}
-    private = {folder for folder in private if not paths.enclosing(folder, opened)}
+    private = {directory for directory in private if not paths.enclosing(directory, opened)}
     own = (request.project, *project.repository(request.project, request.home))
     finder = _ShownPaths(private, request, writable={*own, *policy.sources("rw")})
     finder.shown.update(own, opened, _granted(policy, private))
@@ -89,7 +89,7 @@ class _ShownPaths:
         self._writable = {path for path in writable if not paths.within(request.home, path)}
         self._known: dict[bytes, tuple[bytes, int] | None] = {b"": (paths.ROOT, stat.S_IFDIR)}
         self._shared: set[bytes] = set()
-        self._program_folders: set[bytes] = set()
+        self._program_directories: set[bytes] = set()
         self._visited: set[bytes] = set()
 
     def _resolve(self, path: bytes, links: int = 0) -> tuple[bytes, int] | None:
@@ -97,24 +97,26 @@ class _ShownPaths:
         path = path.rstrip(b"/")
         if path not in self._known:
             above, _, name = path.rpartition(b"/")
-            folder = self._resolve(above, links)
-            is_folder = folder is not None and stat.S_ISDIR(folder[1])
-            self._known[path] = self._step(folder[0], name, links) if folder and is_folder else None
+            directory = self._resolve(above, links)
+            is_directory = directory is not None and stat.S_ISDIR(directory[1])
+            self._known[path] = (
+                self._step(directory[0], name, links) if directory and is_directory else None
+            )
         return self._known[path]
 
-    def _step(self, folder: bytes, name: bytes, links: int) -> tuple[bytes, int] | None:
+    def _step(self, directory: bytes, name: bytes, links: int) -> tuple[bytes, int] | None:
         if name in (b".", b".."):
             if name == b"..":
-                self.kept.add(folder)
-            return folder if name == b"." else paths.parent(folder), stat.S_IFDIR
-        path = paths.join(folder, name)
+                self.kept.add(directory)
+            return directory if name == b"." else paths.parent(directory), stat.S_IFDIR
+        path = paths.join(directory, name)
         try:
             mode = os.lstat(path).st_mode
             if not stat.S_ISLNK(mode):
                 return path, mode
-            if links == _MAX_LINKS or paths.enclosing(folder, self._writable):
+            if links == _MAX_LINKS or paths.enclosing(directory, self._writable):
                 return None
-            target = os.path.join(folder, os.readlink(path))
+            target = os.path.join(directory, os.readlink(path))
         except (OSError, ValueError):
             return None
         self.shown.add(path)
@@ -159,18 +161,23 @@ class _ShownPaths:
             (tool_paths.SETTINGS, self.add_settings),
         ):
             for base, names in table.items():
-                for folder in bases[base]:
-                    for path in _present(folder, names.split()):
+                for directory in bases[base]:
+                    for path in _present(directory, names.split()):
                         add(path)
         for places, variable, keys in tool_paths.PATH_KEYS:
-            files = [paths.join(folder, name) for base, name in places for folder in bases[base]]
+            files = [
+                paths.join(directory, name) for base, name in places for directory in bases[base]
+            ]
             self._add_named_in([*files, variables.get(variable, b"")], keys.split())
         self._add_ssh_settings(home)
         self._add_named_by(variables)
         for path in (*tool_paths.SYSTEM_LINKS, _PACKAGE):
             self.add(path)
-        for folder in (*variables.get(b"PATH", b"").split(b":"), paths.join(home, b".local/bin")):
-            self._add_program_folder(folder)
+        for directory in (
+            *variables.get(b"PATH", b"").split(b":"),
+            paths.join(home, b".local/bin"),
+        ):
+            self._add_program_directory(directory)
         self._add_program(os.fsencode(sys.executable))
         self.add(os.fsencode(sys.base_prefix))
         if b"/" in self._request.program:
@@ -188,12 +195,12 @@ class _ShownPaths:
             self._add_program(variables.get(name, b"").partition(b" ")[0])
 
     def add_settings(self, path: bytes) -> None:
-        """A dotfile manager makes a symlink of a folder, or of each file in it."""
+        """A dotfile manager makes a symlink of a directory, or of each file in it."""
         pending, room = [self.add(path)], _MAX_SETTINGS_ENTRIES
-        for folder in pending:
-            if folder is None or room <= 0 or paths.enclosing(folder, self._writable):
+        for directory in pending:
+            if directory is None or room <= 0 or paths.enclosing(directory, self._writable):
                 continue
-            entries = dirfd.entries(folder)[:room]
+            entries = dirfd.entries(directory)[:room]
             room -= len(entries) + 1
             for entry in entries:
                 if entry.is_symlink():
@@ -213,28 +220,28 @@ class _ShownPaths:
                 self.add(path)
 
     def _add_ssh_settings(self, home: bytes) -> None:
-        folder = paths.join(home, b".ssh")
-        if self._real(folder):
-            included, _ = ssh.configuration(folder + b"/config", home)
+        directory = paths.join(home, b".ssh")
+        if self._real(directory):
+            included, _ = ssh.configuration(directory + b"/config", home)
             for path in (
                 *included,
-                *(e.path for e in dirfd.entries(folder) if e.name[-4:] == b".pub"),
+                *(e.path for e in dirfd.entries(directory) if e.name[-4:] == b".pub"),
             ):
                 self.add(path)
 
-    def _add_program_folder(self, spelled: bytes) -> None:
+    def _add_program_directory(self, spelled: bytes) -> None:
         """One on the PATH, with the installations of the programs in it."""
-        folder = self.add(spelled)
-        if folder is None or folder in self._program_folders:
+        directory = self.add(spelled)
+        if directory is None or directory in self._program_directories:
             return
-        self._program_folders.add(folder)
-        top = paths.enclosing(folder, self._private)
-        if paths.enclosing(folder, (*self._writable, *_PACKAGED)):
+        self._program_directories.add(directory)
+        top = paths.enclosing(directory, self._private)
+        if paths.enclosing(directory, (*self._writable, *_PACKAGED)):
             return
-        is_installed = self._add_installation(folder)
+        is_installed = self._add_installation(directory)
         if top in tool_paths.DRIVES and not is_installed:
-            return  # Under WSL the PATH has Windows's folders, which take seconds to list.
-        for entry in dirfd.entries(folder)[:_MAX_PROGRAMS]:
+            return  # Under WSL the PATH has Windows's directories, which take seconds to list.
+        for entry in dirfd.entries(directory)[:_MAX_PROGRAMS]:
             if entry.is_symlink():
                 if not is_installed or _leads_out(entry.path):
                     self._add_program(entry.path)
@@ -253,39 +260,40 @@ class _ShownPaths:
             return
         self._visited.add(real)
         self.add(real)
-        for folder in {beside or real, paths.parent(real)}:
-            self._add_installation(folder)
+        for directory in {beside or real, paths.parent(real)}:
+            self._add_installation(directory)
         if paths.enclosing(real, self._private):
             self._add_package(real)
             self._add_run_by(real)
 
     def _add_package(self, program: bytes) -> None:
-        """An npm package needs those beside it, and an unpacked archive the rest of its folder."""
+        """An npm package needs those beside it, and an unpacked archive the rest of its
+        directory."""
         top, found, _ = program.partition(b"/node_modules/")
-        folder = paths.parent(program)
+        directory = paths.parent(program)
         if found:
             self.add(top + b"/node_modules")
         elif os.access(program, os.X_OK):
-            self._add_if_installation(folder)
+            self._add_if_installation(directory)
 
-    def _add_if_installation(self, folder: bytes) -> bool:
-        is_dotted = _is_in_dot_folder(folder, self._request.home)
-        if self._is_shared(folder) or not (
-            is_dotted or _has(folder, tool_paths.INSTALLATION_MARKS)
+    def _add_if_installation(self, directory: bytes) -> bool:
+        is_dotted = _is_in_dot_directory(directory, self._request.home)
+        if self._is_shared(directory) or not (
+            is_dotted or _has(directory, tool_paths.INSTALLATION_MARKS)
         ):
             return False
-        is_tools_top = is_dotted and self._is_shared(paths.parent(folder))
-        is_mixed = is_tools_top or _has(folder, tool_paths.CHECKOUT_MARKS)
-        if is_mixed and not _has(folder, (b"pyvenv.cfg", b"conda-meta")):
-            for entry in dirfd.entries(folder)[:_MAX_PROGRAMS]:
+        is_tools_top = is_dotted and self._is_shared(paths.parent(directory))
+        is_mixed = is_tools_top or _has(directory, tool_paths.CHECKOUT_MARKS)
+        if is_mixed and not _has(directory, (b"pyvenv.cfg", b"conda-meta")):
+            for entry in dirfd.entries(directory)[:_MAX_PROGRAMS]:
                 is_code = entry.name.endswith(tool_paths.CODE_ENDINGS) or os.access(
                     entry.path, os.X_OK
                 )
                 if entry.name in tool_paths.INSTALLATION_PARTS or (is_code and not entry.is_dir()):
                     self.add(entry.path)
         else:
-            self.add(folder)
-            self.installations.add(folder)
+            self.add(directory)
+            self.installations.add(directory)
         return True
 
     def _add_run_by(self, script: bytes) -> None:
@@ -308,12 +316,12 @@ class _ShownPaths:
                 if path.startswith(b"/") and os.access(path, os.X_OK) and os.path.isfile(path):
                     self._add_program(path)
 
-    def _add_installation(self, folder: bytes) -> bool:
-        """The one that a folder of programs belongs to. Returns whether there is one."""
-        prefix, name = paths.split(folder)
+    def _add_installation(self, directory: bytes) -> bool:
+        """The one that a directory of programs belongs to. Returns whether there is one."""
+        prefix, name = paths.split(directory)
         if prefix in self._visited:
             return True
-        if name not in tool_paths.PROGRAM_DIRECTORIES or paths.enclosing(folder, self._writable):
+        if name not in tool_paths.PROGRAM_DIRECTORIES or paths.enclosing(directory, self._writable):
             return False
         if not paths.enclosing(prefix, self._private) or self._is_shared(prefix):
             return self._add_base_python(prefix)
@@ -326,8 +334,8 @@ class _ShownPaths:
     def _add_base_python(self, prefix: bytes) -> bool:
         settings = ssh.read_settings(paths.join(prefix, b"pyvenv.cfg"))
         self._visited.update([prefix] if settings else ())
-        for _, folder in _assignments(settings, (b"home",)):
-            if real := self.add(folder):
+        for _, directory in _assignments(settings, (b"home",)):
+            if real := self.add(directory):
                 self._add_installation(real)
         return bool(settings)
 
@@ -341,8 +349,8 @@ class _ShownPaths:
             path = os.path.join(self._request.cwd, spelled)
             if real := self._real(path):
                 self.shown.add(real)
-            elif folder := self._real(os.path.dirname(path.rstrip(b"/"))):
-                self.kept.add(folder)  # A file is to be made there.
+            elif directory := self._real(os.path.dirname(path.rstrip(b"/"))):
+                self.kept.add(directory)  # A file is to be made there.
 
     def add_mount_point(self, path: bytes) -> None:
         """The mount covers whatever the host has there."""
@@ -350,33 +358,34 @@ class _ShownPaths:
         (self.kept if os.path.isdir(real) else self.shown).add(real)
 
 
-def _is_in_dot_folder(folder: bytes, home: bytes) -> bool:
-    """Installers make folders such as ~/.tool and ~/.local/share/tool. People make the others."""
-    if not (paths.within(folder, home) and paths.relative(folder, home).startswith(b".")):
+def _is_in_dot_directory(directory: bytes, home: bytes) -> bool:
+    """Installers make directories such as ~/.tool and ~/.local/share/tool. People make the
+    others."""
+    if not (paths.within(directory, home) and paths.relative(directory, home).startswith(b".")):
         return False
-    inside = (each for each in (folder, *paths.ancestors(folder)) if len(each) > len(home))
+    inside = (each for each in (directory, *paths.ancestors(directory)) if len(each) > len(home))
     return not any(_has(each, (b".git",)) for each in inside)
 
 
-def _has(folder: bytes, names: tuple[bytes, ...]) -> bool:
-    return any(os.path.lexists(paths.join(folder, name)) for name in names)
+def _has(directory: bytes, names: tuple[bytes, ...]) -> bool:
+    return any(os.path.lexists(paths.join(directory, name)) for name in names)
 
 
 def _leads_out(link: bytes) -> bool:
-    """Of the installation that holds the link's folder."""
+    """Of the installation that holds the link's directory."""
     try:
         return os.readlink(link).startswith((b"/", b"../.."))
     except OSError:
         return False
 
 
-def _present(folder: bytes, names: list[bytes]) -> list[bytes]:
+def _present(directory: bytes, names: list[bytes]) -> list[bytes]:
     """Those whose first part exists. One listing costs less than a look at each."""
     try:
-        listed = set(os.listdir(folder))
+        listed = set(os.listdir(directory))
     except OSError:
         listed = {name.partition(b"/")[0] for name in names}
-    return [paths.join(folder, name) for name in names if name.partition(b"/")[0] in listed]
+    return [paths.join(directory, name) for name in names if name.partition(b"/")[0] in listed]
 
 
 def _assignments(settings: bytes, keys: Container[bytes]) -> list[tuple[bytes, bytes]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from chimera import paths
 
 _PUBLIC_STARTS = (b"known_hosts", b"authorized_keys", b"allowed_signers")
-_MOST_FILES = 1000
+_MAX_FILES = 1000
 
 
 def read_settings(path: bytes) -> bytes:
@@ -33,7 +33,7 @@ def configuration(first: bytes, home: bytes) -> tuple[list[bytes], list[bytes]]:
             named = [_expand(value, home) for value in _words(b" ".join(values))]
             if keyword.lower() == b"identityfile":
                 keys += [key for key in named if key.startswith(b"/")]
-            elif keyword.lower() == b"include" and len(files) < _MOST_FILES:
+            elif keyword.lower() == b"include" and len(files) < _MAX_FILES:
                 for pattern in named:
                     found = matches(os.path.join(os.path.dirname(first), pattern))
                     files += [match for match in found if match not in files]
@@ -54,30 +54,30 @@ def _expand(value: bytes, home: bytes) -> bytes:
 
 def matches(pattern: bytes) -> list[bytes]:
     """`glob`, whose import is spared for the one form that nearly everyone writes."""
-    folder, name = os.path.split(pattern)
+    directory, name = os.path.split(pattern)
     head, star, tail = name.partition(b"*")
-    if any(char in folder + head + tail for char in b"*?["):
+    if any(char in directory + head + tail for char in b"*?["):
         import glob
 
         return glob.glob(pattern)
     if not star:
         return [pattern]
     try:
-        names = os.listdir(folder)
+        names = os.listdir(directory)
     except OSError:
         return []
-    return [os.path.join(folder, n) for n in names if n.startswith(head) and n.endswith(tail)]
+    return [os.path.join(directory, n) for n in names if n.startswith(head) and n.endswith(tail)]
 
 
 def private_files(home: bytes) -> Iterator[bytes]:
     """Every file in ~/.ssh that is not known to be public, and each key that the settings name."""
-    folder = os.path.join(home, b".ssh")
-    if not os.path.isdir(folder):
+    directory = os.path.join(home, b".ssh")
+    if not os.path.isdir(directory):
         return
-    settings, keys = configuration(folder + b"/config", home)
+    settings, keys = configuration(directory + b"/config", home)
     yield from [paths.normal(key) for key in keys if not key.endswith(b".pub")]
     public = set(map(os.path.realpath, settings))
-    pending, visited = [folder], set()
+    pending, visited = [directory], set()
     while pending:
         real = os.path.realpath(pending.pop())
         if real in visited:
@@ -91,7 +91,7 @@ def private_files(home: bytes) -> Iterator[bytes]:
         for name in names:
             path = os.path.join(real, name)
             if os.path.isdir(path):
-                if len(visited) + len(pending) < _MOST_FILES:
+                if len(visited) + len(pending) < _MAX_FILES:
                     pending.append(path)
                 else:
                     yield path

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 DRIVES = (b"/mnt", b"/media", b"/run/media")
 
-# Each stands for a folder that many programs share: its variable, and its usual place in home.
+# Each stands for a directory that many programs share: its variable, and its usual place in home.
 CONFIG = (b"XDG_CONFIG_HOME", b".config")
 CACHE = (b"XDG_CACHE_HOME", b".cache")
 DATA = (b"XDG_DATA_HOME", b".local/share")
@@ -44,7 +44,7 @@ TOOLCHAINS = {
     STATE: b"nix/profiles mise",
 }
 
-# Those of shells, git, editors and package managers. Symlinks in these folders are followed.
+# Those of shells, git, editors and package managers. Symlinks in these directories are followed.
 SETTINGS = {
     HOME: b"""
         .profile .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .bash_completion
@@ -93,7 +93,7 @@ PATH_VARIABLES = frozenset(
     ZDOTDIR ZSH ZSH_CUSTOM ENV BASH_ENV INPUTRC STARSHIP_CONFIG RIPGREP_CONFIG_PATH
     """.split()
 )
-# Variables that name a folder of which tools need only these parts.
+# Variables that name a directory of which tools need only these parts.
 PARTS_OF = {b"GOPATH": (b"bin", b"pkg"), b"HF_HOME": (b"hub",)}
 # Variables that name a program.
 PROGRAM_VARIABLES = (b"SHELL", b"EDITOR", b"VISUAL", b"PAGER", b"CC", b"CXX", b"CONDA_EXE")
@@ -125,12 +125,12 @@ PATH_KEYS = (
 SYSTEM_LINKS = (b"/etc/resolv.conf", b"/tmp", b"/var/tmp", b"/opt", b"/usr/local", b"/nix")
 
 PROGRAM_DIRECTORIES = frozenset((b"bin", b"sbin", b"shims", b"condabin", b"libexec"))
-# A folder of programs that has one of these beside it is part of an installation.
+# A directory of programs that has one of these beside it is part of an installation.
 INSTALLATION_MARKS = (
     *(b"pyvenv.cfg", b"conda-meta", b"lib", b"lib64", b"libexec", b"share", b"pkg"),
     *(b"versions", b"node_modules", b"package.json", b"packages"),
 )
-# A tool's dot folder holds its data too, and a checkout its owner's work. Of those, only the
+# A tool's dot directory holds its data too, and a checkout its owner's work. Of those, only the
 # programs at the top are shown, and these.
 INSTALLATION_PARTS = frozenset(
     b"""

@@ -16,7 +16,7 @@ from chimera.workspace import state
 from chimera.workspace.copying import copy_content
 from chimera.workspace.store import DRAFTS, WorkspaceDir
 
-_MOST_IN_ROW = 32 << 20
+_MAX_IN_ROW = 32 << 20
 _SUFFIXES = (b"", b"-wal")
 
 
@@ -63,7 +63,7 @@ class Database:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
         db.text_factory = bytes
-        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MOST_IN_ROW)
+        db.setlimit(sqlite3.SQLITE_LIMIT_LENGTH, _MAX_IN_ROW)
         for setting in ("trusted_schema = OFF", "cell_size_check = ON", "query_only = ON"):
             db.execute(f"PRAGMA {setting}")
         self._size: int = db.execute("PRAGMA page_count").fetchone()[0]

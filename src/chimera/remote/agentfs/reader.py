@@ -172,18 +172,18 @@ class _DatabaseReader:
         inodes = self._inodes()
         held: dict[int, list[tuple[bytes, int]]] = {}
         rows = self._db.rows("fs_dentry", name=bytes, parent_ino=int, ino=int)
-        for count, (name, folder, inode) in enumerate(rows, 1):
+        for count, (name, directory, inode) in enumerate(rows, 1):
             builder.check_amounts(count, 0)
             if name in (b"", b".", b"..") or b"/" in name or inode not in inodes:
                 raise ValueError(f"the entry {text.quote(name[:200])} makes no sense")
-            held.setdefault(folder, []).append((name, inode))
+            held.setdefault(directory, []).append((name, inode))
         found: dict[bytes, PortableEntry] = {}
         pending, entered, room = [(top, ROOT_INODE)], {ROOT_INODE}, MAX_LIST_SIZE
         while pending:
-            folder, above = pending.pop()
+            directory, above = pending.pop()
             for name, inode in held.get(above, ()):
                 self._progress.tick()
-                path = paths.join(folder, name)
+                path = paths.join(directory, name)
                 builder.check_path(path)
                 entry = inodes[inode]._replace(path=path)
                 if (room := room - len(path)) < 0:
@@ -230,7 +230,8 @@ class _DatabaseReader:
 def _fill_in(found: dict[bytes, PortableEntry], records: dict[bytes, State]) -> int:
     """Give a base to what AgentFS's own tools wrote. Returns for how many none is known.
 
-    Their folders have modes that nobody chose, so one that the host has is taken as it is there.
+    Their directories have modes that nobody chose, so one that the host has is taken as it is
+    there.
     """
     unknown = 0
     implied: dict[bytes, State | None] = {}

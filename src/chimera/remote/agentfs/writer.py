@@ -1,4 +1,4 @@
-"""Writes a workspace as an AgentFS overlay whose base is the root folder."""
+"""Writes a workspace as an AgentFS overlay whose base is the root directory."""
 
 from __future__ import annotations
 
@@ -152,9 +152,9 @@ class _DatabaseWriter:
             if entry.kind != HARD_LINK:
                 self._inodes[entry.path] = len(self._inodes) + 1
                 self._inode(entry, 1 + twins[entry.path])
-            folder, name = paths.split(entry.path)
+            directory, name = paths.split(entry.path)
             inode = self._inodes[entry.target if entry.kind == HARD_LINK else entry.path]
-            self._insert("fs_dentry", None, _spelled(name), self._inodes[folder], inode)
+            self._insert("fs_dentry", None, _spelled(name), self._inodes[directory], inode)
             if opaque and entry.kind in DIRECTORIES and paths.enclosing(entry.path, opaque):
                 for path in sorted(set(it.bases.children(entry.path)) - present):
                     self._white_out(path)

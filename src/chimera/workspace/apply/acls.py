@@ -2,7 +2,7 @@
 
 With an ACL, a mode's group bits are the ACL's mask, so dropping the ACL would hand them to the
 group. But a review does not show ACLs. So a user or group that one names gets only what the host
-already grants it, on an entry that the guest moved or replaced or by a folder's default, or what
+already grants it, on an entry that the guest moved or replaced or by a directory's default, or what
 everyone gets.
 """
 
@@ -73,7 +73,8 @@ class Acls:
         self._inherited_groups: dict[bytes, int] = {}
 
     def give(self, file: int | bytes, path: bytes, new: State, replaced: State | None) -> int:
-        """To the staged version of `path`, after its folder. Returns the mode that it may have."""
+        """To the staged version of `path`, after its directory. Returns the mode that it may
+        have."""
         staged, mode = os.stat(file), new.mode
         origin = self._origin(path, new)
         acl = self._access(path, new, origin, replaces=replaced is not None)
@@ -92,15 +93,15 @@ class Acls:
         return mode
 
     def _group(self, path: bytes, new: State, source: State | None) -> int | None:
-        """None for the one that its folder hands down."""
+        """None for the one that its directory hands down."""
         if source:
             return source.gid
-        folder = paths.parent(path)
-        if folder not in self._inherited_groups:
-            above = os.fstat(self._tree.at(folder))
+        directory = paths.parent(path)
+        if directory not in self._inherited_groups:
+            above = os.fstat(self._tree.at(directory))
             hands_down = above.st_mode & stat.S_ISGID
-            self._inherited_groups[folder] = above.st_gid if hands_down else os.getegid()
-        is_moved = new.gid != self._inherited_groups[folder] and new.gid in self._moved_groups
+            self._inherited_groups[directory] = above.st_gid if hands_down else os.getegid()
+        is_moved = new.gid != self._inherited_groups[directory] and new.gid in self._moved_groups
         return new.gid if is_moved else None
 
     def _access(
@@ -133,10 +134,10 @@ class Acls:
         self._defaults[path] = wanted if is_given else ()
 
     def _default_above(self, path: bytes) -> Acl:
-        folder = paths.parent(path)
-        if folder not in self._defaults:
-            self._defaults[folder] = read(self._host, folder, DEFAULT_ACL)
-        return self._defaults[folder]
+        directory = paths.parent(path)
+        if directory not in self._defaults:
+            self._defaults[directory] = read(self._host, directory, DEFAULT_ACL)
+        return self._defaults[directory]
 
     def _origin(self, path: bytes, new: State) -> bytes | None:
         """The host's entry that this one is, under another name. A move keeps the time."""

@@ -68,8 +68,8 @@ def _open(host: DirCache, path: bytes, access: int) -> int | None:
     try:
         if state.of(host.stat(path)).kind != FILE:
             return None
-        folder, name = host.locate(path)
-        return os.open(name, access | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+        directory, name = host.locate(path)
+        return os.open(name, access | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=directory)
     except OSError:
         return None
 

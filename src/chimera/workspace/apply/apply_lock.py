@@ -1,4 +1,4 @@
-"""Lets one apply or undo at a time plan and change the host, by a lock on the state folder."""
+"""Lets one apply or undo at a time plan and change the host, by a lock on the state directory."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ class Planned:
     waiting: list[Delta] = field(default_factory=list)
     """What stays since the guest's branch is not checked out."""
     held: set[bytes] = field(default_factory=set)
-    """The folders in which the guest's view must stay as it is."""
+    """The directories in which the guest's view must stay as it is."""
     in_commits: set[bytes] = field(default_factory=set)
     """What is taken with no file written, since it reaches the host in commits."""
     offers_branch: bool = False
@@ -92,17 +92,19 @@ class _CommitPlanner:
         locks = self._locks(guests)
         merges, broken = [], {}
         for guest in guests:
-            if guest.repository.folder in locks.values():
+            if guest.repository.directory in locks.values():
                 continue
             try:
                 objects = stack.enter_context(quarantine.opened(guest))
                 merges.append(RepositoryMerge(guest, objects, self._places, self._may_write))
                 self._waiting_tops.update(checkout.top for checkout in merges[-1].waiting)
             except GitError as error:
-                broken[guest.repository.folder] = Obstacle(str(error), False)
+                broken[guest.repository.directory] = Obstacle(str(error), False)
 
         stopped = {*locks.values(), *(checkout.top for checkout in locks), *broken}
-        stopped.update(checkout.top for folder in broken for checkout in layout.checkouts(folder))
+        stopped.update(
+            checkout.top for directory in broken for checkout in layout.checkouts(directory)
+        )
         skipped = [d for d in self._chosen if paths.enclosing(d.path, stopped)] if stopped else []
         rest = [d for d in self._chosen if not (stopped and paths.enclosing(d.path, stopped))]
         files = [delta for delta in rest if delta.path not in internal]
@@ -118,7 +120,7 @@ class _CommitPlanner:
         plan.skipped += skipped
         plan.obstacles.update(broken)
         for checkout in locks:
-            plan.obstacles[checkout.folder + b"/index.lock"] = Obstacle(update.LOCKED, False)
+            plan.obstacles[checkout.directory + b"/index.lock"] = Obstacle(update.LOCKED, False)
         planned.held = {*stopped, *self._waiting_tops}
         renamed: dict[str, str] = {}
         for merge in reversed(merges):  # A submodule comes before the commits that name its own.
@@ -134,7 +136,7 @@ class _CommitPlanner:
     def _locks(self, guests: list[GuestRepository]) -> dict[layout.Checkout, bytes]:
         """The work trees of this apply in which git is at work, each with its repository."""
         found = {
-            checkout: guest.repository.folder
+            checkout: guest.repository.directory
             for guest in guests
             for checkout in filter(guest.has_used, guest.repository.checkouts)
         }
@@ -142,7 +144,9 @@ class _CommitPlanner:
         if any(map(self._places.is_own, self._asked)):
             own, common = worktrees.git_directories(project)
             found[layout.Checkout(own, project)] = common
-        return {each: folder for each, folder in found.items() if update.is_locked(each.folder)}
+        return {
+            each: directory for each, directory in found.items() if update.is_locked(each.directory)
+        }
 
     def _may_write(self, top: bytes) -> bool:
         if paths.enclosing(paths.parent(top), self._waiting_tops) and os.path.isfile(
@@ -165,12 +169,12 @@ class _CommitPlanner:
         tops |= self._waiting_tops | {self._places.project}
         # The files of a work tree that the guest added arrive with its entry in `.git`.
         tops.update(checkout.top for merge in merges for checkout in merge.added)
-        folders = {merge.guest.repository.folder for merge in merges}
+        directories = {merge.guest.repository.directory for merge in merges}
         return [
             delta
             for delta in files
             if paths.enclosing(delta.path, tops) in self._waiting_tops
-            and not paths.enclosing(delta.path, folders)
+            and not paths.enclosing(delta.path, directories)
         ]
 
     def _rebased(
@@ -228,12 +232,12 @@ class _CommitPlanner:
         self, planned: Planned, merge: RepositoryMerge, renamed: dict[str, str], large: set[bytes]
     ) -> None:
         plan, guest = planned.plan, merge.guest
-        folder = guest.repository.folder
+        directory = guest.repository.directory
         internals = [delta for delta in guest.repository.internals if delta.path not in large]
         result = self._decide(planned, merge, renamed)
         if result is None:
             plan.skipped += internals
-            planned.held.add(folder)
+            planned.held.add(directory)
             return
         renamed.update(result.renamed)
         planned.commits += result.commits
@@ -243,7 +247,7 @@ class _CommitPlanner:
         planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]
         if result.stays:
             planned.waiting += internals
-            planned.held.add(folder)
+            planned.held.add(directory)
             return
         plan.taken += internals
         for checkout in merge.waiting:  # Its files leave the tree for the pin.
@@ -262,12 +266,12 @@ class _CommitPlanner:
     ) -> MergeResult | None:
         """None if the repository stays in the workspace."""
         plan, guest = planned.plan, merge.guest
-        folder = guest.repository.folder
-        is_own = folder == worktrees.git_directories(self._places.project)[1]
+        directory = guest.repository.directory
+        is_own = directory == worktrees.git_directories(self._places.project)[1]
         try:
             result = merge.decide(PathChoice(self._changes, self._chosen, self._named), renamed)
         except GitError as error:
-            plan.obstacles[folder] = Obstacle(str(error), False)
+            plan.obstacles[directory] = Obstacle(str(error), False)
             planned.offers_branch |= is_own and not isinstance(error, UnfetchableError)
             return None
         if result.clashes:
@@ -275,16 +279,16 @@ class _CommitPlanner:
             version = state.hash_content(b"", repr((refs, result.clashes)).encode())[:32]
             obstacle = Obstacle("; ".join(result.clashes), True, version)
             force = self._force
-            if not (force.get(folder) == version if isinstance(force, Mapping) else force):
-                plan.obstacles[folder] = obstacle
+            if not (force.get(directory) == version if isinstance(force, Mapping) else force):
+                plan.obstacles[directory] = obstacle
                 planned.offers_branch |= is_own
                 return None
-            plan.overridden[folder] = obstacle
+            plan.overridden[directory] = obstacle
         # Commits and files arrive together, or the work tree would seem to revert the commits.
         needed = {path for each in result.update.checkouts for path in each.paths()}
         skipped = {delta.path for delta in plan.skipped} - plan.ignored.keys()
         if any(paths.enclosing(path, skipped) for path in needed) or any(
-            paths.within(path, folder + b"/modules") or paths.within(path, folder + b"/lfs")
+            paths.within(path, directory + b"/modules") or paths.within(path, directory + b"/lfs")
             for path in skipped
         ):
             planned.notes.append("the commits stay in the workspace, with the files that conflict")
@@ -314,15 +318,16 @@ def _is_history(path: bytes) -> bool:
 
 
 def _lfs_objects(guest: GuestRepository) -> list[Delta]:
-    """The new files of Git LFS that have the content that their name says, with their folders."""
+    """The new files of Git LFS that have the content that their name says, with their
+    directories."""
     tree, found = guest.changes.tree, set()
     for path, delta in guest.deltas.items():
-        named = layout.LFS_OBJECT.fullmatch(paths.relative(path, guest.repository.folder))
+        named = layout.LFS_OBJECT.fullmatch(paths.relative(path, guest.repository.directory))
         if named and delta.new.kind == FILE and not os.path.lexists(path):
             with open(tree.open(path), "rb") as file:
                 if hashlib.file_digest(file, "sha256").hexdigest() == named[1].decode():
                     found.add(path)
-    found.update(folder for folder in paths.above(found) if not os.path.lexists(folder))
+    found.update(directory for directory in paths.above(found) if not os.path.lexists(directory))
     return [
         delta._replace(kind=ADDED, base=state.NOTHING)
         for path, delta in guest.deltas.items()
@@ -364,7 +369,9 @@ def plan_branch(
         planned.plan = planner.plan(changes, large, 0, opened.progress, force=False)
         planned.plan.steps.append(result.update)
     planned.commits, planned.notes = result.commits, result.notes
-    others = [each for each in listing.guests(opened, places) if each.repository.folder != common]
+    others = [
+        each for each in listing.guests(opened, places) if each.repository.directory != common
+    ]
     if inner := list(filter(listing.tips, others)):
         listed = text.some([places.short(each.repository.top(places)) for each in inner])
         planned.notes.append(f"the commits in {listed} stay in the workspace")

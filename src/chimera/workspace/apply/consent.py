@@ -45,7 +45,7 @@ def is_as_met(changes: Changes, path: bytes, now: State) -> bool:
 def on_host(
     changes: Changes, delta: Delta, staying: Container[bytes] = ()
 ) -> Iterator[tuple[bytes, State]]:
-    """What the change would replace. A folder that stays a folder keeps what it holds."""
+    """What the change would replace. A directory that stays a directory keeps what it holds."""
     pending = [delta.path]
     while pending:
         path = pending.pop()
@@ -76,7 +76,7 @@ def remember(stored: WorkspaceDir, plan: Plan) -> None:
     try:
         dirfd.replace_file(stored.fd, FILE_NAME, json.dumps(rows).encode())
     except OSError:
-        pass  # A state folder that is full or read-only can still be reviewed.
+        pass  # A state directory that is full or read-only can still be reviewed.
 
 
 def given(stored: WorkspaceDir) -> Consent:

@@ -23,10 +23,10 @@ Say = Callable[[str], None]
 _MAX_IN_ERROR = 5
 
 
-def refusal(what: str, found: dict[bytes, str], way_out: str) -> ConflictError:
+def refusal(what: str, found: dict[bytes, str], hint: str) -> ConflictError:
     listed = text.some([f"{text.show(path)} ({reason})" for path, reason in found.items()], 3)
     named = {os.fsdecode(path): reason for path, reason in found.items()}
-    return ConflictError(f"{what}: {listed}; {way_out}", named)
+    return ConflictError(f"{what}: {listed}; {hint}", named)
 
 
 def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], say: Say) -> None:
@@ -101,8 +101,8 @@ def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
         moved = transaction.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
         if moved:
             progress.end()
-            way_out = "put those back as they were applied, or close them, then undo again"
-            raise refusal("nothing was undone, since the host has moved on", moved, way_out)
+            hint = "put those back as they were applied, or close them, then undo again"
+            raise refusal("nothing was undone, since the host has moved on", moved, hint)
         if phase == store.UNDO:
             checkpoints.before_undo(stored, progress)
         outcome = transaction.take_back()

@@ -1,6 +1,6 @@
 """What an apply writes down before it touches the host: enough to finish it or take it back.
 
-The journal lies in a folder of the workspace whose name is the phase (see `store.PHASES`), so
+The journal lies in a directory of the workspace whose name is the phase (see `store.PHASES`), so
 one rename moves the whole apply on. Each step of each phase can be done twice.
 
 Makes a journalled `JournaledStep` anew from its record.
@@ -83,36 +83,38 @@ class Journal:
     since: int = 0
     """The manifest's, before the apply."""
     entries: list[SwapRecord] = field(default_factory=list)
-    folders: list[DirectoryRecord] = field(default_factory=list)
+    directories: list[DirectoryRecord] = field(default_factory=list)
     whiteouts: list[bytes] = field(default_factory=list)
-    """Deletions that an opaque folder implied, to be spelled out before it stops being opaque."""
+    """Deletions that an opaque directory implied, to be spelled out before it stops being
+    opaque."""
     sealed: list[bytes] = field(default_factory=list)
-    """Folders that hid the host's through an opaque one above, and must now do so themselves."""
+    """Directories that hid the host's through an opaque one above, and must now do so
+    themselves."""
     opened: list[bytes] = field(default_factory=list)
     retired: list[bytes] = field(default_factory=list)
     read_only: list[tuple[bytes, int, int]] = field(default_factory=list)
-    """Path, inode and mode of the tree's folders that must be made writable to be moved."""
+    """Path, inode and mode of the tree's directories that must be made writable to be moved."""
     steps: list[JournaledStep] = field(default_factory=list)
     touches: list[Touch] = field(default_factory=list)
     parents: dict[bytes, int] = field(default_factory=dict)
-    """The inodes of the host's folders that get spare names."""
+    """The inodes of the host's directories that get spare names."""
 
     def spare(self, index: int, target: bytes) -> bytes:
         """Beside the target: first the new version, and after the swap the old one."""
-        folder = target.rpartition(b"/")[0]
-        return b"%s/.chimera-%s-%d" % (folder, self.token.encode(), index)
+        directory = target.rpartition(b"/")[0]
+        return b"%s/.chimera-%s-%d" % (directory, self.token.encode(), index)
 
-    def write(self, folder: int) -> None:
+    def write(self, directory: int) -> None:
         dumps = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
         with open(
-            os.open(FILE + b".new", flags, 0o600, dir_fd=folder), "w", encoding="ascii"
+            os.open(FILE + b".new", flags, 0o600, dir_fd=directory), "w", encoding="ascii"
         ) as file:
             file.write(dumps(["apply", self.token, self.began, self.since]) + "\n")
             for path, old, staged in self.entries:
                 made = [(text.decode(inner), new[:10]) for inner, new in staged]
                 file.write(dumps(["swap", text.decode(path), old[:8], made]) + "\n")
-            for path, *rest in self.folders:
+            for path, *rest in self.directories:
                 file.write(dumps(["folder", text.decode(path), *rest]) + "\n")
             for path, inode, mode in self.read_only:
                 file.write(dumps(["read_only", text.decode(path), inode, mode]) + "\n")
@@ -126,15 +128,15 @@ class Journal:
                 file.write(dumps([kind, list(map(text.decode, getattr(self, kind)))]) + "\n")
             file.flush()
             os.fsync(file.fileno())
-        os.rename(FILE + b".new", FILE, src_dir_fd=folder, dst_dir_fd=folder)
-        dirfd.sync_folder(folder)
+        os.rename(FILE + b".new", FILE, src_dir_fd=directory, dst_dir_fd=directory)
+        dirfd.sync_directory(directory)
 
     @staticmethod
-    def read(folder: int) -> Journal:
+    def read(directory: int) -> Journal:
         """Raises ValueError if it is damaged. One that was never written is empty."""
         journal = Journal("")
         try:
-            fd = os.open(FILE, dirfd.READ, dir_fd=folder)
+            fd = os.open(FILE, dirfd.READ, dir_fd=directory)
         except FileNotFoundError:
             return journal
         line = b""
@@ -162,7 +164,9 @@ class Journal:
                 self.entries.append(SwapRecord(_path(path), _state(old), staged))
             case ["folder", path, old, new, dict(xattrs)]:
                 values = {name: (_hex(was), _hex(now)) for name, (was, now) in xattrs.items()}
-                self.folders.append(DirectoryRecord(_path(path), _state(old), _state(new), values))
+                self.directories.append(
+                    DirectoryRecord(_path(path), _state(old), _state(new), values)
+                )
             case ["touch", path, size, old, new]:
                 self.touches.append(Touch(_path(path), *map(_number, (size, old, new))))
             case ["parent", path, inode]:

@@ -78,7 +78,7 @@ class _GuestView:
                 place = paths.parent(place) if name == b".." else place
                 continue
             path = paths.join(place, name)
-            if path in self.left and self._is_no_folder(path):
+            if path in self.left and self._is_no_directory(path):
                 return path
             if target := self._target(path):
                 pending += reversed(target.split(b"/"))
@@ -86,10 +86,10 @@ class _GuestView:
             else:
                 place = path
         if paths.within(link, place):
-            return None  # A link to a folder above itself says nothing about what else is there.
+            return None  # A link to a directory above itself says nothing about what else is there.
         return place if place in self.left or place in self._above_left else None
 
-    def _is_no_folder(self, path: bytes) -> bool:
+    def _is_no_directory(self, path: bytes) -> bool:
         return path not in self.changed or self.changed[path].new.kind != DIRECTORY
 
 

@@ -63,7 +63,7 @@ class _Planner:
         self._ignored: set[bytes] = set()
         """Those of the paths that were asked about which git ignores."""
         self._staying: dict[bytes, set[bytes]] = {}
-        """For a deleted folder, the ignored paths in it that the host has added or changed."""
+        """For a deleted directory, the ignored paths in it that the host has added or changed."""
         self._writers = Writers(self._host)
         self._twins: dict[tuple[int, ...], bytes | None] = {}
         self._used: dict[bytes, bool] = {}
@@ -136,7 +136,7 @@ class _Planner:
         self._writable: dict[bytes, State] = {}
         self._idle: set[bytes] = set()
         hidden = self._changes.hidden
-        is_in_hidden = functools.cache(lambda folder: paths.enclosing(folder, hidden))
+        is_in_hidden = functools.cache(lambda directory: paths.enclosing(directory, hidden))
         self._progress.begin("planning", len(deltas))
         for path, group in itertools.groupby(deltas, key=lambda delta: delta.path):
             self._progress.tick()
@@ -154,7 +154,9 @@ class _Planner:
                 if self._overridden:
                     plan.overridden[path] = Obstacle(self._overridden, True)
                 for inner in sorted(self._staying.get(path, ())):
-                    plan.ignored[inner] = "changed on the host, in a folder that the guest deleted"
+                    plan.ignored[inner] = (
+                        "changed on the host, in a directory that the guest deleted"
+                    )
                 continue
             except _BlockedError as error:
                 plan.obstacles[path] = error.obstacle
@@ -180,10 +182,10 @@ class _Planner:
 
     def _decide(self, delta: Delta, *, replaces: bool) -> None:
         path, new, base = delta.path, delta.new, delta.base
-        folder = paths.parent(path)
-        if folder in self._fresh:
+        directory = paths.parent(path)
+        if directory in self._fresh:
             if new.kind != DELETED:
-                self._join(self._fresh[folder], self._piece(path, new))
+                self._join(self._fresh[directory], self._piece(path, new))
             return
         now = state.of(self._host.stat(path))
         if now.kind == ABSENT and new.kind == DELETED:
@@ -202,14 +204,16 @@ class _Planner:
                 self._conflict("deleted on the host")
             self._add(self._piece(path, new))
         elif now.kind == DIRECTORY:
-            self._check_seen(path, base, "the host has a folder here that the guest could not see")
+            self._check_seen(
+                path, base, "the host has a directory here that the guest could not see"
+            )
             if base.kind != DIRECTORY:
                 self._conflict(
-                    _UNPROVEN if base.kind == UNKNOWN else "the host has a folder here now"
+                    _UNPROVEN if base.kind == UNKNOWN else "the host has a directory here now"
                 )
             self._check_deleted(path, now)
             staying = self._staying.get(path, set())
-            self._clear_folder(path, now, new, staying, paths.above(staying))
+            self._clear_directory(path, now, new, staying, paths.above(staying))
         elif new.kind == DELETED:
             self._check_seen(path, base)
             if not state.is_still(self._host, path, now, base):
@@ -240,7 +244,7 @@ class _Planner:
         return self._used[top]
 
     def _disarm(self, path: bytes, new: State) -> State:
-        """On a folder the setgid bit only hands its group down."""
+        """On a directory the setgid bit only hands its group down."""
         bits = stat.S_ISUID if new.kind == DIRECTORY else stat.S_ISUID | stat.S_ISGID
         if not new.mode & bits:
             return new
@@ -271,31 +275,34 @@ class _Planner:
             self._fresh[piece.path] = swap
 
     def _add(self, piece: Piece) -> None:
-        """With --force, folders that the host has lost meanwhile are made again."""
+        """With --force, directories that the host has lost meanwhile are made again."""
         chain = [piece]
-        while (folder := paths.parent(chain[-1].path)) not in self._fresh:
-            if folder in self._writable or state.of(self._host.stat(folder)).kind == DIRECTORY:
+        while (directory := paths.parent(chain[-1].path)) not in self._fresh:
+            if (
+                directory in self._writable
+                or state.of(self._host.stat(directory)).kind == DIRECTORY
+            ):
                 top = chain.pop()
                 self._swap(
                     top.path, state.of(self._host.stat(top.path)) if chain else state.NOTHING, top
                 )
                 break
-            self._conflict(f"the host no longer has the folder {text.show(folder)}")
-            status = self._changes.tree.stat(folder)
+            self._conflict(f"the host no longer has the directory {text.show(directory)}")
+            status = self._changes.tree.stat(directory)
             assert status
-            chain.append(Piece(folder, state.in_tree(self._changes.tree, status)))
+            chain.append(Piece(directory, state.in_tree(self._changes.tree, status)))
         for inner in reversed(chain):
             self._join(self._fresh[paths.parent(inner.path)], inner)
 
     def _swap(
         self, path: bytes, now: State, piece: Piece | None, inside: dict[bytes, State] | None = None
     ) -> None:
-        folder = self._make_writable(paths.parent(path))
+        directory = self._make_writable(paths.parent(path))
         if now.kind != ABSENT:
             if path in self._mounts or path in self._above_mounts:
                 raise _BlockedError("a file system is mounted there", is_conflict=False)
             mine = os.geteuid() in (0, now.uid)
-            guarded = folder.mode & stat.S_ISVTX and folder.uid != os.geteuid()
+            guarded = directory.mode & stat.S_ISVTX and directory.uid != os.geteuid()
             if not mine and (guarded or (piece and not state.allows(self._host, path, os.W_OK))):
                 raise _BlockedError("it belongs to another user", is_conflict=False)
         for each, there in ((path, now), *(inside or {}).items()):
@@ -307,27 +314,28 @@ class _Planner:
         if piece:
             self._join(swap, piece)
 
-    def _make_writable(self, folder: bytes) -> State:
-        """A read-only folder is opened for the moment, if the guest met it so and did the same."""
-        if folder not in self._writable:
-            fd = self._host.at(folder)
+    def _make_writable(self, directory: bytes) -> State:
+        """A read-only directory is opened for the moment, if the guest met it so and did the
+        same."""
+        if directory not in self._writable:
+            fd = self._host.at(directory)
             now = state.of(os.fstat(fd))
             if not os.access(".", os.W_OK | os.X_OK, dir_fd=fd, effective_ids=True):
-                base = self._changes.bases.of(folder)
+                base = self._changes.bases.of(directory)
                 as_met = (
                     base.kind == DIRECTORY and base.mode == now.mode and now.mode & 0o300 != 0o300
                 )
                 if not as_met or now.uid != os.geteuid() or os.statvfs(fd).f_flag & os.ST_RDONLY:
-                    reason = f"the folder {text.show(folder)} is not writable"
+                    reason = f"the directory {text.show(directory)} is not writable"
                     raise _BlockedError(reason, is_conflict=False)
-                self._plan.retouches.setdefault(folder, Retouch(folder, now, now))
-            self._writable[folder] = now
-        return self._writable[folder]
+                self._plan.retouches.setdefault(directory, Retouch(directory, now, now))
+            self._writable[directory] = now
+        return self._writable[directory]
 
     def _retouch(self, delta: Delta, now: State) -> None:
         path, new, base = delta.path, delta.new, delta.base
         if base.kind not in (DIRECTORY, UNKNOWN):
-            return  # Both sides made this folder, and the host's stays as it is.
+            return  # Both sides made this directory, and the host's stays as it is.
         wanted = self._disarm(path, self._merge_attributes(base, now, new))
         new_xattrs = state.directory_xattrs(self._changes.tree, path)
         old_xattrs = state.directory_xattrs(self._host, path)
@@ -350,7 +358,7 @@ class _Planner:
             self._conflict(_UNPROVEN if base.kind == UNKNOWN else "its mode changed on both sides")
         return new
 
-    def _clear_folder(
+    def _clear_directory(
         self, path: bytes, now: State, new: State, staying: set[bytes], above_staying: set[bytes]
     ) -> None:
         if path not in self._above_hidden and path not in above_staying:
@@ -358,8 +366,8 @@ class _Planner:
             self._swap(path, now, piece, self._check_inside(path, now))
             return
         if new.kind != DELETED:
-            raise _BlockedError("the host's folder holds a hidden path", is_conflict=False)
-        # The folders above a hidden or ignored path that stays do so too, and the rest goes.
+            raise _BlockedError("the host's directory holds a hidden path", is_conflict=False)
+        # The directories above a hidden or ignored path that stays do so too, and the rest goes.
         mark = len(self._plan.swaps)
         try:
             for name in self._host.names(path):
@@ -369,7 +377,7 @@ class _Planner:
                 there = state.of(self._host.stat(inner))
                 self._check_deleted(inner, there)
                 if there.kind == DIRECTORY:
-                    self._clear_folder(inner, there, new, staying, above_staying)
+                    self._clear_directory(inner, there, new, staying, above_staying)
                 else:
                     self._swap(inner, there, None)
         except BaseException:
@@ -380,14 +388,14 @@ class _Planner:
         inside = {}
         pending = [(top, now)]
         while pending:
-            folder, status = pending.pop()
+            directory, status = pending.pop()
             mine = os.geteuid() in (0, status.uid)
-            if not mine and not state.allows(self._host, folder, os.W_OK):
+            if not mine and not state.allows(self._host, directory, os.W_OK):
                 raise _BlockedError(
-                    f"{text.show(folder)} belongs to another user", is_conflict=False
+                    f"{text.show(directory)} belongs to another user", is_conflict=False
                 )
-            for name in self._host.names(folder):
-                path = paths.join(folder, name)
+            for name in self._host.names(directory):
+                path = paths.join(directory, name)
                 there = inside[path] = state.of(self._host.stat(path))
                 self._check_deleted(path, there)
                 if there.kind == DIRECTORY:
@@ -409,7 +417,7 @@ class _Planner:
             self._conflict(f"the host has changed {text.show(path)}")
 
     def _reconcile(self, delta: Delta, now: State) -> None:
-        """Both sides have something other than the base, and the host's is no folder."""
+        """Both sides have something other than the base, and the host's is no directory."""
         path, base = delta.path, delta.base
         tree = self._changes.tree
         now, new = state.examined(self._host, path, now), state.examined(tree, path, delta.new)

@@ -1,4 +1,4 @@
-"""Finds the folders that the host has moved while an apply had spare names in them."""
+"""Finds the directories that the host has moved while an apply had spare names in them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ MAX_SEARCHED = 50_000
 
 
 class DirectoryTracker:
-    """Asks the kernel about the folders that it holds open. Others are searched for by inode."""
+    """Asks the kernel about the directories that it holds open. Others are searched for by
+    inode."""
 
     def __init__(self, host: DirCache, inodes: dict[bytes, int]) -> None:
         """`inodes` is the journal's."""
@@ -27,71 +28,73 @@ class DirectoryTracker:
         for fd in self._held.values():
             os.close(fd)
 
-    def watch(self, folders: Iterable[bytes]) -> None:
-        for folder in folders:
+    def watch(self, directories: Iterable[bytes]) -> None:
+        for directory in directories:
             try:
-                fd = self._host.at(folder)
+                fd = self._host.at(directory)
             except (PermissionError, *MISSING):
                 continue
-            self._inodes[folder] = os.fstat(fd).st_ino
+            self._inodes[directory] = os.fstat(fd).st_ino
             if len(self._held) < MAX_HELD:
-                self._held[folder] = os.dup(fd)
+                self._held[directory] = os.dup(fd)
 
     def moved(self) -> dict[bytes, bytes]:
-        """The present path of each folder that has another now."""
+        """The present path of each directory that has another now."""
         self._host.forget()
         found, missing = {}, {}
-        for folder, inode in self._inodes.items():
-            if folder in self._not_found or self._is_at(folder, inode):
+        for directory, inode in self._inodes.items():
+            if directory in self._not_found or self._is_at(directory, inode):
                 continue
-            if (fd := self._held.get(folder)) is None:
-                missing[inode] = folder
+            if (fd := self._held.get(directory)) is None:
+                missing[inode] = directory
                 continue
             with suppress(OSError):
                 if self._is_at(place := os.readlink(b"/proc/self/fd/%d" % fd), inode):
-                    found[folder] = place
+                    found[directory] = place
         if missing:
             found.update(_search(missing))
-            self._not_found.update(folder for folder in missing.values() if folder not in found)
+            self._not_found.update(
+                directory for directory in missing.values() if directory not in found
+            )
         return found
 
     def _is_at(self, path: bytes, inode: int) -> bool:
         try:
             status = self._host.stat(path)
         except PermissionError:
-            return True  # The apply itself may have closed a folder above.
+            return True  # The apply itself may have closed a directory above.
         return status is not None and status.st_ino == inode
 
 
 def _search(wanted: dict[int, bytes]) -> dict[bytes, bytes]:
     """Outwards from where they were. A rename never leaves its file system."""
-    starts = {above for folder in wanted.values() for above in paths.ancestors(folder)}
-    nearest = {_nearest(folder) for folder in wanted.values()}
+    starts = {above for directory in wanted.values() for above in paths.ancestors(directory)}
+    nearest = {_nearest(directory) for directory in wanted.values()}
     devices = set()
-    for folder in nearest:
+    for directory in nearest:
         with suppress(OSError):
-            devices.add(os.lstat(folder).st_dev)
+            devices.add(os.lstat(directory).st_dev)
     found: dict[bytes, bytes] = {}
     seen: set[bytes] = set()
     for start in sorted(starts, key=len, reverse=True):
         pending = deque([start])
         while pending and len(found) < len(wanted) and len(seen) < MAX_SEARCHED:
-            folder = pending.popleft()
-            if folder in seen:
+            directory = pending.popleft()
+            if directory in seen:
                 continue
-            seen.add(folder)
+            seen.add(directory)
             with suppress(OSError):
-                status = os.lstat(folder)
+                status = os.lstat(directory)
                 if status.st_dev not in devices:
                     continue
                 if status.st_ino in wanted:
-                    found[wanted[status.st_ino]] = folder
-                with os.scandir(folder) as entries:
+                    found[wanted[status.st_ino]] = directory
+                with os.scandir(directory) as entries:
                     pending += [e.path for e in entries if e.is_dir(follow_symlinks=False)]
     return found
 
 
-def _nearest(folder: bytes) -> bytes:
-    while not os.path.isdir(folder := paths.parent(folder)):
+def _nearest(directory: bytes) -> bytes:
+    while not os.path.isdir(directory := paths.parent(directory)):
         pass
-    return folder
+    return directory

@@ -16,7 +16,7 @@ _REFERENCES = re.compile(rb"/refs/|/reftable/|/(HEAD|packed-refs|index)\Z")
 
 
 def is_object(path: bytes) -> bool:
-    """A loose object, a pack, or a folder of them."""
+    """A loose object, a pack, or a directory of them."""
     return b"/objects" in path and bool(_OBJECTS.search(path))
 
 

@@ -56,7 +56,7 @@ def plan(
 
     records = {}
     for path in sorted(staying & every):
-        if path in done:  # a folder that still holds other changes
+        if path in done:  # a directory that still holds other changes
             base = state.examined(changes.tree, path, done[path].new)
         else:
             base = pending[path].base if path in pending else changes.unchanged[path]
@@ -70,11 +70,11 @@ def retire(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) 
     for path in journal.whiteouts:
         if not tree.stat(path):
             tree.white_out(path)
-    for folder in journal.sealed:
-        if tree.stat(folder):
-            tree.set_opaque(folder, True)
-    for folder in journal.opened:
-        tree.set_opaque(folder, False)
+    for directory in journal.sealed:
+        if tree.stat(directory):
+            tree.set_opaque(directory, True)
+    for directory in journal.opened:
+        tree.set_opaque(directory, False)
     tree.give_back()
     for index, path in enumerate(journal.retired):
         if tree.stat(path):

@@ -13,7 +13,7 @@ from chimera.workspace.state import ABSENT, DIRECTORY, LINK
 
 
 def by_default(changes: Changes, places: groups.ProjectPlaces) -> list[Delta]:
-    """The project and its repository. Of the folders above, only those that are simply new."""
+    """The project and its repository. Of the directories above, only those that are simply new."""
     own = [delta for delta in changes.deltas if places.is_own(delta.path)]
     if not own:
         return []
@@ -33,7 +33,7 @@ def by_path(changes: Changes, places: groups.ProjectPlaces, wanted: Sequence[byt
                 f"the workspace has no change at {text.show(place)}; "
                 "`chimera workspace diff` lists those it has"
             )
-    # A path that leads through a folder where the host has a symlink names that replacement too.
+    # A path that leads through a directory where the host has a symlink names that replacement too.
     links = {d.path for d in changes.deltas if d.kind == REMOVED and d.base.kind == LINK}
     links = (links & touched) - {delta.path for delta in found}
     found = in_order([*found, *(delta for delta in changes.deltas if delta.path in links)])
@@ -41,12 +41,12 @@ def by_path(changes: Changes, places: groups.ProjectPlaces, wanted: Sequence[byt
 
 
 def completed(changes: Changes, places: groups.ProjectPlaces, chosen: list[Delta]) -> list[Delta]:
-    """With the new folders that the chosen changes lie in.
+    """With the new directories that the chosen changes lie in.
 
     Refuses part of a repository, and a choice that would take a deletion along.
     """
     own = {delta.path for delta in chosen}
-    above = {folder for delta in chosen for folder in paths.ancestors(delta.path)} - own
+    above = {directory for delta in chosen for directory in paths.ancestors(delta.path)} - own
     made = {
         d.path
         for d in changes.deltas
@@ -55,8 +55,8 @@ def completed(changes: Changes, places: groups.ProjectPlaces, chosen: list[Delta
     for delta in changes.deltas:
         if delta.kind == REMOVED and delta.path in made:
             raise UsageError(
-                f"the new folder {text.show(delta.path)} replaces a file of the host's, so what it "
-                "holds cannot be applied alone; take that path too"
+                f"the new directory {text.show(delta.path)} replaces a file of the host's, so what "
+                "it holds cannot be applied alone; take that path too"
             )
     whole = in_order([*chosen, *(delta for delta in changes.deltas if delta.path in made)])
 

@@ -1,6 +1,6 @@
 """Makes the new versions on the host, under spare names beside their targets.
 
-There they inherit what a file made in that folder would: its group, ACL and security label.
+There they inherit what a file made in that directory would: its group, ACL and security label.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ class Stager:
         self._root = os.geteuid() == 0
         self._acls = Acls(changes)
         self._first_names: dict[tuple[int, int], tuple[bytes, State]] = {}
-        self._folders: list[tuple[bytes, State]] = []
+        self._directories: list[tuple[bytes, State]] = []
 
     def stage(self, swap: Swap, spare: bytes) -> list[tuple[bytes, State]]:
         staged = []
@@ -41,28 +41,28 @@ class Stager:
         return staged
 
     def finish(self, times: dict[bytes, int]) -> None:
-        """Folders get their modes and times last, and the deepest first."""
-        for path, new in reversed(self._folders):
+        """Directories get their modes and times last, and the deepest first."""
+        for path, new in reversed(self._directories):
             self._set_attributes(path, new._replace(mtime=times.get(path, new.mtime)))
 
     def _make(self, piece: Piece, path: bytes, replaced: State | None) -> State:
         new = piece.new
         if new.kind == FILE:
             return self._link(piece, path) or self._write(piece, path, replaced)
-        folder, name = self._host.locate(path)
+        directory, name = self._host.locate(path)
         if new.kind == DIRECTORY:
-            os.mkdir(name, 0o700, dir_fd=folder)
+            os.mkdir(name, 0o700, dir_fd=directory)
             xattrs = state.directory_xattrs(self._tree, piece.path)
-            with dirfd.DirCache(name, folder) as made:
+            with dirfd.DirCache(name, directory) as made:
                 place = dirfd.through_proc(made.at(paths.ROOT))
                 _set_xattrs(place, xattrs)
                 new = new._replace(mode=self._acls.give(place, piece.path, new, None))
-            self._folders.append((path, new))
+            self._directories.append((path, new))
             return new._replace(inode=os.fstat(self._host.at(path)).st_ino)
         if new.kind == LINK:
-            os.symlink(self._tree.readlink(piece.path), name, dir_fd=folder)
+            os.symlink(self._tree.readlink(piece.path), name, dir_fd=directory)
         else:
-            os.mkfifo(name, 0o600, dir_fd=folder)
+            os.mkfifo(name, 0o600, dir_fd=directory)
         self._set_attributes(path, new)
         return state.examined(self._host, path, state.of(self._host.stat(path)))
 
@@ -92,8 +92,8 @@ class Stager:
         new = piece.new
         source = self._tree.open(piece.path)
         try:
-            folder, name = self._host.locate(path)
-            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=folder)
+            directory, name = self._host.locate(path)
+            fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=directory)
             try:
                 digest = _fill(source, fd, piece)
                 inherits = replaced and not self._changes.holds_xattrs
@@ -119,12 +119,12 @@ class Stager:
         return dirfd.through_proc(*self._host.locate(path))
 
     def _set_attributes(self, path: bytes, new: State) -> None:
-        folder, name = self._host.locate(path)
+        directory, name = self._host.locate(path)
         if self._root:
-            os.chown(name, new.uid, new.gid, dir_fd=folder, follow_symlinks=False)
-        os.utime(name, ns=(new.mtime, new.mtime), dir_fd=folder, follow_symlinks=False)
+            os.chown(name, new.uid, new.gid, dir_fd=directory, follow_symlinks=False)
+        os.utime(name, ns=(new.mtime, new.mtime), dir_fd=directory, follow_symlinks=False)
         if new.kind != LINK:
-            dirfd.chmod_at(folder, name, new.mode)
+            dirfd.chmod_at(directory, name, new.mode)
 
 
 def _fill(source: int, target: int, piece: Piece) -> str:

@@ -20,17 +20,17 @@ class Piece(NamedTuple):
 
 
 class Swap(NamedTuple):
-    """One rename on the host. With no pieces it removes; a new folder brings all below it."""
+    """One rename on the host. With no pieces it removes; a new directory brings all below it."""
 
     path: bytes
     old: State
     pieces: list[Piece]
     inside: dict[bytes, State] | None = None
-    """What an old folder holds."""
+    """What an old directory holds."""
 
 
 class Retouch(NamedTuple):
-    """A host folder that stays, but has its attributes changed, if only for the moment."""
+    """A host directory that stays, but has its attributes changed, if only for the moment."""
 
     path: bytes
     old: State
@@ -56,7 +56,7 @@ class JournaledStep(Protocol):
 
     After a crash or for an undo it is made anew from its record, by `stepkinds.load`. So `revert`
     and `release` must be safe to call twice, and however far `prepare` and `commit` had come.
-    `folder` is a descriptor of an empty folder of its own, which stays with the undo record.
+    `directory` is a descriptor of an empty directory of its own, which stays with the undo record.
     """
 
     kind: ClassVar[str]
@@ -64,19 +64,19 @@ class JournaledStep(Protocol):
     def record(self) -> dict[str, Any]:
         """For JSON. It is journalled before `prepare`, and again after it."""
 
-    def prepare(self, folder: int) -> None:
+    def prepare(self, directory: int) -> None:
         """Take locks and check. ConflictError stops the apply before any swap."""
 
-    def commit(self, folder: int) -> None:
+    def commit(self, directory: int) -> None:
         """Compare and swap. Any exception takes the whole apply back."""
 
-    def moved_on(self, folder: int) -> dict[bytes, str]:
+    def moved_on(self, directory: int) -> dict[bytes, str]:
         """What stands in the way of an undo, each with the reason. Writes nothing."""
 
-    def revert(self, folder: int) -> dict[bytes, str]:
+    def revert(self, directory: int) -> dict[bytes, str]:
         """Returns the targets that could not be put back, each with the reason."""
 
-    def release(self, folder: int) -> None:
+    def release(self, directory: int) -> None:
         """Remove the lock files that it made, and nobody else's."""
 
     def targets(self) -> list[bytes]:

@@ -100,8 +100,8 @@ def _is_written(piece: Piece, swap: Swap) -> bool:
 
 
 def set_time(host: DirCache, path: bytes, mtime: int) -> None:
-    folder, name = host.locate(path)
-    os.utime(name, ns=(mtime, mtime), dir_fd=folder, follow_symlinks=False)
+    directory, name = host.locate(path)
+    os.utime(name, ns=(mtime, mtime), dir_fd=directory, follow_symlinks=False)
 
 
 def touch(host: DirCache, touches: list[Touch], *, forward: bool) -> None:

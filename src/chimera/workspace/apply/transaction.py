@@ -3,7 +3,7 @@
     staging   new versions are made under spare names      crash: they are removed
     swapping  each changes places with its target          crash: they are swapped back
     closing   old versions move into the workspace         crash: it is finished
-    undo      done; `records` keeps the folder
+    undo      done; `records` keeps the directory
     undoing   old versions are swapped back in             crash: it is finished
 
 Going back never removes anything but an exact copy of what the workspace holds.
@@ -62,7 +62,7 @@ class Transaction:
         try:
             self._own = dirfd.DirCache(phase, self._stored.fd)
         except NotADirectoryError:
-            raise self._damaged("it is no folder") from None
+            raise self._damaged("it is no directory") from None
         try:
             self._journal = journal or undo_records.verified(self._own, phase)
         except ValueError as error:
@@ -96,11 +96,15 @@ class Transaction:
         self._tracker.watch({paths.parent(entry.path) for entry in self._entries})
 
     def _relocate(self) -> list[int]:
-        """Follows the folders that the host has moved. Returns the entries that have a new path."""
+        """Follows the directories that the host has moved. Returns the entries that have a new
+        path."""
         moved, found = self._tracker.moved(), []
         for index, entry in enumerate(self._journal.entries if moved else ()):
-            folder, name = paths.split(entry.path)
-            path, last = paths.join(moved.get(folder, folder), name), self._entries[index].path
+            directory, name = paths.split(entry.path)
+            path, last = (
+                paths.join(moved.get(directory, directory), name),
+                self._entries[index].path,
+            )
             if path == last:
                 continue
             # An inode number may have been used again, so it alone proves nothing.
@@ -114,7 +118,7 @@ class Transaction:
         return found
 
     def _steps(self, *, backward: bool = False) -> Iterator[tuple[JournaledStep, int]]:
-        """Each with a descriptor of its folder. One that has no folder was never begun."""
+        """Each with a descriptor of its directory. One that has no directory was never begun."""
         numbered = list(enumerate(self._journal.steps))
         for number, step in reversed(numbered) if backward else numbered:
             if self._own.stat(step_directory(number)):
@@ -125,24 +129,26 @@ class Transaction:
                     os.close(fd)
 
     def _release_steps(self) -> None:
-        for step, folder in self._steps(backward=True):
-            step.release(folder)
+        for step, directory in self._steps(backward=True):
+            step.release(directory)
 
     def _enter(self, phase: bytes) -> None:
         fd = self._stored.fd
         os.rename(self._phase, phase, src_dir_fd=fd, dst_dir_fd=fd)
         self._phase = phase
-        dirfd.sync_folder(fd)
+        dirfd.sync_directory(fd)
 
     def _sync(self) -> None:
         """Every file system that the apply touches."""
         calls.syncfs(self._stored.fd)
         synced = {os.fstat(self._stored.fd).st_dev}
         touched = {paths.parent(entry.path) for entry in self._entries}
-        for folder in sorted(touched.union(folder.path for folder in self._journal.folders)):
+        for directory in sorted(
+            touched.union(directory.path for directory in self._journal.directories)
+        ):
             try:
-                device = os.fstat(self._host.at(folder)).st_dev
-                fd = None if device in synced else self._host.open(folder)
+                device = os.fstat(self._host.at(directory)).st_dev
+                fd = None if device in synced else self._host.open(directory)
             except (*dirfd.MISSING, PermissionError):
                 continue
             if fd is not None:
@@ -153,7 +159,7 @@ class Transaction:
                     os.close(fd)
 
     def _below(self, top: bytes) -> Iterable[tuple[bytes, State]]:
-        """All at and below a host path, by the path from there. A closed folder looks empty."""
+        """All at and below a host path, by the path from there. A closed directory looks empty."""
         self._host.forget(top)
         pending = [b""]
         while pending:
@@ -163,27 +169,27 @@ class Transaction:
             if now.kind == DIRECTORY and not is_closed(now):
                 pending += [inner + b"/" + name for name in self._host.names(top + inner)]
 
-    def _open_folders(self) -> None:
-        for folder in self._journal.folders:
-            now = state.of(self._host.stat(folder.path))
-            if folder.has_own_mode(now) and now.mode & 0o700 != 0o700:
-                self._host.chmod(folder.path, now.mode | 0o700)
+    def _open_directories(self) -> None:
+        for directory in self._journal.directories:
+            now = state.of(self._host.stat(directory.path))
+            if directory.has_own_mode(now) and now.mode & 0o700 != 0o700:
+                self._host.chmod(directory.path, now.mode | 0o700)
 
-    def _close_folders(self, *, forward: bool) -> None:
-        for folder in reversed(self._journal.folders):
-            wanted = folder.new if forward else folder.old
-            if not folder.has_own_mode(state.of(self._host.stat(folder.path))):
+    def _close_directories(self, *, forward: bool) -> None:
+        for directory in reversed(self._journal.directories):
+            wanted = directory.new if forward else directory.old
+            if not directory.has_own_mode(state.of(self._host.stat(directory.path))):
                 continue
-            place = dirfd.through_proc(self._host.at(folder.path))
-            present = state.directory_xattrs(self._host, folder.path) if folder.xattrs else {}
-            for name, values in folder.xattrs.items():
+            place = dirfd.through_proc(self._host.at(directory.path))
+            present = state.directory_xattrs(self._host, directory.path) if directory.xattrs else {}
+            for name, values in directory.xattrs.items():
                 if (present[name].hex() if name in present else None) != values[not forward]:
                     continue  # done already, or the user has set it since
                 if (value := values[forward]) is None:
                     os.removexattr(place, name)
                 else:
                     os.setxattr(place, name, bytes.fromhex(value))
-            if os.geteuid() == 0 and folder.old[6:8] != folder.new[6:8]:
+            if os.geteuid() == 0 and directory.old[6:8] != directory.new[6:8]:
                 os.chown(place, wanted.uid, wanted.gid)
             os.chmod(place, wanted.mode)
 
@@ -199,8 +205,8 @@ class Transaction:
             self._stored.save(tallied._replace(boot=""), sync=True)
 
 
-def is_closed(folder: State) -> bool:
-    return os.geteuid() != 0 and folder.mode & (stat.S_IRUSR | stat.S_IXUSR) != 0o500
+def is_closed(directory: State) -> bool:
+    return os.geteuid() != 0 and directory.mode & (stat.S_IRUSR | stat.S_IXUSR) != 0o500
 
 
 _PATIENCE = 2.0
@@ -250,21 +256,21 @@ class Reversible(Transaction):
                 if entry.path in self._needed:
                     continue
                 if state.of(self._host.stat(paths.parent(entry.path))).kind != DIRECTORY:
-                    found[entry.path] = "its folder is gone"
+                    found[entry.path] = "its directory is gone"
                 elif not self._holds_staged(entry, entry.path):
                     found[entry.path] = "changed since the apply"
                 for path in _files(entry, entry.path):
                     if reason := self._writers.reason(path):
                         found.setdefault(path, reason)
             except PermissionError:
-                continue  # The apply itself may have closed a folder above. It is checked later.
-        for folder in self._journal.folders:
+                continue  # The apply itself may have closed a directory above. It is checked later.
+        for directory in self._journal.directories:
             try:
-                now = state.of(self._host.stat(folder.path))
+                now = state.of(self._host.stat(directory.path))
             except PermissionError:
                 continue
-            if now.kind == DIRECTORY and not folder.has_own_mode(now):
-                found[folder.path] = "its mode changed since the apply"
+            if now.kind == DIRECTORY and not directory.has_own_mode(now):
+                found[directory.path] = "its mode changed since the apply"
         for step, own in self._steps():
             found.update(step.moved_on(own))
         return found
@@ -326,20 +332,20 @@ class Reversible(Transaction):
             self._enter(store.UNDOING)
         self._host.forget()
         self._writers = writers.Writers(self._host)
-        self._open_folders()
+        self._open_directories()
         if swapped:
             self._revert_steps()
             self._restore_all()
             times.touch(self._host, self._journal.touches, forward=False)
         else:
             self._unstage()
-        self._close_folders(forward=False)
+        self._close_directories(forward=False)
         self._release_steps()
         if swapped:
             if not self._own.stat(b"/" + DETACHED):
                 self._reinstate()
             self._retally()
-            self.outcome.restored += [f.path for f in self._journal.folders if f.old != f.new]
+            self.outcome.restored += [f.path for f in self._journal.directories if f.old != f.new]
             self.outcome.restored.sort()
         else:
             self._sync()
@@ -349,8 +355,8 @@ class Reversible(Transaction):
         return self.outcome
 
     def _revert_steps(self) -> None:
-        for step, folder in self._steps(backward=True):
-            left = step.revert(folder)
+        for step, directory in self._steps(backward=True):
+            left = step.revert(directory)
             for path, reason in left.items():
                 self.outcome.failed[path] = f"{text.show(path)} was not put back ({reason})"
             self.outcome.restored += [path for path in step.targets() if path not in left]
@@ -594,8 +600,8 @@ class Apply(Reversible):
             self._enter(store.SWAPPING)
             self._swap_all(plan)
             times.touch(self._host, self._journal.touches, forward=True)
-            for step, folder in self._steps():
-                step.commit(folder)
+            for step, directory in self._steps():
+                step.commit(directory)
             self._sync()
             self._check_after(plan)
             self._enter(store.CLOSING)
@@ -624,17 +630,17 @@ class Apply(Reversible):
                 for name in sorted({*before, *after})
                 if before.get(name) != after.get(name)
             }
-            journal.folders.append(DirectoryRecord(path, old, new, changed))
+            journal.directories.append(DirectoryRecord(path, old, new, changed))
         journal.steps = plan.steps
         journal.write(own)
-        dirfd.sync_folder(self._stored.fd)
+        dirfd.sync_directory(self._stored.fd)
         for name in (OLD, KEPT, *map(step_directory, range(len(plan.steps)))):
             os.mkdir(name[1:], 0o700, dir_fd=own)
         bases.write(own, retire.AFTER, remaining)
         if self._stored.has(bases.FILE):
             os.link(bases.FILE, retire.BEFORE, src_dir_fd=self._stored.fd, dst_dir_fd=own)
 
-        self._open_folders()
+        self._open_directories()
         self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
         stager = Stager(self._opened.changes, self._progress)
         for index, swap in enumerate(plan.swaps):
@@ -642,31 +648,31 @@ class Apply(Reversible):
                 journal.entries[index].staged.extend(stager.stage(swap, self._spare(index)))
         new_times = times.Times(self._opened, plan.swaps, set(journal.retired))
         journal.touches = new_times.touches
-        folder_times: dict[bytes, int] = {}
+        directory_times: dict[bytes, int] = {}
         for index, swap in enumerate(plan.swaps):
             with _overtaken_if_missing(swap.path):
-                folder_times.update(self._set_times(index, swap, new_times))
+                directory_times.update(self._set_times(index, swap, new_times))
         with _overtaken_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
-            stager.finish(folder_times)
-        for step, folder in self._steps():
-            step.prepare(folder)
+            stager.finish(directory_times)
+        for step, directory in self._steps():
+            step.prepare(directory)
         self._host.forget()
         journal.write(own)
         self._progress.begin("syncing")
         self._sync()
 
     def _set_times(self, index: int, swap: Swap, new_times: times.Times) -> dict[bytes, int]:
-        """Returns those of the folders, which are set along with their modes."""
-        staged, for_folders = self._entries[index].staged, {}
+        """Returns those of the directories, which are set along with their modes."""
+        staged, for_directories = self._entries[index].staged, {}
         for number, piece in enumerate(swap.pieces):
             if (mtime := new_times.by_path.get(piece.path)) is not None:
                 inner, made = staged[number]
                 staged[number] = (inner, made._replace(mtime=mtime))
                 if made.kind == DIRECTORY:
-                    for_folders[self._spare(index) + inner] = mtime
+                    for_directories[self._spare(index) + inner] = mtime
                 else:
                     times.set_time(self._host, self._spare(index) + inner, mtime)
-        return for_folders
+        return for_directories
 
     def _check_before(self, plan: Plan) -> None:
         """Staging takes longest. What the host did meanwhile is found with nothing to take back."""
@@ -751,7 +757,7 @@ class Apply(Reversible):
             return now[:4] == old[:4] and now.inode == old.inode
 
         def facts(entry: State) -> tuple[object, ...]:
-            """A folder that was moved entry by entry has another size and inode."""
+            """A directory that was moved entry by entry has another size and inode."""
             return entry[:2] if entry.kind == DIRECTORY else entry[:4]
 
         found = {swap.path + inner: facts(there) for inner, there in self._below(place)}
@@ -761,13 +767,13 @@ class Apply(Reversible):
     def close(self, *, resumed: bool = False) -> None:
         """The host has everything. Tidy it, and the workspace."""
         self._release_steps()
-        self._open_folders()
+        self._open_directories()
         self._progress.begin("keeping the old versions", len(self._entries))
         pending = list(range(len(self._entries)))
         while pending:
             self._keep_old(pending, resumed=resumed)
             pending = self._relocate()
-        self._close_folders(forward=True)
+        self._close_directories(forward=True)
         if any(map(self._stored.has, (pins.FILE, pins.PENDING))):
             from chimera.workspace.apply import repinning
 

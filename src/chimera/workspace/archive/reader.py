@@ -29,7 +29,7 @@ MAX_ENTRIES = 2_000_000
 MAX_BYTES = 64 << 30
 MAX_APPARENT_SIZE = 1 << 40
 MAX_PATH = 64 << 10
-_MOST_IN_FILE = {
+_MAX_IN_FILE = {
     manifest.FILE: 16 << 20,
     bases.FILE: 1 << 30,
     bases.COPIES: MAX_BYTES,
@@ -72,7 +72,7 @@ class _BoundedTarInfo(tarfile.TarInfo):
 
 
 class _Attributes(NamedTuple):
-    """A folder's wait until the end. Its whole header could take MOST_HEADER bytes meanwhile."""
+    """A directory's wait until the end. Its whole header could take MOST_HEADER bytes meanwhile."""
 
     owner: tuple[int, int]
     mtime: int
@@ -110,7 +110,7 @@ class _Importer:
         self._new, self._progress = new, progress
         self._room = MAX_BYTES
         self._local = foreign.local_whiteout_format(new)
-        self._folders: list[tuple[bytes, _Attributes]] = []
+        self._directories: list[tuple[bytes, _Attributes]] = []
         self._nesting = 0
 
     def read(self, source: _Decompressor) -> None:
@@ -129,18 +129,18 @@ class _Importer:
                     if spelled != manifest.FILE:
                         raise ValueError("it does not start with a manifest")
                     content = io.BytesIO()
-                    self._extract(tar, info, content, _MOST_IN_FILE[spelled])
+                    self._extract(tar, info, content, _MAX_IN_FILE[spelled])
                     described = manifest.decode(content.getvalue())
                 elif spelled == END:
                     break
                 elif (
-                    spelled in _MOST_IN_FILE
+                    spelled in _MAX_IN_FILE
                     and not self._new.has(spelled)
                     and spelled != manifest.FILE
                 ):
                     fd = os.open(spelled, dirfd.CREATE, 0o600, dir_fd=self._new.fd)
                     with open(fd, "wb") as file:
-                        self._extract(tar, info, file, _MOST_IN_FILE[spelled])
+                        self._extract(tar, info, file, _MAX_IN_FILE[spelled])
                 else:
                     self._add(tar, info, tree)
             else:
@@ -148,7 +148,7 @@ class _Importer:
             # A compressed stream's checksum is only verified at its end.
             if len(source.read(state.CHUNK)) == state.CHUNK:
                 raise ValueError("something follows its end")
-            for path, attributes in reversed(self._folders):
+            for path, attributes in reversed(self._directories):
                 _set_attributes(tree, path, attributes)
             tree.forget()
             self._finish(tree, described)
@@ -194,15 +194,15 @@ class _Importer:
     def _add(self, tar: tarfile.TarFile, info: tarfile.TarInfo, tree: Tree) -> None:
         path = _in_tree(info.name)
         if tree.stat(path) or not _is(stat.S_IFDIR, tree.stat(paths.parent(path))):
-            raise ValueError(f"{text.quote(info.name)} comes twice, or is not in a folder")
-        folder, name = tree.locate(path)
+            raise ValueError(f"{text.quote(info.name)} comes twice, or is not in a directory")
+        directory, name = tree.locate(path)
         if info.isdir():
-            os.mkdir(name, 0o700, dir_fd=folder)
+            os.mkdir(name, 0o700, dir_fd=directory)
             _set_xattrs(dirfd.through_proc(tree.at(path)), info)
             if ACL in info.pax_headers:
                 tree.chmod(path, 0o700)
             tree.set_opaque(path, OPAQUE in info.pax_headers)
-            self._folders.append((path, _attributes(info)))
+            self._directories.append((path, _attributes(info)))
             self._nesting = foreign.check_paths([path], self._nesting)
             return
         if info.islnk():
@@ -214,11 +214,11 @@ class _Importer:
             tree.white_out(path)
             return
         if info.issym():
-            os.symlink(text.encode(info.linkname), name, dir_fd=folder)
+            os.symlink(text.encode(info.linkname), name, dir_fd=directory)
         elif info.isfifo():
-            os.mkfifo(name, 0o600, dir_fd=folder)
+            os.mkfifo(name, 0o600, dir_fd=directory)
         elif info.isreg():
-            with open(os.open(name, dirfd.CREATE, 0o600, dir_fd=folder), "wb") as file:
+            with open(os.open(name, dirfd.CREATE, 0o600, dir_fd=directory), "wb") as file:
                 self._extract(tar, info, file, MAX_APPARENT_SIZE)
                 _set_xattrs(file.fileno(), info)
         else:
@@ -231,7 +231,7 @@ class _Importer:
         # Inode numbers mean nothing here, so only content can show that a file is unchanged.
         here = {path: base._replace(inode=0, ctime=0) for path, base in records.items()}
         bases.write(self._new.fd, bases.FILE, here)
-        opaque = {path: attributes.is_opaque for path, attributes in self._folders}
+        opaque = {path: attributes.is_opaque for path, attributes in self._directories}
         self._new.save(foreign.adopt(self._new, tree, described, self._local, opaque))
 
 
@@ -276,9 +276,9 @@ def _attributes(info: tarfile.TarInfo) -> _Attributes:
 
 
 def _set_attributes(tree: Tree, path: bytes, wanted: _Attributes) -> None:
-    folder, name = tree.locate(path)
+    directory, name = tree.locate(path)
     if os.geteuid() == 0 and host.can_give(*wanted.owner):
-        os.chown(name, *wanted.owner, dir_fd=folder, follow_symlinks=False)
-    os.utime(name, ns=(wanted.mtime, wanted.mtime), dir_fd=folder, follow_symlinks=False)
+        os.chown(name, *wanted.owner, dir_fd=directory, follow_symlinks=False)
+    os.utime(name, ns=(wanted.mtime, wanted.mtime), dir_fd=directory, follow_symlinks=False)
     if wanted.mode is not None:
-        dirfd.chmod_at(folder, name, wanted.mode)
+        dirfd.chmod_at(directory, name, wanted.mode)

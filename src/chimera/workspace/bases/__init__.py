@@ -1,7 +1,7 @@
 """Base records: what the host had at a path when the guest changed it.
 
-A path below a folder that the guest made has no record of its own, nor has a name that a listed
-folder did not hold. `Bases.of` works those out.
+A path below a directory that the guest made has no record of its own, nor has a name that a listed
+directory did not hold. `Bases.of` works those out.
 """
 
 from __future__ import annotations
@@ -36,12 +36,12 @@ def encode(records: Iterable[tuple[bytes, State]]) -> Iterator[bytes]:
         yield dumps((text.decode(path), *base)).encode() + b"\n"
 
 
-def read(folder: int, name: bytes = FILE) -> tuple[dict[bytes, State], int]:
+def read(directory: int, name: bytes = FILE) -> tuple[dict[bytes, State], int]:
     """The records, and how many bytes of the file they take. Raises ValueError."""
     records: dict[bytes, State] = {}
     length = 0
     try:
-        fd = os.open(name, dirfd.READ, dir_fd=folder)
+        fd = os.open(name, dirfd.READ, dir_fd=directory)
     except FileNotFoundError:
         return records, 0
     with open(fd, "rb") as file:
@@ -62,17 +62,17 @@ def read(folder: int, name: bytes = FILE) -> tuple[dict[bytes, State], int]:
     return records, length
 
 
-def write(folder: int, name: bytes, records: Mapping[bytes, State]) -> None:
+def write(directory: int, name: bytes, records: Mapping[bytes, State]) -> None:
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-    with open(os.open(name + b".new", flags, 0o600, dir_fd=folder), "wb") as file:
+    with open(os.open(name + b".new", flags, 0o600, dir_fd=directory), "wb") as file:
         file.writelines(encode(records.items()))
         file.flush()
         os.fsync(file.fileno())
-    os.rename(name + b".new", name, src_dir_fd=folder, dst_dir_fd=folder)
+    os.rename(name + b".new", name, src_dir_fd=directory, dst_dir_fd=directory)
 
 
 def implied_by(base: State) -> State | None:
-    """The base of a name without a record, in a folder that has this base."""
+    """The base of a name without a record, in a directory that has this base."""
     if base.kind not in (DIRECTORY, UNKNOWN):
         return state.NOTHING
     if not base.rest:
@@ -105,17 +105,17 @@ class Bases:
         above = paths.enclosing(path, self.records)
         return (implied_by(self.records[above]) if above else None) or state.UNPROVEN
 
-    def children(self, folder: bytes) -> list[bytes]:
-        """The recorded paths in `folder` at which the host had something, or may have had."""
+    def children(self, directory: bytes) -> list[bytes]:
+        """The recorded paths in `directory` at which the host had something, or may have had."""
         if self._children is None:
             self._children = {}
             for path, base in self.records.items():
                 if base.kind != ABSENT and paths.is_normal(path) and path != paths.ROOT:
                     self._children.setdefault(paths.parent(path), []).append(path)
-        return self._children.get(folder, [])
+        return self._children.get(directory, [])
 
-    def below(self, folder: bytes) -> Iterator[tuple[bytes, State]]:
-        pending = list(self.children(folder))
+    def below(self, directory: bytes) -> Iterator[tuple[bytes, State]]:
+        pending = list(self.children(directory))
         while pending:
             path = pending.pop()
             yield path, self.records[path]

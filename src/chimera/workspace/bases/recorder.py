@@ -51,16 +51,16 @@ class PinBases:
                 return self._bases.with_copy(path, base, state.read_file(side, path, base.size))
             return base
 
-    def names(self, folder: bytes) -> tuple[set[bytes], str]:
+    def names(self, directory: bytes) -> tuple[set[bytes], str]:
         """And what any other name there was."""
         with self._opened() as side:
-            return set(side.names(folder)), ABSENT
+            return set(side.names(directory)), ABSENT
 
 
-# Deleting a home folder must not make the exit read all of it. Deleted files past this much are
+# Deleting a home directory must not make the exit read all of it. Deleted files past this much are
 # known by inode, size and time, so for them a touch on the host counts as a conflict.
-_MOST_DELETED_HASHED = 1 << 30
-_MOST_HASHED_LIVE = 4 << 20
+_MAX_DELETED_HASHED = 1 << 30
+_MAX_HASHED_LIVE = 4 << 20
 
 COPIED, APPENDED, REPLACED = "copied", "appended", "replaced"
 
@@ -78,7 +78,7 @@ class BaseRecorder:
         self._witness = witness
         self._pinned = PinBases(tree.workspace, bases)
         self._hidden, self._visibility = hidden, tree.visibility
-        self._room = _MOST_DELETED_HASHED
+        self._room = _MAX_DELETED_HASHED
         self._same: dict[tuple[bytes, int], bool] = {}
         self.keeps_copies = True
 
@@ -143,7 +143,7 @@ class BaseRecorder:
 
     def _is_long(self, entry: WalkEntry) -> bool:
         now = self._look(entry.path)
-        return now.kind == FILE and now.size > _MOST_HASHED_LIVE
+        return now.kind == FILE and now.size > _MAX_HASHED_LIVE
 
     def _look(self, path: bytes) -> State:
         try:
@@ -151,11 +151,12 @@ class BaseRecorder:
         except PermissionError:
             return state.UNPROVEN
 
-    def _is_same_folder(self, folder: bytes) -> bool:
-        """The answer holds for one inode, since the user can swap the folder between two steps."""
-        key = (folder, os.fstat(self._host.at(folder)).st_ino)
+    def _is_same_directory(self, directory: bytes) -> bool:
+        """The answer holds for one inode, since the user can swap the directory between two
+        steps."""
+        key = (directory, os.fstat(self._host.at(directory)).st_ino)
         if key not in self._same:
-            self._same[key] = self._witness.is_same_folder(self._host, folder)
+            self._same[key] = self._witness.is_same_directory(self._host, directory)
         return self._same[key]
 
     def _capture(self, path: bytes, new: State) -> State:
@@ -169,11 +170,11 @@ class BaseRecorder:
             status = self._host.stat(path)
             now = state.of(status)
             if status and now.kind == DIRECTORY:
-                # Another user's folder needs no proof, since the guest had only a stand-in.
+                # Another user's directory needs no proof, since the guest had only a stand-in.
                 stands_in = new.kind == DIRECTORY and os.geteuid() not in (0, now.uid)
-                if stands_in or self._is_same_folder(path):
-                    return self._folder(path, status, new)
-            elif status and self._is_same_folder(paths.parent(path)):
+                if stands_in or self._is_same_directory(path):
+                    return self._directory(path, status, new)
+            elif status and self._is_same_directory(paths.parent(path)):
                 proven = self._leaf(path, now, new) if self._witness.is_old(status) else None
                 proven = proven or self._git_index(path)
                 if proven and not self._was_written_in_memory(path, proven):
@@ -205,7 +206,7 @@ class BaseRecorder:
         first = state.of(status)._replace(digest=digest, xattrs=state.hash_xattrs(xattrs))
         return self._bases.with_copy(path, first, content)
 
-    def _folder(self, path: bytes, status: os.stat_result, new: State) -> State:
+    def _directory(self, path: bytes, status: os.stat_result, new: State) -> State:
         base = state.examined(self._host, path, state.of(status))
         if new.kind != DIRECTORY:
             if self._witness.is_old(status):
@@ -214,7 +215,8 @@ class BaseRecorder:
             return state.UNPROVEN if mode is None else base._replace(mode=mode, xattrs="")
         xattrs = state.examined(self._tree, path, new).xattrs
         if os.geteuid() not in (0, base.uid):
-            # An engine stood a folder of the user's in for it. Its mode is not the guest's doing.
+            # An engine stood a directory of the user's in for it. Its mode is not the guest's
+            # doing.
             return base._replace(mode=new.mode, xattrs=xattrs)
         if self._witness.is_old(status):
             return base
@@ -249,14 +251,14 @@ class BaseRecorder:
         return first._replace(digest=state.hash_open_file(path, held[1], first.size))
 
     def _list(self, top: bytes) -> Iterator[None]:
-        """Record all that the host has below a folder which the guest deleted or replaced."""
+        """Record all that the host has below a directory which the guest deleted or replaced."""
         pending = [top]
         listed = []
         while pending:
-            folder = pending.pop()
-            names, rest = self._names(folder)
+            directory = pending.pop()
+            names, rest = self._names(directory)
             for name in names:
-                path = paths.join(folder, name)
+                path = paths.join(directory, name)
                 base = self._bases.records.get(path)
                 if base is None and path not in self._hidden:
                     status = self._tree.stat(path)
@@ -266,27 +268,27 @@ class BaseRecorder:
                 if base and base.kind in (DIRECTORY, UNKNOWN) and not base.rest:
                     pending.append(path)
                 yield
-            listed.append((folder, rest))
+            listed.append((directory, rest))
         # The mark goes on last, so that a listing which was cut short is made again.
-        for folder, rest in reversed(listed):
-            self._bases.add(folder, self._bases.of(folder)._replace(rest=rest))
+        for directory, rest in reversed(listed):
+            self._bases.add(directory, self._bases.of(directory)._replace(rest=rest))
 
-    def _names(self, folder: bytes) -> tuple[set[bytes], str]:
-        if paths.enclosing(folder, self._hidden):
+    def _names(self, directory: bytes) -> tuple[set[bytes], str]:
+        if paths.enclosing(directory, self._hidden):
             return set(), UNKNOWN
-        if self._pinned.holds(folder):
-            return self._pinned.names(folder)
-        if not self._visibility.shows_whole(folder):
-            return self._visibility.names_in(folder), ABSENT
+        if self._pinned.holds(directory):
+            return self._pinned.names(directory)
+        if not self._visibility.shows_whole(directory):
+            return self._visibility.names_in(directory), ABSENT
         try:
-            names = set(self._host.names(folder))
-            status = os.fstat(self._host.at(folder))
+            names = set(self._host.names(directory))
+            status = os.fstat(self._host.at(directory))
         except OSError:
             return set(), UNKNOWN
-        first = self._witness.names(folder)
+        first = self._witness.names(directory)
         if first is not None:
             return names.union(first), ABSENT
-        whole = self._witness.is_old(status) and self._is_same_folder(folder)
+        whole = self._witness.is_old(status) and self._is_same_directory(directory)
         return names, ABSENT if whole else UNKNOWN
 
 

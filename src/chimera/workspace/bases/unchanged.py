@@ -77,9 +77,9 @@ def _may_go(host: dirfd.DirCache, path: bytes, copy: State, base: State) -> bool
 
 
 def remove(tree: Tree, path: bytes, copy: State) -> None:
-    """The folder keeps its times."""
-    folder, name = paths.split(path)
-    fd = tree.writable(folder)
+    """The directory keeps its times."""
+    directory, name = paths.split(path)
+    fd = tree.writable(directory)
     before = os.fstat(fd)
     if copy.kind == DIRECTORY:
         os.rmdir(name, dir_fd=fd)
@@ -164,8 +164,8 @@ def refresh_marked_index(tree: Tree, host: dirfd.DirCache, bases: Bases, path: b
 @contextmanager
 def _leased(tree: Tree, path: bytes, copy: State, access: int) -> Iterator[int]:
     """A lease is refused while a guest has the file open, and makes one wait that opens it now."""
-    folder, name = tree.locate(path)
-    with open(os.open(name, dirfd.READ | access, dir_fd=folder), "rb", 0) as file:
+    directory, name = tree.locate(path)
+    with open(os.open(name, dirfd.READ | access, dir_fd=directory), "rb", 0) as file:
         take_lease(file.fileno(), fcntl.F_WRLCK)
         if state.of(os.fstat(file.fileno()))[:6] != copy[:6]:
             raise BlockingIOError

@@ -25,7 +25,7 @@ class WalkEntry(NamedTuple):
 
 
 def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[WalkEntry]:
-    """Folders come before what they hold. A base added meanwhile counts for what follows.
+    """Directories come before what they hold. A base added meanwhile counts for what follows.
 
     With `live` a sandbox is at work in the tree, and what vanishes or is closed is passed over.
     """
@@ -34,12 +34,12 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[WalkEntry]
     records = bases.records
     not_the_guests = substitutes.untouched(tree)
     while pending:
-        folder, base, covered = pending.pop()
-        base = records.get(folder, base)
+        directory, base, covered = pending.pop()
+        base = records.get(directory, base)
         implied = implied_by(base) if base else None
-        prefix = paths.join(folder, b"")
+        prefix = paths.join(directory, b"")
         try:
-            names = tree.names(folder)
+            names = tree.names(directory)
         except passed_over:
             continue
         for name in names:
@@ -47,7 +47,7 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[WalkEntry]
             if path in not_the_guests:
                 continue
             try:
-                status = tree.stat_in(tree.at(folder), name)
+                status = tree.stat_in(tree.at(directory), name)
                 new = state.in_tree(tree, status)
                 covers = new.kind != DIRECTORY or covered or tree.is_opaque(path)
             except passed_over:
@@ -62,7 +62,8 @@ def walk(tree: Tree, bases: Bases, *, live: bool = False) -> Iterator[WalkEntry]
 
 
 def _only_stands_in(tree: Tree, path: bytes) -> bool:
-    """For another user's closed folder. A run that was killed leaves those, with nothing inside."""
+    """For another user's closed directory. A run that was killed leaves those, with nothing
+    inside."""
     held = tree.stat(path)
     if held is None or held.st_mode & 0o600 or not os.path.isdir(path):
         return False

@@ -55,7 +55,7 @@ def decide(
     moved = {n: m.tip for n, m in guest.arriving.items() if n.startswith(BRANCHES) and m.tip}
     wanted = [tip, *moved.values()]
     if staged:
-        known = set(formats.index(checkout.folder, guest.on_host).entries.values())
+        known = set(formats.index(checkout.directory, guest.on_host).entries.values())
         wanted += [e.id for e in staged.entries.values() if e not in known and e.mode != GITLINK]
     quarantine.fetch(objects, guest, wanted)
 
@@ -84,7 +84,7 @@ def decide(
     renamed = replay.strip(objects, commits, is_left_out, {})
     tips = {own: tip, **{name: id for name, id in moved.items() if name != own}}
     final = {name: renamed.get(id, id) for name, id in tips.items() if id}
-    result = merge.MergeResult(RepositoryUpdate(guest.repository.folder))
+    result = merge.MergeResult(RepositoryUpdate(guest.repository.directory))
     for name, id in final.items():
         if id in commits or (name == own and has_edits) or objects.between([id], on_host):
             new = ref + b"-" + formats.short(name) if result.update.refs else ref
@@ -92,7 +92,7 @@ def decide(
                 raise UsageError(f"the branch {merge.show(new)} exists; give --branch another name")
             result.update.refs[new] = (None, id)
             result.notes.append(f"the work goes on the new branch {merge.show(new)}")
-    if os.path.isdir(objects.folder + b"/lfs"):
+    if os.path.isdir(objects.directory + b"/lfs"):
         result.update.large = files.large
     if guest.stashes:
         result.notes.append("the guest's stashes stay in the workspace")
@@ -104,7 +104,7 @@ def decide(
 
 
 def _headers(checkout: Checkout) -> tuple[bytes, bytes]:
-    git = command.on_host(checkout.folder, checkout.top)
+    git = command.on_host(checkout.directory, checkout.top)
     who = git.run("var", "GIT_COMMITTER_IDENT", accept=(0, 128)).strip() or _NOBODY % time.time()
     return b"author " + who, b"committer " + who
 
@@ -116,12 +116,12 @@ class _Files:
         self._guest, self._objects, self._top = guest, objects, checkout.top
         self._tree = guest.changes.tree
         # Git reads the guest's rules from a work tree that holds nothing else.
-        self._rules = tempfile.mkdtemp(dir=paths.parent(objects.folder))
-        env = {b"GIT_OBJECT_DIRECTORY": objects.folder + b"/objects"}
-        env |= command.lfs_in(objects.folder)
+        self._rules = tempfile.mkdtemp(dir=paths.parent(objects.directory))
+        env = {b"GIT_OBJECT_DIRECTORY": objects.directory + b"/objects"}
+        env |= command.lfs_in(objects.directory)
         self.large: list[bytes] = []
         """The files that Git LFS stands a pointer in for."""
-        self._git = command.on_host(checkout.folder, self._rules, env)
+        self._git = command.on_host(checkout.directory, self._rules, env)
 
     def edits(self, deltas: list[Delta], tracked: set[bytes]) -> dict[bytes, GitEntry | None]:
         by_name = {paths.relative(delta.path, self._top): delta for delta in deltas}
@@ -158,10 +158,10 @@ class _Files:
         return answer.split(b"\0")[:-1]
 
     def _copy_rules(self, files: list[bytes]) -> set[bytes]:
-        """Returns the folders that are repositories of their own, each after a slash."""
+        """Returns the directories that are repositories of their own, each after a slash."""
         nested = set()
-        for folder in paths.above(b"/" + name for name in files):
-            real, copy = (top + folder.rstrip(b"/") for top in (self._top, self._rules))
+        for directory in paths.above(b"/" + name for name in files):
+            real, copy = (top + directory.rstrip(b"/") for top in (self._top, self._rules))
             os.makedirs(copy, exist_ok=True)
             for name in (b"/.gitignore", b"/.gitattributes"):
                 content = self._guest.read(real + name)
@@ -169,10 +169,10 @@ class _Files:
                     with open(copy + name, "wb") as file:
                         file.write(content)
             marker = state.of(self._tree.stat(real + b"/.git")).kind
-            if folder != paths.ROOT and (
+            if directory != paths.ROOT and (
                 marker in (FILE, DIRECTORY) or os.path.lexists(real + b"/.git")
             ):
-                nested.add(folder)
+                nested.add(directory)
         return nested
 
     def _entry(self, name: bytes, new: state.State, is_converted: bool) -> GitEntry:

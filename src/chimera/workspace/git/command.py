@@ -26,16 +26,16 @@ class UnfetchableError(GitError):
 
 class GitRunner:
     def __init__(
-        self, folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
+        self, directory: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
     ) -> None:
-        self._cwd = work_tree or folder
+        self._cwd = work_tree or directory
         self.env = {
             name: value
             for name, value in os.environb.items()
             if not name.startswith(b"GIT_") or name in _KEPT_VARIABLES
         }
         self.env |= {
-            b"GIT_DIR": folder,
+            b"GIT_DIR": directory,
             b"GIT_OPTIONAL_LOCKS": b"0",
             b"GIT_NO_REPLACE_OBJECTS": b"1",
             b"GIT_TERMINAL_PROMPT": b"0",
@@ -83,10 +83,10 @@ class GitRunner:
 
 
 def on_host(
-    folder: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
+    directory: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
 ) -> GitRunner:
     """For a repository of the user's. A partial clone is kept from fetching."""
-    return GitRunner(folder, work_tree, {b"GIT_ALLOW_PROTOCOL": b"none", **env})
+    return GitRunner(directory, work_tree, {b"GIT_ALLOW_PROTOCOL": b"none", **env})
 
 
 def with_settings(settings: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
@@ -97,6 +97,6 @@ def with_settings(settings: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     return env
 
 
-def lfs_in(folder: bytes) -> dict[bytes, bytes]:
+def lfs_in(directory: bytes) -> dict[bytes, bytes]:
     """Git LFS stores each file that its filter reads. These variables have it do so elsewhere."""
-    return with_settings({b"lfs.storage": folder + b"/lfs"})
+    return with_settings({b"lfs.storage": directory + b"/lfs"})

@@ -48,7 +48,7 @@ class ReflogEntry(NamedTuple):
 
 class Index(NamedTuple):
     entries: dict[bytes, GitEntry]
-    """A sparse index has folders too, whose names end in a slash."""
+    """A sparse index has directories too, whose names end in a slash."""
     skipped: set[bytes]
     intended: set[bytes]
     """Those of `git add --intent-to-add`, which are not among the entries."""
@@ -88,18 +88,18 @@ def packed_refs(content: bytes | None) -> dict[bytes, str]:
     return {name: id.decode() for id, name in _PACKED.findall(content or b"") if is_ref_name(name)}
 
 
-def host_refs(host: dirfd.DirCache, folder: bytes) -> dict[bytes, str]:
+def host_refs(host: dirfd.DirCache, directory: bytes) -> dict[bytes, str]:
     """Loose ones are read first, since `git pack-refs` removes them last."""
     loose, pending = {}, [b"refs"]
     while pending:
         name = pending.pop()
-        path = paths.join(folder, name)
+        path = paths.join(directory, name)
         try:
             pending += [name + b"/" + inner for inner in host.names(path)]
         except dirfd.MISSING:
             if is_ref_name(name) and (id := object_id(read(host, path))):
                 loose[name] = id
-    return packed_refs(read(host, folder + b"/packed-refs")) | loose
+    return packed_refs(read(host, directory + b"/packed-refs")) | loose
 
 
 def reflog(content: bytes | None) -> list[ReflogEntry]:
@@ -109,11 +109,11 @@ def reflog(content: bytes | None) -> list[ReflogEntry]:
     ]
 
 
-def index(folder: bytes, read_file: Read) -> Index:
-    content = read_file(folder + b"/index")
+def index(directory: bytes, read_file: Read) -> Index:
+    content = read_file(directory + b"/index")
     if content is None:
         return Index({}, set(), set(), False)
-    decoded = gitindex.decode(content, lambda name: read_file(paths.join(folder, name)) or b"")
+    decoded = gitindex.decode(content, lambda name: read_file(paths.join(directory, name)) or b"")
     if decoded is None:
         raise GitError("its index is damaged")
     entries, skipped, intended = {}, set(), set()

@@ -63,7 +63,7 @@ def names_program(key: str, value: bytes) -> bool:
     if value.startswith((b"!", b"ext::")):
         return True
     if section == "submodule" or (word == "worktree" and _BACK.fullmatch(value)):
-        return False  # A submodule's own configuration points back at its folder.
+        return False  # A submodule's own configuration points back at its directory.
     return section in _SECTIONS or word in _WORDS
 
 

@@ -72,12 +72,12 @@ class Ledger:
 class GuestRepository:
     def __init__(self, changes: Changes, repository: Repository, since: int) -> None:
         self.changes, self.repository, self.since = changes, repository, since
-        self._folder = repository.folder
+        self._directory = repository.directory
         self.deltas = {delta.path: delta for delta in repository.internals}
-        self.host_refs = formats.host_refs(changes.host, self._folder)
+        self.host_refs = formats.host_refs(changes.host, self._directory)
         pin = pins.of(changes.tree.workspace)
-        self.pin = pin if pin and pin.covers(self._folder) else None
-        ledger = paths.join(self._folder, layout.LEDGER)
+        self.pin = pin if pin and pin.covers(self._directory) else None
+        ledger = paths.join(self._directory, layout.LEDGER)
         self.ledger = Ledger.decode(self.read(ledger))
         if ledger not in self.deltas:  # It went into the pin, with the references of that time.
             self.ledger = Ledger(rejected=self.ledger.rejected)
@@ -95,8 +95,8 @@ class GuestRepository:
         """What lies below the tree: the pin's file, or else the host's."""
         return self.on_host(self.pin.real(path) if self.pin else path)
 
-    def _written(self, name: bytes, folder: bytes | None = None) -> bytes | None:
-        path = paths.join(folder or self._folder, name)
+    def _written(self, name: bytes, directory: bytes | None = None) -> bytes | None:
+        path = paths.join(directory or self._directory, name)
         return formats.read(self.changes.tree, path) if path in self.deltas else None
 
     def _before(self, path: bytes) -> bytes | None:
@@ -113,12 +113,12 @@ class GuestRepository:
                 return start
         return None
 
-    def logged(self, name: bytes, folder: bytes | None = None) -> list[ReflogEntry]:
+    def logged(self, name: bytes, directory: bytes | None = None) -> list[ReflogEntry]:
         """The guest's own entries in a reflog."""
-        entries = formats.reflog(self._written(b"logs/" + name, folder))
+        entries = formats.reflog(self._written(b"logs/" + name, directory))
         if not entries:
             return []
-        path = paths.join(folder or self._folder, b"logs/" + name)
+        path = paths.join(directory or self._directory, b"logs/" + name)
         before = self._before(path)
         if before is None:
             entries = [entry for entry in entries if entry.time >= self.since // 10**9]
@@ -145,11 +145,11 @@ class GuestRepository:
 
     @cached_property
     def _packed(self) -> dict[bytes, str]:
-        return formats.packed_refs(self.read(self._folder + b"/packed-refs"))
+        return formats.packed_refs(self.read(self._directory + b"/packed-refs"))
 
     @cached_property
     def _packed_before(self) -> dict[bytes, str] | None:
-        path = self._folder + b"/packed-refs"
+        path = self._directory + b"/packed-refs"
         if self.changes.tree.replaced(path):
             before = self._before(path)
             return None if before is None else formats.packed_refs(before)
@@ -159,17 +159,19 @@ class GuestRepository:
     def tip(self, ref: bytes) -> str | None:
         if ref in self.moved:
             return self.moved[ref].tip
-        return formats.object_id(self.read(paths.join(self._folder, ref))) or self._packed.get(ref)
+        return formats.object_id(self.read(paths.join(self._directory, ref))) or self._packed.get(
+            ref
+        )
 
     @cached_property
     def moved(self) -> dict[bytes, RefChange]:
         """Every reference that the guest changed, but for the stash."""
         names = set()
         for path, delta in self.deltas.items():
-            names.add(paths.relative(path, self._folder))
-            if delta.kind == REMOVED and paths.within(path, self._folder + b"/refs"):
+            names.add(paths.relative(path, self._directory))
+            if delta.kind == REMOVED and paths.within(path, self._directory + b"/refs"):
                 below = self.changes.bases.below(path)
-                names.update(paths.relative(inner, self._folder) for inner, _ in below)
+                names.update(paths.relative(inner, self._directory) for inner, _ in below)
         if b"packed-refs" in names:
             before = self._packed_before or {}
             names.update(name for name, _ in self._packed.items() ^ before.items())
@@ -182,7 +184,7 @@ class GuestRepository:
         return found
 
     def _move_of(self, name: bytes) -> RefChange | None:
-        path = paths.join(self._folder, name)
+        path = paths.join(self._directory, name)
         tree = self.changes.tree
         loose = formats.read(tree, path)
         if loose is not None and not formats.object_id(loose):
@@ -191,7 +193,7 @@ class GuestRepository:
         logged = self.logged(name)
         is_replaced = tree.replaced(path) is not None
         if text.decode(name) in self.ledger.refs:
-            is_own = is_replaced or tree.replaced(self._folder + b"/packed-refs")
+            is_own = is_replaced or tree.replaced(self._directory + b"/packed-refs")
             return RefChange(self.ledger.refs[text.decode(name)], tip) if is_own else None
         if not is_replaced and not logged and self.below(path):
             return None  # The host's loose one wins over whatever is packed.
@@ -203,7 +205,7 @@ class GuestRepository:
         if base.kind == FILE:
             guesses = [tip, self.host_refs.get(name), *(entry.old for entry in logged[:1])]
             guesses.append(formats.object_id(self._before(path)))
-            log = self.on_host(b"%s/logs/%s" % (self._folder, name))
+            log = self.on_host(b"%s/logs/%s" % (self._directory, name))
             guesses += [entry.new for entry in formats.reflog(log)]
             for id in filter(None, guesses):
                 if state.hash_content(path, id.encode() + b"\n") == base.digest:
@@ -227,30 +229,30 @@ class GuestRepository:
 
     @cached_property
     def stashes(self) -> list[ReflogEntry]:
-        known = formats.reflog(self.on_host(self._folder + b"/logs/" + STASH))
+        known = formats.reflog(self.on_host(self._directory + b"/logs/" + STASH))
         delivered = {*self.ledger.stashes, *(entry.new for entry in known), None}
         return [entry for entry in self.logged(STASH) if entry.new not in delivered]
 
     def made(self) -> list[str]:
         """The commits that its reflogs say it made, oldest first."""
-        logs = [self.logged(HEAD, each.folder) for each in self.repository.checkouts]
+        logs = [self.logged(HEAD, each.directory) for each in self.repository.checkouts]
         made = (entry.new for log in logs for entry in log if _MAKES_COMMIT.match(entry.message))
         return list(dict.fromkeys(filter(None, made)))
 
     def has_used(self, checkout: Checkout) -> bool:
         """Whether it staged, committed or switched there, or is pinned to another branch."""
-        if self.pin and layout.has_left_pin(self.changes, self.pin, checkout.folder):
+        if self.pin and layout.has_left_pin(self.changes, self.pin, checkout.directory):
             return checkout.top == self.pin.roots[0] or self._has_written(checkout)
         return self._has_written(checkout)
 
     def _has_written(self, checkout: Checkout) -> bool:
         names = (HEAD, b"index", b"logs/HEAD", *layout.OPERATIONS)
-        written = [name for name in names if paths.join(checkout.folder, name) in self.deltas]
-        return bool(self.logged(HEAD, checkout.folder) if written == [b"logs/HEAD"] else written)
+        written = [name for name in names if paths.join(checkout.directory, name) in self.deltas]
+        return bool(self.logged(HEAD, checkout.directory) if written == [b"logs/HEAD"] else written)
 
     def head(self, checkout: Checkout) -> tuple[bytes, str | None]:
         """The branch that the guest was on, or HEAD if on none; and its commit."""
-        path = checkout.folder + b"/HEAD"
+        path = checkout.directory + b"/HEAD"
         content = self.read(path)
         ref = formats.head_ref(content)
         if not self.changes.tree.replaced(path) and self.changes.on_host(path).ctime > self.since:
@@ -263,7 +265,7 @@ class GuestRepository:
         self, checkout: Checkout, ref: bytes, id: str | None
     ) -> tuple[bytes, str | None]:
         """The guest never wrote HEAD, and the host has since."""
-        if logged := self.logged(HEAD, checkout.folder):
+        if logged := self.logged(HEAD, checkout.directory):
             last = logged[-1]
             same = [name for name in self.arriving if self.logged(name)[-1:] == [last]]
             if same:
@@ -271,9 +273,9 @@ class GuestRepository:
         if self.pin:
             return ref, id
         # The host's first switch after the guest's first step tells where both were before it.
-        log = checkout.folder + b"/logs/HEAD"
+        log = checkout.directory + b"/logs/HEAD"
         seen = set(formats.reflog(formats.read(self.changes.tree, log)))
-        index = self.changes.bases.of(checkout.folder + b"/index")
+        index = self.changes.bases.of(checkout.directory + b"/index")
         entries = formats.reflog(self.on_host(log))
         began = max(self.since, index.mtime) // 10**9
         later = [entry for entry in entries if entry not in seen and entry.time >= began]
@@ -284,26 +286,26 @@ class GuestRepository:
                     return HEAD, entry.old
                 return BRANCHES + name, None
             if entry.message.startswith(b"rebase"):
-                path = checkout.folder + b"/rebase-merge/head-name"
+                path = checkout.directory + b"/rebase-merge/head-name"
                 if rebased := self.on_host(path):
                     return formats.head_ref(rebased), None
         return ref, id
 
     def first_commit(self, checkout: Checkout) -> str | None:
         """Where HEAD was when the guest first moved it, if it did."""
-        logged = self.logged(HEAD, checkout.folder)
+        logged = self.logged(HEAD, checkout.directory)
         return logged[0].old if logged else None
 
     def operation(self, checkout: Checkout) -> str | None:
         """One that the guest began and left unfinished."""
         for name, what in layout.OPERATIONS.items():
-            delta = self.deltas.get(paths.join(checkout.folder, name))
+            delta = self.deltas.get(paths.join(checkout.directory, name))
             if delta and delta.kind != REMOVED:
                 return what
         return None
 
     def index(self, checkout: Checkout) -> formats.Index | None:
         """None if the guest has none of its own."""
-        if not self.changes.tree.replaced(checkout.folder + b"/index"):
+        if not self.changes.tree.replaced(checkout.directory + b"/index"):
             return None
-        return formats.index(checkout.folder, self.read)
+        return formats.index(checkout.directory, self.read)

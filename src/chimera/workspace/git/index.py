@@ -27,12 +27,12 @@ Edits = dict[bytes, tuple[IndexRow | None, IndexRow | None]]
 
 
 def expand(objects: Objects, index: Index) -> Index:
-    """With files in place of a sparse index's folders."""
+    """With files in place of a sparse index's directories."""
     entries, skipped = dict(index.entries), set(index.skipped)
-    for folder, entry in index.entries.items():
+    for directory, entry in index.entries.items():
         if entry.mode == TREE:
-            del entries[folder]
-            inside = {folder + name: each for name, each in objects.files(entry.id).items()}
+            del entries[directory]
+            inside = {directory + name: each for name, each in objects.files(entry.id).items()}
             entries.update(inside)
             skipped.update(inside)
     return index._replace(entries=entries, skipped=skipped)

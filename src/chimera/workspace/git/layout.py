@@ -39,7 +39,7 @@ LFS_OBJECT = re.compile(rb"lfs/objects/[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
 
 
 class Checkout(NamedTuple):
-    folder: bytes
+    directory: bytes
     """Where its HEAD and its index lie."""
     top: bytes
     """Its work tree."""
@@ -47,43 +47,43 @@ class Checkout(NamedTuple):
 
 @dataclass
 class Repository:
-    folder: bytes
+    directory: bytes
     object_format: str
     checkouts: list[Checkout]
     internals: list[Delta] = field(default_factory=list)
     new_checkouts: list[bytes] = field(default_factory=list)
-    """The git folders of the work trees that the guest added. They arrive as files."""
+    """The git directories of the work trees that the guest added. They arrive as files."""
 
     def top(self, places: ProjectPlaces) -> bytes:
         """The work tree that the paths of its commits are shown in."""
         tops = [checkout.top for checkout in self.checkouts]
-        return places.project if places.project in tops else next(iter(tops), self.folder)
+        return places.project if places.project in tops else next(iter(tops), self.directory)
 
 
-def is_git_directory(folder: bytes) -> bool:
+def is_git_directory(directory: bytes) -> bool:
     """On the host."""
-    return os.path.isfile(folder + b"/HEAD") and os.path.isdir(folder + b"/objects")
+    return os.path.isfile(directory + b"/HEAD") and os.path.isdir(directory + b"/objects")
 
 
 def find(changes: Changes, places: ProjectPlaces) -> list[Repository]:
     """Outer ones first. One that the guest made, or deleted whole, is only files."""
     found: dict[bytes, Repository | None] = {}
 
-    def at(folder: bytes) -> Repository | None:
-        if folder not in found:
-            found[folder] = open_at(changes, folder)
-        return found[folder]
+    def at(directory: bytes) -> Repository | None:
+        if directory not in found:
+            found[directory] = open_at(changes, directory)
+        return found[directory]
 
     for delta in changes.deltas:
         outer = places.repository(delta.path)
         repository = at(outer) if outer and outer != delta.path else None
-        while repository and delta.path.startswith(repository.folder + b"/modules/"):
-            modules = repository.folder + b"/modules/"
+        while repository and delta.path.startswith(repository.directory + b"/modules/"):
+            modules = repository.directory + b"/modules/"
             inner = [above for above in paths.ancestors(delta.path) if above.startswith(modules)]
             repository = next(filter(None, map(at, reversed(inner))), None)
         if repository:
             _sort_in(repository, delta)
-    changed = {folder: it for folder, it in found.items() if it and it.internals}
+    changed = {directory: it for directory, it in found.items() if it and it.internals}
     if changes.deltas and (pin := pins.of(changes.tree.workspace)):
         own, common = worktrees.git_directories(places.project)
         if has_left_pin(changes, pin, own) and (repository := at(common)):
@@ -91,9 +91,9 @@ def find(changes: Changes, places: ProjectPlaces) -> list[Repository]:
     return [it for _, it in sorted(changed.items(), key=_depth)]
 
 
-def has_left_pin(changes: Changes, pin: pins.Pin, folder: bytes) -> bool:
+def has_left_pin(changes: Changes, pin: pins.Pin, directory: bytes) -> bool:
     """Whether the host has switched to another branch than the pin has."""
-    head = folder + b"/HEAD"
+    head = directory + b"/HEAD"
     then, now = (formats.read(changes.host, path) for path in (pin.real(head), head))
     return then is not None and formats.head_ref(then) != formats.head_ref(now)
 
@@ -103,40 +103,40 @@ def _depth(pair: tuple[bytes, object]) -> tuple[int, bytes]:
 
 
 def _sort_in(repository: Repository, delta: Delta) -> None:
-    name = paths.relative(delta.path, repository.folder)
+    name = paths.relative(delta.path, repository.directory)
     if name.startswith(b"worktrees/") and name.count(b"/") > 1:
         _, which, name = name.split(b"/", 2)
-        folder = b"%s/worktrees/%s" % (repository.folder, which)
-        if all(checkout.folder != folder for checkout in repository.checkouts):
+        directory = b"%s/worktrees/%s" % (repository.directory, which)
+        if all(checkout.directory != directory for checkout in repository.checkouts):
             if name == b"HEAD":
-                repository.new_checkouts.append(folder)
+                repository.new_checkouts.append(directory)
             return
     if _INTERNAL.fullmatch(name):
         repository.internals.append(delta)
 
 
-def open_at(changes: Changes, folder: bytes) -> Repository | None:
+def open_at(changes: Changes, directory: bytes) -> Repository | None:
     """None unless the host has a repository there that the guest has not deleted."""
-    if state.of(changes.tree.stat(folder)).kind not in (DIRECTORY, state.ABSENT):
+    if state.of(changes.tree.stat(directory)).kind not in (DIRECTORY, state.ABSENT):
         return None
-    if os.path.realpath(folder) != folder or not is_git_directory(folder):
+    if os.path.realpath(directory) != directory or not is_git_directory(directory):
         return None
-    settings = dict(worktrees.settings(folder + b"/config"))
+    settings = dict(worktrees.settings(directory + b"/config"))
     if settings.get("extensions.refstorage", b"files") != b"files":
         return None
     is_sha256 = settings.get("extensions.objectformat") == b"sha256"
-    return Repository(folder, "sha256" if is_sha256 else "sha1", checkouts(folder))
+    return Repository(directory, "sha256" if is_sha256 else "sha1", checkouts(directory))
 
 
-def checkouts(folder: bytes) -> list[Checkout]:
-    settings = dict(worktrees.settings(folder + b"/config"))
-    settings.update(worktrees.settings(folder + b"/config.worktree"))
+def checkouts(directory: bytes) -> list[Checkout]:
+    settings = dict(worktrees.settings(directory + b"/config"))
+    settings.update(worktrees.settings(directory + b"/config.worktree"))
     found = []
     if configured := settings.get("core.worktree"):
-        found.append(Checkout(folder, os.path.realpath(os.path.join(folder, configured))))
-    elif folder.endswith(b"/.git") and settings.get("core.bare") != b"true":
-        found.append(Checkout(folder, paths.parent(folder)))
-    linked = folder + b"/worktrees"
+        found.append(Checkout(directory, os.path.realpath(os.path.join(directory, configured))))
+    elif directory.endswith(b"/.git") and settings.get("core.bare") != b"true":
+        found.append(Checkout(directory, paths.parent(directory)))
+    linked = directory + b"/worktrees"
     for name in sorted(os.listdir(linked)) if os.path.isdir(linked) else ():
         own = paths.join(linked, name)
         if pointer := worktrees.read(own + b"/gitdir").rstrip(b"\r\n").replace(b"\0", b""):
@@ -155,14 +155,14 @@ def is_partial(repository: bytes) -> bool:
 
 def operation(checkout: Checkout) -> str | None:
     """One that is unfinished on the host."""
-    begun = (name for name in OPERATIONS if os.path.lexists(paths.join(checkout.folder, name)))
+    begun = (name for name in OPERATIONS if os.path.lexists(paths.join(checkout.directory, name)))
     return OPERATIONS.get(next(begun, b""))
 
 
 def rebased_branch(checkout: Checkout) -> bytes | None:
     """HEAD is detached during a rebase, which moves this branch at its end."""
     for name in (b"/rebase-merge/head-name", b"/rebase-apply/head-name"):
-        if (ref := worktrees.read(checkout.folder + name).strip()).startswith(b"refs/"):
+        if (ref := worktrees.read(checkout.directory + name).strip()).startswith(b"refs/"):
             return ref
     return None
 

@@ -22,7 +22,7 @@ from chimera.workspace.view import WorkspaceView
 @dataclass(frozen=True, slots=True)
 class Commit:
     repository: bytes
-    """Its git folder."""
+    """Its git directory."""
     id: str
     subject: str
     branch: str
@@ -42,7 +42,7 @@ def guests(opened: WorkspaceView, places: ProjectPlaces) -> list[GuestRepository
 def of_project(opened: WorkspaceView, places: ProjectPlaces) -> GuestRepository | None:
     """Also if the guest has not touched it. None if the host has no repository there."""
     common = worktrees.git_directories(places.project)[1]
-    changed = (each for each in layout.find(opened.changes, places) if each.folder == common)
+    changed = (each for each in layout.find(opened.changes, places) if each.directory == common)
     repository = next(changed, None) or layout.open_at(opened.changes, common)
     return _guest_of(opened, repository) if repository else None
 
@@ -63,8 +63,8 @@ def tips(guest: GuestRepository) -> list[tuple[bytes, str]]:
 
 def on_host(guest: GuestRepository) -> list[str]:
     """All that keeps a commit of the host's alive, but for reflogs."""
-    stashes = formats.reflog(guest.on_host(guest.repository.folder + b"/logs/" + STASH))
-    heads = [guest.on_host(each.folder + b"/HEAD") for each in guest.repository.checkouts]
+    stashes = formats.reflog(guest.on_host(guest.repository.directory + b"/logs/" + STASH))
+    heads = [guest.on_host(each.directory + b"/HEAD") for each in guest.repository.checkouts]
     others = [*(entry.new for entry in stashes), *map(formats.object_id, heads)]
     return [*guest.host_refs.values(), *filter(None, others)]
 
@@ -106,7 +106,7 @@ def describe(
                 if name == STASH and id == tip:
                     names |= names.union(*(touched(objects, part) for part in parts))
                 files = tuple(paths.join(top, each) for each in sorted(names))
-                yield Commit(repository.folder, id, objects.commit(id).subject, label, files)
+                yield Commit(repository.directory, id, objects.commit(id).subject, label, files)
 
 
 def touched(objects: Objects, id: str) -> set[bytes]:
@@ -134,14 +134,14 @@ def mode_of(file: state.State) -> int:
 def committed(objects: Objects, changes: Changes, top: bytes, tip: str | None) -> set[bytes]:
     """The changed paths of a work tree that are as a commit has them."""
     files = objects.files(objects.tree_of(tip))
-    folders = paths.above(paths.join(top, name) for name in files)
+    directories = paths.above(paths.join(top, name) for name in files)
 
     def is_committed(delta: Delta) -> bool:
         if delta.new.kind == state.DIRECTORY:
-            return delta.path in folders
+            return delta.path in directories
         entry = files.get(paths.relative(delta.path, top))
-        was_folder = entry is None and delta.path in folders
-        return not was_folder and holds(objects, changes.tree, delta.path, entry)
+        was_directory = entry is None and delta.path in directories
+        return not was_directory and holds(objects, changes.tree, delta.path, entry)
 
     inside = [d for d in changes.within([top]) if not groups.repository(d.path)]
     return {delta.path for delta in inside if is_committed(delta)}

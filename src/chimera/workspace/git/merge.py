@@ -64,7 +64,7 @@ class RepositoryMerge:
         self.waiting = [checkout for checkout in used if checkout not in self.following]
 
     def host_head(self, checkout: Checkout) -> tuple[bytes, str | None]:
-        content = self.guest.on_host(checkout.folder + b"/HEAD")
+        content = self.guest.on_host(checkout.directory + b"/HEAD")
         ref = formats.head_ref(content)
         return ref, (formats.object_id(content) if ref == HEAD else self.guest.host_refs.get(ref))
 
@@ -94,17 +94,17 @@ class RepositoryMerge:
     def _is_idle(self, checkout: Checkout) -> bool:
         """Whether the user has done nothing there since the guest began."""
         guest, (ref, tip) = self.guest, self.heads[checkout]
-        if not self._is_as_found(checkout.folder + b"/HEAD") or layout.operation(checkout):
+        if not self._is_as_found(checkout.directory + b"/HEAD") or layout.operation(checkout):
             return False
-        logged = guest.logged(HEAD, checkout.folder)
+        logged = guest.logged(HEAD, checkout.directory)
         if logged and (logged[0].old, logged[-1].new) != (self.host_head(checkout)[1], tip):
             return False
         base = guest.moved[ref].base if ref in guest.moved else tip
         if ref != HEAD and base != guest.host_refs.get(ref):
             return False
-        own_index = checkout.folder + b"/index"
+        own_index = checkout.directory + b"/index"
         since = max(guest.since, self._changes.bases.of(own_index).mtime)
-        stashes = self._repository.folder + b"/logs/" + STASH
+        stashes = self._repository.directory + b"/logs/" + STASH
         if self._changes.on_host(stashes).mtime > since and not self._is_as_found(stashes):
             return False
         edited = [paths.join(checkout.top, name) for name in self._edited(checkout)]
@@ -117,8 +117,8 @@ class RepositoryMerge:
         return next((now.mtime for now in found if now.kind != state.ABSENT), 0)
 
     def _edited(self, checkout: Checkout) -> set[bytes]:
-        env = command.lfs_in(self.objects.folder)
-        return index.changed_files(command.on_host(checkout.folder, checkout.top, env))
+        env = command.lfs_in(self.objects.directory)
+        return index.changed_files(command.on_host(checkout.directory, checkout.top, env))
 
     @cached_property
     def _indexes(self) -> dict[Checkout, formats.Index]:
@@ -130,16 +130,16 @@ class RepositoryMerge:
     def added(self) -> list[Checkout]:
         """The work trees that the guest made."""
         found = []
-        for folder in self._repository.new_checkouts:
-            pointer = (self.guest.read(folder + b"/gitdir") or b"").strip()
+        for directory in self._repository.new_checkouts:
+            pointer = (self.guest.read(directory + b"/gitdir") or b"").strip()
             found.append(
-                Checkout(folder, paths.parent(paths.normal(os.path.join(folder, pointer))))
+                Checkout(directory, paths.parent(paths.normal(os.path.join(directory, pointer))))
             )
         return found
 
     @cached_property
     def _host_indexes(self) -> dict[Checkout, formats.Index]:
-        return {each: formats.index(each.folder, self.guest.on_host) for each in self.following}
+        return {each: formats.index(each.directory, self.guest.on_host) for each in self.following}
 
     @cached_property
     def _tips(self) -> list[tuple[bytes, str]]:
@@ -164,7 +164,7 @@ class RepositoryMerge:
         guest = self.guest
         for checkout in self.following:
             ref, tip = self.heads[checkout]
-            has_switched = checkout.folder + b"/HEAD" in guest.deltas
+            has_switched = checkout.directory + b"/HEAD" in guest.deltas
             is_shared = has_switched or text.decode(ref) in guest.ledger.refs
             base = guest.moved[ref].base if ref in guest.moved else tip
             if is_shared and base and ref != HEAD and ref == self.host_head(checkout)[0]:
@@ -192,7 +192,7 @@ class RepositoryMerge:
         self.fetch()
         tops = [each.top for each in (*self.heads, *self.added) if self._may_write(each.top)]
         self._choice, self._tops = choice, tops or [self._repository.top(self._places)]
-        self._result = result = MergeResult(RepositoryUpdate(self._repository.folder))
+        self._result = result = MergeResult(RepositoryUpdate(self._repository.directory))
         self._known = listing.on_host(guest)
         self._stripped = self._strip(inner)
         result.renamed.update(self._stripped)
@@ -312,7 +312,7 @@ class RepositoryMerge:
         if what := layout.operation(checkout):
             raise GitError(f"the host is in the middle of {what} on {show(ref)}; finish that first")
         head = new.encode() if ref == HEAD and new else ref
-        update = CheckoutUpdate(checkout, (head_of(checkout.folder), head))
+        update = CheckoutUpdate(checkout, (head_of(checkout.directory), head))
         if checkout in self.following:
             self._merge_index(update, old, new)
         elif self._may_write(checkout.top) and os.path.isdir(checkout.top):
@@ -335,13 +335,13 @@ class RepositoryMerge:
             raise GitError("the guest's HEAD is damaged")
         base = self.guest.first_commit(checkout) or tip
         base, tip = (self._stripped.get(id, id) for id in (base, tip))
-        if host_ref != HEAD or not host or self._is_as_found(checkout.folder + b"/HEAD"):
+        if host_ref != HEAD or not host or self._is_as_found(checkout.directory + b"/HEAD"):
             return tip
         return self._combine(HEAD, base, tip, host)
 
     def _host_index(self, checkout: Checkout) -> formats.Index:
         found = self._host_indexes.get(checkout)
-        found = found or formats.index(checkout.folder, self.guest.on_host)
+        found = found or formats.index(checkout.directory, self.guest.on_host)
         if found.is_unmerged:
             raise GitError("the host has unmerged files; resolve those first")
         return index.expand(self.objects, found)
@@ -364,7 +364,7 @@ class RepositoryMerge:
             return changes.bases.of(path).digest == state.hash_content(path, content)
 
         start = self.guest.first_commit(checkout) or (tip if old else None)
-        if own and start == old and self._is_as_found(checkout.folder + b"/index"):
+        if own and start == old and self._is_as_found(checkout.directory + b"/index"):
             renamed = self._result.renamed
             update.edits = index.take_over(
                 objects, host, own, (tip, new), self._is_rejected, renamed
@@ -500,7 +500,7 @@ class RepositoryMerge:
             earlier.rejected + self._rejected,
         )
         if ledger != earlier:
-            path = paths.join(self._repository.folder, layout.LEDGER)
+            path = paths.join(self._repository.directory, layout.LEDGER)
             self._result.update.ledgers = (formats.read(self._changes.tree, path), ledger.encode())
 
 
@@ -524,7 +524,7 @@ def check_names(
     final = {b"/" + name for name in host_refs if name not in refs}
     final.update(b"/" + name for name, (_, new) in refs.items() if new)
     for name in sorted(final & paths.above(final)):
-        raise GitError(f"{show(name[1:])} would be both a branch and a folder of branches")
+        raise GitError(f"{show(name[1:])} would be both a branch and a directory of branches")
 
 
 def pack(objects: Objects, update: RepositoryUpdate, wanted: list[str], known: list[str]) -> None:
@@ -535,5 +535,5 @@ def pack(objects: Objects, update: RepositoryUpdate, wanted: list[str], known: l
             "pack-objects",
             *("--revs", "--stdout", "--quiet", "--missing=allow-promisor"),
             stdin="".join(id + "\n" for id in dict.fromkeys(listed)).encode(),
-            stdout=update.open_pack(objects.folder),
+            stdout=update.open_pack(objects.directory),
         )

@@ -24,10 +24,10 @@ Diff = dict[bytes, tuple[GitEntry | None, GitEntry | None]]
 
 
 class OverlapError(GitError):
-    """A file and a folder would have one name."""
+    """A file and a directory would have one name."""
 
     def __init__(self, name: bytes) -> None:
-        super().__init__(f"{text.show(name)} would be both a file and a folder")
+        super().__init__(f"{text.show(name)} would be both a file and a directory")
 
 
 class CommitObject(NamedTuple):
@@ -43,8 +43,8 @@ class CommitObject(NamedTuple):
 
 
 class Objects:
-    def __init__(self, folder: bytes, git: GitRunner, object_format: str) -> None:
-        self.folder, self.git, self._format = folder, git, object_format
+    def __init__(self, directory: bytes, git: GitRunner, object_format: str) -> None:
+        self.directory, self.git, self._format = directory, git, object_format
         self._hash_size = hashlib.new(object_format, usedforsecurity=False).digest_size
         self._readers: dict[str, subprocess.Popen[bytes]] = {}
         self._commits: dict[str, CommitObject] = {}
@@ -89,9 +89,9 @@ class Objects:
 
     def write(self, kind: bytes, content: bytes) -> str:
         id = self.name(kind, content)
-        folder = b"%s/objects/%s" % (self.folder, id[:2].encode())
-        os.makedirs(folder, exist_ok=True)
-        with suppress(FileExistsError), open(b"%s/%s" % (folder, id[2:].encode()), "xb") as file:
+        directory = b"%s/objects/%s" % (self.directory, id[:2].encode())
+        os.makedirs(directory, exist_ok=True)
+        with suppress(FileExistsError), open(b"%s/%s" % (directory, id[2:].encode()), "xb") as file:
             file.write(zlib.compress(b"%s %d\0%s" % (kind, len(content), content), 1))
         return id
 
@@ -165,7 +165,7 @@ class Objects:
         return {name: new for name, (_, new) in self.diff(None, tree).items() if new}
 
     def entry(self, tree: str | None, name: bytes) -> GitEntry | None:
-        """None for a folder too."""
+        """None for a directory too."""
         found = GitEntry(TREE, tree) if tree else None
         for part in name.split(b"/"):
             found = self._entries(found.id).get(part) if found and found.mode == TREE else None

@@ -56,24 +56,24 @@ _PARTIAL = '[remote "absent"]\npromisor = true\nurl = none://\n'
 def opened(guest: GuestRepository) -> Iterator[Objects]:
     """Empty, until `fetch`."""
     with tempfile.TemporaryDirectory(prefix=b"chimera-git-") as top:
-        folder = os.path.realpath(top) + b"/quarantine"
-        _create(folder, guest, guest.host_refs)
-        git = GitRunner(folder, env=NO_USER_SETTINGS)
-        with closing(Objects(folder, git, guest.repository.object_format)) as objects:
+        directory = os.path.realpath(top) + b"/quarantine"
+        _create(directory, guest, guest.host_refs)
+        git = GitRunner(directory, env=NO_USER_SETTINGS)
+        with closing(Objects(directory, git, guest.repository.object_format)) as objects:
             yield objects
 
 
 def offer(objects: Objects, refs: Mapping[bytes, str], head: bytes) -> None:
     """Gives it just these references."""
-    shutil.rmtree(objects.folder + b"/refs/guest", ignore_errors=True)
-    _write_refs(objects.folder, refs)
+    shutil.rmtree(objects.directory + b"/refs/guest", ignore_errors=True)
+    _write_refs(objects.directory, refs)
     if head != b"ref: HEAD":
-        _write(objects.folder + b"/HEAD", head + b"\n")
+        _write(objects.directory + b"/HEAD", head + b"\n")
 
 
-def _write_refs(folder: bytes, refs: Mapping[bytes, str]) -> None:
+def _write_refs(directory: bytes, refs: Mapping[bytes, str]) -> None:
     lines = (b"%s %s\n" % (id.encode(), name) for name, id in sorted(refs.items()))
-    _write(folder + b"/packed-refs", b"".join(lines))
+    _write(directory + b"/packed-refs", b"".join(lines))
 
 
 def _write(path: bytes, content: bytes) -> None:
@@ -81,29 +81,29 @@ def _write(path: bytes, content: bytes) -> None:
         file.write(content)
 
 
-def _create(folder: bytes, guest: GuestRepository, refs: Mapping[bytes, str]) -> None:
-    source = guest.repository.folder
+def _create(directory: bytes, guest: GuestRepository, refs: Mapping[bytes, str]) -> None:
+    source = guest.repository.directory
     for name in (b"refs", b"objects/info", b"objects/pack"):
-        os.makedirs(paths.join(folder, name))
+        os.makedirs(paths.join(directory, name))
     settings = _SETTINGS + (_PARTIAL if layout.is_partial(source) else "")
     if guest.repository.object_format != "sha1":
         settings += f"[extensions]\nobjectFormat = {guest.repository.object_format}\n"
-    _write(folder + b"/config", settings.encode())
-    _write(folder + b"/HEAD", b"ref: refs/heads/none\n")
-    _borrow(folder, source + b"/objects")
+    _write(directory + b"/config", settings.encode())
+    _write(directory + b"/HEAD", b"ref: refs/heads/none\n")
+    _borrow(directory, source + b"/objects")
     if shallow := guest.on_host(source + b"/shallow"):
-        _write(folder + b"/shallow", shallow)
-    _write_refs(folder, refs)
+        _write(directory + b"/shallow", shallow)
+    _write_refs(directory, refs)
 
 
-def _borrow(folder: bytes, store: bytes) -> None:
+def _borrow(directory: bytes, store: bytes) -> None:
     quoted = re.sub(rb'["\\\n]', lambda found: b"\\%03o" % found[0][0], store)
-    with open(folder + b"/objects/info/alternates", "ab") as file:
+    with open(directory + b"/objects/info/alternates", "ab") as file:
         file.write(b'"%s"\n' % quoted)
 
 
 def _stores(repository: bytes) -> list[bytes]:
-    """The host's folder of objects, and those that it borrows from."""
+    """The host's directory of objects, and those that it borrows from."""
     found = [os.path.realpath(repository + b"/objects")]
     for store in found:
         for line in worktrees.read(store + b"/info/alternates").splitlines():
@@ -119,20 +119,20 @@ def fetch(objects: Objects, guest: GuestRepository, wanted: Iterable[str | None]
     missing = sorted(id for id in set(wanted) if id and len(id) == size and not objects.kind(id))
     if not missing:
         return
-    top = paths.parent(objects.folder)
+    top = paths.parent(objects.directory)
     served = tempfile.mkdtemp(dir=top)
     _create(served, guest, {b"refs/guest/" + id.encode(): id for id in missing})
     _copy_objects(guest, served)
     options = ["--quiet", "--no-tags", "--no-write-fetch-head", "--no-recurse-submodules"]
     remote: list[str | bytes] = [served]
-    if layout.is_partial(guest.repository.folder):
+    if layout.is_partial(guest.repository.directory):
         # Only with a filter does git accept a pack that leads to absent objects. This drops none.
         objects.git.run("config", "remote.guest.url", served)
         objects.git.run("config", "remote.guest.promisor", "true")
         remote = ["--filter=blob:limit=1000g", "guest"]
-    stores = _stores(guest.repository.folder)
+    stores = _stores(guest.repository.directory)
     if guest.pin:  # It has what the host has pruned since, and what the guest made earlier.
-        stores.append(guest.pin.real(guest.repository.folder + b"/objects"))
+        stores.append(guest.pin.real(guest.repository.directory + b"/objects"))
         _borrow(served, stores[-1])
     server = _server(top, served, stores)
     try:
@@ -150,7 +150,7 @@ def fetch(objects: Objects, guest: GuestRepository, wanted: Iterable[str | None]
 def _copy_objects(guest: GuestRepository, served: bytes) -> None:
     tree = guest.changes.tree
     for path, delta in guest.deltas.items():
-        name = paths.relative(path, guest.repository.folder)
+        name = paths.relative(path, guest.repository.directory)
         if delta.new.kind == FILE and _OBJECT_FILE.fullmatch(name):
             copy = paths.join(served, name)
             os.makedirs(paths.parent(copy), exist_ok=True)
@@ -160,7 +160,7 @@ def _copy_objects(guest: GuestRepository, served: bytes) -> None:
                 open(copy, "wb") as target,
             ):
                 copying.copy_content(source.fileno(), target.fileno(), delta.new.size)
-    roots = (guest.read(guest.repository.folder + b"/shallow") or b"").split()
+    roots = (guest.read(guest.repository.directory + b"/shallow") or b"").split()
     if known := [root + b"\n" for root in roots if formats.object_id(root)]:
         with open(served + b"/shallow", "ab") as file:
             file.writelines(known)

@@ -32,7 +32,7 @@ def seen_on(guest: GuestRepository, objects: Objects, base: str | None) -> Seen 
 
 
 def _start(guest: GuestRepository, checkout: Checkout) -> str | None:
-    has_moved = guest.logged(formats.HEAD, checkout.folder)
+    has_moved = guest.logged(formats.HEAD, checkout.directory)
     return guest.first_commit(checkout) if has_moved else guest.head(checkout)[1]
 
 

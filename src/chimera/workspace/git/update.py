@@ -34,18 +34,18 @@ _BEGUN, _MOVED = b"begun", b"moved"
 _MAX_NESTING = 8
 
 
-def is_locked(folder: bytes) -> bool:
+def is_locked(directory: bytes) -> bool:
     deadline = time.monotonic() + LOCK_PATIENCE
-    while os.path.lexists(folder + b"/index.lock"):
+    while os.path.lexists(directory + b"/index.lock"):
         if time.monotonic() > deadline:
             return True
         time.sleep(0.01)
     return False
 
 
-def head_of(folder: bytes) -> bytes:
+def head_of(directory: bytes) -> bytes:
     """A branch's full name, or the id of a detached HEAD."""
-    return worktrees.read(folder + b"/HEAD").removeprefix(b"ref:").strip()
+    return worktrees.read(directory + b"/HEAD").removeprefix(b"ref:").strip()
 
 
 @dataclass
@@ -66,12 +66,12 @@ class CheckoutUpdate:
 class RepositoryUpdate:
     kind: ClassVar[str] = "git"
 
-    folder: bytes
+    directory: bytes
     refs: dict[bytes, tuple[str | None, str | None]] = field(default_factory=dict)
     stashes: list[tuple[str, bytes]] = field(default_factory=list)
     checkouts: list[CheckoutUpdate] = field(default_factory=list)
     added: list[bytes] = field(default_factory=list)
-    """The git folders of work trees that the same apply brings as files."""
+    """The git directories of work trees that the same apply brings as files."""
     large: list[bytes] = field(default_factory=list)
     """Files of the tree that Git LFS must store. Like objects, they stay when this is undone."""
     ledgers: tuple[bytes | None, bytes] | None = None
@@ -84,23 +84,23 @@ class RepositoryUpdate:
     def is_empty(self) -> bool:
         return not (self.refs or self.stashes or self.checkouts or self.added or self.ledgers)
 
-    def open_pack(self, folder: bytes) -> int:
+    def open_pack(self, directory: bytes) -> int:
         """A file with no name, for the objects that the host lacks. It goes with this object."""
-        self._pack, path = tempfile.mkstemp(dir=folder)
+        self._pack, path = tempfile.mkstemp(dir=directory)
         os.unlink(path)
         weakref.finalize(self, os.close, self._pack)
         return self._pack
 
     def targets(self) -> list[bytes]:
-        found = [paths.join(self.folder, name) for name in self.refs]
-        found += [paths.join(self.folder, STASH)] if self.stashes else []
+        found = [paths.join(self.directory, name) for name in self.refs]
+        found += [paths.join(self.directory, STASH)] if self.stashes else []
         for each in self.checkouts:
-            found += [each.checkout.folder + b"/HEAD"] if len(set(each.heads)) > 1 else []
-            found += [each.checkout.folder + b"/index"] if each.edits else []
+            found += [each.checkout.directory + b"/HEAD"] if len(set(each.heads)) > 1 else []
+            found += [each.checkout.directory + b"/index"] if each.edits else []
             found += [paths.join(each.checkout.top, name) for name in each.files]
         return found
 
-    def prepare(self, folder: int) -> None:
+    def prepare(self, directory: int) -> None:
         self._lock()
         if moved := self._differences(0):
             path, _ = moved.popitem()
@@ -109,41 +109,43 @@ class RepositoryUpdate:
                 f"{text.show(path)} {reason}, so nothing was applied; try again",
                 {os.fsdecode(path): reason},
             )
-        self._filters = {each.checkout.folder: _filters(each.checkout) for each in self.checkouts}
+        self._filters = {
+            each.checkout.directory: _filters(each.checkout) for each in self.checkouts
+        }
 
-    def commit(self, folder: int) -> None:
-        os.close(os.open(_BEGUN, dirfd.CREATE, 0o600, dir_fd=folder))
-        os.fsync(folder)
+    def commit(self, directory: int) -> None:
+        os.close(os.open(_BEGUN, dirfd.CREATE, 0o600, dir_fd=directory))
+        os.fsync(directory)
         try:
             self._add_objects()
-            with _tree(folder) as tree:
+            with _tree(directory) as tree:
                 for path in self.large:
                     with open(tree.open(path), "rb") as file:
                         self._git().run("lfs", "clean", stdin=file.fileno())
             self._move_refs(self.refs, formats.APPLIED)
-            os.close(os.open(_MOVED, dirfd.CREATE, 0o600, dir_fd=folder))
+            os.close(os.open(_MOVED, dirfd.CREATE, 0o600, dir_fd=directory))
             for id, message in self.stashes:
                 self._git().run("update-ref", "--create-reflog", "-m", message or b"-", STASH, id)
             for each in self.checkouts:
                 self._move_head(each.checkout, *each.heads)
                 self._edit_index(each.checkout, each.trees, each.edits)
         except GitError as error:
-            reason = {os.fsdecode(self.folder): str(error)}
+            reason = {os.fsdecode(self.directory): str(error)}
             raise ConflictError(f"nothing was applied, since {error}", reason) from None
         if self.ledgers:
-            self._write_ledger(folder, self.ledgers[1])
+            self._write_ledger(directory, self.ledgers[1])
 
-    def moved_on(self, folder: int) -> dict[bytes, str]:
-        if not layout.is_git_directory(self.folder):
-            return {self.folder: "the repository is gone"}
+    def moved_on(self, directory: int) -> dict[bytes, str]:
+        if not layout.is_git_directory(self.directory):
+            return {self.directory: "the repository is gone"}
         found = self._differences(1)
         for each in self.checkouts:
-            if not self._holds_lock(each.checkout) and is_locked(each.checkout.folder):
-                found[each.checkout.folder + b"/index.lock"] = LOCKED
+            if not self._holds_lock(each.checkout) and is_locked(each.checkout.directory):
+                found[each.checkout.directory + b"/index.lock"] = LOCKED
         return found
 
-    def revert(self, folder: int) -> dict[bytes, str]:
-        if not os.access(_BEGUN, os.F_OK, dir_fd=folder):
+    def revert(self, directory: int) -> dict[bytes, str]:
+        if not os.access(_BEGUN, os.F_OK, dir_fd=directory):
             return {}
         self._lock()
         left, now = {}, self._host_refs()
@@ -151,68 +153,68 @@ class RepositoryUpdate:
         for name, (old, new) in self.refs.items():
             if now.get(name) == new:
                 refs[name] = (new, old)
-            elif now.get(name) != old and os.access(_MOVED, os.F_OK, dir_fd=folder):
-                left[paths.join(self.folder, name)] = "changed since the apply"
+            elif now.get(name) != old and os.access(_MOVED, os.F_OK, dir_fd=directory):
+                left[paths.join(self.directory, name)] = "changed since the apply"
         if left:  # What these keep may have no other reference.
             refs = {name: pair for name, pair in refs.items() if not name.startswith(KEPT)}
         for each in self.checkouts:
-            if paths.join(self.folder, each.heads[1]) in left:
+            if paths.join(self.directory, each.heads[1]) in left:
                 continue  # The user has committed on top, so the index is theirs.
             rows = index.rows(self._git(each.checkout))
             edits = {n: (b, a) for n, (a, b) in each.edits.items() if _matches(rows.get(n), b)}
             trees = each.trees[::-1] if each.trees and edits.keys() >= set(each.files) else None
             self._edit_index(each.checkout, trees, edits)
-            if head_of(each.checkout.folder) == each.heads[1]:
+            if head_of(each.checkout.directory) == each.heads[1]:
                 self._move_head(each.checkout, each.heads[1], each.heads[0])
         self._move_refs(refs, formats.UNDONE)
         self._drop_stashes()
         if self.ledgers:
-            self._write_ledger(folder, self.ledgers[0])
+            self._write_ledger(directory, self.ledgers[0])
         return left
 
-    def release(self, folder: int) -> None:
+    def release(self, directory: int) -> None:
         for each in self.checkouts:
             checkout = each.checkout
             if not self._holds_lock(checkout):
                 continue
             self._remove_draft(checkout)
-            if os.access(_BEGUN, os.F_OK, dir_fd=folder):
+            if os.access(_BEGUN, os.F_OK, dir_fd=directory):
                 with suppress(GitError, OSError), self._index(checkout) as git:
                     _refresh(git)
-            os.unlink(checkout.folder + b"/index.lock")
+            os.unlink(checkout.directory + b"/index.lock")
 
     def _git(self, checkout: Checkout | None = None, draft: bytes | None = None) -> GitRunner:
         if checkout is None:
-            # From a work tree's own folder, git logs a move of its branch for HEAD too.
-            folder = self.checkouts[0].checkout.folder if self.checkouts else self.folder
-            return command.on_host(folder)
+            # From a work tree's own directory, git logs a move of its branch for HEAD too.
+            directory = self.checkouts[0].checkout.directory if self.checkouts else self.directory
+            return command.on_host(directory)
         env = {b"GIT_INDEX_FILE": draft} if draft else {}
-        if draft and checkout.folder in self._filters:
+        if draft and checkout.directory in self._filters:
             # The apply may have brought the guest's settings, whose filters must not run.
-            before = self._filters[checkout.folder]
+            before = self._filters[checkout.directory]
             keys = [key for key, value in _filters(checkout).items() if before.get(key) != value]
             env |= command.with_settings({key: before.get(key, b"") for key in keys})
-        return command.on_host(checkout.folder, checkout.top, env)
+        return command.on_host(checkout.directory, checkout.top, env)
 
     def _host_refs(self) -> dict[bytes, str]:
         with dirfd.DirCache(paths.ROOT) as host:
-            return formats.host_refs(host, self.folder)
+            return formats.host_refs(host, self.directory)
 
     def _differences(self, side: int) -> dict[bytes, str]:
         """Where the host does not have the old values (0), or the new ones (1)."""
         now = self._host_refs()
         moved = [name for name, pair in self.refs.items() if now.get(name) != pair[side]]
-        found = {paths.join(self.folder, name): "changed since the apply" for name in moved}
-        own = {each.checkout.folder for each in self.checkouts}
-        for other in layout.checkouts(self.folder):
-            name = layout.rebased_branch(other) or head_of(other.folder)
-            is_new = side == 1 and other.folder in self.added
-            if name in self.refs and other.folder not in own and not is_new:
-                found[paths.join(self.folder, name)] = f"checked out in {text.show(other.top)}"
+        found = {paths.join(self.directory, name): "changed since the apply" for name in moved}
+        own = {each.checkout.directory for each in self.checkouts}
+        for other in layout.checkouts(self.directory):
+            name = layout.rebased_branch(other) or head_of(other.directory)
+            is_new = side == 1 and other.directory in self.added
+            if name in self.refs and other.directory not in own and not is_new:
+                found[paths.join(self.directory, name)] = f"checked out in {text.show(other.top)}"
         for each in self.checkouts:
             checkout = each.checkout
-            if head_of(checkout.folder) != each.heads[side]:
-                found[checkout.folder + b"/HEAD"] = "another branch is checked out now"
+            if head_of(checkout.directory) != each.heads[side]:
+                found[checkout.directory + b"/HEAD"] = "another branch is checked out now"
                 continue
             rows = index.rows(self._git(checkout)) if each.edits else {}
             names = [n for n, pair in each.edits.items() if not _matches(rows.get(n), pair[side])]
@@ -223,15 +225,15 @@ class RepositoryUpdate:
         return found
 
     def _holds_lock(self, checkout: Checkout) -> bool:
-        return worktrees.read(checkout.folder + b"/index.lock") == self.token.encode()
+        return worktrees.read(checkout.directory + b"/index.lock") == self.token.encode()
 
     def _lock(self) -> None:
         """The lock holds the token, by which it is known after a crash."""
         for each in self.checkouts:
-            lock, draft = each.checkout.folder + b"/index.lock", self._draft(each.checkout)
+            lock, draft = each.checkout.directory + b"/index.lock", self._draft(each.checkout)
             if self._holds_lock(each.checkout):
                 continue
-            is_locked(each.checkout.folder)
+            is_locked(each.checkout.directory)
             try:
                 with open(draft, "wb") as file:
                     file.write(self.token.encode())
@@ -243,7 +245,7 @@ class RepositoryUpdate:
                 self._remove_draft(each.checkout)
 
     def _draft(self, checkout: Checkout) -> bytes:
-        return b"%s/index.chimera-%s" % (checkout.folder, self.token.encode())
+        return b"%s/index.chimera-%s" % (checkout.directory, self.token.encode())
 
     def _remove_draft(self, checkout: Checkout) -> None:
         for ending in (b"", b".lock"):
@@ -253,7 +255,7 @@ class RepositoryUpdate:
     @contextmanager
     def _index(self, checkout: Checkout) -> Iterator[GitRunner]:
         """Git works on a copy, which then takes the index's place."""
-        real, draft = checkout.folder + b"/index", self._draft(checkout)
+        real, draft = checkout.directory + b"/index", self._draft(checkout)
         self._remove_draft(checkout)
         try:
             with suppress(FileNotFoundError):
@@ -292,7 +294,7 @@ class RepositoryUpdate:
         # The user may have pruned since the plan was made.
         tips = [new for _, new in self.refs.values() if new] + [id for id, _ in self.stashes]
         options = ["--objects", "--quiet", "--stdin", "--not", "--all"]
-        if layout.is_partial(self.folder):
+        if layout.is_partial(self.directory):
             options.insert(0, "--missing=allow-promisor")
         git.run("rev-list", *options, stdin="".join(id + "\n" for id in tips).encode())
 
@@ -321,7 +323,7 @@ class RepositoryUpdate:
             self._git(checkout).run("symbolic-ref", "-m", message, HEAD, new)
 
     def _drop_stashes(self) -> None:
-        log = self.folder + b"/logs/" + STASH
+        log = self.directory + b"/logs/" + STASH
         for id, _ in reversed(self.stashes):
             ids = [entry.new for entry in reversed(formats.reflog(worktrees.read(log)))]
             if ids == [id]:
@@ -330,10 +332,10 @@ class RepositoryUpdate:
                 entry = f"refs/stash@{{{ids.index(id)}}}"
                 self._git().run("reflog", "delete", "--updateref", "--rewrite", entry)
 
-    def _write_ledger(self, folder: int, content: bytes | None) -> None:
+    def _write_ledger(self, directory: int, content: bytes | None) -> None:
         """It lies in the tree, so that checkpoints and archives have the one that fits."""
-        with _tree(folder) as tree, suppress(*dirfd.MISSING):
-            inside = tree.at(self.folder)
+        with _tree(directory) as tree, suppress(*dirfd.MISSING):
+            inside = tree.at(self.directory)
             dirfd.remove_tree(inside, layout.LEDGER)
             if content is not None:
                 with open(os.open(layout.LEDGER, dirfd.CREATE, 0o600, dir_fd=inside), "wb") as out:
@@ -351,7 +353,7 @@ class RepositoryUpdate:
             for each in self.checkouts
         ]
         return {
-            "folder": text.decode(self.folder),
+            "folder": text.decode(self.directory),
             "token": self.token,
             "refs": {text.decode(name): pair for name, pair in self.refs.items()},
             "stashes": [(id, text.decode(message)) for id, message in self.stashes],
@@ -388,11 +390,11 @@ def load(record: dict[str, Any]) -> RepositoryUpdate:
     return update
 
 
-def _tree(folder: int) -> dirfd.DirCache:
-    """That of the workspace which a step's folder lies in."""
+def _tree(directory: int) -> dirfd.DirCache:
+    """That of the workspace which a step's directory lies in."""
     above = (b"../" * depth for depth in range(1, _MAX_NESTING))
-    top = next(up for up in above if os.access(up + manifest.FILE, os.F_OK, dir_fd=folder))
-    return dirfd.DirCache(top + store.TREE, folder)
+    top = next(up for up in above if os.access(up + manifest.FILE, os.F_OK, dir_fd=directory))
+    return dirfd.DirCache(top + store.TREE, directory)
 
 
 def _checked(value: object, is_valid: Callable[[bytes], object] = lambda _: True) -> bytes:
@@ -444,6 +446,6 @@ def _refresh(git: GitRunner) -> None:
 
 
 def _filters(checkout: Checkout) -> dict[bytes, bytes]:
-    git = command.on_host(checkout.folder, checkout.top)
+    git = command.on_host(checkout.directory, checkout.top)
     listed = git.run("config", "-z", "--get-regexp", r"^filter\.", accept=(0, 1))
     return dict(line.partition(b"\n")[::2] for line in listed.split(b"\0")[:-1])

@@ -30,7 +30,7 @@ def settings(path: bytes) -> list[gitconfig.Setting]:
 
 
 def git_directories(work_tree: bytes) -> tuple[bytes, bytes]:
-    """Its own git folder, and the one that it shares with the repository's other work trees."""
+    """Its own git directory, and the one that it shares with the repository's other work trees."""
     own = host_snapshot.git_directory(work_tree)
     common = read(paths.join(own, b"commondir")).strip()
     if not common or b"\0" in common:
@@ -38,9 +38,9 @@ def git_directories(work_tree: bytes) -> tuple[bytes, bytes]:
     return own, os.path.realpath(os.path.join(own, common))
 
 
-def object_format(folder: bytes) -> str:
-    """The hash by which the repository around `folder` names its objects."""
-    for top in (folder, *paths.ancestors(folder)):
+def object_format(directory: bytes) -> str:
+    """The hash by which the repository around `directory` names its objects."""
+    for top in (directory, *paths.ancestors(directory)):
         if os.path.lexists(paths.join(top, b".git")):
             found = dict(settings(paths.join(git_directories(top)[1], b"config")))
             return "sha256" if found.get("extensions.objectformat") == b"sha256" else "sha1"

@@ -1,6 +1,6 @@
 """A pin: a snapshot of the project that takes the host's place below a workspace's tree.
 
-It lies in `pins/KEY` in the state folder, and never changes, so workspaces share it. Its `tree`
+It lies in `pins/KEY` in the state directory, and never changes, so workspaces share it. Its `tree`
 mirrors host paths. Whatever uses a pin has a hard link to its FILE, so the count of links says
 whether it is still needed, through every rename, removal and crash.
 """
@@ -18,15 +18,15 @@ FILE = b"pin.json"
 PENDING = b"pin.next.json"
 """In a workspace: a pin that was taken under a running sandbox, and holds from its next start."""
 BEFORE, AFTER = b"pin.before.json", b"pin.after.json"
-"""In the folder of an apply."""
+"""In the directory of an apply."""
 
 
 class Pin(NamedTuple):
-    folder: bytes
+    directory: bytes
     roots: tuple[bytes, ...]
-    """The project, and its git folder if that lies elsewhere."""
+    """The project, and its git directory if that lies elsewhere."""
     live: tuple[bytes, ...] = ()
-    """The folders below those that still follow the host. The pin has them empty."""
+    """The directories below those that still follow the host. The pin has them empty."""
     omitted: tuple[bytes, ...] = ()
     """What was hidden or could not be read."""
     origin: str = ""
@@ -38,13 +38,13 @@ class Pin(NamedTuple):
 
     @property
     def tree(self) -> bytes:
-        return self.folder + b"/tree"
+        return self.directory + b"/tree"
 
     def covers(self, path: bytes) -> bool:
         """Whether an engine looks in the pin for this path."""
         within = paths.within
         return any(within(path, root) for root in self.roots) and not any(
-            within(path, folder) for folder in self.live
+            within(path, directory) for directory in self.live
         )
 
     def holds(self, path: bytes) -> bool:
@@ -56,16 +56,18 @@ class Pin(NamedTuple):
         return self.tree + path if self.covers(path) else path
 
     def encode(self) -> bytes:
-        fields = {**self._asdict(), "folder": paths.split(self.folder)[1]}
+        fields = {**self._asdict(), "folder": paths.split(self.directory)[1]}
+        del fields["directory"]
         return jsontext.dumps(fields).encode() + b"\n"
 
 
 def of(workspace: int, name: bytes = FILE) -> Pin | None:
-    """The pin that a folder in the state folder refers to, if that is there and whole."""
+    """The pin that a directory in the state directory refers to, if that is there and whole."""
     try:
         fields = jsontext.loads(host.read(name, workspace))
         for listed in ("roots", "live", "omitted"):
             fields[listed] = tuple(map(text.encode, fields[listed]))
+        fields["directory"] = fields["folder"]
         pin = Pin(**{field: fields[field] for field in Pin._fields})
         key = text.encode(fields["folder"])
     except (FileNotFoundError, ValueError, LookupError, TypeError, AttributeError):
@@ -74,12 +76,12 @@ def of(workspace: int, name: bytes = FILE) -> Pin | None:
         return None
     for above in paths.ancestors(os.readlink(b"/proc/self/fd/%d" % workspace)):
         if os.path.isdir(b"%s/%s/%s/tree" % (above, DIRECTORY, key)):
-            return pin._replace(folder=b"%s/%s/%s" % (above, DIRECTORY, key))
+            return pin._replace(directory=b"%s/%s/%s" % (above, DIRECTORY, key))
     return None
 
 
 def attach(pin: Pin, workspace: int, name: bytes = FILE) -> None:
-    _link(pin.folder + b"/" + FILE, None, name, workspace)
+    _link(pin.directory + b"/" + FILE, None, name, workspace)
 
 
 def share(source: int, target: int, old: bytes = FILE, new: bytes = FILE) -> None:
@@ -122,14 +124,14 @@ class Lower(dirfd.DirCache):
         super().close()
         self._pinned.close()
 
-    def at(self, folder: bytes) -> int:
-        return self._pinned.at(folder) if self._pin.covers(folder) else super().at(folder)
+    def at(self, directory: bytes) -> int:
+        return self._pinned.at(directory) if self._pin.covers(directory) else super().at(directory)
 
     def locate(self, path: bytes) -> tuple[int, bytes]:
         if self._pin.covers(path):
             return self._pinned.locate(path)
-        folder, _, name = path.rpartition(b"/")
-        return super().at(folder or paths.ROOT), name or b"."
+        directory, _, name = path.rpartition(b"/")
+        return super().at(directory or paths.ROOT), name or b"."
 
 
 def lower(workspace: int) -> dirfd.DirCache:

@@ -2,7 +2,7 @@
 
 Otherwise a guest's git would read every file again, and its plumbing would call them all changed.
 
-The folder of pins: writes a new one from a list of entries, and removes those without a user.
+The directory of pins: writes a new one from a list of entries, and removes those without a user.
 
 A small pin is a plain copy. A large one has hard links to the files that an earlier pin has too,
 and to git's objects, which git never changes in place. No other file of the host's is linked.
@@ -85,7 +85,7 @@ def identity(status: os.stat_result) -> Identity:
 def sources(pin: Pin) -> dict[bytes, Identity]:
     """The host's files that the pin has copies of."""
     try:
-        found = marshal.loads(host.read(pin.folder + b"/" + _SOURCES))
+        found = marshal.loads(host.read(pin.directory + b"/" + _SOURCES))
     except (OSError, ValueError, EOFError, TypeError):
         return {}
     return found if isinstance(found, dict) else {}
@@ -112,7 +112,7 @@ class PinStore:
         """Of this project, and written since the machine started, so that it is whole."""
         found = filter(None, map(self.find, filter(bytes.isalnum, dirfd.names_in(self._fd))))
         usable = [pin for pin in found if pin.roots == roots and pin.boot == host.boot_id()]
-        return max(usable, key=lambda pin: os.stat(pin.folder).st_mtime_ns, default=None)
+        return max(usable, key=lambda pin: os.stat(pin.directory).st_mtime_ns, default=None)
 
     def cache(self, pin: Pin) -> None:
         """Have one that is costly to make again outlive its workspace, until the next is made."""
@@ -141,22 +141,23 @@ class PinStore:
         identities: dict[bytes, Identity],
         tick: Callable[[], None],
     ) -> Pin:
-        """`entries` has each folder before what it holds. One that has vanished is left out."""
+        """`entries` has each directory before what it holds. One that has vanished is left out."""
         self._remove(_DRAFT)
         draft = self._path + b"/" + _DRAFT
         try:
             os.mkdir(draft, 0o700)
-            # The folders on the way are open to all, for a guest of root's that changes its user.
-            for folder in sorted(paths.above(described.roots)):
-                os.mkdir(draft + b"/tree" + folder)
-                os.chmod(draft + b"/tree" + folder, 0o755)
+            # The directories on the way are open to all, for a guest of root's that changes its
+            # user.
+            for directory in sorted(paths.above(described.roots)):
+                os.mkdir(draft + b"/tree" + directory)
+                os.chmod(draft + b"/tree" + directory, 0o755)
             writer = _PinWriter(
                 draft + b"/tree", links=not is_small(len(entries), total_size(entries))
             )
             count, size = writer.write(entries, tick)
             _restamp(draft + b"/tree", described.roots[0], identities)
             pin = described._replace(
-                folder=self._path + b"/" + key,
+                directory=self._path + b"/" + key,
                 origin=described.origin or key.decode(),
                 boot=host.boot_id(),
                 entries=count,
@@ -165,7 +166,7 @@ class PinStore:
             for name, content in ((_SOURCES, marshal.dumps(identities)), (pins.FILE, pin.encode())):
                 dirfd.replace_file(self._fd, _DRAFT + b"/" + name, content)
             self._remove(key)
-            os.rename(draft, pin.folder)
+            os.rename(draft, pin.directory)
         except BaseException:
             self._remove(_DRAFT)
             raise
@@ -291,7 +292,7 @@ class _PinWriter:
                 return True
         return False
 
-    def _copy(self, source: bytes, owner: int, folder: int, name: bytes) -> int:
+    def _copy(self, source: bytes, owner: int, directory: int, name: bytes) -> int:
         """Returns its size."""
         original = os.open(source, dirfd.READ | (os.O_NOATIME if owner == _OWN[0] else 0))
         try:
@@ -301,7 +302,7 @@ class _PinWriter:
             mode = _mode(status) | (0o400 if _OWN[0] else 0)
             # Setting an xattr takes the right to write, and a write clears the setuid bit.
             first = mode & 0o777 | 0o200
-            copy = os.open(name, dirfd.CREATE, first, dir_fd=folder)
+            copy = os.open(name, dirfd.CREATE, first, dir_fd=directory)
             try:
                 size = self._content(original, copy, status)
                 if mode not in self._given_modes and stat.S_IMODE(os.fstat(copy).st_mode) == mode:

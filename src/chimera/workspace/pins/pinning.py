@@ -22,9 +22,9 @@ from chimera.workspace.store import TREE, WorkspaceDir
 from chimera.workspace.tree import Tree, is_whiteout
 
 MAX_ENTRIES, MAX_SIZE = 500_000, 8 << 30
-"""Without git's objects, and without the folders that follow the host."""
+"""Without git's objects, and without the directories that follow the host."""
 MAX_LIVE = 64
-"""Under the kernel engine each is a mount. Further ignored folders are copied."""
+"""Under the kernel engine each is a mount. Further ignored directories are copied."""
 _MAX_COPIED_IGNORED = (200, 8 << 20)
 _USUALLY_IGNORED = (b"node_modules", b".venv", b"__pycache__", b".tox")
 _ATTEMPTS = 4
@@ -47,11 +47,11 @@ def scope_of(stored: WorkspaceDir) -> PinScope:
     project, home, shows = its.project, its.home, its.visibility.shows_whole
     hidden, direct = frozenset(its.hidden), frozenset(its.policy.sources("rw"))
     if paths.within(home, project) or project in (b"/tmp", b"/var/tmp"):
-        why = "it is no project, but holds your home folder or other programs' files"
+        why = "it is no project, but holds your home directory or other programs' files"
     elif paths.enclosing(project, direct):
         why = "--rw writes it straight through to the host"
     elif paths.enclosing(project, hidden) or not (shows(project) and os.path.isdir(project)):
-        why = "the host has no such folder to show"
+        why = "the host has no such directory to show"
     elif mounts.holding(project, mounts.current()).kind in mounts.NOT_FILES:
         why = "it holds no ordinary files"
     else:
@@ -83,14 +83,14 @@ class _PinContents:
         if self._take(top, os.lstat(top), git):
             pending.append((top, git))
         while pending:
-            folder, git = pending.pop()
+            directory, git = pending.pop()
             try:
-                with os.scandir(folder) as listing:
+                with os.scandir(directory) as listing:
                     found = list(listing)
             except (FileNotFoundError, NotADirectoryError):
                 continue
             if git is None and any(entry.name == b".git" for entry in found):
-                self._ignored.update(ignored_directories(folder))
+                self._ignored.update(ignored_directories(directory))
             for entry in found:
                 path = entry.path
                 try:
@@ -102,7 +102,7 @@ class _PinContents:
             self._check_limits()
 
     def _take(self, path: bytes, status: os.stat_result, git: bytes | None) -> bool:
-        """Returns whether it is a folder to go into."""
+        """Returns whether it is a directory to go into."""
         mode = status.st_mode
         if path in self._special and self._take_special(path, status):
             return False
@@ -155,12 +155,12 @@ class _PinContents:
             False,
         )
 
-    def _is_to_follow(self, folder: bytes, git: bytes | None) -> bool:
-        if git is not None or len(self.live) >= MAX_LIVE or folder in self.wanted.roots:
+    def _is_to_follow(self, directory: bytes, git: bytes | None) -> bool:
+        if git is not None or len(self.live) >= MAX_LIVE or directory in self.wanted.roots:
             return False
-        is_usual = paths.split(folder)[1] in _USUALLY_IGNORED
-        is_ignored = folder in self._ignored or (is_usual and not self._has_git)
-        return is_ignored and _is_large(folder)
+        is_usual = paths.split(directory)[1] in _USUALLY_IGNORED
+        is_ignored = directory in self._ignored or (is_usual and not self._has_git)
+        return is_ignored and _is_large(directory)
 
     @property
     def _has_git(self) -> bool:
@@ -170,7 +170,7 @@ class _PinContents:
         if self._counted > MAX_ENTRIES or self._size > MAX_SIZE:
             raise SetupError(
                 f"{text.show(self.wanted.roots[0])} is too large to pin: it has over "
-                f"{MAX_ENTRIES:,} files or {MAX_SIZE >> 30} GiB outside its ignored folders"
+                f"{MAX_ENTRIES:,} files or {MAX_SIZE >> 30} GiB outside its ignored directories"
             )
 
     def add_pin(self, pin: Pin) -> None:
@@ -193,7 +193,7 @@ class _PinContents:
             self.live = [path for path in self.live if not paths.enclosing(path, gone)]
             self.omitted = [path for path in self.omitted if not paths.enclosing(path, gone)]
 
-    def has_folder(self, path: bytes) -> bool:
+    def has_directory(self, path: bytes) -> bool:
         return path in self.entries and stat.S_ISDIR(self.entries[path][1].st_mode)
 
     def described(self) -> Pin:
@@ -247,20 +247,20 @@ def _is_large(top: bytes) -> bool:
 def take(
     stored: WorkspaceDir,
     wanted: PinScope,
-    folder: int,
+    directory: int,
     name: bytes,
     progress: Progress = SILENT,
     *,
     cached: bool = False,
 ) -> Pin:
-    """Pin the host as it is now, and attach that to `folder` under `name`."""
+    """Pin the host as it is now, and attach that to `directory` under `name`."""
     project = text.show(wanted.roots[0])
     try:
         with pin_store.locked(stored.store.path) as store:
             for _ in range(_ATTEMPTS):
                 pin, is_consistent = _take(store, wanted, progress)
                 if is_consistent:
-                    pins.attach(pin, folder, name)
+                    pins.attach(pin, directory, name)
                     break
             store.sweep(cached_too=True)
             if not is_consistent:
@@ -286,7 +286,9 @@ def _take(store: PinStore, wanted: PinScope, progress: Progress) -> tuple[Pin, b
     identities: dict[bytes, Identity] = {}
     others: list[tuple[object, ...]] = []
     for path, (_, status, is_object) in entries.items():
-        if stat.S_ISDIR(status.st_mode):  # git's lock files keep changing the times of its folders.
+        if stat.S_ISDIR(
+            status.st_mode
+        ):  # git's lock files keep changing the times of its directories.
             others.append((path, status.st_mode, status.st_uid, status.st_gid))
         elif is_object:
             others.append((path, status.st_size))
@@ -370,11 +372,11 @@ def adjust(
     listing.add_pin(pin)
     listing.remove(gone | back | lost)
     for path in sorted(gone | back):
-        for folder in reversed(list(paths.ancestors(path))):
-            if path in wanted.direct and pin.covers(folder) and folder not in listing.entries:
-                listing.entries[folder] = (folder, os.lstat(folder), False)
+        for directory in reversed(list(paths.ancestors(path))):
+            if path in wanted.direct and pin.covers(directory) and directory not in listing.entries:
+                listing.entries[directory] = (directory, os.lstat(directory), False)
         is_listed = path in back or path in wanted.hidden
-        if is_listed and os.path.lexists(path) and listing.has_folder(paths.parent(path)):
+        if is_listed and os.path.lexists(path) and listing.has_directory(paths.parent(path)):
             listing.add_host(path)
     return _write_derived(stored, pin, listing, stored.fd, pins.FILE)
 
@@ -388,7 +390,7 @@ def _from_roots(pin: Pin, patterns: Iterable[tuple[bytes, bytes]]) -> list[tuple
 
 
 def _write_derived(
-    stored: WorkspaceDir, old: Pin, listing: _PinContents, folder: int, name: bytes
+    stored: WorkspaceDir, old: Pin, listing: _PinContents, directory: int, name: bytes
 ) -> Pin:
     identities = {
         path: identity
@@ -404,13 +406,13 @@ def _write_derived(
             identities,
             SILENT.tick,
         )
-        pins.attach(pin, folder, name)
+        pins.attach(pin, directory, name)
         store.sweep(cached_too=False)
     return pin
 
 
 def absorb(
-    stored: WorkspaceDir, pin: Pin, tree: Tree, tops: list[bytes], folder: int, name: bytes
+    stored: WorkspaceDir, pin: Pin, tree: Tree, tops: list[bytes], directory: int, name: bytes
 ) -> None:
     """Attach a pin that is this one with what the tree has at and below `tops`. Needs the lock."""
     listing = _PinContents(scope_of(stored)._replace(roots=pin.roots))
@@ -443,6 +445,6 @@ def absorb(
     listing.remove(gone)
     listing.entries.update(added)
     listing.live += live
-    if not all(map(listing.has_folder, pin.roots)):
+    if not all(map(listing.has_directory, pin.roots)):
         raise SetupError("the project is gone")
-    _write_derived(stored, pin, listing, folder, name)
+    _write_derived(stored, pin, listing, directory, name)

@@ -30,8 +30,8 @@ class GitActivity:
     commits: list[Commit] = field(default_factory=list)
 
     @property
-    def folder(self) -> bytes:
-        return self.guest.repository.folder
+    def directory(self) -> bytes:
+        return self.guest.repository.directory
 
     @property
     def where(self) -> str:
@@ -54,7 +54,7 @@ class GitActivity:
         logs = {name: guest.logged(name) for name, moved in guest.arriving.items() if moved.tip}
         for checkout in filter(guest.has_used, guest.repository.checkouts):
             if guest.head(checkout)[0] == HEAD:
-                entries = guest.logged(HEAD, checkout.folder)
+                entries = guest.logged(HEAD, checkout.directory)
                 switches = [i for i, it in enumerate(entries) if it.message.startswith(b"checkout")]
                 logs[HEAD] = entries[switches[-1] + 1 :] if switches else entries
         for name, entries in logs.items():
@@ -76,7 +76,7 @@ class GitActivity:
             said.append("a stash" if len(self.guest.stashes) == 1 else "stashes")
         if not said:
             checkouts = self.guest.repository.checkouts
-            is_staged = any(each.folder + b"/index" in self.guest.deltas for each in checkouts)
+            is_staged = any(each.directory + b"/index" in self.guest.deltas for each in checkouts)
             said.append("changes to git's index" if is_staged else "changes to git's records")
         return text.some(said, 3) + self.where
 
@@ -109,7 +109,7 @@ class GitActivity:
         """A sentence for each work tree that an apply would put on another branch."""
         guest, found = self.guest, []
         for checkout in filter(guest.has_used, guest.repository.checkouts):
-            path = checkout.folder + b"/HEAD"
+            path = checkout.directory + b"/HEAD"
             old, new = formats.head_ref(guest.on_host(path)), guest.head(checkout)[0]
             if old != new and checkout in self._following():
                 is_own = checkout.top == self.places.project
@@ -142,7 +142,9 @@ def listed(opened: WorkspaceView, places: ProjectPlaces) -> list[GitActivity]:
     commits = listing.commits(opened, places)
     return [
         GitActivity(
-            guest, places, [each for each in commits if each.repository == guest.repository.folder]
+            guest,
+            places,
+            [each for each in commits if each.repository == guest.repository.directory],
         )
         for guest in listing.guests(opened, places)
     ]

@@ -23,7 +23,7 @@ from chimera.workspace.state import ABSENT, DIRECTORY, FILE
 
 _RULES = b".gitignore"
 _MANY = 1000
-# The tools that make these folders put a .gitignore in them that says `*`.
+# The tools that make these directories put a .gitignore in them that says `*`.
 _SELF_IGNORING = frozenset(
     b".venv venv .pytest_cache .mypy_cache .ruff_cache .hypothesis .tox .nox .pixi htmlcov".split()
 )
@@ -34,17 +34,17 @@ _ENV = {b"GIT_ALLOW_PROTOCOL": b"none", b"GIT_FLUSH": b"0"}
 def ignored(changes: Changes, some: Iterable[bytes]) -> set[bytes]:
     """Those of these paths, the host's or the guest's, that git ignores.
 
-    None is if git cannot be asked. A folder that holds a tracked file is not.
+    None is if git cannot be asked. A directory that holds a tracked file is not.
     """
     described = manifest.decode(host.read(manifest.FILE, changes.tree.workspace))
     places = groups.places_for(described)
     asked = [path for path in some if places.in_project(path) and not groups.repository(path)]
     tops = {
-        folder
-        for folder in paths.above(asked)
-        if paths.within(folder, places.project)
-        and not paths.within(places.home, folder)
-        and os.path.lexists(paths.join(folder, b".git"))
+        directory
+        for directory in paths.above(asked)
+        if paths.within(directory, places.project)
+        and not paths.within(places.home, directory)
+        and os.path.lexists(paths.join(directory, b".git"))
     }
     by_top: dict[bytes, list[bytes]] = {}
     for path in asked:
@@ -83,19 +83,21 @@ def left_out(
 class _WorkTree:
     def __init__(self, changes: Changes, top: bytes, since: int | None) -> None:
         self._changes, self._top, self._since = changes, top, since
-        self._folder = worktrees.git_directories(top)[0]
+        self._directory = worktrees.git_directories(top)[0]
         self._pin = pins.of(changes.tree.workspace)
 
     def ignored(self, some: list[bytes]) -> set[bytes]:
-        if os.geteuid() not in (0, os.stat(self._folder).st_uid):
+        if os.geteuid() not in (0, os.stat(self._directory).st_uid):
             return set()  # Git itself reads no settings of another user's.
-        above = {folder for folder in paths.above(some) if paths.within(folder, self._top)}
+        above = {directory for directory in paths.above(some) if paths.within(directory, self._top)}
         whole = set(filter(self._ignores_itself, above))
-        if len(some) > _MANY:  # Most lie in a few folders, and all in an ignored folder is ignored.
+        if (
+            len(some) > _MANY
+        ):  # Most lie in a few directories, and all in an ignored directory is ignored.
             depth = self._top.count(b"/")
-            high = {folder for folder in above if folder.count(b"/") <= depth + 1}
+            high = {directory for directory in above if directory.count(b"/") <= depth + 1}
             whole |= self._matching(list(high - {self._top}), high)
-        covered = {folder for folder in above if paths.enclosing(folder, whole)}
+        covered = {directory for directory in above if paths.enclosing(directory, whole)}
         found = {path for path in some if path in whole or paths.parent(path) in covered}
         found |= self._matching([path for path in some if path not in found], above - covered)
         return self._untracked(found) if found else found
@@ -103,28 +105,28 @@ class _WorkTree:
     def _matching(self, some: list[bytes], above: set[bytes]) -> set[bytes]:
         with tempfile.TemporaryDirectory(prefix=b"chimera-ignore-") as copy:
 
-            def make(folder: bytes) -> bytes:
-                made = os.path.join(copy, paths.relative(folder, self._top))
+            def make(directory: bytes) -> bytes:
+                made = os.path.join(copy, paths.relative(directory, self._top))
                 os.makedirs(made, exist_ok=True)
                 return made
 
-            for folder in above:
-                if rules := self._rules(paths.join(folder, _RULES)):
-                    with open(os.path.join(make(folder), _RULES), "wb") as file:
+            for directory in above:
+                if rules := self._rules(paths.join(directory, _RULES)):
+                    with open(os.path.join(make(directory), _RULES), "wb") as file:
                         file.write(rules)
-            for path in some:  # A rule that ends in a slash is only for folders.
+            for path in some:  # A rule that ends in a slash is only for directories.
                 with suppress(OSError):
-                    if path in above or self._is_folder(path):
+                    if path in above or self._is_directory(path):
                         make(path)
             # A name that starts with a colon would be a pathspec's magic.
             names = b"".join(b"./%s\0" % paths.relative(path, self._top) for path in some)
-            git = GitRunner(self._folder, copy, _ENV)
+            git = GitRunner(self._directory, copy, _ENV)
             said = git.run(
                 "check-ignore", "--no-index", "--stdin", "-z", stdin=names, accept=(0, 1)
             )
         return {paths.join(self._top, name[2:]) for name in said.split(b"\0") if name}
 
-    def _is_folder(self, path: bytes) -> bool:
+    def _is_directory(self, path: bytes) -> bool:
         kind = state.of(self._changes.tree.stat(path)).kind
         if kind in (FILE, state.LINK, DIRECTORY):
             return kind == DIRECTORY
@@ -146,15 +148,15 @@ class _WorkTree:
             return formats.read(changes.host, path)
         # The host has written it since. What was committed then is the nearest that is known.
         name = b"HEAD@{@%d +0000}:%s" % (self._since // 10**9, paths.relative(path, self._top))
-        return GitRunner(self._folder, env=_ENV).run("cat-file", "blob", name, accept=(0, 128))
+        return GitRunner(self._directory, env=_ENV).run("cat-file", "blob", name, accept=(0, 128))
 
-    def _ignores_itself(self, folder: bytes) -> bool:
-        """The guest's word counts only for a folder that it made."""
-        if paths.split(folder)[1] not in _SELF_IGNORING or folder == self._top:
+    def _ignores_itself(self, directory: bytes) -> bool:
+        """The guest's word counts only for a directory that it made."""
+        if paths.split(directory)[1] not in _SELF_IGNORING or directory == self._top:
             return False
-        changes, path = self._changes, paths.join(folder, _RULES)
+        changes, path = self._changes, paths.join(directory, _RULES)
         rules = formats.read(changes.host, path) if changes.on_host(path).kind == FILE else None
-        if rules is None and changes.bases.of(folder).kind == ABSENT:
+        if rules is None and changes.bases.of(directory).kind == ABSENT:
             rules = formats.read(changes.tree, path)
         lines = [line for line in (rules or b"").splitlines() if line and line[:1] != b"#"]
         return lines == [b"*"]
@@ -162,14 +164,14 @@ class _WorkTree:
     def _untracked(self, some: set[bytes]) -> set[bytes]:
         changes = self._changes
         on_host = partial(formats.read, changes.host)
-        indexes = [formats.index(self._folder, on_host)]
+        indexes = [formats.index(self._directory, on_host)]
 
         def in_guest(path: bytes) -> bytes | None:
             return formats.read(changes.tree, path) or on_host(path)
 
-        if changes.tree.replaced(self._folder + b"/index"):
+        if changes.tree.replaced(self._directory + b"/index"):
             with suppress(GitError):
-                indexes.append(formats.index(self._folder, in_guest))
+                indexes.append(formats.index(self._directory, in_guest))
         names = set().union(*(index.entries.keys() | index.intended for index in indexes))
         tracked = {paths.join(self._top, name.rstrip(b"/")) for name in names}
         return some - tracked - paths.above(tracked)

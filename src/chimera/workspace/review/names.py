@@ -1,4 +1,4 @@
-"""Files that tools look for in the folder that they start in, and then run or obey."""
+"""Files that tools look for in the directory that they start in, and then run or obey."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ _ALTERNATIVES = "|".join(
 )
 _ANYWHERE = re.compile(f"/(?:{_ALTERNATIVES})(?:/|\\Z)".encode())
 
-FOLDERS = {
+DIRECTORIES = {
     word.partition("/")[0].encode(): reason
     for reason, words in _PATTERNS.items()
     for word in words.split()

@@ -18,7 +18,7 @@ DELETION_IN_HOME = "a deletion, and the project holds all of home"
 MAY_RUN = "outside the project, and could be run or loaded later"
 INSTALLED = "part of a program that is on PATH"
 GENERAL = frozenset((MAY_RUN, INSTALLED))
-"""One `pip install` gives thousands of these, so they are shown by folder."""
+"""One `pip install` gives thousands of these, so they are shown by directory."""
 
 _SYSTEM = frozenset(
     b"/bin /boot /etc /lib /lib32 /lib64 /nix /opt /sbin /snap /srv /usr /var".split()

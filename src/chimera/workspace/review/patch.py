@@ -68,10 +68,11 @@ class PatchWriter:
         self._changes = changes
         self._object_format = functools.cache(worktrees.object_format)
         self.passed_over: list[bytes] = []
-        """What git's format cannot say: FIFOs, empty folders, finer modes and xattrs."""
+        """What git's format cannot say: FIFOs, empty directories, finer modes and xattrs."""
 
     def pairs(self, deltas: Iterable[Delta]) -> list[Pair]:
-        """Old and new version of each file, with deleted folders spelled out and renames found."""
+        """Old and new version of each file, with deleted directories spelled out and renames
+        found."""
         found: list[Pair] = []
         removed: list[Version] = []
         added: list[Version] = []

@@ -26,9 +26,9 @@ _UNCHECKED = "git settings that could not be checked"
 _REMOTE = "changes a git remote, which later runs may reach"
 _RUN_BY_GIT = "a program that git's settings name"
 _ENVIRONMENT = "runs when this Python environment is used"
-_ON_PATH = "in a folder on PATH"
+_ON_PATH = "in a directory on PATH"
 
-# A leading ~ is the home folder, and ~c the one for settings.
+# A leading ~ is the home directory, and ~c the one for settings.
 _PLACES = {
     SHELL: "~/.profile ~/.bashrc ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.bash_aliases "
     "~/.bashrc.d ~/.bash_completion ~/.inputrc ~/.zshenv ~/.zprofile ~/.zshrc ~/.zlogin "
@@ -68,7 +68,7 @@ _CUSTOMIZE_PACKAGES = (b"/sitecustomize", b"/usercustomize")
 _USUAL_PTH = re.compile(
     rb"(_virtualenv|distutils-precedence|a1_coverage|pytest-cov|__editable__.*|.*-nspkg)\.pth"
 )
-_MOST_READ = 1 << 20
+_MAX_READ = 1 << 20
 _MAX_INCLUDE_DEPTH = 10
 
 
@@ -76,18 +76,18 @@ def _read(side: DirCache, path: bytes) -> bytes:
     try:
         found = state.of(side.stat(path))
         return (
-            state.read_file(side, path, min(found.size, _MOST_READ)) if found.kind == FILE else b""
+            state.read_file(side, path, min(found.size, _MAX_READ)) if found.kind == FILE else b""
         )
     except OSError:
         return b""
 
 
 def _agents_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> Iterator[bytes]:
-    """Their folders, wherever a variable has put them, and the symlinks at the top of those."""
+    """Their directories, wherever a variable has put them, and the symlinks at the top of those."""
     for agent in ("claude", "codex", "gemini"):
-        for folder in hidden_paths.agent_directories(agent, env, homes):
-            yield folder
-            yield from _links_in(folder)
+        for directory in hidden_paths.agent_directories(agent, env, homes):
+            yield directory
+            yield from _links_in(directory)
 
 
 def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[bytes, str]:
@@ -110,9 +110,9 @@ def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[byte
     return known
 
 
-def _links_in(folder: bytes) -> list[bytes]:
+def _links_in(directory: bytes) -> list[bytes]:
     try:
-        with os.scandir(folder) as entries:
+        with os.scandir(directory) as entries:
             return [entry.path for entry in entries if entry.is_symlink()]
     except OSError:
         return []
@@ -130,7 +130,7 @@ class Risks:
         for path in self._on_path:
             del self._known[path]
         self._outside = OutsideRisks(places, self._on_path)
-        self._by_folder: dict[bytes, str | None] = {}
+        self._by_directory: dict[bytes, str | None] = {}
         self._foreign: dict[bytes, bool] = {}
         added = {d.path for d in changes.deltas if d.kind == ADDED and d.new.kind == DIRECTORY}
         self._fresh = added - {d.path for d in changes.deltas if d.kind == REMOVED}
@@ -141,9 +141,9 @@ class Risks:
         } - {places.project}
         shared = [path for path, reason in self._known.items() if reason == _GIT]
         touched = paths.above(delta.path for delta in changes.deltas) - self._fresh
-        for folder in touched | {places.project}:
-            if folder == places.project or os.path.lexists(paths.join(folder, b".git")):
-                self._follow_work_tree(folder, shared)
+        for directory in touched | {places.project}:
+            if directory == places.project or os.path.lexists(paths.join(directory, b".git")):
+                self._follow_work_tree(directory, shared)
 
     def _follow_work_tree(self, top: bytes, shared: list[bytes]) -> None:
         """Finds the files that count for what the host's settings and symlinks make of them."""
@@ -164,9 +164,9 @@ class Risks:
         self._known.setdefault(real, reason)
         return real
 
-    def _follow_hooks(self, folder: bytes) -> None:
-        """A hook, or the folder of them, is often a symlink to a script in the project."""
-        for path in filter(os.path.islink, (folder, *_links_in(folder))):
+    def _follow_hooks(self, directory: bytes) -> None:
+        """A hook, or the directory of them, is often a symlink to a script in the project."""
+        for path in filter(os.path.islink, (directory, *_links_in(directory))):
             self._follow(path, HOOK)
 
     def _follow_settings(self, file: bytes, top: bytes) -> Iterator[bytes]:
@@ -191,12 +191,12 @@ class Risks:
             if (reason := self._judge(delta) or self._outside.judge(delta))
         }
 
-    def _holds_repository(self, folder: bytes) -> bool:
+    def _holds_repository(self, directory: bytes) -> bool:
         """Not one that a package manager cloned."""
-        if self._places.group(folder) == groups.DEPENDENCIES:
+        if self._places.group(directory) == groups.DEPENDENCIES:
             return False
         inside = (
-            path for path, base in self._changes.bases.below(folder) if base.kind == DIRECTORY
+            path for path, base in self._changes.bases.below(directory) if base.kind == DIRECTORY
         )
         return any(path.endswith(b"/.git/objects") for path in inside)
 
@@ -206,58 +206,58 @@ class Risks:
             return None  # What it holds is judged for itself.
         if delta.kind == REMOVED and delta.base.kind == DIRECTORY and self._holds_repository(path):
             return "deletes a git repository, with its commits"
-        folder, name = paths.split(path)
+        directory, name = paths.split(path)
         known = self._known.get(path)
         if known == _GIT:
             return self._settings(delta)
         if known:
             return known
         if path in self._above and (delta.kind != REMOVED or self._held_known(path)):
-            return f"replaces a folder that holds: {self._above[path]}"
+            return f"replaces a directory that holds: {self._above[path]}"
         if name in (b"config", b"config.worktree"):
-            if self._is_git_folder(folder):
+            if self._is_git_directory(directory):
                 return self._settings(delta)
-            # A later apply may bring the HEAD that makes this a submodule's git folder.
-            found = self._settings(delta) if self._places.repository(folder) else None
+            # A later apply may bring the HEAD that makes this a submodule's git directory.
+            found = self._settings(delta) if self._places.repository(directory) else None
             if found and found != _UNCHECKED:
                 return found
-        if name == b"hooks" and self._is_git_folder(folder):
+        if name == b"hooks" and self._is_git_directory(directory):
             return HOOK
-        if folder.endswith(b"/hooks") and self._is_git_folder(paths.parent(folder)):
+        if directory.endswith(b"/hooks") and self._is_git_directory(paths.parent(directory)):
             return None if name.endswith(b".sample") else HOOK
-        if name == b".git" or (name == b"commondir" and self._is_git_folder(folder)):
+        if name == b".git" or (name == b"commondir" and self._is_git_directory(directory)):
             return None if delta.kind == REMOVED or self._is_usual_pointer(delta) else _REDIRECT
-        if self._places.repository(folder):
-            if folder.endswith((b"/remotes", b"/branches")) and delta.kind != REMOVED:
-                if self._is_git_folder(paths.parent(folder)):
+        if self._places.repository(directory):
+            if directory.endswith((b"/remotes", b"/branches")) and delta.kind != REMOVED:
+                if self._is_git_directory(paths.parent(directory)):
                     return _REMOTE  # the older way to define one
             if name == b"git-rebase-todo" and _EXEC.search(_read(self._changes.tree, path)):
                 return "makes git run a program: exec in an unfinished rebase"
             # git follows a symlink here, to hooks and settings that would pass as plain files.
             return _REDIRECT if delta.new.kind == state.LINK else None
-        if folder in self._on_path or path in self._on_path:
+        if directory in self._on_path or path in self._on_path:
             return _ON_PATH if delta.kind != REMOVED else None
-        if folder not in self._by_folder:
-            around = paths.enclosing(folder, self._known)
-            self._by_folder[folder] = self._known[around] if around else None
-        return self._by_folder[folder] or self._in_python(delta) or self._by_name(delta)
+        if directory not in self._by_directory:
+            around = paths.enclosing(directory, self._known)
+            self._by_directory[directory] = self._known[around] if around else None
+        return self._by_directory[directory] or self._in_python(delta) or self._by_name(delta)
 
-    def _held_known(self, folder: bytes) -> bool:
-        return any(path in self._known for path, _ in self._changes.bases.below(folder))
+    def _held_known(self, directory: bytes) -> bool:
+        return any(path in self._known for path, _ in self._changes.bases.below(directory))
 
     def _by_name(self, delta: Delta) -> str | None:
-        folder, name = paths.split(delta.path)
-        if folder not in self._foreign:
-            self._foreign[folder] = self._is_foreign(folder)
-        if self._foreign[folder]:
+        directory, name = paths.split(delta.path)
+        if directory not in self._foreign:
+            self._foreign[directory] = self._is_foreign(directory)
+        if self._foreign[directory]:
             return None
-        if delta.new.kind == state.LINK and name in names.FOLDERS:
-            return f"replaces a folder that holds: {names.FOLDERS[name]}"
+        if delta.new.kind == state.LINK and name in names.DIRECTORIES:
+            return f"replaces a directory that holds: {names.DIRECTORIES[name]}"
         return self._named(delta.path)
 
-    def _is_foreign(self, folder: bytes) -> bool:
+    def _is_foreign(self, directory: bytes) -> bool:
         """In a dependency or a fresh clone, such files are their authors' and as expected."""
-        top = self._places.bulky_root(folder) or paths.enclosing(folder, self._clones)
+        top = self._places.bulky_root(directory) or paths.enclosing(directory, self._clones)
         return top is not None and not self._named(top)
 
     def _named(self, path: bytes) -> str | None:
@@ -268,26 +268,26 @@ class Risks:
         """What runs in an environment without being imported. A new one has its usual files."""
         if delta.kind == REMOVED:
             return None
-        folder, name = paths.split(delta.path)
+        directory, name = paths.split(delta.path)
         if found := _IN_ENVIRONMENT.search(delta.path):
             top = delta.path[: found.start()]
             is_one = top.endswith((b"/.venv", b"/venv")) or os.path.isfile(top + b"/pyvenv.cfg")
             return _ENVIRONMENT if is_one and top not in self._fresh else None
-        if not folder.endswith(_SITE):
-            return PYTHON if folder.endswith(_CUSTOMIZE_PACKAGES) else None
+        if not directory.endswith(_SITE):
+            return PYTHON if directory.endswith(_CUSTOMIZE_PACKAGES) else None
         if name.startswith((b"sitecustomize", b"usercustomize")):
             return PYTHON
         if not name.endswith(b".pth"):
             return None
-        if self._places.in_project(folder):
-            is_usual = folder in self._fresh and _USUAL_PTH.fullmatch(name)
+        if self._places.in_project(directory):
+            is_usual = directory in self._fresh and _USUAL_PTH.fullmatch(name)
             if is_usual or self._only_adds_project(delta):
                 return None
         return PYTHON
 
     def _only_adds_project(self, delta: Delta) -> bool:
         """As the `.pth` file of an editable install does."""
-        if delta.new.kind != FILE or not 0 < delta.new.size <= _MOST_READ:
+        if delta.new.kind != FILE or not 0 < delta.new.size <= _MAX_READ:
             return False
         # Python splits lines at more characters than bytes do.
         lines = list(
@@ -297,11 +297,11 @@ class Risks:
             line.startswith(b"/") and self._places.in_project(paths.normal(line)) for line in lines
         )
 
-    def _is_git_folder(self, folder: bytes) -> bool:
-        """A `.git`, a submodule's or work tree's folder in one, or a bare repository."""
-        if folder.endswith(b"/.git"):
+    def _is_git_directory(self, directory: bytes) -> bool:
+        """A `.git`, a submodule's or work tree's directory in one, or a bare repository."""
+        if directory.endswith(b"/.git"):
             return True
-        head = paths.join(folder, b"HEAD")
+        head = paths.join(directory, b"HEAD")
         has_head = self._changes.tree.stat(head) or self._changes.on_host(head).kind == FILE
         return bool(has_head) and not _REFERENCES.search(head)
 
@@ -319,7 +319,7 @@ class Risks:
         if delta.kind == REMOVED:
             return None
         try:
-            if delta.new.kind != FILE or delta.new.size > _MOST_READ:
+            if delta.new.kind != FILE or delta.new.size > _MAX_READ:
                 raise ValueError
             hidden = self._changes.on_host(delta.path).kind != FILE
             old = b"" if hidden else _read(self._changes.host, delta.path)
@@ -327,9 +327,9 @@ class Risks:
             keys, remotes = gitconfig.new_programs(old, new), gitconfig.changed_remotes(old, new)
         except ValueError:
             return _UNCHECKED
-        folder = paths.parent(delta.path)
-        is_new_and_bare = folder in self._fresh and not self._places.repository(folder)
-        if is_new_and_bare or paths.enclosing(folder, self._clones):
+        directory = paths.parent(delta.path)
+        is_new_and_bare = directory in self._fresh and not self._places.repository(directory)
+        if is_new_and_bare or paths.enclosing(directory, self._clones):
             remotes = [
                 (key, value)
                 for key, value in remotes

@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from chimera.workspace.review.commits import GitActivity
 
 _WORDS = {ADDED: "added", MODIFIED: "modified", REMOVED: "deleted"}
-# More additions and modifications than this in a group are shown by folder.
-_MOST_LISTED = 40
+# More additions and modifications than this in a group are shown by directory.
+_MAX_LISTED = 40
 
 
 def counts(deltas: Iterable[Delta]) -> str:
@@ -105,26 +105,28 @@ def outline(deltas: list[Delta], places: groups.ProjectPlaces) -> list[str]:
     parents = {paths.parent(delta.path) for delta in deltas} & new
     named = []
     for top, pile in piles.items():
-        # A new folder is named by the deepest path that stands for all that it holds.
+        # A new directory is named by the deepest path that stands for all that it holds.
         ends = [delta for delta in pile if delta.path not in parents]
         if not ends:
             continue
         if len(ends) == 1:
             name = label(ends[0], places)
         else:
-            folder = _common_folder([delta.path for delta in ends])
-            name = places.short(folder if paths.within(folder, top) else top).rstrip("/") + "/"
+            directory = _common_directory([delta.path for delta in ends])
+            name = (
+                places.short(directory if paths.within(directory, top) else top).rstrip("/") + "/"
+            )
         named.append((pile[0].kind != REMOVED, order.index(places.group(ends[0].path)), name))
     return list(dict.fromkeys(name for *_, name in sorted(named)))
 
 
 def label(delta: Delta, places: groups.ProjectPlaces) -> str:
-    is_folder = (delta.base if delta.kind == REMOVED else delta.new).kind == DIRECTORY
-    return places.short(delta.path).rstrip("/") + "/" * is_folder
+    is_directory = (delta.base if delta.kind == REMOVED else delta.new).kind == DIRECTORY
+    return places.short(delta.path).rstrip("/") + "/" * is_directory
 
 
 def bundle(path: bytes, group: str, places: groups.ProjectPlaces) -> bytes | None:
-    """The folder under which a change in a bulky group is counted."""
+    """The directory under which a change in a bulky group is counted."""
     if group == groups.GIT:
         return places.repository(path)
     if group == groups.DEPENDENCIES:
@@ -178,32 +180,34 @@ def _section(
         for work in works if group == groups.PROJECT else ():
             if any(delta.path in work.guest.deltas for delta in deltas):
                 yield "title", f"git: {work.label()}"
-                yield from (("", f"  {line}") for line in work.lines(_MOST_LISTED))
+                yield from (("", f"  {line}") for line in work.lines(_MAX_LISTED))
                 yield from (("M", f"  {line}") for line in work.switches())
 
 
 def _group(
     changes: Changes, group: str, members: list[Delta], places: groups.ProjectPlaces
 ) -> Iterator[tuple[str, str]]:
-    crowded = sum(delta.kind != REMOVED for delta in members) > _MOST_LISTED
-    top = _common_folder([delta.path for delta in members if delta.kind != REMOVED])
+    crowded = sum(delta.kind != REMOVED for delta in members) > _MAX_LISTED
+    top = _common_directory([delta.path for delta in members if delta.kind != REMOVED])
     piles: dict[tuple[bytes, bool], list[Delta]] = {}
-    is_known = functools.cache(lambda folder: not crowded and os.path.isdir(folder))
+    is_known = functools.cache(lambda directory: not crowded and os.path.isdir(directory))
     for delta in members:
         # Git deletes its own files as it works. Any other deletion of the user's is spelled out.
-        folder = bundle(delta.path, group, places)
+        directory = bundle(delta.path, group, places)
         if delta.kind == REMOVED and group != groups.GIT and places.in_project(delta.path):
-            folder = None
-        elif folder and group == groups.GIT and is_known(folder):
-            folder = None  # settings and hooks
-        elif folder is None and crowded and delta.kind != REMOVED:
+            directory = None
+        elif directory and group == groups.GIT and is_known(directory):
+            directory = None  # settings and hooks
+        elif directory is None and crowded and delta.kind != REMOVED:
             first = paths.relative(delta.path, top).partition(b"/")
-            folder = paths.join(top, first[0]) if first[1] or delta.new.kind == DIRECTORY else top
+            directory = (
+                paths.join(top, first[0]) if first[1] or delta.new.kind == DIRECTORY else top
+            )
         piles.setdefault(
-            (folder or delta.path, folder is None and delta.kind == REMOVED), []
+            (directory or delta.path, directory is None and delta.kind == REMOVED), []
         ).append(delta)
     for (path, _), pile in sorted(piles.items(), key=lambda item: (not item[0][1], item[0][0])):
-        if len(pile) > 1 and not (path == top and len(pile) <= _MOST_LISTED and crowded):
+        if len(pile) > 1 and not (path == top and len(pile) <= _MAX_LISTED and crowded):
             yield "", f"    {places.short(path).rstrip('/')}/  {counts(pile)}"
             continue
         for delta in pile:
@@ -212,8 +216,8 @@ def _group(
             yield delta.kind, f"  {delta.kind} {label(delta, places)}{inside}"
 
 
-def _common_folder(some: list[bytes]) -> bytes:
-    folder = paths.parent(some[0]) if some else paths.ROOT
-    while not all(paths.within(path, folder) for path in some):
-        folder = paths.parent(folder)
-    return folder
+def _common_directory(some: list[bytes]) -> bytes:
+    directory = paths.parent(some[0]) if some else paths.ROOT
+    while not all(paths.within(path, directory) for path in some):
+        directory = paths.parent(directory)
+    return directory

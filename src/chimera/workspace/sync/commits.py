@@ -41,13 +41,13 @@ class _TreeOverPin(pins.Lower):
     def open(self, path: bytes) -> int:
         return self._tree.open(path) if self._tree.replaced(path) else super().open(path)
 
-    def names(self, folder: bytes) -> list[bytes]:
-        if self._tree.replaced(folder):
-            return self._tree.names(folder)
-        if not is_directory(self._tree.stat(folder)):
-            return super().names(folder)
-        below = super().names(folder) if is_directory(super().stat(folder)) else []
-        return list({*below, *self._tree.names(folder)})
+    def names(self, directory: bytes) -> list[bytes]:
+        if self._tree.replaced(directory):
+            return self._tree.names(directory)
+        if not is_directory(self._tree.stat(directory)):
+            return super().names(directory)
+        below = super().names(directory) if is_directory(super().stat(directory)) else []
+        return list({*below, *self._tree.names(directory)})
 
 
 class _Side:
@@ -58,24 +58,24 @@ class _Side:
         return formats.read(self.side, path)
 
     def head(self, checkout: Checkout) -> tuple[bytes, str | None]:
-        content = self.read(checkout.folder + b"/HEAD")
+        content = self.read(checkout.directory + b"/HEAD")
         ref = formats.head_ref(content)
         return ref, (formats.object_id(content) if ref == HEAD else self.refs.get(ref))
 
 
 def carry(guest: GuestRepository, old: Pin, new: Pin, draft: Tree) -> None:
     """Raises GitError, and the draft is then of no use."""
-    folder = guest.repository.folder
+    directory = guest.repository.directory
     with (
         _TreeOverPin(old, guest.changes.tree) as view,
         pins.Lower(old) as before,
         pins.Lower(new) as after,
         quarantine.opened(guest) as objects,
     ):
-        with open(objects.folder + b"/objects/info/alternates", "ab") as file:
-            stores = (pin.real(folder + b"/objects") for pin in (old, new))
+        with open(objects.directory + b"/objects/info/alternates", "ab") as file:
+            stores = (pin.real(directory + b"/objects") for pin in (old, new))
             file.writelines(store + b"\n" for store in stores if b"\n" not in store)
-        sides = (_Side(side, folder) for side in (view, before, after))
+        sides = (_Side(side, directory) for side in (view, before, after))
         _Carrier(guest, objects, draft, *sides).run()
 
 
@@ -91,7 +91,7 @@ class _Carrier:
     ) -> None:
         self._guest, self._objects, self._draft = guest, objects, draft
         self._own, self._before, self._after = own, before, after
-        self._folder = guest.repository.folder
+        self._directory = guest.repository.directory
         self._files: dict[bytes, bytes] = {}
         self._wanted: list[str] = []
         for name, moved in guest.arriving.items():
@@ -122,10 +122,10 @@ class _Carrier:
                 self._refs[name] = self._replayed(name, base, tip, host)
         for name, tip in self._refs.items():
             if tip != after.refs.get(name):
-                self._set(self._folder, name, [(tip, b"chimera: sync")], after.refs.get(name))
+                self._set(self._directory, name, [(tip, b"chimera: sync")], after.refs.get(name))
         if stashes:
             steps = [(entry.new or "", entry.message) for entry in stashes]
-            self._set(self._folder, STASH, steps, after.refs.get(STASH))
+            self._set(self._directory, STASH, steps, after.refs.get(STASH))
         self._pack()
         self._replace()
 
@@ -147,7 +147,7 @@ class _Carrier:
     def _checkout(self, checkout: Checkout) -> bytes:
         """Returns the guest's branch there."""
         guest, objects = self._guest, self._objects
-        own = formats.index(checkout.folder, self._own.read)
+        own = formats.index(checkout.directory, self._own.read)
         if guest.operation(checkout) or own.is_unmerged:
             raise GitError("the guest is in the middle of a rebase or merge; finish that first")
         if own.skipped:
@@ -163,7 +163,8 @@ class _Carrier:
                 raise GitError(f"the host has other commits on {label}; check that out, or apply")
         staged_ids = {entry.id for entry in own.entries.values() if entry.mode != GITLINK}
         known = {
-            entry.id for entry in formats.index(checkout.folder, self._before.read).entries.values()
+            entry.id
+            for entry in formats.index(checkout.directory, self._before.read).entries.values()
         }
         quarantine.fetch(objects, guest, [tip, *(staged_ids - known)])
         base = old if host_ref == old_ref else self._before.refs.get(ref)
@@ -171,11 +172,11 @@ class _Carrier:
         if new and ref != HEAD:
             self._refs[ref] = new
         if new and (ref, new) != (host_ref, host):
-            self._set(checkout.folder, HEAD, [(new, b"chimera: sync")], host)
-        self._files.pop(checkout.folder + b"/HEAD", None)
+            self._set(checkout.directory, HEAD, [(new, b"chimera: sync")], host)
+        self._files.pop(checkout.directory + b"/HEAD", None)
         if ref != host_ref or (ref == HEAD and new != host):
             head = (new or "").encode() if ref == HEAD else b"ref: " + ref
-            self._files[checkout.folder + b"/HEAD"] = head + b"\n"
+            self._files[checkout.directory + b"/HEAD"] = head + b"\n"
         seen = seen_on(guest, objects, base)
         self._index(checkout, index.staged(objects, own, tip), objects.tree_of(new), seen)
         return ref
@@ -194,27 +195,27 @@ class _Carrier:
                 edits[name] = replay.merge_from_seen(objects, name, entries, seen)
             except replay.ClashError:
                 raise GitError(f"what the guest staged clashes in {text.show(name)}") from None
-        tree, file = objects.edit(tree, edits), objects.folder + b"/synced-index"
+        tree, file = objects.edit(tree, edits), objects.directory + b"/synced-index"
         self._wanted += [entry.id for entry in edits.values() if entry and entry.mode != GITLINK]
-        GitRunner(objects.folder, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file}).run(
+        GitRunner(objects.directory, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file}).run(
             "read-tree", tree
         )
         self._wanted.append(tree)  # The index names it.
         with open(file, "rb") as made:
-            self._files[checkout.folder + b"/index"] = made.read()
+            self._files[checkout.directory + b"/index"] = made.read()
         os.unlink(file)
 
     def _set(
-        self, folder: bytes, name: bytes, steps: list[tuple[str, bytes]], old: str | None
+        self, directory: bytes, name: bytes, steps: list[tuple[str, bytes]], old: str | None
     ) -> None:
         """An apply tells by the log what the guest started from."""
-        path = b"%s/logs/%s" % (folder, name)
+        path = b"%s/logs/%s" % (directory, name)
         log = self._after.read(path) or b""
         for id, message in steps:
             ids = f"{old or '0' * len(id)} {id}".encode()
             log += b"%s Chimera <> %d +0000\t%s\n" % (ids, int(time.time()), message)
             self._wanted.append(old := id)
-        self._files[paths.join(folder, name)] = steps[-1][0].encode() + b"\n"
+        self._files[paths.join(directory, name)] = steps[-1][0].encode() + b"\n"
         if not name.startswith(formats.TAGS):
             self._files[path] = log
 
@@ -222,12 +223,14 @@ class _Carrier:
         objects = self._objects
         known = [id for id in self._after.refs.values() if objects.kind(id)]
         listed = "".join(f"{id}\n" for id in (*self._wanted, *(f"^{id}" for id in known)))
-        stem = objects.folder + b"/synced"
+        stem = objects.directory + b"/synced"
         options = ("--revs", "--quiet", "--missing=allow-promisor")
         for name in objects.git.run("pack-objects", *options, stem, stdin=listed.encode()).split():
             for suffix in (b".pack", b".idx"):
                 with open(stem + b"-" + name + suffix, "rb") as file:
-                    self._files[self._folder + b"/objects/pack/pack-" + name + suffix] = file.read()
+                    self._files[self._directory + b"/objects/pack/pack-" + name + suffix] = (
+                        file.read()
+                    )
 
     def _replace(self) -> None:
         draft = self._draft
@@ -237,7 +240,7 @@ class _Carrier:
             if is_directory(status):
                 draft.set_opaque(path, False)
             elif status and (
-                delta.kind == REMOVED or not paths.relative(path, self._folder).startswith(_KEPT)
+                delta.kind == REMOVED or not paths.relative(path, self._directory).startswith(_KEPT)
             ):
                 os.unlink(paths.split(path)[1], dir_fd=draft.writable(paths.parent(path)))
         for path, content in self._files.items():
@@ -245,11 +248,11 @@ class _Carrier:
 
     def _write(self, path: bytes, content: bytes) -> None:
         draft = self._draft
-        for folder in reversed(list(paths.ancestors(path))):
-            if draft.stat(folder) is None:
-                above, name = draft.writable(paths.parent(folder)), paths.split(folder)[1]
+        for directory in reversed(list(paths.ancestors(path))):
+            if draft.stat(directory) is None:
+                above, name = draft.writable(paths.parent(directory)), paths.split(directory)[1]
                 os.mkdir(name, dir_fd=above)
-                if (like := state.of(self._after.side.stat(folder))).kind == state.DIRECTORY:
+                if (like := state.of(self._after.side.stat(directory))).kind == state.DIRECTORY:
                     dirfd.chmod_at(above, name, like.mode)
         above, name = draft.writable(paths.parent(path)), paths.split(path)[1]
         with suppress(FileNotFoundError):

@@ -51,7 +51,7 @@ class FileMerge:
             elif theirs.kind != ABSENT and not self._is_whole(path, theirs, base):
                 self.conflicts[path] = "deleted here, and changed on the host"
         elif new.kind == theirs.kind == DIRECTORY:
-            if base.kind == ABSENT:  # overlayfs marks a new folder as hiding what lies below.
+            if base.kind == ABSENT:  # overlayfs marks a new directory as hiding what lies below.
                 self._draft.set_opaque(path, False)
         elif not self._is_as(path, theirs, base) and not (
             new.kind == DIRECTORY and theirs.kind == ABSENT
@@ -81,8 +81,8 @@ class FileMerge:
         assert status
         mode = theirs.mode if new.mode == base.mode else new.mode
         substitutes.write(self._draft, path, content, status, mode)
-        folder, name = self._draft.locate(path)
-        os.utime(name, dir_fd=folder, follow_symlinks=False)
+        directory, name = self._draft.locate(path)
+        os.utime(name, dir_fd=directory, follow_symlinks=False)
         self.merged.append(path)
 
     def _merged(self, path: bytes, base: State, theirs: State, new: State) -> bytes | None:
@@ -117,7 +117,7 @@ class FileMerge:
         elif theirs.kind == DIRECTORY:
             draft.chmod(path, theirs.mode)
         elif theirs.kind != ABSENT:
-            self.conflicts[path] = "the host has no folder here any more"
+            self.conflicts[path] = "the host has no directory here any more"
 
     def _remove(self, path: bytes) -> None:
         if self._draft.stat(path):

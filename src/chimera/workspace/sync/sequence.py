@@ -41,7 +41,7 @@ def run(stored: WorkspaceDir, progress: Progress, say: Callable[[str], None]) ->
             return None
         try:
             new = pinning.take(stored, pinning.scope_of(stored), stored.fd, _NEWER, progress)
-            if new.folder == old.folder:
+            if new.directory == old.directory:
                 return []
             with _replacing(it) as draft:
                 pins.attach(new, draft.fd)
@@ -68,7 +68,7 @@ def _replacing(it: WorkspaceView) -> Iterator[WorkspaceDir]:
         raise
     it.tree.give_back()
     checkpoints._rename(stored, checkpoints._DRAFT, store.ROLLBACK)
-    dirfd.sync_folder(stored.fd)
+    dirfd.sync_directory(stored.fd)
     checkpoints.finish_rollback(stored)
 
 
@@ -77,7 +77,7 @@ def _merge(
 ) -> tuple[list[bytes], set[bytes]]:
     """The files that were merged, and the ignored ones that both sides changed."""
     every = listing.guests(it, groups.places_for(it.stored.manifest))
-    guests = [guest for guest in every if old.holds(guest.repository.folder)]
+    guests = [guest for guest in every if old.holds(guest.repository.directory)]
     with Tree(draft) as tree, dirfd.DirCache(new.tree) as newer:
         files = FileMerge(it.changes, new, newer, tree)
         files.run({path for guest in guests for path in guest.deltas})
@@ -88,7 +88,7 @@ def _merge(
             try:
                 commits.carry(guest, old, new, tree)
             except GitError as error:
-                where = {os.fsdecode(guest.repository.folder): str(error)}
+                where = {os.fsdecode(guest.repository.directory): str(error)}
                 raise ConflictError(f"{_NOTHING_DONE}, since {error}", where) from None
     return files.merged, ignored
 

@@ -10,7 +10,7 @@
 #include "broker.h"
 #include "handlers.h"
 
-enum { WORDS = sizeof(struct seccomp_data) / 4, MOST_STEPS = 64 };
+enum { WORDS = sizeof(struct seccomp_data) / 4, MAX_STEPS = 64 };
 
 static struct terms made = {.filter_length = 1};
 const struct terms *terms = &made;
@@ -35,11 +35,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         BPF_LD | BPF_W | BPF_ABS, BPF_ALU | BPF_AND,  BPF_JMP | BPF_JA, BPF_JMP | BPF_JEQ,
         BPF_JMP | BPF_JGE,        BPF_JMP | BPF_JSET, BPF_RET};
     struct call call = {size};
-    if (size < sizeof call.args + 4 || size > sizeof call.args + 4 * MOST_STEPS)
+    if (size < sizeof call.args + 4 || size > sizeof call.args + 4 * MAX_STEPS)
         return 0;
     memcpy(call.args, data, sizeof call.args);
     data += sizeof call.args;
-    struct sock_filter steps[MOST_STEPS];
+    struct sock_filter steps[MAX_STEPS];
     unsigned count = (size - sizeof call.args) / 4;
     for (unsigned i = 0; i < count; i++, data += 4) {
         unsigned left = count - 1 - i;

@@ -1,7 +1,7 @@
 /* Lookups and listings in the layers that layers.py makes, against the kernel in a merged copy.
  *
- * An input is the number of a scene, then questions: flags, a folder to start in, a count, and a
- * byte for each name. The runtime's "/" is the scene's host folder. Nothing is written. */
+ * An input is the number of a scene, then questions: flags, a directory to start in, a count, and a
+ * byte for each name. The runtime's "/" is the scene's host directory. Nothing is written. */
 #include <dirent.h>
 #include <linux/openat2.h>
 #include <sys/syscall.h>
@@ -9,7 +9,7 @@
 #include "handlers.h"
 #include "overlay/place.h"
 
-enum { SCENES = 8, STARTS = 8, MOST_NAMES = 32 };
+enum { SCENES = 8, STARTS = 8, MAX_NAMES = 32 };
 
 const struct terms *terms;
 struct shared *shared;
@@ -20,20 +20,20 @@ static struct scene {
     char host_path[PATH_MAX], starts[STARTS][PATH_MAX];
     int host, workspace, merged, start_fds[STARTS], merged_starts[STARTS];
 } *scenes[SCENES], *scene;
-static char *names[MOST_NAMES], asked[2 * PATH_MAX];
+static char *names[MAX_NAMES], asked[2 * PATH_MAX];
 static size_t name_count;
 
-static long kernel_open(int folder, const char *path, int flags, int resolve) {
+static long kernel_open(int directory, const char *path, int flags, int resolve) {
     struct open_how how = {flags, 0, resolve};
     long fd;
     do /* A rename anywhere on the machine can upset a confined lookup. */
-        fd = real_call(NR_openat2, folder, (long)path, (long)&how, sizeof how, 0, 0);
+        fd = real_call(NR_openat2, directory, (long)path, (long)&how, sizeof how, 0, 0);
     while (fd == -EAGAIN);
     return fd;
 }
 
-static long kernel_find(int folder, const char *path, bool follow, int resolve, struct stat *out) {
-    long fd = kernel_open(folder, path, O_PATH | (follow ? 0 : O_NOFOLLOW), resolve);
+static long kernel_find(int directory, const char *path, bool follow, int resolve, struct stat *out) {
+    long fd = kernel_open(directory, path, O_PATH | (follow ? 0 : O_NOFOLLOW), resolve);
     return fd < 0 ? fd : fstat(fd, out) | close(fd);
 }
 
@@ -44,14 +44,14 @@ static struct real rooted(struct real real) {
 }
 
 static long find_plainly(struct real real, struct stat *out) {
-    return kernel_find(real.folder, real.path, false, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS, out);
+    return kernel_find(real.directory, real.path, false, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS, out);
 }
 
 long harness_call(long number, long a, long b, long c, long d, long e, long f) {
     if (number == NR_openat || number == NR_openat2 || number == NR_newfstatat ||
         number == NR_readlinkat || number == NR_faccessat || number == NR_faccessat2) {
         struct real real = rooted((struct real){a, (char *)b});
-        a = real.folder, b = (long)real.path;
+        a = real.directory, b = (long)real.path;
         /* The kernel would follow a symlink past the view. */
         struct stat status;
         long plain = number == NR_openat2 ? 0 : find_plainly(real, &status);
@@ -105,14 +105,14 @@ static void enter(struct scene *next) {
 static struct scene *load(int number) {
     char top[PATH_MAX / 4];
     snprintf(top, sizeof top, "%s/%d", getenv("SCENES"), number);
-    int folder = open(top, O_PATH);
+    int directory = open(top, O_PATH);
     struct scene *made = calloc(1, sizeof *made);
     sprintf(made->host_path, "%s/host", top);
     sprintf(made->terms.workspace, "%s/workspace", top);
-    made->host = openat(folder, "host", O_PATH);
-    made->workspace = openat(folder, "workspace", O_PATH);
-    made->merged = openat(folder, "merged", O_PATH);
-    FILE *plan = fdopen(openat(folder, "plan", O_RDONLY), "r");
+    made->host = openat(directory, "host", O_PATH);
+    made->workspace = openat(directory, "workspace", O_PATH);
+    made->merged = openat(directory, "merged", O_PATH);
+    FILE *plan = fdopen(openat(directory, "plan", O_RDONLY), "r");
     CHECK(plan);
     strcpy(made->terms.whiteout, next_word(plan));
     read_rules(plan, &made->terms);
@@ -126,7 +126,7 @@ static struct scene *load(int number) {
         struct place place;
         CHECK(place_find(&place, AT_FDCWD, strcpy(made->starts[i], next_word(plan)), 0) == 0);
         struct real real = rooted(place_real(&place));
-        made->start_fds[i] = openat(real.folder, real.path, O_PATH);
+        made->start_fds[i] = openat(real.directory, real.path, O_PATH);
         made->merged_starts[i] = kernel_open(made->merged, place.path, O_PATH, RESOLVE_IN_ROOT);
     }
     return made;
@@ -157,7 +157,7 @@ static uint64_t digest(const char *entries, long size) {
 
 static void check_listing(struct place *place, unsigned room) {
     struct real real = rooted(place_real(place));
-    int ours = openat(real.folder, real.path, O_RDONLY);
+    int ours = openat(real.directory, real.path, O_RDONLY);
     int theirs = kernel_open(scene->merged, place->path, O_RDONLY, RESOLVE_IN_ROOT);
     _Alignas(8) char entries[4096];
     uint64_t sum = 0;
@@ -184,16 +184,16 @@ static void check_missing(struct place *place) {
           (find_plainly(place_upper(place), &status) == 0 && S_ISDIR(status.st_mode)));
 }
 
-static long find(struct place *place, int folder, const char *path, enum lookup flags) {
+static long find(struct place *place, int directory, const char *path, enum lookup flags) {
     if (flags == (FOR_OPEN | FOLLOW)) {
         place->open_flags = O_RDONLY | (strlen(path) % 2 ? O_DIRECTORY : 0);
         place->opened = -1;
-        long result = place_find(place, folder, path, flags | OPEN_IF_PLAIN);
+        long result = place_find(place, directory, path, flags | OPEN_IF_PLAIN);
         if (place->opened >= 0)
             CHECK(result == 0 && !fstat(place->opened, &place->status) && !close(place->opened));
         return result;
     }
-    return place_find(place, folder, path, flags);
+    return place_find(place, directory, path, flags);
 }
 
 static void ask(enum lookup flags, int start, const char *path, unsigned room) {

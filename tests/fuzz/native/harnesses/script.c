@@ -16,7 +16,7 @@ long harness_call(long number, long a, long b, long c, long d, long e, long f) {
     return 0;
 }
 
-long place_find(struct place *place, int folder, const char *path, enum lookup flags) {
+long place_find(struct place *place, int directory, const char *path, enum lookup flags) {
     *place = (struct place){.layer = HOST, .status.st_mode = S_IFREG};
     place->length = put_text(place->path, path) - place->path;
     return strcmp(path, "/bin/sh") ? 0 : -ENOENT; /* so that ENOEXEC is final */
@@ -35,7 +35,7 @@ long oversight_program(const char *path) {
     return 0;
 }
 
-long audit_exec(int folder, const char *path, long argv) {
+long audit_exec(int directory, const char *path, long argv) {
     return 0;
 }
 

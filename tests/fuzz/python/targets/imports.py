@@ -18,7 +18,7 @@ from fuzz.python import jail, mutations, samples
 from fuzz.python.jail import PROJECT
 from fuzz.python.targets import is_refused
 
-_MOST_EXPORTED = 1 << 20
+_MAX_EXPORTED = 1 << 20
 
 
 def _chimera(*words):
@@ -48,9 +48,9 @@ class _Import:
         self._clear()
 
     def _clear(self):
-        for folder in (jail.INPUTS, jail.STATE / "workspaces", jail.STATE / "names"):
-            with dirfd.DirCache(bytes(folder)) as top:
-                for name in os.listdir(bytes(folder)):
+        for directory in (jail.INPUTS, jail.STATE / "workspaces", jail.STATE / "names"):
+            with dirfd.DirCache(bytes(directory)) as top:
+                for name in os.listdir(bytes(directory)):
                     dirfd.remove_tree(top.at(b"/"), name)
 
     def take(self, given):
@@ -80,7 +80,7 @@ class _Import:
         shown += _chimera("policy", "show", arrived.id)
         assert b"\x1b" not in shown and b"\0" not in shown
         with arrived._stored() as stored:
-            is_small = stored.manifest.size < _MOST_EXPORTED
+            is_small = stored.manifest.size < _MAX_EXPORTED
         if is_small:
             _chimera("workspace", "diff", arrived.id, "--patch")
             arrived.export(jail.INPUTS / self.again)

@@ -8,7 +8,7 @@ from chimera.workspace.state import State
 from fuzz.python import jail, mutations, samples
 
 
-class _InFolder:
+class _InDirectory:
     is_structured = True
 
     def __init__(self):
@@ -39,7 +39,7 @@ class Manifest:
         return True
 
 
-class Bases(_InFolder):
+class Bases(_InDirectory):
     watched = ("chimera.workspace.bases",)
 
     def seeds(self):
@@ -56,15 +56,15 @@ class Bases(_InFolder):
         return True
 
 
-class Journal(_InFolder):
+class Journal(_InDirectory):
     """An undo acts on the host by what this says, so nothing in it may be of another type."""
 
     watched = ("chimera.workspace.apply.journal",)
 
     def seeds(self):
-        old, folder = ["file", 420, 4, 5, 6, 7, 8, 9], list(State("folder", 0o755))
+        old, directory = ["file", 420, 4, 5, 6, 7, 8, 9], list(State("folder", 0o755))
         rows = [["apply", "ee6fecf3", 2, 1], ["swap", "/p/a", old, [["", [*old, "ab", ""]]]]]
-        rows += [["folder", "/p", folder, folder, {"user.a": [None, "00"]}]]
+        rows += [["folder", "/p", directory, directory, {"user.a": [None, "00"]}]]
         rows += [["read_only", "/p", 7, 0o500], ["retired", ["/p/a"]]]
         return [{"rows": rows, "damage": damage} for damage in ([], [[0, "["]])]
 
@@ -75,11 +75,11 @@ class Journal(_InFolder):
         except ValueError:
             return False
         states = [state for each in read.entries for _, state in [(b"", each.old), *each.staged]]
-        states += [state for each in read.folders for state in (each.old, each.new)]
+        states += [state for each in read.directories for state in (each.old, each.new)]
         assert all(list(map(type, each)) == list(map(type, State(""))) for each in states)
         numbers = [read.began, read.since, *(n for each in read.read_only for n in each[1:])]
         assert all(type(each) is int for each in numbers)
         assert all(read.spare(n, it.path).startswith(b"/") for n, it in enumerate(read.entries))
         read.write(self._fd)
-        assert journal.Journal.read(self._fd).folders == read.folders
+        assert journal.Journal.read(self._fd).directories == read.directories
         return True

@@ -1,4 +1,4 @@
-"""The move that lets overlayfs rename a host folder is interrupted at every step."""
+"""The move that lets overlayfs rename a host directory is interrupted at every step."""
 
 import errno
 import itertools
@@ -69,11 +69,11 @@ def test_an_interrupted_move_loses_nothing(kernel, fault, status):
 
 def test_a_move_that_fills_the_disk_is_taken_back(kernel):
     kernel.write({f"a/sub/{n}": bytes([65 + n]) * 300_000 for n in range(10)})
-    admin = hosts.small_state_folder(kernel, "2m")
+    admin = hosts.small_state_directory(kernel, "2m")
     look = "ls -A . a; cat a/sub/* | cksum"
     done = kernel.run(f"{RENAME} || echo $?; {look}", "--name", "job", status=None)
     assert done.stdout == f"{errno.ENOSPC}\n" + kernel.host(look).stdout
-    hosts.enlarge_state_folder(kernel, admin)
+    hosts.enlarge_state_directory(kernel, admin)
     assert kernel.diff("job") == []
 
 

@@ -40,9 +40,9 @@ def test_the_host_shows_at_its_real_paths(kernel):
 
 
 def test_a_run_that_writes_nothing_keeps_an_empty_tree(kernel):
-    folder = kernel.state / "workspaces" / kernel.run("ls /tmp /var/tmp ~ > /dev/null").id
-    assert os.listdir(folder / "tree") == []
-    assert not (folder / "work").exists()
+    directory = kernel.state / "workspaces" / kernel.run("ls /tmp /var/tmp ~ > /dev/null").id
+    assert os.listdir(directory / "tree") == []
+    assert not (directory / "work").exists()
 
 
 def test_no_mount_is_left_on_the_host(kernel):

@@ -38,7 +38,7 @@ OTHER_WORLDS = _named(
     UINTR CET_SS TSXLDTRK MONITOR MCOMMIT""",
 )
 """Enclaves, hypervisors, user interrupts, shadow stacks and the like. Some of these may pass."""
-WAYS_OUT = _named(Mnemonic, "RETF IRET IRETD IRETQ SYSENTER WRPKRU WRGSBASE LGS")
+HINTS = _named(Mnemonic, "RETF IRET IRETD IRETQ SYSENTER WRPKRU WRGSBASE LGS")
 BRANCHES = {"BRANCH", "LOOP", "JUMP", "CALL", "RETURN", "JUMP_INDIRECT", "CALL_INDIRECT", "XBEGIN"}
 BY_MNEMONIC = {
     Mnemonic.SYSCALL: "SYSCALL",
@@ -82,7 +82,7 @@ def right_flow(theirs):
         and theirs.op0_register == Register.GS
     )
     is_far = theirs.is_jmp_far_indirect or theirs.is_call_far_indirect
-    if loads_gs or is_far or theirs.mnemonic in WAYS_OUT:
+    if loads_gs or is_far or theirs.mnemonic in HINTS:
         return "REFUSED"
     if theirs.mnemonic == Mnemonic.INT and theirs.immediate8 == 0x80:
         return "FOREIGN_CALL"

@@ -46,7 +46,7 @@ ON_SOME = {
 
 
 @pytest.mark.core
-def test_ways_out_of_translation(translated, build):
+def test_hints_of_translation(translated, build):
     built = build("exits.c", "-no-pie")
     assert outcomes(translated.run(str(built))) == ON_EVERY_CPU | ON_SOME
     assert outcomes(translated.call([built, *ON_EVERY_CPU])) == dict.fromkeys(ON_EVERY_CPU, "ok")
@@ -146,8 +146,8 @@ def test_a_process_of_the_host_is_out_of_reach(translated):
     pid, address = canary.pid, int(canary.stdout.readline())
     attempts = [
         *(
-            f"os.open('{folder}/{name}', os.O_RDONLY)"
-            for folder in (f"/proc/{pid}", f"/proc/{pid}/task/{pid}", f"/proc/self/../{pid}")
+            f"os.open('{directory}/{name}', os.O_RDONLY)"
+            for directory in (f"/proc/{pid}", f"/proc/{pid}/task/{pid}", f"/proc/self/../{pid}")
             for name in ("environ", "mem", "maps", "fd/0", "cwd", "cwd/.", "root/etc/passwd")
         ),
         f"os.listdir('/proc/{pid}/fd')",

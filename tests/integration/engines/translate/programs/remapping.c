@@ -98,10 +98,10 @@ static void write_through_proc(uint8_t *page) {
                            by_parent,
                            bare,
                            readable};
-    int folders[] = {AT_FDCWD, open("/proc/self", O_PATH)};
+    int directories[] = {AT_FDCWD, open("/proc/self", O_PATH)};
     for (int i = 0; i < 2 * COUNT(paths); i++) {
         NOTE("%s", paths[i / 2]);
-        int fd = openat(folders[i % 2], paths[i / 2], i % 2 ? O_RDWR : O_WRONLY);
+        int fd = openat(directories[i % 2], paths[i / 2], i % 2 ? O_RDWR : O_WRONLY);
         CHECK(pwrite(fd, page, 1, (off_t)page) < 0);
     }
 }
