@@ -1,4 +1,4 @@
-"""Sandboxes on a Ray cluster. Ray schedules and retries; docs/cluster.md has the rest.
+"""Sandboxes on a Ray cluster. Ray schedules and retries; docs/automation.md has the rest.
 
 The names in `__all__` are the public interface. Every submodule is private.
 """

@@ -1,4 +1,4 @@
-"""The messages on a sandbox's control socket. docs/protocol.md describes them."""
+"""The messages on a sandbox's control socket. docs/spec/protocol.md describes them."""
 
 from __future__ import annotations
 

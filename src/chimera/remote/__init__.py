@@ -1,6 +1,6 @@
 """Workspaces beyond this machine: in object storage, and in AgentFS files.
 
-Whatever comes in is untrusted, and keeps only its restrictions. docs/remote.md has the formats.
+Whatever comes in is untrusted, and keeps only its restrictions. docs/spec/format.md has the formats.
 """
 
 from __future__ import annotations

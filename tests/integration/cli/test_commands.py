@@ -127,7 +127,7 @@ import sys
 sys.path[:0] = {[chimera.__path__[0] + "/..", *sys.path]}
 from chimera.linux.loop import Loop
 Loop.after = lambda *_: None
-from chimera.cli import run
+from chimera.cli.commands import run
 assert run.main({shlex.split(flags + " true")}) == 0
 print(*sys.modules)
 """

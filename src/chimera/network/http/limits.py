@@ -1,4 +1,4 @@
-"""How much and how long. docs/http.md states each of these."""
+"""How much and how long. docs/troubleshooting.md lists those that users meet."""
 
 REQUEST_HEAD = 64 << 10
 RESPONSE_HEAD = 256 << 10

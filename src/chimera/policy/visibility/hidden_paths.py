@@ -32,6 +32,8 @@ _IN_SHARED = (
     (tool_paths.STATE, secrets.IN_STATE),
 )
 
+_NOTHING_CLOSED = Visibility()
+
 
 class Hidden(NamedTuple):
     kinds: dict[bytes, str]
@@ -47,7 +49,7 @@ class Hidden(NamedTuple):
     """Chimera's state directory, by every path that leads to it."""
     asked: frozenset[bytes] = frozenset()
     """The paths that --hide names or matches."""
-    visibility: Visibility = Visibility()
+    visibility: Visibility = _NOTHING_CLOSED
 
     def shows(self, path: bytes) -> bool:
         return self.visibility.shows(path) and not paths.enclosing(path, self.kinds)
@@ -133,7 +135,7 @@ def find(
     policy: Policy,
     state: bytes,
     table: dict[bytes, mounts.Mount],
-    visibility: Visibility = Hidden.visibility,
+    visibility: Visibility = _NOTHING_CLOSED,
     needed: Iterable[bytes] = (),
 ) -> Hidden:
     """`needed` has the conversations that the policy's agent is to find among its others."""

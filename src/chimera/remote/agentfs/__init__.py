@@ -1,4 +1,4 @@
-"""A workspace as an AgentFS database, schema 0.4. docs/remote.md says what goes where.
+"""A workspace as an AgentFS database, schema 0.4. docs/spec/format.md says what goes where.
 
 The tables that start with `chimera_` hold what AgentFS has no place for. Its own tools pass over
 them, and a database without them imports too.

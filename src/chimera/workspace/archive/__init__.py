@@ -1,4 +1,4 @@
-"""A workspace as one tar file. docs/format.md describes it."""
+"""A workspace as one tar file. docs/spec/format.md describes it."""
 
 MTIME, XATTRS, OPAQUE = "CHIMERA.mtime", "CHIMERA.xattrs", "CHIMERA.opaque"
 ACL = "CHIMERA.acl"
