@@ -1,98 +1,39 @@
-"""The `chimera` command. Each subcommand's code is imported only when it is the one asked for."""
+"""The `chimera` program: finds the command in the table, runs it, and reports its errors."""
 
-from __future__ import annotations
-
+import gc
 import os
 import sys
 from typing import NoReturn
 
 import chimera
 from chimera import errors, text
+from chimera.cli import commands
+from chimera.cli.commands import BROKEN_PIPE, FAILURE, INTERRUPTED, USAGE
+from chimera.cli.commands import RUN_FAILURE as RUN_FAILURE
+from chimera.cli.parser import format_examples
 from chimera.cli.terminal import console
 
-HELP = """\
-Run any command on this machine, and keep what it writes in a workspace.
-
-usage: chimera run [OPTIONS] [--] [COMMAND [ARG...]]
-       chimera workspace list | diff | review | apply | undo | sync | checkpoint | rollback
-       chimera workspace branch | rm | restore | prune | export | import | push | pull
-       chimera serve [-d] [OPTIONS]
-       chimera exec [OPTIONS] ID [--] [COMMAND [ARG...]]
-       chimera ps | stop ID | events ID | policy show|deny|allow|reset ID
-       chimera trace [-e FILTER] [-o FILE] [-c] [OPTIONS] [--] COMMAND [ARG...]
-       chimera mcp [OPTIONS]
-       chimera gateway [--port N] [OPTIONS]
-       chimera guard serve | status | watch CGROUP
-       chimera doctor | completion bash|zsh|fish
-
-examples:
-  chimera run bash                  a shell in which nothing touches your files
-  chimera workspace diff ID         what it changed
-  chimera workspace apply ID        take those changes to the host
-
-Every command takes --help."""
-
-FAILURE, USAGE, RUN_FAILURE, INTERRUPTED, BROKEN_PIPE = 1, 2, 125, 130, 141
-
-COMMANDS = {
-    **{name: name for name in ("run", "serve", "exec", "trace", "workspace", "doctor")},
-    **{name: name for name in ("gateway", "mcp", "guard", "completion")},
-    **{"ps": "ps.ps", "stop": "ps.stop", "events": "events", "policy": "policy"},
-}
-_BUILT_IN = ("cd", "source", ".", "export")
+COMMANDS = {**{name: name for name in commands.ROOT.commands}, "ps": "ps.ps", "stop": "ps.stop"}
+_SHELL_BUILT_INS = ("cd", "source", ".", "export")
 
 
-def _dispatch(name: str, arguments: list[str]) -> int:
-    if name in COMMANDS:
-        module, _, function = COMMANDS[name].partition(".")
-        found = __import__(f"chimera.cli.commands.{module}", fromlist=[module])
-        return int(getattr(found, function or "main")(arguments))
-    if name == "help" and arguments[:1] and arguments[0] in COMMANDS:
-        return _dispatch(arguments[0], [*arguments[1:2] * (arguments[0] == "workspace"), "--help"])
-    if name in ("-h", "--help", "help"):
-        print(HELP)
-        return 0
-    if name == "__complete":
-        from chimera.cli.commands import completion
+def main() -> NoReturn:
+    console.prepare()
+    status = execute(sys.argv[1:])
+    if sys.argv[1:2] == ["run"] and status != RUN_FAILURE:
+        from chimera.api import expiry
 
-        return completion.reply(arguments)
-    if name == "--version":
-        print(f"chimera {chimera.__version__}")
-        return 0
-    raise errors.UsageError(f"there is no command {text.quote(name)}; {_instead_of(name)}")
+        expiry.expire_trash_in_background()
+    # Tearing the interpreter down would take as long as a short run, and nothing depends on it.
+    os._exit(status)
 
 
-def _instead_of(name: str) -> str:
-    import difflib
-    import shutil
-
-    from chimera.cli.commands import workspace
-
-    if name in workspace.COMMANDS:
-        return f"try `chimera workspace {name}`"
-    if shutil.which(name):
-        return f"to run that program, use `chimera run {text.quote(name)}`"
-    near = difflib.get_close_matches(name, COMMANDS, 1)
-    return f"did you mean {near[0]}?" if near else "`chimera --help` lists them"
-
-
-def _shell_hint(program: str) -> str:
-    """For a line that only a shell could run, given where a program's name goes."""
-    first, *more = program.split() or [""]
-    if "=" in first and not more:
-        return "; to set a variable, use --env NAME=VALUE"
-    if (more and "/" not in first) or program in _BUILT_IN:
-        return "; a shell's command goes after `sh -c`, in quotes"
-    return ""
-
-
-def _status(arguments: list[str]) -> int:
-    if not arguments:
-        print(HELP, file=sys.stderr)
-        return USAGE
-    failure = RUN_FAILURE if arguments[0] in ("run", "trace", "serve", "exec") else FAILURE
+def execute(arguments: list[str]) -> int:
+    """Carry out a command line. Returns the exit status, having printed any error."""
+    _, found = commands.find(arguments)
+    failure = found.failure if isinstance(found, commands.CommandEntry) else FAILURE
     try:
-        status = _dispatch(arguments[0], arguments[1:])
+        status = _dispatch(arguments)
         sys.stdout.flush()
         return status
     except errors.StartError as error:
@@ -112,12 +53,76 @@ def _status(arguments: list[str]) -> int:
         return INTERRUPTED
 
 
-def main() -> NoReturn:
-    console.prepare()
-    status = _status(sys.argv[1:])
-    if sys.argv[1:2] == ["run"] and status != RUN_FAILURE:
-        from chimera.api import expiry
+def _dispatch(arguments: list[str]) -> int:
+    match arguments:
+        case []:
+            print(_group_help((), commands.ROOT), file=sys.stderr)
+            return USAGE
+        case ["--version", *_]:
+            print(f"chimera {chimera.__version__}")
+            return 0
+        case ["help", *topic]:
+            arguments = [*commands.find(topic)[0], "--help"]
+        case ["__complete", *words]:
+            from chimera.cli.commands import completion
 
-        expiry.expire_trash_in_background()
-    # Tearing the interpreter down would take as long as a short run, and nothing depends on it.
-    os._exit(status)
+            return completion.reply(words)
+    path, found = commands.find(arguments)
+    rest = arguments[len(path) :]
+    if isinstance(found, commands.CommandGroup):
+        if rest[:1] not in (["-h"], ["--help"]):
+            raise errors.UsageError(_no_such_command(path, found, rest))
+        print(_group_help(path, found))
+        return 0
+    if path[0] == "workspace":
+        gc.disable()  # These commands make many objects and hardly a cycle.
+    module = __import__(f"chimera.cli.commands.{found.module}", fromlist=["main"])
+    if len(path) == 1 and not hasattr(module, f"declare_{path[0]}"):  # not yet converted
+        return int(getattr(module, path[0] if found.module == "ps" else "main")(rest))
+    parser, handler = commands.load(path, found)
+    args = parser.parse(rest)
+    if args is None:
+        print(parser.format_help(), end="")
+        return 0
+    return handler(args)
+
+
+def _group_help(path: commands.CommandPath, group: commands.CommandGroup) -> str:
+    rows = "".join(f"\n  {name:12}{each.summary}" for name, each in group.commands.items())
+    return (
+        f"usage: {' '.join(('chimera', *path))} COMMAND ...\n\n{group.summary}\n\ncommands:{rows}"
+        f"\n\n{format_examples(group.examples)}\n\nEvery command takes --help."
+    )
+
+
+def _no_such_command(
+    path: commands.CommandPath, group: commands.CommandGroup, words: list[str]
+) -> str:
+    import difflib
+    import shutil
+
+    if path:
+        choices = f"give one of {', '.join(group.commands)}"
+        if not words:
+            return f"a command is missing; {choices}"
+        return f"there is no {path[-1]} command {text.quote(words[0])}; {choices}"
+    name = words[0]
+    if deeper := [each for each, _ in commands.walk() if each[-1:] == (name,)]:
+        hint = f"try `chimera {' '.join(deeper[0])}`"
+    elif shutil.which(name):
+        hint = f"to run that program, use `chimera run {text.quote(name)}`"
+    elif near := difflib.get_close_matches(name, group.commands, 1):
+        hint = f"did you mean {near[0]}?"
+    else:
+        hint = "`chimera --help` lists them"
+    return f"there is no command {text.quote(name)}; {hint}"
+
+
+def _shell_hint(program: str) -> str:
+    """For a line that only a shell could run, given where a program's name goes."""
+    first, *more = program.split() or [""]
+    if "=" in first and not more:
+        return "; to set a variable, use --env NAME=VALUE"
+    if (more and "/" not in first) or program in _SHELL_BUILT_INS:
+        return "; a shell's command goes after `sh -c`, in quotes"
+    return ""

@@ -7,6 +7,7 @@ import importlib
 from typing import NamedTuple
 
 from chimera import cli
+from chimera.cli import commands
 from chimera.cli import parser as parsing
 from chimera.policy import options
 
@@ -36,24 +37,20 @@ _HELP = {"--help": Flag("show the options and some examples", None)}
 
 def subcommands(path: tuple[str, ...]) -> dict[str, str]:
     """The commands below `path`, each with a line about it if it has one."""
-    if not path:
-        return dict.fromkeys(cli.COMMANDS, "")
-    if path == ("workspace",):
-        from chimera.cli.commands import workspace
-
-        return {name: about for name, (_, about, _) in workspace.COMMANDS.items()}
-    return {}
+    found = commands.find(list(path))[1]
+    below = found.commands if isinstance(found, commands.CommandGroup) else {}
+    return {name: each.summary for name, each in below.items()}
 
 
 def of(path: tuple[str, ...]) -> Grammar:
     if subcommands(path):
         return Grammar(_HELP | ({} if path else {"--version": Flag("", None)}), [])
-    if path[0] == "workspace":
-        from chimera.cli.commands import workspace
-
-        return _of_parser(workspace.declare(path[1])[0])
     name, _, function = cli.COMMANDS[path[0]].partition(".")
     module = importlib.import_module(f"chimera.cli.commands.{name}")
+    entry = commands.find(list(path))[1]
+    if isinstance(entry, commands.CommandEntry):
+        if path[1:] or hasattr(module, f"declare_{path[0]}"):
+            return _of_parser(commands.load(path, entry)[0])
     # A command has either a `_USAGE` and a table for `run.parse`, or a `Parser`.
     if usage := getattr(module, "_USAGE", None):
         table = vars(module).get("_OPTIONS") or vars(module).get("OPTIONS", options.OPTIONS)

@@ -451,6 +451,11 @@ def layer(values: Mapping[str, Any], cwd: bytes, home: bytes) -> tuple[Policy, d
     return policy, rest
 
 
+def grouped() -> dict[str, list[Option]]:
+    """The options as help lists them, by title."""
+    return {"sandbox": list(OPTIONS)}
+
+
 def flag_of(field: str) -> str:
     """The option that gives a field of the policy."""
     special = {"hide_patterns": "--hide", "mapped": "SRC:DEST", "imported": "--only"}

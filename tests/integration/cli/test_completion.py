@@ -27,7 +27,7 @@ def offered(line):
 @pytest.mark.parametrize("path", list(every_command()), ids=" ".join)
 def test_help_has_examples_and_the_options_that_are_completed(path, capsys, monkeypatch):
     monkeypatch.setattr("gc.disable", lambda: None)
-    assert cli._status([*path, "--help"]) == 0
+    assert cli.execute([*path, "--help"]) == 0
     shown, _, examples = capsys.readouterr().out.partition("\nexamples:\n")
     command = " ".join(("chimera", *path))
     assert command in examples

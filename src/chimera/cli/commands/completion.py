@@ -13,6 +13,7 @@ After `--flag=`, a candidate is the value alone. Users keep copies of the script
 
 from __future__ import annotations
 
+import argparse
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -22,7 +23,7 @@ from typing import NamedTuple
 from chimera import events, text
 from chimera.cli import grammar
 from chimera.cli.grammar import Value
-from chimera.cli.parser import Parser
+from chimera.cli.parser import Handler, Parser
 from chimera.errors import ChimeraError
 from chimera.linux import host
 from chimera.policy import options
@@ -38,19 +39,13 @@ class Answer(NamedTuple):
     candidates: Mapping[str, str] = MappingProxyType({})
 
 
-def main(arguments: list[str]) -> int:
-    parser = Parser(
-        "chimera completion",
-        "Print the script that completes commands, options and workspaces in a shell.",
-        'eval "$(chimera completion bash)"    in ~/.bashrc\n'
-        'eval "$(chimera completion zsh)"     in ~/.zshrc, after compinit\n'
-        "chimera completion fish > ~/.config/fish/completions/chimera.fish",
-    )
+def declare_completion(parser: Parser) -> Handler:
     parser.add_argument("shell", metavar="SHELL", choices=_SHELLS, help=", ".join(_SHELLS))
-    if given := parser.read(arguments):
-        print(
-            (Path(__file__).parents[1] / "shell" / f"completion.{given.shell}").read_text(), end=""
-        )
+    return _print_script
+
+
+def _print_script(args: argparse.Namespace) -> int:
+    print((Path(__file__).parents[1] / "shell" / f"completion.{args.shell}").read_text(), end="")
     return 0
 
 

@@ -26,7 +26,7 @@ def _chimera(*words):
     out = io.TextIOWrapper(io.BytesIO(), "utf-8", "surrogateescape", write_through=True)
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
         try:
-            cli._dispatch(words[0], list(words[1:]))
+            cli._dispatch(list(words))
         except ChimeraError as error:
             is_refused(error)
     return out.buffer.getvalue()
