@@ -58,7 +58,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.register("type", None, lambda word: word.removeprefix(_LITERAL))
-        self.sandbox: list[options.Option] = []
+        self.sandbox: list[options.SandboxOption] = []
         """The sandbox options among `flags`."""
         self.command_at: int | None = None
         """The number of operands before a guest's command, if there can be one."""
@@ -115,10 +115,10 @@ class Parser(argparse.ArgumentParser):
                 if option.name not in without and (option.name in only or not only):
                     self._add_sandbox_option(option, group)
 
-    def _add_sandbox_option(self, option: options.Option, group: object) -> None:
+    def _add_sandbox_option(self, option: options.SandboxOption, group: object) -> None:
         settings = {"action": "store_true"}
-        if option.value:
-            settings = {"action": "append" if option.many else "store", "metavar": option.value}
+        if value := option.kind.metavar:
+            settings = {"action": "append" if option.kind.many else "store", "metavar": value}
         self.sandbox.append(option)
         self.add_argument(
             *filter(None, (option.short, option.flag)),

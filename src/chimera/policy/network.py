@@ -5,13 +5,11 @@ from __future__ import annotations
 from typing import Any
 from urllib.parse import urlsplit
 
-from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import hosts, values
 from chimera.policy.values import flag, quote
 
 MAX_PUBLISHED = 128
-_LONGEST_TEXT = 16384
 
 
 def rules(name: str, given: Any) -> tuple[str, ...]:
@@ -54,31 +52,17 @@ def published(given: Any) -> tuple[int, int]:
 
 
 def judging(name: str, given: Any) -> str:
-    """For --judge and the two options that go with it."""
-    word = given.strip() if isinstance(given, str) else ""
-    if not word or "\0" in word or len(word) > _LONGEST_TEXT:
+    word = values.phrase(name, given)
+    if name != "judge_url":
+        return word
+    try:
+        parts = urlsplit(word)
+        is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_url = False
+    if not is_url or parts.username is not None or not word.isprintable():
         raise UsageError(
-            f"{flag(name)} takes a text of up to {_LONGEST_TEXT:,} characters, not {quote(given)}"
+            "--judge-url takes a URL with no login, such as http://localhost:8080/v1; "
+            "the key goes in CHIMERA_JUDGE_KEY"
         )
-    if name == "judge_url":
-        try:
-            parts = urlsplit(word)
-            is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-        except ValueError:
-            is_url = False
-        if not is_url or parts.username is not None or not word.isprintable():
-            raise UsageError(
-                "--judge-url takes a URL with no login, such as http://localhost:8080/v1; "
-                "the key goes in CHIMERA_JUDGE_KEY"
-            )
     return word
-
-
-def check_agree(fields: dict[str, Any]) -> None:
-    """For options that were given together."""
-    passed = {text.decode(entry.partition(b"=")[0]) for entry in fields.get("env", ())}
-    for name in passed.intersection(each.partition("@")[0] for each in fields.get("secret", ())):
-        raise UsageError(
-            f"{text.quote(name)} is given to both --env and --secret; drop --env, and set the "
-            "variable in Chimera's own environment"
-        )

@@ -1,113 +1,29 @@
-"""Finds profiles, follows `extends`, and checks their keys.
-
-A TOML file as editors really save it, and the lines that its keys are on.
-"""
+"""Finds and reads profiles, follows `extends`, and gives each mistake its file and line."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import re
 import tomllib
-from typing import Any, TypeAlias
+from typing import Any
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.policy import options, values
-from chimera.policy.options import PATH_FIELDS, Policy
-
-MAX_BYTES = 64 << 10
-# tomllib takes quadratic time and memory over the parts of a dotted key.
-_MAX_DOTS = 500
-_MAX_CANDIDATES = 20
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_WORD_PROCESSED = re.compile("[\u2018\u2019\u201c\u201d\u00a0]")
-_BARE_VALUE = re.compile(r"\s*([\w-]+)\s*=\s*([^\s\"'\[{#][^\"'#]*)")
-
-
-class Document:
-    def __init__(self, path: bytes, raw: bytes) -> None:
-        self.path = path
-        if len(raw) > MAX_BYTES:
-            raise self.error(f"a profile has at most {MAX_BYTES >> 10} KB; split it with extends")
-        self._lines = re.split("\r\n|\r|\n", self._decode(raw).lstrip("\ufeff"))
-        if not "".join(self._lines).strip():  # as a failed save or a failed `<(...)` leaves it
-            raise self.error("it is empty; if that is meant, put a comment in it")
-        for number, line in enumerate(self._lines, 1):
-            if line.count(".") > _MAX_DOTS:
-                raise self.error(f"a line has at most {_MAX_DOTS} dots; break it up", number)
-        try:
-            self.table: dict[str, Any] = tomllib.loads("\n".join(self._lines))
-        except RecursionError:
-            raise self.error("it is nested too deeply; a value is at most a list") from None
-        except ValueError as error:
-            raise self._malformed(str(error)) from None
-        for key, value in self.table.items():
-            if _has_stray_byte(value):
-                raise self.error("this is not UTF-8; save the file as UTF-8", self.line_of(key))
-
-    def _decode(self, raw: bytes) -> str:
-        """A stray byte does no harm in a comment, so UTF-8 is checked in the values."""
-        encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-        if encoding is None and b"\0" in raw[:2]:
-            encoding = "utf-16-le" if raw[0] else "utf-16-be"
-        try:
-            return raw.decode(encoding) if encoding else text.decode(raw)
-        except UnicodeError:
-            raise self.error("it is not text; save it as UTF-8") from None
-
-    def _malformed(self, said: str) -> UsageError:
-        found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", said, re.DOTALL)
-        cause, number = (found[1], int(found[2])) if found else (said, len(self._lines))
-        line, hint = self._lines[number - 1], 'write each option as name = "value"'
-        if _WORD_PROCESSED.search(line):
-            hint = "use plain quotes and spaces"
-        elif "overwrite" in cause:
-            hint = "give each option once, and several values as a list"
-        elif "\\" in line:
-            hint = "put a value that has a backslash in 'single quotes'"
-        elif bare := _BARE_VALUE.match(line):
-            word = bare[2].strip()[:80]
-            meant = word.lower() if word.lower() in ("true", "false") else f'"{word}"'
-            hint = f"write {bare[1][:80]} = {meant}"
-        return self.error(text.escape(f"this is not TOML ({cause[:200]}); {hint}"), number)
-
-    def line_of(self, key: str) -> int | None:
-        start = re.compile(rf"\s*\[*\s*[\"']?{re.escape(key)}[\"']?\s*[=.\]]")
-        candidates = [index for index, line in enumerate(self._lines) if start.match(line)]
-        for index in candidates[:_MAX_CANDIDATES]:
-            try:
-                tomllib.loads("\n".join(self._lines[:index]))
-            except ValueError:
-                continue  # It lies inside a string or a list.
-            return index + 1
-        return None
-
-    def error(self, message: str, line: int | None = None) -> UsageError:
-        return UsageError(f"{text.show(self.path)}{f', line {line}' if line else ''}: {message}")
-
-
-def _has_stray_byte(value: Any) -> bool:
-    items = [*value, *value.values()] if isinstance(value, dict) else value
-    return any(
-        isinstance(item, str) and re.search("[\udc80-\udcff]", item)
-        for item in (items if isinstance(items, list) else [items])
-    )
-
-
-Layer: TypeAlias = tuple[Policy, dict[str, Any]]
+from chimera.policy import layers, options, values
+from chimera.policy.layers import Layer
 
 MAX_DEPTH, MAX_FILES = 16, 64
 _BUILT_IN = os.path.join(os.fsencode(os.path.dirname(__file__)), b"builtin")
 _SUFFIX = b".toml"
-_OF_ONE_RUN = ("workspace", "from", "name")
-_FLAGS = {option.flag[2:] for option in options.OPTIONS}
-_KEYS = {"extends", "agent", *_FLAGS} - {"profile", *_OF_ONE_RUN}
+_KEYS = {"extends", "agent", *(o.flag[2:] for o in options.SANDBOX_OPTIONS if o.in_profiles)}
+_OF_ONE_RUN = {o.flag[2:] for o in options.SANDBOX_OPTIONS if not o.in_profiles} - {"profile"}
+MAX_BYTES = 64 << 10
+# tomllib takes quadratic time and memory over the parts of a dotted key.
+_MAX_DOTS = 500
+_MAX_CANDIDATES = 20
+_WORD_PROCESSED = re.compile("[\u2018\u2019\u201c\u201d\u00a0]")
+_BARE_VALUE = re.compile(r"\s*([\w-]+)\s*=\s*([^\s\"'\[{#][^\"'#]*)")
 
 
 def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:
@@ -131,6 +47,8 @@ def _directories(home: bytes) -> tuple[bytes, bytes]:
 
 
 class _Loader:
+    """Reads the profiles of one run into layers, each base before what extends it."""
+
     def __init__(self, cwd: bytes, home: bytes) -> None:
         self._cwd, self._home = cwd, home
         self.layers: list[Layer] = []
@@ -177,7 +95,7 @@ class _Loader:
             ) from None
 
     def add(self, file: tuple[bytes, bytes], chain: tuple[bytes, ...]) -> None:
-        document = Document(*file)
+        document = ProfileFile(*file)
         real = os.path.realpath(document.path)
         chain = (*chain, real)
         given = self._checked(document)
@@ -193,11 +111,11 @@ class _Loader:
                 self.add(base, chain)
         self._added.add(real)
         try:
-            self.layers.append(options.layer(given, self._cwd, self._home))
+            self.layers.append(layers.parse(given, self._cwd, self._home))
         except UsageError as error:
             raise document.error(str(error)) from None
 
-    def _checked(self, document: Document) -> dict[str, Any]:
+    def _checked(self, document: ProfileFile) -> dict[str, Any]:
         """The values by option name. Each is tried alone first, so that an error has its line."""
         given: dict[str, Any] = {}
         for key, value in document.table.items():
@@ -212,12 +130,81 @@ class _Loader:
                         raise UsageError("extends takes a profile's name or file, or a list")
                 else:
                     _check_no_variable(name, value)
-                    options.layer({name: value}, self._cwd, self._home)
+                    layers.parse({name: value}, self._cwd, self._home)
             except UsageError as error:
                 message = str(error).replace(values.flag(name), key, 1)
                 raise document.error(message, document.line_of(key)) from None
             given[name] = value
         return given
+
+
+class ProfileFile:
+    """A TOML file as editors save it, with the lines that its keys are on."""
+
+    def __init__(self, path: bytes, raw: bytes) -> None:
+        self.path = path
+        if len(raw) > MAX_BYTES:
+            raise self.error(f"a profile has at most {MAX_BYTES >> 10} KB; split it with extends")
+        self._lines = re.split("\r\n|\r|\n", self._decode(raw).lstrip("\ufeff"))
+        if not "".join(self._lines).strip():  # as a failed save or a failed `<(...)` leaves it
+            raise self.error("it is empty; if that is meant, put a comment in it")
+        for number, line in enumerate(self._lines, 1):
+            if line.count(".") > _MAX_DOTS:
+                raise self.error(f"a line has at most {_MAX_DOTS} dots; break it up", number)
+        try:
+            self.table: dict[str, Any] = tomllib.loads("\n".join(self._lines))
+        except RecursionError:
+            raise self.error("it is nested too deeply; a value is at most a list") from None
+        except ValueError as error:
+            raise self._malformed(str(error)) from None
+        for key, value in self.table.items():
+            if _has_stray_byte(value):
+                raise self.error("this is not UTF-8; save the file as UTF-8", self.line_of(key))
+
+    def _decode(self, raw: bytes) -> str:
+        """A stray byte does no harm in a comment, so UTF-8 is checked in the values."""
+        try:
+            return raw.decode(json.detect_encoding(raw), "surrogateescape")
+        except UnicodeError:
+            raise self.error("it is not text; save it as UTF-8") from None
+
+    def _malformed(self, said: str) -> UsageError:
+        found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", said, re.DOTALL)
+        cause, number = (found[1], int(found[2])) if found else (said, len(self._lines))
+        line, hint = self._lines[number - 1], 'write each option as name = "value"'
+        if _WORD_PROCESSED.search(line):
+            hint = "use plain quotes and spaces"
+        elif "overwrite" in cause:
+            hint = "give each option once, and several values as a list"
+        elif "\\" in line:
+            hint = "put a value that has a backslash in 'single quotes'"
+        elif bare := _BARE_VALUE.match(line):
+            word = bare[2].strip()[:80]
+            meant = word.lower() if word.lower() in ("true", "false") else f'"{word}"'
+            hint = f"write {bare[1][:80]} = {meant}"
+        return self.error(text.escape(f"this is not TOML ({cause[:200]}); {hint}"), number)
+
+    def line_of(self, key: str) -> int | None:
+        start = re.compile(rf"\s*\[*\s*[\"']?{re.escape(key)}[\"']?\s*[=.\]]")
+        candidates = [index for index, line in enumerate(self._lines) if start.match(line)]
+        for index in candidates[:_MAX_CANDIDATES]:
+            try:
+                tomllib.loads("\n".join(self._lines[:index]))
+            except ValueError:
+                continue  # It lies inside a string or a list.
+            return index + 1
+        return None
+
+    def error(self, message: str, line: int | None = None) -> UsageError:
+        return UsageError(f"{text.show(self.path)}{f', line {line}' if line else ''}: {message}")
+
+
+def _has_stray_byte(value: Any) -> bool:
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return any(
+        isinstance(item, str) and re.search("[\udc80-\udcff]", item)
+        for item in (items if isinstance(items, list) else [items])
+    )
 
 
 def _is_there(path: bytes) -> bool:
@@ -270,7 +257,7 @@ def _check_no_variable(name: str, value: Any) -> None:
                 raise UsageError(
                     f"{key} stands below [env], so it would be a variable; move [env] to the end"
                 )
-    elif name in PATH_FIELDS or name in ("rootfs", "record"):
+    elif name in options.BY_NAME and options.BY_NAME[name].kind.family in ("path", "paths"):
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, str) and (item.startswith("$") or "${" in item or "$USER" in item):
                 raise UsageError(

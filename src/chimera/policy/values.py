@@ -1,6 +1,6 @@
-"""Sizes, counts and names of system calls, as people write them.
+"""Reads the values of options as people write them: amounts, names, paths and variables.
 
-Paths, SRC:DEST, patterns and variables, as people write them.
+Most functions take the option's name first, for their errors.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.linux import abi
 
-# Below these no program starts, so the unit has probably been forgotten.
-_LEAST = {"mem": 4 << 20, "disk": 64 << 10, "io_rbps": 4 << 10, "io_wbps": 4 << 10}
-_LEAST_CPU, _MAX_CPU = 0.01, 65536  # A cgroup's least quota is 1 ms in 100.
+MAX_VALUES = 10_000
+_PATH_MAX = 4096
+_MAX_PHRASE = 16384
+_WILDCARDS = frozenset(b"*?[")
+_MIN_CPU, _MAX_CPU = 0.01, 65536  # A cgroup's least quota is 1 ms in 100.
 _MAX_PIDS = 1 << 22  # the kernel's PID_MAX_LIMIT
 _MAX_DIGITS = 30
 
@@ -38,6 +40,42 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
     return next(iter(difflib.get_close_matches(word[:80].lower(), list(known), 1, 0.6)), None)
 
 
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, int) or value not in (0, 1):
+        raise UsageError(f"{flag(name)} takes true or false, without quotes, not {quote(value)}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, choices: tuple[str, ...]) -> str:
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word not in choices:
+        raise UsageError(f"{flag(name)} takes {' or '.join(choices)}, not {quote(value)}")
+    return word
+
+
+def phrase(name: str, value: Any) -> str:
+    words = value.strip() if isinstance(value, str) else ""
+    if not words or "\0" in words or len(words) > _MAX_PHRASE:
+        raise UsageError(
+            f"{flag(name)} takes a text of up to {_MAX_PHRASE:,} characters, not {quote(value)}"
+        )
+    return words
+
+
+def seconds(value: Any, flag: str = "--timeout") -> float:
+    try:
+        word = str(value).strip().lower()
+        unit = {"s": 1, "m": 60, "h": 3600, "d": 86400}.get(word[-1:])
+        amount = float(word[:-1]) * unit if unit else float(word)
+    except ValueError:
+        amount = 0
+    if not 0 < amount < 1e9:
+        raise UsageError(
+            f"{flag} takes a positive time such as 600, 90s or 10m, not {quote(value)}"
+        )
+    return amount
+
+
 def _number(value: Any) -> float:
     """NaN, which fails every comparison, for all but a plain decimal number."""
     if isinstance(value, str):
@@ -50,51 +88,53 @@ def _number(value: Any) -> float:
     return float("nan")
 
 
-def size(name: str, value: Any) -> int:
+def size(name: str, value: Any, least: int, is_rate: bool, is_memory: bool) -> int:
     """K, KB and KiB are all 1,024 bytes, in either case."""
     amount = _number(value)
     if isinstance(value, str):
         word = value.strip().upper()
-        word = word.removesuffix("/S") if name.startswith("io_") else word
+        word = word.removesuffix("/S") if is_rate else word
         number = word.rstrip("KMGTIB%")
         unit, amount = word[len(number) :], _number(number)
-        if unit == "%" and name == "mem" and amount <= 100:
+        if unit == "%" and is_memory and amount <= 100:
             amount *= os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 100
         elif unit and unit[0] in "KMGT" and unit[1:] in ("", "B", "IB"):
             amount *= 1024 ** ("KMGT".index(unit[0]) + 1)
         elif unit not in ("", "B"):
             amount = 0
     if not 0 < amount < 1 << 63:
-        share = ", or a share of the machine's such as 60%" * (name == "mem")
+        share = ", or a share of the machine's such as 60%" if is_memory else ""
         raise UsageError(
             f"{flag(name)} takes a size such as 512M or 1.5G{share}, not {quote(value)}"
         )
-    if amount < _LEAST[name]:
+    if amount < least:
         raise UsageError(
             f"{flag(name)} {quote(value)} is {text.count(int(amount), 'byte')}, too little to "
-            f"run anything; give at least {text.size(_LEAST[name]).replace('.0', '')}, with a unit"
+            f"run anything; give at least {text.size(least).replace('.0', '')}, with a unit"
         )
     return int(amount)
 
 
-def processors(value: Any) -> float:
+def processors(name: str, value: Any) -> float:
     amount = _number(value)
-    if not _LEAST_CPU <= amount <= _MAX_CPU:
+    if not _MIN_CPU <= amount <= _MAX_CPU:
         raise UsageError(
-            f"--cpu takes a number of processors from {_LEAST_CPU} to {_MAX_CPU:,}, such as 2 or "
-            f"0.5, not {quote(value)}"
+            f"{flag(name)} takes a number of processors from {_MIN_CPU} to {_MAX_CPU:,}, "
+            f"such as 2 or 0.5, not {quote(value)}"
         )
     return float(amount)
 
 
-def processes(value: Any) -> int:
+def count(name: str, value: Any) -> int:
     amount = _number(value)
     if not 1 <= amount <= _MAX_PIDS or amount != int(amount):
-        raise UsageError(f"--pids takes a whole number from 1 to {_MAX_PIDS:,}, not {quote(value)}")
+        raise UsageError(
+            f"{flag(name)} takes a whole number from 1 to {_MAX_PIDS:,}, not {quote(value)}"
+        )
     return int(amount)
 
 
-def calls(name: str, lists: list[Any]) -> tuple[str, ...]:
+def syscalls(name: str, lists: list[Any]) -> tuple[str, ...]:
     """A call that only the other architecture has is left out, so one profile serves both."""
     found: dict[str, None] = {}
     for item in lists:
@@ -117,11 +157,6 @@ def _is_known_elsewhere(call: str) -> bool:
     from chimera.linux import syscalls_aarch64, syscalls_x86_64
 
     return call in syscalls_x86_64.NUMBERS or call in syscalls_aarch64.NUMBERS
-
-
-MAX_VALUES = 10_000
-_PATH_MAX = 4096
-_WILDCARDS = frozenset(b"*?[")
 
 
 def several(name: str, value: Any) -> list[Any]:
@@ -211,17 +246,37 @@ def pattern(value: Any, cwd: bytes, home: bytes) -> tuple[bytes, bytes] | None:
     if b".." in rest:
         raise UsageError(f"--hide {quote(raw)}: `..` cannot follow a wildcard; leave it out")
     top = path("hide", b"/".join(parts[:first]) + b"/", cwd, home) if first else cwd
-    return top, b"./" * bool(first) + b"/".join(rest)
+    return top, b"/".join([b".", *rest] if first else rest)
 
 
-def variables(value: Any) -> tuple[bytes, ...]:
+def variables(name: str, value: Any) -> tuple[bytes, ...]:
     if hasattr(value, "items"):
         entries = [
-            as_bytes("env", name) + (b"" if item is None else b"=" + as_bytes("env", item))
-            for name, item in several("env", value.items())
+            as_bytes(name, key) + (b"" if item is None else b"=" + as_bytes(name, item))
+            for key, item in several(name, value.items())
         ]
     else:
-        entries = [as_bytes("env", item) for item in several("env", value)]
+        entries = [as_bytes(name, item) for item in several(name, value)]
     if not all(entry.partition(b"=")[0] for entry in entries):
-        raise UsageError("--env takes NAME or NAME=VALUE, and the name is missing")
+        raise UsageError(f"{flag(name)} takes NAME or NAME=VALUE, and the name is missing")
     return tuple(entries)
+
+
+def is_name(name: str) -> bool:
+    plain = name.replace("-", "").replace("_", "").replace(".", "")
+    return name.isascii() and plain.isalnum() and name[0].isalnum() and len(name) <= 64
+
+
+def is_id(word: str) -> bool:
+    return len(word) == 8 and not word.strip("0123456789abcdef")
+
+
+def check_name(name: Any) -> str:
+    if not isinstance(name, str) or not is_name(name):
+        raise UsageError(
+            f"{text.quote(str(name))} cannot be a name: use up to 64 letters, digits, '.', '_' "
+            "and '-', starting with a letter or digit"
+        )
+    if is_id(name):
+        raise UsageError(f"the name {name} looks like a workspace id; choose another")
+    return name

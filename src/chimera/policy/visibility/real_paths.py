@@ -8,7 +8,7 @@ from typing import Any
 
 from chimera import paths, text
 from chimera.errors import UsageError
-from chimera.policy import fields
+from chimera.policy import layers
 from chimera.policy.options import ACCESS, Policy
 from chimera.policy.visibility.hidden_paths import is_missing_at
 
@@ -45,7 +45,7 @@ def resolve(given: Policy) -> Policy:
     spelled = filter(paths.is_normal, hide)
     pinned["hide"] = _unique([*map(os.path.realpath, hide), *links, *spelled])
     policy = given._replace(**pinned)
-    fields.check_agree(policy)
+    layers.check_lists_agree(policy)
     return policy
 
 

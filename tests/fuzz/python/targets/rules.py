@@ -92,7 +92,7 @@ class Paths:
 
 class Options:
     watched = (
-        *(f"chimera.policy.{name}" for name in ("options", "fields", "values")),
+        *(f"chimera.policy.{name}" for name in ("parsing", "layers", "kinds", "values")),
         *(
             "chimera.policy.options",
             "chimera.policy.visibility.patterns",
