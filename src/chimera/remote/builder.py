@@ -43,16 +43,10 @@ def new_workspace(
     """
     if name and (holder := store.holder(name)):
         raise WorkspaceError(f"the name {name} is taken by workspace {holder}; choose another")
-    new = store.create_unseen()
-    try:
-        with view.explained(doing):
-            yield new
-            if not unseen:
-                new.reveal(name)
-    except BaseException:
-        new.discard()
-        new.close()
-        raise
+    with store.building() as new, view.explained(doing):
+        yield new
+        if not unseen:
+            new.reveal(name)
 
 
 def check_amounts(entries: int, content: int) -> None:

@@ -19,7 +19,7 @@ from chimera.remote.lineage import Lineage
 from chimera.remote.packs import CHUNK, ChunkLocation
 from chimera.remote.revisions import Revision
 from chimera.workspace import bases, manifest, view
-from chimera.workspace.apply.proposal import refusal
+from chimera.workspace.apply.execution import refusal
 from chimera.workspace.archive import foreign
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.sparse import extents

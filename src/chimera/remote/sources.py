@@ -11,7 +11,7 @@ from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.remote import address, agentfs
 from chimera.remote.path_map import PathMap
-from chimera.workspace import manage, view
+from chimera.workspace import view
 from chimera.workspace.progress import Progress
 from chimera.workspace.store import Store, WorkspaceDir
 
@@ -56,7 +56,10 @@ def import_file(
         return new
     if moves:
         raise UsageError("--map goes with a URL or an AgentFS database, and not with an archive")
-    new = store.open(manage.import_file(store, path, name, progress))
+    from chimera.workspace.archive import reader as archive
+
+    with view.explained(f"read {text.show(path)}"), open(path, "rb") as file:
+        new = store.open(archive.import_(store, file, name, progress))
     new.lock()
     _mention_wide_project(new, say)
     return new
@@ -81,8 +84,10 @@ def export_file(
 
         writer.export(stored, path, progress)
     else:
-        manage.export_file(stored, path, progress)
-    with view.exporting(stored, progress) as it:
+        from chimera.workspace.archive import writer as archive
+
+        archive.export_file(stored, path, progress)
+    with view.reading(stored, progress, exclusive=True) as it:
         found = leaks.in_workspace(it)
     progress.end()
     for warning in leaks.warnings(found):

@@ -43,7 +43,9 @@ class Changes:
         *,
         live: bool = False,
         tick: Callable[[], None] = lambda: None,
+        known: list[Delta] | None = None,
     ) -> None:
+        """With deltas that are `known`, the tree is not walked, and only `deltas` is filled."""
         self.tree, self.host, self.bases, self.hidden = tree, host, bases, hidden
         self.deltas: list[Delta] = []
         self.unchanged: dict[bytes, State] = {}
@@ -55,6 +57,9 @@ class Changes:
         self.links: dict[int, list[bytes]] = {}
         """The names of each of the tree's files that has several."""
         self.holds_xattrs = state.holds_xattrs(tree)
+        if known is not None:
+            self.deltas = known
+            return
         for entry in walk(tree, bases, live=live):
             tick()
             try:

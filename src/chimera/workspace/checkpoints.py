@@ -1,11 +1,7 @@
 """Checkpoints: copies of a workspace's tree and base records, and going back to one.
 
-A rollback makes its copy aside and commits with one rename, to `rollback`. Each step after that
-can be done twice, and whoever next takes the lock finishes them.
-
-Keeps what an undo takes off the host, for the checkpoints that were taken after its apply.
-
-Their trees lack what was applied, since the guest saw that on the host. So a rollback to one does
+A checkpoint that was taken after an apply lacks what was applied, since the guest saw that on the
+host. So an undo first saves what it takes off the host, and a rollback to such a checkpoint does
 to its copy what the undo did to the workspace.
 """
 
@@ -17,21 +13,231 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from chimera import events, paths, text
+from chimera import paths, text
 from chimera.control import suspend
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import calls, dirfd, host
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import bases, manifest, pins, renames, store, undo_records, view
+from chimera.workspace import bases, manifest, pins, rollback, store, undo_records, view
 from chimera.workspace.apply import journal, retire
 from chimera.workspace.bases import Bases
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
-from chimera.workspace.store import CHECKPOINTS, ROLLBACK, WorkspaceDir
+from chimera.workspace.rollback import DRAFT, CheckpointDir
+from chimera.workspace.store import CHECKPOINTS, WorkspaceDir
 from chimera.workspace.tree import Tree
 
+MAX_CHECKPOINTS = 32
+
+_UNDONE = b"undone-"
+"""Before the token of an apply that checkpoints have been through, and that was undone since."""
 _KEPT = journal.KEPT[1:]
+_MIN_ENTRY_SIZE = 4096
+
+Say = Callable[[str], None]
+
+
+class Checkpoint(NamedTuple):
+    id: str
+    created: float
+    entries: int
+    size: int
+
+
+def ids(stored: WorkspaceDir) -> list[str]:
+    """Oldest first."""
+    try:
+        with DirCache(CHECKPOINTS, stored.fd) as directory:
+            names = directory.names(paths.ROOT)
+    except FileNotFoundError:
+        return []
+    return [name.decode() for name in sorted(filter(bytes.isdigit, names), key=int)]
+
+
+def listing(stored: WorkspaceDir) -> list[Checkpoint]:
+    found = []
+    for checkpoint in ids(stored):
+        try:
+            with _open(stored, checkpoint) as saved:
+                its, tokens = saved.manifest, saved.applies()
+            entries, size = its.entries, its.size
+            for lost in filter(None, (_undone(stored, token) for token in tokens)):
+                with _open(stored, lost) as more:
+                    entries, size = entries + more.manifest.entries, size + more.manifest.size
+        except (FileNotFoundError, WorkspaceError):
+            continue  # It is being dropped, or is damaged, which a rollback would explain.
+        found.append(Checkpoint(checkpoint, its.created, entries, size))
+    return found
+
+
+def _open(stored: WorkspaceDir, checkpoint: str) -> CheckpointDir:
+    return CheckpointDir(stored, CHECKPOINTS + b"/" + checkpoint.encode())
+
+
+def _undone(stored: WorkspaceDir, token: bytes) -> str | None:
+    """The name of what `before_undo` has kept of this apply."""
+    name = _UNDONE + token
+    return name.decode() if token.isalnum() and stored.has(CHECKPOINTS + b"/" + name) else None
+
+
+def _tokens(stored: WorkspaceDir) -> set[bytes]:
+    found = set()
+    for checkpoint in ids(stored):
+        with suppress(FileNotFoundError), _open(stored, checkpoint) as saved:
+            found.update(saved.applies())
+    return found
+
+
+def before_undo(stored: WorkspaceDir, progress: Progress) -> None:
+    """Keeps what the checkpoints since the last apply have on the host alone. Needs the lock."""
+    token = undo_records.token(stored)
+    if not token.isalnum() or token not in _tokens(stored) or _undone(stored, token):
+        return
+    with _drafting(stored, progress) as draft, CheckpointDir(stored, store.UNDO) as last:
+        _save_undone(last, stored.manifest, draft, progress)
+        calls.syncfs(stored.fd)
+    stored.rename(DRAFT, CHECKPOINTS + b"/" + _UNDONE + token)
+
+
+def take(stored: WorkspaceDir, progress: Progress, say: Say) -> str:
+    with (
+        suspend.suspended(stored, "checkpoint", say),
+        view.locked(stored, "take a checkpoint of", progress) as it,
+    ):
+        stored.refuse_unfinished()
+        checkpoint = str(int(max(ids(stored), key=int, default=0)) + 1)
+        now = stored.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
+        _make_draft(stored, stored, it.tree, now, _applies(stored), progress)
+        stored.rename(DRAFT, CHECKPOINTS + b"/" + checkpoint.encode())
+        stored.log("checkpoint", checkpoint=checkpoint)
+        _drop_oldest(stored, say)
+    return checkpoint
+
+
+def roll_back(stored: WorkspaceDir, checkpoint: str, progress: Progress, say: Say) -> None:
+    check_exists(stored, checkpoint)  # before anything is stopped
+    with suspend.suspended(stored, "rollback", say):
+        with view.locked(stored, "roll back", progress):
+            stored.refuse_unfinished()
+            check_exists(stored, checkpoint)
+            with _open(stored, checkpoint) as saved, Tree(saved) as tree:
+                then, tokens = saved.manifest, saved.applies()
+                if then.boot != host.boot_id():
+                    lost = view.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
+                    then = then._replace(suspect=then.suspect or lost)
+                _make_draft(stored, saved, tree, then, tokens, progress)
+            # Nothing of the copy is synced, so after a reboot its tally has to be checked.
+            stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
+        with view.explained(f"roll back workspace {stored.id}"):
+            rollback.commit(stored)
+        stored.log("rollback", checkpoint=checkpoint)
+        if stored.has(store.UNDO + b"/" + undo_records.DETACHED):
+            say(
+                "the host keeps what was applied, so that still shows in the sandbox; "
+                f"`chimera workspace undo {stored.id}` takes the last apply back"
+            )
+
+
+@contextmanager
+def replacing(opened: view.WorkspaceView) -> Iterator[WorkspaceDir]:
+    """A copy of the workspace, which takes its place unless the block fails."""
+    stored = opened.stored
+    its = stored.manifest._replace(name=None, boot=host.boot_id())
+    _make_draft(stored, stored, opened.tree, its, _applies(stored), opened.progress)
+    try:
+        with CheckpointDir(stored, DRAFT) as draft:
+            yield draft
+        calls.syncfs(stored.fd)  # The old tree is about to go.
+    except BaseException:
+        rollback.remove_draft(stored)
+        raise
+    opened.tree.give_back()
+    rollback.commit(stored)
+
+
+def check_exists(stored: WorkspaceDir, checkpoint: str) -> None:
+    if not isinstance(checkpoint, str):
+        raise UsageError(f"a checkpoint is the string that checkpoint() gave, not {checkpoint!r}")
+    with view.explained(f"list the checkpoints of workspace {stored.id}"):
+        known = ids(stored)
+    if checkpoint not in known:
+        span = " to ".join(dict.fromkeys(known[:1] + known[-1:]))
+        raise WorkspaceError(
+            f"workspace {stored.id} has no checkpoint {text.quote(checkpoint[:40])}; "
+            + (f"it has {span}" if known else "none has been taken")
+        )
+
+
+def _make_draft(
+    stored: WorkspaceDir,
+    source: WorkspaceDir,
+    tree: Tree,
+    its: Manifest,
+    tokens: list[bytes],
+    progress: Progress,
+) -> None:
+    with _drafting(stored, progress) as draft:
+        progress.begin("copying", its.entries)
+        _copy_into(tree, draft.fd, store.TREE, progress)
+        # The file of copies only grows, so the places that the records name stay good.
+        bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
+        pins.share(source.fd, draft.fd)
+        dirfd.replace_file(draft.fd, rollback.APPLIES, b" ".join(tokens), sync=True)
+        dirfd.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+        standing = {
+            undo_records.token(stored, record) for record in undo_records.newest_first(stored)
+        }
+        for token in tokens:
+            if token not in standing and (lost := _undone(stored, token)):
+                with _open(stored, lost) as saved:
+                    _put_back_undone(saved, draft, progress)
+
+
+@contextmanager
+def _drafting(stored: WorkspaceDir, progress: Progress) -> Iterator[WorkspaceDir]:
+    if not stored.has(CHECKPOINTS):
+        os.mkdir(CHECKPOINTS, 0o700, dir_fd=stored.fd)
+    rollback.remove_draft(stored)
+    os.mkdir(DRAFT, 0o700, dir_fd=stored.fd)
+    try:
+        with CheckpointDir(stored, DRAFT) as draft:
+            yield draft
+    except BaseException:
+        rollback.remove_draft(stored)
+        raise
+    finally:
+        progress.end()
+
+
+def _applies(stored: WorkspaceDir) -> list[bytes]:
+    """Their tokens, without those from which a rollback has taken the tree to another time."""
+    return [
+        undo_records.token(stored, record)
+        for record in undo_records.newest_first(stored)
+        if not stored.has(record + b"/" + undo_records.DETACHED)
+    ]
+
+
+def _drop_oldest(stored: WorkspaceDir, say: Say) -> None:
+    sizes = {each.id: each.size + each.entries * _MIN_ENTRY_SIZE for each in listing(stored)}
+    room, known = stored.manifest.policy.disk, ids(stored)
+    while len(known) > MAX_CHECKPOINTS or (room and len(known) > 1 and sum(sizes.values()) > room):
+        why = (
+            f"a workspace keeps {MAX_CHECKPOINTS}"
+            if len(known) > MAX_CHECKPOINTS
+            else "they must fit in --disk"
+        )
+        oldest = known.pop(0)
+        sizes.pop(oldest, None)
+        stored.rename(CHECKPOINTS + b"/" + oldest.encode(), DRAFT)
+        rollback.remove_draft(stored)
+        say(f"dropped checkpoint {oldest}, the oldest, since {why}")
+    with DirCache(CHECKPOINTS, stored.fd) as directory:
+        names = {name for name in directory.names(paths.ROOT) if name.startswith(_UNDONE)}
+    for name in names and names - {_UNDONE + token for token in _tokens(stored)}:
+        stored.rename(CHECKPOINTS + b"/" + name, DRAFT)
+        rollback.remove_draft(stored)
 
 
 def _save_undone(
@@ -73,7 +279,7 @@ def _copy_into(source: Tree, directory: int, name: bytes, progress: Progress) ->
 
 
 def _link_records(source: WorkspaceDir, directory: int) -> None:
-    for name in filter(source.has, (journal.FILE, retire.BEFORE, pins.BEFORE, pins.AFTER)):
+    for name in filter(source.has, (journal.FILE, journal.BASES_BEFORE, pins.BEFORE, pins.AFTER)):
         os.link(name, name, src_dir_fd=source.fd, dst_dir_fd=directory)
 
 
@@ -88,271 +294,3 @@ def _read_only_copies(steps: journal.Journal, phase: DirCache) -> list[tuple[byt
                 ):
                     found.append((path, status.st_ino, mode))
     return found
-
-
-MAX_CHECKPOINTS = 32
-
-_DRAFT = CHECKPOINTS + b"/draft"
-"""What is being made or removed."""
-_APPLY = b"apply"
-"""Holds the tokens of the applies that the tree had been through, the last one first."""
-_UNDONE = b"undone-"
-"""Before the token of an apply that checkpoints have been through, and that was undone since."""
-_LEAST_ENTRY = 4096
-
-Say = Callable[[str], None]
-
-
-class Checkpoint(NamedTuple):
-    id: str
-    created: float
-    entries: int
-    size: int
-
-
-def ids(stored: WorkspaceDir) -> list[str]:
-    """Oldest first."""
-    try:
-        with DirCache(CHECKPOINTS, stored.fd) as directory:
-            names = directory.names(paths.ROOT)
-    except FileNotFoundError:
-        return []
-    return [name.decode() for name in sorted(filter(bytes.isdigit, names), key=int)]
-
-
-def listing(stored: WorkspaceDir) -> list[Checkpoint]:
-    found = []
-    for checkpoint in ids(stored):
-        try:
-            with _open(stored, checkpoint) as saved:
-                its, tokens = saved.manifest, host.read(_APPLY, saved.fd).split()
-            entries, size = its.entries, its.size
-            for lost in filter(None, (_undone(stored, token) for token in tokens)):
-                with _open(stored, lost) as more:
-                    entries, size = entries + more.manifest.entries, size + more.manifest.size
-        except (FileNotFoundError, WorkspaceError):
-            continue  # It is being dropped, or is damaged, which a rollback would explain.
-        found.append(Checkpoint(checkpoint, its.created, entries, size))
-    return found
-
-
-class _Part(WorkspaceDir):
-    """A directory in a workspace that has a manifest, a tree and base records of its own."""
-
-    def damaged(self, part: str, flaw: str) -> WorkspaceError:
-        return WorkspaceError(
-            f"the {part} of a checkpoint of workspace {self.id} is damaged "
-            f"({text.escape(flaw)}); its files are in {text.show(self.path)}"
-        )
-
-
-def _open(stored: WorkspaceDir, checkpoint: str) -> WorkspaceDir:
-    return _Part(stored.store, stored.id, CHECKPOINTS + b"/" + checkpoint.encode())
-
-
-def _undone(stored: WorkspaceDir, token: bytes) -> str | None:
-    """The name of what `before_undo` has kept of this apply."""
-    name = _UNDONE + token
-    return name.decode() if token.isalnum() and stored.has(CHECKPOINTS + b"/" + name) else None
-
-
-def _tokens(stored: WorkspaceDir) -> set[bytes]:
-    found = set()
-    for checkpoint in ids(stored):
-        with suppress(FileNotFoundError), _open(stored, checkpoint) as saved:
-            found.update(host.read(_APPLY, saved.fd).split())
-    return found
-
-
-def before_undo(stored: WorkspaceDir, progress: Progress) -> None:
-    """Keeps what the checkpoints since the last apply have on the host alone. Needs the lock."""
-    token = undo_records.token(stored)
-    if not token.isalnum() or token not in _tokens(stored) or _undone(stored, token):
-        return
-    with _drafting(stored, progress) as draft, _Part(stored.store, stored.id, store.UNDO) as last:
-        _save_undone(last, stored.manifest, draft, progress)
-        calls.syncfs(stored.fd)
-    _rename(stored, _DRAFT, CHECKPOINTS + b"/" + _UNDONE + token)
-
-
-def take(stored: WorkspaceDir, progress: Progress, say: Say) -> str:
-    with (
-        suspend.suspended(stored, "checkpoint", say),
-        view.locked(stored, "take a checkpoint of", progress) as it,
-    ):
-        stored.refuse_unfinished()
-        checkpoint = str(int(max(ids(stored), key=int, default=0)) + 1)
-        now = stored.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
-        _copy(stored, stored, it.tree, now, _applies(stored), progress)
-        _rename(stored, _DRAFT, CHECKPOINTS + b"/" + checkpoint.encode())
-        _log(stored, "checkpoint", checkpoint)
-        _drop_oldest(stored, say)
-    return checkpoint
-
-
-def roll_back(stored: WorkspaceDir, checkpoint: str, progress: Progress, say: Say) -> None:
-    check_exists(stored, checkpoint)  # before anything is stopped
-    with suspend.suspended(stored, "rollback", say):
-        with view.locked(stored, "roll back", progress):
-            stored.refuse_unfinished()
-            check_exists(stored, checkpoint)
-            with _open(stored, checkpoint) as saved, Tree(saved) as tree:
-                then, tokens = saved.manifest, host.read(_APPLY, saved.fd).split()
-                if then.boot != host.boot_id():
-                    lost = view.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
-                    then = then._replace(suspect=then.suspect or lost)
-                _copy(stored, saved, tree, then, tokens, progress)
-            # Nothing of the copy is synced, so after a reboot its tally has to be checked.
-            stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
-        with view.explained(f"roll back workspace {stored.id}"):
-            _rename(stored, _DRAFT, ROLLBACK)
-            dirfd.sync_directory(stored.fd)
-        finish_rollback(stored)
-        _log(stored, "rollback", checkpoint)
-        if stored.has(store.UNDO + b"/" + journal.DETACHED):
-            say(
-                "the host keeps what was applied, so that still shows in the sandbox; "
-                f"`chimera workspace undo {stored.id}` takes the last apply back"
-            )
-
-
-def check_exists(stored: WorkspaceDir, checkpoint: str) -> None:
-    if not isinstance(checkpoint, str):
-        raise UsageError(f"a checkpoint is the string that checkpoint() gave, not {checkpoint!r}")
-    with view.explained(f"list the checkpoints of workspace {stored.id}"):
-        known = ids(stored)
-    if checkpoint not in known:
-        span = " to ".join(dict.fromkeys(known[:1] + known[-1:]))
-        raise WorkspaceError(
-            f"workspace {stored.id} has no checkpoint {text.quote(checkpoint[:40])}; "
-            + (f"it has {span}" if known else "none has been taken")
-        )
-
-
-def _copy(
-    stored: WorkspaceDir,
-    source: WorkspaceDir,
-    tree: Tree,
-    its: Manifest,
-    tokens: list[bytes],
-    progress: Progress,
-) -> None:
-    """Makes the draft."""
-    with _drafting(stored, progress) as draft:
-        progress.begin("copying", its.entries)
-        os.mkdir(store.TREE, 0o700, dir_fd=draft.fd)
-        with DirCache(store.TREE, draft.fd) as copy:
-            copy_tree(tree, paths.ROOT, copy, paths.ROOT, progress.tick)
-        # The file of copies only grows, so the places that the records name stay good.
-        bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
-        pins.share(source.fd, draft.fd)
-        dirfd.replace_file(draft.fd, _APPLY, b" ".join(tokens), sync=True)
-        dirfd.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
-        standing = {
-            undo_records.token(stored, record) for record in undo_records.newest_first(stored)
-        }
-        for token in tokens:
-            if token not in standing and (lost := _undone(stored, token)):
-                with _open(stored, lost) as saved:
-                    _put_back_undone(saved, draft, progress)
-
-
-@contextmanager
-def _drafting(stored: WorkspaceDir, progress: Progress) -> Iterator[WorkspaceDir]:
-    if not stored.has(CHECKPOINTS):
-        os.mkdir(CHECKPOINTS, 0o700, dir_fd=stored.fd)
-    _clear_draft(stored)
-    os.mkdir(_DRAFT, 0o700, dir_fd=stored.fd)
-    try:
-        with _Part(stored.store, stored.id, _DRAFT) as draft:
-            yield draft
-    except BaseException:
-        _clear_draft(stored)
-        raise
-    finally:
-        progress.end()
-
-
-def finish_rollback(stored: WorkspaceDir) -> None:
-    """Puts a committed rollback in place. The caller holds the lock."""
-    with view.explained(f"finish the rollback of workspace {stored.id}"):
-        with (
-            _Part(stored.store, stored.id, ROLLBACK) as ready,
-            DirCache(b".", stored.fd) as own,
-            DirCache(b".", ready.fd) as new,
-        ):
-            then, tree = ready.manifest, b"/" + store.TREE
-            if ready.has(store.TREE):
-                if stored.has(store.TREE):
-                    renames.move(own, tree, new, b"/old")
-                renames.move(new, tree, own, tree)
-            if ready.has(bases.FILE):
-                os.rename(bases.FILE, bases.FILE, src_dir_fd=ready.fd, dst_dir_fd=stored.fd)
-            pins.share(ready.fd, stored.fd)
-            dirfd.remove_tree(stored.fd, pins.PENDING)
-            _mark_undo(stored, host.read(_APPLY, ready.fd).split())
-        # The policy, and what it hides, stay as they are today.
-        kept = ("spelling", "since", "entries", "size", "suspect")
-        stored.save(stored.manifest._replace(**{f: getattr(then, f) for f in kept}), sync=True)
-        _clear_draft(stored)
-        _rename(stored, ROLLBACK, _DRAFT)
-        dirfd.sync_directory(stored.fd)
-        _clear_draft(stored)
-
-
-def _applies(stored: WorkspaceDir) -> list[bytes]:
-    """Their tokens, without those from which a rollback has taken the tree to another time."""
-    return [
-        undo_records.token(stored, record)
-        for record in undo_records.newest_first(stored)
-        if not stored.has(record + b"/" + journal.DETACHED)
-    ]
-
-
-def _mark_undo(stored: WorkspaceDir, tokens: list[bytes]) -> None:
-    """An undo must not give its base records to a tree that never went through that apply."""
-    for record in undo_records.newest_first(stored):
-        with suppress(NotADirectoryError), DirCache(record, stored.fd) as own:
-            if undo_records.token(stored, record) in tokens:
-                dirfd.remove_tree(own.at(paths.ROOT), journal.DETACHED)
-            else:
-                dirfd.replace_file(own.at(paths.ROOT), journal.DETACHED, b"", sync=True)
-
-
-def _drop_oldest(stored: WorkspaceDir, say: Say) -> None:
-    sizes = {each.id: each.size + each.entries * _LEAST_ENTRY for each in listing(stored)}
-    room, known = stored.manifest.policy.disk, ids(stored)
-    while len(known) > MAX_CHECKPOINTS or (room and len(known) > 1 and sum(sizes.values()) > room):
-        why = (
-            f"a workspace keeps {MAX_CHECKPOINTS}"
-            if len(known) > MAX_CHECKPOINTS
-            else "they must fit in --disk"
-        )
-        oldest = known.pop(0)
-        sizes.pop(oldest, None)
-        _rename(stored, CHECKPOINTS + b"/" + oldest.encode(), _DRAFT)
-        _clear_draft(stored)
-        say(f"dropped checkpoint {oldest}, the oldest, since {why}")
-    with DirCache(CHECKPOINTS, stored.fd) as directory:
-        names = {name for name in directory.names(paths.ROOT) if name.startswith(_UNDONE)}
-    for name in names and names - {_UNDONE + token for token in _tokens(stored)}:
-        _rename(stored, CHECKPOINTS + b"/" + name, _DRAFT)
-        _clear_draft(stored)
-
-
-def _rename(stored: WorkspaceDir, old: bytes, new: bytes) -> None:
-    os.rename(old, new, src_dir_fd=stored.fd, dst_dir_fd=stored.fd)
-
-
-def _clear_draft(stored: WorkspaceDir) -> None:
-    with DirCache(b".", stored.fd) as own:
-        dirfd.remove_tree(*own.locate(b"/" + _DRAFT))
-
-
-def _log(stored: WorkspaceDir, kind: str, checkpoint: str) -> None:
-    try:
-        log = events.EventLog(stored.fd)
-    except OSError:
-        return
-    log.write(kind, checkpoint=checkpoint)
-    log.close()

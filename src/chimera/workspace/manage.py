@@ -1,7 +1,4 @@
-"""A new workspace that starts as a copy of another.
-
-Looking after the collection: listing, removing, pruning, and carrying in and out.
-"""
+"""Lists, copies, removes and prunes workspaces."""
 
 from __future__ import annotations
 
@@ -11,10 +8,21 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from chimera import events, paths, text
-from chimera.errors import UsageError, WorkspaceError
+from chimera.errors import WorkspaceError
 from chimera.linux import host
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import bases, checkpoints, manifest, pins, store, trash, undo_records, view
+from chimera.workspace import (
+    bases,
+    checkpoints,
+    manifest,
+    pins,
+    rollback,
+    store,
+    trash,
+    undo_records,
+    view,
+)
+from chimera.workspace.apply import journal
 from chimera.workspace.bases import Bases
 from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
@@ -34,8 +42,7 @@ def branch(source: store.WorkspaceDir, name: str | None, progress: Progress) -> 
     """The copy is returned open and locked. It has no apply to undo."""
     with view.locked(source, "copy", progress) as original:
         source.refuse_unfinished()
-        copy = source.store.create_unseen()
-        try:
+        with source.store.building() as copy:
             progress.begin("copying", source.manifest.entries)
             with DirCache(store.TREE, copy.fd) as tree:
                 copy_tree(original.tree, paths.ROOT, tree, paths.ROOT, progress.tick)
@@ -48,10 +55,6 @@ def branch(source: store.WorkspaceDir, name: str | None, progress: Progress) -> 
                 pins.share(source.fd, copy.fd, file, file)
             copy.save(source.manifest._replace(created=time.time(), name=None, boot=host.boot_id()))
             copy.reveal(name)
-        except BaseException:
-            copy.discard()
-            copy.close()
-            raise
     return copy
 
 
@@ -80,7 +83,9 @@ def rows(store: Store) -> list[WorkspaceRow]:
         in_use = False
         try:
             in_use = not stored.try_lock()
-            if in_use and not stored.has(manifest.FILE):
+            if not in_use:
+                rollback.finish(stored)
+            elif not stored.has(manifest.FILE):
                 continue  # still being made
             described, size = stored.manifest, stored.manifest.size
             if described.began:
@@ -124,7 +129,7 @@ def _is_damaged(stored: WorkspaceDir) -> bool:
         stored.manifest  # noqa: B018  # Reading it also lets its name be released.
         if phase := stored.unfinished():
             with DirCache(phase, stored.fd) as own:
-                undo_records.verified(own, phase)
+                journal.read_verified(own, phase)
             bases.read(stored.fd)
             return not stored.has(TREE)
     except Exception:  # However it is damaged, it must be possible to remove it.
@@ -224,32 +229,3 @@ def _last_used(stored: WorkspaceDir, described: Manifest) -> float:
         return max(described.created, os.stat(events.FILE, dir_fd=stored.fd).st_mtime)
     except FileNotFoundError:
         return described.created
-
-
-def export_file(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
-    from chimera.workspace.archive import writer
-
-    packed = writer.compressor_for(path)
-    with view.explained(f"write {text.show(path)}"):
-        try:
-            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        except FileExistsError:
-            raise UsageError(
-                f"{text.show(path)} exists; remove it, or choose another name"
-            ) from None
-        try:
-            with open(fd, "wb") as file:
-                with packed(file) as out:
-                    writer.export(stored, out, progress)
-                file.flush()
-                os.fsync(fd)
-        except BaseException:
-            os.unlink(path)
-            raise
-
-
-def import_file(store: Store, path: bytes, name: str | None, progress: Progress) -> str:
-    from chimera.workspace.archive import reader
-
-    with view.explained(f"read {text.show(path)}"), open(path, "rb") as file:
-        return reader.import_(store, file, name, progress)

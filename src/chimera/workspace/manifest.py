@@ -13,7 +13,7 @@ FILE = b"manifest.json"
 FORMAT = 1
 OVERLAY, PORTABLE, MIXED = WHITEOUT_FORMATS = ("overlay", "portable", "mixed")
 SERVE = (b"(serve)",)
-"""The command of a sandbox that stays."""
+"""Stored as the command of a long-lived sandbox. To ask, use `Manifest.is_long_lived`."""
 _LATEST = 1 << 37  # in seconds. A date has a year of four digits.
 
 
@@ -51,6 +51,11 @@ class Manifest(NamedTuple):
     suspect: bool = False
     foreign: bool = False
     """An archive or a remote chose `project`, and the user did not."""
+
+    @property
+    def is_long_lived(self) -> bool:
+        """Whether its last sandbox stays for many commands, and so can be suspended."""
+        return self.command == SERVE
 
     @property
     def visibility(self) -> Visibility:

@@ -9,16 +9,16 @@ import errno
 import fcntl
 import os
 import time
-from typing import TYPE_CHECKING, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Self
 
-from chimera import errors, text
+from chimera import errors, events, text
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import dirfd, host
 from chimera.policy import options
-from chimera.workspace import manifest
-
-if TYPE_CHECKING:
-    from chimera.workspace.manifest import Manifest
+from chimera.workspace import manifest, pins
+from chimera.workspace.manifest import Manifest
 
 TREE = b"tree"
 WORK = b"work"
@@ -145,11 +145,22 @@ class Store:
             raise
         return stored
 
-    def create_unseen(self) -> WorkspaceDir:
+    @contextmanager
+    def building(self) -> Iterator[WorkspaceDir]:
         """A new, locked workspace that nobody can find until its `reveal`.
 
-        If its process dies before that, the next call or `sweep` removes it.
+        It is gone again if the block fails, and otherwise stays open for the caller. If its process
+        dies before the `reveal`, the next call or `sweep` removes it.
         """
+        new = self._create_unseen()
+        try:
+            yield new
+        except BaseException:
+            new.discard()
+            new.close()
+            raise
+
+    def _create_unseen(self) -> WorkspaceDir:
         self.prepare()
         try:
             self._sweep_unseen()
@@ -256,18 +267,12 @@ class Store:
         except OSError:
             discarded = path  # Even a new name can need room, and a full disk has none.
         _remove(discarded)
-        self._sweep_pins(cached_too=False)
-
-    def _sweep_pins(self, *, cached_too: bool) -> None:
-        if os.access(self.path + b"/pins", os.F_OK):
-            from chimera.workspace.pins import pin_store
-
-            pin_store.sweep(self.path, cached_too=cached_too)
+        pins.sweep_unless_busy(self.path, cached_too=False)
 
     def sweep(self) -> None:
         """Finish removals that were interrupted, and remove what killed pulls left."""
         self._sweep_unseen()
-        self._sweep_pins(cached_too=True)
+        pins.sweep_unless_busy(self.path, cached_too=True)
         for name in self._listing():
             if name.endswith(_DISCARDED):
                 try:
@@ -309,7 +314,6 @@ class WorkspaceDir:
         self.path = store.path_of(workspace_id) + self._suffix + (part and b"/" + part)
         self.fd = os.open(self.path, dirfd.LIST)
         self.keeps_socket = False
-        """Its sandbox has stopped in order to start again, and still listens."""
         self._manifest: Manifest | None = None
 
     def __enter__(self) -> Self:
@@ -337,9 +341,9 @@ class WorkspaceDir:
             raise WorkspaceError(f"workspace {self.id} has just been removed")
         self._manifest = None
         if not to_remove and self.has(ROLLBACK):
-            from chimera.workspace import checkpoints
+            from chimera.workspace import rollback
 
-            checkpoints.finish_rollback(self)
+            rollback.finish(self)
         return True
 
     def lock(self, *, to_remove: bool = False, to_read: bool = False) -> None:
@@ -352,11 +356,47 @@ class WorkspaceDir:
         if not to_read and not self.is_writable():
             self.store.refuse_read_only(self.path)
 
+    def keep_socket(self) -> None:
+        """For a sandbox that stops in order to start again, and still listens meanwhile."""
+        self.keeps_socket = True
+
+    @contextmanager
+    def borrowed(self, lock: int) -> Iterator[None]:
+        """Hold the lock by a descriptor that a suspended sandbox has lent, and then close that."""
+        own, self.fd, self.keeps_socket = self.fd, lock, True
+        try:
+            self.lock()
+            yield
+        finally:
+            self.fd, self.keeps_socket = own, False
+            os.close(lock)
+
     def is_writable(self) -> bool:
         return os.access(b".", os.W_OK, dir_fd=self.fd)
 
     def has(self, name: bytes) -> bool:
         return os.access(name, os.F_OK, dir_fd=self.fd, follow_symlinks=False)
+
+    def rename(self, old: bytes, new: bytes) -> None:
+        os.rename(old, new, src_dir_fd=self.fd, dst_dir_fd=self.fd)
+
+    def log(self, kind: str, **fields: object) -> None:
+        """Add one event. What it tells of is done, so a log that cannot be opened is no error."""
+        try:
+            log = events.EventLog(self.fd)
+        except OSError:
+            return
+        log.write(kind, **fields)
+        log.close()
+
+    def is_pinned(self) -> bool:
+        return self.has(pins.FILE) or self.has(pins.PENDING)
+
+    def needs_recovery(self) -> bool:
+        """Whether a run, a rollback or the machine was cut short. `view.locked` recovers."""
+        if self.has(ROLLBACK):
+            return True
+        return bool(self.manifest.began) or self.manifest.boot not in ("", host.boot_id())
 
     def unfinished(self) -> bytes | None:
         return next((phase for phase in PHASES if self.has(phase)), None)
@@ -401,7 +441,7 @@ class WorkspaceDir:
         self._manifest = new
 
     def reveal(self, name: str | None) -> None:
-        """Make one from `create_unseen`, which has its manifest by now, an ordinary workspace."""
+        """Make one from `Store.building`, which has its manifest by now, an ordinary workspace."""
         os.rename(self.path, self.store.path_of(self.id))
         self.path, self._suffix = self.store.path_of(self.id), b""
         if name:

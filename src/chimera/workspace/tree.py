@@ -18,6 +18,7 @@ import stat
 from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
+from chimera.errors import WorkspaceError
 from chimera.linux import dirfd, host, mounts
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
@@ -88,6 +89,11 @@ class Tree(dirfd.DirCache):
         top: bytes = store.TREE,
     ) -> None:
         """Without the lock a sandbox may be running, so nothing is lent or written."""
+        if locked and stored.has(store.ROLLBACK):
+            raise WorkspaceError(
+                f"a rollback of workspace {stored.id} was interrupted; "
+                f"`chimera workspace diff {stored.id}` finishes it"
+            )
         try:
             super().__init__(top, stored.fd)
         except dirfd.MISSING:

@@ -1,4 +1,7 @@
-"""A workspace opened for review or apply, with whatever a run or a crash left undone finished."""
+"""Opens a workspace's contents, after finishing whatever a run or a crash has left undone.
+
+There are two ways in: `reading` to look, and `locked` to change.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +18,7 @@ from chimera.errors import ChimeraError, UsageError, WorkspaceError
 from chimera.linux import dirfd, host, mounts
 from chimera.policy.options import Policy
 from chimera.policy.visibility import hidden_paths
-from chimera.workspace import host_snapshot, rename_journal, state, store, substitutes
+from chimera.workspace import host_snapshot, rename_journal, rollback, state, store, substitutes
 from chimera.workspace.bases import Bases
 from chimera.workspace.bases.recorder import BaseRecorder
 from chimera.workspace.bases.walk import walk
@@ -29,7 +32,10 @@ _ROLLBACK_PATIENCE = 5
 
 
 class WorkspaceView:
-    """With `live`, as when another holds the lock, the view is a snapshot. Nothing is written."""
+    """A workspace's tree and base records, open beside the host, and the changes that they give.
+
+    With `live`, as when another holds the lock, nothing is written.
+    """
 
     def __init__(
         self, stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
@@ -41,6 +47,17 @@ class WorkspaceView:
             self.host = stack.enter_context(dirfd.DirCache(paths.ROOT))
             self.bases = stack.enter_context(closing(Bases(stored)))
             self._stack = stack.pop_all()
+
+    @classmethod
+    def recovered(
+        cls, stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+    ) -> WorkspaceView:
+        with ExitStack() as stack:
+            opened = stack.enter_context(cls(stored, progress, live=live))
+            opened._protect_current_secrets()
+            opened._recover()
+            stack.pop_all()
+        return opened
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +86,7 @@ class WorkspaceView:
                 place = paths.parent(place) if name == b".." else paths.join(place, name)
         return place
 
-    def protect_current_secrets(self) -> None:
+    def _protect_current_secrets(self) -> None:
         """The workspace may come from elsewhere, and the host may have gained keys since."""
         # What patterns and places hid is in the manifest, and neither may stand in apply's way.
         its = self.stored.manifest.policy
@@ -77,7 +94,7 @@ class WorkspaceView:
         now = hidden_paths.find(policy, self.stored.store.path, mounts.current())
         self.hidden = self.hidden.union(now.protected)
 
-    def recover(self) -> None:
+    def _recover(self) -> None:
         manifest = self.stored.manifest
         same_boot = manifest.boot in ("", host.boot_id())
         if manifest.began:
@@ -95,7 +112,7 @@ class WorkspaceView:
             self.stored.save(manifest._replace(boot="", suspect=manifest.suspect or lost))
 
     def settle(self, seen: HostSnapshot, *, suspect: bool = False) -> None:
-        """Close the books of a run whose processes have all ended."""
+        """Record the bases and the tally of a run whose processes have all ended."""
         for scratch in (store.WORK, store.DRAFTS):
             dirfd.remove_tree(self.stored.fd, scratch)
         if not self.stored.keeps_socket:
@@ -149,20 +166,20 @@ def explained(doing: str) -> Iterator[None]:
 
 
 @contextmanager
-def reading(stored: store.WorkspaceDir, progress: Progress = SILENT) -> Iterator[WorkspaceView]:
-    """Open a workspace to look at it, also while it is in use."""
-    live = not stored.try_lock()
+def reading(
+    stored: store.WorkspaceDir, progress: Progress = SILENT, *, exclusive: bool = False
+) -> Iterator[WorkspaceView]:
+    """Open a workspace to look at it: also while it is in use, unless this is `exclusive`."""
+    if exclusive:
+        stored.lock(to_read=True)
     deadline = time.monotonic() + _ROLLBACK_PATIENCE
-    while live and stored.has(store.ROLLBACK) and time.monotonic() < deadline:
+    while (live := not stored.try_lock()) and stored.has(store.ROLLBACK):
+        if time.monotonic() > deadline:
+            break
         time.sleep(0.01)  # The tree is changing places.
+    if not live:
+        rollback.finish(stored)
     with explained(f"read workspace {stored.id}"), _to_read(stored, progress, live=live) as opened:
-        yield opened
-
-
-@contextmanager
-def exporting(stored: store.WorkspaceDir, progress: Progress) -> Iterator[WorkspaceView]:
-    stored.lock(to_read=True)
-    with explained(f"export workspace {stored.id}"), _to_read(stored, progress) as opened:
         yield opened
 
 
@@ -170,34 +187,28 @@ def exporting(stored: store.WorkspaceDir, progress: Progress) -> Iterator[Worksp
 def locked(
     stored: store.WorkspaceDir, doing: str, progress: Progress = SILENT
 ) -> Iterator[WorkspaceView]:
+    """Open a workspace to change it. `doing` is the verb for an error, such as `push`."""
     stored.lock()
-    with explained(f"{doing} workspace {stored.id}"), _recovered(stored, progress) as opened:
+    rollback.finish(stored)
+    with (
+        explained(f"{doing} workspace {stored.id}"),
+        WorkspaceView.recovered(stored, progress) as opened,
+    ):
         yield opened
-
-
-def _recovered(
-    stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
-) -> WorkspaceView:
-    with ExitStack() as stack:
-        opened = stack.enter_context(WorkspaceView(stored, progress, live=live))
-        opened.protect_current_secrets()
-        opened.recover()
-        stack.pop_all()
-    return opened
 
 
 def _to_read(
     stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
 ) -> WorkspaceView:
-    """In a state directory that is full or read-only, a run's books are closed in memory alone."""
+    """If the state directory is full or read-only, a run's bases are recorded in memory alone."""
     try:
-        return _recovered(stored, progress, live=live)
+        return WorkspaceView.recovered(stored, progress, live=live)
     except OSError as error:
         is_stuck = error.errno in (errno.ENOSPC, errno.EDQUOT) or not stored.is_writable()
         if live or not is_stuck or stored.has(rename_journal.FILE):
             raise
     with ExitStack() as stack:
-        opened = stack.enter_context(_recovered(stored, progress, live=True))
+        opened = stack.enter_context(WorkspaceView.recovered(stored, progress, live=True))
         try:
             tally(opened.tree, opened.bases)  # No guest is at work, so nothing may be passed over.
         except PermissionError:

@@ -161,14 +161,14 @@ def test_a_live_denial_outlasts_the_restart(scratch):
 
 HOLD = """
 import sys
-from chimera.workspace.apply import forward
+from chimera.workspace.apply.transaction import Transaction
 from chimera import Workspace
 
 def hold(*_, **__):
     print(flush=True)
     input()
 
-forward.Apply.close = hold
+Transaction.finish = hold
 Workspace.open(sys.argv[1]).apply()
 """
 

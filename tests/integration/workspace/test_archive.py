@@ -100,6 +100,11 @@ def sparse(size, stretches, content=b""):
     return member("tree/f", content=content, pax_headers=headers)
 
 
+def sparse_1_0(content):
+    headers = {"GNU.sparse.major": "1", "GNU.sparse.minor": "0"}
+    return member("tree/f", content=content, pax_headers=headers)
+
+
 def xattrs(spelled):
     return member("tree/f", pax_headers={"CHIMERA.xattrs": spelled})
 
@@ -132,7 +137,14 @@ MALFORMED = {
     "capability": (whole(xattrs('{"security.capability": ""}')), "forbidden xattr"),
     "redirect": (whole(xattrs('{"user.overlay.redirect": ""}')), "forbidden xattr"),
     "huge header": (whole(xattrs(" " * (2 << 20))), "header is larger"),
-    "global header": (whole(member("x", tarfile.XGLTYPE)), "of a kind"),
+    "huge name": (whole(member("x", tarfile.GNUTYPE_LONGNAME, bytes(2 << 20))), "header is larger"),
+    "huge first header": (xattrs(" " * (2 << 20)), "header is larger"),
+    "many headers": (whole(member("x", tarfile.XHDTYPE, bytes(1 << 19)) * 3), "header is larger"),
+    "huge sparse map": (whole(sparse_1_0(b"999999\n" + b"0\n" * (1 << 20))), "header is larger"),
+    "sparse 1.0": (whole(sparse_1_0(b"1\n0\n0\n")), "of a kind"),
+    "old sparse": (whole(member("tree/f", tarfile.GNUTYPE_SPARSE)), "of a kind"),
+    "unknown kind": (whole(member("tree/f", b"V")), "of a kind"),
+    "global header": (whole(member("x", tarfile.XGLTYPE, b"6 a=b\n")), "of a kind"),
     "huge file": (whole(member("tree/f", size=65 << 30)), "more than 64 GiB"),
     "huge hole": (whole(sparse(1 << 41, "0,0")), "larger than"),
     "overlapping holes": (whole(sparse(9, "4,2,0,2", b"abcd")), "make no sense"),
@@ -165,7 +177,7 @@ def test_the_limits_count_over_the_whole_archive(entered, monkeypatch):
 
     for limit, value, words in (
         ("MAX_BYTES", 7000, "holds more"),
-        ("MOST_ENTRIES", 7, "7 entries"),
+        ("MAX_ENTRIES", 7, "7 entries"),
     ):
         with monkeypatch.context() as patch, pytest.raises(ChimeraError, match=words):
             patch.setattr(reader, limit, value)

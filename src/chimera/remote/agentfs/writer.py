@@ -74,7 +74,7 @@ def export(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
         os.close(os.open(path, dirfd.CREATE, 0o600))
     try:
         with (
-            view.exporting(stored, progress) as it,
+            view.reading(stored, progress, exclusive=True) as it,
             closing(sqlite3.connect(os.path.abspath(path), isolation_level=None)) as db,
         ):
             stored.refuse_unfinished()

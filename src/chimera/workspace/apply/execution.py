@@ -9,13 +9,12 @@ from collections.abc import Callable
 from chimera import errors, text
 from chimera.control import suspend
 from chimera.errors import ChimeraError, ConflictError, WorkspaceError
-from chimera.events import EventLog
 from chimera.workspace import checkpoints, store, undo_records
 from chimera.workspace import view as opening
 from chimera.workspace.apply import apply_lock, retire
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
-from chimera.workspace.apply.transaction import Apply, OvertakenError, UndoOutcome
+from chimera.workspace.apply.transaction import OvertakenError, Transaction, UndoOutcome
 from chimera.workspace.progress import Progress
 from chimera.workspace.view import WorkspaceView
 
@@ -37,10 +36,10 @@ def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], 
     remaining = retire.plan(opened.changes, plan.taken, in_scope, journal)
     outcome = UndoOutcome()
     try:
-        with Apply(opened, store.STAGING, journal) as transaction:
+        with Transaction(opened, store.STAGING, journal) as transaction:
             outcome = transaction.outcome
             transaction.commit(plan, remaining)
-            transaction.close()
+            transaction.finish()
     except (OSError, ChimeraError) as error:
         left = _sentences(outcome)
         if isinstance(error, ChimeraError) and not left:
@@ -56,7 +55,7 @@ def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], 
         raise
     finally:
         opened.progress.end()
-    _log(stored, "apply", len(plan.taken))
+    stored.log("apply", changes=len(plan.taken))
     for path in sorted(plan.held_open):
         say(f"a program still writes to the old {text.show(path)}, not the new one; restart it")
 
@@ -74,13 +73,16 @@ def _state_after(stored: store.WorkspaceDir, journal: Journal, left: list[str]) 
 def recover(stored: store.WorkspaceDir, progress: Progress, say: Say) -> None:
     """See to an apply or undo that was interrupted. The caller holds the lock."""
     if phase := stored.unfinished():
-        with opening.locked(stored, "recover", progress) as opened, Apply(opened, phase) as it:
+        with (
+            opening.locked(stored, "recover", progress) as opened,
+            Transaction(opened, phase) as it,
+        ):
             if phase == store.CLOSING:
-                it.close(resumed=True)
+                it.finish(resumed=True)
                 progress.end()
                 say("finished the apply that was interrupted")
             else:
-                _tell(_sentences(it.take_back()), progress, say)
+                _tell(_sentences(it.revert()), progress, say)
 
 
 def undo(stored: store.WorkspaceDir, progress: Progress, say: Say) -> list[bytes]:
@@ -97,7 +99,7 @@ def undo(stored: store.WorkspaceDir, progress: Progress, say: Say) -> list[bytes
 def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
     stored, progress = opened.stored, opened.progress
     phase = phase_to_undo(stored)
-    with Apply(opened, phase) as transaction:
+    with Transaction(opened, phase) as transaction:
         moved = transaction.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
         if moved:
             progress.end()
@@ -105,8 +107,8 @@ def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
             raise refusal("nothing was undone, since the host has moved on", moved, hint)
         if phase == store.UNDO:
             checkpoints.before_undo(stored, progress)
-        outcome = transaction.take_back()
-    _log(stored, "undo", len(outcome.restored))
+        outcome = transaction.revert()
+    stored.log("undo", changes=len(outcome.restored))
     _tell([*outcome.superseded.values(), *outcome.set_aside], progress, say)
     if outcome.failed:
         restored = text.count(len(outcome.restored), "path")
@@ -139,12 +141,3 @@ def _tell(sentences: list[str], progress: Progress, say: Say) -> None:
     progress.end()
     for sentence in sentences:
         say(sentence)
-
-
-def _log(stored: store.WorkspaceDir, kind: str, count: int) -> None:
-    try:
-        events = EventLog(stored.fd)
-    except OSError:
-        return
-    events.write(kind, changes=count)
-    events.close()

@@ -2,41 +2,26 @@
 
 The journal lies in a directory of the workspace whose name is the phase (see `store.PHASES`), so
 one rename moves the whole apply on. Each step of each phase can be done twice.
-
-Makes a journalled `JournaledStep` anew from its record.
 """
 
 from __future__ import annotations
 
 import json
 import os
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from chimera import jsontext, paths, text
 from chimera.linux import dirfd
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import bases, state, store, undo_records
 from chimera.workspace.apply.steps import JournaledStep
 from chimera.workspace.git import update
-from chimera.workspace.state import DIRECTORY, NOTHING, State
+from chimera.workspace.state import ABSENT, DIRECTORY, NOTHING, State
 
-LOADERS: dict[str, Callable[[dict[str, Any]], JournaledStep]] = {
-    update.RepositoryUpdate.kind: update.load
-}
-"""By `JournaledStep.kind`. A loader checks every value, since an undo acts on the host by them."""
-
-
-def _load_step(kind: str, record: dict[str, Any]) -> JournaledStep:
-    """Raises ValueError if the record is damaged."""
-    try:
-        return LOADERS[kind](record)
-    except (KeyError, TypeError):
-        raise ValueError("a step has the wrong form") from None
-
-
-DETACHED = b"detached"
-"""Marks an apply that the tree, since a rollback, has not been through."""
-FILE = b"journal.jsonl"
+FILE, DETACHED = undo_records.JOURNAL, undo_records.DETACHED
+BASES_BEFORE, BASES_AFTER = b"bases.before", b"bases.after"
 OLD = b"/old"
 """What the host had, by the number of its swap."""
 KEPT = b"/kept"
@@ -183,6 +168,13 @@ def step_directory(number: int) -> bytes:
     return b"/step-%d" % number
 
 
+def _load_step(kind: str, record: dict[str, Any]) -> JournaledStep:
+    if kind == update.RepositoryUpdate.kind:
+        with suppress(KeyError, TypeError):
+            return update.load(record)
+    raise ValueError("a step has the wrong form")
+
+
 def _number(value: Any) -> int:
     if type(value) is not int:
         raise ValueError(_WRONG)
@@ -204,3 +196,35 @@ def _state(fields: Any) -> State:
     if list(map(type, found)) != list(map(type, NOTHING)):
         raise ValueError(_WRONG)
     return found
+
+
+def read_verified(own: DirCache, phase: bytes) -> Journal:
+    """The journal, if the record has all that going back needs. Raises ValueError if not."""
+    try:
+        directory = own.at(paths.ROOT)
+        journal = Journal.read(directory)
+        if phase == store.STAGING:
+            return journal
+        if not journal.token:
+            raise ValueError("its journal is missing")
+        for file in (BASES_BEFORE, BASES_AFTER):
+            bases.read(directory, file)
+        for part in (OLD, KEPT):
+            if state.of(own.stat(part)).kind != DIRECTORY:
+                raise ValueError(f"its directory {text.decode(part[1:])} is missing")
+        if phase == store.UNDO:
+            _check_contents(own, journal)
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    return journal
+
+
+def _check_contents(own: DirCache, journal: Journal) -> None:
+    numbers = {path: number for number, path in enumerate(journal.retired)}
+    for index, entry in enumerate(journal.entries):
+        old = state.of(own.stat(b"%s/%d" % (OLD, index)))
+        if entry.old.kind != ABSENT and old.kind == ABSENT:
+            raise ValueError(f"the old version of {text.show(entry.path)} is missing")
+        top = paths.enclosing(entry.path, numbers) if entry.staged else None
+        if top and not own.stat(b"%s/%d" % (KEPT, numbers[top])):
+            raise ValueError(f"the workspace's version of {text.show(top)} is missing")

@@ -38,7 +38,17 @@ def advance(stored: WorkspaceDir, tree: Tree, phase: int, retired: Sequence[byte
     pins.share(phase, stored.fd, old=AFTER)
 
 
-def release(pin: Pin, workspace: int) -> bool:
+def restore(phase: int, workspace: int) -> None:
+    """Call before an undo gives the tree its entries back. A pin from a later sync stays."""
+    now, before, after = pins.of(workspace), pins.of(phase, BEFORE), pins.of(phase, AFTER)
+    if before is None or (now and now.origin) != (after and after.origin):
+        return
+    if now and now.origin != before.origin and not _release(now, workspace):
+        return
+    pins.share(phase, workspace, old=BEFORE)
+
+
+def _release(pin: Pin, workspace: int) -> bool:
     """False if the guest's git has built on this pin, whose objects it then needs."""
     own = host_snapshot.git_directory(pin.roots[0])
     common, index = pin.roots[1] if pin.roots[1:] else own, own + b"/index"

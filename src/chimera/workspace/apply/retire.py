@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import bases, groups, pins, renames, state
-from chimera.workspace.apply.journal import KEPT, Journal
+from chimera.workspace import bases, groups, renames, state
+from chimera.workspace.apply import repinning
+from chimera.workspace.apply.journal import BASES_AFTER, BASES_BEFORE, KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.state import DIRECTORY, FILE, State
 from chimera.workspace.tree import Tree, is_opaque
 
-BEFORE, AFTER = b"bases.before", b"bases.after"
 _REFERENCE_OR_LOG = re.compile(rb"/(refs/.+|packed-refs|HEAD)\Z", re.DOTALL)
 
 
@@ -82,13 +82,13 @@ def retire(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) 
             renames.move(tree, path, phase, b"%s/%d" % (KEPT, index))
     tree.forget()
     tree.give_back()
-    if phase.stat(b"/" + AFTER):
-        os.rename(AFTER, bases.FILE, src_dir_fd=phase.at(paths.ROOT), dst_dir_fd=workspace)
+    if phase.stat(b"/" + BASES_AFTER):
+        os.rename(BASES_AFTER, bases.FILE, src_dir_fd=phase.at(paths.ROOT), dst_dir_fd=workspace)
 
 
 def reinstate(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) -> None:
     """What the guest has done since the apply stays on top."""
-    pins.restore(phase.at(paths.ROOT), workspace)
+    repinning.restore(phase.at(paths.ROOT), workspace)
     for index, path in enumerate(journal.retired):
         kept = b"%s/%d" % (KEPT, index)
         above = tree.stat(paths.parent(path))
@@ -99,13 +99,13 @@ def reinstate(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journa
         if (status := tree.stat(path)) and status.st_ino == inode and tree.mode(status) != mode:
             tree.chmod(path, mode)
     tree.give_back()
-    if phase.stat(b"/" + AFTER) or not phase.stat(b"/" + BEFORE):
+    if phase.stat(b"/" + BASES_AFTER) or not phase.stat(b"/" + BASES_BEFORE):
         return
     swapped = {entry.path for entry in journal.entries}
     since, _ = bases.read(workspace)
     records = {path: base for path, base in since.items() if not paths.enclosing(path, swapped)}
     retired = set(journal.retired)
-    for path, base in bases.read(phase.at(paths.ROOT), BEFORE)[0].items():
+    for path, base in bases.read(phase.at(paths.ROOT), BASES_BEFORE)[0].items():
         later = records.get(path)
         if later and later.kind == base.kind == FILE and not _was_moved_by_git(path, retired):
             continue  # The apply left this file alone, and the guest has met it anew.

@@ -54,7 +54,7 @@ class JournaledStep(Protocol):
         apply       prepare, (the swaps), commit, release
         going back  revert, (the swaps), release
 
-    After a crash or for an undo it is made anew from its record, by `stepkinds.load`. So `revert`
+    After a crash or for an undo it is made anew from its record, by the journal. So `revert`
     and `release` must be safe to call twice, and however far `prepare` and `commit` had come.
     `directory` is a descriptor of an empty directory of its own, which stays with the undo record.
     """

@@ -1,16 +1,12 @@
-"""Carries out a plan so that a crash at any step loses nothing.
+"""Carries out a plan, or takes it back, so that a crash at any step loses nothing.
 
     staging   new versions are made under spare names      crash: they are removed
     swapping  each changes places with its target          crash: they are swapped back
     closing   old versions move into the workspace         crash: it is finished
-    undo      done; `records` keeps the directory
+    undo      done; `undo_records` keeps the directory
     undoing   old versions are swapped back in             crash: it is finished
 
 Going back never removes anything but an exact copy of what the workspace holds.
-
-Takes an apply back, whether it was finished or not.
-
-Stages a plan, swaps it in, and keeps what it replaced.
 """
 
 from __future__ import annotations
@@ -28,15 +24,17 @@ from typing import Self
 from chimera import paths, text
 from chimera.errors import ConflictError, WorkspaceError
 from chimera.linux import calls, dirfd
-from chimera.workspace import bases, groups, pins, renames, state, store, undo_records, writers
-from chimera.workspace.apply import appends, repository, retire, times
+from chimera.workspace import bases, groups, renames, state, store, undo_records, writers
+from chimera.workspace.apply import appends, repinning, repository, retire, times
 from chimera.workspace.apply.journal import (
-    DETACHED,
+    BASES_AFTER,
+    BASES_BEFORE,
     KEPT,
     OLD,
     DirectoryRecord,
     Journal,
     SwapRecord,
+    read_verified,
     step_directory,
 )
 from chimera.workspace.apply.relocation import DirectoryTracker
@@ -48,177 +46,19 @@ from chimera.workspace.state import ABSENT, DIRECTORY, FILE, State
 from chimera.workspace.view import WorkspaceView, tally
 from chimera.workspace.writers import Writers
 
-
-class Transaction:
-    """What going forward and going back have in common."""
-
-    def __init__(self, opened: WorkspaceView, phase: bytes, journal: Journal | None = None) -> None:
-        """With a journal this begins an apply; without, it takes up the one in `phase`."""
-        self._opened, self._stored = opened, opened.stored
-        self._host, self._progress = opened.host, opened.progress
-        self._phase = phase
-        if journal:
-            os.mkdir(phase, 0o700, dir_fd=self._stored.fd)
-        try:
-            self._own = dirfd.DirCache(phase, self._stored.fd)
-        except NotADirectoryError:
-            raise self._damaged("it is no directory") from None
-        try:
-            self._journal = journal or undo_records.verified(self._own, phase)
-        except ValueError as error:
-            self._own.close()
-            raise self._damaged(str(error)) from None
-        self._entries = list(self._journal.entries)
-        """The journal's, each with the path that it has on the host now."""
-        self._tracker = DirectoryTracker(self._host, self._journal.parents)
-        self._writers = Writers(self._host)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._tracker.close()
-        self._own.close()
-
-    def _damaged(self, flaw: str) -> WorkspaceError:
-        stored = self._stored
-        if self._phase != store.UNDO:
-            return stored.damaged("apply journal", flaw)
-        return WorkspaceError(
-            f"the apply journal of workspace {stored.id} is damaged ({text.escape(flaw)}), so "
-            f"nothing was undone; the old versions are in {text.show(stored.path)}/undo/old"
-        )
-
-    def _spare(self, index: int) -> bytes:
-        return self._journal.spare(index, self._entries[index].path)
-
-    def _watch_parents(self) -> None:
-        self._tracker.watch({paths.parent(entry.path) for entry in self._entries})
-
-    def _relocate(self) -> list[int]:
-        """Follows the directories that the host has moved. Returns the entries that have a new
-        path."""
-        moved, found = self._tracker.moved(), []
-        for index, entry in enumerate(self._journal.entries if moved else ()):
-            directory, name = paths.split(entry.path)
-            path, last = (
-                paths.join(moved.get(directory, directory), name),
-                self._entries[index].path,
-            )
-            if path == last:
-                continue
-            # An inode number may have been used again, so it alone proves nothing.
-            has_staged = bool(entry.staged) and not self._host.stat(last)
-            has_staged = (
-                has_staged and state.of(self._host.stat(path)).inode == entry.staged[0][1].inode
-            )
-            if has_staged or self._host.stat(self._journal.spare(index, path)):
-                self._entries[index] = entry._replace(path=path)
-                found.append(index)
-        return found
-
-    def _steps(self, *, backward: bool = False) -> Iterator[tuple[JournaledStep, int]]:
-        """Each with a descriptor of its directory. One that has no directory was never begun."""
-        numbered = list(enumerate(self._journal.steps))
-        for number, step in reversed(numbered) if backward else numbered:
-            if self._own.stat(step_directory(number)):
-                fd = self._own.open(step_directory(number))
-                try:
-                    yield step, fd
-                finally:
-                    os.close(fd)
-
-    def _release_steps(self) -> None:
-        for step, directory in self._steps(backward=True):
-            step.release(directory)
-
-    def _enter(self, phase: bytes) -> None:
-        fd = self._stored.fd
-        os.rename(self._phase, phase, src_dir_fd=fd, dst_dir_fd=fd)
-        self._phase = phase
-        dirfd.sync_directory(fd)
-
-    def _sync(self) -> None:
-        """Every file system that the apply touches."""
-        calls.syncfs(self._stored.fd)
-        synced = {os.fstat(self._stored.fd).st_dev}
-        touched = {paths.parent(entry.path) for entry in self._entries}
-        for directory in sorted(
-            touched.union(directory.path for directory in self._journal.directories)
-        ):
-            try:
-                device = os.fstat(self._host.at(directory)).st_dev
-                fd = None if device in synced else self._host.open(directory)
-            except (*dirfd.MISSING, PermissionError):
-                continue
-            if fd is not None:
-                synced.add(device)
-                try:
-                    calls.syncfs(fd)
-                finally:
-                    os.close(fd)
-
-    def _below(self, top: bytes) -> Iterable[tuple[bytes, State]]:
-        """All at and below a host path, by the path from there. A closed directory looks empty."""
-        self._host.forget(top)
-        pending = [b""]
-        while pending:
-            inner = pending.pop()
-            now = state.of(self._host.stat(top + inner))
-            yield inner, now
-            if now.kind == DIRECTORY and not is_closed(now):
-                pending += [inner + b"/" + name for name in self._host.names(top + inner)]
-
-    def _open_directories(self) -> None:
-        for directory in self._journal.directories:
-            now = state.of(self._host.stat(directory.path))
-            if directory.has_own_mode(now) and now.mode & 0o700 != 0o700:
-                self._host.chmod(directory.path, now.mode | 0o700)
-
-    def _close_directories(self, *, forward: bool) -> None:
-        for directory in reversed(self._journal.directories):
-            wanted = directory.new if forward else directory.old
-            if not directory.has_own_mode(state.of(self._host.stat(directory.path))):
-                continue
-            place = dirfd.through_proc(self._host.at(directory.path))
-            present = state.directory_xattrs(self._host, directory.path) if directory.xattrs else {}
-            for name, values in directory.xattrs.items():
-                if (present[name].hex() if name in present else None) != values[not forward]:
-                    continue  # done already, or the user has set it since
-                if (value := values[forward]) is None:
-                    os.removexattr(place, name)
-                else:
-                    os.setxattr(place, name, bytes.fromhex(value))
-            if os.geteuid() == 0 and directory.old[6:8] != directory.new[6:8]:
-                os.chown(place, wanted.uid, wanted.gid)
-            os.chmod(place, wanted.mode)
-
-    def _retally(self) -> None:
-        entries, size = tally(self._opened.tree, Bases(self._stored))
-        self._opened.tree.give_back()
-        self._sync()
-        manifest = self._stored.manifest
-        suspect = manifest.suspect and entries > 0
-        since = min(filter(None, (self._journal.since, manifest.since)), default=0) * bool(entries)
-        tallied = manifest._replace(entries=entries, size=size, suspect=suspect, since=since)
-        if tallied != manifest:
-            self._stored.save(tallied._replace(boot=""), sync=True)
-
-
-def is_closed(directory: State) -> bool:
-    return os.geteuid() != 0 and directory.mode & (stat.S_IRUSR | stat.S_IXUSR) != 0o500
-
-
 _PATIENCE = 2.0
 """How long going back waits, in all, for programs to close the files that it takes out."""
 
 
-class _SwapResult(enum.Enum):
-    RESTORED = enum.auto()
-    NOT_APPLIED = enum.auto()
-    CHANGED = enum.auto()
-    OPEN = enum.auto()
-    LOST = enum.auto()
+class OvertakenError(ConflictError):
+    """The host got to a path between the plan and the swap."""
+
+    def __init__(self, path: bytes, *, is_open: bool = False) -> None:
+        reason = "was open for writing" if is_open else "changed"
+        reason += " on the host during the apply"
+        self.what = f"{text.show(path)} {reason}"
+        message = f"{self.what}, so nothing was applied; try again"
+        super().__init__(message, {os.fsdecode(path): reason})
 
 
 @dataclass
@@ -234,17 +74,262 @@ class UndoOutcome:
     """A sentence for each other version that was kept."""
 
 
-def _files(entry: SwapRecord, top: bytes) -> list[bytes]:
-    return [top + inner for inner, made in entry.staged if made.kind == FILE]
+class _SwapResult(enum.Enum):
+    """What came of taking one swap back."""
+
+    RESTORED = enum.auto()
+    NOT_APPLIED = enum.auto()
+    CHANGED = enum.auto()
+    OPEN = enum.auto()
+    LOST = enum.auto()
 
 
-class Reversible(Transaction):
-    _swapped: set[int] | None = None
-    """The swaps that were begun. Only the process that made them knows."""
+class Transaction:
+    """One apply and its journal: `commit` and `finish` go forward, and `revert` goes back."""
 
-    @cached_property
-    def outcome(self) -> UndoOutcome:
-        return UndoOutcome()
+    def __init__(self, opened: WorkspaceView, phase: bytes, journal: Journal | None = None) -> None:
+        """With a journal this begins an apply; without, it takes up the one in `phase`."""
+        self._opened, self._stored = opened, opened.stored
+        self._host, self._progress = opened.host, opened.progress
+        self._phase = phase
+        if journal:
+            os.mkdir(phase, 0o700, dir_fd=self._stored.fd)
+        try:
+            self._own = dirfd.DirCache(phase, self._stored.fd)
+        except NotADirectoryError:
+            raise self._damaged("it is no directory") from None
+        try:
+            self._journal = journal or read_verified(self._own, phase)
+        except ValueError as error:
+            self._own.close()
+            raise self._damaged(str(error)) from None
+        self._entries = list(self._journal.entries)
+        """The journal's, each with the path that it has on the host now."""
+        self._tracker = DirectoryTracker(self._host, self._journal.parents)
+        self._writers = Writers(self._host)
+        self._swapped: set[int] | None = None
+        """The swaps that were begun. Only the process that made them knows."""
+        self._verified: dict[tuple[object, ...], bool] = {}
+        """A file with many names is read once, though each rename changes its ctime."""
+        self.outcome = UndoOutcome()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._tracker.close()
+        self._own.close()
+
+    # Going forward
+
+    def commit(self, plan: Plan, remaining: dict[bytes, State]) -> None:
+        """Returns with all of the plan on the host, or raises after `revert`."""
+        self._swapped = set()
+        try:
+            self._stage(plan, remaining)
+            self._check_before(plan)
+            self._enter(store.SWAPPING)
+            self._swap_all(plan)
+            times.touch(self._host, self._journal.touches, forward=True)
+            for step, directory in self._steps():
+                step.commit(directory)
+            self._sync()
+            self._check_after(plan)
+            self._enter(store.CLOSING)
+        except BaseException:
+            if self._phase != store.CLOSING:
+                self.revert()
+            raise
+
+    def _stage(self, plan: Plan, remaining: dict[bytes, State]) -> None:
+        journal, own, tree = self._journal, self._own.at(paths.ROOT), self._opened.tree
+        journal.entries = [SwapRecord(swap.path, swap.old, []) for swap in plan.swaps]
+        self._entries = list(journal.entries)
+        self._host.forget()
+        self._watch_parents()
+        for path, old, new, sets_xattrs in sorted(plan.retouches.values()):
+            if state.of(self._host.stat(path))[:2] != old[:2]:
+                raise OvertakenError(path)
+            before, after = (
+                {name: value.hex() for name, value in state.directory_xattrs(side, path).items()}
+                if sets_xattrs
+                else {}
+                for side in (self._host, tree)
+            )
+            changed = {
+                name: (before.get(name), after.get(name))
+                for name in sorted({*before, *after})
+                if before.get(name) != after.get(name)
+            }
+            journal.directories.append(DirectoryRecord(path, old, new, changed))
+        journal.steps = plan.steps
+        journal.write(own)
+        dirfd.sync_directory(self._stored.fd)
+        for name in (OLD, KEPT, *map(step_directory, range(len(plan.steps)))):
+            os.mkdir(name[1:], 0o700, dir_fd=own)
+        bases.write(own, BASES_AFTER, remaining)
+        if self._stored.has(bases.FILE):
+            os.link(bases.FILE, BASES_BEFORE, src_dir_fd=self._stored.fd, dst_dir_fd=own)
+
+        self._open_directories()
+        self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
+        stager = Stager(self._opened.changes, self._progress)
+        for index, swap in enumerate(plan.swaps):
+            with _overtaken_if_missing(swap.path):
+                journal.entries[index].staged.extend(stager.stage(swap, self._spare(index)))
+        new_times = times.Times(self._opened, plan.swaps, set(journal.retired))
+        journal.touches = new_times.touches
+        directory_times: dict[bytes, int] = {}
+        for index, swap in enumerate(plan.swaps):
+            with _overtaken_if_missing(swap.path):
+                directory_times.update(self._set_times(index, swap, new_times))
+        with _overtaken_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
+            stager.finish(directory_times)
+        for step, directory in self._steps():
+            step.prepare(directory)
+        self._host.forget()
+        journal.write(own)
+        self._progress.begin("syncing")
+        self._sync()
+
+    def _set_times(self, index: int, swap: Swap, new_times: times.Times) -> dict[bytes, int]:
+        """Returns those of the directories, which are set along with their modes."""
+        staged, for_directories = self._entries[index].staged, {}
+        for number, piece in enumerate(swap.pieces):
+            if (mtime := new_times.by_path.get(piece.path)) is not None:
+                inner, made = staged[number]
+                staged[number] = (inner, made._replace(mtime=mtime))
+                if made.kind == DIRECTORY:
+                    for_directories[self._spare(index) + inner] = mtime
+                else:
+                    times.set_time(self._host, self._spare(index) + inner, mtime)
+        return for_directories
+
+    def _check_before(self, plan: Plan) -> None:
+        """Staging takes longest. What the host did meanwhile is found with nothing to take back."""
+        self._host.forget()
+        for index, swap in enumerate(plan.swaps):
+            if swap.pieces and not self._host.stat(self._spare(index)):
+                raise OvertakenError(swap.path)
+            if not self._is_as_planned(swap, swap.path):
+                raise OvertakenError(swap.path)
+            if swap.path not in plan.held_open and self._writers.is_beside_open_database(swap.path):
+                raise OvertakenError(swap.path, is_open=True)
+
+    def _check_after(self, plan: Plan) -> None:
+        """A program may have looked a name up before the swap, and opened the file after it."""
+        self._writers = Writers(self._host)
+        for index, swap in enumerate(plan.swaps):
+            if swap.old.kind != ABSENT and self._host.stat(self._spare(index)):
+                self._check_old(plan, swap, self._spare(index))
+
+    def _check_old(self, plan: Plan, swap: Swap, place: bytes) -> None:
+        for path, then in {swap.path: swap.old, **(swap.inside or {})}.items():
+            if then.kind == FILE and path not in plan.held_open:
+                if self._writers.has_writer(place + path[len(swap.path) :]):
+                    raise OvertakenError(path, is_open=True)
+        if not self._is_as_planned(swap, place):
+            raise OvertakenError(swap.path)
+
+    def _swap_all(self, plan: Plan) -> None:
+        self._progress.begin("applying", len(plan.swaps))
+        in_objects = False
+        for index, swap in enumerate(plan.swaps):
+            self._progress.tick()
+            if repository.is_object(swap.path) != in_objects:
+                in_objects = not in_objects
+                if index:  # The order has to hold on the disk too.
+                    self._sync()
+            with _overtaken_if_missing(swap.path):
+                self._swap(plan, index)
+
+    def _swap(self, plan: Plan, index: int) -> None:
+        host, swap, spare = self._host, plan.swaps[index], self._spare(index)
+        assert self._swapped is not None
+        if swap.old.kind == ABSENT:
+            try:
+                renames.put(host, spare, swap.path)
+            except FileExistsError:
+                raise OvertakenError(swap.path) from None
+            self._swapped.add(index)
+            return
+        with self._writers.lease(swap.path) as lease:
+            is_forced = swap.path in plan.held_open
+            if swap.inside is None and not self._is_as_planned(swap, swap.path):
+                raise OvertakenError(swap.path)
+            if lease.is_contested() and not is_forced:
+                raise OvertakenError(swap.path, is_open=True)
+            self._swapped.add(index)
+            if swap.pieces:
+                renames.exchange(host, spare, swap.path)
+            else:
+                try:
+                    renames.set_aside(host, swap.path, spare)
+                except dirfd.MISSING:
+                    self._swapped.remove(index)
+                    raise
+            if lease.is_contested() and not is_forced:
+                # The program waits for the lease, and then finds its file under its name again.
+                self._swap_back(index)
+                if not host.stat(spare):
+                    self._swapped.remove(index)
+                raise OvertakenError(swap.path, is_open=True)
+        # Only now can nobody find it by its name, so only now does a check settle it.
+        if not self._is_as_planned(swap, spare):
+            raise OvertakenError(swap.path)
+
+    def _is_as_planned(self, swap: Swap, place: bytes) -> bool:
+        if swap.inside is None:
+            status = self._host.stat(place)
+            now, old = state.of(status), swap.old
+            # A rename changes the ctime, as does what the apply does to a file's other names.
+            if status and place == swap.path and status.st_nlink == 1 and now.ctime != old.ctime:
+                return False
+            return now[:4] == old[:4] and now.inode == old.inode
+
+        def facts(entry: State) -> tuple[object, ...]:
+            """A directory that was moved entry by entry has another size and inode."""
+            return entry[:2] if entry.kind == DIRECTORY else entry[:4]
+
+        found = {swap.path + inner: facts(there) for inner, there in self._below(place)}
+        planned = {swap.path: swap.old, **swap.inside}
+        return found == {path: facts(then) for path, then in planned.items()}
+
+    def finish(self, *, resumed: bool = False) -> None:
+        """The host has everything. Tidy it, and the workspace."""
+        self._release_steps()
+        self._open_directories()
+        self._progress.begin("keeping the old versions", len(self._entries))
+        pending = list(range(len(self._entries)))
+        while pending:
+            self._keep_old(pending, resumed=resumed)
+            pending = self._relocate()
+        self._close_directories(forward=True)
+        if self._stored.is_pinned():
+            phase = self._own.at(paths.ROOT)
+            repinning.advance(self._stored, self._opened.tree, phase, self._journal.retired)
+        retire.retire(self._opened.tree, self._own, self._stored.fd, self._journal)
+        self._retally()
+        undo_records.push(self._stored)
+        self._enter(store.UNDO)
+
+    def _keep_old(self, indices: list[int], *, resumed: bool) -> None:
+        copied = []
+        for index in indices:
+            self._progress.tick()
+            entry, spare = self._entries[index], self._spare(index)
+            if resumed:
+                renames.repair(self._host, spare, entry.path)
+            if entry.old.kind == ABSENT or not self._host.stat(spare):
+                continue
+            if not renames.move(self._host, spare, self._own, b"%s/%d" % (OLD, index)):
+                copied.append(spare)
+        if copied:
+            calls.syncfs(self._stored.fd)
+        for spare in copied:
+            renames.discard(self._host, spare)
+
+    # Going back
 
     def moved_on(self) -> dict[bytes, str]:
         """Where the host is no longer as this apply left it."""
@@ -293,11 +378,6 @@ class Reversible(Transaction):
     def _is_in_use(self, entry: SwapRecord, path: bytes) -> bool:
         return any(map(self._writers.has_writer, _files(entry, path)))
 
-    @cached_property
-    def _verified(self) -> dict[tuple[object, ...], bool]:
-        """A file with many names is read once, though each rename changes its ctime."""
-        return {}
-
     def _is_still(self, path: bytes, now: State, then: State, known_as: bytes) -> bool:
         facts = (*now[:4], *now[5:8], then.mode, then.digest, then.xattrs)
         if facts not in self._verified:
@@ -317,13 +397,13 @@ class Reversible(Transaction):
             if now.kind != DIRECTORY:
                 if not self._is_still(path + inner, now, then, entry.path + inner):
                     return False
-            elif now.mode != then.mode or (is_closed(now) and now.mtime != then.mtime):
+            elif now.mode != then.mode or (_is_closed(now) and now.mtime != then.mtime):
                 return False
-            elif is_closed(now):
+            elif _is_closed(now):
                 closed.add(entry.path + inner)
         return all(paths.enclosing(entry.path + inner, closed) for inner in expected)
 
-    def take_back(self) -> UndoOutcome:
+    def revert(self) -> UndoOutcome:
         """Put the host and the workspace back as they were before the apply."""
         swapped = self._phase != store.STAGING
         if self._phase == store.UNDO:
@@ -331,7 +411,7 @@ class Reversible(Transaction):
         if swapped and self._phase != store.UNDOING:
             self._enter(store.UNDOING)
         self._host.forget()
-        self._writers = writers.Writers(self._host)
+        self._writers = Writers(self._host)
         self._open_directories()
         if swapped:
             self._revert_steps()
@@ -342,7 +422,7 @@ class Reversible(Transaction):
         self._close_directories(forward=False)
         self._release_steps()
         if swapped:
-            if not self._own.stat(b"/" + DETACHED):
+            if not self._own.stat(b"/" + undo_records.DETACHED):
                 self._reinstate()
             self._retally()
             self.outcome.restored += [f.path for f in self._journal.directories if f.old != f.new]
@@ -578,227 +658,140 @@ class Reversible(Transaction):
         renames.discard(side, path)
         return self._stored.path + place
 
+    # Both ways
 
-class OvertakenError(ConflictError):
-    """The host got to a path between the plan and the swap."""
+    def _damaged(self, flaw: str) -> WorkspaceError:
+        stored = self._stored
+        if self._phase != store.UNDO:
+            return stored.damaged("apply journal", flaw)
+        return WorkspaceError(
+            f"the apply journal of workspace {stored.id} is damaged ({text.escape(flaw)}), so "
+            f"nothing was undone; the old versions are in {text.show(stored.path)}/undo/old"
+        )
 
-    def __init__(self, path: bytes, *, is_open: bool = False) -> None:
-        reason = "was open for writing" if is_open else "changed"
-        reason += " on the host during the apply"
-        self.what = f"{text.show(path)} {reason}"
-        message = f"{self.what}, so nothing was applied; try again"
-        super().__init__(message, {os.fsdecode(path): reason})
+    def _spare(self, index: int) -> bytes:
+        return self._journal.spare(index, self._entries[index].path)
 
+    def _watch_parents(self) -> None:
+        self._tracker.watch({paths.parent(entry.path) for entry in self._entries})
 
-class Apply(Reversible):
-    def commit(self, plan: Plan, remaining: dict[bytes, State]) -> None:
-        """Returns with all of the plan on the host, or raises after `take_back`."""
-        self._swapped = set()
-        try:
-            self._stage(plan, remaining)
-            self._check_before(plan)
-            self._enter(store.SWAPPING)
-            self._swap_all(plan)
-            times.touch(self._host, self._journal.touches, forward=True)
-            for step, directory in self._steps():
-                step.commit(directory)
-            self._sync()
-            self._check_after(plan)
-            self._enter(store.CLOSING)
-        except BaseException:
-            if self._phase != store.CLOSING:
-                self.take_back()
-            raise
-
-    def _stage(self, plan: Plan, remaining: dict[bytes, State]) -> None:
-        journal, own, tree = self._journal, self._own.at(paths.ROOT), self._opened.tree
-        journal.entries = [SwapRecord(swap.path, swap.old, []) for swap in plan.swaps]
-        self._entries = list(journal.entries)
-        self._host.forget()
-        self._watch_parents()
-        for path, old, new, sets_xattrs in sorted(plan.retouches.values()):
-            if state.of(self._host.stat(path))[:2] != old[:2]:
-                raise OvertakenError(path)
-            before, after = (
-                {name: value.hex() for name, value in state.directory_xattrs(side, path).items()}
-                if sets_xattrs
-                else {}
-                for side in (self._host, tree)
+    def _relocate(self) -> list[int]:
+        """Follows the directories that the host has moved. Returns the entries that have a new
+        path."""
+        moved, found = self._tracker.moved(), []
+        for index, entry in enumerate(self._journal.entries if moved else ()):
+            directory, name = paths.split(entry.path)
+            path, last = (
+                paths.join(moved.get(directory, directory), name),
+                self._entries[index].path,
             )
-            changed = {
-                name: (before.get(name), after.get(name))
-                for name in sorted({*before, *after})
-                if before.get(name) != after.get(name)
-            }
-            journal.directories.append(DirectoryRecord(path, old, new, changed))
-        journal.steps = plan.steps
-        journal.write(own)
-        dirfd.sync_directory(self._stored.fd)
-        for name in (OLD, KEPT, *map(step_directory, range(len(plan.steps)))):
-            os.mkdir(name[1:], 0o700, dir_fd=own)
-        bases.write(own, retire.AFTER, remaining)
-        if self._stored.has(bases.FILE):
-            os.link(bases.FILE, retire.BEFORE, src_dir_fd=self._stored.fd, dst_dir_fd=own)
-
-        self._open_directories()
-        self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
-        stager = Stager(self._opened.changes, self._progress)
-        for index, swap in enumerate(plan.swaps):
-            with _overtaken_if_missing(swap.path):
-                journal.entries[index].staged.extend(stager.stage(swap, self._spare(index)))
-        new_times = times.Times(self._opened, plan.swaps, set(journal.retired))
-        journal.touches = new_times.touches
-        directory_times: dict[bytes, int] = {}
-        for index, swap in enumerate(plan.swaps):
-            with _overtaken_if_missing(swap.path):
-                directory_times.update(self._set_times(index, swap, new_times))
-        with _overtaken_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
-            stager.finish(directory_times)
-        for step, directory in self._steps():
-            step.prepare(directory)
-        self._host.forget()
-        journal.write(own)
-        self._progress.begin("syncing")
-        self._sync()
-
-    def _set_times(self, index: int, swap: Swap, new_times: times.Times) -> dict[bytes, int]:
-        """Returns those of the directories, which are set along with their modes."""
-        staged, for_directories = self._entries[index].staged, {}
-        for number, piece in enumerate(swap.pieces):
-            if (mtime := new_times.by_path.get(piece.path)) is not None:
-                inner, made = staged[number]
-                staged[number] = (inner, made._replace(mtime=mtime))
-                if made.kind == DIRECTORY:
-                    for_directories[self._spare(index) + inner] = mtime
-                else:
-                    times.set_time(self._host, self._spare(index) + inner, mtime)
-        return for_directories
-
-    def _check_before(self, plan: Plan) -> None:
-        """Staging takes longest. What the host did meanwhile is found with nothing to take back."""
-        self._host.forget()
-        for index, swap in enumerate(plan.swaps):
-            if swap.pieces and not self._host.stat(self._spare(index)):
-                raise OvertakenError(swap.path)
-            if not self._is_as_planned(swap, swap.path):
-                raise OvertakenError(swap.path)
-            if swap.path not in plan.held_open and self._writers.is_beside_open_database(swap.path):
-                raise OvertakenError(swap.path, is_open=True)
-
-    def _check_after(self, plan: Plan) -> None:
-        """A program may have looked a name up before the swap, and opened the file after it."""
-        self._writers = writers.Writers(self._host)
-        for index, swap in enumerate(plan.swaps):
-            if swap.old.kind != ABSENT and self._host.stat(self._spare(index)):
-                self._check_old(plan, swap, self._spare(index))
-
-    def _check_old(self, plan: Plan, swap: Swap, place: bytes) -> None:
-        for path, then in {swap.path: swap.old, **(swap.inside or {})}.items():
-            if then.kind == FILE and path not in plan.held_open:
-                if self._writers.has_writer(place + path[len(swap.path) :]):
-                    raise OvertakenError(path, is_open=True)
-        if not self._is_as_planned(swap, place):
-            raise OvertakenError(swap.path)
-
-    def _swap_all(self, plan: Plan) -> None:
-        self._progress.begin("applying", len(plan.swaps))
-        in_objects = False
-        for index, swap in enumerate(plan.swaps):
-            self._progress.tick()
-            if repository.is_object(swap.path) != in_objects:
-                in_objects = not in_objects
-                if index:  # The order has to hold on the disk too.
-                    self._sync()
-            with _overtaken_if_missing(swap.path):
-                self._swap(plan, index)
-
-    def _swap(self, plan: Plan, index: int) -> None:
-        host, swap, spare = self._host, plan.swaps[index], self._spare(index)
-        assert self._swapped is not None
-        if swap.old.kind == ABSENT:
-            try:
-                renames.put(host, spare, swap.path)
-            except FileExistsError:
-                raise OvertakenError(swap.path) from None
-            self._swapped.add(index)
-            return
-        with self._writers.lease(swap.path) as lease:
-            is_forced = swap.path in plan.held_open
-            if swap.inside is None and not self._is_as_planned(swap, swap.path):
-                raise OvertakenError(swap.path)
-            if lease.is_contested() and not is_forced:
-                raise OvertakenError(swap.path, is_open=True)
-            self._swapped.add(index)
-            if swap.pieces:
-                renames.exchange(host, spare, swap.path)
-            else:
-                try:
-                    renames.set_aside(host, swap.path, spare)
-                except dirfd.MISSING:
-                    self._swapped.remove(index)
-                    raise
-            if lease.is_contested() and not is_forced:
-                # The program waits for the lease, and then finds its file under its name again.
-                self._swap_back(index)
-                if not host.stat(spare):
-                    self._swapped.remove(index)
-                raise OvertakenError(swap.path, is_open=True)
-        # Only now can nobody find it by its name, so only now does a check settle it.
-        if not self._is_as_planned(swap, spare):
-            raise OvertakenError(swap.path)
-
-    def _is_as_planned(self, swap: Swap, place: bytes) -> bool:
-        if swap.inside is None:
-            status = self._host.stat(place)
-            now, old = state.of(status), swap.old
-            # A rename changes the ctime, as does what the apply does to a file's other names.
-            if status and place == swap.path and status.st_nlink == 1 and now.ctime != old.ctime:
-                return False
-            return now[:4] == old[:4] and now.inode == old.inode
-
-        def facts(entry: State) -> tuple[object, ...]:
-            """A directory that was moved entry by entry has another size and inode."""
-            return entry[:2] if entry.kind == DIRECTORY else entry[:4]
-
-        found = {swap.path + inner: facts(there) for inner, there in self._below(place)}
-        planned = {swap.path: swap.old, **swap.inside}
-        return found == {path: facts(then) for path, then in planned.items()}
-
-    def close(self, *, resumed: bool = False) -> None:
-        """The host has everything. Tidy it, and the workspace."""
-        self._release_steps()
-        self._open_directories()
-        self._progress.begin("keeping the old versions", len(self._entries))
-        pending = list(range(len(self._entries)))
-        while pending:
-            self._keep_old(pending, resumed=resumed)
-            pending = self._relocate()
-        self._close_directories(forward=True)
-        if any(map(self._stored.has, (pins.FILE, pins.PENDING))):
-            from chimera.workspace.apply import repinning
-
-            phase = self._own.at(paths.ROOT)
-            repinning.advance(self._stored, self._opened.tree, phase, self._journal.retired)
-        retire.retire(self._opened.tree, self._own, self._stored.fd, self._journal)
-        self._retally()
-        undo_records.push(self._stored)
-        self._enter(store.UNDO)
-
-    def _keep_old(self, indices: list[int], *, resumed: bool) -> None:
-        copied = []
-        for index in indices:
-            self._progress.tick()
-            entry, spare = self._entries[index], self._spare(index)
-            if resumed:
-                renames.repair(self._host, spare, entry.path)
-            if entry.old.kind == ABSENT or not self._host.stat(spare):
+            if path == last:
                 continue
-            if not renames.move(self._host, spare, self._own, b"%s/%d" % (OLD, index)):
-                copied.append(spare)
-        if copied:
-            calls.syncfs(self._stored.fd)
-        for spare in copied:
-            renames.discard(self._host, spare)
+            # An inode number may have been used again, so it alone proves nothing.
+            has_staged = bool(entry.staged) and not self._host.stat(last)
+            has_staged = (
+                has_staged and state.of(self._host.stat(path)).inode == entry.staged[0][1].inode
+            )
+            if has_staged or self._host.stat(self._journal.spare(index, path)):
+                self._entries[index] = entry._replace(path=path)
+                found.append(index)
+        return found
+
+    def _steps(self, *, backward: bool = False) -> Iterator[tuple[JournaledStep, int]]:
+        """Each with a descriptor of its directory. One that has no directory was never begun."""
+        numbered = list(enumerate(self._journal.steps))
+        for number, step in reversed(numbered) if backward else numbered:
+            if self._own.stat(step_directory(number)):
+                fd = self._own.open(step_directory(number))
+                try:
+                    yield step, fd
+                finally:
+                    os.close(fd)
+
+    def _release_steps(self) -> None:
+        for step, directory in self._steps(backward=True):
+            step.release(directory)
+
+    def _enter(self, phase: bytes) -> None:
+        self._stored.rename(self._phase, phase)
+        self._phase = phase
+        dirfd.sync_directory(self._stored.fd)
+
+    def _sync(self) -> None:
+        """Every file system that the apply touches."""
+        calls.syncfs(self._stored.fd)
+        synced = {os.fstat(self._stored.fd).st_dev}
+        touched = {paths.parent(entry.path) for entry in self._entries}
+        for directory in sorted(
+            touched.union(directory.path for directory in self._journal.directories)
+        ):
+            try:
+                device = os.fstat(self._host.at(directory)).st_dev
+                fd = None if device in synced else self._host.open(directory)
+            except (*dirfd.MISSING, PermissionError):
+                continue
+            if fd is not None:
+                synced.add(device)
+                try:
+                    calls.syncfs(fd)
+                finally:
+                    os.close(fd)
+
+    def _below(self, top: bytes) -> Iterable[tuple[bytes, State]]:
+        """All at and below a host path, by the path from there. A closed directory looks empty."""
+        self._host.forget(top)
+        pending = [b""]
+        while pending:
+            inner = pending.pop()
+            now = state.of(self._host.stat(top + inner))
+            yield inner, now
+            if now.kind == DIRECTORY and not _is_closed(now):
+                pending += [inner + b"/" + name for name in self._host.names(top + inner)]
+
+    def _open_directories(self) -> None:
+        for directory in self._journal.directories:
+            now = state.of(self._host.stat(directory.path))
+            if directory.has_own_mode(now) and now.mode & 0o700 != 0o700:
+                self._host.chmod(directory.path, now.mode | 0o700)
+
+    def _close_directories(self, *, forward: bool) -> None:
+        for directory in reversed(self._journal.directories):
+            wanted = directory.new if forward else directory.old
+            if not directory.has_own_mode(state.of(self._host.stat(directory.path))):
+                continue
+            place = dirfd.through_proc(self._host.at(directory.path))
+            present = state.directory_xattrs(self._host, directory.path) if directory.xattrs else {}
+            for name, values in directory.xattrs.items():
+                if (present[name].hex() if name in present else None) != values[not forward]:
+                    continue  # done already, or the user has set it since
+                if (value := values[forward]) is None:
+                    os.removexattr(place, name)
+                else:
+                    os.setxattr(place, name, bytes.fromhex(value))
+            if os.geteuid() == 0 and directory.old[6:8] != directory.new[6:8]:
+                os.chown(place, wanted.uid, wanted.gid)
+            os.chmod(place, wanted.mode)
+
+    def _retally(self) -> None:
+        entries, size = tally(self._opened.tree, Bases(self._stored))
+        self._opened.tree.give_back()
+        self._sync()
+        manifest = self._stored.manifest
+        suspect = manifest.suspect and entries > 0
+        since = (
+            min(filter(None, (self._journal.since, manifest.since)), default=0) if entries else 0
+        )
+        tallied = manifest._replace(entries=entries, size=size, suspect=suspect, since=since)
+        if tallied != manifest:
+            self._stored.save(tallied._replace(boot=""), sync=True)
+
+
+def _is_closed(directory: State) -> bool:
+    return os.geteuid() != 0 and directory.mode & (stat.S_IRUSR | stat.S_IXUSR) != 0o500
+
+
+def _files(entry: SwapRecord, top: bytes) -> list[bytes]:
+    return [top + inner for inner, made in entry.staged if made.kind == FILE]
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import os
 import stat
 import tarfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import IO, NamedTuple, cast
 
 from chimera import events, paths, text
@@ -35,40 +36,42 @@ _MAX_IN_FILE = {
     bases.COPIES: MAX_BYTES,
     events.FILE: 1 << 30,
 }
-_EXTENDED = (tarfile.XHDTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
 _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "lzma"}
 
 
-class _Decompressor:
-    """The archive, unpacked a piece at a time. tarfile's own unpacking has no bound on memory."""
+class _Input:
+    """The archive, decompressed a piece at a time, and rationed while tarfile reads headers.
+
+    tarfile's own decompression has no bound on memory. It also reads an extended header or a
+    sparse map into memory, whatever size that claims.
+    """
 
     def __init__(self, file: io.BufferedReader) -> None:
         start = file.peek(8)
         module = next((m for magic, m in _COMPRESSIONS.items() if start.startswith(magic)), None)
         self._file: IO[bytes] = importlib.import_module(module).open(file) if module else file
+        self._header_room: int | None = None
+
+    @contextmanager
+    def headers(self) -> Iterator[None]:
+        """Around each call in which tarfile reads the headers of one member."""
+        self._header_room = MAX_HEADER + 2 * tarfile.RECORDSIZE  # It reads whole records.
+        try:
+            yield
+        finally:
+            self._header_room = None
 
     def read(self, size: int) -> bytes:
+        if self._header_room is not None:
+            self._header_room -= size
+            if size < 0 or self._header_room < 0:
+                raise ValueError(f"a header is larger than {MAX_HEADER >> 20} MiB")
         try:
             return self._file.read(size)
         except Exception as error:  # Each compression has errors of its own.
             if isinstance(error, OSError) and error.errno:
                 raise
             raise ValueError(f"it cannot be unpacked ({error})") from None
-
-
-class _BoundedTarInfo(tarfile.TarInfo):
-    """tarfile reads an extended header into memory, whatever size it claims."""
-
-    def _proc_member(self, tar: tarfile.TarFile) -> object:
-        if self.type in _EXTENDED:
-            if not 0 <= self.size <= MAX_HEADER:
-                raise ValueError(f"a header is larger than {MAX_HEADER >> 20} MiB")
-        elif self.type not in tarfile.SUPPORTED_TYPES or self.type == tarfile.GNUTYPE_SPARSE:
-            raise ValueError("a header is of a kind that Chimera does not write")
-        return super()._proc_member(tar)  # type: ignore[misc]
-
-    def _proc_gnusparse_10(self, *_: object) -> None:
-        raise ValueError("it uses a sparse format that Chimera does not write")
 
 
 class _Attributes(NamedTuple):
@@ -83,46 +86,37 @@ class _Attributes(NamedTuple):
 def import_(
     home: store.Store, source: io.BufferedReader, name: str | None, progress: Progress
 ) -> str:
-    with home.create_unseen() as new:
+    """Returns the id of the new workspace."""
+    with home.building() as new, view.explained("import the archive"):
         try:
-            with view.explained("import the archive"):
-                try:
-                    _Importer(new, progress).read(_Decompressor(source))
-                    new.reveal(name)
-                except (tarfile.TarError, ValueError, OverflowError, RecursionError) as flaw:
-                    if isinstance(flaw, manifest.NewerFormatError):
-                        raise WorkspaceError(
-                            f"the archive uses {flaw}, which is newer than this Chimera; "
-                            "upgrade chimera-sandbox to import it"
-                        ) from None
-                    raise WorkspaceError(
-                        f"the archive cannot be imported: {text.escape(str(flaw))}; "
-                        "make one with `chimera workspace export`"
-                    ) from None
-        except BaseException:
-            new.discard()
-            raise
-        return new.id
+            _Importer(new, _Input(source), progress).read()
+        except manifest.NewerFormatError as newer:
+            raise WorkspaceError(
+                f"the archive uses {newer}, which is newer than this Chimera; "
+                "upgrade chimera-sandbox to import it"
+            ) from None
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError) as flaw:
+            raise WorkspaceError(
+                f"the archive cannot be imported: {text.escape(str(flaw))}; "
+                "make one with `chimera workspace export`"
+            ) from None
+        new.reveal(name)
+    new.close()
+    return new.id
 
 
 class _Importer:
-    def __init__(self, new: store.WorkspaceDir, progress: Progress) -> None:
-        self._new, self._progress = new, progress
+    def __init__(self, new: store.WorkspaceDir, source: _Input, progress: Progress) -> None:
+        self._new, self._source, self._progress = new, source, progress
         self._room = MAX_BYTES
         self._local = foreign.local_whiteout_format(new)
         self._directories: list[tuple[bytes, _Attributes]] = []
         self._nesting = 0
 
-    def read(self, source: _Decompressor) -> None:
+    def read(self) -> None:
         described = None
         self._progress.begin("importing")
-        stream = cast("IO[bytes]", source)
-        with (
-            tarfile.open(
-                fileobj=stream, mode="r|", tarinfo=_BoundedTarInfo, encoding="utf-8"
-            ) as tar,
-            Tree(self._new, described=self._local) as tree,
-        ):
+        with self._open() as tar, Tree(self._new, described=self._local) as tree:
             for info in self._members(tar):
                 spelled = text.encode(info.name)
                 if described is None:
@@ -146,18 +140,28 @@ class _Importer:
             else:
                 raise ValueError("it is cut short")
             # A compressed stream's checksum is only verified at its end.
-            if len(source.read(state.CHUNK)) == state.CHUNK:
+            if len(self._source.read(state.CHUNK)) == state.CHUNK:
                 raise ValueError("something follows its end")
             for path, attributes in reversed(self._directories):
                 _set_attributes(tree, path, attributes)
             tree.forget()
             self._finish(tree, described)
 
+    def _open(self) -> tarfile.TarFile:
+        with self._source.headers():  # This reads the first member's.
+            return tarfile.open(
+                fileobj=cast("IO[bytes]", self._source), mode="r|", encoding="utf-8"
+            )
+
     def _members(self, tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         for _ in range(MAX_ENTRIES):
-            info = tar.next()
+            with self._source.headers():
+                info = tar.next()
             if info is None:
                 return
+            is_known = info.type in tarfile.SUPPORTED_TYPES and info.type != tarfile.GNUTYPE_SPARSE
+            if not is_known or tar.pax_headers or "GNU.sparse.major" in info.pax_headers:
+                raise ValueError("a header is of a kind that Chimera does not write")
             tar.members.clear()  # type: ignore[attr-defined]
             self._progress.tick()
             yield info

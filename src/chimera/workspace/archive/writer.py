@@ -1,7 +1,4 @@
-"""Writes a workspace as an archive.
-
-The compression that an archive's name asks for.
-"""
+"""Writes a workspace as an archive, with the compression that its name asks for."""
 
 from __future__ import annotations
 
@@ -32,7 +29,37 @@ _MODULES = {
 _OTHERS = (b".zip", b".7z", b".zst", b".tzst", b".lz", b".lz4", b".lzma")
 
 
-def compressor_for(path: bytes) -> Callable[[IO[bytes]], AbstractContextManager[IO[bytes]]]:
+_TYPES = {
+    state.FILE: tarfile.REGTYPE,
+    state.DIRECTORY: tarfile.DIRTYPE,
+    state.LINK: tarfile.SYMTYPE,
+    state.FIFO: tarfile.FIFOTYPE,
+    state.DELETED: tarfile.CHRTYPE,
+    state.OTHER: tarfile.CHRTYPE,
+}
+
+
+def export_file(stored: store.WorkspaceDir, path: bytes, progress: Progress) -> None:
+    packed = _compressor_for(path)
+    with view.explained(f"write {text.show(path)}"):
+        try:
+            fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        except FileExistsError:
+            raise UsageError(
+                f"{text.show(path)} exists; remove it, or choose another name"
+            ) from None
+        try:
+            with open(fd, "wb") as file:
+                with packed(file) as out:
+                    export(stored, out, progress)
+                file.flush()
+                os.fsync(fd)
+        except BaseException:
+            os.unlink(path)
+            raise
+
+
+def _compressor_for(path: bytes) -> Callable[[IO[bytes]], AbstractContextManager[IO[bytes]]]:
     """What to wrap the file in. Leaving the wrapper does not close the file."""
     suffix = os.path.splitext(path)[1].lower()
     if suffix in (b".patch", b".diff"):
@@ -53,18 +80,8 @@ def compressor_for(path: bytes) -> Callable[[IO[bytes]], AbstractContextManager[
     return lambda file: module.open(file, "wb")
 
 
-_TYPES = {
-    state.FILE: tarfile.REGTYPE,
-    state.DIRECTORY: tarfile.DIRTYPE,
-    state.LINK: tarfile.SYMTYPE,
-    state.FIFO: tarfile.FIFOTYPE,
-    state.DELETED: tarfile.CHRTYPE,
-    state.OTHER: tarfile.CHRTYPE,
-}
-
-
 def export(stored: store.WorkspaceDir, out: IO[bytes], progress: Progress) -> None:
-    with view.exporting(stored, progress) as it:
+    with view.reading(stored, progress, exclusive=True) as it:
         stored.refuse_unfinished()
         # Grants mean nothing elsewhere, and --env values may be secrets.
         portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())

@@ -81,19 +81,29 @@ def implied_by(base: State) -> State | None:
 
 
 class Bases:
-    def __init__(self, stored: WorkspaceDir) -> None:
+    """The base records of one workspace, with its copies of small files."""
+
+    def __init__(self, stored: WorkspaceDir, earlier: Bases | None = None) -> None:
+        """With `earlier`, its records serve, and the files are not read again."""
         self._stored = stored
-        try:
-            self.records, self._length = read(stored.fd)
-            earlier, later = (read(stored.fd, name)[0] for name in REVISIONS)
-        except ValueError as error:
-            raise stored.damaged("list of bases", str(error)) from None
-        self.revisions = {path: (earlier[path], later[path]) for path in later if path in earlier}
+        self.records: dict[bytes, State] = earlier.records if earlier else {}
+        self.revisions: dict[bytes, tuple[State, State]] = earlier.revisions if earlier else {}
         """The host's two versions of each file that it changed during the run: see `revisions`."""
+        self._length: int = earlier._length if earlier else 0
         self._unsaved: list[bytes] = []
         self._has_unsaved_revisions = False
         self._copies: int | None = None
-        self._children: dict[bytes, list[bytes]] | None = None
+        self._children: dict[bytes, list[bytes]] | None = earlier._children if earlier else None
+        if earlier is None:
+            self._load()
+
+    def _load(self) -> None:
+        try:
+            self.records, self._length = read(self._stored.fd)
+            earlier, later = (read(self._stored.fd, name)[0] for name in REVISIONS)
+        except ValueError as error:
+            raise self._stored.damaged("list of bases", str(error)) from None
+        self.revisions = {path: (earlier[path], later[path]) for path in later if path in earlier}
 
     def close(self) -> None:
         if self._copies is not None:

@@ -7,7 +7,10 @@ whether it is still needed, through every rename, removal and crash.
 
 from __future__ import annotations
 
+import fcntl
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from chimera import jsontext, paths, text
@@ -19,6 +22,8 @@ PENDING = b"pin.next.json"
 """In a workspace: a pin that was taken under a running sandbox, and holds from its next start."""
 BEFORE, AFTER = b"pin.before.json", b"pin.after.json"
 """In the directory of an apply."""
+CACHED = b"cached.json"
+"""In the directory of pins: keeps a large pin that no workspace uses any more."""
 
 
 class Pin(NamedTuple):
@@ -92,19 +97,6 @@ def share(source: int, target: int, old: bytes = FILE, new: bytes = FILE) -> Non
         dirfd.remove_tree(target, new)
 
 
-def restore(phase: int, workspace: int) -> None:
-    """Call before an undo gives the tree its entries back. A pin from a later sync stays."""
-    now, before, after = of(workspace), of(phase, BEFORE), of(phase, AFTER)
-    if before is None or (now and now.origin) != (after and after.origin):
-        return
-    if now and now.origin != before.origin:
-        from chimera.workspace.apply import repinning
-
-        if not repinning.release(now, workspace):
-            return
-    share(phase, workspace, old=BEFORE)
-
-
 def _link(old: bytes, source: int | None, new: bytes, target: int) -> None:
     draft = new + b".new"
     dirfd.remove_tree(target, draft)
@@ -137,3 +129,41 @@ class Lower(dirfd.DirCache):
 def lower(workspace: int) -> dirfd.DirCache:
     pin = of(workspace)
     return Lower(pin) if pin else dirfd.DirCache(paths.ROOT)
+
+
+@contextmanager
+def locked(state: bytes, *, wait: bool = True) -> Iterator[int]:
+    """The directory of pins. Raises BlockingIOError if it is in use, unless this is to `wait`."""
+    path = state + b"/" + DIRECTORY
+    os.makedirs(path, 0o700, exist_ok=True)
+    fd = os.open(path, dirfd.LIST)
+    try:
+        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield fd
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may have the descriptor too.
+        os.close(fd)
+
+
+def remove(directory: int, key: bytes) -> None:
+    with suppress(*dirfd.MISSING):  # first, so that nobody takes the rest for a pin
+        os.unlink(key + b"/" + FILE, dir_fd=directory)
+    dirfd.remove_tree(directory, key)
+
+
+def sweep(directory: int, *, cached_too: bool) -> None:
+    """Remove the pins that nothing uses. The caller holds the lock."""
+    if cached_too:
+        dirfd.remove_tree(directory, CACHED)
+    for key in filter(bytes.isalnum, dirfd.names_in(directory)):
+        with suppress(*dirfd.MISSING):
+            if os.stat(key + b"/" + FILE, dir_fd=directory).st_nlink > 1:
+                continue
+        remove(directory, key)
+
+
+def sweep_unless_busy(state: bytes, *, cached_too: bool) -> None:
+    """Whoever holds the lock sweeps too, so this need not wait."""
+    if os.path.isdir(state + b"/" + DIRECTORY):
+        with suppress(OSError), locked(state, wait=False) as directory:
+            sweep(directory, cached_too=cached_too)

@@ -24,6 +24,7 @@ from contextlib import contextmanager, suppress
 from chimera import paths
 from chimera.linux import abi, dirfd, host
 from chimera.workspace import gitindex, host_snapshot, pins
+from chimera.workspace.copying import copy_content
 from chimera.workspace.pins import Pin
 from chimera.workspace.tree import OWN_XATTRS
 
@@ -75,7 +76,7 @@ _BATCH, _MAX_THREADS = 500, 4
 _MAX_READ = 16 << 10
 _SET_ID = stat.S_ISUID | stat.S_ISGID
 _SOURCES = b"sources"
-_DRAFT, _CACHED = b"draft", b"cached.json"
+_DRAFT = b"draft"
 
 
 def identity(status: os.stat_result) -> Identity:
@@ -117,21 +118,10 @@ class PinStore:
     def cache(self, pin: Pin) -> None:
         """Have one that is costly to make again outlive its workspace, until the next is made."""
         if not is_small(pin.entries, pin.size):
-            pins.attach(pin, self._fd, _CACHED)
+            pins.attach(pin, self._fd, pins.CACHED)
 
     def sweep(self, *, cached_too: bool) -> None:
-        if cached_too:
-            dirfd.remove_tree(self._fd, _CACHED)
-        for name in filter(bytes.isalnum, dirfd.names_in(self._fd)):
-            with suppress(*dirfd.MISSING):
-                if os.stat(name + b"/" + pins.FILE, dir_fd=self._fd).st_nlink > 1:
-                    continue
-            self._remove(name)
-
-    def _remove(self, name: bytes) -> None:
-        with suppress(*dirfd.MISSING):  # first, so that nobody takes the rest for a pin
-            os.unlink(name + b"/" + pins.FILE, dir_fd=self._fd)
-        dirfd.remove_tree(self._fd, name)
+        pins.sweep(self._fd, cached_too=cached_too)
 
     def write(
         self,
@@ -142,7 +132,7 @@ class PinStore:
         tick: Callable[[], None],
     ) -> Pin:
         """`entries` has each directory before what it holds. One that has vanished is left out."""
-        self._remove(_DRAFT)
+        pins.remove(self._fd, _DRAFT)
         draft = self._path + b"/" + _DRAFT
         try:
             os.mkdir(draft, 0o700)
@@ -165,10 +155,10 @@ class PinStore:
             )
             for name, content in ((_SOURCES, marshal.dumps(identities)), (pins.FILE, pin.encode())):
                 dirfd.replace_file(self._fd, _DRAFT + b"/" + name, content)
-            self._remove(key)
+            pins.remove(self._fd, key)
             os.rename(draft, pin.directory)
         except BaseException:
-            self._remove(_DRAFT)
+            pins.remove(self._fd, _DRAFT)
             raise
         return pin
 
@@ -190,24 +180,9 @@ def _restamp(tree: bytes, project: bytes, identities: dict[bytes, Identity]) -> 
 
 
 @contextmanager
-def locked(state: bytes, *, wait: bool = True) -> Iterator[PinStore]:
-    """Raises BlockingIOError if it is not to wait, and another process is at work."""
-    path = state + b"/" + pins.DIRECTORY
-    os.makedirs(path, 0o700, exist_ok=True)
-    fd = os.open(path, dirfd.LIST)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield PinStore(path, fd)
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # A fork of this process may have the descriptor too.
-        os.close(fd)
-
-
-def sweep(state: bytes, *, cached_too: bool = False) -> None:
-    """Whoever holds the lock sweeps too, so this need not wait."""
-    if os.path.isdir(state + b"/" + pins.DIRECTORY):
-        with suppress(OSError), locked(state, wait=False) as store:
-            store.sweep(cached_too=cached_too)
+def locked(state: bytes) -> Iterator[PinStore]:
+    with pins.locked(state) as fd:
+        yield PinStore(state + b"/" + pins.DIRECTORY, fd)
 
 
 class _PinWriter:
@@ -335,8 +310,6 @@ class _PinWriter:
             while done < size and (sent := os.sendfile(copy, original, None, size - done)):
                 done += sent
             return done
-        from chimera.workspace.copying import copy_content
-
         copy_content(original, copy, size)  # It has holes.
         return size
 

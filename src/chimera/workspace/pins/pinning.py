@@ -14,7 +14,9 @@ from chimera import errors, paths, text
 from chimera.errors import SetupError
 from chimera.linux import host, mounts
 from chimera.policy.visibility import project as projects
+from chimera.policy.visibility.patterns import expand
 from chimera.workspace import pins
+from chimera.workspace.host_snapshot import git_directory
 from chimera.workspace.pins import Pin, pin_store
 from chimera.workspace.pins.pin_store import Identity, PinEntry, PinStore
 from chimera.workspace.progress import SILENT, Progress
@@ -327,8 +329,6 @@ def _identity(path: bytes) -> Identity | None:
 
 def _await_git(project: bytes) -> None:
     """In the middle of a checkout, the files are of two commits."""
-    from chimera.workspace.host_snapshot import git_directory
-
     lock, deadline = git_directory(project) + b"/index.lock", time.monotonic() + _LOCK_PATIENCE
     while os.path.lexists(lock) and time.monotonic() < deadline:
         time.sleep(0.02)
@@ -357,8 +357,6 @@ def adjust(
     """For a later run, which may hide, show or write through other paths than the first did."""
     hidden = {path for path in wanted.hidden if pin.covers(path)}
     if inside := [(pin.tree + top, rest) for top, rest in _from_roots(pin, patterns)]:
-        from chimera.policy.visibility.patterns import expand
-
         # The host may have lost a file that the pin still has.
         hidden.update(path[len(pin.tree) :] for path in expand(inside, set()))
     gone = {p for p in hidden if pin.holds(p) and os.path.lexists(pin.tree + p)} - {*pin.roots}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable
+from contextlib import closing
 
 from chimera import paths
 from chimera.control import suspend
 from chimera.errors import ConflictError
-from chimera.linux import calls, dirfd, host
-from chimera.workspace import bases, checkpoints, groups, pins, store, view
-from chimera.workspace.apply.proposal import refusal
+from chimera.linux import dirfd
+from chimera.workspace import bases, checkpoints, groups, pins, view
+from chimera.workspace.apply.execution import refusal
 from chimera.workspace.git import listing
 from chimera.workspace.git.command import GitError
 from chimera.workspace.host_snapshot import HostSnapshot
@@ -31,7 +31,7 @@ _NOTHING_DONE = "nothing was synced"
 
 def run(stored: WorkspaceDir, progress: Progress, say: Callable[[str], None]) -> list[bytes] | None:
     """Returns the files that were merged, or None if the workspace has no pin to renew."""
-    if not any(map(stored.has, (pins.FILE, pins.PENDING))):
+    if not stored.is_pinned():
         return None
     with suspend.suspended(stored, "sync", say), view.locked(stored, "sync", progress) as it:
         stored.refuse_unfinished()
@@ -43,7 +43,7 @@ def run(stored: WorkspaceDir, progress: Progress, say: Callable[[str], None]) ->
             new = pinning.take(stored, pinning.scope_of(stored), stored.fd, _NEWER, progress)
             if new.directory == old.directory:
                 return []
-            with _replacing(it) as draft:
+            with checkpoints.replacing(it) as draft:
                 pins.attach(new, draft.fd)
                 merged, unresolved = _merge(it, old, new, draft)
                 _record(it, new, draft, unresolved, began)
@@ -51,25 +51,6 @@ def run(stored: WorkspaceDir, progress: Progress, say: Callable[[str], None]) ->
             dirfd.remove_tree(stored.fd, _NEWER)
             progress.end()
     return merged
-
-
-@contextmanager
-def _replacing(it: WorkspaceView) -> Iterator[WorkspaceDir]:
-    """Gives a copy of the workspace, which takes its place unless there is an error."""
-    stored = it.stored
-    its = stored.manifest._replace(name=None, boot=host.boot_id())
-    checkpoints._copy(stored, stored, it.tree, its, checkpoints._applies(stored), it.progress)
-    try:
-        with checkpoints._Part(stored.store, stored.id, checkpoints._DRAFT) as draft:
-            yield draft
-        calls.syncfs(stored.fd)  # The old tree is about to go.
-    except BaseException:
-        checkpoints._clear_draft(stored)
-        raise
-    it.tree.give_back()
-    checkpoints._rename(stored, checkpoints._DRAFT, store.ROLLBACK)
-    dirfd.sync_directory(stored.fd)
-    checkpoints.finish_rollback(stored)
 
 
 def _merge(
