@@ -30,17 +30,17 @@ install(DIRECTORY native/bpf DESTINATION chimera/libexec)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   enable_language(ASM)
   file(GLOB SHARED_SOURCES CONFIGURE_DEPENDS native/runtime/*.[cS] native/runtime/overlay/*.c)
-  foreach(catcher dispatch translate)
-    file(GLOB OWN_SOURCES CONFIGURE_DEPENDS native/runtime/${catcher}/*.[cS])
-    add_executable(chimera-${catcher} ${SHARED_SOURCES} ${OWN_SOURCES})
-    target_include_directories(chimera-${catcher} PRIVATE native/runtime/${catcher})
-    target_compile_definitions(chimera-${catcher} PRIVATE _GNU_SOURCE)
-    target_compile_options(chimera-${catcher} PRIVATE
+  foreach(interceptor dispatch translate)
+    file(GLOB OWN_SOURCES CONFIGURE_DEPENDS native/runtime/${interceptor}/*.[cS])
+    add_executable(chimera-${interceptor} ${SHARED_SOURCES} ${OWN_SOURCES})
+    target_include_directories(chimera-${interceptor} PRIVATE native/runtime/${interceptor})
+    target_compile_definitions(chimera-${interceptor} PRIVATE _GNU_SOURCE)
+    target_compile_options(chimera-${interceptor} PRIVATE
       -O2 -ffreestanding -mgeneral-regs-only -fPIE -fvisibility=hidden -fno-strict-aliasing
       -fno-stack-protector -fcf-protection=none -fno-asynchronous-unwind-tables -U_FORTIFY_SOURCE
       -Wno-missing-field-initializers)
-    target_link_options(chimera-${catcher} PRIVATE
+    target_link_options(chimera-${interceptor} PRIVATE
       -nostdlib -static-pie -Wl,-z,noseparate-code,-z,norelro)
-    install(TARGETS chimera-${catcher} DESTINATION chimera/libexec)
+    install(TARGETS chimera-${interceptor} DESTINATION chimera/libexec)
   endforeach()
 endif()

@@ -1,13 +1,13 @@
 /* The tracepoints, which report execs, opens, connects and what seccomp refused. They cannot be
  * preempted, so each processor has one event to fill. */
 #pragma once
-#include "climbing.h"
-#include "followers.h"
+#include "path_walk.h"
+#include "subscribers.h"
 
 enum { PATH_SIZE = 4096, ADDRESS_SIZE = 128 };
 
 /* After the header come the names of a path, last first and each with a NUL, and then the rest: a
- * command, an address, or a path as it was spelled. */
+ * command, an address, or a path as it was given. */
 struct event {
     struct header header;
     char data[PATH_SIZE + NAME_SIZE + COMMAND_SIZE];
@@ -18,7 +18,7 @@ struct {
     NUMBER(max_entries, 1);
     TYPE(key, u32);
     TYPE(value, struct event);
-} drafts SECTION(".maps");
+} scratch SECTION(".maps");
 
 /* Whether a task's call has passed the entry tracepoint, which comes after seccomp. */
 struct {
@@ -28,17 +28,17 @@ struct {
     TYPE(value, u32);
 } entered SECTION(".maps");
 
-INLINE struct event *draft(void) {
+INLINE struct event *scratch_event(void) {
     u32 first = 0;
-    return map_lookup_elem(&drafts, &first);
+    return map_lookup_elem(&scratch, &first);
 }
 
-static long add_name(u32 index, struct place *at) {
-    struct event *event = draft();
+static long add_name(u32 index, struct path_cursor *at) {
+    struct event *event = scratch_event();
     if (!event)
         return 1;
     struct dentry *from = at->dentry;
-    enum step step = event->header.path_end = climb(at);
+    enum step step = event->header.path_end = step_up(at);
     u64 size = event->header.path_size;
     if (step == CROSSED)
         return 0;
@@ -47,11 +47,11 @@ static long add_name(u32 index, struct place *at) {
     long added = probe_read_kernel_str(event->data + size, NAME_SIZE, READ(from->d_name.name));
     if (added > 0)
         event->header.path_size = size + added;
-    return step == ADRIFT;
+    return step == DETACHED;
 }
 
 INLINE void add_path(struct path *path) {
-    struct place at = place_of(path);
+    struct path_cursor at = cursor_at(path);
     loop(PATH_SIZE, add_name, &at, 0);
 }
 
@@ -65,13 +65,13 @@ INLINE void send(enum kind kind, struct event *event, long rest) {
     u64 size = sizeof event->header + event->header.path_size + (rest > 0 ? rest : 0);
     OPAQUE(size);
     if (size <= sizeof *event)
-        tell(kind, &event->header, size);
+        emit(kind, &event->header, size);
 }
 
-INLINE long add_memory(struct event *event, u64 from, u64 size, u64 most) {
+INLINE long add_memory(struct event *event, u64 from, u64 size, u64 limit) {
     OPAQUE(size);
-    if (size > most)
-        size = most;
+    if (size > limit)
+        size = limit;
     return probe_read_user(rest_of(event), size, from) ? 0 : size;
 }
 
@@ -89,16 +89,16 @@ INLINE void add_directory(int fd) {
         add_path(file ? &file->f_path : &fs->pwd);
 }
 
-INLINE long add_spelled(struct event *event, int directory, u64 path) {
+INLINE long add_user_path(struct event *event, int dirfd, u64 path) {
     char first = 0;
     probe_read_user(&first, 1, path);
     if (first != '/')
-        add_directory(directory);
+        add_directory(dirfd);
     return probe_read_user_str(rest_of(event), PATH_SIZE, path);
 }
 
 /* What was opened is taken from the kernel, and not from memory that the guest can change. */
-INLINE void report_open(struct event *event, int directory, u64 path, u64 flags) {
+INLINE void report_open(struct event *event, int dirfd, u64 path, u64 flags) {
     struct file *file = event->header.result < 0 ? 0 : file_at(event->header.result);
     if (file)
         flags = READ(file->f_flags) | (flags & (O_CREAT | O_TRUNC));
@@ -107,12 +107,12 @@ INLINE void report_open(struct event *event, int directory, u64 path, u64 flags)
     event->header.detail = flags;
     if (file)
         add_path(&file->f_path);
-    send(OPEN, event, file ? 0 : add_spelled(event, directory, path));
+    send(OPEN, event, file ? 0 : add_user_path(event, dirfd, path));
 }
 
 INLINE void report_refusal(s64 number, s64 result) {
     struct header event = {.result = result, .detail = number};
-    tell(REFUSED_CALL, &event, sizeof event);
+    emit(REFUSED_CALL, &event, sizeof event);
 }
 
 SECTION("tp_btf/sys_enter") int audit_entry(u64 *args) {
@@ -131,7 +131,7 @@ SECTION("tp_btf/sys_exit") int audit_exit(u64 *args) {
     u32 was_skipped = has_entered && !*has_entered;
     if (has_entered)
         *has_entered = 0;
-    struct event *event = draft();
+    struct event *event = scratch_event();
     if (!event || is_32_bit_call())
         return 0;
     struct call call = call_in((struct pt_regs *)args[0]);
@@ -141,7 +141,7 @@ SECTION("tp_btf/sys_exit") int audit_exit(u64 *args) {
         report_refusal(call.number, result);
 
     event->header = (struct header){.result = result};
-    int directory = AT_FDCWD;
+    int dirfd = AT_FDCWD;
     u64 path = call.args[0], flags = call.args[1];
     switch (call.number) {
     case NR_connect:
@@ -149,15 +149,15 @@ SECTION("tp_btf/sys_exit") int audit_exit(u64 *args) {
         send(CONNECT, event, add_memory(event, call.args[1], (u32)call.args[2], ADDRESS_SIZE));
         return 0;
     case NR_execveat:
-        directory = call.args[0], path = call.args[1];
+        dirfd = call.args[0], path = call.args[1];
         __attribute__((fallthrough));
     case NR_execve:
         if (result < 0)
-            send(EXEC, event, add_spelled(event, directory, path));
+            send(EXEC, event, add_user_path(event, dirfd, path));
         return 0;
     case NR_openat:
     case NR_openat2:
-        directory = call.args[0], path = call.args[1], flags = call.args[2];
+        dirfd = call.args[0], path = call.args[1], flags = call.args[2];
         if (call.number == NR_openat2)
             probe_read_user(&flags, sizeof flags, call.args[2]);
         break;
@@ -171,13 +171,13 @@ SECTION("tp_btf/sys_exit") int audit_exit(u64 *args) {
     default:
         return 0;
     }
-    report_open(event, directory, path, flags);
+    report_open(event, dirfd, path, flags);
     return 0;
 }
 
 /* The new program has not run yet, so its arguments are as the kernel has put them. */
 SECTION("tp_btf/sched_process_exec") int audit_exec(u64 *args) {
-    struct event *event = draft();
+    struct event *event = scratch_event();
     if (!event || !is_audited())
         return 0;
     struct file *program = READ(((struct linux_binprm *)args[2])->file);

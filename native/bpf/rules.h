@@ -1,10 +1,10 @@
 /* The LSM hooks, which deny paths to one sandbox. Its rules are a tree of names, and the deepest
  * one on a file's path decides. These hooks can be preempted, so they keep all on the stack. */
 #pragma once
-#include "climbing.h"
-#include "followers.h"
+#include "path_walk.h"
+#include "subscribers.h"
 
-enum effect { WAY, DENY, EXEMPT };
+enum effect { ANCESTOR, DENY, EXEMPT };
 
 struct branch {
     u64 cgroup, parent;
@@ -24,7 +24,7 @@ struct {
 } rules SECTION(".maps");
 
 struct ascent {
-    struct place at;
+    struct path_cursor at;
     struct dentry *named;
     u64 names, wanted, is_over;
 };
@@ -37,7 +37,7 @@ INLINE u64 unknown_zero(void) {
 
 static long ascend(u32 index, struct ascent *ascent) {
     struct dentry *from = ascent->at.dentry;
-    enum step step = climb(&ascent->at);
+    enum step step = step_up(&ascent->at);
     if (step == NAMED) {
         ascent->named = from;
         return ++ascent->names == ascent->wanted;
@@ -47,12 +47,12 @@ static long ascend(u32 index, struct ascent *ascent) {
 }
 
 struct descent {
-    struct place file;
-    u64 depth, denied_by, is_on_a_way;
+    struct path_cursor file;
+    u64 depth, denied_by, is_above_rule;
     struct branch branch;
 };
 
-/* There is no room for a list of the names, so each is climbed to anew. Few levels match. */
+/* There is no room for a list of the names, so each is walked up to again. Few levels match. */
 static long descend(u32 level, struct descent *descent) {
     struct ascent ascent = {.at = descent->file, .names = unknown_zero()};
     ascent.wanted = descent->depth - level;
@@ -60,19 +60,19 @@ static long descend(u32 level, struct descent *descent) {
     __builtin_memset(descent->branch.name, 0, NAME_SIZE);
     probe_read_kernel_str(descent->branch.name, NAME_SIZE, READ(ascent.named->d_name.name));
     struct node *node = map_lookup_elem(&rules, &descent->branch);
-    descent->is_on_a_way = 0;
+    descent->is_above_rule = 0;
     if (!node)
         return 1;
-    descent->is_on_a_way = 1;
+    descent->is_above_rule = 1;
     descent->branch.parent = node->id;
-    if (node->effect != WAY)
+    if (node->effect != ANCESTOR)
         descent->denied_by = node->effect == DENY ? node->id : 0;
     return 0;
 }
 
 /* With `moves`, a directory above a rule is refused too, since the rule would stay behind. */
 static __attribute__((noinline)) int is_denied(struct path *path, struct dentry *entry, int moves) {
-    struct descent descent = {.file = place_of(path), .branch.cgroup = get_current_cgroup_id()};
+    struct descent descent = {.file = cursor_at(path), .branch.cgroup = get_current_cgroup_id()};
     if (entry)
         descent.file.dentry = entry;
     /* overlayfs opens its layers through mounts of its own, where a path means something else. */
@@ -87,13 +87,13 @@ static __attribute__((noinline)) int is_denied(struct path *path, struct dentry 
     }
     if (is_known) {
         loop(descent.depth, descend, &descent, 0);
-        if (!descent.denied_by && !(moves && descent.is_on_a_way))
+        if (!descent.denied_by && !(moves && descent.is_above_rule))
             return 0;
     }
     struct header *event = (struct header *)descent.branch.name;
     *event = (struct header){.result = -EACCES, .detail = descent.denied_by};
     if (descent.denied_by)
-        tell(REFUSED_PATH, event, sizeof *event);
+        emit(REFUSED_PATH, event, sizeof *event);
     return 1;
 }
 

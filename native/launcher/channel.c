@@ -13,30 +13,30 @@ union control {
     char space[CMSG_SPACE(sizeof(int) * (MAX_PASSED + 1))];
 };
 
-static int map_program(int fd, struct order *order) {
+static int map_program(int fd, struct received_request *received) {
     struct stat status;
     if (fstat(fd, &status) < 0)
         return errno;
     char *start = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
     if (start == MAP_FAILED)
         return errno;
-    order->program = (struct program *)start;
-    order->size = status.st_size;
-    const uint64_t *relocations = (uint64_t *)(start + order->program->relocations);
-    for (uint64_t i = 0; i < order->program->relocation_count; i++)
+    received->program = (struct program *)start;
+    received->size = status.st_size;
+    const uint64_t *relocations = (uint64_t *)(start + received->program->relocations);
+    for (uint64_t i = 0; i < received->program->relocation_count; i++)
         *(uint64_t *)(start + relocations[i]) += (uintptr_t)start;
     return 0;
 }
 
-bool channel_receive(int channel, struct order *order) {
-    *order = (struct order){0};
+bool channel_receive(int channel, struct received_request *received) {
+    *received = (struct received_request){0};
     union control control;
-    struct iovec body = {&order->request, sizeof order->request};
+    struct iovec body = {&received->request, sizeof received->request};
     struct msghdr message = {.msg_iov = &body,
                              .msg_iovlen = 1,
                              .msg_control = &control,
                              .msg_controllen = sizeof control};
-    if (recvmsg(channel, &message, MSG_CMSG_CLOEXEC) != sizeof order->request)
+    if (recvmsg(channel, &message, MSG_CMSG_CLOEXEC) != sizeof received->request)
         return false;
 
     int fds[MAX_PASSED + 1];
@@ -47,23 +47,23 @@ bool channel_receive(int channel, struct order *order) {
         memcpy(fds, CMSG_DATA(header), count * sizeof(int));
     }
     bool whole = count > 0 && !(message.msg_flags & MSG_CTRUNC);
-    order->error = whole ? map_program(fds[0], order) : EMFILE;
-    for (int i = 1; i < count && !order->error; i++) {
-        if (dup3(fds[i], order->request.base + order->passed, O_CLOEXEC) < 0)
-            order->error = errno;
+    received->error = whole ? map_program(fds[0], received) : EMFILE;
+    for (int i = 1; i < count && !received->error; i++) {
+        if (dup3(fds[i], received->request.base + received->passed, O_CLOEXEC) < 0)
+            received->error = errno;
         else
-            order->passed++;
+            received->passed++;
     }
     for (int i = 0; i < count; i++)
         close(fds[i]);
     return true;
 }
 
-void channel_release(struct order *order) {
-    if (order->program)
-        munmap(order->program, order->size);
-    for (int i = 0; i < order->passed; i++)
-        close(order->request.base + i);
+void channel_release(struct received_request *received) {
+    if (received->program)
+        munmap(received->program, received->size);
+    for (int i = 0; i < received->passed; i++)
+        close(received->request.base + i);
 }
 
 int channel_report(int channel, struct report report, int fd) {

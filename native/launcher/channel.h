@@ -7,7 +7,7 @@
 #include "wire.h"
 
 /* A request as received. */
-struct order {
+struct received_request {
     struct request request;
     struct program *program; /* mapped, with its pointers in place */
     size_t size;
@@ -16,10 +16,10 @@ struct order {
 };
 
 /* Waits for a request. False when the supervisor has gone. */
-bool channel_receive(int channel, struct order *order);
+bool channel_receive(int channel, struct received_request *received);
 
 /* Unmaps the program and closes the descriptors that came with it. */
-void channel_release(struct order *order);
+void channel_release(struct received_request *received);
 
 /* Sends a report, with descriptor `fd` unless that is negative. 0, or -1 with errno. */
 int channel_report(int channel, struct report report, int fd);

@@ -23,7 +23,7 @@ struct command {
 
 static struct command commands[MAX_COMMANDS];
 
-static void tell(enum report_kind kind, uint32_t id, int value) {
+static void send_report(enum report_kind kind, uint32_t id, int value) {
     channel_report(INIT_CHANNEL, (struct report){kind, id, -1, value}, -1);
 }
 
@@ -34,31 +34,31 @@ static struct command *find_command(pid_t pid) {
     return NULL;
 }
 
-static _Noreturn void become_command(const struct order *order, mode_t file_mask) {
+static _Noreturn void become_command(const struct received_request *received, mode_t file_mask) {
     /* The program may put any number below `base` to use, the channel's included. */
-    int channel = fcntl(INIT_CHANNEL, F_DUPFD_CLOEXEC, order->request.base + order->passed);
-    if (channel < 0 || (order->request.flags & SPAWN_SESSION ? setsid() : setpgid(0, 0)) < 0)
+    int channel = fcntl(INIT_CHANNEL, F_DUPFD_CLOEXEC, received->request.base + received->passed);
+    if (channel < 0 || (received->request.flags & SPAWN_SESSION ? setsid() : setpgid(0, 0)) < 0)
         _exit(FAILURE);
     umask(file_mask);
-    channel_report(channel, (struct report){REPORT_STARTED, order->request.id, -1, 0}, -1);
-    channel_report(channel, steps_run(channel, order), -1);
+    channel_report(channel, (struct report){REPORT_STARTED, received->request.id, -1, 0}, -1);
+    channel_report(channel, steps_run(channel, received), -1);
     _exit(FAILURE);
 }
 
 /* The kernel drops Ctrl-Z for a session leader's group, so the command is this one's child, as it
  * would be a shell's. A terminal that some session has already stays a plain descriptor. */
-static _Noreturn void lead_session(struct order *order, mode_t file_mask) {
+static _Noreturn void lead_session(struct received_request *received, mode_t file_mask) {
     setsid();
-    ioctl(order->request.base, TIOCSCTTY, 0);
+    ioctl(received->request.base, TIOCSCTTY, 0);
     pid_t pid = fork();
     if (pid == 0)
-        become_command(order, file_mask);
+        become_command(received, file_mask);
     if (pid < 0)
-        tell(REPORT_FAILED, order->request.id, errno);
-    channel_release(order);
+        send_report(REPORT_FAILED, received->request.id, errno);
+    channel_release(received);
     int status;
     while (pid > 0 && waitpid(pid, &status, WUNTRACED) == pid)
-        tell(REPORT_STATUS, order->request.id, status);
+        send_report(REPORT_STATUS, received->request.id, status);
     _exit(FAILURE);
 }
 
@@ -74,7 +74,7 @@ static _Noreturn void become_sentinel(const struct command *command) {
         if (number == SIGRTMAX)
             _exit(0);
         if (number > 0 && info.si_code == SI_KERNEL)
-            tell(REPORT_HEARD, command->id, number);
+            send_report(REPORT_HEARD, command->id, number);
     }
 }
 
@@ -85,20 +85,20 @@ static void dismiss_sentinel(pid_t sentinel) {
         waitpid(sentinel, NULL, WUNTRACED);
 }
 
-static void spawn(struct order *order, mode_t file_mask) {
+static void spawn(struct received_request *received, mode_t file_mask) {
     struct command *command = find_command(0);
     errno = EAGAIN;
     pid_t pid = command ? fork() : -1;
-    if (pid == 0 && order->request.flags & SPAWN_TERMINAL)
-        lead_session(order, file_mask);
+    if (pid == 0 && received->request.flags & SPAWN_TERMINAL)
+        lead_session(received, file_mask);
     if (pid == 0)
-        become_command(order, file_mask);
+        become_command(received, file_mask);
     if (pid < 0)
-        tell(REPORT_FAILED, order->request.id, errno);
-    channel_release(order);
+        send_report(REPORT_FAILED, received->request.id, errno);
+    channel_release(received);
     if (pid < 0)
         return;
-    *command = (struct command){pid, 0, order->request.id, order->request.flags};
+    *command = (struct command){pid, 0, received->request.id, received->request.flags};
     if (!(command->flags & (SPAWN_SESSION | SPAWN_TERMINAL)))
         setpgid(pid, pid);
     if (command->flags & SPAWN_SENTINEL) {
@@ -122,7 +122,7 @@ static void reap(void) {
                 continue;
             if (ended && command->sentinel > 0)
                 dismiss_sentinel(command->sentinel);
-            tell(REPORT_STATUS, command->id, status);
+            send_report(REPORT_STATUS, command->id, status);
             if (ended)
                 *command = (struct command){0};
         }
@@ -174,15 +174,15 @@ _Noreturn void init_main(mode_t file_mask) {
             take_signal(signals);
         if (!sources[0].revents)
             continue;
-        struct order order;
-        if (!channel_receive(INIT_CHANNEL, &order))
+        struct received_request received;
+        if (!channel_receive(INIT_CHANNEL, &received))
             end_sandbox();
-        if (order.request.kind == REQUEST_SPAWN) {
-            spawn(&order, file_mask);
+        if (received.request.kind == REQUEST_SPAWN) {
+            spawn(&received, file_mask);
             continue;
         }
-        struct report report = steps_run(INIT_CHANNEL, &order);
-        channel_release(&order);
+        struct report report = steps_run(INIT_CHANNEL, &received);
+        channel_release(&received);
         channel_report(INIT_CHANNEL, report, -1);
         if (report.kind == REPORT_FAILED)
             _exit(FAILURE); /* half a sandbox must never start a command */

@@ -1,5 +1,5 @@
-/* The sandbox's first process. It builds the view, puts the walls around itself, and then starts
- * commands, which inherit them. When it ends, the kernel kills everything in its pid namespace. */
+/* The sandbox's first process. It builds the view, isolates itself, and then starts
+ * commands, which inherit that. When it ends, the kernel kills everything in its pid namespace. */
 #pragma once
 
 #include <sys/types.h>

@@ -1,5 +1,5 @@
 /* The launcher's outer process. It makes the namespaces and starts init in them. It stays outside
- * the pid namespace and the walls, where no guest can see it, to do privileged work for the
+ * the pid namespace and the isolation, where no guest can see it, to do privileged work for the
  * supervisor and to end the sandbox when the supervisor goes, however that happens. */
 #include <errno.h>
 #include <fcntl.h>
@@ -74,12 +74,12 @@ int main(void) {
         }
         if (!sources[CHANNEL].revents)
             continue;
-        struct order order;
-        if (!channel_receive(KEEPER_CHANNEL, &order))
+        struct received_request received;
+        if (!channel_receive(KEEPER_CHANNEL, &received))
             break;
-        struct report report = steps_run(KEEPER_CHANNEL, &order);
-        channel_release(&order);
-        if (order.request.kind == REQUEST_FORK && report.kind == REPORT_DONE) {
+        struct report report = steps_run(KEEPER_CHANNEL, &received);
+        channel_release(&received);
+        if (received.request.kind == REQUEST_FORK && report.kind == REPORT_DONE) {
             init = start_init(sources, SOURCES, file_mask);
             if (init < 0)
                 report = (struct report){REPORT_FAILED, report.id, -1, errno};

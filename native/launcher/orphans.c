@@ -46,7 +46,7 @@ static int kill_children(void) {
         return kill_children_by_search();
     int killed = 0;
     char *word = NULL;
-    for (size_t room = 0; getdelim(&word, &room, ' ', list) > 0;)
+    for (size_t capacity = 0; getdelim(&word, &capacity, ' ', list) > 0;)
         if (atoi(word) > 0)
             killed += kill_child(atoi(word));
     free(word);

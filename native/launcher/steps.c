@@ -96,13 +96,14 @@ static long perform(int channel, uint32_t id, int index, const struct step *step
     return -1;
 }
 
-struct report steps_run(int channel, const struct order *order) {
-    uint32_t id = order->request.id;
-    if (order->error)
-        return (struct report){REPORT_FAILED, id, -1, order->error};
-    const struct step *steps = (struct step *)((char *)order->program + order->program->steps);
+struct report steps_run(int channel, const struct received_request *received) {
+    uint32_t id = received->request.id;
+    if (received->error)
+        return (struct report){REPORT_FAILED, id, -1, received->error};
+    const struct step *steps =
+        (struct step *)((char *)received->program + received->program->steps);
     long result = 0;
-    for (uint64_t i = 0; i < order->program->step_count; i++) {
+    for (uint64_t i = 0; i < received->program->step_count; i++) {
         const struct step *step = &steps[i];
         result = perform(channel, id, i, step);
         if (result >= 0 && step->into >= 0)

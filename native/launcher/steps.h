@@ -4,4 +4,4 @@
 #include "channel.h"
 
 /* Returns the report to send: REPORT_DONE or REPORT_FAILED. */
-struct report steps_run(int channel, const struct order *order);
+struct report steps_run(int channel, const struct received_request *received);

@@ -2,9 +2,9 @@
 
 #include <sys/socket.h>
 
-#include "catcher.h"
+#include "interceptor.h"
 
-const struct terms *terms;
+const struct config *config;
 struct shared *shared;
 
 union control {
@@ -13,12 +13,13 @@ union control {
 };
 
 static long send_request(const struct request *request, int answer_end) {
-    struct question question = {request->ask, request->path ? strlen(request->path) : 0, {0}};
-    memcpy(question.numbers, request->numbers, sizeof question.numbers);
+    struct request_header request_header = {
+        request->ask, request->path ? strlen(request->path) : 0, {0}};
+    memcpy(request_header.numbers, request->numbers, sizeof request_header.numbers);
     bool is_string = request->other && !request->other_length;
     struct iovec parts[] = {
-        {&question, sizeof question},
-        {(void *)request->path, question.path_length},
+        {&request_header, sizeof request_header},
+        {(void *)request->path, request_header.path_length},
         {(void *)request->other, is_string ? strlen(request->other) : request->other_length},
     };
     int fds[] = {answer_end, request->fd ? *request->fd : -1};
@@ -59,7 +60,7 @@ static long receive_answer(const struct request *request, int end) {
 long broker_ask(struct request request) {
     signals_hold();
     /* Unpacking an archive asks this for every file, and seccomp's listener is the faster way. */
-    if (request.ask >= ASK_CHMOD && request.ask <= ASK_UTIMENS && !terms->filter_length) {
+    if (request.ask >= ASK_CHMOD && request.ask <= ASK_UTIMENS && !config->filter_length) {
         const int64_t *n = request.numbers;
         long result = sys(security, request.ask, *request.fd, n[0], n[1], n[2], n[3]);
         if (result != -ENOSYS && result != -EPERM) /* as a container's own filter may say */

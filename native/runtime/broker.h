@@ -1,10 +1,10 @@
-/* Asks the supervisor for what is rare, or what the walls allow only to it. */
+/* Asks the supervisor for what is rare, or what the isolation allows only to it. */
 #pragma once
 
 #include "thread.h"
 #include "wire.h"
 
-extern const struct terms *terms;
+extern const struct config *config;
 extern struct shared *shared;
 
 struct request {

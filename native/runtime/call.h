@@ -1,7 +1,7 @@
 /* A system call of the guest's, and the interface between what catches it and what answers it.
  *
- * A catcher calls `call_answer` on the thread's runtime stack. No handler of the guest's runs until
- * that returns, and an answer that may wait says so with `signals_wait`. */
+ * An interceptor calls `call_answer` on the thread's runtime stack. No handler of the guest's runs
+ * until that returns, and an answer that may wait says so with `signals_wait`. */
 #pragma once
 
 #include "thread.h"
@@ -60,7 +60,7 @@ void descriptors_before_fork(uint64_t flags);
 long guest_read(void *to, long address, size_t size);
 long guest_write(long address, const void *from, size_t size);
 /* Returns the length, or -ENAMETOOLONG if it does not fit. */
-long guest_string(char *to, long address, size_t room);
+long guest_string(char *to, long address, size_t capacity);
 /* Appends the pointers of a vector such as argv, without its end. */
 long guest_append_vector(struct arena *arena, long address);
 

@@ -34,7 +34,7 @@ bool is_own(int fd) {
     return false;
 }
 
-void descriptors_note_lowest(void) {
+void descriptors_update_lowest(void) {
     int lowest = own(0);
     for (enum own which = 1; which < OWN_COUNT; which++)
         lowest = own(which) < lowest ? own(which) : lowest;
@@ -70,10 +70,10 @@ long on_close(int fd) {
 }
 
 long on_fcntl(int fd, int command, long argument) {
-    if (CATCHER_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
-        return -EINVAL; /* see translate/shelf.h */
+    if (INTERCEPTOR_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
+        return -EINVAL; /* see translate/shared_cache.h */
     if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
-        return recall_duplicate(fd, command, argument);
+        return dcache_duplicate(fd, command, argument);
     return on_descriptor(fd);
 }
 
@@ -93,13 +93,13 @@ long on_dup3(int old, int new) {
         if (own(which) != new)
             continue;
         /* Another thread could close it at its new number, and put a program of its own there. */
-        if (CATCHER_TRANSLATES && this_thread()->process->sharers)
+        if (INTERCEPTOR_TRANSLATES && this_thread()->process->sharers)
             return -EBUSY;
         long moved = move_away(new);
         if (moved < 0)
             return -EMFILE;
         this_thread()->process->own[which] = moved;
-        descriptors_note_lowest();
+        descriptors_update_lowest();
         sys(close, new);
     }
     return FORWARD;

@@ -1,6 +1,6 @@
 #include "elf_image.h"
 
-#include "catcher.h"
+#include "interceptor.h"
 
 static const uint64_t ADDRESS_LIMIT = 1ul << 47;
 
@@ -91,7 +91,8 @@ static long reserve(int fd, const struct elf *elf) {
     low &= -alignment;
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | (fixed ? MAP_FIXED_NOREPLACE : 0);
     size_t size = high - low + alignment - PAGE;
-    long start = sys(mmap, fixed ? low : catcher_place(fd, size), size, PROT_NONE, flags, -1, 0);
+    long start =
+        sys(mmap, fixed ? low : interceptor_load_address(fd, size), size, PROT_NONE, flags, -1, 0);
     return failed(start) ? start : (long)(round_up(start, alignment) - low);
 }
 

@@ -1,16 +1,16 @@
 #include "exec.h"
 
-#include "context.h"
 #include "elf_image.h"
 #include "handlers.h"
-#include "overlay/place.h"
-#include "oversight.h"
+#include "overlay/overlay.h"
+#include "policy.h"
+#include "signals.h"
 
 enum { SCRIPT_LINE = 256, MAX_SCRIPTS = 5 };
 
 struct launch {
     int program, interpreter;
-    struct place place;
+    struct dentry dentry;
     const char *name;
     char lines[MAX_SCRIPTS][SCRIPT_LINE];
     /* What takes the place of argv[0] for a script, filled from the end. */
@@ -22,15 +22,15 @@ static void prepend(struct launch *launch, const char *word) {
     launch->words[COUNT(launch->words) - ++launch->word_count] = word;
 }
 
-static long open_program(struct place *place) {
-    if (place->layer == NOWHERE)
+static long open_program(struct dentry *dentry) {
+    if (dentry->layer == NO_LAYER)
         return -ENOENT;
-    if (S_ISLNK(place->status.st_mode))
+    if (S_ISLNK(dentry->status.st_mode))
         return -ELOOP;
-    if (!S_ISREG(place->status.st_mode))
+    if (!S_ISREG(dentry->status.st_mode))
         return -EACCES;
-    long result = place_access(place, X_OK, AT_EACCESS);
-    return result < 0 ? result : place_open(place, O_RDONLY, 0);
+    long result = dentry_access(dentry, X_OK, AT_EACCESS);
+    return result < 0 ? result : dentry_open(dentry, O_RDONLY, 0);
 }
 
 static bool is_blank(char byte) {
@@ -68,27 +68,27 @@ static long open_interpreter(struct launch *launch) {
     long result = elf_read(launch->program, &elf);
     if (result < 0 || (result = elf_interpreter(launch->program, &elf, path)) < 0 || !path[0])
         return result;
-    struct place place;
-    if ((result = place_find(&place, AT_FDCWD, path, FOLLOW)) < 0 ||
-        (result = open_program(&place)) < 0)
+    struct dentry dentry;
+    if ((result = path_lookup(&dentry, AT_FDCWD, path, FOLLOW)) < 0 ||
+        (result = open_program(&dentry)) < 0)
         return result;
     launch->interpreter = result;
     return elf_read(launch->interpreter, &elf) < 0 ? -ELIBBAD : 0;
 }
 
-static const char *path_of_program(struct place *place, char target[PATH_MAX]) {
-    return place->is_magic && place_read_link(place, target) > 0 ? target : place->path;
+static const char *path_of_program(struct dentry *dentry, char target[PATH_MAX]) {
+    return dentry->is_magic && dentry_read_link(dentry, target) > 0 ? target : dentry->path;
 }
 
-/* Follows scripts from `launch->place` to the ELF program that will run. */
+/* Follows scripts from `launch->dentry` to the ELF program that will run. */
 static long open_chain(struct launch *launch, bool name_will_close) {
     for (int depth = 0;; depth++) {
-        long result = open_program(&launch->place);
+        long result = open_program(&launch->dentry);
         if (result < 0)
             return result;
         launch->program = result;
         char target[PATH_MAX];
-        if ((result = oversight_program(path_of_program(&launch->place, target))) < 0)
+        if ((result = policy_check_program(path_of_program(&launch->dentry, target))) < 0)
             return result;
         char *line = launch->lines[depth % MAX_SCRIPTS], head[2] = {0};
         sys(pread64, launch->program, head, sizeof head, 0);
@@ -110,7 +110,7 @@ static long open_chain(struct launch *launch, bool name_will_close) {
         prepend(launch, interpreter);
         sys(close, launch->program);
         launch->program = -1;
-        if ((result = place_find(&launch->place, AT_FDCWD, interpreter, FOLLOW)) < 0)
+        if ((result = path_lookup(&launch->dentry, AT_FDCWD, interpreter, FOLLOW)) < 0)
             return result;
     }
 }
@@ -124,8 +124,8 @@ static void write_handover(char *out, struct launch *launch, uint64_t mask) {
     for (enum handover which = 0; which < HANDOVER_COUNT; which++)
         out = put_text(put_number(out, numbers[which], 16), ",");
     out = put_text(out, launch->name);
-    if (!launch->place.is_magic || place_read_link(&launch->place, out) < 0)
-        put_text(out, launch->place.path);
+    if (!launch->dentry.is_magic || dentry_read_link(&launch->dentry, out) < 0)
+        put_text(out, launch->dentry.path);
 }
 
 static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask) {
@@ -159,7 +159,7 @@ static long hand_over(struct launch *launch, long argv, long envp, uint64_t mask
     if (launch->interpreter >= 0)
         sys(fcntl, launch->interpreter, F_SETFD, 0);
     this_thread()->has_reached_exec = true;
-    result = catcher_exec(own(OWN_RUNTIME), arguments, arena->start + environment);
+    result = interceptor_exec(own(OWN_RUNTIME), arguments, arena->start + environment);
     this_thread()->has_reached_exec = false;
     return result;
 }
@@ -175,25 +175,25 @@ static long execute(struct launch *launch, bool name_will_close, long argv, long
     return result;
 }
 
-long on_exec(struct call *call, int directory, long address, long argv, long envp, int flags) {
+long on_exec(struct call *call, int dirfd, long address, long argv, long envp, int flags) {
     if (flags & ~(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW))
         return -EINVAL;
     if (!signals_hold())
         return RESTART;
     char name[PATH_MAX + 32], *path = name;
-    if (directory != AT_FDCWD)
-        path = put_text(put_number(put_text(name, "/dev/fd/"), (unsigned)directory, 10), "/");
+    if (dirfd != AT_FDCWD)
+        path = put_text(put_number(put_text(name, "/dev/fd/"), (unsigned)dirfd, 10), "/");
     long result = guest_string(path, address, PATH_MAX);
-    if (result < 0 || (result = audit_exec(directory, path, argv)) < 0)
+    if (result < 0 || (result = audit_exec(dirfd, path, argv)) < 0)
         return result;
     struct launch launch;
     launch.word_count = 0;
     launch.name = *path == '/' ? path : name;
-    if ((result = place_find(&launch.place, directory, path, lookup_flags(flags))) < 0)
+    if ((result = path_lookup(&launch.dentry, dirfd, path, lookup_flags(flags))) < 0)
         return result;
     if (!*path && path != name)
         path[-1] = 0;
-    bool will_close = launch.name != path && sys(fcntl, directory, F_GETFD) & FD_CLOEXEC;
+    bool will_close = launch.name != path && sys(fcntl, dirfd, F_GETFD) & FD_CLOEXEC;
     uint64_t mask = *call->mask | (this_thread()->sigsys_blocked ? SIGNAL_BIT(SIGSYS) : 0);
     return execute(&launch, will_close, argv, envp, mask);
 }
@@ -203,11 +203,11 @@ static long try_path(const char *path, char **argv, char **envp, uint64_t mask) 
     struct launch launch;
     launch.word_count = 0;
     launch.name = path;
-    long result = place_find(&launch.place, AT_FDCWD, path, FOLLOW);
+    long result = path_lookup(&launch.dentry, AT_FDCWD, path, FOLLOW);
     if (result == 0)
         result = audit_exec(AT_FDCWD, path, (long)argv)
                      ?: execute(&launch, false, (long)argv, (long)envp, mask);
-    if (result != -ENOEXEC || place_find(&launch.place, AT_FDCWD, "/bin/sh", FOLLOW) < 0)
+    if (result != -ENOEXEC || path_lookup(&launch.dentry, AT_FDCWD, "/bin/sh", FOLLOW) < 0)
         return result;
     launch.word_count = 0;
     prepend(&launch, path);
@@ -250,8 +250,8 @@ long exec_program_of(long pid, char path[PATH_MAX]) {
     if (fd < 0)
         return -ENOENT;
     struct arena all = {0};
-    for (char *room; size > 0 && (room = arena_extend(&all, PAGE));) {
-        size = sys(read, fd, room, PAGE);
+    for (char *chunk; size > 0 && (chunk = arena_extend(&all, PAGE));) {
+        size = sys(read, fd, chunk, PAGE);
         all.used -= PAGE - (size > 0 ? size : 0);
     }
     sys(close, fd);

@@ -7,9 +7,9 @@
 #include "handlers.h"
 
 /* Knows what chimera/walls/bpf.py assembles, and refuses all else. */
-static uint32_t verdict_on(const struct seccomp_data *data) {
+static uint32_t run_filter(const struct seccomp_data *data) {
     uint32_t value = 0;
-    for (const struct filter_step *step = terms->filter;; step++) {
+    for (const struct filter_instruction *step = config->filter;; step++) {
         switch (step->code) {
         case BPF_LD | BPF_W | BPF_ABS:
             value = ((const uint32_t *)data)[step->operand / sizeof value];
@@ -37,13 +37,13 @@ static uint32_t verdict_on(const struct seccomp_data *data) {
     }
 }
 
-long filter_judge(const struct call *call) {
-    if (!terms->filter_length)
+long filter_check(const struct call *call) {
+    if (!config->filter_length)
         return 0;
     struct seccomp_data data = {call->number, AUDIT_ARCH_X86_64};
     for (int i = 0; i < 6; i++)
         data.args[i] = call->args[i];
-    uint32_t verdict = verdict_on(&data);
+    uint32_t verdict = run_filter(&data);
     if (verdict == SECCOMP_RET_USER_NOTIF)
         return broker_ask((struct request){ASK_JUDGE, .other = call, 7 * sizeof(long)});
     return verdict == SECCOMP_RET_ALLOW ? 0 : -(long)(verdict & SECCOMP_RET_DATA) ?: -EPERM;

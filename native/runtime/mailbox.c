@@ -4,11 +4,11 @@
 
 #include <linux/futex.h>
 
-#include "context.h"
 #include "handlers.h"
+#include "signals.h"
 
-_Static_assert(sizeof(struct letter) == LETTER_SIZE, "");
-_Static_assert(sizeof(struct terms) <= MAILBOX_OFFSET && sizeof(struct shared) <= MAILBOX_OFFSET,
+_Static_assert(sizeof(struct message) == LETTER_SIZE, "");
+_Static_assert(sizeof(struct config) <= MAILBOX_OFFSET && sizeof(struct shared) <= MAILBOX_OFFSET,
                "");
 
 static void open_mailbox(struct mailbox *box, bool after_exec) {
@@ -18,16 +18,16 @@ static void open_mailbox(struct mailbox *box, bool after_exec) {
     if (number >= 0) {
         box->out =
             map_own(LETTER_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), offset);
-        box->in = map_own(LETTER_SIZE, PROT_READ, MAP_SHARED, own(OWN_TERMS), offset);
+        box->in = map_own(LETTER_SIZE, PROT_READ, MAP_SHARED, own(OWN_CONFIG), offset);
     }
     if (!box->out || !box->in)
         die("a thread cannot reach its handler: too many threads, descriptors or mappings");
     box->number = number;
-    box->turn = 0;
+    box->sequence = 0;
 }
 
 void mailbox_start_process(void) {
-    if (!(terms->settings & SETTING_HANDLERS))
+    if (!(config->settings & SETTING_HANDLERS))
         return;
     for (long number = 0; number < CALL_COUNT; number++)
         if (mailbox_wants(number))
@@ -43,14 +43,14 @@ void mailbox_drop(struct mailbox *box) {
     *box = (struct mailbox){0};
 }
 
-static void post(struct mailbox *box, enum topic topic) {
-    box->out->topic = topic;
-    __atomic_store_n(&box->out->turn, ++box->turn, __ATOMIC_SEQ_CST);
+static void post(struct mailbox *box, enum message_kind kind) {
+    box->out->kind = kind;
+    __atomic_store_n(&box->out->sequence, ++box->sequence, __ATOMIC_SEQ_CST);
     if (__atomic_load_n(&box->in->asleep, __ATOMIC_SEQ_CST))
-        sys(futex, &box->out->turn, FUTEX_WAKE, 1);
+        sys(futex, &box->out->sequence, FUTEX_WAKE, 1);
 }
 
-void mailbox_say_goodbye(void) {
+void mailbox_send_exit(void) {
     if (this_thread()->mailbox.out)
         post(&this_thread()->mailbox, TOPIC_GOODBYE);
 }
@@ -60,28 +60,28 @@ static void await_answer(struct mailbox *box) {
     enum { SPIN_CYCLES = 60000 };
     uint64_t began = __builtin_ia32_rdtsc();
     uint32_t seen;
-    while ((seen = __atomic_load_n(&box->in->turn, __ATOMIC_ACQUIRE)) != box->turn) {
+    while ((seen = __atomic_load_n(&box->in->sequence, __ATOMIC_ACQUIRE)) != box->sequence) {
         if (__builtin_ia32_rdtsc() - began < SPIN_CYCLES) {
             sys(sched_yield);
             continue;
         }
         __atomic_store_n(&box->out->asleep, 1, __ATOMIC_SEQ_CST);
-        sys(futex, &box->in->turn, FUTEX_WAIT, seen, NULL);
+        sys(futex, &box->in->sequence, FUTEX_WAIT, seen, NULL);
         box->out->asleep = 0;
     }
 }
 
-static struct call as_told(const struct call *call, const struct letter *in) {
-    struct call told = *call;
+static struct call rewritten_call(const struct call *call, const struct message *in) {
+    struct call rewritten = *call;
     for (int i = 0; i < 6; i++)
-        told.args[i] = in->args[i] + (in->in_data >> i & 1 ? (long)in->data : 0);
-    return told;
+        rewritten.args[i] = in->args[i] + (in->in_data >> i & 1 ? (long)in->data : 0);
+    return rewritten;
 }
 
-/* FORWARD is left only where the catcher must make the call once more, for its signal. */
-static long perform(struct call *told) {
-    long result = table_answer(told);
-    return result == FORWARD ? catcher_forward(told) : result;
+/* FORWARD is left only where the interceptor must make the call once more, for its signal. */
+static long perform(struct call *rewritten) {
+    long result = table_answer(rewritten);
+    return result == FORWARD ? interceptor_forward(rewritten) : result;
 }
 
 static long take_descriptor(struct mailbox *box, bool close_on_exec) {
@@ -89,10 +89,10 @@ static long take_descriptor(struct mailbox *box, bool close_on_exec) {
     return fd < 0 ? fd : descriptor_lower(fd, close_on_exec);
 }
 
-static long run_errand(struct mailbox *box) {
-    const struct letter *in = box->in;
+static long run_command(struct mailbox *box) {
+    const struct message *in = box->in;
     size_t size = (size_t)in->args[1] < sizeof in->data ? (size_t)in->args[1] : sizeof in->data;
-    switch (in->topic) {
+    switch (in->kind) {
     case TOPIC_READ:
         return guest_read(box->out->data, in->args[0], size);
     case TOPIC_STRING:
@@ -105,30 +105,30 @@ static long run_errand(struct mailbox *box) {
     return -EINVAL;
 }
 
-long mailbox_consult(struct call *call) {
+long mailbox_call(struct call *call) {
     struct mailbox *box = &this_thread()->mailbox;
     if (!box->out)
         open_mailbox(box, false);
-    const struct letter *in = box->in;
+    const struct message *in = box->in;
     box->out->number = call->number;
     memcpy(box->out->args, call->args, sizeof call->args);
     bool once_more = false;
-    for (enum topic topic = TOPIC_CALL;; topic = TOPIC_RESULT) {
-        post(box, topic);
+    for (enum message_kind kind = TOPIC_CALL;; kind = TOPIC_RESULT) {
+        post(box, kind);
         await_answer(box);
-        if (in->about[0] != call->number || memcmp(in->about + 1, call->args, sizeof call->args))
+        if (in->echo[0] != call->number || memcmp(in->echo + 1, call->args, sizeof call->args))
             die("a guest has tampered with a call on its way to the handler");
-        if (in->topic == TOPIC_FINISH)
+        if (in->kind == TOPIC_FINISH)
             return once_more && in->value == -EINTR ? FORWARD : in->value;
-        if (in->topic != TOPIC_PROCEED && in->topic != TOPIC_PERFORM) {
-            box->out->value = run_errand(box);
+        if (in->kind != TOPIC_PROCEED && in->kind != TOPIC_PERFORM) {
+            box->out->value = run_command(box);
             continue;
         }
-        struct call told = as_told(call, in);
-        bool is_last = in->topic == TOPIC_PROCEED;
-        if (is_last && !memcmp(told.args, call->args, sizeof call->args))
+        struct call rewritten = rewritten_call(call, in);
+        bool is_last = in->kind == TOPIC_PROCEED;
+        if (is_last && !memcmp(rewritten.args, call->args, sizeof call->args))
             return table_answer(call);
-        long result = perform(&told);
+        long result = perform(&rewritten);
         if (is_last || !box->out) /* The child of a fork has no part in this. */
             return result;
         once_more = result == FORWARD;

@@ -5,14 +5,14 @@
 #include "call.h"
 
 static inline bool mailbox_wants(unsigned long number) {
-    enum { OTHERS = 8 * sizeof terms->wanted - 1 };
+    enum { OTHERS = 8 * sizeof config->wanted - 1 };
     number = number < OTHERS ? number : OTHERS;
-    return terms->wanted[number / 8] >> number % 8 & 1;
+    return config->wanted[number / 8] >> number % 8 & 1;
 }
 
-long mailbox_consult(struct call *call);
+long mailbox_call(struct call *call);
 
 void mailbox_start_process(void);
-void mailbox_say_goodbye(void);
+void mailbox_send_exit(void);
 /* Forgets a mailbox without a word, as one that is inherited must be. */
 void mailbox_drop(struct mailbox *box);

@@ -51,7 +51,7 @@ static int port_of(const void *address) {
     return __builtin_bswap16(((const struct sockaddr_in *)address)->sin_port);
 }
 
-/* 127.0.0.1 as a socket of this family spells it. Returns the length. */
+/* 127.0.0.1 as a socket of this family writes it. Returns the length. */
 static int put_loopback(union internet *address, int family, int port) {
     static const uint8_t mapped[16] = {[10] = 255, 255, 127, 0, 0, 1};
     *address = (union internet){.six = {family, __builtin_bswap16(port)}};
@@ -102,7 +102,7 @@ long network_address(int fd, void *address, bool of_peer) {
         int family = resolver_family(fd);
         return family ? put_loopback(address, family, of_peer ? DNS_PORT : 0) : 0;
     }
-    if (!(terms->settings & (of_peer ? SETTING_RELAYED : SETTING_HOSTS_NETWORK)))
+    if (!(config->settings & (of_peer ? SETTING_RELAYED : SETTING_HOSTS_NETWORK)))
         return 0;
     return broker_ask((struct request){ASK_ADDRESS, .numbers = {of_peer}, .fd = &fd, address,
                                        sizeof(union internet)});
@@ -123,7 +123,7 @@ long on_socket(int family, int type, int protocol) {
 long on_listen(int fd, int backlog) {
     struct sockaddr_storage name = {0};
     socklen_t length = sizeof name;
-    if (!(terms->settings & SETTING_RELAYED))
+    if (!(config->settings & SETTING_RELAYED))
         return FORWARD;
     if (!is_on_hosts_network() && (sys(getsockname, fd, &name, &length) < 0 || !is_internet(&name)))
         return FORWARD;
@@ -147,12 +147,12 @@ static long receive(struct call *call, int fd, struct msghdr *given, struct iove
     if (size < 0)
         return size;
     union internet server;
-    socklen_t room = given->msg_namelen;
+    socklen_t capacity = given->msg_namelen;
     given->msg_namelen = put_loopback(&server, resolver_family(fd), DNS_PORT);
     given->msg_flags = message.msg_flags;
     given->msg_controllen = 0;
-    room = room < given->msg_namelen ? room : given->msg_namelen;
-    return guest_write((long)given->msg_name, &server, room) ?: size;
+    capacity = capacity < given->msg_namelen ? capacity : given->msg_namelen;
+    return guest_write((long)given->msg_name, &server, capacity) ?: size;
 }
 
 long on_recvfrom(struct call *call, int fd, long data, size_t size, int flags, long from,

@@ -10,7 +10,7 @@
 #include "call.h"
 
 static inline bool is_on_hosts_network(void) {
-    return terms->settings & SETTING_HOSTS_NETWORK;
+    return config->settings & SETTING_HOSTS_NETWORK;
 }
 
 void network_start_process(void);

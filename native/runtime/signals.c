@@ -1,8 +1,8 @@
-/* The guest's signal actions. A catcher delivers the signals. */
+/* The guest's signal actions. An interceptor delivers the signals. */
+#include "signals.h"
 #include "broker.h"
-#include "catcher.h"
-#include "context.h"
 #include "handlers.h"
+#include "interceptor.h"
 
 long on_sigaction(int number, long address, long old_address, size_t size) {
     if (size != sizeof(uint64_t) || number < 1 || number > SIGNALS)
@@ -16,16 +16,17 @@ long on_sigaction(int number, long address, long old_address, size_t size) {
         wanted.mask &= ~UNBLOCKABLE;
         real = wanted;
         if (wanted.handler > ACTION_IGNORE) {
-            signals_note_handler(number);
+            signals_handler_added(number);
             real.handler = signals_entry();
-            real.flags = (real.flags | SA_SIGINFO | CATCHER_ACTION_FLAGS) & ~(uint64_t)SA_RESETHAND;
+            real.flags =
+                (real.flags | SA_SIGINFO | INTERCEPTOR_ACTION_FLAGS) & ~(uint64_t)SA_RESETHAND;
             real.mask = ~0ul;
         }
         /* A signal already on its way to the old handler must still find one. */
-        if (wanted.handler > ACTION_IGNORE || number == CATCHER_SIGNAL)
+        if (wanted.handler > ACTION_IGNORE || number == INTERCEPTOR_SIGNAL)
             *kept = wanted;
     }
-    if (number != CATCHER_SIGNAL) {
+    if (number != INTERCEPTOR_SIGNAL) {
         struct action was;
         long result = sys(rt_sigaction, number, address ? &real : NULL, &was, size);
         if (result < 0)
@@ -61,7 +62,7 @@ long on_signalling(struct call *call) {
     signals_hold();
     const long *a = call->args;
     bool is_own_process =
-        call->number != NR_setpgid && terms->filter_length && (int)a[0] == sys(getpid);
-    return (is_own_process ? 0 : filter_judge(call))
+        call->number != NR_setpgid && config->filter_length && (int)a[0] == sys(getpid);
+    return (is_own_process ? 0 : filter_check(call))
                ?: sys6(call->number, a[0], a[1], a[2], 0, 0, 0);
 }

@@ -2,13 +2,13 @@
 #include <linux/prctl.h>
 
 #include "broker.h"
-#include "context.h"
 #include "elf_image.h"
 #include "exec.h"
 #include "handlers.h"
 #include "mailbox.h"
 #include "network.h"
-#include "oversight.h"
+#include "policy.h"
+#include "signals.h"
 
 extern const Elf64_Dyn _DYNAMIC[] __attribute__((visibility("hidden")));
 
@@ -43,7 +43,7 @@ static void read_handover(char *variable, uint64_t numbers[HANDOVER_COUNT]) {
         die("the runtime was handed a path that is too long");
     memcpy(name, text, length);
     put_text(process->executable, text + length);
-    descriptors_note_lowest();
+    descriptors_update_lowest();
 }
 
 static _Noreturn void start_first_program(char **argv, char **envp, uint64_t mask, int report) {
@@ -111,7 +111,7 @@ static const char *last_part(const char *path) {
 _Noreturn void runtime_start(long *stack) {
     relocate();
     threads_start();
-    catcher_prepare();
+    interceptor_prepare();
     guest_stack_top = (uintptr_t)stack;
     char **argv = (char **)stack + 1, **envp = argv + stack[0] + 1, **last = envp;
     while (last[0] && last[1])
@@ -119,9 +119,9 @@ _Noreturn void runtime_start(long *stack) {
     uint64_t handed[HANDOVER_COUNT];
     read_handover(*last, handed);
     *last = NULL;
-    terms = map_own(sizeof *terms, PROT_READ, MAP_SHARED, own(OWN_TERMS), 0);
+    config = map_own(sizeof *config, PROT_READ, MAP_SHARED, own(OWN_CONFIG), 0);
     shared = map_own(sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), 0);
-    if (!terms || !shared)
+    if (!config || !shared)
         die("the runtime's descriptors were closed behind its back, or memory is short");
     uint64_t mask = handed[HANDOVER_MASK];
     if (!handed[HANDOVER_PROGRAM])
@@ -135,8 +135,8 @@ _Noreturn void runtime_start(long *stack) {
         on_mprotect((uintptr_t)stack & -(uintptr_t)PAGE, PAGE,
                     PROT_READ | PROT_WRITE | PROT_EXEC | PROT_GROWSDOWN);
     sys(prctl, PR_SET_NAME, last_part(name));
-    oversight_start_process();
+    policy_start_process();
     network_start_process();
     mailbox_start_process();
-    catcher_run(first.entry, stack, (Elf64_auxv_t *)(last + 1), mask);
+    interceptor_run(first.entry, stack, (Elf64_auxv_t *)(last + 1), mask);
 }

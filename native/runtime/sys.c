@@ -1,6 +1,6 @@
 #include "sys.h"
 
-#include "catcher.h"
+#include "interceptor.h"
 
 void *memcpy(void *to, const void *from, size_t size) {
     enum { SHORT = 160 }; /* `rep` is slow to start */

@@ -21,7 +21,7 @@
 enum { PAGE = 4096 };
 
 /* How long the runtime trusts what could change unannounced, in cycles: about a millisecond. */
-enum { MOMENT = 2500000 };
+enum { TTL_CYCLES = 2500000 };
 
 static inline long sys6(long number, long a, long b, long c, long d, long e, long f) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;

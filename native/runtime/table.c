@@ -4,7 +4,7 @@
 #include "handlers.h"
 #include "mailbox.h"
 #include "network.h"
-#include "oversight.h"
+#include "policy.h"
 
 #define A (call->args[0])
 #define B (call->args[1])
@@ -15,7 +15,7 @@
 #define CWD AT_FDCWD
 #define NOFOLLOW AT_SYMLINK_NOFOLLOW
 
-#if CATCHER_TRANSLATES
+#if INTERCEPTOR_TRANSLATES
 #include "translate/calls.h"
 #define TRANSLATED(name, answer) HANDLED(name, answer)
 #define IF_TRANSLATED(answer) answer
@@ -49,8 +49,8 @@ long table_answer(struct call *call) {
 #define GUARDED(name, answer) HANDLED(name, answer)
 #define REMAPPING(name, answer) HANDLED(name, (count_remapping(), IF_TRANSLATED(answer)))
 #define IN_CONTEXT(name, answer)                                                                   \
-    HANDLED(name, CATCHER_TRANSLATES || call->context ? answer : -ENOSYS)
-    long refusal = oversight_denies(call->number) ? oversight_call(call) : 0;
+    HANDLED(name, INTERCEPTOR_TRANSLATES || call->context ? answer : -ENOSYS)
+    long refusal = policy_denies(call->number) ? policy_check_call(call) : 0;
     if (refusal)
         return refusal;
     switch (call->number) {
@@ -60,5 +60,5 @@ long table_answer(struct call *call) {
 }
 
 long call_answer(struct call *call) {
-    return mailbox_wants(call->number) ? mailbox_consult(call) : table_answer(call);
+    return mailbox_wants(call->number) ? mailbox_call(call) : table_answer(call);
 }

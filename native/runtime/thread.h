@@ -6,13 +6,13 @@
 #define THREAD_PROCESS 8
 #define THREAD_STACK 16
 #define THREAD_INTERRUPTED 24
-#define THREAD_CATCHER 32
+#define THREAD_INTERCEPTOR 32
 
 #include "state.h"
 
 #ifndef __ASSEMBLER__
 
-#include "overlay/recall.h"
+#include "overlay/dcache.h"
 #include "sys.h"
 
 enum { SIGNALS = 64 };
@@ -26,7 +26,7 @@ struct action {
 };
 
 /* The runtime's own descriptors. They stay open across exec, and the guest never sees them. */
-enum own { OWN_TERMS, OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_PIN, OWN_RUNTIME, OWN_COUNT };
+enum own { OWN_CONFIG, OWN_SHARED, OWN_WORKSPACE, OWN_BROKER, OWN_PIN, OWN_RUNTIME, OWN_COUNT };
 
 /* A vfork child shares its parent's memory but not these, so it gets a copy. */
 struct process {
@@ -43,7 +43,7 @@ struct arena {
     size_t size, used;
 };
 
-/* Pages of the guest's that the kernel has just found to be there: see guest.c. */
+/* Pages of the guest's that the kernel has just found to be there: see guest_memory.c. */
 struct known_pages {
     uint64_t remappings, since;
     uintptr_t pages[16]; /* the address, with PROT_READ and PROT_WRITE in its low bits */
@@ -51,9 +51,9 @@ struct known_pages {
 
 /* A thread's way to the user's Python: see mailbox.c. */
 struct mailbox {
-    struct letter *out;
-    const struct letter *in;
-    uint32_t number, turn;
+    struct message *out;
+    const struct message *in;
+    uint32_t number, sequence;
 };
 
 struct thread {
@@ -61,29 +61,29 @@ struct thread {
     struct process *process;
     void *stack;
     volatile long interrupted; /* the signal that has come during `signals_wait` */
-    struct catcher catcher;
+    struct interceptor interceptor;
     uintptr_t guest_stack; /* the guest's stack pointer at its latest call */
     bool sigsys_blocked;   /* as the guest believes */
-    bool leaves_block;     /* someone else frees it, or nobody can */
+    bool leaves_area;      /* someone else frees it, or nobody can */
     bool is_sharer;        /* it counts in its process's `sharers` */
     bool has_reached_exec; /* it is in the kernel's exec, or has left by that */
     struct mailbox mailbox;
     struct arena arena;
     struct known_pages known_pages;
-    struct recall recall;
+    struct dcache dcache;
 };
 
 /* All of one thread's memory. */
-struct block {
+struct thread_area {
     char guard[PAGE];
     char stack[128 * 1024];
-    char room[CATCHER_ROOM];
+    char scratch[INTERCEPTOR_SCRATCH_SIZE];
     struct thread thread;
     struct process process; /* used if the thread shares memory, but is a process of its own */
 };
 
-static inline struct block *block_of(struct thread *thread) {
-    return (struct block *)((char *)thread - offsetof(struct block, thread));
+static inline struct thread_area *area_of(struct thread *thread) {
+    return (struct thread_area *)((char *)thread - offsetof(struct thread_area, thread));
 }
 
 static inline struct thread *this_thread(void) {
@@ -101,7 +101,7 @@ void threads_start(void);
 /* The state of a thread that is about to be cloned with CLONE_VM, or NULL. */
 struct thread *thread_make(uint64_t flags);
 void thread_free(struct thread *thread);
-/* Frees all but the block itself, which the thread stands on. */
+/* Frees all but the area itself, which the thread stands on. */
 void thread_release(struct thread *thread);
 /* clone without CLONE_VM. */
 long thread_fork(uint64_t flags, long parent_tid, long child_tid, long tls);

@@ -9,20 +9,20 @@ _Static_assert(offsetof(struct thread, self) == THREAD_SELF, "");
 _Static_assert(offsetof(struct thread, process) == THREAD_PROCESS, "");
 _Static_assert(offsetof(struct thread, stack) == THREAD_STACK, "");
 _Static_assert(offsetof(struct thread, interrupted) == THREAD_INTERRUPTED, "");
-_Static_assert(offsetof(struct thread, catcher) == THREAD_CATCHER, "");
+_Static_assert(offsetof(struct thread, interceptor) == THREAD_INTERCEPTOR, "");
 
-static struct thread *set_up(struct block *block) {
-    struct thread *thread = &block->thread;
+static struct thread *set_up(struct thread_area *area) {
+    struct thread *thread = &area->thread;
     thread->self = thread;
-    thread->process = &block->process;
-    thread->stack = block->stack + sizeof block->stack;
+    thread->process = &area->process;
+    thread->stack = area->stack + sizeof area->stack;
     return thread;
 }
 
 void threads_start(void) {
-    static _Alignas(PAGE) struct block first;
+    static _Alignas(PAGE) struct thread_area first;
     struct thread *thread = set_up(&first);
-    thread->leaves_block = true;
+    thread->leaves_area = true;
     sys(arch_prctl, ARCH_SET_GS, thread);
 }
 
@@ -50,27 +50,27 @@ void arena_release(struct arena *arena) {
 }
 
 /* The last vfork child's, with its arena. A new one costs over a dozen page faults. */
-static struct block *spare;
+static struct thread_area *spare;
 
-static struct block *take_block(void) {
-    struct block *block = __atomic_exchange_n(&spare, NULL, __ATOMIC_ACQUIRE);
-    if (block) {
-        struct arena arena = block->thread.arena;
-        memset(&block->thread, 0, sizeof block->thread);
-        block->thread.arena = arena;
-    } else if ((block = allocate(sizeof *block))) {
-        sys(mprotect, block->guard, PAGE, PROT_NONE);
+static struct thread_area *take_area(void) {
+    struct thread_area *area = __atomic_exchange_n(&spare, NULL, __ATOMIC_ACQUIRE);
+    if (area) {
+        struct arena arena = area->thread.arena;
+        memset(&area->thread, 0, sizeof area->thread);
+        area->thread.arena = arena;
+    } else if ((area = allocate(sizeof *area))) {
+        sys(mprotect, area->guard, PAGE, PROT_NONE);
     }
-    return block;
+    return area;
 }
 
 struct thread *thread_make(uint64_t flags) {
-    struct block *block = take_block();
-    if (!block)
+    struct thread_area *area = take_area();
+    if (!area)
         return NULL;
-    struct thread *self = this_thread(), *thread = set_up(block);
+    struct thread *self = this_thread(), *thread = set_up(area);
     thread->sigsys_blocked = self->sigsys_blocked;
-    thread->leaves_block = flags & CLONE_VFORK || !(flags & CLONE_SIGHAND);
+    thread->leaves_area = flags & CLONE_VFORK || !(flags & CLONE_SIGHAND);
     __atomic_add_fetch(&self->process->sharers, flags & (CLONE_FILES | CLONE_SIGHAND) ? 1 : 0,
                        __ATOMIC_SEQ_CST);
     if (flags & CLONE_SIGHAND) {
@@ -88,7 +88,7 @@ void thread_release(struct thread *thread) {
     thread->is_sharer = false;
     arena_release(&thread->arena);
     if (thread == this_thread())
-        mailbox_say_goodbye();
+        mailbox_send_exit();
     mailbox_drop(&thread->mailbox);
 }
 
@@ -101,7 +101,7 @@ void thread_free(struct thread *thread) {
     }
     thread_release(thread);
     thread->arena = arena;
-    struct block *other = __atomic_exchange_n(&spare, block_of(thread), __ATOMIC_ACQ_REL);
+    struct thread_area *other = __atomic_exchange_n(&spare, area_of(thread), __ATOMIC_ACQ_REL);
     if (other) {
         arena_release(&other->thread.arena);
         sys(munmap, other, sizeof *other);
@@ -133,7 +133,7 @@ long on_arch_prctl(int code, long address) {
 /* Under translation, a guest's own filter could fake the results of the runtime's calls. */
 long on_prctl(int option) {
     enum { SET_SECCOMP = 22, SET_TSC = 26, SET_MM = 35, SET_USER_DISPATCH = 59, SET_MDWE = 65 };
-    if (CATCHER_TRANSLATES && (option == SET_SECCOMP || option == SET_MM || option == SET_MDWE))
+    if (INTERCEPTOR_TRANSLATES && (option == SET_SECCOMP || option == SET_MM || option == SET_MDWE))
         return -EINVAL;
     return option == SET_USER_DISPATCH || option == SET_TSC ? -EINVAL : FORWARD;
 }

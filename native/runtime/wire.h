@@ -1,7 +1,7 @@
 /* What the runtime and the supervisor share. The other side of this file is
  * chimera/engines/inprocess/wire.py; a test keeps the two equal.
  *
- * There are two files in memory. The terms are sealed against every writer but the supervisor. A
+ * There are two files in memory. The config is sealed against every writer but the supervisor. A
  * guest can write to the shared one, which can confuse guests; the supervisor trusts none of it. */
 #pragma once
 
@@ -41,7 +41,7 @@ enum setting {
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
 enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769, TOP_MARKS = 256, LOADER_SITES = 32 };
-/* See translate/shelf.h. The mark is a signal that C libraries keep for themselves. */
+/* See translate/shared_cache.h. The signal is one that C libraries keep for themselves. */
 enum { SHELF_SLOTS = 512, SHELF_MARK = 33, PLACE_SLOTS = 2048 };
 enum { PIN_ROOM = 65536 };
 
@@ -65,34 +65,34 @@ struct identity {
 };
 
 /* One instruction of a seccomp program. */
-struct filter_step {
+struct filter_instruction {
     uint16_t code;
     uint8_t yes, no;
     uint32_t operand;
 };
 
-/* A program's translations, which lie further on in the terms' file. */
-struct shelved {
+/* A program's translations, which lie further on in the config's file. */
+struct shared_cache_slot {
     uint64_t key; /* written last. 0 marks a free slot */
     uint64_t offset;
 };
 
-struct terms {
+struct config {
     uint32_t settings, rule_count;
     uint64_t tree_device;
     char whiteout[64]; /* the target of the symlinks that mark a deletion */
     char abstract[16]; /* put before abstract socket names, if the broker connects */
     char workspace[1024];
     uint8_t wanted[64];  /* a bit for each call that goes to Python. The last is for all others */
-    uint8_t denied[64];  /* likewise, for each that needs the supervisor's leave */
+    uint8_t denied[64];  /* likewise, for each that needs the supervisor's permission */
     uint64_t live_count; /* no later slot of `live` is in use */
     uint64_t filter_length; /* 0 if the kernel applies the filter */
     struct rule rules[RULE_SPACE / sizeof(struct rule)];
-    struct filter_step filter[FILTER_ROOM];
+    struct filter_instruction filter[FILTER_ROOM];
     struct live_rule live[LIVE_SLOTS];
-    uint64_t shelf_seed; /* 0 if there is no shelf */
-    uint64_t shelf_room; /* the most that it would take now */
-    struct shelved shelved[SHELF_SLOTS];
+    uint64_t cache_seed;  /* 0 if there is no shared cache */
+    uint64_t cache_space; /* the most that it would take now */
+    struct shared_cache_slot shared_caches[SHELF_SLOTS];
     /* Strings: the pin's tree; the directories that it stands in for, and an empty one; the
      * directories in those that are the host's again, and an empty one. */
     char pin[PIN_ROOM];
@@ -105,17 +105,18 @@ struct loader {
 };
 
 struct shared {
-    uint64_t begun, ended;   /* count the guests' changes to directories: overlay/recall.h */
-    uint64_t last_begun;     /* in cycles */
-    uint64_t chdirs;         /* counts the guests' changes of working directory */
-    uint64_t changes;        /* the supervisor's to the tree, twice each: odd meanwhile */
-    uint64_t renaming;       /* how many guests are in the middle of a rename */
-    uint8_t tops[TOP_MARKS]; /* set at a hash of each name in the tree's top directory */
+    uint64_t changes_begun,
+        changes_ended;            /* count the guests' changes to directories: overlay/dcache.h */
+    uint64_t last_change_begun;   /* in cycles */
+    uint64_t chdirs;              /* counts the guests' changes of working directory */
+    uint64_t changes;             /* the supervisor's to the tree, twice each: odd meanwhile */
+    uint64_t renaming;            /* how many guests are in the middle of a rename */
+    uint8_t top_names[TOP_MARKS]; /* set at a hash of each name in the tree's top directory */
     struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
-    uint64_t placed, places[PLACE_SLOTS]; /* see translate/places.c */
-    uint64_t spent[SHELF_SLOTS];          /* on translating each program, since it was shelved */
+    uint64_t load_pages_used, load_addresses[PLACE_SLOTS]; /* see translate/load_addresses.c */
+    uint64_t spent[SHELF_SLOTS]; /* on translating each program, since it was published */
 };
 
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
@@ -152,11 +153,11 @@ enum ask {
     TELL_TRANSLATIONS = 28, /* descriptor */
 };
 
-/* From MAILBOX_OFFSET on, each file has one letter for each mailbox: the guest thread's in the
- * shared one, and its handler's in the terms. The two take turns. */
+/* From MAILBOX_OFFSET on, each file has one message for each mailbox: the guest thread's in the
+ * shared one, and its handler's in the config. The two take turns. */
 enum { MAILBOX_OFFSET = 4194304, MAILBOX_COUNT = 4096, LETTER_SIZE = 131072 };
 
-enum topic {
+enum message_kind {
     TOPIC_CALL = 1,       /* from the guest: number, args */
     TOPIC_RESULT = 2,     /* from the guest: value, of what it was told to do */
     TOPIC_FINISH = 3,     /* value is the call's result */
@@ -169,13 +170,13 @@ enum topic {
     TOPIC_GOODBYE = 10,   /* from the guest: the thread ends */
 };
 
-struct letter {
-    uint32_t turn;   /* written last. The handler's letter repeats the guest's */
-    uint32_t asleep; /* its writer waits on the other's turn, as a futex */
-    uint32_t topic;
-    uint32_t in_data; /* a bit for each of args that is a position in this letter's data */
+struct message {
+    uint32_t sequence; /* written last. The handler's message repeats the guest's */
+    uint32_t asleep;   /* its writer waits on the other's sequence, as a futex */
+    uint32_t kind;
+    uint32_t in_data; /* a bit for each of args that is a position in this message's data */
     int64_t value, number, args[6];
-    int64_t about[7]; /* the handler repeats the call that it was shown, which could be forged */
+    int64_t echo[7]; /* the handler repeats the call that it was shown, which could be forged */
     char data[LETTER_SIZE - 136];
 };
 
@@ -184,7 +185,7 @@ struct letter {
  *
  * ASK_CHMOD to ASK_UTIMENS can also come as the unused system call `security`, with the ask, the
  * descriptor and the numbers as its arguments. ENOSYS or EPERM means: ask the other way. */
-struct question {
+struct request_header {
     uint32_t ask, path_length;
     int64_t numbers[4];
 };

@@ -24,7 +24,7 @@ static void copy_back(ucontext_t *context, ucontext_t *copy, void *vectors) {
 _Noreturn void thread_begin(struct thread *thread, void *context) {
     sys(arch_prctl, ARCH_SET_GS, thread);
     dispatch_start_thread();
-    signals_note_stack(context);
+    signals_save_stack(context);
     context_resume(context);
 }
 
@@ -37,7 +37,7 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
             call->context->uc_mcontext.gregs[REG_RSP] = stack;
         return pid;
     }
-    patch_has_company |= !(flags & CLONE_VFORK);
+    patch_is_threaded |= !(flags & CLONE_VFORK);
     struct thread *thread = thread_make(flags);
     if (!thread)
         return -ENOMEM;
@@ -53,9 +53,9 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
 
     /* A vfork child writes over the stack where the parent's own frame lies. */
     void *vectors = call->context->uc_mcontext.fpregs;
-    char room[flags & CLONE_VFORK ? vector_size(vectors) + CONTEXT_SIZE + 128 : 1];
+    char buffer[flags & CLONE_VFORK ? vector_size(vectors) + CONTEXT_SIZE + 128 : 1];
     ucontext_t *saved =
-        flags & CLONE_VFORK ? copy_context(call->context, room + sizeof room) : NULL;
+        flags & CLONE_VFORK ? copy_context(call->context, buffer + sizeof buffer) : NULL;
     long result = clone_onto(flags, top, parent, child, tls);
     if (result < 0 || saved)
         thread_free(thread);
@@ -64,7 +64,7 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
     return result;
 }
 
-long catcher_exec(int fd, const void *argv, const void *envp) {
+long interceptor_exec(int fd, const void *argv, const void *envp) {
     return sys(execveat, fd, "", argv, envp, AT_EMPTY_PATH);
 }
 
@@ -73,9 +73,9 @@ long on_thread_exit(int status) {
         return RESTART;
     struct thread *thread = this_thread();
     thread_release(thread);
-    if (thread->leaves_block)
+    if (thread->leaves_area)
         return sys(exit, status);
-    unmap_and_exit(block_of(thread), sizeof(struct block), status);
+    unmap_and_exit(area_of(thread), sizeof(struct thread_area), status);
 }
 
 /* musl ends a detached thread by unmapping its stack and then calling exit, which could no

@@ -4,28 +4,28 @@
 
 #include "../call.h"
 
-/* A thread's `catcher.saved`. */
-#define SAVED_RETURN (THREAD_CATCHER + 0) /* the instruction after the guest's `syscall` */
-#define SAVED_NUMBER (THREAD_CATCHER + 8) /* of the call that is being forwarded */
-#define SAVED_MASK (THREAD_CATCHER + 16)
-#define SAVED_RIP (THREAD_CATCHER + 24) /* where the guest goes on */
-#define SAVED_RAX (THREAD_CATCHER + 32)
-#define SAVED_RDI (THREAD_CATCHER + 40)
-#define SAVED_RSI (THREAD_CATCHER + 48)
-#define SAVED_RDX (THREAD_CATCHER + 56)
-#define SAVED_R10 (THREAD_CATCHER + 64)
-#define SAVED_RSP (THREAD_CATCHER + 72)
-#define SAVED_SIGNAL_STACK (THREAD_CATCHER + 80) /* the one that a handler last ran with */
-#define SAVED_SIGNAL_STACK_SIZE (THREAD_CATCHER + 88)
-#define LETS_SIGNALS_IN (THREAD_CATCHER + 96)
-#define HAS_PUT_OFF (THREAD_CATCHER + 97)
+/* A thread's `interceptor.saved`. */
+#define SAVED_RETURN (THREAD_INTERCEPTOR + 0) /* the instruction after the guest's `syscall` */
+#define SAVED_NUMBER (THREAD_INTERCEPTOR + 8) /* of the call that is being forwarded */
+#define SAVED_MASK (THREAD_INTERCEPTOR + 16)
+#define SAVED_RIP (THREAD_INTERCEPTOR + 24) /* where the guest goes on */
+#define SAVED_RAX (THREAD_INTERCEPTOR + 32)
+#define SAVED_RDI (THREAD_INTERCEPTOR + 40)
+#define SAVED_RSI (THREAD_INTERCEPTOR + 48)
+#define SAVED_RDX (THREAD_INTERCEPTOR + 56)
+#define SAVED_R10 (THREAD_INTERCEPTOR + 64)
+#define SAVED_RSP (THREAD_INTERCEPTOR + 72)
+#define SAVED_SIGNAL_STACK (THREAD_INTERCEPTOR + 80) /* the one that a handler last ran with */
+#define SAVED_SIGNAL_STACK_SIZE (THREAD_INTERCEPTOR + 88)
+#define LETS_SIGNALS_IN (THREAD_INTERCEPTOR + 96)
+#define HAS_DEFERRED (THREAD_INTERCEPTOR + 97)
 
 #define CODE_USER_DISPATCH 2
 
 #ifndef __ASSEMBLER__
 
-#include "../catcher.h"
-#include "../context.h"
+#include "../interceptor.h"
+#include "../signals.h"
 
 #define SAVED(name) (*(uint64_t *)((char *)this_thread() + SAVED_##name))
 
@@ -44,10 +44,10 @@ extern char interruptible_check[], interruptible_syscall[], interruptible_restar
 long clone_onto(uint64_t flags, void *stack, long parent_tid, long child_tid, long tls);
 _Noreturn void unmap_and_exit(void *start, size_t size, int status);
 
-/* A signal may come that cannot be put off, so the runtime blocks them all at once. */
-extern bool signals_are_delicate;
+/* A signal may come that cannot be deferred, so the runtime blocks them all at once. */
+extern bool signals_need_blocking;
 /* The guest goes on from `context`, perhaps on its signal stack. */
-void signals_note_stack(const ucontext_t *context);
+void signals_save_stack(const ucontext_t *context);
 
 /* Catches this thread's calls from now on. */
 void dispatch_start_thread(void);
@@ -60,14 +60,14 @@ static inline bool can_patch(long number) {
 }
 
 /* Another thread may be running the code that is patched. */
-extern bool patch_has_company;
+extern bool patch_is_threaded;
 /* Patches the `syscall` at `site` if its shape allows. These many bytes around it are writable. */
 enum { PATCH_BEFORE = 32, PATCH_AFTER = 24 };
 void patch_writable(uint8_t *site, uint32_t number);
 /* Notes a trap for later processes, if it is the dynamic loader's. */
-void loader_consider(const uint8_t *site, long number);
+void loader_record_trap(const uint8_t *site, long number);
 /* Counts a trap of the `syscall` at `site`, and patches the site once that pays. */
-void patch_consider(uint8_t *site, long number);
+void patch_count_trap(uint8_t *site, long number);
 
 /* If `address` is in a patch's stub, the guest's instruction that leads there; otherwise NULL. */
 uint8_t *patch_origin(uintptr_t address);

@@ -54,7 +54,7 @@ LABEL(patched_entry)
     mov %rax, %gs:SAVED_NUMBER
 
 /* A forwarded call is made with the guest's own registers, stack and mask. So it waits, is
- * interrupted and restarts exactly as it would at home. */
+ * interrupted and restarts exactly as it would natively. */
 LABEL(forward_call)
     syscall
 LABEL(forward_return)
@@ -76,14 +76,14 @@ LABEL(handled_saved)
     sub %gs:SAVED_SIGNAL_STACK, %r11
     cmp %gs:SAVED_SIGNAL_STACK_SIZE, %r11
     jb 1f
-    cmpb $0, signals_are_delicate(%rip)
+    cmpb $0, signals_need_blocking(%rip)
     je 2f
 1:  lea everything(%rip), %r11
     mov %gs:THREAD_SELF, %rcx
     add $SAVED_MASK, %rcx
     set_mask %r11, %rcx
     movb $0, %gs:LETS_SIGNALS_IN
-2:  movb $0, %gs:HAS_PUT_OFF
+2:  movb $0, %gs:HAS_DEFERRED
     mov %rsp, %gs:SAVED_RSP
     mov %gs:THREAD_STACK, %rsp
     push %r8

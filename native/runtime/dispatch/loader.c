@@ -15,11 +15,11 @@ static bool is_the_shared_one(int fd) {
     struct stat status;
     if (sys(fstat, fd, &status) < 0)
         return false;
-    uint64_t facts[] = {status.st_dev, status.st_ino, status.st_size, status.st_ctim.tv_sec,
-                        status.st_ctim.tv_nsec};
+    uint64_t fields[] = {status.st_dev, status.st_ino, status.st_size, status.st_ctim.tv_sec,
+                         status.st_ctim.tv_nsec};
     uint64_t file = 0, first = 0;
-    for (size_t i = 0; i < COUNT(facts); i++)
-        file = ((file ^ file >> 32) + facts[i]) * 0x9e3779b97f4a7c15;
+    for (size_t i = 0; i < COUNT(fields); i++)
+        file = ((file ^ file >> 32) + fields[i]) * 0x9e3779b97f4a7c15;
     return __atomic_compare_exchange_n(&shared->loader.file, &first, file | 1, false,
                                        __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE) ||
            first == (file | 1);
@@ -43,7 +43,7 @@ void loader_mapped(int fd, void *start, size_t size) {
     sys(mprotect, code, size, PROT_READ | PROT_EXEC);
 }
 
-void loader_consider(const uint8_t *site, long number) {
+void loader_record_trap(const uint8_t *site, long number) {
     if (traps >= MAX_TRAPS || (traps++, (size_t)(site - code) >= code_size))
         return;
     uint64_t found = (uint64_t)(site - code) << NUMBER_BITS | number;

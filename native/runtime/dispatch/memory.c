@@ -1,7 +1,7 @@
-/* The runtime's memory is open to the guest here, so nothing needs guarding. */
+/* The runtime's memory is open to the guest here, so nothing needs protecting. */
 #include "dispatch.h"
 
-void catcher_prepare(void) {
+void interceptor_prepare(void) {
 }
 
 void *map_own(size_t size, int protection, int flags, int fd, off_t offset) {
@@ -21,7 +21,7 @@ bool is_guests(uintptr_t start, size_t size) {
     return start + size >= start;
 }
 
-uintptr_t catcher_place(int fd, size_t size) {
+uintptr_t interceptor_load_address(int fd, size_t size) {
     (void)fd, (void)size;
     return 0;
 }

@@ -49,7 +49,7 @@ static struct {
 } counters[COUNTERS];
 static struct page *pages[MAX_PAGES];
 static int patching;
-bool patch_has_company;
+bool patch_is_threaded;
 
 uint8_t *patch_origin(uintptr_t address) {
     for (int i = 0; i < MAX_PAGES && pages[i]; i++) {
@@ -151,7 +151,7 @@ static uint8_t *emit_copy(uint8_t *at, const uint8_t *code, size_t size) {
 
 /* One store within one cache line, so that another thread runs the old bytes or the new. */
 static void store(uint8_t *at, const uint8_t *bytes, size_t size) {
-    if (!patch_has_company) {
+    if (!patch_is_threaded) {
         memcpy(at, bytes, size);
         return;
     }
@@ -164,7 +164,7 @@ static void store(uint8_t *at, const uint8_t *bytes, size_t size) {
 }
 
 static bool can_store(const uint8_t *at, size_t size) {
-    return !patch_has_company || (uintptr_t)at % 64 + size <= 64;
+    return !patch_is_threaded || (uintptr_t)at % 64 + size <= 64;
 }
 
 static bool follows_move(const uint8_t *site, uint32_t number) {
@@ -201,7 +201,7 @@ static uint8_t *find_padding(uint8_t *site) {
 }
 
 /* Where the jump to a stub can go, or NULL. */
-static uint8_t *find_room(uint8_t *site, uint32_t number) {
+static uint8_t *find_jump_site(uint8_t *site, uint32_t number) {
     if (site[0] != 0x0f) /* Another thread has patched it since the trap. */
         return NULL;
     if (follows_move(site, number))
@@ -214,7 +214,7 @@ static uint8_t *find_room(uint8_t *site, uint32_t number) {
 }
 
 void patch_writable(uint8_t *site, uint32_t number) {
-    uint8_t *from = find_room(site, number);
+    uint8_t *from = find_jump_site(site, number);
     struct page *page = from ? page_near(site) : NULL;
     if (!page)
         return;
@@ -243,14 +243,14 @@ static void patch(uint8_t *site, uint32_t number) {
     uintptr_t start = ((uintptr_t)site - PATCH_BEFORE) & -(uintptr_t)PAGE;
     size_t size = (uintptr_t)site + PATCH_AFTER - start;
     if (!is_plain_code((uintptr_t)site - PATCH_BEFORE, (uintptr_t)site + PATCH_AFTER) ||
-        !find_room(site, number) ||
+        !find_jump_site(site, number) ||
         sys(mprotect, start, size, PROT_READ | PROT_WRITE | PROT_EXEC) < 0)
         return;
     patch_writable(site, number);
     sys(mprotect, start, size, PROT_READ | PROT_EXEC);
 }
 
-void patch_consider(uint8_t *site, long number) {
+void patch_count_trap(uint8_t *site, long number) {
     uint64_t hash = (uintptr_t)site * 0x9e3779b97f4a7c15;
     __auto_type counter = &counters[hash >> 56];
     uint16_t tag = hash >> 40;

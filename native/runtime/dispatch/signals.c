@@ -1,29 +1,29 @@
 /* The guest's signals. No handler runs while the runtime works: a trap blocks them all, and one
- * that comes during a patched call is put off, which saves each such call two system calls.
+ * that comes during a patched call is deferred, which saves each such call two system calls.
  *
  * The kernel delivers them as it would natively: same frame, same stack, same restart. On the way
  * to the guest's handler, `signal_arrived` only makes sure that the interrupted registers are the
- * guest's own. SIGSYS is the exception. The catcher needs it, so its action and its place in the
- * mask exist only in the guest's belief. */
+ * guest's own. SIGSYS is the exception. The interceptor needs it, so its action and its place in
+ * the mask exist only in the guest's belief. */
 #include "dispatch.h"
 
 static const uint64_t SIGSYS_BIT = SIGNAL_BIT(SIGSYS);
 static const uint64_t EVERYTHING = ~0ul;
 
-_Static_assert(offsetof(struct thread, catcher.lets_signals_in) == LETS_SIGNALS_IN, "");
-_Static_assert(offsetof(struct thread, catcher.has_put_off) == HAS_PUT_OFF, "");
+_Static_assert(offsetof(struct thread, interceptor.lets_signals_in) == LETS_SIGNALS_IN, "");
+_Static_assert(offsetof(struct thread, interceptor.has_deferred) == HAS_DEFERRED, "");
 
-bool signals_are_delicate;
+bool signals_need_blocking;
 
 bool signals_hold(void) {
-    struct catcher *catcher = &this_thread()->catcher;
+    struct interceptor *interceptor = &this_thread()->interceptor;
     uint64_t mask;
-    if (catcher->lets_signals_in)
+    if (interceptor->lets_signals_in)
         sys(rt_sigprocmask, SIG_SETMASK, &EVERYTHING, &mask, sizeof mask);
-    if (catcher->lets_signals_in) /* Still: no signal has come first. */
+    if (interceptor->lets_signals_in) /* Still: no signal has come first. */
         SAVED(MASK) = mask;
-    catcher->lets_signals_in = false;
-    return !catcher->has_put_off;
+    interceptor->lets_signals_in = false;
+    return !interceptor->has_deferred;
 }
 
 uintptr_t signals_entry(void) {
@@ -32,13 +32,13 @@ uintptr_t signals_entry(void) {
 
 /* Sent again, a real-time signal would lose its place in the queue, and one of job control would
  * cancel its opposite. The C library's own two never queue up. */
-void signals_note_handler(int number) {
+void signals_handler_added(int number) {
     enum { FIRST_OF_GUEST = 34 };
     if (number >= FIRST_OF_GUEST || (number >= SIGCONT && number <= SIGTTOU))
-        signals_are_delicate = true;
+        signals_need_blocking = true;
 }
 
-void signals_note_stack(const ucontext_t *context) {
+void signals_save_stack(const ucontext_t *context) {
     SAVED(SIGNAL_STACK) = (uintptr_t)context->uc_stack.ss_sp;
     SAVED(SIGNAL_STACK_SIZE) = context->uc_stack.ss_size;
 }
@@ -78,18 +78,18 @@ long signals_wait(struct call *call, long number, long a, long b, long c, long d
     stack_t off = {.ss_flags = SS_DISABLE}, stack;
     sys(sigaltstack, &off, &stack);
     uint64_t open = *call->mask | SIGSYS_BIT;
-    thread->catcher.waiting = true;
+    thread->interceptor.waiting = true;
     thread->interrupted = false;
     sys(rt_sigprocmask, SIG_SETMASK, &open, NULL, sizeof open);
     long result = interruptible_call(number, (long[]){a, b, c, d, e, f});
     sys(rt_sigprocmask, SIG_SETMASK, &EVERYTHING, NULL, sizeof open);
-    thread->catcher.waiting = false;
+    thread->interceptor.waiting = false;
     sys(sigaltstack, &stack, NULL);
     return result;
 }
 
 /* The user's Python wants the result, so the call cannot be left to `forward_call`. */
-long catcher_forward(struct call *call) {
+long interceptor_forward(struct call *call) {
     const long *a = call->args;
     stack_t *stack = &call->context->uc_stack;
     if (call->number == NR_sigaltstack) { /* The frame's own comes into force afterwards. */
@@ -102,7 +102,7 @@ long catcher_forward(struct call *call) {
         return result ?: a[1] ? guest_write(a[1], &before, sizeof before) : 0;
     }
     long result = signals_wait(call, call->number, a[0], a[1], a[2], a[3], a[4], a[5]);
-    /* The signal that was put off may get through only under the call's own mask. */
+    /* The signal that was deferred may get through only under the call's own mask. */
     if (result == -EINTR && signals_mask_during(call->number, a, *call->mask) != *call->mask)
         return FORWARD;
     return result;
@@ -114,7 +114,7 @@ static void send_again(int number, siginfo_t *info) {
 }
 
 /* Keeps a signal pending until the guest's own registers are back. */
-static void put_off(int number, siginfo_t *info, ucontext_t *context) {
+static void defer_signal(int number, siginfo_t *info, ucontext_t *context) {
     char **rip = (char **)&context->uc_mcontext.gregs[REG_RIP];
     send_again(number, info);
     *context_mask(context) = EVERYTHING;
@@ -126,19 +126,19 @@ static void put_off(int number, siginfo_t *info, ucontext_t *context) {
 /* Returns the handler to jump to, or 0 to resume `context`. */
 uintptr_t signal_arrived(int number, siginfo_t *info, ucontext_t *context) {
     struct thread *thread = this_thread();
-    if (thread->catcher.waiting) {
-        put_off(number, info, context);
+    if (thread->interceptor.waiting) {
+        defer_signal(number, info, context);
         return 0;
     }
-    const struct block *block = block_of(thread);
-    if (context->uc_mcontext.gregs[REG_RSP] - (uintptr_t)block->stack <= sizeof block->stack) {
+    const struct thread_area *area = area_of(thread);
+    if (context->uc_mcontext.gregs[REG_RSP] - (uintptr_t)area->stack <= sizeof area->stack) {
         SAVED(MASK) = *context_mask(context);
-        thread->catcher.lets_signals_in = false;
-        thread->catcher.has_put_off = true;
-        put_off(number, info, context);
+        thread->interceptor.lets_signals_in = false;
+        thread->interceptor.has_deferred = true;
+        defer_signal(number, info, context);
         return 0;
     }
-    signals_note_stack(context);
+    signals_save_stack(context);
     long interrupted_call = dispatch_unwind(context);
     thread->guest_stack = context->uc_mcontext.gregs[REG_RSP];
     struct action *kept = &thread->process->actions[number], action = *kept;

@@ -9,15 +9,16 @@ void dispatch_start_thread(void) {
         die("this host refuses Syscall User Dispatch");
 }
 
-_Noreturn void catcher_run(uintptr_t entry, long *stack, const Elf64_auxv_t *facts, uint64_t mask) {
-    (void)facts;
+_Noreturn void interceptor_run(uintptr_t entry, long *stack, const Elf64_auxv_t *auxv,
+                               uint64_t mask) {
+    (void)auxv;
     enum { HAS_RESTORER = 0x04000000 };
     /* Go's stacks are too small for a signal frame, which is why it has a signal stack. */
     struct action action = {(uintptr_t)trap_entry,
                             SA_SIGINFO | SA_ONSTACK | SA_RESTART | HAS_RESTORER, 0, ~0ul};
     sys(rt_sigaction, SIGSYS, &action, NULL, sizeof action.mask);
     dispatch_start_thread();
-    signals_are_delicate = terms->settings & SETTING_JUDGED_SIGNALS;
+    signals_need_blocking = config->settings & SETTING_JUDGED_SIGNALS;
     this_thread()->sigsys_blocked = mask & SIGNAL_BIT(SIGSYS);
     mask &= ~SIGNAL_BIT(SIGSYS);
     sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
@@ -45,14 +46,14 @@ _Noreturn void dispatch_trap(ucontext_t *context) {
         context,
     };
     this_thread()->guest_stack = r[REG_RSP];
-    this_thread()->catcher.lets_signals_in = this_thread()->catcher.has_put_off = false;
+    this_thread()->interceptor.lets_signals_in = this_thread()->interceptor.has_deferred = false;
     uint8_t *site = (uint8_t *)r[REG_RIP] - SYSCALL_LENGTH;
     if (site[0] == 0xcd) /* Pass it on as it is, and seccomp ends the process. */
         __asm__ volatile("int $0x80" : : "a"(-1) : "memory");
     answer(&call, r[REG_RIP], (uint64_t *)&r[REG_RIP], (uint64_t *)&r[REG_RAX]);
     if (can_patch(call.number)) {
-        loader_consider(site, call.number);
-        patch_consider(site, call.number);
+        loader_record_trap(site, call.number);
+        patch_count_trap(site, call.number);
     }
     context_resume(context);
 }

@@ -1,10 +1,10 @@
 /* Keeps a file's device and inode number the same across its copy-up. */
-#include "place.h"
+#include "overlay.h"
 
 enum { NOBODY = 65534 };
 
 static struct identity *find(const struct stat *status) {
-    if (status->st_dev != terms->tree_device)
+    if (status->st_dev != config->tree_device)
         return NULL;
     for (unsigned probe = 0; probe < IDENTITY_PROBES; probe++) {
         unsigned slot = (status->st_ino + probe) % IDENTITY_SLOTS;
@@ -25,7 +25,7 @@ void identity_restore(struct stat *status) {
             status->st_uid = identity->uid;
     }
     /* Nearly all such files are root's, and ssh, for one, trusts no other stranger. */
-    if (terms->settings & SETTING_ONE_USER && status->st_uid == NOBODY) {
+    if (config->settings & SETTING_ONE_USER && status->st_uid == NOBODY) {
         status->st_uid = 0;
         status->st_gid = status->st_gid == NOBODY ? 0 : status->st_gid;
     }
@@ -37,10 +37,10 @@ void identity_retire(const struct stat *status) {
         identity->unlinked = true;
 }
 
-struct stat place_status(const struct place *place) {
-    struct stat status = place->status;
-    const struct stat *host = &place->host_status;
-    if (place->layer == UPPER && place->on_host && S_ISDIR(status.st_mode) &&
+struct stat dentry_stat(const struct dentry *dentry) {
+    struct stat status = dentry->status;
+    const struct stat *host = &dentry->host_status;
+    if (dentry->layer == UPPER && dentry->on_host && S_ISDIR(status.st_mode) &&
         S_ISDIR(host->st_mode)) {
         bool host_is_later = host->st_ctim.tv_sec != status.st_ctim.tv_sec
                                  ? host->st_ctim.tv_sec > status.st_ctim.tv_sec

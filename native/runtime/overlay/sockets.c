@@ -8,8 +8,8 @@
 
 #include "../handlers.h"
 #include "../network.h"
-#include "../oversight.h"
-#include "place.h"
+#include "../policy.h"
+#include "overlay.h"
 
 enum { PATH_OFFSET = offsetof(struct sockaddr_un, sun_path), MAX_NAMES = 32, SOCKET_TYPE = 0xf };
 
@@ -21,7 +21,7 @@ struct address {
     int length;
 };
 
-/* What this process's latest sockets were bound to, as the guest spelled it. */
+/* What this process's latest sockets were bound to, as the guest gave it. */
 static struct name {
     ino_t socket;
     struct address address;
@@ -29,7 +29,7 @@ static struct name {
 static unsigned name_count;
 
 static bool is_brokered(void) {
-    return terms->settings & SETTING_BROKER_CONNECT;
+    return config->settings & SETTING_BROKER_CONNECT;
 }
 
 static long read_address(struct address *address, long from, int length) {
@@ -52,21 +52,21 @@ static const char *path_of(const struct address *address) {
     return address->bytes + PATH_OFFSET;
 }
 
-/* The supervisor connects only to abstract names that start with this sandbox's own mark. */
-static long mark_abstract(struct address *address) {
-    size_t mark = strlen(terms->abstract);
+/* The supervisor connects only to abstract names that start with this sandbox's own prefix. */
+static long prefix_abstract(struct address *address) {
+    size_t prefix = strlen(config->abstract);
     char *name = address->bytes + PATH_OFFSET + 1;
-    while (address->length + mark > sizeof address->local && !address->bytes[address->length - 1])
+    while (address->length + prefix > sizeof address->local && !address->bytes[address->length - 1])
         address->length--; /* Many programs pass the whole structure, padding and all. */
-    if (address->length + mark > sizeof address->local)
+    if (address->length + prefix > sizeof address->local)
         return -ENAMETOOLONG;
-    memmove(name + mark, name, address->length - PATH_OFFSET - 1);
-    memcpy(name, terms->abstract, mark);
-    address->length += mark;
+    memmove(name + prefix, name, address->length - PATH_OFFSET - 1);
+    memcpy(name, config->abstract, prefix);
+    address->length += prefix;
     return 0;
 }
 
-static long set_path(struct address *address, struct real real) {
+static long set_path(struct address *address, struct real_path real) {
     char path[PATH_MAX + 48];
     size_t length = strlen(real_through_proc(path, real));
     if (length >= sizeof address->local.sun_path)
@@ -76,18 +76,18 @@ static long set_path(struct address *address, struct real real) {
     return 0;
 }
 
-static long make_socket(struct real where, void *fd) {
+static long make_socket(struct real_path where, void *fd) {
     struct address address;
     if (set_path(&address, where) == 0)
         return sys(bind, *(int *)fd, &address, address.length);
     /* Too long for an address: go by a descriptor of its directory. */
-    char directory[PATH_MAX + PREFIX_LENGTH];
-    char *name = put_text(directory, where.path);
+    char parent[PATH_MAX + PREFIX_LENGTH];
+    char *name = put_text(parent, where.path);
     while (*name != '/')
         name--;
     *name++ = 0;
-    long result = sys(openat, where.directory, directory, O_PATH | O_CLOEXEC), handle = result;
-    if (result >= 0 && (result = set_path(&address, (struct real){handle, name})) == 0)
+    long result = sys(openat, where.dirfd, parent, O_PATH | O_CLOEXEC), handle = result;
+    if (result >= 0 && (result = set_path(&address, (struct real_path){handle, name})) == 0)
         result = sys(bind, *(int *)fd, &address, address.length);
     sys(close, handle);
     return result;
@@ -100,13 +100,13 @@ long on_bind(int fd, long from, int length) {
     if (!is_named(&address))
         return network_bind(fd, &address, length);
     if (!is_path(&address))
-        return is_brokered() ? mark_abstract(&address) ?: sys(bind, fd, &address, address.length)
+        return is_brokered() ? prefix_abstract(&address) ?: sys(bind, fd, &address, address.length)
                              : FORWARD;
-    struct place place;
+    struct dentry dentry;
     struct stat socket;
     long result = sys(fstat, fd, &socket);
-    if (result < 0 || (result = place_find(&place, AT_FDCWD, path_of(&address), FOR_NAME)) < 0 ||
-        (result = place_create(&place, make_socket, &fd, false)) < 0)
+    if (result < 0 || (result = path_lookup(&dentry, AT_FDCWD, path_of(&address), FOR_NAME)) < 0 ||
+        (result = dentry_create(&dentry, make_socket, &fd, false)) < 0)
         return result == -EEXIST ? -EADDRINUSE : result;
     address.length = PATH_OFFSET + strlen(path_of(&address)) + 1;
     names[__atomic_fetch_add(&name_count, 1, __ATOMIC_RELAXED) % MAX_NAMES] =
@@ -115,25 +115,25 @@ long on_bind(int fd, long from, int length) {
 }
 
 /* Finds a socket file. The host's are out of reach, but for those that --socket grants. */
-static long find_socket(struct place *place, const struct address *address) {
+static long find_socket(struct dentry *dentry, const struct address *address) {
     const char *path = path_of(address);
-    long result = place_find(place, AT_FDCWD, path, FOLLOW);
-    if (result == -ENOENT && *path == '/' && is_masked(place->zone))
+    long result = path_lookup(dentry, AT_FDCWD, path, FOLLOW);
+    if (result == -ENOENT && *path == '/' && is_masked(dentry->zone))
         broker_tell((struct request){TELL_SOCKET, path}); /* The host may have one there. */
-    if (result < 0 || (result = place_access(place, W_OK, AT_EACCESS)) < 0)
+    if (result < 0 || (result = dentry_access(dentry, W_OK, AT_EACCESS)) < 0)
         return result;
-    if (place->layer != HOST || !is_layered(place->zone))
+    if (dentry->layer != HOST || !is_layered(dentry->zone))
         return 0;
-    broker_tell((struct request){TELL_SOCKET, place->path});
+    broker_tell((struct request){TELL_SOCKET, dentry->path});
     return -ECONNREFUSED;
 }
 
 /* Points `address` at the real socket file. Returns a descriptor to close after its use. */
 static long redirect(struct address *address) {
-    struct place place;
-    long handle = find_socket(&place, address) ?: place_open(&place, O_PATH, 0);
+    struct dentry dentry;
+    long handle = find_socket(&dentry, address) ?: dentry_open(&dentry, O_PATH, 0);
     if (handle >= 0)
-        set_path(address, (struct real){handle, ""});
+        set_path(address, (struct real_path){handle, ""});
     return handle;
 }
 
@@ -162,16 +162,16 @@ static long await_connection(struct call *call, int fd) {
 
 /* The supervisor never waits, so for a blocking socket the waiting is done here. */
 static long connect_by_broker(struct call *call, int fd, struct address *address) {
-    struct place place;
+    struct dentry dentry;
     struct request request = {ASK_CONNECT, .fd = &fd};
-    long result = is_path(address)    ? find_socket(&place, address)
-                  : is_named(address) ? mark_abstract(address)
+    long result = is_path(address)    ? find_socket(&dentry, address)
+                  : is_named(address) ? prefix_abstract(address)
                                       : 0;
     long flags = sys(fcntl, fd, F_GETFL);
     if (result < 0 || flags < 0 || address->length == 0)
         return flags < 0 ? flags : result ?: -EINVAL;
     if (is_path(address)) {
-        request.path = place.path;
+        request.path = dentry.path;
     } else {
         request.other = address;
         request.other_length = address->length;
@@ -199,7 +199,7 @@ long on_connect(struct call *call, int fd, long from, int length) {
         return -EBADF;
     if (is_internet(&address) && is_resolver(fd))
         return resolver_connect(fd, &address);
-    if (is_brokered() || (is_internet(&address) && terms->settings & SETTING_RELAYED))
+    if (is_brokered() || (is_internet(&address) && config->settings & SETTING_RELAYED))
         return connect_by_broker(call, fd, &address);
     if (!is_named(&address))
         return FORWARD;
@@ -245,9 +245,9 @@ long on_sendmsg(struct call *call, int fd, long from, int flags) {
 
 /* A message to a path is sent by itself, and the caller comes again with the others. */
 long on_sendmmsg(struct call *call, int fd, long from, unsigned count, int flags) {
-    enum { MOST = 1024 };
+    enum { MAX_MESSAGES = 1024 };
     struct mmsghdr *given = (struct mmsghdr *)from;
-    for (unsigned i = 0; i < count && i < MOST; i++) {
+    for (unsigned i = 0; i < count && i < MAX_MESSAGES; i++) {
         struct msghdr message;
         struct address address;
         if (guest_read(&message, (long)&given[i], sizeof message) < 0)
@@ -278,7 +278,7 @@ long on_socketpair(int family, int type, int protocol, long out) {
 static void restore_name(struct address *address, int fd, bool is_own_name) {
     struct stat socket;
     char *name = address->bytes + PATH_OFFSET;
-    const char *rest = is_brokered() && !*name ? after(name + 1, terms->abstract) : NULL;
+    const char *rest = is_brokered() && !*name ? after(name + 1, config->abstract) : NULL;
     if (rest) {
         address->length -= rest - (name + 1);
         memmove(name + 1, rest, address->length - PATH_OFFSET - 1);
@@ -297,9 +297,9 @@ static void restore_name(struct address *address, int fd, bool is_own_name) {
 
 long on_getname(long number, int fd, long out, long length_address) {
     struct address address = {.length = sizeof(struct sockaddr_storage)};
-    int room;
+    int capacity;
     if (sys6(number, fd, (long)&address, (long)&address.length, 0, 0, 0) < 0 ||
-        guest_read(&room, length_address, sizeof room) < 0 || room < 0)
+        guest_read(&capacity, length_address, sizeof capacity) < 0 || capacity < 0)
         return FORWARD;
     long length = network_address(fd, &address, number == NR_getpeername);
     if (length > 0)
@@ -308,6 +308,6 @@ long on_getname(long number, int fd, long out, long length_address) {
         restore_name(&address, fd, number == NR_getsockname);
     else
         return FORWARD;
-    return guest_write(out, &address, room < address.length ? room : address.length)
+    return guest_write(out, &address, capacity < address.length ? capacity : address.length)
                ?: guest_write(length_address, &address.length, sizeof address.length);
 }

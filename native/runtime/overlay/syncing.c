@@ -1,6 +1,6 @@
 /* fsync of a directory that was opened on the host, before the tree had it. */
 #include "../handlers.h"
-#include "place.h"
+#include "overlay.h"
 
 /* The names that the guest has since made or renamed there are in the tree's directory. */
 long on_fsync(int fd) {
@@ -9,12 +9,12 @@ long on_fsync(int fd) {
         return on_descriptor(fd);
     char path[PATH_MAX];
     bool in_workspace;
-    struct place place;
+    struct dentry dentry;
     if (descriptor_path(fd, path, &in_workspace) < 0 || in_workspace ||
-        place_find(&place, AT_FDCWD, path, 0) < 0 || place.layer != UPPER ||
-        !S_ISDIR(place.status.st_mode))
+        path_lookup(&dentry, AT_FDCWD, path, 0) < 0 || dentry.layer != UPPER ||
+        !S_ISDIR(dentry.status.st_mode))
         return FORWARD;
-    long copy = place_open(&place, O_RDONLY | O_DIRECTORY, 0);
+    long copy = dentry_open(&dentry, O_RDONLY | O_DIRECTORY, 0);
     if (copy < 0)
         return copy;
     long result = sys(fsync, copy);

@@ -10,7 +10,7 @@
 #include "block.h"
 
 #include "regions.h"
-#include "shelf.h"
+#include "shared_cache.h"
 
 struct translation block;
 
@@ -68,18 +68,18 @@ static void push_return_address(uintptr_t address) {
 }
 
 /* RDX holds the target until the last instruction. */
-static struct mark *add_landing(uintptr_t pc, enum way way) {
-    struct mark *landing = mark(pc, landing_state(way));
-    landing->way = way;
-    if (way == BY_RETURN_TABLE) {
+static struct mark *add_landing(uintptr_t pc, enum entry_kind entry_kind) {
+    struct mark *landing = mark(pc, landing_state(entry_kind));
+    landing->entry_kind = entry_kind;
+    if (entry_kind == BY_RETURN_TABLE) {
         block.out = emit_stack_from_rcx(block.out);
         mark(pc, LOOKING_UP);
     }
     uintptr_t addend = cache.has_fast_loop - pc;
     uint8_t *out = has_short_landing(pc) ? emit_rcx_as_rdx_plus(block.out, addend)
                                          : emit_rcx_plus_rdx(emit_set(block.out, RCX, addend));
-    block.out = emit_jump_unless_rcx_is(out, cache.has_fast_loop, cache_miss(way, true));
-    if (way == BY_CALL_TABLE) {
+    block.out = emit_jump_unless_rcx_is(out, cache.has_fast_loop, cache_miss(entry_kind, true));
+    if (entry_kind == BY_CALL_TABLE) {
         block.out = emit_drop_word(block.out);
         mark(pc, LOOKING_UP);
     }
@@ -117,7 +117,7 @@ static void translate_call(const uint8_t *code, const struct instruction *found,
         push_return_address(next);
         mark(target, 0);
         block.out = emit_open_call(block.out);
-        add_exit(EXIT_BRANCH, target, CALL_PUSHED)->way = BY_CALL;
+        add_exit(EXIT_BRANCH, target, CALL_PUSHED)->entry_kind = BY_CALL;
     } else {
         load_target(code, found, pc);
         mark(pc, RDX_SPILLED);
@@ -200,7 +200,7 @@ static bool begins_entry(const struct instruction *found) {
 }
 
 /* Returns how many of the guest's bytes it took. */
-static size_t translate_run(enum way way) {
+static size_t translate_run(enum entry_kind entry_kind) {
     struct instruction found;
     bool follows_flow = true;
     for (size_t offset = 0;; offset += found.length) {
@@ -210,7 +210,7 @@ static size_t translate_run(enum way way) {
         bool is_known = false;
         if (follows_flow || begins_entry(&found)) {
             struct mark *made = mark(pc, begins_entry(&found) ? 0 : ADVANCES);
-            bool may_repeat = !offset && (way == BY_BRANCH || !begins_entry(&found));
+            bool may_repeat = !offset && (entry_kind == BY_BRANCH || !begins_entry(&found));
             if (!block.is_checked && is_whole(&found, offset))
                 is_known = !cache_add_entry(made) && !may_repeat;
         }
@@ -218,7 +218,7 @@ static size_t translate_run(enum way way) {
             leave(EXIT_BRANCH, pc);
             return offset;
         }
-        block.placed[offset] = block.out - cache.code_end + 1;
+        block.offsets[offset] = block.out - cache.code_end + 1;
         follows_flow = found.flow != FLOW_ON;
         if (follows_flow && !translate_flow(code, &found, pc))
             return offset + found.length;
@@ -263,47 +263,48 @@ static void finish(uint32_t first_exit, size_t taken) {
         struct mark *known;
         if (exit->kind != EXIT_BRANCH)
             continue;
-        if (exit->way == BY_BRANCH && !block.is_checked && offset < taken && block.placed[offset])
-            cache_link(exit->site, cache.code_end + block.placed[offset] - 1);
-        else if ((known = cache_find(exit->pc, exit->way)))
+        if (exit->entry_kind == BY_BRANCH && !block.is_checked && offset < taken &&
+            block.offsets[offset])
+            cache_link(exit->site, cache.code_end + block.offsets[offset] - 1);
+        else if ((known = cache_find(exit->pc, exit->entry_kind)))
             cache_link(exit->site, cache_host(known));
     }
     for (size_t i = 0; i < taken; i += 4)
-        emit_64((uint8_t *)&block.placed[i], 0);
-    if (!block.is_checked && shelf_is_lasting(block.start))
-        cache.lasting_size += block.out - cache.code_end;
+        emit_64((uint8_t *)&block.offsets[i], 0);
+    if (!block.is_checked && shared_cache_is_stable(block.start))
+        cache.stable_size += block.out - cache.code_end;
     cache.code_end = block.out;
     __atomic_store_n(&cache.ready_exits, cache.exit_count, __ATOMIC_RELEASE);
 }
 
-static struct mark *translate_fetched(enum way way) {
+static struct mark *translate_fetched(enum entry_kind entry_kind) {
     uint32_t first_exit = cache.exit_count;
     struct mark *entry = &cache.marks[cache.mark_count];
     size_t taken = 0;
-    block.out = (uint8_t *)round_up((uintptr_t)cache.code_end, way == BY_BRANCH ? 1 : 16);
-    if (way == BY_CALL) {
-        mark(block.start, CALL_PUSHED)->way = way;
+    block.out = (uint8_t *)round_up((uintptr_t)cache.code_end, entry_kind == BY_BRANCH ? 1 : 16);
+    if (entry_kind == BY_CALL) {
+        mark(block.start, CALL_PUSHED)->entry_kind = entry_kind;
         block.out = emit_drop_word(block.out);
-    } else if (way != BY_BRANCH) {
-        add_landing(block.start, way);
+    } else if (entry_kind != BY_BRANCH) {
+        add_landing(block.start, entry_kind);
     }
-    if (block.is_checked && way != BY_BRANCH) {
+    if (block.is_checked && entry_kind != BY_BRANCH) {
         go_to(block.start); /* There is one check for each place, so that one can be renewed. */
     } else {
         if (block.is_checked)
             checks_add();
-        taken = translate_run(way);
+        taken = translate_run(entry_kind);
     }
     cache_add_entry(entry);
     finish(first_exit, taken);
     return entry;
 }
 
-struct mark *block_translate(uintptr_t pc, enum way way) {
-    this_catcher()->is_fetching = true;
+struct mark *block_translate(uintptr_t pc, enum entry_kind entry_kind) {
+    this_interceptor()->is_fetching = true;
     bool is_code = fetch(pc);
-    this_catcher()->is_fetching = false;
-    return is_code ? translate_fetched(way) : NULL;
+    this_interceptor()->is_fetching = false;
+    return is_code ? translate_fetched(entry_kind) : NULL;
 }
 
 bool block_renew(struct mark *entry) {
@@ -318,5 +319,5 @@ bool block_renew(struct mark *entry) {
 }
 
 void block_abandon(void) {
-    memset(block.placed, 0, sizeof block.placed);
+    memset(block.offsets, 0, sizeof block.offsets);
 }

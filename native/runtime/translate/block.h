@@ -13,7 +13,7 @@ extern struct translation {
     /* A copy, since another thread could change the original between a look and its use. */
     uint8_t source[BLOCK_BYTES + DECODE_REACH];
     /* Where each instruction went, counted from `cache.code_end`, plus one. */
-    uint16_t placed[BLOCK_BYTES];
+    uint16_t offsets[BLOCK_BYTES];
 } block;
 
 static inline struct mark *mark(uintptr_t pc, enum state state) {

@@ -5,7 +5,7 @@
 
 #include "emit.h"
 #include "regions.h"
-#include "shelf.h"
+#include "shared_cache.h"
 
 _Static_assert(sizeof(struct exit) == 32 && sizeof(struct mark) == 12, "");
 
@@ -21,15 +21,15 @@ struct cache cache;
 
 static uintptr_t code_ready, exits_ready, marks_ready; /* how far each has its pages */
 
-static size_t most_marks(void) {
+static size_t max_marks(void) {
     return cache.code_size * 3 / 4 / sizeof(struct mark);
 }
 
-static size_t most_exits(void) {
+static size_t max_exits(void) {
     return cache.code_size / 2 / sizeof(struct exit);
 }
 
-static size_t most_literals(void) {
+static size_t max_literals(void) {
     return cache.code_size / 8 / sizeof(uint64_t);
 }
 
@@ -47,9 +47,9 @@ static void fill(uint64_t *table, size_t count, const void *value) {
 
 static void clear_tables(void) {
     size_t count = cache_table_length(&cache);
-    for (enum way way = BY_JUMP_TABLE; way < WAYS; way++) {
-        populate(cache_table(way), count * sizeof(uint64_t));
-        fill(cache_table(way), count, cache_miss(way, false));
+    for (enum entry_kind entry_kind = BY_JUMP_TABLE; entry_kind < ENTRY_KINDS; entry_kind++) {
+        populate(cache_table(entry_kind), count * sizeof(uint64_t));
+        fill(cache_table(entry_kind), count, cache_miss(entry_kind, false));
     }
     cache.published_count = 0;
 }
@@ -70,38 +70,40 @@ static size_t whole_size(void) {
     return cache.code_size * 5 / 2;
 }
 
-/* The memory may hold anything, since madvise brings back what came from the shelf. */
+/* The memory may hold anything, since madvise brings back what came from the shared cache. */
 static void lay_out(void) {
     cache.code_end = cache.code;
     cache.exits = (struct exit *)(cache.code + cache.code_size);
-    cache.literals = (uint64_t *)(cache.exits + most_exits());
-    cache.slots = (uint32_t *)(cache.literals + most_literals());
-    cache.marks = (struct mark *)(cache.slots + cache_most_slots());
+    cache.literals = (uint64_t *)(cache.exits + max_exits());
+    cache.slots = (uint32_t *)(cache.literals + max_literals());
+    cache.marks = (struct mark *)(cache.slots + cache_max_slots());
     cache.mark_count = cache.first_mark = cache.literal_count = cache.exit_count = 0;
     code_ready = exits_ready = marks_ready = 0;
     cache_clear_entries(FIRST_SLOTS);
-    for (enum way way = BY_JUMP_TABLE; way < WAYS; way++)
-        cache_add_exit(EXIT_MISS, 0, landing_state(way))->way = way;
-    for (enum way way = BY_JUMP_TABLE; way < WAYS; way++)
-        cache_add_exit(EXIT_MISS, 0, landing_state(way) & ~RSP_IN_RCX)->way = way;
+    for (enum entry_kind entry_kind = BY_JUMP_TABLE; entry_kind < ENTRY_KINDS; entry_kind++)
+        cache_add_exit(EXIT_MISS, 0, landing_state(entry_kind))->entry_kind = entry_kind;
+    for (enum entry_kind entry_kind = BY_JUMP_TABLE; entry_kind < ENTRY_KINDS; entry_kind++)
+        cache_add_exit(EXIT_MISS, 0, landing_state(entry_kind) & ~RSP_IN_RCX)->entry_kind =
+            entry_kind;
     cache.ready_exits = cache.first_exit = cache.exit_count;
     clear_tables();
 }
 
-/* Code that is on the shelf names the cache and the tables by their addresses. */
+/* Code that is in the shared cache names the cache and the tables by their addresses. */
 void cache_start(void) {
     enum { LOW_SIZE = TABLES * WIDE_TABLE * sizeof(uint64_t) + PERMITS };
     cache.code_size = choose_size();
-    long start = sys(mmap, shelf_cache_place(), whole_size(), PROT_NONE, EMPTY, -1, 0);
-    long low = sys(mmap, shelf_table_place(), LOW_SIZE, PROT_NONE, EMPTY | MAP_32BIT, -1, 0);
+    long start = sys(mmap, shared_cache_address(), whole_size(), PROT_NONE, EMPTY, -1, 0);
+    long low =
+        sys(mmap, shared_cache_table_address(), LOW_SIZE, PROT_NONE, EMPTY | MAP_32BIT, -1, 0);
     if (failed(start) || failed(low))
         die("there is no room for translated code; is `ulimit -v` too low?");
     cache.code = (uint8_t *)start;
     cache.tables = (uint64_t *)low;
     cache.permits = (uint8_t *)(cache.tables + TABLES * WIDE_TABLE);
-    bool is_taken = shelf_take();
-    guard_forever(cache.code, whole_size(), PROT_READ | PROT_WRITE | PROT_EXEC);
-    guard_forever(cache.tables, LOW_SIZE, PROT_READ | PROT_WRITE);
+    bool is_taken = shared_cache_load();
+    protect_range(cache.code, whole_size(), PROT_READ | PROT_WRITE | PROT_EXEC);
+    protect_range(cache.tables, LOW_SIZE, PROT_READ | PROT_WRITE);
     if (is_taken) {
         code_ready = round_up((uintptr_t)cache.code_end, PAGE) + PAGE;
         exits_ready = round_up((uintptr_t)(cache.exits + cache.exit_count), PAGE) + PAGE;
@@ -121,7 +123,7 @@ void cache_link(uint32_t site, const void *target) {
 }
 
 /* With no link left, each thread comes out at its next branch. */
-void cache_forget(void) {
+void cache_invalidate(void) {
     __atomic_add_fetch(&cache.epoch, 1, __ATOMIC_SEQ_CST);
     for (; cache.first_exit < cache.exit_count; cache.first_exit++)
         if (cache.exits[cache.first_exit].kind == EXIT_BRANCH)
@@ -129,8 +131,8 @@ void cache_forget(void) {
     clear_tables();
     cache_clear_entries(cache.slot_count);
     cache.first_mark = cache.mark_count;
-    cache.entry_count = cache.lasting_size = 0;
-    regions_forget();
+    cache.entry_count = cache.stable_size = 0;
+    regions_invalidate();
 }
 
 void cache_widen(void) {
@@ -138,16 +140,16 @@ void cache_widen(void) {
         return;
     cache.is_wide = true;
     if (cache.code)
-        cache_forget();
+        cache_invalidate();
 }
 
-static void start_anew(size_t size) {
-    cache_forget();
-    for (struct thread *each = cache.threads; each; each = each->catcher.next)
-        while (__atomic_load_n(&each->catcher.in_cache, __ATOMIC_SEQ_CST))
+static void flush(size_t size) {
+    cache_invalidate();
+    for (struct thread *each = cache.threads; each; each = each->interceptor.next)
+        while (__atomic_load_n(&each->interceptor.in_cache, __ATOMIC_SEQ_CST))
             sys(sched_yield);
     cache.code_size = size;
-    guard_shrink(cache.code, whole_size());
+    protect_shrink(cache.code, whole_size());
     sys(madvise, cache.code, whole_size(), MADV_DONTNEED);
     lay_out();
 }
@@ -159,27 +161,28 @@ void cache_make_room(void) {
     if (cache.published_count > MAX_IN_NARROW)
         cache_widen();
     if ((size_t)(cache.code_end - cache.code) + 2 * BLOCK_CODE < cache.code_size &&
-        cache.mark_count + 2 * BLOCK_RECORDS < most_marks() &&
-        cache.exit_count + 2 * BLOCK_RECORDS < most_exits() &&
-        cache.literal_count + 2 * BLOCK_RECORDS < most_literals() &&
-        cache.entry_count + 2 * BLOCK_RECORDS < cache_most_slots() / 2)
+        cache.mark_count + 2 * BLOCK_RECORDS < max_marks() &&
+        cache.exit_count + 2 * BLOCK_RECORDS < max_exits() &&
+        cache.literal_count + 2 * BLOCK_RECORDS < max_literals() &&
+        cache.entry_count + 2 * BLOCK_RECORDS < cache_max_slots() / 2)
         return;
-    cache_start_anew();
+    cache_flush();
 }
 
-void cache_start_anew(void) {
-    start_anew(cache.code_size);
+void cache_flush(void) {
+    flush(cache.code_size);
 }
 
 void cache_fit_limit(void) {
     if (choose_size() < cache.code_size)
-        start_anew(choose_size());
+        flush(choose_size());
 }
 
 struct exit *cache_add_exit(enum exit_kind kind, uintptr_t pc, enum state state) {
     struct exit *exit = &cache.exits[cache.exit_count];
     *exit = (struct exit){.kind = kind, .state = state, .pc = pc};
-    emit_jump_by_thread(emit_spill_number(exit->code, SPILL_EXIT, cache.exit_count), CATCHER_EXIT);
+    emit_jump_by_thread(emit_spill_number(exit->code, SPILL_EXIT, cache.exit_count),
+                        INTERCEPTOR_EXIT);
     cache.exit_count++;
     return exit;
 }
@@ -193,11 +196,11 @@ void cache_publish(struct mark *landing) {
         return;
     landing->is_published = true;
     cache.published_count += !cache.is_wide;
-    enum way way = landing->way;
-    uint64_t *head = &cache_table(way)[landing->pc % cache_table_length(&cache)];
-    unsigned skip = way == BY_RETURN_TABLE ? TAKING_BACK : 0;
+    enum entry_kind entry_kind = landing->entry_kind;
+    uint64_t *head = &cache_table(entry_kind)[landing->pc % cache_table_length(&cache)];
+    unsigned skip = entry_kind == BY_RETURN_TABLE ? RESTORE_RSP_LENGTH : 0;
     unsigned chain = has_short_landing(landing->pc) ? SHORT_LANDING_CHAIN : LANDING_CHAIN;
-    if (*head != (uintptr_t)cache_miss(way, false))
+    if (*head != (uintptr_t)cache_miss(entry_kind, false))
         cache_link(landing->host + skip + chain, (uint8_t *)*head + skip);
     __atomic_store_n(head, (uintptr_t)cache_host(landing), __ATOMIC_RELEASE);
 }
@@ -232,7 +235,7 @@ void cache_unwind(greg_t *registers, uintptr_t pc, enum state state) {
 
 bool cache_unwind_anywhere(greg_t *registers) {
     size_t host = registers[REG_RIP] - (uintptr_t)cache.code;
-    if (host - cache.code_size < most_exits() * sizeof(struct exit)) {
+    if (host - cache.code_size < max_exits() * sizeof(struct exit)) {
         struct exit exit = cache_exit((host - cache.code_size) / sizeof exit);
         cache_unwind(registers, exit.pc, exit.state);
         return true;

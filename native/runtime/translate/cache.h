@@ -1,8 +1,8 @@
 /* The code cache, and the records that lead into and out of it.
  *
- * Everything is appended and stays, so a thread can run old code while another forgets it.
- * Forgetting starts a new *epoch*: no branch leads from one epoch's code into another's. Only a
- * full cache is used anew, once every thread has left it.
+ * Everything is appended and stays, so a thread can run old code while another invalidates it.
+ * Invalidating starts a new *epoch*: no branch leads from one epoch's code into another's. Only a
+ * full cache is flushed and reused, once every thread has left it.
  *
  * Call these with `cache.lock` held, unless one says otherwise. */
 #pragma once
@@ -25,29 +25,29 @@ enum state {
     LOOKING_UP = PC_IN_RDX | RCX_SPILLED | RDX_SPILLED,
 };
 
-/* How code is reached. Each way has its own prologue. */
-enum way {
+/* How code is entered. Each kind has its own prologue. */
+enum entry_kind {
     BY_BRANCH,
     BY_CALL,
     BY_JUMP_TABLE, /* These three are the indirect ones. */
     BY_CALL_TABLE,
     BY_RETURN_TABLE,
-    WAYS,
+    ENTRY_KINDS,
 };
 
-enum { TABLES = WAYS - BY_JUMP_TABLE };
+enum { TABLES = ENTRY_KINDS - BY_JUMP_TABLE };
 
 /* At the start of a landing. */
-static inline enum state landing_state(enum way way) {
-    return LOOKING_UP | (way == BY_CALL_TABLE     ? CALL_PUSHED
-                         : way == BY_RETURN_TABLE ? RSP_IN_RCX
-                                                  : 0);
+static inline enum state landing_state(enum entry_kind entry_kind) {
+    return LOOKING_UP | (entry_kind == BY_CALL_TABLE     ? CALL_PUSHED
+                         : entry_kind == BY_RETURN_TABLE ? RSP_IN_RCX
+                                                         : 0);
 }
 
 /* Holds from `host` up to the next mark. Some are also entries, which `cache_find` knows. */
 struct __attribute__((packed)) mark {
     uint32_t host; /* counted from `cache.code` */
-    uint64_t pc : 48, state : 10, way : 3;
+    uint64_t pc : 48, state : 10, entry_kind : 3;
     uint64_t is_entry : 1;
     uint64_t is_published : 1; /* in its table */
     uint64_t is_checked : 1;   /* starts with room for a jump to a newer translation */
@@ -65,7 +65,7 @@ enum exit_kind {
 struct exit {
     uint8_t code[20];
     uint32_t site; /* of the displacement that leads here, counted from `cache.code` */
-    uint64_t pc : 48, state : 10, way : 3, kind : 3;
+    uint64_t pc : 48, state : 10, entry_kind : 3, kind : 3;
 };
 
 /* No block has more. */
@@ -74,7 +74,7 @@ enum { BLOCK_BYTES = 256, BLOCK_CODE = 128 * BLOCK_BYTES, BLOCK_RECORDS = 4 * BL
 /* A landing is the prologue of an entry in a table: it compares the target, and goes on to the next
  * in its chain through the displacement that lies this far into it. A return's landing first takes
  * back the stack, which the rest of its chain then skips. */
-enum { LANDING_CHAIN = 20, SHORT_LANDING_CHAIN = 13, TAKING_BACK = 3 };
+enum { LANDING_CHAIN = 20, SHORT_LANDING_CHAIN = 13, RESTORE_RSP_LENGTH = 3 };
 
 static inline bool has_short_landing(uintptr_t pc) {
     return pc < 1ul << 31;
@@ -98,7 +98,7 @@ extern struct cache {
     uint32_t mark_count, exit_count, literal_count, slot_count, entry_count, published_count;
     uint32_t ready_exits;            /* those of whole blocks */
     uint32_t first_mark, first_exit; /* of this epoch */
-    uint32_t lasting_size;           /* of this epoch's code that another process could use */
+    uint32_t stable_size;            /* of this epoch's code that another process could use */
     /* In the lowest 2 GiB, where an instruction can name them without a register. */
     uint64_t *tables;
     uint8_t *permits;
@@ -106,7 +106,7 @@ extern struct cache {
     bool is_wide; /* The tables go by the target's low 16 bits, and not by 13. */
 } cache;
 
-static inline size_t cache_most_slots(void) {
+static inline size_t cache_max_slots(void) {
     return cache.code_size / 8 / sizeof *cache.slots;
 }
 
@@ -114,13 +114,13 @@ static inline size_t cache_table_length(const struct cache *of) {
     return of->is_wide ? WIDE_TABLE : NARROW_TABLE;
 }
 
-static inline uint64_t *cache_table(enum way way) {
-    return cache.tables + (way - BY_JUMP_TABLE) * WIDE_TABLE;
+static inline uint64_t *cache_table(enum entry_kind entry_kind) {
+    return cache.tables + (entry_kind - BY_JUMP_TABLE) * WIDE_TABLE;
 }
 
 /* The first exits are those for an empty slot of each table, and then for the end of its chains. */
-static inline struct exit *cache_miss(enum way way, bool is_chained) {
-    return &cache.exits[way - BY_JUMP_TABLE + is_chained * TABLES];
+static inline struct exit *cache_miss(enum entry_kind entry_kind, bool is_chained) {
+    return &cache.exits[entry_kind - BY_JUMP_TABLE + is_chained * TABLES];
 }
 
 /* Much cheaper than a fault for each page. An older kernel refuses, and the faults follow. */
@@ -134,8 +134,8 @@ void cache_start(void);
 void cache_make_room(void);
 /* Gives up address space, if the limit on that has fallen. */
 void cache_fit_limit(void);
-void cache_start_anew(void);
-void cache_forget(void);
+void cache_flush(void);
+void cache_invalidate(void);
 void cache_widen(void);
 
 static inline uint8_t *cache_host(const struct mark *mark) {
@@ -150,8 +150,8 @@ void cache_publish(struct mark *landing);
 
 /* entries.c */
 void cache_clear_entries(uint32_t slot_count);
-struct mark *cache_find(uintptr_t pc, enum way way);
-/* False if its place and way have an entry already, which stays. */
+struct mark *cache_find(uintptr_t pc, enum entry_kind entry_kind);
+/* False if its address and kind have an entry already, which stays. */
 bool cache_add_entry(struct mark *mark);
 
 /* These need no lock, from a thread that is `in_cache`. The number may be any. */
@@ -161,7 +161,7 @@ void cache_unwind(greg_t *registers, uintptr_t pc, enum state state);
 bool cache_unwind_anywhere(greg_t *registers);
 
 /* block.c. Returns the entry, or NULL if the guest cannot execute `pc`. */
-struct mark *block_translate(uintptr_t pc, enum way way);
+struct mark *block_translate(uintptr_t pc, enum entry_kind entry_kind);
 /* The code at an entry that `is_checked` has changed. Returns false as `block_translate` does. */
 bool block_renew(struct mark *entry);
 /* A thread was killed in the middle of a block. */

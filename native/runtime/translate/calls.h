@@ -1,4 +1,4 @@
-/* The calls that only this catcher has to look at. */
+/* The calls that only this interceptor has to look at. */
 #pragma once
 
 #include "../call.h"

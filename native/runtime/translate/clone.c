@@ -5,22 +5,22 @@
 #include "../handlers.h"
 #include "cache.h"
 #include "calls.h"
-#include "shelf.h"
+#include "shared_cache.h"
 
-static void enlist(struct thread *thread) {
+static void add_thread(struct thread *thread) {
     lock(&cache.lock);
-    thread->catcher.next = cache.threads;
+    thread->interceptor.next = cache.threads;
     cache.threads = thread;
     unlock(&cache.lock);
 }
 
-static void delist(struct thread *thread) {
+static void remove_thread(struct thread *thread) {
     lock(&cache.lock);
     struct thread **link = &cache.threads;
     while (*link && *link != thread)
-        link = &(*link)->catcher.next;
+        link = &(*link)->interceptor.next;
     if (*link)
-        *link = thread->catcher.next;
+        *link = thread->interceptor.next;
     unlock(&cache.lock);
 }
 
@@ -28,7 +28,7 @@ _Noreturn void thread_begin(struct thread *thread, void *unused) {
     (void)unused;
     sys(arch_prctl, ARCH_SET_GS, thread);
     run_prepare_thread();
-    run_from(run_on());
+    run_from(run_resume());
 }
 
 static long fork_process(uint64_t flags, long stack, long parent, long child, long tls) {
@@ -37,10 +37,10 @@ static long fork_process(uint64_t flags, long stack, long parent, long child, lo
     long pid = thread_fork(flags, parent, child, tls);
     if (pid == 0) {
         cache.threads = this_thread();
-        this_catcher()->next = NULL;
-        shelf_after_fork();
+        this_interceptor()->next = NULL;
+        shared_cache_after_fork();
         if (stack)
-            this_catcher()->registers[REG_RSP] = stack;
+            this_interceptor()->registers[REG_RSP] = stack;
     }
     unlock(&cache.lock);
     return pid;
@@ -49,7 +49,7 @@ static long fork_process(uint64_t flags, long stack, long parent, long child, lo
 long on_clone(struct call *call, uint64_t flags, long stack, long parent, long child, long tls) {
     if (!signals_hold())
         return RESTART;
-    long result = call->number == NR_clone ? filter_judge(call) : 0;
+    long result = call->number == NR_clone ? filter_check(call) : 0;
     if (result < 0)
         return result;
     /* The kernel would fail to write there, and mostly says nothing of that. */
@@ -60,7 +60,7 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
     struct thread *thread = thread_make(flags);
     if (!thread)
         return -ENOMEM;
-    struct catcher *self = this_catcher(), *other = &thread->catcher;
+    struct interceptor *self = this_interceptor(), *other = &thread->interceptor;
     memcpy(other->registers, self->registers, sizeof other->registers);
     other->registers[REG_RAX] = 0;
     if (stack)
@@ -69,7 +69,7 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
         other->signal_stack = self->signal_stack;
     other->mask = self->mask;
     other->keys = self->keys;
-    enlist(thread);
+    add_thread(thread);
     void **top = (void **)thread->stack - 2;
     top[0] = thread;
     result = clone_with_keys(flags, top, parent, child, tls);
@@ -77,40 +77,40 @@ long on_clone(struct call *call, uint64_t flags, long stack, long parent, long c
         __atomic_store_n(&other->in_cache, false, __ATOMIC_RELEASE);
         if (lock_inherit(&cache.lock, thread)) {
             block_abandon();
-            cache_start_anew();
+            cache_flush();
             unlock(&cache.lock);
         }
-        delist(thread);
+        remove_thread(thread);
         thread_free(thread);
     }
     return result;
 }
 
 /* With the keys closed, since the kernel writes to the thread's robust futexes. */
-long catcher_exec(int fd, const void *argv, const void *envp) {
-    if (!this_thread()->process->sharers && shelf_is_due())
-        shelf_offer();
+long interceptor_exec(int fd, const void *argv, const void *envp) {
+    if (!this_thread()->process->sharers && shared_cache_is_due())
+        shared_cache_publish();
     long args[6] = {fd, (long)"", (long)argv, (long)envp, AT_EMPTY_PATH};
-    return waiting_call(NR_execveat, args, this_catcher()->keys);
+    return waiting_call(NR_execveat, args, this_interceptor()->keys);
 }
 
 long on_thread_exit(int status) {
     struct thread *thread = this_thread();
     if (!signals_hold())
         return RESTART;
-    delist(thread);
+    remove_thread(thread);
     thread_release(thread);
-    exit_with_keys(status, block_of(thread), thread->leaves_block ? 0 : sizeof(struct block));
+    exit_with_keys(status, area_of(thread), thread->leaves_area ? 0 : sizeof(struct thread_area));
 }
 
 /* With the keys closed, like an exec. */
 long on_process_exit(int status) {
     enum { UNSHARE = 2 };
-    if (!shelf_is_due())
+    if (!shared_cache_is_due())
         return FORWARD;
     if (!signals_hold())
         return RESTART;
     if (sys(close_range, ~0u, ~0u, UNSHARE) == 0)
-        shelf_offer();
-    return waiting_call(NR_exit_group, (long[6]){status}, this_catcher()->keys);
+        shared_cache_publish();
+    return waiting_call(NR_exit_group, (long[6]){status}, this_interceptor()->keys);
 }

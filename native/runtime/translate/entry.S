@@ -2,7 +2,7 @@
  * signals.c knows what each stretch between two labels has done to the registers. */
 #include "../assembly.h"
 
-#define SAVED(index) %gs:CATCHER_REGISTERS + 8 * index
+#define SAVED(index) %gs:INTERCEPTOR_REGISTERS + 8 * index
 #define SAVED_RDX SAVED(12)
 #define SAVED_RAX SAVED(13)
 #define SAVED_RCX SAVED(14)
@@ -21,11 +21,11 @@
 .endm
 
 .macro save register, offset
-    mov \register, %gs:CATCHER_REGISTERS + \offset
+    mov \register, %gs:INTERCEPTOR_REGISTERS + \offset
 .endm
 
 .macro load register, offset
-    mov %gs:CATCHER_REGISTERS + \offset, \register
+    mov %gs:INTERCEPTOR_REGISTERS + \offset, \register
 .endm
 
 .macro load_from_rax register, offset
@@ -34,7 +34,7 @@
 
 /* Destroys RAX, RCX and RDX, but no flag. */
 .macro set_keys value
-    mov %gs:CATCHER_KEYS, %ecx
+    mov %gs:INTERCEPTOR_KEYS, %ecx
     jrcxz .Lno_keys\@
     mov \value, %eax
     mov $0, %ecx
@@ -55,7 +55,7 @@ LABEL(exit_spilled)
     mov %rsp, SAVED_RSP
     mov %gs:THREAD_STACK, %rsp
 LABEL(exit_switched)
-    movl $PHASE_RUNTIME, %gs:CATCHER_PHASE
+    movl $PHASE_RUNTIME, %gs:INTERCEPTOR_PHASE
 LABEL(exit_end)
     each_plain_register save
     pushf
@@ -70,10 +70,10 @@ LABEL(exit_end)
 
 /* run_from(host) */
 LABEL(run_from)
-    mov %rdi, %gs:CATCHER_HOST
+    mov %rdi, %gs:INTERCEPTOR_HOST
     mov %gs:THREAD_STACK, %rsp
-    mov %rsp, %gs:CATCHER_FREE_STACK
-    movl $PHASE_GUEST, %gs:CATCHER_PHASE
+    mov %rsp, %gs:INTERCEPTOR_FREE_STACK
+    movl $PHASE_GUEST, %gs:INTERCEPTOR_PHASE
 LABEL(enter_begin)
     cmpq $0, %gs:THREAD_INTERRUPTED
     jne signal_came_first
@@ -85,15 +85,15 @@ LABEL(enter_begin)
     mov SAVED_RAX, %rax
     mov SAVED_RCX, %rcx
     mov SAVED_RDX, %rdx
-    jmp *%gs:CATCHER_HOST
+    jmp *%gs:INTERCEPTOR_HOST
 /* Stands for guest code that cannot be fetched, so that the kernel raises SIGSEGV as it would. */
 LABEL(fetch_fault)
     hlt
 LABEL(enter_end)
 
 signal_came_first:
-    movl $PHASE_RUNTIME, %gs:CATCHER_PHASE
-    call run_on
+    movl $PHASE_RUNTIME, %gs:INTERCEPTOR_PHASE
+    call run_resume
     mov %rax, %rdi
     jmp run_from
 
@@ -111,8 +111,8 @@ LABEL(waiting_call)
     mov 16(%rsi), %rbp
     mov (%rsi), %rdi
     mov 8(%rsi), %rsi
-    mov %rsp, %gs:CATCHER_FREE_STACK
-    movl $PHASE_WAITING, %gs:CATCHER_PHASE
+    mov %rsp, %gs:INTERCEPTOR_FREE_STACK
+    movl $PHASE_WAITING, %gs:INTERCEPTOR_PHASE
     cmpq $0, %gs:THREAD_INTERRUPTED
     jne 2f
     xor %esp, %esp
@@ -124,8 +124,8 @@ LABEL(waiting_syscall)
 LABEL(waiting_returned)
     mov %rax, %rbx
     set_keys $0
-1:  mov %gs:CATCHER_FREE_STACK, %rsp
-    movl $PHASE_RUNTIME, %gs:CATCHER_PHASE
+1:  mov %gs:INTERCEPTOR_FREE_STACK, %rsp
+    movl $PHASE_RUNTIME, %gs:INTERCEPTOR_PHASE
     .irp name, rax, r15, r14, r13, r12, rbp
     pop %\name
     .endr
@@ -147,10 +147,10 @@ LABEL(signal_entry_with_keys)
     wrpkru
     mov %r8, %rdx
 LABEL(signal_entry)
-    cmp %gs:CATCHER_FREE_STACK, %rsp
+    cmp %gs:INTERCEPTOR_FREE_STACK, %rsp
     jb 1f
-    cmpl $PHASE_RUNTIME, %gs:CATCHER_PHASE
-    cmovne %gs:CATCHER_FREE_STACK, %rsp
+    cmpl $PHASE_RUNTIME, %gs:INTERCEPTOR_PHASE
+    cmovne %gs:INTERCEPTOR_FREE_STACK, %rsp
 1:  and $-16, %rsp
     push $0
     popf

@@ -23,13 +23,13 @@ struct frame {
     siginfo_t info;
 };
 
-static bool is_on_signal_stack(const struct catcher *self) {
+static bool is_on_signal_stack(const struct interceptor *self) {
     const stack_t *stack = &self->signal_stack;
     uintptr_t height = self->registers[REG_RSP] - (uintptr_t)stack->ss_sp;
     return !(stack->ss_flags & AUTO_DISARM) && height > 0 && height <= stack->ss_size;
 }
 
-static long set_signal_stack(struct catcher *self, stack_t wanted) {
+static long set_signal_stack(struct interceptor *self, stack_t wanted) {
     int mode = wanted.ss_flags & ~AUTO_DISARM;
     if (is_on_signal_stack(self))
         return -EPERM;
@@ -43,7 +43,7 @@ static long set_signal_stack(struct catcher *self, stack_t wanted) {
 }
 
 long on_sigaltstack(long address, long old_address) {
-    struct catcher *self = this_catcher();
+    struct interceptor *self = this_interceptor();
     stack_t wanted, old = self->signal_stack;
     old.ss_flags |= !old.ss_size ? SS_DISABLE : is_on_signal_stack(self) ? SS_ONSTACK : 0;
     long result =
@@ -51,21 +51,21 @@ long on_sigaltstack(long address, long old_address) {
     return result ?: old_address ? guest_write(old_address, &old, sizeof old) : 0;
 }
 
-static bool push_frame(struct catcher *self, const struct action *action) {
-    const struct arrival *arrival = &self->arrival;
+static bool push_frame(struct interceptor *self, const struct action *action) {
+    const struct pending_signal *pending = &self->pending;
     greg_t *r = self->registers;
     stack_t stack = self->signal_stack;
     bool was_on = is_on_signal_stack(self);
     bool switches = action->flags & SA_ONSTACK && stack.ss_size && !was_on;
     uintptr_t top =
         switches ? (uintptr_t)stack.ss_sp + stack.ss_size : (uintptr_t)r[REG_RSP] - RED_ZONE;
-    uintptr_t vectors = (top - arrival->vector_size) & -64ul;
-    uintptr_t place = ((vectors - sizeof(struct frame)) & -16ul) - 8;
-    if ((switches || was_on) && place <= (uintptr_t)stack.ss_sp)
+    uintptr_t vectors = (top - pending->vector_size) & -64ul;
+    uintptr_t frame_address = ((vectors - sizeof(struct frame)) & -16ul) - 8;
+    if ((switches || was_on) && frame_address <= (uintptr_t)stack.ss_sp)
         return false;
 
     struct frame frame = {action->restorer,   HAS_XSTATE_AND_SS, NULL, stack,
-                          .mask = self->mask, arrival->info};
+                          .mask = self->mask, pending->info};
     frame.stack.ss_flags |= stack.ss_size ? 0 : SS_DISABLE;
     r[REG_CSGSFS] = USER_SEGMENTS;
     r[REG_OLDMASK] = self->mask;
@@ -73,58 +73,60 @@ static bool push_frame(struct catcher *self, const struct action *action) {
     frame.machine.fpregs = (void *)vectors;
     /* Reading is what makes a stack grow. */
     this_thread()->guest_stack = 0;
-    if (guest_read(&(char){0}, place, 1) < 0 || guest_write(place, &frame, sizeof frame) < 0 ||
-        guest_write(vectors, arrival->vectors, arrival->vector_size) < 0)
+    if (guest_read(&(char){0}, frame_address, 1) < 0 ||
+        guest_write(frame_address, &frame, sizeof frame) < 0 ||
+        guest_write(vectors, pending->vectors, pending->vector_size) < 0)
         return false;
 
     if (stack.ss_flags & AUTO_DISARM)
         self->signal_stack = (stack_t){0};
     r[REG_RIP] = action->handler;
-    r[REG_RSP] = place;
-    r[REG_RDI] = arrival->number;
-    r[REG_RSI] = place + offsetof(struct frame, info);
-    r[REG_RDX] = place + offsetof(struct frame, flags);
+    r[REG_RSP] = frame_address;
+    r[REG_RDI] = pending->number;
+    r[REG_RSI] = frame_address + offsetof(struct frame, info);
+    r[REG_RDX] = frame_address + offsetof(struct frame, flags);
     r[REG_RAX] = 0;
     r[REG_EFL] &= ~DIRECTION_AND_TRAP;
     return true;
 }
 
 /* With no room for the frame, the guest gets SIGSEGV instead, if it can take that. */
-static struct action segmentation_fault(struct catcher *self) {
+static struct action segmentation_fault(struct interceptor *self) {
     struct action real;
     sys(rt_sigaction, SIGSEGV, NULL, &real, sizeof real.mask);
-    if (self->arrival.number == SIGSEGV || real.handler != signals_entry() ||
+    if (self->pending.number == SIGSEGV || real.handler != signals_entry() ||
         self->mask & SIGNAL_BIT(SIGSEGV))
         signals_die(SIGSEGV);
-    self->arrival.number = SIGSEGV;
-    self->arrival.info = (siginfo_t){.si_signo = SIGSEGV, .si_code = SI_KERNEL};
+    self->pending.number = SIGSEGV;
+    self->pending.info = (siginfo_t){.si_signo = SIGSEGV, .si_code = SI_KERNEL};
     return this_thread()->process->actions[SIGSEGV];
 }
 
 void frames_deliver(void) {
     struct thread *thread = this_thread();
-    struct catcher *self = &thread->catcher;
-    struct action action = thread->process->actions[self->arrival.number];
+    struct interceptor *self = &thread->interceptor;
+    struct action action = thread->process->actions[self->pending.number];
     while (!push_frame(self, &action))
         action = segmentation_fault(self);
-    int number = self->arrival.number;
+    int number = self->pending.number;
     if (action.flags & SA_RESETHAND)
         signals_reset(number);
     thread->interrupted = false;
-    signals_release(self->arrival.mask | action.mask |
+    signals_release(self->pending.mask | action.mask |
                     (action.flags & SA_NODEFER ? 0 : SIGNAL_BIT(number)));
 }
 
 /* A frame that the CPU rejects ends the process, as it does natively. */
 static bool load_vectors(long address) {
-    _Alignas(64) char vectors[sizeof this_catcher()->arrival.vectors];
+    _Alignas(64) char vectors[sizeof this_interceptor()->pending.vectors];
     if (guest_read(vectors, address, LEGACY_VECTOR_SIZE) < 0)
         return false;
     size_t size = vector_size(vectors);
-    uint64_t components = vector_note(vectors)->xstate_bv & ~KEYS_COMPONENT;
-    /* On a CPU without XSAVE the kernel still writes the note, which then describes nothing more.
+    uint64_t components = xstate_header(vectors)->xstate_bv & ~KEYS_COMPONENT;
+    /* On a CPU without XSAVE the kernel still writes that header, which then describes nothing
+     * more.
      */
-    if (size == LEGACY_VECTOR_SIZE || vector_note(vectors)->xstate_size <= LEGACY_VECTOR_SIZE) {
+    if (size == LEGACY_VECTOR_SIZE || xstate_header(vectors)->xstate_size <= LEGACY_VECTOR_SIZE) {
         __asm__ volatile("fxrstor64 %0" : : "m"(vectors));
         return true;
     }
@@ -135,7 +137,7 @@ static bool load_vectors(long address) {
 }
 
 long on_sigreturn(struct call *call) {
-    struct catcher *self = this_catcher();
+    struct interceptor *self = this_interceptor();
     greg_t *r = self->registers, flags = r[REG_EFL];
     ucontext_t context;
     if (!signals_hold())
@@ -147,5 +149,5 @@ long on_sigreturn(struct call *call) {
     r[REG_EFL] = (flags & ~GUESTS_FLAGS) | (r[REG_EFL] & GUESTS_FLAGS);
     set_signal_stack(self, context.uc_stack);
     *call->mask = *context_mask(&context);
-    run_from(run_on());
+    run_from(run_resume());
 }

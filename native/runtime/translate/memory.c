@@ -13,16 +13,16 @@
 #include "../handlers.h"
 #include "cache.h"
 #include "regions.h"
-#include "shelf.h"
+#include "shared_cache.h"
 
 static int without_exec(int protection) {
     return protection & PROT_EXEC ? (protection & ~PROT_EXEC) | PROT_READ : protection;
 }
 
 /* A call that fails may have done part of its work. */
-static long note(long result, uintptr_t start, size_t size, enum region_kind kind) {
+static long update_regions(long result, uintptr_t start, size_t size, enum region_kind kind) {
     if (failed(result))
-        regions_unstamp(start, size);
+        regions_clear_fingerprints(start, size);
     else
         regions_set(start, size, kind, 0);
     unlock(&cache.lock);
@@ -58,9 +58,9 @@ long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, of
     long address = sys(mmap, start, size, without_exec(protection), flags, fd, offset);
     if (!failed(address))
         regions_set(address, size, kind,
-                    kind == FIXED_CODE ? shelf_stamp(fd, address - offset) : 0);
+                    kind == FIXED_CODE ? shared_cache_fingerprint(fd, address - offset) : 0);
     else if (flags & MAP_FIXED)
-        regions_unstamp(start, size);
+        regions_clear_fingerprints(start, size);
     unlock(&cache.lock);
     return address;
 }
@@ -74,8 +74,8 @@ static bool is_library(int flags, int fd, off_t offset) {
 }
 
 long on_guest_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset) {
-    if (!start && terms->shelf_seed && is_library(flags, fd, offset))
-        return on_mmap(catcher_place(fd, size), size, protection, flags, fd, offset);
+    if (!start && config->cache_seed && is_library(flags, fd, offset))
+        return on_mmap(interceptor_load_address(fd, size), size, protection, flags, fd, offset);
     if (!(protection & PROT_EXEC) && !(flags & MAP_FIXED) && (!start || is_guests(start, size)))
         return FORWARD;
     return on_mmap(start, size, protection, flags, fd, offset);
@@ -92,7 +92,7 @@ long on_mprotect(uintptr_t start, size_t size, int protection) {
         size = 0; /* It is code already, and stays the kind that it was. */
     else if (protection & PROT_GROWSDOWN && start > USUAL_STACK)
         start -= USUAL_STACK, size += USUAL_STACK;
-    return note(result, start, size, protection & PROT_EXEC ? CHANGING_CODE : NO_CODE);
+    return update_regions(result, start, size, protection & PROT_EXEC ? CHANGING_CODE : NO_CODE);
 }
 
 long on_munmap(struct call *call, uintptr_t start, size_t size) {
@@ -100,7 +100,7 @@ long on_munmap(struct call *call, uintptr_t start, size_t size) {
     if (!is_guests(start, size))
         return -EINVAL;
     lock(&cache.lock);
-    return note(sys(munmap, start, size), start, size, NO_CODE);
+    return update_regions(sys(munmap, start, size), start, size, NO_CODE);
 }
 
 long on_mremap(uintptr_t start, size_t size, size_t new_size, int flags, uintptr_t new_start) {
@@ -113,8 +113,9 @@ long on_mremap(uintptr_t start, size_t size, size_t new_size, int flags, uintptr
     if (!failed(address) && !(flags & KEEPS_OLD))
         regions_set(start, size, NO_CODE, 0);
     if (failed(address))
-        regions_unstamp(start, size);
-    return note(address, failed(address) ? new_start : (uintptr_t)address, new_size, kind);
+        regions_clear_fingerprints(start, size);
+    return update_regions(address, failed(address) ? new_start : (uintptr_t)address, new_size,
+                          kind);
 }
 
 long on_range(uintptr_t start, size_t size) {
@@ -124,7 +125,7 @@ long on_range(uintptr_t start, size_t size) {
 long on_madvise(uintptr_t start, size_t size, int advice) {
     if (advice == MADV_DONTFORK) { /* A child could put other code in the hole. */
         lock(&cache.lock);
-        regions_unstamp(start, size);
+        regions_clear_fingerprints(start, size);
         unlock(&cache.lock);
     }
     return on_range(start, size);
@@ -132,20 +133,21 @@ long on_madvise(uintptr_t start, size_t size, int advice) {
 
 long on_shmat(struct call *call, int id, uintptr_t start, int flags) {
     struct shmid_ds segment;
-    long result = filter_judge(call) ?: sys(shmctl, id, IPC_STAT, &segment);
+    long result = filter_check(call) ?: sys(shmctl, id, IPC_STAT, &segment);
     if (result < 0)
         return result;
     if (flags & SHM_REMAP)
         return -EINVAL;
     lock(&cache.lock);
     result = sys(shmat, id, start, flags & ~SHM_EXEC);
-    return note(result, result, segment.shm_segsz, flags & SHM_EXEC ? CHANGING_CODE : NO_CODE);
+    return update_regions(result, result, segment.shm_segsz,
+                          flags & SHM_EXEC ? CHANGING_CODE : NO_CODE);
 }
 
 long on_limit(struct call *call, int resource, long new_limit) {
     if ((resource != RLIMIT_AS && resource != RLIMIT_DATA) || !new_limit)
         return FORWARD;
-    long result = catcher_forward(call);
+    long result = interceptor_forward(call);
     lock(&cache.lock);
     cache_fit_limit();
     unlock(&cache.lock);

@@ -11,8 +11,8 @@ enum region_kind {
 
 struct region {
     uintptr_t start, end;
-    uint64_t
-        stamp; /* The same in two processes only if their code here is. 0 if that is unknown. */
+    uint64_t fingerprint; /* The same in two processes only if their code here is. 0 if that is
+                             unknown. */
     enum region_kind kind;
     bool is_translated;
 };
@@ -25,23 +25,23 @@ static inline struct region *regions_at(uintptr_t address) {
     return region && region->start <= address ? region : NULL;
 }
 
-/* Forgets the translations that this makes wrong. */
-void regions_set(uintptr_t start, size_t size, enum region_kind kind, uint64_t stamp);
+/* Invalidates the translations that this makes wrong. */
+void regions_set(uintptr_t start, size_t size, enum region_kind kind, uint64_t fingerprint);
 /* The code there may now differ from its file, so it is not for other processes. */
-void regions_unstamp(uintptr_t start, size_t size);
+void regions_clear_fingerprints(uintptr_t start, size_t size);
 /* No translation is left. */
-void regions_forget(void);
+void regions_invalidate(void);
 
 /* The code that a cache was translated from. */
 struct sources {
     size_t count;
     struct source {
         uintptr_t start, end;
-        uint64_t stamp;
+        uint64_t fingerprint;
     } each[160];
 };
 
-/* False if there are too many, or one has no stamp. */
+/* False if there are too many, or one has no fingerprint. */
 bool regions_list_sources(struct sources *sources);
 /* The cache is to hold translations of these, some of which are yet to be mapped. False if other
  * code lies in the place of one. */

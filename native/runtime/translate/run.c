@@ -4,20 +4,20 @@
 #include "regions.h"
 
 #define CHECK_OFFSET(field, offset)                                                                \
-    _Static_assert(offsetof(struct thread, catcher.field) == offset, "")
-CHECK_OFFSET(phase, CATCHER_PHASE);
-CHECK_OFFSET(keys, CATCHER_KEYS);
-CHECK_OFFSET(host, CATCHER_HOST);
-CHECK_OFFSET(free_stack, CATCHER_FREE_STACK);
-CHECK_OFFSET(exit, CATCHER_EXIT);
-CHECK_OFFSET(registers, CATCHER_REGISTERS);
+    _Static_assert(offsetof(struct thread, interceptor.field) == offset, "")
+CHECK_OFFSET(phase, INTERCEPTOR_PHASE);
+CHECK_OFFSET(keys, INTERCEPTOR_KEYS);
+CHECK_OFFSET(host, INTERCEPTOR_HOST);
+CHECK_OFFSET(free_stack, INTERCEPTOR_FREE_STACK);
+CHECK_OFFSET(exit, INTERCEPTOR_EXIT);
+CHECK_OFFSET(registers, INTERCEPTOR_REGISTERS);
 
-static struct mark *entry_for(uintptr_t pc, enum way way) {
-    return cache_find(pc, way) ?: block_translate(pc, way);
+static struct mark *entry_for(uintptr_t pc, enum entry_kind entry_kind) {
+    return cache_find(pc, entry_kind) ?: block_translate(pc, entry_kind);
 }
 
 /* Gives up the lock. */
-static uintptr_t enter(struct catcher *self) {
+static uintptr_t enter(struct interceptor *self) {
     struct mark *entry = entry_for(self->registers[REG_RIP], BY_BRANCH);
     uintptr_t host = entry ? (uintptr_t)cache_host(entry) : (uintptr_t)fetch_fault;
     self->epoch = cache.epoch;
@@ -26,15 +26,15 @@ static uintptr_t enter(struct catcher *self) {
     return host;
 }
 
-static void lock_cache(struct catcher *self) {
+static void lock_cache(struct interceptor *self) {
     __atomic_store_n(&self->in_cache, false, __ATOMIC_RELEASE);
     lock(&cache.lock);
     cache_make_room();
 }
 
-uintptr_t run_on(void) {
+uintptr_t run_resume(void) {
     struct thread *thread = this_thread();
-    struct catcher *self = &thread->catcher;
+    struct interceptor *self = &thread->interceptor;
     __atomic_store_n(&self->in_cache, false, __ATOMIC_RELEASE);
     while (__atomic_load_n(&self->holds_signals, __ATOMIC_ACQUIRE)) {
         if (thread->interrupted)
@@ -47,16 +47,16 @@ uintptr_t run_on(void) {
 }
 
 /* The way back that takes no lock. */
-static uintptr_t resume_after(struct catcher *self, const struct exit *exit) {
+static uintptr_t resume_after(struct interceptor *self, const struct exit *exit) {
     __atomic_exchange_n(&self->in_cache, true, __ATOMIC_SEQ_CST);
     if (self->epoch != __atomic_load_n(&cache.epoch, __ATOMIC_SEQ_CST))
-        return run_on();
+        return run_resume();
     if (self->holds_signals && !this_thread()->interrupted)
         signals_release(self->mask);
     return (uintptr_t)cache.code + exit->site + 4;
 }
 
-static uintptr_t answer(struct catcher *self, const struct exit *exit) {
+static uintptr_t answer(struct interceptor *self, const struct exit *exit) {
     greg_t *r = self->registers;
     struct call call = {
         (int)r[REG_RAX],
@@ -69,13 +69,13 @@ static uintptr_t answer(struct catcher *self, const struct exit *exit) {
     r[REG_R11] = r[REG_EFL];
     long result = call_answer(&call);
     if (result == FORWARD)
-        result = catcher_forward(&call);
+        result = interceptor_forward(&call);
     if (result == RESTART) {
         r[REG_RIP] -= SYSCALL_LENGTH;
-        return run_on();
+        return run_resume();
     }
     r[REG_RAX] = result;
-    return r[REG_RIP] == next ? resume_after(self, exit) : run_on();
+    return r[REG_RIP] == next ? resume_after(self, exit) : run_resume();
 }
 
 /* The page may only have been closed and opened again since. */
@@ -85,11 +85,11 @@ static void renew(uintptr_t pc) {
     if (region && region->kind == CHANGING_CODE && !*regions_permit(pc))
         *regions_permit(pc) = 1;
     else if (entry && entry->is_checked && !block_renew(entry))
-        cache_forget();
+        cache_invalidate();
 }
 
 uintptr_t run_after_exit(void) {
-    struct catcher *self = this_catcher();
+    struct interceptor *self = this_interceptor();
     greg_t *r = self->registers;
     r[REG_RAX] = SPILLED(EXIT_RAX);
     r[REG_RCX] = SPILLED(EXIT_RCX);
@@ -110,7 +110,7 @@ uintptr_t run_after_exit(void) {
     if (exit.kind == EXIT_STALE)
         renew(exit.pc);
     else
-        entry = entry_for(r[REG_RIP], exit.way);
+        entry = entry_for(r[REG_RIP], exit.entry_kind);
     if (entry && exit.kind == EXIT_MISS)
         cache_publish(entry);
     else if (entry && self->epoch == cache.epoch && cache_is_current(number))
@@ -120,20 +120,20 @@ uintptr_t run_after_exit(void) {
 
 void run_prepare_thread(void) {
     struct thread *thread = this_thread();
-    struct block *block = block_of(thread);
+    struct thread_area *area = area_of(thread);
     /* One range, so that a signal that interrupts the runtime stays on the runtime's stack. */
-    stack_t stack = {block->stack, 0, sizeof block->stack + sizeof block->room - SPILL_SIZE};
-    if (!guard_lift(block->room, sizeof block->room) || sys(sigaltstack, &stack, NULL) < 0)
+    stack_t stack = {area->stack, 0, sizeof area->stack + sizeof area->scratch - SPILL_SIZE};
+    if (!unprotect_range(area->scratch, sizeof area->scratch) || sys(sigaltstack, &stack, NULL) < 0)
         die("cannot give a thread its signal stack; memory is short");
-    thread->catcher.exit = exit_begin;
-    thread->catcher.keys = guard_keys();
-    thread->catcher.holds_signals = true;
+    thread->interceptor.exit = exit_begin;
+    thread->interceptor.keys = protect_guest_pkru();
+    thread->interceptor.holds_signals = true;
 }
 
-static void add_vdso(const Elf64_auxv_t *facts) {
-    while (facts->a_type != AT_NULL && facts->a_type != AT_SYSINFO_EHDR)
-        facts++;
-    const Elf64_Ehdr *header = (const Elf64_Ehdr *)facts->a_un.a_val;
+static void add_vdso(const Elf64_auxv_t *auxv) {
+    while (auxv->a_type != AT_NULL && auxv->a_type != AT_SYSINFO_EHDR)
+        auxv++;
+    const Elf64_Ehdr *header = (const Elf64_Ehdr *)auxv->a_un.a_val;
     for (int i = 0; header && i < header->e_phnum; i++) {
         const Elf64_Phdr *segment = (const Elf64_Phdr *)((char *)header + header->e_phoff) + i;
         if (segment->p_type == PT_LOAD)
@@ -141,10 +141,11 @@ static void add_vdso(const Elf64_auxv_t *facts) {
     }
 }
 
-_Noreturn void catcher_run(uintptr_t entry, long *stack, const Elf64_auxv_t *facts, uint64_t mask) {
+_Noreturn void interceptor_run(uintptr_t entry, long *stack, const Elf64_auxv_t *auxv,
+                               uint64_t mask) {
     enum { INTERRUPTS_ON = 0x202 };
-    struct catcher *self = this_catcher();
-    add_vdso(facts);
+    struct interceptor *self = this_interceptor();
+    add_vdso(auxv);
     cache_start();
     cache.threads = this_thread();
     run_prepare_thread();
@@ -152,5 +153,5 @@ _Noreturn void catcher_run(uintptr_t entry, long *stack, const Elf64_auxv_t *fac
     self->registers[REG_RSP] = (greg_t)stack;
     self->registers[REG_EFL] = INTERRUPTS_ON;
     self->mask = mask;
-    run_from(run_on());
+    run_from(run_resume());
 }

@@ -6,11 +6,11 @@
  * key keeps the guest from writing to the runtime's. */
 #pragma once
 
-#include "../catcher.h"
-#include "../context.h"
+#include "../interceptor.h"
+#include "../signals.h"
 
-static inline struct catcher *this_catcher(void) {
-    return &this_thread()->catcher;
+static inline struct interceptor *this_interceptor(void) {
+    return &this_thread()->interceptor;
 }
 
 #define SPILLED(name) (*(volatile greg_t *)((char *)this_thread() + SPILL_##name))
@@ -29,8 +29,8 @@ long clone_with_keys(uint64_t flags, void *stack, long parent_tid, long child_ti
 _Noreturn void exit_with_keys(int status, void *start, size_t size);
 
 /* run.c. Delivers what signals have come. Returns where in the cache the guest goes on. */
-uintptr_t run_on(void);
-/* Readies a thread's room and signal stack. */
+uintptr_t run_resume(void);
+/* Readies a thread's scratch memory and signal stack. */
 void run_prepare_thread(void);
 
 /* signals.c. Puts `mask` in force, and with that ends `signals_hold`. */
@@ -40,11 +40,11 @@ _Noreturn void signals_die(int number);
 /* frames.c. Has the guest's handler take the signal that has come. */
 void frames_deliver(void);
 
-/* guard.c */
-uint32_t guard_keys(void);
+/* protect.c */
+uint32_t protect_guest_pkru(void);
 /* Keeps guest code from writing to this memory, and guests' calls from changing the mapping. */
-void guard_forever(void *start, size_t size, int protection);
+void protect_range(void *start, size_t size, int protection);
 /* Unmaps all but the first `size` bytes of such memory. */
-void guard_shrink(void *start, size_t size);
+void protect_shrink(void *start, size_t size);
 /* Lets guest code write to this part of the runtime's memory. */
-bool guard_lift(void *start, size_t size);
+bool unprotect_range(void *start, size_t size);

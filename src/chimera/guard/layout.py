@@ -20,8 +20,8 @@ AUDIT_RING, RULES_RING = 4 << 20, 64 << 10
 EXEC, OPEN, CONNECT, REFUSED_CALL, REFUSED_PATH = range(5)
 KINDS = ("exec", "open", "connect", "denied", "denied")
 """What the events log calls each of those."""
-AT_ROOT, ADRIFT = 2, 3
-WAY, DENY, EXEMPT = range(3)
+AT_ROOT, DETACHED = 2, 3
+ANCESTOR, DENY, EXEMPT = range(3)
 WATCH = 1 << 63
 
 KEY = struct.Struct("Q")

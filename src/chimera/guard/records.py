@@ -51,7 +51,7 @@ def _path(names: bytes, end: int) -> bytes | None:
     joined = b"/".join(reversed(names.split(b"\0")[:-1]))
     if end == layout.AT_ROOT:
         return b"/" + joined
-    if end == layout.ADRIFT:
+    if end == layout.DETACHED:
         return joined or None
     return b".../" + joined if joined else None
 

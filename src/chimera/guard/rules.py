@@ -46,7 +46,7 @@ def tree_of(rules: Rules) -> Tree:
         for name in paths.parts(path):
             so_far += b"/" + name
             if (parent, name) not in tree:
-                tree[parent, name] = (id_of(so_far), rules.get(so_far, layout.WAY))
+                tree[parent, name] = (id_of(so_far), rules.get(so_far, layout.ANCESTOR))
             parent = tree[parent, name][0]
         if len(tree) > layout.MAX_NAMES:
             raise UsageError(
@@ -67,6 +67,6 @@ def rules_of(tree: Tree) -> dict[bytes, int]:
         for name in inside.pop(parent, ()):
             id, effect = tree[parent, name]
             pending.append((id, directory + b"/" + name))
-            if effect != layout.WAY:
+            if effect != layout.ANCESTOR:
                 rules[directory + b"/" + name] = effect
     return dict(sorted(rules.items()))

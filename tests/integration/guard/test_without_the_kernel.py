@@ -83,13 +83,15 @@ def test_the_programs_are_compiled_once(tmp_path, monkeypatch):
 )
 def test_both_sides_agree_on_the_layout(machine, table):
     facts = {
-        "sizeof(struct follower)": layout.SUBSCRIBER.size,
+        "sizeof(struct subscriber)": layout.SUBSCRIBER.size,
         "sizeof(struct header)": layout.HEADER.size,
         "sizeof(struct branch)": layout.BRANCH.size,
         "sizeof(struct node)": layout.NODE.size,
         "KINDS": len(layout.KINDS),
     }
-    shared = "EXEC OPEN CONNECT REFUSED_CALL REFUSED_PATH AT_ROOT ADRIFT WAY DENY EXEMPT WATCH"
+    shared = (
+        "EXEC OPEN CONNECT REFUSED_CALL REFUSED_PATH AT_ROOT DETACHED ANCESTOR DENY EXEMPT WATCH"
+    )
     facts |= {name: getattr(layout, name) for name in shared.split()}
     checks = "".join(f'_Static_assert({c} == {value}ULL, "");\n' for c, value in facts.items())
     flags = [*build.flags(machine, table.NUMBERS), "-Wextra", "-Wno-unused-parameter", "-Werror"]
@@ -120,7 +122,7 @@ def test_rules_come_back_from_their_tree():
     wanted = {b"/a/b": DENY, b"/a": DENY, b"/a/b/c/\xff\n": EXEMPT, b"/ab/" + b"n" * 255: DENY}
     tree = rules.tree_of(wanted)
     assert len(tree) == 6
-    assert tree[0, b"ab"] == (rules.id_of(b"/ab"), layout.WAY)
+    assert tree[0, b"ab"] == (rules.id_of(b"/ab"), layout.ANCESTOR)
     assert rules.rules_of({**tree, (7, b"orphan"): (8, DENY)}) == wanted
 
 
@@ -196,7 +198,7 @@ SIX = struct.pack("H", socket.AF_INET6) + b"\0P" + bytes(19) + b"\1"
         (record(layout.OPEN, -errno.EFAULT, names=b"a\0"), {"path": None}),
         (record(layout.EXEC, 0, 3, b"a\0", rest=b"a\0\0"), {"command": [b"a", b""]}),
         (record(layout.EXEC, 0, 9, rest=b"a\0b"), {"command": [b"a", b"b"], "cut": True}),
-        (record(layout.EXEC, names=b"memfd:a\0", end=layout.ADRIFT), {"path": b"memfd:a"}),
+        (record(layout.EXEC, names=b"memfd:a\0", end=layout.DETACHED), {"path": b"memfd:a"}),
         (record(layout.CONNECT, -512, rest=SIX), {"address": "[::1]:80", "error": "EINTR"}),
         (record(layout.CONNECT, names=b"a\0", rest=LOCAL + b"s"), {"address": b"/a/s"}),
         (record(layout.CONNECT, rest=LOCAL + b"\0s"), {"address": b"@s"}),

@@ -177,7 +177,7 @@ class GuardRegistry:
         """Denials are added before any is lifted, so a path that stays denied is never open."""
         tree, table = rules.tree_of(wanted), self._programs.rules
         changed = [(at, node) for at, node in tree.items() if sandbox.tree.get(at) != node]
-        first = {layout.EXEMPT: 0, layout.DENY: 1, layout.WAY: 2}
+        first = {layout.EXEMPT: 0, layout.DENY: 1, layout.ANCESTOR: 2}
         changed.sort(key=lambda each: (each[0] in sandbox.tree, first[each[1][1]]))
         for at, node in changed:
             table[layout.BRANCH.pack(sandbox.key, *at)] = layout.NODE.pack(*node)

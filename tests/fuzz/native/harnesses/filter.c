@@ -12,8 +12,8 @@
 
 enum { WORDS = sizeof(struct seccomp_data) / 4, MAX_STEPS = 64 };
 
-static struct terms made = {.filter_length = 1};
-const struct terms *terms = &made;
+static struct config made = {.filter_length = 1};
+const struct config *config = &made;
 
 /* A socket's filter loads big-endian words, and its result is how much of the packet to keep. */
 static long as_linux(struct sock_fprog program, const struct call *call) {
@@ -55,8 +55,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
                                         (uint32_t)data[3] << (data[0] >> 6) * 8};
         steps[i] = step;
         uint32_t action = step.code == BPF_RET ? SECCOMP_RET_ERRNO : 0;
-        made.filter[i] = (struct filter_step){step.code, step.jt, step.jf, step.k | action};
+        made.filter[i] = (struct filter_instruction){step.code, step.jt, step.jf, step.k | action};
     }
-    CHECK(-filter_judge(&call) == as_linux((struct sock_fprog){count, steps}, &call));
+    CHECK(-filter_check(&call) == as_linux((struct sock_fprog){count, steps}, &call));
     return 0;
 }

@@ -1,6 +1,6 @@
 /* The ELF loader, in an address space that is only written down: nothing is mapped or run.
  * It must keep to the room that it reserved, and write only where a write cannot fault. */
-#include "catcher.h"
+#include "interceptor.h"
 #include "elf_image.h"
 
 static void *clear(void *start, int byte, size_t size);
@@ -31,7 +31,7 @@ long harness_call(long number, long a, long b, long c, long d, long e, long f) {
     return start;
 }
 
-uintptr_t catcher_place(int fd, size_t size) {
+uintptr_t interceptor_load_address(int fd, size_t size) {
     (void)fd, (void)size;
     return 0;
 }

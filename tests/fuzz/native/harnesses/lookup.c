@@ -7,15 +7,15 @@
 #include <sys/syscall.h>
 
 #include "handlers.h"
-#include "overlay/place.h"
+#include "overlay/overlay.h"
 
 enum { SCENES = 8, STARTS = 8, MAX_NAMES = 32 };
 
-const struct terms *terms;
+const struct config *config;
 struct shared *shared;
 
 static struct scene {
-    struct terms terms;
+    struct config config;
     struct shared shared;
     char host_path[PATH_MAX], starts[STARTS][PATH_MAX];
     int host, workspace, merged, start_fds[STARTS], merged_starts[STARTS];
@@ -23,35 +23,35 @@ static struct scene {
 static char *names[MAX_NAMES], asked[2 * PATH_MAX];
 static size_t name_count;
 
-static long kernel_open(int directory, const char *path, int flags, int resolve) {
+static long kernel_open(int dirfd, const char *path, int flags, int resolve) {
     struct open_how how = {flags, 0, resolve};
     long fd;
     do /* A rename anywhere on the machine can upset a confined lookup. */
-        fd = real_call(NR_openat2, directory, (long)path, (long)&how, sizeof how, 0, 0);
+        fd = real_call(NR_openat2, dirfd, (long)path, (long)&how, sizeof how, 0, 0);
     while (fd == -EAGAIN);
     return fd;
 }
 
-static long kernel_find(int directory, const char *path, bool follow, int resolve, struct stat *out) {
-    long fd = kernel_open(directory, path, O_PATH | (follow ? 0 : O_NOFOLLOW), resolve);
+static long kernel_find(int dirfd, const char *path, bool follow, int resolve, struct stat *out) {
+    long fd = kernel_open(dirfd, path, O_PATH | (follow ? 0 : O_NOFOLLOW), resolve);
     return fd < 0 ? fd : fstat(fd, out) | close(fd);
 }
 
 /* Makes a path of the host's relative to the scene. */
-static struct real rooted(struct real real) {
+static struct real_path rooted(struct real_path real) {
     return *real.path != '/' ? real
-                             : (struct real){scene->host, real.path[1] ? real.path + 1 : "."};
+                             : (struct real_path){scene->host, real.path[1] ? real.path + 1 : "."};
 }
 
-static long find_plainly(struct real real, struct stat *out) {
-    return kernel_find(real.directory, real.path, false, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS, out);
+static long find_plainly(struct real_path real, struct stat *out) {
+    return kernel_find(real.dirfd, real.path, false, RESOLVE_BENEATH | RESOLVE_NO_SYMLINKS, out);
 }
 
 long harness_call(long number, long a, long b, long c, long d, long e, long f) {
     if (number == NR_openat || number == NR_openat2 || number == NR_newfstatat ||
         number == NR_readlinkat || number == NR_faccessat || number == NR_faccessat2) {
-        struct real real = rooted((struct real){a, (char *)b});
-        a = real.directory, b = (long)real.path;
+        struct real_path real = rooted((struct real_path){a, (char *)b});
+        a = real.dirfd, b = (long)real.path;
         /* The kernel would follow a symlink past the view. */
         struct stat status;
         long plain = number == NR_openat2 ? 0 : find_plainly(real, &status);
@@ -77,7 +77,7 @@ static char *next_word(FILE *file) {
     return word;
 }
 
-static void read_rules(FILE *plan, struct terms *made) {
+static void read_rules(FILE *plan, struct config *made) {
     char *text = (char *)made->rules + RULE_SPACE / 2;
     for (char *word; *(word = next_word(plan));) {
         uint16_t zone = word[1] - '0', length = strlen(word + 2);
@@ -95,7 +95,7 @@ static void read_rules(FILE *plan, struct terms *made) {
 
 static void enter(struct scene *next) {
     scene = next;
-    terms = &scene->terms;
+    config = &scene->config;
     shared = &scene->shared;
     fresh_thread();
     for (enum own which = 0; which < OWN_COUNT; which++)
@@ -105,17 +105,17 @@ static void enter(struct scene *next) {
 static struct scene *load(int number) {
     char top[PATH_MAX / 4];
     snprintf(top, sizeof top, "%s/%d", getenv("SCENES"), number);
-    int directory = open(top, O_PATH);
+    int dirfd = open(top, O_PATH);
     struct scene *made = calloc(1, sizeof *made);
     sprintf(made->host_path, "%s/host", top);
-    sprintf(made->terms.workspace, "%s/workspace", top);
-    made->host = openat(directory, "host", O_PATH);
-    made->workspace = openat(directory, "workspace", O_PATH);
-    made->merged = openat(directory, "merged", O_PATH);
-    FILE *plan = fdopen(openat(directory, "plan", O_RDONLY), "r");
+    sprintf(made->config.workspace, "%s/workspace", top);
+    made->host = openat(dirfd, "host", O_PATH);
+    made->workspace = openat(dirfd, "workspace", O_PATH);
+    made->merged = openat(dirfd, "merged", O_PATH);
+    FILE *plan = fdopen(openat(dirfd, "plan", O_RDONLY), "r");
     CHECK(plan);
-    strcpy(made->terms.whiteout, next_word(plan));
-    read_rules(plan, &made->terms);
+    strcpy(made->config.whiteout, next_word(plan));
+    read_rules(plan, &made->config);
     enter(made);
     name_count = 0;
     for (char *word; *(word = next_word(plan));)
@@ -123,11 +123,11 @@ static struct scene *load(int number) {
     for (char *word; *(word = next_word(plan));)
         tree_expect(word);
     for (int i = 0; i < STARTS; i++) {
-        struct place place;
-        CHECK(place_find(&place, AT_FDCWD, strcpy(made->starts[i], next_word(plan)), 0) == 0);
-        struct real real = rooted(place_real(&place));
-        made->start_fds[i] = openat(real.directory, real.path, O_PATH);
-        made->merged_starts[i] = kernel_open(made->merged, place.path, O_PATH, RESOLVE_IN_ROOT);
+        struct dentry dentry;
+        CHECK(path_lookup(&dentry, AT_FDCWD, strcpy(made->starts[i], next_word(plan)), 0) == 0);
+        struct real_path real = rooted(dentry_real(&dentry));
+        made->start_fds[i] = openat(real.dirfd, real.path, O_PATH);
+        made->merged_starts[i] = kernel_open(made->merged, dentry.path, O_PATH, RESOLVE_IN_ROOT);
     }
     return made;
 }
@@ -155,10 +155,10 @@ static uint64_t digest(const char *entries, long size) {
     return sum;
 }
 
-static void check_listing(struct place *place, unsigned room) {
-    struct real real = rooted(place_real(place));
-    int ours = openat(real.directory, real.path, O_RDONLY);
-    int theirs = kernel_open(scene->merged, place->path, O_RDONLY, RESOLVE_IN_ROOT);
+static void check_listing(struct dentry *dentry, unsigned room) {
+    struct real_path real = rooted(dentry_real(dentry));
+    int ours = openat(real.dirfd, real.path, O_RDONLY);
+    int theirs = kernel_open(scene->merged, dentry->path, O_RDONLY, RESOLVE_IN_ROOT);
     _Alignas(8) char entries[4096];
     uint64_t sum = 0;
     long size;
@@ -175,36 +175,36 @@ static void check_listing(struct place *place, unsigned room) {
     close(theirs);
 }
 
-static void check_missing(struct place *place) {
+static void check_missing(struct dentry *dentry) {
     struct stat status;
-    CHECK(find_merged(place->path, &status) == -ENOENT);
-    place->path[parent_length(place)] = 0;
-    CHECK(find_merged(place->path, &status) == 0 && S_ISDIR(status.st_mode));
-    CHECK(!place->parent_upper || !is_layered(place->zone) ||
-          (find_plainly(place_upper(place), &status) == 0 && S_ISDIR(status.st_mode)));
+    CHECK(find_merged(dentry->path, &status) == -ENOENT);
+    dentry->path[parent_length(dentry)] = 0;
+    CHECK(find_merged(dentry->path, &status) == 0 && S_ISDIR(status.st_mode));
+    CHECK(!dentry->parent_upper || !is_layered(dentry->zone) ||
+          (find_plainly(dentry_upper(dentry), &status) == 0 && S_ISDIR(status.st_mode)));
 }
 
-static long find(struct place *place, int directory, const char *path, enum lookup flags) {
+static long find(struct dentry *dentry, int dirfd, const char *path, enum lookup flags) {
     if (flags == (FOR_OPEN | FOLLOW)) {
-        place->open_flags = O_RDONLY | (strlen(path) % 2 ? O_DIRECTORY : 0);
-        place->opened = -1;
-        long result = place_find(place, directory, path, flags | OPEN_IF_PLAIN);
-        if (place->opened >= 0)
-            CHECK(result == 0 && !fstat(place->opened, &place->status) && !close(place->opened));
+        dentry->open_flags = O_RDONLY | (strlen(path) % 2 ? O_DIRECTORY : 0);
+        dentry->opened = -1;
+        long result = path_lookup(dentry, dirfd, path, flags | OPEN_IF_PLAIN);
+        if (dentry->opened >= 0)
+            CHECK(result == 0 && !fstat(dentry->opened, &dentry->status) && !close(dentry->opened));
         return result;
     }
-    return place_find(place, directory, path, flags);
+    return path_lookup(dentry, dirfd, path, flags);
 }
 
 static void ask(enum lookup flags, int start, const char *path, unsigned room) {
-    struct place place;
-    long ours = find(&place, scene->start_fds[start], path, flags);
+    struct dentry dentry;
+    long ours = find(&dentry, scene->start_fds[start], path, flags);
     bool is_confined = flags & (BENEATH | IN_ROOT);
     bool is_whole = is_confined || *path == '/' || !*path;
     char *end = asked + sprintf(asked, "%s%s%s", is_whole ? "" : scene->starts[start],
                                 is_whole ? "" : "/", path);
     if (end - asked >= PATH_MAX ||
-        (ours == -ENAMETOOLONG && place.length + NAME_MAX + 1 >= PATH_MAX - PREFIX_LENGTH))
+        (ours == -ENAMETOOLONG && dentry.length + NAME_MAX + 1 >= PATH_MAX - PREFIX_LENGTH))
         return;
     while (flags & FOR_NAME && end > asked + 1 && end[-1] == '/') /* The caller judges these. */
         *--end = 0;
@@ -214,24 +214,24 @@ static void ask(enum lookup flags, int start, const char *path, unsigned room) {
                               flags & FOLLOW, resolve, &right);
     if (getenv("VERBOSE"))
         fprintf(stderr, "%s, flags %#x: %ld, and Linux %ld\n", asked, flags, ours, theirs);
-    if (ours == 0 && place.layer == NOWHERE) {
+    if (ours == 0 && dentry.layer == NO_LAYER) {
         CHECK(flags & FOR_NAME && theirs == -ENOENT);
-        check_missing(&place);
+        check_missing(&dentry);
         return;
     }
-    if (ours == 0 && theirs == -ENOTDIR && flags & FOR_NAME && place.ends_in_slash)
+    if (ours == 0 && theirs == -ENOTDIR && flags & FOR_NAME && dentry.ends_in_slash)
         return; /* The slash came from a symlink. */
     if (ours == -ENAMETOOLONG && theirs == -ELOOP)
         return; /* A loop that grows can fill the room for what is left to walk first. */
     CHECK(ours == theirs);
     if (ours < 0)
         return;
-    CHECK(place.length == strlen(place.path) && is_alike(&place.status, &right));
-    CHECK(find_merged(place.path, &status) == 0 && status.st_ino == right.st_ino);
-    CHECK(find_plainly(rooted(place_real(&place)), &status) == 0 && is_alike(&status, &right));
-    if (room && !(flags & FOR_OPEN) && S_ISDIR(right.st_mode) && is_layered(place.zone) &&
-        place.length < PATH_MAX / 2)
-        check_listing(&place, room);
+    CHECK(dentry.length == strlen(dentry.path) && is_alike(&dentry.status, &right));
+    CHECK(find_merged(dentry.path, &status) == 0 && status.st_ino == right.st_ino);
+    CHECK(find_plainly(rooted(dentry_real(&dentry)), &status) == 0 && is_alike(&status, &right));
+    if (room && !(flags & FOR_OPEN) && S_ISDIR(right.st_mode) && is_layered(dentry.zone) &&
+        dentry.length < PATH_MAX / 2)
+        check_listing(&dentry, room);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

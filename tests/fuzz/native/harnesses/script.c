@@ -1,7 +1,7 @@
 /* exec, up to where the kernel would take over, against a model of how Linux reads `#!`.
  * The input is the file ./self. Every other name is a sound program. */
 #include "exec.h"
-#include "overlay/place.h"
+#include "overlay/overlay.h"
 
 enum { HEAD = 256, STARTED = -1000 };
 
@@ -16,30 +16,30 @@ long harness_call(long number, long a, long b, long c, long d, long e, long f) {
     return 0;
 }
 
-long place_find(struct place *place, int directory, const char *path, enum lookup flags) {
-    *place = (struct place){.layer = HOST, .status.st_mode = S_IFREG};
-    place->length = put_text(place->path, path) - place->path;
+long path_lookup(struct dentry *dentry, int dirfd, const char *path, enum lookup flags) {
+    *dentry = (struct dentry){.layer = HOST, .status.st_mode = S_IFREG};
+    dentry->length = put_text(dentry->path, path) - dentry->path;
     return strcmp(path, "/bin/sh") ? 0 : -ENOENT; /* so that ENOEXEC is final */
 }
 
-long place_open(struct place *place, int flags, mode_t mode) {
+long dentry_open(struct dentry *dentry, int flags, mode_t mode) {
     open_files++;
-    return strcmp(place->path, "./self") ? program : input;
+    return strcmp(dentry->path, "./self") ? program : input;
 }
 
-long place_access(struct place *place, int mode, int flags) {
+long dentry_access(struct dentry *dentry, int mode, int flags) {
     return 0;
 }
 
-long oversight_program(const char *path) {
+long policy_check_program(const char *path) {
     return 0;
 }
 
-long audit_exec(int directory, const char *path, long argv) {
+long audit_exec(int dirfd, const char *path, long argv) {
     return 0;
 }
 
-long catcher_exec(int fd, const void *argv, const void *envp) {
+long interceptor_exec(int fd, const void *argv, const void *envp) {
     char *end = started;
     for (char *const *word = argv; *word; word++)
         end = put_text(put_text(end, *word), "\n");

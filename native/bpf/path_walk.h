@@ -5,21 +5,22 @@
 
 enum { NAME_SIZE = 256 };
 
-struct place {
+struct path_cursor {
     struct mount *mount;
     struct dentry *dentry;
 };
 
-enum step { NAMED, CROSSED, AT_ROOT, ADRIFT };
+enum step { NAMED, CROSSED, AT_ROOT, DETACHED };
 
-INLINE struct place place_of(struct path *path) {
+INLINE struct path_cursor cursor_at(struct path *path) {
     char *inner = (char *)READ(path->mnt);
     u32 offset = __builtin_preserve_field_info(((struct mount *)0)->mnt, 0);
-    return (struct place){(struct mount *)(inner - offset), READ(path->dentry)};
+    return (struct path_cursor){(struct mount *)(inner - offset), READ(path->dentry)};
 }
 
-/* NAMED: it has left a dentry whose name is part of the path. ADRIFT: as for a pipe or a memfd. */
-INLINE enum step climb(struct place *at) {
+/* NAMED: it has left a dentry whose name is part of the path. DETACHED: as for a pipe or a memfd.
+ */
+INLINE enum step step_up(struct path_cursor *at) {
     struct mount *mount = at->mount;
     struct dentry *dentry = at->dentry;
     if (dentry == READ(mount->mnt.mnt_root)) {
@@ -28,5 +29,5 @@ INLINE enum step climb(struct place *at) {
         return at->mount == mount ? AT_ROOT : CROSSED;
     }
     at->dentry = READ(dentry->d_parent);
-    return at->dentry == dentry ? ADRIFT : NAMED;
+    return at->dentry == dentry ? DETACHED : NAMED;
 }

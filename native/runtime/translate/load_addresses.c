@@ -1,22 +1,22 @@
 /* Gives each file of code one address for the length of a sandbox, within reach of the cache.
  *
- * An address is only a wish to mmap, so it does no harm that guests can write to the table. */
+ * An address is only a hint to mmap, so it does no harm that guests can write to the table. */
 #include <linux/magic.h>
 #include <sys/statfs.h>
 #include <time.h>
 
 #include "../broker.h"
-#include "shelf.h"
+#include "shared_cache.h"
 
 /* Above the kernel's places for programs, and still where the common sanitizers allow one. */
 static const uintptr_t LOWEST = 0x566100000000, SPREAD = 1ul << 36;
 
 enum {
-    CACHE_ROOM = 192 << 20,
+    CACHE_SPAN = 192 << 20,
     AREA = 5 << 28, /* for settled files above the cache, and for the others below it */
     LOW_START = 1 << 30,
     LOW_SPREAD = 1 << 28,
-    PLACE_PAGE = (1 << 20) - 1, /* These bits of a slot have the page, and the rest say whose. */
+    SLOT_PAGE = (1 << 20) - 1, /* These bits of a slot have the page, and the rest say whose. */
     PROBES = 32,
     SETTLING_SECONDS = 3,
 };
@@ -24,17 +24,17 @@ enum {
 static uint64_t key;
 static bool has_key;
 
-uintptr_t shelf_cache_place(void) {
-    return terms->shelf_seed ? LOWEST + terms->shelf_seed % (SPREAD / PAGE) * PAGE : 0;
+uintptr_t shared_cache_address(void) {
+    return config->cache_seed ? LOWEST + config->cache_seed % (SPREAD / PAGE) * PAGE : 0;
 }
 
-uintptr_t shelf_table_place(void) {
-    uint64_t seed = terms->shelf_seed;
+uintptr_t shared_cache_table_address(void) {
+    uint64_t seed = config->cache_seed;
     return seed ? LOW_START + (seed >> 32) % (LOW_SPREAD / PAGE) * PAGE : 0;
 }
 
-bool shelf_is_lasting(uintptr_t address) {
-    return address < 1ul << 32 || address - shelf_cache_place() < CACHE_ROOM + AREA;
+bool shared_cache_is_stable(uintptr_t address) {
+    return address < 1ul << 32 || address - shared_cache_address() < CACHE_SPAN + AREA;
 }
 
 static uint64_t mix(uint64_t hash, uint64_t value) {
@@ -47,33 +47,33 @@ static uint64_t mix(uint64_t hash, uint64_t value) {
 static uint64_t identity_of(int fd) {
     static struct timespec now;
     struct stat file;
-    if (!terms->shelf_seed || sys(fstat, fd, &file) < 0)
+    if (!config->cache_seed || sys(fstat, fd, &file) < 0)
         return 0;
     if (file.st_ctime + SETTLING_SECONDS > now.tv_sec)
         sys(clock_gettime, CLOCK_REALTIME, &now);
     if (file.st_ctime + SETTLING_SECONDS > now.tv_sec)
         return 0;
-    const uint64_t facts[] = {file.st_dev,         file.st_ino,          file.st_size,
-                              file.st_ctime,       file.st_ctim.tv_nsec, file.st_mtime,
-                              file.st_mtim.tv_nsec};
-    uint64_t hash = terms->shelf_seed;
-    for (size_t i = 0; i < COUNT(facts); i++)
-        hash = mix(hash, facts[i]);
+    const uint64_t fields[] = {file.st_dev,         file.st_ino,          file.st_size,
+                               file.st_ctime,       file.st_ctim.tv_nsec, file.st_mtime,
+                               file.st_mtim.tv_nsec};
+    uint64_t hash = config->cache_seed;
+    for (size_t i = 0; i < COUNT(fields); i++)
+        hash = mix(hash, fields[i]);
     return hash;
 }
 
 /* On tmpfs, a write through a shared mapping need not change the file's times. */
-uint64_t shelf_stamp(int fd, uintptr_t origin) {
+uint64_t shared_cache_fingerprint(int fd, uintptr_t origin) {
     struct statfs system;
-    uint64_t identity = identity_of(fd), stamp = 0;
+    uint64_t identity = identity_of(fd), fingerprint = 0;
     if (identity && sys(fstatfs, fd, &system) == 0 && system.f_type != TMPFS_MAGIC)
-        stamp = mix(identity, origin);
-    key = has_key ? key : stamp;
+        fingerprint = mix(identity, origin);
+    key = has_key ? key : fingerprint;
     has_key = true;
-    return stamp;
+    return fingerprint;
 }
 
-uint64_t shelf_key(void) {
+uint64_t shared_cache_key(void) {
     return key;
 }
 
@@ -84,20 +84,20 @@ static uint64_t next_pages(uint64_t *used, size_t size) {
     return first + pages <= AREA / PAGE ? first : 0;
 }
 
-uintptr_t catcher_place(int fd, size_t size) {
+uintptr_t interceptor_load_address(int fd, size_t size) {
     static uint64_t used_below;
-    if (!terms->shelf_seed || size > AREA)
+    if (!config->cache_seed || size > AREA)
         return 0;
-    uint64_t identity = identity_of(fd), owner = (identity ? mix(identity, size) : 0) & ~PLACE_PAGE;
+    uint64_t identity = identity_of(fd), owner = (identity ? mix(identity, size) : 0) & ~SLOT_PAGE;
     for (unsigned probe = 0; owner && probe < PROBES; probe++) {
-        uint64_t *slot = &shared->places[(owner / (PLACE_PAGE + 1) + probe) % PLACE_SLOTS];
+        uint64_t *slot = &shared->load_addresses[(owner / (SLOT_PAGE + 1) + probe) % PLACE_SLOTS];
         uint64_t found = __atomic_load_n(slot, __ATOMIC_RELAXED);
         if (!found) {
-            uint64_t made = owner | next_pages(&shared->placed, size);
+            uint64_t made = owner | next_pages(&shared->load_pages_used, size);
             found = __sync_val_compare_and_swap(slot, 0, made) ?: made;
         }
-        if ((found & ~PLACE_PAGE) == owner)
-            return shelf_cache_place() + CACHE_ROOM + (found & PLACE_PAGE) * PAGE;
+        if ((found & ~SLOT_PAGE) == owner)
+            return shared_cache_address() + CACHE_SPAN + (found & SLOT_PAGE) * PAGE;
     }
-    return shelf_cache_place() - AREA + next_pages(&used_below, size) * PAGE;
+    return shared_cache_address() - AREA + next_pages(&used_below, size) * PAGE;
 }

@@ -1,8 +1,8 @@
-/* Zones, and the ways between a guest's path and the kernel's. */
-#include "place.h"
+/* Finds the zone of a path, and converts between a guest's path and the kernel's. */
+#include "overlay.h"
 
 static const char *rule_path(const struct rule *rule) {
-    return (const char *)terms->rules + rule->path;
+    return (const char *)config->rules + rule->path;
 }
 
 static enum zone live_zone(const struct live_rule *rule) {
@@ -10,7 +10,8 @@ static enum zone live_zone(const struct live_rule *rule) {
 }
 
 bool holds_live_rule(const char *directory, size_t length) {
-    for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count; rule++)
+    for (const struct live_rule *rule = config->live; rule < config->live + config->live_count;
+         rule++)
         if (live_zone(rule) && is_within(rule->path, rule->length, directory, length))
             return true;
     return false;
@@ -31,14 +32,14 @@ static enum zone zone_by(const struct rule *rule, bool is_its_own_path) {
 
 /* The rules are sorted with the longest first. */
 enum zone zone_of(const char *path, size_t length) {
-    for (const struct live_rule *rule = terms->live; rule < terms->live + terms->live_count;
+    for (const struct live_rule *rule = config->live; rule < config->live + config->live_count;
          rule++) {
         enum zone zone = live_zone(rule);
         if (zone && is_within(path, length, rule->path, rule->length))
             return zone;
     }
-    const struct rule *end = terms->rules + terms->rule_count;
-    for (const struct rule *rule = terms->rules; rule < end; rule++) {
+    const struct rule *end = config->rules + config->rule_count;
+    for (const struct rule *rule = config->rules; rule < end; rule++) {
         size_t size = rule->length;
         if (size > length || (size < length && path[size] != '/'))
             continue;
@@ -51,8 +52,8 @@ enum zone zone_of(const char *path, size_t length) {
 
 bool zone_varies_in(const char *directory, size_t length) {
     length = length == 1 ? 0 : length;
-    const struct rule *end = terms->rules + terms->rule_count;
-    for (const struct rule *rule = terms->rules; rule < end && rule->length >= length; rule++) {
+    const struct rule *end = config->rules + config->rule_count;
+    for (const struct rule *rule = config->rules; rule < end && rule->length >= length; rule++) {
         bool is_inner = rule->length > length ? rule_path(rule)[length] == '/'
                                               : zone_by(rule, true) != zone_by(rule, false);
         if (is_inner && !memcmp(directory, rule_path(rule), length))
@@ -61,25 +62,25 @@ bool zone_varies_in(const char *directory, size_t length) {
     return holds_live_rule(directory, length);
 }
 
-static uint8_t *mark_of(const char *path) {
+static uint8_t *top_name_slot(const char *path) {
     unsigned sum = 0;
     for (path++; *path && *path != '/'; path++)
         sum = sum * 31 + (uint8_t)*path;
-    return &shared->tops[sum % TOP_MARKS];
+    return &shared->top_names[sum % TOP_MARKS];
 }
 
 bool tree_may_have(const char *path) {
-    return !path[1] || __atomic_load_n(mark_of(path), __ATOMIC_ACQUIRE);
+    return !path[1] || __atomic_load_n(top_name_slot(path), __ATOMIC_ACQUIRE);
 }
 
 void tree_expect(const char *path) {
     if (!tree_may_have(path))
-        __atomic_store_n(mark_of(path), true, __ATOMIC_SEQ_CST);
+        __atomic_store_n(top_name_slot(path), true, __ATOMIC_SEQ_CST);
 }
 
-struct real place_upper(struct place *place) {
-    memcpy(place->prefix, place->zone == ZONE_PRIVATE ? "work" : "tree", PREFIX_LENGTH);
-    return (struct real){own(OWN_WORKSPACE), (char *)place + offsetof(struct place, prefix)};
+struct real_path dentry_upper(struct dentry *dentry) {
+    memcpy(dentry->prefix, dentry->zone == ZONE_PRIVATE ? "work" : "tree", PREFIX_LENGTH);
+    return (struct real_path){own(OWN_WORKSPACE), (char *)dentry + offsetof(struct dentry, prefix)};
 }
 
 /* Leaves `*list` at the next list. */
@@ -92,46 +93,47 @@ static bool is_in_list(const char **list, const char *path, size_t length) {
 }
 
 bool is_pinned(const char *path, size_t length) {
-    if (!(terms->settings & SETTING_PINNED))
+    if (!(config->settings & SETTING_PINNED))
         return false;
-    const char *list = terms->pin + strlen(terms->pin) + 1;
+    const char *list = config->pin + strlen(config->pin) + 1;
     return is_in_list(&list, path, length) && !is_in_list(&list, path, length);
 }
 
-struct real lower_real(const char *path) {
-    if (terms->settings & SETTING_PINNED && is_pinned(path, strlen(path)))
-        return (struct real){own(OWN_PIN), path + 1};
-    return (struct real){AT_FDCWD, path};
+struct real_path lower_real(const char *path) {
+    if (config->settings & SETTING_PINNED && is_pinned(path, strlen(path)))
+        return (struct real_path){own(OWN_PIN), path + 1};
+    return (struct real_path){AT_FDCWD, path};
 }
 
-struct real place_real(struct place *place) {
-    if (place->zone == ZONE_CLOSED_FILE)
-        return (struct real){own(OWN_WORKSPACE), "work/closed-file"};
-    if (place->zone == ZONE_CLOSED_DIRECTORY)
-        return (struct real){own(OWN_WORKSPACE), "work/closed-folder"};
-    if (place->layer == UPPER || place->zone == ZONE_PRIVATE)
-        return place_upper(place);
-    if (place->shortcut.path)
-        return place->shortcut;
-    return is_layered(place->zone) ? lower_real(place->path) : (struct real){AT_FDCWD, place->path};
+struct real_path dentry_real(struct dentry *dentry) {
+    if (dentry->zone == ZONE_CLOSED_FILE)
+        return (struct real_path){own(OWN_WORKSPACE), "work/closed-file"};
+    if (dentry->zone == ZONE_CLOSED_DIRECTORY)
+        return (struct real_path){own(OWN_WORKSPACE), "work/closed-folder"};
+    if (dentry->layer == UPPER || dentry->zone == ZONE_PRIVATE)
+        return dentry_upper(dentry);
+    if (dentry->shortcut.path)
+        return dentry->shortcut;
+    return is_layered(dentry->zone) ? lower_real(dentry->path)
+                                    : (struct real_path){AT_FDCWD, dentry->path};
 }
 
-char *real_through_proc(char *out, struct real real) {
+char *real_through_proc(char *out, struct real_path real) {
     char *end = out;
-    if (real.directory != AT_FDCWD)
-        end = put_text(put_number(put_text(out, "/proc/thread-self/fd/"), real.directory, 10),
+    if (real.dirfd != AT_FDCWD)
+        end = put_text(put_number(put_text(out, "/proc/thread-self/fd/"), real.dirfd, 10),
                        *real.path ? "/" : "");
     put_text(end, real.path);
     return out;
 }
 
 bool path_to_guest(char *path) {
-    const char *pinned = terms->settings & SETTING_PINNED ? after(path, terms->pin) : NULL;
+    const char *pinned = config->settings & SETTING_PINNED ? after(path, config->pin) : NULL;
     if (pinned && *pinned == '/') {
         put_text(path, pinned);
         return false;
     }
-    const char *inside = after(path, terms->workspace), *rest = NULL;
+    const char *inside = after(path, config->workspace), *rest = NULL;
     if (inside)
         rest = after(inside, "/tree") ?: after(inside, "/work");
     if (!rest || (*rest && *rest != '/'))
@@ -158,8 +160,8 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
             return length == -ENOENT ? -EBADF : length;
         path[length] = 0;
         struct stat status;
-        size_t mark = sizeof deleted - 1;
-        if ((size_t)length > mark && !strcmp(path + length - mark, deleted) &&
+        size_t suffix = sizeof deleted - 1;
+        if ((size_t)length > suffix && !strcmp(path + length - suffix, deleted) &&
             (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) || !status.st_nlink))
             return -ENOENT;
     }
@@ -169,38 +171,38 @@ long descriptor_path(int fd, char path[PATH_MAX], bool *in_workspace) {
     return 0;
 }
 
-bool is_whiteout(int directory, const char *path) {
-    char target[sizeof terms->whiteout];
-    long length = sys(readlinkat, directory, path, target, sizeof target - 1);
+bool is_whiteout(int dirfd, const char *path) {
+    char target[sizeof config->whiteout];
+    long length = sys(readlinkat, dirfd, path, target, sizeof target - 1);
     if (length < 0)
         return false;
     target[length] = 0;
-    return !strcmp(target, terms->whiteout);
+    return !strcmp(target, config->whiteout);
 }
 
-size_t parent_length(const struct place *place) {
-    size_t length = place->length;
-    while (length > 1 && place->path[--length] != '/') {
+size_t parent_length(const struct dentry *dentry) {
+    size_t length = dentry->length;
+    while (length > 1 && dentry->path[--length] != '/') {
     }
     return length;
 }
 
-static long access_real(struct real real, int mode, int flags) {
+static long access_real(struct real_path real, int mode, int flags) {
     long result =
-        flags & AT_EACCESS ? sys(faccessat2, real.directory, real.path, mode, AT_EACCESS) : -ENOSYS;
+        flags & AT_EACCESS ? sys(faccessat2, real.dirfd, real.path, mode, AT_EACCESS) : -ENOSYS;
     /* Some container profiles answer calls that they don't know with EPERM. */
     if (result == -ENOSYS || result == -EPERM)
-        result = sys(faccessat, real.directory, real.path, mode);
+        result = sys(faccessat, real.dirfd, real.path, mode);
     return result;
 }
 
-long place_access(struct place *place, int mode, int flags) {
-    return access_real(place_real(place), mode, flags);
+long dentry_access(struct dentry *dentry, int mode, int flags) {
+    return access_real(dentry_real(dentry), mode, flags);
 }
 
-long place_access_directory(struct place *place, int mode) {
+long dentry_access_directory(struct dentry *dentry, int mode) {
     char path[PATH_MAX + 64];
-    struct real real = place_real(place);
+    struct real_path real = dentry_real(dentry);
     put_text(put_text(path, real.path), *real.path ? "/" : "");
-    return access_real((struct real){real.directory, path}, mode, AT_EACCESS);
+    return access_real((struct real_path){real.dirfd, path}, mode, AT_EACCESS);
 }

@@ -1,4 +1,4 @@
-/* Signal frames, and what both catchers use of signals.c. */
+/* Signal frames, and what both interceptors use of signals.c. */
 #pragma once
 
 #include "call.h"
@@ -11,13 +11,13 @@ enum { ACTION_DEFAULT = 0, ACTION_IGNORE = 1 };
 /* A signal frame's context ends with one word of mask, and its vector state says its own size. */
 enum { CONTEXT_SIZE = offsetof(ucontext_t, uc_sigmask) + 8, LEGACY_VECTOR_SIZE = 512 };
 
-static inline const struct _fpx_sw_bytes *vector_note(const void *vectors) {
+static inline const struct _fpx_sw_bytes *xstate_header(const void *vectors) {
     return (const void *)((const char *)vectors + 464);
 }
 
 static inline size_t vector_size(const void *vectors) {
-    const struct _fpx_sw_bytes *note = vector_note(vectors);
-    return note->magic1 == FP_XSTATE_MAGIC1 ? note->extended_size : LEGACY_VECTOR_SIZE;
+    const struct _fpx_sw_bytes *header = xstate_header(vectors);
+    return header->magic1 == FP_XSTATE_MAGIC1 ? header->extended_size : LEGACY_VECTOR_SIZE;
 }
 
 /* The kernel's mask is one word, at the start of the C library's larger one. */

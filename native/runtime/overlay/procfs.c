@@ -1,6 +1,6 @@
 /* The directories of processes in /proc, whose links lead past the view. */
 #include "../exec.h"
-#include "place.h"
+#include "overlay.h"
 
 const char *process_entry(const char *path, long *pid) {
     const char *start = after(path, "/proc/"), *rest = start;
@@ -15,15 +15,15 @@ const char *process_entry(const char *path, long *pid) {
     return rest > start && *rest == '/' ? rest + 1 : NULL;
 }
 
-long place_read_link(struct place *place, char target[PATH_MAX]) {
+long dentry_read_link(struct dentry *dentry, char target[PATH_MAX]) {
     long pid, length;
-    const char *name = process_entry(place->path, &pid);
+    const char *name = process_entry(dentry->path, &pid);
     if (name && !strcmp(name, "exe") && pid == sys(getpid))
         return put_text(target, this_thread()->process->executable) - target;
     if (name && !strcmp(name, "exe") && (length = exec_program_of(pid, target)) > 0)
         return length;
-    struct real real = place_real(place);
-    if ((length = sys(readlinkat, real.directory, real.path, target, PATH_MAX - 1)) < 0)
+    struct real_path real = dentry_real(dentry);
+    if ((length = sys(readlinkat, real.dirfd, real.path, target, PATH_MAX - 1)) < 0)
         return length;
     target[length] = 0;
     if (name)
@@ -33,29 +33,29 @@ long place_read_link(struct place *place, char target[PATH_MAX]) {
 
 /* A descriptor's link leads to the open file itself, which may have no path, or not this one any
  * more. But a host file that is open only for reading must be changed through its path. */
-bool process_link_stays(struct place *place, const char *name, enum lookup flags) {
+bool process_link_stays(struct dentry *dentry, const char *name, enum lookup flags) {
     struct stat file;
     if (!after(name, "fd/") && !after(name, "ns/"))
         return false;
-    if (sys(stat, place->path, &file) < 0 || S_ISDIR(file.st_mode))
+    if (sys(stat, dentry->path, &file) < 0 || S_ISDIR(file.st_mode))
         return false;
     /* The descriptor was checked for no more than its own mode, and a bare path's for nothing. */
-    bool asks_more = (flags & FOR_CHANGE && !(place->status.st_mode & S_IWUSR)) ||
-                     (flags & FOR_OPEN && !(place->status.st_mode & (S_IRUSR | S_IWUSR)) &&
+    bool asks_more = (flags & FOR_CHANGE && !(dentry->status.st_mode & S_IWUSR)) ||
+                     (flags & FOR_OPEN && !(dentry->status.st_mode & (S_IRUSR | S_IWUSR)) &&
                       !S_ISREG(file.st_mode));
     char first = 0;
     if (asks_more && file.st_nlink && !S_ISLNK(file.st_mode) &&
-        sys(readlink, place->path, &first, 1) == 1 && first == '/')
+        sys(readlink, dentry->path, &first, 1) == 1 && first == '/')
         return false;
-    place->status = file;
-    return place->is_magic = true;
+    dentry->status = file;
+    return dentry->is_magic = true;
 }
 
 bool process_is_private(const char *path) {
     static const char *const PUBLIC[] = {"stat", "statm",  "status", "cmdline", "comm",
                                          "task", "cgroup", "limits", "wchan"};
     long pid;
-    const char *name = terms->settings & SETTING_NO_LANDLOCK ? process_entry(path, &pid) : NULL;
+    const char *name = config->settings & SETTING_NO_LANDLOCK ? process_entry(path, &pid) : NULL;
     if (!name || after(name, "task/") || pid == sys(getpid))
         return false;
     for (size_t i = 0; i < COUNT(PUBLIC); i++)

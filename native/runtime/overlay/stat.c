@@ -1,8 +1,8 @@
-/* Calls that only ask about a path. */
+/* stat, access, readlink and the working directory: calls that change no file. */
 #include <sys/statfs.h>
 
 #include "../handlers.h"
-#include "place.h"
+#include "overlay.h"
 
 enum {
     STATX_SYNC_BITS = 0x6000,
@@ -16,41 +16,41 @@ static long descriptor_status(int fd, struct stat *status) {
         return result;
     char path[PATH_MAX];
     bool in_workspace;
-    struct place place;
-    if (S_ISDIR(status->st_mode) && directory_path(fd, path, &in_workspace) == 0 &&
-        (in_workspace || recall_directory(path, strlen(path))->tree != LACKS_IT) &&
-        place_find(&place, AT_FDCWD, path, 0) == 0 && S_ISDIR(place.status.st_mode) &&
-        is_layered(place.zone))
-        *status = place_status(&place);
+    struct dentry dentry;
+    if (S_ISDIR(status->st_mode) && dirfd_path(fd, path, &in_workspace) == 0 &&
+        (in_workspace || dcache_directory(path, strlen(path))->tree != DIR_ABSENT) &&
+        path_lookup(&dentry, AT_FDCWD, path, 0) == 0 && S_ISDIR(dentry.status.st_mode) &&
+        is_layered(dentry.zone))
+        *status = dentry_stat(&dentry);
     else
         identity_restore(status);
     return 0;
 }
 
 /* `*real` is left naming the file, for a second look. */
-static long find_status(int directory, long address, int flags, struct place *place,
-                        struct real *real, struct stat *status) {
+static long find_status(int dirfd, long address, int flags, struct dentry *dentry,
+                        struct real_path *real, struct stat *status) {
     if (flags & ~STAT_FLAGS)
         return -EINVAL;
     char path[PATH_MAX];
     long result =
         address || !(flags & AT_EMPTY_PATH) ? guest_string(path, address, sizeof path) : 0;
     if (result == 0 && flags & AT_EMPTY_PATH) {
-        *real = (struct real){directory, ""};
-        return descriptor_status(directory, status);
+        *real = (struct real_path){dirfd, ""};
+        return descriptor_status(dirfd, status);
     }
-    if (result < 0 || (result = place_find(place, directory, path, lookup_flags(flags))) < 0)
+    if (result < 0 || (result = path_lookup(dentry, dirfd, path, lookup_flags(flags))) < 0)
         return result;
-    *real = place_real(place);
-    *status = place_status(place);
+    *real = dentry_real(dentry);
+    *status = dentry_stat(dentry);
     return 0;
 }
 
-long on_stat(int directory, long address, long out, int flags) {
-    struct place place;
-    struct real real;
+long on_stat(int dirfd, long address, long out, int flags) {
+    struct dentry dentry;
+    struct real_path real;
     struct stat status;
-    long result = find_status(directory, address, flags, &place, &real, &status);
+    long result = find_status(dirfd, address, flags, &dentry, &real, &status);
     return result < 0 ? result : guest_write(out, &status, sizeof status);
 }
 
@@ -60,17 +60,17 @@ long on_fstat(int fd, long out) {
     return result < 0 ? result : guest_write(out, &status, sizeof status);
 }
 
-long on_statx(int directory, long address, int flags, unsigned wanted, long out) {
-    struct place place;
-    struct real real;
+long on_statx(int dirfd, long address, int flags, unsigned wanted, long out) {
+    struct dentry dentry;
+    struct real_path real;
     struct stat status;
-    long result = find_status(directory, address, flags, &place, &real, &status);
+    long result = find_status(dirfd, address, flags, &dentry, &real, &status);
     if (result < 0)
         return result;
-    flags |= *real.path && !place.is_magic ? AT_SYMLINK_NOFOLLOW : 0;
+    flags |= *real.path && !dentry.is_magic ? AT_SYMLINK_NOFOLLOW : 0;
     if (!is_guests(out, sizeof(struct statx)))
         return -EFAULT;
-    if ((result = sys(statx, real.directory, real.path, flags, wanted, out)) < 0)
+    if ((result = sys(statx, real.dirfd, real.path, flags, wanted, out)) < 0)
         return result;
     struct statx *given = (struct statx *)out;
     given->stx_ino = status.st_ino;
@@ -90,44 +90,44 @@ long on_statx(int directory, long address, int flags, unsigned wanted, long out)
 }
 
 long on_statfs(long address, long out) {
-    struct place place;
+    struct dentry dentry;
     char path[PATH_MAX + 48];
-    long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
+    long result = guest_path_lookup(&dentry, AT_FDCWD, address, FOLLOW);
     if (result < 0)
         return result;
     if (!is_guests(out, sizeof(struct statfs)))
         return -EFAULT;
-    if (place.on_host && S_ISDIR(place.host_status.st_mode))
-        place.layer = HOST;
-    return sys(statfs, real_through_proc(path, place_real(&place)), out);
+    if (dentry.on_host && S_ISDIR(dentry.host_status.st_mode))
+        dentry.layer = HOST;
+    return sys(statfs, real_through_proc(path, dentry_real(&dentry)), out);
 }
 
-long on_access(int directory, long address, int mode, int flags) {
+long on_access(int dirfd, long address, int mode, int flags) {
     if (mode & ~7 || flags & ~(AT_EACCESS | AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH))
         return -EINVAL;
-    struct place place;
-    long result = place_find_guest(&place, directory, address, lookup_flags(flags));
-    if (result < 0 || mode == F_OK || S_ISLNK(place.status.st_mode))
+    struct dentry dentry;
+    long result = guest_path_lookup(&dentry, dirfd, address, lookup_flags(flags));
+    if (result < 0 || mode == F_OK || S_ISLNK(dentry.status.st_mode))
         return result;
-    result = place_access(&place, mode, flags);
-    bool is_settings =
-        !strcmp(place.path, "/sys") || after(place.path, "/sys/") || after(place.path, "/proc/sys");
-    return result == 0 && mode & W_OK && (is_read_only(place.zone) || is_settings) ? -EROFS
-                                                                                   : result;
+    result = dentry_access(&dentry, mode, flags);
+    bool is_settings = !strcmp(dentry.path, "/sys") || after(dentry.path, "/sys/") ||
+                       after(dentry.path, "/proc/sys");
+    return result == 0 && mode & W_OK && (is_read_only(dentry.zone) || is_settings) ? -EROFS
+                                                                                    : result;
 }
 
-long on_readlink(int directory, long address, long out, int room) {
+long on_readlink(int dirfd, long address, long out, int capacity) {
     char target[PATH_MAX];
-    struct place place;
-    long result = room <= 0 ? -EINVAL : guest_string(target, address, sizeof target);
+    struct dentry dentry;
+    long result = capacity <= 0 ? -EINVAL : guest_string(target, address, sizeof target);
     if (result == 0)
         return FORWARD; /* of a descriptor that is open on the link itself */
-    if (result < 0 || (result = place_find(&place, directory, target, 0)) < 0)
+    if (result < 0 || (result = path_lookup(&dentry, dirfd, target, 0)) < 0)
         return result;
-    long length = S_ISLNK(place.status.st_mode) ? place_read_link(&place, target) : -EINVAL;
+    long length = S_ISLNK(dentry.status.st_mode) ? dentry_read_link(&dentry, target) : -EINVAL;
     if (length < 0)
         return length;
-    length = length < room ? length : room;
+    length = length < capacity ? length : capacity;
     return guest_write(out, target, length) ?: length;
 }
 
@@ -138,28 +138,28 @@ static long count_chdir(long result) {
 
 /* The kernel's working directory is one layer of the guest's, and serves to remember its path. */
 long on_chdir(long address) {
-    struct place place;
+    struct dentry dentry;
     char path[PATH_MAX + 48];
-    long result = place_find_guest(&place, AT_FDCWD, address, FOLLOW);
-    if (result == 0 && place.zone == ZONE_CLOSED_DIRECTORY)
+    long result = guest_path_lookup(&dentry, AT_FDCWD, address, FOLLOW);
+    if (result == 0 && dentry.zone == ZONE_CLOSED_DIRECTORY)
         return -EACCES;
     return result < 0 ? result
-                      : count_chdir(sys(chdir, real_through_proc(path, place_real(&place))));
+                      : count_chdir(sys(chdir, real_through_proc(path, dentry_real(&dentry))));
 }
 
 long on_fchdir(int fd) {
     return is_own(fd) ? -EBADF : count_chdir(sys(fchdir, fd));
 }
 
-long on_getcwd(long out, size_t room) {
+long on_getcwd(long out, size_t capacity) {
     char path[PATH_MAX];
     bool in_workspace;
-    struct place place;
+    struct dentry dentry;
     long result = descriptor_path(AT_FDCWD, path, &in_workspace);
     if (result < 0)
         return result;
-    if (!in_workspace && place_find(&place, AT_FDCWD, path, 0) == -ENOENT)
+    if (!in_workspace && path_lookup(&dentry, AT_FDCWD, path, 0) == -ENOENT)
         return -ENOENT;
     size_t size = strlen(path) + 1;
-    return size > room ? -ERANGE : guest_write(out, path, size) ?: (long)size;
+    return size > capacity ? -ERANGE : guest_write(out, path, size) ?: (long)size;
 }

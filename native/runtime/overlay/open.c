@@ -5,57 +5,58 @@
 #include <sys/ioctl.h>
 
 #include "../handlers.h"
-#include "../oversight.h"
-#include "place.h"
+#include "../policy.h"
+#include "overlay.h"
 
 enum { MAX_TRIES = 64, TEMPORARY = O_TMPFILE & ~O_DIRECTORY };
-enum { LARGE_FILE = 0100000 }; /* which a 64-bit C library spells 0 */
+enum { LARGE_FILE = 0100000 }; /* which a 64-bit C library defines as 0 */
 enum { PLAIN_FLAGS = O_CLOEXEC | O_DIRECTORY | O_NOCTTY | O_NOFOLLOW | O_NONBLOCK | LARGE_FILE };
 
-static long copy_up_for(struct place *place, int open_flags) {
+static long copy_up_for(struct dentry *dentry, int open_flags) {
     int purpose = open_flags & (O_TRUNC | O_APPEND);
-    long result = broker_ask((struct request){ASK_COPY_UP, place->path, .numbers = {purpose}});
+    long result = broker_ask((struct request){ASK_COPY_UP, dentry->path, .numbers = {purpose}});
     if (result == 0) {
-        place->layer = UPPER;
-        place->parent_upper = true;
+        dentry->layer = UPPER;
+        dentry->parent_upper = true;
     }
     return result;
 }
 
-long place_copy_up(struct place *place, bool without_content) {
-    return copy_up_for(place, without_content ? O_TRUNC : 0);
+long dentry_copy_up(struct dentry *dentry, bool without_content) {
+    return copy_up_for(dentry, without_content ? O_TRUNC : 0);
 }
 
-static bool is_to_copy(const struct place *place) {
-    return place->layer == HOST && place->zone == ZONE_COW;
+static bool needs_copy_up(const struct dentry *dentry) {
+    return dentry->layer == HOST && dentry->zone == ZONE_COW;
 }
 
 /* Landlock grants whole directories, so near a hidden path it refuses some that are not hidden. It
  * also refuses every terminal but the caller's. The supervisor knows better. */
-static long open_past_walls(struct place *place, int flags) {
+static long open_by_broker(struct dentry *dentry, int flags) {
     char target[PATH_MAX];
-    const char *path = place->is_magic && place_read_link(place, target) > 0 ? target : place->path;
+    const char *path =
+        dentry->is_magic && dentry_read_link(dentry, target) > 0 ? target : dentry->path;
     long fd = broker_ask((struct request){ASK_OPEN, path, .numbers = {flags}});
     if (fd >= 0 && !(flags & O_NOCTTY) && after(path, "/dev/pts/") && sys(getsid, 0) == sys(getpid))
         sys(ioctl, fd, TIOCSCTTY, 0);
     return fd < 0 ? fd : descriptor_lower(fd, flags & O_CLOEXEC);
 }
 
-static long open_real(struct call *call, struct place *place, int flags, mode_t mode) {
-    struct real real = place_real(place);
-    int real_flags = place->is_magic ? flags : flags | O_NOFOLLOW;
-    bool may_wait = S_ISFIFO(place->status.st_mode) && !(flags & (O_NONBLOCK | O_PATH));
-    long fd = call && may_wait ? signals_wait(call, NR_openat, real.directory, (long)real.path,
+static long open_real(struct call *call, struct dentry *dentry, int flags, mode_t mode) {
+    struct real_path real = dentry_real(dentry);
+    int real_flags = dentry->is_magic ? flags : flags | O_NOFOLLOW;
+    bool may_wait = S_ISFIFO(dentry->status.st_mode) && !(flags & (O_NONBLOCK | O_PATH));
+    long fd = call && may_wait ? signals_wait(call, NR_openat, real.dirfd, (long)real.path,
                                               real_flags, mode, 0, 0)
-                               : sys(openat, real.directory, real.path, real_flags, mode);
+                               : sys(openat, real.dirfd, real.path, real_flags, mode);
     int needed = (flags & O_ACCMODE) == O_RDONLY ? R_OK : W_OK;
-    if (fd == -EACCES && place->layer == HOST && place_access(place, needed, AT_EACCESS) == 0)
-        return open_past_walls(place, flags);
+    if (fd == -EACCES && dentry->layer == HOST && dentry_access(dentry, needed, AT_EACCESS) == 0)
+        return open_by_broker(dentry, flags);
     return fd;
 }
 
-long place_open(struct place *place, int flags, mode_t mode) {
-    return open_real(NULL, place, flags | O_CLOEXEC, mode);
+long dentry_open(struct dentry *dentry, int flags, mode_t mode) {
+    return open_real(NULL, dentry, flags | O_CLOEXEC, mode);
 }
 
 struct opening {
@@ -63,48 +64,48 @@ struct opening {
     mode_t mode;
 };
 
-static long make_file(struct real where, void *details) {
+static long make_file(struct real_path where, void *details) {
     const struct opening *how = details;
-    return sys(openat, where.directory, where.path, how->flags | O_EXCL, how->mode);
+    return sys(openat, where.dirfd, where.path, how->flags | O_EXCL, how->mode);
 }
 
-static long open_existing(struct call *call, struct place *place, int flags, mode_t mode) {
-    mode_t type = place->status.st_mode & S_IFMT;
+static long open_existing(struct call *call, struct dentry *dentry, int flags, mode_t mode) {
+    mode_t type = dentry->status.st_mode & S_IFMT;
     bool writes = (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC;
     if (flags & O_DIRECTORY && type != S_IFDIR)
         return -ENOTDIR;
     if (flags & O_PATH)
-        return open_real(call, place, flags, 0);
+        return open_real(call, dentry, flags, 0);
     if (type == S_IFLNK)
         return -ELOOP;
     if (type == S_IFDIR && (flags & O_CREAT || (writes && !(flags & TEMPORARY))))
         return -EISDIR;
-    if (place->ends_in_slash && type != S_IFDIR)
+    if (dentry->ends_in_slash && type != S_IFDIR)
         return flags & O_CREAT ? -EISDIR : -ENOTDIR;
-    if (is_closed(place))
+    if (is_closed(dentry))
         return -EACCES;
     /* That includes /proc/self/mem, through which the kernel would write past any protection. */
-    if (place->zone == ZONE_SYSTEM && writes && !place->is_magic && !after(place->path, "/dev/"))
+    if (dentry->zone == ZONE_SYSTEM && writes && !dentry->is_magic && !after(dentry->path, "/dev/"))
         return -EACCES;
-    if (terms->settings & SETTING_NO_LANDLOCK && type == S_IFCHR && after(place->path, "/dev/pt"))
-        return open_past_walls(place, flags);
-    if (is_read_only(place->zone) && (writes || type == S_IFIFO) &&
-        !(place->layer == UPPER && type == S_IFIFO))
+    if (config->settings & SETTING_NO_LANDLOCK && type == S_IFCHR && after(dentry->path, "/dev/pt"))
+        return open_by_broker(dentry, flags);
+    if (is_read_only(dentry->zone) && (writes || type == S_IFIFO) &&
+        !(dentry->layer == UPPER && type == S_IFIFO))
         return -EROFS;
-    if ((type == S_IFCHR || type == S_IFBLK) && !place->is_magic && !after(place->path, "/dev/"))
+    if ((type == S_IFCHR || type == S_IFBLK) && !dentry->is_magic && !after(dentry->path, "/dev/"))
         return -EACCES;
     /* A FIFO is copied too, since the host's would lead to the host's processes. */
-    if (is_to_copy(place) && type != S_IFSOCK && (writes || type == S_IFIFO)) {
+    if (needs_copy_up(dentry) && type != S_IFSOCK && (writes || type == S_IFIFO)) {
         int needed =
             (writes ? W_OK : 0) | ((flags & O_ACCMODE) != O_WRONLY && type != S_IFDIR ? R_OK : 0);
-        long result = place_access(place, needed, AT_EACCESS);
-        if (result < 0 || (result = copy_up_for(place, flags)) < 0)
+        long result = dentry_access(dentry, needed, AT_EACCESS);
+        if (result < 0 || (result = copy_up_for(dentry, flags)) < 0)
             return result;
     }
-    return open_real(call, place, flags & ~O_CREAT, mode);
+    return open_real(call, dentry, flags & ~O_CREAT, mode);
 }
 
-static long open_path(struct call *call, int directory, const char *path, int flags, mode_t mode,
+static long open_path(struct call *call, int dirfd, const char *path, int flags, mode_t mode,
                       enum lookup lookup) {
     if (flags & O_PATH)
         flags &= O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
@@ -114,54 +115,52 @@ static long open_path(struct call *call, int directory, const char *path, int fl
     lookup |= flags & O_NOFOLLOW || exclusive ? 0 : FOLLOW;
     lookup |= FOR_OPEN | (flags & O_CREAT ? FOR_NAME : 0);
     lookup |= (flags & O_ACCMODE) != O_RDONLY || flags & O_TRUNC ? FOR_CHANGE : 0;
-    struct place place;
-    place.zone = ZONE_COW;
-    place.open_flags = flags;
+    struct dentry dentry;
+    dentry.zone = ZONE_COW;
+    dentry.open_flags = flags;
     lookup |= flags & ~PLAIN_FLAGS ? 0 : OPEN_IF_PLAIN;
     long result;
     /* Another process can make or remove the file between the lookup and the open. */
     for (int tries = 0;; tries++) {
-        if ((result = place_find(&place, directory, path, lookup)) < 0)
+        if ((result = path_lookup(&dentry, dirfd, path, lookup)) < 0)
             break;
-        if (flags & O_CREAT && place.ends_in_slash)
+        if (flags & O_CREAT && dentry.ends_in_slash)
             return -EISDIR;
         bool raced;
-        if (place.opened >= 0) {
-            result = place.opened;
+        if (dentry.opened >= 0) {
+            result = dentry.opened;
             break;
-        } else if (place.layer == NOWHERE) {
-            result = place_create(&place, make_file, &(struct opening){flags, mode}, true);
+        } else if (dentry.layer == NO_LAYER) {
+            result = dentry_create(&dentry, make_file, &(struct opening){flags, mode}, true);
             raced = result == -EEXIST && !exclusive;
         } else if (exclusive) {
             return -EEXIST;
         } else {
-            result = open_existing(call, &place, flags, mode);
-            raced = !S_ISLNK(place.status.st_mode) && (result == -ENOENT || result == -ELOOP);
+            result = open_existing(call, &dentry, flags, mode);
+            raced = !S_ISLNK(dentry.status.st_mode) && (result == -ENOENT || result == -ELOOP);
         }
         if (!raced || tries == MAX_TRIES)
             break;
     }
-    if (result >= 0 && place.layer != NOWHERE && S_ISDIR(place.status.st_mode) &&
-        is_layered(place.zone) && !(flags & TEMPORARY))
-        recall_opened(result, place.path, place.layer == UPPER, place.era);
+    if (result >= 0 && dentry.layer != NO_LAYER && S_ISDIR(dentry.status.st_mode) &&
+        is_layered(dentry.zone) && !(flags & TEMPORARY))
+        dcache_add_opened(result, dentry.path, dentry.layer == UPPER, dentry.generation);
     if (flags & O_TRUNC)
         count_remapping();
-    if (result == -EACCES && is_closed(&place))
-        oversight_hidden(place.path);
+    if (result == -EACCES && is_closed(&dentry))
+        policy_report_hidden(dentry.path);
     return result;
 }
 
-long on_open(struct call *call, int directory, long address, int flags, mode_t mode,
-             uint64_t resolve) {
+long on_open(struct call *call, int dirfd, long address, int flags, mode_t mode, uint64_t resolve) {
     char path[PATH_MAX];
     long result = guest_string(path, address, sizeof path);
     if (result < 0)
         return result;
-    return audit_open(directory, path, flags)
-               ?: open_path(call, directory, path, flags, mode, resolve);
+    return audit_open(dirfd, path, flags) ?: open_path(call, dirfd, path, flags, mode, resolve);
 }
 
-long on_openat2(struct call *call, int directory, long path, long address, size_t size) {
+long on_openat2(struct call *call, int dirfd, long path, long address, size_t size) {
     union {
         struct open_how how;
         char bytes[PAGE];
@@ -179,43 +178,42 @@ long on_openat2(struct call *call, int directory, long path, long address, size_
         (how->resolve & BENEATH && how->resolve & IN_ROOT) ||
         (how->flags & O_PATH && how->flags & ~(O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)))
         return -EINVAL;
-    return how->resolve & CACHED
-               ? -EAGAIN
-               : on_open(call, directory, path, how->flags, how->mode, how->resolve);
+    return how->resolve & CACHED ? -EAGAIN
+                                 : on_open(call, dirfd, path, how->flags, how->mode, how->resolve);
 }
 
 /* Before Landlock's ABI 3, seccomp has to refuse truncate(2) itself. */
 long on_truncate(long address, off_t length) {
-    struct place place;
+    struct dentry dentry;
     long fd =
-        length < 0 ? -EINVAL : place_find_guest(&place, AT_FDCWD, address, FOLLOW | FOR_CHANGE);
+        length < 0 ? -EINVAL : guest_path_lookup(&dentry, AT_FDCWD, address, FOLLOW | FOR_CHANGE);
     if (fd < 0)
         return fd;
-    if (!S_ISREG(place.status.st_mode))
-        return S_ISDIR(place.status.st_mode) ? -EISDIR : -EINVAL;
+    if (!S_ISREG(dentry.status.st_mode))
+        return S_ISDIR(dentry.status.st_mode) ? -EISDIR : -EINVAL;
     count_remapping();
     char path[PATH_MAX + 48];
     /* Closing a descriptor, as the long way does, releases the caller's locks on the file. */
-    if (place.layer == UPPER && place.zone == ZONE_COW &&
-        (fd = sys(truncate, real_through_proc(path, place_real(&place)), length)) != -ENOSYS)
+    if (dentry.layer == UPPER && dentry.zone == ZONE_COW &&
+        (fd = sys(truncate, real_through_proc(path, dentry_real(&dentry)), length)) != -ENOSYS)
         return fd;
-    if ((fd = open_existing(NULL, &place, O_WRONLY | O_CLOEXEC, 0)) < 0)
+    if ((fd = open_existing(NULL, &dentry, O_WRONLY | O_CLOEXEC, 0)) < 0)
         return fd;
     long result = sys(ftruncate, fd, length);
     sys(close, fd);
     return result;
 }
 
-long descriptor_promote(int fd, struct place *place) {
+long descriptor_promote(int fd, struct dentry *dentry) {
     struct stat held;
     sys(fstat, fd, &held);
-    if (S_ISREG(held.st_mode) && held.st_ino != place_status(place).st_ino)
+    if (S_ISREG(held.st_mode) && held.st_ino != dentry_stat(dentry).st_ino)
         return -ENOENT; /* Another file has taken its name. */
-    long result = is_to_copy(place) ? place_copy_up(place, false) : 0;
+    long result = needs_copy_up(dentry) ? dentry_copy_up(dentry, false) : 0;
     long flags = sys(fcntl, fd, F_GETFL);
-    if (result < 0 || !S_ISREG(place->status.st_mode) || flags & O_PATH)
+    if (result < 0 || !S_ISREG(dentry->status.st_mode) || flags & O_PATH)
         return result;
-    long copy = place_open(place, flags, 0);
+    long copy = dentry_open(dentry, flags, 0);
     if (copy >= 0) {
         long offset = sys(lseek, fd, 0, SEEK_CUR), closes = sys(fcntl, fd, F_GETFD) & FD_CLOEXEC;
         sys(lseek, copy, offset, SEEK_SET);
@@ -230,19 +228,20 @@ long descriptor_promote(int fd, struct place *place) {
 long on_flock(struct call *call, int fd, int operation) {
     char path[PATH_MAX];
     bool in_workspace;
-    struct place place;
+    struct dentry dentry;
     if (operation & LOCK_UN || descriptor_path(fd, path, &in_workspace) < 0 ||
-        place_find(&place, AT_FDCWD, path, FOR_NAME) < 0 || place.layer != UPPER || !place.on_host)
+        path_lookup(&dentry, AT_FDCWD, path, FOR_NAME) < 0 || dentry.layer != UPPER ||
+        !dentry.on_host)
         return FORWARD;
     if (!in_workspace) {
         if ((sys(fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY)
-            descriptor_promote(fd, &place);
+            descriptor_promote(fd, &dentry);
         return FORWARD;
     }
-    if (place_status(&place).st_ino != place.host_status.st_ino)
+    if (dentry_stat(&dentry).st_ino != dentry.host_status.st_ino)
         return FORWARD; /* It is no copy of the host's. */
-    place.layer = HOST;
-    long original = place_open(&place, O_RDONLY | O_NONBLOCK, 0);
+    dentry.layer = HOST;
+    long original = dentry_open(&dentry, O_RDONLY | O_NONBLOCK, 0);
     if (original < 0)
         return FORWARD;
     long result = signals_wait(call, NR_flock, original, operation, 0, 0, 0, 0);
@@ -264,12 +263,12 @@ long on_ioctl(int fd, unsigned request, long flags) {
 
 /* What guests change, they change in the tree, so that is where the watch has to be. */
 long on_inotify_add_watch(int fd, long address, uint32_t mask) {
-    struct place place;
-    long result = place_find_guest(&place, AT_FDCWD, address, mask & IN_DONT_FOLLOW ? 0 : FOLLOW);
+    struct dentry dentry;
+    long result = guest_path_lookup(&dentry, AT_FDCWD, address, mask & IN_DONT_FOLLOW ? 0 : FOLLOW);
     if (result < 0)
         return result;
-    if (is_to_copy(&place) && place_access(&place, R_OK | W_OK, AT_EACCESS) == 0)
-        place_copy_up(&place, false);
+    if (needs_copy_up(&dentry) && dentry_access(&dentry, R_OK | W_OK, AT_EACCESS) == 0)
+        dentry_copy_up(&dentry, false);
     char path[PATH_MAX + 48];
-    return sys(inotify_add_watch, fd, real_through_proc(path, place_real(&place)), mask);
+    return sys(inotify_add_watch, fd, real_through_proc(path, dentry_real(&dentry)), mask);
 }

@@ -6,28 +6,28 @@
 #include <dirent.h>
 
 #include "../handlers.h"
-#include "place.h"
+#include "overlay.h"
 
-enum { AT_END = 0x7fffffff, KEPT_LISTINGS = 32, CHUNK = 32768 };
+enum { AT_END = 0x7fffffff, CACHED_LISTINGS = 32, CHUNK = 32768 };
 
-static struct kept {
+static struct listing {
     struct arena entries;
     int fd;
     ino_t inode;
     uint64_t age;
     size_t index, position; /* where the last call stopped */
-} kept[KEPT_LISTINGS];
+} listings[CACHED_LISTINGS];
 static uint64_t clock_hand;
-static int kept_lock;
+static int listings_lock;
 
 void listings_after_fork(void) {
-    if (kept_lock)
-        memset(kept, 0, sizeof kept);
-    kept_lock = 0;
+    if (listings_lock)
+        memset(listings, 0, sizeof listings);
+    listings_lock = 0;
 }
 
 void listings_after_child(const struct thread *child) {
-    if (lock_inherit(&kept_lock, child))
+    if (lock_inherit(&listings_lock, child))
         listings_after_fork();
 }
 
@@ -44,12 +44,12 @@ static long read_entries(struct arena *arena, int fd, bool is_upper) {
     size_t start = arena->used;
     long size = 1;
     while (size > 0) {
-        void *room = arena_extend(arena, CHUNK);
-        size = room ? sys(getdents64, fd, room, CHUNK) : -ENOMEM;
-        arena->used -= room ? CHUNK - (size > 0 ? size : 0) : 0;
+        void *chunk = arena_extend(arena, CHUNK);
+        size = chunk ? sys(getdents64, fd, chunk, CHUNK) : -ENOMEM;
+        arena->used -= chunk ? CHUNK - (size > 0 ? size : 0) : 0;
     }
     EACH_ENTRY(entry, arena, start, is_upper ? arena->used : start) {
-        struct stat status = {.st_dev = terms->tree_device, .st_ino = entry->d_ino, .st_nlink = 1};
+        struct stat status = {.st_dev = config->tree_device, .st_ino = entry->d_ino, .st_nlink = 1};
         identity_restore(&status);
         bool may_be_link = entry->d_type == DT_LNK || entry->d_type == DT_UNKNOWN;
         entry->d_ino = may_be_link && is_whiteout(fd, entry->d_name) ? 0 : status.st_ino;
@@ -57,10 +57,10 @@ static long read_entries(struct arena *arena, int fd, bool is_upper) {
     return size;
 }
 
-static long read_layer(struct arena *arena, struct real real, bool is_upper) {
-    long fd = sys(openat, real.directory, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+static long read_layer(struct arena *arena, struct real_path real, bool is_upper) {
+    long fd = sys(openat, real.dirfd, real.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd == -EACCES &&
-        real.directory == AT_FDCWD) /* above a hidden path, where Landlock grants nothing */
+        real.dirfd == AT_FDCWD) /* above a hidden path, where Landlock grants nothing */
         fd = broker_ask((struct request){ASK_OPEN, real.path, .numbers = {O_DIRECTORY}});
     if (fd < 0)
         return fd;
@@ -100,9 +100,9 @@ static long shadow(struct arena *arena, size_t middle) {
     return 0;
 }
 
-static void apply_rules(struct arena *arena, size_t middle, const struct place *place) {
+static void apply_rules(struct arena *arena, size_t middle, const struct dentry *dentry) {
     char path[PATH_MAX + NAME_MAX + 2];
-    char *name = put_text(put_text(path, place->length > 1 ? place->path : ""), "/");
+    char *name = put_text(put_text(path, dentry->length > 1 ? dentry->path : ""), "/");
     EACH_ENTRY(entry, arena, 0, arena->used) {
         if (!strcmp(entry->d_name, ".") || !strcmp(entry->d_name, ".."))
             continue;
@@ -115,16 +115,16 @@ static void apply_rules(struct arena *arena, size_t middle, const struct place *
     }
 }
 
-static long read_listing(struct arena *arena, struct place *place) {
+static long read_listing(struct arena *arena, struct dentry *dentry) {
     arena->used = 0;
-    long result = place->layer == UPPER ? read_layer(arena, place_upper(place), true) : 0;
+    long result = dentry->layer == UPPER ? read_layer(arena, dentry_upper(dentry), true) : 0;
     size_t middle = arena->used;
-    if (result == 0 && place->on_host && S_ISDIR(place->host_status.st_mode))
-        result = read_layer(arena, lower_real(place->path), false);
+    if (result == 0 && dentry->on_host && S_ISDIR(dentry->host_status.st_mode))
+        result = read_layer(arena, lower_real(dentry->path), false);
     if (result < 0)
         return result;
-    if (zone_varies_in(place->path, place->length))
-        apply_rules(arena, middle, place);
+    if (zone_varies_in(dentry->path, dentry->length))
+        apply_rules(arena, middle, dentry);
     return middle && middle < arena->used ? shadow(arena, middle) : 0;
 }
 
@@ -136,13 +136,14 @@ static void narrow(struct dirent64 *entry) {
 }
 
 /* Hands out entries from `listing->position` on, and moves that along. */
-static long hand_out(struct kept *listing, size_t skip, long out, unsigned room, bool wide) {
+static long copy_entries(struct listing *listing, size_t skip, long out, unsigned capacity,
+                         bool wide) {
     _Alignas(8) char buffer[CHUNK];
     size_t size = 0;
-    room = room < sizeof buffer ? room : sizeof buffer;
+    capacity = capacity < sizeof buffer ? capacity : sizeof buffer;
     EACH_ENTRY(entry, &listing->entries, listing->position, listing->entries.used) {
         if (listing->index >= skip && entry->d_ino) {
-            if (size + entry->d_reclen > room)
+            if (size + entry->d_reclen > capacity)
                 return size ? guest_write(out, buffer, size) ?: (long)size : -EINVAL;
             struct dirent64 *copy = memcpy(buffer + size, entry, entry->d_reclen);
             copy->d_off = listing->index + 1;
@@ -157,65 +158,65 @@ static long hand_out(struct kept *listing, size_t skip, long out, unsigned room,
 }
 
 /* Takes the listing of `wanted`'s descriptor out of the cache, if it is there. */
-static void take_kept(struct kept *wanted) {
-    lock(&kept_lock);
-    for (struct kept *each = kept; each < kept + KEPT_LISTINGS; each++) {
+static void take_cached(struct listing *wanted) {
+    lock(&listings_lock);
+    for (struct listing *each = listings; each < listings + CACHED_LISTINGS; each++) {
         if (each->entries.start && each->fd == wanted->fd && each->inode == wanted->inode) {
             *wanted = *each;
-            *each = (struct kept){0};
+            *each = (struct listing){0};
             break;
         }
     }
-    unlock(&kept_lock);
+    unlock(&listings_lock);
 }
 
-static void keep(struct kept *listing) {
-    lock(&kept_lock);
-    struct kept *oldest = kept;
-    for (struct kept *each = kept; each < kept + KEPT_LISTINGS; each++)
+static void cache_listing(struct listing *listing) {
+    lock(&listings_lock);
+    struct listing *oldest = listings;
+    for (struct listing *each = listings; each < listings + CACHED_LISTINGS; each++)
         oldest = each->age < oldest->age ? each : oldest;
-    struct kept dropped = *oldest;
+    struct listing dropped = *oldest;
     listing->age = ++clock_hand;
     *oldest = *listing;
-    unlock(&kept_lock);
+    unlock(&listings_lock);
     arena_release(&dropped.entries);
 }
 
 /* Whether a descriptor's own directory holds all that is to be listed. */
 static bool is_only_layer(const char *path, bool in_workspace) {
     size_t length = strlen(path);
-    const struct known_directory *known = recall_directory(path, length);
-    return !in_workspace && trusts_descriptors() && known->tree == LACKS_IT &&
-           known->host == HAS_IT && !zone_varies_in(path, length);
+    const struct cached_directory *known = dcache_directory(path, length);
+    return !in_workspace && trusts_descriptors() && known->tree == DIR_ABSENT &&
+           known->host == DIR_PRESENT && !zone_varies_in(path, length);
 }
 
 static long list_layers(int fd, ino_t inode, const char *path, bool in_workspace, long out,
-                        unsigned room, bool wide) {
+                        unsigned capacity, bool wide) {
     long offset = sys(lseek, fd, 0, SEEK_CUR), result = 0;
     if (offset < 0 || offset == AT_END)
         return offset < 0 ? offset : 0;
     struct arena *spare = &this_thread()->arena;
-    struct kept listing = {.fd = fd, .inode = inode};
-    take_kept(&listing);
+    struct listing listing = {.fd = fd, .inode = inode};
+    take_cached(&listing);
     if (offset == 0 || !listing.entries.start) {
         arena_release(&listing.entries);
         listing.entries = *spare;
         *spare = (struct arena){0};
         listing.index = listing.position = listing.entries.used = 0;
-        struct place place;
+        struct dentry dentry;
         if (offset == 0 && is_only_layer(path, in_workspace))
             result = read_entries(&listing.entries, fd, false);
-        else if ((result = place_find(&place, AT_FDCWD, path, 0)) == 0)
-            result = read_listing(&listing.entries, &place);
+        else if ((result = path_lookup(&dentry, AT_FDCWD, path, 0)) == 0)
+            result = read_listing(&listing.entries, &dentry);
     } else if (listing.index > (size_t)offset) {
         listing.index = listing.position = 0;
     }
     if (result == 0)
-        result = hand_out(&listing, offset, out, room, wide);
+        result = copy_entries(&listing, offset, out, capacity, wide);
     bool more = result >= 0 && listing.position < listing.entries.used;
     sys(lseek, fd, result < 0 ? offset : more ? (long)listing.index : AT_END, SEEK_SET);
     if (more) {
-        keep(&listing);
+        cache_listing(&listing);
     } else {
         arena_release(spare);
         *spare = listing.entries;
@@ -223,10 +224,10 @@ static long list_layers(int fd, ino_t inode, const char *path, bool in_workspace
     return result;
 }
 
-static long list_descriptors(int fd, long out, unsigned room) {
+static long list_descriptors(int fd, long out, unsigned capacity) {
     _Alignas(8) char buffer[CHUNK];
     for (;;) {
-        long size = sys(getdents64, fd, buffer, room < CHUNK ? room : CHUNK), shown = 0;
+        long size = sys(getdents64, fd, buffer, capacity < CHUNK ? capacity : CHUNK), shown = 0;
         for (long position = 0; position < size;) {
             struct dirent64 *entry = (struct dirent64 *)(buffer + position);
             const char *name = entry->d_name;
@@ -242,18 +243,18 @@ static long list_descriptors(int fd, long out, unsigned room) {
     }
 }
 
-long on_getdents(int fd, long out, unsigned room, bool wide) {
+long on_getdents(int fd, long out, unsigned capacity, bool wide) {
     char path[PATH_MAX];
     bool in_workspace;
     struct stat status;
     if (is_own(fd))
         return -EBADF;
     if (sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode) ||
-        directory_path(fd, path, &in_workspace) < 0)
+        dirfd_path(fd, path, &in_workspace) < 0)
         return FORWARD;
     size_t length = strlen(path);
     if (is_layered(zone_of(path, length)))
-        return list_layers(fd, status.st_ino, path, in_workspace, out, room, wide);
+        return list_layers(fd, status.st_ino, path, in_workspace, out, capacity, wide);
     bool of_descriptors = after(path, "/proc/") && !strcmp(path + length - 3, "/fd");
-    return of_descriptors && wide ? list_descriptors(fd, out, room) : FORWARD;
+    return of_descriptors && wide ? list_descriptors(fd, out, capacity) : FORWARD;
 }

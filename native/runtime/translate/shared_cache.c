@@ -1,4 +1,4 @@
-#include "shelf.h"
+#include "shared_cache.h"
 
 #include <sys/resource.h>
 
@@ -7,25 +7,25 @@
 #include "cache.h"
 #include "regions.h"
 
-enum { PARTS = 5 + TABLES, LAST_EDITION = 8 };
+enum { PARTS = 5 + TABLES, MAX_VERSION = 8 };
 
 /* The first page of a copy. The parts follow, each in whole pages. */
-struct label {
+struct cache_header {
     uint64_t key; /* first, for the supervisor */
-    uint32_t edition;
+    uint32_t version;
     struct cache cache;
     struct sources sources;
 };
 
-_Static_assert(sizeof(struct label) <= PAGE, "");
+_Static_assert(sizeof(struct cache_header) <= PAGE, "");
 
 struct part {
     const void *start;
     size_t size;
 };
 
-static uint64_t taken; /* where on the shelf this cache began, or 0 */
-static uint32_t edition, counted_size;
+static uint64_t taken; /* where in the config's file this cache was loaded from, or 0 */
+static uint32_t version, counted_size;
 
 /* Returns their whole size. */
 static size_t list_parts(const struct cache *of, struct part parts[PARTS]) {
@@ -43,17 +43,18 @@ static size_t list_parts(const struct cache *of, struct part parts[PARTS]) {
 }
 
 static bool can_share(void) {
-    return shelf_key() && cache.code_size == FULL_SIZE &&
-           (uintptr_t)cache.code == shelf_cache_place() &&
-           (uintptr_t)cache.tables == shelf_table_place();
+    return shared_cache_key() && cache.code_size == FULL_SIZE &&
+           (uintptr_t)cache.code == shared_cache_address() &&
+           (uintptr_t)cache.tables == shared_cache_table_address();
 }
 
-/* Where the latest copy for this program lies in the terms, or 0. */
+/* Where the latest copy for this program lies in the config, or 0. */
 static uint64_t latest(void) {
     for (uint64_t probe = 0; probe < SHELF_SLOTS; probe++) {
-        const struct shelved *slot = &terms->shelved[(shelf_key() + probe) % SHELF_SLOTS];
+        const struct shared_cache_slot *slot =
+            &config->shared_caches[(shared_cache_key() + probe) % SHELF_SLOTS];
         uint64_t key = __atomic_load_n(&slot->key, __ATOMIC_ACQUIRE);
-        if (!key || key == shelf_key())
+        if (!key || key == shared_cache_key())
             return key ? __atomic_load_n(&slot->offset, __ATOMIC_ACQUIRE) : 0;
     }
     return 0;
@@ -69,40 +70,40 @@ static bool map_parts(const struct part parts[PARTS], int flags, int fd, uint64_
     return true;
 }
 
-bool shelf_take(void) {
-    struct label label;
+bool shared_cache_load(void) {
+    struct cache_header header;
     struct part parts[PARTS];
     uint64_t offset = can_share() ? latest() : 0;
-    if (!offset || sys(pread64, own(OWN_TERMS), &label, sizeof label, offset) != sizeof label ||
-        label.cache.is_wide < cache.is_wide || !regions_expect(&label.sources))
+    if (!offset || sys(pread64, own(OWN_CONFIG), &header, sizeof header, offset) != sizeof header ||
+        header.cache.is_wide < cache.is_wide || !regions_expect(&header.sources))
         return false;
-    list_parts(&label.cache, parts);
-    if (!map_parts(parts, 0, own(OWN_TERMS), offset + PAGE)) { /* as SELinux may refuse */
+    list_parts(&header.cache, parts);
+    if (!map_parts(parts, 0, own(OWN_CONFIG), offset + PAGE)) { /* as SELinux may refuse */
         if (!map_parts(parts, MAP_ANONYMOUS, -1, 0))
             die("memory is short");
-        regions_forget();
+        regions_invalidate();
         return false;
     }
-    cache = label.cache;
+    cache = header.cache;
     taken = offset;
-    edition = label.edition + 1;
-    counted_size = cache.lasting_size;
+    version = header.version + 1;
+    counted_size = cache.stable_size;
     return true;
 }
 
-void shelf_after_fork(void) {
-    counted_size = cache.lasting_size;
+void shared_cache_after_fork(void) {
+    counted_size = cache.stable_size;
 }
 
-/* A program that runs once is not shelved, and each new edition waits for more waste than the last,
- * since the shelf's room is never used again. */
-bool shelf_is_due(void) {
-    uint64_t size = cache.lasting_size, fresh = size > counted_size ? size - counted_size : 0;
+/* A program that runs once is not published, and each new version waits for more waste than the
+ * last, since the shared cache's space is never used again. */
+bool shared_cache_is_due(void) {
+    uint64_t size = cache.stable_size, fresh = size > counted_size ? size - counted_size : 0;
     counted_size = size;
-    if (!fresh || !can_share() || edition > LAST_EDITION)
+    if (!fresh || !can_share() || version > MAX_VERSION)
         return false;
-    uint64_t *spent = &shared->spent[shelf_key() % SHELF_SLOTS];
-    uint64_t enough = taken ? (size << edition) / 32 : size * 3 / 2;
+    uint64_t *spent = &shared->spent[shared_cache_key() % SHELF_SLOTS];
+    uint64_t enough = taken ? (size << version) / 32 : size * 3 / 2;
     if (__atomic_add_fetch(spent, fresh, __ATOMIC_RELAXED) < enough || latest() != taken ||
         3 * size < (size_t)(cache.code_end - cache.code))
         return false;
@@ -126,20 +127,20 @@ static bool write_sealed(int fd, const struct part *parts, int count, size_t siz
     return is_same;
 }
 
-void shelf_offer(void) {
+void shared_cache_publish(void) {
     union {
-        struct label label;
+        struct cache_header header;
         char page[PAGE];
     } first = {0};
     struct part parts[1 + PARTS] = {{&first, PAGE}};
-    struct rlimit most = {0};
-    sys(prlimit64, 0, RLIMIT_FSIZE, NULL, &most);
+    struct rlimit limit = {0};
+    sys(prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
     lock(&cache.lock);
-    first.label = (struct label){shelf_key(), edition, cache};
-    first.label.cache.lock = 0;
+    first.header = (struct cache_header){shared_cache_key(), version, cache};
+    first.header.cache.lock = 0;
     size_t size = PAGE + list_parts(&cache, parts + 1);
-    int fd = can_share() && size <= terms->shelf_room && size <= most.rlim_cur &&
-                     regions_list_sources(&first.label.sources)
+    int fd = can_share() && size <= config->cache_space && size <= limit.rlim_cur &&
+                     regions_list_sources(&first.header.sources)
                  ? sys(memfd_create, "chimera", MFD_CLOEXEC | MFD_ALLOW_SEALING)
                  : -1;
     bool is_whole = fd >= 0 && write_sealed(fd, parts, COUNT(parts), size);

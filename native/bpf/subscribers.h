@@ -1,5 +1,6 @@
-/* Who is told of the current task: its sandbox, and root's watches. Each has a ring of its own, so
- * that one's flood costs no other an event. chimera/guard/layout.py is the other side. */
+/* The subscribers to the current task's events: its sandbox, and root's watches. Each has a ring of
+ * its own, so that one's flood costs no other an event. chimera/guard/layout.py is the other side.
+ */
 #pragma once
 #include "kernel.h"
 
@@ -11,7 +12,7 @@ enum kind { EXEC, OPEN, CONNECT, REFUSED_CALL, REFUSED_PATH, KINDS };
 /* A sandbox's key is the id of its cgroup. A watch's is this, plus its slot. */
 #define WATCH (1ULL << 63)
 
-struct follower {
+struct subscriber {
     u32 uid, audits, supervisor;
     char workspace[12];
     u64 made[KINDS]; /* whether or not the ring had room, so that the reader can count its losses */
@@ -24,12 +25,13 @@ struct header {
     u32 path_size, path_end;
 };
 
+/* Of subscribers. It is pinned by this name, under which a newer daemon looks for it. */
 struct {
     NUMBER(type, HASH);
     NUMBER(max_entries, MAX_SANDBOXES + MAX_WATCHES);
     NUMBER(map_flags, NO_PREALLOC);
     TYPE(key, u64);
-    TYPE(value, struct follower);
+    TYPE(value, struct subscriber);
 } followers SECTION(".maps");
 
 struct ring {
@@ -53,9 +55,9 @@ struct {
 
 /* The cgroup has no children, and only root can put a process there. Should one get in that is not
  * the owner's, or that could run a setuid program, the owner neither sees nor rules it. */
-INLINE struct follower *own_sandbox(void) {
+INLINE struct subscriber *own_sandbox(void) {
     u64 cgroup = get_current_cgroup_id();
-    struct follower *sandbox = map_lookup_elem(&followers, &cgroup);
+    struct subscriber *sandbox = map_lookup_elem(&followers, &cgroup);
     if (!sandbox || !sandbox->uid)
         return sandbox;
     if (sandbox->uid != (u32)get_current_uid_gid())
@@ -64,7 +66,7 @@ INLINE struct follower *own_sandbox(void) {
 }
 
 INLINE int is_audited(void) {
-    struct follower *sandbox = own_sandbox();
+    struct subscriber *sandbox = own_sandbox();
     if (sandbox && sandbox->audits)
         return 1;
     for (u32 slot = 0; slot < MAX_WATCHES; slot++)
@@ -73,23 +75,23 @@ INLINE int is_audited(void) {
     return 0;
 }
 
-INLINE void tell_one(u64 key, enum kind kind, struct header *event, u64 size) {
-    struct follower *follower = map_lookup_elem(&followers, &key);
+INLINE void emit_to(u64 key, enum kind kind, struct header *event, u64 size) {
+    struct subscriber *subscriber = map_lookup_elem(&followers, &key);
     void *ring = map_lookup_elem(&rings, &key);
-    if (follower && ring) {
+    if (subscriber && ring) {
         ringbuf_output(ring, event, size, 0);
-        __sync_fetch_and_add(&follower->made[kind], 1);
+        __sync_fetch_and_add(&subscriber->made[kind], 1);
     }
 }
 
-INLINE void tell(enum kind kind, struct header *event, u64 size) {
+INLINE void emit(enum kind kind, struct header *event, u64 size) {
     event->kind = kind;
     event->pid = get_current_pid_tgid() >> 32;
-    struct follower *sandbox = own_sandbox();
+    struct subscriber *sandbox = own_sandbox();
     if (sandbox && (sandbox->audits || kind == REFUSED_PATH))
-        tell_one(get_current_cgroup_id(), kind, event, size);
+        emit_to(get_current_cgroup_id(), kind, event, size);
     /* A watch knows no rule by its id. It sees the call fail. */
     for (u32 slot = 0; slot < MAX_WATCHES && kind != REFUSED_PATH; slot++)
         if (current_task_under_cgroup(&watched, slot) == 1)
-            tell_one(WATCH | slot, kind, event, size);
+            emit_to(WATCH | slot, kind, event, size);
 }

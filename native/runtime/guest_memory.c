@@ -1,7 +1,7 @@
 /* Reaches the guest's memory. A fault in the runtime would be fatal, so each page is
- * first offered to a system call that does nothing but touch it. Its word holds for a moment,
- * unless the guest changes its mappings. */
-#include "catcher.h"
+ * first offered to a system call that does nothing but touch it. The answer is cached for
+ * TTL_CYCLES, unless the guest changes its mappings. */
+#include "interceptor.h"
 
 uintptr_t guest_stack_top;
 uint64_t guest_remappings;
@@ -31,7 +31,7 @@ static bool allows(uintptr_t address, int use) {
     struct known_pages *known = &this_thread()->known_pages;
     uint64_t remappings = __atomic_load_n(&guest_remappings, __ATOMIC_ACQUIRE),
              now = __builtin_ia32_rdtsc();
-    if (remappings != known->remappings || now - known->since > MOMENT)
+    if (remappings != known->remappings || now - known->since > TTL_CYCLES)
         *known = (struct known_pages){remappings, now};
     uintptr_t *page = &known->pages[address / PAGE % COUNT(known->pages)];
     if ((*page ^ address) < PAGE && *page & use)
@@ -65,8 +65,8 @@ long guest_write(long address, const void *from, size_t size) {
     return 0;
 }
 
-long guest_string(char *to, long address, size_t room) {
-    for (size_t length = 0; length < room; length++) {
+long guest_string(char *to, long address, size_t capacity) {
+    for (size_t length = 0; length < capacity; length++) {
         uintptr_t at = address + length;
         if ((length == 0 || at % PAGE == 0) && !allows(at, PROT_READ))
             return -EFAULT;

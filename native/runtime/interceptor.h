@@ -1,5 +1,5 @@
-/* What a catcher provides: dispatch/ or translate/, whichever this runtime is linked with. Each
- * also has a `state.h`, with what it keeps for a thread. */
+/* What an interceptor provides: dispatch/ or translate/, whichever this runtime is linked with.
+ * Each also has a `state.h`, with what it keeps for a thread. */
 #pragma once
 
 #include <elf.h>
@@ -7,19 +7,20 @@
 #include "call.h"
 
 /* First of all, before the runtime maps any memory. */
-void catcher_prepare(void);
+void interceptor_prepare(void);
 /* The program is mapped. Runs it, catching its calls. */
-_Noreturn void catcher_run(uintptr_t entry, long *stack, const Elf64_auxv_t *facts, uint64_t mask);
+_Noreturn void interceptor_run(uintptr_t entry, long *stack, const Elf64_auxv_t *auxv,
+                               uint64_t mask);
 /* Makes the call that the table has answered with FORWARD, and returns. May return RESTART. */
-long catcher_forward(struct call *call);
-long catcher_exec(int fd, const void *argv, const void *envp);
+long interceptor_forward(struct call *call);
+long interceptor_exec(int fd, const void *argv, const void *envp);
 
 /* mmap for the runtime's own use, or NULL; and for the guest's. */
 void *map_own(size_t size, int protection, int flags, int fd, off_t offset);
 long on_mmap(uintptr_t start, size_t size, int protection, int flags, int fd, off_t offset);
 long on_mprotect(uintptr_t start, size_t size, int protection);
 /* Where this many bytes of a program or library had best be mapped, or 0. */
-uintptr_t catcher_place(int fd, size_t size);
+uintptr_t interceptor_load_address(int fd, size_t size);
 /* Whether the kernel may write here for the guest, in a call that the runtime makes. */
 bool is_guests(uintptr_t start, size_t size);
 
@@ -31,12 +32,12 @@ long signals_wait(struct call *call, long number, long a, long b, long c, long d
 /* The real handler of every signal that the guest handles. */
 uintptr_t signals_entry(void);
 
-#if CATCHER_TRANSLATES
-#define signals_note_handler(number) ((void)(number))
+#if INTERCEPTOR_TRANSLATES
+#define signals_handler_added(number) ((void)(number))
 #define loader_mapped(fd, start, size) ((void)(fd), (void)(start), (void)(size))
 #else
 /* The guest is about to handle this signal. */
-void signals_note_handler(int number);
+void signals_handler_added(int number);
 /* The code of the program's interpreter, which `fd` has open, lies here and is yet to run. */
 void loader_mapped(int fd, void *start, size_t size);
 #endif
