@@ -2,7 +2,7 @@
  *
  * The launcher holds no policy. It is sent programs, which are lists of system calls with their
  * arguments, and carries them out at moments when Python cannot run. The other side of this file
- * is chimera/supervisor/wire.py; a test keeps the two equal. */
+ * is chimera/engines/launcher/wire.py; a test keeps the two equal. */
 #pragma once
 
 #include <stdint.h>

@@ -36,8 +36,9 @@ struct call {
 
 extern uint8_t call_kinds[CALL_COUNT];
 
-/* By the table alone, and by the user's Python if that has asked for the call. */
+/* table.c */
 long table_answer(struct call *call);
+/* mailbox.c. By the user's Python if that has asked for the call, and otherwise by the table. */
 long call_answer(struct call *call);
 
 /* Where the first thread's stack began. */

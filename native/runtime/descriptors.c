@@ -3,7 +3,6 @@
 #include <sched.h>
 
 #include "handlers.h"
-#include "wire.h"
 
 _Alignas(256) uint8_t descriptors_watched[256];
 static uint32_t closings[COUNT(descriptors_watched)], range_closings;
@@ -66,14 +65,6 @@ long descriptor_replace(const struct call *call, int fd, long answer) {
 
 long on_close(int fd) {
     count_closing(fd);
-    return on_descriptor(fd);
-}
-
-long on_fcntl(int fd, int command, long argument) {
-    if (INTERCEPTOR_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
-        return -EINVAL; /* see translate/shared_cache.h */
-    if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
-        return dcache_duplicate(fd, command, argument);
     return on_descriptor(fd);
 }
 

@@ -243,28 +243,3 @@ long exec_search(char **argv, char **envp, uint64_t mask) {
             return failure;
     }
 }
-
-long exec_program_of(long pid, char path[PATH_MAX]) {
-    put_text(put_number(put_text(path, "/proc/"), pid, 10), "/environ");
-    long fd = sys(open, path, O_RDONLY | O_CLOEXEC), size = 1, result = -ENOENT;
-    if (fd < 0)
-        return -ENOENT;
-    struct arena all = {0};
-    for (char *chunk; size > 0 && (chunk = arena_extend(&all, PAGE));) {
-        size = sys(read, fd, chunk, PAGE);
-        all.used -= PAGE - (size > 0 ? size : 0);
-    }
-    sys(close, fd);
-    const char *text = all.start + all.used - (all.used > 0);
-    while (text > all.start && text[-1])
-        text--;
-    if (size == 0 && (text = after(text, HANDOVER_VARIABLE))) {
-        uint64_t name_length = 0;
-        for (int i = 0; i < OWN_COUNT + HANDOVER_COUNT && *text; i++, text += *text == ',')
-            name_length = take_number(&text, 16);
-        if (name_length < strlen(text) && strlen(text) - name_length < PATH_MAX)
-            result = put_text(path, text + name_length) - path;
-    }
-    arena_release(&all);
-    return result;
-}

@@ -20,8 +20,5 @@ enum handover {
     HANDOVER_COUNT,
 };
 
-/* The program that another guest process runs. Returns the length, or -ENOENT. */
-long exec_program_of(long pid, char path[PATH_MAX]);
-
 /* Does what execvp does, for the sandbox's first program. Returns only a failure. */
 long exec_search(char **argv, char **envp, uint64_t mask);

@@ -6,7 +6,7 @@
 #include "broker.h"
 #include "handlers.h"
 
-/* Knows what chimera/walls/bpf.py assembles, and refuses all else. */
+/* Knows what chimera/isolation/bpf.py assembles, and refuses all else. */
 static uint32_t run_filter(const struct seccomp_data *data) {
     uint32_t value = 0;
     for (const struct filter_instruction *step = config->filter;; step++) {

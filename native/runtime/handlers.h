@@ -3,7 +3,7 @@
 
 #include "interceptor.h"
 
-/* signals.c */
+/* sigaction.c */
 long on_sigaction(int number, long action, long old, size_t size);
 long on_signalling(struct call *call);
 
@@ -26,18 +26,16 @@ long on_descriptor(int fd);
 /* Makes a call that closes or replaces `fd`, if its `answer` is FORWARD and that would not do. */
 long descriptor_replace(const struct call *call, int fd, long answer);
 long on_close(int fd);
-long on_fcntl(int fd, int command, long argument);
 long on_dup3(int old, int new);
 long on_close_range(unsigned first, unsigned last, unsigned flags);
-
-/* overlay/syncing.c */
-long on_fsync(int fd);
 
 /* overlay/open.c */
 long on_open(struct call *call, int dirfd, long path, int flags, mode_t mode, uint64_t resolve);
 long on_openat2(struct call *call, int dirfd, long path, long how, size_t size);
 long on_truncate(long path, off_t length);
 long on_flock(struct call *call, int fd, int operation);
+long on_fcntl(int fd, int command, long argument);
+long on_fsync(int fd);
 long on_ioctl(int fd, unsigned request, long argument);
 long on_inotify_add_watch(int fd, long path, uint32_t mask);
 

@@ -11,6 +11,12 @@ _Static_assert(sizeof(struct message) == LETTER_SIZE, "");
 _Static_assert(sizeof(struct config) <= MAILBOX_OFFSET && sizeof(struct shared) <= MAILBOX_OFFSET,
                "");
 
+static bool mailbox_wants(unsigned long number) {
+    enum { OTHERS = 8 * sizeof config->wanted - 1 };
+    number = number < OTHERS ? number : OTHERS;
+    return config->wanted[number / 8] >> number % 8 & 1;
+}
+
 static void open_mailbox(struct mailbox *box, bool after_exec) {
     long number = broker_ask(
         (struct request){ASK_MAILBOX, .numbers = {sys(getpid), sys(gettid), after_exec}});
@@ -105,7 +111,7 @@ static long run_command(struct mailbox *box) {
     return -EINVAL;
 }
 
-long mailbox_call(struct call *call) {
+__attribute__((noinline)) static long mailbox_call(struct call *call) {
     struct mailbox *box = &this_thread()->mailbox;
     if (!box->out)
         open_mailbox(box, false);
@@ -134,4 +140,8 @@ long mailbox_call(struct call *call) {
         once_more = result == FORWARD;
         box->out->value = once_more ? -EINTR : result;
     }
+}
+
+long call_answer(struct call *call) {
+    return mailbox_wants(call->number) ? mailbox_call(call) : table_answer(call);
 }

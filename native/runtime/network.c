@@ -21,7 +21,7 @@ void network_start_process(void) {
 }
 
 /* What follows the prefix of a resolver's name, or NULL: its IP version, and then '+' unless there
- * is an allowlist. chimera/network/switchboard.py gives it that name. */
+ * is an allowlist. chimera/network/broker.py gives it that name. */
 static const char *resolver_traits(int fd, struct sockaddr_un *name) {
     socklen_t length = sizeof *name - 1;
     *name = (struct sockaddr_un){0};

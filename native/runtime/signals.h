@@ -1,4 +1,4 @@
-/* Signal frames, and what both interceptors use of signals.c. */
+/* Signal frames, and what both interceptors need to deliver signals. */
 #pragma once
 
 #include "call.h"
@@ -27,4 +27,7 @@ static inline uint64_t *context_mask(ucontext_t *context) {
 
 /* Some calls wait under a mask of their own. Returns that, or else `usual`. */
 uint64_t signals_mask_during(long number, const long args[6], uint64_t usual);
+/* Puts the default action in force. */
 void signals_reset(int number);
+/* Ends the process by this signal. */
+_Noreturn void signals_die(int number);

@@ -1,6 +1,6 @@
 #include "sys.h"
 
-#include "interceptor.h"
+#include "thread.h"
 
 void *memcpy(void *to, const void *from, size_t size) {
     enum { SHORT = 160 }; /* `rep` is slow to start */
@@ -54,11 +54,6 @@ int strcmp(const char *left, const char *right) {
     while (*left && *left == *right)
         left++, right++;
     return (unsigned char)*left - (unsigned char)*right;
-}
-
-void *allocate(size_t size) {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-    return map_own(size, PROT_READ | PROT_WRITE, flags, -1, 0);
 }
 
 const char *after(const char *text, const char *prefix) {

@@ -49,9 +49,6 @@ static inline uintptr_t round_up(uintptr_t value, uintptr_t unit) {
 
 extern const char __ehdr_start[] __attribute__((visibility("hidden")));
 
-/* Zeroed private memory, or NULL. */
-void *allocate(size_t size);
-
 /* The rest of `text` if it starts with `prefix`, or NULL. */
 const char *after(const char *text, const char *prefix);
 

@@ -2,7 +2,6 @@
 #include <sched.h>
 
 #include "handlers.h"
-#include "mailbox.h"
 #include "network.h"
 #include "policy.h"
 
@@ -57,8 +56,4 @@ long table_answer(struct call *call) {
 #include "table.inc"
     }
     return -ENOSYS;
-}
-
-long call_answer(struct call *call) {
-    return mailbox_wants(call->number) ? mailbox_call(call) : table_answer(call);
 }

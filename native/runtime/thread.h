@@ -106,6 +106,8 @@ void thread_release(struct thread *thread);
 /* clone without CLONE_VM. */
 long thread_fork(uint64_t flags, long parent_tid, long child_tid, long tls);
 
+/* arena.c. Zeroed private memory, or NULL. */
+void *allocate(size_t size);
 /* Room for `size` more bytes, which may move the arena. NULL if there is no memory. */
 void *arena_extend(struct arena *arena, size_t size);
 void arena_release(struct arena *arena);

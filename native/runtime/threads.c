@@ -26,29 +26,6 @@ void threads_start(void) {
     sys(arch_prctl, ARCH_SET_GS, thread);
 }
 
-void *arena_extend(struct arena *arena, size_t size) {
-    if (arena->used + size > arena->size) {
-        size_t grown = round_up(2 * (arena->used + size), 16 * PAGE);
-        char *moved = allocate(grown);
-        if (!moved)
-            return NULL;
-        if (arena->start) {
-            memcpy(moved, arena->start, arena->used);
-            sys(munmap, arena->start, arena->size);
-        }
-        arena->start = moved;
-        arena->size = grown;
-    }
-    arena->used += size;
-    return arena->start + arena->used - size;
-}
-
-void arena_release(struct arena *arena) {
-    if (arena->start)
-        sys(munmap, arena->start, arena->size);
-    *arena = (struct arena){0};
-}
-
 /* The last vfork child's, with its arena. A new one costs over a dozen page faults. */
 static struct thread_area *spare;
 

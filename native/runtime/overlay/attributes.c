@@ -32,7 +32,7 @@ static long change_dentry(struct dentry *dentry, int *fd, enum right right,
     if (result == 0 && fd)
         result = descriptor_promote(*fd, dentry);
     else if (result == 0 && dentry->layer == HOST && dentry->zone == ZONE_COW)
-        result = dentry_copy_up(dentry, false);
+        result = dentry_copy_up(dentry, 0);
     if (result < 0 || (result = dentry_open(dentry, O_PATH, 0)) < 0)
         return result;
     int handle = result;

@@ -206,3 +206,13 @@ long dentry_access_directory(struct dentry *dentry, int mode) {
     put_text(put_text(path, real.path), *real.path ? "/" : "");
     return access_real((struct real_path){real.dirfd, path}, mode, AT_EACCESS);
 }
+
+long dentry_copy_up(struct dentry *dentry, int open_flags) {
+    int purpose = open_flags & (O_TRUNC | O_APPEND);
+    long result = broker_ask((struct request){ASK_COPY_UP, dentry->path, .numbers = {purpose}});
+    if (result == 0) {
+        dentry->layer = UPPER;
+        dentry->parent_upper = true;
+    }
+    return result;
+}

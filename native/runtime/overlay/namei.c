@@ -168,7 +168,7 @@ long on_link(int old_dirfd, long old_path, int new_dirfd, long new_path, int fla
         if (user != 0 && user != old.status.st_uid &&
             dentry_access(&old, R_OK | W_OK, AT_EACCESS) < 0)
             return -EPERM;
-        if ((result = dentry_copy_up(&old, false)) < 0)
+        if ((result = dentry_copy_up(&old, 0)) < 0)
             return result;
     }
     result = dentry_create(&new, make_link, &old, false);

@@ -1,4 +1,5 @@
-/* Opening files, and copying them up when they are to be written. */
+/* Opens files, copying them up if they are to be written, and answers the calls on an open file
+ * that depend on its layer. */
 #include <features.h>
 #include <linux/openat2.h>
 #include <sys/inotify.h>
@@ -11,20 +12,6 @@
 enum { MAX_TRIES = 64, TEMPORARY = O_TMPFILE & ~O_DIRECTORY };
 enum { LARGE_FILE = 0100000 }; /* which a 64-bit C library defines as 0 */
 enum { PLAIN_FLAGS = O_CLOEXEC | O_DIRECTORY | O_NOCTTY | O_NOFOLLOW | O_NONBLOCK | LARGE_FILE };
-
-static long copy_up_for(struct dentry *dentry, int open_flags) {
-    int purpose = open_flags & (O_TRUNC | O_APPEND);
-    long result = broker_ask((struct request){ASK_COPY_UP, dentry->path, .numbers = {purpose}});
-    if (result == 0) {
-        dentry->layer = UPPER;
-        dentry->parent_upper = true;
-    }
-    return result;
-}
-
-long dentry_copy_up(struct dentry *dentry, bool without_content) {
-    return copy_up_for(dentry, without_content ? O_TRUNC : 0);
-}
 
 static bool needs_copy_up(const struct dentry *dentry) {
     return dentry->layer == HOST && dentry->zone == ZONE_COW;
@@ -99,7 +86,7 @@ static long open_existing(struct call *call, struct dentry *dentry, int flags, m
         int needed =
             (writes ? W_OK : 0) | ((flags & O_ACCMODE) != O_WRONLY && type != S_IFDIR ? R_OK : 0);
         long result = dentry_access(dentry, needed, AT_EACCESS);
-        if (result < 0 || (result = copy_up_for(dentry, flags)) < 0)
+        if (result < 0 || (result = dentry_copy_up(dentry, flags)) < 0)
             return result;
     }
     return open_real(call, dentry, flags & ~O_CREAT, mode);
@@ -209,7 +196,7 @@ long descriptor_promote(int fd, struct dentry *dentry) {
     sys(fstat, fd, &held);
     if (S_ISREG(held.st_mode) && held.st_ino != dentry_stat(dentry).st_ino)
         return -ENOENT; /* Another file has taken its name. */
-    long result = needs_copy_up(dentry) ? dentry_copy_up(dentry, false) : 0;
+    long result = needs_copy_up(dentry) ? dentry_copy_up(dentry, 0) : 0;
     long flags = sys(fcntl, fd, F_GETFL);
     if (result < 0 || !S_ISREG(dentry->status.st_mode) || flags & O_PATH)
         return result;
@@ -249,6 +236,14 @@ long on_flock(struct call *call, int fd, int operation) {
     return result ?: FORWARD;
 }
 
+long on_fcntl(int fd, int command, long argument) {
+    if (INTERCEPTOR_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
+        return -EINVAL; /* see translate/shared_cache.h */
+    if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
+        return dcache_duplicate(fd, command, argument);
+    return on_descriptor(fd);
+}
+
 long on_ioctl(int fd, unsigned request, long flags) {
     if (request != TIOCGPTPEER)
         return on_descriptor(fd);
@@ -268,7 +263,28 @@ long on_inotify_add_watch(int fd, long address, uint32_t mask) {
     if (result < 0)
         return result;
     if (needs_copy_up(&dentry) && dentry_access(&dentry, R_OK | W_OK, AT_EACCESS) == 0)
-        dentry_copy_up(&dentry, false);
+        dentry_copy_up(&dentry, 0);
     char path[PATH_MAX + 48];
     return sys(inotify_add_watch, fd, real_through_proc(path, dentry_real(&dentry)), mask);
+}
+
+/* A directory may have been opened on the host before the tree had it. The names that the guest
+ * has since made or renamed there are in the tree's. */
+long on_fsync(int fd) {
+    struct stat status;
+    if (is_own(fd) || sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode))
+        return on_descriptor(fd);
+    char path[PATH_MAX];
+    bool in_workspace;
+    struct dentry dentry;
+    if (descriptor_path(fd, path, &in_workspace) < 0 || in_workspace ||
+        path_lookup(&dentry, AT_FDCWD, path, 0) < 0 || dentry.layer != UPPER ||
+        !S_ISDIR(dentry.status.st_mode))
+        return FORWARD;
+    long copy = dentry_open(&dentry, O_RDONLY | O_DIRECTORY, 0);
+    if (copy < 0)
+        return copy;
+    long result = sys(fsync, copy);
+    sys(close, copy);
+    return result ?: FORWARD;
 }

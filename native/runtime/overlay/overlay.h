@@ -121,6 +121,8 @@ size_t parent_length(const struct dentry *dentry);
 long dentry_access(struct dentry *dentry, int mode, int flags);
 /* ENOTDIR, and not EACCES, if another guest has just put a file in its place. */
 long dentry_access_directory(struct dentry *dentry, int mode);
+/* Has the supervisor copy it into the tree, for an open with these flags. */
+long dentry_copy_up(struct dentry *dentry, int open_flags);
 
 /* identity.c */
 /* Makes the status of a file look as it did before it was copied up. */
@@ -131,7 +133,6 @@ struct stat dentry_stat(const struct dentry *dentry);
 
 /* open.c. Opens what exists, where it is. The result is close-on-exec. */
 long dentry_open(struct dentry *dentry, int flags, mode_t mode);
-long dentry_copy_up(struct dentry *dentry, bool without_content);
 /* Copies up the host file that `fd` has open at `dentry`, and points `fd` at the copy. */
 long descriptor_promote(int fd, struct dentry *dentry);
 

@@ -15,12 +15,38 @@ const char *process_entry(const char *path, long *pid) {
     return rest > start && *rest == '/' ? rest + 1 : NULL;
 }
 
+/* The program that another guest process runs. Returns the length, or -ENOENT. */
+static long program_of(long pid, char path[PATH_MAX]) {
+    put_text(put_number(put_text(path, "/proc/"), pid, 10), "/environ");
+    long fd = sys(open, path, O_RDONLY | O_CLOEXEC), size = 1, result = -ENOENT;
+    if (fd < 0)
+        return -ENOENT;
+    struct arena all = {0};
+    for (char *chunk; size > 0 && (chunk = arena_extend(&all, PAGE));) {
+        size = sys(read, fd, chunk, PAGE);
+        all.used -= PAGE - (size > 0 ? size : 0);
+    }
+    sys(close, fd);
+    const char *text = all.start + all.used - (all.used > 0);
+    while (text > all.start && text[-1])
+        text--;
+    if (size == 0 && (text = after(text, HANDOVER_VARIABLE))) {
+        uint64_t name_length = 0;
+        for (int i = 0; i < OWN_COUNT + HANDOVER_COUNT && *text; i++, text += *text == ',')
+            name_length = take_number(&text, 16);
+        if (name_length < strlen(text) && strlen(text) - name_length < PATH_MAX)
+            result = put_text(path, text + name_length) - path;
+    }
+    arena_release(&all);
+    return result;
+}
+
 long dentry_read_link(struct dentry *dentry, char target[PATH_MAX]) {
     long pid, length;
     const char *name = process_entry(dentry->path, &pid);
     if (name && !strcmp(name, "exe") && pid == sys(getpid))
         return put_text(target, this_thread()->process->executable) - target;
-    if (name && !strcmp(name, "exe") && (length = exec_program_of(pid, target)) > 0)
+    if (name && !strcmp(name, "exe") && (length = program_of(pid, target)) > 0)
         return length;
     struct real_path real = dentry_real(dentry);
     if ((length = sys(readlinkat, real.dirfd, real.path, target, PATH_MAX - 1)) < 0)

@@ -7,12 +7,153 @@
  * return a real return, so that the CPU predicts them; but where that returns to is read from a
  * table that the guest cannot write. Each entry of a table is a *landing*, which checks that it is
  * the one that was meant. */
-#include "block.h"
-
+#include "cache.h"
+#include "decode.h"
+#include "emit.h"
 #include "regions.h"
 #include "shared_cache.h"
 
-struct translation block;
+/* The block that is being translated. */
+static struct {
+    uintptr_t start;
+    size_t size; /* what can be translated of `source` */
+    bool is_checked;
+    uint8_t *out;
+    /* A copy, since another thread could change the original between a look and its use. */
+    uint8_t source[BLOCK_BYTES + DECODE_REACH];
+    /* Where each instruction went, counted from `cache.code_end`, plus one. */
+    uint16_t offsets[BLOCK_BYTES];
+} block;
+
+static struct mark *mark(uintptr_t pc, enum state state) {
+    struct mark *made = &cache.marks[cache.mark_count];
+    *made = (struct mark){block.out - cache.code, pc, state};
+    __atomic_store_n(&cache.mark_count, cache.mark_count + 1, __ATOMIC_RELEASE);
+    return made;
+}
+
+static int32_t read_32(const uint8_t *at) {
+    int32_t value;
+    __builtin_memcpy(&value, at, sizeof value);
+    return value;
+}
+
+/* What is beyond the instruction gets written over. */
+static void copy(const uint8_t *code, size_t length) {
+    __builtin_memcpy(block.out, code, 8);
+    __builtin_memcpy(block.out + 8, code + 8, 8);
+    block.out += length;
+}
+
+/* A refusal may rest on the byte after it, which only a block's first instruction is sure of. */
+static bool is_whole(const struct instruction *found, size_t offset) {
+    return found->flow == FLOW_REFUSED ? !offset : offset + found->length <= block.size;
+}
+
+/* Has the operand go by a register that the instruction does not use. */
+static void relocate_far(uint8_t *code, const struct instruction *found, uintptr_t pc,
+                         uintptr_t target) {
+    uint8_t *payload = code + found->opcode + 1, *modrm = code + found->modrm;
+    unsigned used = 1 << (*modrm >> 3 & 7);
+    if (found->encoding != LEGACY)
+        used |= 1 << (~payload[found->encoding != VEX2] >> 3 & 7);
+    enum reg scratch = !(used >> RSI & 1) ? RSI : !(used >> RDI & 1) ? RDI : RBP;
+    enum state spilled = RBP_SPILLED * (scratch - RSP);
+    if (found->rex)
+        code[found->opcode - 1] &= ~REX_B;
+    if (found->encoding >= VEX3)
+        *payload |= 0x20;
+    *modrm = 0x80 | (*modrm & 0x38) | scratch;
+    emit_32(modrm + 1, 0);
+    block.out = emit_spill(block.out, scratch, SPILL_SCRATCH);
+    mark(pc, spilled);
+    block.out = emit_set(block.out, scratch, target);
+    copy(code, found->length);
+    mark(pc + found->length, spilled);
+    block.out = emit_unspill(block.out, scratch, SPILL_SCRATCH);
+}
+
+/* An absolute address takes a SIB byte, in which an extended index would mean a register. */
+static bool can_be_absolute(const uint8_t *code, const struct instruction *found,
+                            uintptr_t target) {
+    bool extends = found->encoding >= VEX3 ? !(code[found->opcode + 1] & 0x40) : found->rex & REX_X;
+    return target < 1ul << 31 && !extends && found->length < MAX_INSTRUCTION;
+}
+
+/* Copies an instruction that has a RIP-relative operand, or goes by GS, so that the operand points
+ * where it did at any distance from the cache. */
+static void relocate_operand(const uint8_t *original, const struct instruction *found,
+                             uintptr_t pc) {
+    uint8_t code[DECODE_REACH];
+    __builtin_memcpy(code, original, 8);
+    __builtin_memcpy(code + 8, original + 8, 8);
+    if (found->prefixes & PREFIX_GS) /* The guest's GS has the base 0, as DS does. */
+        for (int i = 0; i < found->opcode; i++)
+            code[i] = code[i] == 0x65 ? 0x3e : code[i];
+    unsigned rest = found->modrm + 5, more = found->length - rest;
+    uintptr_t target = pc + found->length + read_32(code + found->modrm + 1);
+    if (!found->is_relative || is_near(target, (uintptr_t)cache.code)) {
+        copy(code, found->length);
+        if (found->is_relative)
+            emit_distance(block.out - more - 4, (void *)target, more);
+        return;
+    }
+    if (can_be_absolute(code, found, target)) {
+        copy(code, found->modrm);
+        block.out = emit_32(emit_8(emit_8(block.out, code[found->modrm] ^ 1), 0x25), target);
+        copy(code + rest, more);
+    } else {
+        relocate_far(code, found, pc, target);
+    }
+    mark(pc + found->length, ADVANCES);
+}
+
+enum { CHECKED_BYTES = 112 }; /* so that a byte reaches each of them */
+
+/* A checked block ends at its first branch, or after an instruction that may write into it. */
+static size_t checked_size(void) {
+    struct instruction found;
+    size_t size = 0;
+    do {
+        decode(block.source + size, &found);
+        if (!is_whole(&found, size))
+            break;
+        size += found.length + (found.flow == FLOW_REFUSED);
+    } while (found.flow == FLOW_ON && size < CHECKED_BYTES - DECODE_REACH &&
+             !(found.is_relative && (uint32_t)read_32(block.source + size - found.length +
+                                                      found.modrm + 1) < CHECKED_BYTES));
+    return size;
+}
+
+/* For code that can change: shortens the block, and begins it with a comparison to its original. */
+static void add_code_check(void) {
+    uintptr_t pc = block.start;
+    enum state saved = RAX_SPILLED | RCX_SPILLED;
+    block.size = checked_size();
+    block.out = (uint8_t *)round_up((uintptr_t)block.out, 8);
+    mark(pc, 0)->is_checked = true;
+    struct exit *stale = cache_add_exit(EXIT_STALE, pc, saved | FLAGS_IN_AX);
+    block.out = emit_nop_like_jump(block.out);
+    block.out = emit_spill(emit_spill(block.out, RAX, SPILL_RAX), RCX, SPILL_RCX);
+    mark(pc, saved);
+    block.out = emit_seto_al(emit_lahf(emit_set(block.out, RCX, pc)));
+    mark(pc, saved | FLAGS_IN_AX);
+    uint8_t *out = block.out;
+    for (uintptr_t page = pc & -(uintptr_t)PAGE; page < pc + block.size; page += PAGE) {
+        *regions_permit(page) = 1;
+        out = emit_branch(emit_compare_byte(out, regions_permit(page), 1), NOT_EQUAL, stale);
+    }
+    /* Each read is aligned, since the guest may have set the alignment check. Java does. */
+    for (size_t done = 0, size; done < block.size; done += size) {
+        for (size = 4; (pc + done) % size || done + size > block.size;)
+            size /= 2;
+        out = emit_compare_at_rcx(out, done, read_32(block.source + done), size);
+        out = emit_branch(out, NOT_EQUAL, stale);
+    }
+    block.out = emit_flags_from_ax(out);
+    mark(pc, saved);
+    block.out = emit_unspill(emit_unspill(block.out, RCX, SPILL_RCX), RAX, SPILL_RAX);
+}
 
 /* For the displacement that has just been written. */
 static struct exit *add_exit(enum exit_kind kind, uintptr_t pc, enum state state) {
@@ -181,7 +322,7 @@ static bool translate_flow(const uint8_t *code, const struct instruction *found,
         leave(EXIT_FOREIGN_CALL, pc);
         return false;
     case FLOW_XRSTOR:
-        operands_relocate(code, found, pc);
+        relocate_operand(code, found, pc);
         leave(EXIT_RESUME, next);
         return true;
     case FLOW_PAUSE:
@@ -223,7 +364,7 @@ static size_t translate_run(enum entry_kind entry_kind) {
         if (follows_flow && !translate_flow(code, &found, pc))
             return offset + found.length;
         if (!follows_flow && (found.is_relative || found.prefixes & PREFIX_GS))
-            operands_relocate(code, &found, pc);
+            relocate_operand(code, &found, pc);
         else if (!follows_flow)
             copy(code, found.length);
     }
@@ -292,7 +433,7 @@ static struct mark *translate_fetched(enum entry_kind entry_kind) {
         go_to(block.start); /* There is one check for each place, so that one can be renewed. */
     } else {
         if (block.is_checked)
-            checks_add();
+            add_code_check();
         taken = translate_run(entry_kind);
     }
     cache_add_entry(entry);

@@ -80,9 +80,8 @@ static inline bool has_short_landing(uintptr_t pc) {
     return pc < 1ul << 31;
 }
 
-enum {
-    FULL_SIZE = 64 << 20
-}; /* of the code. The records take one and a half times as much again */
+/* Of the code. The records take one and a half times as much again. */
+enum { FULL_SIZE = 64 << 20 };
 enum { WIDE_TABLE = 1 << 16, NARROW_TABLE = 1 << 13, PERMITS = 1 << 16 };
 
 extern struct cache {
@@ -94,7 +93,7 @@ extern struct cache {
     struct mark *marks;
     struct exit *exits;
     uint64_t *literals;
-    uint32_t *slots; /* entries.c's hash table */
+    uint32_t *slots; /* the hash table of entries */
     uint32_t mark_count, exit_count, literal_count, slot_count, entry_count, published_count;
     uint32_t ready_exits;            /* those of whole blocks */
     uint32_t first_mark, first_exit; /* of this epoch */
@@ -148,8 +147,6 @@ void cache_link(uint32_t site, const void *target);
 bool cache_is_current(uint32_t exit);
 void cache_publish(struct mark *landing);
 
-/* entries.c */
-void cache_clear_entries(uint32_t slot_count);
 struct mark *cache_find(uintptr_t pc, enum entry_kind entry_kind);
 /* False if its address and kind have an entry already, which stays. */
 bool cache_add_entry(struct mark *mark);

@@ -35,16 +35,6 @@ void signals_release(uint64_t mask) {
     sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
 }
 
-_Noreturn void signals_die(int number) {
-    uint64_t mask = ~SIGNAL_BIT(number);
-    signals_reset(number);
-    sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);
-    long process = sys(getpid), thread = sys(gettid);
-    sys(tgkill, process, thread, number);
-    for (;;)
-        sys(exit_group, 128 + number);
-}
-
 static long wait_with(long number, const long args[6], uint32_t keys) {
     struct thread *thread = this_thread();
     struct interceptor *self = &thread->interceptor;

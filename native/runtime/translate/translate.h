@@ -35,7 +35,6 @@ void run_prepare_thread(void);
 
 /* signals.c. Puts `mask` in force, and with that ends `signals_hold`. */
 void signals_release(uint64_t mask);
-_Noreturn void signals_die(int number);
 
 /* frames.c. Has the guest's handler take the signal that has come. */
 void frames_deliver(void);

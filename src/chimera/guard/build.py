@@ -26,7 +26,7 @@ def flags(machine: str = abi.MACHINE, calls: dict[str, int] = abi.SYSCALLS) -> l
         "MAX_SANDBOXES": layout.MAX_SANDBOXES,
         "MAX_WATCHES": layout.MAX_WATCHES,
         # While rules are replaced, the old and the new are both there.
-        "MOST_BRANCHES": (layout.MAX_SANDBOXES + 1) * layout.MAX_NAMES,
+        "MAX_BRANCHES": (layout.MAX_SANDBOXES + 1) * layout.MAX_NAMES,
         "MAX_STEPS": layout.MAX_STEPS,
         "COMMAND_SIZE": layout.COMMAND_SIZE,
         **{f"NR_{name}": calls[name] for name in _CALLS if name in calls},

@@ -23,7 +23,7 @@ SECONDS = float(os.environ.get("CHIMERA_FUZZ_SECONDS") or 0)
 SEED = random.randrange(1, 1 << 31) if SECONDS else 1
 HARNESSES = Path(__file__).with_name("harnesses")
 RUNTIME = Path(__file__).parents[3] / "native/runtime"
-OVERLAY = "lookup dentry direct dcache identity procfs readdir".split()
+OVERLAY = "lookup dentry dcache identity procfs readdir".split()
 SOURCES = {
     "decoder": ["translate/decode.c"],
     "filter": ["filter.c"],
