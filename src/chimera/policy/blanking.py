@@ -9,13 +9,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera.policy import secret_heuristics
 from chimera.policy.secret_heuristics import is_secret_setting
 
-if TYPE_CHECKING:
-    Match = re.Match[bytes]
+Match = re.Match[bytes]
 
 # A repeated group is made atomic, since `(...)*+` can match wrongly before Python 3.11.5.
 _DOUBLE = rb'(?<!\\)"(?>(?:[^"\\\n]|\\.)*)"'
@@ -29,7 +28,7 @@ class Variables(NamedTuple):
     """What becomes of the user's variables in the sandbox."""
 
     values: Mapping[bytes, bytes] = {}
-    """Secret values, each with what takes its place wherever it is spelled out."""
+    """Secret values, each with what takes its place wherever it appears."""
     withheld: frozenset[bytes] = frozenset()
     passed: frozenset[bytes] = frozenset()
 

@@ -1,4 +1,4 @@
-"""HOST[:PORT] as rules spell it: names, wildcards, addresses and ranges."""
+"""HOST[:PORT] as rules write it: names, wildcards, addresses and ranges."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ LOCALHOST = "localhost"
 WEB_PORTS = (80, 443)
 _LOCAL = ("127.0.0.1", "::1")
 _IN_NAMES = frozenset("abcdefghijklmnopqrstuvwxyz0123456789-_")
-_LONGEST = 300
+_MAX_RULE = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +35,8 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class HostRule:
+    """The hosts and ports that one rule is about."""
+
     hosts: str | Range
     """A name, `*.` before one, `*` for all, or addresses."""
     ports: range | None = None
@@ -43,8 +45,8 @@ class HostRule:
     def names(self, host: str) -> bool:
         """For a `canonical` host. A wildcard covers subdomains at any depth, and only those."""
         if not isinstance(self.hosts, str):
-            spellings = _LOCAL if host == LOCALHOST else (host,)
-            return any(each in self.hosts for each in filter(None, map(address_of, spellings)))
+            addresses = _LOCAL if host == LOCALHOST else (host,)
+            return any(each in self.hosts for each in filter(None, map(address_of, addresses)))
         if self.hosts.startswith("*"):
             return host.endswith(self.hosts[1:]) and (self.hosts == "*" or not address_of(host))
         return host == self.hosts
@@ -68,8 +70,8 @@ class HostRule:
         if self.ports is None:
             return hosts
         first, last = self.ports[0], self.ports[-1]
-        ports = "*" if len(self.ports) == 65535 else f"{first}" + f"-{last}" * (first != last)
-        return f"{bracketed(hosts)}:{ports}"
+        ports = str(first) if first == last else f"{first}-{last}"
+        return f"{bracketed(hosts)}:{'*' if len(self.ports) == 65535 else ports}"
 
 
 def bracketed(host: str) -> str:
@@ -92,7 +94,7 @@ def is_address(host: str) -> bool:
 
 
 def canonical(host: str) -> str:
-    """The one spelling of a name or an address. Raises ValueError if it is neither."""
+    """The one form of a name or an address. Raises ValueError if it is neither."""
     bare = host[1:-1] if host.startswith("[") and host.endswith("]") and ":" in host else host
     if "%" not in bare and (address := address_of(bare)):
         return LOCALHOST if str(address) in _LOCAL else str(address)
@@ -113,7 +115,7 @@ def rule(option: str, given: object) -> HostRule:
         return UsageError(f"{flag(option)} cannot take the host {quote(given)}; {hint}")
 
     usual = "give a name, '*.example.com', an address or a range, with :PORT if you like"
-    if not isinstance(given, str) or not 0 < len(word := given.strip()) <= _LONGEST:
+    if not isinstance(given, str) or not 0 < len(word := given.strip()) <= _MAX_RULE:
         raise wrong(usual)
     if "://" in word:
         raise wrong(f"leave out the URL's other parts: {quote(word.split('/')[2])}")
@@ -153,14 +155,14 @@ def _hosts(word: str) -> str | Range:
         if rest != word:
             raise ValueError("a wildcard before an address")
         return ipaddress.ip_network(address)
-    return "*." * (rest != word) + name
+    return name if rest == word else "*." + name
 
 
 def _in_ascii(name: str) -> str:
-    spelling = name.encode("idna").decode()
-    if spelling.encode().decode("idna") != name.lower():  # Clients differ on such as ß.
-        raise ValueError("a name with several spellings")
-    return spelling
+    encoded = name.encode("idna").decode()
+    if encoded.encode().decode("idna") != name.lower():  # Clients differ on such as ß.
+        raise ValueError("a name with several encodings")
+    return encoded
 
 
 def port_range(word: str) -> range | None:

@@ -1,4 +1,4 @@
-"""The values of the network options, each in the one spelling that is stored."""
+"""The values of the network options, each in the one form that is stored."""
 
 from __future__ import annotations
 

@@ -20,14 +20,14 @@ from chimera.policy.values import flag, nearest, quote
 
 MAX_READINGS = 128
 _MAX_WORK = 1 << 18  # in characters of all the readings
-_LONGEST_RULE = 4096
+_MAX_RULE = 4096
 _USUAL_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")
 _SCHEMES = ("https://", "http://", "wss://", "ws://")
 
 _LITERAL = "-A-Za-z0-9._~!$&'()+,=:@"
 _PLAIN = re.compile(rf"(?:/(?!\.+(?:/|\Z))[{_LITERAL}]++(?<!\.))*+/?")
 _IS_LITERAL = re.compile(f"[{_LITERAL}]".encode()).fullmatch
-_TO_SPELL = re.compile(rf"%[0-9A-Fa-f]{{2}}|[^{_LITERAL}/\\;]".encode())
+_TO_ESCAPE = re.compile(rf"%[0-9A-Fa-f]{{2}}|[^{_LITERAL}/\\;]".encode())
 _ESCAPE = re.compile(rb"%[0-9A-Fa-f]{2}")
 _OVERLONG = {b"\xc0\xae": b".", b"\xc0\xaf": b"/", b"\xc1\x9c": b"\\"}
 
@@ -42,20 +42,22 @@ def without_dots(path: str) -> str:
             del kept[-1:]
         elif plain != ".":
             kept.append(segment)
-    return "/" + "/".join(kept + [""] * (plain in (".", "..")))
+    if plain in (".", ".."):
+        kept.append("")
+    return "/" + "/".join(kept)
 
 
 def normalised(path: str) -> str:
-    """One spelling for all that every server takes to be the same path. It holds no `*`."""
-    return _spell(text.encode(without_dots(path)))
+    """One form for all that every server takes to be the same path. It holds no `*`."""
+    return _escaped(text.encode(without_dots(path)))
 
 
-def _spell(path: bytes) -> str:
-    def spell(found: re.Match[bytes]) -> bytes:
+def _escaped(path: bytes) -> str:
+    def escape(found: re.Match[bytes]) -> bytes:
         byte = found[0] if len(found[0]) == 1 else _byte(found)
         return byte if _IS_LITERAL(byte) else b"%%%02X" % byte[0]
 
-    return _TO_SPELL.sub(spell, path).decode()
+    return _TO_ESCAPE.sub(escape, path).decode()
 
 
 def _byte(escape: re.Match[bytes]) -> bytes:
@@ -69,7 +71,7 @@ def _decoded(path: str) -> str:
     for long, short in _OVERLONG.items():
         raw = raw.replace(long, short)
     raw = re.sub(rb"%[uU]00([0-9A-Fa-f]{2})", rb"%\1", raw)
-    return _spell(text.encode(unicodedata.normalize("NFKC", text.decode(raw))))
+    return _escaped(text.encode(unicodedata.normalize("NFKC", text.decode(raw))))
 
 
 def _trimmed(path: str) -> str:
@@ -79,7 +81,7 @@ def _trimmed(path: str) -> str:
     return "/".join(kept).replace(" ", "%20")
 
 
-_HABITS: tuple[Callable[[str], str], ...] = (
+_SERVER_QUIRKS: tuple[Callable[[str], str], ...] = (
     _decoded,
     _trimmed,
     without_dots,
@@ -101,8 +103,8 @@ def readings(path: str) -> tuple[str, ...]:
         return (path,)
     found = [normalised(path)]
     for each in found:
-        for habit in _HABITS:
-            if (other := habit(each)) not in found:
+        for quirk in _SERVER_QUIRKS:
+            if (other := quirk(each)) not in found:
                 found.append(other)
         if len(found) > MAX_READINGS or len(found) * len(found[0]) > _MAX_WORK:
             raise ValueError("servers could read the path in too many ways")
@@ -125,7 +127,10 @@ def _fits(pattern: str, path: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class RequestRule:
-    """The caller checks `host.covers`. The methods take the result of `readings`."""
+    """A value of --allow-http or --deny-http.
+
+    The caller checks `host.covers`. The methods take the result of `readings`.
+    """
 
     methods: tuple[str, ...]
     """Empty for all."""
@@ -135,7 +140,7 @@ class RequestRule:
     _patterns: tuple[str, ...] = field(init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        star = "$star$"  # No habit changes it.
+        star = "$star$"  # No quirk changes it.
         found = readings(self.path.replace("*", star))
         object.__setattr__(self, "_patterns", tuple(each.replace(star, "*") for each in found))
 
@@ -168,7 +173,7 @@ def request_rule(option: str, given: object) -> RequestRule:
         return UsageError(f"{flag(option)} cannot take {quote(given)}; {hint}")
 
     usual = "write 'METHOD HOST/PATH' in quotes, such as 'GET api.example.com/v1/*'"
-    if not isinstance(given, str) or len(given) > _LONGEST_RULE or not given.strip():
+    if not isinstance(given, str) or len(given) > _MAX_RULE or not given.strip():
         raise wrong(usual)
     *before, place = given.split()
     listed = ",".join(before).upper().replace("|", ",")
@@ -180,7 +185,7 @@ def request_rule(option: str, given: object) -> RequestRule:
     for method in methods:
         if method in ("ANY", "ALL"):
             raise wrong("write * for every method")
-        if method not in _USUAL_METHODS and (meant := _misspelled(method)):
+        if method not in _USUAL_METHODS and (meant := _meant_method(method)):
             raise wrong(f"did you mean {meant}?")
     if place.lower().startswith(_SCHEMES):
         place = place.partition("://")[2]
@@ -194,7 +199,7 @@ def request_rule(option: str, given: object) -> RequestRule:
     path = slash + path if slash else "/*"
     if without_dots(path) != path:
         raise wrong(f"write the path without . and ..: {quote(without_dots(path))}")
-    pattern = "*".join(_spell(text.encode(piece)) for piece in re.split(r"\*+", path))
+    pattern = "*".join(_escaped(text.encode(piece)) for piece in re.split(r"\*+", path))
     where = hosts.rule(option, host)
     try:
         return RequestRule(() if "*" in methods else tuple(methods), where, pattern)
@@ -202,7 +207,7 @@ def request_rule(option: str, given: object) -> RequestRule:
         raise wrong(f"{error}, so use a * for the odd part") from None
 
 
-def _misspelled(method: str) -> str | None:
+def _meant_method(method: str) -> str | None:
     """A deny with a slip in it would deny nothing. Other methods, such as WebDAV's, are fine."""
     real = ("PROPPATCH", "SEARCH", "REPORT", "PURGE", "LIST", "RELEASE")
     near = nearest(method, map(str.lower, _USUAL_METHODS))
@@ -212,6 +217,8 @@ def _misspelled(method: str) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class SecretRule:
+    """A value of --secret."""
+
     name: str
     """Of the variable."""
     host: HostRule

@@ -1,7 +1,8 @@
-"""Which names and values look like secrets. Every run asks, so this does without `re`."""
+"""Which names and values look like secrets. Every run asks, so this compiles no pattern."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 _SECRET_PARTS = (b"SECRET", b"PASSWORD", b"PASSWD", b"PASSPHRASE", b"CREDENTIAL")
@@ -20,31 +21,33 @@ _CHOICES = _SWITCHES.union(b"none null nil auto basic digest ntlm oauth prompt k
 # Bundler names a login after its host, with `__` for each dot. These are its other such settings.
 _BUNDLER_SETTINGS = (b"BUILD__", b"LOCAL__", b"MIRROR__", b"GEM__", b"GITHUB__HTTPS")
 
-_KEY_ENDS = (
-    *(b"token", b"secret", b"password", b"passwd", b"passphrase", b"authorization", b"authident"),
-    *(b"apikey", b"apikeys", b"accesskey", b"secretkey", b"privatekey", b"accountkey", b"authkey"),
-    *(b"licensekey", b"masterkey", b"accesssignature", b"accesstokens"),
+_KEY_ENDS = tuple(
+    b"""
+    token secret password passwd passphrase authorization authident apikey apikeys accesskey
+    secretkey privatekey accountkey authkey licensekey masterkey accesssignature accesstokens
+    """.split()
 )
 _KEY_WORDS = frozenset(b"auth pass pwd pat jwt bearer cookie credential credentials".split())
 _PUBLIC_KEYS = (b"signing", b"public", b"gpg", b"ssh", b"host", b"cache")
 _TOP_DIRECTORIES = frozenset(b"dev etc home mnt nix opt proc root run srv tmp usr var".split())
 
-TOKEN_STARTS = (
-    *(b"ghp_", b"gho_", b"ghs_", b"ghu_", b"github_pat_", b"glpat-", b"sk-", b"sk_live_"),
-    *(b"xoxb-", b"xoxp-", b"AKIA", b"ASIA", b"AIza", b"hf_", b"pypi-", b"npm_"),
+TOKEN_STARTS = tuple(
+    b"""
+    ghp_ gho_ ghs_ ghu_ github_pat_ glpat- sk- sk_live_ xoxb- xoxp- AKIA ASIA AIza hf_ pypi- npm_
+    """.split()
 )
 PRIVATE_KEY = b"PRIVATE KEY"
 # Every name that looks secret holds one of these.
-_MARKS = (
-    *(b"token", b"secret", b"pass", b"pwd", b"key", b"auth", b"credential", b"cookie", b"dsn"),
-    *(b"jwt", b"webhook", b"bearer", b"pat", b"_session", b"bundle_", b"signature"),
+_MARKS = tuple(
+    b"""
+    token secret pass pwd key auth credential cookie dsn jwt webhook bearer pat _session bundle_
+    signature
+    """.split()
 )
 _ALNUM = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789"
 _NAME = _ALNUM + b"_-"
 _SPACE_FOR_OTHERS = bytes(byte if byte in _ALNUM else 32 for byte in range(256))
-_LONGEST_NAME = 128
-_MAX_VERDICTS = 1024
-_verdicts: dict[bytes, bool | None] = {}
+_MAX_NAME = 128
 
 
 def _name_verdict(name: bytes) -> bool | None:
@@ -66,6 +69,9 @@ def _name_verdict(name: bytes) -> bool | None:
     return None
 
 
+_cached_verdict = functools.lru_cache(maxsize=1024)(_name_verdict)
+
+
 def _is_bundler_login(name: bytes) -> bool:
     rest = name.removeprefix(b"BUNDLE_")
     return rest != name and b"__" in rest and not rest.startswith(_BUNDLER_SETTINGS)
@@ -73,12 +79,7 @@ def _is_bundler_login(name: bytes) -> bool:
 
 def is_secret_variable(name: bytes, value: bytes) -> bool:
     """Whether all of the value is a secret."""
-    if name in _verdicts:
-        verdict = _verdicts[name]
-    else:
-        verdict = _name_verdict(name)
-        if len(_verdicts) < _MAX_VERDICTS and len(name) <= _LONGEST_NAME:
-            _verdicts[name] = verdict
+    verdict = (_cached_verdict if len(name) <= _MAX_NAME else _name_verdict)(name)
     if verdict is None:
         is_token = value.startswith(TOKEN_STARTS) and len(value) >= 20 and b" " not in value
         return is_token or (PRIVATE_KEY + b"-----" in value and not value.startswith(b"{"))
@@ -169,8 +170,8 @@ def _has_login(content: bytes) -> bool:
 
 def _is_assigned(content: bytes, at: int) -> bool:
     """Whether the name around this place looks secret, and seems to be given a value."""
-    before = content[max(at - _LONGEST_NAME, 0) : at].rpartition(b"\n")[2]
-    after = content[at : at + 2 * _LONGEST_NAME].partition(b"\n")[0]
+    before = content[max(at - _MAX_NAME, 0) : at].rpartition(b"\n")[2]
+    after = content[at : at + 2 * _MAX_NAME].partition(b"\n")[0]
     lead, rest = before.rstrip(_NAME + b"."), after.lstrip(_NAME + b".")
     name = before[len(lead) :] + after[: len(after) - len(rest)]
     if name.startswith(b"BUNDLE_HTTP") or lead.endswith(b"<name>"):

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.errors import UsageError
-
-if TYPE_CHECKING:
-    from chimera.policy.options import Policy
+from chimera.policy.options import Policy
 
 MAX_NAMES = 20_000
 _TEMPLATES = (b"example", b"sample", b"template", b"dist", b"pub")

@@ -22,13 +22,15 @@ from chimera.policy.options import Policy
 
 _SHORTEST_SECRET = 4
 _STORED = re.compile(r"[!#-&(-\[\]-~]{8,8192}")
-"""A value that every syntax spells as it is, and that is not found in a file by chance."""
+"""A value that every syntax writes as it is, and that is not found in a file by chance."""
 # Codex tells a personal token by this start. Any other holds a private key, which it signs with.
 _CODEX_TOKEN, _PERSONAL = "CODEX_ACCESS_TOKEN", "at-"
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class StoredKey:
+    """An API key in an agent's own files, and one host that it may be sent to."""
+
     name: str
     value: bytes
     source: bytes
@@ -118,12 +120,12 @@ def _is_needed_itself(name: str, value: str) -> bool:
 
 def _downloads(policy: Policy) -> Iterator[str]:
     """A rule would narrow a host that is open already."""
-    for spelled in (rule for name in policy.agent for rule in catalog.KNOWN[name].downloads):
-        name = spelled.split()[1].partition("/")[0]
+    for download in (rule for name in policy.agent for rule in catalog.KNOWN[name].downloads):
+        name = download.split()[1].partition("/")[0]
         rules = (hosts.rule("allow_host", each) for each in policy.allow_host)
         is_open = any(rule.covers(hosts.Target(name, 443)) for rule in rules)
         if not is_open and _must_be_listed(hosts.rule("allow_host", name), policy):
-            yield spelled
+            yield download
 
 
 def _moved_directories(policy: Policy) -> Iterator[bytes]:

@@ -43,6 +43,8 @@ class AgentSetting:
 
 @dataclass(slots=True)
 class AgentSetup:
+    """What one agent's variables and settings files add up to."""
+
     apis: list[Api]
     values: dict[str, str]
     """Variables and settings, each with the value that wins."""
@@ -182,8 +184,8 @@ def codex_files(directory: bytes, profiles: list[bytes]) -> list[bytes]:
 
 
 def _is_withheld(name: object) -> bool:
-    spelled = text.encode(name) if isinstance(name, str) else b""
-    return secrets.looks_secret(spelled, os.environb.get(spelled, b""))
+    raw = text.encode(name) if isinstance(name, str) else b""
+    return secrets.looks_secret(raw, os.environb.get(raw, b""))
 
 
 def _gemini(setup: AgentSetup, directory: bytes) -> None:

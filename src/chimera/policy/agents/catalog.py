@@ -15,6 +15,8 @@ from chimera.policy.options import Policy
 
 @dataclass(frozen=True, slots=True)
 class Api:
+    """A service that an agent calls."""
+
     keys: tuple[str, ...]
     """The variables that hold a key for it."""
     host: str | None
@@ -28,6 +30,8 @@ class Api:
 
 @dataclass(frozen=True, slots=True)
 class Agent:
+    """What a coding agent needs to work."""
+
     apis: tuple[Api, ...]
     arguments: tuple[bytes, ...] = ()
     """Those that it is always given."""

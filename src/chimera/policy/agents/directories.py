@@ -1,4 +1,4 @@
-"""Where each agent keeps its login. Every run reads this, so it imports nothing."""
+"""Where each agent keeps its login. Every run reads this, so it stays light."""
 
 from __future__ import annotations
 

@@ -52,7 +52,7 @@ def switched_off(agent: str, argv: Words) -> Words:
 
 
 def values_of(argv: Words, short: bytes, long: bytes) -> Iterator[bytes]:
-    """In each of the spellings `-x V`, `-xV`, `-x=V`, `--long V` and `--long=V`."""
+    """In each of the forms `-x V`, `-xV`, `-x=V`, `--long V` and `--long=V`."""
     words = _options(argv)
     for word, after in zip(words, (*words[1:], b""), strict=False):
         if word in (short, long):

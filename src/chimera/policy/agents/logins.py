@@ -1,10 +1,8 @@
-"""The forms of agents' login files, and the changes that Chimera makes to them. It does no I/O.
+"""Agents' login files: where they are, their formats, and the changes that Chimera makes to them.
 
 A guest's file is never copied. A renewal is written from the vendor's answer. A sign-in that the
 user has confirmed gives only the fields that are named here, each in the form of a token, a word or
 a time. All else stays as the host has it: Gemini's file, for one, could name a program to run.
-
-Finds an agent's login files, and the token endpoints at which each may be renewed.
 """
 
 from __future__ import annotations
@@ -151,6 +149,8 @@ class Grant:
 
 @dataclass(frozen=True, slots=True)
 class LoginFormat:
+    """How one kind of login file is read and written."""
+
     shape: _Shape
     """The fields of a sign-in with the vendor."""
     main: tuple[KeyPath, GrantLayout] | None = None
@@ -341,6 +341,8 @@ _MAX_CONSOLE_PROFILES = 32
 
 @dataclass(frozen=True, slots=True)
 class TokenEndpoint:
+    """A URL at which a refresh token may be renewed."""
+
     target: Target
     tls: bool
     path: str | None
@@ -353,6 +355,8 @@ class TokenEndpoint:
 
 @dataclass(frozen=True, slots=True)
 class LoginFile:
+    """One of an agent's login files on the host, which need not exist."""
+
     agent: str
     path: bytes
     """With the symlinks to its directory resolved."""

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.linux import host, mounts
 from chimera.policy import secret_heuristics, secrets
+from chimera.policy.options import Policy
 from chimera.policy.visibility import homes, project, settings_files
-from chimera.policy.visibility.hidden_paths import FILE, MISSING
-
-if TYPE_CHECKING:
-    from chimera.policy.options import Policy
-    from chimera.policy.visibility.hidden_paths import Hidden
-    from chimera.policy.visibility.shown_paths import RunContext
+from chimera.policy.visibility.hidden_paths import FILE, MISSING, Hidden
+from chimera.policy.visibility.shown_paths import RunContext
 
 _SHORTEST_VALUE = 8
 # Such a variable may be withheld, as AUTH_EMAIL is, while git's settings need the same value.
 _IDENTITIES = (b"_USER", b"_USERNAME", b"_NAME", b"_EMAIL", b"_LOGIN", b"_OWNER")
-_WIDE = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+_MAX_CACHED_SIZE = 128 << 10
+_UTF16_MARKS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 _WITHOUT_OVERLAY = (b"vfat", b"msdos", b"exfat")
 
 
@@ -45,7 +44,7 @@ def find(
     The first of those go in the tree. The others are shown read-only, since a guest does not see
     the tree where they lie.
     """
-    blanker = _Blanker(policy, host.variables())
+    blanker = _blanker(policy, host.variables())
     if blanker.values:
         files = files + settings_files.of_system_shells()
     else:
@@ -105,46 +104,61 @@ def _shows_tree(path: bytes, policy: Policy, table: dict[bytes, mounts.Mount]) -
     return not paths.enclosing(path, policy.sources("rw"))
 
 
-class _Blanker:
-    def __init__(self, policy: Policy, variables: Mapping[bytes, bytes]) -> None:
-        self._agents = policy.agent
-        blanked = secrets.blanked_variables(variables)
-        self._passed = frozenset(
-            [entry.partition(b"=")[0] for entry in policy.env]
-            + [text.encode(rule.partition("@")[0]) for rule in policy.secret]
-        )
-        self._withheld = frozenset(n for n, left in blanked.items() if left is None) - self._passed
-        self.values = {
-            variables[name]: left or b""
-            for name, left in blanked.items()
-            if name not in policy.env and _is_telling(name, variables[name])
-        }
+class _Blanker(NamedTuple):
+    """Takes the secrets out of a file's content, for one policy and one set of variables."""
+
+    agents: tuple[str, ...]
+    values: tuple[tuple[bytes, bytes], ...]
+    """The values of secret variables, each with what takes its place."""
+    withheld: frozenset[bytes]
+    passed: frozenset[bytes]
 
     def blank(self, file: settings_files.SettingsFile, content: bytes) -> bytes:
-        encoding = _WIDE.get(content[:2])
+        blank = _blank_cached if len(content) <= _MAX_CACHED_SIZE else _blank
+        encoding = _UTF16_MARKS.get(content[:2])
         if encoding is None:
-            return self._blank(file, content)
+            return blank(self, file, content)
         narrow = content.decode(encoding, "replace").encode()
-        blanked = self._blank(file, narrow)
+        blanked = blank(self, file, narrow)
         return content if blanked == narrow else blanked.decode(errors="replace").encode(encoding)
 
-    def _blank(self, file: settings_files.SettingsFile, content: bytes) -> bytes:
-        is_suspect = any(value in content for value in self.values)
-        if not is_suspect and not file.is_program:
-            is_suspect = secret_heuristics.may_hold_secret(content)
-            is_suspect = is_suspect or any(name in content for name in self._withheld)
-        if not is_suspect:
-            return content
-        from chimera.policy import blanking
 
-        variables = blanking.Variables(self.values, self._withheld, self._passed)
-        for agent in self._agents:
-            endings, keys = settings_files.AGENT_KEYS.get(agent, ((), None))
-            if file.path.endswith(endings):
-                if keys is None:
-                    return content
-                return blanking.sparing(keys.split(), content, file.syntax, variables)
-        return blanking.settings(content, file.syntax, variables)
+def _blanker(policy: Policy, variables: Mapping[bytes, bytes]) -> _Blanker:
+    blanked = secrets.blanked_variables(variables)
+    passed = frozenset(
+        [entry.partition(b"=")[0] for entry in policy.env]
+        + [text.encode(rule.partition("@")[0]) for rule in policy.secret]
+    )
+    withheld = frozenset(name for name, left in blanked.items() if left is None) - passed
+    values = {
+        variables[name]: left or b""
+        for name, left in blanked.items()
+        if name not in policy.env and _is_telling(name, variables[name])
+    }
+    return _Blanker(policy.agent, tuple(values.items()), withheld, passed)
+
+
+def _blank(blanker: _Blanker, file: settings_files.SettingsFile, content: bytes) -> bytes:
+    is_suspect = any(value in content for value, _ in blanker.values)
+    if not is_suspect and not file.is_program:
+        is_suspect = secret_heuristics.may_hold_secret(content)
+        is_suspect = is_suspect or any(name in content for name in blanker.withheld)
+    if not is_suspect:
+        return content
+    from chimera.policy import blanking
+
+    variables = blanking.Variables(dict(blanker.values), blanker.withheld, blanker.passed)
+    for agent in blanker.agents:
+        endings, keys = settings_files.AGENT_KEYS.get(agent, ((), None))
+        if file.path.endswith(endings):
+            if keys is None:
+                return content
+            return blanking.sparing(keys.split(), content, file.syntax, variables)
+    return blanking.settings(content, file.syntax, variables)
+
+
+# The result depends only on the arguments, and every sandbox reads its files afresh.
+_blank_cached = functools.lru_cache(maxsize=128)(_blank)
 
 
 def _is_telling(name: bytes, value: bytes) -> bool:

@@ -1,26 +1,21 @@
-"""From the policy and the list of well-known credentials to real paths.
-
-Finds the git indexes that may list hidden files.
-"""
+"""Which real paths are hidden: those that the policy names, and well-known credentials."""
 
 from __future__ import annotations
 
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera import paths
 from chimera.linux import dirfd, host, mounts
 from chimera.policy import secrets
 from chimera.policy.agents import directories
-from chimera.policy.visibility import homes, ssh, tool_paths
+from chimera.policy.options import Policy
+from chimera.policy.visibility import homes, host_files, ssh, tool_paths
 from chimera.policy.visibility.closed import Visibility
 
-if TYPE_CHECKING:
-    from chimera.policy.options import Policy
-if TYPE_CHECKING:
-    pass
+pass
 
 
 DIRECTORY, FILE, MISSING = "folder", "file", "missing"
@@ -36,6 +31,8 @@ _NOTHING_CLOSED = Visibility()
 
 
 class Hidden(NamedTuple):
+    """What a sandbox must keep from its guests."""
+
     kinds: dict[bytes, str]
     """Each path that an engine must hide, free of symlinks, and what is to stand in its place.
 
@@ -94,12 +91,13 @@ class _PathResolver:
 
 
 def _credentials(
-    policy: Policy, finder: _PathResolver, visibility: Visibility, needed: Iterable[bytes]
+    policy: Policy, resolver: _PathResolver, visibility: Visibility, needed: Iterable[bytes]
 ) -> dict[bytes, str]:
     """All but those that --show names exactly. To show a directory above one is not to name it."""
     own = homes.own()
     pending = [
-        (path, False) for path in (*_well_known(own, visibility), *_others_logins(policy, own))
+        (path, False)
+        for path in (*_well_known(own, resolver, visibility), *_others_logins(policy, own))
     ]
     pending += [
         (entry.path, False)
@@ -110,12 +108,12 @@ def _credentials(
     ]
     pending += [(path, True) for path in _transcripts(policy, own, visibility)]
     named = set(policy.show)
-    revealed = named.intersection(finder.find(path)[0] for path, _ in pending) if named else ()
-    with_needed = named.union(finder.find(path)[0] for path in needed)
+    revealed = named.intersection(resolver.find(path)[0] for path, _ in pending) if named else ()
+    with_needed = named.union(resolver.find(path)[0] for path in needed)
     kinds: dict[bytes, str] = {}
     while pending:
         path, is_transcript = pending.pop()
-        real, kind = finder.hide(path)
+        real, kind = resolver.hide(path)
         spared = with_needed if is_transcript else named
         if real in kinds or real in spared or (revealed and paths.enclosing(real, revealed)):
             continue
@@ -139,10 +137,10 @@ def find(
     needed: Iterable[bytes] = (),
 ) -> Hidden:
     """`needed` has the conversations that the policy's agent is to find among its others."""
-    finder = _PathResolver()
-    kinds = _credentials(policy, finder, visibility, needed)
+    resolver = _PathResolver()
+    kinds = _credentials(policy, resolver, visibility, needed)
     credentials = tuple(sorted(path for path, kind in kinds.items() if kind != MISSING))
-    asked = dict(map(finder.hide, _asked_for(policy, state)))
+    asked = dict(map(resolver.hide, _asked_for(policy, state)))
     kinds.update(asked)
     kinds[state] = DIRECTORY
 
@@ -150,7 +148,7 @@ def find(
     bound = {point for point, mount in table.items() if devices.count(mount.device) > 1}
     for path in list(kinds) if bound else ():
         if paths.enclosing(path, table) in bound:
-            kinds.update(map(finder.find, mounts.aliases(path, table)))
+            kinds.update(map(resolver.find, mounts.aliases(path, table)))
 
     holding = {path for path, kind in kinds.items() if kind != FILE}
     within = {above for above in paths.above(kinds) if paths.enclosing(above, holding)}
@@ -166,7 +164,7 @@ def find(
         for path, kind in outermost.items()
         if path in asked or visibility.shows(path)
     }
-    protected = (*outermost, *finder.links)
+    protected = (*outermost, *resolver.links)
     return Hidden(covered, protected, credentials, states, frozenset(asked), visibility)
 
 
@@ -188,28 +186,21 @@ def _asked_for(policy: Policy, state: bytes) -> list[bytes]:
     return plain
 
 
-def _named_in(directory: bytes, names: Iterable[bytes], visibility: Visibility) -> list[bytes]:
-    """In a closed directory, what is missing now stays absent, and most of these are missing."""
-    prefix = paths.join(directory, b"")
-    if not visibility.shows_whole(
-        os.path.realpath(directory) if os.path.exists(directory) else directory
-    ):
-        try:
-            listed = set(os.listdir(directory))
-            names = [name for name in names if name.partition(b"/")[0] in listed]
-        except FileNotFoundError:
-            return []
-        except OSError:
-            pass  # It may still be searched.
-    return [prefix + name for name in names]
+def _well_known(
+    own_homes: set[bytes], resolver: _PathResolver, visibility: Visibility
+) -> Iterator[bytes]:
+    def named_in(directory: bytes, names: tuple[bytes, ...]) -> list[bytes]:
+        """In a closed directory, what is missing now stays absent, and most of these are."""
+        real, kind = resolver.find(directory)
+        if visibility.shows_whole(directory if kind == MISSING else real):
+            return [paths.join(directory, name) for name in names]
+        return host_files.present(directory, names)
 
-
-def _well_known(own_homes: set[bytes], visibility: Visibility) -> Iterator[bytes]:
     environ = host.variables()
     for home in own_homes:
-        yield from _named_in(home, secrets.IN_HOME, visibility)
+        yield from named_in(home, secrets.IN_HOME)
         for (_, usual), names in _IN_SHARED:
-            yield from _named_in(paths.join(home, usual), names, visibility)
+            yield from named_in(paths.join(home, usual), names)
         yield from ssh.private_files(home)
     moved = [(variable, rest) for variable, rest in secrets.MOVED_BY if variable in environ]
     for (variable, _), names in _IN_SHARED:
@@ -254,10 +245,10 @@ def _others_logins(policy: Policy, own_homes: set[bytes]) -> Iterator[bytes]:
         ):
             directory = paths.normal(directory)
             yield from [paths.join(directory, name) for name in names]
+            if agent != "claude":
+                continue
             # Signing in with a Console account puts a key among the settings, and their copies.
-            for settings in (directory + b".json", directory + b"/.claude.json") * (
-                agent == "claude"
-            ):
+            for settings in (directory + b".json", directory + b"/.claude.json"):
                 if _holds(settings, (b'"primaryApiKey"',)):
                     yield from (settings, settings + b".backup", paths.join(directory, b"backups"))
 
@@ -282,7 +273,7 @@ def _links_out(directory: bytes, *, deeper: bool = True) -> list[bytes]:
 
 
 def _holds(path: bytes, marks: tuple[bytes, ...]) -> bool:
-    content = ssh.read_settings(path)
+    content = host_files.read_start(path)
     return any(mark in content for mark in marks)
 
 

@@ -54,8 +54,8 @@ def private(table: dict[bytes, mounts.Mount]) -> set[bytes]:
     return {path for path in found - _SYSTEM if not paths.enclosing(path, (b"/dev", b"/proc"))}
 
 
-def _real_directories(spelled: set[bytes]) -> set[bytes]:
-    return set(map(os.path.realpath, filter(os.path.isdir, spelled))) - _SYSTEM
+def _real_directories(given: set[bytes]) -> set[bytes]:
+    return set(map(os.path.realpath, filter(os.path.isdir, given))) - _SYSTEM
 
 
 def _holds_homes(directory: bytes) -> bool:

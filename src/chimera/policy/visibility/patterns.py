@@ -26,7 +26,7 @@ def anchor(top: bytes, pattern: bytes) -> tuple[tuple[bytes, bytes], list[bytes]
     if pattern.partition(b"/")[0] == _ANY_DEPTH:
         top = project.find(top, host.home())
     is_plausible = b"*" not in pattern or os.path.lexists(literal)
-    return (top, pattern.removeprefix(b"./")), [literal] * is_plausible
+    return (top, pattern.removeprefix(b"./")), [literal] if is_plausible else []
 
 
 def expand(patterns: list[tuple[bytes, bytes]], skipped: set[bytes]) -> list[bytes]:
@@ -44,7 +44,10 @@ def expand(patterns: list[tuple[bytes, bytes]], skipped: set[bytes]) -> list[byt
 
 
 class _Search:
-    """A *rest* is the parts of a pattern that are still to be matched below some directory."""
+    """One walk for all patterns.
+
+    A *rest* is the parts of a pattern that are still to be matched below some directory.
+    """
 
     def __init__(self, skipped: set[bytes]) -> None:
         self.found: list[bytes] = []
@@ -76,10 +79,10 @@ class _Search:
     def _test(self, part: bytes) -> re.Pattern[bytes]:
         """A name also matches itself, since brackets are common in names."""
         if part not in self._tests:
-            spelled = re.escape(part) + rb"\Z"
+            regex = re.escape(part) + rb"\Z"
             if has_wildcard(part):
-                spelled += b"|" + fnmatch.translate(part.decode("latin-1")).encode("latin-1")
-            self._tests[part] = re.compile(spelled)
+                regex += b"|" + fnmatch.translate(part.decode("latin-1")).encode("latin-1")
+            self._tests[part] = re.compile(regex)
         return self._tests[part]
 
     def _entries(self, directory: bytes) -> list[os.DirEntry[bytes]]:

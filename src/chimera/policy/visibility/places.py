@@ -26,6 +26,8 @@ _MAX_LINKS = 40
 
 
 class Place(NamedTuple):
+    """What a guest has at and below one path."""
+
     kind: str
     source: bytes | None
     option: str
@@ -33,6 +35,8 @@ class Place(NamedTuple):
 
 
 class Places:
+    """All the places that a policy makes."""
+
     def __init__(self, policy: Policy) -> None:
         if policy.rootfs and policy.only:
             raise UsageError(

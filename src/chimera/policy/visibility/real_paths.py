@@ -1,4 +1,4 @@
-"""Pins a policy's paths to real ones, so that a symlink made later cannot redirect a grant."""
+"""Resolves a policy's paths to real ones, so that a symlink made later cannot redirect a grant."""
 
 from __future__ import annotations
 
@@ -18,33 +18,33 @@ _OWN_IN_DEV = (b"/dev/pts", b"/dev/shm", b"/dev/console")
 
 def resolve(given: Policy) -> Policy:
     _check_single(given)
-    pinned: dict[str, Any] = {
+    real: dict[str, Any] = {
         name: tuple(_existing(name, path) for path in getattr(given, name))
         for name in (*ACCESS, "socket")
     }
-    pinned["mapped"] = tuple((name, _existing(name, src), dest) for name, src, dest in given.mapped)
-    pinned["show"] = _unique([name for path in given.show for name in _with_links(path)])
-    pinned["only"] = _unique([name for path in given.only for name in _with_links(path)])
-    pinned["device"] = _unique([name for path in given.device for name in _devices(path)])
-    pinned["tmpfs"] = tuple(map(paths.normal, given.tmpfs))
+    real["mapped"] = tuple((name, _existing(name, src), dest) for name, src, dest in given.mapped)
+    real["show"] = _unique([name for path in given.show for name in _with_links(path)])
+    real["only"] = _unique([name for path in given.only for name in _with_links(path)])
+    real["device"] = _unique([name for path in given.device for name in _devices(path)])
+    real["tmpfs"] = tuple(map(paths.normal, given.tmpfs))
     # These are the guest's paths, which the host's symlinks say nothing of if they are moved.
     in_guest = paths.normal if given.rootfs else os.path.realpath
-    pinned["allow_exec"] = _unique(list(map(in_guest, given.allow_exec)))
+    real["allow_exec"] = _unique(list(map(in_guest, given.allow_exec)))
     if given.rootfs:
-        pinned["rootfs"] = _existing("rootfs", given.rootfs)
+        real["rootfs"] = _existing("rootfs", given.rootfs)
     hide = list(given.hide)
     if given.hide_patterns:
         from chimera.policy.visibility import patterns
 
         found = [patterns.anchor(*each) for each in given.hide_patterns]
-        pinned["hide_patterns"] = tuple(dict.fromkeys(pattern for pattern, _ in found))
+        real["hide_patterns"] = tuple(dict.fromkeys(pattern for pattern, _ in found))
         hide += [path for _, literal in found for path in literal]
     # A link is kept beside its target, so that both stay hidden if it is pointed elsewhere.
     links = [_own_name(path) for path in hide if os.path.islink(path)]
-    # So is the path as it was spelled: under another root, other symlinks lie on its way.
-    spelled = filter(paths.is_normal, hide)
-    pinned["hide"] = _unique([*map(os.path.realpath, hide), *links, *spelled])
-    policy = given._replace(**pinned)
+    # So is the path as it was given: under another root, other symlinks lie on its way.
+    as_given = filter(paths.is_normal, hide)
+    real["hide"] = _unique([*map(os.path.realpath, hide), *links, *as_given])
+    policy = given._replace(**real)
     layers.check_lists_agree(policy)
     return policy
 
@@ -89,7 +89,9 @@ def _mode(name: str, path: bytes) -> int:
         return os.stat(path).st_mode
     except OSError as error:
         is_pair = name in ACCESS and b":" in path
-        hint = "give a path that exists" + ", and after a colon an absolute one" * is_pair
+        hint = "give a path that exists"
+        if is_pair:
+            hint += ", and after a colon an absolute one"
         raise UsageError(f"--{name} {text.show(path)}: {error.strerror}; {hint}") from None
 
 
@@ -132,15 +134,15 @@ def _devices(path: bytes) -> list[bytes]:
         )
     link = _own_name(path) if os.path.islink(path) and nodes == [real] else b""
     is_kept = link.startswith(b"/dev/") and not paths.enclosing(link, _OWN_IN_DEV)
-    return nodes + [link] * is_kept
+    return [*nodes, link] if is_kept else nodes
 
 
 def revalidate(stored: Policy) -> tuple[Policy, list[str]]:
-    notes = []
+    warnings = []
 
     def stays(name: str, path: bytes, *, valid: bool) -> bool:
         if not valid:
-            notes.append(f"--{name} {text.show(path)} has gone or moved, and is left out")
+            warnings.append(f"--{name} {text.show(path)} has gone or moved, and is left out")
         return valid
 
     kept: dict[str, Any] = {
@@ -172,7 +174,7 @@ def revalidate(stored: Policy) -> tuple[Policy, list[str]]:
             f"--rootfs {text.show(stored.rootfs)} of this workspace has gone or moved; "
             "put it back, or start a new workspace"
         )
-    return stored._replace(**kept), notes
+    return stored._replace(**kept), warnings
 
 
 def _is_real(path: bytes) -> bool:

@@ -1,19 +1,19 @@
-"""The files in which tools keep settings and secrets side by side, by their syntax.
+"""Finds and reads the files in which tools keep settings and secrets side by side.
 
-A name that ends in a slash stands for the files in that directory.
-
-Finds and reads the settings files that may hold secrets, with those that they include.
+The tables list them by syntax. A name that ends in a slash stands for the files in that directory.
+The files that these source or include are followed.
 """
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from chimera import paths
-from chimera.policy.visibility import ssh
+from chimera.policy.visibility import host_files
 
 IN_HOME = {
     "shell": b"""
@@ -150,8 +150,10 @@ _NAME = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_"
 
 
 class SettingsFile(NamedTuple):
+    """A file that may hold secrets, and that a guest may then be shown only without them."""
+
     path: bytes
-    """As its tool spells it."""
+    """As its tool names it."""
     real: bytes
     syntax: str
     content: bytes | None
@@ -189,13 +191,13 @@ def of_repositories(tops: Iterable[bytes], variables: Mapping[bytes, bytes]) -> 
             continue
         if os.access(directory + b"/HEAD", os.F_OK):
             pending += [(directory + name, "git") for name in (b"/config", b"/config.worktree")]
-            directories += ssh.matches(directory + b"/modules/*") + ssh.matches(
+            directories += host_files.matches(directory + b"/modules/*") + host_files.matches(
                 directory + b"/worktrees/*"
             )
         elif (
             b"/modules/" in directory.partition(b".git")[2]
         ):  # A submodule's name can hold slashes.
-            directories += ssh.matches(directory + b"/*")
+            directories += host_files.matches(directory + b"/*")
     return _read_all(pending, variables, (paths.ROOT,))
 
 
@@ -208,24 +210,19 @@ def of_system_shells() -> list[SettingsFile]:
 
 
 def _listed(directory: bytes, table: Mapping[str, bytes]) -> Iterator[tuple[bytes, str]]:
-    """Most do not exist, and one listing costs less than a look at each."""
-    try:
-        present = set(os.listdir(directory)) if directory else None
-    except PermissionError:
-        present = None
-    except OSError:
-        return
-    for syntax, names in table.items():
-        for name in names.split():
-            if present is None or name.partition(b"/")[0] in present:
-                yield from _files(os.path.join(directory, name), syntax)
+    """With no directory, the table's names are absolute."""
+    syntaxes = {name: syntax for syntax, names in table.items() for name in host_files.words(names)}
+    for name in host_files.present(directory, tuple(syntaxes)) if directory else syntaxes:
+        yield from _files(name, syntaxes[paths.relative(name, directory) if directory else name])
 
 
 def _files(path: bytes, syntax: str) -> list[tuple[bytes, str]]:
     if not path.endswith(b"/"):
         return [(path, syntax)]
     endings = ENDINGS.get(syntax, b"")
-    return [(each, syntax) for each in sorted(ssh.matches(path + b"*")) if each.endswith(endings)]
+    return [
+        (each, syntax) for each in sorted(host_files.matches(path + b"*")) if each.endswith(endings)
+    ]
 
 
 def _read_all(
@@ -271,8 +268,8 @@ def read(path: bytes, limit: int = MAX_SIZE) -> tuple[bytes, bytes | None]:
 
 def _named_in(path: bytes, syntax: str, content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
     if syntax == "git":
-        spelled = _included(content) if b"[include" in content.lower() else []
-        expanded = filter(None, (_expanded(each, known) for each in spelled))
+        written = _included(content) if b"[include" in content.lower() else []
+        expanded = filter(None, (_expanded(each, known) for each in written))
         return [os.path.join(paths.parent(path), each) for each in expanded]
     return _sourced(content, known)
 
@@ -291,8 +288,7 @@ def _sourced(content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
     """What `source` and `.` name, as far as assignments of paths and `for` loops tell."""
     found = []
     loops: dict[bytes, list[bytes]] = {}
-    for line in _naming_lines(content):
-        words = [b";", *_words(line.partition(b" #")[0])[:MAX_FILES], b";"]
+    for words in _naming_lines(content):
         for at, word in enumerate(words[1:-1], 1):
             following = words[at + 1 : words.index(b";", at)]
             if word in (b"source", b".", b"\\.") and following and words[at - 1] in _COMMAND_STARTS:
@@ -308,16 +304,17 @@ def _sourced(content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
     return found
 
 
-def _naming_lines(content: bytes) -> list[bytes]:
-    """Those that may source a file, and with them any that may set a variable for that."""
+@functools.lru_cache(maxsize=16)
+def _naming_lines(content: bytes) -> list[list[bytes]]:
+    """The words of those that may source a file, and of any that may set a variable for that."""
     lines = content.removeprefix(_BOM).splitlines()
     lines = [line for line in lines if b"/" in line or b"$" in line]
     lines = [line for line in lines if not line.lstrip().startswith(b"#")]
     sourcing = [line for line in lines if b"source" in line or b". " in line]
-    if b"$" not in b"".join(sourcing).replace(b"$HOME/", b""):
-        return sourcing
-    wanted = set(sourcing)
-    return [line for line in lines if b"/" in line or line in wanted]
+    if b"$" in b"".join(sourcing).replace(b"$HOME/", b""):
+        wanted = set(sourcing)
+        sourcing = [line for line in lines if b"/" in line or line in wanted]
+    return [[b";", *_words(line.partition(b" #")[0])[:MAX_FILES], b";"] for line in sourcing]
 
 
 def _words(line: bytes) -> list[bytes]:
@@ -343,12 +340,12 @@ def _matching(word: bytes, known: Mapping[bytes, bytes]) -> list[bytes]:
         return []
     head, _, rest = path.partition(b"{")
     choices, _, tail = rest.partition(b"}")
-    spelled = [head + choice + tail for choice in choices.split(b",")]
+    written = [head + choice + tail for choice in choices.split(b",")]
     return [
         found
-        for each in spelled
+        for each in written
         if b"*" not in os.path.dirname(each)
-        for found in sorted(ssh.matches(each))
+        for found in sorted(host_files.matches(each))
         # A shell's `*` matches no name that starts with a dot.
         if b"/." not in found[len(os.path.dirname(each)) :] or b"/*" not in each
     ]

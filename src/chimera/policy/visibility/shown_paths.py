@@ -15,7 +15,7 @@ from typing import NamedTuple
 from chimera import paths
 from chimera.linux import dirfd, mounts
 from chimera.policy.options import Policy
-from chimera.policy.visibility import homes, project, ssh, tool_paths
+from chimera.policy.visibility import homes, host_files, project, ssh, tool_paths
 from chimera.policy.visibility.closed import Visibility
 
 MAX_SHOWN = 2000
@@ -80,6 +80,8 @@ def _assigned(policy: Policy) -> dict[bytes, bytes]:
 
 
 class _ShownPaths:
+    """Collects the paths to show, following only the symlinks that no guest can have made."""
+
     def __init__(self, private: set[bytes], request: RunContext, writable: set[bytes]) -> None:
         self.shown: set[bytes] = set()
         self.kept: set[bytes] = set()
@@ -152,8 +154,8 @@ class _ShownPaths:
             self._real(variables.get(name, b""))
         bases = {tool_paths.HOME: [home]}
         for base in (tool_paths.CONFIG, tool_paths.CACHE, tool_paths.DATA, tool_paths.STATE):
-            spelled = (paths.join(home, base[1]), variables.get(base[0], b""))
-            bases[base] = list({real for real in map(self._real, spelled) if real})
+            given = (paths.join(home, base[1]), variables.get(base[0], b""))
+            bases[base] = list({real for real in map(self._real, given) if real})
             self._shared.update(bases[base])
         self.kept |= self._shared
         for table, add in (
@@ -162,7 +164,7 @@ class _ShownPaths:
         ):
             for base, names in table.items():
                 for directory in bases[base]:
-                    for path in _present(directory, names.split()):
+                    for path in host_files.present(directory, host_files.words(names)):
                         add(path)
         for places, variable, keys in tool_paths.PATH_KEYS:
             files = [
@@ -213,7 +215,7 @@ class _ShownPaths:
             real = self._real(file)
             if real is None or paths.enclosing(real, self._writable):
                 continue
-            for key, value in _assignments(ssh.read_settings(real), keys):
+            for key, value in _assignments(host_files.read_start(real), keys):
                 path = _expanded(value, self._request.home)
                 if key == b"path" and len(files) < _MAX_INCLUDES:  # git's include
                     files.append(path := os.path.join(paths.parent(file), path))
@@ -229,9 +231,9 @@ class _ShownPaths:
             ):
                 self.add(path)
 
-    def _add_program_directory(self, spelled: bytes) -> None:
+    def _add_program_directory(self, given: bytes) -> None:
         """One on the PATH, with the installations of the programs in it."""
-        directory = self.add(spelled)
+        directory = self.add(given)
         if directory is None or directory in self._program_directories:
             return
         self._program_directories.add(directory)
@@ -248,12 +250,12 @@ class _ShownPaths:
             elif top and not is_installed:
                 self._add_run_by(entry.path)
 
-    def _add_program(self, spelled: bytes) -> None:
-        real = self._real(spelled)
+    def _add_program(self, given: bytes) -> None:
+        real = self._real(given)
         if real is None or paths.enclosing(real, (*self._writable, *_PACKAGED)):
             return
         # A virtual environment's interpreter is a symlink to another installation's.
-        beside = self._real(os.path.dirname(spelled))
+        beside = self._real(os.path.dirname(given))
         if real in self._visited or not os.path.isfile(real):
             if beside:
                 self._add_installation(beside)
@@ -332,7 +334,7 @@ class _ShownPaths:
         return True
 
     def _add_base_python(self, prefix: bytes) -> bool:
-        settings = ssh.read_settings(paths.join(prefix, b"pyvenv.cfg"))
+        settings = host_files.read_start(paths.join(prefix, b"pyvenv.cfg"))
         self._visited.update([prefix] if settings else ())
         for _, directory in _assignments(settings, (b"home",)):
             if real := self.add(directory):
@@ -343,10 +345,10 @@ class _ShownPaths:
         """A whole word, or what follows `=` or `@` in one."""
         # A glob brings the names of a guest's files, such as `a=..`, but those hold no slash.
         inner = [word.partition(mark)[2] for mark in (b"=", b"@")]
-        for spelled in (word, *(_expanded(w, self._request.home) for w in inner if b"/" in w)):
-            if not spelled or b"\n" in spelled:
+        for given in (word, *(_expanded(w, self._request.home) for w in inner if b"/" in w)):
+            if not given or b"\n" in given:
                 continue
-            path = os.path.join(self._request.cwd, spelled)
+            path = os.path.join(self._request.cwd, given)
             if real := self._real(path):
                 self.shown.add(real)
             elif directory := self._real(os.path.dirname(path.rstrip(b"/"))):
@@ -377,15 +379,6 @@ def _leads_out(link: bytes) -> bool:
         return os.readlink(link).startswith((b"/", b"../.."))
     except OSError:
         return False
-
-
-def _present(directory: bytes, names: list[bytes]) -> list[bytes]:
-    """Those whose first part exists. One listing costs less than a look at each."""
-    try:
-        listed = set(os.listdir(directory))
-    except OSError:
-        listed = {name.partition(b"/")[0] for name in names}
-    return [paths.join(directory, name) for name in names if name.partition(b"/")[0] in listed]
 
 
 def _assignments(settings: bytes, keys: Container[bytes]) -> list[tuple[bytes, bytes]]:

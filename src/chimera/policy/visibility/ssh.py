@@ -6,27 +6,20 @@ import os
 from collections.abc import Iterator
 
 from chimera import paths
+from chimera.policy.visibility import host_files
 
 _PUBLIC_STARTS = (b"known_hosts", b"authorized_keys", b"allowed_signers")
 _MAX_FILES = 1000
 
 
-def read_settings(path: bytes) -> bytes:
-    """The start of a regular file, or nothing."""
-    if not os.path.isfile(path):
-        return b""
-    try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read(1 << 18)
-    except OSError:
-        return b""
+read_settings = host_files.read_start
 
 
 def configuration(first: bytes, home: bytes) -> tuple[list[bytes], list[bytes]]:
     """The files that ssh reads when it starts from `first`, and the keys that they name."""
     files, keys = [first], []
     for path in files:
-        for line in read_settings(path).splitlines():
+        for line in host_files.read_start(path).splitlines():
             if line.lstrip()[:1] not in (b"i", b"I"):
                 continue
             keyword, *values = line.replace(b"=", b" ", 1).split()
@@ -35,7 +28,7 @@ def configuration(first: bytes, home: bytes) -> tuple[list[bytes], list[bytes]]:
                 keys += [key for key in named if key.startswith(b"/")]
             elif keyword.lower() == b"include" and len(files) < _MAX_FILES:
                 for pattern in named:
-                    found = matches(os.path.join(os.path.dirname(first), pattern))
+                    found = host_files.matches(os.path.join(os.path.dirname(first), pattern))
                     files += [match for match in found if match not in files]
     return files, keys
 
@@ -50,23 +43,6 @@ def _expand(value: bytes, home: bytes) -> bytes:
         if value.startswith(short):
             return os.path.join(home, value[len(short) :])
     return value
-
-
-def matches(pattern: bytes) -> list[bytes]:
-    """`glob`, whose import is spared for the one form that nearly everyone writes."""
-    directory, name = os.path.split(pattern)
-    head, star, tail = name.partition(b"*")
-    if any(char in directory + head + tail for char in b"*?["):
-        import glob
-
-        return glob.glob(pattern)
-    if not star:
-        return [pattern]
-    try:
-        names = os.listdir(directory)
-    except OSError:
-        return []
-    return [os.path.join(directory, n) for n in names if n.startswith(head) and n.endswith(tail)]
 
 
 def private_files(home: bytes) -> Iterator[bytes]:

@@ -126,9 +126,10 @@ SYSTEM_LINKS = (b"/etc/resolv.conf", b"/tmp", b"/var/tmp", b"/opt", b"/usr/local
 
 PROGRAM_DIRECTORIES = frozenset((b"bin", b"sbin", b"shims", b"condabin", b"libexec"))
 # A directory of programs that has one of these beside it is part of an installation.
-INSTALLATION_MARKS = (
-    *(b"pyvenv.cfg", b"conda-meta", b"lib", b"lib64", b"libexec", b"share", b"pkg"),
-    *(b"versions", b"node_modules", b"package.json", b"packages"),
+INSTALLATION_MARKS = tuple(
+    b"""
+    pyvenv.cfg conda-meta lib lib64 libexec share pkg versions node_modules package.json packages
+    """.split()
 )
 # A tool's dot directory holds its data too, and a checkout its owner's work. Of those, only the
 # programs at the top are shown, and these.
