@@ -10,7 +10,7 @@ import threading
 from urllib.parse import urlsplit
 
 from chimera.network.http.inspector import Inspector
-from chimera.network.outbound.backend import Outbound, UnreachableError
+from chimera.network.sockets import Outbound, UnreachableError
 from chimera.policy.hosts import Target, canonical
 from chimera.policy.requests import request_rule, secret_rule
 from support.scratch import need
@@ -36,7 +36,7 @@ class Inspected:
             allow=[request_rule("allow_http", each) for each in allow],
             deny=[request_rule("deny_http", each) for each in deny],
             secrets=[(secret_rule(rule), a.encode(), b.encode()) for rule, a, b in secrets],
-            **{"judge": None, "record": None, "environ": environ, "outside": self, **more},
+            **{"judge": None, "record": None, "environ": environ, "backend": self, **more},
         )
         self.context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self.context.verify_flags |= ssl.VERIFY_X509_STRICT

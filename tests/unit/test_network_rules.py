@@ -12,9 +12,9 @@ import pytest
 
 from chimera.errors import UsageError
 from chimera.network import dns as stub
-from chimera.network.outbound.proxies import Proxies
+from chimera.network import sniffing
+from chimera.network.proxies import ProxyVariables
 from chimera.network.rules import PROFILE_HOSTS, Rules
-from chimera.network.tcp import sniffing
 from chimera.policy import hosts, options
 from chimera.policy.hosts import Target
 from chimera.policy.options import Policy
@@ -29,11 +29,11 @@ def rules(**given):
 
 
 def is_open(by, host, port=443):
-    return by.for_target(Target(hosts.canonical(host), port)) is None
+    return by.check_connect(Target(hosts.canonical(host), port)) is None
 
 
 def leads(by, address, port=443):
-    return by.for_address(Target("a.test", port), ipaddress.ip_address(address)) is None
+    return by.check_address(Target("a.test", port), ipaddress.ip_address(address)) is None
 
 
 @pytest.mark.parametrize(
@@ -145,7 +145,7 @@ def test_following_a_hint_opens_that_port_and_closes_nothing(address, before):
     literal, named = Target(hosts.canonical(address), 5432), Target("a.test", 5432)
     meant = hosts.address_of(address)
 
-    for ask in (lambda by: by.for_target(literal), lambda by: by.for_address(named, meant)):
+    for ask in (lambda by: by.check_connect(literal), lambda by: by.check_address(named, meant)):
         after = on_host(policy(**before), **following(ask(on_host(**before)).allow))
 
         assert ask(after) is None
@@ -167,7 +167,7 @@ def test_under_nat_a_name_opens_no_other_port_of_an_allowed_address():
 
 def reaches(by, host, port, address):
     target = Target(host, port)
-    return not (by.for_target(target) or by.for_address(target, ipaddress.ip_address(address)))
+    return not (by.check_connect(target) or by.check_address(target, ipaddress.ip_address(address)))
 
 
 @pytest.mark.parametrize("address", ["127.0.0.1", "10.0.0.1", "8.8.4.4", "169.254.169.254"])
@@ -179,7 +179,7 @@ def test_what_settings_name_is_open_wherever_it_resolves_on_that_port(address):
     assert not is_open(by, "169.254.169.254", 80)
     assert not reaches(by, "mirror.test", 443, address)
     assert not reaches(by, "mirror.test", 8081, "0.0.0.0")
-    assert by.for_datagram(Target("mirror.test", 8081), ipaddress.ip_address(address))
+    assert by.check_datagram(Target("mirror.test", 8081), ipaddress.ip_address(address))
     assert not reaches(on_host(deny_host="mirror.test"), "mirror.test", 8081, address)
     assert not reaches(on_host(allow_host="a.test"), "mirror.test", 8081, address)
 
@@ -190,7 +190,7 @@ def test_a_package_profile_opens_its_own_mirrors(name):
 
     assert by.ecosystems == (name,)
     assert reaches(by, "mirror.test", 8081, "10.0.0.1") == (name == "pip")
-    assert (by.for_name("mirror.test") is None) == (name == "pip")
+    assert (by.check_lookup("mirror.test") is None) == (name == "pip")
     assert not is_open(by, "forge.test", 22)
 
 
@@ -205,26 +205,26 @@ def test_an_agent_only_downloads_unless_the_host_is_allowed_outright():
     with_login = Rules.of(agent, (), [hosts.rule("secret", str(mirror))], Host())
     assert with_login.download_queries(mirror) == []
     for more in ({}, {"allow_host": "a.test"}):
-        assert on_host(agent, net="none", **more).for_target(mirror)
-        assert on_host(agent, net="none", **more).for_name("mirror.test")
+        assert on_host(agent, net="none", **more).check_connect(mirror)
+        assert on_host(agent, net="none", **more).check_lookup("mirror.test")
 
 
 def test_a_proxy_is_answered_for_unless_just_its_port_is_allowed():
     proxy = Target("localhost", 3128)
 
     for by in (on_host(), on_host(allow_host="a.test"), on_host(allow_host="localhost:*")):
-        assert by.for_target(proxy) is None and by.proxy_at(proxy)
-    assert on_host().for_server(proxy)
-    assert on_host(deny_host="localhost").for_target(proxy)
+        assert by.check_connect(proxy) is None and by.proxy_at(proxy)
+    assert on_host().check_server(proxy)
+    assert on_host(deny_host="localhost").check_connect(proxy)
     assert on_host(allow_host="localhost:3128").proxy_at(proxy) is None
 
 
 def test_a_name_that_only_a_proxy_knows_must_be_of_the_web():
-    assert on_host().for_unresolved(Target("a.test", 443)) is None
-    assert on_host().for_unresolved(Target("forge.test", 22)) is None
+    assert on_host().check_unresolved(Target("a.test", 443)) is None
+    assert on_host().check_unresolved(Target("forge.test", 22)) is None
     for target in (Target("a.test", 5432), Target("wiki", 80), Target("host.docker.internal", 80)):
-        after = on_host(**following(on_host().for_unresolved(target).allow))
-        assert after.for_unresolved(target) is None
+        after = on_host(**following(on_host().check_unresolved(target).allow))
+        assert after.check_unresolved(target) is None
         assert is_open(after, "b.test", 22)
 
 
@@ -270,10 +270,10 @@ def test_no_order_of_options_opens_the_network_unasked():
 
 def test_no_start_of_a_request_is_taken_for_another_protocol():
     for line in (b"DELETE /a HTTP/1.1", b"\r\n M_X\thttp://a/\xff", b"OPTIONS a HTTP/1.0"):
-        told = [line[:end] for end in range(1, 30) if sniffing.is_telling(line[:end])]
+        told = [line[:end] for end in range(1, 30) if sniffing.is_decisive(line[:end])]
         assert set(map(sniffing.protocol, told)) == {sniffing.HTTP}
     for other in (b"*1\r\n$4", b"\0\0\0\x08", b"PING now\n"):
-        assert (sniffing.is_telling(other), sniffing.protocol(other)) == (True, sniffing.OTHER)
+        assert (sniffing.is_decisive(other), sniffing.protocol(other)) == (True, sniffing.OTHER)
 
 
 def test_a_stored_rule_is_checked_again():
@@ -284,11 +284,11 @@ def test_a_stored_rule_is_checked_again():
 
 def test_no_proxy_covers_subdomains_ranges_and_ports():
     spared = b"a.test,.b.test, 10.0.0.0/8,c.test:8443,<local>"
-    proxies = Proxies({b"https_proxy": b"proxy.test:3128", b"NO_PROXY": spared})
+    proxies = ProxyVariables({b"https_proxy": b"proxy.test:3128", b"NO_PROXY": spared})
     direct = ["a.test", "x.a.test", "b.test", "10.1.1.1", "localhost"]
 
     for host in (*direct, "xa.test", "c.test"):
-        assert (proxies.leading_to(Target(host, 443), plain_http=False) is None) == (host in direct)
+        assert (proxies.for_target(Target(host, 443), plain_http=False) is None) == (host in direct)
 
 
 def _mangled(message, count=3000):

@@ -13,7 +13,7 @@ from chimera import text
 from chimera.errors import SetupError
 from chimera.guard import layout, protocol
 
-PATIENCE = 30
+TIMEOUT = 30
 
 _CHUNK = 1 << 16
 _NO_PEER = (1 << 32) - 1
@@ -28,21 +28,23 @@ class GuardTimeoutError(GuardGoneError):
     """It may still be there."""
 
 
-def _silence() -> GuardTimeoutError:
-    return GuardTimeoutError(f"the guard has not answered in {PATIENCE} s; restart it")
+def _timed_out() -> GuardTimeoutError:
+    return GuardTimeoutError(f"the guard has not answered in {TIMEOUT} s; restart it")
 
 
 class GuardClient:
-    def __init__(self, hear: Callable[[bytes], None] = lambda _: None) -> None:
-        """`hear` gets each record."""
-        self._hear, self._buffer = hear, bytearray()
+    """One connection to the daemon. Only a listener that is root counts as one."""
+
+    def __init__(self, on_record: Callable[[bytes], None] = lambda _: None) -> None:
+        """`on_record` gets each record."""
+        self._on_record, self._buffer = on_record, bytearray()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         where = text.show(protocol.address())
         try:
             self._connect()
         except BlockingIOError:
             self.close()
-            raise _silence() from None
+            raise _timed_out() from None
         except OSError as error:
             self.close()
             is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
@@ -57,7 +59,7 @@ class GuardClient:
     def _connect(self) -> None:
         """Only a blocking socket waits for room in the daemon's queue."""
         self._socket.setblocking(True)
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while (left := deadline - time.monotonic()) > 0:
             timeval = struct.pack("ll", *divmod(int(left * 1e6) + 1, 10**6))
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeval)
@@ -70,13 +72,13 @@ class GuardClient:
         return self._socket.fileno()
 
     def request(self, do: str, **fields: object) -> dict[str, Any]:
-        """Raises SetupError with the daemon's reason, or GoneError."""
-        self._socket.settimeout(PATIENCE)
+        """Raises SetupError with the daemon's reason, or GuardGoneError."""
+        self._socket.settimeout(TIMEOUT)
         try:
             self._socket.sendall(protocol.message({"version": layout.VERSION, "do": do, **fields}))
         except OSError:
             pass  # It may have said why before it hung up.
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while (reply := self._take()) is None:
             self._receive(deadline)
         if "error" in reply:
@@ -92,8 +94,8 @@ class GuardClient:
         return found
 
     def listen(self) -> None:
-        """The socket is readable. Raises GoneError."""
-        self._receive(time.monotonic() + PATIENCE)
+        """The socket is readable. Raises GuardGoneError."""
+        self._receive(time.monotonic() + TIMEOUT)
         self._take()
 
     def _receive(self, deadline: float) -> None:
@@ -101,7 +103,7 @@ class GuardClient:
         try:
             chunk = self._socket.recv(_CHUNK)
         except TimeoutError:
-            raise _silence() from None
+            raise _timed_out() from None
         except OSError:
             chunk = b""
         if not chunk:
@@ -115,7 +117,7 @@ class GuardClient:
             if taken[0] == protocol.MESSAGE:
                 reply = json.loads(taken[1])
             else:
-                self._hear(taken[1])
+                self._on_record(taken[1])
         return reply
 
     def close(self) -> None:

@@ -32,6 +32,8 @@ def shadow_files(
 
 
 class GuestPaths(NamedTuple):
+    """Maps between the paths that a guest uses and those that the kernel sees."""
+
     layers: tuple[bytes, ...] = ()
     """The directories that hold the guest's own files, each under its whole path."""
     needed: tuple[bytes, ...] = ()

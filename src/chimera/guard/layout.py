@@ -11,7 +11,7 @@ MAX_SANDBOXES, MAX_SANDBOXES_EACH = 512, 128
 MAX_WATCHES = 4
 MAX_NAMES = 2048
 """In one sandbox's rules. A directory that several paths share counts once."""
-DEEPEST_RULE = 64
+MAX_RULE_DEPTH = 64
 MAX_STEPS = 4096
 """From a file to the root. One that lies deeper is denied."""
 COMMAND_SIZE = 16384

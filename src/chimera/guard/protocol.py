@@ -23,13 +23,15 @@ from typing import Any, NamedTuple
 
 SOCKET = "/run/chimera/guard.sock"
 MESSAGE, RECORD = range(2)
-LONGEST_REQUEST = 1 << 20
+MAX_REQUEST = 1 << 20
 
 _PREFIX = struct.Struct("IB")
 _CREDENTIALS = struct.Struct("iII")
 
 
 class Peer(NamedTuple):
+    """The credentials of the process at the other end of a socket."""
+
     pid: int
     uid: int
     gid: int
@@ -44,24 +46,24 @@ def peer_of(connection: socket.socket) -> Peer:
     return Peer(*_CREDENTIALS.unpack(raw))
 
 
-def frame(sort: int, body: bytes) -> bytes:
-    return _PREFIX.pack(len(body), sort) + body
+def frame(kind: int, body: bytes) -> bytes:
+    return _PREFIX.pack(len(body), kind) + body
 
 
 def message(fields: dict[str, Any]) -> bytes:
     return frame(MESSAGE, json.dumps(fields).encode())
 
 
-def take(buffer: bytearray, longest: int = 1 << 32) -> tuple[int, bytes] | None:
+def take(buffer: bytearray, limit: int = 1 << 32) -> tuple[int, bytes] | None:
     """Removes the first frame, if it is whole. Raises ValueError for one that is too long."""
     if len(buffer) < _PREFIX.size:
         return None
-    size, sort = _PREFIX.unpack_from(buffer)
-    if size > longest:
-        raise ValueError(f"a request has at most {longest:,} bytes")
+    size, kind = _PREFIX.unpack_from(buffer)
+    if size > limit:
+        raise ValueError(f"a request has at most {limit:,} bytes")
     end = _PREFIX.size + size
     if len(buffer) < end:
         return None
     body = bytes(buffer[_PREFIX.size : end])
     del buffer[:end]
-    return sort, body
+    return kind, body

@@ -34,10 +34,10 @@ def decode(record: bytes) -> tuple[int, dict[str, Any]]:
         fields = {"address": address(rest, path)}
     elif kind == layout.OPEN:
         is_resolved = result >= 0 and not rest
-        fields = {"path": path if is_resolved else _spelled(path, rest)}
+        fields = {"path": path if is_resolved else _given_path(path, rest)}
         fields["write"] = bool(detail & _WRITING)
     elif result < 0:
-        fields = {"path": _spelled(path, rest)}
+        fields = {"path": _given_path(path, rest)}
     else:
         fields = {"path": path, "command": rest.removesuffix(b"\0").split(b"\0") if rest else []}
         fields |= {"cut": True} if detail > len(rest) else {}
@@ -56,7 +56,7 @@ def _path(names: bytes, end: int) -> bytes | None:
     return b".../" + joined if joined else None
 
 
-def _spelled(directory: bytes | None, string: bytes) -> bytes | None:
+def _given_path(directory: bytes | None, string: bytes) -> bytes | None:
     name = string.partition(b"\0")[0]
     if not string or name.startswith(b"/") or directory is None:
         return name or None
@@ -74,11 +74,13 @@ def address(raw: bytes, directory: bytes | None = None) -> bytes | str | None:
         return f"[{socket.inet_ntop(family, raw[8:24])}]:{port}"
     if family != socket.AF_UNIX:
         return f"family {family}"
-    return _spelled(directory, raw[2:]) if raw[2:3].strip(b"\0") else b"@" + raw[3:].rstrip(b"\0")
+    return (
+        _given_path(directory, raw[2:]) if raw[2:3].strip(b"\0") else b"@" + raw[3:].rstrip(b"\0")
+    )
 
 
 class LossCounter:
-    """The kernel counts what it makes, so this also finds what a dying daemon took with it."""
+    """Counts lost events against the kernel's count, so even those that a dying daemon took."""
 
     def __init__(self) -> None:
         self.known = [0] * len(layout.KINDS)

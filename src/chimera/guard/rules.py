@@ -18,7 +18,7 @@ Rules: TypeAlias = Mapping[bytes, int]
 Tree: TypeAlias = dict[tuple[int, bytes], tuple[int, int]]
 """From a directory's id and a name in it, to that name's id and effect. The root's id is 0."""
 
-_LONGEST_NAME = 255
+_MAX_NAME = 255
 
 
 def id_of(path: bytes) -> int:
@@ -28,13 +28,13 @@ def id_of(path: bytes) -> int:
 def _check(path: bytes) -> None:
     if path == paths.ROOT or not paths.is_normal(path):
         raise UsageError(f"a rule needs a plain absolute path below /, not {text.quote(path[:80])}")
-    if path.count(b"/") > layout.DEEPEST_RULE:
+    if path.count(b"/") > layout.MAX_RULE_DEPTH:
         raise UsageError(
-            f"the guard takes no path more than {layout.DEEPEST_RULE} directories deep; "
+            f"the guard takes no path more than {layout.MAX_RULE_DEPTH} directories deep; "
             "deny a directory above it"
         )
-    if max(map(len, paths.parts(path))) > _LONGEST_NAME:
-        raise UsageError(f"no name in a path has more than {_LONGEST_NAME} bytes")
+    if max(map(len, paths.parts(path))) > _MAX_NAME:
+        raise UsageError(f"no name in a path has more than {_MAX_NAME} bytes")
 
 
 def tree_of(rules: Rules) -> Tree:

@@ -14,18 +14,20 @@ PORT = 53
 
 _HEADER = struct.Struct("!6H")
 _IS_REPLY, _OPCODE, _RECURSE, _CAN_RECURSE = 0x8000, 0x7800, 0x100, 0x80
-_INTERNET, _LONGEST_LABEL = 1, 63
+_INTERNET, _MAX_LABEL = 1, 63
 _SECONDS_VALID = 30
 _FIRST_NAME = b"\xc0\x0c"
 
 
 @dataclass(frozen=True, slots=True)
 class DnsQuestion:
+    """The one question of a DNS query."""
+
     id: int
     name: str | None
     """Canonical. None for what no host could be called."""
     kind: int
-    spelled: bytes
+    raw: bytes
     """As it came, since a client may compare the letters' case."""
 
 
@@ -38,7 +40,7 @@ def question(message: bytes) -> DnsQuestion:
         raise ValueError("no plain query")
     labels, at = [], _HEADER.size
     while at < len(message) and (length := message[at]):
-        if length > _LONGEST_LABEL or at > 255 + _HEADER.size:
+        if length > _MAX_LABEL or at > 255 + _HEADER.size:
             raise ValueError("a pointer, or too long a name")
         labels.append(message[at + 1 : at + 1 + length])
         at += 1 + length
@@ -65,16 +67,12 @@ def reply(asked: DnsQuestion, code: int, addresses: Sequence[bytes] = ()) -> byt
         _FIRST_NAME + struct.pack("!HHIH", asked.kind, _INTERNET, _SECONDS_VALID, len(each)) + each
         for each in addresses
     )
-    return _HEADER.pack(asked.id, flags, 1, len(addresses), 0, 0) + b"".join(
-        (asked.spelled, *records)
-    )
+    return _HEADER.pack(asked.id, flags, 1, len(addresses), 0, 0) + b"".join((asked.raw, *records))
 
 
 def query(number: int, asked: DnsQuestion) -> bytes:
     """The same question, with nothing else that the guest has put into its message."""
-    return (
-        _HEADER.pack(number, _RECURSE, 1, 0, 0, 0) + asked.spelled[:-4].lower() + asked.spelled[-4:]
-    )
+    return _HEADER.pack(number, _RECURSE, 1, 0, 0, 0) + asked.raw[:-4].lower() + asked.raw[-4:]
 
 
 def passed_on(answer: bytes, sent: bytes, asked: DnsQuestion) -> bytes | None:
@@ -82,4 +80,4 @@ def passed_on(answer: bytes, sent: bytes, asked: DnsQuestion) -> bytes | None:
     end = len(sent)
     if answer[:2] != sent[:2] or answer[_HEADER.size : end].lower() != sent[_HEADER.size :].lower():
         return None
-    return struct.pack("!H", asked.id) + answer[2 : _HEADER.size] + asked.spelled + answer[end:]
+    return struct.pack("!H", asked.id) + answer[2 : _HEADER.size] + asked.raw + answer[end:]

@@ -1,14 +1,17 @@
-"""What the parts in the network's thread share: the rules, and the way to the supervisor."""
+"""Applies the rules to a connection, and reports each denial to the supervisor."""
 
 from __future__ import annotations
 
 import asyncio
+import errno
 import socket
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
 from chimera.network.rules import Denied, Rules
+from chimera.network.sockets import AddressDeniedError, UnreachableError
+from chimera.policy.hosts import Target
 
 _Result = TypeVar("_Result")
 
@@ -22,7 +25,7 @@ def resolve_threadsafe(future: asyncio.Future[_Result], value: _Result) -> None:
 
 
 class SupervisorLink(Protocol):
-    """Called in the network's thread."""
+    """What the network needs of the supervisor. It is called in the network's thread."""
 
     async def deny(
         self,
@@ -33,7 +36,7 @@ class SupervisorLink(Protocol):
         may_ask: bool = True,
         is_routine: bool = False,
     ) -> bool:
-        """`what` is a denial's kind and its subject. See `Outside.deny`."""
+        """`what` is a denial's kind and its subject. See `HttpBackend.deny`."""
         ...
 
     def log(self, kind: str, /, **details: object) -> None: ...
@@ -48,6 +51,8 @@ class SupervisorLink(Protocol):
 
 
 class Enforcer:
+    """Holds the rules in force. Every denial in the network passes through it."""
+
     def __init__(self, rules: Rules, supervisor: SupervisorLink, *, asks: bool) -> None:
         self.rules = rules
         """`chimera policy` replaces them, from another thread."""
@@ -61,6 +66,11 @@ class Enforcer:
         task.add_done_callback(self.tasks.discard)
         return task
 
+    async def admit(self, target: Target, pid: int, *, is_routine: bool) -> bool:
+        """Whether a guest's connect goes ahead, by the rules or else by the user's answer."""
+        denied = self.rules.check_connect(target)
+        return denied is None or await self.refuse(str(target), denied, pid, is_routine=is_routine)
+
     async def refuse(
         self,
         subject: str,
@@ -70,15 +80,30 @@ class Enforcer:
         may_ask: bool = True,
         is_routine: bool = False,
     ) -> bool:
-        """True if the user lets it go ahead after all."""
+        """Reports a denial. True if the user lets it go ahead after all."""
         allow = denied.allow
         if denied.rule == "policy deny":
             allow = f"chimera policy allow {self.workspace} --host {subject.split()[0]}"
         return await self.supervisor.deny(
-            *("host", subject),
+            "host",
+            subject,
             rule=denied.rule,
             allow=allow,
             pid=pid,
             may_ask=may_ask,
             is_routine=is_routine,
         )
+
+    async def refuse_or_raise(self, subject: str, denied: Denied, pid: int | None) -> None:
+        """Returns only if the user lets it go ahead. The error's text is for the guest."""
+        if not await self.refuse(subject, denied, pid):
+            hint = f"; `{denied.allow}` allows it" if denied.allow else ""
+            raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {subject}{hint}")
+
+    def log_connect(self, target: Target, pid: int | None, **details: object) -> None:
+        self.supervisor.log("connect", host=target.host, port=target.port, **details, pid=pid)
+
+    def log_failure(self, target: Target, pid: int | None, error: BaseException) -> None:
+        """Logs a server that cannot be reached. A denial is logged already."""
+        if isinstance(error, UnreachableError) and not isinstance(error, AddressDeniedError):
+            self.log_connect(target, pid, error=error.strerror)

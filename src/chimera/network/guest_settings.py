@@ -10,9 +10,9 @@ import os
 from chimera.isolation import steps
 
 PROXY_VARIABLES = frozenset(
-    spell(kind)
+    case(kind)
     for kind in (b"http_proxy", b"https_proxy", b"all_proxy", b"ftp_proxy")
-    for spell in (bytes.lower, bytes.upper)
+    for case in (bytes.lower, bytes.upper)
 )
 """Chimera goes through the host's proxy in the guest's place.
 

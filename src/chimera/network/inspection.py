@@ -7,39 +7,39 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
-from chimera.network.outbound.backend import Outbound
-from chimera.network.rules import Rules
+from chimera.network.credentials.vault import Vault
+from chimera.network.discovery.destinations import Destinations
+from chimera.network.enforcer import Enforcer
+from chimera.network.http.backend import HttpBackend
+from chimera.network.sockets import Outbound
 from chimera.policy.hosts import HostRule, Target
 from chimera.policy.options import Policy
 
 if TYPE_CHECKING:
-    from chimera.network.credentials.vault import Vault
-    from chimera.network.discovery.destinations import Destinations
     from chimera.network.http.inspector import Inspector
     from chimera.network.http.judge import JudgeSettings
-    from chimera.network.outbound.dialer import Dialer
     from chimera.policy.requests import RequestRule
 
 
 class Inspection:
-    outside: Dialer
+    """Says which hosts are inspected, and loads the HTTP layer for the first of them."""
 
     def __init__(
         self,
         policy: Policy,
         vault: Vault,
         environ: Mapping[bytes, bytes],
-        known: Destinations | None = None,
+        destinations: Destinations,
+        enforcer: Enforcer,
+        backend: HttpBackend,
     ) -> None:
-        self._known = known
+        self._destinations, self._enforcer, self._backend = destinations, enforcer, backend
         self._policy, self._vault, self._environ = policy, vault, environ
-        self._allow = _parsed("allow_http", policy.allow_http)
-        self._deny = _parsed("deny_http", policy.deny_http)
+        self._allow = _parse_rules("allow_http", policy.allow_http)
+        self._deny = _parse_rules("deny_http", policy.deny_http)
         self.has_judge = policy.judge is not None
         self._inspector: Inspector | None = None
-        self._limits_registries = (
-            known is not None and Rules.of(policy, self.allowed_hosts, (), known).may_download
-        )
+        self._limits_registries = enforcer.rules.may_download
         self._decrypts_any = bool(
             self._allow or self._deny or policy.secret or self.has_judge or policy.agent
         )
@@ -48,10 +48,6 @@ class Inspection:
                 "--record keeps the requests that are inspected, and none would be; name the "
                 "hosts, as in --allow-http '* example.com/*'"
             )
-
-    @property
-    def allowed_hosts(self) -> list[HostRule]:
-        return [rule.host for rule in self._allow]
 
     def is_ruled(self, target: Target) -> bool:
         return self._is_narrowed(target) or any(rule.host.covers(target) for rule in self._deny)
@@ -63,7 +59,10 @@ class Inspection:
         """Whether only some requests are allowed there."""
         if any(rule.host.covers(target) for rule in self._allow):
             return True
-        return self._limits_registries and self.outside.download_queries(target) is not None
+        return self._limits_registries and self._download_queries(target) is not None
+
+    def _download_queries(self, target: Target) -> list[str] | None:
+        return self._enforcer.rules.download_queries(target)
 
     def decrypts(self, target: Target) -> bool:
         has_secret = any(rule.host.covers(target) for rule, _, _ in self._vault.secrets)
@@ -79,8 +78,8 @@ class Inspection:
             from chimera.network.http.inspector import Inspector
 
             environ = self._environ
-            if self._known and self._decrypts_any:
-                environ = {**self._known.ca_variables(), **environ}
+            if self._decrypts_any:
+                environ = {**self._destinations.ca_variables(), **environ}
             self._inspector = Inspector(
                 allow=self._allow,
                 deny=self._deny,
@@ -88,9 +87,9 @@ class Inspection:
                 judge=self._judge(),
                 record=self._policy.record,
                 environ=environ,
-                outside=self.outside,
+                backend=self._backend,
                 logins=self._vault if self._policy.agent else None,
-                download_queries=self.outside.download_queries if self._limits_registries else None,
+                download_queries=self._download_queries if self._limits_registries else None,
             )
         return self._inspector
 
@@ -118,9 +117,9 @@ class Inspection:
         pid: int | None,
         *,
         tls: bool,
-        line: Outbound | None = None,
+        outbound: Outbound | None = None,
     ) -> None:
-        await self._loaded().serve(guest, target, pid, tls=tls, line=line)
+        await self._loaded().serve(guest, target, pid, tls=tls, outbound=outbound)
 
     async def serve_proxied(
         self,
@@ -133,13 +132,17 @@ class Inspection:
     async def close(self) -> None:
         if self._inspector:
             await self._inspector.close()
-        if self._known:
-            self._known.close()
+        self._destinations.close()
 
 
-def _parsed(option: str, spelled: tuple[str, ...]) -> list[RequestRule]:
-    if not spelled:
+def allowed_hosts(policy: Policy) -> list[HostRule]:
+    """The hosts that --allow-http names."""
+    return [rule.host for rule in _parse_rules("allow_http", policy.allow_http)]
+
+
+def _parse_rules(option: str, given: tuple[str, ...]) -> list[RequestRule]:
+    if not given:
         return []
     from chimera.policy import requests
 
-    return [requests.request_rule(option, each) for each in spelled]
+    return [requests.request_rule(option, each) for each in given]

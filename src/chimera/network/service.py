@@ -15,22 +15,22 @@ from chimera.network.broker import ConnectBroker
 from chimera.network.credentials.vault import Vault
 from chimera.network.discovery.destinations import Destinations
 from chimera.network.enforcer import Enforcer, SupervisorLink
-from chimera.network.inspection import Inspection
-from chimera.network.outbound import proxies
+from chimera.network.inspection import Inspection, allowed_hosts
 from chimera.network.outbound.dialer import Dialer
+from chimera.network.proxies import ProxyVariables
 from chimera.network.rules import Rules
 from chimera.network.tcp import publishing
-from chimera.network.tcp.loopback import Loopback, Namespaced, Simulated
+from chimera.network.tcp.loopback import Loopback, NamespaceLoopback, SimulatedLoopback
 from chimera.network.tcp.proxy import TcpProxy
 from chimera.network.tcp.relay import SpliceRelay
 from chimera.policy.options import Policy
 from chimera.policy.visibility import project
 
-_TO_END = 10  # in seconds. A guest can make a connect of ours wait.
+_STOP_TIMEOUT = 10  # in seconds. A guest can make a connect of ours wait.
 
 
 class Network:
-    """Its own methods are for the supervisor's thread."""
+    """One sandbox's network. Its own methods are for the supervisor's thread."""
 
     def __init__(
         self, policy: Policy, environ: Mapping[bytes, bytes], cwd: bytes, supervisor: SupervisorLink
@@ -40,13 +40,16 @@ class Network:
         self.vault = Vault.of(policy, environ)
         if self.vault.secrets:
             self.vault.wipe_command_line()
-        known = Destinations(policy, environ, project.find(cwd, host.home()))
-        self._inspection = inspection = Inspection(policy, self.vault, environ, known)
-        rules = Rules.of(policy, inspection.allowed_hosts, self.vault.hosts, known)
-        self.gate = Enforcer(rules, supervisor, asks=policy.on_deny == "ask")
-        self._dialler = Dialer(self.gate, proxies.Proxies(environ), inspection.is_ruled)
-        inspection.outside = self._dialler
-        self._board: ConnectBroker | None = None
+        destinations = Destinations(policy, environ, project.find(cwd, host.home()))
+        rules = Rules.of(policy, allowed_hosts(policy), self.vault.hosts, destinations)
+        self._enforcer = enforcer = Enforcer(rules, supervisor, asks=policy.on_deny == "ask")
+        self.gate = enforcer
+        self._dialer = Dialer(
+            enforcer, ProxyVariables(environ), lambda target: inspection.is_ruled(target)
+        )
+        inspection = Inspection(policy, self.vault, environ, destinations, enforcer, self._dialer)
+        self._inspection = inspection
+        self._broker: ConnectBroker | None = None
         self._thread: threading.Thread | None = None
         self._owned = owned = ExitStack()
         self._loop = asyncio.SelectorEventLoop()
@@ -55,8 +58,10 @@ class Network:
         self._published: list[tuple[socket.socket, int]] = []
         try:
             for outer, _, inner in (each.partition(":") for each in policy.publish):
-                doors = publishing.open_asked(int(outer))
-                self._published += [(owned.enter_context(door), int(inner)) for door in doors]
+                listeners = publishing.open_asked(int(outer))
+                self._published += [
+                    (owned.enter_context(listener), int(inner)) for listener in listeners
+                ]
             self.trusted, self._variables = inspection.trust()
             """The certificate stores that guests are to get, by name."""
         except BaseException:
@@ -64,10 +69,13 @@ class Network:
             raise
 
     @property
+    def rules(self) -> Rules:
+        return self._enforcer.rules
+
+    @property
     def may_send_datagrams(self) -> bool:
         """An allowlist opens UDP only by a port's number."""
-        rules = self.gate.rules
-        return not rules.is_closed or any(rule.ports for rule in rules.allow)
+        return not self.rules.has_allowlist or any(rule.ports for rule in self.rules.allow)
 
     def environment(self, variables: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
         return self.vault.environment({**variables, **self._variables})
@@ -77,35 +85,37 @@ class Network:
         inside: Mapping[str, int],
         local_names: list[list[bytes]],
         say: Callable[[str], None],
+        workspace_id: str | None = None,
     ) -> ConnectBroker:
         """It owns `inside`, the sockets that `namespace` has made, if there is one."""
-        owned, gate = self._owned, self.gate
+        owned, enforcer = self._owned, self._enforcer
+        enforcer.workspace = workspace_id or enforcer.workspace
         made = {name: owned.enter_context(socket.socket(fileno=fd)) for name, fd in inside.items()}
-        loopback: Loopback = Simulated()
+        loopback: Loopback = SimulatedLoopback()
         if made:
-            loopback = Namespaced(self._supervisor)
-        door = made.pop(namespace.RELAY, None) or owned.enter_context(socket.socket())
+            loopback = NamespaceLoopback(self._supervisor)
+        listener = made.pop(namespace.RELAY, None) or owned.enter_context(socket.socket())
         relay = SpliceRelay()
         owned.callback(relay.close)
         server = nameserver.NameServer(
-            gate,
-            self._dialler,
+            enforcer,
+            self._dialer,
             local_names,
-            looks_ahead=not self._inspection.has_judge,
+            resolves_early=not self._inspection.has_judge,
             is_inspected=bool(self.trusted),
         )
         if name_socket := made.pop(namespace.NAME_SERVER, None):
             name_socket.setblocking(False)
             self._loop.call_soon(server.serve_datagrams, name_socket, lambda: None)
-        carrier = TcpProxy(gate, self._dialler, self._inspection, relay, server.name_of)
-        board = self._board = ConnectBroker(
-            self._loop, gate, server, carrier, loopback, publishing.listen(door, 0)
+        tcp_proxy = TcpProxy(enforcer, self._dialer, self._inspection, relay)
+        broker = self._broker = ConnectBroker(
+            self._loop, enforcer, server, tcp_proxy, loopback, publishing.listen(listener, 0)
         )
-        owned.callback(board.close)
-        self._loop.call_soon(board.open, self._published, made, say)
+        owned.callback(broker.close)
+        self._loop.call_soon(broker.open, self._published, made, say)
         self._thread = threading.Thread(target=self._run, name="chimera-network", daemon=True)
         self._thread.start()
-        return board
+        return broker
 
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for others.
@@ -122,13 +132,13 @@ class Network:
         await self._inspection.close()
 
     def amend(self, rules: Rules) -> None:
-        before, self.gate.rules = self.gate.rules, rules
-        if self._board and rules != before:
-            self._loop.call_soon_threadsafe(self._board.review, before)
+        before, self._enforcer.rules = self._enforcer.rules, rules
+        if self._broker and rules != before:
+            self._loop.call_soon_threadsafe(self._broker.apply_rules, before)
 
     def close(self) -> None:
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, daemon=True)
             self._thread.start()
         self._loop.call_soon_threadsafe(self._ending.set_result, None)
-        self._thread.join(_TO_END)
+        self._thread.join(_STOP_TIMEOUT)

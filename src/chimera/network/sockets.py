@@ -1,4 +1,4 @@
-"""Socket addresses as system calls spell them, and guests' sockets as the supervisor holds them."""
+"""Socket addresses as system calls take them, and guests' sockets in the supervisor's hands."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import ipaddress
 import os
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from chimera.linux import calls
 from chimera.network import namespace
@@ -19,6 +20,24 @@ _CLOSED = 7  # of the TCP states
 _SIZES = {socket.AF_INET.value: 16, socket.AF_INET6.value: 24}
 
 
+class UnreachableError(OSError):
+    """Its text says why for a guest to read, and holds no credential."""
+
+
+class AddressDeniedError(UnreachableError):
+    """The policy refuses the address that a name has led to. The denial is logged already."""
+
+
+@dataclass(frozen=True, slots=True)
+class Outbound:
+    """A connection on its way to a server."""
+
+    socket: socket.socket
+    """Connected, and not blocking."""
+    proxy_headers: Mapping[bytes, bytes] | None = None
+    """If not None, the far end is a proxy: requests need absolute targets, and these headers."""
+
+
 def fail(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
@@ -28,8 +47,8 @@ def is_inside(address: Address) -> bool:
     return address.is_loopback or address.is_unspecified or address.is_multicast or address in OWN
 
 
-def read(raw: bytes) -> tuple[Address, int]:
-    """An IPv4 address in IPv6's spelling comes out as IPv4."""
+def unpack_address(raw: bytes) -> tuple[Address, int]:
+    """An IPv4 address that is mapped into IPv6 comes out as IPv4."""
     family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4])
     if len(raw) < _SIZES.get(family, 1 << 16):
         raise fail(errno.EINVAL)
@@ -39,7 +58,7 @@ def read(raw: bytes) -> tuple[Address, int]:
     return address.ipv4_mapped or address, port
 
 
-def spell(family: int, address: Address, port: int) -> bytes:
+def pack_address(family: int, address: Address, port: int) -> bytes:
     head = struct.pack("H", family) + port.to_bytes(2)
     if family == socket.AF_INET:
         return head + address.packed + bytes(8)
@@ -85,7 +104,7 @@ class GuestSocket:
         """Readies it for that port of 127.0.0.1, and returns the address."""
         if self.is_v6_only:
             self.socket.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
-        return spell(self.family, LOOPBACK, port)
+        return pack_address(self.family, LOOPBACK, port)
 
     def connect(self, address: bytes) -> int:
         """The call's result. It never waits."""

@@ -1,6 +1,4 @@
-"""IP, UDP and ICMP packets as raw sockets take them. Nothing here does any I/O.
-
-Passes guests' UDP and pings between raw sockets in their namespace and sockets of the host's.
+"""Passes guests' UDP and pings between raw sockets in their namespace and sockets of the host's.
 
 Each socket of a guest's gets one of the host's, whatever it sends to, as STUN expects. Only an
 address that it has sent to can answer.
@@ -17,14 +15,11 @@ import struct
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from chimera.network import namespace, sockets
+from chimera.network.enforcer import Enforcer
 from chimera.policy.hosts import Address
-
-if TYPE_CHECKING:
-    from chimera.network.enforcer import Enforcer
-
 
 Endpoint: TypeAlias = tuple[bytes, int]
 """A packed address, and a port."""
@@ -36,17 +31,19 @@ PROHIBITED = {4: (3, 13), 16: (1, 1)}
 _HOPS = 64
 
 
-def udp(source: Endpoint, destination: Endpoint, data: bytes) -> bytes:
+def udp_packet(source: Endpoint, destination: Endpoint, data: bytes) -> bytes:
     ends, size = source[0] + destination[0], 8 + len(data)
     head = struct.pack("!3H", source[1], destination[1], size)
     check = _checksum(ends + struct.pack("!2H", socket.IPPROTO_UDP, size) + head + data)
     return _ip(ends, socket.IPPROTO_UDP, head + check + data)
 
 
-def unreachable(sender: Endpoint, receiver: Endpoint, why: dict[int, tuple[int, int]]) -> bytes:
+def unreachable_packet(
+    sender: Endpoint, receiver: Endpoint, why: dict[int, tuple[int, int]]
+) -> bytes:
     """What tells `sender` that its datagram has not reached `receiver`."""
     ends, head = receiver[0] + sender[0], bytes(why[len(sender[0])])
-    rest = bytes(4) + udp(sender, receiver, b"")
+    rest = bytes(4) + udp_packet(sender, receiver, b"")
     if len(sender[0]) == 4:
         return _ip(ends, socket.IPPROTO_ICMP, head + _checksum(head + rest) + rest)
     pseudo = ends + struct.pack("!2H", socket.IPPROTO_ICMPV6, 4 + len(rest))
@@ -79,7 +76,7 @@ MAX_SOCKETS = 512
 MAX_DESTINATIONS = 4096
 _MAX_WAITING, _MAX_DECIDING = 32, 256
 _IDLE = 180  # in seconds, after which a socket of the host's is closed
-_TURNS = 64  # before others get theirs
+_BATCH = 64  # before others get theirs
 _BUFFER = 1 << 22
 _IP_RECVERR, _IPV6_RECVERR, _IPV6_HDRINCL = 11, 25, 36
 _SO_ATTACH_FILTER = 26
@@ -117,7 +114,7 @@ def _attach_filter(to: socket.socket, program: list[tuple[int, int, int, int]]) 
     to.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, described)
 
 
-class _Outlet:
+class _HostSocket:
     """A socket of the host's that stands for one of a guest's."""
 
     def __init__(self, guest: Endpoint, version: int, *, is_ping: bool) -> None:
@@ -135,12 +132,16 @@ class _Outlet:
 
 
 class UdpForwarder:
-    def __init__(self, gate: Enforcer, decide: Decide, raw: Mapping[str, socket.socket]) -> None:
+    """A NAT for UDP and ping, which has each new destination checked."""
+
+    def __init__(
+        self, enforcer: Enforcer, decide: Decide, raw: Mapping[str, socket.socket]
+    ) -> None:
         """In the network's thread. `raw` has the sockets of `namespace.datagram_routes`."""
-        self._gate, self._decide, self._loop = gate, decide, asyncio.get_running_loop()
+        self._enforcer, self._decide, self._loop = enforcer, decide, asyncio.get_running_loop()
         self._decided: dict[_Flow, Address | None] = {}
         self._waiting: dict[_Flow, list[bytes]] = {}
-        self._outlets: dict[tuple[Endpoint, int, bool], _Outlet] = {}
+        self._host_sockets: dict[tuple[Endpoint, int, bool], _HostSocket] = {}
         self._injectors = {4: raw.get(namespace.UDP4), 16: raw.get(namespace.UDP6)}
         for name, each in raw.items():
             each.setblocking(False)
@@ -156,7 +157,7 @@ class UdpForwarder:
         self._loop.call_later(_IDLE, self._expire)
 
     def _capture(self, raw: socket.socket, is_ping: bool) -> None:
-        for _ in range(_TURNS):
+        for _ in range(_BATCH):
             try:
                 payload, control, _, sender = raw.recvmsg(1 << 17, socket.CMSG_SPACE(20))
             except OSError:
@@ -186,15 +187,15 @@ class UdpForwarder:
             # What came before the filter was attached may have been meant for another guest.
             if sockets.is_inside(source) and not sockets.is_inside(destination):
                 self._waiting[flow] = [data]
-                self._gate.spawn(self._admit(flow, destination))
+                self._enforcer.spawn(self._admit(flow, destination))
 
     async def _admit(self, flow: _Flow, destination: Address) -> None:
-        rules = self._gate.rules
+        rules = self._enforcer.rules
         try:
             real = await self._decide(destination, flow[1][1])
         finally:
             waiting = self._waiting.pop(flow)
-        if rules is self._gate.rules:
+        if rules is self._enforcer.rules:
             self._decided[flow] = real
         if len(self._decided) > MAX_DESTINATIONS:
             del self._decided[next(iter(self._decided))]
@@ -204,50 +205,55 @@ class UdpForwarder:
     def _forward(self, flow: _Flow, real: Address | None, data: bytes) -> None:
         guest, (known_as, port) = flow
         if real is None:
-            self._inject(unreachable(*flow, PROHIBITED), guest)
+            self._inject(unreachable_packet(*flow, PROHIBITED), guest)
             return
         with suppress(OSError):  # A datagram may be lost.
-            outlet, spelled = self._outlet(guest, real.version, port == _PING_PORT), str(real)
-            outlet.peers[spelled], outlet.used = known_as, time.monotonic()
-            if len(outlet.peers) > MAX_DESTINATIONS:
-                del outlet.peers[next(iter(outlet.peers))]
+            host_socket, host = (
+                self._host_socket(guest, real.version, port == _PING_PORT),
+                str(real),
+            )
+            host_socket.peers[host], host_socket.used = known_as, time.monotonic()
+            if len(host_socket.peers) > MAX_DESTINATIONS:
+                del host_socket.peers[next(iter(host_socket.peers))]
             try:
-                outlet.socket.sendto(data, (spelled, port))
+                host_socket.socket.sendto(data, (host, port))
             except OSError:  # It may have reported the fate of an earlier datagram instead.
-                outlet.socket.sendto(data, (spelled, port))
+                host_socket.socket.sendto(data, (host, port))
 
-    def _outlet(self, guest: Endpoint, version: int, is_ping: bool) -> _Outlet:
+    def _host_socket(self, guest: Endpoint, version: int, is_ping: bool) -> _HostSocket:
         key = (guest, version, is_ping)
-        if key not in self._outlets:
-            if len(self._outlets) >= MAX_SOCKETS:
-                self._drop(min(self._outlets, key=lambda each: self._outlets[each].used))
-            outlet = self._outlets[key] = _Outlet(guest, version, is_ping=is_ping)
-            self._gate.supervisor.make_room(outlet.socket.fileno())
-            self._loop.add_reader(outlet.socket, self._receive, outlet)
-        return self._outlets[key]
+        if key not in self._host_sockets:
+            if len(self._host_sockets) >= MAX_SOCKETS:
+                self._drop(min(self._host_sockets, key=lambda each: self._host_sockets[each].used))
+            host_socket = self._host_sockets[key] = _HostSocket(guest, version, is_ping=is_ping)
+            self._enforcer.supervisor.make_room(host_socket.socket.fileno())
+            self._loop.add_reader(host_socket.socket, self._receive, host_socket)
+        return self._host_sockets[key]
 
-    def _receive(self, outlet: _Outlet) -> None:
-        for _ in range(_TURNS):
+    def _receive(self, host_socket: _HostSocket) -> None:
+        for _ in range(_BATCH):
             try:
-                data, (sender, port, *_) = outlet.socket.recvfrom(1 << 16)
+                data, (sender, port, *_) = host_socket.socket.recvfrom(1 << 16)
             except OSError:
-                self._pass_error(outlet)
+                self._pass_error(host_socket)
                 return
-            if (known_as := outlet.peers.get(sender)) is None:
+            if (known_as := host_socket.peers.get(sender)) is None:
                 continue
-            outlet.used = time.monotonic()
-            if outlet.is_ping:
-                self._inject(echo_reply(known_as, outlet.guest, data), outlet.guest)
+            host_socket.used = time.monotonic()
+            if host_socket.is_ping:
+                self._inject(echo_reply(known_as, host_socket.guest, data), host_socket.guest)
             else:
-                self._inject(udp((known_as, port), outlet.guest, data), outlet.guest)
+                self._inject(
+                    udp_packet((known_as, port), host_socket.guest, data), host_socket.guest
+                )
 
-    def _pass_error(self, outlet: _Outlet) -> None:
+    def _pass_error(self, host_socket: _HostSocket) -> None:
         with suppress(OSError):
-            _, control, _, receiver = outlet.socket.recvmsg(0, 256, socket.MSG_ERRQUEUE)
+            _, control, _, receiver = host_socket.socket.recvmsg(0, 256, socket.MSG_ERRQUEUE)
             is_refused = control and struct.unpack_from("I", control[0][2]) == (errno.ECONNREFUSED,)
-            if is_refused and (known_as := outlet.peers.get(receiver[0])):
-                flow = (outlet.guest, (known_as, receiver[1]))
-                self._inject(unreachable(*flow, PORT_UNREACHABLE), outlet.guest)
+            if is_refused and (known_as := host_socket.peers.get(receiver[0])):
+                flow = (host_socket.guest, (known_as, receiver[1]))
+                self._inject(unreachable_packet(*flow, PORT_UNREACHABLE), host_socket.guest)
 
     def _inject(self, packet: bytes, guest: Endpoint) -> None:
         if raw := self._injectors[len(guest[0])]:
@@ -256,20 +262,22 @@ class UdpForwarder:
 
     def _expire(self) -> None:
         before = time.monotonic() - _IDLE
-        for key in [key for key, outlet in self._outlets.items() if outlet.used < before]:
+        for key in [
+            key for key, host_socket in self._host_sockets.items() if host_socket.used < before
+        ]:
             self._drop(key)
         self._loop.call_later(_IDLE, self._expire)
 
     def _drop(self, key: tuple[Endpoint, int, bool]) -> None:
-        with self._outlets.pop(key).socket as ours:
+        with self._host_sockets.pop(key).socket as ours:
             self._loop.remove_reader(ours)
 
-    def review(self) -> None:
+    def apply_rules(self) -> None:
         """The rules have changed, so every destination is decided anew."""
         self._decided.clear()
-        for outlet in self._outlets.values():
-            outlet.peers.clear()
+        for host_socket in self._host_sockets.values():
+            host_socket.peers.clear()
 
     def close(self) -> None:
-        for key in list(self._outlets):
+        for key in list(self._host_sockets):
             self._drop(key)

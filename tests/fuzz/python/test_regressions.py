@@ -11,7 +11,7 @@ from chimera import ChimeraError, Workspace, jsontext
 from chimera.control import client
 from chimera.control.commands import CommandRequest
 from chimera.control.messages import Message
-from chimera.network.tcp import sniffing
+from chimera.network import sniffing
 from chimera.policy import options
 from chimera.policy.options import Policy
 from chimera.supervisor import grants

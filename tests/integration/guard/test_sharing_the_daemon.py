@@ -20,7 +20,7 @@ USER = 5
 
 
 @pytest.fixture
-def door(tmp_path, monkeypatch):
+def listener(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("CHIMERA_GUARD_SOCKET", "guard")
     with socket.socket(socket.AF_UNIX) as listening:
@@ -31,7 +31,7 @@ def door(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def connect(door):
+def connect(listener):
     with contextlib.ExitStack() as links:
 
         def connected():
@@ -44,11 +44,11 @@ def connect(door):
 
 
 @pytest.fixture
-def loop(door, monkeypatch):
+def loop(listener, monkeypatch):
     """Its `go` takes one round."""
     monkeypatch.setattr(quotas, "account_of", lambda _: USER)
     monkeypatch.setattr(server, "_SWEEP_EVERY", 0.01)
-    serving = server.GuardServer(Mock(sandboxes={}), door)
+    serving = server.GuardServer(Mock(sandboxes={}), listener)
     stop, stopping = os.pipe()
     serving.go = lambda: serving._round(stop)
     yield serving
@@ -77,29 +77,29 @@ def test_a_process_that_gains_rights_goes_back_where_it_was_found(tmp_path, monk
     assert [file.read_text() for file in files] == ["", "7", "7"]
 
 
-def test_a_client_waits_for_room_in_the_queue(door, connect, monkeypatch):
-    door.listen(0)
+def test_a_client_waits_for_room_in_the_queue(listener, connect, monkeypatch):
+    listener.listen(0)
     connect()
     with monkeypatch.context() as hasty, pytest.raises(client.GuardTimeoutError):
-        hasty.setattr(client, "PATIENCE", 0.02)
+        hasty.setattr(client, "TIMEOUT", 0.02)
         client.GuardClient()
 
     def make_room(waiter):
         time.sleep(0.05)
         signal.pthread_kill(waiter, signal.SIGUSR1)
         time.sleep(0.05)
-        door.accept()[0].close()
+        listener.accept()[0].close()
 
     usual = signal.signal(signal.SIGUSR1, lambda *_: None)
     thread = threading.Thread(target=make_room, args=[threading.get_ident()])
     thread.start()
     try:
-        with contextlib.suppress(client.GuardGoneError):  # The door is not root's.
+        with contextlib.suppress(client.GuardGoneError):  # The listener is not root's.
             client.GuardClient().close()
     finally:
         thread.join()
         signal.signal(signal.SIGUSR1, usual)
-    door.accept()[0].close()
+    listener.accept()[0].close()
 
 
 def test_connections_are_accepted_in_batches_and_counted_by_payer(loop, connect, monkeypatch):
@@ -121,8 +121,8 @@ def test_every_turn_is_charged(loop, connect, sent):
     loop._budget.spend = Mock()
     link.send(sent) if sent else link.close()
     loop.go()
-    ((payer, began, now),) = (call.args for call in loop._budget.spend.call_args_list)
-    assert (payer, began < now) == (USER, True)
+    ((account, began, now),) = (call.args for call in loop._budget.spend.call_args_list)
+    assert (account, began < now) == (USER, True)
 
 
 def test_a_user_over_the_budget_is_not_read_until_it_is_paid_off(loop, connect, monkeypatch):
@@ -145,9 +145,9 @@ def test_a_user_over_the_budget_is_not_read_until_it_is_paid_off(loop, connect, 
 
 def test_a_user_who_keeps_the_daemon_busy_has_to_wait():
     budget = quotas.TimeBudget()
-    for payer in (0, 5):
-        budget.spend(payer, 100, 140)
-    assert [budget.wait(payer, 140) for payer in (0, 5, 6)] == [0, 10, 0]
+    for account in (0, 5):
+        budget.spend(account, 100, 140)
+    assert [budget.wait(account, 140) for account in (0, 5, 6)] == [0, 10, 0]
     assert budget.wait(5, 150) == 0
 
 
@@ -157,17 +157,17 @@ def test_a_subordinate_uid_counts_as_its_owner(tmp_path, monkeypatch):
     (tmp_path / "subuid").write_text(listed + f"no-such-user:{first + 4}:1\nnobody:0:1\n")
     monkeypatch.setattr(quotas, "SUBORDINATE_UIDS", tmp_path / "subuid")
     quotas._ranges.cache_clear()
-    payers = [quotas.account_of(uid) for uid in (0, owner, *range(first, first + 6))]
-    assert payers == [quotas.ROOT, *[owner] * 4, *[quotas.NAMELESS] * 3]
+    accounts = [quotas.account_of(uid) for uid in (0, owner, *range(first, first + 6))]
+    assert accounts == [quotas.ROOT, *[owner] * 4, *[quotas.NAMELESS] * 3]
 
 
 def test_users_cannot_take_roots_sandboxes():
     each = layout.MAX_SANDBOXES_EACH
     quotas.check_quota(4, [0, 1, 2] * each)
     quotas.check_quota(0, [1, 2, 3] * each + [0] * (each - 1))
-    for payer, payers in ((1, [1]), (4, [1, 2, 3]), (0, [0])):
+    for account, accounts in ((1, [1]), (4, [1, 2, 3]), (0, [0])):
         with pytest.raises(UsageError, match="at most 128 sandboxes"):
-            quotas.check_quota(payer, payers * each)
+            quotas.check_quota(account, accounts * each)
 
 
 @pytest.mark.parametrize("audits", [False, True])
@@ -191,7 +191,7 @@ def test_only_a_running_sandbox_keeps_the_old_programs(tmp_path, monkeypatch):
     for is_empty in (False, True):
         left = [Mock(id=7, is_empty=is_empty), Mock(id=8, is_empty=False)]
         monkeypatch.setattr(cgroups, "existing", Mock(return_value=left))
-        assert programs.Programs._are_in_use(None, cgroups.populated(b"/")) != is_empty
+        assert programs.BpfPrograms._are_in_use(None, cgroups.populated(b"/")) != is_empty
 
 
 @pytest.mark.parametrize("is_away", [False, True])

@@ -158,7 +158,7 @@ def test_a_guest_past_a_limit_is_sent_away(inspect, server, limit):
 
 
 def test_extra_connections_to_servers_are_limited(inspect, server, monkeypatch):
-    monkeypatch.setattr(limits, "EXTRA_LINES", 1)
+    monkeypatch.setattr(limits, "EXTRA_CONNECTIONS", 1)
     server.default = lambda handler: (
         handler.start(200, {"Content-Length": 1}),
         handler.rfile.read(1),

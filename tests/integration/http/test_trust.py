@@ -73,7 +73,7 @@ def test_each_sandbox_has_its_own_ca_and_a_long_name_is_no_obstacle(inspect, ser
 def test_without_rules_cryptography_is_not_loaded():
     code = (
         "import sys; from chimera.network.http.inspector import Inspector\n"
-        "Inspector(allow=[], deny=[], secrets=[], judge=None, record=None, environ={}, outside=0)\n"
+        "Inspector(allow=[], deny=[], secrets=[], judge=None, record=None, environ={}, backend=0)\n"
         "assert 'cryptography' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -24,6 +24,8 @@ _MAX_ROUNDS, _MAX_SECONDS = 64, 10
 
 
 class ProcessStatus(NamedTuple):
+    """What /proc/PID/status says of a process's parent and rights."""
+
     parent: int
     uids: frozenset[int]
     gids: frozenset[int]
@@ -77,7 +79,7 @@ def check_claim(peer: Peer, init: int) -> None:
 
 
 class Cgroup:
-    """It is held by descriptor, since the owner of its parent can remove it and use the name."""
+    """One of the guard's cgroups, held open since its parent's owner could reuse the name."""
 
     def __init__(self, path: bytes) -> None:
         self.path = path

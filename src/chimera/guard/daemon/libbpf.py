@@ -105,6 +105,8 @@ def attach(program: bytes, link: bytes) -> None:
 
 
 class Map:
+    """A pinned BPF map, with keys and values as bytes."""
+
     def __init__(self, pin: bytes, key_size: int, value_size: int) -> None:
         self._fd = call("bpf_obj_get", pin)
         self._key_size, self._value_size = key_size, value_size
@@ -139,12 +141,12 @@ class Map:
 
 
 class Ring:
-    """`fd` is readable while it holds a record."""
+    """A BPF ring buffer. `fd` is readable while it holds a record."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._taken: list[bytes] = []
-        self._room = 0
+        self._limit = 0
         self._callback = _TAKE(self._take)
         try:
             self._reader = call("ring_buffer__new", fd, self._callback, None, None)
@@ -162,12 +164,12 @@ class Ring:
 
     def _take(self, _: int, data: int, size: int) -> int:
         self._taken.append(ctypes.string_at(data, size))
-        self._room -= size
-        return 0 if self._room > 0 else -errno.ENOBUFS
+        self._limit -= size
+        return 0 if self._limit > 0 else -errno.ENOBUFS
 
-    def take(self, room: int) -> list[bytes]:
-        """Up to the record that fills `room` bytes."""
-        self._room = room
+    def take(self, limit: int) -> list[bytes]:
+        """Up to the record that fills `limit` bytes."""
+        self._limit = limit
         library().ring_buffer__consume(self._reader)
         taken, self._taken = self._taken, []
         return taken

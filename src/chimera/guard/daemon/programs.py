@@ -17,6 +17,7 @@ from chimera.linux import host, mounts
 BPF_FS = b"/sys/fs/bpf"
 PINS = BPF_FS + b"/chimera-guard-%d" % layout.VERSION
 
+# "followers" holds the subscribers. A newer daemon adopts an older one's maps by these names.
 _MAPS = [b"followers", b"rings", b"watched", b"rules"]
 _HOOKS = [b"deny_open", b"deny_truncate", b"deny_unlink", b"deny_link", b"deny_rename"]
 # The entry comes first, or the exit would take every call for one that seccomp had skipped.
@@ -45,7 +46,9 @@ def _link(program: bytes) -> bytes:
     return _pin(program + b"_link")
 
 
-class Programs:
+class BpfPrograms:
+    """The loaded programs and their maps. Only one daemon at a time can hold them."""
+
     def __init__(self, populated: Callable[[], set[int]]) -> None:
         """Adopts those that still guard one of the `populated` cgroups. Otherwise loads them anew.
 
@@ -64,7 +67,7 @@ class Programs:
             raise SetupError("a guard is running already; see `chimera guard status`") from None
         if not self._are_in_use(populated()):
             self._load()
-        self.followers = Map(_pin(b"followers"), layout.KEY.size, layout.SUBSCRIBER.size)
+        self.subscribers = Map(_pin(b"followers"), layout.KEY.size, layout.SUBSCRIBER.size)
         self.rings = Map(_pin(b"rings"), layout.KEY.size, 4)
         self.watched = Map(_pin(b"watched"), 4, 4)
         self.rules = Map(_pin(b"rules"), layout.BRANCH.size, layout.NODE.size)
@@ -72,11 +75,11 @@ class Programs:
     def _are_in_use(self, populated: set[int]) -> bool:
         if not all(map(os.path.exists, [*map(_pin, _MAPS), *map(_link, _HOOKS)])):
             return False
-        followers = Map(_pin(b"followers"), layout.KEY.size, layout.SUBSCRIBER.size)
+        subscribers = Map(_pin(b"followers"), layout.KEY.size, layout.SUBSCRIBER.size)
         try:
-            return any(layout.KEY.unpack(key)[0] in populated for key in followers)
+            return any(layout.KEY.unpack(key)[0] in populated for key in subscribers)
         finally:
-            followers.close()
+            subscribers.close()
 
     def _load(self) -> None:
         built = os.fsencode(build.compiled())
@@ -88,7 +91,8 @@ class Programs:
         except OSError as error:
             self.unload()
             needs = "it needs a kernel with CONFIG_BPF_LSM and CONFIG_SECURITY_PATH"
-            needs += ", and on aarch64 Linux 6.4 or later" * (os.uname().machine == "aarch64")
+            if os.uname().machine == "aarch64":
+                needs += ", and on aarch64 Linux 6.4 or later"
             raise SetupError(errors.explain(error, "load the guard's programs", needs)) from None
 
     def start_tracing(self) -> None:

@@ -22,18 +22,18 @@ _SHARE, _BURST = 0.5, 30.0
 
 def account_of(uid: int) -> int:
     """A user can act under each of thousands of subordinate uids."""
-    return uid and _payer_of(uid, int(time.monotonic() / _REMEMBERED_FOR))
+    return uid and _account_of(uid, int(time.monotonic() / _REMEMBERED_FOR))
 
 
 @functools.lru_cache(4096)
-def _payer_of(uid: int, period: int) -> int:
+def _account_of(uid: int, period: int) -> int:
     with contextlib.suppress(KeyError):
         return pwd.getpwuid(uid).pw_uid
     for owner, uids in _ranges(period):
         if uid in uids:
             with contextlib.suppress(KeyError, ValueError, OverflowError):
-                account = pwd.getpwuid(int(owner)) if owner.isdigit() else pwd.getpwnam(owner)
-                return account.pw_uid or NAMELESS  # Root's containers do not get root's rights.
+                entry = pwd.getpwuid(int(owner)) if owner.isdigit() else pwd.getpwnam(owner)
+                return entry.pw_uid or NAMELESS  # Root's containers do not get root's rights.
     return NAMELESS
 
 
@@ -48,11 +48,11 @@ def _ranges(_period: int) -> list[tuple[str, range]]:
     return found
 
 
-def check_quota(payer: int, payers: list[int]) -> None:
-    """For one more sandbox. `payers` has one entry for each that there is."""
+def check_quota(account: int, accounts: list[int]) -> None:
+    """For one more sandbox. `accounts` has one entry for each that there is."""
     shared = layout.MAX_SANDBOXES - layout.MAX_SANDBOXES_EACH  # The rest is kept for root.
-    is_full = payer != ROOT and len(payers) - payers.count(ROOT) >= shared
-    if is_full or payers.count(payer) >= layout.MAX_SANDBOXES_EACH:
+    is_full = account != ROOT and len(accounts) - accounts.count(ROOT) >= shared
+    if is_full or accounts.count(account) >= layout.MAX_SANDBOXES_EACH:
         raise UsageError(
             f"it guards at most {layout.MAX_SANDBOXES_EACH} sandboxes for a user, and "
             f"{shared} for all but root together; stop some"
@@ -60,24 +60,24 @@ def check_quota(payer: int, payers: list[int]) -> None:
 
 
 class TimeBudget:
-    """Root has none."""
+    """Limits each user's share of the daemon's time. Root has no limit."""
 
     def __init__(self) -> None:
         self._paid_off: dict[int, float] = {}
 
-    def spend(self, payer: int, began: float, now: float) -> None:
-        if payer != ROOT:
+    def spend(self, account: int, began: float, now: float) -> None:
+        if account != ROOT:
             owed = (now - began) / _SHARE
-            self._paid_off[payer] = max(self._paid_off.get(payer, 0), began) + owed
+            self._paid_off[account] = max(self._paid_off.get(account, 0), began) + owed
 
     @contextlib.contextmanager
-    def charging(self, payer: int) -> Iterator[None]:
+    def charging(self, account: int) -> Iterator[None]:
         began = time.monotonic()
         try:
             yield
         finally:
-            self.spend(payer, began, time.monotonic())
+            self.spend(account, began, time.monotonic())
 
-    def wait(self, payer: int, now: float) -> float:
+    def wait(self, account: int, now: float) -> float:
         """The seconds until that user is served again."""
-        return max(self._paid_off.get(payer, 0) - _BURST - now, 0)
+        return max(self._paid_off.get(account, 0) - _BURST - now, 0)

@@ -13,7 +13,7 @@ from chimera.guard import layout, rules
 from chimera.guard.daemon import cgroups, quotas
 from chimera.guard.daemon.cgroups import Cgroup
 from chimera.guard.daemon.libbpf import Ring
-from chimera.guard.daemon.programs import Programs
+from chimera.guard.daemon.programs import BpfPrograms
 from chimera.guard.protocol import Peer
 from chimera.guard.rules import Rules, Tree
 
@@ -26,17 +26,21 @@ def _word(number: int) -> bytes:
 
 
 class Subscriber:
+    """A sandbox or a watch, whose events the programs put into a ring of its own."""
+
     def __init__(self, key: int, ring: Ring, *, audits: bool) -> None:
         self.key, self.ring, self.audits = key, ring, audits
         self.is_connected = False
 
 
 class GuardedSandbox(Subscriber):
+    """A registered sandbox, with its cgroup and its rules."""
+
     def __init__(self, cgroup: Cgroup, ring: Ring, entry: bytes) -> None:
         self.uid, audits, self.supervisor, workspace, *_ = layout.SUBSCRIBER.unpack(entry)
         super().__init__(cgroup.id, ring, audits=bool(audits))
         self.cgroup, self.workspace = cgroup, workspace.rstrip(b"\0").decode()
-        self.payer = quotas.account_of(self.uid)
+        self.account = quotas.account_of(self.uid)
         self.tree: Tree = {}
 
     def describe(self) -> dict[str, Any]:
@@ -58,28 +62,30 @@ def _entry(uid: int, audits: bool, supervisor: int, workspace: str) -> bytes:
 
 
 class GuardRegistry:
+    """Adds and removes sandboxes and watches, and keeps the maps in step."""
+
     def __init__(self) -> None:
         self._top = cgroups.mount_point()
-        self._programs = Programs(lambda: cgroups.populated(self._top))
+        self._programs = BpfPrograms(lambda: cgroups.populated(self._top))
         self.sandboxes: dict[int, GuardedSandbox] = {}
         self._watches: dict[int, Subscriber] = {}
         self._traced_at: float | None = time.monotonic()
         self._adopt()
-        self._prove()
+        self._self_test()
 
     def _adopt(self) -> None:
         maps = self._programs
         for slot in range(layout.MAX_WATCHES):
             maps.watched.discard(_word(slot))
-        known = set(maps.followers) & set(maps.rings)
+        known = set(maps.subscribers) & set(maps.rings)
         for cgroup in cgroups.existing(self._top):
             key = layout.KEY.pack(cgroup.id)
             if key in known:
                 ring = Ring.with_id(int.from_bytes(maps.rings[key], sys.byteorder))
-                self.sandboxes[cgroup.id] = GuardedSandbox(cgroup, ring, maps.followers[key])
+                self.sandboxes[cgroup.id] = GuardedSandbox(cgroup, ring, maps.subscribers[key])
             else:
                 cgroup.remove()
-        for table in (maps.followers, maps.rings):
+        for table in (maps.subscribers, maps.rings):
             for key in list(table):
                 if layout.KEY.unpack(key)[0] not in self.sandboxes:
                     table.discard(key)
@@ -90,7 +96,7 @@ class GuardRegistry:
             else:
                 maps.rules.discard(key)
 
-    def _prove(self) -> None:
+    def _self_test(self) -> None:
         """A kernel that was booted without the BPF LSM takes the hooks, and never calls them."""
         probe = b"/dev/null"
         cgroup = Cgroup.below(cgroups.of(os.getpid(), self._top))
@@ -130,8 +136,8 @@ class GuardRegistry:
     ) -> GuardedSandbox:
         cgroups.check_claim(peer, init)
         self.check_outside(init)
-        payers = [sandbox.payer for sandbox in self.sandboxes.values()]
-        quotas.check_quota(quotas.account_of(peer.uid), payers)
+        accounts = [sandbox.account for sandbox in self.sandboxes.values()]
+        quotas.check_quota(quotas.account_of(peer.uid), accounts)
         if audits:
             self._trace()
         cgroup = Cgroup.below(cgroups.of(init, self._top))
@@ -156,22 +162,22 @@ class GuardRegistry:
         sandbox = self.sandboxes[cgroup.id] = GuardedSandbox(cgroup, ring, entry)
         try:
             self.rule(sandbox, wanted)
-            self._follow(sandbox, entry)
+            self._subscribe(sandbox, entry)
         except BaseException:
             self._forget(sandbox)
             raise
         return sandbox
 
-    def _follow(self, follower: Subscriber, entry: bytes) -> None:
-        key = layout.KEY.pack(follower.key)
-        self._programs.rings[key] = _word(follower.ring.fd)
-        self._programs.followers[key] = entry
+    def _subscribe(self, subscriber: Subscriber, entry: bytes) -> None:
+        key = layout.KEY.pack(subscriber.key)
+        self._programs.rings[key] = _word(subscriber.ring.fd)
+        self._programs.subscribers[key] = entry
 
-    def _unfollow(self, follower: Subscriber) -> None:
-        key = layout.KEY.pack(follower.key)
-        self._programs.followers.discard(key)
+    def _unsubscribe(self, subscriber: Subscriber) -> None:
+        key = layout.KEY.pack(subscriber.key)
+        self._programs.subscribers.discard(key)
         self._programs.rings.discard(key)
-        follower.ring.close()
+        subscriber.ring.close()
 
     def rule(self, sandbox: GuardedSandbox, wanted: Rules) -> None:
         """Denials are added before any is lifted, so a path that stays denied is never open."""
@@ -186,8 +192,8 @@ class GuardRegistry:
             table.discard(layout.BRANCH.pack(sandbox.key, *at))
             del sandbox.tree[at]
 
-    def made(self, follower: Subscriber) -> list[int]:
-        entry = self._programs.followers[layout.KEY.pack(follower.key)]
+    def made(self, subscriber: Subscriber) -> list[int]:
+        entry = self._programs.subscribers[layout.KEY.pack(subscriber.key)]
         return list(layout.SUBSCRIBER.unpack(entry)[-len(layout.KINDS) :])
 
     def watch(self, named: bytes) -> Subscriber:
@@ -204,31 +210,31 @@ class GuardRegistry:
             raise UsageError(f"it keeps at most {layout.MAX_WATCHES} watches; end one")
         self._trace()
         ring = Ring.create(layout.AUDIT_RING)
-        follower = self._watches[slot] = Subscriber(layout.WATCH | slot, ring, audits=True)
+        subscriber = self._watches[slot] = Subscriber(layout.WATCH | slot, ring, audits=True)
         try:
-            self._follow(follower, _entry(0, True, 0, ""))
+            self._subscribe(subscriber, _entry(0, True, 0, ""))
             fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 self._programs.watched[_word(slot)] = _word(fd)
             finally:
                 os.close(fd)
         except BaseException:
-            self.leave(follower)
+            self.leave(subscriber)
             raise
-        return follower
+        return subscriber
 
-    def leave(self, follower: Subscriber) -> None:
+    def leave(self, subscriber: Subscriber) -> None:
         """Nobody listens any more. A sandbox's rules stay for as long as it has a process."""
-        follower.is_connected = False
-        if not isinstance(follower, GuardedSandbox):
-            slot = follower.key ^ layout.WATCH
+        subscriber.is_connected = False
+        if not isinstance(subscriber, GuardedSandbox):
+            slot = subscriber.key ^ layout.WATCH
             self._programs.watched.discard(_word(slot))
-            self._unfollow(self._watches.pop(slot))
-        elif follower.cgroup.is_empty:
-            self._forget(follower)
+            self._unsubscribe(self._watches.pop(slot))
+        elif subscriber.cgroup.is_empty:
+            self._forget(subscriber)
 
     def _forget(self, sandbox: GuardedSandbox) -> None:
-        self._unfollow(self.sandboxes.pop(sandbox.key))
+        self._unsubscribe(self.sandboxes.pop(sandbox.key))
         self.rule(sandbox, {})
         sandbox.cgroup.remove()
 
@@ -242,7 +248,7 @@ class GuardRegistry:
 
     def sweep(self, budget: quotas.TimeBudget) -> None:
         for sandbox in [each for each in self.sandboxes.values() if not each.is_connected]:
-            with budget.charging(sandbox.payer):
+            with budget.charging(sandbox.account):
                 self.leave(sandbox)
         if self._is_recording:
             self._traced_at = time.monotonic()
@@ -252,8 +258,8 @@ class GuardRegistry:
 
     def close(self) -> None:
         """The programs stay while they have a sandbox to rule, the tracepoints one to record."""
-        for follower in [*self._watches.values(), *self.sandboxes.values()]:
-            self.leave(follower)
+        for subscriber in [*self._watches.values(), *self.sandboxes.values()]:
+            self.leave(subscriber)
         if not self.sandboxes:
             self._programs.unload()
         elif not self._is_recording:

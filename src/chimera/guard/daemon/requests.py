@@ -7,17 +7,14 @@ but for root's `watch`.
 from __future__ import annotations
 
 import json
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from chimera import text
 from chimera.errors import UsageError
 from chimera.guard import layout
-from chimera.guard.daemon.registry import GuardedSandbox, Subscriber
+from chimera.guard.daemon.registry import GuardedSandbox, GuardRegistry, Subscriber
 from chimera.guard.protocol import Peer
 from chimera.policy import options
-
-if TYPE_CHECKING:
-    from chimera.guard.daemon.registry import GuardRegistry
 
 _T = TypeVar("_T")
 
@@ -57,9 +54,11 @@ def rules_in(request: dict[str, Any]) -> dict[bytes, int]:
 
 
 class RequestHandler:
+    """Answers the requests of one connection, with the rights of its peer."""
+
     def __init__(self, registry: GuardRegistry, peer: Peer) -> None:
         self._registry, self.peer = registry, peer
-        self.follower: Subscriber | None = None
+        self.subscriber: Subscriber | None = None
 
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         """Raises ChimeraError or OSError."""
@@ -67,16 +66,16 @@ class RequestHandler:
         if do == "status":
             return self._status(_field(request, "after", int))
         if do in ("register", "resume", "watch"):
-            if self.follower:
+            if self.subscriber:
                 raise UsageError("a connection follows one cgroup")
             begin = {"register": self._register, "resume": self._resume, "watch": self._watch}
-            self.follower = begin[do](request)
-            self.follower.is_connected = True
-            return {"cgroup": self.follower.key}
-        if do == "sync" and self.follower:
-            return {"made": self._registry.made(self.follower)}
-        if do == "rules" and isinstance(self.follower, GuardedSandbox):
-            self._registry.rule(self.follower, rules_in(request))
+            self.subscriber = begin[do](request)
+            self.subscriber.is_connected = True
+            return {"cgroup": self.subscriber.key}
+        if do == "sync" and self.subscriber:
+            return {"made": self._registry.made(self.subscriber)}
+        if do == "rules" and isinstance(self.subscriber, GuardedSandbox):
+            self._registry.rule(self.subscriber, rules_in(request))
             return {}
         if do in ("sync", "rules"):
             raise UsageError("this connection has registered no sandbox")
@@ -115,6 +114,6 @@ class RequestHandler:
         return self._registry.watch(_path(request.get("path")))
 
     def leave(self) -> None:
-        follower, self.follower = self.follower, None
-        if follower:
-            self._registry.leave(follower)
+        subscriber, self.subscriber = self.subscriber, None
+        if subscriber:
+            self._registry.leave(subscriber)

@@ -28,17 +28,19 @@ _ACCEPTED_AT_ONCE = 64
 
 
 class _DaemonConnection:
-    def __init__(self, link: socket.socket, caller: requests.RequestHandler, payer: int) -> None:
-        self.link, self.caller, self.payer = link, caller, payer
+    """The buffers and the framing of one client's connection."""
+
+    def __init__(self, sock: socket.socket, handler: requests.RequestHandler, account: int) -> None:
+        self.sock, self.handler, self.account = sock, handler, account
         self._incoming, self._outgoing = bytearray(), bytearray()
         self.is_over = False
 
     def wanted(self) -> dict[int, int]:
         """Nothing more is taken on until all has been sent, which bounds what is held."""
         if self._outgoing:
-            return {self.link.fileno(): select.POLLOUT}
-        follower = self.caller.follower
-        fds = [self.link.fileno(), *([follower.ring.fd] if follower else [])]
+            return {self.sock.fileno(): select.POLLOUT}
+        subscriber = self.handler.subscriber
+        fds = [self.sock.fileno(), *([subscriber.ring.fd] if subscriber else [])]
         return dict.fromkeys(fds, select.POLLIN)
 
     def turn(self) -> None:
@@ -47,25 +49,25 @@ class _DaemonConnection:
                 self._read()
                 self._forward(_CHUNK)
             if self._outgoing:
-                del self._outgoing[: self.link.send(self._outgoing[: 4 * _CHUNK])]
+                del self._outgoing[: self.sock.send(self._outgoing[: 4 * _CHUNK])]
         except BlockingIOError:
             pass
         except OSError:
             self.is_over = True
 
-    def _forward(self, room: int) -> None:
-        for record in self.caller.follower.ring.take(room) if self.caller.follower else ():
+    def _forward(self, limit: int) -> None:
+        for record in self.handler.subscriber.ring.take(limit) if self.handler.subscriber else ():
             self._outgoing += protocol.frame(protocol.RECORD, record)
 
     def _read(self) -> None:
         try:
-            chunk = self.link.recv(_CHUNK)
+            chunk = self.sock.recv(_CHUNK)
         except BlockingIOError:
             return
         self._incoming += chunk
         self.is_over = not chunk
         try:
-            taken = protocol.take(self._incoming, protocol.LONGEST_REQUEST)
+            taken = protocol.take(self._incoming, protocol.MAX_REQUEST)
             if taken and self._incoming:
                 raise ValueError("a request has to wait for the reply to the last")
         except ValueError as error:
@@ -78,7 +80,7 @@ class _DaemonConnection:
 
     def _answer(self, body: bytes) -> dict[str, Any]:
         try:
-            reply = self.caller.answer(requests.parse(body))
+            reply = self.handler.answer(requests.parse(body))
             if "made" in reply:  # What was counted is in the ring by now, or is lost.
                 self._forward(layout.AUDIT_RING)
             return reply
@@ -89,8 +91,10 @@ class _DaemonConnection:
 
 
 class GuardServer:
-    def __init__(self, registry: GuardRegistry, door: socket.socket) -> None:
-        self._registry, self._door = registry, door
+    """Polls the listener and the connections, and shares its time out among the users."""
+
+    def __init__(self, registry: GuardRegistry, listener: socket.socket) -> None:
+        self._registry, self._listener = registry, listener
         self._connections: list[_DaemonConnection] = []
         self._held: Counter[int] = Counter()
         self._budget = quotas.TimeBudget()
@@ -108,14 +112,14 @@ class GuardServer:
     def _round(self, stop: int) -> bool:
         """A user who is over the budget is left out until that is paid off."""
         now, worked = time.monotonic(), time.thread_time()
-        waits = {payer: self._budget.wait(payer, now) for payer in self._held}
+        waits = {account: self._budget.wait(account, now) for account in self._held}
         poll, owners = select.poll(), {}
         for connection in self._connections:
-            if not waits[connection.payer]:
+            if not waits[connection.account]:
                 for fd, events in connection.wanted().items():
                     poll.register(fd, events)
                     owners[fd] = connection
-        for fd in (stop, self._door.fileno()):
+        for fd in (stop, self._listener.fileno()):
             poll.register(fd, select.POLLIN)
         timeout = min([_SWEEP_EVERY, *filter(None, waits.values())])
         ready = [fd for fd, _ in poll.poll(timeout * 1000)]
@@ -125,12 +129,12 @@ class GuardServer:
         polling = (time.thread_time() - worked) / max(len(due), 1)
         for connection in due:
             began = time.monotonic()
-            if not self._budget.wait(connection.payer, began):
+            if not self._budget.wait(connection.account, began):
                 connection.turn()
                 if connection.is_over:
                     self._drop(connection)
-                self._budget.spend(connection.payer, began - polling, time.monotonic())
-        if self._door.fileno() in ready:
+                self._budget.spend(connection.account, began - polling, time.monotonic())
+        if self._listener.fileno() in ready:
             self._accept()
         return True
 
@@ -138,66 +142,66 @@ class GuardServer:
         for _ in range(_ACCEPTED_AT_ONCE):
             began = time.monotonic()
             try:
-                link = self._door.accept()[0]
+                sock = self._listener.accept()[0]
             except OSError:
                 return
-            peer = protocol.peer_of(link)
-            payer = quotas.account_of(peer.uid)
-            self._admit(link, peer, payer)
-            self._budget.spend(payer, began, time.monotonic())
+            peer = protocol.peer_of(sock)
+            account = quotas.account_of(peer.uid)
+            self._admit(sock, peer, account)
+            self._budget.spend(account, began, time.monotonic())
 
-    def _admit(self, link: socket.socket, peer: protocol.Peer, payer: int) -> None:
-        link.setblocking(False)
+    def _admit(self, sock: socket.socket, peer: protocol.Peer, account: int) -> None:
+        sock.setblocking(False)
         try:
             is_full = len(self._connections) >= MAX_CONNECTIONS
-            is_full |= self._held[payer] >= MAX_CONNECTIONS_EACH
-            if is_full and payer != quotas.ROOT:
+            is_full |= self._held[account] >= MAX_CONNECTIONS_EACH
+            if is_full and account != quotas.ROOT:
                 raise UsageError(
                     f"it takes at most {MAX_CONNECTIONS_EACH} connections from a user, and "
                     f"{MAX_CONNECTIONS:,} in all; stop some sandboxes"
                 )
             self._registry.check_outside(peer.pid)
         except UsageError as error:
-            with link:
+            with sock:
                 try:
-                    link.send(protocol.message({"error": str(error)}))
+                    sock.send(protocol.message({"error": str(error)}))
                 except OSError:
                     pass
             return
-        caller = requests.RequestHandler(self._registry, peer)
-        self._connections.append(_DaemonConnection(link, caller, payer))
-        self._held[payer] += 1
+        handler = requests.RequestHandler(self._registry, peer)
+        self._connections.append(_DaemonConnection(sock, handler, account))
+        self._held[account] += 1
 
     def _drop(self, connection: _DaemonConnection) -> None:
         self._connections.remove(connection)
-        self._held[connection.payer] -= 1
-        connection.caller.leave()
-        connection.link.close()
+        self._held[connection.account] -= 1
+        connection.handler.leave()
+        connection.sock.close()
 
 
 def _listen(address: str) -> socket.socket:
     """The lock on the pins is held, so a socket that is there is a dead daemon's."""
-    door = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
+    listener = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
     try:
         os.makedirs(os.path.dirname(address) or ".", exist_ok=True)
         if os.path.lexists(address) and stat.S_ISSOCK(os.lstat(address).st_mode):
             os.unlink(address)
         os.umask(0o111)
-        door.bind(address)
-        door.listen(socket.SOMAXCONN)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
     except OSError as error:
-        door.close()
+        listener.close()
         raise SetupError(errors.explain(error, f"listen at {text.show(address)}")) from None
     finally:
         os.umask(0o022)
-    door.setblocking(False)
-    return door
+    listener.setblocking(False)
+    return listener
 
 
-def _tell_systemd() -> None:
+def _notify_systemd() -> None:
     if address := os.environ.get("NOTIFY_SOCKET"):
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as link:
-            link.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sock:
+            sock.sendto(b"READY=1", "\0" + address[1:] if address[0] == "@" else address)
 
 
 def serve(say: Callable[[str], None]) -> None:
@@ -205,20 +209,20 @@ def serve(say: Callable[[str], None]) -> None:
     if os.geteuid():
         raise SetupError("only root can load the guard's programs; run this with sudo")
     os.umask(0o022)
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
     stop, signalled = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     signal.set_wakeup_fd(signalled)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: None)
     address, registry = protocol.address(), GuardRegistry()
     try:
-        with _listen(address) as door:
+        with _listen(address) as listener:
             adopted = len(registry.sandboxes)
-            again = f", and has adopted {_sandboxes(adopted)}" * bool(adopted)
+            again = f", and has adopted {_sandboxes(adopted)}" if adopted else ""
             say(f"the guard is listening at {text.show(address)}{again}")
-            _tell_systemd()
-            GuardServer(registry, door).run(stop)
+            _notify_systemd()
+            GuardServer(registry, listener).run(stop)
             os.unlink(address)
     finally:
         registry.close()
@@ -227,4 +231,4 @@ def serve(say: Callable[[str], None]) -> None:
 
 
 def _sandboxes(count: int) -> str:
-    return f"{count} sandbox" + "es" * (count != 1)
+    return "1 sandbox" if count == 1 else f"{count} sandboxes"

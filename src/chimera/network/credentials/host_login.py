@@ -23,7 +23,7 @@ class SaveError(Exception):
 
 
 class HostLogin:
-    """The network's thread renews it. The supervisor's only reads, until that thread has ended."""
+    """A login file that the network's thread renews. Until that ends, the supervisor only reads."""
 
     def __init__(self, file: LoginFile, state: bytes) -> None:
         self.file, self._form = file, file.form

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from chimera.policy.options import Policy
     from chimera.policy.requests import SecretRule
 
-SHORTEST, LONGEST = 4, 8192
-_SHORTEST_PLACEHOLDER = 20
-_SHORTEST_SOUGHT = 8
+MIN_SECRET, MAX_SECRET = 4, 8192
+_MIN_PLACEHOLDER = 20
+_MIN_SUBSTRING = 8
 """A shorter value would be found inside innocent words, so it counts only as a word itself."""
 
 
@@ -28,11 +28,13 @@ def placeholder(name: str, length: int) -> bytes:
     """The same in every run, since a guest may have written it into its workspace."""
     import hashlib
 
-    spelled = b"chimera-" + hashlib.shake_128(name.encode()).hexdigest(LONGEST // 2).encode()
-    return spelled[: max(length, _SHORTEST_PLACEHOLDER)]
+    written = b"chimera-" + hashlib.shake_128(name.encode()).hexdigest(MAX_SECRET // 2).encode()
+    return written[: max(length, _MIN_PLACEHOLDER)]
 
 
 class Vault:
+    """Holds the real secrets, and hides them in what a guest or a log gets."""
+
     def __init__(self, wanted: tuple[str, ...], environ: Mapping[bytes, bytes]) -> None:
         self.secrets: list[tuple[SecretRule, bytes, bytes]] = []
         """Each rule with its placeholder and its value."""
@@ -44,20 +46,20 @@ class Vault:
         self.is_ending = False
         """No renewal may begin, as the process might exit before its answer."""
         self._renewals: set[asyncio.Task[Any]] = set()
-        for spelled in wanted:
+        for written in wanted:
             from chimera.policy import requests
 
-            rule = requests.secret_rule(spelled)
+            rule = requests.secret_rule(written)
             self.hosts.append(rule.host)
             value = environ.get(rule.name.encode(), b"").strip()
             if not value:
-                self.unset.append(spelled)
-            elif SHORTEST <= len(value) <= LONGEST and all(32 <= b != 127 for b in value):
+                self.unset.append(written)
+            elif MIN_SECRET <= len(value) <= MAX_SECRET and all(32 <= b != 127 for b in value):
                 self.secrets.append((rule, placeholder(rule.name, len(value)), value))
             else:
                 raise UsageError(
-                    f"--secret {rule.name}: a header can carry one line of {SHORTEST} to "
-                    f"{LONGEST:,} bytes, and this variable holds something else; mend it"
+                    f"--secret {rule.name}: a header can carry one line of {MIN_SECRET} to "
+                    f"{MAX_SECRET:,} bytes, and this variable holds something else; mend it"
                 )
         self.secrets.sort(key=lambda each: -len(each[2]))
         self._variables = {rule.name.encode(): stand_in for rule, stand_in, _ in self.secrets}
@@ -107,7 +109,7 @@ class Vault:
     def conceal(self, word: bytes) -> bytes:
         """A shell may have put the value into an argument, or into another variable."""
         for _, stand_in, value in self.secrets:
-            if len(value) >= _SHORTEST_SOUGHT:
+            if len(value) >= _MIN_SUBSTRING:
                 word = word.replace(value, stand_in)
             elif value in word:
                 word = re.sub(rb"(?<![^\W_])%s(?![^\W_])" % re.escape(value), stand_in, word)

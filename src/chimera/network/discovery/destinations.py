@@ -11,16 +11,18 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from chimera.network.discovery.own_addresses import OwnAddresses
+from chimera.network.proxies import Proxy
 from chimera.policy.hosts import LOCALHOST, Address, Target
+from chimera.policy.options import Policy
 
 if TYPE_CHECKING:
     from chimera.network.discovery.files import HostFiles
     from chimera.network.discovery.registries import FoundRegistries, PackageRegistry
-    from chimera.network.outbound.proxies import Proxy
-    from chimera.policy.options import Policy
 
 
 class Destinations:
+    """Implements `rules.HostFacts` from the host's settings and routing table."""
+
     def __init__(self, policy: Policy, environ: Mapping[bytes, bytes], project: bytes) -> None:
         self._policy, self._environ, self._project = policy, environ, project
         self._own = OwnAddresses()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import os
 import stat
 from collections.abc import Iterable, Mapping
@@ -17,6 +17,8 @@ _XDG = {"XDG_CONFIG_HOME": "/.config", "XDG_DATA_HOME": "/.local/share"}
 
 
 class HostFiles:
+    """The host's variables, and the settings files that can be trusted."""
+
     def __init__(
         self, environ: Mapping[bytes, bytes], project: bytes, writable: Iterable[bytes]
     ) -> None:
@@ -56,8 +58,8 @@ class HostFiles:
 
     def settings(self, path: str) -> str:
         """A file of the user's or the system's. One that is named inside the project is neither."""
-        spelled = paths.normal(os.fsencode(path))
-        if paths.within(spelled, self.project) and not self._is_home_in_project:
+        normal = paths.normal(os.fsencode(path))
+        if paths.within(normal, self.project) and not self._is_home_in_project:
             return ""
         return self.read(path)
 
@@ -69,9 +71,8 @@ class HostFiles:
             if is_fit and path.startswith("/") and not self.is_writable(os.fsencode(path)):
                 with open(path, "rb") as file:
                     content = file.read(status.st_size)
-                is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-                decoded = content.decode("utf-16" if is_wide else "utf-8", "replace")
-                return decoded.removeprefix("\ufeff").replace("\r\n", "\n")
+                decoded = content.decode(json.detect_encoding(content), "replace")
+                return decoded.replace("\r\n", "\n")
         return ""
 
     def is_writable(self, path: bytes) -> bool:

@@ -25,6 +25,8 @@ _MAX_INCLUDES = 64
 
 
 class GitSettings:
+    """The user's and the project's git configuration."""
+
     def __init__(self, files: HostFiles) -> None:
         self._files = files
         self._includes = 0

@@ -27,6 +27,8 @@ _BUFFER = 1 << 16
 
 
 class OwnAddresses:
+    """The set of this machine's addresses, read again when a route changes."""
+
     def __init__(self) -> None:
         self._changes: socket.socket | None = None
         """Readable once a route has changed since `_ranges` was read."""

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
+from chimera.network import proxies
 from chimera.network.discovery import formats, settings
 from chimera.network.discovery.ecosystems import ECOSYSTEMS, GIT_FILES, JAVA_OPTIONS
 from chimera.network.discovery.files import HostFiles
-from chimera.network.outbound import proxies
 
 _NO_PROXY = ("", "false", "null", "none", "direct", "_none_")
 

@@ -18,13 +18,15 @@ _URL = re.compile(r"""(?i)\b(?:https?|ssh)://[^\s,|"']+""")
 
 
 class PackageRegistry(NamedTuple):
+    """The server and the path of a registry."""
+
     target: Target
     path: str
     """Of its URL, with a slash at the end."""
 
 
 class FoundRegistries(NamedTuple):
-    """What there is for one ecosystem."""
+    """The registries and the CA file of one ecosystem."""
 
     usual: list[PackageRegistry]
     named: list[PackageRegistry]

@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from chimera.network.discovery.ecosystems import Ecosystem, Keys
+from chimera.network.discovery.ecosystems import Ecosystem, SettingKeys
 from chimera.network.discovery.files import HostFiles
 
 
 def values(
     ecosystem: Ecosystem, files: HostFiles, roles: tuple[str, ...], clues: tuple[str, ...]
 ) -> dict[str, list[str]]:
-    """By `roles`, which are fields of `Keys`. A key counts for the first one that it fits.
+    """By `roles`, which are fields of `SettingKeys`. A key counts for the first one that it fits.
 
     Only what holds one of the `clues` is parsed, since a parser's import takes milliseconds.
     """
@@ -32,8 +32,8 @@ def _has(content: str, clues: tuple[str, ...]) -> bool:
 
 def _settings(
     ecosystem: Ecosystem, files: HostFiles, roles: tuple[str, ...], clues: tuple[str, ...]
-) -> Iterator[tuple[Keys, str, str]]:
-    def has_role(keys: Keys) -> bool:
+) -> Iterator[tuple[SettingKeys, str, str]]:
+    def has_role(keys: SettingKeys) -> bool:
         return any(getattr(keys, role) for role in roles)
 
     if has_role(ecosystem.variables):

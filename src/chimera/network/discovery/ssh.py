@@ -19,6 +19,8 @@ _LINE = re.compile(r"(?im)^[ \t]*(host|match|hostname|port|proxyjump|include)[ \
 
 
 class SshConfig:
+    """The user's and the system's ssh configuration."""
+
     def __init__(self, files: HostFiles) -> None:
         self._files = files
         self._lines: dict[str, list[tuple[str, list[str]]]] = {}

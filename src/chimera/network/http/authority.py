@@ -17,11 +17,13 @@ from chimera.policy import hosts
 
 _PEM = serialization.Encoding.PEM
 _MAX_KEPT = 512
-_LONGEST_COMMON_NAME = 64
+_MAX_COMMON_NAME = 64
 _DAY = datetime.timedelta(days=1)
 
 
-class Authority:
+class CertificateAuthority:
+    """Signs a certificate for each host that the sandbox stands in for."""
+
     def __init__(self) -> None:
         self._key, self._leaf_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
         self._name = _name(f"Chimera sandbox {os.urandom(6).hex()}")
@@ -74,7 +76,7 @@ class Authority:
             for each in ((host, "127.0.0.1", "::1") if host == hosts.LOCALHOST else (host,))
         ]
         leaf = self._sign(
-            _name(host if len(host) <= _LONGEST_COMMON_NAME else "Chimera"),
+            _name(host if len(host) <= _MAX_COMMON_NAME else "Chimera"),
             self._leaf_key,
             30,
             x509.SubjectAlternativeName(names),

@@ -3,34 +3,34 @@
 from __future__ import annotations
 
 from chimera.network.http import http1, upstream
-from chimera.network.http.messages import End, FailedError, HttpRequest, HttpResponse
+from chimera.network.http.messages import EndOfBody, HttpRequest, HttpResponse, RequestFailedError
 from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
-from chimera.network.outbound.backend import Outbound
+from chimera.network.sockets import Outbound
 
 MAX_ANSWER = 1 << 20
 
 
 async def exchange(
-    line: Outbound, trust: HostTrust, tls_name: str | None, request: HttpRequest, body: bytes
+    outbound: Outbound, trust: HostTrust, tls_name: str | None, request: HttpRequest, body: bytes
 ) -> tuple[HttpResponse, bytes]:
-    """It closes `line`. Raises FailedError and OSError."""
-    wire = Transport(line.socket)
+    """It closes `outbound`. Raises FailedError and OSError."""
+    transport = Transport(outbound.socket)
     request.headers += [(b"Content-Length", b"%d" % len(body)), (b"Accept-Encoding", b"identity")]
     try:
         if tls_name:
-            await upstream.secure(wire, trust, tls_name)
+            await upstream.secure(transport, trust, tls_name)
         origin = f"http://{(request.authority or b'').decode()}"
-        server = http1.ToServer(wire, upstream.through_proxy(line, origin))
-        for each in (request, body, End()):
+        server = http1.ToServer(transport, upstream.through_proxy(outbound, origin))
+        for each in (request, body, EndOfBody()):
             await server.send(each)
         response, answer = HttpResponse(0, [], False), b""
-        while not isinstance(part := await server.receive(), End):
+        while not isinstance(part := await server.receive(), EndOfBody):
             if isinstance(part, HttpResponse):
                 if (response := part).status >= 200 and not part.has_body:
                     break
             elif isinstance(part, bytes) and len(answer := answer + part) > MAX_ANSWER:
-                raise FailedError(502, "its answer is too long")
+                raise RequestFailedError(502, "its answer is too long")
         return response, answer
     finally:
-        wire.close()
+        transport.close()

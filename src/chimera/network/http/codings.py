@@ -6,13 +6,13 @@ import zlib
 from collections.abc import Iterator
 
 from chimera.network.http.messages import Headers, tokens
-from chimera.network.http.transport import PIECE
+from chimera.network.http.transport import CHUNK_SIZE
 
 READABLE = (b"gzip", b"x-gzip", b"deflate", b"identity")
 
 
-class Decoder:
-    """Its methods raise ValueError for a coding that is unknown, and for damage."""
+class BodyDecoder:
+    """Decompresses a body. It raises ValueError for an unknown coding, and for damage."""
 
     def __init__(self, headers: Headers) -> None:
         codings = [each for each in tokens(headers, b"content-encoding") if each != b"identity"]
@@ -32,12 +32,12 @@ class Decoder:
                 has_header = data[0] == 0x1F or data[0] & 0x8F == 8
                 self._inflater = zlib.decompressobj(47 if has_header else -15)
             try:
-                piece = self._inflater.decompress(data, PIECE)
+                piece = self._inflater.decompress(data, CHUNK_SIZE)
             except zlib.error:
                 raise ValueError("damaged") from None
             is_over = self._inflater.eof
             data = self._inflater.unused_data if is_over else self._inflater.unconsumed_tail
-            is_full = len(piece) == PIECE and not is_over
+            is_full = len(piece) == CHUNK_SIZE and not is_over
             yield piece
 
     def finish(self) -> None:
@@ -45,11 +45,11 @@ class Decoder:
             raise ValueError("cut short")
 
 
-def start_of(body: bytes, headers: Headers, most: int) -> tuple[bytes, bool]:
-    """At most `most` bytes of the decoded body, and whether that was all. Raises ValueError."""
+def start_of(body: bytes, headers: Headers, limit: int) -> tuple[bytes, bool]:
+    """At most `limit` bytes of the decoded body, and whether that was all. Raises ValueError."""
     found = b""
-    for piece in Decoder(headers).feed(body):
+    for piece in BodyDecoder(headers).feed(body):
         found += piece
-        if len(found) > most:
-            return found[:most], False
+        if len(found) > limit:
+            return found[:limit], False
     return found, True

@@ -1,4 +1,4 @@
-"""Carries one request to the server and its response to the guest, each piece as it comes."""
+"""Relays one request to the server and its response to the guest, each piece as it comes."""
 
 from __future__ import annotations
 
@@ -15,15 +15,15 @@ from chimera.network.http import codings, http1, http2, limits, messages, secret
 from chimera.network.http.har import HarEntry
 from chimera.network.http.match import REROUTING, Origin
 from chimera.network.http.messages import (
-    End,
-    FailedError,
+    EndOfBody,
     GuestGoneError,
     Headers,
     HttpRequest,
     HttpResponse,
     HttpStream,
+    NotProcessedError,
     Part,
-    UnheardError,
+    RequestFailedError,
     tokens,
     without,
 )
@@ -36,10 +36,10 @@ _UNREADABLE = "the answer is compressed in a way that Chimera cannot search for 
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Route:
+class ExchangeContext:
     """What the requests on one connection have in common."""
 
-    place: Origin
+    origin: Origin
     upstream: Upstream
     secrets: Sequence[Secret]
     """Those that may be sent."""
@@ -49,18 +49,24 @@ class Route:
 
 
 class Exchange:
+    """One request and its response, on their way between the guest and a server."""
+
     def __init__(
-        self, guest: HttpStream, entry: HarEntry, route: Route, tell: Callable[[], None]
+        self,
+        guest: HttpStream,
+        entry: HarEntry,
+        shared: ExchangeContext,
+        on_status: Callable[[], None],
     ) -> None:
-        """`tell` is called once the status is known, before the guest hears it."""
-        self._guest, self._entry, self._route, self._tell = guest, entry, route, tell
+        """`on_status` is called once the status is known, before the guest hears it."""
+        self._guest, self._entry, self._shared, self._on_status = guest, entry, shared, on_status
         self._request = entry.request
         self._peeked: deque[Part] = deque()
         self._is_peeked = self._is_continued = False
-        self._echoes = route.echoes
+        self._echoes = shared.echoes
         self._interruption: Exception | None = None
-        self._patience: asyncio.Timeout | None = None
-        self._is_heard = False
+        self._timeout: asyncio.Timeout | None = None
+        self._has_response = False
 
     async def peek(self, size: int, seconds: float) -> None:
         """Reads over `size` bytes of the body into the entry, if they come in time."""
@@ -77,10 +83,10 @@ class Exchange:
 
     async def _from_guest(self) -> Part:
         part = await self._guest.receive()
-        if isinstance(part, End):
+        if isinstance(part, EndOfBody):
             self._entry.sent.is_over = True
-            return End([] if self._is_peeked else _trailers(part))  # The judge is shown none.
-        if isinstance(part, bytes) and (self._route.is_recorded or self._is_peeked):
+            return EndOfBody([] if self._is_peeked else _trailers(part))  # The judge is shown none.
+        if isinstance(part, bytes) and (self._shared.is_recorded or self._is_peeked):
             self._entry.sent.add(part)
         return part
 
@@ -88,22 +94,22 @@ class Exchange:
         if self._request.version != "HTTP/1.0":
             await self._guest.send(response)
 
-    async def _to_guest(self, part: HttpResponse | bytes | End) -> None:
+    async def _to_guest(self, part: HttpResponse | bytes | EndOfBody) -> None:
         entry = self._entry
         if isinstance(part, HttpResponse):
             entry.response, entry.answered = part, time.time()
-            self._tell()
-        elif isinstance(part, End):
+            self._on_status()
+        elif isinstance(part, EndOfBody):
             entry.received.is_over = True
         elif not part:
             return
-        elif self._route.is_recorded:
+        elif self._shared.is_recorded:
             entry.received.add(part)
         await self._guest.send(part)
 
-    async def answer(self, status: int, words: str) -> None:
+    async def answer(self, status: int, message: str) -> None:
         """With Chimera's own words."""
-        response, body = own_response(status, words, self._request.method)
+        response, body = own_response(status, message, self._request.method)
         if b"trailers" in tokens(self._request.headers, b"te") and _is_grpc(self._request):
             response.has_body = False  # Its clients show no body.
             response.headers = [
@@ -117,47 +123,47 @@ class Exchange:
         await self._to_guest(response)
         if response.has_body:
             await self._to_guest(body)
-            await self._to_guest(End())
+            await self._to_guest(EndOfBody())
 
     async def relay(self) -> None:
-        route, request = self._route, self._request
-        name = route.place.host_in(request.authority or b"") or route.place.target.host
+        shared, request = self._shared, self._request
+        name = shared.origin.host_in(request.authority or b"") or shared.origin.target.host
         for is_last_try in (request.has_body, True):
-            server = await route.upstream.open(name)
+            server = await shared.upstream.open(name)
             # A server may close a connection that it thought idle just as a request is sent.
             may_be_stale = isinstance(server, http1.ToServer) and server.is_used
             try:
                 return await self._carry(server)
-            except FailedError as error:
+            except RequestFailedError as error:
                 is_safe = may_be_stale and request.method in _REPEATABLE and error.status == 502
                 if (
                     is_last_try
-                    or self._is_heard
-                    or not (is_safe or isinstance(error, UnheardError))
+                    or self._has_response
+                    or not (is_safe or isinstance(error, NotProcessedError))
                 ):
                     raise
             finally:
                 server.close()
 
     def _outgoing(self, *, is_proxied: bool) -> HttpRequest:
-        route, given = self._route, self._request.headers
+        shared, given = self._shared, self._request.headers
         headers = messages.end_to_end(given)
-        if route.has_rules:
+        if shared.has_rules:
             headers = [each for each in headers if _as_cgi(each[0]) not in REROUTING]
         if self._is_continued:
             headers = without(headers, (b"expect",))
-        if route.echoes:
+        if shared.echoes:
             headers = [*without(headers, _COMPRESSING), (b"Accept-Encoding", b"identity")]
-        elif route.is_recorded and (offers := tokens(headers, b"accept-encoding")):
+        elif shared.is_recorded and (offers := tokens(headers, b"accept-encoding")):
             kept = [each for each in offers if each.split(b";")[0].strip() in codings.READABLE]
             headers = without(headers, (b"accept-encoding",))
             headers.append((b"Accept-Encoding", b", ".join(kept) or b"identity"))
-        if route.secrets and route.echoes and not is_proxied:
-            headers, names, back = secrets.reveal(headers, route.secrets)
+        if shared.secrets and shared.echoes and not is_proxied:
+            headers, names, back = secrets.reveal(headers, shared.secrets)
             if names:
                 self._entry.notes["secrets"] = names
             if back:
-                self._echoes = Substitutions({**route.echoes.pairs, **back})
+                self._echoes = Substitutions({**shared.echoes.pairs, **back})
         if b"trailers" in tokens(given, b"te"):
             headers.append((b"TE", b"trailers"))
         if messages.is_websocket(given):
@@ -172,7 +178,7 @@ class Exchange:
             response = await self._response(server)
             if response.status != 101:
                 return await self._download(server, response)
-        except FailedError as error:
+        except RequestFailedError as error:
             raise self._interruption or error from None
         finally:
             upload.cancel()
@@ -184,7 +190,7 @@ class Exchange:
         if not (
             is_sound and isinstance(guest, http1.FromGuest) and isinstance(server, http1.ToServer)
         ):
-            raise FailedError(502, "the server switched to something that was not asked for")
+            raise RequestFailedError(502, "the server switched to something that was not asked for")
         response = self._cleaned(response)
         response.headers += messages.TO_WEBSOCKET
         await self._to_guest(response)
@@ -193,54 +199,54 @@ class Exchange:
     async def _upload(self, server: http1.ToServer | http2.Http2Stream) -> None:
         """Sends the body, and then watches for the guest's leaving."""
         try:
-            is_over, is_heeded = not self._request.has_body, True
+            is_over, is_reading = not self._request.has_body, True
             while not is_over:
                 part = self._peeked.popleft() if self._peeked else await self._from_guest()
-                is_over = isinstance(part, End)
+                is_over = isinstance(part, EndOfBody)
                 try:
-                    if is_heeded:
+                    if is_reading:
                         await server.send(part)
-                except FailedError as error:
+                except RequestFailedError as error:
                     if error.status == 400:
                         raise
-                    is_heeded = False  # A server that stops reading may still have answered.
-                if is_heeded and self._patience and not self._patience.expired():
+                    is_reading = False  # A server that stops reading may still have answered.
+                if is_reading and self._timeout and not self._timeout.expired():
                     now = asyncio.get_running_loop().time()
-                    self._patience.reschedule(now + limits.ANSWER_SECONDS)
+                    self._timeout.reschedule(now + limits.ANSWER_SECONDS)
             if isinstance(self._guest, http1.FromGuest) and isinstance(server, http1.ToServer):
                 await self._guest.until_silent()
                 await self._pass_on_silence(server)
-        except (FailedError, GuestGoneError) as error:
+        except (RequestFailedError, GuestGoneError) as error:
             self._interruption = error
             if isinstance(server, http1.ToServer):
-                server.wire.close()
+                server.transport.close()
             else:
                 server.close()
 
     async def _pass_on_silence(self, server: http1.ToServer) -> None:
         """Without TLS, some clients shut their sending side and still wait for the answer."""
-        if not server.wire.is_tls:
-            await server.wire.end()
+        if not server.transport.is_tls:
+            await server.transport.end()
             before = None
-            while before != (before := server.wire.received):
+            while before != (before := server.transport.received):
                 await asyncio.sleep(limits.HALF_CLOSED_SECONDS)
         raise GuestGoneError
 
     async def _response(self, server: HttpStream) -> HttpResponse:
         try:
-            async with asyncio.timeout(limits.ANSWER_SECONDS) as self._patience:
+            async with asyncio.timeout(limits.ANSWER_SECONDS) as self._timeout:
                 while True:
                     response = await server.receive()
                     assert isinstance(response, HttpResponse)
-                    self._is_heard = True
+                    self._has_response = True
                     if response.status >= 200 or response.status == 101:
                         return response
                     await self._inform(self._cleaned(response))
         except TimeoutError:
             seconds = f"{limits.ANSWER_SECONDS:g}"
-            raise FailedError(504, f"the server sent no answer in {seconds} s") from None
+            raise RequestFailedError(504, f"the server sent no answer in {seconds} s") from None
         finally:
-            self._patience = None
+            self._timeout = None
 
     def _cleaned(self, response: HttpResponse) -> HttpResponse:
         # Alt-Svc would send the client to QUIC or to another port, where nothing is open.
@@ -255,21 +261,21 @@ class Exchange:
             try:
                 return await self._download_scrubbed(server, response, self._echoes)
             except ValueError:
-                raise FailedError(502, _UNREADABLE) from None
+                raise RequestFailedError(502, _UNREADABLE) from None
         await self._to_guest(self._cleaned(response))
         if response.has_body:
             while isinstance(part := await server.receive(), bytes):
                 await self._to_guest(part)
-            await self._to_guest(End(_trailers(part)))
+            await self._to_guest(EndOfBody(_trailers(part)))
 
     async def _download_scrubbed(
-        self, server: HttpStream, response: HttpResponse, swaps: Substitutions
+        self, server: HttpStream, response: HttpResponse, substitutions: Substitutions
     ) -> None:
-        decoder, scrubber = codings.Decoder(response.headers), Scrubber(swaps)
+        decoder, scrubber = codings.BodyDecoder(response.headers), Scrubber(substitutions)
         if tokens(response.headers, b"grpc-encoding") not in ([], [b"identity"]):
             raise ValueError
         is_stream = messages.value_of(response.headers, b"content-length") is None
-        if decoder.is_needed or not swaps.keeps_length:
+        if decoder.is_needed or not substitutions.keeps_length:
             response.headers = without(response.headers, (b"content-length", b"content-encoding"))
         await self._to_guest(self._cleaned(response))
         while True:
@@ -288,11 +294,11 @@ class Exchange:
                     await asyncio.sleep(0)
         decoder.finish()
         await self._to_guest(scrubber.feed(b"", is_last=True))
-        await self._to_guest(End(swaps.headers(_trailers(part))))
+        await self._to_guest(EndOfBody(substitutions.headers(_trailers(part))))
 
 
 def _trailers(end: Part) -> Headers:
-    assert isinstance(end, End)
+    assert isinstance(end, EndOfBody)
     return end.trailers and without(messages.end_to_end(end.trailers), (b"host", b"content-length"))
 
 
@@ -305,8 +311,8 @@ def _as_cgi(name: bytes) -> bytes:
     return name.lower().replace(b"_", b"-")
 
 
-def own_response(status: int, words: str, method: bytes = b"") -> tuple[HttpResponse, bytes]:
-    body = f"chimera: {words}\n".encode(errors="replace")
+def own_response(status: int, message: str, method: bytes = b"") -> tuple[HttpResponse, bytes]:
+    body = f"chimera: {message}\n".encode(errors="replace")
     headers = [
         (b"Content-Type", b"text/plain; charset=utf-8"),
         (b"Content-Length", b"%d" % len(body)),

@@ -24,7 +24,9 @@ _END = b"\n]}}\n"
 _NOTE = b'\n],"comment":"%d more requests are left out, for lack of room"}}\n'
 
 
-class Body:
+class CapturedBody:
+    """The start of a body and its whole size, for the record and the judge."""
+
     def __init__(self) -> None:
         self.start, self.size, self.is_over = b"", 0, False
 
@@ -33,14 +35,16 @@ class Body:
         if len(self.start) < limits.RECORDED_BODY:
             self.start += data[: limits.RECORDED_BODY - len(self.start)]
 
-    def shown(self, headers: Headers, swaps: Substitutions, most: int) -> tuple[bytes, bool]:
+    def shown(
+        self, headers: Headers, substitutions: Substitutions, limit: int
+    ) -> tuple[bytes, bool]:
         """Its start, decoded and without secrets, and whether that is all of it."""
         try:
-            data, is_all = codings.start_of(self.start, headers, most)
+            data, is_all = codings.start_of(self.start, headers, limit)
         except ValueError:
             return b"", False
         is_all = is_all and self.is_over and self.size == len(self.start)
-        return swaps.split(data, is_last=is_all)[0], is_all
+        return substitutions.split(data, is_last=is_all)[0], is_all
 
 
 class HarEntry:
@@ -49,28 +53,28 @@ class HarEntry:
     def __init__(self, request: HttpRequest, origin: str) -> None:
         self.request, self.origin = request, origin
         self.response = HttpResponse(0, [], False)
-        self.sent, self.received = Body(), Body()
+        self.sent, self.received = CapturedBody(), CapturedBody()
         self.sent.is_over = not request.has_body
         self.notes: dict[str, object] = {}
         self.began, self.answered = time.time(), 0.0
 
-    def document(self, swaps: Substitutions) -> dict[str, object]:
+    def document(self, substitutions: Substitutions) -> dict[str, object]:
         request, response, now = self.request, self.response, time.time()
-        target = swaps.whole(request.target).decode("latin-1")
+        target = substitutions.whole(request.target).decode("latin-1")
         query = parse_qsl(target.partition("?")[2], keep_blank_values=True)
         host = [(b"Host", request.authority or b"")]
-        asked = _message(request.version, host + request.headers, self.sent, swaps) | {
-            "method": swaps.whole(request.method).decode("latin-1"),
+        asked = _message(request.version, host + request.headers, self.sent, substitutions) | {
+            "method": substitutions.whole(request.method).decode("latin-1"),
             "url": self.origin + target,
             "queryString": [{"name": name, "value": value} for name, value in query],
         }
         if request.has_body:
-            asked["postData"] = _content(self.sent, request.headers, swaps, "_encoding")
-        location = swaps.whole(value_of(response.headers, b"location") or b"")
-        content = _content(self.received, response.headers, swaps, "encoding")
-        answer = _message(response.version, response.headers, self.received, swaps) | {
+            asked["postData"] = _content(self.sent, request.headers, substitutions, "_encoding")
+        location = substitutions.whole(value_of(response.headers, b"location") or b"")
+        content = _content(self.received, response.headers, substitutions, "encoding")
+        answer = _message(response.version, response.headers, self.received, substitutions) | {
             "status": response.status,
-            "statusText": swaps.whole(response.reason).decode("latin-1"),
+            "statusText": substitutions.whole(response.reason).decode("latin-1"),
             "content": {"size": self.received.size, **content},
             "redirectURL": location.decode("latin-1"),
         }
@@ -90,25 +94,27 @@ class HarEntry:
         }
 
 
-def _message(version: str, headers: Headers, body: Body, swaps: Substitutions) -> dict[str, object]:
+def _message(
+    version: str, headers: Headers, body: CapturedBody, substitutions: Substitutions
+) -> dict[str, object]:
     fields = [
         {"name": name.decode("latin-1"), "value": value.decode("latin-1")}
-        for name, value in secrets.redacted(headers, swaps)
+        for name, value in secrets.redacted(headers, substitutions)
     ]
     sizes = {"headersSize": -1, "bodySize": body.size}
     return {"httpVersion": version, "cookies": [], "headers": fields, **sizes}
 
 
 def _content(
-    body: Body, headers: Headers, swaps: Substitutions, encoding: str
+    body: CapturedBody, headers: Headers, substitutions: Substitutions, encoding: str
 ) -> dict[str, object]:
-    kind = swaps.whole(value_of(headers, b"content-type") or b"").decode("latin-1")
-    data, is_all = body.shown(headers, swaps, limits.RECORDED_BODY)
+    kind = substitutions.whole(value_of(headers, b"content-type") or b"").decode("latin-1")
+    data, is_all = body.shown(headers, substitutions, limits.RECORDED_BODY)
     found: dict[str, object] = {"mimeType": kind}
-    if (words := as_text(data, is_all)) is None:
+    if (message := as_text(data, is_all)) is None:
         found |= {"text": base64.b64encode(data).decode(), encoding: "base64"}
     else:
-        found["text"] = words
+        found["text"] = message
     if body.size and not is_all:
         found["comment"] = "only the start is kept" if data else "it could not be decoded"
     return found
@@ -123,8 +129,10 @@ def as_text(data: bytes, is_all: bool) -> str | None:
 
 
 class HarRecorder:
-    def __init__(self, path: bytes, swaps: Substitutions) -> None:
-        self._swaps = swaps
+    """Appends finished requests to the file of --record."""
+
+    def __init__(self, path: bytes, substitutions: Substitutions) -> None:
+        self._substitutions = substitutions
         self._unfinished: dict[HarEntry, None] = {}
         self._size, self._left_out = len(_START), 0
         try:
@@ -141,7 +149,7 @@ class HarRecorder:
             return
         if not self._left_out:
             line = b",\n" if self._size > len(_START) else b"\n"
-            line += json.dumps(entry.document(self._swaps), separators=(",", ":")).encode()
+            line += json.dumps(entry.document(self._substitutions), separators=(",", ":")).encode()
             if self._size + len(line) <= limits.RECORD and self._put(line + _END):
                 self._size += len(line)
                 return

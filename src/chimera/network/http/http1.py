@@ -10,13 +10,13 @@ import h11
 
 from chimera.network.http import limits
 from chimera.network.http.messages import (
-    End,
-    FailedError,
+    EndOfBody,
     GuestGoneError,
     Headers,
     HttpRequest,
     HttpResponse,
     Part,
+    RequestFailedError,
     tokens,
     value_of,
     without,
@@ -27,10 +27,14 @@ _CHUNKED = (b"Transfer-Encoding", b"chunked")
 
 
 class _Http1Connection:
-    def __init__(self, wire: Transport, role: type[h11.CLIENT | h11.SERVER], longest: int) -> None:
-        self.wire = wire
-        self._h11 = h11.Connection(role, longest)
-        self._longest = longest
+    """What both ends of an HTTP/1.1 connection share."""
+
+    def __init__(
+        self, transport: Transport, role: type[h11.CLIENT | h11.SERVER], max_head: int
+    ) -> None:
+        self.transport = transport
+        self._h11 = h11.Connection(role, max_head)
+        self._max_head = max_head
         self._ready: deque[Part] = deque()
         self._is_chunked = False
 
@@ -47,7 +51,7 @@ class _Http1Connection:
         try:
             while not self._ready:
                 if not self._parse():
-                    self._h11.receive_data(await self.wire.read())
+                    self._h11.receive_data(await self.transport.read())
         except (OSError, h11.RemoteProtocolError) as error:
             raise self._failure(error) from None
         return self._ready.popleft()
@@ -62,11 +66,11 @@ class _Http1Connection:
                     pieces.append(event.data)
             self._ready.append(b"".join(pieces))
         if isinstance(event, h11.EndOfMessage):
-            self._ready.append(End(event.headers.raw_items()))
+            self._ready.append(EndOfBody(event.headers.raw_items()))
         elif isinstance(event, h11.Request | h11.Response | h11.InformationalResponse):
             # h11 applies its limit only to a head that comes in pieces.
             size = sum(len(name) + len(value) + 4 for name, value in event.headers.raw_items())
-            if size + len(getattr(event, "target", b"")) > self._longest:
+            if size + len(getattr(event, "target", b"")) > self._max_head:
                 raise h11.RemoteProtocolError("too long", 431)
             self._ready.append(self._head(event))
         elif isinstance(event, h11.ConnectionClosed) or event is h11.PAUSED:
@@ -78,15 +82,16 @@ class _Http1Connection:
         try:
             if isinstance(part, bytes):
                 data = self._h11.send(h11.Data(part))
-            elif isinstance(part, End):
-                data = self._h11.send(h11.EndOfMessage(headers=part.trailers * self._is_chunked))
+            elif isinstance(part, EndOfBody):
+                trailers = part.trailers if self._is_chunked else []
+                data = self._h11.send(h11.EndOfMessage(headers=trailers))
             else:
                 event = self._event(part)
                 data = self._h11.send(event)
                 if not (part.has_body or isinstance(event, h11.InformationalResponse)):
                     data = (data or b"") + (self._h11.send(h11.EndOfMessage()) or b"")
-            self.wire.write(data or b"")
-            await self.wire.drain()
+            self.transport.write(data or b"")
+            await self.transport.drain()
         except (OSError, h11.LocalProtocolError) as error:
             raise self._failure(error) from None
 
@@ -95,22 +100,24 @@ class _Http1Connection:
 
     def switch(self) -> Transport:
         """After a 101."""
-        self.wire.unread(self._h11.trailing_data[0])
-        return self.wire
+        self.transport.unread(self._h11.trailing_data[0])
+        return self.transport
 
 
 class FromGuest(_Http1Connection):
-    def __init__(self, wire: Transport) -> None:
-        super().__init__(wire, h11.SERVER, limits.REQUEST_HEAD)
+    """An HTTP/1.1 connection from a guest, on which Chimera is the server."""
+
+    def __init__(self, transport: Transport) -> None:
+        super().__init__(transport, h11.SERVER, limits.REQUEST_HEAD)
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, h11.LocalProtocolError):
-            return FailedError(502, "the server's answer is not valid in HTTP/1.1")
+            return RequestFailedError(502, "the server's answer is not valid in HTTP/1.1")
         if not isinstance(error, h11.RemoteProtocolError) or self._h11.trailing_data[1]:
             return GuestGoneError()
         if error.error_status_hint == 431:
-            return FailedError(431, f"the request's head is over {self._longest >> 10} KiB")
-        return FailedError(400, f"the request is not valid HTTP/1.1: {str(error)[:100]}")
+            return RequestFailedError(431, f"the request's head is over {self._max_head >> 10} KiB")
+        return RequestFailedError(400, f"the request is not valid HTTP/1.1: {str(error)[:100]}")
 
     def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
         assert isinstance(event, h11.Request)
@@ -143,15 +150,15 @@ class FromGuest(_Http1Connection):
     async def until_silent(self) -> None:
         """After the request's end. Returns if the guest shuts its sending side."""
         try:
-            data = await self.wire.read()
+            data = await self.transport.read()
         except OSError:
             raise GuestGoneError from None
         if data:
-            self.wire.unread(data)
+            self.transport.unread(data)
             await asyncio.Future()
 
     def start_next(self) -> bool:
-        if self.wire.is_closed or not self.is_done():
+        if self.transport.is_closed or not self.is_done():
             return False
         self._ready.clear()
         self._h11.start_next_cycle()
@@ -159,13 +166,15 @@ class FromGuest(_Http1Connection):
 
     def close(self) -> None:
         if self._h11.our_state in (h11.SEND_BODY, h11.SEND_RESPONSE, h11.ERROR):
-            self.wire.close(reset=True)
+            self.transport.close(reset=True)
 
 
 class ToServer(_Http1Connection):
-    def __init__(self, wire: Transport, proxy: tuple[bytes, Headers] | None = None) -> None:
+    """An HTTP/1.1 connection to a server, on which Chimera is the client."""
+
+    def __init__(self, transport: Transport, proxy: tuple[bytes, Headers] | None = None) -> None:
         """`proxy` has what goes before each target, and the proxy's own headers."""
-        super().__init__(wire, h11.CLIENT, limits.RESPONSE_HEAD)
+        super().__init__(transport, h11.CLIENT, limits.RESPONSE_HEAD)
         self.proxy = proxy
         self.is_used = False
         self._is_idle = True
@@ -173,12 +182,16 @@ class ToServer(_Http1Connection):
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, h11.LocalProtocolError):
-            return FailedError(400, "the request is not valid in HTTP/1.1")
+            return RequestFailedError(400, "the request is not valid in HTTP/1.1")
         if not isinstance(error, h11.RemoteProtocolError) or self._h11.trailing_data[1]:
-            return FailedError(502, "the server closed the connection before it had answered")
+            return RequestFailedError(
+                502, "the server closed the connection before it had answered"
+            )
         if error.error_status_hint == 431:
-            return FailedError(502, f"the head of the answer is over {self._longest >> 10} KiB")
-        return FailedError(502, "the server's answer is not valid HTTP/1.1")
+            return RequestFailedError(
+                502, f"the head of the answer is over {self._max_head >> 10} KiB"
+            )
+        return RequestFailedError(502, "the server's answer is not valid HTTP/1.1")
 
     def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
         assert not isinstance(event, h11.Request)
@@ -200,7 +213,8 @@ class ToServer(_Http1Connection):
         prefix, extra = self.proxy or (b"", [])
         self._is_chunked = head.has_body and value_of(head.headers, b"content-length") is None
         headers = [(b"Host", head.authority or b""), *head.headers, *extra]
-        headers += [_CHUNKED] * self._is_chunked
+        if self._is_chunked:
+            headers.append(_CHUNKED)
         target = prefix if prefix and head.target == b"*" else prefix + head.target
         return h11.Request(method=head.method, target=target, headers=headers)
 
@@ -208,8 +222,8 @@ class ToServer(_Http1Connection):
         """Itself, if it is free and the server has not hung up meanwhile."""
         if not self._is_idle:
             return None
-        if not self.wire.is_quiet():
-            self.wire.close()
+        if not self.transport.is_quiet():
+            self.transport.close()
             return None
         self._is_idle = False
         return self
@@ -220,4 +234,4 @@ class ToServer(_Http1Connection):
             self._h11.start_next_cycle()
             self._is_idle = self.is_used = True
         else:
-            self.wire.close()
+            self.transport.close()

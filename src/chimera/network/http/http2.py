@@ -16,22 +16,22 @@ from h2.connection import H2Connection
 from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
-from hpack import Decoder, HeaderTuple
+from hpack import Decoder, Encoder, HeaderTuple
 
 from chimera.network.http import limits
 from chimera.network.http.messages import (
-    End,
-    FailedError,
+    EndOfBody,
     GuestGoneError,
     Headers,
     HttpRequest,
     HttpResponse,
+    NotProcessedError,
     Part,
-    UnheardError,
+    RequestFailedError,
     value_of,
     without,
 )
-from chimera.network.http.transport import PIECE, Transport
+from chimera.network.http.transport import CHUNK_SIZE, Transport
 
 PREFACE = b"PRI * HTTP/2.0\r\n"
 # Of a stream and of the connection. A server is far away, so it needs more.
@@ -47,7 +47,7 @@ for _name in ("hpack.hpack", "hpack.table"):
     logging.getLogger(_name).addFilter(lambda _: not _is_ours.get())
 
 
-class _Tolerant(Decoder):
+class _TolerantDecoder(Decoder):
     """Mends two heads that clients take, and for which h2 would end the whole connection.
 
     One has blanks around a value. The other is a 304 with the length of the body that it lacks.
@@ -60,50 +60,64 @@ class _Tolerant(Decoder):
         return [type(each)(each[0], each[1].strip(b" \t")) for each in fields]
 
 
-class _Graceful(H2Connection):
-    def _receive_settings_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 would keep as many of the headers that it sends as the peer allows, up to 4 GiB."""
-        if frame.settings.get(SettingCodes.HEADER_TABLE_SIZE, 0) > _HEADER_TABLE:
-            frame.settings[SettingCodes.HEADER_TABLE_SIZE] = _HEADER_TABLE
-        return super()._receive_settings_frame(frame)
+class _BoundedEncoder(Encoder):
+    """h2 would keep as many of the headers that it sends as the peer allows, up to 4 GiB."""
+
+    @property
+    def header_table_size(self) -> int:
+        return self.header_table.maxsize
+
+    @header_table_size.setter
+    def header_table_size(self, value: int) -> None:
+        Encoder.header_table_size.fset(self, min(value, _HEADER_TABLE))  # type: ignore[attr-defined]
+
+
+class _GracefulConnection(H2Connection):
+    """h2 takes GOAWAY for the end, but servers send it before their last answers.
+
+    Nothing public changes that, which is why pyproject.toml has an upper bound on h2.
+    """
 
     def _receive_goaway_frame(self, frame: Any) -> tuple[list[Any], list[events.Event]]:
-        """h2 takes GOAWAY for the end, but servers send it before their last answers."""
         event = events.ConnectionTerminated()
         event.last_stream_id = frame.last_stream_id
         return [], [event]
 
 
 class Http2Connection:
+    """An HTTP/2 connection, from a guest or to a server."""
+
     def __init__(
-        self, wire: Transport, accept: Callable[[Http2Stream], None] | None = None
+        self, transport: Transport, accept: Callable[[Http2Stream], None] | None = None
     ) -> None:
         """With `accept`, which is given each new stream, the peer is a guest."""
-        self.wire, self._accept = wire, accept
+        self.transport, self._accept = transport, accept
         self.is_client = accept is None
         self.streams: dict[int, Http2Stream] = {}
         self.settled = asyncio.Event()
         """The peer's settings have come, or never will."""
         self._is_ending = False
-        self.h2 = _Graceful(H2Configuration(client_side=self.is_client, header_encoding=None))
+        self.h2 = _GracefulConnection(
+            H2Configuration(client_side=self.is_client, header_encoding=None)
+        )
         window, whole = _SERVER_WINDOWS if self.is_client else _GUEST_WINDOWS
-        longest = limits.RESPONSE_HEAD if self.is_client else limits.REQUEST_HEAD
+        max_head = limits.RESPONSE_HEAD if self.is_client else limits.REQUEST_HEAD
         settings = {
             SettingCodes.ENABLE_PUSH: 0,
             SettingCodes.INITIAL_WINDOW_SIZE: window,
             SettingCodes.MAX_CONCURRENT_STREAMS: limits.STREAMS,
-            SettingCodes.MAX_FRAME_SIZE: PIECE,
-            SettingCodes.MAX_HEADER_LIST_SIZE: longest,
+            SettingCodes.MAX_FRAME_SIZE: CHUNK_SIZE,
+            SettingCodes.MAX_HEADER_LIST_SIZE: max_head,
         }
         self.h2.local_settings = Settings(self.is_client, settings)
-        self.h2.max_inbound_frame_size = PIECE
-        self.h2.decoder = _Tolerant(longest)
+        self.h2.max_inbound_frame_size = CHUNK_SIZE
+        self.h2.decoder, self.h2.encoder = _TolerantDecoder(max_head), _BoundedEncoder()
         self.h2.initiate_connection()
         self.h2.increment_flow_control_window(whole)
         self.flush()
 
     def flush(self) -> None:
-        self.wire.write(self.h2.data_to_send())
+        self.transport.write(self.h2.data_to_send())
 
     def take(self) -> Http2Stream | None:
         """A new stream to the server, if it has room. Send its head before any wait."""
@@ -115,12 +129,12 @@ class Http2Connection:
         _is_ours.set(True)
         why = "the server closed the connection before it had answered"
         try:
-            while data := await self.wire.read():
+            while data := await self.transport.read():
                 for event in self.h2.receive_data(data):
                     self._handle(event)
                 self.flush()
-                if self.wire.backlog > _MAX_BACKLOG:  # It sends pings, and reads no answers.
-                    await self.wire.drain()
+                if self.transport.backlog > _MAX_BACKLOG:  # It sends pings, and reads no answers.
+                    await self.transport.drain()
         except (H2Error, ValueError):
             why = "the server's answer is not valid HTTP/2, or its head is too long"
             self.flush()
@@ -130,9 +144,9 @@ class Http2Connection:
             self._is_ending = True
             self.settled.set()
             for stream in list(self.streams.values()):
-                stream.fail(FailedError(502, why))
+                stream.fail(RequestFailedError(502, why))
             if self.is_client:
-                self.wire.close()
+                self.transport.close()
 
     def _handle(self, event: events.Event) -> None:
         stream = self.streams.get(getattr(event, "stream_id", 0))
@@ -147,25 +161,27 @@ class Http2Connection:
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
             self.settled.set()
             for each in self.streams.values():
-                each.room.set()
+                each.window_opened.set()
         elif isinstance(event, events.ConnectionTerminated) and self.is_client:
             self._is_ending = True
             for number, each in self.streams.items():
                 if number > (event.last_stream_id or 0):
-                    each.fail(UnheardError(502, "the server is closing the connection"))
+                    each.fail(NotProcessedError(502, "the server is closing the connection"))
             self.close_if_spent()
 
     def close_if_spent(self) -> None:
         if self.is_client and self._is_ending and not self.streams:
-            self.wire.close()
+            self.transport.close()
 
 
 class Http2Stream:
+    """One request and its response on an HTTP/2 connection."""
+
     def __init__(self, connection: Http2Connection, number: int) -> None:
         self._connection, self._h2, self._number = connection, connection.h2, number
         connection.streams[number] = self
-        self._ready: deque[HttpRequest | HttpResponse | End | bytearray] = deque()
-        self._news, self.room = asyncio.Event(), asyncio.Event()
+        self._ready: deque[HttpRequest | HttpResponse | EndOfBody | bytearray] = deque()
+        self._has_news, self.window_opened = asyncio.Event(), asyncio.Event()
         self._failure: Exception | None = None
         self._is_received = self._is_sent = False
         self.on_failure: Callable[[], object] | None = None
@@ -174,7 +190,11 @@ class Http2Stream:
         if isinstance(event, events.DataReceived):
             if padding := event.flow_controlled_length - len(event.data):
                 self._h2.acknowledge_received_data(padding, self._number)
-            if self._ready and isinstance(last := self._ready[-1], bytearray) and len(last) < PIECE:
+            if (
+                self._ready
+                and isinstance(last := self._ready[-1], bytearray)
+                and len(last) < CHUNK_SIZE
+            ):
                 last += event.data
             elif event.data:
                 self._ready.append(bytearray(event.data))
@@ -186,21 +206,25 @@ class Http2Stream:
                 self._ready.append(_head(event.headers, False))
         elif isinstance(event, events.TrailersReceived | events.StreamEnded):
             if not self._is_received:
-                self._ready.append(End(_plain(getattr(event, "headers", []))))
+                self._ready.append(EndOfBody(_plain(getattr(event, "headers", []))))
             self._is_received = True
         elif isinstance(event, events.StreamReset):
-            kind = UnheardError if event.error_code == ErrorCodes.REFUSED_STREAM else FailedError
+            kind = (
+                NotProcessedError
+                if event.error_code == ErrorCodes.REFUSED_STREAM
+                else RequestFailedError
+            )
             self.fail(kind(502, "the server reset the stream"))
         elif isinstance(event, events.WindowUpdated):
-            self.room.set()
-        self._news.set()
+            self.window_opened.set()
+        self._has_news.set()
 
     def fail(self, failure: Exception) -> None:
         """What has come already can still be received."""
         if self._failure is None:
             self._failure = failure if self._connection.is_client else GuestGoneError()
-            self._news.set()
-            self.room.set()
+            self._has_news.set()
+            self.window_opened.set()
             if self.on_failure:
                 self.on_failure()
 
@@ -208,8 +232,8 @@ class Http2Stream:
         while not self._ready:
             if self._failure:
                 raise self._failure
-            self._news.clear()
-            await self._news.wait()
+            self._has_news.clear()
+            await self._has_news.wait()
         part = self._ready.popleft()
         if not isinstance(part, bytearray):
             return part
@@ -230,19 +254,19 @@ class Http2Stream:
             else:
                 self._send_headers(part)
                 self._connection.flush()
-                await self._connection.wire.drain()
+                await self._connection.transport.drain()
         except (H2Error, OSError):
-            self.fail(FailedError(502, "the server could not be sent the request in HTTP/2"))
+            self.fail(RequestFailedError(502, "the server could not be sent the request in HTTP/2"))
             raise self._failure or GuestGoneError() from None
 
-    def _send_headers(self, part: HttpRequest | HttpResponse | End) -> None:
-        if isinstance(part, End):
+    def _send_headers(self, part: HttpRequest | HttpResponse | EndOfBody) -> None:
+        if isinstance(part, EndOfBody):
             headers, is_last = part.trailers, True
         elif isinstance(part, HttpResponse):
             headers = [(b":status", b"%d" % part.status), *part.headers]
             is_last = part.status >= 200 and not part.has_body
         else:
-            scheme = b"https" if self._connection.wire.is_tls else b"http"
+            scheme = b"https" if self._connection.transport.is_tls else b"http"
             headers = [(b":method", part.method), (b":scheme", scheme), (b":path", part.target)]
             headers += [(b":authority", part.authority or b""), *part.headers]
             is_last = not part.has_body
@@ -256,13 +280,13 @@ class Http2Stream:
     async def _send_data(self, data: bytes) -> None:
         at = 0
         while at < len(data):
-            await self._connection.wire.drain()
+            await self._connection.transport.drain()
             if self._failure:
                 raise self._failure
             end = min(len(data), at + self._h2.local_flow_control_window(self._number))
             if end <= at:
-                self.room.clear()
-                await self.room.wait()
+                self.window_opened.clear()
+                await self.window_opened.wait()
                 continue
             step = self._h2.max_outbound_frame_size
             for start in range(at, end, step):
@@ -275,7 +299,7 @@ class Http2Stream:
         if connection.streams.pop(self._number, None) is None:
             return
         self.on_failure = None
-        self.fail(FailedError(502, "the request was given up"))
+        self.fail(RequestFailedError(502, "the request was given up"))
         if not (self._is_sent and self._is_received):
             answered = ErrorCodes.NO_ERROR if self._is_sent else ErrorCodes.INTERNAL_ERROR
             usual = ErrorCodes.CANCEL if connection.is_client else answered

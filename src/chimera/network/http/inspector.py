@@ -9,29 +9,30 @@ import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from chimera.network import sniffing
+from chimera.network.credentials.vault import Vault
 from chimera.network.http import http1, http2, limits, upstream
-from chimera.network.http.exchange import Route, own_response
+from chimera.network.http.backend import HttpBackend
+from chimera.network.http.exchange import ExchangeContext, own_response
 from chimera.network.http.filter import FilterContext, RequestFilter
 from chimera.network.http.har import HarRecorder
 from chimera.network.http.judge import Judge, JudgeSettings
 from chimera.network.http.match import Origin
-from chimera.network.http.messages import End, FailedError, GuestGoneError, HttpRequest
+from chimera.network.http.messages import EndOfBody, GuestGoneError, HttpRequest, RequestFailedError
 from chimera.network.http.oauth import TokenEndpoints
 from chimera.network.http.secrets import Secret, Substitutions, echoes, redactions
 from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
-from chimera.network.outbound.backend import AddressDeniedError, HttpBackend, Outbound
-from chimera.network.tcp import sniffing
+from chimera.network.sockets import AddressDeniedError, Outbound
 from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule, SecretRule
 
 if TYPE_CHECKING:
-    from chimera.network.credentials.vault import Vault
-    from chimera.network.http.authority import Authority
+    from chimera.network.http.authority import CertificateAuthority
 
 
 class Inspector:
-    """It is made before the loop runs, and then used only in the loop's thread."""
+    """Terminates TLS and HTTP for guests. Once the loop runs, only its thread uses this."""
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class Inspector:
         judge: JudgeSettings | None,
         record: bytes | None,
         environ: Mapping[bytes, bytes],
-        outside: HttpBackend,
+        backend: HttpBackend,
         logins: Vault | None = None,
         download_queries: Callable[[Target], list[str] | None] | None = None,
     ) -> None:
@@ -50,26 +51,26 @@ class Inspector:
         self._allow, self._deny = allow, deny
         self._secrets = [Secret(*each) for each in secrets]
         self._echoes: dict[tuple[Secret, ...], Substitutions] = {}
-        self._authority: Authority | None = None
-        self._reach = upstream.UpstreamContext(outside, HostTrust(environ))
+        self._authority: CertificateAuthority | None = None
+        self._upstream_context = upstream.UpstreamContext(backend, HostTrust(environ))
         if allow or deny or secrets or judge or download_queries or logins:
             from chimera.network.http import authority
 
-            self._reach.trust.read()
-            self._authority = authority.Authority()
+            self._upstream_context.trust.read()
+            self._authority = authority.CertificateAuthority()
         hidden = redactions(self._secrets)
-        model = Judge(judge, environ, self._reach) if judge else None
+        model = Judge(judge, environ, self._upstream_context) if judge else None
         recorder = None if record is None else HarRecorder(record, hidden)
-        tokens = TokenEndpoints(logins, self._reach) if logins else None
-        self._office = FilterContext(
-            outside, model, recorder, hidden, download_queries or (lambda _: None), tokens
+        tokens = TokenEndpoints(logins, self._upstream_context) if logins else None
+        self._context = FilterContext(
+            backend, model, recorder, hidden, download_queries or (lambda _: None), tokens
         )
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
         """Files for the guest's /dev/chimera, by name, and variables for it."""
         if self._authority is None:
             return {}, {}
-        return self._reach.trust.for_guest(self._authority.certificate)
+        return self._upstream_context.trust.for_guest(self._authority.certificate)
 
     async def serve(
         self,
@@ -78,26 +79,31 @@ class Inspector:
         pid: int | None,
         *,
         tls: bool,
-        line: Outbound | None = None,
+        outbound: Outbound | None = None,
     ) -> None:
-        """Serves `guest` to its end. It closes that and `line`, also if it is cancelled."""
-        wire, servers = Transport(guest), upstream.Upstream(self._reach, target, tls, line)
+        """Serves `guest` to its end. It closes that and `outbound`, also if it is cancelled."""
+        transport, servers = (
+            Transport(guest),
+            upstream.Upstream(self._upstream_context, target, tls, outbound),
+        )
         try:
-            gate = self._gate(Origin(target, tls), servers, pid)
+            request_filter = self._filter(Origin(target, tls), servers, pid)
             if tls:
-                place = await self._decrypt(guest, wire, gate)
-                gate = dataclasses.replace(gate, route=dataclasses.replace(gate.route, place=place))
-            servers.wants_http2 = wire.is_http2 if tls else await _has_preface(wire)
+                origin = await self._decrypt(guest, transport, request_filter)
+                request_filter = dataclasses.replace(
+                    request_filter, shared=dataclasses.replace(request_filter.shared, origin=origin)
+                )
+            servers.wants_http2 = transport.is_http2 if tls else await _has_preface(transport)
             if servers.wants_http2:
-                await _serve_http2(wire, gate)
+                await _serve_http2(transport, request_filter)
             else:
-                await _serve_http1(wire, gate.handle, gate.explain_failure)
+                await _serve_http1(transport, request_filter.handle, request_filter.explain_failure)
             await servers.close()
-            await wire.finish()
+            await transport.finish()
         except (OSError, GuestGoneError):
             pass
         finally:
-            wire.close()
+            transport.close()
             await servers.close()
 
     async def serve_proxied(
@@ -108,89 +114,93 @@ class Inspector:
     ) -> None:
         """For plain requests to a proxy, each of which can be for another server.
 
-        `admit` is given a request's URL if it has one, and raises RefusedError.
+        `admit` is given a request's URL if it has one, and raises AddressDeniedError.
         """
-        wire = Transport(guest)
+        transport = Transport(guest)
         latest: dict[Target, upstream.Upstream] = {}
 
-        async def hang_up() -> None:
+        async def close_latest() -> None:
             if latest:
                 await latest.popitem()[1].close()
 
         async def handle(stream: http1.FromGuest, request: HttpRequest) -> None:
             url = None if request.target.startswith(b"/") else request.target.decode("latin-1")
             if url and not url.lower().startswith("http://"):
-                raise FailedError(400, "a proxy takes http:// URLs; use CONNECT for others")
+                raise RequestFailedError(400, "a proxy takes http:// URLs; use CONNECT for others")
             try:
                 target = await admit(url)
             except AddressDeniedError as error:
-                raise FailedError(403, str(error.strerror)) from None
+                raise RequestFailedError(403, str(error.strerror)) from None
             if target not in latest:
-                await hang_up()
-                latest[target] = upstream.Upstream(self._reach, target, False, None)
-            await self._gate(Origin(target, False), latest[target], pid).handle(stream, request)
+                await close_latest()
+                latest[target] = upstream.Upstream(self._upstream_context, target, False, None)
+            await self._filter(Origin(target, False), latest[target], pid).handle(stream, request)
 
         try:
-            await _serve_http1(wire, handle, lambda error: self._office.words(str(error)))
-            await wire.finish()
+            await _serve_http1(transport, handle, lambda error: self._context.loggable(str(error)))
+            await transport.finish()
         except (OSError, GuestGoneError):
             pass
         finally:
-            wire.close()
-            await hang_up()
+            transport.close()
+            await close_latest()
 
-    def _gate(self, place: Origin, servers: upstream.Upstream, pid: int | None) -> RequestFilter:
-        target, office = place.target, self._office
+    def _filter(self, origin: Origin, servers: upstream.Upstream, pid: int | None) -> RequestFilter:
+        target, context = origin.target, self._context
         allow = [rule for rule in self._allow if rule.host.covers(target)]
         deny = [rule for rule in self._deny if rule.host.covers(target)]
         known = tuple(each for each in self._secrets if each.rule.host.covers(target))
         if known and known not in self._echoes:
             self._echoes[known] = echoes(known)
-        sent = [each for each in known if each.may_go(target, place.tls)]
-        is_registry = office.download_queries(target) is not None
-        has_rules = bool(allow or deny or office.judge or is_registry)
-        is_recorded = bool(office.recorder)
-        route = Route(place, servers, sent, self._echoes.get(known), has_rules, is_recorded)
-        return RequestFilter(office, route, allow, deny, pid)
+        sent = [each for each in known if each.may_go(target, origin.tls)]
+        is_registry = context.download_queries(target) is not None
+        has_rules = bool(allow or deny or context.judge or is_registry)
+        is_recorded = bool(context.recorder)
+        shared = ExchangeContext(
+            origin, servers, sent, self._echoes.get(known), has_rules, is_recorded
+        )
+        return RequestFilter(context, shared, allow, deny, pid)
 
-    async def _decrypt(self, guest: socket.socket, wire: Transport, gate: RequestFilter) -> Origin:
-        target = gate.route.place.target
+    async def _decrypt(
+        self, guest: socket.socket, transport: Transport, request_filter: RequestFilter
+    ) -> Origin:
+        target = request_filter.shared.origin.target
         if self._authority is None:
             raise GuestGoneError
         try:
             async with asyncio.timeout(limits.IDLE_SECONDS):
                 name = sniffing.server_name(await sniffing.peek(guest, sniffing.has_hello))
-                await wire.start_tls(self._authority.context(target.host))
+                await transport.start_tls(self._authority.context(target.host))
         except (OSError, ValueError) as error:
             why = upstream.cause(error) if isinstance(error, OSError) else "it is not TLS"
-            gate.log_failure(None, f"the TLS handshake with the guest failed: {why}")
+            request_filter.log_failure(None, f"the TLS handshake with the guest failed: {why}")
             raise GuestGoneError from None
         return Origin(target, True, name)
 
     async def close(self) -> None:
-        if self._office.recorder:
-            self._office.recorder.close()
-        if self._office.judge:
-            await self._office.judge.close()
+        if self._context.recorder:
+            self._context.recorder.close()
+        if self._context.judge:
+            await self._context.judge.close()
 
 
-async def _has_preface(wire: Transport) -> bool:
+async def _has_preface(transport: Transport) -> bool:
     seen = b""
     async with asyncio.timeout(limits.IDLE_SECONDS):
         while len(seen) < len(http2.PREFACE) and http2.PREFACE.startswith(seen):
-            if not (data := await wire.read()):
+            if not (data := await transport.read()):
                 raise GuestGoneError
             seen += data
-    wire.unread(seen)
+    transport.unread(seen)
     return seen.startswith(http2.PREFACE)
 
 
 async def _serve_http1(
-    wire: Transport,
+    transport: Transport,
     handle: Callable[[http1.FromGuest, HttpRequest], Awaitable[None]],
-    explain: Callable[[FailedError], str],
+    explain: Callable[[RequestFailedError], str],
 ) -> None:
-    guest = http1.FromGuest(wire)
+    guest = http1.FromGuest(transport)
     while True:
         try:
             async with asyncio.timeout(limits.IDLE_SECONDS):
@@ -199,22 +209,22 @@ async def _serve_http1(
             await handle(guest, request)
         except (TimeoutError, GuestGoneError):
             return
-        except FailedError as error:
+        except RequestFailedError as error:
             response, body = own_response(error.status, explain(error))
             response.headers.append((b"Connection", b"close"))
-            with contextlib.suppress(FailedError):
-                for part in (response, body, End()):
+            with contextlib.suppress(RequestFailedError):
+                for part in (response, body, EndOfBody()):
                     await guest.send(part)
             return
         if not guest.start_next():
             return
 
 
-async def _serve_http2(wire: Transport, gate: RequestFilter) -> None:
+async def _serve_http2(transport: Transport, request_filter: RequestFilter) -> None:
     async def serve(stream: http2.Http2Stream) -> None:
         request = await stream.receive()
         assert isinstance(request, HttpRequest)
-        await gate.handle(stream, request)
+        await request_filter.handle(stream, request)
 
     def accept(stream: http2.Http2Stream) -> None:
         tasks.add(task := asyncio.create_task(serve(stream)))
@@ -226,12 +236,12 @@ async def _serve_http2(wire: Transport, gate: RequestFilter) -> None:
         stream.close()
         if not task.cancelled() and (fault := task.exception()):
             faults.append(fault)
-            wire.close()
+            transport.close()
 
     tasks: set[asyncio.Task[None]] = set()
     faults: list[BaseException] = []
     try:
-        await http2.Http2Connection(wire, accept).run()
+        await http2.Http2Connection(transport, accept).run()
     finally:
         if tasks:
             await asyncio.wait(tasks)

@@ -15,7 +15,7 @@ from urllib.parse import urlsplit
 from chimera import text
 from chimera.errors import UsageError
 from chimera.network.http import client, limits, messages, upstream
-from chimera.network.http.messages import FailedError, HttpRequest, HttpResponse
+from chimera.network.http.messages import HttpRequest, HttpResponse, RequestFailedError
 from chimera.policy import hosts
 
 KEY = b"CHIMERA_JUDGE_KEY"
@@ -23,8 +23,8 @@ _ANTHROPIC, _OPENAI = "api.anthropic.com", "api.openai.com"
 _VENDORS_KEYS = {_ANTHROPIC: b"ANTHROPIC_API_KEY", _OPENAI: b"OPENAI_API_KEY"}
 _BUSY = (429, 503, 529)
 _PAUSES = (0.5, 1.0, 2.0)  # in seconds, before each new try, unless the server names its own
-_LONGEST_PAUSE = 10
-_LONGEST_REASON = 300
+_MAX_PAUSE = 10
+_MAX_REASON = 300
 _MAX_TOKENS = 2048  # Some models think first.
 
 _INSTRUCTIONS = """\
@@ -55,6 +55,8 @@ _SCHEMA = {
 
 @dataclass(frozen=True, slots=True)
 class JudgeSettings:
+    """The policy in words, and the model that applies it."""
+
     policy: str
     url: str
     model: str
@@ -62,6 +64,8 @@ class JudgeSettings:
 
 @dataclass(frozen=True, slots=True)
 class Verdict:
+    """The judge's answer about one request."""
+
     is_allowed: bool
     reason: str
     is_failure: bool = False
@@ -74,6 +78,8 @@ def _failure(why: str) -> Verdict:
 
 @dataclass(frozen=True, slots=True)
 class _Endpoint:
+    """Where the judge's model is served, and by which protocol."""
+
     tls: bool
     host: str
     port: int
@@ -113,7 +119,7 @@ def _endpoint(url: str) -> _Endpoint:
     path = parts.path.rstrip("/") or "/v1"
     is_anthropic = host == _ANTHROPIC or path.endswith("/messages")
     last = "/messages" if is_anthropic else "/chat/completions"
-    target = path.removesuffix(last) + last + f"?{parts.query}" * bool(parts.query)
+    target = path.removesuffix(last) + last + (f"?{parts.query}" if parts.query else "")
     return _Endpoint(tls, host, port, parts.netloc, target, is_anthropic)
 
 
@@ -130,15 +136,17 @@ def _key(endpoint: _Endpoint, environ: Mapping[bytes, bytes]) -> bytes:
 
 
 class Judge:
+    """Asks the model, with a cache of verdicts and a rate limit."""
+
     def __init__(
         self,
         settings: JudgeSettings,
         environ: Mapping[bytes, bytes],
-        reach: upstream.UpstreamContext,
+        upstream_context: upstream.UpstreamContext,
     ) -> None:
         if not (settings.policy.strip() and settings.model.strip()):
             raise UsageError("--judge needs a policy in words, and --judge-model a model's name")
-        self._settings, self._reach = settings, reach
+        self._settings, self._upstream_context = settings, upstream_context
         self._endpoint = _endpoint(settings.url)
         self._key = _key(self._endpoint, environ)
         self._cache: dict[bytes, Verdict] = {}
@@ -180,7 +188,7 @@ class Judge:
                 verdict = await self._consult(question)
         except TimeoutError:
             return _failure(f"it did not answer in {limits.JUDGE_SECONDS:g} s")
-        except FailedError as error:
+        except RequestFailedError as error:
             return _failure(str(error))
         except OSError as error:
             return _failure(error.strerror or str(error))
@@ -209,7 +217,7 @@ class Judge:
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return _failure("its answer is not a verdict")
         reason = reason.replace(self._key.decode(), "[key]") if self._key else reason
-        return Verdict(word == "allow", text.escape(" ".join(reason.split())[:_LONGEST_REASON]))
+        return Verdict(word == "allow", text.escape(" ".join(reason.split())[:_MAX_REASON]))
 
     def _body(self, question: str, dialect: _Dialect) -> bytes:
         rules = _INSTRUCTIONS.format(policy=self._settings.policy)
@@ -234,7 +242,7 @@ class Judge:
             if response.status not in _BUSY:
                 break
             named = messages.value_of(response.headers, b"retry-after") or b""
-            await asyncio.sleep(min(float(named), _LONGEST_PAUSE) if named.isdigit() else pause)
+            await asyncio.sleep(min(float(named), _MAX_PAUSE) if named.isdigit() else pause)
             response, answer = await self._post_once(body)
         return response.status, answer
 
@@ -248,9 +256,11 @@ class Judge:
             headers.append((b"x-api-key", self._key) if at.is_anthropic else bearer)
         request = HttpRequest(b"POST", at.target.encode(), at.authority.encode(), headers, True)
         host = hosts.canonical(at.host)
-        line = await self._reach.outside.dial_own(host, at.port, plain_http=not at.tls)
+        outbound = await self._upstream_context.backend.dial_own(
+            host, at.port, plain_http=not at.tls
+        )
         name = at.host if at.tls else None
-        return await client.exchange(line, self._reach.trust, name, request, body)
+        return await client.exchange(outbound, self._upstream_context.trust, name, request, body)
 
     async def close(self) -> None:
         tasks = list(self._pending.values())

@@ -1,4 +1,4 @@
-"""How much and how long. docs/troubleshooting.md lists those that users meet."""
+"""Sizes, counts and timeouts. docs/troubleshooting.md lists those that users meet."""
 
 REQUEST_HEAD = 64 << 10
 RESPONSE_HEAD = 256 << 10
@@ -6,7 +6,7 @@ STREAMS = 100
 """At once on one HTTP/2 connection."""
 REQUESTS = 1024
 """At once in a sandbox."""
-EXTRA_LINES = 256
+EXTRA_CONNECTIONS = 256
 """Connections to servers, beyond one for each of the guest's."""
 
 HANDSHAKE_SECONDS = 15.0

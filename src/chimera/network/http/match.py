@@ -9,7 +9,7 @@ from urllib.parse import unquote_to_bytes
 
 from chimera import text
 from chimera.network.http import messages
-from chimera.network.http.messages import FailedError, HttpRequest
+from chimera.network.http.messages import HttpRequest, RequestFailedError
 from chimera.policy import hosts, requests
 from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule
@@ -24,7 +24,7 @@ REROUTING = frozenset(
 )
 """Headers that make some servers take another path or host than the request's own."""
 _DECLINED_UPGRADES = (b"h2c", b"tls/")  # Clients offer these, and go on without them.
-_LONGEST_SUGGESTION = 300
+_MAX_SUGGESTION = 300
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +44,11 @@ class Origin:
         return str(self.target).removesuffix(f":{self.usual_port}")
 
     @property
-    def origin(self) -> str:
-        return f"http{'s' * self.tls}://{self.authority}"
+    def url(self) -> str:
+        return f"{'https' if self.tls else 'http'}://{self.authority}"
 
     def host_in(self, authority: bytes) -> str | None:
-        """The host as `authority` spells it, if that names this place."""
+        """The host as `authority` has it, if that names this origin."""
         found = _AUTHORITY.fullmatch(authority)
         if not found or int(found[2] or self.usual_port) != self.target.port:
             return None
@@ -62,7 +62,9 @@ class Origin:
 
 
 @dataclass(frozen=True, slots=True)
-class Ruling:
+class RuleDecision:
+    """What the HTTP rules say about one request."""
+
     is_allowed: bool | None
     """None if no rule matches."""
     rule: str | None
@@ -72,36 +74,38 @@ class Ruling:
     """The option that would allow it."""
 
 
-def tidy(request: HttpRequest, place: Origin) -> Ruling | None:
+def normalize(request: HttpRequest, origin: Origin) -> RuleDecision | None:
     """Gives `request` an authority and a path without dots, or refuses it whatever the rules."""
     if request.method.upper() == b"CONNECT":
-        return Ruling(False, "default", "a tunnel cannot be inspected; connect without a proxy")
+        return RuleDecision(
+            False, "default", "a tunnel cannot be inspected; connect without a proxy"
+        )
     claimed = [] if request.authority is None else [request.authority]
     if found := _ABSOLUTE.fullmatch(request.target):
         claimed.append(found[1])
         request.target = found[2] if found[2].startswith(b"/") else b"/" + found[2]
     if not (_METHOD.fullmatch(request.method) and _TARGET.fullmatch(request.target)):
-        raise FailedError(400, "the request's method or target is not valid")
+        raise RequestFailedError(400, "the request's method or target is not valid")
     length = messages.value_of(request.headers, b"content-length") or b"0"
     if not length.isdigit() or (length.strip(b"0") and not request.has_body):
-        raise FailedError(400, "the request's Content-Length is not that of its body")
-    request.authority = claimed[-1] if claimed else place.authority.encode()
+        raise RequestFailedError(400, "the request's Content-Length is not that of its body")
+    request.authority = claimed[-1] if claimed else origin.authority.encode()
     path, mark, query = request.target.partition(b"?")
     if b"/." in path or b"/%" in path:
         request.target = requests.without_dots(path.decode()).encode() + mark + query
 
-    wrong = [each for each in claimed if not place.host_in(each)]
-    if place.server_name is not None and not place.is_named(place.server_name):
-        wrong.append(place.server_name)
+    wrong = [each for each in claimed if not origin.host_in(each)]
+    if origin.server_name is not None and not origin.is_named(origin.server_name):
+        wrong.append(origin.server_name)
     if wrong:
-        why = f"it names {text.quote(wrong[0][:300])}, but its connection is to {place.target}"
-        return Ruling(False, "default", why)
+        why = f"it names {text.quote(wrong[0][:300])}, but its connection is to {origin.target}"
+        return RuleDecision(False, "default", why)
     offers = messages.tokens(request.headers, b"upgrade")
     if messages.is_websocket(request.headers):
         if request.method != b"GET" or request.has_body:
-            raise FailedError(400, "a WebSocket starts with a GET that has no body")
+            raise RequestFailedError(400, "a WebSocket starts with a GET that has no body")
     elif not all(each.startswith(_DECLINED_UPGRADES) for each in offers):
-        return Ruling(False, "default", "only an upgrade to WebSocket can be inspected")
+        return RuleDecision(False, "default", "only an upgrade to WebSocket can be inspected")
     return None
 
 
@@ -110,36 +114,40 @@ def path_of(request: HttpRequest) -> str:
 
 
 def decide(
-    request: HttpRequest, place: Origin, allow: Sequence[RequestRule], deny: Sequence[RequestRule]
-) -> Ruling:
-    """For a tidy request, by the rules that cover its place."""
+    request: HttpRequest, origin: Origin, allow: Sequence[RequestRule], deny: Sequence[RequestRule]
+) -> RuleDecision:
+    """For a normalized request, by the rules that cover its origin."""
     if not (allow or deny):
-        return Ruling(None, None)
+        return RuleDecision(None, None)
     try:
         paths = requests.readings(path_of(request))
     except ValueError as error:
-        return Ruling(False, "default", f"{error}; send it with fewer escapes and dots")
+        return RuleDecision(False, "default", f"{error}; send it with fewer escapes and dots")
     methods = _methods(request)
     for rule in deny:
         if any(rule.denies(method, paths) for method in methods):
             option = f"--deny-http {text.quote(str(rule))}"
-            return Ruling(False, option, f"it matches {option}, which only the user can remove")
+            return RuleDecision(
+                False, option, f"it matches {option}, which only the user can remove"
+            )
     found = [next((rule for rule in allow if rule.allows(each, paths)), None) for each in methods]
     if all(found):
-        return Ruling(True, f"--allow-http {text.quote(str(found[0]))}")
-    return Ruling(None, None)
+        return RuleDecision(True, f"--allow-http {text.quote(str(found[0]))}")
+    return RuleDecision(None, None)
 
 
-def unless_download(request: HttpRequest, place: Origin, queries: Sequence[str]) -> Ruling | None:
-    """Refuses a tidy request that could upload. `queries` are paths at which a POST only asks."""
+def unless_download(
+    request: HttpRequest, origin: Origin, queries: Sequence[str]
+) -> RuleDecision | None:
+    """Refuses a normalized request that could upload. At `queries`, a POST only asks."""
     methods = set(_methods(request))
     if methods <= {"GET", "HEAD"}:
         if not (request.has_body or messages.is_websocket(request.headers)):
             return None
     elif methods == {"POST"} and request.target.decode("latin-1") in queries:
         return None
-    option = f"--allow-host {text.quote(str(place.target).removesuffix(':443'))}"
-    return Ruling(
+    option = f"--allow-host {text.quote(str(origin.target).removesuffix(':443'))}"
+    return RuleDecision(
         False, "the agent's profile", "an agent may only download from a registry", option
     )
 
@@ -157,12 +165,12 @@ def _methods(request: HttpRequest) -> list[str]:
     return [each.decode("latin-1") for each in dict.fromkeys(found)]
 
 
-def option_for(request: HttpRequest, place: Origin) -> str:
+def option_for(request: HttpRequest, origin: Origin) -> str:
     """The option that allows this request, and as little else as it can."""
     path = requests.normalised(path_of(request))
-    if len(path) > _LONGEST_SUGGESTION:
-        path = path[: path.rindex("/", 0, _LONGEST_SUGGESTION) + 1] + "*"
+    if len(path) > _MAX_SUGGESTION:
+        path = path[: path.rindex("/", 0, _MAX_SUGGESTION) + 1] + "*"
     methods = ",".join(_methods(request))
     if not re.fullmatch("[A-Z]+(,[A-Z]+){0,3}", methods):
         methods = "*"
-    return f"--allow-http {text.quote(f'{methods} {place.authority}{path}')}"
+    return f"--allow-http {text.quote(f'{methods} {origin.authority}{path}')}"

@@ -16,6 +16,8 @@ _HOP_BY_HOP = frozenset(
 
 @dataclass(slots=True)
 class HttpRequest:
+    """The head of a request."""
+
     method: bytes
     target: bytes
     authority: bytes | None
@@ -27,6 +29,8 @@ class HttpRequest:
 
 @dataclass(slots=True)
 class HttpResponse:
+    """The head of a response."""
+
     status: int
     headers: Headers
     has_body: bool
@@ -35,14 +39,16 @@ class HttpResponse:
 
 
 @dataclass(slots=True)
-class End:
+class EndOfBody:
+    """Follows the last piece of a body."""
+
     trailers: Headers = field(default_factory=list)
 
 
-Part: TypeAlias = HttpRequest | HttpResponse | bytes | End
+Part: TypeAlias = HttpRequest | HttpResponse | bytes | EndOfBody
 
 
-class FailedError(Exception):
+class RequestFailedError(Exception):
     """A request cannot go on. The guest reads the text, so it quotes nothing that a server sent."""
 
     def __init__(self, status: int, why: str) -> None:
@@ -54,7 +60,7 @@ class GuestGoneError(Exception):
     """There is nobody to answer."""
 
 
-class UnheardError(FailedError):
+class NotProcessedError(RequestFailedError):
     """An HTTP/2 server says that it has not acted on the request."""
 
 

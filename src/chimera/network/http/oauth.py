@@ -17,24 +17,21 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING
 from urllib.parse import parse_qsl, urlencode
 
 from chimera import paths
+from chimera.network.credentials.host_login import HostLogin
+from chimera.network.credentials.vault import Vault
 from chimera.network.http import client, codings, match, messages
-from chimera.network.http.messages import FailedError, Headers, HttpRequest, HttpResponse
-from chimera.network.outbound.backend import UnreachableError
+from chimera.network.http.exchange import Exchange
+from chimera.network.http.har import HarEntry
+from chimera.network.http.match import Origin
+from chimera.network.http.messages import Headers, HttpRequest, HttpResponse, RequestFailedError
+from chimera.network.http.upstream import UpstreamContext
+from chimera.network.sockets import UnreachableError
 from chimera.policy import requests
 from chimera.policy.agents import logins
 from chimera.policy.agents.logins import Fields, Grant
-
-if TYPE_CHECKING:
-    from chimera.network.credentials.host_login import HostLogin
-    from chimera.network.credentials.vault import Vault
-    from chimera.network.http.exchange import Exchange
-    from chimera.network.http.har import HarEntry
-    from chimera.network.http.match import Origin
-    from chimera.network.http.upstream import UpstreamContext
 
 MAX_BODY = 64 << 10
 RENEWALS_PER_MINUTE = 20
@@ -50,36 +47,40 @@ _JSON, _FORM = b"application/json", b"application/x-www-form-urlencoded"
 
 
 class TokenEndpoints:
-    def __init__(self, vault: Vault, reach: UpstreamContext) -> None:
-        self._vault, self._reach = vault, reach
+    """Answers guests' requests to the OAuth token endpoints of agents' logins."""
+
+    def __init__(self, vault: Vault, upstream_context: UpstreamContext) -> None:
+        self._vault, self._upstream_context = vault, upstream_context
         self._turn = asyncio.Lock()
         self._recent: deque[float] = deque(maxlen=RENEWALS_PER_MINUTE)
 
-    async def serve(self, exchange: Exchange, entry: HarEntry, place: Origin) -> bool:
+    async def serve(self, exchange: Exchange, entry: HarEntry, origin: Origin) -> bool:
         """Whether it has answered the request. Otherwise that is to be relayed."""
         request, path = entry.request, match.path_of(entry.request)
         near = [
             (login, endpoint)
             for login in self._vault.logins
             for endpoint in login.endpoints
-            if endpoint.target == place.target
+            if endpoint.target == origin.target
         ]
         if near and _revokes(path):
             why = "the sandbox blocked this, as it could end your login; sign out on the host"
             await exchange.answer(403, why)
             return True
-        here = [(login, each) for login, each in near if each.has(place.target, place.tls, path)]
+        here = [(login, each) for login, each in near if each.has(origin.target, origin.tls, path)]
         if not here or request.method != b"POST":
             return False
         await exchange.peek(MAX_BODY, _SECONDS)
         if not entry.sent.is_over or entry.sent.size > MAX_BODY:
-            raise FailedError(400, f"a request for a token must come whole, in {MAX_BODY >> 10} KB")
+            raise RequestFailedError(
+                400, f"a request for a token must come whole, in {MAX_BODY >> 10} KB"
+            )
         asked = _parameters(request, entry.sent.start)
         token = _string(asked, "refresh_token")
         for login, _ in here:
-            if self._grant(login, token, place, path):
+            if self._grant(login, token, origin, path):
                 # A guest that hangs up must not leave the token spent and the new one unread.
-                renewal = asyncio.create_task(self._renew(login, request, place, asked))
+                renewal = asyncio.create_task(self._renew(login, request, origin, asked))
                 self._vault.track(renewal)
                 await _reply(exchange, *await asyncio.shield(renewal))
                 return True
@@ -91,68 +92,72 @@ class TokenEndpoints:
             return False
         headers = messages.without(messages.end_to_end(request.headers), _FRAMING)
         response, body = await self._post(
-            place, dataclasses.replace(request, headers=headers), entry.sent.start
+            origin, dataclasses.replace(request, headers=headers), entry.sent.start
         )
         for login in vendors if response.status == 200 else ():
             _note_sign_in(login, asked, _object(body))
         await _reply(exchange, response, body)
         return True
 
-    def _grant(self, login: HostLogin, token: str, place: Origin, path: str) -> Grant | None:
+    def _grant(self, login: HostLogin, token: str, origin: Origin, path: str) -> Grant | None:
         """A token goes only to its own endpoint, though one file may name several."""
         grant = login.grant_for(token)
         own = login.file.endpoints(grant) if grant else ()
-        return grant if any(each.has(place.target, place.tls, path) for each in own) else None
+        return grant if any(each.has(origin.target, origin.tls, path) for each in own) else None
 
     async def _renew(
-        self, login: HostLogin, request: HttpRequest, place: Origin, asked: Fields
+        self, login: HostLogin, request: HttpRequest, origin: Origin, asked: Fields
     ) -> tuple[HttpResponse, bytes]:
         token, path = asked["refresh_token"], match.path_of(request)
         async with self._turn, _locked(paths.parent(login.target)):
-            if not (grant := self._grant(login, token, place, path)):
+            if not (grant := self._grant(login, token, origin, path)):
                 return _signed_out()
             if answer := _at_hand(login, grant):
                 response, body = _json(200, answer)
             else:
                 self._admit()
-                response, body = await self._post(place, *_renewal(request, asked, grant))
+                response, body = await self._post(origin, *_renewal(request, asked, grant))
                 answer = _object(body)
                 if response.status == 200 and _string(answer, "access_token"):
                     login.renew(dataclasses.replace(grant, fields=dict(grant.fields)), answer)
                     name, file = login.file.agent, login.file.path
-                    self._reach.outside.log("login", agent=name, path=file)
+                    self._upstream_context.backend.log("login", agent=name, path=file)
         if logins.is_placeholder(token):
-            body = json.dumps(answer).encode() if answer else body  # in one known spelling
+            body = json.dumps(answer).encode() if answer else body  # in one known form
             for real in filter(None, (_string(answer, "refresh_token"), grant.refresh)):
                 body = body.replace(json.dumps(real)[1:-1].encode(), token.encode())
         return response, body
 
     def _admit(self) -> None:
         if self._vault.is_ending:
-            raise FailedError(503, "the sandbox is ending")
+            raise RequestFailedError(503, "the sandbox is ending")
         now = time.monotonic()
         if len(self._recent) == RENEWALS_PER_MINUTE and now - self._recent[0] < 60:
-            raise FailedError(
+            raise RequestFailedError(
                 429, f"a login is renewed at most {RENEWALS_PER_MINUTE} times a minute"
             )
         self._recent.append(now)
 
     async def _post(
-        self, place: Origin, request: HttpRequest, body: bytes
+        self, origin: Origin, request: HttpRequest, body: bytes
     ) -> tuple[HttpResponse, bytes]:
-        reach, name = self._reach, place.target.host if place.tls else None
+        upstream_context, name = self._upstream_context, origin.target.host if origin.tls else None
         request = dataclasses.replace(request, has_body=True, version="HTTP/1.1")
         try:
             async with asyncio.timeout(_SECONDS):
-                line = await reach.outside.dial(place.target, plain_http=not place.tls)
-                response, answer = await client.exchange(line, reach.trust, name, request, body)
+                outbound = await upstream_context.backend.dial(
+                    origin.target, plain_http=not origin.tls
+                )
+                response, answer = await client.exchange(
+                    outbound, upstream_context.trust, name, request, body
+                )
             return response, codings.start_of(answer, response.headers, client.MAX_ANSWER)[0]
         except TimeoutError:
-            raise FailedError(504, f"the server sent no answer in {_SECONDS} s") from None
+            raise RequestFailedError(504, f"the server sent no answer in {_SECONDS} s") from None
         except UnreachableError as error:
-            raise FailedError(502, error.strerror or str(error)) from None
+            raise RequestFailedError(502, error.strerror or str(error)) from None
         except (OSError, ValueError):
-            raise FailedError(502, "the server's answer could not be read") from None
+            raise RequestFailedError(502, "the server's answer could not be read") from None
 
 
 def _revokes(path: str) -> bool:

@@ -1,8 +1,7 @@
 """Puts real values in the place of placeholders, and the other way round. It does no I/O.
 
-Moves a placeholder from a URL to a header, where an API takes its key in either.
-
-No secret is put into a URL, which servers log and repeat. aider sends Gemini's key in one.
+In a stream, only bytes that could start a value are held back, and a few of those are released
+after a pause. So a server that streams its input back lets a guest guess a value byte by byte.
 """
 
 from __future__ import annotations
@@ -24,22 +23,9 @@ from chimera.policy.hosts import Target
 from chimera.policy.requests import SecretRule
 
 _GOOGLE = ("generativelanguage.googleapis.com", "aiplatform.googleapis.com")
-_HEADER = b"x-goog-api-key"
-_KEY = re.compile(rb"key=(chimera-[0-9a-f]+)")
-
-
-def move_to_header(request: HttpRequest, host: str) -> None:
-    path, _, query = request.target.partition(b"?")
-    if host not in _GOOGLE and not re.search(rb"/models/[^/]+:\w+\Z", path):
-        return
-    parameters = query.split(b"&")
-    if found := next(filter(None, map(_KEY.fullmatch, parameters)), None):
-        rest = b"&".join(each for each in parameters if each != found[0])
-        request.target = path + b"?" + rest if rest else path
-        request.headers = [*messages.without(request.headers, (_HEADER,)), (_HEADER, found[1])]
-
-
-_SHORTEST_BASE64 = 8  # Anything shorter would turn up by chance.
+_GOOGLE_HEADER = b"x-goog-api-key"
+_GOOGLE_KEY = re.compile(rb"key=(chimera-[0-9a-f]+)")
+_MIN_BASE64 = 8  # Anything shorter would turn up by chance.
 _CREDENTIAL = re.compile(
     rb"auth(?!or$)|cookie|token|secret|passw|session|signature|(?<!ket)[-_i]key"
 )
@@ -47,6 +33,8 @@ _CREDENTIAL = re.compile(
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Secret:
+    """A real value, its placeholder, and the hosts that may get it."""
+
     rule: SecretRule
     placeholder: bytes
     value: bytes
@@ -63,7 +51,7 @@ class Secret:
         return host.covers(target) and (tls or (host.is_local and host.ports is not None))
 
 
-def _spellings(value: bytes) -> list[bytes]:
+def _encodings(value: bytes) -> list[bytes]:
     """As servers write a value into URLs, JSON and HTML, and in the midst of base64."""
     word = text.decode(value)
     in_urls = [quote(value, ""), quote(value), quote_plus(value), quote(value, "!*'()")]
@@ -79,7 +67,8 @@ def _spellings(value: bytes) -> list[bytes]:
         core = base64.b64encode(bytes(shift) + value)[
             (0, 2, 3)[shift] : (shift + len(value)) * 4 // 3
         ]
-        core *= len(core) >= _SHORTEST_BASE64
+        if len(core) < _MIN_BASE64:
+            core = b""
         found += [core, core.translate(bytes.maketrans(b"+/", b"-_"))]
     return found
 
@@ -127,20 +116,20 @@ class Substitutions:
 class Scrubber:
     """`Substitutions` for bytes that come in pieces."""
 
-    def __init__(self, swaps: Substitutions) -> None:
-        self._swaps, self._held = swaps, b""
+    def __init__(self, substitutions: Substitutions) -> None:
+        self._substitutions, self._held = substitutions, b""
         self._given = 0
         """How many of the held bytes have been released."""
-        self._most = min(limits.RELEASED, min(map(len, swaps.pairs)) // 6)
+        self._limit = min(limits.RELEASED, min(map(len, substitutions.pairs)) // 6)
 
     def feed(self, data: bytes, *, is_last: bool = False) -> bytes:
-        done, self._held = self._swaps.split(self._held + data, is_last=is_last)
+        done, self._held = self._substitutions.split(self._held + data, is_last=is_last)
         given, self._given = self._given, max(self._given - len(done), 0)
         return done[given:]
 
     @property
     def can_release(self) -> bool:
-        return self._given < len(self._held) <= self._most
+        return self._given < len(self._held) <= self._limit
 
     def release(self) -> bytes:
         """The few bytes that are held. Should a secret follow after all, its rest is replaced."""
@@ -152,7 +141,7 @@ def echoes(secrets: Iterable[Secret]) -> Substitutions:
     """From real values to placeholders."""
     pairs: dict[bytes, bytes] = {}
     for each in secrets:
-        for old, new in zip(_spellings(each.value), _spellings(each.placeholder), strict=True):
+        for old, new in zip(_encodings(each.value), _encodings(each.placeholder), strict=True):
             if old:
                 pairs.setdefault(old, new)
     return Substitutions(pairs)
@@ -164,17 +153,17 @@ def redactions(secrets: Sequence[Secret]) -> Substitutions:
         {
             old: b"[secret %b]" % each.rule.name.encode()
             for each in secrets
-            for old in (*_spellings(each.value), *_spellings(each.placeholder))
+            for old in (*_encodings(each.value), *_encodings(each.placeholder))
             if old
         }
     )
 
 
-def redacted(headers: Headers, swaps: Substitutions) -> Headers:
+def redacted(headers: Headers, substitutions: Substitutions) -> Headers:
     """Also without the credentials that are the guest's own, as far as their names tell."""
     return [
         (name, b"[redacted, %d bytes]" % len(value) if _CREDENTIAL.search(name.lower()) else value)
-        for name, value in swaps.headers(headers)
+        for name, value in substitutions.headers(headers)
     ]
 
 
@@ -182,14 +171,14 @@ def reveal(
     headers: Headers, secrets: Sequence[Secret]
 ) -> tuple[Headers, list[str], dict[bytes, bytes]]:
     """Headers with the real values, the names of those, and the way back for Basic credentials."""
-    swaps = Substitutions({each.placeholder: each.value for each in secrets})
+    substitutions = Substitutions({each.placeholder: each.value for each in secrets})
     result, seen, back = [], [], {}
     for name, value in headers:
         seen.append(value)
-        new = swaps.whole(value)
+        new = substitutions.whole(value)
         if value[:6].lower() == b"basic " and (plain := _from_base64(value[6:].strip())):
             seen.append(plain)
-            if (filled := swaps.whole(plain)) != plain:
+            if (filled := substitutions.whole(plain)) != plain:
                 new = value[:6] + base64.b64encode(filled)
                 back[new[6:]] = base64.b64encode(plain)
         result.append((name, new))
@@ -202,3 +191,21 @@ def _from_base64(word: bytes) -> bytes:
         return base64.b64decode(word + b"=" * (-len(word) % 4), validate=True)
     except binascii.Error:
         return b""
+
+
+def move_to_header(request: HttpRequest, host: str) -> None:
+    """Moves a placeholder from the URL to a header, where an API takes its key in either.
+
+    No secret is put into a URL, which servers log and repeat. aider sends Gemini's key in one.
+    """
+    path, _, query = request.target.partition(b"?")
+    if host not in _GOOGLE and not re.search(rb"/models/[^/]+:\w+\Z", path):
+        return
+    parameters = query.split(b"&")
+    if found := next(filter(None, map(_GOOGLE_KEY.fullmatch, parameters)), None):
+        rest = b"&".join(each for each in parameters if each != found[0])
+        request.target = path + b"?" + rest if rest else path
+        request.headers = [
+            *messages.without(request.headers, (_GOOGLE_HEADER,)),
+            (_GOOGLE_HEADER, found[1]),
+        ]

@@ -14,11 +14,11 @@ import struct
 
 from chimera.network.http import limits
 
-PIECE = 256 << 10
+CHUNK_SIZE = 256 << 10
 
 
 class Transport:
-    """One task may read at a time, and any may write. Failures are OSErrors."""
+    """A buffered socket. One task may read at a time, and any may write. Failures are OSErrors."""
 
     def __init__(self, peer: socket.socket) -> None:
         peer.setblocking(False)
@@ -106,7 +106,7 @@ class Transport:
         if self._tls and (plain := self._decrypt(self._tls)) is not None:
             return plain
         try:
-            data = self._socket.recv(PIECE)
+            data = self._socket.recv(CHUNK_SIZE)
         except BlockingIOError:
             return None
         if not (self._tls and data):

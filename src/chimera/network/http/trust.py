@@ -38,10 +38,12 @@ _NODE = b"NODE_EXTRA_CA_CERTS"
 _JAVA_OPTIONS = (b"JAVA_TOOL_OPTIONS", b"JDK_JAVA_OPTIONS", b"_JAVA_OPTIONS")
 _STORE_OPTION = b"-Djavax.net.ssl.trustStore"
 _BEGIN, _END = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
-_LARGEST_FILE = 16 << 20
+_MAX_FILE = 16 << 20
 
 
 class HostTrust:
+    """The host's trusted certificates, read once before a guest runs."""
+
     def __init__(self, environ: Mapping[bytes, bytes]) -> None:
         """It trusts nothing until `read`."""
         self._environ = environ
@@ -120,7 +122,7 @@ def _read(path: bytes) -> bytes:
     with contextlib.suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
-                return file.read(min(os.fstat(file.fileno()).st_size, _LARGEST_FILE))
+                return file.read(min(os.fstat(file.fileno()).st_size, _MAX_FILE))
     return b""
 
 

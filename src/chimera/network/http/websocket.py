@@ -13,14 +13,14 @@ from chimera.network.http import limits
 from chimera.network.http.secrets import Scrubber, Substitutions
 from chimera.network.http.transport import Transport
 
-_LONGEST_CONTROL = 125
+_MAX_CONTROL = 125
 
 
 class _Frames:
     """Takes the secrets out of what a server sends."""
 
-    def __init__(self, swaps: Substitutions) -> None:
-        self._swaps, self._scrubber = swaps, Scrubber(swaps)
+    def __init__(self, substitutions: Substitutions) -> None:
+        self._substitutions, self._scrubber = substitutions, Scrubber(substitutions)
         self._in, self._out = FrameProtocol(True, []), FrameProtocol(False, [])
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -30,7 +30,7 @@ class _Frames:
         for frame in self._in.received_frames():
             payload, is_last = frame.payload, frame.message_finished
             if isinstance(payload, tuple):
-                reason = self._swaps.whole(payload[1].encode()).decode(errors="replace")
+                reason = self._substitutions.whole(payload[1].encode()).decode(errors="replace")
                 has_code = payload[0] != CloseReason.NO_STATUS_RCVD
                 result += self._out.close(payload[0], reason) if has_code else self._out.close()
             elif isinstance(payload, str):
@@ -41,7 +41,7 @@ class _Frames:
                 result += self._out.send_data(piece, is_last)
             else:
                 control = self._out.ping if frame.opcode is Opcode.PING else self._out.pong
-                result += control(self._swaps.whole(bytes(payload))[:_LONGEST_CONTROL])
+                result += control(self._substitutions.whole(bytes(payload))[:_MAX_CONTROL])
         return bytes(result)
 
 
@@ -55,9 +55,11 @@ async def _copy(
     await sink.end()
 
 
-async def relay(guest: Transport, server: Transport, swaps: Substitutions | None) -> None:
+async def relay(guest: Transport, server: Transport, substitutions: Substitutions | None) -> None:
     up = asyncio.create_task(_copy(guest, server))
-    down = asyncio.create_task(_copy(server, guest, _Frames(swaps).feed if swaps else bytes))
+    down = asyncio.create_task(
+        _copy(server, guest, _Frames(substitutions).feed if substitutions else bytes)
+    )
     try:
         await asyncio.wait([up, down], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([up, down], timeout=limits.LINGER_SECONDS)

@@ -8,13 +8,13 @@ import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from chimera.network.outbound.proxies import Proxy
-from chimera.network.tcp import sniffing
+from chimera.network import sniffing
+from chimera.network.enforcer import Enforcer
+from chimera.network.proxies import Proxy
 from chimera.policy import hosts
 from chimera.policy.hosts import Target
 
 if TYPE_CHECKING:
-    from chimera.network.enforcer import Enforcer
     from chimera.network.http.transport import Transport
     from chimera.network.http.trust import HostTrust
 
@@ -52,29 +52,29 @@ async def receive_socks_address(stream: socket.socket, kind: int) -> tuple[bytes
     return await receive(stream, size), int.from_bytes(await receive(stream, 2))
 
 
-async def request(line: socket.socket, proxy: Proxy, target: Target) -> None:
+async def request(sock: socket.socket, proxy: Proxy, target: Target) -> None:
     """Raises OSError."""
     if not proxy.is_socks:
-        await _connect(line, proxy, target)
+        await _connect(sock, proxy, target)
     elif proxy.scheme.startswith("socks4"):
-        await _socks4(line, proxy, target)
+        await _socks4(sock, proxy, target)
     else:
-        await _socks5(line, proxy, target)
+        await _socks5(sock, proxy, target)
 
 
-async def _ask(line: socket.socket, message: bytes, size: int) -> bytes:
-    await asyncio.get_running_loop().sock_sendall(line, message)
-    return await receive(line, size)
+async def _ask(sock: socket.socket, message: bytes, size: int) -> bytes:
+    await asyncio.get_running_loop().sock_sendall(sock, message)
+    return await receive(sock, size)
 
 
-async def _connect(line: socket.socket, proxy: Proxy, target: Target) -> None:
+async def _connect(sock: socket.socket, proxy: Proxy, target: Target) -> None:
     import h11
 
     client, where = h11.Connection(h11.CLIENT), str(target).encode()
     headers = [(b"host", where), *proxy.headers.items()]
     head = client.send(h11.Request(method=b"CONNECT", target=where, headers=headers))
-    await asyncio.get_running_loop().sock_sendall(line, head)
-    client.receive_data(await receive_head(line))
+    await asyncio.get_running_loop().sock_sendall(sock, head)
+    client.receive_data(await receive_head(sock))
     try:
         status = getattr(client.next_event(), "status_code", None)
     except h11.ProtocolError:
@@ -85,61 +85,61 @@ async def _connect(line: socket.socket, proxy: Proxy, target: Target) -> None:
         raise DeclinedError(f"it answered {status}" if status else "it did not answer in HTTP")
 
 
-async def _socks4(line: socket.socket, proxy: Proxy, target: Target) -> None:
+async def _socks4(sock: socket.socket, proxy: Proxy, target: Target) -> None:
     address, user = hosts.address_of(target.host), proxy.login[0] if proxy.login else b""
     if address and address.version == 4:
         where = address.packed + user + b"\0"
     else:
         where = b"\0\0\0\1" + user + b"\0" + target.host.encode() + b"\0"
-    reply = await _ask(line, b"\4\1" + target.port.to_bytes(2) + where, 8)
+    reply = await _ask(sock, b"\4\1" + target.port.to_bytes(2) + where, 8)
     if reply[1] != _GRANTED:
         raise DeclinedError(f"it answered with the SOCKS error {reply[1]}")
 
 
-async def _socks5(line: socket.socket, proxy: Proxy, target: Target) -> None:
+async def _socks5(sock: socket.socket, proxy: Proxy, target: Target) -> None:
     methods = [_NO_LOGIN, _PASSWORD] if proxy.login else [_NO_LOGIN]
-    version, method = await _ask(line, bytes([5, len(methods), *methods]), 2)
+    version, method = await _ask(sock, bytes([5, len(methods), *methods]), 2)
     if version != 5:
         raise DeclinedError("it did not answer in SOCKS 5")
     is_let_in = method == _NO_LOGIN
     if method == _PASSWORD and proxy.login:
         login = b"\1" + b"".join(_counted(each) for each in proxy.login)
-        is_let_in = (await _ask(line, login, 2))[1] == 0
+        is_let_in = (await _ask(sock, login, 2))[1] == 0
     if not is_let_in:
         raise DeclinedError(f"it refused the login; {_LOGIN_NEEDED.format(proxy.scheme)}")
     if address := hosts.address_of(target.host):
         where = bytes([SOCKS_IPV4 if address.version == 4 else SOCKS_IPV6]) + address.packed
     else:
         where = bytes([SOCKS_NAME]) + _counted(target.host.encode())
-    _, error, _, kind = await _ask(line, b"\5\1\0" + where + target.port.to_bytes(2), 4)
+    _, error, _, kind = await _ask(sock, b"\5\1\0" + where + target.port.to_bytes(2), 4)
     if error:
         raise DeclinedError(f"it answered with the SOCKS error {error}")
-    await receive_socks_address(line, kind)
+    await receive_socks_address(sock, kind)
 
 
 def _counted(word: bytes) -> bytes:
     return bytes([len(word[:255])]) + word[:255]
 
 
-async def decrypted(
-    line: socket.socket, name: str, trust: HostTrust, gate: Enforcer
+async def start_tls(
+    sock: socket.socket, name: str, trust: HostTrust, enforcer: Enforcer
 ) -> socket.socket:
-    """Starts TLS with a proxy, and returns a socket that carries the plain text. Owns `line`."""
+    """Starts TLS with a proxy, and returns a socket that carries the plain text. Owns `sock`."""
     from chimera.network.http import upstream
-    from chimera.network.http.messages import FailedError
+    from chimera.network.http.messages import RequestFailedError
     from chimera.network.http.transport import Transport
 
-    outer = Transport(line)
+    outer = Transport(sock)
     try:
         await upstream.secure(outer, trust, name)
         ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     except BaseException as error:
         outer.close()
-        if isinstance(error, FailedError):
+        if isinstance(error, RequestFailedError):
             raise OSError(errno.ECONNREFUSED, str(error)) from None
         raise
     inner = Transport(ours)
-    upload, download = gate.spawn(_copy(inner, outer)), gate.spawn(_copy(outer, inner))
+    upload, download = enforcer.spawn(_copy(inner, outer)), enforcer.spawn(_copy(outer, inner))
     download.add_done_callback(lambda _: upload.cancel())
     upload.add_done_callback(lambda _: download.add_done_callback(close))
 

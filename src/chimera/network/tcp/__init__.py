@@ -1,1 +1,1 @@
-"""Carries guests' TCP connections."""
+"""Guests' TCP connections, once they are allowed: outwards, on loopback, and from the host."""

@@ -10,17 +10,16 @@ from __future__ import annotations
 import asyncio
 import socket
 import time
-from typing import TYPE_CHECKING
 
 from chimera.network.outbound.dialer import connected
-
-if TYPE_CHECKING:
-    from chimera.network.tcp.loopback import Loopback
+from chimera.network.tcp.loopback import Loopback
 
 _IP_MINTTL = 21
 
 
-class Handshake:
+class DeferredHandshake:
+    """Holds a guest's SYN unanswered, and then completes or refuses the connection."""
+
     def __init__(self, silent: socket.socket, answering: socket.socket) -> None:
         """Owns two new TCP sockets of the guest's network. Raises OSError."""
         self._silent, self._answering, self._began = silent, answering, time.monotonic()
@@ -37,14 +36,14 @@ class Handshake:
             raise
 
     @staticmethod
-    async def make(loopback: Loopback) -> Handshake:
+    async def make(loopback: Loopback) -> DeferredHandshake:
         silent = await loopback.new_socket()
         try:
             answering = await loopback.new_socket()
         except BaseException:
             silent.close()
             raise
-        return Handshake(silent, answering)
+        return DeferredHandshake(silent, answering)
 
     async def refuse(self) -> None:
         """No other program may get the port before the next SYN, whose delay doubles each time."""

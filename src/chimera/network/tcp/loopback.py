@@ -10,16 +10,14 @@ import socket
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from chimera.linux import calls, host
 from chimera.network import sockets
+from chimera.network.enforcer import SupervisorLink
 from chimera.network.outbound.dialer import connected
 from chimera.network.sockets import LOOPBACK, GuestSocket, fail
 from chimera.policy.hosts import Address
-
-if TYPE_CHECKING:
-    from chimera.network.enforcer import SupervisorLink
 
 MAX_BOUND = 512
 """Of sockets at a time, without a namespace."""
@@ -51,7 +49,9 @@ class _Watch:
         self._epoll.close()
 
 
-class Listening(_Watch):
+class GuestListener(_Watch):
+    """A guest's listening socket, which can be published."""
+
     def __init__(
         self, guest: GuestSocket, address: Address, port: int, *, is_on_host: bool
     ) -> None:
@@ -67,15 +67,17 @@ def _reachable(address: Address) -> Address:
 
 
 class Loopback(Protocol):
+    """Connects guests to each other's servers, and the host to a guest's."""
+
     def connect(self, guest: GuestSocket, raw: bytes) -> int:
         """To a guest that listens there. If none does, ECONNREFUSED, and the socket stays idle."""
         ...
 
-    def listen(self, guest: GuestSocket, backlog: int) -> Listening | None:
+    def listen(self, guest: GuestSocket, backlog: int) -> GuestListener | None:
         """Makes the call in the guest's place. None for what is not TCP."""
         ...
 
-    async def enter(self, port: int, address: Address | None) -> socket.socket:
+    async def connect_from_host(self, port: int, address: Address | None) -> socket.socket:
         """A connection from the host to a guest's port, at that address or else on loopback."""
         ...
 
@@ -86,16 +88,18 @@ class Loopback(Protocol):
     def close(self) -> None: ...
 
 
-class Namespaced:
+class NamespaceLoopback:
+    """The loopback of the sandbox's own network namespace."""
+
     def __init__(self, supervisor: SupervisorLink) -> None:
         self._supervisor = supervisor
 
-    def listen(self, guest: GuestSocket, backlog: int) -> Listening | None:
+    def listen(self, guest: GuestSocket, backlog: int) -> GuestListener | None:
         guest.socket.listen(backlog)
         if not guest.is_tcp:
             return None
         address, port = guest.own_end
-        return Listening(guest, ipaddress.ip_address(address), port, is_on_host=False)
+        return GuestListener(guest, ipaddress.ip_address(address), port, is_on_host=False)
 
     async def new_socket(self) -> socket.socket:
         return await self._supervisor.socket_inside(socket.AF_INET)
@@ -105,7 +109,7 @@ class Namespaced:
         # On loopback a refusal has come already. A second call collects it.
         return guest.connect(raw) if result == -errno.EINPROGRESS and guest.is_idle else result
 
-    async def enter(self, port: int, address: Address | None) -> socket.socket:
+    async def connect_from_host(self, port: int, address: Address | None) -> socket.socket:
         inside = self._supervisor.socket_inside
         if address:
             family = socket.AF_INET6 if address.version == 6 else socket.AF_INET
@@ -121,6 +125,8 @@ class Namespaced:
 
 @dataclass(slots=True)
 class _Bound:
+    """A guest's bound socket: the address that it asked for, and the port that it got."""
+
     watch: _Watch
     address: Address
     port: int
@@ -140,7 +146,7 @@ class _Bound:
         return self.takes_both or address.version == self.address.version
 
 
-class Simulated:
+class SimulatedLoopback:
     """On the host's network, each port that a guest binds is really a free one of 127.0.0.1."""
 
     def __init__(self) -> None:
@@ -148,7 +154,7 @@ class Simulated:
         """By inode."""
 
     def bind(self, guest: GuestSocket, raw: bytes) -> None:
-        address, port = sockets.read(raw)
+        address, port = sockets.unpack_address(raw)
         if not guest.is_tcp or int.from_bytes(raw[:2], "little") != guest.family:
             raise fail(errno.EAFNOSUPPORT)
         if not (address.is_loopback or address.is_unspecified):
@@ -182,17 +188,19 @@ class Simulated:
                 if other.is_listening:
                     raise fail(errno.EADDRINUSE)
 
-    def listen(self, guest: GuestSocket, backlog: int) -> Listening:
+    def listen(self, guest: GuestSocket, backlog: int) -> GuestListener:
         if guest.inode not in self._bound:
             anywhere = ipaddress.ip_address("::" if guest.family == socket.AF_INET6 else 0)
-            self.bind(guest, sockets.spell(guest.family, anywhere, 0))
+            self.bind(guest, sockets.pack_address(guest.family, anywhere, 0))
         bound = self._bound[guest.inode]
         if guest.own_end != (str(LOOPBACK), bound.real_port):
             raise fail(errno.EINVAL)
         self._check_free(guest, bound.address, bound.port, takes_both=bound.takes_both)
         bound.has_listened = True
         guest.socket.listen(backlog)
-        return Listening(guest, bound.address, bound.port, is_on_host=bound.port == bound.real_port)
+        return GuestListener(
+            guest, bound.address, bound.port, is_on_host=bound.port == bound.real_port
+        )
 
     async def new_socket(self) -> socket.socket:
         return socket.socket()
@@ -203,10 +211,10 @@ class Simulated:
         return next((each.real_port for each in found if each.is_listening), None)
 
     def connect(self, guest: GuestSocket, raw: bytes) -> int:
-        real = self._real_port(*sockets.read(raw))
+        real = self._real_port(*sockets.unpack_address(raw))
         return -errno.ECONNREFUSED if real is None else guest.connect(guest.on_loopback(real))
 
-    async def enter(self, port: int, address: Address | None) -> socket.socket:
+    async def connect_from_host(self, port: int, address: Address | None) -> socket.socket:
         real = self._real_port(address or LOOPBACK, port) or self._real_port(_LOOPBACK6, port)
         if real is None:
             raise fail(errno.ECONNREFUSED)
@@ -218,7 +226,7 @@ class Simulated:
         for inode, each in reversed(list(self._bound.items())):
             if each.real_port == port and each.family == guest.family:
                 is_as_bound = inode == guest.inode or not each.address.is_unspecified
-                return sockets.spell(
+                return sockets.pack_address(
                     each.family, each.address if is_as_bound else LOOPBACK, each.port
                 )
         return b""

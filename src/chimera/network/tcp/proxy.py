@@ -1,4 +1,8 @@
-"""One connection that the host rules allow, from the guest's first bytes to its end."""
+"""Serves one connection that the host rules allow, from the guest's first bytes to its end.
+
+One server may answer for many names. So a host that is allowed by name must also match the TLS
+server name, and on port 80 the Host header.
+"""
 
 from __future__ import annotations
 
@@ -8,88 +12,92 @@ import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from chimera import text
-from chimera.network import rules
-from chimera.network.outbound.backend import Outbound
+from chimera.network import rules, sniffing
+from chimera.network.enforcer import Enforcer
+from chimera.network.inspection import Inspection
+from chimera.network.outbound.dialer import Dialer
 from chimera.network.rules import Denied
-from chimera.network.sockets import fail
-from chimera.network.tcp import sniffing
+from chimera.network.sockets import Outbound, fail
 from chimera.network.tcp.relay import SpliceRelay
 from chimera.policy import hosts
 from chimera.policy.hosts import Address, Target
 
-if TYPE_CHECKING:
-    from chimera.network.enforcer import Enforcer
-    from chimera.network.inspection import Inspection
-    from chimera.network.outbound.dialer import Dialer
-
 _HTTP_PORT = 80
-_PATIENCE = 30  # in seconds, for a guest to say which protocol it speaks
-_SILENCE = 0.2  # after which it may be waiting for the server's greeting
+_TIMEOUT = 30  # in seconds, for a guest to say which protocol it speaks
+_GREETING_WAIT = 0.2  # after which it may be waiting for the server's greeting
 
 
 @dataclass(slots=True)
 class TcpConnection:
-    """A connection that a guest has been let to make."""
+    """A connection that a guest has been allowed to make."""
 
     target: Target
     pid: int | None
     addresses: Sequence[Address] = ()
-    dialling: asyncio.Task[Outbound] | None = None
+    dialing: asyncio.Task[Outbound] | None = None
     """None if nothing is to reach the server before a request has been allowed."""
     is_to_proxy: bool = False
 
-    def hang_up(self, close: Callable[[socket.socket], None] = socket.socket.close) -> None:
-        task = self.dialling
+    @property
+    def is_near(self) -> bool:
+        return any(rules.kind_of(each) != rules.PUBLIC for each in self.addresses)
+
+    def close_outbound(self, close: Callable[[socket.socket], None] = socket.socket.close) -> None:
+        task = self.dialing
         if task and not task.cancel() and not task.cancelled() and not task.exception():
             close(task.result().socket)
 
 
 class TcpProxy:
+    """Connects to the server for an allowed connection, and relays or inspects its bytes."""
+
     def __init__(
         self,
-        gate: Enforcer,
-        dialler: Dialer,
+        enforcer: Enforcer,
+        dialer: Dialer,
         inspection: Inspection,
         relay: SpliceRelay,
-        name_of: Callable[[Address], str | None],
     ) -> None:
-        self._name_of = name_of
-        self._gate, self._dialler, self._inspection, self.relay = gate, dialler, inspection, relay
+        self._enforcer, self._dialer, self.inspection, self.relay = (
+            enforcer,
+            dialer,
+            inspection,
+            relay,
+        )
 
-    async def place(
+    async def open(
         self, target: Target, pid: int | None, chosen: Address | None = None
     ) -> TcpConnection:
         """Raises OSError if a name leads nowhere, or to an address that is refused.
 
         `chosen` is a real address of the name's, if the guest has connected to one.
         """
-        call, is_plain = TcpConnection(target, pid), target.port == _HTTP_PORT
-        call.is_to_proxy = self._gate.rules.proxy_at(target) is not None
-        if not (call.is_to_proxy or self._is_guarded(target)):
-            if chosen and not self._gate.rules.for_address(target, chosen):
-                call.addresses = [chosen]
+        connection, is_plain = TcpConnection(target, pid), target.port == _HTTP_PORT
+        connection.is_to_proxy = self._enforcer.rules.proxy_at(target) is not None
+        if not (connection.is_to_proxy or self._must_inspect(target)):
+            if chosen and not self._enforcer.rules.check_address(target, chosen):
+                connection.addresses = [chosen]
             else:
-                call.addresses = await self._dialler.check(target, pid, plain_http=is_plain)
-            reaching = self._dialler.reach(target, call.addresses, plain_http=is_plain)
-            call.dialling = self._gate.spawn(reaching)
-        return call
+                connection.addresses = await self._dialer.check(target, pid, plain_http=is_plain)
+            dialing = self._dialer.reach(target, connection.addresses, plain_http=is_plain)
+            connection.dialing = self._enforcer.spawn(dialing)
+        return connection
 
     async def admit_datagrams(self, target: Target, chosen: Address | None) -> Address | Denied:
         """Where UDP for a target is to go. Raises OSError if a name leads nowhere."""
-        by = self._gate.rules
-        if denied := by.for_datagram(target):
+        in_force = self._enforcer.rules
+        if denied := in_force.check_datagram(target):
             return denied
         # QUIC would pass what is checked over TCP: the server's name, and each request.
-        needs_check = by.is_closed and target.port in hosts.WEB_PORTS and not chosen
-        if needs_check or self._inspection.decrypts(target):
+        needs_check = in_force.has_allowlist and target.port in hosts.WEB_PORTS and not chosen
+        if needs_check or self.inspection.decrypts(target):
             return Denied("default")
-        found = [chosen] if chosen else await self._dialler.look_up(target.host)
+        found = [chosen] if chosen else await self._dialer.look_up(target.host)
         for address in sorted(found, key=lambda each: each.version):
-            denied = by.for_datagram(target, address)
-            if self._inspection.is_ruled(Target(rules.host_of(address), target.port)):
+            denied = in_force.check_datagram(target, address)
+            if self.inspection.is_ruled(Target(rules.host_of(address), target.port)):
                 denied = Denied("an HTTP rule for that address")
             if not denied:
                 return address
@@ -97,66 +105,67 @@ class TcpProxy:
             return denied
         raise fail(errno.EHOSTUNREACH)
 
-    def _is_guarded(self, target: Target) -> bool:
+    def _must_inspect(self, target: Target) -> bool:
         """Whether nothing may pass that has not been inspected."""
-        is_judged = self._inspection.has_judge and not (
-            self._gate.rules.names_port(target) and target.port not in hosts.WEB_PORTS
+        is_judged = self.inspection.has_judge and not (
+            self._enforcer.rules.names_port(target) and target.port not in hosts.WEB_PORTS
         )
-        return is_judged or self._inspection.is_ruled(target)
+        return is_judged or self.inspection.is_ruled(target)
 
-    async def carry(self, guest: socket.socket, call: TcpConnection) -> None:
+    async def serve(self, guest: socket.socket, connection: TcpConnection) -> None:
         """Raises OSError where the guest is to see a reset."""
-        if call.is_to_proxy:
-            from chimera.network.tcp.proxy_server import ProxyServer
-
-            await ProxyServer(guest, call, self._gate, self._name_of).serve(self, self._inspection)
+        if connection.dialing is None:
+            await self._serve_inspected(guest, connection)
             return
-        if call.dialling is None:
-            await self._guard(guest, call)
-            return
-        target, line = call.target, await call.dialling
-        decrypts = self._inspection.decrypts(target)
+        target, outbound = connection.target, await connection.dialing
+        decrypts = self.inspection.decrypts(target)
         # A server that is allowed by name may answer for other names too.
         checks_host = (
             target.port == _HTTP_PORT
-            and self._gate.rules.is_closed
+            and self._enforcer.rules.has_allowlist
             and not hosts.is_address(target.host)
         )
-        if decrypts or checks_host or line.proxy_headers is not None:
-            if await sniffing.ready(guest, line.socket) is guest:
+        if decrypts or checks_host or outbound.proxy_headers is not None:
+            if await sniffing.ready(guest, outbound.socket) is guest:
                 kind = await _protocol(guest)
-                if kind != sniffing.HTTP and line.proxy_headers is not None:
-                    line.socket.close()
-                    reaching = self._dialler.reach(target, call.addresses, plain_http=False)
-                    call.dialling = self._gate.spawn(reaching)
-                    line = await call.dialling
+                if kind != sniffing.HTTP and outbound.proxy_headers is not None:
+                    outbound.socket.close()
+                    dialing = self._dialer.reach(target, connection.addresses, plain_http=False)
+                    connection.dialing = self._enforcer.spawn(dialing)
+                    outbound = await connection.dialing
                 if kind == sniffing.HTTP or (kind == sniffing.TLS and decrypts):
-                    is_tls, call.dialling = kind == sniffing.TLS, None
-                    await self._inspection.serve(guest, target, call.pid, tls=is_tls, line=line)
+                    is_tls, connection.dialing = kind == sniffing.TLS, None
+                    await self.inspection.serve(
+                        guest, target, connection.pid, tls=is_tls, outbound=outbound
+                    )
                     return
-            elif line.proxy_headers is not None:  # A proxy never speaks first, so it has hung up.
+            elif (
+                outbound.proxy_headers is not None
+            ):  # A proxy never speaks first, so it has hung up.
                 raise fail(errno.ECONNRESET)
-        await self.relay.join(guest, line.socket, lambda: self._check_server_name(guest, call))
+        await self.relay.join(
+            guest, outbound.socket, lambda: self._check_server_name(guest, connection)
+        )
 
-    async def _guard(self, guest: socket.socket, call: TcpConnection) -> None:
+    async def _serve_inspected(self, guest: socket.socket, connection: TcpConnection) -> None:
         """Besides HTTP, only a protocol passes whose server greets, as those of SSH and SMTP do."""
-        target, first, line = call.target, None, None
-        is_open = self._gate.rules.names_port(target) or self._inspection.only_denies(target)
+        target, first, outbound = connection.target, None, None
+        is_open = self._enforcer.rules.names_port(target) or self.inspection.only_denies(target)
         may_be_silent = is_open and target.port not in hosts.WEB_PORTS
         with suppress(TimeoutError):
-            async with asyncio.timeout(_SILENCE if may_be_silent else _PATIENCE):
+            async with asyncio.timeout(_GREETING_WAIT if may_be_silent else _TIMEOUT):
                 first = await sniffing.peek(guest)
         is_ssh = sniffing.protocol(first or b"") == sniffing.SSH
         if is_ssh and not is_open:
             denied = Denied("HTTP rules", f"--allow-host {text.quote(str(target))}")
-            if not await self._gate.refuse(str(target), denied, call.pid):
+            if not await self._enforcer.refuse(str(target), denied, connection.pid):
                 raise fail(errno.EACCES)
         if is_ssh or (first is None and may_be_silent):
-            call.dialling = self._gate.spawn(self._dialler.dial(target))
-            line = await call.dialling
-            async with asyncio.timeout(_PATIENCE):
-                if is_ssh or await sniffing.ready(guest, line.socket) is line.socket:
-                    greeting = await sniffing.peek(line.socket, sniffing.has_greeting)
+            connection.dialing = self._enforcer.spawn(self._dialer.dial(target))
+            outbound = await connection.dialing
+            async with asyncio.timeout(_TIMEOUT):
+                if is_ssh or await sniffing.ready(guest, outbound.socket) is outbound.socket:
+                    greeting = await sniffing.peek(outbound.socket, sniffing.has_greeting)
                 else:
                     greeting = b""
             if (
@@ -164,19 +173,21 @@ class TcpProxy:
                 if is_ssh
                 else sniffing.is_greeting(greeting)
             ):
-                await self.relay.join(guest, line.socket)
+                await self.relay.join(guest, outbound.socket)
                 return
             first = None if is_ssh else await sniffing.peek(guest)
         if first:
-            is_tls, call.dialling = sniffing.protocol(first) == sniffing.TLS, None
-            await self._inspection.serve(guest, target, call.pid, tls=is_tls, line=line)
+            is_tls, connection.dialing = sniffing.protocol(first) == sniffing.TLS, None
+            await self.inspection.serve(
+                guest, target, connection.pid, tls=is_tls, outbound=outbound
+            )
 
-    async def _check_server_name(self, guest: socket.socket, call: TcpConnection) -> None:
-        first, target = await sniffing.peek(guest), call.target
+    async def _check_server_name(self, guest: socket.socket, connection: TcpConnection) -> None:
+        first, target = await sniffing.peek(guest), connection.target
         if sniffing.protocol(first) != sniffing.TLS:
             return
         if not sniffing.has_hello(first):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_TIMEOUT):
                 first = await sniffing.peek(guest, sniffing.has_hello)
         denied: Denied | None
         try:
@@ -187,19 +198,17 @@ class TcpProxy:
         else:
             if name == target.host:
                 return
-            denied = self._gate.rules.for_server_name(target, name)
+            denied = self._enforcer.rules.check_server_name(target, name)
         named = Target(name, target.port)
-        if not denied and self._inspection.is_ruled(named):
+        if not denied and self.inspection.is_ruled(named):
             denied = Denied("an HTTP rule for that name")
-        if denied and not await self._gate.refuse(f"{named} at {target.host}", denied, call.pid):
+        if denied and not await self._enforcer.refuse(
+            f"{named} at {target.host}", denied, connection.pid
+        ):
             raise fail(errno.EACCES)
 
 
 async def _protocol(guest: socket.socket) -> str:
     """It waits for the end of a line, or a request in pieces would get past the rules."""
-    first = await sniffing.peek(guest, sniffing.is_telling)
-    return sniffing.protocol(first) if sniffing.is_telling(first) else sniffing.HTTP
-
-
-def is_near(call: TcpConnection) -> bool:
-    return any(rules.kind_of(each) != rules.PUBLIC for each in call.addresses)
+    first = await sniffing.peek(guest, sniffing.is_decisive)
+    return sniffing.protocol(first) if sniffing.is_decisive(first) else sniffing.HTTP

@@ -1,6 +1,6 @@
 """Answers a guest that addresses a proxy, so that the proxy is no way around the rules.
 
-The guest never speaks to the real proxy. What it asks for is checked and carried as a direct
+The guest never speaks to the real proxy. What it asks for is checked and served as a direct
 connection would be, and then goes through that proxy with the login from the host's settings.
 """
 
@@ -11,43 +11,44 @@ import errno
 import ipaddress
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from chimera.network import proxies, sniffing
 from chimera.network.discovery.registries import target_of
-from chimera.network.outbound import proxies, tunnels
-from chimera.network.outbound.backend import AddressDeniedError, UnreachableError
+from chimera.network.enforcer import Enforcer
+from chimera.network.outbound import tunnels
 from chimera.network.outbound.tunnels import receive
-from chimera.network.tcp import sniffing
+from chimera.network.sockets import AddressDeniedError, UnreachableError
+from chimera.network.tcp.proxy import TcpConnection, TcpProxy
 from chimera.policy import hosts
 from chimera.policy.hosts import Address, Target
 
-if TYPE_CHECKING:
-    from chimera.network.enforcer import Enforcer
-    from chimera.network.inspection import Inspection
-    from chimera.network.tcp.proxy import TcpConnection, TcpProxy
-
-_PATIENCE = 30  # in seconds, for a guest to say where it wants to go
+_TIMEOUT = 30  # in seconds, for a guest to say where it wants to go
 _CONNECT = b"CONNECT "
 _MAX_WORD = 255
 
 
 class ProxyServer:
-    """For one connection."""
+    """Acts as an HTTP or SOCKS proxy on one connection."""
 
     def __init__(
         self,
         guest: socket.socket,
-        call: TcpConnection,
-        gate: Enforcer,
+        connection: TcpConnection,
+        enforcer: Enforcer,
         name_of: Callable[[Address], str | None],
     ) -> None:
         """`name_of` gives the name behind an address that the sandbox's name server made up."""
-        self._guest, self._call, self._gate, self._name_of = guest, call, gate, name_of
-        self._own, self._proxy = call.target, gate.rules.proxy_at(call.target)
+        self._guest, self._connection, self._enforcer, self._name_of = (
+            guest,
+            connection,
+            enforcer,
+            name_of,
+        )
+        self._own, self._proxy = connection.target, enforcer.rules.proxy_at(connection.target)
 
-    async def serve(self, carrier: TcpProxy, inspection: Inspection) -> None:
+    async def serve(self, tcp_proxy: TcpProxy) -> None:
         """Raises OSError where the guest is to see a reset."""
-        async with asyncio.timeout(_PATIENCE):
+        async with asyncio.timeout(_TIMEOUT):
             first = await sniffing.peek(self._guest, lambda d: d[0] in (4, 5) or len(d) >= 8)
             if first.startswith(b"\5"):
                 target, reply = await self._socks5(), _socks5_reply
@@ -58,25 +59,26 @@ class ProxyServer:
             else:
                 target = None
         if target is None:
-            await inspection.serve_proxied(self._guest, self._call.pid, self._admit_request)
+            await tcp_proxy.inspection.serve_proxied(
+                self._guest, self._connection.pid, self._admit_request
+            )
             return
-        call = self._call
+        connection = self._connection
         try:
             await self._admit(target)
-            inner = await carrier.place(call.target, call.pid)
-            call.addresses, call.dialling = inner.addresses, inner.dialling
-            call.is_to_proxy = inner.is_to_proxy
-            if call.is_to_proxy:
+            inner = await tcp_proxy.open(connection.target, connection.pid)
+            connection.addresses, connection.dialing = inner.addresses, inner.dialing
+            connection.is_to_proxy = inner.is_to_proxy
+            if connection.is_to_proxy:
                 raise AddressDeniedError(errno.EACCES, "a tunnel cannot lead to another proxy")
-            if call.dialling:
-                await call.dialling
+            if connection.dialing:
+                await connection.dialing
         except UnreachableError as error:
-            if not isinstance(error, AddressDeniedError):
-                self._log(error=error.strerror)
+            self._enforcer.log_failure(connection.target, connection.pid, error)
             await self._send(reply(error))
             return
         await self._send(reply(None))
-        await carrier.carry(self._guest, call)
+        await tcp_proxy.serve(self._guest, connection)
 
     async def _admit_request(self, url: str | None) -> Target:
         """A request with no URL is for the proxy's own host, which may be a registry too."""
@@ -84,23 +86,17 @@ class ProxyServer:
         if target is None:
             raise AddressDeniedError(errno.EINVAL, "the request's URL names no host")
         await self._admit(target)
-        return self._call.target
+        return self._connection.target
 
     async def _admit(self, target: Target) -> None:
         address = hosts.address_of(target.host)
         target = Target((address and self._name_of(address)) or target.host, target.port)
-        denied = self._gate.rules.for_server(target)
-        if denied and not await self._gate.refuse(str(target), denied, self._call.pid):
-            hint = f"; `{denied.allow}` allows it" if denied.allow else ""
-            raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {target}{hint}")
-        proxies.ADDRESSED.set(None if target == self._own else self._proxy)
-        if target != self._call.target:
-            self._call.target = target  # so that a live denial of it cuts this connection
-            self._log()
-
-    def _log(self, **details: object) -> None:
-        target, pid = self._call.target, self._call.pid
-        self._gate.supervisor.log("connect", host=target.host, port=target.port, **details, pid=pid)
+        if denied := self._enforcer.rules.check_server(target):
+            await self._enforcer.refuse_or_raise(str(target), denied, self._connection.pid)
+        proxies.ADDRESSED_PROXY.set(None if target == self._own else self._proxy)
+        if target != self._connection.target:
+            self._connection.target = target  # so that a live denial of it cuts this connection
+            self._enforcer.log_connect(target, self._connection.pid)
 
     async def _send(self, data: bytes) -> None:
         await asyncio.get_running_loop().sock_sendall(self._guest, data)

@@ -7,14 +7,11 @@ import errno
 import socket
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from chimera.errors import SetupError, explain
-from chimera.network.tcp.loopback import Listening
+from chimera.network.enforcer import Enforcer
+from chimera.network.tcp.loopback import GuestListener
 from chimera.policy.hosts import Address
-
-if TYPE_CHECKING:
-    from chimera.network.enforcer import Enforcer
 
 MAX_AUTOMATIC = 128
 MAX_ANNOUNCED = 8
@@ -22,42 +19,42 @@ _MAX_WATCHED = 256
 _BACKLOG = 4096
 _CHECK_EVERY = 0.1  # in seconds. Nothing tells us when a guest closes a socket.
 _EPHEMERAL = range(32768, 61000)  # Linux's default, which a new namespace has
-_LASTING = 3
+_ANNOUNCE_DELAY = 3
 """A port that the kernel picked is announced only after so many seconds, unlike a test's."""
 
-LetIn = Callable[[socket.socket, int, Address | None], None]
-"""Takes a caller to a port of the guest's, at an address or else on loopback."""
+Forward = Callable[[socket.socket, int, Address | None], None]
+"""Forwards a client to a port of the guest's, at an address or else on loopback."""
 
 
-def listen(door: socket.socket, port: int) -> socket.socket:
-    door.setblocking(False)
-    door.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
-    door.bind(("::1" if door.family == socket.AF_INET6 else "127.0.0.1", port))
-    door.listen(_BACKLOG)
-    return door
+def listen(sock: socket.socket, port: int) -> socket.socket:
+    sock.setblocking(False)
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # Connections inherit it.
+    sock.bind(("::1" if sock.family == socket.AF_INET6 else "127.0.0.1", port))
+    sock.listen(_BACKLOG)
+    return sock
 
 
 def _open(port: int, families: tuple[int, ...]) -> list[socket.socket]:
     """If another program had either address, `localhost` could lead there, so that is an error."""
-    doors = []
+    socks = []
     with ExitStack() as undo:
         for family in families:
             try:
-                doors.append(undo.enter_context(_door(family, port)))
+                socks.append(undo.enter_context(_listening_socket(family, port)))
             except OSError as error:  # IPv6 may be switched off.
                 if family == socket.AF_INET or error.errno == errno.EADDRINUSE:
                     raise
         undo.pop_all()
-    return doors
+    return socks
 
 
-def _door(family: int, port: int) -> socket.socket:
-    door = socket.socket(family)
+def _listening_socket(family: int, port: int) -> socket.socket:
+    sock = socket.socket(family)
     try:
-        door.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        return listen(door, port)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return listen(sock, port)
     except OSError:
-        door.close()
+        sock.close()
         raise
 
 
@@ -74,35 +71,35 @@ def open_asked(port: int) -> list[socket.socket]:
         raise SetupError(explain(error, f"publish port {port}", _hint(error, port))) from None
 
 
-class Publisher:
-    """In the network's thread."""
+class PortPublisher:
+    """Listens on the host's loopback for guests' servers. It runs in the network's thread."""
 
     def __init__(
         self,
-        gate: Enforcer,
-        let_in: LetIn,
+        enforcer: Enforcer,
+        forward: Forward,
         asked: list[tuple[socket.socket, int]],
         say: Callable[[str], None],
     ) -> None:
         """`asked` has the sockets of --publish, each with the guest's port."""
-        self._gate, self._let_in, self._loop = gate, let_in, asyncio.get_running_loop()
+        self._enforcer, self._forward, self._loop = enforcer, forward, asyncio.get_running_loop()
         self._say = say
         self._asked_inside = {port for _, port in asked}
-        self._asked_outside = {door.getsockname()[1] for door, _ in asked}
-        self._doors: dict[int, list[socket.socket]] = {}
-        self._listeners: dict[int, list[Listening]] = {}
+        self._asked_outside = {sock.getsockname()[1] for sock, _ in asked}
+        self._host_sockets: dict[int, list[socket.socket]] = {}
+        self._listeners: dict[int, list[GuestListener]] = {}
         self._announced: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
-        for door, port in asked:
-            self._serve(door, port)
+        for sock, port in asked:
+            self._serve(sock, port)
 
     def has(self, port: int) -> bool:
         """Whether this port of the host's is ours, or a guest listens on the same number."""
-        if port in self._doors or port in self._asked_outside:
+        if port in self._host_sockets or port in self._asked_outside:
             return True
         return any(each.is_listening for each in self._listeners.get(port, ()))
 
-    def add(self, listener: Listening) -> None:
+    def add(self, listener: GuestListener) -> None:
         """A guest has begun to listen. This owns `listener`."""
         port = listener.port
         if port in self._listeners or len(self._listeners) >= MAX_AUTOMATIC:
@@ -112,31 +109,35 @@ class Publisher:
             return
         self._listeners.setdefault(port, []).append(listener)
         self._timer = self._timer or self._loop.call_later(_CHECK_EVERY, self._check)
-        if not (self._gate.rules.is_closed or port in self._asked_inside or port in self._doors):
+        if not (
+            self._enforcer.rules.has_allowlist
+            or port in self._asked_inside
+            or port in self._host_sockets
+        ):
             self._publish(listener)
 
-    def _publish(self, listener: Listening) -> None:
+    def _publish(self, listener: GuestListener) -> None:
         port = listener.port
-        if len(self._doors) >= MAX_AUTOMATIC:
+        if len(self._host_sockets) >= MAX_AUTOMATIC:
             self._announce(port, f"port {port} is not published: {MAX_AUTOMATIC} are already")
             return
         families = (socket.AF_INET6,) if listener.is_on_host else (socket.AF_INET, socket.AF_INET6)
         try:
-            self._doors[port] = _open(port, families)
+            self._host_sockets[port] = _open(port, families)
         except OSError as error:
             if port not in _EPHEMERAL:
                 self._announce(port, explain(error, f"publish port {port}", _hint(error, port)))
             return
-        for door in self._doors[port]:
-            self._gate.supervisor.make_room(door.fileno())
-            self._serve(door, port)
-        self._gate.supervisor.log("publish", port=port)
+        for sock in self._host_sockets[port]:
+            self._enforcer.supervisor.make_room(sock.fileno())
+            self._serve(sock, port)
+        self._enforcer.supervisor.log("publish", port=port)
         if port in _EPHEMERAL:
-            self._loop.call_later(_LASTING, self._announce_published, listener)
+            self._loop.call_later(_ANNOUNCE_DELAY, self._announce_published, listener)
         else:
             self._announce_published(listener)
 
-    def _announce_published(self, listener: Listening) -> None:
+    def _announce_published(self, listener: GuestListener) -> None:
         if listener.is_listening:
             port = listener.port
             self._announce(port, f"published port {port} at localhost:{port}")
@@ -146,28 +147,28 @@ class Publisher:
             return
         self._announced.add(port)
         if len(self._announced) > MAX_ANNOUNCED:
-            listing = f"chimera events {self._gate.workspace} --kind publish"
+            listing = f"chimera events {self._enforcer.workspace} --kind publish"
             message = f"guests listen on more ports; `{listing}` lists those that are published"
         self._say(message)
 
-    def _serve(self, door: socket.socket, port: int) -> None:
-        if door.fileno() >= 0:
-            self._loop.add_reader(door, self._accept, door, port)
+    def _serve(self, sock: socket.socket, port: int) -> None:
+        if sock.fileno() >= 0:
+            self._loop.add_reader(sock, self._accept, sock, port)
 
-    def _accept(self, door: socket.socket, port: int) -> None:
+    def _accept(self, sock: socket.socket, port: int) -> None:
         try:
-            caller, _ = door.accept()
+            client, _ = sock.accept()
         except BlockingIOError:
             return
         except OSError:  # out of descriptors
-            self._loop.remove_reader(door)
-            self._loop.call_later(_CHECK_EVERY, self._serve, door, port)
+            self._loop.remove_reader(sock)
+            self._loop.call_later(_CHECK_EVERY, self._serve, sock, port)
             return
-        caller.setblocking(False)
+        client.setblocking(False)
         found = [each.address for each in self._listeners.get(port, ()) if each.is_listening]
-        version = 6 if door.family == socket.AF_INET6 else 4
+        version = 6 if sock.family == socket.AF_INET6 else 4
         found.sort(key=lambda address: address.version != version)
-        self._let_in(caller, port, found[0] if found else None)
+        self._forward(client, port, found[0] if found else None)
 
     def _check(self) -> None:
         self._release_unused()
@@ -184,9 +185,9 @@ class Publisher:
     def _release(self, port: int) -> None:
         for listener in self._listeners.pop(port):
             listener.close()
-        for door in self._doors.pop(port, ()):
-            self._loop.remove_reader(door)
-            door.close()
+        for sock in self._host_sockets.pop(port, ()):
+            self._loop.remove_reader(sock)
+            sock.close()
 
     def close(self) -> None:
         for port in list(self._listeners):

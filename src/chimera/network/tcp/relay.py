@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 _PIPE_SIZE = 1 << 20
-_TURNS = 8  # before other connections get theirs
+_BATCH = 8  # before other connections get theirs
 _FLAGS = os.SPLICE_F_MOVE | os.SPLICE_F_NONBLOCK
 
 
@@ -23,7 +23,7 @@ def reset(stream: socket.socket) -> None:
 
 
 class SpliceRelay:
-    """All connections share one pipe, which is empty between their turns."""
+    """Splices connections through one shared pipe, which is empty between their turns."""
 
     def __init__(self) -> None:
         self.out, self.into = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
@@ -61,6 +61,8 @@ class SpliceRelay:
 
 
 class _Pump:
+    """Moves the bytes of one direction."""
+
     def __init__(
         self,
         relay: SpliceRelay,
@@ -97,7 +99,7 @@ class _Pump:
 
     def _move(self) -> None:
         relay = self._relay
-        for _ in range(_TURNS):
+        for _ in range(_BATCH):
             taken = sent = 0
             try:
                 taken = os.splice(self._source, relay.into, self._size, flags=_FLAGS)

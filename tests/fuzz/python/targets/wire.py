@@ -15,7 +15,7 @@ from chimera.control import client
 from chimera.control import messages as protocol
 from chimera.control.commands import CommandRequest
 from chimera.network import dns as names
-from chimera.network.tcp import sniffing
+from chimera.network import sniffing
 from chimera.policy import hosts
 from chimera.workspace import gitindex
 from fuzz.python import mutations
@@ -60,7 +60,7 @@ def _sized(width, body):
 class Tls:
     """If OpenSSL finds a server's name, it is the one that the rules were held against."""
 
-    watched = ("chimera.network.tcp.sniffing",)
+    watched = ("chimera.network.sniffing",)
     is_structured = False
 
     def __init__(self):
@@ -87,7 +87,7 @@ class Tls:
     def take(self, data):
         kind, half = sniffing.protocol(data), data[: len(data) // 2]
         sniffing.is_greeting(data)
-        if len(half) > 1 and sniffing.is_telling(half):
+        if len(half) > 1 and sniffing.is_decisive(half):
             assert sniffing.protocol(half) == kind
         if kind != sniffing.TLS:
             return kind != sniffing.OTHER

@@ -8,7 +8,8 @@ import select
 import socket
 from collections.abc import Callable
 
-from chimera.network.outbound.backend import HIGHEST_SNIFF
+MAX_PEEK = 1 << 16
+"""The most bytes that are looked at to tell which protocol a guest speaks."""
 
 TLS, SSH, HTTP, OTHER = "tls", "ssh", "http", "other"
 
@@ -20,7 +21,7 @@ _HANDSHAKE, _CLIENT_HELLO, _SERVER_NAME = 22, 1, b"\0\0"
 
 
 class _IncompleteError(Exception):
-    pass
+    """More bytes are needed."""
 
 
 def protocol(first: bytes) -> str:
@@ -29,7 +30,7 @@ def protocol(first: bytes) -> str:
     return SSH if first.startswith(b"SSH-") else HTTP if _REQUEST.match(first) else OTHER
 
 
-def is_telling(first: bytes) -> bool:
+def is_decisive(first: bytes) -> bool:
     """Whether no further byte could change what `protocol` says."""
     return protocol(first) != OTHER or not _UNFINISHED.fullmatch(first)
 
@@ -121,16 +122,16 @@ async def ready(*readable: socket.socket, writable: socket.socket | None = None)
 
 
 async def peek(stream: socket.socket, is_enough: Callable[[bytes], object] = bool) -> bytes:
-    """Less than enough if no more will come, or at HIGHEST_SNIFF."""
+    """Less than enough if no more will come, or at MAX_PEEK."""
     seen = b""
     try:
         while True:
             try:
-                data = stream.recv(HIGHEST_SNIFF, socket.MSG_PEEK)
+                data = stream.recv(MAX_PEEK, socket.MSG_PEEK)
             except BlockingIOError:
                 await ready(stream)
                 continue
-            if not data or is_enough(data) or len(data) == HIGHEST_SNIFF:
+            if not data or is_enough(data) or len(data) == MAX_PEEK:
                 return data
             if data == seen and _has_hung_up(stream):
                 return data

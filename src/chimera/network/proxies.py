@@ -21,9 +21,11 @@ _PORTS = {
 
 
 class Proxy(NamedTuple):
+    """An HTTP or SOCKS proxy, as a URL names it."""
+
     scheme: str
     host: str
-    """As the URL spells it, which is what its certificate has to bear."""
+    """As the URL has it, which is what its certificate has to bear."""
     target: Target
     login: tuple[bytes, bytes] | None = None
     is_optional: bool = False
@@ -44,13 +46,13 @@ class Proxy(NamedTuple):
         return f"<proxy {self.scheme}://{self.target}>"  # without the password
 
 
-class Malformed(NamedTuple):
+class MalformedProxy(NamedTuple):
     """A variable that names no proxy. As natively, only what would go through it fails."""
 
     variable: str
 
 
-ADDRESSED: ContextVar[Proxy | None] = ContextVar("proxy", default=None)
+ADDRESSED_PROXY: ContextVar[Proxy | None] = ContextVar("proxy", default=None)
 """The proxy that the guest itself has addressed, for the tasks that serve that connection."""
 
 
@@ -71,53 +73,55 @@ def parse(url: str) -> Proxy:
     return Proxy(scheme, parts.hostname, target, login)
 
 
-class Proxies:
+class ProxyVariables:
+    """The proxies that the host's variables name, and the hosts that `no_proxy` exempts."""
+
     def __init__(self, environ: Mapping[bytes, bytes]) -> None:
         self.environ = environ
         self._plain = _proxy(*_setting(environ, b"http_proxy", b"all_proxy"))
         self._other = _proxy(*_setting(environ, b"https_proxy", b"all_proxy"))
-        spared = _setting(environ, b"no_proxy")[1].replace(",", " ").split()
-        self._spared = [rule for entry in spared for rule in _spared(entry)]
+        no_proxy = _setting(environ, b"no_proxy")[1].replace(",", " ").split()
+        self._no_proxy = [rule for entry in no_proxy for rule in _no_proxy(entry)]
 
     @property
     def are_set(self) -> bool:
         return bool(self._plain or self._other)
 
-    def spares(self, host: str) -> bool:
-        return any(rule.ports is None and rule.names(host) for rule in self._spared)
+    def bypasses(self, host: str) -> bool:
+        return any(rule.ports is None and rule.names(host) for rule in self._no_proxy)
 
-    def leading_to(self, target: Target, *, plain_http: bool) -> Proxy | Malformed | None:
+    def for_target(self, target: Target, *, plain_http: bool) -> Proxy | MalformedProxy | None:
         address = hosts.address_of(target.host)
         if target.host == LOCALHOST or (address and address.is_loopback):
             return None
-        if addressed := ADDRESSED.get():
+        if addressed := ADDRESSED_PROXY.get():
             return addressed
-        if any(rule.covers(target) for rule in self._spared):
+        if any(rule.covers(target) for rule in self._no_proxy):
             return None
         return self._plain if plain_http else self._other
 
 
 def _setting(environ: Mapping[bytes, bytes], *names: bytes) -> tuple[str, str]:
-    for name in (spelled for each in names for spelled in (each, each.upper())):
+    for name in (written for each in names for written in (each, each.upper())):
         if value := environ.get(name, b"").strip():
             return name.decode(), os.fsdecode(value)
     return "", ""
 
 
-def _proxy(name: str, url: str) -> Proxy | Malformed | None:
+def _proxy(name: str, url: str) -> Proxy | MalformedProxy | None:
     """curl and wget ignore HTTP_PROXY in upper case, while Python, Go and npm use it."""
     is_optional = name == "HTTP_PROXY"
     try:
         return parse(url)._replace(is_optional=is_optional) if url else None
     except ValueError:
-        return None if is_optional else Malformed(name)
+        return None if is_optional else MalformedProxy(name)
 
 
-def _spared(entry: str) -> list[HostRule]:
+def _no_proxy(entry: str) -> list[HostRule]:
     """A name stands for its subdomains too. What is no host is passed over, as clients do."""
     bare = entry if entry == "*" else entry.lstrip("*").lstrip(".")
     found = []
-    for spelled in (bare, "*." + bare):
+    for written in (bare, "*." + bare):
         with suppress(UsageError):
-            found.append(hosts.rule("no_proxy", spelled))
+            found.append(hosts.rule("no_proxy", written))
     return found

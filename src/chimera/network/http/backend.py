@@ -2,36 +2,15 @@
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Protocol
 
+from chimera.network.sockets import Outbound
 from chimera.policy.hosts import Target
-
-HIGHEST_SNIFF = 1 << 16
-"""The most bytes that are looked at to tell which protocol a guest speaks."""
-
-
-class UnreachableError(OSError):
-    """Its text says why for a guest to read, and holds no credential."""
-
-
-class AddressDeniedError(UnreachableError):
-    """The policy refuses the address that a name has led to. The denial is logged already."""
-
-
-@dataclass(frozen=True, slots=True)
-class Outbound:
-    """A connection on its way to a server."""
-
-    socket: socket.socket
-    """Connected, and not blocking."""
-    proxy_headers: Mapping[bytes, bytes] | None = None
-    """If not None, the far end is a proxy: requests need absolute targets, and these headers."""
 
 
 class HttpBackend(Protocol):
+    """Connects, denies and logs for the HTTP layer. `outbound.dialer.Dialer` implements it."""
+
     async def dial(self, target: Target, *, plain_http: bool = False) -> Outbound:
         """Checks the addresses, and goes through the host's proxy. Raises UnreachableError."""
         ...
