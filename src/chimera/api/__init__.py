@@ -1,1 +1,92 @@
-"""The Python front door: `Sandbox`, `AsyncSandbox` and `Pool`."""
+"""All that a front end may use beyond the names in `chimera` itself.
+
+The command line, the gateway, the MCP server and the cluster import nothing else of Chimera's but
+its errors and text helpers. Each name loads on first use, so a run pays only for what it needs.
+Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from chimera.api.environment import inherit_path_variables as inherit_path_variables
+    from chimera.api.expiry import expire_trash_in_background as expire_trash_in_background
+    from chimera.api.foreground import ForegroundCommand as ForegroundCommand
+    from chimera.api.foreground import ForegroundResult as ForegroundResult
+    from chimera.api.foreground import KeptWorkspace as KeptWorkspace
+    from chimera.api.foreground import check_handler_support as check_handler_support
+    from chimera.api.foreground import ending_signals as ending_signals
+    from chimera.api.foreground import exec_in_foreground as exec_in_foreground
+    from chimera.api.foreground import run_in_foreground as run_in_foreground
+    from chimera.api.foreground import serve_in_foreground as serve_in_foreground
+    from chimera.api.guard import guarded_sandboxes as guarded_sandboxes
+    from chimera.api.guard import serve_guard as serve_guard
+    from chimera.api.guard import watch_cgroup as watch_cgroup
+    from chimera.api.running import EVENT_KINDS as EVENT_KINDS
+    from chimera.api.running import PolicyReport as PolicyReport
+    from chimera.api.running import RunningSandbox as RunningSandbox
+    from chimera.api.running import SandboxStatus as SandboxStatus
+    from chimera.api.settings import check_options as check_options
+    from chimera.api.settings import expand_home as expand_home
+    from chimera.api.settings import find_project as find_project
+    from chimera.api.settings import parse_seconds as parse_seconds
+    from chimera.control.client import NotRunningError as NotRunningError
+    from chimera.linux.host import home as home
+    from chimera.linux.host import working_directory as working_directory
+    from chimera.policy.options import OPTIONS as OPTIONS
+    from chimera.policy.options import Policy as Policy
+    from chimera.policy.options import Settings as Settings
+    from chimera.tracing.selection import CLASSES as CLASSES
+    from chimera.tracing.selection import select_calls as select_calls
+    from chimera.tracing.tracers import CallCounter as CallCounter
+    from chimera.tracing.tracers import CallPrinter as CallPrinter
+
+_MODULES = {
+    "inherit_path_variables": "api.environment",
+    "expire_trash_in_background": "api.expiry",
+    "ForegroundCommand": "api.foreground",
+    "ForegroundResult": "api.foreground",
+    "KeptWorkspace": "api.foreground",
+    "check_handler_support": "api.foreground",
+    "ending_signals": "api.foreground",
+    "exec_in_foreground": "api.foreground",
+    "run_in_foreground": "api.foreground",
+    "serve_in_foreground": "api.foreground",
+    "guarded_sandboxes": "api.guard",
+    "serve_guard": "api.guard",
+    "watch_cgroup": "api.guard",
+    "EVENT_KINDS": "api.running",
+    "PolicyReport": "api.running",
+    "RunningSandbox": "api.running",
+    "SandboxStatus": "api.running",
+    "check_options": "api.settings",
+    "expand_home": "api.settings",
+    "find_project": "api.settings",
+    "parse_seconds": "api.settings",
+    "NotRunningError": "control.client",
+    "home": "linux.host",
+    "working_directory": "linux.host",
+    "OPTIONS": "policy.options",
+    "Policy": "policy.options",
+    "Settings": "policy.options",
+    "CLASSES": "tracing.selection",
+    "select_calls": "tracing.selection",
+    "CallCounter": "tracing.tracers",
+    "CallPrinter": "tracing.tracers",
+}
+
+__all__ = [*_MODULES]  # noqa: PLE0604
+
+if not TYPE_CHECKING:  # A type checker would take this to mean that every name exists.
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module 'chimera.api' has no attribute {name!r}")
+        found = globals()[name] = getattr(
+            importlib.import_module(f"chimera.{_MODULES[name]}"), name
+        )
+        return found
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -4,21 +4,22 @@ from __future__ import annotations
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from chimera import paths, text
-from chimera.cli.terminal import console
-from chimera.policy import options
+from chimera.policy import layers, parsing
 from chimera.policy.agents import api_keys, api_settings, catalog, own_files
 from chimera.policy.options import Policy, Settings
 from chimera.workspace.store import Store
 
 
-def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: bytes) -> Settings:
+def settings_for(
+    given: dict[str, Any], words: list[str], cwd: bytes, home: bytes, warn: Callable[[str], None]
+) -> Settings:
     """For a command that bears an agent's name."""
     name, named = os.path.basename(words[0]), given.get("profile", [])
-    argv, settings = tuple(map(os.fsencode, words)), options.parse(given, cwd, home)
+    argv, settings = tuple(map(os.fsencode, words)), parsing.parse(given, cwd, home)
     if "none" in named and not settings.policy.agent:
         return settings
     stored, is_picked = Policy(), not settings.policy.agent
@@ -34,21 +35,22 @@ def settings_for(given: dict[str, Any], words: list[str], cwd: bytes, home: byte
     if is_picked:
         stays_shut = stored.net == "none" and settings.policy.net is None
         given = given | {"profile": [name, *named]} | ({"net": "none"} if stays_shut else {})
-        settings = options.parse(given, cwd, home)
+        settings = parsing.parse(given, cwd, home)
     if name in settings.policy.agent:
         catalog.command(settings.policy, argv)  # It may refuse.
         if name == "codex":  # Its arguments can choose another provider.
-            typed = options.layer({"secret": given.get("secret", [])}, cwd, home)[0]
+            typed = layers.parse({"secret": given.get("secret", [])}, cwd, home).policy
             more = api_keys.needed(settings.policy._replace(secret=typed.secret), home, argv)
             settings = settings._replace(policy=settings.policy.plus(more))
         if source is None:
-            settings = settings._replace(policy=_with_callback(settings.policy, name, words, home))
+            policy = _with_callback(settings.policy, name, words, home, warn)
+            settings = settings._replace(policy=policy)
     if is_picked or name in settings.policy.agent:
         line = _summary(name, stored.plus(settings.policy))
-        console.say(line + "; `--profile none` goes without" * is_picked)
+        warn(f"{line}; `--profile none` goes without" if is_picked else line)
     if name in settings.policy.agent:
         for warning in _warnings(name, settings.policy, cwd, home):
-            console.say(warning)
+            warn(warning)
     return settings
 
 
@@ -87,7 +89,9 @@ def _keyring_hint(name: str, environ: dict[bytes, bytes], home: bytes) -> str | 
     return None
 
 
-def _with_callback(policy: Policy, name: str, words: list[str], home: bytes) -> Policy:
+def _with_callback(
+    policy: Policy, name: str, words: list[str], home: bytes, warn: Callable[[str], None]
+) -> Policy:
     """A browser that signs in is sent to a port of the host's, and the agent waits inside."""
     agent = catalog.KNOWN[name]
     if agent.callback is None or not policy.is_relayed or policy.net == "none":
@@ -102,7 +106,7 @@ def _with_callback(policy: Policy, name: str, words: list[str], home: bytes) -> 
         try:
             probe.bind(("127.0.0.1", agent.callback))
         except OSError:
-            console.say(f"port {agent.callback} is taken, so no browser can sign {name} in")
+            warn(f"port {agent.callback} is taken, so no browser can sign {name} in")
             return policy
     return Policy(publish=(f"{agent.callback}:{agent.callback}",)).plus(policy)
 

@@ -59,7 +59,7 @@ _GROUPS = {
 }
 
 
-def select(filters: Iterable[str]) -> frozenset[str] | None:
+def select_calls(filters: Iterable[str]) -> frozenset[str] | None:
     """What the filters name, less what those with `!` name. None is every call, known or not."""
     wanted: list[frozenset[str]] = []
     unwanted: list[frozenset[str]] = []

@@ -24,15 +24,15 @@ class _Begun:
     text: str
 
 
-class Printer(SystemCalls):
-    """A line for each call, when it returns.
+class CallPrinter(SystemCalls):
+    """Writes a line to `fd` for each call, when it returns.
 
     One that blocks, or that another thread's call overtakes, gets two lines instead. So the lines
     are in the order in which the calls began, and at most one call has begun unseen.
     """
 
-    def __init__(self, calls: Collection[str] | None, output: TraceOutput) -> None:
-        self.calls, self._output = calls, output
+    def __init__(self, calls: Collection[str] | None, fd: int) -> None:
+        self.calls, self._output = calls, TraceOutput(fd)
         self._lock = threading.Lock()
         self._unseen: _Begun | None = None
         self._first_tid: int | None = None
@@ -56,10 +56,12 @@ class Printer(SystemCalls):
                 self._show_unseen()
                 self._print(call.tid, f"<... {call.name} resumed>{rest}")
 
-    def finish(self) -> None:
+    def finish(self) -> OSError | None:
+        """Call when the sandbox has ended. Returns what stopped the writing, if anything did."""
         self._finished.set()
         with self._lock:
             self._show_unseen()
+        return self._output.error
 
     def _begin(self, begun: _Begun) -> None:
         with self._lock:
@@ -107,11 +109,11 @@ class _CallStats:
         return f"{share:6.2f} {self.seconds:11.6f} {each:11.0f} {self.calls:9} {errors:9} {name}\n"
 
 
-class Counter(SystemCalls):
-    """A table at the end. Its times are by the clock, and include the trip to Python."""
+class CallCounter(SystemCalls):
+    """Writes a table to `fd` at the end. Its times are by the clock, with the trip to Python."""
 
-    def __init__(self, calls: Collection[str] | None, output: TraceOutput) -> None:
-        self.calls, self._output = calls, output
+    def __init__(self, calls: Collection[str] | None, fd: int) -> None:
+        self.calls, self._output = calls, TraceOutput(fd)
         self._lock = threading.Lock()
         self._tallies: defaultdict[str, _CallStats] = defaultdict(_CallStats)
 
@@ -125,7 +127,8 @@ class Counter(SystemCalls):
             tally.calls += result is not NoResult.PUT_OFF
             tally.errors += isinstance(result, int) and result < 0
 
-    def finish(self) -> None:
+    def finish(self) -> OSError | None:
+        """Call when the sandbox has ended. Returns what stopped the writing, if anything did."""
         with self._lock:
             rows = sorted(self._tallies.items(), key=lambda row: -row[1].seconds)
         total = _CallStats(
@@ -137,3 +140,4 @@ class Counter(SystemCalls):
         body = "".join(tally.row(name, total.seconds) for name, tally in rows)
         head = "% time     seconds  usecs/call     calls    errors syscall\n"
         self._output.write(head + rule + body + rule + total.row("total", total.seconds))
+        return self._output.error

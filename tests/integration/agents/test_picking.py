@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from chimera import Sandbox
-from chimera.cli.commands import run
+from chimera import Sandbox, api
+from chimera.cli import commands
 from chimera.errors import UsageError
 from chimera.policy.agents import api_settings, catalog, directories, logins
 from chimera.policy.options import AGENTS, Policy
@@ -24,7 +24,8 @@ def policy(entered, monkeypatch):
     def parse(line, **variables):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
-        return run.prepare(*run.parse(line.split()))[0].policy
+        args = commands.load(*commands.find(["run"]))[0].parse(line.split())
+        return api.check_options(args.options, args.command).policy
 
     return parse
 

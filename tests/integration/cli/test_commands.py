@@ -127,8 +127,8 @@ import sys
 sys.path[:0] = {[chimera.__path__[0] + "/..", *sys.path]}
 from chimera.linux.loop import Loop
 Loop.after = lambda *_: None
-from chimera.cli.commands import run
-assert run.main({shlex.split(flags + " true")}) == 0
+from chimera import cli
+assert cli.execute({shlex.split(f"run {flags} true")}) == 0
 print(*sys.modules)
 """
     loaded = scratch.call([sys.executable, "-S", "-c", program]).stdout.split()

@@ -99,11 +99,11 @@ def test_constants_have_the_values_in_the_headers(scratch):
 
 def test_filters_combine():
     everything, network = set(SIGNATURES), selection.CLASSES["%network"]
-    assert selection.select([]) is selection.select(["all"]) is None
-    assert selection.select(["none"]) == set()
-    assert selection.select(["trace=read,write", "close"]) == {"read", "write", "close"}
-    assert selection.select(["trace=!read,%net"]) == everything - network - {"read"}
-    assert selection.select(["!bind", "network"]) == network - {"bind"}
+    assert selection.select_calls([]) is selection.select_calls(["all"]) is None
+    assert selection.select_calls(["none"]) == set()
+    assert selection.select_calls(["trace=read,write", "close"]) == {"read", "write", "close"}
+    assert selection.select_calls(["trace=!read,%net"]) == everything - network - {"read"}
+    assert selection.select_calls(["!bind", "network"]) == network - {"bind"}
 
 
 def test_processes_and_their_arguments(scratch):

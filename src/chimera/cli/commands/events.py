@@ -1,65 +1,48 @@
 """`chimera events`."""
 
-from __future__ import annotations
-
+import argparse
 import json
-import select
 import sys
 import time
 from typing import Any
 
-from chimera import events, text
-from chimera.cli.parser import Parser
+from chimera import api, text
+from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console
-from chimera.control.client import ControlClient, NotRunningError
 from chimera.workspace import history, store
 
-_LOOK_AGAIN = 0.1
+_POLL_INTERVAL = 0.1
 
 
-def main(arguments: list[str]) -> int:
-    parser = Parser(
-        "chimera events",
-        "Show a workspace's events: commands, denials, and what --audit has logged.",
-        "chimera events ID --kind denied\nchimera events ID -f --kind exec,connect --json",
-    )
+def declare_events(parser: Parser) -> Handler:
     parser.workspace()
+    parser.switch("--follow", "go on until the sandbox has ended", short="-f")
     parser.add_argument(
-        "-f", "--follow", action="store_true", help="go on until the sandbox has ended"
-    )
-    parser.add_argument(
-        "--kind", metavar="K,K", action="append", help=f"only these: {', '.join(events.KINDS)}"
+        "--kind", metavar="K,K", action="append", help=f"only these: {', '.join(api.EVENT_KINDS)}"
     )
     parser.switch("--json", "print one JSON object a line")
-    given = parser.read(arguments)
-    if given is None:
-        return 0
-    kinds = given.kind and [kind.strip() for kind in ",".join(given.kind).split(",")]
-    spell = json.dumps if given.json else line
-    with store.Store().open(given.id) as workspace, history.EventReader(workspace, kinds) as reader:
-        watch = _connect(workspace) if given.follow else None
-        while True:
-            is_last = watch is None or select.select([watch], [], [], _LOOK_AGAIN)[0]
-            sys.stdout.writelines(spell(event) + "\n" for event in reader.more())
+    return _events
+
+
+def _events(args: argparse.Namespace) -> int:
+    kinds = [kind.strip() for given in args.kind or () for kind in given.split(",")]
+    render = json.dumps if args.json else format_event
+    with (
+        api.RunningSandbox(args.id) as sandbox,
+        store.Store().open(sandbox.id) as workspace,
+        history.EventReader(workspace, kinds or None) as reader,
+    ):
+        is_last = False
+        while not is_last:
+            is_last = not args.follow or sandbox.wait(_POLL_INTERVAL)
+            sys.stdout.writelines(render(event) + "\n" for event in reader.more())
             sys.stdout.flush()
-            if is_last:
-                break
-    if watch:
-        watch.close()
     if reader.damaged:
         console.say(f"passed over {text.count(reader.damaged, 'damaged line')} of the log")
     return 0
 
 
-def _connect(workspace: store.WorkspaceDir) -> ControlClient | None:
-    """A connection that asks nothing. A sandbox closes it last of all, however it ends."""
-    try:
-        return ControlClient(workspace)
-    except NotRunningError:
-        return None
-
-
-def line(event: dict[str, Any]) -> str:
+def format_event(event: dict[str, Any]) -> str:
     try:
         when = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(event["time"]))
     except (OverflowError, OSError, ValueError):

@@ -1,7 +1,6 @@
 """`chimera gateway`, and `chimera workspace review --web`."""
 
-from __future__ import annotations
-
+import argparse
 import gc
 import os
 import threading
@@ -10,39 +9,43 @@ from contextlib import ExitStack
 from pathlib import Path
 from urllib.parse import urlencode
 
-from chimera import extras, text
-from chimera.cli.commands import run
+from chimera import api, extras, text
+from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console
 from chimera.errors import UsageError
 from chimera.gateway import listening, tokens
-from chimera.linux import host
-from chimera.policy import options, values
-from chimera.policy.options import Option
+from chimera.policy import values
 from chimera.supervisor import grants
 from chimera.workspace.store import Store
 
 _MAX_SANDBOXES, _IDLE = 64, "30m"
-_OF_ONE_SANDBOX = ("workspace", "from_", "name", "ask", "record")
-OPTIONS = (
-    Option("port", "N", "listen on this port of loopback (default: a free one)"),
-    Option("unix", "PATH", "listen on a Unix socket instead"),
-    Option("max_sandboxes", "COUNT", f"run at most this many at once (default {_MAX_SANDBOXES})"),
-    Option("idle", "TIME", f"end a sandbox that is not used for this long (default {_IDLE})"),
-    *(option for option in options.OPTIONS if option.name not in _OF_ONE_SANDBOX),
-)
-_USAGE = """\
-usage: chimera gateway [--port N | --unix PATH] [OPTIONS]
 
-Serve sandboxes over HTTP, with a page to review them, and print the address. Each request needs
-the token: CHIMERA_TOKEN, or one that is made and printed. OPTIONS are the policy of every sandbox,
-which a request can only tighten. It ends at Ctrl-C or SIGTERM.
-"""
-_EXAMPLES = """
-examples:
-  chimera gateway --port 8700 --net none --mem 2G
-  chimera gateway --unix ~/gateway.sock --rm --idle 5m
-  api() { curl -sH @- -d "$2" "localhost:8700/api/$1" <<<"Authorization: Bearer $CHIMERA_TOKEN"; }
-  api sandboxes '{"name": "box"}'; api sandboxes/box/exec '{"command": "ls"}'"""
+
+def declare_gateway(parser: Parser) -> Handler:
+    parser.details(
+        "It prints its address, and ends at Ctrl-C or SIGTERM. Each request needs the token:\n"
+        "CHIMERA_TOKEN, or one that is made and printed. OPTIONS are the policy of every sandbox,\n"
+        "which a request can only tighten."
+    )
+    parser.add_argument(
+        "--port", metavar="N", help="listen on this port of loopback (default: a free one)"
+    )
+    parser.add_argument("--unix", metavar="PATH", help="listen on a Unix socket instead")
+    parser.add_argument(
+        "--max-sandboxes",
+        metavar="COUNT",
+        default=str(_MAX_SANDBOXES),
+        help=f"run at most this many at once (default {_MAX_SANDBOXES})",
+    )
+    parser.add_argument(
+        "--idle",
+        metavar="TIME",
+        default=_IDLE,
+        help=f"end a sandbox that is not used for this long (default {_IDLE})",
+    )
+    parser.sandbox_options(without=("workspace", "from_", "name", "ask", "record"))
+    parser.no_command("it takes only options")
+    return _gateway
 
 
 def _number(flag: str, given: str, least: int, most: int) -> int:
@@ -52,23 +55,17 @@ def _number(flag: str, given: str, least: int, most: int) -> int:
     return int(word)
 
 
-def main(arguments: list[str]) -> int:
+def _gateway(args: argparse.Namespace) -> int:
     secret = tokens.withdraw()
-    given, words = run.parse(arguments, "gateway", OPTIONS)
-    if "help" in given:
-        print(_USAGE + run.describe(OPTIONS) + _EXAMPLES)
-        return 0
-    if words:
-        raise UsageError(f"gateway takes only options, not {text.quote(words[0])}")
-    if "port" in given and "unix" in given:
+    if args.port is not None and args.unix is not None:
         raise UsageError("give either --port or --unix")
-    if given.get("unix") == "":
+    if args.unix == "":
         raise UsageError("--unix got an empty path; is a shell variable unset?")
-    port = _number("--port", given.get("port", "0"), 0, 65535)
-    most = _number("--max-sandboxes", given.get("max_sandboxes", f"{_MAX_SANDBOXES}"), 1, 10_000)
-    idle = options.seconds(given.get("idle", _IDLE), "--idle")
-    known, cwd = tokens.checked(secret), host.working_directory()
-    settings = options.parse(given, cwd, host.home())
+    port = 0 if args.port is None else _number("--port", args.port, 0, 65535)
+    most = _number("--max-sandboxes", args.max_sandboxes, 1, 10_000)
+    idle = api.parse_seconds(args.idle, "--idle")
+    known, cwd = tokens.checked(secret), api.working_directory()
+    settings = api.check_options(args.options)
     if settings.policy.on_deny == "ask":
         raise UsageError("a gateway has nobody to ask; use --on-deny refuse or kill")
     settings = settings._replace(policy=grants.resolve_paths(settings.policy))
@@ -76,8 +73,8 @@ def main(arguments: list[str]) -> int:
     from chimera.gateway import fleet, server
 
     with ExitStack() as stack:
-        if "unix" in given:
-            path = os.path.abspath(os.fsencode(given["unix"]))
+        if args.unix is not None:
+            path = os.path.abspath(os.fsencode(args.unix))
             sockets = stack.enter_context(listening.on_path(path))
             address, page = text.show(path), None
         else:
@@ -112,7 +109,7 @@ def review(reference: str | None, port: str | None) -> int:
             console.say("Ctrl-C ends the review")
             _open_browser(stack, f"{page}/#{urlencode({**place, 'token': known.made})}")
 
-        terms = fleet.FleetConfig(None, b"/", _MAX_SANDBOXES, options.seconds(_IDLE))
+        terms = fleet.FleetConfig(None, b"/", _MAX_SANDBOXES, api.parse_seconds(_IDLE))
         server.serve(terms, known, sockets, ready)
     return 0
 
@@ -127,7 +124,7 @@ def _announce(
         file = stack.enter_context(tokens.private_file("token", known.made + "\n"))
         console.say(f"guests could read this log, so the token is in {text.quote(file)}")
     if page:
-        console.say(f"the page is {page}/" + f"#{urlencode(place)}" * bool(place))
+        console.say(f"the page is {page}/#{urlencode(place)}" if place else f"the page is {page}/")
 
 
 def _open_browser(stack: ExitStack, address: str) -> None:

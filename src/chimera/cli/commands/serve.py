@@ -1,59 +1,31 @@
 """`chimera serve`: a sandbox that stays."""
 
-from __future__ import annotations
-
+import argparse
 import os
-import signal
 import sys
-from typing import TYPE_CHECKING
 
-from chimera.cli import RUN_FAILURE, staying
-from chimera.cli.commands import run
+from chimera import api
+from chimera.cli.commands import RUN_FAILURE, run
+from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console
-from chimera.control.commands import CommandRequest
-from chimera.linux import host
-from chimera.linux.loop import Loop
-from chimera.policy import options
-from chimera.supervisor.lasting import Lasting
-from chimera.workspace.manifest import SERVE
-
-if TYPE_CHECKING:
-    from chimera.supervisor.active import ActiveSandbox
-
-_OPTIONS = (
-    options.Option("detach", "", "go to the background once the sandbox is ready", short="-d"),
-    *options.OPTIONS,
-)
-_USAGE = """\
-usage: chimera serve [-d] [OPTIONS]
-
-Start a sandbox that stays, and print its id when it is ready. It ends at `chimera stop ID`,
-Ctrl-C or SIGTERM. --timeout applies to each command.
-"""
-_EXAMPLES = """
-examples:
-  id=$(chimera serve -d --mem 2G)
-  chimera exec "$id" make test
-  chimera stop "$id\""""
 
 
-def main(arguments: list[str]) -> int:
-    given = staying.read(arguments, "serve", _OPTIONS, "start it, then `chimera exec ID {}`")
-    if "help" in given:
-        print(_USAGE + run.describe(_OPTIONS) + _EXAMPLES)
-        return 0
-    cwd = host.working_directory()
-    settings = options.parse(given, cwd, host.home())
-    readiness = _detach() if "detach" in given else None
-    loop = Loop()
-    session = Lasting(settings, console.say, loop, owns_process=True)
-    wake, bell = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    signal.set_wakeup_fd(bell, warn_on_full_buffer=False)
-    staying.on_ending_signals(lambda *_: None)
-    loop.watch(wake, lambda _: session.stop())
+def declare_serve(parser: Parser) -> Handler:
+    parser.details(
+        "It ends at `chimera stop ID`, Ctrl-C or SIGTERM. --timeout applies to each command."
+    )
+    parser.switch("--detach", "go to the background once the sandbox is ready", short="-d")
+    parser.sandbox_options()
+    parser.no_command("start it, then `chimera exec ID {}`")
+    return _serve
 
-    def ready(live: ActiveSandbox) -> None:
-        print(live.workspace.id, flush=True)
+
+def _serve(args: argparse.Namespace) -> int:
+    settings = api.check_options(args.options)
+    readiness = _detach() if args.detach else None
+
+    def ready(id: str) -> None:
+        print(id, flush=True)
         if readiness is not None:
             os.chdir("/")
             with open(os.devnull, "r+b") as nothing:
@@ -61,13 +33,14 @@ def main(arguments: list[str]) -> int:
                     os.dup2(nothing.fileno(), number)
             os.write(readiness, b"!")
 
-    outcome = session.serve(CommandRequest(SERVE, cwd, {}), ready)
-    for warning in outcome.warnings:
+    result = api.serve_in_foreground(settings, ready, warn=console.say)
+    for warning in result.warnings:
         console.say(warning)
-    if outcome.status and not outcome.warnings:
+    if result.returncode and not result.warnings:
         console.say("the sandbox was killed")
-    run.sum_up(session, "chimera serve", [])
-    return RUN_FAILURE if outcome.status else 0
+    if result.workspace:
+        run.report_kept(result.workspace, "chimera serve")
+    return RUN_FAILURE if result.returncode else 0
 
 
 def _detach() -> int:

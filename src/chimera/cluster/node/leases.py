@@ -60,7 +60,7 @@ class WorkspaceLease:
 
 def _discard(workspace: WorkspaceDir) -> None:
     with suppress(WorkspaceError):  # It is gone already.
-        if not workspace.try_lock(patience=1, to_remove=True):
+        if not workspace.try_lock(patience=1):
             raise BlockingIOError(f"workspace {workspace.id} is in use")
         workspace.discard()
 

@@ -9,7 +9,7 @@ import termios
 import tty
 from typing import TYPE_CHECKING, Any
 
-from chimera.api import prompt
+from chimera.api.terminal import prompt
 
 if TYPE_CHECKING:
     from chimera.linux.loop import Loop

@@ -19,7 +19,7 @@ from chimera.linux.loop import Loop
 from chimera.supervisor.asking import Denial
 
 if TYPE_CHECKING:
-    from chimera.api.relay import PtyRelay
+    from chimera.api.terminal.relay import PtyRelay
     from chimera.control.client import ControlClient, Fields
     from chimera.control.commands import CommandRequest, CommandResult
     from chimera.control.messages import Message
@@ -85,7 +85,7 @@ class AttachedCommand:
         self._more += [(b"asks", b"1")] * asks
         if not (asks or {0, 1} <= set(on_terminal)):
             return command
-        from chimera.api.relay import PtyRelay
+        from chimera.api.terminal.relay import PtyRelay
 
         with self._connect() as client:
             client.request(b"terminal")

@@ -16,7 +16,8 @@ from chimera.policy.visibility import tool_paths
 _MAX_ANCESTORS = 32
 _NAMES = frozenset(
     (
-        *(b"CHIMERA_HOME", b"ANTHROPIC_CONFIG_DIR"),
+        b"CHIMERA_HOME",
+        b"ANTHROPIC_CONFIG_DIR",
         *(
             variable
             for variable, _ in (
@@ -31,10 +32,10 @@ _NAMES = frozenset(
 )
 
 
-def restore() -> None:
-    """From the client and the programs that started it, the nearest first, as long as HOME is ours.
+def inherit_path_variables() -> None:
+    """Set those that this process lacks, from its ancestors that have the same HOME.
 
-    A client may keep its own environment from being read, as Codex does.
+    The nearest comes first. One may keep its own environment from being read, as Codex does.
     """
     pid = os.getppid()
     for _ in range(_MAX_ANCESTORS):

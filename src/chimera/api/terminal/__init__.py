@@ -1,0 +1,1 @@
+"""The caller's terminal, for a command that runs through a control socket."""
