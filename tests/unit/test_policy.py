@@ -6,30 +6,42 @@ from pathlib import Path
 import pytest
 
 from chimera import Sandbox, jsontext
-from chimera.cli.commands import run
 from chimera.errors import UsageError
 from chimera.linux import mounts
-from chimera.policy import options, secrets
+from chimera.policy import options, parsing, secrets
 from chimera.policy.options import Policy
 from chimera.policy.visibility.places import Places
 
 
-def test_keywords_mirror_the_options():
+def test_sandbox_has_a_keyword_for_each_option():
     keywords = set(inspect.signature(Sandbox).parameters) - {"system_calls"}
-    assert keywords == {each.name for each in options.OPTIONS}
+    assert keywords == set(options.BY_NAME), "add the keyword to BaseSandbox in api/base.py"
 
 
-@pytest.mark.parametrize(
-    ("line", "given", "command"),
-    [
-        ("--rm ls --rm -l", {"rm": True}, "ls --rm -l"),
-        ("-- --rm", {}, "--rm"),
-        ("-wabc ls", {"workspace": "abc"}, "ls"),
-        ("--hide a --hide=b --env A=b=c", {"hide": ["a", "b"], "env": ["A=b=c"]}, ""),
-    ],
-)
-def test_options_end_at_the_command(line, given, command):
-    assert run.parse(line.split()) == (given, command.split())
+def test_a_misspelt_field_is_an_error():
+    with pytest.raises(TypeError, match="deny_hosts"):
+        Policy(deny_hosts=("example.com",))
+    with pytest.raises((TypeError, ValueError), match="deny_hosts"):
+        Policy()._replace(deny_hosts=("example.com",))
+    with pytest.raises(ValueError, match="deny_hosts"):
+        Policy.from_json({"deny_hosts": ["example.com"]})
+
+
+def test_an_imported_policy_keeps_only_what_restricts():
+    """Whoever adds to this list vouches that the option can grant nothing."""
+    restricting = """hide hide_patterns ro only tmpfs allow_exec deny_syscall deny_host deny_http
+        timeout strict audit guard pin live cpu pids mem disk io_rbps io_wbps""".split()
+    everything = Policy(**dict.fromkeys(Policy._fields, ("given",)))
+    kept = everything.restrictions().to_json()
+    assert kept.pop("net") == "none"
+    assert set(kept) == {*restricting, "imported"}
+
+
+@pytest.mark.parametrize("name", Policy._fields)
+def test_every_field_is_declared_and_checked_when_read_back(name):
+    assert options.flag_of(name)
+    with pytest.raises(ValueError, match="not understood"):
+        Policy.from_json({name: {"not": "a value"}})
 
 
 def test_later_options_add_to_a_policy():
@@ -39,7 +51,7 @@ def test_later_options_add_to_a_policy():
 
 
 def parsed(**given):
-    return options.parse(given, b"/work", b"/home/me").policy
+    return parsing.parse(given, b"/work", b"/home/me").policy
 
 
 @pytest.mark.parametrize("value", ["1.5g", "1.5 GiB", "1.5GB", " 1536 m", "1610612736B", 3 << 29])

@@ -9,6 +9,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from chimera.api.completions import checkpoint_names as checkpoint_names
+    from chimera.api.completions import profile_names as profile_names
+    from chimera.api.completions import syscall_names as syscall_names
+    from chimera.api.completions import trashed_names as trashed_names
+    from chimera.api.completions import workspace_names as workspace_names
     from chimera.api.environment import inherit_path_variables as inherit_path_variables
     from chimera.api.expiry import expire_trash_in_background as expire_trash_in_background
     from chimera.api.foreground import ForegroundCommand as ForegroundCommand
@@ -34,8 +39,10 @@ if TYPE_CHECKING:
     from chimera.linux.host import home as home
     from chimera.linux.host import working_directory as working_directory
     from chimera.policy.options import OPTIONS as OPTIONS
+    from chimera.policy.options import Option as Option
     from chimera.policy.options import Policy as Policy
     from chimera.policy.options import Settings as Settings
+    from chimera.policy.options import grouped_options as grouped_options
     from chimera.tracing.selection import CLASSES as CLASSES
     from chimera.tracing.selection import select_calls as select_calls
     from chimera.tracing.tracers import CallCounter as CallCounter
@@ -67,6 +74,13 @@ _MODULES = {
     "home": "linux.host",
     "working_directory": "linux.host",
     "OPTIONS": "policy.options",
+    "Option": "policy.options",
+    "grouped_options": "policy.options",
+    "checkpoint_names": "api.completions",
+    "profile_names": "api.completions",
+    "syscall_names": "api.completions",
+    "trashed_names": "api.completions",
+    "workspace_names": "api.completions",
     "Policy": "policy.options",
     "Settings": "policy.options",
     "CLASSES": "tracing.selection",

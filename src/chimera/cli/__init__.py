@@ -6,10 +6,9 @@ import sys
 from typing import NoReturn
 
 import chimera
-from chimera import errors, text
+from chimera import api, errors, text
 from chimera.cli import commands
-from chimera.cli.commands import BROKEN_PIPE, FAILURE, INTERRUPTED, USAGE
-from chimera.cli.commands import RUN_FAILURE as RUN_FAILURE
+from chimera.cli.commands import BROKEN_PIPE, FAILURE, INTERRUPTED, RUN_FAILURE, USAGE
 from chimera.cli.parser import format_examples
 from chimera.cli.terminal import console
 
@@ -21,9 +20,7 @@ def main() -> NoReturn:
     console.prepare()
     status = execute(sys.argv[1:])
     if sys.argv[1:2] == ["run"] and status != RUN_FAILURE:
-        from chimera.api import expiry
-
-        expiry.expire_trash_in_background()
+        api.expire_trash_in_background()
     # Tearing the interpreter down would take as long as a short run, and nothing depends on it.
     os._exit(status)
 

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from chimera import cli
 from chimera.cli import commands
 from chimera.cli import parser as parsing
-from chimera.policy import options
 
 COMMAND = "COMMAND"
 
@@ -51,25 +50,11 @@ def of(path: tuple[str, ...]) -> Grammar:
     if isinstance(entry, commands.CommandEntry):
         if path[1:] or hasattr(module, f"declare_{path[0]}"):
             return _of_parser(commands.load(path, entry)[0])
-    # A command has either a `_USAGE` and a table for `run.parse`, or a `Parser`.
-    if usage := getattr(module, "_USAGE", None):
-        table = vars(module).get("_OPTIONS") or vars(module).get("OPTIONS", options.OPTIONS)
-        return _of_table(table, usage)
     try:
         getattr(module, function or "main")(parsing.DESCRIBE)
     except parsing.Described as described:
         return _of_parser(described.parser)
     raise AssertionError(f"{path[0]} has no grammar")
-
-
-def _of_table(table: tuple[options.Option, ...], usage: str) -> Grammar:
-    flags = {
-        flag: Flag(option.help, Value(option.value, option.name) if option.value else None)
-        for option in table
-        for flag in filter(None, (option.flag, option.short))
-    }
-    operands = usage.partition("\n")[0].partition("[OPTIONS]")[2].replace("[", " ").split()
-    return Grammar(_HELP | flags, [Value(word) for word in operands if word in ("ID", COMMAND)])
 
 
 def _of_parser(parser: argparse.ArgumentParser) -> Grammar:

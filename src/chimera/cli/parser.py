@@ -11,9 +11,8 @@ import os
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, NoReturn
 
-from chimera import text
+from chimera import api, text
 from chimera.errors import UsageError
-from chimera.policy import options
 
 Handler = Callable[[argparse.Namespace], int]
 
@@ -58,7 +57,7 @@ class Parser(argparse.ArgumentParser):
             allow_abbrev=False,
         )
         self.register("type", None, lambda word: word.removeprefix(_LITERAL))
-        self.sandbox: list[options.SandboxOption] = []
+        self.sandbox: list[api.Option] = []
         """The sandbox options among `flags`."""
         self.command_at: int | None = None
         """The number of operands before a guest's command, if there can be one."""
@@ -74,13 +73,9 @@ class Parser(argparse.ArgumentParser):
     def operands(self) -> list[argparse.Action]:
         return [action for action in self._actions if not action.option_strings]
 
-    def add_argument(self, *names: str, group: Any = None, **settings: Any) -> argparse.Action:
-        add = super().add_argument if group is None else group.add_argument
-        return add(*names, **settings)
-
     def details(self, more: str) -> None:
         """Add a paragraph to the help."""
-        self.description = f"{self.description}\n\n{more.strip(chr(10))}"
+        self.description = f"{self.description}\n\n{more}"
 
     def switch(self, flag: str, about: str, short: str = "") -> None:
         self.add_argument(*filter(None, (short, flag)), action="store_true", help=about)
@@ -109,23 +104,22 @@ class Parser(argparse.ArgumentParser):
 
     def sandbox_options(self, *, only: Collection[str] = (), without: Collection[str] = ()) -> None:
         """Those that are given end up in the namespace's `options`, by name and unchecked."""
-        for title, members in options.grouped().items():
-            group = None if only else self.add_argument_group(title)
+        for title, members in api.grouped_options().items():
+            group = self if only else self.add_argument_group(title)
             for option in members:
                 if option.name not in without and (option.name in only or not only):
                     self._add_sandbox_option(option, group)
 
-    def _add_sandbox_option(self, option: options.SandboxOption, group: object) -> None:
+    def _add_sandbox_option(self, option: api.Option, group: Any) -> None:
         settings = {"action": "store_true"}
         if value := option.kind.metavar:
             settings = {"action": "append" if option.kind.many else "store", "metavar": value}
         self.sandbox.append(option)
-        self.add_argument(
+        group.add_argument(
             *filter(None, (option.short, option.flag)),
             dest=option.name,
             default=argparse.SUPPRESS,
             help=option.help.replace("%", "%%"),
-            group=group,
             **settings,
         )
 
@@ -210,7 +204,7 @@ class Parser(argparse.ArgumentParser):
     def _unknown(self, flag: str) -> str:
         import difflib
 
-        if self.sandbox and any(flag in (each.flag, each.short) for each in options.OPTIONS):
+        if self.sandbox and any(flag in (each.flag, each.short) for each in api.OPTIONS):
             return f"{flag} is an option of run, but not of {self._name}; see `{self.prog} --help`"
         near = difflib.get_close_matches(flag, self.flags, 1, 0.7)
         hint = f"did you mean {near[0]}?" if near else f"`{self.prog} --help` lists them"
@@ -241,6 +235,10 @@ class Parser(argparse.ArgumentParser):
 def metavar(action: argparse.Action) -> str:
     """What help calls the value."""
     return str(action.metavar or "|".join(action.choices or ()) or action.dest.upper())
+
+
+def help_of(action: argparse.Action) -> str:
+    return (action.help or "").replace("%%", "%")
 
 
 def format_examples(lines: str) -> str:

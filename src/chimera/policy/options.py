@@ -27,7 +27,7 @@ GROUPS = ("workspace", "files", "network", "limits", "permissions", "general")
 WORKSPACE, FILES, NETWORK, LIMITS, PERMISSIONS, GENERAL = GROUPS
 
 
-class SandboxOption(NamedTuple):
+class Option(NamedTuple):
     """What a user can give as a flag, as a keyword of `Sandbox`, or as a key in a profile."""
 
     group: str
@@ -68,7 +68,7 @@ class Policy(NamedTuple):
 
     hide: Annotated[
         _Paths,
-        SandboxOption(
+        Option(
             FILES,
             kinds.PATTERNS,
             "make PATH unreadable; patterns such as '**/.env' work",
@@ -77,13 +77,11 @@ class Policy(NamedTuple):
     ] = ()
     show: Annotated[
         _Paths,
-        SandboxOption(
-            FILES, kinds.PATHS, "show more of home or a drive; name a credential exactly"
-        ),
+        Option(FILES, kinds.PATHS, "show more of home or a drive; name a credential exactly"),
     ] = ()
     ro: Annotated[
         _Paths,
-        SandboxOption(
+        Option(
             FILES,
             kinds.MAPPINGS,
             "make SRC read-only, or show it read-only at DEST",
@@ -91,15 +89,15 @@ class Policy(NamedTuple):
         ),
     ] = ()
     rw: Annotated[
-        _Paths, SandboxOption(FILES, kinds.MAPPINGS, "write SRC straight through to the host")
+        _Paths, Option(FILES, kinds.MAPPINGS, "write SRC straight through to the host")
     ] = ()
     cow: Annotated[
         _Paths,
-        SandboxOption(FILES, kinds.MAPPINGS, "show SRC copy-on-write, despite --ro or --only"),
+        Option(FILES, kinds.MAPPINGS, "show SRC copy-on-write, despite --ro or --only"),
     ] = ()
     only: Annotated[
         _Paths,
-        SandboxOption(
+        Option(
             FILES,
             kinds.ALLOWED_PATHS,
             "show only PATH, read-only, and what other options name",
@@ -108,7 +106,7 @@ class Policy(NamedTuple):
     ] = ()
     tmpfs: Annotated[
         _Paths,
-        SandboxOption(
+        Option(
             FILES,
             kinds.PATHS,
             "put an empty directory at PATH, which is never kept",
@@ -117,12 +115,12 @@ class Policy(NamedTuple):
     ] = ()
     rootfs: Annotated[
         bytes | None,
-        SandboxOption(FILES, kinds.path("DIR"), "use DIR as the root directory, copy-on-write"),
+        Option(FILES, kinds.path("DIR"), "use DIR as the root directory, copy-on-write"),
     ] = None
 
     net: Annotated[
         str | None,
-        SandboxOption(
+        Option(
             NETWORK,
             kinds.choice("host", "none", "nat"),
             "the host's network; only a loopback; the internet too (default)",
@@ -131,11 +129,11 @@ class Policy(NamedTuple):
     """None is `nat`, unless `allow_host`, `allow_http` or `on_deny` makes an allowlist."""
     allow_host: Annotated[
         _Words,
-        SandboxOption(NETWORK, kinds.rules("HOST[:PORT]"), "allow this host, and close all others"),
+        Option(NETWORK, kinds.rules("HOST[:PORT]"), "allow this host, and close all others"),
     ] = ()
     deny_host: Annotated[
         _Words,
-        SandboxOption(
+        Option(
             NETWORK,
             kinds.rules("HOST[:PORT]"),
             "refuse this name, *.domain, address or range",
@@ -144,17 +142,15 @@ class Policy(NamedTuple):
     ] = ()
     publish: Annotated[
         _Words,
-        SandboxOption(
-            NETWORK, kinds.rules("PORT[:INSIDE]"), "let the host reach a port, on 127.0.0.1"
-        ),
+        Option(NETWORK, kinds.rules("PORT[:INSIDE]"), "let the host reach a port, on 127.0.0.1"),
     ] = ()
     allow_http: Annotated[
         _Words,
-        SandboxOption(NETWORK, kinds.rules("RULE"), "allow 'METHOD HOST/PATH', and close the rest"),
+        Option(NETWORK, kinds.rules("RULE"), "allow 'METHOD HOST/PATH', and close the rest"),
     ] = ()
     deny_http: Annotated[
         _Words,
-        SandboxOption(
+        Option(
             NETWORK,
             kinds.rules("RULE"),
             "refuse requests that match 'METHOD HOST/PATH'",
@@ -163,35 +159,33 @@ class Policy(NamedTuple):
     ] = ()
     secret: Annotated[
         _Words,
-        SandboxOption(
+        Option(
             NETWORK, kinds.rules("NAME@HOST"), "put this variable's value only in requests to HOST"
         ),
     ] = ()
     judge: Annotated[
         str | None,
-        SandboxOption(
+        Option(
             NETWORK, kinds.phrase("POLICY"), "have a model decide the requests that no rule matches"
         ),
     ] = None
     judge_url: Annotated[
         str | None,
-        SandboxOption(
-            NETWORK, kinds.JUDGE_URL, "the judge's OpenAI-compatible or Anthropic endpoint"
-        ),
+        Option(NETWORK, kinds.JUDGE_URL, "the judge's OpenAI-compatible or Anthropic endpoint"),
     ] = None
     judge_model: Annotated[
-        str | None, SandboxOption(NETWORK, kinds.phrase("NAME"), "the judge's model")
+        str | None, Option(NETWORK, kinds.phrase("NAME"), "the judge's model")
     ] = None
     record: Annotated[
         bytes | None,
-        SandboxOption(
+        Option(
             NETWORK, kinds.path("FILE.har"), "keep the inspected requests, with secrets redacted"
         ),
     ] = None
 
     timeout: Annotated[
         float | None,
-        SandboxOption(
+        Option(
             LIMITS,
             kinds.SECONDS,
             "end the command after this long; 90s, 10m and 2h work too",
@@ -200,7 +194,7 @@ class Policy(NamedTuple):
     ] = None
     mem: Annotated[
         int | None,
-        SandboxOption(
+        Option(
             LIMITS,
             kinds.size(4 * _MB, is_memory=True),
             "limit the memory in use, such as 512M, 2G or 60%",
@@ -209,7 +203,7 @@ class Policy(NamedTuple):
     ] = None
     cpu: Annotated[
         float | None,
-        SandboxOption(
+        Option(
             LIMITS,
             kinds.CPUS,
             "limit processor time to this many processors, such as 0.5",
@@ -218,53 +212,45 @@ class Policy(NamedTuple):
     ] = None
     pids: Annotated[
         int | None,
-        SandboxOption(
-            LIMITS, kinds.COUNT, "limit the number of processes and threads", restricts=True
-        ),
+        Option(LIMITS, kinds.COUNT, "limit the number of processes and threads", restricts=True),
     ] = None
     disk: Annotated[
         int | None,
-        SandboxOption(
-            LIMITS, kinds.size(64 * _KB), "limit the size of the workspace", restricts=True
-        ),
+        Option(LIMITS, kinds.size(64 * _KB), "limit the size of the workspace", restricts=True),
     ] = None
     io_rbps: Annotated[
         int | None,
-        SandboxOption(
+        Option(
             LIMITS, kinds.RATE, "limit reading from disks to this much a second", restricts=True
         ),
     ] = None
     io_wbps: Annotated[
         int | None,
-        SandboxOption(
-            LIMITS, kinds.RATE, "limit writing to disks to this much a second", restricts=True
-        ),
+        Option(LIMITS, kinds.RATE, "limit writing to disks to this much a second", restricts=True),
     ] = None
 
     env: Annotated[
         tuple[bytes, ...],
-        SandboxOption(PERMISSIONS, kinds.VARIABLES, "pass a withheld variable, or set one"),
+        Option(PERMISSIONS, kinds.VARIABLES, "pass a withheld variable, or set one"),
     ] = ()
     """The last entry for a name wins."""
     socket: Annotated[
-        _Paths, SandboxOption(PERMISSIONS, kinds.PATHS, "let the guest connect to this host socket")
+        _Paths, Option(PERMISSIONS, kinds.PATHS, "let the guest connect to this host socket")
     ] = ()
     device: Annotated[
-        _Paths, SandboxOption(PERMISSIONS, kinds.PATHS, "let the guest use this device")
+        _Paths, Option(PERMISSIONS, kinds.PATHS, "let the guest use this device")
     ] = ()
     deny_syscall: Annotated[
         _Words,
-        SandboxOption(PERMISSIONS, kinds.SYSCALLS, "refuse this system call", restricts=True),
+        Option(PERMISSIONS, kinds.SYSCALLS, "refuse this system call", restricts=True),
     ] = ()
     allow_syscall: Annotated[
         _Words,
-        SandboxOption(
-            PERMISSIONS, kinds.SYSCALLS, "lift a default refusal, such as that of ptrace"
-        ),
+        Option(PERMISSIONS, kinds.SYSCALLS, "lift a default refusal, such as that of ptrace"),
     ] = ()
     allow_exec: Annotated[
         _Paths,
-        SandboxOption(
+        Option(
             PERMISSIONS,
             kinds.ALLOWED_PATHS,
             "run only the programs at or below PATH",
@@ -273,7 +259,7 @@ class Policy(NamedTuple):
     ] = ()
     on_deny: Annotated[
         str | None,
-        SandboxOption(
+        Option(
             PERMISSIONS,
             kinds.choice("refuse", "ask", "kill"),
             "what a refused call, host or request does (default refuse)",
@@ -281,13 +267,11 @@ class Policy(NamedTuple):
     ] = None
     audit: Annotated[
         bool | None,
-        SandboxOption(
-            PERMISSIONS, kinds.SWITCH, "log every exec, open and connect", restricts=True
-        ),
+        Option(PERMISSIONS, kinds.SWITCH, "log every exec, open and connect", restricts=True),
     ] = None
     guard: Annotated[
         bool | None,
-        SandboxOption(
+        Option(
             PERMISSIONS,
             kinds.SWITCH,
             "have root's `chimera guard` record the sandbox and enforce denials",
@@ -297,7 +281,7 @@ class Policy(NamedTuple):
 
     pin: Annotated[
         bool | None,
-        SandboxOption(
+        Option(
             WORKSPACE,
             kinds.SWITCH,
             "show the project as it is now, whatever the host does to it later",
@@ -306,7 +290,7 @@ class Policy(NamedTuple):
     ] = None
     live: Annotated[
         bool | None,
-        SandboxOption(
+        Option(
             WORKSPACE,
             kinds.SWITCH,
             "never pin the project, even for an agent or after a guest's commit",
@@ -315,7 +299,7 @@ class Policy(NamedTuple):
     ] = None
     strict: Annotated[
         bool | None,
-        SandboxOption(
+        Option(
             GENERAL,
             kinds.SWITCH,
             "refuse to run unless the kernel enforces every promise",
@@ -426,7 +410,7 @@ class Policy(NamedTuple):
 
     def bounds(self) -> "Policy":
         """The options that a later one replaces or outdoes, and that name no path of a guest's."""
-        names = [each.name for each in SANDBOX_OPTIONS if each.group in (NETWORK, LIMITS)]
+        names = [each.name for each in OPTIONS if each.group in (NETWORK, LIMITS)]
         names += ["on_deny", "deny_syscall"]
         return Policy(**{name: getattr(self, name) for name in names})
 
@@ -481,12 +465,10 @@ class Settings(NamedTuple):
     """
 
     policy: Policy
-    rm: Annotated[bool, SandboxOption(WORKSPACE, kinds.SWITCH, "discard the workspace at exit")] = (
-        False
-    )
+    rm: Annotated[bool, Option(WORKSPACE, kinds.SWITCH, "discard the workspace at exit")] = False
     workspace: Annotated[
         str | None,
-        SandboxOption(
+        Option(
             WORKSPACE,
             kinds.unchecked("ID"),
             "resume this workspace, with its stored policy",
@@ -496,7 +478,7 @@ class Settings(NamedTuple):
     ] = None
     from_: Annotated[
         str | None,
-        SandboxOption(
+        Option(
             WORKSPACE,
             kinds.unchecked("ID"),
             "start from a copy of this workspace, or of a URL or an exported file",
@@ -505,7 +487,7 @@ class Settings(NamedTuple):
     ] = None
     name: Annotated[
         str | None,
-        SandboxOption(
+        Option(
             WORKSPACE,
             kinds.WORKSPACE_NAME,
             "name the workspace; the name serves wherever an ID does",
@@ -514,7 +496,7 @@ class Settings(NamedTuple):
     ] = None
     engine: Annotated[
         str,
-        SandboxOption(
+        Option(
             GENERAL,
             kinds.choice(*ENGINES)._replace(metavar="NAME"),
             f"how the view is made: {', '.join(ENGINES)} (default auto)",
@@ -525,8 +507,8 @@ class Settings(NamedTuple):
 
 
 # These two stand for other options, so they have no field.
-_ASK = SandboxOption(PERMISSIONS, kinds.SWITCH, "short for --on-deny ask", name="ask")
-_PROFILE = SandboxOption(
+_ASK = Option(PERMISSIONS, kinds.SWITCH, "short for --on-deny ask", name="ask")
+_PROFILE = Option(
     GENERAL,
     kinds.unchecked("NAME|FILE", many=True),
     "take options from a TOML profile, such as pip",
@@ -535,32 +517,32 @@ _PROFILE = SandboxOption(
 )
 
 
-def _declared(record: type) -> dict[str, SandboxOption | DerivedField]:
+def _declared(record: type) -> dict[str, Option | DerivedField]:
     found = {}
     for name, hint in record.__annotations__.items():
         for field in getattr(hint, "__metadata__", ()):
-            found[name] = field._replace(name=name) if isinstance(field, SandboxOption) else field
+            found[name] = field._replace(name=name) if isinstance(field, Option) else field
     return found
 
 
 _FIELDS = _declared(Policy)
-SANDBOX_OPTIONS = tuple(
+OPTIONS = tuple(
     each
     for each in (*_declared(Settings).values(), *_FIELDS.values(), _ASK, _PROFILE)
-    if isinstance(each, SandboxOption)
+    if isinstance(each, Option)
 )
-BY_NAME = {option.name: option for option in SANDBOX_OPTIONS}
+BY_NAME = {option.name: option for option in OPTIONS}
 PATH_FIELDS, SIZE_FIELDS, RULE_FIELDS = (
-    tuple(option.name for option in SANDBOX_OPTIONS if option.kind.family == family)
+    tuple(option.name for option in OPTIONS if option.kind.family == family)
     for family in ("paths", "size", "rules")
 )
 # A value is in one list of such a group, and the later option says which.
 _EXCLUSIVE = ((*ACCESS, "tmpfs"), ("deny_syscall", "allow_syscall"))
 
 
-def grouped() -> dict[str, list[SandboxOption]]:
+def grouped_options() -> dict[str, list[Option]]:
     """The options as help lists them, by title."""
-    others = [option for option in SANDBOX_OPTIONS if option.name not in MOST_USED]
+    others = [option for option in OPTIONS if option.name not in MOST_USED]
     return {
         "most used": [BY_NAME[name] for name in MOST_USED],
         **{title: [option for option in others if option.group == title] for title in GROUPS},
@@ -572,33 +554,8 @@ def flag_of(field: str) -> str:
     return _FIELDS[field].flag
 
 
-class Option(NamedTuple):
-    """For the commands that still parse their own flags."""
-
-    name: str
-    value: str
-    help: str
-    many: bool = False
-    short: str = ""
-
-    @property
-    def flag(self) -> str:
-        return values.flag(self.name)
-
-
-OPTIONS = tuple(
-    Option(o.name, o.kind.metavar, o.help, o.kind.many, o.short) for o in SANDBOX_OPTIONS
-)
-
-
 def parse(given: Any, cwd: bytes, home: bytes) -> Settings:
     """For the callers that have not moved to `parsing`."""
     from chimera.policy import parsing
 
     return parsing.parse(given, cwd, home)
-
-
-def layer(given: Any, cwd: bytes, home: bytes) -> tuple[Policy, dict[str, Any]]:
-    from chimera.policy import layers
-
-    return layers.parse(given, cwd, home)

@@ -16,8 +16,8 @@ from chimera.policy.layers import Layer
 MAX_DEPTH, MAX_FILES = 16, 64
 _BUILT_IN = os.path.join(os.fsencode(os.path.dirname(__file__)), b"builtin")
 _SUFFIX = b".toml"
-_KEYS = {"extends", "agent", *(o.flag[2:] for o in options.SANDBOX_OPTIONS if o.in_profiles)}
-_OF_ONE_RUN = {o.flag[2:] for o in options.SANDBOX_OPTIONS if not o.in_profiles} - {"profile"}
+_KEYS = {"extends", "agent", *(o.flag[2:] for o in options.OPTIONS if o.in_profiles)}
+_OF_ONE_RUN = {o.flag[2:] for o in options.OPTIONS if not o.in_profiles} - {"profile"}
 MAX_BYTES = 64 << 10
 # tomllib takes quadratic time and memory over the parts of a dotted key.
 _MAX_DOTS = 500

@@ -7,16 +7,10 @@ import shlex
 import pytest
 
 from chimera import Sandbox, cli
-from chimera.cli import grammar
+from chimera.cli import commands
 from chimera.cli.commands import completion
 from support.scratch import need
 from support.terminal import PROMPT, Terminal
-
-
-def every_command(path=()):
-    yield path
-    for name in grammar.subcommands(path):
-        yield from every_command((*path, name))
 
 
 def offered(line):
@@ -24,18 +18,18 @@ def offered(line):
     return [mode, *candidates]
 
 
-@pytest.mark.parametrize("path", list(every_command()), ids=" ".join)
+@pytest.mark.parametrize("path", [path for path, _ in commands.walk()], ids=" ".join)
 def test_help_has_examples_and_the_options_that_are_completed(path, capsys, monkeypatch):
     monkeypatch.setattr("gc.disable", lambda: None)
     assert cli.execute([*path, "--help"]) == 0
     shown, _, examples = capsys.readouterr().out.partition("\nexamples:\n")
     command = " ".join(("chimera", *path))
     assert command in examples
-    if grammar.subcommands(path):
-        assert all(name in shown for name in grammar.subcommands(path))
+    if isinstance(group := commands.find(path)[1], commands.CommandGroup):
+        assert all(f"\n  {name} " in shown for name in group.commands)
         return
     flags = set(offered(" ".join((*path, "--")))[1:])
-    assert flags == {"--help", *re.findall(r"^  (?:-\w, )?(--[\w-]+)", shown, re.MULTILINE)}
+    assert flags == set(re.findall(r"^  (?:-\w(?: \S+)?, )?(--[\w-]+)", shown, re.MULTILINE))
     for example in examples.splitlines():
         used = re.findall(r" (--[\w-]+)", example.partition(command)[2].partition("  ")[0])
         assert flags.issuperset(used[:1]), example

@@ -6,7 +6,7 @@ import pytest
 
 from chimera import Sandbox
 from chimera.errors import UsageError
-from chimera.policy import options, profiles
+from chimera.policy import options, parsing, profiles
 from chimera.policy.options import Policy
 
 SAMPLE = """\
@@ -34,7 +34,7 @@ def read(tmp_path, monkeypatch):
         for name, content in (files if isinstance(files, dict) else {"p": files}).items():
             raw = content if isinstance(content, bytes) else content.encode()
             (tmp_path / f"chimera/{name}.toml").write_bytes(raw)
-        return options.parse({"profile": "p", **given}, b"/work", b"/home/me")
+        return parsing.parse({"profile": "p", **given}, b"/work", b"/home/me")
 
     return parse
 

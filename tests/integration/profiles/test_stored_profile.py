@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from chimera.policy import options
+from chimera.policy import parsing
 from chimera.policy.options import Policy
 
 STORED = Path(__file__).parent / "stored"
@@ -14,7 +14,7 @@ AIDERS_MODEL_LIST = (
 
 def test_every_key_of_the_first_release(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    read = options.parse({"profile": str(STORED / "profile-1.toml")}, b"/work", b"/home/me")
+    read = parsing.parse({"profile": str(STORED / "profile-1.toml")}, b"/work", b"/home/me")
     assert (read.rm, read.engine) == (True, "kernel")
     assert read.policy == Policy(
         agent=("aider",),

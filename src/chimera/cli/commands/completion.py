@@ -5,36 +5,32 @@ line of the answer is one of these, and a candidate follows on each line, as `WO
 
     words        only the candidates
     files        those and the names of files
-    directories      the names of directories
+    folders      the names of directories
     command N    from word N on, counting from 0, this is another program's command line
 
 After `--flag=`, a candidate is the value alone. Users keep copies of the scripts, so this stays.
 """
 
-from __future__ import annotations
-
 import argparse
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 from typing import NamedTuple
 
-from chimera import events, text
-from chimera.cli import grammar
-from chimera.cli.grammar import Value
-from chimera.cli.parser import Handler, Parser
+from chimera import api, text
+from chimera.cli import commands
+from chimera.cli.parser import Handler, Parser, help_of, metavar
 from chimera.errors import ChimeraError
-from chimera.linux import host
-from chimera.policy import options
-from chimera.workspace import store
 
 _SHELLS = ("bash", "zsh", "fish")
-_NEED_A_SANDBOX = ("exec", "stop")
-_LONGEST_ABOUT = 100
+_NEED_A_SANDBOX = ("chimera exec", "chimera stop")
+_MAX_ABOUT = 100
 
 
 class Answer(NamedTuple):
+    """What a script is told: its mode, and the candidates with a line about each."""
+
     mode: str
     candidates: Mapping[str, str] = MappingProxyType({})
 
@@ -57,124 +53,88 @@ def reply(words: list[str]) -> int:
     print(mode)
     for word, about in candidates.items():
         if word.isprintable():
-            print(f"{word}\t{text.escape(about)[:_LONGEST_ABOUT]}")
+            print(f"{word}\t{text.escape(about)[:_MAX_ABOUT]}")
     return 0
 
 
 def answer(words: list[str]) -> Answer:
     *before, typed = words
-    path: tuple[str, ...] = ()
-    while (below := grammar.subcommands(path)) and len(path) < len(before):
-        if before[len(path)] not in below:
+    path, found = commands.find(before)
+    if isinstance(found, commands.CommandGroup):
+        if len(path) < len(before):
             return Answer("words")
-        path += (before[len(path)],)
-    if below and not typed.startswith("-"):
-        return _matching(Answer("words", below), typed)
-    flags, positionals = grammar.of(path)
-    operands: list[str] = []
-    due: Value | None = None
-    takes_flags = True
+        if not typed.startswith("-"):
+            return _matching(typed, {name: each.summary for name, each in found.commands.items()})
+        flags = {"--help": "show this help"} | ({} if path else {"--version": ""})
+        return _matching(typed, flags)
 
-    def next_operand() -> Value | None:
-        if len(operands) < len(positionals):
-            return positionals[len(operands)]
-        return positionals[-1] if positionals and positionals[-1].repeats else None
-
-    for index, word in enumerate(words[len(path) :], len(path)):
-        is_typed = index == len(before)
-        if due is None and takes_flags and word.startswith("-"):
-            if is_typed:
-                return _flag(flags, typed, path)
-            takes_flags = word != "--"
-            due = flags[word].value if word in flags else None
-            continue
-        value, is_operand, due = due or next_operand(), due is None, None
-        if value and is_operand and value.label == grammar.COMMAND:
-            return Answer(f"command {index}")
-        if is_typed and value:
-            return _matching(_values(value, typed, path, operands), typed)
-        operands += [word] * is_operand
-    return _flag(flags, typed, path) if takes_flags and not typed else Answer("words")
+    parser, _ = commands.load(path, found)
+    given = parser.scan(before[len(path) :])
+    operands = given.operands
+    if given.unfinished:
+        return _values(parser, parser.flags[given.unfinished], typed, operands)
+    if given.takes_flags and typed.startswith("-"):
+        return _flags(parser, typed)
+    if (operand := _next_operand(parser, len(operands))) is None:
+        return _flags(parser, typed) if given.takes_flags and not typed else Answer("words")
+    if parser.command_at is not None and len(operands) >= parser.command_at:
+        return Answer(f"command {len(before) - len(operands) + parser.command_at}")
+    return _values(parser, operand, typed, operands)
 
 
-def _matching(found: Answer, typed: str) -> Answer:
-    kept = {word: about for word, about in found.candidates.items() if word.startswith(typed)}
-    return Answer(found.mode, kept)
+def _next_operand(parser: Parser, count: int) -> argparse.Action | None:
+    declared = parser.operands
+    if count < len(declared):
+        return declared[count]
+    return declared[-1] if declared and declared[-1].nargs in ("*", "+") else None
 
 
-def _flag(flags: dict[str, grammar.Flag], typed: str, path: tuple[str, ...]) -> Answer:
-    name, equals, rest = typed.partition("=")
+def _matching(typed: str, candidates: Mapping[str, str], mode: str = "words") -> Answer:
+    return Answer(mode, {word: it for word, it in candidates.items() if word.startswith(typed)})
+
+
+def _flags(parser: Parser, typed: str) -> Answer:
+    flag, equals, rest = typed.partition("=")
     if not equals:
-        return _matching(Answer("words", {word: flag.about for word, flag in flags.items()}), typed)
-    value = flags[name].value if name in flags else None
-    return _matching(_values(value, rest, path, []), rest) if value else Answer("words")
+        return _matching(typed, {word: help_of(action) for word, action in parser.flags.items()})
+    if flag not in parser.flags or parser.flags[flag].nargs == 0:
+        return Answer("words")
+    return _values(parser, parser.flags[flag], rest, [])
 
 
-def _values(value: Value, typed: str, path: tuple[str, ...], operands: list[str]) -> Answer:
-    label = value.label
+def _values(parser: Parser, action: argparse.Action, typed: str, operands: list[str]) -> Answer:
+    label = metavar(action)
     if label == "ID":
-        is_running = path[0] in _NEED_A_SANDBOX
-        found = _trashed() if value.name == "trashed" else _workspaces(running=is_running)
-        return Answer("words", {word: about for word, about in found if word not in operands})
+        if action.dest == "trashed":
+            found = api.trashed_names()
+        else:
+            found = api.workspace_names(running=parser.prog in _NEED_A_SANDBOX)
+        return _matching(typed, {word: it for word, it in found.items() if word not in operands})
     if label == "DIR":
         return Answer("folders")
     is_file = any(word in label for word in ("PATH", "FILE", "SRC"))
-    if value.name == "profile":
+    if action.dest == "profile":
         is_file = "/" in typed or typed.startswith((".", "~"))
-    names = _names(value, typed, operands)
-    return Answer("files" if is_file else "words", dict.fromkeys(names, ""))
+    names = _names(parser, action, typed, operands)
+    return _matching(typed, dict.fromkeys(names, ""), "files" if is_file else "words")
 
 
-def _names(value: Value, typed: str, operands: list[str]) -> list[str]:
-    if value.choices:
-        return list(value.choices)
-    if "|" in value.label and value.label.islower():
-        return value.label.split("|")
-    if value.name == "engine":
-        return list(options.ENGINES)
-    if value.name in ("env", "secret"):
+def _names(parser: Parser, action: argparse.Action, typed: str, operands: list[str]) -> list[str]:
+    name = action.dest
+    choices = {option.name: option.kind.choices for option in parser.sandbox}
+    if known := action.choices or choices.get(name):
+        return list(known)
+    if name in ("env", "secret"):
         return sorted(os.environ)
-    if value.name == "profile":
-        from chimera.policy import profiles
-
-        return profiles.names(host.home())
-    if value.name == "checkpoint" and operands:
-        from chimera.workspace import checkpoints
-
-        with store.Store().open(operands[0]) as stored:
-            return checkpoints.ids(stored)
+    if name == "profile":
+        return api.profile_names()
+    if name == "checkpoint" and operands:
+        return api.checkpoint_names(operands[0])
     earlier = typed[: typed.rfind(",") + 1]
-    if value.name == "kind":
-        return [earlier + kind for kind in events.KINDS]
-    if value.name.endswith("_syscall") or value.label == "CALLS":
-        from chimera.linux.abi import SYSCALLS
-        from chimera.tracing.selection import CLASSES
-
-        classes = CLASSES if value.label == "CALLS" else ()
-        return [earlier + name for name in (*classes, *sorted(SYSCALLS))]
+    if name == "kind":
+        return [earlier + kind for kind in api.EVENT_KINDS]
+    if name.endswith("_syscall"):
+        return [earlier + call for call in api.syscall_names()]
+    if action.metavar == "CALLS":
+        return [earlier + call for call in (*api.CLASSES, *api.syscall_names())]
     return []
-
-
-def _trashed() -> Iterator[tuple[str, str]]:
-    from chimera.workspace import trash
-
-    for entry in trash.entries(store.Store()):
-        its = entry.manifest()
-        about = text.command_line(its.command) if its else "cannot be opened"
-        yield from ((word, about) for word in (entry.id, its and its.name) if word)
-
-
-def _workspaces(*, running: bool) -> Iterator[tuple[str, str]]:
-    """It takes no lock, so that a Tab is in nobody's way."""
-    state = store.Store()
-    for workspace_id in state.ids():
-        try:
-            with store.WorkspaceDir(state, workspace_id) as stored:
-                if running and not stored.has(store.CONTROL):
-                    continue
-                name, about = stored.manifest.name, text.command_line(stored.manifest.command)
-        except FileNotFoundError:
-            continue
-        except ChimeraError:
-            name, about = None, "cannot be opened"
-        yield from ((word, about) for word in (workspace_id, name) if word)

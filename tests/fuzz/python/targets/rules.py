@@ -4,7 +4,7 @@ import os
 
 from chimera import jsontext
 from chimera.errors import UsageError
-from chimera.policy import hosts, network, options, requests
+from chimera.policy import hosts, network, parsing, requests
 from chimera.policy.options import RULE_FIELDS, Policy
 from chimera.policy.visibility import patterns
 from chimera.supervisor import grants
@@ -25,7 +25,7 @@ OPTIONS = [
 
 def _check_options(given):
     try:
-        settings = options.parse(given, bytes(jail.PROJECT), bytes(jail.HOME))
+        settings = parsing.parse(given, bytes(jail.PROJECT), bytes(jail.HOME))
         policy = grants.resolve_paths(settings.policy)
         near = [each for each in policy.hide_patterns if each[0].startswith(bytes(jail.HOME))]
         patterns.expand(near, set())
