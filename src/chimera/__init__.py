@@ -25,21 +25,23 @@ __all__ = [
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from chimera.api.apply import Applied
     from chimera.api.async_sandbox import AsyncProcess, AsyncSandbox
+    from chimera.api.diff import Change
     from chimera.api.pool import Pool
     from chimera.api.process import Process
     from chimera.api.sandbox import Sandbox
-    from chimera.api.workspace import Applied, Change, Workspace
+    from chimera.api.workspace import Workspace
     from chimera.errors import ChimeraError, ConflictError
     from chimera.supervisor.asking import Denial
     from chimera.syscalls import SystemCall, SystemCalls, host_syscall
 
 # Loaded on first use, so that the command line pays only for what it needs.
 _HOMES = {
-    "Applied": "api.workspace",
+    "Applied": "api.apply",
     "AsyncProcess": "api.async_sandbox",
     "AsyncSandbox": "api.async_sandbox",
-    "Change": "api.workspace",
+    "Change": "api.diff",
     "ChimeraError": "errors",
     "ConflictError": "errors",
     "Denial": "supervisor.asking",

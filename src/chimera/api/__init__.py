@@ -9,11 +9,20 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from chimera.api.apply import Applied as Applied
+    from chimera.api.apply import ApplyPlan as ApplyPlan
+    from chimera.api.apply import Reviewer as Reviewer
     from chimera.api.completions import checkpoint_names as checkpoint_names
     from chimera.api.completions import profile_names as profile_names
     from chimera.api.completions import syscall_names as syscall_names
     from chimera.api.completions import trashed_names as trashed_names
     from chimera.api.completions import workspace_names as workspace_names
+    from chimera.api.diff import GROUP_TITLES as GROUP_TITLES
+    from chimera.api.diff import Change as Change
+    from chimera.api.diff import Comparison as Comparison
+    from chimera.api.diff import FileDiff as FileDiff
+    from chimera.api.diff import FileVersion as FileVersion
+    from chimera.api.diff import Patch as Patch
     from chimera.api.environment import inherit_path_variables as inherit_path_variables
     from chimera.api.expiry import expire_trash_in_background as expire_trash_in_background
     from chimera.api.foreground import ForegroundCommand as ForegroundCommand
@@ -27,6 +36,10 @@ if TYPE_CHECKING:
     from chimera.api.guard import guarded_sandboxes as guarded_sandboxes
     from chimera.api.guard import serve_guard as serve_guard
     from chimera.api.guard import watch_cgroup as watch_cgroup
+    from chimera.api.reporter import Reporter as Reporter
+    from chimera.api.review import ItemChange as ItemChange
+    from chimera.api.review import Review as Review
+    from chimera.api.review import ReviewItem as ReviewItem
     from chimera.api.running import EVENT_KINDS as EVENT_KINDS
     from chimera.api.running import PolicyReport as PolicyReport
     from chimera.api.running import RunningSandbox as RunningSandbox
@@ -35,6 +48,11 @@ if TYPE_CHECKING:
     from chimera.api.settings import expand_home as expand_home
     from chimera.api.settings import find_project as find_project
     from chimera.api.settings import parse_seconds as parse_seconds
+    from chimera.api.workspace import PushResult as PushResult
+    from chimera.api.workspace import UndoResult as UndoResult
+    from chimera.api.workspace import Workspace as Workspace
+    from chimera.api.workspace import WorkspaceInfo as WorkspaceInfo
+    from chimera.api.workspace import Workspaces as Workspaces
     from chimera.control.client import NotRunningError as NotRunningError
     from chimera.linux.host import home as home
     from chimera.linux.host import working_directory as working_directory
@@ -47,6 +65,7 @@ if TYPE_CHECKING:
     from chimera.tracing.selection import select_calls as select_calls
     from chimera.tracing.tracers import CallCounter as CallCounter
     from chimera.tracing.tracers import CallPrinter as CallPrinter
+    from chimera.workspace.git.listing import Commit as Commit
 
 _MODULES = {
     "inherit_path_variables": "api.environment",
@@ -87,6 +106,25 @@ _MODULES = {
     "select_calls": "tracing.selection",
     "CallCounter": "tracing.tracers",
     "CallPrinter": "tracing.tracers",
+    "Applied": "api.apply",
+    "ApplyPlan": "api.apply",
+    "Reviewer": "api.apply",
+    "GROUP_TITLES": "api.diff",
+    "Change": "api.diff",
+    "Comparison": "api.diff",
+    "FileDiff": "api.diff",
+    "FileVersion": "api.diff",
+    "Patch": "api.diff",
+    "Reporter": "api.reporter",
+    "ItemChange": "api.review",
+    "Review": "api.review",
+    "ReviewItem": "api.review",
+    "PushResult": "api.workspace",
+    "UndoResult": "api.workspace",
+    "Workspace": "api.workspace",
+    "WorkspaceInfo": "api.workspace",
+    "Workspaces": "api.workspace",
+    "Commit": "workspace.git.listing",
 }
 
 __all__ = [*_MODULES]  # noqa: PLE0604

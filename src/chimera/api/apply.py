@@ -2,67 +2,205 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NoReturn, Protocol, TypeVar
+from functools import cached_property
+from typing import NoReturn
 
-from chimera import paths
-from chimera.errors import UsageError, WorkspaceError
-from chimera.workspace import gitindex
-from chimera.workspace import view as opening
-from chimera.workspace.apply import apply_lock, consent
-from chimera.workspace.apply import proposal as commands
-from chimera.workspace.apply.proposal import Proposal, Say
+from chimera import paths, text
+from chimera.api.diff import Change, as_changes
+from chimera.api.reporter import Reporter
+from chimera.control import suspend
+from chimera.errors import ConflictError, UsageError, WorkspaceError
+from chimera.workspace import gitindex, view
+from chimera.workspace.apply import apply_lock, consent, execution
+from chimera.workspace.apply import proposal as proposing
+from chimera.workspace.apply.proposal import Proposal
 from chimera.workspace.git import layout
-from chimera.workspace.manifest import SERVE
-from chimera.workspace.progress import Progress
+from chimera.workspace.git.listing import Commit
+from chimera.workspace.review import outside, summary
+from chimera.workspace.review.risks import Risks
 from chimera.workspace.state import FILE, UNKNOWN
 from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.view import WorkspaceView
 
-_T = TypeVar("_T")
+_MAX_NAMED = 12
 
 
-class Reviewer(Protocol):
-    """How a front end words a refusal, and how it gets a yes."""
+class ApplyPlan:
+    """What an apply is about to do. The long lists are made when they are first asked for."""
 
-    def refuse_obstacles(self, proposal: Proposal) -> NoReturn: ...
+    conflicts: dict[str, str]
+    """The paths that stand in the way, each with its reason."""
+    unwritable: set[str]
+    """Those of the `conflicts` that `force` cannot overcome."""
+    merged: list[str]
+    commits: list[Commit]
+    """Those that arrive, oldest first."""
 
-    def confirm_risks(self, proposal: Proposal) -> None:
-        """Raises ConflictError for a no."""
+    def __init__(self, proposal: Proposal) -> None:
+        self._proposal, obstacles = proposal, proposal.plan.obstacles.items()
+        self.conflicts = {os.fsdecode(path): each.reason for path, each in obstacles}
+        self.unwritable = {os.fsdecode(path) for path, each in obstacles if not each.is_conflict}
+        self.merged = list(map(os.fsdecode, proposal.plan.merged))
+        self.commits = proposal.commits
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return as_changes(self._proposal.plan.taken, self._proposal.places, self._proposal.risks)
+
+    @cached_property
+    def files(self) -> list[Change]:
+        """The `changes` without git's objects, references and indexes."""
+        return as_changes(self._proposal.files, self._proposal.places, self._proposal.risks)
+
+    @cached_property
+    def risks(self) -> dict[str, str]:
+        """The paths that need a yes, also inside commits, each with its reason."""
+        return {os.fsdecode(path): reason for path, reason in self._proposal.risks.items()}
+
+    def describe_conflicts(self) -> Iterator[str]:
+        """A line for each of the `conflicts`, and for each file that overwriting would remove."""
+        for path, obstacle in self._proposal.plan.obstacles.items():
+            what = "conflict" if obstacle.is_conflict else "cannot write"
+            yield f"{what}: {text.show(path)}: {obstacle.reason}"
+            for lost in obstacle.lost:
+                if lost != path:
+                    yield f"  the host's {text.show(lost)} would go"
+
+    def describe_risks(self) -> Iterator[str]:
+        """A line for each of the `risks`, or for a directory that has many of one kind."""
+        piles: dict[tuple[bytes, str], list[bytes]] = {}
+        for path, reason in self._proposal.risks.items():
+            top = self._proposal.places.bulky_root(path) if reason in outside.GENERAL else None
+            piles.setdefault((top or path, reason), []).append(path)
+        for (top, reason), pile in piles.items():
+            where = text.show(pile[0])
+            if len(pile) > 1:
+                where = f"{len(pile):,} files in {text.show(top)}"
+            yield f"risky: {where}: {reason}"
+
+    def hints(self, force: str = "force", branch: str = "the option branch") -> list[str]:
+        """The ways out that only some refusals have, with the caller's names for two options."""
+        found = []
+        if self._proposal.offers_branch:
+            found.append(f"{branch} puts all the work on a new branch")
+        if self._proposal.is_forced and self.conflicts.keys() - self.unwritable:
+            found.append(
+                f"the host has changed since the conflicts were shown, so give {force} again "
+                "to overwrite these"
+            )
+        return found
 
 
-@dataclass(frozen=True)
-class Unattended:
-    """For a program, which cannot be asked. The hints name its own way to give each option."""
+class Applied(ApplyPlan):
+    """What an apply did, or with `dry_run` would do."""
 
-    skip_hint: str
-    yes_hint: str
+    warnings: list[str]
+    """What the user may not expect, because of what is left or overwritten."""
 
-    def refuse_obstacles(self, proposal: Proposal) -> NoReturn:
-        hints = [self.skip_hint, *other_ways(proposal, "force", "the option branch")]
-        raise commands.refusal("nothing was applied", proposal.obstacles, "; ".join(hints))
+    def __init__(self, opened: WorkspaceView, proposal: Proposal, *, dry_run: bool) -> None:
+        """The tree must still hold the changes."""
+        super().__init__(proposal)
+        self._id, self._dry_run, self._left = opened.stored.id, dry_run, proposal.staying
+        self._left_risks: dict[bytes, str] = {}
+        if self._left:
+            self._left_risks = Risks(opened.changes, proposal.places).of(self._left)
+        self.warnings = proposing.warnings(opened, proposal)
 
-    def confirm_risks(self, proposal: Proposal) -> None:
-        what = "nothing was applied, since these are risky"
-        raise commands.refusal(what, proposal.risks, self.yes_hint)
+    def __repr__(self) -> str:
+        names = ("changes", "left", "conflicts", "merged", "commits")
+        return f"Applied({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+
+    @cached_property
+    def left(self) -> list[Change]:
+        """All that stays in the workspace: outside the project, not chosen, hidden, or skipped."""
+        return as_changes(self._left, self._proposal.places, self._left_risks)
+
+    def report(self) -> Iterator[str]:
+        """The lines with which `chimera workspace apply` ends, the `warnings` among them."""
+        proposal, plan = self._proposal, self._proposal.plan
+        if plan.merged:
+            yield f"merged with the host's edits: {self._named(plan.merged)}"
+        if plan.disarmed:
+            yield f"without their setuid or setgid bit: {self._named(plan.disarmed)}"
+        if plan.spared:
+            yield (
+                "git objects that the guest pruned stay, since the repository has been used "
+                "on the host; `git gc` removes those that nothing needs"
+            )
+        yield from self._report_left()
+        yield from self.warnings
+        for commit in self.commits[-_MAX_NAMED:]:
+            where = f"{commit.id[:7]} on {text.show(commit.branch)}"
+            yield f"commit {where}: {text.escape(commit.subject)}"
+        parts = [summary.counts(proposal.files)] if proposal.files else []
+        if self.commits:
+            parts.append(text.count(len(self.commits), "commit"))
+        done = ", ".join(parts) or "the changes in git"
+        if proposal.is_empty:
+            yield "nothing to apply"
+        elif self._dry_run:
+            yield f"would apply: {done}"
+        else:
+            yield f"applied: {done}; `chimera workspace undo {self._id}` takes that back"
+
+    def _report_left(self) -> Iterator[str]:
+        proposal, plan = self._proposal, self._proposal.plan
+        if plan.skipped:
+            files = proposal.skipped_files
+            parts = [summary.counts(files)] if files else []
+            if len(files) < len(plan.skipped):
+                parts.append("the changes in git")
+            yield f"skipped, and still in the workspace: {', '.join(parts)}"
+        if plan.hidden:
+            hidden = self._named([delta.path for delta in plan.hidden])
+            yield (
+                f"left, since hidden paths are never written: {hidden}; "
+                "`diff --patch` shows what the guest wrote there"
+            )
+        if proposal.left and proposal.is_plain:
+            outline = text.some(summary.outline(proposal.left, proposal.places), _MAX_NAMED)
+            yield (
+                f"left in the workspace, as outside the project: {summary.counts(proposal.left)} "
+                f"({outline}); a PATH or --all takes those too"
+            )
+        elif proposal.left:
+            yield f"still in the workspace: {summary.counts(proposal.left)}"
+
+    def _named(self, some: list[bytes]) -> str:
+        return text.some(list(map(self._proposal.places.short, dict.fromkeys(some))))
 
 
-def other_ways(proposal: Proposal, force: str, branch: str) -> list[str]:
-    """What a refusal adds to its front end's hint, with that one's names for two options."""
-    found = []
-    if proposal.offers_branch:
-        found.append(f"{branch} puts all the work on a new branch")
-    if proposal.is_forced and any(it.is_conflict for it in proposal.plan.obstacles.values()):
-        found.append(
-            f"the host has changed since the conflicts were shown, so give {force} again "
-            "to overwrite these"
-        )
-    return found
+class Reviewer:
+    """Decides on an apply's risky changes, and words its refusals. This one asks nobody.
+
+    Override `confirm` to ask someone, or the two hints to name your own way to give each option.
+    """
+
+    skip_hint = "skip_conflicts=True applies the rest"
+    yes_hint = "review them, then pass yes=True"
+
+    def refuse(self, plan: ApplyPlan) -> NoReturn:
+        """Raise the ConflictError for the plan's conflicts."""
+        hint = "; ".join([self.skip_hint, *plan.hints()])
+        raise refusal("nothing was applied", plan.conflicts, hint)
+
+    def confirm(self, plan: ApplyPlan) -> None:
+        """Return to accept the plan's risks, or raise. A risky file that changes asks again."""
+        raise refusal("nothing was applied, since these are risky", plan.risks, self.yes_hint)
+
+
+def refusal(what: str, found: Mapping[str, str], hint: str) -> ConflictError:
+    return execution.refusal(what, {os.fsencode(path): why for path, why in found.items()}, hint)
 
 
 @dataclass(frozen=True)
 class ApplyRequest:
+    """Which changes to apply, and what may be passed over without asking."""
+
     propose: Callable[[WorkspaceView], Proposal]
     dry_run: bool = False
     """A dry run is never refused. Its proposal has the obstacles and the risks."""
@@ -78,41 +216,33 @@ def request(
     skip_conflicts: bool,
     force: bool,
     yes: bool,
-    branch: str | None = None,
-    spelled: tuple[str, str] = ("force", "skip_conflicts"),
+    branch: str | None,
 ) -> ApplyRequest:
-    """From the options of `workspace apply`. `spelled` has the caller's names for two of them."""
+    """From the options of `Workspace.apply`. An empty `branch` stands for the default name."""
     if force and skip_conflicts:
-        raise UsageError(f"{spelled[0]} overrides conflicts and {spelled[1]} leaves them; give one")
-
+        raise UsageError("force overrides conflicts and skip_conflicts leaves them; give one")
     if branch is not None and (everything or force or skip_conflicts):
         raise UsageError("a new branch takes only the project, and nothing conflicts with it")
-    agreed: list[consent.Consent] = []
+    agreed: consent.Consent | None = None
 
     def propose(opened: WorkspaceView) -> Proposal:
         """A second call overwrites only what the first one found, which the user may have seen."""
-        given = agreed[0] if agreed else force and consent.given(opened.stored)
+        nonlocal agreed
+        given = (force and consent.given(opened.stored)) if agreed is None else agreed
         places = list(map(opened.place, wanted))
-        proposal = commands.propose(
+        proposal = proposing.propose(
             opened, places, everything=everything, force=given, branch=branch
         )
-        agreed[:] = [
-            consent.versions(proposal.plan.overridden) if proposal.risks and not yes else given
-        ]
+        agreed = consent.versions(proposal.plan.overridden) if proposal.risks and not yes else given
         return replace(proposal, is_forced=force)
 
     return ApplyRequest(propose, dry_run, skip_conflicts, yes)
 
 
 def run(
-    stored: WorkspaceDir,
-    asked: ApplyRequest,
-    reviewer: Reviewer,
-    describe: Callable[[WorkspaceView, Proposal], _T],
-    progress: Progress,
-    say: Say,
-) -> _T:
-    """Returns what `describe` makes of the proposal, while the tree still holds its changes.
+    stored: WorkspaceDir, asked: ApplyRequest, reviewer: Reviewer, reporter: Reporter
+) -> Applied:
+    """Plan, refuse or confirm, and carry out.
 
     Stopping a sandbox ends its processes. So the apply is first tried beside it, and it goes on
     running if the apply is refused or has nothing to take.
@@ -123,45 +253,80 @@ def run(
         versions = _risky_versions(proposal)
         if not asked.yes and not versions <= confirmed:
             with apply_lock.released():
-                reviewer.confirm_risks(proposal)
+                reviewer.confirm(ApplyPlan(proposal))
             confirmed.update(versions)
 
-    if not asked.dry_run and _has_sandbox(stored):
+    def refuse(proposal: Proposal) -> NoReturn:
+        plan = ApplyPlan(proposal)
+        reviewer.refuse(plan)
+        Reviewer().refuse(plan)  # A user's reviewer that returns must not let conflicts pass.
+
+    if not asked.dry_run and has_sandbox(stored) and not stored.unfinished():
         trial = None
         try:
-            with opening.reading(stored, progress) as opened:
+            with view.reading(stored, reporter) as opened:
                 proposal = asked.propose(opened)
                 is_sure = _has_lasting_obstacle(opened, proposal)
                 is_idle = proposal.is_empty and not proposal.plan.obstacles
                 if is_idle and not stored.unfinished():
-                    return describe(opened, proposal)
+                    return Applied(opened, proposal, dry_run=False)
                 trial = proposal
         except WorkspaceError:
             pass  # A guest was in the way, or the apply itself will say what is wrong.
         if trial and not stored.unfinished():
             if is_sure and not asked.skip_conflicts:
                 consent.remember(stored, trial.plan)
-                reviewer.refuse_obstacles(trial)
+                refuse(trial)
             check_risks(trial)
 
-    with commands.applying(stored, progress, say, dry_run=asked.dry_run) as opened:
+    with opened_for_apply(stored, reporter, dry_run=asked.dry_run) as opened:
         proposal = asked.propose(opened)
         if asked.dry_run or proposal.plan.obstacles:
             consent.remember(stored, proposal.plan)
         if asked.dry_run:
-            return describe(opened, proposal)
+            return Applied(opened, proposal, dry_run=True)
         if proposal.plan.obstacles and not asked.skip_conflicts:
-            reviewer.refuse_obstacles(proposal)
+            refuse(proposal)
         check_risks(proposal)
-        described = describe(opened, proposal)
-        commands.carry_out(opened, proposal, say)
+        applied = Applied(opened, proposal, dry_run=False)
+        proposing.carry_out(opened, proposal, reporter.warn)
         if not proposal.plan.obstacles:
             consent.forget(stored)
-    return described
+    return applied
 
 
-def _has_sandbox(stored: WorkspaceDir) -> bool:
-    return not stored.try_lock() and stored.manifest.command == SERVE and not stored.unfinished()
+@contextmanager
+def opened_for_apply(
+    stored: WorkspaceDir, reporter: Reporter, *, dry_run: bool
+) -> Iterator[WorkspaceView]:
+    """Lock a workspace for an apply. Its sandbox stops meanwhile, unless this is a dry run."""
+    if dry_run:
+        stored.refuse_unfinished()
+        with view.reading(stored, reporter) as opened:
+            yield opened
+    else:
+        with (
+            apply_lock.held(stored.store, reporter.warn),
+            suspend.suspended(stored, "apply", reporter.warn),
+            proposing.recovered(stored, reporter, reporter.warn) as opened,
+        ):
+            yield opened
+
+
+def undo(stored: WorkspaceDir, reporter: Reporter) -> list[bytes]:
+    """Returns the paths that were restored."""
+    with apply_lock.held(stored.store, reporter.warn):
+        execution.phase_to_undo(stored)  # before anything is stopped
+        with (
+            suspend.suspended(stored, "undo", reporter.warn),
+            view.locked(stored, "undo the apply of", reporter) as opened,
+        ):
+            return execution.undo_last(opened, reporter.warn)
+
+
+def has_sandbox(stored: WorkspaceDir) -> bool:
+    """Whether a long-lived sandbox runs in it. If nothing does, this takes the lock."""
+    return not stored.try_lock() and stored.manifest.is_long_lived
 
 
 def _has_lasting_obstacle(opened: WorkspaceView, proposal: Proposal) -> bool:

@@ -1,176 +1,239 @@
-"""Changes gathered into what a reviewer picks as one, for the terminal and for the page."""
+"""`Review`: a workspace's changes as items to pick from, and applying exactly what was seen."""
 
 from __future__ import annotations
 
-import functools
-import re
-import stat
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
-from chimera import paths
-from chimera.api import apply
-from chimera.workspace import groups
-from chimera.workspace.apply import consent, proposal, selection
-from chimera.workspace.apply.steps import Obstacle, Plan
-from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta, in_order
-from chimera.workspace.git import layout
-from chimera.workspace.review import commits, outside
+from chimera import paths, text
+from chimera.api import apply, diff
+from chimera.api.apply import Applied, ApplyPlan, ApplyRequest, Reviewer
+from chimera.api.diff import FileDiff
+from chimera.api.reporter import Reporter
+from chimera.errors import UsageError
+from chimera.linux.dirfd import DirCache
+from chimera.workspace import rollback, store, view
+from chimera.workspace.apply import consent, picks, proposal
+from chimera.workspace.apply.picks import RENAMED, CommitSummary
+from chimera.workspace.bases import Bases
+from chimera.workspace.changes import ADDED, MODIFIED, REMOVED, Changes, Delta
+from chimera.workspace.review import summary
 from chimera.workspace.review.patch import PatchWriter
-from chimera.workspace.state import DIRECTORY, FILE, LINK, UNKNOWN, State, examined
+from chimera.workspace.state import DIRECTORY, LINK, UNKNOWN
+from chimera.workspace.store import WorkspaceDir
+from chimera.workspace.tree import Tree
 from chimera.workspace.view import WorkspaceView
 
-RENAMED, RETYPED = "R", "T"
-_MAX_COMMITS = 1000
-_SETTING = re.compile(rb"config(\.worktree)?|description|(hooks|info)/.+", re.DOTALL)
 
-Bundle = Callable[[bytes, str, groups.ProjectPlaces], bytes | None]
-"""From a path and its group to the directory that it is picked with, if any."""
+@dataclass(frozen=True, slots=True)
+class ReviewItem:
+    """What is picked as one: a change, a rename, a repository's commits, or a bundle of changes.
 
+    Every string but `path` is safe to print.
+    """
 
-@dataclass(slots=True)
-class History:
-    """What the item for a repository's commits, references and index shows in place of paths."""
-
+    number: int
+    """Its place in the review."""
+    path: str
+    name: str
+    """The path as a user would type it in the project."""
     label: str
-    lines: list[str]
-    switches: list[str]
-    internal: set[bytes]
-    risks: dict[bytes, str]
-    """The risky files that only a commit has."""
-
-
-@dataclass(slots=True)
-class Item:
-    """What is picked as one: a file, the commits, a new repository, or a directory of
-    dependencies."""
-
+    """All of the item in one line."""
     group: str
-    deltas: list[Delta]
-    kind: str = " "
-    label: str = ""
-    risk: str = ""
-    obstacle: str = ""
-    picked: bool = False
-    is_outside: bool = False
+    kind: str
+    """`A`, `M`, `D`, `R` for a rename or `T` for a change of type."""
+    detail: str
+    """What a patch would not say, such as a mode."""
+    renamed_from: str
+    commits: CommitSummary | None
+    risk: str
+    obstacle: str
+    """Why it cannot be applied as it is."""
+    can_force: bool
+    """The obstacle is a conflict, and picking the item overwrites the host."""
+    lost: list[str]
+    """The host's files that overwriting would remove."""
+    stays: str
+    """Why it stays in the workspace although it has no obstacle."""
+    is_default: bool
+    """A plain `apply` takes it without asking."""
+    is_bundle: bool
+    is_directory: bool
+    is_outside: bool
     """It lies outside the project and its repository."""
-    history: History | None = None
-    stays: str = ""
-    """Why it stays in the workspace although it is no obstacle, if it does."""
-    is_committed: bool = False
+    is_merged: bool
+    """The host has edited it too, and the two will be merged."""
+    is_committed: bool
     """A commit changes it. If the commits are picked and this is not, they arrive without it."""
 
-    @property
-    def files(self) -> list[Delta]:
-        """The changes that arrive as files."""
-        internal = self.history.internal if self.history else ()
-        return [delta for delta in self.deltas if delta.path not in internal]
 
-    @property
-    def is_bundle(self) -> bool:
-        is_several = self.deltas[0].path != self.deltas[-1].path
-        return self.history is not None or (self.kind != RENAMED and is_several)
+class ItemChange(NamedTuple):
+    """One of the changes that make up a `ReviewItem`."""
+
+    kind: str
+    name: str
+    detail: str
+    risk: str
+    is_file: bool
+    """False for git's objects, references and indexes, which arrive as commits."""
 
 
-def gather(
-    opened: WorkspaceView, whole: proposal.Proposal, bundle: Bundle | None
-) -> dict[bytes, Item]:
-    """By path, and without labels. What a plain `apply` takes without asking is picked."""
-    changes, places = opened.changes, whole.places
-    usual = {delta.path for delta in selection.by_default(changes, places)}
-    obstacles = {path: obstacle.reason for path, obstacle in whole.plan.obstacles.items()}
-    obstacles.update((delta.path, "hidden, so never written") for delta in whole.plan.hidden)
-    for delta in whole.plan.skipped:  # These depend on one that is in the way.
-        cause = paths.enclosing(delta.path, obstacles)
-        obstacles.update({delta.path: obstacles[cause]} if cause else {})
-    parents = {paths.parent(delta.path) for delta in changes.deltas}
-    replaced = {delta.path for delta in changes.deltas if delta.kind == REMOVED}
-    works = commits.listed(opened, places)
-    internal = {path: work.directory for work in works for path in work.guest.deltas}
-    is_reviewable = functools.cache(layout.is_git_directory)
-    items: dict[bytes, Item] = {}
-    for delta in changes.deltas:
-        path, group = delta.path, places.group(delta.path)
-        key = places.repository(path)
-        if path in internal:
-            key = internal[path]
-        elif key and key not in replaced and _is_setting(key, path) and is_reviewable(key):
-            key = path
-        if key is None and delta.kind == ADDED and path in parents and path not in replaced:
-            continue  # A new directory comes with whatever is picked inside it.
-        risk = whole.risks.get(path)
-        if key is None and path not in obstacles:
-            if risk in outside.GENERAL:
-                key = places.bulky_root(path)
-            elif bundle and not risk and not (path in replaced and places.in_project(path)):
-                key = bundle(path, group, places)
-        items.setdefault(key or path, Item(group, [])).deltas.append(_hashed(changes, delta))
-    _join_renames(changes, items, {*whole.risks, *obstacles})
-    changed = {delta.path for delta in changes.deltas}
-    waiting = {delta.path for delta in whole.waiting}
-    skipped = {delta.path for delta in whole.plan.skipped}
-    committed = commits.holding(works, changed)
-    for work in works:
-        unlisted = commits.holding([work], whole.risks.keys() - changed)
-        items[work.directory].history = History(
-            work.label(),
-            list(work.lines(_MAX_COMMITS)),
-            work.switches(),
-            set(work.guest.deltas),
-            {path: whole.risks[path] for path in sorted(unlisted)},
+class Review:
+    """A workspace's changes at one moment. Iterate over it, or index it, for its items."""
+
+    def __init__(
+        self,
+        opened: WorkspaceView,
+        reopen: Callable[[], AbstractContextManager[WorkspaceDir]],
+        reporter: Reporter,
+        *,
+        bundle: bool,
+    ) -> None:
+        """It keeps no descriptor of `opened`."""
+        stored, self._reopen, self._reporter = opened.stored, reopen, reporter
+        self._whole = whole = proposal.propose(opened, everything=True)
+        self._bases, self._hidden, self._places = opened.bases, opened.hidden, whole.places
+        self._items = list(picks.gather(opened, whole, bundle=bundle).items())
+        self._merged = set(whole.plan.merged)
+        self._unwritable = {path for path, it in whole.plan.obstacles.items() if not it.is_conflict}
+        self._unwritable.update(delta.path for delta in whole.plan.hidden)
+        self.workspace_id, self.time = stored.id, time.time()
+        self.can_undo = stored.has(store.UNDO) or bool(stored.unfinished())
+        self.is_suspect = stored.manifest.suspect
+        """The machine went down before the workspace was safely on disk."""
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[ReviewItem]:
+        return map(self.__getitem__, range(len(self._items)))
+
+    def __getitem__(self, number: int) -> ReviewItem:
+        if not 0 <= number < len(self._items):
+            raise UsageError(f"this list has no change {number}")
+        (path, item), short = self._items[number], self._places.short
+        first, last = item.deltas[0], item.deltas[-1]
+        if not item.is_bundle:
+            path = last.path  # A directory of dependencies may have just one change.
+        can_force, lost = False, []
+        if item.obstacle:
+            can_force = not any(paths.enclosing(d.path, self._unwritable) for d in item.deltas)
+            lost = list(map(short, consent.lost(picks.in_the_way(self._whole.plan, item.deltas))))
+        return ReviewItem(
+            number=number,
+            path=os.fsdecode(path),
+            name=short(path),
+            label=self._label(path, item),
+            group=item.group,
+            kind=item.kind or (first.kind if first.path == path else MODIFIED),
+            detail=self._item_detail(item),
+            renamed_from=short(first.path) if item.kind == RENAMED else "",
+            commits=item.commits,
+            risk=item.risk,
+            obstacle=item.obstacle,
+            can_force=can_force,
+            lost=lost,
+            stays=item.stays,
+            is_default=item.is_default,
+            is_bundle=item.is_bundle,
+            is_directory=not item.commits and (item.is_bundle or summary.is_directory(last)),
+            is_outside=item.is_outside,
+            is_merged=any(delta.path in self._merged for delta in item.deltas),
+            is_committed=item.is_committed,
         )
-    for item in items.values():
-        inner = [delta.path for delta in item.deltas]
-        if not item.is_bundle and item.kind != RENAMED:
-            item.kind = item.deltas[0].kind if len(inner) == 1 else RETYPED
-        item.risk = next((whole.risks[path] for path in inner if path in whole.risks), "")
-        if item.history and not item.risk:
-            item.risk = next(iter(item.history.risks.values()), "")
-        if not item.is_bundle and inner[-1] in whole.plan.ignored:
-            item.stays = "git ignores this and the host has changed it too, so the host's stays"
-        elif not item.history and inner[-1] in waiting:
-            item.stays = "the guest's branch is not checked out, so this arrives only in a commit"
-        item.is_committed = not committed.isdisjoint(inner)
-        item.obstacle = next((obstacles[path] for path in inner if path in obstacles), "")
-        item.is_outside = not usual.issuperset(inner)
-        item.picked = not (item.risk or item.obstacle or item.is_outside)
-        if item.history and not item.obstacle and not skipped.isdisjoint(item.history.internal):
-            item.picked = False  # They would arrive without the file, which nobody has rejected.
-            item.history.lines.insert(0, "a file that these commits change is in conflict")
-    return items
+
+    def _label(self, path: bytes, item: picks.Pickable) -> str:
+        if item.commits:
+            return "; ".join([f"git: {item.commits.label}", *item.commits.switches])
+        if item.is_bundle:
+            return f"{self._places.short(path)}/  {summary.counts(item.deltas)}"
+        ends = item.deltas if item.kind == RENAMED else item.deltas[-1:]
+        return " -> ".join(summary.label(delta, self._places) for delta in ends)
+
+    def _item_detail(self, item: picks.Pickable) -> str:
+        last = item.deltas[-1]
+        if item.commits:
+            return ""
+        if item.is_bundle:
+            return f"{text.count(len(item.deltas), 'change')}, applied together"
+        if last.kind == REMOVED and last.base.kind == DIRECTORY:
+            held = sum(1 for _ in self._bases.below(last.path))
+            return f"with {text.count(held, 'path')} in it"
+        return _detail(last)
+
+    def changes(self, item: ReviewItem) -> Iterator[ItemChange]:
+        _, pickable = self._items[item.number]
+        for delta in pickable.deltas:
+            name, risk = summary.label(delta, self._places), self._whole.risks.get(delta.path, "")
+            is_file = delta.path not in pickable.internal
+            yield ItemChange(delta.kind, name, _detail(delta), risk, is_file)
+
+    @contextmanager
+    def files(
+        self, item: ReviewItem, *, only_risky: bool = False, as_guest: bool = False
+    ) -> Iterator[tuple[list[FileDiff], bool]]:
+        """The item's files, and whether `as_guest` withheld some that the sandbox may not read."""
+        deltas, risks = self._items[item.number][1].deltas, self._whole.risks
+        with self._reopen() as stored:
+            denied = diff.denied_paths(stored) if as_guest else None
+            with self._read(stored, deltas) as changes:
+                shown = deltas if denied is None else diff.visible_to_guest(changes, denied, deltas)
+                writer = PatchWriter(changes)
+                pairs = writer.pairs(d for d in shown if not only_risky or d.path in risks)
+                files = [FileDiff(writer, pair, self._places, lambda: risks) for pair in pairs]
+                yield files, len(shown) < len(deltas)
+
+    @contextmanager
+    def _read(self, stored: WorkspaceDir, deltas: list[Delta]) -> Iterator[Changes]:
+        """Reading the bases and walking the tree again would take longer than an item's diff."""
+        if is_locked := stored.try_lock():
+            rollback.finish(stored)
+        with (
+            view.explained(f"read workspace {stored.id}"),
+            Tree(stored, locked=is_locked) as tree,
+            DirCache(paths.ROOT) as host,
+            closing(Bases(stored, self._bases)) as bases,
+        ):
+            yield Changes(tree, host, bases, self._hidden, known=deltas)
+
+    def apply(self, picked: Iterable[ReviewItem], reporter: Reporter | None = None) -> Applied:
+        """Apply these items as they were seen, or raise ConflictError if they are no longer so.
+
+        Picking a risky item is the yes for it. Picking a conflict overwrites the host, if that
+        still has the version that was seen.
+        """
+        numbers = sorted({item.number for item in picked})
+        deltas = [delta for number in numbers for delta in self._items[number][1].deltas]
+        request = ApplyRequest(lambda opened: picks.propose(opened, deltas, self._whole))
+        reviewer = _AsReviewed(set(map(os.fsdecode, self._whole.risks)))
+        with self._reopen() as stored:
+            return apply.run(stored, request, reviewer, reporter or self._reporter)
 
 
-def in_the_way(plan: Plan, deltas: list[Delta]) -> dict[bytes, Obstacle]:
-    """The obstacles at these changes, and at the new directories or the repository that they lie
-    in."""
-    own = {delta.path for delta in deltas}
-    return {path: plan.obstacles[path] for path in own | paths.above(own) if path in plan.obstacles}
+class _AsReviewed(Reviewer):
+    """Accepts the risks that the review showed, and nothing else."""
+
+    def __init__(self, seen: set[str]) -> None:
+        self._seen = seen
+
+    def refuse(self, plan: ApplyPlan) -> NoReturn:
+        picks.refuse(
+            {
+                os.fsencode(path): reason if path in plan.unwritable else f"conflict: {reason}"
+                for path, reason in plan.conflicts.items()
+            }
+        )
+
+    def confirm(self, plan: ApplyPlan) -> None:
+        if unseen := [path for path in plan.risks if path not in self._seen]:
+            picks.refuse({os.fsencode(path): plan.risks[path] for path in unseen})
 
 
-def _is_setting(repository: bytes, path: bytes) -> bool:
-    """Each of these means something by itself, unlike the files of a new work tree or submodule."""
-    return bool(_SETTING.fullmatch(paths.relative(path, repository)))
-
-
-def _join_renames(changes: Changes, items: dict[bytes, Item], apart: set[bytes]) -> None:
-    """A renamed file is one item, so that nobody takes its deletion alone by mistake."""
-    lone = [
-        item.deltas[0]
-        for key, item in items.items()
-        if len(item.deltas) == 1 and item.deltas[0].path == key and key not in apart
-    ]
-    ends = [d for d in lone if (d.base if d.kind == REMOVED else d.new).kind == FILE]
-    if not any(delta.kind == REMOVED for delta in ends):
-        return
-    for old, new in PatchWriter(changes).pairs(d for d in ends if d.kind != MODIFIED):
-        if old and new:
-            items[new.path].deltas[:0] = items.pop(old.path).deltas
-            items[new.path].kind = RENAMED
-
-
-def warning(delta: Delta) -> str:
-    """What a patch would not say."""
+def _detail(delta: Delta) -> str:
     base, new = delta.base, delta.new
     if delta.kind == REMOVED:
         return ""
@@ -180,71 +243,4 @@ def warning(delta: Delta) -> str:
         return "compared with what the host has now"
     if base.kind != new.kind:
         return f"{base.kind} -> {new.kind}"
-    return f"mode {base.mode:o} -> {new.mode:o}" * (base.mode != new.mode)
-
-
-class Picks:
-    """What was picked from `seen`, at an earlier opening. It is applied only as it was then.
-
-    Picking a risky change is the yes for it. A conflict that was picked goes the workspace's way,
-    if the host still has the version that was seen.
-    """
-
-    def __init__(self, picked: list[Delta], seen: proposal.Proposal) -> None:
-        self._picked, self._seen = picked, seen
-        self.request = apply.ApplyRequest(self._propose)
-
-    def _propose(self, opened: WorkspaceView) -> proposal.Proposal:
-        changes, places, picked = opened.changes, self._seen.places, self._picked
-        wanted = {delta.path for delta in picked}
-        now = [delta for delta in changes.deltas if delta.path in wanted]
-        read = {delta.path for delta in picked if delta.new.digest}
-        versions = {_version(_hashed(changes, d) if d.path in read else d) for d in now}
-        stale = {version[0] for version in versions ^ {*map(_version, picked)}}
-        if changed := sorted(wanted & stale):
-            _refuse(dict.fromkeys(changed, "changed in the sandbox"))
-        for repository in layout.find(changes, places):
-            internal = {delta.path for delta in repository.internals}
-            if internal & wanted and internal - wanted:
-                _refuse({repository.directory: "changed in the sandbox"})
-        chosen = selection.completed(changes, places, in_order(now))
-        shown = consent.versions(in_the_way(self._seen.plan, picked))
-        return proposal.propose_these(opened, places, chosen, force=shown)
-
-    def refuse_obstacles(self, proposal: proposal.Proposal) -> NoReturn:
-        _refuse(
-            {
-                path: f"conflict: {obstacle.reason}" if obstacle.is_conflict else obstacle.reason
-                for path, obstacle in proposal.plan.obstacles.items()
-            }
-        )
-
-    def confirm_risks(self, proposal: proposal.Proposal) -> None:
-        if fresh := {p: risk for p, risk in proposal.risks.items() if p not in self._seen.risks}:
-            _refuse(fresh)
-
-
-def _is_closed(new: State) -> bool:
-    """Such a file is opened up for each reading, which moves its ctime."""
-    return new.kind == FILE and not new.mode & stat.S_IRUSR
-
-
-def _hashed(changes: Changes, delta: Delta) -> Delta:
-    """While its sandbox runs, a closed file can be neither hashed nor shown."""
-    if not _is_closed(delta.new):
-        return delta
-    return delta._replace(new=examined(changes.tree, delta.path, delta.new))
-
-
-def _version(delta: Delta) -> tuple[object, ...]:
-    """No guest can set a ctime. A directory's times follow what it holds, which counts by
-    itself."""
-    new = delta.new
-    proof = new.digest if _is_closed(new) else new.ctime
-    content = () if new.kind == DIRECTORY else (new.size, new.mtime, new.inode, proof)
-    return delta.path, delta.kind, new.kind, new.mode, *content
-
-
-def _refuse(found: dict[bytes, str]) -> NoReturn:
-    what = "nothing was applied, since this is not as it was reviewed"
-    raise proposal.refusal(what, found, "review it again")
+    return f"mode {base.mode:o} -> {new.mode:o}" if base.mode != new.mode else ""

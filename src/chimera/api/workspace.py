@@ -1,95 +1,95 @@
-"""`Workspace`: the Python front door to what a sandbox wrote."""
+"""`Workspace`, which is what one sandbox wrote, and `Workspaces`, which is all of them.
+
+The storage below knows no sandbox. Suspending one that runs in a workspace is done from here.
+Applying, git and object storage are subsystems of their own, and are imported on use.
+"""
 
 from __future__ import annotations
 
+import builtins
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from io import BufferedReader
+from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from chimera import text
-from chimera.api import apply
+from chimera.api.diff import AnyPath, Change, Comparison, denied_paths
+from chimera.api.reporter import Reporter
+from chimera.control import suspend
 from chimera.errors import UsageError
 from chimera.policy import options
-from chimera.text import say
-from chimera.workspace import checkpoints, manage, trash, view
-from chimera.workspace.apply import proposal as commands
-from chimera.workspace.changes import Delta
-from chimera.workspace.git.listing import Commit
-from chimera.workspace.groups import ProjectPlaces
-from chimera.workspace.progress import SILENT
-from chimera.workspace.review.risks import Risks
+from chimera.policy.options import Policy
+from chimera.workspace import checkpoints, groups, manage, store, trash, undo_records, view
+from chimera.workspace.checkpoints import Checkpoint
+from chimera.workspace.history import EventReader
+from chimera.workspace.manage import Pruned
+from chimera.workspace.manifest import Manifest
 from chimera.workspace.store import Store, WorkspaceDir
 
 if TYPE_CHECKING:
+    from chimera.api.apply import Applied, Reviewer
+    from chimera.api.review import Review
     from chimera.remote.path_map import PathMap
+    from chimera.workspace.git.listing import Commit
 
-_Path: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    kind: str
-    """`A`, `M` or `D`. A deleted directory is one change."""
-    path: str
-    group: str
-    """`project`, `git`, `dependencies`, `scratch` or `elsewhere`."""
-    risk: str | None
-    """Why `apply` needs a yes for it, if it does."""
-
-    def __str__(self) -> str:
-        return f"{self.kind} {text.show(self.path)}"
+_Map: TypeAlias = Mapping[Any, AnyPath] | None
 
 
-@dataclass(frozen=True, slots=True)
-class Applied:
-    """What an apply did, or with `dry_run` would do."""
+class WorkspaceInfo(NamedTuple):
+    """A workspace as a listing shows it. `policy` is None for one that cannot be opened."""
 
-    changes: list[Change]
-    left: list[Change]
-    """All that stays in the workspace: outside the project, not asked for, hidden, or skipped."""
-    conflicts: dict[str, str]
-    """The paths that stood in the way, each with its reason."""
-    merged: list[str]
-    commits: list[Commit] = field(default_factory=list)
-    """Those that arrive, oldest first."""
-
-
-def describe(
-    deltas: Iterable[Delta], places: ProjectPlaces, risks: dict[bytes, str]
-) -> list[Change]:
-    return [
-        Change(delta.kind, os.fsdecode(delta.path), places.group(delta.path), risks.get(delta.path))
-        for delta in deltas
-    ]
-
-
-def outcome(it: view.WorkspaceView, proposal: commands.Proposal) -> tuple[Applied, list[str]]:
-    """With the warnings about what is left."""
-    places, left = proposal.places, proposal.staying
-    applied = Applied(
-        describe(proposal.plan.taken, places, proposal.risks),
-        describe(left, places, Risks(it.changes, places).of(left) if left else {}),
-        {os.fsdecode(path): reason for path, reason in proposal.obstacles.items()},
-        list(map(os.fsdecode, proposal.plan.merged)),
-        proposal.commits,
-    )
-    return applied, commands.warnings(it, proposal)
+    id: str
+    """For a workspace in object storage, its URL."""
+    created: float
+    size: int = 0
+    name: str | None = None
+    command: tuple[str, ...] = ()
+    cwd: str = ""
+    project: str = ""
+    policy: Policy | None = None
+    suspect: bool = False
+    """The machine went down before it was safely on disk."""
+    in_use: bool = False
+    """Only `Workspaces.list` fills this in."""
+    problem: str | None = None
+    """Why it cannot be opened."""
+    removed: float = 0
+    expires: float = 0
+    """With `removed`, the times of one that is in the trash."""
+    revision: int = 0
+    """The newest, of one in object storage."""
 
 
-def _moves(given: Mapping[Any, _Path] | None) -> PathMap:
-    from chimera.remote.path_map import PathMap
+class PushResult(NamedTuple):
+    """What a push did."""
 
-    if not isinstance(given, Mapping | None):
-        raise UsageError("map takes a dict of old paths and new ones")
-    return PathMap((os.fsencode(old), os.fsencode(new)) for old, new in (given or {}).items())
+    url: str
+    """Without the revision."""
+    revision: int
+    is_new: bool
+    """False if the newest revision was the same already."""
+    sent: int
+    """In bytes."""
+
+
+class UndoResult(NamedTuple):
+    """What an undo did."""
+
+    restored: list[str]
+    after_rollback: bool
+    """The changes did not go back into the workspace, which stays as a rollback left it."""
 
 
 class Workspace:
-    """A kept workspace. Get one from `Workspace.open` or `Sandbox.workspace`."""
+    """A kept workspace. Get one from `Workspace.open`, `Workspaces` or `Sandbox.workspace`.
 
-    def __init__(self, _store: Store, _id: str) -> None:
-        self._store, self._id = _store, _id
+    An apply, undo, sync, checkpoint or rollback stops a long-lived sandbox that is up in it, and
+    starts that again.
+    """
+
+    def __init__(self, _store: Store, _id: str, _reporter: Reporter | None = None) -> None:
+        self._store, self._id, self._reporter = _store, _id, _reporter or Reporter()
 
     def __repr__(self) -> str:
         return f"Workspace.open({self._id!r})"
@@ -97,54 +97,32 @@ class Workspace:
     @staticmethod
     def open(id: str) -> Workspace:
         """By id, name or unique prefix of the id."""
-        with Store().open(id) as stored:
-            stored.manifest  # noqa: B018  # A damaged one is refused here.
-            return Workspace(stored.store, stored.id)
-
-    @staticmethod
-    def restore(id: str) -> Workspace:
-        """Bring one back from the trash. Of several that had one name, that is the last removed."""
-        store = Store()
-        entry = trash.latest(store, id)
-        if note := trash.restore(store, entry):
-            say(note)
-        return Workspace(store, entry.id)
+        found = Workspaces().find(id)
+        found.info()  # A damaged one is refused here.
+        return found
 
     @staticmethod
     def all() -> list[Workspace]:
         """Every workspace that can be opened, oldest first."""
-        store = Store()
-        return [Workspace(store, row.id) for row in manage.rows(store) if row.manifest]
+        return [Workspace(Store(), each.id) for each in Workspaces().list() if not each.problem]
 
     @staticmethod
-    def import_(
-        file: _Path, *, name: str | None = None, map: Mapping[Any, _Path] | None = None
-    ) -> Workspace:
-        """A new workspace from an archive or an AgentFS database, with restrictions but no grants.
-
-        `map` is as for `pull`, and only for a database.
-        """
-        from chimera.remote import sources
-
-        checked = None if name is None else options.check_name(name)
-        with sources.import_file(
-            Store(), os.fsencode(file), SILENT, say, name=checked, moves=_moves(map)
-        ) as new:
-            return Workspace(new.store, new.id)
+    def restore(id: str) -> Workspace:
+        """As `Workspaces.restore`."""
+        return Workspaces().restore(id)
 
     @staticmethod
-    def pull(
-        url: str, *, name: str | None = None, map: Mapping[Any, _Path] | None = None
-    ) -> Workspace:
-        """A new workspace from what `push` sent. It keeps its restrictions, not its grants.
+    def import_(file: AnyPath, *, name: str | None = None, map: _Map = None) -> Workspace:
+        """As `Workspaces.import_`."""
+        return Workspaces().import_(file, name=name, map=map)
 
-        What it has at or below each key of `map` goes to that key's value.
-        """
-        from chimera.remote import sources
+    @staticmethod
+    def pull(url: str, *, name: str | None = None, map: _Map = None) -> Workspace:
+        """As `Workspaces.pull`."""
+        return Workspaces().pull(url, name=name, map=map)
 
-        checked = None if name is None else options.check_name(name)
-        with sources.fetch(Store(), url, SILENT, say, name=checked, moves=_moves(map)) as new:
-            return Workspace(new.store, new.id)
+    def _open(self) -> WorkspaceDir:
+        return self._store.open(self._id)
 
     @property
     def id(self) -> str:
@@ -152,27 +130,117 @@ class Workspace:
 
     @property
     def name(self) -> str | None:
-        with self._stored() as stored:
-            return stored.manifest.name
+        return self.info().name
 
-    def _stored(self) -> WorkspaceDir:
-        return self._store.open(self._id)
+    def info(self) -> WorkspaceInfo:
+        """It takes no lock, so `size` is as the last finished run left it."""
+        with self._open() as stored:
+            return _info(stored.id, stored.manifest)
 
-    def diff(self, *paths: _Path) -> list[Change]:
+    @property
+    def exists(self) -> bool:
+        """False once it has been removed, also into the trash."""
+        return os.path.isdir(self._store.path_of(self._id))
+
+    @property
+    def in_use(self) -> bool:
+        """Whether a sandbox or another command has it locked."""
+        with self._open() as stored:
+            return not stored.try_lock()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether a sandbox is up in it."""
+        with self._open() as stored:
+            # A sandbox that was killed has left its socket, but not its lock.
+            return stored.has(store.CONTROL) and not stored.try_lock()
+
+    @contextmanager
+    def events(self, *kinds: str) -> Iterator[EventReader]:
+        """A reader whose `more()` yields the new events: all, or those of these kinds."""
+        with self._open() as stored, EventReader(stored, kinds or None) as reader:
+            yield reader
+
+    @contextmanager
+    def compare(self, *paths: AnyPath, as_guest: bool = False) -> Iterator[Comparison]:
+        """The changes at or below `paths`, or all of them. A sandbox in it goes on running.
+
+        `as_guest` leaves out the changes whose patch would show what the sandbox may not read.
+        """
+        with self._open() as stored:
+            denied = denied_paths(stored) if as_guest else None
+            with view.reading(stored, self._reporter) as opened:
+                yield Comparison(opened, paths, denied)
+
+    def diff(self, *paths: AnyPath) -> list[Change]:
         """The changes at or below `paths`, or all of them, sorted by path."""
-        with self._stored() as stored, view.reading(stored) as it:
-            deltas, places = it.changes.within(list(map(it.place, paths))), commands.places_of(it)
-            return describe(deltas, places, Risks(it.changes, places).of(deltas))
+        with self.compare(*paths) as comparison:
+            return comparison.changes()
+
+    def patch(self, *paths: AnyPath, ignored: bool = False) -> bytes:
+        """For `git apply` at the top of the project. A warning names what it leaves out.
+
+        Without `paths` it has the project, but for `.git` and, without `ignored`, what git ignores.
+        """
+        with self.compare(*paths) as comparison:
+            patch = comparison.patch(ignored=ignored)
+            content = b"".join(line for file in patch.files for line in file.lines())
+        for warning in filter(None, (patch.ignored, patch.omitted)):
+            self._reporter.warn(warning)
+        return content
+
+    def commits(self) -> list[Commit]:
+        """Those that the sandbox made in the host's repositories, oldest first."""
+        with self.compare() as comparison:
+            return comparison.commits()
+
+    def upload_pack(self, on_ready: Callable[[], object]) -> int:
+        """Run `git upload-pack` for its branches on the standard streams. Returns the status."""
+        from chimera.workspace.git import serving
+
+        with ExitStack() as stack:
+            with self._open() as stored, view.reading(stored, self._reporter) as opened:
+                places = groups.places_for(stored.manifest)
+                git = stack.enter_context(serving.served(opened, places))
+            on_ready()
+            with git.start("upload-pack", ".", stdin=0, stdout=1, stderr=2) as process:
+                return process.wait()
+
+    def review(self, *, bundle: bool = False) -> Review:
+        """The changes as items to pick from. It holds no lock, and can be kept for any time.
+
+        With `bundle`, a directory of dependencies or of scratch files is one item.
+        """
+        from chimera.api.review import Review
+
+        with self._open() as stored, view.reading(stored, self._reporter) as opened:
+            return Review(opened, self._open, self._reporter, bundle=bundle)
+
+    @contextmanager
+    def locked_review(self, *, bundle: bool = False) -> Iterator[Review]:
+        """As `review`, but an interrupted apply is finished first, and no run can start meanwhile.
+
+        A long-lived sandbox goes on running until something is applied.
+        """
+        from chimera.api import apply
+        from chimera.api.review import Review
+
+        with self._open() as stored:
+            is_live = apply.has_sandbox(stored)
+            with apply.opened_for_apply(stored, self._reporter, dry_run=is_live) as opened:
+                review = Review(opened, lambda: nullcontext(stored), self._reporter, bundle=bundle)
+            yield review
 
     def apply(
         self,
-        *paths: _Path,
+        *paths: AnyPath,
         all: bool = False,
         dry_run: bool = False,
         skip_conflicts: bool = False,
         force: bool = False,
         yes: bool = False,
         branch: str | bool = False,
+        reviewer: Reviewer | None = None,
     ) -> Applied:
         """Take changes to the host. The keywords mirror `chimera workspace apply`'s options.
 
@@ -182,8 +250,12 @@ class Workspace:
         Raises ConflictError, with nothing written, if a path conflicts or cannot be written, or
         if a change is risky and `yes` is not given. A dry run reports those instead.
 
-        A sandbox that is up in the workspace is stopped and restarted, except for a dry run.
+        A `reviewer` is asked about risky changes. Showing the result's `warnings` is then up to
+        the caller.
         """
+        from chimera.api import apply
+
+        default_branch = "" if branch else None
         asked = apply.request(
             list(map(os.fsencode, paths)),
             everything=all,
@@ -191,58 +263,81 @@ class Workspace:
             skip_conflicts=skip_conflicts,
             force=force,
             yes=yes,
-            branch=branch if isinstance(branch, str) else "" if branch else None,
+            branch=branch if isinstance(branch, str) else default_branch,
         )
-        reviewer = apply.Unattended(
-            "skip_conflicts=True applies the rest", "review them, then pass yes=True"
-        )
-        with self._stored() as stored:
-            applied, warnings = apply.run(stored, asked, reviewer, outcome, SILENT, say)
-        for warning in warnings:
-            say(warning)
+        with self._open() as stored:
+            applied = apply.run(stored, asked, reviewer or apply.Reviewer(), self._reporter)
+        if reviewer is None:
+            for warning in applied.warnings:
+                self._reporter.warn(warning)
         return applied
 
-    def undo(self) -> None:
+    def undo(self) -> UndoResult:
         """Restore what the last apply replaced, and put its changes back in the workspace."""
-        with self._stored() as stored:
-            commands.undo(stored, SILENT, say)
+        from chimera.api import apply
 
-    def sync(self) -> None:
+        with self._open() as stored:
+            after_rollback = stored.has(store.UNDO + b"/" + undo_records.DETACHED)
+            restored = apply.undo(stored, self._reporter)
+        return UndoResult(list(map(os.fsdecode, restored)), after_rollback)
+
+    def sync(self) -> list[str] | None:
         """Bring the host's later work into a pinned workspace, or raise ConflictError.
 
-        A sandbox that is up in it is stopped and restarted.
+        Returns the files that were merged, or None if it is not pinned.
         """
-        from chimera.workspace.sync import sequence as syncing
+        from chimera.workspace.sync import sequence
 
-        with self._stored() as stored:
-            syncing.run(stored, SILENT, say)
+        with self._open() as stored:
+            if not stored.is_pinned():
+                return None
+            with self._suspended(stored, "sync"):
+                merged = sequence.run(stored, self._reporter, self._reporter.warn)
+        return None if merged is None else list(map(os.fsdecode, merged))
 
     def checkpoint(self) -> str:
-        """Save the workspace as it is. A sandbox that is up in it is stopped and restarted."""
-        with self._stored() as stored:
-            return checkpoints.take(stored, SILENT, say)
+        """Save the workspace as it is, and return the checkpoint's id."""
+        with self._open() as stored, self._suspended(stored, "checkpoint"):
+            return checkpoints.take(stored, self._reporter, self._reporter.warn)
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Oldest first."""
+        with self._open() as stored:
+            return checkpoints.listing(stored)
 
     def rollback(self, checkpoint: str) -> None:
-        """Discard what was written since a checkpoint. A sandbox restarts, as for `checkpoint`."""
-        with self._stored() as stored:
-            checkpoints.roll_back(stored, checkpoint, SILENT, say)
+        """Discard what was written since a checkpoint."""
+        with self._open() as stored:
+            checkpoints.check_exists(stored, checkpoint)  # before anything is stopped
+            with self._suspended(stored, "rollback"):
+                checkpoints.roll_back(stored, checkpoint, self._reporter, self._reporter.warn)
+
+    def _suspended(self, stored: WorkspaceDir, reason: str) -> AbstractContextManager[None]:
+        return suspend.suspended(stored, reason, self._reporter.warn)
 
     def branch(self, *, name: str | None = None) -> Workspace:
-        from chimera.workspace.manage import branch
+        """A new workspace that starts as a copy of this one."""
+        name = _checked(name)
+        with self._open() as stored, manage.branch(stored, name, self._reporter) as copy:
+            self._reporter.end()
+            return Workspace(self._store, copy.id, self._reporter)
 
-        checked = None if name is None else options.check_name(name)
-        with self._stored() as stored, branch(stored, checked, SILENT) as copy:
-            return Workspace(self._store, copy.id)
-
-    def export(self, file: _Path) -> None:
+    def export(self, file: AnyPath) -> None:
         """Write the workspace to a new file: for AgentFS if it ends in `.db`, or else a tar.
 
-        What looks like a credential is named on standard error.
+        A warning names what looks like a credential.
         """
         from chimera.remote import sources
 
-        with self._stored() as stored:
-            sources.export_file(stored, os.fsencode(file), SILENT, say)
+        with self._open() as stored:
+            sources.export_file(stored, os.fsencode(file), self._reporter, self._reporter.warn)
+
+    def write_archive(self, stream: IO[bytes]) -> None:
+        """Write it as a tar for `Workspaces.read_archive`, without a look for credentials."""
+        from chimera.workspace.archive import writer
+
+        with self._open() as stored:
+            writer.export(stored, stream, self._reporter)
 
     def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
         """Send the workspace to object storage. Returns the URL of this very revision.
@@ -252,9 +347,31 @@ class Workspace:
         """
         from chimera.remote import push
 
-        confirm = (lambda _: None) if yes else push.refuse
-        with self._stored() as stored:
-            return str(push.push(stored, url, force=force, confirm=confirm).address)
+        pushed = self._push(url, force, (lambda _: None) if yes else push.refuse)
+        return f"{pushed.url}@{pushed.revision}"
+
+    def push_confirmed(
+        self, url: str, confirm: Callable[[], None], *, force: bool = False
+    ) -> PushResult:
+        """As `push`, but possible credentials get warnings, and `confirm` raises to stop."""
+        from chimera.remote import leaks
+
+        def ask(found: dict[bytes, str]) -> None:
+            for warning in leaks.warnings(found):
+                self._reporter.warn(warning)
+            confirm()
+
+        return self._push(url, force, ask)
+
+    def _push(
+        self, url: str, force: bool, confirm: Callable[[dict[bytes, str]], None]
+    ) -> PushResult:
+        from chimera.remote import push
+
+        with self._open() as stored:
+            done = push.push(stored, url, self._reporter, force=force, confirm=confirm)
+        plain = str(done.address._replace(revision=0))
+        return PushResult(plain, done.address.revision, done.is_new, done.sent)
 
     def remove(self, *, now: bool = False) -> None:
         """One that holds unapplied work goes to the trash for seven days, unless `now` is given.
@@ -262,3 +379,183 @@ class Workspace:
         With `now` this also deletes one that is in the trash.
         """
         manage.remove_by_reference(self._store, self._id, now=now)
+
+
+class Workspaces:
+    """All of the user's workspaces: those that are kept, in the trash, or in object storage.
+
+    A `reference` is an id, a unique prefix of one, or a name. The `reporter` gets the warnings and
+    the progress, also those of each `Workspace` that comes from here.
+    """
+
+    TRASH_DAYS = trash.DAYS
+
+    def __init__(self, reporter: Reporter | None = None) -> None:
+        self._store, self._reporter = Store(), reporter or Reporter()
+
+    def _workspace(self, stored: WorkspaceDir) -> Workspace:
+        with stored:
+            self._reporter.end()
+            return Workspace(self._store, stored.id, self._reporter)
+
+    def find(self, reference: str) -> Workspace:
+        """Unlike `Workspace.open`, this also finds one that is damaged."""
+        return self._workspace(self._store.open(reference))
+
+    def ids(self) -> builtins.list[str]:
+        """Without opening or locking any."""
+        return self._store.ids()
+
+    def list(self) -> builtins.list[WorkspaceInfo]:
+        """Oldest first, with those that cannot be opened."""
+        return [
+            _info(row.id, row.manifest, row.created)._replace(
+                size=row.size, in_use=row.in_use, problem=row.problem
+            )
+            for row in manage.rows(self._store)
+        ]
+
+    def remove(self, reference: str, *, now: bool = False) -> str | None:
+        """As `Workspace.remove`. Returns the id if it went to the trash."""
+        return manage.remove_by_reference(self._store, reference, now=now)
+
+    def prune(
+        self,
+        *,
+        all: bool = False,
+        older_than: str | None = None,
+        now: bool = False,
+        dry_run: bool = False,
+    ) -> builtins.list[Pruned]:
+        """Remove those that hold no change. The keywords mirror `chimera workspace prune`'s."""
+        age = None if older_than is None else _age(older_than)
+        return list(
+            manage.prune(self._store, everything=all, older_than=age, dry_run=dry_run, now=now)
+        )
+
+    def trash(self, reference: str | None = None) -> builtins.list[WorkspaceInfo]:
+        """Those that can be restored, or those of them that match, in the order of removal."""
+        if reference is None:
+            trash.expire(self._store)
+            entries = trash.entries(self._store)
+        else:
+            entries = trash.find(self._store, reference)
+        return [
+            _info(entry.id, entry.manifest(), entry.removed)._replace(
+                removed=entry.removed, expires=entry.expires
+            )
+            for entry in entries
+        ]
+
+    def restore(self, reference: str) -> Workspace:
+        """Bring one back from the trash. Of several that had one name, that is the last removed."""
+        entry = trash.latest(self._store, reference)
+        if warning := trash.restore(self._store, entry):
+            self._reporter.warn(warning)
+        return Workspace(self._store, entry.id, self._reporter)
+
+    def empty_trash(self, *, dry_run: bool = False) -> builtins.list[Pruned]:
+        return list(manage.empty_trash(self._store, dry_run=dry_run))
+
+    def import_(self, file: AnyPath, *, name: str | None = None, map: _Map = None) -> Workspace:
+        """A new workspace from an archive or an AgentFS database, with restrictions but no grants.
+
+        `map` is as for `pull`, and only for a database.
+        """
+        from chimera.remote import sources
+
+        reporter, name, moves = self._reporter, _checked(name), _path_map(map)
+        return self._workspace(
+            sources.import_file(
+                self._store, os.fsencode(file), reporter, reporter.warn, name=name, moves=moves
+            )
+        )
+
+    def read_archive(self, stream: BufferedReader, *, name: str | None = None) -> Workspace:
+        """As `import_`, from an open archive."""
+        from chimera.workspace.archive import reader
+
+        made = reader.import_(self._store, stream, _checked(name), self._reporter)
+        return Workspace(self._store, made, self._reporter)
+
+    def pull(self, url: str, *, name: str | None = None, map: _Map = None) -> Workspace:
+        """A new workspace from what `push` sent. It keeps its restrictions, not its grants.
+
+        What it has at or below each key of `map` goes to that key's value.
+        """
+        return self._workspace(self._fetch(url, _checked(name), map, "keep"))
+
+    @contextmanager
+    def compare_pushed(
+        self, url: str, *paths: AnyPath, map: _Map = None, content: bool = True
+    ) -> Iterator[Comparison]:
+        """As `Workspace.compare`, keeping nothing. Without `content`, it is not for a patch."""
+        with self._fetch(url, None, map, "read" if content else "list") as stored:
+            try:
+                with view.reading(stored, self._reporter) as opened:
+                    yield Comparison(opened, paths)
+            finally:
+                stored.discard()
+
+    def _fetch(
+        self, url: str, name: str | None, map: _Map, purpose: Literal["keep", "read", "list"]
+    ) -> WorkspaceDir:
+        from chimera.remote import sources
+
+        reporter, moves = self._reporter, _path_map(map)
+        return sources.fetch(
+            self._store, url, reporter, reporter.warn, name=name, moves=moves, purpose=purpose
+        )
+
+    def list_pushed(self, url: str) -> builtins.list[WorkspaceInfo]:
+        """Those in the directory at `url`, and the one at `url` itself. `created` is the push."""
+        from chimera.remote import revisions
+
+        return [
+            _info(str(row.address._replace(revision=0)), row.workspace)._replace(
+                created=row.pushed,
+                name=row.address.name,
+                problem=row.problem,
+                revision=row.address.revision,
+            )
+            for row in revisions.rows(url)
+        ]
+
+
+def _info(workspace_id: str, manifest: Manifest | None, created: float = 0) -> WorkspaceInfo:
+    if manifest is None:
+        return WorkspaceInfo(workspace_id, created)
+    return WorkspaceInfo(
+        workspace_id,
+        manifest.created,
+        manifest.size,
+        manifest.name,
+        tuple(map(os.fsdecode, manifest.command)),
+        os.fsdecode(manifest.cwd),
+        os.fsdecode(manifest.project),
+        manifest.policy,
+        manifest.suspect,
+    )
+
+
+def _checked(name: str | None) -> str | None:
+    return None if name is None else options.check_name(name)
+
+
+def _path_map(given: _Map) -> PathMap:
+    from chimera.remote.path_map import PathMap
+
+    if not isinstance(given, Mapping | None):
+        raise UsageError("map takes a dict of old paths and new ones")
+    return PathMap((os.fsencode(old), os.fsencode(new)) for old, new in (given or {}).items())
+
+
+def _age(word: str) -> float:
+    """A bare number would be seconds, and so discard all the work of someone who means days."""
+    if isinstance(word, str) and word.rstrip().lower().endswith(("s", "m", "h", "d")):
+        with suppress(UsageError):
+            return options.seconds(word)
+    raise UsageError(
+        "--older-than takes a positive time with a unit, such as 30d, 12h or 90m (minutes), "
+        f"not {text.quote(str(word))}"
+    )

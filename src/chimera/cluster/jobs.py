@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from chimera import text
+from chimera.api import Change
 from chimera.api.arguments import Args, Path
-from chimera.api.workspace import Change
 from chimera.errors import ChimeraError
 
 

@@ -12,10 +12,9 @@ from typing import Any, Self
 
 import ray
 
-from chimera.api import arguments
+from chimera.api import Change, Workspace, arguments
 from chimera.api.arguments import Args, CommandTimedOutError, Path, Stream
 from chimera.api.pipes import descriptor
-from chimera.api.workspace import Change, Workspace
 from chimera.cluster import placement
 from chimera.cluster.actor_client import CHUNK, ActorClient, RemoteFile
 from chimera.cluster.jobs import LostError

@@ -17,7 +17,7 @@ Spans = list[tuple[str, int]]
 """One line: the class and the length of each stretch."""
 
 _MAX_TEXT = 300_000
-_PATIENCE = 2
+_TIMEOUT = 2
 # The first that a token's type starts with. The page's style sheet has the classes.
 _CLASSES = {
     "Comment.Preproc": "keyword",
@@ -40,15 +40,17 @@ _CLASSES = {
 
 
 class Highlighter:
+    """Starts the worker process on first use, and again after it has been killed."""
+
     def __init__(self) -> None:
         self._worker: subprocess.Popen[bytes] | None = None
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
 
     def spans(self, name: str, content: str) -> list[Spans]:
         """For each line. Empty if the language is unknown, or the text too long or too slow."""
         if not 0 < len(content) <= _MAX_TEXT:
             return []
-        with self._turn:
+        with self._lock:
             # -P keeps the working directory, which may hold applied work, off the import path.
             worker = self._worker = self._worker or subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
@@ -81,7 +83,7 @@ def _lexed(name: str, content: str) -> list[Spans]:
     lexer = find_lexer_class_for_filename(name)
     if lexer is None:
         return []
-    signal.alarm(_PATIENCE)
+    signal.alarm(_TIMEOUT)
     lines: list[Spans] = [[]]
     classes: dict[object, str] = {}
     for _, kind, value in lexer().get_tokens_unprocessed(content + "\n"):

@@ -6,11 +6,10 @@ from importlib import resources
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
+from chimera.api import home
 from chimera.gateway.replies import HttpError, Json
 from chimera.gateway.review import PageReview
 from chimera.gateway.routes import fleet_of
-from chimera.linux import host
-from chimera.workspace.store import WorkspaceDir
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _PAGES = {"index.html": "/", "docs.html": "/docs"}
@@ -30,6 +29,8 @@ def static_files() -> dict[str, tuple[bytes, str]]:
 
 
 class _Picks(BaseModel):
+    """The items that were ticked, by their places in the list of that revision."""
+
     revision: str
     picked: list[int]
 
@@ -44,17 +45,17 @@ def _listing(request: Request, id: str, revision: str) -> PageReview:
 @router.post("/session")
 async def session(request: Request) -> Json:
     creates = fleet_of(request).terms.settings is not None
-    token, home = request.app.state.tokens.made, os.fsdecode(host.home())
-    return Json({"token": token, "creates": creates, "home": home})
+    token = request.app.state.tokens.made
+    return Json({"token": token, "creates": creates, "home": os.fsdecode(home())})
 
 
 @router.get("/{id}/changes")
 async def changes(request: Request, id: str) -> Json:
-    def listed(stored: WorkspaceDir) -> tuple[PageReview, Json]:
-        made = PageReview(stored)
+    def listed(workspace_id: str) -> tuple[PageReview, Json]:
+        made = PageReview(workspace_id)
         return made, Json(made.as_json())
 
-    listing, reply = await fleet_of(request).in_turn(id, listed)
+    listing, reply = await fleet_of(request).in_turn(id, lambda it: listed(it.id))
     kept: dict[str, PageReview] = request.app.state.listings
     kept[listing.revision] = listing
     for revision in list(kept)[:-_MAX_LISTINGS]:
@@ -67,11 +68,11 @@ async def details(request: Request, id: str, revision: str, index: int) -> Respo
     listing, highlighter = _listing(request, id, revision), request.app.state.highlighter
     as_guest = fleet_of(request).terms.settings is not None
     return await fleet_of(request).in_turn(
-        id, lambda stored: Json(listing.details(stored, index, highlighter, as_guest=as_guest))
+        id, lambda _: Json(listing.details(index, highlighter, as_guest=as_guest))
     )
 
 
 @router.post("/{id}/apply")
 async def apply(request: Request, id: str, body: _Picks) -> Json:
     listing = _listing(request, id, body.revision)
-    return Json(await fleet_of(request).in_turn(id, lambda it: listing.apply(it, body.picked)))
+    return Json(await fleet_of(request).in_turn(id, lambda _: listing.apply(body.picked)))

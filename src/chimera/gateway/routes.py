@@ -2,7 +2,7 @@
 
 import errno
 from collections.abc import Awaitable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Path, Query, Request, Response
@@ -11,9 +11,6 @@ from chimera.api import files
 from chimera.gateway import exec, models, workspaces
 from chimera.gateway.fleet import Fleet, FleetSandbox
 from chimera.gateway.replies import LINES, HttpError, Json, StreamReply, while_wanted
-from chimera.workspace import checkpoints
-from chimera.workspace.progress import SILENT
-from chimera.workspace.store import WorkspaceDir
 
 DESCRIPTION = """\
 Every request needs the header `Authorization: Bearer TOKEN`. An error is \
@@ -149,15 +146,22 @@ async def read_events(
 async def list_changes(request: Request, id: Id, path: Places = None) -> Json:
     """Sorted by path. A deleted directory is one change."""
     within = _paths(request)
-    return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.diff(it, within)))
+    return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.diff(it.id, within)))
 
 
 @router.get(_ONE + "/patch", response_class=Response, responses={200: {"content": _BINARY}})
-async def read_patch(request: Request, id: Id, path: Places = None) -> Response:
-    """For `git apply` at the top of the project. Without `path`, the project but for `.git`."""
+async def read_patch(
+    request: Request,
+    id: Id,
+    path: Places = None,
+    ignored: Annotated[bool, Query(description="Also the files that git ignores.")] = False,
+) -> Response:
+    """For `git apply` at the top of the project. Without `path`, the project but for `.git` and
+    what git ignores. A `Chimera-Warning` header names what is left out."""
     within = _paths(request)
-    patch = await fleet_of(request).in_turn(id, lambda it: workspaces.patch(it, within))
-    return Response(patch, media_type=_BYTES)
+    return await fleet_of(request).in_turn(
+        id, lambda it: workspaces.patch(it.id, within, ignored=ignored)
+    )
 
 
 @router.post(_ONE + "/apply", response_model=models.Applied)
@@ -166,39 +170,26 @@ async def apply_changes(request: Request, id: Id, body: models.Apply | None = No
     a risky change without `yes`, gives 409 with `paths`, and nothing is written. A running sandbox
     is restarted."""
     asked = body or models.Apply()
-    return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.apply(it, asked)))
+    return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.apply(it.id, asked)))
 
 
 @router.post(_ONE + "/undo", response_model=models.Undone)
 async def undo_apply(request: Request, id: Id) -> Json:
     """Restores what the last apply replaced. A running sandbox is restarted."""
-    return Json(await fleet_of(request).in_turn(id, workspaces.undo))
+    return Json(await fleet_of(request).in_turn(id, lambda it: workspaces.undo(it.id)))
 
 
 @router.post(_ONE + "/checkpoint", response_model=models.Checkpoint)
 async def take_checkpoint(request: Request, id: Id) -> Json:
     """Saves the workspace as it is. A running sandbox is restarted."""
-
-    def take(stored: WorkspaceDir) -> dict[str, Any]:
-        return workspaces.restarting(
-            stored, lambda say: {"checkpoint": checkpoints.take(stored, SILENT, say)}
-        )
-
-    return Json(await fleet_of(request).in_turn(id, take))
+    return Json(await fleet_of(request).in_turn(id, lambda it: workspaces.checkpoint(it.id)))
 
 
 @router.post(_ONE + "/rollback", response_model=models.Checkpoint)
 async def roll_back(request: Request, id: Id, body: models.Rollback) -> Json:
     """Discards what was written since a checkpoint. A running sandbox is restarted."""
-
-    def go_back(stored: WorkspaceDir) -> dict[str, Any]:
-        def work(say: checkpoints.Say) -> dict[str, Any]:
-            checkpoints.roll_back(stored, body.checkpoint, SILENT, say)
-            return {"checkpoint": body.checkpoint}
-
-        return workspaces.restarting(stored, work)
-
-    return Json(await fleet_of(request).in_turn(id, go_back))
+    fleet = fleet_of(request)
+    return Json(await fleet.in_turn(id, lambda it: workspaces.rollback(it.id, body.checkpoint)))
 
 
 @router.get("/workspaces", response_model=list[models.Workspace])

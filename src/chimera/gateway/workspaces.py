@@ -1,4 +1,4 @@
-"""Diff, apply and events for the API. All but the events block, and so run on threads."""
+"""The work behind the routes that read or change a workspace. All but `events` blocks."""
 
 from __future__ import annotations
 
@@ -6,37 +6,59 @@ import asyncio
 import itertools
 import os
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterable
-from typing import Any
+from collections.abc import AsyncGenerator, Iterable
+from typing import Any, Self
 
-from chimera import paths, text
-from chimera.api import apply as sequence
-from chimera.api import diff_filter
-from chimera.api.workspace import Change, describe, outcome
+from fastapi import Response
+
+from chimera.api import Change, Reporter, Reviewer, Workspace, Workspaces
 from chimera.errors import ChimeraError, UsageError
-from chimera.gateway import fleet, replies
-from chimera.gateway.models import Apply
+from chimera.gateway import fleet, models, replies
 from chimera.gateway.replies import HttpError
-from chimera.workspace import groups, history, view
-from chimera.workspace.apply import proposal
-from chimera.workspace.apply.proposal import Say
-from chimera.workspace.progress import SILENT
-from chimera.workspace.review import gitignore
-from chimera.workspace.review.patch import PatchWriter
-from chimera.workspace.review.risks import Risks
-from chimera.workspace.store import WorkspaceDir
-from chimera.workspace.view import WorkspaceView
 
 MAX_PATCH = 64 << 20
+WARNING_HEADER = "Chimera-Warning"
 
+_MAX_HEADER = 1000
 _EVENTS_AT_ONCE = 2000
-_LOOK_AGAIN = 0.2
+_POLL_INTERVAL = 0.2
 
 Reply = dict[str, Any]
 
 
-def _places(it: WorkspaceView, given: Iterable[str]) -> list[bytes]:
-    return [it.place(fleet.place(it.stored.manifest.cwd, path)) for path in given]
+class RestartWatch(Reporter):
+    """Surrounds work that may restart a sandbox, and adds its warnings to the reply or error."""
+
+    def __init__(self, workspace_id: str) -> None:
+        self.workspace = Workspaces(self).find(workspace_id)
+        self._was_running = self.workspace.is_running
+        self._warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self._warnings.append(message)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, ChimeraError):
+            error.args = ("; ".join([str(error), *self._warnings]),)
+
+    def reply(self, more_warnings: Iterable[str] = ()) -> Reply:
+        restarted = self._was_running and bool(self._warnings) and self.workspace.is_running
+        return {"restarted": restarted, "notes": [*self._warnings, *more_warnings]}
+
+
+class _HttpReviewer(Reviewer):
+    """Names the options as a request gives them."""
+
+    skip_hint = "skip_conflicts applies the rest"
+    yes_hint = 'review them, then send "yes": true'
+
+
+def _paths(workspace: Workspace, given: Iterable[str]) -> list[bytes]:
+    cwd = os.fsencode(workspace.info().cwd)
+    return [fleet.place(cwd, path) for path in given]
 
 
 def _listed(changes: list[Change]) -> list[Reply]:
@@ -46,112 +68,89 @@ def _listed(changes: list[Change]) -> list[Reply]:
     ]
 
 
-def diff(stored: WorkspaceDir, within: list[str]) -> list[Reply]:
-    with view.reading(stored) as it:
-        deltas, places = it.changes.within(_places(it, within)), proposal.places_of(it)
-        return _listed(describe(deltas, places, Risks(it.changes, places).of(deltas)))
+def diff(workspace_id: str, within: list[str]) -> list[Reply]:
+    workspace = Workspaces().find(workspace_id)
+    return _listed(workspace.diff(*_paths(workspace, within)))
 
 
-def patch(stored: WorkspaceDir, within: list[str]) -> bytes:
-    """Unless paths are given, of the project without its repository and what git ignores."""
-    denied = diff_filter.denied(stored)
-    with view.reading(stored) as it:
-        project, made, found = stored.manifest.project, PatchWriter(it.changes), bytearray()
-        named = _places(it, within)
-        deltas = diff_filter.narrow(it.changes, denied, it.changes.within(named))
-        deltas, _ = gitignore.left_out(it.changes, proposal.places_of(it), deltas, named)
-        if not within:
-            deltas = [d for d in deltas if paths.within(d.path, project)]
-        for pair in made.pairs(deltas):
-            if not within and any(groups.repository(each.path) for each in pair if each):
-                continue
-            for line in made.render(pair, project, binary=True):
-                found += line
-                if len(found) > MAX_PATCH:
-                    raise HttpError(413, f"the patch is over {MAX_PATCH >> 20} MiB; give paths")
-        return bytes(found)
+def patch(workspace_id: str, within: list[str], *, ignored: bool) -> Response:
+    workspace = Workspaces().find(workspace_id)
+    with workspace.compare(*_paths(workspace, within), as_guest=True) as comparison:
+        made = comparison.patch(ignored=ignored)
+        content = made.read(MAX_PATCH)
+    if content is None:
+        raise HttpError(413, f"the patch is over {MAX_PATCH >> 20} MiB; give paths")
+    response = Response(content, media_type="application/octet-stream")
+    hint = made.ignored and f"{made.ignored}; ignored=true or a path adds them"
+    for warning in filter(None, (hint, made.omitted)):
+        # A warning has no control characters, but a guest chose the names in it.
+        value = warning.encode("ascii", "backslashreplace")[:_MAX_HEADER].decode().strip()
+        response.headers.append(WARNING_HEADER, value)
+    return response
 
 
-def restarting(stored: WorkspaceDir, work: Callable[[Say], Reply]) -> Reply:
-    """The work's reply or error, with what became of the sandbox."""
-    notes: list[str] = []
-    was_running = fleet.is_running(stored)
-    try:
-        reply = work(notes.append)
-    except ChimeraError as error:
-        error.args = ("; ".join([str(error), *notes]),)
-        raise
-    restarted = was_running and bool(notes) and fleet.is_running(stored)
-    return {**reply, "restarted": restarted, "notes": notes}
-
-
-def carry_out(
-    stored: WorkspaceDir, asked: sequence.ApplyRequest, reviewer: sequence.Reviewer
-) -> Reply:
-    warnings: list[str] = []
-
-    def work(say: Say) -> Reply:
-        applied, found = sequence.run(stored, asked, reviewer, outcome, SILENT, say)
-        warnings.extend(found)
-        return {
-            "changes": _listed(applied.changes),
-            "left": _listed(applied.left),
-            "conflicts": applied.conflicts,
-            "merged": applied.merged,
-            "commits": [
-                {
-                    "id": each.id,
-                    "subject": each.subject,
-                    "branch": each.branch,
-                    "repository": os.fsdecode(each.repository),
-                    "files": list(map(os.fsdecode, each.files)),
-                }
-                for each in applied.commits
-            ],
-        }
-
-    reply = restarting(stored, work)
-    return {**reply, "notes": [*reply["notes"], *warnings]}
-
-
-def apply(stored: WorkspaceDir, request: Apply) -> Reply:
+def apply(workspace_id: str, request: models.Apply) -> Reply:
     if request.paths == []:
         raise UsageError(
             "paths is empty, which would apply the whole project; name some, or leave it out"
         )
-    asked = sequence.request(
-        [fleet.place(stored.manifest.cwd, path) for path in request.paths or ()],
-        everything=request.all,
-        dry_run=request.dry_run,
-        skip_conflicts=request.skip_conflicts,
-        force=request.force,
-        yes=request.yes,
-        branch=request.branch
-        if isinstance(request.branch, str)
-        else ""
-        if request.branch
-        else None,
-    )
-    reviewer = sequence.Unattended(
-        "skip_conflicts applies the rest", 'review them, then send "yes": true'
-    )
-    return carry_out(stored, asked, reviewer)
+    with RestartWatch(workspace_id) as watch:
+        applied = watch.workspace.apply(
+            *_paths(watch.workspace, request.paths or ()),
+            all=request.all,
+            dry_run=request.dry_run,
+            skip_conflicts=request.skip_conflicts,
+            force=request.force,
+            yes=request.yes,
+            branch=request.branch,
+            reviewer=_HttpReviewer(),
+        )
+    return {
+        "changes": _listed(applied.changes),
+        "left": _listed(applied.left),
+        "conflicts": applied.conflicts,
+        "merged": applied.merged,
+        "commits": [
+            {
+                "id": each.id,
+                "subject": each.subject,
+                "branch": each.branch,
+                "repository": os.fsdecode(each.repository),
+                "files": list(map(os.fsdecode, each.files)),
+            }
+            for each in applied.commits
+        ],
+        **watch.reply(applied.warnings),
+    }
 
 
-def undo(stored: WorkspaceDir) -> Reply:
-    return restarting(
-        stored, lambda say: {"restored": list(map(text.decode, proposal.undo(stored, SILENT, say)))}
-    )
+def undo(workspace_id: str) -> Reply:
+    with RestartWatch(workspace_id) as watch:
+        restored = watch.workspace.undo().restored
+    return {"restored": restored, **watch.reply()}
+
+
+def checkpoint(workspace_id: str) -> Reply:
+    with RestartWatch(workspace_id) as watch:
+        taken = watch.workspace.checkpoint()
+    return {"checkpoint": taken, **watch.reply()}
+
+
+def rollback(workspace_id: str, to: str) -> Reply:
+    with RestartWatch(workspace_id) as watch:
+        watch.workspace.rollback(to)
+    return {"checkpoint": to, **watch.reply()}
 
 
 async def events(
     sandboxes: fleet.Fleet, reference: str, kinds: list[str], last: int | None, *, follow: bool
 ) -> AsyncGenerator[bytes]:
     """A log can be large, so it is read in pieces, and other requests come in between."""
-    with sandboxes.open(reference) as stored, history.EventReader(stored, kinds or None) as reader:
+    workspace = Workspaces().find(sandboxes.key_of(reference))
+    with workspace.events(*kinds) as reader:
         yield b""
         while True:
-            is_last = not follow or sandboxes.is_closing or not os.path.isdir(stored.path)
+            is_last = not follow or sandboxes.is_closing or not workspace.exists
             more, kept = reader.more(), deque[Reply](maxlen=last)
             while some := list(itertools.islice(more, _EVENTS_AT_ONCE)):
                 kept.extend(some)
@@ -164,7 +163,7 @@ async def events(
             if is_last:
                 return
             last = None
-            await asyncio.sleep(_LOOK_AGAIN)
+            await asyncio.sleep(_POLL_INTERVAL)
 
 
 def _lines(some: Iterable[Reply]) -> bytes:

@@ -2,10 +2,23 @@
 
 import pytest
 
-from chimera import Applied, Change, ChimeraError, ConflictError, Workspace
+from chimera import Change, ChimeraError, ConflictError, Workspace
+from chimera.api import Reporter, Reviewer, Workspaces
 from support.workspaces import path_of, read
 
 pytestmark = pytest.mark.usefixtures("entered")
+
+
+class Warnings(Reporter):
+    def __init__(self):
+        self.seen = []
+
+    def warn(self, message):
+        self.seen.append(message)
+
+
+def outcome(applied):
+    return applied.changes, applied.left, applied.conflicts, applied.merged, applied.commits
 
 
 def test_diff_apply_and_undo(project):
@@ -16,11 +29,11 @@ def test_diff_apply_and_undo(project):
     assert workspace.name == "job"
     assert workspace.diff() == [edit, deletion]
     assert str(workspace.diff(b"dir")[0]) == f"D {project.project}/dir"
-    assert workspace.apply(dry_run=True) == Applied([edit, deletion], [], {}, [])
+    assert outcome(workspace.apply(dry_run=True)) == ([edit, deletion], [], {}, [], [])
     assert read(project, "a") == "a\n"
-    assert workspace.apply(project.project / "a") == Applied([edit], [deletion], {}, [])
+    assert outcome(workspace.apply(project.project / "a")) == ([edit], [deletion], {}, [], [])
     assert read(project, "a") == "guest\n"
-    workspace.undo()
+    assert workspace.undo().restored == [edit.path]
     assert read(project, "a") == "a\n"
 
 
@@ -41,6 +54,60 @@ def test_conflicts_and_risks_raise(project):
     )
     assert risk.value.paths == {f"{project.project}/AGENTS.md": "steers an agent"}
     assert project.host("cat a AGENTS.md").stdout == "mine\nguest\n"
+
+
+def test_a_reviewer_can_accept_risks_but_not_conflicts(project):
+    class Lenient(Reviewer):
+        def refuse(self, plan):
+            pass
+
+        def confirm(self, plan):
+            asked.append(plan.risks)
+
+    asked, workspace = [], Workspace.open(project.run("echo guest | tee a AGENTS.md").id)
+    project.write({"a": "mine\n"})
+
+    with pytest.raises(ConflictError, match="changed on both sides"):
+        workspace.apply(reviewer=Lenient())
+    assert not (project.project / "AGENTS.md").exists()
+    workspace.apply(skip_conflicts=True, reviewer=Lenient())
+
+    assert asked == [{f"{project.project}/AGENTS.md": "steers an agent"}]
+    assert project.host("cat a AGENTS.md").stdout == "mine\nguest\n"
+
+
+def test_patch_commits_and_both_sides_of_a_file(repository):
+    repository.write({".gitignore": "*.log\n"})
+    kept = repository.run("echo guest > a; git commit -qm edit a; echo noise > run.log").id
+    warnings = Warnings()
+    workspace = Workspaces(warnings).find(kept)
+
+    patch = workspace.patch()
+    with workspace.compare("a") as comparison:
+        (file,) = comparison.patch().files
+        sides = file.old.text(), b"".join(file.new.chunks())
+
+    assert sides == ("a\n", b"guest\n")
+    assert [commit.subject for commit in workspace.commits()] == ["edit"]
+    assert "as ignored by git: 1 change (run.log)" in warnings.seen[0]
+    assert b"run.log" not in patch
+    assert b"+noise" in workspace.patch(ignored=True)
+    (repository.home / "work.patch").write_bytes(patch)
+    assert repository.host("git apply ~/work.patch; cat a").stdout == "guest\n"
+
+
+def test_a_review_applies_only_what_was_seen(project):
+    workspace = Workspace.open(project.run("echo guest | tee a AGENTS.md").id)
+    review = workspace.review()
+    risky, edit = review
+    project.run("echo swapped > AGENTS.md", "-w", workspace.id)
+
+    assert (risky.name, risky.risk, risky.is_default) == ("AGENTS.md", "steers an agent", False)
+    with pytest.raises(ConflictError, match="not as it was reviewed"):
+        review.apply([risky, edit])
+    assert read(project, "a") == "a\n"
+    assert [change.path for change in review.apply([edit]).left] == [risky.path]
+    assert read(project, "a") == "guest\n"
 
 
 def test_branch_export_import_and_remove(project):

@@ -6,8 +6,7 @@ import shlex
 
 import pytest
 
-from chimera import Workspace
-from chimera.cli.commands import workspace
+from chimera import Workspace, cli
 from chimera.cli.terminal import console
 from support.scratch import eventually, need
 from support.workspaces import picture, read
@@ -175,7 +174,7 @@ def test_long_work_shows_progress_on_a_terminal(entered, monkeypatch, capfd, is_
         (["apply", kept], "applying 2 of 3"),
         (["undo", kept], "restoring 2 of 3"),
     ):
-        assert workspace.main(command) == 0
+        assert cli.execute(["workspace", *command]) == 0
         words = capfd.readouterr().err
         assert (shown in words) == ("\r" in words) == is_terminal
         # The line is wiped before anything else is printed.

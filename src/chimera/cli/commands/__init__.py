@@ -63,7 +63,7 @@ _WORKSPACE = CommandGroup(
             "apply", "Restore what the last apply replaced.", "chimera workspace undo ID"
         ),
         "sync": CommandEntry(
-            "sync",
+            "workspace",
             "Bring the host's later work into a pinned workspace.",
             "chimera workspace sync ID",
         ),

@@ -1,152 +1,167 @@
-"""`chimera workspace`: its grammar, and the subcommands that look after whole workspaces."""
+"""The `chimera workspace` commands that list, copy, rewind and remove whole workspaces."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import gc
+import os
 import time
-from collections.abc import Callable
 
 from chimera import text
+from chimera.api import WorkspaceInfo, Workspaces
 from chimera.cli.parser import Handler, Parser
-from chimera.cli.terminal import console
+from chimera.cli.terminal import console, pager
 from chimera.cli.terminal.pager import Pager
 from chimera.errors import ChimeraError, UsageError
-from chimera.policy import options
-from chimera.workspace import checkpoints, manage, trash
-from chimera.workspace.store import Store
+
+_DAMAGED = "[cannot be opened; `chimera workspace diff` says why]"
+_MAX_COMMAND = 100
 
 
-def _list(parser: Parser) -> Handler:
-    parser.add_argument("url", metavar="URL", nargs="?", help="list those pushed to this directory")
+def _workspaces() -> Workspaces:
+    return Workspaces(console.PROGRESS)
+
+
+def declare_list(parser: Parser) -> Handler:
+    about = "list those pushed to this directory"
+    parser.add_argument("url", metavar="URL", nargs="?", help=about)
     parser.switch("--json", "print JSON")
-
-    def run(given: argparse.Namespace) -> int:
-        if given.url is not None:
-            from chimera.cli.commands import remote
-
-            return remote.listing(given.url, as_json=given.json)
-        rows = manage.rows(Store())
-        with Pager(paged=False) as screen:
-            if given.json:
-                screen.json(map(_as_json, rows))
-                return 0
-            screen.line(f"{'ID':8}  {'AGE':>4}  {'SIZE':>5}  COMMAND", "title")
-            for row in rows:
-                age, size = text.age(time.time() - row.created), text.size(row.size)
-                screen.line(f"{row.id}  {age:>4}  {size:>5}  {_about(row)}")
-        return 0
-
-    return run
+    return _list
 
 
-def _about(row: manage.WorkspaceRow) -> str:
-    if row.manifest is None:
-        return "[cannot be opened; `chimera workspace diff` says why]"
-    command = text.command_line(row.manifest.command)
-    marks = [row.manifest.name, "in use" if row.in_use else None, "suspect" * row.manifest.suspect]
-    shortened = command if len(command) <= 100 else command[:97] + "..."
-    return shortened + "".join(f"  [{mark}]" for mark in marks if mark)
+def _list(args: argparse.Namespace) -> int:
+    if args.url is not None:
+        return _list_pushed(args)
+    rows = _workspaces().list()
+    with Pager(paged=False) as out:
+        if args.json:
+            out.json(map(_as_json, rows))
+            return 0
+        out.line(f"{'ID':8}  {'AGE':>4}  {'SIZE':>5}  COMMAND", "title")
+        for row in rows:
+            about = _about(row) if row.policy else _DAMAGED
+            out.line(f"{row.id}  {_age(row.created):>4}  {text.size(row.size):>5}  {about}")
+    return 0
 
 
-def _as_json(row: manage.WorkspaceRow) -> dict[str, object]:
-    described = row.manifest
+def _list_pushed(args: argparse.Namespace) -> int:
+    rows = _workspaces().list_pushed(args.url)
+    with Pager(paged=False) as out:
+        if args.json:
+            out.json(map(_pushed_as_json, rows))
+            return 0
+        width = max(map(len, ["URL", *(row.id for row in rows)]))
+        out.line(f"{'URL':{width}}  {'REV':>3}  {'AGE':>4}  {'SIZE':>5}  COMMAND", "title")
+        for row in rows:
+            age = _age(row.created) if row.created else ""
+            size, about = (text.size(row.size), _command(row)) if row.policy else ("", _DAMAGED)
+            out.line(f"{row.id:{width}}  {row.revision:3}  {age:>4}  {size:>5}  {about}")
+    return 0
+
+
+def _age(since: float) -> str:
+    return text.age(time.time() - since)
+
+
+def _command(row: WorkspaceInfo) -> str:
+    command = text.command_line(map(os.fsencode, row.command))
+    return command if len(command) <= _MAX_COMMAND else command[: _MAX_COMMAND - 3] + "..."
+
+
+def _about(row: WorkspaceInfo) -> str:
+    marks = (row.name, "in use" if row.in_use else None, "suspect" if row.suspect else None)
+    return _command(row) + "".join(f"  [{mark}]" for mark in marks if mark)
+
+
+def _origin(row: WorkspaceInfo) -> dict[str, object]:
+    if row.policy is None:
+        return {"command": None, "project": None}
+    return {"command": list(map(pager.utf8, row.command)), "project": pager.utf8(row.project)}
+
+
+def _as_json(row: WorkspaceInfo) -> dict[str, object]:
     return {
         "id": row.id,
-        "name": described and described.name,
+        "name": row.name,
         "created": row.created,
         "size": row.size,
-        "command": described and list(map(text.decode, described.command)),
-        "project": described and text.decode(described.project),
+        **_origin(row),
         "in_use": row.in_use,
-        "suspect": bool(described and described.suspect),
+        "suspect": row.suspect,
         "problem": row.problem,
     }
 
 
-def _rm(parser: Parser) -> Handler:
+def _pushed_as_json(row: WorkspaceInfo) -> dict[str, object]:
+    return {
+        "url": row.id,
+        "name": row.name,
+        "revision": row.revision,
+        "pushed": row.created,
+        "size": row.size if row.policy else None,
+        **_origin(row),
+        "problem": row.problem,
+    }
+
+
+def declare_rm(parser: Parser) -> Handler:
     parser.add_argument("ids", metavar="ID", nargs="+", help="an id, a unique prefix, or a name")
     parser.switch("--now", "delete for good, also from the trash")
-
-    def run(given: argparse.Namespace) -> int:
-        status, trashed = 0, []
-        for reference in given.ids:
-            try:
-                if workspace_id := manage.remove_by_reference(Store(), reference, now=given.now):
-                    trashed.append(workspace_id)
-            except ChimeraError as error:
-                console.say(str(error))
-                status = 1
-        _tell_trashed(trashed)
-        return status
-
-    return run
+    return _rm
 
 
-def _tell_trashed(ids: list[str]) -> None:
+def _rm(args: argparse.Namespace) -> int:
+    status, trashed = 0, []
+    for reference in args.ids:
+        try:
+            if workspace_id := _workspaces().remove(reference, now=args.now):
+                trashed.append(workspace_id)
+        except ChimeraError as error:
+            console.say(str(error))
+            status = 1
+    _say_trashed(trashed)
+    return status
+
+
+def _say_trashed(ids: list[str]) -> None:
     if ids:
         which = ids[0] if len(ids) == 1 else "ID"
         console.say(
-            f"moved {text.some(ids)} to the trash for {trash.DAYS} days; `chimera workspace "
-            f"restore {which}` brings it back, and `rm --now {which}` frees its space"
+            f"moved {text.some(ids)} to the trash for {Workspaces.TRASH_DAYS} days; `chimera "
+            f"workspace restore {which}` brings it back, and `rm --now {which}` frees its space"
         )
 
 
-def _restore(parser: Parser) -> Handler:
+def declare_restore(parser: Parser) -> Handler:
     about = "an id, a unique prefix of one, or a name; without it, list the trash"
     parser.add_argument("trashed", metavar="ID", nargs="?", help=about)
     parser.switch("--json", "list the trash as JSON")
+    return _restore
 
-    def run(given: argparse.Namespace) -> int:
-        store = Store()
-        if given.trashed is None:
-            _list_trash(store, as_json=given.json)
+
+def _restore(args: argparse.Namespace) -> int:
+    if args.trashed is None:
+        return _list_trash(args)
+    if args.json:
+        raise UsageError("--json goes with the listing; leave out the ID")
+    console.say(f"restored workspace {_workspaces().restore(args.trashed).id}")
+    return 0
+
+
+def _list_trash(args: argparse.Namespace) -> int:
+    rows = _workspaces().trash()
+    with Pager(paged=False) as out:
+        if args.json:
+            out.json(_as_json(it) | {"removed": it.removed, "expires": it.expires} for it in rows)
             return 0
-        if given.json:
-            raise UsageError("--json goes with the listing; leave out the ID")
-        entry = trash.latest(store, given.trashed)
-        if note := trash.restore(store, entry):
-            console.say(note)
-        console.say(f"restored workspace {entry.id}")
-        return 0
-
-    return run
+        out.line(f"{'ID':8}  REMOVED  {'SIZE':>5}  COMMAND", "title")
+        for row in rows:
+            ago = f"{_age(row.removed)} ago"
+            about = _about(row) if row.policy else "[cannot be opened]"
+            out.line(f"{row.id}  {ago:>7}  {text.size(row.size):>5}  {about}")
+    return 0
 
 
-def _list_trash(store: Store, *, as_json: bool) -> None:
-    trash.expire(store)
-    rows = []
-    for entry in trash.entries(store):
-        its = entry.manifest()
-        created, size = (its.created, its.size) if its else (entry.removed, 0)
-        rows.append((entry, manage.WorkspaceRow(entry.id, created, size, False, its)))
-    with Pager(paged=False) as screen:
-        if as_json:
-            screen.json(
-                {**_as_json(row), "removed": entry.removed, "expires": entry.expires}
-                for entry, row in rows
-            )
-            return
-        screen.line(f"{'ID':8}  REMOVED  {'SIZE':>5}  COMMAND", "title")
-        for entry, row in rows:
-            ago = f"{text.age(time.time() - entry.removed)} ago"
-            about = _about(row) if row.manifest else "[cannot be opened]"
-            screen.line(f"{row.id}  {ago:>7}  {text.size(row.size):>5}  {about}")
-
-
-def _age(word: str) -> float:
-    """A bare number would be seconds, and so discard all the work of someone who means days."""
-    if word.rstrip().lower().endswith(("s", "m", "h", "d")):
-        with contextlib.suppress(UsageError):
-            return options.seconds(word)
-    raise UsageError(
-        "--older-than takes a positive time with a unit, such as 30d, 12h or 90m (minutes), "
-        f"not {text.quote(word)}"
-    )
-
-
-def _prune(parser: Parser) -> Handler:
+def declare_prune(parser: Parser) -> Handler:
     wider = parser.add_mutually_exclusive_group()
     wider.add_argument("--all", action="store_true", help="also those that hold changes")
     wider.add_argument("--older-than", metavar="AGE", help="any not used for this long, such as 7d")
@@ -154,184 +169,88 @@ def _prune(parser: Parser) -> Handler:
     parser.switch("--now", "delete for good, where those with changes would go to the trash")
     parser.switch("--dry-run", "only list them")
     parser.switch("--json", "print JSON")
+    return _prune
 
-    def run(given: argparse.Namespace) -> int:
-        age = None if given.older_than is None else _age(given.older_than)
-        if given.trash:
-            pruned = list(manage.empty_trash(Store(), dry_run=given.dry_run))
-        else:
-            pruned = list(
-                manage.prune(
-                    Store(),
-                    everything=given.all,
-                    older_than=age,
-                    dry_run=given.dry_run,
-                    now=given.now,
-                )
-            )
-        gone = [each.id for each in pruned]
-        with Pager(paged=False) as screen:
-            if given.json:
-                screen.json(gone)
-            for workspace_id in () if given.json else gone:
-                screen.line(workspace_id)
-        console.say(
-            f"{'would remove' if given.dry_run else 'removed'} {text.count(len(gone), 'workspace')}"
+
+def _prune(args: argparse.Namespace) -> int:
+    if args.trash:
+        pruned = _workspaces().empty_trash(dry_run=args.dry_run)
+    else:
+        pruned = _workspaces().prune(
+            all=args.all, older_than=args.older_than, now=args.now, dry_run=args.dry_run
         )
-        _tell_trashed([each.id for each in pruned if each.is_trashed])
-        return 0
+    with Pager(paged=False) as out:
+        if args.json:
+            out.json(each.id for each in pruned)
+        else:
+            for each in pruned:
+                out.line(each.id)
+    done = "would remove" if args.dry_run else "removed"
+    console.say(f"{done} {text.count(len(pruned), 'workspace')}")
+    _say_trashed([each.id for each in pruned if each.is_trashed])
+    return 0
 
-    return run
 
-
-def _name(given: argparse.Namespace) -> str | None:
-    return None if given.name is None else options.check_name(given.name)
-
-
-def _branch(parser: Parser) -> Handler:
+def declare_branch(parser: Parser) -> Handler:
     parser.workspace()
     parser.add_argument("--name", help="a name for the copy")
-
-    def run(given: argparse.Namespace) -> int:
-        from chimera.workspace.manage import branch
-
-        with (
-            Store().open(given.id) as stored,
-            branch(stored, _name(given), console.PROGRESS) as copy,
-        ):
-            console.PROGRESS.end()
-            print(copy.id)
-        return 0
-
-    return run
+    return _branch
 
 
-def _checkpoint(parser: Parser) -> Handler:
+def _branch(args: argparse.Namespace) -> int:
+    print(_workspaces().find(args.id).branch(name=args.name).id)
+    return 0
+
+
+def declare_checkpoint(parser: Parser) -> Handler:
     parser.workspace()
     parser.switch("--list", "take none, and list those that there are")
     parser.switch("--json", "with --list, print JSON")
+    return _checkpoint
 
-    def run(given: argparse.Namespace) -> int:
-        if given.json and not given.list:
-            raise UsageError("--json goes with --list")
-        with Store().open(given.id) as stored:
-            if not given.list:
-                print(checkpoints.take(stored, console.PROGRESS, console.say))
-                return 0
-            found = checkpoints.listing(stored)
-        with Pager(paged=False) as screen:
-            if given.json:
-                screen.json({"id": c.id, "created": c.created, "size": c.size} for c in found)
-                return 0
-            screen.line(f"CHECKPOINT  {'AGE':>4}  {'SIZE':>5}", "title")
-            for each in found:
-                age = text.age(time.time() - each.created)
-                screen.line(f"{each.id:10}  {age:>4}  {text.size(each.size):>5}")
+
+def _checkpoint(args: argparse.Namespace) -> int:
+    if args.json and not args.list:
+        raise UsageError("--json goes with --list")
+    workspace = _workspaces().find(args.id)
+    if not args.list:
+        print(workspace.checkpoint())
         return 0
+    found = workspace.checkpoints()
+    with Pager(paged=False) as out:
+        if args.json:
+            out.json({"id": it.id, "created": it.created, "size": it.size} for it in found)
+            return 0
+        out.line(f"CHECKPOINT  {'AGE':>4}  {'SIZE':>5}", "title")
+        for each in found:
+            out.line(f"{each.id:10}  {_age(each.created):>4}  {text.size(each.size):>5}")
+    return 0
 
-    return run
 
-
-def _rollback(parser: Parser) -> Handler:
+def declare_rollback(parser: Parser) -> Handler:
     parser.workspace()
     parser.add_argument("checkpoint", metavar="CHECKPOINT", help="as `checkpoint` printed it")
-
-    def run(given: argparse.Namespace) -> int:
-        with Store().open(given.id) as stored:
-            checkpoints.roll_back(stored, given.checkpoint, console.PROGRESS, console.say)
-            console.say(f"workspace {stored.id} is back at checkpoint {given.checkpoint}")
-        return 0
-
-    return run
+    return _rollback
 
 
-def _from(module: str, name: str) -> Callable[[Parser], Handler]:
-    def fill(parser: Parser) -> Handler:
-        handler: Handler = getattr(
-            __import__(f"chimera.cli.commands.{module}", fromlist=[name]), name
-        )(parser)
-        return handler
-
-    return fill
+def _rollback(args: argparse.Namespace) -> int:
+    workspace = _workspaces().find(args.id)
+    workspace.rollback(args.checkpoint)
+    console.say(f"workspace {workspace.id} is back at checkpoint {args.checkpoint}")
+    return 0
 
 
-COMMANDS: dict[str, tuple[Callable[[Parser], Handler], str, str]] = {
-    "list": (_list, "List the kept workspaces.", "\n--json\ns3://bucket/team"),
-    "diff": (_from("diff", "diff"), "Show what a workspace changed.", "ID --stat\nID --patch src/"),
-    "review": (
-        _from("review", "review"),
-        "Go through the changes, pick, and apply.",
-        "ID\nID --web",
-    ),
-    "apply": (
-        _from("apply", "apply"),
-        "Take the changes in the project to the host.",
-        "ID --dry-run\nID src/ README.md",
-    ),
-    "undo": (_from("apply", "undo"), "Restore what the last apply replaced.", "ID"),
-    "sync": (_from("sync", "sync"), "Bring the host's later work into a pinned workspace.", "ID"),
-    "checkpoint": (
-        _checkpoint,
-        "Save a workspace as it is, and print the checkpoint.",
-        "ID\nID --list",
-    ),
-    "rollback": (_rollback, "Discard what was written since a checkpoint.", "ID 1"),
-    "branch": (_branch, "Copy a workspace, and print the copy's id.", "ID --name second-try"),
-    "rm": (_rm, "Remove workspaces. Unapplied work goes to the trash.", "ID\nID --now"),
-    "restore": (_restore, "Bring a workspace back from the trash, or list the trash.", "\nID"),
-    "prune": (_prune, "Remove the workspaces that are empty or fully applied.", "--older-than 30d"),
-    "export": (
-        _from("remote", "export"),
-        "Write a workspace to one file.",
-        "ID work.tar\nID agent.db",
-    ),
-    "import": (
-        _from("remote", "import_"),
-        "Make a workspace from a file, and print its id.",
-        "work.tar\nagent.db",
-    ),
-    "push": (
-        _from("remote", "push"),
-        "Send a workspace to object storage, and print its URL.",
-        "ID s3://bucket/team/fix-login\nID file:///mnt/shared/",
-    ),
-    "pull": (
-        _from("remote", "pull"),
-        "Make a workspace from a URL, and print its id.",
-        "s3://bucket/team/fix-login\ns3://bucket/team/fix-login --map /home/ann/app=.",
-    ),
-}
-_EXAMPLES = """
-examples:
-  chimera workspace list
-  chimera workspace diff 1a2b3c4d --patch
-  chimera workspace apply 1a2b3c4d
-
-Each takes --help."""
+def declare_sync(parser: Parser) -> Handler:
+    parser.workspace()
+    return _sync
 
 
-def declare(name: str) -> tuple[Parser, Handler]:
-    fill, about, examples = COMMANDS[name]
-    prog = f"chimera workspace {name}"
-    parser = Parser(
-        prog, about, "\n".join(f"{prog} {line}".rstrip() for line in examples.split("\n"))
-    )
-    return parser, fill(parser)
-
-
-def main(arguments: list[str]) -> int:
-    name = arguments[0] if arguments else ""
-    if name in ("-h", "--help"):
-        print("usage: chimera workspace COMMAND ...\n")
-        print("\n".join(f"  {command:12}{about}" for command, (_, about, _) in COMMANDS.items()))
-        print(_EXAMPLES)
-        return 0
-    if name not in COMMANDS:
-        wrong = (
-            f"there is no workspace command {text.quote(name)}" if name else "a command is missing"
-        )
-        raise UsageError(f"{wrong}; give one of {', '.join(COMMANDS)}")
-    gc.disable()  # These commands make many objects and hardly a cycle.
-    parser, run = declare(name)
-    given = parser.read(arguments[1:])
-    return run(given) if given else 0
+def _sync(args: argparse.Namespace) -> int:
+    workspace = _workspaces().find(args.id)
+    merged = workspace.sync()
+    if merged is None:
+        console.say(f"workspace {workspace.id} is not pinned, so it follows the host already")
+    else:
+        listed = f"; merged {text.some(list(map(text.show, merged)))}" if merged else ""
+        console.say(f"workspace {workspace.id} has the host's work up to now{listed}")
+    return 0

@@ -1,12 +1,13 @@
-"""Chimera's own words, which go to stderr, and its progress line."""
+"""Chimera's own use of standard error: messages, questions and the progress line."""
 
 from __future__ import annotations
 
 import os
 import sys
 import time
+from collections.abc import Iterable
 
-from chimera.workspace.progress import Progress
+from chimera.api import Reporter
 
 _CLEAR_LINE = "\r\x1b[K"
 _QUIET_FOR = 0.5
@@ -31,6 +32,24 @@ def say(message: str) -> None:
     tell(f"chimera: {message}")
 
 
+def say_each(messages: Iterable[str]) -> None:
+    for message in messages:
+        say(message)
+
+
+def can_ask() -> bool:
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def ask(question: str) -> bool:
+    """Whether the user answers yes. Only call it if `can_ask`."""
+    import termios
+
+    termios.tcflush(0, termios.TCIFLUSH)  # A guest may have left an answer waiting.
+    print(f"{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.buffer.readline().strip().lower() in (b"y", b"yes")
+
+
 def _write(words: str) -> None:
     try:
         sys.stderr.write(words)
@@ -39,13 +58,16 @@ def _write(words: str) -> None:
         pass  # The terminal has gone. The work still has to be finished.
 
 
-class _Line(Progress):
-    """Appears on a terminal once the work has taken a while."""
+class _ConsoleReporter(Reporter):
+    """Its progress line appears on a terminal once the work has taken a while."""
 
     def __init__(self) -> None:
         self._doing, self._total, self._done = "", 0, 0
         self._next: float | None = None
         self._shown = False
+
+    def warn(self, message: str) -> None:
+        say(message)
 
     def begin(self, doing: str, total: int = 0) -> None:
         self._doing, self._total, self._done = doing, total, 0
@@ -72,4 +94,4 @@ class _Line(Progress):
         self._shown, self._next = False, None
 
 
-PROGRESS = _Line()
+PROGRESS = _ConsoleReporter()

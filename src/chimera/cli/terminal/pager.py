@@ -6,12 +6,11 @@ import io
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from chimera import text
 from chimera.cli.terminal import console
-from chimera.linux import host
 
 _STYLES = {"A": "32", "M": "33", "D": "31", "!": "1;35", "title": "1", "hunk": "36"}
 
@@ -20,18 +19,20 @@ def is_terminal() -> bool:
     return sys.stdout.isatty()
 
 
-def patch_style(line: bytes, previous: str) -> str:
-    """Headers run from `diff --git` to the first hunk."""
-    if line.startswith(b"@@ "):
-        return "hunk"
-    if line.startswith(b"diff --git ") or previous == "title":
-        return "title"
-    return {b"+": "A", b"-": "D"}.get(line[:1], "")
+def utf8(name: str) -> str:
+    """A path or word from the API, read as UTF-8, so that a listing is the same in any locale."""
+    return name if name.isascii() else text.decode(os.fsencode(name))
 
 
-def printable(line: bytes) -> str:
-    """A line of a guest's file, unable to drive the terminal."""
-    return text.escape(text.decode(line.removesuffix(b"\n")), keep="\t")
+def styled(patch: Iterable[bytes]) -> Iterator[tuple[str, str]]:
+    """The lines of one file's patch, each after its style, and unable to drive the terminal."""
+    style = "title"  # until the first hunk
+    for line in patch:
+        if line.startswith(b"@@ "):
+            style = "hunk"
+        elif style != "title":
+            style = {b"+": "A", b"-": "D"}.get(line[:1], "")
+        yield style, text.escape(text.decode(line.removesuffix(b"\n")), keep="\t")
 
 
 class Pager:
@@ -42,9 +43,7 @@ class Pager:
         self._coloured = (
             terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
         )
-        self._spool: io.BufferedRandom | None = None
-        if terminal and paged:
-            self._spool = open(host.memory_file("listing"), "w+b")  # noqa: SIM115
+        self._spool = io.BytesIO() if terminal and paged else None
         self._out, self._encoding = self._spool or sys.stdout.buffer, sys.stdout.encoding
         self._lines = 0
 
@@ -54,20 +53,15 @@ class Pager:
 
     def __exit__(self, failure: object, *_: object) -> None:
         console.PROGRESS.end()
-        if self._spool:
-            with self._spool:
-                self._spool.seek(0)
-                if failure is None and not self._page():
-                    self._spool.seek(0)
-                    sys.stdout.buffer.writelines(self._spool)
+        if self._spool and failure is None and not self._page(self._spool.getvalue()):
+            sys.stdout.buffer.write(self._spool.getvalue())
         sys.stdout.flush()
 
-    def _page(self) -> bool:
+    def _page(self, content: bytes) -> bool:
         import shutil
         import signal
         import subprocess
 
-        assert self._spool
         pager = os.environ.get("CHIMERA_PAGER", os.environ.get("PAGER", "less"))
         fits = self._lines < shutil.get_terminal_size().lines
         if fits or not pager.strip() or (pager == "less" and not shutil.which(pager)):
@@ -75,7 +69,7 @@ class Pager:
         handler = signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C is the pager's
         try:
             environment = {"LESS": "FRX", **os.environ}
-            status = subprocess.call(pager, shell=True, stdin=self._spool.fileno(), env=environment)
+            status = subprocess.run(pager, shell=True, input=content, env=environment).returncode
         finally:
             signal.signal(signal.SIGINT, handler)
         return status not in (126, 127)

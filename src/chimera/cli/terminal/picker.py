@@ -6,16 +6,12 @@ import curses
 import locale
 import unicodedata
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera import text
+from chimera.api import GROUP_TITLES, ReviewItem
 from chimera.errors import UsageError
-from chimera.workspace.groups import TITLES
 
-if TYPE_CHECKING:
-    from chimera.cli.commands.review import Item
-
-Details = Callable[["Item"], list[tuple[str, str]]]
+Details = Callable[[ReviewItem], list[tuple[str, str]]]
 
 _KEYS = "j/k move  space pick  a/n all/none  f/b scroll  tab zoom  enter apply  q quit"
 _COLOURS = {
@@ -29,8 +25,8 @@ _COLOURS = {
 }
 
 
-def pick(title: str, items: list[Item], details: Details) -> bool:
-    """Sets each item's `picked`. Returns whether the user wants those applied."""
+def pick(title: str, items: list[ReviewItem], details: Details) -> list[ReviewItem] | None:
+    """The items that the user wants applied, or None if the user quits."""
     try:
         locale.setlocale(locale.LC_CTYPE, "")
         curses.setupterm()
@@ -42,10 +38,13 @@ def pick(title: str, items: list[Item], details: Details) -> bool:
 
 
 class _Picker:
+    """The state of the screen, and what each key does to it."""
+
     def __init__(
-        self, window: curses.window, title: str, items: list[Item], details: Details
+        self, window: curses.window, title: str, items: list[ReviewItem], details: Details
     ) -> None:
         self._window, self._title, self._items, self._details = window, title, items, details
+        self._picked = {item.number for item in items if item.is_default}
         self._current = self._top = self._scroll = 0
         self._shown: tuple[int, int, list[tuple[str, str]]] = (-1, 0, [])
         self._enlarged = False
@@ -60,7 +59,7 @@ class _Picker:
             pass  # a terminal without colour
         curses.flushinp()  # A guest may have left keys waiting.
 
-    def run(self) -> bool:
+    def run(self) -> list[ReviewItem] | None:
         message = ""
         while True:
             page = self._draw(message or _KEYS)
@@ -77,7 +76,7 @@ class _Picker:
             }
             scrolls = {"f": page, "KEY_NPAGE": page, "b": -page, "KEY_PPAGE": -page}
             if key == "q":
-                return False
+                return None
             if key in steps:
                 self._move(steps[key])
             elif key in scrolls:
@@ -85,15 +84,22 @@ class _Picker:
             elif key == " " and item.obstacle:
                 message = f"cannot be applied: {item.obstacle}"
             elif key == " ":
-                item.picked = not item.picked
-            elif key in ("a", "n"):
-                for each in self._items:  # A risky one is only ever ticked by itself.
-                    is_wanted = each.picked or not (each.risk or each.is_outside)
-                    each.picked = key == "a" and not each.obstacle and is_wanted
+                self._picked ^= {item.number}
+            elif key == "a":
+                self._picked |= {
+                    each.number
+                    for each in self._items  # A risky one is only ever ticked by itself.
+                    if not (each.obstacle or each.risk or each.is_outside)
+                }
+            elif key == "n":
+                self._picked.clear()
             elif key == "\t":
                 self._enlarged = not self._enlarged
             elif key in ("\n", "KEY_ENTER") and self._confirm():
-                return True
+                return self._picked_items()
+
+    def _picked_items(self) -> list[ReviewItem]:
+        return [item for item in self._items if item.number in self._picked]
 
     def _key(self) -> str:
         try:
@@ -122,13 +128,13 @@ class _Picker:
         return line.encode(encoding, "backslashreplace").decode(encoding)
 
     def _confirm(self) -> bool:
-        picked = [item for item in self._items if item.picked]
+        picked = self._picked_items()
         risky = sum(bool(item.risk) for item in picked)
         outside = sum(item.is_outside for item in picked)
         warning = f", {risky} of them risky" if risky else ""
         warning += f", {outside} outside the project" if outside else ""
-        if any(item.history for item in picked):
-            rejected = sum(item.is_committed and not item.picked for item in self._items)
+        if any(item.commits for item in picked):
+            rejected = sum(it.is_committed and it.number not in self._picked for it in self._items)
             warning += f", with {rejected} left out of the commits" if rejected else ""
         self._draw(f"Apply {text.count(len(picked), 'item')}{warning}? [y/N]")
         return self._key() in ("y", "Y")
@@ -140,29 +146,28 @@ class _Picker:
         rows = 1 if self._enlarged else max(1, min(len(self._items), (height - 3) * 2 // 5))
         self._top = min(self._top, len(self._items) - rows)
         self._top = max(min(self._top, self._current), self._current - rows + 1)
-        picked = sum(item.picked for item in self._items)
+        picked = len(self._picked)
         self._put(
             0, f" {self._title}: {picked:,} of {len(self._items):,} picked".ljust(width), "bar"
         )
         for row, item in enumerate(self._items[self._top : self._top + rows]):
-            mark = "-" if item.obstacle else "x" if item.picked else " "
-            note = "  [conflict]" if item.obstacle else "  [risky]" if item.risk else ""
-            note += "  [outside]" if item.is_outside else ""
-            start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {item.kind} "
-            room = width - len(start) - len(note) - 1
+            mark = "-" if item.obstacle else "x" if item.number in self._picked else " "
+            tags = "  [conflict]" if item.obstacle else "  [risky]" if item.risk else ""
+            tags += "  [outside]" if item.is_outside else ""
+            kind = " " if item.is_bundle else item.kind
+            start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {kind} "
+            room = width - len(start) - len(tags) - 1
             label = (
-                _wrap(item.label, max(room, 2))[0] if item.history else _shortened(item.label, room)
+                _wrap(item.label, max(room, 2))[0] if item.commits else _shortened(item.label, room)
             )
-            self._put(
-                1 + row, start + label + note, "!" if item.obstacle or item.risk else item.kind
-            )
+            self._put(1 + row, start + label + tags, "!" if item.obstacle or item.risk else kind)
 
         wrapped = self._wrapped(width - 1)
         page = max(1, height - rows - 3)
         self._scroll = max(0, min(self._scroll, len(wrapped) - page))
         last = min(self._scroll + page, len(wrapped))
         where = f" {self._current + 1:,} of {len(self._items):,}"
-        where += f", {TITLES[self._items[self._current].group]}"
+        where += f", {GROUP_TITLES[self._items[self._current].group]}"
         if len(wrapped) > page:
             where += f": lines {self._scroll + 1:,}-{last:,} of {len(wrapped):,}"
         self._put(rows + 1, where.ljust(width), "bar")

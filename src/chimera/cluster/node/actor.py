@@ -14,9 +14,9 @@ from typing import IO, Any
 
 import ray
 
+from chimera.api import Change
 from chimera.api.arguments import Args, Path
 from chimera.api.process import Process
-from chimera.api.workspace import Change
 from chimera.cluster.node.sandbox import NodeSandbox
 from chimera.cluster.placement import NodeRequest
 from chimera.errors import ChimeraError, UsageError

@@ -1,4 +1,4 @@
-"""The steps of an apply, which `sequence` puts in order."""
+"""Proposes an apply, with its plan, commits and risks, and carries a proposal out."""
 
 from __future__ import annotations
 
@@ -7,14 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from chimera import paths, text
-from chimera.control import suspend
 from chimera.linux import dirfd
-from chimera.workspace import groups, store
-from chimera.workspace import view as opening
-from chimera.workspace.apply import apply_lock, commits, consent, execution, leftovers, selection
+from chimera.workspace import groups, store, view
+from chimera.workspace.apply import commits, consent, execution, leftovers, selection
 from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.execution import refusal as refusal
-from chimera.workspace.apply.execution import undo as undo
 from chimera.workspace.apply.steps import Plan
 from chimera.workspace.changes import Delta, in_order
 from chimera.workspace.git import listing
@@ -28,6 +25,8 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Proposal:
+    """An apply that has been planned, and not yet agreed to."""
+
     plan: Plan
     left: list[Delta]
     """What was not asked for."""
@@ -53,31 +52,9 @@ class Proposal:
         return not (self.plan.taken or self.plan.steps)
 
     @property
-    def obstacles(self) -> dict[bytes, str]:
-        return {path: obstacle.reason for path, obstacle in self.plan.obstacles.items()}
-
-    @property
     def staying(self) -> list[Delta]:
         """All that stays in the workspace: not asked for, skipped, hidden or waiting."""
         return in_order([*self.left, *self.plan.skipped, *self.plan.hidden, *self.waiting])
-
-
-@contextmanager
-def applying(
-    stored: store.WorkspaceDir, progress: Progress, say: Say, *, dry_run: bool = False
-) -> Iterator[WorkspaceView]:
-    """Lock a workspace for an apply. Its sandbox stops meanwhile, unless this is a dry run."""
-    if dry_run:
-        stored.refuse_unfinished()
-        with opening.reading(stored, progress) as opened:
-            yield opened
-    else:
-        with (
-            apply_lock.held(stored.store, say),
-            suspend.suspended(stored, "apply", say),
-            recovered(stored, progress, say) as opened,
-        ):
-            yield opened
 
 
 @contextmanager
@@ -85,12 +62,8 @@ def recovered(stored: store.WorkspaceDir, progress: Progress, say: Say) -> Itera
     """Lock a workspace, after seeing to an apply or undo that was interrupted."""
     stored.lock()
     execution.recover(stored, progress, say)
-    with opening.locked(stored, "apply", progress) as opened:
+    with view.locked(stored, "apply", progress) as opened:
         yield opened
-
-
-def places_of(opened: WorkspaceView) -> ProjectPlaces:
-    return groups.places_for(opened.stored.manifest)
 
 
 def propose(
@@ -102,7 +75,7 @@ def propose(
     branch: str | None = None,
 ) -> Proposal:
     """With `branch`, which is empty for the default name, the work goes on a new branch."""
-    changes, places = opened.changes, places_of(opened)
+    changes, places = opened.changes, groups.places_for(opened.stored.manifest)
     if wanted:
         chosen = selection.by_path(changes, places, wanted)
     else:
@@ -169,8 +142,7 @@ def _proposal(
 def warnings(opened: WorkspaceView, proposal: Proposal) -> list[str]:
     """What the user may not expect of this apply, because of what it leaves."""
     its, places, plain = opened.stored.manifest, proposal.places, proposal.is_plain
-    taken = proposal.plan.taken
-    plan = proposal.plan
+    plan, taken = proposal.plan, proposal.plan.taken
     left = in_order([*proposal.left, *plan.skipped, *plan.hidden])
     found = proposal.notes + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
     if lost := consent.lost(plan.overridden):

@@ -67,7 +67,7 @@ class PatchWriter:
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
         self._object_format = functools.cache(worktrees.object_format)
-        self.passed_over: list[bytes] = []
+        self.inexpressible: list[bytes] = []
         """What git's format cannot say: FIFOs, empty directories, finer modes and xattrs."""
 
     def pairs(self, deltas: Iterable[Delta]) -> list[Pair]:
@@ -81,7 +81,7 @@ class PatchWriter:
             olds = [] if delta.kind == ADDED else list(self._old_versions(delta))
             if delta.new.kind == DIRECTORY:
                 if delta.kind != ADDED or not self._changes.tree.names(delta.path):
-                    self.passed_over.append(delta.path)
+                    self.inexpressible.append(delta.path)
             elif olds and olds[0].state.kind == delta.new.kind:
                 found.append((olds[0], new))
             else:
@@ -89,7 +89,7 @@ class PatchWriter:
                 if delta.new.kind in (FILE, LINK):
                     added.append(new)
                 elif delta.kind != REMOVED or not olds:
-                    self.passed_over.append(delta.path)
+                    self.inexpressible.append(delta.path)
         found += _match_renames(removed, added)
         return sorted(found, key=lambda pair: (_either(pair).path, pair[1] is not None))
 
@@ -130,7 +130,7 @@ class PatchWriter:
             if header:
                 yield from (b"diff --git %s %s\n" % (a, b), *header)
             else:
-                self.passed_over.append(_either(pair).path)
+                self.inexpressible.append(_either(pair).path)
             return
         yield from (b"diff --git %s %s\n" % (a, b), *header)
         mode = b" " + old.mode if old and new and old.mode == new.mode else b""

@@ -47,14 +47,6 @@ def one_line(deltas: list[Delta], project: bytes, workspace_id: str | None = Non
     return f"{said or 'no changes in the project'}; outside the project: {rest}"
 
 
-class _Compared(Changes):
-    """Changes that were found just now. Walking the tree again would double the wait."""
-
-    def __init__(self, opened: WorkspaceView, deltas: list[Delta]) -> None:
-        self.tree, self.host, self.bases = opened.tree, opened.host, opened.bases
-        self.hidden, self.deltas = opened.hidden, deltas
-
-
 def _by_reflog(
     workspace_id: str, deltas: list[Delta], places: groups.ProjectPlaces
 ) -> tuple[list[Delta], list[str]]:
@@ -62,13 +54,19 @@ def _by_reflog(
     from chimera.workspace.review import commits
 
     with Store().open(workspace_id) as stored, WorkspaceView(stored, SILENT, live=True) as opened:
-        works = commits.find(_Compared(opened, deltas), places, stored.manifest.since)
-        said = [each for work in works for each in (work.label_by_reflog(), *work.switches())]
-    return _files(deltas, works), said
+        # Walking the tree again would double the wait.
+        changes = Changes(opened.tree, opened.host, opened.bases, opened.hidden, known=deltas)
+        activities = commits.find(changes, places, stored.manifest.since)
+        said = [
+            each
+            for activity in activities
+            for each in (activity.label_by_reflog(), *activity.switches())
+        ]
+    return _files(deltas, activities), said
 
 
-def _files(deltas: list[Delta], works: Sequence[GitActivity]) -> list[Delta]:
-    internal = {path for work in works for path in work.guest.deltas}
+def _files(deltas: list[Delta], activities: Sequence[GitActivity]) -> list[Delta]:
+    internal = {path for activity in activities for path in activity.guest.deltas}
     return [delta for delta in deltas if delta.path not in internal]
 
 
@@ -120,9 +118,13 @@ def outline(deltas: list[Delta], places: groups.ProjectPlaces) -> list[str]:
     return list(dict.fromkeys(name for *_, name in sorted(named)))
 
 
+def is_directory(delta: Delta) -> bool:
+    return (delta.base if delta.kind == REMOVED else delta.new).kind == DIRECTORY
+
+
 def label(delta: Delta, places: groups.ProjectPlaces) -> str:
-    is_directory = (delta.base if delta.kind == REMOVED else delta.new).kind == DIRECTORY
-    return places.short(delta.path).rstrip("/") + "/" * is_directory
+    name = places.short(delta.path).rstrip("/")
+    return f"{name}/" if is_directory(delta) else name
 
 
 def bundle(path: bytes, group: str, places: groups.ProjectPlaces) -> bytes | None:
@@ -139,14 +141,14 @@ def stat(
     deltas: list[Delta],
     places: groups.ProjectPlaces,
     risks: dict[bytes, str],
-    works: Sequence[GitActivity] = (),
+    activities: Sequence[GitActivity] = (),
 ) -> Iterator[tuple[str, str]]:
     """Lines, each with the kind of change or the style that colours it."""
     own, outside = _split(deltas, places)
-    yield from _section(changes, own, places, risks, works)
+    yield from _section(changes, own, places, risks, activities)
     if outside:
         yield "title", f"outside the project, and left by a plain apply: {counts(outside)}"
-        for style, line in _section(changes, outside, places, risks, works):
+        for style, line in _section(changes, outside, places, risks, activities):
             yield style, f"  {line}"
     if not deltas:
         yield "", "no changes"
@@ -157,7 +159,7 @@ def _section(
     deltas: list[Delta],
     places: groups.ProjectPlaces,
     risks: dict[bytes, str],
-    works: Sequence[GitActivity],
+    activities: Sequence[GitActivity],
 ) -> Iterator[tuple[str, str]]:
     risky = [delta for delta in deltas if delta.path in risks]
     named = [delta for delta in risky if risks[delta.path] not in GENERAL]
@@ -169,7 +171,7 @@ def _section(
         where = text.some(outline(general, places))
         yield "!", f"  {text.count(len(general), 'file')} that could be run or loaded: {where}"
     grouped: dict[str, list[Delta]] = {group: [] for group in groups.TITLES}
-    for delta in _files(deltas, works):
+    for delta in _files(deltas, activities):
         grouped[places.group(delta.path)].append(delta)
     for group, members in grouped.items():
         if members:
@@ -177,11 +179,11 @@ def _section(
             title = "git's files" if group == groups.GIT else groups.TITLES[group]
             yield "title", f"{title}{where}: {counts(members)}"
             yield from _group(changes, group, members, places)
-        for work in works if group == groups.PROJECT else ():
-            if any(delta.path in work.guest.deltas for delta in deltas):
-                yield "title", f"git: {work.label()}"
-                yield from (("", f"  {line}") for line in work.lines(_MAX_LISTED))
-                yield from (("M", f"  {line}") for line in work.switches())
+        for activity in activities if group == groups.PROJECT else ():
+            if any(delta.path in activity.guest.deltas for delta in deltas):
+                yield "title", f"git: {activity.label()}"
+                yield from (("", f"  {line}") for line in activity.lines(_MAX_LISTED))
+                yield from (("M", f"  {line}") for line in activity.switches())
 
 
 def _group(
