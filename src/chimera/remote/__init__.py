@@ -1,17 +1,14 @@
 """Workspaces beyond this machine: in object storage, and in AgentFS files.
 
-Whatever comes in is untrusted, and keeps only its restrictions. docs/spec/format.md has the formats.
+Whatever comes in is untrusted, and keeps only its restrictions. See docs/spec/format.md.
 """
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from chimera.policy import options
-
-if TYPE_CHECKING:
-    from chimera.workspace.store import Store
+from chimera.workspace.store import Store
 
 
 def is_outside(store: Store, reference: object) -> bool:

@@ -11,10 +11,12 @@ from chimera.policy import options
 
 SCHEMES = ("s3", "gs", "az", "file")
 _EXAMPLE = "give one such as s3://bucket/folder/name, gs://..., az://... or file:///folder/name"
-_LONGEST = 4096
+_MAX_LENGTH = 4096
 
 
 class Address(NamedTuple):
+    """A parsed URL."""
+
     scheme: str
     bucket: str
     """Empty for `file`."""
@@ -27,7 +29,8 @@ class Address(NamedTuple):
 
     def __str__(self) -> str:
         path = quote("/".join((*self.directory, self.name)), safe="/=+,:")
-        return f"{self.scheme}://{self.bucket}/{path}" + f"@{self.revision}" * bool(self.revision)
+        revision = f"@{self.revision}" if self.revision else ""
+        return f"{self.scheme}://{self.bucket}/{path}{revision}"
 
     def as_directory(self) -> Address:
         return Address(self.scheme, self.bucket, (*self.directory, *filter(None, [self.name])))
@@ -39,7 +42,7 @@ def is_url(reference: object) -> bool:
 
 def parse(url: str, *, any_name: bool = False) -> Address:
     """With `any_name`, a last part that can be no workspace's name is taken as a directory."""
-    if not is_url(url) or len(url) > _LONGEST:
+    if not is_url(url) or len(url) > _MAX_LENGTH:
         raise UsageError(f"{text.quote(str(url)[:200])} is no URL; {_EXAMPLE}")
     scheme, _, rest = url.partition("://")
     scheme = scheme.lower()

@@ -37,16 +37,16 @@ _ENDPOINT = re.compile(
 # obstore panics if one of these cannot go into a header.
 _IN_HEADERS = ("AWS_ACCESS_KEY_ID", "AWS_SESSION_TOKEN", "AWS_REGION", "AWS_DEFAULT_REGION")
 # obstore reads these from the environment only if it is given no client options at all.
-_CLIENT_OPTIONS = (
-    *("allow_http", "allow_invalid_certificates", "connect_timeout", "read_timeout", "timeout"),
-    *("proxy_url", "proxy_ca_certificate", "proxy_excludes", "http1_only", "http2_only"),
-    *("pool_idle_timeout", "pool_max_idle_per_host", "user_agent"),
-)
+_CLIENT_OPTIONS = """
+    allow_http allow_invalid_certificates connect_timeout read_timeout timeout proxy_url
+    proxy_ca_certificate proxy_excludes http1_only http2_only pool_idle_timeout
+    pool_max_idle_per_host user_agent
+""".split()
 _PREFIXES = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}
-_AWS_LOGINS = (
-    *("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE", "AWS_SKIP_SIGNATURE"),
-    *("AWS_CONTAINER_CREDENTIALS_RELATIVE_URI", "AWS_CONTAINER_CREDENTIALS_FULL_URI"),
-)
+_AWS_LOGINS = """
+    AWS_ACCESS_KEY_ID AWS_WEB_IDENTITY_TOKEN_FILE AWS_SKIP_SIGNATURE
+    AWS_CONTAINER_CREDENTIALS_RELATIVE_URI AWS_CONTAINER_CREDENTIALS_FULL_URI
+""".split()
 _HINTS = {
     "s3": "check the bucket, AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, AWS_REGION and "
     "AWS_ENDPOINT_URL",
@@ -66,29 +66,33 @@ class StorageError(WorkspaceError):
     """The storage refused a request, or could not be reached."""
 
 
-class MissingError(StorageError):
-    pass
+class ObjectMissingError(StorageError):
+    """No object has that key."""
 
 
-class TakenError(StorageError):
-    pass
+class ObjectExistsError(StorageError):
+    """A write that was only to create found an object there."""
 
 
 class ListedObject(NamedTuple):
+    """An object as a listing shows it."""
+
     name: str
     size: int
     modified: float
 
 
 class Bucket:
-    """Keys are relative to the address's directory."""
+    """Reads, writes and lists objects, by keys that are relative to the address's directory."""
 
     def __init__(self, address: Address, *, writing: bool = False) -> None:
         extras.require("s3")
         self.address = address._replace(name="", revision=0)
         self._local = "/" + "/".join(address.directory) if address.scheme == "file" else None
         if self._local and not writing and not os.path.isdir(self._local):
-            raise MissingError(f"there is no directory {text.show(self._local)}; check the URL")
+            raise ObjectMissingError(
+                f"there is no directory {text.show(self._local)}; check the URL"
+            )
         self._store = self._attempt("open", "", lambda: _connect(address, self._local))
         self._pool = ThreadPoolExecutor(PARALLEL, "chimera-transfer")
 
@@ -130,7 +134,7 @@ class Bucket:
         """Shorter than `length` if the object ends before that."""
         if self._local and not os.path.isfile(f"{self._local}/{key}"):  # A FIFO would never open.
             self._attempt("read", key, lambda: os.stat(f"{self._local}/{key}"))
-            raise MissingError(f"{self.url(key)} is no file")
+            raise ObjectMissingError(f"{self.url(key)} is no file")
         return memoryview(
             self._request(
                 "read", key, lambda: self._store.get_range(key, start=start, length=length)
@@ -169,9 +173,9 @@ class Bucket:
                 raise
             kind = StorageError
             if isinstance(error, exceptions.AlreadyExistsError | exceptions.PreconditionError):
-                kind = TakenError
+                kind = ObjectExistsError
             elif isinstance(error, FileNotFoundError):
-                kind = MissingError
+                kind = ObjectMissingError
             hint = _HINTS[self.address.scheme]
             raise kind(f"cannot {verb} {self.url(key)}: {_cause(error)}; {hint}") from None
 
@@ -230,7 +234,7 @@ def _check_aws_login() -> None:
 
 
 def _list_local(directory: str) -> tuple[list[ListedObject], list[str]]:
-    """obstore gives up on a directory for one name that it cannot spell, or one link in a loop."""
+    """obstore gives up on a directory for one name that it cannot decode, or one link in a loop."""
     try:
         names = sorted(os.listdir(directory))
     except (FileNotFoundError, NotADirectoryError):

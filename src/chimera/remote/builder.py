@@ -30,7 +30,7 @@ from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
 
 MAX_LIST_SIZE = 1 << 30
 """Bytes of entries, of bases, and of events."""
-_MAX_IN_WAYS = 256 << 20
+_MAX_PARENTS_SIZE = 256 << 20
 
 
 @contextmanager
@@ -80,7 +80,7 @@ def like_host(top: dirfd.DirCache, path: bytes) -> tuple[PortableEntry, State] |
 
 def add_parents(entries: dict[bytes, PortableEntry], records: dict[bytes, State]) -> None:
     """Add the directories that are missing above the entries."""
-    room = _MAX_IN_WAYS
+    room = _MAX_PARENTS_SIZE
     with dirfd.DirCache(paths.ROOT) as top:
         for path in list(entries):
             while (path := paths.parent(path)) != paths.ROOT and path not in entries:
@@ -103,7 +103,7 @@ def unproven(top: dirfd.DirCache, path: bytes) -> State:
 
 
 class WorkspaceBuilder:
-    """Call `lay_out`, then `write` for each piece of content, then `finish`."""
+    """Fills a new tree. Call `lay_out`, then `write` for each piece of content, then `finish`."""
 
     def __init__(
         self, new: WorkspaceDir, entries: dict[bytes, PortableEntry], progress: Progress

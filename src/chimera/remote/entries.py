@@ -30,6 +30,8 @@ _dumps = json.JSONEncoder(separators=(",", ":")).encode
 
 
 class PortableEntry(NamedTuple):
+    """An entry of a tree, without inodes or anything else that is true on one machine only."""
+
     path: bytes
     kind: str
     mode: int = 0
@@ -73,14 +75,14 @@ def keeps_owners() -> bool:
     return os.geteuid() == 0
 
 
-def of(it: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
+def of(opened: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
     """The entries, still without their parts, and the bases. Both are sorted by path."""
-    tree, owned = it.tree, keeps_owners()
-    it.progress.begin("listing", it.stored.manifest.entries)
+    tree, owned = opened.tree, keeps_owners()
+    opened.progress.begin("listing", opened.workspace.manifest.entries)
     found: dict[bytes, PortableEntry] = {}
     names: dict[int, list[bytes]] = {}
-    for path, new, base, _, status in walk(tree, it.bases):
-        it.progress.tick()
+    for path, new, base, _, status in walk(tree, opened.bases):
+        opened.progress.tick()
         if new.kind in (DELETED, OTHER):  # A socket means nothing once its server has ended.
             if new.kind == DELETED or not base or base.kind != ABSENT:
                 found[path] = PortableEntry(path, DELETED)
@@ -103,8 +105,8 @@ def of(it: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
                 entry = entry._replace(xattrs={**entry.xattrs, ACCESS_ACL: acl})
         found[path] = entry
 
-    records = it.bases.records
-    bases = {path: _portable(it, path, records[path], owned) for path in sorted(records)}
+    records = opened.bases.records
+    bases = {path: _portable(opened, path, records[path], owned) for path in sorted(records)}
     for twins in map(sorted, names.values()):
         found.update({path: PortableEntry(path, HARD_LINK, target=twins[0]) for path in twins[1:]})
         # Whether the guest joined these files shows in whether their bases were one. No file of
@@ -116,13 +118,13 @@ def of(it: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
     return [found[path] for path in sorted(found)], bases
 
 
-def _portable(it: WorkspaceView, path: bytes, base: State, owned: bool) -> State:
+def _portable(opened: WorkspaceView, path: bytes, base: State, owned: bool) -> State:
     """Elsewhere only content can show that a file is unchanged, so a missing hash is made now."""
-    if base.kind == FILE and not base.digest and not paths.enclosing(path, it.hidden):
+    if base.kind == FILE and not base.digest and not paths.enclosing(path, opened.hidden):
         try:
-            if state.of(it.host.stat(path))[:6] == base[:6]:
-                hashed = state.examined(it.host, path, base)
-                base = hashed if state.of(it.host.stat(path))[:6] == base[:6] else base
+            if state.of(opened.host.stat(path))[:6] == base[:6]:
+                hashed = state.examined(opened.host, path, base)
+                base = hashed if state.of(opened.host.stat(path))[:6] == base[:6] else base
         except PermissionError:
             pass
     uid, gid = (base.uid, base.gid) if owned else (NO_OWNER, NO_OWNER)

@@ -19,29 +19,31 @@ from chimera.workspace.view import WorkspaceView
 HISTORY = b"the commands that were run"
 """Stands for the events and the manifest among the paths that look like credentials."""
 
-_SHORTEST_VALUE = 8
+_MIN_SECRET_LENGTH = 8
 _MAX_WARNINGS = 30
 
 
 class Leaks:
-    """Show it what is about to leave. `found` then has each suspect, with the reason."""
+    """Scans what is about to leave. `found` then has each suspect, with the reason."""
 
-    def __init__(self, it: WorkspaceView) -> None:
-        self._it = it
+    def __init__(self, opened: WorkspaceView) -> None:
+        self._opened = opened
         self.found: dict[bytes, str] = {}
-        policy = it.stored.manifest.policy
+        policy = opened.workspace.manifest.policy
         # Without --show and the agent, so that what those revealed counts too.
-        usual = hidden_paths.find(Policy(env=policy.env), it.stored.store.path, mounts.current())
-        self._hidden = it.hidden.union(usual.kinds)
+        usual = hidden_paths.find(
+            Policy(env=policy.env), opened.workspace.store.path, mounts.current()
+        )
+        self._hidden = opened.hidden.union(usual.kinds)
         self._values: dict[bytes, bytes] = {}
         named = [text.encode(each.partition("@")[0]) for each in policy.secret]
-        named += it.stored.manifest.unstored
+        named += opened.workspace.manifest.unstored
         for name, is_given, value in (each.partition(b"=") for each in (*policy.env, *named)):
             value = value if is_given else os.environb.get(name, b"")
-            is_secret = len(value) >= _SHORTEST_VALUE and secrets.looks_secret(name, value)
+            is_secret = len(value) >= _MIN_SECRET_LENGTH and secrets.looks_secret(name, value)
             if is_secret and not value.startswith(b"/"):
                 self._values[value] = name
-        command = b" ".join(it.stored.manifest.command)
+        command = b" ".join(opened.workspace.manifest.command)
         if len(command) > events.LONGEST_COMMAND:  # The events have only its start.
             self.history(command)
 
@@ -59,7 +61,7 @@ class Leaks:
     def file(self, path: bytes, start: bytes | None = None) -> None:
         """A file of the tree, with its first chunk if that is at hand."""
         if start is None:
-            with open(self._it.tree.open(path), "rb", 0) as file:
+            with open(self._opened.tree.open(path), "rb", 0) as file:
                 fd = file.fileno()
                 offset, length = next(iter(extents(fd, os.fstat(fd).st_size)), (0, 0))
                 start = os.pread(fd, min(length, CHUNK), offset)
@@ -75,18 +77,18 @@ class Leaks:
             self.found[HISTORY] = f"they hold {held}"
 
 
-def in_workspace(it: WorkspaceView) -> dict[bytes, str]:
-    leaks = Leaks(it)
-    it.progress.begin("looking for credentials", it.stored.manifest.entries)
-    for entry in walk(it.tree, it.bases):
-        it.progress.tick()
+def in_workspace(opened: WorkspaceView) -> dict[bytes, str]:
+    leaks = Leaks(opened)
+    opened.progress.begin("looking for credentials", opened.workspace.manifest.entries)
+    for entry in walk(opened.tree, opened.bases):
+        opened.progress.tick()
         if entry.new.kind == FILE and entry.new.size:
             leaks.file(entry.path)
-    for path, base in it.bases.records.items():
-        if content := it.bases.content(path, base):
+    for path, base in opened.bases.records.items():
+        if content := opened.bases.content(path, base):
             leaks.copy(path, content)
-    if it.stored.has(events.FILE):
-        with open(os.open(events.FILE, dirfd.READ, dir_fd=it.stored.fd), "rb") as log:
+    if opened.workspace.has(events.FILE):
+        with open(os.open(events.FILE, dirfd.READ, dir_fd=opened.workspace.fd), "rb") as log:
             for piece in streams.cut(iter(lambda: log.readline(CHUNK), b"")):
                 leaks.history(piece)
     return dict(sorted(leaks.found.items()))

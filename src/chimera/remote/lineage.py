@@ -15,13 +15,15 @@ _MAX_REVISIONS = 10_000
 
 
 class Lineage:
-    def __init__(self, stored: WorkspaceDir) -> None:
+    """A workspace's file of the revisions that it was pulled from or pushed as."""
+
+    def __init__(self, workspace: WorkspaceDir) -> None:
         """A damaged file counts as empty, which makes a push more careful and no less correct."""
-        self._stored = stored
+        self._workspace = workspace
         self._revisions: list[str] = []
         self.packs: list[str] = []
         try:
-            match jsontext.loads(host.read(LINEAGE, stored.fd)):
+            match jsontext.loads(host.read(LINEAGE, workspace.fd)):
                 case {"revisions": list(revisions), "packs": list(names)}:
                     self._revisions = revisions
                     self.packs = list(filter(packs.is_name, names))
@@ -35,4 +37,4 @@ class Lineage:
         self._revisions = [*self._revisions[-_MAX_REVISIONS:], packs.digest(revision).hex()]
         self.packs = names
         content = jsontext.dumps({"revisions": self._revisions, "packs": names})
-        dirfd.replace_file(self._stored.fd, LINEAGE, content.encode() + b"\n", sync=True)
+        dirfd.replace_file(self._workspace.fd, LINEAGE, content.encode() + b"\n", sync=True)

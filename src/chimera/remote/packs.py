@@ -13,7 +13,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from chimera.remote.bucket import Bucket, MissingError, StorageError
+from chimera.remote.bucket import Bucket, ObjectMissingError, StorageError
 
 DIRECTORY = "_chimera/packs"
 CHUNK = 1 << 20
@@ -28,18 +28,22 @@ _SAMPLE = 4096
 _GAP = 256 << 10
 
 
-class DamagedError(ValueError):
+class DamagedPackError(ValueError):
+    """A pack is missing, cut short or altered."""
+
     def __init__(self, pack: str, flaw: str) -> None:
         super().__init__(flaw)
         self.key = f"{DIRECTORY}/{pack}"
 
 
 class ChunkLocation(NamedTuple):
+    """Where a chunk lies in a pack."""
+
     pack: str
     start: int
-    stored: int
+    packed_size: int
     size: int
-    """If it is more than `stored`, the chunk is compressed."""
+    """If it is more than `packed_size`, the chunk is compressed."""
 
 
 def digest(content: bytes | memoryview) -> bytes:
@@ -68,13 +72,13 @@ def build(batch: list[tuple[bytes, bytes]]) -> tuple[str, bytes]:
     """The name and content of a pack."""
     rows, bodies = [], []
     for key, content in batch:
-        bodies.append(_squeezed(content))
+        bodies.append(_compressed(content))
         rows.append(_ROW.pack(key, len(bodies[-1]), len(content)))
     index = b"".join(rows)
     return f"{digest(index).hex()}-{len(rows)}", b"".join([index, *bodies])
 
 
-def _squeezed(content: bytes) -> bytes:
+def _compressed(content: bytes) -> bytes:
     """zlib is slowest on what it cannot shrink, so a large chunk is sampled first."""
     if len(content) > 8 * _SAMPLE:
         sample = content[len(content) // 2 :][:_SAMPLE]
@@ -87,14 +91,14 @@ def _squeezed(content: bytes) -> bytes:
 def _read(bucket: Bucket, pack: str, start: int, length: int) -> memoryview:
     try:
         content = bucket.read(f"{DIRECTORY}/{pack}", start, length)
-    except MissingError:
-        raise DamagedError(pack, "is missing") from None
+    except ObjectMissingError:
+        raise DamagedPackError(pack, "is missing") from None
     except StorageError as error:
         if "range" not in str(error).lower() or bucket.size(f"{DIRECTORY}/{pack}") > start:
             raise
         content = memoryview(b"")
     if len(content) != length:
-        raise DamagedError(pack, "is cut short")
+        raise DamagedPackError(pack, "is cut short")
     return content
 
 
@@ -104,18 +108,18 @@ def read_index(
     expected, _, count = pack.partition("-")
     start = int(count) * _ROW.size
     if listed_size is not None and listed_size < start:
-        raise DamagedError(pack, "is cut short")
+        raise DamagedPackError(pack, "is cut short")
     index = _read(bucket, pack, 0, start)
     if digest(index).hex() != expected:
-        raise DamagedError(pack, "does not match its hash")
+        raise DamagedPackError(pack, "does not match its hash")
     spots = {}
-    for key, stored, size in _ROW.iter_unpack(index):
-        if not 0 < stored <= size <= CHUNK:
-            raise DamagedError(pack, "has an index that makes no sense")
-        spots[key] = ChunkLocation(pack, start, stored, size)
-        start += stored
+    for key, packed_size, size in _ROW.iter_unpack(index):
+        if not 0 < packed_size <= size <= CHUNK:
+            raise DamagedPackError(pack, "has an index that makes no sense")
+        spots[key] = ChunkLocation(pack, start, packed_size, size)
+        start += packed_size
     if listed_size not in (None, start):
-        raise DamagedError(pack, "is cut short")
+        raise DamagedPackError(pack, "is cut short")
     return spots
 
 
@@ -150,26 +154,28 @@ class Chunks:
                 run, weight = [], 0
             weight += spot.size + (spot.start - end if run else 0)
             run.append((spot, key))
-            pack, end = spot.pack, spot.start + spot.stored
+            pack, end = spot.pack, spot.start + spot.packed_size
         if run:
             yield run
 
     def _fetch_run(self, run: list[tuple[ChunkLocation, bytes]]) -> list[tuple[bytes, bytes]]:
         first, last = run[0][0], run[-1][0]
-        body = _read(self._bucket, first.pack, first.start, last.start + last.stored - first.start)
+        body = _read(
+            self._bucket, first.pack, first.start, last.start + last.packed_size - first.start
+        )
         found = []
         for spot, key in run:
-            stored = body[spot.start - first.start :][: spot.stored]
+            packed = body[spot.start - first.start :][: spot.packed_size]
             try:
-                is_plain = spot.stored == spot.size
+                is_plain = spot.packed_size == spot.size
                 content = (
-                    bytes(stored)
+                    bytes(packed)
                     if is_plain
-                    else zlib.decompressobj().decompress(stored, spot.size)
+                    else zlib.decompressobj().decompress(packed, spot.size)
                 )
             except zlib.error:
                 content = b""
             if len(content) != spot.size or digest(content) != key:
-                raise DamagedError(spot.pack, "does not match its hash")
+                raise DamagedPackError(spot.pack, "does not match its hash")
             found.append((key, content))
         return found

@@ -19,6 +19,8 @@ from chimera.workspace.state import ABSENT, DIRECTORY, State
 
 
 class PathMap:
+    """The pairs that `--map` gave."""
+
     def __init__(self, pairs: Iterable[tuple[bytes, bytes]] = ()) -> None:
         """OLD is another machine's path, so only NEW is resolved."""
         self._to: dict[bytes, bytes] = {}
@@ -55,7 +57,7 @@ class PathMap:
             return described, entries, records
         for old in self._to:
             self._detach(old, described, entries, records)
-        self._drop_ways(entries, records)
+        self._drop_parents(entries, records)
         placed: dict[bytes, PortableEntry] = {}
         for path, entry in entries.items():
             new = self.of(path)
@@ -104,11 +106,13 @@ class PathMap:
             assert recorded
             records[old] = implied_by(records[recorded]) or state.UNPROVEN
 
-    def _drop_ways(self, entries: dict[bytes, PortableEntry], records: dict[bytes, State]) -> None:
+    def _drop_parents(
+        self, entries: dict[bytes, PortableEntry], records: dict[bytes, State]
+    ) -> None:
         """The directories that only led to what has moved."""
         held = Counter(paths.parent(path) for path in entries if path not in self._to)
-        ways = {above for old in self._to for above in paths.ancestors(old) if above in entries}
-        for path in sorted(ways, reverse=True):
+        parents = {above for old in self._to for above in paths.ancestors(old) if above in entries}
+        for path in sorted(parents, reverse=True):
             entry, base = entries[path], records.get(path, state.NOTHING)
             same = (entry.mode, state.hash_xattrs(entry.user_xattrs)) == (base.mode, base.xattrs)
             if not held[path] and (same or base.kind == ABSENT):

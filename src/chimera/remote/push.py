@@ -12,7 +12,7 @@ from chimera.errors import ConflictError, UsageError, WorkspaceError
 from chimera.linux import dirfd
 from chimera.remote import builder, entries, packs, revisions, streams
 from chimera.remote.address import Address, parse
-from chimera.remote.bucket import Bucket, StorageError, TakenError
+from chimera.remote.bucket import Bucket, ObjectExistsError, StorageError
 from chimera.remote.entries import HARD_LINK, PortableEntry
 from chimera.remote.leaks import Leaks
 from chimera.remote.lineage import Lineage
@@ -27,10 +27,12 @@ from chimera.workspace.state import FILE, State
 from chimera.workspace.store import WorkspaceDir
 
 # Besides its own packs, a push looks into the directory's newest: this many, and one for each MiB.
-_FEWEST_STRANGERS = 24
+_MIN_OTHER_PACKS = 24
 
 
 class Pushed(NamedTuple):
+    """The result of a push."""
+
     address: Address
     """With the revision."""
     is_new: bool
@@ -45,7 +47,7 @@ def refuse(found: dict[bytes, str]) -> None:
 
 
 def push(
-    stored: WorkspaceDir,
+    workspace: WorkspaceDir,
     url: str,
     progress: Progress = SILENT,
     *,
@@ -56,18 +58,21 @@ def push(
     address = parse(url)
     if address.revision:
         raise UsageError(f"a push makes the next revision; leave out @{address.revision}")
-    address = address._replace(name=address.name or stored.manifest.name or stored.id)
-    with view.locked(stored, "push", progress) as it, Bucket(address, writing=True) as bucket:
-        stored.refuse_unfinished()
-        lineage = Lineage(stored)
+    address = address._replace(name=address.name or workspace.manifest.name or workspace.id)
+    with (
+        view.locked(workspace, "push", progress) as opened,
+        Bucket(address, writing=True) as bucket,
+    ):
+        workspace.refuse_unfinished()
+        lineage = Lineage(workspace)
         number, newest = _newest(bucket, address, lineage, force=force)
-        plan = _PushPlan(it, _known(bucket, lineage, newest, stored.manifest.size, progress))
+        plan = _PushPlan(opened, _known(bucket, lineage, newest, workspace.manifest.size, progress))
         try:
             revision = plan.make()
         except ValueError as flaw:
             raise WorkspaceError(
-                f"workspace {stored.id} cannot be pushed, since {flaw}; remove some of that in a "
-                f"`chimera run -w {stored.id}`"
+                f"workspace {workspace.id} cannot be pushed, since {flaw}; remove some of that in "
+                f"a `chimera run -w {workspace.id}`"
             ) from None
         if newest and not plan.new and _is_same(newest, revision):
             return Pushed(address._replace(revision=number), False, 0)
@@ -112,12 +117,12 @@ def _known(
     listed.sort(key=lambda each: each.modified, reverse=True)
     own = {*lineage.packs, *(newest.packs if newest else ())}
     chosen = [each for each in listed if each.name in own]
-    chosen += [each for each in listed if each.name not in own][: _FEWEST_STRANGERS + (size >> 20)]
+    chosen += [each for each in listed if each.name not in own][: _MIN_OTHER_PACKS + (size >> 20)]
 
     def index(number: int) -> dict[bytes, ChunkLocation]:
         try:
             return packs.read_index(bucket, chosen[number].name, chosen[number].size)
-        except packs.DamagedError:
+        except packs.DamagedPackError:
             return {}
 
     known: dict[bytes, ChunkLocation] = {}
@@ -133,6 +138,8 @@ def _known(
 
 
 class _ChunkSource(NamedTuple):
+    """Where a chunk can be read again, so that it need not stay in memory."""
+
     file: bytes
     """A path in the tree, or the name of one of the workspace's own files."""
     offset: int
@@ -142,19 +149,19 @@ class _ChunkSource(NamedTuple):
 class _PushPlan:
     """Hashes everything, and notes where each chunk that must be sent can be read again."""
 
-    def __init__(self, it: view.WorkspaceView, known: dict[bytes, ChunkLocation]) -> None:
-        self._it, self._known = it, known
+    def __init__(self, opened: view.WorkspaceView, known: dict[bytes, ChunkLocation]) -> None:
+        self._opened, self._known = opened, known
         self._used: set[str] = set()
         self._content = 0
         self.new: dict[bytes, _ChunkSource | bytes] = {}
         self._fresh: set[bytes] = set()
-        self.leaks = Leaks(it)
+        self.leaks = Leaks(opened)
 
     def make(self) -> Revision:
         """Raises ValueError for what no pull would take."""
-        it, described = self._it, self._it.stored.manifest
-        found, records = entries.of(it)
-        it.progress.begin("hashing", len(found))
+        opened, described = self._opened, self._opened.workspace.manifest
+        found, records = entries.of(opened)
+        opened.progress.begin("hashing", len(found))
         lines = [self._with_parts(entry).encode() for entry in found]
         records = {path: self._with_copy(path, base) for path, base in records.items()}
         builder.check_amounts(len(found), self._content)
@@ -191,13 +198,13 @@ class _PushPlan:
         return streams.gather(map(self._keep, streams.cut(lines)), self._keep)
 
     def _with_parts(self, entry: PortableEntry) -> PortableEntry:
-        self._it.progress.tick()
+        self._opened.progress.tick()
         if entry.kind == HARD_LINK and entry.target in self._fresh:
             self.leaks.file(entry.path)
         if entry.kind != FILE or not entry.size:
             return entry
         parts, start = [], b""
-        with open(self._it.tree.open(entry.path), "rb", 0) as file:
+        with open(self._opened.tree.open(entry.path), "rb", 0) as file:
             for offset, size in _pieces(file.fileno(), entry.size):
                 content = os.pread(file.fileno(), size, offset)
                 start = start or content
@@ -210,7 +217,7 @@ class _PushPlan:
 
     def _with_copy(self, path: bytes, base: State) -> State:
         """A copy is one chunk, and the base's digest is its hash."""
-        content = self._it.bases.content(path, base)
+        content = self._opened.bases.content(path, base)
         if not content or packs.digest(content).hex() != base.digest:
             return base._replace(copy=0 if content == b"" else -1)
         self._content += len(content)
@@ -219,7 +226,7 @@ class _PushPlan:
         return base._replace(copy=0)
 
     def _events(self) -> Iterator[bytes]:
-        if not self._it.stored.has(events.FILE):
+        if not self._opened.workspace.has(events.FILE):
             return
         offset = 0
         with open(self._open(events.FILE), "rb") as file:
@@ -233,8 +240,8 @@ class _PushPlan:
 
     def _open(self, file: bytes) -> int:
         if file.startswith(b"/"):
-            return self._it.tree.open(file)
-        return os.open(file, dirfd.READ, dir_fd=self._it.stored.fd)
+            return self._opened.tree.open(file)
+        return os.open(file, dirfd.READ, dir_fd=self._opened.workspace.fd)
 
     def size(self) -> int:
         return sum(
@@ -282,9 +289,9 @@ def _send(bucket: Bucket, plan: _PushPlan, progress: Progress) -> tuple[list[str
 
     names, sent, done = [], 0, 0
     progress.begin("sending MiB", -(-plan.size() // CHUNK))
-    for name, size, stored in bucket.each(put, packs.batches(plan.contents())):
+    for name, size, packed_size in bucket.each(put, packs.batches(plan.contents())):
         names.append(name)
-        sent += stored
+        sent += packed_size
         for _ in range(done >> 20, (done := done + size) >> 20):
             progress.tick()
     return names, sent
@@ -294,7 +301,7 @@ def _commit(bucket: Bucket, address: Address, raw: bytes) -> None:
     key = revisions.key_of(address.name, address.revision)
     try:
         bucket.write(key, raw, only_new=True)
-    except TakenError:
+    except ObjectExistsError:
         # If an answer was lost, the retry has met the first attempt.
         try:
             if bucket.read(key, 0, len(raw)) == raw:

@@ -12,7 +12,7 @@ from chimera.errors import WorkspaceError
 from chimera.policy import options
 from chimera.remote import packs, streams
 from chimera.remote.address import Address, parse
-from chimera.remote.bucket import Bucket, ListedObject, MissingError, StorageError
+from chimera.remote.bucket import Bucket, ListedObject, ObjectMissingError, StorageError
 from chimera.remote.streams import ChunkTree
 from chimera.workspace import manifest
 from chimera.workspace.manifest import Manifest, NewerFormatError
@@ -25,6 +25,8 @@ _NAME = re.compile(r"([0-9]{6}|[1-9][0-9]{6,11})\.revision")
 
 
 class Revision(NamedTuple):
+    """One pushed state of a workspace: its manifest, its lists, and the packs that they need."""
+
     workspace: Manifest
     """Its `created` is the time of the push."""
     entries: ChunkTree
@@ -113,7 +115,7 @@ def refusal(address: Address, flaw: Exception) -> WorkspaceError:
             f"{address} uses {flaw}, which is newer than this Chimera; "
             "upgrade chimera-sandbox to open it"
         )
-    if isinstance(flaw, packs.DamagedError):
+    if isinstance(flaw, packs.DamagedPackError):
         where = f"{address._replace(name='', revision=0)}{flaw.key}"
         return WorkspaceError(
             f"{address} is damaged: {where} {flaw}; to mend it, see that this object is deleted "
@@ -126,6 +128,8 @@ def refusal(address: Address, flaw: Exception) -> WorkspaceError:
 
 
 class RevisionRow(NamedTuple):
+    """A workspace in a remote's listing, by its newest revision."""
+
     address: Address
     pushed: float
     workspace: Manifest | None
@@ -152,7 +156,7 @@ def _row(bucket: Bucket, name: str) -> RevisionRow | None:
         newest = found[max(found)]
         address = address._replace(revision=max(found))
         raw = read(bucket, name, newest)
-    except MissingError:
+    except ObjectMissingError:
         return None
     except StorageError as error:
         return RevisionRow(address, 0, None, str(error))

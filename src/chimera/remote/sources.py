@@ -74,7 +74,7 @@ def start_from(
 
 
 def export_file(
-    stored: WorkspaceDir, path: bytes, progress: Progress, say: Callable[[str], None]
+    workspace: WorkspaceDir, path: bytes, progress: Progress, say: Callable[[str], None]
 ) -> None:
     from chimera.remote import leaks
 
@@ -82,13 +82,13 @@ def export_file(
     if path.lower().endswith(agentfs.SUFFIXES):
         from chimera.remote.agentfs import writer
 
-        writer.export(stored, path, progress)
+        writer.export(workspace, path, progress)
     else:
         from chimera.workspace.archive import writer as archive
 
-        archive.export_file(stored, path, progress)
-    with view.reading(stored, progress, exclusive=True) as it:
-        found = leaks.in_workspace(it)
+        archive.export_file(workspace, path, progress)
+    with view.reading(workspace, progress, exclusive=True) as opened:
+        found = leaks.in_workspace(opened)
     progress.end()
     for warning in leaks.warnings(found):
         say(warning)

@@ -329,7 +329,7 @@ class Supervisor:
             self._workspace = workspace = self._store.open(settings.workspace)
             workspace.lock()
             workspace.refuse_unfinished()
-            if workspace.manifest.began or workspace.manifest.boot not in ("", host.boot_id()):
+            if workspace.needs_recovery():
                 from chimera.workspace import view
 
                 with view.locked(workspace, "recover", self._progress):

@@ -20,6 +20,8 @@ _GONE = State(DELETED)
 
 
 class Delta(NamedTuple):
+    """One path that the guest added, modified or deleted."""
+
     path: bytes
     kind: str
     new: State
@@ -31,8 +33,10 @@ def _order(delta: Delta) -> tuple[bytes, bool]:
 
 
 class Changes:
-    """A deleted directory is one delta. A change between directory and file is a D and then an
-    A."""
+    """All the deltas of a workspace.
+
+    A deleted directory is one delta. A change between directory and file is a D and then an A.
+    """
 
     def __init__(
         self,

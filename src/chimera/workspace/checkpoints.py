@@ -39,189 +39,191 @@ Say = Callable[[str], None]
 
 
 class Checkpoint(NamedTuple):
+    """A checkpoint as a listing shows it."""
+
     id: str
     created: float
     entries: int
     size: int
 
 
-def ids(stored: WorkspaceDir) -> list[str]:
+def ids(workspace: WorkspaceDir) -> list[str]:
     """Oldest first."""
     try:
-        with DirCache(CHECKPOINTS, stored.fd) as directory:
+        with DirCache(CHECKPOINTS, workspace.fd) as directory:
             names = directory.names(paths.ROOT)
     except FileNotFoundError:
         return []
     return [name.decode() for name in sorted(filter(bytes.isdigit, names), key=int)]
 
 
-def listing(stored: WorkspaceDir) -> list[Checkpoint]:
+def listing(workspace: WorkspaceDir) -> list[Checkpoint]:
     found = []
-    for checkpoint in ids(stored):
+    for checkpoint in ids(workspace):
         try:
-            with _open(stored, checkpoint) as saved:
-                its, tokens = saved.manifest, saved.applies()
-            entries, size = its.entries, its.size
-            for lost in filter(None, (_undone(stored, token) for token in tokens)):
-                with _open(stored, lost) as more:
+            with _open(workspace, checkpoint) as saved:
+                described, tokens = saved.manifest, saved.applies()
+            entries, size = described.entries, described.size
+            for lost in filter(None, (_undone(workspace, token) for token in tokens)):
+                with _open(workspace, lost) as more:
                     entries, size = entries + more.manifest.entries, size + more.manifest.size
         except (FileNotFoundError, WorkspaceError):
             continue  # It is being dropped, or is damaged, which a rollback would explain.
-        found.append(Checkpoint(checkpoint, its.created, entries, size))
+        found.append(Checkpoint(checkpoint, described.created, entries, size))
     return found
 
 
-def _open(stored: WorkspaceDir, checkpoint: str) -> CheckpointDir:
-    return CheckpointDir(stored, CHECKPOINTS + b"/" + checkpoint.encode())
+def _open(workspace: WorkspaceDir, checkpoint: str) -> CheckpointDir:
+    return CheckpointDir(workspace, CHECKPOINTS + b"/" + checkpoint.encode())
 
 
-def _undone(stored: WorkspaceDir, token: bytes) -> str | None:
+def _undone(workspace: WorkspaceDir, token: bytes) -> str | None:
     """The name of what `before_undo` has kept of this apply."""
     name = _UNDONE + token
-    return name.decode() if token.isalnum() and stored.has(CHECKPOINTS + b"/" + name) else None
+    return name.decode() if token.isalnum() and workspace.has(CHECKPOINTS + b"/" + name) else None
 
 
-def _tokens(stored: WorkspaceDir) -> set[bytes]:
+def _tokens(workspace: WorkspaceDir) -> set[bytes]:
     found = set()
-    for checkpoint in ids(stored):
-        with suppress(FileNotFoundError), _open(stored, checkpoint) as saved:
+    for checkpoint in ids(workspace):
+        with suppress(FileNotFoundError), _open(workspace, checkpoint) as saved:
             found.update(saved.applies())
     return found
 
 
-def before_undo(stored: WorkspaceDir, progress: Progress) -> None:
+def before_undo(workspace: WorkspaceDir, progress: Progress) -> None:
     """Keeps what the checkpoints since the last apply have on the host alone. Needs the lock."""
-    token = undo_records.token(stored)
-    if not token.isalnum() or token not in _tokens(stored) or _undone(stored, token):
+    token = undo_records.token(workspace)
+    if not token.isalnum() or token not in _tokens(workspace) or _undone(workspace, token):
         return
-    with _drafting(stored, progress) as draft, CheckpointDir(stored, store.UNDO) as last:
-        _save_undone(last, stored.manifest, draft, progress)
-        calls.syncfs(stored.fd)
-    stored.rename(DRAFT, CHECKPOINTS + b"/" + _UNDONE + token)
+    with _drafting(workspace, progress) as draft, CheckpointDir(workspace, store.UNDO) as last:
+        _save_undone(last, workspace.manifest, draft, progress)
+        calls.syncfs(workspace.fd)
+    workspace.rename(DRAFT, CHECKPOINTS + b"/" + _UNDONE + token)
 
 
-def take(stored: WorkspaceDir, progress: Progress, say: Say) -> str:
+def take(workspace: WorkspaceDir, progress: Progress, say: Say) -> str:
     with (
-        suspend.suspended(stored, "checkpoint", say),
-        view.locked(stored, "take a checkpoint of", progress) as it,
+        suspend.suspended(workspace, "checkpoint", say),
+        view.locked(workspace, "take a checkpoint of", progress) as opened,
     ):
-        stored.refuse_unfinished()
-        checkpoint = str(int(max(ids(stored), key=int, default=0)) + 1)
-        now = stored.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
-        _make_draft(stored, stored, it.tree, now, _applies(stored), progress)
-        stored.rename(DRAFT, CHECKPOINTS + b"/" + checkpoint.encode())
-        stored.log("checkpoint", checkpoint=checkpoint)
-        _drop_oldest(stored, say)
+        workspace.refuse_unfinished()
+        checkpoint = str(int(max(ids(workspace), key=int, default=0)) + 1)
+        now = workspace.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
+        _make_draft(workspace, workspace, opened.tree, now, _applies(workspace), progress)
+        workspace.rename(DRAFT, CHECKPOINTS + b"/" + checkpoint.encode())
+        workspace.log("checkpoint", checkpoint=checkpoint)
+        _drop_oldest(workspace, say)
     return checkpoint
 
 
-def roll_back(stored: WorkspaceDir, checkpoint: str, progress: Progress, say: Say) -> None:
-    check_exists(stored, checkpoint)  # before anything is stopped
-    with suspend.suspended(stored, "rollback", say):
-        with view.locked(stored, "roll back", progress):
-            stored.refuse_unfinished()
-            check_exists(stored, checkpoint)
-            with _open(stored, checkpoint) as saved, Tree(saved) as tree:
+def roll_back(workspace: WorkspaceDir, checkpoint: str, progress: Progress, say: Say) -> None:
+    check_exists(workspace, checkpoint)  # before anything is stopped
+    with suspend.suspended(workspace, "rollback", say):
+        with view.locked(workspace, "roll back", progress):
+            workspace.refuse_unfinished()
+            check_exists(workspace, checkpoint)
+            with _open(workspace, checkpoint) as saved, Tree(saved) as tree:
                 then, tokens = saved.manifest, saved.applies()
                 if then.boot != host.boot_id():
                     lost = view.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
                     then = then._replace(suspect=then.suspect or lost)
-                _make_draft(stored, saved, tree, then, tokens, progress)
+                _make_draft(workspace, saved, tree, then, tokens, progress)
             # Nothing of the copy is synced, so after a reboot its tally has to be checked.
-            stored.save(stored.manifest._replace(boot=host.boot_id()), sync=True)
-        with view.explained(f"roll back workspace {stored.id}"):
-            rollback.commit(stored)
-        stored.log("rollback", checkpoint=checkpoint)
-        if stored.has(store.UNDO + b"/" + undo_records.DETACHED):
+            workspace.save(workspace.manifest._replace(boot=host.boot_id()), sync=True)
+        with view.explained(f"roll back workspace {workspace.id}"):
+            rollback.commit(workspace)
+        workspace.log("rollback", checkpoint=checkpoint)
+        if workspace.has(store.UNDO + b"/" + undo_records.DETACHED):
             say(
                 "the host keeps what was applied, so that still shows in the sandbox; "
-                f"`chimera workspace undo {stored.id}` takes the last apply back"
+                f"`chimera workspace undo {workspace.id}` takes the last apply back"
             )
 
 
 @contextmanager
 def replacing(opened: view.WorkspaceView) -> Iterator[WorkspaceDir]:
     """A copy of the workspace, which takes its place unless the block fails."""
-    stored = opened.stored
-    its = stored.manifest._replace(name=None, boot=host.boot_id())
-    _make_draft(stored, stored, opened.tree, its, _applies(stored), opened.progress)
+    workspace = opened.workspace
+    described = workspace.manifest._replace(name=None, boot=host.boot_id())
+    _make_draft(workspace, workspace, opened.tree, described, _applies(workspace), opened.progress)
     try:
-        with CheckpointDir(stored, DRAFT) as draft:
+        with CheckpointDir(workspace, DRAFT) as draft:
             yield draft
-        calls.syncfs(stored.fd)  # The old tree is about to go.
+        calls.syncfs(workspace.fd)  # The old tree is about to go.
     except BaseException:
-        rollback.remove_draft(stored)
+        rollback.remove_draft(workspace)
         raise
     opened.tree.give_back()
-    rollback.commit(stored)
+    rollback.commit(workspace)
 
 
-def check_exists(stored: WorkspaceDir, checkpoint: str) -> None:
+def check_exists(workspace: WorkspaceDir, checkpoint: str) -> None:
     if not isinstance(checkpoint, str):
         raise UsageError(f"a checkpoint is the string that checkpoint() gave, not {checkpoint!r}")
-    with view.explained(f"list the checkpoints of workspace {stored.id}"):
-        known = ids(stored)
+    with view.explained(f"list the checkpoints of workspace {workspace.id}"):
+        known = ids(workspace)
     if checkpoint not in known:
         span = " to ".join(dict.fromkeys(known[:1] + known[-1:]))
         raise WorkspaceError(
-            f"workspace {stored.id} has no checkpoint {text.quote(checkpoint[:40])}; "
+            f"workspace {workspace.id} has no checkpoint {text.quote(checkpoint[:40])}; "
             + (f"it has {span}" if known else "none has been taken")
         )
 
 
 def _make_draft(
-    stored: WorkspaceDir,
+    workspace: WorkspaceDir,
     source: WorkspaceDir,
     tree: Tree,
-    its: Manifest,
+    described: Manifest,
     tokens: list[bytes],
     progress: Progress,
 ) -> None:
-    with _drafting(stored, progress) as draft:
-        progress.begin("copying", its.entries)
+    with _drafting(workspace, progress) as draft:
+        progress.begin("copying", described.entries)
         _copy_into(tree, draft.fd, store.TREE, progress)
         # The file of copies only grows, so the places that the records name stay good.
         bases.write(draft.fd, bases.FILE, bases.Bases(source).records)
         pins.share(source.fd, draft.fd)
         dirfd.replace_file(draft.fd, rollback.APPLIES, b" ".join(tokens), sync=True)
-        dirfd.replace_file(draft.fd, manifest.FILE, its.encode(), sync=True)
+        dirfd.replace_file(draft.fd, manifest.FILE, described.encode(), sync=True)
         standing = {
-            undo_records.token(stored, record) for record in undo_records.newest_first(stored)
+            undo_records.token(workspace, record) for record in undo_records.newest_first(workspace)
         }
         for token in tokens:
-            if token not in standing and (lost := _undone(stored, token)):
-                with _open(stored, lost) as saved:
+            if token not in standing and (lost := _undone(workspace, token)):
+                with _open(workspace, lost) as saved:
                     _put_back_undone(saved, draft, progress)
 
 
 @contextmanager
-def _drafting(stored: WorkspaceDir, progress: Progress) -> Iterator[WorkspaceDir]:
-    if not stored.has(CHECKPOINTS):
-        os.mkdir(CHECKPOINTS, 0o700, dir_fd=stored.fd)
-    rollback.remove_draft(stored)
-    os.mkdir(DRAFT, 0o700, dir_fd=stored.fd)
+def _drafting(workspace: WorkspaceDir, progress: Progress) -> Iterator[WorkspaceDir]:
+    if not workspace.has(CHECKPOINTS):
+        os.mkdir(CHECKPOINTS, 0o700, dir_fd=workspace.fd)
+    rollback.remove_draft(workspace)
+    os.mkdir(DRAFT, 0o700, dir_fd=workspace.fd)
     try:
-        with CheckpointDir(stored, DRAFT) as draft:
+        with CheckpointDir(workspace, DRAFT) as draft:
             yield draft
     except BaseException:
-        rollback.remove_draft(stored)
+        rollback.remove_draft(workspace)
         raise
     finally:
         progress.end()
 
 
-def _applies(stored: WorkspaceDir) -> list[bytes]:
+def _applies(workspace: WorkspaceDir) -> list[bytes]:
     """Their tokens, without those from which a rollback has taken the tree to another time."""
     return [
-        undo_records.token(stored, record)
-        for record in undo_records.newest_first(stored)
-        if not stored.has(record + b"/" + undo_records.DETACHED)
+        undo_records.token(workspace, record)
+        for record in undo_records.newest_first(workspace)
+        if not workspace.has(record + b"/" + undo_records.DETACHED)
     ]
 
 
-def _drop_oldest(stored: WorkspaceDir, say: Say) -> None:
-    sizes = {each.id: each.size + each.entries * _MIN_ENTRY_SIZE for each in listing(stored)}
-    room, known = stored.manifest.policy.disk, ids(stored)
+def _drop_oldest(workspace: WorkspaceDir, say: Say) -> None:
+    sizes = {each.id: each.size + each.entries * _MIN_ENTRY_SIZE for each in listing(workspace)}
+    room, known = workspace.manifest.policy.disk, ids(workspace)
     while len(known) > MAX_CHECKPOINTS or (room and len(known) > 1 and sum(sizes.values()) > room):
         why = (
             f"a workspace keeps {MAX_CHECKPOINTS}"
@@ -230,36 +232,36 @@ def _drop_oldest(stored: WorkspaceDir, say: Say) -> None:
         )
         oldest = known.pop(0)
         sizes.pop(oldest, None)
-        stored.rename(CHECKPOINTS + b"/" + oldest.encode(), DRAFT)
-        rollback.remove_draft(stored)
+        workspace.rename(CHECKPOINTS + b"/" + oldest.encode(), DRAFT)
+        rollback.remove_draft(workspace)
         say(f"dropped checkpoint {oldest}, the oldest, since {why}")
-    with DirCache(CHECKPOINTS, stored.fd) as directory:
+    with DirCache(CHECKPOINTS, workspace.fd) as directory:
         names = {name for name in directory.names(paths.ROOT) if name.startswith(_UNDONE)}
-    for name in names and names - {_UNDONE + token for token in _tokens(stored)}:
-        stored.rename(CHECKPOINTS + b"/" + name, DRAFT)
-        rollback.remove_draft(stored)
+    for name in names and names - {_UNDONE + token for token in _tokens(workspace)}:
+        workspace.rename(CHECKPOINTS + b"/" + name, DRAFT)
+        rollback.remove_draft(workspace)
 
 
 def _save_undone(
-    last: WorkspaceDir, its: manifest.Manifest, saved: WorkspaceDir, progress: Progress
+    last: WorkspaceDir, described: manifest.Manifest, saved: WorkspaceDir, progress: Progress
 ) -> None:
     """From the directory of the last apply to an empty one."""
     progress.begin("copying for the checkpoints")
-    with Tree(last, described=its, top=_KEPT) as kept:
+    with Tree(last, described=described, top=_KEPT) as kept:
         _copy_into(kept, saved.fd, store.TREE, progress)
     _link_records(last, saved.fd)
-    with Tree(saved, described=its) as tree:
+    with Tree(saved, described=described) as tree:
         entries, size = view.tally(tree, Bases(saved))
-    its = its._replace(name=None, entries=entries, size=size)
-    dirfd.replace_file(saved.fd, manifest.FILE, its.encode(), sync=True)
+    described = described._replace(name=None, entries=entries, size=size)
+    dirfd.replace_file(saved.fd, manifest.FILE, described.encode(), sync=True)
 
 
 def _put_back_undone(saved: WorkspaceDir, draft: WorkspaceDir, progress: Progress) -> None:
     """Into a copy of a checkpoint."""
-    its = draft.manifest
-    its = its._replace(spelling=manifest.MIXED) if its.whiteout else its
+    described = draft.manifest
+    described = described._replace(spelling=manifest.MIXED) if described.whiteout else described
     os.mkdir(store.UNDOING, 0o700, dir_fd=draft.fd)
-    with DirCache(store.UNDOING, draft.fd) as phase, Tree(draft, described=its) as tree:
+    with DirCache(store.UNDOING, draft.fd) as phase, Tree(draft, described=described) as tree:
         with Tree(saved) as kept:
             _copy_into(kept, phase.at(paths.ROOT), _KEPT, progress)
         _link_records(saved, phase.at(paths.ROOT))
@@ -268,8 +270,8 @@ def _put_back_undone(saved: WorkspaceDir, draft: WorkspaceDir, progress: Progres
         retire.reinstate(tree, phase, draft.fd, steps)
         entries, size = view.tally(tree, Bases(draft))
     dirfd.remove_tree(draft.fd, store.UNDOING)
-    since = min(filter(None, (steps.since, its.since)), default=0)
-    draft.save(its._replace(entries=entries, size=size, since=since), sync=True)
+    since = min(filter(None, (steps.since, described.since)), default=0)
+    draft.save(described._replace(entries=entries, size=size, since=since), sync=True)
 
 
 def _copy_into(source: Tree, directory: int, name: bytes, progress: Progress) -> None:

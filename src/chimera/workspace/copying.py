@@ -41,7 +41,7 @@ def copy_tree(
     made: list[tuple[bytes, os.stat_result]] = []
     while pending:
         old, new = pending.pop()
-        status = DirCache.stat(source, old)  # A whiteout is copied as it is spelled.
+        status = DirCache.stat(source, old)  # A whiteout is copied in the format that it has.
         if status is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), old)
         tick()

@@ -12,14 +12,11 @@ import stat
 import sys
 import threading
 import time
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import dirfd
 from chimera.workspace import manifest, store
-
-if TYPE_CHECKING:
-    from chimera.workspace.store import WorkspaceDir
+from chimera.workspace.store import WorkspaceDir
 
 MAX_ENTRIES = 2000
 MAX_BYTES = 256 << 20

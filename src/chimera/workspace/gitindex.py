@@ -1,9 +1,8 @@
-"""A git index without its cached stat data: see gitformat-index(5).
+"""Reads and edits a git index as bytes: see gitformat-index(5).
 
-Marks entries of a git index as not to be looked for in the work tree, and unmarks them.
-
-`skip-worktree` is what stash and reset heed. In a sparse checkout git drops that bit from a path
-that exists, so `assume-unchanged` is set as well. See gitformat-index(5).
+`essence` leaves out the cached stat data, so that indexes can be compared. `mark` tells git not to
+look for some entries in the work tree. `skip-worktree` is what stash and reset heed. In a sparse
+checkout git drops that bit from a path that exists, so `assume-unchanged` is set as well.
 """
 
 from __future__ import annotations
@@ -94,12 +93,16 @@ ReadShared = Callable[[bytes], bytes]
 
 
 class _IndexEntry(NamedTuple):
+    """An entry, with its stat data and object id left as bytes in `head`."""
+
     name: bytes
     flags: int
     head: bytes
 
 
 class _IndexFile(NamedTuple):
+    """An index, parsed as far as writing it again needs."""
+
     is_compressed: bool
     hash_size: int
     entries: list[_IndexEntry]
@@ -224,8 +227,8 @@ def _encode(index: _IndexFile) -> bytes:
 
 
 def _number(value: int) -> bytes:
-    spelled = [value & 0x7F]
+    digits = [value & 0x7F]
     while value := value >> 7:
         value -= 1
-        spelled.append(0x80 | value & 0x7F)
-    return bytes(reversed(spelled))
+        digits.append(0x80 | value & 0x7F)
+    return bytes(reversed(digits))

@@ -14,24 +14,24 @@ from chimera.workspace.store import WorkspaceDir
 
 _CHUNK = 1 << 16
 # No event that Chimera writes is nearly this long.
-_LONGEST_LINE = 1 << 20
+_MAX_LINE = 1 << 20
 
 
-def read(stored: WorkspaceDir, kinds: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
-    """The events so far, oldest first. `stored` must stay open until the first has been taken."""
-    return _drained(EventReader(stored, kinds))
+def read(workspace: WorkspaceDir, kinds: Iterable[str] | None = None) -> Iterator[dict[str, Any]]:
+    """The events so far, oldest first. `workspace` must stay open until the first is taken."""
+    return _read_all(EventReader(workspace, kinds))
 
 
-def _drained(reader: EventReader) -> Iterator[dict[str, Any]]:
+def _read_all(reader: EventReader) -> Iterator[dict[str, Any]]:
     with reader:
         yield from reader.more()
 
 
 class EventReader:
-    """Passes over lines that are no events, and holds a last line back until it is whole."""
+    """Follows the log. It skips lines that are no events, and waits for a last line to be whole."""
 
-    def __init__(self, stored: WorkspaceDir, kinds: Iterable[str] | None = None) -> None:
-        self._stored, self._kinds = stored, _checked(kinds)
+    def __init__(self, workspace: WorkspaceDir, kinds: Iterable[str] | None = None) -> None:
+        self._workspace, self._kinds = workspace, _checked(kinds)
         self._fd: int | None = None
         self._partial = b""
         self._is_overlong = False
@@ -63,22 +63,22 @@ class EventReader:
             *lines, self._partial = (self._partial + chunk).split(b"\n")
             if lines and self._is_overlong:
                 lines[0], self._is_overlong = b"?", False
-            if len(self._partial) > _LONGEST_LINE:
+            if len(self._partial) > _MAX_LINE:
                 self._partial, self._is_overlong = b"", True
             yield from filter(None, lines)
 
     def _open(self) -> int | None:
         flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         try:
-            fd = os.open(events.FILE, flags, dir_fd=self._stored.fd)
+            fd = os.open(events.FILE, flags, dir_fd=self._workspace.fd)
         except FileNotFoundError:
             return None
         except OSError as error:
-            doing = f"read the events of workspace {self._stored.id}"
+            doing = f"read the events of workspace {self._workspace.id}"
             raise WorkspaceError(errors.explain(error, doing)) from None
         if not stat.S_ISREG(os.fstat(fd).st_mode):
             os.close(fd)
-            raise self._stored.damaged("events log", "it is no regular file")
+            raise self._workspace.damaged("events log", "it is no regular file")
         return fd
 
 

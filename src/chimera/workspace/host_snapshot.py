@@ -1,14 +1,11 @@
-"""What the project's files held when a run began, kept in memory.
-
-If the host edits one during the run, this shows what the edit was: see `revisions`.
-
-Proof of what the host looked like when a run began.
+"""Proof of what the host looked like when a run began.
 
 An engine that cannot see a copy-up records the base later, from the host. That is sound only
 for an entry that has not changed since the run began, which its ctime shows. A ctime cannot
 show that a name was absent, or that a directory above was not swapped for another, once anything
 else in that directory has changed. For that, the project's directories are listed while the run
-starts.
+starts. Its small files are kept in memory too: if the host edits one during the run, that shows
+what the edit was (see `bases.revisions`).
 """
 
 from __future__ import annotations
@@ -18,93 +15,28 @@ import stat
 import sys
 import time
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeAlias
 
 from chimera import jsontext, paths, text
 from chimera.linux import dirfd, host
+from chimera.workspace.manifest import Manifest
 from chimera.workspace.tree import user_xattrs
 
-if TYPE_CHECKING:
-    from chimera.workspace.manifest import Manifest
-
-    Original: TypeAlias = tuple[os.stat_result, bytes | None, dict[str, bytes]]
-    """A file's status, its content unless that was too large, and its user xattrs."""
-if TYPE_CHECKING:
-    pass
+Original = tuple[os.stat_result, bytes | None, dict[str, bytes]]
+"""A file's status, its content unless that was too large, and its user xattrs."""
 
 
 MAX_FILES = 4096
 MAX_FILE_SIZE = 256 << 10
 MAX_TOTAL_SIZE = 8 << 20
+"""Limits on the files whose content is kept."""
 GENERATED = frozenset((b"node_modules", b".venv", b"__pycache__", b".cache"))
 _SQLITE_PAGE = 512
-
-
-def read_originals(witness: HostSnapshot, manifest: Manifest) -> Iterator[None]:
-    """Fill `witness.originals` from the directories that it has listed. Yields after each file."""
-    room, queue = MAX_TOTAL_SIZE, [manifest.project]
-    hidden, visibility = frozenset(manifest.hidden), manifest.visibility
-    with dirfd.DirCache(paths.ROOT) as host:
-        for directory in queue:
-            in_use = _open_in_this_process()
-            for name in witness.names(directory) or ():
-                path = paths.join(directory, name)
-                if name == b".git" or name in GENERATED:
-                    continue
-                if path in hidden or not visibility.shows(path):
-                    continue
-                try:
-                    status = host.stat(path)
-                    if status and stat.S_ISDIR(status.st_mode):
-                        queue.append(path)
-                    elif status and stat.S_ISREG(status.st_mode) and witness.is_old(status):
-                        fits = status.st_size <= min(room, MAX_FILE_SIZE)
-                        is_read = fits and not _may_be_locked(status, in_use)
-                        found = (
-                            _read_original(host, path, status) if is_read else (status, None, {})
-                        )
-                        witness.originals[path] = found
-                        room -= len(found[1] or b"")
-                except OSError:
-                    continue
-                if len(witness.originals) >= MAX_FILES:
-                    return
-                yield
-
-
-def _read_original(host: dirfd.DirCache, path: bytes, status: os.stat_result) -> Original:
-    directory, name = host.locate(path)
-    keeps_atime = os.O_NOATIME if status.st_uid == os.geteuid() else 0
-    fd = os.open(name, dirfd.READ | keeps_atime, dir_fd=directory)
-    try:
-        content, xattrs = os.pread(fd, status.st_size + 1, 0), user_xattrs(fd)
-        after = os.fstat(fd)
-    finally:
-        os.close(fd)
-    is_same = os.path.samestat(after, status) and after.st_ctime_ns == status.st_ctime_ns
-    return status, content if is_same and len(content) == status.st_size else None, xattrs
-
-
-def _may_be_locked(status: os.stat_result, in_use: set[tuple[int, ...]]) -> bool:
-    """Closing a file drops this process's locks on it, and this may be the user's own program."""
-    may_be_database = "_sqlite3" in sys.modules and status.st_size % _SQLITE_PAGE == 0
-    return may_be_database or status[1:3] in in_use
-
-
-def _open_in_this_process() -> set[tuple[int, ...]]:
-    found: set[tuple[int, ...]] = set()
-    for number in os.listdir("/proc/self/fd"):
-        try:
-            found.add(os.fstat(int(number))[1:3])
-        except OSError:
-            continue
-    return found
 
 
 FILE = b"witness.jsonl"
 
 # Past this the survey stops. What it has not reached is proven by ctimes alone.
-_MAX_BYTES = 4 << 20
+_MAX_LISTED = 4 << 20
 _DIRECTORY_COST = 300
 
 
@@ -135,6 +67,8 @@ def git_directory(project: bytes) -> bytes:
 
 
 class HostSnapshot:
+    """The directories, names and small files that the host had when a run began."""
+
     def __init__(self, began: int) -> None:
         self.began = began
         self.git_index: tuple[bytes, int] | None = None
@@ -184,7 +118,7 @@ class HostSnapshot:
             except OSError:
                 pass
             queue = [(project, True), *((other, False) for other in others if other != project)]
-            room = _MAX_BYTES
+            room = _MAX_LISTED
             for directory, descend in queue:
                 inner: list[bytes] = []
                 try:
@@ -219,7 +153,7 @@ class HostSnapshot:
                     names += name + b"/"
                     if entry.is_dir(follow_symlinks=False):
                         inner.append(name)
-                    if len(names) > _MAX_BYTES:
+                    if len(names) > _MAX_LISTED:
                         return
                     if count % 256 == 0:
                         yield
@@ -284,16 +218,77 @@ class HostSnapshot:
     @staticmethod
     def load(workspace: int, began: int, *, same_boot: bool) -> HostSnapshot:
         """Whatever can still be trusted of a saved survey. Device numbers change at a reboot."""
-        witness = HostSnapshot(began)
-        witness._keeps_fractions(os.fstat(workspace))
+        snapshot = HostSnapshot(began)
+        snapshot._keeps_fractions(os.fstat(workspace))
         try:
             first, *lines = host.read(FILE, workspace).split(b"\n")[:-1]
             for line in lines if int(first) == began else ():
-                spelled, device, inode, mode, names = jsontext.loads(line)
+                encoded, device, inode, mode, names = jsontext.loads(line)
                 if same_boot:
-                    witness._seen[text.encode(spelled)] = (device, inode, mode)
+                    snapshot._seen[text.encode(encoded)] = (device, inode, mode)
                 if names is not None:
-                    witness._names[text.encode(spelled)] = text.encode(names)
+                    snapshot._names[text.encode(encoded)] = text.encode(names)
         except (OSError, ValueError):
             pass
-        return witness
+        return snapshot
+
+
+def read_originals(snapshot: HostSnapshot, manifest: Manifest) -> Iterator[None]:
+    """Fill `snapshot.originals` from the directories that it has listed. Yields after each file."""
+    room, queue = MAX_TOTAL_SIZE, [manifest.project]
+    hidden, visibility = frozenset(manifest.hidden), manifest.visibility
+    with dirfd.DirCache(paths.ROOT) as host:
+        for directory in queue:
+            in_use = _open_in_this_process()
+            for name in snapshot.names(directory) or ():
+                path = paths.join(directory, name)
+                if name == b".git" or name in GENERATED:
+                    continue
+                if path in hidden or not visibility.shows(path):
+                    continue
+                try:
+                    status = host.stat(path)
+                    if status and stat.S_ISDIR(status.st_mode):
+                        queue.append(path)
+                    elif status and stat.S_ISREG(status.st_mode) and snapshot.is_old(status):
+                        fits = status.st_size <= min(room, MAX_FILE_SIZE)
+                        is_read = fits and not _may_be_locked(status, in_use)
+                        found = (
+                            _read_original(host, path, status) if is_read else (status, None, {})
+                        )
+                        snapshot.originals[path] = found
+                        room -= len(found[1] or b"")
+                except OSError:
+                    continue
+                if len(snapshot.originals) >= MAX_FILES:
+                    return
+                yield
+
+
+def _read_original(host: dirfd.DirCache, path: bytes, status: os.stat_result) -> Original:
+    directory, name = host.locate(path)
+    keeps_atime = os.O_NOATIME if status.st_uid == os.geteuid() else 0
+    fd = os.open(name, dirfd.READ | keeps_atime, dir_fd=directory)
+    try:
+        content, xattrs = os.pread(fd, status.st_size + 1, 0), user_xattrs(fd)
+        after = os.fstat(fd)
+    finally:
+        os.close(fd)
+    is_same = os.path.samestat(after, status) and after.st_ctime_ns == status.st_ctime_ns
+    return status, content if is_same and len(content) == status.st_size else None, xattrs
+
+
+def _may_be_locked(status: os.stat_result, in_use: set[tuple[int, ...]]) -> bool:
+    """Closing a file drops this process's locks on it, and this may be the user's own program."""
+    may_be_database = "_sqlite3" in sys.modules and status.st_size % _SQLITE_PAGE == 0
+    return may_be_database or status[1:3] in in_use
+
+
+def _open_in_this_process() -> set[tuple[int, ...]]:
+    found: set[tuple[int, ...]] = set()
+    for number in os.listdir("/proc/self/fd"):
+        try:
+            found.add(os.fstat(int(number))[1:3])
+        except OSError:
+            continue
+    return found

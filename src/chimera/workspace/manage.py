@@ -59,6 +59,8 @@ def branch(source: store.WorkspaceDir, name: str | None, progress: Progress) -> 
 
 
 class WorkspaceRow(NamedTuple):
+    """A workspace as a listing shows it. A damaged one has a `problem` and no manifest."""
+
     id: str
     created: float
     size: int
@@ -70,93 +72,93 @@ class WorkspaceRow(NamedTuple):
 def _each(store: Store) -> Iterator[WorkspaceDir]:
     for workspace_id in store.ids():
         try:
-            stored = WorkspaceDir(store, workspace_id)
+            workspace = WorkspaceDir(store, workspace_id)
         except FileNotFoundError:
             continue
-        with stored:
-            yield stored
+        with workspace:
+            yield workspace
 
 
 def rows(store: Store) -> list[WorkspaceRow]:
     found = []
-    for stored in _each(store):
+    for workspace in _each(store):
         in_use = False
         try:
-            in_use = not stored.try_lock()
+            in_use = not workspace.try_lock()
             if not in_use:
-                rollback.finish(stored)
-            elif not stored.has(manifest.FILE):
+                rollback.finish(workspace)
+            elif not workspace.has(manifest.FILE):
                 continue  # still being made
-            described, size = stored.manifest, stored.manifest.size
+            described, size = workspace.manifest, workspace.manifest.size
             if described.began:
-                with Tree(stored, locked=False) as tree:
-                    size = view.tally(tree, Bases(stored), live=True)[1]
-            found.append(WorkspaceRow(stored.id, described.created, size, in_use, described))
+                with Tree(workspace, locked=False) as tree:
+                    size = view.tally(tree, Bases(workspace), live=True)[1]
+            found.append(WorkspaceRow(workspace.id, described.created, size, in_use, described))
         except WorkspaceError as error:
-            if os.path.isdir(stored.path):
+            if os.path.isdir(workspace.path):
                 found.append(
                     WorkspaceRow(
-                        stored.id, os.fstat(stored.fd).st_mtime, 0, in_use, None, str(error)
+                        workspace.id, os.fstat(workspace.fd).st_mtime, 0, in_use, None, str(error)
                     )
                 )
     return sorted(found, key=lambda row: row.created)
 
 
-def remove(stored: WorkspaceDir, *, now: bool = False) -> bool:
+def remove(workspace: WorkspaceDir, *, now: bool = False) -> bool:
     """Returns whether it went to the trash, as unapplied work does unless it is to go `now`."""
-    is_trashed = _remove(stored, now=now)
-    trash.expire(stored.store)
+    is_trashed = _remove(workspace, now=now)
+    trash.expire(workspace.store)
     return is_trashed
 
 
-def _remove(stored: WorkspaceDir, *, now: bool) -> bool:
-    stored.lock(to_remove=True)
-    stored.store.refuse_read_only()
-    is_damaged = _is_damaged(stored)
+def _remove(workspace: WorkspaceDir, *, now: bool) -> bool:
+    workspace.lock()
+    workspace.store.refuse_read_only()
+    is_damaged = _is_damaged(workspace)
     if not is_damaged:
-        stored.refuse_unfinished()
-    if not now and not _is_stillborn(stored) and (is_damaged or _may_hold_work(stored)):
-        trash.put(stored)
+        workspace.refuse_unfinished()
+    if not now and not _never_started(workspace) and (is_damaged or _may_hold_work(workspace)):
+        trash.put(workspace)
         return True
-    with view.explained(f"remove workspace {stored.id}"):
-        stored.discard()
+    with view.explained(f"remove workspace {workspace.id}"):
+        workspace.discard()
     return False
 
 
-def _is_damaged(stored: WorkspaceDir) -> bool:
+def _is_damaged(workspace: WorkspaceDir) -> bool:
     """An interrupted apply whose records are damaged can be neither finished nor taken back."""
     try:
-        stored.manifest  # noqa: B018  # Reading it also lets its name be released.
-        if phase := stored.unfinished():
-            with DirCache(phase, stored.fd) as own:
+        workspace.manifest  # noqa: B018  # Reading it also lets its name be released.
+        if phase := workspace.unfinished():
+            with DirCache(phase, workspace.fd) as own:
                 journal.read_verified(own, phase)
-            bases.read(stored.fd)
-            return not stored.has(TREE)
+            bases.read(workspace.fd)
+            return not workspace.has(TREE)
     except Exception:  # However it is damaged, it must be possible to remove it.
         return True
     return False
 
 
-def _may_hold_work(stored: WorkspaceDir) -> bool:
+def _may_hold_work(workspace: WorkspaceDir) -> bool:
     try:
-        return _holds_work(stored)
+        return _holds_work(workspace)
     except Exception:  # However it is damaged, it must be possible to remove it.
         return True
 
 
-def _holds_work(stored: WorkspaceDir) -> bool:
-    if stored.has(RESCUED) or any(each.entries for each in checkpoints.listing(stored)):
+def _holds_work(workspace: WorkspaceDir) -> bool:
+    if workspace.has(RESCUED) or any(each.entries for each in checkpoints.listing(workspace)):
         return True
-    if stored.has(FORCED) and undo_records.newest_first(stored):
+    if workspace.has(FORCED) and undo_records.newest_first(workspace):
         return True
-    with view.reading(stored) as it:
-        return bool(it.live or it.changes.deltas)
+    with view.reading(workspace) as opened:
+        return bool(opened.live or opened.changes.deltas)
 
 
 def remove_by_reference(store: Store, reference: str, *, now: bool) -> str | None:
     """Returns the id if it went to the trash. With `now`, it may be one that is in there."""
     try:
-        stored = store.open(reference)
+        workspace = store.open(reference)
     except MissingWorkspaceError:
         if not (found := trash.find(store, reference)):
             raise
@@ -169,11 +171,13 @@ def remove_by_reference(store: Store, reference: str, *, now: bool) -> str | Non
             ) from None
         trash.delete(store, found[0])
         return None
-    with stored:
-        return stored.id if remove(stored, now=now) else None
+    with workspace:
+        return workspace.id if remove(workspace, now=now) else None
 
 
 class Pruned(NamedTuple):
+    """A workspace that `prune` removes."""
+
     id: str
     is_trashed: bool
 
@@ -189,23 +193,23 @@ def prune(
     if not dry_run:
         store.sweep()
         trash.expire(store)
-    for stored in _each(store):
+    for workspace in _each(store):
         is_empty = False
         try:
-            if not stored.try_lock() or stored.unfinished():
+            if not workspace.try_lock() or workspace.unfinished():
                 continue
-            if _is_stillborn(stored):
+            if _never_started(workspace):
                 goes = True
             elif older_than is not None:
-                goes = time.time() - _last_used(stored, stored.manifest) > older_than
+                goes = time.time() - _last_used(workspace, workspace.manifest) > older_than
             elif everything:
-                goes = bool(stored.manifest)  # Reading it passes over one that is damaged.
+                goes = bool(workspace.manifest)  # Reading it passes over one that is damaged.
             else:
-                goes = is_empty = not _holds_work(stored)
+                goes = is_empty = not _holds_work(workspace)
         except WorkspaceError:
             continue
         if goes:
-            yield Pruned(stored.id, not dry_run and _remove(stored, now=now or is_empty))
+            yield Pruned(workspace.id, not dry_run and _remove(workspace, now=now or is_empty))
 
 
 def empty_trash(store: Store, *, dry_run: bool) -> Iterator[Pruned]:
@@ -217,15 +221,15 @@ def empty_trash(store: Store, *, dry_run: bool) -> Iterator[Pruned]:
         yield Pruned(entry.id, False)
 
 
-def _is_stillborn(stored: WorkspaceDir) -> bool:
+def _never_started(workspace: WorkspaceDir) -> bool:
     """Its run was killed before it had a manifest. A newer one may just be waiting for its lock."""
-    if stored.has(manifest.FILE) or time.time() - os.fstat(stored.fd).st_mtime < 1:
+    if workspace.has(manifest.FILE) or time.time() - os.fstat(workspace.fd).st_mtime < 1:
         return False
-    return not (stored.has(TREE) and os.listdir(stored.path + b"/" + TREE))
+    return not (workspace.has(TREE) and os.listdir(workspace.path + b"/" + TREE))
 
 
-def _last_used(stored: WorkspaceDir, described: Manifest) -> float:
+def _last_used(workspace: WorkspaceDir, described: Manifest) -> float:
     try:
-        return max(described.created, os.stat(events.FILE, dir_fd=stored.fd).st_mtime)
+        return max(described.created, os.stat(events.FILE, dir_fd=workspace.fd).st_mtime)
     except FileNotFoundError:
         return described.created

@@ -14,6 +14,7 @@ FORMAT = 1
 OVERLAY, PORTABLE, MIXED = WHITEOUT_FORMATS = ("overlay", "portable", "mixed")
 SERVE = (b"(serve)",)
 """Stored as the command of a long-lived sandbox. To ask, use `Manifest.is_long_lived`."""
+_STORED_AS = {"whiteout_format": "spelling"}
 _LATEST = 1 << 37  # in seconds. A date has a year of four digits.
 
 
@@ -22,6 +23,8 @@ class NewerFormatError(ValueError):
 
 
 class Manifest(NamedTuple):
+    """The content of `manifest.json`."""
+
     created: float
     cwd: bytes
     project: bytes
@@ -31,7 +34,7 @@ class Manifest(NamedTuple):
     name: str | None = None
     spelling: str = OVERLAY
     whiteout: bytes = b""
-    """The target of the symlinks that spell a deletion portably, once one has been needed."""
+    """The target of the symlinks that are portable whiteouts, once one has been needed."""
     hidden: tuple[bytes, ...] = ()
     """What the last run hid."""
     closed: tuple[bytes, ...] = ()
@@ -62,50 +65,51 @@ class Manifest(NamedTuple):
         return Visibility(self.closed, self.shown)
 
     def encode(self) -> bytes:
-        fields = {"format": FORMAT, **self._asdict(), "policy": self.policy.to_json()}
+        fields = {_STORED_AS.get(name, name): value for name, value in self._asdict().items()}
+        fields = {"format": FORMAT, **fields, "policy": self.policy.to_json()}
         return jsontext.dumps(fields).encode() + b"\n"
 
 
 def decode(raw: bytes) -> Manifest:
     """Raises ValueError, with the flaw as its text."""
     try:
-        stored = jsontext.loads(raw)
+        fields = jsontext.loads(raw)
     except ValueError:
         raise ValueError("it is not JSON") from None
-    if not isinstance(stored, dict):
+    if not isinstance(fields, dict):
         raise ValueError("it is no JSON object")
-    version = _field(stored, "format", int)
+    version = _field(fields, "format", int)
     if version > FORMAT:
         raise NewerFormatError(f"format {version}")
     if version < 1:
         raise ValueError(f"there is no format {version}")
     manifest = Manifest(
-        created=float(_field(stored, "created", int, float)),
-        cwd=_path(_field(stored, "cwd", str)),
-        project=_path(_field(stored, "project", str)),
-        home=_path(_field(stored, "home", str)),
-        command=tuple(map(text.encode, _strings(stored, "command"))),
-        policy=Policy.from_json(stored.get("policy")),
-        name=_field(stored, "name", str, type(None)),
-        spelling=_field(stored, "spelling", str),
-        whiteout=text.encode(_field({"whiteout": "", **stored}, "whiteout", str)),
-        hidden=tuple(map(_path, _strings(stored, "hidden"))),
-        closed=tuple(map(_path, _strings({"closed": [], **stored}, "closed"))),
-        shown=tuple(map(_path, _strings({"shown": [], **stored}, "shown"))),
-        unstored=tuple(map(text.encode, _strings({"unstored": [], **stored}, "unstored"))),
-        began=_field(stored, "began", int),
-        since=_field(stored, "since", int),
-        boot=_field(stored, "boot", str),
-        entries=_field(stored, "entries", int),
-        size=_field(stored, "size", int),
-        suspect=_field(stored, "suspect", bool),
+        created=float(_field(fields, "created", int, float)),
+        cwd=_path(_field(fields, "cwd", str)),
+        project=_path(_field(fields, "project", str)),
+        home=_path(_field(fields, "home", str)),
+        command=tuple(map(text.encode, _strings(fields, "command"))),
+        policy=Policy.from_json(fields.get("policy")),
+        name=_field(fields, "name", str, type(None)),
+        spelling=_field(fields, "spelling", str),
+        whiteout=text.encode(_field({"whiteout": "", **fields}, "whiteout", str)),
+        hidden=tuple(map(_path, _strings(fields, "hidden"))),
+        closed=tuple(map(_path, _strings({"closed": [], **fields}, "closed"))),
+        shown=tuple(map(_path, _strings({"shown": [], **fields}, "shown"))),
+        unstored=tuple(map(text.encode, _strings({"unstored": [], **fields}, "unstored"))),
+        began=_field(fields, "began", int),
+        since=_field(fields, "since", int),
+        boot=_field(fields, "boot", str),
+        entries=_field(fields, "entries", int),
+        size=_field(fields, "size", int),
+        suspect=_field(fields, "suspect", bool),
         # Before there was this field, only `since` told of an import.
-        foreign=_field({"foreign": stored["since"] == 1, **stored}, "foreign", bool),
+        foreign=_field({"foreign": fields["since"] == 1, **fields}, "foreign", bool),
     )
     if manifest.created >= _LATEST:
         raise ValueError("its field created is missing or wrong")
     if manifest.spelling not in WHITEOUT_FORMATS:
-        raise NewerFormatError(f"the spelling {text.quote(manifest.spelling)}")
+        raise NewerFormatError(f"the whiteout format {text.quote(manifest.spelling)}")
     whiteout = manifest.whiteout
     if (whiteout or manifest.spelling != OVERLAY) and not (
         len(whiteout) == 48 and whiteout.replace(b"-", b"").isalnum()
@@ -116,22 +120,22 @@ def decode(raw: bytes) -> Manifest:
     return manifest
 
 
-def _field(stored: dict[str, Any], name: str, *types: type) -> Any:
-    value: Any = stored.get(name)
+def _field(fields: dict[str, Any], name: str, *types: type) -> Any:
+    value: Any = fields.get(name)
     if type(value) not in types or (type(value) in (int, float) and not 0 <= value < 2**63):
         raise ValueError(f"its field {name} is missing or wrong")
     return value
 
 
-def _strings(stored: dict[str, Any], name: str) -> list[str]:
-    items: list[str] = _field(stored, name, list)
+def _strings(fields: dict[str, Any], name: str) -> list[str]:
+    items: list[str] = _field(fields, name, list)
     if not all(isinstance(item, str) for item in items):
         raise ValueError(f"its field {name} is wrong")
     return items
 
 
-def _path(spelled: str) -> bytes:
-    path = text.encode(spelled)
+def _path(encoded: str) -> bytes:
+    path = text.encode(encoded)
     if not paths.is_normal(path):
-        raise ValueError(f"{text.quote(spelled)} is no absolute path")
+        raise ValueError(f"{text.quote(encoded)} is no absolute path")
     return path

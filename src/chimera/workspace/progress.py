@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 class Progress:
-    """Tells nobody. The command line has a subclass that draws on the terminal."""
+    """Hears how long work advances, and ignores it. The command line has a subclass that draws."""
 
     def begin(self, doing: str, total: int = 0) -> None:
         """A new stretch of work, of `total` steps if that is known."""

@@ -9,15 +9,11 @@ An entry on its way from one overlay to another has a spare name for a moment.
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
 from chimera.linux import dirfd, host
-from chimera.workspace.tree import is_directory, is_whiteout
-
-if TYPE_CHECKING:
-    from chimera.workspace.store import WorkspaceDir
-    from chimera.workspace.tree import Tree
+from chimera.workspace.store import WorkspaceDir
+from chimera.workspace.tree import Tree, is_directory, is_whiteout
 
 FILE = b"move.json"
 SPARES = b"spares"
@@ -25,23 +21,23 @@ _DRAFT = b"whiteout.new"
 _SPARE = b".chimera-"
 
 
-def begin(stored: WorkspaceDir, directory: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
+def begin(workspace: WorkspaceDir, directory: bytes, spare: bytes, modes: dict[bytes, int]) -> None:
     """`modes` has the true mode of each directory that is opened up for the move."""
     entry = {
         "folder": directory,
         "spare": spare,
         "modes": {text.decode(path): mode for path, mode in modes.items()},
     }
-    dirfd.replace_file(stored.fd, FILE, jsontext.dumps(entry).encode())
+    dirfd.replace_file(workspace.fd, FILE, jsontext.dumps(entry).encode())
 
 
-def begin_twin(stored: WorkspaceDir, file: bytes, twin: bytes) -> None:
+def begin_twin(workspace: WorkspaceDir, file: bytes, twin: bytes) -> None:
     """`file` is about to be linked as `twin`, and then deleted."""
-    dirfd.replace_file(stored.fd, FILE, jsontext.dumps({"file": file, "twin": twin}).encode())
+    dirfd.replace_file(workspace.fd, FILE, jsontext.dumps({"file": file, "twin": twin}).encode())
 
 
-def end(stored: WorkspaceDir) -> None:
-    os.unlink(FILE, dir_fd=stored.fd)
+def end(workspace: WorkspaceDir) -> None:
+    os.unlink(FILE, dir_fd=workspace.fd)
 
 
 def spare_name() -> bytes:
@@ -51,9 +47,9 @@ def spare_name() -> bytes:
 class SpareJournal:
     """The latest spare names. It is rewritten in place, since an install makes a link per file."""
 
-    def __init__(self, stored: WorkspaceDir) -> None:
-        self._stored = stored
-        self._fd = os.open(SPARES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=stored.fd)
+    def __init__(self, workspace: WorkspaceDir) -> None:
+        self._workspace = workspace
+        self._fd = os.open(SPARES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=workspace.fd)
 
     def begin(self, origin: bytes, spares: list[bytes]) -> None:
         """A directory would go back to `origin`. A file's spare is a second name, and just goes."""
@@ -61,11 +57,11 @@ class SpareJournal:
 
     def close(self) -> None:
         os.close(self._fd)
-        os.unlink(SPARES, dir_fd=self._stored.fd)
+        os.unlink(SPARES, dir_fd=self._workspace.fd)
 
 
-def _recover_spares(stored: WorkspaceDir, tree: Tree) -> None:
-    origin, *spares = host.read(SPARES, stored.fd).partition(b"\0\0")[0].split(b"\0")
+def _recover_spares(workspace: WorkspaceDir, tree: Tree) -> None:
+    origin, *spares = host.read(SPARES, workspace.fd).partition(b"\0\0")[0].split(b"\0")
     for spare in filter(paths.is_normal, spares):
         directory, name = paths.split(spare)
         status = tree.stat(spare) if name.startswith(_SPARE) else None
@@ -84,7 +80,7 @@ def _recover_spares(stored: WorkspaceDir, tree: Tree) -> None:
             finally:
                 os.close(above)
             tree.forget(spare)
-    os.unlink(SPARES, dir_fd=stored.fd)
+    os.unlink(SPARES, dir_fd=workspace.fd)
 
 
 def displaced(name: bytes) -> bytes:
@@ -92,19 +88,19 @@ def displaced(name: bytes) -> bytes:
     return name[:200] + b".displaced-" + os.urandom(4).hex().encode()
 
 
-def recover(stored: WorkspaceDir, tree: Tree) -> None:
-    if stored.has(SPARES):
-        _recover_spares(stored, tree)
-    if not stored.has(FILE):
+def recover(workspace: WorkspaceDir, tree: Tree) -> None:
+    if workspace.has(SPARES):
+        _recover_spares(workspace, tree)
+    if not workspace.has(FILE):
         return
     try:
-        entry = jsontext.loads(host.read(FILE, stored.fd))
+        entry = jsontext.loads(host.read(FILE, workspace.fd))
     except ValueError:  # torn by a crash of the machine, which marks the workspace as suspect
-        end(stored)
+        end(workspace)
         return
     if "twin" in entry:
-        _drop_old_name(stored, tree, text.encode(entry["file"]), text.encode(entry["twin"]))
-        end(stored)
+        _drop_old_name(workspace, tree, text.encode(entry["file"]), text.encode(entry["twin"]))
+        end(workspace)
         return
     spare = text.encode(entry["spare"])
     if tree.stat(spare):
@@ -112,20 +108,20 @@ def recover(stored: WorkspaceDir, tree: Tree) -> None:
         dirfd.remove_tree(tree.writable(paths.parent(spare)), paths.split(spare)[1])
     tree.give_back()
     tree.forget()
-    for spelled, mode in sorted(entry["modes"].items(), reverse=True):
-        if is_directory(tree.stat(text.encode(spelled))):
-            tree.chmod(text.encode(spelled), mode)
-    end(stored)
+    for encoded, mode in sorted(entry["modes"].items(), reverse=True):
+        if is_directory(tree.stat(text.encode(encoded))):
+            tree.chmod(text.encode(encoded), mode)
+    end(workspace)
 
 
-def _drop_old_name(stored: WorkspaceDir, tree: Tree, file: bytes, twin: bytes) -> None:
+def _drop_old_name(workspace: WorkspaceDir, tree: Tree, file: bytes, twin: bytes) -> None:
     old, new = tree.stat(file), tree.stat(twin)
     if old and new and not is_whiteout(old) and old.st_ino == new.st_ino:
         directory, name = paths.split(file)
-        dirfd.remove_tree(stored.fd, _DRAFT)
+        dirfd.remove_tree(workspace.fd, _DRAFT)
         tree.expect_whiteouts(directory)
-        tree.make_whiteout(stored.fd, _DRAFT)
-        os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(directory))
+        tree.make_whiteout(workspace.fd, _DRAFT)
+        os.rename(_DRAFT, name, src_dir_fd=workspace.fd, dst_dir_fd=tree.writable(directory))
 
 
 def _put_back(tree: Tree, spare: bytes, directory: bytes) -> None:

@@ -1,9 +1,8 @@
-"""Moves a directory entry by entry, where it cannot be renamed.
+"""The renames that an apply is made of, also on file systems that lack the atomic ones.
 
-On a container's overlay root, a directory from the image gives EXDEV, though each file in it moves.
-Nothing is copied or deleted here, so a move that was cut short can be made again, either way.
-
-The renames that an apply is made of, also on file systems that lack the atomic ones.
+On a container's overlay root, renaming a directory from the image gives EXDEV, though each file in
+it moves. Such a directory is moved piecewise. That copies and deletes nothing, so a move that was
+cut short can be made again, either way.
 """
 
 from __future__ import annotations
@@ -18,92 +17,11 @@ from chimera.linux.dirfd import DirCache
 from chimera.workspace import copying
 from chimera.workspace.copying import copy_tree
 
-_MODES = b".modes"
-
-
-def _start_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
-    """Call `_end_piecewise_move` once `into` has its final name."""
-    _move_entries(host, top, into, into + _MODES)
-
-
-def _end_piecewise_move(host: DirCache, into: bytes) -> None:
-    dirfd.remove_tree(*host.locate(into + _MODES))
-
-
-def _revert_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
-    """Take back what there is of a `_start_piecewise_move`."""
-    if host.stat(into):
-        _move_entries(host, into, top, None)
-    if not host.stat(into + _MODES):
-        return
-    with open(host.open(into + _MODES), "rb") as notes:
-        lent = [note.split(b" ", 1) for note in notes.read().split(b"\0")[:-1]]
-    for mode, path in reversed(lent):
-        status = host.stat(path) if paths.is_normal(path) and paths.within(path, top) else None
-        if status and stat.S_ISDIR(status.st_mode):
-            host.chmod(path, int(mode, 8))
-    _end_piecewise_move(host, into)
-
-
-def _open_up(host: DirCache, path: bytes, mode: int, notes: bytes | None) -> None:
-    if mode & 0o700 == 0o700:
-        return
-    if notes:
-        directory, name = host.locate(notes)
-        fd = os.open(
-            name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory
-        )
-        try:
-            dirfd.write_all(fd, b"%o %s\0" % (mode, path))
-        finally:
-            os.close(fd)
-    host.chmod(path, mode | 0o700)
-
-
-def _move_entries(host: DirCache, top: bytes, into: bytes, notes: bytes | None) -> None:
-    """`notes` gets the mode of each directory that is opened up. Without, this is the way back."""
-    pending: list[tuple[bytes, bytes, os.stat_result | None, bool]] = [(top, into, None, False)]
-    while pending:
-        source, target, status, is_new = pending.pop()
-        if status is None:
-            status = os.fstat(host.at(source))
-            _open_up(host, source, stat.S_IMODE(status.st_mode), notes)
-            is_new = not host.stat(target)
-            if is_new:
-                directory, name = host.locate(target)
-                os.mkdir(name, 0o700, dir_fd=directory)
-        inner = _move_files(host, source, target)
-        if inner:
-            pending.append((source, target, status, is_new))
-            pending += [(paths.join(source, n), paths.join(target, n), None, False) for n in inner]
-            continue
-        if is_new:
-            copying.copy_directory_attributes(host, source, target, status)
-        directory, name = host.locate(source)
-        os.rmdir(name, dir_fd=directory)
-        host.forget(source)
-    host.forget(into)
-
-
-def _move_files(host: DirCache, source: bytes, target: bytes) -> list[bytes]:
-    """Returns the names of the directories, which stay."""
-    inner = []
-    above = os.dup(host.at(source))
-    try:
-        for name in dirfd.names_in(above):
-            if stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode):
-                inner.append(name)
-            else:
-                calls.renameat2(above, name, host.at(target), name, abi.RENAME_NOREPLACE)
-    finally:
-        os.close(above)
-    return inner
-
-
 _SIDE = b".side"
 _TRASH = b".trash"
 _PART = b".part"
-_DRAIN = b".drain"
+_PIECEWISE = b".drain"
+_MODES = b".modes"
 
 
 def put(host: DirCache, source: bytes, target: bytes) -> None:
@@ -127,9 +45,9 @@ def set_aside(host: DirCache, target: bytes, spare: bytes, suffix: bytes = b"") 
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        _start_piecewise_move(host, target, spare + _DRAIN)
-        put(host, spare + _DRAIN, spare + suffix)
-        _end_piecewise_move(host, spare + _DRAIN)
+        _start_piecewise_move(host, target, spare + _PIECEWISE)
+        put(host, spare + _PIECEWISE, spare + suffix)
+        _end_piecewise_move(host, spare + _PIECEWISE)
 
 
 def exchange(host: DirCache, spare: bytes, target: bytes) -> None:
@@ -158,7 +76,7 @@ def repair(host: DirCache, spare: bytes, target: bytes) -> None:
     """Clear up after an exchange, a copy or a removal that was cut short."""
     if not host.stat(paths.parent(spare)):
         return
-    _revert_piecewise_move(host, target, spare + _DRAIN)
+    _revert_piecewise_move(host, target, spare + _PIECEWISE)
     if host.stat(spare + _SIDE):
         if not host.stat(spare):
             put(host, spare + _SIDE, spare)
@@ -205,3 +123,82 @@ def move(source: DirCache, old: bytes, target: DirCache, new: bytes) -> bool:
     target.forget(new + _PART)
     put(target, new + _PART, new)
     return False
+
+
+def _start_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
+    """Call `_end_piecewise_move` once `into` has its final name."""
+    _move_entries(host, top, into, into + _MODES)
+
+
+def _end_piecewise_move(host: DirCache, into: bytes) -> None:
+    dirfd.remove_tree(*host.locate(into + _MODES))
+
+
+def _revert_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
+    """Take back what there is of a `_start_piecewise_move`."""
+    if host.stat(into):
+        _move_entries(host, into, top, None)
+    if not host.stat(into + _MODES):
+        return
+    with open(host.open(into + _MODES), "rb") as mode_log:
+        lent = [line.split(b" ", 1) for line in mode_log.read().split(b"\0")[:-1]]
+    for mode, path in reversed(lent):
+        status = host.stat(path) if paths.is_normal(path) and paths.within(path, top) else None
+        if status and stat.S_ISDIR(status.st_mode):
+            host.chmod(path, int(mode, 8))
+    _end_piecewise_move(host, into)
+
+
+def _open_up(host: DirCache, path: bytes, mode: int, mode_log: bytes | None) -> None:
+    if mode & 0o700 == 0o700:
+        return
+    if mode_log:
+        directory, name = host.locate(mode_log)
+        fd = os.open(
+            name, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW, 0o600, dir_fd=directory
+        )
+        try:
+            dirfd.write_all(fd, b"%o %s\0" % (mode, path))
+        finally:
+            os.close(fd)
+    host.chmod(path, mode | 0o700)
+
+
+def _move_entries(host: DirCache, top: bytes, into: bytes, mode_log: bytes | None) -> None:
+    """`mode_log` gets the mode of each opened-up directory. It is None on the way back."""
+    pending: list[tuple[bytes, bytes, os.stat_result | None, bool]] = [(top, into, None, False)]
+    while pending:
+        source, target, status, is_new = pending.pop()
+        if status is None:
+            status = os.fstat(host.at(source))
+            _open_up(host, source, stat.S_IMODE(status.st_mode), mode_log)
+            is_new = not host.stat(target)
+            if is_new:
+                directory, name = host.locate(target)
+                os.mkdir(name, 0o700, dir_fd=directory)
+        inner = _move_files(host, source, target)
+        if inner:
+            pending.append((source, target, status, is_new))
+            pending += [(paths.join(source, n), paths.join(target, n), None, False) for n in inner]
+            continue
+        if is_new:
+            copying.copy_directory_attributes(host, source, target, status)
+        directory, name = host.locate(source)
+        os.rmdir(name, dir_fd=directory)
+        host.forget(source)
+    host.forget(into)
+
+
+def _move_files(host: DirCache, source: bytes, target: bytes) -> list[bytes]:
+    """Returns the names of the directories, which stay."""
+    inner = []
+    above = os.dup(host.at(source))
+    try:
+        for name in dirfd.names_in(above):
+            if stat.S_ISDIR(os.lstat(name, dir_fd=above).st_mode):
+                inner.append(name)
+            else:
+                calls.renameat2(above, name, host.at(target), name, abi.RENAME_NOREPLACE)
+    finally:
+        os.close(above)
+    return inner

@@ -21,13 +21,13 @@ def extents(fd: int, size: int) -> Iterator[tuple[int, int]]:
         yield start, end - start
 
 
-def bridged(stretches: list[tuple[int, int]], most: int) -> list[tuple[int, int]]:
-    """At most `most` stretches that cover these, with the smallest holes between them filled."""
-    if len(stretches) <= most:
+def bridged(stretches: list[tuple[int, int]], limit: int) -> list[tuple[int, int]]:
+    """At most `limit` stretches that cover these, with the smallest holes between them filled."""
+    if len(stretches) <= limit:
         return stretches
     ends = [start + length for start, length in stretches]
     by_hole_before = sorted(range(1, len(ends)), key=lambda n: ends[n - 1] - stretches[n][0])
-    firsts = [0, *sorted(by_hole_before[: most - 1])]
+    firsts = [0, *sorted(by_hole_before[: limit - 1])]
     return [
         (stretches[first][0], ends[following - 1] - stretches[first][0])
         for first, following in zip(firsts, [*firsts[1:], len(ends)], strict=True)

@@ -27,6 +27,8 @@ CHUNK = 1 << 20
 
 
 class State(NamedTuple):
+    """The kind and attributes of one entry, and a digest of its content once that is read."""
+
     kind: str
     mode: int = 0
     size: int = 0

@@ -70,6 +70,8 @@ def control_address(workspace: int) -> bytes:
 
 
 class Store:
+    """The state directory, which holds the workspaces, their names, the pins and the trash."""
+
     def __init__(self, path: bytes | None = None) -> None:
         self.path = path or location()
         self.workspaces = self.path + b"/workspaces"
@@ -123,27 +125,27 @@ class Store:
     def create(self, first: Manifest | None = None) -> WorkspaceDir:
         """A new, locked workspace. It stays out of listings until it has a manifest."""
         self.prepare()
-        stored = None
+        workspace = None
         try:
-            while stored is None:
+            while workspace is None:
                 workspace_id = os.urandom(4).hex()
                 try:
                     os.mkdir(self.path_of(workspace_id), 0o700)
                 except FileExistsError:
                     continue
-                stored = WorkspaceDir(self, workspace_id)
-            stored.lock()
-            os.mkdir(TREE, 0o700, dir_fd=stored.fd)
+                workspace = WorkspaceDir(self, workspace_id)
+            workspace.lock()
+            os.mkdir(TREE, 0o700, dir_fd=workspace.fd)
             if first:
-                stored.save(first)
+                workspace.save(first)
         except BaseException as error:
-            if stored:
-                stored.discard()
-                stored.close()
+            if workspace:
+                workspace.discard()
+                workspace.close()
             if isinstance(error, OSError):
                 raise self._unwritable(error) from None
             raise
-        return stored
+        return workspace
 
     @contextmanager
     def building(self) -> Iterator[WorkspaceDir]:
@@ -171,17 +173,17 @@ class Store:
                 while os.path.lexists(self.path_of(workspace_id)):
                     workspace_id = os.urandom(4).hex()
                 os.mkdir(self.path_of(workspace_id) + _UNSEEN, 0o700)
-                stored = WorkspaceDir(self, workspace_id, unseen=True)
-                stored.lock()
+                workspace = WorkspaceDir(self, workspace_id, unseen=True)
+                workspace.lock()
             try:
-                os.mkdir(TREE, 0o700, dir_fd=stored.fd)
+                os.mkdir(TREE, 0o700, dir_fd=workspace.fd)
             except OSError:
-                stored.discard()
-                stored.close()
+                workspace.discard()
+                workspace.close()
                 raise
         except OSError as error:
             raise self._unwritable(error) from None
-        return stored
+        return workspace
 
     def _sweep_unseen(self) -> None:
         for name in self._listing():
@@ -192,7 +194,7 @@ class Store:
                     self, text.decode(name.removesuffix(_UNSEEN)), unseen=True
                 ) as left:
                     with _DirectoryLock(self.workspaces):
-                        is_orphan = left.try_lock(to_remove=True)
+                        is_orphan = left.try_lock()
                     if is_orphan:
                         left.discard()
             except (FileNotFoundError, WorkspaceError):
@@ -225,9 +227,9 @@ class Store:
         except OSError:
             return None
         try:
-            with WorkspaceDir(self, workspace_id) as stored:
-                is_idle = not stored.has(manifest.FILE) and stored.try_lock(to_remove=True)
-                return None if is_idle and not stored.has(manifest.FILE) else workspace_id
+            with WorkspaceDir(self, workspace_id) as workspace:
+                is_idle = not workspace.has(manifest.FILE) and workspace.try_lock()
+                return None if is_idle and not workspace.has(manifest.FILE) else workspace_id
         except (FileNotFoundError, NotADirectoryError, WorkspaceError):
             return None
         except OSError:
@@ -328,6 +330,7 @@ class WorkspaceDir:
         os.close(self.fd)
 
     def try_lock(self, patience: float = 0, *, to_remove: bool = False) -> bool:
+        """Take the lock, and keep it until `close`. False if another has it all that time."""
         deadline = time.monotonic() + patience
         while True:
             try:
@@ -340,18 +343,14 @@ class WorkspaceDir:
         if not os.path.isdir(self.path):
             raise WorkspaceError(f"workspace {self.id} has just been removed")
         self._manifest = None
-        if not to_remove and self.has(ROLLBACK):
-            from chimera.workspace import rollback
-
-            rollback.finish(self)
         return True
 
-    def lock(self, *, to_remove: bool = False, to_read: bool = False) -> None:
+    def lock(self, *, to_read: bool = False) -> None:
         """Waits a moment, since a listing or a sandbox that is being killed lets go soon."""
-        if not self.try_lock(patience=1, to_remove=to_remove):
+        if not self.try_lock(patience=1):
             raise WorkspaceError(
                 f"workspace {self.id} is in use; wait until the command that uses it has ended"
-                + f", or end it with `chimera stop {self.id}`" * self.has(CONTROL)
+                + (f", or end it with `chimera stop {self.id}`" if self.has(CONTROL) else "")
             )
         if not to_read and not self.is_writable():
             self.store.refuse_read_only(self.path)

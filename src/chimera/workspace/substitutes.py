@@ -11,14 +11,12 @@ import hashlib
 import os
 import stat
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera import jsontext, paths, text
 from chimera.linux import dirfd, host
 from chimera.workspace import gitindex
-
-if TYPE_CHECKING:
-    from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree
 
 FILE = b"substitutes.json"
 MAX_SIZE = 256 << 20
@@ -26,6 +24,8 @@ _DRAFT = FILE + b".draft"
 
 
 class Substitute(NamedTuple):
+    """What tells whether a guest has changed a substituted file."""
+
     digest: str
     """Of its content while the guest has not changed it. An index is unmarked for this."""
     mode: int
@@ -96,37 +96,43 @@ def beside(index: bytes, name: bytes, tree: Tree) -> bytes:
     return found[0] if found else b""
 
 
-def _unmarked(tree: Tree, path: bytes, it: Substitute) -> tuple[bytes, os.stat_result] | None:
+def _unmarked(
+    tree: Tree, path: bytes, substitute: Substitute
+) -> tuple[bytes, os.stat_result] | None:
     found = read(tree, path)
-    if found is None or not it.marks:
+    if found is None or not substitute.marks:
         return found
-    from chimera.workspace import gitindex
+    return gitindex.unmark(
+        found[0], substitute.marks, lambda name: beside(path, name, tree)
+    ), found[1]
 
-    return gitindex.unmark(found[0], it.marks, lambda name: beside(path, name, tree)), found[1]
 
-
-def _is_untouched(tree: Tree, it: Substitute, content: bytes, status: os.stat_result) -> bool:
+def _is_untouched(
+    tree: Tree, substitute: Substitute, content: bytes, status: os.stat_result
+) -> bool:
     """git gives each new index the mode that the umask says."""
-    return (bool(it.marks) or tree.mode(status) == it.mode) and digest(content) == it.digest
+    return (bool(substitute.marks) or tree.mode(status) == substitute.mode) and digest(
+        content
+    ) == substitute.digest
 
 
 def untouched(tree: Tree) -> set[bytes]:
     """Those that a running guest has left as they were."""
     return {
         path
-        for path, it in announced(tree.workspace).items()
-        if (found := _unmarked(tree, path, it)) and _is_untouched(tree, it, *found)
+        for path, substitute in announced(tree.workspace).items()
+        if (found := _unmarked(tree, path, substitute)) and _is_untouched(tree, substitute, *found)
     }
 
 
 def take_out(tree: Tree) -> None:
     """Call when every guest has ended. What a guest changed stays, but loses its marks."""
-    for path, it in announced(tree.workspace).items():
-        if found := _unmarked(tree, path, it):
+    for path, substitute in announced(tree.workspace).items():
+        if found := _unmarked(tree, path, substitute):
             content, status = found
-            if not it.is_guests and _is_untouched(tree, it, content, status):
+            if not substitute.is_guests and _is_untouched(tree, substitute, content, status):
                 os.unlink(paths.split(path)[1], dir_fd=tree.writable(paths.parent(path)))
-            elif it.marks:
+            elif substitute.marks:
                 write(tree, path, content, status, tree.mode(status))
     for name in (_DRAFT, FILE):
         dirfd.remove_tree(tree.workspace, name)

@@ -26,6 +26,8 @@ _LIFETIME = DAYS * 86400
 
 
 class TrashEntry(NamedTuple):
+    """A workspace in the trash."""
+
     removed: float
     id: str
     path: bytes
@@ -42,20 +44,22 @@ class TrashEntry(NamedTuple):
             return None
 
 
-def put(stored: WorkspaceDir) -> None:
+def put(workspace: WorkspaceDir) -> None:
     """The caller holds the lock."""
-    store = stored.store
+    store = workspace.store
     try:
         os.makedirs(store.trash, 0o700, exist_ok=True)
-        os.rename(stored.path, b"%s/%s.%d" % (store.trash, stored.id.encode(), time.time_ns()))
+        os.rename(
+            workspace.path, b"%s/%s.%d" % (store.trash, workspace.id.encode(), time.time_ns())
+        )
     except OSError as error:
         raise WorkspaceError(
             errors.explain(
-                OSError(error.errno, error.strerror), f"move workspace {stored.id} to the trash"
+                OSError(error.errno, error.strerror), f"move workspace {workspace.id} to the trash"
             )
-            + f"; `chimera workspace rm --now {stored.id}` deletes it for good"
+            + f"; `chimera workspace rm --now {workspace.id}` deletes it for good"
         ) from None
-    stored.release_name()
+    workspace.release_name()
 
 
 def _all(store: Store) -> list[TrashEntry]:
@@ -86,7 +90,9 @@ def find(store: Store, reference: str) -> list[TrashEntry]:
         raise UsageError("a workspace is given by its id or name, and this one is empty")
     held = entries(store)
     found = [entry for entry in held if entry.id == reference]
-    found = found or [e for e in held if (its := e.manifest()) and its.name == reference]
+    found = found or [
+        e for e in held if (described := e.manifest()) and described.name == reference
+    ]
     if found:
         return found
     found = [entry for entry in held if entry.id.startswith(reference)]
@@ -121,18 +127,18 @@ def _locked(entry: TrashEntry, doing: str) -> Iterator[None]:
 
 
 def restore(store: Store, entry: TrashEntry) -> str | None:
-    """Returns a note if it could not get its name back."""
+    """Returns a warning if it could not get its name back."""
     store.prepare()
-    its = entry.manifest()
+    described = entry.manifest()
     with _locked(entry, "restore"):
         os.rename(entry.path, store.path_of(entry.id))
-    if not (its and its.name):
+    if not (described and described.name):
         return None
-    with WorkspaceDir(store, entry.id) as stored:
-        if stored.reclaim_name():
+    with WorkspaceDir(store, entry.id) as workspace:
+        if workspace.reclaim_name():
             return None
     return (
-        f"the name {its.name} now belongs to workspace {store.holder(its.name)}, "
+        f"the name {described.name} now belongs to workspace {store.holder(described.name)}, "
         f"so {entry.id} comes back without it"
     )
 

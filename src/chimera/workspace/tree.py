@@ -1,10 +1,10 @@
 """A workspace's tree: it mirrors host paths and holds what the guest wrote.
 
-This is the one module that knows how deletions are spelled. A deleted path is a *whiteout*: in
-overlayfs's spelling a character device 0:0, and in the portable one a symlink to a target that
+This is the one module that knows the whiteout formats. A deleted path is a *whiteout*: in
+overlayfs's format a character device 0:0, and in the portable one a symlink to a target that
 the manifest names. Both are always read, and `stat` shows both as the device. A directory that
 replaces the host's instead of merging with it is *opaque*: it carries `user.overlay.opaque`.
-The portable spelling has no such mark, and a whiteout for each deleted name instead.
+The portable format has no such mark, and a whiteout for each deleted name instead.
 
 A guest can close a file or directory even to its owner. To read it all the same, the tree *lends*
 itself the missing permission, notes that in a journal first, and gives it back on closing.
@@ -15,16 +15,12 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from chimera import jsontext, paths, text
 from chimera.errors import WorkspaceError
 from chimera.linux import dirfd, host, mounts
 from chimera.workspace import store
-from chimera.workspace.manifest import OVERLAY
-
-if TYPE_CHECKING:
-    from chimera.workspace.manifest import Manifest
+from chimera.workspace.manifest import OVERLAY, Manifest
 
 OWN_XATTRS = "user.overlay."
 ACCESS_ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
@@ -80,37 +76,39 @@ def raw_acl(path: bytes, name: str) -> bytes:
 
 
 class Tree(dirfd.DirCache):
+    """A workspace's tree, reached by descriptor. It shows both formats of whiteout alike."""
+
     def __init__(
         self,
-        stored: store.WorkspaceDir,
+        workspace: store.WorkspaceDir,
         *,
         locked: bool = True,
         described: Manifest | None = None,
         top: bytes = store.TREE,
     ) -> None:
         """Without the lock a sandbox may be running, so nothing is lent or written."""
-        if locked and stored.has(store.ROLLBACK):
+        if locked and workspace.has(store.ROLLBACK):
             raise WorkspaceError(
-                f"a rollback of workspace {stored.id} was interrupted; "
-                f"`chimera workspace diff {stored.id}` finishes it"
+                f"a rollback of workspace {workspace.id} was interrupted; "
+                f"`chimera workspace diff {workspace.id}` finishes it"
             )
         try:
-            super().__init__(top, stored.fd)
+            super().__init__(top, workspace.fd)
         except dirfd.MISSING:
-            raise stored.damaged("tree", "it is missing") from None
-        self.workspace = stored.fd
-        described = described or stored.manifest
+            raise workspace.damaged("tree", "it is missing") from None
+        self.workspace = workspace.fd
+        described = described or workspace.manifest
         self.spelling, self._whiteout = described.spelling, described.whiteout
         self.visibility = described.visibility
         """What the last run had of the host below this tree."""
         self._lends = locked and os.geteuid() != 0
         self._lent: dict[int, tuple[bytes, int]] = {}
-        if locked and stored.has(_LENT):
-            for line in host.read(_LENT, stored.fd).split(b"\n")[:-1]:
+        if locked and workspace.has(_LENT):
+            for line in host.read(_LENT, workspace.fd).split(b"\n")[:-1]:
                 inode, path, mode = jsontext.loads(line)
                 self._lent.setdefault(inode, (text.encode(path), mode))
             self.give_back()
-            dirfd.remove_tree(stored.fd, _LENT)  # It may have held just one torn line.
+            dirfd.remove_tree(workspace.fd, _LENT)  # It may have held just one torn line.
 
     def close(self) -> None:
         try:
@@ -250,7 +248,7 @@ class Tree(dirfd.DirCache):
 
 
 def can_hold_deletions(directory: int, table: dict[bytes, mounts.Mount]) -> bool:
-    """Whether this file system takes overlayfs's spelling."""
+    """Whether this file system takes overlayfs's whiteouts."""
     if mounts.holding(os.readlink(b"/proc/self/fd/%d" % directory), table).kind in (
         b"overlay",
         b"nfs",

@@ -17,17 +17,17 @@ DETACHED = b"detached"
 """Marks an apply that the tree, since a rollback, has not been through."""
 
 
-def newest_first(stored: WorkspaceDir) -> list[bytes]:
+def newest_first(workspace: WorkspaceDir) -> list[bytes]:
     """Their directories, from the workspace's."""
-    earlier = [b"%s/%d" % (EARLIER, number) for number in reversed(_numbers(stored))]
-    return [UNDO, *earlier] if stored.has(UNDO) else earlier
+    earlier = [b"%s/%d" % (EARLIER, number) for number in reversed(_numbers(workspace))]
+    return [UNDO, *earlier] if workspace.has(UNDO) else earlier
 
 
-def token(stored: WorkspaceDir, record: bytes = UNDO) -> bytes:
+def token(workspace: WorkspaceDir, record: bytes = UNDO) -> bytes:
     """What identifies the apply, from the first line of its journal. Empty if that is damaged."""
     with (
         suppress(OSError, ValueError),
-        DirCache(record, stored.fd) as directory,
+        DirCache(record, workspace.fd) as directory,
         open(directory.open(b"/" + JOURNAL), "rb") as journal,
     ):
         match jsontext.loads(journal.readline()):
@@ -36,32 +36,32 @@ def token(stored: WorkspaceDir, record: bytes = UNDO) -> bytes:
     return b""
 
 
-def push(stored: WorkspaceDir) -> None:
+def push(workspace: WorkspaceDir) -> None:
     """Frees the name `undo`, and drops the oldest records."""
-    numbers = _numbers(stored)
-    if stored.has(UNDO):
+    numbers = _numbers(workspace)
+    if workspace.has(UNDO):
         with suppress(FileExistsError):
-            os.mkdir(EARLIER, 0o700, dir_fd=stored.fd)
+            os.mkdir(EARLIER, 0o700, dir_fd=workspace.fd)
         numbers.append(max(numbers, default=0) + 1)
-        stored.rename(UNDO, b"%s/%d" % (EARLIER, numbers[-1]))
-    with DirCache(b".", stored.fd) as workspace:
+        workspace.rename(UNDO, b"%s/%d" % (EARLIER, numbers[-1]))
+    with DirCache(b".", workspace.fd) as top:
         dropped = b"/%s/dropped" % EARLIER
         if numbers:
-            dirfd.remove_tree(*workspace.locate(dropped))
+            dirfd.remove_tree(*top.locate(dropped))
         for number in numbers[: 1 - MAX_RECORDS]:
-            renames.put(workspace, b"/%s/%d" % (EARLIER, number), dropped)
-            dirfd.remove_tree(*workspace.locate(dropped))
+            renames.put(top, b"/%s/%d" % (EARLIER, number), dropped)
+            dirfd.remove_tree(*top.locate(dropped))
 
 
-def pop(stored: WorkspaceDir) -> None:
+def pop(workspace: WorkspaceDir) -> None:
     """If the name `undo` is free, the newest of the earlier records gets it."""
-    if not stored.has(UNDO) and (numbers := _numbers(stored)):
-        stored.rename(b"%s/%d" % (EARLIER, numbers[-1]), UNDO)
+    if not workspace.has(UNDO) and (numbers := _numbers(workspace)):
+        workspace.rename(b"%s/%d" % (EARLIER, numbers[-1]), UNDO)
 
 
-def _numbers(stored: WorkspaceDir) -> list[int]:
+def _numbers(workspace: WorkspaceDir) -> list[int]:
     try:
-        with DirCache(EARLIER, stored.fd) as directory:
+        with DirCache(EARLIER, workspace.fd) as directory:
             return sorted(int(name) for name in directory.names(paths.ROOT) if name.isdigit())
     except dirfd.MISSING:
         return []

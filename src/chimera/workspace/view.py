@@ -38,22 +38,23 @@ class WorkspaceView:
     """
 
     def __init__(
-        self, stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+        self, workspace: store.WorkspaceDir, progress: Progress, *, live: bool = False
     ) -> None:
-        self.stored, self.progress, self.live = stored, progress, live
-        self.hidden = frozenset(stored.manifest.hidden)
+        self.workspace, self.progress, self.live = workspace, progress, live
+        self.stored = workspace
+        self.hidden = frozenset(workspace.manifest.hidden)
         with ExitStack() as stack:
-            self.tree = stack.enter_context(Tree(stored, locked=not live))
+            self.tree = stack.enter_context(Tree(workspace, locked=not live))
             self.host = stack.enter_context(dirfd.DirCache(paths.ROOT))
-            self.bases = stack.enter_context(closing(Bases(stored)))
+            self.bases = stack.enter_context(closing(Bases(workspace)))
             self._stack = stack.pop_all()
 
     @classmethod
     def recovered(
-        cls, stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+        cls, workspace: store.WorkspaceDir, progress: Progress, *, live: bool = False
     ) -> WorkspaceView:
         with ExitStack() as stack:
-            opened = stack.enter_context(cls(stored, progress, live=live))
+            opened = stack.enter_context(cls(workspace, progress, live=live))
             opened._protect_current_secrets()
             opened._recover()
             stack.pop_all()
@@ -67,13 +68,13 @@ class WorkspaceView:
 
     @cached_property
     def changes(self) -> Changes:
-        self.progress.begin("comparing", self.stored.manifest.entries)
+        self.progress.begin("comparing", self.workspace.manifest.entries)
         return Changes(
             self.tree, self.host, self.bases, self.hidden, live=self.live, tick=self.progress.tick
         )
 
     def place(self, path: str | bytes | os.PathLike[str] | os.PathLike[bytes]) -> bytes:
-        """A path that a user gave, as the tree would spell it. A last symlink means the link."""
+        """A path that a user gave, as the tree names it. A last symlink means the link."""
         given = os.fsencode(path)
         if not given or b"\0" in given:
             raise UsageError("a path is empty or holds a NUL byte; is a shell variable unset?")
@@ -89,16 +90,16 @@ class WorkspaceView:
     def _protect_current_secrets(self) -> None:
         """The workspace may come from elsewhere, and the host may have gained keys since."""
         # What patterns and places hid is in the manifest, and neither may stand in apply's way.
-        its = self.stored.manifest.policy
-        policy = Policy(its.hide, its.show, env=its.env)
-        now = hidden_paths.find(policy, self.stored.store.path, mounts.current())
+        described = self.workspace.manifest.policy
+        policy = Policy(hide=described.hide, show=described.show, env=described.env)
+        now = hidden_paths.find(policy, self.workspace.store.path, mounts.current())
         self.hidden = self.hidden.union(now.protected)
 
     def _recover(self) -> None:
-        manifest = self.stored.manifest
+        manifest = self.workspace.manifest
         same_boot = manifest.boot in ("", host.boot_id())
         if manifest.began:
-            seen = HostSnapshot.load(self.stored.fd, manifest.began, same_boot=same_boot)
+            seen = HostSnapshot.load(self.workspace.fd, manifest.began, same_boot=same_boot)
             if self.live:
                 recorder = BaseRecorder(self.tree, self.host, self.bases, seen, self.hidden)
                 recorder.keeps_copies = False
@@ -107,17 +108,17 @@ class WorkspaceView:
                 recorder.decide()
             else:
                 self.settle(seen, suspect=not same_boot)
-        elif not same_boot and not self.live and not self.stored.unfinished():
+        elif not same_boot and not self.live and not self.workspace.unfinished():
             lost = tally(self.tree, self.bases) != (manifest.entries, manifest.size)
-            self.stored.save(manifest._replace(boot="", suspect=manifest.suspect or lost))
+            self.workspace.save(manifest._replace(boot="", suspect=manifest.suspect or lost))
 
     def settle(self, seen: HostSnapshot, *, suspect: bool = False) -> None:
         """Record the bases and the tally of a run whose processes have all ended."""
         for scratch in (store.WORK, store.DRAFTS):
-            dirfd.remove_tree(self.stored.fd, scratch)
-        if not self.stored.keeps_socket:
-            dirfd.remove_tree(self.stored.fd, store.CONTROL)
-        rename_journal.recover(self.stored, self.tree)
+            dirfd.remove_tree(self.workspace.fd, scratch)
+        if not self.workspace.keeps_socket:
+            dirfd.remove_tree(self.workspace.fd, store.CONTROL)
+        rename_journal.recover(self.workspace, self.tree)
         substitutes.take_out(self.tree)
         self.progress.begin("recording changes")
         present, entries, size = set(), 0, 0
@@ -132,9 +133,9 @@ class WorkspaceView:
         self.bases.save()
         self.bases.forget_revisions()
         self.bases.keep_only(present)
-        dirfd.remove_tree(self.stored.fd, host_snapshot.FILE)
-        manifest = self.stored.manifest
-        self.stored.save(
+        dirfd.remove_tree(self.workspace.fd, host_snapshot.FILE)
+        manifest = self.workspace.manifest
+        self.workspace.save(
             manifest._replace(
                 began=0,
                 since=manifest.since or manifest.began,
@@ -167,53 +168,56 @@ def explained(doing: str) -> Iterator[None]:
 
 @contextmanager
 def reading(
-    stored: store.WorkspaceDir, progress: Progress = SILENT, *, exclusive: bool = False
+    workspace: store.WorkspaceDir, progress: Progress = SILENT, *, exclusive: bool = False
 ) -> Iterator[WorkspaceView]:
     """Open a workspace to look at it: also while it is in use, unless this is `exclusive`."""
     if exclusive:
-        stored.lock(to_read=True)
+        workspace.lock(to_read=True)
     deadline = time.monotonic() + _ROLLBACK_PATIENCE
-    while (live := not stored.try_lock()) and stored.has(store.ROLLBACK):
+    while (live := not workspace.try_lock()) and workspace.has(store.ROLLBACK):
         if time.monotonic() > deadline:
             break
         time.sleep(0.01)  # The tree is changing places.
     if not live:
-        rollback.finish(stored)
-    with explained(f"read workspace {stored.id}"), _to_read(stored, progress, live=live) as opened:
+        rollback.finish(workspace)
+    with (
+        explained(f"read workspace {workspace.id}"),
+        _to_read(workspace, progress, live=live) as opened,
+    ):
         yield opened
 
 
 @contextmanager
 def locked(
-    stored: store.WorkspaceDir, doing: str, progress: Progress = SILENT
+    workspace: store.WorkspaceDir, doing: str, progress: Progress = SILENT
 ) -> Iterator[WorkspaceView]:
     """Open a workspace to change it. `doing` is the verb for an error, such as `push`."""
-    stored.lock()
-    rollback.finish(stored)
+    workspace.lock()
+    rollback.finish(workspace)
     with (
-        explained(f"{doing} workspace {stored.id}"),
-        WorkspaceView.recovered(stored, progress) as opened,
+        explained(f"{doing} workspace {workspace.id}"),
+        WorkspaceView.recovered(workspace, progress) as opened,
     ):
         yield opened
 
 
 def _to_read(
-    stored: store.WorkspaceDir, progress: Progress, *, live: bool = False
+    workspace: store.WorkspaceDir, progress: Progress, *, live: bool = False
 ) -> WorkspaceView:
     """If the state directory is full or read-only, a run's bases are recorded in memory alone."""
     try:
-        return WorkspaceView.recovered(stored, progress, live=live)
+        return WorkspaceView.recovered(workspace, progress, live=live)
     except OSError as error:
-        is_stuck = error.errno in (errno.ENOSPC, errno.EDQUOT) or not stored.is_writable()
-        if live or not is_stuck or stored.has(rename_journal.FILE):
+        is_stuck = error.errno in (errno.ENOSPC, errno.EDQUOT) or not workspace.is_writable()
+        if live or not is_stuck or workspace.has(rename_journal.FILE):
             raise
     with ExitStack() as stack:
-        opened = stack.enter_context(WorkspaceView.recovered(stored, progress, live=True))
+        opened = stack.enter_context(WorkspaceView.recovered(workspace, progress, live=True))
         try:
             tally(opened.tree, opened.bases)  # No guest is at work, so nothing may be passed over.
         except PermissionError:
             raise WorkspaceError(
-                f"workspace {stored.id} has a directory that the guest closed, and opening that "
+                f"workspace {workspace.id} has a directory that the guest closed, and opening that "
                 "takes a write to the state directory; make it writable, or free some space"
             ) from None
         stack.pop_all()

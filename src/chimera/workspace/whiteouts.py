@@ -1,7 +1,7 @@
-"""Respells a tree's deletions when a workspace moves from one engine to another.
+"""Converts a tree from one whiteout format to the other, when another engine takes it over.
 
-`Tree` reads both spellings at any time, and each step here keeps the meaning, so a conversion
-that is cut short is simply done again.
+`Tree` reads both formats at any time, and each step here keeps the meaning, so a conversion that
+is cut short is simply done again.
 """
 
 from __future__ import annotations
@@ -26,17 +26,17 @@ def new_whiteout() -> bytes:
     return b"chimera-deleted-" + os.urandom(16).hex().encode()
 
 
-def convert(stored: WorkspaceDir, spelling: str) -> None:
-    manifest = stored.manifest
-    if manifest.spelling == spelling:
+def convert(workspace: WorkspaceDir, whiteout_format: str) -> None:
+    manifest = workspace.manifest
+    if manifest.spelling == whiteout_format:
         return
     manifest = manifest._replace(whiteout=manifest.whiteout or new_whiteout())
-    with Tree(stored) as tree:
+    with Tree(workspace) as tree:
         is_empty = not tree.names(paths.ROOT)
     if not is_empty:
-        stored.save(manifest._replace(spelling=MIXED), sync=True)
-        _respell(stored, spelling)
-    stored.save(manifest._replace(spelling=spelling))
+        workspace.save(manifest._replace(spelling=MIXED), sync=True)
+        _rewrite(workspace, whiteout_format)
+    workspace.save(manifest._replace(spelling=whiteout_format))
 
 
 def white_out_deleted(tree: Tree, bases: Bases, directory: bytes) -> None:
@@ -46,27 +46,29 @@ def white_out_deleted(tree: Tree, bases: Bases, directory: bytes) -> None:
             tree.white_out(path)
 
 
-def _respell(stored: WorkspaceDir, spelling: str) -> None:
+def _rewrite(workspace: WorkspaceDir, whiteout_format: str) -> None:
     from chimera.workspace.bases.walk import walk
     from chimera.workspace.progress import SILENT
     from chimera.workspace.state import DELETED, DIRECTORY, FILE
     from chimera.workspace.view import WorkspaceView
 
-    with WorkspaceView(stored, SILENT) as opened:
+    with WorkspaceView(workspace, SILENT) as opened:
         tree, covering, marked = opened.tree, [], [paths.ROOT]
-        tree.spelling = spelling
+        tree.spelling = whiteout_format
         for entry in walk(tree, opened.bases):
             directory, name = paths.split(entry.path)
             if entry.new.kind == DELETED:
-                dirfd.remove_tree(stored.fd, _DRAFT)
+                dirfd.remove_tree(workspace.fd, _DRAFT)
                 tree.expect_whiteouts(directory)
-                tree.make_whiteout(stored.fd, _DRAFT)
-                os.rename(_DRAFT, name, src_dir_fd=stored.fd, dst_dir_fd=tree.writable(directory))
+                tree.make_whiteout(workspace.fd, _DRAFT)
+                os.rename(
+                    _DRAFT, name, src_dir_fd=workspace.fd, dst_dir_fd=tree.writable(directory)
+                )
             elif entry.new.kind in (FILE, DIRECTORY):
                 marked.append(entry.path)
                 if entry.new.kind == DIRECTORY and entry.covers:
                     covering.append(entry.path)
-        if spelling == PORTABLE:
+        if whiteout_format == PORTABLE:
             for path in covering:
                 white_out_deleted(tree, opened.bases, path)
             for path in marked:

@@ -24,7 +24,7 @@ _NETWORK_FILE_SYSTEMS = (b"nfs", b"nfs4", b"cifs", b"smb3")
 
 
 class FileLease:
-    """While it is held, a program that opens the file for writing waits."""
+    """A read lease. While it is held, a program that opens the file for writing waits."""
 
     def __init__(self, fd: int | None = None, *, had_writer: bool = False) -> None:
         self._fd, self.had_writer = fd, had_writer
@@ -50,7 +50,7 @@ def take_lease(fd: int, kind: int) -> None:
 
 
 class Writers:
-    """Reads /proc at most once, so make a new one for each pass over the files."""
+    """Finds the writers of host files. It reads /proc once, so make a new one for each pass."""
 
     def __init__(self, host: DirCache) -> None:
         self._host = host

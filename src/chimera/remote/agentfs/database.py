@@ -58,7 +58,7 @@ def _copy(source: bytes, target: bytes) -> None:
 
 
 class Database:
-    """Text comes as bytes."""
+    """Read-only queries on an untrusted database. Text comes as bytes."""
 
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db

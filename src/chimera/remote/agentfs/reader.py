@@ -45,7 +45,7 @@ def import_(
     with builder.new_workspace(store, name, f"import {text.show(path)}") as new:
         try:
             with database.opened(path, new) as db:
-                notes = _DatabaseReader(db, new, progress).read(path, moves)
+                warnings = _DatabaseReader(db, new, progress).read(path, moves)
         except UsageError:
             raise
         except NewerFormatError as flaw:
@@ -58,12 +58,14 @@ def import_(
                 f"{text.show(path)} cannot be imported: {text.escape(str(flaw)[:500])}; give a "
                 "database that AgentFS or `chimera workspace export` made"
             ) from None
-    for note in notes:
-        say(note)
+    for warning in warnings:
+        say(warning)
     return new
 
 
 class _DatabaseReader:
+    """Fills one new workspace from the tables."""
+
     def __init__(self, db: Database, new: WorkspaceDir, progress: Progress) -> None:
         self._db, self._new, self._progress = db, new, progress
         if not all(map(db.columns, ("fs_inode", "fs_dentry", "fs_data"))):
@@ -104,15 +106,15 @@ class _DatabaseReader:
             tree.lay_out(0)
             self._contents(tree, {inode: moves.of(path) for inode, path in self._files.items()})
             tree.finish(described, records)
-        notes = []
+        warnings = []
         if unproven:
-            notes.append(
+            warnings.append(
                 f"AgentFS does not record what {text.count(unproven, 'change')} started from; "
                 "`apply` takes them for conflicts, so review them and add --force"
             )
         if keys := sum(1 for _ in self._db.rows("kv_store", key=object)):
-            notes.append(f"left out the key-value store, which has {text.count(keys, 'key')}")
-        return notes
+            warnings.append(f"left out the key-value store, which has {text.count(keys, 'key')}")
+        return warnings
 
     def _own_files(self) -> None:
         with ExitStack() as stack:
@@ -123,13 +125,14 @@ class _DatabaseReader:
             for key, start, data in self._db.rows(
                 "chimera_file", name=bytes, start=int, data=bytes
             ):
-                most = MAX_BYTES if key == b"copies" else MAX_LIST_SIZE
-                if key not in files or start != files[key].tell() or start + len(data) > most:
+                limit = MAX_BYTES if key == b"copies" else MAX_LIST_SIZE
+                if key not in files or start != files[key].tell() or start + len(data) > limit:
                     raise ValueError("a row of chimera_file is out of place")
                 files[key].write(data)
                 is_torn = not data.endswith(b"\n") if key == b"events" else is_torn
             log, known = files[b"events"], int(self._own.get(b"last_call", 0))
-            log.write(b"\n" * is_torn)
+            if is_torn:
+                log.write(b"\n")
             for number, tool, parameters, error, start, end in self._db.rows(
                 "tool_calls",
                 id=int,

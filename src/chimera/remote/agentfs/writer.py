@@ -66,7 +66,7 @@ _INDEXES = {
 }
 
 
-def export(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
+def export(workspace: WorkspaceDir, path: bytes, progress: Progress) -> None:
     with view.explained(f"write {text.show(path)}"):
         # SQLite would play a log that an earlier database left behind into this one.
         for taken in filter(os.path.lexists, (path, path + b"-wal", path + b"-journal")):
@@ -74,12 +74,12 @@ def export(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
         os.close(os.open(path, dirfd.CREATE, 0o600))
     try:
         with (
-            view.reading(stored, progress, exclusive=True) as it,
+            view.reading(workspace, progress, exclusive=True) as opened,
             closing(sqlite3.connect(os.path.abspath(path), isolation_level=None)) as db,
         ):
-            stored.refuse_unfinished()
+            workspace.refuse_unfinished()
             db.execute("BEGIN")
-            _DatabaseWriter(it, db).write()
+            _DatabaseWriter(opened, db).write()
             db.execute("COMMIT")
     except BaseException as error:
         os.unlink(path)
@@ -88,7 +88,7 @@ def export(stored: WorkspaceDir, path: bytes, progress: Progress) -> None:
         raise
 
 
-def _spelled(name: bytes) -> str | bytes:
+def _text_or_blob(name: bytes) -> str | bytes:
     """AgentFS's readers fail on text that is no UTF-8, and pass over a blob."""
     try:
         return name.decode()
@@ -97,8 +97,10 @@ def _spelled(name: bytes) -> str | bytes:
 
 
 class _DatabaseWriter:
-    def __init__(self, it: view.WorkspaceView, db: sqlite3.Connection) -> None:
-        self._it, self._db = it, db
+    """Fills the tables from one workspace."""
+
+    def __init__(self, opened: view.WorkspaceView, db: sqlite3.Connection) -> None:
+        self._opened, self._db = opened, db
         self._now = int(time.time())
         self._inodes = {paths.ROOT: ROOT_INODE}
 
@@ -106,14 +108,14 @@ class _DatabaseWriter:
         self._db.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(values))})", values)
 
     def write(self) -> None:
-        it, stored = self._it, self._it.stored
-        found, records = entries.of(it)
+        opened, workspace = self._opened, self._opened.workspace
+        found, records = entries.of(opened)
         try:
             builder.check_amounts(len(found), sum(entry.size for entry in found))
         except ValueError as flaw:
             raise WorkspaceError(
-                f"workspace {stored.id} cannot be exported, since {flaw}; AgentFS has no holes in "
-                "files, so a FILE.tar may do"
+                f"workspace {workspace.id} cannot be exported, since {flaw}; AgentFS has no holes "
+                "in files, so a FILE.tar may do"
             ) from None
         for table, columns in _TABLES.items():
             self._db.execute(f"CREATE TABLE {table} ({columns})")
@@ -125,27 +127,29 @@ class _DatabaseWriter:
         self._tree(found)
         self._bases(records)
         count = 0
-        for count, call in enumerate(calls.of_events(history.read(stored, ("start", "exit"))), 1):
+        for count, call in enumerate(
+            calls.of_events(history.read(workspace, ("start", "exit"))), 1
+        ):
             self._insert("tool_calls", count, *call)
-        if stored.has(events.FILE):
-            with open(os.open(events.FILE, dirfd.READ, dir_fd=stored.fd), "rb") as log:
+        if workspace.has(events.FILE):
+            with open(os.open(events.FILE, dirfd.READ, dir_fd=workspace.fd), "rb") as log:
                 while piece := log.read(state.CHUNK):
                     self._insert("chimera_file", "events", log.tell() - len(piece), piece)
         # Grants mean nothing elsewhere, and --env values may be secrets.
-        portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())
+        portable = workspace.manifest._replace(policy=workspace.manifest.policy.restrictions())
         self._insert("chimera_config", "format", str(FORMAT))
         self._insert("chimera_config", "manifest", portable.encode().decode())
         self._insert("chimera_config", "last_call", str(count))
 
     def _tree(self, found: list[PortableEntry]) -> None:
-        it = self._it
+        opened = self._opened
         twins = Counter(entry.target for entry in found if entry.kind == HARD_LINK)
         present = {entry.path for entry in found}
         opaque = {entry.path for entry in found if entry.kind == OPAQUE}
         self._inode(PortableEntry(paths.ROOT, DIRECTORY, 0o755, self._now * 10**9), 1)
-        it.progress.begin("exporting", len(found))
+        opened.progress.begin("exporting", len(found))
         for entry in found:
-            it.progress.tick()
+            opened.progress.tick()
             if entry.kind == DELETED:
                 self._white_out(entry.path)
                 continue
@@ -154,13 +158,15 @@ class _DatabaseWriter:
                 self._inode(entry, 1 + twins[entry.path])
             directory, name = paths.split(entry.path)
             inode = self._inodes[entry.target if entry.kind == HARD_LINK else entry.path]
-            self._insert("fs_dentry", None, _spelled(name), self._inodes[directory], inode)
+            self._insert("fs_dentry", None, _text_or_blob(name), self._inodes[directory], inode)
             if opaque and entry.kind in DIRECTORIES and paths.enclosing(entry.path, opaque):
-                for path in sorted(set(it.bases.children(entry.path)) - present):
+                for path in sorted(set(opened.bases.children(entry.path)) - present):
                     self._white_out(path)
 
     def _white_out(self, path: bytes) -> None:
-        self._insert("fs_whiteout", _spelled(path), _spelled(paths.parent(path)), self._now)
+        self._insert(
+            "fs_whiteout", _text_or_blob(path), _text_or_blob(paths.parent(path)), self._now
+        )
 
     def _inode(self, entry: PortableEntry, names: int) -> None:
         inode, (seconds, rest) = self._inodes[entry.path], divmod(entry.mtime, 10**9)
@@ -168,11 +174,11 @@ class _DatabaseWriter:
         size, mode = entry.size or len(entry.target), _TYPES[entry.kind] | entry.mode
         self._insert("fs_inode", inode, mode, names, *owner, size, *[seconds] * 3, 0, *[rest] * 3)
         for name, value in entry.xattrs.items():
-            self._insert("chimera_xattr", inode, _spelled(os.fsencode(name)), value)
+            self._insert("chimera_xattr", inode, _text_or_blob(os.fsencode(name)), value)
         if entry.kind == LINK:
-            self._insert("fs_symlink", inode, _spelled(entry.target))
+            self._insert("fs_symlink", inode, _text_or_blob(entry.target))
         elif entry.size:
-            with open(self._it.tree.open(entry.path), "rb") as file:
+            with open(self._opened.tree.open(entry.path), "rb") as file:
                 pieces = enumerate(iter(lambda: file.read(_CHUNK), b""))
                 rows = ((inode, number, piece) for number, piece in pieces)
                 self._db.executemany("INSERT INTO fs_data VALUES (?,?,?)", rows)
@@ -181,7 +187,7 @@ class _DatabaseWriter:
         """With only those copies that a base still points to."""
         end = 0
         for path, base in records.items():
-            content = self._it.bases.content(path, base)
+            content = self._opened.bases.content(path, base)
             records[path] = base._replace(copy=-1 if content is None else end)
             if content:
                 self._insert("chimera_file", "copies", end, content)

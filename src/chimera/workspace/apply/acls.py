@@ -29,6 +29,8 @@ _USER, _GROUP_OBJ, _GROUP, _OTHER = 0x02, 0x04, 0x08, 0x20
 
 
 class AclEntry(NamedTuple):
+    """One entry of a POSIX ACL, as the kernel's xattr has it."""
+
     tag: int
     rights: int
     id: int
@@ -67,6 +69,8 @@ def mode_without(acl: Acl, mode: int) -> int:
 
 
 class Acls:
+    """Gives the staged entries of one apply their groups and ACLs."""
+
     def __init__(self, changes: Changes) -> None:
         self._changes, self._tree, self._host = changes, changes.tree, changes.host
         self._defaults: dict[bytes, Acl] = {}

@@ -34,6 +34,8 @@ _UNREAD = state.State(FILE, size=1 << 62)
 
 @dataclass
 class Planned:
+    """A plan, with what it means for the repositories that it touches."""
+
     plan: Plan
     commits: list[listing.Commit] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -72,6 +74,8 @@ def risks(
 
 
 class _CommitPlanner:
+    """Divides the chosen changes into commits and files, and plans both."""
+
     def __init__(
         self,
         opened: WorkspaceView,
@@ -211,7 +215,7 @@ class _CommitPlanner:
             files = [delta for delta in files if not paths.within(delta.path, gone)]
         plan = self._ask_planner(files, self._force)
         if guarded := [
-            path for path, it in plan.overridden.items() if any(map(_is_history, it.lost))
+            path for path, each in plan.overridden.items() if any(map(_is_history, each.lost))
         ]:
             versions = consent.versions(plan.overridden)
             plan = self._ask_planner(files, {p: v for p, v in versions.items() if p not in guarded})
@@ -225,7 +229,7 @@ class _CommitPlanner:
         return plan
 
     def _ask_planner(self, files: list[Delta], force: Consent) -> Plan:
-        since, progress = self._opened.stored.manifest.since, self._opened.progress
+        since, progress = self._opened.workspace.manifest.since, self._opened.progress
         return planner.plan(self._changes, files, since, progress, force=force, named=self._named)
 
     def _add(
@@ -241,7 +245,7 @@ class _CommitPlanner:
             return
         renamed.update(result.renamed)
         planned.commits += result.commits
-        planned.notes += result.notes
+        planned.notes += result.warnings
         if not result.update.is_empty():
             plan.steps.append(result.update)
         planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]
@@ -343,14 +347,14 @@ def plan_branch(
     named: Collection[bytes],
 ) -> Planned:
     """Nothing leaves the workspace, and no file of the work tree is written."""
-    changes, stored = opened.changes, opened.stored
+    changes, workspace = opened.changes, opened.workspace
     own, common = worktrees.git_directories(places.project)
     guest = listing.of_project(opened, places)
     if guest is None:
         raise UsageError(
             f"--branch needs a git repository on the host, in {text.show(places.project)}"
         )
-    label = stored.manifest.name or stored.id
+    label = workspace.manifest.name or workspace.id
     ref = branching.choose_name(guest, name, label)
     choice = PathChoice(changes, [*chosen, *guest.repository.internals], named)
     files = [
@@ -368,7 +372,7 @@ def plan_branch(
         large = _lfs_objects(guest)
         planned.plan = planner.plan(changes, large, 0, opened.progress, force=False)
         planned.plan.steps.append(result.update)
-    planned.commits, planned.notes = result.commits, result.notes
+    planned.commits, planned.notes = result.commits, result.warnings
     others = [
         each for each in listing.guests(opened, places) if each.repository.directory != common
     ]

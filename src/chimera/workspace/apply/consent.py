@@ -67,30 +67,30 @@ def lost(obstacles: Mapping[bytes, Obstacle]) -> list[bytes]:
     return sorted({path for each in obstacles.values() for path in each.lost})
 
 
-def remember(stored: WorkspaceDir, plan: Plan) -> None:
+def remember(workspace: WorkspaceDir, plan: Plan) -> None:
     """Call when a plan's conflicts have been shown."""
     shown = versions({**plan.overridden, **plan.obstacles})
     if not shown:
         return
-    rows = {text.decode(path): version for path, version in {**_shown(stored), **shown}.items()}
+    rows = {text.decode(path): version for path, version in {**_shown(workspace), **shown}.items()}
     try:
-        dirfd.replace_file(stored.fd, FILE_NAME, json.dumps(rows).encode())
+        dirfd.replace_file(workspace.fd, FILE_NAME, json.dumps(rows).encode())
     except OSError:
         pass  # A state directory that is full or read-only can still be reviewed.
 
 
-def given(stored: WorkspaceDir) -> Consent:
+def given(workspace: WorkspaceDir) -> Consent:
     """What `--force` agrees to: the conflicts as they were last shown, or all if none were."""
-    return _shown(stored) or True
+    return _shown(workspace) or True
 
 
-def forget(stored: WorkspaceDir) -> None:
-    dirfd.remove_tree(stored.fd, FILE_NAME)
+def forget(workspace: WorkspaceDir) -> None:
+    dirfd.remove_tree(workspace.fd, FILE_NAME)
 
 
-def _shown(stored: WorkspaceDir) -> dict[bytes, str]:
+def _shown(workspace: WorkspaceDir) -> dict[bytes, str]:
     try:
-        rows = json.loads(host.read(FILE_NAME, stored.fd))
+        rows = json.loads(host.read(FILE_NAME, workspace.fd))
         return {text.encode(path): version for path, version in rows.items()}
     except FileNotFoundError:
         return {}

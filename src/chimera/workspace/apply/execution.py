@@ -14,7 +14,7 @@ from chimera.workspace import view as opening
 from chimera.workspace.apply import apply_lock, retire
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
-from chimera.workspace.apply.transaction import OvertakenError, Transaction, UndoOutcome
+from chimera.workspace.apply.transaction import HostChangedError, Transaction, UndoOutcome
 from chimera.workspace.progress import Progress
 from chimera.workspace.view import WorkspaceView
 
@@ -29,10 +29,10 @@ def refusal(what: str, found: dict[bytes, str], hint: str) -> ConflictError:
 
 
 def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], say: Say) -> None:
-    stored = opened.stored
+    workspace = opened.workspace
     if not (plan.taken or plan.steps):
         return  # And the last apply is still the one to undo.
-    journal = Journal(os.urandom(4).hex(), time.time_ns(), stored.manifest.since)
+    journal = Journal(os.urandom(4).hex(), time.time_ns(), workspace.manifest.since)
     remaining = retire.plan(opened.changes, plan.taken, in_scope, journal)
     outcome = UndoOutcome()
     try:
@@ -45,70 +45,70 @@ def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], 
         if isinstance(error, ChimeraError) and not left:
             raise
         if isinstance(error, OSError):
-            cause = errors.explain(error, f"apply workspace {stored.id}")
+            cause = errors.explain(error, f"apply workspace {workspace.id}")
         else:
-            cause = error.what if isinstance(error, OvertakenError) else str(error)
+            cause = error.what if isinstance(error, HostChangedError) else str(error)
         left = _shortened(left, opened.progress, say)
-        raise WorkspaceError(f"{cause}; {_state_after(stored, journal, left)}") from error
+        raise WorkspaceError(f"{cause}; {_state_after(workspace, journal, left)}") from error
     except BaseException:
         _tell(_sentences(outcome), opened.progress, say)
         raise
     finally:
         opened.progress.end()
-    stored.log("apply", changes=len(plan.taken))
+    workspace.log("apply", changes=len(plan.taken))
     for path in sorted(plan.held_open):
         say(f"a program still writes to the old {text.show(path)}, not the new one; restart it")
 
 
-def _state_after(stored: store.WorkspaceDir, journal: Journal, left: list[str]) -> str:
-    if stored.unfinished():
+def _state_after(workspace: store.WorkspaceDir, journal: Journal, left: list[str]) -> str:
+    if workspace.unfinished():
         return "; ".join(["nothing is lost: `apply` again finishes, and `undo` rolls back", *left])
-    if undo_records.token(stored) == journal.token.encode():
+    if undo_records.token(workspace) == journal.token.encode():
         return "all was applied"
     if left:
         return "the apply was taken back, except that " + "; ".join(left)
     return "the host is as it was"
 
 
-def recover(stored: store.WorkspaceDir, progress: Progress, say: Say) -> None:
+def recover(workspace: store.WorkspaceDir, progress: Progress, say: Say) -> None:
     """See to an apply or undo that was interrupted. The caller holds the lock."""
-    if phase := stored.unfinished():
+    if phase := workspace.unfinished():
         with (
-            opening.locked(stored, "recover", progress) as opened,
-            Transaction(opened, phase) as it,
+            opening.locked(workspace, "recover", progress) as opened,
+            Transaction(opened, phase) as transaction,
         ):
             if phase == store.CLOSING:
-                it.finish(resumed=True)
+                transaction.finish(resumed=True)
                 progress.end()
                 say("finished the apply that was interrupted")
             else:
-                _tell(_sentences(it.revert()), progress, say)
+                _tell(_sentences(transaction.revert()), progress, say)
 
 
-def undo(stored: store.WorkspaceDir, progress: Progress, say: Say) -> list[bytes]:
+def undo(workspace: store.WorkspaceDir, progress: Progress, say: Say) -> list[bytes]:
     """Returns the paths that were restored."""
-    with apply_lock.held(stored.store, say):
-        phase_to_undo(stored)  # before anything is stopped
+    with apply_lock.held(workspace.store, say):
+        phase_to_undo(workspace)  # before anything is stopped
         with (
-            suspend.suspended(stored, "undo", say),
-            opening.locked(stored, "undo the apply of", progress) as opened,
+            suspend.suspended(workspace, "undo", say),
+            opening.locked(workspace, "undo the apply of", progress) as opened,
         ):
             return undo_last(opened, say)
 
 
 def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
-    stored, progress = opened.stored, opened.progress
-    phase = phase_to_undo(stored)
+    workspace, progress = opened.workspace, opened.progress
+    phase = phase_to_undo(workspace)
     with Transaction(opened, phase) as transaction:
-        moved = transaction.moved_on() if phase in (store.UNDO, store.CLOSING) else {}
+        moved = transaction.changed_since_apply() if phase in (store.UNDO, store.CLOSING) else {}
         if moved:
             progress.end()
             hint = "put those back as they were applied, or close them, then undo again"
             raise refusal("nothing was undone, since the host has moved on", moved, hint)
         if phase == store.UNDO:
-            checkpoints.before_undo(stored, progress)
+            checkpoints.before_undo(workspace, progress)
         outcome = transaction.revert()
-    stored.log("undo", changes=len(outcome.restored))
+    workspace.log("undo", changes=len(outcome.restored))
     _tell([*outcome.superseded.values(), *outcome.set_aside], progress, say)
     if outcome.failed:
         restored = text.count(len(outcome.restored), "path")
@@ -119,10 +119,10 @@ def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
     return outcome.restored
 
 
-def phase_to_undo(stored: store.WorkspaceDir) -> bytes:
-    phase = stored.unfinished() or store.UNDO
-    if not stored.has(phase):
-        raise WorkspaceError(f"workspace {stored.id} has no apply to undo")
+def phase_to_undo(workspace: store.WorkspaceDir) -> bytes:
+    phase = workspace.unfinished() or store.UNDO
+    if not workspace.has(phase):
+        raise WorkspaceError(f"workspace {workspace.id} has no apply to undo")
     return phase
 
 

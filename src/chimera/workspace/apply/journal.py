@@ -40,6 +40,8 @@ class SwapRecord(NamedTuple):
 
 
 class DirectoryRecord(NamedTuple):
+    """A host directory whose mode, owner or xattrs the apply changes."""
+
     path: bytes
     old: State
     new: State
@@ -63,6 +65,8 @@ class Touch(NamedTuple):
 
 @dataclass
 class Journal:
+    """All that one apply does to the host and to the tree."""
+
     token: str
     began: int = 0
     since: int = 0
@@ -70,8 +74,7 @@ class Journal:
     entries: list[SwapRecord] = field(default_factory=list)
     directories: list[DirectoryRecord] = field(default_factory=list)
     whiteouts: list[bytes] = field(default_factory=list)
-    """Deletions that an opaque directory implied, to be spelled out before it stops being
-    opaque."""
+    """Deletions that an opaque directory implied, which need whiteouts once it is not."""
     sealed: list[bytes] = field(default_factory=list)
     """Directories that hid the host's through an opaque one above, and must now do so
     themselves."""

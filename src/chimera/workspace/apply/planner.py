@@ -14,7 +14,7 @@ from chimera.linux import mounts
 from chimera.workspace import groups, linediff, state
 from chimera.workspace.apply import consent, repository
 from chimera.workspace.apply.consent import Consent
-from chimera.workspace.apply.steps import Obstacle, Piece, Plan, Retouch, Swap
+from chimera.workspace.apply.steps import AttributeChange, NewEntry, Obstacle, Plan, Swap
 from chimera.workspace.bases import MAX_COPIED
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.progress import Progress
@@ -26,6 +26,8 @@ _UNSEEN = "the host has a file here that the guest could not see"
 
 
 class _BlockedError(Exception):
+    """The change that is being planned has met an obstacle."""
+
     def __init__(self, reason: str, *, is_conflict: bool) -> None:
         self.obstacle = Obstacle(reason, is_conflict)
 
@@ -54,6 +56,8 @@ def plan(
 
 
 class _Planner:
+    """Turns changes into swaps, or into the obstacles that stop them."""
+
     def __init__(self, changes: Changes, since: int, progress: Progress, force: Consent) -> None:
         self._changes, self._host, self._progress = changes, changes.host, progress
         self._since, self._consent = since, force
@@ -191,7 +195,7 @@ class _Planner:
         if now.kind == ABSENT and new.kind == DELETED:
             return
         if now.kind == new.kind == DIRECTORY:
-            self._retouch(delta, now)
+            self._change_attributes(delta, now)
             return
         if top := groups.repository(path):
             self._check_idle(top)
@@ -243,7 +247,7 @@ class _Planner:
             self._plan.spared.append(delta.path)
         return self._used[top]
 
-    def _disarm(self, path: bytes, new: State) -> State:
+    def _drop_set_id(self, path: bytes, new: State) -> State:
         """On a directory the setgid bit only hands its group down."""
         bits = stat.S_ISUID if new.kind == DIRECTORY else stat.S_ISUID | stat.S_ISGID
         if not new.mode & bits:
@@ -251,14 +255,14 @@ class _Planner:
         self._plan.disarmed.append(path)
         return new._replace(mode=new.mode & ~bits)
 
-    def _piece(self, path: bytes, new: State, merged: bytes | None = None) -> Piece:
-        new = self._disarm(path, new)
+    def _piece(self, path: bytes, new: State, merged: bytes | None = None) -> NewEntry:
+        new = self._drop_set_id(path, new)
         if merged is not None or new.inode not in self._changes.links:
-            return Piece(path, new, merged)
+            return NewEntry(path, new, merged)
         key = (new.inode, new.mode, new.uid, new.gid)
         if key not in self._twins:
             self._twins[key] = self._find_twin(path, new)
-        return Piece(path, new, twin=self._twins[key])
+        return NewEntry(path, new, twin=self._twins[key])
 
     def _find_twin(self, path: bytes, new: State) -> bytes | None:
         changes = self._changes
@@ -269,12 +273,12 @@ class _Planner:
                     return twin
         return None
 
-    def _join(self, swap: Swap, piece: Piece) -> None:
+    def _join(self, swap: Swap, piece: NewEntry) -> None:
         swap.pieces.append(piece)
         if piece.new.kind == DIRECTORY:
             self._fresh[piece.path] = swap
 
-    def _add(self, piece: Piece) -> None:
+    def _add(self, piece: NewEntry) -> None:
         """With --force, directories that the host has lost meanwhile are made again."""
         chain = [piece]
         while (directory := paths.parent(chain[-1].path)) not in self._fresh:
@@ -290,12 +294,16 @@ class _Planner:
             self._conflict(f"the host no longer has the directory {text.show(directory)}")
             status = self._changes.tree.stat(directory)
             assert status
-            chain.append(Piece(directory, state.in_tree(self._changes.tree, status)))
+            chain.append(NewEntry(directory, state.in_tree(self._changes.tree, status)))
         for inner in reversed(chain):
             self._join(self._fresh[paths.parent(inner.path)], inner)
 
     def _swap(
-        self, path: bytes, now: State, piece: Piece | None, inside: dict[bytes, State] | None = None
+        self,
+        path: bytes,
+        now: State,
+        piece: NewEntry | None,
+        inside: dict[bytes, State] | None = None,
     ) -> None:
         directory = self._make_writable(paths.parent(path))
         if now.kind != ABSENT:
@@ -328,15 +336,17 @@ class _Planner:
                 if not as_met or now.uid != os.geteuid() or os.statvfs(fd).f_flag & os.ST_RDONLY:
                     reason = f"the directory {text.show(directory)} is not writable"
                     raise _BlockedError(reason, is_conflict=False)
-                self._plan.retouches.setdefault(directory, Retouch(directory, now, now))
+                self._plan.attribute_changes.setdefault(
+                    directory, AttributeChange(directory, now, now)
+                )
             self._writable[directory] = now
         return self._writable[directory]
 
-    def _retouch(self, delta: Delta, now: State) -> None:
+    def _change_attributes(self, delta: Delta, now: State) -> None:
         path, new, base = delta.path, delta.new, delta.base
         if base.kind not in (DIRECTORY, UNKNOWN):
             return  # Both sides made this directory, and the host's stays as it is.
-        wanted = self._disarm(path, self._merge_attributes(base, now, new))
+        wanted = self._drop_set_id(path, self._merge_attributes(base, now, new))
         new_xattrs = state.directory_xattrs(self._changes.tree, path)
         old_xattrs = state.directory_xattrs(self._host, path)
         ours, theirs = state.hash_xattrs(new_xattrs), state.hash_xattrs(old_xattrs)
@@ -346,7 +356,7 @@ class _Planner:
         if sets_xattrs or not state.same_attributes(wanted, now):
             if os.geteuid() not in (0, now.uid):
                 raise _BlockedError("it belongs to another user", is_conflict=False)
-            self._plan.retouches[path] = Retouch(path, now, wanted, sets_xattrs)
+            self._plan.attribute_changes[path] = AttributeChange(path, now, wanted, sets_xattrs)
 
     def _merge_attributes(self, base: State, now: State, new: State) -> State:
         """`new`, with the host's mode and owner where the guest left them alone."""

@@ -19,23 +19,23 @@ from chimera.workspace.store import TREE, WorkspaceDir
 from chimera.workspace.tree import Tree
 
 
-def advance(stored: WorkspaceDir, tree: Tree, phase: int, retired: Sequence[bytes]) -> None:
+def advance(workspace: WorkspaceDir, tree: Tree, phase: int, retired: Sequence[bytes]) -> None:
     """Call when the host has the changes, and the tree still has too. It can be done twice."""
-    dirfd.remove_tree(stored.fd, pins.PENDING)
+    dirfd.remove_tree(workspace.fd, pins.PENDING)
     if pins.of(phase, AFTER) is None:
-        pin = pins.of(stored.fd)
+        pin = pins.of(workspace.fd)
         tops = [path for path in retired if pin and _touches(pin, path)]
         if pin is None or not tops:
             return
-        pins.share(stored.fd, phase, new=BEFORE)
+        pins.share(workspace.fd, phase, new=BEFORE)
         try:
             if _has_joined_host(pin, tree, tops):
-                pinning.take(stored, pinning.scope_of(stored), phase, AFTER)
+                pinning.take(workspace, pinning.scope_of(workspace), phase, AFTER)
             else:
-                pinning.absorb(stored, pin, tree, tops, phase, AFTER)
+                pinning.absorb(workspace, pin, tree, tops, phase, AFTER)
         except (OSError, ChimeraError):
             pass  # The apply stands. With no pin the guest sees the host, which has it all.
-    pins.share(phase, stored.fd, old=AFTER)
+    pins.share(phase, workspace.fd, old=AFTER)
 
 
 def restore(phase: int, workspace: int) -> None:

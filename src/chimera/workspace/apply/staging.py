@@ -13,7 +13,7 @@ from chimera import paths
 from chimera.linux import dirfd
 from chimera.workspace import copying, state
 from chimera.workspace.apply.acls import Acls
-from chimera.workspace.apply.steps import Piece, Swap
+from chimera.workspace.apply.steps import NewEntry, Swap
 from chimera.workspace.changes import Changes
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import DIRECTORY, FILE, LINK, State
@@ -23,6 +23,8 @@ _SMALL = 1 << 15
 
 
 class Stager:
+    """Makes the entries of one swap after another."""
+
     def __init__(self, changes: Changes, progress: Progress) -> None:
         self._changes, self._progress = changes, progress
         self._tree, self._host = changes.tree, changes.host
@@ -45,7 +47,7 @@ class Stager:
         for path, new in reversed(self._directories):
             self._set_attributes(path, new._replace(mtime=times.get(path, new.mtime)))
 
-    def _make(self, piece: Piece, path: bytes, replaced: State | None) -> State:
+    def _make(self, piece: NewEntry, path: bytes, replaced: State | None) -> State:
         new = piece.new
         if new.kind == FILE:
             return self._link(piece, path) or self._write(piece, path, replaced)
@@ -66,7 +68,7 @@ class Stager:
         self._set_attributes(path, new)
         return state.examined(self._host, path, state.of(self._host.stat(path)))
 
-    def _link(self, piece: Piece, path: bytes) -> State | None:
+    def _link(self, piece: NewEntry, path: bytes) -> State | None:
         first = (
             self._first_names.get((piece.new.inode, piece.new.mode))
             if piece.merged is None
@@ -88,7 +90,7 @@ class Stager:
             else state.examined(self._host, path, made, piece.path)
         )
 
-    def _write(self, piece: Piece, path: bytes, replaced: State | None) -> State:
+    def _write(self, piece: NewEntry, path: bytes, replaced: State | None) -> State:
         new = piece.new
         source = self._tree.open(piece.path)
         try:
@@ -127,7 +129,7 @@ class Stager:
             dirfd.chmod_at(directory, name, new.mode)
 
 
-def _fill(source: int, target: int, piece: Piece) -> str:
+def _fill(source: int, target: int, piece: NewEntry) -> str:
     """Returns the digest, by which `undo` knows the file again."""
     size = piece.new.size
     if piece.merged is not None or size <= _SMALL:

@@ -9,7 +9,7 @@ from chimera.workspace.changes import Delta
 from chimera.workspace.state import State
 
 
-class Piece(NamedTuple):
+class NewEntry(NamedTuple):
     """One entry to be made on the host."""
 
     path: bytes
@@ -24,12 +24,12 @@ class Swap(NamedTuple):
 
     path: bytes
     old: State
-    pieces: list[Piece]
+    pieces: list[NewEntry]
     inside: dict[bytes, State] | None = None
     """What an old directory holds."""
 
 
-class Retouch(NamedTuple):
+class AttributeChange(NamedTuple):
     """A host directory that stays, but has its attributes changed, if only for the moment."""
 
     path: bytes
@@ -39,6 +39,8 @@ class Retouch(NamedTuple):
 
 
 class Obstacle(NamedTuple):
+    """Why a change cannot be applied as it is."""
+
     reason: str
     is_conflict: bool
     """If not, the path cannot be written, and no flag overrides that."""
@@ -70,7 +72,7 @@ class JournaledStep(Protocol):
     def commit(self, directory: int) -> None:
         """Compare and swap. Any exception takes the whole apply back."""
 
-    def moved_on(self, directory: int) -> dict[bytes, str]:
+    def changed_since_apply(self, directory: int) -> dict[bytes, str]:
         """What stands in the way of an undo, each with the reason. Writes nothing."""
 
     def revert(self, directory: int) -> dict[bytes, str]:
@@ -85,8 +87,10 @@ class JournaledStep(Protocol):
 
 @dataclass
 class Plan:
+    """What an apply will do to the host, and what it leaves out."""
+
     swaps: list[Swap] = field(default_factory=list)
-    retouches: dict[bytes, Retouch] = field(default_factory=dict)
+    attribute_changes: dict[bytes, AttributeChange] = field(default_factory=dict)
     taken: list[Delta] = field(default_factory=list)
     """The changes that the host will have afterwards, also those that it has already."""
     obstacles: dict[bytes, Obstacle] = field(default_factory=dict)

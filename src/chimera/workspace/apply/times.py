@@ -16,7 +16,7 @@ from chimera.linux.dirfd import DirCache
 from chimera.workspace import groups, pins, state
 from chimera.workspace.apply import outputs
 from chimera.workspace.apply.journal import Touch
-from chimera.workspace.apply.steps import Piece, Swap
+from chimera.workspace.apply.steps import NewEntry, Swap
 from chimera.workspace.state import FILE
 from chimera.workspace.view import WorkspaceView
 
@@ -29,13 +29,15 @@ _MAX_IMPORTED_AGE = 365 * 86400
 _FEW = 200
 
 
-class Times:
+class NewTimes:
+    """The modification times that one apply sets."""
+
     def __init__(self, opened: WorkspaceView, swaps: list[Swap], retired: Container[bytes]) -> None:
-        self._opened, self._places = opened, groups.places_for(opened.stored.manifest)
-        its = opened.stored.manifest
-        self._start, self._end = its.since, time.time_ns()
-        if its.since <= 1:
-            self._start = int(its.created - _MAX_IMPORTED_AGE) * 10**9
+        self._opened, self._places = opened, groups.places_for(opened.workspace.manifest)
+        described = opened.workspace.manifest
+        self._start, self._end = described.since, time.time_ns()
+        if described.since <= 1:
+            self._start = int(described.created - _MAX_IMPORTED_AGE) * 10**9
         pieces = [piece for swap in swaps for piece in swap.pieces if _is_written(piece, swap)]
         written = {
             piece.path: piece.new.mtime
@@ -86,14 +88,14 @@ class Times:
         if built is None:
             built = outputs.among(changes, changes.tree, work)
         found = {path: written[path] for path in built}
-        if self._opened.stored.has(pins.FILE):  # Its guest has seen none of them.
+        if self._opened.workspace.has(pins.FILE):  # Its guest has seen none of them.
             before = min(edits) - _STEP
             return {path: min(mtime, before) for path, mtime in found.items()}
         last = max(edits)
         return {path: mtime for path, mtime in found.items() if mtime < last}
 
 
-def _is_written(piece: Piece, swap: Swap) -> bool:
+def _is_written(piece: NewEntry, swap: Swap) -> bool:
     """A `chmod` or a new name for a host file is no write."""
     is_as_old = piece.new.kind == swap.old.kind == FILE and piece.new[2:4] == swap.old[2:4]
     return piece.merged is not None or not (piece.twin or is_as_old)

@@ -50,7 +50,7 @@ _PATIENCE = 2.0
 """How long going back waits, in all, for programs to close the files that it takes out."""
 
 
-class OvertakenError(ConflictError):
+class HostChangedError(ConflictError):
     """The host got to a path between the plan and the swap."""
 
     def __init__(self, path: bytes, *, is_open: bool = False) -> None:
@@ -89,13 +89,13 @@ class Transaction:
 
     def __init__(self, opened: WorkspaceView, phase: bytes, journal: Journal | None = None) -> None:
         """With a journal this begins an apply; without, it takes up the one in `phase`."""
-        self._opened, self._stored = opened, opened.stored
+        self._opened, self._workspace = opened, opened.workspace
         self._host, self._progress = opened.host, opened.progress
         self._phase = phase
         if journal:
-            os.mkdir(phase, 0o700, dir_fd=self._stored.fd)
+            os.mkdir(phase, 0o700, dir_fd=self._workspace.fd)
         try:
-            self._own = dirfd.DirCache(phase, self._stored.fd)
+            self._own = dirfd.DirCache(phase, self._workspace.fd)
         except NotADirectoryError:
             raise self._damaged("it is no directory") from None
         try:
@@ -147,9 +147,9 @@ class Transaction:
         self._entries = list(journal.entries)
         self._host.forget()
         self._watch_parents()
-        for path, old, new, sets_xattrs in sorted(plan.retouches.values()):
+        for path, old, new, sets_xattrs in sorted(plan.attribute_changes.values()):
             if state.of(self._host.stat(path))[:2] != old[:2]:
-                raise OvertakenError(path)
+                raise HostChangedError(path)
             before, after = (
                 {name: value.hex() for name, value in state.directory_xattrs(side, path).items()}
                 if sets_xattrs
@@ -164,26 +164,26 @@ class Transaction:
             journal.directories.append(DirectoryRecord(path, old, new, changed))
         journal.steps = plan.steps
         journal.write(own)
-        dirfd.sync_directory(self._stored.fd)
+        dirfd.sync_directory(self._workspace.fd)
         for name in (OLD, KEPT, *map(step_directory, range(len(plan.steps)))):
             os.mkdir(name[1:], 0o700, dir_fd=own)
         bases.write(own, BASES_AFTER, remaining)
-        if self._stored.has(bases.FILE):
-            os.link(bases.FILE, BASES_BEFORE, src_dir_fd=self._stored.fd, dst_dir_fd=own)
+        if self._workspace.has(bases.FILE):
+            os.link(bases.FILE, BASES_BEFORE, src_dir_fd=self._workspace.fd, dst_dir_fd=own)
 
         self._open_directories()
         self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
         stager = Stager(self._opened.changes, self._progress)
         for index, swap in enumerate(plan.swaps):
-            with _overtaken_if_missing(swap.path):
+            with _conflict_if_missing(swap.path):
                 journal.entries[index].staged.extend(stager.stage(swap, self._spare(index)))
-        new_times = times.Times(self._opened, plan.swaps, set(journal.retired))
+        new_times = times.NewTimes(self._opened, plan.swaps, set(journal.retired))
         journal.touches = new_times.touches
         directory_times: dict[bytes, int] = {}
         for index, swap in enumerate(plan.swaps):
-            with _overtaken_if_missing(swap.path):
+            with _conflict_if_missing(swap.path):
                 directory_times.update(self._set_times(index, swap, new_times))
-        with _overtaken_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
+        with _conflict_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
             stager.finish(directory_times)
         for step, directory in self._steps():
             step.prepare(directory)
@@ -192,7 +192,7 @@ class Transaction:
         self._progress.begin("syncing")
         self._sync()
 
-    def _set_times(self, index: int, swap: Swap, new_times: times.Times) -> dict[bytes, int]:
+    def _set_times(self, index: int, swap: Swap, new_times: times.NewTimes) -> dict[bytes, int]:
         """Returns those of the directories, which are set along with their modes."""
         staged, for_directories = self._entries[index].staged, {}
         for number, piece in enumerate(swap.pieces):
@@ -210,11 +210,11 @@ class Transaction:
         self._host.forget()
         for index, swap in enumerate(plan.swaps):
             if swap.pieces and not self._host.stat(self._spare(index)):
-                raise OvertakenError(swap.path)
+                raise HostChangedError(swap.path)
             if not self._is_as_planned(swap, swap.path):
-                raise OvertakenError(swap.path)
+                raise HostChangedError(swap.path)
             if swap.path not in plan.held_open and self._writers.is_beside_open_database(swap.path):
-                raise OvertakenError(swap.path, is_open=True)
+                raise HostChangedError(swap.path, is_open=True)
 
     def _check_after(self, plan: Plan) -> None:
         """A program may have looked a name up before the swap, and opened the file after it."""
@@ -227,9 +227,9 @@ class Transaction:
         for path, then in {swap.path: swap.old, **(swap.inside or {})}.items():
             if then.kind == FILE and path not in plan.held_open:
                 if self._writers.has_writer(place + path[len(swap.path) :]):
-                    raise OvertakenError(path, is_open=True)
+                    raise HostChangedError(path, is_open=True)
         if not self._is_as_planned(swap, place):
-            raise OvertakenError(swap.path)
+            raise HostChangedError(swap.path)
 
     def _swap_all(self, plan: Plan) -> None:
         self._progress.begin("applying", len(plan.swaps))
@@ -240,7 +240,7 @@ class Transaction:
                 in_objects = not in_objects
                 if index:  # The order has to hold on the disk too.
                     self._sync()
-            with _overtaken_if_missing(swap.path):
+            with _conflict_if_missing(swap.path):
                 self._swap(plan, index)
 
     def _swap(self, plan: Plan, index: int) -> None:
@@ -250,15 +250,15 @@ class Transaction:
             try:
                 renames.put(host, spare, swap.path)
             except FileExistsError:
-                raise OvertakenError(swap.path) from None
+                raise HostChangedError(swap.path) from None
             self._swapped.add(index)
             return
         with self._writers.lease(swap.path) as lease:
             is_forced = swap.path in plan.held_open
             if swap.inside is None and not self._is_as_planned(swap, swap.path):
-                raise OvertakenError(swap.path)
+                raise HostChangedError(swap.path)
             if lease.is_contested() and not is_forced:
-                raise OvertakenError(swap.path, is_open=True)
+                raise HostChangedError(swap.path, is_open=True)
             self._swapped.add(index)
             if swap.pieces:
                 renames.exchange(host, spare, swap.path)
@@ -273,10 +273,10 @@ class Transaction:
                 self._swap_back(index)
                 if not host.stat(spare):
                     self._swapped.remove(index)
-                raise OvertakenError(swap.path, is_open=True)
+                raise HostChangedError(swap.path, is_open=True)
         # Only now can nobody find it by its name, so only now does a check settle it.
         if not self._is_as_planned(swap, spare):
-            raise OvertakenError(swap.path)
+            raise HostChangedError(swap.path)
 
     def _is_as_planned(self, swap: Swap, place: bytes) -> bool:
         if swap.inside is None:
@@ -305,12 +305,12 @@ class Transaction:
             self._keep_old(pending, resumed=resumed)
             pending = self._relocate()
         self._close_directories(forward=True)
-        if self._stored.is_pinned():
+        if self._workspace.is_pinned():
             phase = self._own.at(paths.ROOT)
-            repinning.advance(self._stored, self._opened.tree, phase, self._journal.retired)
-        retire.retire(self._opened.tree, self._own, self._stored.fd, self._journal)
-        self._retally()
-        undo_records.push(self._stored)
+            repinning.advance(self._workspace, self._opened.tree, phase, self._journal.retired)
+        retire.retire(self._opened.tree, self._own, self._workspace.fd, self._journal)
+        self._update_tally()
+        undo_records.push(self._workspace)
         self._enter(store.UNDO)
 
     def _keep_old(self, indices: list[int], *, resumed: bool) -> None:
@@ -325,13 +325,13 @@ class Transaction:
             if not renames.move(self._host, spare, self._own, b"%s/%d" % (OLD, index)):
                 copied.append(spare)
         if copied:
-            calls.syncfs(self._stored.fd)
+            calls.syncfs(self._workspace.fd)
         for spare in copied:
             renames.discard(self._host, spare)
 
     # Going back
 
-    def moved_on(self) -> dict[bytes, str]:
+    def changed_since_apply(self) -> dict[bytes, str]:
         """Where the host is no longer as this apply left it."""
         found = {}
         self._progress.begin("checking", len(self._journal.entries))
@@ -357,7 +357,7 @@ class Transaction:
             if now.kind == DIRECTORY and not directory.has_own_mode(now):
                 found[directory.path] = "its mode changed since the apply"
         for step, own in self._steps():
-            found.update(step.moved_on(own))
+            found.update(step.changed_since_apply(own))
         return found
 
     @cached_property
@@ -424,14 +424,14 @@ class Transaction:
         if swapped:
             if not self._own.stat(b"/" + undo_records.DETACHED):
                 self._reinstate()
-            self._retally()
+            self._update_tally()
             self.outcome.restored += [f.path for f in self._journal.directories if f.old != f.new]
             self.outcome.restored.sort()
         else:
             self._sync()
-        undo_records.pop(self._stored)
-        with dirfd.DirCache(b".", self._stored.fd) as workspace:
-            renames.discard(workspace, b"/" + self._phase)
+        undo_records.pop(self._workspace)
+        with dirfd.DirCache(b".", self._workspace.fd) as top:
+            renames.discard(top, b"/" + self._phase)
         return self.outcome
 
     def _revert_steps(self) -> None:
@@ -486,9 +486,9 @@ class Transaction:
                 outcome.superseded[path] = f"{text.show(path)} {stays}{saved}"
 
     def _reinstate(self) -> None:
-        if self._stored.manifest.whiteout:  # What comes back may be in the other spelling.
-            self._stored.save(self._stored.manifest._replace(spelling=MIXED), sync=True)
-        retire.reinstate(self._opened.tree, self._own, self._stored.fd, self._journal)
+        if self._workspace.manifest.whiteout:  # What comes back may be in the other format.
+            self._workspace.save(self._workspace.manifest._replace(spelling=MIXED), sync=True)
+        retire.reinstate(self._opened.tree, self._own, self._workspace.fd, self._journal)
 
     def _fetch_old(self) -> None:
         """Bring the old versions back from the workspace, to their spare names."""
@@ -647,26 +647,26 @@ class Transaction:
         side, path = (self._host, spare) if self._host.stat(spare) else (self._own, old)
         if not side.stat(path):
             return None
-        if not self._stored.has(store.RESCUED):
-            os.mkdir(store.RESCUED, 0o700, dir_fd=self._stored.fd)
+        if not self._workspace.has(store.RESCUED):
+            os.mkdir(store.RESCUED, 0o700, dir_fd=self._workspace.fd)
         place = b"/%s/%s-%d" % (store.RESCUED, self._journal.token.encode(), index)
-        with dirfd.DirCache(b".", self._stored.fd) as workspace:
-            while workspace.stat(place):
+        with dirfd.DirCache(b".", self._workspace.fd) as top:
+            while top.stat(place):
                 place += b"+"
-            renames.move(side, path, workspace, place)
-        calls.syncfs(self._stored.fd)
+            renames.move(side, path, top, place)
+        calls.syncfs(self._workspace.fd)
         renames.discard(side, path)
-        return self._stored.path + place
+        return self._workspace.path + place
 
     # Both ways
 
     def _damaged(self, flaw: str) -> WorkspaceError:
-        stored = self._stored
+        workspace = self._workspace
         if self._phase != store.UNDO:
-            return stored.damaged("apply journal", flaw)
+            return workspace.damaged("apply journal", flaw)
         return WorkspaceError(
-            f"the apply journal of workspace {stored.id} is damaged ({text.escape(flaw)}), so "
-            f"nothing was undone; the old versions are in {text.show(stored.path)}/undo/old"
+            f"the apply journal of workspace {workspace.id} is damaged ({text.escape(flaw)}), so "
+            f"nothing was undone; the old versions are in {text.show(workspace.path)}/undo/old"
         )
 
     def _spare(self, index: int) -> bytes:
@@ -713,14 +713,14 @@ class Transaction:
             step.release(directory)
 
     def _enter(self, phase: bytes) -> None:
-        self._stored.rename(self._phase, phase)
+        self._workspace.rename(self._phase, phase)
         self._phase = phase
-        dirfd.sync_directory(self._stored.fd)
+        dirfd.sync_directory(self._workspace.fd)
 
     def _sync(self) -> None:
         """Every file system that the apply touches."""
-        calls.syncfs(self._stored.fd)
-        synced = {os.fstat(self._stored.fd).st_dev}
+        calls.syncfs(self._workspace.fd)
+        synced = {os.fstat(self._workspace.fd).st_dev}
         touched = {paths.parent(entry.path) for entry in self._entries}
         for directory in sorted(
             touched.union(directory.path for directory in self._journal.directories)
@@ -772,18 +772,18 @@ class Transaction:
                 os.chown(place, wanted.uid, wanted.gid)
             os.chmod(place, wanted.mode)
 
-    def _retally(self) -> None:
-        entries, size = tally(self._opened.tree, Bases(self._stored))
+    def _update_tally(self) -> None:
+        entries, size = tally(self._opened.tree, Bases(self._workspace))
         self._opened.tree.give_back()
         self._sync()
-        manifest = self._stored.manifest
+        manifest = self._workspace.manifest
         suspect = manifest.suspect and entries > 0
         since = (
             min(filter(None, (self._journal.since, manifest.since)), default=0) if entries else 0
         )
         tallied = manifest._replace(entries=entries, size=size, suspect=suspect, since=since)
         if tallied != manifest:
-            self._stored.save(tallied._replace(boot=""), sync=True)
+            self._workspace.save(tallied._replace(boot=""), sync=True)
 
 
 def _is_closed(directory: State) -> bool:
@@ -795,8 +795,8 @@ def _files(entry: SwapRecord, top: bytes) -> list[bytes]:
 
 
 @contextmanager
-def _overtaken_if_missing(path: bytes) -> Iterator[None]:
+def _conflict_if_missing(path: bytes) -> Iterator[None]:
     try:
         yield
     except dirfd.MISSING:
-        raise OvertakenError(path) from None
+        raise HostChangedError(path) from None

@@ -22,8 +22,8 @@ MAX_BASES = 4_000_000
 MAX_NESTING = 1 << 35
 """The sum of each path's length times its depth, which is what it costs to look above it."""
 # The longest path and link target, with every byte escaped.
-_LONGEST_LINE = 512 << 10
-_LONGEST_NAME = 255
+_MAX_LINE = 512 << 10
+_MAX_NAME = 255
 _FURTHER_RECORD = re.compile(rb"\]\s*,")
 
 
@@ -32,8 +32,8 @@ def read_bases(new: WorkspaceDir) -> dict[bytes, State]:
     if new.has(bases.FILE):
         count = 0
         with open(os.open(bases.FILE, dirfd.READ, dir_fd=new.fd), "rb") as file:
-            while line := file.readline(_LONGEST_LINE):
-                if len(line) == _LONGEST_LINE:
+            while line := file.readline(_MAX_LINE):
+                if len(line) == _MAX_LINE:
                     raise ValueError("a base is too long")
                 count += 1 + len(_FURTHER_RECORD.findall(line))
                 check_count(count)
@@ -48,8 +48,8 @@ def check_paths(found: Iterable[bytes], so_far: int = 0) -> int:
     """Returns the sum, for a caller that has its paths one by one."""
     total = so_far
     for path in found:
-        if len(path) > _LONGEST_NAME and max(map(len, path.split(b"/"))) > _LONGEST_NAME:
-            raise ValueError(f"a name is too long, at over {_LONGEST_NAME} bytes")
+        if len(path) > _MAX_NAME and max(map(len, path.split(b"/"))) > _MAX_NAME:
+            raise ValueError(f"a name is too long, at over {_MAX_NAME} bytes")
         total += len(path) * path.count(b"/")
     if total > MAX_NESTING:
         raise ValueError("too many of its paths are nested too deeply")

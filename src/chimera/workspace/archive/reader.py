@@ -75,7 +75,7 @@ class _Input:
 
 
 class _Attributes(NamedTuple):
-    """A directory's wait until the end. Its whole header could take MOST_HEADER bytes meanwhile."""
+    """What an entry gets last. A directory's are kept until the end, in place of its header."""
 
     owner: tuple[int, int]
     mtime: int
@@ -106,6 +106,8 @@ def import_(
 
 
 class _Importer:
+    """Fills one new workspace from the members of an archive."""
+
     def __init__(self, new: store.WorkspaceDir, source: _Input, progress: Progress) -> None:
         self._new, self._source, self._progress = new, source, progress
         self._room = MAX_BYTES
@@ -118,23 +120,19 @@ class _Importer:
         self._progress.begin("importing")
         with self._open() as tar, Tree(self._new, described=self._local) as tree:
             for info in self._members(tar):
-                spelled = text.encode(info.name)
+                name = text.encode(info.name)
                 if described is None:
-                    if spelled != manifest.FILE:
+                    if name != manifest.FILE:
                         raise ValueError("it does not start with a manifest")
                     content = io.BytesIO()
-                    self._extract(tar, info, content, _MAX_IN_FILE[spelled])
+                    self._extract(tar, info, content, _MAX_IN_FILE[name])
                     described = manifest.decode(content.getvalue())
-                elif spelled == END:
+                elif name == END:
                     break
-                elif (
-                    spelled in _MAX_IN_FILE
-                    and not self._new.has(spelled)
-                    and spelled != manifest.FILE
-                ):
-                    fd = os.open(spelled, dirfd.CREATE, 0o600, dir_fd=self._new.fd)
+                elif name in _MAX_IN_FILE and not self._new.has(name) and name != manifest.FILE:
+                    fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=self._new.fd)
                     with open(fd, "wb") as file:
-                        self._extract(tar, info, file, _MAX_IN_FILE[spelled])
+                        self._extract(tar, info, file, _MAX_IN_FILE[name])
                 else:
                     self._add(tar, info, tree)
             else:
@@ -168,12 +166,12 @@ class _Importer:
         raise ValueError(f"it has more than {MAX_ENTRIES:,} entries")
 
     def _extract(
-        self, tar: tarfile.TarFile, info: tarfile.TarInfo, out: IO[bytes], most: int
+        self, tar: tarfile.TarFile, info: tarfile.TarInfo, out: IO[bytes], limit: int
     ) -> None:
         stretches: list[tuple[int, int]] = info.sparse or [(0, info.size)]  # type: ignore[assignment]
-        if not info.isreg() or not 0 <= info.size <= most:
+        if not info.isreg() or not 0 <= info.size <= limit:
             raise ValueError(
-                f"{text.quote(info.name)} is no file, or larger than {text.size(most)}"
+                f"{text.quote(info.name)} is no file, or larger than {text.size(limit)}"
             )
         end = 0
         for start, length in stretches:
@@ -183,8 +181,8 @@ class _Importer:
             self._room -= length
         if self._room < 0:
             raise ValueError(f"it holds more than {MAX_BYTES >> 30} GiB")
-        stored = sum(length for _, length in stretches)
-        if not 0 <= tar.offset - info.offset_data - stored < tarfile.BLOCKSIZE:
+        workspace = sum(length for _, length in stretches)
+        if not 0 <= tar.offset - info.offset_data - workspace < tarfile.BLOCKSIZE:
             raise ValueError(f"the holes of {text.quote(info.name)} make no sense")
         assert tar.fileobj
         for start, length in stretches:
@@ -251,10 +249,10 @@ def _in_tree(name: str) -> bytes:
 
 
 def _set_xattrs(file: int | bytes, info: tarfile.TarInfo) -> None:
-    spelled = json.loads(info.pax_headers.get(XATTRS, "{}"))
-    if not isinstance(spelled, dict):
+    encoded = json.loads(info.pax_headers.get(XATTRS, "{}"))
+    if not isinstance(encoded, dict):
         raise ValueError(f"the xattrs of {text.quote(info.name)} make no sense")
-    for name, value in spelled.items():
+    for name, value in encoded.items():
         if (
             not name.startswith("user.")
             or name.startswith(OWN_XATTRS)

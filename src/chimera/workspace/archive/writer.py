@@ -39,7 +39,7 @@ _TYPES = {
 }
 
 
-def export_file(stored: store.WorkspaceDir, path: bytes, progress: Progress) -> None:
+def export_file(workspace: store.WorkspaceDir, path: bytes, progress: Progress) -> None:
     packed = _compressor_for(path)
     with view.explained(f"write {text.show(path)}"):
         try:
@@ -51,7 +51,7 @@ def export_file(stored: store.WorkspaceDir, path: bytes, progress: Progress) -> 
         try:
             with open(fd, "wb") as file:
                 with packed(file) as out:
-                    export(stored, out, progress)
+                    export(workspace, out, progress)
                 file.flush()
                 os.fsync(fd)
         except BaseException:
@@ -80,22 +80,22 @@ def _compressor_for(path: bytes) -> Callable[[IO[bytes]], AbstractContextManager
     return lambda file: module.open(file, "wb")
 
 
-def export(stored: store.WorkspaceDir, out: IO[bytes], progress: Progress) -> None:
-    with view.reading(stored, progress, exclusive=True) as it:
-        stored.refuse_unfinished()
+def export(workspace: store.WorkspaceDir, out: IO[bytes], progress: Progress) -> None:
+    with view.reading(workspace, progress, exclusive=True) as opened:
+        workspace.refuse_unfinished()
         # Grants mean nothing elsewhere, and --env values may be secrets.
-        portable = stored.manifest._replace(policy=stored.manifest.policy.restrictions())
+        portable = workspace.manifest._replace(policy=workspace.manifest.policy.restrictions())
         _write_file(out, manifest.FILE, portable.encode())
-        _write_bases(out, it.bases)
-        if stored.has(events.FILE):
-            with open(os.open(events.FILE, dirfd.READ, dir_fd=stored.fd), "rb", 0) as file:
+        _write_bases(out, opened.bases)
+        if workspace.has(events.FILE):
+            with open(os.open(events.FILE, dirfd.READ, dir_fd=workspace.fd), "rb", 0) as file:
                 info = tarfile.TarInfo(text.decode(events.FILE))
                 _write_regular(out, info, file.fileno(), os.fstat(file.fileno()).st_size)
-        progress.begin("exporting", stored.manifest.entries)
+        progress.begin("exporting", workspace.manifest.entries)
         first_names: dict[int, str] = {}
-        for entry in walk(it.tree, it.bases):
+        for entry in walk(opened.tree, opened.bases):
             progress.tick()
-            _write_entry(out, it.tree, entry, first_names)
+            _write_entry(out, opened.tree, entry, first_names)
         # Without this a reader could not tell a whole archive from one cut between two entries.
         _write_file(out, END, b"")
         out.write(bytes(2 * tarfile.BLOCKSIZE))
@@ -140,7 +140,7 @@ def _write_entry(out: IO[bytes], tree: Tree, entry: WalkEntry, first_names: dict
     elif new.kind == state.FILE and new.inode in first_names:
         info.type, info.linkname = tarfile.LNKTYPE, first_names[new.inode]
     elif new.kind == state.DIRECTORY:
-        extra.update(_spell_xattrs(state.directory_xattrs(tree, path)))
+        extra.update(_xattr_headers(state.directory_xattrs(tree, path)))
         extra.update({OPAQUE: "y"} if tree.is_opaque(path) else {})
     if info.type != tarfile.REGTYPE:
         out.write(_header(info))
@@ -148,13 +148,13 @@ def _write_entry(out: IO[bytes], tree: Tree, entry: WalkEntry, first_names: dict
     if entry.status.st_nlink > 1:
         first_names[new.inode] = info.name
     with open(tree.open(path), "rb", 0) as file:
-        extra.update(_spell_xattrs(user_xattrs(file.fileno())))
+        extra.update(_xattr_headers(user_xattrs(file.fileno())))
         _write_regular(out, info, file.fileno(), new.size)
 
 
-def _spell_xattrs(xattrs: dict[str, bytes]) -> dict[str, str]:
-    spelled = {name: base64.b64encode(value).decode() for name, value in xattrs.items()}
-    return {XATTRS: json.dumps(spelled)} if spelled else {}
+def _xattr_headers(xattrs: dict[str, bytes]) -> dict[str, str]:
+    encoded = {name: base64.b64encode(value).decode() for name, value in xattrs.items()}
+    return {XATTRS: json.dumps(encoded)} if encoded else {}
 
 
 def _write_regular(out: IO[bytes], info: tarfile.TarInfo, fd: int, size: int) -> None:

@@ -83,9 +83,9 @@ def implied_by(base: State) -> State | None:
 class Bases:
     """The base records of one workspace, with its copies of small files."""
 
-    def __init__(self, stored: WorkspaceDir, earlier: Bases | None = None) -> None:
+    def __init__(self, workspace: WorkspaceDir, earlier: Bases | None = None) -> None:
         """With `earlier`, its records serve, and the files are not read again."""
-        self._stored = stored
+        self._workspace = workspace
         self.records: dict[bytes, State] = earlier.records if earlier else {}
         self.revisions: dict[bytes, tuple[State, State]] = earlier.revisions if earlier else {}
         """The host's two versions of each file that it changed during the run: see `revisions`."""
@@ -99,10 +99,10 @@ class Bases:
 
     def _load(self) -> None:
         try:
-            self.records, self._length = read(self._stored.fd)
-            earlier, later = (read(self._stored.fd, name)[0] for name in REVISIONS)
+            self.records, self._length = read(self._workspace.fd)
+            earlier, later = (read(self._workspace.fd, name)[0] for name in REVISIONS)
         except ValueError as error:
-            raise self._stored.damaged("list of bases", str(error)) from None
+            raise self._workspace.damaged("list of bases", str(error)) from None
         self.revisions = {path: (earlier[path], later[path]) for path in later if path in earlier}
 
     def close(self) -> None:
@@ -148,17 +148,17 @@ class Bases:
         self.revisions.clear()
         self._has_unsaved_revisions = False
         for name in REVISIONS:
-            dirfd.remove_tree(self._stored.fd, name)
+            dirfd.remove_tree(self._workspace.fd, name)
 
     def save(self) -> None:
         if self._has_unsaved_revisions:
             for side, name in enumerate(REVISIONS):
                 rows = encode((path, both[side]) for path, both in self.revisions.items())
-                dirfd.replace_file(self._stored.fd, name, b"".join(rows))
+                dirfd.replace_file(self._workspace.fd, name, b"".join(rows))
             self._has_unsaved_revisions = False
         if not self._unsaved:
             return
-        fd = os.open(FILE, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._stored.fd)
+        fd = os.open(FILE, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=self._workspace.fd)
         with open(fd, "wb") as file:
             file.truncate(self._length)
             file.seek(self._length)
@@ -182,15 +182,15 @@ class Bases:
         for path in stale:
             del self.records[path]
             self._has_unsaved_revisions |= self.revisions.pop(path, None) is not None
-        write(self._stored.fd, FILE, self.records)
-        self._length = os.stat(FILE, dir_fd=self._stored.fd).st_size
+        write(self._workspace.fd, FILE, self.records)
+        self._length = os.stat(FILE, dir_fd=self._workspace.fd).st_size
         self._unsaved.clear()
         self._children = None
 
     def _copies_file(self) -> int:
         if self._copies is None:
             flags = os.O_RDWR | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-            self._copies = os.open(COPIES, flags, 0o600, dir_fd=self._stored.fd)
+            self._copies = os.open(COPIES, flags, 0o600, dir_fd=self._workspace.fd)
         return self._copies
 
     def with_copy(self, path: bytes, base: State, content: bytes) -> State:

@@ -1,7 +1,4 @@
-"""Bases for the paths that a pin holds. The guest saw the pin, so they need no proof.
-
-Records bases after the fact, where a witness proves them. It never guesses.
-"""
+"""Records bases after the fact, where a pin or a `HostSnapshot` proves them. It never guesses."""
 
 from __future__ import annotations
 
@@ -13,7 +10,7 @@ from functools import cached_property
 from chimera import paths
 from chimera.linux.dirfd import MISSING, DirCache
 from chimera.workspace import pins, state
-from chimera.workspace.bases import MAX_COPIED, Bases
+from chimera.workspace.bases import MAX_COPIED, Bases, revisions
 from chimera.workspace.bases.walk import WalkEntry, walk
 from chimera.workspace.host_snapshot import HostSnapshot
 from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FILE, UNKNOWN, State
@@ -21,6 +18,8 @@ from chimera.workspace.tree import Tree
 
 
 class PinBases:
+    """Bases for the paths that a pin holds. The guest saw the pin, so they need no proof."""
+
     def __init__(self, workspace: int, bases: Bases) -> None:
         self._pin, self._bases = pins.of(workspace), bases
 
@@ -66,16 +65,18 @@ COPIED, APPENDED, REPLACED = "copied", "appended", "replaced"
 
 
 class BaseRecorder:
+    """Gives the tree's entries their bases, from the pin or else from the host."""
+
     def __init__(
         self,
         tree: Tree,
         host: DirCache,
         bases: Bases,
-        witness: HostSnapshot,
+        snapshot: HostSnapshot,
         hidden: frozenset[bytes],
     ) -> None:
         self._tree, self._host, self._bases = tree, host, bases
-        self._witness = witness
+        self._snapshot = snapshot
         self._pinned = PinBases(tree.workspace, bases)
         self._hidden, self._visibility = hidden, tree.visibility
         self._room = _MAX_DELETED_HASHED
@@ -129,15 +130,11 @@ class BaseRecorder:
             self._bases.add(path, self._capture(path, state.in_tree(self._tree, status)))
         if not self._bases.is_undecided(path):
             return self._bases.records[path]
-        from chimera.workspace.bases import revisions
-
         return revisions.base_of(self._tree, self._bases, path) or state.UNPROVEN
 
     def decide(self) -> None:
         """Give a base to each file that the host changed during the run, where its content can."""
         if self._bases.revisions:
-            from chimera.workspace.bases import revisions
-
             for path, base in list(revisions.resolved(self._tree, self._bases)):
                 self._bases.add(path, base)
 
@@ -156,7 +153,7 @@ class BaseRecorder:
         steps."""
         key = (directory, os.fstat(self._host.at(directory)).st_ino)
         if key not in self._same:
-            self._same[key] = self._witness.is_same_directory(self._host, directory)
+            self._same[key] = self._snapshot.is_same_directory(self._host, directory)
         return self._same[key]
 
     def _capture(self, path: bytes, new: State) -> State:
@@ -175,12 +172,12 @@ class BaseRecorder:
                 if stands_in or self._is_same_directory(path):
                     return self._directory(path, status, new)
             elif status and self._is_same_directory(paths.parent(path)):
-                proven = self._leaf(path, now, new) if self._witness.is_old(status) else None
+                proven = self._leaf(path, now, new) if self._snapshot.is_old(status) else None
                 proven = proven or self._git_index(path)
                 if proven and not self._was_written_in_memory(path, proven):
                     return proven
-            was_absent = self._witness.was_absent(self._host, path, absent_now=status is None)
-            if now.kind == FILE or path in self._witness.originals:
+            was_absent = self._snapshot.was_absent(self._host, path, absent_now=status is None)
+            if now.kind == FILE or path in self._snapshot.originals:
                 earlier = state.NOTHING if was_absent else self._original(path)
                 later = self._leaf(path, now, new) if now.kind == FILE else None
                 self._bases.add_revision(path, earlier, later or state.UNPROVEN)
@@ -193,13 +190,13 @@ class BaseRecorder:
 
     def _was_written_in_memory(self, path: bytes, now: State) -> bool:
         """A write through a shared mapping may move no time."""
-        _, content, _ = self._witness.originals.get(path, (None, None, None))
+        _, content, _ = self._snapshot.originals.get(path, (None, None, None))
         return content is not None and now.digest not in ("", state.hash_content(path, content))
 
     def _original(self, path: bytes) -> State:
-        if path not in self._witness.originals:
+        if path not in self._snapshot.originals:
             return state.UNPROVEN
-        status, content, xattrs = self._witness.originals[path]
+        status, content, xattrs = self._snapshot.originals[path]
         if content is None:
             return state.of(status)
         digest = state.hash_content(path, content)
@@ -209,16 +206,16 @@ class BaseRecorder:
     def _directory(self, path: bytes, status: os.stat_result, new: State) -> State:
         base = state.examined(self._host, path, state.of(status))
         if new.kind != DIRECTORY:
-            if self._witness.is_old(status):
+            if self._snapshot.is_old(status):
                 return base
-            mode = self._witness.mode(path)
+            mode = self._snapshot.mode(path)
             return state.UNPROVEN if mode is None else base._replace(mode=mode, xattrs="")
         xattrs = state.examined(self._tree, path, new).xattrs
         if os.geteuid() not in (0, base.uid):
             # An engine stood a directory of the user's in for it. Its mode is not the guest's
             # doing.
             return base._replace(mode=new.mode, xattrs=xattrs)
-        if self._witness.is_old(status):
+        if self._snapshot.is_old(status):
             return base
         if xattrs != base.xattrs:
             # Either side may have set them. If the tree has none, the host's simply stay.
@@ -227,7 +224,7 @@ class BaseRecorder:
             return state.UNPROVEN  # Either side may have changed the owner.
         if base.mode == new.mode:
             return base
-        mode = self._witness.mode(path)
+        mode = self._snapshot.mode(path)
         return state.UNPROVEN if mode is None else base._replace(mode=mode)
 
     def _leaf(self, path: bytes, now: State, new: State) -> State | None:
@@ -242,11 +239,11 @@ class BaseRecorder:
 
     def _git_index(self, path: bytes) -> State | None:
         """Git replaces its index and never edits it, so the one held open is the original."""
-        held = self._witness.git_index
+        held = self._snapshot.git_index
         if held is None or held[0] != path:
             return None
         first = state.of(os.fstat(held[1]))
-        if first.mtime > self._witness.began:
+        if first.mtime > self._snapshot.began:
             return None
         return first._replace(digest=state.hash_open_file(path, held[1], first.size))
 
@@ -285,10 +282,10 @@ class BaseRecorder:
             status = os.fstat(self._host.at(directory))
         except OSError:
             return set(), UNKNOWN
-        first = self._witness.names(directory)
+        first = self._snapshot.names(directory)
         if first is not None:
             return names.union(first), ABSENT
-        whole = self._witness.is_old(status) and self._is_same_directory(directory)
+        whole = self._snapshot.is_old(status) and self._is_same_directory(directory)
         return names, ABSENT if whole else UNKNOWN
 
 

@@ -24,14 +24,14 @@ from chimera.workspace.writers import take_lease
 MAX_REFRESHED_SIZE = 32 << 20
 
 
-def drop(stored: WorkspaceDir) -> None:
+def drop(workspace: WorkspaceDir) -> None:
     """Call with the lock, before a run, once the last run's bases are all recorded."""
     with (
-        Tree(stored) as tree,
-        pins.lower(stored.fd) as host,
-        closing(Bases(stored)) as bases,
+        Tree(workspace) as tree,
+        pins.lower(workspace.fd) as host,
+        closing(Bases(workspace)) as bases,
     ):
-        hidden, dropped, size = frozenset(stored.manifest.hidden), [], 0
+        hidden, dropped, size = frozenset(workspace.manifest.hidden), [], 0
         for path in sorted(bases.records, reverse=True):
             base = bases.records[path]
             if base.kind not in (FILE, LINK, DIRECTORY) or base.rest or path == paths.ROOT:
@@ -44,9 +44,11 @@ def drop(stored: WorkspaceDir) -> None:
                     size += copy.size if copy.kind == FILE else 0
         if dropped:
             bases.remove(dropped)
-            its = stored.manifest
-            left = its._replace(entries=its.entries - len(dropped), size=its.size - size)
-            stored.save(left, sync=True)
+            described = workspace.manifest
+            left = described._replace(
+                entries=described.entries - len(dropped), size=described.size - size
+            )
+            workspace.save(left, sync=True)
 
 
 def unchanged_copy(tree: Tree, path: bytes, base: State) -> State | None:
@@ -132,8 +134,8 @@ def refresh(
 def refresh_marked_index(tree: Tree, host: dirfd.DirCache, bases: Bases, path: bytes) -> bool:
     """As `refresh`, for an index that is one of the run's `substitutes`."""
     listed = substitutes.announced(tree.workspace)
-    it, now = listed[path], state.of(host.stat(path))
-    if not it.marks or it.is_guests or now.kind != FILE:
+    substitute, now = listed[path], state.of(host.stat(path))
+    if not substitute.marks or substitute.is_guests or now.kind != FILE:
         return False
     if state.is_still(host, path, now, bases.of(path)):
         return False
@@ -148,14 +150,14 @@ def refresh_marked_index(tree: Tree, host: dirfd.DirCache, bases: Bases, path: b
 
     with _leased(tree, path, copy, os.O_RDWR) as fd:
         later, content, xattrs = _read_whole(host, path)
-        marked, marks = gitindex.mark(content, it.marks, shared)
+        marked, marks = gitindex.mark(content, substitute.marks, shared)
         if not marks:
             return False  # Without any, it could not be told from a blanked file.
         digest = substitutes.digest(gitindex.unmark(content, {}, shared))
         bases.add(path, later)
         bases.save()
         substitutes.announce(
-            tree.workspace, {**listed, path: it._replace(digest=digest, marks=marks)}
+            tree.workspace, {**listed, path: substitute._replace(digest=digest, marks=marks)}
         )
         _overwrite(fd, copy, later, marked, xattrs)
     return True

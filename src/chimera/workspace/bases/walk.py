@@ -15,6 +15,8 @@ from chimera.workspace.tree import Tree
 
 
 class WalkEntry(NamedTuple):
+    """An entry of the tree, with its base."""
+
     path: bytes
     new: State
     base: State | None

@@ -64,7 +64,7 @@ def decide(
         pairs = index.staged(objects, index.expand(objects, staged), tip)
         edits = {name: new for name, (_, new) in pairs.items()}
     tracked = {*objects.files(objects.tree_of(tip)), *(staged.entries if staged else ())}
-    files = _Files(guest, objects, checkout)
+    files = _FileAdder(guest, objects, checkout)
     edits |= files.edits(deltas, tracked)
     tree = objects.edit(objects.tree_of(tip), edits)
     has_edits = tree != (objects.tree_of(tip) or objects.edit(None, {}))
@@ -91,11 +91,11 @@ def decide(
             if new in guest.host_refs:
                 raise UsageError(f"the branch {merge.show(new)} exists; give --branch another name")
             result.update.refs[new] = (None, id)
-            result.notes.append(f"the work goes on the new branch {merge.show(new)}")
+            result.warnings.append(f"the work goes on the new branch {merge.show(new)}")
     if os.path.isdir(objects.directory + b"/lfs"):
         result.update.large = files.large
     if guest.stashes:
-        result.notes.append("the guest's stashes stay in the workspace")
+        result.warnings.append("the guest's stashes stay in the workspace")
     merge.check_names(guest.host_refs, result.update.refs)
     arriving = [(name, id) for name, (_, id) in result.update.refs.items() if id]
     result.commits = list(listing.describe(objects, guest.repository, places, arriving, on_host))
@@ -109,7 +109,7 @@ def _headers(checkout: Checkout) -> tuple[bytes, bytes]:
     return b"author " + who, b"committer " + who
 
 
-class _Files:
+class _FileAdder:
     """Makes entries of the guest's files as `git add --all` would, with the user's own filters."""
 
     def __init__(self, guest: GuestRepository, objects: Objects, checkout: Checkout) -> None:

@@ -16,6 +16,8 @@ from chimera.workspace.state import DIRECTORY
 
 
 class PathChoice:
+    """Says of each path in a commit whether the user took it."""
+
     def __init__(self, changes: Changes, chosen: Iterable[Delta], named: Collection[bytes]) -> None:
         """`named` has the paths that the user gave."""
         self._hidden, self._is_by_path = changes.hidden, bool(named)

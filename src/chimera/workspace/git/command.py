@@ -25,6 +25,8 @@ class UnfetchableError(GitError):
 
 
 class GitRunner:
+    """Runs git commands in one repository."""
+
     def __init__(
         self, directory: bytes, work_tree: bytes | None = None, env: Mapping[bytes, bytes] = {}
     ) -> None:

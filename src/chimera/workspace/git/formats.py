@@ -33,13 +33,15 @@ Read = Callable[[bytes], bytes | None]
 
 
 class GitEntry(NamedTuple):
-    """Of a tree or an index."""
+    """An entry of a git tree or an index."""
 
     mode: int
     id: str
 
 
 class ReflogEntry(NamedTuple):
+    """One line of a reflog."""
+
     old: str | None
     new: str | None
     time: int
@@ -47,6 +49,8 @@ class ReflogEntry(NamedTuple):
 
 
 class Index(NamedTuple):
+    """What a git index stages."""
+
     entries: dict[bytes, GitEntry]
     """A sparse index has directories too, whose names end in a slash."""
     skipped: set[bytes]

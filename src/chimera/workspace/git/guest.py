@@ -28,6 +28,8 @@ _MAKES_COMMIT = re.compile(
 
 
 class RefChange(NamedTuple):
+    """Where a reference pointed at first, and where the guest left it."""
+
     base: str | None
     """None if the guest made it, or if there is no telling."""
     tip: str | None
@@ -50,8 +52,8 @@ class Ledger:
         """By commit."""
         found: dict[str, set[bytes]] = {}
         for commits, names in self.rejected:
-            spelled = set(map(text.encode, names))
-            found.update((id, found[id] | spelled if id in found else spelled) for id in commits)
+            encoded = set(map(text.encode, names))
+            found.update((id, found[id] | encoded if id in found else encoded) for id in commits)
         return found
 
     @staticmethod
@@ -70,6 +72,8 @@ class Ledger:
 
 
 class GuestRepository:
+    """A repository of the host's, as the guest left it."""
+
     def __init__(self, changes: Changes, repository: Repository, since: int) -> None:
         self.changes, self.repository, self.since = changes, repository, since
         self._directory = repository.directory

@@ -11,7 +11,7 @@ from chimera.workspace.git import formats, replay
 from chimera.workspace.git.command import GitError, GitRunner
 from chimera.workspace.git.formats import GITLINK, TREE, GitEntry, Index
 from chimera.workspace.git.objects import Objects
-from chimera.workspace.git.replay import ClashError
+from chimera.workspace.git.replay import ReplayConflictError
 
 
 class IndexRow(NamedTuple):
@@ -95,7 +95,7 @@ def take_over(
 
 
 class IndexMerger:
-    """For a host index that the user has changed meanwhile."""
+    """Merges the guest's staged changes into a host index that the user has changed meanwhile."""
 
     def __init__(self, objects: Objects, host: Index, old: str | None, new: str | None) -> None:
         self._objects, self._host = objects, host
@@ -110,7 +110,7 @@ class IndexMerger:
             mine = self._host.entries.get(name)
             try:
                 self._target[name] = replay.merge_entry(self._objects, old, mine, new)
-            except ClashError:
+            except ReplayConflictError:
                 if mine and was_seen(name, mine):
                     self._target[name] = new
                 else:
@@ -122,7 +122,7 @@ class IndexMerger:
         for name, (old, new) in staged(self._objects, guest, tip).items():
             mine = self._target.get(name, self._host.entries.get(name))
             if is_own(name) and mine == self._objects.entry(self._new_tree, name):
-                with suppress(ClashError):
+                with suppress(ReplayConflictError):
                     self._target[name] = replay.merge_entry(self._objects, old, mine, new)
 
     def edits(self, skipped_by_guest: Container[bytes]) -> Edits:

@@ -39,6 +39,8 @@ LFS_OBJECT = re.compile(rb"lfs/objects/[0-9a-f]{2}/[0-9a-f]{2}/([0-9a-f]{64})")
 
 
 class Checkout(NamedTuple):
+    """One work tree of a repository."""
+
     directory: bytes
     """Where its HEAD and its index lie."""
     top: bytes
@@ -47,6 +49,8 @@ class Checkout(NamedTuple):
 
 @dataclass
 class Repository:
+    """A repository of the host's, with the guest's changes inside its git directory."""
+
     directory: bytes
     object_format: str
     checkouts: list[Checkout]
@@ -83,12 +87,14 @@ def find(changes: Changes, places: ProjectPlaces) -> list[Repository]:
             repository = next(filter(None, map(at, reversed(inner))), None)
         if repository:
             _sort_in(repository, delta)
-    changed = {directory: it for directory, it in found.items() if it and it.internals}
+    changed = {
+        directory: opened for directory, opened in found.items() if opened and opened.internals
+    }
     if changes.deltas and (pin := pins.of(changes.tree.workspace)):
         own, common = worktrees.git_directories(places.project)
         if has_left_pin(changes, pin, own) and (repository := at(common)):
             changed[common] = repository
-    return [it for _, it in sorted(changed.items(), key=_depth)]
+    return [opened for _, opened in sorted(changed.items(), key=_depth)]
 
 
 def has_left_pin(changes: Changes, pin: pins.Pin, directory: bytes) -> bool:

@@ -21,6 +21,8 @@ from chimera.workspace.view import WorkspaceView
 
 @dataclass(frozen=True, slots=True)
 class Commit:
+    """A guest's commit, as a review shows it."""
+
     repository: bytes
     """Its git directory."""
     id: str
@@ -48,7 +50,7 @@ def of_project(opened: WorkspaceView, places: ProjectPlaces) -> GuestRepository 
 
 
 def _guest_of(opened: WorkspaceView, repository: layout.Repository) -> GuestRepository:
-    manifest = opened.stored.manifest
+    manifest = opened.workspace.manifest
     return GuestRepository(opened.changes, repository, manifest.since or manifest.began)
 
 

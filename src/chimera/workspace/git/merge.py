@@ -18,7 +18,7 @@ from chimera.workspace.git.formats import BRANCHES, GITLINK, HEAD, STASH, TAGS, 
 from chimera.workspace.git.guest import GuestRepository, Ledger, RefChange
 from chimera.workspace.git.layout import Checkout
 from chimera.workspace.git.objects import Objects
-from chimera.workspace.git.replay import ClashError
+from chimera.workspace.git.replay import ReplayConflictError
 from chimera.workspace.git.uncommitted import seen_on
 from chimera.workspace.git.update import KEPT, CheckoutUpdate, RepositoryUpdate, head_of
 from chimera.workspace.groups import ProjectPlaces
@@ -29,9 +29,11 @@ _SIGNATURE = re.compile(rb"^-----BEGIN [A-Z ]+-----$", re.MULTILINE)
 
 @dataclass
 class MergeResult:
+    """The update that one repository is to get, and what the user should know of it."""
+
     update: RepositoryUpdate
     commits: list[listing.Commit] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     clashes: list[str] = field(default_factory=list)
     """The result is what --force makes of these."""
     renamed: dict[str, str] = field(default_factory=dict)
@@ -45,7 +47,10 @@ def show(ref: bytes) -> str:
 
 
 class RepositoryMerge:
-    """A checkout that the guest used either *follows*, and gets the guest's files, or *waits*."""
+    """Merges a guest's references and indexes with the host's.
+
+    A checkout that the guest used either *follows*, and gets the guest's files, or *waits*.
+    """
 
     def __init__(
         self,
@@ -235,7 +240,7 @@ class RepositoryMerge:
         self._rejected = [[commits, sorted(map(text.decode, names))]] if names else []
         if names:
             left_out = text.some(list(map(text.show, sorted(names))))
-            self._result.notes.append(f"the commits are rewritten without {left_out}")
+            self._result.warnings.append(f"the commits are rewritten without {left_out}")
         return found
 
     def _branch(self, name: bytes, moved: RefChange) -> None:
@@ -244,7 +249,7 @@ class RepositoryMerge:
         if tip is None:
             heads = [self._final_head(each) for each in self._repository.checkouts]
             if host and (host != base or name in heads):
-                result.notes.append(f"the guest deleted {show(name)}, which you use; it stays")
+                result.warnings.append(f"the guest deleted {show(name)}, which you use; it stays")
             elif host:
                 result.update.refs[name] = (host, None)
             return
@@ -268,10 +273,10 @@ class RepositoryMerge:
         seen = seen_on(self.guest, objects, base)
         try:
             found = replay.replay(objects, base, tip, host, seen)
-        except ClashError as clash:
+        except ReplayConflictError as clash:
             result.clashes.append(f"on {show(name)}, {clash} with the host's commits")
             found = replay.replay(objects, base, tip, host, seen, force=True)
-        result.notes.append(f"the guest's commits go on top of the host's on {show(name)}")
+        result.warnings.append(f"the guest's commits go on top of the host's on {show(name)}")
         result.renamed = found | {old: found.get(id, id) for old, id in result.renamed.items()}
         return found[tip]
 
@@ -280,7 +285,7 @@ class RepositoryMerge:
         if host is None:
             self._result.update.refs[name] = (None, new)
         elif host not in (id, new):
-            self._result.notes.append(f"the host has its own tag {show(name)}, which stays")
+            self._result.warnings.append(f"the host has its own tag {show(name)}, which stays")
 
     def _retagged(self, id: str, depth: int) -> str:
         """A tag follows its commit, and then loses its signature."""
@@ -325,7 +330,7 @@ class RepositoryMerge:
         if ref != old_ref:
             where = self._places.short(checkout.top)
             inside = "" if checkout.top == self._places.project else f" in {where}"
-            result.notes.append(f"this switches from {show(old_ref)} to {show(ref)}{inside}")
+            result.warnings.append(f"this switches from {show(old_ref)} to {show(ref)}{inside}")
         if update.edits or old != new or ref != old_ref:
             result.update.checkouts.append(update)
 
@@ -450,7 +455,7 @@ class RepositoryMerge:
             if objects.between([id], final):
                 name = KEPT + id[:12].encode()
                 update.refs[name] = (guest.host_refs.get(name), id)
-                result.notes.append(f"commits that the guest dropped stay in {text.show(name)}")
+                result.warnings.append(f"commits that the guest dropped stay in {text.show(name)}")
         result.commits = list(
             listing.describe(objects, self._repository, self._places, arriving, self._known)
         )
@@ -488,7 +493,9 @@ class RepositoryMerge:
         guest = self.guest
         if others := [name for name in guest.moved if name not in guest.arriving]:
             listed = text.some(list(map(text.show, others)))
-            self._result.notes.append(f"only branches, new tags and stashes arrive, not {listed}")
+            self._result.warnings.append(
+                f"only branches, new tags and stashes arrive, not {listed}"
+            )
 
     def _write_ledger(self) -> None:
         guest = self.guest
@@ -533,7 +540,10 @@ def pack(objects: Objects, update: RepositoryUpdate, wanted: list[str], known: l
         listed = [*wanted, *(f"^{id}" for id in known if objects.kind(id))]
         objects.git.run(
             "pack-objects",
-            *("--revs", "--stdout", "--quiet", "--missing=allow-promisor"),
+            "--revs",
+            "--stdout",
+            "--quiet",
+            "--missing=allow-promisor",
             stdin="".join(id + "\n" for id in dict.fromkeys(listed)).encode(),
             stdout=update.open_pack(objects.directory),
         )

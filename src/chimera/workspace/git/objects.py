@@ -31,6 +31,8 @@ class OverlapError(GitError):
 
 
 class CommitObject(NamedTuple):
+    """A parsed commit."""
+
     tree: str
     parents: tuple[str, ...]
     headers: tuple[bytes, ...]
@@ -43,6 +45,8 @@ class CommitObject(NamedTuple):
 
 
 class Objects:
+    """The object database of one temporary repository."""
+
     def __init__(self, directory: bytes, git: GitRunner, object_format: str) -> None:
         self.directory, self.git, self._format = directory, git, object_format
         self._hash_size = hashlib.new(object_format, usedforsecurity=False).digest_size

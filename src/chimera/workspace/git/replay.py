@@ -19,7 +19,7 @@ Seen = Callable[[bytes, GitEntry | None, GitEntry | None], GitEntry | None]
 """From a name, its committed entry and the host's, to the file that the guest found there."""
 
 
-class ClashError(GitError):
+class ReplayConflictError(GitError):
     """Both sides changed one thing."""
 
 
@@ -32,19 +32,19 @@ def merge_entry(
     if theirs == base:
         return ours
     if not (base and ours and theirs):
-        raise ClashError
+        raise ReplayConflictError
     if not {base.mode, ours.mode, theirs.mode} <= {REGULAR, EXECUTABLE}:
-        raise ClashError
+        raise ReplayConflictError
     mode = theirs.mode if ours.mode == base.mode else ours.mode
     if base.id in (ours.id, theirs.id) or ours.id == theirs.id:
         return GitEntry(mode, theirs.id if ours.id == base.id else ours.id)
     try:
         texts = [objects.read(entry.id, b"blob") for entry in (base, ours, theirs)]
     except GitError:
-        raise ClashError from None
+        raise ReplayConflictError from None
     merged = linediff.merge(*texts) if all(map(linediff.is_text, texts)) else None
     if merged is None:
-        raise ClashError
+        raise ReplayConflictError
     return GitEntry(mode, objects.write(b"blob", merged))
 
 
@@ -58,7 +58,7 @@ def merge_from_seen(
     base, ours, theirs = entries
     try:
         return merge_entry(objects, base, ours, theirs)
-    except ClashError:
+    except ReplayConflictError:
         found = seen(name, base, ours) if seen else None
         if found is None:
             raise
@@ -98,12 +98,16 @@ def replay(
             ours = theirs.get(name, (old, old))[1]
             try:
                 edits[name] = merge_from_seen(objects, name, (old, ours, new), seen)
-            except ClashError:
+            except ReplayConflictError:
                 is_first = old == objects.entry(objects.tree_of(fork), name)
-                if new and is_first and any(objects.entry(it, name) == new for it in hosts()):
+                if (
+                    new
+                    and is_first
+                    and any(objects.entry(opened, name) == new for opened in hosts())
+                ):
                     continue  # The host committed this very version, and went on from it.
                 if not force:
-                    raise ClashError(
+                    raise ReplayConflictError(
                         f"the commit {text.quote(commit.subject)} clashes in {text.show(name)}"
                     ) from None
                 edits[name] = new

@@ -50,6 +50,8 @@ def head_of(directory: bytes) -> bytes:
 
 @dataclass
 class CheckoutUpdate:
+    """What changes in one work tree's HEAD and index."""
+
     checkout: Checkout
     heads: tuple[bytes, bytes]
     """As `head_of` gives them."""
@@ -64,6 +66,8 @@ class CheckoutUpdate:
 
 @dataclass
 class RepositoryUpdate:
+    """All that an apply changes in one host repository, as a `JournaledStep`."""
+
     kind: ClassVar[str] = "git"
 
     directory: bytes
@@ -135,7 +139,7 @@ class RepositoryUpdate:
         if self.ledgers:
             self._write_ledger(directory, self.ledgers[1])
 
-    def moved_on(self, directory: int) -> dict[bytes, str]:
+    def changed_since_apply(self, directory: int) -> dict[bytes, str]:
         if not layout.is_git_directory(self.directory):
             return {self.directory: "the repository is gone"}
         found = self._differences(1)
@@ -359,7 +363,7 @@ class RepositoryUpdate:
             "stashes": [(id, text.decode(message)) for id, message in self.stashes],
             "checkouts": checkouts,
             "added": _texts(self.added),
-            "ledgers": self.ledgers and [it and text.decode(it) for it in self.ledgers],
+            "ledgers": self.ledgers and [opened and text.decode(opened) for opened in self.ledgers],
         }
 
 

@@ -27,6 +27,8 @@ CACHED = b"cached.json"
 
 
 class Pin(NamedTuple):
+    """Where a pin lies, and which paths it covers."""
+
     directory: bytes
     roots: tuple[bytes, ...]
     """The project, and its git directory if that lies elsewhere."""

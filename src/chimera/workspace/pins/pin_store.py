@@ -1,8 +1,4 @@
-"""Tells a pin's git index the inodes and ctimes of the pin's files: see gitformat-index(5).
-
-Otherwise a guest's git would read every file again, and its plumbing would call them all changed.
-
-The directory of pins: writes a new one from a list of entries, and removes those without a user.
+"""Writes a new pin from a list of entries, and finds the pins that are there.
 
 A small pin is a plain copy. A large one has hard links to the files that an earlier pin has too,
 and to git's objects, which git never changes in place. No other file of the host's is linked.
@@ -32,38 +28,6 @@ _LOW = 0xFFFFFFFF
 _HASHES = {20: "sha1", 32: "sha256"}
 _CTIME, _INODE = struct.Struct(">II"), struct.Struct(">I")
 _INODE_AT = 20
-
-
-def restamped(
-    content: bytes, project: bytes, tree: bytes, sources: Mapping[bytes, tuple[int, ...]]
-) -> bytes:
-    """Only an entry that had the host file's inode and ctime changes. git checks the rest."""
-    for size, name in _HASHES.items():
-        try:
-            version, spans, _ = gitindex.find_spans(content, size)
-        except gitindex.MALFORMED:
-            continue
-        if version == 4:  # Its names are compressed. git will refresh it.
-            break
-        result, prefix = bytearray(content[:-size]), paths.join(project, b"")
-        for start, first, end in spans:
-            path = prefix + content[first : end - 1]
-            source = sources.get(path)
-            if source and content.startswith(_ctime(source[3]), start):
-                if content.startswith(_INODE.pack(source[0] & _LOW), start + _INODE_AT):
-                    try:
-                        copy = os.lstat(tree + path)
-                    except OSError:
-                        continue
-                    result[start : start + _CTIME.size] = _ctime(copy.st_ctime_ns)
-                    _INODE.pack_into(result, start + _INODE_AT, copy.st_ino & _LOW)
-        return bytes(result) + hashlib.new(name, result, usedforsecurity=False).digest()
-    return content
-
-
-def _ctime(nanoseconds: int) -> bytes:
-    seconds, rest = divmod(nanoseconds, 10**9)
-    return _CTIME.pack(seconds & _LOW, rest)
 
 
 Identity = tuple[int, ...]
@@ -101,7 +65,7 @@ def total_size(entries: Mapping[bytes, PinEntry]) -> int:
 
 
 class PinStore:
-    """Use it through `locked`. A pin must be attached before the lock is let go."""
+    """The directory of pins, from `locked`. A pin must be attached before the lock is let go."""
 
     def __init__(self, path: bytes, fd: int) -> None:
         self._path, self._fd = path, fd
@@ -171,7 +135,7 @@ def _restamp(tree: bytes, project: bytes, identities: dict[bytes, Identity]) -> 
         return
     with suppress(FileNotFoundError, PermissionError):
         status, content = os.lstat(tree + path), host.read(tree + path)
-        content = restamped(content, project, tree, identities)
+        content = _restamped(content, project, tree, identities)
         os.unlink(tree + path)
         with open(os.open(tree + path, dirfd.CREATE, 0o600), "wb", 0) as file:
             dirfd.write_all(file.fileno(), content)
@@ -186,6 +150,8 @@ def locked(state: bytes) -> Iterator[PinStore]:
 
 
 class _PinWriter:
+    """Copies or links entries into the tree of a new pin."""
+
     def __init__(self, tree: bytes, *, links: bool) -> None:
         self._tree, self._links = tree, links
         self._can_clone = True
@@ -347,3 +313,38 @@ def _copy_xattrs(source: int | bytes, target: int | bytes) -> None:
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise
+
+
+def _restamped(
+    content: bytes, project: bytes, tree: bytes, sources: Mapping[bytes, tuple[int, ...]]
+) -> bytes:
+    """A git index with the inodes and ctimes of the pin's files, where it had the host's.
+
+    Otherwise a guest's git would read every file again, and its plumbing would call them changed.
+    """
+    for size, name in _HASHES.items():
+        try:
+            version, spans, _ = gitindex.find_spans(content, size)
+        except gitindex.MALFORMED:
+            continue
+        if version == 4:  # Its names are compressed. git will refresh it.
+            break
+        result, prefix = bytearray(content[:-size]), paths.join(project, b"")
+        for start, first, end in spans:
+            path = prefix + content[first : end - 1]
+            source = sources.get(path)
+            if source and content.startswith(_ctime(source[3]), start):
+                if content.startswith(_INODE.pack(source[0] & _LOW), start + _INODE_AT):
+                    try:
+                        copy = os.lstat(tree + path)
+                    except OSError:
+                        continue
+                    result[start : start + _CTIME.size] = _ctime(copy.st_ctime_ns)
+                    _INODE.pack_into(result, start + _INODE_AT, copy.st_ino & _LOW)
+        return bytes(result) + hashlib.new(name, result, usedforsecurity=False).digest()
+    return content
+
+
+def _ctime(nanoseconds: int) -> bytes:
+    seconds, rest = divmod(nanoseconds, 10**9)
+    return _CTIME.pack(seconds & _LOW, rest)

@@ -43,11 +43,11 @@ class PinScope(NamedTuple):
     """Written straight through to the host."""
 
 
-def scope_of(stored: WorkspaceDir) -> PinScope:
+def scope_of(workspace: WorkspaceDir) -> PinScope:
     """By the policy of its last run. Raises SetupError for a project that cannot be pinned."""
-    its = stored.manifest
-    project, home, shows = its.project, its.home, its.visibility.shows_whole
-    hidden, direct = frozenset(its.hidden), frozenset(its.policy.sources("rw"))
+    described = workspace.manifest
+    project, home, shows = described.project, described.home, described.visibility.shows_whole
+    hidden, direct = frozenset(described.hidden), frozenset(described.policy.sources("rw"))
     if paths.within(home, project) or project in (b"/tmp", b"/var/tmp"):
         why = "it is no project, but holds your home directory or other programs' files"
     elif paths.enclosing(project, direct):
@@ -247,7 +247,7 @@ def _is_large(top: bytes) -> bool:
 
 
 def take(
-    stored: WorkspaceDir,
+    workspace: WorkspaceDir,
     wanted: PinScope,
     directory: int,
     name: bytes,
@@ -258,7 +258,7 @@ def take(
     """Pin the host as it is now, and attach that to `directory` under `name`."""
     project = text.show(wanted.roots[0])
     try:
-        with pin_store.locked(stored.store.path) as store:
+        with pin_store.locked(workspace.store.path) as store:
             for _ in range(_ATTEMPTS):
                 pin, is_consistent = _take(store, wanted, progress)
                 if is_consistent:
@@ -352,7 +352,7 @@ def is_whole(pin: Pin) -> bool:
 
 
 def adjust(
-    stored: WorkspaceDir, pin: Pin, wanted: PinScope, patterns: Iterable[tuple[bytes, bytes]]
+    workspace: WorkspaceDir, pin: Pin, wanted: PinScope, patterns: Iterable[tuple[bytes, bytes]]
 ) -> Pin:
     """For a later run, which may hide, show or write through other paths than the first did."""
     hidden = {path for path in wanted.hidden if pin.covers(path)}
@@ -376,7 +376,7 @@ def adjust(
         is_listed = path in back or path in wanted.hidden
         if is_listed and os.path.lexists(path) and listing.has_directory(paths.parent(path)):
             listing.add_host(path)
-    return _write_derived(stored, pin, listing, stored.fd, pins.FILE)
+    return _write_derived(workspace, pin, listing, workspace.fd, pins.FILE)
 
 
 def _from_roots(pin: Pin, patterns: Iterable[tuple[bytes, bytes]]) -> list[tuple[bytes, bytes]]:
@@ -388,14 +388,14 @@ def _from_roots(pin: Pin, patterns: Iterable[tuple[bytes, bytes]]) -> list[tuple
 
 
 def _write_derived(
-    stored: WorkspaceDir, old: Pin, listing: _PinContents, directory: int, name: bytes
+    workspace: WorkspaceDir, old: Pin, listing: _PinContents, directory: int, name: bytes
 ) -> Pin:
     identities = {
         path: identity
         for path, identity in pin_store.sources(old).items()
         if path in listing.entries and listing.entries[path][2]
     }
-    with pin_store.locked(stored.store.path) as store:
+    with pin_store.locked(workspace.store.path) as store:
         key = os.urandom(16).hex().encode()
         pin = store.write(
             key,
@@ -410,10 +410,10 @@ def _write_derived(
 
 
 def absorb(
-    stored: WorkspaceDir, pin: Pin, tree: Tree, tops: list[bytes], directory: int, name: bytes
+    workspace: WorkspaceDir, pin: Pin, tree: Tree, tops: list[bytes], directory: int, name: bytes
 ) -> None:
     """Attach a pin that is this one with what the tree has at and below `tops`. Needs the lock."""
-    listing = _PinContents(scope_of(stored)._replace(roots=pin.roots))
+    listing = _PinContents(scope_of(workspace)._replace(roots=pin.roots))
     listing.add_pin(pin)
     ignored = {*ignored_directories(pin.roots[0]), *pin.live}
     pending = [path for path in tops if pin.covers(path) or path in pin.live]
@@ -429,7 +429,7 @@ def absorb(
             continue
         if stat.S_ISREG(status.st_mode) and not status.st_mode & 0o400:
             os.close(tree.open(path))  # The tree lends itself the right to read it.
-        added[path] = (b"%s/%s%s" % (stored.path, TREE, path), status, False)
+        added[path] = (b"%s/%s%s" % (workspace.path, TREE, path), status, False)
         if not stat.S_ISDIR(status.st_mode) or tree.is_opaque(path):
             gone.add(path)
         if not stat.S_ISDIR(status.st_mode):
@@ -445,4 +445,4 @@ def absorb(
     listing.live += live
     if not all(map(listing.has_directory, pin.roots)):
         raise SetupError("the project is gone")
-    _write_derived(stored, pin, listing, directory, name)
+    _write_derived(workspace, pin, listing, directory, name)

@@ -50,7 +50,9 @@ class _TreeOverPin(pins.Lower):
         return list({*below, *self._tree.names(directory)})
 
 
-class _Side:
+class _RepositoryFiles:
+    """A repository's files and references: in the guest's view, or in the old or the new pin."""
+
     def __init__(self, side: dirfd.DirCache, repository: bytes) -> None:
         self.side, self.refs = side, formats.host_refs(side, repository)
 
@@ -63,7 +65,7 @@ class _Side:
         return ref, (formats.object_id(content) if ref == HEAD else self.refs.get(ref))
 
 
-def carry(guest: GuestRepository, old: Pin, new: Pin, draft: Tree) -> None:
+def rebase(guest: GuestRepository, old: Pin, new: Pin, draft: Tree) -> None:
     """Raises GitError, and the draft is then of no use."""
     directory = guest.repository.directory
     with (
@@ -75,19 +77,21 @@ def carry(guest: GuestRepository, old: Pin, new: Pin, draft: Tree) -> None:
         with open(objects.directory + b"/objects/info/alternates", "ab") as file:
             stores = (pin.real(directory + b"/objects") for pin in (old, new))
             file.writelines(store + b"\n" for store in stores if b"\n" not in store)
-        sides = (_Side(side, directory) for side in (view, before, after))
-        _Carrier(guest, objects, draft, *sides).run()
+        sides = (_RepositoryFiles(side, directory) for side in (view, before, after))
+        _Rebaser(guest, objects, draft, *sides).run()
 
 
-class _Carrier:
+class _Rebaser:
+    """Rebases one repository's references and indexes from the old pin onto the new."""
+
     def __init__(
         self,
         guest: GuestRepository,
         objects: Objects,
         draft: Tree,
-        own: _Side,
-        before: _Side,
-        after: _Side,
+        own: _RepositoryFiles,
+        before: _RepositoryFiles,
+        after: _RepositoryFiles,
     ) -> None:
         self._guest, self._objects, self._draft = guest, objects, draft
         self._own, self._before, self._after = own, before, after
@@ -193,7 +197,7 @@ class _Carrier:
             try:
                 entries = (old, objects.entry(tree, name), new)
                 edits[name] = replay.merge_from_seen(objects, name, entries, seen)
-            except replay.ClashError:
+            except replay.ReplayConflictError:
                 raise GitError(f"what the guest staged clashes in {text.show(name)}") from None
         tree, file = objects.edit(tree, edits), objects.directory + b"/synced-index"
         self._wanted += [entry.id for entry in edits.values() if entry and entry.mode != GITLINK]

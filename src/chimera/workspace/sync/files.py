@@ -18,6 +18,8 @@ _BOTH = "changed on both sides"
 
 
 class FileMerge:
+    """Brings the workspace's files up to a newer pin, and collects the conflicts."""
+
     def __init__(self, changes: Changes, pin: Pin, newer: dirfd.DirCache, draft: Tree) -> None:
         """`newer` is the pin's tree. `draft` is a copy of the workspace's, and gets the result."""
         self._changes, self._pin, self._newer, self._draft = changes, pin, newer, draft

@@ -29,45 +29,52 @@ _NEWER = b"pin.sync.json"
 _NOTHING_DONE = "nothing was synced"
 
 
-def run(stored: WorkspaceDir, progress: Progress, say: Callable[[str], None]) -> list[bytes] | None:
+def run(
+    workspace: WorkspaceDir, progress: Progress, say: Callable[[str], None]
+) -> list[bytes] | None:
     """Returns the files that were merged, or None if the workspace has no pin to renew."""
-    if not stored.is_pinned():
+    if not workspace.is_pinned():
         return None
-    with suspend.suspended(stored, "sync", say), view.locked(stored, "sync", progress) as it:
-        stored.refuse_unfinished()
-        old, began = pins.of(stored.fd), time.time_ns()
+    with (
+        suspend.suspended(workspace, "sync", say),
+        view.locked(workspace, "sync", progress) as opened,
+    ):
+        workspace.refuse_unfinished()
+        old, began = pins.of(workspace.fd), time.time_ns()
         if old is None:
-            dirfd.remove_tree(stored.fd, pins.PENDING)
+            dirfd.remove_tree(workspace.fd, pins.PENDING)
             return None
         try:
-            new = pinning.take(stored, pinning.scope_of(stored), stored.fd, _NEWER, progress)
+            new = pinning.take(
+                workspace, pinning.scope_of(workspace), workspace.fd, _NEWER, progress
+            )
             if new.directory == old.directory:
                 return []
-            with checkpoints.replacing(it) as draft:
+            with checkpoints.replacing(opened) as draft:
                 pins.attach(new, draft.fd)
-                merged, unresolved = _merge(it, old, new, draft)
-                _record(it, new, draft, unresolved, began)
+                merged, unresolved = _merge(opened, old, new, draft)
+                _record(opened, new, draft, unresolved, began)
         finally:
-            dirfd.remove_tree(stored.fd, _NEWER)
+            dirfd.remove_tree(workspace.fd, _NEWER)
             progress.end()
     return merged
 
 
 def _merge(
-    it: WorkspaceView, old: Pin, new: Pin, draft: WorkspaceDir
+    opened: WorkspaceView, old: Pin, new: Pin, draft: WorkspaceDir
 ) -> tuple[list[bytes], set[bytes]]:
     """The files that were merged, and the ignored ones that both sides changed."""
-    every = listing.guests(it, groups.places_for(it.stored.manifest))
+    every = listing.guests(opened, groups.places_for(opened.workspace.manifest))
     guests = [guest for guest in every if old.holds(guest.repository.directory)]
     with Tree(draft) as tree, dirfd.DirCache(new.tree) as newer:
-        files = FileMerge(it.changes, new, newer, tree)
+        files = FileMerge(opened.changes, new, newer, tree)
         files.run({path for guest in guests for path in guest.deltas})
-        ignored = gitignore.ignored(it.changes, files.conflicts) if files.conflicts else set()
+        ignored = gitignore.ignored(opened.changes, files.conflicts) if files.conflicts else set()
         if found := {path: why for path, why in files.conflicts.items() if path not in ignored}:
             raise refusal(_NOTHING_DONE, found, "make the two sides agree there, and sync again")
         for guest in guests:
             try:
-                commits.carry(guest, old, new, tree)
+                commits.rebase(guest, old, new, tree)
             except GitError as error:
                 where = {os.fsdecode(guest.repository.directory): str(error)}
                 raise ConflictError(f"{_NOTHING_DONE}, since {error}", where) from None
@@ -75,19 +82,19 @@ def _merge(
 
 
 def _record(
-    it: WorkspaceView, pin: Pin, draft: WorkspaceDir, unresolved: set[bytes], began: int
+    opened: WorkspaceView, pin: Pin, draft: WorkspaceDir, unresolved: set[bytes], began: int
 ) -> None:
     """Takes the bases from the new pin. An unresolved change keeps its own."""
     records = {
         path: base
-        for path, base in it.bases.records.items()
+        for path, base in opened.bases.records.items()
         if not pin.holds(path) or paths.enclosing(path, unresolved)
     }
-    records.update({path: it.bases.of(path) for path in unresolved})
+    records.update({path: opened.bases.of(path) for path in unresolved})
     bases.write(draft.fd, bases.FILE, records)
     # The records name places in the workspace's own file of copies.
-    os.close(os.open(bases.COPIES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=it.stored.fd))
-    os.link(bases.COPIES, bases.COPIES, src_dir_fd=it.stored.fd, dst_dir_fd=draft.fd)
+    os.close(os.open(bases.COPIES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=opened.workspace.fd))
+    os.link(bases.COPIES, bases.COPIES, src_dir_fd=opened.workspace.fd, dst_dir_fd=draft.fd)
     draft.save(draft.manifest._replace(since=began))
-    with WorkspaceView(draft, it.progress) as merged, closing(HostSnapshot(began)) as witness:
-        merged.settle(witness)
+    with WorkspaceView(draft, opened.progress) as merged, closing(HostSnapshot(began)) as snapshot:
+        merged.settle(snapshot)
