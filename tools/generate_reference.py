@@ -24,8 +24,8 @@ PAGE = Path(__file__).parent.parent / "docs/reference.md"
 INTRODUCTION = """\
 # Reference
 
-This page lists every [sandbox option](#sandbox-options), [command](#commands) and
-[gateway route](#gateway-routes). It is generated from the source by
+This page lists every [option](#sandbox-options), [command](#commands) and
+[route](#gateway-routes). It is generated from the source by
 `python tools/generate_reference.py`, so edit the source, not this page."""
 
 OPTIONS = """\
@@ -49,7 +49,8 @@ a COMMAND, so that command's own flags are left alone."""
 ROUTES = """\
 ## Gateway routes
 
-`chimera gateway` serves these routes. `{id}` is a workspace's id or name, and bodies are JSON."""
+`chimera gateway` serves these routes. `{id}` is a workspace's id or name, and a body with fields is a
+JSON object."""
 
 
 def listed(words: Iterable[str], last: str = "and") -> str:
@@ -59,7 +60,7 @@ def listed(words: Iterable[str], last: str = "and") -> str:
 
 def wrapped(paragraphs: str) -> str:
     fill = textwrap.TextWrapper(100, break_on_hyphens=False, break_long_words=False).fill
-    return "\n\n".join(map(fill, paragraphs.split("\n\n")))
+    return "\n\n".join(fill(" ".join(each.split())) for each in paragraphs.split("\n\n"))
 
 
 def prose(words: str) -> str:
@@ -103,8 +104,8 @@ def command_sections() -> Iterator[str]:
 
 def description(parser: Parser) -> Iterator[str]:
     for paragraph in str(parser.description).split("\n\n"):
-        if "\n  " in f"\n{paragraph}":  # Help lays it out in columns.
-            yield "\n".join(f"- {prose(' '.join(line.split()))}" for line in paragraph.splitlines())
+        if rows := re.findall(r"^  (\S+)  +(.*)", paragraph, re.MULTILINE):
+            yield table(("Action", "Meaning"), *((f"`{word}`", prose(it)) for word, it in rows))
         else:
             yield wrapped(prose(paragraph))
     taken = [option.flag for option in parser.sandbox]

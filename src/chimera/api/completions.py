@@ -11,7 +11,7 @@ _DAMAGED = "cannot be opened"
 def workspace_names(*, running: bool = False) -> dict[str, str]:
     """Ids and names, each with the workspace's command."""
     state = store.Store()
-    found = {}
+    found: dict[str, str] = {}
     for workspace_id in state.ids():
         try:
             with store.WorkspaceDir(state, workspace_id) as stored:
@@ -30,7 +30,7 @@ def trashed_names() -> dict[str, str]:
     """As `workspace_names`, for the trash."""
     from chimera.workspace import trash
 
-    found = {}
+    found: dict[str, str] = {}
     for entry in trash.entries(store.Store()):
         manifest = entry.manifest()
         found[entry.id] = text.command_line(manifest.command) if manifest else _DAMAGED

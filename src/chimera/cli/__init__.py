@@ -73,9 +73,6 @@ def _dispatch(arguments: list[str]) -> int:
         return 0
     if path[0] == "workspace":
         gc.disable()  # These commands make many objects and hardly a cycle.
-    module = __import__(f"chimera.cli.commands.{found.module}", fromlist=["main"])
-    if len(path) == 1 and not hasattr(module, f"declare_{path[0]}"):  # not yet converted
-        return int(getattr(module, path[0] if found.module == "ps" else "main")(rest))
     parser, handler = commands.load(path, found)
     args = parser.parse(rest)
     if args is None:

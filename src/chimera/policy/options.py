@@ -499,7 +499,7 @@ class Settings(NamedTuple):
         Option(
             GENERAL,
             kinds.choice(*ENGINES)._replace(metavar="NAME"),
-            f"how the view is made: {', '.join(ENGINES)} (default auto)",
+            f"one of {', '.join(ENGINES)}; the default is auto",
         ),
     ] = "auto"
     project: bytes | None = None
