@@ -49,8 +49,8 @@ a COMMAND, so that command's own flags are left alone."""
 ROUTES = """\
 ## Gateway routes
 
-`chimera gateway` serves these routes. `{id}` is a workspace's id or name, and a body with fields is a
-JSON object."""
+`chimera gateway` serves these routes. `{id}` is a workspace's id or name, and a body with fields is
+a JSON object."""
 
 
 def listed(words: Iterable[str], last: str = "and") -> str:

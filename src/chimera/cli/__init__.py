@@ -17,6 +17,7 @@ _SHELL_BUILT_INS = ("cd", "source", ".", "export")
 
 
 def main() -> NoReturn:
+    gc.set_threshold(20_000)  # Imports make many objects and no garbage.
     console.prepare()
     status = execute(sys.argv[1:])
     if sys.argv[1:2] == ["run"] and status != RUN_FAILURE:

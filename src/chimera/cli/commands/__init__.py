@@ -243,8 +243,6 @@ def load(path: CommandPath, entry: CommandEntry) -> tuple[Parser, Handler]:
     """Import a command and have it declare its arguments."""
     parser = Parser(" ".join(("chimera", *path)), entry.summary, entry.examples)
     module = importlib.import_module(f"{__name__}.{entry.module}")
-    if path[0] == "workspace" and not hasattr(module, f"declare_{path[-1]}"):
-        return importlib.import_module(f"{__name__}.workspace").declare(path[-1])  # type: ignore[no-any-return]
     if path == ("doctor",) and not hasattr(module, "declare_doctor"):  # not yet converted
         parser.switch("--json", "print JSON")
         return parser, lambda args: int(module.main(["--json"] if args.json else []))
