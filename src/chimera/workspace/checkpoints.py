@@ -14,7 +14,6 @@ from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from chimera import paths, text
-from chimera.control import suspend
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import calls, dirfd, host
 from chimera.linux.dirfd import DirCache
@@ -103,10 +102,7 @@ def before_undo(workspace: WorkspaceDir, progress: Progress) -> None:
 
 
 def take(workspace: WorkspaceDir, progress: Progress, say: Say) -> str:
-    with (
-        suspend.suspended(workspace, "checkpoint", say),
-        view.locked(workspace, "take a checkpoint of", progress) as opened,
-    ):
+    with view.locked(workspace, "take a checkpoint of", progress) as opened:
         workspace.refuse_unfinished()
         checkpoint = str(int(max(ids(workspace), key=int, default=0)) + 1)
         now = workspace.manifest._replace(created=time.time(), name=None, boot=host.boot_id())
@@ -118,27 +114,25 @@ def take(workspace: WorkspaceDir, progress: Progress, say: Say) -> str:
 
 
 def roll_back(workspace: WorkspaceDir, checkpoint: str, progress: Progress, say: Say) -> None:
-    check_exists(workspace, checkpoint)  # before anything is stopped
-    with suspend.suspended(workspace, "rollback", say):
-        with view.locked(workspace, "roll back", progress):
-            workspace.refuse_unfinished()
-            check_exists(workspace, checkpoint)
-            with _open(workspace, checkpoint) as saved, Tree(saved) as tree:
-                then, tokens = saved.manifest, saved.applies()
-                if then.boot != host.boot_id():
-                    lost = view.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
-                    then = then._replace(suspect=then.suspect or lost)
-                _make_draft(workspace, saved, tree, then, tokens, progress)
-            # Nothing of the copy is synced, so after a reboot its tally has to be checked.
-            workspace.save(workspace.manifest._replace(boot=host.boot_id()), sync=True)
-        with view.explained(f"roll back workspace {workspace.id}"):
-            rollback.commit(workspace)
-        workspace.log("rollback", checkpoint=checkpoint)
-        if workspace.has(store.UNDO + b"/" + undo_records.DETACHED):
-            say(
-                "the host keeps what was applied, so that still shows in the sandbox; "
-                f"`chimera workspace undo {workspace.id}` takes the last apply back"
-            )
+    with view.locked(workspace, "roll back", progress):
+        workspace.refuse_unfinished()
+        check_exists(workspace, checkpoint)
+        with _open(workspace, checkpoint) as saved, Tree(saved) as tree:
+            then, tokens = saved.manifest, saved.applies()
+            if then.boot != host.boot_id():
+                lost = view.tally(tree, bases.Bases(saved)) != (then.entries, then.size)
+                then = then._replace(suspect=then.suspect or lost)
+            _make_draft(workspace, saved, tree, then, tokens, progress)
+        # Nothing of the copy is synced, so after a reboot its tally has to be checked.
+        workspace.save(workspace.manifest._replace(boot=host.boot_id()), sync=True)
+    with view.explained(f"roll back workspace {workspace.id}"):
+        rollback.commit(workspace)
+    workspace.log("rollback", checkpoint=checkpoint)
+    if workspace.has(store.UNDO + b"/" + undo_records.DETACHED):
+        say(
+            "the host keeps what was applied, so that still shows in the sandbox; "
+            f"`chimera workspace undo {workspace.id}` takes the last apply back"
+        )
 
 
 @contextmanager

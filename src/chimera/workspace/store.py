@@ -329,7 +329,7 @@ class WorkspaceDir:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         os.close(self.fd)
 
-    def try_lock(self, patience: float = 0, *, to_remove: bool = False) -> bool:
+    def try_lock(self, patience: float = 0) -> bool:
         """Take the lock, and keep it until `close`. False if another has it all that time."""
         deadline = time.monotonic() + patience
         while True:

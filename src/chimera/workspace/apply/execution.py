@@ -7,11 +7,10 @@ import time
 from collections.abc import Callable
 
 from chimera import errors, text
-from chimera.control import suspend
 from chimera.errors import ChimeraError, ConflictError, WorkspaceError
 from chimera.workspace import checkpoints, store, undo_records
 from chimera.workspace import view as opening
-from chimera.workspace.apply import apply_lock, retire
+from chimera.workspace.apply import retire
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
 from chimera.workspace.apply.transaction import HostChangedError, Transaction, UndoOutcome
@@ -85,18 +84,8 @@ def recover(workspace: store.WorkspaceDir, progress: Progress, say: Say) -> None
                 _tell(_sentences(transaction.revert()), progress, say)
 
 
-def undo(workspace: store.WorkspaceDir, progress: Progress, say: Say) -> list[bytes]:
-    """Returns the paths that were restored."""
-    with apply_lock.held(workspace.store, say):
-        phase_to_undo(workspace)  # before anything is stopped
-        with (
-            suspend.suspended(workspace, "undo", say),
-            opening.locked(workspace, "undo the apply of", progress) as opened,
-        ):
-            return undo_last(opened, say)
-
-
 def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
+    """Returns the paths that were restored."""
     workspace, progress = opened.workspace, opened.progress
     phase = phase_to_undo(workspace)
     with Transaction(opened, phase) as transaction:

@@ -20,7 +20,7 @@ from chimera.workspace.apply.steps import JournaledStep
 from chimera.workspace.git import update
 from chimera.workspace.state import ABSENT, DIRECTORY, NOTHING, State
 
-FILE, DETACHED = undo_records.JOURNAL, undo_records.DETACHED
+FILE = undo_records.JOURNAL
 BASES_BEFORE, BASES_AFTER = b"bases.before", b"bases.after"
 OLD = b"/old"
 """What the host had, by the number of its swap."""

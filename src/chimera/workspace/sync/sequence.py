@@ -8,7 +8,6 @@ from collections.abc import Callable
 from contextlib import closing
 
 from chimera import paths
-from chimera.control import suspend
 from chimera.errors import ConflictError
 from chimera.linux import dirfd
 from chimera.workspace import bases, checkpoints, groups, pins, view
@@ -35,10 +34,7 @@ def run(
     """Returns the files that were merged, or None if the workspace has no pin to renew."""
     if not workspace.is_pinned():
         return None
-    with (
-        suspend.suspended(workspace, "sync", say),
-        view.locked(workspace, "sync", progress) as opened,
-    ):
+    with view.locked(workspace, "sync", progress) as opened:
         workspace.refuse_unfinished()
         old, began = pins.of(workspace.fd), time.time_ns()
         if old is None:
