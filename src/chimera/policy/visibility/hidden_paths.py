@@ -9,10 +9,9 @@ from typing import NamedTuple
 
 from chimera import paths
 from chimera.linux import dirfd, host, mounts
-from chimera.policy import secrets
 from chimera.policy.agents import directories
 from chimera.policy.options import Policy
-from chimera.policy.visibility import homes, host_files, ssh, tool_paths
+from chimera.policy.visibility import credential_paths, homes, host_files, ssh, tool_paths
 from chimera.policy.visibility.closed import Visibility
 
 pass
@@ -21,10 +20,10 @@ pass
 DIRECTORY, FILE, MISSING = "folder", "file", "missing"
 _MAX_LOOKED_AT = 200
 _IN_SHARED = (
-    (tool_paths.CONFIG, secrets.IN_CONFIG),
-    (tool_paths.DATA, secrets.IN_DATA),
-    (tool_paths.CACHE, secrets.IN_CACHE),
-    (tool_paths.STATE, secrets.IN_STATE),
+    (tool_paths.CONFIG, credential_paths.IN_CONFIG),
+    (tool_paths.DATA, credential_paths.IN_DATA),
+    (tool_paths.CACHE, credential_paths.IN_CACHE),
+    (tool_paths.STATE, credential_paths.IN_STATE),
 )
 
 _NOTHING_CLOSED = Visibility()
@@ -103,7 +102,7 @@ def _credentials(
         (entry.path, False)
         for directory in visibility.installations
         for entry in dirfd.entries(directory)[:_MAX_LOOKED_AT]
-        if secrets.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
+        if credential_paths.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
         if not os.access(entry.path, os.X_OK)
     ]
     pending += [(path, True) for path in _transcripts(policy, own, visibility)]
@@ -119,7 +118,7 @@ def _credentials(
             continue
         if kind == DIRECTORY and any(paths.within(each, real) for each in spared):
             pending += [(entry.path, is_transcript) for entry in dirfd.entries(real)]
-        elif kind != MISSING and (is_transcript or secrets.is_history(path)):
+        elif kind != MISSING and (is_transcript or credential_paths.is_history(path)):
             # Its program must be able to begin a new one. Below --rw only a cover can hide it.
             kinds[real] = kind if paths.enclosing(real, policy.sources("rw")) else MISSING
         else:
@@ -198,11 +197,13 @@ def _well_known(
 
     environ = host.variables()
     for home in own_homes:
-        yield from named_in(home, secrets.IN_HOME)
+        yield from named_in(home, credential_paths.IN_HOME)
         for (_, usual), names in _IN_SHARED:
             yield from named_in(paths.join(home, usual), names)
         yield from ssh.private_files(home)
-    moved = [(variable, rest) for variable, rest in secrets.MOVED_BY if variable in environ]
+    moved = [
+        (variable, rest) for variable, rest in credential_paths.MOVED_BY if variable in environ
+    ]
     for (variable, _), names in _IN_SHARED:
         moved += [(variable, b"/" + name) for name in names] if variable in environ else []
     for variable, rest in moved:
@@ -218,7 +219,7 @@ def _well_known(
 def _transcripts(policy: Policy, own_homes: set[bytes], visibility: Visibility) -> list[bytes]:
     return [
         paths.join(paths.normal(directory), name)
-        for agent, names in secrets.AGENT_HISTORIES.items()
+        for agent, names in credential_paths.AGENT_HISTORIES.items()
         for directory in agent_directories(agent, policy.env, own_homes)
         if os.path.lexists(directory) or visibility.shows(paths.normal(directory))
         for name in names
