@@ -27,6 +27,8 @@ _OTHER_ALLOWANCE = 32 << 20
 
 
 class _Allowance:
+    """A token bucket of bytes, for one kind of event."""
+
     __slots__ = ("left", "since", "size")
 
     def __init__(self, kind: str) -> None:
@@ -45,7 +47,12 @@ class _Allowance:
 
 
 class EventLog:
-    def __init__(self, directory: int) -> None:
+    """The writing end of the log."""
+
+    def __init__(
+        self, directory: int, conceal: Callable[[Sequence[bytes]], Sequence[bytes]] = tuple
+    ) -> None:
+        """`conceal` takes the secrets out of a command line."""
         flags = os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NOFOLLOW
         self._fd = os.open(FILE, flags, 0o600, dir_fd=directory)
         size = os.fstat(self._fd).st_size
@@ -54,23 +61,19 @@ class EventLog:
         self._unreported: dict[str, int] = {}
         self.dropped = 0
         """How many events were left out, in all."""
-        self.gather: Callable[[], None] | None = None
-        """Has what guests have reported written, before a command's exit is."""
-        self.conceal: Callable[[Sequence[bytes]], Sequence[bytes]] = tuple
-        """Takes the secrets out of a command line."""
+        self._conceal = conceal
 
     def write(self, kind: str, /, **details: object) -> None:
         if kind == "exit":
-            if self.gather:
-                self.gather()
             self._report_drops()
         if isinstance(command := details.get("command"), list | tuple):
-            command = details["command"] = self.conceal(command)
+            command = details["command"] = self._conceal(command)
             details.update(_clipped(command))
         source = kind
         if kind == "denied":  # The first detail says what was denied.
             source += str(details.get("call") or next(iter(details), ""))
-        self.write_encoded(kind, "," * bool(details) + jsontext.dumps(details)[1:-1], source)
+        members = "," + jsontext.dumps(details)[1:-1] if details else ""
+        self.write_encoded(kind, members, source)
 
     def write_encoded(self, kind: str, members: str, source: str) -> None:
         """For events that come by the thousand. Each of the JSON `members` follows a comma."""

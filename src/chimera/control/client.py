@@ -5,23 +5,22 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Self
+from contextlib import suppress
+from typing import TYPE_CHECKING, Self, TypeAlias
 
-from chimera import errors, jsontext, text
+from chimera import errors, text
 from chimera.control import messages
-from chimera.control.commands import CommandResult
-from chimera.engines.launcher import process as commands
-from chimera.engines.launcher.channel import StepError
+from chimera.control.commands import CommandResult, request_fields
+from chimera.engines import failures
+from chimera.engines.protocol import StartFailure
 from chimera.errors import ChimeraError, SetupError, UsageError, WorkspaceError
-from chimera.isolation.steps import Step
 from chimera.workspace import store
 
 if TYPE_CHECKING:
     from chimera.control.commands import CommandRequest
     from chimera.control.messages import Message
-    from chimera.policy.options import Settings
 
-    Fields = Iterable[tuple[bytes, bytes]]
+Fields: TypeAlias = Iterable[tuple[bytes, bytes]]
 
 
 class NotRunningError(WorkspaceError):
@@ -62,6 +61,11 @@ class ControlClient:
         """Unlike `close`, this is heard even if a forked process holds the connection too."""
         self._socket.shutdown(socket.SHUT_RDWR)
 
+    def finish_sending(self) -> None:
+        """The same, but replies can still be read."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
     def fileno(self) -> int:
         return self._socket.fileno()
 
@@ -93,6 +97,9 @@ class ControlClient:
 
     def request(self, verb: bytes, fields: Fields = ()) -> Message:
         self.send(verb, fields)
+        return self.next_reply()
+
+    def next_reply(self) -> Message:
         reply = self.receive()
         assert reply is not None
         return reply
@@ -113,31 +120,7 @@ def start(client: ControlClient, command: CommandRequest, more: Fields = ()) -> 
     """Ask for a command to be run. It is killed if the connection closes."""
     if len(command.fds) > messages.MAX_DESCRIPTORS:
         raise UsageError(f"a command can be given at most {messages.MAX_DESCRIPTORS} descriptors")
-    fields = [(b"cwd", command.cwd), *more]
-    fields += [(b"arg", word) for word in command.argv]
-    fields += [(b"fd", b"%d" % number) for number in command.fds]
-    # Going through the mapping's own methods would take a tenth of a short command's time.
-    variables = getattr(os.environb, "_data", os.environb).copy()
-    fields += [(b"env", b"%s=%s" % entry) for entry in variables.items()]
-    if command.environment is not None:
-        fields.append((b"replace", b"1"))
-        fields += [(b"only", b"%s=%s" % entry) for entry in command.environment.items()]
-    if command.timeout is not None:
-        fields.append((b"timeout", b"%r" % max(min(float(command.timeout), 1e8), 1e-6)))
-    client.send(b"exec", fields, list(command.fds.values()))
-
-
-def joining(settings: Settings) -> list[tuple[bytes, bytes]]:
-    """The fields for a command that comes with a sandbox's options."""
-    from chimera.supervisor import grants
-
-    if settings.name is not None:
-        raise UsageError("a running sandbox cannot be renamed; leave out --name")
-    policy = grants.resolve_paths(settings.policy)
-    fields = [(b"pass", entry) for entry in policy.env]
-    rest = policy._replace(env=(), timeout=None).to_json()
-    fields += [(b"policy", jsontext.dumps(rest).encode()), (b"engine", settings.engine.encode())]
-    return fields + [(b"timeout", b"%r" % policy.timeout)] * (policy.timeout is not None)
+    client.send(b"exec", [*more, *request_fields(command)], list(command.fds.values()))
 
 
 def outcome(reply: Message, command: CommandRequest) -> CommandResult | None:
@@ -145,8 +128,8 @@ def outcome(reply: Message, command: CommandRequest) -> CommandResult | None:
     event = reply.word(b"event")
     warnings = list(map(text.decode, reply.get(b"remark", ())))
     if event == b"failed":
-        failure = StepError(Step(reply.string(b"step")), reply.number(b"errno", 4095) or 0)
-        raise commands.explain(failure, command.argv[0], command.cwd, warnings)
+        failure = StartFailure(reply.string(b"step"), reply.number(b"errno", 4095) or 0)
+        raise failures.explain(failure, command.argv[0], command.cwd, warnings)
     if event != b"exited":
         return None
     if b"restarts" in reply:
@@ -163,7 +146,10 @@ def outcome(reply: Message, command: CommandRequest) -> CommandResult | None:
             "the sandbox's report of the command's end makes no sense; "
             "use the Chimera that started it"
         ) from None
-    hidden = tuple(reply.get(b"hidden", ()))
     return CommandResult(
-        status, timeout, False, reply.get(b"withheld", []), hidden, warnings, "", {}
+        status=status,
+        timeout=timeout,
+        withheld=reply.get(b"withheld", ()),
+        credentials=reply.get(b"hidden", ()),
+        warnings=warnings,
     )

@@ -91,12 +91,12 @@ class MessageReader:
             return None
         *fields, rest = bytes(self._buffer[_LENGTH:end]).split(b"\0")
         del self._buffer[:end]
-        message = Message()
+        message, is_malformed = Message(), bool(rest)
         for field in fields:
             key, equals, value = field.partition(b"=")
-            rest = rest or b"?" * (not equals)
+            is_malformed |= not equals
             message.setdefault(key, []).append(value)
-        if rest:
+        if is_malformed:
             raise UsageError("each field of a message is KEY=VALUE with a NUL after it")
         return message
 

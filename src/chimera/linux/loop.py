@@ -1,7 +1,4 @@
-"""The event loop: descriptors, timers, and chores that run when nothing else is waiting.
-
-Lets other threads have something done in the loop.
-"""
+"""The event loop: descriptors, timers, idle tasks, and calls from other threads."""
 
 from __future__ import annotations
 
@@ -10,13 +7,14 @@ import select
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
-if TYPE_CHECKING:
-    Timer: TypeAlias = tuple[float, Callable[[], object]]
+Timer: TypeAlias = tuple[float, Callable[[], object]]
 
 
 class Loop:
+    """One thread's poll loop. It stands in for asyncio, which is slow to import."""
+
     def __init__(self) -> None:
         self._poll = select.poll()
         self._watchers: dict[int, Callable[[int], None]] = {}
@@ -74,8 +72,7 @@ class Loop:
 
 
 def _forgiving(work: Iterator[object]) -> Generator[object, None, None]:
-    """A chore reads directories that others are changing. If it trips, the run goes on without
-    it."""
+    """Idle tasks read directories that others are changing. The run goes on if one fails."""
     try:
         yield from work
     except OSError:
@@ -83,33 +80,35 @@ def _forgiving(work: Iterator[object]) -> Generator[object, None, None]:
 
 
 class CallQueue:
+    """Lets other threads have functions called in the loop."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._lock = threading.Lock()
         self._posted: list[Callable[[], object]] = []
-        self._bell: int | None = os.eventfd(0)
-        loop.watch(self._bell, self.take)
+        self._eventfd: int | None = os.eventfd(0)
+        loop.watch(self._eventfd, self.take)
 
     def post(self, work: Callable[[], object]) -> None:
         """From any thread. After `close` it is dropped."""
         with self._lock:
-            if self._bell is not None:
+            if self._eventfd is not None:
                 self._posted.append(work)
-                os.eventfd_write(self._bell, 1)
+                os.eventfd_write(self._eventfd, 1)
 
     def take(self, _: int = 0) -> None:
         """In the loop: do what has been posted so far."""
         with self._lock:
-            if self._bell is None or not self._posted:
+            if self._eventfd is None or not self._posted:
                 return
-            os.eventfd_read(self._bell)
+            os.eventfd_read(self._eventfd)
             posted, self._posted = self._posted, []
         for work in posted:
             work()
 
     def close(self) -> None:
         with self._lock:
-            bell, self._bell = self._bell, None
-        if bell is not None:
-            self._loop.unwatch(bell)
-            os.close(bell)
+            fd, self._eventfd = self._eventfd, None
+        if fd is not None:
+            self._loop.unwatch(fd)
+            os.close(fd)

@@ -1,28 +1,23 @@
-"""What the user is asked about a denial, and what they can answer.
-
-Puts a sandbox's questions to a function of the user's.
-
-Keeps guests waiting while the user is asked, and keeps a flood of questions from the user.
-"""
+"""Asking the user about a denial: the question, its answers, and the guests that wait for one."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from chimera.errors import HandlerError, UsageError
 from chimera.linux.loop import CallQueue
 
-if TYPE_CHECKING:
-    Ask: TypeAlias = Callable[["Denial", Callable[[str], None]], None]
-    """Puts the question without waiting. The callback gets one of ANSWERS, later, in the loop."""
-if TYPE_CHECKING:
-    pass
-
+Ask: TypeAlias = Callable[["Denial", Callable[[str], None]], None]
+"""Puts the question without waiting. The callback gets one of ANSWERS, later, in the loop."""
 
 ONCE, NO, ALWAYS, KILL = ANSWERS = ("once", "no", "always", "kill")
+MAX_WAITING = 64
+MAX_NOES = 3
+"""After this many in a row for one subject, the answer is no for a while, without asking."""
+QUIET_SECONDS = 60
 
 
 class Denial(NamedTuple):
@@ -37,10 +32,10 @@ class Denial(NamedTuple):
 
 
 class CallbackAsker:
-    """The function runs on a thread of its own, so that other guests go on meanwhile."""
+    """Asks a function of the user's, on a thread of its own, so that other guests go on."""
 
-    def __init__(self, inbox: CallQueue, decide: Callable[[Denial], str]) -> None:
-        self._calls, self._decide = inbox, decide
+    def __init__(self, calls: CallQueue, decide: Callable[[Denial], str]) -> None:
+        self._calls, self._decide = calls, decide
 
     def __call__(self, denial: Denial, done: Callable[[str], None]) -> None:
         threading.Thread(target=self._ask, args=(denial, done), daemon=True).start()
@@ -62,13 +57,9 @@ class CallbackAsker:
             self._calls.post(lambda: done(answer))
 
 
-MAX_WAITING = 64
-MAX_NOES = 3
-"""After this many in a row for one subject, the answer is no for a while, without asking."""
-QUIET_SECONDS = 60
-
-
 class Waiter:
+    """A guest that waits for the user's answer."""
+
     def __init__(
         self, denial: Denial, is_waiting: Callable[[], bool], settle: Callable[[str], None]
     ) -> None:
@@ -77,7 +68,10 @@ class Waiter:
 
 
 class QuestionQueue:
-    """One is put at a time. Every answer but `once` holds for all that wait for the same thing."""
+    """Puts one question at a time, and keeps a flood of them from the user.
+
+    Every answer but `once` holds for all that wait for the same thing.
+    """
 
     def __init__(self, ask: Ask, granted: Callable[[Denial, str], None]) -> None:
         """`granted` hears of each yes that the user gives."""
@@ -115,7 +109,8 @@ class QuestionQueue:
         first = self._waiting[0]
         if answer in (ONCE, ALWAYS):
             self._noes.pop(first.key, None)
-            self._always.update([first.key] * (answer == ALWAYS))
+            if answer == ALWAYS:
+                self._always.add(first.key)
             self._granted(first.denial, answer)
         else:
             self._noes[first.key] = (self._recent_noes(first.key) + 1, time.monotonic())

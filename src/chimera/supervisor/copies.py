@@ -35,16 +35,18 @@ _UNSEEN = (0, 0)
 
 
 class CopyRefresher:
+    """Keeps copies that no guest has changed from hiding the host's later edits."""
+
     def __init__(
         self,
         loop: Loop,
         workspace: WorkspaceDir,
-        seen: host_snapshot.HostSnapshot,
+        snapshot: host_snapshot.HostSnapshot,
         refresh_view: Callable[[], object],
         bases: Callable[[], Bases] | None = None,
     ) -> None:
         """`bases` gives the records, if another part of the supervisor adds to them too."""
-        self._loop, self._workspace, self._witness = loop, workspace, seen
+        self._loop, self._workspace, self._snapshot = loop, workspace, snapshot
         self._bases, self._refresh_view = bases, refresh_view
         project = workspace.manifest.project
         self._git_directory = host_snapshot.git_directory(project)
@@ -85,7 +87,7 @@ class CopyRefresher:
         with dirfd.DirCache(place, top) as side:
             names = {b"index"} if directory == self._git_directory else set(side.names(paths.ROOT))
             if len(names) > 32:
-                names &= {*os.listdir(directory), *(self._witness.names(directory) or ())}
+                names &= {*os.listdir(directory), *(self._snapshot.names(directory) or ())}
             found = []
             for name in names - GENERATED - {b".git"}:
                 path = paths.join(directory, name)
@@ -103,12 +105,12 @@ class CopyRefresher:
 
     def _add_file(self, path: bytes, held: os.stat_result, there: os.stat_result | None) -> None:
         if there is None:
-            if path in self._witness.originals:
+            if path in self._snapshot.originals:
                 self._versions[path] = _UNSEEN
         elif paths.parent(path) == self._git_directory or there.st_size == held.st_size:
             self._versions[path] = _UNSEEN  # It gets its base now, while that can be proven.
         else:
-            self._versions[path] = _version(there) if self._witness.is_old(there) else _UNSEEN
+            self._versions[path] = _version(there) if self._snapshot.is_old(there) else _UNSEEN
 
     def _refresh(self, due: dict[bytes, _Version], *, may_remove: bool) -> None:
         from chimera.workspace import pins, substitutes
@@ -122,7 +124,7 @@ class CopyRefresher:
             Tree(self._workspace, locked=False) as tree,
             pins.lower(self._workspace.fd) as host,
         ):
-            recorder = BaseRecorder(tree, host, bases, self._witness, hidden)
+            recorder = BaseRecorder(tree, host, bases, self._snapshot, hidden)
             substituted = substitutes.announced(tree.workspace)
             for path, version in sorted(due.items(), reverse=True):
                 try:

@@ -1,9 +1,9 @@
-"""Checks a policy's paths against the host, and pins each to the real path that it means."""
+"""Checks a policy's paths against the host, and resolves each to the real path that it means."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from chimera import paths, text
 from chimera.errors import UsageError
@@ -34,6 +34,12 @@ def resolve_paths(given: Policy) -> Policy:
     from chimera.policy.visibility import real_paths
 
     return real_paths.resolve(given)
+
+
+def without_paths(policy: Policy) -> Policy:
+    """For a workspace that has stored the paths, resolved as they were when they were given."""
+    empty: dict[str, Any] = dict.fromkeys((*PATH_FIELDS, "mapped", "hide_patterns"), ())
+    return policy._replace(rootfs=None, **empty)
 
 
 def still_valid(stored: Policy) -> tuple[Policy, list[str]]:

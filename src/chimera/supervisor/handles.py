@@ -1,4 +1,7 @@
-"""A sandbox that stays: with its supervisor on a thread of this process, or in another one."""
+"""Handles on a warm sandbox, whose supervisor is on a thread of this process or in another one.
+
+Either way, commands go through the control socket.
+"""
 
 from __future__ import annotations
 
@@ -7,27 +10,26 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack
-from typing import TYPE_CHECKING
+from contextlib import ExitStack, suppress
 
-from chimera.control.client import ControlClient, GoneError, NotRunningError, joining
-from chimera.control.commands import CommandRequest, CommandResult
+from chimera import jsontext
+from chimera.control.client import ControlClient, GoneError, NotRunningError
+from chimera.control.commands import CommandRequest
+from chimera.errors import UsageError
 from chimera.linux.loop import CallQueue, Loop
 from chimera.linux.rlimit import raise_nofile_limit
-from chimera.supervisor.asking import CallbackAsker
-from chimera.supervisor.lasting import Lasting
-from chimera.supervisor.supervisor import Supervisor
-from chimera.workspace.manifest import SERVE
+from chimera.policy.options import Settings
+from chimera.supervisor import grants
+from chimera.supervisor.asking import CallbackAsker, Denial
+from chimera.supervisor.supervisor import RunResult, Supervisor
 from chimera.workspace.store import Store, WorkspaceDir
-
-if TYPE_CHECKING:
-    from chimera.policy.options import Settings
-    from chimera.supervisor.active import ActiveSandbox
-    from chimera.supervisor.asking import Denial
 
 
 class SupervisorThread:
-    """Unless `keep` is called, it leaves a new workspace behind only if a command has run."""
+    """Runs a supervisor on a thread of its own.
+
+    Unless `keep` is called, it leaves a new workspace behind only if a command has run.
+    """
 
     fields: tuple[tuple[bytes, bytes], ...] = ()
     """What each of its commands is sent with."""
@@ -43,45 +45,40 @@ class SupervisorThread:
     ) -> None:
         loop = Loop()
         self._calls = CallQueue(loop)
-        kind = Lasting if place.argv == SERVE else Supervisor
-        self.session = kind(settings, say, loop, owns_process=sums_up)
-        self.session.asker = CallbackAsker(self._calls, decide) if decide else None
-        self.outcome: CommandResult | None = None
+        ask = CallbackAsker(self._calls, decide) if decide else None
+        self._supervisor = Supervisor(settings, place, say, loop, owns_process=sums_up, ask=ask)
+        self.result: RunResult | None = None
         self.id = ""
-        self._live: ActiveSandbox | None = None
         self._owner = os.getpid()
         self._store = Store()
-        self._stored: WorkspaceDir | None = None
+        self._directory: WorkspaceDir | None = None
         self._failure: BaseException | None = None
-        self._settled = threading.Event()
-        self._turn = threading.Lock()
-        self._thread = threading.Thread(
-            target=self._serve, args=(place,), name="chimera supervisor", daemon=True
-        )
+        self._ready_or_failed = threading.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._serve, name="chimera supervisor", daemon=True)
         self._thread.start()
-        _up.add(self)
+        _running.add(self)
 
-    def _serve(self, place: CommandRequest) -> None:
+    def _serve(self) -> None:
         # Signals are the main thread's, whose waits only they interrupt.
         signal.pthread_sigmask(signal.SIG_BLOCK, range(1, 32))
         try:
-            self.outcome = self.session.serve(place, self._ready)
+            self.result = self._supervisor.serve(self._ready, keep=False)
         except BaseException as error:
             self._failure = error
         finally:
             self._calls.close()
-            self._settled.set()
+            self._ready_or_failed.set()
 
-    def _ready(self, live: ActiveSandbox) -> None:
-        self._live, live.is_provisional = live, True
-        self._stored, self.id = WorkspaceDir(self._store, live.workspace.id), live.workspace.id
-        raise_nofile_limit(self._stored.fd)
-        self._settled.set()
+    def _ready(self, workspace_id: str) -> None:
+        self._directory, self.id = WorkspaceDir(self._store, workspace_id), workspace_id
+        raise_nofile_limit(self._directory.fd)
+        self._ready_or_failed.set()
 
     def wait_until_ready(self) -> None:
         """Raises why it could not start, or ends it if the wait is interrupted."""
         try:
-            self._settled.wait()
+            self._ready_or_failed.wait()
         except BaseException:
             self.close()
             raise
@@ -89,34 +86,24 @@ class SupervisorThread:
             self.close()
 
     def keep(self) -> None:
-        assert self._live
-        self._live.is_provisional = False
+        self._calls.post(self._supervisor.keep_workspace)
 
     @property
     def kept_in(self) -> str | None:
         """The workspace that it has left."""
-        return self.session.workspace_id
+        return self._supervisor.kept_in
 
     @property
     def is_fresh(self) -> bool:
-        """It is up, has not been given a command, and hides all that a new one would."""
-        live = self._live
-        if not live or live.commands or live.is_over or not self._thread.is_alive():
-            return False
-        return not live.newly_matched()
+        return self._thread.is_alive() and self._supervisor.is_fresh
 
     def connect(self) -> ControlClient:
-        try:
-            with self._turn:
-                if self._stored:
-                    return ControlClient(self._stored)
-        except NotRunningError:
-            pass
+        with suppress(NotRunningError), self._lock:
+            if self._directory:
+                return ControlClient(self._directory)
         self.close()
-        raise GoneError(" ".join([f"sandbox {self.id} has ended", *self._warnings()]))
-
-    def _warnings(self) -> list[str]:
-        return [f"({warning})" for warning in self.outcome.warnings] if self.outcome else []
+        warnings = self.result.command.warnings if self.result else ()
+        raise GoneError(f"sandbox {self.id} has ended" + "".join(f" ({each})" for each in warnings))
 
     def explain_end(self) -> None:
         """It has ended under a command. Raises what made it fail, if anything did."""
@@ -126,27 +113,27 @@ class SupervisorThread:
         """End it. Raises, once, what made it fail."""
         if os.getpid() != self._owner:  # a forked copy
             return
-        self._calls.post(self.session.stop)
+        self._calls.post(self._supervisor.stop)
         self._thread.join()
-        _up.discard(self)
-        with self._turn:
-            stored, self._stored = self._stored, None
+        _running.discard(self)
+        with self._lock:
+            directory, self._directory = self._directory, None
             failure, self._failure = self._failure, None
-        if stored:
-            stored.close()
+        if directory:
+            directory.close()
         if failure:
             raise failure
 
 
-_up: set[SupervisorThread] = set()
+_running: set[SupervisorThread] = set()
 
 
 @atexit.register
 def _close_all() -> None:
     """Otherwise they would end as at a crash, and a workspace to be discarded would stay."""
     with ExitStack() as ending:
-        for warm in list(_up):
-            ending.callback(warm.close)
+        for thread in list(_running):
+            ending.callback(thread.close)
 
 
 class RemoteSupervisor:
@@ -155,13 +142,21 @@ class RemoteSupervisor:
     kept_in = None
     is_fresh = False
 
-    def __init__(self, stored: WorkspaceDir, settings: Settings, *, keeps: bool) -> None:
-        self.keeps = keeps
-        self.id, self._store, self.fields = stored.id, stored.store, joining(settings)
+    def __init__(self, directory: WorkspaceDir, settings: Settings, *, keeps: bool) -> None:
+        if settings.name is not None:
+            raise UsageError("a running sandbox cannot be renamed; leave out --name")
+        self.id, self._store, self.keeps = directory.id, directory.store, keeps
+        policy = grants.resolve_paths(settings.policy)
+        rest = jsontext.dumps(policy._replace(env=(), timeout=None).to_json())
+        self.fields = [(b"pass", entry) for entry in policy.env]
+        """The options go with each command, for the sandbox to check against its own."""
+        self.fields += [(b"policy", rest.encode()), (b"engine", settings.engine.encode())]
+        if policy.timeout is not None:
+            self.fields.append((b"timeout", b"%r" % policy.timeout))
 
     def connect(self) -> ControlClient:
-        with WorkspaceDir(self._store, self.id) as stored:
-            return ControlClient(stored)
+        with WorkspaceDir(self._store, self.id) as directory:
+            return ControlClient(directory)
 
     def keep(self) -> None:
         pass
@@ -169,11 +164,11 @@ class RemoteSupervisor:
     explain_end = close = keep
 
 
-def join(stored: WorkspaceDir, settings: Settings) -> RemoteSupervisor | None:
+def join(directory: WorkspaceDir, settings: Settings) -> RemoteSupervisor | None:
     """None if no sandbox runs there. One that was killed has left its socket."""
     try:
-        with ControlClient(stored) as client:
+        with ControlClient(directory) as client:
             keeps = bool(client.request(b"status").number(b"kept"))
     except (NotRunningError, GoneError):
         return None
-    return RemoteSupervisor(stored, settings, keeps=keeps)
+    return RemoteSupervisor(directory, settings, keeps=keeps)

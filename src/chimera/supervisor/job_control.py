@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import os
 import signal
+import termios
 import time
 from collections.abc import Mapping
 from signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU
 from typing import TYPE_CHECKING, Any
 
-from chimera.engines.launcher.process import ProcessListener
+from chimera.engines.protocol import GuestProcess, ProcessListener
 from chimera.linux import host
 
 if TYPE_CHECKING:
@@ -30,10 +31,13 @@ _FORWARDED = (
 
 
 class JobControl(ProcessListener):
+    """Passes signals and the terminal between this process and its one command."""
+
     def __init__(self, loop: Loop, fds: Mapping[int, int], *, owns_signals: bool) -> None:
         """`owns_signals`: this process exists for the command, and may take over its handlers."""
         self._loop, self._owns_signals = loop, owns_signals
-        self._group = 0
+        self._process: GuestProcess | None = None
+        self._is_closed = False
         self._early: list[int] = []
         self._handlers: dict[int, Any] = {}
         self._asked_to_stop = False
@@ -44,7 +48,7 @@ class JobControl(ProcessListener):
             self.terminal: int | None = os.open("/dev/tty", os.O_RDWR | os.O_NONBLOCK)
         except OSError:
             self.terminal = None
-        self._modes = self._read_modes() if self._in_foreground() else None
+        self._modes = termios.tcgetattr(self.terminal or 0) if self._in_foreground() else None
         self._wants_terminal = all(host.is_own_terminal(fds.get(number, -1)) for number in (0, 1))
         self.holds_terminal = self._wants_terminal and self._in_foreground()
         if owns_signals:
@@ -64,7 +68,7 @@ class JobControl(ProcessListener):
         except BlockingIOError:
             return
         for number in numbers.replace(bytes([but]), b""):
-            if self._group:
+            if self._process:
                 self._forward(number)
             else:
                 self._early.append(number)
@@ -80,21 +84,18 @@ class JobControl(ProcessListener):
             stops = number in (SIGTSTP, *_WANTS_TERMINAL)
             self._asked_to_stop |= stops
             self.interrupted |= number == SIGINT and self._in_foreground()
-            self.signal(SIGTSTP if stops else number)
+            self._signal(SIGTSTP if stops else number)
 
-    def started(self, group: int) -> None:
-        self._group = group
+    def started(self, process: GuestProcess) -> None:
+        self._process = process
         for number in self._early:
             self._forward(number)
 
-    def signal(self, number: int) -> None:
-        try:
-            if self._group:
-                os.killpg(self._group, number)
-        except (ProcessLookupError, PermissionError):
-            pass
+    def _signal(self, number: int) -> None:
+        if self._process:
+            self._process.signal(number)
 
-    def heard(self, number: int) -> None:
+    def terminal_signalled(self, number: int) -> None:
         """The terminal sent this to the command's group."""
         if number in _WANTS_TERMINAL and self._in_foreground():
             self._wants_terminal = True
@@ -112,7 +113,7 @@ class JobControl(ProcessListener):
             if self._in_foreground():
                 self._resume()
             elif self.holds_terminal:
-                # `heard` has most likely resumed it, and doing so again could undo a Ctrl-Z.
+                # It has most likely been resumed. Doing so again could undo a Ctrl-Z.
                 self._second_look = self._loop.after(0.2, self._resume_if_stopped)
             else:  # Nobody may be able to stop us, so don't spin.
                 self._loop.after(0.1, self._resume)
@@ -121,11 +122,7 @@ class JobControl(ProcessListener):
             self._resume()
 
     def _resume_if_stopped(self) -> None:
-        try:
-            state = host.stat_fields(self._group)[0]
-        except (OSError, IndexError):
-            state = b"T"
-        if state == b"T":
+        if self._process and self._process.is_stopped():
             self._resume()
 
     def _suspend(self, number: int) -> None:
@@ -145,9 +142,9 @@ class JobControl(ProcessListener):
             time.sleep(0.05)  # Another thread may be the one that takes the signal.
 
     def _resume(self) -> None:
-        if self._wants_terminal and self._in_foreground():
-            self.holds_terminal = self._set_foreground(self._group)
-        self.signal(SIGCONT)
+        if self._process and self._wants_terminal and self._in_foreground():
+            self.holds_terminal = self._process.move_to_foreground(self.terminal or 0)
+        self._signal(SIGCONT)
 
     def _signal_own_group(self, number: int) -> None:
         handler = signal.signal(number, signal.SIG_IGN) if number in self._handlers else None
@@ -165,32 +162,24 @@ class JobControl(ProcessListener):
         return self._foreground() == os.getpgrp()
 
     def _take_terminal(self) -> None:
-        self._set_foreground(os.getpgrp())
         self.holds_terminal = False
-
-    def _set_foreground(self, group: int) -> bool:
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, [SIGTTOU])
         try:
-            os.tcsetpgrp(self.terminal or 0, group)
+            os.tcsetpgrp(self.terminal or 0, os.getpgrp())
         except OSError:
-            return False
+            pass
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        return True
-
-    def _read_modes(self) -> list[Any]:
-        import termios
-
-        return termios.tcgetattr(self.terminal or 0)
 
     def close(self, *, killed: bool) -> None:
         """Call when every guest has gone. A killed one had no chance to tidy the terminal."""
+        if self._is_closed:
+            return
+        self._is_closed = True
         if self.terminal is not None:
             if _has_ended(self._foreground()):
                 self._take_terminal()
             if killed and self._modes and self._wants_terminal and self._in_foreground():
-                import termios
-
                 termios.tcsetattr(self.terminal, termios.TCSANOW, self._modes)
             os.close(self.terminal)
         if self._owns_signals:

@@ -22,9 +22,12 @@ from chimera.policy.agents import api_keys, catalog, logins, masked_copies
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
+    from chimera.events import EventLog
+    from chimera.isolation.spec import SandboxSpec
+    from chimera.linux.loop import Loop
+    from chimera.network.credentials.vault import Vault
     from chimera.policy.visibility.hidden_paths import Hidden
-    from chimera.supervisor.active import ActiveSandbox
+    from chimera.workspace.store import WorkspaceDir
 
 _EVERY = 1.0
 # A guest may have left the terminal swallowing or concealing text. This ends an open control
@@ -33,37 +36,49 @@ _PLAIN_TEXT = b"\x1b\\\x1b[0m\x1b(B\x0f"
 
 
 class AgentLogins:
-    def __init__(self, live: ActiveSandbox, at: SandboxSpec, say: Callable[[str], None]) -> None:
+    """The login files of the agents that a sandbox runs, from its start to its stop."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        workspace: WorkspaceDir,
+        spec: SandboxSpec,
+        events: EventLog,
+        vault: Vault | None,
+        refresh_view: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
         """Before the view is built, and before the copies of the host's files are put in it."""
-        self._live, self._say = live, say
+        self._loop, self._workspace, self._events = loop, workspace, events
+        self._refresh_view, self._say = refresh_view, say
         self._each = [
-            HostLogin(file, live.workspace.store.path)
-            for file in catalog.login_files(at.policy, at.home)
-            if not _is_hidden(os.path.realpath(file.path), at.hidden)
+            HostLogin(file, workspace.store.path)
+            for file in catalog.login_files(spec.policy, spec.home)
+            if not _is_hidden(os.path.realpath(file.path), spec.hidden)
         ]
-        if live.box.networking:
-            live.box.networking.vault.logins.extend(self._each)
-        with Tree(live.workspace) as tree:
+        if vault:
+            vault.logins.extend(self._each)
+        with Tree(workspace) as tree:
             for login in self._each:
                 if tree.stat(login.file.path):
                     say(
                         f"{login.file.agent} starts from the host's login, not from the workspace's"
                     )
                 self._take_out(tree, login, may_ask=False)
-                _show_through(tree, login, at)
+                _show_through(tree, login, spec)
         self._seen = [login.fields() for login in self._each]
-        self._timer = live.loop.after(_EVERY, self._look)
+        self._timer = loop.after(_EVERY, self._look)
 
     def _look(self) -> None:
         """An overlay would go on showing a file that the host has replaced."""
-        self._timer = self._live.loop.after(_EVERY, self._look)
+        self._timer = self._loop.after(_EVERY, self._look)
         before, self._seen = self._seen, [login.fields() for login in self._each]
         if before != self._seen:
-            self._live.box.begin_refresh()()
+            self._refresh_view()
 
     def close(self, *, may_ask: bool = False) -> None:
         """No guest is left, so none can answer. `may_ask`: the terminal is this process's."""
-        self._live.loop.cancel(self._timer)
+        self._loop.cancel(self._timer)
         for login in self._each:
             name, path = login.file.agent, text.show(login.file.path)
             if login.renewals:
@@ -74,7 +89,7 @@ class AgentLogins:
                 if aside:
                     self._say(f"{name}'s renewed login is kept in {text.show(aside)}")
             try:
-                with Tree(self._live.workspace) as tree:
+                with Tree(self._workspace) as tree:
                     self._take_out(tree, login, may_ask=may_ask and _has_terminal())
             except OSError as error:
                 self._say(errors.explain(error, f"take {name}'s login out of the workspace"))
@@ -125,7 +140,7 @@ class AgentLogins:
                 except SaveError as error:
                     self._say(f"{path} is left as it is, since {error}")
                 else:
-                    self._live.events.write("login", agent=name, path=login.file.path)
+                    self._events.write("login", agent=name, path=login.file.path)
                     self._say(f"{name}'s new login is saved in {path}")
                     if is_whole:
                         os.unlink(aside)
@@ -135,7 +150,7 @@ class AgentLogins:
                     host_login.rewrite(aside, content)
                     hint = f"if you signed in yourself, move it to {path}"
         self._say(
-            f"the login that {name} had in workspace {self._live.workspace.id} is kept in "
+            f"the login that {name} had in workspace {self._workspace.id} is kept in "
             f"{text.show(aside)}; {hint}"
         )
 
@@ -159,7 +174,7 @@ def _is_new(login: HostLogin, raw: bytes) -> bool:
     return any(value and name not in (*form.shape, *hosts) for name, value in guests.items())
 
 
-def _show_through(tree: Tree, login: HostLogin, at: SandboxSpec) -> None:
+def _show_through(tree: Tree, login: HostLogin, spec: SandboxSpec) -> None:
     """A directory that a guest made, as at a first login, hides the host's of that name."""
     directory, name = paths.split(login.file.path)
     status = tree.stat(directory)
@@ -169,8 +184,8 @@ def _show_through(tree: Tree, login: HostLogin, at: SandboxSpec) -> None:
         if raw := login.content():
             fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=tree.writable(directory))
             with open(fd, "wb") as file:
-                content = masked_copies.login(at.policy, login.file, raw)
-                file.write(api_keys.concealed(content, api_keys.stored(at.policy, at.home)))
+                content = masked_copies.login(spec.policy, login.file, raw)
+                file.write(api_keys.concealed(content, api_keys.stored(spec.policy, spec.home)))
 
 
 def _has_terminal() -> bool:

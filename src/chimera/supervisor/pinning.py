@@ -1,10 +1,4 @@
-"""Pins a workspace once its guest has staged, committed or switched.
-
-No engine can swap the layer below a running process. So the pin is taken as soon as that is seen,
-and holds from the sandbox's next start. Until then the user is told if the host's checkout moves.
-
-Gives a sandbox the pin that its policy and its workspace call for.
-"""
+"""Gives a sandbox its pin: at the start if the policy calls for one, or once a guest uses git."""
 
 from __future__ import annotations
 
@@ -21,11 +15,8 @@ from chimera.policy.visibility import project as projects
 from chimera.workspace import host_snapshot, pins, store
 
 if TYPE_CHECKING:
+    from chimera.isolation.spec import SandboxSpec
     from chimera.linux.loop import Loop
-    from chimera.workspace.store import WorkspaceDir
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.supervisor.active import ActiveSandbox
     from chimera.workspace.pins.pinning import PinScope
     from chimera.workspace.progress import Progress
     from chimera.workspace.store import WorkspaceDir
@@ -33,9 +24,16 @@ if TYPE_CHECKING:
 
 _INTERVAL = 0.5
 _SIGNS = (b"/logs/HEAD", b"/HEAD", b"/index")
+_HINT = "give --live to follow the host instead"
 
 
 class AutoPin:
+    """Pins a workspace once its guest has staged, committed or switched.
+
+    No engine can swap the layer below a running process. So the pin is taken as soon as that is
+    seen, and holds from the next start. Until then the user is told if the host's checkout moves.
+    """
+
     def __init__(self, loop: Loop, workspace: WorkspaceDir, cwd: bytes, *, may_pin: bool) -> None:
         """Without `may_pin` no command will follow, so there is only the user to tell."""
         self._loop, self._workspace, self._cwd, self._may_pin = loop, workspace, cwd, may_pin
@@ -64,7 +62,7 @@ class AutoPin:
             self._since = now
         elif self._may_pin:
             try:
-                self.is_pending = take_pending(self._workspace, self._cwd)
+                self.is_pending = _take_pending(self._workspace, self._cwd)
             except SetupError as error:
                 self._warnings.append(f"{error}, so this workspace still follows the host")
 
@@ -77,8 +75,7 @@ class AutoPin:
         if self._judged.get(path) == version:
             return False
         self._judged[path] = version
-
-        return guest_changed(self._workspace, path)
+        return _guest_changed(self._workspace, path)
 
     def warnings(self) -> list[str]:
         """Call when a command has ended. Each is given once."""
@@ -86,7 +83,7 @@ class AutoPin:
         warnings, self._warnings = self._warnings, []
         if self._has_used_git:
             since, self._since = self._since, time.time_ns()
-            if checkout_moved(self._workspace.manifest.project, since):
+            if _checkout_moved(self._workspace.manifest.project, since):
                 warnings.append(
                     "the host's checkout moved while the guest was using git, and the guest saw "
                     "that, so check its commits; --pin keeps the project still from the start"
@@ -99,9 +96,6 @@ class AutoPin:
             promote(self._workspace)
 
 
-_HINT = "give --live to follow the host instead"
-
-
 def _scope(workspace: WorkspaceDir, cwd: bytes) -> PinScope:
     from chimera.workspace.pins import pinning
 
@@ -112,10 +106,10 @@ def _scope(workspace: WorkspaceDir, cwd: bytes) -> PinScope:
 
 
 def prepare(
-    workspace: WorkspaceDir, at: SandboxSpec, progress: Progress, say: Callable[[str], None]
+    workspace: WorkspaceDir, spec: SandboxSpec, progress: Progress, say: Callable[[str], None]
 ) -> pins.Pin | None:
     """Call once the manifest is this run's, and every earlier change has its base."""
-    policy = at.policy
+    policy = spec.policy
     promote(workspace)
     was_pinned = workspace.has(pins.FILE)
     if policy.live or not (was_pinned or policy.pin or policy.agent):
@@ -124,7 +118,7 @@ def prepare(
     from chimera.workspace.pins import pinning
 
     try:
-        wanted = _scope(workspace, at.cwd)
+        wanted = _scope(workspace, spec.cwd)
     except SetupError as error:
         if policy.pin:
             raise SetupError(f"{error}; start in a project's directory, or {_HINT}") from None
@@ -139,13 +133,13 @@ def prepare(
         say(f"the pin of workspace {workspace.id} is lost, so it has the project as it is now")
     try:
         return pinning.take(
-            workspace, wanted, workspace.fd, pins.FILE, progress, cached=not at.is_kept
+            workspace, wanted, workspace.fd, pins.FILE, progress, cached=not spec.is_kept
         )
     except SetupError as error:
         raise SetupError(f"{error}; {_HINT}") from None
 
 
-def take_pending(workspace: WorkspaceDir, cwd: bytes) -> bool:
+def _take_pending(workspace: WorkspaceDir, cwd: bytes) -> bool:
     """False for a project that is never pinned. Raises SetupError if the attempt fails."""
     from chimera.workspace.pins import pinning
 
@@ -162,7 +156,7 @@ def promote(workspace: WorkspaceDir) -> None:
         os.rename(pins.PENDING, pins.FILE, src_dir_fd=workspace.fd, dst_dir_fd=workspace.fd)
 
 
-def guest_changed(workspace: WorkspaceDir, path: bytes) -> bool:
+def _guest_changed(workspace: WorkspaceDir, path: bytes) -> bool:
     """For a file of the host's git directory. A mere `git status` changes none."""
     from chimera.workspace import state, substitutes
     from chimera.workspace.bases import Bases
@@ -182,7 +176,7 @@ def guest_changed(workspace: WorkspaceDir, path: bytes) -> bool:
         return state.hash_content(path, own[0]) not in known
 
 
-def checkout_moved(project: bytes, since: int) -> bool:
+def _checkout_moved(project: bytes, since: int) -> bool:
     own = host_snapshot.git_directory(project)
     signs = [own + b"/HEAD"]
     try:
@@ -191,26 +185,3 @@ def checkout_moved(project: bytes, since: int) -> bool:
         return any(os.lstat(path).st_mtime_ns > since for path in filter(os.path.exists, signs))
     except (OSError, ValueError):
         return False
-
-
-def can_restart(live: ActiveSandbox) -> bool:
-    """Whether a restart would cost the guests nothing: no process, and no file in memory."""
-    box = live.box
-    if box.situation.policy.tmpfs:
-        return False
-    top, shared = live.workspace.fd, store.WORK + b"/dev/shm"
-    if box.root is not None:
-        top, shared = box.root, b"dev/shm"
-    try:
-        if os.listdir(dirfd.through_proc(top, shared)):
-            return False
-    except OSError:
-        pass
-    parents: dict[int, int] = {}
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        try:
-            parents[pid] = int(host.stat_fields(pid)[1])
-        except (OSError, IndexError):
-            continue
-    inits = [pid for pid, parent in parents.items() if parent == box.keeper_pid]
-    return len(inits) == 1 and inits[0] not in parents.values()

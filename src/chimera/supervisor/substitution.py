@@ -15,19 +15,21 @@ from chimera.workspace.substitutes import Substitute
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
+    from chimera.isolation.spec import SandboxSpec
     from chimera.workspace.store import WorkspaceDir
 
     _Planned = tuple[Substitute, bytes, os.stat_result]
 
 
 class Substitution:
+    """The blanked settings and marked git indexes that stand in the tree during one start."""
+
     def __init__(self, workspace: WorkspaceDir) -> None:
         self._workspace = workspace
         self._scaffold = Scaffold()
 
     def put_in(
-        self, at: SandboxSpec, copies: Mapping[bytes, bytes], tracked: Mapping[bytes, set[bytes]]
+        self, spec: SandboxSpec, copies: Mapping[bytes, bytes], tracked: Mapping[bytes, set[bytes]]
     ) -> None:
         """Call before an engine looks at the tree, and before any base is recorded."""
         planned: dict[bytes, _Planned] = {}
@@ -37,7 +39,7 @@ class Substitution:
             pins.lower(self._workspace.fd) as lower,
         ):
             for path, content in copies.items():
-                if at.pin and at.pin.covers(path) and not lower.stat(path):
+                if spec.pin and spec.pin.covers(path) and not lower.stat(path):
                     continue  # The host has made it since.
                 if (status := host.stat(path)) and not _is_guests(tree, path):
                     is_file = stat.S_ISREG(status.st_mode)
@@ -45,13 +47,15 @@ class Substitution:
                     planned[path] = (Substitute(substitutes.digest(content), mode), content, status)
             for top, names in tracked.items():
                 index = paths.join(host_snapshot.git_directory(top), b"index")
-                if at.hidden.shows(index) and not paths.enclosing(index, at.policy.sources("rw")):
+                if spec.hidden.shows(index) and not paths.enclosing(
+                    index, spec.policy.sources("rw")
+                ):
                     if marked := self._marked(tree, lower, index, names):
                         planned[index] = marked
             if not planned:
                 return
             substitutes.announce(tree.workspace, {path: it[0] for path, it in planned.items()})
-            self._scaffold.put_up(tree, [paths.parent(path) for path in planned], at.lower)
+            self._scaffold.put_up(tree, [paths.parent(path) for path in planned], spec.lower)
             for path, (it, content, status) in planned.items():
                 substitutes.write(tree, path, content, status, it.mode)
 

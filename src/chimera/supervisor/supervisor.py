@@ -1,439 +1,429 @@
-"""A sandbox from start to end, for one command or for all that its clients bring."""
+"""The owner of one sandbox, from its start to its end.
+
+A supervisor holds the workspace's lock and the control socket throughout, and one `ActiveSandbox`
+at a time. `state.py` has the table that it follows. All of it runs on one loop: other threads post
+calls to that loop, and other processes send requests to the socket.
+"""
 
 from __future__ import annotations
 
 import os
+import signal
 import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING, NamedTuple
 
-from chimera import engines, errors, paths, text
+from chimera import errors, jsontext, text
 from chimera.control.commands import CommandRequest, CommandResult
-from chimera.engines.launcher import wire
-from chimera.engines.launcher.process import Invocation
-from chimera.engines.launcher.stdio import Streams
-from chimera.errors import ChimeraError, SetupError
-from chimera.events import EventLog
-from chimera.isolation.limits import Limits
-from chimera.isolation.steps import PROVIDED, ProvidedFile, SandboxSpec
-from chimera.linux import host, mounts
-from chimera.policy import secrets
-from chimera.policy.visibility import blanked_files, hidden_paths, project, shown_paths
-from chimera.supervisor import grants
-from chimera.supervisor.active import ActiveSandbox
-from chimera.supervisor.box import Box
+from chimera.control.server import ControlConnection, ControlServer
+from chimera.control.suspend import refuse_one_off
+from chimera.engines import failures, selection
+from chimera.engines.protocol import CallerJob, Command, Enforcement
+from chimera.errors import ChimeraError, SetupError, UsageError
+from chimera.linux import host
+from chimera.supervisor import asking, grants
+from chimera.supervisor.active import ActiveSandbox, Selector, SupervisorContext
+from chimera.supervisor.command import RunningCommand
+from chimera.supervisor.exec_handler import ExecHandler, send_terminal
 from chimera.supervisor.job_control import JobControl
-from chimera.supervisor.pinning import AutoPin
-from chimera.workspace.manifest import Manifest
-from chimera.workspace.progress import SILENT
-from chimera.workspace.store import Store
+from chimera.supervisor.policy_history import PolicyHistory
+from chimera.supervisor.state import Lifecycle, State, Trigger
+from chimera.supervisor.workspace import OwnedWorkspace
+from chimera.workspace.manifest import SERVE
+from chimera.workspace.progress import SILENT, Progress
 
 if TYPE_CHECKING:
+    from chimera.control.messages import Message
     from chimera.linux.loop import Loop
-    from chimera.policy.options import Policy, Settings
-    from chimera.supervisor.asking import Ask
-    from chimera.supervisor.bases import BaseTracker
-    from chimera.supervisor.logins import AgentLogins
-    from chimera.supervisor.substitution import Substitution
+    from chimera.policy.options import Settings
+    from chimera.policy.visibility.closed import Visibility
     from chimera.workspace.changes import Delta
-    from chimera.workspace.progress import Progress
-    from chimera.workspace.store import WorkspaceDir
 
-_KILLED = 9
+_MAX_REASON = 64
+
+
+class RunResult(NamedTuple):
+    """How a sandbox ended, and what it has left."""
+
+    command: CommandResult
+    """For a sandbox that served, the status is 0 if it was asked to end, or else SIGKILL's."""
+    engine: str
+    passed_over: dict[str, str]
+    """The engines that `auto` tried first, each with the reason."""
+    enforcement: Enforcement
+    closed: Visibility | None
+    """What the guest had of homes and drives, if its own home was closed."""
+    workspace_id: str | None
+    """None if no workspace is kept."""
+    changes: list[Delta]
+    """Listed only for a supervisor that owns its process."""
+    project: bytes
+    written_through: tuple[bytes, ...]
+    """The host's paths that --rw opened, whose changes no workspace sees."""
+    conceal: Callable[[tuple[bytes, ...]], tuple[bytes, ...]]
+    """Puts placeholders where words hold the value of a --secret."""
+
+
+class _Suspension(NamedTuple):
+    """Why a sandbox is being restarted, and for whom."""
+
+    reason: bytes
+    client: ControlConnection | None
+    """None if it restarts for its own sake."""
 
 
 class Supervisor:
+    """Runs one sandbox. Call either `run` or `serve`, once."""
+
+    _active: ActiveSandbox
+    """The latest, from the first start on."""
+
     def __init__(
         self,
         settings: Settings,
+        command: CommandRequest,
         say: Callable[[str], None],
         loop: Loop,
         *,
         owns_process: bool = False,
         progress: Progress = SILENT,
+        ask: asking.Ask | None = None,
+        selector: Selector = selection.EngineSelector,
     ) -> None:
         """`owns_process`: this is the command line, which takes over signals and sums up."""
-        self._settings, self._say = settings, say
-        self._owns_process, self._progress = owns_process, progress
-        self._store = Store()
-        self._workspace: WorkspaceDir | None = None
-        self._before: Manifest | None = None
-        self._dormant: tuple[bytes, ...] = ()
-        self._loop = loop
-        self._live: ActiveSandbox | None = None
-        self._logins: AgentLogins | None = None
-        self._substitution: Substitution | None = None
-        self._started = self._is_to_stop = False
-        self.asker: Ask | None = None
-        self.workspace_id: str | None = None
-        """Set once there is a workspace that stays."""
-        self.changes: list[Delta] = []
-        self.project = paths.ROOT
-        self.written_through: tuple[bytes, ...] = ()
-        """The host's paths that --rw opened, whose changes no workspace sees."""
-        self.conceal: Callable[[tuple[bytes, ...]], tuple[bytes, ...]] = tuple
-        """Puts placeholders where words hold the value of a --secret."""
+        self._settings, self._command, self._loop, self._asker = settings, command, loop, ask
+        self._can_suspend = command.argv == SERVE
+        say = _without_repeats(say) if self._can_suspend else say
+        self._context = SupervisorContext(
+            loop, say, progress, owns_process, selector, self._ask, self._killed
+        )
+        self._lifecycle = Lifecycle()
+        self._workspace = OwnedWorkspace(settings, say, progress)
+        self._server = ControlServer(
+            loop, self._handle, lambda pid: self._active.instance.is_guest(pid)
+        )
+        self._policy_history = PolicyHistory()
+        self._execs: list[ExecHandler] = []
+        self._suspension: _Suspension | None = None
+        self._waiting: list[tuple[ControlConnection, Message]] = []
+        self._changes: list[Delta] = []
+        self._since = time.time()
 
-    def run(self, command: CommandRequest) -> CommandResult:
-        return self._explained(command, None)
-
-    def serve(
-        self, command: CommandRequest, ready: Callable[[ActiveSandbox], None]
-    ) -> CommandResult:
-        """Stay until told to end. `command` is not run: it gives the place and the handler."""
-        return self._explained(command, ready)
+    @property
+    def state(self) -> State:
+        return self._lifecycle.state
 
     @property
     def running_in(self) -> str | None:
-        return self._live.workspace.id if self._live else None
+        return self._workspace.id
+
+    @property
+    def kept_in(self) -> str | None:
+        """The workspace that it has left, even if it failed."""
+        return self._workspace.kept_id
+
+    @property
+    def is_fresh(self) -> bool:
+        """It is up, has not been given a command, and hides all that a new one would."""
+        return self.state is State.RUNNING and self._active.is_fresh
+
+    def keep_workspace(self) -> None:
+        """Keep a new workspace even if no command comes to run in it."""
+        self._workspace.keep()
 
     def stop(self) -> None:
-        """From the loop, of a sandbox that stays."""
-        self._is_to_stop = True
-        if self._live:
-            self._live.stop()
+        self._lifecycle.fire(Trigger.STOP)
 
-    def _explained(
-        self, command: CommandRequest, ready: Callable[[ActiveSandbox], None] | None
-    ) -> CommandResult:
-        try:
-            began = time.time_ns()
-            outcome = self._run(command, ready)
-            self._flush(began)
-            return outcome
-        except errors.HandlerError as error:
-            raised = error.raised
-        except OSError as error:
-            if isinstance(error, ChimeraError):
-                raise
-            kept = f"workspace {self.workspace_id} is kept" if self.workspace_id else ""
-            doing = "record the run's changes" if kept else "set up the sandbox"
-            message = errors.explain(error, doing)
-            raise SetupError(f"{message}; {kept}" if kept else message) from error
-        finally:
-            if self._workspace:
-                self._workspace.close()
-            if self._live:
-                self._live.hang_up()
-        raise raised
-
-    def _flush(self, began: int) -> None:
-        """A new workspace with no changes holds nothing to lose."""
-        workspace = self._workspace
-        if workspace and self.workspace_id and (self._before or workspace.manifest.entries):
-            from chimera.workspace import durability
-
-            durability.flush(workspace, began)
-
-    def _run(
-        self, command: CommandRequest, ready: Callable[[ActiveSandbox], None] | None
-    ) -> CommandResult:
-        policy = grants.resolve_paths(self._settings.policy)
-        streams = Streams(command.fds)
-        choices = engines.candidates(self._settings.engine, handled=command.handler is not None)
-        box = Box(self._loop, choices, streams, warm=ready is not None)
-        job = outcome = None
-        try:
-            self._open_existing()
-            if self._before:
-                stored_policy, notes = grants.still_valid(self._before.policy)
-                asked, policy = policy, stored_policy.plus(policy)
-                notes += grants.inherited(asked, policy)
-                self._dormant = grants.dormant(self._before.policy, policy)
-                notes += [
-                    f"the secret in --env {name} was not stored; give --env {name}=VALUE again"
-                    for name in map(text.quote, self._not_given_again())
-                ]
-                for note in notes:
-                    self._say(note)
-            self.written_through = tuple(dict.fromkeys(policy.sources("rw")))
-            if ready is None:
-                job = JobControl(self._loop, command.fds, owns_signals=self._owns_process)
-            live, fds = self._set_up(box, command, policy, streams, warm=ready is not None)
-            if job:
-                outcome = self._attend(live, job, command._replace(fds=fds))
-            elif ready:
-                outcome = self._stay(live, ready)
-        finally:
+    def run(self) -> RunResult:
+        """Start the sandbox, run the command as a job of the caller's, and stop."""
+        with self._supervising(), ExitStack() as at_last:
+            job = JobControl(self._loop, self._command.fds, owns_signals=self._context.owns_process)
+            at_last.callback(job.close, killed=True)
+            self._start(self._settings, is_warm=False)
+            result: CommandResult | None = None
             try:
-                self._tear_down(box, job, killed=not outcome or os.WIFSIGNALED(outcome.status))
+                result = self._run_job(job)
             finally:
-                box.close()
-                if box.limits:
-                    box.limits.close()
-                if self._live and self._live.books:
-                    self._live.books.close()
-        box.engine.verdict()
-        assert outcome
-        return outcome
+                killed = not result or os.WIFSIGNALED(result.status)
+                self._close_instance(lambda: job.close(killed=killed))
+        return self._result(result)
 
-    def _set_up(
-        self, box: Box, command: CommandRequest, policy: Policy, streams: Streams, *, warm: bool
-    ) -> tuple[ActiveSandbox, dict[int, int]]:
-        host.check_proc()
-        this_host = host.current()
-        box.limits = Limits(policy, this_host)
-        box.launch(this_host, policy)  # It makes the namespaces while we plan.
-        if policy.is_relayed or policy.record:
-            from chimera.supervisor.networking import LazyNetwork
+    def serve(self, ready: Callable[[str], None], *, keep: bool = True) -> RunResult:
+        """Start the sandbox, give `ready` its id, and run clients' commands until it is stopped.
 
-            box.networking = LazyNetwork(
-                self._loop, policy, self._settings.policy, self._say, self._project(command.cwd)
+        The command is not run: it gives the working directory and the handler. For `keep`, see
+        `keep_workspace`.
+        """
+        with self._supervising():
+            self._start(self._settings, is_warm=True)
+            if keep:
+                self._workspace.keep()
+            result = self._serve(lambda: ready(self._active.id))
+            starts = 1
+            while self.state is State.SUSPENDED:
+                starts += 1
+                self._lend_workspace()
+                self._start(self._settings_for_restart(starts), is_warm=True)
+                result = self._serve(self._resume)
+        return self._result(result)
+
+    # Starting and stopping
+
+    @contextmanager
+    def _supervising(self) -> Iterator[None]:
+        """Leaves the workspace on disk and unlocked, and explains errors."""
+        began, raised = time.time_ns(), None
+        # The server closes last, since clients take that as the sign that the workspace is free.
+        with closing(self._server), closing(self._workspace):
+            try:
+                try:
+                    yield
+                except Exception as error:
+                    self._refuse_waiting(error)
+                    raise
+                self._workspace.flush(began)
+            except errors.HandlerError as error:
+                raised = error.raised
+            except OSError as error:
+                if isinstance(error, ChimeraError):
+                    raise
+                raise _explained(error, self.kept_in) from error
+            finally:
+                self._lifecycle.fire(Trigger.FAILED)
+                if self.state is State.STOPPING:
+                    self._lifecycle.fire(Trigger.INSTANCE_CLOSED)
+                self._server.stop_listening()
+        if raised:
+            raise raised
+
+    def _start(self, settings: Settings, *, is_warm: bool) -> None:
+        try:
+            self._active = ActiveSandbox(
+                self._context, settings, self._command, self._workspace, is_warm=is_warm
             )
-            self.conceal = box.networking.conceal
-            policy = policy._replace(env=self.conceal(policy.env))
+        except BaseException:
+            self._server.stop_listening()
+            self._workspace.abandon()
+            raise
+        self._lifecycle.fire(Trigger.STARTED)
 
-        self._store.prepare()
-        table = mounts.current()
-        request = self._request(command, policy)
-        files = blanked_files.candidates(policy, request)
-        included = tuple(file.path for file in files if file.is_included)
-        visibility = shown_paths.find(policy, request._replace(included=included), table)
-        policy, unseen = grants.without_unseen(policy, visibility)
-        self._dormant += unseen
-        hidden = hidden_paths.find(policy, self._store.path, table, visibility, request.needed)
-        grants.check_visible(policy, hidden, command.cwd)
-        hidden, copies, read_only = blanked_files.find(files, policy, request, hidden, table)
-        if self._workspace:
-            grants.check_not_closed(command.cwd, visibility, self._workspace)
-        if notice := grants.home_notice(policy, visibility):
-            self._say(notice)
-        # The working directory may exist only in the workspace.
-        above = filter(visibility.shows, (command.cwd, *paths.ancestors(command.cwd)))
-        near = next(filter(os.path.isdir, above))
-        situation = SandboxSpec(
-            *(policy, this_host, table, hidden, near, host.home(), 0, streams.terminal),
-            handler=command.handler,
-            is_warm=warm,
-            is_kept=not self._settings.rm,
-            provided=box.networking.provided if box.networking else (),
-        )
-        for number, (path, content) in enumerate(read_only.items()):
-            cover = ProvidedFile(PROVIDED + b"/settings-%d" % number, content, (path,))
-            situation = situation._replace(provided=(*situation.provided, cover))
-        workspace = self._begin(command, situation, box.likely_spelling)
-        events = EventLog(workspace.fd)
-        live = self._live = ActiveSandbox(
-            self._loop, workspace, box, events, keeps=not self._settings.rm
-        )
-        live.is_warm, live.asker = warm, self.asker
-        if policy.agent:
-            from chimera.supervisor.logins import AgentLogins
-
-            self._logins = AgentLogins(live, situation, self._say)
-        if policy.pin or policy.agent or self._before:
-            from chimera.supervisor import pinning
-
-            pin = pinning.prepare(workspace, situation, self._progress, self._say)
-            situation = situation._replace(pin=pin)
-        if not (situation.pin or policy.live):
-            may_pin = warm or live.keeps
-            live.autopin = AutoPin(self._loop, workspace, command.cwd, may_pin=may_pin)
-        if (work_trees := hidden_paths.by_work_tree(hidden)) or copies:
-            from chimera.supervisor.substitution import Substitution
-
-            self._substitution = Substitution(workspace)
-            self._substitution.put_in(situation, copies, work_trees)
-        if not warm:
-            live.open_books()
-        fds = box.build(workspace, situation, events, note=live.note, ask=live.ask, end=live.end)
-        self._open_door(live)
-        for note in box.notes:
-            self._say(note)
-        return live, fds
-
-    def _project(self, cwd: bytes) -> bytes:
-        """A workspace keeps to the project that it began in, unless an import chose that."""
-        before, home = self._before, host.home()
-        if before is None or before.foreign:
-            return self._settings.project or project.find(cwd, home)
-        return before.cwd if paths.within(home, before.project) else before.project
-
-    def _request(self, command: CommandRequest, policy: Policy) -> shown_paths.RunContext:
-        top, home = self._project(command.cwd), host.home()
-        variables = host.variables()
-        program = command.program or command.argv[0]
-        needed: tuple[bytes, ...] = ()
-        if policy.agent:
-            from chimera.policy.agents import catalog
-
-            needed = tuple(catalog.shown_paths(policy, home, top, command.cwd))
-        return shown_paths.RunContext(
-            top, command.cwd, home, variables, program, command.typed, needed=needed
-        )
-
-    def _open_door(self, live: ActiveSandbox) -> None:
-        live.open_door()
-
-    def _attend(
-        self, live: ActiveSandbox, job: JobControl, command: CommandRequest
-    ) -> CommandResult:
-        environment, withheld = live.environment(host.variables(), command.environment)
-        flags = 0 if self._owns_process else wire.SPAWN_RELAY
-        flags |= wire.SPAWN_SENTINEL if job.terminal is not None else 0
-        call = Invocation(
-            *(command.argv, environment, command.cwd, command.fds),
-            live.time_limit(command.timeout),
-            flags,
-            job.terminal if job.holds_terminal else None,
-        )
-        self._started = True
-        running = live.start(call, job)
-        live.box.watch_soon(live.workspace)
+    def _listen(self, *, is_needed: bool) -> None:
+        """A one-off run goes on without, where the state directory cannot hold a socket."""
         try:
-            self._loop.run_until(lambda: running.is_over or live.is_over)
+            self._server.listen(self._workspace.directory.fd)
+        except OSError as error:
+            if is_needed:
+                hint = "set CHIMERA_HOME to a directory on a local disk"
+                raise SetupError(errors.explain(error, "make the control socket", hint)) from None
+
+    def _run_job(self, job: JobControl) -> CommandResult:
+        self._listen(is_needed=False)
+        request = self._command
+        variables = self._active.environment.for_caller(host.variables(), request.environment)
+        caller = CallerJob(job.terminal, job.holds_terminal, self._context.owns_process)
+        command = Command(
+            request.argv, variables.given, request.cwd, timeout=request.timeout, job=caller
+        )
+        running = RunningCommand(self._active, command, variables.withheld, job)
+        try:
+            self._loop.run_until(lambda: running.result or not self._is_running())
         finally:
-            running.close()
-        self._started = not running.failed_to_start
+            running.process.kill()
+        self.stop()
+        assert running.result
         if failure := running.failure:
-            running.check_started(live.warnings(failed=True) + live.why_missing(failure, call))
-        status = _KILLED if running.status is None else running.status
-        live.events.write(
-            "exit", status=os.waitstatus_to_exitcode(status), timeout=running.timed_out
-        )
-        timeout = call.timeout if running.timed_out else None
-        return _outcome(live, status)._replace(
-            timeout=timeout, interrupted=job.interrupted, withheld=withheld
-        )
+            raise failures.explain(failure, request.argv[0], request.cwd, running.result.warnings)
+        return running.result._replace(interrupted=job.interrupted)
 
-    def _stay(self, live: ActiveSandbox, ready: Callable[[ActiveSandbox], None]) -> CommandResult:
-        self._started = True
-        ready(live)
-        self._loop.run_until(lambda: live.is_over or self._is_to_stop)
-        self._started = not live.is_provisional or live.has_run
-        return _outcome(live, 0 if live.was_asked_to_end else _KILLED)
-
-    def _tear_down(self, box: Box, job: JobControl | None, *, killed: bool) -> None:
-        live = self._live
+    def _serve(self, announce: Callable[[], None]) -> CommandResult:
+        """From one start until the instance is closed."""
         try:
-            if live:
-                live.close_door()
+            self._listen(is_needed=True)
+            announce()
+            self._loop.run_until(lambda: not self._is_running())
+            status = signal.SIGKILL if self._lifecycle.cause is Trigger.KILLED else 0
+            self._active.check_pin()
+            warnings = self._active.monitor.warnings(failed=status != 0)
+            return CommandResult(status, warnings=warnings)
+        except BaseException:
+            self._lifecycle.fire(Trigger.FAILED)
+            raise
         finally:
-            box.end()
-        if job:
-            job.close(killed=killed)
-        if logins := self._logins:
-            self._logins = None
-            logins.close(may_ask=self._owns_process)
-        if live:
-            if live.is_warm and self._started and not live.commands:
-                live.open_books(afresh=True)
-            live.events.close()
-        self._finish(box, live.books if live else None, started=self._started)
-        if live and live.autopin:
-            live.autopin.promote()
+            self._close_instance()
 
-    def _open_existing(self) -> None:
-        settings = self._settings
-        if settings.workspace is not None:
-            self._workspace = workspace = self._store.open(settings.workspace)
-            workspace.lock()
-            workspace.refuse_unfinished()
-            if workspace.manifest.began or workspace.manifest.boot not in ("", host.boot_id()):
-                from chimera.workspace import view
+    def _is_running(self) -> bool:
+        if self.state is State.RUNNING and self._active.instance.has_ended:
+            self._killed()
+        return self.state is State.RUNNING
 
-                with view.locked(workspace, "recover", self._progress):
-                    pass
-        elif settings.from_ is not None:
-            self._workspace = workspace = self._copy_of(settings.from_)
-        else:
-            return
-        if workspace.manifest.entries:
-            from chimera.workspace.bases import unchanged
+    def _killed(self) -> None:
+        self._lifecycle.fire(Trigger.KILLED)
 
-            unchanged.drop(workspace)
-        self._progress.end()
-        self._before = workspace.manifest
-        if workspace.manifest.suspect:
-            self._say(f"the machine went down before workspace {workspace.id} was safely on disk")
+    def _close_instance(self, after_guests: Callable[[], object] = tuple) -> None:
+        """Kill the guests, and then settle or discard the workspace."""
+        active, workspace = self._active, self._workspace
+        if self.state is State.RUNNING:
+            self._lifecycle.fire(Trigger.FAILED)
+        suspension = self._suspension if self.state is State.SUSPENDING else None
+        with closing(active):
+            try:
+                if not suspension:
+                    self._server.stop_listening()
+                for handler in self._running_execs():
+                    handler.cut_short(suspension.reason if suspension else None)
+            finally:
+                active.stop()
+            after_guests()
+            if suspension or active.has_run_commands:
+                workspace.keep()
+            self._changes = active.finish(is_suspending=bool(suspension))
+        active.instance.check_handler()
+        self._lifecycle.fire(Trigger.INSTANCE_CLOSED)
 
-    def _copy_of(self, reference: str) -> WorkspaceDir:
-        from chimera import remote
-
-        if remote.is_outside(self._store, reference):
-            from chimera.remote import sources
-
-            return sources.start_from(self._store, reference, self._progress, self._say)
-        from chimera.workspace import manage
-
-        with self._store.open(reference) as source:
-            return manage.branch(source, None, self._progress)
-
-    def _begin(
-        self, command: CommandRequest, situation: SandboxSpec, spelling: str
-    ) -> WorkspaceDir:
-        before, env = self._before, situation.policy.env
-        stored_env, unstored = secrets.storable(env)
-        given = secrets.given_secrets(env, os.environb)
-        fresh = Manifest(
-            created=time.time(),
-            cwd=situation.cwd,
-            project=project.find(situation.cwd, situation.home),
-            home=situation.home,
-            command=secrets.concealed(self.conceal(command.shown or command.argv), given),
-            policy=situation.policy._replace(ro=situation.policy.ro + self._dormant, record=None),
+    def _result(self, command: CommandResult) -> RunResult:
+        active = self._active
+        spec, started = active.spec, active.started
+        visibility = spec.hidden.visibility
+        return RunResult(
+            command=command,
+            engine=started.engine,
+            passed_over=started.passed_over,
+            enforcement=active.instance.enforcement,
+            closed=visibility if spec.home in visibility.closed else None,
+            workspace_id=self.kept_in,
+            changes=self._changes,
+            project=active.project,
+            written_through=tuple(dict.fromkeys(spec.policy.sources("rw"))),
+            conceal=active.conceal,
         )
-        if not before and spelling != fresh.spelling:
-            from chimera.workspace.whiteouts import new_whiteout
 
-            # ext4 writes a file out as soon as it replaces another, so the first should be right.
-            fresh = fresh._replace(spelling=spelling, whiteout=new_whiteout())
-        manifest = (before or fresh)._replace(
-            command=fresh.command,
-            policy=fresh.policy._replace(env=stored_env),
-            unstored=(*self._not_given_again(), *unstored),
-            name=self._settings.name or (before.name if before else None),
-            hidden=situation.hidden.protected,
-            closed=tuple(sorted(situation.hidden.visibility.closed)),
-            shown=tuple(sorted(situation.hidden.visibility.shown)),
-            began=time.time_ns(),
-            boot=host.boot_id(),
-        )
-        self.project = manifest.project
-        if self._workspace:
-            # A manifest that a power cut tore would take the earlier runs' work with it.
-            self._workspace.save(manifest, sync=not self._settings.rm)
+    # Suspending
+
+    def _suspend(self, reason: bytes, client: ControlConnection | None) -> None:
+        self._suspension = _Suspension(reason, client)
+        self._lifecycle.fire(Trigger.SUSPEND)
+
+    def _lend_workspace(self) -> None:
+        """The lock goes as a descriptor, so it is never free for a third party to take."""
+        if client := self._suspension and self._suspension.client:
+            client.lend(b"paused", self._workspace.directory.fd)
+            self._loop.run_until(lambda: client.is_peer_done)
+        self._lifecycle.fire(Trigger.RESUME)
+
+    def _settings_for_restart(self, starts: int) -> Settings:
+        """The paths are stored with the workspace, resolved as they were at the first start."""
+        policy = grants.without_paths(self._settings.policy)
+        if policy.record:  # A recording begins by replacing its file.
+            stem, suffix = os.path.splitext(policy.record)
+            policy = policy._replace(record=b"%s.%d%s" % (stem, starts, suffix))
+        return self._settings._replace(policy=policy, engine=self._active.started.engine)
+
+    def _resume(self) -> None:
+        """The sandbox is up again, and has run nothing yet."""
+        assert self._suspension
+        reason, client = self._suspension
+        self._active.events.write("restart", reason=reason)
+        warnings = self._policy_history.replay(self._active.monitor)
+        self._suspension = None
+        if client:
+            client.send(b"resumed", [(b"note", text.encode(each)) for each in warnings])
+            client.finish()
+        waiting, self._waiting = self._waiting, []
+        # A command that started now would be killed by the next suspension in the queue.
+        for connection, request in sorted(waiting, key=lambda each: each[1][b"do"] != [b"pause"]):
+            connection.dispatch(request)
+
+    def _refuse_waiting(self, error: Exception) -> None:
+        """The sandbox will not start again."""
+        for connection, _ in self._waiting:
+            connection.refuse(error)
+        if self._suspension and self._suspension.client:
+            self._suspension.client.refuse(error)
+
+    # Requests: see docs/spec/protocol.md.
+
+    def _handle(self, connection: ControlConnection, request: Message) -> None:
+        verb = request.word(b"do")
+        if verb in (b"exec", b"terminal") and self._should_restart_to_pin():
+            self._suspend(b"pin", None)
+        if verb == b"status":
+            connection.send(b"status", self._status())
+            connection.finish()
+        elif self._suspension:
+            self._waiting.append((connection, request))
+        elif not self._is_running():
+            pass  # The end of the connection will tell the client that the workspace is free.
+        elif verb == b"exec":
+            handler = ExecHandler(self._loop, self._active, connection, request)
+            self._execs = [*self._running_execs(), handler]
+        elif verb == b"terminal":
+            send_terminal(self._active, connection)
+        elif verb == b"policy":
+            connection.send(b"policy", self._policy_history.change(self._active.monitor, request))
+            connection.finish()
+        elif verb == b"pause":
+            reason = request.word(b"reason", b"pause")[:_MAX_REASON]
+            if not self._can_suspend:
+                raise refuse_one_off(self._active.id, text.show(reason))
+            self._suspend(reason, connection)
+        elif verb == b"stop":
+            self.stop()
         else:
-            self._workspace = self._store.create(manifest)
-        return self._workspace
+            raise UsageError(f"there is no request {text.quote(verb)}")
 
-    def _not_given_again(self) -> list[bytes]:
-        given = {entry.partition(b"=")[0] for entry in self._settings.policy.env}
-        return [name for name in self._before.unstored if name not in given] if self._before else []
+    def _should_restart_to_pin(self) -> bool:
+        """A pin holds from the next start, which must cost no guest anything."""
+        if not (self._can_suspend and self._is_running()) or self._suspension:
+            return False
+        active = self._active
+        return active.has_pending_pin() and not self._running_execs() and active.instance.is_idle()
 
-    def _tidy(self, box: Box) -> None:
-        """For a workspace that is kept."""
-        box.tidy()
-        if substitution := self._substitution:
-            self._substitution = None
-            substitution.take_out()
+    def _running_execs(self) -> list[ExecHandler]:
+        return [handler for handler in self._execs if not handler.is_over]
 
-    def _finish(self, box: Box, books: BaseTracker | None, *, started: bool) -> None:
-        workspace = self._workspace
-        if workspace is None:
-            return
-        resumed = self._settings.workspace is not None
-        if self._settings.rm or not (started or resumed):
-            workspace.discard()
-            return
-        if started:
-            self.workspace_id = workspace.id
-        self._tidy(box)
-        if started and books:
-            self.changes = books.settle(self._progress, summarise=self._owns_process)
-            self._progress.end()
-        elif self._before and workspace.manifest is not self._before:
-            # Options that could not be met are not stored. The tree may have been respelled.
-            now = workspace.manifest
-            workspace.save(self._before._replace(spelling=now.spelling, whiteout=now.whiteout))
+    def _status(self) -> list[tuple[bytes, bytes]]:
+        active = self._active
+        spec = active.spec
+        fields = [
+            (b"id", active.id.encode()),
+            (b"pid", b"%d" % os.getpid()),
+            (b"engine", active.started.engine.encode()),
+            (b"since", b"%d" % self._since),
+            (b"running", b"%d" % (len(self._running_execs()) + (not spec.is_warm))),
+            (b"warm", b"%d" % spec.is_warm),
+            (b"kept", b"%d" % spec.is_kept),
+            (b"policy", jsontext.dumps(spec.policy.to_json()).encode()),
+        ]
+        if self._suspension:
+            fields.append((b"paused", b"1"))
+        if spec.policy.on_deny == "ask" and not self._asker:
+            fields.append((b"asking", b"1"))
+        return fields
+
+    def _ask(self, denial: asking.Denial, done: Callable[[str], None]) -> None:
+        """The owner answers, or else the latest client that has a user to ask."""
+        clients = [handler.ask for handler in self._running_execs() if handler.can_ask]
+        if ask := self._asker or (clients[-1] if clients else None):
+            ask(denial, done)
+        else:
+            self._loop.after(0, lambda: done(asking.NO))
 
 
-def _outcome(live: ActiveSandbox, status: int) -> CommandResult:
-    box = live.box
-    hidden, warnings = box.situation.hidden, live.warnings(failed=status != 0)
-    if live.autopin:
-        live.autopin.check()
-        warnings += [] if live.is_warm else live.autopin.warnings()  # Each client has had its own.
-    closed = hidden.visibility if box.situation.home in hidden.visibility.closed else None
-    engine = (box.engine.name, box.passed_over)
-    return CommandResult(status, None, False, [], hidden.credentials, warnings, *engine, closed)
+def _without_repeats(say: Callable[[str], None]) -> Callable[[str], None]:
+    """Each restart would give the same warnings again."""
+    said: set[str] = set()
+
+    def say_once(warning: str) -> None:
+        if warning not in said:
+            said.add(warning)
+            say(warning)
+
+    return say_once
+
+
+def _explained(error: OSError, kept_in: str | None) -> SetupError:
+    if kept_in is None:
+        return SetupError(errors.explain(error, "set up the sandbox"))
+    message = errors.explain(error, "record the run's changes")
+    return SetupError(f"{message}; workspace {kept_in} is kept")
