@@ -18,7 +18,7 @@ from importlib.util import find_spec
 
 from tools import raycluster
 
-from bench import apart, scratch
+from bench import scratch, subprocesses
 from chimera import Pool, Sandbox, Workspace, cluster
 
 TARGET = 1 / 0.7
@@ -104,4 +104,4 @@ def rows() -> list[tuple[str, float, float, str]]:
     """Label, measured value, the most that it should be, and detail."""
     if not find_spec("ray"):
         raise RuntimeError("Ray is not installed; run `pip install '.[ray]'`")
-    return list(map(tuple, apart.in_closed_network(_inside)))
+    return list(map(tuple, subprocesses.in_closed_network(_inside)))

@@ -12,7 +12,7 @@ import threading
 from dataclasses import asdict
 from pathlib import Path
 
-from bench import apart, tools
+from bench import subprocesses, tools
 from bench.report import Cell, Row
 from bench.timing import NoFigureError
 
@@ -166,7 +166,7 @@ def rows() -> list[Row]:
         "the supervisor's peak memory, over those downloads",
     )
     try:
-        found = apart.in_closed_network(_measure)
+        found = subprocesses.in_closed_network(_measure)
     except RuntimeError as error:
         missing = Cell.missing(NoFigureError(str(error)))
         return [Row("network rules", dict.fromkeys(tools.ENGINES, missing))]

@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 
 from bench import gateway, scratch, targets, timing, tools, warm
-from bench.apart import CHIMERA
 from bench.report import Cell, Row
 from bench.scratch import FILES, Scratch
+from bench.subprocesses import CHIMERA
 from bench.timing import NoFigureError
 from chimera import Sandbox, SystemCall, SystemCalls, host_syscall
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from bench import scratch
-from bench.apart import CHIMERA, Place
+from bench.subprocesses import CHIMERA, Place
 
 ROUNDS = 3
 FIRST_TARGET, SECOND_TARGET = 1.0, 0.2

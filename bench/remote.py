@@ -10,9 +10,9 @@ from pathlib import Path
 
 from tools import s3server, seaweedfs
 
-from bench import apart, scratch
-from bench.apart import CHIMERA
+from bench import scratch, subprocesses
 from bench.review import WRITE
+from bench.subprocesses import CHIMERA
 
 FILES = 20_000
 SMALLER, LARGER = 200_000_000, 2_000_000_000
@@ -27,7 +27,7 @@ class _Case:
         self._project.mkdir()
         env = {name: value for name, value in os.environ.items() if name in ("PATH", "HOME")}
         env |= {**tap.variables, "CHIMERA_HOME": str(root / "state")}
-        self._place = apart.Place(self._project, env)
+        self._place = subprocesses.Place(self._project, env)
         self.call = self._place.call
 
     def measure(self, *words: str) -> tuple[float, float, int, int]:
@@ -103,4 +103,4 @@ def _inside() -> list[tuple[str, float, float, str]]:
 
 def rows() -> list[tuple[str, float, float, str]]:
     """Label, measured value, the most that it should be, and detail."""
-    return list(map(tuple, apart.in_closed_network(_inside)))
+    return list(map(tuple, subprocesses.in_closed_network(_inside)))

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from bench import scratch
-from bench.apart import CHIMERA, Place
+from bench.subprocesses import CHIMERA, Place
 
 FEW, MANY = 5_000, 50_000
 ROUNDS = 3

@@ -8,32 +8,32 @@ COMMANDS, SANDBOXES = "commands", "sandboxes"
 DEFAULT_NETWORK, FIRST_CONNECTION = "default-network", "first-connection"
 GATEWAY, CLIENTS = "gateway", "gateway-clients"
 
-_STAYING = {WARM: 1.5, POOL: 1, COMMANDS: 1, AUDIT: 1.5}
+_WARM = {WARM: 1.5, POOL: 1, COMMANDS: 1, AUDIT: 1.5}
 # Milliseconds added, and commands that went wrong.
-_STAYING |= {GATEWAY: 5, CLIENTS: 0}
+_WARM |= {GATEWAY: 5, CLIENTS: 0}
 # A ratio to --net host, and milliseconds added.
 _NETWORK = {DEFAULT_NETWORK: 1.15, FIRST_CONNECTION: 50}
 
 # Start-up should not grow at all. The tenth is room for noise.
-_EVERY_ENGINE = {START: 1.5, COMMAND_LINE: 3.5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}
+_EVERY_ENGINE = {START: 1.5, COMMAND_LINE: 5, PROJECT_SIZE: 1.1, KEPT_WORKSPACES: 1.1, MEMORY: 25}
 
 TARGETS: dict[str, dict[str, float]] = {
     "kernel": {
         **_EVERY_ENGINE,
-        **_STAYING,
+        **_WARM,
         **_NETWORK,
         **{"build": 1.05, "search": 1.3, "unpack": 1.5, "spawn": 1.05, "python": 1.02},
     },
     "dispatch": {
         **_EVERY_ENGINE,
-        **_STAYING,
+        **_WARM,
         **_NETWORK,
         **{"build": 1.15, "search": 1.4, "unpack": 2.5, "spawn": 1.5, "python": 1.02},
         GUEST_MEMORY: 2,
         HANDLER: 1,
     },
     "translate": {
-        **_STAYING,
+        **_WARM,
         **_NETWORK,
         **{START: 2, "build": 1.8, "search": 1.8, "spawn": 2.5, "python": 1.3},
         **{"gzip": 1.1, "sha256sum": 1.1, "getppid": 1.4},

@@ -20,17 +20,17 @@ CREATE = os.O_WRONLY | os.O_CREAT | os.O_EXCL
 MISSING = (FileNotFoundError, NotADirectoryError)
 
 _MAX_OPEN = 32
-_NEAR, _MILESTONE = 6, 128
-_WORTH_SHARING, _HELPERS = 16, 8
+_NEAR, _LONG_LIVED_EVERY = 6, 128
+_MIN_FOR_THREADS, _THREADS = 16, 8
 
 
-def _is_milestone(directory: bytes) -> bool:
+def _is_long_lived(directory: bytes) -> bool:
     """One deep directory in many stays open longer, so that going back up need not start at `/`."""
-    return len(directory) > 2 * _MILESTONE and hash(directory) % _MILESTONE == 0
+    return len(directory) > 2 * _LONG_LIVED_EVERY and hash(directory) % _LONG_LIVED_EVERY == 0
 
 
 class DirCache:
-    """Paths are absolute, with the root directory as `/`.
+    """Opens paths below a root directory, which they name as `/`.
 
     The directories that were used last stay open, so walking a tree costs one `open` a directory.
     A descriptor from `at` is borrowed, and good until the next call on this object.
@@ -76,7 +76,7 @@ class DirCache:
         return fd
 
     def _descend(self, fd: int, way: list[bytes]) -> int:
-        """A long way down must not push all else out, so only its milestones and end are held."""
+        """A long way down must not push all else out, so only a few steps and its end are held."""
         passing = None
         try:
             for directory in reversed(way):
@@ -84,7 +84,7 @@ class DirCache:
                 if passing is not None:
                     os.close(passing)
                 passing = fd
-                if directory is way[0] or _is_milestone(directory):
+                if directory is way[0] or _is_long_lived(directory):
                     passing = None
                     self._hold(directory, fd)
         finally:
@@ -95,7 +95,7 @@ class DirCache:
     def _hold(self, directory: bytes, fd: int) -> int:
         if len(self._open) >= _MAX_OPEN:
             oldest = list(self._open)[: _MAX_OPEN * 5 // 8]
-            spared = next((each for each in oldest if not _is_milestone(each)), oldest[0])
+            spared = next((each for each in oldest if not _is_long_lived(each)), oldest[0])
             os.close(self._open.pop(spared))
         self._open[directory] = fd
         return fd
@@ -209,12 +209,12 @@ def remove_tree(directory: int, name: bytes, *, hurry: bool = False) -> None:
     except IsADirectoryError:
         pass
     with DirCache(b".", directory) as top:
-        _remove(top, b"/" + name, is_helper=False)
+        _remove(top, b"/" + name, is_worker=False)
         if hurry:
             top.abandon()
 
 
-def _remove(top: DirCache, start: bytes, *, is_helper: bool) -> None:
+def _remove(top: DirCache, start: bytes, *, is_worker: bool) -> None:
     pending = [(start, False)]
     while pending:
         path, emptied = pending.pop()
@@ -227,7 +227,7 @@ def _remove(top: DirCache, start: bytes, *, is_helper: bool) -> None:
             if emptied:
                 raise
         else:
-            if is_helper:
+            if is_worker:
                 top.forget(path)
             continue
         try:
@@ -235,20 +235,20 @@ def _remove(top: DirCache, start: bytes, *, is_helper: bool) -> None:
         except PermissionError:
             top.chmod(path, 0o700)
             inner = _unlink_files(top.at(path))
-        if len(inner) >= _WORTH_SHARING and not is_helper:
-            _share_out(top.at(path), inner)
+        if len(inner) >= _MIN_FOR_THREADS and not is_worker:
+            _remove_in_threads(top.at(path), inner)
             inner = _unlink_files(top.at(path))
         pending += [(path, True), *[(paths.join(path, child), False) for child in inner]]
 
 
-def _share_out(directory: int, names: list[bytes]) -> None:
+def _remove_in_threads(directory: int, names: list[bytes]) -> None:
     """Have threads remove what they can of these directories, since much of the time is waiting."""
 
     def work(own: DirCache, done: threading.Event) -> None:
         try:
             with own:
                 while True:
-                    _remove(own, b"/" + names.pop(), is_helper=True)
+                    _remove(own, b"/" + names.pop(), is_worker=True)
         except (IndexError, OSError):
             pass  # The caller meets the same obstacle.
         finally:
@@ -256,7 +256,7 @@ def _share_out(directory: int, names: list[bytes]) -> None:
 
     started = []
     try:
-        for _ in range(_HELPERS):
+        for _ in range(_THREADS):
             own, done = DirCache(b".", directory), threading.Event()
             try:
                 threading.Thread(target=work, args=(own, done), daemon=True).start()
@@ -267,7 +267,7 @@ def _share_out(directory: int, names: list[bytes]) -> None:
         _await_all(started)
     except OSError:
         _await_all(started)  # Fewer will do, or none.
-    finally:  # After an interrupt, each helper ends with the directory that it has.
+    finally:  # After an interrupt, each thread ends with the directory that it has.
         names.clear()
         _await_all(started)
 

@@ -13,6 +13,8 @@ _FIRST_USER_NAMESPACE = 0xEFFFFFFD
 
 
 class Host(NamedTuple):
+    """The kernel, and this process's identity and privileges."""
+
     uid: int
     gid: int
     kernel: tuple[int, int]

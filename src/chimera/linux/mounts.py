@@ -15,6 +15,8 @@ NOT_FILES = frozenset(
 
 
 class Mount(NamedTuple):
+    """One line of mountinfo."""
+
     point: bytes
     kind: bytes
     device: bytes

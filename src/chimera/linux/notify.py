@@ -20,6 +20,8 @@ _UNTAGGED = (1 << 56) - 1
 
 
 class Notification(NamedTuple):
+    """A system call that waits for the listener's answer."""
+
     id: int
     thread: int
     number: int
@@ -27,7 +29,7 @@ class Notification(NamedTuple):
 
 
 class Listener:
-    """The caller may be killed at any moment, so every answer tolerates its absence."""
+    """Receives and answers notifications. Every answer tolerates a caller that has been killed."""
 
     def __init__(self, fd: int) -> None:
         self.fd = fd

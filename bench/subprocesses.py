@@ -59,8 +59,8 @@ def in_closed_network(measure: Callable[[], object]) -> Any:
     A process cannot leave a namespace, so another one enters it, before it imports the module.
     """
     name = measure.__name__
-    script = "from bench import apart; apart.close_network(); "
-    script += f"from {measure.__module__} import {name}; apart.report({name}())"
+    script = "from bench import subprocesses; subprocesses.close_network(); "
+    script += f"from {measure.__module__} import {name}; subprocesses.report({name}())"
     checkout = Place(Path(__file__).parents[1], dict(os.environ))
     return json.loads(checkout.call(sys.executable, "-c", script).splitlines()[-1])
 
