@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 import socket
-from typing import TYPE_CHECKING
 
 from chimera import jsontext, text
+from chimera.events import EventLog
 from chimera.linux import abi
-
-if TYPE_CHECKING:
-    from chimera.events import EventLog
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import devices
 from chimera.errors import SetupError
+from chimera.isolation.spec import Gap, SandboxSpec
+from chimera.policy.options import Policy
 from chimera.policy.visibility.hidden_paths import MISSING, is_missing_at
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.policy.options import Policy
-    from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree
 
 SYSTEM = (b"/proc", b"/sys", b"/dev")
 _NO_LIST = "since commas and braces make no list; repeat the option for each path"
@@ -49,21 +46,21 @@ def check_not_system(policy: Policy) -> None:
             )
 
 
-def notes(situation: SandboxSpec) -> list[str]:
+def differences(spec: SandboxSpec) -> list[str]:
     """Where the guest sees more than the options seem to say."""
-    policy = situation.policy
-    unhidden = [*loosely_hidden(situation), *_taken_literally(situation)]
-    wide = paths.enclosing(situation.home, policy.cow) if policy.only else None
-    if wide and wide == situation.cwd:
+    policy = spec.policy
+    unhidden = _taken_literally(spec)
+    wide = paths.enclosing(spec.home, policy.cow) if policy.only else None
+    if wide and wide == spec.cwd:
         said = f"the working directory {text.show(wide)} is shown, and with it all of your home"
         return [f"{said}; start from a project's directory", *unhidden]
     return unhidden
 
 
-def _taken_literally(situation: SandboxSpec) -> list[str]:
+def _taken_literally(spec: SandboxSpec) -> list[str]:
     """`a,b`, `*.{pem,key}` and `$HOME/a` hide nothing, and nothing else would show that."""
-    odd = [(each, _NO_LIST) for _, each in situation.policy.hide_patterns if b"," in each]
-    odd += [(path, why) for path in sorted(situation.hidden.asked) if (why := _mistake(path))]
+    odd = [(each, _NO_LIST) for _, each in spec.policy.hide_patterns if b"," in each]
+    odd += [(path, why) for path in sorted(spec.hidden.asked) if (why := _mistake(path))]
     return [f"--hide {text.quote(word)} is taken as it stands, {why}" for word, why in odd[:1]]
 
 
@@ -82,15 +79,16 @@ def _mistake(path: bytes) -> str | None:
     return None
 
 
-def loosely_hidden(situation: SandboxSpec) -> list[str]:
-    """Below --rw the guest sees the host itself, and a wall needs something to stand on."""
-    policy, kinds = situation.policy, situation.hidden.kinds
-    return [
+def gaps(spec: SandboxSpec) -> list[Gap]:
+    """Below --rw the guest sees the host itself, where only a path that exists can be covered."""
+    policy, kinds = spec.policy, spec.hidden.kinds
+    reasons = [
         f"--hide {text.show(path)} does not exist and lies below --rw, so what is put there "
         "during this run is not hidden; create it first"
-        for path in sorted(situation.hidden.asked)
+        for path in sorted(spec.hidden.asked)
         if kinds.get(path) == MISSING and paths.enclosing(path, policy.sources("rw"))
     ]
+    return [Gap(reason, warning=reason) for reason in reasons]
 
 
 def check_not_replaced(policy: Policy, tree: Tree) -> None:

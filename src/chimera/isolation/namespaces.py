@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import errno
-from typing import TYPE_CHECKING
 
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import Step
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import (
+    FD_A,
+    FD_USERNS,
+    KEEPER_GONE,
+    OP_USERNS,
+    TOLERATE_ANY,
+    Step,
+    write_file,
+)
 from chimera.linux import abi
 from chimera.linux import host as linux_host
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.linux.host import Host
+from chimera.linux.host import Host
 
 USER_NAMESPACE = b"a user namespace"
 ALL = b"namespaces"
@@ -32,7 +36,7 @@ _IFF_UP = 1
 _RLIMIT_CORE = 4
 
 _ADOPT_ORPHANS = Step("prctl", abi.PR_SET_CHILD_SUBREAPER, 1)
-_JOIN = Step("setns", plan.FD_USERNS, abi.CLONE_NEWUSER, subject=USER_NAMESPACE)
+_JOIN = Step("setns", FD_USERNS, abi.CLONE_NEWUSER, subject=USER_NAMESPACE)
 
 
 def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[Step]:
@@ -45,9 +49,9 @@ def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[S
     if host.uid != 0:
         steps = [
             Step("unshare", abi.CLONE_NEWUSER | flags, subject=USER_NAMESPACE),
-            *plan.write_file(b"/proc/self/setgroups", b"deny"),
-            *plan.write_file(b"/proc/self/uid_map", b"%d %d 1" % (host.uid, host.uid)),
-            *plan.write_file(b"/proc/self/gid_map", b"%d %d 1" % (host.gid, host.gid)),
+            *write_file(b"/proc/self/setgroups", b"deny"),
+            *write_file(b"/proc/self/uid_map", b"%d %d 1" % (host.uid, host.uid)),
+            *write_file(b"/proc/self/gid_map", b"%d %d 1" % (host.gid, host.gid)),
         ]
     else:
         steps = []
@@ -56,8 +60,8 @@ def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[S
                 Step(
                     "clone",
                     *(host.uid_map, host.gid_map),
-                    op=plan.OP_USERNS,
-                    into=plan.FD_USERNS,
+                    op=OP_USERNS,
+                    into=FD_USERNS,
                     subject=USER_NAMESPACE,
                 )
             )
@@ -67,8 +71,8 @@ def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[S
     if own_network:
         request = b"lo".ljust(16, b"\0") + abi.words(_IFF_UP, 0, 0)
         steps += [
-            Step("socket", abi.AF_INET, abi.SOCK_DGRAM, 0, into=plan.FD_A),
-            Step("ioctl", plan.FD_A, _SIOCSIFFLAGS, request, subject=b"lo"),
+            Step("socket", abi.AF_INET, abi.SOCK_DGRAM, 0, into=FD_A),
+            Step("ioctl", FD_A, _SIOCSIFFLAGS, request, subject=b"lo"),
         ]
     return steps
 
@@ -88,18 +92,18 @@ def _capset(mask: int, tolerate: int = 0) -> Step:
     return Step("capset", header, abi.words(low, low, 0, high, high, 0, size=4), tolerate=tolerate)
 
 
-def shares_processes(situation: SandboxSpec) -> bool:
-    return not situation.lacking.isdisjoint((ALL, PROC))
+def shares_processes(spec: SandboxSpec) -> bool:
+    return not spec.lacking.isdisjoint((ALL, PROC))
 
 
-def shares_network(situation: SandboxSpec) -> bool:
+def shares_network(spec: SandboxSpec) -> bool:
     """Whether guests are in the host's network namespace, though the policy closes that network."""
-    return situation.policy.has_own_network and ALL in situation.lacking
+    return spec.policy.has_own_network and ALL in spec.lacking
 
 
-def proc_flags(situation: SandboxSpec) -> int:
+def proc_flags(spec: SandboxSpec) -> int:
     """A user namespace gets a fresh /proc only with the atime flags of the host's."""
-    mount = situation.mounts.get(b"/proc")
+    mount = spec.mounts.get(b"/proc")
     options = mount.options if mount else (b"relatime",)
     flags = abi.MS_NOSUID | abi.MS_NODEV | abi.MS_NOEXEC
     flags |= abi.MS_NODIRATIME if b"nodiratime" in options else 0
@@ -108,10 +112,10 @@ def proc_flags(situation: SandboxSpec) -> int:
     return flags | (abi.MS_NOATIME if b"noatime" in options else abi.MS_STRICTATIME)
 
 
-def fresh_proc(situation: SandboxSpec) -> list[Step]:
+def fresh_proc(spec: SandboxSpec) -> list[Step]:
     """For an engine whose guests see the host's mounts."""
-    mount = Step("mount", b"proc", b"/proc", b"proc", proc_flags(situation), 0, subject=PROC)
-    return [] if shares_processes(situation) else [mount]
+    mount = Step("mount", b"proc", b"/proc", b"proc", proc_flags(spec), 0, subject=PROC)
+    return [] if shares_processes(spec) else [mount]
 
 
 def _no_cores(*, at_all: bool) -> list[Step]:
@@ -124,17 +128,17 @@ def _no_cores(*, at_all: bool) -> list[Step]:
     return [limit] if piped or at_all else []
 
 
-def drop_privileges(situation: SandboxSpec, *, no_cores: bool) -> list[Step]:
+def drop_privileges(spec: SandboxSpec, *, no_cores: bool) -> list[Step]:
     """Init's steps, once the view stands."""
-    host = situation.host
-    in_own = situation.lacking.isdisjoint((ALL, USER_NAMESPACE))
+    host = spec.host
+    in_own = spec.lacking.isdisjoint((ALL, USER_NAMESPACE))
     steps = [_JOIN] if host.may_mount and in_own else []
     kept = [
         each for each in _ROOT_KEEPS if host.uid == 0 and (in_own or host.capabilities >> each & 1)
     ]
     if host.uid == 0:
         # Executing a program gives root its bounding set back, as far as no_new_privs lets it.
-        tolerated = errno.EINVAL if in_own else plan.TOLERATE_ANY
+        tolerated = errno.EINVAL if in_own else TOLERATE_ANY
         steps += [
             Step("prctl", abi.PR_CAPBSET_DROP, capability, tolerate=tolerated)
             for capability in range(_LAST_CAPABILITY + 1)
@@ -148,6 +152,6 @@ def drop_privileges(situation: SandboxSpec, *, no_cores: bool) -> list[Step]:
         # Changing credentials resets these two. The first keeps guests out of /proc/1.
         Step("prctl", abi.PR_SET_DUMPABLE, 0),
         # Without a pid namespace, init must outlive the keeper to end the guests in its place.
-        Step("prctl", abi.PR_SET_PDEATHSIG, plan.KEEPER_GONE if shares_processes(situation) else 9),
-        *([_ADOPT_ORPHANS] if shares_processes(situation) else []),
+        Step("prctl", abi.PR_SET_PDEATHSIG, KEEPER_GONE if shares_processes(spec) else 9),
+        *([_ADOPT_ORPHANS] if shares_processes(spec) else []),
     ]

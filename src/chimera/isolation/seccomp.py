@@ -5,10 +5,13 @@ from __future__ import annotations
 import errno
 from collections.abc import Mapping
 
-from chimera.isolation import bpf, steps
+from chimera.errors import UsageError
+from chimera.isolation import bpf
 from chimera.isolation.bpf import Case
-from chimera.isolation.steps import Step
-from chimera.linux import abi
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import FD_A, Step, send
+from chimera.linux import abi, host
+from chimera.policy.options import Policy
 
 REFUSED = {
     "kernel modules": ("init_module", "finit_module", "delete_module"),
@@ -60,16 +63,28 @@ _NEW_LISTENER = 1 << 3
 _FALLOCATE_FREES = 0x02 | 0x08
 _WAIT_KILLABLE_RECV = 1 << 5
 
-INTERNET_LENGTHS = (16, 28)
-"""Of socket addresses. A connect with any other length may be to a socket file."""
 
 FILTERS = b"seccomp"
 LISTENER = b"the seccomp listener"
 
-_programs: dict[tuple[object, ...], bytes] = {}
+DEBUGGING = ("ptrace", "pidfd_getfd", "perf_event_open", "userfaultfd")
+UNSHARING = ("clone", "unshare")
+
+_VITAL = ("exit", "exit_group", "rt_sigreturn", "restart_syscall")
+_GROUPS = {name: group for group, names in REFUSED.items() for name in names}
+_OBSTACLES = {
+    "mounts": "mounts could uncover hidden paths",
+    "namespaces": "it could lead out of the sandbox",
+    "keyrings": "your keyrings hold credentials",
+    "io_uring": "what it does goes past seccomp",
+}
 
 
-def _refusal(listening: bool) -> int:
+def is_listening(spec: SandboxSpec) -> bool:
+    return spec.lacking.isdisjoint((LISTENER, FILTERS))
+
+
+def refusal(listening: bool) -> int:
     return bpf.NOTIFY if listening else bpf.ERRNO | errno.EPERM
 
 
@@ -77,7 +92,7 @@ def rules(
     trapped: tuple[str, ...], *, listening: bool, unix_sockets: bool
 ) -> dict[str, list[Case]]:
     """With a listener, refusals go to the supervisor too, which logs them and answers EPERM."""
-    refuse = _refusal(listening)
+    refuse = refusal(listening)
     outright = [Case(refuse)]
     table = {name: outright for names in REFUSED.values() for name in names}
     table["clone"] = [Case(refuse, ((0, _NEW_NAMESPACE, None),))]
@@ -111,62 +126,9 @@ def program(
     arch: int = abi.AUDIT_ARCH,
     numbers: Mapping[str, int] = abi.SYSCALLS,
 ) -> bytes:
-    """A number that the tables lack gets ENOSYS, so a newer kernel opens no new door."""
+    """A number that the tables lack gets ENOSYS, so a newer kernel allows nothing new."""
     by_number = {numbers[name]: cases for name, cases in table.items() if name in numbers}
     return bpf.assemble(arch, set(numbers.values()), by_number, bpf.ERRNO | errno.ENOSYS)
-
-
-def table_for(
-    situation: steps.SandboxSpec,
-    trapped: tuple[str, ...],
-    *,
-    listening: bool,
-    unix_sockets: bool,
-    in_process: bool,
-) -> dict[str, list[Case]]:
-    """All rules but those of --deny-syscall."""
-    table = rules(trapped, listening=listening, unix_sockets=unix_sockets)
-    if in_process:
-        from chimera.engines.inprocess import confinement
-
-        confinement.add_rules(table, situation, listening=listening)
-    if situation.policy.allow_syscall:
-        from chimera.isolation import syscall_rules
-
-        syscall_rules.lift(table, situation, trapped, in_process=in_process)
-    if listening and not in_process:
-        to_internet = Case(bpf.ALLOW, ((2, _ALL, INTERNET_LENGTHS),))
-        table.setdefault("connect", [to_internet, Case(bpf.NOTIFY)])
-    return table
-
-
-def assembled(
-    situation: steps.SandboxSpec,
-    trapped: tuple[str, ...],
-    *,
-    listening: bool,
-    unix_sockets: bool,
-    in_process: bool,
-) -> bytes:
-    policy = situation.policy
-    key: tuple[object, ...] = (trapped, listening, unix_sockets)
-    if in_process:
-        key += (situation.landlock, policy.has_own_network, situation.lacking, situation.host.uid)
-        key += (situation.is_warm, policy.is_relayed)
-    is_usual = not (policy.deny_syscall or policy.allow_syscall)
-    if is_usual and key in _programs:
-        return _programs[key]
-    table = table_for(
-        situation, trapped, listening=listening, unix_sockets=unix_sockets, in_process=in_process
-    )
-    if is_usual:
-        return _programs.setdefault(key, program(table))
-    from chimera.isolation import syscall_rules
-
-    syscall_rules.deny(
-        table, syscall_rules.by_filter(situation, in_process=in_process), _refusal(listening)
-    )
-    return program(table)
 
 
 def install(code: bytes, kernel: tuple[int, int], *, listening: bool) -> list[Step]:
@@ -175,6 +137,57 @@ def install(code: bytes, kernel: tuple[int, int], *, listening: bool) -> list[St
         return [Step("seccomp", _SET_MODE_FILTER, 0, filters, subject=FILTERS)]
     flags = _NEW_LISTENER | (_WAIT_KILLABLE_RECV if kernel >= (5, 19) else 0)
     return [
-        Step("seccomp", _SET_MODE_FILTER, flags, filters, into=steps.FD_A, subject=LISTENER),
-        steps.send("listener", steps.FD_A),
+        Step("seccomp", _SET_MODE_FILTER, flags, filters, into=FD_A, subject=LISTENER),
+        send("listener", FD_A),
     ]
+
+
+def shows_no_filters(step: Step, number: int) -> bool:
+    """For a step that failed. EINVAL for a listener may only mean a kernel too old for one."""
+    refusals = (errno.ENOSYS, errno.EPERM, errno.EACCES)
+    if step.subject == LISTENER:
+        return number in refusals
+    return step.subject == FILTERS and number in (*refusals, errno.EINVAL)
+
+
+def obstacle(name: str) -> str | None:
+    """Why a default refusal of this call must stay. None if the promises survive without it."""
+    if name == "perf_event_open" and _setting(b"kernel/perf_event_paranoid") < 1:
+        return "kernel.perf_event_paranoid lets it watch the host's processes"
+    if name == "userfaultfd" and _setting(b"vm/unprivileged_userfaultfd") > 0:
+        return "vm.unprivileged_userfaultfd would let a guest stall the supervisor with it"
+    if name in (*DEBUGGING, *UNSHARING, "syslog"):
+        return None
+    if name in _GROUPS:
+        return _OBSTACLES.get(_GROUPS[name], "it acts on the whole machine")
+    return "the uses of it that are refused would break a promise"
+
+
+def _setting(name: bytes) -> int:
+    try:
+        return int(host.read(b"/proc/sys/" + name))
+    except (OSError, ValueError):
+        return 0
+
+
+def denied_by(policy: Policy) -> set[str]:
+    """What --deny-syscall adds. A stored policy may name a call of another architecture."""
+    for name in set(policy.deny_syscall).intersection(_VITAL):
+        raise UsageError(f"--deny-syscall {name}: no program can go without it; leave it out")
+    return {name for name in policy.deny_syscall if name in abi.SYSCALLS and name not in _GROUPS}
+
+
+def lift(table: dict[str, list[Case]], name: str) -> None:
+    """Takes a call's refusal out of the table, but for that of a new mount namespace."""
+    verdict = table.pop(name)[0].verdict
+    if name in UNSHARING:
+        table[name] = [Case(verdict, ((0, abi.CLONE_NEWNS, None),))]
+
+
+def deny(table: dict[str, list[Case]], names: set[str], verdict: int) -> None:
+    """Whatever would have been allowed is refused. Other verdicts stand."""
+    for name in names:
+        cases = table.get(name, [])
+        table[name] = [c._replace(verdict=verdict) if c.verdict == bpf.ALLOW else c for c in cases]
+        if not cases or cases[-1].tests:
+            table[name].append(Case(verdict))

@@ -53,3 +53,10 @@ def _is_socket(path: bytes) -> bool:
         return stat.S_ISSOCK(os.lstat(path).st_mode)
     except OSError:
         return False
+
+
+def is_unix_socket(fd: int) -> bool:
+    try:
+        return os.getxattr(fd, "system.sockprotoname").startswith(b"UNIX")
+    except OSError:
+        return False

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import os
 
-from chimera.isolation import steps
+from chimera.isolation.spec import PROVIDED, ProvidedFile
 
 PROXY_VARIABLES = frozenset(
     spell(kind)
@@ -63,14 +63,12 @@ def read_loopback_names() -> list[list[bytes]]:
     return loopback_names(content, os.fsencode(os.uname().nodename))
 
 
-def provided(
-    rows: list[list[bytes]], trusted: dict[bytes, bytes]
-) -> tuple[steps.ProvidedFile, ...]:
+def provided(rows: list[list[bytes]], trusted: dict[bytes, bytes]) -> tuple[ProvidedFile, ...]:
     """`rows` are from `loopback_names`, and `trusted` has certificate stores by name."""
     hosts = b"".join(b" ".join(row) + b"\n" for row in rows)
     files = {b"resolv.conf": _RESOLV_CONF, b"hosts": hosts, **trusted}
     return tuple(
-        steps.ProvidedFile(steps.PROVIDED + b"/" + name, content, _covered(name))
+        ProvidedFile(PROVIDED + b"/" + name, content, _covered(name))
         for name, content in files.items()
     )
 

@@ -1,40 +1,35 @@
-"""Logs denials, and keeps the count of them for the exit summary.
-
-Decides what becomes of a guest that has tried something which the policy refuses.
-"""
+"""Decides what becomes of a guest that has tried something which is refused, and logs that."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-from chimera import paths, text
-from chimera.isolation import syscall_rules
-from chimera.linux import host
+from chimera import text
+from chimera.engines.protocol import DeniedSyscall
+from chimera.events import EventLog
+from chimera.isolation.spec import SandboxSpec
 from chimera.supervisor import asking
-from chimera.supervisor.asking import Denial
-
-if TYPE_CHECKING:
-    from chimera.events import EventLog
-if TYPE_CHECKING:
-    from chimera.engines.launcher.traps import Attempt
-    from chimera.events import EventLog
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.supervisor.asking import QuestionQueue
-
+from chimera.supervisor.asking import Denial, QuestionQueue, Waiter
 
 _MAX_COUNTED, _MAX_SHOWN = 512, 8
-_SPELLED = {
-    **{"call": "the system call {}", "exec": "running {}", "path": "opening {}"},
-    **{"host": "a connection to {}", "request": "the request {}", "socket": "the host's socket {}"},
+_PHRASES = {
+    "call": "the system call {}",
+    "exec": "running {}",
+    "path": "opening {}",
+    "host": "a connection to {}",
+    "request": "the request {}",
+    "socket": "the host's socket {}",
 }
 # Node tries this at every start, and does without.
 _ROUTINE = ("call", "io_uring_setup")
 
 
 class Refusal(NamedTuple):
+    """What was refused, by which rule, and how to allow it."""
+
     kind: str
-    """A key of _SPELLED. It names the event's field that holds the subject."""
+    """A key of _PHRASES. It names the event's field that holds the subject."""
     subject: str
     rule: str
     """`default`, or the option that refuses it."""
@@ -43,10 +38,12 @@ class Refusal(NamedTuple):
 
 
 def describe(kind: str, subject: str) -> str:
-    return _SPELLED.get(kind, "{}").format(text.show(subject))
+    return _PHRASES.get(kind, "{}").format(text.show(subject))
 
 
 class DenialLog:
+    """Writes the events of denials, and counts them for the summary at a command's end."""
+
     def __init__(self, events: EventLog, workspace_id: str) -> None:
         self._events, self._id = events, workspace_id
         self._counts: dict[tuple[str, str], tuple[Refusal, int]] = {}
@@ -100,43 +97,35 @@ def _hint(refusal: Refusal) -> str:
     return "no option allows that" if refusal.rule == "default" else f"{refusal.rule} refuses it"
 
 
-_LOADER_NAMES = (b"ld-linux", b"ld-musl", b"ld-2.", b"ld.so")
-
-
 class DenialHandler:
+    """Applies --on-deny: refuses, asks the user, or kills the sandbox."""
+
     def __init__(
         self,
-        situation: SandboxSpec,
+        spec: SandboxSpec,
         events: EventLog,
         workspace_id: str,
         *,
-        in_process: bool,
         ask: asking.Ask,
         kill: Callable[[], None],
+        process_name: Callable[[int], str | None],
     ) -> None:
-        self._at, self._events, self.workspace_id = situation, events, workspace_id
-        self._in_process, self._ask, self._kill = in_process, ask, kill
+        self._spec, self._events, self.workspace_id = spec, events, workspace_id
+        self._ask, self._kill, self._process_name = ask, kill, process_name
         self._denials = DenialLog(events, workspace_id)
         self._questions: QuestionQueue | None = None
         self._killed: list[str] = []
-        self.programs: Container[bytes] = frozenset(situation.policy.allow_exec)
-        """Under Landlock, only those of the paths that existed at the start."""
-        self.loaders: Container[bytes] = ()
-        """The dynamic loaders that are known by path, and not only by name."""
 
     def warnings(self, *, failed: bool) -> list[str]:
         return self._denials.warnings(failed=failed) + self._killed
 
-    def refuse_call(self, attempt: Attempt) -> None:
-        name, policy = attempt.name, self._at.policy
-        liftable = not attempt.by_default or syscall_rules.is_liftable(
-            name, attempt.args, self._at, in_process=self._in_process
-        )
-        if name in policy.deny_syscall:
-            refusal = Refusal("call", name, "--deny-syscall")
+    def refuse_call(self, call: DeniedSyscall) -> None:
+        if call.name in self._spec.policy.deny_syscall:
+            refusal = Refusal("call", call.name, "--deny-syscall")
         else:
-            refusal = Refusal("call", name, "default", f"--allow-syscall {name}" * liftable or None)
-        self.refuse(refusal, attempt.pid, attempt.settle, attempt.is_waiting if liftable else None)
+            allow = f"--allow-syscall {call.name}" if call.can_allow else None
+            refusal = Refusal("call", call.name, "default", allow)
+        self.refuse(refusal, call.pid, call.settle, call.is_waiting if call.can_allow else None)
 
     def refuse(
         self,
@@ -153,7 +142,7 @@ class DenialHandler:
         """
         # Node tries this at every start, and does without it.
         is_probe = (refusal.subject, refusal.rule) == ("io_uring_setup", "default")
-        on_deny = None if is_probe else self._at.policy.on_deny
+        on_deny = None if is_probe else self._spec.policy.on_deny
         on_deny = None if is_routine and on_deny == "kill" else on_deny
 
         def conclude(answer: str) -> None:
@@ -170,36 +159,28 @@ class DenialHandler:
         if on_deny != "ask" or is_waiting is None:
             conclude(asking.KILL if on_deny == "kill" else asking.NO)
             return
-        from chimera.supervisor.asking import QuestionQueue, Waiter
-
         self._questions = self._questions or QuestionQueue(self._ask, self._granted)
-        denial = Denial(refusal.kind, refusal.subject, host.name_of(pid) if pid else "")
+        program = self._process_name(pid) if pid else None
+        denial = Denial(refusal.kind, refusal.subject, program or "")
         self._questions.put(Waiter(denial, is_waiting, conclude))
 
     def _granted(self, denial: Denial, answer: str) -> None:
         self._events.write("allowed", **{denial.kind: denial.subject}, answer=answer)
 
-    def may_run(self, pid: int | None, program: bytes) -> bool:
-        """The dynamic loader runs any file that it is given, so no directory's grant covers it."""
-        allowed = self.programs
-        is_loader = program in self.loaders or paths.split(program)[1].startswith(_LOADER_NAMES)
-        if program in allowed if is_loader else paths.enclosing(program, allowed):
-            return True
+    def refuse_exec(self, pid: int | None, program: bytes) -> None:
         is_named = not program.endswith(b" (deleted)")
         allow = f"--allow-exec {text.quote(program)}" if is_named else None
-        self.refuse(
-            Refusal("exec", text.decode(program), "--allow-exec", allow), pid, lambda _: None
-        )
-        return False
+        refusal = Refusal("exec", text.decode(program), "--allow-exec", allow)
+        self.refuse(refusal, pid, lambda _: None)
 
     def notice_hidden(self, pid: int, cover: bytes, *, is_live: bool, **more: str) -> None:
         """Ordinary tools try such paths, and not every engine sees it, so this never kills."""
-        hidden, quoted = self._at.hidden, text.quote(cover)
+        hidden, quoted = self._spec.hidden, text.quote(cover)
         if is_live:
             rule, allow = "policy deny", f"chimera policy allow {self.workspace_id} --path {quoted}"
         elif cover in hidden.state:
             return
-        elif cover in hidden.credentials and cover not in self._at.policy.hide:
+        elif cover in hidden.credentials and cover not in self._spec.policy.hide:
             rule, allow = "default", f"--show {quoted}"
         else:
             rule, allow = "--hide", None

@@ -2,53 +2,44 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from chimera import native, text
-from chimera.engines import audit
+from chimera import text
+from chimera.engines.protocol import GuardTarget, PathHider
 from chimera.errors import SetupError
+from chimera.events import EventLog
 from chimera.guard import guest_paths, layout, records, rules
 from chimera.guard.client import GuardClient, GuardGoneError, GuardTimeoutError
 from chimera.isolation.limits.cgroup import exposed_by
-from chimera.workspace import store
-
-if TYPE_CHECKING:
-    from chimera.events import EventLog
-    from chimera.isolation.steps import Engine, PathHider, SandboxSpec
-    from chimera.linux.loop import Loop, Timer
+from chimera.isolation.spec import SandboxSpec
+from chimera.linux.loop import Loop, Timer
 
 _RETRY_EVERY = 1.0
 _T = TypeVar("_T")
 
 
 class GuardLink:
-    """It fulfils `plan.Deputy`."""
+    """One sandbox's connection to the guard daemon, which it makes anew if that breaks."""
 
     def __init__(
         self,
         loop: Loop,
-        situation: SandboxSpec,
-        engine: Engine,
-        workspace: store.WorkspaceDir,
+        spec: SandboxSpec,
+        target: GuardTarget,
+        workspace_id: str,
         events: EventLog,
         refused: Callable[[int, bytes], None],
     ) -> None:
         """`refused` gets a pid, and the guest's path whose rule has stopped it."""
-        self._loop, self._at, self._events, self._refused = loop, situation, events, refused
-        self._id = workspace.id
-        self._places = guest_paths.GuestPaths()
-        if engine.in_process:
-            directory = os.path.realpath(workspace.path)
-            runtime = os.path.realpath(os.fsencode(native.program(f"chimera-{engine.name}")))
-            layers = tuple(directory + b"/" + name for name in (store.TREE, store.WORK))
-            self._places = guest_paths.GuestPaths(layers, (runtime,))
+        self._loop, self._spec, self._events, self._refused = loop, spec, events, refused
+        self._id, self._init = workspace_id, target.init
+        self._places = guest_paths.GuestPaths(target.layers, target.exempt)
         self.fixed: list[bytes] = []
         """What --guard itself denies."""
-        if situation.policy.guard:
-            mapped = [(source, dest) for _, source, dest in situation.policy.mapped]
-            self.fixed = guest_paths.shadow_files(situation.mounts, mapped)
+        if spec.policy.guard:
+            mapped = [(source, dest) for _, source, dest in spec.policy.mapped]
+            self.fixed = guest_paths.shadow_files(spec.mounts, mapped)
         self._live: set[bytes] = set()
         self._armed: set[bytes] = set()
         self._declined: set[bytes] = set()
@@ -61,15 +52,17 @@ class GuardLink:
         self.trouble = ""
         """Why the guard cannot be reached."""
 
-    def register(self, init: int, live: set[bytes]) -> None:
+    def register(self, live: set[bytes]) -> None:
         """`live` has what was denied before. Raises SetupError."""
-        if exposed := exposed_by(self._at):
+        if exposed := exposed_by(self._spec):
             raise SetupError(
                 f"--rw {text.show(exposed[0])} would let guests leave the guard through the "
                 f"cgroups at {text.show(exposed[1])}; grant a narrower directory"
             )
-        audits = bool(self._at.policy.guard)
-        self._open("register", pid=init, workspace=self._id, audit=audits, **self._rules(live))
+        audits = bool(self._spec.policy.guard)
+        self._open(
+            "register", pid=self._init, workspace=self._id, audit=audits, **self._rules(live)
+        )
         self._live, self._armed = set(live), set(live)
 
     def _rules(self, live: set[bytes]) -> dict[str, list[str]]:
@@ -119,7 +112,7 @@ class GuardLink:
         self.trouble = str(error)
         # To wait for a silent one again and again would hold the guests up.
         if isinstance(error, GuardGoneError) and not isinstance(error, GuardTimeoutError):
-            self._retry = self._loop.after(_RETRY_EVERY, self.gather)
+            self._retry = self._loop.after(_RETRY_EVERY, self.flush_events)
 
     def _hang_up(self) -> None:
         self._loop.cancel(self._retry)
@@ -177,15 +170,7 @@ class GuardLink:
             fields["path"] = self._places.as_guests(path)
         self._events.write(layout.KINDS[kind], **fields, source="guard")
 
-    def opens(self, pid: int, path: bytes | None, flags: int) -> None:
-        writes = flags & os.O_ACCMODE != os.O_RDONLY
-        self._events.write("open", path=path, write=writes, pid=pid, source="supervisor")
-
-    def connects(self, pid: int, address: bytes | None, path: bytes = b"") -> None:
-        spelled = self._places.as_guests(path) or (address and audit.spell(address))
-        self._events.write("connect", address=spelled, pid=pid, source="supervisor")
-
-    def gather(self) -> None:
+    def flush_events(self) -> None:
         """Have all that has happened so far logged, or counted as lost."""
         try:
             made = self._ask(lambda client: client.request("sync"))["made"]
@@ -198,27 +183,29 @@ class GuardLink:
         """No guest is left."""
         try:
             if self._client:
-                self.gather()
+                self.flush_events()
             if self._client:
                 self._client.request("release")
         except SetupError:
             pass  # The daemon notices by itself.
-        if self.trouble and self._at.policy.guard:
+        if self.trouble and self._spec.policy.guard:
             self._events.write("dropped", of="guard", count=None)
         self._hang_up()
 
 
 class GuardedHider:
-    """Fulfils `plan.Hider`. The engine still hides a path: the supervisor opens and copies some
-    files for a guest, from outside its cgroup.
+    """A `PathHider` that also has the guard deny each path.
+
+    The engine still hides it, since that opens and copies some files for a guest, from outside
+    its cgroup.
     """
 
-    def __init__(self, inner: PathHider, guarding: GuardLink, *, strict: bool) -> None:
-        self._inner, self._guarding, self._strict = inner, guarding, strict
+    def __init__(self, inner: PathHider, guard: GuardLink, *, strict: bool) -> None:
+        self._inner, self._guard, self._strict = inner, guard, strict
 
     @property
     def gap(self) -> str | None:
-        return None if self._guarding.is_armed else self._inner.gap
+        return None if self._guard.is_armed else self._inner.gap
 
     def resolve(self, path: bytes) -> bytes:
         return self._inner.resolve(path)
@@ -226,7 +213,7 @@ class GuardedHider:
     def hide(self, path: bytes) -> list[str]:
         insist = self._strict and bool(self._inner.gap)
         try:
-            self._guarding.deny(path, insist=insist)
+            self._guard.deny(path, insist=insist)
         except SetupError as error:
             if insist:
                 raise SetupError(f"--strict refuses, since {error}") from None
@@ -234,18 +221,15 @@ class GuardedHider:
         else:
             failure = []
         try:
-            notes = self._inner.hide(path)
+            warnings = self._inner.hide(path)
         except BaseException:
-            self._guarding.allow(path)
+            self._guard.allow(path)
             raise
-        return failure and failure + notes  # The guard reaches a guest that is inside already.
+        return failure and failure + warnings  # The guard reaches a guest that is inside already.
 
     def reveal(self, path: bytes) -> None:
         try:
-            self._guarding.allow(path)
+            self._guard.allow(path)
         except SetupError as error:
             raise SetupError(f"{text.show(path)} stays denied, since {error}") from None
         self._inner.reveal(path)
-
-    def close(self) -> None:
-        self._inner.close()

@@ -1,4 +1,4 @@
-"""What the supervisor decides and records while guests run: trapped calls, denials, the audit.
+"""The supervisor's side of `EngineHooks`: denials, live policy, the network and the guard.
 
 A run without a denial or one of these options loads none of the parts that are put together here.
 """
@@ -8,296 +8,194 @@ from __future__ import annotations
 import os
 import stat
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera import paths, text
-from chimera.engines.kernel import connect_traps
-from chimera.engines.launcher import confinement, wire
-from chimera.engines.launcher.traps import PrivateSockets, Traps
+from chimera.engines.protocol import DeniedSyscall, Instance
 from chimera.errors import SetupError
-from chimera.isolation import namespaces, steps
-from chimera.isolation.steps import Step
+from chimera.events import EventLog
+from chimera.isolation.spec import SandboxSpec
+from chimera.linux.loop import Loop
 from chimera.policy.visibility.hidden_paths import MISSING
 from chimera.workspace import store
 
 if TYPE_CHECKING:
-    from chimera.engines.audit import AuditLog
-    from chimera.engines.kernel.auditor import SeccompAuditor
-    from chimera.engines.launcher.channel import Launcher
-    from chimera.events import EventLog
-    from chimera.isolation.steps import (
-        Deputy,
-        Engine,
-        NetworkHooks,
-        PathHider,
-        SandboxSpec,
-        Trap,
-        View,
-    )
-    from chimera.linux.loop import Loop
     from chimera.supervisor.asking import Ask
     from chimera.supervisor.denials import DenialHandler
     from chimera.supervisor.guard_link import GuardLink
     from chimera.supervisor.live_policy import LivePolicy
     from chimera.supervisor.networking import LazyNetwork
-    from chimera.workspace.store import WorkspaceDir
 
 # The C library asks these services if they are there, and does without.
 _TRIED_BY_LIBC = (b"/var/run/nscd/", b"/run/nscd/", b"/run/systemd/", b"/var/lib/sss/", b"/dev/")
 
 
 class Monitor:
-    """It fulfils `plan.Overseer` for the engine, and `plan.Starter` for commands."""
+    """Hears what one instance's guests try, and decides and records what becomes of that."""
+
+    _instance: Instance
 
     def __init__(
         self,
         loop: Loop,
-        launcher: Launcher,
-        engine: Engine,
-        situation: SandboxSpec,
-        view: View,
-        descriptors: Mapping[str, int],
-        outputs: list[int],
+        spec: SandboxSpec,
+        workspace: store.WorkspaceDir,
         events: EventLog,
+        network: LazyNetwork | None,
         *,
-        workspace: WorkspaceDir,
-        networking: LazyNetwork | None,
-        note: Callable[[bytes, str], None],
+        before_write: Callable[[bytes, str], None],
         ask: Ask,
         end: Callable[[], None],
     ) -> None:
-        """`end` kills every guest and keeps the workspace."""
-        self._launcher, self._engine, self._at, self._view = launcher, engine, situation, view
-        self._events, self._id, self._ask, self._end = events, workspace.id, ask, end
+        """`end` has the supervisor stop the sandbox and keep the workspace."""
+        self._loop, self._spec, self._id, self._ask = loop, spec, workspace.id, ask
+        self.events, self.network, self.before_write, self.end = events, network, before_write, end
         self._tree = paths.join(workspace.path, store.TREE)
-        self._referee: DenialHandler | None = None
-        self._amendments: LivePolicy | None = None
-        self._witness: SeccompAuditor | None = None
-        self._loop, self._workspace = loop, workspace
-        self._guarding: GuardLink | None = None
-        self._hider: PathHider | None = None
+        self._hidden = tuple(p for p, kind in spec.hidden.kinds.items() if kind != MISSING)
         self._shadow_files: set[bytes] = set()
-        """Those that the runtime refuses, before the guard can."""
-        self.deputy: Deputy | None = None
-        self._hidden = tuple(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
-        self.audit: AuditLog | None = None
-        if situation.policy.audit:
-            from chimera.engines import audit
+        """Those that the engine refuses, before the guard can."""
+        self._denial_handler: DenialHandler | None = None
+        self._live: LivePolicy | None = None
+        self._guard: GuardLink | None = None
 
-            self.audit = audit.AuditLog(events)
-
-        traps = self._traps = Traps(
-            loop,
-            descriptors.get("listener"),
-            confinement.denied(situation, view, engine.trapped),
-            lambda attempt: self.referee.refuse_call(attempt),
-        )
-        self.judge, self.route = traps.judge, traps.route
-        guard = None
-        if namespaces.shares_processes(situation):
-            from chimera.engines.launcher.process_filter import ProcessFilter
-
-            guard = ProcessFilter(launcher.pid, traps.refuse)
-            traps.route(guard.TRAPPED, guard)
-        if confinement.needs_private_sockets(situation, view):
-            sockets = PrivateSockets(launcher.keeper, traps.refuse)
-            traps.route(sockets.TRAPPED, sockets)
-        self._networking, relaying = networking, None
-        self.switchboard: NetworkHooks | None = None
-        if networking:
-            networking.start(situation, lambda: self.referee, events, self._keep)
-            self.switchboard, relaying = networking, networking.trap
-            traps.route(confinement.relayed(situation, view), relaying)
-        connecting = connect_traps.watching(self, relaying)
-        if not engine.in_process:
-            traps.route(confinement.CONNECTING, connecting)
-        if confinement.witnessed(situation, view):
-            self._bear_witness(descriptors["root"], connecting)
-        elif allowed := situation.policy.allow_exec:
-            from chimera.engines.launcher import exec_allowlist
-
-            # musl's is a link to a file whose name gives nothing away.
-            self.referee.loaders = set(map(os.path.realpath, exec_allowlist.loaders(allowed)))
-        self._running = steps.EngineContext(
-            *(loop, descriptors, outputs, self.refresh, self._keep, note, self),
-            guard.owns if guard else lambda _: True,
-        )
-        traps.route(engine.trapped, engine.attach(self._running))
-        events.gather = self._gather
-
-    def _gather(self) -> None:
-        self._engine.gather()
-        if self._networking:
-            self._networking.gather()
-        if self._guarding:
-            self._guarding.gather()
-
-    def start_guard(self) -> None:
-        """For --guard, before the first command. Raises SetupError."""
-        guarding = self.deputy = self._register()
-        if self._engine.in_process:  # The supervisor opens some files for those guests.
-            hider = self._engines_hider()
-            for path in guarding.fixed:
-                try:
+    def attach(self, instance: Instance) -> None:
+        """Before the first command, starts the network and --guard. Raises SetupError."""
+        self._instance = instance
+        if self.network:
+            self.network.start(instance, self._denials, self.events)
+        if not self._spec.policy.guard:
+            return
+        guard = self._register_with_guard()
+        if instance.guard_target().layers:
+            hider = instance.hider()
+            for path in guard.fixed:
+                with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                     if hider.resolve(path) == path:
                         hider.hide(path)
                         self._shadow_files.add(path)
-                except (FileNotFoundError, NotADirectoryError, PermissionError):
-                    pass
 
-    def _register(self) -> GuardLink:
-        from chimera.supervisor.guard_link import GuardedHider, GuardLink
-
-        guarding = GuardLink(
-            *(self._loop, self._at, self._engine, self._workspace, self._events),
-            refused=self._notice_guarded,
-        )
-        amendments = self._amended()
-        guarding.register(self._launcher.init.pid, amendments.covered)
-        self._guarding = guarding
-        strict = bool(self._at.policy.strict)
-        amendments.hide_with(GuardedHider(self._engines_hider(), guarding, strict=strict))
-        amendments.guarded = set(guarding.fixed)
-        return guarding
-
-    def _notice_guarded(self, pid: int, cover: bytes) -> None:
-        if cover in self._amended().guarded:
-            self.referee.notice_shadow_file(pid, cover, source="guard")
-        else:
-            self.referee.notice_hidden(pid, cover, is_live=True, source="guard")
-
-    def _bear_witness(self, root: int, connecting: Trap) -> None:
-        from chimera.engines.kernel.auditor import SeccompAuditor
-        from chimera.engines.launcher import exec_allowlist
-
-        allowed = self._at.policy.allow_exec
-        witness = self._witness = SeccompAuditor(self, root, judges=bool(allowed))
-        self._traps.route(confinement.EXECUTING, witness.executing)
-        if self.audit:
-            self._traps.route(confinement.OPENING, witness.opening)
-            self._traps.route(
-                confinement.CONNECTING,
-                lambda listener, call: witness.connecting(listener, call, connecting),
-            )
-        if allowed:
-            self.referee.loaders = witness.existing(exec_allowlist.loaders(allowed))
-            self.referee.programs = witness.existing(allowed).intersection(allowed)
-
-    @property
-    def referee(self) -> DenialHandler:
-        if self._referee is None:
+    def _denials(self) -> DenialHandler:
+        if self._denial_handler is None:
             from chimera.supervisor.denials import DenialHandler
 
-            self._referee = DenialHandler(
-                *(self._at, self._events, self._id),
-                in_process=self._engine.in_process,
+            self._denial_handler = DenialHandler(
+                self._spec,
+                self.events,
+                self._id,
                 ask=self._ask,
                 kill=self._kill,
+                process_name=self._instance.process_name,
             )
-        return self._referee
+        return self._denial_handler
 
     def _kill(self) -> None:
         """The guests are gone on return, so none gets to act on a refusal."""
-        self._launcher.end()
-        self._end()
+        self._instance.kill()
+        self.end()
 
-    def _keep(self, steps: list[Step], fds: list[int]) -> dict[str, int]:
-        keeper = self._launcher.keeper
-        request = keeper.send(wire.REQUEST_RUN, steps, fds)
-        keeper.wait(request, alone=True)
-        return request.descriptors
+    def deny_syscall(self, call: DeniedSyscall) -> None:
+        self._denials().refuse_call(call)
 
-    def refresh(self) -> None:
-        """Have guests see what has changed on the host."""
-        if self._view.refresh:
-            self._keep(self._view.refresh, [])
+    def denied_exec(self, pid: int | None, program: bytes) -> None:
+        self._denials().refuse_exec(pid, program)
 
-    def start(
-        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
-    ) -> tuple[list[Step], list[int]]:
-        if self._witness and not self._witness.starting(argv, variables, cwd):
-            return [Step("execve", b"/", 0, 0)], []  # It fails with EACCES.
-        return self._engine.start(argv, variables, cwd, report)
-
-    def may_run(self, pid: int | None, program: bytes) -> bool:
-        return self.referee.may_run(pid, program)
-
-    def notice_hidden(self, pid: int, path: bytes) -> None:
-        if self._amendments and (cover := paths.enclosing(path, self._amendments.covered)):
-            self.referee.notice_hidden(pid, cover, is_live=True)
+    def tried_path(self, pid: int, path: bytes) -> None:
+        if self._live and (cover := paths.enclosing(path, self._live.covered)):
+            self._denials().notice_hidden(pid, cover, is_live=True)
         elif path.startswith(self._hidden) and (cover := paths.enclosing(path, self._hidden)):
-            self.referee.notice_hidden(pid, cover, is_live=False)
+            self._denials().notice_hidden(pid, cover, is_live=False)
         elif path in self._shadow_files:
-            self.referee.notice_shadow_file(pid, path)
+            self._denials().notice_shadow_file(pid, path)
 
-    def notice_socket(self, pid: int, path: bytes) -> None:
+    def tried_socket(self, pid: int, path: bytes) -> None:
         if path.startswith(_TRIED_BY_LIBC):
             return
-        policy, real = self._at.policy, os.path.realpath(path)
+        real = os.path.realpath(path)
         try:
             if not stat.S_ISSOCK(os.stat(real).st_mode) or os.path.lexists(self._tree + real):
                 return
         except OSError:
             return
-        if real not in policy.socket and not paths.enclosing(real, self._hidden):
-            self.referee.notice_socket(pid, real)
+        if real not in self._spec.policy.socket and not paths.enclosing(real, self._hidden):
+            self._denials().notice_socket(pid, real)
+
+    def flush_events(self) -> None:
+        """Have all that has happened so far logged."""
+        self._instance.flush_events()
+        if self.network:
+            self.network.flush_events()
+        if self._guard:
+            self._guard.flush_events()
 
     def warnings(self, *, failed: bool) -> list[str]:
-        """What to tell the user of the denials so far, after a command that `failed` or did not."""
-        found = self._referee.warnings(failed=failed) if self._referee else []
-        if failed and self._networking and self._networking.last_failure:
-            found = [*found, self._networking.last_failure]
-        if self.deputy and self._guarding and self._guarding.trouble:
-            found = [*found, f"the guard's record is not complete, since {self._guarding.trouble}"]
-        if self._events.dropped:
-            dropped = text.count(self._events.dropped, "event")
-            return [*found, f"left {dropped} out of the log, for lack of room"]
+        """Of the limits and denials so far, after a command that `failed` or did not."""
+        found = list(self._instance.limits_hit())
+        if self._denial_handler:
+            found += self._denial_handler.warnings(failed=failed)
+        if failed and self.network and self.network.last_failure:
+            found.append(self.network.last_failure)
+        if self._spec.policy.guard and self._guard and self._guard.trouble:
+            found.append(f"the guard's record is not complete, since {self._guard.trouble}")
+        if self.events.dropped:
+            dropped = text.count(self.events.dropped, "event")
+            found.append(f"left {dropped} out of the log, for lack of room")
         return found
-
-    def change(self, request: Mapping[bytes, list[bytes]]) -> list[tuple[bytes, bytes]]:
-        """Answers `chimera policy` with the fields of a reply. May raise ChimeraError."""
-        notes = []
-        if request.get(b"action", [])[-1:] == [b"deny"] and b"path" in request:
-            notes = self._call_guard()
-        self._engine.gather()
-        return self._amended().answer(request) + [(b"note", text.encode(note)) for note in notes]
-
-    def _call_guard(self) -> list[str]:
-        """Where there is one, it also enforces the denials of a sandbox without --guard."""
-        from chimera.guard import protocol
-
-        try:
-            if not self._guarding and os.path.exists(protocol.address()):
-                self._register()
-        except SetupError as error:
-            return [f"the guard does not enforce this: {error}"]
-        return []
-
-    def _engines_hider(self) -> PathHider:
-        self._hider = self._hider or self._engine.hider(self._running)
-        return self._hider
 
     @property
     def covered(self) -> frozenset[bytes]:
         """The real paths that live denials hide."""
-        return frozenset(self._amendments.covered if self._amendments else ())
+        return frozenset(self._live.covered if self._live else ())
 
-    def _amended(self) -> LivePolicy:
-        if self._amendments is None:
+    def change(self, request: Mapping[bytes, list[bytes]]) -> list[tuple[bytes, bytes]]:
+        """Answers `chimera policy` with the fields of a reply. May raise ChimeraError."""
+        warnings = []
+        if request.get(b"action", [])[-1:] == [b"deny"] and b"path" in request:
+            warnings = self._try_guard()
+        self._instance.flush_events()
+        reply = self._live_policy().answer(request)
+        return reply + [(b"note", text.encode(warning)) for warning in warnings]
+
+    def _live_policy(self) -> LivePolicy:
+        if self._live is None:
             from chimera.supervisor.live_policy import LivePolicy
 
-            hider = self._engines_hider()
-            self._amendments = LivePolicy(self._at, hider, self._networking, self._events)
-        return self._amendments
+            self._live = LivePolicy(self._spec, self._instance.hider(), self.network, self.events)
+        return self._live
+
+    def _try_guard(self) -> list[str]:
+        """Where there is one, it also enforces the denials of a sandbox without --guard."""
+        from chimera.guard import protocol
+
+        try:
+            if not self._guard and os.path.exists(protocol.address()):
+                self._register_with_guard()
+        except SetupError as error:
+            return [f"the guard does not enforce this: {error}"]
+        return []
+
+    def _register_with_guard(self) -> GuardLink:
+        from chimera.supervisor.guard_link import GuardedHider, GuardLink
+
+        target, live = self._instance.guard_target(), self._live_policy()
+        guard = GuardLink(
+            self._loop, self._spec, target, self._id, self.events, self._guard_refused
+        )
+        guard.register(live.covered)
+        self._guard = guard
+        hider = GuardedHider(self._instance.hider(), guard, strict=bool(self._spec.policy.strict))
+        live.use_guard(hider, guard.fixed)
+        return guard
+
+    def _guard_refused(self, pid: int, cover: bytes) -> None:
+        if self._guard and cover in self._guard.fixed:
+            self._denials().notice_shadow_file(pid, cover, source="guard")
+        else:
+            self._denials().notice_hidden(pid, cover, is_live=True, source="guard")
 
     def close(self) -> None:
-        """No guest is left. The events log is still open."""
-        self._engine.gather()
-        self._events.gather = None
-        if self._guarding:
-            self._guarding.close()
-        if self._referee:
-            self._referee.close()
-        if self._amendments:
-            self._amendments.close()
-        self._traps.close()
+        """The instance has stopped. The events log is still open."""
+        if self._guard:
+            self._guard.close()
+        if self._denial_handler:
+            self._denial_handler.close()

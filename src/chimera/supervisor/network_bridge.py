@@ -8,38 +8,34 @@ import os
 import socket
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from chimera import text
+from chimera.engines.protocol import Instance
 from chimera.errors import SetupError, UsageError
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import Step
-from chimera.linux import abi
-from chimera.linux.loop import CallQueue
+from chimera.events import EventLog
+from chimera.linux.loop import CallQueue, Loop
 from chimera.linux.rlimit import raise_nofile_limit
 from chimera.network.enforcer import resolve_threadsafe
 from chimera.network.service import Network
+from chimera.policy.options import Policy
 from chimera.supervisor.denials import Refusal
 
 if TYPE_CHECKING:
-    from chimera.events import EventLog
-    from chimera.linux.loop import Loop
     from chimera.network.broker import ConnectBroker
-    from chimera.policy.options import Policy
     from chimera.supervisor.denials import DenialHandler
 
-Keep: TypeAlias = Callable[[list[Step], list[int]], dict[str, int]]
 _Result = TypeVar("_Result")
 # In seconds. Waking the loop for each event would take the GIL from its own connection.
 _LOG_EVERY = 0.02
 
 
 class NetworkBridge:
-    """It fulfils `network.gate.Supervisor`."""
+    """The network's `SupervisorLink`."""
 
-    _referee: DenialHandler
+    _denials: DenialHandler
     _events: EventLog
-    _keep: Keep
+    _instance: Instance
 
     def __init__(
         self,
@@ -66,15 +62,15 @@ class NetworkBridge:
 
     def start(
         self,
-        referee: DenialHandler,
+        denials: DenialHandler,
         events: EventLog,
-        keep: Keep,
+        instance: Instance,
         inside: Mapping[str, int],
         local_names: list[list[bytes]],
     ) -> ConnectBroker:
         """See `Network.start`."""
-        self._referee, self._events, self._keep = referee, events, keep
-        self.network.gate.workspace = referee.workspace_id
+        self._denials, self._events, self._instance = denials, events, instance
+        self.network.gate.workspace = denials.workspace_id
         return self.network.start(inside, local_names, self._announce)
 
     def _announce(self, message: str) -> None:
@@ -115,10 +111,10 @@ class NetworkBridge:
         refusal = Refusal(kind, subject, rule, allow)
 
         def is_waiting() -> bool:
-            return self._is_open and (pid is None or os.path.exists(f"/proc/{pid}"))
+            return self._is_open and (pid is None or self._instance.process_name(pid) is not None)
 
         return await self._in_the_loop(
-            lambda finish: self._referee.refuse(
+            lambda finish: self._denials.refuse(
                 refusal, pid, finish, is_waiting if may_ask else None, is_routine=is_routine
             )
         )
@@ -139,13 +135,8 @@ class NetworkBridge:
 
     async def socket_inside(self, family: int) -> socket.socket:
         def make(finish: Callable[[int], None]) -> None:
-            steps = [
-                Step("socket", family, abi.SOCK_STREAM, 0, into=plan.FD_A),
-                plan.send("tcp", plan.FD_A),
-                Step("close", plan.FD_A),
-            ]
             try:
-                finish(self._keep(steps, [])["tcp"] if self._is_open else -1)
+                finish(self._instance.open_socket(family) if self._is_open else -1)
             except (SetupError, OSError):
                 finish(-1)
 
@@ -154,7 +145,7 @@ class NetworkBridge:
             raise OSError(errno.ECONNREFUSED, os.strerror(errno.ECONNREFUSED))
         return socket.socket(fileno=fd)
 
-    def gather(self) -> None:
+    def flush_events(self) -> None:
         self._calls.take()
         self._write_events()
 
@@ -163,5 +154,5 @@ class NetworkBridge:
         if self._is_open:
             self._is_open = False
             self.network.close()
-            self.gather()
+            self.flush_events()
             self._calls.close()

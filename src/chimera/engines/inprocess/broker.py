@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import errno
+import mmap
 import os
 import socket
 from struct import pack, unpack_from
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths
+from chimera.engines import audit
 from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import Handles, refuse
+from chimera.engines.launcher.driver import DriverContext
+from chimera.engines.launcher.exec_allowlist import ExecAllowlist, loaders
+from chimera.engines.launcher.process_filter import is_guest
+from chimera.engines.launcher.traps import proceed
+from chimera.engines.protocol import NetworkHooks, PathHider
+from chimera.isolation import namespaces
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import abi
+from chimera.linux.notify import Listener, Notification
+from chimera.workspace.store import WorkspaceDir
 
 if TYPE_CHECKING:
-    import mmap
-
     from chimera.engines.inprocess.code_cache import CodeCache
     from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.upper import Upper
-    from chimera.isolation.steps import (
-        AuditProtocol,
-        EngineContext,
-        NetworkHooks,
-        PathHider,
-        SandboxSpec,
-    )
-    from chimera.linux.notify import Listener, Notification
-    from chimera.workspace.store import WorkspaceDir
 
 _MAX_ASKED = wire.QUESTION_SIZE + 2 * 4096 + 65536
 # More than the channel's buffer holds.
@@ -81,61 +81,76 @@ def _switch(board: NetworkHooks, asked: wire.Question, way_back: int, sender: in
         board.connect(os.dup(asked.fd), asked.other, sender, done)
 
 
+class _RuntimeListener(Listener):
+    """Stands in for the seccomp listener, when a runtime asks in the kernel's place."""
+
+    def __init__(self, way_back: int) -> None:
+        self._way_back = way_back
+
+    def is_waiting(self, call: Notification) -> bool:
+        return os.path.exists(b"/proc/%d" % call.thread)
+
+    def proceed(self, call: Notification) -> bool:
+        answer(self._way_back, 0)
+        return True
+
+    def answer(self, call: Notification, result: int) -> None:
+        answer(self._way_back, result or -errno.EPERM)
+
+
+class RuntimeLink(NamedTuple):
+    """The supervisor's side of all that it shares with the runtimes."""
+
+    channel: socket.socket
+    zones: dict[bytes, int]
+    shared: wire.Shared
+    config: mmap.mmap
+    """The one mapping that can still write to the runtimes' configuration."""
+    mailboxes: Mailboxes | None
+    code_cache: CodeCache | None
+
+
 class Broker:
+    """The supervisor's end of the runtimes' channel. Nothing that comes through it is trusted."""
+
     def __init__(
-        self,
-        channel: socket.socket,
-        workspace: WorkspaceDir,
-        situation: SandboxSpec,
-        zones: dict[bytes, int],
-        shared: wire.Shared,
-        pen: mmap.mmap,
-        mailboxes: Mailboxes | None,
-        shelf: CodeCache | None,
+        self, link: RuntimeLink, spec: SandboxSpec, workspace: WorkspaceDir, context: DriverContext
     ) -> None:
-        self._channel, self._workspace, self._at = channel, workspace, situation
-        self._zones, self._shared, self._pen = zones, shared, pen
+        self._link, self._spec, self._workspace, self._context = link, spec, workspace, context
+        self._channel, self._hooks, self._mailboxes = link.channel, context.hooks, link.mailboxes
         self._closed: set[bytes] = set()
         """The paths that were denied during the run."""
-        self._mailboxes, self._shelf = mailboxes, shelf
-        channel.setblocking(False)
-        # Each request then says which process sent it, by this side's pid.
-        channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
-        self._running: EngineContext | None = None
-        self._handles = Handles(workspace, situation, zones)
+        self._handles = Handles(workspace, spec, link.zones, context.outputs)
         self._upper: Upper | None = None
-        self._audit: AuditProtocol | None = None
-
-    def serve(self, running: EngineContext) -> None:
-        self._running, self._audit = running, running.overseer.audit
-        self._handles.outputs = running.outputs
-        running.loop.watch(self._channel.fileno(), self._ready)
+        self._audit = audit.AuditLog(self._hooks.events) if spec.policy.audit else None
+        self._allowlist: ExecAllowlist | None = None
+        if allowed := spec.policy.allow_exec:
+            # musl's loader is a link to a file whose name gives nothing away.
+            real_loaders = set(map(os.path.realpath, loaders(allowed)))
+            self._allowlist = ExecAllowlist(frozenset(allowed), real_loaders)
+        self._channel.setblocking(False)
+        # Each request then says which process sent it, by this side's pid.
+        self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
+        context.loop.watch(self._channel.fileno(), self._ready)
         if self._mailboxes:
-            self._mailboxes.serve(running.loop)
+            self._mailboxes.serve(context.loop)
 
-    def new_terminal(self) -> int:
+    def open_pty(self) -> int:
         return self._handles.open(b"/dev/ptmx", os.O_RDWR)
 
     def hider(self) -> PathHider:
         from chimera.engines.inprocess.live import LiveRules
 
-        return LiveRules(self._workspace, self._zones, self._pen, self._closed)
+        return LiveRules(self._workspace, self._link.zones, self._link.config, self._closed)
 
-    def gather(self) -> None:
+    def flush_events(self) -> None:
         for _ in range(_MAX_GATHERED):
             if not self._take_one():
                 break
 
     def close(self) -> None:
-        if self._running:
-            self._running.loop.unwatch(self._channel.fileno())
-        self._channel.close()
-        self._pen.close()
+        self._context.loop.unwatch(self._channel.fileno())
         self._handles.close()
-        if self._mailboxes:
-            self._mailboxes.close()
-        if self._shelf:
-            self._shelf.close()
         if self._upper:
             self._upper.close()
 
@@ -167,31 +182,29 @@ class Broker:
                 asked = wire.question(raw, fds[1] if len(fds) > 1 else -1)
                 sender = unpack_from("i", next(senders, bytes(4)))[0]
                 if fds and asked.ask == wire.TELL_TRANSLATIONS:
-                    if self._shelf:
-                        self._shelf.put(fds[0])
+                    if self._link.code_cache:
+                        self._link.code_cache.put(fds[0])
                 elif fds:
                     self._take(asked, fds.pop(0), sender)
                 else:
                     self._hear(asked, sender)
-            elif not raw and not fds and self._running:  # A guest has shut the channel down.
-                self._running.loop.unwatch(self._channel.fileno())
+            elif not raw and not fds:  # A guest has shut the channel down.
+                self._context.loop.unwatch(self._channel.fileno())
         finally:
             for fd in fds:
                 os.close(fd)
         return bool(raw)
 
     def _hear(self, told: wire.Question, sender: int) -> None:
-        assert self._running
-        overseer, audit = self._running.overseer, self._audit
-        if told.ask == wire.TELL_EXEC and audit:
+        if told.ask == wire.TELL_EXEC and self._audit:
             words = told.other.removesuffix(b"\0").split(b"\0") if told.other else []
-            audit.executes(sender, told.path, words)
-        elif told.ask == wire.TELL_CONNECT and audit:
-            audit.connects(sender, told.other, told.path)
+            self._audit.executes(sender, told.path, words)
+        elif told.ask == wire.TELL_CONNECT and self._audit:
+            self._audit.connects(sender, told.other, told.path)
         elif told.ask == wire.TELL_HIDDEN:
-            overseer.notice_hidden(sender, told.path)
+            self._hooks.tried_path(sender, told.path)
         elif told.ask == wire.TELL_SOCKET and told.path.startswith(b"/") and b"\0" not in told.path:
-            overseer.notice_socket(sender, told.path)
+            self._hooks.tried_socket(sender, told.path)
 
     def _check_open(self, asked: wire.Question) -> None:
         """A runtime may have looked a path up just before it was denied."""
@@ -219,31 +232,27 @@ class Broker:
             os.close(fd)
 
     def _take(self, asked: wire.Question, way_back: int, sender: int) -> None:
-        assert self._running
-        overseer = self._running.overseer
+        network = self._hooks.network
         try:
             if self._closed:
                 self._check_open(asked)
-            if overseer.deputy and asked.ask == wire.ASK_OPEN:
-                overseer.deputy.opens(sender, asked.path, asked.numbers[0])
-            elif overseer.deputy and asked.ask == wire.ASK_CONNECT:
-                overseer.deputy.connects(sender, asked.other, asked.path)
+            if self._spec.policy.guard:
+                self._log_for_guard(asked, sender)
             if asked.ask == wire.ASK_OPEN:
                 answer(way_back, 0, self._handles.open(asked.path, asked.numbers[0]))
-            elif overseer.switchboard and _is_for_network(asked):
-                _switch(overseer.switchboard, asked, way_back, sender)
+            elif network and _is_for_network(asked):
+                _switch(network, asked, way_back, sender)
             elif asked.ask == wire.ASK_CONNECT:
                 self._handles.connect(asked, lambda result: answer(way_back, result))
             elif asked.ask in (wire.ASK_JUDGE, wire.ASK_CALL) and len(asked.other) == 7 * 8:
-                overseer.judge(
-                    *(sender, unpack_from("7Q", asked.other)),
-                    lambda result: answer(way_back, result),
-                    by_default=asked.ask == wire.ASK_JUDGE,
-                )
-            elif asked.ask == wire.ASK_PROGRAM and self._at.policy.allow_exec:
-                answer(way_back, 0 if overseer.may_run(sender, asked.path) else -errno.EACCES)
+                self._judge(asked, way_back, sender)
+            elif asked.ask == wire.ASK_PROGRAM and self._allowlist:
+                if not self._allowlist.permits(asked.path):
+                    self._hooks.denied_exec(sender, asked.path)
+                    raise refuse(errno.EACCES)
+                answer(way_back, 0)
             elif asked.ask == wire.ASK_IS_GUEST:
-                answer(way_back, 0 if self._running.is_guest(asked.numbers[0]) else -errno.EACCES)
+                answer(way_back, 0 if self._is_guest(asked.numbers[0]) else -errno.EACCES)
             elif asked.ask == wire.ASK_MAILBOX and self._mailboxes:
                 answer(way_back, self._mailboxes.open(sender, *asked.numbers[:3]))
             elif asked.ask == wire.ASK_DESCRIPTOR and self._mailboxes:
@@ -254,6 +263,33 @@ class Broker:
         except (OSError, ValueError, OverflowError) as error:
             answer(way_back, -_number(error))
 
+    def _log_for_guard(self, asked: wire.Question, pid: int) -> None:
+        """The guard does not see what is done here in a guest's place, outside its cgroup."""
+        log = self._hooks.events.write
+        if asked.ask == wire.ASK_OPEN:
+            writes = asked.numbers[0] & os.O_ACCMODE != os.O_RDONLY
+            log("open", path=asked.path, write=writes, pid=pid, source="supervisor")
+        elif asked.ask == wire.ASK_CONNECT:
+            address = asked.path or (asked.other and audit.spell(asked.other))
+            log("connect", address=address, pid=pid, source="supervisor")
+
+    def _judge(self, asked: wire.Question, way_back: int, sender: int) -> None:
+        """For a call that seccomp would have trapped, or else that --deny-syscall names."""
+        number, *args = unpack_from("7Q", asked.other)
+        listener, call = _RuntimeListener(way_back), Notification(0, sender, number, tuple(args))
+        if number not in abi.SYSCALLS.values():
+            listener.answer(call, -errno.EPERM)
+        elif asked.ask == wire.ASK_JUDGE:
+            self._context.traps.dispatch(listener, call)
+        else:
+            self._context.traps.refuse(listener, call, proceed)
+
+    def _is_guest(self, pid: int) -> bool:
+        """For a pid that a guest knows. In a pid namespace it knows no others."""
+        if not namespaces.shares_processes(self._spec):
+            return True
+        return is_guest(pid, self._context.launcher.pid) is not False
+
     def _change(self, asked: wire.Question) -> None:
         if asked.ask > wire.ASK_OPEN:
             self._handles.change(asked)
@@ -261,13 +297,16 @@ class Broker:
             if self._upper is None:
                 from chimera.engines.inprocess.upper import Upper
 
-                assert self._running
                 self._upper = Upper(
-                    self._workspace, self._at, self._zones, self._shared, self._running.note
+                    self._workspace,
+                    self._spec,
+                    self._link.zones,
+                    self._link.shared,
+                    self._hooks.before_write,
                 )
-            self._shared.count_change()
+            self._link.shared.count_change()
             try:
-                self._shared.await_renames()
+                self._link.shared.await_renames()
                 self._upper.change(asked)
             finally:
-                self._shared.count_change()
+                self._link.shared.count_change()

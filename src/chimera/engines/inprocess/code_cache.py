@@ -6,12 +6,9 @@ import fcntl
 import mmap
 import os
 from struct import pack, unpack
-from typing import TYPE_CHECKING
 
 from chimera.engines.inprocess import wire
-
-if TYPE_CHECKING:
-    from chimera.policy.options import Policy
+from chimera.policy.options import Policy
 
 MOST = 256 << 20
 _SHARE_OF_MEMORY = 16

@@ -1,4 +1,4 @@
-"""The `dispatch` and `translate` engines as the rest of Chimera sees them."""
+"""The `dispatch` and `translate` engines: starts each guest in the runtime, and serves that."""
 
 from __future__ import annotations
 
@@ -6,19 +6,22 @@ import fcntl
 import os
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from chimera import native
 from chimera.engines import path_checks
-from chimera.engines.inprocess import confinement as inprocess
-from chimera.engines.inprocess import wire, zones
-from chimera.engines.inprocess.broker import Broker
-from chimera.engines.inprocess.confinement import scopes_each_command
-from chimera.engines.launcher import confinement
+from chimera.engines.inprocess import confinement, wire, zones
+from chimera.engines.inprocess.broker import Broker, RuntimeLink
+from chimera.engines.inprocess.confinement import RuntimeConfinement
+from chimera.engines.launcher.driver import Driver, DriverContext, View
+from chimera.engines.launcher.engine import LauncherEngine
+from chimera.engines.launcher.process_filter import PROCESS_CALLS, ProcessFilter
+from chimera.engines.protocol import GuardTarget, PathHider
 from chimera.errors import SetupError
 from chimera.isolation import landlock, namespaces, seccomp
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import ReadAllowlist, Step, View
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import OP_EXEC, Step
 from chimera.linux import abi, dirfd
 from chimera.workspace import store
 from chimera.workspace.manifest import PORTABLE
@@ -26,48 +29,68 @@ from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
     from chimera.engines.inprocess.code_cache import CodeCache
-    from chimera.engines.inprocess.mailboxes import Mailboxes
-    from chimera.isolation.steps import EngineContext, PathHider, SandboxSpec, Trap
 
 _PR_SET_SYSCALL_USER_DISPATCH = 59
-_DISPATCH = b"Syscall User Dispatch"
+_DISPATCH_PROBE = Step("prctl", _PR_SET_SYSCALL_USER_DISPATCH, subject=b"Syscall User Dispatch")
+# Linux implements no such call. The runtime makes it to change a mode, an owner or times.
+_TRAPPED = ("security",)
 
 
-class _InProcessEngine:
-    name: str
-    confines: bool
-    spelling = PORTABLE
-    in_process = True
-    trapped: tuple[str, ...] = ("security",)
+class DispatchEngine(LauncherEngine):
+    """The runtime catches calls with Syscall User Dispatch, which a guest can go around."""
 
-    def __init__(self, workspace: store.WorkspaceDir) -> None:
-        self._workspace = workspace
-        self._own: list[int] = []
-        self._scoping = 0
-        self._broker: Broker | None = None
-        self._mailboxes: Mailboxes | None = None
+    whiteout_format = PORTABLE
+    needs_namespaces = False
 
-    def check(self, situation: SandboxSpec) -> None:
-        if not situation.landlock and not self.confines:
+    def _make_driver(self, spec: SandboxSpec, workspace: store.WorkspaceDir) -> Driver:
+        if not spec.landlock:
             raise SetupError(
-                f"the {self.name} engine needs Landlock to wall in writes, and this host has none"
+                "the dispatch engine needs Landlock to confine writes, and this host has none"
             )
-        if os.fstatvfs(self._workspace.fd).f_flag & os.ST_NOEXEC:
+        return RuntimeDriver(spec, workspace, "dispatch", translates=False)
+
+
+class TranslateEngine(LauncherEngine):
+    """The runtime translates a guest's code, so it sees every call even where nothing else does."""
+
+    whiteout_format = PORTABLE
+    needs_namespaces = needs_seccomp = False
+
+    def _make_driver(self, spec: SandboxSpec, workspace: store.WorkspaceDir) -> Driver:
+        return RuntimeDriver(spec, workspace, "translate", translates=True)
+
+
+class RuntimeDriver(Driver):
+    """Writes the runtime's configuration, and has a `Broker` answer its requests."""
+
+    has_own_mounts = False
+
+    def __init__(
+        self, spec: SandboxSpec, workspace: store.WorkspaceDir, name: str, *, translates: bool
+    ) -> None:
+        if os.fstatvfs(workspace.fd).f_flag & os.ST_NOEXEC:
             raise SetupError(
-                f"the state directory is mounted noexec, so the {self.name} engine could not run "
+                f"the state directory is mounted noexec, so the {name} engine could not run "
                 "what a guest builds; set CHIMERA_HOME to another directory"
             )
-        path_checks.check_not_system(situation.policy)
-        with Tree(self._workspace) as tree:
-            path_checks.check_not_replaced(situation.policy, tree)
-        zones.check(situation)
+        with Tree(workspace) as tree:
+            path_checks.check_not_replaced(spec.policy, tree)
+        zones.check(spec)
+        self._spec, self._workspace, self._translates = spec, workspace, translates
+        self._runtime = os.fsencode(native.program(f"chimera-{name}"))
+        self._layers = [workspace.path + b"/" + name for name in (store.TREE, store.WORK)]
+        self._own: list[int] = []
+        """The runtime's own descriptors, in the order of native/runtime/thread.h."""
+        self._link: RuntimeLink | None = None
+        self._broker: Broker | None = None
+        self._hider: PathHider | None = None
+        self._until_stopped = ExitStack()
 
-    def prepare(self, situation: SandboxSpec, ahead: Callable[[list[Step]], None]) -> View:
-        self.close()
-        workspace, policy = self._workspace, situation.policy
+    def prepare(self, ahead: Callable[[list[Step]], None]) -> View:
+        spec, workspace = self._spec, self._workspace
         dirfd.remove_tree(workspace.fd, store.WORK)
         os.mkdir(store.WORK, 0o711, dir_fd=workspace.fd)
-        if situation.host.uid == 0:  # for guests that become another user; the state stays closed
+        if spec.host.uid == 0:  # for guests that become another user; the state stays closed
             os.chmod(workspace.fd, 0o711)
             os.chmod(store.WORK, 0o711, dir_fd=workspace.fd)
             os.chmod(store.TREE, 0o755, dir_fd=workspace.fd)
@@ -75,169 +98,158 @@ class _InProcessEngine:
             os.chmod(store.TREE, 0o700 if os.access("/", os.W_OK) else 0o500, dir_fd=workspace.fd)
 
         with Tree(workspace) as tree:
-            table, tops = zones.of(situation, tree), tree.names(b"/")
+            table, tops = zones.of(spec, tree), tree.names(b"/")
         with dirfd.DirCache(store.WORK, workspace.fd) as work:
-            zones.furnish(work.at(b"/"), situation, table)
-        runtime = os.fsencode(native.program(f"chimera-{self.name}"))
-        self._open_own(situation, table, runtime, tops)
+            zones.furnish(work.at(b"/"), spec, table)
+        self._link = self._open_link(table, tops)
 
-        is_scoped = scopes_each_command(situation, listening=confinement.is_listening(situation))
-        if is_scoped and namespaces.shares_processes(situation):
-            self._scoping = situation.landlock
-        steps = []
-        gaps = ["only the runtime keeps writes below --ro out of the workspace"] * bool(policy.ro)
-        if not self.confines:
-            steps.append(Step("prctl", _PR_SET_SYSCALL_USER_DISPATCH, subject=_DISPATCH))
-        if situation.handler is not None:
-            gaps.append("only the runtime brings system calls to their handler")
-        own = [workspace.path + b"/" + name for name in (store.TREE, store.WORK)]
-        devices = zones.open_devices(policy)
-        return View(
-            steps + namespaces.fresh_proc(situation),
-            writable=[*own, *policy.rw, *devices],
-            refresh=[],
-            notes=path_checks.notes(situation),
-            reach=ReadAllowlist(zones.readable(situation, table), runtime),
-            gaps=tuple(gaps),
+        steps = [] if self._translates else [_DISPATCH_PROBE]
+        writable = [*self._layers, *spec.policy.rw, *zones.open_devices(spec.policy)]
+        rules = RuntimeConfinement(
+            spec,
+            _TRAPPED,
+            zones.readable(spec, table),
+            self._runtime,
+            listening=seccomp.is_listening(spec),
         )
+        return View(steps + namespaces.fresh_proc(spec), writable, rules, [])
 
-    def _open_own(
-        self, situation: SandboxSpec, table: dict[bytes, int], runtime: bytes, tops: list[bytes]
-    ) -> None:
-        """The runtime's own descriptors, in the order of native/runtime/thread.h."""
-        workspace, handler, policy = self._workspace, situation.handler, situation.policy
-        one_user = situation.host.uid != 0 and namespaces.ALL not in situation.lacking
-        settings = wire.SETTING_BROKER_CONNECT * inprocess.brokers_connect(situation)
-        settings |= wire.SETTING_ONE_USER * one_user | wire.SETTING_HANDLERS * (handler is not None)
-        settings |= wire.SETTING_NO_LANDLOCK * (not situation.landlock)
-        # Also without a listener, which the set-up may yet have to do without.
-        is_scoped = scopes_each_command(situation, listening=True)
-        if namespaces.shares_processes(situation) and not is_scoped:
-            settings |= wire.SETTING_JUDGED_SIGNALS
-        wanted: frozenset[int] | None = frozenset()
-        if handler is not None:
-            from chimera import syscalls
+    def _add_own(self, fd: int) -> int:
+        self._own.append(fd)
+        self._until_stopped.callback(os.close, fd)
+        return fd
 
-            wanted = syscalls.wanted(handler)
-        filters = b""
-        if seccomp.FILTERS in situation.lacking:
-            filters = seccomp.assembled(
-                situation, (), listening=True, unix_sockets=False, in_process=True
-            )
-        denied: frozenset[int] = frozenset()
-        if policy.deny_syscall:
-            from chimera.isolation import syscall_rules
-
-            denied = frozenset(abi.SYSCALLS[name] for name in syscall_rules.by_runtime(situation))
-        settings |= wire.SETTING_DENIED_CALLS * bool(denied)
-        settings |= wire.SETTING_PROGRAMS * bool(policy.allow_exec)
-        settings |= wire.SETTING_AUDIT * bool(policy.audit)
-        if policy.is_relayed:
-            settings |= wire.SETTING_RELAYED
-            settings |= wire.SETTING_HOSTS_NETWORK * namespaces.shares_network(situation)
-        pin = situation.pin
-        if pin:
-            settings |= wire.SETTING_PINNED
-        terms = wire.terms(
-            settings,
-            table,
-            device=os.fstat(workspace.fd).st_dev,
-            whiteout=workspace.manifest.whiteout,
-            abstract=workspace.id.encode() + b":",
-            workspace=workspace.path,
-            wanted=wanted,
-            denied=denied,
-            filters=filters,
-        )
-        if pin:
-            wire.add_pin(terms, pin.tree, pin.roots, pin.live)
-        shared = wire.Shared(with_mailboxes=handler is not None)
+    def _open_link(self, table: dict[bytes, int], tops: list[bytes]) -> RuntimeLink:
+        """`tops` are the names at the top of the tree."""
+        spec, workspace, on_stop = self._spec, self._workspace, self._until_stopped.callback
+        config = self._add_own(_make_config(spec, workspace, table))
+        if spec.pin:
+            wire.add_pin(config, spec.pin.tree, spec.pin.roots, spec.pin.live)
+        shared = wire.Shared(with_mailboxes=spec.handler is not None)
+        self._add_own(shared.fd)
         for name in tops:
             shared.expect(b"/" + name)
-        self._own = [terms, shared.fd, os.open(b".", dirfd.ANCHOR, dir_fd=workspace.fd)]
-        if handler is not None:
+        self._add_own(os.open(b".", dirfd.ANCHOR, dir_fd=workspace.fd))
+        mailboxes = None
+        if spec.handler is not None:
             from chimera.engines.inprocess.mailboxes import Mailboxes
 
-            self._mailboxes = Mailboxes(handler, terms, shared.fd)
-        shelf = self._shelf(terms, situation)
-        pen = wire.seal(terms)
+            mailboxes = Mailboxes(spec.handler, config, shared.fd)
+            on_stop(mailboxes.close)
+        if code_cache := self._make_code_cache(config):
+            on_stop(code_cache.close)
+        writable_config = self._until_stopped.enter_context(wire.seal(config))
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        on_stop(ours.close)
         theirs.setblocking(True)
-        self._broker = Broker(
-            ours, workspace, situation, table, shared, pen, self._mailboxes, shelf
+        self._add_own(theirs.detach())
+        self._add_own(
+            os.open(spec.pin.tree if spec.pin else b".", dirfd.ANCHOR, dir_fd=workspace.fd)
         )
-        lower = os.open(pin.tree if pin else b".", dirfd.ANCHOR, dir_fd=workspace.fd)
-        self._own += [theirs.detach(), lower, os.open(runtime, os.O_PATH)]
+        self._add_own(os.open(self._runtime, os.O_PATH))
+        return RuntimeLink(ours, table, shared, writable_config, mailboxes, code_cache)
 
-    def _shelf(self, terms: int, situation: SandboxSpec) -> CodeCache | None:
+    def _make_code_cache(self, config: int) -> CodeCache | None:
+        if self._translates:
+            from chimera.engines.inprocess import code_cache
+
+            if size := code_cache.room_for(self._spec.policy):
+                with suppress(OSError):
+                    return code_cache.CodeCache(config, size)
         return None
 
-    def falls_short(self, situation: SandboxSpec) -> bool:
-        return False
+    def attach(self, context: DriverContext) -> None:
+        assert self._link
+        self._broker = Broker(self._link, self._spec, self._workspace, context)
+        context.traps.route(_TRAPPED, self._broker.trap)
+        if namespaces.shares_processes(self._spec):
+            processes = ProcessFilter(context.launcher.pid, context.traps.refuse)
+            context.traps.route(PROCESS_CALLS, processes)
 
-    def can_lack(self, step: Step) -> bool:
-        return False
-
-    def attach(self, running: EngineContext) -> Trap:
-        assert self._broker
-        self._broker.serve(running)
-        return self._broker.trap
-
-    def gather(self) -> None:
-        if self._broker:
-            self._broker.gather()
-
-    def hider(self, running: EngineContext) -> PathHider:
-        assert self._broker
-        return self._broker.hider()
-
-    def new_terminal(self) -> int:
-        assert self._broker
-        return self._broker.new_terminal()
-
-    def start(
-        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
+    def exec_steps(
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, pipe: int
     ) -> tuple[list[Step], list[int]]:
+        spec = self._spec
         # High up, where a program that counts on the lowest free number never gets.
         end = min(os.sysconf("SC_OPEN_MAX"), 1024)
         own = range(end - wire.OWN_COUNT, end)
-        steps = [Step("dup3", report + 1 + index, number, 0) for index, number in enumerate(own)]
-        steps.append(Step("fcntl", report, fcntl.F_SETFD, 0))
-        environment: tuple[bytes | int, ...] = (*variables, wire.handover(own, report, cwd), 0)
-        steps += landlock.keep_from_init(self._scoping, own[0] - 1)
-        steps.append(Step("execveat", (*argv, 0), environment, own[-1], op=plan.OP_EXEC))
+        steps = [Step("dup3", pipe + 1 + index, number, 0) for index, number in enumerate(own)]
+        steps.append(Step("fcntl", pipe, fcntl.F_SETFD, 0))
+        environment: tuple[bytes | int, ...] = (*variables, wire.handover(own, pipe, cwd), 0)
+        is_scoped = confinement.scopes_each_command(spec, listening=seccomp.is_listening(spec))
+        if is_scoped and namespaces.shares_processes(spec):
+            steps += landlock.keep_from_init(own[0] - 1)
+        steps.append(Step("execveat", (*argv, 0), environment, own[-1], op=OP_EXEC))
         return steps, self._own
 
-    def close(self) -> None:
+    def shared_memory(self) -> bytes:
+        return dirfd.through_proc(self._workspace.fd, store.WORK + b"/dev/shm")
+
+    def open_pty(self) -> int:
+        assert self._broker
+        return self._broker.open_pty()
+
+    def hider(self) -> PathHider:
+        assert self._broker
+        self._hider = self._hider or self._broker.hider()
+        return self._hider
+
+    def guard_target(self, init: int) -> GuardTarget:
+        layers = tuple(map(os.path.realpath, self._layers))
+        return GuardTarget(init, layers, (os.path.realpath(self._runtime),))
+
+    def flush_events(self) -> None:
         if self._broker:
-            self._broker.close()
-            self._broker = None
-        while self._own:
-            os.close(self._own.pop())
+            self._broker.flush_events()
 
-    def verdict(self) -> None:
-        if self._mailboxes:
-            self._mailboxes.check()
+    def check_handler(self) -> None:
+        if self._link and self._link.mailboxes:
+            self._link.mailboxes.check()
 
-    def finish(self) -> None:
+    def stop(self) -> None:
+        broker, self._broker = self._broker, None
+        with self._until_stopped:
+            if broker:
+                broker.close()
+
+    def tidy(self) -> None:
         dirfd.remove_tree(self._workspace.fd, store.WORK)
         os.chmod(store.TREE, 0o700, dir_fd=self._workspace.fd)
 
 
-class DispatchEngine(_InProcessEngine):
-    name = "dispatch"
-    confines = False
+def _make_config(spec: SandboxSpec, workspace: store.WorkspaceDir, table: dict[bytes, int]) -> int:
+    policy, denied = spec.policy, confinement.denied_by_runtime(spec)
+    # As if with a listener, which the set-up may yet have to do without.
+    is_scoped = confinement.scopes_each_command(spec, listening=True)
+    settings = {
+        wire.SETTING_BROKER_CONNECT: confinement.brokers_connect(spec),
+        wire.SETTING_ONE_USER: spec.host.uid != 0 and namespaces.ALL not in spec.lacking,
+        wire.SETTING_HANDLERS: spec.handler is not None,
+        wire.SETTING_NO_LANDLOCK: not spec.landlock,
+        wire.SETTING_JUDGED_SIGNALS: namespaces.shares_processes(spec) and not is_scoped,
+        wire.SETTING_DENIED_CALLS: denied,
+        wire.SETTING_PROGRAMS: policy.allow_exec,
+        wire.SETTING_AUDIT: policy.audit,
+        wire.SETTING_RELAYED: policy.is_relayed,
+        wire.SETTING_HOSTS_NETWORK: policy.is_relayed and namespaces.shares_network(spec),
+        wire.SETTING_PINNED: spec.pin,
+    }
+    wanted: frozenset[int] | None = frozenset()
+    if spec.handler is not None:
+        from chimera import syscalls
 
-
-class TranslateEngine(_InProcessEngine):
-    name = "translate"
-    confines = True
-
-    def _shelf(self, terms: int, situation: SandboxSpec) -> CodeCache | None:
-        from chimera.engines.inprocess import code_cache
-
-        room = code_cache.room_for(situation.policy)
-        try:
-            return code_cache.CodeCache(terms, room) if room else None
-        except OSError:
-            return None
+        wanted = syscalls.wanted(spec.handler)
+    filters = b""
+    if seccomp.FILTERS in spec.lacking:  # The runtime interprets the program in the kernel's place.
+        filters = RuntimeConfinement(spec, (), [], b"", listening=True).program()
+    return wire.terms(
+        sum(flag for flag, is_set in settings.items() if is_set),
+        table,
+        device=os.fstat(workspace.fd).st_dev,
+        whiteout=workspace.manifest.whiteout,
+        abstract=workspace.id.encode() + b":",
+        workspace=workspace.path,
+        wanted=wanted,
+        denied=frozenset(abi.SYSCALLS[name] for name in denied),
+        filters=filters,
+    )

@@ -13,17 +13,14 @@ import stat
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.inprocess import confinement, wire
 from chimera.engines.inprocess.zones import zone_at
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import abi, dirfd
 from chimera.workspace import pins, store
 from chimera.workspace.tree import OWN_XATTRS
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
 
 _UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
 _MAX_LISTINGS = 4
@@ -44,24 +41,28 @@ def checked(path: bytes) -> bytes:
 
 class Handles:
     def __init__(
-        self, workspace: store.WorkspaceDir, situation: SandboxSpec, zones: dict[bytes, int]
+        self,
+        workspace: store.WorkspaceDir,
+        spec: SandboxSpec,
+        zones: dict[bytes, int],
+        outputs: list[int],
     ) -> None:
-        self._workspace, self._policy, self._zones = workspace, situation.policy, zones
+        """`outputs` has what the commands that are running were given for writing."""
+        self._workspace, self._policy, self._zones = workspace, spec.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
-        self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
+        self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *spec.policy.rw))
         self._writable += (b"pipe:[", b"socket:[")
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
-        self._connects = confinement.brokers_connect(situation)
+        self._connects = confinement.brokers_connect(spec)
         self._host_sockets: set[tuple[int, ...]] = set()
         """Those below --rw, by inode, since a guest can give them other names."""
-        if situation.policy.rw and self._connects:
+        if spec.policy.rw and self._connects:
             from chimera.linux import sockets
 
-            found = set(sockets.below(situation.policy.rw)).difference(situation.policy.socket)
+            found = set(sockets.below(spec.policy.rw)).difference(spec.policy.socket)
             self._host_sockets = {os.lstat(path)[1:3] for path in found}
-        self.outputs: list[int] = []
-        """What the commands that are running were given for writing."""
+        self._outputs = outputs
         self._listings: dict[int, int] = {}
         """/proc/PID/fd of the threads that asked last, and at 0 our own, to save a walk."""
 
@@ -140,7 +141,7 @@ class Handles:
         status = os.fstat(fd)
         if stat.S_ISREG(status.st_mode) and path.endswith(b" (deleted)") and not status.st_nlink:
             return True
-        given = [each for each in map(os.fstat, self.outputs) if not stat.S_ISCHR(each.st_mode)]
+        given = [each for each in map(os.fstat, self._outputs) if not stat.S_ISCHR(each.st_mode)]
         mine = (*given, *map(os.fstat, self._terminals.values()))
         return any(os.path.samestat(status, each) for each in mine)
 
@@ -152,7 +153,7 @@ class Handles:
             return os.open(path, dirfd.LIST)
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
-        for link in (b"/proc/self/fd/%d" % fd for fd in self.outputs):
+        for link in (b"/proc/self/fd/%d" % fd for fd in self._outputs):
             if os.readlink(link) == path:
                 # Without O_NONBLOCK, a named pipe that has lost its reader would hold us up.
                 again = os.open(link, kept | flags & os.O_TRUNC | os.O_NONBLOCK)

@@ -71,6 +71,3 @@ class LiveRules:
     def reveal(self, path: bytes) -> None:
         self._set_zone(self._slots.pop(path), 0)
         self._closed.remove(path)
-
-    def close(self) -> None:
-        pass

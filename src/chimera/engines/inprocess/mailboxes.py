@@ -13,9 +13,9 @@ from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.handles import refuse
 from chimera.engines.inprocess.mailbox import Mailbox
 from chimera.errors import HandlerError
+from chimera.linux.loop import Loop
 
 if TYPE_CHECKING:
-    from chimera.isolation.steps import LoopProtocol
     from chimera.syscalls import SystemCalls
 
 LAST_WORDS = 2.0
@@ -34,9 +34,9 @@ class Mailboxes:
         self._lock = threading.Lock()
         self._raised: list[BaseException] = []
         self._alarm: int | None = os.eventfd(0)
-        self._loop: LoopProtocol | None = None
+        self._loop: Loop | None = None
 
-    def serve(self, loop: LoopProtocol) -> None:
+    def serve(self, loop: Loop) -> None:
         assert self._alarm is not None
         self._loop = loop
         loop.watch(self._alarm, self._sound)

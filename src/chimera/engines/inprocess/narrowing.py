@@ -3,32 +3,24 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines.inprocess import wire
 from chimera.errors import SetupError
 from chimera.linux import dirfd
+from chimera.policy.options import Policy
 from chimera.policy.visibility.places import MEMORY, NOTHING, READ_ONLY, SYSTEM, Places
-
-if TYPE_CHECKING:
-    from chimera.policy.options import Policy
 
 # Private directories lie in the workspace's work directory, which has these names already.
 _TAKEN = (b"/spare", b"/closed-file", b"/closed-folder")
 
 
 def check(policy: Policy) -> None:
-    moving = ["--rootfs"] * bool(policy.rootfs)
+    moving = ["--rootfs"] if policy.rootfs else []
     moving += [f"--{name} {text.show(old)}:{text.show(new)}" for name, old, new in policy.mapped]
     if moving:
         raise SetupError(
             f"only the kernel engine can show a path at another place, as {moving[0]} asks"
-        )
-    if policy.strict and policy.only:
-        raise SetupError(
-            "--strict refuses, since only the runtime keeps writes below --only out of the "
-            "workspace"
         )
     places = Places(policy)
     for path, place in places.all.items():

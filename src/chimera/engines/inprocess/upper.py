@@ -17,7 +17,7 @@ from chimera.engines.inprocess import wire
 from chimera.engines.inprocess.copyup import CopyUp
 from chimera.engines.inprocess.handles import checked, refuse
 from chimera.engines.inprocess.zones import zone_at
-from chimera.isolation.steps import SandboxSpec
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import abi, dirfd
 from chimera.policy.visibility.hidden_paths import MISSING
 from chimera.workspace import rename_journal, store
@@ -30,19 +30,19 @@ class Upper(CopyUp):
     def __init__(
         self,
         workspace: store.WorkspaceDir,
-        situation: SandboxSpec,
+        spec: SandboxSpec,
         zones: dict[bytes, int],
         shared: wire.Shared,
         note: Callable[[bytes, str], None],
     ) -> None:
         super().__init__(workspace, zones, shared, note)
-        hidden, policy = situation.hidden, situation.policy
+        hidden, policy = spec.hidden, spec.policy
         movable = {*hidden.visibility.closed, *hidden.visibility.shown}.difference(
             *(policy.ro, policy.rw, policy.cow, policy.only, policy.tmpfs, policy.socket),
             hidden.kinds,
         )
         self._fixed = {p for p in zones if p not in movable and hidden.kinds.get(p) != MISSING}
-        self._fixed.update(filter(hidden.visibility.shows, situation.mounts))
+        self._fixed.update(filter(hidden.visibility.shows, spec.mounts))
         self._holding = {above for path in self._fixed for above in paths.ancestors(path)}
 
     def change(self, asked: wire.Question) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import devices
@@ -12,14 +11,11 @@ from chimera.engines.inprocess import wire
 from chimera.engines.path_checks import SYSTEM
 from chimera.errors import SetupError
 from chimera.isolation import namespaces
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import dirfd, mounts
-from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
+from chimera.policy.options import Policy
+from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING, Hidden
 from chimera.workspace.tree import Tree, is_whiteout
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.policy.options import Policy
-    from chimera.policy.visibility.hidden_paths import Hidden
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
@@ -49,34 +45,34 @@ _CLOSING = {
 _TUN = os.makedev(10, 200)
 
 
-def check(situation: SandboxSpec) -> None:
+def check(spec: SandboxSpec) -> None:
     """Landlock only grants: it cannot take back a part of a directory that it has given."""
-    policy = situation.policy
+    policy = spec.policy
     if policy.rearranges:
         from chimera.engines.inprocess import narrowing
 
         narrowing.check(policy)
-    if namespaces.shares_network(situation):
+    if namespaces.shares_network(spec):
         for path in (path for path in policy.device if os.stat(path).st_rdev == _TUN):
             raise SetupError(
                 f"without namespaces, --device {text.show(path)} would lead to the host's "
                 "network despite --net or the network rules; drop one"
             )
-    for path in situation.hidden.kinds:
+    for path in spec.hidden.kinds:
         if paths.within(path, b"/proc"):
             raise SetupError(f"--hide {text.show(path)}: only the kernel engine can hide in /proc")
-    for path, kind in situation.hidden.kinds.items():
+    for path, kind in spec.hidden.kinds.items():
         if kind != MISSING and _ignores_case(path):
             raise SetupError(
                 f"{text.show(path)} lies in a directory that ignores case, where only the kernel "
                 "engine can hide it; move it, or --show it"
             )
-    kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
+    kept = [*policy.ro, *(p for p, kind in spec.hidden.kinds.items() if kind != MISSING)]
     for granted in policy.rw:
         for path in kept:
             if paths.within(path, granted):
                 what = "read-only" if path in policy.ro else "hidden"
-                is_default = path in situation.hidden.credentials
+                is_default = path in spec.hidden.credentials
                 or_show = f", or add --show {text.quote(path)}" if is_default else ""
                 raise SetupError(
                     f"--rw {text.show(granted)} holds {text.show(path)}, which only the kernel "
@@ -92,11 +88,11 @@ def _ignores_case(path: bytes) -> bool:
     )
 
 
-def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
-    policy = situation.policy
+def of(spec: SandboxSpec, tree: Tree) -> dict[bytes, int]:
+    policy = spec.policy
     zones = {b"/proc": wire.ZONE_SYSTEM, b"/sys": wire.ZONE_SYSTEM, b"/dev": wire.ZONE_PRIVATE}
     # Through a second /proc the supervisor would open its own files, and a second /dev has disks.
-    for point, mount in situation.mounts.items():
+    for point, mount in spec.mounts.items():
         if mount.kind in mounts.NOT_FILES and not paths.enclosing(point, SYSTEM):
             if mount.kind != b"autofs":
                 zones[point] = (
@@ -108,13 +104,13 @@ def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
     zones.update(dict.fromkeys(policy.socket, wire.ZONE_SYSTEM))
     for path in (*policy.rw, *(p for p in policy.socket if paths.enclosing(p, policy.rw))):
         zones[path] = wire.ZONE_DIRECT
-    for path, kind in situation.hidden.kinds.items():
+    for path, kind in spec.hidden.kinds.items():
         if paths.enclosing(path, (*policy.rw, b"/dev")):
             continue
-        held = tree.stat(path) if path in situation.hidden.asked else None
+        held = tree.stat(path) if path in spec.hidden.asked else None
         if held and not is_whiteout(held):  # An earlier run has made it.
             kind = DIRECTORY if stat.S_ISDIR(held.st_mode) else FILE
-        if kind == MISSING or path in situation.hidden.state:
+        if kind == MISSING or path in spec.hidden.state:
             zones[path] = wire.ZONE_MASKED
         else:
             zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_DIRECTORY
@@ -122,9 +118,9 @@ def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
         from chimera.engines.inprocess import narrowing
 
         zones = narrowing.narrowed(policy, zones)
-    zones = _with_closed(zones, situation.hidden)
-    for path in (path for each in situation.provided for path in each.covers):
-        is_blanked = zones.get(path) == wire.ZONE_CLOSED_FILE and path not in situation.hidden.asked
+    zones = _with_closed(zones, spec.hidden)
+    for path in (path for each in spec.provided for path in each.covers):
+        is_blanked = zones.get(path) == wire.ZONE_CLOSED_FILE and path not in spec.hidden.asked
         is_shown = zone_at(path, zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_DIRECT)
         if is_shown or is_blanked:
             zones[path] = wire.ZONE_PRIVATE
@@ -167,16 +163,14 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
     return zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)
 
 
-def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
+def readable(spec: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
     """The directories beside the way to each hidden path. Landlock grants these, and not the
     way."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
-    covered = {
-        p for each in situation.provided for p in each.covers
-    } - situation.hidden.kinds.keys()
+    covered = {p for each in spec.provided for p in each.covers} - spec.hidden.kinds.keys()
     closed -= {path for path in covered if zones.get(path) == wire.ZONE_PRIVATE}
     ways = {above for path in closed for above in paths.ancestors(path)}
-    wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
+    wanted = {spec.cwd, *paths.ancestors(spec.cwd)}
     layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]
     # What is opened up again, inside something closed.
     granted = [path for path in layered if path not in ways and paths.enclosing(path, closed)]
@@ -191,17 +185,17 @@ def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
             inner = [path for path in wanted if path != way and paths.parent(path) == way]
         free = [path for path in inner if path not in ways and path not in closed]
         granted += sorted(free, key=lambda path: path not in wanted)[:_MAX_SIBLINGS]
-    if pin := situation.pin:  # It holds nothing that is hidden, but --only may leave parts out.
+    if pin := spec.pin:  # It holds nothing that is hidden, but --only may leave parts out.
         for path in filter(pin.covers, (*pin.roots, *layered)):
             if zone_at(paths.join(path, b"."), zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
                 granted += filter(os.path.exists, [pin.real(path)])
     return [*granted, b"/proc"]
 
 
-def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
+def furnish(work: int, spec: SandboxSpec, zones: dict[bytes, int]) -> None:
     """The guest's /dev, its private directories and files, and the placeholders for hidden
     paths."""
-    policy = situation.policy
+    policy = spec.policy
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)
         os.chmod(name, mode, dir_fd=work)
@@ -220,7 +214,7 @@ def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
             os.symlink(os.path.realpath(path), path[1:], dir_fd=work)
         else:
             os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
-    for each in situation.provided:
+    for each in spec.provided:
         for path in (each.path, *(p for p in each.covers if zones.get(p) == wire.ZONE_PRIVATE)):
             spot = dirfd.through_proc(work, path[1:])
             os.makedirs(os.path.dirname(spot), exist_ok=True)

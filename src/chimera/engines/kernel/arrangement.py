@@ -10,10 +10,10 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines.kernel import layout
+from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.operations import (
     SAFE,
     below,
@@ -26,8 +26,9 @@ from chimera.engines.kernel.operations import (
     symlink,
 )
 from chimera.errors import SetupError
-from chimera.isolation import landlock, steps
-from chimera.isolation.steps import Step
+from chimera.isolation import landlock
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import FD_A, Step, send
 from chimera.linux import abi, mounts
 from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
 from chimera.policy.visibility.places import (
@@ -40,23 +41,17 @@ from chimera.policy.visibility.places import (
     Places,
     moved,
 )
-
-if TYPE_CHECKING:
-    from chimera.engines.kernel.masks import Masks
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree
 
 _GUEST = b"guest"
 _SEALED = SAFE | abi.MS_RDONLY
 
 
 class Arrangement:
-    def __init__(
-        self, situation: SandboxSpec, shape: layout.Layout, masks: Masks, tree: Tree
-    ) -> None:
+    def __init__(self, spec: SandboxSpec, shape: layout.Layout, masks: Masks, tree: Tree) -> None:
         """Adds the mount points that the host lacks to `shape` and `masks`."""
-        self._at, self._shape, self._masks, self._tree = situation, shape, masks, tree
-        self.places = places = Places(situation.policy)
+        self._spec, self._shape, self._masks, self._tree = spec, shape, masks, tree
+        self.places = places = Places(spec.policy)
         self._layers = {layer.path: layer for layer in shape.layers}
         self._boned = {bone.path for bone in shape.skeleton}
         self.fixed = {place.source for place in places.all.values() if place.source}
@@ -65,8 +60,8 @@ class Arrangement:
         """The guest's paths that take writes and are no part of the ordinary view."""
         whole = abi.OPEN_TREE_CLONE | abi.AT_RECURSIVE | os.O_CLOEXEC
         self.steps = [
-            Step("open_tree", abi.AT_FDCWD, in_view(paths.ROOT), whole, into=steps.FD_A),
-            steps.send("whole", steps.FD_A),
+            Step("open_tree", abi.AT_FDCWD, in_view(paths.ROOT), whole, into=FD_A),
+            send("whole", FD_A),
             *mkdir(_GUEST, 0o755),
         ]
         """They follow the ordinary view's, and end in the new root."""
@@ -83,7 +78,7 @@ class Arrangement:
         spot = below(_GUEST, path)
         if place.source is None:
             options = b"mode=1777" if place.kind == MEMORY else b"mode=755"
-            mem = self._at.policy.mem  # Without a cgroup, nothing else would count these files.
+            mem = self._spec.policy.mem  # Without a cgroup, nothing else would count these files.
             options += b",size=%d" % mem if mem else b""
             return [mount(b"tmpfs", spot, SAFE, options, path)]
         if os.path.islink(place.source):
@@ -95,7 +90,7 @@ class Arrangement:
 
     def _through(self, source: bytes, spot: bytes) -> list[Step]:
         """The host's own directory has none of the view's covers, so it gets its own."""
-        at = self._at
+        at = self._spec
         closed = {path: kind for path, kind in at.hidden.kinds.items() if kind != MISSING}
         for point, mounted in at.mounts.items():
             if mounted.kind in mounts.NOT_FILES or point == b"/dev":
@@ -153,7 +148,7 @@ class Arrangement:
             return SetupError(f"{place.option} needs a place at {text.show(path)}, {reason}")
 
         self.fixed.add(path)
-        hidden = self._at.hidden
+        hidden = self._spec.hidden
         cover = paths.enclosing(path, hidden.kinds)
         if cover in hidden.state or (cover not in (None, path) and os.path.lexists(cover or b"")):
             raise refuse("which is hidden; choose another")
@@ -174,7 +169,7 @@ class Arrangement:
         if not missing:
             return
         layer = self._layers[paths.enclosing(nearest, self._layers) or paths.ROOT]
-        direct = through or paths.enclosing(nearest, self._at.policy.rw)
+        direct = through or paths.enclosing(nearest, self._spec.policy.rw)
         if direct or (layer.writes == layout.BOUND and not layer.of_skeleton):
             raise refuse("which only the host could make; create it first")
         mode = 0o755 if os.access(nearest, os.W_OK) else 0o555
@@ -197,6 +192,6 @@ class Arrangement:
     def working_directory(self, cwd: bytes) -> bytes:
         """Another root need not have the directory that its sandbox was started in."""
         inside = self.places.working_directory(cwd)
-        if inside is None and self._at.policy.rootfs and cwd == self._at.cwd:
+        if inside is None and self._spec.policy.rootfs and cwd == self._spec.cwd:
             return paths.ROOT
         return inside or cwd

@@ -10,16 +10,18 @@ import errno
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from functools import partial
 from struct import unpack_from
-from typing import TYPE_CHECKING
 
 from chimera import events, native, paths
 from chimera.engines import audit
-from chimera.linux import abi, host, symlinks
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import Overseer, Trap
-    from chimera.linux.notify import Listener, Notification
+from chimera.engines.kernel import confinement
+from chimera.engines.launcher.exec_allowlist import ExecAllowlist, loaders
+from chimera.engines.launcher.traps import Trap, Traps
+from chimera.engines.protocol import EngineHooks
+from chimera.linux import abi, calls, host, symlinks
+from chimera.linux.notify import Listener, Notification
+from chimera.policy.options import Policy
 
 _UNTAGGED = (1 << 56) - 1
 _PAGE, _SHORT = 4096, 256
@@ -33,8 +35,6 @@ class _Memory:
     """Its methods raise OSError: EFAULT for a bad address, EPERM if it is closed to us."""
 
     def __init__(self) -> None:
-        from chimera.linux import calls
-
         self.read = calls.MemoryReader().read
 
     def string(self, thread: int, address: int, most: int = abi.PATH_MAX) -> bytes:
@@ -75,14 +75,26 @@ def _absolute(thread: int, directory: int, path: bytes) -> bytes:
 
 
 class SeccompAuditor:
-    def __init__(self, overseer: Overseer, root: int, *, judges: bool) -> None:
-        """`judges`: there is an --allow-exec."""
-        self._overseer, self._root, self._judges = overseer, root, judges
-        self._audit = overseer.audit
+    """Writes the events of --audit, and names the refusals of --allow-exec."""
+
+    def __init__(self, policy: Policy, hooks: EngineHooks, root: int) -> None:
+        self._hooks, self._root = hooks, root
+        self._audit = audit.AuditLog(hooks.events) if policy.audit else None
         self._memory = _Memory()
         self._launcher = os.stat(native.program(_LAUNCHER))
+        self._allowlist: ExecAllowlist | None = None
+        if allowed := policy.allow_exec:  # Landlock has rules only for what existed at the start.
+            programs = self._existing(allowed).intersection(allowed)
+            self._allowlist = ExecAllowlist(programs, self._existing(loaders(allowed)))
 
-    def existing(self, wanted: Iterable[bytes]) -> set[bytes]:
+    def route(self, traps: Traps, onward: Trap) -> None:
+        """`onward` answers a connect."""
+        traps.route(confinement.EXECUTING, self.executing)
+        if self._audit:
+            traps.route(confinement.OPENING, self.opening)
+            traps.route(confinement.CONNECTING, partial(self.connecting, onward=onward))
+
+    def _existing(self, wanted: Iterable[bytes]) -> set[bytes]:
         """What these lead to in the view."""
         found = set()
         for path in wanted:
@@ -109,7 +121,7 @@ class SeccompAuditor:
         if not listener.proceed(call):
             return
         self._audit.opens(thread, path, flags)
-        self._overseer.notice_hidden(thread, paths.normal(path) if b"/." in path else path)
+        self._hooks.tried_path(thread, paths.normal(path) if b"/." in path else path)
 
     def connecting(self, listener: Listener, call: Notification, onward: Trap) -> None:
         assert self._audit
@@ -143,11 +155,11 @@ class SeccompAuditor:
             return
         if self._audit:
             self._audit.executes(thread, path, words)
-        if self._judges and path is not None:
+        if self._allowlist and path is not None:
             # The text of a descriptor's link may name nothing, as a memfd's does.
             link = b"/proc/self/fd/%d" % (directory & 0xFFFFFFFF)
             result = self._judge(thread, path if given or directory & 0xFFFFFFFF == _CWD else link)
-        if self._judges and result:
+        if self._allowlist and result:
             listener.answer(call, result)
         else:
             listener.proceed(call)
@@ -171,17 +183,19 @@ class SeccompAuditor:
                 continue
             if self._audit:
                 self._audit.executes(None, path, list(argv))
-            return not self._judges or self._judge(None, path) != -errno.EACCES
+            return not self._allowlist or self._judge(None, path) != -errno.EACCES
         return True
 
     def _judge(self, thread: int | None, path: bytes) -> int:
         """0, or a negated errno. A script's interpreter has to be allowed too."""
+        assert self._allowlist
         try:
             for _ in range(_MAX_SCRIPTS + 1):
                 real = self._resolve(thread, path)
                 if not real.endswith(b" (deleted)") and not self._is_program(real):
                     return -errno.EACCES
-                if not self._overseer.may_run(thread, real):
+                if not self._allowlist.permits(real):
+                    self._hooks.denied_exec(thread, real)
                     return -errno.EACCES
                 if not (path := self._interpreter(real)):
                     break

@@ -1,21 +1,39 @@
-"""The `kernel` engine as the rest of Chimera sees it."""
+"""The `kernel` engine: builds a view from overlays, and serves it while guests run."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import path_checks
-from chimera.engines.kernel import layout, links, lookup, renames, rmdirs, syncs, system, view
+from chimera.engines.kernel import (
+    confinement,
+    layout,
+    lookup,
+    name_traps,
+    sockets,
+    syncs,
+    system,
+    view,
+)
+from chimera.engines.kernel.confinement import KernelConfinement
 from chimera.engines.kernel.masks import Masks
-from chimera.engines.launcher import confinement
+from chimera.engines.launcher import wire
+from chimera.engines.launcher.channel import LauncherRequest, StepError
+from chimera.engines.launcher.driver import Driver, DriverContext, View
+from chimera.engines.launcher.engine import LauncherEngine
+from chimera.engines.launcher.traps import Trap, proceed
+from chimera.engines.protocol import PathHider
 from chimera.errors import SetupError
-from chimera.isolation.steps import OP_EXEC, Step, View
-from chimera.linux import abi, async_close, dirfd, mounts
+from chimera.isolation import seccomp
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import OP_EXEC, Step
+from chimera.linux import async_close, dirfd, mounts
+from chimera.linux.loop import Timer
 from chimera.policy.visibility import ssh
-from chimera.policy.visibility.hidden_paths import MISSING
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
 from chimera.workspace.scaffold import Scaffold
@@ -23,119 +41,159 @@ from chimera.workspace.tree import Tree, can_hold_deletions
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.arrangement import Arrangement
-    from chimera.engines.kernel.crossmount import CrossMount
-    from chimera.isolation.steps import EngineContext, PathHider, SandboxSpec, Trap
-    from chimera.linux.notify import Listener, Notification
+    from chimera.engines.kernel.auditor import SeccompAuditor
 
 OLDEST_KERNEL = (5, 12)
 _MAX_HELD = 32
+# Seconds. A shorter command is not worth one of the user's 128 inotify instances.
+_WATCH_AFTER = 0.3
 
 
-class KernelEngine:
-    name = "kernel"
-    spelling = OVERLAY
-    in_process = False
-    confines = False
-    trapped: tuple[str, ...] = (*renames.TRAPPED, *links.TRAPPED)
+class KernelEngine(LauncherEngine):
+    """overlayfs in a mount namespace, with the workspace's tree as the upper layer."""
 
-    def __init__(self, workspace: store.WorkspaceDir) -> None:
-        self._workspace = workspace
+    whiteout_format = OVERLAY
+    needs_namespaces = True
+
+    def shortfall(self, spec: SandboxSpec) -> str | None:
+        if layout.is_unfaithful(spec):
+            return "overlayfs could not show this directory or home faithfully"
+        return None
+
+    def _make_driver(self, spec: SandboxSpec, workspace: store.WorkspaceDir) -> Driver:
+        return OverlayDriver(spec, workspace)
+
+
+class OverlayDriver(Driver):
+    """Plans the mounts, and makes up for what overlayfs does not do."""
+
+    has_own_mounts = True
+    _shape: layout.Layout
+    _table: name_traps.MountTable
+    _confinement: KernelConfinement
+    _context: DriverContext
+
+    def __init__(self, spec: SandboxSpec, workspace: store.WorkspaceDir) -> None:
+        if spec.host.kernel < OLDEST_KERNEL:
+            raise SetupError("the kernel engine needs Linux 5.12 or later; upgrade the kernel")
+        if not can_hold_deletions(workspace.fd, spec.mounts):
+            state = workspace.store.path
+            kind = mounts.holding(state, spec.mounts).kind
+            raise SetupError(
+                f"the state directory {text.show(state)} is on {text.show(kind)}, where overlayfs "
+                "cannot keep changes; set CHIMERA_HOME to a directory on ext4, XFS or Btrfs"
+            )
+        self._spec, self._workspace = spec, workspace
         self._scaffold = Scaffold()
-        self._stored: dict[bytes, bool] = {}
-        self._fixed: set[bytes] = set()
-        self._pinned: set[bytes] = set()
-        """The directories above the paths that were denied during the run."""
-        self._root = -1
-        self._optional: set[bytes] = set()
         self._arrangement: Arrangement | None = None
-        self._crossing: CrossMount | None = None
-        self._mounts: set[bytes] = set()
-        self._removable: set[bytes] = set()
-        """The layers that are mounts only because they are shown in a closed directory."""
+        self._work: list[bytes] = []
+        self._refresh_steps: list[Step] = []
+        self._refreshing: LauncherRequest | None = None
+        self._auditor: SeccompAuditor | None = None
+        self._hider: PathHider | None = None
+        self._is_watching = False
+        self._until_stopped = ExitStack()
 
-    def prepare(self, situation: SandboxSpec, ahead: Callable[[list[Step]], None]) -> View:
-        workspace, policy = self._workspace, situation.policy
-        if self._stored:  # An earlier attempt failed, and the host may have changed since.
-            self.finish()
-            self._scaffold = Scaffold()
+    def prepare(self, ahead: Callable[[list[Step]], None]) -> View:
+        spec, workspace, policy = self._spec, self._workspace, self._spec.policy
         with Tree(workspace) as tree:
             path_checks.check_not_replaced(policy, tree)
-            ahead(view.begin(situation, workspace.store.stage))
-            shape = layout.survey(situation, tree)
-            masks = Masks(situation, shape.layers, tree)
+            ahead(view.begin(spec, workspace.store.stage))
+            shape = self._shape = layout.survey(spec, tree)
+            masks = Masks(spec, shape.layers, tree)
             if policy.rearranges:
                 from chimera.engines.kernel.arrangement import Arrangement
 
-                self._arrangement = Arrangement(situation, shape, masks, tree)
+                self._arrangement = Arrangement(spec, shape, masks, tree)
             ahead(view.unstored_layers(shape, masks))
             ahead(view.stored_masks(shape, masks))
-            stand_ins = _ssh_settings(situation, tree)
+            stand_ins = _ssh_settings(spec, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
             wanted = shape.scaffold + stored + _with_xattrs(shape, masks)
-            self._scaffold.put_up(tree, wanted, situation.lower)
+            self._scaffold.put_up(tree, wanted, spec.lower)
         dirfd.remove_tree(workspace.fd, store.WORK)
-        os.mkdir(store.WORK, 0o700, dir_fd=workspace.fd)
-        work = [
+        self._work = [
             view.work_directory(i) for i, layer in enumerate(shape.layers) if layer.path in stored
         ]
-        for directory in work:
+        for directory in (store.WORK, *self._work):
             os.mkdir(directory, 0o700, dir_fd=workspace.fd)
-        self.trapped = KernelEngine.trapped + (syncs.TRAPPED if situation.is_kept else ())
-        is_volatile = confinement.is_listening(situation) or not situation.is_kept
+        is_volatile = seccomp.is_listening(spec) or not spec.is_kept
         ahead(view.stored_layers(shape, masks, workspace.path, is_volatile))
 
-        self._mounts = set(situation.mounts)
-        granted = (*policy.ro, *policy.rw, *policy.socket)
-        self._stored = {layer.path: layer.writes == layout.STORED for layer in shape.layers}
-        copied = {path: self._is_in_stored_layer(path) for path in policy.cow}
-        self._stored.update(dict.fromkeys((*granted, *path_checks.SYSTEM), False))
-        self._stored.update(copied)
-        secrets = [path for path, kind in situation.hidden.kinds.items() if kind != MISSING]
-        self._fixed = {*self._stored, *shape.files, *masks.covered, *secrets}
-        self._removable = set() if policy.rearranges else self._find_removable(situation)
-        self._fixed -= self._removable
-        self.trapped += rmdirs.TRAPPED if self._removable else ()
-        self._fixed.update(*(each.covers for each in situation.provided))
-        needed: tuple[bytes, ...] = (situation.cwd, situation.home, b"/usr", b"/etc")
-        needed += situation.pin.roots if situation.pin else ()
-        self._optional = {
-            layer.path
-            for layer in shape.layers
-            if not any(paths.within(path, layer.path) for path in needed)
-        }
         writable, overlays = [*stored, *policy.rw, *system.WRITABLE], stored
+        covered = set(masks.covered)
         if arrangement := self._arrangement:
-            self._fixed |= arrangement.fixed
+            covered |= arrangement.fixed
             writable = arrangement.places.names_of(writable) + arrangement.writable
             overlays = arrangement.places.names_of(stored)
-        return View(
-            view.finish(situation, shape, masks, stand_ins, arrangement),
-            writable=writable,
-            refresh=view.refresh(overlays),
-            notes=shape.notes + path_checks.notes(situation),
-            idle_task=self._remove_marks(work),
-            confirm=lambda: layout.confirm(shape),
-        )
+        self._refresh_steps = view.refresh(overlays)
+        self._table = name_traps.MountTable(spec, shape, covered)
+        trapped: tuple[str, ...] = (*name_traps.RENAMING, *name_traps.LINKING)
+        if spec.is_kept:
+            trapped += syncs.TRAPPED
+        if self._table.removable:
+            trapped += name_traps.REMOVING
+        self._confinement = KernelConfinement(spec, trapped)
+        steps = view.finish(spec, shape, masks, stand_ins, arrangement)
+        return View(steps, writable, self._confinement, shape.notes)
 
-    def _find_removable(self, situation: SandboxSpec) -> set[bytes]:
-        mounted = situation.hidden.visibility.shown.union(
-            situation.pin.live if situation.pin else ()
-        )
-        return {
-            path
-            for path in mounted.difference(situation.mounts, situation.policy.cow)
-            if self._stored.get(path) and self._is_in_stored_layer(paths.parent(path))
-        }
+    def confirm(self) -> bool:
+        return layout.confirm(self._shape)
 
-    def _forget_layer(self, path: bytes) -> None:
-        self._removable.remove(path)
-        del self._stored[path]
+    def can_lack(self, step: Step) -> bool:
+        if step.name != "mount" or step.args[0] != b"overlay":
+            return False
+        spec = self._spec
+        needed = (spec.cwd, spec.home, b"/usr", b"/etc", *(spec.pin.roots if spec.pin else ()))
+        return not any(paths.within(path, step.subject) for path in needed)
 
-    def _remove_marks(self, work: list[bytes]) -> Iterator[None]:
+    def explain(self, error: StepError) -> str | None:
+        return confinement.NO_SOCKET_COPIES if error.step is confinement.COPY_PROBE else None
+
+    def attach(self, context: DriverContext) -> None:
+        self._context = context
+        workspace, table, traps = self._workspace, self._table, context.traps
+        to_host = self._arrangement.copied if self._arrangement else bytes
+        root = lookup.Root(context.descriptors["root"], to_host)
+        whole = context.descriptors.get("whole")
+        two_names = name_traps.TwoNameTrap(workspace, root, table, self.refresh, whole)
+        self._until_stopped.callback(two_names.close)
+        traps.route((*name_traps.RENAMING, *name_traps.LINKING), two_names)
+        if self._spec.is_kept:
+            traps.route(syncs.TRAPPED, syncs.Syncs(workspace, root, table.is_in_stored_layer))
+        if table.removable:
+            traps.route(name_traps.REMOVING, name_traps.RmdirTrap(root, table))
+        connecting = self._route_sockets(context)
+        if self._spec.policy.audit or self._spec.policy.allow_exec:
+            from chimera.engines.kernel.auditor import SeccompAuditor
+
+            self._auditor = SeccompAuditor(self._spec.policy, context.hooks, root.fd)
+            self._auditor.route(traps, connecting)
+        removing = self._remove_marks()
+        self._until_stopped.callback(removing.close)
+        context.loop.idle_task(removing, first=True)
+
+    def _route_sockets(self, context: DriverContext) -> Trap:
+        """Returns what answers `connect`."""
+        traps = context.traps
+        onward: Trap = proceed
+        if self._confinement.needs_private_sockets:
+            private = sockets.PrivateSockets(context.launcher, traps.refuse)
+            traps.route(private.TRAPPED, private)
+        if network := context.hooks.network:
+            onward = relay = sockets.NetworkTraps(network)
+            self._until_stopped.callback(relay.close)
+            if self._spec.policy.is_relayed:
+                traps.route(confinement.RELAYING, relay)
+        connecting = sockets.noting_socket_files(context.hooks, onward)
+        traps.route(confinement.CONNECTING, connecting)
+        return connecting
+
+    def _remove_marks(self) -> Generator[None, None, None]:
         """`volatile` leaves marks that only a later mount would read, and `work` never has one."""
         top, held = self._workspace.fd, []
         try:
-            for directory in work:
+            for directory in self._work:
                 marks = [directory + b"/work/incompat" + rest for rest in (b"", b"/volatile")]
                 for path in (directory + b"/work", *marks):
                     os.chmod(path, 0o700, dir_fd=top)
@@ -149,135 +207,90 @@ class KernelEngine:
         finally:
             async_close.close(held)
 
-    def check(self, situation: SandboxSpec) -> None:
-        path_checks.check_not_system(situation.policy)
-        if situation.host.kernel < OLDEST_KERNEL:
-            raise SetupError("the kernel engine needs Linux 5.12 or later; upgrade the kernel")
-        state = self._workspace.store.path
-        kind = mounts.holding(state, situation.mounts).kind
-        if not can_hold_deletions(self._workspace.fd, situation.mounts):
-            raise SetupError(
-                f"the state directory {text.show(state)} is on {text.show(kind)}, where overlayfs "
-                "cannot keep changes; set CHIMERA_HOME to a directory on ext4, XFS or Btrfs"
-            )
-
-    def falls_short(self, situation: SandboxSpec) -> bool:
-        return layout.is_unfaithful(situation)
-
-    def can_lack(self, step: Step) -> bool:
-        return (
-            step.name == "mount" and step.args[0] == b"overlay" and step.subject in self._optional
-        )
-
-    def attach(self, running: EngineContext) -> Trap:
-        self._root = running.descriptors["root"]
-        root = lookup.Root(self._root, self._arrangement.copied if self._arrangement else bytes)
-        whole = running.descriptors.get("whole", self._root)
-        rename = renames.Renames(
-            self._workspace, root, whole, self._stored, self._fixed, self._pinned, self._removable
-        )
-        link = links.Links(self._workspace, root, self._is_stored, running.refresh)
-        sync = syncs.Syncs(self._workspace, root, self._is_in_stored_layer)
-        linking = {abi.SYSCALLS.get(name) for name in links.TRAPPED}
-        rmdir = rmdirs.Rmdirs(root, self._removable, self._forget_layer)
-        others: dict[int | None, Trap] = {abi.SYSCALLS[name]: sync for name in syncs.TRAPPED}
-        others.update({abi.SYSCALLS.get(name): rmdir for name in rmdirs.TRAPPED})
-
-        def trap(listener: Listener, call: Notification) -> None:
-            if call.number in others:
-                others[call.number](listener, call)
-                return
-            is_link = call.number in linking
-            try:
-                ends = lookup.ends(call)
-            except OSError:
-                listener.proceed(call)  # The kernel will meet the same obstacle.
-                return
-            if self._arrangement is None and not lookup.is_within_one_mount(ends):
-                if self._cross_mount(root).handle(listener, call, ends, is_link=is_link):
-                    return
-            (link if is_link else rename)(listener, call, ends)
-
-        return trap
-
-    def _cross_mount(self, root: lookup.Root) -> CrossMount:
-        if self._crossing is None:
-            from chimera.engines.kernel.crossmount import CrossMount
-
-            self._crossing = CrossMount(self._workspace, root, self._crosses)
-        return self._crossing
-
-    def _crosses(self, old: bytes, new: bytes) -> bool:
-        """Whether only the sandbox's own mounts lie between the two."""
-        if not (self._is_stored(old) and self._is_stored(new)):
-            return False
-        mounted = (*self._fixed, *self._removable)
-        if old in self._pinned or new in self._removable:
-            return False
-        if any(paths.within(path, old) for path in mounted):
-            return False
-        layers, on_host = (
-            {paths.enclosing(paths.parent(path), table) for path in (old, new)}
-            for table in (self._stored, self._mounts)
-        )
-        return len(layers) == 2 and len(on_host) == 1
-
-    def _is_stored(self, path: bytes) -> bool:
-        return self._is_in_stored_layer(path) and path not in self._fixed
-
-    def _is_in_stored_layer(self, path: bytes) -> bool:
-        mount = paths.enclosing(path, self._stored)
-        return mount is not None and self._stored[mount]
-
-    def gather(self) -> None:
-        pass
-
-    def hider(self, running: EngineContext) -> PathHider:
-        from chimera.engines.kernel.live import LiveMounts
-
-        if self._arrangement is None:
-            return LiveMounts(running, self._pinned)
-        from chimera.engines.kernel.everyname import EveryName
-
-        return EveryName(LiveMounts(running, set()), self._arrangement.places, self._pinned)
-
-    def new_terminal(self) -> int:
-        return os.open(b"dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=self._root)
-
-    def start(
-        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, report: int
+    def exec_steps(
+        self, argv: tuple[bytes, ...], variables: list[bytes], cwd: bytes, pipe: int
     ) -> tuple[list[Step], list[int]]:
+        self._await_refresh()
+        if self._auditor and not self._auditor.starting(argv, variables, cwd):
+            return [Step("execve", b"/", 0, 0)], []  # It fails with EACCES.
         if self._arrangement and (inside := self._arrangement.working_directory(cwd)) != cwd:
             cwd = inside
             variables = [b"PWD=" + cwd if v.startswith(b"PWD=") else v for v in variables]
         return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
 
-    def close(self) -> None:
-        if self._crossing:
-            self._crossing.close()
-            self._crossing = None
+    def refresh(self, *, wait: bool = True) -> None:
+        if self._refresh_steps:
+            keeper = self._context.launcher.keeper
+            self._refreshing = keeper.send(wire.REQUEST_RUN, self._refresh_steps)
+        if wait:
+            self._await_refresh()
 
-    def verdict(self) -> None:
-        pass
+    def _await_refresh(self) -> None:
+        request, self._refreshing = self._refreshing, None
+        if request:
+            self._context.launcher.keeper.wait(request, alone=True)
 
-    def finish(self) -> None:
+    def command_started(self) -> Timer | None:
+        if self._is_watching or not self._refresh_steps or self._spec.pin:
+            return None
+        return self._context.loop.after(_WATCH_AFTER, self._watch_host)
+
+    def _watch_host(self) -> None:
+        from chimera.engines.kernel.watcher import Watcher
+
+        if self._is_watching:
+            return
+        manifest = self._workspace.manifest
+        skipped = {*manifest.hidden, *manifest.policy.rw, *path_checks.SYSTEM}
+        # Out of inotify instances, the guest keeps seeing what it first looked up.
+        with suppress(OSError):
+            watcher = Watcher(
+                self._context.loop, manifest.project, skipped, lambda: self.refresh(wait=False)
+            )
+            self._until_stopped.callback(watcher.close)
+            self._is_watching = True
+
+    def hider(self) -> PathHider:
+        if self._hider is None:
+            from chimera.engines.kernel.live import AliasHider, MountHider
+
+            pinned = set() if self._arrangement else self._table.pinned
+            root = self._context.descriptors["root"]
+            self._hider = mounting = MountHider(root, self._context.launcher, self.refresh, pinned)
+            self._until_stopped.callback(mounting.close)
+            if self._arrangement:
+                self._hider = AliasHider(mounting, self._arrangement.places, self._table.pinned)
+        return self._hider
+
+    def shared_memory(self) -> bytes:
+        return dirfd.through_proc(self._context.descriptors["root"], b"dev/shm")
+
+    def open_pty(self) -> int:
+        root = self._context.descriptors["root"]
+        return os.open(b"dev/pts/ptmx", os.O_RDWR | os.O_NOCTTY, dir_fd=root)
+
+    def stop(self) -> None:
+        self._refresh_steps = []
+        self._until_stopped.close()
+
+    def tidy(self) -> None:
         dirfd.remove_tree(self._workspace.fd, store.WORK, hurry=True)
         with Tree(self._workspace) as tree:
             self._scaffold.take_down(tree)
 
 
-def _ssh_settings(situation: SandboxSpec, tree: Tree) -> dict[bytes, bytes]:
+def _ssh_settings(spec: SandboxSpec, tree: Tree) -> dict[bytes, bytes]:
     """ssh rejects settings that belong to neither root nor the user, and root shows as nobody."""
-    if situation.host.uid == 0:
+    if spec.host.uid == 0:
         return {}
-    system_wide, _ = ssh.configuration(b"/etc/ssh/ssh_config", situation.home)
-    personal, _ = ssh.configuration(paths.join(situation.home, b".ssh/config"), situation.home)
+    system_wide, _ = ssh.configuration(b"/etc/ssh/ssh_config", spec.home)
+    personal, _ = ssh.configuration(paths.join(spec.home, b".ssh/config"), spec.home)
     found = {}
     for spelled in (*system_wide[1:], *personal):
         if not os.path.isfile(spelled) or os.stat(spelled).st_uid != 0:
             continue
         path = os.path.realpath(spelled)
-        if situation.hidden.shows(path) and not tree.replaced(path) and os.access(path, os.R_OK):
+        if spec.hidden.shows(path) and not tree.replaced(path) and os.access(path, os.R_OK):
             found[path] = ssh.read_settings(path)
     return found
 

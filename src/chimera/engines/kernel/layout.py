@@ -13,20 +13,17 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera import paths, text
 from chimera.engines.path_checks import SYSTEM
 from chimera.errors import SetupError
 from chimera.isolation import landlock
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import mounts
 from chimera.policy.visibility.hidden_paths import MISSING
 from chimera.workspace import permissions
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.workspace.tree import Tree
-
+from chimera.workspace.tree import Tree
 
 # How a layer takes writes.
 STORED = "stored"  # into the workspace
@@ -82,23 +79,23 @@ class Layout(NamedTuple):
 
 
 class _Survey:
-    def __init__(self, situation: SandboxSpec, tree: Tree) -> None:
-        self.at = situation
+    def __init__(self, spec: SandboxSpec, tree: Tree) -> None:
+        self.spec = spec
         self.tree = tree if tree.names(paths.ROOT) else None
         self.layout = Layout([], [], [], [], [], {})
-        self.visibility = situation.hidden.visibility
-        self.points = {*situation.mounts, *self.visibility.closed}
-        self.pinned = situation.pin.roots if situation.pin else ()
-        self.points.update(self.pinned, situation.pin.live if situation.pin else ())
+        self.visibility = spec.hidden.visibility
+        self.points = {*spec.mounts, *self.visibility.closed}
+        self.pinned = spec.pin.roots if spec.pin else ()
+        self.points.update(self.pinned, spec.pin.live if spec.pin else ())
         self.above_points = paths.above(self.points)
-        self.spines = paths.above(situation.mounts)
-        self.skipped = {*SYSTEM, *situation.policy.rw}
-        self.skipped.update(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)
-        self.anchors = _anchors(situation)
+        self.spines = paths.above(spec.mounts)
+        self.skipped = {*SYSTEM, *spec.policy.rw}
+        self.skipped.update(p for p, kind in spec.hidden.kinds.items() if kind != MISSING)
+        self.anchors = _anchors(spec)
         self.seen: dict[bytes, tuple[bytes, ...] | None] = {}
         self.room = _MAX_COPIED
         # Before 6.6, overlayfs fills the kernel's log with warnings about an upper on tmpfs.
-        sealable = situation.landlock >= landlock.ABI_WRITES and situation.host.kernel >= (6, 6)
+        sealable = spec.landlock >= landlock.ABI_WRITES and spec.host.kernel >= (6, 6)
         self.unwritable = SEALED if sealable else READ_ONLY
 
     def place(self, path: bytes, status: os.stat_result, *, boned: bool, stored: bool) -> None:
@@ -106,7 +103,7 @@ class _Survey:
         mode = permissions.effective_mode(path, status)
         if boned:
             self.layout.skeleton.append(Bone(path, DIRECTORY, mode, status=status))
-        if path in self.skipped or not (mode & 0o100 or self.at.host.uid == 0):
+        if path in self.skipped or not (mode & 0o100 or self.spec.host.uid == 0):
             return
         is_closed = path in self.visibility.closed
         if self.tree and self.tree.replaced(path):
@@ -116,18 +113,18 @@ class _Survey:
                     "unmount it, or start a new workspace"
                 )
             return
-        mount = mounts.holding(path, self.at.mounts)
-        if path in self.at.lacking and mount.kind not in _BINDABLE:
+        mount = mounts.holding(path, self.spec.mounts)
+        if path in self.spec.lacking and mount.kind not in _BINDABLE:
             self.layout.notes.append(
                 f"{text.show(path)} ({text.show(mount.kind)}) cannot be shown copy-on-write, so "
                 "it looks empty; --rw shows it, and writes through"
             )
-        unshowable = mount.kind in mounts.NOT_FILES or path in self.at.lacking
+        unshowable = mount.kind in mounts.NOT_FILES or path in self.spec.lacking
         if is_closed:
             self._spine(path, status, boned=boned, stored=stored, bare=False)
         elif path in self.pinned:
             self._layer(path, mode, mount, boned=boned, stored=stored)
-        elif unshowable or (path in self.spines and not self.at.host.sees_below_mounts):
+        elif unshowable or (path in self.spines and not self.spec.host.sees_below_mounts):
             self._spine(path, status, boned=boned, stored=stored, bare=unshowable)
         else:
             self._layer(path, mode, mount, boned=boned, stored=stored)
@@ -135,7 +132,7 @@ class _Survey:
     def _layer(
         self, path: bytes, mode: int, mount: mounts.Mount, *, boned: bool, stored: bool
     ) -> None:
-        source = self.at.lower(path) if path in self.pinned else b""
+        source = self.spec.lower(path) if path in self.pinned else b""
         if mount.kind in _BINDABLE and not source:
             writes = BOUND
         elif b"ro" in mount.options:
@@ -170,14 +167,14 @@ class _Survey:
         return sorted(point for point in outermost if not self._is_masked(point))
 
     def _is_masked(self, path: bytes) -> bool:
-        kinds = self.at.hidden.kinds
+        kinds = self.spec.hidden.kinds
         return kinds.get(paths.enclosing(path, kinds) or b"") == MISSING
 
     def _writable_in(self, directory: bytes) -> tuple[bytes, ...] | None:
         if directory not in self.seen:
             last = _last_seen.get(directory, False)
             # An arrangement could refuse the run for a stale answer.
-            if isinstance(last, bool) or self.at.policy.rearranges:
+            if isinstance(last, bool) or self.spec.policy.rearranges:
                 self.seen[directory] = _writable_entries(directory)
             else:
                 self.seen[directory] = self.layout.presumed[directory] = last
@@ -185,7 +182,7 @@ class _Survey:
 
     def _takes_writes(self, path: bytes, mode: int) -> bool:
         """Whether the user can write anywhere in this layer. Plans the scaffold for that."""
-        if self.at.host.uid == 0:
+        if self.spec.host.uid == 0:
             self.layout.scaffold.append(path)
             return True
         wanted = [anchor for anchor in self.anchors if paths.within(anchor, path)]
@@ -194,7 +191,7 @@ class _Survey:
         if not (wanted or mode & 0o200 or (self.tree and self.tree.stat(path))):
             return False
         self.layout.scaffold.append(path)
-        own = (self.at.host.uid, self.at.host.gid)
+        own = (self.spec.host.uid, self.spec.host.gid)
         for anchor in wanted:
             # Copy-up fails for a directory whose owner or group the user namespace does not map.
             for directory in (anchor, *paths.ancestors(anchor)):
@@ -212,7 +209,7 @@ class _Survey:
         inside = paths.join(path, b"")
         names = {
             wanted[len(inside) :].partition(b"/")[0]
-            for wanted in (*self.at.mounts, *(() if bare else self.anchors))
+            for wanted in (*self.spec.mounts, *(() if bare else self.anchors))
             if wanted != path and wanted.startswith(inside)
         }
         try:
@@ -228,7 +225,7 @@ class _Survey:
         mode, is_closed = permissions.effective_mode(path, own), path in self.visibility.closed
         children = [paths.join(path, name) for name in sorted(self._names(path, bare=bare))]
         children = [child for child in children if not self._is_masked(child)]
-        writable = not bare and bool(mode & 0o200 or self.at.host.uid == 0)
+        writable = not bare and bool(mode & 0o200 or self.spec.host.uid == 0)
         changed = self.tree is not None and any(map(self.tree.replaced, children))
         if not boned:
             chain = list(paths.ancestors(path))[::-1]
@@ -246,7 +243,7 @@ class _Survey:
         elif path == paths.ROOT:
             writes = SEALED if self.unwritable == SEALED else BOUND
             self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
-        if writable and not is_closed and path in {self.at.cwd, self.at.home} - {paths.ROOT}:
+        if writable and not is_closed and path in {self.spec.cwd, self.spec.home} - {paths.ROOT}:
             self.layout.notes.append(
                 f"a file system is mounted below {text.show(path)}, so the directories directly in "
                 "it cannot be renamed or removed, and its files are a snapshot"
@@ -262,7 +259,7 @@ class _Survey:
 
     def _can_copy(self, path: bytes, status: os.stat_result) -> bool:
         """A copy would lack the xattrs, and `apply` would then take them off the host's file."""
-        uid = self.at.host.uid
+        uid = self.spec.host.uid
         # A container's root has no say over a file whose owner it does not map.
         is_readable = uid == status.st_uid or (uid == 0 and os.access(path, os.R_OK))
         if path in self.visibility.shown and status.st_mode & 0o100:
@@ -274,11 +271,11 @@ class _Survey:
         skeleton = self.layout.skeleton
         if stat.S_ISLNK(status.st_mode):
             skeleton.append(Bone(path, LINK, target=os.readlink(path)))
-        elif path in self.skipped or path in self.at.policy.socket:
+        elif path in self.skipped or path in self.spec.policy.socket:
             skeleton.append(Bone(path, SOCKET))
         elif not stat.S_ISREG(status.st_mode) or (self.tree and self.tree.replaced(path)):
             return
-        elif mounts.holding(path, self.at.mounts).kind in mounts.NOT_FILES:
+        elif mounts.holding(path, self.spec.mounts).kind in mounts.NOT_FILES:
             return
         elif writable and self._can_copy(path, status):
             self.room -= status.st_size
@@ -325,37 +322,37 @@ def confirm(shape: Layout) -> bool:
     } == shape.presumed
 
 
-def _anchors(situation: SandboxSpec) -> set[bytes]:
+def _anchors(spec: SandboxSpec) -> set[bytes]:
     """Where users write. Deeper down in other people's directories, nobody looks for such
     places."""
     environ = os.environb
     named = [b"/tmp", b"/var/tmp", *environ.get(b"PATH", b"").split(b":")]
     named += [environ.get(name, b"") for name in (b"TMPDIR", b"XDG_RUNTIME_DIR")]
-    policy = situation.policy
+    policy = spec.policy
     named += policy.sources("cow")
     if policy.rootfs:
-        named += [policy.rootfs + rest for rest in (b"", b"/tmp", b"/var/tmp", situation.home)]
+        named += [policy.rootfs + rest for rest in (b"", b"/tmp", b"/var/tmp", spec.home)]
     writable = [path for path in named if path.startswith(b"/") and os.access(path, os.W_OK)]
-    found = {situation.cwd, situation.home, *map(os.path.realpath, writable)}
-    return set(filter(situation.hidden.visibility.shows, found))
+    found = {spec.cwd, spec.home, *map(os.path.realpath, writable)}
+    return set(filter(spec.hidden.visibility.shows, found))
 
 
-def survey(situation: SandboxSpec, tree: Tree) -> Layout:
-    looking = _Survey(situation, tree)
+def survey(spec: SandboxSpec, tree: Tree) -> Layout:
+    looking = _Survey(spec, tree)
     looking.place(paths.ROOT, os.stat(paths.ROOT), boned=True, stored=False)
-    if _is_shared(situation):
+    if _is_shared(spec):
         looking.layout.notes.append(
-            f"files in {text.show(situation.cwd)} whose owner or group is not your own cannot be "
+            f"files in {text.show(spec.cwd)} whose owner or group is not your own cannot be "
             "changed in the sandbox (EOVERFLOW); `newgrp GROUP` first makes a group your own"
         )
     return looking.layout
 
 
-def _is_shared(situation: SandboxSpec) -> bool:
+def _is_shared(spec: SandboxSpec) -> bool:
     """Whether the user works on files with an owner or group that a user namespace cannot map."""
-    host, start = situation.host, os.stat(situation.cwd)
+    host, start = spec.host, os.stat(spec.cwd)
     foreign = host.uid != 0 and (start.st_uid, start.st_gid) != (host.uid, host.gid)
-    return foreign and not start.st_mode & stat.S_ISVTX and os.access(situation.cwd, os.W_OK)
+    return foreign and not start.st_mode & stat.S_ISVTX and os.access(spec.cwd, os.W_OK)
 
 
 def _is_too_large_to_copy(path: bytes) -> bool:
@@ -365,18 +362,17 @@ def _is_too_large_to_copy(path: bytes) -> bool:
     return bool(is_large) and os.access(path, os.W_OK) and not os.access(path, os.X_OK)
 
 
-def is_unfaithful(situation: SandboxSpec) -> bool:
+def is_unfaithful(spec: SandboxSpec) -> bool:
     """Whether overlays would fail the user in the home directory or the working directory."""
-    bound = mounts.holding(situation.cwd, situation.mounts).kind in _BINDABLE
-    if bound and os.access(situation.cwd, os.W_OK):
-        return not paths.enclosing(situation.cwd, situation.policy.rw)
-    if any(map(_is_too_large_to_copy, situation.hidden.visibility.shown)):
+    bound = mounts.holding(spec.cwd, spec.mounts).kind in _BINDABLE
+    if bound and os.access(spec.cwd, os.W_OK):
+        return not paths.enclosing(spec.cwd, spec.policy.rw)
+    if any(map(_is_too_large_to_copy, spec.hidden.visibility.shown)):
         return True
-    if situation.host.sees_below_mounts:
+    if spec.host.sees_below_mounts:
         return False
-    places = {situation.cwd, situation.home} - {paths.ROOT} - situation.hidden.visibility.closed
-    spines = places & paths.above(situation.mounts)
-    return _is_shared(situation) or any(
-        os.access(path, os.W_OK) and not paths.enclosing(path, situation.policy.rw)
-        for path in spines
+    places = {spec.cwd, spec.home} - {paths.ROOT} - spec.hidden.visibility.closed
+    spines = places & paths.above(spec.mounts)
+    return _is_shared(spec) or any(
+        os.access(path, os.W_OK) and not paths.enclosing(path, spec.policy.rw) for path in spines
     )

@@ -10,12 +10,14 @@ from __future__ import annotations
 import errno
 import os
 import stat
+from collections.abc import Callable
 
 from chimera import paths, text
-from chimera.errors import SetupError
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import EngineContext, Step
+from chimera.engines.launcher.channel import Launcher
+from chimera.errors import SetupError, UsageError
+from chimera.isolation.steps import FD_A, FD_B, PASSED, TOLERATE_ANY, Step, send
 from chimera.linux import abi, calls, dirfd, symlinks
+from chimera.policy.visibility.places import Places
 
 _FSCONFIG_SET_STRING, _FSCONFIG_CMD_CREATE = 1, 6
 _MOVE_BY_DESCRIPTORS = 0x44
@@ -25,16 +27,16 @@ _MAX_COVERS, _MAX_ROUNDS = 2048, 8
 _HANDLE = os.O_PATH | os.O_NOFOLLOW
 
 _CLOSED_DIRECTORY = [
-    Step("fsopen", b"tmpfs", 1, into=plan.FD_B),
-    Step("fsconfig", plan.FD_B, _FSCONFIG_SET_STRING, b"mode", b"0", 0),
-    Step("fsconfig", plan.FD_B, _FSCONFIG_CMD_CREATE, 0, 0, 0),
-    Step("fsmount", plan.FD_B, 1, _SEALED, into=plan.FD_A),
-    Step("close", plan.FD_B),
+    Step("fsopen", b"tmpfs", 1, into=FD_B),
+    Step("fsconfig", FD_B, _FSCONFIG_SET_STRING, b"mode", b"0", 0),
+    Step("fsconfig", FD_B, _FSCONFIG_CMD_CREATE, 0, 0, 0),
+    Step("fsmount", FD_B, 1, _SEALED, into=FD_A),
+    Step("close", FD_B),
 ]
 # Not even root can open a device on a mount that allows none.
 _CLOSED_FILE = [
-    Step("open_tree", abi.AT_FDCWD, b"/dev/null", abi.OPEN_TREE_CLONE, into=plan.FD_A),
-    Step("mount_setattr", plan.FD_A, b"", abi.AT_EMPTY_PATH, abi.words(_SEALED, 0, 0, 0), 32),
+    Step("open_tree", abi.AT_FDCWD, b"/dev/null", abi.OPEN_TREE_CLONE, into=FD_A),
+    Step("mount_setattr", FD_A, b"", abi.AT_EMPTY_PATH, abi.words(_SEALED, 0, 0, 0), 32),
 ]
 
 
@@ -51,13 +53,16 @@ class _Covers:
         return fd
 
 
-class LiveMounts:
+class MountHider:
+    """The kernel engine's `PathHider`, which goes by the guest's paths."""
+
     gap = None
 
-    def __init__(self, running: EngineContext, pinned: set[bytes]) -> None:
+    def __init__(
+        self, root: int, launcher: Launcher, refresh: Callable[[], None], pinned: set[bytes]
+    ) -> None:
         """`pinned` gets the directories that must not be renamed, which would copy the covers."""
-        self._root, self._keep, self._pinned = running.descriptors["root"], running.keep, pinned
-        self._refresh = running.refresh
+        self._root, self._launcher, self._refresh, self._pinned = root, launcher, refresh, pinned
         self._covers: dict[bytes, _Covers] = {}
 
     def resolve(self, path: bytes) -> bytes:
@@ -89,11 +94,11 @@ class LiveMounts:
             is_directory = stat.S_ISDIR(os.fstat(target).st_mode)
             steps = [
                 *(_CLOSED_DIRECTORY if is_directory else _CLOSED_FILE),
-                Step("move_mount", plan.FD_A, b"", plan.PASSED, b"", _MOVE_BY_DESCRIPTORS),
-                *[plan.send("cover", plan.FD_A)] * (name == b"."),
-                Step("close", plan.FD_A),
+                Step("move_mount", FD_A, b"", PASSED, b"", _MOVE_BY_DESCRIPTORS),
+                *([send("cover", FD_A)] if name == b"." else []),
+                Step("close", FD_A),
             ]
-            sent = self._keep(steps, [target])
+            sent = self._launcher.run(steps, [target])
         finally:
             os.close(target)
         covers.mounts.append((covers.hold(sent["cover"]) if name == b"." else directory, name))
@@ -162,8 +167,8 @@ class LiveMounts:
             directory, name = covers.mounts[-1]
             # The kernel has dropped the mount by itself if the host has removed what it sat on.
             flags = abi.MNT_DETACH | _UMOUNT_NOFOLLOW
-            unmount = Step("umount2", name, flags, tolerate=plan.TOLERATE_ANY)
-            self._keep([Step("fchdir", plan.PASSED), unmount, Step("chdir", b"/")], [directory])
+            unmount = Step("umount2", name, flags, tolerate=TOLERATE_ANY)
+            self._launcher.run([Step("fchdir", PASSED), unmount, Step("chdir", b"/")], [directory])
             covers.mounts.pop()
         for fd in self._covers.pop(path).directories:
             os.close(fd)
@@ -181,3 +186,67 @@ def _listing(directory: bytes) -> list[bytes]:
         return os.listdir(directory)
     except OSError:
         return []
+
+
+class AliasHider:
+    """A `PathHider` that goes by the host's paths, over one that goes by the guest's."""
+
+    gap = None
+
+    def __init__(self, inner: MountHider, places: Places, pinned: set[bytes]) -> None:
+        self._inner, self._places, self._pinned = inner, places, pinned
+        self._meanings: dict[bytes, tuple[list[bytes], list[bytes]]] = {}
+        """For each resolved path: the host's paths that it means, and the guest's names."""
+        self._hidden: dict[bytes, tuple[list[bytes], list[bytes]]] = {}
+
+    def resolve(self, path: bytes) -> bytes:
+        """As with --hide, the path counts both as the host's and as the guest's."""
+        reached = self._existing([*self._places.to_guest(path), path])
+        sources = [source for name in reached if (source := self._places.to_host(name))]
+        sources += [path] if self._places.names_of([path]) else []
+        names = self._existing([*reached, *self._places.names_of(sources)])
+        if not names:
+            raise OSError(errno.ENOENT, os.strerror(errno.ENOENT))
+        if paths.ROOT in names:
+            raise UsageError(f"{text.show(path)} holds the guest's root; give a narrower path")
+        real = (sources or names)[0]
+        outermost = [name for name in names if not paths.enclosing(paths.parent(name), names)]
+        self._meanings[real] = (sources, outermost)
+        return real
+
+    def _existing(self, names: list[bytes]) -> list[bytes]:
+        found = []
+        for name in names:
+            try:
+                found.append(self._inner.resolve(name))
+            except OSError:
+                continue
+        return list(dict.fromkeys(found))
+
+    def _covered(self) -> set[bytes]:
+        return {name for _, names in self._hidden.values() for name in names}
+
+    def hide(self, path: bytes) -> list[str]:
+        sources, names = self._meanings.pop(path)
+        covered, notes = self._covered(), []
+        done: list[bytes] = []
+        self._hidden[path] = (sources, done)
+        try:
+            for name in names:
+                notes += [] if name in covered else self._inner.hide(name)
+                done.append(name)
+        except BaseException:
+            self.reveal(path)
+            raise
+        self._pin()
+        return notes
+
+    def reveal(self, path: bytes) -> None:
+        for name in set(self._hidden.pop(path)[1]) - self._covered():
+            self._inner.reveal(name)
+        self._pin()
+
+    def _pin(self) -> None:
+        self._pinned.clear()
+        for sources, _ in self._hidden.values():
+            self._pinned.update(*map(paths.ancestors, sources))

@@ -5,13 +5,10 @@ from __future__ import annotations
 import errno
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import abi, notify
-
-if TYPE_CHECKING:
-    from chimera.linux.notify import Notification
+from chimera.linux.notify import Notification
 
 Ends = tuple[tuple[bytes, bytes], tuple[bytes, bytes], int]
 _WITHOUT_DIRECTORIES = {abi.SYSCALLS.get(name) for name in ("link", "rename")}

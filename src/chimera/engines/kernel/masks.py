@@ -10,20 +10,18 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.kernel import layout, operations
+from chimera.engines.kernel.layout import Layer
 from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mknod
 from chimera.engines.path_checks import SYSTEM
 from chimera.isolation import landlock
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import Step
 from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
 from chimera.workspace import permissions
-
-if TYPE_CHECKING:
-    from chimera.engines.kernel.layout import Layer
-    from chimera.isolation.steps import SandboxSpec, Step
-    from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree
 
 # A socket, because not even root can open one, and git, grep and tar pass over it quietly.
 PLACEHOLDER = stat.S_IFSOCK
@@ -31,8 +29,8 @@ _WHITEOUT = stat.S_IFCHR
 
 
 class Masks:
-    def __init__(self, situation: SandboxSpec, layers: list[Layer], tree: Tree) -> None:
-        self._at, self._tree = situation, tree
+    def __init__(self, spec: SandboxSpec, layers: list[Layer], tree: Tree) -> None:
+        self._spec, self._tree = spec, tree
         self._looked: dict[bytes, os.stat_result | None] = {}
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
         self._points: dict[bytes, dict[bytes, int]] = {}
@@ -43,44 +41,40 @@ class Masks:
         overlays = {
             layer.path for layer in layers if layer.writes != layout.BOUND and not layer.of_skeleton
         }
-        places = {*(layer.path for layer in layers), *situation.policy.rw, *SYSTEM}
+        places = {*(layer.path for layer in layers), *spec.policy.rw, *SYSTEM}
         changed = bool(tree.names(paths.ROOT))
         # Most hidden paths share a few directories.
-        around = {
-            above: paths.enclosing(above, places) for above in paths.above(situation.hidden.kinds)
-        }
-        for path, kind in situation.hidden.kinds.items():
-            if situation.pin and situation.pin.covers(path) and self._look(path) is None:
+        around = {above: paths.enclosing(above, places) for above in paths.above(spec.hidden.kinds)}
+        for path, kind in spec.hidden.kinds.items():
+            if spec.pin and spec.pin.covers(path) and self._look(path) is None:
                 kind = MISSING  # The host has made it since.
             place = path if path in places else around.get(paths.parent(path))
-            masked = place in overlays and (kind == MISSING or path not in situation.mounts)
-            if masked and path in situation.hidden.state:
+            masked = place in overlays and (kind == MISSING or path not in spec.mounts)
+            if masked and path in spec.hidden.state:
                 kind = MISSING
             if place and masked:
                 self._by_layer.setdefault(place, {})[self._first_missing(path, kind)] = kind
-            if changed and place not in situation.policy.rw and place not in SYSTEM:
+            if changed and place not in spec.policy.rw and place not in SYSTEM:
                 kind = self._as_changed(path, kind)
             if kind != MISSING and not paths.within(path, b"/dev"):
                 self.covered[path] = kind
-        for layer in (
-            layer for layer in layers if layer.path in situation.hidden.visibility.closed
-        ):
+        for layer in (layer for layer in layers if layer.path in spec.hidden.visibility.closed):
             place = paths.enclosing(paths.parent(layer.path), places)
-            if place in overlays and layer.path not in situation.mounts:
+            if place in overlays and layer.path not in spec.mounts:
                 self._by_layer.setdefault(place or b"", {})[layer.path] = DIRECTORY
         self._sockets: list[bytes] = []
         """Those that --rw would lay open, where Landlock cannot refuse them."""
-        if situation.policy.rw and situation.landlock < landlock.ABI_SOCKET_PATHS:
+        if spec.policy.rw and spec.landlock < landlock.ABI_SOCKET_PATHS:
             from chimera.linux import sockets
 
-            spared = {*self.covered, *situation.policy.socket, *SYSTEM}
-            found = sockets.below(situation.policy.rw)
+            spared = {*self.covered, *spec.policy.socket, *SYSTEM}
+            found = sockets.below(spec.policy.rw)
             self._sockets = [path for path in found if not paths.enclosing(path, spared)]
 
     def _look(self, path: bytes) -> os.stat_result | None:
         if path not in self._looked:
             try:
-                self._looked[path] = os.lstat(self._at.lower(path))
+                self._looked[path] = os.lstat(self._spec.lower(path))
             except OSError:
                 self._looked[path] = None
         return self._looked[path]
@@ -95,7 +89,7 @@ class Masks:
         status = self._tree.stat(path)
         if status is None:
             return MISSING if self._tree.replaced(path) else kind
-        if kind == MISSING and path not in self._at.hidden.asked:
+        if kind == MISSING and path not in self._spec.hidden.asked:
             return MISSING  # the guest's own
         return {stat.S_IFDIR: DIRECTORY, stat.S_IFREG: FILE}.get(
             stat.S_IFMT(status.st_mode), MISSING
@@ -157,7 +151,7 @@ class Masks:
         return steps
 
     def cover(self) -> list[Step]:
-        if not (self.covered or self._sockets or self._at.policy.mapped):
+        if not (self.covered or self._sockets or self._spec.policy.mapped):
             return []
         steps = [*mkdir(b"closed-folder", 0), mknod(b"closed-file", PLACEHOLDER)]
         for path, kind in (*self.covered.items(), *((path, FILE) for path in self._sockets)):
@@ -166,10 +160,10 @@ class Masks:
 
     def pin(self) -> list[Step]:
         """Below --rw a rename reaches the host, so make mount points of what must not move."""
-        rw = set(self._at.policy.rw)
+        rw = set(self._spec.policy.rw)
         pinned = {
             directory
-            for path in ((*self.covered, *self._at.policy.ro) if rw else ())
+            for path in ((*self.covered, *self._spec.policy.ro) if rw else ())
             for directory in paths.ancestors(path)
             if directory not in rw and paths.enclosing(directory, rw)
         }

@@ -6,8 +6,7 @@ import os
 import stat
 
 from chimera import paths
-from chimera.isolation import steps
-from chimera.isolation.steps import Step
+from chimera.isolation.steps import TOLERATE_ANY, Step
 from chimera.linux import abi
 
 SAFE = abi.MS_NOSUID | abi.MS_NODEV
@@ -35,7 +34,7 @@ def own_like(path: bytes, status: os.stat_result | None) -> list[Step]:
     if status is None or os.geteuid() != 0 or (status.st_uid, status.st_gid) == (0, os.getegid()):
         return []
     owner = (status.st_uid, status.st_gid)
-    return [Step("fchownat", abi.AT_FDCWD, path, *owner, 0, tolerate=steps.TOLERATE_ANY)]
+    return [Step("fchownat", abi.AT_FDCWD, path, *owner, 0, tolerate=TOLERATE_ANY)]
 
 
 def mknod(path: bytes, mode: int) -> Step:

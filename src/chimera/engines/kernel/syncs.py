@@ -11,14 +11,11 @@ import errno
 import os
 import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
+from chimera.engines.kernel.lookup import Root
 from chimera.linux import abi, dirfd, notify
+from chimera.linux.notify import Listener, Notification
 from chimera.workspace import store
-
-if TYPE_CHECKING:
-    from chimera.engines.kernel.lookup import Root
-    from chimera.linux.notify import Listener, Notification
 
 TRAPPED = ("fsync", "fdatasync", "syncfs")
 

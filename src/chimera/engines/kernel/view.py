@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.kernel import layout, system
-from chimera.engines.kernel.layout import BOUND, READ_ONLY, SEALED, STORED
+from chimera.engines.kernel.layout import BOUND, READ_ONLY, SEALED, STORED, Bone, Layer, Layout
+from chimera.engines.kernel.masks import Masks
 from chimera.engines.kernel.operations import (
     SAFE,
     below,
@@ -26,15 +27,12 @@ from chimera.engines.kernel.operations import (
     own_like,
     symlink,
 )
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import Step
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import FD_A, FD_B, TOLERATE_ANY, Step, open_as, send, write_file
 from chimera.linux import abi
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.arrangement import Arrangement
-    from chimera.engines.kernel.layout import Bone, Layer, Layout
-    from chimera.engines.kernel.masks import Masks
-    from chimera.isolation.steps import SandboxSpec
 
 _FSCONFIG_CMD_RECONFIGURE = 7
 _FSPICK_NOFOLLOW_CLOEXEC = 3
@@ -45,7 +43,7 @@ def work_directory(index: int) -> bytes:
     return b"work/%d" % index
 
 
-def begin(situation: SandboxSpec, stage: bytes) -> list[Step]:
+def begin(spec: SandboxSpec, stage: bytes) -> list[Step]:
     """The steps that need no survey. The system's directories wait in a view of their own."""
     points = [step for path in system.points() for step in mkdir(in_view(path), 0o755)]
     return [
@@ -57,7 +55,7 @@ def begin(situation: SandboxSpec, stage: bytes) -> list[Step]:
         Step("chdir", b"system"),
         *mkdir(b"root", 0o755),
         *points,
-        *system.steps(situation),
+        *system.steps(spec),
         Step("chdir", b".."),
     ]
 
@@ -81,14 +79,14 @@ def stored_layers(shape: Layout, masks: Masks, workspace: bytes, volatile: bool)
 
 
 def finish(
-    situation: SandboxSpec,
+    spec: SandboxSpec,
     shape: Layout,
     masks: Masks,
     stand_ins: dict[bytes, bytes],
     arrangement: Arrangement | None,
 ) -> list[Step]:
     """`stand_ins` has the content of files to show as the user's own."""
-    policy = situation.policy
+    policy = spec.policy
     steps = [step for path in shape.files for step in bind_read_only(path, path)]
 
     # Deeper paths come later and win. The system directories come after a grant of `/` alone.
@@ -110,7 +108,7 @@ def finish(
         steps += bind_read_only(path, path)
     for index, (path, content) in enumerate(stand_ins.items()):
         name = b"stand-in%d" % index
-        steps += [mknod(name, stat.S_IFREG | 0o644), *plan.write_file(name, content)]
+        steps += [mknod(name, stat.S_IFREG | 0o644), *write_file(name, content)]
         steps += bind_read_only(name, path)
     return [
         *steps,
@@ -119,9 +117,9 @@ def finish(
         Step("pivot_root", b".", b"."),
         Step("umount2", b".", abi.MNT_DETACH),
         Step("chdir", b"/"),
-        *system.cover(situation.provided),
-        plan.open_as(plan.FD_A, b"/", os.O_PATH),
-        plan.send("root", plan.FD_A),
+        *system.cover(spec.provided),
+        open_as(FD_A, b"/", os.O_PATH),
+        send("root", FD_A),
     ]
 
 
@@ -131,11 +129,11 @@ def refresh(overlays: list[bytes]) -> list[Step]:
     for path in overlays:
         # One layer that has gone must not keep the others stale.
         place = (abi.AT_FDCWD, path, _FSPICK_NOFOLLOW_CLOEXEC)
-        command = (plan.FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
+        command = (FD_A, _FSCONFIG_CMD_RECONFIGURE, 0, 0, 0)
         steps += [
-            Step("fspick", *place, into=plan.FD_A, tolerate=plan.TOLERATE_ANY),
-            Step("fsconfig", *command, tolerate=plan.TOLERATE_ANY),
-            Step("close", plan.FD_A, tolerate=plan.TOLERATE_ANY),
+            Step("fspick", *place, into=FD_A, tolerate=TOLERATE_ANY),
+            Step("fsconfig", *command, tolerate=TOLERATE_ANY),
+            Step("close", FD_A, tolerate=TOLERATE_ANY),
         ]
     return steps
 
@@ -150,11 +148,11 @@ def _bone(bone: Bone) -> list[Step]:
         return [mknod(path, stat.S_IFSOCK if bone.kind == layout.SOCKET else stat.S_IFREG)]
     times = abi.words(*divmod(status.st_atime_ns, 10**9), *divmod(status.st_mtime_ns, 10**9))
     return [
-        plan.open_as(plan.FD_A, bone.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK),
-        plan.open_as(plan.FD_B, path, os.O_WRONLY | os.O_CREAT, bone.mode),
-        Step("sendfile", plan.FD_B, plan.FD_A, 0, status.st_size, subject=bone.path),
+        open_as(FD_A, bone.path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK),
+        open_as(FD_B, path, os.O_WRONLY | os.O_CREAT, bone.mode),
+        Step("sendfile", FD_B, FD_A, 0, status.st_size, subject=bone.path),
         *own_like(path, status),
-        Step("utimensat", plan.FD_B, 0, times, 0),
+        Step("utimensat", FD_B, 0, times, 0),
     ]
 
 

@@ -9,25 +9,21 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from struct import pack, unpack_from
-from typing import TYPE_CHECKING
 
 from chimera import errors, native
 from chimera.engines.launcher import wire
 from chimera.errors import SetupError
-from chimera.isolation import steps
+from chimera.isolation.steps import PASSED, Step
 from chimera.linux import host
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import Step
-    from chimera.linux.loop import Loop
+from chimera.linux.loop import Loop
 
 _CONTROL_SPACE = socket.CMSG_SPACE(4) + socket.CMSG_SPACE(12)
-_FEWEST_DESCRIPTORS = steps.PASSED + wire.MAX_PASSED + 8
+_FEWEST_DESCRIPTORS = PASSED + wire.MAX_PASSED + 8
 _GONE = "the sandbox ended unexpectedly; was it killed, or did the machine run out of memory?"
 
 
 class StepError(SetupError):
-    """A step of the plan failed."""
+    """A step failed."""
 
     def __init__(self, step: Step, number: int) -> None:
         super().__init__(f"cannot set up the sandbox ({step}): {os.strerror(number)}")
@@ -47,6 +43,8 @@ class LauncherRequest:
 
 
 class Channel:
+    """The socket to the keeper or to init, over which programs go out and reports come back."""
+
     def __init__(self, loop: Loop) -> None:
         self._loop = loop
         self._socket, self.far_end = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -67,7 +65,7 @@ class Channel:
         fds: Sequence[int] = (),
         *,
         flags: int = 0,
-        base: int = steps.PASSED,
+        base: int = PASSED,
         listen: Callable[[wire.Report], None] | None = None,
     ) -> LauncherRequest:
         self._last_id = self._last_id % 0xFFFFFFFF + 1
@@ -135,7 +133,7 @@ class Channel:
         elif report.kind == wire.REPORT_DONE:
             request.result = report.value
         elif report.kind == wire.REPORT_FAILED:
-            step = request.steps[report.step] if report.step >= 0 else steps.Step("fork")
+            step = request.steps[report.step] if report.step >= 0 else Step("fork")
             request.failure = StepError(step, report.value)
         if request.listen:
             request.listen(report)
@@ -167,12 +165,15 @@ class Channel:
 
 
 class Launcher:
+    """The keeper's process, and the channels to it and to the init that it may start."""
+
     def __init__(self, loop: Loop) -> None:
         if os.sysconf("SC_OPEN_MAX") < _FEWEST_DESCRIPTORS:
             raise SetupError(
                 f"a sandbox needs room for {_FEWEST_DESCRIPTORS} descriptors; raise `ulimit -n`"
             )
         self.keeper, self.init = Channel(loop), Channel(loop)
+        self._is_closed = False
         # Moved out of the way first, since either may have the number that the other is to get.
         ends = [
             fcntl.fcntl(channel.far_end.fileno(), fcntl.F_DUPFD_CLOEXEC, wire.INIT_CHANNEL + 1)
@@ -206,6 +207,12 @@ class Launcher:
             self.keeper.far_end.close()
             self.init.far_end.close()
 
+    def run(self, steps: list[Step], fds: Sequence[int] = ()) -> dict[str, int]:
+        """Has the keeper carry out steps on `fds`. Returns the descriptors that the steps sent."""
+        request = self.keeper.send(wire.REQUEST_RUN, steps, fds)
+        self.keeper.wait(request, alone=True)
+        return request.descriptors
+
     def end(self) -> None:
         """Kill every process of the sandbox, and return when none is left."""
         if not self.keeper.ended:
@@ -215,7 +222,10 @@ class Launcher:
 
     def close(self) -> None:
         """Also waits for the keeper, whose exit unmounts the view."""
+        if self._is_closed:
+            return
         self.end()
+        self._is_closed = True
         self.keeper.close()
         self.init.close()
         try:

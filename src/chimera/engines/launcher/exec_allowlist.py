@@ -1,21 +1,37 @@
-"""The Landlock layer of --allow-exec, for an engine whose guests really execute their programs."""
+"""Decides which programs --allow-exec lets a guest run."""
 
 from __future__ import annotations
 
-import errno
 import os
 import struct
+from collections.abc import Container
+from typing import NamedTuple
 
-from chimera.isolation import landlock
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import Step
-from chimera.linux import abi
+from chimera import paths
 
 _LOADERS = (
     *(b"/lib64/ld-linux-x86-64.so.2", b"/lib/ld-linux-aarch64.so.1"),
     *(b"/lib/ld-musl-x86_64.so.1", b"/lib/ld-musl-aarch64.so.1"),
 )
-_PATH_BENEATH, _PT_INTERP, _NO_SYMLINKS = 1, 3, 4
+_LOADER_NAMES = (b"ld-linux", b"ld-musl", b"ld-2.", b"ld.so")
+_PT_INTERP = 3
+
+
+class ExecAllowlist(NamedTuple):
+    """The paths of --allow-exec, as an engine has found them."""
+
+    programs: Container[bytes]
+    loaders: Container[bytes]
+    """The dynamic loaders that are known by path, and not only by name."""
+
+    def permits(self, program: bytes) -> bool:
+        """For a path with no symlink.
+
+        The dynamic loader runs any file that it is given, so no directory's grant covers it.
+        """
+        if program in self.loaders or paths.split(program)[1].startswith(_LOADER_NAMES):
+            return program in self.programs
+        return bool(paths.enclosing(program, self.programs))
 
 
 def loaders(allowed: tuple[bytes, ...]) -> set[bytes]:
@@ -37,29 +53,3 @@ def _loader_of(program: bytes) -> bytes | None:
     except (OSError, OverflowError, struct.error):
         pass
     return None
-
-
-def restrict(allowed: tuple[bytes, ...]) -> list[Step]:
-    # Any layer refuses renames between directories, unless it grants them.
-    ruleset = abi.words(landlock.EXECUTE | landlock.REFER)
-    steps = [Step("landlock_create_ruleset", ruleset, len(ruleset), 0, into=plan.FD_RULESET)]
-    # A path that the view lacks gets no rule. Nor does one that a guest has made a symlink.
-    ways = {**dict.fromkeys(sorted(loaders(allowed)), 0), **dict.fromkeys(allowed, _NO_SYMLINKS)}
-    for index, (path, resolve) in enumerate(ways.items()):
-        how = abi.words(os.O_PATH | os.O_CLOEXEC, 0, resolve)
-        opening = Step("openat2", abi.AT_FDCWD, path, how, len(how), into=plan.FD_A)
-        opening.tolerate = plan.TOLERATE_ANY
-        closing = Step("close", plan.FD_A, tolerate=errno.EBADF)
-        steps += [closing, opening, _allow(landlock.EXECUTE, errno.EBADF)]
-        # A rule is tied to an inode. Once overlayfs drops the lookup of a file that has two names
-        # or was copied up, it makes another inode. The supervisor's descriptor keeps the lookup.
-        if not os.path.isdir(path):
-            steps.append(plan.send(f"program {index}", plan.FD_A))
-            steps[-1].tolerate = errno.EBADF
-    steps += [plan.open_as(plan.FD_A, b"/", os.O_PATH), _allow(landlock.REFER, 0)]
-    return [*steps, Step("landlock_restrict_self", plan.FD_RULESET, 0)]
-
-
-def _allow(rights: int, tolerate: int) -> Step:
-    rule = abi.words(rights) + abi.words(plan.FD_A, size=4)
-    return Step("landlock_add_rule", plan.FD_RULESET, _PATH_BENEATH, rule, 0, tolerate=tolerate)

@@ -4,14 +4,30 @@ from __future__ import annotations
 
 import errno
 import os
-from typing import TYPE_CHECKING
 
-from chimera.engines.inprocess.confinement import PRIORITY_CALLS, PROCESS_CALLS
+from chimera.engines.launcher.traps import Trap
 from chimera.linux import abi, host
+from chimera.linux.notify import Listener, Notification
 
-if TYPE_CHECKING:
-    from chimera.isolation.steps import Trap
-    from chimera.linux.notify import Listener, Notification
+# Calls that act on the process in their first argument, with no check that Landlock takes part in.
+TUNING_CALLS = (
+    "prlimit64",
+    "sched_setaffinity",
+    "sched_setparam",
+    "sched_setscheduler",
+    "sched_setattr",
+)
+PRIORITY_CALLS = ("setpriority", "ioprio_set")
+SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+# Landlock keeps these to the sandbox at every ABI.
+PRYING_CALLS = (
+    "process_vm_readv",
+    "process_vm_writev",
+    "get_robust_list",
+    "move_pages",
+    "migrate_pages",
+)
+PROCESS_CALLS = (*TUNING_CALLS, *PRIORITY_CALLS, *SIGNAL_CALLS, *PRYING_CALLS, "setpgid", "fcntl")
 
 _MAX_GENERATIONS = 10_000
 
@@ -29,10 +45,26 @@ def _family(pid: int) -> tuple[int, int] | None:
         return None
 
 
-class ProcessFilter:
-    """Every argument that it judges is in a register, where the guest cannot change it."""
+def is_guest(pid: int, keeper: int, caller: int = -1) -> bool | None:
+    """None if there is no such process. The keeper adopts every orphan, so all descend from it."""
+    current = pid
+    for _ in range(_MAX_GENERATIONS):
+        family = _family(current)
+        if family is None and current == pid:
+            return None
+        if family is None:
+            current = pid  # An ancestor has just ended, and someone has adopted its children.
+        elif family[0] == caller:  # which is how init ends them if the keeper has died
+            return True
+        elif family[0] == keeper or family[0] <= 1:
+            return family[0] == keeper and current != pid  # Init itself is no guest.
+        else:
+            current = family[0]
+    return False
 
-    TRAPPED = PROCESS_CALLS
+
+class ProcessFilter:
+    """Answers PROCESS_CALLS. It judges only registers, where the guest cannot change them."""
 
     def __init__(self, keeper: int, refuse: Trap) -> None:
         self._keeper, self._refuse = keeper, refuse
@@ -48,10 +80,6 @@ class ProcessFilter:
             listener.proceed(call)
         else:
             self._refuse(listener, call)
-
-    def owns(self, pid: int) -> bool:
-        self._caller = -1
-        return self._is_guest(pid) is not False
 
     def _judge(self, name: str, first: int, second: int, third: int) -> bool | None:
         """None if there is no such process. A guest's own group is always safe to name as 0."""
@@ -70,21 +98,7 @@ class ProcessFilter:
         return target != -1 and self._is_guest_group(-target)
 
     def _is_guest(self, pid: int) -> bool | None:
-        """The keeper adopts every orphan, so all of the sandbox descends from it."""
-        current = pid
-        for _ in range(_MAX_GENERATIONS):
-            family = _family(current)
-            if family is None and current == pid:
-                return None
-            if family is None:
-                current = pid  # An ancestor has just ended, and someone has adopted its children.
-            elif family[0] == self._caller:  # which is how init ends them if the keeper has died
-                return True
-            elif family[0] == self._keeper or family[0] <= 1:
-                return family[0] == self._keeper and current != pid  # Init itself is no guest.
-            else:
-                current = family[0]
-        return False
+        return is_guest(pid, self._keeper, self._caller)
 
     def _is_guest_group(self, group: int) -> bool | None:
         leader = _family(group)

@@ -12,19 +12,27 @@ import os
 import stat
 from collections.abc import Mapping
 
+from chimera.engines.launcher.channel import Launcher
 from chimera.errors import SetupError
-from chimera.isolation import steps as plan
-from chimera.isolation.steps import Step
+from chimera.isolation import namespaces
+from chimera.isolation.spec import SandboxSpec
+from chimera.isolation.steps import FD_A, FD_B, TOLERATE_ANY, Step, open_as, send
 from chimera.linux import abi
+from chimera.linux.loop import Loop
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_NONBLOCK
 
 
-class Streams:
+class Stdio:
+    """One command's descriptors, from their examination to the command's end."""
+
     def __init__(self, fds: Mapping[int, int]) -> None:
         """`fds` maps each of the guest's descriptors to one of this process."""
         self._given = dict(fds)
-        self._reopened: dict[int, int] = {}
+        self._until_spawned: list[int] = []
+        self._until_closed: list[int] = []
+        self._offsets: list[tuple[int, int]] = []
+        """Each file that was opened again: the guest's descriptor, and the caller's."""
         self._paths: dict[int, tuple[bytes, int, bool]] = {}
         self.outputs: list[int] = []
         """Those open for writing, which the guest may open again as /dev/stdout and the like."""
@@ -60,49 +68,91 @@ class Streams:
             self._paths[number] = (path, flags & _KEPT_FLAGS, stat.S_ISFIFO(status.st_mode))
 
     def steps(self) -> list[Step]:
-        """For init, while it still sees the host."""
+        """For a process that still sees the host's mounts."""
         steps = []
         read_only = abi.words(abi.MS_RDONLY, 0, 0, 0)
-        again = b"/proc/self/fd/%d" % plan.FD_A
+        again = b"/proc/self/fd/%d" % FD_A
         for number, (path, flags, is_fifo) in self._paths.items():
             clone = abi.OPEN_TREE_CLONE | os.O_CLOEXEC
             steps += [
-                Step("open_tree", abi.AT_FDCWD, path, clone, into=plan.FD_A),
-                Step("mount_setattr", plan.FD_A, b"", abi.AT_EMPTY_PATH, read_only, 32),
-                plan.open_as(plan.FD_B, again, flags | os.O_NOCTTY | os.O_NONBLOCK),
-                Step("fcntl", plan.FD_B, fcntl.F_SETFL, flags),
-                plan.send(f"stream {number}", plan.FD_B),
+                Step("open_tree", abi.AT_FDCWD, path, clone, into=FD_A),
+                Step("mount_setattr", FD_A, b"", abi.AT_EMPTY_PATH, read_only, 32),
+                open_as(FD_B, again, flags | os.O_NOCTTY | os.O_NONBLOCK),
+                Step("fcntl", FD_B, fcntl.F_SETFL, flags),
+                send(f"stream {number}", FD_B),
             ]
             if is_fifo:
                 # poll reports a hang-up only to a reader that has seen a writer come.
-                writer = plan.open_as(plan.FD_B, again, os.O_WRONLY | os.O_NONBLOCK)
-                writer.tolerate = plan.TOLERATE_ANY
-                steps += [writer, Step("close", plan.FD_B)]
+                writer = open_as(FD_B, again, os.O_WRONLY | os.O_NONBLOCK, tolerate=TOLERATE_ANY)
+                steps += [writer, Step("close", FD_B)]
         return steps
 
-    def adopt(self, descriptors: Mapping[str, int]) -> dict[int, int]:
-        """What to give the guest, now that `steps` have sent their descriptors."""
+    def adopt(self, descriptors: dict[str, int]) -> dict[int, int]:
+        """What to give the guest. Takes over the descriptors that `steps` have sent."""
         given = dict(self._given)
-        for number in filter(lambda number: f"stream {number}" in descriptors, self._paths):
-            fd, original = descriptors[f"stream {number}"], self._given[number]
-            if not os.path.samestat(os.fstat(fd), os.fstat(original)):
+        sent = {n: descriptors.pop(f"stream {n}") for n in given if f"stream {n}" in descriptors}
+        self._until_spawned += sent.values()
+        for number, fd in sent.items():
+            status, original = os.fstat(fd), given[number]
+            if not os.path.samestat(status, os.fstat(original)):
                 raise SetupError(f"the file behind descriptor {number} was replaced; try again")
             given[number] = fd
-            if stat.S_ISREG(os.fstat(fd).st_mode):
-                self._reopened[number] = fd
-                _follow(original, fd)
+            if stat.S_ISREG(status.st_mode):
+                _copy_offset(original, fd)
+                self._offsets.append((self._hold(fd), self._hold(original)))
+        self.outputs = [self._hold(fd) for fd in self.outputs]
         return given
 
-    @property
-    def followed(self) -> list[int]:
-        """The descriptors that must stay open until `finish`."""
-        return [end for number, new in self._reopened.items() for end in (new, self._given[number])]
+    def _hold(self, fd: int) -> int:
+        """A descriptor of the same file that lasts until `close`, and keeps no named pipe open."""
+        is_fifo = stat.S_ISFIFO(os.fstat(fd).st_mode)
+        held = os.open(b"/proc/self/fd/%d" % fd, os.O_PATH) if is_fifo else os.dup(fd)
+        self._until_closed.append(held)
+        return held
 
-    def finish(self) -> None:
-        """Whoever reads the file next goes on where the guest stopped."""
-        for number, fd in self._reopened.items():
-            _follow(fd, self._given[number])
-        self._reopened.clear()
+    def spawned(self) -> None:
+        """A pipe's other end must see it close when the command does."""
+        while self._until_spawned:
+            os.close(self._until_spawned.pop())
+
+    def close(self) -> None:
+        """Whoever reads a file next goes on where the guest stopped."""
+        self.spawned()
+        while self._offsets:
+            _copy_offset(*self._offsets.pop())
+        while self._until_closed:
+            os.close(self._until_closed.pop())
+
+
+class StdioReopener:
+    """Carries out `Stdio.steps` for commands that come when the sandbox is up.
+
+    That takes the host's mounts, which the sandbox's own processes have left behind. So it is done
+    by a second launcher, which is started when it is first needed.
+    """
+
+    def __init__(self, loop: Loop, spec: SandboxSpec) -> None:
+        self._loop, self._spec = loop, spec
+        self._launcher: Launcher | None = None
+
+    def reopen(self, stdio: Stdio) -> dict[str, int]:
+        steps = stdio.steps()
+        if not steps:
+            return {}
+        steps.append(Step("close_range", FD_A, FD_B, 0))
+        if self._launcher:
+            try:
+                return self._launcher.run(steps)
+            except SetupError:  # The host may have mounted something since.
+                self.close()
+        self._launcher = Launcher(self._loop)
+        self._launcher.run(namespaces.enter(self._spec.host, self._spec.lacking, own_network=False))
+        return self._launcher.run(steps)
+
+    def close(self) -> None:
+        if self._launcher:
+            launcher, self._launcher = self._launcher, None
+            launcher.close()
 
 
 def _is_at(path: bytes, status: os.stat_result) -> bool:
@@ -112,5 +162,5 @@ def _is_at(path: bytes, status: os.stat_result) -> bool:
         return False
 
 
-def _follow(leader: int, follower: int) -> None:
-    os.lseek(follower, os.lseek(leader, 0, os.SEEK_CUR), os.SEEK_SET)
+def _copy_offset(source: int, target: int) -> None:
+    os.lseek(target, os.lseek(source, 0, os.SEEK_CUR), os.SEEK_SET)

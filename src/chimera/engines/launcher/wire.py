@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from struct import pack, unpack
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from chimera.isolation.steps import OP_CALL
+from chimera.engines import failures
+from chimera.isolation.steps import OP_CALL, Step
 from chimera.linux import abi
 
-if TYPE_CHECKING:
-    from chimera.isolation.steps import Step
-
 KEEPER_CHANNEL, INIT_CHANNEL = 3, 4
-MAX_PASSED, MAX_COMMANDS = 64, 1024
+MAX_PASSED, MAX_COMMANDS = 64, failures.MAX_COMMANDS
 REQUEST_RUN, REQUEST_FORK, REQUEST_SPAWN = 1, 2, 3
 SPAWN_RELAY, SPAWN_SENTINEL, SPAWN_SESSION, SPAWN_TERMINAL = 1, 2, 4, 8
 REPORT_DONE, REPORT_FAILED, REPORT_DESCRIPTOR, REPORT_STARTED = 1, 2, 3, 4
@@ -25,6 +23,8 @@ _UNUSED = [(0,) * (6 - used) for used in range(7)]
 
 
 class Report(NamedTuple):
+    """One message from the keeper or init about a request."""
+
     kind: int
     id: int
     step: int

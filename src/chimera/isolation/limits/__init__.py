@@ -14,21 +14,21 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from chimera.events import EventLog
 from chimera.isolation import namespaces
+from chimera.isolation.spec import Gap, SandboxSpec
 from chimera.isolation.steps import Step
 from chimera.linux import abi
 from chimera.linux import host as linux_host
+from chimera.linux.host import Host
+from chimera.linux.loop import Loop
+from chimera.linux.notify import Listener, Notification
+from chimera.policy.options import Policy
+from chimera.workspace.store import WorkspaceDir
 
 if TYPE_CHECKING:
-    from chimera.events import EventLog
-    from chimera.isolation.limits.enforcer import Enforcer
+    from chimera.isolation.limits.enforcer import LimitEnforcer
     from chimera.isolation.limits.reserve import ReserveWatch
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.linux.host import Host
-    from chimera.linux.loop import Loop
-    from chimera.linux.notify import Listener, Notification
-    from chimera.policy.options import Policy
-    from chimera.workspace.store import WorkspaceDir
 
 NAMES = ("mem", "cpu", "pids", "disk", "io_rbps", "io_wbps")
 DEFAULT_PIDS = 8192
@@ -83,9 +83,9 @@ def kernel_counts_tasks(host: Host, lacking: frozenset[bytes]) -> bool:
     return host.kernel >= (5, 14) and namespaces.ALL not in lacking and not is_root
 
 
-def _cap(situation: SandboxSpec) -> list[Step]:
-    most = situation.policy.pids or DEFAULT_PIDS
-    if not kernel_counts_tasks(situation.host, situation.lacking):
+def _cap(spec: SandboxSpec) -> list[Step]:
+    most = spec.policy.pids or DEFAULT_PIDS
+    if not kernel_counts_tasks(spec.host, spec.lacking):
         # All of the user's threads count, so this is only a backstop, well above what they have.
         others = machine_tasks()[0]
         if not others:
@@ -98,22 +98,23 @@ def _cap(situation: SandboxSpec) -> list[Step]:
 
 
 class Limits:
+    """All limits of one sandbox, from its keeper's start to its end."""
+
     def __init__(self, policy: Policy, host: Host) -> None:
         self._policy, self._host = policy, host
-        self._enforcer: Enforcer | None = None
+        self._enforcer: LimitEnforcer | None = None
         self._reserve: ReserveWatch | None = None
         self._load_reserve: Callable[[], ReserveWatch] | None = None
         self._keeper = 0
         self._lacking: frozenset[bytes] = frozenset()
-        self.notes: list[str] = []
-        """For the user, before the command starts."""
+        self._is_closed = False
         if any(getattr(policy, name) for name in NAMES):
             self._load()
 
-    def _load(self) -> Enforcer:
-        from chimera.isolation.limits.enforcer import Enforcer
+    def _load(self) -> LimitEnforcer:
+        from chimera.isolation.limits.enforcer import LimitEnforcer
 
-        self._enforcer = Enforcer(self._policy, self._host)
+        self._enforcer = LimitEnforcer(self._policy, self._host)
         return self._enforcer
 
     def admit(self, keeper: int) -> None:
@@ -126,13 +127,17 @@ class Limits:
         if self._enforcer:
             self._enforcer.admit(keeper)
 
-    def steps(self, situation: SandboxSpec) -> list[Step]:
+    def steps(self, spec: SandboxSpec) -> list[Step]:
         """Init's, before it gives up its privileges."""
-        self._lacking = situation.lacking
+        self._lacking = spec.lacking
         if not self._enforcer:
-            return _cap(situation)
-        steps, self.notes = self._enforcer.plan(situation)
-        return steps if self._enforcer.has_cgroup_for("pids") else steps + _cap(situation)
+            return _cap(spec)
+        steps = self._enforcer.steps(spec)
+        return steps if self._enforcer.has_cgroup_for("pids") else steps + _cap(spec)
+
+    def gaps(self) -> list[Gap]:
+        """After `steps`: the limits that are left to a watch."""
+        return self._enforcer.gaps(self._lacking) if self._enforcer else []
 
     def watch(
         self, loop: Loop, workspace: WorkspaceDir, events: EventLog, end: Callable[[], None]
@@ -142,10 +147,12 @@ class Limits:
         if not self._policy.disk:
             self._watch_reserve(loop, workspace, events, end)
 
-        def begin(enforcer: Enforcer) -> None:
+        def begin(enforcer: LimitEnforcer) -> None:
             enforcer.watch(loop, self._keeper, self._lacking, workspace, events, end)
 
         def glance() -> None:
+            if self._is_closed:
+                return
             if machine_tasks()[0] >= DEFAULT_PIDS:
                 begin(self._load())
             else:
@@ -169,7 +176,8 @@ class Limits:
             return self._reserve
 
         def look() -> None:
-            loop.after(load().look(), look)
+            if not self._is_closed:
+                loop.after(load().look(), look)
 
         self._load_reserve = load
         loop.after(poll_interval(status.f_bavail * status.f_frsize, status.f_favail), look)
@@ -192,5 +200,6 @@ class Limits:
 
     def close(self) -> None:
         """The keeper has been reaped."""
+        self._is_closed = True
         if self._enforcer:
             self._enforcer.close()

@@ -13,13 +13,10 @@ from __future__ import annotations
 import os
 import sys
 import time
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import host, mounts
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
 
 GUESTS, KEEPER = b"/guests", b"/keeper"
 
@@ -60,11 +57,11 @@ def of(pid: int) -> bytes:
     raise UnavailableError("cgroup v2 is not mounted")
 
 
-def exposed_by(situation: SandboxSpec) -> tuple[bytes, bytes] | None:
+def exposed_by(spec: SandboxSpec) -> tuple[bytes, bytes] | None:
     """A path of --rw that shows cgroups, and their mount. Below /sys they stay read-only."""
-    moved = {source for _, source, _ in situation.policy.mapped}
-    for point, mount in situation.mounts.items():
-        for path in situation.policy.sources("rw") if mount.kind == b"cgroup2" else ():
+    moved = {source for _, source, _ in spec.policy.mapped}
+    for point, mount in spec.mounts.items():
+        for path in spec.policy.sources("rw") if mount.kind == b"cgroup2" else ():
             overlaps = paths.within(point, path) or paths.within(path, point)
             if overlaps and (path in moved or not paths.within(point, b"/sys")):
                 return path, point

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import os
 import time
-from typing import TYPE_CHECKING
 
 from chimera import text
 from chimera.errors import SetupError
 from chimera.isolation.limits import cgroup, hits
+from chimera.isolation.limits.hits import Hits
 from chimera.linux import host
-
-if TYPE_CHECKING:
-    from chimera.isolation.limits.hits import Hits
-    from chimera.policy.options import Policy
+from chimera.policy.options import Policy
 
 CONTROLLERS = {
     "mem": {b"memory"},

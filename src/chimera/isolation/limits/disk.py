@@ -13,21 +13,17 @@ import stat
 import time
 from collections.abc import Callable, Iterator
 from struct import pack
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.isolation import bpf, seccomp
 from chimera.isolation.limits import hits
-from chimera.isolation.limits.guests import is_in_workspace
+from chimera.isolation.limits.guests import Census, is_in_workspace
+from chimera.isolation.limits.hits import Hits
+from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import Step
 from chimera.linux import abi, dirfd
 from chimera.workspace import store
-
-if TYPE_CHECKING:
-    from chimera.isolation.limits.guests import Census
-    from chimera.isolation.limits.hits import Hits
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.workspace.store import WorkspaceDir
+from chimera.workspace.store import WorkspaceDir
 
 LEAST_ENTRY = 4096
 """What a name counts for, however empty its file."""
@@ -40,14 +36,14 @@ _FREES_SPACE = 0x02 | 0x08  # FALLOC_FL_PUNCH_HOLE, FALLOC_FL_COLLAPSE_RANGE
 _IF_ABOVE = 0x25
 
 
-def steps(situation: SandboxSpec, most: int) -> list[Step]:
+def steps(spec: SandboxSpec, most: int) -> list[Step]:
     """One fallocate could take the whole disk between two looks, so a larger one is refused.
 
     RLIMIT_FSIZE does that too, but also cuts short writes to the caller's files and below --rw.
     """
-    if seccomp.FILTERS in situation.lacking:
+    if seccomp.FILTERS in spec.lacking:
         limit = Step("prlimit64", 0, _RLIMIT_FSIZE, abi.words(most, most), 0, tolerate=errno.EPERM)
-        return [] if situation.policy.sources("rw") else [limit]
+        return [] if spec.policy.sources("rw") else [limit]
     number, mode, length = 0, 24, 40  # in struct seccomp_data
     program = (
         (bpf.LOAD, 0, 0, number),
@@ -65,7 +61,7 @@ def steps(situation: SandboxSpec, most: int) -> list[Step]:
     code = b"".join(pack("HBBI", *each) for each in program)
     return [
         Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1),
-        *seccomp.install(code, situation.host.kernel, listening=False),
+        *seccomp.install(code, spec.host.kernel, listening=False),
     ]
 
 

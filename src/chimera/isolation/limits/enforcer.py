@@ -9,20 +9,21 @@ from typing import TYPE_CHECKING
 
 from chimera import errors, text
 from chimera.errors import SetupError
+from chimera.events import EventLog
 from chimera.isolation.limits import DEFAULT_PIDS, NAMES, cgroup, kernel_counts_tasks, tasks
 from chimera.isolation.limits.controls import CONTROLLERS, Controls
 from chimera.isolation.limits.guests import Census
 from chimera.isolation.limits.hits import Hits, flag
+from chimera.isolation.spec import Gap, SandboxSpec
+from chimera.isolation.steps import Step
+from chimera.linux.host import Host
+from chimera.linux.loop import Loop, Timer
+from chimera.policy.options import Policy
+from chimera.workspace.store import WorkspaceDir
 
 if TYPE_CHECKING:
-    from chimera.events import EventLog
     from chimera.isolation.limits.disk import DiskWatch
     from chimera.isolation.limits.memory import MemoryWatch
-    from chimera.isolation.steps import SandboxSpec, Step
-    from chimera.linux.host import Host
-    from chimera.linux.loop import Loop, Timer
-    from chimera.policy.options import Policy
-    from chimera.workspace.store import WorkspaceDir
 
 CGROUP, RLIMIT, WATCH, AFFINITY, NOTHING = "cgroup", "rlimit", "watch", "affinity", "nothing"
 
@@ -47,7 +48,9 @@ def _flags(names: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(map(flag, names[:-1])), flag(names[-1]))))
 
 
-class Enforcer:
+class LimitEnforcer:
+    """Gives each limit that was asked for to a cgroup, an rlimit or a watch."""
+
     def __init__(self, policy: Policy, host: Host) -> None:
         self._policy, self._host = policy, host
         self._names = [name for name in NAMES if getattr(policy, name)]
@@ -100,41 +103,36 @@ class Enforcer:
             self._processors = tasks.choose_processors(int(self._policy.cpu))
             os.sched_setaffinity(keeper, self._processors)
 
-    def plan(self, situation: SandboxSpec) -> tuple[list[Step], list[str]]:
-        """Init's steps, and notes for the user."""
-        policy = self._policy
+    def steps(self, spec: SandboxSpec) -> list[Step]:
+        if self._cgroup:
+            check_out_of_reach(spec)
+        if not self._policy.disk:
+            return []
+        from chimera.isolation.limits import disk
+
+        return disk.steps(spec, self._policy.disk)
+
+    def gaps(self, lacking: frozenset[bytes]) -> list[Gap]:
+        policy, found = self._policy, []
+        if policy.disk:
+            hint = "set CHIMERA_HOME to a directory on a file system of the size that you can spare"
+            found.append(Gap(f"the kernel does not enforce --disk; leave that out, and {hint}"))
         loose = [
             name
             for name in self._names
-            if name != "disk" and self._means(name, situation.lacking) in (WATCH, AFFINITY)
+            if name != "disk" and self._means(name, lacking) in (WATCH, AFFINITY)
         ]
-        if policy.strict and policy.disk:
-            raise SetupError(
-                "--strict refuses, since the kernel does not enforce --disk; leave that out, and "
-                "set CHIMERA_HOME to a directory on a file system of the size that you can spare"
-            )
-        if policy.strict and loose:
-            raise SetupError(
-                f"--strict refuses, since the kernel would not enforce {_flags(loose)}: "
-                f"{self._why_no_cgroup(loose)}; {GET_A_CGROUP}"
-            )
-        if self._cgroup:
-            check_out_of_reach(situation)
-        notes = []
-        if loose:
-            instead = "watches the sandbox, which can overshoot for a moment"
-            if loose == ["cpu"]:
-                instead = "pins the sandbox to that many processors"
-            notes.append(
-                f"with no cgroup for {_flags(loose)}, Chimera {instead}; `chimera doctor` says why"
-            )
+        if not loose:
+            return found
+        flags, why = _flags(loose), self._why_no_cgroup(loose)
+        reason = f"the kernel would not enforce {flags}: {why}; {GET_A_CGROUP}"
+        instead = "watches the sandbox, which can overshoot for a moment"
+        if loose == ["cpu"]:
+            instead = "pins the sandbox to that many processors"
+        warnings = [f"with no cgroup for {flags}, Chimera {instead}; `chimera doctor` says why"]
         if self._processors and policy.cpu and policy.cpu % 1:
-            notes.append(f"without a cgroup, --cpu {policy.cpu:g} counts as {int(policy.cpu)}")
-        if not policy.disk:
-            return [], notes
-        from chimera.isolation.limits import disk
-
-        return disk.steps(situation, policy.disk), notes
+            warnings.append(f"without a cgroup, --cpu {policy.cpu:g} counts as {int(policy.cpu)}")
+        return found + [Gap(reason, warning) for warning in warnings]
 
     def watch(
         self,
@@ -176,6 +174,8 @@ class Enforcer:
         loop.after(_OFTEN, self._look)
 
     def _look(self) -> None:
+        if self._is_closed:
+            return
         began, self._idle_timer = time.monotonic(), None
         if self._controls:
             self._controls.look()
@@ -234,9 +234,9 @@ class Enforcer:
         self._drop_cgroup()
 
 
-def check_out_of_reach(situation: SandboxSpec) -> None:
+def check_out_of_reach(spec: SandboxSpec) -> None:
     """The cgroup's files are the user's own. /sys is read-only, but they may show elsewhere too."""
-    if exposed := cgroup.exposed_by(situation):
+    if exposed := cgroup.exposed_by(spec):
         raise SetupError(
             f"--rw {text.show(exposed[0])} would let guests lift their limits through the "
             f"cgroups at {text.show(exposed[1])}; grant a narrower directory"

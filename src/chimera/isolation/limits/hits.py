@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from chimera import text
+from chimera.events import EventLog
 from chimera.isolation.limits import DEFAULT_PIDS
-
-if TYPE_CHECKING:
-    from chimera.events import EventLog
-    from chimera.policy.options import Policy
+from chimera.policy.options import Policy
 
 KILLED, REFUSED, SLOWED, ENDED = "killed", "refused", "slowed", "ended"
 

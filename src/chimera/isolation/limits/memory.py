@@ -8,15 +8,12 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera.isolation.limits import guests as processes
 from chimera.isolation.limits import hits
+from chimera.isolation.limits.guests import Census, Guest
+from chimera.isolation.limits.hits import Hits
 from chimera.linux import host
-
-if TYPE_CHECKING:
-    from chimera.isolation.limits.guests import Census, Guest
-    from chimera.isolation.limits.hits import Hits
 
 _KILLED_BY_NOW = 1 << (9 - 1)  # SIGKILL in a mask of pending signals
 

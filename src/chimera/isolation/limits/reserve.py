@@ -11,17 +11,15 @@ import os
 import stat
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera import paths, text
+from chimera.events import EventLog
 from chimera.isolation.limits import hits, poll_interval
 from chimera.isolation.limits.guests import Census, is_in_workspace
 from chimera.linux import dirfd
 from chimera.workspace import store
-
-if TYPE_CHECKING:
-    from chimera.events import EventLog
-    from chimera.workspace.store import WorkspaceDir
+from chimera.workspace.store import WorkspaceDir
 
 _SLICE, _AT_ONCE = 0.01, 0.001
 _TIMESTAMP_GRANULARITY = 20_000_000  # nanoseconds; two of the kernel's slowest ticks

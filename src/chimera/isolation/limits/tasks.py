@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera.isolation.limits import hits, machine_tasks
-
-if TYPE_CHECKING:
-    from chimera.isolation.limits.guests import Census, Guest
-    from chimera.isolation.limits.hits import Hits
+from chimera.isolation.limits.guests import Census, Guest
+from chimera.isolation.limits.hits import Hits
 
 # A sandbox this far past its limit forks faster than its processes can be killed one by one.
 _RUNAWAY = 1024
