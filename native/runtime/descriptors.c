@@ -3,7 +3,6 @@
 #include <sched.h>
 
 #include "handlers.h"
-#include "wire.h"
 
 _Alignas(256) uint8_t descriptors_watched[256];
 static uint32_t closings[COUNT(descriptors_watched)], range_closings;
@@ -34,7 +33,7 @@ bool is_own(int fd) {
     return false;
 }
 
-void descriptors_note_lowest(void) {
+void descriptors_update_lowest(void) {
     int lowest = own(0);
     for (enum own which = 1; which < OWN_COUNT; which++)
         lowest = own(which) < lowest ? own(which) : lowest;
@@ -69,14 +68,6 @@ long on_close(int fd) {
     return on_descriptor(fd);
 }
 
-long on_fcntl(int fd, int command, long argument) {
-    if (CATCHER_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
-        return -EINVAL; /* see translate/shelf.h */
-    if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
-        return recall_duplicate(fd, command, argument);
-    return on_descriptor(fd);
-}
-
 /* Upwards if there is room, since the guest counts from below. */
 static long move_away(int fd) {
     long moved = -EMFILE;
@@ -93,13 +84,13 @@ long on_dup3(int old, int new) {
         if (own(which) != new)
             continue;
         /* Another thread could close it at its new number, and put a program of its own there. */
-        if (CATCHER_TRANSLATES && this_thread()->process->sharers)
+        if (INTERCEPTOR_TRANSLATES && this_thread()->process->sharers)
             return -EBUSY;
         long moved = move_away(new);
         if (moved < 0)
             return -EMFILE;
         this_thread()->process->own[which] = moved;
-        descriptors_note_lowest();
+        descriptors_update_lowest();
         sys(close, new);
     }
     return FORWARD;

@@ -21,7 +21,7 @@
 enum { PAGE = 4096 };
 
 /* How long the runtime trusts what could change unannounced, in cycles: about a millisecond. */
-enum { MOMENT = 2500000 };
+enum { TTL_CYCLES = 2500000 };
 
 static inline long sys6(long number, long a, long b, long c, long d, long e, long f) {
     register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
@@ -48,9 +48,6 @@ static inline uintptr_t round_up(uintptr_t value, uintptr_t unit) {
 }
 
 extern const char __ehdr_start[] __attribute__((visibility("hidden")));
-
-/* Zeroed private memory, or NULL. */
-void *allocate(size_t size);
 
 /* The rest of `text` if it starts with `prefix`, or NULL. */
 const char *after(const char *text, const char *prefix);
