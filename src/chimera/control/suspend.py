@@ -12,7 +12,6 @@ from contextlib import ExitStack, contextmanager
 from chimera import text
 from chimera.control.client import ControlClient, GoneError, NotRunningError
 from chimera.errors import SetupError, UsageError, WorkspaceError
-from chimera.workspace.manifest import SERVE
 from chimera.workspace.store import WorkspaceDir
 
 
@@ -41,7 +40,7 @@ def suspended(directory: WorkspaceDir, reason: str, say: Callable[[str], None]) 
 
 def _borrow_lock(directory: WorkspaceDir, client: ControlClient, reason: str) -> int:
     # The sandbox would say the same, but a one-off run that Ctrl-Z has stopped answers nothing.
-    if directory.manifest.command != SERVE:
+    if not directory.manifest.is_long_lived:
         raise refuse_one_off(directory.id, reason)
     try:
         client.request(b"pause", [(b"reason", reason.encode())])

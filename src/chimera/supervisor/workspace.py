@@ -73,7 +73,7 @@ class OwnedWorkspace:
     def _lock(self, directory: store.WorkspaceDir) -> None:
         directory.lock()
         directory.refuse_unfinished()
-        if directory.manifest.began or directory.manifest.boot not in ("", host.boot_id()):
+        if directory.needs_recovery():
             from chimera.workspace import view
 
             with view.locked(directory, "recover", self._progress):
@@ -173,7 +173,8 @@ class OwnedWorkspace:
         return self._is_wanted
 
     def keep_for_restart(self) -> None:
-        self._was_lent = self.directory.keeps_socket = True
+        self._was_lent = True
+        self.directory.keep_socket()
         self.kept_id = None if self._settings.rm else self.id
 
     def discard_unless_kept(self) -> bool:
