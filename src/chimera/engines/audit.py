@@ -28,7 +28,9 @@ class AuditLog:
 
     def connects(self, pid: int, address: bytes | None, path: bytes = b"") -> None:
         """`path` is the socket file that the address names, made absolute."""
-        self._events.write("connect", address=path or (address and spell(address)), pid=pid)
+        self._events.write(
+            "connect", address=path or (address and format_address(address)), pid=pid
+        )
 
 
 def socket_file(address: bytes) -> bytes:
@@ -36,7 +38,7 @@ def socket_file(address: bytes) -> bytes:
     return address[2:].partition(b"\0")[0] if is_local else b""
 
 
-def spell(address: bytes) -> bytes | str:
+def format_address(address: bytes) -> bytes | str:
     family, port = int.from_bytes(address[:2], "little"), int.from_bytes(address[2:4], "big")
     if family == abi.AF_INET and len(address) >= 8:
         return f"{socket.inet_ntop(family, address[4:8])}:{port}"

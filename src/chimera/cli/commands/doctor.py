@@ -1,232 +1,24 @@
-"""`chimera doctor`: what this host offers, and what a run will get, found by trying."""
+"""`chimera doctor`."""
 
 from __future__ import annotations
 
+import argparse
 import json
-import os
-from collections.abc import Iterator
-from typing import NamedTuple
 
-from chimera import text
-from chimera.cli.parser import Parser
-from chimera.control.commands import CommandRequest
-from chimera.engines.launcher import wire
-from chimera.engines.launcher.channel import Launcher, StepError
-from chimera.errors import ChimeraError
-from chimera.guard import protocol
-from chimera.guard.client import GuardClient, GuardGoneError
-from chimera.isolation import landlock, limits, namespaces, seccomp
-from chimera.isolation.limits import cgroup, controls, enforcer, hits
-from chimera.isolation.steps import Step
-from chimera.linux import abi, host, mounts
-from chimera.linux.loop import Loop
-from chimera.policy import options, secrets
-from chimera.policy.options import Policy
-from chimera.policy.visibility import hidden_paths
-from chimera.supervisor.supervisor import Supervisor
-from chimera.workspace.store import Store
-
-OK, PARTLY, NO = "ok", "partly", "no"
-
-_SWITCHES = (
-    ("kernel/apparmor_restrict_unprivileged_userns", b"1", "AppArmor restricts them"),
-    ("kernel/unprivileged_userns_clone", b"0", "they are switched off"),
-    ("user/max_user_namespaces", b"0", "none are allowed"),
-)
+from chimera.api.doctor import diagnose
+from chimera.cli.parser import Handler, Parser
 
 
-class Finding(NamedTuple):
-    name: str
-    verdict: str
-    detail: str
-
-
-_ONE_ENGINE = Finding(
-    "engines", PARTLY, "only kernel; the others, handlers and `chimera trace` need x86-64"
-)
-
-
-def _try(steps: list[Step]) -> int | StepError:
-    """Carry out steps in a throwaway process."""
-    launcher = Launcher(Loop())
-    try:
-        request = launcher.keeper.send(wire.REQUEST_RUN, steps)
-        result = launcher.keeper.wait(request)
-        for fd in request.descriptors.values():
-            os.close(fd)
-        return result
-    except StepError as error:
-        return error
-    finally:
-        launcher.close()
-
-
-def _namespaces(this: host.Host) -> Finding:
-    outcome = _try(namespaces.enter(this, frozenset(), own_network=True))
-    if isinstance(outcome, int):
-        return Finding("namespaces", OK, "user, mount, pid, net, ipc, uts and cgroup")
-    without = frozenset([namespaces.USER_NAMESPACE])
-    if this.may_mount and isinstance(_try(namespaces.enter(this, without, own_network=True)), int):
-        return Finding("namespaces", PARTLY, "all but user, which root can do without")
-    cause = "a container's or service's seccomp profile may forbid them"
-    for switch, value, meaning in _SWITCHES:
-        path = f"/proc/sys/{switch}".encode()
-        if os.access(path, os.R_OK) and host.read(path).strip() == value:
-            cause = f"{meaning} (sysctl {switch.replace('/', '.')} is {value.decode()})"
-    return Finding("namespaces", NO, f"{outcome.step}: {os.strerror(outcome.errno)}; {cause}")
-
-
-def _landlock() -> Finding:
-    outcome = _try([landlock.ASK_ABI])
-    version = max(outcome, 0) if isinstance(outcome, int) else 0
-    if version >= landlock.ABI_SOCKET_PATHS:
-        return Finding("landlock", OK, f"ABI {version}: writes, signals and sockets")
-    have = f"ABI {version}" if version else "absent"
-    have += ", which is too old to use" if 0 < version < landlock.ABI_WRITES else ""
-    gap = "a host socket below an --rw directory can be reached if it is made during the run"
-    return Finding(
-        "landlock", PARTLY if version else NO, f"{have}; namespaces and seccomp stand in, but {gap}"
-    )
-
-
-def _seccomp(this: host.Host) -> Finding:
-    def attempt(*, listening: bool) -> int | StepError:
-        code = seccomp.program(seccomp.rules((), listening=listening, unix_sockets=False))
-        steps = seccomp.install(code, this.kernel, listening=listening)
-        return _try([Step("prctl", abi.PR_SET_NO_NEW_PRIVS, 1), *steps])
-
-    if isinstance(attempt(listening=True), int):
-        return Finding("seccomp", OK, "filters, with a listener")
-    outcome = attempt(listening=False)
-    if isinstance(outcome, int):
-        return Finding("seccomp", PARTLY, "filters, but no listener")
-    return Finding("seccomp", NO, os.strerror(outcome.errno))
-
-
-def _keys() -> Finding:
-    if isinstance(_try([Step("pkey_alloc", 0, 0)]), int):
-        return Finding("keys", OK, "protection keys guard the translator from its guests")
-    return Finding("keys", NO, "without protection keys, a hostile guest can alter the translator")
-
-
-_MEANS = {
-    enforcer.CGROUP: (OK, "a cgroup enforces {}"),
-    enforcer.RLIMIT: (OK, "RLIMIT_NPROC enforces {}"),
-    enforcer.WATCH: (PARTLY, "Chimera watches {}, so a guest can overshoot for a moment"),
-    enforcer.AFFINITY: (PARTLY, "{} pins guests to whole processors"),
-    enforcer.NOTHING: (NO, "a run with {} is refused"),
-}
-
-
-def _cgroup() -> tuple[Finding, set[bytes]]:
-    """Makes one for a throwaway process. Also returns the controllers that it got."""
-    wanted: set[bytes] = set().union(*controls.CONTROLLERS.values())
-    launcher, made = Launcher(Loop()), None
-    try:
-        made = cgroup.Cgroup(launcher.pid, wanted)
-        got, source = made.controllers, "a systemd scope" if made.is_scope else "this cgroup"
-    except cgroup.UnavailableError as error:
-        return Finding("cgroup", NO, f"{error}; {enforcer.GET_A_CGROUP}"), set()
-    finally:
-        launcher.close()
-        if made:
-            made.close()
-    detail = f"{text.show(b', '.join(sorted(got)))}, from {source}"
-    if got == wanted:
-        return Finding("cgroup", OK, detail), got
-    missing = text.show(b", ".join(sorted(wanted - got)))
-    return Finding("cgroup", PARTLY, f"{detail}; not delegated: {missing}"), got
-
-
-def _limits(this: host.Host, *, has_namespaces: bool) -> Iterator[Finding]:
-    finding, controllers = _cgroup()
-    yield finding
-    counts = limits.kernel_counts_tasks(this, frozenset([] if has_namespaces else [namespaces.ALL]))
-    ways = {name: enforcer.means(name, controllers, kernel_counts=counts) for name in limits.NAMES}
-    for way, (verdict, words) in _MEANS.items():
-        if flags := [hits.flag(name) for name in ways if ways[name] == way]:
-            yield Finding("limits", verdict, words.format(", ".join(flags)))
-
-
-def _network(*, has_namespaces: bool) -> Finding:
-    closed = "this machine and the local network are closed, unless you pass --net host"
-    if has_namespaces:
-        return Finding("network", OK, f"the internet, over TCP and UDP; {closed}")
-    return Finding("network", PARTLY, f"the internet, with no UDP but for DNS; {closed}")
-
-
-def _guard() -> Finding:
-    try:
-        GuardClient().close()
-    except GuardGoneError as error:
-        return Finding("guard", OK, f"optional, and only --guard needs it: {error}")
-    return Finding("guard", OK, f"listening at {text.show(protocol.address())}")
-
-
-def _trial() -> Iterator[Finding]:
-    notes: list[str] = []
-    with open(os.devnull, "r+b") as nothing:
-        command = CommandRequest(
-            (b"/bin/sh", b"-c", b":"),
-            host.working_directory(),
-            dict.fromkeys(range(3), nothing.fileno()),
-        )
-        try:
-            outcome = Supervisor(options.Settings(Policy(), rm=True), notes.append, Loop()).run(
-                command
-            )
-        except ChimeraError as error:
-            yield Finding("run", NO, str(error).partition("; `chimera doctor`")[0])
-            return
-    if outcome.status:
-        yield Finding("run", NO, f"a trial shell ended with wait status {outcome.status}")
-    else:
-        yield Finding("run", OK, f"a run from this directory gets the {outcome.engine} engine")
-    for name, why in outcome.passed_over.items():
-        if name != outcome.engine:
-            yield Finding(name, NO, why.partition("; `chimera doctor`")[0])
-    yield from (Finding("run", PARTLY, note) for note in notes)
-
-
-def findings() -> Iterator[Finding]:
-    this, store, table = host.current(), Store(), mounts.current()
-    user = "root" if this.uid == 0 else f"uid {this.uid}"
-    yield Finding("system", OK, f"Linux {os.uname().release} on {abi.MACHINE}, as {user}")
-    try:
-        store.prepare()
-        store.refuse_read_only()
-        kind = mounts.holding(store.path, table).kind
-        free = os.statvfs(store.path)
-        room = text.size(free.f_bavail * free.f_frsize)
-        yield Finding("state", OK, f"{text.show(store.path)} ({text.show(kind)}, {room} free)")
-    except ChimeraError as error:
-        yield Finding("state", NO, str(error))
-    separation = _namespaces(this)
-    yield from (separation, _landlock(), _seccomp(this))
-    yield _keys() if abi.MACHINE == "x86_64" else _ONE_ENGINE
-    yield from _limits(this, has_namespaces=separation.verdict != NO)
-    yield _guard()
-    hidden = hidden_paths.find(Policy(), store.path, table).credentials
-    _, withheld = secrets.guest_environment(os.environb, None, ())
-    yield Finding("hidden", OK, ", ".join(map(text.show, hidden)) or "no credential files found")
-    yield Finding("withheld", OK, ", ".join(map(text.show, withheld)) or "no variables")
-    yield _network(has_namespaces=separation.verdict != NO)
-    yield from _trial()
-
-
-def main(arguments: list[str]) -> int:
-    parser = Parser(
-        "chimera doctor",
-        "Say what this host offers and what a run will get.",
-        "chimera doctor\nchimera doctor --json",
-    )
+def declare_doctor(parser: Parser) -> Handler:
     parser.switch("--json", "print JSON")
-    given = parser.read(arguments)
-    if given is None:
-        return 0
-    found = list(findings())
-    if given.json:
-        print(json.dumps([finding._asdict() for finding in found], indent=2))
-    for name, verdict, detail in () if given.json else found:
-        print(f"{name:10}  {verdict:6}  {detail}")
-    return int(any(name == "run" and verdict == NO for name, verdict, _ in found))
+    return _doctor
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    findings = list(diagnose())
+    if args.json:
+        print(json.dumps([finding._asdict() for finding in findings], indent=2))
+    else:
+        for name, verdict, detail in findings:
+            print(f"{name:10}  {verdict:6}  {detail}")
+    return int(any(name == "run" and verdict == "no" for name, verdict, _ in findings))

@@ -1,4 +1,4 @@
-"""Keeps translations for later runs of a program. native/runtime/translate/shelf.h says how."""
+"""Keeps translations for later runs of a program: see native/runtime/translate/shared_cache.h."""
 
 from __future__ import annotations
 
@@ -10,24 +10,30 @@ from struct import pack, unpack
 from chimera.engines.inprocess import wire
 from chimera.policy.options import Policy
 
-MOST = 256 << 20
+MAX_SIZE = 256 << 20
 _SHARE_OF_MEMORY = 16
-_ROOM, _SLOTS = wire.SEED_OFFSET // 8 + 1, wire.SEED_OFFSET // 8 + 2
+_SPACE, _SLOTS = wire.SEED_OFFSET // 8 + 1, wire.SEED_OFFSET // 8 + 2
 
 
-def room_for(policy: Policy) -> int:
-    """The runtime's own calls for the shelf could be among those that the policy denies."""
-    return 0 if policy.deny_syscall else min(MOST, (policy.mem or MOST << 8) // _SHARE_OF_MEMORY)
+def size_for(policy: Policy) -> int:
+    """The runtime's own calls for the cache could be among those that the policy denies."""
+    return (
+        0
+        if policy.deny_syscall
+        else min(MAX_SIZE, (policy.mem or MAX_SIZE << 8) // _SHARE_OF_MEMORY)
+    )
 
 
 class CodeCache:
-    def __init__(self, terms: int, room: int) -> None:
-        """Adds to the terms, before they are sealed. Raises OSError if a `ulimit` forbids that."""
-        self._next = -(-os.fstat(terms).st_size // mmap.PAGESIZE) * mmap.PAGESIZE
+    """Copies what runtimes have translated to the end of the config's file, for all to map."""
+
+    def __init__(self, config: int, size: int) -> None:
+        """Adds to the config, before that is sealed. Raises OSError if a `ulimit` forbids that."""
+        self._next = -(-os.fstat(config).st_size // mmap.PAGESIZE) * mmap.PAGESIZE
         self._slots: dict[int, int] = {}
-        os.ftruncate(terms, self._next + room)
-        self._pen = mmap.mmap(terms, self._next + room)
-        os.pwrite(terms, os.urandom(8) + pack("Q", room // 2), wire.SEED_OFFSET)
+        os.ftruncate(config, self._next + size)
+        self._mapping = mmap.mmap(config, self._next + size)
+        os.pwrite(config, os.urandom(8) + pack("Q", size // 2), wire.SEED_OFFSET)
 
     def put(self, fd: int) -> None:
         """Any guest can send a file, but only a runtime can have marked it."""
@@ -40,17 +46,17 @@ class CodeCache:
     def _copy(self, fd: int) -> None:
         start, size = self._next, os.fstat(fd).st_size
         (key,) = unpack("Q", os.pread(fd, 8, 0))
-        if start + size > len(self._pen) or (slot := self._slot_for(key)) is None:
+        if start + size > len(self._mapping) or (slot := self._slot_for(key)) is None:
             return
-        with memoryview(self._pen) as view, view[: wire.TERMS_SIZE].cast("Q") as words:
+        with memoryview(self._mapping) as view, view[: wire.TERMS_SIZE].cast("Q") as words:
             self._next += size
             if os.preadv(fd, [view[start : self._next]], 0) == size:
                 # Runtimes read these meanwhile, so each is one aligned store.
                 words[_SLOTS + 2 * slot + 1] = start
                 words[_SLOTS + 2 * slot] = key
             is_full = len(self._slots) == wire.SHELF_SLOTS
-            words[_ROOM] = 0 if is_full else (len(self._pen) - self._next) // 2
-        self._pen.madvise(mmap.MADV_DONTNEED, start, size)
+            words[_SPACE] = 0 if is_full else (len(self._mapping) - self._next) // 2
+        self._mapping.madvise(mmap.MADV_DONTNEED, start, size)
 
     def _slot_for(self, key: int) -> int | None:
         for probe in range(wire.SHELF_SLOTS):
@@ -60,4 +66,4 @@ class CodeCache:
         return None
 
     def close(self) -> None:
-        self._pen.close()
+        self._mapping.close()

@@ -234,7 +234,7 @@ def _add_rules(table: dict[str, list[Case]], spec: SandboxSpec, *, listening: bo
     if not spec.landlock:
         table.update({name: [Case(refuse, ((0, _ALL, None),))] for name in PRYING_CALLS})
         table["kcmp"] = absent
-    own = {"setpriority": 0, "ioprio_set": 1}  # how each spells "a process"
+    own = {"setpriority": 0, "ioprio_set": 1}  # how each says "a process"
     for name in PRIORITY_CALLS:
         table[name] = [Case(bpf.ALLOW, ((0, _ALL, (own[name],)), (1, _ALL, (0,)))), Case(refuse)]
     if listening:

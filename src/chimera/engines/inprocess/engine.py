@@ -100,7 +100,7 @@ class RuntimeDriver(Driver):
         with Tree(workspace) as tree:
             table, tops = zones.of(spec, tree), tree.names(b"/")
         with dirfd.DirCache(store.WORK, workspace.fd) as work:
-            zones.furnish(work.at(b"/"), spec, table)
+            zones.populate(work.at(b"/"), spec, table)
         self._link = self._open_link(table, tops)
 
         steps = [] if self._translates else [_DISPATCH_PROBE]
@@ -125,7 +125,7 @@ class RuntimeDriver(Driver):
         config = self._add_own(_make_config(spec, workspace, table))
         if spec.pin:
             wire.add_pin(config, spec.pin.tree, spec.pin.roots, spec.pin.live)
-        shared = wire.Shared(with_mailboxes=spec.handler is not None)
+        shared = wire.SharedMemory(with_mailboxes=spec.handler is not None)
         self._add_own(shared.fd)
         for name in tops:
             shared.expect(b"/" + name)
@@ -153,7 +153,7 @@ class RuntimeDriver(Driver):
         if self._translates:
             from chimera.engines.inprocess import code_cache
 
-            if size := code_cache.room_for(self._spec.policy):
+            if size := code_cache.size_for(self._spec.policy):
                 with suppress(OSError):
                     return code_cache.CodeCache(config, size)
         return None
@@ -242,7 +242,7 @@ def _make_config(spec: SandboxSpec, workspace: store.WorkspaceDir, table: dict[b
     filters = b""
     if seccomp.FILTERS in spec.lacking:  # The runtime interprets the program in the kernel's place.
         filters = RuntimeConfinement(spec, (), [], b"", listening=True).program()
-    return wire.terms(
+    return wire.make_config(
         sum(flag for flag, is_set in settings.items() if is_set),
         table,
         device=os.fstat(workspace.fd).st_dev,

@@ -14,28 +14,225 @@ from collections.abc import Callable
 
 from chimera import paths
 from chimera.engines.inprocess import wire
-from chimera.engines.inprocess.copyup import CopyUp
-from chimera.engines.inprocess.handles import checked, refuse
-from chimera.engines.inprocess.zones import zone_at
+from chimera.engines.inprocess.delegate import checked, refuse
+from chimera.engines.inprocess.zones import MASKED, is_copied, zone_at
 from chimera.isolation.spec import SandboxSpec
-from chimera.linux import abi, dirfd
+from chimera.linux import abi, calls, dirfd
 from chimera.policy.visibility.hidden_paths import MISSING
-from chimera.workspace import rename_journal, store
+from chimera.workspace import permissions, pins, rename_journal, store
 from chimera.workspace.bases.recorder import APPENDED, COPIED, REPLACED
+from chimera.workspace.copying import copy_content
 from chimera.workspace.state import DELETED
-from chimera.workspace.tree import is_directory, is_whiteout
+from chimera.workspace.tree import OWN_XATTRS, Tree, is_directory, is_whiteout
+
+_MIN_DEPTH = 3
+
+
+class _OneShotDirCache(dirfd.DirCache):
+    """For directories that are opened afresh at each request: one call reaches the first."""
+
+    def at(self, directory: bytes) -> int:
+        if not self._open and directory.count(b"/") > _MIN_DEPTH:
+            self._open_at_once(paths.parent(directory))
+        return super().at(directory)
+
+    def _open_at_once(self, directory: bytes) -> None:
+        """Whatever is unusual is left to the walk, which can lend itself permissions."""
+        try:
+            fd = calls.openat2(self._root, directory[1:], dirfd.ANCHOR, calls.RESOLVE_NO_SYMLINKS)
+        except OSError:
+            return
+        if os.fstat(fd).st_mode & 0o500 == 0o500:
+            self._open[directory] = fd
+        else:
+            os.close(fd)
+
+
+class _OneShotTree(_OneShotDirCache, Tree):
+    """The workspace's tree, opened in that way."""
+
+
+class CopyUp:
+    """Makes each copy as a draft outside the tree, so that it appears there whole."""
+
+    def __init__(
+        self,
+        workspace: store.WorkspaceDir,
+        zones: dict[bytes, int],
+        shared: wire.SharedMemory,
+        before_write: Callable[[bytes, str], None],
+    ) -> None:
+        """`before_write` records the base of a path, given what is to become of it."""
+        self._zones, self._shared, self._before_write = zones, shared, before_write
+        self._whiteout = workspace.manifest.whiteout
+        self._tree = _OneShotTree(workspace)
+        self._pin = pins.of(workspace.fd)
+        self._host = pins.Lower(self._pin) if self._pin else _OneShotDirCache(paths.ROOT)
+        # Beside the guests' spares, but where they cannot reach.
+        dirfd.remove_tree(workspace.fd, store.DRAFTS)
+        os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
+        self._workspace = workspace
+        self._drafts = os.open(store.DRAFTS, dirfd.ANCHOR, dir_fd=workspace.fd)
+
+    def close(self) -> None:
+        self._tree.close()
+        self._host.close()
+        os.close(self._drafts)
+        dirfd.remove_tree(self._workspace.fd, store.DRAFTS)
+
+    def _on_host(self, path: bytes) -> os.stat_result | None:
+        return None if zone_at(path, self._zones) in MASKED else self._host.stat(path)
+
+    def _host_names(self, directory: bytes) -> list[bytes]:
+        if not is_directory(self._on_host(directory)):
+            return []
+        unruled = zone_at(paths.join(directory, b"."), self._zones)
+        return [
+            name
+            for name in self._host.names(directory)
+            if self._zones.get(paths.join(directory, name), unruled) not in MASKED
+        ]
+
+    def _copy_up(self, path: bytes, fate: str = COPIED) -> None:
+        """Have the tree hold `path`, and so the directories above it."""
+        status = self._tree.stat(path)
+        if status is not None:
+            if is_whiteout(status):
+                raise refuse(errno.ENOENT)
+            return
+        missing = [path]
+        while (status := self._tree.stat(paths.parent(missing[-1]))) is None:
+            missing.append(paths.parent(missing[-1]))
+        if not is_directory(status):
+            raise refuse(errno.ENOENT)
+        for each in reversed(missing):
+            self._copy_one(each, fate)
+
+    def _copy_one(self, path: bytes, fate: str = COPIED) -> None:
+        """The copy appears whole, and its directory keeps its times."""
+        if not is_copied(path, self._zones):
+            raise refuse(errno.ENOENT)
+        # Noted first: an edit on the host in between is then a conflict, and not lost.
+        self._before_write(path, fate)
+        original = self._on_host(path)
+        if original is None:
+            raise refuse(errno.ENOENT)
+        self._draft(path, original, empty=fate == REPLACED)
+        if not is_directory(original):
+            self._shared.map_identity(os.lstat(b"draft", dir_fd=self._drafts).st_ino, original)
+        above, name = paths.split(path)
+        directory = self._tree.writable(above)
+        before = os.fstat(directory)
+        self._move(self._drafts, b"draft", directory, name, abi.RENAME_NOREPLACE)
+        os.utime(b".", ns=(before.st_atime_ns, before.st_mtime_ns), dir_fd=directory)
+
+    def _draft(self, path: bytes, original: os.stat_result, *, empty: bool) -> None:
+        kind = stat.S_IFMT(original.st_mode)
+        if kind == stat.S_IFDIR:
+            os.mkdir(b"draft", 0o700, dir_fd=self._drafts)
+        elif kind == stat.S_IFREG:
+            self._draft_file(path, original, empty=empty)
+        elif kind == stat.S_IFLNK:
+            os.symlink(self._host.readlink(path), b"draft", dir_fd=self._drafts)
+        elif kind in (stat.S_IFIFO, stat.S_IFSOCK):
+            os.mknod(b"draft", kind | 0o600, dir_fd=self._drafts)
+        else:
+            raise refuse(errno.EXDEV)
+        if kind in (stat.S_IFDIR, stat.S_IFREG):
+            _copy_xattrs(
+                self._pin.real(path) if self._pin else path,
+                dirfd.through_proc(self._drafts, b"draft"),
+            )
+        owner = original.st_uid if os.geteuid() == 0 else -1
+        try:
+            os.chown(b"draft", owner, original.st_gid, dir_fd=self._drafts, follow_symlinks=False)
+        except OSError:
+            pass  # a group that the user is not in
+        times = (original.st_atime_ns, original.st_mtime_ns)
+        os.utime(b"draft", ns=times, dir_fd=self._drafts, follow_symlinks=False)
+        if kind != stat.S_IFLNK:
+            os.chmod(b"draft", permissions.effective_mode(path, original), dir_fd=self._drafts)
+
+    def _draft_file(self, path: bytes, original: os.stat_result, *, empty: bool) -> None:
+        with open(os.open(b"draft", dirfd.CREATE, 0o600, dir_fd=self._drafts), "wb", 0) as copy:
+            if not empty:
+                with open(self._host.open(path), "rb", 0) as source:
+                    if not os.path.samestat(os.fstat(source.fileno()), original):
+                        raise refuse(errno.ENOENT)
+                    copy_content(source.fileno(), copy.fileno(), original.st_size)
+
+    def _move(
+        self, directory: int, name: bytes, new_directory: int, new_name: bytes, flags: int
+    ) -> None:
+        """To get a new parent a directory must be writable, which for the guest it need not be."""
+        try:
+            _rename(directory, name, new_directory, new_name, flags)
+        except PermissionError:
+            mode = os.lstat(name, dir_fd=directory).st_mode
+            if not stat.S_ISDIR(mode) or mode & 0o200:
+                raise
+            dirfd.chmod_at(directory, name, stat.S_IMODE(mode) | 0o200)
+            try:
+                _rename(directory, name, new_directory, new_name, flags)
+                directory, name = new_directory, new_name
+            finally:
+                dirfd.chmod_at(directory, name, stat.S_IMODE(mode))
+
+    def _copy_all(self, top: bytes) -> None:
+        """Have the tree hold all that the guest sees at and below `top`."""
+        self._copy_up(top)
+        pending = [top] if is_directory(self._tree.stat(top)) else []
+        while pending:
+            directory = pending.pop()
+            original = self._on_host(directory)
+            if original and is_directory(original):
+                self._shared.map_identity(os.fstat(self._tree.at(directory)).st_ino, original)
+            for name in self._host_names(directory):
+                path = paths.join(directory, name)
+                if self._tree.stat(path) is None:
+                    self._copy_one(path)
+                if is_directory(self._tree.stat(path)):
+                    pending.append(path)
+
+
+def _rename(directory: int, name: bytes, new_directory: int, new_name: bytes, flags: int) -> None:
+    try:
+        calls.renameat2(directory, name, new_directory, new_name, flags)
+        return
+    except OSError as error:
+        if error.errno != errno.EINVAL or not flags:
+            raise
+    # NFS has neither flag. The supervisor is the only one to change these names.
+    aside = b".chimera-" + os.urandom(8).hex().encode()
+    if flags == abi.RENAME_EXCHANGE:
+        os.rename(new_name, aside, src_dir_fd=new_directory, dst_dir_fd=directory)
+    os.rename(name, new_name, src_dir_fd=directory, dst_dir_fd=new_directory)
+    if flags == abi.RENAME_EXCHANGE:
+        os.rename(aside, name, src_dir_fd=directory, dst_dir_fd=directory)
+
+
+def _copy_xattrs(original: bytes, copy: bytes) -> None:
+    try:
+        for name in os.listxattr(original, follow_symlinks=False):
+            if name.startswith(("user.", "system.posix_acl_")) and not name.startswith(OWN_XATTRS):
+                os.setxattr(copy, name, os.getxattr(original, name, follow_symlinks=False))
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EACCES, errno.EINVAL):
+            raise
 
 
 class Upper(CopyUp):
+    """Answers the requests to copy up, remove, rename and link, one at a time."""
+
     def __init__(
         self,
         workspace: store.WorkspaceDir,
         spec: SandboxSpec,
         zones: dict[bytes, int],
-        shared: wire.Shared,
-        note: Callable[[bytes, str], None],
+        shared: wire.SharedMemory,
+        before_write: Callable[[bytes, str], None],
     ) -> None:
-        super().__init__(workspace, zones, shared, note)
+        super().__init__(workspace, zones, shared, before_write)
         hidden, policy = spec.hidden, spec.policy
         movable = {*hidden.visibility.closed, *hidden.visibility.shown}.difference(
             *(policy.ro, policy.rw, policy.cow, policy.only, policy.tmpfs, policy.socket),
@@ -45,21 +242,21 @@ class Upper(CopyUp):
         self._fixed.update(filter(hidden.visibility.shows, spec.mounts))
         self._holding = {above for path in self._fixed for above in paths.ancestors(path)}
 
-    def change(self, asked: wire.Question) -> None:
-        flags = asked.numbers[0]
+    def change(self, request: wire.RuntimeRequest) -> None:
+        flags = request.numbers[0]
         try:
-            if asked.ask == wire.ASK_COPY_UP:
+            if request.ask == wire.ASK_COPY_UP:
                 fate = REPLACED if flags & os.O_TRUNC else APPENDED if flags else COPIED
-                self._copy_up(self._changeable(asked.path), fate)
-            elif asked.ask == wire.ASK_REMOVE:
-                self._remove(self._changeable(asked.path), directory=bool(flags))
-            elif asked.ask == wire.ASK_RENAME:
-                self._rename(self._changeable(asked.path), self._changeable(asked.other), flags)
-            elif asked.ask == wire.ASK_PLACE:
-                self._place_spare(asked.path, self._changeable(asked.other))
-            elif asked.ask == wire.ASK_LINK:
-                self._link_to_draft(self._changeable(asked.path))
-                self._place_draft(self._changeable(asked.other))
+                self._copy_up(self._changeable(request.path), fate)
+            elif request.ask == wire.ASK_REMOVE:
+                self._remove(self._changeable(request.path), directory=bool(flags))
+            elif request.ask == wire.ASK_RENAME:
+                self._rename(self._changeable(request.path), self._changeable(request.other), flags)
+            elif request.ask == wire.ASK_PLACE:
+                self._place_spare(request.path, self._changeable(request.other))
+            elif request.ask == wire.ASK_LINK:
+                self._link_to_draft(self._changeable(request.path))
+                self._place_draft(self._changeable(request.other))
             else:
                 raise refuse(errno.ENOSYS)
         finally:
@@ -111,7 +308,7 @@ class Upper(CopyUp):
     def _delete(self, path: bytes) -> None:
         held = self._tree.stat(path)
         if held is None:
-            self._note(path, DELETED)
+            self._before_write(path, DELETED)
             self._tree.white_out(path)
             return
         if self._on_host(path):
@@ -123,7 +320,7 @@ class Upper(CopyUp):
 
     def _forget(self, path: bytes, gone: os.stat_result | None) -> None:
         if gone and (is_directory(gone) or gone.st_nlink == 1):
-            self._shared.retire(gone.st_ino)
+            self._shared.unmap_identity(gone.st_ino)
         self._tree.forget(path)
 
     def _unlink(self, above: int, name: bytes, held: os.stat_result) -> None:
@@ -152,7 +349,7 @@ class Upper(CopyUp):
         """`clobber`: what a guest has put there since `held` was seen may go too."""
         above, name = paths.split(path)
         if held is None and self._on_host(path):
-            self._note(path, REPLACED)
+            self._before_write(path, REPLACED)
         if not (
             held and (is_directory(held) or is_directory(os.lstat(b"draft", dir_fd=self._drafts)))
         ):
@@ -281,7 +478,7 @@ class Upper(CopyUp):
         replaced = self._tree.stat(new)
         if not self._on_host(old):
             if replaced is None and self._on_host(new):
-                self._note(new, REPLACED)
+                self._before_write(new, REPLACED)
             self._move_in_tree(old, new, 0 if clobber or replaced else abi.RENAME_NOREPLACE)
             self._forget(new, replaced)
             return

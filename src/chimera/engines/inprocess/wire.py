@@ -35,8 +35,8 @@ OWN_COUNT = 6
 QUESTION_SIZE = 40
 BODY_OFFSET, DATA_OFFSET = 8, 136
 RESTART = -4098
-_WORKSPACE_ROOM, _WANTED_BITS = 1024, 512
-_HEADER = f"IIQ64s16s{_WORKSPACE_ROOM}s{_WANTED_BITS // 8}s{_WANTED_BITS // 8}sQQ"
+_WORKSPACE_SIZE, _WANTED_BITS = 1024, 512
+_HEADER = f"IIQ64s16s{_WORKSPACE_SIZE}s{_WANTED_BITS // 8}s{_WANTED_BITS // 8}sQQ"
 LIVE_COUNT_OFFSET, RULES_OFFSET = 1248, 1264
 FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
 LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM, 4104
@@ -50,12 +50,14 @@ _IDENTITY_SIZE = 32
 SHARED_SIZE = (
     IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE + 8 * (1 + PLACE_SLOTS + SHELF_SLOTS)
 )
-_PATIENCE = 0.25  # seconds
+_RENAME_TIMEOUT = 0.25  # seconds
 _NO_USER = 0xFFFFFFFF
 _SEAL_SIZE = abi.F_SEAL_SHRINK | abi.F_SEAL_GROW | abi.F_SEAL_SEAL
 
 
-class Question(NamedTuple):
+class RuntimeRequest(NamedTuple):
+    """One message from a runtime. `enum ask` says what the fields mean."""
+
     ask: int
     numbers: tuple[int, ...]
     path: bytes
@@ -63,15 +65,15 @@ class Question(NamedTuple):
     fd: int
 
 
-def question(raw: bytes, fd: int) -> Question:
+def parse_request(raw: bytes, fd: int) -> RuntimeRequest:
     ask, length, *numbers = unpack_from("II4q", raw)
     middle = QUESTION_SIZE + length
-    return Question(ask, tuple(numbers), raw[QUESTION_SIZE:middle], raw[middle:], fd)
+    return RuntimeRequest(ask, tuple(numbers), raw[QUESTION_SIZE:middle], raw[middle:], fd)
 
 
-def handover(own: range, report: int, cwd: bytes) -> bytes:
+def handover(own: range, pipe: int, cwd: bytes) -> bytes:
     """The variable that has the runtime search for the first program: see native/runtime/exec.h."""
-    numbers = (*own, 0, report, 0, len(cwd))
+    numbers = (*own, 0, pipe, 0, len(cwd))
     return b"CHIMERA_RUNTIME=" + b"".join(b"%x," % number for number in numbers) + cwd
 
 
@@ -81,7 +83,7 @@ def _memory(size: int, *, with_mailboxes: bool) -> int:
     return fd
 
 
-def terms(
+def make_config(
     settings: int,
     zones: dict[bytes, int],
     *,
@@ -96,10 +98,10 @@ def terms(
     """A file with what the runtime is to go by. No guest may get it before `seal`."""
     rules, names = bytearray(), bytearray()
     for path in sorted(zones, key=len, reverse=True):
-        spelled = path.rstrip(b"/")
-        rules += pack("IHH", 8 * len(zones) + len(names), len(spelled), zones[path])
-        names += spelled
-    if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_ROOM:
+        encoded = path.rstrip(b"/")
+        rules += pack("IHH", 8 * len(zones) + len(names), len(encoded), zones[path])
+        names += encoded
+    if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_SIZE:
         raise SetupError("the policy's paths, or the state directory's, are too long; shorten them")
     assert len(filters) <= 8 * FILTER_ROOM
     bits = (1 << _WANTED_BITS) - 1 if wanted is None else sum(1 << number for number in wanted)
@@ -117,20 +119,20 @@ def terms(
 
 
 def add_pin(fd: int, tree: bytes, roots: tuple[bytes, ...], live: tuple[bytes, ...]) -> None:
-    spelled = b"\0".join((tree, *roots, b"", *live, b"", b""))
-    if len(spelled) > PIN_ROOM:
+    encoded = b"\0".join((tree, *roots, b"", *live, b"", b""))
+    if len(encoded) > PIN_ROOM:
         raise SetupError("the paths of the project's ignored directories are too long; use --live")
-    os.pwrite(fd, spelled, PIN_OFFSET)
+    os.pwrite(fd, encoded, PIN_OFFSET)
 
 
 def seal(fd: int) -> mmap.mmap:
     """From now on only a mapping that exists already, such as the result, can write to it."""
-    pen = mmap.mmap(fd, TERMS_SIZE)
+    mapping = mmap.mmap(fd, TERMS_SIZE)
     fcntl.fcntl(fd, abi.F_ADD_SEALS, abi.F_SEAL_FUTURE_WRITE | _SEAL_SIZE)
-    return pen
+    return mapping
 
 
-class Shared:
+class SharedMemory:
     """The memory that every guest can write to. What is read from it decides only a wait."""
 
     def __init__(self, *, with_mailboxes: bool) -> None:
@@ -143,7 +145,7 @@ class Shared:
 
     def await_renames(self) -> None:
         """A guest that was killed or stopped in the middle of one is waited for only once."""
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _RENAME_TIMEOUT
         while (count := unpack_from("Q", os.pread(self.fd, 8, RENAMING_OFFSET))[0]) > self._stuck:
             if time.monotonic() > deadline:
                 break
@@ -172,7 +174,7 @@ class Shared:
                 return slot
         return None
 
-    def disguise(self, copy: int, original: os.stat_result) -> None:
+    def map_identity(self, copy: int, original: os.stat_result) -> None:
         """Have the inode `copy` look like the original. In a crowded table it may not."""
         slot = self._slot(copy)
         if slot is None:
@@ -184,7 +186,7 @@ class Shared:
         self._used[slot // 8] |= 1 << slot % 8
         os.pwrite(self.fd, self._used[slot // 8 : slot // 8 + 1], USED_OFFSET + slot // 8)
 
-    def retire(self, copy: int) -> None:
+    def unmap_identity(self, copy: int) -> None:
         """The inode has lost its last name, and its number will be used again."""
         slot = self._slot(copy)
         if slot in self._slots:

@@ -15,6 +15,7 @@ from chimera.isolation.spec import SandboxSpec
 from chimera.linux import dirfd, mounts
 from chimera.policy.options import Policy
 from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING, Hidden
+from chimera.policy.visibility.places import MEMORY, NOTHING, READ_ONLY, Places
 from chimera.workspace.tree import Tree, is_whiteout
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
@@ -33,7 +34,7 @@ _NOT_THE_HOSTS = (
 )
 MASKED = (wire.ZONE_MASKED, wire.ZONE_MASKED_READ_ONLY)
 # The rules that give their own path one zone, and all below it another.
-_TWOFOLD = {
+_SELF_AND_BELOW = {
     wire.ZONE_WAY: (wire.ZONE_READ_ONLY, wire.ZONE_ABSENT),
     wire.ZONE_MASKED_BELOW: (wire.ZONE_COW, wire.ZONE_MASKED),
     wire.ZONE_MASKED_BELOW_READ_ONLY: (wire.ZONE_READ_ONLY, wire.ZONE_MASKED_READ_ONLY),
@@ -42,6 +43,8 @@ _CLOSING = {
     wire.ZONE_COW: wire.ZONE_MASKED_BELOW,
     wire.ZONE_READ_ONLY: wire.ZONE_MASKED_BELOW_READ_ONLY,
 }
+# Private directories lie in the workspace's work directory, which has these names already.
+_TAKEN = (b"/spare", b"/closed-file", b"/closed-folder")
 _TUN = os.makedev(10, 200)
 
 
@@ -49,9 +52,7 @@ def check(spec: SandboxSpec) -> None:
     """Landlock only grants: it cannot take back a part of a directory that it has given."""
     policy = spec.policy
     if policy.rearranges:
-        from chimera.engines.inprocess import narrowing
-
-        narrowing.check(policy)
+        _check_places(policy)
     if namespaces.shares_network(spec):
         for path in (path for path in policy.device if os.stat(path).st_rdev == _TUN):
             raise SetupError(
@@ -115,9 +116,7 @@ def of(spec: SandboxSpec, tree: Tree) -> dict[bytes, int]:
         else:
             zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_DIRECTORY
     if policy.rearranges:
-        from chimera.engines.inprocess import narrowing
-
-        zones = narrowing.narrowed(policy, zones)
+        zones = _narrowed(policy, zones)
     zones = _with_closed(zones, spec.hidden)
     for path in (path for each in spec.provided for path in each.covers):
         is_blanked = zones.get(path) == wire.ZONE_CLOSED_FILE and path not in spec.hidden.asked
@@ -149,8 +148,8 @@ def open_devices(policy: Policy) -> list[bytes]:
 
 def zone_at(path: bytes, zones: dict[bytes, int]) -> int:
     rule = paths.enclosing(path, zones)
-    if rule is not None and zones[rule] in _TWOFOLD:
-        return _TWOFOLD[zones[rule]][rule != path]
+    if rule is not None and zones[rule] in _SELF_AND_BELOW:
+        return _SELF_AND_BELOW[zones[rule]][rule != path]
     return wire.ZONE_COW if rule is None else zones[rule]
 
 
@@ -169,21 +168,22 @@ def readable(spec: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
     covered = {p for each in spec.provided for p in each.covers} - spec.hidden.kinds.keys()
     closed -= {path for path in covered if zones.get(path) == wire.ZONE_PRIVATE}
-    ways = {above for path in closed for above in paths.ancestors(path)}
+    parents = {above for path in closed for above in paths.ancestors(path)}
     wanted = {spec.cwd, *paths.ancestors(spec.cwd)}
     layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]
     # What is opened up again, inside something closed.
-    granted = [path for path in layered if path not in ways and paths.enclosing(path, closed)]
-    granted += [b"/sys"] * (paths.ROOT in closed)
-    for way in ways:
-        if zones.get(paths.enclosing(way, zones) or b"") in _NOT_THE_HOSTS:
+    granted = [path for path in layered if path not in parents and paths.enclosing(path, closed)]
+    if paths.ROOT in closed:
+        granted.append(b"/sys")
+    for parent in parents:
+        if zones.get(paths.enclosing(parent, zones) or b"") in _NOT_THE_HOSTS:
             continue
         try:
-            with os.scandir(way) as entries:
+            with os.scandir(parent) as entries:
                 inner = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         except OSError:
-            inner = [path for path in wanted if path != way and paths.parent(path) == way]
-        free = [path for path in inner if path not in ways and path not in closed]
+            inner = [path for path in wanted if path != parent and paths.parent(path) == parent]
+        free = [path for path in inner if path not in parents and path not in closed]
         granted += sorted(free, key=lambda path: path not in wanted)[:_MAX_SIBLINGS]
     if pin := spec.pin:  # It holds nothing that is hidden, but --only may leave parts out.
         for path in filter(pin.covers, (*pin.roots, *layered)):
@@ -192,7 +192,7 @@ def readable(spec: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
     return [*granted, b"/proc"]
 
 
-def furnish(work: int, spec: SandboxSpec, zones: dict[bytes, int]) -> None:
+def populate(work: int, spec: SandboxSpec, zones: dict[bytes, int]) -> None:
     """The guest's /dev, its private directories and files, and the placeholders for hidden
     paths."""
     policy = spec.policy
@@ -224,6 +224,60 @@ def furnish(work: int, spec: SandboxSpec, zones: dict[bytes, int]) -> None:
     for path in (*inner, b"/dev"):
         dirfd.chmod_at(work, path[1:], 0o555)
     if policy.tmpfs:
-        from chimera.engines.inprocess import narrowing
+        _make_private_directories(work, policy)
 
-        narrowing.furnish(work, policy)
+
+def _check_places(policy: Policy) -> None:
+    """The runtime can leave paths out, as --only asks, but has no way to move one."""
+    moving = ["--rootfs"] if policy.rootfs else []
+    moving += [f"--{name} {text.show(old)}:{text.show(new)}" for name, old, new in policy.mapped]
+    if moving:
+        raise SetupError(
+            f"only the kernel engine can show a path at another place, as {moving[0]} asks"
+        )
+    places = Places(policy)
+    for path, place in places.all.items():
+        if place.kind == MEMORY and (not os.path.isdir(path) or paths.enclosing(path, _TAKEN)):
+            raise SetupError(
+                f"{place.option}: only the kernel engine can put that where the host has no "
+                "directory; create one first"
+            )
+        outer = paths.enclosing(path, policy.rw)
+        if outer and place.kind in (MEMORY, READ_ONLY):
+            raise SetupError(
+                f"--rw {text.show(outer)} holds {place.option}, which only the kernel engine can "
+                "keep there; grant a narrower directory"
+            )
+
+
+def _narrowed(policy: Policy, zones: dict[bytes, int]) -> dict[bytes, int]:
+    """The zones of the whole host, cut down to the places."""
+    places = Places(policy)
+    kept = {
+        path: zone
+        for path, zone in zones.items()
+        if places.to_host(path) is not None or paths.enclosing(path, SYSTEM)
+    }
+    for path, place in places.all.items():
+        if place.kind == MEMORY:
+            kept[path] = wire.ZONE_PRIVATE
+        elif place.kind == READ_ONLY:
+            kept.setdefault(path, wire.ZONE_READ_ONLY)
+        for parent in paths.ancestors(path):
+            if places.around(parent).kind == NOTHING:
+                kept[parent] = wire.ZONE_WAY
+    return kept
+
+
+def _make_private_directories(work: int, policy: Policy) -> None:
+    """Each private directory, and for its listings the names of the places inside it."""
+    places = Places(policy)
+    for path, place in places.all.items():
+        if place.kind == MEMORY or places.around(paths.parent(path)).kind == MEMORY:
+            spot = dirfd.through_proc(work, path[1:])
+            os.makedirs(os.path.dirname(spot), exist_ok=True)
+            if os.path.isdir(path):
+                os.makedirs(spot, exist_ok=True)
+                os.chmod(spot, 0o1777)
+            else:
+                os.mknod(spot)

@@ -1,7 +1,7 @@
 """Looks at the opens, execs and connects that seccomp traps, where no runtime reports them.
 
 Their arguments lie in the guest's memory, and can change once they have been read. So nothing here
-is a wall: Landlock is what holds --allow-exec, and this gives its refusals a name.
+confines: Landlock is what holds --allow-exec, and this gives its refusals a name.
 """
 
 from __future__ import annotations
@@ -31,28 +31,28 @@ _LAUNCHER = "chimera-launcher"
 _OPEN, _OPENAT, _CREAT = map(abi.SYSCALLS.get, ("open", "openat", "creat"))
 
 
-class _Memory:
+class _GuestMemory:
     """Its methods raise OSError: EFAULT for a bad address, EPERM if it is closed to us."""
 
     def __init__(self) -> None:
         self.read = calls.MemoryReader().read
 
-    def string(self, thread: int, address: int, most: int = abi.PATH_MAX) -> bytes:
+    def string(self, thread: int, address: int, limit: int = abi.PATH_MAX) -> bytes:
         found, end, _ = self.read(thread, address & _UNTAGGED, _SHORT).partition(b"\0")
-        return found if end else self.read(thread, address & _UNTAGGED, most).partition(b"\0")[0]
+        return found if end else self.read(thread, address & _UNTAGGED, limit).partition(b"\0")[0]
 
     def vector(self, thread: int, address: int) -> list[bytes]:
         """It ends early at a bad pointer, or just past what an event holds."""
         words: list[bytes] = []
-        room = events.LONGEST_COMMAND + 1
+        space = events.LONGEST_COMMAND + 1
         try:
-            while room > 0:
+            while space > 0:
                 table = self.read(thread, address & _UNTAGGED, _PAGE)
                 for pointer in unpack_from(f"{len(table) // 8}Q", table) or (0,):
-                    if not pointer or room <= 0:
+                    if not pointer or space <= 0:
                         return words
-                    words.append(self.string(thread, pointer, room))
-                    room -= len(words[-1]) + 1
+                    words.append(self.string(thread, pointer, space))
+                    space -= len(words[-1]) + 1
                 address += len(table) // 8 * 8
         except OSError:
             pass
@@ -80,7 +80,7 @@ class SeccompAuditor:
     def __init__(self, policy: Policy, hooks: EngineHooks, root: int) -> None:
         self._hooks, self._root = hooks, root
         self._audit = audit.AuditLog(hooks.events) if policy.audit else None
-        self._memory = _Memory()
+        self._memory = _GuestMemory()
         self._launcher = os.stat(native.program(_LAUNCHER))
         self._allowlist: ExecAllowlist | None = None
         if allowed := policy.allow_exec:  # Landlock has rules only for what existed at the start.

@@ -16,8 +16,8 @@ from contextlib import ExitStack
 
 from chimera import paths
 from chimera.engines.kernel import lookup
-from chimera.engines.kernel.lookup import Found
-from chimera.engines.kernel.mover import Mover
+from chimera.engines.kernel.lookup import GuestEntry
+from chimera.engines.kernel.mover import DirectoryMover
 from chimera.linux import abi, calls, dirfd
 from chimera.linux.notify import Listener, Notification
 from chimera.workspace import rename_journal
@@ -26,26 +26,31 @@ from chimera.workspace.tree import Tree
 
 
 class CrossMount:
+    """Carries out a guest's link or rename from one stored layer to another."""
+
     def __init__(
-        self, workspace: WorkspaceDir, root: lookup.Root, crosses: Callable[[bytes, bytes], bool]
+        self,
+        workspace: WorkspaceDir,
+        root: lookup.GuestRoot,
+        crosses: Callable[[bytes, bytes], bool],
     ) -> None:
         """`crosses` tells whether an entry may go between two paths, and needs help to."""
         self._workspace, self._root, self._crosses = workspace, root, crosses
-        self._mover = Mover(workspace, root.fd)
+        self._mover = DirectoryMover(workspace, root.fd)
         self._journal = rename_journal.SpareJournal(workspace)
 
     def close(self) -> None:
         self._journal.close()
 
     def handle(
-        self, listener: Listener, call: Notification, ends: lookup.Ends, *, is_link: bool
+        self, listener: Listener, call: Notification, ends: lookup.NamePair, *, is_link: bool
     ) -> bool:
         """Whether the call was one for this class, and has been answered."""
         source, target, flags = ends
         with ExitStack() as stack:
             try:
-                old = stack.enter_context(Found(self._root, *source))
-                new = stack.enter_context(Found(self._root, *target))
+                old = stack.enter_context(GuestEntry(self._root, *source))
+                new = stack.enter_context(GuestEntry(self._root, *target))
                 is_user = lookup.has_users_rights(call)
                 is_plain = not (source[1].endswith(b"/") or target[1].endswith(b"/"))
                 if not (is_user and self._crosses(old.path, new.path) and _is_movable(old)):
@@ -72,14 +77,14 @@ class CrossMount:
                 listener.answer(call, 0)
         return True
 
-    def _add_name(self, old: Found, new: Found) -> None:
+    def _add_name(self, old: GuestEntry, new: GuestEntry) -> None:
         if new.mode or not old.mode:
             raise _error(errno.EEXIST if old.mode else errno.ENOENT)
         if stat.S_ISDIR(old.mode):
             raise _error(errno.EPERM)
         self._link(old, new, abi.RENAME_NOREPLACE)
 
-    def _rename(self, old: Found, new: Found, flags: int) -> None:
+    def _rename(self, old: GuestEntry, new: GuestEntry, flags: int) -> None:
         if not (old.is_writable(directory=True) and new.is_writable(directory=True)):
             raise _error(errno.EACCES)
         if stat.S_ISDIR(old.mode):
@@ -87,7 +92,7 @@ class CrossMount:
         elif self._link(old, new, flags):
             os.unlink(old.name, dir_fd=old.directory)
 
-    def _link(self, old: Found, new: Found, flags: int) -> bool:
+    def _link(self, old: GuestEntry, new: GuestEntry, flags: int) -> bool:
         """False if the two names were one file already."""
         with Tree(self._workspace, locked=False) as tree:
             _copy_up(tree, old.path, old.directory, old.name)
@@ -110,7 +115,7 @@ class CrossMount:
                 raise
         return True
 
-    def _move_directory(self, old: Found, new: Found, flags: int) -> None:
+    def _move_directory(self, old: GuestEntry, new: GuestEntry, flags: int) -> None:
         self._mover.move_up(old.path)
         spare = rename_journal.spare_name()
         ends = [paths.join(paths.parent(end.path), spare) for end in (old, new)]
@@ -130,7 +135,7 @@ class CrossMount:
                 raise
 
 
-def _is_movable(old: Found) -> bool:
+def _is_movable(old: GuestEntry) -> bool:
     """Not what covers a path that was denied during the run: a socket, or a directory's mount."""
     if not old.mode:
         return True  # It is to be ENOENT, as on the host.

@@ -16,7 +16,6 @@ from chimera.engines.kernel import (
     name_traps,
     sockets,
     syncs,
-    system,
     view,
 )
 from chimera.engines.kernel.confinement import KernelConfinement
@@ -40,8 +39,8 @@ from chimera.workspace.scaffold import Scaffold
 from chimera.workspace.tree import Tree, can_hold_deletions
 
 if TYPE_CHECKING:
-    from chimera.engines.kernel.arrangement import Arrangement
     from chimera.engines.kernel.auditor import SeccompAuditor
+    from chimera.engines.kernel.rootfs import RootFs
 
 OLDEST_KERNEL = (5, 12)
 _MAX_HELD = 32
@@ -85,7 +84,7 @@ class OverlayDriver(Driver):
             )
         self._spec, self._workspace = spec, workspace
         self._scaffold = Scaffold()
-        self._arrangement: Arrangement | None = None
+        self._rootfs: RootFs | None = None
         self._work: list[bytes] = []
         self._refresh_steps: list[Step] = []
         self._refreshing: LauncherRequest | None = None
@@ -102,12 +101,12 @@ class OverlayDriver(Driver):
             shape = self._shape = layout.survey(spec, tree)
             masks = Masks(spec, shape.layers, tree)
             if policy.rearranges:
-                from chimera.engines.kernel.arrangement import Arrangement
+                from chimera.engines.kernel.rootfs import RootFs
 
-                self._arrangement = Arrangement(spec, shape, masks, tree)
+                self._rootfs = RootFs(spec, shape, masks, tree)
             ahead(view.unstored_layers(shape, masks))
             ahead(view.stored_masks(shape, masks))
-            stand_ins = _ssh_settings(spec, tree)
+            own_copies = _ssh_settings(spec, tree)
             stored = [layer.path for layer in shape.layers if layer.writes == layout.STORED]
             wanted = shape.scaffold + stored + _with_xattrs(shape, masks)
             self._scaffold.put_up(tree, wanted, spec.lower)
@@ -120,12 +119,12 @@ class OverlayDriver(Driver):
         is_volatile = seccomp.is_listening(spec) or not spec.is_kept
         ahead(view.stored_layers(shape, masks, workspace.path, is_volatile))
 
-        writable, overlays = [*stored, *policy.rw, *system.WRITABLE], stored
+        writable, overlays = [*stored, *policy.rw, *view.SYSTEM_WRITABLE], stored
         covered = set(masks.covered)
-        if arrangement := self._arrangement:
-            covered |= arrangement.fixed
-            writable = arrangement.places.names_of(writable) + arrangement.writable
-            overlays = arrangement.places.names_of(stored)
+        if rootfs := self._rootfs:
+            covered |= rootfs.fixed
+            writable = rootfs.places.names_of(writable) + rootfs.writable
+            overlays = rootfs.places.names_of(stored)
         self._refresh_steps = view.refresh(overlays)
         self._table = name_traps.MountTable(spec, shape, covered)
         trapped: tuple[str, ...] = (*name_traps.RENAMING, *name_traps.LINKING)
@@ -134,8 +133,8 @@ class OverlayDriver(Driver):
         if self._table.removable:
             trapped += name_traps.REMOVING
         self._confinement = KernelConfinement(spec, trapped)
-        steps = view.finish(spec, shape, masks, stand_ins, arrangement)
-        return View(steps, writable, self._confinement, shape.notes)
+        steps = view.finish(spec, shape, masks, own_copies, rootfs)
+        return View(steps, writable, self._confinement, shape.warnings)
 
     def confirm(self) -> bool:
         return layout.confirm(self._shape)
@@ -153,14 +152,14 @@ class OverlayDriver(Driver):
     def attach(self, context: DriverContext) -> None:
         self._context = context
         workspace, table, traps = self._workspace, self._table, context.traps
-        to_host = self._arrangement.copied if self._arrangement else bytes
-        root = lookup.Root(context.descriptors["root"], to_host)
+        to_host = self._rootfs.copied if self._rootfs else bytes
+        root = lookup.GuestRoot(context.descriptors["root"], to_host)
         whole = context.descriptors.get("whole")
         two_names = name_traps.TwoNameTrap(workspace, root, table, self.refresh, whole)
         self._until_stopped.callback(two_names.close)
         traps.route((*name_traps.RENAMING, *name_traps.LINKING), two_names)
         if self._spec.is_kept:
-            traps.route(syncs.TRAPPED, syncs.Syncs(workspace, root, table.is_in_stored_layer))
+            traps.route(syncs.TRAPPED, syncs.SyncTrap(workspace, root, table.is_in_stored_layer))
         if table.removable:
             traps.route(name_traps.REMOVING, name_traps.RmdirTrap(root, table))
         connecting = self._route_sockets(context)
@@ -213,7 +212,7 @@ class OverlayDriver(Driver):
         self._await_refresh()
         if self._auditor and not self._auditor.starting(argv, variables, cwd):
             return [Step("execve", b"/", 0, 0)], []  # It fails with EACCES.
-        if self._arrangement and (inside := self._arrangement.working_directory(cwd)) != cwd:
+        if self._rootfs and (inside := self._rootfs.working_directory(cwd)) != cwd:
             cwd = inside
             variables = [b"PWD=" + cwd if v.startswith(b"PWD=") else v for v in variables]
         return [Step("chdir", cwd), Step("execve", (*argv, 0), (*variables, 0), op=OP_EXEC)], []
@@ -252,14 +251,14 @@ class OverlayDriver(Driver):
 
     def hider(self) -> PathHider:
         if self._hider is None:
-            from chimera.engines.kernel.live import AliasHider, MountHider
+            from chimera.engines.kernel.hider import AliasHider, MountHider
 
-            pinned = set() if self._arrangement else self._table.pinned
+            pinned = set() if self._rootfs else self._table.pinned
             root = self._context.descriptors["root"]
             self._hider = mounting = MountHider(root, self._context.launcher, self.refresh, pinned)
             self._until_stopped.callback(mounting.close)
-            if self._arrangement:
-                self._hider = AliasHider(mounting, self._arrangement.places, self._table.pinned)
+            if self._rootfs:
+                self._hider = AliasHider(mounting, self._rootfs.places, self._table.pinned)
         return self._hider
 
     def shared_memory(self) -> bytes:
@@ -286,10 +285,10 @@ def _ssh_settings(spec: SandboxSpec, tree: Tree) -> dict[bytes, bytes]:
     system_wide, _ = ssh.configuration(b"/etc/ssh/ssh_config", spec.home)
     personal, _ = ssh.configuration(paths.join(spec.home, b".ssh/config"), spec.home)
     found = {}
-    for spelled in (*system_wide[1:], *personal):
-        if not os.path.isfile(spelled) or os.stat(spelled).st_uid != 0:
+    for name in (*system_wide[1:], *personal):
+        if not os.path.isfile(name) or os.stat(name).st_uid != 0:
             continue
-        path = os.path.realpath(spelled)
+        path = os.path.realpath(name)
         if spec.hidden.shows(path) and not tree.replaced(path) and os.access(path, os.R_OK):
             found[path] = ssh.read_settings(path)
     return found

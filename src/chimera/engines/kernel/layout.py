@@ -1,7 +1,7 @@
 """Looks at the host and decides which overlays show it.
 
 An overlay shows one file system, and in a user namespace it cannot start at a directory that has
-mounts below it. Such a directory, a *spine*, is rebuilt entry by entry in a *skeleton* in memory,
+mounts below it. Such a directory is rebuilt entry by entry in a *skeleton* in memory,
 and each directory in it gets an overlay, a *layer*, of its own. Directories are never simply bound
 read-only where they could hold a socket or FIFO, since those reach the host through a bind.
 
@@ -32,12 +32,12 @@ READ_ONLY = "read-only"
 BOUND = "bound"  # no overlay: a read-only bind
 
 # What a skeleton holds.
-DIRECTORY, LINK, COPY, BIND, SOCKET = "folder", "link", "copy", "bind", "socket"
+DIRECTORY, LINK, COPY, BIND, SOCKET = "directory", "link", "copy", "bind", "socket"
 
 # No server can listen on these. overlayfs refuses those that ignore case.
 _BINDABLE = frozenset(b"vfat msdos exfat squashfs iso9660 erofs cramfs".split())
 _MAX_COPIED = 64 << 20
-_LARGEST_COPIED_PROGRAM = 1 << 20
+_MAX_COPIED_PROGRAM = 1 << 20
 _MAX_REMEMBERED = 1024
 
 # Looking at every entry of /etc and its like is most of a survey, and nearly always finds the
@@ -46,6 +46,8 @@ _last_seen: dict[bytes, tuple[bytes, ...] | None] = {}
 
 
 class Layer(NamedTuple):
+    """One mount of the view."""
+
     path: bytes
     writes: str
     mode: int
@@ -55,7 +57,7 @@ class Layer(NamedTuple):
     """The directory of a pin that it shows in place of the host's."""
 
 
-class Bone(NamedTuple):
+class SkeletonEntry(NamedTuple):
     """One entry of the skeleton."""
 
     path: bytes
@@ -66,19 +68,23 @@ class Bone(NamedTuple):
 
 
 class Layout(NamedTuple):
+    """All mounts of the view, and what they need."""
+
     layers: list[Layer]
     """Each comes after those that it lies in."""
-    skeleton: list[Bone]
+    skeleton: list[SkeletonEntry]
     files: list[bytes]
     """Single files to bind read-only."""
     scaffold: list[bytes]
     """Directories that the tree must have before it is mounted."""
-    notes: list[str]
+    warnings: list[str]
     presumed: dict[bytes, tuple[bytes, ...] | None]
     """What `_writable_entries` is taken to say of some directories, until `confirm` has looked."""
 
 
-class _Survey:
+class _LayoutPlanner:
+    """Walks down from the host's root, and adds to a layout what shows each directory."""
+
     def __init__(self, spec: SandboxSpec, tree: Tree) -> None:
         self.spec = spec
         self.tree = tree if tree.names(paths.ROOT) else None
@@ -88,21 +94,23 @@ class _Survey:
         self.pinned = spec.pin.roots if spec.pin else ()
         self.points.update(self.pinned, spec.pin.live if spec.pin else ())
         self.above_points = paths.above(self.points)
-        self.spines = paths.above(spec.mounts)
+        self.above_mounts = paths.above(spec.mounts)
         self.skipped = {*SYSTEM, *spec.policy.rw}
         self.skipped.update(p for p, kind in spec.hidden.kinds.items() if kind != MISSING)
         self.anchors = _anchors(spec)
         self.seen: dict[bytes, tuple[bytes, ...] | None] = {}
-        self.room = _MAX_COPIED
+        self.space = _MAX_COPIED
         # Before 6.6, overlayfs fills the kernel's log with warnings about an upper on tmpfs.
         sealable = spec.landlock >= landlock.ABI_WRITES and spec.host.kernel >= (6, 6)
         self.unwritable = SEALED if sealable else READ_ONLY
 
-    def place(self, path: bytes, status: os.stat_result, *, boned: bool, stored: bool) -> None:
-        """Show a directory. `boned`: its parent is skeleton. `stored`: a stored layer is above."""
+    def place(
+        self, path: bytes, status: os.stat_result, *, in_skeleton: bool, stored: bool
+    ) -> None:
+        """Show a directory. `in_skeleton`: its parent is. `stored`: a stored layer is above."""
         mode = permissions.effective_mode(path, status)
-        if boned:
-            self.layout.skeleton.append(Bone(path, DIRECTORY, mode, status=status))
+        if in_skeleton:
+            self.layout.skeleton.append(SkeletonEntry(path, DIRECTORY, mode, status=status))
         if path in self.skipped or not (mode & 0o100 or self.spec.host.uid == 0):
             return
         is_closed = path in self.visibility.closed
@@ -115,22 +123,22 @@ class _Survey:
             return
         mount = mounts.holding(path, self.spec.mounts)
         if path in self.spec.lacking and mount.kind not in _BINDABLE:
-            self.layout.notes.append(
+            self.layout.warnings.append(
                 f"{text.show(path)} ({text.show(mount.kind)}) cannot be shown copy-on-write, so "
                 "it looks empty; --rw shows it, and writes through"
             )
         unshowable = mount.kind in mounts.NOT_FILES or path in self.spec.lacking
         if is_closed:
-            self._spine(path, status, boned=boned, stored=stored, bare=False)
+            self._rebuild(path, status, in_skeleton=in_skeleton, stored=stored, bare=False)
         elif path in self.pinned:
-            self._layer(path, mode, mount, boned=boned, stored=stored)
-        elif unshowable or (path in self.spines and not self.spec.host.sees_below_mounts):
-            self._spine(path, status, boned=boned, stored=stored, bare=unshowable)
+            self._layer(path, mode, mount, in_skeleton=in_skeleton, stored=stored)
+        elif unshowable or (path in self.above_mounts and not self.spec.host.sees_below_mounts):
+            self._rebuild(path, status, in_skeleton=in_skeleton, stored=stored, bare=unshowable)
         else:
-            self._layer(path, mode, mount, boned=boned, stored=stored)
+            self._layer(path, mode, mount, in_skeleton=in_skeleton, stored=stored)
 
     def _layer(
-        self, path: bytes, mode: int, mount: mounts.Mount, *, boned: bool, stored: bool
+        self, path: bytes, mode: int, mount: mounts.Mount, *, in_skeleton: bool, stored: bool
     ) -> None:
         source = self.spec.lower(path) if path in self.pinned else b""
         if mount.kind in _BINDABLE and not source:
@@ -139,7 +147,7 @@ class _Survey:
             writes = READ_ONLY
         elif self._takes_writes(path, mode) or stored:
             writes = STORED
-        elif boned and self._writable_in(path) is None:
+        elif in_skeleton and self._writable_in(path) is None:
             return
         else:
             writes = self.unwritable
@@ -149,11 +157,11 @@ class _Survey:
         for point in self._points_in(path):
             if source and not os.path.lexists(source + point[len(path) :]):
                 continue  # It was mounted since the pin was taken.
-            status = _look(point)
+            status = _lstat(point)
             if status is None or paths.enclosing(paths.parent(point), self.skipped):
                 continue
             if stat.S_ISDIR(status.st_mode):
-                self.place(point, status, boned=False, stored=stored or writes == STORED)
+                self.place(point, status, in_skeleton=False, stored=stored or writes == STORED)
             elif stat.S_ISREG(status.st_mode) and point not in self.skipped:
                 if not (self.tree and self.tree.replaced(point)):
                     self.layout.files.append(point)
@@ -173,7 +181,7 @@ class _Survey:
     def _writable_in(self, directory: bytes) -> tuple[bytes, ...] | None:
         if directory not in self.seen:
             last = _last_seen.get(directory, False)
-            # An arrangement could refuse the run for a stale answer.
+            # A `RootFs` could refuse the run for a stale answer.
             if isinstance(last, bool) or self.spec.policy.rearranges:
                 self.seen[directory] = _writable_entries(directory)
             else:
@@ -195,7 +203,7 @@ class _Survey:
         for anchor in wanted:
             # Copy-up fails for a directory whose owner or group the user namespace does not map.
             for directory in (anchor, *paths.ancestors(anchor)):
-                status = _look(directory) if directory != path else None
+                status = _lstat(directory) if directory != path else None
                 if status is None or not stat.S_ISDIR(status.st_mode):
                     break
                 if (status.st_uid, status.st_gid) != own:
@@ -218,8 +226,8 @@ class _Survey:
             pass
         return names
 
-    def _spine(
-        self, path: bytes, own: os.stat_result, *, boned: bool, stored: bool, bare: bool
+    def _rebuild(
+        self, path: bytes, own: os.stat_result, *, in_skeleton: bool, stored: bool, bare: bool
     ) -> None:
         """With `bare`, show only the way to the mounts below."""
         mode, is_closed = permissions.effective_mode(path, own), path in self.visibility.closed
@@ -227,10 +235,12 @@ class _Survey:
         children = [child for child in children if not self._is_masked(child)]
         writable = not bare and bool(mode & 0o200 or self.spec.host.uid == 0)
         changed = self.tree is not None and any(map(self.tree.replaced, children))
-        if not boned:
+        if not in_skeleton:
             chain = list(paths.ancestors(path))[::-1]
-            self.layout.skeleton.extend(Bone(directory, DIRECTORY, 0o755) for directory in chain)
-            self.layout.skeleton.append(Bone(path, DIRECTORY, mode, status=own))
+            self.layout.skeleton.extend(
+                SkeletonEntry(directory, DIRECTORY, 0o755) for directory in chain
+            )
+            self.layout.skeleton.append(SkeletonEntry(path, DIRECTORY, mode, status=own))
             if is_closed and (writable or changed or stored):
                 stored = True
                 self.layout.scaffold.append(path)
@@ -244,16 +254,16 @@ class _Survey:
             writes = SEALED if self.unwritable == SEALED else BOUND
             self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
         if writable and not is_closed and path in {self.spec.cwd, self.spec.home} - {paths.ROOT}:
-            self.layout.notes.append(
+            self.layout.warnings.append(
                 f"a file system is mounted below {text.show(path)}, so the directories directly in "
                 "it cannot be renamed or removed, and its files are a snapshot"
             )
         for child in children:
-            status = _look(child)
+            status = _lstat(child)
             if status is None:
                 continue
             if stat.S_ISDIR(status.st_mode):
-                self.place(child, status, boned=True, stored=stored)
+                self.place(child, status, in_skeleton=True, stored=stored)
             else:
                 self._leaf(child, status, writable=writable)
 
@@ -263,29 +273,29 @@ class _Survey:
         # A container's root has no say over a file whose owner it does not map.
         is_readable = uid == status.st_uid or (uid == 0 and os.access(path, os.R_OK))
         if path in self.visibility.shown and status.st_mode & 0o100:
-            if status.st_size > _LARGEST_COPIED_PROGRAM:
+            if status.st_size > _MAX_COPIED_PROGRAM:
                 return False  # Every start would pay for it.
-        return status.st_size <= self.room and is_readable and not has_xattrs(path)
+        return status.st_size <= self.space and is_readable and not has_xattrs(path)
 
     def _leaf(self, path: bytes, status: os.stat_result, *, writable: bool) -> None:
         skeleton = self.layout.skeleton
         if stat.S_ISLNK(status.st_mode):
-            skeleton.append(Bone(path, LINK, target=os.readlink(path)))
+            skeleton.append(SkeletonEntry(path, LINK, target=os.readlink(path)))
         elif path in self.skipped or path in self.spec.policy.socket:
-            skeleton.append(Bone(path, SOCKET))
+            skeleton.append(SkeletonEntry(path, SOCKET))
         elif not stat.S_ISREG(status.st_mode) or (self.tree and self.tree.replaced(path)):
             return
         elif mounts.holding(path, self.spec.mounts).kind in mounts.NOT_FILES:
             return
         elif writable and self._can_copy(path, status):
-            self.room -= status.st_size
-            skeleton.append(Bone(path, COPY, stat.S_IMODE(status.st_mode), status=status))
+            self.space -= status.st_size
+            skeleton.append(SkeletonEntry(path, COPY, stat.S_IMODE(status.st_mode), status=status))
         else:
-            skeleton.append(Bone(path, BIND))
+            skeleton.append(SkeletonEntry(path, BIND))
             self.layout.files.append(path)
 
 
-def _look(path: bytes) -> os.stat_result | None:
+def _lstat(path: bytes) -> os.stat_result | None:
     try:
         return os.lstat(path)
     except OSError:
@@ -338,14 +348,14 @@ def _anchors(spec: SandboxSpec) -> set[bytes]:
 
 
 def survey(spec: SandboxSpec, tree: Tree) -> Layout:
-    looking = _Survey(spec, tree)
-    looking.place(paths.ROOT, os.stat(paths.ROOT), boned=True, stored=False)
+    planner = _LayoutPlanner(spec, tree)
+    planner.place(paths.ROOT, os.stat(paths.ROOT), in_skeleton=True, stored=False)
     if _is_shared(spec):
-        looking.layout.notes.append(
+        planner.layout.warnings.append(
             f"files in {text.show(spec.cwd)} whose owner or group is not your own cannot be "
             "changed in the sandbox (EOVERFLOW); `newgrp GROUP` first makes a group your own"
         )
-    return looking.layout
+    return planner.layout
 
 
 def _is_shared(spec: SandboxSpec) -> bool:
@@ -357,7 +367,7 @@ def _is_shared(spec: SandboxSpec) -> bool:
 
 def _is_too_large_to_copy(path: bytes) -> bool:
     """Shown alone in a closed directory, such a file could only be read-only."""
-    status = _look(path)
+    status = _lstat(path)
     is_large = status and stat.S_ISREG(status.st_mode) and status.st_size > _MAX_COPIED
     return bool(is_large) and os.access(path, os.W_OK) and not os.access(path, os.X_OK)
 
@@ -372,7 +382,8 @@ def is_unfaithful(spec: SandboxSpec) -> bool:
     if spec.host.sees_below_mounts:
         return False
     places = {spec.cwd, spec.home} - {paths.ROOT} - spec.hidden.visibility.closed
-    spines = places & paths.above(spec.mounts)
+    above_mounts = places & paths.above(spec.mounts)
     return _is_shared(spec) or any(
-        os.access(path, os.W_OK) and not paths.enclosing(path, spec.policy.rw) for path in spines
+        os.access(path, os.W_OK) and not paths.enclosing(path, spec.policy.rw)
+        for path in above_mounts
     )

@@ -10,12 +10,12 @@ from chimera import paths
 from chimera.linux import abi, notify
 from chimera.linux.notify import Notification
 
-Ends = tuple[tuple[bytes, bytes], tuple[bytes, bytes], int]
+NamePair = tuple[tuple[bytes, bytes], tuple[bytes, bytes], int]
 _WITHOUT_DIRECTORIES = {abi.SYSCALLS.get(name) for name in ("link", "rename")}
 _WITH_FLAGS = {abi.SYSCALLS[name] for name in ("linkat", "renameat2")}
 
 
-def spelled(call: Notification, directory: int, address: int) -> tuple[bytes, bytes]:
+def read_name(call: Notification, directory: int, address: int) -> tuple[bytes, bytes]:
     """The link in /proc to where the lookup starts, and the path as the guest gave it."""
     path = notify.read_path(call, address)
     directory &= 0xFFFFFFFF
@@ -26,16 +26,16 @@ def spelled(call: Notification, directory: int, address: int) -> tuple[bytes, by
     return b"/proc/%d/fd/%d" % (call.thread, directory), path
 
 
-def ends(call: Notification) -> Ends:
-    """The old and the new name of a link or rename, each as `spelled` gives it, and the flags."""
+def ends(call: Notification) -> NamePair:
+    """The old and the new name of a link or rename, each as `read_name` gives it, and the flags."""
     args = call.args
     if call.number in _WITHOUT_DIRECTORIES:
         args = (abi.AT_FDCWD, args[0], abi.AT_FDCWD, args[1])
     flags = args[4] & 0xFFFFFFFF if call.number in _WITH_FLAGS else 0
-    return spelled(call, args[0], args[1]), spelled(call, args[2], args[3]), flags
+    return read_name(call, args[0], args[1]), read_name(call, args[2], args[3]), flags
 
 
-def is_within_one_mount(ends: Ends) -> bool:
+def is_within_one_mount(ends: NamePair) -> bool:
     """The common case of a link or rename, told quickly. False if in doubt."""
     try:
         directories = {top + b"/" + os.path.dirname(path.rstrip(b"/")) for top, path in ends[:2]}
@@ -71,7 +71,7 @@ def missing_directory(start: bytes, path: bytes) -> int:
     return 0
 
 
-class Root:
+class GuestRoot:
     """The guest's root directory, and the way from the guest's paths to the host's."""
 
     def __init__(self, fd: int, to_host: Callable[[bytes], bytes] = bytes) -> None:
@@ -79,13 +79,13 @@ class Root:
         self.fd, self.to_host = fd, to_host
 
 
-class Found:
+class GuestEntry:
     """An entry in the guest's view, which need not exist. Holds its directory open.
 
     Its `path` is the host's.
     """
 
-    def __init__(self, root: Root, start: bytes, path: bytes) -> None:
+    def __init__(self, root: GuestRoot, start: bytes, path: bytes) -> None:
         from chimera.linux import calls
 
         directory, self.name = os.path.split(path.rstrip(b"/"))
@@ -106,7 +106,7 @@ class Found:
             os.close(self.directory)
             raise
 
-    def __enter__(self) -> Found:
+    def __enter__(self) -> GuestEntry:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -12,9 +12,9 @@ import os
 import stat
 
 from chimera import paths
-from chimera.engines.kernel import layout, operations
+from chimera.engines.kernel import layout, mount_steps
 from chimera.engines.kernel.layout import Layer
-from chimera.engines.kernel.operations import bind_read_only, in_view, mkdir, mknod
+from chimera.engines.kernel.mount_steps import bind_read_only, in_view, mkdir, mknod
 from chimera.engines.path_checks import SYSTEM
 from chimera.isolation import landlock
 from chimera.isolation.spec import SandboxSpec
@@ -26,12 +26,16 @@ from chimera.workspace.tree import Tree
 # A socket, because not even root can open one, and git, grep and tar pass over it quietly.
 PLACEHOLDER = stat.S_IFSOCK
 _WHITEOUT = stat.S_IFCHR
+COVERS = {DIRECTORY: b"closed-directory", FILE: b"closed-file"}
+"""What is mounted over a hidden path of each kind."""
 
 
 class Masks:
+    """Works out each layer's mask and the mounts over hidden paths, and gives their steps."""
+
     def __init__(self, spec: SandboxSpec, layers: list[Layer], tree: Tree) -> None:
         self._spec, self._tree = spec, tree
-        self._looked: dict[bytes, os.stat_result | None] = {}
+        self._statuses: dict[bytes, os.stat_result | None] = {}
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
         self._points: dict[bytes, dict[bytes, int]] = {}
         self.lowers: dict[bytes, list[bytes]] = {}
@@ -46,7 +50,7 @@ class Masks:
         # Most hidden paths share a few directories.
         around = {above: paths.enclosing(above, places) for above in paths.above(spec.hidden.kinds)}
         for path, kind in spec.hidden.kinds.items():
-            if spec.pin and spec.pin.covers(path) and self._look(path) is None:
+            if spec.pin and spec.pin.covers(path) and self._lstat(path) is None:
                 kind = MISSING  # The host has made it since.
             place = path if path in places else around.get(paths.parent(path))
             masked = place in overlays and (kind == MISSING or path not in spec.mounts)
@@ -71,16 +75,16 @@ class Masks:
             found = sockets.below(spec.policy.rw)
             self._sockets = [path for path in found if not paths.enclosing(path, spared)]
 
-    def _look(self, path: bytes) -> os.stat_result | None:
-        if path not in self._looked:
+    def _lstat(self, path: bytes) -> os.stat_result | None:
+        if path not in self._statuses:
             try:
-                self._looked[path] = os.lstat(self._spec.lower(path))
+                self._statuses[path] = os.lstat(self._spec.lower(path))
             except OSError:
-                self._looked[path] = None
-        return self._looked[path]
+                self._statuses[path] = None
+        return self._statuses[path]
 
     def _first_missing(self, path: bytes, kind: str) -> bytes:
-        while kind == MISSING and self._look(above := paths.parent(path)) is None:
+        while kind == MISSING and self._lstat(above := paths.parent(path)) is None:
             path = above
         return path
 
@@ -126,14 +130,14 @@ class Masks:
 
         def make_directory(directory: bytes) -> bool:
             if directory not in made:
-                status = self._look(directory)
+                status = self._lstat(directory)
                 if not status or not stat.S_ISDIR(status.st_mode):
                     return False
                 make_directory(paths.parent(directory))
                 steps.extend(
                     mkdir(name + directory[start:], permissions.effective_mode(directory, status))
                 )
-                steps.extend(operations.own_like(name + directory[start:], status))
+                steps.extend(mount_steps.own_like(name + directory[start:], status))
                 made.add(directory)
             return True
 
@@ -144,7 +148,7 @@ class Masks:
                     steps += mkdir(spot, stat.S_IMODE(node))
                     made.add(path)
                 elif node == _WHITEOUT and whiteout:  # A link costs half as much as a new node.
-                    steps.append(operations.link(whiteout, spot))
+                    steps.append(mount_steps.link(whiteout, spot))
                 else:
                     steps.append(mknod(spot, node))
                     whiteout = spot if node == _WHITEOUT else whiteout
@@ -153,9 +157,9 @@ class Masks:
     def cover(self) -> list[Step]:
         if not (self.covered or self._sockets or self._spec.policy.mapped):
             return []
-        steps = [*mkdir(b"closed-folder", 0), mknod(b"closed-file", PLACEHOLDER)]
+        steps = [*mkdir(COVERS[DIRECTORY], 0), mknod(COVERS[FILE], PLACEHOLDER)]
         for path, kind in (*self.covered.items(), *((path, FILE) for path in self._sockets)):
-            steps += bind_read_only(b"closed-folder" if kind == DIRECTORY else b"closed-file", path)
+            steps += bind_read_only(COVERS[kind], path)
         return steps
 
     def pin(self) -> list[Step]:
@@ -167,4 +171,6 @@ class Masks:
             for directory in paths.ancestors(path)
             if directory not in rw and paths.enclosing(directory, rw)
         }
-        return [step for path in sorted(pinned) for step in operations.bind(in_view(path), path, 0)]
+        return [
+            step for path in sorted(pinned) for step in mount_steps.bind(in_view(path), path, 0)
+        ]

@@ -15,10 +15,12 @@ from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 # How often a directory that has just been emptied may turn out to have a new entry.
-_MAX_LATECOMERS = 1000
+_MAX_RETRIES = 1000
 
 
-class Mover:
+class DirectoryMover:
+    """Moves entry by entry, under a journal, while guests go on working."""
+
     def __init__(self, workspace: WorkspaceDir, root: int) -> None:
         self._workspace, self._root = workspace, root
         self._journal: tuple[bytes, bytes, dict[bytes, int]] = (b"", b"", {})
@@ -36,9 +38,9 @@ class Mover:
         rename_journal.begin(self._workspace, *self._journal)
         with dirfd.DirCache(b".", self._root) as view, Tree(self._workspace, locked=False) as tree:
             try:
-                self._drain(view, directory, spare, tree)
+                self._move_contents(view, directory, spare, tree)
             except OSError as error:
-                self._turn_back(view, directory, spare)
+                self._roll_back(view, directory, spare)
                 rename_journal.end(self._workspace)
                 if error.errno == errno.EOVERFLOW:  # someone else's file: let `mv` copy instead
                     raise OSError(errno.EXDEV, os.strerror(errno.EXDEV)) from None
@@ -54,15 +56,17 @@ class Mover:
             except PermissionError:
                 return False
 
-    def _turn_back(self, view: dirfd.DirCache, directory: bytes, spare: bytes) -> None:
+    def _roll_back(self, view: dirfd.DirCache, directory: bytes, spare: bytes) -> None:
         view.forget()
         if view.stat(spare):
-            self._drain(view, spare, directory, None)
+            self._move_contents(view, spare, directory, None)
         for path, mode in sorted(self._journal[2].items(), reverse=True):
             if view.stat(path):
                 view.chmod(path, mode)
 
-    def _drain(self, view: dirfd.DirCache, top: bytes, into: bytes, tree: Tree | None) -> None:
+    def _move_contents(
+        self, view: dirfd.DirCache, top: bytes, into: bytes, tree: Tree | None
+    ) -> None:
         """Move all that is below `top` to the same place below `into`, which then takes its name.
 
         With no `tree` it is the way back, on which `into` keeps its name and attributes. Guests go
@@ -70,7 +74,7 @@ class Mover:
         """
         back = tree is None
         pending: list[tuple[bytes, bytes, os.stat_result | None]] = [(top, into, None)]
-        chances = _MAX_LATECOMERS
+        retries = _MAX_RETRIES
         while pending:
             source, target, status = pending.pop()
             if source != top and not view.stat(source):
@@ -94,7 +98,7 @@ class Mover:
                 else:
                     os.rmdir(name, dir_fd=above)
             except OSError as error:
-                if error.errno != errno.ENOTEMPTY or not (chances := chances - 1):
+                if error.errno != errno.ENOTEMPTY or not (retries := retries - 1):
                     raise
                 view.chmod(target, stat.S_IMODE(status.st_mode) | 0o700)
                 pending.append((source, target, status))

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from chimera import paths
 from chimera.engines import path_checks
 from chimera.engines.kernel import layout, lookup
-from chimera.engines.kernel.lookup import Found
+from chimera.engines.kernel.lookup import GuestEntry
 from chimera.isolation.spec import SandboxSpec
 from chimera.linux import abi, dirfd
 from chimera.linux.notify import Listener, Notification
@@ -22,7 +22,7 @@ from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.crossmount import CrossMount
-    from chimera.engines.kernel.mover import Mover
+    from chimera.engines.kernel.mover import DirectoryMover
 
 RENAMING = ("rename", "renameat", "renameat2")
 LINKING = ("link", "linkat")
@@ -94,7 +94,7 @@ class TwoNameTrap:
     def __init__(
         self,
         workspace: WorkspaceDir,
-        root: lookup.Root,
+        root: lookup.GuestRoot,
         table: MountTable,
         refresh: Callable[[], None],
         whole: int | None,
@@ -137,14 +137,14 @@ class RenameTrap:
     Without `redirect_dir`, which a user namespace may not use, overlayfs renames only directories
     that lie wholly in the upper layer. So each rename waits here while such a directory is moved
     there, and then goes ahead as the guest's own call, under the kernel's own checks. Nothing here
-    is a wall: a guest that changes the path meanwhile just gets EXDEV.
+    confines: a guest that changes the path meanwhile just gets EXDEV.
 
-    A move costs a process its working directory there, so none is made for a doomed call. That call
-    is refused here, since another guest's could clear its way before the kernel looked.
+    A move costs a process its working directory there, so none is made for a call that must fail.
+    That is refused here, since another guest's could clear its way before the kernel looked.
     """
 
     def __init__(
-        self, workspace: WorkspaceDir, root: lookup.Root, whole: int, table: MountTable
+        self, workspace: WorkspaceDir, root: lookup.GuestRoot, whole: int, table: MountTable
     ) -> None:
         """`whole` is the view with everything at its host path."""
         self._workspace, self._root, self._whole = workspace, root, whole
@@ -154,9 +154,9 @@ class RenameTrap:
             paths.above(table.fixed),
         )
         self._pinned, self._removable = table.pinned, table.removable
-        self._mover: Mover | None = None
+        self._mover: DirectoryMover | None = None
 
-    def __call__(self, listener: Listener, call: Notification, ends: lookup.Ends) -> None:
+    def __call__(self, listener: Listener, call: Notification, ends: lookup.NamePair) -> None:
         try:
             movers = self._directories_to_move(ends)
         except _RefusedError as refusal:
@@ -173,7 +173,7 @@ class RenameTrap:
         else:
             listener.proceed(call)
 
-    def _directories_to_move(self, given: lookup.Ends) -> list[bytes]:
+    def _directories_to_move(self, given: lookup.NamePair) -> list[bytes]:
         source, target, flags = given
         if flags != abi.RENAME_EXCHANGE and _is_plainly_a_file(*source):
             return []
@@ -184,39 +184,41 @@ class RenameTrap:
             moved = [end for end in ends if stat.S_ISDIR(end.mode)]
             if not moved or old.path == new.path:
                 return []
-            doom = _doom(old, new, flags)
-            if not doom and any(e.path in self._holding or e.path in self._pinned for e in moved):
+            failure = _predict_errno(old, new, flags)
+            if not failure and any(
+                e.path in self._holding or e.path in self._pinned for e in moved
+            ):
                 raise _RefusedError(errno.EBUSY)
-            if not doom and any(paths.within(p, e.path) for p in self._removable for e in moved):
+            if not failure and any(paths.within(p, e.path) for p in self._removable for e in moved):
                 raise _RefusedError(errno.EXDEV)  # `mv` then copies, and removes.
             mount = paths.enclosing(paths.parent(old.path), self._writable)
             if mount is None or mount != paths.enclosing(paths.parent(new.path), self._writable):
                 return []
             if not self._writable[mount] or not _is_permitted(old, new, moved):
                 return []
-            if doom:
-                raise _RefusedError(doom)
+            if failure:
+                raise _RefusedError(failure)
             if not flags and new.mode and _has_entries(new):
                 raise _RefusedError(errno.ENOTEMPTY)  # overlayfs would say EXDEV first
             return [end.path for end in moved if end.path not in self._fixed]
 
-    def _find(self, start: bytes, path: bytes) -> Found:
+    def _find(self, start: bytes, path: bytes) -> GuestEntry:
         try:
-            return lookup.Found(self._root, start, path)
+            return lookup.GuestEntry(self._root, start, path)
         except dirfd.MISSING:
-            if doom := lookup.missing_directory(start, path):
-                raise _RefusedError(doom) from None
+            if failure := lookup.missing_directory(start, path):
+                raise _RefusedError(failure) from None
             raise
 
     def _move(self, path: bytes) -> None:
         if self._mover is None:
-            from chimera.engines.kernel.mover import Mover
+            from chimera.engines.kernel.mover import DirectoryMover
 
-            self._mover = Mover(self._workspace, self._whole)
+            self._mover = DirectoryMover(self._workspace, self._whole)
         self._mover.move_up(path)
 
 
-def _doom(old: Found, new: Found, flags: int) -> int:
+def _predict_errno(old: GuestEntry, new: GuestEntry, flags: int) -> int:
     """The errno of a call that cannot work, or 0."""
     if not old.mode or (flags == abi.RENAME_EXCHANGE and not new.mode):
         return errno.ENOENT
@@ -229,7 +231,7 @@ def _doom(old: Found, new: Found, flags: int) -> int:
     return errno.ENOTDIR if not flags and new.mode and not stat.S_ISDIR(new.mode) else 0
 
 
-def _is_permitted(old: Found, new: Found, moved: list[Found]) -> bool:
+def _is_permitted(old: GuestEntry, new: GuestEntry, moved: list[GuestEntry]) -> bool:
     if not (old.is_writable(directory=True) and new.is_writable(directory=True)):
         return False
     # A directory that gets another parent has its `..` rewritten.
@@ -237,7 +239,7 @@ def _is_permitted(old: Found, new: Found, moved: list[Found]) -> bool:
     return same_parent or all(end.is_writable() for end in moved)
 
 
-def _has_entries(directory: Found) -> bool:
+def _has_entries(directory: GuestEntry) -> bool:
     try:
         with os.scandir(dirfd.through_proc(directory.directory, directory.name)) as entries:
             return next(entries, None) is not None
@@ -269,7 +271,7 @@ class LinkTrap:
     def __init__(
         self,
         workspace: WorkspaceDir,
-        root: lookup.Root,
+        root: lookup.GuestRoot,
         is_stored: Callable[[bytes], bool],
         refresh: Callable[[], None],
     ) -> None:
@@ -277,7 +279,7 @@ class LinkTrap:
         self._is_stored, self._refresh = is_stored, refresh
         self._spent_until = 0.0
 
-    def __call__(self, listener: Listener, call: Notification, ends: lookup.Ends) -> None:
+    def __call__(self, listener: Listener, call: Notification, ends: lookup.NamePair) -> None:
         now = time.monotonic()
         try:
             if self._is_host_object(*ends[0]):
@@ -295,7 +297,7 @@ class LinkTrap:
         if b"/objects/" not in path or b"/tmp_" in path:
             return False
         with (
-            lookup.Found(self._root, start, path) as old,
+            lookup.GuestEntry(self._root, start, path) as old,
             Tree(self._workspace, locked=False) as tree,
         ):
             if not (b".git/" in old.path and stat.S_ISREG(old.mode) and self._is_stored(old.path)):
@@ -303,9 +305,9 @@ class LinkTrap:
             copy = tree.stat(old.path)
         return copy is None or copy.st_ino != old.inode
 
-    def _copy_up(self, listener: Listener, call: Notification, ends: lookup.Ends) -> bool:
+    def _copy_up(self, listener: Listener, call: Notification, ends: lookup.NamePair) -> bool:
         """Whether the view still shows the host's inode for the file."""
-        with lookup.Found(self._root, *ends[0]) as old:
+        with lookup.GuestEntry(self._root, *ends[0]) as old:
             if not stat.S_ISREG(old.mode) or not self._is_stored(old.path):
                 return False
             with Tree(self._workspace, locked=False) as tree:
@@ -322,7 +324,7 @@ class RmdirTrap:
     the mount goes with the directory.
     """
 
-    def __init__(self, root: lookup.Root, table: MountTable) -> None:
+    def __init__(self, root: lookup.GuestRoot, table: MountTable) -> None:
         self._root, self._table = root, table
         self._names = {paths.split(path)[1] for path in table.removable}
 
@@ -331,10 +333,10 @@ class RmdirTrap:
         if call.number == abi.SYSCALLS.get("rmdir"):
             args = (abi.AT_FDCWD, args[0], abi.AT_REMOVEDIR)
         try:
-            start, path = lookup.spelled(call, args[0], args[1])
+            start, path = lookup.read_name(call, args[0], args[1])
             is_rmdir = args[2] & 0xFFFFFFFF == abi.AT_REMOVEDIR
             if is_rmdir and os.path.basename(path.rstrip(b"/")) in self._names:
-                with lookup.Found(self._root, start, path) as found:
+                with lookup.GuestEntry(self._root, start, path) as found:
                     if found.path in self._table.removable and lookup.has_users_rights(call):
                         self._remove(listener, call, found)
                         return
@@ -342,7 +344,7 @@ class RmdirTrap:
             pass  # The kernel will meet the same obstacle, and name it properly.
         listener.proceed(call)
 
-    def _remove(self, listener: Listener, call: Notification, found: lookup.Found) -> None:
+    def _remove(self, listener: Listener, call: Notification, found: lookup.GuestEntry) -> None:
         # Below the mount, the host's entries do not show.
         if os.listdir(dirfd.through_proc(found.directory, found.name)):
             listener.answer(call, -errno.ENOTEMPTY)

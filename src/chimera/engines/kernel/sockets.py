@@ -15,7 +15,7 @@ from chimera.linux.notify import Listener, Notification
 from chimera.linux.sockets import is_unix_socket
 
 _CONNECT, _LISTEN = abi.SYSCALLS["connect"], abi.SYSCALLS["listen"]
-_LONGEST_ADDRESS = 28
+_MAX_ADDRESS = 28
 _LOCAL = abi.words(abi.AF_UNIX, size=2)
 
 
@@ -63,7 +63,7 @@ class NetworkTraps:
         self._is_open = False
 
     def _connect(self, listener: Listener, call: Notification) -> None:
-        length = min(call.args[2] & 0xFFFFFFFF, _LONGEST_ADDRESS)
+        length = min(call.args[2] & 0xFFFFFFFF, _MAX_ADDRESS)
         address = notify.read_memory(call, call.args[1], length)
         if int.from_bytes(address[:2], "little") not in abi.INTERNET:
             listener.proceed(call)
@@ -102,11 +102,11 @@ class NetworkTraps:
         address = b""
         if os.readlink(link).startswith(b"socket:"):
             address = self._network.peer(os.stat(link).st_ino)
-        room = int.from_bytes(notify.read_memory(call, call.args[2], 4), "little", signed=True)
-        if not address or room < 0 or not listener.is_waiting(call):
+        space = int.from_bytes(notify.read_memory(call, call.args[2], 4), "little", signed=True)
+        if not address or space < 0 or not listener.is_waiting(call):
             listener.proceed(call)
             return
-        notify.write_memory(call, call.args[1], address[:room])
+        notify.write_memory(call, call.args[1], address[:space])
         notify.write_memory(call, call.args[2], abi.words(len(address), size=4))
         listener.answer(call, 0)
 

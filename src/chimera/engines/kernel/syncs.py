@@ -2,7 +2,8 @@
 
 The overlays are `volatile`, and so ignore the call. Without that option the kernel would sync every
 file that it copies up, and the whole file system at each unmount. `O_SYNC` and `msync` need no
-help, since they act on the tree's file.
+help, since they act on the tree's file. For a file that has no name, or a guest that is not
+dumpable, the whole file system is synced. Without a seccomp listener no overlay is `volatile`.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import os
 import threading
 from collections.abc import Callable
 
-from chimera.engines.kernel.lookup import Root
+from chimera.engines.kernel.lookup import GuestRoot
 from chimera.linux import abi, dirfd, notify
 from chimera.linux.notify import Listener, Notification
 from chimera.workspace import store
@@ -23,9 +24,11 @@ _MAX_THREADS = 32
 _DELETED = b" (deleted)"
 
 
-class Syncs:
+class SyncTrap:
+    """Answers the calls in TRAPPED, in threads where it can."""
+
     def __init__(
-        self, workspace: store.WorkspaceDir, root: Root, is_stored: Callable[[bytes], bool]
+        self, workspace: store.WorkspaceDir, root: GuestRoot, is_stored: Callable[[bytes], bool]
     ) -> None:
         self._workspace, self._root, self._is_stored = workspace, root, is_stored
         self._has_synced_manifest = False

@@ -13,13 +13,15 @@ _EVENTS = 0x4 | 0x8 | 0x40 | 0x80 | 0x100 | 0x200 | 0x2000000
 _IS_DIRECTORY, _OVERFLOWED = 0x40000000, 0x4000
 # Watches come out of an allowance that the user's editor needs too.
 _MAX_WATCHED = 4096
-_PASSED_OVER = (b"/node_modules", b"/.venv", b"/__pycache__", b"/.git/objects")
-_SETTLING = 0.05
+_SKIPPED = (b"/node_modules", b"/.venv", b"/__pycache__", b"/.git/objects")
+_DEBOUNCE = 0.05
 # A refresh passes over what a guest is using at that moment, so it is repeated after each of these.
-_ECHOES = (0.2, 0.5, 1.5, 5.0)
+_REPEATS = (0.2, 0.5, 1.5, 5.0)
 
 
 class Watcher:
+    """Keeps inotify watches on the project's directories, and calls back after a change."""
+
     def __init__(
         self, loop: Loop, project: bytes, skipped: set[bytes], changed: Callable[[], object]
     ) -> None:
@@ -56,7 +58,7 @@ class Watcher:
                 continue
             yield
         self._keep_only(watches)
-        self._tell()  # for what happened before each watch was in place
+        self._notify()  # for what happened before each watch was in place
 
     def _keep_only(self, watches: set[int]) -> None:
         """A watch follows its directory, also out of the project."""
@@ -68,7 +70,7 @@ class Watcher:
         self._watches = watches
 
     def _wants(self, directory: bytes, queue: list[bytes]) -> bool:
-        passed_over = directory.endswith(_PASSED_OVER) or directory in self._skipped
+        passed_over = directory.endswith(_SKIPPED) or directory in self._skipped
         return len(queue) < _MAX_WATCHED and not passed_over
 
     def _ready(self, _: int) -> None:
@@ -81,15 +83,15 @@ class Watcher:
             offset += 16 + int.from_bytes(events[offset + 12 : offset + 16], "little")
         if not self._due:
             self._due = True
-            self._loop.after(_SETTLING, self._tell)
+            self._loop.after(_DEBOUNCE, self._notify)
 
-    def _tell(self) -> None:
+    def _notify(self) -> None:
         self._due = False
         self._round += 1
-        self._echo(self._round, _ECHOES)
+        self._repeat(self._round, _REPEATS)
 
-    def _echo(self, round_: int, waits: tuple[float, ...]) -> None:
+    def _repeat(self, round_: int, waits: tuple[float, ...]) -> None:
         if round_ == self._round:
             self._changed()
             if waits:
-                self._loop.after(waits[0], lambda: self._echo(round_, waits[1:]))
+                self._loop.after(waits[0], lambda: self._repeat(round_, waits[1:]))

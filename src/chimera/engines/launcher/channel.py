@@ -18,7 +18,7 @@ from chimera.linux import host
 from chimera.linux.loop import Loop
 
 _CONTROL_SPACE = socket.CMSG_SPACE(4) + socket.CMSG_SPACE(12)
-_FEWEST_DESCRIPTORS = PASSED + wire.MAX_PASSED + 8
+_MIN_DESCRIPTORS = PASSED + wire.MAX_PASSED + 8
 _GONE = "the sandbox ended unexpectedly; was it killed, or did the machine run out of memory?"
 
 
@@ -168,9 +168,9 @@ class Launcher:
     """The keeper's process, and the channels to it and to the init that it may start."""
 
     def __init__(self, loop: Loop) -> None:
-        if os.sysconf("SC_OPEN_MAX") < _FEWEST_DESCRIPTORS:
+        if os.sysconf("SC_OPEN_MAX") < _MIN_DESCRIPTORS:
             raise SetupError(
-                f"a sandbox needs room for {_FEWEST_DESCRIPTORS} descriptors; raise `ulimit -n`"
+                f"a sandbox needs room for {_MIN_DESCRIPTORS} descriptors; raise `ulimit -n`"
             )
         self.keeper, self.init = Channel(loop), Channel(loop)
         self._is_closed = False

@@ -17,7 +17,7 @@ from chimera.engines.launcher.stdio import Stdio
 from chimera.engines.protocol import EngineHooks, Instance
 from chimera.errors import SetupError
 from chimera.isolation import landlock, namespaces, seccomp
-from chimera.isolation.limits import Limits
+from chimera.isolation.limits.manager import Limits
 from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import FD_HOST, FD_LOCK, PASSED, Step, open_as
 from chimera.linux.host import Host

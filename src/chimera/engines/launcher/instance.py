@@ -21,8 +21,8 @@ from chimera.engines.protocol import (
     ProcessListener,
 )
 from chimera.errors import SetupError
-from chimera.isolation import limits, namespaces
-from chimera.isolation.limits import Limits
+from chimera.isolation import namespaces
+from chimera.isolation.limits.manager import Limits
 from chimera.isolation.steps import FD_A, Step, send
 from chimera.linux import abi, host
 from chimera.linux.loop import Loop
@@ -37,7 +37,7 @@ class LauncherInstance:
         self,
         loop: Loop,
         launcher: Launcher,
-        its_limits: Limits,
+        limits: Limits,
         driver: Driver,
         view: View,
         *,
@@ -49,7 +49,7 @@ class LauncherInstance:
         """Takes over all but the loop, the workspace and the hooks, even if it raises."""
         confinement = view.confinement
         spec = self._spec = confinement.spec
-        self._loop, self._launcher, self._limits, self._driver = loop, launcher, its_limits, driver
+        self._loop, self._launcher, self._limits, self._driver = loop, launcher, limits, driver
         self._descriptors, self._stdio = descriptors, stdio
         self._reopener = StdioReopener(loop, spec)
         self._processes: dict[LauncherProcess, ExitStack] = {}
@@ -58,7 +58,7 @@ class LauncherInstance:
         self._is_closed = False
         try:
             self.enforcement = Enforcement(
-                (*path_checks.gaps(spec), *confinement.gaps(), *its_limits.gaps()),
+                (*path_checks.gaps(spec), *confinement.gaps(), *limits.gaps()),
                 (*view.differences, *path_checks.differences(spec), *confinement.differences()),
             )
             self._fds = stdio.adopt(descriptors)
@@ -71,8 +71,8 @@ class LauncherInstance:
                 hooks.deny_syscall,
             )
             driver.attach(DriverContext(loop, launcher, traps, hooks, descriptors, self._outputs))
-            its_limits.watch(loop, workspace, hooks.events, hooks.end)
-            traps.route(limits.TRAPPED, its_limits.trap)
+            limits.watch(loop, workspace, hooks.events, hooks.end)
+            traps.route(limits.TRAPPED, limits.trap)
         except BaseException:
             self.stop()
             self.close(tidy=True)

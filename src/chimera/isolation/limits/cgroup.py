@@ -6,6 +6,7 @@
 
 A cgroup that holds a process cannot give controllers to its children, unless it is the root. So
 where this process is alone in its cgroup, it steps aside into a child for as long as it needs to.
+In the root cgroup, controllers that were switched on stay on.
 """
 
 from __future__ import annotations
@@ -21,17 +22,19 @@ from chimera.linux import host, mounts
 GUESTS, KEEPER = b"/guests", b"/keeper"
 
 _PREFIX = b"chimera-"
-_ASIDE = b"/chimera-supervisor"
-_PATIENCE = 10.0
+_SUPERVISOR = b"/chimera-supervisor"
+_TIMEOUT = 10.0
+# Not by PATH, which may lead into a project that an agent has written to.
+_BUSCTL = ("/usr/bin/busctl", "/bin/busctl", "/run/current-system/sw/bin/busctl")
 # A shell waits, since it is small. Python starts only if the supervisor went without a word.
-_JANITOR = b'read -r _ || exec "$@"'
+_CLEANER = b'read -r _ || exec "$@"'
 _CLEAN_UP = (
     b"import os, sys; sys.path.insert(0, sys.argv[1]);"
     b"from chimera.isolation.limits import cgroup; cgroup.clean_up_after(os.fsencode(sys.argv[2]))"
 )
 
 
-class UnavailableError(Exception):
+class NoCgroupError(Exception):
     """Says why there is no cgroup to be had."""
 
 
@@ -54,7 +57,7 @@ def of(pid: int) -> bytes:
                 and paths.within(path, mount.root)
             ):
                 return paths.join(mount.point, paths.relative(path, mount.root)).rstrip(b"/")
-    raise UnavailableError("cgroup v2 is not mounted")
+    raise NoCgroupError("cgroup v2 is not mounted")
 
 
 def exposed_by(spec: SandboxSpec) -> tuple[bytes, bytes] | None:
@@ -86,7 +89,9 @@ def _is_systemds(directory: bytes) -> bool:
     return False
 
 
-class Cgroup:
+class SandboxCgroup:
+    """One sandbox's cgroup, with its children for the guests and the keeper."""
+
     def __init__(self, keeper: int, wanted: set[bytes]) -> None:
         """Puts `keeper` among the guests, so that init and its cgroup namespace begin there.
 
@@ -97,77 +102,73 @@ class Cgroup:
         self.is_scope = False
         self._keeper, self._wanted = keeper, wanted
         self._name = b"%s%d-%s" % (_PREFIX, os.getpid(), os.urandom(4).hex().encode())
-        self._janitor: tuple[int, int] | None = None
+        self._cleaner: tuple[int, int] | None = None
         try:
-            self._base = of(os.getpid()).removesuffix(_ASIDE)
+            self._base = of(os.getpid()).removesuffix(_SUPERVISOR)
             routes = [self._below_own, self._in_scope]
             if _is_systemds(self._base):
                 routes.reverse()
         except OSError as error:
-            raise UnavailableError(f"cgroups cannot be read: {error.strerror}") from None
+            raise NoCgroupError(f"cgroups cannot be read: {error.strerror}") from None
         reasons = []
         for route in routes:
             try:
                 route()
                 return
-            except UnavailableError as error:
+            except NoCgroupError as error:
                 reasons.append(str(error))
             except OSError as error:
                 reasons.append(f"{text.show(error.filename or self.top)}: {error.strerror}")
-            self._retreat()
-        raise UnavailableError(", and ".join(reasons))
+            self._undo_route()
+        raise NoCgroupError(", and ".join(reasons))
 
     def _offered(self, directory: bytes) -> set[bytes]:
         offered = self._wanted & _words(directory + b"/cgroup.controllers")
         if not offered:
             names = ", ".join(sorted(map(text.decode, self._wanted)))
-            raise UnavailableError(
-                f"the cgroup {text.show(directory)} has no controller for {names}"
-            )
+            raise NoCgroupError(f"the cgroup {text.show(directory)} has no controller for {names}")
         return offered
 
     def _below_own(self) -> None:
         base = self._base
         controllers = self._offered(base)
         if not all(os.access(base + name, os.W_OK) for name in (b"", b"/cgroup.subtree_control")):
-            raise UnavailableError(f"the cgroup {text.show(base)} is not delegated to you")
+            raise NoCgroupError(f"the cgroup {text.show(base)} is not delegated to you")
         is_root = not os.path.exists(base + b"/cgroup.type")
         members = set() if is_root else _words(base + b"/cgroup.procs")
         if not members <= {b"%d" % os.getpid(), b"%d" % self._keeper}:
-            raise UnavailableError(f"the cgroup {text.show(base)} holds other processes too")
+            raise NoCgroupError(f"the cgroup {text.show(base)} holds other processes too")
         _sweep(base)
         self.top = base + b"/" + self._name
         if members:
-            os.makedirs(base + _ASIDE, exist_ok=True)
+            os.makedirs(base + _SUPERVISOR, exist_ok=True)
             for pid in members:
-                write(base + _ASIDE + b"/cgroup.procs", pid)
-        self._janitor = _start_janitor(self.top)
+                write(base + _SUPERVISOR + b"/cgroup.procs", pid)
+        self._cleaner = _start_cleaner(self.top)
         os.mkdir(self.top)
         if missing := controllers - _words(base + b"/cgroup.subtree_control"):
             _enable(base, missing)
-        self._furnish(controllers)
+        self._populate(controllers)
 
     def _in_scope(self) -> None:
-        from chimera.isolation.limits import systemd
-
         unit = self._name + b".scope"
-        systemd.start_scope(unit, self._keeper)
-        deadline = time.monotonic() + _PATIENCE
+        _start_scope(unit, self._keeper)
+        deadline = time.monotonic() + _TIMEOUT
         while not (directory := of(self._keeper)).endswith(b"/" + unit):
             if time.monotonic() > deadline:
-                raise UnavailableError("systemd did not start the scope that it was asked for")
+                raise NoCgroupError("systemd did not start the scope that it was asked for")
             time.sleep(0.002)
         self.top, self.is_scope = directory, True
-        self._furnish(self._offered(directory))
+        self._populate(self._offered(directory))
 
-    def _furnish(self, controllers: set[bytes]) -> None:
+    def _populate(self, controllers: set[bytes]) -> None:
         for name in (GUESTS, KEEPER):
             os.mkdir(self.top + name)
         write(self.top + GUESTS + b"/cgroup.procs", b"%d" % self._keeper)
         _enable(self.top, controllers)
         self.controllers = controllers
 
-    def _retreat(self) -> None:
+    def _undo_route(self) -> None:
         """From a route that failed halfway."""
         if self.top and not self.is_scope:
             try:
@@ -184,10 +185,10 @@ class Cgroup:
         """systemd removes a scope by itself, once that is empty."""
         top, self.top = self.top, b""
         is_removed = not top or self.is_scope or _remove(top)
-        if self._janitor:
-            (pid, pipe), self._janitor = self._janitor, None
+        if self._cleaner:
+            (pid, pipe), self._cleaner = self._cleaner, None
             try:
-                os.write(pipe, b"\n" * is_removed)
+                os.write(pipe, b"\n" if is_removed else b"")
             except BrokenPipeError:
                 pass
             os.close(pipe)
@@ -196,7 +197,7 @@ class Cgroup:
             except ChildProcessError:
                 pass  # The host program reaps its children itself.
         if top and not self.is_scope:
-            _step_back(self._base)
+            _restore(self._base)
         self.is_scope = False
 
 
@@ -228,20 +229,20 @@ def _sweep(base: bytes) -> None:
             _remove(top)
 
 
-def _step_back(base: bytes) -> None:
+def _restore(base: bytes) -> None:
     """Leave `base` as it was found. The kernel takes no controller from a sandbox that uses it."""
     try:
-        if os.path.isdir(base + _ASIDE) and not _sandboxes(base):
+        if os.path.isdir(base + _SUPERVISOR) and not _sandboxes(base):
             if enabled := _words(base + b"/cgroup.subtree_control"):
                 _enable(base, enabled, b"-")
-            for pid in _words(base + _ASIDE + b"/cgroup.procs"):
+            for pid in _words(base + _SUPERVISOR + b"/cgroup.procs"):
                 write(base + b"/cgroup.procs", pid)
-            os.rmdir(base + _ASIDE)
+            os.rmdir(base + _SUPERVISOR)
     except OSError:
         pass  # Another sandbox has just started, and will do this in its turn.
 
 
-def _start_janitor(top: bytes) -> tuple[int, int]:
+def _start_cleaner(top: bytes) -> tuple[int, int]:
     """Returns its pid, and the pipe whose closing sets it to work."""
     package = os.fsencode(__file__).rsplit(b"/", 4)[0]
     python = [os.fsencode(sys.executable), b"-IBSc", _CLEAN_UP, package, top]
@@ -254,7 +255,7 @@ def _start_janitor(top: bytes) -> tuple[int, int]:
         ]
         # An inherited pipe that it held would not close when a command closes it.
         actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in _inheritable()]
-        argv = [b"sh", b"-c", _JANITOR, b"chimera-janitor", *python]
+        argv = [b"sh", b"-c", _CLEANER, b"chimera-janitor", *python]
         return os.posix_spawn(b"/bin/sh", argv, {}, file_actions=actions, setsid=True), ours
     except BaseException:
         os.close(ours)
@@ -267,15 +268,39 @@ def _inheritable() -> list[int]:
     found = []
     for fd in map(int, os.listdir("/proc/self/fd")):
         try:
-            found += [fd] * (fd > 2 and os.get_inheritable(fd))
+            if fd > 2 and os.get_inheritable(fd):
+                found.append(fd)
         except OSError:
             pass
     return found
 
 
 def clean_up_after(top: bytes) -> None:
-    """The janitor's work. The keeper is ending the guests meanwhile."""
-    deadline = time.monotonic() + _PATIENCE
+    """The cleaner's work. The keeper is ending the guests meanwhile."""
+    deadline = time.monotonic() + _TIMEOUT
     while not _remove(top) and time.monotonic() < deadline:
         time.sleep(0.02)
-    _step_back(paths.parent(top))
+    _restore(paths.parent(top))
+
+
+def _start_scope(unit: bytes, pid: int) -> None:
+    """Asks the user's systemd for a delegated scope. It moves the process a moment later."""
+    busctl = next(filter(os.path.exists, _BUSCTL), None)
+    bus = os.path.join(os.environ.get("XDG_RUNTIME_DIR") or "/dev/null", "bus")
+    if not busctl or not (os.path.exists(bus) or os.environ.get("DBUS_SESSION_BUS_ADDRESS")):
+        raise NoCgroupError("there is no systemd user session to ask for one")
+    import subprocess
+
+    properties = (
+        ("PIDs", "au", "1", str(pid)),
+        ("Delegate", "b", "true"),
+        ("CollectMode", "s", "inactive-or-failed"),
+        ("Description", "s", "Chimera sandbox"),
+    )
+    argv = [busctl, "--user", "--timeout=10", "call", "org.freedesktop.systemd1"]
+    argv += ["/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager"]
+    argv += ["StartTransientUnit", "ssa(sv)a(sa(sv))", unit.decode(), "fail", str(len(properties))]
+    argv += [*(word for each in properties for word in each), "0"]
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    if done.returncode:
+        raise NoCgroupError(f"systemd gave no scope ({text.show(done.stderr.strip())})")

@@ -18,16 +18,16 @@ from chimera import paths
 from chimera.isolation import bpf, seccomp
 from chimera.isolation.limits import hits
 from chimera.isolation.limits.guests import Census, is_in_workspace
-from chimera.isolation.limits.hits import Hits
+from chimera.isolation.limits.hits import LimitHits
 from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import Step
 from chimera.linux import abi, dirfd
 from chimera.workspace import store
 from chimera.workspace.store import WorkspaceDir
 
-LEAST_ENTRY = 4096
+MIN_ENTRY_SIZE = 4096
 """What a name counts for, however empty its file."""
-_ROOM_TO_TIDY = 256 * 1024
+_CLEANUP_ALLOWANCE = 256 * 1024
 _SLICE = 0.01
 _REST_PER_WORK = 20
 _ENTRIES_A_STEP = 256
@@ -36,14 +36,16 @@ _FREES_SPACE = 0x02 | 0x08  # FALLOC_FL_PUNCH_HOLE, FALLOC_FL_COLLAPSE_RANGE
 _IF_ABOVE = 0x25
 
 
-def steps(spec: SandboxSpec, most: int) -> list[Step]:
+def steps(spec: SandboxSpec, limit: int) -> list[Step]:
     """One fallocate could take the whole disk between two looks, so a larger one is refused.
 
     RLIMIT_FSIZE does that too, but also cuts short writes to the caller's files and below --rw.
     """
     if seccomp.FILTERS in spec.lacking:
-        limit = Step("prlimit64", 0, _RLIMIT_FSIZE, abi.words(most, most), 0, tolerate=errno.EPERM)
-        return [] if spec.policy.sources("rw") else [limit]
+        rlimit = Step(
+            "prlimit64", 0, _RLIMIT_FSIZE, abi.words(limit, limit), 0, tolerate=errno.EPERM
+        )
+        return [] if spec.policy.sources("rw") else [rlimit]
     number, mode, length = 0, 24, 40  # in struct seccomp_data
     program = (
         (bpf.LOAD, 0, 0, number),
@@ -51,10 +53,10 @@ def steps(spec: SandboxSpec, most: int) -> list[Step]:
         (bpf.LOAD, 0, 0, mode),
         (bpf.IF_ANY_BIT, 6, 0, _FREES_SPACE),
         (bpf.LOAD, 0, 0, length + 4),
-        (_IF_ABOVE, 3, 0, most >> 32),
-        (bpf.IF_EQUAL, 0, 3, most >> 32),
+        (_IF_ABOVE, 3, 0, limit >> 32),
+        (bpf.IF_EQUAL, 0, 3, limit >> 32),
         (bpf.LOAD, 0, 0, length),
-        (_IF_ABOVE, 0, 1, most & 0xFFFFFFFF),
+        (_IF_ABOVE, 0, 1, limit & 0xFFFFFFFF),
         (bpf.RETURN, 0, 0, bpf.ERRNO | errno.EDQUOT),
         (bpf.RETURN, 0, 0, bpf.ALLOW),
     )
@@ -66,16 +68,18 @@ def steps(spec: SandboxSpec, most: int) -> list[Step]:
 
 
 class DiskWatch:
+    """Counts the workspace in slices, so that guests' calls are served meanwhile."""
+
     def __init__(
         self,
-        most: int,
+        limit: int,
         workspace: WorkspaceDir,
         census: Census,
-        record: Hits,
+        limit_hits: LimitHits,
         end: Callable[[], None],
     ) -> None:
-        self._most, self._workspace, self._census = most, workspace, census
-        self._hits, self._end = record, end
+        self._limit, self._workspace, self._census = limit, workspace, census
+        self._hits, self._end = limit_hits, end
         self._overlays = census.own_mounts(b"overlay")[0]
         self._ceiling = 1 << 63
         self._used = self._free = self._sum = 0
@@ -87,13 +91,13 @@ class DiskWatch:
         for _ in self._counting():
             pass
 
-    def _room(self) -> int:
+    def _free_space(self) -> int:
         status = os.fstatvfs(self._workspace.fd)
-        return status.f_bfree * status.f_frsize + status.f_ffree * LEAST_ENTRY
+        return status.f_bfree * status.f_frsize + status.f_ffree * MIN_ENTRY_SIZE
 
-    def look(self, *, to_the_end: bool = False) -> None:
+    def poll(self, *, to_the_end: bool = False) -> None:
         """`to_the_end`: a command is over, and there may be no other look."""
-        self.is_urgent = self._used + self._free - self._room() > self._ceiling
+        self.is_urgent = self._used + self._free - self._free_space() > self._ceiling
         if not self._count and (self.is_urgent or time.monotonic() >= self._due):
             self._count, self._cost = self._counting(), 0
         elif to_the_end and not self.is_urgent:
@@ -109,7 +113,7 @@ class DiskWatch:
             self._count, self.is_urgent = None, False
 
     def _counting(self) -> Iterator[None]:
-        free, self._sum = self._room(), 0
+        free, self._sum = self._free_space(), 0
         seen: set[tuple[int, int]] = set()
         closed: list[bytes] = []
         yield from self._add_names(seen, closed)
@@ -126,7 +130,7 @@ class DiskWatch:
             self._end()
         self._used, self._free = used, free
         # A workspace that is too large already has to be entered to be tidied.
-        allowed = used + _ROOM_TO_TIDY if used > self._most else self._most
+        allowed = used + _CLEANUP_ALLOWANCE if used > self._limit else self._limit
         self._ceiling = min(self._ceiling, allowed)
 
     def _add_names(self, seen: set[tuple[int, int]], closed: list[bytes]) -> Iterator[None]:
@@ -158,7 +162,7 @@ class DiskWatch:
             return False
         identity = (status.st_dev, status.st_ino)
         # A file that is moved during the count can be met twice, like one with two links.
-        self._sum += max(0 if identity in seen else status.st_blocks * 512, LEAST_ENTRY)
+        self._sum += max(0 if identity in seen else status.st_blocks * 512, MIN_ENTRY_SIZE)
         seen.add(identity)
         return stat.S_ISDIR(status.st_mode)
 
@@ -171,7 +175,7 @@ class DiskWatch:
                         link, self._workspace.path, self._overlays
                     ):
                         inodes.add(status.st_ino)
-                        self._sum += max(status.st_blocks * 512, LEAST_ENTRY)
+                        self._sum += max(status.st_blocks * 512, MIN_ENTRY_SIZE)
             except PermissionError:
                 pass
 

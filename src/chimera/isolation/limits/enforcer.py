@@ -13,7 +13,7 @@ from chimera.events import EventLog
 from chimera.isolation.limits import DEFAULT_PIDS, NAMES, cgroup, kernel_counts_tasks, tasks
 from chimera.isolation.limits.controls import CONTROLLERS, Controls
 from chimera.isolation.limits.guests import Census
-from chimera.isolation.limits.hits import Hits, flag
+from chimera.isolation.limits.hits import LimitHits, flag
 from chimera.isolation.spec import Gap, SandboxSpec
 from chimera.isolation.steps import Step
 from chimera.linux.host import Host
@@ -29,13 +29,13 @@ CGROUP, RLIMIT, WATCH, AFFINITY, NOTHING = "cgroup", "rlimit", "watch", "affinit
 
 _OFTEN, _SELDOM, _AT_ONCE = 0.02, 0.25, 0.001
 _IDLE_AFTER = 1.0
-_REST_PER_WORK, _LONGEST_REST = 10, 0.25
-GET_A_CGROUP = (
+_REST_PER_WORK, _MAX_REST = 10, 0.25
+CGROUP_HINT = (
     "start Chimera alone in a delegated cgroup, as `systemd-run --scope -p Delegate=yes` does"
 )
 
 
-def means(name: str, controllers: set[bytes], *, kernel_counts: bool) -> str:
+def mechanism(name: str, controllers: set[bytes], *, kernel_counts: bool) -> str:
     """How a limit is enforced, given the controllers of the sandbox's cgroup."""
     if name in CONTROLLERS and CONTROLLERS[name] <= controllers:
         return CGROUP
@@ -54,9 +54,9 @@ class LimitEnforcer:
     def __init__(self, policy: Policy, host: Host) -> None:
         self._policy, self._host = policy, host
         self._names = [name for name in NAMES if getattr(policy, name)]
-        self._cgroup: cgroup.Cgroup | None = None
+        self._cgroup: cgroup.SandboxCgroup | None = None
         self._no_cgroup = ""
-        self._hits: Hits | None = None
+        self._hits: LimitHits | None = None
         self._controls: Controls | None = None
         self._tasks: tasks.TaskWatch | None = None
         self._memory: MemoryWatch | None = None
@@ -66,14 +66,14 @@ class LimitEnforcer:
         self._busy_at = time.monotonic()
         self._idle_timer: Timer | None = None
 
-    def _means(self, name: str, lacking: frozenset[bytes] | None = None) -> str:
+    def _mechanism(self, name: str, lacking: frozenset[bytes] | None = None) -> str:
         counts = lacking is not None and kernel_counts_tasks(self._host, lacking)
-        return means(
+        return mechanism(
             name, self._cgroup.controllers if self._cgroup else set(), kernel_counts=counts
         )
 
     def has_cgroup_for(self, name: str) -> bool:
-        return name in self._names and self._means(name) == CGROUP
+        return name in self._names and self._mechanism(name) == CGROUP
 
     def _why_no_cgroup(self, names: list[str]) -> str:
         if not self._cgroup:
@@ -86,19 +86,19 @@ class LimitEnforcer:
         wanted: set[bytes] = set().union(*(CONTROLLERS.get(name, ()) for name in self._names))
         if wanted and not self._no_cgroup:
             try:
-                self._cgroup = cgroup.Cgroup(keeper, wanted)
-            except cgroup.UnavailableError as error:
+                self._cgroup = cgroup.SandboxCgroup(keeper, wanted)
+            except cgroup.NoCgroupError as error:
                 self._no_cgroup = str(error)
-        if names := [name for name in self._names if self._means(name) == NOTHING]:
+        if names := [name for name in self._names if self._mechanism(name) == NOTHING]:
             raise SetupError(
                 f"only a cgroup can enforce {_flags(names)}, but {self._why_no_cgroup(names)}; "
-                f"leave that out, or {GET_A_CGROUP}"
+                f"leave that out, or {CGROUP_HINT}"
             )
-        if self._policy.cpu and self._means("cpu") == AFFINITY:
+        if self._policy.cpu and self._mechanism("cpu") == AFFINITY:
             if self._policy.cpu < 1:
                 raise SetupError(
                     f"only a cgroup can enforce a --cpu below 1, but {self._why_no_cgroup(['cpu'])}"
-                    f"; give --cpu 1, or {GET_A_CGROUP}"
+                    f"; give --cpu 1, or {CGROUP_HINT}"
                 )
             self._processors = tasks.choose_processors(int(self._policy.cpu))
             os.sched_setaffinity(keeper, self._processors)
@@ -120,12 +120,12 @@ class LimitEnforcer:
         loose = [
             name
             for name in self._names
-            if name != "disk" and self._means(name, lacking) in (WATCH, AFFINITY)
+            if name != "disk" and self._mechanism(name, lacking) in (WATCH, AFFINITY)
         ]
         if not loose:
             return found
         flags, why = _flags(loose), self._why_no_cgroup(loose)
-        reason = f"the kernel would not enforce {flags}: {why}; {GET_A_CGROUP}"
+        reason = f"the kernel would not enforce {flags}: {why}; {CGROUP_HINT}"
         instead = "watches the sandbox, which can overshoot for a moment"
         if loose == ["cpu"]:
             instead = "pins the sandbox to that many processors"
@@ -145,62 +145,64 @@ class LimitEnforcer:
     ) -> None:
         policy = self._policy
         self._loop = loop
-        record = self._hits = Hits(policy, events)
+        limit_hits = self._hits = LimitHits(policy, events)
         census = self._census = Census(keeper)
         if self._cgroup:
             names = [name for name in self._names if self.has_cgroup_for(name)]
-            self._controls = Controls(self._cgroup.top + cgroup.GUESTS, policy, names, record)
+            self._controls = Controls(self._cgroup.top + cgroup.GUESTS, policy, names, limit_hits)
             try:
                 self._cgroup.release_keeper()
                 self._controls.impose()
             except OSError as error:
                 raise SetupError(errors.explain(error, f"set {_flags(names)}")) from None
-        ways = {name: self._means(name, lacking) for name in self._names}
-        if WATCH in ways.values() or self._processors:
+        mechanisms = {name: self._mechanism(name, lacking) for name in self._names}
+        if WATCH in mechanisms.values() or self._processors:
             census.check()
-        if ways.get("pids") != CGROUP:
-            is_held = kernel_counts_tasks(self._host, lacking)
-            self._tasks = tasks.TaskWatch(policy.pids or DEFAULT_PIDS, record, end, is_held=is_held)
-        if policy.mem and ways["mem"] == WATCH:
+        if mechanisms.get("pids") != CGROUP:
+            has_rlimit = kernel_counts_tasks(self._host, lacking)
+            self._tasks = tasks.TaskWatch(
+                policy.pids or DEFAULT_PIDS, limit_hits, end, has_rlimit=has_rlimit
+            )
+        if policy.mem and mechanisms["mem"] == WATCH:
             from chimera.isolation.limits.memory import MemoryWatch
 
-            self._memory = MemoryWatch(policy.mem, census, record, end)
+            self._memory = MemoryWatch(policy.mem, census, limit_hits, end)
         if policy.disk:
             from chimera.isolation.limits.disk import DiskWatch
 
-            self._disk = DiskWatch(policy.disk, workspace, census, record, end)
+            self._disk = DiskWatch(policy.disk, workspace, census, limit_hits, end)
         self._needs_census = bool(self._memory or self._processors or self._disk)
         self._needs_census |= bool(self._tasks and policy.pids)
-        loop.after(_OFTEN, self._look)
+        loop.after(_OFTEN, self._poll)
 
-    def _look(self) -> None:
+    def _poll(self) -> None:
         if self._is_closed:
             return
         began, self._idle_timer = time.monotonic(), None
         if self._controls:
-            self._controls.look()
+            self._controls.poll()
         guests = []
         if self._tasks and (self._needs_census or self._tasks.is_near()):
-            guests = self._tasks.look(self._census)
+            guests = self._tasks.poll(self._census)
         elif self._needs_census:
             guests = self._census.take()
         if self._memory:
-            self._memory.look(guests)
+            self._memory.poll(guests)
         if self._processors:
             tasks.keep_on(self._processors, guests)
-        rest = min(max(_REST_PER_WORK * (time.monotonic() - began), _OFTEN), _LONGEST_REST)
+        rest = min(max(_REST_PER_WORK * (time.monotonic() - began), _OFTEN), _MAX_REST)
         if self._disk:
-            self._disk.look()
+            self._disk.poll()
         if guests:
             self._busy_at = began
         if (self._disk and self._disk.is_urgent) or (self._memory and self._memory.is_suspicious):
-            self._loop.after(_AT_ONCE, self._look)
+            self._loop.after(_AT_ONCE, self._poll)
         elif not self._needs_census:
-            self._loop.after(_SELDOM, self._look)
+            self._loop.after(_SELDOM, self._poll)
         elif began > self._busy_at + _IDLE_AFTER:
-            self._idle_timer = self._loop.after(_SELDOM, self._look)
+            self._idle_timer = self._loop.after(_SELDOM, self._poll)
         else:
-            self._loop.after(rest, self._look)
+            self._loop.after(rest, self._poll)
 
     def warnings(self) -> list[str]:
         """A command is about to start, or has ended. Usually this only reads a few counters."""
@@ -211,13 +213,13 @@ class LimitEnforcer:
             if self._idle_timer:
                 self._loop.cancel(self._idle_timer)
                 self._idle_timer = None
-                self._loop.after(_OFTEN, self._look)
+                self._loop.after(_OFTEN, self._poll)
             if self._controls:
-                self._controls.look()
+                self._controls.poll()
             if self._tasks and self._policy.pids:
-                self._tasks.look_between_commands(self._census)
+                self._tasks.poll_between_commands(self._census)
             if self._disk:
-                self._disk.look(to_the_end=True)
+                self._disk.poll(to_the_end=True)
         return self._hits.lines()
 
     def _drop_cgroup(self) -> None:

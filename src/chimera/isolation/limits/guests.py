@@ -16,11 +16,13 @@ _FORKED_WITHOUT_EXEC = 0x40
 
 
 class Guest(NamedTuple):
+    """One process of a sandbox, as /proc/PID/stat had it."""
+
     pid: int
     parent: int
     state: bytes
     threads: int
-    born: int
+    start_time: int
     is_fork: bool
     """It has executed no program of its own yet."""
 
@@ -45,7 +47,7 @@ class Guest(NamedTuple):
     def kill(self) -> bool:
         now = look_up(self.pid)
         try:
-            if now and now.born == self.born:
+            if now and now.start_time == self.start_time:
                 os.kill(self.pid, SIGKILL)
                 return True
         except (ProcessLookupError, PermissionError):
@@ -111,7 +113,7 @@ class Census:
     def __init__(self, keeper: int) -> None:
         self._keeper = keeper
         # By inode too, which is new when a pid is used again. A stranger never becomes a guest.
-        self._strangers: set[tuple[str, int]] = set()
+        self._outsiders: set[tuple[str, int]] = set()
 
     def check(self) -> None:
         """Before the first command, when the keeper's one child is init."""
@@ -127,9 +129,9 @@ class Census:
     def _descendants(self) -> list[Guest]:
         with os.scandir("/proc") as entries:
             listed = {(entry.name, entry.inode()) for entry in entries if entry.name.isdigit()}
-        self._strangers &= listed
+        self._outsiders &= listed
         children: dict[int, list[Guest]] = {}
-        keys = {int(key[0]): key for key in listed - self._strangers}
+        keys = {int(key[0]): key for key in listed - self._outsiders}
         pending = list(keys.keys() - {self._keeper})
         while pending:
             gone = []
@@ -149,8 +151,8 @@ class Census:
 
         ours = below([self._keeper])
         # One whose parent cannot be seen is neither.
-        known = [0, *(int(name) for name, _ in self._strangers)] if children else []
-        self._strangers.update(keys[each.pid] for each in below(known))
+        known = [0, *(int(name) for name, _ in self._outsiders)] if children else []
+        self._outsiders.update(keys[each.pid] for each in below(known))
         return ours
 
     def own_mounts(self, kind: bytes) -> tuple[set[int], list[bytes]]:

@@ -32,10 +32,12 @@ def flag(name: str) -> str:
 def _amount(name: str, value: float) -> str:
     if name in ("cpu", "pids"):
         return f"{value:g}" if name == "cpu" else f"{value:.0f}"
-    return text.size(value).replace(".0", "") + "/s" * name.startswith("io_")
+    return text.size(value).replace(".0", "") + ("/s" if name.startswith("io_") else "")
 
 
-class Hits:
+class LimitHits:
+    """Logs each hit of a limit, and keeps one line for the user of each kind."""
+
     def __init__(self, policy: Policy, events: EventLog) -> None:
         self._policy, self._events = policy, events
         self._times: dict[tuple[str, str], int] = {}
@@ -54,7 +56,7 @@ class Hits:
         self._lines[key] = (
             f"the {_SUBJECTS[name]} limit of {_amount(name, value)} was reached "
             f"(peak {_amount(name, peak)}), so {_EFFECTS[effect]}"
-            + f" ({total:,} times)" * (total > 1)
+            + (f" ({total:,} times)" if total > 1 else "")
             + f"; raise it with {flag(name)}"
         )
 

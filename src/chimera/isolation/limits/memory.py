@@ -1,7 +1,8 @@
 """--mem where there is no cgroup for it: adds up what guests really use, and kills the largest.
 
 Use is what the kernel could not drop: anonymous and shared pages, in memory or in swap, page
-tables, memfds, and the files of the sandbox's own tmpfs mounts. Each page counts once.
+tables, memfds, and the files of the sandbox's own tmpfs mounts. Each page counts once. But of a
+process that is not dumpable, shared pages count in full, and memfds not at all.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ from collections.abc import Callable
 from chimera.isolation.limits import guests as processes
 from chimera.isolation.limits import hits
 from chimera.isolation.limits.guests import Census, Guest
-from chimera.isolation.limits.hits import Hits
+from chimera.isolation.limits.hits import LimitHits
 from chimera.linux import host
 
 _KILLED_BY_NOW = 1 << (9 - 1)  # SIGKILL in a mask of pending signals
@@ -44,8 +45,12 @@ def _borrows_memory(guest: Guest) -> bool:
 
 
 class MemoryWatch:
-    def __init__(self, most: int, census: Census, record: Hits, end: Callable[[], None]) -> None:
-        self._most, self._hits, self._end = most, record, end
+    """Polls the guests' use of memory."""
+
+    def __init__(
+        self, limit: int, census: Census, limit_hits: LimitHits, end: Callable[[], None]
+    ) -> None:
+        self._limit, self._hits, self._end = limit, limit_hits, end
         self._mounts = [os.open(path, os.O_PATH) for path in census.own_mounts(b"tmpfs")[1]]
         self._devices = {os.fstat(fd).st_dev for fd in self._mounts}
         probe = host.memory_file("probe")
@@ -58,7 +63,7 @@ class MemoryWatch:
         while self._mounts:
             os.close(self._mounts.pop())
 
-    def look(self, guests: list[Guest]) -> None:
+    def poll(self, guests: list[Guest]) -> None:
         statuses = {guest: _read(guest, b"status") for guest in guests if guest.is_alive}
         statuses = {guest: status for guest, status in statuses.items() if not _is_dying(status)}
         held = {guest: self._memfds(guest) for guest in statuses}
@@ -70,17 +75,17 @@ class MemoryWatch:
             guest: _total(status, b"RssAnon", b"RssShmem", b"VmSwap", b"VmPTE")
             for guest, status in statuses.items()
         }
-        if in_files + sum(uses.values()) > self._most:
+        if in_files + sum(uses.values()) > self._limit:
             uses = {
                 guest: self._share(guest, statuses[guest], uses[guest], memfds) for guest in uses
             }
         total = in_files + sum(uses.values())
         # Processes are read one after another, so a fork or an exit can make a page count twice.
-        was_suspicious, self.is_suspicious = self.is_suspicious, total > self._most
+        was_suspicious, self.is_suspicious = self.is_suspicious, total > self._limit
         if not (was_suspicious and self.is_suspicious):
             return
         self.is_suspicious = False
-        if mounted >= self._most:  # No kill would free that.
+        if mounted >= self._limit:  # No kill would free that.
             self._hits.add("mem", total, hits.ENDED)
             self._end()
         elif max(uses, key=lambda guest: uses[guest] + sum(held[guest].values())).kill():
@@ -112,7 +117,7 @@ class MemoryWatch:
         total, is_counted = 0, False
         for line in smaps.split(b"\n"):
             if line.startswith(b"Pss:"):
-                total += 1024 * int(line.split()[1]) * is_counted
+                total += 1024 * int(line.split()[1]) if is_counted else 0
             elif line and not line[:1].isupper():
                 numbers, inode = line.split(None, 5)[3:5]
                 device = os.makedev(*(int(number, 16) for number in numbers.split(b":")))

@@ -1,7 +1,8 @@
 """Without --disk: ends a sandbox that is about to fill the state directory's file system.
 
 Asking for the free space is cheap, so that is polled. Only when it falls below the reserve is the
-workspace counted, to tell whether the sandbox or somebody else has taken it.
+workspace counted, to tell whether the sandbox or somebody else has taken it. A file
+below --rw or of the caller's output counts only while a guest has it open.
 """
 
 from __future__ import annotations
@@ -27,22 +28,24 @@ _LARGE_TREE = 100_000  # entries
 _HINT = "free some space, set CHIMERA_HOME to a larger disk, or allow more with --disk"
 
 
-class Bounds(NamedTuple):
-    least: int
-    most: int
+class ReserveBounds(NamedTuple):
+    """How large the reserve of one resource may be."""
+
+    minimum: int
+    maximum: int
     """Between these, the reserve is a twentieth of the file system."""
     harmless: int
     """A sandbox that takes less is never blamed."""
 
 
-BYTES, INODES = Bounds(256 << 20, 2 << 30, 4 << 20), Bounds(10_000, 100_000, 200)
+BYTES, INODES = ReserveBounds(256 << 20, 2 << 30, 4 << 20), ReserveBounds(10_000, 100_000, 200)
 
 
 class Gauge:
     """The reserve of one resource, which is bytes or inodes. It does no I/O."""
 
-    def __init__(self, bounds: Bounds, total: int, free: int, used: int, now: int) -> None:
-        self._full = min(max(total // 20, bounds.least), bounds.most, total // 4)
+    def __init__(self, bounds: ReserveBounds, total: int, free: int, used: int, now: int) -> None:
+        self._full = min(max(total // 20, bounds.minimum), bounds.maximum, total // 4)
         self._harmless = bounds.harmless
         self.restart(free, used, now)
 
@@ -79,7 +82,7 @@ class Gauge:
         return wanted >= self._harmless and free - wanted < self.reserve
 
 
-class _Tally:
+class _Usage:
     """The bytes and inodes that a sandbox holds, and those of them that changed after `since`."""
 
     def __init__(self, since: int) -> None:
@@ -107,6 +110,8 @@ def _free(status: os.statvfs_result) -> tuple[int, int]:
 
 
 class ReserveWatch:
+    """Polls the free space, and finds out whose fault it is when that runs low."""
+
     def __init__(
         self,
         keeper: int,
@@ -138,7 +143,7 @@ class ReserveWatch:
     def _free_now(self) -> tuple[int, int]:
         return _free(os.fstatvfs(self._workspace.fd))
 
-    def look(self) -> float:
+    def poll(self) -> float:
         """Returns the seconds until the next look."""
         free = self._free = self._free_now()
         now = time.time_ns()
@@ -154,27 +159,27 @@ class ReserveWatch:
         return poll_interval(*free)
 
     def _judge(self, low: list[int], free: tuple[int, int]) -> Iterator[None]:
-        tally = _Tally(min(self._gauges[i].roomy_at for i in low) - _TIMESTAMP_GRANULARITY)
-        for _ in self._counting(tally, free):
+        usage = _Usage(min(self._gauges[i].roomy_at for i in low) - _TIMESTAMP_GRANULARITY)
+        for _ in self._counting(usage, free):
             for index in low:
                 gauge = self._gauges[index]
-                so_far = (tally.used[index], tally.recent[index])
+                so_far = (usage.used[index], usage.recent[index])
                 if gauge.blames(free[index], *so_far) or (
-                    tally.used[1] >= _LARGE_TREE
+                    usage.used[1] >= _LARGE_TREE
                     and gauge.blames_unfinished(self._free[index], *so_far)
                 ):
-                    self._stop(index, tally.used[index])
+                    self._stop(index, usage.used[index])
                     return
             yield
         free, now = self._free_now(), time.time_ns()
         self._free_when_counted = free
         for index in low:
-            self._gauges[index].restart(free[index], tally.used[index], now)
+            self._gauges[index].restart(free[index], usage.used[index], now)
 
-    def _counting(self, tally: _Tally, free: tuple[int, int]) -> Iterator[None]:
+    def _counting(self, usage: _Usage, free: tuple[int, int]) -> Iterator[None]:
         """Open files come first, and then the newest directories, to find a runaway guest's
         soon."""
-        self._add_open_files(tally)
+        self._add_open_files(usage)
         yield
         pending = [(0, b"/" + name) for name in (store.TREE, store.WORK)]
         with dirfd.DirCache(b".", self._workspace.fd) as top:
@@ -183,7 +188,7 @@ class ReserveWatch:
                 changed = -order
                 try:
                     for name, status in _entries(top.at(directory)):
-                        tally.add(status)
+                        usage.add(status)
                         if stat.S_ISDIR(status.st_mode):
                             heapq.heappush(
                                 pending, (-status.st_ctime_ns, paths.join(directory, name))
@@ -191,14 +196,14 @@ class ReserveWatch:
                         yield
                 except PermissionError:
                     # What a guest is changing out of sight is taken to hold all that was lost.
-                    if changed >= tally.since and _is_guests_own(directory):
+                    if changed >= usage.since and _is_guests_own(directory):
                         then = self._free_when_counted
-                        tally.add_amounts((then[0] - free[0], then[1] - free[1]), changed)
+                        usage.add_amounts((then[0] - free[0], then[1] - free[1]), changed)
                         yield
                 except OSError:
                     pass  # It was moved or removed meanwhile.
 
-    def _add_open_files(self, tally: _Tally) -> None:
+    def _add_open_files(self, usage: _Usage) -> None:
         """They may have no name, or be the host's: below --rw, or the caller's output."""
         overlays = self._overlays()
         host_files = {}
@@ -209,7 +214,7 @@ class ReserveWatch:
                     if not stat.S_ISREG(status.st_mode):
                         continue
                     if is_in_workspace(link, self._workspace.path, overlays):
-                        tally.add(status, is_open=True)
+                        usage.add(status, is_open=True)
                     elif status.st_dev == self._device:
                         host_files[status.st_ino] = status
                 except OSError:
@@ -217,7 +222,7 @@ class ReserveWatch:
         for inode, status in host_files.items():
             size = status.st_blocks * 512
             growth = size - self._host_files.setdefault(inode, size)
-            tally.add_amounts((growth, 0), status.st_ctime_ns)
+            usage.add_amounts((growth, 0), status.st_ctime_ns)
 
     def _overlays(self) -> set[int]:
         try:

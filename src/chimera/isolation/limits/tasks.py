@@ -7,59 +7,63 @@ from collections.abc import Callable
 
 from chimera.isolation.limits import hits, machine_tasks
 from chimera.isolation.limits.guests import Census, Guest
-from chimera.isolation.limits.hits import Hits
+from chimera.isolation.limits.hits import LimitHits
 
 # A sandbox this far past its limit forks faster than its processes can be killed one by one.
 _RUNAWAY = 1024
 
 
 class TaskWatch:
-    def __init__(self, most: int, record: Hits, end: Callable[[], None], *, is_held: bool) -> None:
-        """`is_held`: the kernel refuses further forks, and all that is left to do is to say so."""
-        self._most, self._hits, self._end, self._is_held = most, record, end, is_held
-        self._count = most  # until the first look
+    """Counts the guests' threads. RLIMIT_NPROC counts no refusals, so one can go unreported."""
+
+    def __init__(
+        self, limit: int, limit_hits: LimitHits, end: Callable[[], None], *, has_rlimit: bool
+    ) -> None:
+        """`has_rlimit`: the kernel refuses further forks, so this only has to say so."""
+        self._limit, self._hits, self._end, self._has_rlimit = limit, limit_hits, end, has_rlimit
+        self._count = limit  # until the first look
         self._latest_pid = machine_tasks()[1]
         self._was_full = False
 
     def is_near(self, short_by: int = 0) -> bool:
         """Whether enough pids have been given out since the last look to reach the limit."""
         latest = machine_tasks()[1]
-        born = latest - self._latest_pid
-        return not latest or born < 0 or self._count + born >= self._most - short_by
+        created = latest - self._latest_pid
+        return not latest or created < 0 or self._count + created >= self._limit - short_by
 
-    def look(self, census: Census) -> list[Guest]:
+    def poll(self, census: Census) -> list[Guest]:
         self._latest_pid = machine_tasks()[1]
         guests = census.take()
         self._count = sum(guest.threads for guest in guests)
-        if self._is_held:
-            self._note_full(self._count)
-        elif self._count > self._most + _RUNAWAY:
+        if self._has_rlimit:
+            self._report_full(self._count)
+        elif self._count > self._limit + _RUNAWAY:
             self._hits.add("pids", self._count, hits.ENDED)
             self._end()
-        elif self._count > self._most:
-            self._thin_out([guest for guest in guests if guest.is_alive])
+        elif self._count > self._limit:
+            self._kill_newest([guest for guest in guests if guest.is_alive])
         return guests
 
-    def look_between_commands(self, census: Census) -> None:
+    def poll_between_commands(self, census: Census) -> None:
         """A shell that cannot fork may exit at once, and leave the sandbox one short of full."""
         if self.is_near(short_by=1):  # The last look may have missed the shell already.
             was_full = self._was_full
-            self.look(census)
-            if self._is_held and self._count == self._most - 1 > 0:
+            self.poll(census)
+            if self._has_rlimit and self._count == self._limit - 1 > 0:
                 self._was_full = was_full
-                self._note_full(self._most)
+                self._report_full(self._limit)
 
-    def _note_full(self, count: int) -> None:
-        if count >= self._most and not self._was_full:
+    def _report_full(self, count: int) -> None:
+        if count >= self._limit and not self._was_full:
             self._hits.add("pids", count, hits.REFUSED)
-        self._was_full = count >= self._most
+        self._was_full = count >= self._limit
 
-    def _thin_out(self, alive: list[Guest]) -> None:
+    def _kill_newest(self, alive: list[Guest]) -> None:
         """The newest go, as they are the ones that the kernel would have refused."""
         peak = count = sum(guest.threads for guest in alive)
         killed = 0
-        for guest in sorted(alive, key=lambda guest: (guest.born, guest.pid), reverse=True):
-            if count <= self._most:
+        for guest in sorted(alive, key=lambda guest: (guest.start_time, guest.pid), reverse=True):
+            if count <= self._limit:
                 break
             count -= guest.threads
             killed += guest.kill()

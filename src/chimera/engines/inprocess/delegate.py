@@ -1,4 +1,4 @@
-"""What the supervisor does for a guest because the walls cannot tell right from wrong there.
+"""What the supervisor does for a guest where Landlock and seccomp cannot tell what is allowed.
 
 Each act is on a descriptor of the supervisor's own, which it has checked first, so a guest has
 nothing to swap in between.
@@ -39,7 +39,9 @@ def checked(path: bytes) -> bytes:
     return path
 
 
-class Handles:
+class Delegate:
+    """Opens, connects and changes attributes in a guest's place."""
+
     def __init__(
         self,
         workspace: store.WorkspaceDir,
@@ -94,23 +96,23 @@ class Handles:
         while self._terminals:
             os.close(self._terminals.popitem()[1])
 
-    def change(self, asked: wire.Question) -> None:
-        if asked.ask <= wire.ASK_UTIMENS:
-            self.change_status(asked.ask, asked.fd, asked.numbers)
+    def change(self, request: wire.RuntimeRequest) -> None:
+        if request.ask <= wire.ASK_UTIMENS:
+            self.change_status(request.ask, request.fd, request.numbers)
             return
-        link = b"/proc/self/fd/%d" % asked.fd
-        if not self._is_guests(os.readlink(link), asked.fd):
+        link = b"/proc/self/fd/%d" % request.fd
+        if not self._is_guests(os.readlink(link), request.fd):
             raise refuse()
-        if not asked.path.startswith(_XATTRS) or asked.path.startswith(OWN_XATTRS.encode()):
+        if not request.path.startswith(_XATTRS) or request.path.startswith(OWN_XATTRS.encode()):
             raise refuse(
                 errno.EPERM
-                if asked.path.startswith((b"user.", b"trusted.", b"security."))
+                if request.path.startswith((b"user.", b"trusted.", b"security."))
                 else errno.EOPNOTSUPP
             )
-        if asked.ask == wire.ASK_SETXATTR:
-            os.setxattr(link, asked.path, asked.other, asked.numbers[0])
-        elif asked.ask == wire.ASK_REMOVEXATTR:
-            os.removexattr(link, asked.path)
+        if request.ask == wire.ASK_SETXATTR:
+            os.setxattr(link, request.path, request.other, request.numbers[0])
+        elif request.ask == wire.ASK_REMOVEXATTR:
+            os.removexattr(link, request.path)
         else:
             raise refuse(errno.ENOSYS)
 
@@ -187,15 +189,15 @@ class Handles:
             raise
         return master
 
-    def connect(self, asked: wire.Question, done: Callable[[int], None]) -> None:
+    def connect(self, request: wire.RuntimeRequest, done: Callable[[int], None]) -> None:
         """Raises at once, or calls `done` from a thread, since a guest could make it wait."""
         from chimera.linux import calls
 
         if not self._connects:
             raise refuse()
-        handle = self._socket_file(checked(asked.path)) if asked.path else -1
-        address = asked.other
-        if asked.path:
+        handle = self._socket_file(checked(request.path)) if request.path else -1
+        address = request.other
+        if request.path:
             address = abi.words(abi.AF_UNIX, size=2) + b"/proc/self/fd/%d" % handle
         elif not _is_allowed(address, self._workspace.id):
             raise refuse(errno.ECONNREFUSED)
@@ -217,7 +219,7 @@ class Handles:
             done(result)
 
         try:
-            threading.Thread(target=attempt, args=(os.dup(asked.fd),), daemon=True).start()
+            threading.Thread(target=attempt, args=(os.dup(request.fd),), daemon=True).start()
         except (OSError, RuntimeError):
             if handle >= 0:
                 os.close(handle)

@@ -1,4 +1,4 @@
-"""Hides paths from runtimes that are at work, with rules in the terms, which they only read."""
+"""Hides paths from runtimes that are at work, with rules in the config, which they only read."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from chimera.workspace.tree import Tree, is_whiteout
 _SEEN_IN_TREE = (wire.ZONE_COW, wire.ZONE_READ_ONLY, *MASKED)
 
 
-class LiveRules:
+class RuntimeHider:
+    """The in-process engines' `PathHider`."""
+
     gap: str | None = (
         "under this engine only the runtime enforces a live denial: that stops accidents, "
         "but may not stop hostile code"
@@ -27,11 +29,16 @@ class LiveRules:
         self,
         workspace: store.WorkspaceDir,
         zones: dict[bytes, int],
-        pen: mmap.mmap,
+        mapping: mmap.mmap,
         closed: set[bytes],
     ) -> None:
         """`closed` gets the paths, for the supervisor's side to refuse as well."""
-        self._workspace, self._zones, self._pen, self._closed = workspace, zones, pen, closed
+        self._workspace, self._zones, self._mapping, self._closed = (
+            workspace,
+            zones,
+            mapping,
+            closed,
+        )
         self._slots: dict[bytes, int] = {}
         self._count = 0
 
@@ -57,16 +64,16 @@ class LiveRules:
         is_directory = stat.S_ISDIR(self._look(path)[0].st_mode)
         slot = self._slots[path] = min(set(range(wire.LIVE_SLOTS)).difference(self._slots.values()))
         start = wire.LIVE_OFFSET + slot * wire.LIVE_RULE_SIZE
-        self._pen[start + 4 : start + 8 + len(path)] = pack("I", len(path)) + path
+        self._mapping[start + 4 : start + 8 + len(path)] = pack("I", len(path)) + path
         self._set_zone(slot, wire.ZONE_CLOSED_DIRECTORY if is_directory else wire.ZONE_CLOSED_FILE)
         self._count = max(self._count, slot + 1)
-        self._pen[wire.LIVE_COUNT_OFFSET : wire.LIVE_COUNT_OFFSET + 8] = pack("Q", self._count)
+        self._mapping[wire.LIVE_COUNT_OFFSET : wire.LIVE_COUNT_OFFSET + 8] = pack("Q", self._count)
         self._closed.add(path)
         return []
 
     def _set_zone(self, slot: int, zone: int) -> None:
         """One byte, so that no runtime sees half of it."""
-        self._pen[wire.LIVE_OFFSET + slot * wire.LIVE_RULE_SIZE] = zone
+        self._mapping[wire.LIVE_OFFSET + slot * wire.LIVE_RULE_SIZE] = zone
 
     def reveal(self, path: bytes) -> None:
         self._set_zone(self._slots.pop(path), 0)

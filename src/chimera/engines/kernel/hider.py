@@ -228,18 +228,18 @@ class AliasHider:
 
     def hide(self, path: bytes) -> list[str]:
         sources, names = self._meanings.pop(path)
-        covered, notes = self._covered(), []
+        covered, warnings = self._covered(), []
         done: list[bytes] = []
         self._hidden[path] = (sources, done)
         try:
             for name in names:
-                notes += [] if name in covered else self._inner.hide(name)
+                warnings += [] if name in covered else self._inner.hide(name)
                 done.append(name)
         except BaseException:
             self.reveal(path)
             raise
         self._pin()
-        return notes
+        return warnings
 
     def reveal(self, path: bytes) -> None:
         for name in set(self._hidden.pop(path)[1]) - self._covered():

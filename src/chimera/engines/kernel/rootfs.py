@@ -13,8 +13,8 @@ import stat
 
 from chimera import paths, text
 from chimera.engines.kernel import layout
-from chimera.engines.kernel.masks import Masks
-from chimera.engines.kernel.operations import (
+from chimera.engines.kernel.masks import COVERS, Masks
+from chimera.engines.kernel.mount_steps import (
     SAFE,
     below,
     graft,
@@ -47,13 +47,15 @@ _GUEST = b"guest"
 _SEALED = SAFE | abi.MS_RDONLY
 
 
-class Arrangement:
+class RootFs:
+    """The steps for --rootfs, --only, --tmpfs and SRC:DEST, and the paths that they map."""
+
     def __init__(self, spec: SandboxSpec, shape: layout.Layout, masks: Masks, tree: Tree) -> None:
         """Adds the mount points that the host lacks to `shape` and `masks`."""
         self._spec, self._shape, self._masks, self._tree = spec, shape, masks, tree
         self.places = places = Places(spec.policy)
         self._layers = {layer.path: layer for layer in shape.layers}
-        self._boned = {bone.path for bone in shape.skeleton}
+        self._in_skeleton = {entry.path for entry in shape.skeleton}
         self.fixed = {place.source for place in places.all.values() if place.source}
         """Host paths that must not be renamed."""
         self.writable = [path for path, p in places.all.items() if p.kind in (MEMORY, THROUGH)]
@@ -86,32 +88,41 @@ class Arrangement:
         if place.kind == THROUGH:
             return self._through(place.source, spot)
         steps = [graft(in_view(place.source), spot, place.source)]
-        return steps + [restrict(spot, _SEALED, path)] * (place.kind == READ_ONLY)
+        if place.kind == READ_ONLY:
+            steps.append(restrict(spot, _SEALED, path))
+        return steps
 
     def _through(self, source: bytes, spot: bytes) -> list[Step]:
         """The host's own directory has none of the view's covers, so it gets its own."""
-        at = self._spec
-        closed = {path: kind for path, kind in at.hidden.kinds.items() if kind != MISSING}
-        for point, mounted in at.mounts.items():
+        spec = self._spec
+        closed = {path: kind for path, kind in spec.hidden.kinds.items() if kind != MISSING}
+        for point, mounted in spec.mounts.items():
             if mounted.kind in mounts.NOT_FILES or point == b"/dev":
                 if paths.within(point, source) and mounted.kind != b"autofs":
                     closed[point] = DIRECTORY if os.path.isdir(point) else FILE
-        if at.landlock < landlock.ABI_SOCKET_PATHS:
+        if spec.landlock < landlock.ABI_SOCKET_PATHS:
             from chimera.linux import sockets
 
-            closed.update(dict.fromkeys(set(sockets.below((source,))) - {*at.policy.socket}, FILE))
+            closed.update(
+                dict.fromkeys(set(sockets.below((source,))) - {*spec.policy.socket}, FILE)
+            )
 
         def inside(path: bytes) -> bool:
             within = path != source and paths.within(path, source)
             return within and not paths.enclosing(paths.parent(path), closed)
 
-        covers = {path: b"closed-" + closed[path].encode() for path in filter(inside, closed)}
+        covers = {path: COVERS[closed[path]] for path in filter(inside, closed)}
         # Those of the view, with the workspace's changes and whatever is granted below.
-        shown = [path for path in (*at.policy.ro, *at.policy.cow) if inside(path)]
+        shown = [path for path in (*spec.policy.ro, *spec.policy.cow) if inside(path)]
         # Only a mount point cannot be renamed, which would take a path from under its cover.
-        ways = {way for path in (*covers, *shown) for way in paths.ancestors(path) if inside(way)}
+        parents = {
+            parent
+            for path in (*covers, *shown)
+            for parent in paths.ancestors(path)
+            if inside(parent)
+        }
         steps = [graft(source, spot, source), restrict(spot, SAFE, source)]
-        for path in sorted({*ways, *shown, *covers}):
+        for path in sorted({*parents, *shown, *covers}):
             here = moved(path, source, spot)
             if path in shown:
                 steps.append(graft(in_view(path), here, path))
@@ -134,8 +145,10 @@ class Arrangement:
                 through = self.places.all[start].kind == THROUGH
                 self._host_point(under, place, is_directory=is_directory, through=through)
             return []
-        ways = [way for way in paths.ancestors(path) if len(way) > len(start)]
-        steps = [s for way in ways[::-1] for s in mkdir(below(_GUEST, way), 0o755, errno.EEXIST)]
+        parents = [parent for parent in paths.ancestors(path) if len(parent) > len(start)]
+        steps = [
+            s for parent in parents[::-1] for s in mkdir(below(_GUEST, parent), 0o755, errno.EEXIST)
+        ]
         spot = below(_GUEST, path)
         if is_link:
             return [*steps, symlink(os.readlink(path), spot)]
@@ -174,13 +187,15 @@ class Arrangement:
             raise refuse("which only the host could make; create it first")
         mode = 0o755 if os.access(nearest, os.W_OK) else 0o555
         for each in reversed(missing):
-            is_way = is_directory or each != path
+            is_parent = is_directory or each != path
             if not layer.of_skeleton:
-                self._masks.add_point(layer, each, stat.S_IFDIR | mode if is_way else stat.S_IFREG)
-            elif each not in self._boned:
-                self._boned.add(each)
-                kind = layout.DIRECTORY if is_way else layout.BIND
-                self._shape.skeleton.append(layout.Bone(each, kind, mode))
+                self._masks.add_point(
+                    layer, each, stat.S_IFDIR | mode if is_parent else stat.S_IFREG
+                )
+            elif each not in self._in_skeleton:
+                self._in_skeleton.add(each)
+                kind = layout.DIRECTORY if is_parent else layout.BIND
+                self._shape.skeleton.append(layout.SkeletonEntry(each, kind, mode))
 
     def copied(self, path: bytes) -> bytes:
         """The host path of a directory in which the guest's writes could go to the workspace."""
