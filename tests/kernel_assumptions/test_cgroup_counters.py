@@ -15,6 +15,6 @@ def test_a_fork_that_an_outer_cgroup_refused_is_not_blamed_on_pids(tmp_path, pea
         (tmp_path / "pids.peak").write_text(f"{peak}\n")
     hits = mock.Mock()
     controls = Controls(bytes(tmp_path), Policy(pids=10), ["pids"], hits)
-    controls.look()
+    controls.poll()
     controls.close()
     assert hits.add.call_args_list == [mock.call("pids", 10, "refused", 3)] * is_blamed

@@ -13,12 +13,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from chimera.engines.kernel import connect_traps
+from chimera.engines.kernel import sockets
 from chimera.engines.kernel.auditor import SeccompAuditor
-from chimera.engines.launcher.traps import Traps
+from chimera.engines.launcher.traps import Traps, proceed
 from chimera.isolation import bpf, seccomp
 from chimera.linux import abi, notify
 from chimera.linux.loop import Loop
+from chimera.policy.options import Policy
 from support import filters, hosts
 from support.scratch import python
 
@@ -72,7 +73,7 @@ def test_only_a_hang_up_ends_the_listening(trapped):
     guest, listener = trapped("getppid", "print(os.getppid())")
     loop, watching = Loop(), {}
     loop.watch, loop.unwatch = watching.__setitem__, watching.pop
-    traps = Traps(loop, listener.fd, {}, None)
+    traps = Traps(loop, listener.fd, {}, None, None)
     traps.route(("getppid",), lambda listener, call: listener.answer(call, 7))
     (ready,) = watching.values()
     ready(select.POLLERR)
@@ -102,7 +103,7 @@ def test_a_signal_to_the_supervisor_does_not_fail_a_guests_call(trapped, monkeyp
     assert guest.communicate()[0] == "b'given'\n"
 
 
-@pytest.mark.parametrize("kind", ["openat", "execve", "connect", "knock"])
+@pytest.mark.parametrize("kind", ["openat", "execve", "connect", "socket file"])
 def test_what_is_read_for_a_call_that_is_gone_is_not_used(trapped, kind):
     """The thread id may be another process's by then. Here it is made to be this one's."""
     guest, listener = trapped("getppid", "os.getppid()")
@@ -114,17 +115,15 @@ def test_what_is_read_for_a_call_that_is_gone_is_not_used(trapped, kind):
     args = {"openat": (0, start + 2, 0), "execve": (start + 2, 0, 0)}.get(kind, (0, start, 20))
     call = gone._replace(thread=os.getpid(), number=abi.SYSCALLS.get(kind, 0), args=args)
     heard = []
-    hear = lambda *what: heard.append(what)  # noqa: E731
-    audit = SimpleNamespace(opens=hear, executes=hear, connects=hear)
-    overseer = SimpleNamespace(audit=audit, notice_hidden=hear, notice_socket=hear)
-    witness, knock = (
-        SeccompAuditor(overseer, -1, judges=False),
-        connect_traps.watching(overseer, None),
-    )
+    hear = lambda *what, **_: heard.append(what)  # noqa: E731
+    events = SimpleNamespace(write=hear, write_encoded=hear)
+    hooks = SimpleNamespace(events=events, tried_path=hear, tried_socket=hear)
+    auditor = SeccompAuditor(Policy(audit=True), hooks, -1)
+    noting = sockets.noting_socket_files(hooks, proceed)
     if kind == "connect":
-        witness.connecting(listener, call, knock)
+        auditor.connecting(listener, call, noting)
     else:
-        {"openat": witness.opening, "execve": witness.executing}.get(kind, knock)(listener, call)
+        {"openat": auditor.opening, "execve": auditor.executing}.get(kind, noting)(listener, call)
     assert heard == []
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from chimera.isolation import syscall_rules
+from chimera.engines.inprocess.confinement import NETWORK_CALLS, RUNTIME_CALLS
+from chimera.engines.launcher.confinement import LAUNCHER_CALLS
 from chimera.linux import abi
 from support import filters
 from support.denials import calling, events, results
@@ -43,7 +44,7 @@ def test_what_cannot_be_denied_is_refused_with_the_reason(kernel):
 
 def test_the_launcher_needs_no_other_calls_than_those_listed(kernel):
     silent = program(kernel, "integration/denials/programs/silent.c", "-static", "-nostartfiles")
-    spared = {*syscall_rules.LAUNCHERS, "exit", "exit_group", "rt_sigreturn", "restart_syscall"}
+    spared = {*LAUNCHER_CALLS, "exit", "exit_group", "rt_sigreturn", "restart_syscall"}
     flags = [f"--deny-syscall={name}" for name in abi.SYSCALLS if name not in spared]
     kernel.call([*kernel.launcher("--name", "once", *flags), silent], status=7)
     served = kernel.serve(*flags)
@@ -59,7 +60,7 @@ def test_the_runtimes_own_calls_are_listed():
         if source.name != "numbers.h":
             used.update(re.findall(r"(?:\bsys\(\s*|\bNR_)(\w+)", source.read_text()))
     shelfs = {"clock_gettime", "memfd_create"}  # There is no shelf when any call is denied.
-    assert used - {"name", *shelfs} == syscall_rules.RUNTIMES.union(syscall_rules.SWITCHED)
+    assert used - {"name", *shelfs} == RUNTIME_CALLS.union(NETWORK_CALLS)
 
 
 def test_the_summary_gives_the_flag_and_the_flag_works(each_engine):
