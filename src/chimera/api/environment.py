@@ -9,9 +9,8 @@ from __future__ import annotations
 import os
 
 from chimera.linux import host
-from chimera.policy import secrets
 from chimera.policy.agents import directories
-from chimera.policy.visibility import tool_paths
+from chimera.policy.visibility import credential_paths, tool_paths
 
 _MAX_ANCESTORS = 32
 _NAMES = frozenset(
@@ -27,7 +26,7 @@ _NAMES = frozenset(
                 tool_paths.STATE,
             )
         ),
-        *(variable for variable, _ in (*secrets.MOVED_BY, *directories.MOVED_BY.values())),
+        *(variable for variable, _ in (*credential_paths.MOVED_BY, *directories.MOVED_BY.values())),
     )
 )
 

@@ -12,14 +12,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
-from chimera import engines, paths, text
+from chimera import paths, text
 from chimera.control.commands import CommandRequest, CommandResult
+from chimera.engines import selection
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.linux.loop import Loop
 from chimera.policy.options import Settings
 from chimera.policy.visibility.closed import Visibility
-from chimera.supervisor.supervisor import Supervisor
+from chimera.supervisor.supervisor import RunResult, Supervisor
 from chimera.workspace import store
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.progress import SILENT, Progress
@@ -91,8 +92,8 @@ def run_in_foreground(
             return _result(joined)._replace(joined=True)
         if _asks(settings):
             return _run_asking(settings, request, warn)
-    supervisor = Supervisor(settings, warn, Loop(), owns_process=True, progress=progress)
-    return _ended(supervisor, supervisor.run(request), request)
+    supervisor = Supervisor(settings, request, warn, Loop(), owns_process=True, progress=progress)
+    return _ended(supervisor.run(), request)
 
 
 def exec_in_foreground(
@@ -124,19 +125,17 @@ def serve_in_foreground(
 
     `ready` gets its id once it takes commands. The `returncode` is 0 unless it was killed.
     """
-    from chimera.supervisor.lasting import Lasting
-
     loop, request = Loop(), CommandRequest(SERVE, host.working_directory(), {})
-    supervisor = Lasting(settings, warn, loop, owns_process=True)
+    supervisor = Supervisor(settings, request, warn, loop, owns_process=True)
     with _signal_pipe(ending_signals()) as signalled:
         loop.watch(signalled, lambda _: supervisor.stop())
-        result = supervisor.serve(request, lambda active: ready(active.workspace.id))
-        return _result(result)._replace(workspace=_kept(supervisor, ()))
+        result = supervisor.serve(ready)
+        return _result(result.command)._replace(workspace=_kept(result, ()))
 
 
 def check_handler_support(settings: Settings) -> None:
     """Raise unless this machine and the settings' engine can run with `system_calls`."""
-    engines.candidates(settings.engine, handled=True)
+    selection.candidates(settings.engine, handled=True)
 
 
 def ending_signals() -> list[int]:
@@ -218,35 +217,34 @@ def _run_asking(
         result = AttachedCommand(thread.connect, request, ()).run()
     finally:
         thread.close()
-    return _ended(thread.session, result, request)
+    assert thread.result
+    return _ended(thread.result._replace(command=result), request)
 
 
 def _result(result: CommandResult) -> ForegroundResult:
     returncode = os.waitstatus_to_exitcode(result.status)
-    return ForegroundResult(returncode, result.timeout, result.interrupted, result.warnings)
+    return ForegroundResult(returncode, result.timeout, result.interrupted, list(result.warnings))
 
 
-def _ended(
-    supervisor: Supervisor, result: CommandResult, request: CommandRequest
-) -> ForegroundResult:
+def _ended(run: RunResult, request: CommandRequest) -> ForegroundResult:
     """For a command whose sandbox has ended with it."""
-    words = request.shown or request.argv
+    result, words = run.command, request.shown or request.argv
     has_failed = result.status or result.timeout
-    hints = list(_hints(result, result.closed, words)) if has_failed else []
-    return _result(result)._replace(hints=hints, workspace=_kept(supervisor, words))
+    hints = list(_hints(result, run.closed, words)) if has_failed else []
+    return _result(result)._replace(hints=hints, workspace=_kept(run, words))
 
 
-def _kept(supervisor: Supervisor, words: tuple[bytes, ...]) -> KeptWorkspace | None:
-    if not supervisor.workspace_id:
+def _kept(run: RunResult, words: tuple[bytes, ...]) -> KeptWorkspace | None:
+    if not run.workspace_id:
         return None
     line = "no changes"
-    if supervisor.changes:
+    if run.changes:
         from chimera.workspace.review import summary
 
-        line = summary.one_line(supervisor.changes, supervisor.project, supervisor.workspace_id)
-    if through := list(map(text.show, supervisor.written_through)):
+        line = summary.one_line(run.changes, run.project, run.workspace_id)
+    if through := list(map(text.show, run.written_through)):
         line += f", not counting what went straight to --rw {text.some(through, 3)}"
-    return KeptWorkspace(supervisor.workspace_id, line, supervisor.conceal(words))
+    return KeptWorkspace(run.workspace_id, line, run.conceal(words))
 
 
 def _hints(

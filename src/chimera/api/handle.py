@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.errors import UsageError
 from chimera.linux import host
-from chimera.linux.loop import Loop
+from chimera.linux.loop import CallQueue, Loop
 from chimera.policy.options import Settings
+from chimera.supervisor.asking import CallbackAsker
 from chimera.supervisor.supervisor import Supervisor
 from chimera.text import say
 from chimera.workspace import store
@@ -73,21 +74,20 @@ class SandboxHandle:
         return self._run_alone(command, loop)
 
     def _run_alone(self, command: CommandRequest, loop: Loop) -> CommandResult:
-        session, inbox = Supervisor(self.settings, say, loop), None
+        calls = ask = None
         if self._decide:
-            from chimera.linux.loop import CallQueue
-            from chimera.supervisor.asking import CallbackAsker
-
-            inbox = CallQueue(loop)
-            session.asker = CallbackAsker(inbox, self._decide)
-        self._alone = None if self.settings.rm else session
+            calls = CallQueue(loop)
+            ask = CallbackAsker(calls, self._decide)
+        request = command._replace(handler=self._handler)
+        supervisor = Supervisor(self.settings, request, say, loop, ask=ask)
+        self._alone = None if self.settings.rm else supervisor
         try:
-            outcome = session.run(command._replace(handler=self._handler))
+            outcome = supervisor.run().command
         finally:
-            self._continue_in(session.workspace_id)
+            self._continue_in(supervisor.kept_in)
             self._alone = None
-            if inbox:
-                inbox.close()
+            if calls:
+                calls.close()
         for warning in outcome.warnings:
             say(warning)
         return outcome

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import stat
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
 from chimera.engines import devices
@@ -12,14 +11,12 @@ from chimera.engines.inprocess import wire
 from chimera.engines.path_checks import SYSTEM
 from chimera.errors import SetupError
 from chimera.isolation import namespaces
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import dirfd, mounts
-from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
+from chimera.policy.options import Policy
+from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING, Hidden
+from chimera.policy.visibility.places import MEMORY, NOTHING, READ_ONLY, Places
 from chimera.workspace.tree import Tree, is_whiteout
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
-    from chimera.policy.options import Policy
-    from chimera.policy.visibility.hidden_paths import Hidden
 
 DEVICES = tuple(b"/dev/" + name for name in devices.NAMES)
 _TERMINALS = (b"/dev/ptmx", b"/dev/pts")
@@ -37,7 +34,7 @@ _NOT_THE_HOSTS = (
 )
 MASKED = (wire.ZONE_MASKED, wire.ZONE_MASKED_READ_ONLY)
 # The rules that give their own path one zone, and all below it another.
-_TWOFOLD = {
+_SELF_AND_BELOW = {
     wire.ZONE_WAY: (wire.ZONE_READ_ONLY, wire.ZONE_ABSENT),
     wire.ZONE_MASKED_BELOW: (wire.ZONE_COW, wire.ZONE_MASKED),
     wire.ZONE_MASKED_BELOW_READ_ONLY: (wire.ZONE_READ_ONLY, wire.ZONE_MASKED_READ_ONLY),
@@ -46,37 +43,37 @@ _CLOSING = {
     wire.ZONE_COW: wire.ZONE_MASKED_BELOW,
     wire.ZONE_READ_ONLY: wire.ZONE_MASKED_BELOW_READ_ONLY,
 }
+# Private directories lie in the workspace's work directory, which has these names already.
+_TAKEN = (b"/spare", b"/closed-file", b"/closed-folder")
 _TUN = os.makedev(10, 200)
 
 
-def check(situation: SandboxSpec) -> None:
+def check(spec: SandboxSpec) -> None:
     """Landlock only grants: it cannot take back a part of a directory that it has given."""
-    policy = situation.policy
+    policy = spec.policy
     if policy.rearranges:
-        from chimera.engines.inprocess import narrowing
-
-        narrowing.check(policy)
-    if namespaces.shares_network(situation):
+        _check_places(policy)
+    if namespaces.shares_network(spec):
         for path in (path for path in policy.device if os.stat(path).st_rdev == _TUN):
             raise SetupError(
                 f"without namespaces, --device {text.show(path)} would lead to the host's "
                 "network despite --net or the network rules; drop one"
             )
-    for path in situation.hidden.kinds:
+    for path in spec.hidden.kinds:
         if paths.within(path, b"/proc"):
             raise SetupError(f"--hide {text.show(path)}: only the kernel engine can hide in /proc")
-    for path, kind in situation.hidden.kinds.items():
+    for path, kind in spec.hidden.kinds.items():
         if kind != MISSING and _ignores_case(path):
             raise SetupError(
                 f"{text.show(path)} lies in a directory that ignores case, where only the kernel "
                 "engine can hide it; move it, or --show it"
             )
-    kept = [*policy.ro, *(p for p, kind in situation.hidden.kinds.items() if kind != MISSING)]
+    kept = [*policy.ro, *(p for p, kind in spec.hidden.kinds.items() if kind != MISSING)]
     for granted in policy.rw:
         for path in kept:
             if paths.within(path, granted):
                 what = "read-only" if path in policy.ro else "hidden"
-                is_default = path in situation.hidden.credentials
+                is_default = path in spec.hidden.credentials
                 or_show = f", or add --show {text.quote(path)}" if is_default else ""
                 raise SetupError(
                     f"--rw {text.show(granted)} holds {text.show(path)}, which only the kernel "
@@ -92,11 +89,11 @@ def _ignores_case(path: bytes) -> bool:
     )
 
 
-def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
-    policy = situation.policy
+def of(spec: SandboxSpec, tree: Tree) -> dict[bytes, int]:
+    policy = spec.policy
     zones = {b"/proc": wire.ZONE_SYSTEM, b"/sys": wire.ZONE_SYSTEM, b"/dev": wire.ZONE_PRIVATE}
     # Through a second /proc the supervisor would open its own files, and a second /dev has disks.
-    for point, mount in situation.mounts.items():
+    for point, mount in spec.mounts.items():
         if mount.kind in mounts.NOT_FILES and not paths.enclosing(point, SYSTEM):
             if mount.kind != b"autofs":
                 zones[point] = (
@@ -108,23 +105,21 @@ def of(situation: SandboxSpec, tree: Tree) -> dict[bytes, int]:
     zones.update(dict.fromkeys(policy.socket, wire.ZONE_SYSTEM))
     for path in (*policy.rw, *(p for p in policy.socket if paths.enclosing(p, policy.rw))):
         zones[path] = wire.ZONE_DIRECT
-    for path, kind in situation.hidden.kinds.items():
+    for path, kind in spec.hidden.kinds.items():
         if paths.enclosing(path, (*policy.rw, b"/dev")):
             continue
-        held = tree.stat(path) if path in situation.hidden.asked else None
+        held = tree.stat(path) if path in spec.hidden.asked else None
         if held and not is_whiteout(held):  # An earlier run has made it.
             kind = DIRECTORY if stat.S_ISDIR(held.st_mode) else FILE
-        if kind == MISSING or path in situation.hidden.state:
+        if kind == MISSING or path in spec.hidden.state:
             zones[path] = wire.ZONE_MASKED
         else:
             zones[path] = wire.ZONE_CLOSED_FILE if kind == FILE else wire.ZONE_CLOSED_DIRECTORY
     if policy.rearranges:
-        from chimera.engines.inprocess import narrowing
-
-        zones = narrowing.narrowed(policy, zones)
-    zones = _with_closed(zones, situation.hidden)
-    for path in (path for each in situation.provided for path in each.covers):
-        is_blanked = zones.get(path) == wire.ZONE_CLOSED_FILE and path not in situation.hidden.asked
+        zones = _narrowed(policy, zones)
+    zones = _with_closed(zones, spec.hidden)
+    for path in (path for each in spec.provided for path in each.covers):
+        is_blanked = zones.get(path) == wire.ZONE_CLOSED_FILE and path not in spec.hidden.asked
         is_shown = zone_at(path, zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY, wire.ZONE_DIRECT)
         if is_shown or is_blanked:
             zones[path] = wire.ZONE_PRIVATE
@@ -153,8 +148,8 @@ def open_devices(policy: Policy) -> list[bytes]:
 
 def zone_at(path: bytes, zones: dict[bytes, int]) -> int:
     rule = paths.enclosing(path, zones)
-    if rule is not None and zones[rule] in _TWOFOLD:
-        return _TWOFOLD[zones[rule]][rule != path]
+    if rule is not None and zones[rule] in _SELF_AND_BELOW:
+        return _SELF_AND_BELOW[zones[rule]][rule != path]
     return wire.ZONE_COW if rule is None else zones[rule]
 
 
@@ -167,41 +162,40 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
     return zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)
 
 
-def readable(situation: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
+def readable(spec: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
     """The directories beside the way to each hidden path. Landlock grants these, and not the
     way."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
-    covered = {
-        p for each in situation.provided for p in each.covers
-    } - situation.hidden.kinds.keys()
+    covered = {p for each in spec.provided for p in each.covers} - spec.hidden.kinds.keys()
     closed -= {path for path in covered if zones.get(path) == wire.ZONE_PRIVATE}
-    ways = {above for path in closed for above in paths.ancestors(path)}
-    wanted = {situation.cwd, *paths.ancestors(situation.cwd)}
+    parents = {above for path in closed for above in paths.ancestors(path)}
+    wanted = {spec.cwd, *paths.ancestors(spec.cwd)}
     layered = [p for p, zone in zones.items() if zone in (wire.ZONE_COW, wire.ZONE_READ_ONLY)]
     # What is opened up again, inside something closed.
-    granted = [path for path in layered if path not in ways and paths.enclosing(path, closed)]
-    granted += [b"/sys"] * (paths.ROOT in closed)
-    for way in ways:
-        if zones.get(paths.enclosing(way, zones) or b"") in _NOT_THE_HOSTS:
+    granted = [path for path in layered if path not in parents and paths.enclosing(path, closed)]
+    if paths.ROOT in closed:
+        granted.append(b"/sys")
+    for parent in parents:
+        if zones.get(paths.enclosing(parent, zones) or b"") in _NOT_THE_HOSTS:
             continue
         try:
-            with os.scandir(way) as entries:
+            with os.scandir(parent) as entries:
                 inner = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         except OSError:
-            inner = [path for path in wanted if path != way and paths.parent(path) == way]
-        free = [path for path in inner if path not in ways and path not in closed]
+            inner = [path for path in wanted if path != parent and paths.parent(path) == parent]
+        free = [path for path in inner if path not in parents and path not in closed]
         granted += sorted(free, key=lambda path: path not in wanted)[:_MAX_SIBLINGS]
-    if pin := situation.pin:  # It holds nothing that is hidden, but --only may leave parts out.
+    if pin := spec.pin:  # It holds nothing that is hidden, but --only may leave parts out.
         for path in filter(pin.covers, (*pin.roots, *layered)):
             if zone_at(paths.join(path, b"."), zones) in (wire.ZONE_COW, wire.ZONE_READ_ONLY):
                 granted += filter(os.path.exists, [pin.real(path)])
     return [*granted, b"/proc"]
 
 
-def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
+def populate(work: int, spec: SandboxSpec, zones: dict[bytes, int]) -> None:
     """The guest's /dev, its private directories and files, and the placeholders for hidden
     paths."""
-    policy = situation.policy
+    policy = spec.policy
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)
         os.chmod(name, mode, dir_fd=work)
@@ -220,7 +214,7 @@ def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
             os.symlink(os.path.realpath(path), path[1:], dir_fd=work)
         else:
             os.link(b"closed-file", path[1:], src_dir_fd=work, dst_dir_fd=work)
-    for each in situation.provided:
+    for each in spec.provided:
         for path in (each.path, *(p for p in each.covers if zones.get(p) == wire.ZONE_PRIVATE)):
             spot = dirfd.through_proc(work, path[1:])
             os.makedirs(os.path.dirname(spot), exist_ok=True)
@@ -230,6 +224,60 @@ def furnish(work: int, situation: SandboxSpec, zones: dict[bytes, int]) -> None:
     for path in (*inner, b"/dev"):
         dirfd.chmod_at(work, path[1:], 0o555)
     if policy.tmpfs:
-        from chimera.engines.inprocess import narrowing
+        _make_private_directories(work, policy)
 
-        narrowing.furnish(work, policy)
+
+def _check_places(policy: Policy) -> None:
+    """The runtime can leave paths out, as --only asks, but has no way to move one."""
+    moving = ["--rootfs"] if policy.rootfs else []
+    moving += [f"--{name} {text.show(old)}:{text.show(new)}" for name, old, new in policy.mapped]
+    if moving:
+        raise SetupError(
+            f"only the kernel engine can show a path at another place, as {moving[0]} asks"
+        )
+    places = Places(policy)
+    for path, place in places.all.items():
+        if place.kind == MEMORY and (not os.path.isdir(path) or paths.enclosing(path, _TAKEN)):
+            raise SetupError(
+                f"{place.option}: only the kernel engine can put that where the host has no "
+                "directory; create one first"
+            )
+        outer = paths.enclosing(path, policy.rw)
+        if outer and place.kind in (MEMORY, READ_ONLY):
+            raise SetupError(
+                f"--rw {text.show(outer)} holds {place.option}, which only the kernel engine can "
+                "keep there; grant a narrower directory"
+            )
+
+
+def _narrowed(policy: Policy, zones: dict[bytes, int]) -> dict[bytes, int]:
+    """The zones of the whole host, cut down to the places."""
+    places = Places(policy)
+    kept = {
+        path: zone
+        for path, zone in zones.items()
+        if places.to_host(path) is not None or paths.enclosing(path, SYSTEM)
+    }
+    for path, place in places.all.items():
+        if place.kind == MEMORY:
+            kept[path] = wire.ZONE_PRIVATE
+        elif place.kind == READ_ONLY:
+            kept.setdefault(path, wire.ZONE_READ_ONLY)
+        for parent in paths.ancestors(path):
+            if places.around(parent).kind == NOTHING:
+                kept[parent] = wire.ZONE_WAY
+    return kept
+
+
+def _make_private_directories(work: int, policy: Policy) -> None:
+    """Each private directory, and for its listings the names of the places inside it."""
+    places = Places(policy)
+    for path, place in places.all.items():
+        if place.kind == MEMORY or places.around(paths.parent(path)).kind == MEMORY:
+            spot = dirfd.through_proc(work, path[1:])
+            os.makedirs(os.path.dirname(spot), exist_ok=True)
+            if os.path.isdir(path):
+                os.makedirs(spot, exist_ok=True)
+                os.chmod(spot, 0o1777)
+            else:
+                os.mknod(spot)

@@ -1,4 +1,4 @@
-"""What the supervisor does for a guest because the walls cannot tell right from wrong there.
+"""What the supervisor does for a guest where Landlock and seccomp cannot tell what is allowed.
 
 Each act is on a descriptor of the supervisor's own, which it has checked first, so a guest has
 nothing to swap in between.
@@ -13,17 +13,14 @@ import stat
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.engines.inprocess import confinement, wire
 from chimera.engines.inprocess.zones import zone_at
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import abi, dirfd
 from chimera.workspace import pins, store
 from chimera.workspace.tree import OWN_XATTRS
-
-if TYPE_CHECKING:
-    from chimera.isolation.steps import SandboxSpec
 
 _UTIME_NOW, _UTIME_OMIT = (1 << 30) - 1, (1 << 30) - 2
 _MAX_LISTINGS = 4
@@ -42,26 +39,32 @@ def checked(path: bytes) -> bytes:
     return path
 
 
-class Handles:
+class Delegate:
+    """Opens, connects and changes attributes in a guest's place."""
+
     def __init__(
-        self, workspace: store.WorkspaceDir, situation: SandboxSpec, zones: dict[bytes, int]
+        self,
+        workspace: store.WorkspaceDir,
+        spec: SandboxSpec,
+        zones: dict[bytes, int],
+        outputs: list[int],
     ) -> None:
-        self._workspace, self._policy, self._zones = workspace, situation.policy, zones
+        """`outputs` has what the commands that are running were given for writing."""
+        self._workspace, self._policy, self._zones = workspace, spec.policy, zones
         own = (workspace.path + b"/" + name for name in (store.TREE, store.WORK))
-        self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *situation.policy.rw))
+        self._writable = tuple(path.rstrip(b"/") + b"/" for path in (*own, *spec.policy.rw))
         self._writable += (b"pipe:[", b"socket:[")
         self._terminals: dict[bytes, int] = {}
         """The far end of each pty that a guest has made. It dies with the pty."""
-        self._connects = confinement.brokers_connect(situation)
+        self._connects = confinement.brokers_connect(spec)
         self._host_sockets: set[tuple[int, ...]] = set()
         """Those below --rw, by inode, since a guest can give them other names."""
-        if situation.policy.rw and self._connects:
+        if spec.policy.rw and self._connects:
             from chimera.linux import sockets
 
-            found = set(sockets.below(situation.policy.rw)).difference(situation.policy.socket)
+            found = set(sockets.below(spec.policy.rw)).difference(spec.policy.socket)
             self._host_sockets = {os.lstat(path)[1:3] for path in found}
-        self.outputs: list[int] = []
-        """What the commands that are running were given for writing."""
+        self._outputs = outputs
         self._listings: dict[int, int] = {}
         """/proc/PID/fd of the threads that asked last, and at 0 our own, to save a walk."""
 
@@ -93,23 +96,23 @@ class Handles:
         while self._terminals:
             os.close(self._terminals.popitem()[1])
 
-    def change(self, asked: wire.Question) -> None:
-        if asked.ask <= wire.ASK_UTIMENS:
-            self.change_status(asked.ask, asked.fd, asked.numbers)
+    def change(self, request: wire.RuntimeRequest) -> None:
+        if request.ask <= wire.ASK_UTIMENS:
+            self.change_status(request.ask, request.fd, request.numbers)
             return
-        link = b"/proc/self/fd/%d" % asked.fd
-        if not self._is_guests(os.readlink(link), asked.fd):
+        link = b"/proc/self/fd/%d" % request.fd
+        if not self._is_guests(os.readlink(link), request.fd):
             raise refuse()
-        if not asked.path.startswith(_XATTRS) or asked.path.startswith(OWN_XATTRS.encode()):
+        if not request.path.startswith(_XATTRS) or request.path.startswith(OWN_XATTRS.encode()):
             raise refuse(
                 errno.EPERM
-                if asked.path.startswith((b"user.", b"trusted.", b"security."))
+                if request.path.startswith((b"user.", b"trusted.", b"security."))
                 else errno.EOPNOTSUPP
             )
-        if asked.ask == wire.ASK_SETXATTR:
-            os.setxattr(link, asked.path, asked.other, asked.numbers[0])
-        elif asked.ask == wire.ASK_REMOVEXATTR:
-            os.removexattr(link, asked.path)
+        if request.ask == wire.ASK_SETXATTR:
+            os.setxattr(link, request.path, request.other, request.numbers[0])
+        elif request.ask == wire.ASK_REMOVEXATTR:
+            os.removexattr(link, request.path)
         else:
             raise refuse(errno.ENOSYS)
 
@@ -140,7 +143,7 @@ class Handles:
         status = os.fstat(fd)
         if stat.S_ISREG(status.st_mode) and path.endswith(b" (deleted)") and not status.st_nlink:
             return True
-        given = [each for each in map(os.fstat, self.outputs) if not stat.S_ISCHR(each.st_mode)]
+        given = [each for each in map(os.fstat, self._outputs) if not stat.S_ISCHR(each.st_mode)]
         mine = (*given, *map(os.fstat, self._terminals.values()))
         return any(os.path.samestat(status, each) for each in mine)
 
@@ -152,7 +155,7 @@ class Handles:
             return os.open(path, dirfd.LIST)
         if path in self._terminals:
             return os.open(b"/proc/self/fd/%d" % self._terminals[path], kept)
-        for link in (b"/proc/self/fd/%d" % fd for fd in self.outputs):
+        for link in (b"/proc/self/fd/%d" % fd for fd in self._outputs):
             if os.readlink(link) == path:
                 # Without O_NONBLOCK, a named pipe that has lost its reader would hold us up.
                 again = os.open(link, kept | flags & os.O_TRUNC | os.O_NONBLOCK)
@@ -186,15 +189,15 @@ class Handles:
             raise
         return master
 
-    def connect(self, asked: wire.Question, done: Callable[[int], None]) -> None:
+    def connect(self, request: wire.RuntimeRequest, done: Callable[[int], None]) -> None:
         """Raises at once, or calls `done` from a thread, since a guest could make it wait."""
         from chimera.linux import calls
 
         if not self._connects:
             raise refuse()
-        handle = self._socket_file(checked(asked.path)) if asked.path else -1
-        address = asked.other
-        if asked.path:
+        handle = self._socket_file(checked(request.path)) if request.path else -1
+        address = request.other
+        if request.path:
             address = abi.words(abi.AF_UNIX, size=2) + b"/proc/self/fd/%d" % handle
         elif not _is_allowed(address, self._workspace.id):
             raise refuse(errno.ECONNREFUSED)
@@ -216,7 +219,7 @@ class Handles:
             done(result)
 
         try:
-            threading.Thread(target=attempt, args=(os.dup(asked.fd),), daemon=True).start()
+            threading.Thread(target=attempt, args=(os.dup(request.fd),), daemon=True).start()
         except (OSError, RuntimeError):
             if handle >= 0:
                 os.close(handle)
