@@ -68,7 +68,9 @@ class _CapturePipes(Pipes):
 
     def result(self, outcome: CommandResult) -> Captured:
         status = os.waitstatus_to_exitcode(outcome.status)
-        return Captured(status, outcome.timeout, self._output(1), self._output(2), list(outcome.warnings))
+        return Captured(
+            status, outcome.timeout, self._output(1), self._output(2), list(outcome.warnings)
+        )
 
 
 def run(box: BaseSandbox, job: CaptureRequest) -> Captured:
