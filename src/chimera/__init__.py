@@ -1,6 +1,7 @@
 """Run any command copy-on-write on the real host, then review, apply or discard what it wrote.
 
-The names in `__all__` are the public interface. Every submodule is private.
+The names in `__all__` are what most programs need. `chimera.api` has the rest of the public
+interface, `chimera.errors` the errors, and `chimera.cluster` sandboxes on Ray.
 """
 
 __version__ = "0.1.0"
@@ -26,7 +27,8 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from chimera.api.apply import Applied
-    from chimera.api.async_sandbox import AsyncProcess, AsyncSandbox
+    from chimera.api.async_process import AsyncProcess
+    from chimera.api.async_sandbox import AsyncSandbox
     from chimera.api.diff import Change
     from chimera.api.pool import Pool
     from chimera.api.process import Process
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
 # Loaded on first use, so that the command line pays only for what it needs.
 _HOMES = {
     "Applied": "api.apply",
-    "AsyncProcess": "api.async_sandbox",
+    "AsyncProcess": "api.async_process",
     "AsyncSandbox": "api.async_sandbox",
     "Change": "api.diff",
     "ChimeraError": "errors",

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from chimera.api.arguments import Path as _Path
 from chimera.api.handle import SandboxHandle
+from chimera.api.settings import check_options
 from chimera.errors import UsageError, WorkspaceError
-from chimera.linux import host
-from chimera.policy import options
+from chimera.policy.options import Settings
 from chimera.workspace.store import Store
 
 if TYPE_CHECKING:
@@ -23,6 +23,8 @@ _Words: TypeAlias = str | Iterable[str] | None
 
 
 class BaseSandbox:
+    """The part of a sandbox that neither blocks nor awaits a command."""
+
     def __init__(
         self,
         *,
@@ -80,27 +82,44 @@ class BaseSandbox:
             given["from_"] = os.path.abspath(from_)
         if ask is not None and not callable(ask):
             raise UsageError("ask takes a function that gets a Denial and returns the answer")
-        settings = options.parse(given, host.working_directory(), host.home())
+        settings = check_options(given)
         if system_calls is not None:
             from chimera import syscalls
 
             syscalls.wanted(system_calls)
-        self._lifetime = SandboxHandle(settings, system_calls, ask)
+        self._handle = SandboxHandle(settings, system_calls, ask)
 
     __init__.__qualname__ = "Sandbox"  # what the TypeError for a misspelt keyword calls it
+
+    @classmethod
+    def from_settings(cls, settings: Settings) -> Self:
+        """A sandbox from options that `check_options` has checked, here or on another machine."""
+        made = cls.__new__(cls)
+        made._handle = SandboxHandle(settings, None, None)
+        return made
+
+    @property
+    def settings(self) -> Settings:
+        """Its options, checked. Once it has left a workspace, they are those that resume it."""
+        return self._handle.settings
+
+    @property
+    def is_kept(self) -> bool:
+        """Whether it has ended at least once, and left its workspace behind."""
+        return self._handle.is_kept
 
     @property
     def id(self) -> str:
         """Its workspace's id, which `chimera exec` and the other commands take."""
-        if known := self._lifetime.workspace_id:
+        if known := self._handle.workspace_id:
             return known
-        if self._lifetime.settings.rm:
+        if self.settings.rm:
             raise WorkspaceError(
                 "this sandbox discards its workspace; leave out rm=True to keep it"
             )
-        if self._lifetime.settings.workspace is None:
+        if self.settings.workspace is None:
             raise WorkspaceError("this sandbox has no workspace yet; run a command first")
-        with Store().open(self._lifetime.settings.workspace) as stored:
+        with Store().open(self.settings.workspace) as stored:
             return stored.id
 
     @property

@@ -1,63 +1,82 @@
-"""A command whose output is kept only up to a bound, for callers that serve someone else."""
+"""Keeps a command's output, up to a bound, and warnings, for callers that serve someone else."""
 
 from __future__ import annotations
 
 import os
 import subprocess
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera.api import arguments
 from chimera.api.pipes import Pipes, Watching
+from chimera.api.reporter import Reporter
 from chimera.control.commands import CommandRequest, CommandResult
-from chimera.linux.loop import Loop
-
-if TYPE_CHECKING:
-    from chimera.api.base import BaseSandbox
+from chimera.errors import UsageError
 
 
 class CaptureRequest(NamedTuple):
+    """The arguments of one call of `capture`."""
+
     args: arguments.Args
-    most: int
-    """How many bytes of each stream are kept: half from its start, and half from its end."""
-    timeout: float | None
+    limit: int
     input: bytes = b""
+    timeout: float | None = None
     cwd: arguments.Path | None = None
     env: Mapping[str, str] | None = None
+    shell: bool = False
 
 
 class CapturedStream(NamedTuple):
+    """A stream's start and end, and how many bytes were left out between them."""
+
     head: bytes
     omitted: int
     tail: bytes
 
 
 class Captured(NamedTuple):
+    """What `capture` returns."""
+
     returncode: int
     timeout: float | None
     """The time limit, if it was hit."""
     stdout: CapturedStream
     stderr: CapturedStream
     warnings: list[str]
+    """Of limits that were hit and of denials."""
 
 
-class _CapturePipes(Pipes):
-    def __init__(self, loop: Watching, job: CaptureRequest) -> None:
+class CapturingReporter(Reporter):
+    """Keeps the warnings of work on a workspace, for a reply."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)
+
+
+class CapturePipes(Pipes):
+    """Feeds one command, and collects its output with the middle cut out."""
+
+    def __init__(self, loop: Watching, call: CaptureRequest) -> None:
+        if type(call.limit) is not int or call.limit < 0:
+            raise UsageError(f"limit takes a number of bytes, not {call.limit!r}")
         super().__init__(loop)
-        self._job, self._half = job, job.most // 2
+        self._call, self._half = call, call.limit // 2
         self._omitted = {1: 0, 2: 0}
 
-    def command(self) -> CommandRequest:
-        job = self._job
-        fds = self.connect(*[subprocess.PIPE] * 3)
-        self.serve(job.input)
-        command = arguments.command(job.args, fds, job.cwd, job.env, (), shell=False)
-        return command._replace(timeout=job.timeout)
+    def request(self) -> CommandRequest:
+        call = self._call
+        fds = self.connect(subprocess.PIPE, subprocess.PIPE, subprocess.PIPE)
+        self.serve(call.input)
+        made = arguments.command(call.args, fds, call.cwd, call.env, (), shell=call.shell)
+        return made._replace(timeout=call.timeout)
 
-    def _collect(self, number: int, most: int) -> None:
-        super()._collect(number, most)
+    def _collect(self, number: int, size: int) -> None:
+        super()._collect(number, size)
         kept = self._outputs[number]
-        if (excess := len(kept) - self._job.most) > 0:
+        if (excess := len(kept) - self._call.limit) > 0:
             del kept[self._half : self._half + excess]
             self._omitted[number] += excess
 
@@ -66,24 +85,8 @@ class _CapturePipes(Pipes):
         cut = self._half if self._omitted[number] else len(kept)
         return CapturedStream(kept[:cut], self._omitted[number], kept[cut:])
 
-    def result(self, outcome: CommandResult) -> Captured:
-        status = os.waitstatus_to_exitcode(outcome.status)
+    def result(self, ended: CommandResult) -> Captured:
+        status = os.waitstatus_to_exitcode(ended.status)
         return Captured(
-            status, outcome.timeout, self._output(1), self._output(2), list(outcome.warnings)
+            status, ended.timeout, self._output(1), self._output(2), list(ended.warnings)
         )
-
-
-def run(box: BaseSandbox, job: CaptureRequest) -> Captured:
-    from chimera.api.sandbox import carry_out
-
-    loop = Loop()
-    with _CapturePipes(loop, job) as pipes:
-        return pipes.result(carry_out(box._lifetime, pipes.command(), loop))
-
-
-async def run_async(box: BaseSandbox, job: CaptureRequest) -> Captured:
-    """Cancelling it kills the command's process group."""
-    from chimera.api.async_sandbox import EventLoop, carry_out
-
-    with _CapturePipes(EventLoop(), job) as pipes:
-        return pipes.result(await carry_out(box._lifetime, pipes.command()))

@@ -1,11 +1,8 @@
-"""Reads, writes and lists files as a sandbox's guests see them.
+"""The commands that read, write and list files as a sandbox's guests see them.
 
-A command in the sandbox does each, so the policy applies and a symlink leads nowhere that a guest
+Since they run in the sandbox, the policy applies and a symlink leads nowhere that a guest
 could not go. That takes `sh`, `dd`, `cat`, `mkdir`, `find` and `stat` there, GNU's or BusyBox's.
 What comes back is the guest's word: it is bounded and checked.
-
-Each function takes a `Sandbox` or an `AsyncSandbox`. A relative path starts where `run` would, and
-`~` is the guest's home.
 """
 
 from __future__ import annotations
@@ -13,24 +10,21 @@ from __future__ import annotations
 import errno
 import os
 import stat
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from chimera import text
-from chimera.api import arguments, capture
+from chimera.api.arguments import Path, encode_word
 from chimera.api.capture import Captured, CaptureRequest
-from chimera.errors import ChimeraError, StartError, UsageError
+from chimera.errors import ChimeraError, UsageError
 from chimera.linux import host
 
-if TYPE_CHECKING:
-    from chimera.api.base import BaseSandbox
-
-MAX_BYTES = 64 << 20
+MAX_FILE_SIZE = 64 << 20
 MAX_ENTRIES = 10_000
 
-_LONGEST_PATH = 4095
+_MAX_PATH = 4095
 _TIMEOUT = 60
-_ROOM_FOR_ERRORS = 1 << 14
-_ROOM_FOR_AN_ENTRY = 320
+_MIN_LIMIT = 1 << 14  # for the text of an error
+_MAX_ENTRY_SIZE = 320
 _ERRNOS = {os.strerror(number): number for number in errno.errorcode} | {
     "Directory nonexistent": errno.ENOENT,  # dash
     "not a regular file": errno.EINVAL,
@@ -53,152 +47,119 @@ find . -mindepth 1 -maxdepth 1 -exec stat -c '%f %s %Y %n/' {} +"""
 
 
 class FileError(ChimeraError, OSError):
-    """`errno` is what the guest was told, or EIO if that is not known."""
+    """A file operation failed. `errno` is what the guest was told, or EIO if that is not known."""
 
     def __str__(self) -> str:
         return str(self.strerror)
 
 
 class FileContent(NamedTuple):
+    """What `read_file` returns."""
+
     data: bytes
     more: bool
     """The file goes on."""
 
 
 class FileEntry(NamedTuple):
+    """One name in a directory."""
+
     name: str
     """As `os.fsdecode` gives it."""
     kind: str
-    """`file`, `directory`, `link` or `other`."""
+    """`file`, `folder`, `link` or `other`."""
     size: int
     mode: int
     mtime: int
 
 
 class DirectoryListing(NamedTuple):
+    """What `list_directory` returns."""
+
     entries: list[FileEntry]
     """Sorted by name."""
     more: bool
     """The directory has more than `MAX_ENTRIES`."""
 
 
-def read(
-    box: BaseSandbox, path: arguments.Path, *, offset: int = 0, most: int = MAX_BYTES
-) -> FileContent:
-    return _content(_run(box, "read", path, _reading(box, path, offset, most)), most)
+class FileCommand(NamedTuple):
+    """A script that does one thing to a path, and that says why it could not."""
+
+    verb: str
+    path: bytes
+    script: str
+    limit: int
+    parameters: tuple[str, ...] = ()
+    input: bytes = b""
+
+    def request(self, *, is_up: bool) -> CaptureRequest:
+        """`is_up`: the sandbox is, so that the command's directory does not choose a project."""
+        if not 0 < len(self.path) <= _MAX_PATH:
+            raise UsageError(
+                f"a path has 1 to {_MAX_PATH:,} bytes, and this has {len(self.path):,}"
+            )
+        script, env = self.script, {}
+        is_in_home = self.path.partition(b"/")[0] == b"~"
+        if is_in_home:  # A HOME that the policy sets wins over this.
+            script, env = _IN_HOME + script, {"HOME": os.fsdecode(host.home())}
+        is_absolute = is_in_home or self.path.startswith(b"/")
+        target = self.path if is_absolute else b"./" + self.path
+        args = ("/bin/sh", "-c", _START + script, "sh", os.fsdecode(target), *self.parameters)
+        cwd = "/" if is_absolute and is_up else None  # A guest may have removed the current one.
+        return CaptureRequest(args, max(self.limit, _MIN_LIMIT), self.input, _TIMEOUT, cwd, env)
+
+    def checked(self, done: Captured) -> Captured:
+        # `find` also fails if an entry goes while it lists.
+        is_partial = self.verb == "list" and done.returncode == 1 and done.stdout.head
+        if done.returncode == 0 or is_partial:
+            return done
+        raise self.error(*_cause(done))
+
+    def error(self, number: int, cause: str) -> FileError:
+        return FileError(number, f"cannot {self.verb} {text.show(self.path)}: {cause}")
 
 
-async def read_async(
-    box: BaseSandbox, path: arguments.Path, *, offset: int = 0, most: int = MAX_BYTES
-) -> FileContent:
-    return _content(await _run_async(box, "read", path, _reading(box, path, offset, most)), most)
+def reading(path: Path, offset: int, limit: int) -> FileCommand:
+    if not (0 <= offset < 1 << 62 and 0 <= limit <= MAX_FILE_SIZE):
+        raise UsageError(f"a read starts at 0 or later, and takes up to {MAX_FILE_SIZE >> 20} MiB")
+    parameters = (str(offset), str(limit + 1))
+    return FileCommand("read", encode_word(path), _REGULAR + _READ, limit + 1, parameters)
 
 
-def write(box: BaseSandbox, path: arguments.Path, data: bytes) -> None:
-    """Makes the directories on the way. A file that is there keeps its mode."""
-    _run(box, "write", path, _writing(box, path, data))
+def writing(path: Path, data: bytes) -> FileCommand:
+    if len(data) > MAX_FILE_SIZE:
+        raise UsageError(
+            f"a write takes up to {MAX_FILE_SIZE >> 20} MiB; join parts with a command"
+        )
+    return FileCommand("write", encode_word(path), _REGULAR + _WRITE, 0, input=data)
 
 
-async def write_async(box: BaseSandbox, path: arguments.Path, data: bytes) -> None:
-    await _run_async(box, "write", path, _writing(box, path, data))
+def listing(path: Path) -> FileCommand:
+    return FileCommand("list", encode_word(path), _LIST, 2 * (MAX_ENTRIES + 1) * _MAX_ENTRY_SIZE)
 
 
-def listing(box: BaseSandbox, path: arguments.Path) -> DirectoryListing:
-    return _entries(_run(box, "list", path, _listing(box, path)))
-
-
-async def listing_async(box: BaseSandbox, path: arguments.Path) -> DirectoryListing:
-    return _entries(await _run_async(box, "list", path, _listing(box, path)))
-
-
-def is_in_home(path: bytes) -> bool:
-    return path.partition(b"/")[0] == b"~"
-
-
-def expanded(path: arguments.Path) -> bytes:
-    """With the user's home for a leading `~`, where no command of the guest's takes the path."""
-    word = arguments.word(path)
-    return host.home() + word[1:] if is_in_home(word) else word
-
-
-def _job(
-    box: BaseSandbox, script: str, path: arguments.Path, most: int, *more: str
-) -> CaptureRequest:
-    word = arguments.word(path)
-    if not 0 < len(word) <= _LONGEST_PATH:
-        raise UsageError(f"a path has 1 to {_LONGEST_PATH:,} bytes, and this has {len(word):,}")
-    is_absolute, env = word.startswith(b"/") or is_in_home(word), {}
-    if is_in_home(word):  # A HOME that the policy sets wins over this.
-        script, env = _IN_HOME + script, {"HOME": os.fsdecode(host.home())}
-    target = os.fsdecode(word if is_absolute else b"./" + word)
-    args = ("/bin/sh", "-c", _START + script, "sh", target, *more)
-    # A guest may have removed the working directory.
-    cwd = "/" if is_absolute and box._lifetime.is_up else None
-    return CaptureRequest(args, max(most, _ROOM_FOR_ERRORS), _TIMEOUT, cwd=cwd, env=env)
-
-
-def _reading(box: BaseSandbox, path: arguments.Path, offset: int, most: int) -> CaptureRequest:
-    if not (0 <= offset < 1 << 62 and 0 <= most <= MAX_BYTES):
-        raise UsageError(f"a read starts at 0 or later, and takes up to {MAX_BYTES >> 20} MiB")
-    return _job(box, _REGULAR + _READ, path, most + 1, str(offset), str(most + 1))
-
-
-def _writing(box: BaseSandbox, path: arguments.Path, data: bytes) -> CaptureRequest:
-    if len(data) > MAX_BYTES:
-        raise UsageError(f"a write takes up to {MAX_BYTES >> 20} MiB; join parts with a command")
-    return _job(box, _REGULAR + _WRITE, path, 0)._replace(input=data)
-
-
-def _listing(box: BaseSandbox, path: arguments.Path) -> CaptureRequest:
-    return _job(box, _LIST, path, 2 * (MAX_ENTRIES + 1) * _ROOM_FOR_AN_ENTRY)
-
-
-def _run(box: BaseSandbox, verb: str, path: arguments.Path, job: CaptureRequest) -> Captured:
-    try:
-        return _checked(verb, path, capture.run(box, job))
-    except StartError as error:
-        raise _failure(verb, path, errno.ENOEXEC, str(error)) from None
-
-
-async def _run_async(
-    box: BaseSandbox, verb: str, path: arguments.Path, job: CaptureRequest
-) -> Captured:
-    try:
-        return _checked(verb, path, await capture.run_async(box, job))
-    except StartError as error:
-        raise _failure(verb, path, errno.ENOEXEC, str(error)) from None
-
-
-def _failure(verb: str, path: arguments.Path, number: int, cause: str) -> FileError:
-    return FileError(number, f"cannot {verb} {text.show(os.fsencode(path))}: {cause}")
-
-
-def _checked(verb: str, path: arguments.Path, done: Captured) -> Captured:
-    # `find` also fails if an entry goes while it lists.
-    if done.returncode == 0 or (verb == "list" and done.returncode == 1 and done.stdout.head):
-        return done
+def _cause(done: Captured) -> tuple[int, str]:
+    """The errno of a script that failed, and the cause in words."""
     if done.timeout is not None:
-        raise _failure(verb, path, errno.ETIMEDOUT, f"time was up after {done.timeout:g} s")
-    said = text.decode(done.stderr.tail or done.stderr.head).strip()
-    cause = said.rpartition(": ")[2]
+        return errno.ETIMEDOUT, f"time was up after {done.timeout:g} s"
+    stderr = text.decode(done.stderr.tail or done.stderr.head).strip()
+    cause, last_words = stderr.rpartition(": ")[2], text.escape(stderr[-200:])
     if done.returncode in (126, 127):
-        told = f"the sandbox cannot run a program that this takes ({text.escape(said[-200:])})"
-        raise _failure(verb, path, errno.ENOEXEC, told)
+        return errno.ENOEXEC, f"the sandbox cannot run a program that this takes ({last_words})"
     if cause in _ERRNOS:
-        raise _failure(verb, path, _ERRNOS[cause], cause)
-    if "can't cd" in said:  # dash gives no cause, and `find` has ruled out the others.
-        raise _failure(verb, path, errno.EACCES, os.strerror(errno.EACCES))
-    told = "; ".join(done.warnings) or text.escape(said[-200:]) or f"status {done.returncode}"
-    raise _failure(verb, path, errno.EIO, told)
+        return _ERRNOS[cause], cause
+    if "can't cd" in stderr:  # dash gives no cause, and `find` has ruled out the others.
+        return errno.EACCES, os.strerror(errno.EACCES)
+    return errno.EIO, "; ".join(done.warnings) or last_words or f"status {done.returncode}"
 
 
-def _content(done: Captured, most: int) -> FileContent:
+def content(done: Captured, limit: int) -> FileContent:
     data = done.stdout.head
-    return FileContent(data[:most], len(data) > most or done.stdout.omitted > 0)
+    return FileContent(data[:limit], len(data) > limit or done.stdout.omitted > 0)
 
 
-def _entries(done: Captured) -> DirectoryListing:
-    entries = []
+def entries(done: Captured) -> DirectoryListing:
+    found = []
     records = done.stdout.head.split(b"/\n")[:-1]
     for record in records[:MAX_ENTRIES]:
         facts, _, name = record.partition(b" ./")
@@ -208,5 +169,5 @@ def _entries(done: Captured) -> DirectoryListing:
             continue
         kind = _KINDS.get(mode & 0o170000, "other")
         if name and b"/" not in name:
-            entries.append(FileEntry(os.fsdecode(name), kind, size, mode & 0o7777, mtime))
-    return DirectoryListing(sorted(entries), len(records) > MAX_ENTRIES or done.stdout.omitted > 0)
+            found.append(FileEntry(os.fsdecode(name), kind, size, mode & 0o7777, mtime))
+    return DirectoryListing(sorted(found), len(records) > MAX_ENTRIES or done.stdout.omitted > 0)

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths, text
+from chimera.api.reporter import Reporter
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.engines import selection
 from chimera.errors import UsageError
@@ -23,7 +24,6 @@ from chimera.policy.visibility.closed import Visibility
 from chimera.supervisor.supervisor import RunResult, Supervisor
 from chimera.workspace import store
 from chimera.workspace.manifest import SERVE
-from chimera.workspace.progress import SILENT, Progress
 
 if TYPE_CHECKING:
     from chimera.syscalls import SystemCalls
@@ -78,21 +78,23 @@ def run_in_foreground(
     command: ForegroundCommand,
     *,
     system_calls: SystemCalls | None = None,
-    warn: Callable[[str], None] = text.say,
-    progress: Progress = SILENT,
+    reporter: Reporter | None = None,
 ) -> ForegroundResult:
     """Run a command in a new sandbox, or in the one that is running in the settings' workspace.
 
     Under `--on-deny ask`, the user is asked on the terminal. With `system_calls`, no sandbox is
     joined and nobody is asked.
     """
+    reporter = reporter or Reporter()
     request = _request(command, host.working_directory())._replace(handler=system_calls)
     if system_calls is None:
         if joined := _run_joined(settings, request):
             return _result(joined)._replace(joined=True)
         if _asks(settings):
-            return _run_asking(settings, request, warn)
-    supervisor = Supervisor(settings, request, warn, Loop(), owns_process=True, progress=progress)
+            return _run_asking(settings, request, reporter.warn)
+    supervisor = Supervisor(
+        settings, request, reporter.warn, Loop(), owns_process=True, progress=reporter
+    )
     return _ended(supervisor.run(), request)
 
 

@@ -23,74 +23,87 @@ if TYPE_CHECKING:
     from chimera.syscalls import SystemCalls
 
 
-class Stay:
-    """A sandbox that is up. It ends with the last `with` block, or else with the last hold."""
+class SupervisorRef:
+    """A supervisor that is up, with the counts of the `with` blocks and commands that hold it.
 
-    def __init__(self, sandbox: SupervisorThread | RemoteSupervisor, *, shared: bool) -> None:
-        self.sandbox, self.shared = sandbox, shared
+    It ends with the last block, or else with the last hold. One that is not `shared` serves a
+    single command.
+    """
+
+    def __init__(self, supervisor: SupervisorThread | RemoteSupervisor, *, shared: bool) -> None:
+        self.supervisor, self.shared = supervisor, shared
         self.blocks = self.holds = 0
 
 
 class SandboxHandle:
+    """Starts, joins and ends the supervisors behind one `Sandbox`. Safe from several threads."""
+
     def __init__(
         self,
         settings: Settings,
         handler: SystemCalls | None,
-        decide: Callable[[Denial], str] | None,
+        ask: Callable[[Denial], str] | None,
     ) -> None:
-        self.settings, self._handler, self._decide = settings, handler, decide
-        self._stay: Stay | None = None
+        self.settings, self._handler, self._ask = settings, handler, ask
+        self._ref: SupervisorRef | None = None
         self._kept_in: str | None = None
-        self._alone: Supervisor | None = None
-        self._turn = threading.Lock()
+        self._one_off: Supervisor | None = None
+        self._lock = threading.Lock()
 
-    def twin(self) -> SandboxHandle:
-        return SandboxHandle(self.settings, self._handler, self._decide)
+    def copy(self) -> SandboxHandle:
+        """For another sandbox with the same settings."""
+        return SandboxHandle(self.settings, self._handler, self._ask)
 
     @property
     def workspace_id(self) -> str | None:
-        stay, alone = self._stay, self._alone
-        return stay.sandbox.id if stay else self._kept_in or (alone.running_in if alone else None)
+        ref, one_off = self._ref, self._one_off
+        return (
+            ref.supervisor.id if ref else self._kept_in or (one_off.running_in if one_off else None)
+        )
+
+    @property
+    def is_kept(self) -> bool:
+        return self._kept_in is not None
 
     @property
     def is_up(self) -> bool:
-        return self._stay is not None
+        return self._ref is not None
 
     def make_workspace(self) -> None:
         """Unless there is one, or none would be kept."""
-        if not (self.workspace_id or self.settings.workspace or self.settings.rm or self._alone):
+        if not (self.workspace_id or self.settings.workspace or self.settings.rm or self._one_off):
             self.enter()
             self.leave()
 
-    def run(self, command: CommandRequest, loop: Loop) -> CommandResult | Stay:
+    def run(self, command: CommandRequest, loop: Loop) -> CommandResult | SupervisorRef:
         """Run it in a sandbox of its own, or if one is up, return a hold on that instead."""
-        with self._turn:
-            self._stay = stay = self._stay or self._join()
-            if stay:
-                stay.holds += 1
-                return stay
+        with self._lock:
+            self._ref = ref = self._ref or self._join()
+            if ref:
+                ref.holds += 1
+                return ref
             if not self.settings.rm:
-                return self._run_alone(command, loop)
-        return self._run_alone(command, loop)
+                return self._run_one_off(command, loop)
+        return self._run_one_off(command, loop)
 
-    def _run_alone(self, command: CommandRequest, loop: Loop) -> CommandResult:
+    def _run_one_off(self, command: CommandRequest, loop: Loop) -> CommandResult:
         calls = ask = None
-        if self._decide:
+        if self._ask:
             calls = CallQueue(loop)
-            ask = CallbackAsker(calls, self._decide)
+            ask = CallbackAsker(calls, self._ask)
         request = command._replace(handler=self._handler)
         supervisor = Supervisor(self.settings, request, say, loop, ask=ask)
-        self._alone = None if self.settings.rm else supervisor
+        self._one_off = None if self.settings.rm else supervisor
         try:
-            outcome = supervisor.run().command
+            ended = supervisor.run().command
         finally:
             self._continue_in(supervisor.kept_in)
-            self._alone = None
+            self._one_off = None
             if calls:
                 calls.close()
-        for warning in outcome.warnings:
+        for warning in ended.warnings:
             say(warning)
-        return outcome
+        return ended
 
     def _continue_in(self, workspace_id: str | None) -> None:
         """The paths are stored with the workspace now, pinned to what they meant then.
@@ -103,7 +116,7 @@ class SandboxHandle:
             engine, project = self.settings.engine, self.settings.project
             self.settings = Settings(bounds, workspace=workspace_id, engine=engine, project=project)
 
-    def _join(self) -> Stay | None:
+    def _join(self) -> SupervisorRef | None:
         if self.settings.workspace is None:
             return None
         with store.Store().open(self.settings.workspace) as stored:
@@ -112,7 +125,7 @@ class SandboxHandle:
             from chimera.supervisor import handles
 
             joined = handles.join(stored, self.settings)
-        if joined and (self._handler or self._decide):
+        if joined and (self._handler or self._ask):
             joined.close()
             raise UsageError(
                 f"sandbox {joined.id} is running, and joining it cannot add system_calls or ask; "
@@ -120,67 +133,68 @@ class SandboxHandle:
             )
         if joined and not joined.keeps:
             say(f"sandbox {joined.id} discards its workspace when it ends, with this work too")
-        return Stay(joined, shared=True) if joined else None
+        return SupervisorRef(joined, shared=True) if joined else None
 
-    def _start(self, cwd: bytes, program: bytes = b"", *, shared: bool) -> Stay:
+    def _start(self, cwd: bytes, program: bytes = b"", *, shared: bool) -> SupervisorRef:
         from chimera.supervisor.handles import SupervisorThread
 
-        place = CommandRequest(SERVE, cwd, {}, handler=self._handler, program=program)
-        warm = SupervisorThread(self.settings, say, place, self._decide)
-        warm.wait_until_ready()
-        return Stay(warm, shared=shared)
+        request = CommandRequest(SERVE, cwd, {}, handler=self._handler, program=program)
+        thread = SupervisorThread(self.settings, say, request, self._ask)
+        thread.wait_until_ready()
+        return SupervisorRef(thread, shared=shared)
 
-    def hold(self, cwd: bytes, program: bytes = b"", *, shared: bool = False) -> Stay:
+    def hold(self, cwd: bytes, program: bytes = b"", *, shared: bool = False) -> SupervisorRef:
         """Starts a sandbox if need be. With `rm`, only a `shared` one serves other commands too."""
-        with self._turn:
-            stay = self._stay or self._join()
-            if stay or shared or not self.settings.rm:
-                self._stay = stay = stay or self._start(cwd, program, shared=True)
-                stay.holds += 1
-                return stay
+        with self._lock:
+            ref = self._ref or self._join()
+            if ref or shared or not self.settings.rm:
+                self._ref = ref = ref or self._start(cwd, program, shared=True)
+                ref.holds += 1
+                return ref
         return self._start(cwd, program, shared=False)
 
-    def hold_at_once(self) -> Stay | None:
+    def try_hold(self) -> SupervisorRef | None:
         """A hold within a `with` block, which takes no waiting to get or to release."""
-        if not self._turn.acquire(blocking=False):
+        if not self._lock.acquire(blocking=False):
             return None
         try:
-            if self._stay and self._stay.blocks:
-                self._stay.holds += 1
-                return self._stay
+            if self._ref and self._ref.blocks:
+                self._ref.holds += 1
+                return self._ref
             return None
         finally:
-            self._turn.release()
+            self._lock.release()
 
-    def release(self, stay: Stay) -> None:
-        if not stay.shared:
-            stay.sandbox.close()
-        elif stay is self._stay:
-            with self._turn:
-                stay.holds -= 1
-                if stay is self._stay and not stay.holds and not stay.blocks:
-                    self._end(stay)
+    def release(self, ref: SupervisorRef) -> None:
+        if not ref.shared:
+            ref.supervisor.close()
+        elif ref is self._ref:
+            with self._lock:
+                ref.holds -= 1
+                if ref is self._ref and not ref.holds and not ref.blocks:
+                    self._end(ref)
 
-    def enter(self, *, keep: bool = True) -> None:
+    def enter(self, cwd: bytes | None = None, *, keep: bool = True) -> None:
         """Without `keep`, a new workspace stays only if it has been used."""
-        with self._turn:
-            stay = self._stay or self._join() or self._start(host.working_directory(), shared=True)
-            self._stay = stay
+        with self._lock:
+            ref = self._ref or self._join()
+            self._ref = ref = ref or self._start(cwd or host.working_directory(), shared=True)
             if keep:
-                stay.sandbox.keep()
-            stay.blocks += 1
+                ref.supervisor.keep()
+            ref.blocks += 1
 
-    def leave(self, *, for_good: bool = False) -> None:
-        if self._stay:
-            with self._turn:
-                if stay := self._stay:
-                    stay.blocks -= 1
-                    if for_good or stay.blocks <= 0:
-                        self._end(stay)
+    def leave(self, *, force: bool = False) -> None:
+        """With `force`, it ends even if other blocks are open."""
+        if self._ref:
+            with self._lock:
+                if ref := self._ref:
+                    ref.blocks -= 1
+                    if force or ref.blocks <= 0:
+                        self._end(ref)
 
-    def _end(self, stay: Stay) -> None:
+    def _end(self, ref: SupervisorRef) -> None:
         try:
-            stay.sandbox.close()
+            ref.supervisor.close()
         finally:
-            self._continue_in(stay.sandbox.kept_in)
-            self._stay = None
+            self._continue_in(ref.supervisor.kept_in)
+            self._ref = None

@@ -1,4 +1,4 @@
-"""A command's standard streams, as `subprocess` spells them."""
+"""A command's standard streams, in the conventions of `subprocess`."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from chimera.errors import UsageError
 
 
 class Watching(Protocol):
+    """The part of an event loop that `Pipes` needs."""
+
     def watch(self, fd: int, ready: Callable[[int], None], events: int = ...) -> None: ...
 
     def unwatch(self, fd: int) -> None: ...
 
 
-def descriptor(stream: Any) -> int:
+def descriptor_of(stream: Any) -> int:
+    """The number of an open file or descriptor that a caller has given for a stream."""
     try:
         fd: int = stream if isinstance(stream, int) else stream.fileno()
         os.fstat(fd)
@@ -55,7 +58,7 @@ class PipeEnds:
                 fds[number] = os.open(os.devnull, os.O_RDWR)
                 self._owned.add(fds[number])
             else:
-                fds[number] = descriptor(number if stream is None else stream)
+                fds[number] = descriptor_of(number if stream is None else stream)
         return fds
 
     def take(self, number: int, buffering: int) -> Any:
@@ -99,9 +102,9 @@ class Pipes(PipeEnds):
             self._owned.remove(fd)
             os.close(fd)
 
-    def _collect(self, number: int, most: int) -> None:
+    def _collect(self, number: int, size: int) -> None:
         try:
-            self._outputs[number] += os.read(self._ours[number], most)
+            self._outputs[number] += os.read(self._ours[number], size)
         except BlockingIOError:
             pass
 

@@ -9,14 +9,14 @@ from collections import deque
 from contextlib import ExitStack
 from typing import Any, Self
 
-from chimera.api.handle import Stay
+from chimera.api.handle import SupervisorRef
 from chimera.api.sandbox import Sandbox
 from chimera.errors import ChimeraError, UsageError
 from chimera.linux import host
 
 MAX_SIZE = 1000
 # Seconds. Starting a replacement at once would hold up the first command of the one just taken.
-_COURTESY = 0.01
+_REFILL_DELAY = 0.01
 
 
 class Pool:
@@ -34,7 +34,7 @@ class Pool:
                 "from_ starts each from a copy"
             )
         self._size, self._model, self._cwd = size, Sandbox(**options), host.working_directory()
-        self._ready: deque[tuple[Sandbox, Stay]] = deque()
+        self._ready: deque[tuple[Sandbox, SupervisorRef]] = deque()
         self._change = threading.Condition()
         self._failure: Exception | None = None
         self._is_open = True
@@ -53,10 +53,10 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self) -> tuple[Sandbox, Stay]:
+    def _start(self) -> tuple[Sandbox, SupervisorRef]:
         box = copy.copy(self._model)
-        box._lifetime = self._model._lifetime.twin()
-        return box, box._lifetime.hold(self._cwd, shared=True)
+        box._handle = self._model._handle.copy()
+        return box, box._handle.hold(self._cwd, shared=True)
 
     def _is_wanted(self) -> bool:
         return not self._is_open or (len(self._ready) < self._size and not self._failure)
@@ -69,7 +69,7 @@ class Pool:
                 if not self._is_open:
                     return
             if was_idle:
-                time.sleep(_COURTESY)
+                time.sleep(_REFILL_DELAY)
             try:
                 self._ready.append(self._start())
             except Exception as error:
@@ -88,10 +88,10 @@ class Pool:
                 failure, self._failure = self._failure, None
                 if failure and not self._ready:
                     raise failure
-                box, stay = self._ready.popleft()
+                box, ref = self._ready.popleft()
             # `chimera exec` and `chimera stop` reach a sandbox while it waits here too.
-            if stay.sandbox.is_fresh:
-                stay.sandbox.keep()
+            if ref.supervisor.is_fresh:
+                ref.supervisor.keep()
                 return box
             box.close()
 

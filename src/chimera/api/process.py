@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import select
 import signal
@@ -11,8 +10,7 @@ import time
 from contextlib import ExitStack, suppress
 from typing import IO, Any, Self
 
-from chimera.api import arguments
-from chimera.api.arguments import Args, Codec, CommandTimedOutError
+from chimera.api.arguments import Args, CommandTimedOutError, StreamCodec
 from chimera.api.exec_client import ExecClient
 from chimera.api.handle import SandboxHandle
 from chimera.api.pipes import PipeEnds
@@ -36,15 +34,15 @@ class Process:
     def __init__(
         self,
         args: Args,
-        lifetime: SandboxHandle,
+        handle: SandboxHandle,
         command: CommandRequest,
         ends: PipeEnds,
         size: int,
-        codec: Codec,
+        codec: StreamCodec,
     ) -> None:
         self._holds = False
         _reap_dropped()
-        self.args, self._lifetime, self._codec = args, lifetime, codec
+        self.args, self._handle, self._codec = args, handle, codec
         self.returncode: int | None = None
         self._unsent: memoryview | None = None
         self._collected: dict[IO[Any], bytearray] = {}
@@ -53,26 +51,24 @@ class Process:
             self.stdin, self.stdout, self.stderr = (
                 self._open(undo, ends, number, size) for number in range(3)
             )
-            self._stay = lifetime.hold(command.cwd, command.argv[0])
-            undo.callback(lifetime.release, self._stay)
-            self._errand = ExecClient(self._stay, command)
-            undo.callback(self._errand.close)
-            self._errand.wait(for_start=True)
-            if not self._errand.pid:
-                self._errand.result()
+            self._ref = handle.hold(command.cwd, command.argv[0])
+            undo.callback(handle.release, self._ref)
+            self._client = ExecClient(self._ref, command)
+            undo.callback(self._client.close)
+            self._client.wait(for_start=True)
+            if not self._client.pid:
+                self._client.result()
             undo.pop_all()
         self._holds = True
-        self.pid = self._errand.pid
+        self.pid = self._client.pid
         """As this process sees it."""
 
     def _open(self, undo: ExitStack, ends: PipeEnds, number: int, size: int) -> IO[Any] | None:
         file = ends.take(number, -1 if size == 1 else size)
-        if file:
-            undo.callback(file.close)
-        if file and self._codec:
-            by_line = size == 1 and number == 0
-            return io.TextIOWrapper(file, *self._codec, line_buffering=by_line, write_through=True)
-        return file  # type: ignore[no-any-return]
+        if file is None:
+            return None
+        undo.callback(file.close)
+        return self._codec.wrap(file, line_buffering=size == 1 and number == 0)
 
     def __repr__(self) -> str:
         return f"<Process: returncode: {self.returncode} args: {self.args!r}>"
@@ -80,9 +76,9 @@ class Process:
     def __del__(self) -> None:
         if self._holds:
             # A copy, since an object is finalised only once. The pipes are left to close.
-            heir = object.__new__(Process)
-            vars(heir).update(vars(self), stdin=None, stdout=None, stderr=None, _collected={})
-            _dropped.append(heir)
+            orphan = object.__new__(Process)
+            vars(orphan).update(vars(self), stdin=None, stdout=None, stderr=None, _collected={})
+            _dropped.append(orphan)
 
     def __enter__(self) -> Self:
         return self
@@ -96,23 +92,23 @@ class Process:
         self.wait()
 
     def poll(self) -> int | None:
-        return self._conclude() if self._errand.wait(0) else None
+        return self._reap() if self._client.wait(0) else None
 
     def wait(self, timeout: float | None = None) -> int:
-        if not self._errand.wait(timeout):
+        if not self._client.wait(timeout):
             raise CommandTimedOutError(self.args, timeout or 0)
-        return self._conclude()
+        return self._reap()
 
-    def _conclude(self) -> int:
+    def _reap(self) -> int:
         with self._ending:
             if self._holds:
                 self._holds = False
-                self._lifetime.release(self._stay)
-        self.returncode = os.waitstatus_to_exitcode(self._errand.result().status)
+                self._handle.release(self._ref)
+        self.returncode = os.waitstatus_to_exitcode(self._client.result().status)
         return self.returncode
 
     def send_signal(self, sig: int) -> None:
-        self._errand.signal(sig)
+        self._client.signal(sig)
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
@@ -134,7 +130,7 @@ class Process:
             return (rest, None) if self.stdout else (None, rest)
         deadline = None if timeout is None else time.monotonic() + timeout
         if self._unsent is None:
-            self._unsent = memoryview(arguments.encode(input, self._codec))
+            self._unsent = memoryview(self._codec.encode(input))
             with suppress(BrokenPipeError):
                 if self.stdin and not self.stdin.closed:
                     self.stdin.flush()
@@ -144,10 +140,10 @@ class Process:
         out, err = (
             bytes(self._collected[each]) if each else None for each in (self.stdout, self.stderr)
         )
-        if not (is_whole and self._errand.wait(left)):
+        if not (is_whole and self._client.wait(left)):
             raise CommandTimedOutError(self.args, timeout or 0, out or None, err or None)
-        self._conclude()
-        return arguments.decode(out, self._codec), arguments.decode(err, self._codec)
+        self._reap()
+        return self._codec.decode(out), self._codec.decode(err)
 
     def _exchange(self, timeout: float | None) -> bool:
         loop, late = Loop(), []

@@ -9,6 +9,7 @@ from chimera.linux import host
 from chimera.policy import parsing, values
 from chimera.policy.options import AGENTS, Settings
 from chimera.policy.visibility import project
+from chimera.workspace.store import Store
 
 
 def check_options(
@@ -36,9 +37,21 @@ def parse_seconds(value: Any, name: str = "timeout") -> float:
     return values.seconds(value, name)
 
 
+def state_directory() -> bytes:
+    """Where Chimera keeps its own files, which no guest sees. It is made if need be."""
+    store = Store()
+    store.prepare()
+    return store.path
+
+
 def find_project(cwd: bytes) -> bytes:
     """The directory that a sandbox started in `cwd` shows and applies to by default."""
     return project.find(cwd, host.home())
+
+
+def absolute_path(path: str | bytes, cwd: bytes, name: str = "path") -> bytes:
+    """A path as an option takes it: from `~` or from `cwd`. An error calls it `name`."""
+    return values.path(name, path, cwd, host.home())
 
 
 def expand_home(path: str | bytes) -> bytes:

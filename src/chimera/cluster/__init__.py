@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from chimera.cluster.mapping import map
     from chimera.cluster.sandbox import RemoteSandbox
 
-# Loaded on first use, since `node.leases` also runs as a program, which has no use for Ray.
+# Loaded on first use, so that a missing Ray gets an error that says how to install it.
 _HOMES = {
     "Job": "jobs",
     "LostError": "jobs",

@@ -1,4 +1,4 @@
-"""The caller's line to an actor, and files that are read and written over it."""
+"""Calls to an actor, and files that are read and written through them."""
 
 from __future__ import annotations
 
@@ -21,11 +21,13 @@ CHUNK = 1 << 20
 
 
 class ActorClient:
+    """Calls the methods of a `SandboxService`, and turns Ray's errors into Chimera's."""
+
     def __init__(self, actor: Any) -> None:
         self._actor = actor
         self.is_open = True
 
-    def ask(self, method: str, *args: Any) -> Any:
+    def call(self, method: str, *args: Any) -> Any:
         if not (self.is_open and ray.is_initialized()):
             raise ChimeraError("this sandbox is closed, and its workspace gone; make a new one")
         try:
@@ -43,12 +45,12 @@ class ActorClient:
             raise error
         return answer
 
-    def tell(self, method: str, *args: Any) -> None:
+    def send(self, method: str, *args: Any) -> None:
         """Without waiting, so that a finaliser can call it."""
         if self.is_open and ray.is_initialized():
             self._actor.call.remote(method, *args)
 
-    def hang_up(self) -> None:
+    def kill(self) -> None:
         """Ends the actor, which frees its resources."""
         if self.is_open and ray.is_initialized():
             ray.kill(self._actor)
@@ -56,8 +58,10 @@ class ActorClient:
 
 
 class RemoteFile(io.RawIOBase):
-    def __init__(self, line: ActorClient, number: int, *, writes: bool = False) -> None:
-        self._line, self._number, self._writes = line, number, writes
+    """A pipe or a file that is open on the node."""
+
+    def __init__(self, client: ActorClient, number: int, *, writes: bool = False) -> None:
+        self._client, self._number, self._writes = client, number, writes
 
     def readable(self) -> bool:
         return not self._writes
@@ -67,7 +71,7 @@ class RemoteFile(io.RawIOBase):
 
     def readinto(self, buffer: WriteableBuffer) -> int:
         view = memoryview(buffer).cast("B")
-        data = self._line.ask("read", self._number, min(len(view), CHUNK))
+        data = self._client.call("read", self._number, min(len(view), CHUNK))
         view[: len(data)] = data
         return len(data)
 
@@ -76,12 +80,12 @@ class RemoteFile(io.RawIOBase):
 
     def write(self, buffer: ReadableBuffer) -> int:
         data = bytes(memoryview(buffer).cast("B")[:CHUNK])
-        if not self._line.ask("write", self._number, data):
+        if not self._client.call("write", self._number, data):
             raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
         return len(data)
 
     def close(self) -> None:
         if not self.closed:
             with suppress(ChimeraError):
-                self._line.tell("shut", self._number)
+                self._client.send("close_file", self._number)
         super().close()

@@ -7,8 +7,7 @@ from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from chimera import text
-from chimera.api import Change
-from chimera.api.arguments import Args, Path
+from chimera.api import Args, Change, Path
 from chimera.errors import ChimeraError
 
 
@@ -35,6 +34,8 @@ class Job:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Result:
+    """How one command of a `map` went."""
+
     index: int
     """The command's place among those that `map` was given."""
     args: Args

@@ -12,16 +12,14 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from chimera import text as printing
-from chimera.api.arguments import Args
+from chimera.api import Args, parse_seconds
 from chimera.cluster import placement
 from chimera.cluster.jobs import Job, Result, gave_up
 from chimera.cluster.node.task import Batch, empty_result, run_job
 from chimera.errors import ChimeraError, UsageError
-from chimera.policy.options import seconds
-from chimera.remote import address
 
 # Commands that Ray has at a time: at least this many, and this many for each of its processors.
-_FEWEST_PENDING, _PENDING_PER_CPU = 256, 4
+_MIN_PENDING, _PENDING_PER_CPU = 256, 4
 
 _task = ray.remote(run_job)
 
@@ -54,26 +52,24 @@ def map(
     if to is not None and not keep:
         raise UsageError("to says where kept workspaces go, and none is kept; add keep=True")
     declared = placement.declared_resources()
-    order, policy = placement.place(from_ or "", options)
-    base = address.parse(from_)
-    directory = base if to is None else address.parse(to, any_name=True).as_directory()
-    prefix = str(directory._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
-    batch = Batch(order, shell, text, patch, keep, prefix, yes)
+    request, policy = placement.place(from_ or "", options)
+    assert request.base
+    batch = Batch(request, shell, text, patch, keep, request.base.new_prefix(to), yes)
     # By default Ray queues tasks at the caller's node, and can leave another idle for seconds.
     usual = {"name": "chimera.cluster.map", "scheduling_strategy": "SPREAD", "max_retries": retries}
     own = {**usual, **(ray_options or {})}
     task = _task.options(**placement.resources(policy, declared, own))
-    room = max(_FEWEST_PENDING, _PENDING_PER_CPU * int(declared.get("CPU", 0)))
-    return _results(task, batch, enumerate(commands), room)
+    max_pending = max(_MIN_PENDING, _PENDING_PER_CPU * int(declared.get("CPU", 0)))
+    return _results(task, batch, enumerate(commands), max_pending)
 
 
 def _results(
-    task: Any, batch: Batch, commands: Iterator[tuple[int, Args | Job]], room: int
+    task: Any, batch: Batch, commands: Iterator[tuple[int, Args | Job]], max_pending: int
 ) -> Generator[Result, None, None]:
     pending: dict[Any, tuple[int, Job]] = {}
     try:
         while True:
-            for index, command in islice(commands, room - len(pending)):
+            for index, command in islice(commands, max_pending - len(pending)):
                 job = _job(command)
                 pending[task.remote(batch, index, job)] = index, job
             if not pending:
@@ -92,7 +88,7 @@ def _job(command: Args | Job) -> Job:
         raise UsageError(f"a command is a list of words, a string or a Job, not {job.args!r:.80}")
     if not isinstance(job.input, str | bytes | None):
         raise UsageError("a job's input is a string or bytes")
-    return job if job.timeout is None else replace(job, timeout=seconds(job.timeout, "timeout"))
+    return job if job.timeout is None else replace(job, timeout=parse_seconds(job.timeout))
 
 
 def _result(ref: Any, index: int, job: Job, *, text: bool) -> Result:

@@ -10,11 +10,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO, Any, Self
 
-from chimera.api import arguments
-from chimera.api.arguments import Args, Codec, CommandTimedOutError
+from chimera.api import Args, CommandTimedOutError, StreamCodec
 from chimera.cluster.actor_client import CHUNK, ActorClient, RemoteFile
 from chimera.errors import ChimeraError, UsageError
-from chimera.linux import dirfd
 
 # Seconds to wait for the last output after an exit. A background process may hold the pipe.
 _LINGER = 1
@@ -25,15 +23,15 @@ class RemoteProcess:
 
     def __init__(
         self,
-        line: ActorClient,
+        client: ActorClient,
         args: Args,
         started: tuple[int, int, list[int | None]],
         relayed: dict[int, int],
         size: int,
-        codec: Codec,
+        codec: StreamCodec,
     ) -> None:
         """`relayed` has a descriptor for each stream that is copied there. It takes them over."""
-        self._line, self.args, self._codec = line, args, codec
+        self._client, self.args, self._codec = client, args, codec
         self._number, self.pid, files = started
         self.returncode: int | None = None
         self._relays: list[threading.Thread] = []
@@ -43,18 +41,18 @@ class RemoteProcess:
         streams: list[IO[Any] | None] = [None] * 3
         for stream, file in enumerate(files):
             if file is not None:
-                raw = RemoteFile(line, file, writes=stream == 0)
+                raw = RemoteFile(client, file, writes=stream == 0)
                 if stream in relayed:
-                    self._relays.append(self._aside(_relay, raw, relayed[stream]))
+                    self._relays.append(self._in_thread(_relay, raw, relayed[stream]))
                 else:
-                    streams[stream] = _dress(raw, size, codec)
+                    streams[stream] = _buffered(raw, size, codec)
         self.stdin, self.stdout, self.stderr = streams
 
     def __repr__(self) -> str:
         return f"<RemoteProcess: returncode: {self.returncode} args: {self.args!r}>"
 
     def __del__(self) -> None:
-        self._line.tell("forget", self._number)
+        self._client.send("forget", self._number)
 
     def __enter__(self) -> Self:
         return self
@@ -69,7 +67,7 @@ class RemoteProcess:
                     stream.close()
         self.wait()
 
-    def _aside(self, work: Callable[..., None], *args: Any) -> threading.Thread:
+    def _in_thread(self, work: Callable[..., None], *args: Any) -> threading.Thread:
         def attempt() -> None:
             try:
                 work(*args)
@@ -87,14 +85,14 @@ class RemoteProcess:
 
     def wait(self, timeout: float | None = None) -> int:
         if self.returncode is None:
-            self.returncode = int(self._line.ask("wait", self._number, timeout))
+            self.returncode = int(self._client.call("wait", self._number, timeout))
             for relay in self._relays:
                 relay.join(_LINGER)
         return self.returncode
 
     def send_signal(self, sig: int) -> None:
         if self.returncode is None:
-            self._line.ask("signal", self._number, int(sig))
+            self._client.call("signal", self._number, int(sig))
 
     def terminate(self) -> None:
         self.send_signal(signal.SIGTERM)
@@ -109,11 +107,11 @@ class RemoteProcess:
         if input and (self._exchanges is not None or not self.stdin):
             raise UsageError("input needs stdin=PIPE, and can be given only to the first call")
         if self._exchanges is None:
-            arguments.encode(input, self._codec)  # It refuses the wrong type.
+            self._codec.encode(input)  # It refuses the wrong type.
             outputs = filter(None, (self.stdout, self.stderr))
-            self._exchanges = [self._aside(self._collect, each) for each in outputs]
+            self._exchanges = [self._in_thread(self._collect, each) for each in outputs]
             if self.stdin and not self.stdin.closed:
-                self._exchanges.append(self._aside(_feed, self.stdin, input))
+                self._exchanges.append(self._in_thread(_feed, self.stdin, input))
         began = time.monotonic()
 
         def left() -> float | None:
@@ -134,13 +132,10 @@ class RemoteProcess:
                 self._collected[stream] = stream.read()
 
 
-def _dress(raw: RemoteFile, size: int, codec: Codec) -> Any:
+def _buffered(raw: RemoteFile, size: int, codec: StreamCodec) -> IO[Any]:
     kind = io.BufferedWriter if raw.writable() else io.BufferedReader
-    file: Any = kind(raw, size if size > 1 else 1 << 16) if size or codec else raw
-    if codec:
-        by_line = size in (0, 1) and raw.writable()
-        return io.TextIOWrapper(file, *codec, line_buffering=by_line, write_through=True)
-    return file
+    file: Any = kind(raw, size if size > 1 else 1 << 16) if size or codec.is_text else raw
+    return codec.wrap(file, line_buffering=size in (0, 1) and raw.writable())
 
 
 def _feed(stream: IO[Any], given: str | bytes | None) -> None:
@@ -150,6 +145,7 @@ def _feed(stream: IO[Any], given: str | bytes | None) -> None:
 
 
 def _relay(source: RemoteFile, fd: int) -> None:
-    with suppress(ChimeraError), source, open(fd, "wb", 0):
+    with suppress(ChimeraError), source, open(fd, "wb") as file:
         while data := source.read(CHUNK):
-            dirfd.write_all(fd, data)
+            file.write(data)
+            file.flush()

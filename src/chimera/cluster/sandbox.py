@@ -12,20 +12,25 @@ from typing import Any, Self
 
 import ray
 
-from chimera.api import Change, Workspace, arguments
-from chimera.api.arguments import Args, CommandTimedOutError, Path, Stream
-from chimera.api.pipes import descriptor
+from chimera import Change, Workspace
+from chimera.api import (
+    Args,
+    CommandTimedOutError,
+    Path,
+    RunCall,
+    Stream,
+    StreamCodec,
+    Workspaces,
+    check_options,
+    descriptor_of,
+    takes_arguments_of,
+)
 from chimera.cluster import placement
 from chimera.cluster.actor_client import CHUNK, ActorClient, RemoteFile
 from chimera.cluster.jobs import LostError
 from chimera.cluster.node.actor import MAX_CALLS, SandboxActor
 from chimera.cluster.process import RemoteProcess
 from chimera.errors import UsageError
-from chimera.linux import dirfd
-from chimera.policy.options import check_name
-from chimera.workspace.archive import reader
-from chimera.workspace.progress import SILENT
-from chimera.workspace.store import Store
 
 _actor = ray.remote(SandboxActor)
 
@@ -33,23 +38,23 @@ _actor = ray.remote(SandboxActor)
 class RemoteWorkspace:
     """The workspace of a `RemoteSandbox`. It lasts until that is closed."""
 
-    def __init__(self, line: ActorClient) -> None:
-        self._line = line
+    def __init__(self, client: ActorClient) -> None:
+        self._client = client
 
     def diff(self, *paths: Path) -> list[Change]:
         """As `Workspace.diff`, against the node's host."""
-        return list(self._line.ask("diff", paths))
+        return list(self._client.call("diff", paths))
 
     def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
         """As `Workspace.push`, from the node. The sandbox restarts, which ends its processes."""
-        return str(self._line.ask("push", url, force, yes))
+        return str(self._client.call("push", url, force, yes))
 
     def pull(self, *, name: str | None = None) -> Workspace:
         """A copy on this machine, which comes through Ray. The sandbox restarts, as for `push`."""
-        checked, store = None if name is None else check_name(name), Store()
-        source: Any = RemoteFile(self._line, self._line.ask("export"))
+        check_options({"name": name})  # before the sandbox is stopped
+        source: Any = RemoteFile(self._client, self._client.call("export"))
         with io.BufferedReader(source, CHUNK) as archive:
-            return Workspace(store, reader.import_(store, archive, checked, SILENT))
+            return Workspaces().read_archive(archive, name=name)
 
 
 class RemoteSandbox:
@@ -66,15 +71,15 @@ class RemoteSandbox:
         **options: Any,
     ) -> None:
         declared = placement.declared_resources()
-        order, policy = placement.place(from_, options)
+        request, policy = placement.place(from_, options)
         asked = placement.resources(policy, declared, ray_options or {})
         # An actor that Ray started again would have no sandbox.
         asked |= {"max_concurrency": MAX_CALLS, "max_restarts": 0}
-        self._line = ActorClient(_actor.options(**asked).remote())
+        self._client = ActorClient(_actor.options(**asked).remote())
         try:
-            self._id, self._node = map(str, self._line.ask("start", order))
+            self._id, self._node = map(str, self._client.call("start", request))
         except BaseException:
-            self._line.hang_up()
+            self._client.kill()
             raise
 
     def __enter__(self) -> Self:
@@ -95,59 +100,45 @@ class RemoteSandbox:
 
     @property
     def workspace(self) -> RemoteWorkspace:
-        return RemoteWorkspace(self._line)
+        return RemoteWorkspace(self._client)
 
     def close(self) -> None:
         """End the sandbox, discard its workspace, and give its resources back to Ray."""
         try:
             with suppress(LostError):
-                if self._line.is_open and ray.is_initialized():
-                    self._line.ask("close")
+                if self._client.is_open and ray.is_initialized():
+                    self._client.call("close")
         finally:
-            self._line.hang_up()
+            self._client.kill()
 
     def checkpoint(self) -> str:
-        return str(self._line.ask("checkpoint"))
+        return str(self._client.call("checkpoint"))
 
     def rollback(self, checkpoint: str) -> None:
-        self._line.ask("rollback", checkpoint)
+        self._client.call("rollback", checkpoint)
 
     def events(self, *kinds: str) -> list[dict[str, Any]]:
-        return list(self._line.ask("events", kinds))
+        return list(self._client.call("events", kinds))
 
-    def run(
-        self,
-        args: Args,
-        *,
-        input: str | bytes | None = None,
-        stdin: Stream = None,
-        stdout: Stream = None,
-        stderr: Stream = None,
-        capture_output: bool = False,
-        text: bool = False,
-        encoding: str | None = None,
-        errors: str | None = None,
-        check: bool = False,
-        timeout: float | None = None,
-        cwd: Path | None = None,
-        env: Mapping[str, str] | None = None,
-        shell: bool = False,
-    ) -> subprocess.CompletedProcess[Any]:
+    @takes_arguments_of(RunCall)
+    def run(self, call: RunCall) -> subprocess.CompletedProcess[Any]:
         """As `Sandbox.run`. Output that is not captured is written when the command has ended."""
-        codec = arguments.codec(text, encoding, errors)
-        streams = (input, stdin, stdout, stderr, capture_output, codec)
-        run = arguments.RunCall(args, *streams, check, timeout, cwd, env, shell, ())
-        keywords, relayed = _keywords(stdin, *run.outputs(), env, shell=shell)
-        keywords |= {"stdin": None, "input": arguments.encode(input, codec), "timeout": timeout}
+        if call.pass_fds:
+            raise UsageError("a descriptor cannot be passed to another machine; leave out pass_fds")
+        keywords, relayed = _keywords(
+            call.stdin, call.stdout, call.stderr, call.env, shell=call.shell
+        )
+        keywords |= {"stdin": None, "input": call.input, "timeout": call.timeout}
         try:
-            done = self._line.ask("run", args, cwd, keywords)
+            done = self._client.call("run", call.args, call.cwd, keywords)
             returncode, limit = done.returncode, None
         except CommandTimedOutError as late:
             done, returncode, limit = late, 0, late.timeout
         outputs = {1: done.stdout, 2: done.stderr}
         for stream, fd in relayed.items():
-            dirfd.write_all(fd, outputs.pop(stream) or b"")
-        return run.completed(returncode, limit, outputs.get(1), outputs.get(2))
+            with open(fd, "wb", closefd=False) as file:
+                file.write(outputs.pop(stream) or b"")
+        return call.completed(returncode, limit, outputs.get(1), outputs.get(2))
 
     def popen(
         self,
@@ -166,11 +157,11 @@ class RemoteSandbox:
     ) -> RemoteProcess:
         """As `Sandbox.popen`. The pipes have no descriptors, and `pid` is the node's."""
         keywords, relayed = _keywords(stdin, stdout, stderr, env, shell=shell)
-        started = self._line.ask("popen", args, cwd, keywords)
+        started = self._client.call("popen", args, cwd, keywords)
         # Copies, since a caller may close its files as soon as the command has started.
         copies = {stream: os.dup(fd) for stream, fd in relayed.items()}
-        codec = arguments.codec(text, encoding, errors)
-        return RemoteProcess(self._line, args, started, copies, bufsize, codec)
+        codec = StreamCodec(text, encoding, errors)
+        return RemoteProcess(self._client, args, started, copies, bufsize, codec)
 
 
 def _keywords(
@@ -187,6 +178,6 @@ def _keywords(
     relayed = {}
     for number, name, stream in ((1, "stdout", stdout), (2, "stderr", stderr)):
         if stream not in (PIPE, DEVNULL) and (number, stream) != (2, STDOUT):
-            relayed[number] = descriptor(number if stream is None else stream)
+            relayed[number] = descriptor_of(number if stream is None else stream)
         keywords[name] = PIPE if number in relayed else stream
     return keywords, relayed

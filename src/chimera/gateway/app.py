@@ -1,4 +1,4 @@
-"""The application: the routes behind the guard, with every error in one form."""
+"""The application: the routes behind access control, with every error in one form."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from starlette.types import ASGIApp
 
 import chimera
 from chimera import text
+from chimera.api import OPTIONS
 from chimera.errors import ChimeraError
 from chimera.gateway import page, replies, routes
 from chimera.gateway.access import AccessControl
@@ -20,9 +21,8 @@ from chimera.gateway.highlight import Highlighter
 from chimera.gateway.models import Tightening
 from chimera.gateway.replies import Json
 from chimera.gateway.tokens import Tokens
-from chimera.policy import options, values
 
-_GATEWAYS_OWN = {option.name.rstrip("_") for option in options.OPTIONS}
+_GATEWAYS_OWN = {option.name.rstrip("_") for option in OPTIONS}
 
 
 def make(fleet: Fleet, tokens: Tokens, highlighter: Highlighter) -> ASGIApp:
@@ -44,7 +44,7 @@ def make(fleet: Fleet, tokens: Tokens, highlighter: Highlighter) -> ASGIApp:
     )
     app.state.fleet, app.state.tokens, app.state.highlighter = fleet, tokens, highlighter
     app.state.listings = {}
-    # This only describes the token. The guard checks it, for every address.
+    # This only describes the token. AccessControl checks it, for every address.
     app.include_router(routes.router, dependencies=[Depends(HTTPBearer(auto_error=False))])
     app.include_router(page.router)
     static = page.static_files()
@@ -65,16 +65,18 @@ async def _failed(_: Request, error: Exception) -> Response:
 async def _unrouted(request: Request, error: HTTPException) -> Response:
     if error.status_code == 400:
         return Json({"error": "the body is not JSON in UTF-8, or is nested too deeply"}, 400)
-    asked = f"{request.method} {values.quote(request.scope['path'])}"
+    asked = f"{request.method} {_quote(request.scope['path'])}"
     return Json(
         {"error": f"there is no route {asked}; see /docs"}, error.status_code, error.headers
     )
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
-    flaws = list(error.errors())
+    problems = list(error.errors())
     if request.scope["path"] == "/api/sandboxes":
-        unknown = {flaw["loc"][-1] for flaw in flaws if flaw["type"] == "extra_forbidden"}
+        unknown = {
+            problem["loc"][-1] for problem in problems if problem["type"] == "extra_forbidden"
+        }
         if fixed := sorted(unknown & _GATEWAYS_OWN):
             return Json(
                 {
@@ -83,14 +85,24 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
                 },
                 403,
             )
-    told = {str(flaw["loc"][:2]): _explain(flaw) for flaw in flaws[:20]}
-    return Json({"error": f"{text.some(list(told.values()), 3)}; see /docs"}, 400)
+    explained = {str(problem["loc"][:2]): _explain(problem) for problem in problems[:20]}
+    return Json({"error": f"{text.some(list(explained.values()), 3)}; see /docs"}, 400)
 
 
-def _explain(flaw: dict[str, Any]) -> str:
-    if flaw["type"] == "json_invalid":
-        return f"the body is not JSON at character {flaw['loc'][-1]}"
-    name = values.quote(flaw["loc"][:2][-1])
-    if flaw["type"] == "extra_forbidden":
+def _explain(problem: dict[str, Any]) -> str:
+    if problem["type"] == "json_invalid":
+        return f"the body is not JSON at character {problem['loc'][-1]}"
+    name = _quote(problem["loc"][:2][-1])
+    if problem["type"] == "extra_forbidden":
         return f"there is no field {name}"
-    return f"{name} is missing" if flaw["type"] == "missing" else f"{name} is wrong ({flaw['msg']})"
+    return (
+        f"{name} is missing"
+        if problem["type"] == "missing"
+        else f"{name} is wrong ({problem['msg']})"
+    )
+
+
+def _quote(value: object) -> str:
+    """A client's word, however long."""
+    word = str(value)
+    return text.quote(word if len(word) <= 80 else word[:77] + "...")

@@ -6,88 +6,89 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
-from chimera import text
-from chimera.api import files
-from chimera.api.async_sandbox import AsyncSandbox
-from chimera.api.handle import SandboxHandle
-from chimera.control.client import ControlClient
+from chimera import AsyncSandbox, Workspace, api, text
+from chimera.api import Policy, PolicyCeiling, Settings, WorkspaceInfo, Workspaces
 from chimera.errors import ChimeraError, UsageError, WorkspaceError
-from chimera.gateway import closed, rules
 from chimera.gateway.models import NewSandbox, Tightening
 from chimera.gateway.replies import HttpError
-from chimera.linux import host
-from chimera.policy import options, values
-from chimera.policy.options import Policy, Settings
-from chimera.policy.visibility import project
-from chimera.supervisor import grants
 from chimera.text import say
-from chimera.workspace import manage, store, trash
-from chimera.workspace.store import Store, WorkspaceDir
 
 _T = TypeVar("_T")
-_LOOK_AGAIN = 5
+_REAP_INTERVAL = 5
+_TRASH_HINT = "use `chimera workspace`"
 
 
 @dataclass(frozen=True)
 class FleetConfig:
-    settings: Settings | None
-    """With pinned paths. None for a review: no workspace is made, and each keeps its policy."""
-    cwd: bytes
-    most: int
-    idle: float
+    """What the gateway's command line says about its sandboxes."""
+
+    ceiling: PolicyCeiling | None
+    """None for a review: no workspace is made, and each keeps its policy."""
+    max_sandboxes: int
+    max_idle: float
 
 
-class FleetSandbox(AsyncSandbox):
-    """A sandbox that stays up until `end`. Making one blocks."""
+class FleetSandbox:
+    """A sandbox that the gateway keeps up, and how long it has been idle."""
 
-    def __init__(self, settings: Settings, cwd: bytes) -> None:
-        self._lifetime = self.lifetime = SandboxHandle(settings, None, None)
-        first = self.lifetime.hold(cwd, shared=True)
-        self.lifetime.enter()
-        self.lifetime.release(first)
-        self.key, self.cwd, self.rm = first.sandbox.id, cwd, settings.rm
-        self.since, self.used, self.users = time.time(), time.monotonic(), 0
+    def __init__(self, box: AsyncSandbox, cwd: bytes) -> None:
+        """`box` has been started."""
+        self.box, self.workspace, self.cwd = box, box.workspace, cwd
+        self.id, self.rm = box.id, box.settings.rm
+        self.since, self._last_used, self._users = time.time(), time.monotonic(), 0
+        self._is_closed = False
 
     @contextmanager
     def use(self) -> Iterator[None]:
-        # Outside its block, a sandbox would start again for each command.
-        if not self.lifetime.is_up:
-            raise _not_running(self.key)
-        self.users += 1
+        # Once closed, a sandbox would start again for each command.
+        if self._is_closed:
+            raise _not_running(self.id)
+        self._users += 1
         try:
             yield
         finally:
-            self.users, self.used = self.users - 1, time.monotonic()
+            self._users -= 1
+            self.touch()
+
+    def touch(self) -> None:
+        self._last_used = time.monotonic()
 
     @property
     def idle(self) -> float:
-        return 0 if self.users else time.monotonic() - self.used
+        return 0 if self._users else time.monotonic() - self._last_used
 
-    def place(self, path: str) -> bytes:
-        """For a file tool, which leaves `~` to the guest."""
-        word = values.as_bytes("path", path) if path else b""
-        return word if files.is_in_home(word) else place(self.cwd, path)
+    @property
+    def is_up(self) -> bool:
+        """`chimera stop`, a limit or a denial may have ended it."""
+        with suppress(FileNotFoundError, WorkspaceError):
+            return self.workspace.in_use
+        return False
 
-    def end(self) -> None:
-        self.lifetime.leave(for_good=True)
+    def has_commands(self) -> bool:
+        """Those of `chimera exec` count too. It blocks."""
+        with suppress(ChimeraError, OSError), api.RunningSandbox(self.id) as sandbox:
+            return bool(sandbox.status(_REAP_INTERVAL).running)
+        return False
+
+    def place(self, path: str) -> str | bytes:
+        """For a file route, which leaves `~` to the guest."""
+        return path if path.partition("/")[0] == "~" else place(self.cwd, path)
+
+    async def close(self) -> None:
+        self._is_closed = True
+        await self.box.close()
 
 
 def place(cwd: bytes, path: str) -> bytes:
     if not path:
         raise UsageError("a path is empty; give `.` for the sandbox's own directory")
-    return os.path.join(cwd, files.expanded(values.as_bytes("path", path)))
-
-
-def is_running(stored: WorkspaceDir) -> bool:
-    """A sandbox that was killed has left its socket, but not its lock."""
-    with WorkspaceDir(stored.store, stored.id) as probe:
-        return probe.has(store.CONTROL) and not probe.try_lock()
+    return os.path.join(cwd, api.expand_home(path))
 
 
 def _not_running(key: str) -> HttpError:
@@ -103,151 +104,147 @@ def _refuse(flags: list[str], what: str, hint: str) -> None:
 
 
 class Fleet:
-    def __init__(self, terms: FleetConfig) -> None:
-        self.terms, self.store = terms, Store()
+    """The gateway's sandboxes, by id, and the workspaces that its policy lets it touch."""
+
+    def __init__(self, config: FleetConfig) -> None:
+        self._config, self.ceiling = config, config.ceiling
+        self._workspaces = Workspaces()
         self.held: dict[str, FleetSandbox] = {}
         self.is_closing = False
         self._starting = 0
-        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    def open(self, reference: str) -> WorkspaceDir:
+    def open(self, reference: str) -> Workspace:
         """Any workspace, running or not, unless it may hold what the gateway's policy hides."""
         try:
-            stored = self.store.open(reference)
+            workspace = self._workspaces.find(reference)
         except WorkspaceError as error:
             raise HttpError(404, str(error)) from None
-        try:
-            if (settings := self.terms.settings) and stored.id not in self.held:
-                flags = rules.shows_more(settings.policy, stored.manifest.policy)
-                hint = f"use `chimera workspace review --web {stored.id}`"
-                _refuse(flags, f"workspace {stored.id}", hint)
-        except BaseException:
-            stored.close()
-            raise
-        return stored
+        if self.ceiling and workspace.id not in self.held:
+            hint = f"use `chimera workspace review --web {workspace.id}`"
+            self._check_hides_enough(workspace.info(), hint)
+        return workspace
+
+    def _check_hides_enough(self, info: WorkspaceInfo, hint: str) -> None:
+        if self.ceiling and info.policy is not None:
+            _refuse(self.ceiling.shows_more(info.policy), f"workspace {info.id}", hint)
 
     def key_of(self, reference: str) -> str:
-        if reference in self.held:
-            return reference
-        with self.open(reference) as stored:
-            return stored.id
+        return reference if reference in self.held else self.open(reference).id
 
     def find(self, reference: str) -> FleetSandbox:
         key = self.key_of(reference)
-        if key in self.held and self._is_up(key):
+        if key in self.held and self.held[key].is_up:
             return self.held[key]
         raise _not_running(key)
 
-    def _is_up(self, key: str) -> bool:
-        """`chimera stop`, a limit or a denial may have ended it."""
-        with suppress(FileNotFoundError, WorkspaceError), WorkspaceDir(self.store, key) as stored:
-            return not stored.try_lock()
-        return False
+    def _lock(self, key: str) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
 
-    def _turn(self, key: str) -> asyncio.Lock:
-        return self._turns.setdefault(key, asyncio.Lock())
-
-    async def in_turn(self, reference: str, work: Callable[[WorkspaceDir], _T]) -> _T:
-        """On a thread. Requests take turns here, since the workspace's lock has little patience."""
-
-        def opened() -> _T:
-            with self.open(key) as stored:
-                return work(stored)
-
+    async def in_turn(self, reference: str, work: Callable[[Workspace], _T]) -> _T:
+        """On a thread. Requests queue here, since a wait for the workspace's lock is short."""
         key = self.key_of(reference)
-        async with self._turn(key):
-            if held := self.held.get(key):
-                with held.use():
-                    return await asyncio.to_thread(opened)
-            return await asyncio.to_thread(opened)
+        async with self._lock(key):
+            with self.held[key].use() if key in self.held else nullcontext():
+                return await asyncio.to_thread(lambda: work(self.open(key)))
 
     async def start(self, request: NewSandbox) -> tuple[FleetSandbox, bool]:
         """The sandbox, and whether it is new."""
         await self.forget_ended()
         if request.workspace is None:
-            return await self._admit(lambda: FleetSandbox(*self._new(request))), True
+            return await self._admit(lambda: self._new_settings(request)), True
         if request.model_dump(exclude_defaults=True).keys() != {"workspace"}:
             raise UsageError("a workspace is resumed with its stored options; give nothing else")
         key = self.key_of(request.workspace)
-        async with self._turn(key):
+        async with self._lock(key):
             if held := self.held.get(key):
                 with held.use():
                     return held, False
-            return await self._admit(lambda: FleetSandbox(*self._resumed(key))), True
+            return await self._admit(lambda: self._resumed_settings(key)), True
 
-    async def _admit(self, make: Callable[[], FleetSandbox]) -> FleetSandbox:
+    async def _admit(self, prepare: Callable[[], tuple[Settings, bytes]]) -> FleetSandbox:
         if self.is_closing:
             raise HttpError(503, "the gateway is stopping")
-        if len(self.held) + self._starting >= self.terms.most:
-            most = f"{self.terms.most} sandbox{'es' * (self.terms.most > 1)}"
-            raise HttpError(429, f"the gateway has {most}; delete one, or raise --max-sandboxes")
+        if len(self.held) + self._starting >= (limit := self._config.max_sandboxes):
+            count = "1 sandbox" if limit == 1 else f"{limit} sandboxes"
+            raise HttpError(429, f"the gateway has {count}; delete one, or raise --max-sandboxes")
         self._starting += 1
         try:
-            held = await asyncio.to_thread(make)
+            settings, cwd = await asyncio.to_thread(prepare)
+            box = AsyncSandbox.from_settings(settings)
+            await box.start(cwd=cwd)
+            try:
+                held = self.held[box.id] = FleetSandbox(box, cwd)
+            except BaseException:
+                await box.close()
+                raise
         finally:
             self._starting -= 1
-        self.held[held.key] = held
         return held
 
-    def _new(self, request: NewSandbox) -> tuple[Settings, bytes]:
-        base, cwd, home = self.terms.settings, self.terms.cwd, host.home()
-        if base is None:
+    def _new_settings(self, request: NewSandbox) -> tuple[Settings, bytes]:
+        if (ceiling := self.ceiling) is None:
             raise HttpError(403, "a review makes no new workspace; use `chimera gateway`")
+        cwd = ceiling.cwd
         if request.cwd is not None:
-            cwd = os.path.realpath(values.path("cwd", request.cwd, cwd, home))
+            cwd = os.path.realpath(api.absolute_path(request.cwd, cwd, "cwd"))
             if not os.path.isdir(cwd):
                 raise UsageError(f"cwd {text.show(cwd)} is not a directory")
-        given = {name: getattr(request, name) for name in (*Tightening.model_fields, "name")}
-        asked = options.parse(given, cwd, home)
-        # Pinning again shows if a path that the gateway grants has come to lead elsewhere.
-        policy = grants.resolve_paths(base.policy.plus(asked.policy))
-        _refuse(rules.looser(base.policy, policy), "this sandbox", "a request can only tighten")
-        closed.check(base.policy, self.terms.cwd, policy, cwd)
-        return base._replace(policy=policy, name=asked.name, rm=base.rm or request.rm), cwd
+        given = {name: getattr(request, name) for name in (*Tightening.model_fields, "name", "rm")}
+        settings = ceiling.with_options(given, cwd)
+        _refuse(ceiling.looser(settings.policy), "this sandbox", "a request can only tighten")
+        if opened := ceiling.opened(settings.policy, cwd):
+            raise HttpError(
+                403,
+                f"{text.show(opened[0])} is closed to this gateway's sandboxes; start the gateway "
+                f"with --show {text.quote(opened[0])}",
+            )
+        return settings, cwd
 
-    def _resumed(self, key: str) -> tuple[Settings, bytes]:
-        base = self.terms.settings or Settings(Policy())
-        with self.open(key) as stored:
-            manifest = stored.manifest
-        if self.terms.settings:
-            flags = rules.looser(base.policy, manifest.policy) + ["--rm"] * base.rm
+    def _resumed_settings(self, key: str) -> tuple[Settings, bytes]:
+        info, ceiling = self.open(key).info(), self.ceiling
+        # An imported workspace does not choose its own project.
+        project = api.find_project(ceiling.cwd if ceiling else b"/")
+        settings = Settings(Policy(), workspace=key, project=project)
+        if ceiling:
+            assert info.policy is not None
+            flags = ceiling.looser(info.policy)
+            if ceiling.settings.rm:
+                flags.append("--rm")
             _refuse(flags, f"workspace {key}", f"use `chimera run -w {key}`")
-        own = project.find(self.terms.cwd, host.home())  # An imported workspace chooses none.
-        return Settings(Policy(), workspace=key, engine=base.engine, project=own), manifest.cwd
+            settings = settings._replace(engine=ceiling.settings.engine)
+        return settings, os.fsencode(info.cwd)
 
     async def end(self, key: str) -> None:
-        async with self._turn(key):
+        async with self._lock(key):
             if held := self.held.pop(key, None):
-                await asyncio.to_thread(held.end)
+                await held.close()
 
     async def discard(self, reference: str, *, now: bool) -> None:
         try:
             key = self.key_of(reference)
         except HttpError as error:
-            if not (now and error.status == 404 and len(trash.find(self.store, reference)) == 1):
+            trashed = self._workspaces.trash(reference) if now and error.status == 404 else []
+            if len(trashed) != 1:
                 raise
-            await asyncio.to_thread(trash.delete, self.store, self._trashed(reference))
+            self._check_hides_enough(trashed[0], _TRASH_HINT)
+            await asyncio.to_thread(self._workspaces.remove, trashed[0].id, now=True)
             return
         was_rm = key in self.held and self.held[key].rm
         await self.end(key)
         if not was_rm:
-            await self.in_turn(key, lambda stored: manage.remove(stored, now=now))
+            await self.in_turn(key, lambda workspace: workspace.remove(now=now))
 
     def restore(self, reference: str) -> dict[str, Any]:
-        entry = self._trashed(reference)
-        note = trash.restore(self.store, entry)
-        return {"id": entry.id, "notes": [note] if note else []}
-
-    def _trashed(self, reference: str) -> trash.TrashEntry:
-        """As for `open`, the gateway's policy decides which ones it may touch."""
+        reporter, trashed = api.CapturingReporter(), []
         try:
-            entry = trash.latest(self.store, reference)
+            if trashed := self._workspaces.trash(reference):
+                self._check_hides_enough(trashed[-1], _TRASH_HINT)
+                reference = trashed[-1].id
+            restored = Workspaces(reporter).restore(reference)
         except WorkspaceError as error:
-            raise HttpError(404, str(error)) from None
-        if (settings := self.terms.settings) and (its := entry.manifest()):
-            flags = rules.shows_more(settings.policy, its.policy)
-            _refuse(flags, f"workspace {entry.id}", "use `chimera workspace`")
-        return entry
+            raise HttpError(409 if trashed else 404, str(error)) from None
+        return {"id": restored.id, "notes": reporter.warnings}
 
     async def _end_quietly(self, key: str) -> None:
         try:
@@ -256,32 +253,22 @@ class Fleet:
             say(f"sandbox {key}: {error}")
 
     async def forget_ended(self) -> None:
-        for key in [key for key in self.held if not self._is_up(key)]:
+        for key in [key for key, held in self.held.items() if not held.is_up]:
             await self._end_quietly(key)
 
     async def reap(self) -> None:
-        """For as long as the gateway runs."""
-        idle = self.terms.idle
+        """End idle sandboxes, for as long as the gateway runs."""
+        idle = self._config.max_idle
         while True:
-            await asyncio.sleep(min(idle / 4, _LOOK_AGAIN))
+            await asyncio.sleep(min(idle / 4, _REAP_INTERVAL))
             with suppress(OSError):  # such as a lack of descriptors, which passes
                 await self.forget_ended()
             for key, held in list(self.held.items()):
-                if held.idle > idle and await asyncio.to_thread(self._has_commands, key):
-                    held.used = time.monotonic()
+                if held.idle > idle and await asyncio.to_thread(held.has_commands):
+                    held.touch()
                 if held.idle > idle and key in self.held:
                     await self._end_quietly(key)
                     say(f"let go of sandbox {key}, which was idle for {text.age(idle)}")
-
-    def _has_commands(self, key: str) -> bool:
-        """Those of `chimera exec` count too."""
-        with (
-            suppress(ChimeraError, OSError),
-            WorkspaceDir(self.store, key) as stored,
-            ControlClient(stored, _LOOK_AGAIN) as client,
-        ):
-            return bool(client.request(b"status").number(b"running"))
-        return False
 
     async def close(self) -> None:
         self.is_closing = True
@@ -290,19 +277,29 @@ class Fleet:
 
     def workspaces(self) -> list[dict[str, Any]]:
         rows = []
-        for key in self.store.ids():
-            with (
-                suppress(FileNotFoundError, WorkspaceError),
-                WorkspaceDir(self.store, key) as stored,
-            ):
-                its, held = stored.manifest, self.held.get(key)
-                row: dict[str, Any] = {"id": key, "name": its.name, "created": its.created}
-                row |= {"command": list(map(text.decode, its.command))}
-                row |= {"project": text.decode(its.project), "running": is_running(stored)}
-                rows.append({**row, "held": held is not None, "rm": bool(held and held.rm)})
+        for key in self._workspaces.ids():
+            with suppress(FileNotFoundError, WorkspaceError):
+                rows.append(self._row(self._workspaces.find(key)))
         return sorted(rows, key=itemgetter("created"))
 
+    def _row(self, workspace: Workspace) -> dict[str, Any]:
+        info, held = workspace.info(), self.held.get(workspace.id)
+        return {
+            "id": info.id,
+            "name": info.name,
+            "created": info.created,
+            "command": list(map(_as_utf8, info.command)),
+            "project": _as_utf8(info.project),
+            "running": workspace.is_running,
+            "held": held is not None,
+            "rm": bool(held and held.rm),
+        }
+
     def describe(self, held: FleetSandbox) -> dict[str, Any]:
-        with self.open(held.key) as stored:
-            facts = {"id": held.key, "name": stored.manifest.name, "cwd": text.decode(held.cwd)}
+        facts = {"id": held.id, "name": self.open(held.id).name, "cwd": text.decode(held.cwd)}
         return {**facts, "rm": held.rm, "since": held.since, "idle": round(held.idle, 3)}
+
+
+def _as_utf8(name: str) -> str:
+    """A reply does not depend on the gateway's locale."""
+    return text.decode(os.fsencode(name))

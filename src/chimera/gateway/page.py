@@ -44,7 +44,7 @@ def _listing(request: Request, id: str, revision: str) -> PageReview:
 
 @router.post("/session")
 async def session(request: Request) -> Json:
-    creates = fleet_of(request).terms.settings is not None
+    creates = fleet_of(request).ceiling is not None
     token = request.app.state.tokens.made
     return Json({"token": token, "creates": creates, "home": os.fsdecode(home())})
 
@@ -66,7 +66,7 @@ async def changes(request: Request, id: str) -> Json:
 @router.get("/{id}/changes/{revision}/{index}")
 async def details(request: Request, id: str, revision: str, index: int) -> Response:
     listing, highlighter = _listing(request, id, revision), request.app.state.highlighter
-    as_guest = fleet_of(request).terms.settings is not None
+    as_guest = fleet_of(request).ceiling is not None
     return await fleet_of(request).in_turn(
         id, lambda _: Json(listing.details(index, highlighter, as_guest=as_guest))
     )

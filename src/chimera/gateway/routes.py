@@ -7,14 +7,14 @@ from urllib.parse import parse_qsl
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from chimera.api import files
+from chimera.api import MAX_FILE_SIZE, FileError
 from chimera.gateway import exec, models, workspaces
 from chimera.gateway.fleet import Fleet, FleetSandbox
 from chimera.gateway.replies import LINES, HttpError, Json, StreamReply, while_wanted
 
 DESCRIPTION = """\
 Every request needs the header `Authorization: Bearer TOKEN`. An error is \
-`{"error": "cause; way out"}`.
+`{"error": "cause; what to do"}`.
 
 A sandbox goes by its workspace's id or name. `exec`, `files` and `folders` need it running. The \
 other routes also work on a workspace that is only kept."""
@@ -73,7 +73,7 @@ async def get_sandbox(request: Request, id: Id) -> Json:
 async def delete_sandbox(request: Request, id: Id) -> Response:
     """Ends its processes. The workspace is kept, unless the sandbox has `rm`."""
     fleet = fleet_of(request)
-    await fleet.end(fleet.find(id).key)
+    await fleet.end(fleet.find(id).id)
     return Response(status_code=204)
 
 
@@ -91,7 +91,7 @@ async def _as_guest(held: FleetSandbox, work: Awaitable[_T]) -> _T:
     try:
         with held.use():
             return await work
-    except files.FileError as error:
+    except FileError as error:
         raise HttpError(_FILE_STATUSES.get(error.errno or 0, 409), str(error)) from None
 
 
@@ -104,11 +104,11 @@ async def read_file(
     length: Annotated[int | None, Query(ge=0, description="At most this many bytes.")] = None,
 ) -> Response:
     """Its bytes, as a guest would read them. Over 64 MiB must be read in parts."""
-    held, most = fleet_of(request).find(id), files.MAX_BYTES if length is None else length
+    held, limit = fleet_of(request).find(id), MAX_FILE_SIZE if length is None else length
     place = held.place(_paths(request)[-1])
-    content = await _as_guest(held, files.read_async(held, place, offset=offset, most=most))
+    content = await _as_guest(held, held.box.read_file(place, offset=offset, limit=limit))
     if content.more and length is None:
-        raise HttpError(413, f"the file is over {most >> 20} MiB; give offset and length")
+        raise HttpError(413, f"the file is over {limit >> 20} MiB; give offset and length")
     return Response(content.data, media_type=_BYTES)
 
 
@@ -117,7 +117,7 @@ async def write_file(request: Request, id: Id, path: Place) -> Response:
     """The body becomes its content, as if a guest wrote it. Directories on the way are made."""
     held = fleet_of(request).find(id)
     place = held.place(_paths(request)[-1])
-    await _as_guest(held, files.write_async(held, place, await request.body()))
+    await _as_guest(held, held.box.write_file(place, await request.body()))
     return Response(status_code=204)
 
 
@@ -125,7 +125,7 @@ async def write_file(request: Request, id: Id, path: Place) -> Response:
 async def list_folder(request: Request, id: Id, path: Place = ".") -> Json:
     held = fleet_of(request).find(id)
     place = held.place([".", *_paths(request)][-1])
-    found = await _as_guest(held, files.listing_async(held, place))
+    found = await _as_guest(held, held.box.list_directory(place))
     return Json({"entries": [entry._asdict() for entry in found.entries], "truncated": found.more})
 
 

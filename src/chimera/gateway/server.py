@@ -13,12 +13,12 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from chimera.api import ending_signals, raise_nofile_limit
 from chimera.gateway import app, listening
 from chimera.gateway.access import ADMITTED
 from chimera.gateway.fleet import Fleet, FleetConfig
 from chimera.gateway.highlight import Highlighter
 from chimera.gateway.tokens import Tokens
-from chimera.linux.rlimit import raise_nofile_limit
 
 MAX_UNAUTHENTICATED = 256
 
@@ -27,7 +27,7 @@ _THREADS = 64
 _KEEP_ALIVE = 120
 _GRACE = 3
 
-_strangers: dict[_HttpConnection, None] = {}
+_unauthenticated: dict[_HttpConnection, None] = {}
 """The connections that may not have brought the token yet, oldest first."""
 
 
@@ -37,19 +37,21 @@ class _HttpConnection(H11Protocol):
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
         raise_nofile_limit(transport.get_extra_info("socket").fileno())
-        _strangers[self] = None
-        if len(_strangers) > MAX_UNAUTHENTICATED:
-            oldest = next(iter(_strangers))
-            del _strangers[oldest]
+        _unauthenticated[self] = None
+        if len(_unauthenticated) > MAX_UNAUTHENTICATED:
+            oldest = next(iter(_unauthenticated))
+            del _unauthenticated[oldest]
             if ADMITTED not in (oldest.scope or {}):
                 oldest.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        _strangers.pop(self, None)
+        _unauthenticated.pop(self, None)
         super().connection_lost(exc)
 
 
 class _UvicornServer(uvicorn.Server):
+    """Reaps idle sandboxes while it serves, and ends all of them before it stops."""
+
     def __init__(self, config: uvicorn.Config, fleet: Fleet, ready: Callable[[], None]) -> None:
         super().__init__(config)
         self._fleet, self._ready = fleet, ready
@@ -68,9 +70,12 @@ class _UvicornServer(uvicorn.Server):
 
 
 def serve(
-    terms: FleetConfig, tokens: Tokens, sockets: list[socket.socket], ready: Callable[[], None]
+    fleet_config: FleetConfig,
+    tokens: Tokens,
+    sockets: list[socket.socket],
+    ready: Callable[[], None],
 ) -> None:
-    fleet = Fleet(terms)
+    fleet = Fleet(fleet_config)
     with closing(Highlighter()) as highlighter:
         config = uvicorn.Config(
             app.make(fleet, tokens, highlighter),
@@ -88,7 +93,6 @@ def serve(
             timeout_graceful_shutdown=_GRACE,
         )
         server = _UvicornServer(config, fleet, ready)
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+        for number in ending_signals():
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         asyncio.run(server.serve(sockets))

@@ -11,16 +11,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from chimera.api import state_directory
 from chimera.errors import UsageError
-from chimera.linux import dirfd
-from chimera.workspace.store import Store
 
 VARIABLE = b"CHIMERA_TOKEN"
-_SHORTEST, _LONGEST = 16, 1024
+_MIN_LENGTH, _MAX_LENGTH = 16, 1024
 
 
 @dataclass(frozen=True)
 class Tokens:
+    """The tokens that the gateway accepts: the user's own, if any, and one that it made."""
+
     given: bytes | None = field(default=None, repr=False)
     made: str = field(default_factory=lambda: secrets.token_urlsafe(32), repr=False)
     """For this run alone. The page holds no other, since it can outlive the gateway's port."""
@@ -44,10 +45,10 @@ def checked(given: bytes | None) -> Tokens:
     if given is None:
         return Tokens()
     token = given.strip()
-    if not _SHORTEST <= len(token) <= _LONGEST or not all(32 < byte < 127 for byte in token):
+    if not _MIN_LENGTH <= len(token) <= _MAX_LENGTH or not all(32 < byte < 127 for byte in token):
         raise UsageError(
-            f"CHIMERA_TOKEN takes {_SHORTEST} to {_LONGEST:,} ASCII characters without a space, "
-            "since guests can try to guess it; unset it to have one made"
+            f"CHIMERA_TOKEN takes {_MIN_LENGTH} to {_MAX_LENGTH:,} ASCII characters without a "
+            "space, since guests can try to guess it; unset it to have one made"
         )
     return Tokens(token)
 
@@ -63,16 +64,13 @@ def is_private(fd: int) -> bool:
 @contextmanager
 def private_file(ending: str, content: str) -> Iterator[bytes]:
     """A file in the state directory, which no guest sees, until the end of the block."""
-    store = Store()
-    store.prepare()
-    os.makedirs(store.path + b"/gateways", 0o700, exist_ok=True)
-    path = store.path + f"/gateways/{os.getpid()}.{ending}".encode()
+    directory = state_directory() + b"/gateways"
+    os.makedirs(directory, 0o700, exist_ok=True)
+    path = directory + f"/{os.getpid()}.{ending}".encode()
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW, 0o600)
     try:
-        try:
-            dirfd.write_all(fd, content.encode())
-        finally:
-            os.close(fd)
+        with open(fd, "wb") as file:
+            file.write(content.encode())
         yield path
     finally:
         with suppress(FileNotFoundError):

@@ -1,1 +1,1 @@
-"""The front door for an agent that speaks the Model Context Protocol: one sandbox, over stdio."""
+"""`chimera mcp`: one sandbox for an agent that speaks the Model Context Protocol, over stdio."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
-import signal
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -14,8 +13,8 @@ from mcp.server.mcpserver.exceptions import ToolError
 from mcp.types import ToolAnnotations
 
 import chimera
-from chimera import errors, text
-from chimera.api.base import BaseSandbox
+from chimera import AsyncSandbox, errors, text
+from chimera.api import ending_signals
 from chimera.mcp.tools import Tools
 
 _INSTRUCTIONS = """\
@@ -29,6 +28,8 @@ _WRITES = ToolAnnotations(read_only_hint=False, open_world_hint=False)
 
 
 class _StrictServer(MCPServer):
+    """Refuses an argument that a tool does not have."""
+
     async def call_tool(self, name: str, arguments: dict[str, Any], *more: Any, **rest: Any) -> Any:
         """The SDK drops an unknown argument, so a command with `workdir` would run elsewhere."""
         for tool in await self.list_tools():
@@ -41,7 +42,7 @@ class _StrictServer(MCPServer):
         return await super().call_tool(name, arguments, *more, **rest)
 
 
-def build(box: BaseSandbox, cwd: bytes) -> MCPServer:
+def build(box: AsyncSandbox, cwd: bytes) -> MCPServer:
     about = _INSTRUCTIONS.format(cwd=text.show(cwd), id=box.id)
     server = _StrictServer(
         "chimera", instructions=about, version=chimera.__version__, log_level="WARNING"
@@ -77,9 +78,8 @@ def serve(server: MCPServer) -> None:
     loop = asyncio.new_event_loop()
     serving = loop.create_task(server.run_stdio_async())
     serving.add_done_callback(lambda _: loop.stop())
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            loop.add_signal_handler(number, loop.stop)
+    for number in ending_signals():
+        loop.add_signal_handler(number, loop.stop)
     _left_running.append(serving)
     loop.run_forever()
     try:

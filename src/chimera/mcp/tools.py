@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import codecs
+import functools
 import os
 import signal
 from collections.abc import AsyncIterator
@@ -11,14 +12,10 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field
 
-from chimera import text
-from chimera.api import capture, files
-from chimera.api.base import BaseSandbox
+from chimera import AsyncSandbox, text
+from chimera.api import CapturedStream, CapturingReporter, Workspaces, expand_home
 from chimera.errors import ProgramNotFoundError, UsageError
 from chimera.mcp import changes
-from chimera.workspace import checkpoints
-from chimera.workspace.progress import SILENT
-from chimera.workspace.store import Store
 
 MAX_OUTPUT = 32 << 10
 MAX_READ = 1 << 20
@@ -26,12 +23,14 @@ MAX_LISTED = 1000
 MAX_CONCURRENT = 32
 MAX_TIMEOUT = 3600
 
-_LONGEST_COMMAND = 100_000
+_MAX_COMMAND = 100_000
 _Path = Annotated[str, Field(description="Absolute, from ~, or from the starting directory.")]
 _Encoding = Literal["utf-8", "base64"]
 
 
 class RunOutput(BaseModel):
+    """How a command went."""
+
     status: int = Field(description="The exit status, or 128 plus the signal that killed it.")
     timed_out: bool
     stdout: str
@@ -40,41 +39,51 @@ class RunOutput(BaseModel):
 
 
 class ReadOutput(BaseModel):
+    """A part of a file."""
+
     content: str
     encoding: _Encoding
     next_offset: int | None = Field(description="Where to go on, or null at the end of the file.")
 
 
 class WriteOutput(BaseModel):
+    """What was written."""
+
     size: int
 
 
 class ListedEntry(BaseModel):
+    """One name in a directory."""
+
     name: str
     kind: str = Field(description="file, directory, link or other.")
     size: int
 
 
 class ListOutput(BaseModel):
+    """A directory's entries."""
+
     entries: list[ListedEntry]
     more: bool = Field(description="There are entries that are not listed.")
 
 
 class CheckpointOutput(BaseModel):
+    """The checkpoint that the sandbox is at now."""
+
     checkpoint: str
     notes: list[str]
 
 
 class _SharedLock:
-    """A client may send several calls at once, and a restart must not kill those before it."""
+    """A readers-writer lock. Calls can overlap, and a restart waits for those before it."""
 
     def __init__(self) -> None:
         self._queue = asyncio.Lock()
         self._change = asyncio.Event()
         self._busy = 0
 
-    async def _wait(self, most: int) -> None:
-        while self._busy > most:
+    async def _wait(self, limit: int) -> None:
+        while self._busy > limit:
             self._change.clear()
             await self._change.wait()
 
@@ -90,16 +99,18 @@ class _SharedLock:
             self._change.set()
 
     @asynccontextmanager
-    async def alone(self) -> AsyncIterator[None]:
+    async def exclusive(self) -> AsyncIterator[None]:
         async with self._queue:
             await self._wait(0)
             yield
 
 
 class Tools:
-    def __init__(self, box: BaseSandbox, cwd: bytes) -> None:
+    """The tools of one sandbox."""
+
+    def __init__(self, box: AsyncSandbox, cwd: bytes) -> None:
         self._box, self._id, self._cwd = box, box.id, cwd
-        self._turns = _SharedLock()
+        self._lock = _SharedLock()
 
     async def run(
         self,
@@ -114,20 +125,22 @@ class Tools:
         stream, the first and last 16 KiB come back. A background process goes on until the next
         checkpoint or rollback, and has to write to a file: `server >/tmp/log 2>&1 &`.
         """
-        if len(text.encode(command)) > _LONGEST_COMMAND:
+        if len(text.encode(command)) > _MAX_COMMAND:
             raise UsageError(
-                f"a command has at most {_LONGEST_COMMAND:,} bytes; write a script with write_file"
+                f"a command has at most {_MAX_COMMAND:,} bytes; write a script with write_file"
             )
-        place = os.path.join(self._cwd, files.expanded(cwd))
-        job = capture.CaptureRequest(
-            ("bash", "-c", command), MAX_OUTPUT, timeout, text.encode(stdin), place
+        capture = functools.partial(
+            self._box.capture,
+            limit=MAX_OUTPUT,
+            input=text.encode(stdin),
+            timeout=timeout,
+            cwd=os.path.join(self._cwd, expand_home(cwd)),
         )
-        async with self._turns.shared():
+        async with self._lock.shared():
             try:
-                done = await capture.run_async(self._box, job)
+                done = await capture(("bash", "-c", command))
             except ProgramNotFoundError:
-                with_sh = job._replace(args=("/bin/sh", "-c", command))
-                done = await capture.run_async(self._box, with_sh)
+                done = await capture(("/bin/sh", "-c", command))
         notes = list(map(text.escape, done.warnings))
         if done.timeout is not None:
             notes.append(f"time was up after {done.timeout:g} s, and the command was killed")
@@ -150,8 +163,8 @@ class Tools:
         limit: Annotated[int, Field(ge=4, le=MAX_READ, description="In bytes.")] = 64 << 10,
     ) -> ReadOutput:
         """Read a file as the sandbox has it. What is not UTF-8 text comes back in base64."""
-        async with self._turns.shared():
-            data, more = await files.read_async(self._box, path, offset=offset, most=limit)
+        async with self._lock.shared():
+            data, more = await self._box.read_file(path, offset=offset, limit=limit)
         encoding: _Encoding = "utf-8"
         try:
             # A character that the limit has cut is left for the next read.
@@ -174,14 +187,14 @@ class Tools:
                 data = base64.b64decode(b"".join(data.split()), validate=True)
             except ValueError as error:
                 raise UsageError(f"the content is not base64: {error}") from None
-        async with self._turns.shared():
-            await files.write_async(self._box, path, data)
+        async with self._lock.shared():
+            await self._box.write_file(path, data)
         return WriteOutput(size=len(data))
 
     async def list_folder(self, path: _Path = ".") -> ListOutput:
         """List a directory as the sandbox has it, up to 1,000 entries."""
-        async with self._turns.shared():
-            found, more = await files.listing_async(self._box, path)
+        async with self._lock.shared():
+            found, more = await self._box.list_directory(path)
         entries = [
             ListedEntry(name=text.escape(each.name, "\n\t"), kind=each.kind, size=each.size)
             for each in found[:MAX_LISTED]
@@ -196,7 +209,7 @@ class Tools:
         patch: Annotated[bool, Field(description="Also give the edits, in git's format.")] = False,
     ) -> changes.Diff:
         """Say what the sandbox has added (A), modified (M) and deleted (D), against the host."""
-        async with self._turns.shared():
+        async with self._lock.shared():
             return await asyncio.to_thread(changes.diff, self._id, self._cwd, paths, patch=patch)
 
     async def checkpoint(self) -> CheckpointOutput:
@@ -204,7 +217,7 @@ class Tools:
 
         It waits for calls in progress. Then the sandbox restarts, which ends background processes.
         """
-        async with self._turns.alone():
+        async with self._lock.exclusive():
             return await asyncio.to_thread(self._restart, None)
 
     async def rollback(
@@ -214,19 +227,21 @@ class Tools:
 
         It waits for calls in progress. Then the sandbox restarts, which ends background processes.
         """
-        async with self._turns.alone():
+        async with self._lock.exclusive():
             return await asyncio.to_thread(self._restart, str(checkpoint))
 
     def _restart(self, checkpoint: str | None) -> CheckpointOutput:
-        notes: list[str] = []
-        with Store().open(self._id) as stored:
-            if checkpoint is None:
-                checkpoint = checkpoints.take(stored, SILENT, notes.append)
-            else:
-                checkpoints.roll_back(stored, checkpoint, SILENT, notes.append)
-        return CheckpointOutput(checkpoint=checkpoint, notes=list(map(text.escape, notes)))
+        reporter = CapturingReporter()
+        workspace = Workspaces(reporter).find(self._id)
+        if checkpoint is None:
+            checkpoint = workspace.checkpoint()
+        else:
+            workspace.rollback(checkpoint)
+        return CheckpointOutput(
+            checkpoint=checkpoint, notes=list(map(text.escape, reporter.warnings))
+        )
 
 
-def _joined(output: capture.CapturedStream) -> str:
-    gap = b"\n[%s left out]\n" % text.count(output.omitted, "byte").encode()
-    return (output.head + gap * bool(output.omitted) + output.tail).decode(errors="replace")
+def _joined(output: CapturedStream) -> str:
+    gap = f"\n[{text.count(output.omitted, 'byte')} left out]\n" if output.omitted else ""
+    return (output.head + gap.encode() + output.tail).decode(errors="replace")

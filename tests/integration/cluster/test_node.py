@@ -1,4 +1,4 @@
-"""What needs no running Ray: orders, resources, and a node's bases and leases."""
+"""What needs no running Ray: requests, resources, and a node's bases and leases."""
 
 import os
 import shutil
@@ -10,8 +10,9 @@ import pytest
 
 from chimera import ChimeraError, Sandbox, Workspace, cluster
 from chimera.cluster import placement
-from chimera.cluster.node import bases, leases
 from chimera.policy.options import Policy
+from chimera.remote import cache
+from chimera.workspace import leases
 from chimera.workspace.store import Store
 from support.scratch import snapshot
 
@@ -26,7 +27,7 @@ def branch(node, url):
     """The tree of a branch on the node."""
     base = placement.place(url, {})[0].base if isinstance(url, str) else url
     with node.create() as new:
-        bases.branch(node, base, new)
+        cache.branch(node, base, new)
         return os.fsdecode(new.path) + "/tree"
 
 
@@ -100,12 +101,12 @@ def test_a_failed_fetch_is_made_good_by_the_next(entered, node):
 
 
 def test_only_idle_bases_make_way(entered, node, monkeypatch):
-    monkeypatch.setattr(bases, "KEPT", 1)
+    monkeypatch.setattr(cache, "KEPT", 1)
     shelf = entered.root / "node/cluster/bases"
     for name in "ab":
         branch(node, push(entered, f"touch {name}", name))
     idle, busy = shelf.iterdir()
-    with bases._in_use(bytes(busy)):
+    with cache._in_use(bytes(busy)):
         for directory in (idle, busy):
             os.utime(directory, (0, 0))
         branch(node, push(entered, "touch c", "c"))

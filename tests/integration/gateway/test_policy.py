@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from chimera.gateway import rules
+from chimera.api import ceiling
 from chimera.gateway.models import NewSandbox
 from chimera.policy import options
 from chimera.policy.agents import catalog
@@ -118,7 +118,7 @@ def test_other_variables_are_the_guests_alone(monkeypatch):
     policy = Policy(env=(b"HOME=/theirs", b"CODEX_HOME=/moved"))
     found = catalog.variables(policy)
     assert (found[b"HOME"], found[b"CODEX_HOME"]) == (b"/ours", b"/moved")
-    assert rules.looser(policy, policy) == []
+    assert ceiling.looser(policy, policy) == []
     monkeypatch.setenv("CODEX_HOME", "/passed")
     assert catalog.variables(policy.plus(Policy(env=(b"CODEX_HOME",))))[b"CODEX_HOME"] == b"/passed"
 
@@ -198,4 +198,4 @@ def test_a_grant_does_not_follow_a_new_symlink(strict):
     ],
 )
 def test_what_counts_as_looser(base, wanted, looser):
-    assert rules.looser(Policy(**base), Policy(**wanted)) == looser.split()
+    assert ceiling.looser(Policy(**base), Policy(**wanted)) == looser.split()

@@ -9,7 +9,6 @@ from typing import Any
 from chimera import api, text
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console
-from chimera.workspace import history, store
 
 _POLL_INTERVAL = 0.1
 
@@ -29,8 +28,7 @@ def _events(args: argparse.Namespace) -> int:
     render = json.dumps if args.json else format_event
     with (
         api.RunningSandbox(args.id) as sandbox,
-        store.Store().open(sandbox.id) as workspace,
-        history.EventReader(workspace, kinds or None) as reader,
+        api.Workspaces().find(sandbox.id).events(*kinds) as reader,
     ):
         is_last = False
         while not is_last:

@@ -14,9 +14,6 @@ from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console
 from chimera.errors import UsageError
 from chimera.gateway import listening, tokens
-from chimera.policy import values
-from chimera.supervisor import grants
-from chimera.workspace.store import Store
 
 _MAX_SANDBOXES, _IDLE = 64, "30m"
 
@@ -48,10 +45,12 @@ def declare_gateway(parser: Parser) -> Handler:
     return _gateway
 
 
-def _number(flag: str, given: str, least: int, most: int) -> int:
+def _number(flag: str, given: str, low: int, high: int) -> int:
     word = given.strip()
-    if not (word.isascii() and word.isdigit() and len(word) < 9 and least <= int(word) <= most):
-        raise UsageError(f"{flag} takes a number from {least} to {most}, not {values.quote(given)}")
+    if not (word.isascii() and word.isdigit() and len(word) < 9 and low <= int(word) <= high):
+        raise UsageError(
+            f"{flag} takes a number from {low} to {high}, not {text.quote(given[:80])}"
+        )
     return int(word)
 
 
@@ -62,13 +61,13 @@ def _gateway(args: argparse.Namespace) -> int:
     if args.unix == "":
         raise UsageError("--unix got an empty path; is a shell variable unset?")
     port = 0 if args.port is None else _number("--port", args.port, 0, 65535)
-    most = _number("--max-sandboxes", args.max_sandboxes, 1, 10_000)
+    max_sandboxes = _number("--max-sandboxes", args.max_sandboxes, 1, 10_000)
     idle = api.parse_seconds(args.idle, "--idle")
     known, cwd = tokens.checked(secret), api.working_directory()
     settings = api.check_options(args.options)
     if settings.policy.on_deny == "ask":
         raise UsageError("a gateway has nobody to ask; use --on-deny refuse or kill")
-    settings = settings._replace(policy=grants.resolve_paths(settings.policy))
+    ceiling = api.PolicyCeiling(settings, cwd)
     extras.require("gateway")
     from chimera.gateway import fleet, server
 
@@ -85,7 +84,7 @@ def _gateway(args: argparse.Namespace) -> int:
             _announce(stack, known, page, {})
             print(address, flush=True)
 
-        server.serve(fleet.FleetConfig(settings, cwd, most, idle), known, sockets, ready)
+        server.serve(fleet.FleetConfig(ceiling, max_sandboxes, idle), known, sockets, ready)
     return 0
 
 
@@ -94,9 +93,7 @@ def review(reference: str | None, port: str | None) -> int:
     tokens.withdraw()
     number, place = _number("--port", port or "0", 0, 65535), {}
     if reference is not None:
-        with Store().open(reference) as stored:
-            stored.manifest  # noqa: B018  # A damaged one is refused here.
-            place["workspace"] = stored.id
+        place["workspace"] = api.Workspace.open(reference).id
     extras.require("gateway")
     from chimera.gateway import fleet, server
 
@@ -109,8 +106,8 @@ def review(reference: str | None, port: str | None) -> int:
             console.say("Ctrl-C ends the review")
             _open_browser(stack, f"{page}/#{urlencode({**place, 'token': known.made})}")
 
-        terms = fleet.FleetConfig(None, b"/", _MAX_SANDBOXES, api.parse_seconds(_IDLE))
-        server.serve(terms, known, sockets, ready)
+        config = fleet.FleetConfig(None, _MAX_SANDBOXES, api.parse_seconds(_IDLE))
+        server.serve(config, known, sockets, ready)
     return 0
 
 
@@ -131,6 +128,6 @@ def _open_browser(stack: ExitStack, address: str) -> None:
     """Through a file, since a guest without a pid namespace can read a browser's command line."""
     if not any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))):
         return
-    leap = f'<!doctype html><meta http-equiv="refresh" content="0;url={address}">\n'
-    file = Path(os.fsdecode(stack.enter_context(tokens.private_file("html", leap))))
+    redirect = f'<!doctype html><meta http-equiv="refresh" content="0;url={address}">\n'
+    file = Path(os.fsdecode(stack.enter_context(tokens.private_file("html", redirect))))
     threading.Thread(target=webbrowser.open, args=(file.as_uri(),), daemon=True).start()

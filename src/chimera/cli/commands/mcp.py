@@ -3,7 +3,8 @@
 import argparse
 import signal
 
-from chimera import Sandbox, api, extras
+import chimera
+from chimera import api, extras
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console
 
@@ -19,20 +20,22 @@ def declare_mcp(parser: Parser) -> Handler:
 
 
 def _mcp(args: argparse.Namespace) -> int:
+    import asyncio
+
     api.inherit_path_variables()
-    box, cwd = Sandbox(**args.options), api.working_directory()
+    box, cwd = chimera.AsyncSandbox(**args.options), api.working_directory()
     extras.require("mcp")
     for number in api.ending_signals():
         signal.signal(number, signal.default_int_handler)
     try:
         # Clients start their servers at every launch, so an unused workspace is not kept.
-        box._lifetime.enter(keep=False)
+        asyncio.run(box.start(keep_unused=False))
         console.say(f"sandbox {box.id} serves MCP on stdin and stdout")
         from chimera.mcp import server
 
         server.serve(server.build(box, cwd))
     finally:
-        box.close()
-    if kept := box._lifetime.workspace_id:
-        console.say(f"workspace kept; see it with `chimera workspace diff {kept}`")
+        asyncio.run(box.close())
+    if box.is_kept:
+        console.say(f"workspace kept; see it with `chimera workspace diff {box.id}`")
     return 0

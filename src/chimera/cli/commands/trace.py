@@ -44,8 +44,7 @@ def _trace(args: argparse.Namespace) -> int:
         settings,
         run.command_of(args.command),
         system_calls=tracer,
-        warn=console.say,
-        progress=console.PROGRESS,
+        reporter=console.PROGRESS,
     )
     error = tracer.finish()
     if error is None or isinstance(error, BrokenPipeError):

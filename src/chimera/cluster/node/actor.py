@@ -14,27 +14,25 @@ from typing import IO, Any
 
 import ray
 
-from chimera.api import Change
-from chimera.api.arguments import Args, Path
-from chimera.api.process import Process
+from chimera import Change, Process
+from chimera.api import Args, Path, state_directory
 from chimera.cluster.node.sandbox import NodeSandbox
 from chimera.cluster.placement import NodeRequest
 from chimera.errors import ChimeraError, UsageError
-from chimera.linux import dirfd
-from chimera.workspace.archive import writer
-from chimera.workspace.progress import SILENT
 
 MAX_CALLS = 1000
 
 
 class SandboxActor:
+    """Runs each call of a `SandboxService` on a thread, so that they can overlap."""
+
     def __init__(self) -> None:
-        self._host = SandboxService()
+        self._service = SandboxService()
         self._threads = ThreadPoolExecutor(MAX_CALLS)
 
     async def call(self, method: str, *args: Any) -> tuple[Any, ChimeraError | None]:
         """An error goes back as a value, since Ray would wrap it in a class of its own."""
-        work = getattr(self._host, method)
+        work = getattr(self._service, method)
         try:
             return await asyncio.wrap_future(self._threads.submit(work, *args)), None
         except ChimeraError as error:
@@ -42,54 +40,58 @@ class SandboxActor:
 
 
 class SandboxService:
-    _berth: NodeSandbox
+    """The node's side of each method of `RemoteSandbox`. Processes and files go by numbers."""
+
+    _sandbox: NodeSandbox
 
     def __init__(self) -> None:
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
+        self._is_up = False
         self._numbers = itertools.count()
         self._processes: dict[int, Process] = {}
         self._files: dict[int, IO[bytes]] = {}
 
-    def start(self, order: NodeRequest) -> tuple[str, str]:
+    def start(self, request: NodeRequest) -> tuple[str, str]:
         """The ids of the workspace and of the node."""
-        self._berth = NodeSandbox(order)
+        self._sandbox = NodeSandbox(request)
         try:
             self._bring_up()
         except BaseException:
-            self._berth.close()
+            self._sandbox.close()
             raise
-        return self._berth.workspace.id, ray.get_runtime_context().get_node_id()
+        return self._sandbox.workspace.id, ray.get_runtime_context().get_node_id()
 
     def close(self) -> None:
-        with self._turn:
-            self._berth.close()
+        with self._lock:
+            self._sandbox.close()
 
     def _bring_up(self) -> None:
-        with self._turn:
-            lifetime = self._berth.box._lifetime
-            if not lifetime.is_up:
-                lifetime.hold(self._berth.path(None), shared=True).sandbox.keep()
+        with self._lock:
+            if not self._is_up:
+                self._sandbox.box.start(cwd=self._sandbox.path(None))
+                self._is_up = True
 
     @contextmanager
     def _stopped(self) -> Iterator[None]:
         """The next command brings the sandbox up again."""
-        with self._turn:
-            self._berth.box.close()
+        with self._lock:
+            self._is_up = False
+            self._sandbox.box.close()
             yield
 
     def run(self, args: Args, cwd: Path | None, keywords: dict[str, Any]) -> Any:
         self._bring_up()
-        return self._berth.box.run(args, cwd=self._berth.path(cwd), **keywords)
+        return self._sandbox.box.run(args, cwd=self._sandbox.path(cwd), **keywords)
 
     def popen(
         self, args: Args, cwd: Path | None, keywords: dict[str, Any]
     ) -> tuple[int, int, list[int | None]]:
         """The process's number, its pid, and a number for each of its streams that is a pipe."""
         self._bring_up()
-        process = self._berth.box.popen(args, cwd=self._berth.path(cwd), bufsize=0, **keywords)
+        process = self._sandbox.box.popen(args, cwd=self._sandbox.path(cwd), bufsize=0, **keywords)
         self._processes[number := next(self._numbers)] = process
         streams = (process.stdin, process.stdout, process.stderr)
-        return number, process.pid, [self._lend(each) if each else None for each in streams]
+        return number, process.pid, [self._register(each) if each else None for each in streams]
 
     def wait(self, number: int, timeout: float | None) -> int:
         return self._processes[number].wait(timeout)
@@ -100,51 +102,51 @@ class SandboxService:
     def forget(self, number: int) -> None:
         self._processes.pop(number, None)
 
-    def _lend(self, file: IO[bytes]) -> int:
+    def _register(self, file: IO[bytes]) -> int:
         self._files[number := next(self._numbers)] = file
         return number
 
-    def read(self, number: int, most: int) -> bytes:
+    def read(self, number: int, size: int) -> bytes:
         file = self._files.get(number)
-        return os.read(file.fileno(), most) if file else b""
+        return os.read(file.fileno(), size) if file else b""
 
     def write(self, number: int, data: bytes) -> bool:
         """False if nobody reads any more."""
         with suppress(BrokenPipeError):
-            dirfd.write_all(self._files[number].fileno(), data)
+            with open(self._files[number].fileno(), "wb", closefd=False) as file:
+                file.write(data)
             return True
         return False
 
-    def shut(self, number: int) -> None:
+    def close_file(self, number: int) -> None:
         if file := self._files.pop(number, None):
             file.close()
 
     def checkpoint(self) -> str:
-        with self._turn:
-            return self._berth.box.checkpoint()
+        with self._lock:
+            return self._sandbox.box.checkpoint()
 
     def rollback(self, checkpoint: str) -> None:
-        with self._turn:
-            self._berth.box.rollback(checkpoint)
+        with self._lock:
+            self._sandbox.box.rollback(checkpoint)
 
     def events(self, kinds: tuple[str, ...]) -> list[dict[str, Any]]:
-        return self._berth.box.events(*kinds)
+        return self._sandbox.box.events(*kinds)
 
     def diff(self, paths: tuple[Path, ...]) -> list[Change]:
         if not all(paths):
             raise UsageError("a path is empty")
-        return self._berth.workspace.diff(*map(self._berth.path, paths))
+        return self._sandbox.workspace.diff(*map(self._sandbox.path, paths))
 
     def push(self, url: str, force: bool, yes: bool) -> str:
         with self._stopped():
-            return self._berth.workspace.push(url, force=force, yes=yes)
+            return self._sandbox.workspace.push(url, force=force, yes=yes)
 
     def export(self) -> int:
         """The number of an archive to read. It has no name, so it cannot be left behind."""
-        store = self._berth.store
-        with self._stopped(), store.open(self._berth.workspace.id) as stored:
-            file = tempfile.TemporaryFile(dir=store.path)  # noqa: SIM115
-            writer.export(stored, file, SILENT)
+        with self._stopped():
+            file = tempfile.TemporaryFile(dir=state_directory())  # noqa: SIM115
+            self._sandbox.workspace.write_archive(file)
         file.flush()
         os.lseek(file.fileno(), 0, os.SEEK_SET)
-        return self._lend(file)
+        return self._register(file)

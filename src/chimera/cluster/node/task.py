@@ -8,14 +8,11 @@ from typing import NamedTuple
 
 import ray
 
-from chimera import paths
-from chimera.api import arguments, capture
+from chimera.api import StreamCodec
 from chimera.cluster.jobs import Job, Result
 from chimera.cluster.node.sandbox import NodeSandbox
 from chimera.cluster.placement import NodeRequest
 from chimera.errors import ChimeraError
-from chimera.workspace import groups, view
-from chimera.workspace.review.patch import PatchWriter
 
 MAX_OUTPUT = MAX_PATCH = 8 << 20
 
@@ -23,7 +20,7 @@ MAX_OUTPUT = MAX_PATCH = 8 << 20
 class Batch(NamedTuple):
     """What the commands of one `map` have in common."""
 
-    order: NodeRequest
+    request: NodeRequest
     shell: bool
     text: bool
     patch: bool
@@ -42,54 +39,45 @@ def run_job(batch: Batch, index: int, job: Job) -> Result:
     node = ray.get_runtime_context().get_node_id()
     result = replace(empty_result(index, job, text=batch.text), node=node)
     try:
-        with NodeSandbox(batch.order) as berth:
-            result = _run(berth, batch, job, result)
-            result = replace(result, changes=berth.workspace.diff())
+        with NodeSandbox(batch.request) as sandbox:
+            result = _run(sandbox, batch, job, result)
+            result = replace(result, changes=sandbox.workspace.diff())
             if batch.patch:
-                result = replace(result, patch=_patch(berth))
+                result = replace(result, patch=_patch(sandbox))
             if batch.keep(result) if callable(batch.keep) else batch.keep:
                 # An attempt that was lost may have pushed already.
-                url = berth.workspace.push(f"{batch.prefix}{index}", force=True, yes=batch.yes)
+                url = sandbox.workspace.push(f"{batch.prefix}{index}", force=True, yes=batch.yes)
                 result = replace(result, url=url)
     except ChimeraError as error:
         return replace(result, error=error)
     return result
 
 
-def _run(berth: NodeSandbox, batch: Batch, job: Job, result: Result) -> Result:
+def _run(sandbox: NodeSandbox, batch: Batch, job: Job, result: Result) -> Result:
     given = job.input.encode() if isinstance(job.input, str) else job.input or b""
-    words = arguments.command(job.args, {}, "/", None, (), shell=batch.shell).argv
-    bound = capture.CaptureRequest(
-        words, MAX_OUTPUT, job.timeout, given, berth.path(job.cwd), job.env
+    done = sandbox.box.capture(
+        job.args,
+        limit=MAX_OUTPUT,
+        input=given,
+        timeout=job.timeout,
+        cwd=sandbox.path(job.cwd),
+        env=job.env,
+        shell=batch.shell,
     )
-    done = capture.run(berth.box, bound)
     out, err = (each.head + each.tail for each in (done.stdout, done.stderr))
     err += "".join(f"chimera: {warning}\n" for warning in done.warnings).encode(errors="replace")
-    codec = ("utf-8", "replace") if batch.text else None
+    codec = StreamCodec(True, "utf-8", "replace") if batch.text else StreamCodec(False)
     return replace(
         result,
         returncode=done.returncode,
         timed_out=done.timeout is not None,
-        stdout=arguments.decode(out, codec),
-        stderr=arguments.decode(err, codec),
+        stdout=codec.decode(out),
+        stderr=codec.decode(err),
         omitted=done.stdout.omitted + done.stderr.omitted,
     )
 
 
-def _patch(berth: NodeSandbox) -> bytes | None:
+def _patch(sandbox: NodeSandbox) -> bytes | None:
     """Of the project, for `git apply` at its top. None if it is too large."""
-    with berth.store.open(berth.workspace.id) as stored, view.reading(stored) as it:
-        project, patch, made = stored.manifest.project, PatchWriter(it.changes), bytearray()
-        deltas = [
-            delta
-            for delta in it.changes.within([project])
-            if not (groups.repository(delta.path) or paths.enclosing(delta.path, it.hidden))
-        ]
-        for pair in patch.pairs(deltas):
-            if any(groups.repository(version.path) for version in pair if version):
-                continue
-            for line in patch.render(pair, project, binary=True):
-                made += line
-                if len(made) > MAX_PATCH:
-                    return None
-    return bytes(made)
+    with sandbox.workspace.compare(as_guest=True) as comparison:
+        return comparison.patch(ignored=True).read(MAX_PATCH)

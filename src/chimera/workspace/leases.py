@@ -33,10 +33,10 @@ class WorkspaceLease:
     """A new workspace, which is discarded at `close` or when this process ends."""
 
     def __init__(self, store: Store) -> None:
-        _watch_over(store.path)
+        _start_sweeper(store.path)
         os.makedirs(_directory(store), 0o700, exist_ok=True)
         self.workspace = store.create()
-        """Locked, until `hand_over`."""
+        """Locked, until `unlock`."""
         self._path = _directory(store) + b"/" + self.workspace.id.encode()
         try:
             self._fd = os.open(self._path, os.O_RDONLY | os.O_CREAT, 0o600)
@@ -46,7 +46,7 @@ class WorkspaceLease:
             raise
         fcntl.flock(self._fd, fcntl.LOCK_EX)
 
-    def hand_over(self) -> None:
+    def unlock(self) -> None:
         fcntl.flock(self.workspace.fd, fcntl.LOCK_UN)
 
     def close(self) -> None:
@@ -66,7 +66,7 @@ def _discard(workspace: WorkspaceDir) -> None:
 
 
 @cache
-def _watch_over(state: bytes) -> None:
+def _start_sweeper(state: bytes) -> None:
     store = Store(state)
     store.prepare()
     sweep(store)

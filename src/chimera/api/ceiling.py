@@ -1,16 +1,22 @@
-"""Whether a policy is as strict as the gateway's. Pure functions.
+"""`PolicyCeiling`: lets a server take options from clients that may only tighten its own.
 
 A field that is not judged here must be equal, so an option added later cannot loosen anything.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from chimera import text
+from chimera.api.settings import check_options, find_project
+from chimera.linux import host, mounts
 from chimera.policy import hosts, options, requests
 from chimera.policy.agents import catalog
-from chimera.policy.options import SIZE_FIELDS, Policy
+from chimera.policy.options import SIZE_FIELDS, Policy, Settings
+from chimera.policy.visibility import shown_paths
+from chimera.policy.visibility.closed import Visibility
+from chimera.supervisor import grants
 
 _RESTRICTIONS = ("hide", "hide_patterns", "deny_syscall", "deny_host", "deny_http")
 _GRANTS = ("show", "rw", "cow", "socket", "device", "allow_syscall", "publish", "agent")
@@ -19,6 +25,46 @@ _SWITCHED_ON = ("strict", "audit", "guard", "allow_exec")
 _OPENINGS = ("allow_host", "allow_http")
 _HIDING = ("hide", "hide_patterns", "show", "agent")
 _ARRANGING = ("only", "rootfs", "tmpfs", "ro", "rw", "cow", "mapped")
+
+
+class PolicyCeiling:
+    """The most that a server's sandboxes may have: these settings, for a sandbox in `cwd`.
+
+    The paths are resolved at once, so a symlink that changes later widens nothing.
+    """
+
+    def __init__(self, settings: Settings, cwd: bytes) -> None:
+        self.settings = settings._replace(policy=grants.resolve_paths(settings.policy))
+        self.cwd = cwd
+
+    def with_options(self, options: Mapping[str, Any], cwd: bytes) -> Settings:
+        """Its settings with a client's options added. Judge them by `looser` and `opened`."""
+        base, asked = self.settings, check_options(options, cwd=cwd)
+        # Resolving again shows if a path that the ceiling grants has come to lead elsewhere.
+        policy = grants.resolve_paths(base.policy.plus(asked.policy))
+        return base._replace(policy=policy, name=asked.name, rm=base.rm or asked.rm)
+
+    def looser(self, policy: Policy) -> list[str]:
+        """The flags in which `policy` allows more."""
+        return looser(self.settings.policy, policy)
+
+    def shows_more(self, policy: Policy) -> list[str]:
+        """Those of them by which a workspace may hold what the ceiling keeps out of sight."""
+        return shows_more(self.settings.policy, policy)
+
+    def opened(self, policy: Policy, cwd: bytes) -> list[bytes]:
+        """The closed paths that a sandbox with this policy would see if it started in `cwd`.
+
+        `cwd` sets the project, and a variable such as PYTHONPATH shows the path that it names.
+        """
+        allowed, wanted = _visibility(self.settings.policy, self.cwd), _visibility(policy, cwd)
+        found = [path for path in (cwd, *wanted.shown) if not allowed.shows_whole(path)]
+        return [*found, *filter(wanted.shows_whole, allowed.closed)]
+
+
+def _visibility(policy: Policy, cwd: bytes) -> Visibility:
+    context = shown_paths.RunContext(find_project(cwd), cwd, host.home(), host.variables())
+    return shown_paths.find(policy, context, mounts.current())
 
 
 def looser(base: Policy, wanted: Policy) -> list[str]:

@@ -1,4 +1,4 @@
-"""A node's copies of bases: each is fetched once, and then branched by many workers at a time.
+"""This machine's copies of pushed workspaces: each is fetched once, and branched by many at a time.
 
 Each has a directory that is a state directory of its own, so no command of the user's can change
 it. Whoever uses one has a shared lock on that directory, and whoever fetches has the lock of `turn`
@@ -13,11 +13,14 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import NamedTuple
 
 from chimera import events, paths
-from chimera.cluster.placement import PushedRevision
-from chimera.errors import WorkspaceError
+from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import dirfd, host
+from chimera.policy.options import Policy
+from chimera.remote import address, revisions
+from chimera.remote.bucket import Bucket
 from chimera.remote.lineage import Lineage
 from chimera.workspace import bases, state
 from chimera.workspace.bases.walk import walk
@@ -30,27 +33,63 @@ KEPT, IDLE = 8, 3600
 
 _READY = b"ready"
 """A symlink to the workspace's id. It is made last."""
-_TURN = b"turn"
+_LOCK = b"turn"
 _CLOSED = b"closed"
 """The base has something that its owner cannot read, so copying it changes modes for a while."""
 _NEEDED = {state.FILE: 0o400, state.DIRECTORY: 0o500}
 
 
+class PushedRevision(NamedTuple):
+    """One revision of a pushed workspace, which a later push does not change."""
+
+    url: str
+    """With the revision's number."""
+    revision: bytes
+    """Its record, by which another machine knows that it has fetched the same."""
+    cwd: bytes
+    """Where its first command ran."""
+    policy: Policy
+    """The restrictions that a sandbox from it inherits."""
+
+    @staticmethod
+    def find(url: str) -> PushedRevision:
+        """The revision that the URL names, or else the newest."""
+        if not address.is_url(url):
+            raise UsageError("on a cluster, from_ takes a URL; get one from the workspace's `push`")
+        wanted = address.parse(url)
+        with Bucket(wanted) as bucket:
+            number, raw = revisions.find(bucket, wanted)
+        try:
+            manifest = revisions.decode(raw).workspace
+        except ValueError as flaw:
+            raise revisions.refusal(wanted, flaw) from None
+        exact = str(wanted._replace(revision=number))
+        return PushedRevision(exact, raw, manifest.cwd, manifest.policy.restrictions())
+
+    def new_prefix(self, directory: str | None = None) -> str:
+        """A unique start for the URLs of its branches: beside it, or in the directory at a URL."""
+        base = address.parse(self.url)
+        where = (
+            base if directory is None else address.parse(directory, any_name=True).as_directory()
+        )
+        return str(where._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
+
+
 def branch(node: Store, base: PushedRevision, into: WorkspaceDir) -> None:
     """Fill a new workspace, which is locked, with a copy of the base."""
-    shelf = node.path + b"/cluster/bases"
+    cache = node.path + b"/cluster/bases"
     # What was fetched before a reboot may not have reached the disk whole.
     key = hashlib.sha256(host.boot_id().encode() + base.revision).hexdigest()[:32]
-    own = Store(shelf + b"/" + key.encode())
+    own = Store(cache + b"/" + key.encode())
     with _in_use(own.path):
         if not _has(own, _READY):
-            with _turn(own):
+            with _exclusive(own):
                 if not _has(own, _READY):
-                    _evict(shelf)
+                    _evict(cache)
                     _fetch(own, base)
         with WorkspaceDir(own, os.readlink(own.path + b"/" + _READY).decode()) as source:
             if _has(own, _CLOSED):
-                with _turn(own):
+                with _exclusive(own):
                     _copy(source, into, locked=True)
             else:
                 _copy(source, into, locked=False)
@@ -79,8 +118,8 @@ def _in_use(directory: bytes) -> Iterator[None]:
 
 
 @contextmanager
-def _turn(own: Store) -> Iterator[None]:
-    with open(own.path + b"/" + _TURN, "ab", 0) as file:
+def _exclusive(own: Store) -> Iterator[None]:
+    with open(own.path + b"/" + _LOCK, "ab", 0) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
@@ -113,16 +152,16 @@ def _copy(source: WorkspaceDir, copy: WorkspaceDir, *, locked: bool) -> None:
     copy.save(source.manifest._replace(created=time.time()))
 
 
-def _evict(shelf: bytes) -> None:
+def _evict(cache: bytes) -> None:
     used = {}
-    for name in os.listdir(shelf):
+    for name in os.listdir(cache):
         with suppress(FileNotFoundError):
-            used[name] = os.stat(shelf + b"/" + name).st_mtime
+            used[name] = os.stat(cache + b"/" + name).st_mtime
     for name in sorted(used, key=used.__getitem__)[:-KEPT]:
         if time.time() - used[name] < IDLE:
             return
-        with suppress(BlockingIOError, FileNotFoundError), dirfd.DirCache(shelf) as top:
-            fd = os.open(shelf + b"/" + name, dirfd.LIST)
+        with suppress(BlockingIOError, FileNotFoundError), dirfd.DirCache(cache) as top:
+            fd = os.open(cache + b"/" + name, dirfd.LIST)
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 if os.fstat(fd).st_nlink:
