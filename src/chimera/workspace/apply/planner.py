@@ -18,6 +18,7 @@ from chimera.workspace.apply.steps import AttributeChange, NewEntry, Obstacle, P
 from chimera.workspace.bases import MAX_COPIED
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.progress import Progress
+from chimera.workspace.review import gitignore
 from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FILE, UNKNOWN, State
 from chimera.workspace.writers import Writers
 
@@ -105,8 +106,6 @@ class _Planner:
 
     def _find_ignored(self, contested: list[Delta], named: Collection[bytes]) -> bool:
         """Returns whether there are any. One that the user named and forces counts as any other."""
-        from chimera.workspace.review import gitignore
-
         changes, own = self._changes, {delta.path for delta in contested}
         self._asked |= own
         inside = {

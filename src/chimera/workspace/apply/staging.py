@@ -31,7 +31,8 @@ class Stager:
         self._root = os.geteuid() == 0
         self._acls = Acls(changes)
         self._first_names: dict[tuple[int, int], tuple[bytes, State]] = {}
-        self._directories: list[tuple[bytes, State]] = []
+        self.directories: list[tuple[bytes, State]] = []
+        """Those that were made. They get their attributes last, and the deepest first."""
 
     def stage(self, swap: Swap, spare: bytes) -> list[tuple[bytes, State]]:
         staged = []
@@ -41,11 +42,6 @@ class Stager:
             replaced = swap.old if not inner and swap.old.kind == FILE else None
             staged.append((inner, self._make(piece, spare + inner, replaced)))
         return staged
-
-    def finish(self, times: dict[bytes, int]) -> None:
-        """Directories get their modes and times last, and the deepest first."""
-        for path, new in reversed(self._directories):
-            self._set_attributes(path, new._replace(mtime=times.get(path, new.mtime)))
 
     def _make(self, piece: NewEntry, path: bytes, replaced: State | None) -> State:
         new = piece.new
@@ -59,13 +55,13 @@ class Stager:
                 place = dirfd.through_proc(made.at(paths.ROOT))
                 _set_xattrs(place, xattrs)
                 new = new._replace(mode=self._acls.give(place, piece.path, new, None))
-            self._directories.append((path, new))
+            self.directories.append((path, new))
             return new._replace(inode=os.fstat(self._host.at(path)).st_ino)
         if new.kind == LINK:
             os.symlink(self._tree.readlink(piece.path), name, dir_fd=directory)
         else:
             os.mkfifo(name, 0o600, dir_fd=directory)
-        self._set_attributes(path, new)
+        set_attributes(self._host, path, new)
         return state.examined(self._host, path, state.of(self._host.stat(path)))
 
     def _link(self, piece: NewEntry, path: bytes) -> State | None:
@@ -120,13 +116,14 @@ class Stager:
         """A name for it that is never too long."""
         return dirfd.through_proc(*self._host.locate(path))
 
-    def _set_attributes(self, path: bytes, new: State) -> None:
-        directory, name = self._host.locate(path)
-        if self._root:
-            os.chown(name, new.uid, new.gid, dir_fd=directory, follow_symlinks=False)
-        os.utime(name, ns=(new.mtime, new.mtime), dir_fd=directory, follow_symlinks=False)
-        if new.kind != LINK:
-            dirfd.chmod_at(directory, name, new.mode)
+
+def set_attributes(host: dirfd.DirCache, path: bytes, new: State) -> None:
+    directory, name = host.locate(path)
+    if os.geteuid() == 0:
+        os.chown(name, new.uid, new.gid, dir_fd=directory, follow_symlinks=False)
+    os.utime(name, ns=(new.mtime, new.mtime), dir_fd=directory, follow_symlinks=False)
+    if new.kind != LINK:
+        dirfd.chmod_at(directory, name, new.mode)
 
 
 def _fill(source: int, target: int, piece: NewEntry) -> str:

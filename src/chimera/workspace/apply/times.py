@@ -45,7 +45,7 @@ class NewTimes:
             if self._start - _CLOCK_LAG <= piece.new.mtime <= self._end and piece.merged is None
         }
         rewritten = self._rewritten(retired, min(written.values())) if written else {}
-        outdated = self._outdated(written | rewritten, {swap.path for swap in swaps})
+        outdated = self._outdated(written | rewritten if rewritten else written, swaps)
         order = sorted({*written.values(), *rewritten.values()})
         now = time.time_ns()
         ranked = {mtime: now - (len(order) - rank) * _STEP for rank, mtime in enumerate(order)}
@@ -75,13 +75,14 @@ class NewTimes:
     def _is_work(self, path: bytes) -> bool:
         return self._places.in_project(path) and not self._places.repository(path)
 
-    def _outdated(self, written: dict[bytes, int], swapped: set[bytes]) -> dict[bytes, int]:
+    def _outdated(self, written: dict[bytes, int], swaps: list[Swap]) -> dict[bytes, int]:
         """The outputs that may lack an edit of the host's, each with a time before that edit."""
         changes, work = self._opened.changes, list(filter(self._is_work, written))
         # Whichever is cheaper comes first: looking at what is applied, or at the whole project.
         built = outputs.among(changes, changes.tree, work) if len(work) <= _FEW else None
         if built == set():
             return {}
+        swapped = {swap.path for swap in swaps}
         edits = outputs.host_edits(changes, self._places, self._start, self._end, swapped)
         if not edits:
             return {}

@@ -38,7 +38,7 @@ from chimera.workspace.apply.journal import (
     step_directory,
 )
 from chimera.workspace.apply.relocation import DirectoryTracker
-from chimera.workspace.apply.staging import Stager
+from chimera.workspace.apply.staging import Stager, set_attributes
 from chimera.workspace.apply.steps import JournaledStep, Plan, Swap
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import MIXED
@@ -172,11 +172,7 @@ class Transaction:
             os.link(bases.FILE, BASES_BEFORE, src_dir_fd=self._workspace.fd, dst_dir_fd=own)
 
         self._open_directories()
-        self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
-        stager = Stager(self._opened.changes, self._progress)
-        for index, swap in enumerate(plan.swaps):
-            with _conflict_if_missing(swap.path):
-                journal.entries[index].staged.extend(stager.stage(swap, self._spare(index)))
+        directories = self._make_new_versions(plan)
         new_times = times.NewTimes(self._opened, plan.swaps, set(journal.retired))
         journal.touches = new_times.touches
         directory_times: dict[bytes, int] = {}
@@ -184,13 +180,24 @@ class Transaction:
             with _conflict_if_missing(swap.path):
                 directory_times.update(self._set_times(index, swap, new_times))
         with _conflict_if_missing(os.path.commonpath([*journal.parents] or [paths.ROOT])):
-            stager.finish(directory_times)
+            for path, new in reversed(directories):
+                mtime = directory_times.get(path, new.mtime)
+                set_attributes(self._host, path, new._replace(mtime=mtime))
         for step, directory in self._steps():
             step.prepare(directory)
         self._host.forget()
         journal.write(own)
         self._progress.begin("syncing")
         self._sync()
+
+    def _make_new_versions(self, plan: Plan) -> list[tuple[bytes, State]]:
+        """Returns the directories, which still lack their attributes."""
+        self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
+        stager = Stager(self._opened.changes, self._progress)
+        for index, swap in enumerate(plan.swaps):
+            with _conflict_if_missing(swap.path):
+                self._entries[index].staged.extend(stager.stage(swap, self._spare(index)))
+        return stager.directories
 
     def _set_times(self, index: int, swap: Swap, new_times: times.NewTimes) -> dict[bytes, int]:
         """Returns those of the directories, which are set along with their modes."""
@@ -224,7 +231,7 @@ class Transaction:
                 self._check_old(plan, swap, self._spare(index))
 
     def _check_old(self, plan: Plan, swap: Swap, place: bytes) -> None:
-        for path, then in {swap.path: swap.old, **(swap.inside or {})}.items():
+        for path, then in ((swap.path, swap.old), *(swap.inside or {}).items()):
             if then.kind == FILE and path not in plan.held_open:
                 if self._writers.has_writer(place + path[len(swap.path) :]):
                     raise HostChangedError(path, is_open=True)
