@@ -71,8 +71,8 @@ class Inspected:
 
     async def _serve(self, guest):
         try:
-            line = await self.dial(self.target) if self.dials_first else None
-            await self.inspector.serve(guest, self.target, 42, tls=self.tls, line=line)
+            outbound = await self.dial(self.target) if self.dials_first else None
+            await self.inspector.serve(guest, self.target, 42, tls=self.tls, outbound=outbound)
         except Exception as error:
             self.faults.append(error)
 
@@ -87,8 +87,8 @@ class Inspected:
 
     async def dial(self, target, *, plain_http=False):
         self.dials.append(target)
-        line = await self.dial_own("localhost", self.server_port)
-        return Outbound(line.socket, self.proxy_headers if plain_http else None)
+        outbound = await self.dial_own("localhost", self.server_port)
+        return Outbound(outbound.socket, self.proxy_headers if plain_http else None)
 
     async def dial_own(self, host, port, *, plain_http=False):
         try:
