@@ -76,7 +76,7 @@ def _row(item: ReviewItem) -> list[Any]:
     facts = {
         "risk": item.risk,
         "obstacle": item.obstacle,
-        "folder": item.is_directory,
+        "directory": item.is_directory,
         "merged": item.is_merged,
         "outside": item.is_outside,
         "forceable": item.can_force,

@@ -1,7 +1,4 @@
-"""Which part of the user's world a path belongs to. Pure functions of the path.
-
-Which project and repository a workspace is about. A plain `apply` takes only those.
-"""
+"""Sorts paths into groups around a workspace's project. A plain `apply` takes only the project."""
 
 from __future__ import annotations
 
@@ -35,9 +32,8 @@ _BULKY_NAMES = frozenset(
     b".next .nuxt .turbo .parcel-cache .terraform".split()
 )
 _CACHES_IN_HOME = (
-    *(b".npm", b".cargo/registry", b".cargo/git", b"go/pkg", b".m2/repository"),
-    *(b".gradle/caches", b".yarn/berry/cache", b".local/share/pnpm/store", b".bun/install/cache"),
-    *(b".nv", b".config/go/telemetry"),
+    b".npm .cargo/registry .cargo/git go/pkg .m2/repository .gradle/caches .yarn/berry/cache "
+    b".local/share/pnpm/store .bun/install/cache .nv .config/go/telemetry".split()
 )
 _HISTORIES = (
     b"_history",
@@ -58,6 +54,8 @@ def repository(path: bytes) -> bytes | None:
 
 
 class ProjectPlaces:
+    """Where the project, its repository and home are, and so what any other path is."""
+
     def __init__(
         self,
         project: bytes,
@@ -75,8 +73,7 @@ class ProjectPlaces:
         self._roots = _SCRATCH_PLACES | {project, home}
 
     def in_project(self, path: bytes) -> bool:
-        """Home's dot files, dot directories and caches are its tools', even if the run began
-        there."""
+        """Home's dot files and caches belong to its tools, even if the run began there."""
         if self.project == NO_PROJECT or not paths.within(path, self.project):
             return False
         if not self.holds_home:

@@ -3,7 +3,7 @@
 import { batches, call } from "./client.js";
 import { appending, byId, make, visible } from "./dom.js";
 
-const MOST_CHARACTERS = 200_000;
+const MAX_CHARACTERS = 200_000;
 const COLOURS = /\x1b\[[\d;]*[mK]/g;
 const [outputs, input, kill] = ["outputs", "command", "kill"].map(byId);
 const shells = new Map();
@@ -24,7 +24,7 @@ class Shell {
 
   flush() {
     const spans = [];
-    for (let room = MOST_CHARACTERS; room > 0 && this.waiting.length; ) {
+    for (let room = MAX_CHARACTERS; room > 0 && this.waiting.length; ) {
       const [style, text] = this.waiting.pop();
       spans.unshift(make(`span.${style}`, {}, visible(text.slice(-room), "\n\t")));
       room -= text.length;
@@ -32,7 +32,7 @@ class Shell {
     this.waiting = [];
     appending(outputs, () => {
       for (const span of spans) this.size += this.log.appendChild(span).textContent.length;
-      while (this.size > MOST_CHARACTERS && this.log.firstChild !== this.log.lastChild) {
+      while (this.size > MAX_CHARACTERS && this.log.firstChild !== this.log.lastChild) {
         this.size -= this.log.removeChild(this.log.firstChild).textContent.length;
       }
     });

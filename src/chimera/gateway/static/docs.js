@@ -3,7 +3,7 @@
 import { call, send, signIn } from "./client.js";
 import { byId, make, visible } from "./dom.js";
 
-const MOST_SHOWN = 100_000;
+const MAX_SHOWN = 100_000;
 
 await signIn();
 const api = await call("GET", "/openapi.json");
@@ -56,7 +56,7 @@ function trial(method, path, { parameters = [], requestBody }) {
       const reply = await send(method, address, { body: body?.value, signal });
       const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
       answer.textContent = `${reply.status} ${reply.statusText}\n`;
-      for (let read, room = MOST_SHOWN; room > 0 && !(read = await reader.read()).done; ) {
+      for (let read, room = MAX_SHOWN; room > 0 && !(read = await reader.read()).done; ) {
         answer.append(visible(read.value.slice(0, room), "\n\t"));
         room -= read.value.length;
       }

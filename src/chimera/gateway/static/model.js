@@ -1,6 +1,6 @@
 // The changes as a tree of directories, with what is ticked. It knows nothing of the document.
 
-const MOST_UNFOLDED = 200;
+const MAX_UNFOLDED = 200;
 const FOLDED_GROUPS = ["dependencies", "scratch"];
 
 export function itemsOf(listing) {
@@ -11,7 +11,7 @@ export function itemsOf(listing) {
 export const isFlagged = (item) => Boolean(item.risk || item.obstacle);
 export const canTick = (item) => !item.obstacle || Boolean(item.forceable);
 
-function folder(name, key, parent) {
+function directory(name, key, parent) {
   const made = { name, key, parent, children: [], total: 0, ticked: 0, risky: 0, conflicts: 0 };
   parent?.children.push(made);
   return made;
@@ -19,15 +19,15 @@ function folder(name, key, parent) {
 
 // `groups` maps each group to its title, in order. Returns one directory for each that has items.
 export function build(items, groups) {
-  const folders = new Map(Object.entries(groups).map(([key, title]) => [key, folder(title, key)]));
-  const tops = [...folders.values()];
+  const tops = Object.entries(groups).map(([key, title]) => directory(title, key));
+  const directories = new Map(tops.map((top) => [top.key, top]));
   const reach = (key) => {
     const missing = [];
-    for (; !folders.has(key); key = key.slice(0, key.lastIndexOf("/"))) missing.push(key);
-    let above = folders.get(key);
+    for (; !directories.has(key); key = key.slice(0, key.lastIndexOf("/"))) missing.push(key);
+    let above = directories.get(key);
     for (const each of missing.reverse()) {
-      above = folder(each.slice(each.lastIndexOf("/") + 1), each, above);
-      folders.set(each, above);
+      above = directory(each.slice(each.lastIndexOf("/") + 1), each, above);
+      directories.set(each, above);
     }
     return above;
   };
@@ -43,7 +43,7 @@ export function build(items, groups) {
       above.conflicts += Boolean(item.obstacle);
     }
   }
-  for (const each of folders.values()) tidy(each);
+  for (const each of directories.values()) tidy(each);
   return tops.filter((top) => top.total);
 }
 
@@ -60,7 +60,7 @@ function tidy(node) {
 
 export function startsOpen(node) {
   if (node.risky || node.conflicts) return true;
-  return node.parent ? node.total <= MOST_UNFOLDED : !FOLDED_GROUPS.includes(node.key);
+  return node.parent ? node.total <= MAX_UNFOLDED : !FOLDED_GROUPS.includes(node.key);
 }
 
 // The nodes in the order of their rows, going into the directories that `isOpen` says.

@@ -131,7 +131,7 @@ export class Tree {
       },
       make("span.twist"),
       make(item && !canTick(item) ? "span.tick.locked" : "span.tick"),
-      make("span.name", {}, item?.folder || (node.parent && !item) ? `${node.name}/` : node.name),
+      make("span.name", {}, item?.directory || (node.parent && !item) ? `${node.name}/` : node.name),
       marks,
       item
         ? make(`span.kind.${item.kind}`, { role: "img", ariaLabel: KINDS[item.kind] }, item.kind)

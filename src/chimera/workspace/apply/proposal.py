@@ -37,7 +37,7 @@ class Proposal:
     """It is for the project and its repository, as no paths were given."""
     commits: list[listing.Commit] = field(default_factory=list)
     """Those that arrive, with the ids that they have on the host."""
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     waiting: list[Delta] = field(default_factory=list)
     """What stays in the workspace since the guest's branch is not checked out."""
     offers_branch: bool = False
@@ -133,7 +133,7 @@ def _proposal(
         files=files,
         skipped_files=[delta for delta in plan.skipped if delta.path not in internal],
         commits=planned.commits,
-        notes=planned.notes,
+        warnings=planned.notes,
         waiting=planned.waiting,
         offers_branch=planned.offers_branch,
     )
@@ -144,7 +144,7 @@ def warnings(opened: WorkspaceView, proposal: Proposal) -> list[str]:
     its, places, plain = opened.stored.manifest, proposal.places, proposal.is_plain
     plan, taken = proposal.plan, proposal.plan.taken
     left = in_order([*proposal.left, *plan.skipped, *plan.hidden])
-    found = proposal.notes + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
+    found = proposal.warnings + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
     if lost := consent.lost(plan.overridden):
         found.append(f"this overwrites the host's {', '.join(map(places.short, lost))}")
     if plan.ignored:

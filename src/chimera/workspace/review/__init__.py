@@ -1,1 +1,1 @@
-"""Makes sense of changes for a person: their groups, their risks and their patches."""
+"""Makes sense of changes for a person: their summary, their risks and their patches."""

@@ -25,6 +25,8 @@ _SHORT_SUBJECT, _SHORT_ID = 50, 7
 
 @dataclass
 class GitActivity:
+    """The commits, branches, tags and stashes that a guest made in one repository."""
+
     guest: GuestRepository
     places: ProjectPlaces
     commits: list[Commit] = field(default_factory=list)
@@ -97,13 +99,13 @@ class GitActivity:
             found.setdefault(_place(commit.branch), []).append(commit)
         return found
 
-    def lines(self, most: int) -> Iterator[str]:
+    def lines(self, limit: int) -> Iterator[str]:
         """The commits under their branches, oldest first."""
         for place, some in self.by_branch().items():
             yield f"{place}:"
-            if len(some) > most:
-                yield f"  {text.count(len(some) - most, 'earlier commit')}"
-            yield from (f"  {line(commit)}" for commit in some[-most:])
+            if len(some) > limit:
+                yield f"  {text.count(len(some) - limit, 'earlier commit')}"
+            yield from (f"  {line(commit)}" for commit in some[-limit:])
 
     def switches(self) -> list[str]:
         """A sentence for each work tree that an apply would put on another branch."""
@@ -150,9 +152,9 @@ def listed(opened: WorkspaceView, places: ProjectPlaces) -> list[GitActivity]:
     ]
 
 
-def holding(works: list[GitActivity], some: set[bytes]) -> set[bytes]:
+def holding(activities: list[GitActivity], some: set[bytes]) -> set[bytes]:
     """Those of these paths at or below which a commit changes a file."""
-    files = {path for work in works for commit in work.commits for path in commit.files}
+    files = {path for activity in activities for commit in activity.commits for path in commit.files}
     return some & (files | paths.above(files))
 
 
@@ -160,8 +162,8 @@ def line(commit: Commit) -> str:
     return f"{commit.id[:_SHORT_ID]} {_cut(commit.subject, MAX_SUBJECT)}"
 
 
-def _cut(words: str, most: int) -> str:
-    return text.show(words if len(words) <= most else words[: most - 3] + "...")
+def _cut(words: str, limit: int) -> str:
+    return text.show(words if len(words) <= limit else words[: limit - 3] + "...")
 
 
 def _head(ref: bytes) -> str:

@@ -62,7 +62,7 @@ def ignored(changes: Changes, some: Iterable[bytes]) -> set[bytes]:
 def left_out(
     changes: Changes, places: groups.ProjectPlaces, deltas: list[Delta], named: Collection[bytes]
 ) -> tuple[list[Delta], str]:
-    """The changes for a patch, and a note on the others if there are any.
+    """The changes for a patch, and a warning about the others if there are any.
 
     An ignored path that was `named` counts, with all below it, and so does a risky change.
     """
@@ -76,11 +76,14 @@ def left_out(
         return deltas, ""
     tops = sorted(path for path in out if paths.parent(path) not in out)
     where = text.some(list(map(places.short, tops)))
-    note = f"left out of the patch, as ignored by git: {text.count(len(out), 'change')} ({where})"
-    return [delta for delta in deltas if delta.path not in out], note
+    count = text.count(len(out), "change")
+    warning = f"left out of the patch, as ignored by git: {count} ({where})"
+    return [delta for delta in deltas if delta.path not in out], warning
 
 
 class _WorkTree:
+    """The ignore rules of one of the host's work trees, as they were at `since`."""
+
     def __init__(self, changes: Changes, top: bytes, since: int | None) -> None:
         self._changes, self._top, self._since = changes, top, since
         self._directory = worktrees.git_directories(top)[0]

@@ -35,6 +35,8 @@ _NEVER_LOADED = (b".log", b"/CACHEDIR.TAG", b"/.gitignore")
 
 
 class OutsideRisks:
+    """Judges the changes for which `Risks` has no reason of its own."""
+
     def __init__(self, places: groups.ProjectPlaces, on_path: Iterable[bytes]) -> None:
         self._places = places
         above = {paths.parent(path) for path in on_path if path.endswith((b"/bin", b"/shims"))}

@@ -64,6 +64,8 @@ Pair = tuple[Version | None, Version | None]
 
 
 class PatchWriter:
+    """Pairs the old and new version of each changed file, and writes a pair as lines."""
+
     def __init__(self, changes: Changes) -> None:
         self._changes = changes
         self._object_format = functools.cache(worktrees.object_format)
@@ -139,8 +141,8 @@ class PatchWriter:
         a, b = a if old else b"/dev/null", b if new else b"/dev/null"
         if texts[0] is not None and texts[1] is not None:
             if texts[0] or texts[1]:
-                yield b"--- %s%s\n" % (a, b"\t" * (b" " in a))
-                yield b"+++ %s%s\n" % (b, b"\t" * (b" " in b))
+                for mark, name in ((b"---", a), (b"+++", b)):
+                    yield b"%s %s%s\n" % (mark, name, b"\t" if b" " in name else b"")
                 yield from _hunks(linediff.split(texts[0]), linediff.split(texts[1]))
         elif binary and not huge:
             yield from _literal(new)

@@ -14,11 +14,18 @@ from chimera.policy.visibility import hidden_paths
 from chimera.workspace import groups, state
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.git import gitconfig, worktrees
-from chimera.workspace.review import names
-from chimera.workspace.review.names import AGENT, EDITOR, HOOK, PYTHON, SHELL, SSH, TOOL
 from chimera.workspace.review.outside import OutsideRisks
 from chimera.workspace.state import DIRECTORY, FILE
 
+_SHELL = "shell start-up file"
+_AGENT = "steers an agent"
+_EDITOR = "editor settings, which can run programs"
+_TOOL = "settings that make a tool run programs"
+_SSH = "grants or steers ssh access"
+_HOOK = "git hook"
+_CI = "runs in CI, with its secrets"
+_FETCH = "decides where git fetches from"
+_PYTHON = "runs whenever Python starts"
 _LOGIN = "starts at login or on a timer"
 _GIT = "git settings"
 _REDIRECT = "points git at other hooks and settings"
@@ -28,9 +35,68 @@ _RUN_BY_GIT = "a program that git's settings name"
 _ENVIRONMENT = "runs when this Python environment is used"
 _ON_PATH = "in a directory on PATH"
 
+# Files that tools look for in the directory that they start in, and then run or obey.
+# Each counts at any depth, with all that lies below it. A `*` stands for part of one name.
+_PATTERNS = {
+    _AGENT: """
+        CLAUDE.md CLAUDE.local.md AGENTS.md AGENTS.override.md AGENT.md GEMINI.md QWEN.md CRUSH.md
+        WARP.md .claude .claude-plugin .codex .gemini .agents .agent .cursor .cursorrules .windsurf
+        .windsurfrules .clinerules .continue .mcp.json .aider.conf.yml .aider.model.settings.yml
+        .aider.model.metadata.json copilot-instructions.md opencode.json opencode.jsonc .opencode
+        .kiro .roo .roomodes .roorules* .kilocode .qwen .amazonq .amp .augment .junie .trae .factory
+        .goose .goosehints .crush.json crush.json .openhands .github/hooks .github/agents
+        .github/instructions .github/prompts .github/chatmodes .github/skills .github/copilot
+    """,
+    _EDITOR: """
+        .vscode *.code-workspace .devcontainer .devcontainer.json .idea *.run.xml .zed .helix
+        .nvim.lua .nvimrc .lazy.lua .neoconf.json .exrc .vimrc .lvimrc .vim .dir-locals.el
+        .dir-locals-2.el *.sublime-project .gitpod.yml
+    """,
+    _SHELL: """
+        .envrc .envrc.local .autoenv* mise.toml .mise.toml mise.*.toml .mise.*.toml .mise
+        .config/mise .config/mise.toml mise/config.toml mise/config.*.toml mise/conf.d mise/tasks
+        mise-tasks .mise-tasks .rtx.toml .rvmrc
+    """,
+    _HOOK: """
+        .husky .huskyrc* .githooks .git-hooks .pre-commit-config.yaml .pre-commit-config.yml
+        prek.toml lefthook.* lefthook-local.* .lefthook .lefthook.* .lefthook-local
+        .lefthook-local.* .overcommit.yml .simple-git-hooks.* .lintstagedrc* lint-staged.config.*
+    """,
+    _TOOL: """
+        .npmrc .yarnrc .yarnrc.yml .yarn/plugins .yarn/releases .pnpmfile.* bunfig.toml
+        .cargo/config .cargo/config.toml .mvn/extensions.xml .mvn/jvm.config .mvn/maven.config
+        .mvn/wrapper gradle/wrapper .bundle/config uv.toml .pdm-plugins .bazelrc .bazeliskrc
+        nuget.config NuGet.Config NuGet.config .gdbinit .lldbinit .pdbrc .Rprofile .irbrc .pryrc
+        .ghci
+    """,
+    _CI: """
+        .github/workflows .github/actions .gitlab-ci.yml .gitlab/ci .forgejo/workflows
+        .gitea/workflows .circleci .buildkite .woodpecker .woodpecker.* .drone.yml .travis.yml
+        Jenkinsfile azure-pipelines.yml bitbucket-pipelines.yml
+    """,
+    _FETCH: ".gitmodules .lfsconfig",
+    _PYTHON: "sitecustomize.py usercustomize.py",
+    _SSH: "authorized_keys",
+}
+
+_REASONS = list(_PATTERNS)
+_ALTERNATIVES = "|".join(
+    "(" + "|".join(re.escape(word).replace(r"\*", "[^/]*") for word in words.split()) + ")"
+    for words in _PATTERNS.values()
+)
+_ANYWHERE = re.compile(f"/(?:{_ALTERNATIVES})(?:/|\\Z)".encode())
+
+_PARENT_DIRECTORIES = {
+    word.partition("/")[0].encode(): reason
+    for reason, words in _PATTERNS.items()
+    for word in words.split()
+    if "/" in word
+}
+"""Those that hold such files. A symlink in the place of one could lead to any."""
+
 # A leading ~ is the home directory, and ~c the one for settings.
 _PLACES = {
-    SHELL: "~/.profile ~/.bashrc ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.bash_aliases "
+    _SHELL: "~/.profile ~/.bashrc ~/.bash_profile ~/.bash_login ~/.bash_logout ~/.bash_aliases "
     "~/.bashrc.d ~/.bash_completion ~/.inputrc ~/.zshenv ~/.zprofile ~/.zshrc ~/.zlogin "
     "~/.zlogout ~/.oh-my-zsh ~/.kshrc ~/.cshrc ~/.tcshrc ~/.login ~/.pam_environment ~c/fish "
     "~c/zsh ~c/nushell ~c/direnv ~/.cargo/env ~/.nvm/nvm.sh ~/.local/share/bash-completion "
@@ -41,15 +107,15 @@ _PLACES = {
     "~c/i3 ~c/sway ~c/hypr /etc/systemd /usr/lib/systemd /etc/xdg/autostart /etc/init.d "
     "/etc/rc.local /etc/crontab /etc/cron.d /etc/cron.hourly /etc/cron.daily /etc/cron.weekly "
     "/etc/cron.monthly /var/spool/cron /etc/udev/rules.d",
-    SSH: "~/.ssh/authorized_keys ~/.ssh/authorized_keys2 ~/.ssh/config ~/.ssh/config.d "
+    _SSH: "~/.ssh/authorized_keys ~/.ssh/authorized_keys2 ~/.ssh/config ~/.ssh/config.d "
     "~/.ssh/rc ~/.ssh/environment /etc/ssh",
     "decides who may log in or become root": "/etc/passwd /etc/shadow /etc/group /etc/sudoers "
     "/etc/sudoers.d /etc/pam.d",
-    AGENT: "~/.claude.json ~/.aider.conf.yml ~c/opencode ~c/goose ~c/github-copilot "
+    _AGENT: "~/.claude.json ~/.aider.conf.yml ~c/opencode ~c/goose ~c/github-copilot "
     "/etc/claude-code /etc/codex /etc/gemini-cli",
-    EDITOR: "~/.vimrc ~/.vim ~c/nvim ~/.local/share/nvim/site ~/.emacs ~/.emacs.d ~c/emacs "
+    _EDITOR: "~/.vimrc ~/.vim ~c/nvim ~/.local/share/nvim/site ~/.emacs ~/.emacs.d ~c/emacs "
     "~c/Code/User ~c/Cursor/User ~c/VSCodium/User ~/.vscode-server ~c/zed ~c/helix ~c/JetBrains",
-    TOOL: "~/.npmrc ~/.cargo/config.toml ~/.cargo/config ~c/pip ~/.pip ~/.gdbinit ~/.tmux.conf "
+    _TOOL: "~/.npmrc ~/.cargo/config.toml ~/.cargo/config ~c/pip ~/.pip ~/.gdbinit ~/.tmux.conf "
     "~c/tmux ~/.gnupg/gpg.conf ~/.gnupg/gpg-agent.conf ~/.gradle/init.d",
     _GIT: "~/.gitconfig ~c/git/config /etc/gitconfig",
     "Chimera's own profiles": "~c/chimera",
@@ -70,6 +136,11 @@ _USUAL_PTH = re.compile(
 )
 _MAX_READ = 1 << 20
 _MAX_INCLUDE_DEPTH = 10
+
+
+def _reason_by_name(relative: bytes) -> str | None:
+    found = _ANYWHERE.search(b"/" + relative)
+    return _REASONS[found.lastindex - 1] if found and found.lastindex else None
 
 
 def _read(side: DirCache, path: bytes) -> bytes:
@@ -94,8 +165,8 @@ def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[byte
     """By their names and by what those resolve to: dotfiles are often symlinks into a project."""
     environ = os.environb
     spelled = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
-    spelled += [(environ.get(name, b""), SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")]
-    spelled += [(path, AGENT) for path in _agents_places(homes, env)]
+    spelled += [(environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")]
+    spelled += [(path, _AGENT) for path in _agents_places(homes, env)]
     for home in homes:
         settings = {paths.join(home, b".config"), environ.get(b"XDG_CONFIG_HOME") or b"-"}
         for reason, places in _PLACES.items():
@@ -119,6 +190,8 @@ def _links_in(directory: bytes) -> list[bytes]:
 
 
 class Risks:
+    """Judges changes, by the host's settings and symlinks as well as by their paths."""
+
     def __init__(self, changes: Changes, places: groups.ProjectPlaces) -> None:
         self._changes, self._places = changes, places
         homes = {places.home, host.home()}
@@ -156,7 +229,7 @@ class Risks:
             files = list(set(files) - seen)
         self._follow_hooks(paths.join(common, b"hooks"))
         for link in _links_in(top):
-            if reason := names.reason_for(paths.split(link)[1]):
+            if reason := _reason_by_name(paths.split(link)[1]):
                 self._follow(link, reason)
 
     def _follow(self, path: bytes, reason: str) -> bytes:
@@ -167,7 +240,7 @@ class Risks:
     def _follow_hooks(self, directory: bytes) -> None:
         """A hook, or the directory of them, is often a symlink to a script in the project."""
         for path in filter(os.path.islink, (directory, *_links_in(directory))):
-            self._follow(path, HOOK)
+            self._follow(path, _HOOK)
 
     def _follow_settings(self, file: bytes, top: bytes) -> Iterator[bytes]:
         """Git's settings can put hooks and programs anywhere. Yields the files they include."""
@@ -175,7 +248,7 @@ class Risks:
             if not value or b"\0" in value:
                 continue
             if key == "core.hookspath":
-                self._follow_hooks(self._follow(os.path.join(top, expand_user(value)), HOOK))
+                self._follow_hooks(self._follow(os.path.join(top, expand_user(value)), _HOOK))
             elif key.startswith("include") and key.endswith(".path"):
                 yield self._follow(os.path.join(paths.parent(file), expand_user(value)), _GIT)
             elif gitconfig.names_program(key, value):
@@ -222,9 +295,9 @@ class Risks:
             if found and found != _UNCHECKED:
                 return found
         if name == b"hooks" and self._is_git_directory(directory):
-            return HOOK
+            return _HOOK
         if directory.endswith(b"/hooks") and self._is_git_directory(paths.parent(directory)):
-            return None if name.endswith(b".sample") else HOOK
+            return None if name.endswith(b".sample") else _HOOK
         if name == b".git" or (name == b"commondir" and self._is_git_directory(directory)):
             return None if delta.kind == REMOVED or self._is_usual_pointer(delta) else _REDIRECT
         if self._places.repository(directory):
@@ -251,8 +324,8 @@ class Risks:
             self._foreign[directory] = self._is_foreign(directory)
         if self._foreign[directory]:
             return None
-        if delta.new.kind == state.LINK and name in names.DIRECTORIES:
-            return f"replaces a directory that holds: {names.DIRECTORIES[name]}"
+        if delta.new.kind == state.LINK and name in _PARENT_DIRECTORIES:
+            return f"replaces a directory that holds: {_PARENT_DIRECTORIES[name]}"
         return self._named(delta.path)
 
     def _is_foreign(self, directory: bytes) -> bool:
@@ -262,7 +335,7 @@ class Risks:
 
     def _named(self, path: bytes) -> str | None:
         start = paths.enclosing(path, {self._places.project, self._places.home}) or paths.ROOT
-        return names.reason_for(paths.relative(path, start))
+        return _reason_by_name(paths.relative(path, start))
 
     def _in_python(self, delta: Delta) -> str | None:
         """What runs in an environment without being imported. A new one has its usual files."""
@@ -274,16 +347,16 @@ class Risks:
             is_one = top.endswith((b"/.venv", b"/venv")) or os.path.isfile(top + b"/pyvenv.cfg")
             return _ENVIRONMENT if is_one and top not in self._fresh else None
         if not directory.endswith(_SITE):
-            return PYTHON if directory.endswith(_CUSTOMIZE_PACKAGES) else None
+            return _PYTHON if directory.endswith(_CUSTOMIZE_PACKAGES) else None
         if name.startswith((b"sitecustomize", b"usercustomize")):
-            return PYTHON
+            return _PYTHON
         if not name.endswith(b".pth"):
             return None
         if self._places.in_project(directory):
             is_usual = directory in self._fresh and _USUAL_PTH.fullmatch(name)
             if is_usual or self._only_adds_project(delta):
                 return None
-        return PYTHON
+        return _PYTHON
 
     def _only_adds_project(self, delta: Delta) -> bool:
         """As the `.pth` file of an editable install does."""
