@@ -36,8 +36,9 @@ class ReviewItem:
     Every string but `path` is safe to print.
     """
 
+    revision: str
     number: int
-    """Its place in the review."""
+    """Its place in the review that has that `revision`."""
     path: str
     name: str
     """The path as a user would type it in the project."""
@@ -101,7 +102,7 @@ class Review:
         self._merged = set(whole.plan.merged)
         self._unwritable = {path for path, it in whole.plan.obstacles.items() if not it.is_conflict}
         self._unwritable.update(delta.path for delta in whole.plan.hidden)
-        self.workspace_id, self.time = stored.id, time.time()
+        self.revision, self.time = os.urandom(8).hex(), time.time()
         self.can_undo = stored.has(store.UNDO) or bool(stored.unfinished())
         self.is_suspect = stored.manifest.suspect
         """The machine went down before the workspace was safely on disk."""
@@ -124,6 +125,7 @@ class Review:
             can_force = not any(paths.enclosing(d.path, self._unwritable) for d in item.deltas)
             lost = list(map(short, consent.lost(picks.in_the_way(self._whole.plan, item.deltas))))
         return ReviewItem(
+            revision=self.revision,
             number=number,
             path=os.fsdecode(path),
             name=short(path),
@@ -165,8 +167,13 @@ class Review:
             return f"with {text.count(held, 'path')} in it"
         return _detail(last)
 
+    def _pickable(self, item: ReviewItem) -> picks.Pickable:
+        if item.revision != self.revision:
+            raise UsageError(f"the item {item.name} is from another review; pick from this one")
+        return self._items[item.number][1]
+
     def changes(self, item: ReviewItem) -> Iterator[ItemChange]:
-        _, pickable = self._items[item.number]
+        pickable = self._pickable(item)
         for delta in pickable.deltas:
             name, risk = summary.label(delta, self._places), self._whole.risks.get(delta.path, "")
             is_file = delta.path not in pickable.internal
@@ -177,7 +184,7 @@ class Review:
         self, item: ReviewItem, *, only_risky: bool = False, as_guest: bool = False
     ) -> Iterator[tuple[list[FileDiff], bool]]:
         """The item's files, and whether `as_guest` withheld some that the sandbox may not read."""
-        deltas, risks = self._items[item.number][1].deltas, self._whole.risks
+        deltas, risks = self._pickable(item).deltas, self._whole.risks
         with self._reopen() as stored:
             denied = diff.denied_paths(stored) if as_guest else None
             with self._read(stored, deltas) as changes:
@@ -206,8 +213,8 @@ class Review:
         Picking a risky item is the yes for it. Picking a conflict overwrites the host, if that
         still has the version that was seen.
         """
-        numbers = sorted({item.number for item in picked})
-        deltas = [delta for number in numbers for delta in self._items[number][1].deltas]
+        chosen = {item.number: self._pickable(item) for item in picked}
+        deltas = [delta for number in sorted(chosen) for delta in chosen[number].deltas]
         request = ApplyRequest(lambda opened: picks.propose(opened, deltas, self._whole))
         reviewer = _AsReviewed(set(map(os.fsdecode, self._whole.risks)))
         with self._reopen() as stored:

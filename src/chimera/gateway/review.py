@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +20,8 @@ class PageReview:
     """It holds no descriptor and no lock, so it can be kept for as long as the page shows it."""
 
     def __init__(self, workspace_id: str) -> None:
-        self.id, self.revision = workspace_id, os.urandom(8).hex()
         self._review = Workspaces().find(workspace_id).review()
+        self.id, self.revision = workspace_id, self._review.revision
 
     def as_json(self) -> dict[str, Any]:
         return {

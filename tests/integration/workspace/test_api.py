@@ -105,6 +105,8 @@ def test_a_review_applies_only_what_was_seen(project):
     assert (risky.name, risky.risk, risky.is_default) == ("AGENTS.md", "steers an agent", False)
     with pytest.raises(ConflictError, match="not as it was reviewed"):
         review.apply([risky, edit])
+    with pytest.raises(ChimeraError, match="from another review"):
+        workspace.review().apply([risky])
     assert read(project, "a") == "a\n"
     assert [change.path for change in review.apply([edit]).left] == [risky.path]
     assert read(project, "a") == "guest\n"

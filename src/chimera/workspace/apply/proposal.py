@@ -11,7 +11,6 @@ from chimera.linux import dirfd
 from chimera.workspace import groups, store, view
 from chimera.workspace.apply import commits, consent, execution, leftovers, selection
 from chimera.workspace.apply.consent import Consent
-from chimera.workspace.apply.execution import refusal as refusal
 from chimera.workspace.apply.steps import Plan
 from chimera.workspace.changes import Delta, in_order
 from chimera.workspace.git import listing

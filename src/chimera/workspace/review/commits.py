@@ -154,7 +154,9 @@ def listed(opened: WorkspaceView, places: ProjectPlaces) -> list[GitActivity]:
 
 def holding(activities: list[GitActivity], some: set[bytes]) -> set[bytes]:
     """Those of these paths at or below which a commit changes a file."""
-    files = {path for activity in activities for commit in activity.commits for path in commit.files}
+    files = {
+        path for activity in activities for commit in activity.commits for path in commit.files
+    }
     return some & (files | paths.above(files))
 
 

@@ -165,7 +165,9 @@ def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[byte
     """By their names and by what those resolve to: dotfiles are often symlinks into a project."""
     environ = os.environb
     spelled = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
-    spelled += [(environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")]
+    spelled += [
+        (environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")
+    ]
     spelled += [(path, _AGENT) for path in _agents_places(homes, env)]
     for home in homes:
         settings = {paths.join(home, b".config"), environ.get(b"XDG_CONFIG_HOME") or b"-"}
