@@ -210,21 +210,21 @@ def test_a_loader_that_is_not_the_one_whose_calls_were_noted(place):
     assert place.run(script).stdout == "ok\n" * 3
 
 
-def test_a_descriptor_that_one_thread_replaces_while_another_uses_it(place):
-    built = program(place, "conformance/programs/swapped.c")
+def test_a_lookup_that_overtakes_a_dup2_is_not_remembered(place):
+    built = program(place, "conformance/programs/overtaken.c")
     assert place.run(f"touch a/made b/made; {built} a b name").stdout == "ok\n"
 
 
 def test_a_swapped_descriptor_does_not_lead_to_a_hidden_file(translated):
     translated.write({"a/name": "a", "b/name": "secret"})
     built = program(translated, "conformance/programs/swapped.c")
-    assert translated.run(f"{built} a b name hidden", "--hide", "b/name").stdout == "ok\n"
+    assert translated.run(f"{built} a b name", "--hide", "b/name").stdout == "ok\n"
 
 
 @pytest.mark.skipif(not IN_PROCESS, reason="the runtime needs x86-64")
 def test_no_signal_is_lost_where_the_runtime_may_not_send_one(scratch):
     """That is so before Landlock's ABI 6, with no pid namespace and no listener."""
     scratch.engine = RESTRICTED
-    hosts.with_outer_listener(scratch)
+    hosts.with_old_landlock_and_outer_listener(scratch, 5)
     built = program(scratch, "conformance/programs/patched.c")
     assert scratch.run(f"{built} single").stdout == "ok\n"

@@ -18,4 +18,5 @@ fd = libc.syscall(
 assert fd >= 0
 if fd:
     os.set_inheritable(fd, True)
+    os.environ["SECCOMP_LISTENER"] = str(fd)
 os.execvp(argv[0], argv)

@@ -1,6 +1,9 @@
 """Other kinds of host, made for one scratch host out of private namespaces and seccomp filters."""
 
+import ctypes
 import errno
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +13,7 @@ from support import filters
 from support.scratch import Guest, need
 
 _NEW_LISTENER = 8
+_ASK_VERSION = 1
 
 
 def private_mounts(scratch, script="", *, network=False):
@@ -51,6 +55,16 @@ def without_user_namespaces(scratch):
 def with_outer_listener(scratch):
     """A host that is itself a sandbox, and holds the one seccomp listener."""
     _filtered(scratch, {"acct": [bpf.Case(bpf.NOTIFY)]}, _NEW_LISTENER)
+
+
+def with_old_landlock_and_outer_listener(scratch, version):
+    """The listener says that Landlock's ABI is `version`, unless it is older still."""
+    create = abi.SYSCALLS["landlock_create_ruleset"]
+    version = min(version, ctypes.CDLL(None).syscall(create, None, 0, _ASK_VERSION))
+    asking = bpf.Case(bpf.NOTIFY, ((2, _ASK_VERSION, None),))
+    _filtered(scratch, {"landlock_create_ruleset": [asking]}, _NEW_LISTENER)
+    script = Path(__file__).with_name("old_landlock.py")
+    scratch.prefix += [sys.executable, "-S", script, str(version)]
 
 
 def small_state_directory(scratch, size):

@@ -1,5 +1,5 @@
-/* swapped A B NAME [hidden]: one thread points a descriptor at either directory while another reads
- * NAME in it. Each file starts with its directory's name, unless B's is hidden. */
+/* swapped A B NAME: one thread points a descriptor at either directory while another reads NAME in
+ * it. A's file starts with A's name, and B's is hidden. */
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -35,14 +35,14 @@ int main(int argc, char **argv) {
         directories[i] = open(argv[1 + i], O_RDONLY | O_DIRECTORY);
     fd = dup(directories[0]);
     name = argv[3];
-    char expected[] = {*argv[1], argc > 4 ? 0 : *argv[2]};
+    char expected[] = {*argv[1], 0};
     pthread_t thread;
     pthread_create(&thread, NULL, swap, NULL);
     for (int before; (before = turn) < 2 * SWAPS;) {
         char byte = first_byte();
         int is_settled = before == turn && before % 2 == 0;
         if (is_settled ? byte != expected[before / 2 % 2]
-                       : byte && byte != *argv[1] && byte != expected[1])
+                       : byte && byte != expected[0])
             return printf("read %d at turn %d\n", byte, before);
     }
     puts("ok");
