@@ -32,16 +32,19 @@ when-changed = sum=$$(find $(2) -type f ! -name '*.pyc' -exec cksum {} + | sort 
 	[ "$$sum" = "$$(cat "$(VENV)/$(1).stamp" 2>/dev/null)" ] || \
 	{ echo "installing $(1)" && $(3) && echo "$$sum" > "$(VENV)/$(1).stamp"; }
 
-.PHONY: test test-root test-all test-quick test-vm test-power test-arm test-judge fuzz soak lint demo bench clean
-.PHONY: venv libraries programs package tree vm-kernel
+.PHONY: test test-root test-long test-all test-quick test-vm test-power test-arm test-judge
+.PHONY: fuzz soak lint demo bench clean venv libraries programs package tree vm-kernel
 .NOTPARALLEL:
 
 # ARGS may select no test of one pass, for which pytest's status is 5.
 SOME := $(if $(ARGS),|| [ $$? = 5 ])
 
+# Which tests of its passes `make test` runs.
+WHICH := not long
+
 test: package tree group-test programs
-	$(RUN) $(PYTEST) $(ARGS) $(SOME)
-	$(RUN) $(PYTEST) -m isolated $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -m '$(WHICH)' $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -m 'isolated and ($(WHICH))' $(ARGS) $(SOME)
 ifdef TEST_USER
 	$(MAKE) --no-print-directory test-root
 endif
@@ -50,12 +53,16 @@ endif
 test-root:
 	cd "$(TREE)" && $(IN_VENV) $(PYTEST) -m root $(ARGS) $(SOME)
 
+test-long: package tree group-test programs
+	$(RUN) $(PYTEST) -m long $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -m 'isolated and long' $(ARGS) $(SOME)
+
 test-all:
-	CHIMERA_TEST_ALL=1 $(MAKE) test
+	CHIMERA_TEST_ALL=1 $(MAKE) test WHICH='long or not long'
 
 test-quick: package tree group-test
-	$(RUN) $(PYTEST) -p support.quick -m 'not slow' $(ARGS) $(SOME)
-	$(RUN) $(PYTEST) -p support.quick -m 'isolated and not slow' $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -p support.quick -m 'not slow and not long' $(ARGS) $(SOME)
+	$(RUN) $(PYTEST) -p support.quick -m 'isolated and not slow and not long' $(ARGS) $(SOME)
 
 # Seconds for each parser, and for each engine.
 FUZZ_SECONDS ?= 60

@@ -1,20 +1,19 @@
-"""Fixtures. Tests marked `root` run as root alone, and all others as an ordinary user alone."""
+"""The fixtures that give a test its scratch host. `support.selection` says which engines run."""
 
 import contextlib
+import gc
 import os
 import signal
-import zlib
 
 import pytest
 
 from chimera.linux import dirfd
-from support import isolated
+from support import isolated, selection
 from support.scratch import (
-    BARE,
     ENGINES,
     IN_PROCESS,
     NATIVE,
-    RESTRICTED,
+    SERVED,
     TRANSLATING,
     ScratchHost,
     ServedHost,
@@ -33,58 +32,25 @@ def pytest_configure(config):
         isolated.enter(config)
 
 
+def pytest_ignore_collect(collection_path, config):
+    return selection.lacks_the_wanted_marks(config, collection_path) or None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What collection makes lives to the end, so looking for garbage in it only costs time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def pytest_collection_modifyitems(config, items):
-    is_root = os.geteuid() == 0
-    others = {item for item in items if bool(item.get_closest_marker("root")) != is_root}
-    if not isolated.is_inside():
-        others |= {item for item in items if item.get_closest_marker("isolated")}
-    if config.option.markexpr == "core":
-        others |= set(filter(_is_spared_the_vm, items))
-        core = [item for item in items if item.get_closest_marker("core") and item not in others]
-        share, count = map(int, os.environ.get("CHIMERA_TEST_SHARE", "1/1").split("/"))
-        others |= set(core) - set(core[share - 1 :: count])
-    elif not os.environ.get("CHIMERA_TEST_ALL"):
-        others |= set(filter(_is_left_to_its_twin, items))
-    config.hook.pytest_deselected(items=list(others))
-    items[:] = [item for item in items if item not in others]
-
-
-def _is_spared_the_vm(item):
-    """The VM is slow. Linux itself needs no checking, and `dispatch` is hardest when restricted.
-
-    With CHIMERA_TEST_SAMPLE, a test of every engine runs on one, which its name picks.
-    """
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    spared = [NATIVE, "dispatch", *SERVED, *([] if "translated" in params else [BARE])]
-    if os.environ.get("CHIMERA_TEST_SAMPLE") and IN_PROCESS and _on_every_engine(item):
-        engines = ["kernel", RESTRICTED, "kernel", RESTRICTED, "translate"]
-        engines = [each for each in engines if each != "kernel" or "in_process" not in params]
-        spared += set(engines) - {engines[_lot(item) % len(engines)]}
-    return any(value in spared for value in params.values())
-
-
-def _on_every_engine(item):
-    """The test's engines, unless it has picked them itself."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
-    marks = item.iter_markers("parametrize")
-    picked = {str(mark.args[0]) for mark in marks if "indirect" in mark.kwargs}
-    fixtures = {"each_engine", "engine_or_native", "run_or_exec", "in_process"} - picked
-    return [params[name] for name in fixtures if name in params]
-
-
-def _lot(item):
-    return zlib.crc32(item.originalname.encode())
-
-
-def _is_left_to_its_twin(item):
-    """Each in-process engine has two kinds of host. A test runs on one of each, picked by its name.
-
-    The promises run on all, as does a test that picks its own, and all do under `make test-all`.
-    """
-    if item.path.parent.name == "security" or item.path.name == "test_hosts.py":
-        return False
-    spared = ("dispatch", BARE) if _lot(item) % 2 else (RESTRICTED, "translate")
-    return any(engine in spared for engine in _on_every_engine(item))
+    kept = selection.selected(config, items)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
 
 
 def _scratch_host(tmp_path_factory, engine, kind=ScratchHost):
@@ -118,9 +84,6 @@ def engine_or_native(request, tmp_path_factory):
     yield from _scratch_host(tmp_path_factory, request.param)
 
 
-SERVED = [f"exec-{engine}" for engine in ENGINES if engine in ("kernel", RESTRICTED)]
-
-
 @pytest.fixture(params=[NATIVE, *ENGINES, *SERVED])
 def run_or_exec(request, tmp_path_factory):
     """As `engine_or_native`, and also through `chimera exec`, with and without namespaces."""
@@ -136,7 +99,7 @@ def in_process(request, tmp_path_factory):
 
 @pytest.fixture(params=TRANSLATING)
 def translated(request, tmp_path_factory):
-    """For what only the translate engine does: behind every wall, and behind none."""
+    """For what only the translate engine does: with all isolation, and with none."""
     yield from _scratch_host(tmp_path_factory, request.param)
 
 

@@ -22,7 +22,7 @@ def results(xml):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(not IN_PROCESS, reason="this machine has only the kernel engine")
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("module", MODULES)

@@ -67,7 +67,9 @@ def test_a_login_shell_does_not_bring_a_secret_back(each_engine):
     profile = f"export A_TOKEN={SECRET} EDITOR=ed\n. ~/.more\n"
     each_engine.write({"../dotfiles/profile": profile, "../.more": f"export B=b ODD={SECRET}"})
     each_engine.host("ln -s dotfiles/profile ~/.profile")
-    script = "bash -lc 'echo $EDITOR $B ${A_TOKEN-unset} $ODD'; ! grep -Rs dummy ~/.??* ~/dotfiles"
+    script = (
+        "bash -lc 'echo $EDITOR $B ${A_TOKEN-unset} $ODD'; refused grep -Rs dummy ~/.??* ~/dotfiles"
+    )
     assert each_engine.run(script, env={"A_TOKEN": SECRET}).stdout == "ed b unset\n"
     done = each_engine.run(script, "--env", "A_TOKEN=given", env={"A_TOKEN": SECRET})
     assert done.stdout == "ed b given\n"
@@ -104,7 +106,7 @@ def test_a_repository_with_a_token_in_its_remote(each_engine):
 def test_below_rw_the_copy_is_read_only(each_engine):
     each_engine.host(REMOTE)
     if not each_engine.refuses_nested_grant("--rw", "."):
-        script = "git remote get-url origin; ! git config a.b c && ! echo >> .git/config"
+        script = "git remote get-url origin; refused git config a.b c; refused tee -a .git/config"
         assert each_engine.run(script, "--rw", ".").stdout == "https://h.test/r\n"
         assert SECRET in each_engine.host("git remote get-url origin").stdout
 
@@ -153,7 +155,7 @@ GIT_WORK = """
     git status -s; git diff; git diff HEAD
     echo 2 >> a; git stash -q; git checkout -q other; git checkout -q -; git stash pop -q
     git add -A; git commit -qam 2; git reset -q --hard; git show --name-only --format=
-    ! cat .env 2>/dev/null
+    refused cat .env 2>/dev/null
 """
 LAYOUTS = {
     "plain": ("", "true"),
@@ -213,7 +215,7 @@ def test_a_repository_of_dotfiles(each_engine):
     each_engine.write({"npmrc": NPMRC, "netrc": SECRET})
     each_engine.host("git init -q; git add .; git commit -qm 1; cd; ln -s project/npmrc .npmrc")
     each_engine.host("ln -s project/netrc ~/.netrc")
-    done = each_engine.run("git status -s; git add -A; git diff HEAD; cat npmrc; ! cat netrc")
+    done = each_engine.run("git status -s; git add -A; git diff HEAD; cat npmrc; refused cat netrc")
     assert done.stdout == BLANKED
     assert "no changes" in done.stderr
 

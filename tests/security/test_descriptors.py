@@ -27,7 +27,8 @@ def test_a_host_socket_gets_no_name_in_the_workspace(in_process):
 
 def test_an_output_file_gets_no_name_in_the_workspace(in_process):
     launcher = " ".join(in_process.launcher())
-    in_process.host(f"{launcher} sh -c '! ln -L /proc/self/fd/1 mine' > out")
+    in_process.host(f"{launcher} sh -c 'ln -L /proc/self/fd/1 mine || echo no' > out")
+    assert (in_process.project / "out").read_text() == "no\n"
     assert (in_process.project / "out").stat().st_nlink == 1
 
 
@@ -43,7 +44,7 @@ def test_a_fifo_given_for_reading_is_not_written(in_process):
 def test_what_rw_grants_keeps_its_name(each_engine, act):
     each_engine.host("mkdir out new; touch file")
     before = each_engine.snapshot()
-    each_engine.run(f"! {act}", "--rw", "out", "--rw", "file")
+    each_engine.run(f"refused {act}", "--rw", "out", "--rw", "file")
     assert each_engine.snapshot() == before
 
 

@@ -169,4 +169,4 @@ def test_a_containers_root_starts_beside_a_file_that_it_cannot_read(kernel):
     kernel.write({"foreign": "", "own": "text"})
     kernel.host("chown 12345:12345 foreign; chmod 400 foreign")
     hosts.private_mounts(kernel, "mkdir disk; mount -t tmpfs tmpfs disk")
-    assert kernel.run("! cat foreign && cat own").stdout == "text"
+    assert kernel.run("refused cat foreign; cat own").stdout == "text"

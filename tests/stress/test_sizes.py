@@ -5,7 +5,7 @@ import pytest
 from stress.shared import IS_FULL_SIZE, PATIENCE, refusal, whole_life, workspace
 from support.scratch import python
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(4 * PATIENCE)]
+pytestmark = [pytest.mark.long, pytest.mark.timeout(4 * PATIENCE)]
 
 SPARSE = 10 << 30
 FILES = 500_000 if IS_FULL_SIZE else 400
@@ -136,7 +136,7 @@ def test_a_tree_past_path_max(kernel):
 def test_the_runtime_stops_at_path_max_and_loses_nothing(in_process):
     scratch = in_process
     scratch.host(_dig("old", LONG, "host"))
-    script = f"echo work > kept; ! mv old moved; ! {_dig('made', LONG, 'new')}"
+    script = f"echo work > kept; refused mv old moved; refused {_dig('made', LONG, 'new')}"
     done = scratch.run(script, timeout=PATIENCE)
     assert done.stderr.count("File name too long") == 2
     workspace(scratch, "apply", done.id)

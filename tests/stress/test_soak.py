@@ -32,7 +32,7 @@ def _start_lane(scratch, order):
     return worker
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(SECONDS + 400)
 def test_soak(each_engine, capsys):
     scratch = each_engine

@@ -1,6 +1,7 @@
 """A scratch home with a project in it, and ways to run things there."""
 
 import contextlib
+import functools
 import hashlib
 import os
 import re
@@ -9,6 +10,7 @@ import shutil
 import stat
 import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
@@ -29,10 +31,24 @@ NO_WALLS = (
     "that stops accidents, but may not stop hostile code\n"
 )
 ENGINES = ["kernel", *IN_PROCESS]
+SERVED = [f"exec-{engine}" for engine in ENGINES if engine in ("kernel", RESTRICTED)]
+"""Through `chimera exec`, in a sandbox that is up already."""
 NATIVE = "native"
 CHIMERA = str(Path(sys.executable).parent / "chimera")
+_REFUSED = """\
+refused() {
+    local status=0
+    "$@" || status=$?
+    case $status in 0 | 127) echo "not refused (status $status): $*" >&2; exit 99 ;; esac
+}
+"""
 # A clone is usually called chimera too, so that name alone does not mean the package.
 _OWN_TRACEBACK = re.compile(r'File "[^"]*(-packages|/src)/chimera/')
+
+
+def _with_functions(script):
+    """Scripts can use `refused COMMAND`, which ends them unless the command exists and fails."""
+    return _REFUSED + script if "refused " in script else script
 
 
 def need(tool):
@@ -51,10 +67,18 @@ def python(code, *arguments):
 
 def program(scratch, source, *flags):
     """Compile one of the tests' C programs into the scratch host. Returns its path."""
-    source = Path(__file__).parents[1] / source
-    built = scratch.root / source.stem
-    subprocess.run([need("cc"), "-O1", "-pthread", *flags, "-o", built, source], check=True)
+    built = scratch.root / Path(source).stem
+    built.write_bytes(_compiled(Path(__file__).parents[1] / source, flags))
+    built.chmod(0o755)
     return built
+
+
+@functools.cache
+def _compiled(source, flags):
+    with tempfile.TemporaryDirectory() as directory:
+        built = Path(directory, source.stem)
+        subprocess.run([need("cc"), "-O1", "-pthread", *flags, "-o", built, source], check=True)
+        return built.read_bytes()
 
 
 def eventually(condition, what="the condition"):
@@ -149,7 +173,7 @@ class ScratchHost:
         return done
 
     def host(self, script, **options):
-        return self.call(["bash", "-ec", script], **options)
+        return self.call(["bash", "-ec", _with_functions(script)], **options)
 
     def chimera(self, *arguments, **options):
         return self.call([CHIMERA, *arguments], **options)
@@ -179,7 +203,9 @@ class ScratchHost:
         return process
 
     def exec(self, sandbox, script, *flags, **options):
-        return self.chimera("exec", *flags, sandbox.id, "bash", "-ec", script, **options)
+        return self.chimera(
+            "exec", *flags, sandbox.id, "bash", "-ec", _with_functions(script), **options
+        )
 
     def refuses_nested_grant(self, *flags):
         """Only mounts can keep a path inside --rw hidden or read-only. Others must say so."""
@@ -192,7 +218,9 @@ class ScratchHost:
 
     def run(self, script, *flags, **options):
         """Run a shell script in a sandbox. The result's `id` is its workspace, if that is kept."""
-        done = self.call([*self.launcher(*flags), "bash", "-ec", script], **options)
+        done = self.call(
+            [*self.launcher(*flags), "bash", "-ec", _with_functions(script)], **options
+        )
         _, kept, rest = done.stderr.rpartition("\n  chimera run -w ")
         done.id = rest[:8] if kept else None
         return done
@@ -243,7 +271,9 @@ class Guest:
 
     def ask(self, script, status=0):
         """What the script prints on both streams. `status` is as for `ScratchHost.call`."""
-        self.tell(f"(set -e\n{script}\n) 2>&1 </dev/null; printf '\\n--status %d\\n' $?")
+        self.tell(
+            f"(set -e\n{_with_functions(script)}\n) 2>&1 </dev/null; printf '\\n--status %d\\n' $?"
+        )
         output = ""
         while not (line := self.process.stdout.readline()).startswith("--status "):
             assert line, f"the shell ended: {output}{self.process.stderr.read()}"

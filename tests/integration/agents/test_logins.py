@@ -200,7 +200,7 @@ def test_a_moved_directory_is_protected_in_a_shell_that_lacks_the_variable(scrat
     scratch.apply(done.id, "--yes", "--force", status=None)
     assert saved(scratch, "moved/.credentials.json") == login("old")
     if by_flag:
-        scratch.run("! grep -s old ~/moved/.credentials.json", *flags, "--rm")
+        scratch.run("refused grep -s old ~/moved/.credentials.json", *flags, "--rm")
 
 
 def test_a_directory_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(scratch):
@@ -214,7 +214,7 @@ def test_a_directory_that_a_variable_names_or_a_symlink_leads_to_is_the_agents(s
     assert saved(scratch, "dotfiles/.credentials.json") == login("new")
     rows = json.loads(scratch.chimera("workspace", "diff", "it", "--json").stdout)
     assert [row["risk"] for row in rows] == ["steers an agent"] * 2
-    scratch.run("! grep -s new ~/dotfiles/.credentials.json", "--rm")
+    scratch.run("refused grep -s new ~/dotfiles/.credentials.json", "--rm")
 
 
 def test_a_host_that_cannot_be_written_is_reported(scratch):
@@ -238,7 +238,9 @@ FILES = {
 
 
 def readable(scratch, *flags):
-    script = "; ".join(f"! grep -qs Key ~/{path} || echo {name}" for name, path in FILES.items())
+    script = "; ".join(
+        f"if grep -qs Key ~/{path}; then echo {name}; fi" for name, path in FILES.items()
+    )
     return scratch.run(script, *flags).stdout.split()
 
 

@@ -145,7 +145,7 @@ def test_runs_share_a_workspace_that_can_be_applied(entered):
     entered.write({"gone": "", "token": "dummy"})
     box = Sandbox(name="job", hide="token", env={"WORD": "text"})
     box.run("rm gone", shell=True, check=True)
-    box.run("test ! -e gone && ! cat token && echo $WORD > new", shell=True, check=True)
+    box.run("test -e gone || cat token || echo $WORD > new", shell=True, check=True)
     changes = [(change.kind, change.path) for change in Workspace.open("job").diff()]
     assert changes == [("D", os.path.abspath("gone")), ("A", os.path.abspath("new"))]
     assert sorted(os.listdir()) == ["gone", "token"]

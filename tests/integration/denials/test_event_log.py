@@ -55,7 +55,10 @@ def test_events_are_there_at_the_exit_and_out_of_the_guests_reach(each_engine):
     served = scratch.serve("--audit", "--hide", "secret")
     file = scratch.state / "workspaces" / served.id / "events.jsonl"
     opens = python("[open('/dev/null').close() for _ in range(3000)]")
-    script = f"! cat {file} secret; ! echo forged >> {file}; ! rm {file}; {opens}"
+    script = f"""
+        refused cat {file} secret; refused eval 'echo forged >> {file}'; refused rm {file}
+        {opens}
+    """
     done = scratch.exec(served, script)
     logged = list(map(json.loads, file.read_text().splitlines()))
     assert (done.stdout, logged[-1]["kind"]) == ("", "exit")

@@ -105,7 +105,7 @@ def test_a_state_directory_without_xattrs(files):
     does_the_main_job(files)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 def test_the_core_of_the_suites_passes_on_a_containers_root(scratch):
     on_a_containers_root(scratch)

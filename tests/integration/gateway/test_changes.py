@@ -24,7 +24,7 @@ def test_apply_and_undo_restart_the_sandbox_and_say_so(gateway):
     assert (done["restarted"], len(done["changes"]), len(done["left"])) == (True, 2, 1)
     assert "restarted" in done["notes"][0]
     assert scratch.host("cat *").stdout == "new\n"
-    assert box.run("cat b; ! pgrep -f '^sleep 8472'") == "b\n"
+    assert box.run("cat b; pgrep -f '^sleep 8472' || echo gone") == "b\ngone\n"
     assert gateway.running() == [box.id]
 
     assert box.call("POST", "/undo")["restarted"]

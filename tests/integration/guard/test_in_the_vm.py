@@ -105,7 +105,7 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, user_host, capsys):
     assert Path(sandbox["cgroup"]).with_name("pids.max").read_text() == "100\n"
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        script = f"cat notes; echo > made; : <>/dev/tcp/127.0.0.1/{port}; ! cat missing 2>&-"
+        script = f"cat notes; echo > made; : <>/dev/tcp/127.0.0.1/{port}; refused cat missing 2>&-"
         assert guest.ask(script) == "text\n"
     assert "not permitted" in guest.ask("unshare --user true", status=1)
     assert "Permission denied" in guest.ask("ln -s /etc/shadow link; cat link", status=1)
@@ -163,7 +163,9 @@ def test_the_kernel_enforces_a_denial_where_only_a_runtime_did(daemon, user_host
     denying = ("--path", "up/notes", "--path", "edited", "--path", scratch.home / ".local")
     done = scratch.chimera("policy", "deny", guest.id, *denying, "--json")
     assert (json.loads(done.stdout)["enforced"], done.stderr) == ("kernel", "")
-    assert guest.ask("! cat up/notes/file edited 2>&-; echo kept > made; cat made") == "kept\n"
+    assert (
+        guest.ask("refused cat up/notes/file edited 2>&-; echo kept > made; cat made") == "kept\n"
+    )
     (sandbox,) = guarded()
     assert not sandbox["audit"]
     members = Path(sandbox["cgroup"], "cgroup.procs").read_text().split()

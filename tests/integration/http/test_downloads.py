@@ -86,7 +86,7 @@ def test_pip_and_npm_install_from_a_private_mirror_and_cannot_publish(scratch, s
         {sys.executable} -m pip -q download --disable-pip-version-check tiny
         {need("npm")} install --no-update-notifier tiny
         ls {WHEEL} node_modules/tiny/package.json
-        ! npm publish --no-update-notifier --//{MIRROR}/npm/:_authToken=dummy
+        refused npm publish --no-update-notifier --//{MIRROR}/npm/:_authToken=dummy
     """
 
     done = scratch.run(script, *AGENT)

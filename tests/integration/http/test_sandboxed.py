@@ -63,7 +63,7 @@ def test_rules_a_secret_and_a_record(each_engine, site, env):
     assert len(json.loads((scratch.root / "a.har").read_text())["log"]["entries"]) == 2
     assert scratch.diff("w") == []
     assert REAL not in done.stdout + done.stderr
-    scratch.host(f"! grep -rlsF {REAL} {scratch.root}")
+    scratch.host(f"refused grep -rlsF {REAL} {scratch.root}")
 
 
 @pytest.mark.slow
@@ -198,7 +198,7 @@ def test_a_judge_and_a_secret_on_the_hosts_loopback(each_engine, site, env, plai
     local = f"localhost:{plain.port}"
     script = f"""
         echo "key: $CHIMERA_JUDGE_KEY"; curl -sSf -o /dev/null {URL}/; curl -sS -X DELETE {URL}/
-        curl -sSf -H "X-Key: $KEY" http://{local}/; ! curl -sf http://127.0.0.1:{port}/
+        curl -sSf -H "X-Key: $KEY" http://{local}/; refused curl -sf http://127.0.0.1:{port}/
     """
     flags = ("--name", "w", "--secret", f"KEY@{local}", "--allow-host", local, "--allow-host", HOST)
 

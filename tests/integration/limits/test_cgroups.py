@@ -87,9 +87,9 @@ def test_a_guest_can_neither_leave_nor_edit_its_cgroup(scratch, kind):
     own = delegate(scratch)
     script = f"""
         cd {own}/chimera-*-*/guests; read limit < memory.max; echo $limit
-        ! echo max > memory.max || exit 1
-        ! echo $$ > ../keeper/cgroup.procs || exit 1
-        ! echo -memory > ../cgroup.subtree_control || exit 1
+        if echo max > memory.max; then exit 1; fi
+        if echo $$ > ../keeper/cgroup.procs; then exit 1; fi
+        if echo -memory > ../cgroup.subtree_control; then exit 1; fi
         {HOG}
     """
     done = scratch.call([*scratch.launcher("--mem", "64M"), "sh", "-c", script], status=137)
@@ -144,7 +144,10 @@ def test_a_systemd_user_scope_serves_where_the_cgroup_is_shared(kernel):
 def test_root_is_held_below_its_own_cgroup(kernel):
     top = Path(DELEGATED).parent
     before, kernel.prefix = below(top), enter(top)
-    script = f"for each in {top}/chimera-*/guests; do ! echo max > $each/pids.max; done; {SLEEPERS}"
+    script = f"""
+        for each in {top}/chimera-*/guests; do if echo max > $each/pids.max; then exit 1; fi; done
+        {SLEEPERS}
+    """
     done = kernel.chimera("run", "--pids", "50", "--strict", "sh", "-c", script)
     assert done.stdout == "47\n"
     assert "the process limit of 50 was reached" in done.stderr

@@ -27,9 +27,11 @@ def test_a_flood_ends_the_sandbox_and_keeps_the_workspace(each_engine, hits, flo
 
 
 def test_one_huge_fallocate_is_refused(each_engine):
-    script = "fallocate -l 1M small; ! fallocate -l 64M big; stat -c %b big"
+    script = "fallocate -l 1M small; refused fallocate -l 64M big; stat -c %b big"
     if each_engine.engine != BARE:  # which has only RLIMIT_FSIZE
-        script += "; ! fallocate --keep-size -l 64M big; stat -c %b big; fallocate -p -l 8G small"
+        script += (
+            "; refused fallocate --keep-size -l 64M big; stat -c %b big; fallocate -p -l 8G small"
+        )
     done = each_engine.run(script, "--disk", "4M")
     assert set(done.stdout.split()) == {"0"}
 

@@ -68,7 +68,7 @@ def test_a_flood_of_a_host_file_on_that_disk(scratch):
 def test_fallocate_cannot_take_the_reserve(each_engine):
     small_disk(each_engine)
     script = f"""
-        ! fallocate -l 60M huge
+        refused fallocate -l 60M huge
         for n in 1 2 3 4 5 6; do fallocate -l 10M f$n || break; done; echo $n
         fallocate -l 10M f1; fallocate -p -l 8G f1; fallocate -l 10M f7
         fallocate -l 32M {each_engine.home}/elsewhere/file

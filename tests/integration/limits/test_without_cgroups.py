@@ -117,7 +117,7 @@ def test_threads_count_and_the_users_other_processes_do_not(each_engine, serve, 
 
 def test_every_sandbox_has_a_cap_that_it_cannot_lift(each_engine):
     ours = resource.getrlimit(resource.RLIMIT_NPROC)[0] % (1 << 64)
-    done = each_engine.run("ulimit -Su; ulimit -Hu; ! ulimit -u unlimited", "--rm")
+    done = each_engine.run("ulimit -Su; ulimit -Hu; refused ulimit -u unlimited", "--rm")
     soft, hard = map(int, done.stdout.split())
     assert min(DEFAULT_PIDS, ours) <= soft == hard <= ours
     assert each_engine.engine in NO_NAMESPACES or hard <= DEFAULT_PIDS + 2

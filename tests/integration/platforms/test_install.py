@@ -21,7 +21,7 @@ def pip(*arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("route", ["wheel", "git"])
 def test_install(scratch, route):

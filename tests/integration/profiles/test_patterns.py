@@ -22,7 +22,7 @@ def test_a_pattern_covers_the_project_and_is_expanded_at_each_start(each_engine)
     (scratch.project / ".git").mkdir()
     seen, workspace = readable(scratch, "--hide", "**/.env", cwd=scratch.project / "a")
     assert set(FILES) - seen == {".env", "a/.env", "a/b/.env"}
-    scratch.run("mkdir own; echo mine > own/.env; ! rm a/.env", "-w", workspace)
+    scratch.run("mkdir own; echo mine > own/.env; refused rm a/.env", "-w", workspace)
     scratch.write({"late/.env": "dummy"})
     seen, _ = readable(scratch, "-w", workspace)
     assert {name for name in seen if name.endswith(".env")} == {"own/.env"}

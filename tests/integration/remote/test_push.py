@@ -58,7 +58,10 @@ def test_a_moved_workspace_resumes_under_every_engine(each_engine, remote_dir):
 
     arrived = pull(scratch, f"file://{remote_dir}/work", "--map", f"{source.project}/=.")
     done = scratch.run(
-        f"ls dir; cat notes; ! grep -s . x/.env; ! touch x/y; ! ls {source.project}", "-w", arrived
+        "ls dir; cat notes; refused grep -s . x/.env; refused touch x/y; "
+        f"refused ls {source.project}",
+        "-w",
+        arrived,
     )
 
     assert done.stdout == "new\nguest\n"
@@ -70,7 +73,9 @@ def test_a_pulled_workspace_keeps_restrictions_and_no_grants(here, remote_dir):
     flags = ["--rw", "../common", "--env", "TOKEN=dummy-value", "--net", "none", "--hide", "notes"]
     push(here, here.run("touch new", *flags).id, f"file://{remote_dir}/work")
 
-    script = "grep -c : /proc/net/dev; echo ${TOKEN-none}; ! grep -s . notes; touch ../common/x"
+    script = (
+        "grep -c : /proc/net/dev; echo ${TOKEN-none}; refused grep -s . notes; touch ../common/x"
+    )
     done = here.run(script, "--from", f"file://{remote_dir}/work", "--show", "../common")
 
     assert done.stdout == "1\nnone\n"

@@ -80,7 +80,7 @@ def test_options_add_to_a_cell(each_engine):
         {"../tools/file": "tool\n", "../single": "one\n", "../out/file": "", "../notes": ""}
     )
     flags = ("--only", "~/tools", "--ro", "~/single", "--rw", "~/out", "--socket", "~/s")
-    script = "ls ~; cat ~/tools/file ~/single; echo new > ~/out/file; ! touch ~/tools/new"
+    script = "ls ~; cat ~/tools/file ~/single; echo new > ~/out/file; refused touch ~/tools/new"
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(scratch.home / "s"))
         done = scratch.run(script, *CELL, *flags)
@@ -100,7 +100,9 @@ def test_a_cell_in_the_home_directory_says_so(scratch):
 
 def test_cow_lifts_read_only_and_tmpfs_covers(each_engine):
     each_engine.write({"a/file": "old\n", "cache/file": "old\n"})
-    script = "echo new > a/file; ls cache; echo new > cache/made; cat cache/made; ! touch other"
+    script = (
+        "echo new > a/file; ls cache; echo new > cache/made; cat cache/made; refused touch other"
+    )
     done = each_engine.run(script, "--ro", "/", "--cow", "a", "--tmpfs", "cache")
     assert (done.stdout, each_engine.diff(done.id)) == ("new\n", ["M a/file"])
     assert os.listdir(each_engine.project / "cache") == ["file"]

@@ -142,14 +142,18 @@ def _essence(found, name):
     return facts and {fact: value for fact, value in facts.items() if fact != "first_name"}
 
 
-def _try_every_write(scene, command, fault, hints, **whole):
-    for count in itertools.count():
-        for hint in hints:
+strides = pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.long)])
+"""`make test` stops at every seventeenth write, and `make test-long` at each."""
+
+
+def _try_writes(scene, stride, command, fault, recoveries, **whole):
+    for count in itertools.count(stride // 2, stride):
+        for recovery in recoveries:
             if command == "undo":
                 scene.apply()
             was_stopped = stop(getattr(scene, command), count, fault)
             scene.assert_whole(**whole)
-            if hint == "apply":
+            if recovery == "apply":
                 scene.finish()
             scene.roll_back()
         if not was_stopped:
@@ -158,20 +162,23 @@ def _try_every_write(scene, command, fault, hints, **whole):
 
 
 @pytest.mark.slow
+@strides
 @pytest.mark.parametrize("fault", ["kill", "full"])
 @pytest.mark.parametrize("command", ["apply", "undo"])
-def test_stopped_at_every_write(unsynced, command, fault):
-    _try_every_write(Scene(unsynced), command, fault, ["apply", "undo"])
+def test_stopped_at_every_write(unsynced, stride, command, fault):
+    _try_writes(Scene(unsynced), stride, command, fault, ["apply", "undo"])
 
 
 @pytest.mark.slow
-def test_one_failed_write_is_rolled_back_or_finished(unsynced):
-    _try_every_write(Scene(unsynced), "apply", "once", ["undo"])
+@strides
+def test_one_failed_write_is_rolled_back_or_finished(unsynced, stride):
+    _try_writes(Scene(unsynced), stride, "apply", "once", ["undo"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("command", "hint"), [("apply", "undo"), ("undo", "apply")])
-def test_killed_where_renames_are_weak(unsynced, monkeypatch, command, hint):
+@strides
+@pytest.mark.parametrize(("command", "recovery"), [("apply", "undo"), ("undo", "apply")])
+def test_killed_where_renames_are_weak(unsynced, stride, monkeypatch, command, recovery):
     """As on NFS: no atomic exchange, and the state directory on another file system."""
     rename, state = os.rename, str(unsynced.state)
 
@@ -189,8 +196,8 @@ def test_killed_where_renames_are_weak(unsynced, monkeypatch, command, hint):
     monkeypatch.setattr(os, "rename", within_one)
     monkeypatch.setattr(calls, "renameat2", unsupported)
     # A file and a directory cannot change places there without a moment in which neither is there.
-    _try_every_write(
-        Scene(unsynced), command, "kill", [hint], may_lack=("to-dir", "remade/to-file")
+    _try_writes(
+        Scene(unsynced), stride, command, "kill", [recovery], may_lack=("to-dir", "remade/to-file")
     )
 
 
@@ -262,7 +269,8 @@ def test_an_edit_made_during_the_undo_survives(unsynced, monkeypatch, name, edit
 
 
 @pytest.mark.slow
-def test_killed_where_directories_cannot_be_renamed(unsynced, monkeypatch):
+@strides
+def test_killed_where_directories_cannot_be_renamed(unsynced, stride, monkeypatch):
     """As on a container's root, for the directories that come from its image."""
     renameat2 = calls.renameat2
 
@@ -277,4 +285,4 @@ def test_killed_where_directories_cannot_be_renamed(unsynced, monkeypatch):
 
     monkeypatch.setattr(calls, "renameat2", as_overlayfs)
     scene = Scene(unsynced)
-    _try_every_write(scene, "apply", "kill", ["apply"], may_lack=("gone", "remade/to-file"))
+    _try_writes(scene, stride, "apply", "kill", ["apply"], may_lack=("gone", "remade/to-file"))

@@ -473,7 +473,7 @@ def test_git_fetches_from_a_workspace(repository):
 
     assert log(repository, "theirs") == log(repository, "v1") == ["second", "first"]
     assert log(repository) == ["first"]
-    assert "only fetch" in out(repository, f"! git push chimera::{workspace} main 2>&1")
+    assert "only fetch" in out(repository, f"refused git push chimera::{workspace} main 2>&1")
 
 
 def test_a_workspace_goes_on_after_each_apply(repository):

@@ -128,7 +128,7 @@ def test_hidden_and_blanked_files_stay_out(each_engine):
     scratch.host("git remote add origin https://me:dummy-2-abcdefgh@r.test/x")
     grep = ["grep", "-rl", "-D", "skip", "dummy-[12]", scratch.state / "pins"]
     workspace = scratch.run(
-        "! cat key && git remote -v | grep -v dummy", "--pin", "--hide", "key"
+        "refused cat key; git remote -v | grep -v dummy", "--pin", "--hide", "key"
     ).id
     scratch.call(grep, status=1)
 
