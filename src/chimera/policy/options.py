@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Annotated, Any, NamedTuple
 
 from chimera import text
+from chimera.engines import registry
 from chimera.policy import kinds, values
 from chimera.policy.kinds import ACCESS as ACCESS
 from chimera.policy.values import check_name as check_name
@@ -18,7 +19,7 @@ from chimera.policy.values import is_id as is_id
 from chimera.policy.values import is_name as is_name
 from chimera.policy.values import seconds as seconds
 
-ENGINES = ("auto", "kernel", "dispatch", "translate")
+ENGINES = ("auto", *registry.ENGINES)
 AGENTS = ("claude", "codex", "gemini", "aider")
 
 # Help lists these options first, and then the others under these titles.

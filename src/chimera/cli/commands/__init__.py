@@ -243,8 +243,5 @@ def load(path: CommandPath, entry: CommandEntry) -> tuple[Parser, Handler]:
     """Import a command and have it declare its arguments."""
     parser = Parser(" ".join(("chimera", *path)), entry.summary, entry.examples)
     module = importlib.import_module(f"{__name__}.{entry.module}")
-    if path == ("doctor",) and not hasattr(module, "declare_doctor"):  # not yet converted
-        parser.switch("--json", "print JSON")
-        return parser, lambda args: int(module.main(["--json"] if args.json else []))
     handler: Handler = getattr(module, f"declare_{path[-1]}")(parser)
     return parser, handler
