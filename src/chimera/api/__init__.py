@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from chimera.api.diff import FileDiff as FileDiff
     from chimera.api.diff import FileVersion as FileVersion
     from chimera.api.diff import Patch as Patch
+    from chimera.api.doctor import diagnose as diagnose
     from chimera.api.environment import inherit_path_variables as inherit_path_variables
     from chimera.api.expiry import expire_trash_in_background as expire_trash_in_background
     from chimera.api.foreground import ForegroundCommand as ForegroundCommand
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
     from chimera.workspace.git.listing import Commit as Commit
 
 _MODULES = {
+    "diagnose": "api.doctor",
     "inherit_path_variables": "api.environment",
     "expire_trash_in_background": "api.expiry",
     "ForegroundCommand": "api.foreground",

@@ -43,7 +43,6 @@ class Network:
         destinations = Destinations(policy, environ, project.find(cwd, host.home()))
         rules = Rules.of(policy, allowed_hosts(policy), self.vault.hosts, destinations)
         self._enforcer = enforcer = Enforcer(rules, supervisor, asks=policy.on_deny == "ask")
-        self.gate = enforcer
         self._dialer = Dialer(
             enforcer, ProxyVariables(environ), lambda target: inspection.is_ruled(target)
         )
@@ -85,11 +84,11 @@ class Network:
         inside: Mapping[str, int],
         local_names: list[list[bytes]],
         say: Callable[[str], None],
-        workspace_id: str | None = None,
+        workspace_id: str,
     ) -> ConnectBroker:
         """It owns `inside`, the sockets that `namespace` has made, if there is one."""
         owned, enforcer = self._owned, self._enforcer
-        enforcer.workspace = workspace_id or enforcer.workspace
+        enforcer.workspace = workspace_id
         made = {name: owned.enter_context(socket.socket(fileno=fd)) for name, fd in inside.items()}
         loopback: Loopback = SimulatedLoopback()
         if made:

@@ -31,7 +31,7 @@ _LOG_EVERY = 0.02
 
 
 class NetworkBridge:
-    """The network's `SupervisorLink`."""
+    """Fulfils `network.enforcer.SupervisorLink`."""
 
     _denials: DenialHandler
     _events: EventLog
@@ -70,8 +70,7 @@ class NetworkBridge:
     ) -> ConnectBroker:
         """See `Network.start`."""
         self._denials, self._events, self._instance = denials, events, instance
-        self.network.gate.workspace = denials.workspace_id
-        return self.network.start(inside, local_names, self._announce)
+        return self.network.start(inside, local_names, self._announce, denials.workspace_id)
 
     def _announce(self, message: str) -> None:
         self._calls.post(lambda: self._say(message))
@@ -81,10 +80,10 @@ class NetworkBridge:
 
     def amendment(self, action: str, hosts: list[str]) -> Callable[[], list[str]]:
         """Checks a request of `chimera policy`. The result carries it out, and lists the rules."""
-        rules = self.network.gate.rules.amended(action, hosts)
+        rules = self.network.rules.amended(action, hosts)
 
         def carry_out() -> list[str]:
-            lifted = self.network.gate.rules.live if action == "reset" else ()
+            lifted = self.network.rules.live if action == "reset" else ()
             for each in (*hosts, *(str(rule) for _, rule in lifted)):
                 self._events.write("policy", action=action, host=each)
             self.network.amend(rules)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from chimera.api.doctor import diagnose
+from chimera import api
 from chimera.cli.parser import Handler, Parser
 
 
@@ -15,7 +15,7 @@ def declare_doctor(parser: Parser) -> Handler:
 
 
 def _doctor(args: argparse.Namespace) -> int:
-    findings = list(diagnose())
+    findings = list(api.diagnose())
     if args.json:
         print(json.dumps([finding._asdict() for finding in findings], indent=2))
     else:

@@ -32,7 +32,7 @@ from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import OP_EXEC, Step
 from chimera.linux import async_close, dirfd, mounts
 from chimera.linux.loop import Timer
-from chimera.policy.visibility import ssh
+from chimera.policy.visibility import host_files, ssh
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
 from chimera.workspace.scaffold import Scaffold
@@ -290,7 +290,7 @@ def _ssh_settings(spec: SandboxSpec, tree: Tree) -> dict[bytes, bytes]:
             continue
         path = os.path.realpath(name)
         if spec.hidden.shows(path) and not tree.replaced(path) and os.access(path, os.R_OK):
-            found[path] = ssh.read_settings(path)
+            found[path] = host_files.read_start(path)
     return found
 
 

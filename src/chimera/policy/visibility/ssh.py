@@ -12,9 +12,6 @@ _PUBLIC_STARTS = (b"known_hosts", b"authorized_keys", b"allowed_signers")
 _MAX_FILES = 1000
 
 
-read_settings = host_files.read_start
-
-
 def configuration(first: bytes, home: bytes) -> tuple[list[bytes], list[bytes]]:
     """The files that ssh reads when it starts from `first`, and the keys that they name."""
     files, keys = [first], []
