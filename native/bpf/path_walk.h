@@ -18,8 +18,7 @@ INLINE struct path_cursor cursor_at(struct path *path) {
     return (struct path_cursor){(struct mount *)(inner - offset), READ(path->dentry)};
 }
 
-/* NAMED: it has left a dentry whose name is part of the path. DETACHED: as for a pipe or a memfd.
- */
+/* NAMED: it has left a dentry whose name is part of the path. DETACHED: a pipe or a memfd. */
 INLINE enum step step_up(struct path_cursor *at) {
     struct mount *mount = at->mount;
     struct dentry *dentry = at->dentry;

@@ -1,6 +1,5 @@
 /* The subscribers to the current task's events: its sandbox, and root's watches. Each has a ring of
- * its own, so that one's flood costs no other an event. chimera/guard/layout.py is the other side.
- */
+ * its own, so one's flood costs no other an event. chimera/guard/layout.py is the other side. */
 #pragma once
 #include "kernel.h"
 

@@ -63,8 +63,8 @@ static _Noreturn void lead_session(struct received_request *received, mode_t fil
 }
 
 /* Sits in the command's process group and reports what the terminal sends there. A guest cannot
- * forge SI_KERNEL. Init cannot do this itself: as a member it would keep the group's pid
- * allocated, and a pid namespace does not end until every pid in it is free. */
+ * forge SI_KERNEL. Init cannot do this itself: as a member it would keep the group's pid allocated,
+ * and a pid namespace does not end until every pid in it is free. */
 static _Noreturn void become_sentinel(const struct command *command) {
     sigset_t all;
     sigfillset(&all);
@@ -129,8 +129,8 @@ static void reap(void) {
     }
 }
 
-/* Init stays in the caller's process group, so it hears what the terminal sends there even
- * while the caller is stopped. */
+/* Init stays in the caller's process group, so it hears what the terminal sends there even while
+ * the caller is stopped. */
 static void relay(int number) {
     for (int i = 0; i < MAX_COMMANDS; i++)
         if (commands[i].flags & SPAWN_RELAY)

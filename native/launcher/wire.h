@@ -1,8 +1,8 @@
 /* What the supervisor and the launcher say to each other.
  *
  * The launcher holds no policy. It is sent programs, which are lists of system calls with their
- * arguments, and carries them out at moments when Python cannot run. The other side of this file
- * is chimera/engines/launcher/wire.py; a test keeps the two equal. */
+ * arguments, and carries them out at moments when Python cannot run. The other side of this file is
+ * chimera/engines/launcher/wire.py; a test keeps the two equal. */
 #pragma once
 
 #include <stdint.h>
@@ -28,8 +28,8 @@ enum spawn_flag {
     SPAWN_TERMINAL = 8, /* it runs in a new session, whose terminal is the descriptor at `base` */
 };
 
-/* Comes with a memfd that holds the program, then the descriptors that the program works on.
- * The program finds those at base, base + 1 and so on. */
+/* Comes with a memfd that holds the program, then the descriptors that the program works on. The
+ * program finds those at base, base + 1 and so on. */
 struct request {
     uint32_t kind, id, flags, base;
 };
@@ -52,8 +52,8 @@ struct step {
     uint64_t args[6];
 };
 
-/* A program starts with this. All positions are byte offsets from its start. Each relocation is
- * the position of a word that holds a position and is to become a pointer. */
+/* A program starts with this. All positions are byte offsets from its start. Each relocation is the
+ * position of a word that holds a position and is to become a pointer. */
 struct program {
     uint64_t steps, step_count, relocations, relocation_count;
 };

@@ -49,8 +49,7 @@ static inline void count_remapping(void) {
     __atomic_add_fetch(&guest_remappings, 1, __ATOMIC_SEQ_CST);
 }
 
-/* descriptors.c. A number that changes when `fd` is closed or replaced. It is watched from now on.
- */
+/* descriptors.c. A number that changes when `fd` is closed or replaced. It starts watching it. */
 uint32_t descriptor_version(int fd);
 /* Not 0 for the low byte of a watched descriptor. */
 extern uint8_t descriptors_watched[256];

@@ -1,5 +1,5 @@
-/* Keeps the runtime's own descriptors out of the guest's way. All others are the guest's, and
- * real, so reads, offsets and fork need no emulation. */
+/* Keeps the runtime's own descriptors out of the guest's way. All others are the guest's, and real,
+ * so reads, offsets and fork need no emulation. */
 #include <sched.h>
 
 #include "handlers.h"

@@ -1,6 +1,6 @@
-/* Reaches the guest's memory. A fault in the runtime would be fatal, so each page is
- * first offered to a system call that does nothing but touch it. The answer is cached for
- * TTL_CYCLES, unless the guest changes its mappings. */
+/* Reaches the guest's memory. A fault in the runtime would be fatal, so each page is first offered
+ * to a system call that does nothing but touch it. The answer is cached for TTL_CYCLES, unless the
+ * guest changes its mappings. */
 #include "interceptor.h"
 
 uintptr_t guest_stack_top;

@@ -1,9 +1,9 @@
 /* Internet sockets on any network but the host's. The supervisor connects them, and has them
  * listen.
  *
- * Without a network namespace it also binds them, and seccomp refuses UDP. A
- * guest that asks for that gets a *resolver*: a Unix socket to the sandbox's name server, which
- * shows as a UDP socket as far as DNS clients look. */
+ * Without a network namespace it also binds them, and seccomp refuses UDP. A guest that asks for
+ * that gets a *resolver*: a Unix socket to the sandbox's name server, which shows as a UDP socket
+ * as far as DNS clients look. */
 #pragma once
 
 #include "broker.h"

@@ -1,5 +1,4 @@
-/* The parts of the policy that only the runtime can see to, and the audit. The supervisor decides.
- */
+/* The audit, and the rules that only the runtime can enforce. The supervisor decides. */
 #pragma once
 
 #include "broker.h"

@@ -77,6 +77,7 @@ struct shared_cache_slot {
     uint64_t offset;
 };
 
+/* The policy and the settings of a sandbox, which only the supervisor can write. */
 struct config {
     uint32_t settings, rule_count;
     uint64_t tree_device;
@@ -104,6 +105,7 @@ struct loader {
     uint64_t sites[LOADER_SITES]; /* an offset in its code, above 16 bits of the call's number */
 };
 
+/* Counters and caches that every guest can write. */
 struct shared {
     uint64_t changes_begun,
         changes_ended;            /* count the guests' changes to directories: overlay/dcache.h */

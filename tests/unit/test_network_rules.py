@@ -15,13 +15,13 @@ from chimera.network import dns as stub
 from chimera.network import sniffing
 from chimera.network.proxies import ProxyVariables
 from chimera.network.rules import PROFILE_HOSTS, Rules
-from chimera.policy import hosts, options
+from chimera.policy import hosts, parsing
 from chimera.policy.hosts import Target
 from chimera.policy.options import Policy
 
 
 def policy(**given):
-    return options.parse(given, b"/", b"/").policy
+    return parsing.parse(given, b"/", b"/").policy
 
 
 def rules(**given):

@@ -78,8 +78,8 @@ long on_thread_exit(int status) {
     unmap_and_exit(area_of(thread), sizeof(struct thread_area), status);
 }
 
-/* musl ends a detached thread by unmapping its stack and then calling exit, which could no
- * longer be caught. */
+/* musl ends a detached thread by unmapping its stack and then calling exit, which could no longer
+ * be caught. */
 long on_munmap(struct call *call, uintptr_t start, size_t size) {
     if (!call->context || call->context->uc_mcontext.gregs[REG_RSP] - start >= size)
         return FORWARD;

@@ -95,9 +95,7 @@ static enum presence probe_parent(struct dentry *dentry, enum layer layer) {
     return probe_directory(dentry, parent_length(dentry), layer);
 }
 
-/* The tree lacks the directory that `dentry` is in. A directory higher up speaks for its neighbours
- * too.
- */
+/* The tree lacks the parent of `dentry`. A directory higher up speaks for its neighbours too. */
 static void cache_topmost_missing(struct dentry *dentry) {
     enum { MAX_STEPS = 4 };
     size_t top = parent_length(dentry);

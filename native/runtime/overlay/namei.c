@@ -48,8 +48,8 @@ static struct real_path where_to_make(struct dentry *dentry) {
     return dentry_upper(dentry);
 }
 
-/* The whiteout must give way in one step, or the host's file would show for a moment. So the
- * entry is made elsewhere, and the supervisor puts it in place. */
+/* The whiteout must give way in one step, or the host's file would show for a moment. So the entry
+ * is made elsewhere, and the supervisor puts it in place. */
 static long create_over_whiteout(struct dentry *dentry, create_function *make, void *details,
                                  bool gives_descriptor) {
     static uint64_t made;

@@ -210,8 +210,8 @@ long descriptor_promote(int fd, struct dentry *dentry) {
     return 0;
 }
 
-/* Guests that opened a file before and after its copy-up hold different files. A lock on the
- * host's is taken there, and one on the copy first waits until the host's is free. */
+/* Guests that opened a file before and after its copy-up hold different files. A lock on the host's
+ * is taken there, and one on the copy first waits until the host's is free. */
 long on_flock(struct call *call, int fd, int operation) {
     char path[PATH_MAX];
     bool in_workspace;
@@ -268,8 +268,8 @@ long on_inotify_add_watch(int fd, long address, uint32_t mask) {
     return sys(inotify_add_watch, fd, real_through_proc(path, dentry_real(&dentry)), mask);
 }
 
-/* A directory may have been opened on the host before the tree had it. The names that the guest
- * has since made or renamed there are in the tree's. */
+/* A directory may have been opened on the host before the tree had it. The names that the guest has
+ * since made or renamed there are in the tree's. */
 long on_fsync(int fd) {
     struct stat status;
     if (is_own(fd) || sys(fstat, fd, &status) < 0 || !S_ISDIR(status.st_mode))

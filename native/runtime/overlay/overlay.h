@@ -4,8 +4,8 @@
  * `config->whiteout` marks a deletion. A directory that both layers have shows the entries of both.
  *
  * The runtime shares only counts of changes, so any number of processes can work at once. A name
- * that the host does not have is made and removed right here, by the kernel's own atomic calls.
- * Any change to a name that the host has goes to the supervisor, which takes them in turn. */
+ * that the host does not have is made and removed right here, by the kernel's own atomic calls. Any
+ * change to a name that the host has goes to the supervisor, which takes them in turn. */
 #pragma once
 
 #include "../broker.h"
@@ -37,6 +37,7 @@ struct real_path {
     const char *path;
 };
 
+/* The result of a lookup: a name, and what each layer has there. */
 struct dentry {
     char prefix[PREFIX_LENGTH]; /* makes `path` relative to the workspace's directory */
     char path[PATH_MAX];        /* as the guest sees it: absolute, with no symlink */

@@ -124,8 +124,7 @@ static bool load_vectors(long address) {
     size_t size = vector_size(vectors);
     uint64_t components = xstate_header(vectors)->xstate_bv & ~KEYS_COMPONENT;
     /* On a CPU without XSAVE the kernel still writes that header, which then describes nothing
-     * more.
-     */
+     * more. */
     if (size == LEGACY_VECTOR_SIZE || xstate_header(vectors)->xstate_size <= LEGACY_VECTOR_SIZE) {
         __asm__ volatile("fxrstor64 %0" : : "m"(vectors));
         return true;

@@ -22,8 +22,7 @@ uint64_t shared_cache_fingerprint(int fd, uintptr_t origin);
 /* The fingerprint of the first code that this process mapped, which is its program's. */
 uint64_t shared_cache_key(void);
 
-/* Fills the cache, which has only been reserved, from the shared one. False if it is still empty.
- */
+/* Fills the newly reserved cache from the shared one. False if it is still empty. */
 bool shared_cache_load(void);
 /* Counts what this process has translated. True if its cache is worth the cost of publishing. */
 bool shared_cache_is_due(void);

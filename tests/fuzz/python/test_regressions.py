@@ -12,7 +12,7 @@ from chimera.control import client
 from chimera.control.commands import CommandRequest
 from chimera.control.messages import Message
 from chimera.network import sniffing
-from chimera.policy import options
+from chimera.policy import parsing
 from chimera.policy.options import Policy
 from chimera.supervisor import grants
 from chimera.workspace import manifest
@@ -49,7 +49,7 @@ def test_a_tilde_before_a_name_that_is_not_ascii_is_part_of_the_name(entered):
 
 
 def test_a_recording_above_the_working_directory_is_a_policy_that_can_be_sent(scratch):
-    given = options.parse(
+    given = parsing.parse(
         {"record": "../x.har"}, bytes(scratch.project), bytes(scratch.home)
     ).policy
 
@@ -149,7 +149,7 @@ def test_a_base_has_a_name_that_a_directory_can_hold(entered, tmp_path):
 def test_whatever_is_stripped_to_check_a_number_is_stripped_to_read_it(blank):
     given = {"mem": f"{blank}0.5{blank}G", "cpu": f"{blank}0.5", "pids": f"7{blank}"}
 
-    policy = options.parse(given, b"/", b"/home/me").policy
+    policy = parsing.parse(given, b"/", b"/home/me").policy
 
     assert (policy.mem, policy.cpu, policy.pids) == (1 << 29, 0.5, 7)
 
