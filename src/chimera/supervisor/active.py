@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths
 from chimera.engines import selection
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from chimera.workspace.changes import Delta
     from chimera.workspace.progress import Progress
 
-Selector: TypeAlias = Callable[[Loop, list[str], Policy, host.Host], selection.EngineSelector]
-
 
 class SupervisorContext(NamedTuple):
     """What a supervisor gives to each of its starts."""
@@ -41,7 +39,6 @@ class SupervisorContext(NamedTuple):
     say: Callable[[str], None]
     progress: Progress
     owns_process: bool
-    selector: Selector
     ask: Ask
     """Puts a denial to the user."""
     killed: Callable[[], None]
@@ -86,7 +83,7 @@ class ActiveSandbox:
 
         host.check_proc()
         this_host = host.current()
-        selector = context.selector(loop, engines, policy, this_host)  # It works meanwhile.
+        selector = selection.EngineSelector(loop, engines, policy, this_host)
         self._on_close.callback(selector.close)
         project = workspace.project(command.cwd)
         if policy.is_relayed or policy.record:

@@ -18,12 +18,12 @@ from chimera import errors, jsontext, text
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.control.server import ControlConnection, ControlServer
 from chimera.control.suspend import refuse_one_off
-from chimera.engines import failures, selection
+from chimera.engines import failures
 from chimera.engines.protocol import CallerJob, Command, Enforcement
 from chimera.errors import ChimeraError, SetupError, UsageError
 from chimera.linux import host
 from chimera.supervisor import asking, grants
-from chimera.supervisor.active import ActiveSandbox, Selector, SupervisorContext
+from chimera.supervisor.active import ActiveSandbox, SupervisorContext
 from chimera.supervisor.command import RunningCommand
 from chimera.supervisor.exec_handler import ExecHandler, send_terminal
 from chimera.supervisor.job_control import JobControl
@@ -89,14 +89,13 @@ class Supervisor:
         owns_process: bool = False,
         progress: Progress = SILENT,
         ask: asking.Ask | None = None,
-        selector: Selector = selection.EngineSelector,
     ) -> None:
         """`owns_process`: this is the command line, which takes over signals and sums up."""
         self._settings, self._command, self._loop, self._asker = settings, command, loop, ask
         self._can_suspend = command.argv == SERVE
         say = _without_repeats(say) if self._can_suspend else say
         self._context = SupervisorContext(
-            loop, say, progress, owns_process, selector, self._ask, self._killed
+            loop, say, progress, owns_process, self._ask, self._killed
         )
         self._lifecycle = Lifecycle()
         self._workspace = OwnedWorkspace(settings, say, progress)
