@@ -51,10 +51,9 @@ class ApplyPlan:
     def changes(self) -> list[Change]:
         return as_changes(self._proposal.plan.taken, self._proposal.places, self._proposal.risks)
 
-    @cached_property
-    def files(self) -> list[Change]:
-        """The `changes` without git's objects, references and indexes."""
-        return as_changes(self._proposal.files, self._proposal.places, self._proposal.risks)
+    def name_status(self) -> Iterator[tuple[str, str]]:
+        """The kind and path of each change, but for git's objects, references and indexes."""
+        return ((delta.kind, os.fsdecode(delta.path)) for delta in self._proposal.files)
 
     @cached_property
     def risks(self) -> dict[str, str]:

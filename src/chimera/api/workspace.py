@@ -1,7 +1,7 @@
 """`Workspace`, which is what one sandbox wrote, and `Workspaces`, which is all of them.
 
 The storage below knows no sandbox. Suspending one that runs in a workspace is done from here.
-Applying, git and object storage are subsystems of their own, and are imported on use.
+Applying, git, the control socket and object storage are imported on use, to keep listings quick.
 """
 
 from __future__ import annotations
@@ -16,7 +16,6 @@ from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from chimera import text
 from chimera.api.diff import AnyPath, Change, Comparison, denied_paths
 from chimera.api.reporter import Reporter
-from chimera.control import suspend
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.policy.options import Policy
@@ -313,6 +312,8 @@ class Workspace:
                 checkpoints.roll_back(stored, checkpoint, self._reporter, self._reporter.warn)
 
     def _suspended(self, stored: WorkspaceDir, reason: str) -> AbstractContextManager[None]:
+        from chimera.control import suspend
+
         return suspend.suspended(stored, reason, self._reporter.warn)
 
     def branch(self, *, name: str | None = None) -> Workspace:

@@ -46,8 +46,8 @@ def _apply(args: argparse.Namespace) -> int:
         if args.json:
             out.json(map(as_json, applied.changes))
         elif args.dry_run:
-            for change in applied.files:
-                out.line(status_line(change.kind, change.path), change.kind)
+            for kind, path in applied.name_status():
+                out.line(status_line(kind, path), kind)
     if applied.conflicts and not args.skip_conflicts:  # Only a dry run gets here.
         reviewer.refuse(applied)
     console.say_each(applied.describe_conflicts())
