@@ -16,7 +16,7 @@ from chimera.errors import ProgramNotFoundError, SetupError, WorkspaceError
 from chimera.linux.loop import Loop
 from chimera.policy.options import Policy, Settings
 from chimera.supervisor.handles import SupervisorThread
-from chimera.supervisor.state import Lifecycle, State, Trigger
+from chimera.supervisor.state import Lifecycle, SandboxState, Trigger
 from chimera.supervisor.supervisor import Supervisor
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.store import CONTROL, Store
@@ -45,7 +45,7 @@ def after(*triggers):
     ],
 )
 def test_where_triggers_lead(triggers, state):
-    assert after(*triggers.split()).state is State[state]
+    assert after(*triggers.split()).state is SandboxState[state]
 
 
 def test_the_first_reason_to_stop_is_the_cause():
@@ -176,7 +176,7 @@ def test_a_one_off_run_spawns_its_command_and_keeps_what_that_wrote(engine):
     supervisor = one_off(b"write")
     result = supervisor.run()
     assert engine.log == ["start", "write", "stop", "tidy"]
-    assert (supervisor.state, result.command.status) == (State.STOPPED, 3 << 8)
+    assert (supervisor.state, result.command.status) == (SandboxState.STOPPED, 3 << 8)
     assert result.changes[-1].path == os.getcwdb() + b"/new"
     with Store().open(result.workspace_id) as workspace:
         assert workspace.try_lock()
@@ -206,7 +206,7 @@ def test_a_failed_start_stores_no_option_and_loses_no_work(engine):
         supervisor = one_off(b"sleep", **more)
         with pytest.raises(SetupError, match="beyond it"):
             supervisor.run()
-        assert (supervisor.state, Store().ids()) == (State.STOPPED, [kept])
+        assert (supervisor.state, Store().ids()) == (SandboxState.STOPPED, [kept])
     with Store().open(kept) as workspace:
         assert (workspace.manifest.name, workspace.manifest.command) == (None, (b"write",))
 

@@ -12,7 +12,7 @@ no processes then, but keeps its lock and its control socket, so other clients o
 from enum import Enum, auto
 
 
-class State(Enum):
+class SandboxState(Enum):
     """Where a sandbox is in its life."""
 
     STARTING = auto()
@@ -43,33 +43,42 @@ class Trigger(Enum):
 
 
 _TRANSITIONS = {
-    State.STARTING: {Trigger.STARTED: State.RUNNING, Trigger.FAILED: State.STOPPING},
-    State.RUNNING: {
-        Trigger.STOP: State.STOPPING,
-        Trigger.KILLED: State.STOPPING,
-        Trigger.SUSPEND: State.SUSPENDING,
-        Trigger.FAILED: State.STOPPING,
+    SandboxState.STARTING: {
+        Trigger.STARTED: SandboxState.RUNNING,
+        Trigger.FAILED: SandboxState.STOPPING,
     },
-    State.SUSPENDING: {
-        Trigger.INSTANCE_CLOSED: State.SUSPENDED,
-        Trigger.KILLED: State.SUSPENDING,
-        Trigger.FAILED: State.STOPPING,
+    SandboxState.RUNNING: {
+        Trigger.STOP: SandboxState.STOPPING,
+        Trigger.KILLED: SandboxState.STOPPING,
+        Trigger.SUSPEND: SandboxState.SUSPENDING,
+        Trigger.FAILED: SandboxState.STOPPING,
     },
-    State.SUSPENDED: {Trigger.RESUME: State.STARTING, Trigger.FAILED: State.STOPPING},
-    State.STOPPING: {
-        Trigger.INSTANCE_CLOSED: State.STOPPED,
-        Trigger.STOP: State.STOPPING,
-        Trigger.KILLED: State.STOPPING,
-        Trigger.FAILED: State.STOPPING,
+    SandboxState.SUSPENDING: {
+        Trigger.INSTANCE_CLOSED: SandboxState.SUSPENDED,
+        Trigger.KILLED: SandboxState.SUSPENDING,
+        Trigger.FAILED: SandboxState.STOPPING,
     },
-    State.STOPPED: {Trigger.STOP: State.STOPPED, Trigger.FAILED: State.STOPPED},
+    SandboxState.SUSPENDED: {
+        Trigger.RESUME: SandboxState.STARTING,
+        Trigger.FAILED: SandboxState.STOPPING,
+    },
+    SandboxState.STOPPING: {
+        Trigger.INSTANCE_CLOSED: SandboxState.STOPPED,
+        Trigger.STOP: SandboxState.STOPPING,
+        Trigger.KILLED: SandboxState.STOPPING,
+        Trigger.FAILED: SandboxState.STOPPING,
+    },
+    SandboxState.STOPPED: {
+        Trigger.STOP: SandboxState.STOPPED,
+        Trigger.FAILED: SandboxState.STOPPED,
+    },
 }
 # These take effect when the sandbox next runs. A client that has the workspace is not interrupted,
 # and the start that follows repairs whatever that client left half done.
 _DEFERRED = {
-    State.STARTING: (Trigger.STOP, Trigger.KILLED),
-    State.SUSPENDING: (Trigger.STOP,),
-    State.SUSPENDED: (Trigger.STOP,),
+    SandboxState.STARTING: (Trigger.STOP, Trigger.KILLED),
+    SandboxState.SUSPENDING: (Trigger.STOP,),
+    SandboxState.SUSPENDED: (Trigger.STOP,),
 }
 
 
@@ -77,12 +86,12 @@ class Lifecycle:
     """One sandbox's state, which only `fire` changes."""
 
     def __init__(self) -> None:
-        self._state = State.STARTING
+        self._state = SandboxState.STARTING
         self._cause: Trigger | None = None
         self._deferred: Trigger | None = None
 
     @property
-    def state(self) -> State:
+    def state(self) -> SandboxState:
         return self._state
 
     @property
@@ -100,5 +109,5 @@ class Lifecycle:
             raise RuntimeError(f"{trigger.name} cannot happen in the state {self._state.name}")
         if following is not self._state:
             self._state, self._cause = following, trigger
-        if following is State.RUNNING and self._deferred:
+        if following is SandboxState.RUNNING and self._deferred:
             self.fire(self._deferred)

@@ -28,7 +28,7 @@ from chimera.supervisor.command import RunningCommand
 from chimera.supervisor.exec_handler import ExecHandler, send_terminal
 from chimera.supervisor.job_control import JobControl
 from chimera.supervisor.policy_history import PolicyHistory
-from chimera.supervisor.state import Lifecycle, State, Trigger
+from chimera.supervisor.state import Lifecycle, SandboxState, Trigger
 from chimera.supervisor.workspace import OwnedWorkspace
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.progress import SILENT, Progress
@@ -110,7 +110,7 @@ class Supervisor:
         self._since = time.time()
 
     @property
-    def state(self) -> State:
+    def state(self) -> SandboxState:
         return self._lifecycle.state
 
     @property
@@ -125,7 +125,7 @@ class Supervisor:
     @property
     def is_fresh(self) -> bool:
         """It is up, has not been given a command, and hides all that a new one would."""
-        return self.state is State.RUNNING and self._active.is_fresh
+        return self.state is SandboxState.RUNNING and self._active.is_fresh
 
     def keep_workspace(self) -> None:
         """Keep a new workspace even if no command comes to run in it."""
@@ -160,7 +160,7 @@ class Supervisor:
                 self._workspace.keep()
             result = self._serve(lambda: ready(self._active.id))
             starts = 1
-            while self.state is State.SUSPENDED:
+            while self.state is SandboxState.SUSPENDED:
                 starts += 1
                 self._lend_workspace()
                 self._start(self._settings_for_restart(starts), is_warm=True)
@@ -190,7 +190,7 @@ class Supervisor:
                 raise _explained(error, self.kept_in) from error
             finally:
                 self._lifecycle.fire(Trigger.FAILED)
-                if self.state is State.STOPPING:
+                if self.state is SandboxState.STOPPING:
                     self._lifecycle.fire(Trigger.INSTANCE_CLOSED)
                 self._server.stop_listening()
         if raised:
@@ -252,9 +252,9 @@ class Supervisor:
             self._close_instance()
 
     def _is_running(self) -> bool:
-        if self.state is State.RUNNING and self._active.instance.has_ended:
+        if self.state is SandboxState.RUNNING and self._active.instance.has_ended:
             self._killed()
-        return self.state is State.RUNNING
+        return self.state is SandboxState.RUNNING
 
     def _killed(self) -> None:
         self._lifecycle.fire(Trigger.KILLED)
@@ -262,9 +262,9 @@ class Supervisor:
     def _close_instance(self, after_guests: Callable[[], object] = tuple) -> None:
         """Kill the guests, and then settle or discard the workspace."""
         active, workspace = self._active, self._workspace
-        if self.state is State.RUNNING:
+        if self.state is SandboxState.RUNNING:
             self._lifecycle.fire(Trigger.FAILED)
-        suspension = self._suspension if self.state is State.SUSPENDING else None
+        suspension = self._suspension if self.state is SandboxState.SUSPENDING else None
         with closing(active):
             try:
                 if not suspension:
