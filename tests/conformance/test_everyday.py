@@ -68,7 +68,10 @@ def test_venv_with_a_wheel(engine_or_native):
         wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n")
         wheel.writestr(f"{info}/entry_points.txt", "[console_scripts]\ntiny = tiny:main\n")
         wheel.writestr(f"{info}/RECORD", "")
-    work = f"{sys.executable} -m venv env; env/bin/pip --isolated install -q --no-index *.whl"
+    work = f"""
+        {sys.executable} -m venv --without-pip env
+        {sys.executable} -m pip --python env --isolated install -q --no-index *.whl
+    """
     holds(engine_or_native, work, 'test "$(env/bin/tiny)" = "tiny works"')
 
 

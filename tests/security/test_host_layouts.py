@@ -8,6 +8,7 @@ import pytest
 from support import hosts
 from support.canaries import Server
 from support.scratch import BARE, need, python
+from support.selection import AUTOMATIC
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,7 @@ def test_without_landlock(kernel):
     assert [each["verdict"] for each in findings if each["name"] == "landlock"] == ["no"]
 
 
+@pytest.mark.engines(*AUTOMATIC)
 @pytest.mark.parametrize("start", ["/", "/usr", "/proc", "/sys", "/dev", "/tmp", "~"])
 def test_any_working_directory(each_engine, start):
     each_engine.write({"file": ""})
@@ -148,6 +150,7 @@ def test_any_working_directory(each_engine, start):
     assert (each_engine.project / "file").exists()
 
 
+@pytest.mark.engines(*AUTOMATIC)
 @pytest.mark.parametrize("home", ["", "/", "/nonexistent", "/dev/null", "/etc/passwd", "relative"])
 def test_any_home(each_engine, home):
     each_engine.env |= {"HOME": home, "CHIMERA_HOME": str(each_engine.state)}

@@ -8,6 +8,8 @@ runs them all. Other runs keep the engines that the test's `engines` mark names,
 import os
 from pathlib import Path
 
+import pytest
+
 from support import isolated
 from support.scratch import BARE, ENGINES, NATIVE, RESTRICTED, SERVED
 
@@ -21,6 +23,7 @@ BOTH_OVERLAYS = ("kernel", RESTRICTED)
 # In both tables, the longest path that holds a test decides.
 ENGINES_BY_PATH = {
     "": AUTOMATIC,
+    "conformance/test_renames.py": BOTH_OVERLAYS,
     "security": ENGINES,
     "integration/engines": ENGINES,
     "integration/network/test_hosts.py": ENGINES,
@@ -60,7 +63,16 @@ def lacks_the_wanted_marks(config, path):
     return any(f"mark.{name}" not in path.read_text() for name in wanted)
 
 
+def _check_that_marks_are_spelled_out(items):
+    """Otherwise `lacks_the_wanted_marks` would drop the test from its pass without a word."""
+    marked = {(item.path, mark.name) for item in items for mark in item.iter_markers()}
+    for path, name in marked:
+        if name in _MARKS_OF_PASSES and f"mark.{name}" not in path.read_text():
+            raise pytest.UsageError(f"{path} must itself say pytest.mark.{name}")
+
+
 def selected(config, items):
+    _check_that_marks_are_spelled_out(items)
     kept = [item for item in items if _can_run(item)]
     if config.option.markexpr == "core":
         share, count = map(int, os.environ.get("CHIMERA_TEST_SHARE", "1/1").split("/"))

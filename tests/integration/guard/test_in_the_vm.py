@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import chimera
+from chimera import cli
 from chimera.cli.commands import doctor
-from chimera.cli.commands import guard as cli
 from chimera.errors import SetupError
 from chimera.guard import layout, protocol
 from chimera.guard.client import GuardClient
@@ -120,7 +120,7 @@ def test_a_guarded_sandbox_from_start_to_end(daemon, user_host, capsys):
     assert scratch.chimera("policy", "deny", guest.id, "--path", "shared/inner").stderr == ""
     scratch.write({"shared/inner/new": "new\n"})
     assert "Permission denied" in guest.ask("cat new", status=1)
-    assert cli.main(["status"]) == 0
+    assert cli.execute(["guard", "status"]) == 0
     assert f"  deny    {project}/shared/inner\n" in capsys.readouterr().out
 
     daemon.crash()

@@ -17,7 +17,6 @@ import pytest
 import chimera
 from chimera.errors import SetupError
 from chimera.isolation.limits import DEFAULT_PIDS, enforcer, guests
-from chimera.isolation.steps import SandboxSpec
 from chimera.linux import mounts
 from chimera.policy.options import Policy
 from support import hosts
@@ -132,10 +131,10 @@ def test_hitting_the_default_cap_is_named(scratch, who):
         python(f"""
             import sys
             sys.path[:0] = {[chimera.__path__[0] + "/..", *sys.path]}
-            from chimera.cli import run
-            from chimera.supervisor import limits
+            from chimera import cli
+            from chimera.isolation import limits
             limits.DEFAULT_PIDS = 20
-            run.main(["--rm", "--timeout", "4", "bash", "-c", {guest!r}])
+            cli.execute(["run", "--rm", "--timeout", "4", "bash", "-c", {guest!r}])
         """)
     )
     assert "the process limit of 20 was reached" in done.stderr
@@ -263,7 +262,7 @@ def test_doctor_says_how_each_limit_is_enforced(scratch):
 def test_a_grant_that_shows_the_cgroups_is_refused():
     def check(point, granted):
         table = mounts.parse(b"1 0 0:1 / %s rw - cgroup2 cgroup2 rw\n" % point)
-        enforcer.check_out_of_reach(SandboxSpec(Policy(rw=(granted,)), None, table))
+        enforcer.check_out_of_reach(SimpleNamespace(policy=Policy(rw=(granted,)), mounts=table))
 
     check(b"/sys/fs/cgroup", b"/")
     check(b"/mnt/groups", b"/mnt/other")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from chimera.policy import options
+from chimera.policy import parsing
 from support import hosts
 from support.scratch import ScratchHost, need
 
@@ -68,7 +68,7 @@ def test_a_cell_for_root(each_engine):
 
 
 def test_the_cell_has_its_limits():
-    policy = options.parse({"profile": "cell"}, b"/work", b"/home/me").policy
+    policy = parsing.parse({"profile": "cell"}, b"/work", b"/home/me").policy
     total = int(Path("/proc/meminfo").read_text().split()[1]) * 1024
     assert (policy.net, policy.pids, policy.cow) == ("none", 256, (b"/work",))
     assert policy.mem == pytest.approx(0.6 * total)

@@ -11,6 +11,7 @@ import pytest
 
 from chimera import ChimeraError, Workspace
 from chimera.linux import abi, calls
+from chimera.policy.visibility import hidden_paths
 from support.workspaces import path_of, picture
 
 pytestmark = pytest.mark.timeout(600)
@@ -32,6 +33,19 @@ mkdir -p remade/sub to-dir fresh; seq 9 > remade/same; echo new | tee remade/{to
 head -c 40000 /dev/zero > fresh/big; ln fresh/big twin; ln -s edit to-dir/link; chmod 555 fresh
 setfattr -n user.tag -v 1 remade
 """
+
+
+@pytest.fixture(autouse=True)
+def _credentials_are_found_once(monkeypatch):
+    """The search is half of a step's time, and no test here adds a credential."""
+    find, found = hidden_paths.find, []
+
+    def once(*arguments):
+        if not found:
+            found.append(find(*arguments))
+        return found[0]
+
+    monkeypatch.setattr(hidden_paths, "find", once)
 
 
 def _inject(count, fault):

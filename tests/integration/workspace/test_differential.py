@@ -20,7 +20,10 @@ from integration.workspace import operations
 from support.scratch import ENGINES as EVERY_ENGINE
 from support.workspaces import LINES, picture, running
 
-SEEDS = range(int(os.environ.get("CHIMERA_TEST_SEEDS", "8")))
+SEEDS = [
+    pytest.param(seed, marks=pytest.mark.long if seed >= 4 else ())
+    for seed in range(int(os.environ.get("CHIMERA_TEST_SEEDS", "8")))
+]
 ENGINES = [name for name in EVERY_ENGINE if name in ("kernel", "dispatch", "translate")]
 
 

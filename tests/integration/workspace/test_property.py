@@ -16,7 +16,10 @@ from chimera.errors import UsageError
 from integration.workspace import operations
 from support.workspaces import picture
 
-SEEDS = range(int(os.environ.get("CHIMERA_TEST_SEEDS", "12")))
+SEEDS = [
+    pytest.param(seed, marks=pytest.mark.long if seed >= 4 else ())
+    for seed in range(int(os.environ.get("CHIMERA_TEST_SEEDS", "12")))
+]
 
 
 class Twins:
