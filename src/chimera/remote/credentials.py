@@ -7,11 +7,12 @@ import re
 from chimera import paths
 from chimera.policy import secrets
 from chimera.policy.agents import directories
+from chimera.policy.visibility import credential_paths
 
 _KNOWN = (
-    *secrets.IN_HOME,
-    *(b".config/" + name for name in secrets.IN_CONFIG),
-    *(b".local/share/" + name for name in secrets.IN_DATA),
+    *credential_paths.IN_HOME,
+    *(b".config/" + name for name in credential_paths.IN_CONFIG),
+    *(b".local/share/" + name for name in credential_paths.IN_DATA),
     *(
         b".%s/%s" % (agent.encode(), name)
         for agent, names in directories.LOGINS.items()
@@ -78,7 +79,7 @@ def in_file(path: bytes, start: bytes) -> str | None:
         return None
     if found := in_text(start):
         return f"it holds {found}"
-    if any(mark in start for mark in dict(secrets.MARKED_IN_HOME).get(name, ())):
+    if any(mark in start for mark in dict(credential_paths.MARKED_IN_HOME).get(name, ())):
         return "it holds a registry login"
     if path.endswith(b"/.git/config") and _LOGIN.search(start):
         return "it holds a URL with a password"
