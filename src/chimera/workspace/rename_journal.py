@@ -17,7 +17,6 @@ from chimera.workspace.tree import Tree, is_directory, is_whiteout
 
 FILE = b"move.json"
 SPARES = b"spares"
-_DRAFT = b"whiteout.new"
 _SPARE = b".chimera-"
 
 
@@ -99,7 +98,7 @@ def recover(workspace: WorkspaceDir, tree: Tree) -> None:
         end(workspace)
         return
     if "twin" in entry:
-        _drop_old_name(workspace, tree, text.encode(entry["file"]), text.encode(entry["twin"]))
+        _drop_old_name(tree, text.encode(entry["file"]), text.encode(entry["twin"]))
         end(workspace)
         return
     spare = text.encode(entry["spare"])
@@ -114,14 +113,10 @@ def recover(workspace: WorkspaceDir, tree: Tree) -> None:
     end(workspace)
 
 
-def _drop_old_name(workspace: WorkspaceDir, tree: Tree, file: bytes, twin: bytes) -> None:
+def _drop_old_name(tree: Tree, file: bytes, twin: bytes) -> None:
     old, new = tree.stat(file), tree.stat(twin)
     if old and new and not is_whiteout(old) and old.st_ino == new.st_ino:
-        directory, name = paths.split(file)
-        dirfd.remove_tree(workspace.fd, _DRAFT)
-        tree.expect_whiteouts(directory)
-        tree.make_whiteout(workspace.fd, _DRAFT)
-        os.rename(_DRAFT, name, src_dir_fd=workspace.fd, dst_dir_fd=tree.writable(directory))
+        tree.replace_with_whiteout(file)
 
 
 def _put_back(tree: Tree, spare: bytes, directory: bytes) -> None:

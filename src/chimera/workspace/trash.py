@@ -103,6 +103,7 @@ def find(store: Store, reference: str) -> list[TrashEntry]:
 
 
 def latest(store: Store, reference: str) -> TrashEntry:
+    """Of several that had one name, the one that was removed last."""
     if found := find(store, reference):
         return found[-1]
     raise WorkspaceError(

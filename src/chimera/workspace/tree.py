@@ -27,6 +27,7 @@ ACCESS_ACL, DEFAULT_ACL = "system.posix_acl_access", "system.posix_acl_default"
 _OPAQUE = "user.overlay.opaque"
 _ORIGIN = "user.overlay.origin"
 _LENT = b"lent.jsonl"
+_WHITEOUT_DRAFT = b"whiteout.new"
 _DEVICE = os.stat_result((stat.S_IFCHR, *[0] * 9), {"st_rdev": 0})
 
 
@@ -207,6 +208,16 @@ class Tree(dirfd.DirCache):
         directory, name = paths.split(path)
         self.expect_whiteouts(directory)
         self.make_whiteout(self.writable(directory), name)
+
+    def replace_with_whiteout(self, path: bytes) -> None:
+        """In one step, so that the host's entry never shows through."""
+        directory, name = paths.split(path)
+        dirfd.remove_tree(self.workspace, _WHITEOUT_DRAFT)
+        self.expect_whiteouts(directory)
+        self.make_whiteout(self.workspace, _WHITEOUT_DRAFT)
+        os.rename(
+            _WHITEOUT_DRAFT, name, src_dir_fd=self.workspace, dst_dir_fd=self.writable(directory)
+        )
 
     def expect_whiteouts(self, directory: bytes) -> None:
         """overlayfs lists whiteouts in a directory that the host lacks, unless it has an origin."""

@@ -10,15 +10,13 @@ import os
 from typing import TYPE_CHECKING
 
 from chimera import paths
-from chimera.linux import dirfd
 from chimera.workspace.manifest import MIXED, PORTABLE
+from chimera.workspace.progress import SILENT
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
     from chimera.workspace.bases import Bases
-    from chimera.workspace.store import WorkspaceDir
-
-_DRAFT = b"whiteout.new"
 
 
 def new_whiteout() -> bytes:
@@ -47,8 +45,8 @@ def white_out_deleted(tree: Tree, bases: Bases, directory: bytes) -> None:
 
 
 def _rewrite(workspace: WorkspaceDir, whiteout_format: str) -> None:
+    # These load hashlib, which a run that writes nothing does without.
     from chimera.workspace.bases.walk import walk
-    from chimera.workspace.progress import SILENT
     from chimera.workspace.state import DELETED, DIRECTORY, FILE
     from chimera.workspace.view import WorkspaceView
 
@@ -56,14 +54,8 @@ def _rewrite(workspace: WorkspaceDir, whiteout_format: str) -> None:
         tree, covering, marked = opened.tree, [], [paths.ROOT]
         tree.spelling = whiteout_format
         for entry in walk(tree, opened.bases):
-            directory, name = paths.split(entry.path)
             if entry.new.kind == DELETED:
-                dirfd.remove_tree(workspace.fd, _DRAFT)
-                tree.expect_whiteouts(directory)
-                tree.make_whiteout(workspace.fd, _DRAFT)
-                os.rename(
-                    _DRAFT, name, src_dir_fd=workspace.fd, dst_dir_fd=tree.writable(directory)
-                )
+                tree.replace_with_whiteout(entry.path)
             elif entry.new.kind in (FILE, DIRECTORY):
                 marked.append(entry.path)
                 if entry.new.kind == DIRECTORY and entry.covers:

@@ -87,7 +87,11 @@ def retire(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) 
 
 
 def reinstate(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) -> None:
-    """What the guest has done since the apply stays on top."""
+    """What the guest has done since the apply stays on top.
+
+    A portable tree has no opaque directory, so there one that the guest has made again does not
+    hide what comes back.
+    """
     repinning.restore(phase.at(paths.ROOT), workspace)
     for index, path in enumerate(journal.retired):
         kept = b"%s/%d" % (KEPT, index)

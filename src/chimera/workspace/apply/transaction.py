@@ -107,8 +107,8 @@ class Transaction:
         """The journal's, each with the path that it has on the host now."""
         self._tracker = DirectoryTracker(self._host, self._journal.parents)
         self._writers = Writers(self._host)
-        self._swapped: set[int] | None = None
-        """The swaps that were begun. Only the process that made them knows."""
+        self._begun: int | None = None
+        """How many of the swaps were begun. Only the process that made them knows."""
         self._verified: dict[tuple[object, ...], bool] = {}
         """A file with many names is read once, though each rename changes its ctime."""
         self.outcome = UndoOutcome()
@@ -124,7 +124,7 @@ class Transaction:
 
     def commit(self, plan: Plan, remaining: dict[bytes, State]) -> None:
         """Returns with all of the plan on the host, or raises after `revert`."""
-        self._swapped = set()
+        self._begun = 0
         try:
             self._stage(plan, remaining)
             self._check_before(plan)
@@ -252,13 +252,12 @@ class Transaction:
 
     def _swap(self, plan: Plan, index: int) -> None:
         host, swap, spare = self._host, plan.swaps[index], self._spare(index)
-        assert self._swapped is not None
         if swap.old.kind == ABSENT:
             try:
                 renames.put(host, spare, swap.path)
             except FileExistsError:
                 raise HostChangedError(swap.path) from None
-            self._swapped.add(index)
+            self._begun = index + 1
             return
         with self._writers.lease(swap.path) as lease:
             is_forced = swap.path in plan.held_open
@@ -266,20 +265,20 @@ class Transaction:
                 raise HostChangedError(swap.path)
             if lease.is_contested() and not is_forced:
                 raise HostChangedError(swap.path, is_open=True)
-            self._swapped.add(index)
+            self._begun = index + 1
             if swap.pieces:
                 renames.exchange(host, spare, swap.path)
             else:
                 try:
                     renames.set_aside(host, swap.path, spare)
                 except dirfd.MISSING:
-                    self._swapped.remove(index)
+                    self._begun = index
                     raise
             if lease.is_contested() and not is_forced:
                 # The program waits for the lease, and then finds its file under its name again.
                 self._swap_back(index)
                 if not host.stat(spare):
-                    self._swapped.remove(index)
+                    self._begun = index
                 raise HostChangedError(swap.path, is_open=True)
         # Only now can nobody find it by its name, so only now does a check settle it.
         if not self._is_as_planned(swap, spare):
@@ -516,7 +515,7 @@ class Transaction:
     def _swap_back(self, index: int) -> _SwapResult:
         """After a success the spare name holds the staged version, or nothing."""
         entry, spare, host = self._entries[index], self._spare(index), self._host
-        if self._swapped is not None and index not in self._swapped:
+        if self._begun is not None and index >= self._begun:
             return _SwapResult.NOT_APPLIED
         aside = state.of(host.stat(spare))
         if entry.old.kind == ABSENT:
@@ -550,7 +549,7 @@ class Transaction:
         if aside[:4] == entry.old[:4]:
             if (aside.mtime, aside.inode) != (staged.mtime, staged.inode):
                 return False
-        elif aside.inode == staged.inode and self._swapped is not None:
+        elif aside.inode == staged.inode and self._begun is not None:
             return True
         return self._holds_staged(entry, spare)
 
@@ -634,7 +633,7 @@ class Transaction:
     def _drop_staged(self, index: int) -> None:
         """The spare name goes. What a host program wrote there while it had the real name stays."""
         entry, spare = self._entries[index], self._spare(index)
-        was_exposed = self._swapped is None or index in self._swapped
+        was_exposed = self._begun is None or index < self._begun
         if was_exposed and self._host.stat(spare) and not self._is_disposable(entry, spare):
             if entry.staged and entry.old.kind == FILE and self._is_appended(entry, spare):
                 self._move_appended(entry, spare)

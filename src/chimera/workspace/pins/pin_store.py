@@ -2,6 +2,7 @@
 
 A small pin is a plain copy. A large one has hard links to the files that an earlier pin has too,
 and to git's objects, which git never changes in place. No other file of the host's is linked.
+So in a large pin, a guest can see a link count above 1.
 """
 
 from __future__ import annotations
