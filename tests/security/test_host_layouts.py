@@ -8,6 +8,7 @@ import pytest
 from support import hosts
 from support.canaries import Server
 from support.scratch import BARE, need, python
+from support.selection import AUTOMATIC
 
 
 @pytest.mark.parametrize(
@@ -139,6 +140,7 @@ def test_without_landlock(kernel):
     assert [each["verdict"] for each in findings if each["name"] == "landlock"] == ["no"]
 
 
+@pytest.mark.engines(*AUTOMATIC)
 @pytest.mark.parametrize("start", ["/", "/usr", "/proc", "/sys", "/dev", "/tmp", "~"])
 def test_any_working_directory(each_engine, start):
     each_engine.write({"file": ""})
@@ -148,6 +150,7 @@ def test_any_working_directory(each_engine, start):
     assert (each_engine.project / "file").exists()
 
 
+@pytest.mark.engines(*AUTOMATIC)
 @pytest.mark.parametrize("home", ["", "/", "/nonexistent", "/dev/null", "/etc/passwd", "relative"])
 def test_any_home(each_engine, home):
     each_engine.env |= {"HOME": home, "CHIMERA_HOME": str(each_engine.state)}
@@ -169,4 +172,4 @@ def test_a_containers_root_starts_beside_a_file_that_it_cannot_read(kernel):
     kernel.write({"foreign": "", "own": "text"})
     kernel.host("chown 12345:12345 foreign; chmod 400 foreign")
     hosts.private_mounts(kernel, "mkdir disk; mount -t tmpfs tmpfs disk")
-    assert kernel.run("! cat foreign && cat own").stdout == "text"
+    assert kernel.run("refused cat foreign; cat own").stdout == "text"

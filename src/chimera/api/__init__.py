@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from chimera.api.diff import FileDiff as FileDiff
     from chimera.api.diff import FileVersion as FileVersion
     from chimera.api.diff import Patch as Patch
+    from chimera.api.doctor import diagnose as diagnose
     from chimera.api.environment import inherit_path_variables as inherit_path_variables
     from chimera.api.expiry import expire_trash_in_background as expire_trash_in_background
     from chimera.api.files import MAX_FILE_SIZE as MAX_FILE_SIZE
@@ -123,6 +124,7 @@ _MODULES = {
     "FileVersion": "api.diff",
     "GROUP_TITLES": "api.diff",
     "Patch": "api.diff",
+    "diagnose": "api.doctor",
     "inherit_path_variables": "api.environment",
     "expire_trash_in_background": "api.expiry",
     "DirectoryListing": "api.files",

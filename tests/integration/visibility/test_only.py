@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from chimera.policy import options
+from chimera.policy import parsing
 from support import hosts
 from support.scratch import ScratchHost, need
 
@@ -68,7 +68,7 @@ def test_a_cell_for_root(each_engine):
 
 
 def test_the_cell_has_its_limits():
-    policy = options.parse({"profile": "cell"}, b"/work", b"/home/me").policy
+    policy = parsing.parse({"profile": "cell"}, b"/work", b"/home/me").policy
     total = int(Path("/proc/meminfo").read_text().split()[1]) * 1024
     assert (policy.net, policy.pids, policy.cow) == ("none", 256, (b"/work",))
     assert policy.mem == pytest.approx(0.6 * total)
@@ -80,7 +80,7 @@ def test_options_add_to_a_cell(each_engine):
         {"../tools/file": "tool\n", "../single": "one\n", "../out/file": "", "../notes": ""}
     )
     flags = ("--only", "~/tools", "--ro", "~/single", "--rw", "~/out", "--socket", "~/s")
-    script = "ls ~; cat ~/tools/file ~/single; echo new > ~/out/file; ! touch ~/tools/new"
+    script = "ls ~; cat ~/tools/file ~/single; echo new > ~/out/file; refused touch ~/tools/new"
     with socket.socket(socket.AF_UNIX) as server:
         server.bind(str(scratch.home / "s"))
         done = scratch.run(script, *CELL, *flags)
@@ -100,7 +100,9 @@ def test_a_cell_in_the_home_directory_says_so(scratch):
 
 def test_cow_lifts_read_only_and_tmpfs_covers(each_engine):
     each_engine.write({"a/file": "old\n", "cache/file": "old\n"})
-    script = "echo new > a/file; ls cache; echo new > cache/made; cat cache/made; ! touch other"
+    script = (
+        "echo new > a/file; ls cache; echo new > cache/made; cat cache/made; refused touch other"
+    )
     done = each_engine.run(script, "--ro", "/", "--cow", "a", "--tmpfs", "cache")
     assert (done.stdout, each_engine.diff(done.id)) == ("new\n", ["M a/file"])
     assert os.listdir(each_engine.project / "cache") == ["file"]
