@@ -59,7 +59,8 @@ def enter(host: Host, lacking: frozenset[bytes], *, own_network: bool) -> list[S
             steps.append(
                 Step(
                     "clone",
-                    *(host.uid_map, host.gid_map),
+                    host.uid_map,
+                    host.gid_map,
                     op=OP_USERNS,
                     into=FD_USERNS,
                     subject=USER_NAMESPACE,

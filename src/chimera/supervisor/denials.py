@@ -79,7 +79,7 @@ class DenialLog:
         told = [line for key, line in lines if failed or (key != _ROUTINE and key[0] != "socket")]
         shown = told[-_MAX_SHOWN:]
         if barred:
-            what = f"system call{'s' * (len(barred) > 1)} {text.some(sorted(barred))}"
+            what = f"system call{'s' if len(barred) > 1 else ''} {text.some(sorted(barred))}"
             shown.append(f"denied the {what} {_times(sum(barred.values()))}; no option allows that")
         if len(told) > _MAX_SHOWN:
             listing = f"chimera events {self._id} --kind denied"

@@ -235,7 +235,12 @@ class Upper(CopyUp):
         super().__init__(workspace, zones, shared, before_write)
         hidden, policy = spec.hidden, spec.policy
         movable = {*hidden.visibility.closed, *hidden.visibility.shown}.difference(
-            *(policy.ro, policy.rw, policy.cow, policy.only, policy.tmpfs, policy.socket),
+            policy.ro,
+            policy.rw,
+            policy.cow,
+            policy.only,
+            policy.tmpfs,
+            policy.socket,
             hidden.kinds,
         )
         self._fixed = {p for p in zones if p not in movable and hidden.kinds.get(p) != MISSING}

@@ -107,10 +107,16 @@ def make_config(
     bits = (1 << _WANTED_BITS) - 1 if wanted is None else sum(1 << number for number in wanted)
     header = pack(
         _HEADER,
-        *(settings, len(zones), device, whiteout, abstract, workspace),
+        settings,
+        len(zones),
+        device,
+        whiteout,
+        abstract,
+        workspace,
         bits.to_bytes(_WANTED_BITS // 8, "little"),
         sum(1 << number for number in denied).to_bytes(_WANTED_BITS // 8, "little"),
-        *(0, len(filters) // 8),
+        0,
+        len(filters) // 8,
     )
     fd = _memory(TERMS_SIZE, with_mailboxes=bool(settings & SETTING_HANDLERS))
     os.pwrite(fd, header + rules + names, 0)

@@ -45,7 +45,7 @@ _MAX_REMEMBERED = 1024
 _last_seen: dict[bytes, tuple[bytes, ...] | None] = {}
 
 
-class Layer(NamedTuple):
+class MountLayer(NamedTuple):
     """One mount of the view."""
 
     path: bytes
@@ -70,7 +70,7 @@ class SkeletonEntry(NamedTuple):
 class Layout(NamedTuple):
     """All mounts of the view, and what they need."""
 
-    layers: list[Layer]
+    layers: list[MountLayer]
     """Each comes after those that it lies in."""
     skeleton: list[SkeletonEntry]
     files: list[bytes]
@@ -152,7 +152,7 @@ class _LayoutPlanner:
         else:
             writes = self.unwritable
         self.layout.layers.append(
-            Layer(path, writes, mode, False, b"noexec" in mount.options, source)
+            MountLayer(path, writes, mode, False, b"noexec" in mount.options, source)
         )
         for point in self._points_in(path):
             if source and not os.path.lexists(source + point[len(path) :]):
@@ -245,14 +245,14 @@ class _LayoutPlanner:
                 stored = True
                 self.layout.scaffold.append(path)
             writes = STORED if is_closed and stored else BOUND
-            self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
+            self.layout.layers.append(MountLayer(path, writes, mode, of_skeleton=True))
         elif (writable or changed) and not stored:
             stored = True
             self.layout.scaffold.append(path)
-            self.layout.layers.append(Layer(path, STORED, mode, of_skeleton=True))
+            self.layout.layers.append(MountLayer(path, STORED, mode, of_skeleton=True))
         elif path == paths.ROOT:
             writes = SEALED if self.unwritable == SEALED else BOUND
-            self.layout.layers.append(Layer(path, writes, mode, of_skeleton=True))
+            self.layout.layers.append(MountLayer(path, writes, mode, of_skeleton=True))
         if writable and not is_closed and path in {self.spec.cwd, self.spec.home} - {paths.ROOT}:
             self.layout.warnings.append(
                 f"a file system is mounted below {text.show(path)}, so the directories directly in "

@@ -13,7 +13,7 @@ import stat
 
 from chimera import paths
 from chimera.engines.kernel import layout, mount_steps
-from chimera.engines.kernel.layout import Layer
+from chimera.engines.kernel.layout import MountLayer
 from chimera.engines.kernel.mount_steps import bind_read_only, in_view, mkdir, mknod
 from chimera.engines.path_checks import SYSTEM
 from chimera.isolation import landlock
@@ -33,7 +33,7 @@ COVERS = {DIRECTORY: b"closed-directory", FILE: b"closed-file"}
 class Masks:
     """Works out each layer's mask and the mounts over hidden paths, and gives their steps."""
 
-    def __init__(self, spec: SandboxSpec, layers: list[Layer], tree: Tree) -> None:
+    def __init__(self, spec: SandboxSpec, layers: list[MountLayer], tree: Tree) -> None:
         self._spec, self._tree = spec, tree
         self._statuses: dict[bytes, os.stat_result | None] = {}
         self._by_layer: dict[bytes, dict[bytes, str]] = {}
@@ -99,7 +99,7 @@ class Masks:
             stat.S_IFMT(status.st_mode), MISSING
         )
 
-    def add_point(self, layer: Layer, path: bytes, kind: int) -> None:
+    def add_point(self, layer: MountLayer, path: bytes, kind: int) -> None:
         """Show an empty file or directory to mount on. One in the tree would count as a change."""
         self._points.setdefault(layer.path, {})[path] = kind
 
@@ -108,7 +108,7 @@ class Masks:
         hidden = [path for entries in self._by_layer.values() for path in entries]
         return paths.above(hidden + [path for each in self._points.values() for path in each])
 
-    def build(self, layer: Layer, name: bytes) -> list[Step]:
+    def build(self, layer: MountLayer, name: bytes) -> list[Step]:
         """The steps that make a layer's mask."""
         entries = self._by_layer.get(layer.path, {})
         top = {
@@ -122,7 +122,7 @@ class Masks:
         self.lowers[name] = list(needed)
         return [step for each in needed for step in self._tree_of(each, layer, needed[each])]
 
-    def _tree_of(self, name: bytes, layer: Layer, nodes: dict[bytes, int]) -> list[Step]:
+    def _tree_of(self, name: bytes, layer: MountLayer, nodes: dict[bytes, int]) -> list[Step]:
         start = 0 if layer.path == paths.ROOT else len(layer.path)
         steps = mkdir(name, layer.mode)
         made = {layer.path}

@@ -18,8 +18,8 @@ from chimera.engines.kernel.layout import (
     READ_ONLY,
     SEALED,
     STORED,
-    Layer,
     Layout,
+    MountLayer,
     SkeletonEntry,
 )
 from chimera.engines.kernel.masks import Masks
@@ -170,7 +170,7 @@ def _skeleton_entry(entry: SkeletonEntry) -> list[Step]:
     ]
 
 
-def _part(shape: Layout, *, stored: bool) -> dict[int, Layer]:
+def _part(shape: Layout, *, stored: bool) -> dict[int, MountLayer]:
     """By index, the stored layers and those inside them; or all the others."""
     kept = {layer.path for layer in shape.layers if layer.writes == STORED}
     return {
@@ -180,7 +180,7 @@ def _part(shape: Layout, *, stored: bool) -> dict[int, Layer]:
     }
 
 
-def _masks(layers: dict[int, Layer], masks: Masks) -> list[Step]:
+def _masks(layers: dict[int, MountLayer], masks: Masks) -> list[Step]:
     return [
         step
         for index, layer in layers.items()
@@ -189,11 +189,13 @@ def _masks(layers: dict[int, Layer], masks: Masks) -> list[Step]:
     ]
 
 
-def _is_bound(layer: Layer) -> bool:
+def _is_bound(layer: MountLayer) -> bool:
     return layer.writes == BOUND or (layer.writes == SEALED and layer.of_skeleton)
 
 
-def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes, volatile: bool) -> list[Step]:
+def _layers(
+    layers: dict[int, MountLayer], masks: Masks, workspace: bytes, volatile: bool
+) -> list[Step]:
     """The kernel complains of an upper inside one in use, so inner layers are mounted first."""
     early: list[Step] = []
     steps: list[Step] = []
@@ -217,7 +219,7 @@ def _layers(layers: dict[int, Layer], masks: Masks, workspace: bytes, volatile: 
 
 
 def _overlay(
-    layer: Layer,
+    layer: MountLayer,
     index: int,
     source: bytes,
     target: bytes,
