@@ -16,11 +16,7 @@ from contextlib import suppress
 from chimera.network import dns, nameserver, rules, sockets
 from chimera.network.enforcer import Enforcer
 from chimera.network.rules import Denied
-from chimera.network.sockets import (
-    LOOPBACK,
-    GuestSocket,
-    fail,
-)
+from chimera.network.sockets import LOOPBACK, GuestSocket, fail
 from chimera.network.tcp import relay
 from chimera.network.tcp.handshake import DeferredHandshake
 from chimera.network.tcp.loopback import HostPorts, Loopback, SimulatedLoopback
@@ -194,19 +190,16 @@ class ConnectBroker:
             return Target(name, literal.port), None
         in_force = self._enforcer.rules
         named = [Target(name, literal.port) for name in self._nameserver.names_at(address)]
-        if address.is_loopback or address.is_unspecified:  # Settings may name a mirror there.
-            if not in_force.check_connect(literal):
-                return literal, None
-            named = [
-                t
-                for t in named
-                if not (in_force.check_connect(t) or in_force.check_address(t, address))
-            ]
-        if target := next(
-            (each for each in named if not in_force.check_address(each, address)), None
-        ):
-            return target, address
-        return (named[0], address) if named and in_force.check_connect(literal) else (literal, None)
+        is_local = address.is_loopback or address.is_unspecified
+        if is_local and not in_force.check_connect(literal):
+            return literal, None
+        for target in named:  # Settings may name a mirror even on loopback.
+            is_closed = is_local and in_force.check_connect(target)
+            if not (is_closed or in_force.check_address(target, address)):
+                return target, address
+        if named and not is_local and in_force.check_connect(literal):
+            return named[0], address
+        return literal, None
 
     async def _connect_datagrams(self, guest: GuestSocket, raw: bytes, pid: int) -> int:
         """It sends nothing. Programs do it to sort addresses, and to learn their own."""

@@ -20,6 +20,7 @@ from typing import Any
 from chimera.network import dns
 from chimera.network.enforcer import Enforcer
 from chimera.network.outbound.dialer import Dialer
+from chimera.network.outbound.tunnels import receive
 from chimera.policy import hosts
 from chimera.policy.hosts import LOCALHOST, Address
 
@@ -169,7 +170,7 @@ class NameServer:
         loop.add_reader(sock.fileno(), ready)
 
     async def serve_stream(self, guest: socket.socket) -> None:
-        with suppress(OSError, EOFError):
+        with suppress(OSError):
             while answer := await self.answer(await _framed(guest), over_tcp=True):
                 await asyncio.get_running_loop().sock_sendall(guest, _frame(answer))
 
@@ -179,15 +180,7 @@ def _frame(message: bytes) -> bytes:
 
 
 async def _framed(stream: socket.socket) -> bytes:
-    async def exactly(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            if not (more := await asyncio.get_running_loop().sock_recv(stream, size - len(data))):
-                raise EOFError
-            data += more
-        return data
-
-    return await exactly(int.from_bytes(await exactly(2)))
+    return await receive(stream, int.from_bytes(await receive(stream, 2)))
 
 
 def _hosts_servers() -> list[str]:
@@ -205,7 +198,7 @@ async def _forward(asked: dns.DnsQuestion, *, over_tcp: bool) -> bytes:
     for server in _hosts_servers():
         family = socket.AF_INET6 if ":" in server else socket.AF_INET
         kind = socket.SOCK_STREAM if over_tcp else socket.SOCK_DGRAM
-        with suppress(OSError, EOFError), socket.socket(family, kind) as sock:
+        with suppress(OSError), socket.socket(family, kind) as sock:
             sock.setblocking(False)
             async with asyncio.timeout(_TIMEOUT):
                 await loop.sock_connect(sock, (server, dns.PORT))

@@ -25,7 +25,9 @@ from support.workspaces import path_of, read
 
 @pytest.mark.parametrize("word", ["NaN", "-Infinity", "1e999"])
 def test_json_has_only_finite_numbers(word):
-    assert jsontext.dumps([float(word), 1e308, 10**400]) == f"[null,1e+308,{10**400}]"
+    assert jsontext.dumps([1e308, 10**400]) == f"[1e+308,{10**400}]"
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        jsontext.dumps([float(word)])
     with pytest.raises(ValueError, match="not finite"):
         jsontext.loads(word.encode())
 

@@ -11,6 +11,7 @@ from unittest.mock import Mock
 
 import pytest
 
+from chimera.engines.protocol import GuardTarget
 from chimera.errors import SetupError, UsageError
 from chimera.guard import client, layout, protocol
 from chimera.guard.daemon import cgroups, programs, quotas, registry, server
@@ -209,9 +210,9 @@ def test_a_refused_path_does_not_hold_up_later_changes(monkeypatch, is_away):
 
     monkeypatch.setattr(guard_link, "GuardClient", lambda _: Mock(request=request))
     monkeypatch.setattr(guard_link, "exposed_by", lambda _: None)
-    situation, engine = Mock(policy=Mock(guard=False)), Mock(in_process=False)
-    sandbox = guard_link.GuardLink(Mock(), situation, engine, Mock(), Mock(), Mock())
-    sandbox.register(1, set())
+    spec = Mock(policy=Mock(guard=False))
+    sandbox = guard_link.GuardLink(Mock(), spec, GuardTarget(1), "id", Mock(), Mock())
+    sandbox.register(set())
     daemon.is_away = is_away
     with pytest.raises(SetupError):
         sandbox.deny(b"/bad", insist=False)

@@ -54,11 +54,7 @@ class TcpProxy:
     """Connects to the server for an allowed connection, and relays or inspects its bytes."""
 
     def __init__(
-        self,
-        enforcer: Enforcer,
-        dialer: Dialer,
-        inspection: Inspection,
-        relay: SpliceRelay,
+        self, enforcer: Enforcer, dialer: Dialer, inspection: Inspection, relay: SpliceRelay
     ) -> None:
         self._enforcer, self._dialer, self.inspection, self.relay = (
             enforcer,
