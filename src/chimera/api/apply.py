@@ -103,7 +103,7 @@ class Applied(ApplyPlan):
     def __init__(self, opened: WorkspaceView, proposal: Proposal, *, dry_run: bool) -> None:
         """The tree must still hold the changes."""
         super().__init__(proposal)
-        self._id, self._dry_run, self._left = opened.stored.id, dry_run, proposal.staying
+        self._id, self._dry_run, self._left = opened.workspace.id, dry_run, proposal.staying
         self._left_risks: dict[bytes, str] = {}
         if self._left:
             self._left_risks = Risks(opened.changes, proposal.places).of(self._left)
@@ -227,7 +227,7 @@ def request(
     def propose(opened: WorkspaceView) -> Proposal:
         """A second call overwrites only what the first one found, which the user may have seen."""
         nonlocal agreed
-        given = (force and consent.given(opened.stored)) if agreed is None else agreed
+        given = (force and consent.given(opened.workspace)) if agreed is None else agreed
         places = list(map(opened.place, wanted))
         proposal = proposing.propose(
             opened, places, everything=everything, force=given, branch=branch
@@ -330,7 +330,7 @@ def has_sandbox(stored: WorkspaceDir) -> bool:
 
 def _has_lasting_obstacle(opened: WorkspaceView, proposal: Proposal) -> bool:
     """A base with no proof yet may get one when the sandbox stops, unless its file is too new."""
-    changes, began = opened.changes, opened.stored.manifest.began
+    changes, began = opened.changes, opened.workspace.manifest.began
     bases = {delta.path: delta.base for delta in changes.deltas}
     for path, obstacle in proposal.plan.obstacles.items():
         if path not in bases or layout.is_git_directory(path):

@@ -173,7 +173,7 @@ class Comparison:
         wanted: Iterable[AnyPath],
         denied: frozenset[bytes] | None = None,
     ) -> None:
-        self._view, self._places = view, groups.places_for(view.stored.manifest)
+        self._view, self._places = view, groups.places_for(view.workspace.manifest)
         self._named = list(map(view.place, wanted))
         self._deltas = view.changes.within(self._named)
         view.progress.end()
@@ -267,7 +267,7 @@ class Comparison:
 
     def warnings(self) -> list[str]:
         """What a reader of this comparison should know."""
-        found, stored = list(self._warnings), self._view.stored
+        found, stored = list(self._warnings), self._view.workspace
         if not self._view.changes.within(self._named):
             found += [
                 f"there is no {text.show(path)} on the host, and no change there"
@@ -282,7 +282,7 @@ class Comparison:
 
     def _root(self, given: AnyPath | None) -> bytes:
         if given is None:
-            return self._view.stored.manifest.project
+            return self._view.workspace.manifest.project
         root = os.fsencode(given)
         return paths.normal(
             root if root.startswith(b"/") else host.working_directory() + b"/" + root

@@ -95,7 +95,7 @@ class Review:
         bundle: bool,
     ) -> None:
         """It keeps no descriptor of `opened`."""
-        stored, self._reopen, self._reporter = opened.stored, reopen, reporter
+        stored, self._reopen, self._reporter = opened.workspace, reopen, reporter
         self._whole = whole = proposal.propose(opened, everything=True)
         self._bases, self._hidden, self._places = opened.bases, opened.hidden, whole.places
         self._items = list(picks.gather(opened, whole, bundle=bundle).items())

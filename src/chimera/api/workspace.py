@@ -291,7 +291,7 @@ class Workspace:
             if not stored.is_pinned():
                 return None
             with self._suspended(stored, "sync"):
-                merged = sequence.run(stored, self._reporter, self._reporter.warn)
+                merged = sequence.run(stored, self._reporter)
         return None if merged is None else list(map(os.fsdecode, merged))
 
     def checkpoint(self) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from chimera import jsontext, paths, text
@@ -13,9 +14,14 @@ FILE = b"manifest.json"
 FORMAT = 1
 OVERLAY, PORTABLE, MIXED = WHITEOUT_FORMATS = ("overlay", "portable", "mixed")
 SERVE = (b"(serve)",)
-"""Stored as the command of a long-lived sandbox. To ask, use `Manifest.is_long_lived`."""
+"""Stored as the command of a long-lived sandbox. To ask, use `is_long_lived`."""
 _STORED_AS = {"whiteout_format": "spelling"}
 _LATEST = 1 << 37  # in seconds. A date has a year of four digits.
+
+
+def is_long_lived(command: Sequence[bytes]) -> bool:
+    """Whether this stands for a sandbox that stays for many commands, and so can be suspended."""
+    return tuple(command) == SERVE
 
 
 class NewerFormatError(ValueError):
@@ -57,8 +63,7 @@ class Manifest(NamedTuple):
 
     @property
     def is_long_lived(self) -> bool:
-        """Whether its last sandbox stays for many commands, and so can be suspended."""
-        return self.command == SERVE
+        return is_long_lived(self.command)
 
     @property
     def visibility(self) -> Visibility:

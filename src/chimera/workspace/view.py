@@ -41,7 +41,6 @@ class WorkspaceView:
         self, workspace: store.WorkspaceDir, progress: Progress, *, live: bool = False
     ) -> None:
         self.workspace, self.progress, self.live = workspace, progress, live
-        self.stored = workspace
         self.hidden = frozenset(workspace.manifest.hidden)
         with ExitStack() as stack:
             self.tree = stack.enter_context(Tree(workspace, locked=not live))

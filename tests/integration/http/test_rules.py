@@ -15,7 +15,7 @@ def rule(given):
 
 
 @pytest.mark.parametrize(
-    ("given", "spelling"),
+    ("given", "canonical"),
     [
         ("GET a.test/v1/*", "GET a.test/v1/*"),
         (" head, get  HTTPS://A.test.:8443/a%2fb/** ", "GET,HEAD a.test:8443/a%2Fb/*"),
@@ -26,9 +26,9 @@ def rule(given):
         ("PROPFIND 10.0.0.1/é", "PROPFIND 10.0.0.1/%C3%A9"),
     ],
 )
-def test_a_rule_has_one_spelling(given, spelling):
-    assert str(rule(given)) == spelling
-    assert rule(spelling) == rule(given)
+def test_a_rule_has_one_form(given, canonical):
+    assert str(rule(given)) == canonical
+    assert rule(canonical) == rule(given)
 
 
 @pytest.mark.parametrize(

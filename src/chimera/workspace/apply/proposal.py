@@ -74,7 +74,7 @@ def propose(
     branch: str | None = None,
 ) -> Proposal:
     """With `branch`, which is empty for the default name, the work goes on a new branch."""
-    changes, places = opened.changes, groups.places_for(opened.stored.manifest)
+    changes, places = opened.changes, groups.places_for(opened.workspace.manifest)
     if wanted:
         chosen = selection.by_path(changes, places, wanted)
     else:
@@ -115,8 +115,10 @@ def _proposal(
     risks = commits.risks(changes, places, planned.commits)
     files = [delta for delta in plan.taken if delta.path not in internal]
     risks |= Risks(changes, places).of(files)
-    if opened.stored.manifest.suspect and (plan.swaps or plan.steps):
-        risks[opened.stored.path] = "the machine went down before this workspace was safely on disk"
+    if opened.workspace.manifest.suspect and (plan.swaps or plan.steps):
+        risks[opened.workspace.path] = (
+            "the machine went down before this workspace was safely on disk"
+        )
     opened.progress.end()
 
     def in_scope(path: bytes) -> bool:
@@ -140,7 +142,7 @@ def _proposal(
 
 def warnings(opened: WorkspaceView, proposal: Proposal) -> list[str]:
     """What the user may not expect of this apply, because of what it leaves."""
-    its, places, plain = opened.stored.manifest, proposal.places, proposal.is_plain
+    its, places, plain = opened.workspace.manifest, proposal.places, proposal.is_plain
     plan, taken = proposal.plan, proposal.plan.taken
     left = in_order([*proposal.left, *plan.skipped, *plan.hidden])
     found = proposal.warnings + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
@@ -159,5 +161,5 @@ def warnings(opened: WorkspaceView, proposal: Proposal) -> list[str]:
 
 def carry_out(opened: WorkspaceView, proposal: Proposal, say: Say) -> None:
     if consent.lost(proposal.plan.overridden):
-        dirfd.replace_file(opened.stored.fd, store.FORCED, b"")
+        dirfd.replace_file(opened.workspace.fd, store.FORCED, b"")
     execution.apply(opened, proposal.plan, proposal.in_scope, say)

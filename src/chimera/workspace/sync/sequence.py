@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable
 from contextlib import closing
 
 from chimera import paths
@@ -28,9 +27,7 @@ _NEWER = b"pin.sync.json"
 _NOTHING_DONE = "nothing was synced"
 
 
-def run(
-    workspace: WorkspaceDir, progress: Progress, say: Callable[[str], None]
-) -> list[bytes] | None:
+def run(workspace: WorkspaceDir, progress: Progress) -> list[bytes] | None:
     """Returns the files that were merged, or None if the workspace has no pin to renew."""
     if not workspace.is_pinned():
         return None
