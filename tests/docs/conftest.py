@@ -4,7 +4,7 @@ from support.reader import Reader
 
 
 @pytest.fixture
-def user(world):
-    reader = Reader(world)
+def user(scratch):
+    reader = Reader(scratch)
     yield reader
     assert [line for reading in reader.readings for line in reading.left] == []

@@ -6,9 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from chimera.cli import grammar
+from chimera.cli import commands
 from support import documents
 from support.documents import PAGES, ROOT
+from support.reader import parser_of
+
+OTHER_PROGRAMS_FLAGS = {"--sandbox", "--separate-git-dir", "--settings", "--shared"}
 
 pages = pytest.mark.parametrize("page", PAGES)
 
@@ -42,27 +45,46 @@ def test_files_and_make_targets_that_are_named_exist(page):
 
 
 @pages
-def test_commands_in_prose_and_synopses_have_real_names_and_flags(page):
-    lines = re.findall(r"`(chimera [^`]*)`", documents.prose(page))
-    for example in documents.examples(page):
-        lines += re.findall(r"^chimera (?!.*\| git ).*(?:\[| \| ).*", example.text, re.MULTILINE)
-    for line in lines:
-        path, words = (), line.split()[1:]
-        while words and (below := grammar.subcommands(path)) and words[0][0] != "-":
-            choices = re.match(r"\S+(?: \| \S+)*", " ".join(words))[0].split(" | ")
-            assert set(choices) <= set(below), line
-            path, words = (*path, words[0]), words[1:]
-        flags = re.findall(r"(?<![\w-])--?[a-z][\w-]*", " ".join(words).partition(" ID ")[0])
-        assert set(flags) <= set(grammar.of(path).flags), line
+def test_commands_in_prose_have_real_names_and_flags(page):
+    for line in re.findall(r"`chimera ([^`]*)`", documents.prose(page)):
+        words = re.sub(r"\[OPTIONS\]|[][]|\.\.\.|\\?\|\S+", "", line).split()
+        parser, rest = parser_of(words)
+        if parser is None:
+            assert rest in ([], ["--help"], ["--version"], ["COMMAND"]), line
+        elif "[" in line:
+            assert parser.parse(rest), line
+        else:
+            # A sentence may name a command without its operands. An unknown flag still raises.
+            parser.scan(rest)
+
+
+@pages
+def test_flags_in_prose_exist(page):
+    known = {"--version"}
+    for path, entry in commands.walk():
+        if isinstance(entry, commands.CommandEntry):
+            known.update(commands.load(path, entry)[0].flags)
+    named = set(re.findall(r"`(--[a-z][a-z-]*)", documents.prose(page)))
+    assert named - known - OTHER_PROGRAMS_FLAGS == set()
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page}.md" for page in PAGES if page != "README"} <= set(links("README"))
+    others = {str(path.relative_to(ROOT)) for page, path in PAGES.items() if page != "README"}
+    assert others <= set(links("README"))
+
+
+def test_pages_that_the_source_cites_exist():
+    files = [path for top in ("src", "bench", "examples") for path in (ROOT / top).rglob("*.[pc]*")]
+    for path in (ROOT / "CHANGELOG.md", *files):
+        if path.suffix in (".md", ".py", ".c"):
+            for name, anchor in re.findall(r"(docs/[\w/-]+\.md)(?:#([\w-]+))?", path.read_text()):
+                assert (ROOT / name).exists(), (path, name)
+                assert not anchor or anchor in anchors(Path(name).stem), (path, anchor)
 
 
 def test_every_program_in_examples_is_linked_and_run():
     linked = {Path(link).name for page in PAGES for link in links(page)}
-    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))
     for path in filter(Path.is_file, ROOT.glob("examples/*")):
         assert path.name in linked
         assert f'{path.name}"' in tests
@@ -75,4 +97,6 @@ def test_every_example_is_read_by_a_test():
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "user.read"
     }
-    assert [each for page in PAGES for each in documents.examples(page) if each not in read] == []
+    # The blocks of these two are diagrams and generated synopses.
+    typed = [page for page in PAGES if page not in ("architecture", "reference")]
+    assert [each for page in typed for each in documents.examples(page) if each not in read] == []

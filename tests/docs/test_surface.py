@@ -5,7 +5,7 @@ from pathlib import Path
 
 import chimera
 from chimera import cluster
-from chimera.cli import grammar
+from chimera.cli import commands
 from support import documents
 
 # Chimera makes these, so their constructors are not public.
@@ -33,12 +33,15 @@ def python_names():
                 yield f"{full}.{member}{signature(value) if is_method else ''}"
 
 
-def commands(path=()):
-    flags, positionals = grammar.of(path)
-    actions = ["|".join(each.choices) for each in positionals if each.choices]
-    yield " ".join(("chimera", *path, *actions, *sorted(set(flags) - {"--help"})))
-    for name in grammar.subcommands(path):
-        yield from commands((*path, name))
+def command_lines():
+    for path, entry in commands.walk():
+        if isinstance(entry, commands.CommandGroup):
+            words = [] if path else ["--version"]
+        else:
+            parser, _ = commands.load(path, entry)
+            words = ["|".join(each.choices) for each in parser.operands if each.choices]
+            words += sorted(set(parser.flags) - {"-h", "--help"})
+        yield " ".join(("chimera", *path, *words))
 
 
 def routes():
@@ -58,7 +61,7 @@ def routes():
 
 
 def surface():
-    return [*python_names(), *commands(), *routes()]
+    return [*python_names(), *command_lines(), *routes()]
 
 
 def test_the_surface_is_the_pinned_one():
@@ -67,7 +70,7 @@ def test_the_surface_is_the_pinned_one():
 
 def test_every_flag_and_public_name_is_in_the_manual():
     manual = "".join(path.read_text() for path in documents.PAGES.values())
-    flags = {word for line in commands() for word in line.split() if word.startswith("--")}
+    flags = {word for line in command_lines() for word in line.split() if word.startswith("--")}
     assert [
         name for name in (*flags, *chimera.__all__, *cluster.__all__) if name not in manual
     ] == []

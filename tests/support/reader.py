@@ -1,35 +1,34 @@
-"""Someone who reads the manual and types its examples, in a scratch world.
+"""Someone who reads the manual and types its examples, on a scratch host.
 
-    lines = user.read("usage", "chimera run --name")   # the example that has these words
+    lines = user.read("review", "--branch=parser")     # the example that has these words
     first = lines.next()                               # run one line
     lines.parse("needs a GPU")                         # or only check it, and say why
 
 A test fails if it leaves a line unused. `ID` stands for the workspace that `user.workspace` made.
 """
 
-import importlib
+import json
 import os
 import re
 import shlex
 import subprocess
 import sys
 
-from chimera import cli
-from chimera.cli import parser
-from chimera.cli.commands import run, workspace
-from chimera.policy import options
+from chimera.cli import commands
+from chimera.policy import parsing
 from support import documents
+from support.scratch import need
 
 
 class Reader:
-    def __init__(self, world):
-        self.world, self.readings = world, []
+    def __init__(self, scratch):
+        self.scratch, self.readings = scratch, []
         self.placeholders = {}
-        self.tools = world.project / ".tools"
+        self.tools = scratch.project / ".tools"
         """On PATH, and in the project so that the narrowest view has it."""
         self.tools.mkdir()
-        world.env["PATH"] = f"{self.tools}:{world.env['PATH']}"
-        world.env["CHIMERA_GUARD_SOCKET"] = str(world.root / "no-guard")
+        scratch.env["PATH"] = f"{self.tools}:{scratch.env['PATH']}"
+        scratch.env["CHIMERA_GUARD_SOCKET"] = str(scratch.root / "no-guard")
 
     def read(self, page, words):
         self.readings.append(Reading(self, documents.example(page, words)))
@@ -37,15 +36,15 @@ class Reader:
 
     def tool(self, name, script):
         """A shell script that stands in for a program. `./NAME` lies in the project."""
-        path = self.world.project / name if "/" in name else self.tools / name
+        path = self.scratch.project / name if "/" in name else self.tools / name
         path.write_text(f"#!/bin/bash -e\n{script}\n")
         path.chmod(0o755)
 
     def workspace(self, script, *flags):
-        return self._named(self.world.run(script, *flags).id)
+        return self._named(self.scratch.run(script, *flags).id)
 
     def sandbox(self, *flags):
-        served = self.world.serve(*flags)
+        served = self.scratch.serve(*flags)
         self._named(served.id)
         return served
 
@@ -59,10 +58,10 @@ class Reader:
         return text
 
     def file(self, name):
-        return (self.world.project / name).read_text()
+        return (self.scratch.project / name).read_text()
 
     def has(self, name):
-        return (self.world.project / name).exists()
+        return (self.scratch.project / name).exists()
 
 
 class Reading:
@@ -81,26 +80,37 @@ class Reading:
         return self._user.fill(self._example.text)
 
     def next(self, **keywords):
-        return self._user.world.call(["bash", "-o", "pipefail", "-c", self.take()], **keywords)
+        return self._user.scratch.call(["bash", "-o", "pipefail", "-c", self.take()], **keywords)
 
     def each(self, **keywords):
         return [self.next(**keywords) for _ in list(self.left)]
 
+    def transcript(self, **keywords):
+        """Each line after a `$` must print just the lines that follow it."""
+        while self.left:
+            done = self.next(**keywords)
+            for made in self._user.scratch.workspaces():
+                self._user.placeholders["1a2b3c4d"] = made
+            shown = []
+            while self.left and not self.left[0].startswith("$ "):
+                shown.append(self.take())
+            assert (done.stdout + done.stderr).splitlines() == shown
+
     def start(self):
         """The next line, in the background."""
-        return self._user.world.spawn(["bash", "-c", f"exec {self.take()}"])
+        return self._user.scratch.spawn(["bash", "-c", f"exec {self.take()}"])
 
     def script(self, after="", **keywords):
-        return self._user.world.host(f"set -o pipefail\n{self.whole()}{after}", **keywords)
+        return self._user.scratch.host(f"set -o pipefail\n{self.whole()}{after}", **keywords)
 
     def python(self, after="", **keywords):
         assert self._example.language == "python"
-        return self._user.world.call([sys.executable, "-c", self.whole() + after], **keywords)
+        return self._user.scratch.call([sys.executable, "-c", self.whole() + after], **keywords)
 
     def save(self):
         """A file whose first line is a comment with its path."""
         text = self.whole()
-        path = self._user.world.home / text.partition("\n")[0].removeprefix("# ~/")
+        path = self._user.scratch.home / text.partition("\n")[0].removeprefix("# ~/")
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text)
         return path
@@ -113,7 +123,7 @@ class Reading:
             subprocess.run(["bash", "-nc", line], check=True)
             words = shlex.split(line)
             if "chimera" in words:
-                _parse(words[words.index("chimera") + 1 :], self._user.world)
+                _parse(words[words.index("chimera") + 1 :], self._user.scratch)
             elif words[0] == "make" and words[1] != "-C":
                 makefile = (documents.ROOT / "Makefile").read_text()
                 assert f"\n{words[1]}:" in makefile, line
@@ -121,21 +131,21 @@ class Reading:
                 assert not word.startswith("tools/") or (documents.ROOT / word).exists(), line
 
 
-def _parse(words, world):
-    name, *rest = words
-    if name == "workspace":
-        assert workspace.declare(rest[0])[0].read(rest[1:])
-    elif name == "run":
-        given, _ = run.parse(rest)
-        options.parse(given, os.fsencode(world.project), os.fsencode(world.home))
-    else:
-        module, _, function = cli.COMMANDS[name].partition(".")
-        main = getattr(
-            importlib.import_module(f"chimera.cli.commands.{module}"), function or "main"
-        )
-        try:
-            main(parser.DESCRIBE)
-        except parser.Described as described:
-            assert described.parser.read(rest)
-        else:
-            raise AssertionError(f"{name} has no Parser")
+def parser_of(words):
+    """The parser of the command that `words` start with, and the words that are left for it."""
+    path, entry = commands.find(words)
+    if isinstance(entry, commands.CommandGroup):
+        return None, words[len(path) :]
+    return commands.load(path, entry)[0], words[len(path) :]
+
+
+def _parse(words, scratch):
+    parser, rest = parser_of(words)
+    given = parser.parse(rest).options
+    parsing.parse(given, os.fsencode(scratch.project), os.fsencode(scratch.home))
+
+
+def package(**scripts):
+    """A package.json with these scripts."""
+    need("npm")
+    return json.dumps({"name": "app", "version": "1.0.0", "scripts": scripts})

@@ -1,23 +1,34 @@
-"""The examples of network rules, HTTP rules and agents, against stand-ins for the hosts."""
+"""The examples of network.md and agents.md, against local servers that stand in for the hosts."""
 
 import json
+import os
+import sys
 import time
+import tomllib
 import urllib.request
 from base64 import b64encode
+from pathlib import Path
 
 import pytest
 
 from support.isolated import PUBLIC
-from support.names import NameServer
+from support.name_server import NameServer
 from support.terminal import Terminal
 from support.web import Authority, Server
 
 pytestmark = pytest.mark.isolated
 
-HOSTS = (
-    *("pypi.org", "files.pythonhosted.org", "github.com", "api.github.com", "registry.npmjs.org"),
-    *("example.com", "example.org", "api.anthropic.com", "api.openai.com"),
-)
+HOSTS = [
+    "pypi.org",
+    "files.pythonhosted.org",
+    "github.com",
+    "api.github.com",
+    "registry.npmjs.org",
+    "example.com",
+    "example.org",
+    "api.anthropic.com",
+    "api.openai.com",
+]
 TOKEN = "dummy-Zq83hT0vLm52XwRb7NcY"
 REACH = "for host in {}; do curl -so /dev/null https://$host && echo $host; done; true"
 
@@ -36,7 +47,7 @@ def internet(tmp_path_factory):
 def web(internet, user):
     ca, server = internet
     for name in ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO"):
-        user.world.env[name] = str(ca.path)
+        user.scratch.env[name] = str(ca.path)
     server.requests.clear()
     return server
 
@@ -77,7 +88,7 @@ def test_hosts_and_ports(user):
     assert user.read("network", "denied a connection").whole() in done.stderr
 
     user.tool("./agent", "curl -s https://example.org/asked")
-    terminal = Terminal(user.world, ["/bin/bash", "-c", lines.take()])
+    terminal = Terminal(user.scratch, ["/bin/bash", "-c", lines.take()])
     terminal.see("example.org")
     # An answer counts only after a pause.
     while terminal.child.isalive():
@@ -91,7 +102,7 @@ def test_live_rules(user):
     lines = user.read("network", "policy allow")
     for expected in ("pypi.org\n", "", ""):
         lines.next()
-        assert user.world.exec(served, REACH.format("pypi.org")).stdout == expected
+        assert user.scratch.exec(served, REACH.format("pypi.org")).stdout == expected
 
 
 @pytest.mark.slow
@@ -109,7 +120,7 @@ def test_http_rules(user, web):
         ask https://example.com; echo $GITHUB_TOKEN >&2""",
     )
     with Server(port=8080, default=judge):
-        runs = user.read("http", "--deny-http").each(env={"GITHUB_TOKEN": TOKEN})
+        runs = user.read("network", "--deny-http").each(env={"GITHUB_TOKEN": TOKEN})
     assert [done.stdout for done in runs] == [
         *("200 403 000 ", "200 403 200 ", "200 200 200 ", "200 403 200 ", "000 000 200 ")
     ]
@@ -121,8 +132,10 @@ def test_http_rules(user, web):
 
 
 def test_what_a_denied_request_gets(user):
-    done = user.world.run("curl -sd x https://example.com/v2/a", "--allow-http", "GET example.com")
-    assert done.stdout.split() == user.read("http", "blocked POST").whole().split()
+    done = user.scratch.run(
+        "curl -sd x https://example.com/v2/a", "--allow-http", "GET example.com"
+    )
+    assert done.stdout.split() == user.read("network", "blocked POST").whole().split()
 
 
 def test_a_secret_in_a_clone(user, web):
@@ -135,25 +148,42 @@ def test_a_secret_in_a_clone(user, web):
         return handler.reply("001e# service=git-upload-pack\n00000000", headers=kind)
 
     web.routes["/me/private/info/refs"] = references
-    user.read("http", "git clone").next(env={"TOKEN": TOKEN})
-    (made,) = user.world.workspaces()
-    config = user.world.run("cat private/.git/config", "-w", made, env={"TOKEN": TOKEN}).stdout
+    user.read("network", "git clone").next(env={"TOKEN": TOKEN})
+    (made,) = user.scratch.workspaces()
+    config = user.scratch.run("cat private/.git/config", "-w", made, env={"TOKEN": TOKEN}).stdout
     assert "@github.com/me/private" in config
     assert TOKEN not in config
 
 
 @pytest.mark.slow
 def test_agents_and_package_hosts(user):
-    """tests/agents runs the real ones."""
+    """tests/integration/agents runs the real ones."""
     reaching(user, "claude", "codex", "gemini", "pip", "npm")
     claude, codex, gemini = reached(user.read("agents", "chimera run claude"))
     assert claude == ["pypi.org", "registry.npmjs.org", "api.anthropic.com"]
     assert codex == ["pypi.org", "github.com", "registry.npmjs.org", "api.openai.com"]
     assert "example.org" in gemini
-    assert reached(user.read("profiles", "--profile npm")) == [
+    assert reached(user.read("network", "--profile npm")) == [
         ["pypi.org", "github.com"],
         ["registry.npmjs.org"],
     ]
     user.read("agents", "claude.toml").save()
-    own = user.world.chimera("run", "claude").stdout.split()
+    own = user.scratch.chimera("run", "claude").stdout.split()
     assert own == ["pypi.org", "github.com", "registry.npmjs.org", "api.anthropic.com"]
+
+
+@pytest.fixture
+def agents(user):
+    directory = Path(sys.prefix, "agents/bin")
+    if not (directory / "codex").exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("run tools/agents.py first")
+    user.scratch.env["PATH"] += f":{directory}"
+    user.scratch.env["CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"] = "1"
+
+
+@pytest.mark.slow
+def test_adding_the_mcp_server(user, agents):
+    user.read("agents", "claude mcp add").each()
+    assert "Connected" in user.scratch.host("claude mcp get sandbox").stdout
+    codex = tomllib.loads((user.scratch.home / ".codex/config.toml").read_text())["mcp_servers"]
+    assert codex == json.loads(user.read("agents", "mcpServers").whole())["mcpServers"]
