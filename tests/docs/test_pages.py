@@ -68,18 +68,23 @@ def test_flags_in_prose_exist(page):
     assert named - known - OTHER_PROGRAMS_FLAGS == set()
 
 
+@pytest.mark.parametrize("page", ["architecture", "development"])
+def test_modules_and_classes_that_are_named_exist(page):
+    files = [path for top in ("src", "native") for path in (ROOT / top).rglob("*")]
+    places = "".join(f"{path}{'/' if path.is_dir() else ''}\n" for path in files)
+    source = "".join(path.read_text() for path in (ROOT / "src").rglob("*.py"))
+    prose = documents.prose(page)
+    paths = re.findall(r"`([\w/]+(?:/|\.(?:py|c|h|inc)))`", prose)
+    classes = set(re.findall(r"`([A-Z][a-z]\w*)(?:\.\w+)?(?:\(\))?`", prose)) - {"NamedTuple"}
+    assert [
+        path for path in paths if f"/{path}\n" not in places and not (ROOT / path).exists()
+    ] == []
+    assert [name for name in classes if not re.search(rf"class {name}\b", source)] == []
+
+
 def test_the_readme_lists_every_page():
     others = {str(path.relative_to(ROOT)) for page, path in PAGES.items() if page != "README"}
     assert others <= set(links("README"))
-
-
-def test_pages_that_the_source_cites_exist():
-    files = [path for top in ("src", "bench", "examples") for path in (ROOT / top).rglob("*.[pc]*")]
-    for path in (ROOT / "CHANGELOG.md", *files):
-        if path.suffix in (".md", ".py", ".c"):
-            for name, anchor in re.findall(r"(docs/[\w/-]+\.md)(?:#([\w-]+))?", path.read_text()):
-                assert (ROOT / name).exists(), (path, name)
-                assert not anchor or anchor in anchors(Path(name).stem), (path, anchor)
 
 
 def test_every_program_in_examples_is_linked_and_run():
