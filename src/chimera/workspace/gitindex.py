@@ -1,8 +1,8 @@
 """Reads and edits a git index as bytes: see gitformat-index(5).
 
-`essence` leaves out the cached stat data, so that indexes can be compared. `mark` tells git not to
-look for some entries in the work tree. `skip-worktree` is what stash and reset heed. In a sparse
-checkout git drops that bit from a path that exists, so `assume-unchanged` is set as well.
+Two indexes are compared without their cached stat data. `mark` tells git not to look for some
+entries in the work tree. `skip-worktree` is what stash and reset heed. In a sparse checkout git
+drops that bit from a path that exists, so `assume-unchanged` is set as well.
 """
 
 from __future__ import annotations
