@@ -1,1 +1,1 @@
-"""Chimera beside native runs and its peers. docs/performance.md gives the method."""
+"""Chimera beside native runs and its peers. bench/README.md gives the method."""

@@ -1,4 +1,4 @@
-/* Runs a command in a running sandbox, through its control socket. See docs/protocol.md.
+/* Runs a command in a running sandbox, through its control socket. See docs/spec/protocol.md.
  *
  *     cc -o client examples/client.c
  *     id=$(chimera serve -d)

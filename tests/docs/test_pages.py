@@ -87,6 +87,15 @@ def test_the_readme_lists_every_page():
     assert others <= set(links("README"))
 
 
+def test_pages_that_the_source_cites_exist():
+    files = [path for top in ("src", "bench", "examples") for path in (ROOT / top).rglob("*.[pc]*")]
+    for path in (ROOT / "CHANGELOG.md", *files):
+        if path.suffix in (".md", ".py", ".c"):
+            for name, anchor in re.findall(r"(docs/[\w/-]+\.md)(?:#([\w-]+))?", path.read_text()):
+                assert (ROOT / name).exists(), (path, name)
+                assert not anchor or anchor in anchors(Path(name).stem), (path, anchor)
+
+
 def test_every_program_in_examples_is_linked_and_run():
     linked = {Path(link).name for page in PAGES for link in links(page)}
     tests = "".join(path.read_text() for path in ROOT.glob("tests/**/test_*.py"))

@@ -21,7 +21,7 @@ from chimera.supervisor.bases import BaseTracker, DeferredBaseTracker
 from chimera.supervisor.environment import GuestEnvironment
 from chimera.supervisor.monitor import Monitor
 from chimera.supervisor.networking import LazyNetwork
-from chimera.workspace.manifest import SERVE
+from chimera.workspace.manifest import is_long_lived
 
 if TYPE_CHECKING:
     from chimera.control.commands import CommandRequest
@@ -123,7 +123,7 @@ class ActiveSandbox:
         self._on_stop.callback(instance.stop)
         self._is_up = True
         self.monitor.attach(instance)
-        if command.argv == SERVE and not self.spec.is_kept:
+        if is_long_lived(command.argv) and not self.spec.is_kept:
             self._bases = DeferredBaseTracker(
                 loop, directory, self._refresh, lambda: self._spawned > 0
             )

@@ -30,7 +30,7 @@ from chimera.supervisor.job_control import JobControl
 from chimera.supervisor.policy_history import PolicyHistory
 from chimera.supervisor.state import Lifecycle, SandboxState, Trigger
 from chimera.supervisor.workspace import OwnedWorkspace
-from chimera.workspace.manifest import SERVE
+from chimera.workspace.manifest import is_long_lived
 from chimera.workspace.progress import SILENT, Progress
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ class Supervisor:
     ) -> None:
         """`owns_process`: this is the command line, which takes over signals and sums up."""
         self._settings, self._command, self._loop, self._asker = settings, command, loop, ask
-        self._can_suspend = command.argv == SERVE
+        self._can_suspend = is_long_lived(command.argv)
         say = _without_repeats(say) if self._can_suspend else say
         self._context = SupervisorContext(
             loop, say, progress, owns_process, self._ask, self._killed
