@@ -12,7 +12,6 @@ from chimera.cli.commands import BROKEN_PIPE, FAILURE, INTERRUPTED, RUN_FAILURE,
 from chimera.cli.parser import format_examples
 from chimera.cli.terminal import console
 
-COMMANDS = {**{name: name for name in commands.ROOT.commands}, "ps": "ps.ps", "stop": "ps.stop"}
 _SHELL_BUILT_INS = ("cd", "source", ".", "export")
 
 

@@ -24,15 +24,6 @@ _formatter = functools.partial(
 )
 
 
-DESCRIBE = ["--help"]
-"""Given this very list, a command's old `main` raises `Described` and does nothing."""
-
-
-class Described(Exception):
-    def __init__(self, parser: "Parser") -> None:
-        self.parser = parser
-
-
 class Words(NamedTuple):
     """A command line, sorted."""
 
@@ -47,11 +38,11 @@ class Words(NamedTuple):
 class Parser(argparse.ArgumentParser):
     """What one command takes. Help, completion and the reference read `flags` and `operands`."""
 
-    def __init__(self, prog: str, description: str, example: str = "") -> None:
+    def __init__(self, prog: str, description: str, examples: str) -> None:
         super().__init__(
             prog,
             description=description,
-            epilog=format_examples(example),
+            epilog=format_examples(examples),
             formatter_class=_formatter,
             add_help=False,
             allow_abbrev=False,
@@ -136,14 +127,6 @@ class Parser(argparse.ArgumentParser):
         args = self.parse_args([*words.options, *(_LITERAL + word for word in words.operands)])
         given = vars(args)
         args.options = {o.name: given.pop(o.name) for o in self.sandbox if o.name in given}
-        return args
-
-    def read(self, arguments: list[str]) -> argparse.Namespace | None:
-        """For a command's old `main`."""
-        if arguments is DESCRIBE:
-            raise Described(self)
-        if (args := self.parse(arguments)) is None:
-            print(self.format_help(), end="")
         return args
 
     def scan(self, arguments: list[str]) -> Words:

@@ -9,7 +9,7 @@ from chimera.policy import kinds, options
 from chimera.policy.options import Policy, Settings
 
 
-class Layer(NamedTuple):
+class OptionLayer(NamedTuple):
     """Such options, checked. A later layer adds to an earlier one, by `Policy.plus`."""
 
     policy: Policy
@@ -17,7 +17,7 @@ class Layer(NamedTuple):
     """The other fields of `Settings` that were given."""
 
 
-def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Layer:
+def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> OptionLayer:
     base = kinds.PathBase(cwd, home)
     fields: dict[str, Any] = {}
     for name, value in given.items():
@@ -32,7 +32,7 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Layer:
     settings = {name: fields.pop(name) for name in Settings._fields if name in fields}
     policy = Policy(**fields)
     _check_agree(policy)
-    return Layer(policy, settings)
+    return OptionLayer(policy, settings)
 
 
 def _check_agree(policy: Policy) -> None:

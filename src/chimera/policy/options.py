@@ -553,10 +553,3 @@ def grouped_options() -> dict[str, list[Option]]:
 def flag_of(field: str) -> str:
     """The option that gives a field of the policy."""
     return _FIELDS[field].flag
-
-
-def parse(given: Any, cwd: bytes, home: bytes) -> Settings:
-    """For the callers that have not moved to `parsing`."""
-    from chimera.policy import parsing
-
-    return parsing.parse(given, cwd, home)

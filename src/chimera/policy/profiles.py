@@ -11,7 +11,7 @@ from typing import Any
 from chimera import text
 from chimera.errors import UsageError
 from chimera.policy import layers, options, values
-from chimera.policy.layers import Layer
+from chimera.policy.layers import OptionLayer
 
 MAX_DEPTH, MAX_FILES = 16, 64
 _BUILT_IN = os.path.join(os.fsencode(os.path.dirname(__file__)), b"builtin")
@@ -26,7 +26,7 @@ _WORD_PROCESSED = re.compile("[\u2018\u2019\u201c\u201d\u00a0]")
 _BARE_VALUE = re.compile(r"\s*([\w-]+)\s*=\s*([^\s\"'\[{#][^\"'#]*)")
 
 
-def load(given: Any, cwd: bytes, home: bytes) -> list[Layer]:
+def load(given: Any, cwd: bytes, home: bytes) -> list[OptionLayer]:
     """The profiles that --profile names, each after those that it extends."""
     loader = _Loader(cwd, home)
     for reference in values.several("profile", given):
@@ -51,7 +51,7 @@ class _Loader:
 
     def __init__(self, cwd: bytes, home: bytes) -> None:
         self._cwd, self._home = cwd, home
-        self.layers: list[Layer] = []
+        self.layers: list[OptionLayer] = []
         self._added: set[bytes] = set()
         self._count = 0
         self._directories = _directories(home)

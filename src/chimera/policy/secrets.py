@@ -5,11 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from chimera.policy import secret_heuristics
-from chimera.policy.visibility.credential_paths import IN_CONFIG as IN_CONFIG
-from chimera.policy.visibility.credential_paths import IN_DATA as IN_DATA
-from chimera.policy.visibility.credential_paths import IN_HOME as IN_HOME
-from chimera.policy.visibility.credential_paths import MARKED_IN_HOME as MARKED_IN_HOME
-from chimera.policy.visibility.credential_paths import MOVED_BY as MOVED_BY
 
 _SHORTEST_CONCEALED = 4
 
