@@ -98,6 +98,7 @@ lint: libraries group-lint
 	"$(VENV)/bin/mypy"
 	find native -name '*.[ch]' -exec "$(VENV)/bin/clang-format" --dry-run --Werror {} +
 	PYTHONPATH=src "$(VENV)/bin/lint-imports" --no-cache
+	PYTHONPATH=src "$(VENV)/bin/python" -B tools/import_circles.py
 
 demo: package tree
 	$(RUN) python tools/demo.py

@@ -97,6 +97,12 @@ def in_process(request, tmp_path_factory):
     yield from _scratch_host(tmp_path_factory, request.param)
 
 
+@pytest.fixture(params=[NATIVE, *IN_PROCESS])
+def in_process_or_native(request, tmp_path_factory):
+    """For what is hard only for the engines with a runtime."""
+    yield from _scratch_host(tmp_path_factory, request.param)
+
+
 @pytest.fixture(params=TRANSLATING)
 def translated(request, tmp_path_factory):
     """For what only the translate engine does: with all isolation, and with none."""
@@ -118,10 +124,4 @@ def entered(scratch, monkeypatch):
             monkeypatch.delenv(name)
     for name, value in scratch.env.items():
         monkeypatch.setenv(name, value)
-    return scratch
-
-
-@pytest.fixture
-def world(scratch):
-    """A former name, which tests/docs still uses."""
     return scratch

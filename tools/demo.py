@@ -146,7 +146,7 @@ def main() -> int:
     except DemoError as error:
         print(f"demo: {error}; `chimera doctor` says what this host offers", file=sys.stderr)
         return 1
-    tell("The scratch folder is gone. In a project of your own, try `chimera run`.")
+    tell("The scratch directory is gone. In a project of your own, try `chimera run`.")
     return 0
 
 

@@ -6,7 +6,7 @@ Memories last about a millisecond, so each case repeats, and looks often before 
 import pytest
 
 from support import hosts
-from support.scratch import IN_PROCESS, NATIVE, RESTRICTED, program, python
+from support.scratch import IN_PROCESS, RESTRICTED, program, python
 
 START = """
         import ctypes, errno, os
@@ -38,11 +38,10 @@ START = """
 """
 
 
-@pytest.fixture(params=[NATIVE, *IN_PROCESS])
-def place(request, scratch):
-    scratch.engine = request.param
-    scratch.write({"a/name": "a", "b/name": "b"})
-    return scratch
+@pytest.fixture
+def place(in_process_or_native):
+    in_process_or_native.write({"a/name": "a", "b/name": "b"})
+    return in_process_or_native
 
 
 def passes(scratch, code):

@@ -2,14 +2,13 @@
 
 import pytest
 
-from support.scratch import IN_PROCESS, NATIVE, python
+from support.scratch import python
 
 
-@pytest.fixture(params=[NATIVE, *IN_PROCESS])
-def place(request, scratch):
-    scratch.engine = request.param
-    scratch.write({"file": "old\n", "folder/inner": "old\n"})
-    return scratch
+@pytest.fixture
+def place(in_process_or_native):
+    in_process_or_native.write({"file": "old\n", "folder/inner": "old\n"})
+    return in_process_or_native
 
 
 def passes(scratch, code):

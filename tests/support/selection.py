@@ -26,6 +26,7 @@ ENGINES_BY_PATH = {
     "conformance/test_renames.py": BOTH_OVERLAYS,
     "security": ENGINES,
     "integration/engines": ENGINES,
+    "integration/network/test_default.py": ENGINES,
     "integration/network/test_hosts.py": ENGINES,
     "integration/agents": BOTH_OVERLAYS,
     "integration/api": BOTH_OVERLAYS,
@@ -50,7 +51,13 @@ VM_ENGINE_BY_PATH = {
     "security/test_host_layouts.py": "kernel",
 }
 
-_ENGINE_FIXTURES = ("each_engine", "engine_or_native", "run_or_exec", "in_process")
+_ENGINE_FIXTURES = (
+    "each_engine",
+    "engine_or_native",
+    "run_or_exec",
+    "in_process",
+    "in_process_or_native",
+)
 _MARKS_OF_PASSES = ("core", "isolated", "long", "root")
 
 
@@ -111,7 +118,7 @@ def _runs_in_the_vm(item):
     if not os.environ.get("CHIMERA_TEST_SAMPLE") or RESTRICTED not in ENGINES:
         return True
     named = _look_up(VM_ENGINE_BY_PATH, item)
-    if named == "kernel" and "in_process" in params:
+    if named == "kernel" and any(name.startswith("in_process") for name in params):
         named = RESTRICTED
     return all(engine == named for engine in _offered_engines(item).values())
 

@@ -1,5 +1,0 @@
-"""Former names, which tests/docs still uses."""
-
-from support.scratch import TRANSLATING, need
-
-__all__ = ["TRANSLATING", "need"]
