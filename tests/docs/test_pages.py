@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from chimera import api
 from chimera.cli import commands
 from support import documents
 from support.documents import PAGES, ROOT
@@ -80,6 +81,12 @@ def test_modules_and_classes_that_are_named_exist(page):
         path for path in paths if f"/{path}\n" not in places and not (ROOT / path).exists()
     ] == []
     assert [name for name in classes if not re.search(rf"class {name}\b", source)] == []
+
+
+def test_names_of_the_api_exist():
+    named = set(re.findall(r"`api\.(\w+)`", documents.prose("automation")))
+    assert named
+    assert named <= set(api.__all__)
 
 
 def test_the_readme_lists_every_page():
