@@ -42,7 +42,7 @@ class GuestThread(Protocol):
 
     def read(self, address: int, size: int) -> bytes | int: ...
 
-    def read_string(self, address: int, most: int) -> bytes | int: ...
+    def read_string(self, address: int, limit: int) -> bytes | int: ...
 
     def write(self, address: int, data: bytes) -> int: ...
 
@@ -124,7 +124,7 @@ class SystemCalls(ABC):
     """Decides what a sandbox's system calls do. Give one to `Sandbox(system_calls=...)`."""
 
     calls: Collection[str] | None = None
-    """The names of the calls to hear of. None is all of them."""
+    """The names of the calls to handle. None is all of them."""
 
     @abstractmethod
     def handle(self, call: SystemCall) -> None:

@@ -21,11 +21,10 @@ if TYPE_CHECKING:
     from chimera.api.arguments import StreamCodec as StreamCodec
     from chimera.api.arguments import encode_word as encode_word
     from chimera.api.arguments import takes_arguments_of as takes_arguments_of
-    from chimera.api.async_process import ExitStatus as ExitStatus
     from chimera.api.async_process import StreamedCommand as StreamedCommand
+    from chimera.api.async_process import StreamResult as StreamResult
     from chimera.api.capture import Captured as Captured
     from chimera.api.capture import CapturedStream as CapturedStream
-    from chimera.api.capture import CapturingReporter as CapturingReporter
     from chimera.api.ceiling import PolicyCeiling as PolicyCeiling
     from chimera.api.completions import checkpoint_names as checkpoint_names
     from chimera.api.completions import profile_names as profile_names
@@ -50,7 +49,6 @@ if TYPE_CHECKING:
     from chimera.api.foreground import ForegroundResult as ForegroundResult
     from chimera.api.foreground import KeptWorkspace as KeptWorkspace
     from chimera.api.foreground import check_handler_support as check_handler_support
-    from chimera.api.foreground import ending_signals as ending_signals
     from chimera.api.foreground import exec_in_foreground as exec_in_foreground
     from chimera.api.foreground import run_in_foreground as run_in_foreground
     from chimera.api.foreground import serve_in_foreground as serve_in_foreground
@@ -58,6 +56,7 @@ if TYPE_CHECKING:
     from chimera.api.guard import serve_guard as serve_guard
     from chimera.api.guard import watch_cgroup as watch_cgroup
     from chimera.api.pipes import descriptor_of as descriptor_of
+    from chimera.api.reporter import CapturingReporter as CapturingReporter
     from chimera.api.reporter import Reporter as Reporter
     from chimera.api.review import ItemChange as ItemChange
     from chimera.api.review import Review as Review
@@ -72,6 +71,7 @@ if TYPE_CHECKING:
     from chimera.api.settings import find_project as find_project
     from chimera.api.settings import parse_seconds as parse_seconds
     from chimera.api.settings import state_directory as state_directory
+    from chimera.api.signals import ending_signals as ending_signals
     from chimera.api.temporary import TemporaryWorkspace as TemporaryWorkspace
     from chimera.api.workspace import PushResult as PushResult
     from chimera.api.workspace import UndoResult as UndoResult
@@ -107,11 +107,10 @@ _MODULES = {
     "StreamCodec": "api.arguments",
     "encode_word": "api.arguments",
     "takes_arguments_of": "api.arguments",
-    "ExitStatus": "api.async_process",
+    "StreamResult": "api.async_process",
     "StreamedCommand": "api.async_process",
     "Captured": "api.capture",
     "CapturedStream": "api.capture",
-    "CapturingReporter": "api.capture",
     "PolicyCeiling": "api.ceiling",
     "checkpoint_names": "api.completions",
     "profile_names": "api.completions",
@@ -136,7 +135,6 @@ _MODULES = {
     "ForegroundResult": "api.foreground",
     "KeptWorkspace": "api.foreground",
     "check_handler_support": "api.foreground",
-    "ending_signals": "api.foreground",
     "exec_in_foreground": "api.foreground",
     "run_in_foreground": "api.foreground",
     "serve_in_foreground": "api.foreground",
@@ -144,6 +142,7 @@ _MODULES = {
     "serve_guard": "api.guard",
     "watch_cgroup": "api.guard",
     "descriptor_of": "api.pipes",
+    "CapturingReporter": "api.reporter",
     "Reporter": "api.reporter",
     "ItemChange": "api.review",
     "Review": "api.review",
@@ -158,6 +157,7 @@ _MODULES = {
     "find_project": "api.settings",
     "parse_seconds": "api.settings",
     "state_directory": "api.settings",
+    "ending_signals": "api.signals",
     "TemporaryWorkspace": "api.temporary",
     "PushResult": "api.workspace",
     "UndoResult": "api.workspace",

@@ -179,7 +179,7 @@ async def spawn(
     return process
 
 
-class ExitStatus(NamedTuple):
+class StreamResult(NamedTuple):
     """How a streamed command has ended."""
 
     returncode: int
@@ -248,10 +248,10 @@ class StreamedCommand:
         for piece in self._pipes.rest():
             yield piece
 
-    def result(self) -> ExitStatus:
+    def result(self) -> StreamResult:
         """After the last piece. Raises why it did not start, or why its end is not known."""
         ended = self._task.result()
-        return ExitStatus(
+        return StreamResult(
             os.waitstatus_to_exitcode(ended.status), ended.timeout, list(ended.warnings)
         )
 

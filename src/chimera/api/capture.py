@@ -1,4 +1,4 @@
-"""Keeps a command's output, up to a bound, and warnings, for callers that serve someone else."""
+"""Keeps a command's output up to a bound, for callers that serve someone else."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from chimera.api import arguments
 from chimera.api.pipes import Pipes, Watching
-from chimera.api.reporter import Reporter
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.errors import UsageError
 
@@ -44,16 +43,6 @@ class Captured(NamedTuple):
     stderr: CapturedStream
     warnings: list[str]
     """Of limits that were hit and of denials."""
-
-
-class CapturingReporter(Reporter):
-    """Keeps the warnings of work on a workspace, for a reply."""
-
-    def __init__(self) -> None:
-        self.warnings: list[str] = []
-
-    def warn(self, message: str) -> None:
-        self.warnings.append(message)
 
 
 class CapturePipes(Pipes):

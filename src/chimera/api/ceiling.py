@@ -117,12 +117,12 @@ def _narrows(policy: Policy) -> bool:
     return bool(policy.allow_host or policy.allow_http or policy.asks_about_hosts)
 
 
-def _is_on_the_internet(option: str, spelled: str) -> bool:
+def _is_on_the_internet(option: str, rule: str) -> bool:
     """Only a wildcard is sure to be. An exact name or an address may open the local network."""
     if option == "allow_http":
-        named = requests.request_rule(option, spelled).host.hosts
+        named = requests.request_rule(option, rule).host.hosts
     else:
-        named = hosts.rule(option, spelled).hosts
+        named = hosts.rule(option, rule).hosts
     return isinstance(named, str) and named.startswith("*")
 
 

@@ -7,13 +7,12 @@ So these functions take over the signal handlers while they run, and need the ma
 from __future__ import annotations
 
 import os
-import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths, text
 from chimera.api.reporter import Reporter
+from chimera.api.signals import ending_signals, signal_pipe
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.engines import selection
 from chimera.errors import UsageError
@@ -129,7 +128,7 @@ def serve_in_foreground(
     """
     loop, request = Loop(), CommandRequest(SERVE, host.working_directory(), {})
     supervisor = Supervisor(settings, request, warn, loop, owns_process=True)
-    with _signal_pipe(ending_signals()) as signalled:
+    with signal_pipe(ending_signals()) as signalled:
         loop.watch(signalled, lambda _: supervisor.stop())
         result = supervisor.serve(ready)
         return _result(result.command)._replace(workspace=_kept(result, ()))
@@ -138,28 +137,6 @@ def serve_in_foreground(
 def check_handler_support(settings: Settings) -> None:
     """Raise unless this machine and the settings' engine can run with `system_calls`."""
     selection.candidates(settings.engine, handled=True)
-
-
-def ending_signals() -> list[int]:
-    """The signals at which a server should end. One that is ignored, as under nohup, stays so."""
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-
-
-@contextmanager
-def _signal_pipe(numbers: list[int]) -> Iterator[int]:
-    """A descriptor that becomes readable at one of these signals, which do nothing else."""
-    reading, writing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    earlier = signal.set_wakeup_fd(writing, warn_on_full_buffer=False)
-    handlers = {number: signal.signal(number, lambda *_: None) for number in numbers}
-    try:
-        yield reading
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        signal.set_wakeup_fd(earlier)
-        os.close(reading)
-        os.close(writing)
 
 
 def _request(command: ForegroundCommand, cwd: bytes) -> CommandRequest:

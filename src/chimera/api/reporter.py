@@ -13,3 +13,13 @@ class Reporter(Progress):
     def warn(self, message: str) -> None:
         """One line, which is safe to print."""
         text.say(message)
+
+
+class CapturingReporter(Reporter):
+    """Keeps the warnings in a list."""
+
+    def __init__(self) -> None:
+        self.warnings: list[str] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(message)

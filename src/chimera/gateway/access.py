@@ -32,6 +32,8 @@ _HEADERS = [
 
 
 class AccessControl:
+    """ASGI middleware that refuses a request, or passes it on with its whole body."""
+
     def __init__(self, app: ASGIApp, tokens: Tokens, static: Container[str]) -> None:
         """`static`: the page's own files, which a browser must fetch before it has the token."""
         self._app, self._tokens, self._static = app, tokens, static
@@ -79,13 +81,13 @@ def _error(status: int, message: str) -> Json:
 
 async def _body(scope: Scope, headers: dict[bytes, bytes], receive: Receive) -> bytes | Json | None:
     """All of it, so that nothing acts on half. None if the client has gone."""
-    most = (MAX_FILE if scope["method"] == "PUT" else MAX_JSON) if ADMITTED in scope else 0
+    limit = (MAX_FILE if scope["method"] == "PUT" else MAX_JSON) if ADMITTED in scope else 0
     body = bytearray()
-    while max(len(body), int(headers.get(b"content-length", 0))) <= most:
+    while max(len(body), int(headers.get(b"content-length", 0))) <= limit:
         message = await receive()
         if message["type"] == "http.disconnect":
             return None
         body += message.get("body", b"")
-        if not message.get("more_body") and len(body) <= most:
+        if not message.get("more_body") and len(body) <= limit:
             return bytes(body)
-    return _error(413, f"this request's body can have at most {most >> 20} MiB; send it in parts")
+    return _error(413, f"this request's body can have at most {limit >> 20} MiB; send it in parts")

@@ -1,4 +1,7 @@
-"""The bodies of requests and replies. The OpenAPI description is made from these."""
+"""The bodies of requests and replies. The OpenAPI description is made from these.
+
+The classes' names are those of its schemas, which clients' generated code depends on.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +18,13 @@ def _about(description: str) -> Any:
 
 
 class _Request(BaseModel):
+    """A body that may have no unknown field."""
+
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Tightening(_Request):
-    """The only options that a request may give. `rules` then judges their values."""
+    """The only options that a request may give. They can only tighten the gateway's."""
 
     hide: Annotated[list[str] | None, _about("More paths and patterns to hide.")] = None
     env: Annotated[dict[str, str] | None, _about("Variables to set.")] = None
@@ -40,6 +45,8 @@ class Tightening(_Request):
 
 
 class NewSandbox(Tightening):
+    """A sandbox to start, or a workspace to resume."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"net": "none", "mem": "1G"}]})
 
     name: Annotated[str | None, _about("A name, which then serves wherever the id does.")] = None
@@ -49,6 +56,8 @@ class NewSandbox(Tightening):
 
 
 class Exec(_Request):
+    """A command to run."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"command": "ls -l"}]})
 
     command: Annotated[str | list[str], _about("A string for `sh -c`, or a program's arguments.")]
@@ -63,6 +72,8 @@ class Exec(_Request):
 
 
 class Apply(_Request):
+    """What to apply, and how."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"dry_run": True}]})
 
     paths: Annotated[list[str] | None, _about("Only what is at or below these.")] = None
@@ -77,17 +88,23 @@ class Apply(_Request):
 
 
 class Rollback(_Request):
+    """The checkpoint to go back to."""
+
     model_config = ConfigDict(json_schema_extra={"examples": [{"checkpoint": "1"}]})
 
     checkpoint: str
 
 
 class Error(BaseModel):
-    error: Annotated[str, _about("The cause, and the way out.")]
+    """Why a request failed."""
+
+    error: Annotated[str, _about("The cause, and what to do.")]
     paths: Annotated[dict[str, str], _about("What stood in an apply's way, and why.")] = {}
 
 
 class Sandbox(BaseModel):
+    """A sandbox that this gateway runs."""
+
     id: Annotated[str, _about("Also that of its workspace.")]
     name: str | None
     cwd: str
@@ -97,6 +114,8 @@ class Sandbox(BaseModel):
 
 
 class Workspace(BaseModel):
+    """A kept workspace."""
+
     id: str
     name: str | None
     created: float
@@ -108,11 +127,15 @@ class Workspace(BaseModel):
 
 
 class Restored(BaseModel):
+    """A workspace that is back from the trash."""
+
     id: str
     notes: Annotated[list[str], _about("That its name was taken meanwhile, if it was.")]
 
 
 class Exit(BaseModel):
+    """A command's output, and how it ended."""
+
     stdout: str
     stderr: str
     truncated: Annotated[bool, _about("A stream was cut at 16 MiB. Streaming cuts nothing.")]
@@ -124,6 +147,8 @@ class Exit(BaseModel):
 
 
 class Entry(BaseModel):
+    """One name in a directory."""
+
     name: str
     kind: Literal["file", "folder", "link", "other"]
     size: int
@@ -132,11 +157,15 @@ class Entry(BaseModel):
 
 
 class Folder(BaseModel):
+    """A directory's entries."""
+
     entries: list[Entry]
     truncated: Annotated[bool, _about("It has more than 10,000.")]
 
 
 class Change(BaseModel):
+    """One path that a workspace has changed."""
+
     kind: Literal["A", "M", "D"]
     path: str
     group: Literal["project", "git", "dependencies", "scratch", "elsewhere"]
@@ -144,6 +173,8 @@ class Change(BaseModel):
 
 
 class Commit(BaseModel):
+    """A commit that an apply brings to the host."""
+
     id: Annotated[str, _about("As it is on the host.")]
     subject: str
     branch: Annotated[str, _about("A branch's name, or `HEAD`, `stash` or `tag NAME`.")]
@@ -152,11 +183,15 @@ class Commit(BaseModel):
 
 
 class Restart(BaseModel):
+    """What became of a running sandbox meanwhile."""
+
     restarted: Annotated[bool, _about("The sandbox was stopped and started again under its id.")]
     notes: list[str]
 
 
 class Applied(Restart):
+    """What an apply did, or would do."""
+
     changes: list[Change]
     left: Annotated[list[Change], _about("What stays in the workspace.")]
     conflicts: Annotated[dict[str, str], _about("Each path in the way, with its reason.")]
@@ -165,8 +200,12 @@ class Applied(Restart):
 
 
 class Undone(Restart):
+    """What an undo restored."""
+
     restored: list[str]
 
 
 class Checkpoint(Restart):
+    """The checkpoint that the workspace is at now."""
+
     checkpoint: str

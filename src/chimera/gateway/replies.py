@@ -19,17 +19,21 @@ _T = TypeVar("_T")
 
 
 class HttpError(errors.ChimeraError):
+    """An error that has a status of its own."""
+
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
 def line(content: Any) -> bytes:
-    """In ASCII, where a byte of a name that is no UTF-8 has a spelling: \\udc80 to \\udcff."""
+    """In ASCII, where a byte of a name that is no UTF-8 can be written, as \\udc80 to \\udcff."""
     return json.dumps(content, separators=(",", ":")).encode() + b"\n"
 
 
 class Json(Response):
+    """A reply of one line of JSON."""
+
     media_type = "application/json"
 
     def render(self, content: Any) -> bytes:
@@ -55,14 +59,14 @@ def failure(error: Exception) -> Json:
     return Json({"error": str(error)}, status)
 
 
-async def _departure(receive: Receive) -> None:
+async def _disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def while_wanted(receive: Receive, work: Awaitable[_T]) -> _T | None:
     """The work is cancelled if the client goes away. Call this once the body has been read."""
-    task, gone = asyncio.ensure_future(work), asyncio.create_task(_departure(receive))
+    task, gone = asyncio.ensure_future(work), asyncio.create_task(_disconnect(receive))
     gone.add_done_callback(lambda _: task.cancel())
     try:
         return await task

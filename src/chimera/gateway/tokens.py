@@ -1,4 +1,8 @@
-"""The secrets that open the gateway, and getting them to the user where no guest looks."""
+"""The secrets that open the gateway, and getting them to the user where no guest looks.
+
+A guest with `--net host` can reach the port, and whoever has a token can apply. So a token is kept
+out of the environment, of logs, of a browser's command line, and of cookies, which every port gets.
+"""
 
 from __future__ import annotations
 

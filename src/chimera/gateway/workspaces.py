@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from fastapi import Response
 
-from chimera.api import Change, Reporter, Reviewer, Workspace, Workspaces
+from chimera.api import CapturingReporter, Change, Reviewer, Workspace, Workspaces
 from chimera.errors import ChimeraError, UsageError
 from chimera.gateway import fleet, models, replies
 from chimera.gateway.replies import HttpError
@@ -26,27 +26,24 @@ _POLL_INTERVAL = 0.2
 Reply = dict[str, Any]
 
 
-class RestartWatch(Reporter):
+class RestartWatch(CapturingReporter):
     """Surrounds work that may restart a sandbox, and adds its warnings to the reply or error."""
 
     def __init__(self, workspace_id: str) -> None:
+        super().__init__()
         self.workspace = Workspaces(self).find(workspace_id)
         self._was_running = self.workspace.is_running
-        self._warnings: list[str] = []
-
-    def warn(self, message: str) -> None:
-        self._warnings.append(message)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if isinstance(error, ChimeraError):
-            error.args = ("; ".join([str(error), *self._warnings]),)
+            error.args = ("; ".join([str(error), *self.warnings]),)
 
     def reply(self, more_warnings: Iterable[str] = ()) -> Reply:
-        restarted = self._was_running and bool(self._warnings) and self.workspace.is_running
-        return {"restarted": restarted, "notes": [*self._warnings, *more_warnings]}
+        restarted = self._was_running and bool(self.warnings) and self.workspace.is_running
+        return {"restarted": restarted, "notes": [*self.warnings, *more_warnings]}
 
 
 class _HttpReviewer(Reviewer):

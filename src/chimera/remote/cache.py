@@ -61,8 +61,8 @@ class PushedRevision(NamedTuple):
             number, raw = revisions.find(bucket, wanted)
         try:
             manifest = revisions.decode(raw).workspace
-        except ValueError as flaw:
-            raise revisions.refusal(wanted, flaw) from None
+        except ValueError as error:
+            raise revisions.refusal(wanted, error) from None
         exact = str(wanted._replace(revision=number))
         return PushedRevision(exact, raw, manifest.cwd, manifest.policy.restrictions())
 

@@ -1,4 +1,4 @@
-"""Spells a call's arguments and result as strace does. All of it comes out as printable ASCII."""
+"""Formats a call's arguments and result as strace does. All of it comes out as printable ASCII."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from chimera.tracing.constants import LAST_SIGNAL, NAMES, signal_name
 from chimera.tracing.signatures import Signature
 
 MAX_BYTES = 32
-"""Of a buffer. Paths and other strings are shown up to `_LONGEST_STRING`."""
+"""Of a buffer. Paths and other strings are shown up to `_MAX_STRING`."""
 MAX_ITEMS = 32
 
-_LONGEST_STRING = 4096
+_MAX_STRING = 4096
 _MAX_VARIABLES = 1 << 16
 _PAGE = 4096
 _AT_FDCWD = -100
@@ -36,6 +36,8 @@ _ESCAPES = {
 
 @dataclass(frozen=True)
 class Argument:
+    """One argument of a call, with access to its neighbours and to what it points to."""
+
     call: SystemCall
     index: int
     filled: int | None
@@ -54,7 +56,7 @@ class Argument:
         return struct.unpack(layout, self.call.read(address, struct.calcsize(layout)))
 
 
-def spell(
+def format_argument(
     call: SystemCall, index: int, kind: str, result: int | NoResult | None = None
 ) -> str | None:
     """None if this call does not use the argument."""
@@ -73,7 +75,7 @@ def spell(
         return _pointer(value)
 
 
-def spell_result(signature: Signature, result: int | NoResult) -> str:
+def format_result(signature: Signature, result: int | NoResult) -> str:
     if isinstance(result, NoResult):
         return {NoResult.REPLACED: "0", NoResult.ENDED: "?"}.get(
             result, "? ERESTARTSYS (To be restarted)"
@@ -84,7 +86,8 @@ def spell_result(signature: Signature, result: int | NoResult) -> str:
 
 
 def quote(data: bytes, *, is_cut: bool = False) -> str:
-    return '"' + data.decode("latin-1").translate(_ESCAPES) + '"' + "..." * is_cut
+    quoted = '"' + data.decode("latin-1").translate(_ESCAPES) + '"'
+    return f"{quoted}..." if is_cut else quoted
 
 
 def _int(value: int) -> int:
@@ -106,26 +109,29 @@ def _mode(value: int) -> str:
 
 def _file_mode(value: int) -> str:
     kind = stat.S_IFMT(value & 0xFFFF)
-    return f"{NAMES['file_type'](kind)}|" * bool(kind) + _mode(value & 0o7777)
+    mode = _mode(value & 0o7777)
+    return f"{NAMES['file_type'](kind)}|{mode}" if kind else mode
 
 
 def _clone_flags(value: int) -> str:
     flags, ending = value & ~0xFF, value & 0xFF
-    words = [NAMES["clone_flags"](flags)] * bool(flags) + [signal_name(ending)] * bool(ending)
+    words = [NAMES["clone_flags"](flags)] if flags else []
+    if ending:
+        words.append(signal_name(ending))
     return "|".join(words) or "0"
 
 
 def _list(items: Iterable[str], *, is_cut: bool = False) -> str:
-    return "[" + ", ".join([*items, *["..."] * is_cut]) + "]"
+    return "[" + ", ".join([*items, "..."] if is_cut else items) + "]"
 
 
 def _string(call: SystemCall, address: int) -> str:
     try:
-        return quote(call.read_string(address, _LONGEST_STRING))
+        return quote(call.read_string(address, _MAX_STRING))
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             return _pointer(address)
-        return quote(call.read(address, _LONGEST_STRING), is_cut=True)
+        return quote(call.read(address, _MAX_STRING), is_cut=True)
 
 
 def _buffer(call: SystemCall, address: int, size: int) -> str:
@@ -141,10 +147,10 @@ def _bytes(it: Argument) -> str:
     return _buffer(it.call, it.value, size if it.filled is None else min(size, it.filled))
 
 
-def _pointers(it: Argument, most: int) -> list[int]:
+def _pointers(it: Argument, limit: int) -> list[int]:
     """Up to a NULL, a page at a time, since the next page may not be there."""
     found: list[int] = []
-    while len(found) < most:
+    while len(found) < limit:
         address = it.value + 8 * len(found)
         words = it.unpack(f"{max((_PAGE - address % _PAGE) // 8, 1)}q", address)
         if 0 in words:
@@ -210,16 +216,17 @@ def _polls(it: Argument) -> str:
 
 
 def _signal_set(mask: int) -> str:
-    is_most = mask.bit_count() > LAST_SIGNAL // 2
-    numbers = (n for n in range(1, LAST_SIGNAL + 1) if bool(mask >> n - 1 & 1) != is_most)
-    return "~" * is_most + "[" + " ".join(signal_name(n)[3:] for n in numbers) + "]"
+    is_inverted = mask.bit_count() > LAST_SIGNAL // 2
+    numbers = (n for n in range(1, LAST_SIGNAL + 1) if bool(mask >> n - 1 & 1) != is_inverted)
+    names = " ".join(signal_name(n)[3:] for n in numbers)
+    return f"~[{names}]" if is_inverted else f"[{names}]"
 
 
 def _action(it: Argument) -> str:
     handler, flags, _, mask = it.unpack("4Q")
     named = {0: "SIG_DFL", 1: "SIG_IGN"}.get(handler) or _hex(handler)
-    spelled = NAMES["action_flags"](flags & ~_SA_RESTORER)  # the C library's own business
-    return f"{{sa_handler={named}, sa_mask={_signal_set(mask)}, sa_flags={spelled}}}"
+    flag_names = NAMES["action_flags"](flags & ~_SA_RESTORER)  # the C library's own business
+    return f"{{sa_handler={named}, sa_mask={_signal_set(mask)}, sa_flags={flag_names}}}"
 
 
 def _stack(it: Argument) -> str:
@@ -244,13 +251,13 @@ def _limit(value: int) -> str:
     return "RLIM_INFINITY" if value == _WORD else str(value)
 
 
-def _struct(layout: str, *, is_cut: bool = False, **fields: Callable[[int], str]) -> _Speller:
-    def speller(it: Argument) -> str:
+def _struct(layout: str, *, is_cut: bool = False, **fields: Callable[[int], str]) -> _Formatter:
+    def formatter(it: Argument) -> str:
         values = zip(fields.items(), it.unpack(layout), strict=True)
         words = [f"{name}={how(value)}" for (name, how), value in values]
-        return "{" + ", ".join(words + ["..."] * is_cut) + "}"
+        return "{" + ", ".join([*words, "..."] if is_cut else words) + "}"
 
-    return speller
+    return formatter
 
 
 def _fcntl_argument(it: Argument) -> str | None:
@@ -274,12 +281,12 @@ def _futex_argument(it: Argument) -> str | None:
     if it.index >= used:
         return None
     has_time = operation.startswith(("WAIT", "LOCK"))
-    return spell(
+    return format_argument(
         it.call, it.index, ("timespec" if has_time else "uint", "ptr", "hex")[it.index - 3]
     )
 
 
-_Speller = Callable[[Argument], str]
+_Formatter = Callable[[Argument], str]
 
 _NUMBERS: dict[str, Callable[[int], str]] = {
     **NAMES,
@@ -305,7 +312,7 @@ _DEPENDENT: dict[str, Callable[[Argument], str | None]] = {
     "option_name": _socket_option,
     "hidden": lambda _: None,
 }
-_POINTERS: dict[str, _Speller] = {
+_POINTERS: dict[str, _Formatter] = {
     "path": lambda it: _string(it.call, it.value),
     "string": lambda it: _string(it.call, it.value),
     "strings": _strings,

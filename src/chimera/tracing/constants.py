@@ -6,7 +6,7 @@ import signal
 
 
 class Names:
-    """Spells a number that is made of one choice, flags, or both.
+    """Formats a number that is made of one choice, flags, or both.
 
     Each word is NAME=VALUE, in hex. Without a value it is the next number, or the next bit.
     """

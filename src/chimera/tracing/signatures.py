@@ -297,6 +297,8 @@ query_module getpmsg putpmsg afs_syscall vserver: hex hex hex hex hex
 
 @dataclass(frozen=True)
 class Signature:
+    """The kinds of a call's arguments and of its result."""
+
     kinds: tuple[str, ...]
     result: str = ""
 

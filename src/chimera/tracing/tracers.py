@@ -14,12 +14,14 @@ from chimera.tracing import arguments
 from chimera.tracing.output import TraceOutput
 from chimera.tracing.signatures import SIGNATURES, UNKNOWN
 
-PATIENCE = 0.1
+_POLL_INTERVAL = 0.1
 """Seconds between looks for a call that blocks. It is shown when two looks have found it."""
 
 
 @dataclass(eq=False)
 class _Begun:
+    """The first half of the line of a call that has not returned."""
+
     tid: int
     text: str
 
@@ -43,11 +45,11 @@ class CallPrinter(SystemCalls):
         signature = SIGNATURES.get(call.name, UNKNOWN)
         kinds, known = list(enumerate(signature.kinds)), signature.known_before
         comma = ", " if 0 < known < len(kinds) else ""
-        begun = _Begun(call.tid, f"{call.name}({_spell(call, kinds[:known])}{comma}")
+        begun = _Begun(call.tid, f"{call.name}({_format_arguments(call, kinds[:known])}{comma}")
         self._begin(begun)
         result = syscalls.perform(call)
-        rest = f"{_spell(call, kinds[known:], result)}) = "
-        rest += arguments.spell_result(signature, result)
+        rest = f"{_format_arguments(call, kinds[known:], result)}) = "
+        rest += arguments.format_result(signature, result)
         with self._lock:
             if self._unseen is begun:
                 self._unseen = None
@@ -74,7 +76,7 @@ class CallPrinter(SystemCalls):
 
     def _watch(self) -> None:
         before = None
-        while not self._finished.wait(PATIENCE):
+        while not self._finished.wait(_POLL_INTERVAL):
             with self._lock:
                 if self._unseen is before:
                     self._show_unseen()
@@ -89,15 +91,17 @@ class CallPrinter(SystemCalls):
         self._output.write(f"[pid {tid}] {line}\n" if self._are_several else f"{line}\n")
 
 
-def _spell(
+def _format_arguments(
     call: SystemCall, kinds: Iterable[tuple[int, str]], result: int | NoResult | None = None
 ) -> str:
-    words = (arguments.spell(call, index, kind, result) for index, kind in kinds)
+    words = (arguments.format_argument(call, index, kind, result) for index, kind in kinds)
     return ", ".join(word for word in words if word is not None)
 
 
 @dataclass
 class _CallStats:
+    """One row of the table."""
+
     seconds: float = 0
     calls: int = 0
     errors: int = 0

@@ -10,9 +10,22 @@ from __future__ import annotations
 import os
 import signal
 from collections.abc import Callable
-from signal import SIGCONT, SIGINT, SIGSTOP, SIGTSTP, SIGWINCH
+from signal import (
+    SIGALRM,
+    SIGCONT,
+    SIGHUP,
+    SIGINT,
+    SIGQUIT,
+    SIGSTOP,
+    SIGTERM,
+    SIGTSTP,
+    SIGUSR1,
+    SIGUSR2,
+    SIGWINCH,
+)
 from typing import TYPE_CHECKING
 
+from chimera.api.signals import not_ignored, signal_pipe
 from chimera.control import client as clients
 from chimera.linux import host
 from chimera.linux.loop import Loop
@@ -24,9 +37,17 @@ if TYPE_CHECKING:
     from chimera.control.commands import CommandRequest, CommandResult
     from chimera.control.messages import Message
 
-_PASSED_ON = (
-    *(signal.SIGHUP, SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2),
-    *(signal.SIGALRM, SIGTSTP, SIGCONT, SIGWINCH),
+_FORWARDED = (
+    SIGHUP,
+    SIGINT,
+    SIGQUIT,
+    SIGTERM,
+    SIGUSR1,
+    SIGUSR2,
+    SIGALRM,
+    SIGTSTP,
+    SIGCONT,
+    SIGWINCH,
 )
 
 
@@ -39,50 +60,48 @@ def _has_terminal() -> bool:
 
 
 class AttachedCommand:
+    """The caller's side of one command, with job control and the prompt for denials."""
+
     def __init__(
-        self, connect: Callable[[], ControlClient], command: CommandRequest, more: Fields
+        self, connect: Callable[[], ControlClient], command: CommandRequest, fields: Fields
     ) -> None:
-        self._connect, self._command, self._more = connect, command, list(more)
+        self._connect, self._command, self._fields = connect, command, list(fields)
         self._loop = Loop()
         self._relay: PtyRelay | None = None
-        self._outcome: CommandResult | None = None
+        self._result: CommandResult | None = None
         self._interrupted = self._asked_to_stop = False
 
     def run(self) -> CommandResult:
         mask = os.umask(0)
         os.umask(mask)
-        self._more.append((b"umask", b"%d" % mask))
-        wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(wake[1], warn_on_full_buffer=False)
-        wanted = [each for each in _PASSED_ON if signal.getsignal(each) != signal.SIG_IGN]
-        handlers = {number: signal.signal(number, lambda *_: None) for number in wanted}
-        try:
-            command = self._with_terminal()
-            with self._connect() as self._client:
-                clients.start(self._client, command, self._more)
+        self._fields.append((b"umask", b"%d" % mask))
+        with signal_pipe(not_ignored(_FORWARDED)) as signals:
+            try:
+                command = self._with_terminal()
+                with self._connect() as self._client:
+                    clients.start(self._client, command, self._fields)
+                    if self._relay:
+                        self._relay.begin()
+                    self._loop.watch(self._client.fileno(), lambda _: self._receive(signals))
+                    self._loop.run_until(lambda: self._result)
+            finally:
                 if self._relay:
-                    self._relay.begin()
-                self._loop.watch(self._client.fileno(), lambda _: self._hear(wake[0]))
-                self._loop.run_until(lambda: self._outcome)
-        finally:
-            if self._relay:
-                self._relay.close()
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-        assert self._outcome
+                    self._relay.close()
+        assert self._result
         is_relayed = self._relay is not None and self._relay.saw_interrupt
-        if is_relayed and os.waitstatus_to_exitcode(self._outcome.status) == -SIGINT:
+        if is_relayed and os.waitstatus_to_exitcode(self._result.status) == -SIGINT:
             # The terminal was raw, so the script that called us has not had the signal.
             handler = signal.signal(SIGINT, signal.SIG_IGN)
             os.killpg(0, SIGINT)
             signal.signal(SIGINT, handler)
-        return self._outcome._replace(interrupted=self._interrupted or is_relayed)
+        return self._result._replace(interrupted=self._interrupted or is_relayed)
 
     def _with_terminal(self) -> CommandRequest:
         command = self._command
         on_terminal = [number for number, fd in command.fds.items() if host.is_own_terminal(fd)]
         asks = _has_terminal() and self._is_asking()
-        self._more += [(b"asks", b"1")] * asks
+        if asks:
+            self._fields.append((b"asks", b"1"))
         if not (asks or {0, 1} <= set(on_terminal)):
             return command
         from chimera.api.terminal.relay import PtyRelay
@@ -91,23 +110,23 @@ class AttachedCommand:
             client.request(b"terminal")
             master, slave = client.reader.take_descriptors()
         self._relay = PtyRelay(self._loop, master, slave, on_terminal)
-        self._more += [(b"terminal", b"%d" % number) for number in on_terminal[:1]]
+        self._fields += [(b"terminal", b"%d" % number) for number in on_terminal[:1]]
         return command._replace(fds={**command.fds, **dict.fromkeys(on_terminal, slave)})
 
     def _is_asking(self) -> bool:
         with self._connect() as client:
             return b"asking" in client.request(b"status")
 
-    def _hear(self, wake: int) -> None:
-        while not self._outcome and (reply := self._client.receive(wait=False)):
+    def _receive(self, signals: int) -> None:
+        while not self._result and (reply := self._client.receive(wait=False)):
             event = reply.word(b"event")
             if event == b"started":
-                self._loop.watch(wake, lambda _: self._pass_on(os.read(wake, 256)))
+                self._loop.watch(signals, lambda _: self._forward(os.read(signals, 256)))
             elif event == b"stopped" and (self._asked_to_stop or self._has_pty):
                 self._suspend()
             elif event == b"ask":
                 self._ask(reply)
-            self._outcome = clients.outcome(reply, self._command)
+            self._result = clients.outcome(reply, self._command)
 
     @property
     def _has_pty(self) -> bool:
@@ -115,14 +134,14 @@ class AttachedCommand:
 
     def _ask(self, reply: Message) -> None:
         assert self._relay
-        denial = Denial(*(reply.string(name.encode(), b"") for name in Denial._fields))
+        denial = Denial._make(reply.string(name.encode(), b"") for name in Denial._fields)
         answer = self._relay.ask(denial, self._client.fileno())
         self._client.send(b"answer", [(b"answer", answer.encode())])
 
     def _signal(self, number: int) -> None:
         self._client.send(b"signal", [(b"number", b"%d" % number), (b"group", b"1")])
 
-    def _pass_on(self, numbers: bytes) -> None:
+    def _forward(self, numbers: bytes) -> None:
         for number in numbers:
             self._interrupted |= number == SIGINT and _has_terminal()
             self._asked_to_stop |= number == SIGTSTP
@@ -137,7 +156,7 @@ class AttachedCommand:
         """Returns when the shell lets this job go on, whose SIGCONT is then passed on."""
         whole_group, self._asked_to_stop = not self._asked_to_stop, False
         if self._relay:
-            self._relay.let_go()
+            self._relay.release_terminal()
         handler = signal.signal(SIGTSTP, signal.SIG_DFL)
         os.kill(0 if whole_group else os.getpid(), SIGTSTP)
         signal.signal(SIGTSTP, handler)

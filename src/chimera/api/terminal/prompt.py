@@ -13,7 +13,7 @@ from chimera.supervisor import asking, denials
 
 _KEYS = {b"o": asking.ONCE, b"n": asking.NO, b"a": asking.ALWAYS, b"k": asking.KILL}
 _ALSO_NO, _INTERRUPT = (b"\r", b"\n", b"\x04"), b"\x03"
-_PLAIN = b"".join(
+_RESET = b"".join(
     (
         b"\x18\x1b\\",  # ends an escape sequence that the guest left open
         b"\x1b[?2026l",  # and an update that it has the terminal hold back
@@ -26,8 +26,8 @@ _KEYS_AS_BEFORE = b"\x1b[<u"
 # A guest can make a terminal send text, by asking it something. That, and keys that were meant
 # for the guest, come within this many seconds, and count for nothing.
 _SETTLING = 0.4
-_ALONE = 0.05
-_LONGEST_UNREST = 5
+_KEY_GAP = 0.05
+_MAX_WAIT_FOR_QUIET = 5
 
 
 def write_all(terminal: int, output: bytes) -> None:
@@ -48,17 +48,17 @@ def ask(terminal: int, denial: asking.Denial, cancel: int) -> str:
         modes = termios.tcgetattr(terminal)
         tty.setraw(terminal, termios.TCSANOW)
         try:
-            return _put(terminal, denial, cancel)
+            return _prompt(terminal, denial, cancel)
         finally:
             termios.tcsetattr(terminal, termios.TCSADRAIN, modes)
     except (OSError, termios.error):
         return asking.NO
 
 
-def _put(terminal: int, denial: asking.Denial, cancel: int) -> str:
+def _prompt(terminal: int, denial: asking.Denial, cancel: int) -> str:
     who = text.quote(denial.program) if denial.program else "a guest"
     what = denials.describe(denial.kind, denial.subject)
-    write_all(terminal, _PLAIN + f"chimera: {who} wants {what}.".encode())
+    write_all(terminal, _RESET + f"chimera: {who} wants {what}.".encode())
     answer = asking.NO
     try:
         if _until_quiet(terminal, _SETTLING) is not None:
@@ -71,7 +71,7 @@ def _put(terminal: int, denial: asking.Denial, cancel: int) -> str:
 
 def _until_quiet(terminal: int, seconds: float) -> bytes | None:
     """What comes before that long a silence. None if there is none, or the terminal has gone."""
-    deadline, typed = time.monotonic() + _LONGEST_UNREST, b""
+    deadline, typed = time.monotonic() + _MAX_WAIT_FOR_QUIET, b""
     while select.select([terminal], [], [], seconds)[0]:
         more = os.read(terminal, 4096)
         if not more or time.monotonic() > deadline:
@@ -83,7 +83,7 @@ def _until_quiet(terminal: int, seconds: float) -> bytes | None:
 def _read_answer(terminal: int, cancel: int) -> str:
     """One key, by itself: a terminal's own replies are longer, even if they come in pieces."""
     while select.select([terminal, cancel], [], [])[0] == [terminal]:
-        typed = _until_quiet(terminal, _ALONE)
+        typed = _until_quiet(terminal, _KEY_GAP)
         if typed is None or typed in _ALSO_NO or _INTERRUPT in typed:
             break
         if typed.rstrip(b"\r\n").lower() in _KEYS:

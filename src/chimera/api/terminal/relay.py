@@ -1,4 +1,4 @@
-"""Joins the user's terminal to a guest's pty, and parts the two while the user is asked."""
+"""Joins the user's terminal to a guest's pty, and separates the two while the user is asked."""
 
 from __future__ import annotations
 
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 
 _CHUNK = 65536
 _MAX_DRAINED = 16
-_LOOK_AGAIN = 0.2
+_POLL_INTERVAL = 0.2
 
 
 class PtyRelay:
+    """Copies bytes both ways, and holds the terminal in raw mode while in the foreground."""
+
     def __init__(self, loop: Loop, master: int, slave: int, numbers: list[int]) -> None:
         """`numbers` are the guest's descriptors that stand for the terminal."""
         self._loop, self._master, self._slave = loop, master, slave
@@ -48,7 +50,7 @@ class PtyRelay:
     def _keep_adjusting(self) -> None:
         """`fg` tells nothing to a job that was running."""
         self.adjust()
-        self._loop.after(_LOOK_AGAIN, self._keep_adjusting)
+        self._loop.after(_POLL_INTERVAL, self._keep_adjusting)
 
     def _in_foreground(self) -> bool:
         try:
@@ -78,7 +80,7 @@ class PtyRelay:
             self._loop.unwatch(self._terminal)
         self._is_listening = wanted
 
-    def let_go(self) -> None:
+    def release_terminal(self) -> None:
         """Show what the guest has written so far, and give the terminal its modes back."""
         for _ in range(_MAX_DRAINED):
             if not self._show():
@@ -129,13 +131,13 @@ class PtyRelay:
 
     def ask(self, denial: Denial, sandbox: int) -> str:
         """Nothing passes either way meanwhile. `sandbox` becomes readable if it is too late."""
-        self.let_go()
+        self.release_terminal()
         try:
             return prompt.ask(self._terminal, denial, sandbox)
         finally:
             self.adjust()
 
     def close(self) -> None:
-        self.let_go()
+        self.release_terminal()
         for fd in (self._master, self._slave, self._terminal):
             os.close(fd)
