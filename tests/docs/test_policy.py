@@ -33,9 +33,9 @@ def test_showing_less(user):
     user.scratch.write(
         {"../.rustup/tool": "", "../.cargo/config": "", "../diary": "", "build/a": ""}
     )
-    rules = "all:\n\t@touch build/made; ! touch stray\ntest:\n\t@ls -A $$HOME"
+    rules = "all:\n\t@touch build/made; touch stray || :\ntest:\n\t@ls -A $$HOME"
     user.scratch.write({"Makefile": rules})
-    user.tool("cargo", "ls -A ~; touch ~/.cargo/new; ! touch ~/.rustup/new")
+    user.tool("cargo", "ls -A ~; touch ~/.cargo/new; if touch ~/.rustup/new; then exit 1; fi")
     cell, cargo, build = user.read("policy", "--profile cell").each()
     assert cell.stdout == "project\n"
     assert cargo.stdout == ".cargo\n.rustup\nproject\n"
@@ -114,7 +114,7 @@ def test_watching_and_changing_the_policy(user):
 def test_a_profile(user):
     path = user.read("policy", "extends").save()
     user.scratch.write({"sub/.env": "dummy", "ci.toml": 'env = ["CI=2"]'})
-    user.tool("cargo", "! cat sub/.env; echo $CI")
+    user.tool("cargo", "if cat sub/.env; then exit 1; fi; echo $CI")
     assert [done.stdout for done in user.read("policy", "--profile build cargo").each()] == [
         "1\n",
         "2\n",

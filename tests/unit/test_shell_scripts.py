@@ -14,7 +14,6 @@ def test_no_script_negates_a_command():
     found = [
         f"{path.relative_to(TESTS)}: {line.strip()}"
         for path in TESTS.rglob("*.py")
-        if path.parent != TESTS / "docs"
         for line in path.read_text().splitlines()
         if "! " in line and NEGATION.search(line)
     ]
