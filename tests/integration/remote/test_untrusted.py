@@ -47,7 +47,7 @@ def test_a_killed_pull_is_invisible_and_the_next_removes_it(entered, tmp_path):
     url = forge(tmp_path, [entry("/f", size=4, parts=[[0, DATA]])])
     code = (
         "import os, sys, chimera.remote.builder as it\n"
-        "it.Arrival.finish = lambda *_: os.kill(os.getpid(), 19)\n"
+        "it.WorkspaceBuilder.finish = lambda *_: os.kill(os.getpid(), 19)\n"
         "from chimera import Workspace; Workspace.pull(sys.argv[1], name='mine')"
     )
     with subprocess.Popen([sys.executable, "-c", code, url]) as pulling:

@@ -716,14 +716,14 @@ def test_undo_keeps_objects_that_a_new_branch_needs(repository):
 KILLED = """
 import os, sys
 from chimera import Workspace
-from chimera.workspace.git.command import Git
-run = Git.run
+from chimera.workspace.git.command import GitRunner
+run = GitRunner.run
 def run_and_die(self, *arguments, **options):
     done = run(self, *arguments, **options)
     if sys.argv[2] in arguments and b"quarantine" not in self.env[b"GIT_DIR"]:
         os.kill(os.getpid(), 9)
     return done
-Git.run = run_and_die
+GitRunner.run = run_and_die
 Workspace.open(sys.argv[1]).apply()
 """
 
