@@ -88,7 +88,7 @@ if TYPE_CHECKING:
     from chimera.policy.options import Settings as Settings
     from chimera.policy.options import grouped_options as grouped_options
     from chimera.remote.cache import PushedRevision as PushedRevision
-    from chimera.tracing.selection import CLASSES as CLASSES
+    from chimera.tracing.selection import CALL_CLASSES as CALL_CLASSES
     from chimera.tracing.selection import select_calls as select_calls
     from chimera.tracing.tracers import CallCounter as CallCounter
     from chimera.tracing.tracers import CallPrinter as CallPrinter
@@ -174,7 +174,7 @@ _MODULES = {
     "Settings": "policy.options",
     "grouped_options": "policy.options",
     "PushedRevision": "remote.cache",
-    "CLASSES": "tracing.selection",
+    "CALL_CLASSES": "tracing.selection",
     "select_calls": "tracing.selection",
     "CallCounter": "tracing.tracers",
     "CallPrinter": "tracing.tracers",

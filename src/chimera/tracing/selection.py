@@ -29,7 +29,7 @@ _NETWORK = _having("family", "address", "message_flags", "level") | _named(
     "listen shutdown sendfile getpmsg putpmsg"
 )
 # These follow strace's, in which a socket is no descriptor.
-CLASSES = {
+CALL_CLASSES = {
     "%file": _having("path") | _named("fsconfig"),
     "%desc": (_having("fd", "at", "fds", "polls") - _NETWORK) | _named("select pselect6 sendfile"),
     "%process": _named(
@@ -51,8 +51,8 @@ CLASSES = {
     "%ipc": frozenset(name for name in _ALL if name.startswith(("shm", "sem", "msg"))),
 }
 _GROUPS = {
-    **CLASSES,
-    **{name[1:]: calls for name, calls in CLASSES.items()},
+    **CALL_CLASSES,
+    **{name[1:]: calls for name, calls in CALL_CLASSES.items()},
     "%net": _NETWORK,
     "all": _ALL,
     "none": frozenset[str](),
@@ -83,8 +83,8 @@ def _calls_of(word: str) -> frozenset[str]:
     if word.startswith("!"):
         raise UsageError(f"! negates a whole filter; give {text.quote(word)} an -e of its own")
     if word.startswith("%"):
-        near = difflib.get_close_matches(word, CLASSES, 1)
-        hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(CLASSES)}"
+        near = difflib.get_close_matches(word, CALL_CLASSES, 1)
+        hint = f"did you mean {near[0]}?" if near else f"there are {', '.join(CALL_CLASSES)}"
         raise UsageError(f"there is no class of calls {text.quote(word)}; {hint}")
     syscalls.number_of(word)
     return frozenset((word,))

@@ -74,9 +74,9 @@ def test_every_call_has_a_signature_with_as_many_arguments_as_in_strace(every_ca
     assert {name: len(SIGNATURES[name].kinds) for name in theirs} == theirs
 
 
-@pytest.mark.parametrize("name", selection.CLASSES)
+@pytest.mark.parametrize("name", selection.CALL_CLASSES)
 def test_a_class_has_the_calls_that_it_has_in_strace(every_call, name):
-    assert selection.CLASSES[name] & set(every_call()) == set(every_call("-e", name))
+    assert selection.CALL_CLASSES[name] & set(every_call()) == set(every_call("-e", name))
 
 
 def test_constants_have_the_values_in_the_headers(scratch):
@@ -98,7 +98,7 @@ def test_constants_have_the_values_in_the_headers(scratch):
 
 
 def test_filters_combine():
-    everything, network = set(SIGNATURES), selection.CLASSES["%network"]
+    everything, network = set(SIGNATURES), selection.CALL_CLASSES["%network"]
     assert selection.select_calls([]) is selection.select_calls(["all"]) is None
     assert selection.select_calls(["none"]) == set()
     assert selection.select_calls(["trace=read,write", "close"]) == {"read", "write", "close"}
@@ -109,7 +109,7 @@ def test_filters_combine():
 def test_processes_and_their_arguments(scratch):
     lines = trace(scratch, "-e", "%process", "sh", "-c", "/bin/echo 'a b' ''; exit 3", status=3)
     whole = "\n".join(lines)
-    assert set(names(lines)) <= selection.CLASSES["%process"]
+    assert set(names(lines)) <= selection.CALL_CLASSES["%process"]
     assert not lines[0].startswith("[pid") or "<unfinished" in lines[0]
     call = r'\[pid (\d+)\] execve\("/bin/echo", \["/bin/echo", "a b", ""\], 0x\w+ /\* \d+ vars \*/'
     child = re.search(call, whole)[1]

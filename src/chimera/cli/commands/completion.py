@@ -136,5 +136,5 @@ def _names(parser: Parser, action: argparse.Action, typed: str, operands: list[s
     if name.endswith("_syscall"):
         return [earlier + call for call in api.syscall_names()]
     if action.metavar == "CALLS":
-        return [earlier + call for call in (*api.CLASSES, *api.syscall_names())]
+        return [earlier + call for call in (*api.CALL_CLASSES, *api.syscall_names())]
     return []

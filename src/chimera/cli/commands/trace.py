@@ -13,7 +13,7 @@ from chimera.errors import UsageError
 def declare_trace(parser: Parser) -> Handler:
     parser.details(
         "CALLS is a list of names and classes, with commas between them. The classes:\n"
-        f"  {' '.join(api.CLASSES)}"
+        f"  {' '.join(api.CALL_CLASSES)}"
     )
     parser.add_argument(
         "-e",
