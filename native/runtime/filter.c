@@ -45,6 +45,6 @@ long filter_check(const struct call *call) {
         data.args[i] = call->args[i];
     uint32_t verdict = run_filter(&data);
     if (verdict == SECCOMP_RET_USER_NOTIF)
-        return broker_ask((struct request){ASK_JUDGE, .other = call, 7 * sizeof(long)});
+        return broker_ask((struct request){ASK_FILTER, .other = call, 7 * sizeof(long)});
     return verdict == SECCOMP_RET_ALLOW ? 0 : -(long)(verdict & SECCOMP_RET_DATA) ?: -EPERM;
 }

@@ -7,7 +7,7 @@
 #include "handlers.h"
 #include "signals.h"
 
-_Static_assert(sizeof(struct message) == LETTER_SIZE, "");
+_Static_assert(sizeof(struct message) == MESSAGE_SIZE, "");
 _Static_assert(sizeof(struct config) <= MAILBOX_OFFSET && sizeof(struct shared) <= MAILBOX_OFFSET,
                "");
 
@@ -20,11 +20,11 @@ static bool mailbox_wants(unsigned long number) {
 static void open_mailbox(struct mailbox *box, bool after_exec) {
     long number = broker_ask(
         (struct request){ASK_MAILBOX, .numbers = {sys(getpid), sys(gettid), after_exec}});
-    off_t offset = MAILBOX_OFFSET + number * LETTER_SIZE;
+    off_t offset = MAILBOX_OFFSET + number * MESSAGE_SIZE;
     if (number >= 0) {
         box->out =
-            map_own(LETTER_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), offset);
-        box->in = map_own(LETTER_SIZE, PROT_READ, MAP_SHARED, own(OWN_CONFIG), offset);
+            map_own(MESSAGE_SIZE, PROT_READ | PROT_WRITE, MAP_SHARED, own(OWN_SHARED), offset);
+        box->in = map_own(MESSAGE_SIZE, PROT_READ, MAP_SHARED, own(OWN_CONFIG), offset);
     }
     if (!box->out || !box->in)
         die("a thread cannot reach its handler: too many threads, descriptors or mappings");
@@ -43,8 +43,8 @@ void mailbox_start_process(void) {
 
 void mailbox_drop(struct mailbox *box) {
     if (box->out) {
-        sys(munmap, box->out, LETTER_SIZE);
-        sys(munmap, box->in, LETTER_SIZE);
+        sys(munmap, box->out, MESSAGE_SIZE);
+        sys(munmap, box->in, MESSAGE_SIZE);
     }
     *box = (struct mailbox){0};
 }
@@ -58,7 +58,7 @@ static void post(struct mailbox *box, enum message_kind kind) {
 
 void mailbox_send_exit(void) {
     if (this_thread()->mailbox.out)
-        post(&this_thread()->mailbox, TOPIC_GOODBYE);
+        post(&this_thread()->mailbox, MESSAGE_EXIT);
 }
 
 /* A quick handler answers sooner than a sleeping thread wakes. */
@@ -99,13 +99,13 @@ static long run_command(struct mailbox *box) {
     const struct message *in = box->in;
     size_t size = (size_t)in->args[1] < sizeof in->data ? (size_t)in->args[1] : sizeof in->data;
     switch (in->kind) {
-    case TOPIC_READ:
+    case MESSAGE_READ:
         return guest_read(box->out->data, in->args[0], size);
-    case TOPIC_STRING:
+    case MESSAGE_STRING:
         return guest_string(box->out->data, in->args[0], size);
-    case TOPIC_WRITE:
+    case MESSAGE_WRITE:
         return guest_write(in->args[0], in->data, size);
-    case TOPIC_DESCRIPTOR:
+    case MESSAGE_DESCRIPTOR:
         return take_descriptor(box, in->args[0]);
     }
     return -EINVAL;
@@ -119,19 +119,19 @@ __attribute__((noinline)) static long mailbox_call(struct call *call) {
     box->out->number = call->number;
     memcpy(box->out->args, call->args, sizeof call->args);
     bool once_more = false;
-    for (enum message_kind kind = TOPIC_CALL;; kind = TOPIC_RESULT) {
+    for (enum message_kind kind = MESSAGE_CALL;; kind = MESSAGE_RESULT) {
         post(box, kind);
         await_answer(box);
         if (in->echo[0] != call->number || memcmp(in->echo + 1, call->args, sizeof call->args))
             die("a guest has tampered with a call on its way to the handler");
-        if (in->kind == TOPIC_FINISH)
+        if (in->kind == MESSAGE_FINISH)
             return once_more && in->value == -EINTR ? FORWARD : in->value;
-        if (in->kind != TOPIC_PROCEED && in->kind != TOPIC_PERFORM) {
+        if (in->kind != MESSAGE_PROCEED && in->kind != MESSAGE_PERFORM) {
             box->out->value = run_command(box);
             continue;
         }
         struct call rewritten = rewritten_call(call, in);
-        bool is_last = in->kind == TOPIC_PROCEED;
+        bool is_last = in->kind == MESSAGE_PROCEED;
         if (is_last && !memcmp(rewritten.args, call->args, sizeof call->args))
             return table_answer(call);
         long result = perform(&rewritten);

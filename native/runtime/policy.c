@@ -44,7 +44,7 @@ long audit_open(int dirfd, const char *path, int flags) {
 long audit_exec(int dirfd, const char *path, long argv) {
     if (!(config->settings & SETTING_AUDIT))
         return 0;
-    char words[COMMAND_ROOM];
+    char words[COMMAND_SIZE];
     size_t used = 0;
     for (long word; used < sizeof words && guest_read(&word, argv, sizeof word) == 0 && word;
          argv += sizeof word) {

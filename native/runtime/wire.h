@@ -18,7 +18,7 @@ enum zone {
     ZONE_CLOSED_DIRECTORY = 6, /* likewise */
     ZONE_SYSTEM = 7, /* the host's devices, sockets, /proc and /sys: their names stay put */
     ZONE_ABSENT = 8, /* nothing is there, and nothing can be made */
-    ZONE_WAY = 9,    /* only in a rule: the directory is read-only, and all below it absent */
+    ZONE_ANCESTOR = 9,    /* only in a rule: the directory is read-only, and all below it absent */
     ZONE_MASKED_READ_ONLY = 10,
     /* Only in a rule: the directory is ZONE_COW or ZONE_READ_ONLY, and all below it masked. */
     ZONE_MASKED_BELOW = 11,
@@ -35,15 +35,15 @@ enum setting {
     SETTING_AUDIT = 64,
     SETTING_RELAYED = 128,        /* the supervisor makes every connection to an IP address */
     SETTING_HOSTS_NETWORK = 256,  /* and there is no network namespace behind that */
-    SETTING_JUDGED_SIGNALS = 512, /* the filter may refuse even a signal to oneself */
+    SETTING_FILTERED_SIGNALS = 512, /* the filter may refuse even a signal to oneself */
     SETTING_PINNED = 1024,        /* `pin` is filled in */
 };
 
-enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_ROOM = 1024 };
-enum { LIVE_SLOTS = 256, COMMAND_ROOM = 32769, TOP_MARKS = 256, LOADER_SITES = 32 };
+enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_SLOTS = 1024 };
+enum { LIVE_SLOTS = 256, COMMAND_SIZE = 32769, TOP_NAME_SLOTS = 256, LOADER_SITES = 32 };
 /* See translate/shared_cache.h. The signal is one that C libraries keep for themselves. */
-enum { SHELF_SLOTS = 512, SHELF_MARK = 33, PLACE_SLOTS = 2048 };
-enum { PIN_ROOM = 65536 };
+enum { SHARED_CACHE_SLOTS = 512, SHARED_CACHE_SIGNAL = 33, LOAD_ADDRESS_SLOTS = 2048 };
+enum { PIN_SIZE = 65536 };
 
 struct rule {
     uint32_t path; /* a position in `rules`, counted in bytes */
@@ -89,14 +89,14 @@ struct config {
     uint64_t live_count; /* no later slot of `live` is in use */
     uint64_t filter_length; /* 0 if the kernel applies the filter */
     struct rule rules[RULE_SPACE / sizeof(struct rule)];
-    struct filter_instruction filter[FILTER_ROOM];
+    struct filter_instruction filter[FILTER_SLOTS];
     struct live_rule live[LIVE_SLOTS];
     uint64_t cache_seed;  /* 0 if there is no shared cache */
     uint64_t cache_space; /* the most that it would take now */
-    struct shared_cache_slot shared_caches[SHELF_SLOTS];
+    struct shared_cache_slot shared_caches[SHARED_CACHE_SLOTS];
     /* Strings: the pin's tree; the directories that it stands in for, and an empty one; the
      * directories in those that are the host's again, and an empty one. */
-    char pin[PIN_ROOM];
+    char pin[PIN_SIZE];
 };
 
 /* Where the first dynamic loader of a sandbox makes its calls: see dispatch/loader.c. */
@@ -113,12 +113,12 @@ struct shared {
     uint64_t chdirs;              /* counts the guests' changes of working directory */
     uint64_t changes;             /* the supervisor's to the tree, twice each: odd meanwhile */
     uint64_t renaming;            /* how many guests are in the middle of a rename */
-    uint8_t top_names[TOP_MARKS]; /* set at a hash of each name in the tree's top directory */
+    uint8_t top_names[TOP_NAME_SLOTS]; /* set at a hash of each name in the tree's top directory */
     struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
-    uint64_t load_pages_used, load_addresses[PLACE_SLOTS]; /* see translate/load_addresses.c */
-    uint64_t spent[SHELF_SLOTS]; /* on translating each program, since it was published */
+    uint64_t load_pages_used, load_addresses[LOAD_ADDRESS_SLOTS]; /* see translate/load_addresses.c */
+    uint64_t spent[SHARED_CACHE_SLOTS]; /* on translating each program, since it was published */
 };
 
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
@@ -126,7 +126,7 @@ enum ask {
     ASK_COPY_UP = 1,      /* path; numbers[0]: O_TRUNC or O_APPEND, if it is for that */
     ASK_REMOVE = 2,       /* path; numbers[0]: it must be a directory */
     ASK_RENAME = 3,       /* path, other; numbers[0]: renameat2's flags */
-    ASK_PLACE = 4,        /* move the spare named `path` to `other`, which was deleted */
+    ASK_REPLACE_WHITEOUT = 4,        /* move the spare named `path` to `other`, which was deleted */
     ASK_LINK = 5,         /* path, other */
     ASK_OPEN = 6,         /* path; numbers[0]: flags. Answered with a descriptor */
     ASK_CHMOD = 7,        /* descriptor; numbers[0]: mode */
@@ -135,11 +135,11 @@ enum ask {
     ASK_SETXATTR = 10,    /* descriptor; path: the name; other: the value; numbers[0]: flags */
     ASK_REMOVEXATTR = 11, /* descriptor; path: the name */
     ASK_CONNECT = 12,     /* descriptor; other: the address, or else path: a socket file */
-    ASK_JUDGE = 13,       /* other: the number and arguments of a call that the filter would trap */
+    ASK_FILTER = 13,       /* other: the number and arguments of a call that the filter would trap */
     ASK_IS_GUEST = 14,    /* numbers[0]: a pid. 0 if it is a guest's */
     ASK_MAILBOX = 15,    /* numbers: pid, thread id, whether after exec. Gives a mailbox's number */
     ASK_DESCRIPTOR = 16, /* numbers[0]: a mailbox. Answered with what its handler hands over */
-    ASK_CALL = 17,       /* as ASK_JUDGE, for a call that is in `denied` */
+    ASK_CALL = 17,       /* as ASK_FILTER, for a call that is in `denied` */
     ASK_PROGRAM = 18,    /* path: 0 if it may run */
     ASK_RESOLVER = 19,   /* numbers[0]: a family. Answered with what stands in for a UDP socket */
     ASK_BIND = 20,       /* descriptor; other: the address */
@@ -157,19 +157,19 @@ enum ask {
 
 /* From MAILBOX_OFFSET on, each file has one message for each mailbox: the guest thread's in the
  * shared one, and its handler's in the config. The two take turns. */
-enum { MAILBOX_OFFSET = 4194304, MAILBOX_COUNT = 4096, LETTER_SIZE = 131072 };
+enum { MAILBOX_OFFSET = 4194304, MAILBOX_COUNT = 4096, MESSAGE_SIZE = 131072 };
 
 enum message_kind {
-    TOPIC_CALL = 1,       /* from the guest: number, args */
-    TOPIC_RESULT = 2,     /* from the guest: value, of what it was told to do */
-    TOPIC_FINISH = 3,     /* value is the call's result */
-    TOPIC_PROCEED = 4,    /* make the call with args, and go on */
-    TOPIC_PERFORM = 5,    /* make it, and report */
-    TOPIC_READ = 6,       /* args: an address and a size. The report has the data */
-    TOPIC_STRING = 7,     /* likewise, up to a NUL */
-    TOPIC_WRITE = 8,      /* likewise, from the data */
-    TOPIC_DESCRIPTOR = 9, /* ask for one; args[0]: close it on exec */
-    TOPIC_GOODBYE = 10,   /* from the guest: the thread ends */
+    MESSAGE_CALL = 1,       /* from the guest: number, args */
+    MESSAGE_RESULT = 2,     /* from the guest: value, of what it was told to do */
+    MESSAGE_FINISH = 3,     /* value is the call's result */
+    MESSAGE_PROCEED = 4,    /* make the call with args, and go on */
+    MESSAGE_PERFORM = 5,    /* make it, and report */
+    MESSAGE_READ = 6,       /* args: an address and a size. The report has the data */
+    MESSAGE_STRING = 7,     /* likewise, up to a NUL */
+    MESSAGE_WRITE = 8,      /* likewise, from the data */
+    MESSAGE_DESCRIPTOR = 9, /* ask for one; args[0]: close it on exec */
+    MESSAGE_EXIT = 10,   /* from the guest: the thread ends */
 };
 
 struct message {
@@ -179,7 +179,7 @@ struct message {
     uint32_t in_data; /* a bit for each of args that is a position in this message's data */
     int64_t value, number, args[6];
     int64_t echo[7]; /* the handler repeats the call that it was shown, which could be forged */
-    char data[LETTER_SIZE - 136];
+    char data[MESSAGE_SIZE - 136];
 };
 
 /* Followed by the two strings. An ASK comes with a socket for the answer, an int64_t, and then any

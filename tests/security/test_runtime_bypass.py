@@ -85,7 +85,7 @@ def test_the_supervisor_checks_each_request(in_process):
         f"ask({wire.ASK_RENAME}, home, home + b'2')",
         f"ask({wire.ASK_REMOVE}, project + b'/fixed/file')",
         f"ask({wire.ASK_LINK}, project + b'/file', project + b'/second')",
-        f"ask({wire.ASK_PLACE}, b'../../manifest.json', project + b'/taken')",
+        f"ask({wire.ASK_REPLACE_WHITEOUT}, b'../../manifest.json', project + b'/taken')",
         *(
             f"ask({ask}, b'user.x', b'x', fd=os.open({path}, os.O_PATH | os.O_NOFOLLOW))"
             for ask in (wire.ASK_CHMOD, wire.ASK_UTIMENS, wire.ASK_SETXATTR)

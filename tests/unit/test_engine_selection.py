@@ -90,21 +90,21 @@ def test_gaps_that_share_a_warning_give_it_once():
 def test_the_candidates_on_x86_64(monkeypatch):
     monkeypatch.setattr(abi, "MACHINE", "x86_64")
     monkeypatch.setitem(ENGINES, "asked for", EngineEntry("", auto=False))
-    assert selection.candidates("auto", handled=False) == ["kernel", "dispatch", "translate"]
-    assert selection.candidates("asked for", handled=False) == ["asked for"]
-    assert selection.candidates("auto", handled=True) == ["translate"]
-    assert selection.candidates("dispatch", handled=True) == ["dispatch"]
+    assert selection.candidates("auto", has_handler=False) == ["kernel", "dispatch", "translate"]
+    assert selection.candidates("asked for", has_handler=False) == ["asked for"]
+    assert selection.candidates("auto", has_handler=True) == ["translate"]
+    assert selection.candidates("dispatch", has_handler=True) == ["dispatch"]
     with pytest.raises(UsageError, match="use translate, dispatch or auto"):
-        selection.candidates("kernel", handled=True)
+        selection.candidates("kernel", has_handler=True)
 
 
 def test_the_candidates_elsewhere(monkeypatch):
     monkeypatch.setattr(abi, "MACHINE", "aarch64")
-    assert selection.candidates("auto", handled=False) == ["kernel"]
+    assert selection.candidates("auto", has_handler=False) == ["kernel"]
     with pytest.raises(SetupError, match="runs on x86-64 alone; use --engine kernel"):
-        selection.candidates("dispatch", handled=False)
+        selection.candidates("dispatch", has_handler=False)
     with pytest.raises(SetupError, match="work on x86-64 alone"):
-        selection.candidates("auto", handled=True)
+        selection.candidates("auto", has_handler=True)
 
 
 @pytest.mark.parametrize("name", ENGINES)

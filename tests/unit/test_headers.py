@@ -114,18 +114,18 @@ def test_the_kernels_constants():
 
 def test_the_runtime_and_the_supervisor_share_one_layout():
     header = RUNTIME / "wire.h"
-    ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "TOPIC_")
-    ours |= constants(shared, "MAILBOX_", "LETTER_", "FILTER_ROOM", "TELL_", "COMMAND_")
-    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHELF_", "PLACE_", "PIN_ROOM")
+    ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "MESSAGE_")
+    ours |= constants(shared, "MAILBOX_", "FILTER_SLOTS", "TELL_", "COMMAND_")
+    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHARED_CACHE_", "LOAD_ADDRESS_", "PIN_SIZE")
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,
-        "sizeof(struct request_header)": shared.QUESTION_SIZE,
+        "sizeof(struct request_header)": shared.REQUEST_HEADER_SIZE,
         "offsetof(struct shared, top_names)": shared.TOPS_OFFSET,
         "offsetof(struct shared, changes)": shared.CHANGES_OFFSET,
         "offsetof(struct shared, renaming)": shared.RENAMING_OFFSET,
         "offsetof(struct shared, used)": shared.USED_OFFSET,
-        "sizeof(struct config)": shared.TERMS_SIZE,
+        "sizeof(struct config)": shared.CONFIG_SIZE,
         "offsetof(struct config, rules)": shared.RULES_OFFSET,
         "offsetof(struct config, filter)": shared.FILTER_OFFSET,
         "offsetof(struct config, live_count)": shared.LIVE_COUNT_OFFSET,

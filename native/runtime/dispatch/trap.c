@@ -18,7 +18,7 @@ _Noreturn void interceptor_run(uintptr_t entry, long *stack, const Elf64_auxv_t 
                             SA_SIGINFO | SA_ONSTACK | SA_RESTART | HAS_RESTORER, 0, ~0ul};
     sys(rt_sigaction, SIGSYS, &action, NULL, sizeof action.mask);
     dispatch_start_thread();
-    signals_need_blocking = config->settings & SETTING_JUDGED_SIGNALS;
+    signals_need_blocking = config->settings & SETTING_FILTERED_SIGNALS;
     this_thread()->sigsys_blocked = mask & SIGNAL_BIT(SIGSYS);
     mask &= ~SIGNAL_BIT(SIGSYS);
     sys(rt_sigprocmask, SIG_SETMASK, &mask, NULL, sizeof mask);

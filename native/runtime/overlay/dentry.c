@@ -19,7 +19,7 @@ bool holds_live_rule(const char *directory, size_t length) {
 
 static enum zone zone_by(const struct rule *rule, bool is_its_own_path) {
     switch (rule->zone) {
-    case ZONE_WAY:
+    case ZONE_ANCESTOR:
         return is_its_own_path ? ZONE_READ_ONLY : ZONE_ABSENT;
     case ZONE_MASKED_BELOW:
         return is_its_own_path ? ZONE_COW : ZONE_MASKED;
@@ -66,7 +66,7 @@ static uint8_t *top_name_slot(const char *path) {
     unsigned sum = 0;
     for (path++; *path && *path != '/'; path++)
         sum = sum * 31 + (uint8_t)*path;
-    return &shared->top_names[sum % TOP_MARKS];
+    return &shared->top_names[sum % TOP_NAME_SLOTS];
 }
 
 bool tree_may_have(const char *path) {

@@ -60,7 +60,7 @@ static long create_over_whiteout(struct dentry *dentry, create_function *make, v
     long result = may_change_directory(dentry);
     if (result < 0 || (result = make((struct real_path){own(OWN_WORKSPACE), spare}, details)) < 0)
         return result;
-    long load_pages_used = broker_ask((struct request){ASK_PLACE, name, dentry->path});
+    long load_pages_used = broker_ask((struct request){ASK_REPLACE_WHITEOUT, name, dentry->path});
     if (load_pages_used < 0 && gives_descriptor)
         sys(close, result);
     return load_pages_used < 0 ? load_pages_used : result;

@@ -237,7 +237,7 @@ long on_flock(struct call *call, int fd, int operation) {
 }
 
 long on_fcntl(int fd, int command, long argument) {
-    if (INTERCEPTOR_TRANSLATES && command == F_SETSIG && (int)argument == SHELF_MARK)
+    if (INTERCEPTOR_TRANSLATES && command == F_SETSIG && (int)argument == SHARED_CACHE_SIGNAL)
         return -EINVAL; /* see translate/shared_cache.h */
     if (!is_own(fd) && (command == F_DUPFD || command == F_DUPFD_CLOEXEC))
         return dcache_duplicate(fd, command, argument);

@@ -50,9 +50,9 @@ static bool can_share(void) {
 
 /* Where the latest copy for this program lies in the config, or 0. */
 static uint64_t latest(void) {
-    for (uint64_t probe = 0; probe < SHELF_SLOTS; probe++) {
+    for (uint64_t probe = 0; probe < SHARED_CACHE_SLOTS; probe++) {
         const struct shared_cache_slot *slot =
-            &config->shared_caches[(shared_cache_key() + probe) % SHELF_SLOTS];
+            &config->shared_caches[(shared_cache_key() + probe) % SHARED_CACHE_SLOTS];
         uint64_t key = __atomic_load_n(&slot->key, __ATOMIC_ACQUIRE);
         if (!key || key == shared_cache_key())
             return key ? __atomic_load_n(&slot->offset, __ATOMIC_ACQUIRE) : 0;
@@ -102,7 +102,7 @@ bool shared_cache_is_due(void) {
     counted_size = size;
     if (!fresh || !can_share() || version > MAX_VERSION)
         return false;
-    uint64_t *spent = &shared->spent[shared_cache_key() % SHELF_SLOTS];
+    uint64_t *spent = &shared->spent[shared_cache_key() % SHARED_CACHE_SLOTS];
     uint64_t enough = taken ? (size << version) / 32 : size * 3 / 2;
     if (__atomic_add_fetch(spent, fresh, __ATOMIC_RELAXED) < enough || latest() != taken ||
         3 * size < (size_t)(cache.code_end - cache.code))
@@ -145,7 +145,7 @@ void shared_cache_publish(void) {
                  : -1;
     bool is_whole = fd >= 0 && write_sealed(fd, parts, COUNT(parts), size);
     unlock(&cache.lock);
-    if (is_whole && sys(fcntl, fd, F_SETSIG, SHELF_MARK) == 0)
+    if (is_whole && sys(fcntl, fd, F_SETSIG, SHARED_CACHE_SIGNAL) == 0)
         broker_tell((struct request){TELL_TRANSLATIONS, .fd = &fd});
     sys(close, fd);
 }

@@ -66,9 +66,9 @@ if TYPE_CHECKING:
     from chimera.api.running import RunningSandbox as RunningSandbox
     from chimera.api.running import SandboxStatus as SandboxStatus
     from chimera.api.settings import absolute_path as absolute_path
-    from chimera.api.settings import check_options as check_options
     from chimera.api.settings import expand_home as expand_home
     from chimera.api.settings import find_project as find_project
+    from chimera.api.settings import parse_options as parse_options
     from chimera.api.settings import parse_seconds as parse_seconds
     from chimera.api.settings import state_directory as state_directory
     from chimera.api.signals import ending_signals as ending_signals
@@ -152,7 +152,7 @@ _MODULES = {
     "RunningSandbox": "api.running",
     "SandboxStatus": "api.running",
     "absolute_path": "api.settings",
-    "check_options": "api.settings",
+    "parse_options": "api.settings",
     "expand_home": "api.settings",
     "find_project": "api.settings",
     "parse_seconds": "api.settings",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from chimera.api.arguments import Path as _Path
 from chimera.api.handle import SandboxHandle
-from chimera.api.settings import check_options
+from chimera.api.settings import parse_options
 from chimera.errors import UsageError, WorkspaceError
 from chimera.policy.options import Settings
 from chimera.workspace.store import Store
@@ -82,7 +82,7 @@ class BaseSandbox:
             given["from_"] = os.path.abspath(from_)
         if ask is not None and not callable(ask):
             raise UsageError("ask takes a function that gets a Denial and returns the answer")
-        settings = check_options(given)
+        settings = parse_options(given)
         if system_calls is not None:
             from chimera import syscalls
 
@@ -93,7 +93,7 @@ class BaseSandbox:
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
-        """A sandbox from options that `check_options` has checked, here or on another machine."""
+        """A sandbox from options that `parse_options` has checked, here or on another machine."""
         made = cls.__new__(cls)
         made._handle = SandboxHandle(settings, None, None)
         return made

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from chimera import text
-from chimera.api.settings import check_options, find_project
+from chimera.api.settings import find_project, parse_options
 from chimera.linux import host, mounts
 from chimera.policy import hosts, options, requests
 from chimera.policy.agents import catalog
@@ -39,7 +39,7 @@ class PolicyCeiling:
 
     def with_options(self, options: Mapping[str, Any], cwd: bytes) -> Settings:
         """Its settings with a client's options added. Judge them by `looser` and `opened`."""
-        base, asked = self.settings, check_options(options, cwd=cwd)
+        base, asked = self.settings, parse_options(options, cwd=cwd)
         # Resolving again shows if a path that the ceiling grants has come to lead elsewhere.
         policy = grants.resolve_paths(base.policy.plus(asked.policy))
         return base._replace(policy=policy, name=asked.name, rm=base.rm or asked.rm)

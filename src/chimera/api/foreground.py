@@ -136,7 +136,7 @@ def serve_in_foreground(
 
 def check_handler_support(settings: Settings) -> None:
     """Raise unless this machine and the settings' engine can run with `system_calls`."""
-    selection.candidates(settings.engine, handled=True)
+    selection.candidates(settings.engine, has_handler=True)
 
 
 def _request(command: ForegroundCommand, cwd: bytes) -> CommandRequest:
@@ -145,7 +145,7 @@ def _request(command: ForegroundCommand, cwd: bytes) -> CommandRequest:
         raise UsageError("the command is empty; give at least a program")
     listed = tuple(map(os.fsencode, command.listed_as or argv))
     fds = {fd: fd for fd in (0, 1, 2, *command.pass_fds)}
-    return CommandRequest(argv, cwd, fds, command.env, shown=listed, typed=listed[1:])
+    return CommandRequest(argv, cwd, fds, command.env, listed_as=listed, typed=listed[1:])
 
 
 def _run_joined(settings: Settings, request: CommandRequest) -> CommandResult | None:
@@ -207,7 +207,7 @@ def _result(result: CommandResult) -> ForegroundResult:
 
 def _ended(run: RunResult, request: CommandRequest) -> ForegroundResult:
     """For a command whose sandbox has ended with it."""
-    result, words = run.command, request.shown or request.argv
+    result, words = run.command, request.listed_as or request.argv
     has_failed = result.status or result.timeout
     hints = list(_hints(result, run.closed, words)) if has_failed else []
     return _result(result)._replace(hints=hints, workspace=_kept(run, words))

@@ -12,7 +12,7 @@ from chimera.policy.visibility import project
 from chimera.workspace.store import Store
 
 
-def check_options(
+def parse_options(
     options: Mapping[str, Any],
     command: Sequence[str] = (),
     *,

@@ -21,8 +21,8 @@ from chimera.api import (
     Stream,
     StreamCodec,
     Workspaces,
-    check_options,
     descriptor_of,
+    parse_options,
     takes_arguments_of,
 )
 from chimera.cluster import placement
@@ -51,7 +51,7 @@ class RemoteWorkspace:
 
     def pull(self, *, name: str | None = None) -> Workspace:
         """A copy on this machine, which comes through Ray. The sandbox restarts, as for `push`."""
-        check_options({"name": name})  # before the sandbox is stopped
+        parse_options({"name": name})  # before the sandbox is stopped
         source: Any = RemoteFile(self._client, self._client.call("export"))
         with io.BufferedReader(source, CHUNK) as archive:
             return Workspaces().read_archive(archive, name=name)

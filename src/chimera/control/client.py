@@ -30,11 +30,11 @@ class NotRunningError(WorkspaceError):
 class ControlClient:
     """One connection, for one request."""
 
-    def __init__(self, workspace: store.WorkspaceDir, patience: float | None = None) -> None:
-        """With `patience`, a sandbox that is silent for that many seconds gives TimeoutError."""
+    def __init__(self, workspace: store.WorkspaceDir, timeout: float | None = None) -> None:
+        """With `timeout`, a sandbox that is silent for that many seconds gives TimeoutError."""
         self.id = workspace.id
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-        self._socket.settimeout(patience)
+        self._socket.settimeout(timeout)
         try:
             self._socket.connect(store.control_address(workspace.fd))
         except OSError as error:

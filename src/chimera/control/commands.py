@@ -22,7 +22,7 @@ class CommandRequest(NamedTuple):
     """Each of the guest's descriptors, and the one of this process that it is a copy of."""
     environment: Mapping[bytes, bytes] | None = None
     timeout: float | None = None
-    shown: tuple[bytes, ...] | None = None
+    listed_as: tuple[bytes, ...] | None = None
     """What listings call it, if not `argv`."""
     handler: SystemCalls | None = None
     program: bytes = b""

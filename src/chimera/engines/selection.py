@@ -17,14 +17,14 @@ from chimera.policy.options import Policy
 from chimera.workspace.store import WorkspaceDir
 
 
-def candidates(asked: str, *, handled: bool) -> list[str]:
-    """The engines to try for a value of --engine, best first. `handled`: there is a handler."""
+def candidates(asked: str, *, has_handler: bool) -> list[str]:
+    """The engines to try for a value of --engine, best first. `has_handler`: there is a handler."""
     here = {name: it for name, it in ENGINES.items() if abi.MACHINE == "x86_64" or not it.x86_only}
-    able = {name: it for name, it in here.items() if it.handlers or not handled}
+    able = {name: it for name, it in here.items() if it.handlers or not has_handler}
     if not able:
         raise SetupError("handlers and `chimera trace` work on x86-64 alone")
     if asked == "auto":
-        return [name for name, it in able.items() if it.auto and not (handled and it.evadable)]
+        return [name for name, it in able.items() if it.auto and not (has_handler and it.evadable)]
     if asked not in here:
         other = next(iter(here))
         raise SetupError(f"the {asked} engine runs on x86-64 alone; use --engine {other}")

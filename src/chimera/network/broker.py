@@ -173,7 +173,7 @@ class ConnectBroker:
         if not await self._enforcer.admit(target, pid, is_routine=is_local):
             return -errno.ECONNREFUSED if is_local else -errno.EACCES
         if self._count >= MAX_CONNECTIONS:
-            await self._enforcer.refuse(str(target), _TOO_MANY, pid, may_ask=False, is_routine=True)
+            await self._enforcer.appeal(str(target), _TOO_MANY, pid, may_ask=False, is_routine=True)
             return -errno.ECONNREFUSED
         self._count += 1
         try:
@@ -210,7 +210,7 @@ class ConnectBroker:
             if self._datagrams is None and self._enforcer.rules.has_allowlist:
                 subject = f"{Target(rules.host_of(address), port)} over UDP"
                 denied = self._enforcer.rules.check_connect(Target(rules.host_of(address), port))
-                await self._enforcer.refuse(
+                await self._enforcer.appeal(
                     subject, denied or Denied("default"), pid, may_ask=False, is_routine=True
                 )
             elif address.version == 6:  # Where the host has no route for it, IPv4 is to come first.
@@ -231,7 +231,7 @@ class ConnectBroker:
             return verdict
         if verdict.allow and not port:  # No rule names ping.
             verdict = Denied(verdict.rule, "--net host")
-        await self._enforcer.refuse(subject, verdict, None, may_ask=False, is_routine=True)
+        await self._enforcer.appeal(subject, verdict, None, may_ask=False, is_routine=True)
         return None
 
     async def _open_connection(

@@ -69,9 +69,9 @@ class Enforcer:
     async def admit(self, target: Target, pid: int, *, is_routine: bool) -> bool:
         """Whether a guest's connect goes ahead, by the rules or else by the user's answer."""
         denied = self.rules.check_connect(target)
-        return denied is None or await self.refuse(str(target), denied, pid, is_routine=is_routine)
+        return denied is None or await self.appeal(str(target), denied, pid, is_routine=is_routine)
 
-    async def refuse(
+    async def appeal(
         self,
         subject: str,
         denied: Denied,
@@ -94,9 +94,9 @@ class Enforcer:
             is_routine=is_routine,
         )
 
-    async def refuse_or_raise(self, subject: str, denied: Denied, pid: int | None) -> None:
+    async def appeal_or_raise(self, subject: str, denied: Denied, pid: int | None) -> None:
         """Returns only if the user lets it go ahead. The error's text is for the guest."""
-        if not await self.refuse(subject, denied, pid):
+        if not await self.appeal(subject, denied, pid):
             hint = f"; `{denied.allow}` allows it" if denied.allow else ""
             raise AddressDeniedError(errno.EACCES, f"the sandbox refuses {subject}{hint}")
 

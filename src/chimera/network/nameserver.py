@@ -122,7 +122,7 @@ class NameServer:
             last, when = self._last_denied
             self._last_denied = (name, time.monotonic())
             if name != last or time.monotonic() - when > _SAME_LOOKUP:
-                await self._enforcer.refuse(name, denied, None, may_ask=False)
+                await self._enforcer.appeal(name, denied, None, may_ask=False)
             return dns.reply(asked, dns.NO_SUCH_NAME)
         families = {dns.A}
         # SVCB and HTTPS records hold real addresses, and keys that hide the server's name.

@@ -18,15 +18,15 @@ from chimera import paths, text
 from chimera.errors import WorkspaceError
 from chimera.linux import dirfd, host
 from chimera.remote.entries import DIRECTORIES, HARD_LINK, NO_OWNER, OPAQUE, PortableEntry
-from chimera.workspace import bases, permissions, state, view
+from chimera.workspace import bases, state, view
 from chimera.workspace.archive import foreign
 from chimera.workspace.archive.reader import MAX_APPARENT_SIZE, MAX_BYTES, MAX_ENTRIES, MAX_PATH
-from chimera.workspace.copying import link
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import DELETED, DIRECTORY, FIFO, FILE, LINK, State
 from chimera.workspace.store import Store, WorkspaceDir
-from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
+from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree, permissions
+from chimera.workspace.tree.copying import link
 
 MAX_LIST_SIZE = 1 << 30
 """Bytes of entries, of bases, and of events."""

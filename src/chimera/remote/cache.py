@@ -24,9 +24,9 @@ from chimera.remote.bucket import Bucket
 from chimera.remote.lineage import Lineage
 from chimera.workspace import bases, state
 from chimera.workspace.bases.walk import walk
-from chimera.workspace.copying import copy_tree
 from chimera.workspace.store import LINEAGE, TREE, Store, WorkspaceDir
 from chimera.workspace.tree import Tree
+from chimera.workspace.tree.copying import copy_tree
 
 KEPT, IDLE = 8, 3600
 """A base goes once it is not among the KEPT that were used last, and has been IDLE for seconds."""

@@ -12,8 +12,8 @@ from chimera.policy.options import Policy
 from chimera.policy.visibility import hidden_paths
 from chimera.remote import credentials, streams
 from chimera.workspace.bases.walk import walk
-from chimera.workspace.sparse import extents
 from chimera.workspace.state import CHUNK, FILE
+from chimera.workspace.tree.sparse import extents
 from chimera.workspace.view import WorkspaceView
 
 HISTORY = b"the commands that were run"

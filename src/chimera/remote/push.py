@@ -22,9 +22,9 @@ from chimera.workspace import bases, manifest, view
 from chimera.workspace.apply.execution import refusal
 from chimera.workspace.archive import foreign
 from chimera.workspace.progress import SILENT, Progress
-from chimera.workspace.sparse import extents
 from chimera.workspace.state import FILE, State
 from chimera.workspace.store import WorkspaceDir
+from chimera.workspace.tree.sparse import extents
 
 # Besides its own packs, a push looks into the directory's newest: this many, and one for each MiB.
 _MIN_OTHER_PACKS = 24
@@ -172,7 +172,7 @@ class _PushPlan:
             created=time.time(),
             name=None,
             policy=described.policy.restrictions(),
-            spelling=manifest.OVERLAY,
+            whiteout_format=manifest.OVERLAY,
             whiteout=b"",
             since=0,
             boot="",

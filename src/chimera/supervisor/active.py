@@ -19,7 +19,7 @@ from chimera.policy.visibility import blanked_files, hidden_paths, shown_paths
 from chimera.supervisor import grants, pinning
 from chimera.supervisor.bases import BaseTracker, DeferredBaseTracker
 from chimera.supervisor.environment import GuestEnvironment
-from chimera.supervisor.monitor import Monitor
+from chimera.supervisor.hooks import SupervisorHooks
 from chimera.supervisor.networking import LazyNetwork
 from chimera.workspace.manifest import is_long_lived
 
@@ -77,7 +77,7 @@ class ActiveSandbox:
         context, workspace = self._context, self._workspace
         loop, say = context.loop, context.say
         asked = grants.resolve_paths(settings.policy)
-        engines = selection.candidates(settings.engine, handled=command.handler is not None)
+        engines = selection.candidates(settings.engine, has_handler=command.handler is not None)
         workspace.open()
         policy, dormant = workspace.combine(asked)
 
@@ -93,7 +93,7 @@ class ActiveSandbox:
         spec, blanked, unseen = self._make_spec(policy, this_host, command, project)
         spec = spec._replace(is_warm=is_warm, is_kept=not settings.rm)
 
-        shown = self.conceal(command.shown or command.argv)
+        shown = self.conceal(command.listed_as or command.argv)
         directory = workspace.begin(spec, shown, dormant + unseen, selector.whiteout_format)
         self.id, self.project = directory.id, directory.manifest.project
         self.environment = GuestEnvironment(spec.policy, self._network, self.id)
@@ -103,7 +103,7 @@ class ActiveSandbox:
         if self.spec.is_kept and not is_warm:
             self._track_bases()
 
-        self.monitor = Monitor(
+        self.hooks = SupervisorHooks(
             loop,
             self.spec,
             directory,
@@ -113,16 +113,16 @@ class ActiveSandbox:
             ask=context.ask,
             end=context.killed,
         )
-        self._on_stop.callback(self.monitor.close)
+        self._on_stop.callback(self.hooks.close)
         if self._network:
             self._on_stop.callback(self._network.close)
-        self.started = selector.start(self.spec, directory, self.monitor)
+        self.started = selector.start(self.spec, directory, self.hooks)
         self.instance = instance = self.started.instance
         self._on_close.callback(instance.close, tidy=False)
         self._on_tidy.callback(instance.close, tidy=True)
         self._on_stop.callback(instance.stop)
         self._is_up = True
-        self.monitor.attach(instance)
+        self.hooks.attach(instance)
         if is_long_lived(command.argv) and not self.spec.is_kept:
             self._bases = DeferredBaseTracker(
                 loop, directory, self._refresh, lambda: self._spawned > 0

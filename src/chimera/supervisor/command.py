@@ -33,7 +33,7 @@ class RunningCommand(ProcessListener):
             each for each in (sandbox.spec.policy.timeout, command.timeout) if each is not None
         ]
         self._command = command._replace(timeout=min(limits, default=None))
-        self._old_warnings = sandbox.monitor.warnings(failed=True) if sandbox.spec.is_warm else []
+        self._old_warnings = sandbox.hooks.warnings(failed=True) if sandbox.spec.is_warm else []
         self.result: CommandResult | None = None
         self.failure: StartFailure | None = None
         """Why the program never ran. The result then has only warnings to give."""
@@ -58,7 +58,7 @@ class RunningCommand(ProcessListener):
             warnings = self._new_warnings(failed=True) + self._why_missing(result.failure)
         else:
             code = os.waitstatus_to_exitcode(result.status)
-            sandbox.monitor.flush_events()
+            sandbox.hooks.flush_events()
             sandbox.events.write(
                 "exit", status=code, timeout=result.timed_out, pid=self.process.pid
             )
@@ -73,7 +73,7 @@ class RunningCommand(ProcessListener):
         self._listener.ended(result)
 
     def _new_warnings(self, *, failed: bool) -> list[str]:
-        warnings = self._sandbox.monitor.warnings(failed=failed)
+        warnings = self._sandbox.hooks.warnings(failed=failed)
         return [each for each in warnings if each not in self._old_warnings]
 
     def _why_missing(self, failure: StartFailure) -> list[str]:

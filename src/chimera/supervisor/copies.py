@@ -113,10 +113,10 @@ class CopyRefresher:
             self._versions[path] = _version(there) if self._snapshot.is_old(there) else _UNSEEN
 
     def _refresh(self, due: dict[bytes, _Version], *, may_remove: bool) -> None:
-        from chimera.workspace import pins, substitutes
+        from chimera.workspace import pins
         from chimera.workspace.bases import Bases, unchanged
         from chimera.workspace.bases.recorder import BaseRecorder
-        from chimera.workspace.tree import Tree
+        from chimera.workspace.tree import Tree, substitutes
 
         hidden, has_changed = frozenset(self._workspace.manifest.hidden), False
         with (

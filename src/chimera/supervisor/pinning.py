@@ -158,9 +158,9 @@ def promote(workspace: WorkspaceDir) -> None:
 
 def _guest_changed(workspace: WorkspaceDir, path: bytes) -> bool:
     """For a file of the host's git directory. A mere `git status` changes none."""
-    from chimera.workspace import state, substitutes
+    from chimera.workspace import state
     from chimera.workspace.bases import Bases
-    from chimera.workspace.tree import Tree
+    from chimera.workspace.tree import Tree, substitutes
 
     if not os.path.isfile(host_snapshot.git_directory(workspace.manifest.project) + b"/HEAD"):
         return False  # The repository is the guest's own.

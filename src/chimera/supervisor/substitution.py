@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import host_snapshot, permissions, pins, substitutes
-from chimera.workspace.scaffold import Scaffold
-from chimera.workspace.substitutes import Substitute
-from chimera.workspace.tree import Tree
+from chimera.workspace import host_snapshot, pins
+from chimera.workspace.tree import Tree, permissions, substitutes
+from chimera.workspace.tree.scaffold import Scaffold
+from chimera.workspace.tree.substitutes import Substitute
 
 if TYPE_CHECKING:
     from chimera.isolation.spec import SandboxSpec

@@ -243,7 +243,7 @@ class Supervisor:
             self._loop.run_until(lambda: not self._is_running())
             status = signal.SIGKILL if self._lifecycle.cause is Trigger.KILLED else 0
             self._active.check_pin()
-            warnings = self._active.monitor.warnings(failed=status != 0)
+            warnings = self._active.hooks.warnings(failed=status != 0)
             return CommandResult(status, warnings=warnings)
         except BaseException:
             self._lifecycle.fire(Trigger.FAILED)
@@ -323,7 +323,7 @@ class Supervisor:
         assert self._suspension
         reason, client = self._suspension
         self._active.events.write("restart", reason=reason)
-        warnings = self._policy_history.replay(self._active.monitor)
+        warnings = self._policy_history.replay(self._active.hooks)
         self._suspension = None
         if client:
             client.send(b"resumed", [(b"note", text.encode(each)) for each in warnings])
@@ -359,7 +359,7 @@ class Supervisor:
         elif verb == b"terminal":
             send_terminal(self._active, connection)
         elif verb == b"policy":
-            connection.send(b"policy", self._policy_history.change(self._active.monitor, request))
+            connection.send(b"policy", self._policy_history.change(self._active.hooks, request))
             connection.finish()
         elif verb == b"pause":
             reason = request.word(b"reason", b"pause")[:_MAX_REASON]

@@ -142,9 +142,9 @@ class OwnedWorkspace:
             command=(),
             policy=policy,
         )
-        if not before and whiteout_format != manifest.spelling:
+        if not before and whiteout_format != manifest.whiteout_format:
             # ext4 writes a file out as soon as it replaces another, so the first should be right.
-            manifest = manifest._replace(spelling=whiteout_format, whiteout=new_whiteout())
+            manifest = manifest._replace(whiteout_format=whiteout_format, whiteout=new_whiteout())
         stored_env, unstored = secrets.storable(policy.env)
         manifest = manifest._replace(
             command=secrets.concealed(command, secrets.given_secrets(policy.env, os.environb)),
@@ -192,7 +192,9 @@ class OwnedWorkspace:
     def restore_manifest(self) -> None:
         """Options that could not be met are not stored. The whiteouts may have been converted."""
         if self._before and (now := self.directory.manifest) is not self._before:
-            self.directory.save(self._before._replace(spelling=now.spelling, whiteout=now.whiteout))
+            self.directory.save(
+                self._before._replace(whiteout_format=now.whiteout_format, whiteout=now.whiteout)
+            )
 
     def abandon(self) -> None:
         """A start has failed."""

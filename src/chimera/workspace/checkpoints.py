@@ -20,12 +20,12 @@ from chimera.linux.dirfd import DirCache
 from chimera.workspace import bases, manifest, pins, rollback, store, undo_records, view
 from chimera.workspace.apply import journal, retire
 from chimera.workspace.bases import Bases
-from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
 from chimera.workspace.rollback import DRAFT, CheckpointDir
 from chimera.workspace.store import CHECKPOINTS, WorkspaceDir
 from chimera.workspace.tree import Tree
+from chimera.workspace.tree.copying import copy_tree
 
 MAX_CHECKPOINTS = 32
 
@@ -148,7 +148,7 @@ def replacing(opened: view.WorkspaceView) -> Iterator[WorkspaceDir]:
     except BaseException:
         rollback.remove_draft(workspace)
         raise
-    opened.tree.give_back()
+    opened.tree.restore_modes()
     rollback.commit(workspace)
 
 
@@ -253,7 +253,9 @@ def _save_undone(
 def _put_back_undone(saved: WorkspaceDir, draft: WorkspaceDir, progress: Progress) -> None:
     """Into a copy of a checkpoint."""
     described = draft.manifest
-    described = described._replace(spelling=manifest.MIXED) if described.whiteout else described
+    described = (
+        described._replace(whiteout_format=manifest.MIXED) if described.whiteout else described
+    )
     os.mkdir(store.UNDOING, 0o700, dir_fd=draft.fd)
     with DirCache(store.UNDOING, draft.fd) as phase, Tree(draft, described=described) as tree:
         with Tree(saved) as kept:

@@ -30,7 +30,7 @@ def is_index(path: bytes) -> bool:
     return bool(found) and (inner == b"index" or inner.startswith((b"worktrees/", b"modules/")))
 
 
-def essence(content: bytes) -> bytes:
+def without_stat_data(content: bytes) -> bytes:
     """The same for indexes that stage the same things. What is no index is its own essence."""
     for hash_size in HASH_SIZES:
         try:

@@ -24,7 +24,6 @@ from chimera.workspace import (
 )
 from chimera.workspace.apply import journal
 from chimera.workspace.bases import Bases
-from chimera.workspace.copying import copy_tree
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
 from chimera.workspace.store import (
@@ -36,6 +35,7 @@ from chimera.workspace.store import (
     WorkspaceDir,
 )
 from chimera.workspace.tree import Tree
+from chimera.workspace.tree.copying import copy_tree
 
 
 def branch(source: store.WorkspaceDir, name: str | None, progress: Progress) -> store.WorkspaceDir:

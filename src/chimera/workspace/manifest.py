@@ -38,7 +38,7 @@ class Manifest(NamedTuple):
     command: tuple[bytes, ...]
     policy: Policy
     name: str | None = None
-    spelling: str = OVERLAY
+    whiteout_format: str = OVERLAY
     whiteout: bytes = b""
     """The target of the symlinks that are portable whiteouts, once one has been needed."""
     hidden: tuple[bytes, ...] = ()
@@ -96,7 +96,7 @@ def decode(raw: bytes) -> Manifest:
         command=tuple(map(text.encode, _strings(fields, "command"))),
         policy=Policy.from_json(fields.get("policy")),
         name=_field(fields, "name", str, type(None)),
-        spelling=_field(fields, "spelling", str),
+        whiteout_format=_field(fields, "spelling", str),
         whiteout=text.encode(_field({"whiteout": "", **fields}, "whiteout", str)),
         hidden=tuple(map(_path, _strings(fields, "hidden"))),
         closed=tuple(map(_path, _strings({"closed": [], **fields}, "closed"))),
@@ -113,10 +113,10 @@ def decode(raw: bytes) -> Manifest:
     )
     if manifest.created >= _LATEST:
         raise ValueError("its field created is missing or wrong")
-    if manifest.spelling not in WHITEOUT_FORMATS:
-        raise NewerFormatError(f"the whiteout format {text.quote(manifest.spelling)}")
+    if manifest.whiteout_format not in WHITEOUT_FORMATS:
+        raise NewerFormatError(f"the whiteout format {text.quote(manifest.whiteout_format)}")
     whiteout = manifest.whiteout
-    if (whiteout or manifest.spelling != OVERLAY) and not (
+    if (whiteout or manifest.whiteout_format != OVERLAY) and not (
         len(whiteout) == 48 and whiteout.replace(b"-", b"").isalnum()
     ):
         raise ValueError("its field whiteout is wrong")

@@ -13,8 +13,9 @@ from chimera import errors, paths, text
 from chimera.errors import WorkspaceError
 from chimera.linux import dirfd, host
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import bases, pins, renames, undo_records
+from chimera.workspace import bases, pins, undo_records
 from chimera.workspace.store import CHECKPOINTS, ROLLBACK, TREE, WorkspaceDir
+from chimera.workspace.tree import renames
 
 DRAFT = CHECKPOINTS + b"/draft"
 """What is being made or removed."""
@@ -83,7 +84,7 @@ def _move_into_place(workspace: WorkspaceDir) -> None:
         _detach_other_applies(workspace, ready.applies())
     # The policy, and what it hides, stay as they are today.
     restored = workspace.manifest._replace(
-        spelling=then.spelling,
+        whiteout_format=then.whiteout_format,
         since=then.since,
         entries=then.entries,
         size=then.size,

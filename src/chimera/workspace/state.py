@@ -13,8 +13,8 @@ from chimera import paths, text
 from chimera.linux.dirfd import MISSING, DirCache
 from chimera.linux.host import can_give
 from chimera.workspace import gitindex
-from chimera.workspace.sparse import extents
 from chimera.workspace.tree import Tree, is_whiteout, user_xattrs
+from chimera.workspace.tree.sparse import extents
 
 FILE, DIRECTORY, LINK, FIFO, OTHER = "file", "folder", "link", "fifo", "other"
 ABSENT, DELETED, UNKNOWN = "absent", "deleted", "unknown"
@@ -92,7 +92,7 @@ def hash_xattrs(xattrs: dict[str, bytes]) -> str:
 def hash_content(path: bytes, content: bytes) -> str:
     """Git rewrites its index whenever it looks at the files, so only the entries count."""
     if gitindex.is_index(path):
-        content = gitindex.essence(content)
+        content = gitindex.without_stat_data(content)
     return hashlib.sha256(content).hexdigest()
 
 

@@ -329,9 +329,9 @@ class WorkspaceDir:
         fcntl.flock(self.fd, fcntl.LOCK_UN)
         os.close(self.fd)
 
-    def try_lock(self, patience: float = 0) -> bool:
+    def try_lock(self, timeout: float = 0) -> bool:
         """Take the lock, and keep it until `close`. False if another has it all that time."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while True:
             try:
                 fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -347,7 +347,7 @@ class WorkspaceDir:
 
     def lock(self, *, to_read: bool = False) -> None:
         """Waits a moment, since a listing or a sandbox that is being killed lets go soon."""
-        if not self.try_lock(patience=1):
+        if not self.try_lock(timeout=1):
             raise WorkspaceError(
                 f"workspace {self.id} is in use; wait until the command that uses it has ended"
                 + (f", or end it with `chimera stop {self.id}`" if self.has(CONTROL) else "")

@@ -8,8 +8,8 @@ from contextlib import suppress
 from chimera import jsontext, paths
 from chimera.linux import dirfd
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import renames
 from chimera.workspace.store import EARLIER, UNDO, WorkspaceDir
+from chimera.workspace.tree import renames
 
 MAX_RECORDS = 16
 JOURNAL = b"journal.jsonl"

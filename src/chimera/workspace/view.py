@@ -18,7 +18,7 @@ from chimera.errors import ChimeraError, UsageError, WorkspaceError
 from chimera.linux import dirfd, host, mounts
 from chimera.policy.options import Policy
 from chimera.policy.visibility import hidden_paths
-from chimera.workspace import host_snapshot, rename_journal, rollback, state, store, substitutes
+from chimera.workspace import host_snapshot, rollback, state, store
 from chimera.workspace.bases import Bases
 from chimera.workspace.bases.recorder import BaseRecorder
 from chimera.workspace.bases.walk import walk
@@ -26,7 +26,7 @@ from chimera.workspace.changes import Changes
 from chimera.workspace.host_snapshot import HostSnapshot
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.state import DIRECTORY, FILE
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, rename_journal, substitutes
 
 _ROLLBACK_PATIENCE = 5
 

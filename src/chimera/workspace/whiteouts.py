@@ -26,15 +26,15 @@ def new_whiteout() -> bytes:
 
 def convert(workspace: WorkspaceDir, whiteout_format: str) -> None:
     manifest = workspace.manifest
-    if manifest.spelling == whiteout_format:
+    if manifest.whiteout_format == whiteout_format:
         return
     manifest = manifest._replace(whiteout=manifest.whiteout or new_whiteout())
     with Tree(workspace) as tree:
         is_empty = not tree.names(paths.ROOT)
     if not is_empty:
-        workspace.save(manifest._replace(spelling=MIXED), sync=True)
+        workspace.save(manifest._replace(whiteout_format=MIXED), sync=True)
         _rewrite(workspace, whiteout_format)
-    workspace.save(manifest._replace(spelling=whiteout_format))
+    workspace.save(manifest._replace(whiteout_format=whiteout_format))
 
 
 def white_out_deleted(tree: Tree, bases: Bases, directory: bytes) -> None:
@@ -52,7 +52,7 @@ def _rewrite(workspace: WorkspaceDir, whiteout_format: str) -> None:
 
     with WorkspaceView(workspace, SILENT) as opened:
         tree, covering, marked = opened.tree, [], [paths.ROOT]
-        tree.spelling = whiteout_format
+        tree.whiteout_format = whiteout_format
         for entry in walk(tree, opened.bases):
             if entry.new.kind == DELETED:
                 tree.replace_with_whiteout(entry.path)

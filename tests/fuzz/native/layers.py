@@ -34,13 +34,13 @@ def _directory(chance, depth, size):
 
 def _rule(chance, above, host, tree):
     """A zone that a policy could give to this entry, or None."""
-    if above == wire.ZONE_WAY:
+    if above == wire.ZONE_ANCESTOR:
         return wire.ZONE_READ_ONLY if host and chance.random() < 0.6 else None
     if above in (wire.ZONE_MASKED, wire.ZONE_DIRECT) or chance.random() < 0.75:
         return None
     zones, shown = [wire.ZONE_MASKED], tree or host
     if isinstance(shown, dict):
-        zones += [wire.ZONE_CLOSED_DIRECTORY, wire.ZONE_READ_ONLY, wire.ZONE_WAY]
+        zones += [wire.ZONE_CLOSED_DIRECTORY, wire.ZONE_READ_ONLY, wire.ZONE_ANCESTOR]
         zones += [wire.ZONE_DIRECT] * (tree is None)
     elif isinstance(shown, int):
         zones += [wire.ZONE_CLOSED_FILE]
@@ -50,14 +50,14 @@ def _rule(chance, above, host, tree):
 def _merged(chance, path, above, hosts, trees, rules, directories):
     view = {}
     directories.append(path or b"/")
-    if above == wire.ZONE_WAY:  # A way always leads to some rule.
+    if above == wire.ZONE_ANCESTOR:  # A way always leads to some rule.
         rules[path + b"/goal"] = wire.ZONE_READ_ONLY
     for name in NAMES:
         host, tree, here = hosts.get(name), trees.get(name), path + b"/" + name
         zone = _rule(chance, above, host, tree)
         if zone is not None:
             rules[here] = zone
-        elif (zone := above) == wire.ZONE_WAY:
+        elif (zone := above) == wire.ZONE_ANCESTOR:
             continue
         host = None if zone == wire.ZONE_MASKED else host
         shown = host if tree is None else tree

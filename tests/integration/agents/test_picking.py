@@ -25,7 +25,7 @@ def policy(entered, monkeypatch):
         for name, value in variables.items():
             monkeypatch.setenv(name, value)
         args = commands.load(*commands.find(["run"]))[0].parse(line.split())
-        return api.check_options(args.options, args.command).policy
+        return api.parse_options(args.options, args.command).policy
 
     return parse
 

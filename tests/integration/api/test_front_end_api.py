@@ -38,7 +38,7 @@ def test_each_run_has_the_one_signature():
 
 def test_checked_settings_travel_and_a_started_sandbox_stays(entered):
     entered.write({"secret": "dummy"})
-    settings = pickle.loads(pickle.dumps(api.check_options({"hide": "secret", "name": "mine"})))
+    settings = pickle.loads(pickle.dumps(api.parse_options({"hide": "secret", "name": "mine"})))
     box = Sandbox.from_settings(settings)
     box.start()
     try:

@@ -11,7 +11,7 @@ from agentfs_sdk import AgentFS, AgentFSOptions
 
 from chimera import ChimeraError, Sandbox, Workspace
 from chimera.remote.agentfs import calls
-from chimera.workspace.copying import copy_content
+from chimera.workspace.tree.copying import copy_content
 from integration.remote.shared import (
     CHANGES,
     WORK,

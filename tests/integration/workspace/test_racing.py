@@ -14,8 +14,9 @@ import pytest
 from chimera import ChimeraError, ConflictError, Workspace
 from chimera.linux import calls
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import renames, writers
+from chimera.workspace import writers
 from chimera.workspace.apply import relocation
+from chimera.workspace.tree import renames
 from integration.workspace.test_crash import _stop_halfway
 from support.scratch import CHIMERA
 from support.workspaces import LINES, path_of, picture, read, refused, undo

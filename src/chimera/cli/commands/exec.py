@@ -24,7 +24,7 @@ def _exec(args: argparse.Namespace) -> int:
     if args.cwd == "":
         raise UsageError("--cwd got an empty path; is a shell variable unset?")
     cwd = None if args.cwd is None else os.path.realpath(os.fsencode(args.cwd))
-    policy = api.check_options(args.options, cwd=cwd).policy
+    policy = api.parse_options(args.options, cwd=cwd).policy
     command = run.command_of(args.command)
     return run.report(
         api.exec_in_foreground(args.id, command, cwd=cwd, env=policy.env, timeout=policy.timeout)

@@ -64,7 +64,7 @@ def _gateway(args: argparse.Namespace) -> int:
     max_sandboxes = _number("--max-sandboxes", args.max_sandboxes, 1, 10_000)
     idle = api.parse_seconds(args.idle, "--idle")
     known, cwd = tokens.checked(secret), api.working_directory()
-    settings = api.check_options(args.options)
+    settings = api.parse_options(args.options)
     if settings.policy.on_deny == "ask":
         raise UsageError("a gateway has nobody to ask; use --on-deny refuse or kill")
     ceiling = api.PolicyCeiling(settings, cwd)

@@ -21,7 +21,7 @@ def declare_run(parser: Parser) -> Handler:
 
 
 def _run(args: argparse.Namespace) -> int:
-    settings = api.check_options(args.options, args.command, warn=console.say)
+    settings = api.parse_options(args.options, args.command, warn=console.say)
     result = api.run_in_foreground(settings, command_of(args.command), reporter=console.PROGRESS)
     return report(result, shows_command=bool(args.command))
 

@@ -21,7 +21,7 @@ def declare_serve(parser: Parser) -> Handler:
 
 
 def _serve(args: argparse.Namespace) -> int:
-    settings = api.check_options(args.options)
+    settings = api.parse_options(args.options)
     readiness = _detach() if args.detach else None
 
     def ready(id: str) -> None:

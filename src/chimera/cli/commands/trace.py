@@ -36,7 +36,7 @@ def _trace(args: argparse.Namespace) -> int:
     if not args.command:
         raise UsageError("there is no command to trace; try `chimera trace --rm ls`")
     calls = api.select_calls(args.filter)
-    settings = api.check_options(args.options, args.command, warn=console.say)
+    settings = api.parse_options(args.options, args.command, warn=console.say)
     api.check_handler_support(settings)  # before FILE is emptied
     fd = 2 if args.output is None else _create(args.output)
     tracer = api.CallCounter(calls, fd) if args.count else api.CallPrinter(calls, fd)

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from chimera.engines.inprocess.mailboxes import Mailboxes
     from chimera.engines.inprocess.upper import Upper
 
-_MAX_REQUEST = wire.QUESTION_SIZE + 2 * 4096 + 65536
+_MAX_REQUEST = wire.REQUEST_HEADER_SIZE + 2 * 4096 + 65536
 # More than the channel's buffer holds.
 _MAX_FLUSHED = 4096
 _TELL_OPEN = pack("I", wire.TELL_OPEN)
@@ -167,10 +167,10 @@ class Broker:
             )
         except OSError:
             return False
-        if len(control) == 1 and raw.startswith(_TELL_OPEN) and len(raw) >= wire.QUESTION_SIZE:
+        if len(control) == 1 and raw.startswith(_TELL_OPEN) and len(raw) >= wire.REQUEST_HEADER_SIZE:
             if self._audit:  # These come by the thousand.
                 (sender,), (flags,) = unpack_from("i", control[0][2]), unpack_from("q", raw, 8)
-                self._audit.opens(sender, raw[wire.QUESTION_SIZE :], flags)
+                self._audit.opens(sender, raw[wire.REQUEST_HEADER_SIZE :], flags)
             return True
         fds = [
             fd
@@ -180,7 +180,7 @@ class Broker:
         ]
         senders = (data for _, kind, data in control if kind == socket.SCM_CREDENTIALS)
         try:
-            if len(raw) >= wire.QUESTION_SIZE:
+            if len(raw) >= wire.REQUEST_HEADER_SIZE:
                 request = wire.parse_request(raw, fds[1] if len(fds) > 1 else -1)
                 sender = unpack_from("i", next(senders, bytes(4)))[0]
                 if fds and request.ask == wire.TELL_TRANSLATIONS:
@@ -252,7 +252,7 @@ class Broker:
                 _ask_network(network, request, reply_fd, sender)
             elif request.ask == wire.ASK_CONNECT:
                 self._delegate.connect(request, lambda result: answer(reply_fd, result))
-            elif request.ask in (wire.ASK_JUDGE, wire.ASK_CALL) and len(request.other) == 7 * 8:
+            elif request.ask in (wire.ASK_FILTER, wire.ASK_CALL) and len(request.other) == 7 * 8:
                 self._judge(request, reply_fd, sender)
             elif request.ask == wire.ASK_PROGRAM and self._allowlist:
                 if not self._allowlist.permits(request.path):
@@ -287,7 +287,7 @@ class Broker:
         listener, call = _RuntimeListener(reply_fd), Notification(0, sender, number, tuple(args))
         if number not in abi.SYSCALLS.values():
             listener.answer(call, -errno.EPERM)
-        elif request.ask == wire.ASK_JUDGE:
+        elif request.ask == wire.ASK_FILTER:
             self._context.traps.dispatch(listener, call)
         else:
             self._context.traps.refuse(listener, call, proceed)

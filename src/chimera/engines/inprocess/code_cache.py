@@ -38,7 +38,7 @@ class CodeCache:
     def put(self, fd: int) -> None:
         """Any guest can send a file, but only a runtime can have marked it."""
         try:
-            if fcntl.fcntl(fd, fcntl.F_GETSIG) == wire.SHELF_MARK:
+            if fcntl.fcntl(fd, fcntl.F_GETSIG) == wire.SHARED_CACHE_SIGNAL:
                 self._copy(fd)
         except OSError:
             pass
@@ -48,19 +48,19 @@ class CodeCache:
         (key,) = unpack("Q", os.pread(fd, 8, 0))
         if start + size > len(self._mapping) or (slot := self._slot_for(key)) is None:
             return
-        with memoryview(self._mapping) as view, view[: wire.TERMS_SIZE].cast("Q") as words:
+        with memoryview(self._mapping) as view, view[: wire.CONFIG_SIZE].cast("Q") as words:
             self._next += size
             if os.preadv(fd, [view[start : self._next]], 0) == size:
                 # Runtimes read these meanwhile, so each is one aligned store.
                 words[_SLOTS + 2 * slot + 1] = start
                 words[_SLOTS + 2 * slot] = key
-            is_full = len(self._slots) == wire.SHELF_SLOTS
+            is_full = len(self._slots) == wire.SHARED_CACHE_SLOTS
             words[_SPACE] = 0 if is_full else (len(self._mapping) - self._next) // 2
         self._mapping.madvise(mmap.MADV_DONTNEED, start, size)
 
     def _slot_for(self, key: int) -> int | None:
-        for probe in range(wire.SHELF_SLOTS):
-            slot = (key + probe) % wire.SHELF_SLOTS
+        for probe in range(wire.SHARED_CACHE_SLOTS):
+            slot = (key + probe) % wire.SHARED_CACHE_SLOTS
             if self._slots.setdefault(slot, key) == key:
                 return slot
         return None

@@ -226,7 +226,7 @@ def _make_config(spec: SandboxSpec, workspace: store.WorkspaceDir, table: dict[b
         wire.SETTING_ONE_USER: spec.host.uid != 0 and namespaces.ALL not in spec.lacking,
         wire.SETTING_HANDLERS: spec.handler is not None,
         wire.SETTING_NO_LANDLOCK: not spec.landlock,
-        wire.SETTING_JUDGED_SIGNALS: namespaces.shares_processes(spec) and not is_scoped,
+        wire.SETTING_FILTERED_SIGNALS: namespaces.shares_processes(spec) and not is_scoped,
         wire.SETTING_DENIED_CALLS: denied,
         wire.SETTING_PROGRAMS: policy.allow_exec,
         wire.SETTING_AUDIT: policy.audit,

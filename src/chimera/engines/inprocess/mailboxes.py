@@ -27,7 +27,7 @@ from chimera.syscalls import NoResult, SystemCall, SystemCalls
 if TYPE_CHECKING:
     from chimera.syscalls import SystemCalls
 
-MAX_DATA = wire.LETTER_SIZE - wire.DATA_OFFSET
+MAX_DATA = wire.MESSAGE_SIZE - wire.DATA_OFFSET
 
 _SEQUENCE, _ASLEEP, _KIND = range(3)
 _MESSAGE = struct.Struct("II15q")
@@ -87,7 +87,7 @@ class Mailbox:
     def serve(self, handler: SystemCalls) -> None:
         """Returns when the guest's thread has ended."""
         try:
-            while self._await() == wire.TOPIC_CALL:
+            while self._await() == wire.MESSAGE_CALL:
                 self._echo = echo = _REPORT.unpack_from(self._theirs, _VALUE_OFFSET)[1:]
                 self._made = None
                 call = SystemCall(self, echo[0], list(echo[1:]), self._pid, self._tid)
@@ -112,9 +112,9 @@ class Mailbox:
     def _conclude(self, call: SystemCall) -> None:
         result = self._made if call._result is None else call._result
         if result is None or call._is_due:
-            self._send_call(wire.TOPIC_PROCEED, call.args)
+            self._send_call(wire.MESSAGE_PROCEED, call.args)
         else:
-            self._send(wire.TOPIC_FINISH, _NO_ARGS, result)
+            self._send(wire.MESSAGE_FINISH, _NO_ARGS, result)
 
     def _await(self) -> int:
         """Returns the kind of the guest's next message."""
@@ -177,7 +177,7 @@ class Mailbox:
         return bytes(self._theirs[wire.DATA_OFFSET : wire.DATA_OFFSET + min(size, MAX_DATA)])
 
     def _report(self) -> int:
-        if self._await() != wire.TOPIC_RESULT:
+        if self._await() != wire.MESSAGE_RESULT:
             self._gone = True
             raise _ThreadGoneError
         return int(_REPORT.unpack_from(self._theirs, _VALUE_OFFSET)[0])
@@ -190,7 +190,7 @@ class Mailbox:
     def perform(self, args: list[int | bytes]) -> int | NoResult:
         self._in_exec = self._echo[0] in _EXECS
         try:
-            self._send_call(wire.TOPIC_PERFORM, args)
+            self._send_call(wire.MESSAGE_PERFORM, args)
             self._made = self._report()
         except _ThreadGoneError:
             return NoResult.REPLACED if self._replaced else NoResult.ENDED
@@ -202,7 +202,7 @@ class Mailbox:
         parts = []
         for done in range(0, size, MAX_DATA):
             length = min(size - done, MAX_DATA)
-            if (result := self._request(wire.TOPIC_READ, address + done, length)) < 0:
+            if (result := self._request(wire.MESSAGE_READ, address + done, length)) < 0:
                 return result
             parts.append(self._got(length))
         return b"".join(parts)
@@ -210,7 +210,7 @@ class Mailbox:
     def read_string(self, address: int, limit: int) -> bytes | int:
         parts: list[bytes] = []
         for done in range(0, limit, MAX_DATA):
-            length = self._request(wire.TOPIC_STRING, address + done, min(limit - done, MAX_DATA))
+            length = self._request(wire.MESSAGE_STRING, address + done, min(limit - done, MAX_DATA))
             if length != -errno.ENAMETOOLONG:
                 return length if length < 0 else b"".join((*parts, self._got(length)))
             parts.append(self._got(MAX_DATA))
@@ -220,7 +220,7 @@ class Mailbox:
         for done in range(0, len(data), MAX_DATA):
             part = data[done : done + MAX_DATA]
             self._put(part)
-            if (result := self._request(wire.TOPIC_WRITE, address + done, len(part))) < 0:
+            if (result := self._request(wire.MESSAGE_WRITE, address + done, len(part))) < 0:
                 return result
         return 0
 
@@ -230,7 +230,7 @@ class Mailbox:
         except OSError as error:
             return -(error.errno or errno.EBADF)
         try:
-            return self._request(wire.TOPIC_DESCRIPTOR, not inheritable, 0)
+            return self._request(wire.MESSAGE_DESCRIPTOR, not inheritable, 0)
         finally:
             try:
                 os.close(self.offered_fds.pop())
@@ -257,7 +257,7 @@ class Mailboxes:
 
     def __init__(self, handler: SystemCalls, config: int, shared: int) -> None:
         self._handler = handler
-        size = wire.MAILBOX_COUNT * wire.LETTER_SIZE
+        size = wire.MAILBOX_COUNT * wire.MESSAGE_SIZE
         self._maps = [mmap.mmap(fd, size, offset=wire.MAILBOX_OFFSET) for fd in (config, shared)]
         self._free = list(reversed(range(wire.MAILBOX_COUNT)))
         self._open: dict[int, tuple[Mailbox, threading.Thread]] = {}
@@ -287,7 +287,7 @@ class Mailboxes:
             if not self._free:
                 raise refuse(errno.EAGAIN)
             number = self._free.pop()
-            place = slice(number * wire.LETTER_SIZE, (number + 1) * wire.LETTER_SIZE)
+            place = slice(number * wire.MESSAGE_SIZE, (number + 1) * wire.MESSAGE_SIZE)
             ours, theirs = (memoryview(each)[place] for each in self._maps)
             mailbox = Mailbox(ours, theirs, process, pid, tid)
             thread = threading.Thread(

@@ -19,11 +19,18 @@ from chimera.engines.inprocess.zones import MASKED, is_copied, zone_at
 from chimera.isolation.spec import SandboxSpec
 from chimera.linux import abi, calls, dirfd
 from chimera.policy.visibility.hidden_paths import MISSING
-from chimera.workspace import permissions, pins, rename_journal, store
+from chimera.workspace import pins, store
 from chimera.workspace.bases.recorder import APPENDED, COPIED, REPLACED
-from chimera.workspace.copying import copy_content
 from chimera.workspace.state import DELETED
-from chimera.workspace.tree import OWN_XATTRS, Tree, is_directory, is_whiteout
+from chimera.workspace.tree import (
+    OWN_XATTRS,
+    Tree,
+    is_directory,
+    is_whiteout,
+    permissions,
+    rename_journal,
+)
+from chimera.workspace.tree.copying import copy_content
 
 _MIN_DEPTH = 3
 
@@ -67,7 +74,7 @@ class CopyUp:
         self._whiteout = workspace.manifest.whiteout
         self._tree = _OneShotTree(workspace)
         self._pin = pins.of(workspace.fd)
-        self._host = pins.Lower(self._pin) if self._pin else _OneShotDirCache(paths.ROOT)
+        self._host = pins.PinnedHost(self._pin) if self._pin else _OneShotDirCache(paths.ROOT)
         # Beside the guests' spares, but where they cannot reach.
         dirfd.remove_tree(workspace.fd, store.DRAFTS)
         os.mkdir(store.DRAFTS, 0o700, dir_fd=workspace.fd)
@@ -257,7 +264,7 @@ class Upper(CopyUp):
                 self._remove(self._changeable(request.path), directory=bool(flags))
             elif request.ask == wire.ASK_RENAME:
                 self._rename(self._changeable(request.path), self._changeable(request.other), flags)
-            elif request.ask == wire.ASK_PLACE:
+            elif request.ask == wire.ASK_REPLACE_WHITEOUT:
                 self._place_spare(request.path, self._changeable(request.other))
             elif request.ask == wire.ASK_LINK:
                 self._link_to_draft(self._changeable(request.path))
@@ -266,7 +273,7 @@ class Upper(CopyUp):
                 raise refuse(errno.ENOSYS)
         finally:
             dirfd.remove_tree(self._drafts, b"draft")
-            self._tree.give_back()
+            self._tree.restore_modes()
             # Guests move directories too, and so does the user.
             self._tree.forget()
             self._host.forget()
@@ -363,7 +370,7 @@ class Upper(CopyUp):
             self._forget(path, held)
             return
         if is_directory(held):
-            self._tree.give_back()
+            self._tree.restore_modes()
             self._tree.chmod(path, 0o700)
         directory = self._tree.writable(above)
         self._move(self._drafts, b"draft", directory, name, abi.RENAME_EXCHANGE)
@@ -460,7 +467,7 @@ class Upper(CopyUp):
                 raise refuse(errno.EXDEV) from None
             if is_directory(self._tree.stat(source)):
                 self._cover(self._tree, source, destination)
-        self._tree.give_back()
+        self._tree.restore_modes()
         self._tree.forget()
         moved = self._check_rename(old, new, flags)  # Guests have gone on during the copying.
         if exchanges:

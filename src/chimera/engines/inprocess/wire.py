@@ -13,42 +13,42 @@ from chimera.errors import SetupError
 from chimera.linux import abi, host
 
 ZONE_COW, ZONE_READ_ONLY, ZONE_MASKED, ZONE_DIRECT, ZONE_PRIVATE = range(5)
-ZONE_CLOSED_FILE, ZONE_CLOSED_DIRECTORY, ZONE_SYSTEM, ZONE_ABSENT, ZONE_WAY = range(5, 10)
+ZONE_CLOSED_FILE, ZONE_CLOSED_DIRECTORY, ZONE_SYSTEM, ZONE_ABSENT, ZONE_ANCESTOR = range(5, 10)
 ZONE_MASKED_READ_ONLY, ZONE_MASKED_BELOW, ZONE_MASKED_BELOW_READ_ONLY = range(10, 13)
 SETTING_BROKER_CONNECT, SETTING_ONE_USER, SETTING_NO_LANDLOCK, SETTING_HANDLERS = 1, 2, 4, 8
 SETTING_DENIED_CALLS, SETTING_PROGRAMS, SETTING_AUDIT = 16, 32, 64
-SETTING_RELAYED, SETTING_HOSTS_NETWORK, SETTING_JUDGED_SIGNALS = 128, 256, 512
+SETTING_RELAYED, SETTING_HOSTS_NETWORK, SETTING_FILTERED_SIGNALS = 128, 256, 512
 SETTING_PINNED = 1024
-LIVE_SLOTS, COMMAND_ROOM, TOP_MARKS, LOADER_SITES = 256, 32769, 256, 32
-RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES, FILTER_ROOM = 1048576, 65536, 16, 1024
-ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_PLACE, ASK_LINK, ASK_OPEN, ASK_CHMOD = range(1, 8)
+LIVE_SLOTS, COMMAND_SIZE, TOP_NAME_SLOTS, LOADER_SITES = 256, 32769, 256, 32
+RULE_SPACE, IDENTITY_SLOTS, IDENTITY_PROBES, FILTER_SLOTS = 1048576, 65536, 16, 1024
+ASK_COPY_UP, ASK_REMOVE, ASK_RENAME, ASK_REPLACE_WHITEOUT, ASK_LINK, ASK_OPEN, ASK_CHMOD = range(1, 8)
 ASK_CHOWN, ASK_UTIMENS, ASK_SETXATTR, ASK_REMOVEXATTR, ASK_CONNECT = range(8, 13)
-ASK_JUDGE, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR, ASK_CALL, ASK_PROGRAM = range(13, 19)
+ASK_FILTER, ASK_IS_GUEST, ASK_MAILBOX, ASK_DESCRIPTOR, ASK_CALL, ASK_PROGRAM = range(13, 19)
 ASK_RESOLVER, ASK_BIND, ASK_LISTEN, ASK_ADDRESS = range(19, 23)
 TELL_OPEN, TELL_EXEC, TELL_CONNECT, TELL_HIDDEN, TELL_SOCKET, TELL_TRANSLATIONS = range(23, 29)
-SHELF_SLOTS, SHELF_MARK, PLACE_SLOTS = 512, 33, 2048
-MAILBOX_OFFSET, MAILBOX_COUNT, LETTER_SIZE = 4194304, 4096, 131072
-TOPIC_CALL, TOPIC_RESULT, TOPIC_FINISH, TOPIC_PROCEED, TOPIC_PERFORM = range(1, 6)
-TOPIC_READ, TOPIC_STRING, TOPIC_WRITE, TOPIC_DESCRIPTOR, TOPIC_GOODBYE = range(6, 11)
+SHARED_CACHE_SLOTS, SHARED_CACHE_SIGNAL, LOAD_ADDRESS_SLOTS = 512, 33, 2048
+MAILBOX_OFFSET, MAILBOX_COUNT, MESSAGE_SIZE = 4194304, 4096, 131072
+MESSAGE_CALL, MESSAGE_RESULT, MESSAGE_FINISH, MESSAGE_PROCEED, MESSAGE_PERFORM = range(1, 6)
+MESSAGE_READ, MESSAGE_STRING, MESSAGE_WRITE, MESSAGE_DESCRIPTOR, MESSAGE_EXIT = range(6, 11)
 
 OWN_COUNT = 6
-QUESTION_SIZE = 40
+REQUEST_HEADER_SIZE = 40
 BODY_OFFSET, DATA_OFFSET = 8, 136
 RESTART = -4098
 _WORKSPACE_SIZE, _WANTED_BITS = 1024, 512
 _HEADER = f"IIQ64s16s{_WORKSPACE_SIZE}s{_WANTED_BITS // 8}s{_WANTED_BITS // 8}sQQ"
 LIVE_COUNT_OFFSET, RULES_OFFSET = 1248, 1264
 FILTER_OFFSET = RULES_OFFSET + RULE_SPACE
-LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_ROOM, 4104
+LIVE_OFFSET, LIVE_RULE_SIZE = FILTER_OFFSET + 8 * FILTER_SLOTS, 4104
 SEED_OFFSET = LIVE_OFFSET + LIVE_SLOTS * LIVE_RULE_SIZE
-PIN_OFFSET, PIN_ROOM = SEED_OFFSET + 16 + 16 * SHELF_SLOTS, 65536
-TERMS_SIZE = PIN_OFFSET + PIN_ROOM
+PIN_OFFSET, PIN_SIZE = SEED_OFFSET + 16 + 16 * SHARED_CACHE_SLOTS, 65536
+CONFIG_SIZE = PIN_OFFSET + PIN_SIZE
 CHANGES_OFFSET, RENAMING_OFFSET, TOPS_OFFSET = 32, 40, 48
-USED_OFFSET = TOPS_OFFSET + TOP_MARKS + 8 * (1 + LOADER_SITES)
+USED_OFFSET = TOPS_OFFSET + TOP_NAME_SLOTS + 8 * (1 + LOADER_SITES)
 IDENTITIES_OFFSET = USED_OFFSET + IDENTITY_SLOTS // 8
 _IDENTITY_SIZE = 32
 SHARED_SIZE = (
-    IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE + 8 * (1 + PLACE_SLOTS + SHELF_SLOTS)
+    IDENTITIES_OFFSET + IDENTITY_SLOTS * _IDENTITY_SIZE + 8 * (1 + LOAD_ADDRESS_SLOTS + SHARED_CACHE_SLOTS)
 )
 _RENAME_TIMEOUT = 0.25  # seconds
 _NO_USER = 0xFFFFFFFF
@@ -67,8 +67,8 @@ class RuntimeRequest(NamedTuple):
 
 def parse_request(raw: bytes, fd: int) -> RuntimeRequest:
     ask, length, *numbers = unpack_from("II4q", raw)
-    middle = QUESTION_SIZE + length
-    return RuntimeRequest(ask, tuple(numbers), raw[QUESTION_SIZE:middle], raw[middle:], fd)
+    middle = REQUEST_HEADER_SIZE + length
+    return RuntimeRequest(ask, tuple(numbers), raw[REQUEST_HEADER_SIZE:middle], raw[middle:], fd)
 
 
 def handover(own: range, pipe: int, cwd: bytes) -> bytes:
@@ -79,7 +79,7 @@ def handover(own: range, pipe: int, cwd: bytes) -> bytes:
 
 def _memory(size: int, *, with_mailboxes: bool) -> int:
     fd = host.memory_file("chimera", abi.MFD_ALLOW_SEALING)
-    os.ftruncate(fd, MAILBOX_OFFSET + MAILBOX_COUNT * LETTER_SIZE if with_mailboxes else size)
+    os.ftruncate(fd, MAILBOX_OFFSET + MAILBOX_COUNT * MESSAGE_SIZE if with_mailboxes else size)
     return fd
 
 
@@ -103,7 +103,7 @@ def make_config(
         names += encoded
     if len(rules) + len(names) > RULE_SPACE or len(workspace) >= _WORKSPACE_SIZE:
         raise SetupError("the policy's paths, or the state directory's, are too long; shorten them")
-    assert len(filters) <= 8 * FILTER_ROOM
+    assert len(filters) <= 8 * FILTER_SLOTS
     bits = (1 << _WANTED_BITS) - 1 if wanted is None else sum(1 << number for number in wanted)
     header = pack(
         _HEADER,
@@ -118,7 +118,7 @@ def make_config(
         0,
         len(filters) // 8,
     )
-    fd = _memory(TERMS_SIZE, with_mailboxes=bool(settings & SETTING_HANDLERS))
+    fd = _memory(CONFIG_SIZE, with_mailboxes=bool(settings & SETTING_HANDLERS))
     os.pwrite(fd, header + rules + names, 0)
     os.pwrite(fd, filters, FILTER_OFFSET)
     return fd
@@ -126,14 +126,14 @@ def make_config(
 
 def add_pin(fd: int, tree: bytes, roots: tuple[bytes, ...], live: tuple[bytes, ...]) -> None:
     encoded = b"\0".join((tree, *roots, b"", *live, b"", b""))
-    if len(encoded) > PIN_ROOM:
+    if len(encoded) > PIN_SIZE:
         raise SetupError("the paths of the project's ignored directories are too long; use --live")
     os.pwrite(fd, encoded, PIN_OFFSET)
 
 
 def seal(fd: int) -> mmap.mmap:
     """From now on only a mapping that exists already, such as the result, can write to it."""
-    mapping = mmap.mmap(fd, TERMS_SIZE)
+    mapping = mmap.mmap(fd, CONFIG_SIZE)
     fcntl.fcntl(fd, abi.F_ADD_SEALS, abi.F_SEAL_FUTURE_WRITE | _SEAL_SIZE)
     return mapping
 
@@ -168,9 +168,9 @@ class SharedMemory:
         top, mark = path[1:].partition(b"/")[0], 0
         if top not in self._tops:
             for byte in top:
-                mark = (mark * 31 + byte) % TOP_MARKS
+                mark = (mark * 31 + byte) % TOP_NAME_SLOTS
             os.pwrite(self.fd, b"\1", TOPS_OFFSET + mark)
-            if len(self._tops) < TOP_MARKS:
+            if len(self._tops) < TOP_NAME_SLOTS:
                 self._tops.add(top)
 
     def _slot(self, copy: int) -> int | None:

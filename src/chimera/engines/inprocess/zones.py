@@ -27,7 +27,7 @@ _NOT_THE_HOSTS = (
     wire.ZONE_PRIVATE,
     wire.ZONE_CLOSED_FILE,
     wire.ZONE_CLOSED_DIRECTORY,
-    wire.ZONE_WAY,
+    wire.ZONE_ANCESTOR,
     wire.ZONE_MASKED_READ_ONLY,
     wire.ZONE_MASKED_BELOW,
     wire.ZONE_MASKED_BELOW_READ_ONLY,
@@ -35,7 +35,7 @@ _NOT_THE_HOSTS = (
 MASKED = (wire.ZONE_MASKED, wire.ZONE_MASKED_READ_ONLY)
 # The rules that give their own path one zone, and all below it another.
 _SELF_AND_BELOW = {
-    wire.ZONE_WAY: (wire.ZONE_READ_ONLY, wire.ZONE_ABSENT),
+    wire.ZONE_ANCESTOR: (wire.ZONE_READ_ONLY, wire.ZONE_ABSENT),
     wire.ZONE_MASKED_BELOW: (wire.ZONE_COW, wire.ZONE_MASKED),
     wire.ZONE_MASKED_BELOW_READ_ONLY: (wire.ZONE_READ_ONLY, wire.ZONE_MASKED_READ_ONLY),
 }
@@ -133,7 +133,7 @@ def _with_closed(zones: dict[bytes, int], hidden: Hidden) -> dict[bytes, int]:
     result = {p: zone for p, zone in zones.items() if p in hidden.kinds or visibility.shows(p)}
     for path in (*visibility.closed, *visibility.shown):
         zone = zone_at(path, zones)
-        if zone in _CLOSING and zones.get(path) != wire.ZONE_WAY:
+        if zone in _CLOSING and zones.get(path) != wire.ZONE_ANCESTOR:
             result[path] = _CLOSING[zone] if path in visibility.closed else zone
     for path, zone in result.items():
         if zone == wire.ZONE_MASKED and zone_at(paths.parent(path), zones) == wire.ZONE_READ_ONLY:
@@ -265,7 +265,7 @@ def _narrowed(policy: Policy, zones: dict[bytes, int]) -> dict[bytes, int]:
             kept.setdefault(path, wire.ZONE_READ_ONLY)
         for parent in paths.ancestors(path):
             if places.around(parent).kind == NOTHING:
-                kept[parent] = wire.ZONE_WAY
+                kept[parent] = wire.ZONE_ANCESTOR
     return kept
 
 

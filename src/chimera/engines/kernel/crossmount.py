@@ -20,9 +20,8 @@ from chimera.engines.kernel.lookup import GuestEntry
 from chimera.engines.kernel.mover import DirectoryMover
 from chimera.linux import abi, calls, dirfd
 from chimera.linux.notify import Listener, Notification
-from chimera.workspace import rename_journal
 from chimera.workspace.store import WorkspaceDir
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, rename_journal
 
 
 class CrossMount:

@@ -35,8 +35,8 @@ from chimera.linux.loop import Timer
 from chimera.policy.visibility import host_files, ssh
 from chimera.workspace import store
 from chimera.workspace.manifest import OVERLAY
-from chimera.workspace.scaffold import Scaffold
 from chimera.workspace.tree import Tree, can_hold_deletions
+from chimera.workspace.tree.scaffold import Scaffold
 
 if TYPE_CHECKING:
     from chimera.engines.kernel.auditor import SeccompAuditor

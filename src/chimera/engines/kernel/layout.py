@@ -22,8 +22,7 @@ from chimera.isolation import landlock
 from chimera.isolation.spec import SandboxSpec
 from chimera.linux import mounts
 from chimera.policy.visibility.hidden_paths import MISSING
-from chimera.workspace import permissions
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, permissions
 
 # How a layer takes writes.
 STORED = "stored"  # into the workspace

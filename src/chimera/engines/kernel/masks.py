@@ -20,8 +20,7 @@ from chimera.isolation import landlock
 from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import Step
 from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
-from chimera.workspace import permissions
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, permissions
 
 # A socket, because not even root can open one, and git, grep and tar pass over it quietly.
 PLACEHOLDER = stat.S_IFSOCK

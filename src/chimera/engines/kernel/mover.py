@@ -9,10 +9,9 @@ import stat
 from chimera import paths
 from chimera.linux import calls, dirfd
 from chimera.linux.abi import RENAME_NOREPLACE
-from chimera.workspace import rename_journal
-from chimera.workspace.copying import copy_directory_attributes
 from chimera.workspace.store import WorkspaceDir
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, rename_journal
+from chimera.workspace.tree.copying import copy_directory_attributes
 
 # How often a directory that has just been emptied may turn out to have a new entry.
 _MAX_RETRIES = 1000

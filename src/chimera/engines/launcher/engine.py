@@ -133,7 +133,7 @@ class LauncherEngine(ABC):
         keeper.send(wire.REQUEST_RUN, [Step("dup3", PASSED, FD_LOCK, 0)], [workspace.fd])
         path_checks.check_not_system(spec.policy)
         driver = self._driver = self._make_driver(spec, workspace)
-        if workspace.manifest.spelling != self.whiteout_format:
+        if workspace.manifest.whiteout_format != self.whiteout_format:
             from chimera.workspace import whiteouts
 
             whiteouts.convert(workspace, self.whiteout_format)

@@ -113,7 +113,7 @@ class Dialer:
         except OSError as error:
             if has_proxy:
                 if denied := self._enforcer.rules.check_unresolved(target):
-                    await self._enforcer.refuse_or_raise(str(target), denied, pid)
+                    await self._enforcer.appeal_or_raise(str(target), denied, pid)
                 return ()
             reason = error.strerror or "the lookup timed out"
             raise UnreachableError(
@@ -124,7 +124,7 @@ class Dialer:
         refused = [(address, denied) for address, denied in verdicts.items() if denied]
         if refused and (has_proxy or not allowed):  # A proxy could pick any of them.
             address, denied = refused[0]
-            await self._enforcer.refuse_or_raise(f"{target} at {address}", denied, pid)
+            await self._enforcer.appeal_or_raise(f"{target} at {address}", denied, pid)
             return [address]
         return allowed
 

@@ -154,7 +154,7 @@ class TcpProxy:
         is_ssh = sniffing.protocol(first or b"") == sniffing.SSH
         if is_ssh and not is_open:
             denied = Denied("HTTP rules", f"--allow-host {text.quote(str(target))}")
-            if not await self._enforcer.refuse(str(target), denied, connection.pid):
+            if not await self._enforcer.appeal(str(target), denied, connection.pid):
                 raise fail(errno.EACCES)
         if is_ssh or (first is None and may_be_silent):
             connection.dialing = self._enforcer.spawn(self._dialer.dial(target))
@@ -198,7 +198,7 @@ class TcpProxy:
         named = Target(name, target.port)
         if not denied and self.inspection.is_ruled(named):
             denied = Denied("an HTTP rule for that name")
-        if denied and not await self._enforcer.refuse(
+        if denied and not await self._enforcer.appeal(
             f"{named} at {target.host}", denied, connection.pid
         ):
             raise fail(errno.EACCES)

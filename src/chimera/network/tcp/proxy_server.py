@@ -92,7 +92,7 @@ class ProxyServer:
         address = hosts.address_of(target.host)
         target = Target((address and self._name_of(address)) or target.host, target.port)
         if denied := self._enforcer.rules.check_server(target):
-            await self._enforcer.refuse_or_raise(str(target), denied, self._connection.pid)
+            await self._enforcer.appeal_or_raise(str(target), denied, self._connection.pid)
         proxies.ADDRESSED_PROXY.set(None if target == self._own else self._proxy)
         if target != self._connection.target:
             self._connection.target = target  # so that a live denial of it cuts this connection

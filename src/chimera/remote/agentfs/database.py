@@ -13,8 +13,8 @@ from chimera import text
 from chimera.errors import WorkspaceError
 from chimera.linux import dirfd
 from chimera.workspace import state
-from chimera.workspace.copying import copy_content
 from chimera.workspace.store import DRAFTS, WorkspaceDir
+from chimera.workspace.tree.copying import copy_content
 
 _MAX_IN_ROW = 32 << 20
 _SUFFIXES = (b"", b"-wal")

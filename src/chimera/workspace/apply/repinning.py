@@ -13,10 +13,10 @@ from collections.abc import Sequence
 from chimera import paths
 from chimera.errors import ChimeraError
 from chimera.linux import dirfd
-from chimera.workspace import host_snapshot, pins, substitutes
+from chimera.workspace import host_snapshot, pins
 from chimera.workspace.pins import AFTER, BEFORE, Pin, pinning
 from chimera.workspace.store import TREE, WorkspaceDir
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, substitutes
 
 
 def advance(workspace: WorkspaceDir, tree: Tree, phase: int, retired: Sequence[bytes]) -> None:
@@ -52,7 +52,7 @@ def _release(pin: Pin, workspace: int) -> bool:
     """False if the guest's git has built on this pin, whose objects it then needs."""
     own = host_snapshot.git_directory(pin.roots[0])
     common, index = pin.roots[1] if pin.roots[1:] else own, own + b"/index"
-    with dirfd.DirCache(TREE, workspace) as tree, pins.Lower(pin) as lower:
+    with dirfd.DirCache(TREE, workspace) as tree, pins.PinnedHost(pin) as lower:
         try:
             if any(map(tree.stat, (common + b"/objects", common + b"/refs", own + b"/HEAD"))):
                 return False
@@ -77,7 +77,7 @@ def _has_joined_host(pin: Pin, tree: Tree, tops: list[bytes]) -> bool:
     if not (tree.stat(branches) and any(leaves)):
         return False
     head = own + b"/HEAD"
-    with pins.Lower(pin) as lower, dirfd.DirCache(paths.ROOT) as host:
+    with pins.PinnedHost(pin) as lower, dirfd.DirCache(paths.ROOT) as host:
         guests = substitutes.read(tree, head) or substitutes.read(lower, head)
         hosts = substitutes.read(host, head)
     return bool(guests and hosts and guests[0] == hosts[0] and os.path.isdir(branches))

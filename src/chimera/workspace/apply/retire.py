@@ -9,12 +9,12 @@ from collections.abc import Callable
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import bases, groups, renames, state
+from chimera.workspace import bases, groups, state
 from chimera.workspace.apply import repinning
 from chimera.workspace.apply.journal import BASES_AFTER, BASES_BEFORE, KEPT, Journal
 from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.state import DIRECTORY, FILE, State
-from chimera.workspace.tree import Tree, is_opaque
+from chimera.workspace.tree import Tree, is_opaque, renames
 
 _REFERENCE_OR_LOG = re.compile(rb"/(refs/.+|packed-refs|HEAD)\Z", re.DOTALL)
 
@@ -75,13 +75,13 @@ def retire(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journal) 
             tree.set_opaque(directory, True)
     for directory in journal.opened:
         tree.set_opaque(directory, False)
-    tree.give_back()
+    tree.restore_modes()
     for index, path in enumerate(journal.retired):
         if tree.stat(path):
             tree.writable(paths.parent(path))
             renames.move(tree, path, phase, b"%s/%d" % (KEPT, index))
     tree.forget()
-    tree.give_back()
+    tree.restore_modes()
     if phase.stat(b"/" + BASES_AFTER):
         os.rename(BASES_AFTER, bases.FILE, src_dir_fd=phase.at(paths.ROOT), dst_dir_fd=workspace)
 
@@ -102,7 +102,7 @@ def reinstate(tree: Tree, phase: dirfd.DirCache, workspace: int, journal: Journa
     for path, inode, mode in sorted(journal.read_only, reverse=True):
         if (status := tree.stat(path)) and status.st_ino == inode and tree.mode(status) != mode:
             tree.chmod(path, mode)
-    tree.give_back()
+    tree.restore_modes()
     if phase.stat(b"/" + BASES_AFTER) or not phase.stat(b"/" + BASES_BEFORE):
         return
     swapped = {entry.path for entry in journal.entries}

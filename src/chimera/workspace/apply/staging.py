@@ -11,13 +11,13 @@ import time
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import copying, state
+from chimera.workspace import state
 from chimera.workspace.apply.acls import Acls
 from chimera.workspace.apply.steps import NewEntry, Swap
 from chimera.workspace.changes import Changes
 from chimera.workspace.progress import Progress
 from chimera.workspace.state import DIRECTORY, FILE, LINK, State
-from chimera.workspace.tree import user_xattrs
+from chimera.workspace.tree import copying, user_xattrs
 
 _SMALL = 1 << 15
 

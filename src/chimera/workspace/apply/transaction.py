@@ -24,7 +24,7 @@ from typing import Self
 from chimera import paths, text
 from chimera.errors import ConflictError, WorkspaceError
 from chimera.linux import calls, dirfd
-from chimera.workspace import bases, groups, renames, state, store, undo_records, writers
+from chimera.workspace import bases, groups, state, store, undo_records, writers
 from chimera.workspace.apply import appends, repinning, repository, retire, times
 from chimera.workspace.apply.journal import (
     BASES_AFTER,
@@ -43,6 +43,7 @@ from chimera.workspace.apply.steps import JournaledStep, Plan, Swap
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import MIXED
 from chimera.workspace.state import ABSENT, DIRECTORY, FILE, State
+from chimera.workspace.tree import renames
 from chimera.workspace.view import WorkspaceView, tally
 from chimera.workspace.writers import Writers
 
@@ -493,7 +494,9 @@ class Transaction:
 
     def _reinstate(self) -> None:
         if self._workspace.manifest.whiteout:  # What comes back may be in the other format.
-            self._workspace.save(self._workspace.manifest._replace(spelling=MIXED), sync=True)
+            self._workspace.save(
+                self._workspace.manifest._replace(whiteout_format=MIXED), sync=True
+            )
         retire.reinstate(self._opened.tree, self._own, self._workspace.fd, self._journal)
 
     def _fetch_old(self) -> None:
@@ -780,7 +783,7 @@ class Transaction:
 
     def _update_tally(self) -> None:
         entries, size = tally(self._opened.tree, Bases(self._workspace))
-        self._opened.tree.give_back()
+        self._opened.tree.restore_modes()
         self._sync()
         manifest = self._workspace.manifest
         suspect = manifest.suspect and entries > 0

@@ -67,7 +67,7 @@ def local_whiteout_format(new: WorkspaceDir) -> Manifest:
     local = Manifest(0, b"/", b"/", b"/", (), Policy())
     if can_hold_deletions(new.fd, mounts.current()):
         return local
-    return local._replace(spelling=PORTABLE, whiteout=whiteouts.new_whiteout())
+    return local._replace(whiteout_format=PORTABLE, whiteout=whiteouts.new_whiteout())
 
 
 def adopt(
@@ -83,7 +83,7 @@ def adopt(
     Returns the manifest to save, which has none of the grants.
     """
     with closing(bases.Bases(new)) as recorded:
-        if local.spelling == PORTABLE:
+        if local.whiteout_format == PORTABLE:
             replacing = {path for path, is_opaque in opaque.items() if is_opaque}
             for path in opaque if replacing else ():
                 if paths.enclosing(path, replacing):
@@ -93,7 +93,7 @@ def adopt(
     return described._replace(
         created=time.time(),
         name=None,
-        spelling=local.spelling,
+        whiteout_format=local.whiteout_format,
         whiteout=local.whiteout,
         policy=described.policy.restrictions(),
         unstored=(),  # A stranger must not have the run ask for a secret.

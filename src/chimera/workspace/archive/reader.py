@@ -22,9 +22,9 @@ from chimera.errors import WorkspaceError
 from chimera.linux import dirfd, host
 from chimera.workspace import bases, manifest, state, store, view
 from chimera.workspace.archive import ACL, END, MAX_HEADER, MTIME, OPAQUE, XATTRS, foreign
-from chimera.workspace.copying import link
 from chimera.workspace.progress import Progress
 from chimera.workspace.tree import ACCESS_ACL, OWN_XATTRS, Tree
+from chimera.workspace.tree.copying import link
 
 MAX_ENTRIES = 2_000_000
 MAX_BYTES = 64 << 30

@@ -18,8 +18,8 @@ from chimera.workspace import bases, manifest, state, store, view
 from chimera.workspace.archive import ACL, END, MAX_HEADER, MTIME, OPAQUE, XATTRS
 from chimera.workspace.bases.walk import WalkEntry, walk
 from chimera.workspace.progress import Progress
-from chimera.workspace.sparse import bridged, extents
 from chimera.workspace.tree import ACCESS_ACL, Tree, raw_acl, user_xattrs
+from chimera.workspace.tree.sparse import bridged, extents
 
 _MODULES = {
     **dict.fromkeys((b".gz", b".tgz"), "gzip"),

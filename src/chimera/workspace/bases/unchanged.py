@@ -14,11 +14,11 @@ from contextlib import closing, contextmanager, suppress
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import gitindex, pins, state, substitutes
+from chimera.workspace import gitindex, pins, state
 from chimera.workspace.bases import Bases
 from chimera.workspace.state import ABSENT, DIRECTORY, FILE, LINK, State
 from chimera.workspace.store import WorkspaceDir
-from chimera.workspace.tree import Tree, user_xattrs
+from chimera.workspace.tree import Tree, substitutes, user_xattrs
 from chimera.workspace.writers import take_lease
 
 MAX_REFRESHED_SIZE = 32 << 20

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import state, substitutes
+from chimera.workspace import state
 from chimera.workspace.bases import Bases, implied_by
 from chimera.workspace.state import DIRECTORY, State
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, substitutes
 
 
 class WalkEntry(NamedTuple):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import gitindex, substitutes
+from chimera.workspace import gitindex
 from chimera.workspace.git.command import GitError
+from chimera.workspace.tree import substitutes
 
 BRANCHES, TAGS, STASH, HEAD = b"refs/heads/", b"refs/tags/", b"refs/stash", b"HEAD"
 APPLIED, UNDONE = b"chimera: apply", b"chimera: undo"

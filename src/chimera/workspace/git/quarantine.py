@@ -18,12 +18,12 @@ from contextlib import closing, contextmanager, suppress
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import copying
 from chimera.workspace.git import formats, layout, worktrees
 from chimera.workspace.git.command import NO_USER_SETTINGS, GitError, GitRunner, UnfetchableError
 from chimera.workspace.git.guest import GuestRepository
 from chimera.workspace.git.objects import Objects
 from chimera.workspace.state import FILE
+from chimera.workspace.tree import copying
 
 _OBJECT_FILE = re.compile(rb"objects/([0-9a-f]{2}/[0-9a-f]{38,62}|pack/[\w-]+\.(pack|idx))")
 _TIMEOUT = "30m"

@@ -44,7 +44,7 @@ def _found(
         base = changes.bases.of(path)
         content = changes.bases.content(path, base) if base.kind == FILE else None
     elif guest.pin and guest.pin.holds(path):
-        with pins.Lower(guest.pin) as lower:
+        with pins.PinnedHost(guest.pin) as lower:
             base, content = state.of(lower.stat(path)), formats.read(lower, path)
     else:
         return None

@@ -107,7 +107,7 @@ def _link(old: bytes, source: int | None, new: bytes, target: int) -> None:
     dirfd.remove_tree(target, draft)  # A rename onto another link to the file does nothing.
 
 
-class Lower(dirfd.DirCache):
+class PinnedHost(dirfd.DirCache):
     """What a pinned guest has below its tree: the pin where that covers, and else the host."""
 
     def __init__(self, pin: Pin) -> None:
@@ -130,7 +130,7 @@ class Lower(dirfd.DirCache):
 
 def lower(workspace: int) -> dirfd.DirCache:
     pin = of(workspace)
-    return Lower(pin) if pin else dirfd.DirCache(paths.ROOT)
+    return PinnedHost(pin) if pin else dirfd.DirCache(paths.ROOT)
 
 
 @contextmanager

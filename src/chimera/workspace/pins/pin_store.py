@@ -21,9 +21,9 @@ from contextlib import contextmanager, suppress
 from chimera import paths
 from chimera.linux import abi, dirfd, host
 from chimera.workspace import gitindex, host_snapshot, pins
-from chimera.workspace.copying import copy_content
 from chimera.workspace.pins import Pin
 from chimera.workspace.tree import OWN_XATTRS
+from chimera.workspace.tree.copying import copy_content
 
 _LOW = 0xFFFFFFFF
 _HASHES = {20: "sha1", 32: "sha256"}

@@ -28,7 +28,7 @@ from chimera.workspace.tree import Tree, is_directory
 _KEPT = (b"objects/", b"lfs/", b"shallow")
 
 
-class _TreeOverPin(pins.Lower):
+class _TreeOverPin(pins.PinnedHost):
     """The tree over a pin, for reading."""
 
     def __init__(self, pin: Pin, tree: Tree) -> None:
@@ -70,8 +70,8 @@ def rebase(guest: GuestRepository, old: Pin, new: Pin, draft: Tree) -> None:
     directory = guest.repository.directory
     with (
         _TreeOverPin(old, guest.changes.tree) as view,
-        pins.Lower(old) as before,
-        pins.Lower(new) as after,
+        pins.PinnedHost(old) as before,
+        pins.PinnedHost(new) as after,
         quarantine.opened(guest) as objects,
     ):
         with open(objects.directory + b"/objects/info/alternates", "ab") as file:

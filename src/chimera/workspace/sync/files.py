@@ -7,12 +7,12 @@ from collections.abc import Container
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import linediff, state, substitutes
+from chimera.workspace import linediff, state
 from chimera.workspace.bases import MAX_COPIED
 from chimera.workspace.changes import REMOVED, Changes, Delta
 from chimera.workspace.pins import Pin, pin_store
 from chimera.workspace.state import ABSENT, DIRECTORY, FILE, State
-from chimera.workspace.tree import Tree
+from chimera.workspace.tree import Tree, substitutes
 
 _BOTH = "changed on both sides"
 

@@ -194,14 +194,14 @@ class GitIndex:
         return content + b"TREE" + _sized(4, b"cache") + b"link" + _sized(4, b"x") + bytes(size)
 
     def take(self, data):
-        essence = gitindex.essence(data)
+        essence = gitindex.without_stat_data(data)
         assert len(essence) <= len(data) + 8
         if essence == b"raw " + data:
             return False
         if data[8:12] != bytes(4):
             for place, matters in ((12, False), (36, True), (52, True)):  # ctime, mode and hash
                 other = data[:place] + bytes([data[place] ^ 1]) + data[place + 1 :]
-                assert (gitindex.essence(other) != essence) == matters
+                assert (gitindex.without_stat_data(other) != essence) == matters
         return True
 
 

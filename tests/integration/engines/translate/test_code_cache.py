@@ -112,21 +112,21 @@ FORGER = f"""
 import ctypes, fcntl, os, socket, struct
 own = min(os.sysconf("SC_OPEN_MAX"), 1024) - {wire.OWN_COUNT}
 def index():
-    return os.pread(own, {16 * wire.SHELF_SLOTS}, {wire.SEED_OFFSET + 16})
+    return os.pread(own, {16 * wire.SHARED_CACHE_SLOTS}, {wire.SEED_OFFSET + 16})
 key, offset = next(pair for pair in struct.iter_unpack("QQ", index()) if pair[0])
 forged = os.memfd_create("chimera", os.MFD_ALLOW_SEALING)
 os.write(forged, struct.pack("Q", 1234) + os.pread(own, 4088, offset + 8))
 fcntl.fcntl(forged, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_WRITE)
 libc = ctypes.CDLL(None, use_errno=True)
 for high in (0, 1 << 32):
-    words = [{fcntl.F_SETSIG} + high, {wire.SHELF_MARK} + high]
+    words = [{fcntl.F_SETSIG} + high, {wire.SHARED_CACHE_SIGNAL} + high]
     print(libc.syscall(72, forged, *map(ctypes.c_long, words)), ctypes.get_errno())
 broker = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, own + 3)
 for fd in (forged, os.open("/", os.O_PATH)):
     socket.send_fds(broker, [struct.pack("II32x", {wire.TELL_TRANSLATIONS}, 0)], [fd])
 broker.detach()
 os.chmod("file", 0o600)  # The supervisor has answered this, and so has seen the forgery.
-print(1234 in struct.unpack("{2 * wire.SHELF_SLOTS}Q", index()))
+print(1234 in struct.unpack("{2 * wire.SHARED_CACHE_SLOTS}Q", index()))
 try:
     os.pwrite(own, b"x", offset + 4096)
 except OSError:

@@ -14,8 +14,8 @@ import stat
 from chimera import paths
 from chimera.linux import abi, calls, dirfd
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import copying
-from chimera.workspace.copying import copy_tree
+from chimera.workspace.tree import copying
+from chimera.workspace.tree.copying import copy_tree
 
 _SIDE = b".side"
 _TRASH = b".trash"

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from chimera import paths
 from chimera.linux import abi, dirfd
 from chimera.linux.dirfd import DirCache
-from chimera.workspace.sparse import extents
 from chimera.workspace.state import CHUNK
 from chimera.workspace.tree import ACCESS_ACL, DEFAULT_ACL, Tree, raw_acl
+from chimera.workspace.tree.sparse import extents
 
 
 def copy_content(source: int, target: int, size: int) -> None:

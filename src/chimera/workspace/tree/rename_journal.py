@@ -105,7 +105,7 @@ def recover(workspace: WorkspaceDir, tree: Tree) -> None:
     if tree.stat(spare):
         _put_back(tree, spare, text.encode(entry["folder"]))
         dirfd.remove_tree(tree.writable(paths.parent(spare)), paths.split(spare)[1])
-    tree.give_back()
+    tree.restore_modes()
     tree.forget()
     for encoded, mode in sorted(entry["modes"].items(), reverse=True):
         if is_directory(tree.stat(text.encode(encoded))):

@@ -36,7 +36,7 @@ class Substitute(NamedTuple):
 
 
 def digest(content: bytes) -> str:
-    return hashlib.sha256(gitindex.essence(content)).hexdigest()
+    return hashlib.sha256(gitindex.without_stat_data(content)).hexdigest()
 
 
 def announce(workspace: int, listed: Mapping[bytes, Substitute]) -> None:

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 _TRIED_BY_LIBC = (b"/var/run/nscd/", b"/run/nscd/", b"/run/systemd/", b"/var/lib/sss/", b"/dev/")
 
 
-class Monitor:
+class SupervisorHooks:
     """Hears what one instance's guests try, and decides and records what becomes of that."""
 
     _instance: Instance

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import dirfd, host
-from chimera.workspace import permissions
-from chimera.workspace.tree import OWN_XATTRS, user_xattrs
+from chimera.workspace.tree import OWN_XATTRS, permissions, user_xattrs
 
 if TYPE_CHECKING:
     from chimera.workspace.tree import Tree

@@ -99,7 +99,7 @@ class Tree(dirfd.DirCache):
             raise workspace.damaged("tree", "it is missing") from None
         self.workspace = workspace.fd
         described = described or workspace.manifest
-        self.spelling, self._whiteout = described.spelling, described.whiteout
+        self.whiteout_format, self._whiteout = described.whiteout_format, described.whiteout
         self.visibility = described.visibility
         """What the last run had of the host below this tree."""
         self._lends = locked and os.geteuid() != 0
@@ -108,12 +108,12 @@ class Tree(dirfd.DirCache):
             for line in host.read(_LENT, workspace.fd).split(b"\n")[:-1]:
                 inode, path, mode = jsontext.loads(line)
                 self._lent.setdefault(inode, (text.encode(path), mode))
-            self.give_back()
+            self.restore_modes()
             dirfd.remove_tree(workspace.fd, _LENT)  # It may have held just one torn line.
 
     def close(self) -> None:
         try:
-            self.give_back()
+            self.restore_modes()
         finally:
             super().close()
 
@@ -140,7 +140,7 @@ class Tree(dirfd.DirCache):
             self._lent[status.st_ino] = (path, mode)
         os.chmod(b"/proc/self/fd/%d" % fd, mode | bits)
 
-    def give_back(self) -> None:
+    def restore_modes(self) -> None:
         if not self._lent:
             return
         lends, self._lends = self._lends, False
@@ -197,7 +197,7 @@ class Tree(dirfd.DirCache):
 
     def set_opaque(self, directory: bytes, opaque: bool) -> None:
         """A portable tree cannot be given the mark, so there the host's names show through."""
-        if opaque != self.is_opaque(directory) and (self.spelling == OVERLAY or not opaque):
+        if opaque != self.is_opaque(directory) and (self.whiteout_format == OVERLAY or not opaque):
             path = dirfd.through_proc(self.writable(directory))
             if opaque:
                 os.setxattr(path, _OPAQUE, b"y")
@@ -221,7 +221,7 @@ class Tree(dirfd.DirCache):
 
     def expect_whiteouts(self, directory: bytes) -> None:
         """overlayfs lists whiteouts in a directory that the host lacks, unless it has an origin."""
-        if self.spelling == OVERLAY:
+        if self.whiteout_format == OVERLAY:
             try:
                 path = dirfd.through_proc(self.writable(directory))
                 os.setxattr(path, _ORIGIN, b"", os.XATTR_CREATE)
@@ -240,7 +240,7 @@ class Tree(dirfd.DirCache):
             os.close(fd)
 
     def make_whiteout(self, directory: int, name: bytes) -> None:
-        if self.spelling == OVERLAY:
+        if self.whiteout_format == OVERLAY:
             os.mknod(name, stat.S_IFCHR, 0, dir_fd=directory)
         else:
             os.symlink(self._whiteout, name, dir_fd=directory)
