@@ -1,7 +1,5 @@
 """Chimera's errors. Each message names the thing, the cause and the way out, on one line."""
 
-from __future__ import annotations
-
 import errno
 import os
 

@@ -4,8 +4,6 @@ A guest can provoke events at will, so each kind has an allowance that refills o
 events are only counted. Nothing is rotated away, since a flood could then erase what came before.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Sequence

@@ -1,7 +1,5 @@
 """The optional parts, and the error for one that is not installed."""
 
-from __future__ import annotations
-
 from importlib.util import find_spec
 
 from chimera.errors import SetupError

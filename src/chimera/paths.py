@@ -1,7 +1,5 @@
 """Arithmetic on absolute, normalised paths. Paths are bytes; nothing here looks at a disk."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Container, Iterable, Iterator
 

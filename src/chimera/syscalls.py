@@ -1,7 +1,5 @@
 """System calls, programmable from Python: `SystemCalls`, `SystemCall` and `host_syscall`."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Names, commands and numbers as text that is safe to print and easy to read."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Iterable
 

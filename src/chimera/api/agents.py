@@ -1,7 +1,5 @@
 """Picks an agent's profile by the command's name, and says in one line what that does."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Callable, Iterator

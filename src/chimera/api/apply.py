@@ -1,7 +1,5 @@
 """An apply from the request to the result. Every front end goes through `run`."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

@@ -1,7 +1,5 @@
 """The arguments and results of a command, in the conventions of `subprocess`."""
 
-from __future__ import annotations
-
 import functools
 import io
 import locale

@@ -1,7 +1,5 @@
 """Commands under asyncio: one that is awaited, an `AsyncProcess`, and one that is streamed."""
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """`AsyncSandbox`: `Sandbox` for asyncio."""
 
-from __future__ import annotations
-
 import errno
 import subprocess
 from collections.abc import AsyncIterator, Iterable, Mapping

@@ -11,11 +11,11 @@ from chimera.api.handle import SandboxHandle
 from chimera.api.settings import parse_options
 from chimera.errors import UsageError, WorkspaceError
 from chimera.policy.options import Settings
+from chimera.supervisor.asking import Denial
 from chimera.workspace.store import Store
 
 if TYPE_CHECKING:
     from chimera.api.workspace import Workspace
-    from chimera.supervisor.asking import Denial
     from chimera.syscalls import SystemCalls
 
 _Paths: TypeAlias = _Path | Iterable[_Path] | None

@@ -1,7 +1,5 @@
 """Keeps a command's output up to a bound, for callers that serve someone else."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 from collections.abc import Mapping

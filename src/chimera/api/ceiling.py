@@ -3,8 +3,6 @@
 A field that is not judged here must be equal, so an option added later cannot loosen anything.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import Any
 

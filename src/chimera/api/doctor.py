@@ -1,7 +1,5 @@
 """What this host offers, and what a run will get, found by trying."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import NamedTuple

@@ -4,8 +4,6 @@ Clients start an MCP server with only a few variables. Without these, what they 
 hidden, and the workspace would be kept where the user's own `chimera` does not look.
 """
 
-from __future__ import annotations
-
 import os
 
 from chimera.linux import host

@@ -1,7 +1,5 @@
 """One command in a sandbox that is up, followed over its own connection."""
 
-from __future__ import annotations
-
 import os
 import select
 import threading

@@ -1,7 +1,5 @@
 """Empties old entries out of the trash after a run, with nobody waiting for that."""
 
-from __future__ import annotations
-
 import os
 import time
 

@@ -5,8 +5,6 @@ could not go. That takes `sh`, `dd`, `cat`, `mkdir`, `find` and `stat` there, GN
 What comes back is the guest's word: it is bounded and checked.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

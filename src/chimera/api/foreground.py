@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from chimera import paths, text
 from chimera.api.reporter import Reporter
 from chimera.api.signals import ending_signals, signal_pipe
+from chimera.control.client import ControlClient
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.engines import selection
 from chimera.errors import UsageError
@@ -110,7 +111,6 @@ def exec_in_foreground(
     Each of `env` passes a withheld variable or sets one, as `--env` does.
     """
     from chimera.api.terminal.attach import AttachedCommand
-    from chimera.control.client import ControlClient
 
     request = _request(command, cwd or host.working_directory())._replace(timeout=timeout)
     fields = [(b"pass", entry) for entry in env]

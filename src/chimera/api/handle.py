@@ -11,14 +11,13 @@ from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.linux.loop import CallQueue, Loop
 from chimera.policy.options import Settings
-from chimera.supervisor.asking import CallbackAsker
+from chimera.supervisor.asking import CallbackAsker, Denial
 from chimera.supervisor.supervisor import Supervisor
 from chimera.text import say
 from chimera.workspace import store
 from chimera.workspace.manifest import SERVE
 
 if TYPE_CHECKING:
-    from chimera.supervisor.asking import Denial
     from chimera.supervisor.handles import RemoteSupervisor, SupervisorThread
     from chimera.syscalls import SystemCalls
 

@@ -1,7 +1,6 @@
 """A command's standard streams, in the conventions of `subprocess`."""
 
-from __future__ import annotations
-
+import contextlib
 import fcntl
 import os
 import select
@@ -103,10 +102,8 @@ class Pipes(PipeEnds):
             os.close(fd)
 
     def _collect(self, number: int, size: int) -> None:
-        try:
+        with contextlib.suppress(BlockingIOError):
             self._outputs[number] += os.read(self._ours[number], size)
-        except BlockingIOError:
-            pass
 
     def drain(self, number: int) -> bytes | None:
         """What has been written to a stream. A background process may still be writing."""

@@ -1,7 +1,5 @@
 """`Pool`: sandboxes that are started before they are needed."""
 
-from __future__ import annotations
-
 import copy
 import threading
 import time

@@ -1,7 +1,5 @@
 """`Review`: a workspace's changes as items to pick from, and applying exactly what was seen."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator

@@ -1,7 +1,5 @@
 """`git-remote-chimera`, through which `git fetch chimera::ID` works: see gitremote-helpers(7)."""
 
-from __future__ import annotations
-
 import os
 import sys
 

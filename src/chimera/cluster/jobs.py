@@ -1,7 +1,5 @@
 """What goes into `map`, and what comes out."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any

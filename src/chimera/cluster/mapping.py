@@ -1,7 +1,5 @@
 """`map`: many commands, each a Ray task in a branch of one pushed workspace."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from dataclasses import replace

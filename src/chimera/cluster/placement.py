@@ -1,7 +1,5 @@
 """What the caller works out for a sandbox: what its node is told, and what Ray is asked for."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """`RemoteProcess`: what `RemoteSandbox.popen` returns."""
 
-from __future__ import annotations
-
 import io
 import signal
 import threading

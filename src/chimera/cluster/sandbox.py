@@ -1,7 +1,5 @@
 """`RemoteSandbox`: a `Sandbox` that is up on some node, as a Ray actor."""
 
-from __future__ import annotations
-
 import io
 import os
 import subprocess

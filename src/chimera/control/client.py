@@ -1,24 +1,19 @@
 """The calling end of a sandbox's control socket."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import Self, TypeAlias
 
 from chimera import errors, text
 from chimera.control import messages
-from chimera.control.commands import CommandResult, request_fields
+from chimera.control.commands import CommandRequest, CommandResult, request_fields
+from chimera.control.messages import Message
 from chimera.engines import failures
 from chimera.engines.protocol import StartFailure
 from chimera.errors import ChimeraError, SetupError, UsageError, WorkspaceError
 from chimera.workspace import store
-
-if TYPE_CHECKING:
-    from chimera.control.commands import CommandRequest
-    from chimera.control.messages import Message
 
 Fields: TypeAlias = Iterable[tuple[bytes, bytes]]
 
@@ -106,10 +101,8 @@ class ControlClient:
 
     def stop(self) -> None:
         """Returns when the sandbox has ended and its workspace is free."""
-        try:
+        with suppress(GoneError):
             self.request(b"stop")
-        except GoneError:
-            pass
 
 
 class GoneError(ChimeraError):

@@ -1,7 +1,5 @@
 """The messages on a sandbox's control socket. docs/spec/protocol.md describes them."""
 
-from __future__ import annotations
-
 import os
 import socket
 from collections.abc import Iterable, Sequence

@@ -4,8 +4,6 @@ The lock comes as a descriptor, so it is never free for a third party to take. T
 again when the connection closes, however that happens.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 

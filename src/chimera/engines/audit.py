@@ -1,7 +1,5 @@
 """The events of --audit. They record attempts, which have not yet succeeded or failed."""
 
-from __future__ import annotations
-
 import os
 import socket
 

@@ -1,7 +1,5 @@
 """The errors of a command that could not start, under any engine."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Sequence

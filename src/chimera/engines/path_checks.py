@@ -1,7 +1,5 @@
 """What no engine can grant or hide."""
 
-from __future__ import annotations
-
 import os
 import stat
 

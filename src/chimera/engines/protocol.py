@@ -8,8 +8,6 @@ messages: it need not be one of the host's.
 To add an engine, fulfil these protocols in a package of its own, and add a line to `registry`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple, Protocol
 

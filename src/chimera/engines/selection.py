@@ -1,7 +1,5 @@
 """Picks the engine for a sandbox. Set-up is its own probe: the first one that starts is taken."""
 
-from __future__ import annotations
-
 from importlib import import_module
 from typing import NamedTuple
 

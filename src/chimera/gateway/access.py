@@ -1,7 +1,5 @@
 """What every request passes first: Host, Origin, the token and the size of its body."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container
 

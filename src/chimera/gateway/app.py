@@ -1,7 +1,5 @@
 """The application: the routes behind access control, with every error in one form."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from fastapi import Depends, FastAPI, Request, Response

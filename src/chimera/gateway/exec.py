@@ -1,7 +1,5 @@
 """One command for a client: its output as it comes, and how it ended."""
 
-from __future__ import annotations
-
 import base64
 import codecs
 import os

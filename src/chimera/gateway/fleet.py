@@ -1,7 +1,5 @@
 """The gateway's sandboxes: starting them within its policy, finding them, and ending idle ones."""
 
-from __future__ import annotations
-
 import asyncio
 import os
 import time

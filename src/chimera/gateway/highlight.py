@@ -4,8 +4,6 @@ A guest writes the text, and can make a lexer's regular expression run for ever.
 that would hold the interpreter's lock, and so stop every sandbox's supervisor.
 """
 
-from __future__ import annotations
-
 import json
 import signal
 import subprocess

@@ -1,7 +1,5 @@
 """One file's change as rows for the page, with nothing in them that a reader could not see."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

@@ -1,7 +1,5 @@
 """The sockets that the gateway listens on."""
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

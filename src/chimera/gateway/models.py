@@ -3,8 +3,6 @@
 The classes' names are those of its schemas, which clients' generated code depends on.
 """
 
-from __future__ import annotations
-
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field

@@ -1,7 +1,5 @@
 """Replies as JSON, and the HTTP status of each error."""
 
-from __future__ import annotations
-
 import asyncio
 import json
 from collections.abc import AsyncGenerator, Awaitable

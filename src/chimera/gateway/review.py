@@ -1,7 +1,5 @@
 """A `Review` as the page wants it: a compact list, and the rows of one item's diff."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator
 from typing import Any

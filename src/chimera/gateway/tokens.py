@@ -4,8 +4,6 @@ A guest with `--net host` can reach the port, and whoever has a token can apply.
 out of the environment, of logs, of a browser's command line, and of cookies, which every port gets.
 """
 
-from __future__ import annotations
-
 import ctypes
 import hmac
 import os

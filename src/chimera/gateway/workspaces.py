@@ -1,7 +1,5 @@
 """The work behind the routes that read or change a workspace. All but `events` blocks."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import os

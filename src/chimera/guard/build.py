@@ -1,7 +1,5 @@
 """Compiles the programs with clang, once for each version of their source."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import shutil

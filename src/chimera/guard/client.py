@@ -1,7 +1,5 @@
 """A connection to the daemon, for a sandbox's supervisor and for the command line."""
 
-from __future__ import annotations
-
 import json
 import socket
 import struct

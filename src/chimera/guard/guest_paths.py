@@ -4,8 +4,6 @@ Under the `kernel` engine the two are the same. An in-process guest sees the hos
 one path in up to three places: on the host, in the workspace's tree, and among its private files.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from typing import Any, NamedTuple

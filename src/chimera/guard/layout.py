@@ -1,7 +1,5 @@
 """The guard's limits, and the bytes that it shares with the programs in native/bpf."""
 
-from __future__ import annotations
-
 import struct
 
 VERSION = 1

@@ -13,8 +13,6 @@ a cgroup also gets a RECORD for each event.
     watch      path                                  follow this cgroup
 """
 
-from __future__ import annotations
-
 import json
 import os
 import socket

@@ -1,7 +1,5 @@
 """Turns what the programs report into the fields of events, and counts what never came."""
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

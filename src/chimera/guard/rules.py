@@ -3,8 +3,6 @@
 A rule is only text to the daemon, which never opens or resolves a path that a client names.
 """
 
-from __future__ import annotations
-
 import hashlib
 from collections.abc import Mapping
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Assembles a seccomp program as a binary search over system call numbers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from struct import pack
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Landlock rules, as steps: what a guest may write, read, execute, signal and connect to."""
 
-from __future__ import annotations
-
 import errno
 import os
 from typing import NamedTuple

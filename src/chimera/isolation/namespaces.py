@@ -1,7 +1,5 @@
 """Entering the namespaces, and giving up the privileges that came with them."""
 
-from __future__ import annotations
-
 import errno
 
 from chimera.isolation.spec import SandboxSpec

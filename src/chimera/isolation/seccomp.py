@@ -1,7 +1,5 @@
 """Which system calls a guest is refused, and which go to the supervisor."""
 
-from __future__ import annotations
-
 import errno
 from collections.abc import Mapping
 

@@ -9,10 +9,10 @@ from chimera.linux.host import Host
 from chimera.linux.mounts import Mount
 from chimera.policy.options import Policy
 from chimera.policy.visibility.hidden_paths import Hidden
+from chimera.workspace.pins import Pin
 
 if TYPE_CHECKING:
     from chimera.syscalls import SystemCalls
-    from chimera.workspace.pins import Pin
 
 PROVIDED = b"/dev/chimera"
 

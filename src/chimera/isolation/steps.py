@@ -4,8 +4,6 @@ Python cannot run between clone and exec, so it writes down what is to happen th
 launcher carries that out. Any step that fails ends the run.
 """
 
-from __future__ import annotations
-
 import os
 from typing import TypeAlias
 

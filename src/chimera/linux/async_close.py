@@ -4,8 +4,6 @@ Closing an inotify instance waits out a grace period of about 10 ms. The last cl
 directory frees its block, which on some disks is a synchronous discard. Nobody needs either result.
 """
 
-from __future__ import annotations
-
 import os
 import socket
 from struct import pack

@@ -1,5 +1,6 @@
 """System calls that the standard library lacks. Imports ctypes, so load it on use."""
 
+import contextlib
 import ctypes
 import errno
 import os
@@ -77,10 +78,8 @@ def syncfs(fd: int) -> None:
 
 def start_writeback(fd: int) -> None:
     """It is only a head start for `fsync`, which reports any failure."""
-    try:
+    with contextlib.suppress(OSError):
         _call("sync_file_range", fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
-    except OSError:
-        pass
 
 
 def inotify_init() -> int:

@@ -1,7 +1,5 @@
 """Reach files below a root by descriptor, following no symlink, at any depth."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -1,7 +1,5 @@
 """Who and where we are, and what kernel this is."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

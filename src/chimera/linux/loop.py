@@ -1,7 +1,6 @@
 """The event loop: descriptors, timers, idle tasks, and calls from other threads."""
 
-from __future__ import annotations
-
+import contextlib
 import os
 import select
 import threading
@@ -73,10 +72,8 @@ class Loop:
 
 def _forgiving(work: Iterator[object]) -> Generator[object, None, None]:
     """Idle tasks read directories that others are changing. The run goes on if one fails."""
-    try:
+    with contextlib.suppress(OSError):
         yield from work
-    except OSError:
-        pass
 
 
 class CallQueue:

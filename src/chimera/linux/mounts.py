@@ -1,7 +1,5 @@
 """The mount table, as far as paths can reach it."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from chimera import paths

@@ -1,7 +1,5 @@
 """The listening end of a seccomp filter: see seccomp_unotify(2)."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 from struct import pack, unpack

@@ -1,7 +1,5 @@
 """Room for the descriptors of many sandboxes, or of many commands, in one process."""
 
-from __future__ import annotations
-
 import os
 
 _SPARE = 256

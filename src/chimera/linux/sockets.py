@@ -1,7 +1,5 @@
 """Finds the host's Unix sockets below some directories, without walking those."""
 
-from __future__ import annotations
-
 import os
 import stat
 

@@ -1,7 +1,5 @@
 """Resolves a path in a view that this process cannot simply walk."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Offers the tools through the official SDK, until the client or a signal ends that."""
 
-from __future__ import annotations
-
 import asyncio
 import functools
 import inspect

@@ -4,8 +4,6 @@ The guest's socket only ever reaches one listener on loopback. Its source port t
 an accepted connection belongs to, so there is no address in the guest's memory to swap.
 """
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os

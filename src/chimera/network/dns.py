@@ -1,7 +1,5 @@
 """The little of RFC 1035 that the sandbox's name server needs. Nothing here does any I/O."""
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass

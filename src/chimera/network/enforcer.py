@@ -1,7 +1,5 @@
 """Applies the rules to a connection, and reports each denial to the supervisor."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import socket

@@ -3,8 +3,6 @@
 Every run loads this, so it imports next to nothing.
 """
 
-from __future__ import annotations
-
 import os
 
 from chimera.isolation.spec import PROVIDED, ProvidedFile

@@ -6,8 +6,6 @@ No query for a refused name leaves the sandbox, since a name is itself a message
 its domain.
 """
 
-from __future__ import annotations
-
 import asyncio
 import ipaddress
 import os

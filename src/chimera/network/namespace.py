@@ -4,8 +4,6 @@ The namespace has only `lo`. UDP and ping to the outside are routed there too, w
 pick them up, so no tun device is needed. Every run loads this, so it imports next to nothing.
 """
 
-from __future__ import annotations
-
 from struct import pack
 
 from chimera.isolation import steps

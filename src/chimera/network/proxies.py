@@ -1,7 +1,5 @@
 """Proxies' URLs, and the host's variables that name them, as curl reads them."""
 
-from __future__ import annotations
-
 import binascii
 import os
 from collections.abc import Mapping

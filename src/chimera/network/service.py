@@ -1,7 +1,5 @@
 """Puts the network of one sandbox together, and runs its thread."""
 
-from __future__ import annotations
-
 import asyncio
 import signal
 import socket

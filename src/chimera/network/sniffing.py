@@ -1,7 +1,5 @@
 """Tells a connection's protocol, and the server that it names, from bytes that stay unread."""
 
-from __future__ import annotations
-
 import asyncio
 import re
 import select

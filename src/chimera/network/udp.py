@@ -4,8 +4,6 @@ Each socket of a guest's gets one of the host's, whatever it sends to, as STUN e
 address that it has sent to can answer.
 """
 
-from __future__ import annotations
-
 import array
 import asyncio
 import errno

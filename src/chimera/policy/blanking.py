@@ -5,8 +5,6 @@ Each syntax has a function that empties the values of secret names. All content 
 dialect's extras survive, and a login that was commented out is blanked too.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Mapping
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """HOST[:PORT] as rules write it: names, wildcards, addresses and ranges."""
 
-from __future__ import annotations
-
 import ipaddress
 from dataclasses import dataclass
 from functools import lru_cache

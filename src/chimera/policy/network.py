@@ -1,7 +1,5 @@
 """The values of the network options, each in the one form that is stored."""
 
-from __future__ import annotations
-
 from typing import Any
 from urllib.parse import urlsplit
 

@@ -5,8 +5,6 @@ for a slash. So a path has several readings. A deny holds if it matches any of t
 only if it matches them all.
 """
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Which names and values look like secrets. Every run asks, so this compiles no pattern."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Iterator
 

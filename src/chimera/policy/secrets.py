@@ -1,7 +1,5 @@
 """Which variables hold secrets, and what guests and manifests get in their place."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping, Sequence
 
 from chimera.policy import secret_heuristics

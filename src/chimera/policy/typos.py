@@ -1,7 +1,5 @@
 """Stops a --hide that misses by a slip of the hand, and would leave the real path readable."""
 
-from __future__ import annotations
-
 import os
 
 from chimera import paths, text

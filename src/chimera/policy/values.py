@@ -3,8 +3,6 @@
 Most functions take the option's name first, for their errors.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from typing import Any

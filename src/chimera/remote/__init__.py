@@ -3,8 +3,6 @@
 Whatever comes in is untrusted, and keeps only its restrictions. See docs/spec/format.md.
 """
 
-from __future__ import annotations
-
 import os
 
 from chimera.policy import options

@@ -5,8 +5,6 @@ grants and xattrs other than the user's and ACLs do not come in. A flaw in the i
 ValueError.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -1,7 +1,5 @@
 """Whether something that is about to be sent looks like a credential, by name or by content."""
 
-from __future__ import annotations
-
 import re
 
 from chimera import paths

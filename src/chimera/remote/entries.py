@@ -1,7 +1,5 @@
 """A workspace's tree and bases in the form in which they travel: free of this machine."""
 
-from __future__ import annotations
-
 import base64
 import json
 import os

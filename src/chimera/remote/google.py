@@ -1,7 +1,5 @@
 """Signs in to Google Cloud Storage with the credentials that obstore cannot read itself."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """What in one workspace should not leave unannounced: credentials, and what this host hides."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

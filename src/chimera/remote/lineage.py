@@ -4,8 +4,6 @@ The first tell a push whether it would bury someone else's. The second tell it w
 what was sent before.
 """
 
-from __future__ import annotations
-
 from chimera import jsontext
 from chimera.linux import dirfd, host
 from chimera.remote import packs

@@ -4,8 +4,6 @@ A pack starts with its index, and is named by the index's hash and length. So a 
 the index, and the index for every chunk.
 """
 
-from __future__ import annotations
-
 import hashlib
 import re
 import struct

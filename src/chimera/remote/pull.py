@@ -1,7 +1,5 @@
 """Fetches a revision into a new workspace, and verifies every hash on the way."""
 
-from __future__ import annotations
-
 import io
 import os
 import re

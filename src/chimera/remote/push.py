@@ -1,7 +1,5 @@
 """Sends a workspace: first the chunks that the directory lacks, and last the revision."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """A revision: the manifest of one push, which goes last and is never written twice."""
 
-from __future__ import annotations
-
 import json
 import re
 import zlib

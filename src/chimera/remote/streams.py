@@ -3,8 +3,6 @@
 Where a chunk ends depends on its last line alone. An insertion therefore moves no other boundary.
 """
 
-from __future__ import annotations
-
 import io
 import zlib
 from collections.abc import Callable, Iterable, Iterator

@@ -8,7 +8,9 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import paths
+from chimera.control.commands import CommandRequest
 from chimera.engines import selection
+from chimera.engines.protocol import Command, GuestProcess, ProcessListener
 from chimera.errors import ChimeraError
 from chimera.events import EventLog
 from chimera.isolation.spec import PROVIDED, ProvidedFile, SandboxSpec
@@ -17,19 +19,17 @@ from chimera.linux.loop import Loop
 from chimera.policy.options import Policy, Settings
 from chimera.policy.visibility import blanked_files, hidden_paths, shown_paths
 from chimera.supervisor import grants, pinning
+from chimera.supervisor.asking import Ask
 from chimera.supervisor.bases import BaseTracker, DeferredBaseTracker
 from chimera.supervisor.environment import GuestEnvironment
 from chimera.supervisor.hooks import SupervisorHooks
 from chimera.supervisor.networking import LazyNetwork
+from chimera.supervisor.workspace import OwnedWorkspace
 from chimera.workspace.manifest import is_long_lived
+from chimera.workspace.progress import Progress
 
 if TYPE_CHECKING:
-    from chimera.control.commands import CommandRequest
-    from chimera.engines.protocol import Command, GuestProcess, ProcessListener
-    from chimera.supervisor.asking import Ask
-    from chimera.supervisor.workspace import OwnedWorkspace
     from chimera.workspace.changes import Delta
-    from chimera.workspace.progress import Progress
 
 
 class SupervisorContext(NamedTuple):

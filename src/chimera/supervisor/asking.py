@@ -1,7 +1,5 @@
 """Asking the user about a denial: the question, its answers, and the guests that wait for one."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections.abc import Callable

@@ -10,17 +10,17 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import dirfd
+from chimera.linux.loop import Loop
 from chimera.supervisor.copies import CopyRefresher
 from chimera.workspace import host_snapshot
+from chimera.workspace.progress import Progress
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
-    from chimera.linux.loop import Loop
     from chimera.workspace.bases import Bases
     from chimera.workspace.bases.recorder import BaseRecorder
     from chimera.workspace.changes import Delta
-    from chimera.workspace.progress import Progress
-    from chimera.workspace.store import WorkspaceDir
 
 _FIRST_SWEEP = 1.0
 # A short run pays for reading no more of the project than this many files.

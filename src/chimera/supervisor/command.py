@@ -1,18 +1,18 @@
 """One command in a sandbox, be it a one-off run's or a client's: from its start to its result."""
 
-from __future__ import annotations
-
 import errno
 import os
-from typing import TYPE_CHECKING
 
 from chimera import text
 from chimera.control.commands import CommandResult
-from chimera.engines.protocol import Command, ExitStatus, GuestProcess, ProcessListener
-
-if TYPE_CHECKING:
-    from chimera.engines.protocol import StartFailure
-    from chimera.supervisor.active import ActiveSandbox
+from chimera.engines.protocol import (
+    Command,
+    ExitStatus,
+    GuestProcess,
+    ProcessListener,
+    StartFailure,
+)
+from chimera.supervisor.active import ActiveSandbox
 
 
 class RunningCommand(ProcessListener):

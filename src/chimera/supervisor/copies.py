@@ -15,13 +15,13 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import dirfd
-from chimera.workspace import host_snapshot, store
+from chimera.linux.loop import Loop
+from chimera.workspace import host_snapshot, pins, store
 from chimera.workspace.host_snapshot import GENERATED
+from chimera.workspace.store import WorkspaceDir
 
 if TYPE_CHECKING:
-    from chimera.linux.loop import Loop
     from chimera.workspace.bases import Bases
-    from chimera.workspace.store import WorkspaceDir
 
     _Version = tuple[int, int] | None
 
@@ -113,7 +113,6 @@ class CopyRefresher:
             self._versions[path] = _version(there) if self._snapshot.is_old(there) else _UNSEEN
 
     def _refresh(self, due: dict[bytes, _Version], *, may_remove: bool) -> None:
-        from chimera.workspace import pins
         from chimera.workspace.bases import Bases, unchanged
         from chimera.workspace.bases.recorder import BaseRecorder
         from chimera.workspace.tree import Tree, substitutes

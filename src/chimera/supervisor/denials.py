@@ -1,7 +1,5 @@
 """Decides what becomes of a guest that has tried something which is refused, and logs that."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

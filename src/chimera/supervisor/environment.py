@@ -1,17 +1,13 @@
 """The environment variables that a sandbox's commands get."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from chimera.control.messages import Message
 from chimera.policy import secrets
-
-if TYPE_CHECKING:
-    from chimera.control.messages import Message
-    from chimera.policy.options import Policy
-    from chimera.supervisor.networking import LazyNetwork
+from chimera.policy.options import Policy
+from chimera.supervisor.networking import LazyNetwork
 
 
 class CommandVariables(NamedTuple):

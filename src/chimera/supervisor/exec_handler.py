@@ -1,27 +1,22 @@
 """Serves the `exec` and `terminal` requests of the control socket."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 from chimera import jsontext, text
 from chimera.control import commands
 from chimera.control.messages import LAST_SIGNAL, Message
+from chimera.control.server import ControlConnection
 from chimera.engines.protocol import Command, ExitStatus, ProcessListener
 from chimera.errors import UsageError
+from chimera.linux.loop import Loop
 from chimera.policy import options
 from chimera.policy.options import Policy
 from chimera.supervisor import asking
+from chimera.supervisor.active import ActiveSandbox
 from chimera.supervisor.command import RunningCommand
-
-if TYPE_CHECKING:
-    from chimera.control.server import ControlConnection
-    from chimera.linux.loop import Loop
-    from chimera.supervisor.active import ActiveSandbox
 
 _MAX_DESCRIPTOR = 65535
 _TIOCSPTLCK, _TIOCGPTPEER = 0x40045431, 0x5441

@@ -1,22 +1,17 @@
 """Checks a policy's paths against the host, and resolves each to the real path that it means."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chimera import paths, text
 from chimera.errors import UsageError
 from chimera.linux import host
-from chimera.policy.options import ACCESS, PATH_FIELDS
+from chimera.policy.options import ACCESS, PATH_FIELDS, Policy
 from chimera.policy.visibility import homes
+from chimera.policy.visibility.closed import Visibility
+from chimera.policy.visibility.hidden_paths import Hidden
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
-
-if TYPE_CHECKING:
-    from chimera.policy.options import Policy
-    from chimera.policy.visibility.closed import Visibility
-    from chimera.policy.visibility.hidden_paths import Hidden
-    from chimera.workspace.store import WorkspaceDir
 
 
 def _has_paths(policy: Policy) -> bool:

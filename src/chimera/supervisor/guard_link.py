@@ -1,7 +1,5 @@
 """A sandbox's side of the guard: it registers, keeps the rules armed, and logs what it is told."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -3,8 +3,6 @@
 Either way, commands go through the control socket.
 """
 
-from __future__ import annotations
-
 import atexit
 import os
 import signal

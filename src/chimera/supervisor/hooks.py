@@ -18,14 +18,14 @@ from chimera.events import EventLog
 from chimera.isolation.spec import SandboxSpec
 from chimera.linux.loop import Loop
 from chimera.policy.visibility.hidden_paths import MISSING
+from chimera.supervisor.asking import Ask
+from chimera.supervisor.networking import LazyNetwork
 from chimera.workspace import store
 
 if TYPE_CHECKING:
-    from chimera.supervisor.asking import Ask
     from chimera.supervisor.denials import DenialHandler
     from chimera.supervisor.guard_link import GuardLink
     from chimera.supervisor.live_policy import LivePolicy
-    from chimera.supervisor.networking import LazyNetwork
 
 # The C library asks these services if they are there, and does without.
 _TRIED_BY_LIBC = (b"/var/run/nscd/", b"/run/nscd/", b"/run/systemd/", b"/var/lib/sss/", b"/dev/")

@@ -7,21 +7,17 @@ neighbour such as a pager may need it. What the terminal sends to either group i
 the other, and when the command stops, so does the caller.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import termios
 import time
 from collections.abc import Mapping
 from signal import SIGCONT, SIGHUP, SIGINT, SIGQUIT, SIGTSTP, SIGTTIN, SIGTTOU
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chimera.engines.protocol import GuestProcess, ProcessListener
 from chimera.linux import host
-
-if TYPE_CHECKING:
-    from chimera.linux.loop import Loop, Timer
+from chimera.linux.loop import Loop, Timer
 
 _WANTS_TERMINAL = (SIGTTIN, SIGTTOU)
 _FORWARDED = (

@@ -1,10 +1,7 @@
 """Answers `chimera policy`: the rules that are added while a sandbox runs, until it ends."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from chimera import errors, jsontext, paths, text
 from chimera.engines.path_checks import SYSTEM
@@ -14,9 +11,7 @@ from chimera.events import EventLog
 from chimera.isolation.spec import SandboxSpec
 from chimera.linux import mounts
 from chimera.policy.visibility.hidden_paths import MISSING
-
-if TYPE_CHECKING:
-    from chimera.supervisor.networking import LazyNetwork
+from chimera.supervisor.networking import LazyNetwork
 
 MAX_PATHS = 128
 _ACTIONS = (b"show", b"deny", b"allow", b"reset")

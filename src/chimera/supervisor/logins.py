@@ -15,19 +15,19 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera import errors, paths, text
+from chimera.events import EventLog
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import dirfd
+from chimera.linux.loop import Loop
 from chimera.network.credentials import host_login
 from chimera.network.credentials.host_login import HostLogin, SaveError
 from chimera.policy.agents import api_keys, catalog, logins, masked_copies
+from chimera.policy.visibility.hidden_paths import Hidden
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
 
 if TYPE_CHECKING:
-    from chimera.events import EventLog
-    from chimera.isolation.spec import SandboxSpec
-    from chimera.linux.loop import Loop
     from chimera.network.credentials.vault import Vault
-    from chimera.policy.visibility.hidden_paths import Hidden
-    from chimera.workspace.store import WorkspaceDir
 
 _EVERY = 1.0
 # A guest may have left the terminal swallowing or concealing text. This ends an open control

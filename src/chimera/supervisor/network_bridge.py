@@ -1,14 +1,12 @@
 """Joins the network's thread to the supervisor, whose loop alone may log, ask and kill."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import os
 import socket
 from collections import deque
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from chimera import text
 from chimera.engines.protocol import Instance
@@ -16,14 +14,11 @@ from chimera.errors import SetupError, UsageError
 from chimera.events import EventLog
 from chimera.linux.loop import CallQueue, Loop
 from chimera.linux.rlimit import raise_nofile_limit
+from chimera.network.broker import ConnectBroker
 from chimera.network.enforcer import resolve_threadsafe
 from chimera.network.service import Network
 from chimera.policy.options import Policy
-from chimera.supervisor.denials import Refusal
-
-if TYPE_CHECKING:
-    from chimera.network.broker import ConnectBroker
-    from chimera.supervisor.denials import DenialHandler
+from chimera.supervisor.denials import DenialHandler, Refusal
 
 _Result = TypeVar("_Result")
 # In seconds. Waking the loop for each event would take the GIL from its own connection.

@@ -6,6 +6,7 @@ waits for a guest's first connection, lookup, datagram or listening socket.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import gc
 import os
@@ -114,10 +115,8 @@ class LazyNetwork:
         raise OSError(errno.ENETDOWN, os.strerror(errno.ENETDOWN))
 
     def _packet_came(self, _: int) -> None:
-        try:
+        with contextlib.suppress(OSError):
             self._running()
-        except OSError:
-            pass
 
     def _broker_for(self, fd: int, done: Callable[[int], None]) -> ConnectBroker | None:
         try:

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.errors import SetupError
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import dirfd, host
+from chimera.linux.loop import Loop
 from chimera.policy.visibility import project as projects
 from chimera.workspace import host_snapshot, pins, store
+from chimera.workspace.progress import Progress
+from chimera.workspace.store import WorkspaceDir
 
 if TYPE_CHECKING:
-    from chimera.isolation.spec import SandboxSpec
-    from chimera.linux.loop import Loop
     from chimera.workspace.pins.pinning import PinScope
-    from chimera.workspace.progress import Progress
-    from chimera.workspace.store import WorkspaceDir
 
 
 _INTERVAL = 0.5

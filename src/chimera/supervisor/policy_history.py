@@ -1,14 +1,8 @@
 """Remembers what `chimera policy` has changed, to do it again when the sandbox restarts."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
+from chimera.control.messages import Message
 from chimera.errors import UsageError
-
-if TYPE_CHECKING:
-    from chimera.control.messages import Message
-    from chimera.supervisor.hooks import SupervisorHooks
+from chimera.supervisor.hooks import SupervisorHooks
 
 
 class PolicyHistory:

@@ -1,24 +1,19 @@
 """Puts a run's substitutes in its tree, and takes them out again: see `workspace.substitutes`."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from chimera import paths
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import dirfd
 from chimera.workspace import host_snapshot, pins
+from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree, permissions, substitutes
 from chimera.workspace.tree.scaffold import Scaffold
 from chimera.workspace.tree.substitutes import Substitute
 
-if TYPE_CHECKING:
-    from chimera.isolation.spec import SandboxSpec
-    from chimera.workspace.store import WorkspaceDir
-
-    _Planned = tuple[Substitute, bytes, os.stat_result]
+_Planned = tuple[Substitute, bytes, os.stat_result]
 
 
 class Substitution:

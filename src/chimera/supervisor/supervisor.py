@@ -16,12 +16,16 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import errors, jsontext, text
 from chimera.control.commands import CommandRequest, CommandResult
+from chimera.control.messages import Message
 from chimera.control.server import ControlConnection, ControlServer
 from chimera.control.suspend import refuse_one_off
 from chimera.engines import failures
 from chimera.engines.protocol import CallerJob, Command, Enforcement
 from chimera.errors import ChimeraError, SetupError, UsageError
 from chimera.linux import host
+from chimera.linux.loop import Loop
+from chimera.policy.options import Settings
+from chimera.policy.visibility.closed import Visibility
 from chimera.supervisor import asking, grants
 from chimera.supervisor.active import ActiveSandbox, SupervisorContext
 from chimera.supervisor.command import RunningCommand
@@ -34,10 +38,6 @@ from chimera.workspace.manifest import is_long_lived
 from chimera.workspace.progress import SILENT, Progress
 
 if TYPE_CHECKING:
-    from chimera.control.messages import Message
-    from chimera.linux.loop import Loop
-    from chimera.policy.options import Settings
-    from chimera.policy.visibility.closed import Visibility
     from chimera.workspace.changes import Delta
 
 _MAX_REASON = 64

@@ -1,25 +1,20 @@
 """A supervisor's workspace: opening it, storing the policy, and keeping or discarding it."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera import paths, text
+from chimera.isolation.spec import SandboxSpec
 from chimera.linux import host
 from chimera.policy import secrets
+from chimera.policy.options import Policy, Settings
 from chimera.policy.visibility import project
 from chimera.supervisor import grants
 from chimera.workspace import store
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.whiteouts import new_whiteout
-
-if TYPE_CHECKING:
-    from chimera.isolation.spec import SandboxSpec
-    from chimera.policy.options import Policy, Settings
 
 
 class OwnedWorkspace:

@@ -1,7 +1,5 @@
 """The names of the kernel's flags and numbers on x86-64. A test checks them against its headers."""
 
-from __future__ import annotations
-
 import signal
 
 

@@ -1,7 +1,5 @@
 """Where a trace goes."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal

@@ -1,7 +1,5 @@
 """Which calls a `-e` filter means."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Iterable
 

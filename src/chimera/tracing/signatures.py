@@ -4,8 +4,6 @@ A line gives calls that look alike, a colon, and their kinds. `>` marks an argum
 fills in. A last word that starts with `=` is the kind of the result, if that is no plain number.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 _TABLE = """

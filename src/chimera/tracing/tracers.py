@@ -1,7 +1,5 @@
 """The handlers: one prints each call, and one counts them."""
 
-from __future__ import annotations
-
 import threading
 import time
 from collections import defaultdict

@@ -1,7 +1,5 @@
 """What the guest changed: the tree held against its bases."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter

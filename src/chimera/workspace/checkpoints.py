@@ -5,8 +5,6 @@ host. So an undo first saves what it takes off the host, and a rollback to such 
 to its copy what the undo did to the workspace.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable, Iterator

@@ -4,8 +4,6 @@ What a run changed is synced file by file. Where that would be slow, one `syncfs
 but also waits for everything else on the file system, so a detached process makes that call.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

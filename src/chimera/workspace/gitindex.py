@@ -5,8 +5,6 @@ entries in the work tree. `skip-worktree` is what stash and reset heed. In a spa
 drops that bit from a path that exists, so `assume-unchanged` is set as well.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import struct

@@ -1,7 +1,5 @@
 """Sorts paths into groups around a workspace's project. A plain `apply` takes only the project."""
 
-from __future__ import annotations
-
 import os
 
 from chimera import paths, text

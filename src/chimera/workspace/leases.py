@@ -5,8 +5,6 @@ a sweeper: a shell that waits for the worker's end, however that comes, and then
 discard the workspaces whose leases are free. A new worker sweeps too, for a node that died whole.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import subprocess

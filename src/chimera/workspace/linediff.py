@@ -4,8 +4,6 @@ difflib does the matching, but alone it can take minutes on a long file with man
 texts are first cut at lines that occur once in each, as patience diff does.
 """
 
-from __future__ import annotations
-
 import bisect
 from collections import Counter
 from difflib import SequenceMatcher

@@ -1,7 +1,5 @@
 """Lists, copies, removes and prunes workspaces."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """A workspace's manifest: the format version, the policy and how the last run ended."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """How long work tells whoever is watching that it moves."""
 
-from __future__ import annotations
-
 
 class Progress:
     """Hears how long work advances, and ignores it. The command line has a subclass that draws."""

@@ -4,8 +4,6 @@ The draft is made aside, and is committed with one rename, to `rollback`. Each s
 be done twice, so whoever next opens the workspace finishes what a crash has left.
 """
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 

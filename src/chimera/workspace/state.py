@@ -1,7 +1,5 @@
 """What is at a path: in the tree, on the host, or in a base record."""
 
-from __future__ import annotations
-
 import errno
 import functools
 import hashlib

@@ -4,8 +4,6 @@ An entry is the workspace's own directory, renamed to `trash/ID.TIME`. So going 
 are each one rename, and the directory's lock still says who may change it.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time

@@ -1,7 +1,5 @@
 """The undo records of a workspace: `undo` is the last apply's, and `earlier/N` those before it."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 

@@ -4,8 +4,6 @@ Its writes would follow the inode, and be lost once another file has the name. T
 a read lease on such a file. Where leases are not to be had, /proc tells of this user's processes.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import signal

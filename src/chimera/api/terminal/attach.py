@@ -27,15 +27,15 @@ from typing import TYPE_CHECKING
 
 from chimera.api.signals import not_ignored, signal_pipe
 from chimera.control import client as clients
+from chimera.control.client import ControlClient, Fields
+from chimera.control.commands import CommandRequest, CommandResult
+from chimera.control.messages import Message
 from chimera.linux import host
 from chimera.linux.loop import Loop
 from chimera.supervisor.asking import Denial
 
 if TYPE_CHECKING:
     from chimera.api.terminal.relay import PtyRelay
-    from chimera.control.client import ControlClient, Fields
-    from chimera.control.commands import CommandRequest, CommandResult
-    from chimera.control.messages import Message
 
 _FORWARDED = (
     SIGHUP,

@@ -1,7 +1,5 @@
 """Asks the user about a denial, on a terminal that no guest can reach meanwhile."""
 
-from __future__ import annotations
-
 import os
 import select
 import termios

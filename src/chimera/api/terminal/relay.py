@@ -1,19 +1,16 @@
 """Joins the user's terminal to a guest's pty, and separates the two while the user is asked."""
 
-from __future__ import annotations
-
+import contextlib
 import fcntl
 import os
 import select
 import termios
 import tty
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chimera.api.terminal import prompt
-
-if TYPE_CHECKING:
-    from chimera.linux.loop import Loop
-    from chimera.supervisor.asking import Denial
+from chimera.linux.loop import Loop
+from chimera.supervisor.asking import Denial
 
 _CHUNK = 65536
 _MAX_DRAINED = 16
@@ -108,10 +105,8 @@ class PtyRelay:
         self._type()
 
     def _type(self) -> None:
-        try:
+        with contextlib.suppress(BlockingIOError):
             self._typed = self._typed[os.write(self._master, self._typed) :]
-        except BlockingIOError:
-            pass
         events = select.POLLIN | (select.POLLOUT if self._typed else 0)
         self._loop.watch(self._master, self._master_ready, events)
         self._listen(not self._typed)

@@ -1,7 +1,5 @@
 """`chimera workspace apply` and `undo`."""
 
-from __future__ import annotations
-
 import argparse
 from typing import NoReturn
 

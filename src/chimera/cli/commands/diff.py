@@ -1,7 +1,5 @@
 """`chimera workspace diff`."""
 
-from __future__ import annotations
-
 import argparse
 import os
 

@@ -1,7 +1,5 @@
 """`chimera doctor`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 

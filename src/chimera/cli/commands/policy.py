@@ -1,7 +1,5 @@
 """`chimera policy`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os

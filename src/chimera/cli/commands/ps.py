@@ -1,7 +1,5 @@
 """`chimera ps` and `chimera stop`."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import time

@@ -1,7 +1,5 @@
 """`chimera workspace push`, `pull`, `export` and `import`."""
 
-from __future__ import annotations
-
 import argparse
 
 from chimera import text

@@ -1,7 +1,5 @@
 """`chimera workspace review`: what there is to pick from, and applying the picks."""
 
-from __future__ import annotations
-
 import argparse
 import itertools
 import sys

@@ -1,7 +1,5 @@
 """The `chimera workspace` commands that list, copy, rewind and remove whole workspaces."""
 
-from __future__ import annotations
-
 import argparse
 import os
 import time

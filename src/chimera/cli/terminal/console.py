@@ -1,7 +1,5 @@
 """Chimera's own use of standard error: messages, questions and the progress line."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

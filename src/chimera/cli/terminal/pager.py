@@ -1,7 +1,5 @@
 """Listings on standard output: with colour and a pager on a terminal, plain elsewhere."""
 
-from __future__ import annotations
-
 import io
 import json
 import os

@@ -1,7 +1,5 @@
 """The full-screen part of `review`: a list to tick above, and the current item's diff below."""
 
-from __future__ import annotations
-
 import curses
 import locale
 import unicodedata

@@ -1,7 +1,5 @@
 """The Ray actor behind a `RemoteSandbox`: one warm sandbox, and the processes started in it."""
 
-from __future__ import annotations
-
 import asyncio
 import itertools
 import os

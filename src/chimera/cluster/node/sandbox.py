@@ -1,7 +1,5 @@
 """A `Sandbox` on this node for a request, in a workspace that goes when the work is done."""
 
-from __future__ import annotations
-
 import os
 from contextlib import suppress
 from functools import cache

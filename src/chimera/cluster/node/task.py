@@ -1,7 +1,5 @@
 """One command of a `map`, from the branch to the result. It can be run again at any point."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple

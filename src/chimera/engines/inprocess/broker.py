@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import mmap
 import os
@@ -45,10 +46,8 @@ def answer(reply_fd: int, result: int, fd: int | None = None, data: bytes = b"")
         os.close(reply_fd)
     else:
         rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack("i", fd))]
-        try:
+        with contextlib.suppress(OSError):
             reply.sendmsg([pack("q", result), data], rights, _SEND_FLAGS)
-        except OSError:
-            pass
         reply.close()
     if fd is not None:
         os.close(fd)
@@ -167,7 +166,11 @@ class Broker:
             )
         except OSError:
             return False
-        if len(control) == 1 and raw.startswith(_TELL_OPEN) and len(raw) >= wire.REQUEST_HEADER_SIZE:
+        if (
+            len(control) == 1
+            and raw.startswith(_TELL_OPEN)
+            and len(raw) >= wire.REQUEST_HEADER_SIZE
+        ):
             if self._audit:  # These come by the thousand.
                 (sender,), (flags,) = unpack_from("i", control[0][2]), unpack_from("q", raw, 8)
                 self._audit.opens(sender, raw[wire.REQUEST_HEADER_SIZE :], flags)

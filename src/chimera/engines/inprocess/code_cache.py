@@ -1,7 +1,5 @@
 """Keeps translations for later runs of a program: see native/runtime/translate/shared_cache.h."""
 
-from __future__ import annotations
-
 import fcntl
 import mmap
 import os

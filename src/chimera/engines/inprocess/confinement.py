@@ -4,8 +4,6 @@ Such a guest sees the real host. Landlock keeps it from reading and writing ther
 Landlock does not cover, seccomp refuses or sends to the supervisor.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import socket

@@ -4,8 +4,6 @@ Each act is on a descriptor of the supervisor's own, which it has checked first,
 nothing to swap in between.
 """
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import os
@@ -18,7 +16,7 @@ from chimera import paths
 from chimera.engines.inprocess import confinement, wire
 from chimera.engines.inprocess.zones import zone_at
 from chimera.isolation.spec import SandboxSpec
-from chimera.linux import abi, dirfd
+from chimera.linux import abi, dirfd, sockets
 from chimera.workspace import pins, store
 from chimera.workspace.tree import OWN_XATTRS
 
@@ -60,8 +58,6 @@ class Delegate:
         self._host_sockets: set[tuple[int, ...]] = set()
         """Those below --rw, by inode, since a guest can give them other names."""
         if spec.policy.rw and self._connects:
-            from chimera.linux import sockets
-
             found = set(sockets.below(spec.policy.rw)).difference(spec.policy.socket)
             self._host_sockets = {os.lstat(path)[1:3] for path in found}
         self._outputs = outputs

@@ -1,7 +1,5 @@
 """Hides paths from runtimes that are at work, with rules in the config, which they only read."""
 
-from __future__ import annotations
-
 import errno
 import mmap
 import os

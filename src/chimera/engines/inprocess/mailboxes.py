@@ -4,8 +4,6 @@ A guest thread and its handler's thread write messages in turn, each into memory
 wait on the other's as a futex.
 """
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import mmap
@@ -14,7 +12,6 @@ import struct
 import threading
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from chimera import syscalls
 from chimera.engines.inprocess import wire
@@ -23,9 +20,6 @@ from chimera.errors import HandlerError, UsageError
 from chimera.linux import calls, host
 from chimera.linux.loop import Loop
 from chimera.syscalls import NoResult, SystemCall, SystemCalls
-
-if TYPE_CHECKING:
-    from chimera.syscalls import SystemCalls
 
 MAX_DATA = wire.MESSAGE_SIZE - wire.DATA_OFFSET
 

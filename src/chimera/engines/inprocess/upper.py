@@ -5,8 +5,6 @@ whiteout for each name that the host has in it. Each change shows in one step, s
 looks meanwhile never finds a stale host file, and a crash leaves nothing half done.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

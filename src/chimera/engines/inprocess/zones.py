@@ -1,7 +1,5 @@
 """What the runtime does below each path, and what Landlock holds it to."""
 
-from __future__ import annotations
-
 import os
 import stat
 

@@ -4,8 +4,7 @@ Their arguments lie in the guest's memory, and can change once they have been re
 confines: Landlock is what holds --allow-exec, and this gives its refusals a name.
 """
 
-from __future__ import annotations
-
+import contextlib
 import errno
 import os
 import stat
@@ -98,10 +97,8 @@ class SeccompAuditor:
         """What these lead to in the view."""
         found = set()
         for path in wanted:
-            try:
+            with contextlib.suppress(OSError):
                 found.add(self._resolve(None, path))
-            except OSError:
-                pass
         return found
 
     def opening(self, listener: Listener, call: Notification) -> None:

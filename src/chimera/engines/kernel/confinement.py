@@ -1,7 +1,5 @@
 """The kernel engine's seccomp and Landlock rules. Its mounts do most of the confining."""
 
-from __future__ import annotations
-
 import errno
 
 from chimera import text

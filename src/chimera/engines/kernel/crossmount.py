@@ -6,8 +6,6 @@ in one tree. So the entry gets a spare name there, which no overlay has looked u
 receiving overlay then renames it, under the kernel's own checks.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -5,8 +5,7 @@ that is inside a directory already stays below the mount, so what it can reach f
 too.
 """
 
-from __future__ import annotations
-
+import contextlib
 import errno
 import os
 import stat
@@ -153,10 +152,8 @@ class MountHider:
         if len(covers.mounts) + len(names) > _MAX_COVERS:
             raise OSError(errno.ENOSPC, "too many mounts")
         for name in names:
-            try:
+            with contextlib.suppress(FileNotFoundError):
                 self._cover(covers, held, name)
-            except FileNotFoundError:
-                pass
         for above in chain[1:]:
             if os.fstat(above).st_mode & 0o777:  # Otherwise it is a cover already.
                 self._cover(covers, above, b".")

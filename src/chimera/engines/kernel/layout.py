@@ -9,8 +9,7 @@ A closed directory is rebuilt in the same way, from the entries that are shown. 
 others would be cheaper, but would let through every name that the host makes during the run.
 """
 
-from __future__ import annotations
-
+import contextlib
 import os
 import stat
 from typing import NamedTuple
@@ -219,10 +218,8 @@ class _LayoutPlanner:
             for wanted in (*self.spec.mounts, *(() if bare else self.anchors))
             if wanted != path and wanted.startswith(inside)
         }
-        try:
+        with contextlib.suppress(OSError):
             names.update(() if bare else os.listdir(path))
-        except OSError:
-            pass
         return names
 
     def _rebuild(

@@ -6,8 +6,6 @@ extra lower layer above the host's with a placeholder or whiteout at every hidde
 host puts there later, the guest never sees.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 
@@ -19,6 +17,7 @@ from chimera.engines.path_checks import SYSTEM
 from chimera.isolation import landlock
 from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import Step
+from chimera.linux import sockets
 from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
 from chimera.workspace.tree import Tree, permissions
 
@@ -68,8 +67,6 @@ class Masks:
         self._sockets: list[bytes] = []
         """Those that --rw would lay open, where Landlock cannot refuse them."""
         if spec.policy.rw and spec.landlock < landlock.ABI_SOCKET_PATHS:
-            from chimera.linux import sockets
-
             spared = {*self.covered, *spec.policy.socket, *SYSTEM}
             found = sockets.below(spec.policy.rw)
             self._sockets = [path for path in found if not paths.enclosing(path, spared)]

@@ -1,7 +1,5 @@
 """The few operations that a view is built from, as steps."""
 
-from __future__ import annotations
-
 import os
 import stat
 

@@ -1,7 +1,5 @@
 """Moves a directory into the upper layer, through the guest's own view of it."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

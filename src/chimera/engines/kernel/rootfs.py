@@ -5,8 +5,6 @@ together from binds of that. So a write lands in the tree under the host's path,
 calls it, and what is hidden stays hidden under every name.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -29,7 +27,7 @@ from chimera.errors import SetupError
 from chimera.isolation import landlock
 from chimera.isolation.spec import SandboxSpec
 from chimera.isolation.steps import FD_A, Step, send
-from chimera.linux import abi, mounts
+from chimera.linux import abi, mounts, sockets
 from chimera.policy.visibility.hidden_paths import DIRECTORY, FILE, MISSING
 from chimera.policy.visibility.places import (
     MEMORY,
@@ -101,8 +99,6 @@ class RootFs:
                 if paths.within(point, source) and mounted.kind != b"autofs":
                     closed[point] = DIRECTORY if os.path.isdir(point) else FILE
         if spec.landlock < landlock.ABI_SOCKET_PATHS:
-            from chimera.linux import sockets
-
             closed.update(
                 dict.fromkeys(set(sockets.below((source,))) - {*spec.policy.socket}, FILE)
             )

@@ -1,7 +1,5 @@
 """The socket calls that the kernel engine traps: for network rules, and to keep the host's out."""
 
-from __future__ import annotations
-
 import errno
 import os
 

@@ -6,8 +6,6 @@ help, since they act on the tree's file. For a file that has no name, or a guest
 dumpable, the whole file system is synced. Without a seccomp listener no overlay is `volatile`.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import threading

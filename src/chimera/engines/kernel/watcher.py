@@ -1,7 +1,5 @@
 """Notices when the host changes the project, since users edit while agents run."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterator
 

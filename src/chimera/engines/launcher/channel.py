@@ -1,7 +1,5 @@
 """Starts the launcher, and talks to its two processes: the keeper and init."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import select

@@ -1,7 +1,5 @@
 """What every engine on the host's kernel puts around its guests, and leaves to each to fill in."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 

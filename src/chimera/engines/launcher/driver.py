@@ -1,7 +1,5 @@
 """The part of a launcher's sandbox that differs from one engine to the next."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import ClassVar, NamedTuple

@@ -1,7 +1,5 @@
 """Sets a sandbox up through the launcher, again and again without whatever the host lacks."""
 
-from __future__ import annotations
-
 import errno
 import os
 from abc import ABC, abstractmethod
@@ -23,6 +21,7 @@ from chimera.isolation.steps import FD_HOST, FD_LOCK, PASSED, Step, open_as
 from chimera.linux.host import Host
 from chimera.linux.loop import Loop
 from chimera.policy.options import Policy
+from chimera.workspace import whiteouts
 from chimera.workspace.store import WorkspaceDir
 
 # The host may remove a path between the look at it and the step that uses it.
@@ -134,8 +133,6 @@ class LauncherEngine(ABC):
         path_checks.check_not_system(spec.policy)
         driver = self._driver = self._make_driver(spec, workspace)
         if workspace.manifest.whiteout_format != self.whiteout_format:
-            from chimera.workspace import whiteouts
-
             whiteouts.convert(workspace, self.whiteout_format)
         requests: list[LauncherRequest] = []
         view = driver.prepare(lambda steps: requests.append(init.send(wire.REQUEST_RUN, steps)))

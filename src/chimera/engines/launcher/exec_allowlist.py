@@ -1,7 +1,5 @@
 """Decides which programs --allow-exec lets a guest run."""
 
-from __future__ import annotations
-
 import os
 import struct
 from collections.abc import Container

@@ -1,7 +1,5 @@
 """A sandbox that the launcher has set up, from then until its processes are gone."""
 
-from __future__ import annotations
-
 import os
 from contextlib import ExitStack, suppress
 

@@ -1,7 +1,5 @@
 """Without a pid namespace, lets a guest signal and tune guests, and nobody else."""
 
-from __future__ import annotations
-
 import errno
 import os
 

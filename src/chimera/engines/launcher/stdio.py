@@ -5,8 +5,6 @@ reading, its owner could still chmod or truncate the file. So such a file is ope
 time, through a read-only mount, and the guest gets that.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 import stat

@@ -1,7 +1,5 @@
 """The sandbox's one seccomp listener. Whatever nobody has asked to hear of is a refusal."""
 
-from __future__ import annotations
-
 import errno
 import os
 import select

@@ -1,7 +1,5 @@
 """The bytes that go to and come from the launcher. native/launcher/wire.h describes them."""
 
-from __future__ import annotations
-
 from struct import pack, unpack
 from typing import NamedTuple
 

@@ -6,6 +6,7 @@ takes its place from /proc, and never from a client.
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import time
@@ -165,10 +166,8 @@ class Cgroup:
 
     def _put_back(self, pid: int) -> None:
         """Where it was found. Anything else about it, such as its parent, is its user's choice."""
-        try:
+        with contextlib.suppress(OSError):
             self._write(b"../cgroup.procs", pid)
-        except OSError:
-            pass
 
     def disband(self) -> None:
         """After a failure to gather."""

@@ -8,7 +8,7 @@ import functools
 import os
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
 from typing import Any
 
@@ -131,10 +131,8 @@ class Map:
             yield key
 
     def discard(self, key: bytes) -> None:
-        try:
+        with suppress(FileNotFoundError):
             call("bpf_map_delete_elem", self._fd, key)
-        except FileNotFoundError:
-            pass
 
     def close(self) -> None:
         os.close(self._fd)

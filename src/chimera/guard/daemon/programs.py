@@ -1,7 +1,5 @@
 """The programs and maps in the kernel. All are pinned, so that they outlive the daemon."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time

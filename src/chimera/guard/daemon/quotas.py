@@ -1,7 +1,5 @@
 """Whose limits a uid counts against, and each user's share of the daemon's time."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import pwd

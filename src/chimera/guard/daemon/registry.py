@@ -1,7 +1,5 @@
 """The sandboxes and watches that the programs know. The maps are the only record of them."""
 
-from __future__ import annotations
-
 import os
 import sys
 import time

@@ -4,8 +4,6 @@ A connection rules only the sandbox that it has registered, and no request names
 but for root's `watch`.
 """
 
-from __future__ import annotations
-
 import json
 from typing import Any, TypeVar
 

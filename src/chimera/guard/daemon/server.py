@@ -1,7 +1,6 @@
 """The daemon's loop. It never waits for a client: a slow one's events stay in its ring."""
 
-from __future__ import annotations
-
+import contextlib
 import os
 import resource
 import select
@@ -163,10 +162,8 @@ class GuardServer:
             self._registry.check_outside(peer.pid)
         except UsageError as error:
             with sock:
-                try:
+                with contextlib.suppress(OSError):
                     sock.send(protocol.message({"error": str(error)}))
-                except OSError:
-                    pass
             return
         handler = requests.RequestHandler(self._registry, peer)
         self._connections.append(_DaemonConnection(sock, handler, account))

@@ -6,8 +6,6 @@ a limit is asked for: `enforcer` gives each to the kernel (`cgroup`, `controls`)
 (`tasks`, `memory`, `disk`).
 """
 
-from __future__ import annotations
-
 import os
 
 from chimera.isolation import namespaces

@@ -9,8 +9,7 @@ where this process is alone in its cgroup, it steps aside into a child for as lo
 In the root cgroup, controllers that were switched on stay on.
 """
 
-from __future__ import annotations
-
+import contextlib
 import os
 import sys
 import time
@@ -171,10 +170,8 @@ class SandboxCgroup:
     def _undo_route(self) -> None:
         """From a route that failed halfway."""
         if self.top and not self.is_scope:
-            try:
+            with contextlib.suppress(OSError):
                 write(of(os.getpid()) + b"/cgroup.procs", b"%d" % self._keeper)
-            except OSError:
-                pass
         self.close()
 
     def release_keeper(self) -> None:
@@ -187,10 +184,8 @@ class SandboxCgroup:
         is_removed = not top or self.is_scope or _remove(top)
         if self._cleaner:
             (pid, pipe), self._cleaner = self._cleaner, None
-            try:
+            with contextlib.suppress(BrokenPipeError):
                 os.write(pipe, b"\n" if is_removed else b"")
-            except BrokenPipeError:
-                pass
             os.close(pipe)
             try:
                 os.waitpid(pid, 0)

@@ -1,7 +1,5 @@
 """Sets the limits of a cgroup, and reads from its counters which were hit."""
 
-from __future__ import annotations
-
 import os
 import time
 

@@ -5,8 +5,6 @@ for its free space is not, so a drop in that is what sets off a count. Others fr
 could hide the drop, so the tree is also counted now and then.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

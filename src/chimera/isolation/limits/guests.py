@@ -1,7 +1,5 @@
 """Finds a sandbox's processes, and what they hold open, in the host's /proc."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Iterator

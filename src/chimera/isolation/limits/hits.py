@@ -1,7 +1,5 @@
 """The limits that have been hit, in the events log and in words."""
 
-from __future__ import annotations
-
 from chimera import text
 from chimera.events import EventLog
 from chimera.isolation.limits import DEFAULT_PIDS

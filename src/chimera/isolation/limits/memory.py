@@ -5,8 +5,6 @@ tables, memfds, and the files of the sandbox's own tmpfs mounts. Each page count
 process that is not dumpable, shared pages count in full, and memfds not at all.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

@@ -5,8 +5,6 @@ workspace counted, to tell whether the sandbox or somebody else has taken it. A 
 below --rw or of the caller's output counts only while a guest has it open.
 """
 
-from __future__ import annotations
-
 import heapq
 import os
 import stat

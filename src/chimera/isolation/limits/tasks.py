@@ -1,7 +1,5 @@
 """--pids and --cpu where there is no cgroup for them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 

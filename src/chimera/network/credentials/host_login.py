@@ -1,7 +1,5 @@
 """One login file of an agent's on the host, and what Chimera has seen of its tokens."""
 
-from __future__ import annotations
-
 import errno
 import json
 import os

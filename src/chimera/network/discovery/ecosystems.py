@@ -4,8 +4,6 @@ Keys and the names of variables are regular expressions, in which case does not 
 stands for `_` too. A path may start with `~` or a variable, and may hold `*`.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Reads those of the host's settings files that no guest can write."""
 
-from __future__ import annotations
-
 import json
 import os
 import stat

@@ -1,7 +1,5 @@
 """Where git connects: the project's remotes, and the mirrors and proxies of the user's settings."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator

@@ -4,8 +4,6 @@ They are those of the kernel's `local` routing table. It has each interface's ad
 broadcast addresses, and also ranges that no interface lists, as a cloud's load balancer adds them.
 """
 
-from __future__ import annotations
-
 import errno
 import ipaddress
 import socket

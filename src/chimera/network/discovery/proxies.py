@@ -1,7 +1,5 @@
 """Finds the proxies that tools' own settings name. Each run's first connection waits for this."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 

@@ -1,7 +1,5 @@
 """Reads the registries of each ecosystem from the user's and the system's settings."""
 
-from __future__ import annotations
-
 import re
 from contextlib import suppress
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Looks up the keys of `ecosystems` in the host's variables and files."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The host and port to which ssh connects for a name, by ssh_config(5)."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -1,7 +1,5 @@
 """A CA for one sandbox. Its keys exist only in this process's memory."""
 
-from __future__ import annotations
-
 import datetime
 import os
 import ssl

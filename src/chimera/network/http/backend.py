@@ -1,7 +1,5 @@
 """What the HTTP layer needs of the rest of the network. It is called in the network's thread."""
 
-from __future__ import annotations
-
 from typing import Protocol
 
 from chimera.network.sockets import Outbound

@@ -1,7 +1,5 @@
 """One request of Chimera's own, with a small body each way."""
 
-from __future__ import annotations
-
 from chimera.network.http import http1, upstream
 from chimera.network.http.messages import EndOfBody, HttpRequest, HttpResponse, RequestFailedError
 from chimera.network.http.transport import Transport

@@ -1,7 +1,5 @@
 """Undoes the compression of a body, a bounded piece at a time."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterator
 

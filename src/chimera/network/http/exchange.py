@@ -1,7 +1,5 @@
 """Relays one request to the server and its response to the guest, each piece as it comes."""
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import dataclasses

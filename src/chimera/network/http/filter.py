@@ -1,7 +1,5 @@
 """Decides each request on one connection, has it relayed or refused, and logs it."""
 
-from __future__ import annotations
-
 import base64
 import dataclasses
 import re

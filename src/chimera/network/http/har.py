@@ -1,7 +1,5 @@
 """Keeps inspected traffic in a HAR 1.2 file, which is whole JSON after every entry."""
 
-from __future__ import annotations
-
 import base64
 import contextlib
 import datetime

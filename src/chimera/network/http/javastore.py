@@ -1,7 +1,5 @@
 """Java's stores of trusted certificates. JKS is written, since every version of Java reads it."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import io

@@ -1,7 +1,5 @@
 """Where a request goes and what the rules say about it. It does no I/O."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

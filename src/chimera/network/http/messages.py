@@ -1,7 +1,5 @@
 """HTTP messages, whichever version carries them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Protocol, TypeAlias

@@ -5,8 +5,6 @@ writes a request of its own with the host's token, saves the answer, and only th
 Nothing of the guest's request goes along that could select another account or narrow the grant.
 """
 
-from __future__ import annotations
-
 import asyncio
 import base64
 import dataclasses

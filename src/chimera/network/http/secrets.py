@@ -4,8 +4,6 @@ In a stream, only bytes that could start a value are held back, and a few of tho
 after a pause. So a server that streams its input back lets a guest guess a value byte by byte.
 """
 
-from __future__ import annotations
-
 import base64
 import binascii
 import html

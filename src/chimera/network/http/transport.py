@@ -3,8 +3,6 @@
 asyncio's own transports report failures through `logging`, which is the embedding program's.
 """
 
-from __future__ import annotations
-
 import asyncio
 import contextlib
 import errno

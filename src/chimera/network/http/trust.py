@@ -3,8 +3,6 @@
 Certificates are handled as text, since parsing a system's bundle takes longer than a start.
 """
 
-from __future__ import annotations
-
 import binascii
 import contextlib
 import os

@@ -1,7 +1,5 @@
 """The connections to a server that one connection of a guest needs. They are made on demand."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import ssl

@@ -1,7 +1,5 @@
 """Passes on a WebSocket once its handshake is done."""
 
-from __future__ import annotations
-
 import asyncio
 import codecs
 import contextlib

@@ -1,7 +1,5 @@
 """The sandbox's own loopback, in a network namespace or in place of one."""
 
-from __future__ import annotations
-
 import errno
 import ipaddress
 import os

@@ -4,8 +4,6 @@ One server may answer for many names. So a host that is allowed by name must als
 server name, and on port 80 the Host header.
 """
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import socket

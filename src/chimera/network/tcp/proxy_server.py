@@ -4,8 +4,6 @@ The guest never speaks to the real proxy. What it asks for is checked and served
 connection would be, and then goes through that proxy with the login from the host's settings.
 """
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import ipaddress

@@ -1,7 +1,5 @@
 """Publishes guests' ports on the host's loopback: those of --publish, and those they listen on."""
 
-from __future__ import annotations
-
 import asyncio
 import errno
 import socket

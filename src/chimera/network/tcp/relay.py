@@ -1,7 +1,5 @@
 """Passes bytes between two sockets, without copying them and without looking."""
 
-from __future__ import annotations
-
 import asyncio
 import fcntl
 import os

@@ -3,8 +3,6 @@
 A key in a variable becomes a --secret. One in the agent's own files is read again at each start.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -3,8 +3,6 @@
 Only the user's settings and the administrator's count. A project's are a guest's to write.
 """
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Iterator, Mapping

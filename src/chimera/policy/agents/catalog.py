@@ -1,7 +1,5 @@
 """What Chimera knows of each agent beyond the options in its profile."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Where each agent keeps its login. Every run reads this, so it stays light."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 
 # What is in each agent's directory that only its own profile shows. The first is its main login.

@@ -1,7 +1,5 @@
 """Rewrites an agent's command so that its own sandbox, which needs namespaces, stays off."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator

@@ -5,8 +5,6 @@ user has confirmed gives only the fields that are named here, each in the form o
 a time. All else stays as the host has it: Gemini's file, for one, could name a program to run.
 """
 
-from __future__ import annotations
-
 import copy
 import hashlib
 import json

@@ -1,7 +1,5 @@
 """The copies that an agent is shown of its own files: no keys, and nothing of other projects."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Callable

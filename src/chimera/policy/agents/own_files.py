@@ -1,7 +1,5 @@
 """What an agent sees of the home directory: its own set-up, and this project's conversations."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

@@ -1,7 +1,5 @@
 """Which of the settings files that a guest sees hold secrets, and what it is shown of each."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Mapping
 from typing import NamedTuple

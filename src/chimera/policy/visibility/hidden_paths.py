@@ -1,7 +1,5 @@
 """Which real paths are hidden: those that the policy names, and well-known credentials."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator

@@ -1,7 +1,6 @@
 """Finds the directories that are closed to guests: every user's home, and mounted drives."""
 
-from __future__ import annotations
-
+import contextlib
 import os
 import pwd
 
@@ -30,10 +29,8 @@ def own() -> set[bytes]:
     """$HOME may point elsewhere than the account's home, and sudo has a second user behind it."""
     homes = {host.home()}
     for uid in own_users():
-        try:
+        with contextlib.suppress(KeyError, ValueError, OverflowError):
             homes.add(os.fsencode(pwd.getpwuid(int(uid)).pw_dir))
-        except (KeyError, ValueError, OverflowError):
-            pass
     return {paths.normal(home) for home in homes if home.startswith(b"/")}
 
 

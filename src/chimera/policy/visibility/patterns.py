@@ -1,7 +1,5 @@
 """Finds what the patterns of --hide match on the host."""
 
-from __future__ import annotations
-
 import fnmatch
 import os
 import re

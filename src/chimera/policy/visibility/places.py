@@ -4,8 +4,6 @@ A *place* is a path of the guest's at which something else begins, as at a mount
 and all other options go by the host's paths, so this is the one translation between the two.
 """
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

@@ -4,8 +4,6 @@ A guest can write any file in the project, and the user may apply that. So a poi
 believed only if what it leads to points back.
 """
 
-from __future__ import annotations
-
 import os
 
 from chimera import paths

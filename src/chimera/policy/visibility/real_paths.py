@@ -1,7 +1,5 @@
 """Resolves a policy's paths to real ones, so that a symlink made later cannot redirect a grant."""
 
-from __future__ import annotations
-
 import os
 import stat
 from typing import Any

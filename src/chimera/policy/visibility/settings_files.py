@@ -4,8 +4,6 @@ The tables list them by syntax. A name that ends in a slash stands for the files
 The files that these source or include are followed.
 """
 
-from __future__ import annotations
-
 import functools
 import os
 import stat

@@ -4,8 +4,6 @@ Only what the user wrote counts: options, variables and the files in home. A gue
 project and below --rw, so no symlink there is followed, and no file there is read.
 """
 
-from __future__ import annotations
-
 import os
 import stat
 import sys

@@ -1,7 +1,5 @@
 """Telling ssh's settings, which a guest needs, from its keys, which can have any name."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 

@@ -3,8 +3,6 @@
 Credentials, histories and the secrets in settings stay hidden inside all of these.
 """
 
-from __future__ import annotations
-
 DRIVES = (b"/mnt", b"/media", b"/run/media")
 
 # Each stands for a directory that many programs share: its variable, and its usual place in home.

@@ -1,7 +1,5 @@
 """Commands as AgentFS's tool calls, and its tool calls as commands."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Reads an AgentFS database into a new workspace."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import stat

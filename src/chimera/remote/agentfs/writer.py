@@ -1,7 +1,5 @@
 """Writes a workspace as an AgentFS overlay whose base is the root directory."""
 
-from __future__ import annotations
-
 import os
 import sqlite3
 import stat

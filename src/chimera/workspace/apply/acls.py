@@ -6,8 +6,6 @@ already grants it, on an entry that the guest moved or replaced or by a director
 everyone gets.
 """
 
-from __future__ import annotations
-
 import errno
 import itertools
 import os

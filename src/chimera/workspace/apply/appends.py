@@ -1,7 +1,5 @@
 """Carries over what a host program appended to an applied file, when the old version goes back."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time

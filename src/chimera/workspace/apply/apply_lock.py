@@ -1,7 +1,5 @@
 """Lets one apply or undo at a time plan and change the host, by a lock on the state directory."""
 
-from __future__ import annotations
-
 import fcntl
 import os
 import time

@@ -1,7 +1,5 @@
 """Plans an apply in which repositories arrive as commits, and all else as files."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import re

@@ -1,7 +1,5 @@
 """Consent to overwrite the host is for the version that was shown, and for no later one."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Container, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Runs a transaction from start to end, and says what came of it: apply, recovery and undo."""
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Callable

@@ -1,7 +1,5 @@
 """Warns where what an apply takes depends on something that it leaves in the workspace."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections import deque

@@ -1,7 +1,5 @@
 """Tells what a build made from what people edit. What git ignores, or is binary, was built."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Collection, Container

@@ -1,7 +1,5 @@
 """Gathers changes into what a reviewer picks as one, and proposes to apply what was picked."""
 
-from __future__ import annotations
-
 import functools
 import re
 import stat

@@ -1,7 +1,5 @@
 """Holds each change against the host as it is now, and decides what to do. Writes nothing."""
 
-from __future__ import annotations
-
 import functools
 import itertools
 import os

@@ -1,7 +1,5 @@
 """Proposes an apply, with its plan, commits and risks, and carries a proposal out."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace

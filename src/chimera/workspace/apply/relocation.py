@@ -1,7 +1,5 @@
 """Finds the directories that the host has moved while an apply had spare names in them."""
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Iterable

@@ -5,8 +5,6 @@ host's on the branch that both are on, that is a pin of the host. Otherwise it i
 those entries, and the guest sees nothing change.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """What an apply must know of git: a reference is worthless without the objects that it names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Container
 

@@ -1,7 +1,5 @@
 """Takes what was applied out of the tree, so that it no longer shadows the host; and back in."""
 
-from __future__ import annotations
-
 import os
 import re
 import stat

@@ -1,7 +1,5 @@
 """Which changes an apply is asked to take."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from chimera import paths, text

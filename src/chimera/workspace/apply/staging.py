@@ -3,8 +3,6 @@
 There they inherit what a file made in that directory would: its group, ACL and security label.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import time

@@ -1,7 +1,5 @@
 """What an apply has decided to do."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 

@@ -5,8 +5,6 @@ But an output that was built without a later edit of the host's stays older than
 from before the run or from the future was set on purpose, and stays.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Container

@@ -9,8 +9,6 @@
 Going back never removes anything but an exact copy of what the workspace holds.
 """
 
-from __future__ import annotations
-
 import enum
 import os
 import stat

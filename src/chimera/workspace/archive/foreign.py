@@ -1,7 +1,5 @@
 """Makes a workspace from elsewhere one of this host: its base records and its manifest."""
 
-from __future__ import annotations
-
 import os
 import re
 import time

@@ -4,8 +4,6 @@ An archive is untrusted. Nothing is made through a symlink or outside the new wo
 devices, setuid bits and the policy's grants do not come in.
 """
 
-from __future__ import annotations
-
 import base64
 import importlib
 import io

@@ -1,7 +1,5 @@
 """Writes a workspace as an archive, with the compression that its name asks for."""
 
-from __future__ import annotations
-
 import base64
 import importlib
 import json

@@ -1,7 +1,5 @@
 """Records bases after the fact, where a pin or a `HostSnapshot` proves them. It never guesses."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager

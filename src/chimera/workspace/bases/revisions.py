@@ -5,8 +5,6 @@ can tell, since a program may read long before it writes. So the base is unknown
 guest's content shows that it has the host's edit, and that is judged by how the run left it.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 from collections import Counter

@@ -5,8 +5,6 @@ copy is removed once the host has moved on. Under a running guest it is given th
 in place, so that a watch on it stays and reports the edit.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 from collections.abc import Iterator

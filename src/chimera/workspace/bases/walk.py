@@ -1,7 +1,5 @@
 """A walk through the tree that pairs each entry with its base."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator
 from typing import NamedTuple

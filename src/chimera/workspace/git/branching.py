@@ -1,7 +1,5 @@
 """`apply --branch`: all of a guest's work in a repository, committed or not, as new branches."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

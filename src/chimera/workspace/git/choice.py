@@ -1,7 +1,5 @@
 """Which paths of a guest's commits the user has left out of an apply."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Iterable, Iterator
 

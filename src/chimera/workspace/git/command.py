@@ -1,7 +1,5 @@
 """Runs git, free of the caller's `GIT_DIR` and the like, and with no hook."""
 
-from __future__ import annotations
-
 import os
 import subprocess
 from collections.abc import Mapping

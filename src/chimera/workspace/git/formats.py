@@ -1,7 +1,5 @@
 """Reads references, reflogs and indexes as data, so that no git looks at a guest's `.git`."""
 
-from __future__ import annotations
-
 import hashlib
 import re
 from collections.abc import Callable

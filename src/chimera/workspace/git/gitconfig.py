@@ -1,7 +1,5 @@
 """Reads git's configuration syntax, without running git, to find programs and remotes in it."""
 
-from __future__ import annotations
-
 import re
 
 _SECTION = re.compile(rb'\[([A-Za-z0-9.-]*)(?:[ \t]+"((?:[^"\\\n]|\\.)*)")?\]')

@@ -1,7 +1,5 @@
 """Plans a host index: the user's staged work stays staged, and so does the guest's."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Finds the host's repositories that a guest changed: see gitrepository-layout(5)."""
 
-from __future__ import annotations
-
 import os
 import re
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """The commits that a guest made, for a review. Writes nothing to the host."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Decides what becomes of one repository's references and indexes. Writes nothing to the host."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping

@@ -1,7 +1,5 @@
 """Reads and writes the commits and trees of a temporary repository."""
 
-from __future__ import annotations
-
 import hashlib
 import os
 import subprocess

@@ -5,8 +5,6 @@ holds the guest's object files and nothing else of the guest's, so no git reads 
 settings, hooks or alternates. The receiving side checks each object as `git fsck` does.
 """
 
-from __future__ import annotations
-
 import os
 import re
 import shlex

@@ -4,8 +4,6 @@ Files merge as they do in an apply, by `lines.merge`, so no merge driver runs an
 just when its files do. Renames are not followed. Authors, dates and messages stay.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Container, Iterable, Mapping
 from functools import cache
 

@@ -1,7 +1,5 @@
 """A temporary repository with the guest's branches and tags, for git on the host to fetch from."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 

@@ -1,7 +1,5 @@
 """The uncommitted edits that a guest found in a work tree. Its commits may include them."""
 
-from __future__ import annotations
-
 from contextlib import suppress
 
 from chimera import paths

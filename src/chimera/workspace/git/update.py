@@ -4,8 +4,6 @@ Each change is a pair of an old and a new value, and is made only where the old 
 Going back swaps the pairs. Objects stay, since the user may have built on them.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import tempfile

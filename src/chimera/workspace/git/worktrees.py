@@ -1,7 +1,5 @@
 """Reads where a work tree on the host has its git settings, as git would. It runs nothing."""
 
-from __future__ import annotations
-
 import os
 
 from chimera import paths

@@ -5,8 +5,6 @@ mirrors host paths. Whatever uses a pin has a hard link to its FILE, so the coun
 whether it is still needed, through every rename, removal and crash.
 """
 
-from __future__ import annotations
-
 import fcntl
 import os
 from collections.abc import Iterator

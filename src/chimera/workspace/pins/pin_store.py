@@ -5,8 +5,6 @@ and to git's objects, which git never changes in place. No other file of the hos
 So in a large pin, a guest can see a link count above 1.
 """
 
-from __future__ import annotations
-
 import errno
 import fcntl
 import hashlib

@@ -1,7 +1,5 @@
 """Decides what goes in a pin: from the host, or from an earlier pin and what has changed since."""
 
-from __future__ import annotations
-
 import hashlib
 import marshal
 import os

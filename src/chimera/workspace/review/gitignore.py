@@ -4,8 +4,6 @@ The host's `git check-ignore` decides, in a temporary work tree that holds only 
 a guest wrote can make a path count as tracked. It makes none ignored, but in `_SELF_IGNORING`.
 """
 
-from __future__ import annotations
-
 import os
 import tempfile
 from collections.abc import Collection, Iterable

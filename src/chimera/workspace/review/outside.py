@@ -3,8 +3,6 @@
 No list of the files that some tool loads could be complete. So this lists what is harmless.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Changes as a patch in git's format: see git-diff(1), "generating patch text"."""
 
-from __future__ import annotations
-
 import base64
 import functools
 import hashlib

@@ -1,7 +1,5 @@
 """Changes that need a yes: they will run later outside the sandbox, or steer the next run."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator

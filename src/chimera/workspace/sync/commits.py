@@ -4,8 +4,6 @@ The guest's references, logs and index are then written anew, as if it had start
 pin. As in an apply, no git reads the guest's `.git`.
 """
 
-from __future__ import annotations
-
 import os
 import time
 from collections.abc import Mapping

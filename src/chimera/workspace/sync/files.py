@@ -1,7 +1,5 @@
 """Holds the tree against a newer pin, and merges what both sides changed."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Container
 

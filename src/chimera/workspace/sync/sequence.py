@@ -1,7 +1,5 @@
 """A sync from start to end."""
 
-from __future__ import annotations
-
 import os
 import time
 from contextlib import closing

@@ -10,8 +10,6 @@ A guest can close a file or directory even to its owner. To read it all the same
 itself the missing permission, notes that in a journal first, and gives it back on closing.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

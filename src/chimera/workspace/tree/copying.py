@@ -1,7 +1,6 @@
 """Exact copies of files and trees: shared blocks where the file system can, and holes kept."""
 
-from __future__ import annotations
-
+import contextlib
 import errno
 import fcntl
 import os
@@ -123,10 +122,8 @@ def _copy_xattrs(source: int, target: int | bytes) -> None:
 def _finish(source: DirCache, target: DirCache, path: bytes, status: os.stat_result) -> None:
     directory, name = target.locate(path)
     if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
-        try:
+        with contextlib.suppress(PermissionError):
             os.chown(name, status.st_uid, status.st_gid, dir_fd=directory, follow_symlinks=False)
-        except PermissionError:
-            pass
     times = (status.st_atime_ns, status.st_mtime_ns)
     os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)
     if not stat.S_ISLNK(status.st_mode):

@@ -6,8 +6,6 @@ A host file that is renamed over another has both names for a moment, and then l
 An entry on its way from one overlay to another has a spare name for a moment.
 """
 
-from __future__ import annotations
-
 import os
 
 from chimera import jsontext, paths, text

@@ -5,8 +5,6 @@ it moves. Such a directory is moved piecewise. That copies and deletes nothing, 
 cut short can be made again, either way.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import stat

@@ -1,18 +1,12 @@
 """Directories that the engine puts in the tree before the guest starts, and takes out again."""
 
-from __future__ import annotations
-
 import os
 import stat
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from chimera import paths
 from chimera.linux import dirfd, host
-from chimera.workspace.tree import OWN_XATTRS, permissions, user_xattrs
-
-if TYPE_CHECKING:
-    from chimera.workspace.tree import Tree
+from chimera.workspace.tree import OWN_XATTRS, Tree, permissions, user_xattrs
 
 
 class Scaffold:

@@ -1,7 +1,5 @@
 """Where a sparse file has data, so that nothing need read its holes."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Iterator

@@ -5,8 +5,6 @@ files are marked. They are listed in FILE before they are in the tree, so that w
 workspace after a crash can take them out.
 """
 
-from __future__ import annotations
-
 import hashlib
 import os
 import stat
