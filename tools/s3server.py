@@ -11,7 +11,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
@@ -55,10 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
     server: Tap
 
     def handle(self) -> None:
-        try:
+        with suppress(ConnectionError):  # The client was killed.
             super().handle()
-        except ConnectionError:
-            pass  # The client was killed.
 
     def _relay(self) -> None:
         size = int(self.headers.get("Content-Length", 0))

@@ -16,9 +16,9 @@ enum zone {
     ZONE_PRIVATE = 4,          /* the same path below the workspace's work directory */
     ZONE_CLOSED_FILE = 5,      /* a placeholder that cannot be opened */
     ZONE_CLOSED_DIRECTORY = 6, /* likewise */
-    ZONE_SYSTEM = 7, /* the host's devices, sockets, /proc and /sys: their names stay put */
-    ZONE_ABSENT = 8, /* nothing is there, and nothing can be made */
-    ZONE_ANCESTOR = 9,    /* only in a rule: the directory is read-only, and all below it absent */
+    ZONE_SYSTEM = 7,   /* the host's devices, sockets, /proc and /sys: their names stay put */
+    ZONE_ABSENT = 8,   /* nothing is there, and nothing can be made */
+    ZONE_ANCESTOR = 9, /* only in a rule: the directory is read-only, and all below it absent */
     ZONE_MASKED_READ_ONLY = 10,
     /* Only in a rule: the directory is ZONE_COW or ZONE_READ_ONLY, and all below it masked. */
     ZONE_MASKED_BELOW = 11,
@@ -33,10 +33,10 @@ enum setting {
     SETTING_DENIED_CALLS = 16, /* some bit of `denied` is set */
     SETTING_PROGRAMS = 32,     /* the supervisor says which programs may run */
     SETTING_AUDIT = 64,
-    SETTING_RELAYED = 128,        /* the supervisor makes every connection to an IP address */
-    SETTING_HOSTS_NETWORK = 256,  /* and there is no network namespace behind that */
+    SETTING_RELAYED = 128,          /* the supervisor makes every connection to an IP address */
+    SETTING_HOSTS_NETWORK = 256,    /* and there is no network namespace behind that */
     SETTING_FILTERED_SIGNALS = 512, /* the filter may refuse even a signal to oneself */
-    SETTING_PINNED = 1024,        /* `pin` is filled in */
+    SETTING_PINNED = 1024,          /* `pin` is filled in */
 };
 
 enum { RULE_SPACE = 1048576, IDENTITY_SLOTS = 65536, IDENTITY_PROBES = 16, FILTER_SLOTS = 1024 };
@@ -108,35 +108,36 @@ struct loader {
 /* Counters and caches that every guest can write. */
 struct shared {
     uint64_t changes_begun,
-        changes_ended;            /* count the guests' changes to directories: overlay/dcache.h */
-    uint64_t last_change_begun;   /* in cycles */
-    uint64_t chdirs;              /* counts the guests' changes of working directory */
-    uint64_t changes;             /* the supervisor's to the tree, twice each: odd meanwhile */
-    uint64_t renaming;            /* how many guests are in the middle of a rename */
+        changes_ended;          /* count the guests' changes to directories: overlay/dcache.h */
+    uint64_t last_change_begun; /* in cycles */
+    uint64_t chdirs;            /* counts the guests' changes of working directory */
+    uint64_t changes;           /* the supervisor's to the tree, twice each: odd meanwhile */
+    uint64_t renaming;          /* how many guests are in the middle of a rename */
     uint8_t top_names[TOP_NAME_SLOTS]; /* set at a hash of each name in the tree's top directory */
     struct loader loader;
     uint8_t used[IDENTITY_SLOTS / 8]; /* a bit a slot, so that a miss touches no other page */
     struct identity identities[IDENTITY_SLOTS];
-    uint64_t load_pages_used, load_addresses[LOAD_ADDRESS_SLOTS]; /* see translate/load_addresses.c */
+    uint64_t load_pages_used,
+        load_addresses[LOAD_ADDRESS_SLOTS]; /* see translate/load_addresses.c */
     uint64_t spent[SHARED_CACHE_SLOTS]; /* on translating each program, since it was published */
 };
 
 /* Paths are absolute, as the guest sees them, and hold no symlink. */
 enum ask {
-    ASK_COPY_UP = 1,      /* path; numbers[0]: O_TRUNC or O_APPEND, if it is for that */
-    ASK_REMOVE = 2,       /* path; numbers[0]: it must be a directory */
-    ASK_RENAME = 3,       /* path, other; numbers[0]: renameat2's flags */
-    ASK_REPLACE_WHITEOUT = 4,        /* move the spare named `path` to `other`, which was deleted */
-    ASK_LINK = 5,         /* path, other */
-    ASK_OPEN = 6,         /* path; numbers[0]: flags. Answered with a descriptor */
-    ASK_CHMOD = 7,        /* descriptor; numbers[0]: mode */
-    ASK_CHOWN = 8,        /* descriptor; numbers: uid, gid */
-    ASK_UTIMENS = 9,      /* descriptor; numbers: two timespecs */
-    ASK_SETXATTR = 10,    /* descriptor; path: the name; other: the value; numbers[0]: flags */
-    ASK_REMOVEXATTR = 11, /* descriptor; path: the name */
-    ASK_CONNECT = 12,     /* descriptor; other: the address, or else path: a socket file */
-    ASK_FILTER = 13,       /* other: the number and arguments of a call that the filter would trap */
-    ASK_IS_GUEST = 14,    /* numbers[0]: a pid. 0 if it is a guest's */
+    ASK_COPY_UP = 1,          /* path; numbers[0]: O_TRUNC or O_APPEND, if it is for that */
+    ASK_REMOVE = 2,           /* path; numbers[0]: it must be a directory */
+    ASK_RENAME = 3,           /* path, other; numbers[0]: renameat2's flags */
+    ASK_REPLACE_WHITEOUT = 4, /* move the spare named `path` to `other`, which was deleted */
+    ASK_LINK = 5,             /* path, other */
+    ASK_OPEN = 6,             /* path; numbers[0]: flags. Answered with a descriptor */
+    ASK_CHMOD = 7,            /* descriptor; numbers[0]: mode */
+    ASK_CHOWN = 8,            /* descriptor; numbers: uid, gid */
+    ASK_UTIMENS = 9,          /* descriptor; numbers: two timespecs */
+    ASK_SETXATTR = 10,        /* descriptor; path: the name; other: the value; numbers[0]: flags */
+    ASK_REMOVEXATTR = 11,     /* descriptor; path: the name */
+    ASK_CONNECT = 12,         /* descriptor; other: the address, or else path: a socket file */
+    ASK_FILTER = 13,     /* other: the number and arguments of a call that the filter would trap */
+    ASK_IS_GUEST = 14,   /* numbers[0]: a pid. 0 if it is a guest's */
     ASK_MAILBOX = 15,    /* numbers: pid, thread id, whether after exec. Gives a mailbox's number */
     ASK_DESCRIPTOR = 16, /* numbers[0]: a mailbox. Answered with what its handler hands over */
     ASK_CALL = 17,       /* as ASK_FILTER, for a call that is in `denied` */
@@ -169,7 +170,7 @@ enum message_kind {
     MESSAGE_STRING = 7,     /* likewise, up to a NUL */
     MESSAGE_WRITE = 8,      /* likewise, from the data */
     MESSAGE_DESCRIPTOR = 9, /* ask for one; args[0]: close it on exec */
-    MESSAGE_EXIT = 10,   /* from the guest: the thread ends */
+    MESSAGE_EXIT = 10,      /* from the guest: the thread ends */
 };
 
 struct message {

@@ -116,7 +116,9 @@ def test_the_runtime_and_the_supervisor_share_one_layout():
     header = RUNTIME / "wire.h"
     ours = constants(shared, "ZONE_", "SETTING_", "ASK_", "RULE_", "IDENTITY_", "MESSAGE_")
     ours |= constants(shared, "MAILBOX_", "FILTER_SLOTS", "TELL_", "COMMAND_")
-    ours |= constants(shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHARED_CACHE_", "LOAD_ADDRESS_", "PIN_SIZE")
+    ours |= constants(
+        shared, "LIVE_SLOTS", "TOP_", "LOADER_", "SHARED_CACHE_", "LOAD_ADDRESS_", "PIN_SIZE"
+    )
     assert set(re.findall(r"\b([A-Z_]{4,}) = ", header.read_text())) == set(ours)
     ours |= {
         "sizeof(struct shared)": shared.SHARED_SIZE,

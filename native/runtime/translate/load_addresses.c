@@ -90,7 +90,8 @@ uintptr_t interceptor_load_address(int fd, size_t size) {
         return 0;
     uint64_t identity = identity_of(fd), owner = (identity ? mix(identity, size) : 0) & ~SLOT_PAGE;
     for (unsigned probe = 0; owner && probe < PROBES; probe++) {
-        uint64_t *slot = &shared->load_addresses[(owner / (SLOT_PAGE + 1) + probe) % LOAD_ADDRESS_SLOTS];
+        uint64_t *slot =
+            &shared->load_addresses[(owner / (SLOT_PAGE + 1) + probe) % LOAD_ADDRESS_SLOTS];
         uint64_t found = __atomic_load_n(slot, __ATOMIC_RELAXED);
         if (!found) {
             uint64_t made = owner | next_pages(&shared->load_pages_used, size);

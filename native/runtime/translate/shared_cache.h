@@ -7,7 +7,8 @@
  * have the same address in every process.
  *
  * A guest that could publish code of its own would be free of translation. So the copy travels in a
- * sealed file whose F_SETSIG is SHARED_CACHE_SIGNAL, which the runtime refuses to set for a guest. */
+ * sealed file whose F_SETSIG is SHARED_CACHE_SIGNAL, which the runtime refuses to set for a guest.
+ */
 #pragma once
 
 #include "translate.h"

@@ -9,6 +9,7 @@ from chimera.control.commands import CommandRequest
 from chimera.engines.failures import ASK_DOCTOR
 from chimera.engines.launcher import wire
 from chimera.engines.launcher.channel import Launcher, StepError
+from chimera.engines.registry import ENGINES
 from chimera.errors import ChimeraError
 from chimera.guard import protocol
 from chimera.guard.client import GuardClient, GuardGoneError
@@ -41,9 +42,10 @@ class Finding(NamedTuple):
     detail: str
 
 
-_ONE_ENGINE = Finding(
-    "engines", PARTLY, "only kernel; the others, handlers and `chimera trace` need x86-64"
-)
+def _engines_without_x86() -> Finding:
+    names = ", ".join(name for name, entry in ENGINES.items() if not entry.x86_only)
+    detail = f"only {names}; the others, handlers and `chimera trace` need x86-64"
+    return Finding("engines", PARTLY, detail)
 
 
 def _try(steps: list[Step]) -> int | StepError:
@@ -204,7 +206,7 @@ def diagnose() -> Iterator[Finding]:
         yield Finding("state", NO, str(error))
     separation = _namespaces(this)
     yield from (separation, _landlock(), _seccomp(this))
-    yield _keys() if abi.MACHINE == "x86_64" else _ONE_ENGINE
+    yield _keys() if abi.MACHINE == "x86_64" else _engines_without_x86()
     yield from _limits(this, has_namespaces=separation.verdict != NO)
     yield _guard()
     hidden = hidden_paths.find(Policy(), store.path, table).credentials

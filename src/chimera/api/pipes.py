@@ -1,11 +1,11 @@
 """A command's standard streams, in the conventions of `subprocess`."""
 
-import contextlib
 import fcntl
 import os
 import select
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol, Self
 
 from chimera.errors import UsageError
@@ -102,7 +102,7 @@ class Pipes(PipeEnds):
             os.close(fd)
 
     def _collect(self, number: int, size: int) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             self._outputs[number] += os.read(self._ours[number], size)
 
     def drain(self, number: int) -> bytes | None:

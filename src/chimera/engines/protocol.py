@@ -33,7 +33,11 @@ class Enforcement(NamedTuple):
 
 
 class CallerJob(NamedTuple):
-    """Has a command run as a job of the caller's session, on the caller's terminal."""
+    """Has a command run as a job of the caller's session, on the caller's terminal.
+
+    An engine whose guests cannot share descriptors with the host relays the streams and the
+    terminal instead, and answers False to `GuestProcess.move_to_foreground`.
+    """
 
     terminal: int | None
     """The caller's controlling terminal, if it has one."""
@@ -164,7 +168,11 @@ class Instance(Protocol):
         """The same one each time."""
 
     def network_sockets(self, *, datagrams: bool) -> dict[str, int]:
-        """Call once. The sockets that `network.namespace` names, if guests have a network."""
+        """Call once. The sockets that `network.namespace` names, in the guests' network.
+
+        With none, guests count as sharing the host's network, and every `bind`, `listen` and UDP
+        socket of theirs has to go through `NetworkHooks` too.
+        """
 
     def open_socket(self, family: int) -> int:
         """A TCP socket in the guests' network. Raises SetupError or OSError."""
@@ -251,7 +259,10 @@ class EngineHooks(Protocol):
         """None if the policy has no network rules."""
 
     def before_write(self, path: bytes, fate: str) -> None:
-        """A path that the tree lacks is about to change. See `BaseRecorder.observe`."""
+        """A path that the tree lacks is about to change. See `BaseRecorder.observe`.
+
+        It is optional: without it the supervisor finds the change later, and proves its base.
+        """
 
     def deny_syscall(self, call: DeniedSyscall) -> None: ...
 

@@ -5,6 +5,7 @@ import socket
 import struct
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from chimera import text
@@ -72,10 +73,8 @@ class GuardClient:
     def request(self, do: str, **fields: object) -> dict[str, Any]:
         """Raises SetupError with the daemon's reason, or GuardGoneError."""
         self._socket.settimeout(TIMEOUT)
-        try:
+        with suppress(OSError):  # It may have said why before it hung up.
             self._socket.sendall(protocol.message({"version": layout.VERSION, "do": do, **fields}))
-        except OSError:
-            pass  # It may have said why before it hung up.
         deadline = time.monotonic() + TIMEOUT
         while (reply := self._take()) is None:
             self._receive(deadline)

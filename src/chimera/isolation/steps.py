@@ -36,7 +36,11 @@ class Step:
         tolerate: int = 0,
         subject: bytes = b"",
     ) -> None:
-        """`into` is the number that a resulting descriptor gets. `subject` is a host path."""
+        """`into` is the number that a resulting descriptor gets.
+
+        `subject` is the host path or the feature that the step is about. If the step fails, the
+        set-up may be tried again without that.
+        """
         self.name, self.args, self.op = name, args, op
         self.into, self.tolerate, self.subject = into, tolerate, subject
 

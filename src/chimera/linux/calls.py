@@ -1,9 +1,9 @@
 """System calls that the standard library lacks. Imports ctypes, so load it on use."""
 
-import contextlib
 import ctypes
 import errno
 import os
+from contextlib import suppress
 from struct import pack
 
 from chimera.linux import abi
@@ -78,7 +78,7 @@ def syncfs(fd: int) -> None:
 
 def start_writeback(fd: int) -> None:
     """It is only a head start for `fsync`, which reports any failure."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         _call("sync_file_range", fd, 0, 0, _SYNC_FILE_RANGE_WRITE)
 
 

@@ -1,11 +1,11 @@
 """The event loop: descriptors, timers, idle tasks, and calls from other threads."""
 
-import contextlib
 import os
 import select
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
+from contextlib import suppress
 from typing import TypeAlias
 
 Timer: TypeAlias = tuple[float, Callable[[], object]]
@@ -72,7 +72,7 @@ class Loop:
 
 def _forgiving(work: Iterator[object]) -> Generator[object, None, None]:
     """Idle tasks read directories that others are changing. The run goes on if one fails."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         yield from work
 
 

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from contextlib import suppress
 from struct import pack, unpack
 from typing import NamedTuple
 
@@ -31,10 +32,8 @@ class Listener:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        try:
+        with suppress(OSError):  # Before Linux 6.6 a notification just takes a little longer.
             fcntl.ioctl(fd, _SET_FLAGS, _SYNC_WAKE_UP)
-        except OSError:
-            pass  # Before Linux 6.6 a notification just takes a little longer.
 
     def receive(self) -> Notification | None:
         buffer = bytearray(80)

@@ -49,7 +49,7 @@ class SupervisorLink(Protocol):
 
 
 class Enforcer:
-    """Holds the rules in force. Every denial in the network passes through it."""
+    """Holds the rules in force, and takes each denied connection or lookup to the supervisor."""
 
     def __init__(self, rules: Rules, supervisor: SupervisorLink, *, asks: bool) -> None:
         self.rules = rules

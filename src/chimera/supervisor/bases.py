@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera import paths
@@ -55,11 +56,9 @@ class BaseTracker:
         git_directory = host_snapshot.git_directory(manifest.project)
         others += [] if paths.within(git_directory, manifest.project) else [git_directory]
         self._snapshot.anchor([manifest.project, *others])
-        try:
+        with suppress(OSError):  # With less proof, apply reports more conflicts.
             # If the run is killed, no ctime can vouch for anchors in directories that are busy.
             list(self._snapshot.save(workspace.fd))
-        except OSError:
-            pass  # With less proof, apply reports more conflicts.
         loop.idle_task(self._snapshot.survey(manifest.project, others))
         reading = host_snapshot.read_originals(self._snapshot, manifest)
         loop.idle_task(itertools.islice(reading, _FIRST_ORIGINALS))

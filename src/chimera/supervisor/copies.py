@@ -10,7 +10,7 @@ import os
 import stat
 import time
 from collections.abc import Callable
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from chimera import paths
@@ -72,10 +72,9 @@ class CopyRefresher:
         versions = {path: _version(_lstat(path)) for path in self._versions}
         due = {path: now for path, now in versions.items() if now != self._versions[path]}
         if due:
-            try:
+            # A guest or the user was in the way, and the next check tries again.
+            with suppress(OSError):
                 self._refresh(due, may_remove=may_remove)
-            except OSError:
-                pass  # A guest or the user was in the way, and the next check tries again.
 
     def _list(self, directory: bytes) -> list[bytes]:
         """Returns the directories that are new. A symlink can mislead this, but not `_refresh`."""

@@ -6,12 +6,12 @@ waits for a guest's first connection, lookup, datagram or listening socket.
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import gc
 import os
 import socket
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera.engines.protocol import Instance
@@ -115,7 +115,7 @@ class LazyNetwork:
         raise OSError(errno.ENETDOWN, os.strerror(errno.ENETDOWN))
 
     def _packet_came(self, _: int) -> None:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._running()
 
     def _broker_for(self, fd: int, done: Callable[[int], None]) -> ConnectBroker | None:

@@ -10,6 +10,7 @@ import stat
 import sys
 import threading
 import time
+from contextlib import suppress
 
 from chimera import paths
 from chimera.linux import dirfd
@@ -39,10 +40,8 @@ def sync_manifest_soon(workspace: WorkspaceDir) -> None:
     """In a thread, since a disk that a guest keeps busy can take seconds."""
 
     def sync() -> None:
-        try:
+        with suppress(OSError):  # The end of the run tries again, and reports it.
             sync_manifest(workspace)
-        except OSError:
-            pass  # The end of the run tries again, and reports it.
 
     try:
         threading.Thread(target=sync, daemon=True).start()

@@ -58,7 +58,7 @@ class WorkspaceLease:
 
 def _discard(workspace: WorkspaceDir) -> None:
     with suppress(WorkspaceError):  # It is gone already.
-        if not workspace.try_lock(patience=1):
+        if not workspace.try_lock(timeout=1):
             raise BlockingIOError(f"workspace {workspace.id} is in use")
         workspace.discard()
 

@@ -1,11 +1,11 @@
 """Joins the user's terminal to a guest's pty, and separates the two while the user is asked."""
 
-import contextlib
 import fcntl
 import os
 import select
 import termios
 import tty
+from contextlib import suppress
 from typing import Any
 
 from chimera.api.terminal import prompt
@@ -105,7 +105,7 @@ class PtyRelay:
         self._type()
 
     def _type(self) -> None:
-        with contextlib.suppress(BlockingIOError):
+        with suppress(BlockingIOError):
             self._typed = self._typed[os.write(self._master, self._typed) :]
         events = select.POLLIN | (select.POLLOUT if self._typed else 0)
         self._loop.watch(self._master, self._master_ready, events)

@@ -4,6 +4,7 @@ import curses
 import locale
 import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 
 from chimera import text
 from chimera.api import GROUP_TITLES, ReviewItem
@@ -177,12 +178,11 @@ class _Picker:
 
     def _put(self, row: int, line: str, style: str) -> None:
         safe = self._encodable(line)
-        try:
+        # the last cell of the screen, or a window too small for this row
+        with suppress(curses.error):
             self._window.addnstr(
                 row, 0, safe, self._window.getmaxyx()[1], self._styles.get(style, 0)
             )
-        except curses.error:
-            pass  # the last cell of the screen, or a window too small for this row
 
 
 def _wrap(line: str, width: int) -> list[str]:

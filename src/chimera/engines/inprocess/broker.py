@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import mmap
 import os
 import socket
+from contextlib import suppress
 from struct import pack, unpack_from
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -46,7 +46,7 @@ def answer(reply_fd: int, result: int, fd: int | None = None, data: bytes = b"")
         os.close(reply_fd)
     else:
         rights = [] if fd is None else [(socket.SOL_SOCKET, socket.SCM_RIGHTS, pack("i", fd))]
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             reply.sendmsg([pack("q", result), data], rights, _SEND_FLAGS)
         reply.close()
     if fd is not None:

@@ -12,6 +12,7 @@ import struct
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from chimera import syscalls
 from chimera.engines.inprocess import wire
@@ -226,10 +227,8 @@ class Mailbox:
         try:
             return self._request(wire.MESSAGE_DESCRIPTOR, not inheritable, 0)
         finally:
-            try:
+            with suppress(IndexError):  # The guest has taken it.
                 os.close(self.offered_fds.pop())
-            except IndexError:
-                pass  # The guest has taken it.
 
 
 def _start_time(pid: int) -> bytes | None:

@@ -9,6 +9,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 
 from chimera import paths
 from chimera.engines.inprocess import wire
@@ -149,10 +150,8 @@ class CopyUp:
                 dirfd.through_proc(self._drafts, b"draft"),
             )
         owner = original.st_uid if os.geteuid() == 0 else -1
-        try:
+        with suppress(OSError):  # a group that the user is not in
             os.chown(b"draft", owner, original.st_gid, dir_fd=self._drafts, follow_symlinks=False)
-        except OSError:
-            pass  # a group that the user is not in
         times = (original.st_atime_ns, original.st_mtime_ns)
         os.utime(b"draft", ns=times, dir_fd=self._drafts, follow_symlinks=False)
         if kind != stat.S_IFLNK:
@@ -390,10 +389,8 @@ class Upper(CopyUp):
             os.lstat(b"draft", dir_fd=self._drafts),
         )
         if above.st_mode & stat.S_ISGID and (is_directory(made) or made.st_nlink == 1):
-            try:  # what it would have inherited, had it been made in its place
+            with suppress(PermissionError):  # what it would have inherited in its place
                 os.chown(b"draft", -1, above.st_gid, dir_fd=self._drafts, follow_symlinks=False)
-            except PermissionError:
-                pass
             if is_directory(made):
                 dirfd.chmod_at(self._drafts, b"draft", stat.S_IMODE(made.st_mode) | stat.S_ISGID)
         self._place_draft(path)

@@ -4,11 +4,11 @@ Their arguments lie in the guest's memory, and can change once they have been re
 confines: Landlock is what holds --allow-exec, and this gives its refusals a name.
 """
 
-import contextlib
 import errno
 import os
 import stat
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from struct import unpack_from
 
@@ -97,7 +97,7 @@ class SeccompAuditor:
         """What these lead to in the view."""
         found = set()
         for path in wanted:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 found.add(self._resolve(None, path))
         return found
 

@@ -5,11 +5,11 @@ that is inside a directory already stays below the mount, so what it can reach f
 too.
 """
 
-import contextlib
 import errno
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 
 from chimera import paths, text
 from chimera.engines.launcher.channel import Launcher
@@ -152,7 +152,7 @@ class MountHider:
         if len(covers.mounts) + len(names) > _MAX_COVERS:
             raise OSError(errno.ENOSPC, "too many mounts")
         for name in names:
-            with contextlib.suppress(FileNotFoundError):
+            with suppress(FileNotFoundError):
                 self._cover(covers, held, name)
         for above in chain[1:]:
             if os.fstat(above).st_mode & 0o777:  # Otherwise it is a cover already.

@@ -9,9 +9,9 @@ A closed directory is rebuilt in the same way, from the entries that are shown. 
 others would be cheaper, but would let through every name that the host makes during the run.
 """
 
-import contextlib
 import os
 import stat
+from contextlib import suppress
 from typing import NamedTuple
 
 from chimera import paths, text
@@ -218,7 +218,7 @@ class _LayoutPlanner:
             for wanted in (*self.spec.mounts, *(() if bare else self.anchors))
             if wanted != path and wanted.startswith(inside)
         }
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             names.update(() if bare else os.listdir(path))
         return names
 

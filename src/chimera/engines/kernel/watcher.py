@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from chimera.linux import async_close, calls
 from chimera.linux.loop import Loop
@@ -61,10 +62,8 @@ class Watcher:
     def _keep_only(self, watches: set[int]) -> None:
         """A watch follows its directory, also out of the project."""
         for watch in self._watches - watches:
-            try:
+            with suppress(OSError):  # It went with its directory.
                 calls.inotify_rm_watch(self._fd, watch)
-            except OSError:
-                pass  # It went with its directory.
         self._watches = watches
 
     def _wants(self, directory: bytes, queue: list[bytes]) -> bool:

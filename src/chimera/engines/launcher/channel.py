@@ -6,6 +6,7 @@ import select
 import signal
 import socket
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from struct import pack, unpack_from
 
 from chimera import errors, native
@@ -226,7 +227,5 @@ class Launcher:
         self._is_closed = True
         self.keeper.close()
         self.init.close()
-        try:
+        with suppress(ChildProcessError):  # The host program reaps its children itself.
             os.waitpid(self.pid, 0)
-        except ChildProcessError:
-            pass  # The host program reaps its children itself.

@@ -6,11 +6,11 @@ takes its place from /proc, and never from a client.
 
 from __future__ import annotations
 
-import contextlib
 import errno
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from chimera import paths, text
@@ -166,7 +166,7 @@ class Cgroup:
 
     def _put_back(self, pid: int) -> None:
         """Where it was found. Anything else about it, such as its parent, is its user's choice."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             self._write(b"../cgroup.procs", pid)
 
     def disband(self) -> None:

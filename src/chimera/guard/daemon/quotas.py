@@ -1,10 +1,10 @@
 """Whose limits a uid counts against, and each user's share of the daemon's time."""
 
-import contextlib
 import functools
 import pwd
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from chimera.errors import UsageError
 from chimera.guard import layout
@@ -25,11 +25,11 @@ def account_of(uid: int) -> int:
 
 @functools.lru_cache(4096)
 def _account_of(uid: int, period: int) -> int:
-    with contextlib.suppress(KeyError):
+    with suppress(KeyError):
         return pwd.getpwuid(uid).pw_uid
     for owner, uids in _ranges(period):
         if uid in uids:
-            with contextlib.suppress(KeyError, ValueError, OverflowError):
+            with suppress(KeyError, ValueError, OverflowError):
                 entry = pwd.getpwuid(int(owner)) if owner.isdigit() else pwd.getpwnam(owner)
                 return entry.pw_uid or NAMELESS  # Root's containers do not get root's rights.
     return NAMELESS
@@ -38,9 +38,9 @@ def _account_of(uid: int, period: int) -> int:
 @functools.lru_cache(1)
 def _ranges(_period: int) -> list[tuple[str, range]]:
     found = []
-    with contextlib.suppress(OSError), open(SUBORDINATE_UIDS, errors="surrogateescape") as lines:
+    with suppress(OSError), open(SUBORDINATE_UIDS, errors="surrogateescape") as lines:
         for line in lines:
-            with contextlib.suppress(ValueError):
+            with suppress(ValueError):
                 owner, first, count = line.split(":")
                 found.append((owner, range(int(first), int(first) + int(count))))
     return found
@@ -68,7 +68,7 @@ class TimeBudget:
             owed = (now - began) / _SHARE
             self._paid_off[account] = max(self._paid_off.get(account, 0), began) + owed
 
-    @contextlib.contextmanager
+    @contextmanager
     def charging(self, account: int) -> Iterator[None]:
         began = time.monotonic()
         try:

@@ -1,6 +1,5 @@
 """The daemon's loop. It never waits for a client: a slow one's events stay in its ring."""
 
-import contextlib
 import os
 import resource
 import select
@@ -10,6 +9,7 @@ import stat
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from chimera import errors, text
@@ -161,9 +161,8 @@ class GuardServer:
                 )
             self._registry.check_outside(peer.pid)
         except UsageError as error:
-            with sock:
-                with contextlib.suppress(OSError):
-                    sock.send(protocol.message({"error": str(error)}))
+            with sock, suppress(OSError):
+                sock.send(protocol.message({"error": str(error)}))
             return
         handler = requests.RequestHandler(self._registry, peer)
         self._connections.append(_DaemonConnection(sock, handler, account))

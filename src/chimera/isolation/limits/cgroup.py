@@ -9,10 +9,10 @@ where this process is alone in its cgroup, it steps aside into a child for as lo
 In the root cgroup, controllers that were switched on stay on.
 """
 
-import contextlib
 import os
 import sys
 import time
+from contextlib import suppress
 
 from chimera import paths, text
 from chimera.isolation.spec import SandboxSpec
@@ -170,7 +170,7 @@ class SandboxCgroup:
     def _undo_route(self) -> None:
         """From a route that failed halfway."""
         if self.top and not self.is_scope:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 write(of(os.getpid()) + b"/cgroup.procs", b"%d" % self._keeper)
         self.close()
 
@@ -184,13 +184,11 @@ class SandboxCgroup:
         is_removed = not top or self.is_scope or _remove(top)
         if self._cleaner:
             (pid, pipe), self._cleaner = self._cleaner, None
-            with contextlib.suppress(BrokenPipeError):
+            with suppress(BrokenPipeError):
                 os.write(pipe, b"\n" if is_removed else b"")
             os.close(pipe)
-            try:
+            with suppress(ChildProcessError):  # The host program reaps its children itself.
                 os.waitpid(pid, 0)
-            except ChildProcessError:
-                pass  # The host program reaps its children itself.
         if top and not self.is_scope:
             _restore(self._base)
         self.is_scope = False

@@ -1,11 +1,11 @@
 """Relays one request to the server and its response to the guest, each piece as it comes."""
 
 import asyncio
-import contextlib
 import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from http import HTTPStatus
 from urllib.parse import quote
 
@@ -74,7 +74,7 @@ class Exchange:
         if tokens(self._request.headers, b"expect") == [b"100-continue"]:
             self._is_continued = True
             await self._inform(HttpResponse(100, [], False, b"Continue"))
-        with contextlib.suppress(TimeoutError):
+        with suppress(TimeoutError):
             async with asyncio.timeout(seconds):
                 while not self._entry.sent.is_over and self._entry.sent.size <= size:
                     self._peeked.append(await self._from_guest())

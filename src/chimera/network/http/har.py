@@ -1,13 +1,13 @@
 """Keeps inspected traffic in a HAR 1.2 file, which is whole JSON after every entry."""
 
 import base64
-import contextlib
 import datetime
 import json
 import os
 import re
 import stat
 import time
+from contextlib import suppress
 from urllib.parse import parse_qsl
 
 from chimera import errors, text
@@ -154,7 +154,7 @@ class HarRecorder:
         self._left_out += 1
         for end in (_NOTE % self._left_out, _END):  # On a full disk, only the second may fit.
             if self._put(end):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     os.ftruncate(self._fd, self._size + len(end))
                 return
 

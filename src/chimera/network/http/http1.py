@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import deque
+from contextlib import suppress
 
 import h11
 
@@ -61,7 +61,7 @@ class _Http1Connection:
         event = self._h11.next_event()
         if isinstance(event, h11.Data):
             pieces = [event.data]
-            with contextlib.suppress(h11.RemoteProtocolError):  # The next call raises it again.
+            with suppress(h11.RemoteProtocolError):  # The next call raises it again.
                 while isinstance(event := self._h11.next_event(), h11.Data):
                     pieces.append(event.data)
             self._ready.append(b"".join(pieces))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any
 
@@ -241,7 +241,7 @@ class Http2Stream:
         return bytes(part)
 
     def _acknowledge(self, size: int) -> None:
-        with contextlib.suppress(H2Error):
+        with suppress(H2Error):
             self._h2.acknowledge_received_data(size, self._number)
         self._connection.flush()
 
@@ -305,7 +305,7 @@ class Http2Stream:
             usual = ErrorCodes.CANCEL if connection.is_client else answered
             # A reset of a stream that has not begun would end h2's whole connection.
             if self._number in self._h2.streams:
-                with contextlib.suppress(H2Error):
+                with suppress(H2Error):
                     self._h2.reset_stream(self._number, code or usual)
         self._acknowledge(sum(len(each) for each in self._ready if isinstance(each, bytearray)))
         self._ready.clear()

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import dataclasses
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera.network import sniffing
@@ -212,7 +212,7 @@ async def _serve_http1(
         except RequestFailedError as error:
             response, body = own_response(error.status, explain(error))
             response.headers.append((b"Connection", b"close"))
-            with contextlib.suppress(RequestFailedError):
+            with suppress(RequestFailedError):
                 for part in (response, body, EndOfBody()):
                     await guest.send(part)
             return

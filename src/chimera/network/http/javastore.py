@@ -1,11 +1,11 @@
 """Java's stores of trusted certificates. JKS is written, since every version of Java reads it."""
 
-import contextlib
 import hashlib
 import io
 import struct
 import warnings
 from collections.abc import Collection
+from contextlib import suppress
 
 PASSWORD = b"changeit"
 """Java's own default. It guards nothing."""
@@ -28,14 +28,14 @@ def write(certificates: Collection[bytes]) -> bytes:
 def read(store: bytes, password: bytes = PASSWORD) -> list[bytes]:
     """The trusted certificates in DER, and never a key. Empty for what cannot be read."""
     if store.startswith(_MAGIC):
-        with contextlib.suppress(ValueError):
+        with suppress(ValueError):
             return _from_jks(io.BytesIO(store[len(_MAGIC) :]))
     elif store:
         from cryptography.hazmat.primitives.serialization import Encoding, pkcs12
 
         for each in (None, password):
             # Some old roots draw a warning, which is nothing that our user could act on.
-            with contextlib.suppress(ValueError), warnings.catch_warnings(action="ignore"):
+            with suppress(ValueError), warnings.catch_warnings(action="ignore"):
                 found = pkcs12.load_key_and_certificates(store, each)[2]
                 return [certificate.public_bytes(Encoding.DER) for certificate in found]
     return []

@@ -4,11 +4,11 @@ asyncio's own transports report failures through `logging`, which is the embeddi
 """
 
 import asyncio
-import contextlib
 import errno
 import socket
 import ssl
 import struct
+from contextlib import suppress
 
 from chimera.network.http import limits
 
@@ -20,7 +20,7 @@ class Transport:
 
     def __init__(self, peer: socket.socket) -> None:
         peer.setblocking(False)
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._socket, self._fd = peer, peer.fileno()
         self._loop = asyncio.get_running_loop()
@@ -180,10 +180,10 @@ class Transport:
 
     async def end(self) -> None:
         """Tells the peer that nothing more will come."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             if self._tls and self._can_write:
                 self._incoming.read()  # OpenSSL would take what is unread for an error.
-                with contextlib.suppress(ssl.SSLError):
+                with suppress(ssl.SSLError):
                     self._tls.unwrap()
                 self._send(self._outgoing.read())
             await self.drain()
@@ -192,7 +192,7 @@ class Transport:
 
     async def finish(self) -> None:
         """Closes without the reset that unread bytes cause, which could overtake an answer."""
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             await self.end()
             self._tls = None
             async with asyncio.timeout(limits.LINGER_SECONDS):
@@ -208,7 +208,7 @@ class Transport:
         self._loop.remove_reader(self._fd)
         self._wake()
         if reset:
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 linger = struct.pack("ii", 1, 0)
                 self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
         self._socket.close()

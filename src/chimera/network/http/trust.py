@@ -4,12 +4,12 @@ Certificates are handled as text, since parsing a system's bundle takes longer t
 """
 
 import binascii
-import contextlib
 import os
 import re
 import ssl
 import stat
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 
 from chimera.linux import dirfd, host
 from chimera.network.http import javastore
@@ -82,7 +82,7 @@ class HostTrust:
                 context.load_verify_locations(f"/proc/self/fd/{fd}")
             except ssl.SSLError:
                 for each in self._all:  # One that is damaged must not cost the rest.
-                    with contextlib.suppress(ssl.SSLError):
+                    with suppress(ssl.SSLError):
                         context.load_verify_locations(cadata=each)
             finally:
                 os.close(fd)
@@ -117,7 +117,7 @@ class HostTrust:
 
 def _read(path: bytes) -> bytes:
     """Empty for what is no readable file, as it is to most clients."""
-    with contextlib.suppress(OSError):
+    with suppress(OSError):
         if stat.S_ISREG(os.stat(path).st_mode):
             with open(path, "rb") as file:
                 return file.read(min(os.fstat(file.fileno()).st_size, _MAX_FILE))
@@ -137,7 +137,7 @@ def _certificates(pem: bytes) -> dict[bytes, None]:
     """In DER, and in order. Whatever else the file holds, such as a key, is left out."""
     found: dict[bytes, None] = {}
     for block in pem.split(_BEGIN)[1:]:
-        with contextlib.suppress(binascii.Error):
+        with suppress(binascii.Error):
             der = binascii.a2b_base64(block.partition(b"-")[0])
             if der[:2] == b"\x30\x82" and int.from_bytes(der[2:4]) == len(der) - 4:
                 found[der] = None

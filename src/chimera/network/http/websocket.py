@@ -2,8 +2,8 @@
 
 import asyncio
 import codecs
-import contextlib
 from collections.abc import Callable
+from contextlib import suppress
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
@@ -46,7 +46,7 @@ class _Frames:
 async def _copy(
     source: Transport, sink: Transport, change: Callable[[bytes], bytes] = bytes
 ) -> None:
-    with contextlib.suppress(OSError, ParseFailed):
+    with suppress(OSError, ParseFailed):
         while data := await source.read():
             sink.write(change(data))
             await sink.drain()

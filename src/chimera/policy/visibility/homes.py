@@ -1,8 +1,8 @@
 """Finds the directories that are closed to guests: every user's home, and mounted drives."""
 
-import contextlib
 import os
 import pwd
+from contextlib import suppress
 
 from chimera import paths
 from chimera.linux import host, mounts
@@ -29,7 +29,7 @@ def own() -> set[bytes]:
     """$HOME may point elsewhere than the account's home, and sudo has a second user behind it."""
     homes = {host.home()}
     for uid in own_users():
-        with contextlib.suppress(KeyError, ValueError, OverflowError):
+        with suppress(KeyError, ValueError, OverflowError):
             homes.add(os.fsencode(pwd.getpwuid(int(uid)).pw_dir))
     return {paths.normal(home) for home in homes if home.startswith(b"/")}
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Container, Iterator, Mapping
+from contextlib import suppress
 
 from chimera import paths, text
 from chimera.linux import dirfd, host
@@ -71,10 +72,8 @@ def remember(workspace: WorkspaceDir, plan: Plan) -> None:
     if not shown:
         return
     rows = {text.decode(path): version for path, version in {**_shown(workspace), **shown}.items()}
-    try:
+    with suppress(OSError):  # A state directory that is full or read-only can still be reviewed.
         dirfd.replace_file(workspace.fd, FILE_NAME, json.dumps(rows).encode())
-    except OSError:
-        pass  # A state directory that is full or read-only can still be reviewed.
 
 
 def given(workspace: WorkspaceDir) -> Consent:

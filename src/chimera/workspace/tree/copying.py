@@ -1,11 +1,11 @@
 """Exact copies of files and trees: shared blocks where the file system can, and holes kept."""
 
-import contextlib
 import errno
 import fcntl
 import os
 import stat
 from collections.abc import Callable
+from contextlib import suppress
 
 from chimera import paths
 from chimera.linux import abi, dirfd
@@ -122,7 +122,7 @@ def _copy_xattrs(source: int, target: int | bytes) -> None:
 def _finish(source: DirCache, target: DirCache, path: bytes, status: os.stat_result) -> None:
     directory, name = target.locate(path)
     if (status.st_uid, status.st_gid) != (os.geteuid(), os.getegid()):
-        with contextlib.suppress(PermissionError):
+        with suppress(PermissionError):
             os.chown(name, status.st_uid, status.st_gid, dir_fd=directory, follow_symlinks=False)
     times = (status.st_atime_ns, status.st_mtime_ns)
     os.utime(name, ns=times, dir_fd=directory, follow_symlinks=False)

@@ -79,7 +79,7 @@ class _Import:
         shown += _chimera("workspace", "apply", arrived.id, "--all", "--dry-run")
         shown += _chimera("policy", "show", arrived.id)
         assert b"\x1b" not in shown and b"\0" not in shown
-        with arrived._stored() as stored:
+        with Store().open(arrived.id) as stored:
             is_small = stored.manifest.size < _MAX_EXPORTED
         if is_small:
             _chimera("workspace", "diff", arrived.id, "--patch")
