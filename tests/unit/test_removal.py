@@ -1,6 +1,6 @@
 """Removing a tree, which threads share once it is wide."""
 
-import _thread
+import threading
 import os
 
 import pytest
@@ -26,7 +26,7 @@ def test_a_wide_tree_goes_and_nothing_else(tmp_path, monkeypatch, has_threads):
             directory.chmod(mode)
     (tmp_path / "tree").chmod(0o500)
     if not has_threads:
-        monkeypatch.setattr(_thread, "start_new_thread", _no_thread)
+        monkeypatch.setattr(threading.Thread, "start", _no_thread)
     held = os.listdir("/proc/self/fd")
     with dirfd.DirCache(bytes(tmp_path)) as top:
         dirfd.remove_tree(top.at(b"/"), b"tree")
@@ -38,15 +38,15 @@ def test_a_wide_tree_goes_and_nothing_else(tmp_path, monkeypatch, has_threads):
 def test_no_thread_outlives_an_interrupt(tmp_path, monkeypatch):
     for number in range(400):
         (tmp_path / f"tree/{number}/a").mkdir(parents=True)
-    start, running = _thread.start_new_thread, []
+    start, running = threading.Thread.start, []
 
-    def start_two(work, arguments):
+    def start_two(thread):
         if len(running) == 2:
             raise KeyboardInterrupt
-        running.append(arguments[1])
-        start(work, arguments)
+        running.append(thread._args[1])
+        start(thread)
 
-    monkeypatch.setattr(_thread, "start_new_thread", start_two)
+    monkeypatch.setattr(threading.Thread, "start", start_two)
     with dirfd.DirCache(os.fsencode(tmp_path)) as top, pytest.raises(KeyboardInterrupt):
         dirfd.remove_tree(*top.locate(b"/tree"))
-    assert [lock.locked() for lock in running] == [False, False]
+    assert [done.is_set() for done in running] == [True, True]
