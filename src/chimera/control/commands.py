@@ -1,7 +1,5 @@
 """A command as a caller asks a sandbox for it, how it ended, and both as fields of messages."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -24,7 +22,7 @@ class CommandRequest(NamedTuple):
     timeout: float | None = None
     listed_as: tuple[bytes, ...] | None = None
     """What listings call it, if not `argv`."""
-    handler: SystemCalls | None = None
+    handler: "SystemCalls | None" = None
     program: bytes = b""
     """What a warm sandbox is started for, if it is for one program."""
     typed: tuple[bytes, ...] = ()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from struct import pack, unpack_from
 
 from chimera import text
-from chimera.errors import UsageError
+from chimera.errors import UsageError, WorkspaceError
 
 VERSION = b"1"
 MAX_BYTES = 8 << 20
@@ -39,6 +39,13 @@ class Message(dict[bytes, list[bytes]]):
 
     def number(self, key: bytes, most: int = 1 << 62) -> int | None:
         return self.numbers(key, most)[-1] if key in self else None
+
+
+def refuse_one_off(workspace_id: str, reason: str) -> WorkspaceError:
+    return WorkspaceError(
+        f"workspace {workspace_id} is in use by a one-off run, which the {reason} would kill; "
+        f"wait until it has ended, or end it with `chimera stop {workspace_id}`"
+    )
 
 
 def encode(fields: Iterable[tuple[bytes, bytes]]) -> bytes:

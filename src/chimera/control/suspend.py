@@ -9,15 +9,9 @@ from contextlib import ExitStack, contextmanager
 
 from chimera import text
 from chimera.control.client import ControlClient, GoneError, NotRunningError
+from chimera.control.messages import refuse_one_off
 from chimera.errors import SetupError, UsageError, WorkspaceError
 from chimera.workspace.store import WorkspaceDir
-
-
-def refuse_one_off(workspace_id: str, reason: str) -> WorkspaceError:
-    return WorkspaceError(
-        f"workspace {workspace_id} is in use by a one-off run, which the {reason} would kill; "
-        f"wait until it has ended, or end it with `chimera stop {workspace_id}`"
-    )
 
 
 @contextmanager

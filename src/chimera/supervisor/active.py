@@ -1,7 +1,5 @@
 """A sandbox from one start to the next stop: an engine's instance, and all that serves it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -303,7 +301,7 @@ class ActiveSandbox:
         self._is_up = False
         self._on_stop.close()
 
-    def finish(self, *, is_suspending: bool) -> list[Delta]:
+    def finish(self, *, is_suspending: bool) -> list["Delta"]:
         """Give each change its base, or discard the workspace. Returns the changes to sum up."""
         context, workspace = self._context, self._workspace
         self._on_finish.close()

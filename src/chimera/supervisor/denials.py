@@ -66,20 +66,22 @@ class DenialLog:
         return self._warnings[failed]
 
     def _sum_up(self, *, failed: bool) -> list[str]:
-        lines, barred = [], {}
+        lines, never_allowed = [], {}
         for key, (refusal, count) in self._counts.items():
             if refusal.kind == "call" and refusal.rule == "default" and not refusal.allow:
                 if key != _ROUTINE:
-                    barred[refusal.subject] = count
+                    never_allowed[refusal.subject] = count
                     continue
             lines.append((key, f"denied {describe(*key)} {_times(count)}; {_hint(refusal)}"))
         # Programs try a socket such as D-Bus's in passing, too.
-        told = [line for key, line in lines if failed or (key != _ROUTINE and key[0] != "socket")]
-        shown = told[-_MAX_SHOWN:]
-        if barred:
-            what = f"system call{'s' if len(barred) > 1 else ''} {text.some(sorted(barred))}"
-            shown.append(f"denied the {what} {_times(sum(barred.values()))}; no option allows that")
-        if len(told) > _MAX_SHOWN:
+        wanted = [line for key, line in lines if failed or (key != _ROUTINE and key[0] != "socket")]
+        shown = wanted[-_MAX_SHOWN:]
+        if never_allowed:
+            what = f"system call{'s' if len(never_allowed) > 1 else ''} {text.some(sorted(never_allowed))}"
+            shown.append(
+                f"denied the {what} {_times(sum(never_allowed.values()))}; no option allows that"
+            )
+        if len(wanted) > _MAX_SHOWN:
             listing = f"chimera events {self._id} --kind denied"
             shown.append(f"{text.count(self._total, 'denial')} in all; see `{listing}`")
         return shown

@@ -38,12 +38,7 @@ class LazyNetwork:
     _instance: Instance
 
     def __init__(
-        self,
-        loop: Loop,
-        policy: Policy,
-        given: Policy,
-        say: Callable[[str], None],
-        cwd: bytes,
+        self, loop: Loop, policy: Policy, given: Policy, say: Callable[[str], None], cwd: bytes
     ) -> None:
         """`given` is the part of `policy` that was not stored. Raises ChimeraError."""
         self._loop, self._policy, self._given, self._say = loop, policy, given, say

@@ -5,8 +5,6 @@ at a time. `state.py` has the table that it follows. All of it runs on one loop:
 calls to that loop, and other processes send requests to the socket.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 import time
@@ -16,9 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from chimera import errors, jsontext, text
 from chimera.control.commands import CommandRequest, CommandResult
-from chimera.control.messages import Message
+from chimera.control.messages import Message, refuse_one_off
 from chimera.control.server import ControlConnection, ControlServer
-from chimera.control.suspend import refuse_one_off
 from chimera.engines import failures
 from chimera.engines.protocol import CallerJob, Command, Enforcement
 from chimera.errors import ChimeraError, SetupError, UsageError
@@ -29,7 +26,6 @@ from chimera.policy.visibility.closed import Visibility
 from chimera.supervisor import asking, grants
 from chimera.supervisor.active import ActiveSandbox, SupervisorContext
 from chimera.supervisor.command import RunningCommand
-from chimera.supervisor.exec_handler import ExecHandler, send_terminal
 from chimera.supervisor.job_control import JobControl
 from chimera.supervisor.policy_history import PolicyHistory
 from chimera.supervisor.state import Lifecycle, SandboxState, Trigger
@@ -38,6 +34,7 @@ from chimera.workspace.manifest import is_long_lived
 from chimera.workspace.progress import SILENT, Progress
 
 if TYPE_CHECKING:
+    from chimera.supervisor.exec_handler import ExecHandler
     from chimera.workspace.changes import Delta
 
 _MAX_REASON = 64
@@ -56,7 +53,7 @@ class RunResult(NamedTuple):
     """What the guest had of homes and drives, if its own home was closed."""
     workspace_id: str | None
     """None if no workspace is kept."""
-    changes: list[Delta]
+    changes: list["Delta"]
     """Listed only for a supervisor that owns its process."""
     project: bytes
     written_through: tuple[bytes, ...]
@@ -343,6 +340,8 @@ class Supervisor:
     # Requests: see docs/spec/protocol.md.
 
     def _handle(self, connection: ControlConnection, request: Message) -> None:
+        from chimera.supervisor.exec_handler import ExecHandler, send_terminal
+
         verb = request.word(b"do")
         if verb in (b"exec", b"terminal") and self._should_restart_to_pin():
             self._suspend(b"pin", None)
@@ -378,7 +377,7 @@ class Supervisor:
         active = self._active
         return active.has_pending_pin() and not self._running_execs() and active.instance.is_idle()
 
-    def _running_execs(self) -> list[ExecHandler]:
+    def _running_execs(self) -> list["ExecHandler"]:
         return [handler for handler in self._execs if not handler.is_over]
 
     def _status(self) -> list[tuple[bytes, bytes]]:
