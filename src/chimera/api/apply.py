@@ -3,12 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from chimera import paths, text
-from chimera.api.diff import Change, as_changes
+from chimera.api.change import Change, as_changes
 from chimera.api.reporter import Reporter
 from chimera.control import suspend
 from chimera.errors import ConflictError, UsageError, WorkspaceError
@@ -194,8 +194,7 @@ def refusal(what: str, found: Mapping[str, str], hint: str) -> ConflictError:
     return execution.refusal(what, {os.fsencode(path): why for path, why in found.items()}, hint)
 
 
-@dataclass(frozen=True)
-class ApplyRequest:
+class ApplyRequest(NamedTuple):
     """Which changes to apply, and what may be passed over without asking."""
 
     propose: Callable[[WorkspaceView], Proposal]

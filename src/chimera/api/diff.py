@@ -1,28 +1,32 @@
-"""What a workspace changed: as a list, as a summary and as a patch."""
+"""What a workspace changed: as a list, as a summary and as a patch.
+
+Git, the risks and the patch format are imported on use, to keep a plain listing quick.
+"""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from chimera import paths, text
+from chimera.api.change import Change as Change
+from chimera.api.change import as_changes
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import host
 from chimera.policy.visibility import project
 from chimera.policy.visibility.places import Places
 from chimera.workspace import groups
-from chimera.workspace.changes import REMOVED, Changes, Delta
+from chimera.workspace.changes import Changes, Delta
 from chimera.workspace.groups import ProjectPlaces
-from chimera.workspace.review.patch import Pair, PatchWriter, Version
-from chimera.workspace.state import ABSENT, FILE
+from chimera.workspace.state import ABSENT
 from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.view import WorkspaceView
 
 if TYPE_CHECKING:
     from chimera.workspace.git.listing import Commit
+    from chimera.workspace.review.patch import Pair, PatchWriter, Version
 
 AnyPath: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 
@@ -30,39 +34,6 @@ GROUP_TITLES: Mapping[str, str] = groups.TITLES
 """A heading for each `Change.group`, in the order in which a review shows them."""
 
 _CONTROL_TIMEOUT = 60
-
-
-@dataclass(frozen=True, slots=True)
-class Change:
-    """One path that the sandbox added, modified or deleted."""
-
-    kind: str
-    """`A`, `M` or `D`. A deleted directory is one change."""
-    path: str
-    group: str
-    """`project`, `git`, `dependencies`, `scratch` or `elsewhere`."""
-    risk: str | None
-    """Why `apply` needs a yes for it, if it does."""
-    type: str = field(default=FILE, compare=False)
-    """What is there, or was before a deletion, as `diff --json` names it."""
-
-    def __str__(self) -> str:
-        return f"{self.kind} {text.show(self.path)}"
-
-
-def as_changes(
-    deltas: Iterable[Delta], places: ProjectPlaces, risks: Mapping[bytes, str]
-) -> list[Change]:
-    return [
-        Change(
-            kind,
-            os.fsdecode(path),
-            places.group(path),
-            risks.get(path),
-            (base if kind == REMOVED else new).kind,
-        )
-        for path, kind, new, base in deltas
-    ]
 
 
 class FileVersion:
@@ -233,6 +204,7 @@ class Comparison:
         for `changes`.
         """
         from chimera.workspace.review import gitignore
+        from chimera.workspace.review.patch import PatchWriter
 
         if git not in (None, "none", "risky", "all"):
             raise UsageError(f'git takes "none", "risky" or "all", not {git!r}')

@@ -1,7 +1,7 @@
 """`Workspace`, which is what one sandbox wrote, and `Workspaces`, which is all of them.
 
 The storage below knows no sandbox. Suspending one that runs in a workspace is done from here.
-Applying, git, the control socket and object storage are imported on use, to keep listings quick.
+What a listing does not need, such as applying, git and object storage, is imported on use.
 """
 
 from __future__ import annotations
@@ -14,23 +14,24 @@ from io import BufferedReader
 from typing import IO, TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from chimera import text
-from chimera.api.diff import AnyPath, Change, Comparison, denied_paths
+from chimera.api.diff import AnyPath, Comparison, denied_paths
 from chimera.api.reporter import Reporter
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.policy.options import Policy
-from chimera.workspace import checkpoints, groups, manage, store, trash, undo_records, view
-from chimera.workspace.checkpoints import Checkpoint
-from chimera.workspace.history import EventReader
+from chimera.workspace import groups, manage, store, trash, undo_records, view
 from chimera.workspace.manage import Pruned
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.store import Store, WorkspaceDir
 
 if TYPE_CHECKING:
     from chimera.api.apply import Applied, Reviewer
+    from chimera.api.change import Change
     from chimera.api.review import Review
     from chimera.remote.path_map import PathMap
+    from chimera.workspace.checkpoints import Checkpoint
     from chimera.workspace.git.listing import Commit
+    from chimera.workspace.history import EventReader
 
 _Map: TypeAlias = Mapping[Any, AnyPath] | None
 
@@ -157,6 +158,8 @@ class Workspace:
     @contextmanager
     def events(self, *kinds: str) -> Iterator[EventReader]:
         """A reader whose `more()` yields the new events: all, or those of these kinds."""
+        from chimera.workspace.history import EventReader
+
         with self._open() as stored, EventReader(stored, kinds or None) as reader:
             yield reader
 
@@ -296,16 +299,22 @@ class Workspace:
 
     def checkpoint(self) -> str:
         """Save the workspace as it is, and return the checkpoint's id."""
+        from chimera.workspace import checkpoints
+
         with self._open() as stored, self._suspended(stored, "checkpoint"):
             return checkpoints.take(stored, self._reporter, self._reporter.warn)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
+        from chimera.workspace import checkpoints
+
         with self._open() as stored:
             return checkpoints.listing(stored)
 
     def rollback(self, checkpoint: str) -> None:
         """Discard what was written since a checkpoint."""
+        from chimera.workspace import checkpoints
+
         with self._open() as stored:
             checkpoints.check_exists(stored, checkpoint)  # before anything is stopped
             with self._suspended(stored, "rollback"):

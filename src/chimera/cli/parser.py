@@ -101,7 +101,7 @@ class Parser(argparse.ArgumentParser):
                 if option.name not in without and (option.name in only or not only):
                     self._add_sandbox_option(option, group)
 
-    def _add_sandbox_option(self, option: api.Option, group: Any) -> None:
+    def _add_sandbox_option(self, option: "api.Option", group: Any) -> None:
         settings = {"action": "store_true"}
         if value := option.kind.metavar:
             settings = {"action": "append" if option.kind.many else "store", "metavar": value}

@@ -6,7 +6,6 @@ texts are first cut at lines that occur once in each, as patience diff does.
 
 import bisect
 from collections import Counter
-from difflib import SequenceMatcher
 from typing import NamedTuple
 
 # A stretch with no unique line and more pairs of lines than this counts as one replacement.
@@ -64,6 +63,8 @@ def edits(old: list[bytes], new: list[bytes]) -> list[Edit]:
         while i < end_i and j < end_j and old[end_i - 1] == new[end_j - 1]:
             end_i, end_j = end_i - 1, end_j - 1
         if 1 < (end_i - i) * (end_j - j) <= _MAX_PAIRS:
+            from difflib import SequenceMatcher  # Most applies compare no lines.
+
             matcher = SequenceMatcher(None, old[i:end_i], new[j:end_j])
             found += [
                 Edit(i + a, i + b, j + c, j + d)

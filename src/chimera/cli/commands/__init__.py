@@ -28,7 +28,7 @@ class CommandGroup(NamedTuple):
 
     summary: str
     examples: str
-    commands: "dict[str, CommandEntry | CommandGroup]"
+    commands: dict[str, "CommandEntry | CommandGroup"]
 
 
 _WORKSPACE = CommandGroup(

@@ -1,10 +1,11 @@
 """`chimera workspace diff`."""
 
+from __future__ import annotations
+
 import argparse
 import os
 
-from chimera import text
-from chimera.api import Change, Comparison, Workspaces
+from chimera import api, text
 from chimera.cli.commands import remote
 from chimera.cli.parser import Handler, Parser
 from chimera.cli.terminal import console, pager
@@ -28,7 +29,7 @@ def _diff(args: argparse.Namespace) -> int:
         raise UsageError("give one of --stat, --patch and --json")
     if args.ignored and not args.patch:
         raise UsageError("--ignored goes with --patch; the other listings have those files already")
-    workspaces = Workspaces(console.PROGRESS)
+    workspaces = api.Workspaces(console.PROGRESS)
     if "://" in args.id:
         moves = remote.path_map(args)
         comparing = workspaces.compare_pushed(args.id, *args.paths, map=moves, content=args.patch)
@@ -52,7 +53,7 @@ def _diff(args: argparse.Namespace) -> int:
     return 0
 
 
-def as_json(change: Change) -> dict[str, object]:
+def as_json(change: api.Change) -> dict[str, object]:
     return {
         "kind": change.kind,
         "path": pager.utf8(change.path),
@@ -66,7 +67,7 @@ def status_line(kind: str, path: str) -> str:
     return f"{kind} {text.show(pager.utf8(path))}"
 
 
-def _list(out: Pager, comparison: Comparison) -> None:
+def _list(out: Pager, comparison: api.Comparison) -> None:
     if not pager.is_terminal():  # A listing for a program has no room for risks.
         for kind, path in comparison.name_status():
             out.line(status_line(kind, path))
@@ -79,7 +80,7 @@ def _list(out: Pager, comparison: Comparison) -> None:
             out.line(line, change.kind)
 
 
-def _patch(out: Pager, comparison: Comparison, args: argparse.Namespace) -> list[str]:
+def _patch(out: Pager, comparison: api.Comparison, args: argparse.Namespace) -> list[str]:
     """Returns warnings. A program gets only what `git apply` takes, unless PATHs ask for more."""
     is_terminal = pager.is_terminal()
     if is_terminal:

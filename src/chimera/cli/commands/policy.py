@@ -1,5 +1,7 @@
 """`chimera policy`."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import os

@@ -1,5 +1,7 @@
 """`chimera ps` and `chimera stop`."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import time

@@ -1,5 +1,7 @@
 """`chimera run`, and what `exec`, `trace` and `serve` share with it."""
 
+from __future__ import annotations
+
 import argparse
 import os
 import signal
