@@ -9,22 +9,22 @@ from pathlib import Path
 
 import pytest
 
-from chimera import AsyncSandbox, Sandbox, Workspace, api
+import chimera
+from chimera import AsyncSandbox, Sandbox, Workspace, api, cluster
 from chimera.errors import ProgramNotFoundError, UsageError
 
 pytestmark = pytest.mark.usefixtures("entered")
 
 
-def test_every_name_loads_and_is_the_one_that_type_checkers_see():
-    tree = ast.parse(Path(api.__file__).read_text())
-    imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    declared = {
-        alias.name: node.module.removeprefix("chimera.")
-        for node in imports
-        for alias in node.names
-        if node.module != "typing"
-    }
-    assert declared == api._MODULES
+@pytest.mark.parametrize("package", [chimera, api, cluster])
+def test_the_names_are_those_that_type_checkers_see(package):
+    tree = ast.parse(Path(package.__file__).with_suffix(".pyi").read_text())
+    imports = [node for node in tree.body if isinstance(node, ast.ImportFrom)]
+    assert sorted(alias.asname for node in imports for alias in node.names) == package.__all__
+    assert set(package.__all__) <= set(dir(package))
+
+
+def test_every_name_loads():
     assert [name for name in api.__all__ if not hasattr(api, name)] == []
 
 

@@ -49,6 +49,7 @@ def test_install(scratch, route):
     (package,) = venv.glob("lib/*/site-packages/chimera")
     for name in (
         "py.typed",
+        "api/__init__.pyi",
         "cli/shell/bashrc",
         "cli/shell/zsh/.zshenv",
         "libexec/chimera-launcher",
