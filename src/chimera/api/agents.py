@@ -31,8 +31,8 @@ def settings_for(
         if is_picked and any(os.path.basename(word) == name.encode() for word in last[:1]):
             return settings
     if is_picked:
-        stays_shut = stored.net == "none" and settings.policy.net is None
-        given = given | {"profile": [name, *named]} | ({"net": "none"} if stays_shut else {})
+        stays_offline = stored.net == "none" and settings.policy.net is None
+        given = given | {"profile": [name, *named]} | ({"net": "none"} if stays_offline else {})
         settings = parsing.parse(given, cwd, home)
     if name in settings.policy.agent:
         catalog.command(settings.policy, argv)  # It may refuse.

@@ -167,10 +167,8 @@ def command(
     fds = {**streams, **{fd: descriptor_of(fd) for fd in pass_fds}}
     if len(fds) > messages.MAX_DESCRIPTORS:
         raise UsageError(f"a command can be given at most {messages.MAX_DESCRIPTORS} descriptors")
-    start = directory(cwd)
-    return CommandRequest(
-        _argv(args, shell=shell), start, fds, None if env is None else _variables(env)
-    )
+    start, argv = directory(cwd), _argv(args, shell=shell)
+    return CommandRequest(argv, start, fds, None if env is None else _variables(env))
 
 
 def directory(cwd: Path | None) -> bytes:

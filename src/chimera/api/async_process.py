@@ -6,11 +6,11 @@ import os
 import select
 import signal
 from collections.abc import AsyncIterator, Callable
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from typing import Any, NamedTuple, TypeVar
 
 from chimera.api.exec_client import ExecClient
-from chimera.api.handle import SandboxHandle, SupervisorRef
+from chimera.api.handle import SandboxHandle
 from chimera.api.pipes import PipeEnds, Pipes
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.errors import ChimeraError
@@ -49,21 +49,14 @@ async def in_thread(work: Callable[[], _T], undo: Callable[[_T], object] = lambd
         raise
 
 
-async def _hold(handle: SandboxHandle, command: CommandRequest) -> SupervisorRef:
-    return await in_thread(lambda: handle.hold(command.cwd, command.argv[0]), handle.release)
-
-
 @asynccontextmanager
 async def _started(handle: SandboxHandle, command: CommandRequest) -> AsyncIterator[ExecClient]:
     ref = handle.try_hold()
     if ref is None:
-        ref = await _hold(handle, command)
+        ref = await in_thread(lambda: handle.hold(command.cwd, command.argv[0]), handle.release)
     try:
-        client = ExecClient(ref, command)
-        try:
+        with closing(ExecClient(ref, command)) as client:
             yield client
-        finally:
-            client.close()
     finally:
         if ref.blocks > 0:
             handle.release(ref)
@@ -138,10 +131,10 @@ class AsyncProcess:
         await self.wait()
         return out, err
 
-    async def _feed(self, given: bytes | None) -> None:
+    async def _feed(self, data: bytes | None) -> None:
         if self.stdin:
             with suppress(ConnectionError):
-                self.stdin.write(given or b"")
+                self.stdin.write(data or b"")
                 await self.stdin.drain()
             self.stdin.close()
 
@@ -249,9 +242,8 @@ class StreamedCommand:
     def result(self) -> StreamResult:
         """After the last piece. Raises why it did not start, or why its end is not known."""
         ended = self._task.result()
-        return StreamResult(
-            os.waitstatus_to_exitcode(ended.status), ended.timeout, list(ended.warnings)
-        )
+        returncode = os.waitstatus_to_exitcode(ended.status)
+        return StreamResult(returncode, ended.timeout, list(ended.warnings))
 
     async def aclose(self) -> None:
         """Kill its process group, unless it has ended."""

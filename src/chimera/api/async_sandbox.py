@@ -8,14 +8,7 @@ from subprocess import DEVNULL, PIPE
 from typing import Any, Self
 
 from chimera.api import arguments, files
-from chimera.api.arguments import (
-    Args,
-    Path,
-    RunCall,
-    RunPipes,
-    Stream,
-    takes_arguments_of,
-)
+from chimera.api.arguments import Args, Path, RunCall, RunPipes, Stream, takes_arguments_of
 from chimera.api.async_process import (
     AsyncioWatcher,
     AsyncProcess,
@@ -30,8 +23,6 @@ from chimera.api.capture import Captured, CapturePipes, CaptureRequest
 from chimera.api.files import MAX_FILE_SIZE, DirectoryListing, FileCommand, FileContent
 from chimera.api.pipes import PipeEnds
 from chimera.errors import StartError
-
-_LIMIT = 1 << 16
 
 
 class AsyncSandbox(BaseSandbox):
@@ -130,7 +121,7 @@ class AsyncSandbox(BaseSandbox):
         stdin: Stream = None,
         stdout: Stream = None,
         stderr: Stream = None,
-        limit: int = _LIMIT,
+        limit: int = 1 << 16,
         cwd: Path | None = None,
         env: Mapping[str, str] | None = None,
         pass_fds: Iterable[int] = (),

@@ -119,8 +119,8 @@ class BaseSandbox:
             )
         if self.settings.workspace is None:
             raise WorkspaceError("this sandbox has no workspace yet; run a command first")
-        with Store().open(self.settings.workspace) as stored:
-            return stored.id
+        with Store().open(self.settings.workspace) as workspace:
+            return workspace.id
 
     @property
     def workspace(self) -> Workspace:
@@ -133,5 +133,5 @@ class BaseSandbox:
         """The workspace's events so far, oldest first: all of them, or those of these kinds."""
         from chimera.workspace import history
 
-        with Store().open(self.id) as stored:
-            return list(history.read(stored, kinds or None))
+        with Store().open(self.id) as workspace:
+            return list(history.read(workspace, kinds or None))

@@ -73,7 +73,6 @@ class CapturePipes(Pipes):
         return CapturedStream(kept[:cut], self._omitted[number], kept[cut:])
 
     def result(self, ended: CommandResult) -> Captured:
-        status = os.waitstatus_to_exitcode(ended.status)
-        return Captured(
-            status, ended.timeout, self._output(1), self._output(2), list(ended.warnings)
-        )
+        returncode = os.waitstatus_to_exitcode(ended.status)
+        stdout, stderr = self._output(1), self._output(2)
+        return Captured(returncode, ended.timeout, stdout, stderr, list(ended.warnings))

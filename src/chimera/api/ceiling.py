@@ -36,7 +36,7 @@ class PolicyCeiling:
         self.cwd = cwd
 
     def with_options(self, options: Mapping[str, Any], cwd: bytes) -> Settings:
-        """Its settings with a client's options added. Judge them by `looser` and `opened`."""
+        """Its settings plus a client's options. Judge them by `looser` and `exposed_paths`."""
         base, asked = self.settings, parse_options(options, cwd=cwd)
         # Resolving again shows if a path that the ceiling grants has come to lead elsewhere.
         policy = grants.resolve_paths(base.policy.plus(asked.policy))
@@ -50,7 +50,7 @@ class PolicyCeiling:
         """Those of them by which a workspace may hold what the ceiling keeps out of sight."""
         return shows_more(self.settings.policy, policy)
 
-    def opened(self, policy: Policy, cwd: bytes) -> list[bytes]:
+    def exposed_paths(self, policy: Policy, cwd: bytes) -> list[bytes]:
         """The closed paths that a sandbox with this policy would see if it started in `cwd`.
 
         `cwd` sets the project, and a variable such as PYTHONPATH shows the path that it names.

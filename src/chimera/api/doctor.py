@@ -200,8 +200,8 @@ def diagnose() -> Iterator[Finding]:
         store.refuse_read_only()
         kind = mounts.holding(store.path, table).kind
         free = os.statvfs(store.path)
-        room = text.size(free.f_bavail * free.f_frsize)
-        yield Finding("state", OK, f"{text.show(store.path)} ({text.show(kind)}, {room} free)")
+        size = text.size(free.f_bavail * free.f_frsize)
+        yield Finding("state", OK, f"{text.show(store.path)} ({text.show(kind)}, {size} free)")
     except ChimeraError as error:
         yield Finding("state", NO, str(error))
     separation = _namespaces(this)

@@ -11,22 +11,15 @@ from chimera.policy.agents import directories
 from chimera.policy.visibility import credential_paths, tool_paths
 
 _MAX_ANCESTORS = 32
-_NAMES = frozenset(
-    (
-        b"CHIMERA_HOME",
-        b"ANTHROPIC_CONFIG_DIR",
-        *(
-            variable
-            for variable, _ in (
-                tool_paths.CONFIG,
-                tool_paths.CACHE,
-                tool_paths.DATA,
-                tool_paths.STATE,
-            )
-        ),
-        *(variable for variable, _ in (*credential_paths.MOVED_BY, *directories.MOVED_BY.values())),
-    )
+_MOVED_BY = (
+    tool_paths.CONFIG,
+    tool_paths.CACHE,
+    tool_paths.DATA,
+    tool_paths.STATE,
+    *credential_paths.MOVED_BY,
+    *directories.MOVED_BY.values(),
 )
+_NAMES = {b"CHIMERA_HOME", b"ANTHROPIC_CONFIG_DIR", *(variable for variable, _ in _MOVED_BY)}
 
 
 def inherit_path_variables() -> None:

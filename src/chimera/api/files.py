@@ -141,14 +141,14 @@ def _cause(done: Captured) -> tuple[int, str]:
     if done.timeout is not None:
         return errno.ETIMEDOUT, f"time was up after {done.timeout:g} s"
     stderr = text.decode(done.stderr.tail or done.stderr.head).strip()
-    cause, last_words = stderr.rpartition(": ")[2], text.escape(stderr[-200:])
+    cause, excerpt = stderr.rpartition(": ")[2], text.escape(stderr[-200:])
     if done.returncode in (126, 127):
-        return errno.ENOEXEC, f"the sandbox cannot run a program that this takes ({last_words})"
+        return errno.ENOEXEC, f"the sandbox cannot run a program that this takes ({excerpt})"
     if cause in _ERRNOS:
         return _ERRNOS[cause], cause
     if "can't cd" in stderr:  # dash gives no cause, and `find` has ruled out the others.
         return errno.EACCES, os.strerror(errno.EACCES)
-    return errno.EIO, "; ".join(done.warnings) or last_words or f"status {done.returncode}"
+    return errno.EIO, "; ".join(done.warnings) or excerpt or f"status {done.returncode}"
 
 
 def content(done: Captured, limit: int) -> FileContent:

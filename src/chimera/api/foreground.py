@@ -4,8 +4,6 @@ A command gets this process's standard streams, terminal and signals, as if a sh
 So these functions take over the signal handlers while they run, and need the main thread.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
@@ -77,7 +75,7 @@ def run_in_foreground(
     settings: Settings,
     command: ForegroundCommand,
     *,
-    system_calls: SystemCalls | None = None,
+    system_calls: "SystemCalls | None" = None,
     reporter: Reporter | None = None,
 ) -> ForegroundResult:
     """Run a command in a new sandbox, or in the one that is running in the settings' workspace.
@@ -242,9 +240,8 @@ def _hints(
 def _closed_hint(visibility: Visibility, words: tuple[bytes, ...]) -> str:
     """Names a path if the command has one, be it inside a script or behind a symlink."""
     state = os.path.realpath(store.location())
-    for word in (
-        os.fsdecode(b" ".join(words)).translate(_SHELL_SYNTAX).split()[:_MAX_WORDS_SEARCHED]
-    ):
+    candidates = os.fsdecode(b" ".join(words)).translate(_SHELL_SYNTAX).split()
+    for word in candidates[:_MAX_WORDS_SEARCHED]:
         path = os.path.realpath(os.path.expanduser(os.fsencode(word.replace("$HOME/", "~/"))))
         if os.path.exists(path) and not (visibility.shows(path) or paths.within(path, state)):
             return f"{_from_home(path)} is closed to guests; --show {_from_home(path)} opens it"

@@ -38,10 +38,7 @@ class SandboxHandle:
     """Starts, joins and ends the supervisors behind one `Sandbox`. Safe from several threads."""
 
     def __init__(
-        self,
-        settings: Settings,
-        handler: SystemCalls | None,
-        ask: Callable[[Denial], str] | None,
+        self, settings: Settings, handler: SystemCalls | None, ask: Callable[[Denial], str] | None
     ) -> None:
         self.settings, self._handler, self._ask = settings, handler, ask
         self._ref: SupervisorRef | None = None
@@ -56,9 +53,9 @@ class SandboxHandle:
     @property
     def workspace_id(self) -> str | None:
         ref, one_off = self._ref, self._one_off
-        return (
-            ref.supervisor.id if ref else self._kept_in or (one_off.running_in if one_off else None)
-        )
+        if ref:
+            return ref.supervisor.id
+        return self._kept_in or (one_off.running_in if one_off else None)
 
     @property
     def is_kept(self) -> bool:
@@ -118,12 +115,12 @@ class SandboxHandle:
     def _join(self) -> SupervisorRef | None:
         if self.settings.workspace is None:
             return None
-        with store.Store().open(self.settings.workspace) as stored:
-            if not stored.has(store.CONTROL):
+        with store.Store().open(self.settings.workspace) as workspace:
+            if not workspace.has(store.CONTROL):
                 return None
             from chimera.supervisor import handles
 
-            joined = handles.join(stored, self.settings)
+            joined = handles.join(workspace, self.settings)
         if joined and (self._handler or self._ask):
             joined.close()
             raise UsageError(

@@ -1,7 +1,5 @@
 """`Process`: what `Sandbox.popen` returns."""
 
-from __future__ import annotations
-
 import os
 import select
 import signal
@@ -19,7 +17,7 @@ from chimera.errors import UsageError
 from chimera.linux.loop import Loop
 
 # As with `subprocess`, a command goes on when its `Process` is dropped.
-_dropped: list[Process] = []
+_dropped: list["Process"] = []
 
 
 def _reap_dropped() -> None:

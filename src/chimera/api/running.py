@@ -85,14 +85,14 @@ class RunningSandbox:
     def status(self, timeout: float = _STATUS_TIMEOUT) -> SandboxStatus:
         """One that does not answer within `timeout` seconds counts as suspended."""
         manifest = self._workspace.manifest
-        stored = (self.id, manifest.name, list(map(text.decode, manifest.command)))
+        identity = (self.id, manifest.name, list(map(text.decode, manifest.command)))
         with ControlClient(self._workspace, timeout) as client:
             try:
                 reply = client.request(b"status")
             except TimeoutError:
-                return SandboxStatus(*stored, client.server_pid())
+                return SandboxStatus(*identity, client.server_pid())
         return SandboxStatus(
-            *stored,
+            *identity,
             pid=reply.number(b"pid"),
             engine=reply.string(b"engine"),
             since=reply.number(b"since"),

@@ -5,6 +5,7 @@ from __future__ import annotations
 import errno
 import subprocess
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from typing import TYPE_CHECKING, Any, Self
 
 from chimera.api import arguments, files
@@ -34,8 +35,8 @@ class Sandbox(BaseSandbox):
     """A policy and a workspace to run commands in. The keywords mirror `chimera run`'s options.
 
     In a `with` block one sandbox stays up, and runs any number of commands at once. Outside one,
-    each `run` starts a sandbox and ends it. Those runs share the workspace and take turns, unless
-    `rm=True`: then each has a workspace of its own, and they can overlap.
+    each `run` starts a sandbox and ends it. Those runs share the workspace and run one at a time,
+    unless `rm=True`: then each has a workspace of its own, and they can overlap.
     """
 
     def __enter__(self) -> Self:
@@ -144,12 +145,9 @@ class Sandbox(BaseSandbox):
         try:
             from chimera.api.exec_client import ExecClient
 
-            client = ExecClient(ref, request, quiet=True)
-            try:
+            with closing(ExecClient(ref, request, quiet=True)) as client:
                 loop.watch(client.fd, client.receive)
                 loop.run_until(lambda: client.is_over)
-            finally:
-                client.close()
             return client.result()
         finally:
             self._handle.release(ref)

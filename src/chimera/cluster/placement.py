@@ -33,16 +33,16 @@ def place(from_: str | None, options: Mapping[str, Any]) -> tuple[NodeRequest, P
     for name in options.keys() & _REFUSED:
         raise UsageError(f"a sandbox on a cluster takes no {name}: {_REFUSED[name]}")
     settings = Sandbox(**options).settings._replace(rm=False)
-    base, stored, cwd = None, Policy(), working_directory()
+    base, inherited, cwd = None, Policy(), working_directory()
     if from_ is not None:
         base = PushedRevision.find(from_)
         settings = settings._replace(project=find_project(cwd))
-        stored, cwd = base.policy, base.cwd
-    both = stored.plus(settings.policy)
-    if both.net is None and not both.has_network_rule:
+        inherited, cwd = base.policy, base.cwd
+    policy = inherited.plus(settings.policy)
+    if policy.net is None and not policy.has_network_rule:
         # A guest could reach Ray on a node with a public address, and so leave the sandbox.
         settings = settings._replace(policy=settings.policy._replace(net="none"))
-    return NodeRequest(base, settings, cwd), both
+    return NodeRequest(base, settings, cwd), policy
 
 
 def resources(policy: Policy, declared: Collection[str], own: Mapping[str, Any]) -> dict[str, Any]:

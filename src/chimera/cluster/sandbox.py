@@ -56,7 +56,7 @@ class RemoteWorkspace:
 
 
 class RemoteSandbox:
-    """A warm sandbox on a node that has room for its limits. The keywords are those of `Sandbox`.
+    """A warm sandbox on a node that can meet its limits. The keywords are those of `Sandbox`.
 
     It is up on return. Closing it discards its workspace, so push or pull that first.
     """
@@ -123,10 +123,8 @@ class RemoteSandbox:
         """As `Sandbox.run`. Output that is not captured is written when the command has ended."""
         if call.pass_fds:
             raise UsageError("a descriptor cannot be passed to another machine; leave out pass_fds")
-        keywords, relayed = _keywords(
-            call.stdin, call.stdout, call.stderr, call.env, shell=call.shell
-        )
-        keywords |= {"stdin": None, "input": call.input, "timeout": call.timeout}
+        keywords, relayed = _keywords(call.stdin, call.stdout, call.stderr, call.env)
+        keywords.update(stdin=None, input=call.input, timeout=call.timeout, shell=call.shell)
         try:
             done = self._client.call("run", call.args, call.cwd, keywords)
             returncode, limit = done.returncode, None
@@ -154,8 +152,8 @@ class RemoteSandbox:
         shell: bool = False,
     ) -> RemoteProcess:
         """As `Sandbox.popen`. The pipes have no descriptors, and `pid` is the node's."""
-        keywords, relayed = _keywords(stdin, stdout, stderr, env, shell=shell)
-        started = self._client.call("popen", args, cwd, keywords)
+        keywords, relayed = _keywords(stdin, stdout, stderr, env)
+        started = self._client.call("popen", args, cwd, {**keywords, "shell": shell})
         # Copies, since a caller may close its files as soon as the command has started.
         copies = {stream: os.dup(fd) for stream, fd in relayed.items()}
         codec = StreamCodec(text, encoding, errors)
@@ -163,7 +161,7 @@ class RemoteSandbox:
 
 
 def _keywords(
-    stdin: Stream, stdout: Stream, stderr: Stream, env: Mapping[str, str] | None, *, shell: bool
+    stdin: Stream, stdout: Stream, stderr: Stream, env: Mapping[str, str] | None
 ) -> tuple[dict[str, Any], dict[int, int]]:
     """Those for the node, and the descriptor here of each stream that is to be copied to one."""
     if stdin not in (None, PIPE, DEVNULL):
@@ -171,7 +169,6 @@ def _keywords(
     keywords: dict[str, Any] = {
         "stdin": stdin or DEVNULL,
         "env": None if env is None else dict(env),
-        "shell": shell,
     }
     relayed = {}
     for number, name, stream in ((1, "stdout", stdout), (2, "stderr", stderr)):

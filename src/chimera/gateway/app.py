@@ -64,25 +64,18 @@ async def _unrouted(request: Request, error: HTTPException) -> Response:
     if error.status_code == 400:
         return Json({"error": "the body is not JSON in UTF-8, or is nested too deeply"}, 400)
     asked = f"{request.method} {_quote(request.scope['path'])}"
-    return Json(
-        {"error": f"there is no route {asked}; see /docs"}, error.status_code, error.headers
-    )
+    message = f"there is no route {asked}; see /docs"
+    return Json({"error": message}, error.status_code, error.headers)
 
 
 async def _invalid(request: Request, error: RequestValidationError) -> Response:
     problems = list(error.errors())
     if request.scope["path"] == "/api/sandboxes":
-        unknown = {
-            problem["loc"][-1] for problem in problems if problem["type"] == "extra_forbidden"
-        }
+        unknown = {each["loc"][-1] for each in problems if each["type"] == "extra_forbidden"}
         if fixed := sorted(unknown & _GATEWAYS_OWN):
-            return Json(
-                {
-                    "error": f"only the gateway's command line can give {text.some(fixed)}; "
-                    f"a request may tighten {', '.join(Tightening.model_fields)}"
-                },
-                403,
-            )
+            cause = f"only the gateway's command line can give {text.some(fixed)}"
+            hint = f"a request may tighten {', '.join(Tightening.model_fields)}"
+            return Json({"error": f"{cause}; {hint}"}, 403)
     explained = {str(problem["loc"][:2]): _explain(problem) for problem in problems[:20]}
     return Json({"error": f"{text.some(list(explained.values()), 3)}; see /docs"}, 400)
 
@@ -93,11 +86,9 @@ def _explain(problem: dict[str, Any]) -> str:
     name = _quote(problem["loc"][:2][-1])
     if problem["type"] == "extra_forbidden":
         return f"there is no field {name}"
-    return (
-        f"{name} is missing"
-        if problem["type"] == "missing"
-        else f"{name} is wrong ({problem['msg']})"
-    )
+    if problem["type"] == "missing":
+        return f"{name} is missing"
+    return f"{name} is wrong ({problem['msg']})"
 
 
 def _quote(value: object) -> str:

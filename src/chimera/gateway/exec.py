@@ -11,7 +11,7 @@ from chimera import text
 from chimera.api import StreamedCommand, parse_seconds
 from chimera.errors import ChimeraError, StartError, UsageError
 from chimera.gateway import replies
-from chimera.gateway.fleet import FleetSandbox, place
+from chimera.gateway.fleet import FleetSandbox, resolve_path
 from chimera.gateway.models import Exec
 
 MAX_OUTPUT = 16 << 20
@@ -37,7 +37,7 @@ async def _started(held: FleetSandbox, request: Exec) -> AsyncIterator[StreamedC
             request.command,
             input=_input(request),
             timeout=None if request.timeout is None else parse_seconds(request.timeout),
-            cwd=held.cwd if request.cwd is None else place(held.cwd, request.cwd),
+            cwd=held.cwd if request.cwd is None else resolve_path(held.cwd, request.cwd),
             env={**os.environ, **request.env} if request.env else None,
             shell=isinstance(request.command, str),
         ) as command:
@@ -84,8 +84,8 @@ async def collected(held: FleetSandbox, request: Exec) -> dict[str, Any]:
     kept, is_cut = {number: bytearray() for number in _NAMES}, False
     async with _started(held, request) as command:
         async for number, data in command:
-            room = MAX_OUTPUT - len(kept[number])
-            kept[number] += data[:room]
-            is_cut |= len(data) > room
+            space = MAX_OUTPUT - len(kept[number])
+            kept[number] += data[:space]
+            is_cut |= len(data) > space
     outputs = {name: _decoder(request)(bytes(kept[n]), True) for n, name in _NAMES.items()}
     return {**outputs, "truncated": is_cut, **_ending(command)}

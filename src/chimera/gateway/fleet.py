@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, TypeVar
+from typing import Any, TypeVar, TypeVarTuple
 from weakref import WeakValueDictionary
 
 from chimera import AsyncSandbox, Workspace, api, text
@@ -18,6 +18,7 @@ from chimera.gateway.replies import HttpError
 from chimera.text import say
 
 _T = TypeVar("_T")
+_Args = TypeVarTuple("_Args")
 _REAP_INTERVAL = 5
 _TRASH_HINT = "use `chimera workspace`"
 
@@ -74,16 +75,16 @@ class FleetSandbox:
             return bool(sandbox.status(_REAP_INTERVAL).running)
         return False
 
-    def place(self, path: str) -> str | bytes:
+    def file_path(self, path: str) -> str | bytes:
         """For a file route, which leaves `~` to the guest."""
-        return path if path.partition("/")[0] == "~" else place(self.cwd, path)
+        return path if path.partition("/")[0] == "~" else resolve_path(self.cwd, path)
 
     async def close(self) -> None:
         self._is_closed = True
         await self.box.close()
 
 
-def place(cwd: bytes, path: str) -> bytes:
+def resolve_path(cwd: bytes, path: str) -> bytes:
     if not path:
         raise UsageError("a path is empty; give `.` for the sandbox's own directory")
     return os.path.join(cwd, api.expand_home(path))
@@ -97,8 +98,7 @@ def _not_running(key: str) -> HttpError:
 
 def _refuse(flags: list[str], what: str, hint: str) -> None:
     if flags:
-        message = f"{what} is looser than the gateway in {text.some(flags)}; {hint}"
-        raise HttpError(403, message)
+        raise HttpError(403, f"{what} is looser than the gateway in {text.some(flags)}; {hint}")
 
 
 class Fleet:
@@ -139,12 +139,14 @@ class Fleet:
     def _lock(self, key: str) -> asyncio.Lock:
         return self._locks.setdefault(key, asyncio.Lock())
 
-    async def in_turn(self, reference: str, work: Callable[[Workspace], _T]) -> _T:
+    async def run_locked(
+        self, reference: str, work: Callable[[Workspace, *_Args], _T], *args: *_Args
+    ) -> _T:
         """On a thread. Requests queue here, since a wait for the workspace's lock is short."""
         key = self.key_of(reference)
         async with self._lock(key):
             with self.held[key].use() if key in self.held else nullcontext():
-                return await asyncio.to_thread(lambda: work(self.open(key)))
+                return await asyncio.to_thread(lambda: work(self.open(key), *args))
 
     async def start(self, request: NewSandbox) -> tuple[FleetSandbox, bool]:
         """The sandbox, and whether it is new."""
@@ -191,12 +193,9 @@ class Fleet:
         given = {name: getattr(request, name) for name in (*Tightening.model_fields, "name", "rm")}
         settings = ceiling.with_options(given, cwd)
         _refuse(ceiling.looser(settings.policy), "this sandbox", "a request can only tighten")
-        if opened := ceiling.opened(settings.policy, cwd):
-            raise HttpError(
-                403,
-                f"{text.show(opened[0])} is closed to this gateway's sandboxes; start the gateway "
-                f"with --show {text.quote(opened[0])}",
-            )
+        if exposed := ceiling.exposed_paths(settings.policy, cwd):
+            cause = f"{text.show(exposed[0])} is closed to this gateway's sandboxes"
+            raise HttpError(403, f"{cause}; start the gateway with --show {text.quote(exposed[0])}")
         return settings, cwd
 
     def _resumed_settings(self, key: str) -> tuple[Settings, bytes]:
@@ -231,7 +230,7 @@ class Fleet:
         was_rm = key in self.held and self.held[key].rm
         await self.end(key)
         if not was_rm:
-            await self.in_turn(key, lambda workspace: workspace.remove(now=now))
+            await self.run_locked(key, lambda workspace: workspace.remove(now=now))
 
     def restore(self, reference: str) -> dict[str, Any]:
         reporter, trashed = api.CapturingReporter(), []

@@ -6,7 +6,7 @@ from importlib import resources
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
-from chimera.api import home
+from chimera.api import Workspace, home
 from chimera.gateway.replies import HttpError, Json
 from chimera.gateway.review import PageReview
 from chimera.gateway.routes import fleet_of
@@ -51,11 +51,11 @@ async def session(request: Request) -> Json:
 
 @router.get("/{id}/changes")
 async def changes(request: Request, id: str) -> Json:
-    def listed(workspace_id: str) -> tuple[PageReview, Json]:
-        made = PageReview(workspace_id)
+    def listed(workspace: Workspace) -> tuple[PageReview, Json]:
+        made = PageReview(workspace)
         return made, Json(made.as_json())
 
-    listing, reply = await fleet_of(request).in_turn(id, lambda it: listed(it.id))
+    listing, reply = await fleet_of(request).run_locked(id, listed)
     kept: dict[str, PageReview] = request.app.state.listings
     kept[listing.revision] = listing
     for revision in list(kept)[:-_MAX_LISTINGS]:
@@ -67,7 +67,7 @@ async def changes(request: Request, id: str) -> Json:
 async def details(request: Request, id: str, revision: str, index: int) -> Response:
     listing, highlighter = _listing(request, id, revision), request.app.state.highlighter
     as_guest = fleet_of(request).ceiling is not None
-    return await fleet_of(request).in_turn(
+    return await fleet_of(request).run_locked(
         id, lambda _: Json(listing.details(index, highlighter, as_guest=as_guest))
     )
 
@@ -75,4 +75,4 @@ async def details(request: Request, id: str, revision: str, index: int) -> Respo
 @router.post("/{id}/apply")
 async def apply(request: Request, id: str, body: _Picks) -> Json:
     listing = _listing(request, id, body.revision)
-    return Json(await fleet_of(request).in_turn(id, lambda _: listing.apply(body.picked)))
+    return Json(await fleet_of(request).run_locked(id, lambda _: listing.apply(body.picked)))

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-from chimera.api import GROUP_TITLES, FileDiff, ReviewItem, Workspaces
+from chimera.api import GROUP_TITLES, FileDiff, ReviewItem, Workspace
 from chimera.gateway import hunks, workspaces
 from chimera.gateway.highlight import Highlighter
 
@@ -17,9 +17,9 @@ _SUSPECT = "The machine went down before this workspace was safely on disk."
 class PageReview:
     """It holds no descriptor and no lock, so it can be kept for as long as the page shows it."""
 
-    def __init__(self, workspace_id: str) -> None:
-        self._review = Workspaces().find(workspace_id).review()
-        self.id, self.revision = workspace_id, self._review.revision
+    def __init__(self, workspace: Workspace) -> None:
+        self._review = workspace.review()
+        self.id, self.revision = workspace.id, self._review.revision
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -33,14 +33,14 @@ class PageReview:
 
     def details(self, index: int, highlighter: Highlighter, *, as_guest: bool) -> dict[str, Any]:
         """Of a bundle, the content of what is risky, and the names of the rest."""
-        item, sections, room = self._review[index], [], _MAX_ROWS
+        item, sections, rows_left = self._review[index], [], _MAX_ROWS
         opening = self._review.files(item, only_risky=item.is_bundle, as_guest=as_guest)
         with opening as (files, is_partial):
             for title, rows in self._sections(item, files, is_partial, highlighter):
-                some = list(itertools.islice(rows, room + 1))
+                some = list(itertools.islice(rows, rows_left + 1))
                 sections.append({"title": title, "rows": some})
-                room -= len(some)
-                if room < 0 or len(sections) >= _MAX_FILES:
+                rows_left -= len(some)
+                if rows_left < 0 or len(sections) >= _MAX_FILES:
                     some.append(hunks.message(_MORE))
                     return {"files": sections, "is_cut": True}
         return {"files": sections, "is_cut": False}
@@ -86,10 +86,5 @@ def _row(item: ReviewItem) -> list[Any]:
         "remark": item.detail != "file, mode 644" and item.detail,
     }
     name = "~/." if item.name == "~/" else item.name  # The page needs a last name for each row.
-    return [
-        item.group,
-        name,
-        item.kind,
-        int(item.is_default),
-        {k: v for k, v in facts.items() if v},
-    ]
+    applying = {key: value for key, value in facts.items() if value}
+    return [item.group, name, item.kind, int(item.is_default), applying]

@@ -26,8 +26,8 @@ _FILE_STATUSES = {errno.ENOENT: 404, errno.ENOSPC: 507, errno.EDQUOT: 507}
 _FILE_STATUSES |= dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), 403)
 
 Id = Annotated[str, Path(description="An id, a unique prefix of one, or a name.")]
-Place = Annotated[str, Query(description="Absolute, or relative to the sandbox's `cwd`.")]
-Places = Annotated[list[str] | None, Query(description="Only what is at or below. Can repeat.")]
+PathQuery = Annotated[str, Query(description="Absolute, or relative to the sandbox's `cwd`.")]
+PathsQuery = Annotated[list[str] | None, Query(description="Only what is at or below. Can repeat.")]
 
 router = APIRouter(prefix="/api", responses={"4XX": {"model": models.Error}})
 _ONE = "/sandboxes/{id}"
@@ -99,33 +99,33 @@ async def _as_guest(held: FleetSandbox, work: Awaitable[_T]) -> _T:
 async def read_file(
     request: Request,
     id: Id,
-    path: Place,
+    path: PathQuery,
     offset: Annotated[int, Query(ge=0, description="Where to start.")] = 0,
     length: Annotated[int | None, Query(ge=0, description="At most this many bytes.")] = None,
 ) -> Response:
     """Its bytes, as a guest would read them. Over 64 MiB must be read in parts."""
     held, limit = fleet_of(request).find(id), MAX_FILE_SIZE if length is None else length
-    place = held.place(_paths(request)[-1])
-    content = await _as_guest(held, held.box.read_file(place, offset=offset, limit=limit))
+    target = held.file_path(_paths(request)[-1])
+    content = await _as_guest(held, held.box.read_file(target, offset=offset, limit=limit))
     if content.more and length is None:
         raise HttpError(413, f"the file is over {limit >> 20} MiB; give offset and length")
     return Response(content.data, media_type=_BYTES)
 
 
 @router.put(_ONE + "/files", status_code=204, openapi_extra={"requestBody": {"content": _BINARY}})
-async def write_file(request: Request, id: Id, path: Place) -> Response:
+async def write_file(request: Request, id: Id, path: PathQuery) -> Response:
     """The body becomes its content, as if a guest wrote it. Directories on the way are made."""
     held = fleet_of(request).find(id)
-    place = held.place(_paths(request)[-1])
-    await _as_guest(held, held.box.write_file(place, await request.body()))
+    target = held.file_path(_paths(request)[-1])
+    await _as_guest(held, held.box.write_file(target, await request.body()))
     return Response(status_code=204)
 
 
 @router.get(_ONE + "/folders", response_model=models.Folder)
-async def list_folder(request: Request, id: Id, path: Place = ".") -> Json:
+async def list_folder(request: Request, id: Id, path: PathQuery = ".") -> Json:
     held = fleet_of(request).find(id)
-    place = held.place([".", *_paths(request)][-1])
-    found = await _as_guest(held, held.box.list_directory(place))
+    target = held.file_path([".", *_paths(request)][-1])
+    found = await _as_guest(held, held.box.list_directory(target))
     return Json({"entries": [entry._asdict() for entry in found.entries], "truncated": found.more})
 
 
@@ -143,25 +143,21 @@ async def read_events(
 
 
 @router.get(_ONE + "/diff", response_model=list[models.Change])
-async def list_changes(request: Request, id: Id, path: Places = None) -> Json:
+async def list_changes(request: Request, id: Id, path: PathsQuery = None) -> Json:
     """Sorted by path. A deleted directory is one change."""
-    within = _paths(request)
-    return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.diff(it.id, within)))
+    return await fleet_of(request).run_locked(id, workspaces.diff, _paths(request))
 
 
 @router.get(_ONE + "/patch", response_class=Response, responses={200: {"content": _BINARY}})
 async def read_patch(
     request: Request,
     id: Id,
-    path: Places = None,
+    path: PathsQuery = None,
     ignored: Annotated[bool, Query(description="Also the files that git ignores.")] = False,
 ) -> Response:
     """For `git apply` at the top of the project. Without `path`, the project but for `.git` and
     what git ignores. A `Chimera-Warning` header names what is left out."""
-    within = _paths(request)
-    return await fleet_of(request).in_turn(
-        id, lambda it: workspaces.patch(it.id, within, ignored=ignored)
-    )
+    return await fleet_of(request).run_locked(id, workspaces.patch, _paths(request), ignored)
 
 
 @router.post(_ONE + "/apply", response_model=models.Applied)
@@ -169,27 +165,25 @@ async def apply_changes(request: Request, id: Id, body: models.Apply | None = No
     """Takes the project and its repository to the host, or else `paths` or `all`. A conflict, or
     a risky change without `yes`, gives 409 with `paths`, and nothing is written. A running sandbox
     is restarted."""
-    asked = body or models.Apply()
-    return await fleet_of(request).in_turn(id, lambda it: Json(workspaces.apply(it.id, asked)))
+    return await fleet_of(request).run_locked(id, workspaces.apply, body or models.Apply())
 
 
 @router.post(_ONE + "/undo", response_model=models.Undone)
 async def undo_apply(request: Request, id: Id) -> Json:
     """Restores what the last apply replaced. A running sandbox is restarted."""
-    return Json(await fleet_of(request).in_turn(id, lambda it: workspaces.undo(it.id)))
+    return await fleet_of(request).run_locked(id, workspaces.undo)
 
 
 @router.post(_ONE + "/checkpoint", response_model=models.Checkpoint)
 async def take_checkpoint(request: Request, id: Id) -> Json:
     """Saves the workspace as it is. A running sandbox is restarted."""
-    return Json(await fleet_of(request).in_turn(id, lambda it: workspaces.checkpoint(it.id)))
+    return await fleet_of(request).run_locked(id, workspaces.checkpoint)
 
 
 @router.post(_ONE + "/rollback", response_model=models.Checkpoint)
 async def roll_back(request: Request, id: Id, body: models.Rollback) -> Json:
     """Discards what was written since a checkpoint. A running sandbox is restarted."""
-    fleet = fleet_of(request)
-    return Json(await fleet.in_turn(id, lambda it: workspaces.rollback(it.id, body.checkpoint)))
+    return await fleet_of(request).run_locked(id, workspaces.rollback, body.checkpoint)
 
 
 @router.get("/workspaces", response_model=list[models.Workspace])

@@ -1,7 +1,5 @@
 """Serves the application until a signal comes, and then ends the sandboxes."""
 
-from __future__ import annotations
-
 import asyncio
 import signal
 import socket
@@ -27,7 +25,7 @@ _THREADS = 64
 _KEEP_ALIVE = 120
 _GRACE = 3
 
-_unauthenticated: dict[_HttpConnection, None] = {}
+_unauthenticated: dict["_HttpConnection", None] = {}
 """The connections that may not have brought the token yet, oldest first."""
 
 

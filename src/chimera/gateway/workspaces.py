@@ -12,7 +12,7 @@ from fastapi import Response
 from chimera.api import CapturingReporter, Change, Reviewer, Workspace, Workspaces
 from chimera.errors import ChimeraError, UsageError
 from chimera.gateway import fleet, models, replies
-from chimera.gateway.replies import HttpError
+from chimera.gateway.replies import HttpError, Json
 
 MAX_PATCH = 64 << 20
 WARNING_HEADER = "Chimera-Warning"
@@ -53,7 +53,7 @@ class _HttpReviewer(Reviewer):
 
 def _paths(workspace: Workspace, given: Iterable[str]) -> list[bytes]:
     cwd = os.fsencode(workspace.info().cwd)
-    return [fleet.place(cwd, path) for path in given]
+    return [fleet.resolve_path(cwd, path) for path in given]
 
 
 def _listed(changes: list[Change]) -> list[Reply]:
@@ -63,13 +63,11 @@ def _listed(changes: list[Change]) -> list[Reply]:
     ]
 
 
-def diff(workspace_id: str, within: list[str]) -> list[Reply]:
-    workspace = Workspaces().find(workspace_id)
-    return _listed(workspace.diff(*_paths(workspace, within)))
+def diff(workspace: Workspace, within: list[str]) -> Json:
+    return Json(_listed(workspace.diff(*_paths(workspace, within))))
 
 
-def patch(workspace_id: str, within: list[str], *, ignored: bool) -> Response:
-    workspace = Workspaces().find(workspace_id)
+def patch(workspace: Workspace, within: list[str], ignored: bool) -> Response:
     with workspace.compare(*_paths(workspace, within), as_guest=True) as comparison:
         made = comparison.patch(ignored=ignored)
         content = made.read(MAX_PATCH)
@@ -84,12 +82,12 @@ def patch(workspace_id: str, within: list[str], *, ignored: bool) -> Response:
     return response
 
 
-def apply(workspace_id: str, request: models.Apply) -> Reply:
+def apply(workspace: Workspace, request: models.Apply) -> Json:
     if request.paths == []:
         raise UsageError(
             "paths is empty, which would apply the whole project; name some, or leave it out"
         )
-    with RestartWatch(workspace_id) as watch:
+    with RestartWatch(workspace.id) as watch:
         applied = watch.workspace.apply(
             *_paths(watch.workspace, request.paths or ()),
             all=request.all,
@@ -100,7 +98,7 @@ def apply(workspace_id: str, request: models.Apply) -> Reply:
             branch=request.branch,
             reviewer=_HttpReviewer(),
         )
-    return {
+    reply = {
         "changes": _listed(applied.changes),
         "left": _listed(applied.left),
         "conflicts": applied.conflicts,
@@ -115,26 +113,26 @@ def apply(workspace_id: str, request: models.Apply) -> Reply:
             }
             for each in applied.commits
         ],
-        **watch.reply(applied.warnings),
     }
+    return Json(reply | watch.reply(applied.warnings))
 
 
-def undo(workspace_id: str) -> Reply:
-    with RestartWatch(workspace_id) as watch:
+def undo(workspace: Workspace) -> Json:
+    with RestartWatch(workspace.id) as watch:
         restored = watch.workspace.undo().restored
-    return {"restored": restored, **watch.reply()}
+    return Json({"restored": restored, **watch.reply()})
 
 
-def checkpoint(workspace_id: str) -> Reply:
-    with RestartWatch(workspace_id) as watch:
+def checkpoint(workspace: Workspace) -> Json:
+    with RestartWatch(workspace.id) as watch:
         taken = watch.workspace.checkpoint()
-    return {"checkpoint": taken, **watch.reply()}
+    return Json({"checkpoint": taken, **watch.reply()})
 
 
-def rollback(workspace_id: str, to: str) -> Reply:
-    with RestartWatch(workspace_id) as watch:
+def rollback(workspace: Workspace, to: str) -> Json:
+    with RestartWatch(workspace.id) as watch:
         watch.workspace.rollback(to)
-    return {"checkpoint": to, **watch.reply()}
+    return Json({"checkpoint": to, **watch.reply()})
 
 
 async def events(

@@ -41,7 +41,7 @@ def diff(workspace_id: str, cwd: bytes, wanted: Sequence[str], *, patch: bool) -
             if made.ignored:
                 notes.append(f"{made.ignored}; give their paths to see them")
             edits = _bounded(made, notes)
-    listed = [ListedChange(kind=it.kind, path=text.show(it.path), risk=it.risk) for it in shown]
+    listed = [ListedChange(kind=c.kind, path=text.show(c.path), risk=c.risk) for c in shown]
     return Diff(total=comparison.count, changes=listed, patch=edits, notes=notes)
 
 

@@ -56,7 +56,7 @@ class ListedEntry(BaseModel):
     """One name in a directory."""
 
     name: str
-    kind: str = Field(description="file, directory, link or other.")
+    kind: str = Field(description="file, folder, link or other.")
     size: int
 
 
@@ -145,9 +145,8 @@ class Tools:
         if done.timeout is not None:
             notes.append(f"time was up after {done.timeout:g} s, and the command was killed")
         elif done.returncode < 0:
-            notes.append(
-                f"killed by signal {-done.returncode}: {signal.strsignal(-done.returncode)}"
-            )
+            number = -done.returncode
+            notes.append(f"killed by signal {number}: {signal.strsignal(number)}")
         return RunOutput(
             status=done.returncode if done.returncode >= 0 else 128 - done.returncode,
             timed_out=done.timeout is not None,
@@ -237,9 +236,8 @@ class Tools:
             checkpoint = workspace.checkpoint()
         else:
             workspace.rollback(checkpoint)
-        return CheckpointOutput(
-            checkpoint=checkpoint, notes=list(map(text.escape, reporter.warnings))
-        )
+        notes = list(map(text.escape, reporter.warnings))
+        return CheckpointOutput(checkpoint=checkpoint, notes=notes)
 
 
 def _joined(output: CapturedStream) -> str:

@@ -1,7 +1,5 @@
 """Formats a call's arguments and result as strace does. All of it comes out as printable ASCII."""
 
-from __future__ import annotations
-
 import errno
 import os
 import socket
@@ -54,6 +52,9 @@ class Argument:
         """What lies at `address`, or where the argument points."""
         address = self.value if address is None else address
         return struct.unpack(layout, self.call.read(address, struct.calcsize(layout)))
+
+
+_Formatter = Callable[[Argument], str]
 
 
 def format_argument(
@@ -141,44 +142,49 @@ def _buffer(call: SystemCall, address: int, size: int) -> str:
         return _pointer(address)
 
 
-def _bytes(it: Argument) -> str:
-    """The next argument is the size. A result can exceed it, as for a datagram that was cut."""
-    size = it.beside(1) & _WORD
-    return _buffer(it.call, it.value, size if it.filled is None else min(size, it.filled))
+def _bytes(arg: Argument) -> str:
+    """The next argument is the size. A result can exceed arg, as for a datagram that was cut."""
+    size = arg.beside(1) & _WORD
+    return _buffer(arg.call, arg.value, size if arg.filled is None else min(size, arg.filled))
 
 
-def _pointers(it: Argument, limit: int) -> list[int]:
+def _pointers(arg: Argument, limit: int) -> list[int]:
     """Up to a NULL, a page at a time, since the next page may not be there."""
     found: list[int] = []
     while len(found) < limit:
-        address = it.value + 8 * len(found)
-        words = it.unpack(f"{max((_PAGE - address % _PAGE) // 8, 1)}q", address)
+        address = arg.value + 8 * len(found)
+        words = arg.unpack(f"{max((_PAGE - address % _PAGE) // 8, 1)}q", address)
         if 0 in words:
             return [*found, *words[: words.index(0)]]
         found += words
     return found
 
 
-def _strings(it: Argument) -> str:
-    found = _pointers(it, MAX_ITEMS + 1)
-    return _list((_string(it.call, at) for at in found[:MAX_ITEMS]), is_cut=len(found) > MAX_ITEMS)
+def _strings(arg: Argument) -> str:
+    found = _pointers(arg, MAX_ITEMS + 1)
+    items = (_string(arg.call, address) for address in found[:MAX_ITEMS])
+    return _list(items, is_cut=len(found) > MAX_ITEMS)
 
 
-def _vectors_at(it: Argument, address: int, count: int) -> str:
+def _environment(arg: Argument) -> str:
+    return f"{_hex(arg.value)} /* {len(_pointers(arg, _MAX_VARIABLES))} vars */"
+
+
+def _vectors_at(arg: Argument, address: int, count: int) -> str:
     count &= _WORD
-    words = it.unpack(f"{2 * min(count, MAX_ITEMS)}Q", address)
-    left, items = it.filled, []
+    words = arg.unpack(f"{2 * min(count, MAX_ITEMS)}Q", address)
+    left, items = arg.filled, []
     for base, size in zip(words[::2], words[1::2], strict=True):
         used = size if left is None else min(size, left)
         left = None if left is None else left - used
-        items.append(f"{{iov_base={_buffer(it.call, base, used)}, iov_len={size}}}")
+        items.append(f"{{iov_base={_buffer(arg.call, base, used)}, iov_len={size}}}")
     return _list(items, is_cut=count > MAX_ITEMS)
 
 
-def _address_at(it: Argument, address: int, size: int) -> str:
+def _address_at(arg: Argument, address: int, size: int) -> str:
     if not address or size < 2:
         return _pointer(address)
-    raw = it.call.read(address, min(size, 128))
+    raw = arg.call.read(address, min(size, 128))
     family, port = int.from_bytes(raw[:2], "little"), int.from_bytes(raw[2:4], "big")
     fields = [f"sa_family={NAMES['family'](family)}"]
     if family == socket.AF_UNIX and len(raw) > 2:
@@ -195,22 +201,22 @@ def _address_at(it: Argument, address: int, size: int) -> str:
     return "{" + ", ".join(fields) + "}"
 
 
-def _address(it: Argument) -> str:
-    size = _int(it.beside(1)) if it.filled is None else it.unpack("i", it.beside(1))[0]
-    return _address_at(it, it.value, size)
+def _address(arg: Argument) -> str:
+    size = _int(arg.beside(1)) if arg.filled is None else arg.unpack("i", arg.beside(1))[0]
+    return _address_at(arg, arg.value, size)
 
 
-def _message(it: Argument) -> str:
-    name, name_size, vectors, count, _, control_size = it.unpack("QiQQQQ")
+def _message(arg: Argument) -> str:
+    name, name_size, vectors, count, _, control_size = arg.unpack("QiQQQQ")
     return (
-        f"{{msg_name={_address_at(it, name, name_size)}, "
-        f"msg_iov={_vectors_at(it, vectors, count)}, msg_controllen={control_size}}}"
+        f"{{msg_name={_address_at(arg, name, name_size)}, "
+        f"msg_iov={_vectors_at(arg, vectors, count)}, msg_controllen={control_size}}}"
     )
 
 
-def _polls(it: Argument) -> str:
-    count = it.beside(1) & 0xFFFFFFFF
-    entries = struct.iter_unpack("iHH", it.call.read(it.value, 8 * min(count, MAX_ITEMS)))
+def _polls(arg: Argument) -> str:
+    count = arg.beside(1) & 0xFFFFFFFF
+    entries = struct.iter_unpack("iHH", arg.call.read(arg.value, 8 * min(count, MAX_ITEMS)))
     items = (f"{{fd={fd}, events={NAMES['poll_events'](events)}}}" for fd, events, _ in entries)
     return _list(items, is_cut=count > MAX_ITEMS)
 
@@ -222,22 +228,22 @@ def _signal_set(mask: int) -> str:
     return f"~[{names}]" if is_inverted else f"[{names}]"
 
 
-def _action(it: Argument) -> str:
-    handler, flags, _, mask = it.unpack("4Q")
+def _action(arg: Argument) -> str:
+    handler, flags, _, mask = arg.unpack("4Q")
     named = {0: "SIG_DFL", 1: "SIG_IGN"}.get(handler) or _hex(handler)
     flag_names = NAMES["action_flags"](flags & ~_SA_RESTORER)  # the C library's own business
     return f"{{sa_handler={named}, sa_mask={_signal_set(mask)}, sa_flags={flag_names}}}"
 
 
-def _stack(it: Argument) -> str:
-    start, flags, size = it.unpack("QiQ")
+def _stack(arg: Argument) -> str:
+    start, flags, size = arg.unpack("QiQ")
     return f"{{ss_sp={_pointer(start)}, ss_flags={NAMES['stack_flags'](flags)}, ss_size={size}}}"
 
 
-def _status(it: Argument) -> str:
-    if not it.filled:
-        return _pointer(it.value)
-    (status,) = it.unpack("i")
+def _status(arg: Argument) -> str:
+    if not arg.filled:
+        return _pointer(arg.value)
+    (status,) = arg.unpack("i")
     if os.WIFEXITED(status):
         return f"[{{WIFEXITED(s) && WEXITSTATUS(s) == {os.WEXITSTATUS(status)}}}]"
     if os.WIFSIGNALED(status):
@@ -252,41 +258,38 @@ def _limit(value: int) -> str:
 
 
 def _struct(layout: str, *, is_cut: bool = False, **fields: Callable[[int], str]) -> _Formatter:
-    def formatter(it: Argument) -> str:
-        values = zip(fields.items(), it.unpack(layout), strict=True)
+    def formatter(arg: Argument) -> str:
+        values = zip(fields.items(), arg.unpack(layout), strict=True)
         words = [f"{name}={how(value)}" for (name, how), value in values]
         return "{" + ", ".join([*words, "..."] if is_cut else words) + "}"
 
     return formatter
 
 
-def _fcntl_argument(it: Argument) -> str | None:
-    command = NAMES["fcntl"](it.beside(-1))
+def _fcntl_argument(arg: Argument) -> str | None:
+    command = NAMES["fcntl"](arg.beside(-1))
     if command in ("F_GETFD", "F_GETFL", "F_GETOWN", "F_GETPIPE_SZ", "F_GET_SEALS"):
         return None
     if command in ("F_DUPFD", "F_DUPFD_CLOEXEC", "F_SETOWN", "F_SETPIPE_SZ"):
-        return str(_int(it.value))
+        return str(_int(arg.value))
     kind = {"F_SETFD": "descriptor_flags", "F_SETFL": "open_flags"}.get(command, "hex")
-    return _NUMBERS[kind](it.value)
+    return _NUMBERS[kind](arg.value)
 
 
-def _socket_option(it: Argument) -> str:
-    is_general = _int(it.beside(-1)) == socket.SOL_SOCKET
-    return _NUMBERS["socket_option" if is_general else "int"](it.value)
+def _socket_option(arg: Argument) -> str:
+    is_general = _int(arg.beside(-1)) == socket.SOL_SOCKET
+    return _NUMBERS["socket_option" if is_general else "int"](arg.value)
 
 
-def _futex_argument(it: Argument) -> str | None:
-    operation = NAMES["futex"](it.call.args[1] & 0x7F).removeprefix("FUTEX_")
+def _futex_argument(arg: Argument) -> str | None:
+    operation = NAMES["futex"](arg.call.args[1] & 0x7F).removeprefix("FUTEX_")
     used = {"WAKE": 3, "UNLOCK_PI": 3, "TRYLOCK_PI": 3, "WAIT": 4, "LOCK_PI": 4}.get(operation, 6)
-    if it.index >= used:
+    if arg.index >= used:
         return None
     has_time = operation.startswith(("WAIT", "LOCK"))
-    return format_argument(
-        it.call, it.index, ("timespec" if has_time else "uint", "ptr", "hex")[it.index - 3]
-    )
+    kind = ("timespec" if has_time else "uint", "ptr", "hex")[arg.index - 3]
+    return format_argument(arg.call, arg.index, kind)
 
-
-_Formatter = Callable[[Argument], str]
 
 _NUMBERS: dict[str, Callable[[int], str]] = {
     **NAMES,
@@ -305,27 +308,27 @@ _NUMBERS: dict[str, Callable[[int], str]] = {
 }
 # Their meaning depends on an argument before them.
 _DEPENDENT: dict[str, Callable[[Argument], str | None]] = {
-    "new_mode": lambda it: _mode(it.value) if it.beside(-1) & _CREATING else None,
-    "new_place": lambda it: _pointer(it.value) if it.beside(-1) & _MREMAP_FIXED else None,
+    "new_mode": lambda arg: _mode(arg.value) if arg.beside(-1) & _CREATING else None,
+    "new_place": lambda arg: _pointer(arg.value) if arg.beside(-1) & _MREMAP_FIXED else None,
     "futex_argument": _futex_argument,
     "fcntl_argument": _fcntl_argument,
     "option_name": _socket_option,
     "hidden": lambda _: None,
 }
 _POINTERS: dict[str, _Formatter] = {
-    "path": lambda it: _string(it.call, it.value),
-    "string": lambda it: _string(it.call, it.value),
+    "path": lambda arg: _string(arg.call, arg.value),
+    "string": lambda arg: _string(arg.call, arg.value),
     "strings": _strings,
-    "environment": lambda it: f"{_hex(it.value)} /* {len(_pointers(it, _MAX_VARIABLES))} vars */",
+    "environment": _environment,
     "bytes": _bytes,
-    "vectors": lambda it: _vectors_at(it, it.value, it.beside(1)),
-    "int_at": lambda it: _list(map(str, it.unpack("i"))),
-    "fd_pair": lambda it: _list(map(str, it.unpack("2i"))),
-    "option_value": lambda it: _POINTERS["int_at" if _int(it.beside(1)) == 4 else "bytes"](it),
+    "vectors": lambda arg: _vectors_at(arg, arg.value, arg.beside(1)),
+    "int_at": lambda arg: _list(map(str, arg.unpack("i"))),
+    "fd_pair": lambda arg: _list(map(str, arg.unpack("2i"))),
+    "option_value": lambda arg: _POINTERS["int_at" if _int(arg.beside(1)) == 4 else "bytes"](arg),
     "address": _address,
     "message": _message,
     "polls": _polls,
-    "signals": lambda it: _signal_set(*it.unpack("Q")),
+    "signals": lambda arg: _signal_set(*arg.unpack("Q")),
     "action": _action,
     "stack": _stack,
     "status": _status,

@@ -1,5 +1,8 @@
 """The handlers: one prints each call, and one counts them."""
 
+import os
+import select
+import signal
 import threading
 import time
 from collections import defaultdict
@@ -9,15 +12,37 @@ from dataclasses import dataclass
 from chimera import syscalls
 from chimera.syscalls import NoResult, SystemCall, SystemCalls
 from chimera.tracing import arguments
-from chimera.tracing.output import TraceOutput
 from chimera.tracing.signatures import SIGNATURES, UNKNOWN
 
 _POLL_INTERVAL = 0.1
 """Seconds between looks for a call that blocks. It is shown when two looks have found it."""
 
 
+class TraceOutput:
+    """Writes at once, so that a trace is whole up to a crash. A failure leaves the guest alone."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd, self._is_terminal = fd, os.isatty(fd)
+        self.error: OSError | None = None
+        """What stopped the writing."""
+
+    def write(self, lines: str) -> None:
+        if self._is_terminal:  # The guest has the foreground, which matters under `stty tostop`.
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+        data = lines.encode()
+        while data and not self.error:
+            try:
+                data = data[os.write(self._fd, data) :]
+            except BlockingIOError:  # A guest that shares the stream has set O_NONBLOCK.
+                waiting = select.poll()
+                waiting.register(self._fd, select.POLLOUT)
+                waiting.poll()
+            except OSError as error:
+                self.error = error
+
+
 @dataclass(eq=False)
-class _Begun:
+class _PendingCall:
     """The first half of the line of a call that has not returned."""
 
     tid: int
@@ -34,7 +59,7 @@ class CallPrinter(SystemCalls):
     def __init__(self, calls: Collection[str] | None, fd: int) -> None:
         self.calls, self._output = calls, TraceOutput(fd)
         self._lock = threading.Lock()
-        self._unseen: _Begun | None = None
+        self._unseen: _PendingCall | None = None
         self._first_tid: int | None = None
         self._are_several = False
         self._finished = threading.Event()
@@ -43,15 +68,16 @@ class CallPrinter(SystemCalls):
         signature = SIGNATURES.get(call.name, UNKNOWN)
         kinds, known = list(enumerate(signature.kinds)), signature.known_before
         comma = ", " if 0 < known < len(kinds) else ""
-        begun = _Begun(call.tid, f"{call.name}({_format_arguments(call, kinds[:known])}{comma}")
-        self._begin(begun)
+        head = f"{call.name}({_format_arguments(call, kinds[:known])}{comma}"
+        pending = _PendingCall(call.tid, head)
+        self._begin(pending)
         result = syscalls.perform(call)
         rest = f"{_format_arguments(call, kinds[known:], result)}) = "
         rest += arguments.format_result(signature, result)
         with self._lock:
-            if self._unseen is begun:
+            if self._unseen is pending:
                 self._unseen = None
-                self._print(call.tid, begun.text + rest)
+                self._print(call.tid, pending.text + rest)
             else:
                 self._show_unseen()
                 self._print(call.tid, f"<... {call.name} resumed>{rest}")
@@ -63,14 +89,14 @@ class CallPrinter(SystemCalls):
             self._show_unseen()
         return self._output.error
 
-    def _begin(self, begun: _Begun) -> None:
+    def _begin(self, pending: _PendingCall) -> None:
         with self._lock:
             if self._first_tid is None:
-                self._first_tid = begun.tid
+                self._first_tid = pending.tid
                 threading.Thread(target=self._watch, daemon=True).start()
-            self._are_several |= begun.tid != self._first_tid
+            self._are_several |= pending.tid != self._first_tid
             self._show_unseen()
-            self._unseen = begun
+            self._unseen = pending
 
     def _watch(self) -> None:
         before = None
@@ -117,29 +143,29 @@ class CallCounter(SystemCalls):
     def __init__(self, calls: Collection[str] | None, fd: int) -> None:
         self.calls, self._output = calls, TraceOutput(fd)
         self._lock = threading.Lock()
-        self._tallies: defaultdict[str, _CallStats] = defaultdict(_CallStats)
+        self._stats: defaultdict[str, _CallStats] = defaultdict(_CallStats)
 
     def handle(self, call: SystemCall) -> None:
         began = time.perf_counter()
         result = syscalls.perform(call)
         seconds = time.perf_counter() - began
         with self._lock:
-            tally = self._tallies[call.name]
-            tally.seconds += seconds
-            tally.calls += result is not NoResult.PUT_OFF
-            tally.errors += isinstance(result, int) and result < 0
+            stats = self._stats[call.name]
+            stats.seconds += seconds
+            stats.calls += result is not NoResult.PUT_OFF
+            stats.errors += isinstance(result, int) and result < 0
 
     def finish(self) -> OSError | None:
         """Call when the sandbox has ended. Returns what stopped the writing, if anything did."""
         with self._lock:
-            rows = sorted(self._tallies.items(), key=lambda row: -row[1].seconds)
+            rows = sorted(self._stats.items(), key=lambda row: -row[1].seconds)
         total = _CallStats(
-            sum(tally.seconds for _, tally in rows),
-            sum(tally.calls for _, tally in rows),
-            sum(tally.errors for _, tally in rows),
+            sum(stats.seconds for _, stats in rows),
+            sum(stats.calls for _, stats in rows),
+            sum(stats.errors for _, stats in rows),
         )
         rule = " ".join("-" * width for width in (6, 11, 11, 9, 9, 16)) + "\n"
-        body = "".join(tally.row(name, total.seconds) for name, tally in rows)
+        body = "".join(stats.row(name, total.seconds) for name, stats in rows)
         head = "% time     seconds  usecs/call     calls    errors syscall\n"
         self._output.write(head + rule + body + rule + total.row("total", total.seconds))
         return self._output.error

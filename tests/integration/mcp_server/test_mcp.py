@@ -58,6 +58,8 @@ async def offers_only_these(agent):
         "checkpoint": [],
         "rollback": ["checkpoint"],
     }
+    (listing,) = (tool for tool in tools if tool.name == "list_folder")
+    assert "file, folder, link or other" in json.dumps(listing.output_schema)
     assert "Unknown tool" in await agent.refusal("apply")
     assert "no argument workdir" in await agent.refusal("run", command="true", workdir="src")
 

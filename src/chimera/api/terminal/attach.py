@@ -5,24 +5,9 @@ terminal can control only one session, so a command that is to use it as such ge
 relayed. So does one whose denials the user is asked about, since it must not reach the prompt.
 """
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Callable
-from signal import (
-    SIGALRM,
-    SIGCONT,
-    SIGHUP,
-    SIGINT,
-    SIGQUIT,
-    SIGSTOP,
-    SIGTERM,
-    SIGTSTP,
-    SIGUSR1,
-    SIGUSR2,
-    SIGWINCH,
-)
 from typing import TYPE_CHECKING
 
 from chimera.api.signals import not_ignored, signal_pipe
@@ -38,16 +23,16 @@ if TYPE_CHECKING:
     from chimera.api.terminal.relay import PtyRelay
 
 _FORWARDED = (
-    SIGHUP,
-    SIGINT,
-    SIGQUIT,
-    SIGTERM,
-    SIGUSR1,
-    SIGUSR2,
-    SIGALRM,
-    SIGTSTP,
-    SIGCONT,
-    SIGWINCH,
+    signal.SIGHUP,
+    signal.SIGINT,
+    signal.SIGQUIT,
+    signal.SIGTERM,
+    signal.SIGUSR1,
+    signal.SIGUSR2,
+    signal.SIGALRM,
+    signal.SIGTSTP,
+    signal.SIGCONT,
+    signal.SIGWINCH,
 )
 
 
@@ -89,11 +74,11 @@ class AttachedCommand:
                     self._relay.close()
         assert self._result
         is_relayed = self._relay is not None and self._relay.saw_interrupt
-        if is_relayed and os.waitstatus_to_exitcode(self._result.status) == -SIGINT:
+        if is_relayed and os.waitstatus_to_exitcode(self._result.status) == -signal.SIGINT:
             # The terminal was raw, so the script that called us has not had the signal.
-            handler = signal.signal(SIGINT, signal.SIG_IGN)
-            os.killpg(0, SIGINT)
-            signal.signal(SIGINT, handler)
+            handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+            os.killpg(0, signal.SIGINT)
+            signal.signal(signal.SIGINT, handler)
         return self._result._replace(interrupted=self._interrupted or is_relayed)
 
     def _with_terminal(self) -> CommandRequest:
@@ -143,13 +128,14 @@ class AttachedCommand:
 
     def _forward(self, numbers: bytes) -> None:
         for number in numbers:
-            self._interrupted |= number == SIGINT and _has_terminal()
-            self._asked_to_stop |= number == SIGTSTP
-            if self._relay and number in (SIGWINCH, SIGCONT):
+            self._interrupted |= number == signal.SIGINT and _has_terminal()
+            self._asked_to_stop |= number == signal.SIGTSTP
+            if self._relay and number in (signal.SIGWINCH, signal.SIGCONT):
                 self._relay.adjust()
-            if number == SIGTSTP and not self._has_pty:
-                self._signal(SIGSTOP)  # The kernel drops the other for a group with no terminal.
-            elif number != SIGWINCH or not self._has_pty:
+            if number == signal.SIGTSTP and not self._has_pty:
+                # The kernel drops the other for a group with no terminal.
+                self._signal(signal.SIGSTOP)
+            elif number != signal.SIGWINCH or not self._has_pty:
                 self._signal(number)
 
     def _suspend(self) -> None:
@@ -157,9 +143,9 @@ class AttachedCommand:
         whole_group, self._asked_to_stop = not self._asked_to_stop, False
         if self._relay:
             self._relay.release_terminal()
-        handler = signal.signal(SIGTSTP, signal.SIG_DFL)
-        os.kill(0 if whole_group else os.getpid(), SIGTSTP)
-        signal.signal(SIGTSTP, handler)
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        os.kill(0 if whole_group else os.getpid(), signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
         if self._relay:
             self._relay.adjust()
-        self._signal(SIGCONT)
+        self._signal(signal.SIGCONT)

@@ -56,11 +56,9 @@ class PtyRelay:
             return False
 
     def _resize(self) -> None:
-        try:
+        with suppress(OSError):  # The terminal has gone, and SIGHUP is on its way.
             size = fcntl.ioctl(self._terminal, termios.TIOCGWINSZ, bytes(8))
             fcntl.ioctl(self._master, termios.TIOCSWINSZ, size)
-        except OSError:
-            pass  # The terminal has gone, and SIGHUP is on its way.
 
     def adjust(self) -> None:
         self._resize()

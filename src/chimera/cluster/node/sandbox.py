@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from functools import cache
 from glob import escape, glob
-from typing import Self
 
 import ray
 
@@ -24,12 +23,6 @@ class NodeSandbox:
         self.box = Sandbox.from_settings(
             settings._replace(workspace=self.workspace.id, policy=policy)
         )
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def path(self, given: Path | None) -> bytes:
         """A relative one starts where the base's first command ran."""

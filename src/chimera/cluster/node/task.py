@@ -1,6 +1,7 @@
 """One command of a `map`, from the branch to the result. It can be run again at any point."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ def run_job(batch: Batch, index: int, job: Job) -> Result:
     node = ray.get_runtime_context().get_node_id()
     result = replace(empty_result(index, job, text=batch.text), node=node)
     try:
-        with NodeSandbox(batch.request) as sandbox:
+        with closing(NodeSandbox(batch.request)) as sandbox:
             result = _run(sandbox, batch, job, result)
             result = replace(result, changes=sandbox.workspace.diff())
             if batch.patch:
