@@ -66,20 +66,20 @@ class DenialLog:
         return self._warnings[failed]
 
     def _sum_up(self, *, failed: bool) -> list[str]:
-        lines, never_allowed = [], {}
+        lines, forbidden = [], {}
         for key, (refusal, count) in self._counts.items():
             if refusal.kind == "call" and refusal.rule == "default" and not refusal.allow:
                 if key != _ROUTINE:
-                    never_allowed[refusal.subject] = count
+                    forbidden[refusal.subject] = count
                     continue
             lines.append((key, f"denied {describe(*key)} {_times(count)}; {_hint(refusal)}"))
         # Programs try a socket such as D-Bus's in passing, too.
         wanted = [line for key, line in lines if failed or (key != _ROUTINE and key[0] != "socket")]
         shown = wanted[-_MAX_SHOWN:]
-        if never_allowed:
-            what = f"system call{'s' if len(never_allowed) > 1 else ''} {text.some(sorted(never_allowed))}"
+        if forbidden:
+            what = f"system call{'s' if len(forbidden) > 1 else ''} {text.some(sorted(forbidden))}"
             shown.append(
-                f"denied the {what} {_times(sum(never_allowed.values()))}; no option allows that"
+                f"denied the {what} {_times(sum(forbidden.values()))}; no option allows that"
             )
         if len(wanted) > _MAX_SHOWN:
             listing = f"chimera events {self._id} --kind denied"
