@@ -42,7 +42,8 @@ class NetworkBridge:
         cwd: bytes,
     ) -> None:
         """`given` is the part of `policy` that was not stored."""
-        self.network = network = Network(policy, environ, cwd, self)
+        network = Network(policy, environ, cwd, self)
+        self.network: Network = network
         self._loop, self._calls, self._say = loop, CallQueue(loop), say
         self._unwritten: deque[tuple[str, dict[str, object]]] = deque()
         self._is_due = False
