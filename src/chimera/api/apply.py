@@ -12,7 +12,7 @@ from chimera.api.change import Change, as_changes
 from chimera.api.reporter import Reporter
 from chimera.control import suspend
 from chimera.errors import ConflictError, UsageError, WorkspaceError
-from chimera.workspace import gitindex, view
+from chimera.workspace import gitindex
 from chimera.workspace.apply import apply_lock, consent, execution
 from chimera.workspace.apply import proposal as proposing
 from chimera.workspace.apply.proposal import Proposal
@@ -22,7 +22,7 @@ from chimera.workspace.review import outside, summary
 from chimera.workspace.review.risks import Risks
 from chimera.workspace.state import FILE, UNKNOWN
 from chimera.workspace.store import WorkspaceDir
-from chimera.workspace.view import WorkspaceView
+from chimera.workspace.view import WorkspaceView, locked, reading
 
 _MAX_NAMED = 12
 
@@ -31,7 +31,7 @@ class ApplyPlan:
     """What an apply is about to do. The long lists are made when they are first asked for."""
 
     conflicts: dict[str, str]
-    """The paths that stand in the way, each with its reason."""
+    """The paths that block the apply, each with its reason."""
     unwritable: set[str]
     """Those of the `conflicts` that `force` cannot overcome."""
     merged: list[str]
@@ -69,18 +69,18 @@ class ApplyPlan:
 
     def describe_risks(self) -> Iterator[str]:
         """A line for each of the `risks`, or for a directory that has many of one kind."""
-        piles: dict[tuple[bytes, str], list[bytes]] = {}
+        similar: dict[tuple[bytes, str], list[bytes]] = {}
         for path, reason in self._proposal.risks.items():
             top = self._proposal.places.bulky_root(path) if reason in outside.GENERAL else None
-            piles.setdefault((top or path, reason), []).append(path)
-        for (top, reason), pile in piles.items():
-            where = text.show(pile[0])
-            if len(pile) > 1:
-                where = f"{len(pile):,} files in {text.show(top)}"
+            similar.setdefault((top or path, reason), []).append(path)
+        for (top, reason), members in similar.items():
+            where = text.show(members[0])
+            if len(members) > 1:
+                where = f"{len(members):,} files in {text.show(top)}"
             yield f"risky: {where}: {reason}"
 
     def hints(self, force: str = "force", branch: str = "the option branch") -> list[str]:
-        """The ways out that only some refusals have, with the caller's names for two options."""
+        """The hints that only some refusals have, with the caller's names for two options."""
         found = []
         if self._proposal.offers_branch:
             found.append(f"{branch} puts all the work on a new branch")
@@ -98,14 +98,14 @@ class Applied(ApplyPlan):
     warnings: list[str]
     """What the user may not expect, because of what is left or overwritten."""
 
-    def __init__(self, opened: WorkspaceView, proposal: Proposal, *, dry_run: bool) -> None:
+    def __init__(self, view: WorkspaceView, proposal: Proposal, *, dry_run: bool) -> None:
         """The tree must still hold the changes."""
         super().__init__(proposal)
-        self._id, self._dry_run, self._left = opened.workspace.id, dry_run, proposal.staying
+        self._id, self._dry_run, self._left = view.workspace.id, dry_run, proposal.staying
         self._left_risks: dict[bytes, str] = {}
         if self._left:
-            self._left_risks = Risks(opened.changes, proposal.places).of(self._left)
-        self.warnings = proposing.warnings(opened, proposal)
+            self._left_risks = Risks(view.changes, proposal.places).of(self._left)
+        self.warnings = proposing.warnings(view, proposal)
 
     def __repr__(self) -> str:
         names = ("changes", "left", "conflicts", "merged", "commits")
@@ -183,14 +183,14 @@ class Reviewer:
     def refuse(self, plan: ApplyPlan) -> NoReturn:
         """Raise the ConflictError for the plan's conflicts."""
         hint = "; ".join([self.skip_hint, *plan.hints()])
-        raise refusal("nothing was applied", plan.conflicts, hint)
+        raise _refusal("nothing was applied", plan.conflicts, hint)
 
     def confirm(self, plan: ApplyPlan) -> None:
         """Return to accept the plan's risks, or raise. A risky file that changes asks again."""
-        raise refusal("nothing was applied, since these are risky", plan.risks, self.yes_hint)
+        raise _refusal("nothing was applied, since these are risky", plan.risks, self.yes_hint)
 
 
-def refusal(what: str, found: Mapping[str, str], hint: str) -> ConflictError:
+def _refusal(what: str, found: Mapping[str, str], hint: str) -> ConflictError:
     return execution.refusal(what, {os.fsencode(path): why for path, why in found.items()}, hint)
 
 
@@ -204,7 +204,7 @@ class ApplyRequest(NamedTuple):
     yes: bool = False
 
 
-def request(
+def request_from(
     wanted: Sequence[bytes],
     *,
     everything: bool,
@@ -221,13 +221,13 @@ def request(
         raise UsageError("a new branch takes only the project, and nothing conflicts with it")
     agreed: consent.Consent | None = None
 
-    def propose(opened: WorkspaceView) -> Proposal:
+    def propose(view: WorkspaceView) -> Proposal:
         """A second call overwrites only what the first one found, which the user may have seen."""
         nonlocal agreed
-        given = (force and consent.given(opened.workspace)) if agreed is None else agreed
-        places = list(map(opened.place, wanted))
+        given = (force and consent.given(view.workspace)) if agreed is None else agreed
+        places = list(map(view.place, wanted))
         proposal = proposing.propose(
-            opened, places, everything=everything, force=given, branch=branch
+            view, places, everything=everything, force=given, branch=branch
         )
         agreed = consent.versions(proposal.plan.overridden) if proposal.risks and not yes else given
         return replace(proposal, is_forced=force)
@@ -236,7 +236,7 @@ def request(
 
 
 def run(
-    stored: WorkspaceDir, asked: ApplyRequest, reviewer: Reviewer, reporter: Reporter
+    workspace: WorkspaceDir, request: ApplyRequest, reviewer: Reviewer, reporter: Reporter
 ) -> Applied:
     """Plan, refuse or confirm, and carry out.
 
@@ -247,7 +247,7 @@ def run(
 
     def check_risks(proposal: Proposal) -> None:
         versions = _risky_versions(proposal)
-        if not asked.yes and not versions <= confirmed:
+        if not request.yes and not versions <= confirmed:
             with apply_lock.released():
                 reviewer.confirm(ApplyPlan(proposal))
             confirmed.update(versions)
@@ -257,77 +257,77 @@ def run(
         reviewer.refuse(plan)
         Reviewer().refuse(plan)  # A user's reviewer that returns must not let conflicts pass.
 
-    if not asked.dry_run and has_sandbox(stored) and not stored.unfinished():
+    if not request.dry_run and has_sandbox(workspace) and not workspace.unfinished():
         trial = None
         try:
-            with view.reading(stored, reporter) as opened:
-                proposal = asked.propose(opened)
-                is_sure = _has_lasting_obstacle(opened, proposal)
+            with reading(workspace, reporter) as view:
+                proposal = request.propose(view)
+                is_sure = _has_lasting_obstacle(view, proposal)
                 is_idle = proposal.is_empty and not proposal.plan.obstacles
-                if is_idle and not stored.unfinished():
-                    return Applied(opened, proposal, dry_run=False)
+                if is_idle and not workspace.unfinished():
+                    return Applied(view, proposal, dry_run=False)
                 trial = proposal
         except WorkspaceError:
             pass  # A guest was in the way, or the apply itself will say what is wrong.
-        if trial and not stored.unfinished():
-            if is_sure and not asked.skip_conflicts:
-                consent.remember(stored, trial.plan)
+        if trial and not workspace.unfinished():
+            if is_sure and not request.skip_conflicts:
+                consent.remember(workspace, trial.plan)
                 refuse(trial)
             check_risks(trial)
 
-    with opened_for_apply(stored, reporter, dry_run=asked.dry_run) as opened:
-        proposal = asked.propose(opened)
-        if asked.dry_run or proposal.plan.obstacles:
-            consent.remember(stored, proposal.plan)
-        if asked.dry_run:
-            return Applied(opened, proposal, dry_run=True)
-        if proposal.plan.obstacles and not asked.skip_conflicts:
+    with locked_for_apply(workspace, reporter, dry_run=request.dry_run) as view:
+        proposal = request.propose(view)
+        if request.dry_run or proposal.plan.obstacles:
+            consent.remember(workspace, proposal.plan)
+        if request.dry_run:
+            return Applied(view, proposal, dry_run=True)
+        if proposal.plan.obstacles and not request.skip_conflicts:
             refuse(proposal)
         check_risks(proposal)
-        applied = Applied(opened, proposal, dry_run=False)
-        proposing.carry_out(opened, proposal, reporter.warn)
+        applied = Applied(view, proposal, dry_run=False)
+        proposing.carry_out(view, proposal, reporter.warn)
         if not proposal.plan.obstacles:
-            consent.forget(stored)
+            consent.forget(workspace)
     return applied
 
 
 @contextmanager
-def opened_for_apply(
-    stored: WorkspaceDir, reporter: Reporter, *, dry_run: bool
+def locked_for_apply(
+    workspace: WorkspaceDir, reporter: Reporter, *, dry_run: bool
 ) -> Iterator[WorkspaceView]:
     """Lock a workspace for an apply. Its sandbox stops meanwhile, unless this is a dry run."""
     if dry_run:
-        stored.refuse_unfinished()
-        with view.reading(stored, reporter) as opened:
-            yield opened
+        workspace.refuse_unfinished()
+        with reading(workspace, reporter) as view:
+            yield view
     else:
         with (
-            apply_lock.held(stored.store, reporter.warn),
-            suspend.suspended(stored, "apply", reporter.warn),
-            proposing.recovered(stored, reporter, reporter.warn) as opened,
+            apply_lock.held(workspace.store, reporter.warn),
+            suspend.suspended(workspace, "apply", reporter.warn),
+            proposing.recovered(workspace, reporter, reporter.warn) as view,
         ):
-            yield opened
+            yield view
 
 
-def undo(stored: WorkspaceDir, reporter: Reporter) -> list[bytes]:
+def undo(workspace: WorkspaceDir, reporter: Reporter) -> list[bytes]:
     """Returns the paths that were restored."""
-    with apply_lock.held(stored.store, reporter.warn):
-        execution.phase_to_undo(stored)  # before anything is stopped
+    with apply_lock.held(workspace.store, reporter.warn):
+        execution.phase_to_undo(workspace)  # before anything is stopped
         with (
-            suspend.suspended(stored, "undo", reporter.warn),
-            view.locked(stored, "undo the apply of", reporter) as opened,
+            suspend.suspended(workspace, "undo", reporter.warn),
+            locked(workspace, "undo the apply of", reporter) as view,
         ):
-            return execution.undo_last(opened, reporter.warn)
+            return execution.undo_last(view, reporter.warn)
 
 
-def has_sandbox(stored: WorkspaceDir) -> bool:
+def has_sandbox(workspace: WorkspaceDir) -> bool:
     """Whether a long-lived sandbox runs in it. If nothing does, this takes the lock."""
-    return not stored.try_lock() and stored.manifest.is_long_lived
+    return not workspace.try_lock() and workspace.manifest.is_long_lived
 
 
-def _has_lasting_obstacle(opened: WorkspaceView, proposal: Proposal) -> bool:
+def _has_lasting_obstacle(view: WorkspaceView, proposal: Proposal) -> bool:
     """A base with no proof yet may get one when the sandbox stops, unless its file is too new."""
-    changes, began = opened.changes, opened.workspace.manifest.began
+    changes, began = view.changes, view.workspace.manifest.began
     bases = {delta.path: delta.base for delta in changes.deltas}
     for path, obstacle in proposal.plan.obstacles.items():
         if path not in bases or layout.is_git_directory(path):

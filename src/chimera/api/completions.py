@@ -14,10 +14,10 @@ def workspace_names(*, running: bool = False) -> dict[str, str]:
     found: dict[str, str] = {}
     for workspace_id in state.ids():
         try:
-            with store.WorkspaceDir(state, workspace_id) as stored:
-                if running and not stored.has(store.CONTROL):
+            with store.WorkspaceDir(state, workspace_id) as workspace:
+                if running and not workspace.has(store.CONTROL):
                     continue
-                name, about = stored.manifest.name, text.command_line(stored.manifest.command)
+                name, about = workspace.manifest.name, text.command_line(workspace.manifest.command)
         except FileNotFoundError:
             continue
         except ChimeraError:
@@ -39,11 +39,11 @@ def trashed_names() -> dict[str, str]:
     return found
 
 
-def checkpoint_names(workspace: str) -> list[str]:
+def checkpoint_names(reference: str) -> list[str]:
     from chimera.workspace import checkpoints
 
-    with store.Store().open(workspace) as stored:
-        return checkpoints.ids(stored)
+    with store.Store().open(reference) as workspace:
+        return checkpoints.ids(workspace)
 
 
 def profile_names() -> list[str]:

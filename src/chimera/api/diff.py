@@ -239,16 +239,16 @@ class Comparison:
 
     def warnings(self) -> list[str]:
         """What a reader of this comparison should know."""
-        found, stored = list(self._warnings), self._view.workspace
+        found, workspace = list(self._warnings), self._view.workspace
         if not self._view.changes.within(self._named):
             found += [
                 f"there is no {text.show(path)} on the host, and no change there"
                 for path in self._named
                 if not os.path.lexists(path)
             ]
-        if stored.manifest.suspect:
+        if workspace.manifest.suspect:
             found.append("the machine went down before this workspace was safely on disk")
-        if stored.unfinished():
+        if workspace.unfinished():
             found.append("an apply or undo is unfinished, so some of this may be on the host")
         return found
 
@@ -274,23 +274,23 @@ class Comparison:
         return Risks(self._view.changes, self._places).of(deltas)
 
 
-def denied_paths(stored: WorkspaceDir) -> frozenset[bytes]:
+def denied_paths(workspace: WorkspaceDir) -> frozenset[bytes]:
     """The host paths that `chimera policy deny` names, also where a denial has lapsed."""
     from chimera.control.client import ControlClient, GoneError, NotRunningError
 
     try:
-        with ControlClient(stored, _CONTROL_TIMEOUT) as client:
+        with ControlClient(workspace, _CONTROL_TIMEOUT) as client:
             reply = client.request(b"policy")
     except (NotRunningError, GoneError):
         return frozenset()  # Live denials end with their sandbox.
     except TimeoutError:
         raise WorkspaceError(
-            f"sandbox {stored.id} does not say what it denies, as it is suspended or "
+            f"sandbox {workspace.id} does not say what it denies, as it is suspended or "
             "restarting; try again when it runs"
         ) from None
     named = {*reply.get(b"denied", ()), *reply.get(b"covered", ())}
-    if stored.manifest.policy.rearranges:
-        named.update(filter(None, map(Places(stored.manifest.policy).to_host, list(named))))
+    if workspace.manifest.policy.rearranges:
+        named.update(filter(None, map(Places(workspace.manifest.policy).to_host, list(named))))
     return frozenset((*named, *map(os.path.realpath, named)))
 
 

@@ -14,7 +14,7 @@ from chimera.api.diff import FileDiff
 from chimera.api.reporter import Reporter
 from chimera.errors import UsageError
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import rollback, store, view
+from chimera.workspace import rollback, store
 from chimera.workspace.apply import consent, picks, proposal
 from chimera.workspace.apply.picks import RENAMED, CommitSummary
 from chimera.workspace.bases import Bases
@@ -24,7 +24,7 @@ from chimera.workspace.review.patch import PatchWriter
 from chimera.workspace.state import DIRECTORY, LINK, UNKNOWN
 from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.tree import Tree
-from chimera.workspace.view import WorkspaceView
+from chimera.workspace.view import WorkspaceView, explained
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,23 +86,24 @@ class Review:
 
     def __init__(
         self,
-        opened: WorkspaceView,
+        view: WorkspaceView,
         reopen: Callable[[], AbstractContextManager[WorkspaceDir]],
         reporter: Reporter,
         *,
         bundle: bool,
     ) -> None:
-        """It keeps no descriptor of `opened`."""
-        stored, self._reopen, self._reporter = opened.workspace, reopen, reporter
-        self._whole = whole = proposal.propose(opened, everything=True)
-        self._bases, self._hidden, self._places = opened.bases, opened.hidden, whole.places
-        self._items = list(picks.gather(opened, whole, bundle=bundle).items())
+        """It keeps no descriptor of `view`."""
+        workspace, self._reopen, self._reporter = view.workspace, reopen, reporter
+        self._whole = whole = proposal.propose(view, everything=True)
+        self._bases, self._hidden, self._places = view.bases, view.hidden, whole.places
+        self._items = list(picks.gather(view, whole, bundle=bundle).items())
         self._merged = set(whole.plan.merged)
-        self._unwritable = {path for path, it in whole.plan.obstacles.items() if not it.is_conflict}
+        obstacles = whole.plan.obstacles.items()
+        self._unwritable = {path for path, each in obstacles if not each.is_conflict}
         self._unwritable.update(delta.path for delta in whole.plan.hidden)
         self.revision, self.time = os.urandom(8).hex(), time.time()
-        self.can_undo = stored.has(store.UNDO) or bool(stored.unfinished())
-        self.is_suspect = stored.manifest.suspect
+        self.can_undo = workspace.has(store.UNDO) or bool(workspace.unfinished())
+        self.is_suspect = workspace.manifest.suspect
         """The machine went down before the workspace was safely on disk."""
 
     def __len__(self) -> int:
@@ -183,9 +184,9 @@ class Review:
     ) -> Iterator[tuple[list[FileDiff], bool]]:
         """The item's files, and whether `as_guest` withheld some that the sandbox may not read."""
         deltas, risks = self._pickable(item).deltas, self._whole.risks
-        with self._reopen() as stored:
-            denied = diff.denied_paths(stored) if as_guest else None
-            with self._read(stored, deltas) as changes:
+        with self._reopen() as workspace:
+            denied = diff.denied_paths(workspace) if as_guest else None
+            with self._read(workspace, deltas) as changes:
                 shown = deltas if denied is None else diff.visible_to_guest(changes, denied, deltas)
                 writer = PatchWriter(changes)
                 pairs = writer.pairs(d for d in shown if not only_risky or d.path in risks)
@@ -193,15 +194,15 @@ class Review:
                 yield files, len(shown) < len(deltas)
 
     @contextmanager
-    def _read(self, stored: WorkspaceDir, deltas: list[Delta]) -> Iterator[Changes]:
+    def _read(self, workspace: WorkspaceDir, deltas: list[Delta]) -> Iterator[Changes]:
         """Reading the bases and walking the tree again would take longer than an item's diff."""
-        if is_locked := stored.try_lock():
-            rollback.finish(stored)
+        if is_locked := workspace.try_lock():
+            rollback.finish(workspace)
         with (
-            view.explained(f"read workspace {stored.id}"),
-            Tree(stored, locked=is_locked) as tree,
+            explained(f"read workspace {workspace.id}"),
+            Tree(workspace, locked=is_locked) as tree,
             DirCache(paths.ROOT) as host,
-            closing(Bases(stored, self._bases)) as bases,
+            closing(Bases(workspace, self._bases)) as bases,
         ):
             yield Changes(tree, host, bases, self._hidden, known=deltas)
 
@@ -213,10 +214,10 @@ class Review:
         """
         chosen = {item.number: self._pickable(item) for item in picked}
         deltas = [delta for number in sorted(chosen) for delta in chosen[number].deltas]
-        request = ApplyRequest(lambda opened: picks.propose(opened, deltas, self._whole))
+        request = ApplyRequest(lambda view: picks.propose(view, deltas, self._whole))
         reviewer = _AsReviewed(set(map(os.fsdecode, self._whole.risks)))
-        with self._reopen() as stored:
-            return apply.run(stored, request, reviewer, reporter or self._reporter)
+        with self._reopen() as workspace:
+            return apply.run(workspace, request, reviewer, reporter or self._reporter)
 
 
 class _AsReviewed(Reviewer):

@@ -19,10 +19,11 @@ from chimera.api.reporter import Reporter
 from chimera.errors import UsageError
 from chimera.policy import options
 from chimera.policy.options import Policy
-from chimera.workspace import groups, manage, store, trash, undo_records, view
+from chimera.workspace import groups, manage, store, trash, undo_records
 from chimera.workspace.manage import Pruned
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.store import Store, WorkspaceDir
+from chimera.workspace.view import reading
 
 if TYPE_CHECKING:
     from chimera.api.apply import Applied, Reviewer
@@ -134,8 +135,8 @@ class Workspace:
 
     def info(self) -> WorkspaceInfo:
         """It takes no lock, so `size` is as the last finished run left it."""
-        with self._open() as stored:
-            return _info(stored.id, stored.manifest)
+        with self._open() as workspace:
+            return _info(workspace.id, workspace.manifest)
 
     @property
     def exists(self) -> bool:
@@ -145,22 +146,22 @@ class Workspace:
     @property
     def in_use(self) -> bool:
         """Whether a sandbox or another command has it locked."""
-        with self._open() as stored:
-            return not stored.try_lock()
+        with self._open() as workspace:
+            return not workspace.try_lock()
 
     @property
     def is_running(self) -> bool:
         """Whether a sandbox is up in it."""
-        with self._open() as stored:
+        with self._open() as workspace:
             # A sandbox that was killed has left its socket, but not its lock.
-            return stored.has(store.CONTROL) and not stored.try_lock()
+            return workspace.has(store.CONTROL) and not workspace.try_lock()
 
     @contextmanager
     def events(self, *kinds: str) -> Iterator[EventReader]:
         """A reader whose `more()` yields the new events: all, or those of these kinds."""
         from chimera.workspace.history import EventReader
 
-        with self._open() as stored, EventReader(stored, kinds or None) as reader:
+        with self._open() as workspace, EventReader(workspace, kinds or None) as reader:
             yield reader
 
     @contextmanager
@@ -169,10 +170,10 @@ class Workspace:
 
         `as_guest` leaves out the changes whose patch would show what the sandbox may not read.
         """
-        with self._open() as stored:
-            denied = denied_paths(stored) if as_guest else None
-            with view.reading(stored, self._reporter) as opened:
-                yield Comparison(opened, paths, denied)
+        with self._open() as workspace:
+            denied = denied_paths(workspace) if as_guest else None
+            with reading(workspace, self._reporter) as view:
+                yield Comparison(view, paths, denied)
 
     def diff(self, *paths: AnyPath) -> list[Change]:
         """The changes at or below `paths`, or all of them, sorted by path."""
@@ -186,7 +187,7 @@ class Workspace:
         """
         with self.compare(*paths) as comparison:
             patch = comparison.patch(ignored=ignored)
-            content = b"".join(line for file in patch.files for line in file.lines())
+            content = patch.read() or b""
         for warning in filter(None, (patch.ignored, patch.omitted)):
             self._reporter.warn(warning)
         return content
@@ -201,9 +202,9 @@ class Workspace:
         from chimera.workspace.git import serving
 
         with ExitStack() as stack:
-            with self._open() as stored, view.reading(stored, self._reporter) as opened:
-                places = groups.places_for(stored.manifest)
-                git = stack.enter_context(serving.served(opened, places))
+            with self._open() as workspace, reading(workspace, self._reporter) as view:
+                places = groups.places_for(workspace.manifest)
+                git = stack.enter_context(serving.served(view, places))
             on_ready()
             with git.start("upload-pack", ".", stdin=0, stdout=1, stderr=2) as process:
                 return process.wait()
@@ -215,8 +216,8 @@ class Workspace:
         """
         from chimera.api.review import Review
 
-        with self._open() as stored, view.reading(stored, self._reporter) as opened:
-            return Review(opened, self._open, self._reporter, bundle=bundle)
+        with self._open() as workspace, reading(workspace, self._reporter) as view:
+            return Review(view, self._open, self._reporter, bundle=bundle)
 
     @contextmanager
     def locked_review(self, *, bundle: bool = False) -> Iterator[Review]:
@@ -227,10 +228,10 @@ class Workspace:
         from chimera.api import apply
         from chimera.api.review import Review
 
-        with self._open() as stored:
-            is_live = apply.has_sandbox(stored)
-            with apply.opened_for_apply(stored, self._reporter, dry_run=is_live) as opened:
-                review = Review(opened, lambda: nullcontext(stored), self._reporter, bundle=bundle)
+        with self._open() as workspace:
+            is_live = apply.has_sandbox(workspace)
+            with apply.locked_for_apply(workspace, self._reporter, dry_run=is_live) as view:
+                review = Review(view, lambda: nullcontext(workspace), self._reporter, bundle=bundle)
             yield review
 
     def apply(
@@ -258,7 +259,7 @@ class Workspace:
         from chimera.api import apply
 
         default_branch = "" if branch else None
-        asked = apply.request(
+        request = apply.request_from(
             list(map(os.fsencode, paths)),
             everything=all,
             dry_run=dry_run,
@@ -267,8 +268,8 @@ class Workspace:
             yes=yes,
             branch=branch if isinstance(branch, str) else default_branch,
         )
-        with self._open() as stored:
-            applied = apply.run(stored, asked, reviewer or apply.Reviewer(), self._reporter)
+        with self._open() as workspace:
+            applied = apply.run(workspace, request, reviewer or apply.Reviewer(), self._reporter)
         if reviewer is None:
             for warning in applied.warnings:
                 self._reporter.warn(warning)
@@ -278,9 +279,9 @@ class Workspace:
         """Restore what the last apply replaced, and put its changes back in the workspace."""
         from chimera.api import apply
 
-        with self._open() as stored:
-            after_rollback = stored.has(store.UNDO + b"/" + undo_records.DETACHED)
-            restored = apply.undo(stored, self._reporter)
+        with self._open() as workspace:
+            after_rollback = workspace.has(store.UNDO + b"/" + undo_records.DETACHED)
+            restored = apply.undo(workspace, self._reporter)
         return UndoResult(list(map(os.fsdecode, restored)), after_rollback)
 
     def sync(self) -> list[str] | None:
@@ -290,45 +291,45 @@ class Workspace:
         """
         from chimera.workspace.sync import sequence
 
-        with self._open() as stored:
-            if not stored.is_pinned():
+        with self._open() as workspace:
+            if not workspace.is_pinned():
                 return None
-            with self._suspended(stored, "sync"):
-                merged = sequence.run(stored, self._reporter)
+            with self._suspended(workspace, "sync"):
+                merged = sequence.run(workspace, self._reporter)
         return None if merged is None else list(map(os.fsdecode, merged))
 
     def checkpoint(self) -> str:
         """Save the workspace as it is, and return the checkpoint's id."""
         from chimera.workspace import checkpoints
 
-        with self._open() as stored, self._suspended(stored, "checkpoint"):
-            return checkpoints.take(stored, self._reporter, self._reporter.warn)
+        with self._open() as workspace, self._suspended(workspace, "checkpoint"):
+            return checkpoints.take(workspace, self._reporter, self._reporter.warn)
 
     def checkpoints(self) -> list[Checkpoint]:
         """Oldest first."""
         from chimera.workspace import checkpoints
 
-        with self._open() as stored:
-            return checkpoints.listing(stored)
+        with self._open() as workspace:
+            return checkpoints.listing(workspace)
 
     def rollback(self, checkpoint: str) -> None:
         """Discard what was written since a checkpoint."""
         from chimera.workspace import checkpoints
 
-        with self._open() as stored:
-            checkpoints.check_exists(stored, checkpoint)  # before anything is stopped
-            with self._suspended(stored, "rollback"):
-                checkpoints.roll_back(stored, checkpoint, self._reporter, self._reporter.warn)
+        with self._open() as workspace:
+            checkpoints.check_exists(workspace, checkpoint)  # before anything is stopped
+            with self._suspended(workspace, "rollback"):
+                checkpoints.roll_back(workspace, checkpoint, self._reporter, self._reporter.warn)
 
-    def _suspended(self, stored: WorkspaceDir, reason: str) -> AbstractContextManager[None]:
+    def _suspended(self, workspace: WorkspaceDir, reason: str) -> AbstractContextManager[None]:
         from chimera.control import suspend
 
-        return suspend.suspended(stored, reason, self._reporter.warn)
+        return suspend.suspended(workspace, reason, self._reporter.warn)
 
     def branch(self, *, name: str | None = None) -> Workspace:
         """A new workspace that starts as a copy of this one."""
         name = _checked(name)
-        with self._open() as stored, manage.branch(stored, name, self._reporter) as copy:
+        with self._open() as workspace, manage.branch(workspace, name, self._reporter) as copy:
             self._reporter.end()
             return Workspace(self._store, copy.id, self._reporter)
 
@@ -339,15 +340,15 @@ class Workspace:
         """
         from chimera.remote import sources
 
-        with self._open() as stored:
-            sources.export_file(stored, os.fsencode(file), self._reporter, self._reporter.warn)
+        with self._open() as workspace:
+            sources.export_file(workspace, os.fsencode(file), self._reporter, self._reporter.warn)
 
     def write_archive(self, stream: IO[bytes]) -> None:
         """Write it as a tar for `Workspaces.read_archive`, without a look for credentials."""
         from chimera.workspace.archive import writer
 
-        with self._open() as stored:
-            writer.export(stored, stream, self._reporter)
+        with self._open() as workspace:
+            writer.export(workspace, stream, self._reporter)
 
     def push(self, url: str, *, force: bool = False, yes: bool = False) -> str:
         """Send the workspace to object storage. Returns the URL of this very revision.
@@ -378,8 +379,8 @@ class Workspace:
     ) -> PushResult:
         from chimera.remote import push
 
-        with self._open() as stored:
-            done = push.push(stored, url, self._reporter, force=force, confirm=confirm)
+        with self._open() as workspace:
+            done = push.push(workspace, url, self._reporter, force=force, confirm=confirm)
         plain = str(done.address._replace(revision=0))
         return PushResult(plain, done.address.revision, done.is_new, done.sent)
 
@@ -403,10 +404,10 @@ class Workspaces:
     def __init__(self, reporter: Reporter | None = None) -> None:
         self._store, self._reporter = Store(), reporter or Reporter()
 
-    def _workspace(self, stored: WorkspaceDir) -> Workspace:
-        with stored:
+    def _workspace(self, workspace: WorkspaceDir) -> Workspace:
+        with workspace:
             self._reporter.end()
-            return Workspace(self._store, stored.id, self._reporter)
+            return Workspace(self._store, workspace.id, self._reporter)
 
     def find(self, reference: str) -> Workspace:
         """Unlike `Workspace.open`, this also finds one that is damaged."""
@@ -500,12 +501,12 @@ class Workspaces:
         self, url: str, *paths: AnyPath, map: _Map = None, content: bool = True
     ) -> Iterator[Comparison]:
         """As `Workspace.compare`, keeping nothing. Without `content`, it is not for a patch."""
-        with self._fetch(url, None, map, "read" if content else "list") as stored:
+        with self._fetch(url, None, map, "read" if content else "list") as workspace:
             try:
-                with view.reading(stored, self._reporter) as opened:
-                    yield Comparison(opened, paths)
+                with reading(workspace, self._reporter) as view:
+                    yield Comparison(view, paths)
             finally:
-                stored.discard()
+                workspace.discard()
 
     def _fetch(
         self, url: str, name: str | None, map: _Map, purpose: Literal["keep", "read", "list"]

@@ -33,15 +33,7 @@ _CACHES_IN_HOME = (
     b".npm .cargo/registry .cargo/git go/pkg .m2/repository .gradle/caches .yarn/berry/cache "
     b".local/share/pnpm/store .bun/install/cache .nv .config/go/telemetry".split()
 )
-_HISTORIES = (
-    b"_history",
-    b"-history",
-    b".history",
-    b"histfile",
-    b"lesshst",
-    b".viminfo",
-    b".wget-hsts",
-)
+_HISTORIES = tuple(b"_history -history .history histfile lesshst .viminfo .wget-hsts".split())
 _SCRATCH_PLACES = frozenset((b"/tmp", b"/var/tmp", b"/run", b"/dev/shm"))
 
 

@@ -29,7 +29,7 @@ _MAX_ABOUT = 100
 
 
 class Answer(NamedTuple):
-    """What a script is told: its mode, and the candidates with a line about each."""
+    """The reply to a script: its mode, and the candidates with a line about each."""
 
     mode: str
     candidates: Mapping[str, str] = MappingProxyType({})
@@ -90,7 +90,9 @@ def _next_operand(parser: Parser, count: int) -> argparse.Action | None:
 
 
 def _matching(typed: str, candidates: Mapping[str, str], mode: str = "words") -> Answer:
-    return Answer(mode, {word: it for word, it in candidates.items() if word.startswith(typed)})
+    return Answer(
+        mode, {word: about for word, about in candidates.items() if word.startswith(typed)}
+    )
 
 
 def _flags(parser: Parser, typed: str) -> Answer:
@@ -109,7 +111,9 @@ def _values(parser: Parser, action: argparse.Action, typed: str, operands: list[
             found = api.trashed_names()
         else:
             found = api.workspace_names(running=parser.prog in _NEED_A_SANDBOX)
-        return _matching(typed, {word: it for word, it in found.items() if word not in operands})
+        return _matching(
+            typed, {word: about for word, about in found.items() if word not in operands}
+        )
     if label == "DIR":
         return Answer("folders")
     is_file = any(word in label for word in ("PATH", "FILE", "SRC"))

@@ -68,7 +68,7 @@ def status_line(kind: str, path: str) -> str:
 
 
 def _list(out: Pager, comparison: api.Comparison) -> None:
-    if not pager.is_terminal():  # A listing for a program has no room for risks.
+    if not pager.is_terminal():  # A listing for a program has no column for risks.
         for kind, path in comparison.name_status():
             out.line(status_line(kind, path))
         return

@@ -63,7 +63,7 @@ def _gateway(args: argparse.Namespace) -> int:
     port = 0 if args.port is None else _number("--port", args.port, 0, 65535)
     max_sandboxes = _number("--max-sandboxes", args.max_sandboxes, 1, 10_000)
     idle = api.parse_seconds(args.idle, "--idle")
-    known, cwd = tokens.checked(secret), api.working_directory()
+    accepted, cwd = tokens.checked(secret), api.working_directory()
     settings = api.parse_options(args.options)
     if settings.policy.on_deny == "ask":
         raise UsageError("a gateway has nobody to ask; use --on-deny refuse or kill")
@@ -81,47 +81,49 @@ def _gateway(args: argparse.Namespace) -> int:
             address = page = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
 
         def ready() -> None:
-            _announce(stack, known, page, {})
+            _announce(stack, accepted, page, {})
             print(address, flush=True)
 
-        server.serve(fleet.FleetConfig(ceiling, max_sandboxes, idle), known, sockets, ready)
+        server.serve(fleet.FleetConfig(ceiling, max_sandboxes, idle), accepted, sockets, ready)
     return 0
 
 
 def review(reference: str | None, port: str | None) -> int:
     gc.enable()
     tokens.withdraw()
-    number, place = _number("--port", port or "0", 0, 65535), {}
+    number, fragment = _number("--port", port or "0", 0, 65535), {}
     if reference is not None:
-        place["workspace"] = api.Workspace.open(reference).id
+        fragment["workspace"] = api.Workspace.open(reference).id
     extras.require("gateway")
     from chimera.gateway import fleet, server
 
     with ExitStack() as stack:
-        sockets, known = stack.enter_context(listening.on_loopback(number)), tokens.Tokens()
+        sockets, accepted = stack.enter_context(listening.on_loopback(number)), tokens.Tokens()
         page = f"http://127.0.0.1:{sockets[0].getsockname()[1]}"
 
         def ready() -> None:
-            _announce(stack, known, page, place)
+            _announce(stack, accepted, page, fragment)
             console.say("Ctrl-C ends the review")
-            _open_browser(stack, f"{page}/#{urlencode({**place, 'token': known.made})}")
+            _open_browser(stack, f"{page}/#{urlencode({**fragment, 'token': accepted.made})}")
 
         config = fleet.FleetConfig(None, _MAX_SANDBOXES, api.parse_seconds(_IDLE))
-        server.serve(config, known, sockets, ready)
+        server.serve(config, accepted, sockets, ready)
     return 0
 
 
 def _announce(
-    stack: ExitStack, known: tokens.Tokens, page: str | None, place: dict[str, str]
+    stack: ExitStack, accepted: tokens.Tokens, page: str | None, fragment: dict[str, str]
 ) -> None:
-    if known.given is None and tokens.is_private(2):
-        console.say(f"the token is {known.made}")
-        place = {**place, "token": known.made}
-    elif known.given is None:
-        file = stack.enter_context(tokens.private_file("token", known.made + "\n"))
+    if accepted.given is None and tokens.is_private(2):
+        console.say(f"the token is {accepted.made}")
+        fragment = {**fragment, "token": accepted.made}
+    elif accepted.given is None:
+        file = stack.enter_context(tokens.private_file("token", accepted.made + "\n"))
         console.say(f"guests could read this log, so the token is in {text.quote(file)}")
     if page:
-        console.say(f"the page is {page}/#{urlencode(place)}" if place else f"the page is {page}/")
+        console.say(
+            f"the page is {page}/#{urlencode(fragment)}" if fragment else f"the page is {page}/"
+        )
 
 
 def _open_browser(stack: ExitStack, address: str) -> None:

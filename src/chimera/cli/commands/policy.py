@@ -46,8 +46,7 @@ def _policy(args: argparse.Namespace) -> int:
                 f"`chimera run -w {sandbox.id} {flag}`"
             ) from None
     fields = report._asdict()
-    for warning in fields.pop("warnings"):
-        console.say(warning)
+    console.say_each(fields.pop("warnings"))
     if args.json:
         print(json.dumps(fields, indent=2))
     elif args.action == "show":

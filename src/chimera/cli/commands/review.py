@@ -39,7 +39,9 @@ def _review(args: argparse.Namespace) -> int:
 
     with workspace.locked_review(bundle=True) as review:
         order = list(GROUP_TITLES)
-        items = sorted(review, key=lambda it: (it.is_outside, not it.risk, order.index(it.group)))
+        items = sorted(
+            review, key=lambda item: (item.is_outside, not item.risk, order.index(item.group))
+        )
         if not items:
             console.say("no changes")
             return 0

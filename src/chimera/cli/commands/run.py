@@ -42,11 +42,8 @@ def _shell(environment: dict[bytes, bytes]) -> tuple[bytes, ...]:
     if name == b"bash":
         return (shell, b"--rcfile", _SHELLS + b"/bashrc")
     if name == b"fish":
-        return (
-            shell,
-            b"--init-command",
-            b"source " + text.quote(_SHELLS + b"/prompt.fish").encode(),
-        )
+        script = text.quote(_SHELLS + b"/prompt.fish").encode()
+        return (shell, b"--init-command", b"source " + script)
     if name == b"zsh":
         environment[b"CHIMERA_ZDOTDIR"] = environment.get(b"ZDOTDIR", b"")
         environment[b"ZDOTDIR"] = _SHELLS + b"/zsh"
@@ -69,16 +66,14 @@ def _named_descriptors(words: list[str]) -> list[int]:
 def report(result: api.ForegroundResult, *, shows_command: bool = True) -> int:
     """Say how the command went, and what its sandbox has left. Returns the exit status."""
     status = TIMED_OUT if result.timeout else result.returncode
-    for warning in result.warnings:
-        console.say(warning)
+    console.say_each(result.warnings)
     if result.timeout:
         whose = ", up to the sandbox's own" if result.joined else ""
         console.say(f"time is up after {result.timeout:g} s; --timeout allows more{whose}")
     if status == -signal.SIGSYS:
         console.say("the command was killed by SIGSYS; 32-bit programs cannot run in a sandbox")
     if status not in (-signal.SIGINT, -signal.SIGPIPE):
-        for hint in result.hints:
-            console.say(hint)
+        console.say_each(result.hints)
     if kept := result.workspace:
         report_kept(kept if shows_command else kept._replace(command=()), "chimera run")
     if status == -signal.SIGINT and result.interrupted and os.getsid(0) != os.getpid():
@@ -89,7 +84,7 @@ def report(result: api.ForegroundResult, *, shows_command: bool = True) -> int:
 def report_kept(kept: api.KeptWorkspace, resume: str) -> None:
     console.say(kept.summary)
     console.say("workspace kept; continue with:")
-    console.tell(f"  {resume} -w {kept.id} {text.command_line(kept.command)}".rstrip())
+    console.write_line(f"  {resume} -w {kept.id} {text.command_line(kept.command)}".rstrip())
 
 
 def _die_of_interrupt() -> None:

@@ -34,8 +34,7 @@ def _serve(args: argparse.Namespace) -> int:
             os.write(readiness, b"!")
 
     result = api.serve_in_foreground(settings, ready, warn=console.say)
-    for warning in result.warnings:
-        console.say(warning)
+    console.say_each(result.warnings)
     if result.returncode and not result.warnings:
         console.say("the sandbox was killed")
     if result.workspace:

@@ -40,11 +40,9 @@ def _trace(args: argparse.Namespace) -> int:
     api.check_handler_support(settings)  # before FILE is emptied
     fd = 2 if args.output is None else _create(args.output)
     tracer = api.CallCounter(calls, fd) if args.count else api.CallPrinter(calls, fd)
+    command = run.command_of(args.command)
     result = api.run_in_foreground(
-        settings,
-        run.command_of(args.command),
-        system_calls=tracer,
-        reporter=console.PROGRESS,
+        settings, command, system_calls=tracer, reporter=console.PROGRESS
     )
     error = tracer.finish()
     if error is None or isinstance(error, BrokenPipeError):

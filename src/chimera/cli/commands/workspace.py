@@ -149,7 +149,9 @@ def _list_trash(args: argparse.Namespace) -> int:
     rows = _workspaces().trash()
     with Pager(paged=False) as out:
         if args.json:
-            out.json(_as_json(it) | {"removed": it.removed, "expires": it.expires} for it in rows)
+            out.json(
+                _as_json(each) | {"removed": each.removed, "expires": each.expires} for each in rows
+            )
             return 0
         out.line(f"{'ID':8}  REMOVED  {'SIZE':>5}  COMMAND", "title")
         for row in rows:
@@ -217,7 +219,7 @@ def _checkpoint(args: argparse.Namespace) -> int:
     found = workspace.checkpoints()
     with Pager(paged=False) as out:
         if args.json:
-            out.json({"id": it.id, "created": it.created, "size": it.size} for it in found)
+            out.json({"id": each.id, "created": each.created, "size": each.size} for each in found)
             return 0
         out.line(f"CHECKPOINT  {'AGE':>4}  {'SIZE':>5}", "title")
         for each in found:

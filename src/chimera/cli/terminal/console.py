@@ -21,13 +21,13 @@ def prepare() -> None:
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
 
 
-def tell(line: str) -> None:
+def write_line(line: str) -> None:
     PROGRESS.end()
     _write(line + "\n")
 
 
 def say(message: str) -> None:
-    tell(f"chimera: {message}")
+    write_line(f"chimera: {message}")
 
 
 def say_each(messages: Iterable[str]) -> None:

@@ -59,20 +59,13 @@ class _Picker:
         curses.flushinp()  # A guest may have left keys waiting.
 
     def run(self) -> list[ReviewItem] | None:
-        message = ""
+        message, count = "", len(self._items)
+        steps = {"j": 1, "KEY_DOWN": 1, "k": -1, "KEY_UP": -1, "G": count, "g": -count}
         while True:
             page = self._draw(message or _KEYS)
             message = ""
             key = self._key()
             item = self._items[self._current]
-            steps = {
-                "j": 1,
-                "KEY_DOWN": 1,
-                "k": -1,
-                "KEY_UP": -1,
-                "G": len(self._items),
-                "g": -len(self._items),
-            }
             scrolls = {"f": page, "KEY_NPAGE": page, "b": -page, "KEY_PPAGE": -page}
             if key == "q":
                 return None
@@ -133,7 +126,9 @@ class _Picker:
         warning = f", {risky} of them risky" if risky else ""
         warning += f", {outside} outside the project" if outside else ""
         if any(item.commits for item in picked):
-            rejected = sum(it.is_committed and it.number not in self._picked for it in self._items)
+            rejected = sum(
+                each.is_committed and each.number not in self._picked for each in self._items
+            )
             warning += f", with {rejected} left out of the commits" if rejected else ""
         self._draw(f"Apply {text.count(len(picked), 'item')}{warning}? [y/N]")
         return self._key() in ("y", "Y")
@@ -145,19 +140,19 @@ class _Picker:
         rows = 1 if self._enlarged else max(1, min(len(self._items), (height - 3) * 2 // 5))
         self._top = min(self._top, len(self._items) - rows)
         self._top = max(min(self._top, self._current), self._current - rows + 1)
-        picked = len(self._picked)
-        self._put(
-            0, f" {self._title}: {picked:,} of {len(self._items):,} picked".ljust(width), "bar"
-        )
+        header = f" {self._title}: {len(self._picked):,} of {len(self._items):,} picked"
+        self._put(0, header.ljust(width), "bar")
         for row, item in enumerate(self._items[self._top : self._top + rows]):
             mark = "-" if item.obstacle else "x" if item.number in self._picked else " "
             tags = "  [conflict]" if item.obstacle else "  [risky]" if item.risk else ""
             tags += "  [outside]" if item.is_outside else ""
             kind = " " if item.is_bundle else item.kind
             start = f"{'>' if self._top + row == self._current else ' '} [{mark}] {kind} "
-            room = width - len(start) - len(tags) - 1
+            space = width - len(start) - len(tags) - 1
             label = (
-                _wrap(item.label, max(room, 2))[0] if item.commits else _shortened(item.label, room)
+                _wrap(item.label, max(space, 2))[0]
+                if item.commits
+                else _shortened(item.label, space)
             )
             self._put(1 + row, start + label + tags, "!" if item.obstacle or item.risk else kind)
 
@@ -177,12 +172,10 @@ class _Picker:
         return page
 
     def _put(self, row: int, line: str, style: str) -> None:
-        safe = self._encodable(line)
+        width = self._window.getmaxyx()[1]
         # the last cell of the screen, or a window too small for this row
         with suppress(curses.error):
-            self._window.addnstr(
-                row, 0, safe, self._window.getmaxyx()[1], self._styles.get(style, 0)
-            )
+            self._window.addnstr(row, 0, self._encodable(line), width, self._styles.get(style, 0))
 
 
 def _wrap(line: str, width: int) -> list[str]:

@@ -140,11 +140,12 @@ class _FileAdder:
         ignored = self._ask("check-ignore", "--no-index", names=untracked)
         files = sorted(set(files) - {name.removeprefix(b"./") for name in ignored})
         rows = self._ask("check-attr", *_CONVERTING, names=files)
-        converted = {rows[at] for at in range(0, len(rows), 3) if rows[at + 2] != b"unspecified"}
+        attributes = list(zip(rows[::3], rows[1::3], rows[2::3], strict=True))
+        converted = {name for name, _, value in attributes if value != b"unspecified"}
         self.large = [
-            paths.join(self._top, rows[at])
-            for at in range(0, len(rows), 3)
-            if rows[at + 1 : at + 3] == [b"filter", b"lfs"] and by_name[rows[at]].new.kind == FILE
+            paths.join(self._top, name)
+            for name, key, value in attributes
+            if (key, value) == (b"filter", b"lfs") and by_name[name].new.kind == FILE
         ]
         for name in files:
             found[name] = self._entry(name, by_name[name].new, name in converted)
@@ -181,7 +182,7 @@ class _FileAdder:
         if content is not None and b"\r" not in content:
             return GitEntry(mode, self._objects.write(b"blob", content))
         with open(self._tree.open(path), "rb") as file:
-            said = self._git.run(
+            id = self._git.run(
                 "hash-object", "-w", "--stdin", b"--path=" + name, stdin=file.fileno()
             )
-        return GitEntry(mode, said.decode().strip())
+        return GitEntry(mode, id.decode().strip())

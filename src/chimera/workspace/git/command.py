@@ -75,10 +75,10 @@ class GitRunner:
         """`stdin` is the input, or a descriptor."""
         given, source = (None, stdin) if isinstance(stdin, int) else (stdin, subprocess.PIPE)
         with self.start(*arguments, stdin=source, stdout=stdout) as process:
-            output, complaint = process.communicate(given)
+            output, stderr = process.communicate(given)
         if process.returncode not in accept:
-            said = "; ".join(text.decode(complaint).strip().splitlines()[:_MAX_ERROR_LINES])
-            raise GitError(f"git {os.fsdecode(arguments[0])} failed: {text.escape(said)}")
+            message = "; ".join(text.decode(stderr).strip().splitlines()[:_MAX_ERROR_LINES])
+            raise GitError(f"git {os.fsdecode(arguments[0])} failed: {text.escape(message)}")
         return output or b""
 
 

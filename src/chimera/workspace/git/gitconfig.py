@@ -78,7 +78,7 @@ def is_usual_origin(url: bytes) -> bool:
     return is_path or bool(_PUBLIC_FORGE.fullmatch(url))
 
 
-def _parse_old(content: bytes) -> list[Setting]:
+def parse_or_empty(content: bytes) -> list[Setting]:
     try:
         return parse(content)
     except ValueError:
@@ -87,13 +87,13 @@ def _parse_old(content: bytes) -> list[Setting]:
 
 def new_programs(old: bytes, new: bytes) -> list[str]:
     """The keys that name a program in `new` and did not do so, with that value, in `old`."""
-    added = set(parse(new)) - set(_parse_old(old))
+    added = set(parse(new)) - set(parse_or_empty(old))
     return sorted({key for key, value in added if names_program(key, value)})
 
 
 def changed_remotes(old: bytes, new: bytes) -> list[Setting]:
     """The settings for remotes that differ. Git fetches from the first of several URLs."""
-    before, after = _remotes(_parse_old(old)), _remotes(parse(new))
+    before, after = _remotes(parse_or_empty(old)), _remotes(parse(new))
     return [
         (key, value)
         for key in sorted(before.keys() | after.keys())

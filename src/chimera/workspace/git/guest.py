@@ -4,8 +4,6 @@ A reference's earlier value comes from its base record or from the guest's reflo
 tells, the caller goes by ancestry alone.
 """
 
-from __future__ import annotations
-
 import json
 import re
 from dataclasses import dataclass, field
@@ -57,7 +55,7 @@ class Ledger:
         return found
 
     @staticmethod
-    def decode(content: bytes | None) -> Ledger:
+    def decode(content: bytes | None) -> "Ledger":
         """The guest can write it. One that is damaged is empty."""
         try:
             found = Ledger(**jsontext.loads(content or b"{}"))
@@ -140,11 +138,11 @@ class GuestRepository:
             return entries
         hosts = set(formats.reflog(self.on_host(log)))
         undone = {(entry.new, entry.old) for entry in hosts if entry.message == formats.UNDONE}
-        for at, entry in enumerate(entries):
+        for position, entry in enumerate(entries):
             if entry not in hosts:
                 break
             if entry.message == formats.APPLIED and (entry.old, entry.new) in undone:
-                return entries[at:]
+                return entries[position:]
         return entries
 
     @cached_property
@@ -163,9 +161,8 @@ class GuestRepository:
     def tip(self, ref: bytes) -> str | None:
         if ref in self.moved:
             return self.moved[ref].tip
-        return formats.object_id(self.read(paths.join(self._directory, ref))) or self._packed.get(
-            ref
-        )
+        loose = self.read(paths.join(self._directory, ref))
+        return formats.object_id(loose) or self._packed.get(ref)
 
     @cached_property
     def moved(self) -> dict[bytes, RefChange]:
@@ -258,11 +255,9 @@ class GuestRepository:
         """The branch that the guest was on, or HEAD if on none; and its commit."""
         path = checkout.directory + b"/HEAD"
         content = self.read(path)
-        ref = formats.head_ref(content)
+        ref, id = formats.head_ref(content), formats.object_id(content)
         if not self.changes.tree.replaced(path) and self.changes.on_host(path).ctime > self.since:
-            ref, id = self._head_at_the_time(checkout, ref, formats.object_id(content))
-        else:
-            id = formats.object_id(content)
+            ref, id = self._head_at_the_time(checkout, ref, id)
         return ref, (id if ref == HEAD else self.tip(ref))
 
     def _head_at_the_time(

@@ -3,7 +3,6 @@
 import os
 import re
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from chimera import paths
@@ -45,15 +44,14 @@ class Checkout(NamedTuple):
     """Its work tree."""
 
 
-@dataclass
-class Repository:
+class Repository(NamedTuple):
     """A repository of the host's, with the guest's changes inside its git directory."""
 
     directory: bytes
     object_format: str
     checkouts: list[Checkout]
-    internals: list[Delta] = field(default_factory=list)
-    new_checkouts: list[bytes] = field(default_factory=list)
+    internals: list[Delta]
+    new_checkouts: list[bytes]
     """The git directories of the work trees that the guest added. They arrive as files."""
 
     def top(self, places: ProjectPlaces) -> bytes:
@@ -71,28 +69,26 @@ def find(changes: Changes, places: ProjectPlaces) -> list[Repository]:
     """Outer ones first. One that the guest made, or deleted whole, is only files."""
     found: dict[bytes, Repository | None] = {}
 
-    def at(directory: bytes) -> Repository | None:
+    def lookup(directory: bytes) -> Repository | None:
         if directory not in found:
             found[directory] = open_at(changes, directory)
         return found[directory]
 
     for delta in changes.deltas:
         outer = places.repository(delta.path)
-        repository = at(outer) if outer and outer != delta.path else None
+        repository = lookup(outer) if outer and outer != delta.path else None
         while repository and delta.path.startswith(repository.directory + b"/modules/"):
             modules = repository.directory + b"/modules/"
             inner = [above for above in paths.ancestors(delta.path) if above.startswith(modules)]
-            repository = next(filter(None, map(at, reversed(inner))), None)
+            repository = next(filter(None, map(lookup, reversed(inner))), None)
         if repository:
-            _sort_in(repository, delta)
-    changed = {
-        directory: opened for directory, opened in found.items() if opened and opened.internals
-    }
+            _add_change(repository, delta)
+    changed = {path: each for path, each in found.items() if each and each.internals}
     if changes.deltas and (pin := pins.of(changes.tree.workspace)):
         own, common = worktrees.git_directories(places.project)
-        if has_left_pin(changes, pin, own) and (repository := at(common)):
+        if has_left_pin(changes, pin, own) and (repository := lookup(common)):
             changed[common] = repository
-    return [opened for _, opened in sorted(changed.items(), key=_depth)]
+    return [changed[path] for path in sorted(changed, key=lambda path: (path.count(b"/"), path))]
 
 
 def has_left_pin(changes: Changes, pin: pins.Pin, directory: bytes) -> bool:
@@ -102,11 +98,7 @@ def has_left_pin(changes: Changes, pin: pins.Pin, directory: bytes) -> bool:
     return then is not None and formats.head_ref(then) != formats.head_ref(now)
 
 
-def _depth(pair: tuple[bytes, object]) -> tuple[int, bytes]:
-    return pair[0].count(b"/"), pair[0]
-
-
-def _sort_in(repository: Repository, delta: Delta) -> None:
+def _add_change(repository: Repository, delta: Delta) -> None:
     name = paths.relative(delta.path, repository.directory)
     if name.startswith(b"worktrees/") and name.count(b"/") > 1:
         _, which, name = name.split(b"/", 2)
@@ -128,8 +120,8 @@ def open_at(changes: Changes, directory: bytes) -> Repository | None:
     settings = dict(worktrees.settings(directory + b"/config"))
     if settings.get("extensions.refstorage", b"files") != b"files":
         return None
-    is_sha256 = settings.get("extensions.objectformat") == b"sha256"
-    return Repository(directory, "sha256" if is_sha256 else "sha1", checkouts(directory))
+    object_format = "sha256" if settings.get("extensions.objectformat") == b"sha256" else "sha1"
+    return Repository(directory, object_format, checkouts(directory), [], [])
 
 
 def checkouts(directory: bytes) -> list[Checkout]:
@@ -151,9 +143,8 @@ def checkouts(directory: bytes) -> list[Checkout]:
 
 def is_partial(repository: bytes) -> bool:
     with suppress(OSError):
-        return any(
-            name.endswith(b".promisor") for name in os.listdir(repository + b"/objects/pack")
-        )
+        packs = os.listdir(repository + b"/objects/pack")
+        return any(name.endswith(b".promisor") for name in packs)
     return False
 
 

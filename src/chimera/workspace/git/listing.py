@@ -35,21 +35,21 @@ def internals(changes: Changes, places: ProjectPlaces) -> set[bytes]:
     return {delta.path for each in layout.find(changes, places) for delta in each.internals}
 
 
-def guests(opened: WorkspaceView, places: ProjectPlaces) -> list[GuestRepository]:
-    return [_guest_of(opened, each) for each in layout.find(opened.changes, places)]
+def guests(view: WorkspaceView, places: ProjectPlaces) -> list[GuestRepository]:
+    return [_guest_of(view, each) for each in layout.find(view.changes, places)]
 
 
-def of_project(opened: WorkspaceView, places: ProjectPlaces) -> GuestRepository | None:
+def of_project(view: WorkspaceView, places: ProjectPlaces) -> GuestRepository | None:
     """Also if the guest has not touched it. None if the host has no repository there."""
     common = worktrees.git_directories(places.project)[1]
-    changed = (each for each in layout.find(opened.changes, places) if each.directory == common)
-    repository = next(changed, None) or layout.open_at(opened.changes, common)
-    return _guest_of(opened, repository) if repository else None
+    changed = (each for each in layout.find(view.changes, places) if each.directory == common)
+    repository = next(changed, None) or layout.open_at(view.changes, common)
+    return _guest_of(view, repository) if repository else None
 
 
-def _guest_of(opened: WorkspaceView, repository: layout.Repository) -> GuestRepository:
-    manifest = opened.workspace.manifest
-    return GuestRepository(opened.changes, repository, manifest.since or manifest.began)
+def _guest_of(view: WorkspaceView, repository: layout.Repository) -> GuestRepository:
+    manifest = view.workspace.manifest
+    return GuestRepository(view.changes, repository, manifest.since or manifest.began)
 
 
 def tips(guest: GuestRepository) -> list[tuple[bytes, str]]:
@@ -69,10 +69,10 @@ def on_host(guest: GuestRepository) -> list[str]:
     return [*guest.host_refs.values(), *filter(None, others)]
 
 
-def commits(opened: WorkspaceView, places: ProjectPlaces) -> list[Commit]:
+def commits(view: WorkspaceView, places: ProjectPlaces) -> list[Commit]:
     """Oldest first. A repository whose commits cannot be fetched has none; `apply` says why."""
     found: list[Commit] = []
-    for guest in guests(opened, places):
+    for guest in guests(view, places):
         if wanted := tips(guest):
             with suppress(GitError), quarantine.opened(guest) as objects:
                 quarantine.fetch(objects, guest, [id for _, id in wanted])
@@ -147,10 +147,10 @@ def committed(objects: Objects, changes: Changes, top: bytes, tip: str | None) -
     return {delta.path for delta in inside if is_committed(delta)}
 
 
-def delivered(opened: WorkspaceView, places: ProjectPlaces) -> set[bytes]:
+def delivered(view: WorkspaceView, places: ProjectPlaces) -> set[bytes]:
     """The changed paths that an earlier apply brought to the host inside commits."""
     found: set[bytes] = set()
-    for guest in guests(opened, places):
+    for guest in guests(view, places):
         if not (guest.ledger.refs or guest.ledger.stashes) or guest.arriving or guest.stashes:
             continue
         with suppress(GitError), quarantine.opened(guest) as objects:
@@ -158,7 +158,7 @@ def delivered(opened: WorkspaceView, places: ProjectPlaces) -> set[bytes]:
                 tip = guest.head(checkout)[1]
                 quarantine.fetch(objects, guest, [tip])
                 lost = {text.encode(name) for _, names in guest.ledger.rejected for name in names}
-                held = committed(objects, opened.changes, checkout.top, tip)
+                held = committed(objects, view.changes, checkout.top, tip)
                 found |= {path for path in held if paths.relative(path, checkout.top) not in lost}
             found.update(guest.deltas)
     return found

@@ -135,9 +135,8 @@ class RepositoryMerge:
         found = []
         for directory in self._repository.new_checkouts:
             pointer = (self.guest.read(directory + b"/gitdir") or b"").strip()
-            found.append(
-                Checkout(directory, paths.parent(paths.normal(os.path.join(directory, pointer))))
-            )
+            top = paths.parent(paths.normal(os.path.join(directory, pointer)))
+            found.append(Checkout(directory, top))
         return found
 
     @cached_property
@@ -368,10 +367,8 @@ class RepositoryMerge:
 
         start = self.guest.first_commit(checkout) or (tip if old else None)
         if own and start == old and self._is_as_found(checkout.directory + b"/index"):
-            renamed = self._result.renamed
-            update.edits = index.take_over(
-                objects, host, own, (tip, new), self._is_rejected, renamed
-            )
+            tips, renamed = (tip, new), self._result.renamed
+            update.edits = index.take_over(objects, host, own, tips, self._is_rejected, renamed)
         else:
             merger = index.IndexMerger(objects, host, old, new)
             if clashes := merger.add_commits(was_seen):
@@ -404,8 +401,8 @@ class RepositoryMerge:
         changed = objects.diff(objects.tree_of(old), objects.tree_of(new))
         for name, (before, _) in changed.items():
             path = paths.join(checkout.top, name)
-            is_in_way = before is None and os.path.lexists(path) and not os.path.isdir(path)
-            if name in edited or is_in_way or paths.enclosing(path, self._changes.hidden):
+            is_occupied = before is None and os.path.lexists(path) and not os.path.isdir(path)
+            if name in edited or is_occupied or paths.enclosing(path, self._changes.hidden):
                 raise GitError(f"the commits would overwrite your {self._places.short(path)}")
         merger = index.IndexMerger(objects, host, old, new)
         merger.add_commits(lambda *_: False)
@@ -428,11 +425,8 @@ class RepositoryMerge:
         arriving += [(HEAD, new.decode()) for _, new in heads if formats.object_id(new)]
         for checkout in self.added:
             ref, id = guest.head(checkout)
-            new = (
-                self._stripped.get(id or "", id)
-                if ref == HEAD
-                else update.refs.get(ref, (id, id))[1]
-            )
+            stripped = self._stripped.get(id or "", id)
+            new = stripped if ref == HEAD else update.refs.get(ref, (id, id))[1]
             if new != id:  # Its index arrives as a file, and would not fit.
                 raise GitError(
                     f"the commits of the guest's work tree {text.show(checkout.top)} would be "
@@ -443,9 +437,8 @@ class RepositoryMerge:
         final = [*staying, *(id for _, id in arriving)]
         for checkout in self.waiting:
             ref, id = self.heads[checkout]
-            if ref == HEAD and objects.between(
-                [self._stripped.get(id or "", id)], final + self._known
-            ):
+            stripped = self._stripped.get(id or "", id)
+            if ref == HEAD and objects.between([stripped], final + self._known):
                 raise GitError("the guest committed on no branch, and the host has moved on")
         dropped = [old for old, _ in update.refs.values()]
         dropped += [formats.object_id(old) for old, new in heads if old != new]
@@ -457,14 +450,17 @@ class RepositoryMerge:
         result.commits = list(
             listing.describe(objects, self._repository, self._places, arriving, self._known)
         )
-        self._note_what_stays()
+        if left := [text.show(name) for name in guest.moved if name not in guest.arriving]:
+            result.warnings.append(
+                f"only branches, new tags and stashes arrive, not {text.some(left)}"
+            )
         # A pinned guest goes on from its own commits, so what they lost must be remembered.
-        result.stays = bool(guest.pin and self._rejected) or not all(
-            map(self._is_done, self.waiting)
-        )
+        needs_ledger = bool(guest.pin and self._rejected)
+        result.stays = needs_ledger or not all(map(self._is_done, self.waiting))
         if result.stays and (self._rejected or not update.is_empty()):
             self._write_ledger()
-        others = [row.id for row in _new_rows(update) if row.id and row.mode != GITLINK]
+        rows = [row for each in update.checkouts for _, row in each.edits.values() if row]
+        others = [row.id for row in rows if row.id and row.mode != GITLINK]
         others += [tree for each in update.checkouts for tree in each.trees or ()]
         for checkout in self.added:
             if found := self._indexes.get(checkout):
@@ -486,14 +482,6 @@ class RepositoryMerge:
         own = guest.index(checkout)
         committed = self.objects.files(self.objects.tree_of(self.heads[checkout][1]))
         return bool(guest.deltas and own and index.expand(self.objects, own).entries == committed)
-
-    def _note_what_stays(self) -> None:
-        guest = self.guest
-        if others := [name for name in guest.moved if name not in guest.arriving]:
-            listed = text.some(list(map(text.show, others)))
-            self._result.warnings.append(
-                f"only branches, new tags and stashes arrive, not {listed}"
-            )
 
     def _write_ledger(self) -> None:
         guest = self.guest
@@ -518,10 +506,6 @@ def own_commits(guest: GuestRepository, objects: Objects, tips: Iterable[str | N
     return [id for id in made if id in fetched] + new
 
 
-def _new_rows(update: RepositoryUpdate) -> Iterable[index.IndexRow]:
-    return (new for each in update.checkouts for _, new in each.edits.values() if new)
-
-
 def check_names(
     host_refs: Mapping[bytes, str], refs: Mapping[bytes, tuple[str | None, str | None]]
 ) -> None:
@@ -536,12 +520,8 @@ def pack(objects: Objects, update: RepositoryUpdate, wanted: list[str], known: l
     """Only what these lead to reaches the host."""
     if wanted:
         listed = [*wanted, *(f"^{id}" for id in known if objects.kind(id))]
+        ids = "".join(id + "\n" for id in dict.fromkeys(listed)).encode()
+        options = ("--revs", "--stdout", "--quiet", "--missing=allow-promisor")
         objects.git.run(
-            "pack-objects",
-            "--revs",
-            "--stdout",
-            "--quiet",
-            "--missing=allow-promisor",
-            stdin="".join(id + "\n" for id in dict.fromkeys(listed)).encode(),
-            stdout=update.open_pack(objects.directory),
+            "pack-objects", *options, stdin=ids, stdout=update.open_pack(objects.directory)
         )

@@ -107,9 +107,8 @@ class Objects:
             kept = [
                 line.replace(b"\0", b"\n ") for line in lines if not line.startswith(_SIGNATURES)
             ]
-            self._commits[id] = CommitObject(
-                first[5:].decode(), tuple(parents), tuple(kept), message
-            )
+            tree = first.removeprefix(b"tree ").decode()
+            self._commits[id] = CommitObject(tree, tuple(parents), tuple(kept), message)
         return self._commits[id]
 
     def write_commit(self, commit: CommitObject) -> str:
@@ -133,25 +132,25 @@ class Objects:
         return old == new or not self.between([old], [new])
 
     def _entries(self, tree: str | None) -> dict[bytes, GitEntry]:
-        content, at, found = self.read(tree, b"tree") if tree else b"", 0, {}
-        while at < len(content):
-            end = content.index(b"\0", at) + 1
-            mode, _, name = content[at : end - 1].partition(b" ")
-            at = end + self._hash_size
-            found[name] = GitEntry(int(mode, 8), content[end:at].hex())
+        content, offset, found = self.read(tree, b"tree") if tree else b"", 0, {}
+        while offset < len(content):
+            end = content.index(b"\0", offset) + 1
+            mode, _, name = content[offset : end - 1].partition(b" ")
+            offset = end + self._hash_size
+            found[name] = GitEntry(int(mode, 8), content[end:offset].hex())
         return found
 
     def diff(self, old: str | None, new: str | None) -> Diff:
         """The files that differ between two trees."""
         found: Diff = {}
-        pending, room = [(b"", old, new)], MAX_PATHS
+        pending, budget = [(b"", old, new)], MAX_PATHS
         while pending:
             prefix, old, new = pending.pop()
             if old == new:
                 continue
             before, after = self._entries(old), self._entries(new)
-            room -= len(before) + len(after)
-            if room < 0 or prefix.count(b"/") > MAX_DEPTH:
+            budget -= len(before) + len(after)
+            if budget < 0 or prefix.count(b"/") > MAX_DEPTH:
                 raise GitError(f"a commit has over {MAX_PATHS:,} paths or {MAX_DEPTH} levels")
             for name in {name for name, _ in before.items() ^ after.items()}:
                 pair = (before.get(name), after.get(name))

@@ -1,6 +1,6 @@
 """Rewrites commits: onto another tip, or without some changes. Neither side is special here.
 
-Files merge as they do in an apply, by `lines.merge`, so no merge driver runs and a commit merges
+Files merge as they do in an apply, by `linediff.merge`, so no merge driver runs and a commit merges
 just when its files do. Renames are not followed. Authors, dates and messages stay.
 """
 
@@ -24,7 +24,7 @@ class ReplayConflictError(GitError):
 def merge_entry(
     objects: Objects, base: GitEntry | None, ours: GitEntry | None, theirs: GitEntry | None
 ) -> GitEntry | None:
-    """Raises ClashError."""
+    """Raises ReplayConflictError."""
     if ours in (base, theirs):
         return theirs
     if theirs == base:
@@ -74,7 +74,7 @@ def replay(
 ) -> dict[str, str]:
     """Puts the commits from `base` to `tip` on top of `onto`. Returns their new ids.
 
-    Raises ClashError, unless with `force` the commit's version of each such file wins.
+    Raises ReplayConflictError, unless with `force` the commit's version of each such file wins.
     """
     pending = objects.between([tip], [base, onto])
     inside = set(pending)
@@ -98,11 +98,7 @@ def replay(
                 edits[name] = merge_from_seen(objects, name, (old, ours, new), seen)
             except ReplayConflictError:
                 is_first = old == objects.entry(objects.tree_of(fork), name)
-                if (
-                    new
-                    and is_first
-                    and any(objects.entry(opened, name) == new for opened in hosts())
-                ):
+                if new and is_first and any(objects.entry(tree, name) == new for tree in hosts()):
                     continue  # The host committed this very version, and went on from it.
                 if not force:
                     raise ReplayConflictError(

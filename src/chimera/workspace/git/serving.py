@@ -13,14 +13,13 @@ from chimera.workspace.view import WorkspaceView
 
 
 @contextmanager
-def served(opened: WorkspaceView, places: ProjectPlaces) -> Iterator[GitRunner]:
-    """Its objects have been through the quarantine. It outlasts `opened`."""
-    guest = listing.of_project(opened, places)
+def served(view: WorkspaceView, places: ProjectPlaces) -> Iterator[GitRunner]:
+    """Its objects have been through the quarantine. It outlasts `view`."""
+    guest = listing.of_project(view, places)
     if guest is None:
         raise WorkspaceError(f"the host has no git repository in {text.show(places.project)}")
-    ref, tip = guest.head(
-        layout.Checkout(worktrees.git_directories(places.project)[0], places.project)
-    )
+    directory = worktrees.git_directories(places.project)[0]
+    ref, tip = guest.head(layout.Checkout(directory, places.project))
     refs = guest.host_refs | {name: moved.tip for name, moved in guest.arriving.items()}
     shown = {name: id for name, id in refs.items() if id and name.startswith((BRANCHES, TAGS))}
     with quarantine.opened(guest) as objects:

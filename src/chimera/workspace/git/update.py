@@ -25,7 +25,7 @@ from chimera.workspace.git.index import INTENDED, Edits, IndexRow
 from chimera.workspace.git.layout import Checkout
 
 KEPT = b"refs/chimera/kept/"
-LOCK_PATIENCE = 1.0
+_LOCK_TIMEOUT = 1.0
 """An editor's `git status` holds the lock for a moment."""
 LOCKED = "git is at work in this work tree on the host (index.lock)"
 _BEGUN, _MOVED = b"begun", b"moved"
@@ -33,7 +33,7 @@ _MAX_NESTING = 8
 
 
 def is_locked(directory: bytes) -> bool:
-    deadline = time.monotonic() + LOCK_PATIENCE
+    deadline = time.monotonic() + _LOCK_TIMEOUT
     while os.path.lexists(directory + b"/index.lock"):
         if time.monotonic() > deadline:
             return True
@@ -241,8 +241,8 @@ class RepositoryUpdate:
                     file.write(self.token.encode())
                 _link(draft, lock)
             except FileExistsError:
-                said = f"{text.show(lock)}: {LOCKED}; try again when it has ended"
-                raise ConflictError(said, {os.fsdecode(lock): LOCKED}) from None
+                message = f"{text.show(lock)}: {LOCKED}; try again when it has ended"
+                raise ConflictError(message, {os.fsdecode(lock): LOCKED}) from None
             finally:
                 self._remove_draft(each.checkout)
 
@@ -317,7 +317,7 @@ class RepositoryUpdate:
     def _move_head(self, checkout: Checkout, old: bytes, new: bytes) -> None:
         if old == new:
             return
-        # In these words, `git checkout -` finds the way back.
+        # In these words, `git checkout -` finds the earlier branch.
         message = b"checkout: moving from %s to %s" % (formats.short(old), formats.short(new))
         if formats.object_id(new):
             self._git(checkout).run("update-ref", "--no-deref", "-m", message, HEAD, new)
@@ -361,7 +361,7 @@ class RepositoryUpdate:
             "stashes": [(id, text.decode(message)) for id, message in self.stashes],
             "checkouts": checkouts,
             "added": _texts(self.added),
-            "ledgers": self.ledgers and [opened and text.decode(opened) for opened in self.ledgers],
+            "ledgers": self.ledgers and [each and text.decode(each) for each in self.ledgers],
         }
 
 

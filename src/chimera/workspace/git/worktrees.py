@@ -21,10 +21,7 @@ def read(path: bytes) -> bytes:
 
 
 def settings(path: bytes) -> list[gitconfig.Setting]:
-    try:
-        return gitconfig.parse(read(path))
-    except ValueError:
-        return []
+    return gitconfig.parse_or_empty(read(path))
 
 
 def git_directories(work_tree: bytes) -> tuple[bytes, bytes]:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from chimera import paths, text
@@ -23,17 +22,15 @@ MAX_SUBJECT = 200
 _SHORT_SUBJECT, _SHORT_ID = 50, 7
 
 
-@dataclass
 class GitActivity:
     """The commits, branches, tags and stashes that a guest made in one repository."""
 
-    guest: GuestRepository
-    places: ProjectPlaces
-    commits: list[Commit] = field(default_factory=list)
-
-    @property
-    def directory(self) -> bytes:
-        return self.guest.repository.directory
+    def __init__(
+        self, guest: GuestRepository, places: ProjectPlaces, commits: Sequence[Commit] = ()
+    ) -> None:
+        """Of `commits`, it keeps those that are this repository's."""
+        self.guest, self.places, self.directory = guest, places, guest.repository.directory
+        self.commits = [each for each in commits if each.repository == self.directory]
 
     @property
     def where(self) -> str:
@@ -43,44 +40,44 @@ class GitActivity:
 
     def label(self) -> str:
         """All of it in a few words."""
-        said = [
+        parts = [
             f"{text.count(len(some), 'commit')} {place}"
             for place, some in self.by_branch().items()
             if some[0].branch != "stash"
         ]
-        return self._joined(said, {commit.branch for commit in self.commits})
+        return self._joined(parts, {commit.branch for commit in self.commits})
 
     def label_by_reflog(self) -> str:
         """As `label`, without the objects, which only a sandbox may read."""
-        guest, said, covered = self.guest, [], set()
+        guest, parts, covered = self.guest, [], set()
         logs = {name: guest.logged(name) for name, moved in guest.arriving.items() if moved.tip}
         for checkout in filter(guest.has_used, guest.repository.checkouts):
             if guest.head(checkout)[0] == HEAD:
                 entries = guest.logged(HEAD, checkout.directory)
-                switches = [i for i, it in enumerate(entries) if it.message.startswith(b"checkout")]
+                switches = [i for i, e in enumerate(entries) if e.message.startswith(b"checkout")]
                 logs[HEAD] = entries[switches[-1] + 1 :] if switches else entries
         for name, entries in logs.items():
             branch = text.decode(formats.short(name))
-            steps = [it.message for it in entries if not it.message.lower().startswith(b"branch: ")]
+            steps = [e.message for e in entries if not e.message.lower().startswith(b"branch: ")]
             if not steps:
                 continue
             covered.add(branch)
             if subjects := _subjects(steps):
                 listed = text.some([f'"{_cut(each, _SHORT_SUBJECT)}"' for each in subjects], 2)
-                said.append(f"{text.count(len(subjects), 'commit')} {_place(branch)} ({listed})")
+                parts.append(f"{text.count(len(subjects), 'commit')} {_place(branch)} ({listed})")
             else:
-                said.append(f"new history {_place(branch)}")
-        return self._joined(said, covered)
+                parts.append(f"new history {_place(branch)}")
+        return self._joined(parts, covered)
 
-    def _joined(self, said: list[str], covered: set[str]) -> str:
-        said += self._references(covered)
+    def _joined(self, parts: list[str], covered: set[str]) -> str:
+        parts += self._references(covered)
         if self.guest.stashes:
-            said.append("a stash" if len(self.guest.stashes) == 1 else "stashes")
-        if not said:
+            parts.append("a stash" if len(self.guest.stashes) == 1 else "stashes")
+        if not parts:
             checkouts = self.guest.repository.checkouts
             is_staged = any(each.directory + b"/index" in self.guest.deltas for each in checkouts)
-            said.append("changes to git's index" if is_staged else "changes to git's records")
-        return text.some(said, 3) + self.where
+            parts.append("changes to git's index" if is_staged else "changes to git's records")
+        return text.some(parts, 3) + self.where
 
     def _references(self, covered: set[str]) -> Iterator[str]:
         for name, moved in self.guest.arriving.items():
@@ -123,9 +120,8 @@ class GitActivity:
         from chimera.workspace.git import merge, quarantine
 
         with suppress(GitError), quarantine.opened(self.guest) as objects:
-            return merge.RepositoryMerge(
-                self.guest, objects, self.places, self.places.in_project
-            ).following
+            plan = merge.RepositoryMerge(self.guest, objects, self.places, self.places.in_project)
+            return plan.following
         return []
 
 
@@ -137,19 +133,12 @@ def find(changes: Changes, places: ProjectPlaces, since: int) -> list[GitActivit
     ]
 
 
-def listed(opened: WorkspaceView, places: ProjectPlaces) -> list[GitActivity]:
+def listed(view: WorkspaceView, places: ProjectPlaces) -> list[GitActivity]:
     """With their commits."""
     from chimera.workspace.git import listing
 
-    commits = listing.commits(opened, places)
-    return [
-        GitActivity(
-            guest,
-            places,
-            [each for each in commits if each.repository == guest.repository.directory],
-        )
-        for guest in listing.guests(opened, places)
-    ]
+    commits = listing.commits(view, places)
+    return [GitActivity(guest, places, commits) for guest in listing.guests(view, places)]
 
 
 def holding(activities: list[GitActivity], some: set[bytes]) -> set[bytes]:

@@ -92,9 +92,8 @@ class _WorkTree:
             return set()  # Git itself reads no settings of another user's.
         above = {directory for directory in paths.above(some) if paths.within(directory, self._top)}
         whole = set(filter(self._ignores_itself, above))
-        if (
-            len(some) > _MANY
-        ):  # Most lie in a few directories, and all in an ignored directory is ignored.
+        if len(some) > _MANY:
+            # Most lie in a few directories, and all in an ignored directory is ignored.
             depth = self._top.count(b"/")
             high = {directory for directory in above if directory.count(b"/") <= depth + 1}
             whole |= self._matching(list(high - {self._top}), high)
@@ -122,10 +121,8 @@ class _WorkTree:
             # A name that starts with a colon would be a pathspec's magic.
             names = b"".join(b"./%s\0" % paths.relative(path, self._top) for path in some)
             git = GitRunner(self._directory, copy, _ENV)
-            said = git.run(
-                "check-ignore", "--no-index", "--stdin", "-z", stdin=names, accept=(0, 1)
-            )
-        return {paths.join(self._top, name[2:]) for name in said.split(b"\0") if name}
+            out = git.run("check-ignore", "--no-index", "--stdin", "-z", stdin=names, accept=(0, 1))
+        return {paths.join(self._top, name[2:]) for name in out.split(b"\0") if name}
 
     def _is_directory(self, path: bytes) -> bool:
         kind = state.of(self._changes.tree.stat(path)).kind

@@ -71,8 +71,7 @@ class PatchWriter:
         """What git's format cannot say: FIFOs, empty directories, finer modes and xattrs."""
 
     def pairs(self, deltas: Iterable[Delta]) -> list[Pair]:
-        """Old and new version of each file, with deleted directories spelled out and renames
-        found."""
+        """The two versions of each file, also in deleted directories. Renames are detected."""
         found: list[Pair] = []
         removed: list[Version] = []
         added: list[Version] = []
@@ -100,10 +99,8 @@ class PatchWriter:
         if copy is not None:
             yield Version(delta.path, delta.base, changes.host, copy)
             return
-        inner = (
-            [path for path, _ in changes.bases.below(delta.path)] if delta.kind == REMOVED else []
-        )
-        for path in (delta.path, *inner):
+        below = changes.bases.below(delta.path) if delta.kind == REMOVED else ()
+        for path in (delta.path, *(inner for inner, _ in below)):
             now = changes.on_host(path)
             if now.kind == LINK or (now.kind == FILE and state.allows(changes.host, path, os.R_OK)):
                 yield Version(path, now, changes.host)
@@ -115,10 +112,7 @@ class PatchWriter:
             os.path.relpath(version.path, start) if start else version.path
             for version in (old or _either(pair), new or _either(pair))
         ]
-        a, b = (
-            _quote(side + name.lstrip(b"/"))
-            for side, name in zip((b"a/", b"b/"), names, strict=True)
-        )
+        a, b = _quote(b"a/" + names[0].lstrip(b"/")), _quote(b"b/" + names[1].lstrip(b"/"))
         texts = [version.text() if version else b"" for version in pair]
         huge = any(version and version.state.size > MAX_BINARY_SIZE for version in pair)
         # `git apply` checks a binary patch against its own repository's object ids.
@@ -162,10 +156,8 @@ def _header(
             yield from (b"old mode %s\n" % old.mode, b"new mode %s\n" % new.mode)
         if old.path != new.path:
             yield b"similarity index %d%%\n" % _similarity(*texts)
-            yield from (
-                b"rename from %s\n" % _quote(names[0]),
-                b"rename to %s\n" % _quote(names[1]),
-            )
+            yield b"rename from %s\n" % _quote(names[0])
+            yield b"rename to %s\n" % _quote(names[1])
     elif old:
         yield b"deleted file mode %s\n" % old.mode
     elif new:
@@ -176,11 +168,8 @@ def _similarity(old: bytes | None, new: bytes | None) -> int:
     if old == new or old is None or new is None:
         return 100
     before = linediff.split(old)
-    lost = sum(
-        len(line)
-        for e in linediff.edits(before, linediff.split(new))
-        for line in before[e.start : e.end]
-    )
+    edits = linediff.edits(before, linediff.split(new))
+    lost = sum(len(line) for edit in edits for line in before[edit.start : edit.end])
     return min(99, 100 * (len(old) - lost) // max(len(old), len(new)))
 
 
@@ -191,10 +180,8 @@ def _match_renames(removed: list[Version], added: list[Version]) -> list[Pair]:
     twice = {version.path for version in removed} & {version.path for version in added}
 
     def eligible(version: Version) -> bool:
-        above = paths.enclosing(paths.parent(version.path), occupied)
-        return (
-            0 < version.state.size <= state.MAX_HASHED and version.path not in twice and not above
-        )
+        is_blocked = version.path in twice or paths.enclosing(paths.parent(version.path), occupied)
+        return 0 < version.state.size <= state.MAX_HASHED and not is_blocked
 
     sizes = {version.state.size for version in added} & {version.state.size for version in removed}
     by_content: dict[tuple[str, bytes], list[Version]] = {}
@@ -221,11 +208,11 @@ def _match_renames(removed: list[Version], added: list[Version]) -> list[Pair]:
 
 
 def _quote(name: bytes) -> bytes:
-    spelled = b"".join(
+    escaped = b"".join(
         _ESCAPES.get(byte) or (b"%c" % byte if 32 <= byte < 127 else b"\\%03o" % byte)
         for byte in name
     )
-    return name if spelled == name else b'"' + spelled + b'"'
+    return name if escaped == name else b'"' + escaped + b'"'
 
 
 def _hunks(old: list[bytes], new: list[bytes]) -> Iterator[bytes]:

@@ -144,9 +144,8 @@ def _reason_by_name(relative: bytes) -> str | None:
 def _read(side: DirCache, path: bytes) -> bytes:
     try:
         found = state.of(side.stat(path))
-        return (
-            state.read_file(side, path, min(found.size, _MAX_READ)) if found.kind == FILE else b""
-        )
+        size = min(found.size, _MAX_READ)
+        return state.read_file(side, path, size) if found.kind == FILE else b""
     except OSError:
         return b""
 
@@ -162,20 +161,18 @@ def _agents_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> Iterator
 def _known_places(homes: Collection[bytes], env: tuple[bytes, ...]) -> dict[bytes, str]:
     """By their names and by what those resolve to: dotfiles are often symlinks into a project."""
     environ = os.environb
-    spelled = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
-    spelled += [
-        (environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")
-    ]
-    spelled += [(path, _AGENT) for path in _agents_places(homes, env)]
+    named = [(path, _ON_PATH) for path in environ.get(b"PATH", b"").split(b":")]
+    named += [(environ.get(name, b""), _SHELL) for name in (b"BASH_ENV", b"ENV", b"PYTHONSTARTUP")]
+    named += [(path, _AGENT) for path in _agents_places(homes, env)]
     for home in homes:
         settings = {paths.join(home, b".config"), environ.get(b"XDG_CONFIG_HOME") or b"-"}
         for reason, places in _PLACES.items():
             for place in places.encode().split():
                 start, _, rest = place.partition(b"/")
                 tops = {b"~": [home], b"~c": settings, b"": [paths.ROOT]}[start]
-                spelled += [(paths.join(top, rest), reason) for top in tops]
+                named += [(paths.join(top, rest), reason) for top in tops]
     known = {}
-    for path, reason in spelled:
+    for path, reason in named:
         if path.startswith(b"/"):
             known[paths.normal(path)] = known[os.path.realpath(path)] = reason
     return known
@@ -268,10 +265,8 @@ class Risks:
         """Not one that a package manager cloned."""
         if self._places.group(directory) == groups.DEPENDENCIES:
             return False
-        inside = (
-            path for path, base in self._changes.bases.below(directory) if base.kind == DIRECTORY
-        )
-        return any(path.endswith(b"/.git/objects") for path in inside)
+        below = self._changes.bases.below(directory)
+        return any(base.kind == DIRECTORY and p.endswith(b"/.git/objects") for p, base in below)
 
     def _judge(self, delta: Delta) -> str | None:
         path = delta.path
@@ -303,7 +298,7 @@ class Risks:
         if self._places.repository(directory):
             if directory.endswith((b"/remotes", b"/branches")) and delta.kind != REMOVED:
                 if self._is_git_directory(paths.parent(directory)):
-                    return _REMOTE  # the older way to define one
+                    return _REMOTE  # the older syntax for one
             if name == b"git-rebase-todo" and _EXEC.search(_read(self._changes.tree, path)):
                 return "makes git run a program: exec in an unfinished rebase"
             # git follows a symlink here, to hooks and settings that would pass as plain files.
@@ -363,9 +358,8 @@ class Risks:
         if delta.new.kind != FILE or not 0 < delta.new.size <= _MAX_READ:
             return False
         # Python splits lines at more characters than bytes do.
-        lines = list(
-            map(text.encode, text.decode(_read(self._changes.tree, delta.path)).splitlines())
-        )
+        content = text.decode(_read(self._changes.tree, delta.path))
+        lines = list(map(text.encode, content.splitlines()))
         return bool(lines) and all(
             line.startswith(b"/") and self._places.in_project(paths.normal(line)) for line in lines
         )
@@ -412,5 +406,7 @@ class Risks:
             "makes git run a program": keys,
             _REMOTE: [key for key in dict(remotes) if key not in keys],
         }
-        said = [f"{what}: {text.escape(text.some(some))}" for what, some in found.items() if some]
-        return "; ".join(said) or None
+        reasons = [
+            f"{what}: {text.escape(text.some(some))}" for what, some in found.items() if some
+        ]
+        return "; ".join(reasons) or None

@@ -40,11 +40,11 @@ def one_line(deltas: list[Delta], project: bytes, workspace_id: str | None = Non
     if workspace_id and any(places.repository(delta.path) for delta in own):
         with suppress(ChimeraError, OSError):  # The run has ended well, whatever this finds.
             own, in_git = _by_reflog(workspace_id, own, places)
-    said = "; ".join(filter(None, [counts(own) + _deleted(own, groups.PROJECT, places), *in_git]))
+    words = "; ".join(filter(None, [counts(own) + _deleted(own, groups.PROJECT, places), *in_git]))
     if not outside:
-        return said
+        return words
     rest = counts(outside) + _deleted(outside, groups.ELSEWHERE, places)
-    return f"{said or 'no changes in the project'}; outside the project: {rest}"
+    return f"{words or 'no changes in the project'}; outside the project: {rest}"
 
 
 def _by_reflog(
@@ -53,16 +53,17 @@ def _by_reflog(
     """The changes that are files, and the others in words."""
     from chimera.workspace.review import commits
 
-    with Store().open(workspace_id) as stored, WorkspaceView(stored, SILENT, live=True) as opened:
+    with (
+        Store().open(workspace_id) as workspace,
+        WorkspaceView(workspace, SILENT, live=True) as view,
+    ):
         # Walking the tree again would double the wait.
-        changes = Changes(opened.tree, opened.host, opened.bases, opened.hidden, known=deltas)
-        activities = commits.find(changes, places, stored.manifest.since)
-        said = [
-            each
-            for activity in activities
-            for each in (activity.label_by_reflog(), *activity.switches())
-        ]
-    return _files(deltas, activities), said
+        changes = Changes(view.tree, view.host, view.bases, view.hidden, known=deltas)
+        activities = commits.find(changes, places, workspace.manifest.since)
+        words = []
+        for activity in activities:
+            words += [activity.label_by_reflog(), *activity.switches()]
+    return _files(deltas, activities), words
 
 
 def _files(deltas: list[Delta], activities: Sequence[GitActivity]) -> list[Delta]:
@@ -91,7 +92,7 @@ def outline(deltas: list[Delta], places: groups.ProjectPlaces) -> list[str]:
     """Names that cover all these changes: deletions first, and caches and scratch files last."""
     order = list(groups.TITLES)
     new = {delta.path for delta in deltas if delta.kind == ADDED and delta.new.kind == DIRECTORY}
-    piles: dict[bytes, list[Delta]] = {}
+    bundles: dict[bytes, list[Delta]] = {}
     for delta in deltas:
         group = places.group(delta.path)
         top = None if delta.kind == REMOVED else bundle(delta.path, group, places)
@@ -99,22 +100,20 @@ def outline(deltas: list[Delta], places: groups.ProjectPlaces) -> list[str]:
             top = delta.path
             while paths.parent(top) in new:
                 top = paths.parent(top)
-        piles.setdefault(top, []).append(delta)
+        bundles.setdefault(top, []).append(delta)
     parents = {paths.parent(delta.path) for delta in deltas} & new
     named = []
-    for top, pile in piles.items():
+    for top, bundled in bundles.items():
         # A new directory is named by the deepest path that stands for all that it holds.
-        ends = [delta for delta in pile if delta.path not in parents]
+        ends = [delta for delta in bundled if delta.path not in parents]
         if not ends:
             continue
         if len(ends) == 1:
             name = label(ends[0], places)
         else:
-            directory = _common_directory([delta.path for delta in ends])
-            name = (
-                places.short(directory if paths.within(directory, top) else top).rstrip("/") + "/"
-            )
-        named.append((pile[0].kind != REMOVED, order.index(places.group(ends[0].path)), name))
+            common = _common_directory([delta.path for delta in ends])
+            name = places.short(common if paths.within(common, top) else top).rstrip("/") + "/"
+        named.append((bundled[0].kind != REMOVED, order.index(places.group(ends[0].path)), name))
     return list(dict.fromkeys(name for *_, name in sorted(named)))
 
 
@@ -191,35 +190,31 @@ def _group(
 ) -> Iterator[tuple[str, str]]:
     crowded = sum(delta.kind != REMOVED for delta in members) > _MAX_LISTED
     top = _common_directory([delta.path for delta in members if delta.kind != REMOVED])
-    piles: dict[tuple[bytes, bool], list[Delta]] = {}
+    bundles: dict[tuple[bytes, bool], list[Delta]] = {}
     is_known = functools.cache(lambda directory: not crowded and os.path.isdir(directory))
     for delta in members:
-        # Git deletes its own files as it works. Any other deletion of the user's is spelled out.
+        # Git deletes its own files as it works. Any other deletion of the user's is listed.
         directory = bundle(delta.path, group, places)
         if delta.kind == REMOVED and group != groups.GIT and places.in_project(delta.path):
             directory = None
         elif directory and group == groups.GIT and is_known(directory):
             directory = None  # settings and hooks
         elif directory is None and crowded and delta.kind != REMOVED:
-            first = paths.relative(delta.path, top).partition(b"/")
-            directory = (
-                paths.join(top, first[0]) if first[1] or delta.new.kind == DIRECTORY else top
-            )
-        piles.setdefault(
-            (directory or delta.path, directory is None and delta.kind == REMOVED), []
-        ).append(delta)
-    for (path, _), pile in sorted(piles.items(), key=lambda item: (not item[0][1], item[0][0])):
-        if len(pile) > 1 and not (path == top and len(pile) <= _MAX_LISTED and crowded):
-            yield "", f"    {places.short(path).rstrip('/')}/  {counts(pile)}"
+            first, slash, _ = paths.relative(delta.path, top).partition(b"/")
+            directory = paths.join(top, first) if slash or delta.new.kind == DIRECTORY else top
+        is_deletion = directory is None and delta.kind == REMOVED
+        bundles.setdefault((directory or delta.path, is_deletion), []).append(delta)
+    for (path, _), bundled in sorted(
+        bundles.items(), key=lambda item: (not item[0][1], item[0][0])
+    ):
+        if len(bundled) > 1 and not (path == top and len(bundled) <= _MAX_LISTED and crowded):
+            yield "", f"    {places.short(path).rstrip('/')}/  {counts(bundled)}"
             continue
-        for delta in pile:
+        for delta in bundled:
             held = sum(1 for _ in changes.bases.below(delta.path)) if delta.kind == REMOVED else 0
             inside = f"  (with {text.count(held, 'path')} in it)" if held else ""
             yield delta.kind, f"  {delta.kind} {label(delta, places)}{inside}"
 
 
 def _common_directory(some: list[bytes]) -> bytes:
-    directory = paths.parent(some[0]) if some else paths.ROOT
-    while not all(paths.within(path, directory) for path in some):
-        directory = paths.parent(directory)
-    return directory
+    return os.path.commonpath([paths.parent(some[0]), *some]) if some else paths.ROOT

@@ -116,11 +116,8 @@ class _Rebaser:
         }
         for name, tip in self._refs.items():
             base, host = self._before.refs.get(name), after.refs.get(name)
-            if (
-                name not in settled
-                and name.startswith(formats.BRANCHES)
-                and host not in (base, None)
-            ):
+            is_other_branch = name.startswith(formats.BRANCHES) and name not in settled
+            if is_other_branch and host not in (base, None):
                 self._refs[name] = self._replayed(name, base, tip, host)
         for name, tip in self._refs.items():
             if tip != after.refs.get(name):
@@ -164,10 +161,8 @@ class _Rebaser:
                 label = text.show(formats.short(ref))
                 raise GitError(f"the host has other commits on {label}; check that out, or apply")
         staged_ids = {entry.id for entry in own.entries.values() if entry.mode != GITLINK}
-        known = {
-            entry.id
-            for entry in formats.index(checkout.directory, self._before.read).entries.values()
-        }
+        earlier = formats.index(checkout.directory, self._before.read)
+        known = {entry.id for entry in earlier.entries.values()}
         quarantine.fetch(objects, guest, [tip, *(staged_ids - known)])
         base = old if host_ref == old_ref else self._before.refs.get(ref)
         new = (tip if host == old else self._replayed(ref, base, tip, host)) or None
@@ -199,9 +194,8 @@ class _Rebaser:
                 raise GitError(f"what the guest staged clashes in {text.show(name)}") from None
         tree, file = objects.edit(tree, edits), objects.directory + b"/synced-index"
         self._wanted += [entry.id for entry in edits.values() if entry and entry.mode != GITLINK]
-        GitRunner(objects.directory, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file}).run(
-            "read-tree", tree
-        )
+        git = GitRunner(objects.directory, env={**NO_USER_SETTINGS, b"GIT_INDEX_FILE": file})
+        git.run("read-tree", tree)
         self._wanted.append(tree)  # The index names it.
         with open(file, "rb") as made:
             self._files[checkout.directory + b"/index"] = made.read()
@@ -228,11 +222,9 @@ class _Rebaser:
         stem = objects.directory + b"/synced"
         options = ("--revs", "--quiet", "--missing=allow-promisor")
         for name in objects.git.run("pack-objects", *options, stem, stdin=listed.encode()).split():
-            for suffix in (b".pack", b".idx"):
-                with open(stem + b"-" + name + suffix, "rb") as file:
-                    self._files[self._directory + b"/objects/pack/pack-" + name + suffix] = (
-                        file.read()
-                    )
+            for ending in (name + b".pack", name + b".idx"):
+                with open(stem + b"-" + ending, "rb") as file:
+                    self._files[self._directory + b"/objects/pack/pack-" + ending] = file.read()
 
     def _replace(self) -> None:
         draft = self._draft

@@ -7,7 +7,7 @@ from contextlib import closing
 from chimera import paths
 from chimera.errors import ConflictError
 from chimera.linux import dirfd
-from chimera.workspace import bases, checkpoints, groups, pins, view
+from chimera.workspace import bases, checkpoints, groups, pins
 from chimera.workspace.apply.execution import refusal
 from chimera.workspace.git import listing
 from chimera.workspace.git.command import GitError
@@ -19,7 +19,7 @@ from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.sync import commits
 from chimera.workspace.sync.files import FileMerge
 from chimera.workspace.tree import Tree
-from chimera.workspace.view import WorkspaceView
+from chimera.workspace.view import WorkspaceView, locked
 
 _NEWER = b"pin.sync.json"
 _NOTHING_DONE = "nothing was synced"
@@ -27,24 +27,21 @@ _NOTHING_DONE = "nothing was synced"
 
 def run(workspace: WorkspaceDir, progress: Progress) -> list[bytes] | None:
     """Returns the files that were merged, or None if the workspace has no pin to renew."""
-    if not workspace.is_pinned():
-        return None
-    with view.locked(workspace, "sync", progress) as opened:
+    with locked(workspace, "sync", progress) as view:
         workspace.refuse_unfinished()
         old, began = pins.of(workspace.fd), time.time_ns()
         if old is None:
             dirfd.remove_tree(workspace.fd, pins.PENDING)
             return None
         try:
-            new = pinning.take(
-                workspace, pinning.scope_of(workspace), workspace.fd, _NEWER, progress
-            )
+            scope = pinning.scope_of(workspace)
+            new = pinning.take(workspace, scope, workspace.fd, _NEWER, progress)
             if new.directory == old.directory:
                 return []
-            with checkpoints.replacing(opened) as draft:
+            with checkpoints.replacing(view) as draft:
                 pins.attach(new, draft.fd)
-                merged, unresolved = _merge(opened, old, new, draft)
-                _record(opened, new, draft, unresolved, began)
+                merged, unresolved = _merge(view, old, new, draft)
+                _record(view, new, draft, unresolved, began)
         finally:
             dirfd.remove_tree(workspace.fd, _NEWER)
             progress.end()
@@ -52,15 +49,15 @@ def run(workspace: WorkspaceDir, progress: Progress) -> list[bytes] | None:
 
 
 def _merge(
-    opened: WorkspaceView, old: Pin, new: Pin, draft: WorkspaceDir
+    view: WorkspaceView, old: Pin, new: Pin, draft: WorkspaceDir
 ) -> tuple[list[bytes], set[bytes]]:
     """The files that were merged, and the ignored ones that both sides changed."""
-    every = listing.guests(opened, groups.places_for(opened.workspace.manifest))
+    every = listing.guests(view, groups.places_for(view.workspace.manifest))
     guests = [guest for guest in every if old.holds(guest.repository.directory)]
     with Tree(draft) as tree, dirfd.DirCache(new.tree) as newer:
-        files = FileMerge(opened.changes, new, newer, tree)
+        files = FileMerge(view.changes, new, newer, tree)
         files.run({path for guest in guests for path in guest.deltas})
-        ignored = gitignore.ignored(opened.changes, files.conflicts) if files.conflicts else set()
+        ignored = gitignore.ignored(view.changes, files.conflicts) if files.conflicts else set()
         if found := {path: why for path, why in files.conflicts.items() if path not in ignored}:
             raise refusal(_NOTHING_DONE, found, "make the two sides agree there, and sync again")
         for guest in guests:
@@ -73,19 +70,19 @@ def _merge(
 
 
 def _record(
-    opened: WorkspaceView, pin: Pin, draft: WorkspaceDir, unresolved: set[bytes], began: int
+    view: WorkspaceView, pin: Pin, draft: WorkspaceDir, unresolved: set[bytes], began: int
 ) -> None:
     """Takes the bases from the new pin. An unresolved change keeps its own."""
     records = {
         path: base
-        for path, base in opened.bases.records.items()
+        for path, base in view.bases.records.items()
         if not pin.holds(path) or paths.enclosing(path, unresolved)
     }
-    records.update({path: opened.bases.of(path) for path in unresolved})
+    records.update({path: view.bases.of(path) for path in unresolved})
     bases.write(draft.fd, bases.FILE, records)
     # The records name places in the workspace's own file of copies.
-    os.close(os.open(bases.COPIES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=opened.workspace.fd))
-    os.link(bases.COPIES, bases.COPIES, src_dir_fd=opened.workspace.fd, dst_dir_fd=draft.fd)
+    os.close(os.open(bases.COPIES, os.O_WRONLY | os.O_CREAT, 0o600, dir_fd=view.workspace.fd))
+    os.link(bases.COPIES, bases.COPIES, src_dir_fd=view.workspace.fd, dst_dir_fd=draft.fd)
     draft.save(draft.manifest._replace(since=began))
-    with WorkspaceView(draft, opened.progress) as merged, closing(HostSnapshot(began)) as snapshot:
+    with WorkspaceView(draft, view.progress) as merged, closing(HostSnapshot(began)) as snapshot:
         merged.settle(snapshot)
