@@ -16,7 +16,7 @@ TIMEOUT = 30
 
 _CHUNK = 1 << 16
 _NO_PEER = (1 << 32) - 1
-_START_ONE = "start it as root with `chimera guard serve`"
+_HINT = "start it as root with `chimera guard serve`"
 
 
 class GuardGoneError(SetupError):
@@ -35,7 +35,6 @@ class GuardClient:
     """One connection to the daemon. Only a listener that is root counts as one."""
 
     def __init__(self, on_record: Callable[[bytes], None] = lambda _: None) -> None:
-        """`on_record` gets each record."""
         self._on_record, self._buffer = on_record, bytearray()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
         where = text.show(protocol.address())
@@ -48,12 +47,10 @@ class GuardClient:
             self.close()
             is_absent = isinstance(error, FileNotFoundError | ConnectionRefusedError)
             why = "" if is_absent else f" ({error.strerror or error})"
-            raise GuardGoneError(f"no guard is listening at {where}{why}; {_START_ONE}") from None
+            raise GuardGoneError(f"no guard is listening at {where}{why}; {_HINT}") from None
         if protocol.peer_of(self._socket).uid:
             self.close()
-            raise GuardGoneError(
-                f"what listens at {where} is not root's, and so no guard; {_START_ONE}"
-            )
+            raise GuardGoneError(f"what listens at {where} is not root's, and so no guard; {_HINT}")
 
     def _connect(self) -> None:
         """Only a blocking socket waits for room in the daemon's queue."""
@@ -104,11 +101,11 @@ class GuardClient:
         except OSError:
             chunk = b""
         if not chunk:
-            raise GuardGoneError(f"the guard has stopped; {_START_ONE}")
+            raise GuardGoneError(f"the guard has stopped; {_HINT}")
         self._buffer += chunk
 
     def _take(self) -> dict[str, Any] | None:
-        """Hears every record that has come, even behind the reply."""
+        """Passes on every record that has come, even behind the reply."""
         reply = None
         while taken := protocol.take(self._buffer):
             if taken[0] == protocol.MESSAGE:

@@ -72,9 +72,9 @@ def address(raw: bytes, directory: bytes | None = None) -> bytes | str | None:
         return f"[{socket.inet_ntop(family, raw[8:24])}]:{port}"
     if family != socket.AF_UNIX:
         return f"family {family}"
-    return (
-        _given_path(directory, raw[2:]) if raw[2:3].strip(b"\0") else b"@" + raw[3:].rstrip(b"\0")
-    )
+    if raw[2:3].strip(b"\0"):
+        return _given_path(directory, raw[2:])
+    return b"@" + raw[3:].rstrip(b"\0")
 
 
 class LossCounter:

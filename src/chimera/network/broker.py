@@ -32,6 +32,8 @@ _BLOCKING_WAIT, _NEAR_WAIT = 1.0, 0.05
 _ACCEPT_TIMEOUT = 10
 _MAX_PEERS = 4 * MAX_CONNECTIONS
 _TOO_MANY = Denied(f"the limit of {MAX_CONNECTIONS:,} connections")
+_End = tuple[str, int]
+"""The address and the port of a guest's socket."""
 _NAME_SERVER = TcpConnection(Target(LOCALHOST, dns.PORT), None)
 
 
@@ -50,14 +52,10 @@ class ConnectBroker:
         listener: socket.socket,
     ) -> None:
         """`listener` listens on the guests' 127.0.0.1."""
-        self._loop, self._enforcer, self._nameserver, self._tcp_proxy = (
-            loop,
-            enforcer,
-            server,
-            tcp_proxy,
-        )
+        self._loop, self._enforcer = loop, enforcer
+        self._nameserver, self._tcp_proxy = server, tcp_proxy
         self._loopback, self._listener, self._port = loopback, listener, listener.getsockname()[1]
-        self._expected: dict[tuple[str, int], asyncio.Future[socket.socket]] = {}
+        self._expected: dict[_End, asyncio.Future[socket.socket]] = {}
         self._peers: dict[int, bytes] = {}
         """What each socket was to connect to, by inode."""
         self._connections: dict[asyncio.Task[object], TcpConnection] = {}
@@ -206,11 +204,10 @@ class ConnectBroker:
             return -errno.ENETUNREACH
         if not sockets.is_inside(address) and not self._nameserver.name_of(address):
             if self._datagrams is None and self._enforcer.rules.has_allowlist:
-                subject = f"{Target(rules.host_of(address), port)} over UDP"
-                denied = self._enforcer.rules.check_connect(Target(rules.host_of(address), port))
-                await self._enforcer.appeal(
-                    subject, denied or Denied("default"), pid, may_ask=False, is_routine=True
-                )
+                target = Target(rules.host_of(address), port)
+                subject = f"{target} over UDP"
+                denied = self._enforcer.rules.check_connect(target) or Denied("default")
+                await self._enforcer.appeal(subject, denied, pid, may_ask=False, is_routine=True)
             elif address.version == 6:  # Where the host has no route for it, IPv4 is to come first.
                 with socket.socket(socket.AF_INET6, socket.SOCK_DGRAM) as probe:
                     probe.connect((str(address), port))
@@ -242,7 +239,9 @@ class ConnectBroker:
             if os.get_blocking(guest.fd):
                 wait = _BLOCKING_WAIT
             if connection.dialing:
-                await asyncio.sleep(0)  # One turn of the loop is enough for a server on this host.
+                await asyncio.sleep(
+                    0
+                )  # One iteration of the loop is enough for a server on this host.
                 if wait and not connection.dialing.done():
                     await asyncio.wait([connection.dialing], timeout=wait)
                 if connection.dialing.done():
@@ -261,8 +260,7 @@ class ConnectBroker:
             del self._peers[next(iter(self._peers))]
 
     def _connect_now(self, guest: GuestSocket, raw: bytes, connection: TcpConnection) -> int:
-        result = sockets.result_of(lambda: guest.on_loopback(self._port))
-        result = result or guest.connect(sockets.pack_address(guest.family, LOOPBACK, self._port))
+        result = guest.connect_loopback(self._port)
         if result not in (0, -errno.EINPROGRESS):
             connection.close_outbound()
             return result
@@ -283,10 +281,7 @@ class ConnectBroker:
             handshake = await DeferredHandshake.make(self._loopback)
         except OSError:  # The guest then sees a failure only as a reset.
             return self._connect_now(guest, raw, connection)
-        result = sockets.result_of(lambda: guest.on_loopback(handshake.port))
-        result = result or guest.connect(
-            sockets.pack_address(guest.family, LOOPBACK, handshake.port)
-        )
+        result = guest.connect_loopback(handshake.port)
         if result != -errno.EINPROGRESS:
             handshake.close()
             connection.close_outbound()
@@ -301,7 +296,7 @@ class ConnectBroker:
     async def _serve_later(
         self,
         handshake: DeferredHandshake,
-        end: tuple[str, int],
+        end: _End,
         inode: int,
         peer: bytes,
         connection: TcpConnection,
@@ -345,10 +340,7 @@ class ConnectBroker:
             arrival.set_result(guest)
 
     async def _serve(
-        self,
-        end: tuple[str, int],
-        arrival: asyncio.Future[socket.socket],
-        connection: TcpConnection,
+        self, end: _End, arrival: asyncio.Future[socket.socket], connection: TcpConnection
     ) -> None:
         try:
             if not arrival.done():
@@ -409,14 +401,12 @@ class ConnectBroker:
             self._datagrams.apply_rules()
 
         def verdicts(in_force: rules.Rules, connection: TcpConnection) -> list[Denied | None]:
-            named = [
-                in_force.check_address(connection.target, each) for each in connection.addresses
-            ]
-            is_limited = in_force.download_queries(connection.target) is not None
+            target = connection.target
+            is_limited = in_force.download_queries(target) is not None
             return [
-                in_force.check_connect(connection.target),
+                in_force.check_connect(target),
                 Denied("downloads only") if is_limited else None,
-                *named,
+                *(in_force.check_address(target, each) for each in connection.addresses),
             ]
 
         for task, connection in self._connections.items():

@@ -36,17 +36,17 @@ def question(message: bytes) -> DnsQuestion:
     number, flags, count, *_ = _HEADER.unpack_from(message)
     if flags & (_IS_REPLY | _OPCODE) or count != 1:
         raise ValueError("no plain query")
-    labels, at = [], _HEADER.size
-    while at < len(message) and (length := message[at]):
-        if length > _MAX_LABEL or at > 255 + _HEADER.size:
+    labels, offset = [], _HEADER.size
+    while offset < len(message) and (length := message[offset]):
+        if length > _MAX_LABEL or offset > 255 + _HEADER.size:
             raise ValueError("a pointer, or too long a name")
-        labels.append(message[at + 1 : at + 1 + length])
-        at += 1 + length
-    if at + 5 > len(message):
+        labels.append(message[offset + 1 : offset + 1 + length])
+        offset += 1 + length
+    if offset + 5 > len(message):
         raise ValueError("too short")
-    kind, group = struct.unpack_from("!HH", message, at + 1)
+    kind, group = struct.unpack_from("!HH", message, offset + 1)
     name = _name(labels) if group == _INTERNET else None
-    return DnsQuestion(number, name, kind, message[_HEADER.size : at + 5])
+    return DnsQuestion(number, name, kind, message[_HEADER.size : offset + 5])
 
 
 def _name(labels: list[bytes]) -> str | None:

@@ -1,4 +1,4 @@
-"""What a guest is told about its network: files in /etc, and which variables it does not get.
+"""A guest's network settings: files in /etc, and which variables it does not get.
 
 Every run loads this, so it imports next to nothing.
 """

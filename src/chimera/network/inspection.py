@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import socket
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from chimera.errors import UsageError
@@ -11,7 +10,6 @@ from chimera.network.credentials.vault import Vault
 from chimera.network.discovery.destinations import Destinations
 from chimera.network.enforcer import Enforcer
 from chimera.network.http.backend import HttpBackend
-from chimera.network.sockets import Outbound
 from chimera.policy.hosts import HostRule, Target
 from chimera.policy.options import Policy
 
@@ -62,6 +60,7 @@ class Inspection:
         return self._limits_registries and self._download_queries(target) is not None
 
     def _download_queries(self, target: Target) -> list[str] | None:
+        """By the rules in force at the time of the call."""
         return self._enforcer.rules.download_queries(target)
 
     def decrypts(self, target: Target) -> bool:
@@ -71,9 +70,9 @@ class Inspection:
 
     def trust(self) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
         """See `Inspector.trust`."""
-        return self._loaded().trust() if self._decrypts_any else ({}, {})
+        return self.inspector().trust() if self._decrypts_any else ({}, {})
 
-    def _loaded(self) -> Inspector:
+    def inspector(self) -> Inspector:
         if self._inspector is None:
             from chimera.network.http.inspector import Inspector
 
@@ -109,25 +108,6 @@ class Inspection:
                 raise UsageError(f"--judge needs a model; add {flag} {example}, or set {variable}")
             found.append(network.judging(name, value))
         return JudgeSettings(policy.judge, *found)
-
-    async def serve(
-        self,
-        guest: socket.socket,
-        target: Target,
-        pid: int | None,
-        *,
-        tls: bool,
-        outbound: Outbound | None = None,
-    ) -> None:
-        await self._loaded().serve(guest, target, pid, tls=tls, outbound=outbound)
-
-    async def serve_proxied(
-        self,
-        guest: socket.socket,
-        pid: int | None,
-        admit: Callable[[str | None], Awaitable[Target]],
-    ) -> None:
-        await self._loaded().serve_proxied(guest, pid, admit)
 
     async def close(self) -> None:
         if self._inspector:

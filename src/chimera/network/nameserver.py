@@ -138,9 +138,8 @@ class NameServer:
                     self._remember(name, each)
                 return dns.reply(asked, dns.NO_ERROR, [each.packed for each in real])
             families.update(dns.AAAA for each in found if each.version == 6)
-        return dns.reply(
-            asked, dns.NO_ERROR, [self._fake_address(name, kind)] if kind in families else ()
-        )
+        fake = [self._fake_address(name, kind)] if kind in families else []
+        return dns.reply(asked, dns.NO_ERROR, fake)
 
     def serve_datagrams(self, sock: socket.socket, ended: Callable[[], None]) -> None:
         """For a UDP socket, or for our end of a resolver, which calls `ended` at a hang-up."""
@@ -169,7 +168,7 @@ class NameServer:
 
     async def serve_stream(self, guest: socket.socket) -> None:
         with suppress(OSError):
-            while answer := await self.answer(await _framed(guest), over_tcp=True):
+            while answer := await self.answer(await _receive_frame(guest), over_tcp=True):
                 await asyncio.get_running_loop().sock_sendall(guest, _frame(answer))
 
 
@@ -177,13 +176,13 @@ def _frame(message: bytes) -> bytes:
     return len(message).to_bytes(2) + message
 
 
-async def _framed(stream: socket.socket) -> bytes:
+async def _receive_frame(stream: socket.socket) -> bytes:
     return await receive(stream, int.from_bytes(await receive(stream, 2)))
 
 
-def _hosts_servers() -> list[str]:
+def _host_name_servers() -> list[str]:
     with suppress(OSError), open("/etc/resolv.conf", errors="replace") as file:
-        rows = [sock.split() for sock in file]
+        rows = [line.split() for line in file]
         if found := [row[1] for row in rows if row[:1] == ["nameserver"] and row[1:]]:
             return found[:3]
     return ["127.0.0.1"]
@@ -193,7 +192,7 @@ async def _forward(asked: dns.DnsQuestion, *, over_tcp: bool) -> bytes:
     """For records such as SRV and TXT, which the C library does not look up."""
     loop = asyncio.get_running_loop()
     sent = dns.query(int.from_bytes(os.urandom(2)), asked)
-    for server in _hosts_servers():
+    for server in _host_name_servers():
         family = socket.AF_INET6 if ":" in server else socket.AF_INET
         kind = socket.SOCK_STREAM if over_tcp else socket.SOCK_DGRAM
         with suppress(OSError), socket.socket(family, kind) as sock:
@@ -201,7 +200,7 @@ async def _forward(asked: dns.DnsQuestion, *, over_tcp: bool) -> bytes:
             async with asyncio.timeout(_TIMEOUT):
                 await loop.sock_connect(sock, (server, dns.PORT))
                 await loop.sock_sendall(sock, _frame(sent) if over_tcp else sent)
-                answer = await (_framed(sock) if over_tcp else loop.sock_recv(sock, 65535))
+                answer = await (_receive_frame(sock) if over_tcp else loop.sock_recv(sock, 65535))
             if passed := dns.passed_on(answer, sent, asked):
                 return passed
     return dns.reply(asked, dns.FAILURE)

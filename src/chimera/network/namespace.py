@@ -100,9 +100,7 @@ def _message(kind: int, head: bytes, attributes: dict[int, bytes]) -> bytes:
         pack("HH", 4 + len(value), name) + value + bytes(-len(value) % 4)
         for name, value in attributes.items()
     )
-    flags = (
-        _NLM_F_REQUEST if kind in (_RTM_SETLINK, _RTM_DELRULE) else _NLM_F_REQUEST | _NLM_F_CREATE
-    )
+    flags = _NLM_F_REQUEST | (0 if kind in (_RTM_SETLINK, _RTM_DELRULE) else _NLM_F_CREATE)
     return pack("IHH8x", 16 + len(body), kind, flags) + body
 
 

@@ -7,13 +7,11 @@ and the local network are open only to a rule that names addresses or the exact 
 wildcard opens them.
 """
 
-from __future__ import annotations
-
 import ipaddress
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Protocol
+from typing import Protocol, Self
 
 from chimera import text
 from chimera.errors import UsageError
@@ -26,48 +24,27 @@ MAX_LIVE = 1024
 PUBLIC, PRIVATE, LOOPBACK, LINK_LOCAL = "public", "private", "loopback", "link-local"
 OWN, MULTICAST = "host's own", "multicast"
 
+
+def _ranges(kind: str, *written: str) -> dict[Range, str]:
+    return dict.fromkeys(map(ipaddress.ip_network, written), kind)
+
+
 _HOST_ONLY = {
-    ipaddress.ip_network(written): kind
-    for kind, ranges in {
-        LOOPBACK: ("127.0.0.0/8", "0.0.0.0/8", "::1/128", "::/128"),
-        # The last three are clouds' metadata services.
-        LINK_LOCAL: (
-            "169.254.0.0/16",
-            "fe80::/10",
-            "100.100.100.200/32",
-            "168.63.129.16/32",
-            "fd00:ec2::/32",
-        ),
-    }.items()
-    for written in ranges
+    **_ranges(LOOPBACK, "127.0.0.0/8", "0.0.0.0/8", "::1/128", "::/128"),
+    **_ranges(LINK_LOCAL, "169.254.0.0/16", "fe80::/10"),
+    # Clouds' metadata services.
+    **_ranges(LINK_LOCAL, "100.100.100.200/32", "168.63.129.16/32", "fd00:ec2::/32"),
 }
 _LOCAL_NETWORK = {
-    ipaddress.ip_network(written): kind
-    for kind, ranges in {
-        PRIVATE: (
-            "10.0.0.0/8",
-            "172.16.0.0/12",
-            "192.168.0.0/16",
-            "100.64.0.0/10",
-            "fc00::/7",
-            "fec0::/10",
-        ),
-        MULTICAST: ("224.0.0.0/4", "255.255.255.255/32", "ff00::/8"),
-    }.items()
-    for written in ranges
+    **_ranges(PRIVATE, "10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10"),
+    **_ranges(PRIVATE, "fc00::/7", "fec0::/10"),
+    **_ranges(MULTICAST, "224.0.0.0/4", "255.255.255.255/32", "ff00::/8"),
 }
+_KINDS = _HOST_ONLY | _LOCAL_NETWORK
 _NAT64 = (ipaddress.ip_network("64:ff9b::/96"), ipaddress.ip_network("64:ff9b:1::/48"))
 _INTERNET = HostRule("*", range(1, 65536))
-_LOCAL_DOMAINS = (
-    ".localhost",
-    ".localdomain",
-    ".local",
-    ".internal",
-    ".intranet",
-    ".lan",
-    ".home",
-    ".home.arpa",
-    ".corp",
+_LOCAL_DOMAINS = tuple(
+    ".localhost .localdomain .local .internal .intranet .lan .home .home.arpa .corp".split()
 )
 PROFILE_HOSTS = {
     "pip": ("pypi.org", "files.pythonhosted.org"),
@@ -119,9 +96,7 @@ def embedded_ipv4(address: Address) -> Address:
 def kind_of(address: Address) -> str:
     """By its range alone, so it is never OWN."""
     address = embedded_ipv4(address)
-    return next(
-        (kind for among, kind in (_HOST_ONLY | _LOCAL_NETWORK).items() if address in among), PUBLIC
-    )
+    return next((kind for among, kind in _KINDS.items() if address in among), PUBLIC)
 
 
 def _is_within(rule: HostRule, ranges: Iterable[Range]) -> bool:
@@ -140,7 +115,7 @@ def _is_host_only(rule: HostRule) -> bool:
 
 def _is_local(rule: HostRule, facts: HostFacts | None) -> bool:
     """Whether it names only addresses that `nat` closes."""
-    if _is_within(rule, (*_HOST_ONLY, *_LOCAL_NETWORK)):
+    if _is_within(rule, _KINDS):
         return True
     if isinstance(rule.hosts, str) or not (facts and _is_exact(rule)):
         return False
@@ -183,13 +158,14 @@ class Rules:
     unlimited: tuple[HostRule, ...] = ()
     """Those of `allow` that lift that limit. A secret does not: a mirror may need a login."""
 
-    @staticmethod
+    @classmethod
     def of(
+        cls,
         policy: Policy,
         by_http: Iterable[HostRule],
         by_secret: Iterable[HostRule],
         facts: HostFacts | None = None,
-    ) -> Rules:
+    ) -> Self:
         """`by_http` and `by_secret` are the hosts that --allow-http and --secret name."""
         listed = [hosts.rule("allow_host", each) for each in policy.allow_host]
         by_http = list(by_http)
@@ -202,7 +178,7 @@ class Rules:
             has_allowlist = (
                 policy.net == "none" or bool(listed) or (is_narrowed and not policy.judge)
             )
-        return Rules(
+        return cls(
             (*listed, *by_http, *(() if policy.net == "none" else by_secret)),
             tuple(hosts.rule("deny_host", each) for each in policy.deny_host),
             has_allowlist,
@@ -216,7 +192,7 @@ class Rules:
             unlimited=(*listed, *by_http),
         )
 
-    def amended(self, action: str, given: Iterable[str]) -> Rules:
+    def amended(self, action: str, given: Iterable[str]) -> Self:
         live = () if action == "reset" else self.live
         for rule in (hosts.rule("host", each) for each in given):
             if action == "allow" and rule in self.deny:
@@ -327,9 +303,9 @@ class Rules:
     def check_server(self, target: Target) -> Denied | None:
         """The same where Chimera does not answer in a proxy's place."""
         address = hosts.address_of("127.0.0.1" if target.host == LOCALHOST else target.host)
-        if denied := self._check_deny_rules(target) or (
-            address and self._check_deny_rules(_target_at(address, target))
-        ):
+        if denied := self._check_deny_rules(target):
+            return denied
+        if address and (denied := self._check_deny_rules(_target_at(address, target))):
             return denied
         kind = self.kind_of(address) if address else PUBLIC
         granting = (rule for rule in self._allow_rules() if rule.opens(target))
@@ -341,11 +317,10 @@ class Rules:
     def check_address(self, target: Target, address: Address) -> Denied | None:
         """For what the name of an allowed target has turned out to mean."""
         meant, kind = _target_at(address, target), self.kind_of(address)
-        if denied := self._check_deny_rules(meant) or self._check_deny_rules(
-            Target(host_of(address), target.port)
-        ):
+        literal = Target(host_of(address), target.port)
+        if denied := self._check_deny_rules(meant) or self._check_deny_rules(literal):
             return denied
-        forms = (meant, Target(host_of(address), target.port))
+        forms = (meant, literal)
         # Under an allowlist the name's rule has chosen the port. Otherwise any name could.
         takes = HostRule.covers if self.has_allowlist else HostRule.opens
         granting = (rule for rule in self._allow_rules() if any(takes(rule, t) for t in forms))

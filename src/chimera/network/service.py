@@ -55,10 +55,8 @@ class Network:
         self._published: list[tuple[socket.socket, int]] = []
         try:
             for outer, _, inner in (each.partition(":") for each in policy.publish):
-                listeners = publishing.open_asked(int(outer))
-                self._published += [
-                    (owned.enter_context(listener), int(inner)) for listener in listeners
-                ]
+                listeners = publishing.open_requested(int(outer))
+                self._published += [(owned.enter_context(each), int(inner)) for each in listeners]
             self.trusted, self._variables = inspection.trust()
             """The certificate stores that guests are to get, by name."""
         except BaseException:
@@ -117,9 +115,9 @@ class Network:
     def _run(self) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # They are for others.
         with self._owned:
-            self._loop.run_until_complete(self._until_the_end())
+            self._loop.run_until_complete(self._serve_until_closed())
 
-    async def _until_the_end(self) -> None:
+    async def _serve_until_closed(self) -> None:
         await self._ending
         await self.vault.finish_renewals()
         while others := asyncio.all_tasks() - {asyncio.current_task()}:

@@ -1,14 +1,13 @@
 """Socket addresses as system calls take them, and guests' sockets in the supervisor's hands."""
 
-from __future__ import annotations
-
 import errno
 import ipaddress
 import os
 import socket
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from chimera.linux import calls
 from chimera.network import namespace
@@ -112,21 +111,24 @@ class GuestSocket:
         try:
             if was_blocking:
                 os.set_blocking(self.fd, False)
-            return result_of(lambda: calls.connect(self.fd, address))
+            calls.connect(self.fd, address)
+        except OSError as error:
+            return -(error.errno or errno.EIO)
         finally:
             if was_blocking:
                 os.set_blocking(self.fd, True)
+        return 0
 
-    def __enter__(self) -> GuestSocket:
+    def connect_loopback(self, port: int) -> int:
+        """The same for that port of 127.0.0.1."""
+        try:
+            address = self.on_loopback(port)
+        except OSError as error:
+            return -(error.errno or errno.EIO)
+        return self.connect(address)
+
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.socket.close()
-
-
-def result_of(call: Callable[[], object]) -> int:
-    try:
-        call()
-    except OSError as error:
-        return -(error.errno or errno.EIO)
-    return 0

@@ -28,6 +28,40 @@ PORT_UNREACHABLE = {4: (3, 3), 16: (1, 4)}
 PROHIBITED = {4: (3, 13), 16: (1, 1)}
 _HOPS = 64
 
+MAX_SOCKETS = 512
+MAX_DESTINATIONS = 4096
+_MAX_WAITING, _MAX_DECIDING = 32, 256
+_IDLE = 180  # in seconds, after which a socket of the host's is closed
+_BATCH = 64  # before others get theirs
+_BUFFER = 1 << 22
+_IP_RECVERR, _IPV6_RECVERR, _IPV6_HDRINCL = 11, 25, 36
+_SO_ATTACH_FILTER = 26
+_PING_PORT = 0
+
+Decide: TypeAlias = Callable[[Address, int], Awaitable[Address | None]]
+"""Gives the real address for a destination, or None if that is refused. Port 0 is ping."""
+_Flow: TypeAlias = tuple[Endpoint, Endpoint]
+"""The guest's end, and the other as the guest knows it."""
+
+# Classic BPF that leaves out what stays inside, by the first word of the destination.
+_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN, _NETWORK_HEADER = 0x20, 0x15, 0x35, 0x06, 0xFFF00000
+_VERDICTS = [(_RETURN, 0, 0, 1 << 17), (_RETURN, 0, 0, 0)]
+_OUTBOUND = {
+    socket.AF_INET: [
+        (_LOAD, 0, 0, _NETWORK_HEADER + 16),
+        (_IF_EQUAL, 3, 0, int.from_bytes(namespace.OWN_IPV4)),
+        (_IF_AT_LEAST, 0, 1, 127 << 24),
+        (_IF_AT_LEAST, 0, 1, 128 << 24),
+        *_VERDICTS,
+    ],
+    socket.AF_INET6: [
+        (_LOAD, 0, 0, _NETWORK_HEADER + 24),
+        (_IF_EQUAL, 2, 0, int.from_bytes(namespace.OWN_IPV6[:4])),
+        (_IF_EQUAL, 1, 0, 0),
+        *_VERDICTS,
+    ],
+}
+
 
 def udp_packet(source: Endpoint, destination: Endpoint, data: bytes) -> bytes:
     ends, size = source[0] + destination[0], 8 + len(data)
@@ -68,41 +102,6 @@ def _ip(ends: bytes, protocol: int, payload: bytes) -> bytes:
 def _checksum(data: bytes) -> bytes:
     """A one's complement sum of 16-bit words is a remainder modulo 0xFFFF."""
     return (0xFFFF - int.from_bytes(data + bytes(len(data) % 2)) % 0xFFFF).to_bytes(2)
-
-
-MAX_SOCKETS = 512
-MAX_DESTINATIONS = 4096
-_MAX_WAITING, _MAX_DECIDING = 32, 256
-_IDLE = 180  # in seconds, after which a socket of the host's is closed
-_BATCH = 64  # before others get theirs
-_BUFFER = 1 << 22
-_IP_RECVERR, _IPV6_RECVERR, _IPV6_HDRINCL = 11, 25, 36
-_SO_ATTACH_FILTER = 26
-_PING_PORT = 0
-
-Decide: TypeAlias = Callable[[Address, int], Awaitable[Address | None]]
-"""Gives the real address for a destination, or None if that is refused. Port 0 is ping."""
-_Flow: TypeAlias = tuple[Endpoint, Endpoint]
-"""The guest's end, and the other as the guest knows it."""
-
-# Classic BPF that leaves out what stays inside, by the first word of the destination.
-_LOAD, _IF_EQUAL, _IF_AT_LEAST, _RETURN, _NETWORK_HEADER = 0x20, 0x15, 0x35, 0x06, 0xFFF00000
-_VERDICTS = [(_RETURN, 0, 0, 1 << 17), (_RETURN, 0, 0, 0)]
-_OUTBOUND = {
-    socket.AF_INET: [
-        (_LOAD, 0, 0, _NETWORK_HEADER + 16),
-        (_IF_EQUAL, 3, 0, int.from_bytes(namespace.OWN_IPV4)),
-        (_IF_AT_LEAST, 0, 1, 127 << 24),
-        (_IF_AT_LEAST, 0, 1, 128 << 24),
-        *_VERDICTS,
-    ],
-    socket.AF_INET6: [
-        (_LOAD, 0, 0, _NETWORK_HEADER + 24),
-        (_IF_EQUAL, 2, 0, int.from_bytes(namespace.OWN_IPV6[:4])),
-        (_IF_EQUAL, 1, 0, 0),
-        *_VERDICTS,
-    ],
-}
 
 
 def _attach_filter(to: socket.socket, program: list[tuple[int, int, int, int]]) -> None:
@@ -206,10 +205,8 @@ class UdpForwarder:
             self._inject(unreachable_packet(*flow, PROHIBITED), guest)
             return
         with suppress(OSError):  # A datagram may be lost.
-            host_socket, host = (
-                self._host_socket(guest, real.version, port == _PING_PORT),
-                str(real),
-            )
+            host_socket = self._host_socket(guest, real.version, port == _PING_PORT)
+            host = str(real)
             host_socket.peers[host], host_socket.used = known_as, time.monotonic()
             if len(host_socket.peers) > MAX_DESTINATIONS:
                 del host_socket.peers[next(iter(host_socket.peers))]
@@ -239,11 +236,10 @@ class UdpForwarder:
                 continue
             host_socket.used = time.monotonic()
             if host_socket.is_ping:
-                self._inject(echo_reply(known_as, host_socket.guest, data), host_socket.guest)
+                packet = echo_reply(known_as, host_socket.guest, data)
             else:
-                self._inject(
-                    udp_packet((known_as, port), host_socket.guest, data), host_socket.guest
-                )
+                packet = udp_packet((known_as, port), host_socket.guest, data)
+            self._inject(packet, host_socket.guest)
 
     def _pass_error(self, host_socket: _HostSocket) -> None:
         with suppress(OSError):
@@ -260,9 +256,7 @@ class UdpForwarder:
 
     def _expire(self) -> None:
         before = time.monotonic() - _IDLE
-        for key in [
-            key for key, host_socket in self._host_sockets.items() if host_socket.used < before
-        ]:
+        for key in [key for key, each in self._host_sockets.items() if each.used < before]:
             self._drop(key)
         self._loop.call_later(_IDLE, self._expire)
 

@@ -4,14 +4,12 @@ It is a child of the cgroup that they are in, so every limit that held them stil
 takes its place from /proc, and never from a client.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from chimera import paths, text
 from chimera.errors import SetupError, UsageError
@@ -34,12 +32,12 @@ class ProcessStatus(NamedTuple):
     no_new_privs: bool
 
     @classmethod
-    def parse(cls, status: bytes) -> ProcessStatus:
+    def parse(cls, status: bytes) -> Self:
         # The first line is a name of the process's own choosing.
         fields = dict(line.partition(b":")[::2] for line in status.split(b"\n")[1:])
         uids, gids = (frozenset(map(int, fields[name].split())) for name in (b"Uid", b"Gid"))
-        capabilities, is_bound = int(fields[b"CapPrm"], 16), bool(int(fields[b"NoNewPrivs"]))
-        return cls(int(fields[b"PPid"]), uids, gids, capabilities, is_bound)
+        capabilities, no_new_privs = int(fields[b"CapPrm"], 16), bool(int(fields[b"NoNewPrivs"]))
+        return cls(int(fields[b"PPid"]), uids, gids, capabilities, no_new_privs)
 
     def may_be_ruled_by(self, uid: int) -> bool:
         """A rule could mislead a program that has more rights than the user, or can get them."""
@@ -92,7 +90,7 @@ class Cgroup:
             raise UsageError(f"the cgroup {text.show(path)} is not root's")
 
     @classmethod
-    def below(cls, parent: bytes) -> Cgroup:
+    def below(cls, parent: bytes) -> Self:
         path = parent + b"/" + PREFIX + os.urandom(8).hex().encode()
         os.mkdir(path, 0o755)
         made = cls(path)
@@ -107,7 +105,11 @@ class Cgroup:
         return b"/proc/self/fd/%d/%s" % (self._fd, name)
 
     def _write(self, name: bytes, number: int) -> None:
-        _write(self._file(name), number)
+        fd = os.open(self._file(name), os.O_WRONLY)
+        try:
+            os.write(fd, b"%d" % number)
+        finally:
+            os.close(fd)
 
     def members(self, directory: bytes = b".") -> list[int]:
         listed = host.read(self._file(directory + b"/cgroup.procs")).split()
@@ -176,35 +178,25 @@ class Cgroup:
 
     def remove(self) -> None:
         """The kernel refuses while a process is left. Either way it is no longer held."""
-        try:
+        with suppress(OSError):
             if os.path.samestat(os.lstat(self.path), os.fstat(self._fd)):
                 os.rmdir(self.path)
-        except OSError:
-            pass
         self.close()
 
     def close(self) -> None:
         os.close(self._fd)
 
 
-def _write(path: bytes, number: int) -> None:
-    fd = os.open(path, os.O_WRONLY)
-    try:
-        os.write(fd, b"%d" % number)
-    finally:
-        os.close(fd)
-
-
 def _descends(pid: int, is_guest: dict[int, bool]) -> bool | None:
     """None if it or an ancestor has just gone. `is_guest` keeps what is found."""
-    line: set[int] = set()
+    ancestry: set[int] = set()
     while pid not in is_guest:
         process = look_up(pid)
-        if process is None or pid in line:
+        if process is None or pid in ancestry:
             return None
-        line.add(pid)
+        ancestry.add(pid)
         pid = process.parent
-    is_guest.update(dict.fromkeys(line, is_guest[pid]))
+    is_guest.update(dict.fromkeys(ancestry, is_guest[pid]))
     return is_guest[pid]
 
 

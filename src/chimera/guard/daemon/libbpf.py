@@ -1,7 +1,5 @@
 """libbpf through ctypes. Its functions return a negative errno, or NULL and set errno."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import functools
@@ -10,7 +8,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
-from typing import Any
+from typing import Any, Self
 
 from chimera.errors import SetupError
 from chimera.linux import host
@@ -66,7 +64,7 @@ def call(name: str, *arguments: object) -> int:
 
 
 @contextmanager
-def _stderr_cut_short() -> Iterator[None]:
+def _stderr_tail_only() -> Iterator[None]:
     """libbpf writes why the kernel has refused a program at the end of megabytes."""
     with open(host.memory_file("libbpf"), "rb") as log, open(os.dup(2), "wb") as stderr:
         os.dup2(log.fileno(), 2)
@@ -81,7 +79,7 @@ def _stderr_cut_short() -> Iterator[None]:
 def load_and_pin(path: bytes, directory: bytes, maps: list[bytes], programs: list[bytes]) -> None:
     loaded = call("bpf_object__open_file", path, None)
     try:
-        with _stderr_cut_short():
+        with _stderr_tail_only():
             call("bpf_object__load", loaded)
         fds = {name: call("bpf_object__find_map_fd_by_name", loaded, name) for name in maps}
         for name in programs:
@@ -153,11 +151,11 @@ class Ring:
             raise
 
     @classmethod
-    def create(cls, size: int) -> Ring:
+    def create(cls, size: int) -> Self:
         return cls(call("bpf_map_create", _RINGBUF, b"chimera_events", 0, 0, size, None))
 
     @classmethod
-    def with_id(cls, id: int) -> Ring:
+    def with_id(cls, id: int) -> Self:
         return cls(call("bpf_map_get_fd_by_id", id))
 
     def _take(self, _: int, data: int, size: int) -> int:

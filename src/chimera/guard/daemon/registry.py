@@ -19,7 +19,7 @@ from chimera.guard.rules import Rules, Tree
 _LINGER = 5.0
 
 
-def _word(number: int) -> bytes:
+def _u32(number: int) -> bytes:
     return number.to_bytes(4, sys.byteorder)
 
 
@@ -42,15 +42,15 @@ class GuardedSandbox(Subscriber):
         self.tree: Tree = {}
 
     def describe(self) -> dict[str, Any]:
-        armed = rules.rules_of(self.tree).items()
+        in_force = rules.rules_of(self.tree).items()
         return {
             "workspace": self.workspace,
             "uid": self.uid,
             "pid": self.supervisor,
             "cgroup": text.decode(self.cgroup.path),
             "audit": self.audits,
-            "deny": [text.decode(path) for path, effect in armed if effect == layout.DENY],
-            "exempt": [text.decode(path) for path, effect in armed if effect == layout.EXEMPT],
+            "deny": [text.decode(path) for path, effect in in_force if effect == layout.DENY],
+            "exempt": [text.decode(path) for path, effect in in_force if effect == layout.EXEMPT],
         }
 
 
@@ -74,7 +74,7 @@ class GuardRegistry:
     def _adopt(self) -> None:
         maps = self._programs
         for slot in range(layout.MAX_WATCHES):
-            maps.watched.discard(_word(slot))
+            maps.watched.discard(_u32(slot))
         known = set(maps.subscribers) & set(maps.rings)
         for cgroup in cgroups.existing(self._top):
             key = layout.KEY.pack(cgroup.id)
@@ -168,7 +168,7 @@ class GuardRegistry:
 
     def _subscribe(self, subscriber: Subscriber, entry: bytes) -> None:
         key = layout.KEY.pack(subscriber.key)
-        self._programs.rings[key] = _word(subscriber.ring.fd)
+        self._programs.rings[key] = _u32(subscriber.ring.fd)
         self._programs.subscribers[key] = entry
 
     def _unsubscribe(self, subscriber: Subscriber) -> None:
@@ -180,15 +180,15 @@ class GuardRegistry:
     def rule(self, sandbox: GuardedSandbox, wanted: Rules) -> None:
         """Denials are added before any is lifted, so a path that stays denied is never open."""
         tree, table = rules.tree_of(wanted), self._programs.rules
-        changed = [(at, node) for at, node in tree.items() if sandbox.tree.get(at) != node]
+        changed = [(edge, node) for edge, node in tree.items() if sandbox.tree.get(edge) != node]
         first = {layout.EXEMPT: 0, layout.DENY: 1, layout.ANCESTOR: 2}
         changed.sort(key=lambda each: (each[0] in sandbox.tree, first[each[1][1]]))
-        for at, node in changed:
-            table[layout.BRANCH.pack(sandbox.key, *at)] = layout.NODE.pack(*node)
-            sandbox.tree[at] = node
-        for at in [at for at in sandbox.tree if at not in tree]:
-            table.discard(layout.BRANCH.pack(sandbox.key, *at))
-            del sandbox.tree[at]
+        for edge, node in changed:
+            table[layout.BRANCH.pack(sandbox.key, *edge)] = layout.NODE.pack(*node)
+            sandbox.tree[edge] = node
+        for edge in [edge for edge in sandbox.tree if edge not in tree]:
+            table.discard(layout.BRANCH.pack(sandbox.key, *edge))
+            del sandbox.tree[edge]
 
     def made(self, subscriber: Subscriber) -> list[int]:
         entry = self._programs.subscribers[layout.KEY.pack(subscriber.key)]
@@ -213,7 +213,7 @@ class GuardRegistry:
             self._subscribe(subscriber, _entry(0, True, 0, ""))
             fd = os.open(directory, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                self._programs.watched[_word(slot)] = _word(fd)
+                self._programs.watched[_u32(slot)] = _u32(fd)
             finally:
                 os.close(fd)
         except BaseException:
@@ -226,7 +226,7 @@ class GuardRegistry:
         subscriber.is_connected = False
         if not isinstance(subscriber, GuardedSandbox):
             slot = subscriber.key ^ layout.WATCH
-            self._programs.watched.discard(_word(slot))
+            self._programs.watched.discard(_u32(slot))
             self._unsubscribe(self._watches.pop(slot))
         elif subscriber.cgroup.is_empty:
             self._forget(subscriber)

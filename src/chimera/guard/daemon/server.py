@@ -42,7 +42,7 @@ class _DaemonConnection:
         fds = [self.sock.fileno(), *([subscriber.ring.fd] if subscriber else [])]
         return dict.fromkeys(fds, select.POLLIN)
 
-    def turn(self) -> None:
+    def serve(self) -> None:
         try:
             if not self._outgoing:
                 self._read()
@@ -74,7 +74,7 @@ class _DaemonConnection:
             self.is_over = True
             return
         if taken:
-            reply = self._answer(taken[1])
+            reply = self._answer(taken[1])  # Records that it forwards go first.
             self._outgoing += protocol.message(reply)
 
     def _answer(self, body: bytes) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class GuardServer:
         for connection in due:
             began = time.monotonic()
             if not self._budget.wait(connection.account, began):
-                connection.turn()
+                connection.serve()
                 if connection.is_over:
                     self._drop(connection)
                 self._budget.spend(connection.account, began - polling, time.monotonic())

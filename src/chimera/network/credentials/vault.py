@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -10,12 +11,10 @@ from typing import TYPE_CHECKING, Any
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.policy.hosts import HostRule, Target
+from chimera.policy.options import Policy
 
 if TYPE_CHECKING:
-    import asyncio
-
     from chimera.network.credentials.host_login import HostLogin
-    from chimera.policy.options import Policy
     from chimera.policy.requests import SecretRule
 
 MIN_SECRET, MAX_SECRET = 4, 8192
@@ -81,14 +80,14 @@ class Vault:
             for rule, stand_in, value in self.secrets
         ]
         self._variables = {rule.name.encode(): stand_in for rule, stand_in, _ in self.secrets}
-        stored = api_keys.stored(policy, host.home())
-        for key in stored:
+        keys = api_keys.stored(policy, host.home())
+        for key in keys:
             with suppress(UsageError):
                 rule = requests.secret_rule(f"{key.name}@{key.host}")
                 self.secrets.append((rule, key.placeholder, key.value))
         self.secrets.sort(key=lambda each: -len(each[2]))
-        for name in {key.source for key in stored} & environ.keys() - set(policy.env):
-            value = api_keys.concealed(environ[name], stored)
+        for name in {key.source for key in keys} & environ.keys() - set(policy.env):
+            value = api_keys.concealed(environ[name], keys)
             if not api_keys.has_other_secret(name, value):
                 self._variables[name] = value
 
@@ -101,8 +100,6 @@ class Vault:
 
     async def finish_renewals(self) -> None:
         """The vendor may have spent the old token already."""
-        import asyncio
-
         self.is_ending = True
         await asyncio.gather(*self._renewals, return_exceptions=True)
 

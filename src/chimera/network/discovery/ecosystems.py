@@ -305,11 +305,6 @@ GIT_FILES = (
     "$GIT_CONFIG_GLOBAL",
 )
 JAVA_OPTIONS = (
-    "JAVA_TOOL_OPTIONS",
-    "JDK_JAVA_OPTIONS",
-    "_JAVA_OPTIONS",
-    "JAVA_OPTS",
-    "MAVEN_OPTS",
-    "GRADLE_OPTS",
-)
+    "JAVA_TOOL_OPTIONS JDK_JAVA_OPTIONS _JAVA_OPTIONS JAVA_OPTS MAVEN_OPTS GRADLE_OPTS"
+).split()
 """The variables whose -D options may name a proxy."""

@@ -50,9 +50,8 @@ class SshConfig:
                 yield keyword, words[0]
             elif applies and depth < _MAX_DEPTH:
                 for word in words:
-                    for each in self._files.matching(
-                        os.path.join(directory, self._files.expand(word))
-                    ):
+                    pattern = os.path.join(directory, self._files.expand(word))
+                    for each in self._files.matching(pattern):
                         yield from self._options(each, directory, alias, depth + 1)
 
     def _read(self, path: str) -> list[tuple[str, list[str]]]:

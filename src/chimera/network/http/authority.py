@@ -14,7 +14,7 @@ from chimera.linux.host import memory_file
 from chimera.policy import hosts
 
 _PEM = serialization.Encoding.PEM
-_MAX_KEPT = 512
+_MAX_CACHED = 512
 _MAX_COMMON_NAME = 64
 _DAY = datetime.timedelta(days=1)
 
@@ -25,7 +25,7 @@ class CertificateAuthority:
     def __init__(self) -> None:
         self._key, self._leaf_key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
         self._name = _name(f"Chimera sandbox {os.urandom(6).hex()}")
-        self._kept: dict[str, tuple[ssl.SSLContext, datetime.date]] = {}
+        self._cache: dict[str, tuple[ssl.SSLContext, datetime.date]] = {}
         # OpenSSL takes a key only from a file. Even in a memfd it is not in the clear.
         self._password = os.urandom(24).hex().encode()
         self._locked_key = self._leaf_key.private_bytes(
@@ -60,12 +60,12 @@ class CertificateAuthority:
     def context(self, host: str) -> ssl.SSLContext:
         """For standing in for `host` alone, so that no client sends another's requests to it."""
         today = datetime.date.today()
-        context, made = self._kept.pop(host, (None, today))
+        context, made = self._cache.pop(host, (None, today))
         if context is None or made != today:
             context = self._make(host)
-        self._kept[host] = context, today
-        if len(self._kept) > _MAX_KEPT:
-            del self._kept[next(iter(self._kept))]
+        self._cache[host] = context, today
+        if len(self._cache) > _MAX_CACHED:
+            del self._cache[next(iter(self._cache))]
         return context
 
     def _make(self, host: str) -> ssl.SSLContext:

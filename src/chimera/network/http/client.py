@@ -1,7 +1,7 @@
 """One request of Chimera's own, with a small body each way."""
 
 from chimera.network.http import http1, upstream
-from chimera.network.http.messages import EndOfBody, HttpRequest, HttpResponse, RequestFailedError
+from chimera.network.http.messages import EndOfBody, HttpRequest, HttpResponse, RequestError
 from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
 from chimera.network.sockets import Outbound
@@ -12,7 +12,7 @@ MAX_ANSWER = 1 << 20
 async def exchange(
     outbound: Outbound, trust: HostTrust, tls_name: str | None, request: HttpRequest, body: bytes
 ) -> tuple[HttpResponse, bytes]:
-    """It closes `outbound`. Raises FailedError and OSError."""
+    """It closes `outbound`. Raises RequestError and OSError."""
     transport = Transport(outbound.socket)
     request.headers += [(b"Content-Length", b"%d" % len(body)), (b"Accept-Encoding", b"identity")]
     try:
@@ -28,7 +28,7 @@ async def exchange(
                 if (response := part).status >= 200 and not part.has_body:
                     break
             elif isinstance(part, bytes) and len(answer := answer + part) > MAX_ANSWER:
-                raise RequestFailedError(502, "its answer is too long")
+                raise RequestError(502, "its answer is too long")
         return response, answer
     finally:
         transport.close()

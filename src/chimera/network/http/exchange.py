@@ -21,7 +21,7 @@ from chimera.network.http.messages import (
     HttpStream,
     NotProcessedError,
     Part,
-    RequestFailedError,
+    RequestError,
     tokens,
     without,
 )
@@ -56,7 +56,7 @@ class Exchange:
         shared: ExchangeContext,
         on_status: Callable[[], None],
     ) -> None:
-        """`on_status` is called once the status is known, before the guest hears it."""
+        """`on_status` is called once the status is known, before the guest gets it."""
         self._guest, self._entry, self._shared, self._on_status = guest, entry, shared, on_status
         self._request = entry.request
         self._peeked: deque[Part] = deque()
@@ -131,14 +131,11 @@ class Exchange:
             # A server may close a connection that it thought idle just as a request is sent.
             may_be_stale = isinstance(server, http1.ToServer) and server.is_used
             try:
-                return await self._carry(server)
-            except RequestFailedError as error:
+                return await self._relay_to(server)
+            except RequestError as error:
                 is_safe = may_be_stale and request.method in _REPEATABLE and error.status == 502
-                if (
-                    is_last_try
-                    or self._has_response
-                    or not (is_safe or isinstance(error, NotProcessedError))
-                ):
+                may_retry = is_safe or isinstance(error, NotProcessedError)
+                if is_last_try or self._has_response or not may_retry:
                     raise
             finally:
                 server.close()
@@ -168,7 +165,7 @@ class Exchange:
             headers += messages.TO_WEBSOCKET
         return dataclasses.replace(self._request, headers=headers)
 
-    async def _carry(self, server: http1.ToServer | http2.Http2Stream) -> None:
+    async def _relay_to(self, server: http1.ToServer | http2.Http2Stream) -> None:
         is_proxied = isinstance(server, http1.ToServer) and server.proxy is not None
         await server.send(self._outgoing(is_proxied=is_proxied))
         upload = asyncio.create_task(self._upload(server))
@@ -176,7 +173,7 @@ class Exchange:
             response = await self._response(server)
             if response.status != 101:
                 return await self._download(server, response)
-        except RequestFailedError as error:
+        except RequestError as error:
             raise self._interruption or error from None
         finally:
             upload.cancel()
@@ -188,7 +185,7 @@ class Exchange:
         if not (
             is_sound and isinstance(guest, http1.FromGuest) and isinstance(server, http1.ToServer)
         ):
-            raise RequestFailedError(502, "the server switched to something that was not asked for")
+            raise RequestError(502, "the server switched to something that was not asked for")
         response = self._cleaned(response)
         response.headers += messages.TO_WEBSOCKET
         await self._to_guest(response)
@@ -204,7 +201,7 @@ class Exchange:
                 try:
                     if is_reading:
                         await server.send(part)
-                except RequestFailedError as error:
+                except RequestError as error:
                     if error.status == 400:
                         raise
                     is_reading = False  # A server that stops reading may still have answered.
@@ -212,16 +209,16 @@ class Exchange:
                     now = asyncio.get_running_loop().time()
                     self._timeout.reschedule(now + limits.ANSWER_SECONDS)
             if isinstance(self._guest, http1.FromGuest) and isinstance(server, http1.ToServer):
-                await self._guest.until_silent()
-                await self._pass_on_silence(server)
-        except (RequestFailedError, GuestGoneError) as error:
+                await self._guest.wait_for_half_close()
+                await self._forward_half_close(server)
+        except (RequestError, GuestGoneError) as error:
             self._interruption = error
             if isinstance(server, http1.ToServer):
                 server.transport.close()
             else:
                 server.close()
 
-    async def _pass_on_silence(self, server: http1.ToServer) -> None:
+    async def _forward_half_close(self, server: http1.ToServer) -> None:
         """Without TLS, some clients shut their sending side and still wait for the answer."""
         if not server.transport.is_tls:
             await server.transport.end()
@@ -242,7 +239,7 @@ class Exchange:
                     await self._inform(self._cleaned(response))
         except TimeoutError:
             seconds = f"{limits.ANSWER_SECONDS:g}"
-            raise RequestFailedError(504, f"the server sent no answer in {seconds} s") from None
+            raise RequestError(504, f"the server sent no answer in {seconds} s") from None
         finally:
             self._timeout = None
 
@@ -259,7 +256,7 @@ class Exchange:
             try:
                 return await self._download_scrubbed(server, response, self._echoes)
             except ValueError:
-                raise RequestFailedError(502, _UNREADABLE) from None
+                raise RequestError(502, _UNREADABLE) from None
         await self._to_guest(self._cleaned(response))
         if response.has_body:
             while isinstance(part := await server.receive(), bytes):
@@ -318,6 +315,5 @@ def own_response(status: int, message: str, method: bytes = b"") -> tuple[HttpRe
         (b"Cache-Control", b"no-store"),
         (b"X-Chimera", b"denied" if status == 403 else b"failed"),
     ]
-    return HttpResponse(
-        status, headers, method != b"HEAD", HTTPStatus(status).phrase.encode()
-    ), body
+    reason = HTTPStatus(status).phrase.encode()
+    return HttpResponse(status, headers, method != b"HEAD", reason), body

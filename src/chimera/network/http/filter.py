@@ -17,7 +17,7 @@ from chimera.network.http.messages import (
     HttpRequest,
     HttpStream,
     NotProcessedError,
-    RequestFailedError,
+    RequestError,
 )
 from chimera.network.http.oauth import TokenEndpoints
 from chimera.network.http.secrets import Substitutions
@@ -67,18 +67,18 @@ class RequestFilter:
         try:
             try:
                 if context.busy > limits.REQUESTS:
-                    raise RequestFailedError(
+                    raise RequestError(
                         503, f"{limits.REQUESTS:,} requests are under way; try again"
                     )
                 await self._pass(exchange, entry)
-            except RequestFailedError as error:
+            except RequestError as error:
                 entry.notes["error"] = context.loggable(str(error))
                 if isinstance(error, NotProcessedError) and isinstance(guest, http2.Http2Stream):
                     guest.refuse()
                 elif not entry.answered:
                     why = f"{self._subject(request)} failed: {entry.notes['error']}"
                     await exchange.answer(error.status, why)
-        except (GuestGoneError, RequestFailedError):
+        except (GuestGoneError, RequestError):
             pass
         finally:
             context.busy -= 1
@@ -100,17 +100,16 @@ class RequestFilter:
                 decision = await self._judged(context.judge, exchange, entry)
             elif self.allow:
                 why = f"no --allow-http rule for {origin.authority} matches it"
-                decision = RuleDecision(
-                    False, "--allow-http", why, match.option_for(request, origin)
-                )
+                option = match.option_for(request, origin)
+                decision = RuleDecision(False, "--allow-http", why, option)
         entry.notes["rule"] = decision.rule
         if decision.is_allowed is False:
             subject, allow = self._subject(request), decision.allow
             allow = allow and re.sub(r"\[secret \w+\]", "*", context.loggable(allow))
-            is_let = await context.backend.deny(
+            is_approved = await context.backend.deny(
                 "request", subject, decision.rule or "", allow, self.pid
             )
-            if unfit or not is_let:
+            if unfit or not is_approved:
                 hint = f" The user can allow it with: {allow}" if allow else ""
                 why = context.loggable(decision.why).rstrip(".")
                 entry.notes["denied"] = True
@@ -162,7 +161,7 @@ class RequestFilter:
         details = {"status": entry.response.status or None, **entry.notes, "pid": self.pid}
         self.context.backend.log("request", **self._named(entry), **details)
 
-    def explain_failure(self, error: RequestFailedError) -> str:
+    def explain_failure(self, error: RequestError) -> str:
         """Logs a request that could not be read, and returns the words for the guest."""
         self.log_failure(error.status, str(error))
         return self.context.loggable(str(error))

@@ -148,17 +148,17 @@ class HarRecorder:
         if not self._left_out:
             line = b",\n" if self._size > len(_START) else b"\n"
             line += json.dumps(entry.document(self._substitutions), separators=(",", ":")).encode()
-            if self._size + len(line) <= limits.RECORD and self._put(line + _END):
+            if self._size + len(line) <= limits.RECORD and self._write_at_end(line + _END):
                 self._size += len(line)
                 return
         self._left_out += 1
         for end in (_NOTE % self._left_out, _END):  # On a full disk, only the second may fit.
-            if self._put(end):
+            if self._write_at_end(end):
                 with suppress(OSError):
                     os.ftruncate(self._fd, self._size + len(end))
                 return
 
-    def _put(self, data: bytes) -> bool:
+    def _write_at_end(self, data: bytes) -> bool:
         try:
             return os.pwrite(self._fd, data, self._size) == len(data)
         except OSError:

@@ -1,10 +1,9 @@
 """Streams over HTTP/1.1, one after another, by way of h11."""
 
-from __future__ import annotations
-
 import asyncio
 from collections import deque
 from contextlib import suppress
+from typing import Self
 
 import h11
 
@@ -16,7 +15,7 @@ from chimera.network.http.messages import (
     HttpRequest,
     HttpResponse,
     Part,
-    RequestFailedError,
+    RequestError,
     tokens,
     value_of,
     without,
@@ -112,12 +111,12 @@ class FromGuest(_Http1Connection):
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, h11.LocalProtocolError):
-            return RequestFailedError(502, "the server's answer is not valid in HTTP/1.1")
+            return RequestError(502, "the server's answer is not valid in HTTP/1.1")
         if not isinstance(error, h11.RemoteProtocolError) or self._h11.trailing_data[1]:
             return GuestGoneError()
         if error.error_status_hint == 431:
-            return RequestFailedError(431, f"the request's head is over {self._max_head >> 10} KiB")
-        return RequestFailedError(400, f"the request is not valid HTTP/1.1: {str(error)[:100]}")
+            return RequestError(431, f"the request's head is over {self._max_head >> 10} KiB")
+        return RequestError(400, f"the request is not valid HTTP/1.1: {str(error)[:100]}")
 
     def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
         assert isinstance(event, h11.Request)
@@ -136,18 +135,16 @@ class FromGuest(_Http1Connection):
 
     def _event(self, head: HttpRequest | HttpResponse) -> h11.Event:
         assert isinstance(head, HttpResponse)
-        reason, headers = head.reason, head.headers
-        if head.status < 200:
-            return h11.InformationalResponse(
-                status_code=head.status, headers=headers, reason=reason
-            )
+        status, reason, headers = head.status, head.reason, head.headers
+        if status < 200:
+            return h11.InformationalResponse(status_code=status, headers=headers, reason=reason)
         has_length = value_of(headers, b"content-length") is not None
         self._is_chunked = not has_length and self._h11.their_http_version == b"1.1"
-        if self._h11.their_state is h11.SEND_BODY and head.status >= 300:
+        if self._h11.their_state is h11.SEND_BODY and status >= 300:
             headers = [*headers, (b"Connection", b"close")]
-        return h11.Response(status_code=head.status, headers=headers, reason=reason)
+        return h11.Response(status_code=status, headers=headers, reason=reason)
 
-    async def until_silent(self) -> None:
+    async def wait_for_half_close(self) -> None:
         """After the request's end. Returns if the guest shuts its sending side."""
         try:
             data = await self.transport.read()
@@ -182,16 +179,12 @@ class ToServer(_Http1Connection):
 
     def _failure(self, error: Exception) -> Exception:
         if isinstance(error, h11.LocalProtocolError):
-            return RequestFailedError(400, "the request is not valid in HTTP/1.1")
+            return RequestError(400, "the request is not valid in HTTP/1.1")
         if not isinstance(error, h11.RemoteProtocolError) or self._h11.trailing_data[1]:
-            return RequestFailedError(
-                502, "the server closed the connection before it had answered"
-            )
+            return RequestError(502, "the server closed the connection before it had answered")
         if error.error_status_hint == 431:
-            return RequestFailedError(
-                502, f"the head of the answer is over {self._max_head >> 10} KiB"
-            )
-        return RequestFailedError(502, "the server's answer is not valid HTTP/1.1")
+            return RequestError(502, f"the head of the answer is over {self._max_head >> 10} KiB")
+        return RequestError(502, "the server's answer is not valid HTTP/1.1")
 
     def _head(self, event: h11.Request | h11.Response | h11.InformationalResponse) -> Part:
         assert not isinstance(event, h11.Request)
@@ -199,9 +192,8 @@ class ToServer(_Http1Connection):
         if tokens(headers, b"transfer-encoding"):
             headers = without(headers, (b"content-length",))
         is_empty = value_of(headers, b"content-length") == b"0"
-        has_body = status >= 200 and not (
-            is_empty or status in (204, 304) or self._method == b"HEAD"
-        )
+        is_bodiless = is_empty or status in (204, 304) or self._method == b"HEAD"
+        has_body = status >= 200 and not is_bodiless
         if status >= 200 and not has_body:
             self._h11.next_event()
         version = f"HTTP/{event.http_version.decode()}"
@@ -218,7 +210,7 @@ class ToServer(_Http1Connection):
         target = prefix if prefix and head.target == b"*" else prefix + head.target
         return h11.Request(method=head.method, target=target, headers=headers)
 
-    def take(self) -> ToServer | None:
+    def take(self) -> Self | None:
         """Itself, if it is free and the server has not hung up meanwhile."""
         if not self._is_idle:
             return None

@@ -27,7 +27,7 @@ from chimera.network.http.messages import (
     HttpResponse,
     NotProcessedError,
     Part,
-    RequestFailedError,
+    RequestError,
     value_of,
     without,
 )
@@ -144,7 +144,7 @@ class Http2Connection:
             self._is_ending = True
             self.settled.set()
             for stream in list(self.streams.values()):
-                stream.fail(RequestFailedError(502, why))
+                stream.fail(RequestError(502, why))
             if self.is_client:
                 self.transport.close()
 
@@ -167,9 +167,9 @@ class Http2Connection:
             for number, each in self.streams.items():
                 if number > (event.last_stream_id or 0):
                     each.fail(NotProcessedError(502, "the server is closing the connection"))
-            self.close_if_spent()
+            self.close_if_drained()
 
-    def close_if_spent(self) -> None:
+    def close_if_drained(self) -> None:
         if self.is_client and self._is_ending and not self.streams:
             self.transport.close()
 
@@ -181,7 +181,7 @@ class Http2Stream:
         self._connection, self._h2, self._number = connection, connection.h2, number
         connection.streams[number] = self
         self._ready: deque[HttpRequest | HttpResponse | EndOfBody | bytearray] = deque()
-        self._has_news, self.window_opened = asyncio.Event(), asyncio.Event()
+        self._changed, self.window_opened = asyncio.Event(), asyncio.Event()
         self._failure: Exception | None = None
         self._is_received = self._is_sent = False
         self.on_failure: Callable[[], object] | None = None
@@ -190,11 +190,8 @@ class Http2Stream:
         if isinstance(event, events.DataReceived):
             if padding := event.flow_controlled_length - len(event.data):
                 self._h2.acknowledge_received_data(padding, self._number)
-            if (
-                self._ready
-                and isinstance(last := self._ready[-1], bytearray)
-                and len(last) < CHUNK_SIZE
-            ):
+            last = self._ready[-1] if self._ready else None
+            if isinstance(last, bytearray) and len(last) < CHUNK_SIZE:
                 last += event.data
             elif event.data:
                 self._ready.append(bytearray(event.data))
@@ -209,21 +206,18 @@ class Http2Stream:
                 self._ready.append(EndOfBody(_plain(getattr(event, "headers", []))))
             self._is_received = True
         elif isinstance(event, events.StreamReset):
-            kind = (
-                NotProcessedError
-                if event.error_code == ErrorCodes.REFUSED_STREAM
-                else RequestFailedError
-            )
+            is_refused = event.error_code == ErrorCodes.REFUSED_STREAM
+            kind = NotProcessedError if is_refused else RequestError
             self.fail(kind(502, "the server reset the stream"))
         elif isinstance(event, events.WindowUpdated):
             self.window_opened.set()
-        self._has_news.set()
+        self._changed.set()
 
     def fail(self, failure: Exception) -> None:
         """What has come already can still be received."""
         if self._failure is None:
             self._failure = failure if self._connection.is_client else GuestGoneError()
-            self._has_news.set()
+            self._changed.set()
             self.window_opened.set()
             if self.on_failure:
                 self.on_failure()
@@ -232,8 +226,8 @@ class Http2Stream:
         while not self._ready:
             if self._failure:
                 raise self._failure
-            self._has_news.clear()
-            await self._has_news.wait()
+            self._changed.clear()
+            await self._changed.wait()
         part = self._ready.popleft()
         if not isinstance(part, bytearray):
             return part
@@ -256,7 +250,7 @@ class Http2Stream:
                 self._connection.flush()
                 await self._connection.transport.drain()
         except (H2Error, OSError):
-            self.fail(RequestFailedError(502, "the server could not be sent the request in HTTP/2"))
+            self.fail(RequestError(502, "the server could not be sent the request in HTTP/2"))
             raise self._failure or GuestGoneError() from None
 
     def _send_headers(self, part: HttpRequest | HttpResponse | EndOfBody) -> None:
@@ -278,20 +272,20 @@ class Http2Stream:
         self._is_sent = is_last
 
     async def _send_data(self, data: bytes) -> None:
-        at = 0
-        while at < len(data):
+        sent = 0
+        while sent < len(data):
             await self._connection.transport.drain()
             if self._failure:
                 raise self._failure
-            end = min(len(data), at + self._h2.local_flow_control_window(self._number))
-            if end <= at:
+            end = min(len(data), sent + self._h2.local_flow_control_window(self._number))
+            if end <= sent:
                 self.window_opened.clear()
                 await self.window_opened.wait()
                 continue
             step = self._h2.max_outbound_frame_size
-            for start in range(at, end, step):
+            for start in range(sent, end, step):
                 self._h2.send_data(self._number, data[start : min(start + step, end)])
-            at = end
+            sent = end
             self._connection.flush()
 
     def close(self, code: ErrorCodes | None = None) -> None:
@@ -299,7 +293,7 @@ class Http2Stream:
         if connection.streams.pop(self._number, None) is None:
             return
         self.on_failure = None
-        self.fail(RequestFailedError(502, "the request was given up"))
+        self.fail(RequestError(502, "the request was given up"))
         if not (self._is_sent and self._is_received):
             answered = ErrorCodes.NO_ERROR if self._is_sent else ErrorCodes.INTERNAL_ERROR
             usual = ErrorCodes.CANCEL if connection.is_client else answered
@@ -309,7 +303,7 @@ class Http2Stream:
                     self._h2.reset_stream(self._number, code or usual)
         self._acknowledge(sum(len(each) for each in self._ready if isinstance(each, bytearray)))
         self._ready.clear()
-        connection.close_if_spent()
+        connection.close_if_drained()
 
     def refuse(self) -> None:
         """Tells the guest that it may safely try again."""

@@ -1,13 +1,10 @@
 """Serves the connections of guests whose requests have to be read."""
 
-from __future__ import annotations
-
 import asyncio
 import dataclasses
 import socket
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from chimera.network import sniffing
 from chimera.network.credentials.vault import Vault
@@ -18,7 +15,7 @@ from chimera.network.http.filter import FilterContext, RequestFilter
 from chimera.network.http.har import HarRecorder
 from chimera.network.http.judge import Judge, JudgeSettings
 from chimera.network.http.match import Origin
-from chimera.network.http.messages import EndOfBody, GuestGoneError, HttpRequest, RequestFailedError
+from chimera.network.http.messages import EndOfBody, GuestGoneError, HttpRequest, RequestError
 from chimera.network.http.oauth import TokenEndpoints
 from chimera.network.http.secrets import Secret, Substitutions, echoes, redactions
 from chimera.network.http.transport import Transport
@@ -26,9 +23,6 @@ from chimera.network.http.trust import HostTrust
 from chimera.network.sockets import AddressDeniedError, Outbound
 from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule, SecretRule
-
-if TYPE_CHECKING:
-    from chimera.network.http.authority import CertificateAuthority
 
 
 class Inspector:
@@ -51,7 +45,7 @@ class Inspector:
         self._allow, self._deny = allow, deny
         self._secrets = [Secret(*each) for each in secrets]
         self._echoes: dict[tuple[Secret, ...], Substitutions] = {}
-        self._authority: CertificateAuthority | None = None
+        self._authority = None
         self._upstream_context = upstream.UpstreamContext(backend, HostTrust(environ))
         if allow or deny or secrets or judge or download_queries or logins:
             from chimera.network.http import authority
@@ -82,17 +76,14 @@ class Inspector:
         outbound: Outbound | None = None,
     ) -> None:
         """Serves `guest` to its end. It closes that and `outbound`, also if it is cancelled."""
-        transport, servers = (
-            Transport(guest),
-            upstream.Upstream(self._upstream_context, target, tls, outbound),
-        )
+        transport = Transport(guest)
+        servers = upstream.Upstream(self._upstream_context, target, tls, outbound)
         try:
             request_filter = self._filter(Origin(target, tls), servers, pid)
             if tls:
                 origin = await self._decrypt(guest, transport, request_filter)
-                request_filter = dataclasses.replace(
-                    request_filter, shared=dataclasses.replace(request_filter.shared, origin=origin)
-                )
+                shared = dataclasses.replace(request_filter.shared, origin=origin)
+                request_filter = dataclasses.replace(request_filter, shared=shared)
             servers.wants_http2 = transport.is_http2 if tls else await _has_preface(transport)
             if servers.wants_http2:
                 await _serve_http2(transport, request_filter)
@@ -126,11 +117,11 @@ class Inspector:
         async def handle(stream: http1.FromGuest, request: HttpRequest) -> None:
             url = None if request.target.startswith(b"/") else request.target.decode("latin-1")
             if url and not url.lower().startswith("http://"):
-                raise RequestFailedError(400, "a proxy takes http:// URLs; use CONNECT for others")
+                raise RequestError(400, "a proxy takes http:// URLs; use CONNECT for others")
             try:
                 target = await admit(url)
             except AddressDeniedError as error:
-                raise RequestFailedError(403, str(error.strerror)) from None
+                raise RequestError(403, str(error.strerror)) from None
             if target not in latest:
                 await close_latest()
                 latest[target] = upstream.Upstream(self._upstream_context, target, False, None)
@@ -155,10 +146,8 @@ class Inspector:
         sent = [each for each in known if each.may_go(target, origin.tls)]
         is_registry = context.download_queries(target) is not None
         has_rules = bool(allow or deny or context.judge or is_registry)
-        is_recorded = bool(context.recorder)
-        shared = ExchangeContext(
-            origin, servers, sent, self._echoes.get(known), has_rules, is_recorded
-        )
+        hidden = self._echoes.get(known)
+        shared = ExchangeContext(origin, servers, sent, hidden, has_rules, bool(context.recorder))
         return RequestFilter(context, shared, allow, deny, pid)
 
     async def _decrypt(
@@ -198,7 +187,7 @@ async def _has_preface(transport: Transport) -> bool:
 async def _serve_http1(
     transport: Transport,
     handle: Callable[[http1.FromGuest, HttpRequest], Awaitable[None]],
-    explain: Callable[[RequestFailedError], str],
+    explain: Callable[[RequestError], str],
 ) -> None:
     guest = http1.FromGuest(transport)
     while True:
@@ -209,10 +198,10 @@ async def _serve_http1(
             await handle(guest, request)
         except (TimeoutError, GuestGoneError):
             return
-        except RequestFailedError as error:
+        except RequestError as error:
             response, body = own_response(error.status, explain(error))
             response.headers.append((b"Connection", b"close"))
-            with suppress(RequestFailedError):
+            with suppress(RequestError):
                 for part in (response, body, EndOfBody()):
                     await guest.send(part)
             return

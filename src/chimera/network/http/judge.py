@@ -1,7 +1,5 @@
 """Asks a model about requests that no rule matches. Whatever goes wrong is a denial."""
 
-from __future__ import annotations
-
 import asyncio
 import hashlib
 import json
@@ -9,13 +7,14 @@ import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from chimera import text
 from chimera.errors import UsageError
-from chimera.network.http import client, limits, messages, upstream
-from chimera.network.http.messages import HttpRequest, HttpResponse, RequestFailedError
+from chimera.network.http import client, limits, messages
+from chimera.network.http.messages import HttpRequest, HttpResponse, RequestError
+from chimera.network.http.upstream import UpstreamContext
 from chimera.policy import hosts
 
 KEY = b"CHIMERA_JUDGE_KEY"
@@ -96,7 +95,7 @@ class _Dialect:
     has_older_options: bool
     """OpenAI's newer models refuse `max_tokens` and `temperature`, whoever hosts them."""
 
-    def after_refusal(self, answer: bytes) -> _Dialect | None:
+    def after_refusal(self, answer: bytes) -> Self | None:
         if self.has_older_options and re.search(rb"max_tokens|temperature", answer):
             return replace(self, has_older_options=False)
         return replace(self, has_schema=False) if self.has_schema else None
@@ -139,19 +138,16 @@ class Judge:
     """Asks the model, with a cache of verdicts and a rate limit."""
 
     def __init__(
-        self,
-        settings: JudgeSettings,
-        environ: Mapping[bytes, bytes],
-        upstream_context: upstream.UpstreamContext,
+        self, settings: JudgeSettings, environ: Mapping[bytes, bytes], context: UpstreamContext
     ) -> None:
         if not (settings.policy.strip() and settings.model.strip()):
             raise UsageError("--judge needs a policy in words, and --judge-model a model's name")
-        self._settings, self._upstream_context = settings, upstream_context
+        self._settings, self._context = settings, context
         self._endpoint = _endpoint(settings.url)
         self._key = _key(self._endpoint, environ)
         self._cache: dict[bytes, Verdict] = {}
         self._pending: dict[bytes, asyncio.Task[Verdict]] = {}
-        self._turns = asyncio.Semaphore(limits.JUDGE_AT_ONCE)
+        self._slots = asyncio.Semaphore(limits.JUDGE_AT_ONCE)
         self._allowance, self._since = float(limits.JUDGE_PER_MINUTE), time.monotonic()
         is_anthropic = self._endpoint.is_anthropic
         self._dialect = _Dialect(
@@ -168,12 +164,12 @@ class Judge:
             return verdict, True
         if task := self._pending.get(key):
             return await asyncio.shield(task), True
-        if not self._may_ask():
+        if not self._take_allowance():
             return _failure(f"it takes at most {limits.JUDGE_PER_MINUTE} requests a minute"), False
-        task = self._pending[key] = asyncio.create_task(self._settle(key, question))
+        task = self._pending[key] = asyncio.create_task(self._ask_and_cache(key, question))
         return await asyncio.shield(task), False
 
-    def _may_ask(self) -> bool:
+    def _take_allowance(self) -> bool:
         now, rate = time.monotonic(), limits.JUDGE_PER_MINUTE
         self._allowance = min(rate, self._allowance + (now - self._since) * rate / 60)
         self._since = now
@@ -182,13 +178,13 @@ class Judge:
         self._allowance -= 1
         return True
 
-    async def _settle(self, key: bytes, question: str) -> Verdict:
+    async def _ask_and_cache(self, key: bytes, question: str) -> Verdict:
         try:
-            async with asyncio.timeout(limits.JUDGE_SECONDS), self._turns:
+            async with asyncio.timeout(limits.JUDGE_SECONDS), self._slots:
                 verdict = await self._consult(question)
         except TimeoutError:
             return _failure(f"it did not answer in {limits.JUDGE_SECONDS:g} s")
-        except RequestFailedError as error:
+        except RequestError as error:
             return _failure(str(error))
         except OSError as error:
             return _failure(error.strerror or str(error))
@@ -221,12 +217,12 @@ class Judge:
 
     def _body(self, question: str, dialect: _Dialect) -> bytes:
         rules = _INSTRUCTIONS.format(policy=self._settings.policy)
-        turns = [{"role": "user", "content": question}]
+        conversation = [{"role": "user", "content": question}]
         body: dict[str, object] = {"model": self._settings.model}
         if self._endpoint.is_anthropic:
-            body |= {"system": rules, "messages": turns, "max_tokens": _MAX_TOKENS}
+            body |= {"system": rules, "messages": conversation, "max_tokens": _MAX_TOKENS}
         else:
-            body["messages"] = [{"role": "system", "content": rules}, *turns]
+            body["messages"] = [{"role": "system", "content": rules}, *conversation]
             if dialect.has_older_options:
                 body |= {"max_tokens": _MAX_TOKENS, "temperature": 0}
             else:
@@ -247,20 +243,21 @@ class Judge:
         return response.status, answer
 
     async def _post_once(self, body: bytes) -> tuple[HttpResponse, bytes]:
-        at = self._endpoint
+        endpoint = self._endpoint
         headers = [(b"Content-Type", b"application/json"), (b"User-Agent", b"chimera")]
-        if at.is_anthropic:
+        if endpoint.is_anthropic:
             headers.append((b"anthropic-version", b"2023-06-01"))
         if self._key:
             bearer = (b"Authorization", b"Bearer " + self._key)
-            headers.append((b"x-api-key", self._key) if at.is_anthropic else bearer)
-        request = HttpRequest(b"POST", at.target.encode(), at.authority.encode(), headers, True)
-        host = hosts.canonical(at.host)
-        outbound = await self._upstream_context.backend.dial_own(
-            host, at.port, plain_http=not at.tls
+            headers.append((b"x-api-key", self._key) if endpoint.is_anthropic else bearer)
+        target, authority = endpoint.target.encode(), endpoint.authority.encode()
+        request = HttpRequest(b"POST", target, authority, headers, True)
+        host = hosts.canonical(endpoint.host)
+        outbound = await self._context.backend.dial_own(
+            host, endpoint.port, plain_http=not endpoint.tls
         )
-        name = at.host if at.tls else None
-        return await client.exchange(outbound, self._upstream_context.trust, name, request, body)
+        name = endpoint.host if endpoint.tls else None
+        return await client.exchange(outbound, self._context.trust, name, request, body)
 
     async def close(self) -> None:
         tasks = list(self._pending.values())
@@ -273,15 +270,15 @@ def _read(answer: bytes, is_anthropic: bool) -> tuple[str, str]:
     """All that the model says has to be the verdict: prose around one may be quoting the guest."""
     document = json.loads(answer)
     if is_anthropic:
-        said = "".join(each["text"] for each in document["content"] if each["type"] == "text")
+        content = "".join(each["text"] for each in document["content"] if each["type"] == "text")
     else:
-        said = document["choices"][0]["message"]["content"]
-    said = said.strip()
-    if said.startswith("<think>"):
-        said = said.partition("</think>")[2].strip()
-    if said.startswith("```"):
-        said = said[3:].removeprefix("json").removesuffix("```")
-    found = json.loads(said, object_pairs_hook=_without_repeats)
+        content = document["choices"][0]["message"]["content"]
+    content = content.strip()
+    if content.startswith("<think>"):
+        content = content.partition("</think>")[2].strip()
+    if content.startswith("```"):
+        content = content[3:].removeprefix("json").removesuffix("```")
+    found = json.loads(content, object_pairs_hook=_without_repeats)
     verdict, reason = found["verdict"].lower(), found["reason"]
     if verdict not in ("allow", "deny") or not isinstance(reason, str):
         raise ValueError

@@ -7,7 +7,7 @@ from urllib.parse import unquote_to_bytes
 
 from chimera import text
 from chimera.network.http import messages
-from chimera.network.http.messages import HttpRequest, RequestFailedError
+from chimera.network.http.messages import HttpRequest, RequestError
 from chimera.policy import hosts, requests
 from chimera.policy.hosts import Target
 from chimera.policy.requests import RequestRule
@@ -17,6 +17,7 @@ _TARGET = re.compile(rb'/[!"$-~]*|\*')
 _ABSOLUTE = re.compile(rb"(?i)https?://([^/?#]*)(.*)")
 _AUTHORITY = re.compile(rb"(\[[0-9A-Fa-f:.]+\]|[-\w.]+)(?::(\d{0,5}))?")
 _OTHER_METHODS = (b"x-http-method-override", b"x-http-method", b"x-method-override")
+_METHOD_PARAMETER = re.compile(rb"[?&;][+ ]*[_.+ ]method=[+ ]*(\w+)")
 REROUTING = frozenset(
     b"x-original-url x-rewrite-url x-forwarded-host x-original-host x-host forwarded".split()
 )
@@ -72,21 +73,24 @@ class RuleDecision:
     """The option that would allow it."""
 
 
+def _refused(why: str) -> RuleDecision:
+    """Whatever the rules say."""
+    return RuleDecision(False, "default", why)
+
+
 def normalize(request: HttpRequest, origin: Origin) -> RuleDecision | None:
     """Gives `request` an authority and a path without dots, or refuses it whatever the rules."""
     if request.method.upper() == b"CONNECT":
-        return RuleDecision(
-            False, "default", "a tunnel cannot be inspected; connect without a proxy"
-        )
+        return _refused("a tunnel cannot be inspected; connect without a proxy")
     claimed = [] if request.authority is None else [request.authority]
     if found := _ABSOLUTE.fullmatch(request.target):
         claimed.append(found[1])
         request.target = found[2] if found[2].startswith(b"/") else b"/" + found[2]
     if not (_METHOD.fullmatch(request.method) and _TARGET.fullmatch(request.target)):
-        raise RequestFailedError(400, "the request's method or target is not valid")
+        raise RequestError(400, "the request's method or target is not valid")
     length = messages.value_of(request.headers, b"content-length") or b"0"
     if not length.isdigit() or (length.strip(b"0") and not request.has_body):
-        raise RequestFailedError(400, "the request's Content-Length is not that of its body")
+        raise RequestError(400, "the request's Content-Length is not that of its body")
     request.authority = claimed[-1] if claimed else origin.authority.encode()
     path, mark, query = request.target.partition(b"?")
     if b"/." in path or b"/%" in path:
@@ -97,13 +101,13 @@ def normalize(request: HttpRequest, origin: Origin) -> RuleDecision | None:
         wrong.append(origin.server_name)
     if wrong:
         why = f"it names {text.quote(wrong[0][:300])}, but its connection is to {origin.target}"
-        return RuleDecision(False, "default", why)
+        return _refused(why)
     offers = messages.tokens(request.headers, b"upgrade")
     if messages.is_websocket(request.headers):
         if request.method != b"GET" or request.has_body:
-            raise RequestFailedError(400, "a WebSocket starts with a GET that has no body")
+            raise RequestError(400, "a WebSocket starts with a GET that has no body")
     elif not all(each.startswith(_DECLINED_UPGRADES) for each in offers):
-        return RuleDecision(False, "default", "only an upgrade to WebSocket can be inspected")
+        return _refused("only an upgrade to WebSocket can be inspected")
     return None
 
 
@@ -120,14 +124,13 @@ def decide(
     try:
         paths = requests.readings(path_of(request))
     except ValueError as error:
-        return RuleDecision(False, "default", f"{error}; send it with fewer escapes and dots")
+        return _refused(f"{error}; send it with fewer escapes and dots")
     methods = _methods(request)
     for rule in deny:
         if any(rule.denies(method, paths) for method in methods):
             option = f"--deny-http {text.quote(str(rule))}"
-            return RuleDecision(
-                False, option, f"it matches {option}, which only the user can remove"
-            )
+            why = f"it matches {option}, which only the user can remove"
+            return RuleDecision(False, option, why)
     found = [next((rule for rule in allow if rule.allows(each, paths)), None) for each in methods]
     if all(found):
         return RuleDecision(True, f"--allow-http {text.quote(str(found[0]))}")
@@ -145,9 +148,8 @@ def unless_download(
     elif methods == {"POST"} and request.target.decode("latin-1") in queries:
         return None
     option = f"--allow-host {text.quote(str(origin.target).removesuffix(':443'))}"
-    return RuleDecision(
-        False, "the agent's profile", "an agent may only download from a registry", option
-    )
+    why = "an agent may only download from a registry"
+    return RuleDecision(False, "the agent's profile", why, option)
 
 
 def _methods(request: HttpRequest) -> list[str]:
@@ -156,10 +158,7 @@ def _methods(request: HttpRequest) -> list[str]:
     for name, value in request.headers:
         if name.lower().replace(b"_", b"-") in _OTHER_METHODS:
             found += [each.strip().upper() for each in value.split(b",")]
-    found += map(
-        bytes.upper,
-        re.findall(rb"[?&;][+ ]*[_.+ ]method=[+ ]*(\w+)", unquote_to_bytes(request.target)),
-    )
+    found += map(bytes.upper, _METHOD_PARAMETER.findall(unquote_to_bytes(request.target)))
     return [each.decode("latin-1") for each in dict.fromkeys(found)]
 
 

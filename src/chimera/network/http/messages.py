@@ -46,7 +46,7 @@ class EndOfBody:
 Part: TypeAlias = HttpRequest | HttpResponse | bytes | EndOfBody
 
 
-class RequestFailedError(Exception):
+class RequestError(Exception):
     """A request cannot go on. The guest reads the text, so it quotes nothing that a server sent."""
 
     def __init__(self, status: int, why: str) -> None:
@@ -58,14 +58,14 @@ class GuestGoneError(Exception):
     """There is nobody to answer."""
 
 
-class NotProcessedError(RequestFailedError):
+class NotProcessedError(RequestError):
     """An HTTP/2 server says that it has not acted on the request."""
 
 
 class HttpStream(Protocol):
     """One request and its response, at one end.
 
-    Each way there is a head. If that `has_body`, pieces of it follow, and then an End.
+    Each way there is a head. If that `has_body`, pieces of it follow, and then an EndOfBody.
     """
 
     async def receive(self) -> Part: ...

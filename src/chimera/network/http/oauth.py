@@ -24,7 +24,7 @@ from chimera.network.http import client, codings, match, messages
 from chimera.network.http.exchange import Exchange
 from chimera.network.http.har import HarEntry
 from chimera.network.http.match import Origin
-from chimera.network.http.messages import Headers, HttpRequest, HttpResponse, RequestFailedError
+from chimera.network.http.messages import Headers, HttpRequest, HttpResponse, RequestError
 from chimera.network.http.upstream import UpstreamContext
 from chimera.network.sockets import UnreachableError
 from chimera.policy import requests
@@ -35,7 +35,7 @@ MAX_BODY = 64 << 10
 RENEWALS_PER_MINUTE = 20
 _SECONDS = 30
 _LOCK_SECONDS = 10
-_WORTH_GIVING = 600
+_MIN_SECONDS_LEFT = 600
 """An access token with this many seconds left is handed over, not renewed."""
 _PASSED = ("client_id", "client_secret")
 _PASSED_TO_SERVERS = (*_PASSED, "resource", "audience", "client_assertion", "client_assertion_type")
@@ -47,9 +47,9 @@ _JSON, _FORM = b"application/json", b"application/x-www-form-urlencoded"
 class TokenEndpoints:
     """Answers guests' requests to the OAuth token endpoints of agents' logins."""
 
-    def __init__(self, vault: Vault, upstream_context: UpstreamContext) -> None:
-        self._vault, self._upstream_context = vault, upstream_context
-        self._turn = asyncio.Lock()
+    def __init__(self, vault: Vault, context: UpstreamContext) -> None:
+        self._vault, self._context = vault, context
+        self._lock = asyncio.Lock()
         self._recent: deque[float] = deque(maxlen=RENEWALS_PER_MINUTE)
 
     async def serve(self, exchange: Exchange, entry: HarEntry, origin: Origin) -> bool:
@@ -70,7 +70,7 @@ class TokenEndpoints:
             return False
         await exchange.peek(MAX_BODY, _SECONDS)
         if not entry.sent.is_over or entry.sent.size > MAX_BODY:
-            raise RequestFailedError(
+            raise RequestError(
                 400, f"a request for a token must come whole, in {MAX_BODY >> 10} KB"
             )
         asked = _parameters(request, entry.sent.start)
@@ -107,10 +107,10 @@ class TokenEndpoints:
         self, login: HostLogin, request: HttpRequest, origin: Origin, asked: Fields
     ) -> tuple[HttpResponse, bytes]:
         token, path = asked["refresh_token"], match.path_of(request)
-        async with self._turn, _locked(paths.parent(login.target)):
+        async with self._lock, _locked(paths.parent(login.target)):
             if not (grant := self._grant(login, token, origin, path)):
                 return _signed_out()
-            if answer := _at_hand(login, grant):
+            if answer := _unused_token(login, grant):
                 response, body = _json(200, answer)
             else:
                 self._admit()
@@ -119,7 +119,7 @@ class TokenEndpoints:
                 if response.status == 200 and _string(answer, "access_token"):
                     login.renew(dataclasses.replace(grant, fields=dict(grant.fields)), answer)
                     name, file = login.file.agent, login.file.path
-                    self._upstream_context.backend.log("login", agent=name, path=file)
+                    self._context.backend.log("login", agent=name, path=file)
         if logins.is_placeholder(token):
             body = json.dumps(answer).encode() if answer else body  # in one known form
             for real in filter(None, (_string(answer, "refresh_token"), grant.refresh)):
@@ -128,10 +128,10 @@ class TokenEndpoints:
 
     def _admit(self) -> None:
         if self._vault.is_ending:
-            raise RequestFailedError(503, "the sandbox is ending")
+            raise RequestError(503, "the sandbox is ending")
         now = time.monotonic()
         if len(self._recent) == RENEWALS_PER_MINUTE and now - self._recent[0] < 60:
-            raise RequestFailedError(
+            raise RequestError(
                 429, f"a login is renewed at most {RENEWALS_PER_MINUTE} times a minute"
             )
         self._recent.append(now)
@@ -139,23 +139,21 @@ class TokenEndpoints:
     async def _post(
         self, origin: Origin, request: HttpRequest, body: bytes
     ) -> tuple[HttpResponse, bytes]:
-        upstream_context, name = self._upstream_context, origin.target.host if origin.tls else None
+        context, name = self._context, origin.target.host if origin.tls else None
         request = dataclasses.replace(request, has_body=True, version="HTTP/1.1")
         try:
             async with asyncio.timeout(_SECONDS):
-                outbound = await upstream_context.backend.dial(
-                    origin.target, plain_http=not origin.tls
-                )
+                outbound = await context.backend.dial(origin.target, plain_http=not origin.tls)
                 response, answer = await client.exchange(
-                    outbound, upstream_context.trust, name, request, body
+                    outbound, context.trust, name, request, body
                 )
             return response, codings.start_of(answer, response.headers, client.MAX_ANSWER)[0]
         except TimeoutError:
-            raise RequestFailedError(504, f"the server sent no answer in {_SECONDS} s") from None
+            raise RequestError(504, f"the server sent no answer in {_SECONDS} s") from None
         except UnreachableError as error:
-            raise RequestFailedError(502, error.strerror or str(error)) from None
+            raise RequestError(502, error.strerror or str(error)) from None
         except (OSError, ValueError):
-            raise RequestFailedError(502, "the server's answer could not be read") from None
+            raise RequestError(502, "the server's answer could not be read") from None
 
 
 def _revokes(path: str) -> bool:
@@ -204,14 +202,11 @@ def _renewal(guests: HttpRequest, asked: Fields, grant: Grant) -> tuple[HttpRequ
     return HttpRequest(b"POST", path, guests.authority, headers, True), body.encode()
 
 
-def _at_hand(login: HostLogin, grant: Grant) -> Fields:
+def _unused_token(login: HostLogin, grant: Grant) -> Fields:
     """What the host or another sandbox has got meanwhile. Renewing might invalidate it."""
     left = grant.seconds_left(time.time())
-    if (
-        grant.access in login.given
-        or not grant.access
-        or (left is not None and left < _WORTH_GIVING)
-    ):
+    expires_soon = left is not None and left < _MIN_SECONDS_LEFT
+    if grant.access in login.given or not grant.access or expires_soon:
         return {}
     login.given.add(grant.access)
     answer = {
@@ -226,7 +221,7 @@ def _at_hand(login: HostLogin, grant: Grant) -> Fields:
 
 
 def _note_sign_in(login: HostLogin, asked: Fields, answer: Fields) -> None:
-    """So that the user is told whose login it is by the vendor, and not by the guest."""
+    """So that the user learns whose login it is from the vendor, and not from the guest."""
     claims = {}
     with suppress(ValueError, IndexError):
         claims = _object(base64.urlsafe_b64decode(_string(answer, "id_token").split(".")[1] + "=="))

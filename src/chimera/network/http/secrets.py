@@ -62,9 +62,8 @@ def _encodings(value: bytes) -> list[bytes]:
     found = [value, *map(text.encode, in_urls + others)]
     for shift in range(3):
         # Only the characters that do not depend on what is around it.
-        core = base64.b64encode(bytes(shift) + value)[
-            (0, 2, 3)[shift] : (shift + len(value)) * 4 // 3
-        ]
+        start, end = (0, 2, 3)[shift], (shift + len(value)) * 4 // 3
+        core = base64.b64encode(bytes(shift) + value)[start:end]
         if len(core) < _MIN_BASE64:
             core = b""
         found += [core, core.translate(bytes.maketrans(b"+/", b"-_"))]
@@ -88,26 +87,26 @@ class Substitutions:
         """The part that is done, and an end that may be the start of a string to replace."""
         hits = []
         for old in self.pairs:
-            at = data.find(old)
-            while at >= 0:
-                hits.append((at, -len(old), old))
-                at = data.find(old, at + 1)
+            offset = data.find(old)
+            while offset >= 0:
+                hits.append((offset, -len(old), old))
+                offset = data.find(old, offset + 1)
         done, pieces = 0, []
-        held = len(data) if is_last else self._unsure(data, 0)
-        for at, _, old in sorted(hits):
-            if done <= at < held:
-                pieces += [data[done:at], self.pairs[old]]
-                if (done := at + len(old)) > held:
-                    held = self._unsure(data, done)
+        held = len(data) if is_last else self._partial_match(data, 0)
+        for offset, _, old in sorted(hits):
+            if done <= offset < held:
+                pieces += [data[done:offset], self.pairs[old]]
+                if (done := offset + len(old)) > held:
+                    held = self._partial_match(data, done)
         return b"".join([*pieces, data[done:held]]), data[held:]
 
-    def _unsure(self, data: bytes, start: int) -> int:
+    def _partial_match(self, data: bytes, start: int) -> int:
         first = len(data)
         for old in self.pairs:
-            at = max(start, len(data) - len(old) + 1) - 1
-            while (at := data.find(old[0], at + 1, first)) >= 0:
-                if old.startswith(data[at:]):
-                    first = at
+            offset = max(start, len(data) - len(old) + 1) - 1
+            while (offset := data.find(old[0], offset + 1, first)) >= 0:
+                if old.startswith(data[offset:]):
+                    first = offset
         return first
 
 
@@ -203,7 +202,5 @@ def move_to_header(request: HttpRequest, host: str) -> None:
     if found := next(filter(None, map(_GOOGLE_KEY.fullmatch, parameters)), None):
         rest = b"&".join(each for each in parameters if each != found[0])
         request.target = path + b"?" + rest if rest else path
-        request.headers = [
-            *messages.without(request.headers, (_GOOGLE_HEADER,)),
-            (_GOOGLE_HEADER, found[1]),
-        ]
+        request.headers = messages.without(request.headers, (_GOOGLE_HEADER,))
+        request.headers.append((_GOOGLE_HEADER, found[1]))

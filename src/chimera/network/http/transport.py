@@ -7,10 +7,12 @@ import asyncio
 import errno
 import socket
 import ssl
-import struct
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Self
 
 from chimera.network.http import limits
+from chimera.network.tcp import relay
 
 CHUNK_SIZE = 256 << 10
 
@@ -31,7 +33,7 @@ class Transport:
         self._drained = asyncio.Event()
         self._readable: asyncio.Future[None] | None = None
         self._can_write = True
-        self._streak = 0
+        self._reads_in_a_row = 0
         self.is_closed = False
         self.received = 0
 
@@ -68,12 +70,14 @@ class Transport:
 
     async def read(self) -> bytes:
         """Empty at the end."""
-        self._streak += 1
-        if self._streak > 2:  # A peer that is always ready must not keep the loop to itself.
-            self._streak = 0
+        self._reads_in_a_row += 1
+        if (
+            self._reads_in_a_row > 2
+        ):  # A peer that is always ready must not keep the loop to itself.
+            self._reads_in_a_row = 0
             await asyncio.sleep(0)
         while (data := self._read_now()) is None:
-            self._streak = 0
+            self._reads_in_a_row = 0
             self._readable = self._loop.create_future()
             self._loop.add_reader(self._fd, self._wake)
             try:
@@ -122,7 +126,7 @@ class Transport:
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLZeroReturnError:
-            self._incoming.write(b"\0")  # so that the next call asks again, and hears the same
+            self._incoming.write(b"\0")  # so that the next call asks again, and gets the same
             return b"".join(pieces)
         if self._outgoing.pending:
             self._send(self._outgoing.read())
@@ -178,6 +182,14 @@ class Transport:
         if not self._can_write:
             raise BrokenPipeError(errno.EPIPE, "the connection was closed")
 
+    async def copy_to(self, sink: Self, change: Callable[[bytes], bytes] = bytes) -> None:
+        """Until the end or a failure, and then it ends `sink`."""
+        with suppress(OSError):
+            while data := await self.read():
+                sink.write(change(data))
+                await sink.drain()
+        await sink.end()
+
     async def end(self) -> None:
         """Tells the peer that nothing more will come."""
         with suppress(OSError):
@@ -208,7 +220,6 @@ class Transport:
         self._loop.remove_reader(self._fd)
         self._wake()
         if reset:
-            with suppress(OSError):
-                linger = struct.pack("ii", 1, 0)
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
-        self._socket.close()
+            relay.reset(self._socket)
+        else:
+            self._socket.close()

@@ -90,7 +90,7 @@ class HostTrust:
         return self._context
 
     def for_guest(self, own: bytes) -> tuple[dict[bytes, bytes], dict[bytes, bytes]]:
-        """Files for FOLDER, and variables, that add the certificate `own`."""
+        """Files for DIRECTORY, and variables, that add the certificate `own`."""
         environ, ours = self._environ, _certificates(own)
         everything = ours | self._all
         # Node has roots of its own, and would parse the system's again at every start.
@@ -150,5 +150,5 @@ def _pem(certificates: Iterable[bytes]) -> bytes:
     lines = []
     for der in certificates:
         encoded = binascii.b2a_base64(der, newline=False)
-        lines += [_BEGIN, *(encoded[at : at + 64] for at in range(0, len(encoded), 64)), _END]
+        lines += [_BEGIN, *(encoded[n : n + 64] for n in range(0, len(encoded), 64)), _END]
     return b"\n".join([*lines, b""])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from chimera.network.http import http1, http2, limits
 from chimera.network.http.backend import HttpBackend
-from chimera.network.http.messages import RequestFailedError
+from chimera.network.http.messages import Headers, RequestError
 from chimera.network.http.transport import Transport
 from chimera.network.http.trust import HostTrust
 from chimera.network.sockets import AddressDeniedError, Outbound, UnreachableError
@@ -33,20 +33,16 @@ async def secure(
         async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
             await transport.start_tls(context, name)
     except ssl.SSLCertVerificationError as error:
-        raise RequestFailedError(
+        raise RequestError(
             502,
             f"the certificate of {name} is refused: {error.verify_message.rstrip('.')}; "
             "to trust a private CA, name its file in SSL_CERT_FILE where Chimera is started",
         ) from None
     except TimeoutError:
         seconds = f"{limits.HANDSHAKE_SECONDS:g}"
-        raise RequestFailedError(
-            504, f"{name} did not finish the TLS handshake in {seconds} s"
-        ) from None
+        raise RequestError(504, f"{name} did not finish the TLS handshake in {seconds} s") from None
     except OSError as error:
-        raise RequestFailedError(
-            502, f"the TLS handshake with {name} failed: {cause(error)}"
-        ) from None
+        raise RequestError(502, f"the TLS handshake with {name} failed: {cause(error)}") from None
 
 
 def cause(error: OSError) -> str:
@@ -55,9 +51,7 @@ def cause(error: OSError) -> str:
     return "it took too long" if isinstance(error, TimeoutError) else "the connection was closed"
 
 
-def through_proxy(
-    outbound: Outbound, origin: str
-) -> tuple[bytes, list[tuple[bytes, bytes]]] | None:
+def through_proxy(outbound: Outbound, origin: str) -> tuple[bytes, Headers] | None:
     headers = outbound.proxy_headers
     return None if headers is None else (origin.encode(), list(headers.items()))
 
@@ -66,18 +60,9 @@ class Upstream:
     """A pool of connections to one server, for one connection of a guest's."""
 
     def __init__(
-        self,
-        upstream_context: UpstreamContext,
-        target: Target,
-        tls: bool,
-        outbound: Outbound | None,
+        self, context: UpstreamContext, target: Target, tls: bool, outbound: Outbound | None
     ) -> None:
-        self._upstream_context, self._target, self._tls, self._spare = (
-            upstream_context,
-            target,
-            tls,
-            outbound,
-        )
+        self._context, self._target, self._tls, self._spare = context, target, tls, outbound
         self._connections: list[http1.ToServer | http2.Http2Connection] = []
         self._readers: set[asyncio.Task[None]] = set()
         self._count_open = 0
@@ -104,27 +89,19 @@ class Upstream:
         return None
 
     def _count(self, change: int) -> None:
-        self._upstream_context.extra_connections += max(self._count_open + change - 1, 0) - max(
-            self._count_open - 1, 0
-        )
+        extra_before = max(self._count_open - 1, 0)
         self._count_open += change
+        self._context.extra_connections += max(self._count_open - 1, 0) - extra_before
 
     async def _connect(self, name: str) -> http1.ToServer | http2.Http2Stream:
-        if (
-            self._count_open
-            and self._upstream_context.extra_connections >= limits.EXTRA_CONNECTIONS
-        ):
-            raise RequestFailedError(
-                503, "the sandbox has too many connections to servers; try again"
-            )
+        if self._count_open and self._context.extra_connections >= limits.EXTRA_CONNECTIONS:
+            raise RequestError(503, "the sandbox has too many connections to servers; try again")
         self._count(1)
         transport = None
         try:
             transport, outbound = await self._dial()
             if self._tls:
-                await secure(
-                    transport, self._upstream_context.trust, name, offer_http2=self.wants_http2
-                )
+                await secure(transport, self._context.trust, name, offer_http2=self.wants_http2)
             connection: http1.ToServer | http2.Http2Connection
             if transport.is_http2 or (self.wants_http2 and not self._tls):
                 connection = await self._start_http2(transport)
@@ -133,9 +110,7 @@ class Upstream:
                 connection = http1.ToServer(transport, through_proxy(outbound, origin))
                 self._is_http1 = True
             if not (stream := connection.take()):
-                raise RequestFailedError(
-                    502, "the server closed the connection, or does not speak HTTP"
-                )
+                raise RequestError(502, "the server closed the connection, or does not speak HTTP")
         except BaseException:
             self._count(-1)
             if transport:
@@ -153,12 +128,12 @@ class Upstream:
                 return transport, outbound
             transport.close()
         try:
-            outbound = await self._upstream_context.backend.dial(self._target, plain_http=is_plain)
+            outbound = await self._context.backend.dial(self._target, plain_http=is_plain)
         except AddressDeniedError as error:
-            raise RequestFailedError(403, error.strerror or str(error)) from None
+            raise RequestError(403, error.strerror or str(error)) from None
         except UnreachableError as error:
             status = 504 if error.errno == errno.ETIMEDOUT else 502
-            raise RequestFailedError(status, error.strerror or str(error)) from None
+            raise RequestError(status, error.strerror or str(error)) from None
         return Transport(outbound.socket), outbound
 
     async def _start_http2(self, transport: Transport) -> http2.Http2Connection:
@@ -169,7 +144,7 @@ class Upstream:
             async with asyncio.timeout(limits.HANDSHAKE_SECONDS):
                 await connection.settled.wait()
         except TimeoutError:
-            raise RequestFailedError(504, "the server did not start HTTP/2 in time") from None
+            raise RequestError(504, "the server did not start HTTP/2 in time") from None
         return connection
 
     async def close(self) -> None:

@@ -2,8 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable
-from contextlib import suppress
+import errno
 
 from wsproto.frame_protocol import CloseReason, FrameProtocol, Opcode, ParseFailed
 
@@ -23,6 +22,12 @@ class _Frames:
         self._text = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, data: bytes) -> bytes:
+        try:
+            return self._scrub(data)
+        except ParseFailed:
+            raise OSError(errno.EPROTO, "a frame is not valid") from None
+
+    def _scrub(self, data: bytes) -> bytes:
         self._in.receive_bytes(data)
         result = bytearray()
         for frame in self._in.received_frames():
@@ -43,21 +48,10 @@ class _Frames:
         return bytes(result)
 
 
-async def _copy(
-    source: Transport, sink: Transport, change: Callable[[bytes], bytes] = bytes
-) -> None:
-    with suppress(OSError, ParseFailed):
-        while data := await source.read():
-            sink.write(change(data))
-            await sink.drain()
-    await sink.end()
-
-
 async def relay(guest: Transport, server: Transport, substitutions: Substitutions | None) -> None:
-    up = asyncio.create_task(_copy(guest, server))
-    down = asyncio.create_task(
-        _copy(server, guest, _Frames(substitutions).feed if substitutions else bytes)
-    )
+    change = _Frames(substitutions).feed if substitutions else bytes
+    up = asyncio.create_task(guest.copy_to(server))
+    down = asyncio.create_task(server.copy_to(guest, change))
     try:
         await asyncio.wait([up, down], return_when=asyncio.FIRST_COMPLETED)
         await asyncio.wait([up, down], timeout=limits.LINGER_SECONDS)

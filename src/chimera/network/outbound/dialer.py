@@ -115,10 +115,8 @@ class Dialer:
                 if denied := self._enforcer.rules.check_unresolved(target):
                     await self._enforcer.appeal_or_raise(str(target), denied, pid)
                 return ()
-            reason = error.strerror or "the lookup timed out"
-            raise UnreachableError(
-                errno.EHOSTUNREACH, f"cannot find {target.host}: {reason}"
-            ) from None
+            why = f"cannot find {target.host}: {error.strerror or 'the lookup timed out'}"
+            raise UnreachableError(errno.EHOSTUNREACH, why) from None
         verdicts = {address: self._verdict(target, address) for address in found}
         allowed = [address for address, denied in verdicts.items() if denied is None]
         refused = [(address, denied) for address, denied in verdicts.items() if denied]
@@ -202,12 +200,12 @@ class Dialer:
     ) -> Target:
         """A proxy's own lookup could give another address than the one that was checked.
 
-        So it is told that address, but on the web's ports, where proxies decide by the name.
+        So it is given that address, but on the web's ports, where proxies decide by the name.
         """
         takes_names = proxy.scheme not in ("socks4", "socks5")
-        if not addresses or (
-            takes_names and (target.port in WEB_PORTS or self._enforcer.rules.is_named(target))
-        ):
+        if not addresses:
+            return target
+        if takes_names and (target.port in WEB_PORTS or self._enforcer.rules.is_named(target)):
             return target
         return Target(str(min(addresses, key=lambda each: each.version)), target.port)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import errno
 import socket
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chimera.network import sniffing
@@ -15,7 +14,6 @@ from chimera.policy import hosts
 from chimera.policy.hosts import Target
 
 if TYPE_CHECKING:
-    from chimera.network.http.transport import Transport
     from chimera.network.http.trust import HostTrust
 
 SOCKS_IPV4, SOCKS_NAME, SOCKS_IPV6 = 1, 3, 4
@@ -101,23 +99,23 @@ async def _socks5(sock: socket.socket, proxy: Proxy, target: Target) -> None:
     version, method = await _ask(sock, bytes([5, len(methods), *methods]), 2)
     if version != 5:
         raise DeclinedError("it did not answer in SOCKS 5")
-    is_let_in = method == _NO_LOGIN
+    is_accepted = method == _NO_LOGIN
     if method == _PASSWORD and proxy.login:
-        login = b"\1" + b"".join(_counted(each) for each in proxy.login)
-        is_let_in = (await _ask(sock, login, 2))[1] == 0
-    if not is_let_in:
+        login = b"\1" + b"".join(_with_length(each) for each in proxy.login)
+        is_accepted = (await _ask(sock, login, 2))[1] == 0
+    if not is_accepted:
         raise DeclinedError(f"it refused the login; {_LOGIN_NEEDED.format(proxy.scheme)}")
     if address := hosts.address_of(target.host):
         where = bytes([SOCKS_IPV4 if address.version == 4 else SOCKS_IPV6]) + address.packed
     else:
-        where = bytes([SOCKS_NAME]) + _counted(target.host.encode())
+        where = bytes([SOCKS_NAME]) + _with_length(target.host.encode())
     _, error, _, kind = await _ask(sock, b"\5\1\0" + where + target.port.to_bytes(2), 4)
     if error:
         raise DeclinedError(f"it answered with the SOCKS error {error}")
     await receive_socks_address(sock, kind)
 
 
-def _counted(word: bytes) -> bytes:
+def _with_length(word: bytes) -> bytes:
     return bytes([len(word[:255])]) + word[:255]
 
 
@@ -126,7 +124,7 @@ async def start_tls(
 ) -> socket.socket:
     """Starts TLS with a proxy, and returns a socket that carries the plain text. Owns `sock`."""
     from chimera.network.http import upstream
-    from chimera.network.http.messages import RequestFailedError
+    from chimera.network.http.messages import RequestError
     from chimera.network.http.transport import Transport
 
     outer = Transport(sock)
@@ -135,11 +133,11 @@ async def start_tls(
         ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
     except BaseException as error:
         outer.close()
-        if isinstance(error, RequestFailedError):
+        if isinstance(error, RequestError):
             raise OSError(errno.ECONNREFUSED, str(error)) from None
         raise
     inner = Transport(ours)
-    upload, download = enforcer.spawn(_copy(inner, outer)), enforcer.spawn(_copy(outer, inner))
+    upload, download = enforcer.spawn(inner.copy_to(outer)), enforcer.spawn(outer.copy_to(inner))
     download.add_done_callback(lambda _: upload.cancel())
     upload.add_done_callback(lambda _: download.add_done_callback(close))
 
@@ -148,11 +146,3 @@ async def start_tls(
         outer.close()
 
     return theirs
-
-
-async def _copy(source: Transport, sink: Transport) -> None:
-    with suppress(OSError):
-        while data := await source.read():
-            sink.write(data)
-            await sink.drain()
-    await sink.end()

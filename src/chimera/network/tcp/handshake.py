@@ -5,11 +5,10 @@ second socket on that port connects back, and TCP's simultaneous open joins the 
 does not, the listener is closed, and the guest's next SYN is refused.
 """
 
-from __future__ import annotations
-
 import asyncio
 import socket
 import time
+from typing import Self
 
 from chimera.network.outbound.dialer import connected
 from chimera.network.tcp.loopback import Loopback
@@ -35,15 +34,15 @@ class DeferredHandshake:
             self.close()
             raise
 
-    @staticmethod
-    async def make(loopback: Loopback) -> DeferredHandshake:
+    @classmethod
+    async def make(cls, loopback: Loopback) -> Self:
         silent = await loopback.new_socket()
         try:
             answering = await loopback.new_socket()
         except BaseException:
             silent.close()
             raise
-        return DeferredHandshake(silent, answering)
+        return cls(silent, answering)
 
     async def refuse(self) -> None:
         """No other program may get the port before the next SYN, whose delay doubles each time."""

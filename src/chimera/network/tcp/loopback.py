@@ -2,7 +2,6 @@
 
 import errno
 import ipaddress
-import os
 import select
 import socket
 import time
@@ -131,12 +130,11 @@ class _Bound:
     real_port: int
     family: int
     takes_both: bool
+    has_listened: bool = False
 
     @property
     def is_listening(self) -> bool:
         return self.has_listened and self.watch.is_listening
-
-    has_listened: bool = False
 
     def takes(self, address: Address) -> bool:
         if not self.address.is_unspecified:
@@ -196,9 +194,8 @@ class SimulatedLoopback:
         self._check_free(guest, bound.address, bound.port, takes_both=bound.takes_both)
         bound.has_listened = True
         guest.socket.listen(backlog)
-        return GuestListener(
-            guest, bound.address, bound.port, is_on_host=bound.port == bound.real_port
-        )
+        is_on_host = bound.port == bound.real_port
+        return GuestListener(guest, bound.address, bound.port, is_on_host=is_on_host)
 
     async def new_socket(self) -> socket.socket:
         return socket.socket()
@@ -224,9 +221,8 @@ class SimulatedLoopback:
         for inode, each in reversed(list(self._bound.items())):
             if each.real_port == port and each.family == guest.family:
                 is_as_bound = inode == guest.inode or not each.address.is_unspecified
-                return sockets.pack_address(
-                    each.family, each.address if is_as_bound else LOOPBACK, each.port
-                )
+                address = each.address if is_as_bound else LOOPBACK
+                return sockets.pack_address(each.family, address, each.port)
         return b""
 
     def close(self) -> None:
@@ -243,15 +239,15 @@ class HostPorts:
 
     def __contains__(self, port: int) -> bool:
         if time.monotonic() > self._until:
-            self._ports = {*_listening(b"/proc/net/tcp"), *_listening(b"/proc/net/tcp6")}
+            self._ports = {*_listening("/proc/net/tcp"), *_listening("/proc/net/tcp6")}
             self._until = time.monotonic() + _LISTING_VALID
         return port in self._ports
 
 
-def _listening(table: bytes) -> list[int]:
-    """Those come first."""
+def _listening(table: str) -> list[int]:
+    """The table lists listening sockets first."""
     found = []
-    with suppress(OSError), open(os.fsdecode(table), "rb") as file:
+    with suppress(OSError), open(table, "rb") as file:
         for row in map(bytes.split, file):
             if row[3] == _LISTENING:
                 found.append(int(row[1].rpartition(b":")[2], 16))

@@ -54,12 +54,8 @@ class TcpProxy:
     def __init__(
         self, enforcer: Enforcer, dialer: Dialer, inspection: Inspection, relay: SpliceRelay
     ) -> None:
-        self._enforcer, self._dialer, self.inspection, self.relay = (
-            enforcer,
-            dialer,
-            inspection,
-            relay,
-        )
+        self._enforcer, self._dialer = enforcer, dialer
+        self.inspection, self.relay = inspection, relay
 
     async def open(
         self, target: Target, pid: int | None, chosen: Address | None = None
@@ -119,23 +115,19 @@ class TcpProxy:
             and self._enforcer.rules.has_allowlist
             and not hosts.is_address(target.host)
         )
-        if decrypts or checks_host or outbound.proxy_headers is not None:
+        is_proxied = outbound.proxy_headers is not None
+        if decrypts or checks_host or is_proxied:
             if await sniffing.ready(guest, outbound.socket) is guest:
                 kind = await _protocol(guest)
-                if kind != sniffing.HTTP and outbound.proxy_headers is not None:
+                if kind != sniffing.HTTP and is_proxied:
                     outbound.socket.close()
                     dialing = self._dialer.reach(target, connection.addresses, plain_http=False)
                     connection.dialing = self._enforcer.spawn(dialing)
                     outbound = await connection.dialing
                 if kind == sniffing.HTTP or (kind == sniffing.TLS and decrypts):
-                    is_tls, connection.dialing = kind == sniffing.TLS, None
-                    await self.inspection.serve(
-                        guest, target, connection.pid, tls=is_tls, outbound=outbound
-                    )
+                    await self._inspect(guest, connection, kind, outbound)
                     return
-            elif (
-                outbound.proxy_headers is not None
-            ):  # A proxy never speaks first, so it has hung up.
+            elif is_proxied:  # A proxy never speaks first, so it has hung up.
                 raise fail(errno.ECONNRESET)
         await self.relay.join(
             guest, outbound.socket, lambda: self._check_server_name(guest, connection)
@@ -162,19 +154,21 @@ class TcpProxy:
                     greeting = await sniffing.peek(outbound.socket, sniffing.has_greeting)
                 else:
                     greeting = b""
-            if (
-                sniffing.protocol(greeting) == sniffing.SSH
-                if is_ssh
-                else sniffing.is_greeting(greeting)
-            ):
+            is_ssh_server = sniffing.protocol(greeting) == sniffing.SSH
+            if is_ssh_server if is_ssh else sniffing.is_greeting(greeting):
                 await self.relay.join(guest, outbound.socket)
                 return
             first = None if is_ssh else await sniffing.peek(guest)
         if first:
-            is_tls, connection.dialing = sniffing.protocol(first) == sniffing.TLS, None
-            await self.inspection.serve(
-                guest, target, connection.pid, tls=is_tls, outbound=outbound
-            )
+            await self._inspect(guest, connection, sniffing.protocol(first), outbound)
+
+    async def _inspect(
+        self, guest: socket.socket, connection: TcpConnection, kind: str, outbound: Outbound | None
+    ) -> None:
+        connection.dialing = None  # The inspector owns `outbound` from here on.
+        await self.inspection.inspector().serve(
+            guest, connection.target, connection.pid, tls=kind == sniffing.TLS, outbound=outbound
+        )
 
     async def _check_server_name(self, guest: socket.socket, connection: TcpConnection) -> None:
         first, target = await sniffing.peek(guest), connection.target
@@ -196,9 +190,8 @@ class TcpProxy:
         named = Target(name, target.port)
         if not denied and self.inspection.is_ruled(named):
             denied = Denied("an HTTP rule for that name")
-        if denied and not await self._enforcer.appeal(
-            f"{named} at {target.host}", denied, connection.pid
-        ):
+        subject = f"{named} at {target.host}"
+        if denied and not await self._enforcer.appeal(subject, denied, connection.pid):
             raise fail(errno.EACCES)
 
 

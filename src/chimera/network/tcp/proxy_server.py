@@ -9,6 +9,7 @@ import errno
 import ipaddress
 import socket
 from collections.abc import Callable
+from contextlib import suppress
 
 from chimera.network import proxies, sniffing
 from chimera.network.discovery.registries import target_of
@@ -22,7 +23,7 @@ from chimera.policy.hosts import Address, Target
 
 _TIMEOUT = 30  # in seconds, for a guest to say where it wants to go
 _CONNECT = b"CONNECT "
-_MAX_WORD = 255
+_MAX_STRING = 255
 
 
 class ProxyServer:
@@ -36,12 +37,8 @@ class ProxyServer:
         name_of: Callable[[Address], str | None],
     ) -> None:
         """`name_of` gives the name behind an address that the sandbox's name server made up."""
-        self._guest, self._connection, self._enforcer, self._name_of = (
-            guest,
-            connection,
-            enforcer,
-            name_of,
-        )
+        self._guest, self._connection = guest, connection
+        self._enforcer, self._name_of = enforcer, name_of
         self._own, self._proxy = connection.target, enforcer.rules.proxy_at(connection.target)
 
     async def serve(self, tcp_proxy: TcpProxy) -> None:
@@ -56,12 +53,11 @@ class ProxyServer:
                 target, reply = await self._connect(), _http_reply
             else:
                 target = None
-        if target is None:
-            await tcp_proxy.inspection.serve_proxied(
-                self._guest, self._connection.pid, self._admit_request
-            )
-            return
         connection = self._connection
+        if target is None:
+            inspector = tcp_proxy.inspection.inspector()
+            await inspector.serve_proxied(self._guest, connection.pid, self._admit_request)
+            return
         try:
             await self._admit(target)
             inner = await tcp_proxy.open(connection.target, connection.pid)
@@ -115,26 +111,24 @@ class ProxyServer:
 
     async def _socks4(self) -> Target:
         head = await receive(self._guest, 8)
-        await self._word()  # the user
+        await self._c_string()  # the user
         has_name = head[4:7] == bytes(3)
-        host = await self._word() if has_name else socket.inet_ntoa(head[4:]).encode()
+        host = await self._c_string() if has_name else socket.inet_ntoa(head[4:]).encode()
         return _target(host, int.from_bytes(head[2:4]) if head[1] == 1 else 0)
 
-    async def _word(self) -> bytes:
+    async def _c_string(self) -> bytes:
         word = b""
         while (byte := await receive(self._guest, 1)) != b"\0":
             word += byte
-            if len(word) > _MAX_WORD:
+            if len(word) > _MAX_STRING:
                 raise OSError(errno.EPROTO, "a name is too long")
         return word
 
 
 def _target(host: bytes, port: int) -> Target:
-    try:
+    with suppress(ValueError):
         if 0 < port < 65536:
             return Target(hosts.canonical(host.decode("ascii")), port)
-    except ValueError:
-        pass
     raise OSError(errno.EPROTO, "a proxy was not asked for a connection to a host and a port")
 
 
@@ -143,11 +137,8 @@ def _http_reply(error: OSError | None) -> bytes:
         return b"HTTP/1.1 200 Connection established\r\n\r\n"
     status = b"403 Forbidden" if isinstance(error, AddressDeniedError) else b"502 Bad Gateway"
     body = f"chimera: {error.strerror}\n".encode(errors="replace")
-    head = b"HTTP/1.1 %b\r\nContent-Type: text/plain\r\nContent-Length: %d\r\n" % (
-        status,
-        len(body),
-    )
-    return head + b"Connection: close\r\n\r\n" + body
+    headers = b"Content-Type: text/plain\r\nContent-Length: %d\r\nConnection: close" % len(body)
+    return b"HTTP/1.1 %b\r\n%b\r\n\r\n%b" % (status, headers, body)
 
 
 def _socks5_reply(error: OSError | None) -> bytes:

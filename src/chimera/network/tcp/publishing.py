@@ -56,17 +56,18 @@ def _listening_socket(family: int, port: int) -> socket.socket:
         raise
 
 
-def _hint(error: OSError, port: int) -> str:
+def _explain(error: OSError, port: int) -> str:
     other = 8000 + port if error.errno == errno.EACCES else port % 65535 + 1
-    return f"choose another port of the host's, as in --publish {other}:{port}"
+    hint = f"choose another port of the host's, as in --publish {other}:{port}"
+    return explain(error, f"publish port {port}", hint)
 
 
-def open_asked(port: int) -> list[socket.socket]:
+def open_requested(port: int) -> list[socket.socket]:
     """For --publish. Raises SetupError."""
     try:
         return _open(port, (socket.AF_INET, socket.AF_INET6))
     except OSError as error:
-        raise SetupError(explain(error, f"publish port {port}", _hint(error, port))) from None
+        raise SetupError(_explain(error, port)) from None
 
 
 class PortPublisher:
@@ -76,24 +77,24 @@ class PortPublisher:
         self,
         enforcer: Enforcer,
         forward: Forward,
-        asked: list[tuple[socket.socket, int]],
+        requested: list[tuple[socket.socket, int]],
         say: Callable[[str], None],
     ) -> None:
-        """`asked` has the sockets of --publish, each with the guest's port."""
+        """`requested` has the sockets of --publish, each with the guest's port."""
         self._enforcer, self._forward, self._loop = enforcer, forward, asyncio.get_running_loop()
         self._say = say
-        self._asked_inside = {port for _, port in asked}
-        self._asked_outside = {sock.getsockname()[1] for sock, _ in asked}
+        self._requested_inside = {port for _, port in requested}
+        self._requested_outside = {sock.getsockname()[1] for sock, _ in requested}
         self._host_sockets: dict[int, list[socket.socket]] = {}
         self._listeners: dict[int, list[GuestListener]] = {}
         self._announced: set[int] = set()
         self._timer: asyncio.TimerHandle | None = None
-        for sock, port in asked:
+        for sock, port in requested:
             self._serve(sock, port)
 
     def has(self, port: int) -> bool:
         """Whether this port of the host's is ours, or a guest listens on the same number."""
-        if port in self._host_sockets or port in self._asked_outside:
+        if port in self._host_sockets or port in self._requested_outside:
             return True
         return any(each.is_listening for each in self._listeners.get(port, ()))
 
@@ -107,11 +108,8 @@ class PortPublisher:
             return
         self._listeners.setdefault(port, []).append(listener)
         self._timer = self._timer or self._loop.call_later(_CHECK_EVERY, self._check)
-        if not (
-            self._enforcer.rules.has_allowlist
-            or port in self._asked_inside
-            or port in self._host_sockets
-        ):
+        is_published = port in self._requested_inside or port in self._host_sockets
+        if not (is_published or self._enforcer.rules.has_allowlist):
             self._publish(listener)
 
     def _publish(self, listener: GuestListener) -> None:
@@ -124,7 +122,7 @@ class PortPublisher:
             self._host_sockets[port] = _open(port, families)
         except OSError as error:
             if port not in _EPHEMERAL:
-                self._announce(port, explain(error, f"publish port {port}", _hint(error, port)))
+                self._announce(port, _explain(error, port))
             return
         for sock in self._host_sockets[port]:
             self._enforcer.supervisor.make_room(sock.fileno())

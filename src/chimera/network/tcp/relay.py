@@ -21,7 +21,7 @@ def reset(stream: socket.socket) -> None:
 
 
 class SpliceRelay:
-    """Splices connections through one shared pipe, which is empty between their turns."""
+    """Splices connections through one shared pipe, which is empty whenever it changes hands."""
 
     def __init__(self) -> None:
         self.out, self.into = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
