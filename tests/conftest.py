@@ -53,11 +53,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = kept
 
 
-def _scratch_host(tmp_path_factory, engine, kind=ScratchHost):
+def _scratch_host(request, engine, kind=ScratchHost):
     if engine not in (NATIVE, "auto", *ENGINES):
         pytest.skip("this engine needs x86-64")
-    directory = tmp_path_factory.mktemp("w")  # short, since a socket's path has only 107 bytes
-    made = kind(directory / "fs", engine)
+    # The name is short, since a socket's path has only 107 bytes.
+    directory = request.getfixturevalue("tmp_path_factory").mktemp("w")
+    made = kind(directory / "fs", engine, selection.forked_commands(request.node))
     with made.cleanup:
         yield made
     with dirfd.DirCache(os.fsencode(directory)) as top:
@@ -67,52 +68,52 @@ def _scratch_host(tmp_path_factory, engine, kind=ScratchHost):
 
 
 @pytest.fixture
-def scratch(tmp_path_factory):
+def scratch(request):
     """For what does not depend on the engine."""
-    yield from _scratch_host(tmp_path_factory, "auto")
+    yield from _scratch_host(request, "auto")
 
 
 @pytest.fixture(params=ENGINES)
-def each_engine(request, tmp_path_factory):
+def each_engine(request):
     """A scratch host, once for every engine."""
-    yield from _scratch_host(tmp_path_factory, request.param)
+    yield from _scratch_host(request, request.param)
 
 
 @pytest.fixture(params=[NATIVE, *ENGINES])
-def engine_or_native(request, tmp_path_factory):
+def engine_or_native(request):
     """Once with no sandbox, which shows that the test is right, and once for every engine."""
-    yield from _scratch_host(tmp_path_factory, request.param)
+    yield from _scratch_host(request, request.param)
 
 
 @pytest.fixture(params=[NATIVE, *ENGINES, *SERVED])
-def run_or_exec(request, tmp_path_factory):
+def run_or_exec(request):
     """As `engine_or_native`, and also through `chimera exec`, with and without namespaces."""
     kind = ServedHost if request.param in SERVED else ScratchHost
-    yield from _scratch_host(tmp_path_factory, request.param.removeprefix("exec-"), kind)
+    yield from _scratch_host(request, request.param.removeprefix("exec-"), kind)
 
 
 @pytest.fixture(params=IN_PROCESS)
-def in_process(request, tmp_path_factory):
+def in_process(request):
     """For what only the engines with a runtime do."""
-    yield from _scratch_host(tmp_path_factory, request.param)
+    yield from _scratch_host(request, request.param)
 
 
 @pytest.fixture(params=[NATIVE, *IN_PROCESS])
-def in_process_or_native(request, tmp_path_factory):
+def in_process_or_native(request):
     """For what is hard only for the engines with a runtime."""
-    yield from _scratch_host(tmp_path_factory, request.param)
+    yield from _scratch_host(request, request.param)
 
 
 @pytest.fixture(params=TRANSLATING)
-def translated(request, tmp_path_factory):
+def translated(request):
     """For what only the translate engine does: with all isolation, and with none."""
-    yield from _scratch_host(tmp_path_factory, request.param)
+    yield from _scratch_host(request, request.param)
 
 
 @pytest.fixture
-def kernel(tmp_path_factory):
+def kernel(request):
     """For what only the kernel engine does."""
-    yield from _scratch_host(tmp_path_factory, "kernel")
+    yield from _scratch_host(request, "kernel")
 
 
 @pytest.fixture

@@ -7,9 +7,11 @@ import os
 
 import pytest
 
+from support import fork_server
+
 
 def _seconds_used():
-    return sum(os.times()[:4])
+    return sum(os.times()[:4]) + fork_server.seconds_used
 
 
 @pytest.hookimpl(wrapper=True)

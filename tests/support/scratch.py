@@ -17,7 +17,7 @@ from pathlib import Path
 
 import pytest
 
-from support import filters
+from support import filters, fork_server
 
 RESTRICTED = "restricted"
 """The dispatch engine, on a host that refuses namespaces."""
@@ -117,12 +117,22 @@ def snapshot(root, *, times=True, skip=()):
     return found
 
 
+def _call(argv, env, options):
+    if "input" not in options:
+        options = {"stdin": subprocess.DEVNULL, **options}
+    return subprocess.run(
+        argv, env=env, capture_output=True, encoding="utf-8", errors="surrogateescape", **options
+    )
+
+
 class ScratchHost:
     """A home, a project and a state directory of one test's own, and the engine that it uses."""
 
-    def __init__(self, root, engine="auto"):
+    def __init__(self, root, engine="auto", forked_commands=()):
         self.root = Path(root).resolve()
         self.engine = engine
+        self.forked_commands = forked_commands
+        """The `chimera` commands that `call` may leave to `support.fork_server`."""
         self.prefix = []
         """What every program is started through, to put it on another kind of host."""
         self.cleanup = contextlib.ExitStack()
@@ -156,21 +166,20 @@ class ScratchHost:
     def call(self, argv, *, status=0, env=None, **options):
         """Run a program on the host. `status` is what it must exit with, unless None."""
         options = {"cwd": self.project, "timeout": 150, **options}
-        if "input" not in options:
-            options.setdefault("stdin", subprocess.DEVNULL)
-        done = subprocess.run(
-            [os.fspath(word) for word in (*self.prefix, *argv)],
-            env={**self.env, **(env or {})},
-            capture_output=True,
-            encoding="utf-8",
-            errors="surrogateescape",
-            **options,
-        )
+        argv = [os.fspath(word) for word in (*self.prefix, *argv)]
+        env = {**self.env, **(env or {})}
+        done = self._call_forked(argv, env, options) or _call(argv, env, options)
         if self.engine == BARE:
             done.stderr = done.stderr.replace(NO_WALLS, "", 1)
         assert not _OWN_TRACEBACK.search(done.stderr), done.stderr
         assert status in (None, done.returncode), (done.returncode, done.stdout, done.stderr)
         return done
+
+    def _call_forked(self, argv, env, options):
+        is_allowed = argv[0] == CHIMERA and argv[1:] and argv[1] in self.forked_commands
+        if is_allowed and options.keys() == {"cwd", "timeout"} and fork_server.can_run(env):
+            return fork_server.run(argv, env=env, **options)
+        return None
 
     def host(self, script, **options):
         return self.call(["bash", "-ec", _with_functions(script)], **options)

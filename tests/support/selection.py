@@ -1,4 +1,4 @@
-"""Decides which tests a pytest run has, and on which engines.
+"""Decides which tests a pytest run has, on which engines, and with which short cuts.
 
 The fixtures of `conftest.py` offer a test every engine on every kind of host, and `make test-all`
 runs them all. Other runs keep the engines that the test's `engines` mark names, or else those that
@@ -20,7 +20,7 @@ AUTOMATIC = ("kernel", RESTRICTED, BARE)
 BOTH_OVERLAYS = ("kernel", RESTRICTED)
 """For what depends on the overlay or the supervisor, but not on how system calls are caught."""
 
-# In both tables, the longest path that holds a test decides.
+# In each table, the longest path that holds a test decides.
 ENGINES_BY_PATH = {
     "": AUTOMATIC,
     "conformance/test_renames.py": BOTH_OVERLAYS,
@@ -49,6 +49,19 @@ VM_ENGINE_BY_PATH = {
     "security/test_closed_home.py": "kernel",
     "security/test_credentials.py": "translate",
     "security/test_host_layouts.py": "kernel",
+}
+# The commands that may skip Python's start. Under `make test-all` none does.
+FORKED_COMMANDS_BY_PATH = {
+    "": ("workspace",),
+    "conformance/test_everyday.py": ("workspace", "run"),
+    "conformance/test_renames.py": ("workspace", "run"),
+    "docs": (),
+    "integration/cli": (),
+    "integration/platforms": (),
+    "integration/remote": ("workspace", "run"),
+    "integration/workspace": ("workspace", "run"),
+    "integration/workspace/power_cut.py": (),
+    "stress": (),
 }
 
 _ENGINE_FIXTURES = (
@@ -87,6 +100,10 @@ def selected(config, items):
     if os.environ.get("CHIMERA_TEST_ALL"):
         return kept
     return [item for item in kept if _is_on_a_named_engine(item)]
+
+
+def forked_commands(item):
+    return () if os.environ.get("CHIMERA_TEST_ALL") else _look_up(FORKED_COMMANDS_BY_PATH, item)
 
 
 def _can_run(item):
