@@ -23,8 +23,8 @@ VENV := $(BUILD)/venv
 PIP := umask 022 && "$(VENV)/bin/python" -m pip install --quiet --disable-pip-version-check
 IN_VENV := PATH="$(VENV)/bin:$(BIN_PATH)" PYTHONDONTWRITEBYTECODE=1
 RUN := cd "$(TREE)" && $(AS_USER) $(IN_VENV)
-# Many tests wait for a process, so one more worker than processors keeps those busy.
-PYTEST := python -m pytest -q --dist loadgroup -n $(shell echo $$(($$(nproc) + 1)))
+# Many tests wait for a process, so two more workers than processors keep those busy.
+PYTEST := python -m pytest -q --dist loadgroup -n $(shell echo $$(($$(nproc) + 2)))
 SOURCES := pyproject.toml CMakeLists.txt src native
 
 # $(call when-changed,STAMP,PATHS,COMMAND) goes by names and content, so it sees deletions too.

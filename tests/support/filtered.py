@@ -7,16 +7,21 @@ import struct
 import sys
 import zlib
 
-number, flags, packed, *argv = sys.argv[1:]
-raw = zlib.decompress(binascii.a2b_base64(packed))
-code = ctypes.create_string_buffer(raw, len(raw))
-libc = ctypes.CDLL(None)
-assert libc.prctl(38, 1, 0, 0, 0) == 0
-fd = libc.syscall(
-    int(number), 1, int(flags), struct.pack("HP", len(raw) // 8, ctypes.addressof(code))
-)
-assert fd >= 0
-if fd:
-    os.set_inheritable(fd, True)
-    os.environ["SECCOMP_LISTENER"] = str(fd)
-os.execvp(argv[0], argv)
+
+def install(number, flags, packed):
+    raw = zlib.decompress(binascii.a2b_base64(packed))
+    code = ctypes.create_string_buffer(raw, len(raw))
+    libc = ctypes.CDLL(None)
+    assert libc.prctl(38, 1, 0, 0, 0) == 0
+    fd = libc.syscall(
+        int(number), 1, int(flags), struct.pack("HP", len(raw) // 8, ctypes.addressof(code))
+    )
+    assert fd >= 0
+    if fd:
+        os.set_inheritable(fd, True)
+        os.environ["SECCOMP_LISTENER"] = str(fd)
+
+
+if __name__ == "__main__":
+    install(*sys.argv[1:4])
+    os.execvp(sys.argv[4], sys.argv[4:])

@@ -16,6 +16,9 @@ import subprocess
 import sys
 import threading
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+
+from support import filtered
 
 PRELOADED_PACKAGES = ("api", "cli", "control", "engines", "policy", "supervisor", "workspace")
 LANG = "C.UTF-8"
@@ -23,6 +26,13 @@ LANG = "C.UTF-8"
 seconds_used = 0.0
 """The processor time of the commands so far, which `os.times` does not count."""
 _lock = threading.Lock()
+
+
+def without_filter(argv):
+    """The command after the words of `filters.under`, and the arguments of that filter."""
+    if argv[2:3] == [filtered.__file__]:
+        return argv[6:], argv[3:6]
+    return argv, None
 
 
 def can_run(env):
@@ -56,13 +66,13 @@ def _server():
     ours, theirs = Pipe()
     with theirs:
         process = subprocess.Popen(
-            [sys.executable, "-P", __file__, str(theirs.fileno())],
+            [sys.executable, "-B", "-m", __name__, str(theirs.fileno())],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             # Python notes as it starts whether these can seek, and a command's cannot.
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            cwd="/",
+            cwd=Path(__file__).parents[1],
             env={"LANG": LANG},
         )
     atexit.register(lambda: (ours.close(), process.kill(), process.communicate()))
@@ -87,7 +97,9 @@ def _serve(connection):
                 os.close(writing)
             os.chdir(cwd)
             os.environ.update(env)
-            sys.argv = argv
+            sys.argv, host_filter = without_filter(argv)
+            if host_filter:
+                filtered.install(*host_filter)
             return
         for _, writing in pipes:
             os.close(writing)
@@ -118,6 +130,7 @@ def _main():
         package = importlib.import_module(f"chimera.{name}")
         for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
             importlib.import_module(module.name)
+    del sys.path[0]  # The tests' directory.
     gc.freeze()
     print("ready", flush=True)
     _serve(Connection(int(sys.argv[1])))

@@ -176,7 +176,8 @@ class ScratchHost:
         return done
 
     def _call_forked(self, argv, env, options):
-        is_allowed = argv[0] == CHIMERA and argv[1:] and argv[1] in self.forked_commands
+        command, _ = fork_server.without_filter(argv)
+        is_allowed = command[:2] in ([CHIMERA, name] for name in self.forked_commands)
         if is_allowed and options.keys() == {"cwd", "timeout"} and fork_server.can_run(env):
             return fork_server.run(argv, env=env, **options)
         return None

@@ -52,15 +52,16 @@ VM_ENGINE_BY_PATH = {
 }
 # The commands that may skip Python's start. Under `make test-all` none does.
 FORKED_COMMANDS_BY_PATH = {
-    "": ("workspace",),
-    "conformance/test_everyday.py": ("workspace", "run"),
-    "conformance/test_renames.py": ("workspace", "run"),
+    "": ("workspace", "run", "exec"),
+    "conformance/test_processes.py": ("workspace",),
     "docs": (),
     "integration/cli": (),
+    "integration/guard": (),
+    "integration/limits": ("workspace",),
     "integration/platforms": (),
-    "integration/remote": ("workspace", "run"),
-    "integration/workspace": ("workspace", "run"),
     "integration/workspace/power_cut.py": (),
+    "kernel_assumptions": (),
+    "security": ("workspace",),
     "stress": (),
 }
 

@@ -19,7 +19,7 @@ from support.scratch import eventually, need
 
 pytestmark = [
     pytest.mark.isolated,
-    pytest.mark.slow,
+    pytest.mark.long,
     pytest.mark.xdist_group("ray"),
     # Ray leaves its log files open.
     pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning:ray"),
