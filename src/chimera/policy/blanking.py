@@ -147,9 +147,8 @@ def text(content: bytes, *, is_value: bool = False) -> bytes:
     content = re.sub(rb"%s((%s):) ?%s([^%s]++)" % (before, names, schemes, stops), header, content)
     if b"--" in content:
         gap = rb"""(?:["'],\s*+["']|[ ]++["']?+)"""
-        content = re.sub(
-            rb"(--(\w[\w-]{2,64}+)%s)(?!-)([^;)%s]{8,}+)" % (gap, stops), option, content
-        )
+        with_value = rb"(--(\w[\w-]{2,64}+)%s)(?!-)([^;)%s]{8,}+)" % (gap, stops)
+        content = re.sub(with_value, option, content)
     if secret_heuristics.PRIVATE_KEY in content:
         edge = rb"-----%s [A-Z ]{0,20}PRIVATE KEY(?: BLOCK)?-----"
         key = edge % b"BEGIN" + rb"[\w\s+/=:,.\\-]{0,20000}?" + edge % b"END"
@@ -246,20 +245,20 @@ def _yaml(content: bytes, variables: Variables) -> bytes:
     """A value goes with the deeper lines after it, unless those are a mapping."""
     pair = re.compile(rb"([ \t#]*+(?>(?:- ++)*))(%s|[^\s\"'{\[]+?)[ \t]*+:(?!\S)(.*)" % _QUOTED)
     lines = content.splitlines(keepends=True)
-    kept, at = [], 0
-    while at < len(lines):
-        line, at = lines[at], at + 1
+    kept, index = [], 0
+    while index < len(lines):
+        line, index = lines[index], index + 1
         found = pair.match(line.rstrip(b"\r\n"))
         if found:
             value = re.sub(rb"(?:^|\s)#.*", b"", found[3]).strip()
-            end = _yaml_end(lines, at, found.end(1), is_open=not value)
-            below = b"".join(lines[at:end]).strip()
+            end = _yaml_end(lines, index, found.end(1), is_open=not value)
+            below = b"".join(lines[index:end]).strip()
             is_mapping = value.startswith(b"{") or (not value and pair.match(below))
             if not is_mapping and _is_unusable(found[2], value or below, variables):
                 is_list = value.startswith(b"[") or (not value and below.startswith(b"- "))
                 anchor = b" " + value.split()[0] if value.startswith(b"&") else b""
                 empty = anchor + (b" []" if is_list else b' ""')
-                line, at = line[: found.start(3)] + empty + line[found.end() :], end
+                line, index = line[: found.start(3)] + empty + line[found.end() :], end
         kept.append(line)
 
     def in_flow(found: Match) -> bytes:
@@ -274,13 +273,13 @@ def _yaml_end(lines: list[bytes], start: int, indent: int, *, is_open: bool) -> 
     end = start
     if lines[start - 1].lstrip().startswith(b"#"):
         return end
-    for at in range(start, min(len(lines), start + 1000)):
-        rest = lines[at].lstrip()
+    for index in range(start, min(len(lines), start + 1000)):
+        rest = lines[index].lstrip()
         if rest and not rest.startswith(b"#"):
-            depth = len(lines[at]) - len(rest)
+            depth = len(lines[index]) - len(rest)
             if depth < indent or (depth == indent and not (is_open and rest.startswith(b"- "))):
                 break
-            end = at + 1
+            end = index + 1
     return end
 
 
@@ -297,11 +296,9 @@ def _xml(content: bytes, _: Variables) -> bytes:
     def added(found: Match, *, is_key: bool = False) -> bytes:
         key = re.search(rb"\bkey\s*=\s*(%s)" % _QUOTED, found[0])
         value = re.search(rb"\bvalue\s*=\s*(%s)" % _QUOTED, found[0])
-        if (
-            key
-            and value
-            and is_secret_setting(b"apikey" if is_key else key[1][1:-1], value[1][1:-1])
-        ):
+        if not (key and value):
+            return found[0]
+        if is_secret_setting(b"apikey" if is_key else key[1][1:-1], value[1][1:-1]):
             return found[0][: value.start(1)] + b'""' + found[0][value.end(1) :]
         return found[0]
 
@@ -317,11 +314,7 @@ def _xml(content: bytes, _: Variables) -> bytes:
 _EXPANSION = rb"\$\((?>(?:[^()]|\([^()]*+\))*)\)|\$\{[^}\n]*+\}|`[^`\n]*+`"
 _PIECE = (
     rb"""%s|\$'(?>(?:[^'\\\n]|\\.)*)'|%s|"(?>(?:%s|[^"\\\n]|\\.)*)"|\\\r?[\s\S]|[^\s;&|()<>'"`\\]"""
-    % (
-        _EXPANSION,
-        _SINGLE,
-        _EXPANSION,
-    )
+    % (_EXPANSION, _SINGLE, _EXPANSION)
 )
 # Only a quote at a value's start may hold line breaks: a later one may close an outer string.
 _WORD = rb"""(?:%s|'[^']*+'|"(?>(?:[^"\\]|\\[\s\S])*)")(?>(?:%s)*)""" % (_PIECE, _PIECE)
@@ -355,9 +348,8 @@ def _assignments(
         if found.start() < done or not (is_comment or re.fullmatch(_OUTSIDE_QUOTES, line)):
             continue
         line_end = content.find(b"\n", found.end())
-        word = rest.match(
-            content, found.end(), line_end if is_comment and line_end > 0 else 1 << 60
-        )
+        end = line_end if is_comment and line_end > 0 else len(content)
+        word = rest.match(content, found.end(), end)
         if word and (new := replace(found, word[0])) is not None:
             kept += [content[done : found.start()], new]
             done = word.end()
@@ -386,7 +378,7 @@ def _fish(content: bytes, variables: Variables) -> bytes:
             return None
         return found[0] + b'"$%s"' % name
 
-    def stored(found: Match) -> bytes:
+    def universal(found: Match) -> bytes:
         value = re.sub(rb"\\x([0-7][0-9a-f])", lambda m: bytes([int(m[1], 16)]), found[3])
         if is_secret_setting(found[2], value):
             return b""
@@ -394,7 +386,7 @@ def _fish(content: bytes, variables: Variables) -> bytes:
         escaped = re.sub(rb"[^\w/\\]", lambda m: b"\\x%02x" % m[0][0], blanked)
         return found[0] if blanked == value else found[1] + escaped + b"\n"
 
-    content = re.sub(rb"(?m)^(SETUVAR (?>(?:--\w++ )*)(\w++):)(.*)\n?", stored, content)
+    content = re.sub(rb"(?m)^(SETUVAR (?>(?:--\w++ )*)(\w++):)(.*)\n?", universal, content)
     head = rb"(?<![^\s;#])(?:set(?:env)?(?>(?:[ \t]++-[\w-]++)*)[ \t]++(\w++)[ \t]++|(\w++)=)"
     word = rb"(?>(?:%s|\((?>(?:[^()\n]|\([^()\n]*+\))*)\))+)" % _WORD
     return _assignments(content, head, word, keep)

@@ -185,9 +185,10 @@ def agents(known: tuple[str, ...]) -> Kind:
             raise UsageError(f"{name} takes {' or '.join(known)}, not {values.quote(value)}")
         return (value,)
 
-    return Kind(
-        "NAME", parse, lambda _, stored: tuple(_require(it in known, it) for it in _list(stored))
-    )
+    def load(_: str, stored: Any) -> tuple[str, ...]:
+        return tuple(_require(agent in known, agent) for agent in _list(stored))
+
+    return Kind("NAME", parse, load)
 
 
 SWITCH = Kind(

@@ -93,8 +93,7 @@ class Policy(NamedTuple):
         _Paths, Option(FILES, kinds.MAPPINGS, "write SRC straight through to the host")
     ] = ()
     cow: Annotated[
-        _Paths,
-        Option(FILES, kinds.MAPPINGS, "show SRC copy-on-write, despite --ro or --only"),
+        _Paths, Option(FILES, kinds.MAPPINGS, "show SRC copy-on-write, despite --ro or --only")
     ] = ()
     only: Annotated[
         _Paths,
@@ -129,8 +128,7 @@ class Policy(NamedTuple):
     ] = None
     """None is `nat`, unless `allow_host`, `allow_http` or `on_deny` makes an allowlist."""
     allow_host: Annotated[
-        _Words,
-        Option(NETWORK, kinds.rules("HOST[:PORT]"), "allow this host, and close all others"),
+        _Words, Option(NETWORK, kinds.rules("HOST[:PORT]"), "allow this host, and close all others")
     ] = ()
     deny_host: Annotated[
         _Words,
@@ -146,8 +144,7 @@ class Policy(NamedTuple):
         Option(NETWORK, kinds.rules("PORT[:INSIDE]"), "let the host reach a port, on 127.0.0.1"),
     ] = ()
     allow_http: Annotated[
-        _Words,
-        Option(NETWORK, kinds.rules("RULE"), "allow 'METHOD HOST/PATH', and close the rest"),
+        _Words, Option(NETWORK, kinds.rules("RULE"), "allow 'METHOD HOST/PATH', and close the rest")
     ] = ()
     deny_http: Annotated[
         _Words,
@@ -242,8 +239,7 @@ class Policy(NamedTuple):
         _Paths, Option(PERMISSIONS, kinds.PATHS, "let the guest use this device")
     ] = ()
     deny_syscall: Annotated[
-        _Words,
-        Option(PERMISSIONS, kinds.SYSCALLS, "refuse this system call", restricts=True),
+        _Words, Option(PERMISSIONS, kinds.SYSCALLS, "refuse this system call", restricts=True)
     ] = ()
     allow_syscall: Annotated[
         _Words,
@@ -371,11 +367,8 @@ class Policy(NamedTuple):
             return both._replace(net=None)
         if self.asks_about_hosts and not (both.asks_about_hosts or both.net):
             # To stop asking is not to open what was asked about.
-            return (
-                both
-                if both.allow_host or both.allow_http or both.judge
-                else both._replace(net="none")
-            )
+            if not (both.allow_host or both.allow_http or both.judge):
+                return both._replace(net="none")
         return both
 
     def _without_outdone(self, more: "Policy") -> dict[str, Any]:

@@ -38,7 +38,7 @@ def parse(given: Mapping[str, Any], cwd: bytes, home: bytes) -> Settings:
         policy = policy._replace(agent=tuple(every))
         policy = policy.plus(api_keys.needed(policy, home))
     # Nor does a profile's `false` switch off what a resumed workspace has stored.
-    unset: dict[str, Any] = {name: None for name, it in policy._asdict().items() if it is False}
+    unset: dict[str, Any] = {name: None for name, on in policy._asdict().items() if on is False}
     settings = Settings(policy._replace(**unset), **rest)
     if settings.workspace is not None and settings.rm:
         whose = "--rm" if "rm" in values else "the profile's rm"

@@ -103,7 +103,7 @@ class _Loader:
             try:
                 path = self.find(reference, os.path.dirname(real), real)
                 _check_chain(chain, os.path.realpath(path))
-                # A second helping of a common base would undo what was laid over the first.
+                # Adding a common base again would undo what was laid over the first.
                 base = None if os.path.realpath(path) in self._added else self.read(path)
             except UsageError as error:
                 raise document.error(str(error), document.line_of("extends")) from None
@@ -168,9 +168,9 @@ class ProfileFile:
         except UnicodeError:
             raise self.error("it is not text; save it as UTF-8") from None
 
-    def _malformed(self, said: str) -> UsageError:
-        found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", said, re.DOTALL)
-        cause, number = (found[1], int(found[2])) if found else (said, len(self._lines))
+    def _malformed(self, message: str) -> UsageError:
+        found = re.fullmatch(r"(.*) \(at line (\d+), column \d+\)", message, re.DOTALL)
+        cause, number = (found[1], int(found[2])) if found else (message, len(self._lines))
         line, hint = self._lines[number - 1], 'write each option as name = "value"'
         if _WORD_PROCESSED.search(line):
             hint = "use plain quotes and spaces"

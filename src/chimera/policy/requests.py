@@ -113,13 +113,13 @@ def _fits(pattern: str, path: str) -> bool:
     first, *rest = pattern.split("*")
     if not rest:
         return path == first
-    at, end = len(first), len(path) - len(rest[-1])
-    if at > end or not (path.startswith(first) and path.endswith(rest[-1])):
+    start, end = len(first), len(path) - len(rest[-1])
+    if start > end or not (path.startswith(first) and path.endswith(rest[-1])):
         return False
     for piece in rest[:-1]:
-        if (at := path.find(piece, at, end)) < 0:
+        if (start := path.find(piece, start, end)) < 0:
             return False
-        at += len(piece)
+        start += len(piece)
     return True
 
 
@@ -227,8 +227,8 @@ class SecretRule:
 
 def secret_rule(given: object) -> SecretRule:
     """Its errors quote no part of `given` that may be the secret itself."""
-    name, at, place = given.strip().rpartition("@") if isinstance(given, str) else ("", "", "")
-    if not at or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,255}", name):
+    name, at_sign, place = given.strip().rpartition("@") if isinstance(given, str) else ("", "", "")
+    if not at_sign or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]{0,255}", name):
         raise UsageError(
             "--secret takes NAME@HOST, such as GITHUB_TOKEN@api.github.com; "
             "NAME is the variable that holds the value, not the value itself"

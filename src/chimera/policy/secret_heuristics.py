@@ -142,34 +142,34 @@ def may_hold_secret(content: bytes) -> bool:
     if PRIVATE_KEY in content or b"sig=" in content or (b"@" in content and _has_login(content)):
         return True
     for start in (*TOKEN_STARTS, b"/t/"):
-        for at in _places(content, start):
-            if is_random(content[at : at + 200].split()[0]):
+        for offset in _offsets(content, start):
+            if is_random(content[offset : offset + 200].split()[0]):
                 return True
     lower = content.lower()
-    return any(_is_assigned(content, at) for mark in _MARKS for at in _places(lower, mark))
+    return any(_is_assigned(content, offset) for mark in _MARKS for offset in _offsets(lower, mark))
 
 
-def _places(content: bytes, mark: bytes) -> Iterator[int]:
-    at = content.find(mark)
-    while at >= 0:
-        yield at
-        at = content.find(mark, at + len(mark))
+def _offsets(content: bytes, mark: bytes) -> Iterator[int]:
+    offset = content.find(mark)
+    while offset >= 0:
+        yield offset
+        offset = content.find(mark, offset + len(mark))
 
 
 def _has_login(content: bytes) -> bool:
-    for at in _places(content, b"@"):
-        line = content[max(at - 4096, 0) : at].rpartition(b"\n")[2]
+    for offset in _offsets(content, b"@"):
+        line = content[max(offset - 4096, 0) : offset].rpartition(b"\n")[2]
         above, _, login = line.rpartition(b"/")
-        is_bare = b"proxy" in login.lower() or content.startswith((b"@tcp(", b"@unix("), at)
+        is_bare = b"proxy" in login.lower() or content.startswith((b"@tcp(", b"@unix("), offset)
         if is_login(login) and (above.endswith(b":/") or is_bare):
             return True
     return False
 
 
-def _is_assigned(content: bytes, at: int) -> bool:
-    """Whether the name around this place looks secret, and seems to be given a value."""
-    before = content[max(at - _MAX_NAME, 0) : at].rpartition(b"\n")[2]
-    after = content[at : at + 2 * _MAX_NAME].partition(b"\n")[0]
+def _is_assigned(content: bytes, offset: int) -> bool:
+    """Whether the name around this offset looks secret, and seems to be given a value."""
+    before = content[max(offset - _MAX_NAME, 0) : offset].rpartition(b"\n")[2]
+    after = content[offset : offset + 2 * _MAX_NAME].partition(b"\n")[0]
     lead, rest = before.rstrip(_NAME + b"."), after.lstrip(_NAME + b".")
     name = before[len(lead) :] + after[: len(after) - len(rest)]
     if name.startswith(b"BUNDLE_HTTP") or lead.endswith(b"<name>"):

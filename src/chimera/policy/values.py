@@ -5,6 +5,7 @@ Most functions take the option's name first, for their errors.
 
 import os
 from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from chimera import paths, text
@@ -162,7 +163,7 @@ def several(name: str, value: Any) -> list[Any]:
         return [value]
     if hasattr(value, "items") or not hasattr(value, "__iter__"):
         raise UsageError(f"{flag(name)} takes a string or a list of them, not {quote(value)}")
-    items = [item for item, _ in zip(value, range(MAX_VALUES + 1), strict=False)]
+    items = list(islice(value, MAX_VALUES + 1))
     if len(items) > MAX_VALUES:
         raise UsageError(f"{flag(name)} takes at most {MAX_VALUES:,} values")
     return items
@@ -233,7 +234,7 @@ def has_wildcard(name: bytes) -> bool:
 
 
 def pattern(value: Any, cwd: bytes, home: bytes) -> tuple[bytes, bytes] | None:
-    """A directory and a pattern below it, if this --hide is one. See `hiding.patterns.pin`."""
+    """A directory and a pattern below it, if this --hide is one. See `patterns.anchor`."""
     raw = as_bytes("hide", value)
     if isinstance(value, os.PathLike) or not has_wildcard(raw):
         return None

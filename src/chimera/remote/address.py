@@ -1,7 +1,5 @@
 """What a URL names: a directory in some storage, a workspace in it, and perhaps one revision."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 from urllib.parse import quote, unquote
 
@@ -32,7 +30,7 @@ class Address(NamedTuple):
         revision = f"@{self.revision}" if self.revision else ""
         return f"{self.scheme}://{self.bucket}/{path}{revision}"
 
-    def as_directory(self) -> Address:
+    def as_directory(self) -> "Address":
         return Address(self.scheme, self.bucket, (*self.directory, *filter(None, [self.name])))
 
 

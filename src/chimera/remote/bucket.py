@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from chimera import extras, text
@@ -26,7 +27,7 @@ _RETRIES = {
     "backoff": {"init_backoff": timedelta(seconds=0.3), "max_backoff": timedelta(seconds=8)},
 }
 # obstore's own 30 s would cut off a pack on a slow line.
-_PATIENCE = {"timeout": timedelta(minutes=5), "connect_timeout": timedelta(seconds=10)}
+_TIMEOUTS = {"timeout": timedelta(minutes=5), "connect_timeout": timedelta(seconds=10)}
 _ENDPOINTS = {
     "s3": ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"),
     "az": ("AZURE_STORAGE_ENDPOINT", "AZURE_ENDPOINT"),
@@ -117,10 +118,9 @@ class Bucket:
 
     def listing(self, directory: str) -> tuple[list[ListedObject], list[str]]:
         """The objects and the directories that are directly in `directory`."""
-        if local := self._local:
-            return self._attempt(
-                "list", directory, lambda: _list_local(os.path.join(local, directory))
-            )
+        if self._local:
+            local = os.path.join(self._local, directory)
+            return self._attempt("list", directory, lambda: _list_local(local))
         found = self._request("list", directory, lambda: self._store.list_with_delimiter(directory))
         objects = [
             ListedObject(
@@ -135,17 +135,14 @@ class Bucket:
         if self._local and not os.path.isfile(f"{self._local}/{key}"):  # A FIFO would never open.
             self._attempt("read", key, lambda: os.stat(f"{self._local}/{key}"))
             raise ObjectMissingError(f"{self.url(key)} is no file")
-        return memoryview(
-            self._request(
-                "read", key, lambda: self._store.get_range(key, start=start, length=length)
-            )
-        )
+        get_range = partial(self._store.get_range, key, start=start, length=length)
+        return memoryview(self._request("read", key, get_range))
 
     def size(self, key: str) -> int:
         return self._request("read", key, lambda: self._store.head(key))["size"]
 
     def write(self, key: str, content: bytes, *, only_new: bool = False) -> None:
-        """Readers see all of it or nothing. With `only_new`, raises TakenError if it exists."""
+        """Readers see all of it or nothing. With `only_new`, it may raise ObjectExistsError."""
 
         def put() -> None:
             self._store.put(
@@ -192,7 +189,7 @@ def _connect(address: Address, local: str | None) -> ObjectStore:
         )
     if local:
         return store.LocalStore(local, mkdir=True)
-    client: dict[str, Any] = dict(_PATIENCE)
+    client: dict[str, Any] = dict(_TIMEOUTS)
     for option in _CLIENT_OPTIONS:
         if value := os.environ.get(f"{_PREFIXES[address.scheme]}_{option.upper()}"):
             client[option] = value
@@ -271,10 +268,10 @@ def _sync(directory: str, key: str) -> None:
 def _cause(error: BaseException) -> str:
     """obstore's message, without its debugging part, and without queries, which can hold a key."""
     whole = error.strerror if isinstance(error, OSError) and error.strerror else str(error)
-    said = whole.partition("\n\nDebug source:")[0]
-    if answer := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<]*)<", said):
-        said = f"the server says {answer[1]} ({answer[2]})"
+    message = whole.partition("\n\nDebug source:")[0]
+    if answer := re.search(r"<Code>([^<]*)</Code>\s*<Message>([^<]*)<", message):
+        message = f"the server says {answer[1]} ({answer[2]})"
     elif system := re.search(r'kind: \w+,\s+message: "([^"]*)"', whole):
-        said = system[1]
-    said = re.sub(r"\?\S+", "", " ".join(said.split()))
-    return text.escape(said if len(said) <= 400 else f"{said[:200]} ... {said[-200:]}")
+        message = system[1]
+    message = re.sub(r"\?\S+", "", " ".join(message.split()))
+    return text.escape(message if len(message) <= 400 else f"{message[:200]} ... {message[-200:]}")

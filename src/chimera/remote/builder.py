@@ -78,12 +78,12 @@ def like_host(top: dirfd.DirCache, path: bytes) -> tuple[PortableEntry, State] |
 
 def add_parents(entries: dict[bytes, PortableEntry], records: dict[bytes, State]) -> None:
     """Add the directories that are missing above the entries."""
-    room = _MAX_PARENTS_SIZE
+    budget = _MAX_PARENTS_SIZE
     with dirfd.DirCache(paths.ROOT) as top:
         for path in list(entries):
             while (path := paths.parent(path)) != paths.ROOT and path not in entries:
-                room -= len(path) + 256
-                if room < 0:
+                budget -= len(path) + 256
+                if budget < 0:
                     raise ValueError("its paths lead through too many directories")
                 if found := like_host(top, path):
                     entries[path], records[path] = found

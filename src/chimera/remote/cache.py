@@ -1,11 +1,8 @@
 """This machine's copies of pushed workspaces: each is fetched once, and branched by many at a time.
 
-Each has a directory that is a state directory of its own, so no command of the user's can change
-it. Whoever uses one has a shared lock on that directory, and whoever fetches has the lock of `turn`
-too.
+Each has a state directory of its own, so no command of the user's can change it. Whoever uses one
+has a shared lock on that directory, and whoever fetches also locks the file `turn` in it.
 """
-
-from __future__ import annotations
 
 import fcntl
 import hashlib
@@ -52,7 +49,7 @@ class PushedRevision(NamedTuple):
     """The restrictions that a sandbox from it inherits."""
 
     @staticmethod
-    def find(url: str) -> PushedRevision:
+    def find(url: str) -> "PushedRevision":
         """The revision that the URL names, or else the newest."""
         if not address.is_url(url):
             raise UsageError("on a cluster, from_ takes a URL; get one from the workspace's `push`")
@@ -68,10 +65,9 @@ class PushedRevision(NamedTuple):
 
     def new_prefix(self, directory: str | None = None) -> str:
         """A unique start for the URLs of its branches: beside it, or in the directory at a URL."""
-        base = address.parse(self.url)
-        where = (
-            base if directory is None else address.parse(directory, any_name=True).as_directory()
-        )
+        where = base = address.parse(self.url)
+        if directory is not None:
+            where = address.parse(directory, any_name=True).as_directory()
         return str(where._replace(name=f"{base.name[:40]}.{os.urandom(4).hex()}.", revision=0))
 
 

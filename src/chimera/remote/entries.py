@@ -4,6 +4,7 @@ import base64
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from chimera import paths, text
@@ -73,14 +74,14 @@ def keeps_owners() -> bool:
     return os.geteuid() == 0
 
 
-def of(opened: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
+def of(view: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
     """The entries, still without their parts, and the bases. Both are sorted by path."""
-    tree, owned = opened.tree, keeps_owners()
-    opened.progress.begin("listing", opened.workspace.manifest.entries)
+    tree, owned = view.tree, keeps_owners()
+    view.progress.begin("listing", view.workspace.manifest.entries)
     found: dict[bytes, PortableEntry] = {}
     names: dict[int, list[bytes]] = {}
-    for path, new, base, _, status in walk(tree, opened.bases):
-        opened.progress.tick()
+    for path, new, base, _, status in walk(tree, view.bases):
+        view.progress.tick()
         if new.kind in (DELETED, OTHER):  # A socket means nothing once its server has ended.
             if new.kind == DELETED or not base or base.kind != ABSENT:
                 found[path] = PortableEntry(path, DELETED)
@@ -103,8 +104,8 @@ def of(opened: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
                 entry = entry._replace(xattrs={**entry.xattrs, ACCESS_ACL: acl})
         found[path] = entry
 
-    records = opened.bases.records
-    bases = {path: _portable(opened, path, records[path], owned) for path in sorted(records)}
+    records = view.bases.records
+    bases = {path: _portable(view, path, records[path], owned) for path in sorted(records)}
     for twins in map(sorted, names.values()):
         found.update({path: PortableEntry(path, HARD_LINK, target=twins[0]) for path in twins[1:]})
         # Whether the guest joined these files shows in whether their bases were one. No file of
@@ -116,14 +117,12 @@ def of(opened: WorkspaceView) -> tuple[list[PortableEntry], dict[bytes, State]]:
     return [found[path] for path in sorted(found)], bases
 
 
-def _portable(opened: WorkspaceView, path: bytes, base: State, owned: bool) -> State:
+def _portable(view: WorkspaceView, path: bytes, base: State, owned: bool) -> State:
     """Elsewhere only content can show that a file is unchanged, so a missing hash is made now."""
-    if base.kind == FILE and not base.digest and not paths.enclosing(path, opened.hidden):
-        try:
-            if state.of(opened.host.stat(path))[:6] == base[:6]:
-                hashed = state.examined(opened.host, path, base)
-                base = hashed if state.of(opened.host.stat(path))[:6] == base[:6] else base
-        except PermissionError:
-            pass
+    if base.kind == FILE and not base.digest and not paths.enclosing(path, view.hidden):
+        with suppress(PermissionError):
+            if state.of(view.host.stat(path))[:6] == base[:6]:
+                hashed = state.examined(view.host, path, base)
+                base = hashed if state.of(view.host.stat(path))[:6] == base[:6] else base
     uid, gid = (base.uid, base.gid) if owned else (NO_OWNER, NO_OWNER)
     return base._replace(ctime=0, inode=0, uid=uid, gid=gid)

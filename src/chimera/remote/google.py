@@ -58,7 +58,7 @@ def credential_provider() -> Callable[[], dict[str, Any]] | None:
         }
 
     try:
-        provide()  # Inside obstore, a failure would be retried and then told obscurely.
+        provide()  # Inside obstore, a failure would be retried and then reported obscurely.
     except (auth.exceptions.GoogleAuthError, ValueError) as error:
         raise refused(error) from None
     return provide

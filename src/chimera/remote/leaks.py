@@ -24,24 +24,24 @@ _MAX_WARNINGS = 30
 class Leaks:
     """Scans what is about to leave. `found` then has each suspect, with the reason."""
 
-    def __init__(self, opened: WorkspaceView) -> None:
-        self._opened = opened
+    def __init__(self, view: WorkspaceView) -> None:
+        self._view = view
         self.found: dict[bytes, str] = {}
-        policy = opened.workspace.manifest.policy
+        policy = view.workspace.manifest.policy
         # Without --show and the agent, so that what those revealed counts too.
         usual = hidden_paths.find(
-            Policy(env=policy.env), opened.workspace.store.path, mounts.current()
+            Policy(env=policy.env), view.workspace.store.path, mounts.current()
         )
-        self._hidden = opened.hidden.union(usual.kinds)
+        self._hidden = view.hidden.union(usual.kinds)
         self._values: dict[bytes, bytes] = {}
         named = [text.encode(each.partition("@")[0]) for each in policy.secret]
-        named += opened.workspace.manifest.unstored
+        named += view.workspace.manifest.unstored
         for name, is_given, value in (each.partition(b"=") for each in (*policy.env, *named)):
             value = value if is_given else os.environb.get(name, b"")
             is_secret = len(value) >= _MIN_SECRET_LENGTH and secrets.looks_secret(name, value)
             if is_secret and not value.startswith(b"/"):
                 self._values[value] = name
-        command = b" ".join(opened.workspace.manifest.command)
+        command = b" ".join(view.workspace.manifest.command)
         if len(command) > events.LONGEST_COMMAND:  # The events have only its start.
             self.history(command)
 
@@ -59,7 +59,7 @@ class Leaks:
     def file(self, path: bytes, start: bytes | None = None) -> None:
         """A file of the tree, with its first chunk if that is at hand."""
         if start is None:
-            with open(self._opened.tree.open(path), "rb", 0) as file:
+            with open(self._view.tree.open(path), "rb", 0) as file:
                 fd = file.fileno()
                 offset, length = next(iter(extents(fd, os.fstat(fd).st_size)), (0, 0))
                 start = os.pread(fd, min(length, CHUNK), offset)
@@ -75,18 +75,18 @@ class Leaks:
             self.found[HISTORY] = f"they hold {held}"
 
 
-def in_workspace(opened: WorkspaceView) -> dict[bytes, str]:
-    leaks = Leaks(opened)
-    opened.progress.begin("looking for credentials", opened.workspace.manifest.entries)
-    for entry in walk(opened.tree, opened.bases):
-        opened.progress.tick()
+def in_workspace(view: WorkspaceView) -> dict[bytes, str]:
+    leaks = Leaks(view)
+    view.progress.begin("looking for credentials", view.workspace.manifest.entries)
+    for entry in walk(view.tree, view.bases):
+        view.progress.tick()
         if entry.new.kind == FILE and entry.new.size:
             leaks.file(entry.path)
-    for path, base in opened.bases.records.items():
-        if content := opened.bases.content(path, base):
+    for path, base in view.bases.records.items():
+        if content := view.bases.content(path, base):
             leaks.copy(path, content)
-    if opened.workspace.has(events.FILE):
-        with open(os.open(events.FILE, dirfd.READ, dir_fd=opened.workspace.fd), "rb") as log:
+    if view.workspace.has(events.FILE):
+        with open(os.open(events.FILE, dirfd.READ, dir_fd=view.workspace.fd), "rb") as log:
             for piece in streams.cut(iter(lambda: log.readline(CHUNK), b"")):
                 leaks.history(piece)
     return dict(sorted(leaks.found.items()))

@@ -4,6 +4,8 @@ The first tell a push whether it would bury someone else's. The second tell it w
 what was sent before.
 """
 
+from contextlib import suppress
+
 from chimera import jsontext
 from chimera.linux import dirfd, host
 from chimera.remote import packs
@@ -20,13 +22,11 @@ class Lineage:
         self._workspace = workspace
         self._revisions: list[str] = []
         self.packs: list[str] = []
-        try:
+        with suppress(FileNotFoundError, ValueError):
             match jsontext.loads(host.read(LINEAGE, workspace.fd)):
                 case {"revisions": list(revisions), "packs": list(names)}:
                     self._revisions = revisions
                     self.packs = list(filter(packs.is_name, names))
-        except (FileNotFoundError, ValueError):
-            pass
 
     def has(self, revision: bytes) -> bool:
         return packs.digest(revision).hex() in self._revisions

@@ -110,15 +110,15 @@ def read_index(
     index = _read(bucket, pack, 0, start)
     if digest(index).hex() != expected:
         raise DamagedPackError(pack, "does not match its hash")
-    spots = {}
+    locations = {}
     for key, packed_size, size in _ROW.iter_unpack(index):
         if not 0 < packed_size <= size <= CHUNK:
             raise DamagedPackError(pack, "has an index that makes no sense")
-        spots[key] = ChunkLocation(pack, start, packed_size, size)
+        locations[key] = ChunkLocation(pack, start, packed_size, size)
         start += packed_size
     if listed_size not in (None, start):
         raise DamagedPackError(pack, "is cut short")
-    return spots
+    return locations
 
 
 class Chunks:
@@ -128,14 +128,14 @@ class Chunks:
         if sum(int(pack.partition("-")[2]) for pack in packs) > MAX_CHUNKS:
             raise ValueError(f"it has more than {MAX_CHUNKS:,} chunks")
         self._bucket = bucket
-        self._spots: dict[bytes, ChunkLocation] = {}
-        for spots in bucket.each(lambda pack: read_index(bucket, pack), packs):
-            self._spots.update(spots)
+        self._locations: dict[bytes, ChunkLocation] = {}
+        for locations in bucket.each(lambda pack: read_index(bucket, pack), packs):
+            self._locations.update(locations)
 
     def size(self, key: bytes) -> int:
-        if key not in self._spots:
+        if key not in self._locations:
             raise ValueError(f"none of its packs has the chunk {key.hex()[:64]}")
-        return self._spots[key].size
+        return self._locations[key].size
 
     def fetch(self, keys: Iterable[bytes]) -> Iterator[tuple[bytes, bytes]]:
         """Each of these chunks once, verified, in any order."""
@@ -146,34 +146,31 @@ class Chunks:
         """Neighbours that one request can read."""
         run: list[tuple[ChunkLocation, bytes]] = []
         pack, end, weight = "", 0, 0
-        for spot, key in sorted((self._spots[key], key) for key in set(keys)):
-            if run and (spot.pack != pack or spot.start > end + _GAP or weight >= PACK):
+        for chunk, key in sorted((self._locations[key], key) for key in set(keys)):
+            if run and (chunk.pack != pack or chunk.start > end + _GAP or weight >= PACK):
                 yield run
                 run, weight = [], 0
-            weight += spot.size + (spot.start - end if run else 0)
-            run.append((spot, key))
-            pack, end = spot.pack, spot.start + spot.packed_size
+            weight += chunk.size + (chunk.start - end if run else 0)
+            run.append((chunk, key))
+            pack, end = chunk.pack, chunk.start + chunk.packed_size
         if run:
             yield run
 
     def _fetch_run(self, run: list[tuple[ChunkLocation, bytes]]) -> list[tuple[bytes, bytes]]:
         first, last = run[0][0], run[-1][0]
-        body = _read(
-            self._bucket, first.pack, first.start, last.start + last.packed_size - first.start
-        )
+        length = last.start + last.packed_size - first.start
+        body = _read(self._bucket, first.pack, first.start, length)
         found = []
-        for spot, key in run:
-            packed = body[spot.start - first.start :][: spot.packed_size]
+        for chunk, key in run:
+            packed = body[chunk.start - first.start :][: chunk.packed_size]
             try:
-                is_plain = spot.packed_size == spot.size
-                content = (
-                    bytes(packed)
-                    if is_plain
-                    else zlib.decompressobj().decompress(packed, spot.size)
-                )
+                if chunk.packed_size == chunk.size:
+                    content = bytes(packed)
+                else:
+                    content = zlib.decompressobj().decompress(packed, chunk.size)
             except zlib.error:
                 content = b""
-            if len(content) != spot.size or digest(content) != key:
-                raise DamagedPackError(spot.pack, "does not match its hash")
+            if len(content) != chunk.size or digest(content) != key:
+                raise DamagedPackError(chunk.pack, "does not match its hash")
             found.append((key, content))
         return found

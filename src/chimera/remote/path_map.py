@@ -151,11 +151,11 @@ class PathMap:
         )
 
 
-def _below(pattern: bytes, way: bytes) -> list[bytes]:
-    """What is left of a pattern for the paths below `way`, however its start matches that."""
+def _below(pattern: bytes, relative: bytes) -> list[bytes]:
+    """What is left of a pattern for the paths below `relative`, however its start matches that."""
     parts = pattern.split(b"/")
     reached = {0}
-    for name in way.split(b"/"):
+    for name in relative.split(b"/"):
         for index, part in enumerate(parts):
             if part == b"**" and index in reached:
                 reached.add(index + 1)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from chimera import events, text
@@ -10,7 +11,7 @@ from chimera.errors import ConflictError, UsageError, WorkspaceError
 from chimera.linux import dirfd
 from chimera.remote import builder, entries, packs, revisions, streams
 from chimera.remote.address import Address, parse
-from chimera.remote.bucket import Bucket, ObjectExistsError, StorageError
+from chimera.remote.bucket import Bucket, ListedObject, ObjectExistsError, StorageError
 from chimera.remote.entries import HARD_LINK, PortableEntry
 from chimera.remote.leaks import Leaks
 from chimera.remote.lineage import Lineage
@@ -117,21 +118,21 @@ def _known(
     chosen = [each for each in listed if each.name in own]
     chosen += [each for each in listed if each.name not in own][: _MIN_OTHER_PACKS + (size >> 20)]
 
-    def index(number: int) -> dict[bytes, ChunkLocation]:
+    def index(pack: ListedObject) -> dict[bytes, ChunkLocation]:
         try:
-            return packs.read_index(bucket, chosen[number].name, chosen[number].size)
+            return packs.read_index(bucket, pack.name, pack.size)
         except packs.DamagedPackError:
             return {}
 
     known: dict[bytes, ChunkLocation] = {}
-    room = packs.MAX_CHUNKS // 2
+    budget = packs.MAX_CHUNKS // 2
     progress.begin("looking at packs", len(chosen))
-    for spots in bucket.each(index, range(len(chosen))):
+    for locations in bucket.each(index, chosen):
         progress.tick()
-        room -= len(spots)
-        if room < 0:
+        budget -= len(locations)
+        if budget < 0:
             break
-        known.update({key: spot for key, spot in spots.items() if key not in known})
+        known.update({key: location for key, location in locations.items() if key not in known})
     return known
 
 
@@ -148,7 +149,7 @@ class _PushPlan:
     """Hashes everything, and notes where each chunk that must be sent can be read again."""
 
     def __init__(self, opened: view.WorkspaceView, known: dict[bytes, ChunkLocation]) -> None:
-        self._opened, self._known = opened, known
+        self._view, self._known = opened, known
         self._used: set[str] = set()
         self._content = 0
         self.new: dict[bytes, _ChunkSource | bytes] = {}
@@ -157,7 +158,7 @@ class _PushPlan:
 
     def make(self) -> Revision:
         """Raises ValueError for what no pull would take."""
-        opened, described = self._opened, self._opened.workspace.manifest
+        opened, described = self._view, self._view.workspace.manifest
         found, records = entries.of(opened)
         opened.progress.begin("hashing", len(found))
         lines = [self._with_parts(entry).encode() for entry in found]
@@ -196,13 +197,13 @@ class _PushPlan:
         return streams.gather(map(self._keep, streams.cut(lines)), self._keep)
 
     def _with_parts(self, entry: PortableEntry) -> PortableEntry:
-        self._opened.progress.tick()
+        self._view.progress.tick()
         if entry.kind == HARD_LINK and entry.target in self._fresh:
             self.leaks.file(entry.path)
         if entry.kind != FILE or not entry.size:
             return entry
         parts, start = [], b""
-        with open(self._opened.tree.open(entry.path), "rb", 0) as file:
+        with open(self._view.tree.open(entry.path), "rb", 0) as file:
             for offset, size in _pieces(file.fileno(), entry.size):
                 content = os.pread(file.fileno(), size, offset)
                 start = start or content
@@ -215,7 +216,7 @@ class _PushPlan:
 
     def _with_copy(self, path: bytes, base: State) -> State:
         """A copy is one chunk, and the base's digest is its hash."""
-        content = self._opened.bases.content(path, base)
+        content = self._view.bases.content(path, base)
         if not content or packs.digest(content).hex() != base.digest:
             return base._replace(copy=0 if content == b"" else -1)
         self._content += len(content)
@@ -224,7 +225,7 @@ class _PushPlan:
         return base._replace(copy=0)
 
     def _events(self) -> Iterator[bytes]:
-        if not self._opened.workspace.has(events.FILE):
+        if not self._view.workspace.has(events.FILE):
             return
         offset = 0
         with open(self._open(events.FILE), "rb") as file:
@@ -238,8 +239,8 @@ class _PushPlan:
 
     def _open(self, file: bytes) -> int:
         if file.startswith(b"/"):
-            return self._opened.tree.open(file)
-        return os.open(file, dirfd.READ, dir_fd=self._opened.workspace.fd)
+            return self._view.tree.open(file)
+        return os.open(file, dirfd.READ, dir_fd=self._view.workspace.fd)
 
     def size(self) -> int:
         return sum(
@@ -301,11 +302,9 @@ def _commit(bucket: Bucket, address: Address, raw: bytes) -> None:
         bucket.write(key, raw, only_new=True)
     except ObjectExistsError:
         # If an answer was lost, the retry has met the first attempt.
-        try:
+        with suppress(StorageError):
             if bucket.read(key, 0, len(raw)) == raw:
                 return
-        except StorageError:
-            pass
         raise ConflictError(
             f"another push to {address._replace(revision=0)} came first, so this one lost; "
             "push to another name, or use --force to go on top of it"

@@ -77,14 +77,20 @@ def _claude(argv: Words) -> Words:
     if verb in _CLAUDE_WITHOUT_SETTINGS:
         return argv
     given = [
-        at for at, word in enumerate(_options(argv), 1) if word.partition(b"=")[0] == b"--settings"
+        index
+        for index, word in enumerate(_options(argv), 1)
+        if word.partition(b"=")[0] == b"--settings"
     ]
     if not given:
-        at = 2 if verb in _CLAUDE_REMOTE else 1
-        return (*argv[:at], b"--settings", _json(_CLAUDE_OFF), *argv[at:])
-    at = given[-1]
-    words = (*argv[:at], *argv[at].split(b"=", 1), *argv[at + 1 :])
-    before, value, after = words[: at + 1], b"".join(words[at + 1 : at + 2]), words[at + 2 :]
+        index = 2 if verb in _CLAUDE_REMOTE else 1
+        return (*argv[:index], b"--settings", _json(_CLAUDE_OFF), *argv[index:])
+    index = given[-1]
+    words = (*argv[:index], *argv[index].split(b"=", 1), *argv[index + 1 :])
+    before, value, after = (
+        words[: index + 1],
+        b"".join(words[index + 1 : index + 2]),
+        words[index + 2 :],
+    )
     if not value.strip().startswith(b"{"):
         wrapper = (b"/bin/sh", b"-c", _CLAUDE_FROM_FILE, b"sh", value, b"%d" % len(before))
         return (*wrapper, *words) if value else argv

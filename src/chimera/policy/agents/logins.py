@@ -189,12 +189,12 @@ class LoginFormat:
 
     def grants(self, fields: Fields) -> dict[KeyPath, Grant]:
         found = []
-        if self.main and (own := _at(fields, self.main[0])):
+        if self.main and (own := _object_at(fields, self.main[0])):
             found.append(Grant(*self.main, own))
         if self.servers:
             place, layout = self.servers
-            for name, entry in _at(fields, place).items():
-                if own := _at(entry, layout.within):
+            for name, entry in _object_at(fields, place).items():
+                if own := _object_at(entry, layout.within):
                     found.append(Grant((*place, name), layout, own, entry))
         return {each.place: each for each in found if each.refresh or each.access}
 
@@ -239,7 +239,7 @@ class LoginFormat:
         return result
 
 
-def _at(fields: Any, place: KeyPath) -> Fields:
+def _object_at(fields: Any, place: KeyPath) -> Fields:
     for name in place:
         fields = fields.get(name) if isinstance(fields, dict) else None
     return fields if isinstance(fields, dict) else {}

@@ -35,11 +35,11 @@ def settings(
         if (content := login(policy, file, raw)) != raw:
             copies[path] = content
     # Below --rw a copy would be read-only, and an agent has to write these files.
-    opened = policy.sources("rw")
+    writable = policy.sources("rw")
     return {
         path: api_keys.concealed(content, stored)
         for path, content in copies.items()
-        if not paths.enclosing(path, opened)
+        if not paths.enclosing(path, writable)
     }
 
 
@@ -64,7 +64,6 @@ def _for_one_project(path: bytes, project: bytes, cwd: bytes) -> bytes | None:
 
 def _own_variables(policy: Policy, path: bytes) -> bytes:
     """Gemini CLI and aider read ~/.env, which other programs' secrets share."""
-
     readers = [name for name in policy.agent if name in _PREFIXES]
     prefixes = tuple(prefix for name in readers for prefix in _PREFIXES[name])
     apis = (api for name in readers for api in catalog.KNOWN[name].apis)

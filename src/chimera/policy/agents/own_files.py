@@ -87,12 +87,10 @@ def _claude_conversations(directory: bytes, starts: set[bytes]) -> Iterator[byte
         name = _claude_name(text.decode(start))
         yield (own := paths.join(top, name))
         transcripts = [paths.join(own, each) for each in names(own) if each.endswith(b".jsonl")]
-        for transcript in sorted(transcripts, key=_changed, reverse=True)[:MAX_CONVERSATIONS]:
+        for transcript in sorted(transcripts, key=_mtime, reverse=True)[:MAX_CONVERSATIONS]:
             session = paths.split(transcript)[1].removesuffix(b".jsonl")
             if session.strip(b"."):
-                extras = (
-                    b"%s/%s/%s" % (directory, x, session) for x in (b"file-history", b"tasks")
-                )
+                extras = (directory + b"/file-history/" + session, directory + b"/tasks/" + session)
                 yield from filter(os.path.isdir, extras)
 
 
@@ -144,7 +142,7 @@ def names(directory: bytes) -> list[bytes]:
         return []
 
 
-def _changed(path: bytes) -> float:
+def _mtime(path: bytes) -> float:
     try:
         return os.lstat(path).st_mtime
     except OSError:

@@ -21,11 +21,11 @@ _UTF16_MARKS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
 _WITHOUT_OVERLAY = (b"vfat", b"msdos", b"exfat")
 
 
-def candidates(policy: Policy, request: RunContext) -> list[settings_files.SettingsFile]:
+def candidates(policy: Policy, context: RunContext) -> list[settings_files.SettingsFile]:
     """The settings files of the user, the system and the project's repository."""
-    variables = {**request.variables, **secrets.assigned(policy.env), b"HOME": request.home}
-    own = (request.project, *project.repository(request.project, request.home))
-    writable = {p for p in (*own, *policy.sources("rw")) if not paths.within(request.home, p)}
+    variables = {**context.variables, **secrets.assigned(policy.env), b"HOME": context.home}
+    own = (context.project, *project.repository(context.project, context.home))
+    writable = {p for p in (*own, *policy.sources("rw")) if not paths.within(context.home, p)}
     found = settings_files.find(homes.own(), variables, writable)
     return found + settings_files.of_repositories(own, variables)
 
@@ -33,7 +33,7 @@ def candidates(policy: Policy, request: RunContext) -> list[settings_files.Setti
 def find(
     files: list[settings_files.SettingsFile],
     policy: Policy,
-    request: RunContext,
+    context: RunContext,
     hidden: Hidden,
     table: dict[bytes, mounts.Mount],
 ) -> tuple[Hidden, dict[bytes, bytes], dict[bytes, bytes]]:
@@ -47,7 +47,7 @@ def find(
         files = files + settings_files.of_system_shells()
     else:
         files = [file for file in files if not file.is_program]
-    agents = _agents_copies(policy, request, hidden) if policy.agent else {}
+    agents = _agents_copies(policy, context, hidden) if policy.agent else {}
     contents: dict[bytes, bytes | None] = dict(agents)
     for file in {file.real: file for file in reversed(files)}.values():
         if file.real in agents:
@@ -84,10 +84,10 @@ def find(
     return with_originals, copies, read_only
 
 
-def _agents_copies(policy: Policy, request: RunContext, hidden: Hidden) -> dict[bytes, bytes]:
+def _agents_copies(policy: Policy, context: RunContext, hidden: Hidden) -> dict[bytes, bytes]:
     from chimera.policy.agents import masked_copies
 
-    found = masked_copies.settings(policy, request.home, request.project, request.cwd, hidden.shows)
+    found = masked_copies.settings(policy, context.home, context.project, context.cwd, hidden.shows)
     return {
         path: content
         for path, content in found.items()
@@ -131,7 +131,7 @@ def _blanker(policy: Policy, variables: Mapping[bytes, bytes]) -> _Blanker:
     values = {
         variables[name]: left or b""
         for name, left in blanked.items()
-        if name not in policy.env and _is_telling(name, variables[name])
+        if name not in policy.env and _is_distinctive(name, variables[name])
     }
     return _Blanker(policy.agent, tuple(values.items()), withheld, passed)
 
@@ -159,7 +159,7 @@ def _blank(blanker: _Blanker, file: settings_files.SettingsFile, content: bytes)
 _blank_cached = functools.lru_cache(maxsize=128)(_blank)
 
 
-def _is_telling(name: bytes, value: bytes) -> bool:
+def _is_distinctive(name: bytes, value: bytes) -> bool:
     """Whether a value means the secret wherever it stands. `postgres` does not, nor does a path."""
     if name.upper().endswith(_IDENTITIES):
         return False

@@ -8,8 +8,7 @@ from chimera import paths
 
 
 class Visibility:
-    """A *closed* directory holds nothing of the host's but the closed directories and *shown* paths
-    in it.
+    """Of the host's entries, a *closed* directory holds only closed ones and *shown* paths.
 
     A shown path is there with all below it. What no closed directory holds is there too.
     """

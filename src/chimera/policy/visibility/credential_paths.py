@@ -167,8 +167,7 @@ _DATA_ENDINGS = frozenset(b"json jsonl yaml yml toml ini conf cfg txt db sqlite"
 
 
 def is_login_name(name: bytes) -> bool:
-    """Of a file at the top of a tool's own directory, where a tool that no list knows may keep
-    one."""
+    """Of a file at the top of a tool's directory, where an unlisted tool may keep its login."""
     stem, dot, ending = name.lower().lstrip(b".").partition(b".")
     if name.startswith(b".env") or ending == b"key":
         return True

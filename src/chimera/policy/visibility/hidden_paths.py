@@ -12,9 +12,6 @@ from chimera.policy.options import Policy
 from chimera.policy.visibility import credential_paths, homes, host_files, ssh, tool_paths
 from chimera.policy.visibility.closed import Visibility
 
-pass
-
-
 DIRECTORY, FILE, MISSING = "folder", "file", "missing"
 _MAX_LOOKED_AT = 200
 _IN_SHARED = (
@@ -92,17 +89,15 @@ def _credentials(
 ) -> dict[bytes, str]:
     """All but those that --show names exactly. To show a directory above one is not to name it."""
     own = homes.own()
-    pending = [
-        (path, False)
-        for path in (*_well_known(own, resolver, visibility), *_others_logins(policy, own))
-    ]
-    pending += [
-        (entry.path, False)
+    suspects = [*_well_known(own, resolver, visibility), *_others_logins(policy, own)]
+    suspects += [
+        entry.path
         for directory in visibility.installations
         for entry in dirfd.entries(directory)[:_MAX_LOOKED_AT]
         if credential_paths.is_login_name(entry.name) and entry.is_file(follow_symlinks=False)
         if not os.access(entry.path, os.X_OK)
     ]
+    pending = [(path, False) for path in suspects]
     pending += [(path, True) for path in _transcripts(policy, own, visibility)]
     named = set(policy.show)
     revealed = named.intersection(resolver.find(path)[0] for path, _ in pending) if named else ()
@@ -199,9 +194,7 @@ def _well_known(
         for (_, usual), names in _IN_SHARED:
             yield from named_in(paths.join(home, usual), names)
         yield from ssh.private_files(home)
-    moved = [
-        (variable, rest) for variable, rest in credential_paths.MOVED_BY if variable in environ
-    ]
+    moved = [(name, rest) for name, rest in credential_paths.MOVED_BY if name in environ]
     for (variable, _), names in _IN_SHARED:
         moved += [(variable, b"/" + name) for name in names] if variable in environ else []
     for variable, rest in moved:
@@ -209,9 +202,7 @@ def _well_known(
             if value.startswith(b"/") and not value.startswith(b"/dev/"):
                 yield paths.normal(b"/" + value + rest)
     if os.geteuid() == 0:
-        yield from [
-            entry.path for entry in dirfd.entries(b"/etc/ssh") if entry.name.endswith(b"_key")
-        ]
+        yield from (key.path for key in dirfd.entries(b"/etc/ssh") if key.name.endswith(b"_key"))
 
 
 def _transcripts(policy: Policy, own_homes: set[bytes], visibility: Visibility) -> list[bytes]:
@@ -239,16 +230,15 @@ def _others_logins(policy: Policy, own_homes: set[bytes]) -> Iterator[bytes]:
         for directory in directories.console_candidates(os.environb, own_homes):
             yield paths.normal(directory + b"/credentials")
     for agent, names in directories.LOGINS.items():
-        for directory in (
-            () if agent in policy.agent else agent_directories(agent, policy.env, own_homes)
-        ):
-            directory = paths.normal(directory)
+        if agent in policy.agent:
+            continue
+        for directory in map(paths.normal, agent_directories(agent, policy.env, own_homes)):
             yield from [paths.join(directory, name) for name in names]
             if agent != "claude":
                 continue
             # Signing in with a Console account puts a key among the settings, and their copies.
             for settings in (directory + b".json", directory + b"/.claude.json"):
-                if _holds(settings, (b'"primaryApiKey"',)):
+                if b'"primaryApiKey"' in host_files.read_start(settings):
                     yield from (settings, settings + b".backup", paths.join(directory, b"backups"))
 
 
@@ -271,11 +261,6 @@ def _links_out(directory: bytes, *, deeper: bool = True) -> list[bytes]:
     return found
 
 
-def _holds(path: bytes, marks: tuple[bytes, ...]) -> bool:
-    content = host_files.read_start(path)
-    return any(mark in content for mark in marks)
-
-
 def is_missing_at(path: bytes, mark: bytes) -> bool:
     """Whether the host lacks the last name on the path that holds `mark`."""
     start, _, rest = path.rpartition(mark)
@@ -287,11 +272,7 @@ def by_work_tree(hidden: Hidden) -> dict[bytes, set[bytes]]:
     existing = {path for path, kind in hidden.kinds.items() if kind != MISSING}
     existing.update(path for path in hidden.credentials if path in hidden.kinds)
     existing.difference_update(hidden.state)
-    shown = (
-        directory
-        for directory in paths.above(existing)
-        if hidden.shows(paths.join(directory, b".git"))
-    )
+    shown = (top for top in paths.above(existing) if hidden.shows(paths.join(top, b".git")))
     tops = {directory for directory in shown if os.access(paths.join(directory, b".git"), os.F_OK)}
     found: dict[bytes, set[bytes]] = {}
     for path in existing if tops else ():

@@ -62,11 +62,10 @@ def _holds_homes(directory: bytes) -> bool:
 def _local_accounts() -> list[bytes]:
     """From the file, since listing a directory service's accounts can take minutes."""
     try:
-        rows = [
-            line.split(b":") for line in host.read(os.path.realpath(b"/etc/passwd")).split(b"\n")
-        ]
+        passwd = host.read(os.path.realpath(b"/etc/passwd"))
     except OSError:
         return []
+    rows = [line.split(b":") for line in passwd.split(b"\n")]
     return [
         paths.normal(row[5])
         for row in rows

@@ -16,7 +16,7 @@ SHOWN = "shown"  # its source, as the guest would have that without any of these
 READ_ONLY = "read-only"  # the same, but read-only
 THROUGH = "through"  # its source on the host itself
 MEMORY = "memory"
-NOTHING = "nothing"  # only the ways to deeper places
+NOTHING = "nothing"  # only the directories above deeper places
 
 SYSTEM = (b"/proc", b"/sys", b"/dev")
 _MAPPED = {"ro": READ_ONLY, "rw": THROUGH, "cow": SHOWN}
@@ -145,8 +145,7 @@ class Places:
         return list(dict.fromkeys(found))
 
     def working_directory(self, cwd: bytes) -> bytes | None:
-        """Where a guest starts whose caller is in `cwd`. None if the guest has no such
-        directory."""
+        """Where a guest starts whose caller is in `cwd`. None if the guest lacks that directory."""
         names = self.to_guest(cwd)
         if names and cwd not in names:
             return names[0]

@@ -72,9 +72,8 @@ def _configured_work_trees(git_directory: bytes) -> list[bytes]:
         for line in _read(paths.join(git_directory, name)).splitlines():
             key, _, value = line.partition(b"=")
             if key.strip().lower() == b"worktree":
-                found.append(
-                    os.path.realpath(os.path.join(git_directory, value.strip().strip(b'"')))
-                )
+                work_tree = os.path.join(git_directory, value.strip().strip(b'"'))
+                found.append(os.path.realpath(work_tree))
     return found
 
 

@@ -2,6 +2,7 @@
 
 import os
 import stat
+from collections.abc import Iterable
 from typing import Any
 
 from chimera import paths, text
@@ -27,7 +28,7 @@ def resolve(given: Policy) -> Policy:
     real["tmpfs"] = tuple(map(paths.normal, given.tmpfs))
     # These are the guest's paths, which the host's symlinks say nothing of if they are moved.
     in_guest = paths.normal if given.rootfs else os.path.realpath
-    real["allow_exec"] = _unique(list(map(in_guest, given.allow_exec)))
+    real["allow_exec"] = _unique(map(in_guest, given.allow_exec))
     if given.rootfs:
         real["rootfs"] = _existing("rootfs", given.rootfs)
     hide = list(given.hide)
@@ -60,7 +61,7 @@ def _check_single(given: Policy) -> None:
                 )
 
 
-def _unique(items: list[bytes]) -> tuple[bytes, ...]:
+def _unique(items: Iterable[bytes]) -> tuple[bytes, ...]:
     return tuple(dict.fromkeys(items))
 
 
@@ -86,9 +87,8 @@ def _mode(name: str, path: bytes) -> int:
     try:
         return os.stat(path).st_mode
     except OSError as error:
-        is_pair = name in ACCESS and b":" in path
         hint = "give a path that exists"
-        if is_pair:
+        if name in ACCESS and b":" in path:
             hint += ", and after a colon an absolute one"
         raise UsageError(f"--{name} {text.show(path)}: {error.strerror}; {hint}") from None
 
@@ -148,9 +148,9 @@ def revalidate(stored: Policy) -> tuple[Policy, list[str]]:
         for name in ("rw", "cow", "socket")
     }
     # A symlink stays while it leads towards a path that is shown.
-    ways = {*stored.show, *paths.above(stored.show)}
+    towards_shown = {*stored.show, *paths.above(stored.show)}
     kept["show"] = tuple(
-        p for p in stored.show if stays("show", p, valid=os.path.realpath(p) in ways)
+        p for p in stored.show if stays("show", p, valid=os.path.realpath(p) in towards_shown)
     )
     kept["mapped"] = tuple(m for m in stored.mapped if stays(m[0], m[1], valid=_is_real(m[1])))
     nodes = [p for p in stored.device if _is_real(p) and _is_device(os.stat(p).st_mode)]

@@ -45,10 +45,7 @@ IN_HOME = {
 }
 
 IN_CONFIG = {
-    "shell": b"""
-        zsh/ bash/ shell/ environment.d/
-        tmux/tmux.conf
-    """,
+    "shell": b"zsh/ bash/ shell/ environment.d/ tmux/tmux.conf",
     "fish": b"fish/config.fish fish/fish_variables fish/conf.d/ fish/functions/",
     "git": b"git/config",
     "ini": b"pip/pip.conf npm/npmrc pnpm/rc pnpm/auth.ini go/env nix/nix.conf",
@@ -189,12 +186,9 @@ def of_repositories(tops: Iterable[bytes], variables: Mapping[bytes, bytes]) -> 
             continue
         if os.access(directory + b"/HEAD", os.F_OK):
             pending += [(directory + name, "git") for name in (b"/config", b"/config.worktree")]
-            directories += host_files.matches(directory + b"/modules/*") + host_files.matches(
-                directory + b"/worktrees/*"
-            )
-        elif (
-            b"/modules/" in directory.partition(b".git")[2]
-        ):  # A submodule's name can hold slashes.
+            directories += host_files.matches(directory + b"/modules/*")
+            directories += host_files.matches(directory + b"/worktrees/*")
+        elif b"/modules/" in directory.partition(b".git")[2]:  # A submodule's name can hold a `/`.
             directories += host_files.matches(directory + b"/*")
     return _read_all(pending, variables, (paths.ROOT,))
 
@@ -203,7 +197,8 @@ def of_system_shells() -> list[SettingsFile]:
     """Mostly the distribution's programs, but an image may export a token in one."""
     listed = _listed(b"", {"shell": SYSTEM_START_UP})
     return [
-        SettingsFile(path, os.path.realpath(path), it, None, is_program=True) for path, it in listed
+        SettingsFile(path, os.path.realpath(path), syntax, None, is_program=True)
+        for path, syntax in listed
     ]
 
 
@@ -218,9 +213,8 @@ def _files(path: bytes, syntax: str) -> list[tuple[bytes, str]]:
     if not path.endswith(b"/"):
         return [(path, syntax)]
     endings = ENDINGS.get(syntax, b"")
-    return [
-        (each, syntax) for each in sorted(host_files.matches(path + b"*")) if each.endswith(endings)
-    ]
+    inside = sorted(host_files.matches(path + b"*"))
+    return [(each, syntax) for each in inside if each.endswith(endings)]
 
 
 def _read_all(
@@ -287,9 +281,13 @@ def _sourced(content: bytes, known: dict[bytes, bytes]) -> list[bytes]:
     found = []
     loops: dict[bytes, list[bytes]] = {}
     for words in _naming_lines(content):
-        for at, word in enumerate(words[1:-1], 1):
-            following = words[at + 1 : words.index(b";", at)]
-            if word in (b"source", b".", b"\\.") and following and words[at - 1] in _COMMAND_STARTS:
+        for index, word in enumerate(words[1:-1], 1):
+            following = words[index + 1 : words.index(b";", index)]
+            if (
+                word in (b"source", b".", b"\\.")
+                and following
+                and words[index - 1] in _COMMAND_STARTS
+            ):
                 name = following[0].strip(b'"${}')
                 found += loops.get(name) or _matching(following[0], known)
             elif word == b"for" and following[1:2] == [b"in"]:
@@ -318,10 +316,10 @@ def _naming_lines(content: bytes) -> list[list[bytes]]:
 def _words(line: bytes) -> list[bytes]:
     """Split at spaces outside quotes, which are left out. Each operator becomes a `;`."""
     pieces = line.replace(b"'", b'"').split(b'"')
-    for at, piece in enumerate(pieces):
-        is_quoted = at % 2
+    for index, piece in enumerate(pieces):
+        is_quoted = index % 2
         spaced = piece.replace(b"&", b";").replace(b"|", b";").replace(b";", b" ; ")
-        pieces[at] = piece.replace(b" ", b"\0") if is_quoted else spaced
+        pieces[index] = piece.replace(b" ", b"\0") if is_quoted else spaced
     return [word.replace(b"\0", b" ") for word in b"".join(pieces).split()]
 
 

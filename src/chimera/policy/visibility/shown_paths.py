@@ -43,19 +43,19 @@ class RunContext(NamedTuple):
     """What the policy's agent needs."""
 
 
-def find(policy: Policy, request: RunContext, table: dict[bytes, mounts.Mount]) -> Visibility:
+def find(policy: Policy, context: RunContext, table: dict[bytes, mounts.Mount]) -> Visibility:
     private = homes.private(table)
-    opened = {*policy.show, *policy.sources("rw")}
-    private = {directory for directory in private if not paths.enclosing(directory, opened)}
-    own = (request.project, *project.repository(request.project, request.home))
-    finder = _ShownPaths(private, request, writable={*own, *policy.sources("rw")})
-    finder.shown.update(own, opened, _granted(policy, private))
-    finder.add_tools(dict(request.variables) | _assigned(policy))
-    for path in request.needed:
+    granted = {*policy.show, *policy.sources("rw")}
+    private = {directory for directory in private if not paths.enclosing(directory, granted)}
+    own = (context.project, *project.repository(context.project, context.home))
+    finder = _ShownPaths(private, context, writable={*own, *policy.sources("rw")})
+    finder.shown.update(own, granted, _granted(policy, private))
+    finder.add_tools(dict(context.variables) | _assigned(policy))
+    for path in context.needed:
         finder.add_settings(path)
-    for path in request.included:
+    for path in context.included:
         finder.add(path)
-    for word in request.typed:
+    for word in context.typed:
         finder.add_typed(word)
     for path in (*policy.tmpfs, *(dest for _, _, dest in policy.mapped)):
         finder.add_mount_point(path)
@@ -80,13 +80,13 @@ def _assigned(policy: Policy) -> dict[bytes, bytes]:
 class _ShownPaths:
     """Collects the paths to show, following only the symlinks that no guest can have made."""
 
-    def __init__(self, private: set[bytes], request: RunContext, writable: set[bytes]) -> None:
+    def __init__(self, private: set[bytes], context: RunContext, writable: set[bytes]) -> None:
         self.shown: set[bytes] = set()
         self.kept: set[bytes] = set()
         self.installations: set[bytes] = set()
-        self._private, self._request = private, request
+        self._private, self._context = private, context
         # A project such as `/` holds the homes, but no guest of its can write in those.
-        self._writable = {path for path in writable if not paths.within(request.home, path)}
+        self._writable = {path for path in writable if not paths.within(context.home, path)}
         self._known: dict[bytes, tuple[bytes, int] | None] = {b"": (paths.ROOT, stat.S_IFDIR)}
         self._shared: set[bytes] = set()
         self._program_directories: set[bytes] = set()
@@ -98,10 +98,10 @@ class _ShownPaths:
         if path not in self._known:
             above, _, name = path.rpartition(b"/")
             directory = self._resolve(above, links)
-            is_directory = directory is not None and stat.S_ISDIR(directory[1])
-            self._known[path] = (
-                self._step(directory[0], name, links) if directory and is_directory else None
-            )
+            if directory and stat.S_ISDIR(directory[1]):
+                self._known[path] = self._step(directory[0], name, links)
+            else:
+                self._known[path] = None
         return self._known[path]
 
     def _step(self, directory: bytes, name: bytes, links: int) -> tuple[bytes, int] | None:
@@ -135,7 +135,7 @@ class _ShownPaths:
         rest = paths.relative(path, top)
         if top == homes.ALL_HOMES:  # another user's
             rest = rest.partition(b"/")[2]
-        return not rest or rest in tool_paths.SHARED or paths.within(self._request.home, path)
+        return not rest or rest in tool_paths.SHARED or paths.within(self._context.home, path)
 
     def add(self, path: bytes) -> bytes | None:
         """Show one thing that a tool needs. Returns its real path, if that is now shown."""
@@ -147,7 +147,7 @@ class _ShownPaths:
         return real
 
     def add_tools(self, variables: Mapping[bytes, bytes]) -> None:
-        home = self._request.home
+        home = self._context.home
         for name in (b"HOME", b"PWD"):  # for the symlinks by which the user knows these
             self._real(variables.get(name, b""))
         bases = {tool_paths.HOME: [home]}
@@ -165,23 +165,19 @@ class _ShownPaths:
                     for path in host_files.present(directory, host_files.words(names)):
                         add(path)
         for places, variable, keys in tool_paths.PATH_KEYS:
-            files = [
-                paths.join(directory, name) for base, name in places for directory in bases[base]
-            ]
+            files = [paths.join(top, name) for base, name in places for top in bases[base]]
             self._add_named_in([*files, variables.get(variable, b"")], keys.split())
         self._add_ssh_settings(home)
         self._add_named_by(variables)
         for path in (*tool_paths.SYSTEM_LINKS, _PACKAGE):
             self.add(path)
-        for directory in (
-            *variables.get(b"PATH", b"").split(b":"),
-            paths.join(home, b".local/bin"),
-        ):
+        search_path = variables.get(b"PATH", b"").split(b":")
+        for directory in (*search_path, paths.join(home, b".local/bin")):
             self._add_program_directory(directory)
         self._add_program(os.fsencode(sys.executable))
         self.add(os.fsencode(sys.base_prefix))
-        if b"/" in self._request.program:
-            self._add_program(os.path.join(self._request.cwd, self._request.program))
+        if b"/" in self._context.program:
+            self._add_program(os.path.join(self._context.cwd, self._context.program))
 
     def _add_named_by(self, variables: Mapping[bytes, bytes]) -> None:
         for name in tool_paths.PATH_VARIABLES.intersection(variables):
@@ -196,12 +192,12 @@ class _ShownPaths:
 
     def add_settings(self, path: bytes) -> None:
         """A dotfile manager makes a symlink of a directory, or of each file in it."""
-        pending, room = [self.add(path)], _MAX_SETTINGS_ENTRIES
+        pending, budget = [self.add(path)], _MAX_SETTINGS_ENTRIES
         for directory in pending:
-            if directory is None or room <= 0 or paths.enclosing(directory, self._writable):
+            if directory is None or budget <= 0 or paths.enclosing(directory, self._writable):
                 continue
-            entries = dirfd.entries(directory)[:room]
-            room -= len(entries) + 1
+            entries = dirfd.entries(directory)[:budget]
+            budget -= len(entries) + 1
             for entry in entries:
                 if entry.is_symlink():
                     pending.append(self.add(entry.path))
@@ -214,7 +210,7 @@ class _ShownPaths:
             if real is None or paths.enclosing(real, self._writable):
                 continue
             for key, value in _assignments(host_files.read_start(real), keys):
-                path = _expanded(value, self._request.home)
+                path = _expanded(value, self._context.home)
                 if key == b"path" and len(files) < _MAX_INCLUDES:  # git's include
                     files.append(path := os.path.join(paths.parent(file), path))
                 self.add(path)
@@ -223,10 +219,8 @@ class _ShownPaths:
         directory = paths.join(home, b".ssh")
         if self._real(directory):
             included, _ = ssh.configuration(directory + b"/config", home)
-            for path in (
-                *included,
-                *(e.path for e in dirfd.entries(directory) if e.name[-4:] == b".pub"),
-            ):
+            public_keys = [e.path for e in dirfd.entries(directory) if e.name.endswith(b".pub")]
+            for path in (*included, *public_keys):
                 self.add(path)
 
     def _add_program_directory(self, given: bytes) -> None:
@@ -267,8 +261,7 @@ class _ShownPaths:
             self._add_run_by(real)
 
     def _add_package(self, program: bytes) -> None:
-        """An npm package needs those beside it, and an unpacked archive the rest of its
-        directory."""
+        """An npm package needs those beside it, and an unpacked archive its whole directory."""
         top, found, _ = program.partition(b"/node_modules/")
         directory = paths.parent(program)
         if found:
@@ -277,7 +270,7 @@ class _ShownPaths:
             self._add_if_installation(directory)
 
     def _add_if_installation(self, directory: bytes) -> bool:
-        is_dotted = _is_in_dot_directory(directory, self._request.home)
+        is_dotted = _is_in_dot_directory(directory, self._context.home)
         if self._is_shared(directory) or not (
             is_dotted or _has(directory, tool_paths.INSTALLATION_MARKS)
         ):
@@ -286,9 +279,8 @@ class _ShownPaths:
         is_mixed = is_tools_top or _has(directory, tool_paths.CHECKOUT_MARKS)
         if is_mixed and not _has(directory, (b"pyvenv.cfg", b"conda-meta")):
             for entry in dirfd.entries(directory)[:_MAX_PROGRAMS]:
-                is_code = entry.name.endswith(tool_paths.CODE_ENDINGS) or os.access(
-                    entry.path, os.X_OK
-                )
+                is_code = entry.name.endswith(tool_paths.CODE_ENDINGS)
+                is_code = is_code or os.access(entry.path, os.X_OK)
                 if entry.name in tool_paths.INSTALLATION_PARTS or (is_code and not entry.is_dir()):
                     self.add(entry.path)
         else:
@@ -312,7 +304,7 @@ class _ShownPaths:
         self._add_program(words[0])
         if words[-1].endswith(b"sh") and len(start) < _MAX_WRAPPER_SIZE:
             for word in rest.translate(None, b"\"'").replace(b"\0", b" ").split():
-                path = _expanded(word, self._request.home)
+                path = _expanded(word, self._context.home)
                 if path.startswith(b"/") and os.access(path, os.X_OK) and os.path.isfile(path):
                     self._add_program(path)
 
@@ -343,10 +335,10 @@ class _ShownPaths:
         """A whole word, or what follows `=` or `@` in one."""
         # A glob brings the names of a guest's files, such as `a=..`, but those hold no slash.
         inner = [word.partition(mark)[2] for mark in (b"=", b"@")]
-        for given in (word, *(_expanded(w, self._request.home) for w in inner if b"/" in w)):
+        for given in (word, *(_expanded(w, self._context.home) for w in inner if b"/" in w)):
             if not given or b"\n" in given:
                 continue
-            path = os.path.join(self._request.cwd, given)
+            path = os.path.join(self._context.cwd, given)
             if real := self._real(path):
                 self.shown.add(real)
             elif directory := self._real(os.path.dirname(path.rstrip(b"/"))):
@@ -359,8 +351,7 @@ class _ShownPaths:
 
 
 def _is_in_dot_directory(directory: bytes, home: bytes) -> bool:
-    """Installers make directories such as ~/.tool and ~/.local/share/tool. People make the
-    others."""
+    """Installers make such as ~/.tool and ~/.local/share/tool. People make the others."""
     if not (paths.within(directory, home) and paths.relative(directory, home).startswith(b".")):
         return False
     inside = (each for each in (directory, *paths.ancestors(directory)) if len(each) > len(home))

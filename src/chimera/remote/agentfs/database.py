@@ -87,11 +87,11 @@ class Database:
             return
         names = ", ".join(f'"{name}"' if name in present else "NULL" for name in columns)
         types = list(columns.values())
-        room = 2 * self._size  # UTF-16 can grow on its way to UTF-8.
+        budget = 2 * self._size  # UTF-16 can grow on its way to UTF-8.
         for row in self._db.execute(f"SELECT {names} FROM {table} NOT INDEXED"):
             # Pages that refer to each other, or a long default, let a small file yield without end.
-            room -= 8 + sum(len(value) for value in row if isinstance(value, bytes))
-            if room < 0:
+            budget -= 8 + sum(len(value) for value in row if isinstance(value, bytes))
+            if budget < 0:
                 raise ValueError(f"{table} has more than the file can hold")
             if not all(map(isinstance, row, types)):
                 raise ValueError(f"a row of {table} has the wrong form")

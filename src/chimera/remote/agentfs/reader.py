@@ -120,9 +120,8 @@ class _DatabaseReader:
             for key, name in _FILES.items():
                 fd = os.open(name, dirfd.CREATE, 0o600, dir_fd=self._new.fd)
                 files[key] = stack.enter_context(open(fd, "wb"))
-            for key, start, data in self._db.rows(
-                "chimera_file", name=bytes, start=int, data=bytes
-            ):
+            rows = self._db.rows("chimera_file", name=bytes, start=int, data=bytes)
+            for key, start, data in rows:
                 limit = MAX_BYTES if key == b"copies" else MAX_LIST_SIZE
                 if key not in files or start != files[key].tell() or start + len(data) > limit:
                     raise ValueError("a row of chimera_file is out of place")
@@ -179,7 +178,7 @@ class _DatabaseReader:
                 raise ValueError(f"the entry {text.quote(name[:200])} makes no sense")
             held.setdefault(directory, []).append((name, inode))
         found: dict[bytes, PortableEntry] = {}
-        pending, entered, room = [(top, ROOT_INODE)], {ROOT_INODE}, MAX_LIST_SIZE
+        pending, entered, budget = [(top, ROOT_INODE)], {ROOT_INODE}, MAX_LIST_SIZE
         while pending:
             directory, above = pending.pop()
             for name, inode in held.get(above, ()):
@@ -187,7 +186,7 @@ class _DatabaseReader:
                 path = paths.join(directory, name)
                 builder.check_path(path)
                 entry = inodes[inode]._replace(path=path)
-                if (room := room - len(path)) < 0:
+                if (budget := budget - len(path)) < 0:
                     raise ValueError(f"its paths take over {MAX_LIST_SIZE >> 30} GiB")
                 if path in found or inode in entered:
                     raise ValueError(f"{text.quote(path[-200:])} comes twice, or holds itself")
@@ -231,8 +230,7 @@ class _DatabaseReader:
 def _fill_in(found: dict[bytes, PortableEntry], records: dict[bytes, State]) -> int:
     """Give a base to what AgentFS's own tools wrote. Returns for how many none is known.
 
-    Their directories have modes that nobody chose, so one that the host has is taken as it is
-    there.
+    Their directories have modes that nobody chose, so one that the host has is taken from there.
     """
     unknown = 0
     implied: dict[bytes, State | None] = {}

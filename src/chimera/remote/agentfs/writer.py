@@ -98,7 +98,7 @@ class _DatabaseWriter:
     """Fills the tables from one workspace."""
 
     def __init__(self, opened: view.WorkspaceView, db: sqlite3.Connection) -> None:
-        self._opened, self._db = opened, db
+        self._view, self._db = opened, db
         self._now = int(time.time())
         self._inodes = {paths.ROOT: ROOT_INODE}
 
@@ -106,7 +106,7 @@ class _DatabaseWriter:
         self._db.execute(f"INSERT INTO {table} VALUES ({','.join('?' * len(values))})", values)
 
     def write(self) -> None:
-        opened, workspace = self._opened, self._opened.workspace
+        opened, workspace = self._view, self._view.workspace
         found, records = entries.of(opened)
         try:
             builder.check_amounts(len(found), sum(entry.size for entry in found))
@@ -124,10 +124,8 @@ class _DatabaseWriter:
         self._insert("fs_overlay_config", "base_path", "/")
         self._tree(found)
         self._bases(records)
-        count = 0
-        for count, call in enumerate(
-            calls.of_events(history.read(workspace, ("start", "exit"))), 1
-        ):
+        count, commands = 0, history.read(workspace, ("start", "exit"))
+        for count, call in enumerate(calls.of_events(commands), 1):
             self._insert("tool_calls", count, *call)
         if workspace.has(events.FILE):
             with open(os.open(events.FILE, dirfd.READ, dir_fd=workspace.fd), "rb") as log:
@@ -140,7 +138,7 @@ class _DatabaseWriter:
         self._insert("chimera_config", "last_call", str(count))
 
     def _tree(self, found: list[PortableEntry]) -> None:
-        opened = self._opened
+        opened = self._view
         twins = Counter(entry.target for entry in found if entry.kind == HARD_LINK)
         present = {entry.path for entry in found}
         opaque = {entry.path for entry in found if entry.kind == OPAQUE}
@@ -176,7 +174,7 @@ class _DatabaseWriter:
         if entry.kind == LINK:
             self._insert("fs_symlink", inode, _text_or_blob(entry.target))
         elif entry.size:
-            with open(self._opened.tree.open(entry.path), "rb") as file:
+            with open(self._view.tree.open(entry.path), "rb") as file:
                 pieces = enumerate(iter(lambda: file.read(_CHUNK), b""))
                 rows = ((inode, number, piece) for number, piece in pieces)
                 self._db.executemany("INSERT INTO fs_data VALUES (?,?,?)", rows)
@@ -185,7 +183,7 @@ class _DatabaseWriter:
         """With only those copies that a base still points to."""
         end = 0
         for path, base in records.items():
-            content = self._opened.bases.content(path, base)
+            content = self._view.bases.content(path, base)
             records[path] = base._replace(copy=-1 if content is None else end)
             if content:
                 self._insert("chimera_file", "copies", end, content)

@@ -60,8 +60,7 @@ def check_count(count: int) -> None:
 
 
 def local_whiteout_format(new: WorkspaceDir) -> Manifest:
-    """For the `Tree` that is to be filled. This state directory may be unable to hold
-    overlayfs's."""
+    """For the `Tree` to be filled. This state directory may be unable to hold overlayfs's."""
     local = Manifest(0, b"/", b"/", b"/", (), Policy())
     if can_hold_deletions(new.fd, mounts.current()):
         return local
@@ -75,8 +74,7 @@ def adopt(
     local: Manifest,
     opaque: Mapping[bytes, bool],
 ) -> Manifest:
-    """Once the tree is filled and the bases are written. `opaque` has each of the tree's
-    directories.
+    """Once the tree is filled and the bases are written. `opaque` has each of its directories.
 
     Returns the manifest to save, which has none of the grants.
     """

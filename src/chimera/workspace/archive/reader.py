@@ -48,21 +48,21 @@ class _Input:
         start = file.peek(8)
         module = next((m for magic, m in _COMPRESSIONS.items() if start.startswith(magic)), None)
         self._file: IO[bytes] = importlib.import_module(module).open(file) if module else file
-        self._header_room: int | None = None
+        self._header_budget: int | None = None
 
     @contextmanager
     def headers(self) -> Iterator[None]:
         """Around each call in which tarfile reads the headers of one member."""
-        self._header_room = MAX_HEADER + 2 * tarfile.RECORDSIZE  # It reads whole records.
+        self._header_budget = MAX_HEADER + 2 * tarfile.RECORDSIZE  # It reads whole records.
         try:
             yield
         finally:
-            self._header_room = None
+            self._header_budget = None
 
     def read(self, size: int) -> bytes:
-        if self._header_room is not None:
-            self._header_room -= size
-            if size < 0 or self._header_room < 0:
+        if self._header_budget is not None:
+            self._header_budget -= size
+            if size < 0 or self._header_budget < 0:
                 raise ValueError(f"a header is larger than {MAX_HEADER >> 20} MiB")
         try:
             return self._file.read(size)
@@ -108,7 +108,7 @@ class _Importer:
 
     def __init__(self, new: store.WorkspaceDir, source: _Input, progress: Progress) -> None:
         self._new, self._source, self._progress = new, source, progress
-        self._room = MAX_BYTES
+        self._budget = MAX_BYTES
         self._local = foreign.local_whiteout_format(new)
         self._directories: list[tuple[bytes, _Attributes]] = []
         self._nesting = 0
@@ -176,11 +176,11 @@ class _Importer:
             if not end <= start <= start + length <= info.size:
                 raise ValueError(f"the holes of {text.quote(info.name)} make no sense")
             end = start + length
-            self._room -= length
-        if self._room < 0:
+            self._budget -= length
+        if self._budget < 0:
             raise ValueError(f"it holds more than {MAX_BYTES >> 30} GiB")
-        workspace = sum(length for _, length in stretches)
-        if not 0 <= tar.offset - info.offset_data - workspace < tarfile.BLOCKSIZE:
+        data_size = sum(length for _, length in stretches)
+        if not 0 <= tar.offset - info.offset_data - data_size < tarfile.BLOCKSIZE:
             raise ValueError(f"the holes of {text.quote(info.name)} make no sense")
         assert tar.fileobj
         for start, length in stretches:
@@ -251,11 +251,8 @@ def _set_xattrs(file: int | bytes, info: tarfile.TarInfo) -> None:
     if not isinstance(encoded, dict):
         raise ValueError(f"the xattrs of {text.quote(info.name)} make no sense")
     for name, value in encoded.items():
-        if (
-            not name.startswith("user.")
-            or name.startswith(OWN_XATTRS)
-            or not isinstance(value, str)
-        ):
+        is_allowed = name.startswith("user.") and not name.startswith(OWN_XATTRS)
+        if not is_allowed or not isinstance(value, str):
             raise ValueError(f"{text.quote(info.name)} has the forbidden xattr {text.quote(name)}")
         os.setxattr(file, name, base64.b64decode(value))
     if ACL in info.pax_headers:

@@ -139,7 +139,8 @@ def _write_entry(out: IO[bytes], tree: Tree, entry: WalkEntry, first_names: dict
         info.type, info.linkname = tarfile.LNKTYPE, first_names[new.inode]
     elif new.kind == state.DIRECTORY:
         extra.update(_xattr_headers(state.directory_xattrs(tree, path)))
-        extra.update({OPAQUE: "y"} if tree.is_opaque(path) else {})
+        if tree.is_opaque(path):
+            extra[OPAQUE] = "y"
     if info.type != tarfile.REGTYPE:
         out.write(_header(info))
         return
