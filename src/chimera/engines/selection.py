@@ -16,18 +16,18 @@ from chimera.workspace.store import WorkspaceDir
 
 
 def candidates(asked: str, *, has_handler: bool) -> list[str]:
-    """The engines to try for a value of --engine, best first. `has_handler`: there is a handler."""
-    here = {name: it for name, it in ENGINES.items() if abi.MACHINE == "x86_64" or not it.x86_only}
-    able = {name: it for name, it in here.items() if it.handlers or not has_handler}
+    """The engines to try for a value of --engine, best first."""
+    here = [name for name in ENGINES if abi.MACHINE == "x86_64" or not ENGINES[name].x86_only]
+    able = [name for name in here if ENGINES[name].handlers or not has_handler]
     if not able:
         raise SetupError("handlers and `chimera trace` work on x86-64 alone")
     if asked == "auto":
-        return [name for name, it in able.items() if it.auto and not (has_handler and it.evadable)]
+        tried = [name for name in able if ENGINES[name].auto]
+        return [name for name in tried if not (has_handler and ENGINES[name].evadable)]
     if asked not in here:
-        other = next(iter(here))
-        raise SetupError(f"the {asked} engine runs on x86-64 alone; use --engine {other}")
+        raise SetupError(f"the {asked} engine runs on x86-64 alone; use --engine {here[0]}")
     if asked not in able:
-        others = ", ".join(sorted(able, key=lambda name: able[name].evadable))
+        others = ", ".join(sorted(able, key=lambda name: ENGINES[name].evadable))
         raise UsageError(f"the {asked} engine does not catch system calls; use {others} or auto")
     return [asked]
 

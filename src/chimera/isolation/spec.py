@@ -1,7 +1,5 @@
 """What a sandbox is built from, and the record of a part of that which is not enforced."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -38,7 +36,7 @@ class SandboxSpec(NamedTuple):
     home: bytes
     fds: Mapping[int, int] = {}
     """The descriptors of a one-off run's command: the guest's numbers, and this process's."""
-    handler: SystemCalls | None = None
+    handler: "SystemCalls | None" = None
     is_warm: bool = False
     """It is for commands that will bring their own descriptors later."""
     is_kept: bool = True

@@ -15,10 +15,10 @@ def below(tops: tuple[bytes, ...]) -> list[bytes]:
     """
     rows = host.read(b"/proc/net/unix").split(b"\n")
     names = [b"".join(row.split(None, 7)[7:]) for row in rows]
-    spelled = {os.path.dirname(name) for name in names[1:] if name and not name.startswith(b"@")}
-    relative = not all(directory.startswith(b"/") for directory in spelled)
+    parents = {os.path.dirname(name) for name in names[1:] if name and not name.startswith(b"@")}
+    relative = not all(directory.startswith(b"/") for directory in parents)
     starts = {*tops, *(_working_directories() if relative else ())}
-    directories = {os.path.join(start, directory) for start in starts for directory in spelled}
+    directories = {os.path.join(start, directory) for start in starts for directory in parents}
     return sorted(
         path
         for directory in {*tops, *map(os.path.realpath, directories)}

@@ -82,7 +82,7 @@ class CrossMount:
         self._link(old, new, abi.RENAME_NOREPLACE)
 
     def _rename(self, old: GuestEntry, new: GuestEntry, flags: int) -> None:
-        if not (old.is_writable(directory=True) and new.is_writable(directory=True)):
+        if not (old.is_writable(parent=True) and new.is_writable(parent=True)):
             raise _error(errno.EACCES)
         if stat.S_ISDIR(old.mode):
             self._move_directory(old, new, flags)

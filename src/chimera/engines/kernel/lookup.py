@@ -1,7 +1,5 @@
 """Finds what a path in a trapped system call means to the guest that made the call."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections.abc import Callable
@@ -36,7 +34,7 @@ def ends(call: Notification) -> NamePair:
 
 
 def is_within_one_mount(ends: NamePair) -> bool:
-    """The common case of a link or rename, told quickly. False if in doubt."""
+    """The common case of a link or rename, decided quickly. False if in doubt."""
     try:
         directories = {top + b"/" + os.path.dirname(path.rstrip(b"/")) for top, path in ends[:2]}
         return len(directories) == 1 or _is_one_overlay(*map(os.stat, directories))
@@ -55,8 +53,7 @@ def has_users_rights(call: Notification) -> bool:
 
 
 def missing_directory(start: bytes, path: bytes) -> int:
-    """The errno if the path's directory is surely missing, whatever the guest's root. Otherwise
-    0."""
+    """The errno if the path's parent is surely missing, whatever the guest's root, or else 0."""
     from chimera.linux import calls
 
     directory = os.path.dirname(path.strip(b"/"))
@@ -72,7 +69,7 @@ def missing_directory(start: bytes, path: bytes) -> int:
 
 
 class GuestRoot:
-    """The guest's root directory, and the way from the guest's paths to the host's."""
+    """The guest's root directory, and the mapping from the guest's paths to the host's."""
 
     def __init__(self, fd: int, to_host: Callable[[bytes], bytes] = bytes) -> None:
         """`to_host` raises OSError for a path that is not copied on write."""
@@ -106,13 +103,12 @@ class GuestEntry:
             os.close(self.directory)
             raise
 
-    def __enter__(self) -> GuestEntry:
+    def __enter__(self) -> "GuestEntry":
         return self
 
     def __exit__(self, *_: object) -> None:
         os.close(self.directory)
 
-    def is_writable(self, *, directory: bool = False) -> bool:
-        """Whether the user may write to this, or with `directory` to the directory that holds
-        it."""
-        return os.access(b"." if directory else self.name, os.W_OK, dir_fd=self.directory)
+    def is_writable(self, *, parent: bool = False) -> bool:
+        """Whether the user may write to this, or else to its `parent`."""
+        return os.access(b"." if parent else self.name, os.W_OK, dir_fd=self.directory)

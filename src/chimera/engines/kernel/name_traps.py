@@ -1,7 +1,5 @@
 """Makes rename, link and rmdir work as on the host, where overlayfs and mounts get in the way."""
 
-from __future__ import annotations
-
 import errno
 import os
 import stat
@@ -148,11 +146,8 @@ class RenameTrap:
     ) -> None:
         """`whole` is the view with everything at its host path."""
         self._workspace, self._root, self._whole = workspace, root, whole
-        self._writable, self._fixed, self._holding = (
-            table.stored,
-            table.fixed,
-            paths.above(table.fixed),
-        )
+        self._writable, self._fixed = table.stored, table.fixed
+        self._holding = paths.above(table.fixed)
         self._pinned, self._removable = table.pinned, table.removable
         self._mover: DirectoryMover | None = None
 
@@ -232,7 +227,7 @@ def _predict_errno(old: GuestEntry, new: GuestEntry, flags: int) -> int:
 
 
 def _is_permitted(old: GuestEntry, new: GuestEntry, moved: list[GuestEntry]) -> bool:
-    if not (old.is_writable(directory=True) and new.is_writable(directory=True)):
+    if not (old.is_writable(parent=True) and new.is_writable(parent=True)):
         return False
     # A directory that gets another parent has its `..` rewritten.
     same_parent = paths.parent(old.path) == paths.parent(new.path)

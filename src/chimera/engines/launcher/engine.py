@@ -66,10 +66,8 @@ class LauncherEngine(ABC):
             own_network = self._policy.has_own_network
             entering = namespaces.enter(self._host, self.lacking, own_network=own_network)
             steps = [Step("chdir", b"/"), *entering, landlock.ASK_ABI]
-            self._launcher, self._entering = (
-                launcher,
-                launcher.keeper.send(wire.REQUEST_FORK, steps),
-            )
+            self._entering = launcher.keeper.send(wire.REQUEST_FORK, steps)
+            self._launcher = launcher
         except BaseException:
             launcher.close()
             raise

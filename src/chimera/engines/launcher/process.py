@@ -1,7 +1,5 @@
 """One command under the launcher's init: starting it, and following it to its end."""
 
-from __future__ import annotations
-
 import os
 import signal
 from collections.abc import Callable
@@ -47,7 +45,7 @@ class LauncherProcess:
         command: Command,
         fds: dict[int, int],
         listener: ProcessListener,
-        release: Callable[[LauncherProcess], None],
+        release: Callable[["LauncherProcess"], None],
     ) -> None:
         """`fds` take the place of the command's. `release` is called just before `ended`."""
         self._loop, self._init, self._listener, self._release = loop, init, listener, release

@@ -94,7 +94,7 @@ class SandboxCgroup:
     def __init__(self, keeper: int, wanted: set[bytes]) -> None:
         """Puts `keeper` among the guests, so that init and its cgroup namespace begin there.
 
-        It has those of the `wanted` controllers that can be had. Raises UnavailableError for none.
+        It has those of the `wanted` controllers that can be had. Raises NoCgroupError for none.
         """
         self.top = b""
         self.controllers: set[bytes] = set()

@@ -42,7 +42,7 @@ class LimitHits:
         self._lines: dict[tuple[str, str], str] = {}
 
     def add(self, name: str, peak: float, effect: str, times: int = 1) -> None:
-        """Being slowed is what a rate is for, so that is told only once."""
+        """Being slowed is what a rate is for, so that is reported only once."""
         key = (name, effect)
         if effect in (SLOWED, ENDED) and key in self._times:
             return
