@@ -73,16 +73,16 @@ class DirCache:
             fd = self._hold(directory, self._enter(fd, directory))
         return fd
 
-    def _descend(self, fd: int, way: list[bytes]) -> int:
-        """A long way down must not push all else out, so only a few steps and its end are held."""
+    def _descend(self, fd: int, chain: list[bytes]) -> int:
+        """A long descent must not push all else out, so only a few steps and its end are held."""
         passing = None
         try:
-            for directory in reversed(way):
+            for directory in reversed(chain):
                 fd = self._enter(fd, directory)
                 if passing is not None:
                     os.close(passing)
                 passing = fd
-                if directory is way[0] or _is_long_lived(directory):
+                if directory is chain[0] or _is_long_lived(directory):
                     passing = None
                     self._hold(directory, fd)
         finally:

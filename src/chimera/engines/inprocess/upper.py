@@ -333,8 +333,7 @@ class Upper(CopyUp):
         self._tree.forget(path)
 
     def _unlink(self, above: int, name: bytes, held: os.stat_result) -> None:
-        """Guests add to a directory without asking, so only the kernel's rmdir can call it
-        empty."""
+        """Guests add to a directory without asking, so only rmdir can tell that it is empty."""
         if not is_directory(held):
             os.unlink(name, dir_fd=above)
             return

@@ -125,8 +125,7 @@ def of(spec: SandboxSpec, tree: Tree) -> dict[bytes, int]:
 
 
 def _with_closed(zones: dict[bytes, int], hidden: Hidden) -> dict[bytes, int]:
-    """Mask what the host has in closed directories, and keep the shown paths in the zones they
-    had."""
+    """Mask what the host has in closed directories, and keep the zones of the shown paths."""
     visibility = hidden.visibility
     result = {p: zone for p, zone in zones.items() if p in hidden.kinds or visibility.shows(p)}
     for path in (*visibility.closed, *visibility.shown):
@@ -161,8 +160,7 @@ def is_copied(path: bytes, zones: dict[bytes, int]) -> bool:
 
 
 def readable(spec: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
-    """The directories beside the way to each hidden path. Landlock grants these, and not the
-    way."""
+    """The siblings of hidden paths and of their ancestors. Landlock grants no ancestor."""
     closed = {path for path, zone in zones.items() if zone in _NOT_THE_HOSTS}
     covered = {p for each in spec.provided for p in each.covers} - spec.hidden.kinds.keys()
     closed -= {path for path in covered if zones.get(path) == wire.ZONE_PRIVATE}
@@ -191,8 +189,7 @@ def readable(spec: SandboxSpec, zones: dict[bytes, int]) -> list[bytes]:
 
 
 def populate(work: int, spec: SandboxSpec, zones: dict[bytes, int]) -> None:
-    """The guest's /dev, its private directories and files, and the placeholders for hidden
-    paths."""
+    """The guest's /dev, its private directories and files, and placeholders for hidden paths."""
     policy = spec.policy
     for name, mode in ((b"dev", 0o755), (b"dev/shm", 0o1777), (b"dev/pts", 0), (b"spare", 0o1777)):
         os.mkdir(name, dir_fd=work)

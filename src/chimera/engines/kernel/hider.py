@@ -134,8 +134,7 @@ class MountHider:
         return found
 
     def _cover_around(self, covers: _Covers, link: bytes, depth: int) -> None:
-        """Covers the entries of a directory that is held, and the directories that `..` leads
-        to."""
+        """Covers the entries of a held directory, and the directories that `..` leads to."""
         try:
             held = os.open(link, os.O_PATH | os.O_DIRECTORY)
         except (FileNotFoundError, NotADirectoryError, ProcessLookupError):

@@ -329,8 +329,7 @@ def confirm(shape: Layout) -> bool:
 
 
 def _anchors(spec: SandboxSpec) -> set[bytes]:
-    """Where users write. Deeper down in other people's directories, nobody looks for such
-    places."""
+    """Where users write. Nobody looks for such places deeper in other people's directories."""
     environ = os.environb
     named = [b"/tmp", b"/var/tmp", *environ.get(b"PATH", b"").split(b":")]
     named += [environ.get(name, b"") for name in (b"TMPDIR", b"XDG_RUNTIME_DIR")]

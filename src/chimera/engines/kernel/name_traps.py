@@ -199,7 +199,7 @@ class RenameTrap:
 
     def _find(self, start: bytes, path: bytes) -> GuestEntry:
         try:
-            return lookup.GuestEntry(self._root, start, path)
+            return GuestEntry(self._root, start, path)
         except dirfd.MISSING:
             if failure := lookup.missing_directory(start, path):
                 raise _RefusedError(failure) from None
@@ -292,7 +292,7 @@ class LinkTrap:
         if b"/objects/" not in path or b"/tmp_" in path:
             return False
         with (
-            lookup.GuestEntry(self._root, start, path) as old,
+            GuestEntry(self._root, start, path) as old,
             Tree(self._workspace, locked=False) as tree,
         ):
             if not (b".git/" in old.path and stat.S_ISREG(old.mode) and self._is_stored(old.path)):
@@ -302,7 +302,7 @@ class LinkTrap:
 
     def _copy_up(self, listener: Listener, call: Notification, ends: lookup.NamePair) -> bool:
         """Whether the view still shows the host's inode for the file."""
-        with lookup.GuestEntry(self._root, *ends[0]) as old:
+        with GuestEntry(self._root, *ends[0]) as old:
             if not stat.S_ISREG(old.mode) or not self._is_stored(old.path):
                 return False
             with Tree(self._workspace, locked=False) as tree:
@@ -331,7 +331,7 @@ class RmdirTrap:
             start, path = lookup.read_name(call, args[0], args[1])
             is_rmdir = args[2] & 0xFFFFFFFF == abi.AT_REMOVEDIR
             if is_rmdir and os.path.basename(path.rstrip(b"/")) in self._names:
-                with lookup.GuestEntry(self._root, start, path) as found:
+                with GuestEntry(self._root, start, path) as found:
                     if found.path in self._table.removable and lookup.has_users_rights(call):
                         self._remove(listener, call, found)
                         return
@@ -339,7 +339,7 @@ class RmdirTrap:
             pass  # The kernel will meet the same obstacle, and name it properly.
         listener.proceed(call)
 
-    def _remove(self, listener: Listener, call: Notification, found: lookup.GuestEntry) -> None:
+    def _remove(self, listener: Listener, call: Notification, found: GuestEntry) -> None:
         # Below the mount, the host's entries do not show.
         if os.listdir(dirfd.through_proc(found.directory, found.name)):
             listener.answer(call, -errno.ENOTEMPTY)

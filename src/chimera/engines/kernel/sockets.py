@@ -169,8 +169,7 @@ class PrivateSockets:
             )
             steps += [send("first", FD_A), send("second", FD_B)]
         else:
-            steps += [Step("socket", abi.AF_UNIX, kind, protocol, into=FD_A)]
-            steps += [send("first", FD_A)]
+            steps += [Step("socket", abi.AF_UNIX, kind, protocol, into=FD_A), send("first", FD_A)]
         steps.append(Step("close_range", FD_A, FD_B, 0))
         made = self._launcher.run(steps)
         self._entered = True

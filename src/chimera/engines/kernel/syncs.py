@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable
 
 from chimera.engines.kernel.lookup import GuestRoot
-from chimera.linux import abi, dirfd, notify
+from chimera.linux import abi, dirfd
 from chimera.linux.notify import Listener, Notification
 from chimera.workspace import store
 
@@ -44,7 +44,7 @@ class SyncTrap:
         self._busy.add(call.id)
         try:
             if len(self._busy) <= _MAX_THREADS:
-                own = notify.Listener(os.dup(listener.fd))  # The thread may outlast the sandbox.
+                own = Listener(os.dup(listener.fd))  # The thread may outlast the sandbox.
                 try:
                     threading.Thread(
                         target=self._sync_and_close, args=(own, call, *target), daemon=True

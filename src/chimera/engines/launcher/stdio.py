@@ -52,7 +52,7 @@ class Stdio:
         if writes:
             self.outputs.append(fd)
         if os.isatty(fd):
-            if self.terminal is None and path != b"/dev/ptmx" and _is_at(path, status):
+            if self.terminal is None and path != b"/dev/ptmx" and _is_same_file(path, status):
                 self.terminal = path
             return
         owned = os.geteuid() in (0, status.st_uid)
@@ -62,7 +62,7 @@ class Stdio:
             exposed = owned and flags & os.O_ACCMODE != os.O_WRONLY
         else:
             exposed = owned
-        if exposed and _is_at(path, status) and not path.startswith(b"/proc/"):
+        if exposed and _is_same_file(path, status) and not path.startswith(b"/proc/"):
             self._paths[number] = (path, flags & _KEPT_FLAGS, stat.S_ISFIFO(status.st_mode))
 
     def steps(self) -> list[Step]:
@@ -153,7 +153,7 @@ class StdioReopener:
             launcher.close()
 
 
-def _is_at(path: bytes, status: os.stat_result) -> bool:
+def _is_same_file(path: bytes, status: os.stat_result) -> bool:
     try:
         return os.path.samestat(os.stat(path), status)
     except OSError:

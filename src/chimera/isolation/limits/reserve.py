@@ -175,8 +175,7 @@ class ReserveWatch:
             self._gauges[index].restart(free[index], usage.used[index], now)
 
     def _counting(self, usage: _Usage, free: tuple[int, int]) -> Iterator[None]:
-        """Open files come first, and then the newest directories, to find a runaway guest's
-        soon."""
+        """Open files first, then the newest directories, to find a runaway guest's soon."""
         self._add_open_files(usage)
         yield
         pending = [(0, b"/" + name) for name in (store.TREE, store.WORK)]
