@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-ONE_IN = 12
+ONE_IN = 16
 
 
 @pytest.hookimpl(trylast=True)
