@@ -47,17 +47,17 @@ import os, sys
 from chimera import cli
 from chimera.engines.kernel import mover
 
-is_killed, imitate = sys.argv.pop(1) == "kill", mover.imitate_folder
+is_killed, imitate = sys.argv.pop(1) == "kill", mover.copy_directory_attributes
 
 def interfering(view, source, *rest):
-    mover.imitate_folder = imitate
+    mover.copy_directory_attributes = imitate
     for name in ("file", "new"):
         os.write(os.open(name, os.O_WRONLY | os.O_CREAT, dir_fd=view.at(source)), b"late\\n")
     if is_killed:
         os.kill(os.getpid(), 9)
     imitate(view, source, *rest)
 
-mover.imitate_folder = interfering
+mover.copy_directory_attributes = interfering
 cli.main()
 """
 

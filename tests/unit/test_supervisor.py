@@ -18,6 +18,7 @@ from chimera.policy.options import Policy, Settings
 from chimera.supervisor.handles import SupervisorThread
 from chimera.supervisor.state import Lifecycle, SandboxState, Trigger
 from chimera.supervisor.supervisor import Supervisor
+from chimera.supervisor.workspace import OwnedWorkspace
 from chimera.workspace.manifest import SERVE
 from chimera.workspace.store import CONTROL, Store
 
@@ -197,6 +198,13 @@ def test_a_program_that_never_ran_leaves_no_workspace(engine):
 def test_a_limit_ends_the_run_and_keeps_its_workspace(engine):
     result = one_off(b"exceed").run()
     assert (result.command.status, Store().ids()) == (signal.SIGKILL, [result.workspace_id])
+
+
+def test_ctrl_c_ends_a_run_that_is_still_getting_its_workspace(engine, monkeypatch):
+    monkeypatch.setattr(OwnedWorkspace, "open", lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        one_off(b"write").run()
+    assert engine.log == []
 
 
 def test_a_failed_start_stores_no_option_and_loses_no_work(engine):

@@ -50,6 +50,7 @@ class ActiveSandbox:
         self,
         context: SupervisorContext,
         settings: Settings,
+        engines: list[str],
         command: CommandRequest,
         workspace: OwnedWorkspace,
         *,
@@ -65,20 +66,18 @@ class ActiveSandbox:
         self._is_up = False
         self._spawned = self._failed_to_start = 0
         try:
-            self._start(settings, command, is_warm=is_warm)
+            self._start(settings, engines, command, is_warm=is_warm)
         except BaseException:
             with self._on_close, self._on_tidy, self._on_finish:
                 self.stop()
             raise
 
-    def _start(self, settings: Settings, command: CommandRequest, *, is_warm: bool) -> None:
+    def _start(
+        self, settings: Settings, engines: list[str], command: CommandRequest, *, is_warm: bool
+    ) -> None:
         context, workspace = self._context, self._workspace
         loop, say = context.loop, context.say
-        asked = grants.resolve_paths(settings.policy)
-        engines = selection.candidates(settings.engine, has_handler=command.handler is not None)
-        workspace.open()
-        policy, dormant = workspace.combine(asked)
-
+        policy, dormant = workspace.combine(settings.policy)
         host.check_proc()
         this_host = host.current()
         selector = selection.EngineSelector(loop, engines, policy, this_host)

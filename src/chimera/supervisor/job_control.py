@@ -29,9 +29,8 @@ _FORWARDED = (
 class JobControl(ProcessListener):
     """Passes signals and the terminal between this process and its one command."""
 
-    def __init__(self, loop: Loop, fds: Mapping[int, int], *, owns_signals: bool) -> None:
-        """`owns_signals`: this process exists for the command, and may take over its handlers."""
-        self._loop, self._owns_signals = loop, owns_signals
+    def __init__(self, loop: Loop, fds: Mapping[int, int]) -> None:
+        self._loop, self._owns_signals = loop, False
         self._process: GuestProcess | None = None
         self._is_closed = False
         self._early: list[int] = []
@@ -47,11 +46,11 @@ class JobControl(ProcessListener):
         self._modes = termios.tcgetattr(self.terminal or 0) if self._in_foreground() else None
         self._wants_terminal = all(host.is_own_terminal(fds.get(number, -1)) for number in (0, 1))
         self.holds_terminal = self._wants_terminal and self._in_foreground()
-        if owns_signals:
-            self._catch_signals()
 
-    def _catch_signals(self) -> None:
+    def catch_signals(self) -> None:
+        """For a process that exists only for the command. Signals wait until that has started."""
         self._wake = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self._owns_signals = True
         signal.set_wakeup_fd(self._wake[1], warn_on_full_buffer=False)
         for number in _FORWARDED:
             if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup

@@ -16,7 +16,7 @@ from chimera import errors, jsontext, text
 from chimera.control.commands import CommandRequest, CommandResult
 from chimera.control.messages import Message, refuse_one_off
 from chimera.control.server import ControlConnection, ControlServer
-from chimera.engines import failures
+from chimera.engines import failures, selection
 from chimera.engines.protocol import CallerJob, Command, Enforcement
 from chimera.errors import ChimeraError, SetupError, UsageError
 from chimera.linux import host
@@ -134,9 +134,9 @@ class Supervisor:
     def run(self) -> RunResult:
         """Start the sandbox, run the command as a job of the caller's, and stop."""
         with self._supervising(), ExitStack() as at_last:
-            job = JobControl(self._loop, self._command.fds, owns_signals=self._context.owns_process)
+            job = JobControl(self._loop, self._command.fds)
             at_last.callback(job.close, killed=True)
-            self._start(self._settings, is_warm=False)
+            self._start(self._settings, job)
             result: CommandResult | None = None
             try:
                 result = self._run_job(job)
@@ -152,7 +152,7 @@ class Supervisor:
         `keep_workspace`.
         """
         with self._supervising():
-            self._start(self._settings, is_warm=True)
+            self._start(self._settings)
             if keep:
                 self._workspace.keep()
             result = self._serve(lambda: ready(self._active.id))
@@ -160,7 +160,7 @@ class Supervisor:
             while self.state is SandboxState.SUSPENDED:
                 starts += 1
                 self._lend_workspace()
-                self._start(self._settings_for_restart(starts), is_warm=True)
+                self._start(self._settings_for_restart(starts))
                 result = self._serve(self._resume)
         return self._result(result)
 
@@ -193,14 +193,21 @@ class Supervisor:
         if raised:
             raise raised
 
-    def _start(self, settings: Settings, *, is_warm: bool) -> None:
+    def _start(self, settings: Settings, job: JobControl | None = None) -> None:
+        """Without a job, the sandbox is warm."""
+        command, workspace = self._command, self._workspace
         try:
+            settings = settings._replace(policy=grants.resolve_paths(settings.policy))
+            engines = selection.candidates(settings.engine, has_handler=command.handler is not None)
+            workspace.open()
+            if job and self._context.owns_process:
+                job.catch_signals()  # Only now, so that Ctrl-C can end a copy or a download.
             self._active = ActiveSandbox(
-                self._context, settings, self._command, self._workspace, is_warm=is_warm
+                self._context, settings, engines, command, workspace, is_warm=job is None
             )
         except BaseException:
             self._server.stop_listening()
-            self._workspace.abandon()
+            workspace.abandon()
             raise
         self._lifecycle.fire(Trigger.STARTED)
 
