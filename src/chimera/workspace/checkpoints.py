@@ -215,8 +215,10 @@ def _applies(workspace: WorkspaceDir) -> list[bytes]:
 
 def _drop_oldest(workspace: WorkspaceDir, say: Say) -> None:
     sizes = {each.id: each.size + each.entries * _MIN_ENTRY_SIZE for each in listing(workspace)}
-    room, known = workspace.manifest.policy.disk, ids(workspace)
-    while len(known) > MAX_CHECKPOINTS or (room and len(known) > 1 and sum(sizes.values()) > room):
+    limit, known = workspace.manifest.policy.disk, ids(workspace)
+    while len(known) > MAX_CHECKPOINTS or (
+        limit and len(known) > 1 and sum(sizes.values()) > limit
+    ):
         why = (
             f"a workspace keeps {MAX_CHECKPOINTS}"
             if len(known) > MAX_CHECKPOINTS
@@ -251,9 +253,8 @@ def _save_undone(
 def _put_back_undone(saved: WorkspaceDir, draft: WorkspaceDir, progress: Progress) -> None:
     """Into a copy of a checkpoint."""
     described = draft.manifest
-    described = (
-        described._replace(whiteout_format=manifest.MIXED) if described.whiteout else described
-    )
+    if described.whiteout:
+        described = described._replace(whiteout_format=manifest.MIXED)
     os.mkdir(store.UNDOING, 0o700, dir_fd=draft.fd)
     with DirCache(store.UNDOING, draft.fd) as phase, Tree(draft, described=described) as tree:
         with Tree(saved) as kept:
@@ -285,8 +286,7 @@ def _read_only_copies(steps: journal.Journal, phase: DirCache) -> list[tuple[byt
     for path, _, mode in steps.read_only:
         if top := paths.enclosing(path, numbers):
             with suppress(PermissionError):
-                if status := phase.stat(
-                    b"%s/%d%s" % (journal.KEPT, numbers[top], path[len(top) :])
-                ):
+                copy = b"%s/%d%s" % (journal.KEPT, numbers[top], path[len(top) :])
+                if status := phase.stat(copy):
                     found.append((path, status.st_ino, mode))
     return found

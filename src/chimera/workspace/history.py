@@ -1,7 +1,5 @@
 """Reads a workspace's events log, which may be large, still growing, or from someone else."""
 
-from __future__ import annotations
-
 import json
 import os
 import stat
@@ -22,7 +20,7 @@ def read(workspace: WorkspaceDir, kinds: Iterable[str] | None = None) -> Iterato
     return _read_all(EventReader(workspace, kinds))
 
 
-def _read_all(reader: EventReader) -> Iterator[dict[str, Any]]:
+def _read_all(reader: "EventReader") -> Iterator[dict[str, Any]]:
     with reader:
         yield from reader.more()
 

@@ -118,7 +118,7 @@ class HostSnapshot:
             except OSError:
                 pass
             queue = [(project, True), *((other, False) for other in others if other != project)]
-            room = _MAX_LISTED
+            budget = _MAX_LISTED
             for directory, descend in queue:
                 inner: list[bytes] = []
                 try:
@@ -126,8 +126,8 @@ class HostSnapshot:
                 except OSError:
                     continue
                 inner = inner if descend else []
-                room -= len(self._names.get(directory, b"")) + _DIRECTORY_COST * len(inner)
-                if room < 0:
+                budget -= len(self._names.get(directory, b"")) + _DIRECTORY_COST * len(inner)
+                if budget < 0:
                     return
                 queue += [(paths.join(directory, name), True) for name in inner]
                 yield
@@ -235,7 +235,7 @@ class HostSnapshot:
 
 def read_originals(snapshot: HostSnapshot, manifest: Manifest) -> Iterator[None]:
     """Fill `snapshot.originals` from the directories that it has listed. Yields after each file."""
-    room, queue = MAX_TOTAL_SIZE, [manifest.project]
+    budget, queue = MAX_TOTAL_SIZE, [manifest.project]
     hidden, visibility = frozenset(manifest.hidden), manifest.visibility
     with dirfd.DirCache(paths.ROOT) as host:
         for directory in queue:
@@ -251,13 +251,13 @@ def read_originals(snapshot: HostSnapshot, manifest: Manifest) -> Iterator[None]
                     if status and stat.S_ISDIR(status.st_mode):
                         queue.append(path)
                     elif status and stat.S_ISREG(status.st_mode) and snapshot.is_old(status):
-                        fits = status.st_size <= min(room, MAX_FILE_SIZE)
+                        fits = status.st_size <= min(budget, MAX_FILE_SIZE)
                         is_read = fits and not _may_be_locked(status, in_use)
                         found = (
                             _read_original(host, path, status) if is_read else (status, None, {})
                         )
                         snapshot.originals[path] = found
-                        room -= len(found[1] or b"")
+                        budget -= len(found[1] or b"")
                 except OSError:
                     continue
                 if len(snapshot.originals) >= MAX_FILES:

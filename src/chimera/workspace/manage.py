@@ -9,18 +9,7 @@ from chimera import events, paths, text
 from chimera.errors import WorkspaceError
 from chimera.linux import host
 from chimera.linux.dirfd import DirCache
-from chimera.workspace import (
-    bases,
-    checkpoints,
-    manifest,
-    pins,
-    rollback,
-    store,
-    trash,
-    undo_records,
-    view,
-)
-from chimera.workspace.apply import journal
+from chimera.workspace import bases, manifest, pins, rollback, store, trash, undo_records, view
 from chimera.workspace.bases import Bases
 from chimera.workspace.manifest import Manifest
 from chimera.workspace.progress import Progress
@@ -45,9 +34,8 @@ def branch(source: store.WorkspaceDir, name: str | None, progress: Progress) -> 
             with DirCache(store.TREE, copy.fd) as tree:
                 copy_tree(original.tree, paths.ROOT, tree, paths.ROOT, progress.tick)
             with DirCache(b".", source.fd) as old, DirCache(b".", copy.fd) as new:
-                for file in filter(
-                    source.has, (bases.FILE, bases.COPIES, events.FILE, store.LINEAGE)
-                ):
+                records = (bases.FILE, bases.COPIES, events.FILE, store.LINEAGE)
+                for file in filter(source.has, records):
                     copy_tree(old, b"/" + file, new, b"/" + file, progress.tick)
             for file in (pins.FILE, pins.PENDING):
                 pins.share(source.fd, copy.fd, file, file)
@@ -94,11 +82,8 @@ def rows(store: Store) -> list[WorkspaceRow]:
             found.append(WorkspaceRow(workspace.id, described.created, size, in_use, described))
         except WorkspaceError as error:
             if os.path.isdir(workspace.path):
-                found.append(
-                    WorkspaceRow(
-                        workspace.id, os.fstat(workspace.fd).st_mtime, 0, in_use, None, str(error)
-                    )
-                )
+                modified = os.fstat(workspace.fd).st_mtime
+                found.append(WorkspaceRow(workspace.id, modified, 0, in_use, None, str(error)))
     return sorted(found, key=lambda row: row.created)
 
 
@@ -125,6 +110,8 @@ def _remove(workspace: WorkspaceDir, *, now: bool) -> bool:
 
 def _is_damaged(workspace: WorkspaceDir) -> bool:
     """An interrupted apply whose records are damaged can be neither finished nor taken back."""
+    from chimera.workspace.apply import journal  # It loads the git subsystem.
+
     try:
         workspace.manifest  # noqa: B018  # Reading it also lets its name be released.
         if phase := workspace.unfinished():
@@ -145,6 +132,8 @@ def _may_hold_work(workspace: WorkspaceDir) -> bool:
 
 
 def _holds_work(workspace: WorkspaceDir) -> bool:
+    from chimera.workspace import checkpoints  # It loads the git subsystem; a listing does without.
+
     if workspace.has(RESCUED) or any(each.entries for each in checkpoints.listing(workspace)):
         return True
     if workspace.has(FORCED) and undo_records.newest_first(workspace):

@@ -86,6 +86,7 @@ def decode(raw: bytes) -> Manifest:
         raise NewerFormatError(f"format {version}")
     if version < 1:
         raise ValueError(f"there is no format {version}")
+    fields = {"whiteout": "", "closed": [], "shown": [], "unstored": [], **fields}
     manifest = Manifest(
         created=float(_field(fields, "created", int, float)),
         cwd=_path(_field(fields, "cwd", str)),
@@ -95,11 +96,11 @@ def decode(raw: bytes) -> Manifest:
         policy=Policy.from_json(fields.get("policy")),
         name=_field(fields, "name", str, type(None)),
         whiteout_format=_field(fields, "spelling", str),
-        whiteout=text.encode(_field({"whiteout": "", **fields}, "whiteout", str)),
+        whiteout=text.encode(_field(fields, "whiteout", str)),
         hidden=tuple(map(_path, _strings(fields, "hidden"))),
-        closed=tuple(map(_path, _strings({"closed": [], **fields}, "closed"))),
-        shown=tuple(map(_path, _strings({"shown": [], **fields}, "shown"))),
-        unstored=tuple(map(text.encode, _strings({"unstored": [], **fields}, "unstored"))),
+        closed=tuple(map(_path, _strings(fields, "closed"))),
+        shown=tuple(map(_path, _strings(fields, "shown"))),
+        unstored=tuple(map(text.encode, _strings(fields, "unstored"))),
         began=_field(fields, "began", int),
         since=_field(fields, "since", int),
         boot=_field(fields, "boot", str),

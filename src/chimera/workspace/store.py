@@ -10,7 +10,7 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from chimera import errors, events, text
@@ -166,9 +166,8 @@ class Store:
         self.prepare()
         try:
             self._sweep_unseen()
-            with _DirectoryLock(
-                self.workspaces
-            ):  # No sweep may come between the directory and its lock.
+            # No sweep may come between the directory and its lock.
+            with _DirectoryLock(self.workspaces):
                 workspace_id = os.urandom(4).hex()
                 while os.path.lexists(self.path_of(workspace_id)):
                     workspace_id = os.urandom(4).hex()
@@ -189,10 +188,9 @@ class Store:
         for name in self._listing():
             if not name.endswith(_UNSEEN):
                 continue
+            workspace_id = text.decode(name.removesuffix(_UNSEEN))
             try:
-                with WorkspaceDir(
-                    self, text.decode(name.removesuffix(_UNSEEN)), unseen=True
-                ) as left:
+                with WorkspaceDir(self, workspace_id, unseen=True) as left:
                     with _DirectoryLock(self.workspaces):
                         is_orphan = left.try_lock()
                     if is_orphan:
@@ -251,23 +249,20 @@ class Store:
             raise WorkspaceError(f"{reference} could be {text.some(found)}; give more of the id")
         if found:
             self._check_owner(os.stat(self.path))
-            try:
+            with suppress(FileNotFoundError):
                 return WorkspaceDir(self, found[0])
-            except FileNotFoundError:
-                pass
         hint = "`chimera workspace list` shows them"
         if os.path.isdir(self.trash):
             hint += ", and `chimera workspace restore` those in the trash"
         raise MissingWorkspaceError(f"there is no workspace {text.quote(reference)}; {hint}")
 
     def delete(self, path: bytes, workspace_id: str) -> None:
-        """Remove a workspace's directory. It vanishes at once, and `sweep` finishes after a
-        crash."""
+        """Remove a workspace's directory. It vanishes at once; `sweep` finishes after a crash."""
         discarded = self.path_of(workspace_id) + _DISCARDED
         try:
             os.rename(path, discarded)
         except OSError:
-            discarded = path  # Even a new name can need room, and a full disk has none.
+            discarded = path  # Even a new name can need space, and a full disk has none.
         _remove(discarded)
         pins.sweep_unless_busy(self.path, cached_too=False)
 
@@ -277,10 +272,8 @@ class Store:
         pins.sweep_unless_busy(self.path, cached_too=True)
         for name in self._listing():
             if name.endswith(_DISCARDED):
-                try:
+                with suppress(FileNotFoundError):  # Another process is removing it.
                     _remove(self.workspaces + b"/" + name)
-                except FileNotFoundError:
-                    continue  # Another process is at it.
 
 
 def _remove(path: bytes) -> None:
@@ -466,12 +459,10 @@ class WorkspaceDir:
     def release_name(self) -> None:
         """Once its directory has moved away, which has made the name free already."""
         if name := self._manifest and self._manifest.name:
-            try:
-                with _DirectoryLock(self.store.names):
-                    if not self.store.holder(name):
-                        os.unlink(self.store.names + b"/" + name.encode())
-            except OSError:
-                pass  # Whoever takes the name next replaces the link.
+            # If this fails, whoever takes the name next replaces the link.
+            with suppress(OSError), _DirectoryLock(self.store.names):
+                if not self.store.holder(name):
+                    os.unlink(self.store.names + b"/" + name.encode())
 
     def reclaim_name(self) -> bool:
         """Take the name in its manifest, or drop that from there if another has it by now."""

@@ -3,8 +3,6 @@
 There are two ways in: `reading` to look, and `locked` to change.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 import time
@@ -28,7 +26,7 @@ from chimera.workspace.progress import SILENT, Progress
 from chimera.workspace.state import DIRECTORY, FILE
 from chimera.workspace.tree import Tree, rename_journal, substitutes
 
-_ROLLBACK_PATIENCE = 5
+_ROLLBACK_TIMEOUT = 5
 
 
 class WorkspaceView:
@@ -51,13 +49,14 @@ class WorkspaceView:
     @classmethod
     def recovered(
         cls, workspace: store.WorkspaceDir, progress: Progress, *, live: bool = False
-    ) -> WorkspaceView:
+    ) -> Self:
+        view = cls(workspace, progress, live=live)
         with ExitStack() as stack:
-            opened = stack.enter_context(cls(workspace, progress, live=live))
-            opened._protect_current_secrets()
-            opened._recover()
+            stack.enter_context(view)
+            view._protect_current_secrets()
+            view._recover()
             stack.pop_all()
-        return opened
+        return view
 
     def __enter__(self) -> Self:
         return self
@@ -98,20 +97,20 @@ class WorkspaceView:
         manifest = self.workspace.manifest
         same_boot = manifest.boot in ("", host.boot_id())
         if manifest.began:
-            seen = HostSnapshot.load(self.workspace.fd, manifest.began, same_boot=same_boot)
+            snapshot = HostSnapshot.load(self.workspace.fd, manifest.began, same_boot=same_boot)
             if self.live:
-                recorder = BaseRecorder(self.tree, self.host, self.bases, seen, self.hidden)
+                recorder = BaseRecorder(self.tree, self.host, self.bases, snapshot, self.hidden)
                 recorder.keeps_copies = False
                 for _ in recorder.record(live=True):
                     pass
                 recorder.decide()
             else:
-                self.settle(seen, suspect=not same_boot)
+                self.settle(snapshot, suspect=not same_boot)
         elif not same_boot and not self.live and not self.workspace.unfinished():
             lost = tally(self.tree, self.bases) != (manifest.entries, manifest.size)
             self.workspace.save(manifest._replace(boot="", suspect=manifest.suspect or lost))
 
-    def settle(self, seen: HostSnapshot, *, suspect: bool = False) -> None:
+    def settle(self, snapshot: HostSnapshot, *, suspect: bool = False) -> None:
         """Record the bases and the tally of a run whose processes have all ended."""
         for scratch in (store.WORK, store.DRAFTS):
             dirfd.remove_tree(self.workspace.fd, scratch)
@@ -121,7 +120,7 @@ class WorkspaceView:
         substitutes.take_out(self.tree)
         self.progress.begin("recording changes")
         present, entries, size = set(), 0, 0
-        recorder = BaseRecorder(self.tree, self.host, self.bases, seen, self.hidden)
+        recorder = BaseRecorder(self.tree, self.host, self.bases, snapshot, self.hidden)
         for entry in recorder.record():
             self.progress.tick()
             if entry.path in self.bases.records:
@@ -172,7 +171,7 @@ def reading(
     """Open a workspace to look at it: also while it is in use, unless this is `exclusive`."""
     if exclusive:
         workspace.lock(to_read=True)
-    deadline = time.monotonic() + _ROLLBACK_PATIENCE
+    deadline = time.monotonic() + _ROLLBACK_TIMEOUT
     while (live := not workspace.try_lock()) and workspace.has(store.ROLLBACK):
         if time.monotonic() > deadline:
             break
@@ -181,9 +180,9 @@ def reading(
         rollback.finish(workspace)
     with (
         explained(f"read workspace {workspace.id}"),
-        _to_read(workspace, progress, live=live) as opened,
+        _to_read(workspace, progress, live=live) as view,
     ):
-        yield opened
+        yield view
 
 
 @contextmanager
@@ -195,9 +194,9 @@ def locked(
     rollback.finish(workspace)
     with (
         explained(f"{doing} workspace {workspace.id}"),
-        WorkspaceView.recovered(workspace, progress) as opened,
+        WorkspaceView.recovered(workspace, progress) as view,
     ):
-        yield opened
+        yield view
 
 
 def _to_read(
@@ -211,13 +210,13 @@ def _to_read(
         if live or not is_stuck or workspace.has(rename_journal.FILE):
             raise
     with ExitStack() as stack:
-        opened = stack.enter_context(WorkspaceView.recovered(workspace, progress, live=True))
+        view = stack.enter_context(WorkspaceView.recovered(workspace, progress, live=True))
         try:
-            tally(opened.tree, opened.bases)  # No guest is at work, so nothing may be passed over.
+            tally(view.tree, view.bases)  # No guest is at work, so nothing may be passed over.
         except PermissionError:
             raise WorkspaceError(
                 f"workspace {workspace.id} has a directory that the guest closed, and opening that "
                 "takes a write to the state directory; make it writable, or free some space"
             ) from None
         stack.pop_all()
-    return opened
+    return view

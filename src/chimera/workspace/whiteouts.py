@@ -50,10 +50,10 @@ def _rewrite(workspace: WorkspaceDir, whiteout_format: str) -> None:
     from chimera.workspace.state import DELETED, DIRECTORY, FILE
     from chimera.workspace.view import WorkspaceView
 
-    with WorkspaceView(workspace, SILENT) as opened:
-        tree, covering, marked = opened.tree, [], [paths.ROOT]
+    with WorkspaceView(workspace, SILENT) as view:
+        tree, covering, marked = view.tree, [], [paths.ROOT]
         tree.whiteout_format = whiteout_format
-        for entry in walk(tree, opened.bases):
+        for entry in walk(tree, view.bases):
             if entry.new.kind == DELETED:
                 tree.replace_with_whiteout(entry.path)
             elif entry.new.kind in (FILE, DIRECTORY):
@@ -62,6 +62,6 @@ def _rewrite(workspace: WorkspaceDir, whiteout_format: str) -> None:
                     covering.append(entry.path)
         if whiteout_format == PORTABLE:
             for path in covering:
-                white_out_deleted(tree, opened.bases, path)
+                white_out_deleted(tree, view.bases, path)
             for path in marked:
                 tree.remove_own_xattrs(path)

@@ -75,8 +75,7 @@ class Acls:
         self._inherited_groups: dict[bytes, int] = {}
 
     def give(self, file: int | bytes, path: bytes, new: State, replaced: State | None) -> int:
-        """To the staged version of `path`, after its directory. Returns the mode that it may
-        have."""
+        """To the staged version of `path`, after its directory. Returns the mode it may have."""
         staged, mode = os.stat(file), new.mode
         origin = self._origin(path, new)
         acl = self._access(path, new, origin, replaces=replaced is not None)

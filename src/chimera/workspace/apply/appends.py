@@ -12,7 +12,7 @@ from chimera.workspace import state, writers
 from chimera.workspace.state import FILE, State
 
 MAX_SIZE = 64 << 20
-_PATIENCE = 1.0
+_LEASE_TIMEOUT = 1.0
 
 
 def is_only_appended(host: DirCache, path: bytes, staged: State, known_as: bytes) -> bool:
@@ -73,7 +73,7 @@ def _open(host: DirCache, path: bytes, access: int) -> int | None:
 
 
 def _await_lease(fd: int) -> bool:
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _LEASE_TIMEOUT
     while True:
         try:
             writers.take_lease(fd, fcntl.F_WRLCK)

@@ -11,7 +11,7 @@ from chimera.linux import dirfd
 from chimera.workspace.store import Store
 
 _SILENT_SECONDS = 2
-_held: ContextVar[tuple[int, Callable[[str], None]] | None] = ContextVar("turn", default=None)
+_held: ContextVar[tuple[int, Callable[[str], None]] | None] = ContextVar("lock", default=None)
 
 
 @contextmanager

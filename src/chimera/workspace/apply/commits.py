@@ -36,7 +36,7 @@ class Planned:
 
     plan: Plan
     commits: list[listing.Commit] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     waiting: list[Delta] = field(default_factory=list)
     """What stays since the guest's branch is not checked out."""
     held: set[bytes] = field(default_factory=set)
@@ -47,14 +47,14 @@ class Planned:
 
 
 def plan(
-    opened: WorkspaceView,
+    view: WorkspaceView,
     places: ProjectPlaces,
     chosen: list[Delta],
     force: Consent,
     named: Collection[bytes],
 ) -> Planned:
     with ExitStack() as stack:
-        return _CommitPlanner(opened, places, chosen, force, named).run(stack)
+        return _CommitPlanner(view, places, chosen, force, named).run(stack)
 
 
 def risks(
@@ -76,19 +76,19 @@ class _CommitPlanner:
 
     def __init__(
         self,
-        opened: WorkspaceView,
+        view: WorkspaceView,
         places: ProjectPlaces,
         chosen: list[Delta],
         force: Consent,
         named: Collection[bytes],
     ) -> None:
-        self._opened, self._changes, self._places = opened, opened.changes, places
+        self._view, self._changes, self._places = view, view.changes, places
         self._chosen, self._force, self._named = chosen, force, named
         self._asked = {delta.path for delta in chosen}
         self._waiting_tops: set[bytes] = set()
 
     def run(self, stack: ExitStack) -> Planned:
-        guests = listing.guests(self._opened, self._places)
+        guests = listing.guests(self._view, self._places)
         internal = {path for guest in guests for path in guest.deltas}
         guests = [guest for guest in guests if self._is_asked(guest)]
         locks = self._locks(guests)
@@ -151,9 +151,8 @@ class _CommitPlanner:
         }
 
     def _may_write(self, top: bytes) -> bool:
-        if paths.enclosing(paths.parent(top), self._waiting_tops) and os.path.isfile(
-            top + b"/.git"
-        ):
+        is_in_waiting = paths.enclosing(paths.parent(top), self._waiting_tops)
+        if is_in_waiting and os.path.isfile(top + b"/.git"):
             return False  # A submodule waits with the work tree around it.
         if top == self._places.project or self._places.in_project(top):
             return True
@@ -227,7 +226,7 @@ class _CommitPlanner:
         return plan
 
     def _ask_planner(self, files: list[Delta], force: Consent) -> Plan:
-        since, progress = self._opened.workspace.manifest.since, self._opened.progress
+        since, progress = self._view.workspace.manifest.since, self._view.progress
         return planner.plan(self._changes, files, since, progress, force=force, named=self._named)
 
     def _add(
@@ -243,10 +242,10 @@ class _CommitPlanner:
             return
         renamed.update(result.renamed)
         planned.commits += result.commits
-        planned.notes += result.warnings
+        planned.warnings += result.warnings
         if not result.update.is_empty():
             plan.steps.append(result.update)
-        planned.notes += [self._about_waiting(merge, each) for each in merge.waiting]
+        planned.warnings += [self._about_waiting(merge, each) for each in merge.waiting]
         if result.stays:
             planned.waiting += internals
             planned.held.add(directory)
@@ -293,26 +292,28 @@ class _CommitPlanner:
             paths.within(path, directory + b"/modules") or paths.within(path, directory + b"/lfs")
             for path in skipped
         ):
-            planned.notes.append("the commits stay in the workspace, with the files that conflict")
+            planned.warnings.append(
+                "the commits stay in the workspace, with the files that conflict"
+            )
             planned.offers_branch |= is_own
             return None
         return result
 
     def _about_waiting(self, merge: RepositoryMerge, checkout: layout.Checkout) -> str:
         ref = merge.heads[checkout][0]
-        said = f"the checkout stays on {show(merge.host_head(checkout)[0])}"
+        message = f"the checkout stays on {show(merge.host_head(checkout)[0])}"
         if checkout.top != self._places.project:
-            said += f" in {self._places.short(checkout.top)}"
-        said += f", and the workspace on {show(ref)}"
+            message += f" in {self._places.short(checkout.top)}"
+        message += f", and the workspace on {show(ref)}"
         tree = self._changes.tree
         left = [p for p in merge.uncommitted(checkout) if state.of(tree.stat(p)).kind != DIRECTORY]
         ignored = gitignore.ignored(self._changes, left)
         if named := [self._places.short(path) for path in left if path not in ignored]:
-            said += (
+            message += (
                 f"; its uncommitted work waits there ({text.some(named)}), "
                 "until you check that out and apply again, or use --branch"
             )
-        return said
+        return message
 
 
 def _is_history(path: bytes) -> bool:
@@ -338,16 +339,16 @@ def _lfs_objects(guest: GuestRepository) -> list[Delta]:
 
 
 def plan_branch(
-    opened: WorkspaceView,
+    view: WorkspaceView,
     places: ProjectPlaces,
     chosen: list[Delta],
     name: str,
     named: Collection[bytes],
 ) -> Planned:
     """Nothing leaves the workspace, and no file of the work tree is written."""
-    changes, workspace = opened.changes, opened.workspace
+    changes, workspace = view.changes, view.workspace
     own, common = worktrees.git_directories(places.project)
-    guest = listing.of_project(opened, places)
+    guest = listing.of_project(view, places)
     if guest is None:
         raise UsageError(
             f"--branch needs a git repository on the host, in {text.show(places.project)}"
@@ -368,13 +369,11 @@ def plan_branch(
         result = branching.decide(guest, objects, places, checkout, ref, files, choice, message)
     if result.update.refs:
         large = _lfs_objects(guest)
-        planned.plan = planner.plan(changes, large, 0, opened.progress, force=False)
+        planned.plan = planner.plan(changes, large, 0, view.progress, force=False)
         planned.plan.steps.append(result.update)
-    planned.commits, planned.notes = result.commits, result.warnings
-    others = [
-        each for each in listing.guests(opened, places) if each.repository.directory != common
-    ]
+    planned.commits, planned.warnings = result.commits, result.warnings
+    others = [each for each in listing.guests(view, places) if each.repository.directory != common]
     if inner := list(filter(listing.tips, others)):
         listed = text.some([places.short(each.repository.top(places)) for each in inner])
-        planned.notes.append(f"the commits in {listed} stay in the workspace")
+        planned.warnings.append(f"the commits in {listed} stay in the workspace")
     return planned

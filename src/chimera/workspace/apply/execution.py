@@ -7,13 +7,12 @@ from collections.abc import Callable
 from chimera import errors, text
 from chimera.errors import ChimeraError, ConflictError, WorkspaceError
 from chimera.workspace import checkpoints, store, undo_records
-from chimera.workspace import view as opening
 from chimera.workspace.apply import retire
 from chimera.workspace.apply.journal import Journal
 from chimera.workspace.apply.steps import Plan
 from chimera.workspace.apply.transaction import HostChangedError, Transaction, UndoOutcome
 from chimera.workspace.progress import Progress
-from chimera.workspace.view import WorkspaceView
+from chimera.workspace.view import WorkspaceView, locked
 
 Say = Callable[[str], None]
 _MAX_IN_ERROR = 5
@@ -25,15 +24,15 @@ def refusal(what: str, found: dict[bytes, str], hint: str) -> ConflictError:
     return ConflictError(f"{what}: {listed}; {hint}", named)
 
 
-def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], say: Say) -> None:
-    workspace = opened.workspace
+def apply(view: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], say: Say) -> None:
+    workspace = view.workspace
     if not (plan.taken or plan.steps):
         return  # And the last apply is still the one to undo.
     journal = Journal(os.urandom(4).hex(), time.time_ns(), workspace.manifest.since)
-    remaining = retire.plan(opened.changes, plan.taken, in_scope, journal)
+    remaining = retire.plan(view.changes, plan.taken, in_scope, journal)
     outcome = UndoOutcome()
     try:
-        with Transaction(opened, store.STAGING, journal) as transaction:
+        with Transaction(view, store.STAGING, journal) as transaction:
             outcome = transaction.outcome
             transaction.commit(plan, remaining)
             transaction.finish()
@@ -45,13 +44,13 @@ def apply(opened: WorkspaceView, plan: Plan, in_scope: Callable[[bytes], bool], 
             cause = errors.explain(error, f"apply workspace {workspace.id}")
         else:
             cause = error.what if isinstance(error, HostChangedError) else str(error)
-        left = _shortened(left, opened.progress, say)
+        left = _shortened(left, view.progress, say)
         raise WorkspaceError(f"{cause}; {_state_after(workspace, journal, left)}") from error
     except BaseException:
-        _tell(_sentences(outcome), opened.progress, say)
+        _say_all(_sentences(outcome), view.progress, say)
         raise
     finally:
-        opened.progress.end()
+        view.progress.end()
     workspace.log("apply", changes=len(plan.taken))
     for path in sorted(plan.held_open):
         say(f"a program still writes to the old {text.show(path)}, not the new one; restart it")
@@ -71,22 +70,22 @@ def recover(workspace: store.WorkspaceDir, progress: Progress, say: Say) -> None
     """See to an apply or undo that was interrupted. The caller holds the lock."""
     if phase := workspace.unfinished():
         with (
-            opening.locked(workspace, "recover", progress) as opened,
-            Transaction(opened, phase) as transaction,
+            locked(workspace, "recover", progress) as view,
+            Transaction(view, phase) as transaction,
         ):
             if phase == store.CLOSING:
                 transaction.finish(resumed=True)
                 progress.end()
                 say("finished the apply that was interrupted")
             else:
-                _tell(_sentences(transaction.revert()), progress, say)
+                _say_all(_sentences(transaction.revert()), progress, say)
 
 
-def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
+def undo_last(view: WorkspaceView, say: Say) -> list[bytes]:
     """Returns the paths that were restored."""
-    workspace, progress = opened.workspace, opened.progress
+    workspace, progress = view.workspace, view.progress
     phase = phase_to_undo(workspace)
-    with Transaction(opened, phase) as transaction:
+    with Transaction(view, phase) as transaction:
         moved = transaction.changed_since_apply() if phase in (store.UNDO, store.CLOSING) else {}
         if moved:
             progress.end()
@@ -96,7 +95,7 @@ def undo_last(opened: WorkspaceView, say: Say) -> list[bytes]:
             checkpoints.before_undo(workspace, progress)
         outcome = transaction.revert()
     workspace.log("undo", changes=len(outcome.restored))
-    _tell([*outcome.superseded.values(), *outcome.set_aside], progress, say)
+    _say_all([*outcome.superseded.values(), *outcome.set_aside], progress, say)
     if outcome.failed:
         restored = text.count(len(outcome.restored), "path")
         failed = _shortened(list(outcome.failed.values()), progress, say)
@@ -120,11 +119,11 @@ def _sentences(outcome: UndoOutcome) -> list[str]:
 def _shortened(sentences: list[str], progress: Progress, say: Say) -> list[str]:
     """Those that an error has room for. The others are said."""
     rest = sentences[_MAX_IN_ERROR:]
-    _tell(rest, progress, say)
+    _say_all(rest, progress, say)
     return [*sentences[:_MAX_IN_ERROR], f"and {len(rest)} more"] if rest else sentences
 
 
-def _tell(sentences: list[str], progress: Progress, say: Say) -> None:
+def _say_all(sentences: list[str], progress: Progress, say: Say) -> None:
     progress.end()
     for sentence in sentences:
         say(sentence)

@@ -4,8 +4,6 @@ The journal lies in a directory of the workspace whose name is the phase (see `s
 one rename moves the whole apply on. Each step of each phase can be done twice.
 """
 
-from __future__ import annotations
-
 import json
 import os
 from contextlib import suppress
@@ -120,7 +118,7 @@ class Journal:
         dirfd.sync_directory(directory)
 
     @staticmethod
-    def read(directory: int) -> Journal:
+    def read(directory: int) -> "Journal":
         """Raises ValueError if it is damaged. One that was never written is empty."""
         journal = Journal("")
         try:

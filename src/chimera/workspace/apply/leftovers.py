@@ -93,12 +93,12 @@ class _GuestView:
 
 def _host_links(places: groups.ProjectPlaces) -> Iterator[bytes]:
     """Those near the top come first. Repositories and dependencies are not entered."""
-    pending, room = deque([places.project]), MAX_SCANNED
+    pending, budget = deque([places.project]), MAX_SCANNED
     while pending:
         with suppress(OSError), os.scandir(pending.popleft()) as entries:
             for entry in entries:
-                room -= 1
-                if room < 0:
+                budget -= 1
+                if budget < 0:
                     return
                 if entry.is_symlink():
                     if places.in_project(entry.path):

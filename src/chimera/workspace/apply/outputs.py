@@ -32,11 +32,11 @@ def host_edits(
 ) -> list[int]:
     """The times, between these two, at which the host last wrote each source of the project."""
     written: dict[bytes, int] = {}
-    pending, room = deque([places.project]), MAX_SCANNED
-    while pending and room > 0:
+    pending, budget = deque([places.project]), MAX_SCANNED
+    while pending and budget > 0:
         with suppress(OSError), os.scandir(pending.popleft()) as entries:
             for entry in entries:
-                room -= 1
+                budget -= 1
                 if entry.is_dir(follow_symlinks=False):
                     if places.group(entry.path) == groups.PROJECT:
                         pending.append(entry.path)

@@ -59,11 +59,9 @@ class Pickable:
         return self.commits is not None or (self.kind != RENAMED and is_several)
 
 
-def gather(
-    opened: WorkspaceView, whole: proposal.Proposal, *, bundle: bool
-) -> dict[bytes, Pickable]:
+def gather(view: WorkspaceView, whole: proposal.Proposal, *, bundle: bool) -> dict[bytes, Pickable]:
     """By path. With `bundle`, a directory of dependencies or scratch files is one item."""
-    changes, places = opened.changes, whole.places
+    changes, places = view.changes, whole.places
     usual = {delta.path for delta in selection.by_default(changes, places)}
     obstacles = {path: obstacle.reason for path, obstacle in whole.plan.obstacles.items()}
     obstacles.update((delta.path, "hidden, so never written") for delta in whole.plan.hidden)
@@ -73,7 +71,7 @@ def gather(
             obstacles[delta.path] = obstacles[cause]
     parents = {paths.parent(delta.path) for delta in changes.deltas}
     replaced = {delta.path for delta in changes.deltas if delta.kind == REMOVED}
-    activities = commits.listed(opened, places)
+    activities = commits.listed(view, places)
     internal = {
         path: activity.directory for activity in activities for path in activity.guest.deltas
     }
@@ -158,11 +156,9 @@ def _join_renames(changes: Changes, items: dict[bytes, Pickable], apart: set[byt
             items[new.path].kind = RENAMED
 
 
-def propose(
-    opened: WorkspaceView, picked: list[Delta], seen: proposal.Proposal
-) -> proposal.Proposal:
+def propose(view: WorkspaceView, picked: list[Delta], seen: proposal.Proposal) -> proposal.Proposal:
     """For what was picked from `seen`, at an earlier opening. Refuses what has changed since."""
-    changes, places = opened.changes, seen.places
+    changes, places = view.changes, seen.places
     wanted = {delta.path for delta in picked}
     now = [delta for delta in changes.deltas if delta.path in wanted]
     read = {delta.path for delta in picked if delta.new.digest}
@@ -176,7 +172,7 @@ def propose(
             refuse({repository.directory: "changed in the sandbox"})
     chosen = selection.completed(changes, places, in_order(now))
     shown = consent.versions(in_the_way(seen.plan, picked))
-    return proposal.propose_these(opened, places, chosen, force=shown)
+    return proposal.propose_these(view, places, chosen, force=shown)
 
 
 def _is_closed(new: State) -> bool:

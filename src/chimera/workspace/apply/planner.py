@@ -18,6 +18,7 @@ from chimera.workspace.changes import ADDED, REMOVED, Changes, Delta
 from chimera.workspace.progress import Progress
 from chimera.workspace.review import gitignore
 from chimera.workspace.state import ABSENT, DELETED, DIRECTORY, FILE, UNKNOWN, State
+from chimera.workspace.tree import is_directory
 from chimera.workspace.writers import Writers
 
 _UNPROVEN = "the host changed here during the run, so what the guest started from is not known"
@@ -279,14 +280,10 @@ class _Planner:
         """With --force, directories that the host has lost meanwhile are made again."""
         chain = [piece]
         while (directory := paths.parent(chain[-1].path)) not in self._fresh:
-            if (
-                directory in self._writable
-                or state.of(self._host.stat(directory)).kind == DIRECTORY
-            ):
+            if directory in self._writable or is_directory(self._host.stat(directory)):
                 top = chain.pop()
-                self._swap(
-                    top.path, state.of(self._host.stat(top.path)) if chain else state.NOTHING, top
-                )
+                now = state.of(self._host.stat(top.path)) if chain else state.NOTHING
+                self._swap(top.path, now, top)
                 break
             self._conflict(f"the host no longer has the directory {text.show(directory)}")
             status = self._changes.tree.stat(directory)

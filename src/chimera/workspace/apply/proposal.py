@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from chimera import paths, text
 from chimera.linux import dirfd
-from chimera.workspace import groups, store, view
+from chimera.workspace import groups, store
 from chimera.workspace.apply import commits, consent, execution, leftovers, selection
 from chimera.workspace.apply.consent import Consent
 from chimera.workspace.apply.steps import Plan
@@ -15,7 +15,7 @@ from chimera.workspace.git import listing
 from chimera.workspace.groups import ProjectPlaces
 from chimera.workspace.progress import Progress
 from chimera.workspace.review.risks import Risks
-from chimera.workspace.view import WorkspaceView
+from chimera.workspace.view import WorkspaceView, locked
 
 Say = Callable[[str], None]
 
@@ -55,16 +55,18 @@ class Proposal:
 
 
 @contextmanager
-def recovered(stored: store.WorkspaceDir, progress: Progress, say: Say) -> Iterator[WorkspaceView]:
+def recovered(
+    workspace: store.WorkspaceDir, progress: Progress, say: Say
+) -> Iterator[WorkspaceView]:
     """Lock a workspace, after seeing to an apply or undo that was interrupted."""
-    stored.lock()
-    execution.recover(stored, progress, say)
-    with view.locked(stored, "apply", progress) as opened:
-        yield opened
+    workspace.lock()
+    execution.recover(workspace, progress, say)
+    with locked(workspace, "apply", progress) as view:
+        yield view
 
 
 def propose(
-    opened: WorkspaceView,
+    view: WorkspaceView,
     wanted: Sequence[bytes] = (),
     *,
     everything: bool = False,
@@ -72,21 +74,20 @@ def propose(
     branch: str | None = None,
 ) -> Proposal:
     """With `branch`, which is empty for the default name, the work goes on a new branch."""
-    changes, places = opened.changes, groups.places_for(opened.workspace.manifest)
+    changes, places = view.changes, groups.places_for(view.workspace.manifest)
     if wanted:
         chosen = selection.by_path(changes, places, wanted)
     else:
         chosen = changes.deltas if everything else selection.by_default(changes, places)
     if branch is not None:
-        return _proposal(
-            opened, places, chosen, commits.plan_branch(opened, places, chosen, branch, wanted)
-        )
-    proposal = propose_these(opened, places, chosen, force=force, named=wanted)
+        planned = commits.plan_branch(view, places, chosen, branch, wanted)
+        return _proposal(view, places, chosen, planned)
+    proposal = propose_these(view, places, chosen, force=force, named=wanted)
     return replace(proposal, is_plain=not (wanted or everything))
 
 
 def propose_these(
-    opened: WorkspaceView,
+    view: WorkspaceView,
     places: ProjectPlaces,
     chosen: list[Delta],
     *,
@@ -94,30 +95,29 @@ def propose_these(
     named: Sequence[bytes] = (),
 ) -> Proposal:
     """Commits that are chosen arrive without the changes that are not."""
-    return _proposal(
-        opened, places, chosen, commits.plan(opened, places, chosen, force, named), named
-    )
+    planned = commits.plan(view, places, chosen, force, named)
+    return _proposal(view, places, chosen, planned, named)
 
 
 def _proposal(
-    opened: WorkspaceView,
+    view: WorkspaceView,
     places: ProjectPlaces,
     chosen: list[Delta],
     planned: commits.Planned,
     named: Sequence[bytes] = (),
 ) -> Proposal:
-    changes, plan, wanted = opened.changes, planned.plan, set(named)
+    changes, plan, wanted = view.changes, planned.plan, set(named)
     asked = {delta.path for delta in chosen}
     left = [delta for delta in changes.deltas if delta.path not in asked]
     internal = listing.internals(changes, places) | planned.in_commits
     risks = commits.risks(changes, places, planned.commits)
     files = [delta for delta in plan.taken if delta.path not in internal]
     risks |= Risks(changes, places).of(files)
-    if opened.workspace.manifest.suspect and (plan.swaps or plan.steps):
-        risks[opened.workspace.path] = (
+    if view.workspace.manifest.suspect and (plan.swaps or plan.steps):
+        risks[view.workspace.path] = (
             "the machine went down before this workspace was safely on disk"
         )
-    opened.progress.end()
+    view.progress.end()
 
     def in_scope(path: bytes) -> bool:
         is_asked = not wanted or paths.enclosing(path, wanted) is not None
@@ -132,32 +132,32 @@ def _proposal(
         files=files,
         skipped_files=[delta for delta in plan.skipped if delta.path not in internal],
         commits=planned.commits,
-        warnings=planned.notes,
+        warnings=planned.warnings,
         waiting=planned.waiting,
         offers_branch=planned.offers_branch,
     )
 
 
-def warnings(opened: WorkspaceView, proposal: Proposal) -> list[str]:
+def warnings(view: WorkspaceView, proposal: Proposal) -> list[str]:
     """What the user may not expect of this apply, because of what it leaves."""
-    its, places, plain = opened.workspace.manifest, proposal.places, proposal.is_plain
+    manifest, places, plain = view.workspace.manifest, proposal.places, proposal.is_plain
     plan, taken = proposal.plan, proposal.plan.taken
     left = in_order([*proposal.left, *plan.skipped, *plan.hidden])
-    found = proposal.warnings + leftovers.warnings(opened.changes, places, taken, left, plain=plain)
+    found = proposal.warnings + leftovers.warnings(view.changes, places, taken, left, plain=plain)
     if lost := consent.lost(plan.overridden):
         found.append(f"this overwrites the host's {', '.join(map(places.short, lost))}")
     if plan.ignored:
         listed = ", ".join(map(places.short, plan.ignored))
         found.append(f"git ignores these and both sides changed them, so the host's stay: {listed}")
-    if plain and proposal.left and its.foreign and its.project != places.project:
+    if plain and proposal.left and manifest.foreign and manifest.project != places.project:
         found.append(
             "this workspace was imported, so only the project that you are in counts as its own; "
-            f"it was made in {text.show(its.project)}"
+            f"it was made in {text.show(manifest.project)}"
         )
     return found
 
 
-def carry_out(opened: WorkspaceView, proposal: Proposal, say: Say) -> None:
+def carry_out(view: WorkspaceView, proposal: Proposal, say: Say) -> None:
     if consent.lost(proposal.plan.overridden):
-        dirfd.replace_file(opened.workspace.fd, store.FORCED, b"")
-    execution.apply(opened, proposal.plan, proposal.in_scope, say)
+        dirfd.replace_file(view.workspace.fd, store.FORCED, b"")
+    execution.apply(view, proposal.plan, proposal.in_scope, say)

@@ -13,8 +13,7 @@ MAX_SEARCHED = 50_000
 
 
 class DirectoryTracker:
-    """Asks the kernel about the directories that it holds open. Others are searched for by
-    inode."""
+    """Asks the kernel about the directories that it holds open, and seeks others by inode."""
 
     def __init__(self, host: DirCache, inodes: dict[bytes, int]) -> None:
         """`inodes` is the journal's."""
@@ -51,9 +50,7 @@ class DirectoryTracker:
                     found[directory] = place
         if missing:
             found.update(_search(missing))
-            self._not_found.update(
-                directory for directory in missing.values() if directory not in found
-            )
+            self._not_found.update(set(missing.values()) - found.keys())
         return found
 
     def _is_at(self, path: bytes, inode: int) -> bool:

@@ -63,11 +63,8 @@ class Stager:
         return state.examined(self._host, path, state.of(self._host.stat(path)))
 
     def _link(self, piece: NewEntry, path: bytes) -> State | None:
-        first = (
-            self._first_names.get((piece.new.inode, piece.new.mode))
-            if piece.merged is None
-            else None
-        )
+        key = (piece.new.inode, piece.new.mode)
+        first = self._first_names.get(key) if piece.merged is None else None
         existing = piece.twin or (first[0] if first else None)
         if existing is None:
             return None
@@ -78,11 +75,9 @@ class Stager:
                 return None
             raise
         made = state.of(self._host.stat(path))
-        return (
-            first[1]
-            if first and not piece.twin
-            else state.examined(self._host, path, made, piece.path)
-        )
+        if first and not piece.twin:
+            return first[1]
+        return state.examined(self._host, path, made, piece.path)
 
     def _write(self, piece: NewEntry, path: bytes, replaced: State | None) -> State:
         new = piece.new

@@ -30,12 +30,12 @@ _FEW = 200
 class NewTimes:
     """The modification times that one apply sets."""
 
-    def __init__(self, opened: WorkspaceView, swaps: list[Swap], retired: Container[bytes]) -> None:
-        self._opened, self._places = opened, groups.places_for(opened.workspace.manifest)
-        described = opened.workspace.manifest
-        self._start, self._end = described.since, time.time_ns()
-        if described.since <= 1:
-            self._start = int(described.created - _MAX_IMPORTED_AGE) * 10**9
+    def __init__(self, view: WorkspaceView, swaps: list[Swap], retired: Container[bytes]) -> None:
+        self._view, self._places = view, groups.places_for(view.workspace.manifest)
+        manifest = view.workspace.manifest
+        self._start, self._end = manifest.since, time.time_ns()
+        if manifest.since <= 1:
+            self._start = int(manifest.created - _MAX_IMPORTED_AGE) * 10**9
         pieces = [piece for swap in swaps for piece in swap.pieces if _is_written(piece, swap)]
         written = {
             piece.path: piece.new.mtime
@@ -52,7 +52,7 @@ class NewTimes:
         """For the pieces that do not keep their times."""
         # A merged file is newer than anything that was built from either side.
         self.by_path.update((piece.path, now) for piece in pieces if piece.merged is not None)
-        bases = opened.changes.unchanged
+        bases = view.changes.unchanged
         self.touches = [
             Touch(path, bases[path].size, bases[path].mtime, ranked[mtime])
             for path, mtime in rewritten.items()
@@ -61,7 +61,7 @@ class NewTimes:
 
     def _rewritten(self, retired: Container[bytes], start: int) -> dict[bytes, int]:
         """Outputs that the guest built again with the same content, such as a stamp file."""
-        changes, found = self._opened.changes, {}
+        changes, found = self._view.changes, {}
         for path, base in changes.unchanged.items():
             if base.kind == FILE and base.digest and paths.enclosing(path, retired):
                 mtime = state.of(changes.tree.stat(path)).mtime
@@ -75,7 +75,7 @@ class NewTimes:
 
     def _outdated(self, written: dict[bytes, int], swaps: list[Swap]) -> dict[bytes, int]:
         """The outputs that may lack an edit of the host's, each with a time before that edit."""
-        changes, work = self._opened.changes, list(filter(self._is_work, written))
+        changes, work = self._view.changes, list(filter(self._is_work, written))
         # Whichever is cheaper comes first: looking at what is applied, or at the whole project.
         built = outputs.among(changes, changes.tree, work) if len(work) <= _FEW else None
         if built == set():
@@ -87,7 +87,7 @@ class NewTimes:
         if built is None:
             built = outputs.among(changes, changes.tree, work)
         found = {path: written[path] for path in built}
-        if self._opened.workspace.has(pins.FILE):  # Its guest has seen none of them.
+        if self._view.workspace.has(pins.FILE):  # Its guest has seen none of them.
             before = min(edits) - _STEP
             return {path: min(mtime, before) for path, mtime in found.items()}
         last = max(edits)

@@ -45,7 +45,7 @@ from chimera.workspace.tree import renames
 from chimera.workspace.view import WorkspaceView, tally
 from chimera.workspace.writers import Writers
 
-_PATIENCE = 2.0
+_CLOSE_TIMEOUT = 2.0
 """How long going back waits, in all, for programs to close the files that it takes out."""
 
 
@@ -86,10 +86,10 @@ class _SwapResult(enum.Enum):
 class Transaction:
     """One apply and its journal: `commit` and `finish` go forward, and `revert` goes back."""
 
-    def __init__(self, opened: WorkspaceView, phase: bytes, journal: Journal | None = None) -> None:
+    def __init__(self, view: WorkspaceView, phase: bytes, journal: Journal | None = None) -> None:
         """With a journal this begins an apply; without, it takes up the one in `phase`."""
-        self._opened, self._workspace = opened, opened.workspace
-        self._host, self._progress = opened.host, opened.progress
+        self._view, self._workspace = view, view.workspace
+        self._host, self._progress = view.host, view.progress
         self._phase = phase
         if journal:
             os.mkdir(phase, 0o700, dir_fd=self._workspace.fd)
@@ -141,7 +141,7 @@ class Transaction:
             raise
 
     def _stage(self, plan: Plan, remaining: dict[bytes, State]) -> None:
-        journal, own, tree = self._journal, self._own.at(paths.ROOT), self._opened.tree
+        journal, own, tree = self._journal, self._own.at(paths.ROOT), self._view.tree
         journal.entries = [SwapRecord(swap.path, swap.old, []) for swap in plan.swaps]
         self._entries = list(journal.entries)
         self._host.forget()
@@ -172,7 +172,7 @@ class Transaction:
 
         self._open_directories()
         directories = self._make_new_versions(plan)
-        new_times = times.NewTimes(self._opened, plan.swaps, set(journal.retired))
+        new_times = times.NewTimes(self._view, plan.swaps, set(journal.retired))
         journal.touches = new_times.touches
         directory_times: dict[bytes, int] = {}
         for index, swap in enumerate(plan.swaps):
@@ -192,7 +192,7 @@ class Transaction:
     def _make_new_versions(self, plan: Plan) -> list[tuple[bytes, State]]:
         """Returns the directories, which still lack their attributes."""
         self._progress.begin("copying", sum(len(swap.pieces) for swap in plan.swaps))
-        stager = Stager(self._opened.changes, self._progress)
+        stager = Stager(self._view.changes, self._progress)
         for index, swap in enumerate(plan.swaps):
             with _conflict_if_missing(swap.path):
                 self._entries[index].staged.extend(stager.stage(swap, self._spare(index)))
@@ -301,7 +301,7 @@ class Transaction:
         return found == {path: facts(then) for path, then in planned.items()}
 
     def finish(self, *, resumed: bool = False) -> None:
-        """The host has everything. Tidy it, and the workspace."""
+        """The host has everything. Clean up there and in the workspace."""
         self._release_steps()
         self._open_directories()
         self._progress.begin("keeping the old versions", len(self._entries))
@@ -312,8 +312,8 @@ class Transaction:
         self._close_directories(forward=True)
         if self._workspace.is_pinned():
             phase = self._own.at(paths.ROOT)
-            repinning.advance(self._workspace, self._opened.tree, phase, self._journal.retired)
-        retire.retire(self._opened.tree, self._own, self._workspace.fd, self._journal)
+            repinning.advance(self._workspace, self._view.tree, phase, self._journal.retired)
+        retire.retire(self._view.tree, self._own, self._workspace.fd, self._journal)
         self._update_tally()
         undo_records.push(self._workspace)
         self._enter(store.UNDO)
@@ -491,11 +491,10 @@ class Transaction:
                 outcome.superseded[path] = f"{text.show(path)} {stays}{saved}"
 
     def _reinstate(self) -> None:
-        if self._workspace.manifest.whiteout:  # What comes back may be in the other format.
-            self._workspace.save(
-                self._workspace.manifest._replace(whiteout_format=MIXED), sync=True
-            )
-        retire.reinstate(self._opened.tree, self._own, self._workspace.fd, self._journal)
+        manifest = self._workspace.manifest
+        if manifest.whiteout:  # What comes back may be in the other format.
+            self._workspace.save(manifest._replace(whiteout_format=MIXED), sync=True)
+        retire.reinstate(self._view.tree, self._own, self._workspace.fd, self._journal)
 
     def _fetch_old(self) -> None:
         """Bring the old versions back from the workspace, to their spare names."""
@@ -535,9 +534,9 @@ class Transaction:
             result = self._take_out(
                 entry, spare, lambda *_: renames.exchange(host, spare, entry.path)
             )
-            return (
-                result if result == _SwapResult.RESTORED else self._take_appended(index) or result
-            )
+            if result == _SwapResult.RESTORED:
+                return result
+            return self._take_appended(index) or result
         try:
             renames.put(host, spare, entry.path)
         except (FileExistsError, *dirfd.MISSING):
@@ -573,7 +572,7 @@ class Transaction:
 
     @cached_property
     def _deadline(self) -> float:
-        return time.monotonic() + _PATIENCE
+        return time.monotonic() + _CLOSE_TIMEOUT
 
     def _await_closed(self, entry: SwapRecord, path: bytes) -> bool:
         while self._is_in_use(entry, path):
@@ -606,9 +605,8 @@ class Transaction:
         try:
             move(host, spare, entry.path)
         except (FileExistsError, *dirfd.MISSING):
-            return (
-                _SwapResult.RESTORED
-            )  # The host has used the name again. `_drop_staged` keeps both.
+            # The host has used the name again. `_drop_staged` keeps both.
+            return _SwapResult.RESTORED
         return _SwapResult.CHANGED
 
     def _is_appended(self, entry: SwapRecord, path: bytes) -> bool:
@@ -683,15 +681,12 @@ class Transaction:
         self._tracker.watch({paths.parent(entry.path) for entry in self._entries})
 
     def _relocate(self) -> list[int]:
-        """Follows the directories that the host has moved. Returns the entries that have a new
-        path."""
+        """Follows the directories that the host has moved. Returns the entries with a new path."""
         moved, found = self._tracker.moved(), []
         for index, entry in enumerate(self._journal.entries if moved else ()):
             directory, name = paths.split(entry.path)
-            path, last = (
-                paths.join(moved.get(directory, directory), name),
-                self._entries[index].path,
-            )
+            path = paths.join(moved.get(directory, directory), name)
+            last = self._entries[index].path
             if path == last:
                 continue
             # An inode number may have been used again, so it alone proves nothing.
@@ -729,9 +724,8 @@ class Transaction:
         calls.syncfs(self._workspace.fd)
         synced = {os.fstat(self._workspace.fd).st_dev}
         touched = {paths.parent(entry.path) for entry in self._entries}
-        for directory in sorted(
-            touched.union(directory.path for directory in self._journal.directories)
-        ):
+        touched.update(record.path for record in self._journal.directories)
+        for directory in sorted(touched):
             try:
                 device = os.fstat(self._host.at(directory)).st_dev
                 fd = None if device in synced else self._host.open(directory)
@@ -780,8 +774,8 @@ class Transaction:
             os.chmod(place, wanted.mode)
 
     def _update_tally(self) -> None:
-        entries, size = tally(self._opened.tree, Bases(self._workspace))
-        self._opened.tree.restore_modes()
+        entries, size = tally(self._view.tree, Bases(self._workspace))
+        self._view.tree.restore_modes()
         self._sync()
         manifest = self._workspace.manifest
         suspect = manifest.suspect and entries > 0

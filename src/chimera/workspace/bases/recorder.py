@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cached_property
 
 from chimera import paths
@@ -24,11 +23,9 @@ class PinBases:
     def holds(self, path: bytes) -> bool:
         return self._pin is not None and self._pin.holds(path)
 
-    @contextmanager
-    def _opened(self) -> Iterator[DirCache]:
+    def _open_pin(self) -> DirCache:
         assert self._pin
-        with DirCache(self._pin.tree) as side:
-            yield side
+        return DirCache(self._pin.tree)
 
     @cached_property
     def _sources(self) -> dict[bytes, tuple[int, ...]]:
@@ -38,7 +35,7 @@ class PinBases:
         return pin_store.sources(self._pin)
 
     def base(self, path: bytes, new: State, *, keeps_copy: bool) -> State:
-        with self._opened() as side:
+        with self._open_pin() as side:
             base = state.examined(side, path, state.of(side.stat(path)))
             if base.kind != FILE:
                 return base
@@ -50,7 +47,7 @@ class PinBases:
 
     def names(self, directory: bytes) -> tuple[set[bytes], str]:
         """And what any other name there was."""
-        with self._opened() as side:
+        with self._open_pin() as side:
             return set(side.names(directory)), ABSENT
 
 
@@ -77,7 +74,7 @@ class BaseRecorder:
         self._snapshot = snapshot
         self._pinned = PinBases(tree.workspace, bases)
         self._hidden, self._visibility = hidden, tree.visibility
-        self._room = _MAX_DELETED_HASHED
+        self._hash_budget = _MAX_DELETED_HASHED
         self._same: dict[tuple[bytes, int], bool] = {}
         self.keeps_copies = True
 
@@ -227,11 +224,12 @@ class BaseRecorder:
 
     def _leaf(self, path: bytes, now: State, new: State) -> State | None:
         if new.kind == DELETED and now.kind == FILE:
-            if now.size > self._room:
+            if now.size > self._hash_budget:
                 return now
-            self._room -= now.size
+            self._hash_budget -= now.size
         base = state.examined(self._host, path, now)
-        if self.keeps_copies and new.kind == now.kind == FILE and base.digest and _is_small(now):
+        is_small = now.size <= MAX_COPIED
+        if self.keeps_copies and new.kind == now.kind == FILE and base.digest and is_small:
             base = self._bases.with_copy(path, base, state.read_file(self._host, path, now.size))
         return base if self._look(path)[:6] == now[:6] else None
 
@@ -285,7 +283,3 @@ class BaseRecorder:
             return names.union(first), ABSENT
         whole = self._snapshot.is_old(status) and self._is_same_directory(directory)
         return names, ABSENT if whole else UNKNOWN
-
-
-def _is_small(file: State) -> bool:
-    return file.size <= MAX_COPIED

@@ -99,8 +99,7 @@ class PinStore:
         draft = self._path + b"/" + _DRAFT
         try:
             os.mkdir(draft, 0o700)
-            # The directories on the way are open to all, for a guest of root's that changes its
-            # user.
+            # The directories above are open to all, for a guest of root's that changes its user.
             for directory in sorted(paths.above(described.roots)):
                 os.mkdir(draft + b"/tree" + directory)
                 os.chmod(draft + b"/tree" + directory, 0o755)

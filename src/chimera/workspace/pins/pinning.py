@@ -28,7 +28,7 @@ MAX_LIVE = 64
 _MAX_COPIED_IGNORED = (200, 8 << 20)
 _USUALLY_IGNORED = (b"node_modules", b".venv", b"__pycache__", b".tox")
 _ATTEMPTS = 4
-_LOCK_PATIENCE = 2.0
+_LOCK_TIMEOUT = 2.0
 _TICK, _COARSE_TICK = 20 * 10**6, 2 * 10**9
 
 
@@ -149,11 +149,8 @@ class _PinContents:
         self.omitted.append(path)
         kind = stat.S_IFDIR | 0o700 if stat.S_ISDIR(status.st_mode) else stat.S_IFSOCK
         times = {"st_atime_ns": 0, "st_mtime_ns": 0, "st_ctime_ns": 0}
-        self.entries[path] = (
-            b"",
-            os.stat_result((kind, 0, 0, 1, *status[4:6], 0, 0, 0, 0), times),
-            False,
-        )
+        placeholder = os.stat_result((kind, 0, 0, 1, *status[4:6], 0, 0, 0, 0), times)
+        self.entries[path] = (b"", placeholder, False)
 
     def _is_to_follow(self, directory: bytes, git: bytes | None) -> bool:
         if git is not None or len(self.live) >= MAX_LIVE or directory in self.wanted.roots:
@@ -219,12 +216,12 @@ def ignored_directories(work_tree: bytes) -> list[bytes]:
     argv += b"ls-files -z --others --ignored --exclude-standard --directory".split()
     variables = {name: value for name, value in os.environb.items() if name[:4] != b"GIT_"}
     try:
-        said = subprocess.run(
+        output = subprocess.run(
             argv, env=variables, stdin=subprocess.DEVNULL, capture_output=True, check=False
         ).stdout
     except OSError:
         return []
-    return [paths.join(work_tree, name[:-1]) for name in said.split(b"\0") if name.endswith(b"/")]
+    return [paths.join(work_tree, name[:-1]) for name in output.split(b"\0") if name.endswith(b"/")]
 
 
 def _is_large(top: bytes) -> bool:
@@ -286,9 +283,7 @@ def _take(store: PinStore, wanted: PinScope, progress: Progress) -> tuple[Pin, b
     identities: dict[bytes, Identity] = {}
     others: list[tuple[object, ...]] = []
     for path, (_, status, is_object) in entries.items():
-        if stat.S_ISDIR(
-            status.st_mode
-        ):  # git's lock files keep changing the times of its directories.
+        if stat.S_ISDIR(status.st_mode):  # git's lock files keep changing its directories' times.
             others.append((path, status.st_mode, status.st_uid, status.st_gid))
         elif is_object:
             others.append((path, status.st_size))
@@ -310,10 +305,8 @@ def _take(store: PinStore, wanted: PinScope, progress: Progress) -> tuple[Pin, b
     in_git = (
         path for path in listing.in_git if path.endswith((b"HEAD", b"/index")) or b"refs" in path
     )
-    is_whole = (
-        all(os.path.lexists(pin.tree + path) for path, entry in entries.items() if entry[2])
-        if pin.entries < len(entries)
-        else True
+    is_whole = pin.entries >= len(entries) or all(
+        os.path.lexists(pin.tree + path) for path, entry in entries.items() if entry[2]
     )
     return pin, is_whole and all(_identity(path) == identities[path] for path in in_git)
 
@@ -327,7 +320,7 @@ def _identity(path: bytes) -> Identity | None:
 
 def _await_git(project: bytes) -> None:
     """In the middle of a checkout, the files are of two commits."""
-    lock, deadline = git_directory(project) + b"/index.lock", time.monotonic() + _LOCK_PATIENCE
+    lock, deadline = git_directory(project) + b"/index.lock", time.monotonic() + _LOCK_TIMEOUT
     while os.path.lexists(lock) and time.monotonic() < deadline:
         time.sleep(0.02)
 
@@ -395,13 +388,8 @@ def _write_derived(
     }
     with pin_store.locked(workspace.store.path) as store:
         key = os.urandom(16).hex().encode()
-        pin = store.write(
-            key,
-            listing.described()._replace(origin=old.origin),
-            listing.entries,
-            identities,
-            SILENT.tick,
-        )
+        described = listing.described()._replace(origin=old.origin)
+        pin = store.write(key, described, listing.entries, identities, SILENT.tick)
         pins.attach(pin, directory, name)
         store.sweep(cached_too=False)
     return pin
@@ -432,8 +420,8 @@ def absorb(
             gone.add(path)
         if not stat.S_ISDIR(status.st_mode):
             continue
-        has_room = len(pin.live) + len(live) < MAX_LIVE
-        if path in pin.live or (has_room and path in ignored and _is_large(path)):
+        may_add_live = len(pin.live) + len(live) < MAX_LIVE
+        if path in pin.live or (may_add_live and path in ignored and _is_large(path)):
             live.append(path)
             gone.add(path)
         else:

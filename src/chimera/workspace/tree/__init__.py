@@ -13,6 +13,7 @@ itself the missing permission, notes that in a journal first, and gives it back 
 import errno
 import os
 import stat
+from contextlib import suppress
 
 from chimera import jsontext, paths, text
 from chimera.errors import WorkspaceError
@@ -220,11 +221,9 @@ class Tree(dirfd.DirCache):
     def expect_whiteouts(self, directory: bytes) -> None:
         """overlayfs lists whiteouts in a directory that the host lacks, unless it has an origin."""
         if self.whiteout_format == OVERLAY:
-            try:
+            with suppress(FileExistsError):
                 path = dirfd.through_proc(self.writable(directory))
                 os.setxattr(path, _ORIGIN, b"", os.XATTR_CREATE)
-            except FileExistsError:
-                pass
 
     def remove_own_xattrs(self, path: bytes) -> None:
         """Of a file or directory. Only overlayfs keeps them from a guest."""
@@ -258,11 +257,8 @@ class Tree(dirfd.DirCache):
 
 def can_hold_deletions(directory: int, table: dict[bytes, mounts.Mount]) -> bool:
     """Whether this file system takes overlayfs's whiteouts."""
-    if mounts.holding(os.readlink(b"/proc/self/fd/%d" % directory), table).kind in (
-        b"overlay",
-        b"nfs",
-        b"nfs4",
-    ):
+    mount = mounts.holding(os.readlink(b"/proc/self/fd/%d" % directory), table)
+    if mount.kind in (b"overlay", b"nfs", b"nfs4"):
         return False
     try:
         os.setxattr(directory, "user.chimera", b"")

@@ -71,12 +71,7 @@ def _recover_spares(workspace: WorkspaceDir, tree: Tree) -> None:
             elif there:
                 old_name = displaced(old_name)
             tree.set_opaque(spare, True)
-            above = os.dup(tree.writable(directory))
-            try:
-                os.rename(name, old_name, src_dir_fd=above, dst_dir_fd=tree.writable(home))
-            finally:
-                os.close(above)
-            tree.forget(spare)
+            _move(tree, spare, home, old_name)
     os.unlink(SPARES, dir_fd=workspace.fd)
 
 
@@ -128,14 +123,17 @@ def _put_back(tree: Tree, spare: bytes, directory: bytes) -> None:
                 pending.append((moved, home))
             else:
                 new_name = displaced(name) if there and not is_whiteout(there) else name
-                if (
-                    moves_directory and there and new_name == name
-                ):  # It had been emptied and removed.
+                if moves_directory and there and new_name == name:  # It was emptied and removed.
                     tree.set_opaque(moved, True)
                     dirfd.remove_tree(tree.writable(target), name)
-                above = os.dup(tree.writable(source))
-                try:
-                    os.rename(name, new_name, src_dir_fd=above, dst_dir_fd=tree.writable(target))
-                finally:
-                    os.close(above)
-                tree.forget(moved)
+                _move(tree, moved, target, new_name)
+
+
+def _move(tree: Tree, path: bytes, target: bytes, new_name: bytes) -> None:
+    parent, name = paths.split(path)
+    above = os.dup(tree.writable(parent))
+    try:
+        os.rename(name, new_name, src_dir_fd=above, dst_dir_fd=tree.writable(target))
+    finally:
+        os.close(above)
+    tree.forget(path)

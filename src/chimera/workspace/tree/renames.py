@@ -13,7 +13,6 @@ from chimera import paths
 from chimera.linux import abi, calls, dirfd
 from chimera.linux.dirfd import DirCache
 from chimera.workspace.tree import copying
-from chimera.workspace.tree.copying import copy_tree
 
 _SIDE = b".side"
 _TRASH = b".trash"
@@ -43,9 +42,10 @@ def set_aside(host: DirCache, target: bytes, spare: bytes, suffix: bytes = b"") 
     except OSError as error:
         if error.errno != errno.EXDEV:
             raise
-        _start_piecewise_move(host, target, spare + _PIECEWISE)
-        put(host, spare + _PIECEWISE, spare + suffix)
-        _end_piecewise_move(host, spare + _PIECEWISE)
+        into = spare + _PIECEWISE
+        _move_entries(host, target, into, into + _MODES)
+        put(host, into, spare + suffix)
+        dirfd.remove_tree(*host.locate(into + _MODES))  # only once it has its final name
 
 
 def exchange(host: DirCache, spare: bytes, target: bytes) -> None:
@@ -117,23 +117,14 @@ def move(source: DirCache, old: bytes, target: DirCache, new: bytes) -> bool:
             raise
     discard(target, new)
     discard(target, new + _PART)
-    copy_tree(source, old, target, new + _PART, lambda: None)
+    copying.copy_tree(source, old, target, new + _PART, lambda: None)
     target.forget(new + _PART)
     put(target, new + _PART, new)
     return False
 
 
-def _start_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
-    """Call `_end_piecewise_move` once `into` has its final name."""
-    _move_entries(host, top, into, into + _MODES)
-
-
-def _end_piecewise_move(host: DirCache, into: bytes) -> None:
-    dirfd.remove_tree(*host.locate(into + _MODES))
-
-
 def _revert_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
-    """Take back what there is of a `_start_piecewise_move`."""
+    """Take back what there is of the piecewise move in `set_aside`."""
     if host.stat(into):
         _move_entries(host, into, top, None)
     if not host.stat(into + _MODES):
@@ -144,7 +135,7 @@ def _revert_piecewise_move(host: DirCache, top: bytes, into: bytes) -> None:
         status = host.stat(path) if paths.is_normal(path) and paths.within(path, top) else None
         if status and stat.S_ISDIR(status.st_mode):
             host.chmod(path, int(mode, 8))
-    _end_piecewise_move(host, into)
+    dirfd.remove_tree(*host.locate(into + _MODES))
 
 
 def _open_up(host: DirCache, path: bytes, mode: int, mode_log: bytes | None) -> None:

@@ -10,6 +10,8 @@ from chimera.workspace.tree import OWN_XATTRS, Tree, permissions, user_xattrs
 
 
 class Scaffold:
+    """Remembers the directories that it made, to remove those that the guest left alone."""
+
     def __init__(self) -> None:
         self._made: dict[bytes, tuple[int, dict[str, bytes]]] = {}
 
@@ -45,11 +47,8 @@ class Scaffold:
             if not status or not stat.S_ISDIR(status.st_mode) or tree.names(path):
                 continue
             now = (tree.mode(status), user_xattrs(dirfd.through_proc(tree.at(path))))
-            if (
-                now == self._made[path]
-                and not tree.replaced(path)
-                and not _given_away(path, status)
-            ):
+            is_as_made = now == self._made[path]
+            if is_as_made and not tree.replaced(path) and not _given_away(path, status):
                 os.rmdir(paths.split(path)[1], dir_fd=tree.writable(paths.parent(path)))
         tree.abandon()
 

@@ -100,18 +100,16 @@ def _unmarked(
     found = read(tree, path)
     if found is None or not substitute.marks:
         return found
-    return gitindex.unmark(
-        found[0], substitute.marks, lambda name: beside(path, name, tree)
-    ), found[1]
+    content, status = found
+    return gitindex.unmark(content, substitute.marks, lambda name: beside(path, name, tree)), status
 
 
 def _is_untouched(
     tree: Tree, substitute: Substitute, content: bytes, status: os.stat_result
 ) -> bool:
     """git gives each new index the mode that the umask says."""
-    return (bool(substitute.marks) or tree.mode(status) == substitute.mode) and digest(
-        content
-    ) == substitute.digest
+    has_its_mode = bool(substitute.marks) or tree.mode(status) == substitute.mode
+    return has_its_mode and digest(content) == substitute.digest
 
 
 def untouched(tree: Tree) -> set[bytes]:
