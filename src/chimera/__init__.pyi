@@ -2,7 +2,7 @@
 from chimera.api.apply import Applied as Applied
 from chimera.api.async_process import AsyncProcess as AsyncProcess
 from chimera.api.async_sandbox import AsyncSandbox as AsyncSandbox
-from chimera.api.diff import Change as Change
+from chimera.api.change import Change as Change
 from chimera.api.pool import Pool as Pool
 from chimera.api.process import Process as Process
 from chimera.api.sandbox import Sandbox as Sandbox

@@ -16,13 +16,13 @@ from chimera.api.async_process import StreamResult as StreamResult
 from chimera.api.capture import Captured as Captured
 from chimera.api.capture import CapturedStream as CapturedStream
 from chimera.api.ceiling import PolicyCeiling as PolicyCeiling
+from chimera.api.change import Change as Change
 from chimera.api.completions import checkpoint_names as checkpoint_names
 from chimera.api.completions import profile_names as profile_names
 from chimera.api.completions import syscall_names as syscall_names
 from chimera.api.completions import trashed_names as trashed_names
 from chimera.api.completions import workspace_names as workspace_names
 from chimera.api.diff import GROUP_TITLES as GROUP_TITLES
-from chimera.api.diff import Change as Change
 from chimera.api.diff import Comparison as Comparison
 from chimera.api.diff import FileDiff as FileDiff
 from chimera.api.diff import FileVersion as FileVersion

@@ -11,8 +11,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
 from chimera import paths, text
-from chimera.api.change import Change as Change
-from chimera.api.change import as_changes
 from chimera.errors import UsageError, WorkspaceError
 from chimera.linux import host
 from chimera.policy.visibility import project
@@ -25,6 +23,7 @@ from chimera.workspace.store import WorkspaceDir
 from chimera.workspace.view import WorkspaceView
 
 if TYPE_CHECKING:
+    from chimera.api.change import Change
     from chimera.workspace.git.listing import Commit
     from chimera.workspace.review.patch import Pair, PatchWriter, Version
 
@@ -162,6 +161,8 @@ class Comparison:
 
     def changes(self, limit: int | None = None) -> list[Change]:
         """Sorted by path. With a `limit`, the project's own come first."""
+        from chimera.api.change import as_changes
+
         if limit is None:
             return as_changes(self._deltas, self._places, self._risks)
         first = self._by_group(self._deltas)[:limit]
