@@ -1,7 +1,7 @@
 """Removing a tree, which threads share once it is wide."""
 
-import threading
 import os
+import threading
 
 import pytest
 
