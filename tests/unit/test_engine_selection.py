@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from chimera.engines import selection
-from chimera.engines.failures import ASK_DOCTOR
+from chimera.engines.failures import ASK_DOCTOR, FatalSetupError
 from chimera.engines.protocol import Enforcement
 from chimera.engines.registry import ENGINES, EngineEntry
 from chimera.errors import SetupError, UsageError
@@ -19,7 +19,7 @@ def select(monkeypatch):
     """Runs a selector over made-up engines, each given by name with what is wrong with it."""
     log = []
 
-    def engine(name, short=None, fails=None, gaps=()):
+    def engine(name, short=None, fails=None, gaps=(), error=SetupError):
         class Engine:
             whiteout_format = name
 
@@ -33,7 +33,7 @@ def select(monkeypatch):
             def start(self, spec, workspace, hooks):
                 if fails:
                     self.lacking |= {name}
-                    raise SetupError(fails)
+                    raise error(fails)
                 return SimpleNamespace(
                     enforcement=Enforcement(gaps),
                     stop=lambda: log.append(f"{name} stops"),
@@ -58,6 +58,12 @@ def test_the_next_engine_is_told_what_the_host_lacks(select):
     started = select(a={"fails": "no namespaces"}, b={}, c={})
     assert (started.engine, started.passed_over) == ("b", {"a": "no namespaces"})
     assert select.log == ["a begins without []", "b begins without ['a']"]
+
+
+def test_a_failure_after_the_set_up_does_not_lead_to_a_weaker_engine(select):
+    with pytest.raises(SetupError, match=r"^a file was replaced$"):
+        select(a={"fails": "a file was replaced", "error": FatalSetupError}, b={})
+    assert select.log == ["a begins without []"]
 
 
 def test_an_engine_that_falls_short_is_the_last_resort(select):

@@ -7,12 +7,13 @@ import threading
 
 import pytest
 
+from chimera import Workspace, api
 from chimera.control.client import ControlClient, outcome, start
 from chimera.control.commands import CommandRequest
 from chimera.control.suspend import suspended
 from chimera.engines import selection
 from chimera.engines.protocol import Enforcement, ExitStatus, StartFailure
-from chimera.errors import ProgramNotFoundError, SetupError, WorkspaceError
+from chimera.errors import ProgramNotFoundError, SetupError, UsageError, WorkspaceError
 from chimera.linux.loop import Loop
 from chimera.policy.options import Policy, Settings
 from chimera.supervisor.handles import SupervisorThread
@@ -205,6 +206,26 @@ def test_ctrl_c_ends_a_run_that_is_still_getting_its_workspace(engine, monkeypat
     with pytest.raises(KeyboardInterrupt):
         one_off(b"write").run()
     assert engine.log == []
+
+
+def test_a_descriptor_that_is_closed_is_refused_before_its_number_is_used_again(engine):
+    os.close(closed := os.dup(2))
+    command = request(b"write")._replace(fds={closed: closed})
+    with pytest.raises(UsageError, match="not open"):
+        Supervisor(settings(), command, print, Loop()).run()
+    with pytest.raises(UsageError, match="not open"):
+        api.run_in_foreground(settings(), api.ForegroundCommand(["write"], pass_fds=[closed]))
+    assert engine.log == []
+
+
+def test_a_command_that_is_given_a_directory_is_neither_spawned_nor_logged(engine, serve):
+    thread, directory = serve(), os.open(".", os.O_RDONLY)
+    with thread.connect() as client, pytest.raises(SetupError, match="is a directory"):
+        start(client, request(b"write")._replace(fds={0: directory}))
+        client.next_reply()
+    os.close(directory)
+    with Workspace.open(thread.id).events() as events:
+        assert (engine.log, list(events.more())) == (["start"], [])
 
 
 def test_a_failed_start_stores_no_option_and_loses_no_work(engine):

@@ -110,8 +110,8 @@ class AsyncSandbox(BaseSandbox):
         """As `Sandbox.write_file`."""
         await self._run_file_command(files.writing(path, data))
 
-    async def list_directory(self, path: Path = ".") -> DirectoryListing:
-        """As `Sandbox.list_directory`."""
+    async def list_dir(self, path: Path = ".") -> DirectoryListing:
+        """As `Sandbox.list_dir`."""
         return files.entries(await self._run_file_command(files.listing(path)))
 
     async def create_subprocess_exec(

@@ -72,7 +72,7 @@ class FileEntry(NamedTuple):
 
 
 class DirectoryListing(NamedTuple):
-    """What `list_directory` returns."""
+    """What `list_dir` returns."""
 
     entries: list[FileEntry]
     """Sorted by name."""

@@ -13,7 +13,7 @@ from chimera.api.reporter import Reporter
 from chimera.api.signals import ending_signals, signal_pipe
 from chimera.control.client import ControlClient
 from chimera.control.commands import CommandRequest, CommandResult
-from chimera.engines import selection
+from chimera.engines import failures, selection
 from chimera.errors import UsageError
 from chimera.linux import host
 from chimera.linux.loop import Loop
@@ -143,6 +143,7 @@ def _request(command: ForegroundCommand, cwd: bytes) -> CommandRequest:
         raise UsageError("the command is empty; give at least a program")
     listed = tuple(map(os.fsencode, command.listed_as or argv))
     fds = {fd: fd for fd in (0, 1, 2, *command.pass_fds)}
+    failures.check_descriptors(fds)
     return CommandRequest(argv, cwd, fds, command.env, listed_as=listed, typed=listed[1:])
 
 

@@ -98,7 +98,7 @@ class Sandbox(BaseSandbox):
         """Write a file as a guest would, with the directories on the way. An old mode stays."""
         self._run_file_command(files.writing(path, data))
 
-    def list_directory(self, path: Path = ".") -> DirectoryListing:
+    def list_dir(self, path: Path = ".") -> DirectoryListing:
         """A directory's entries, as a guest sees them."""
         return files.entries(self._run_file_command(files.listing(path)))
 

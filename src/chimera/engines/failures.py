@@ -1,8 +1,10 @@
 """The errors of a command that could not start, under any engine."""
 
 import errno
+import fcntl
 import os
-from collections.abc import Sequence
+import stat
+from collections.abc import Mapping, Sequence
 
 from chimera import errors, text
 from chimera.engines.protocol import StartFailure
@@ -11,6 +13,24 @@ from chimera.errors import SetupError
 ASK_DOCTOR = "; `chimera doctor` says what this host lacks"
 MAX_COMMANDS = 1024
 """That run in one sandbox at a time."""
+
+
+class FatalSetupError(SetupError):
+    """The engine can run here, and failed for another reason, so no weaker one is tried."""
+
+
+def check_descriptors(fds: Mapping[int, int]) -> None:
+    """Call before anything is opened, which could take the number of one that is closed."""
+    for number, fd in fds.items():
+        try:
+            mode, flags = os.fstat(fd).st_mode, fcntl.fcntl(fd, fcntl.F_GETFL)
+        except OSError:
+            raise errors.UsageError(f"descriptor {number} is not open; leave it out") from None
+        if stat.S_ISDIR(mode) or flags & os.O_PATH:
+            raise SetupError(
+                f"descriptor {number} is a directory or a bare path, which would lead out of the "
+                "sandbox; redirect it from a file"
+            )
 
 
 class CwdError(SetupError, OSError):

@@ -156,7 +156,7 @@ class Instance(Protocol):
         """Whether it has been killed or has died, so that no command can run any more."""
 
     def spawn(self, command: Command, listener: ProcessListener) -> GuestProcess:
-        """Raises SetupError for a descriptor that would lead out of the sandbox."""
+        """No descriptor is a directory. If this raises ChimeraError, nothing has run."""
 
     def open_pty(self) -> int:
         """The master of a pty that guests know as one of their own."""

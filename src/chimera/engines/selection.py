@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import NamedTuple
 
-from chimera.engines.failures import ASK_DOCTOR
+from chimera.engines.failures import ASK_DOCTOR, FatalSetupError
 from chimera.engines.protocol import Engine, EngineHooks, Instance
 from chimera.engines.registry import ENGINES
 from chimera.errors import SetupError, UsageError
@@ -69,6 +69,8 @@ class EngineSelector:
                 continue
             try:
                 return Started(name, self._start(spec, workspace, hooks), passed_over)
+            except FatalSetupError:
+                raise
             except SetupError as error:
                 passed_over[name] = str(error)
         for name in last_resorts:

@@ -125,7 +125,7 @@ async def write_file(request: Request, id: Id, path: PathQuery) -> Response:
 async def list_folder(request: Request, id: Id, path: PathQuery = ".") -> Json:
     held = fleet_of(request).find(id)
     target = held.file_path([".", *_paths(request)][-1])
-    found = await _as_guest(held, held.box.list_directory(target))
+    found = await _as_guest(held, held.box.list_dir(target))
     return Json({"entries": [entry._asdict() for entry in found.entries], "truncated": found.more})
 
 

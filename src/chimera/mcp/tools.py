@@ -193,7 +193,7 @@ class Tools:
     async def list_folder(self, path: _Path = ".") -> ListOutput:
         """List a directory as the sandbox has it, up to 1,000 entries."""
         async with self._lock.shared():
-            found, more = await self._box.list_directory(path)
+            found, more = await self._box.list_dir(path)
         entries = [
             ListedEntry(name=text.escape(each.name, "\n\t"), kind=each.kind, size=each.size)
             for each in found[:MAX_LISTED]

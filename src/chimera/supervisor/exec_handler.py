@@ -9,6 +9,7 @@ from chimera import jsontext, text
 from chimera.control import commands
 from chimera.control.messages import LAST_SIGNAL, Message
 from chimera.control.server import ControlConnection
+from chimera.engines.failures import check_descriptors
 from chimera.engines.protocol import Command, ExitStatus, ProcessListener
 from chimera.errors import UsageError
 from chimera.linux.loop import Loop
@@ -52,6 +53,7 @@ class ExecHandler(ProcessListener):
         if b"policy" in request:
             _check_joining(sandbox, request)
         given, terminal = dict(zip(numbers, fds, strict=True)), request.number(b"terminal")
+        check_descriptors(given)
         variables = sandbox.environment.for_request(request)
         command = Command(
             argv,

@@ -133,6 +133,7 @@ class Supervisor:
 
     def run(self) -> RunResult:
         """Start the sandbox, run the command as a job of the caller's, and stop."""
+        failures.check_descriptors(self._command.fds)
         with self._supervising(), ExitStack() as at_last:
             job = JobControl(self._loop, self._command.fds)
             at_last.callback(job.close, killed=True)

@@ -32,7 +32,7 @@ def test_the_view_and_the_policy_apply(entered, engine):
         assert box.read_file(entered.project / ODD / "new/file") == (data, False)
         assert box.read_file(f"{ODD}/new/file", offset=3, limit=2) == (b"\3\4", True)
         assert box.read_file("../out").data == b"through a link"
-        assert [entry[:2] for entry in box.list_directory(".").entries] == [
+        assert [entry[:2] for entry in box.list_dir(".").entries] == [
             *[(ODD, "folder"), ("fifo", "other"), ("fixed", "folder")],
             *[("key", "link"), ("out", "link")],
         ]
@@ -49,17 +49,17 @@ def test_errors_and_bounds(entered, monkeypatch):
         assert errno_of(box.read_file, "fifo") == errno.EINVAL
         assert errno_of(box.write_file, "/dev/null", b"") == errno.EINVAL
         assert errno_of(box.read_file, "empty") == errno.EISDIR
-        assert errno_of(box.list_directory, "a") == errno.ENOTDIR
-        assert errno_of(box.list_directory, "closed") == errno.EACCES
-        assert errno_of(box.list_directory, "none") == errno.ENOENT
-        assert box.list_directory("empty") == ([], False)
+        assert errno_of(box.list_dir, "a") == errno.ENOTDIR
+        assert errno_of(box.list_dir, "closed") == errno.EACCES
+        assert errno_of(box.list_dir, "none") == errno.ENOENT
+        assert box.list_dir("empty") == ([], False)
         for path in ("", "a\0", "a" * 5000):
             with pytest.raises(ChimeraError, match=r"a path has|NUL"):
                 box.read_file(path)
         with pytest.raises(ChimeraError, match="up to 64 MiB"):
             box.write_file("big", bytes(files.MAX_FILE_SIZE + 1))
         monkeypatch.setattr(files, "MAX_ENTRIES", 2)
-        listing = box.list_directory(".")
+        listing = box.list_dir(".")
         assert (len(listing.entries), listing.more) == (2, True)
         done = box.capture(["seq", "100000"], limit=14, timeout=60)
         assert done.stdout == (b"1\n2\n3\n4", 588895 - 14, b"100000\n")
@@ -72,7 +72,7 @@ def test_from_asyncio_in_a_cell(entered):
         async with AsyncSandbox(rm=True, profile="cell") as box:
             await box.write_file(entered.project / "a", b"text")
             assert (await box.read_file("a")).data == b"text"
-            (entry,) = (await box.list_directory(entered.project)).entries
+            (entry,) = (await box.list_dir(entered.project)).entries
             assert entry[:4] == ("a", "file", 4, 0o644)
 
     asyncio.run(main())

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from chimera.engines import path_checks
-from chimera.engines.failures import ASK_DOCTOR
+from chimera.engines.failures import ASK_DOCTOR, FatalSetupError
 from chimera.engines.launcher import wire
 from chimera.engines.launcher.channel import Launcher, LauncherRequest, StepError
 from chimera.engines.launcher.driver import Driver, View
@@ -80,17 +80,20 @@ class LauncherEngine(ABC):
             self.close()
             raise
         self._is_open = False
-        return LauncherInstance(
-            self._loop,
-            self._launcher,
-            self._limits,
-            driver,
-            view,
-            descriptors=self._descriptors,
-            stdio=stdio,
-            workspace=workspace,
-            hooks=hooks,
-        )
+        try:
+            return LauncherInstance(
+                self._loop,
+                self._launcher,
+                self._limits,
+                driver,
+                view,
+                descriptors=self._descriptors,
+                stdio=stdio,
+                workspace=workspace,
+                hooks=hooks,
+            )
+        except SetupError as error:
+            raise FatalSetupError(str(error)) from error
 
     def _set_up(
         self, spec: SandboxSpec, workspace: WorkspaceDir, stdio: Stdio

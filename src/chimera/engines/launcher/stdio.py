@@ -40,11 +40,6 @@ class Stdio:
 
     def _examine(self, number: int, fd: int) -> None:
         status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
-        if stat.S_ISDIR(status.st_mode) or flags & os.O_PATH:
-            raise SetupError(
-                f"descriptor {number} is a directory or a bare path, which would lead out of the "
-                "sandbox; redirect it from a file"
-            )
         writes = flags & os.O_ACCMODE != os.O_RDONLY
         path = os.readlink(b"/proc/self/fd/%d" % fd)
         if not path.startswith(b"/"):  # a pipe, a socket, or something else with no file behind it
