@@ -58,6 +58,7 @@ FORKED_COMMANDS_BY_PATH = {
     "integration/cli": (),
     "integration/guard": (),
     "integration/limits": ("workspace",),
+    "integration/network/test_protocols.py": (),
     "integration/platforms": (),
     "integration/workspace/power_cut.py": (),
     "kernel_assumptions": (),
