@@ -17,7 +17,10 @@ from chimera.linux import dirfd
 from fuzz.native import layers, samples
 from support.scratch import need
 
-pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the runtime needs x86-64")
+pytestmark = [
+    pytest.mark.long,
+    pytest.mark.skipif(platform.machine() != "x86_64", reason="the runtime needs x86-64"),
+]
 
 SECONDS = float(os.environ.get("CHIMERA_FUZZ_SECONDS") or 0)
 SEED = random.randrange(1, 1 << 31) if SECONDS else 1

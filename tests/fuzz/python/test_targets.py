@@ -20,6 +20,7 @@ RUNS = {
 }
 
 pytestmark = [
+    pytest.mark.long,
     pytest.mark.slow,
     pytest.mark.timeout(180 + 10 * SECONDS),
     pytest.mark.skipif(not importlib.util.find_spec("atheris"), reason="atheris needs x86-64"),

@@ -16,7 +16,7 @@ from support.name_server import NameServer
 from support.terminal import Terminal
 from support.web import Authority
 
-pytestmark = [pytest.mark.isolated, pytest.mark.slow]
+pytestmark = [pytest.mark.isolated, pytest.mark.long]
 
 KEY = "dummy-api-key-0123456789abcdefghij"
 PRIVATE = "dummy private key"

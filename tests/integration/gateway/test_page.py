@@ -9,7 +9,7 @@ from playwright.sync_api import expect, sync_playwright
 from support.gateway import TOKEN
 from support.scratch import CHIMERA, eventually, need, python
 
-pytestmark = [pytest.mark.isolated, pytest.mark.slow]
+pytestmark = [pytest.mark.isolated, pytest.mark.long]
 expect.set_options(timeout=90_000)
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -66,7 +66,7 @@ def test_rules_a_secret_and_a_record(each_engine, site, env):
     scratch.host(f"refused grep -rlsF {REAL} {scratch.root}")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_clients_trust_the_sandbox_and_still_the_host(kernel, site, env, tmp_path_factory):
     for tool in ("curl", "wget", "node", "java", "go"):
         need(tool)

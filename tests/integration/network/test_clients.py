@@ -42,7 +42,7 @@ NODE = """
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @both_ways
 def test_clients_reach_an_allowed_host_with_no_set_up(each_engine):
     scratch = each_engine

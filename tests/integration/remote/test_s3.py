@@ -23,7 +23,7 @@ from integration.remote.shared import (
 )
 from support.scratch import CHIMERA, eventually, need
 
-pytestmark = [pytest.mark.isolated, pytest.mark.slow, pytest.mark.xdist_group("s3")]
+pytestmark = [pytest.mark.isolated, pytest.mark.long, pytest.mark.xdist_group("s3")]
 
 TOOLS = Path(__file__).parents[3] / "tools"
 LARGE = "head -c 20M /dev/urandom > large; sha256sum large > sum"

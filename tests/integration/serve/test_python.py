@@ -293,7 +293,7 @@ def test_a_function_answers_for_the_user(entered, warm):
     assert asked in ([("call", "mkdir")] * 3, [("call", "mkdirat")] * 3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_most_commands_at_once_under_the_usual_limit_on_descriptors(entered):
     if resource.getrlimit(resource.RLIMIT_NOFILE)[1] < 4096:
         pytest.skip("the hard limit on descriptors is below 4,096")

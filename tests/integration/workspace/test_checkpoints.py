@@ -45,7 +45,7 @@ def test_a_checkpoint_is_exact_every_time_and_across_engines(entered):
         assert resume(workspace, LOOK, engine="kernel") == seen
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("fault", ["kill", "full"])
 def test_a_rollback_or_checkpoint_that_is_cut_short_is_whole_or_not_at_all(entered, fault):
     entered.write({"a": "host", "b": "host"})

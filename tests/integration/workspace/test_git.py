@@ -52,6 +52,7 @@ def round_trip(scratch, workspace, *arguments):
     return said
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "work",
     [

@@ -41,7 +41,7 @@ RENAME = python(
 LOOK = "find . -mindepth 1 -printf '%p %y %m\\n' | sort; grep -r . . | sort"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("fault", "status"), [("kill", -9), ("error", errno.EIO)])
 def test_an_interrupted_move_loses_nothing(kernel, fault, status):
     kernel.write(
