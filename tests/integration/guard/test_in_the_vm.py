@@ -12,7 +12,7 @@ import pytest
 
 import chimera
 from chimera import cli
-from chimera.cli.commands import doctor
+from chimera.api import doctor
 from chimera.errors import SetupError
 from chimera.guard import layout, protocol
 from chimera.guard.client import GuardClient

@@ -78,7 +78,8 @@ class LauncherInstance:
 
     @property
     def has_ended(self) -> bool:
-        return self._launcher.init.ended or self._launcher.keeper.ended
+        """If only the keeper has died, init may need its `kill` calls answered to end guests."""
+        return self._launcher.init.ended
 
     def spawn(self, command: Command, listener: ProcessListener) -> GuestProcess:
         with ExitStack() as resources:
