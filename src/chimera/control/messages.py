@@ -15,6 +15,8 @@ MAX_DESCRIPTORS = 54
 """The launcher takes 64, and the terminal and an engine's own go along."""
 
 _LENGTH = 4
+# Plain numbers, since each operation on an enum costs a warm command microseconds.
+_CLOEXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 _CONTROL_SPACE = socket.CMSG_SPACE(4 * MAX_DESCRIPTORS)
 
 
@@ -71,14 +73,14 @@ class MessageReader:
         """One read. False at the end."""
         try:
             data, control, got, _ = self._connection.recvmsg(
-                1 << 16, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC | flags
+                1 << 16, _CONTROL_SPACE, _CLOEXEC | int(flags)
             )
         except ConnectionError:
             return False
         for _, kind, raw in control:
             if kind == socket.SCM_RIGHTS:
                 self._fds += unpack_from(f"{len(raw) // 4}i", raw)
-        if got & socket.MSG_CTRUNC or len(self._fds) > MAX_DESCRIPTORS:
+        if got & _TRUNCATED or len(self._fds) > MAX_DESCRIPTORS:
             raise UsageError(
                 f"a command can be given at most {MAX_DESCRIPTORS} descriptors, "
                 "and `ulimit -n` must leave room for them"

@@ -257,9 +257,11 @@ class Supervisor:
             self._close_instance()
 
     def _is_running(self) -> bool:
-        if self.state is SandboxState.RUNNING and self._active.instance.has_ended:
+        is_running = self._lifecycle.state is SandboxState.RUNNING
+        if is_running and self._active.instance.has_ended:
             self._killed()
-        return self.state is SandboxState.RUNNING
+            return False
+        return is_running
 
     def _killed(self) -> None:
         self._lifecycle.fire(Trigger.KILLED)

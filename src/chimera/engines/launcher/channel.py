@@ -16,6 +16,7 @@ from chimera.isolation.steps import PASSED, Step
 from chimera.linux import host
 from chimera.linux.loop import Loop
 
+_CLOEXEC, _SEND_FLAGS = int(socket.MSG_CMSG_CLOEXEC), socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT
 _CONTROL_SPACE = socket.CMSG_SPACE(4) + socket.CMSG_SPACE(12)
 _MIN_DESCRIPTORS = PASSED + wire.MAX_PASSED + 8
 _GONE = "the sandbox ended unexpectedly; was it killed, or did the machine run out of memory?"
@@ -92,7 +93,7 @@ class Channel:
 
     def _offer(self, header: bytes, rights: tuple[int, int, bytes]) -> bool:
         try:
-            self._socket.sendmsg([header], [rights], socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+            self._socket.sendmsg([header], [rights], _SEND_FLAGS)
         except BlockingIOError:
             return False
         return True
@@ -112,7 +113,7 @@ class Channel:
     def receive(self, flags: int = 0) -> None:
         try:
             raw, control, _, _ = self._socket.recvmsg(
-                wire.REPORT_SIZE, _CONTROL_SPACE, socket.MSG_CMSG_CLOEXEC | flags
+                wire.REPORT_SIZE, _CONTROL_SPACE, _CLOEXEC | int(flags)
             )
         except ConnectionResetError:
             return  # It left requests unread. What it had reported still follows.
