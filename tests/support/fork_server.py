@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
@@ -22,6 +23,8 @@ from support import filtered
 
 PRELOADED_PACKAGES = ("api", "cli", "control", "engines", "policy", "supervisor", "workspace")
 LANG = "C.UTF-8"
+_FILE_CLOCK_LAG = 0.025
+"""A file that is younger at a run's start counts as the run's. A real start takes longer."""
 
 seconds_used = 0.0
 """The processor time of the commands so far, which `os.times` does not count."""
@@ -49,6 +52,8 @@ def run(argv, *, env, cwd, timeout):
         return None
     try:
         server = _server()
+        if "run" in argv:
+            time.sleep(_FILE_CLOCK_LAG)
         server.send((argv, env, os.path.abspath(cwd), timeout))
         status, seconds, *output = server.recv()
     except BaseException:
