@@ -75,6 +75,7 @@ def test_venv_with_a_wheel(engine_or_native):
     holds(engine_or_native, work, 'test "$(env/bin/tiny)" = "tiny works"')
 
 
+@pytest.mark.long
 def test_npm_install_of_a_tarball(engine_or_native):
     engine_or_native.env["PATH"] += ":" + os.path.dirname(need("npm"))
     engine_or_native.write(

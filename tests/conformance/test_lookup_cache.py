@@ -194,6 +194,7 @@ def test_a_hosts_fifo_stays_shut_among_files_that_are_opened_at_once(in_process)
     assert in_process.host("cat a/fifo").stdout == "secret\n"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("linking", ["-pie", "-static"])
 def test_memory_that_goes_and_signals_amid_patched_calls(place, linking):
     built = program(place, "conformance/programs/patched.c", linking)

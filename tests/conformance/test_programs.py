@@ -73,6 +73,7 @@ public class Main {
 """
 
 
+@pytest.mark.long
 def test_java_with_its_deliberate_faults(each_engine):
     each_engine.write({"Main.java": JAVA})
     assert each_engine.run(f"{need('java')} Main.java").stdout == "7\n"

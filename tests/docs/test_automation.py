@@ -65,7 +65,7 @@ def ray(user, tmp_path_factory):
     signal.signal(signal.SIGTERM, handler)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 # Ray leaves its log files open.
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::FutureWarning:ray")
 def test_the_cluster(user, ray):

@@ -72,6 +72,7 @@ def _stuck(scratch, way):
     return lambda: admin.ask(f"umount {scratch.state}")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("way", "advice"), [("full", "free some"), ("read-only", "writable")])
 def test_a_state_directory_that_takes_nothing(scratch, way, advice):
     free = _stuck(scratch, way)

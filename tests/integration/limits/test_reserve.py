@@ -46,6 +46,7 @@ def events(scratch, admin):
     return admin.ask(f"grep -h '\"limit\"' {scratch.state}/workspaces/*/events.jsonl").splitlines()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flood", FLOODS)
 def test_a_flood_is_ended_and_can_be_reviewed(each_engine, flood):
     admin = small_disk(each_engine)

@@ -189,7 +189,7 @@ def test_one_failed_write_is_rolled_back_or_finished(unsynced, stride):
     _try_writes(Scene(unsynced), stride, "apply", "once", ["undo"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @strides
 @pytest.mark.parametrize(("command", "recovery"), [("apply", "undo"), ("undo", "apply")])
 def test_killed_where_renames_are_weak(unsynced, stride, monkeypatch, command, recovery):

@@ -510,6 +510,7 @@ def test_a_branch_that_another_work_tree_has_is_not_moved(repository):
     assert "is checked out in" in refused(repository, workspace)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "clone",
     [
@@ -729,6 +730,7 @@ Workspace.open(sys.argv[1]).apply()
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "after", ["config", "update-ref", "symbolic-ref", "--index-info", "--refresh"]
 )
@@ -744,6 +746,7 @@ def test_an_apply_that_is_killed_is_made_good(repository, after):
     assert not [name for name in os.listdir(repository.project / ".git") if "index." in name]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("order", ["xyz", "yzx", "zyx"])
 def test_three_agents_and_the_user_come_together_in_any_order(repository, order):
     def commit(name):

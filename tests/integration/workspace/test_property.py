@@ -80,6 +80,7 @@ def test_applied_work_equals_native_work_and_undo_restores(unsynced, seed):
         assert twins.workspace.diff() == changes
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_mix_of_resume_partial_apply_and_undo_ends_like_native_work(unsynced, seed):
     twins = Twins(unsynced, seed)
