@@ -2,6 +2,7 @@
 
 import hashlib
 import shlex
+import shutil
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -85,7 +86,9 @@ def _getppid(at: Scratch) -> Job:
 def _pip(at: Scratch) -> Job:
     """Into a new virtual environment, whose Python then imports each package."""
     pip = [sys.executable, "-m", "pip", "--python=env", "--isolated", "--no-cache-dir", "--quiet"]
-    wheels = ["--no-index", f"--find-links={packages.PIP.directory()}", *packages.REQUIREMENTS]
+    # The fetched ones may lie in the user's home, which is closed to guests.
+    copies = shutil.copytree(packages.PIP.directory(), at.area / "wheels", dirs_exist_ok=True)
+    wheels = ["--no-index", f"--find-links={copies}", *packages.REQUIREMENTS]
     names = list(packages.WHEELS)
     check = f"import {', '.join(names)}, importlib.metadata as m; print(*map(m.version, {names}))"
     commands = (
